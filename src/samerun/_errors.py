@@ -1,0 +1,70 @@
+"""The exceptions that users can catch by name, and the argument checks that every layer shares."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+
+class ResumeError(ValueError):
+    """A saved state or checkpoint cannot continue this run."""
+
+    __module__ = "samerun"
+
+
+class SampleError(RuntimeError):
+    """Reading, transforming or collating failed. `ids` holds the samples at fault."""
+
+    __module__ = "samerun"
+
+    def __init__(self, message: str, ids: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ids = tuple(ids)
+
+
+def show(value: object) -> str:
+    """Return a repr that is short enough for a message."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 120
+    return short.repr(value)
+
+
+def name_samples(ids: Sequence[int]) -> str:
+    """Name samples for a message.
+
+    >>> name_samples([7]), name_samples([7, 3])
+    ('sample 7', 'samples 7, 3')
+    """
+    if len(ids) == 1:
+        return f"sample {ids[0]}"
+    more = f" and {len(ids) - 32:,} more" if len(ids) > 32 else ""
+    return f"samples {', '.join(map(str, ids[:32]))}{more}"
+
+
+def check_int(name: str, value: Any, *, minimum: int) -> int:
+    """Return `value` as a plain int. Booleans, floats and values under `minimum` are refused."""
+    way_out = f"Pass a whole number, {minimum} or more."
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name}={show(value)} is not an integer. {way_out}")
+    if number < minimum:
+        raise ValueError(f"{name}={number} is too small. {way_out}")
+    return number
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    """Refuse a value that is not one of `choices`."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        options = " or ".join(map(repr, choices))
+        raise ValueError(f"{name}={show(value)} is not supported. Pass {options}.")
+
+
+def check_callable(name: str, value: object) -> None:
+    """Refuse a value that cannot be called."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {show(value)}. Pass it uncalled.")

@@ -1,0 +1,1 @@
+"""Exact data-parallel training for PyTorch."""

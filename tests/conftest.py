@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+# Set before any framework loads, and inherited by every process that a test starts.
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+)
+pytest.register_assert_rewrite("harness")
