@@ -1,0 +1,358 @@
+"""The writer and the reader of a run's `journal.jsonl`, a stored format (docs/journal.md).
+
+Each line is one strict JSON object: a step or an event. The first line is a "start" event, which
+names the format, and step numbers never go down. A line costs one `write`, so a kill can tear only
+the last one. Nothing here holds more than one line in memory.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from samerun._errors import show
+
+FORMAT = 1
+FILE_NAME = "journal.jsonl"
+
+_MAX_LINE_BYTES = 1 << 20
+_OPENING = b'{"event": "start"'
+_STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
+_EVENTS = ("start", "continue", "checkpoint", "fallback", "stop", "end")
+
+
+class StepLine(NamedTuple):
+    """One call of `backward`. `samples`, `data` and `gradient` are digests."""
+
+    step: int
+    epoch: int
+    loss: float
+    world_size: int
+    samples: str
+    data: str
+    gradient: str
+    time: float | None
+
+
+class Event(NamedTuple):
+    """Something that happened between steps. `fields` is the whole line."""
+
+    name: str
+    at_step: int
+    time: float | None
+    fields: dict[str, Any]
+
+
+class _DamageError(Exception):
+    """Says what is wrong with one line."""
+
+
+class Journal:
+    """Appends to the journal of one run folder. Only one process may write at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = Path(folder) / FILE_NAME
+        self._file: io.FileIO | None = None
+        self._mid_line = False
+
+    def step(
+        self,
+        *,
+        step: int,
+        epoch: int,
+        loss: float,
+        world_size: int,
+        samples: str,
+        data: str,
+        gradient: str,
+    ) -> None:
+        """Append a step line. On OSError the journal is as it was."""
+        self._append(
+            {
+                "step": step,
+                "epoch": epoch,
+                "loss": encode_loss(loss),
+                "world_size": world_size,
+                "samples": samples,
+                "data": data,
+                "gradient": gradient,
+            }
+        )
+
+    def event(self, name: str, **fields: object) -> None:
+        """Append an event. On OSError the journal is as it was."""
+        assert not fields.keys() & {"step", "loss"}, "these keys mark a step line"
+        version = {"format": FORMAT} if name == "start" else {}
+        self._append({"event": name, **version, **fields})
+
+    def sync(self) -> None:
+        """Wait until the lines appended so far are on the disk."""
+        if self._file is not None or self.path.exists():
+            os.fsync(self._open().fileno())
+
+    def close(self) -> None:
+        """Release the file. A later write opens it again."""
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def rewind(self, step: int) -> None:
+        """Drop the step lines numbered `step` or more, and a torn last line.
+
+        Events stay, and so do damaged lines. A kill or a full disk leaves the old journal or the
+        new one. Raises ValueError, with the file unchanged, if it is newer or is not a journal.
+        """
+        self.close()
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            cut, kept_after_cut = None, False
+            for offset, _, keep in _plan_rewind(file, self.path, step):
+                if cut is None and not keep:
+                    cut = offset
+                kept_after_cut |= keep and cut is not None
+            if kept_after_cut:
+                self._rewrite(file, step)
+            elif cut is not None:
+                os.truncate(self.path, cut)  # The usual case, and it needs no free space.
+
+    def _rewrite(self, file: BinaryIO, step: int) -> None:
+        draft = self.path.with_name(f".{FILE_NAME}.rewind")
+        try:
+            with draft.open("wb") as copy:
+                for offset, size, keep in _plan_rewind(file, self.path, step):
+                    for start in range(offset, offset + size if keep else 0, _MAX_LINE_BYTES):
+                        count = min(_MAX_LINE_BYTES, offset + size - start)
+                        copy.write(os.pread(file.fileno(), count, start))
+                copy.flush()
+                os.fsync(copy.fileno())
+            with contextlib.suppress(OSError):  # Some shared file systems have no modes.
+                shutil.copymode(self.path, draft)
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _open(self) -> io.FileIO:
+        if self._file is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = io.FileIO(self.path, "a+")
+            size = self._file.seek(0, os.SEEK_END)
+            self._mid_line = size > 0 and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
+        return self._file
+
+    def _append(self, fields: dict[str, object]) -> None:
+        fields["time"] = round(time.time(), 3)
+        line = json.dumps(fields, allow_nan=False).encode() + b"\n"
+        file = self._open()
+        if self._mid_line:
+            line = b"\n" + line
+        written = 0
+        try:
+            while written < len(line):
+                written += os.write(file.fileno(), line[written:])
+        except OSError as error:
+            # Half a line would become damage in the middle once there is room again.
+            with contextlib.suppress(OSError):
+                file.truncate(file.seek(0, os.SEEK_END) - written)
+            self.close()
+            error.filename = str(self.path)
+            raise
+        self._mid_line = False
+
+
+def encode_loss(loss: float) -> float | str:
+    """Return a loss as strict JSON can hold it.
+
+    >>> encode_loss(2.5), encode_loss(-math.inf)
+    (2.5, '-inf')
+    """
+    loss = float(loss)
+    return loss if math.isfinite(loss) else repr(loss)
+
+
+def find(path: Path) -> Path:
+    """Return the journal that `path` names: itself, or the one in that run folder."""
+    if path.is_dir():
+        if not (path / FILE_NAME).exists():
+            raise ValueError(f"{path} holds no {FILE_NAME}. Pass the folder that was given to Run.")
+        return path / FILE_NAME
+    if not path.exists():
+        raise ValueError(f"{path} does not exist. Pass a run's folder or its {FILE_NAME}.")
+    return path
+
+
+def read(path: Path) -> Iterator[StepLine | Event]:
+    """Yield a journal's steps and known events, leaving out a torn last line.
+
+    Raises ValueError, naming the file and the line, at any other damage.
+    """
+    started, last_step = False, 0
+    with path.open("rb") as file:
+        for number, (_, line) in enumerate(_lines(file), 1):
+            if line.isspace():
+                continue
+            try:
+                entry = _parse(line, path)
+            except _DamageError as damage:
+                if _is_torn(line, started=started):
+                    return
+                if not started:
+                    raise _not_a_journal(path, f"line {number} {damage}") from None
+                raise ValueError(
+                    f"{path}, line {number} {damage}. Repair or delete that line."
+                ) from None
+            if not started and not (isinstance(entry, Event) and entry.name == "start"):
+                raise _not_a_journal(path, f'line {number} is not a "start" event')
+            started = True
+            if isinstance(entry, StepLine):
+                if entry.step < last_step:
+                    raise ValueError(
+                        f"{path}, line {number} has step {entry.step} after step {last_step}. "
+                        "A journal holds one run, in order: restore the file as the run wrote it."
+                    )
+                last_step = entry.step
+            if entry is not None:
+                yield entry
+
+
+def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, int, bool]]:
+    """Yield each line's offset, its size, and whether a rewind to `step` keeps it."""
+    file.seek(0)
+    offset, recognised, foreign = 0, False, False
+    for size, line in _lines(file):
+        # Matching is ten times faster than parsing, and a resume waits for this.
+        if recognised and line.endswith(b"}\n") and (match := _STEP_NUMBER.match(line)):
+            keep = int(match[1]) < step
+        else:
+            try:
+                entry = _parse(line, path)
+            except _DamageError:
+                keep = not _is_torn(line, started=recognised)
+            else:
+                keep = not isinstance(entry, StepLine) or entry.step < step
+                recognised |= isinstance(entry, StepLine) or bool(entry and entry.name == "start")
+            foreign |= keep and not line.isspace()
+        yield offset, size, keep
+        offset += size
+    if foreign and not recognised:
+        raise ValueError(
+            f"{path} is not a samerun journal, and the run would write to it. "
+            "Move it away, or give the run another folder."
+        )
+
+
+def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Yield each line's size and bytes. An overlong line is cut, and keeps its ending."""
+    while line := file.readline(_MAX_LINE_BYTES):
+        size, rest = len(line), line
+        while len(rest) == _MAX_LINE_BYTES and not rest.endswith(b"\n"):
+            rest = file.readline(_MAX_LINE_BYTES)
+            size += len(rest)
+        if size > len(line) and rest.endswith(b"\n"):
+            line += b"\n"
+        yield size, line.removeprefix(codecs.BOM_UTF8)
+
+
+def _is_torn(line: bytes, *, started: bool) -> bool:
+    """Say whether a line that does not parse is what an interrupted write leaves."""
+    if line.endswith(b"\n") or b"\r" in line:
+        return False
+    written = line.rstrip(b"\0")  # A power cut can leave zeros where the data never arrived.
+    return started or _OPENING.startswith(written[: len(_OPENING)])
+
+
+def _not_a_journal(path: Path, reason: str) -> ValueError:
+    return ValueError(
+        f"{path} is not a samerun journal: {reason}. Pass a run's folder or its {FILE_NAME}."
+    )
+
+
+def _parse(line: bytes, path: Path) -> StepLine | Event | None:
+    """Return what a line holds, or None for an event that this version does not know."""
+    try:
+        fields = json.loads(line.decode())
+    except UnicodeDecodeError:
+        raise _DamageError("is not UTF-8 text") from None
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise _DamageError("is not one JSON object")
+    if "event" in fields:
+        return _parse_event(fields, path)
+    return StepLine(
+        _count(fields, "step"),
+        _count(fields, "epoch"),
+        _loss(fields),
+        _count(fields, "world_size"),
+        _typed(fields, "samples", str),
+        _typed(fields, "data", str),
+        _typed(fields, "gradient", str),
+        _time(fields),
+    )
+
+
+def _parse_event(fields: dict[str, Any], path: Path) -> Event | None:
+    name = _typed(fields, "event", str)
+    if name not in _EVENTS:
+        return None
+    if name == "start" and _count(fields, "format") > FORMAT:
+        raise ValueError(
+            f"{path} has journal format {fields['format']}, but this version of samerun reads "
+            f"up to format {FORMAT}. Upgrade samerun."
+        )
+    for key in ("until", "world_size"):
+        if fields.get(key) is not None:
+            _count(fields, key)
+    for key, kind in (("conditions", dict), ("changed", dict), ("skipped", list), ("reason", str)):
+        if fields.get(key) is not None:
+            _typed(fields, key, kind)
+    for change in (fields.get("changed") or {}).values():
+        if not isinstance(change, list) or len(change) != 2:
+            raise _wrong(fields, "changed", "[old, new] pairs")
+    return Event(name, _count(fields, "at_step"), _time(fields), fields)
+
+
+def _wrong(fields: dict[str, Any], key: str, expected: str) -> _DamageError:
+    if key not in fields:
+        return _DamageError(f'has no "{key}"')
+    return _DamageError(f'has {show(fields[key])} for "{key}" in place of {expected}')
+
+
+def _typed(fields: dict[str, Any], key: str, kind: type) -> Any:
+    value = fields.get(key)
+    if type(value) is not kind:
+        raise _wrong(fields, key, {str: "a string", dict: "an object", list: "a list"}[kind])
+    return value
+
+
+def _count(fields: dict[str, Any], key: str) -> int:
+    value = fields.get(key)
+    if type(value) is not int or value < 0:
+        raise _wrong(fields, key, "a whole number")
+    return value
+
+
+def _loss(fields: dict[str, Any]) -> float:
+    value: Any = fields.get("loss")
+    if type(value) is float:
+        return value
+    # Tools such as jq rewrite 2.0 as 2.
+    if value in ("nan", "inf", "-inf") or (type(value) is int and abs(value) < 1e308):
+        return float(value)
+    raise _wrong(fields, "loss", 'a number, "nan", "inf" or "-inf"')
+
+
+def _time(fields: dict[str, Any]) -> float | None:
+    # No result depends on the time, so a line whose time was removed or reworded is still good.
+    value: Any = fields.get("time")
+    return float(value) if type(value) in (int, float) and 0 <= value < 1e11 else None
