@@ -1,0 +1,340 @@
+"""Which rank of how many this process is.
+
+Launchers nest, and a process inherits the variables of every launcher around it. So the readers
+below are asked from the inside out, and the first that knows this process answers. A reader that
+finds only part of its launcher's variables raises: guessing "rank 0 of 1" would have every process
+train on all the data.
+
+Detection reads the environment and modules that are already loaded. It imports no framework,
+starts no backend and talks to no other process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from samerun._errors import check_int, show
+
+
+@dataclass(frozen=True)
+class World:
+    """One rank's place among the processes that share the data.
+
+    >>> World(rank=1, world_size=4)
+    World(rank=1, world_size=4)
+    """
+
+    rank: int
+    world_size: int
+
+    def __post_init__(self) -> None:
+        rank = check_int("rank", self.rank, minimum=0)
+        world_size = check_int("world_size", self.world_size, minimum=1)
+        if rank >= world_size:
+            raise ValueError(
+                f"rank={rank} does not exist in a world of world_size={world_size}. "
+                f"Ranks count from 0: pass a rank of at most {world_size - 1}."
+            )
+        object.__setattr__(self, "rank", rank)
+        object.__setattr__(self, "world_size", world_size)
+
+    @staticmethod
+    def detect() -> World:
+        """Return this process's place in its job, or rank 0 of 1 if nothing launched it.
+
+        The first of these that knows the process decides: an initialised `torch.distributed`
+        group, an initialised JAX group, Ray Train, `RANK` and `WORLD_SIZE` (torchrun), Horovod,
+        Open MPI, PMI, `TF_CONFIG`, a Slurm step, SageMaker. Half-set, malformed or contradictory
+        variables are a `ValueError` that names them.
+
+        Every process counts as a data-parallel rank. Where several share one copy of the model,
+        pass the loader `samerun.torch.world(mesh["dp"])` instead.
+        """
+        return _torch_group() or _jax_group() or placement().world
+
+
+Launcher = Literal[
+    "Ray Train", "RANK", "Horovod", "Open MPI", "PMI", "TF_CONFIG", "Slurm", "SageMaker"
+]
+
+
+class Placement(NamedTuple):
+    """What a launcher says about this process. The local fields count ranks on this host."""
+
+    launcher: Launcher | None
+    world: World
+    local_rank: int | None = None
+    local_size: int | None = None
+
+
+_ALONE = Placement(None, World(rank=0, world_size=1), local_rank=0, local_size=1)
+
+
+def placement() -> Placement:
+    """Return what the innermost launcher says, whether or not a group exists yet."""
+    found = _ray_train() or _rank_variables() or _mpi() or _tf_config() or slurm() or _sagemaker()
+    if found:
+        return found
+    for name in ("LOCAL_RANK", "PMIX_RANK"):
+        # Scripts and images set LOCAL_RANK=-1 to say "not distributed".
+        if os.environ.get(name, "-1") != "-1":
+            raise ValueError(
+                f"{_quote(name)} says that this process is one of several, but nothing says of "
+                f"how many. Set RANK and WORLD_SIZE too, or unset {name} to run alone."
+            )
+    return _ALONE
+
+
+def _torch_group() -> World | None:
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not (dist.is_available() and dist.is_initialized()):
+        return None
+    return World(dist.get_rank(), dist.get_world_size())
+
+
+def _jax_group() -> World | None:
+    # JAX's public functions start a backend, after which jax.distributed.initialize() fails.
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge and bridge.backends_are_initialized() and bridge.process_count() > 1:
+        return World(bridge.process_index(), bridge.process_count())
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state is None or state.client is None:
+        return None
+    return World(state.process_id, state.num_processes)
+
+
+def _ray_train() -> Placement | None:
+    # Outside a worker, ray.train.get_context() may import Ray Tune, warn, or answer "0 of 1".
+    module = sys.modules.get("ray.train.v2._internal.execution.train_fn_utils")
+    if module is None:
+        return None
+    try:
+        context = module.get_train_fn_utils().get_context()
+    except RuntimeError:
+        return None
+    world = World(context.get_world_rank(), context.get_world_size())
+    return Placement("Ray Train", world, context.get_local_rank(), context.get_local_world_size())
+
+
+def _rank_variables() -> Placement | None:
+    """Read RANK and WORLD_SIZE, which torchrun sets, and so do many job scripts."""
+    if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
+        return None
+    outer = None
+    # torchrun numbers its ranks afresh; only variables set by hand can be at odds with a launcher.
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        with contextlib.suppress(ValueError):
+            outer = _mpi() or slurm()
+    if outer and "RANK" not in os.environ and _number("WORLD_SIZE") == outer.world.world_size:
+        return outer
+    own = _read("RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    if own is None or outer is None or outer.launcher is None:
+        return own
+    if own.world == outer.world:
+        return outer if own.local_rank is None else outer._replace(local_rank=own.local_rank)
+    if outer.world.world_size > 1 and own.world.world_size in (1, outer.world.world_size):
+        raise ValueError(
+            f"{_quote('RANK', 'WORLD_SIZE')} contradict {outer.launcher}, which started this "
+            f"process as rank {outer.world.rank} of {outer.world.world_size} "
+            f"({_quote(*_VARIABLES[outer.launcher][:2])}). Variables exported before the launcher "
+            "runs are the same in every process. Unset RANK and WORLD_SIZE."
+        )
+    return own
+
+
+# Rank, world size, local rank and local size.
+_VARIABLES: dict[Launcher, tuple[str, ...]] = {
+    "Horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    "Open MPI": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "PMI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+}
+
+
+def _mpi() -> Placement | None:
+    # `srun --mpi=pmi2` repeats its own numbers as PMI's, even in an interactive shell.
+    from_srun = (
+        "SLURM_STEP_ID" in os.environ
+        and "MPI_LOCALRANKID" not in os.environ
+        and os.environ.get("PMI_RANK") == os.environ.get("SLURM_PROCID")
+        and os.environ.get("PMI_SIZE") == os.environ.get("SLURM_STEP_NUM_TASKS")
+    )
+    return (
+        _read("Horovod", *_VARIABLES["Horovod"])
+        or _read("Open MPI", *_VARIABLES["Open MPI"])
+        or (None if from_srun else _read("PMI", *_VARIABLES["PMI"]))
+    )
+
+
+def _tf_config() -> Placement | None:
+    if not os.environ.get("TF_CONFIG"):
+        return None
+    config = _json("TF_CONFIG")
+    try:
+        cluster = config.get("cluster")
+        if not cluster:
+            return _tf_without_cluster(config.get("task") or {})
+        role, index = config["task"]["type"], int(config["task"]["index"])
+        if not all(isinstance(tasks, list | dict) for tasks in cluster.values()):
+            raise TypeError
+        counts = {name: len(tasks) for name, tasks in cluster.items()}
+        # An evaluator reads data of its own, and may be left out of the cluster.
+        if role == "evaluator":
+            return Placement("TF_CONFIG", World(index, counts.get(role, 1)))
+        trainers = [
+            (name, number)
+            for name in ("chief", "master", "worker")
+            for number in range(counts.get(name, 0))
+        ]
+        if role != "ps":
+            return Placement("TF_CONFIG", World(trainers.index((role, index)), len(trainers)))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"{_quote('TF_CONFIG')} does not name one task of its cluster. Set it like "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+            ", with the type chief, worker or evaluator, or unset it to run alone."
+        ) from None
+    raise ValueError(
+        f"{_quote('TF_CONFIG')} makes this process a parameter server, which has no share of the "
+        "data. Build the loader on the chief and the workers only, or pass it world=."
+    )
+
+
+def _tf_without_cluster(task: dict[str, Any]) -> None:
+    """Accept what hosted services set for a job of one process, and no other task."""
+    if int(task.get("index", 0)) != 0:
+        raise ValueError
+
+
+# Slurm keeps the highest step ids for the batch script, salloc's shell and other non-tasks.
+_RESERVED_STEP_IDS = 0xFFFFFFF0
+_SHELLS = frozenset({"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"})
+
+
+def slurm() -> Placement | None:
+    """Read a Slurm step. A batch script or a shell is one process, whatever SLURM_NTASKS says."""
+    step_id = _number("SLURM_STEP_ID", minimum=-16)
+    if step_id is None:
+        if _number("SLURM_PROCID"):
+            raise ValueError(
+                f"{_quote('SLURM_PROCID')} belongs to a task that srun started, but SLURM_STEP_ID "
+                "is not set. Pass on all of Slurm's variables, or set RANK and WORLD_SIZE."
+            )
+        return None
+    if not 0 <= step_id < _RESERVED_STEP_IDS:
+        return _ALONE
+    size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+    task = _read("Slurm", "SLURM_PROCID", size, "SLURM_LOCALID")
+    if task is None:
+        raise ValueError(
+            f"{_quote('SLURM_STEP_ID')} is set, but SLURM_PROCID and SLURM_NTASKS are not. "
+            "Pass on all of Slurm's variables, or unset SLURM_STEP_ID to run alone."
+        )
+    if "SLURM_PTY_PORT" in os.environ and task.world.rank == 0 and _typed_at_a_prompt(task.world):
+        return _ALONE
+    if _number("SLURM_STEP_NUM_NODES") == 1:
+        return task._replace(local_size=task.world.world_size)
+    return task
+
+
+def _typed_at_a_prompt(world: World) -> bool:
+    """Tell a command typed into `srun --pty bash` from a task whose peers run the same program.
+
+    The variables are the same, and later steps inherit them. What differs is whether an
+    interactive shell stands between this process and the one that Slurm started.
+    """
+    if world.world_size == 1:
+        return True
+    pid, task_pid = os.getpid(), _number("SLURM_TASK_PID")
+    with contextlib.suppress(OSError):
+        while task_pid and pid > 0:
+            program, *arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+            is_shell = os.path.basename(os.fsdecode(program)).lstrip("-") in _SHELLS
+            if is_shell and all(word.startswith(b"-") for word in arguments if word):
+                return True
+            if pid == task_pid:
+                return False
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    raise ValueError(
+        f"{_quote('SLURM_PTY_PORT', 'SLURM_STEP_ID')} leave it open whether this process is rank 0 "
+        f"of {world.world_size} or was started alone from an interactive shell. Unset "
+        "SLURM_PTY_PORT if srun started it, or SLURM_STEP_ID to run alone."
+    )
+
+
+def _sagemaker() -> Placement | None:
+    if not _both_set("SM_CURRENT_HOST", "SM_HOSTS"):
+        return None
+    hosts, current = _json("SM_HOSTS"), os.environ["SM_CURRENT_HOST"]
+    if not isinstance(hosts, list) or hosts.count(current) != 1:
+        raise ValueError(
+            f"{_quote('SM_CURRENT_HOST', 'SM_HOSTS')} do not agree. "
+            "SM_HOSTS must be a JSON list that holds the current host once."
+        )
+    # With no launcher inside it, SageMaker runs the script once on each host.
+    return Placement("SageMaker", World(hosts.index(current), len(hosts)), 0, 1)
+
+
+def _read(launcher: Launcher, *names: str) -> Placement | None:
+    """Read the variables for the rank and the world size, then any for their local kin."""
+    if not _both_set(*names[:2]):
+        return None
+    rank, size, local_rank, local_size = [*map(_number, names), None, None][:4]
+    assert rank is not None
+    assert size is not None
+    if rank >= size:
+        raise ValueError(
+            f"{_quote(*names[:2])} contradict each other. "
+            f"Ranks count from 0: set {names[0]} below {names[1]}."
+        )
+    if not (local_rank or 0) < (size if local_size is None else local_size) <= size:
+        raise ValueError(
+            f"{_quote(*names)} contradict each other. A local rank must be below the number of "
+            "ranks on its host, and that cannot exceed the world size. Correct or unset them."
+        )
+    return Placement(launcher, World(rank, size), local_rank, local_size)
+
+
+def _both_set(first: str, second: str) -> bool:
+    if (first in os.environ) == (second in os.environ):
+        return first in os.environ
+    present, absent = (first, second) if first in os.environ else (second, first)
+    raise ValueError(
+        f"{_quote(present)} is set, but {absent} is not, so this process cannot tell its share of "
+        f"the data. Set {absent} too, or unset {present} to run alone."
+    )
+
+
+def _number(name: str, *, minimum: int = 0) -> int | None:
+    if name not in os.environ:
+        return None
+    with contextlib.suppress(ValueError):
+        if (number := int(os.environ[name])) >= minimum:
+            return number
+    raise ValueError(f"{_quote(name)} is not a whole number, 0 or more. Correct or unset it.")
+
+
+def _json(name: str) -> Any:
+    try:
+        return json.loads(os.environ[name])
+    except ValueError as error:
+        raise ValueError(f"{_quote(name)} is not JSON ({error}). Correct or unset it.") from None
+
+
+def _quote(*names: str) -> str:
+    """Spell out those of the variables that are set, for a message."""
+    values = {name: os.environ[name] for name in names if name in os.environ}
+    return " and ".join(
+        f"{name}={value if value.isdigit() else show(value)}" for name, value in values.items()
+    )

@@ -1,0 +1,114 @@
+"""Where the ranks of a job find each other.
+
+MASTER_ADDR and MASTER_PORT say so. srun and mpirun set neither, so each is worked out here where
+every rank must arrive at the same answer without talking to the others; otherwise it is an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import socket
+import subprocess
+import zlib
+from typing import NamedTuple
+
+from samerun._errors import show
+from samerun._world import Placement
+
+# Below the ports that Linux hands to outgoing connections, and below torch's default of 29500.
+_PORTS = range(20000, 29000)
+
+# Variables that are equal on all ranks of a job, and differ between jobs on a host.
+_JOB_IDS = {
+    "Slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    "Open MPI": ("PMIX_NAMESPACE",),
+    "Horovod": ("HOROVOD_GLOO_RENDEZVOUS_PORT",),
+    "SageMaker": ("SM_HOSTS",),
+}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    job: str = ""
+    """Tells apart two jobs that worked out the same port."""
+
+    @property
+    def is_loopback(self) -> bool:
+        # Names are not resolved: many hosts map their own name to loopback, and others do not.
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def store_address(place: Placement) -> Address:
+    """Return the address of the store that rank 0, or its agent, hosts."""
+    host = os.environ.get("MASTER_ADDR", "").strip("[]") or _first_host(place)
+    job, port = "", _given_port()
+    ids = [os.environ.get(name, "") for name in _JOB_IDS.get(place.launcher or "", ())]
+    if port is None and ids and all(ids):
+        job = ".".join(ids)
+        port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
+    if host is None or port is None:
+        missing = ["MASTER_ADDR (the host of rank 0)"] if host is None else []
+        missing += ["MASTER_PORT (a free port on the host of rank 0)"] if port is None else []
+        raise ValueError(
+            f"This process is rank {place.world.rank} of {place.world.world_size}, according to "
+            f"{place.launcher}, but nothing says where to meet the others. "
+            f"Set {' and '.join(missing)}, alike on every rank."
+        )
+    return Address(host, port, job)
+
+
+def _given_port() -> int | None:
+    text = os.environ.get("MASTER_PORT")
+    if not text:
+        return None
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise ValueError(f"MASTER_PORT={show(text)} is not a port. Set it between 1 and 65535.")
+    return int(text)
+
+
+def _first_host(place: Placement) -> str | None:
+    if place.local_size == place.world.world_size:
+        return "127.0.0.1"
+    if place.launcher == "SageMaker":
+        return str(json.loads(os.environ["SM_HOSTS"])[0])
+    if place.launcher != "Slurm" or not (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+        return None
+    # --distribution=arbitrary can put rank 0 on any node.
+    if place.world.rank == 0 and os.environ.get("SLURM_NODEID", "0") != "0":
+        return None
+    return _node_address(first_node(nodes))
+
+
+def first_node(nodes: str) -> str:
+    """Return the first name in a Slurm host list.
+
+    >>> first_node("gpu[07-09,12],cpu1"), first_node("r[2-3]n[1,5]"), first_node("a,b[1-2]")
+    ('gpu07', 'r2n1', 'a')
+    """
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _node_address(node: str) -> str | None:
+    """Return the node's name if it resolves, and else the address that Slurm has for it."""
+    # The resolver goes first, to spare the controller a call from every rank.
+    with contextlib.suppress(OSError):
+        socket.getaddrinfo(node, None)
+        return node
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.run(
+            ["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60
+        )
+        if match := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return match[1]
+    return None

@@ -1,0 +1,152 @@
+"""Join the default process group under any launcher, and pick this rank's device."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import sys
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from samerun._errors import show
+from samerun._world import Placement, World, placement
+from samerun.torch._address import store_address
+from samerun.torch._roll_call import Entry, Meeting, meet
+
+
+def init() -> torch.device:
+    """Join this job's process group, and return the device that this rank trains on.
+
+    The backend is gloo, with NCCL beside it if there is a GPU, which becomes the current device.
+    A group that already exists is used as it is, so calling this again is harmless. A process that
+    no launcher started gets no group and opens no port. A group made here is destroyed at exit.
+    """
+    if torch.cuda.is_available():
+        # cuBLAS repeats its bits only with a fixed workspace, and reads this when it starts.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if dist.is_available() and dist.is_initialized():
+        return _adopted_device()
+    place = placement()
+    device = _take_device(place)
+    if place.launcher is not None:
+        _join(place, device)
+    return device
+
+
+def world(mesh: DeviceMesh | dist.ProcessGroup) -> World:
+    """Return this rank's place in a one-dimensional mesh, such as `mesh["dp"]`, or in a group.
+
+    A loader given this world hands equal rows to ranks that differ only along other dimensions.
+    """
+    if isinstance(mesh, DeviceMesh):
+        if mesh.ndim != 1:
+            names = mesh.mesh_dim_names
+            way_out = f"one of {names}" if names else "named with mesh_dim_names="
+            raise ValueError(
+                f"The mesh has {mesh.ndim} dimensions, of sizes {tuple(mesh.shape)}. Pass only the "
+                f"data-parallel one ({way_out}), as in world(mesh['dp'])."
+            )
+        if (coordinate := mesh.get_coordinate()) is not None:
+            return World(coordinate[0], mesh.size())
+    elif isinstance(mesh, dist.ProcessGroup):
+        return World(mesh.rank(), mesh.size())
+    # new_group() gives this number, in place of a group, to the ranks that it leaves out.
+    elif not (isinstance(mesh, int) and mesh == dist.GroupMember.NON_GROUP_MEMBER):
+        raise TypeError(
+            f"mesh={show(mesh)} is neither a DeviceMesh nor a ProcessGroup. "
+            "Pass the data-parallel one, as in world(mesh['dp'])."
+        )
+    raise ValueError(
+        f"Rank {dist.get_rank()} is not a member of this mesh or group. "
+        "Pass each rank the data-parallel one that it belongs to."
+    )
+
+
+def gpu_index(place: Placement, visible: int) -> int:
+    """Return which of the `visible` GPUs belongs to this rank."""
+    # A launcher may show each task only its own GPU. The roll call finds ranks that share one.
+    if visible == 1:
+        return 0
+    if place.local_rank is None:
+        if place.world.world_size == 1:
+            return 0
+        raise ValueError(
+            f"Rank {place.world.rank} sees {visible} GPUs, and nothing says which is its own. "
+            "Set LOCAL_RANK, or show it one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    local_size = place.local_size or place.local_rank + 1
+    if local_size > visible:
+        raise ValueError(
+            f"This host runs {local_size} ranks or more, but they see only {visible} GPUs. Start "
+            f"at most {visible} ranks a host, or set CUDA_VISIBLE_DEVICES='' to train on the CPU."
+        )
+    return place.local_rank
+
+
+def _take_device(place: Placement) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Under Ray, and with no launcher, the choice is already made: it is the current device.
+    if place.launcher not in (None, "Ray Train"):
+        torch.cuda.set_device(gpu_index(place, torch.cuda.device_count()))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _adopted_device() -> torch.device:
+    if not torch.cuda.is_available() or "nccl" not in dist.get_backend_config():
+        return torch.device("cpu")
+    assert dist.group.WORLD is not None
+    if (bound := dist.group.WORLD.bound_device_id) is not None:
+        torch.cuda.set_device(bound)
+    elif torch.cuda.current_device() == 0:
+        # Device 0 may be the user's choice or only the default. A local rank settles it.
+        try:
+            place = placement()
+        except ValueError:
+            pass
+        else:
+            if place.local_rank is not None and place.world == World.detect():
+                return _take_device(place)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _join(place: Placement, device: torch.device) -> None:
+    rank, world_size = place.world.rank, place.world.world_size
+    on_gpu = device.type == "cuda"
+    if world_size == 1:
+        meeting = Meeting(dist.HashStore(), on_one_host=True)
+    else:
+        address = store_address(place)
+        is_local = address.is_loopback or place.local_size == world_size
+        meeting = meet(address, Entry(rank, world_size, is_local, _gpu_name(device)))
+    if meeting.on_one_host:
+        # These stay set, so that groups made later, a mesh's for example, keep to loopback too.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if on_gpu:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+        store=meeting.store,
+        rank=rank,
+        world_size=world_size,
+    )
+    assert dist.group.WORLD is not None
+    atexit.register(_leave, weakref.ref(dist.group.WORLD), os.getpid())
+    # Rank 0 may host the store. It must not run ahead and exit while others still connect.
+    dist.all_reduce(torch.zeros(1, device="cpu"))
+
+
+def _gpu_name(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    return f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
+
+
+def _leave(group: weakref.ref[dist.ProcessGroup], pid: int) -> None:
+    """Destroy the group, unless this is a forked child or the user has replaced it."""
+    if os.getpid() == pid and dist.is_initialized() and dist.group.WORLD is group():
+        dist.destroy_process_group()

@@ -1,0 +1,200 @@
+"""Gather the ranks in a store before they form a process group.
+
+`init_process_group` waits in silence, cannot be interrupted, and hangs if two processes claim one
+rank. So each rank first signs a roll in torch's store, and rank 0 posts a verdict that all of them
+read. Every attempt has a roll and a key space of its own, because an elastic agent's store outlives
+a restart and still holds the addresses of dead ranks. The cost is a few round trips a rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from samerun.torch._address import Address
+
+TIMEOUT_S = 1800.0
+FIRST_NOTICE_S = 15.0
+
+
+class Entry(NamedTuple):
+    """One rank's line in the roll."""
+
+    rank: int
+    world_size: int
+    is_local: bool
+    """This rank knows that it shares a host with the store."""
+    gpu: str | None
+
+
+class Meeting(NamedTuple):
+    store: dist.Store
+    on_one_host: bool
+
+
+def meet(address: Address, me: Entry) -> Meeting:
+    """Wait for all ranks. If they cannot form a group, every one of them raises the reason."""
+    wait = _Wait(me)
+    store = dist.PrefixStore(f"samerun/{address.job}", _open_store(address, me, wait))
+    attempt = _call_roll(store, me, wait) if me.rank == 0 else _answer_roll(store, me, wait)
+    fault, on_one_host = json.loads(attempt.get("verdict"))
+    if fault:
+        # Rank 0 may host the store, which must stay up until the others have read the verdict.
+        attempt.add("told", 1)
+        deadline = time.monotonic() + 5
+        with contextlib.suppress(dist.DistError):
+            while me.rank == 0 and attempt.add("told", 0) < attempt.add("signed", 0):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.02)
+        raise ValueError(fault)
+    return Meeting(dist.PrefixStore("group", attempt), on_one_host)
+
+
+class _Wait:
+    """Paces a polling loop, says now and then what it waits for, and gives up in the end."""
+
+    def __init__(self, me: Entry) -> None:
+        self._who = f"Rank {me.rank} of {me.world_size}"
+        self._start = time.monotonic()
+        self._next_notice_s = FIRST_NOTICE_S
+
+    def pause(self, what: str) -> None:
+        waited_s = time.monotonic() - self._start
+        if waited_s > TIMEOUT_S:
+            raise TimeoutError(
+                f"{self._who} gave up after {waited_s:.0f} s of waiting for {what}. Check that "
+                "every rank was started, with the same MASTER_ADDR and MASTER_PORT."
+            )
+        if waited_s > self._next_notice_s:
+            self._next_notice_s = 2 * waited_s
+            notice = f"samerun: {self._who} has waited {waited_s:.0f} s for {what}."
+            print(notice, file=sys.stderr, flush=True)
+        time.sleep(min(0.005 + waited_s / 50, 0.5))
+
+
+def _open_store(address: Address, me: Entry, wait: _Wait) -> dist.Store:
+    timeout = timedelta(seconds=TIMEOUT_S)
+    agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if me.rank == 0 and not agent_hosts:
+        # Left to itself, the store listens on every interface, whatever its host name.
+        listener = _listen(address)
+        host = listener.getsockname()[0] if address.is_loopback else address.host
+        return dist.TCPStore(
+            host,
+            address.port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+    while True:
+        try:
+            with socket.create_connection((address.host, address.port), timeout=5) as probe:
+                host = probe.getpeername()[0]
+        except OSError as error:
+            owner = "the launcher" if agent_hosts else "rank 0"
+            wait.pause(f"{owner} to listen on {address} ({error.strerror or error})")
+        else:
+            return dist.TCPStore(host, address.port, timeout=timeout, wait_for_workers=False)
+
+
+def _listen(address: Address) -> socket.socket:
+    try:
+        if address.is_loopback:
+            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+            return socket.create_server((address.host, address.port), family=family)
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(
+                ("", address.port), family=socket.AF_INET6, dualstack_ipv6=True
+            )
+        return socket.create_server(("", address.port))
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Rank 0 cannot listen on {address}: {os.strerror(error.errno or 0)}. "
+            "Set MASTER_PORT to a free port, and check that only one process has rank 0.",
+        ) from None
+
+
+def _call_roll(store: dist.Store, me: Entry, wait: _Wait) -> dist.Store:
+    attempt = dist.PrefixStore(str(store.add("attempt", 1)), store)
+    _sign(attempt, me)
+    roll: list[Entry] = []
+    while True:
+        keys = [f"entry/{line + 1}" for line in range(len(roll), attempt.add("signed", 0))]
+        if keys:
+            roll += [Entry(*json.loads(entry)) for entry in attempt.multi_get(keys)]
+        if len(roll) >= me.world_size or any(entry.world_size != me.world_size for entry in roll):
+            attempt.set("verdict", json.dumps([fault(roll), all(e.is_local for e in roll)]))
+            return attempt
+        absent = sorted(set(range(me.world_size)) - {entry.rank for entry in roll})
+        what = f"{_name_ranks(absent)} to join"
+        attempt.set("absent", what)
+        wait.pause(what)
+
+
+def _answer_roll(store: dist.Store, me: Entry, wait: _Wait) -> dist.Store:
+    signed = 0
+    try:
+        while True:
+            number = store.add("attempt", 0)
+            attempt = dist.PrefixStore(str(number), store)
+            # A roll that closed before this rank signed belongs to an earlier attempt.
+            if attempt.check(["verdict"]):
+                if signed == number:
+                    return attempt
+            elif signed != number:
+                _sign(attempt, me)
+                signed = number
+            is_open = signed == number and attempt.check(["absent"])
+            wait.pause(attempt.get("absent").decode() if is_open else "rank 0 to join")
+    except dist.DistError as error:
+        raise ConnectionError(
+            f"Rank {me.rank} lost the store while the ranks were joining. "
+            "Rank 0 or its launcher has ended: its output says why."
+        ) from error
+
+
+def _sign(attempt: dist.Store, me: Entry) -> None:
+    attempt.set(f"entry/{attempt.add('signed', 1)}", json.dumps(me))
+
+
+def fault(roll: list[Entry]) -> str | None:
+    """Say why these ranks cannot form a group, if they cannot."""
+    first = roll[0]
+    ranks: set[int] = set()
+    gpus: dict[str, int] = {}
+    for entry in roll:
+        if entry.world_size != first.world_size:
+            return (
+                f"Rank {first.rank} expects {first.world_size} ranks, but rank {entry.rank} "
+                f"expects {entry.world_size}. Give every rank the same WORLD_SIZE, and every job "
+                "its own MASTER_PORT."
+            )
+        if entry.rank in ranks:
+            return (
+                f"Two processes both claim rank {entry.rank} of {entry.world_size}. "
+                "Give every process its own RANK, and every job its own MASTER_PORT."
+            )
+        ranks.add(entry.rank)
+        if entry.gpu and (owner := gpus.setdefault(entry.gpu, entry.rank)) != entry.rank:
+            return (
+                f"Ranks {owner} and {entry.rank} would share one GPU ({entry.gpu}). Start at most "
+                "one rank per GPU and set LOCAL_RANK, or set CUDA_VISIBLE_DEVICES='' to train on "
+                "the CPU."
+            )
+    return None
+
+
+def _name_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 16:,} more" if len(ranks) > 16 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
