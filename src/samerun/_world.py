@@ -178,43 +178,44 @@ def _mpi() -> Placement | None:
 
 
 def _tf_config() -> Placement | None:
-    if not os.environ.get("TF_CONFIG"):
+    config = _json("TF_CONFIG") if os.environ.get("TF_CONFIG") else {}
+    if config == {}:
         return None
-    config = _json("TF_CONFIG")
     try:
-        cluster = config.get("cluster")
-        if not cluster:
-            return _tf_without_cluster(config.get("task") or {})
-        role, index = config["task"]["type"], int(config["task"]["index"])
-        if not all(isinstance(tasks, list | dict) for tasks in cluster.values()):
-            raise TypeError
-        counts = {name: len(tasks) for name, tasks in cluster.items()}
-        # An evaluator reads data of its own, and may be left out of the cluster.
-        if role == "evaluator":
-            return Placement("TF_CONFIG", World(index, counts.get(role, 1)))
-        trainers = [
-            (name, number)
-            for name in ("chief", "master", "worker")
-            for number in range(counts.get(name, 0))
-        ]
-        if role != "ps":
-            return Placement("TF_CONFIG", World(trainers.index((role, index)), len(trainers)))
+        world = _tf_world(config.get("cluster") or {}, config.get("task") or {})
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(
             f"{_quote('TF_CONFIG')} does not name one task of its cluster. Set it like "
             '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
             ", with the type chief, worker or evaluator, or unset it to run alone."
         ) from None
-    raise ValueError(
-        f"{_quote('TF_CONFIG')} makes this process a parameter server, which has no share of the "
-        "data. Build the loader on the chief and the workers only, or pass it world=."
-    )
+    if world is None:
+        raise ValueError(
+            f"{_quote('TF_CONFIG')} makes this process a parameter server, which has no share of "
+            "the data. Build the loader on the chief and the workers only, or pass it world=."
+        )
+    # Hosted services set TF_CONFIG for any job. With no cluster in it, it starts no ranks.
+    return Placement("TF_CONFIG", world) if config.get("cluster") else None
 
 
-def _tf_without_cluster(task: dict[str, Any]) -> None:
-    """Accept what hosted services set for a job of one process, and no other task."""
-    if int(task.get("index", 0)) != 0:
-        raise ValueError
+def _tf_world(cluster: dict[str, Any], task: dict[str, Any]) -> World | None:
+    """Number the chief, then the workers, as TensorFlow does. A parameter server has no rank."""
+    if not cluster:
+        return World(int(task.get("index", 0)), 1)
+    if not all(isinstance(tasks, list | dict) for tasks in cluster.values()):
+        raise TypeError(cluster)
+    role, index = task["type"], int(task["index"])
+    if role == "ps":
+        return None
+    # An evaluator reads data of its own, and may be left out of the cluster.
+    if role == "evaluator":
+        return World(index, len(cluster.get(role, ())) or 1)
+    trainers = [
+        (name, number)
+        for name in ("chief", "master", "worker")
+        for number in range(len(cluster.get(name, ())))
+    ]
+    return World(trainers.index((role, index)), len(trainers))
 
 
 # Slurm keeps the highest step ids for the batch script, salloc's shell and other non-tasks.

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import socket
 import sys
 import weakref
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun._errors import show
 from samerun._world import Placement, World, placement
 from samerun.torch._address import store_address
 from samerun.torch._roll_call import Entry, Meeting, meet
+
+_UNUSED_TAG = 2**31 - 1
 
 
 def init() -> torch.device:
@@ -118,7 +123,7 @@ def _join(place: Placement, device: torch.device) -> None:
     rank, world_size = place.world.rank, place.world.world_size
     on_gpu = device.type == "cuda"
     if world_size == 1:
-        meeting = Meeting(dist.HashStore(), on_one_host=True)
+        meeting = Meeting(HashStore(), on_one_host=True)
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size
@@ -146,7 +151,22 @@ def _gpu_name(device: torch.device) -> str | None:
     return f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
 
 
-def _leave(group: weakref.ref[dist.ProcessGroup], pid: int) -> None:
+def _leave(made: weakref.ref[dist.ProcessGroup], pid: int) -> None:
     """Destroy the group, unless this is a forked child or the user has replaced it."""
-    if os.getpid() == pid and dist.is_initialized() and dist.group.WORLD is group():
-        dist.destroy_process_group()
+    group = made()
+    if os.getpid() != pid or group is None or group is not dist.group.WORLD:
+        return
+    if hasattr(sys, "last_value"):
+        _abandon_collectives(group)
+    dist.destroy_process_group()
+
+
+def _abandon_collectives(group: dist.ProcessGroup) -> None:
+    """Fail what an uncaught exception left in flight. Destroying the group would wait for it."""
+    group.abort()
+    # abort() stops NCCL only. Gloo drops all its connections when a wait times out.
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                never_sent = group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG)
+                never_sent.wait(timedelta(milliseconds=1))

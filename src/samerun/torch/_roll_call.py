@@ -9,6 +9,7 @@ a restart and still holds the addresses of dead ranks. The cost is a few round t
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -17,7 +18,8 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed import DistError
 
 from samerun.torch._address import Address
 
@@ -36,27 +38,27 @@ class Entry(NamedTuple):
 
 
 class Meeting(NamedTuple):
-    store: dist.Store
+    store: Store
     on_one_host: bool
 
 
 def meet(address: Address, me: Entry) -> Meeting:
     """Wait for all ranks. If they cannot form a group, every one of them raises the reason."""
     wait = _Wait(me)
-    store = dist.PrefixStore(f"samerun/{address.job}", _open_store(address, me, wait))
+    store = PrefixStore(f"samerun/{address.job}", _open_store(address, me, wait))
     attempt = _call_roll(store, me, wait) if me.rank == 0 else _answer_roll(store, me, wait)
     fault, on_one_host = json.loads(attempt.get("verdict"))
     if fault:
         # Rank 0 may host the store, which must stay up until the others have read the verdict.
         attempt.add("told", 1)
         deadline = time.monotonic() + 5
-        with contextlib.suppress(dist.DistError):
+        with contextlib.suppress(DistError):
             while me.rank == 0 and attempt.add("told", 0) < attempt.add("signed", 0):
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.02)
         raise ValueError(fault)
-    return Meeting(dist.PrefixStore("group", attempt), on_one_host)
+    return Meeting(PrefixStore("group", attempt), on_one_host)
 
 
 class _Wait:
@@ -81,21 +83,11 @@ class _Wait:
         time.sleep(min(0.005 + waited_s / 50, 0.5))
 
 
-def _open_store(address: Address, me: Entry, wait: _Wait) -> dist.Store:
+def _open_store(address: Address, me: Entry, wait: _Wait) -> Store:
     timeout = timedelta(seconds=TIMEOUT_S)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if me.rank == 0 and not agent_hosts:
-        # Left to itself, the store listens on every interface, whatever its host name.
-        listener = _listen(address)
-        host = listener.getsockname()[0] if address.is_loopback else address.host
-        return dist.TCPStore(
-            host,
-            address.port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        return _host_store(address)
     while True:
         try:
             with socket.create_connection((address.host, address.port), timeout=5) as probe:
@@ -104,7 +96,23 @@ def _open_store(address: Address, me: Entry, wait: _Wait) -> dist.Store:
             owner = "the launcher" if agent_hosts else "rank 0"
             wait.pause(f"{owner} to listen on {address} ({error.strerror or error})")
         else:
-            return dist.TCPStore(host, address.port, timeout=timeout, wait_for_workers=False)
+            return TCPStore(host, address.port, timeout=timeout, wait_for_workers=False)
+
+
+@functools.cache
+def _host_store(address: Address) -> Store:
+    """Start the store, once: a rank that joins again must not find one that is about to close."""
+    # Left to itself, the store listens on every interface, whatever its host name.
+    listener = _listen(address)
+    return TCPStore(
+        listener.getsockname()[0] if address.is_loopback else "localhost",
+        address.port,
+        is_master=True,
+        timeout=timedelta(seconds=TIMEOUT_S),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
 
 
 def _listen(address: Address) -> socket.socket:
@@ -125,8 +133,8 @@ def _listen(address: Address) -> socket.socket:
         ) from None
 
 
-def _call_roll(store: dist.Store, me: Entry, wait: _Wait) -> dist.Store:
-    attempt = dist.PrefixStore(str(store.add("attempt", 1)), store)
+def _call_roll(store: Store, me: Entry, wait: _Wait) -> Store:
+    attempt = PrefixStore(str(store.add("attempt", 1)), store)
     _sign(attempt, me)
     roll: list[Entry] = []
     while True:
@@ -142,12 +150,12 @@ def _call_roll(store: dist.Store, me: Entry, wait: _Wait) -> dist.Store:
         wait.pause(what)
 
 
-def _answer_roll(store: dist.Store, me: Entry, wait: _Wait) -> dist.Store:
+def _answer_roll(store: Store, me: Entry, wait: _Wait) -> Store:
     signed = 0
     try:
         while True:
             number = store.add("attempt", 0)
-            attempt = dist.PrefixStore(str(number), store)
+            attempt = PrefixStore(str(number), store)
             # A roll that closed before this rank signed belongs to an earlier attempt.
             if attempt.check(["verdict"]):
                 if signed == number:
@@ -157,14 +165,14 @@ def _answer_roll(store: dist.Store, me: Entry, wait: _Wait) -> dist.Store:
                 signed = number
             is_open = signed == number and attempt.check(["absent"])
             wait.pause(attempt.get("absent").decode() if is_open else "rank 0 to join")
-    except dist.DistError as error:
+    except DistError as error:
         raise ConnectionError(
             f"Rank {me.rank} lost the store while the ranks were joining. "
             "Rank 0 or its launcher has ended: its output says why."
         ) from error
 
 
-def _sign(attempt: dist.Store, me: Entry) -> None:
+def _sign(attempt: Store, me: Entry) -> None:
     attempt.set(f"entry/{attempt.add('signed', 1)}", json.dumps(me))
 
 
