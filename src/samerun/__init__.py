@@ -1,1 +1,28 @@
-"""The same training run on any number of workers."""
+"""The same training run on any number of workers.
+
+Importing this package loads no framework and starts nothing. PyTorch's part is `samerun.torch`.
+"""
+
+from samerun._dataset.dataset import Dataset, concat, tokens
+from samerun._dataset.draws import rng
+from samerun._dataset.generators import seed_all
+from samerun._errors import ResumeError, SampleError
+from samerun._loader.loader import Loader
+from samerun._loader.step import MicroBatch, Step
+from samerun._world import World
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dataset",
+    "Loader",
+    "MicroBatch",
+    "ResumeError",
+    "SampleError",
+    "Step",
+    "World",
+    "concat",
+    "rng",
+    "seed_all",
+    "tokens",
+]

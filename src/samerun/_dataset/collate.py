@@ -1,0 +1,128 @@
+"""The default way from samples to a batch.
+
+Numbers and arrays stack; dicts and tuples collate field by field; everything else stays a list.
+Samples that cannot share a column are an error that names them, never a quiet change of type.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from samerun._errors import SampleError, show
+from samerun._order.seeds import Ids
+
+
+def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
+    """Collate one value per sample. `ids` and `field` only serve error messages.
+
+    >>> collate([{"x": 1.5, "y": "a"}, {"x": None, "y": "b"}], np.arange(2))
+    {'x': array([1.5, nan]), 'y': ['a', 'b']}
+    """
+    types = set(map(type, values))
+    kinds = set(map(_kind, types))
+    if kinds == {"tensor"}:
+        return _stack(sys.modules["torch"].stack, values, ids, field)
+    if kinds == {"array"}:
+        return _stack(np.array, values, ids, field)
+    if kinds <= {"integer", "float", "scalar"}:
+        return _numbers(values, types, ids, field)
+    if kinds == {"tuple"}:
+        if len(set(map(len, values))) > 1:
+            _refuse("length", len, values, ids, field)
+        columns = enumerate(zip(*values, strict=True))
+        return rebuild(values[0], [collate(list(c), ids, f"{field}[{i}]") for i, c in columns])
+    if kinds == {"dict"}:
+        keys = values[0].keys()
+        if any(value.keys() != keys for value in values):
+            _refuse("set of keys", lambda value: set(value.keys()), values, ids, field)
+        return {key: collate([v[key] for v in values], ids, f"{field}[{key!r}]") for key in keys}
+    if "float" in kinds and kinds <= {"float", "integer", "missing"}:
+        nan = type(next(value for value in values if _kind(type(value)) == "float"))("nan")
+        return collate([nan if value is None else value for value in values], ids, field)
+    if "missing" not in kinds and len(kinds) > 1:
+        _refuse("type", lambda value: type(value).__name__, values, ids, field)
+    return values
+
+
+def rebuild(like: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
+    """Make a tuple of `fields`, named if `like` is."""
+    return type(like)(*fields) if hasattr(like, "_fields") else tuple(fields)
+
+
+def is_tensor(value: object) -> bool:
+    return _kind(type(value)) == "tensor"
+
+
+def _classify(cls: type) -> str:
+    torch = sys.modules.get("torch")
+    table: dict[str, Any] = {
+        "tensor": torch.Tensor if torch is not None else (),
+        "array": np.ndarray,
+        "text": (str, bytes),
+        "scalar": (np.timedelta64, complex),
+        "integer": (int, np.integer, np.bool_),
+        "float": (float, np.floating),
+        "tuple": tuple,
+        "dict": Mapping,
+        "missing": type(None),
+    }
+    kind = next((kind for kind, bases in table.items() if issubclass(cls, bases)), None)
+    if kind is None and issubclass(cls, np.generic):
+        return "scalar"
+    return "object" if kind in (None, "text") else str(kind)
+
+
+_kind: Callable[[type], str] = functools.lru_cache(maxsize=256)(_classify)
+
+
+def _stack(stack: Callable[[list[Any]], Any], values: list[Any], ids: Ids, field: str) -> Any:
+    dtypes = {value.dtype for value in values}
+    if len(dtypes) > 1 and not all(getattr(dtype, "kind", "") in ("S", "U") for dtype in dtypes):
+        _refuse("dtype", lambda value: value.dtype, values, ids, field)
+    try:
+        return stack(values)
+    except (ValueError, RuntimeError):
+        if len({tuple(value.shape) for value in values}) > 1:
+            _refuse("shape", lambda value: tuple(value.shape), values, ids, field)
+        raise
+
+
+def _numbers(values: list[Any], types: set[type], ids: Ids, field: str) -> Any:
+    array = np.array(values)
+    if len(types) == 1 and (types != {int} or array.dtype == np.int64):
+        return array
+    # NumPy widens a mix of types to floats, and huge integers to whatever fits this batch.
+    widened = array.dtype.kind in "fcO" or types == {int}
+    for sample_id, value in zip(ids.tolist(), values, strict=True):
+        if widened and _kind(type(value)) == "integer" and abs(int(value)) > 2**53:
+            if types == {int} and -(2**63) <= value < 2**63:
+                continue
+            raise SampleError(
+                f"Sample {sample_id}{_at(field)} has the integer {value}, which its column cannot "
+                "hold exactly. Give every sample the same NumPy type there, such as numpy.uint64, "
+                "or make it a string.",
+                [sample_id],
+            )
+    return array
+
+
+def _refuse(
+    what: str, describe: Callable[[Any], object], values: list[Any], ids: Ids, field: str
+) -> NoReturn:
+    first = describe(values[0])
+    row = next(row for row, value in enumerate(values) if describe(value) != first)
+    raise SampleError(
+        f"Cannot collate samples of unequal {what}{_at(field)}: sample {ids[0]} has {show(first)} "
+        f"and sample {ids[row]} has {show(describe(values[row]))}. Make them equal in map(), "
+        "return lists for ragged values, or pass your own collate=.",
+        [int(ids[0]), int(ids[row])],
+    )
+
+
+def _at(field: str) -> str:
+    return f" at {field}" if field else ""

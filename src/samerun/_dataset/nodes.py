@@ -1,0 +1,102 @@
+"""A data set's recipe, as a tree.
+
+Asked for some ids, the tree answers with *parts*: which source holds them, under which ids, and
+which functions they then pass through. So a sample's whole chain runs as one call under one seed,
+and its draws do not depend on how the chain was spelled.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samerun._order.seeds import Ids
+from samerun._sources.base import Source, fingerprint_of
+
+Functions = tuple[Callable[[Any], Any], ...]
+
+
+class Part(NamedTuple):
+    rows: Ids  # places in the ids that were asked for
+    source: Source
+    source_ids: Ids
+    functions: Functions
+
+
+class Node(ABC):
+    length: int
+    fingerprint: str
+    # How many `map_batches` stages lie below. Draws after one must not repeat those before it.
+    stage = 0
+
+    @abstractmethod
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]: ...
+
+
+class Unbatched(Source):
+    """The rows of transformed batches, so that `map` and `concat` can follow `map_batches`."""
+
+    def __init__(self, node: Node, functions: Functions) -> None:
+        self.node, self.functions = node, functions
+        self.length, self.fingerprint = node.length, node.fingerprint
+
+
+class Leaf(Node):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.length, self.fingerprint = source.length, source.fingerprint
+        self.stage = source.node.stage + 1 if isinstance(source, Unbatched) else 0
+
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        return [Part(rows, self.source, ids, ())]
+
+
+class Mapped(Node):
+    def __init__(self, child: Node, function: Callable[[Any], Any]) -> None:
+        self._child, self._function = child, function
+        self.length, self.fingerprint, self.stage = child.length, child.fingerprint, child.stage
+
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        return [
+            part._replace(functions=(*part.functions, self._function))
+            for part in self._child.parts(rows, ids)
+        ]
+
+
+class Selected(Node):
+    """Some of the child's samples. A range stays a range, so it can be of any size."""
+
+    def __init__(self, child: Node, ids: Ids | range) -> None:
+        self._child, self._ids = child, ids
+        self.length, self.stage = len(ids), child.stage
+        if isinstance(ids, range):
+            which = f"{ids.start}+{ids.step}"
+        else:
+            which = hashlib.sha256(ids.astype("<i8", copy=False).data).hexdigest()
+        self.fingerprint = fingerprint_of("select", child.fingerprint, self.length, which)
+
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        if isinstance(self._ids, range):
+            return self._child.parts(rows, ids * self._ids.step + self._ids.start)
+        return self._child.parts(rows, self._ids[ids])
+
+
+class Concatenated(Node):
+    def __init__(self, children: Sequence[Node]) -> None:
+        self._children = tuple(children)
+        self._starts = np.cumsum([0] + [child.length for child in children], dtype=np.int64)
+        self.length = int(self._starts[-1])
+        self.stage = max(child.stage for child in children)
+        self.fingerprint = fingerprint_of("concat", *(child.fingerprint for child in children))
+
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        owners = self._starts.searchsorted(ids, side="right") - 1
+        parts = []
+        for owner in sorted(set(owners.tolist())):
+            mine = owners == owner
+            parts += self._children[owner].parts(rows[mine], ids[mine] - self._starts[owner])
+        return parts

@@ -1,0 +1,213 @@
+"""From sample ids to a batch: read, transform, collate, transform the batch.
+
+The result is a pure function of the ids, the seed and the epoch, so it does not matter which rank
+or worker computes it, nor how often.
+"""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samerun._dataset.batches import NotByRowError, own_copy, split_rows
+from samerun._dataset.collate import collate
+from samerun._dataset.draws import Draws, Scope, call_on_batch
+from samerun._dataset.generators import Guard
+from samerun._dataset.nodes import Functions, Leaf, Node, Part, Unbatched
+from samerun._errors import SampleError, name_samples, show
+from samerun._order.seeds import Ids, SampleSeeds
+from samerun._sources.base import BatchSource
+from samerun._sources.objects import ObjectSource
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Context(NamedTuple):
+    """What a batch's draws are keyed by."""
+
+    seed: int
+    epoch: int
+    micro_batch_seed: int | None  # None: functions of the batch may not draw
+    guard: Guard
+    on_sample: Callable[[int], None] | None = None  # told each id before it is worked on
+
+
+_sample_seeds = functools.lru_cache(maxsize=16)(SampleSeeds)
+
+
+class Reader:
+    """Reads batches of one data set, and learns along the way what its functions draw from."""
+
+    def __init__(self, node: Node, batch_functions: Functions, collate: Collate | None) -> None:
+        self._node, self._batch_functions, self._collate = node, batch_functions, collate
+        self._draws = Draws()
+        self._drawing_sources: set[ObjectSource] = set()
+        # Whether the user's code sees whole batches, so that it matters where they are cut.
+        self.sees_batches = bool(batch_functions or collate or node.stage)
+        # Set if reading runs none of the user's code, and so needs no `Context`.
+        self.direct: Callable[[Ids], Any] | None = None
+        if isinstance(node, Leaf) and isinstance(node.source, BatchSource):
+            self.direct = None if self.sees_batches else node.source.batch
+
+    def batch(self, ids: Ids, context: Context) -> Any:
+        return self._batch(self._node, self._batch_functions, self._collate, ids, ids, context)
+
+    def _batch(
+        self,
+        node: Node,
+        functions: Functions,
+        custom: Collate | None,
+        node_ids: Ids,
+        ids: Ids,
+        context: Context,
+    ) -> Any:
+        """Read `node_ids` of `node`. They are `ids` to the loader, and seeded by those."""
+        parts = node.parts(np.arange(len(ids)), node_ids)
+        if custom is None and (batch := _gather(parts, len(ids))) is not None:
+            pass
+        elif custom is None:
+            batch = collate(self._samples(parts, ids, context), ids)
+        else:
+            batch, functions = self._samples(parts, ids, context), (custom, *functions)
+        if not functions:
+            return batch
+        seeds = None
+        if context.micro_batch_seed is not None:
+            seeds = SampleSeeds("batch", context.micro_batch_seed, node.stage)
+        try:
+            batch, drew = call_on_batch(context.guard, _chain(functions), batch, seeds, ids)
+        except Exception as error:
+            raise _failure("A collate or map_batches function", ids.tolist(), error) from error
+        if drew:
+            raise SampleError(
+                f"A collate or map_batches function drew from {' and '.join(drew)}. The rows that "
+                "it sees together depend on the number of ranks, so its draws would too. Pass "
+                "micro_batch_size= to the Loader, or draw per sample in map().",
+                ids.tolist(),
+            )
+        return batch
+
+    def _samples(self, parts: list[Part], ids: Ids, context: Context) -> list[Any]:
+        def read(part: Part, ids: Ids) -> list[Any]:
+            return self._draws.settle(context.guard, lambda: self._read(part, ids, context))
+
+        if len(parts) == 1:
+            return read(parts[0], ids)
+        samples: list[Any] = [None] * len(ids)
+        for part in parts:
+            for row, sample in zip(part.rows.tolist(), read(part, ids[part.rows]), strict=True):
+                samples[row] = sample
+        return samples
+
+    def _read(self, part: Part, ids: Ids, context: Context) -> list[Any]:
+        source, functions, stage = part.source, part.functions, 0
+        if isinstance(source, BatchSource):
+            items = source.samples(part.source_ids)
+        elif isinstance(source, Unbatched):
+            batch = self._batch(source.node, source.functions, None, part.source_ids, ids, context)
+            items, stage = rows_of(batch, ids), source.node.stage + 1
+        else:
+            assert isinstance(source, ObjectSource)
+            functions = (own_copy, *functions) if functions else ()
+            found = self._read_together(source, part.source_ids, ids, context)
+            if found is None:
+                functions = (source.data.__getitem__, *functions)
+            items = part.source_ids.tolist() if found is None else found
+        return self._each(functions, items, ids, stage, context) if functions else items
+
+    def _each(
+        self, functions: Functions, items: list[Any], ids: Ids, stage: int, context: Context
+    ) -> list[Any]:
+        scope = Scope(items, ids, _sample_seeds("sample", context.seed, context.epoch, stage))
+        if (report := context.on_sample) is not None:
+
+            def announce(item: Any) -> Any:
+                report(int(ids[scope.row]))
+                return item
+
+            functions = (announce, *functions)
+        try:
+            return self._draws.each(context.guard, _chain(functions), scope)
+        except Exception as error:
+            raise _failure("Reading or transforming", [int(ids[scope.row])], error) from error
+
+    def _read_together(
+        self, source: ObjectSource, source_ids: Ids, ids: Ids, context: Context
+    ) -> list[Any] | None:
+        """Use `__getitems__`, unless it draws: each sample then needs its own seeds."""
+        if not source.reads_batches or source in self._drawing_sources or context.on_sample:
+            return None
+        wanted = source_ids.tolist()
+        try:
+            items, drew = call_on_batch(context.guard, source.data.__getitems__, wanted, None, ids)
+        except Exception as error:
+            # One at a time, the failure can name its sample.
+            self._each((source.data.__getitem__,), wanted, ids, 0, context)
+            raise _failure("__getitems__", ids.tolist(), error) from error
+        if drew:
+            self._drawing_sources.add(source)
+            return None
+        if isinstance(items, list) and len(items) == len(ids):
+            return items
+        try:
+            return split_rows(items, len(ids))
+        except NotByRowError:
+            raise SampleError(
+                f"__getitems__ was asked for {len(ids)} samples and returned {show(items)}. "
+                "Return a list with one sample per id.",
+                ids.tolist(),
+            ) from None
+
+
+def rows_of(batch: Any, ids: Ids) -> list[Any]:
+    """Return the samples in a batch that came out of `map_batches`."""
+    try:
+        return split_rows(batch, len(ids))
+    except NotByRowError as error:
+        raise SampleError(
+            f"The result of map_batches cannot be split into samples again: {error}. Keep one "
+            "entry per row in every column, or make map_batches the last step.",
+            ids.tolist(),
+        ) from None
+
+
+def _gather(parts: list[Part], count: int) -> Any:
+    """Return the batch if it can be had without making samples one by one, else None."""
+    sources = [p.source for p in parts if isinstance(p.source, BatchSource) and not p.functions]
+    if len(sources) < len(parts):
+        return None
+    pieces = [source.batch(part.source_ids) for source, part in zip(sources, parts, strict=True)]
+    if len(pieces) == 1:
+        return pieces[0]
+    forms = {(type(piece), piece.shape[1:], piece.dtype) for piece in pieces}
+    if len(forms) > 1 or not isinstance(pieces[0], np.ndarray):
+        return None
+    batch = np.empty((count, *pieces[0].shape[1:]), pieces[0].dtype)
+    for part, piece in zip(parts, pieces, strict=True):
+        batch[part.rows] = piece
+    return batch
+
+
+def _chain(functions: Functions) -> Callable[[Any], Any]:
+    if len(functions) == 1:
+        return functions[0]
+
+    def chained(value: Any) -> Any:
+        for function in functions:
+            value = function(value)
+        return value
+
+    return chained
+
+
+def _failure(what: str, ids: list[int], error: Exception) -> SampleError:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return SampleError(
+        f"{what} failed on {name_samples(ids)}: {type(error).__name__}: {error} "
+        f"(in {place.name}, {place.filename}:{place.lineno})",
+        ids,
+    )

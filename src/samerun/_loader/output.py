@@ -1,0 +1,83 @@
+"""Converting a batch's arrays to what `output=` asks for, without copying where that is safe."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from samerun._dataset.batches import map_leaves
+from samerun._dataset.collate import is_tensor
+
+Output = Literal["numpy", "torch"]
+
+ALIGNMENT = 64
+
+
+def converter(output: Output | None) -> Callable[[Any], Any] | None:
+    """Return the function that converts a batch, or None if batches stay as they are."""
+    if output == "torch":
+        try:
+            importlib.import_module("torch")
+        except ImportError as error:
+            raise ImportError(
+                "output='torch' needs PyTorch, which is not installed. Install it, or samerun's "
+                "'torch' extra; or pass output='numpy'."
+            ) from error
+    return {"torch": _to_torch, "numpy": _to_numpy, None: None}[output]
+
+
+def _to_torch(batch: Any) -> Any:
+    return _tensor(batch) if type(batch) is np.ndarray else map_leaves(_tensor, batch)
+
+
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+        return value
+    import torch
+
+    shareable = value.flags.writeable and value.flags.aligned and value.dtype.isnative
+    if not shareable or (value.ndim and min(value.strides) < 0):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(value)
+
+
+def _to_numpy(batch: Any) -> Any:
+    return map_leaves(_array, batch)
+
+
+def _array(value: Any) -> Any:
+    if not is_tensor(value):
+        return value
+    try:
+        return value.numpy(force=True)
+    except TypeError as error:
+        raise TypeError(
+            f"output='numpy' cannot hold a {value.dtype} tensor ({error}). Convert it in map(), "
+            "or leave output unset."
+        ) from None
+
+
+def aligned(batch: Any) -> Any:
+    """Put floating-point tensors on the boundary that torch's own allocations have.
+
+    BLAS libraries may choose their order of summation by a buffer's alignment, and NumPy's
+    alignment varies from one allocation to the next.
+    """
+    return map_leaves(_aligned, batch)
+
+
+def _aligned(value: Any) -> Any:
+    if not is_tensor(value) or not value.is_floating_point() or value.is_sparse or value.is_nested:
+        return value
+    if value.data_ptr() % ALIGNMENT == 0 or not value.numel():
+        return value
+    shape, strides = value.shape, value.stride()
+    return value.as_strided((span(shape, strides),), (1,)).clone().as_strided(shape, strides)
+
+
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Return the distance from an array's first element to just past its last, in stride units."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,0 +1,92 @@
+"""Shared memory that has no name, so it cannot outlive the processes that hold it.
+
+A slot carries one pickled message at a time. Its arrays lie beside the pickle, not inside it, so
+they are copied once on the way in and at most once on the way out.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import struct
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samerun._loader.output import ALIGNMENT
+
+Bytes = NDArray[np.uint8]
+
+# The sample being worked on, and the number of buffers. The buffers' sizes follow.
+_HEADER = struct.Struct("<qq")
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("samerun")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Slot:
+    """One process's handle on a block of shared memory that grows to fit."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = _anonymous_file() if fd is None else fd
+        self._memory: mmap.mmap | None = None
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def write(self, buffers: Sequence[Any]) -> None:
+        """Store contiguous buffers of bytes."""
+        sizes = [len(buffer) for buffer in buffers]
+        starts, end = _place(sizes)
+        if self._memory is None or len(self._memory) < end:
+            if os.fstat(self.fd).st_size < end:
+                os.ftruncate(self.fd, end + end // 4)
+            self._memory = mmap.mmap(self.fd, 0)
+        struct.pack_into(f"<qq{len(sizes)}q", self._memory, 0, -1, len(sizes), *sizes)
+        for start, size, buffer in zip(starts, sizes, buffers, strict=True):
+            self._memory[start : start + size] = buffer
+
+    def read(self, *, private: bool = False) -> tuple[Bytes, list[memoryview]]:
+        """Return the buffers in place, and an array that lives as long as any of them does.
+
+        With `private`, what this process writes to them stays hidden from the others.
+        """
+        if self._memory is None or len(self._memory) < os.fstat(self.fd).st_size:
+            access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+            self._memory = mmap.mmap(self.fd, 0, access=access)
+        _, count = _HEADER.unpack_from(self._memory)
+        sizes = struct.unpack_from(f"<{count}q", self._memory, _HEADER.size)
+        owner = np.frombuffer(self._memory, np.uint8)
+        view = owner.data
+        return owner, [view[a : a + n] for a, n in zip(_place(sizes)[0], sizes, strict=True)]
+
+    def note_sample(self, sample_id: int) -> None:
+        """Leave word of the current sample where it survives this process."""
+        os.pwrite(self.fd, struct.pack("<q", sample_id), 0)
+
+    def noted_sample(self) -> int | None:
+        [sample_id] = struct.unpack("<q", os.pread(self.fd, 8, 0))
+        return sample_id if sample_id >= 0 else None
+
+
+def _place(sizes: Sequence[int]) -> tuple[list[int], int]:
+    starts, end = [], _HEADER.size + 8 * len(sizes)
+    for size in sizes:
+        starts.append(end + -end % ALIGNMENT)
+        end = starts[-1] + size
+    return starts, end
+
+
+def copy_out(buffer: memoryview) -> Bytes:
+    """Copy a buffer into this process's own memory, as well aligned as it was in the slot."""
+    memory = np.empty(len(buffer) + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    copy = memory[start : start + len(buffer)]
+    copy.data[:] = buffer
+    return copy

@@ -1,0 +1,103 @@
+"""Pickling batches between processes: arrays out of band, with their strides kept.
+
+Strides matter because kernels choose their order of summation by memory layout, and a batch from a
+worker must give the same bits as one made in place.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import weakref
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from samerun._dataset.collate import is_tensor
+from samerun._loader.output import span
+
+# A view that covers less than this share of the memory it spans is sent packed instead.
+_SPARSEST_VIEW = 64
+
+# Classes that went to a worker, by token. Their instances must come back as the very same class:
+# cloudpickle would send the class back too, and overwrite its methods with the worker's copies.
+sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+received_classes: dict[type, int] = {}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
+
+    def buffers(self) -> list[Any]:
+        """Return the pickle, followed by the arrays that it refers to."""
+        return [self._stream.getvalue(), *(buffer.raw() for buffer in self._buffers)]
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap):
+            return _reduce_array(np.asarray(value))
+        if isinstance(value, type):
+            if value in received_classes:
+                return _sent_class, (received_classes[value],)
+        elif is_tensor(value) and _is_plain(value):
+            return _reduce_tensor(value)
+        return super().reducer_override(value)
+
+
+def dumps(value: object) -> list[Any]:
+    pickler = Pickler()
+    pickler.dump(value)
+    return pickler.buffers()
+
+
+def loads(buffers: list[Any]) -> Any:
+    return pickle.loads(buffers[0], buffers=buffers[1:])
+
+
+def _sent_class(token: int) -> type:
+    return sent_classes[token]
+
+
+def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
+    if array.flags.c_contiguous or array.dtype.kind not in "biufc":
+        return array.__reduce_ex__(5)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    extent = span(array.shape, strides)
+    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not regular or extent > _SPARSEST_VIEW * array.size:
+        return np.ascontiguousarray(array).__reduce_ex__(5)
+    return _strided_array, (as_strided(array, (extent,), (array.itemsize,)), array.shape, strides)
+
+
+def _strided_array(flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, flat.dtype, flat, strides=[s * flat.itemsize for s in strides])
+
+
+def _is_plain(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.__dict__
+    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_cpu
+    return bool(dense and not special and tensor.numel())
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    tensor = tensor.resolve_conj().resolve_neg()
+    if span(tensor.shape, tensor.stride()) > _SPARSEST_VIEW * tensor.numel():
+        tensor = tensor.contiguous()
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    flat = tensor.as_strided((span(shape, strides),), (1,)).view(sys.modules["torch"].uint8)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _strided_tensor, (pickle.PickleBuffer(flat.numpy()), dtype, shape, strides)
+
+
+def _strided_tensor(buffer: Any, dtype: str, shape: Any, strides: Any) -> Any:
+    import torch
+
+    # Through NumPy, which keeps the buffer exported and so its memory in place.
+    flat = torch.from_numpy(np.frombuffer(buffer, np.uint8))
+    return flat.view(getattr(torch, dtype)).as_strided(shape, strides)

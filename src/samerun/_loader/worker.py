@@ -1,0 +1,109 @@
+"""The program that a worker process runs: take a job from a slot, leave its batches there."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import struct
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NamedTuple
+
+from samerun._dataset.reader import Reader
+from samerun._errors import SampleError, name_samples
+from samerun._loader import shipping, wire
+from samerun._loader.job import Job, run_job
+from samerun._loader.slot import Slot
+
+# A slot's number, and whether to note each sample before working on it. The reply is one byte.
+REQUEST = struct.Struct("<B?")
+
+
+class Failure(NamedTuple):
+    """An exception on its way from a worker to the training process."""
+
+    message: str
+    ids: tuple[int, ...]
+    traceback: str
+    cause: bytes  # the user's own exception, pickled on its own since it may not survive that
+
+    def error(self) -> SampleError:
+        error = SampleError(f"{self.message}\n\nIn the worker process:\n{self.traceback}", self.ids)
+        with contextlib.suppress(Exception):
+            error.__cause__ = pickle.loads(self.cause)
+        return error
+
+
+def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int) -> None:
+    for fd in (lifeline, channel, payload, *slot_fds):
+        os.set_inheritable(fd, False)
+    _die_with(parent, lifeline)
+    slots = [Slot(fd) for fd in slot_fds]
+    reader: Reader | Failure
+    try:
+        reader = shipping.receive(Slot(payload))
+    except Exception as error:
+        message = (
+            f"A worker process could not rebuild the data set ({type(error).__name__}: {error}). "
+            "Its classes and functions must be importable or picklable; or pass workers=0."
+        )
+        reader = _failure(message, (), error)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    with contextlib.suppress(ConnectionError):
+        while request := os.read(channel, REQUEST.size):
+            number, traced = REQUEST.unpack(request)
+            slot = slots[number]
+            slot.write(
+                wire.dumps(reader) if isinstance(reader, Failure) else _do(reader, slot, traced)
+            )
+            os.write(channel, b"\0")
+
+
+def _do(reader: Reader, slot: Slot, traced: bool) -> list[Any]:
+    job: Job = pickle.loads(slot.read()[1][0])
+    ids = tuple(job.ids.tolist())
+    try:
+        batches = run_job(reader, job, slot.note_sample if traced else None)
+    except SampleError as error:
+        return wire.dumps(_failure(str(error), error.ids, error.__cause__ or error))
+    except Exception as error:
+        message = f"Reading {name_samples(ids)} failed: {type(error).__name__}: {error}"
+        return wire.dumps(_failure(message, ids, error))
+    try:
+        return wire.dumps(batches)
+    except Exception as error:
+        message = (
+            f"The batch of {name_samples(ids)} cannot be sent back from its worker process "
+            f"({type(error).__name__}: {error}). Return values that pickle, or pass workers=0."
+        )
+        return wire.dumps(_failure(message, ids, error))
+
+
+def _failure(message: str, ids: tuple[int, ...], error: BaseException) -> Failure:
+    cause = b""
+    with contextlib.suppress(Exception):
+        cause = b"" if isinstance(error, SampleError) else pickle.dumps(error)
+    return Failure(message, ids, "".join(traceback.format_exception(error)).rstrip(), cause)
+
+
+def _die_with(parent: int, lifeline: int) -> None:
+    """End this process when the training process ends, however it does."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel kills us when the pipe closes, even in C code that holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+    # The pipe stays open while a fork of the parent lives, so watch the parent itself as well.
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="samerun-watch-parent", daemon=True).start()

@@ -1,0 +1,73 @@
+"""Finding a data set's files, and telling them from others without reading them whole."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from samerun._errors import show
+from samerun._sources.base import fingerprint_of
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+_SAMPLE_BYTES = 4096
+_SAMPLES_PER_FILE = 8
+
+
+def find_files(paths: Paths) -> list[Path]:
+    """Expand files, folders and globs into absolute paths.
+
+    They are sorted, so that the order in which a rank happened to list them does not matter.
+    """
+    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if not given:
+        raise ValueError("The list of paths is empty. Pass a file, a folder or a glob.")
+    files = sorted((file for path in given for file in _expand(path)), key=lambda file: file.parts)
+    for before, after in zip(files, files[1:], strict=False):  # noqa: RUF007
+        if before == after:
+            raise ValueError(
+                f"{after} is listed twice. List it once, or repeat it with samerun.concat."
+            )
+    return files
+
+
+def _expand(path: object) -> list[Path]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{show(path)} is not a path. Pass a file, a folder or a glob.")
+    text = os.path.expanduser(os.fspath(path))
+    if not text:
+        raise ValueError("The path is an empty string. Pass a file, a folder or a glob.")
+    matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
+    files = {file for match in matches for file in _files_under(Path(os.path.abspath(match)))}
+    if not files:
+        raise FileNotFoundError(
+            f"No file matches {text!r} (the working directory is {os.getcwd()}). "
+            "Pass a local file, a folder with files in it, or a glob."
+        )
+    return list(files)
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # Names like .DS_Store and _SUCCESS are other tools' book-keeping.
+    visible = (child for child in path.iterdir() if not child.name.startswith((".", "_")))
+    return [file for child in visible for file in _files_under(child)]
+
+
+def fingerprint_files(files: list[Path]) -> str:
+    """Hash relative names, sizes and evenly spread bytes: it survives a copy to another place."""
+    root = os.path.commonpath([file.parent for file in files])
+    parts: list[str | int] = []
+    for file in files:
+        with open(file, "rb", buffering=0) as handle:
+            size = os.fstat(handle.fileno()).st_size
+            last = max(0, size - _SAMPLE_BYTES)
+            starts = {last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)}
+            sampled = b"".join(os.pread(handle.fileno(), _SAMPLE_BYTES, s) for s in sorted(starts))
+        parts += [file.relative_to(root).as_posix(), size, hashlib.sha256(sampled).hexdigest()]
+    return fingerprint_of("files", *parts)

@@ -1,0 +1,101 @@
+"""Sources over objects in memory: arrays, tensors, ranges, and anything with `__getitem__`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from samerun._errors import show
+from samerun._order.seeds import Ids
+from samerun._sources.base import BatchSource, Source, fingerprint_of
+
+
+class ObjectSource(Source):
+    """The user's own data set. Reading it runs their code, which may draw random numbers."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self.reads_batches = callable(getattr(type(data), "__getitems__", None))
+
+
+class _ArraySource(BatchSource):
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self._array = np.asarray(array)
+
+    def batch(self, ids: Ids) -> Any:
+        # `take` is the faster gather, but first copies the whole of any other kind of array.
+        if self._array.flags.c_contiguous and self._array.flags.aligned:
+            return self._array.take(ids, axis=0)
+        return np.ascontiguousarray(self._array[ids])
+
+
+class _TensorSource(BatchSource):
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor.detach()
+
+    def batch(self, ids: Ids) -> Any:
+        index = sys.modules["torch"].from_numpy(ids).to(self._tensor.device)
+        return self._tensor.index_select(0, index)
+
+
+class _RangeSource(BatchSource):
+    def __init__(self, numbers: range) -> None:
+        self._numbers = numbers
+
+    def batch(self, ids: Ids) -> Any:
+        return ids * self._numbers.step + self._numbers.start
+
+    def samples(self, ids: Ids) -> list[Any]:
+        return [self._numbers[i] for i in ids.tolist()]
+
+
+def wrap(data: Any, fingerprint: str | None) -> Source:
+    """Return the fastest source for `data`. It is known by its length and `fingerprint` alone."""
+    length = _checked_length(data)
+    torch = sys.modules.get("torch")
+    source: Source
+    if type(data) in (np.ndarray, np.memmap) and data.dtype.kind not in "OSUT":
+        source = _ArraySource(data)
+    elif torch is not None and type(data) is torch.Tensor and data.layout == torch.strided:
+        source = _TensorSource(data)
+    elif isinstance(data, range) and max(map(abs, (data.start, data.stop, data.step))) < 2**62:
+        source = _RangeSource(data)
+    else:
+        source = ObjectSource(data)
+    source.length = length
+    source.fingerprint = fingerprint_of("object", length, fingerprint)
+    return source
+
+
+def _checked_length(data: Any) -> int:
+    kind = type(data).__name__
+    if isinstance(data, str | bytes | os.PathLike):
+        raise TypeError(
+            f"{show(data)} is a {kind}, not a data set. For a file of tokens use "
+            "samerun.tokens(path, length=...); otherwise pass a list or an array of samples."
+        )
+    if isinstance(data, Mapping) and data and 0 not in data:
+        raise TypeError(
+            f"This {kind} is indexed by {show(list(data))}, not by sample number. "
+            "Pass one of its values, or a list with one dict per sample."
+        )
+    if hasattr(data, "iloc") and hasattr(data, "to_dict"):
+        raise TypeError(
+            f"A {kind} is indexed by label, not by sample number. "
+            "Pass its .to_numpy(), or a frame's .to_dict('records')."
+        )
+    if not (hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")):
+        raise TypeError(
+            f"A data set needs __len__ and __getitem__, and {show(data)} ({kind}) lacks one. "
+            "Pass a list, an array or a map-style data set; a small iterable can go through list()."
+        )
+    try:
+        return len(data)
+    except (TypeError, OverflowError) as error:
+        raise TypeError(
+            f"len() failed on {show(data)}: {error}. A data set needs a length below 2**63."
+        ) from error

@@ -1,0 +1,132 @@
+"""Consecutive windows of flat token files.
+
+A file is a two-dimensional array of windows, so a batch is one gather from a memory map. Each map
+holds a file descriptor, so only some files are mapped and the rest are read window by window.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from samerun._errors import check_int, show
+from samerun._order.seeds import Ids
+from samerun._sources.base import BatchSource, fingerprint_of
+from samerun._sources.files import Paths, find_files, fingerprint_files
+
+_MOST_MAPPED_FILES = 128
+
+
+class _File(NamedTuple):
+    path: Path
+    size: int
+    header: int
+    windows: int
+
+
+class TokenSource(BatchSource):
+    def __init__(self, paths: Paths, length: int, dtype: DTypeLike) -> None:
+        self._width = check_int("length", length, minimum=1)
+        self._dtype = _integer_dtype(dtype)
+        self._window_bytes = self._width * self._dtype.itemsize
+        found = find_files(paths)
+        described = [self._describe(path) for path in found]
+        self._files = [file for file in described if file.windows]
+        if not self._files:
+            longest = max(described, key=lambda file: file.size - file.header)
+            raise ValueError(
+                f"No file holds one window of length={self._width:,}: the longest, {longest.path}, "
+                f"has {(longest.size - longest.header) // self._dtype.itemsize:,} tokens. "
+                "Pass a smaller length, or other files."
+            )
+        self._starts = np.cumsum([0] + [file.windows for file in self._files], dtype=np.int64)
+        self._maps: dict[int, NDArray[Any]] = {}
+        self.length = int(self._starts[-1])
+        self.fingerprint = fingerprint_of(
+            "tokens", self._width, self._dtype.str, fingerprint_files(found)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_maps": {}}
+
+    def batch(self, ids: Ids) -> NDArray[Any]:
+        if len(self._files) == 1:
+            return (self._maps[0] if self._maps else self._map(0)).take(ids, axis=0)
+        numbers = self._starts.searchsorted(ids, side="right") - 1
+        rows = (ids - self._starts[numbers]).tolist()
+        windows = np.empty((len(ids), self._width), self._dtype)
+        for slot, (number, row) in enumerate(zip(numbers.tolist(), rows, strict=True)):
+            if number in self._maps:
+                windows[slot] = self._maps[number][row]
+            elif len(self._maps) < _MOST_MAPPED_FILES:
+                windows[slot] = self._map(number)[row]
+            else:
+                with self._open(self._files[number]) as handle:
+                    handle.seek(self._files[number].header + row * self._window_bytes)
+                    windows[slot] = np.frombuffer(handle.read(self._window_bytes), self._dtype)
+        return windows
+
+    def _map(self, number: int) -> NDArray[Any]:
+        file = self._files[number]
+        with self._open(file) as handle:
+            memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
+        shape = (file.windows, self._width)
+        self._maps[number] = np.ndarray(shape, self._dtype, memory, offset=file.header)
+        return self._maps[number]
+
+    @staticmethod
+    def _open(file: _File) -> BinaryIO:
+        handle = open(file.path, "rb", buffering=0)  # noqa: SIM115 - the caller closes it
+        size = os.fstat(handle.fileno()).st_size
+        if size != file.size:
+            handle.close()
+            raise OSError(
+                f"{file.path} had {file.size:,} bytes when the data set was made and has {size:,} "
+                "now. Let it be written to its end, then call samerun.tokens again."
+            )
+        return handle
+
+    def _describe(self, path: Path) -> _File:
+        with open(path, "rb") as handle:
+            size = os.fstat(handle.fileno()).st_size
+            header = self._npy_header_size(path, handle)
+        if (size - header) % self._dtype.itemsize:
+            raise ValueError(
+                f"{path} has {size - header:,} bytes, which is not a whole number of "
+                f"{self._dtype} tokens. Pass the dtype it was written with, or check that it is "
+                "a complete token file."
+            )
+        return _File(path, size, header, (size - header) // self._window_bytes)
+
+    def _npy_header_size(self, path: Path, handle: BinaryIO) -> int:
+        """Skip the header that `numpy.save` writes, which would otherwise be read as tokens."""
+        if handle.read(6) != np.lib.format.MAGIC_PREFIX:
+            return 0
+        try:
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        except ValueError as error:
+            raise ValueError(f"{path} is a damaged .npy file ({error}). Write it again.") from None
+        if array.dtype != self._dtype or not array.flags.c_contiguous:
+            raise ValueError(
+                f"{path} holds {array.dtype} in {'C' if array.flags.c_contiguous else 'Fortran'} "
+                f"order, not {self._dtype} in C order. Pass its dtype, or save it again."
+            )
+        return int(array.offset)
+
+
+def _integer_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        parsed = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        parsed = np.dtype(object)
+    if parsed.kind not in "iu":
+        raise ValueError(
+            f"dtype={show(dtype)} is not an integer type. Pass the type that the tokens were "
+            "written with, such as 'uint16' or 'uint32'."
+        )
+    return parsed
