@@ -29,6 +29,7 @@ _MAX_LINE_BYTES = 1 << 20
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
 _EVENTS = ("start", "continue", "checkpoint", "fallback", "stop", "end")
+_KINDS: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
 
 
 class StepLine(NamedTuple):
@@ -331,7 +332,7 @@ def _wrong(fields: dict[str, Any], key: str, expected: str) -> _DamageError:
 def _typed(fields: dict[str, Any], key: str, kind: type) -> Any:
     value = fields.get(key)
     if type(value) is not kind:
-        raise _wrong(fields, key, {str: "a string", dict: "an object", list: "a list"}[kind])
+        raise _wrong(fields, key, _KINDS[kind])
     return value
 
 

@@ -1,0 +1,139 @@
+"""`samerun show RUN`: a run's progress and history, from its journal and its folder."""
+
+from __future__ import annotations
+
+import argparse
+import array
+import dataclasses
+import math
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from samerun import _journal
+from samerun._cli.plot import plot
+from samerun._cli.terminal import count, print_json, print_lines, step_range
+from samerun._journal import Event, StepLine
+
+_CHECKPOINT_NAME = re.compile(r"step-([0-9]{8,})")
+_STATES = {"end": "finished", "stop": "stopped"}
+
+
+@dataclasses.dataclass
+class _Summary:
+    """The report. Its fields are those of `--json`."""
+
+    state: str = "unfinished"
+    at_step: int = 0
+    until: int | None = None
+    epoch: int | None = None
+    loss: float | str | None = None
+    time: float | None = None
+    restarts: int = 0
+    world_sizes: list[dict[str, int]] = dataclasses.field(default_factory=list)
+    conditions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checkpoints: list[int] | None = None
+    notes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def add_step(self, line: StepLine) -> None:
+        self.state, self.at_step = "unfinished", line.step + 1
+        self.epoch, self.loss = line.epoch, _journal.encode_loss(line.loss)
+        if not self.world_sizes or self.world_sizes[-1]["world_size"] != line.world_size:
+            self.world_sizes.append({"world_size": line.world_size, "first_step": line.step})
+        self.world_sizes[-1]["last_step"] = line.step
+
+    def add_event(self, event: Event) -> None:
+        fields = event.fields
+        self.at_step = event.at_step
+        if event.name != "checkpoint":
+            self.state = _STATES.get(event.name, "unfinished")
+        if event.name in ("start", "continue"):
+            self.until = fields.get("until")
+        if event.name == "start":
+            self.conditions = fields.get("conditions") or {}
+            for name, (old, new) in (fields.get("changed") or {}).items():
+                self.note(event.at_step, "changed", f"{name} changed from {old} to {new}")
+        elif event.name == "fallback":
+            skipped = ", ".join(map(str, fields.get("skipped") or []))
+            self.note(event.at_step, "fallback", f"fell back past damaged checkpoints: {skipped}")
+        elif event.name == "stop":
+            self.note(event.at_step, "stop", f"stopped by {fields.get('reason') or 'request'}")
+
+    def note(self, at_step: int, kind: str, text: str) -> None:
+        self.notes.append({"at_step": at_step, "kind": kind, "text": text})
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="RUN", type=Path, help="a run's folder, or its journal")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, no plot")
+
+
+def run(args: argparse.Namespace) -> int:
+    path = _journal.find(args.path)
+    summary, steps, losses = _summarise(path)
+    if args.json:
+        print_json(dataclasses.asdict(summary))
+        return 0
+    print_lines(f"{label:13}{text}" for label, text in _rows(args.path, summary))
+    width, encoding = shutil.get_terminal_size().columns, getattr(sys.stdout, "encoding", None)
+    if curve := plot(steps, losses, width=width, encoding=encoding or "ascii"):
+        print_lines(["", *curve])
+    return 0
+
+
+def _summarise(path: Path) -> tuple[_Summary, list[int], array.array[float]]:
+    summary, steps, losses = _Summary(), [], array.array("d")
+    starts, diverged = 0, False
+    for entry in _journal.read(path):
+        summary.time = entry.time
+        if isinstance(entry, Event):
+            starts += entry.name == "start"
+            summary.add_event(entry)
+            continue
+        summary.add_step(entry)
+        steps.append(entry.step)
+        losses.append(entry.loss)
+        if not diverged and not math.isfinite(entry.loss):
+            diverged = True
+            summary.note(entry.step, "loss", f"first loss that is not finite: {entry.loss}")
+    if not starts:
+        raise ValueError(f"{path} has no complete line. Try again once the run has started.")
+    summary.restarts = starts - 1
+    # A journal under another name is a copy: the checkpoints beside it may be another run's.
+    if path.name == _journal.FILE_NAME:
+        summary.checkpoints = _checkpoints(path.parent / "checkpoints")
+    return summary, steps, losses
+
+
+def _checkpoints(folder: Path) -> list[int]:
+    entries = folder.iterdir() if folder.is_dir() else ()
+    matches = (_CHECKPOINT_NAME.fullmatch(entry.name) for entry in entries if entry.is_dir())
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def _rows(path: Path, summary: _Summary) -> Iterator[tuple[str, str]]:
+    yield "Run", str(path)
+    done = count(summary.at_step, "step")
+    if summary.until:
+        percent = 100 * summary.at_step // summary.until
+        done = f"{summary.at_step:,} of {count(summary.until, 'step')} ({percent}%)"
+    state = "running or killed" if summary.state == "unfinished" else summary.state
+    yield "Progress", f"{done}, {state}"
+    if summary.loss is not None:
+        yield "Last loss", f"{float(summary.loss):.6g}, in epoch {summary.epoch}"
+    if summary.time is not None:
+        yield "Last write", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(summary.time))
+    yield "Restarts", str(summary.restarts)
+    for index, span in enumerate(summary.world_sizes):
+        steps = step_range(span["first_step"], span["last_step"])
+        yield "" if index else "World size", f"{span['world_size']} at {steps}"
+    if summary.conditions:
+        yield "Conditions", ", ".join(f"{key} {value}" for key, value in summary.conditions.items())
+    if summary.checkpoints is not None:
+        yield "Checkpoints", ", ".join(map(str, summary.checkpoints)) or "none"
+    for index, note in enumerate(summary.notes):
+        yield "" if index else "Notes", f"step {note['at_step']}: {note['text']}"

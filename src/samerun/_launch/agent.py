@@ -1,0 +1,96 @@
+"""torch's elastic agent, taught the difference between a rank that fails and one that stops.
+
+The stock agent treats every non-zero exit as a failure and signals the other ranks at once. This
+one leaves that decision to an `Attempt`. Rendezvous, rank numbers, variables and restarts are
+torch's.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.events.api import Event, EventSource
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
+from torch.distributed.elastic.rendezvous import RendezvousHandler
+
+from samerun._launch import Job, rank
+from samerun._launch.attempt import STOPPED, Attempt, Exit, say
+
+
+class Agent(LocalElasticAgent):
+    """Runs a job on this host. Set `request` to a signal to stop it; read `exit_code` after."""
+
+    def __init__(self, job: Job, rendezvous: RendezvousHandler, scratch_folder: str) -> None:
+        command = ("-u", rank.__file__, str(os.getpid()), job.script, *job.arguments)
+        spec = WorkerSpec(
+            role="default",
+            local_world_size=job.ranks,
+            rdzv_handler=rendezvous,
+            entrypoint=sys.executable,
+            # The agent expands each argument as a string.Template.
+            args=tuple(word.replace("$", "$$") for word in command),
+            max_restarts=job.max_restarts,
+            monitor_interval=0.05,
+        )
+        super().__init__(spec, DefaultLogsSpecs(scratch_folder))
+        self.request: signal.Signals | None = None
+        self.exit_code = 1
+        self._job = job
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        context = self._pcontext
+        assert isinstance(context, SubprocessContext)
+        ranks = {worker.local_rank: worker.global_rank for worker in worker_group.workers}
+        self._attempt = Attempt(
+            {ranks[local]: handler.proc for local, handler in context.subprocess_handlers.items()},
+            {ranks[local]: rank.record_path(path) for local, path in context.error_files.items()},
+            self._job.stop_timeout_s,
+        )
+        return pids
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        request = self.request
+        if not self._attempt.poll(request):
+            return RunResult(WorkerState.HEALTHY)
+        failure = self._attempt.first_failure()
+        if self._attempt.stopping:
+            self._remaining_restarts = 0
+            if failure and request != signal.SIGINT:
+                self._give_up(failure, "The job was stopping, so it is not restarted.")
+            else:
+                self.exit_code = 128 + request if request else STOPPED
+        elif failure is None:
+            self.exit_code = 0
+            ranks = [worker.global_rank for worker in worker_group.workers]
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+        elif self._remaining_restarts:
+            allowed = self._job.max_restarts
+            say(
+                f"rank {failure.rank} failed first ({failure.describe()}). Restarting all ranks "
+                f"(restart {allowed - self._remaining_restarts + 1} of {allowed})."
+            )
+        else:
+            self._give_up(
+                failure, f"No restarts are left (--max-restarts {self._job.max_restarts})."
+            )
+        return RunResult(WorkerState.FAILED)
+
+    def _give_up(self, failure: Exit, why: str) -> None:
+        # The rank has printed this already, but its peers' errors have come after it.
+        report = f" Its error was:\n{failure.report.rstrip()}" if failure.report else ""
+        say(f"rank {failure.rank} failed first ({failure.describe()}). {why}{report}")
+
+    def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
+        # The stock events go nowhere, yet each waits for a DNS query about this host's name.
+        return Event(state, source)

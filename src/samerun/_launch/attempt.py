@@ -1,0 +1,134 @@
+"""One attempt at a job: decides, from how its ranks exit, what it came to and who failed first."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+STOPPED = 128 + signal.SIGTERM
+"""The exit code of a rank that was asked to stop, and did."""
+
+_FAILURE_GRACE_S = 5.0
+_INTERRUPT_GRACE_S = 2.0
+_KILL_GRACE_S = 30.0
+_EXIT_LAG_S = 0.5
+
+
+class Exit(NamedTuple):
+    """How a rank ended. A negative `code` is the signal that killed it."""
+
+    time: float
+    rank: int
+    code: int
+    report: str
+
+    def describe(self) -> str:
+        if self.code >= 0:
+            return f"exit code {self.code}"
+        try:
+            return f"killed by {signal.Signals(-self.code).name}"
+        except ValueError:
+            return f"killed by signal {-self.code}"
+
+
+def say(message: str) -> None:
+    """Tell the user. A terminal that has gone away must not get in the way of a save."""
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"samerun launch: {message}\n")
+        sys.stderr.flush()
+
+
+class Attempt:
+    """Watches running ranks. Once one fails or stops, the rest get a deadline to follow it."""
+
+    def __init__(
+        self,
+        processes: Mapping[int, subprocess.Popen[bytes]],
+        records: Mapping[int, str],
+        stop_timeout_s: float,
+    ) -> None:
+        self.stopping = False
+        """Whether the job was asked to stop, by a signal here or by a rank's exit code."""
+        self._running = dict(processes)
+        self._pids = {rank: process.pid for rank, process in processes.items()}
+        self._records = records
+        self._stop_timeout_s = stop_timeout_s
+        self._exits: list[Exit] = []
+        self._failing = False
+        self._sent: set[int] = set()
+        self._deadline = float("inf")
+        self._polled_at = time.monotonic()
+
+    def poll(self, request: signal.Signals | None) -> bool:
+        """Act on new exits and on the launcher's signal, if any. Return whether all have ended."""
+        self._reap()
+        if request == signal.SIGINT:
+            self.stopping = True
+            self._send(signal.SIGINT, _INTERRUPT_GRACE_S)
+        elif request is not None:
+            if signal.SIGTERM not in self._sent:
+                say(f"got {request.name}. Ranks have {self._stop_timeout_s} s to save and exit.")
+            self.stopping = True
+            self._send(signal.SIGTERM, self._stop_timeout_s)
+        elif not self._failing and any(end.code == STOPPED for end in self._exits):
+            # The others are on their way out too, and a signal now could cut that short.
+            self.stopping = True
+            self._deadline = min(self._deadline, time.monotonic() + self._stop_timeout_s)
+        elif any(end.code for end in self._exits):
+            self._failing = True
+            self._send(signal.SIGTERM, _FAILURE_GRACE_S)
+
+        overdue_s = time.monotonic() - self._deadline
+        if overdue_s > 0 and self._running and signal.SIGKILL not in self._sent:
+            if request != signal.SIGINT and not self._failing:
+                late = ", ".join(f"rank {rank}" for rank in self._running)
+                say(f"killing {late}: not stopped in {self._stop_timeout_s} s (--stop-timeout-s).")
+            self._send(signal.SIGKILL, 0)
+        # A process stuck in the kernel survives SIGKILL, and must not hold the launcher for ever.
+        return not self._running or overdue_s > _KILL_GRACE_S
+
+    def first_failure(self) -> Exit | None:
+        """Return the exit that set off the others, unless the job ended well or on request."""
+        first = min((end for end in self._exits if end.code not in (0, STOPPED)), default=None)
+        return None if first and self.stopping and -first.code in self._sent else first
+
+    def _reap(self) -> None:
+        last_seen, self._polled_at = self._polled_at, time.monotonic()
+        for rank, process in list(self._running.items()):
+            code = process.poll()
+            if code is None:
+                continue
+            del self._running[rank]
+            if code:
+                self._signal_group(rank, signal.SIGKILL)  # Its children would hold on to memory.
+            try:
+                with open(self._records[rank]) as file:
+                    self._exits.append(Exit(rank=rank, **json.load(file)))
+            except (OSError, ValueError):
+                # A sudden death leaves no record, and peers notice it before the kernel reports
+                # it. So it is dated early, unless it may have been our own doing.
+                when = self._polled_at if self._failing else last_seen - _EXIT_LAG_S
+                self._exits.append(Exit(when, rank, code, ""))
+
+    def _send(self, number: signal.Signals, grace_s: float) -> None:
+        """Signal the running ranks, once for each kind of signal."""
+        if number in self._sent:
+            return
+        self._sent.add(number)
+        self._deadline = min(self._deadline, time.monotonic() + grace_s)
+        for rank, process in self._running.items():
+            if number == signal.SIGTERM:
+                process.send_signal(number)  # Not its loader workers: it needs them to finish.
+            else:
+                self._signal_group(rank, number)
+
+    def _signal_group(self, rank: int, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pids[rank], number)
