@@ -10,7 +10,7 @@ from samerun._journal import Event, Journal, StepLine, read
 
 from harness import TESTS, run_python
 
-GOLDEN = TESTS / "golden" / "journal-format-1.jsonl"
+GOLDEN = TESTS / "golden" / "journal-v1" / "journal.jsonl"
 
 
 def add_step(journal, step, loss=1.0):
@@ -39,8 +39,9 @@ def replace_line(path, number, line):
     path.write_bytes(b"".join(lines))
 
 
-def test_the_golden_journal_reads_as_it_was_written():
+def test_the_golden_journal_opens_whole():
     entries = list(read(GOLDEN))
+    assert len(entries) == len(GOLDEN.read_bytes().splitlines())
     assert outline(GOLDEN) == [
         *["start", 0, 1, "checkpoint", "checkpoint", "stop", "start", "fallback", 2, 3],
         *["checkpoint", "end", "continue", 4, 4, 6, "checkpoint", "end"],
@@ -102,7 +103,7 @@ def test_rewind_drops_later_steps_and_keeps_events(journal, step, kept):
     assert list(journal.path.parent.iterdir()) == [journal.path]
 
 
-@pytest.mark.parametrize("zeros", [b"", b"\0" * 50])
+@pytest.mark.parametrize("zeros", [b"", b"\0" * 50], ids=["cut", "zero-filled"])
 def test_a_journal_torn_at_any_byte_reads_and_resumes(journal, zeros):
     whole, entries = journal.path.read_bytes(), outline(journal.path)
     for size in range(len(whole)):
@@ -118,7 +119,9 @@ def test_a_journal_torn_at_any_byte_reads_and_resumes(journal, zeros):
     ("line", "complaint"),
     [
         (b'{"step": 0, "ep', "is not one JSON object"),
+        (b"# a note", "is not one JSON object: '# a note'"),
         (b"[1]", "is not one JSON object"),
+        (b'{"at_step": 2}', 'has neither "event" nor "step"'),
         pytest.param(b"[" * 100_000, "is not one JSON object", id="deep"),
         pytest.param(b"\0" * (3 << 20), "is not one JSON object", id="long"),
         (b"\xff\xfe", "is not UTF-8"),
@@ -167,6 +170,12 @@ def test_foreign_and_newer_files_are_refused_unchanged(tmp_path, content, compla
     with pytest.raises(ValueError, match=complaint):
         outline(journal.path)
     assert journal.path.read_bytes() == content
+
+
+def test_carriage_returns_for_line_ends_are_named(tmp_path):
+    (tmp_path / "copy").write_bytes(GOLDEN.read_bytes().replace(b"\n", b"\r"))
+    with pytest.raises(ValueError, match="line 1 holds several objects parted by CR"):
+        outline(tmp_path / "copy")
 
 
 def test_two_journals_joined_are_refused(tmp_path):

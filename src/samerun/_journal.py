@@ -287,9 +287,14 @@ def _parse(line: bytes, path: Path) -> StepLine | Event | None:
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
-        raise _DamageError("is not one JSON object")
+        text = line.decode().strip()
+        if "}\r{" in text:
+            raise _DamageError("holds several objects parted by CR, where each must end in LF")
+        raise _DamageError(f"is not one JSON object: {show(text)}")
     if "event" in fields:
         return _parse_event(fields, path)
+    if "step" not in fields:
+        raise _DamageError('has neither "event" nor "step"')
     return StepLine(
         _count(fields, "step"),
         _count(fields, "epoch"),

@@ -50,7 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name not in _TORCH_EXTRA:
             raise
-        problem = f"{error.name} is not installed. Install it with: pip install 'samerun[torch]'"
+        problem = (
+            f"{error.name} is not installed. Install the packages of samerun's `torch` extra: "
+            f"pip install {' '.join(_TORCH_EXTRA)}"
+        )
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except ValueError as error:

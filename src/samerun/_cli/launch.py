@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 
 from samerun._launch import Job
+from samerun._launch.local import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +49,6 @@ def run(args: argparse.Namespace) -> int:
         )
     if not os.access(script, os.R_OK):
         raise ValueError(f"The script {script!r} cannot be read. Check its permissions.")
-
-    from samerun._launch.local import launch  # Loads torch, so bad input is refused first.
-
     return launch(Job(script, tuple(arguments), args.ranks, args.max_restarts, args.stop_timeout_s))
 
 

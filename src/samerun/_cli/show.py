@@ -54,8 +54,8 @@ class _Summary:
         if event.name in ("start", "continue"):
             self.until = fields.get("until")
         if event.name == "start":
-            self.conditions = fields.get("conditions") or {}
-            for name, (old, new) in (fields.get("changed") or {}).items():
+            self.conditions = dict(sorted((fields.get("conditions") or {}).items()))
+            for name, (old, new) in sorted((fields.get("changed") or {}).items()):
                 self.note(event.at_step, "changed", f"{name} changed from {old} to {new}")
         elif event.name == "fallback":
             skipped = ", ".join(map(str, fields.get("skipped") or []))
@@ -104,7 +104,7 @@ def _summarise(path: Path) -> tuple[_Summary, list[int], array.array[float]]:
         raise ValueError(f"{path} has no complete line. Try again once the run has started.")
     summary.restarts = starts - 1
     # A journal under another name is a copy: the checkpoints beside it may be another run's.
-    if path.name == _journal.FILE_NAME:
+    if path.name.lower() == _journal.FILE_NAME:
         summary.checkpoints = _checkpoints(path.parent / "checkpoints")
     return summary, steps, losses
 

@@ -18,6 +18,7 @@ STOPPED = 128 + signal.SIGTERM
 _FAILURE_GRACE_S = 5.0
 _INTERRUPT_GRACE_S = 2.0
 _KILL_GRACE_S = 30.0
+_LINGER_S = 30.0
 _EXIT_LAG_S = 0.5
 
 
@@ -103,19 +104,31 @@ class Attempt:
         last_seen, self._polled_at = self._polled_at, time.monotonic()
         for rank, process in list(self._running.items()):
             code = process.poll()
+            recorded = self._recorded_exit(rank)
             if code is None:
+                if recorded:
+                    self._kill_if_stuck(recorded)
                 continue
             del self._running[rank]
             if code:
                 self._signal_group(rank, signal.SIGKILL)  # Its children would hold on to memory.
-            try:
-                with open(self._records[rank]) as file:
-                    self._exits.append(Exit(rank=rank, **json.load(file)))
-            except (OSError, ValueError):
-                # A sudden death leaves no record, and peers notice it before the kernel reports
-                # it. So it is dated early, unless it may have been our own doing.
-                when = self._polled_at if self._failing else last_seen - _EXIT_LAG_S
-                self._exits.append(Exit(when, rank, code, ""))
+            # A sudden death leaves no record, and peers notice it before the kernel reports it.
+            # So it is dated early, unless it may have followed from an earlier failure.
+            from_outside = code == -signal.SIGKILL and signal.SIGKILL not in self._sent
+            when = last_seen - _EXIT_LAG_S if from_outside or not self._failing else self._polled_at
+            self._exits.append(recorded or Exit(when, rank, code, ""))
+
+    def _recorded_exit(self, rank: int) -> Exit | None:
+        try:
+            with open(self._records[rank]) as file:
+                return Exit(rank=rank, **json.load(file))
+        except (OSError, ValueError):
+            return None
+
+    def _kill_if_stuck(self, end: Exit) -> None:
+        """End a rank whose script has failed, yet which a thread or an exit handler keeps alive."""
+        if end.code != STOPPED and self._polled_at - end.time > _LINGER_S:
+            self._signal_group(end.rank, signal.SIGKILL)
 
     def _send(self, number: signal.Signals, grace_s: float) -> None:
         """Signal the running ranks, once for each kind of signal."""

@@ -7,83 +7,47 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
-import uuid
 from collections.abc import Iterator
-
-import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import (
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousStoreInfo,
-)
+from typing import TYPE_CHECKING
 
 from samerun._launch import Job
-from samerun._launch.agent import Agent
 
-_HOST = "127.0.0.1"
+if TYPE_CHECKING:
+    from samerun._launch.agent import Agent
+
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def launch(job: Job) -> int:
     """Run the job to its end and return the exit code. Call it from the main thread."""
-    # It would warn that it cannot install signal handlers, which is the intent.
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
-    rendezvous = _LoopbackStore()
-    with _rank_environment(), tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
-        agent = Agent(job, rendezvous, scratch)
-        # On the main thread the agent would install handlers that raise wherever it happens to
-        # be, and a second SIGTERM would then abandon the ranks in the middle of their save.
-        with _signals_to(agent), concurrent.futures.ThreadPoolExecutor(1) as thread:
-            running = thread.submit(agent.run)
-            # Python runs a handler only when the main thread wakes.
-            while not concurrent.futures.wait([running], timeout=0.05).done:
-                pass
-            rendezvous.shutdown()
-            running.result()
+    with _rank_environment():
+        # torch reads OMP_NUM_THREADS as it loads, and complains of an empty one.
+        from samerun._launch.agent import Agent
+        from samerun._launch.loopback import LoopbackRendezvous
+
+        # It would warn that it cannot install signal handlers, which is the intent.
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
+        rendezvous = LoopbackRendezvous()
+        with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
+            agent = Agent(job, rendezvous, scratch)
+            try:
+                _run(agent)
+            finally:
+                rendezvous.shutdown()
     return agent.exit_code
 
 
-class _LoopbackStore(RendezvousHandler):
-    """Gives each attempt a new TCPStore, so that no rank can read a dead peer's address."""
-
-    def __init__(self) -> None:
-        self._run_id = uuid.uuid4().hex
-        self._store: dist.TCPStore | None = None
-
-    @property
-    def use_agent_store(self) -> bool:
-        return True  # Otherwise rank 0 would open a store of its own, on every interface.
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        # The store takes over a bound socket: it cannot widen it, nor lose a race for the port.
-        listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return RendezvousInfo(self._store, 0, 1, RendezvousStoreInfo(_HOST, port))
-
-    def get_backend(self) -> str:
-        return "static"
-
-    def get_run_id(self) -> str:
-        return self._run_id
-
-    def num_nodes_waiting(self) -> int:
-        return 0
-
-    def is_closed(self) -> bool:
-        return self._store is None
-
-    def set_closed(self) -> None:
-        self._store = None
-
-    def shutdown(self) -> bool:
-        self.set_closed()
-        return True
+def _run(agent: Agent) -> None:
+    # On the main thread the agent would install handlers that raise wherever it happens to be,
+    # and a second SIGTERM would then abandon the ranks in the middle of their save.
+    with _signals_to(agent), concurrent.futures.ThreadPoolExecutor(1) as thread:
+        running = thread.submit(agent.run)
+        # Python runs a handler only when the main thread wakes.
+        while not concurrent.futures.wait([running], timeout=0.05).done:
+            pass
+        running.result()
 
 
 @contextlib.contextmanager
