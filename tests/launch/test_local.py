@@ -32,7 +32,9 @@ class Launch(Python):
         (folder / "tmp").mkdir(parents=True)
         (folder / "my $script.py").write_text(PRELUDE + textwrap.dedent(body))
         command = "-m", "samerun", "launch", "-n", ranks, *options, "my $script.py", *arguments
-        super().__init__(*command, cwd=folder, env={"TMPDIR": str(folder / "tmp"), **(env or {})})
+        # torch's store asks DNS for the name of 127.0.0.1. With no attempts, glibc sends nothing.
+        ours = {"TMPDIR": str(folder / "tmp"), "RES_OPTIONS": "attempts:0"}
+        super().__init__(*command, cwd=folder, env=ours | (env or {}))
 
     def marks(self, name):
         paths = [self.folder / f"{name}-{rank}" for rank in range(self.ranks)]
@@ -64,6 +66,7 @@ def test_a_script_runs_as_under_python_with_torchruns_variables(tmp_path):
         "TORCHELASTIC_ENABLE_FILE_TIMER": "1",
         "GLOO_SOCKET_IFNAME": "absent0",
         "OMP_NUM_THREADS": "",
+        "TORCH_CPP_LOG_LEVEL": "INFO",
     }
     body = """
         import atexit, pickle
@@ -85,7 +88,7 @@ def test_a_script_runs_as_under_python_with_torchruns_variables(tmp_path):
         env = job.marks("env")[1]
     names = "LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR GLOO_SOCKET_IFNAME OMP_NUM_THREADS"
     assert [env[name] for name in names.split()] == ["1", "2", "0", "127.0.0.1", "lo", "1"]
-    assert env["TORCHELASTIC_MAX_RESTARTS"] == "3"
+    assert (env["TORCHELASTIC_MAX_RESTARTS"], env["TORCH_CPP_LOG_LEVEL"]) == ("3", "INFO")
     assert not list((tmp_path / "tmp").glob("samerun*"))
 
 

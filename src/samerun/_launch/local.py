@@ -22,20 +22,20 @@ _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 def launch(job: Job) -> int:
     """Run the job to its end and return the exit code. Call it from the main thread."""
-    with _rank_environment():
-        # torch reads OMP_NUM_THREADS as it loads, and complains of an empty one.
+    # torch reads these as it loads. Its store would warn whenever DNS cannot name 127.0.0.1.
+    with _environment(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR"):
         from samerun._launch.agent import Agent
         from samerun._launch.loopback import LoopbackRendezvous
 
-        # It would warn that it cannot install signal handlers, which is the intent.
-        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
-        rendezvous = LoopbackRendezvous()
-        with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
-            agent = Agent(job, rendezvous, scratch)
-            try:
-                _run(agent)
-            finally:
-                rendezvous.shutdown()
+    # It would warn that it cannot install signal handlers, which is the intent.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
+    rendezvous = LoopbackRendezvous()
+    with _rank_environment(), tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
+        agent = Agent(job, rendezvous, scratch)
+        try:
+            _run(agent)
+        finally:
+            rendezvous.shutdown()
     return agent.exit_code
 
 
@@ -53,13 +53,21 @@ def _run(agent: Agent) -> None:
 @contextlib.contextmanager
 def _rank_environment() -> Iterator[None]:
     """Set what the ranks inherit. The agent copies this process's variables and adds its own."""
-    saved = dict(os.environ)
-    for name in saved:
-        if name.startswith("TORCHELASTIC_"):  # An outer agent's port, timers and error file.
-            del os.environ[name]
-    os.environ.update(GLOO_SOCKET_IFNAME=_INTERFACE, NCCL_SOCKET_IFNAME=_INTERFACE)
     # At every number of ranks, unlike torchrun: the thread count changes the bits.
-    os.environ["OMP_NUM_THREADS"] = saved.get("OMP_NUM_THREADS") or "1"
+    threads = os.environ.get("OMP_NUM_THREADS") or "1"
+    with _environment(
+        GLOO_SOCKET_IFNAME=_INTERFACE, NCCL_SOCKET_IFNAME=_INTERFACE, OMP_NUM_THREADS=threads
+    ):
+        for name in list(os.environ):
+            if name.startswith("TORCHELASTIC_"):  # An outer agent's port, timers and error file.
+                del os.environ[name]
+        yield
+
+
+@contextlib.contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    saved = dict(os.environ)
+    os.environ.update(variables)
     try:
         yield
     finally:
