@@ -8,5 +8,6 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    RES_OPTIONS="attempts:0",  # torch's store would ask the network's resolver about 127.0.0.1
 )
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("forked", "harness")

@@ -1,1 +1,6 @@
-"""Exact data-parallel training for PyTorch."""
+"""Exact training with PyTorch: the weights of a plain one-process loop, on any number of ranks."""
+
+from samerun.torch._group import init, world
+from samerun.torch._run import Run
+
+__all__ = ["Run", "init", "world"]

@@ -1,0 +1,174 @@
+"""Making sure that all ranks start from one state, and telling them when they cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from samerun._errors import SampleError
+from samerun._loader.loader import Loader
+from samerun.torch import _digests
+from samerun.torch._ranks import Ranks
+from samerun.torch._state import Packed, TrainingState, pack, unpack
+
+_CALL = "Run()"
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
+    """Name the first few facts that differ.
+
+    >>> differences({"seed": 1, "x": 0}, {"seed": 2, "x": 0}, "here", "there")
+    'seed is 1 here and 2 there'
+    """
+    found = [
+        f"{name} is {ours.get(name, 'absent')} {here} and {theirs.get(name, 'absent')} {there}"
+        for name in {**ours, **theirs}
+        if ours.get(name) != theirs.get(name)
+    ]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3:,} more" if len(found) > 3 else "")
+
+
+def disagreement(ranks: Ranks, call: str, facts: Mapping[str, Any]) -> str:
+    """Say, on every rank, where the ranks' facts differ. Only digests travel if they do not."""
+    if ranks.size == 1:
+        return ""
+    digests = ranks.gather(call, _digests.of_value(sorted(facts.items())))
+    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if odd is None:
+        return ""
+    both = ranks.gather(call, facts if ranks.rank in (0, odd) else {})
+    return differences(both[0], both[odd], "on rank 0", f"on rank {odd}")
+
+
+def require(ranks: Ranks, call: str, facts: Mapping[str, Any]) -> None:
+    if found := disagreement(ranks, call, facts):
+        raise ValueError(
+            f"The ranks disagree in {call}: {found}. Give every rank the same data, seed, model "
+            "and arguments; the loader does the sharing out."
+        )
+
+
+def loader_facts(loader: Loader) -> dict[str, Any]:
+    order = loader._order
+    return {
+        "the data's length": order.length,
+        "the data's fingerprint": loader._fingerprint,
+        "the seed": order.seed,
+        "shuffle": order.shuffle,
+        "global_batch_size": order.global_batch_size,
+        "micro_batch_size": loader._schedule.micro_batch_size,
+        "last_batch": order.last_batch,
+        "the loader's next step": loader._committed,
+    }
+
+
+def model_facts(state: TrainingState) -> dict[str, Any]:
+    frozen = {
+        f"the model's parameter {name}": "trainable" if parameter.requires_grad else "frozen"
+        for name, parameter in state.parameters().items()
+    }
+    groups = [{**group, "params": None} for group in state.optimizer.param_groups]
+    settings = {
+        f"the optimizer's {key} in group {number}": repr(value)
+        for number, group in enumerate(groups)
+        for key, value in group.items()
+        if isinstance(value, int | float | tuple)
+    }
+    # Tensors do not show a dropout rate, an activation, or a module that was left in eval mode.
+    modules = {
+        f"the model's module {name}".strip(): (
+            f"{type(module).__name__}({module.extra_repr() if _is_stock(module) else ''})"
+            f"{'' if module.training else ' in eval mode'}"
+        )
+        for name, module in state.modules().items()
+    }
+    return state.outline() | frozen | settings | modules
+
+
+def require_same_samples(ranks: Ranks, loader: Loader) -> None:
+    """Compare one micro-batch. A wrapped object's fingerprint says nothing of its contents."""
+    if ranks.size == 1:
+        return
+    first = _first_micro_batch(loader)
+    if len(set(ranks.gather(_CALL, first))) == 1:
+        return
+    # A transform with a generator of its own differs from itself, and is outside the promise.
+    digests = ranks.gather(_CALL, first if first == _first_micro_batch(loader) else None)
+    if None not in digests:
+        odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        raise ValueError(
+            f"The ranks disagree in {_CALL}: the same samples of the data have other contents on "
+            f"rank {odd} than on rank 0. Build the same data set on every rank: seed whatever "
+            "generates or splits it, and sort file listings."
+        )
+
+
+def copy_from_first_rank(ranks: Ranks, state: TrainingState, more: Any) -> Any:
+    """Give every rank the state of rank 0, and return rank 0's `more`."""
+    if ranks.size == 1:
+        return more
+    packed = Packed(b"", {})
+
+    def describe() -> tuple[bytes, dict[str, tuple[torch.Size, torch.dtype]]]:
+        nonlocal packed
+        packed = pack({**state.capture(), "unsaved": _unsaved_buffers(state), "more": more})
+        return packed.structure, {name: (t.shape, t.dtype) for name, t in packed.tensors.items()}
+
+    structure, forms = ranks.first(_CALL, describe)
+    for name, (shape, dtype) in forms.items():
+        if ranks.rank == 0:
+            ranks.broadcast(_CALL, packed.tensors[name].cpu())
+        else:
+            packed.tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+            ranks.broadcast(_CALL, packed.tensors[name])
+
+    def adopt() -> None:
+        nonlocal more
+        if ranks.rank > 0:
+            theirs = unpack(Packed(structure, packed.tensors), state.device)
+            state.apply(theirs)
+            modules, more = state.modules(), theirs["more"]
+            for (prefix, key), buffer in theirs["unsaved"].items():
+                modules[prefix]._buffers[key] = buffer
+
+    ranks.each(_CALL, adopt)
+    return more
+
+
+def require_no_drift(ranks: Ranks, call: str, state: TrainingState) -> None:
+    """Refuse to go on, or to save, once the ranks' models are no longer one model."""
+    if ranks.size == 1:
+        return
+    digests = {
+        f"the digest of {name}": _digests.of_tensors([value])
+        for name, value in state.model.state_dict().items()
+        if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
+    }
+    if found := disagreement(ranks, call, digests):
+        raise RuntimeError(
+            f"The ranks' models have drifted apart, so no checkpoint was written: {found}. "
+            "Something outside Run.backward changes the model by rank: look for code under "
+            "`if rank == 0`, a forward pass in training mode, or a generator that is not seeded."
+        )
+
+
+def _unsaved_buffers(state: TrainingState) -> dict[tuple[str, str], torch.Tensor | None]:
+    return {
+        (prefix, key): module._buffers.get(key)
+        for prefix, module in state.modules().items()
+        for key in sorted(module._non_persistent_buffers_set)
+    }
+
+
+def _first_micro_batch(loader: Loader) -> str | None:
+    try:
+        return _digests.of_value(loader._read_first_micro_batch())
+    except SampleError:
+        return None  # The step that needs these samples will say so.
+
+
+def _is_stock(module: torch.nn.Module) -> bool:
+    """Say whether a module describes itself without an address or a device index."""
+    return type(module).extra_repr.__module__.startswith("torch.nn.modules.")

@@ -1,0 +1,103 @@
+"""Totals over a data set, with every sample counted once and no rounding until the end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from samerun._dataset.generators import seed_all
+from samerun._errors import show
+from samerun._loader.loader import Loader
+from samerun.torch._backward import to_device
+from samerun.torch._ranks import Ranks
+from samerun.torch._state import TrainingState, capture_generators, restore_generators
+
+Metrics = Callable[[Any], Mapping[Any, Any]]
+
+_fractions = np.frompyfunc(Fraction, 1, 1)
+
+
+class _Total:
+    """An exact sum of numbers or arrays, so the order of its terms does not matter."""
+
+    def __init__(self, key: Any, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+            value = value.double() if value.is_floating_point() else value
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(
+                f"The function gave {show(value)} for {show(key)}. Return sums: numbers, or "
+                "arrays of them."
+            )
+        self._key, self._shape, self._is_float = key, array.shape, array.dtype.kind == "f"
+        flat = array.reshape(-1)
+        finite = np.isfinite(flat)
+        self._not_finite = np.where(finite, 0.0, flat)
+        self._exact = _fractions(np.where(finite, flat, 0).astype(object))
+
+    def add(self, other: _Total) -> None:
+        if other._shape != self._shape:
+            raise ValueError(
+                f"The function gave {show(self._key)} the shapes {self._shape} and {other._shape}. "
+                "Sum over the rows, so that every batch gives the same shape."
+            )
+        self._is_float |= other._is_float
+        self._exact = self._exact + other._exact
+        with np.errstate(invalid="ignore"):
+            self._not_finite = self._not_finite + other._not_finite
+
+    def result(self) -> Any:
+        if self._is_float:
+            values = (self._exact.astype(np.float64) + self._not_finite).tolist()
+        else:
+            values = [int(value) for value in self._exact]
+        return np.array(values).reshape(self._shape) if self._shape else values[0]
+
+
+def evaluate(state: TrainingState, ranks: Ranks, loader: Loader, fn: Metrics) -> dict[Any, Any]:
+    """Return the totals of `fn` over an epoch, and leave modes and generators as they were."""
+    device, generators = state.device, capture_generators(state.device)
+    modes = [(module, module.training) for module in state.modules().values()]
+    try:
+        for module in (state.model, *state.extras.values()):
+            if isinstance(module, torch.nn.Module):
+                module.eval()
+        with torch.no_grad():
+            by_rank = ranks.each("Run.evaluate", lambda: _own_totals(loader, fn, device))
+    finally:
+        for module, was_training in modes:
+            if module.training != was_training:
+                module.train(was_training)  # Parents come first, so each child has the last word.
+        restore_generators(generators, device)
+    totals: dict[Any, _Total] = {}
+    for theirs in by_rank:
+        _merge(totals, theirs)
+    return {key: total.result() for key, total in totals.items()}
+
+
+def _own_totals(loader: Loader, fn: Metrics, device: torch.device) -> dict[Any, _Total]:
+    totals: dict[Any, _Total] = {}
+    for step in loader._read_epoch_without_filler():
+        for micro in step.micro_batches:
+            seed_all(micro.seed)
+            sums = fn(to_device(micro.batch, device))
+            if not isinstance(sums, Mapping):
+                raise TypeError(
+                    f"The function given to evaluate() returned {show(sums)}. Return a dict of "
+                    "sums, such as {'correct': hits.sum(), 'rows': len(hits)}."
+                )
+            _merge(totals, {key: _Total(key, value) for key, value in sums.items()})
+    return totals
+
+
+def _merge(totals: dict[Any, _Total], more: Mapping[Any, _Total]) -> None:
+    for key, total in more.items():
+        if key in totals:
+            totals[key].add(total)
+        else:
+            totals[key] = total

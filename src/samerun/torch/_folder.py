@@ -1,0 +1,167 @@
+"""A run's folder: its lock, its checkpoints and its journal. Only rank 0 writes there."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samerun._errors import ResumeError, show
+from samerun._journal import Journal
+from samerun._loader import state as loader_states
+from samerun._loader.loader import Loader
+from samerun.torch import _checkpoint, _conditions, _shelf
+from samerun.torch._agreement import differences
+from samerun.torch._lock import FolderLock
+from samerun.torch._ranks import Ranks
+from samerun.torch._state import TrainingState, capture_generators, pack, unpack
+
+_VISIBLE_WITHIN_S = 5.0
+
+
+class Resumed(NamedTuple):
+    step: int
+    generators: dict[str, Any]
+
+
+def checked_path(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise TypeError(f"The run's folder is {show(folder)}. Pass a path, like 'runs/gpt'.")
+    if "://" in str(folder):
+        raise ValueError(f"The run's folder is the URL {folder}. Pass a path that all ranks share.")
+    path = Path(folder).expanduser().resolve()
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"The run's folder {path} is a file. Pass a folder, new or of this run.")
+    return path
+
+
+def require_shared(ranks: Ranks, path: Path) -> None:
+    """Refuse a folder that some rank cannot see: after a restart, any of them may be rank 0."""
+    if ranks.size == 1:
+        return
+
+    def mark() -> tuple[Path, str]:
+        (path / (name := f".shared-{uuid.uuid4().hex}")).touch()
+        return path, name
+
+    first_path, name = ranks.first("Run()", mark)
+
+    def look() -> None:
+        deadline = time.monotonic() + _VISIBLE_WITHIN_S
+        while not (path / name).exists():
+            if time.monotonic() > deadline:
+                raise ValueError(
+                    f"The ranks disagree on the run's folder: {path} on rank {ranks.rank} is not "
+                    f"the {first_path} of rank 0. Pass one folder, on a shared file system."
+                )
+            time.sleep(0.1)
+
+    try:
+        ranks.each("Run()", look)
+    finally:
+        if ranks.rank == 0:
+            (path / name).unlink(missing_ok=True)
+
+
+class RunFolder:
+    """Rank 0's view of the folder. It is locked from `open` to `leave`, and again from `enter`."""
+
+    def __init__(self, path: Path, keep: int, conditions: dict[str, Any]) -> None:
+        self.path, self.journal = path, Journal(path)
+        self._shelf, self._lock = _shelf.Shelf(path, keep), FolderLock(path)
+        self._conditions = conditions
+        self._changed: dict[str, list[Any]] = {}
+        self._damaged: dict[str, str] = {}
+        self._has_started = False
+        self._left_as: object = None
+
+    def open(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except OSError as error:
+            message = f"Cannot use {self.path} as the run's folder: {error.strerror}."
+            raise OSError(error.errno, f"{message} Pass one that can be written.") from error
+        self._left_as = self._contents()
+
+    def resume(self, state: TrainingState, loader: Loader) -> Resumed | None:
+        """Load the newest good checkpoint into `state`, if there is one and it is this run's."""
+        if (found := self._shelf.newest()) is None:
+            return None
+        try:
+            step = loader_states.decode(
+                found.manifest["loader"], loader._order, loader._fingerprint
+            )
+        except ResumeError as error:
+            raise ResumeError(f"Cannot continue from {found.path}. {error}") from None
+        saved = unpack(_checkpoint.read(found.path), state.device)
+        if other := differences(saved["outline"], state.outline(), "in the checkpoint", "now"):
+            raise ResumeError(
+                f"Cannot continue from {found.path}, which was saved by another model, optimizer "
+                f"or extras: {other}. Restore what differs, or give this run a new folder."
+            )
+        state.apply(saved)
+        self._damaged = found.damaged
+        self._changed = _conditions.changes(found.manifest["conditions"], self._conditions)
+        self._warn(found.path)
+        return Resumed(step, saved["generators"])
+
+    def enter(self, step: int, until: int, world_size: int) -> None:
+        """Begin to train at `step`."""
+        self._lock.acquire()
+        if self._contents() != self._left_as:
+            self._lock.release()
+            raise RuntimeError(
+                f"Another run has written to {self.path} since this one last did. Make a new Run "
+                "to continue from there, or give each run its own folder."
+            )
+        self._lock.is_training = True
+        self.journal.rewind(step)
+        if self._has_started:
+            self.journal.event("continue", at_step=step, until=until)
+            return
+        facts = {"world_size": world_size, "conditions": self._conditions, "changed": self._changed}
+        self.journal.event("start", at_step=step, until=until, **facts)
+        self._has_started = True
+        for name in self._damaged:
+            self._shelf.set_aside(name)
+        if self._damaged:
+            self.journal.event("fallback", at_step=step, skipped=list(self._damaged))
+
+    def save(self, step: int, state: TrainingState, loader: Loader) -> None:
+        self.journal.sync()  # A checkpoint must not outlast the lines of the steps before it.
+        more = {"outline": state.outline(), "generators": capture_generators(state.device)}
+        facts = {"loader": loader._state_at(step), "conditions": self._conditions}
+        self._shelf.add(step, pack(state.capture() | more), facts)
+        self.journal.event("checkpoint", at_step=step)
+
+    def leave(self) -> None:
+        self.journal.close()
+        if self._lock.is_training:
+            self._left_as = self._contents()
+        self._lock.release()
+
+    def _contents(self) -> object:
+        """Return a value that any other run's training would change."""
+        try:
+            return self.journal.path.stat().st_size
+        except FileNotFoundError:
+            return None
+
+    def _warn(self, path: Path) -> None:
+        if self._damaged:
+            warnings.warn(
+                f"A checkpoint is corrupt or torn ({_shelf.describe(self._damaged)}). The run "
+                f"falls back to {path} and computes the steps after it again.",
+                stacklevel=1,
+            )
+        if self._changed:
+            named = [f"{name} was {old} and is {new}" for name, (old, new) in self._changed.items()]
+            warnings.warn(
+                f"The run continues from {path} under other conditions: {'; '.join(named)}. It "
+                "sees the same samples, but its weights may not have an unbroken run's bits.",
+                stacklevel=1,
+            )

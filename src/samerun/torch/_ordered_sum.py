@@ -1,0 +1,134 @@
+"""Adding the micro-batches' gradients in their own order, whichever ranks computed them.
+
+In each round, W ranks compute W consecutive micro-batches. Hooks move each gradient into its bucket
+as autograd finishes it, and complete buckets leave at once, in a fixed order. Nobody waits for a
+bucket until the next round needs it again, so the exchange overlaps both passes. One rank is the
+plain loop itself, and its hooks only refuse what several ranks would.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from samerun.torch import _buckets
+from samerun.torch._ranks import Ranks
+
+
+class OrderedSum:
+    """Sums the gradients of a fixed set of parameters, step after step."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor], ranks: Ranks) -> None:
+        self._names, self._parameters = list(parameters), list(parameters.values())
+        self._form = _form(self._parameters)
+        self._buckets = _buckets.plan(self._parameters, ranks) if ranks.size > 1 else []
+        self._places = {
+            id(parameter): (bucket, slot)
+            for bucket in self._buckets
+            for slot, parameter in enumerate(bucket.parameters)
+        }
+        self._senders = 0  # outside a round, the hooks do nothing
+        self._sent = 0
+        self._arrived: set[int] = set()
+        self.present = 0
+        """Bit i is set if this rank has seen a gradient of parameter i in this step."""
+        # The model must not keep the buckets alive, so its hooks hold them weakly.
+        handles = [
+            parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                functools.partial(_hook, weakref.ref(self), index)
+            )
+            for index, parameter in enumerate(self._parameters)
+        ]
+        weakref.finalize(self, _remove, handles)
+
+    def fits(self, parameters: Mapping[str, torch.Tensor]) -> bool:
+        """Say whether these are still the parameters, which freezing or a cast would change."""
+        return _form(parameters.values()) == self._form
+
+    def start_step(self) -> None:
+        self.present = sum(1 << i for i, p in enumerate(self._parameters) if p.grad is not None)
+        for bucket in self._buckets:
+            bucket.start_step()
+
+    @contextmanager
+    def round(self, senders: int) -> Iterator[None]:
+        """Collect the gradients of one micro-batch, if this is one of the first `senders` ranks."""
+        self._senders, self._sent, self._arrived = senders, 0, set()
+        for bucket in self._buckets:
+            bucket.start_round()
+        try:
+            yield
+        finally:
+            self._senders = 0
+        for bucket in self._buckets[self._sent :]:
+            bucket.send(senders)
+
+    def start_gathering(self) -> None:
+        for bucket in self._buckets:
+            bucket.start_gathering()
+
+    def finish_step(self, present: int) -> None:
+        """Give each parameter in `present` its sum. The others have no gradient."""
+        sums = {
+            id(parameter): total
+            for bucket in self._buckets
+            for parameter, total in zip(bucket.parameters, bucket.take_sums(), strict=True)
+        }
+        for index, parameter in enumerate(self._parameters):
+            wanted = present >> index & 1
+            if sums or not wanted:
+                parameter.grad = sums[id(parameter)] if wanted else None
+
+    def _take(self, index: int, parameter: torch.Tensor) -> None:
+        gradient = parameter.grad
+        if not self._senders or gradient is None:
+            return
+        self._check(index, parameter, gradient)
+        self._arrived.add(index)
+        self.present |= 1 << index
+        if not self._buckets:
+            return
+        bucket, slot = self._places[id(parameter)]
+        bucket.put(slot, gradient.detach())
+        parameter.grad = None
+        while self._sent < len(self._buckets) and self._buckets[self._sent].is_complete:
+            self._buckets[self._sent].send(self._senders)
+            self._sent += 1
+
+    def _check(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        name = self._names[index]
+        if index in self._arrived:
+            raise ValueError(
+                f"The parameter {name!r} received a gradient twice in one micro-batch, so its sum "
+                "cannot be ordered. Pass use_reentrant=False to activation checkpointing, and do "
+                "not call backward() inside the loss function."
+            )
+        if gradient.layout != torch.strided:
+            raise ValueError(
+                f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. "
+                "Make it dense: pass sparse=False to the embedding."
+            )
+        if gradient.dtype != _buckets.gradient_dtype(parameter):
+            raise ValueError(
+                f"The parameter {name!r} is {parameter.dtype} but its gradient is "
+                f"{gradient.dtype}. Set its grad_dtype to that type."
+            )
+
+
+def _hook(owner: weakref.ref[OrderedSum], index: int, parameter: torch.Tensor) -> None:
+    if (ordered_sum := owner()) is not None:
+        ordered_sum._take(index, parameter)
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+def _form(parameters: Iterable[torch.Tensor]) -> list[object]:
+    return [(id(p), p.shape, p.stride(), p.dtype, p.grad_dtype, p.device) for p in parameters]

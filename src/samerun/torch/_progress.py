@@ -1,0 +1,202 @@
+"""Where a run stands, and what happens between its steps.
+
+At each step boundary the ranks exchange one small message. It carries SIGTERM and any failure to
+load or to write the journal, so all ranks stop, save or raise at the same step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from samerun._loader.loader import Loader
+from samerun._loader.step import Step
+from samerun.torch import _agreement, _digests
+from samerun.torch._backward import Outcome
+from samerun.torch._folder import RunFolder, require_shared
+from samerun.torch._ranks import Ranks
+from samerun.torch._sigterm import Sigterm
+from samerun.torch._state import TrainingState, capture_generators, restore_generators
+
+_CALL = "Run.steps"
+
+
+class Progress:
+    """Resumes a run when it is made, then hands out its steps and saves between them."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        state: TrainingState,
+        loader: Loader,
+        folder: RunFolder,
+        checkpoint_every: int | None,
+    ) -> None:
+        self._ranks, self._state, self._loader, self._folder = ranks, state, loader, folder
+        self._checkpoint_every = checkpoint_every
+        self._generators: dict[str, Any] | None = None  # a checkpoint's, until they are in place
+        self._generators_are_shared = False
+        self._state_after_loop: dict[str, str] | None = None
+        self._in_loop = False
+        self._current: int | None = None  # the step that the loop's body is working on
+        self._journal_error: OSError | None = None
+        try:
+            self._resume()
+        except BaseException:
+            folder.leave()
+            raise
+        self._position = self._saved = self._handed_out = loader._committed
+
+    def steps(self, until: int | None) -> Iterator[Step]:
+        if self._in_loop:
+            raise RuntimeError(
+                "This run is already in a loop over steps(). Leave that loop, or close() its "
+                "iterator, before starting another."
+            )
+        self._in_loop = True
+        try:
+            with Sigterm() as sigterm:
+                stop = self._prepare(until)
+                if stop > self._position or self._saved != self._position:
+                    self._ranks.first(_CALL, lambda: self._enter(stop))
+                    yield from self._loop(stop, sigterm)
+            self._state_after_loop = self._state.digests() if self._ranks.rank == 0 else None
+        finally:
+            self._in_loop, self._current = False, None
+            self._folder.leave()
+
+    def record(self, step: Step, outcome: Outcome) -> None:
+        """Count a step as done, and journal it if it is the loop's."""
+        if step.number == self._position == self._loader._committed - 1:
+            self._position = self._handed_out = step.number + 1
+        if step.number != self._current or self._ranks.rank > 0:
+            return
+        ids = self._loader._schedule.first_ids(step.number, step.size)
+        try:
+            self._folder.journal.step(
+                step=step.number,
+                epoch=step.epoch,
+                loss=outcome.loss,
+                world_size=self._ranks.size,
+                samples=_digests.of_value(ids),
+                data=_digests.of_value(outcome.data),
+                gradient=_digests.of_tensors(outcome.gradients),
+            )
+        except OSError as error:
+            self._journal_error = OSError(
+                error.errno,
+                f"Cannot write {self._folder.journal.path}: {error.strerror}. The checkpoints are "
+                "intact. Make room or repair the folder, then start again to continue from them.",
+            )
+
+    def _resume(self) -> None:
+        ranks, resumed = self._ranks, None
+        ranks.first("Run()", self._folder.open)
+        require_shared(ranks, self._folder.path)
+
+        def load() -> None:
+            nonlocal resumed
+            resumed = self._folder.resume(self._state, self._loader)
+
+        ranks.first("Run()", load)
+        if (resumed := _agreement.copy_from_first_rank(ranks, self._state, resumed)) is not None:
+            self._loader._jump(resumed.step)
+            self._generators = resumed.generators
+        _agreement.require_same_samples(ranks, self._loader)
+
+    def _prepare(self, until: int | None) -> int:
+        """Return the step to stop at, with the loader and the generators ready for the next one."""
+        self._ranks.each(_CALL, self._take_back_loader)
+        stop = self._loader._stop_for(until)
+        _agreement.require(self._ranks, _CALL, {"until": stop, "the next step": self._position})
+        self._warn_of_changes_between_loops()
+        device = self._state.device
+        if self._generators is not None and stop >= self._position:
+            restore_generators(self._generators, device)
+            self._generators = None
+        elif self._ranks.size > 1 and not self._generators_are_shared:
+            restore_generators(self._ranks.first(_CALL, lambda: capture_generators(device)), device)
+        self._generators_are_shared = True
+        return stop
+
+    def _take_back_loader(self) -> None:
+        if self._loader._committed not in (self._position, self._handed_out):
+            raise RuntimeError(
+                f"The run is at step {self._position}, but its loader was moved to step "
+                f"{self._loader._committed}. The run keeps the position and crosses epochs itself: "
+                "remove set_epoch(), load_state_dict() and other loops over that loader."
+            )
+        self._loader._jump(self._position)
+
+    def _warn_of_changes_between_loops(self) -> None:
+        before, self._state_after_loop = self._state_after_loop, None
+        if before is None:
+            return
+        if changed := [name for name, new in self._state.digests().items() if new != before[name]]:
+            warnings.warn(
+                f"Code between two loops over steps() changed {' and '.join(changed)}. A resumed "
+                "run would skip that change or repeat it. Make it inside the loop instead, as in "
+                "`if (step.number + 1) % len(loader) == 0: scheduler.step()`.",
+                stacklevel=4,
+            )
+
+    def _enter(self, stop: int) -> None:
+        self._folder.enter(self._position, stop, self._ranks.size)
+
+    def _loop(self, stop: int, sigterm: Sigterm) -> Iterator[Step]:
+        source = self._loader._steps(stop)
+        while (step := self._boundary(source, sigterm)) is not None:
+            self._current, self._handed_out = step.number, step.number + 1
+            yield step
+            self._current, self._position = None, step.number + 1
+            every = self._checkpoint_every
+            if self._position == stop or (every and self._position % every == 0):
+                self._save()
+        self._save()
+        self._ranks.first(_CALL, lambda: self._folder.journal.event("end", at_step=self._position))
+
+    def _boundary(self, source: Iterator[Step], sigterm: Sigterm) -> Step | None:
+        """Return the next step, once every rank has its share and none was told to stop."""
+        step = None
+
+        def fetch() -> bool:
+            nonlocal step
+            self._raise_journal_error()
+            step = None if sigterm.received else next(source, None)
+            self._handed_out = self._loader._committed
+            return sigterm.received
+
+        if any(self._ranks.each(f"{_CALL} before step {self._position}", fetch)):
+            self._save_to_stop()
+            sigterm.exit()
+        return step
+
+    def _save_to_stop(self) -> None:
+        self._loader._jump(self._position)
+        self._save()
+        if self._ranks.rank == 0:
+            with contextlib.suppress(OSError):
+                self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
+            notice = f"stopped by SIGTERM; start again to continue at step {self._position}"
+            print(f"samerun: {notice}.", file=sys.stderr, flush=True)
+
+    def _save(self) -> None:
+        if self._saved == self._position:
+            return
+        call = f"the checkpoint at step {self._position}"
+        _agreement.require_no_drift(self._ranks, call, self._state)
+
+        def save() -> None:
+            self._raise_journal_error()
+            self._folder.save(self._position, self._state, self._loader)
+
+        self._ranks.first(call, save)
+        self._saved = self._position
+
+    def _raise_journal_error(self) -> None:
+        error, self._journal_error = self._journal_error, None
+        if error is not None:
+            raise error

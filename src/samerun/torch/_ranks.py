@@ -1,0 +1,148 @@
+"""How the ranks of a run tell each other small things, failures included.
+
+Every message goes through one collective of a fixed size, and names the call that it belongs to.
+So ranks that are in different calls get an error instead of a hang, and a failure on one rank is
+raised on all. Messages travel on gloo, which never makes a GPU wait.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from samerun._errors import ResumeError, SampleError
+from samerun._world import World
+from samerun.torch._digests import as_bytes
+
+T = TypeVar("T")
+
+_HEADER = 8
+_CAPACITY = 1024
+_FIRST_NOTICE_S = 60.0
+_PATIENCE = timedelta(seconds=1)
+# A failure reaches the other ranks as the first of these that it is, so one `except` fits all.
+_KINDS = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
+
+
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    text: str
+
+
+class Ranks:
+    """The processes of one run. With one, nothing is sent."""
+
+    def __init__(self) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if joined else 0
+        self.size = dist.get_world_size() if joined else 1
+        self.world = World(self.rank, self.size)
+        self._host_group: dist.ProcessGroup | None = None
+        if self.size > 1 and "cpu:" not in dist.get_backend_config():
+            self._host_group = dist.new_group(backend="gloo")
+
+    def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
+        """Return the group that carries this device's tensors. None is the default group."""
+        return self._host_group if device.type == "cpu" else None
+
+    def each(self, call: str, work: Callable[[], T]) -> list[T]:
+        """Do `work` on every rank and return all results. If it fails on one, all raise."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(call, None, error)
+            raise
+        return self.gather(call, result)
+
+    def first(self, call: str, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 and return its result everywhere. If it fails, all raise."""
+        results: list[Any] = self.each(call, work if self.rank == 0 else lambda: None)
+        result: T = results[0]
+        return result
+
+    def gather(self, call: str, value: T, error: Exception | None = None) -> list[T]:
+        """Return every rank's `value`, in rank order. If any passes an `error`, all raise."""
+        messages: list[tuple[str, Any]] = [(call, value)]
+        if self.size > 1:
+            mine = pickle.dumps((call, value if error is None else _describe(error)))
+            messages = [pickle.loads(message) for message in self._exchange(call, mine)]
+        if error is not None:
+            raise error
+        for rank, (their_call, theirs) in enumerate(messages):
+            if isinstance(theirs, _Failure):
+                raise theirs.kind(f"Rank {rank} failed in {their_call}. {theirs.text}")
+            if their_call != call:
+                raise RuntimeError(
+                    f"Rank {self.rank} is in {call}, but rank {rank} is in {their_call}. Every "
+                    "rank must make the same calls on a Run, with the same steps, in one order."
+                )
+        return [theirs for _, theirs in messages]
+
+    def broadcast(self, call: str, tensor: torch.Tensor) -> None:
+        """Overwrite a contiguous CPU tensor with rank 0's."""
+        if tensor.numel():
+            self.wait(call, dist.broadcast(as_bytes(tensor), 0, self._host_group, async_op=True))
+
+    def wait(self, call: str, work: Any, device_type: str = "cpu") -> None:
+        """Wait for a collective, in a way that Ctrl-C can end and that says what it waits for."""
+        if device_type != "cpu":
+            work.wait()  # Orders the device's streams, and returns at once.
+            return
+        start, notice_s = time.monotonic(), _FIRST_NOTICE_S
+        while not self._ended(call, work):
+            if (waited_s := time.monotonic() - start) > notice_s:
+                notice_s *= 4
+                waiting = f"rank {self.rank} has waited {waited_s:.0f} s for the others in {call}"
+                print(f"samerun: {waiting}.", file=sys.stderr, flush=True)
+
+    def _ended(self, call: str, work: Any) -> bool:
+        try:
+            work.wait(_PATIENCE)
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"Rank {self.rank} lost contact with another rank in {call}; that rank's own "
+                    "output has the cause. Start the job again, on any number of ranks, and it "
+                    "continues from its newest checkpoint."
+                ) from error
+        return True
+
+    def _exchange(self, call: str, message: bytes) -> list[bytes]:
+        opening = len(message).to_bytes(_HEADER, "little") + message[: _CAPACITY - _HEADER]
+        openings = self._send_to_all(call, opening.ljust(_CAPACITY), [_CAPACITY] * self.size)
+        sizes = [int.from_bytes(each[:_HEADER], "little") for each in openings]
+        if max(sizes) > _CAPACITY - _HEADER:
+            return self._send_to_all(call, message, sizes)
+        return [each[_HEADER : _HEADER + size] for each, size in zip(openings, sizes, strict=True)]
+
+    def _send_to_all(self, call: str, mine: bytes, sizes: list[int]) -> list[bytes]:
+        # Gloo's all-gather is a ring, with a latency for each rank. Its all-to-all has one.
+        outgoing = torch.frombuffer(bytearray(mine) * self.size, dtype=torch.uint8)
+        incoming = np.empty(sum(sizes), np.uint8)
+        splits = [len(mine)] * self.size
+        work = dist.all_to_all_single(
+            torch.from_numpy(incoming), outgoing, sizes, splits, self._host_group, async_op=True
+        )
+        self.wait(call, work)
+        received, parts, start = incoming.tobytes(), [], 0
+        for size in sizes:
+            parts.append(received[start : start + size])
+            start += size
+        return parts
+
+
+def _describe(error: Exception) -> _Failure:
+    kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+    return _Failure(kind, f"{type(error).__name__}: {error}")

@@ -1,0 +1,141 @@
+"""What a `Run` cannot make exact, found by each rank on its own before it waits for another."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun._errors import show
+from samerun._loader.loader import Loader
+from samerun._world import World
+from samerun.torch._state import TrainingState, pack
+
+
+def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
+    """Refuse arguments of the wrong kind."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model={show(model)} is not a torch.nn.Module. Pass the model itself.")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"optimizer={show(optimizer)} is not a torch.optim.Optimizer. Pass one; any further "
+            "optimizers go in extras."
+        )
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        raise TypeError(f"extras={show(extras)} is not a dict by name, like {{'scheduler': s}}.")
+    for name, extra in extras.items():
+        if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
+            raise TypeError(
+                f"extras[{name!r}] is {show(extra)}, which cannot be checkpointed. Pass an object "
+                "with state_dict() and load_state_dict()."
+            )
+    check_loader(loader)
+    if loader._schedule.micro_batch_size is None:
+        raise ValueError(
+            "Run needs a loader with a micro_batch_size: micro-batches are what stays the same on "
+            "any number of ranks. Pass micro_batch_size= to the Loader, the rows that one device "
+            "takes at a time."
+        )
+    if loader._order.last_batch == "pad" and loader._order.length % loader._order.global_batch_size:
+        warnings.warn(
+            "With last_batch='pad', the loss function also gets the filler of an epoch's last "
+            "batch, so those samples count twice. Run copes with a short batch: pass 'keep'.",
+            stacklevel=3,
+        )
+
+
+def check_loader(loader: Any) -> None:
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"loader={show(loader)} is not a samerun.Loader. Wrap the data set in one: "
+            "samerun.Loader(dataset, global_batch_size=..., micro_batch_size=...)."
+        )
+
+
+def check_loader_world(loader: Loader, world: World) -> None:
+    if loader.world != world:
+        raise ValueError(
+            f"The loader serves {loader.world}, but this process is {world}. Leave out world=, and "
+            "if you start the process group yourself, do so before making the loader."
+        )
+
+
+def check_state(state: TrainingState) -> None:
+    """Refuse a model or optimizer whose results would depend on the number of ranks."""
+    for name, module in state.modules().items():
+        if (problem := _problem_of(module)) is not None:
+            raise ValueError(f"{f'The module {name!r}' if name else 'The model'} {problem}")
+    if type(state.optimizer).__name__ == "ZeroRedundancyOptimizer":
+        raise ValueError("ZeroRedundancyOptimizer is not supported. Pass the plain optimizer.")
+    _check_optimizer_is_the_models(state)
+    parameters = state.parameters()
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(
+                f"The parameter {name!r} has no values yet. Load the weights, or run a lazy module "
+                "once, before making the Run."
+            )
+        if _is_instance(parameter, "torch.distributed.tensor", "DTensor"):
+            raise ValueError(
+                f"The parameter {name!r} is sharded (a DTensor), which Run does not support. Pass "
+                "the model without fully_shard or parallelize_module."
+            )
+    if len(devices := {str(parameter.device) for parameter in parameters.values()}) > 1:
+        raise ValueError(
+            f"The parameters are on several devices ({', '.join(sorted(devices))}). Move them all "
+            "to the one that samerun.torch.init() returns."
+        )
+    _check_can_be_saved(state)
+
+
+def _problem_of(module: nn.Module) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return (
+            f"is wrapped in {type(module).__name__}, whose sum depends on the number of ranks. "
+            "Run adds the gradients itself: remove the DDP wrapper, or pass its .module."
+        )
+    if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        return "is wrapped in FullyShardedDataParallel. Pass the unwrapped model."
+    if isinstance(module, nn.SyncBatchNorm):
+        return (
+            "is a SyncBatchNorm, whose statistics depend on the number of ranks. Use BatchNorm, "
+            "which sees one micro-batch on any number, or GroupNorm."
+        )
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+        problem = "has sparse gradients, whose sum has no fixed order. Pass it sparse=False."
+        return problem if module.weight.requires_grad else None
+    return None
+
+
+def _check_optimizer_is_the_models(state: TrainingState) -> None:
+    own = list(state.model.parameters())
+    held = [p for group in state.optimizer.param_groups for p in group["params"]]
+    # Master weights in a wider type are the one good reason to hold none of the model's.
+    are_masters = bool(own) and all(p.itemsize <= 2 for p in own if p.requires_grad)
+    if set(map(id, own)).isdisjoint(map(id, held)) and not are_masters:
+        raise ValueError(
+            "The optimizer holds none of the model's parameters, so the model would never change. "
+            "Build it from model.parameters(), after moving the model to its device."
+        )
+
+
+def _check_can_be_saved(state: TrainingState) -> None:
+    captured = state.capture()
+    parts = {f"extras[{name!r}]": value for name, value in captured.pop("extras").items()}
+    for name, part in {**captured, **parts}.items():
+        try:
+            pack({"part": part})
+        except Exception as error:
+            raise TypeError(
+                f"The state of {name} cannot go into a checkpoint: {error}. Make its state_dict() "
+                "return only tensors and values that pickle."
+            ) from error
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Test against a class without importing it: if it is not loaded, nothing is one."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

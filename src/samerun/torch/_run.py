@@ -1,0 +1,197 @@
+"""`Run`: the user's loop, made exact, resumable and independent of the number of ranks."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun._errors import check_callable, check_int, show
+from samerun._loader.loader import Loader
+from samerun._loader.step import Step
+from samerun.torch import _agreement, _conditions, _digests, _export, _refusals
+from samerun.torch._backward import Backward, LossFunction
+from samerun.torch._evaluate import Metrics, evaluate
+from samerun.torch._folder import RunFolder, checked_path
+from samerun.torch._group import init
+from samerun.torch._progress import Progress
+from samerun.torch._ranks import Ranks
+from samerun.torch._state import TrainingState
+
+
+class Run:
+    """Trains with the bits of a one-process loop, on any number of ranks and across restarts.
+
+    Making one joins the process group, checks that the ranks agree, and gives them all one state:
+    that of the folder's newest checkpoint, or else rank 0's. Every rank must make the same calls,
+    apart from `digest` and `export`.
+
+    Args:
+        folder: Holds the checkpoints and the journal. All ranks must see it.
+        model: The plain model, on its device and not wrapped in DDP.
+        optimizer: Its optimizer. The loop still calls `step` and `zero_grad`.
+        loader: A `Loader` with a `micro_batch_size`. The run takes over its position.
+        extras: Other objects to checkpoint, by name: anything with `state_dict` and
+            `load_state_dict`, such as a scheduler, a scaler, an averaged model or more optimizers.
+        checkpoint_every: Steps between checkpoints. With None, only the end of `steps` and SIGTERM
+            make one. Changes speed only.
+        keep_checkpoints: How many of the newest checkpoints stay.
+        threads: Pins torch's CPU threads. Changes results.
+        mesh: Must be None. Sharded models are not supported.
+
+    Raises:
+        ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
+    """
+
+    __module__ = "samerun.torch"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loader: Loader,
+        extras: Mapping[str, Any] | None = None,
+        checkpoint_every: int | None = 1000,
+        keep_checkpoints: int = 3,
+        threads: int = 1,
+        mesh: None = None,
+    ) -> None:
+        self._path, extras = checked_path(folder), {} if extras is None else extras
+        if checkpoint_every is not None:
+            checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
+        keep = check_int("keep_checkpoints", keep_checkpoints, minimum=1)
+        self._threads = check_int("threads", threads, minimum=1)
+        if mesh is not None:
+            raise ValueError(
+                f"mesh={show(mesh)} is not supported: each rank holds the whole model. Omit it."
+            )
+        _refusals.check_objects(model, optimizer, loader, extras)
+        # The loader is saved anyway, and at the run's position rather than its own.
+        extras = {name: extra for name, extra in extras.items() if extra is not loader}
+        self._state, self._loader = TrainingState(model, optimizer, extras), loader
+        _refusals.check_state(self._state)
+
+        own_device, self._device = init(), self._state.device
+        self._ranks = Ranks()
+        _conditions.pin(self._device, self._threads)
+        conditions = _conditions.current(self._device, threads, loader._schedule.micro_batch_size)
+        self._agree(own_device, conditions, checkpoint_every)
+        self._backward = Backward(self._state, self._ranks)
+        run_folder = RunFolder(self._path, keep, conditions)
+        self._progress = Progress(self._ranks, self._state, loader, run_folder, checkpoint_every)
+
+    def steps(self, until: int | None = None) -> Iterator[Step]:
+        """Yield the steps from the run's position up to `until`, by default the epoch's end.
+
+        A checkpoint is written between two passes through the loop's body, and after the last. So
+        do everything that changes the model, the optimizer or the extras inside the body. After
+        SIGTERM to any rank, all save at the end of the step and raise `SystemExit(143)`.
+
+        Leaving the loop early saves nothing. Its last step counts as done if `backward` ran.
+        """
+        if until is not None:
+            until = check_int("until", until, minimum=0)
+        return self._progress.steps(until)
+
+    def backward(self, step: Step, loss_fn: LossFunction) -> float:
+        """Leave the step's mean gradient on the parameters, and return its mean loss.
+
+        The gradients have the bits that this gives on one process::
+
+            count = 0
+            for micro in step.micro_batches:
+                samerun.seed_all(micro.seed)
+                total, n = loss_fn(micro.batch)
+                total.backward()
+                count += n
+            for p in parameters_with_a_gradient:
+                p.grad.mul_(1.0 / count)
+            samerun.seed_all(step.seed)
+
+        `loss_fn` gets one micro-batch, with its tensors on the model's device. If it returns a bare
+        tensor, that is a mean over the rows. If it raises on any rank, all ranks raise, and the
+        parameters are left with no gradient.
+        """
+        check_callable("loss_fn", loss_fn)
+        micro_batch_count = self._micro_batch_count(step)
+        _conditions.pin(self._device, self._threads)
+        outcome = self._backward(step, micro_batch_count, loss_fn)
+        self._progress.record(step, outcome)
+        return outcome.loss
+
+    def clip_grad_norm(self, max_norm: float) -> float:
+        """Clip as `clip_grad_norm_(parameters, max_norm, foreach=False)`, and return the old norm.
+
+        The parameters are the model's, in its order, then any others that the optimizers hold.
+        """
+        if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm > 0:
+            raise ValueError(f"max_norm={show(max_norm)} cannot clip. Pass a number above 0.")
+        parameters = self._state.parameters().values()
+        return float(torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=False))
+
+    def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
+        """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.
+
+        It runs in eval mode without gradients, counts each sample once and never filler, and leaves
+        the run and `loader` as they were. The batches' sums are added exactly. Float totals have
+        the same bits on any number of ranks if `loader` has a `micro_batch_size`.
+        """
+        _refusals.check_loader(loader)
+        check_callable("fn", fn)
+        call, world = "Run.evaluate", self._ranks.world
+        self._ranks.each(call, lambda: _refusals.check_loader_world(loader, world))
+        _agreement.require(self._ranks, call, _agreement.loader_facts(loader))
+        return evaluate(self._state, self._ranks, loader, fn)
+
+    def digest(self) -> str:
+        """Return the SHA-256, in hex, of the model's whole state: its parameters and buffers."""
+        return _digests.of_model(self._state.model)
+
+    def export(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the model's state as safetensors, by default to `model.safetensors` in the folder.
+
+        Rank 0 writes. The other ranks return the path at once, without waiting for the file.
+        """
+        target = self._path / "model.safetensors" if path is None else Path(path)
+        if self._ranks.rank == 0:
+            _export.export(self._state.model, target)
+        return target
+
+    def _agree(self, own: torch.device, conditions: dict[str, Any], every: int | None) -> None:
+        def check_place() -> None:
+            _refusals.check_loader_world(self._loader, self._ranks.world)
+            if self._ranks.size > 1 and self._device.type == own.type and self._device != own:
+                raise ValueError(
+                    f"The model is on {self._device}, but this rank's device is {own}. Call "
+                    "device = samerun.torch.init() first, and move the model there."
+                )
+
+        self._ranks.each("Run()", check_place)
+        facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._state)
+        facts |= {"threads": self._threads, "checkpoint_every": every}
+        _agreement.require(self._ranks, "Run()", facts | {"the device type": self._device.type})
+        if mixed := _agreement.disagreement(self._ranks, "Run()", conditions):
+            warnings.warn(
+                f"The ranks compute under different conditions: {mixed}. The weights may then "
+                "depend on the number of ranks. Use one kind of device and one PyTorch build.",
+                stacklevel=3,
+            )
+
+    def _micro_batch_count(self, step: Step) -> int:
+        """Return the step's micro-batches on all ranks, if it is one of this run's loader."""
+        if not isinstance(step, Step):
+            raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
+        count = self._loader._schedule.micro_batch_count(step.number)
+        mine = range(self._ranks.rank, count, self._ranks.size)
+        if [micro.index for micro in step.micro_batches] != list(mine):
+            raise ValueError(
+                f"Step {step.number} does not have the micro-batches that this run's loader gives "
+                "this rank. Pass what steps() yields, unedited."
+            )
+        return count

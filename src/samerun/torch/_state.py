@@ -1,0 +1,213 @@
+"""Everything that training changes: the model, the optimizer, the extras and the generators.
+
+A state is *packed* into a pickled structure and the tensors that it refers to by name. The same
+pair goes into a checkpoint and from rank 0 to the others, and it keeps each tensor's type and
+strides, on which the bits of later steps depend.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from samerun._dataset.generators import loaded_generators
+from samerun._errors import ResumeError
+from samerun.torch import _digests
+
+
+class Packed(NamedTuple):
+    structure: bytes
+    tensors: dict[str, torch.Tensor]
+
+
+class TrainingState:
+    """The user's objects, seen as one state."""
+
+    def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Any]) -> None:
+        self.model, self.optimizer = _uncompiled(model), optimizer
+        self.extras = {name: _uncompiled(extra) for name, extra in extras.items()}
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters().values())).device
+
+    def modules(self) -> dict[str, Module]:
+        """Return the modules of the model, and of extras such as a teacher, each once."""
+        seen: set[Module] = set()
+        found = dict(self.model.named_modules(seen))
+        for name, extra in self.extras.items():
+            if isinstance(extra, Module):
+                found.update(extra.named_modules(seen, f"extras.{name}"))
+        return found
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Return the model's parameters, then any others that an optimizer holds."""
+        found: dict[str, torch.Tensor] = dict(self.model.named_parameters())
+        seen = set(map(id, found.values()))
+        for name, optimizer in self._optimizers():
+            for index, parameter in enumerate(_parameters_of(optimizer)):
+                if id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    found[f"{name}[{index}]"] = parameter
+        return found
+
+    def outline(self) -> dict[str, str]:
+        """Describe what must be equal in two states for one to replace the other."""
+        parameters = self.parameters()
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        outline = {
+            f"the model's {name}": f"{value.dtype} of shape {tuple(value.shape)}"
+            for name, value in {**self.model.state_dict(), **parameters}.items()
+            if isinstance(value, torch.Tensor)
+        }
+        outline["the optimizer"] = type(self.optimizer).__name__
+        for number, group in enumerate(self.optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                outline[f"parameter {index} of the optimizer's group {number}"] = names[
+                    id(parameter)
+                ]
+        return outline | {f"extras[{name!r}]": "present" for name in self.extras}
+
+    def capture(self) -> dict[str, Any]:
+        """Return the state. It shares its tensors with the live objects."""
+        parameters = self.parameters()
+        in_model = set(map(id, self.model.parameters()))
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "extras": {name: extra.state_dict() for name, extra in self.extras.items()},
+            "parameters": {n: p.detach() for n, p in parameters.items() if id(p) not in in_model},
+            # A loop that zeroes its gradients in place, or not at every step, goes on from them.
+            "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None},
+        }
+
+    def apply(self, state: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        _load(self.optimizer, state["optimizer"])
+        for name, extra in self.extras.items():
+            try:
+                _load(extra, state["extras"][name])
+            except Exception as error:
+                raise ResumeError(
+                    f"extras[{name!r}] could not load its saved state: {type(error).__name__}: "
+                    f"{error}. Build it as it was built when the state was saved."
+                ) from error
+        for name, parameter in self.parameters().items():
+            if name in state["parameters"]:
+                parameter.detach().copy_(state["parameters"][name])
+            gradient = state["gradients"].get(name)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+    def digests(self) -> dict[str, str]:
+        """Return a quick digest of each part that a loop's own code might change."""
+        groups = [{**group, "params": None} for group in self.optimizer.param_groups]
+        parts = {"the model": self.model.state_dict(), "the optimizer": groups}
+        parts |= {f"extras[{name!r}]": extra.state_dict() for name, extra in self.extras.items()}
+        return {name: _digests.of_value(part) for name, part in parts.items()}
+
+    def _optimizers(self) -> Iterator[tuple[str, Optimizer]]:
+        yield "optimizer", self.optimizer
+        for name, extra in self.extras.items():
+            if isinstance(extra, Optimizer):
+                yield f"extras.{name}", extra
+
+
+def capture_generators(device: torch.device) -> dict[str, Any]:
+    """Return the states of the global generators, the device's included."""
+    states = {generator.name: generator.get_state() for generator in loaded_generators()}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def restore_generators(states: Mapping[str, Any], device: torch.device) -> None:
+    for generator in loaded_generators():
+        generator.set_state(states[generator.name])
+    if device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def pack(state: Mapping[str, Any]) -> Packed:
+    """Split a state. A tensor is named by its path, as in `model.head.weight`."""
+    paths = {id(tensor): path for path, tensor in _tensor_paths(state, "")}
+    tensors: dict[str, torch.Tensor] = {}
+    references: dict[int, tuple[torch.Tensor, object]] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> object:
+            if not _is_plain_tensor(value):
+                return None
+            if id(value) not in references:
+                name = paths.get(id(value), "other.tensor")
+                if name in tensors:
+                    name = f"{name}#{len(tensors)}"
+                tensors[name] = value.detach()
+                strides = torch.empty_like(value, device="meta").stride()
+                references[id(value)] = value, (name, strides, value.device.type != "cpu")
+            return references[id(value)][1]
+
+    structure = io.BytesIO()
+    Pickler(structure, protocol=5).dump(state)
+    return Packed(structure.getvalue(), tensors)
+
+
+def unpack(packed: Packed, device: torch.device) -> dict[str, Any]:
+    """Join a state again. What was on an accelerator goes to `device`. It uses up `packed`."""
+    placed: dict[str, torch.Tensor] = {}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: tuple[str, tuple[int, ...], bool]) -> torch.Tensor:
+            name, strides, was_on_device = reference
+            if name not in placed:
+                tensor = packed.tensors.pop(name)
+                # The model copies into its own tensors, so it needs no second set on the device.
+                target = device if was_on_device and not name.startswith("model.") else "cpu"
+                room = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=target)
+                placed[name] = room.copy_(tensor)
+            return placed[name]
+
+    state: dict[str, Any] = Unpickler(io.BytesIO(packed.structure)).load()
+    return state
+
+
+def _tensor_paths(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path.removeprefix("."), value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if not isinstance(item, int | float):
+                yield from _tensor_paths(item, f"{path}.{key}")
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return bool(value.layout == torch.strided and not value.is_quantized and not value.is_nested)
+
+
+def _load(target: Any, saved: Any) -> None:
+    target.load_state_dict(saved)
+    if not isinstance(target, Optimizer) or not saved.keys() >= {"state", "param_groups"}:
+        return
+    # An optimizer casts what it loads to its parameter's type: fp32 moments of bf16 weights too.
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    for index, parameter in zip(indices, _parameters_of(target), strict=True):
+        for key, value in saved["state"].get(index, {}).items():
+            loaded = target.state.get(parameter, {}).get(key)
+            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
+                target.state[parameter][key] = value.to(loaded.device)
+
+
+def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _uncompiled(value: Any) -> Any:
+    """Look through `torch.compile`, so that names and digests do not depend on it."""
+    return value._modules.get("_orig_mod", value) if isinstance(value, Module) else value

@@ -1,0 +1,94 @@
+"""SIGTERM, SIGKILL, and two runs that want one folder."""
+
+import os
+import signal
+
+import pytest
+
+import forked
+from harness import wait_until
+from workloads import checkpoints, journal, linear, plain_loop, run_loop
+
+
+def finish(folder, until):
+    job = linear()
+    return run_loop(job, job.run(folder), until)
+
+
+@pytest.mark.parametrize(("ranks", "times"), [((2,), 1), ((0,), 2), ((0, 1, 2), 2)])
+@pytest.mark.parametrize("when", ["before backward", "after the update"])
+def test_sigterm_makes_all_ranks_save_at_the_end_of_that_step(tmp_path, ranks, times, when):
+    def rank_main(rank):
+        def send(step):
+            for _ in range(times if rank in ranks and step.number == 3 else 0):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        job = linear()
+        if when == "before backward":
+            job.before, send = send, lambda step: None
+        run_loop(job, job.run(tmp_path), 100, after=send)
+
+    assert [ended.code for ended in forked.endings(3, rank_main)] == [143] * 3
+    assert checkpoints(tmp_path) == ["step-00000004"]
+    assert journal(tmp_path)[-1].items() >= {"event": "stop", "at_step": 4}.items()
+    assert finish(tmp_path, 7) == plain_loop(linear(), 7)[4:]
+
+
+def test_the_users_own_sigterm_handler_runs_after_the_save_and_is_put_back(tmp_path):
+    def rank_main(rank):
+        seen = []
+        signal.signal(signal.SIGTERM, lambda *_: seen.append(checkpoints(tmp_path)))
+        job = linear()
+        with pytest.raises(SystemExit):
+            run_loop(job, job.run(tmp_path), 9, lambda step: os.kill(os.getpid(), signal.SIGTERM))
+        os.kill(os.getpid(), signal.SIGTERM)
+        return seen
+
+    assert forked.values(1, rank_main) == [[["step-00000001"]] * 2]
+
+
+def test_a_live_run_holds_its_folder_and_a_killed_one_does_not(tmp_path):
+    def rank_main(rank):
+        def pause(step):
+            if step.number == 2:
+                (tmp_path / "paused").touch()
+                signal.pause()
+
+        job = linear()
+        run_loop(job, job.run(tmp_path, checkpoint_every=2), 9, pause)
+
+    with forked.start(1, rank_main) as [first]:
+        wait_until((tmp_path / "paused").exists, "the first run to train")
+        before = journal(tmp_path)
+        for error in forked.errors(2, lambda rank: linear().run(tmp_path)):
+            assert f"in use by another live run (process {first.pid} on" in str(error)
+        assert journal(tmp_path) == before
+    assert finish(tmp_path, 5) == plain_loop(linear(), 5)[2:]
+
+
+def test_two_runs_in_one_process_cannot_train_in_one_folder(tmp_path):
+    job = linear()
+    first = job.run(tmp_path)
+
+    def start_another(step):
+        with pytest.raises(RuntimeError, match="in use by another live run"):
+            linear().run(tmp_path)
+
+    run_loop(job, first, 1, start_another)
+    finish(tmp_path, 2)
+    with pytest.raises(RuntimeError, match="Another run has written"):
+        run_loop(job, first, 3)
+    assert finish(tmp_path, 4) == plain_loop(linear(), 4)[2:]
+
+
+def test_a_rank_that_is_killed_does_not_leave_the_others_waiting(tmp_path):
+    def rank_main(rank):
+        job = linear()
+        job.before = lambda step: (rank, step.number) == (1, 3) and os.kill(os.getpid(), 9)
+        run_loop(job, job.run(tmp_path, checkpoint_every=2), 9)
+
+    first, second, third = forked.endings(3, rank_main)
+    assert second.code == -signal.SIGKILL
+    assert "lost contact" in str(first.error)
+    assert "lost contact" in str(third.error)
+    assert finish(tmp_path, 5) == plain_loop(linear(), 5)[2:]
