@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from samerun._dataset.collate import is_tensor, rebuild
 from samerun._errors import show
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+_CONTAINERS = (list, tuple, Mapping)
 
 
 class NotByRowError(ValueError):
@@ -33,16 +35,39 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if kind is tuple or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
         return rebuild(tree, [map_leaves(function, value) for value in tree])
     if isinstance(tree, MutableMapping):
-        mapped = copy.copy(tree)
-        for key, value in tree.items():
-            mapped[key] = map_leaves(function, value)
-        return mapped
+        return _refill(tree, {key: map_leaves(function, value) for key, value in tree.items()})
     return function(tree)
+
+
+def _refill(like: Mapping[Any, Any], values: dict[Any, Any]) -> Any:
+    """Return a mapping of the same class as `like`, with other values under the same keys."""
+    if type(like) is dict or not isinstance(like, MutableMapping):
+        return values
+    # A shallow copy of any other mapping would share its store with the original.
+    shallow = isinstance(like, dict) or hasattr(type(like), "__copy__")
+    refilled = copy.copy(like) if shallow else copy.deepcopy(like)
+    for key, value in values.items():
+        refilled[key] = value
+    return refilled
 
 
 def own_copy(sample: Any) -> Any:
     """Copy a sample's containers and arrays, so that a transform cannot edit the data set."""
     return map_leaves(_copy_array, sample)
+
+
+def own_containers(samples: list[Any]) -> list[Any]:
+    """Copy the samples' dicts and lists, which collate functions often pop from and pad."""
+    types = set(map(type, samples))
+    if types == {tuple} and _are_leaves(chain.from_iterable(samples)):
+        return samples
+    if types == {dict} and _are_leaves(chain.from_iterable(map(dict.values, samples))):
+        return list(map(dict.copy, samples))
+    return [map_leaves(lambda leaf: leaf, sample) for sample in samples]
+
+
+def _are_leaves(values: Iterable[Any]) -> bool:
+    return not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values)))
 
 
 def _copy_array(value: Any) -> Any:
@@ -55,16 +80,46 @@ def zip_columns(function: Callable[[list[Any]], Any], batches: list[Any], rows: 
     """Apply `function` to each column of several batches, which have `rows` rows each."""
     first = batches[0]
     if all(isinstance(batch, Mapping) and batch.keys() == first.keys() for batch in batches):
-        return {key: zip_columns(function, [b[key] for b in batches], rows) for key in first}
+        columns = {key: zip_columns(function, [b[key] for b in batches], rows) for key in first}
+        return _refill(first, columns)
+    if all(_is_text_column(batch, count) for batch, count in zip(batches, rows, strict=True)):
+        return function([list(batch) for batch in batches])
     if all(isinstance(batch, tuple) and len(batch) == len(first) for batch in batches):
         fields = zip(*batches, strict=True)
         return rebuild(first, [zip_columns(function, list(field), rows) for field in fields])
+    if _are_lists_of_columns(batches, rows) and not _could_be_rows(batches, rows):
+        return [zip_columns(function, list(field), rows) for field in zip(*batches, strict=True)]
     for column, count in zip(batches, rows, strict=True):
-        is_array = (isinstance(column, np.ndarray) or is_tensor(column)) and column.ndim > 0
-        if not (is_array or isinstance(column, list)) or len(column) != count:
-            found = f"shape {tuple(column.shape)}" if is_array else show(column)
+        if not (_is_array(column) or isinstance(column, list)) or len(column) != count:
+            found = f"shape {tuple(column.shape)}" if _is_array(column) else show(column)
             raise NotByRowError(f"a batch of {count} rows holds {found}")
     return function(batches)
+
+
+def _is_array(value: Any) -> bool:
+    return (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0
+
+
+def _is_text_column(value: Any, count: int) -> bool:
+    """Recognise the tuple in which PyTorch's `default_collate` leaves a field of text."""
+    is_tuple = type(value) is tuple and len(value) == count
+    return is_tuple and all(isinstance(entry, str | bytes) for entry in value)
+
+
+def _are_lists_of_columns(batches: list[Any], rows: list[int]) -> bool:
+    """Recognise `[inputs, labels]`, which is what PyTorch's `default_collate` makes of tuples."""
+    return all(
+        isinstance(batch, list)
+        and len(batch) == len(batches[0])
+        and any(map(_is_array, batch))
+        and all(len(f) == count if _is_array(f) else isinstance(f, _CONTAINERS) for f in batch)
+        for batch, count in zip(batches, rows, strict=True)
+    )
+
+
+def _could_be_rows(lists: list[Any], rows: list[int]) -> bool:
+    forms = {(v.dtype, v.ndim) if _is_array(v) else None for values in lists for v in values}
+    return len(forms) == 1 and list(map(len, lists)) == rows
 
 
 def split_rows(batch: Any, count: int) -> list[Any]:
@@ -74,13 +129,25 @@ def split_rows(batch: Any, count: int) -> list[Any]:
 
 def join(batches: list[Any], rows: list[int]) -> Any:
     """Return the rows of several batches as one batch."""
+    if rows[0] > 1 and _are_lists_of_columns(batches, rows) and _could_be_rows(batches, rows):
+        raise NotByRowError(
+            f"a list of {rows[0]} arrays of {rows[0]} rows could hold either rows or fields (for "
+            "fields, return a tuple)"
+        )
     return zip_columns(_concatenate, batches, rows)
 
 
 def _concatenate(columns: list[Any]) -> Any:
     if any(isinstance(column, list) for column in columns):
-        # A column with a gap is a list, and stays one beside batches that had no gap.
-        return [value for column in columns for value in column]
+        values = [value for column in columns for value in column]
+        arrays = [column for column in columns if not isinstance(column, list)]
+        lists = [column for column in columns if isinstance(column, list)]
+        floats = [a for a in arrays if type(a) is np.ndarray and (a.ndim, a.dtype.kind) == (1, "f")]
+        if floats and all(value is None for column in lists for value in column):
+            # A batch of nothing but gaps could not tell that its column holds floats.
+            return np.array(values, floats[0].dtype)
+        # Any other column with a gap is a list, and stays one beside batches that had no gap.
+        return values
     forms = {(tuple(column.shape[1:]), str(column.dtype)) for column in columns}
     if len({shape for shape, _ in forms}) > 1:
         raise NotByRowError(f"their rows have unequal shapes: {sorted(forms)}")

@@ -29,6 +29,8 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
         return _stack(sys.modules["torch"].stack, values, ids, field)
     if kinds == {"array"}:
         return _stack(np.array, values, ids, field)
+    if kinds == {"foreign array"}:
+        return collate(list(map(np.asarray, values)), ids, field)
     if kinds <= {"integer", "float", "scalar"}:
         return _numbers(values, types, ids, field)
     if kinds == {"tuple"}:
@@ -45,7 +47,7 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
         nan = type(next(value for value in values if _kind(type(value)) == "float"))("nan")
         return collate([nan if value is None else value for value in values], ids, field)
     if "missing" not in kinds and len(kinds) > 1:
-        _refuse("type", lambda value: type(value).__name__, values, ids, field)
+        _refuse("type", _describe_type, values, ids, field)
     return values
 
 
@@ -74,10 +76,16 @@ def _classify(cls: type) -> str:
     kind = next((kind for kind, bases in table.items() if issubclass(cls, bases)), None)
     if kind is None and issubclass(cls, np.generic):
         return "scalar"
+    if kind is None and hasattr(cls, "__dlpack__") and hasattr(cls, "__array__"):
+        return "foreign array"  # JAX's, for example
     return "object" if kind in (None, "text") else str(kind)
 
 
 _kind: Callable[[type], str] = functools.lru_cache(maxsize=256)(_classify)
+
+
+def _describe_type(value: object) -> str:
+    return "number" if _kind(type(value)) in ("integer", "float") else type(value).__name__
 
 
 def _stack(stack: Callable[[list[Any]], Any], values: list[Any], ids: Ids, field: str) -> Any:

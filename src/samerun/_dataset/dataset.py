@@ -66,7 +66,8 @@ class Dataset:
         """Return one sample, with the draws that it gets in epoch 0 of a loader with seed 0.
 
         Called from inside a transform, it goes on with the draws of the sample being read instead.
-        Only a `Loader` gives new draws each epoch.
+        Only a `Loader` gives new draws each epoch. Draws in and after `map_batches` are not a
+        loader's, whose batch functions see other rows.
         """
         try:
             index = operator.index(index)
@@ -181,8 +182,12 @@ def _checked_ids(ids: Any, length: int) -> Ids | range:
     if isinstance(ids, range):
         ends = [ids[0], ids[-1]] if ids else []
     else:
-        lazy = isinstance(ids, Iterable) and not hasattr(ids, "__len__")
-        array = np.array(list(ids)) if lazy else np.asarray(ids)
+        if isinstance(ids, Iterable) and not hasattr(ids, "__len__"):
+            ids = list(ids)
+        try:
+            array = np.asarray(ids)
+        except ValueError:
+            array = np.array(None)  # ragged, and refused below
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(
                 f"select() takes a flat sequence of integer ids, not {show(ids)}. "

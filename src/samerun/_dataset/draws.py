@@ -89,6 +89,9 @@ class Draws:
         self._drawn: set[GlobalGenerator] = set()
         self._probed = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draws, ()  # the generators are this process's own, so a copy learns afresh
+
     def settle(self, guard: Guard, attempt: Callable[[], T]) -> T:
         """Repeat `attempt`, which calls `each`, until it has drawn only from seeded generators."""
         while True:
@@ -146,24 +149,22 @@ def call_on_batch(
 ) -> tuple[Any, list[str]]:
     """Call `function` once for a whole batch, under `seeds`.
 
-    Without seeds it must not draw: the names of the generators it drew from come back too.
+    Without seeds it must not draw: the names of the generators it drew from come back too. If it
+    imports torch, the result is void, and the caller starts over from a batch that it has not seen.
     """
-    while True:
-        generators = loaded_generators()
-        scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
-        if seeds is not None:
-            values = seeds.narrow(scope.ids)
-            for generator in generators:
-                generator.seed(values[generator.stream][0])
-        marks = {generator: generator.mark() for generator in generators if seeds is None}
-        with scope:
-            result = function(batch)
-        if guard.adopt():
-            continue
-        drew = [generator.name for generator, mark in marks.items() if generator.mark() != mark]
-        for generator in generators if seeds is not None or drew else ():
-            guard.restore(generator)
-        return result, drew + ["samerun.rng()"] * (seeds is None and scope.used_rng)
+    generators = loaded_generators()
+    scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
+    if seeds is not None:
+        values = seeds.narrow(scope.ids)
+        for generator in generators:
+            generator.seed(values[generator.stream][0])
+    marks = {generator: generator.mark() for generator in generators if seeds is None}
+    with scope:
+        result = function(batch)
+    drew = [generator.name for generator, mark in marks.items() if generator.mark() != mark]
+    for generator in generators if seeds is not None or drew else ():
+        guard.restore(generator)
+    return result, drew + ["samerun.rng()"] * (seeds is None and scope.used_rng)
 
 
 _UNSEEDED = SampleSeeds("unseeded")

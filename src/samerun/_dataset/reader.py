@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samerun._dataset.batches import NotByRowError, own_copy, split_rows
+from samerun._dataset.batches import NotByRowError, own_containers, own_copy, split_rows
 from samerun._dataset.collate import collate
 from samerun._dataset.draws import Draws, Scope, call_on_batch
-from samerun._dataset.generators import Guard
+from samerun._dataset.generators import Guard, loaded_generators
 from samerun._dataset.nodes import Functions, Leaf, Node, Part, Unbatched
 from samerun._errors import SampleError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds
@@ -54,7 +54,13 @@ class Reader:
             self.direct = None if self.sees_batches else node.source.batch
 
     def batch(self, ids: Ids, context: Context) -> Any:
-        return self._batch(self._node, self._batch_functions, self._collate, ids, ids, context)
+        while True:
+            known = loaded_generators()
+            batch = self._batch(self._node, self._batch_functions, self._collate, ids, ids, context)
+            if loaded_generators() is known:
+                return batch
+            # The user's code imported torch, and may have drawn from it unseeded.
+            context.guard.adopt()
 
     def _batch(
         self,
@@ -70,9 +76,11 @@ class Reader:
         if custom is None and (batch := _gather(parts, len(ids))) is not None:
             pass
         elif custom is None:
-            batch = collate(self._samples(parts, ids, context), ids)
+            samples = self._samples(parts, ids, context)
+            batch = collate(own_containers(samples) if functions else samples, ids)
         else:
-            batch, functions = self._samples(parts, ids, context), (custom, *functions)
+            batch = own_containers(self._samples(parts, ids, context))
+            functions = (custom, *functions)
         if not functions:
             return batch
         seeds = None

@@ -128,7 +128,7 @@ class Loader:
 
         `until` is the first step not to yield; by default, the end of this epoch.
         """
-        return self._steps(self._stop_for(until))
+        return self._steps(None if until is None else self._stop_for(until))
 
     def step(self, number: int) -> Step:
         """Return any step, without moving."""
@@ -198,7 +198,8 @@ class Loader:
             if self._jumps != jumps and number < stop:
                 raise _moved_error()
 
-    def _steps(self, stop: int) -> Iterator[Step]:
+    def _steps(self, until: int | None) -> Iterator[Step]:
+        stop = self._stop_for(until)
         jumps, self._delivered = self._jumps, self._committed
         for step in self._read_steps(self._schedule, self._committed, stop):
             self._committed = self._delivered = step.number + 1
@@ -216,7 +217,7 @@ class Loader:
             way_out = "Raise global_batch_size" + (" or lower micro_batch_size" if micro else "")
         else:
             which, rows = "The epoch's last batch", self._order.real_rows(len(self) - 1)
-            way_out = "Pass last_batch='pad' or last_batch='drop'"
+            way_out = "Pass last_batch='pad'" + (" or last_batch='drop'" if len(self) > 1 else "")
         raise ValueError(
             f"{which} has {rows} rows{f' in micro-batches of {micro}' if micro else ''}, which "
             f"leaves some of the {ranks} ranks with none, and an ordinary loop would hang or fail "
@@ -321,6 +322,10 @@ class Loader:
 def _check_sizes(order: Order, micro_batch_size: int | None) -> None:
     if order.length == 0:
         raise ValueError("The data set is empty: it has 0 samples. Pass one with at least one.")
+    if order.global_batch_size >= 2**63:
+        raise ValueError(
+            f"global_batch_size={order.global_batch_size} is too large. Pass a number below 2**63."
+        )
     if order.steps_per_epoch == 0:
         raise ValueError(
             f"last_batch='drop' leaves no step: the data set has {order.length:,} samples, fewer "

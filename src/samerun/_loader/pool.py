@@ -8,6 +8,7 @@ can block the other. A job is a pure function, so a dead worker's jobs are simpl
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import pickle
@@ -143,13 +144,14 @@ class _Worker:
         self._process.kill()
         code = self._process.wait()
         self._channel.close()
-        os.close(self._lifeline)
+        self._lifeline.close()
         self._tasks.clear()
         return code
 
     def _start(self) -> None:
         self._channel, channel = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
+        lifeline, ours = os.pipe()
+        self._lifeline = io.FileIO(ours, "w")  # safe to close twice, as after a failed restart
         fds = [lifeline, channel.fileno(), self._payload.fd, *(slot.fd for slot in self._slots)]
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         channel.setblocking(True)  # whatever socket.setdefaulttimeout() says
@@ -161,6 +163,10 @@ class _Worker:
                 # Ctrl-C and a launcher's SIGTERM go to the group, and are the parent's to act on.
                 process_group=0,
             )
+        except BaseException:
+            self._channel.close()
+            self._lifeline.close()
+            raise
         finally:
             channel.close()
             os.close(lifeline)

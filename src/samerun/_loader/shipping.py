@@ -13,7 +13,9 @@ import contextlib
 import functools
 import importlib.machinery
 import io
+import marshal
 import mmap
+import operator
 import os
 import pathlib
 import pickle
@@ -32,14 +34,21 @@ from samerun._loader import wire
 from samerun._loader.slot import Slot
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_CACHED_FUNCTION: type[Any] = type(functools.cache(len))
 _PLAIN = (bool, int, float, str, bytes, type(None), pathlib.PosixPath)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_GLOBAL_GENERATORS = {
+    "random": operator.attrgetter("getstate.__self__"),
+    "numpy.random": operator.attrgetter("get_state.__self__"),
+    "torch": operator.attrgetter("default_generator"),
+}
 
 
 def ship(reader: Reader) -> Slot:
     """Return a slot from which `receive` rebuilds `reader` in any number of workers."""
     with contextlib.ExitStack() as cleanup:
         pickler = _DataPickler(cleanup)
+        pickler.dump(sys.argv)  # first, for modules that parse it when they are imported
         try:
             pickler.dump(reader)
         except Exception as error:
@@ -50,7 +59,7 @@ def ship(reader: Reader) -> Slot:
             ) from error
         torch = sys.modules.get("torch")
         dtype = str(torch.get_default_dtype()) if torch else "torch.float32"
-        pickler.dump((dict(pickler.classes), _settings(pickler.modules), dtype, sys.argv))
+        pickler.dump((dict(pickler.classes), _settings(pickler.modules), dtype))
     slot = Slot()
     slot.write(pickler.buffers())
     return slot
@@ -59,8 +68,9 @@ def ship(reader: Reader) -> Slot:
 def receive(slot: Slot) -> Reader:
     _, buffers = slot.read(private=True)
     unpickler = pickle.Unpickler(io.BytesIO(buffers[0]), buffers=buffers[1:])
+    sys.argv = unpickler.load()
     reader: Reader = unpickler.load()
-    classes, settings, dtype, sys.argv = unpickler.load()
+    classes, settings, dtype = unpickler.load()
     wire.received_classes.update(classes)
     for name, values in settings.items():
         variables = vars(sys.modules[name]) if name in sys.modules else {}
@@ -77,10 +87,15 @@ class _DataPickler(wire.Pickler):
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         super().__init__()
         self._cleanup = cleanup
+        libraries = [name for name in _GLOBAL_GENERATORS if name in sys.modules]
+        self._generators = {id(_global_generator(name)): name for name in libraries}
         self.classes: dict[type, int] = {}
         self.modules: dict[str, types.ModuleType] = {}  # the user's own, which workers import
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._generators:
+            # `from random import choice` is a method of one. A copy would never be seeded.
+            return _global_generator, (self._generators[id(value)],)
         if isinstance(value, type):
             self.classes[value] = id(value)
             wire.sent_classes[id(value)] = value
@@ -88,11 +103,21 @@ class _DataPickler(wire.Pickler):
             self._meet(_module_of(value))
         elif type(value) in (np.ndarray, np.memmap) and (mapped := _reduce_memory_map(value)):
             return mapped
+        elif type(value) is types.CodeType:
+            # cloudpickle drops the file name, and with it the lines of the user's traceback.
+            return marshal.loads, (marshal.dumps(value),)
+        elif type(value) is _CACHED_FUNCTION and self._travels_by_value(value):
+            return _cache_again, (value.__wrapped__, value.cache_parameters())
         elif type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
         elif type(value) is io.BufferedReader and isinstance(value.name, str) and not value.closed:
             return _reopen, (os.path.abspath(value.name), value.tell())
         return super().reducer_override(value)
+
+    def _travels_by_value(self, function: Any) -> bool:
+        self._meet(_module_of(function))
+        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        return function.__module__ in by_value or "<" in getattr(function, "__qualname__", "<")
 
     def _meet(self, module: types.ModuleType | None) -> None:
         if module is None or module.__name__ in self.modules or not _is_the_users(module):
@@ -107,6 +132,10 @@ class _DataPickler(wire.Pickler):
         else:
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _global_generator(library: str) -> object:
+    return _GLOBAL_GENERATORS[library](importlib.import_module(library))
 
 
 def _module_of(value: Any) -> types.ModuleType | None:
@@ -179,6 +208,10 @@ def _map_again(path: str, offset: int, shape: Any, strides: Any, dtype: Any) -> 
     with open(path, "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _reopen(path: str, position: int) -> io.BufferedReader:

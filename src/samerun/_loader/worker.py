@@ -30,12 +30,12 @@ class Failure(NamedTuple):
     message: str
     ids: tuple[int, ...]
     traceback: str
-    cause: bytes  # the user's own exception, pickled on its own since it may not survive that
+    cause: list[bytes]  # the user's exception, pickled on its own since it may not survive that
 
     def error(self) -> SampleError:
         error = SampleError(f"{self.message}\n\nIn the worker process:\n{self.traceback}", self.ids)
         with contextlib.suppress(Exception):
-            error.__cause__ = pickle.loads(self.cause)
+            error.__cause__ = wire.loads(self.cause)
         return error
 
 
@@ -86,9 +86,9 @@ def _do(reader: Reader, slot: Slot, traced: bool) -> list[Any]:
 
 
 def _failure(message: str, ids: tuple[int, ...], error: BaseException) -> Failure:
-    cause = b""
+    cause = []
     with contextlib.suppress(Exception):
-        cause = b"" if isinstance(error, SampleError) else pickle.dumps(error)
+        cause = [] if isinstance(error, SampleError) else list(map(bytes, wire.dumps(error)))
     return Failure(message, ids, "".join(traceback.format_exception(error)).rstrip(), cause)
 
 

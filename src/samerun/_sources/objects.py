@@ -39,7 +39,8 @@ class _TensorSource(BatchSource):
 
     def batch(self, ids: Ids) -> Any:
         index = sys.modules["torch"].from_numpy(ids).to(self._tensor.device)
-        return self._tensor.index_select(0, index)
+        # `index_select` is the faster gather, but in one dimension it lacks uint16 and uint32.
+        return self._tensor.index_select(0, index) if self._tensor.ndim > 1 else self._tensor[index]
 
 
 class _RangeSource(BatchSource):
@@ -88,6 +89,11 @@ def _checked_length(data: Any) -> int:
             f"A {kind} is indexed by label, not by sample number. "
             "Pass its .to_numpy(), or a frame's .to_dict('records')."
         )
+    if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+        raise TypeError(
+            f"{kind} is an IterableDataset, which cannot be read by sample number. "
+            "Pass a map-style data set; a small iterable can go through list()."
+        )
     if not (hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")):
         raise TypeError(
             f"A data set needs __len__ and __getitem__, and {show(data)} ({kind}) lacks one. "
@@ -95,7 +101,7 @@ def _checked_length(data: Any) -> int:
         )
     try:
         return len(data)
-    except (TypeError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
             f"len() failed on {show(data)}: {error}. A data set needs a length below 2**63."
         ) from error

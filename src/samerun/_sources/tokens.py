@@ -9,6 +9,7 @@ from __future__ import annotations
 import mmap
 import os
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -109,7 +110,7 @@ class TokenSource(BatchSource):
             return 0
         try:
             array = np.load(path, mmap_mode="r", allow_pickle=False)
-        except ValueError as error:
+        except (ValueError, SyntaxError, TokenError) as error:
             raise ValueError(f"{path} is a damaged .npy file ({error}). Write it again.") from None
         if array.dtype != self._dtype or not array.flags.c_contiguous:
             raise ValueError(
