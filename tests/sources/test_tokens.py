@@ -1,0 +1,142 @@
+import pickle
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+
+import samerun as sr
+
+
+def write(path, values, dtype="uint16"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.array(values, dtype).tofile(path)
+    return path
+
+
+def windows(data):
+    return [sample.tolist() for sample in data]
+
+
+def fingerprint(data):
+    return sr.Loader(data, global_batch_size=1).state_dict()["fingerprint"]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", np.int64, ">u2"])
+def test_windows_are_consecutive_and_keep_their_type(tmp_path, dtype):
+    data = sr.tokens(write(tmp_path / "a.bin", range(11), dtype), length=3, dtype=dtype)
+    [batch] = sr.Loader(data, global_batch_size=3)
+    assert windows(data) == batch.tolist() == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+    assert data[0].dtype == batch.dtype == np.dtype(dtype)
+    assert batch.flags.writeable
+
+
+def test_windows_never_cross_files(tmp_path):
+    for name, values in {"a": range(5), "b": [], "c": [9], "d": range(10, 13)}.items():
+        write(tmp_path / name, values)
+    assert windows(sr.tokens(tmp_path, length=2)) == [[0, 1], [2, 3], [10, 11]]
+
+
+def test_every_way_to_name_the_files_gives_the_same_data(tmp_path, monkeypatch):
+    files = [write(tmp_path / "set" / name, [i]) for i, name in enumerate(["a.bin", "b/c.bin"])]
+    write(tmp_path / "set" / ".hidden", [9])
+    write(tmp_path / "set" / "_SUCCESS", [9])
+    monkeypatch.chdir(tmp_path)
+    spellings = [tmp_path / "set", "set", "set/**/*.bin", files, files[::-1], iter(files)]
+    found = [sr.tokens(paths, length=1) for paths in spellings]
+    monkeypatch.chdir("set")
+    assert [windows(data) for data in found] == [[[0], [1]]] * len(spellings)
+    assert len(set(map(fingerprint, found))) == 1
+
+
+def test_uneven_files_give_every_rank_the_same_steps(tmp_path):
+    for name, values in {"a": range(1), "b": range(1, 51), "c": range(51, 58)}.items():
+        write(tmp_path / name, values)
+    data = sr.tokens(tmp_path, length=1)
+    ranks = [
+        list(sr.Loader(data, global_batch_size=6, shuffle=True, world=sr.World(rank, 3)))
+        for rank in range(3)
+    ]
+    assert [len(batches) for batches in ranks] == [10, 10, 10]
+    assert sorted(row.item() for rank in ranks for batch in rank for row in batch) == [*range(58)]
+
+
+def test_many_files_need_few_descriptors(tmp_path):
+    for number in range(400):
+        write(tmp_path / f"{number:03}.bin", range(4 * number, 4 * number + 4))
+    before = psutil.Process().num_fds()
+    loader = sr.Loader(sr.tokens(tmp_path, length=2), global_batch_size=800, shuffle=True)
+    step = loader.step(0)
+    assert step.batch.tolist() == [[2 * i, 2 * i + 1] for i in step.ids]
+    assert psutil.Process().num_fds() - before <= 128
+
+
+def test_the_header_of_an_npy_file_is_not_read_as_tokens(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(6, dtype=np.uint16).reshape(2, 3))
+    np.save(tmp_path / "b.npy", np.zeros(0, np.uint16))
+    assert windows(sr.tokens(tmp_path, length=2)) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_pickle_holds_the_names_of_the_files_and_not_their_tokens(tmp_path):
+    data = sr.tokens(write(tmp_path / "a.bin", range(50_000)), length=2)
+    assert data[7].tolist() == [14, 15]
+    assert len(pickle.dumps(data)) < 2000
+    assert pickle.loads(pickle.dumps(data))[7].tolist() == [14, 15]
+
+
+def test_a_fingerprint_survives_a_copy_and_sees_other_changes(tmp_path):
+    original = write(tmp_path / "here" / "a.bin", range(40_000)).parent
+    expected = fingerprint(sr.tokens(original, length=4))
+    assert (
+        fingerprint(sr.tokens(shutil.copytree(original, tmp_path / "copy"), length=4)) == expected
+    )
+    others = [
+        sr.tokens(write(tmp_path / "renamed" / "b.bin", range(40_000)), length=4),
+        sr.tokens(write(tmp_path / "longer" / "a.bin", range(40_001)), length=4),
+        sr.tokens(write(tmp_path / "start" / "a.bin", [1, *range(1, 40_000)]), length=4),
+        sr.tokens(write(tmp_path / "end" / "a.bin", [*range(39_999), 0]), length=4),
+        sr.tokens(original, length=4, dtype="int16"),
+        sr.tokens(original, length=5),
+    ]
+    assert len({expected, *map(fingerprint, others)}) == 1 + len(others)
+
+
+def test_a_file_that_changed_size_is_refused(tmp_path):
+    data = sr.tokens(write(tmp_path / "a.bin", range(8)), length=2)
+    write(tmp_path / "a.bin", range(4))
+    with pytest.raises(OSError, match=r"a.bin had 16 bytes .* has 8 now.*samerun.tokens again"):
+        data[3]
+
+
+@pytest.mark.parametrize(
+    ("paths", "options", "error", "message"),
+    [
+        ("a.bin", {"length": 0}, ValueError, r"length=0 .*1 or more"),
+        ("a.bin", {"length": 2.0}, TypeError, r"length=2.0 .*whole number"),
+        ("a.bin", {"length": 6}, ValueError, r"length=6.*a.bin, has 5 tokens.*smaller length"),
+        ("a.bin", {"dtype": "float32"}, ValueError, r"dtype='float32'.*such as 'uint16'"),
+        ("a.bin", {"dtype": "unit16"}, ValueError, r"dtype='unit16'.*such as 'uint16'"),
+        ("a.bin", {"dtype": None}, ValueError, r"dtype=None.*such as 'uint16'"),
+        ("a.bin", {"dtype": "uint32"}, ValueError, r"a.bin has 10 bytes.*dtype it was written"),
+        ("b.bin", {}, FileNotFoundError, r"No file matches 'b.bin'.*working directory"),
+        ("*.txt", {}, FileNotFoundError, r"No file matches '\*.txt'"),
+        ("empty", {}, FileNotFoundError, r"'empty'.*a folder with files in it"),
+        ("", {}, ValueError, r"empty string. Pass a file"),
+        ([], {}, ValueError, r"list of paths is empty. Pass a file"),
+        (7, {}, TypeError, r"7 is not a path. Pass a file"),
+        (["a.bin", "*.bin"], {}, ValueError, r"a.bin is listed twice.*concat"),
+        ("wide.npy", {}, ValueError, r"wide.npy holds int64.*Pass its dtype"),
+        ("cut.npy", {"dtype": "int64"}, ValueError, r"cut.npy is a damaged.*Write it again"),
+        ("garbled.npy", {"dtype": "int64"}, ValueError, r"garbled.npy is a damaged"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, monkeypatch, paths, options, error, message):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.bin", range(5))
+    (tmp_path / "empty").mkdir()
+    np.save("wide.npy", np.arange(4, dtype=np.int64))
+    whole = (tmp_path / "wide.npy").read_bytes()
+    (tmp_path / "cut.npy").write_bytes(whole[:-8])
+    (tmp_path / "garbled.npy").write_bytes(whole.replace(b"}", b"("))
+    with pytest.raises(error, match=message):
+        sr.tokens(paths, **{"length": 1, **options})
