@@ -1,0 +1,48 @@
+"""Taking turns, and holding figures against their targets."""
+
+import statistics
+import time
+from itertools import islice
+from typing import NamedTuple
+
+
+class Figure(NamedTuple):
+    work: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+    detail: str = ""
+
+    @property
+    def is_met(self):
+        too_low = self.at_least is not None and self.value < self.at_least
+        return not too_low and (self.at_most is None or self.value <= self.at_most)
+
+    def __str__(self):
+        target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}"
+        verdict = "met" if self.is_met else "MISSED"
+        figure = f"{self.value:.3g} {self.unit}"
+        return f"{self.work:<52} {figure:>9}  {target:<8} {verdict:<7} {self.detail}"
+
+
+def batch_rates(contenders, *, windows=7, window_s=0.5):
+    """Return each endless iterator's batches a second: the median of windows taken in turn."""
+    rates = {name: [] for name in contenders}
+    for window in range(windows + 1):
+        for name, batches in contenders.items():
+            time.sleep(0.05)  # The last contender's workers fill their queues and go quiet.
+            for _ in islice(batches, 64):  # What was loaded ahead, off the clock, does not count.
+                pass
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < window_s:
+                for _ in islice(batches, 16):
+                    count += 1
+            if window:  # The first is a warm-up.
+                rates[name].append(count / elapsed)
+    return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def endless(loader):
+    while True:
+        yield from loader

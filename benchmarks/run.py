@@ -1,0 +1,27 @@
+"""Measure samerun beside its peers, and exit 1 if a target is missed. See docs/benchmarks.md."""
+
+import argparse
+import importlib
+import os
+import sys
+
+SUITES = ("starting", "loading", "training")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
+    suites = parser.parse_args().suites or SUITES
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    missed = False
+    for suite in suites:
+        for figure in importlib.import_module(suite).figures():
+            print(figure, flush=True)
+            missed |= not figure.is_met
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""A whole training step on 2 ranks, under `Run` and under DDP, taking turns step by step.
+
+Both load a batch, run a GPT of 1.7M parameters on micro-batches of 8 x 64 tokens, clip and step
+AdamW. `Run` also returns the global loss and writes its journal. DDP does neither, uses `no_sync`,
+and keeps its gradients in its buckets.
+"""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from measure import Figure
+
+RANKS, MICRO, CONTEXT, WARM_UP = 2, 8, 64, 5
+
+
+def figures():
+    for rounds, steps in ((1, 150), (4, 50)):
+        with tempfile.TemporaryDirectory() as folder:
+            launch = [sys.executable, "-m", "samerun", "launch", "-n", str(RANKS)]
+            output = subprocess.check_output([*launch, __file__, folder, str(rounds), str(steps)])
+        times = json.loads(output.splitlines()[-1])
+        ours, theirs = (statistics.median(times[name]) for name in ("samerun", "DDP"))
+        means = statistics.mean(times["samerun"]) / statistics.mean(times["DDP"])
+        detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms; by the means, {means:.3f} x"
+        work = f"step time, {rounds} round{'s' * (rounds > 1)} / DDP, on {times['device']}"
+        yield Figure(work, ours / theirs, "x", at_most=1.05, detail=detail)
+
+
+def main(folder, rounds, steps):
+    import numpy as np
+    import torch
+
+    import samerun as sr
+    from samerun._demo.gpt import Gpt
+    from samerun.torch import Run, init
+
+    device = init()
+
+    def build():
+        sr.seed_all(0)
+        model = Gpt(width=256, layers=2, context=CONTEXT).to(device)
+        data = np.random.default_rng(0).integers(256, size=(1 << 14, CONTEXT + 1), dtype=np.uint8)
+        sizes = {"global_batch_size": RANKS * rounds * MICRO, "micro_batch_size": MICRO}
+        loader = sr.Loader(data, **sizes, shuffle=True, output="torch")
+        return model, torch.optim.AdamW(model.parameters(), lr=1e-4), loader
+
+    def with_run():
+        model, optimizer, loader = build()
+        run = Run(folder, model=model, optimizer=optimizer, loader=loader, checkpoint_every=None)
+        for step in run.steps(until=10**6):
+            run.backward(step, model)
+            run.clip_grad_norm(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+    def with_ddp():
+        model, optimizer, loader = build()
+        ddp = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        for step in loader.steps(until=10**6):
+            for micro in step.micro_batches:
+                with contextlib.nullcontext() if micro is step.micro_batches[-1] else ddp.no_sync():
+                    total, count = ddp(micro.batch.to(device))
+                    (total / (count * rounds)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+    def finished():
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        torch.distributed.all_reduce(torch.zeros(1))  # A step lasts until its slowest rank is done.
+        return time.perf_counter()
+
+    loops = {"samerun": with_run(), "DDP": with_ddp()}
+    times = {name: [] for name in loops}
+    for _ in range(WARM_UP + steps):
+        for name, loop in loops.items():
+            start = finished()
+            next(loop)
+            times[name].append(finished() - start)
+    loops["samerun"].close()
+    if torch.distributed.get_rank() == 0:
+        print(json.dumps({"device": device.type, **{k: v[WARM_UP:] for k, v in times.items()}}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,98 @@
+"""Train an image classifier with augmentation and BatchNorm, on shapes that it draws itself.
+
+The data set is an ordinary PyTorch one that calls the global random generators. The digest at the
+end is the same under each of these, and after any number of kills and restarts:
+
+python examples/classifier.py --folder runs/one
+samerun launch -n 3 examples/classifier.py --folder runs/three --workers 1
+"""
+
+import argparse
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import samerun as sr
+from samerun.torch import Run, init
+
+SIZE = 24
+
+
+class Shapes(torch.utils.data.Dataset):
+    """Discs, squares, rings and crosses."""
+
+    def __init__(self, count, *, seed, augment):
+        self.places = np.random.default_rng(seed).uniform([8, 8, 4], [16, 16, 7], (count, 3))
+        self.augment = augment
+
+    def __len__(self):
+        return len(self.places)
+
+    def __getitem__(self, index):
+        row, column, radius = self.places[index]
+        y, x = np.abs(np.mgrid[:SIZE, :SIZE] - [[[row]], [[column]]]) / radius
+        distance, box = np.hypot(x, y), np.maximum(x, y) < 1
+        shapes = [distance < 1, box, abs(distance - 0.8) < 0.2, box & (np.minimum(x, y) < 0.3)]
+        image = torch.from_numpy(shapes[index % 4]).float()[None]
+        if self.augment:
+            image = image.rot90(random.randrange(4), (1, 2)) * np.random.uniform(0.6, 1.4)
+            image = image + 0.2 * torch.randn(image.shape)
+        return image, index % 4
+
+
+def stage(inputs, outputs):
+    convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--folder", default="runs/classifier")
+parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--workers", type=int, default=0)
+args = parser.parse_args()
+
+device = init()
+sr.seed_all(0)
+model = nn.Sequential(
+    stage(1, 16), stage(16, 32), stage(32, 32), nn.Flatten(), nn.Dropout(0.1), nn.Linear(288, 4)
+).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+
+training = sr.Loader(
+    Shapes(1003, seed=1, augment=True),
+    global_batch_size=64,
+    micro_batch_size=16,  # What BatchNorm sees, on any number of ranks.
+    shuffle=True,
+    workers=args.workers,
+    output="torch",
+)
+validation = sr.Loader(Shapes(250, seed=2, augment=False), global_batch_size=128, output="torch")
+
+
+def loss_fn(batch):
+    images, labels = batch
+    return functional.cross_entropy(model(images), labels)
+
+
+def hits(batch):
+    images, labels = batch
+    return {"correct": (model(images).argmax(1) == labels).sum(), "images": len(labels)}
+
+
+run = Run(args.folder, model=model, optimizer=optimizer, loader=training, checkpoint_every=20)
+for step in run.steps(until=args.epochs * len(training)):
+    loss = run.backward(step, loss_fn)
+    optimizer.step()
+    optimizer.zero_grad()
+    if (step.number + 1) % len(training) == 0:
+        totals = run.evaluate(validation, hits)
+        if training.world.rank == 0:
+            print(
+                f"epoch {step.epoch}: loss {loss:.4f}, {totals['correct']}/{totals['images']} right"
+            )
+
+if training.world.rank == 0:
+    print(f"digest {run.digest()}")

@@ -1,0 +1,142 @@
+"""One job, trained in one of three ways. Rank 0 reports on stdout, in lines of JSON."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import hashlib
+import json
+import math
+import os
+import signal
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
+
+import samerun as sr
+from samerun._demo import GLOBAL_BATCH_SIZE, MICRO_BATCH_SIZE, WINDOW
+from samerun._demo.gpt import Gpt
+from samerun.torch import Run, init
+
+Losses = Iterator[tuple[int, float]]
+
+
+class Job:
+    def __init__(self, args: argparse.Namespace) -> None:
+        torch.set_num_threads(1)
+        sr.seed_all(0)
+        self.args = args
+        self.model = Gpt(width=64, layers=2, context=WINDOW - 1)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=6e-3)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer,
+            lambda step: min(1, (step + 1) / 10) * (1 + math.cos(math.pi * step / args.steps)) / 2,
+        )
+        self.loader = sr.Loader(
+            sr.tokens(args.text, length=WINDOW, dtype="uint8"),
+            global_batch_size=GLOBAL_BATCH_SIZE,
+            micro_batch_size=MICRO_BATCH_SIZE,
+            shuffle=True,
+            seed=7,
+            last_batch="drop",  # DDP would hang on a short batch.
+            output="torch",
+            world=sr.World(rank=0, world_size=1) if args.way == "plain" else None,
+        )
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.scheduler.step()
+        self.optimizer.zero_grad()
+
+    def scale_and_clip(self, factor: float) -> None:
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+        clip_grad_norm_(self.model.parameters(), 1.0, foreach=False)
+
+
+def plain(job: Job) -> Losses:
+    """The reference: one process, with gradient accumulation."""
+    for step in job.loader.steps(until=job.args.steps):
+        loss, count = 0.0, 0
+        for micro in step.micro_batches:
+            sr.seed_all(micro.seed)
+            total, n = job.model(micro.batch)
+            total.backward()
+            loss, count = loss + total.item(), count + n
+        job.scale_and_clip(1.0 / count)
+        job.update()
+        yield step.number, loss / count
+
+
+def exact(job: Job) -> Losses:
+    """samerun, on however many ranks were started, from wherever the folder's run stands."""
+    run = Run(
+        job.args.folder,
+        model=job.model,
+        optimizer=job.optimizer,
+        loader=job.loader,
+        extras={"scheduler": job.scheduler},
+        checkpoint_every=max(1, job.args.steps // 5),
+    )
+    for step in run.steps(until=job.args.steps):
+        if step.number == job.args.kill_at and job.loader.world.rank == 1:
+            report(killed=step.number, pid=os.getpid())
+            os.kill(os.getpid(), signal.SIGKILL)
+        loss = run.backward(step, job.model)
+        run.clip_grad_norm(1.0)
+        job.update()
+        yield step.number, loss
+
+
+def ddp(job: Job) -> Losses:
+    """Stock DDP, given the same batches and dropout, so that only its sums differ."""
+    init()
+    model = DistributedDataParallel(job.model)
+    for step in job.loader.steps(until=job.args.steps):
+        sums = torch.zeros(2, dtype=torch.float64)
+        for micro in step.micro_batches:
+            sr.seed_all(micro.seed)
+            with contextlib.nullcontext() if micro is step.micro_batches[-1] else model.no_sync():
+                total, n = model(micro.batch)
+                total.backward()
+            sums += torch.tensor([total.item(), n], dtype=torch.float64)
+        dist.all_reduce(sums)
+        loss, count = sums.tolist()
+        job.scale_and_clip(dist.get_world_size() / count)  # DDP has averaged over the ranks.
+        job.update()
+        yield step.number, loss / count
+
+
+def digest(model: torch.nn.Module) -> str:
+    """Hash the weights without samerun's help, in the same way for all three runs."""
+    weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    return hashlib.sha256(weights).hexdigest()
+
+
+def report(**fields: object) -> None:
+    os.write(1, json.dumps(fields).encode() + b"\n")  # One write: two ranks share the pipe.
+
+
+def main() -> None:
+    ways = {"plain": plain, "exact": exact, "ddp": ddp}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("way", choices=ways)
+    parser.add_argument("text")
+    parser.add_argument("folder")
+    parser.add_argument("steps", type=int)
+    parser.add_argument("--kill-at", type=int)
+    job = Job(parser.parse_args())
+    is_first = job.loader.world.rank == 0
+    for number, loss in ways[job.args.way](job):
+        if is_first:
+            report(step=number, loss=loss)
+    if is_first:
+        report(digest=digest(job.model))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+import inspect
+
+import samerun
+import samerun.torch
+
+from harness import TESTS, run_python
+
+
+def call(name, function):
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
+
+
+def public_lines():
+    for module in (samerun, samerun.torch):
+        for name in module.__all__:
+            value, name = getattr(module, name), f"{module.__name__}.{name}"
+            if not inspect.isclass(value):
+                yield call(name, value)
+                continue
+            # Steps and errors are made by samerun, so how they are made is not public.
+            made_by_users = value.__name__ in ("Dataset", "Loader", "Run", "World")
+            yield call(name, value) if made_by_users else name
+            for member in sorted({*vars(value), *getattr(value, "__annotations__", ())}):
+                found = getattr(value, member, None)
+                if not member.startswith("_"):
+                    yield call(f"{name}.{member}", found) if callable(found) else f"{name}.{member}"
+
+
+def test_the_public_names_are_the_listed_ones():
+    """A line there may gain an argument with a default. It may never go or change otherwise."""
+    assert list(public_lines()) == (TESTS / "golden/api.txt").read_text().splitlines()
+
+
+def test_importing_loads_no_framework_and_starts_nothing():
+    program = (
+        "import sys, threading, psutil, samerun;"
+        "print({'torch', 'jax', 'tensorflow', 'ray'} & set(sys.modules),"
+        " threading.active_count(), psutil.Process().children())"
+    )
+    assert run_python("-c", program) == (0, "set() 1 []\n")
