@@ -173,3 +173,9 @@ def test_micro_batches_of_unequal_width_can_only_be_taken_one_by_one():
     assert [micro.batch.shape for micro in step.micro_batches] == [(2, 1), (2, 3)]
     with pytest.raises(ValueError, match=r"unequal shapes.*step.micro_batches"):
         _ = step.batch
+
+
+def test_masked_arrays_keep_their_mask():
+    samples = [np.ma.masked_equal([1, 2], 2), np.array([3, 4])]
+    [batch] = sr.Loader(samples, global_batch_size=2)
+    assert batch.tolist() == [[1, None], [3, 4]]

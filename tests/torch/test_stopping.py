@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import forked
-from harness import wait_until
+from harness import run_ranks, wait_until
 from workloads import checkpoints, journal, linear, plain_loop, run_loop
 
 
@@ -92,3 +92,25 @@ def test_a_rank_that_is_killed_does_not_leave_the_others_waiting(tmp_path):
     assert "lost contact" in str(first.error)
     assert "lost contact" in str(third.error)
     assert finish(tmp_path, 5) == plain_loop(linear(), 5)[2:]
+
+
+STARVED = """
+import os, sys, numpy, torch, samerun.torch
+
+ours = sys.argv[1] == "our group"
+samerun.torch.init() if ours else torch.distributed.init_process_group("gloo")
+ranks = samerun.torch._ranks.Ranks()
+import torch.distributed.nn  # as making an optimizer does
+
+for task in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(task, [min(os.sched_getaffinity(task))])
+    if "runloop" in open(f"/proc/self/task/{task}/comm").read():
+        os.sched_setscheduler(task, os.SCHED_IDLE, os.sched_param(0))
+torch.distributed.all_reduce(torch.from_numpy(numpy.ones(1))) if ours else ranks.gather("last", 0)
+"""
+
+
+@pytest.mark.parametrize("group", ["our group", "the user's group"])
+def test_ranks_exit_cleanly_though_gloos_threads_lag_behind(group):
+    for code, output in run_ranks(2, "-c", STARVED, group):
+        assert code == 0, output

@@ -28,7 +28,8 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
     if kinds == {"tensor"}:
         return _stack(sys.modules["torch"].stack, values, ids, field)
     if kinds == {"array"}:
-        return _stack(np.array, values, ids, field)
+        is_masked = any(cls.__module__.startswith("numpy.ma") for cls in types)
+        return _stack(np.ma.stack if is_masked else np.array, values, ids, field)
     if kinds == {"foreign array"}:
         return collate(list(map(np.asarray, values)), ids, field)
     if kinds <= {"integer", "float", "scalar"}:

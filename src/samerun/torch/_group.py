@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import os
 import socket
 import sys
@@ -133,6 +134,9 @@ def _join(place: Placement, device: torch.device) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if on_gpu:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # This module, which any optimizer loads, binds the default group in default arguments. The
+    # group's threads would then outlive `_leave`, and abort the process if they woke during exit.
+    importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
         store=meeting.store,

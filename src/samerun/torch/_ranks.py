@@ -10,6 +10,7 @@ from __future__ import annotations
 import pickle
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +31,9 @@ _FIRST_NOTICE_S = 60.0
 _PATIENCE = timedelta(seconds=1)
 # A failure reaches the other ranks as the first of these that it is, so one `except` fits all.
 _KINDS = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
+# Whoever lets go of a collective last frees its tensors, which takes the GIL. If that is gloo's
+# thread and Python is already exiting, the process aborts. So the last ones are held here.
+_last_exchanges: deque[object] = deque(maxlen=4)
 
 
 class _Failure(NamedTuple):
@@ -135,6 +139,7 @@ class Ranks:
         work = dist.all_to_all_single(
             torch.from_numpy(incoming), outgoing, sizes, splits, self._host_group, async_op=True
         )
+        _last_exchanges.append(work)
         self.wait(call, work)
         received, parts, start = incoming.tobytes(), [], 0
         for size in sizes:
