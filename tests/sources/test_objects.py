@@ -148,3 +148,14 @@ class Frame(Counted):
 def test_what_is_not_a_data_set_is_refused_with_a_way_out(source, message):
     with pytest.raises(TypeError, match=message):
         sr.Dataset(source)
+
+
+@pytest.mark.parametrize("make", [sr.Dataset, lambda data: sr.concat([data, data]).map(tuple)])
+def test_a_tensor_dataset_gives_what_its_samples_would(make):
+    images = torch.arange(120.0).reshape(5, 2, 3, 4).contiguous(memory_format=torch.channels_last)
+    data = torch.utils.data.TensorDataset(images, torch.arange(5))
+    options = {"global_batch_size": 5, "shuffle": True}
+    ours, by_sample = (next(iter(sr.Loader(make(d), **options))) for d in (data, list(data)))
+    assert type(ours) is tuple
+    for column, expected in zip(ours, by_sample, strict=True):
+        assert (column.tolist(), column.stride()) == (expected.tolist(), expected.stride())

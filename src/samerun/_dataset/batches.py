@@ -15,6 +15,7 @@ from samerun._errors import show
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, Mapping)
+_leaf_types: set[type] = set()  # arrays and tensors, to spare them the slow test for a mapping
 
 
 class NotByRowError(ValueError):
@@ -24,6 +25,8 @@ class NotByRowError(ValueError):
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Return a copy of the dicts, tuples and lists in `tree`, with `function` applied inside."""
     kind = type(tree)
+    if kind in _leaf_types:
+        return function(tree)
     if kind in _IMMUTABLE:
         return tree
     if kind is dict:
@@ -36,6 +39,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return rebuild(tree, [map_leaves(function, value) for value in tree])
     if isinstance(tree, MutableMapping):
         return _refill(tree, {key: map_leaves(function, value) for key, value in tree.items()})
+    if kind is np.ndarray or is_tensor(tree):
+        _leaf_types.add(kind)
     return function(tree)
 
 

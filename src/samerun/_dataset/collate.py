@@ -16,6 +16,8 @@ import numpy as np
 from samerun._errors import SampleError, show
 from samerun._order.seeds import Ids
 
+_NUMBERS = frozenset({"integer", "float", "scalar"})
+
 
 def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
     """Collate one value per sample. `ids` and `field` only serve error messages.
@@ -24,22 +26,26 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
     {'x': array([1.5, nan]), 'y': ['a', 'b']}
     """
     types = set(map(type, values))
-    kinds = set(map(_kind, types))
-    if kinds == {"tensor"}:
+    kind: str | None = _kind(type(values[0]))
+    kinds = {kind} if len(types) == 1 else set(map(_kind, types))
+    if len(kinds) > 1:
+        kind = None
+    if kind == "tensor":
         return _stack(sys.modules["torch"].stack, values, ids, field)
-    if kinds == {"array"}:
+    if kind == "array":
         is_masked = any(cls.__module__.startswith("numpy.ma") for cls in types)
         return _stack(np.ma.stack if is_masked else np.array, values, ids, field)
-    if kinds == {"foreign array"}:
+    if kind == "foreign array":
         return collate(list(map(np.asarray, values)), ids, field)
-    if kinds <= {"integer", "float", "scalar"}:
+    if kinds <= _NUMBERS:
         return _numbers(values, types, ids, field)
-    if kinds == {"tuple"}:
-        if len(set(map(len, values))) > 1:
+    if kind == "tuple":
+        try:
+            columns = list(map(list, zip(*values, strict=True)))
+        except ValueError:
             _refuse("length", len, values, ids, field)
-        columns = enumerate(zip(*values, strict=True))
-        return rebuild(values[0], [collate(list(c), ids, f"{field}[{i}]") for i, c in columns])
-    if kinds == {"dict"}:
+        return rebuild(values[0], [collate(c, ids, f"{field}[{i}]") for i, c in enumerate(columns)])
+    if kind == "dict":
         keys = values[0].keys()
         if any(value.keys() != keys for value in values):
             _refuse("set of keys", lambda value: set(value.keys()), values, ids, field)
@@ -102,8 +108,13 @@ def _stack(stack: Callable[[list[Any]], Any], values: list[Any], ids: Ids, field
 
 
 def _numbers(values: list[Any], types: set[type], ids: Ids, field: str) -> Any:
+    if types == {int}:
+        try:
+            return np.fromiter(values, np.int64, len(values))
+        except OverflowError:
+            pass
     array = np.array(values)
-    if len(types) == 1 and (types != {int} or array.dtype == np.int64):
+    if len(types) == 1 and types != {int}:
         return array
     # NumPy widens a mix of types to floats, and huge integers to whatever fits this batch.
     widened = array.dtype.kind in "fcO" or types == {int}

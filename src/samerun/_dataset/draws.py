@@ -92,6 +92,10 @@ class Draws:
     def __reduce__(self) -> tuple[Any, ...]:
         return Draws, ()  # the generators are this process's own, so a copy learns afresh
 
+    @property
+    def are_none(self) -> bool:
+        return self._probed and not self._drawn
+
     def settle(self, guard: Guard, attempt: Callable[[], T]) -> T:
         """Repeat `attempt`, which calls `each`, until it has drawn only from seeded generators."""
         while True:
@@ -99,16 +103,17 @@ class Draws:
                 result = attempt()
             except Exception:
                 # The failure may have come from an unseeded draw.
-                if not self._learn(guard):
+                if not self.learn(guard):
                     raise
             else:
-                if not self._learn(guard):
+                if not self.learn(guard):
                     return result
 
     def each(self, guard: Guard, function: Callable[[Any], Any], scope: Scope) -> list[Any]:
         """Call `function` on every item of `scope`, under that sample's seeds."""
+        guard.is_untouched = False
         with scope:
-            if self._probed and not self._drawn:
+            if self.are_none:
                 return [function(item) for item in scope.items]
             seeds = scope.seeds.narrow(scope.ids)
             results = [] if self._probed else [self._probe(guard, function, scope, seeds)]
@@ -137,10 +142,12 @@ class Draws:
                 else:
                     guard.restore(generator)
 
-    def _learn(self, guard: Guard) -> bool:
+    def learn(self, guard: Guard) -> bool:
+        """Say whether the user's code drew from a generator that was not seeded. It now will be."""
         imported = guard.adopt()
-        strays = {g for g in loaded_generators() if g not in self._drawn and guard.moved(g)}
-        self._drawn |= strays
+        strays = guard.moved(but=self._drawn)
+        self._drawn.update(strays)
+        guard.is_untouched = not self._drawn
         return imported or bool(strays)
 
 
@@ -152,7 +159,7 @@ def call_on_batch(
     Without seeds it must not draw: the names of the generators it drew from come back too. If it
     imports torch, the result is void, and the caller starts over from a batch that it has not seen.
     """
-    generators = loaded_generators()
+    generators, guard.is_untouched = loaded_generators(), False
     scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
     if seeds is not None:
         values = seeds.narrow(scope.ids)

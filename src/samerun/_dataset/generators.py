@@ -13,6 +13,7 @@ import pickle
 import random
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from samerun._errors import check_int
 class GlobalGenerator(ABC):
     name: str
     stream: int  # which of a sample's seeds it takes
+    mark: Callable[[], object]  # returns a value that changes with every draw
     _saved: tuple[object, Any] = (None, None)
 
     @abstractmethod
@@ -34,10 +36,6 @@ class GlobalGenerator(ABC):
     @abstractmethod
     def set_state(self, state: Any) -> None: ...
 
-    @abstractmethod
-    def mark(self) -> object:
-        """Return a value that changes with every draw."""
-
     def save(self) -> tuple[object, Any]:
         """Return the mark and the state."""
         mark = self.mark()
@@ -46,22 +44,32 @@ class GlobalGenerator(ABC):
         return self._saved
 
 
-def _memory(instance: object, kind: type) -> bytes:
-    """Copy the C fields of an extension object, without its reference count."""
+def _memory(instance: object, kind: type) -> Any:
+    """Return a live view of an extension object's C fields, without its reference count.
+
+    The caller must keep the object alive.
+    """
     header = object.__basicsize__
-    return ctypes.string_at(id(instance) + header, kind.__basicsize__ - header)
+    return (ctypes.c_char * (kind.__basicsize__ - header)).from_address(id(instance) + header)
 
 
-def _python_mark(generator: Any) -> object:
-    return _memory(generator, random.Random.__mro__[1]), generator.gauss_next
+def _python_marker(generator: Any) -> Callable[[], object]:
+    memory = _memory(generator, random.Random.__mro__[1])
+    return lambda: (memory.raw, generator.gauss_next)
 
 
-def _numpy_mark(generator: Any) -> object:
+def _numpy_marker(generator: Any) -> Callable[[], object]:
     bits = generator._bit_generator
-    if type(bits) is not np.random.MT19937:
-        return pickle.dumps(generator.get_state(legacy=False))
     # The spare of a pair of normal draws lives in the RandomState, not in its bit generator.
-    return _memory(generator, np.random.RandomState), _memory(bits, np.random.MT19937)
+    outer = _memory(generator, np.random.RandomState)
+    inner = _memory(bits, np.random.MT19937) if type(bits) is np.random.MT19937 else None
+
+    def mark() -> object:
+        if inner is None or generator._bit_generator is not bits:
+            return pickle.dumps(generator.get_state(legacy=False))
+        return outer.raw, inner.raw
+
+    return mark
 
 
 def _marks_see_every_draw() -> bool:
@@ -72,10 +80,11 @@ def _marks_see_every_draw() -> bool:
     draws: list[Any] = [python.random, python.gauss, numpy.random_sample, numpy.standard_normal]
     seen = set()
     try:
+        python_mark, numpy_mark = _python_marker(python), _numpy_marker(numpy)
         for draw in draws:
             for _ in range(3):
                 draw()
-                seen.add((_python_mark(python), _numpy_mark(numpy)))
+                seen.add((python_mark(), numpy_mark()))
     except AttributeError:
         return False
     return len(seen) == 12
@@ -89,20 +98,26 @@ class _Python(GlobalGenerator):
     seed = staticmethod(random.seed)
     _instance = random.getstate.__self__  # type: ignore[attr-defined]
 
+    def __init__(self) -> None:
+        self.mark = _python_marker(self._instance) if _QUICK_MARKS else self.get_state
+
     def get_state(self) -> Any:
         return self._instance.getstate()
 
     def set_state(self, state: Any) -> None:
         self._instance.setstate(state)
 
-    def mark(self) -> object:
-        return _python_mark(self._instance) if _QUICK_MARKS else self.get_state()
-
 
 class _NumPy(GlobalGenerator):
     name, stream = "numpy.random", 1
     seed = staticmethod(np.random.seed)
     _instance = np.random.get_state.__self__  # type: ignore[attr-defined]
+
+    def __init__(self) -> None:
+        self.mark = _numpy_marker(self._instance) if _QUICK_MARKS else self._exported
+
+    def _exported(self) -> bytes:
+        return pickle.dumps(self.get_state())
 
     def get_state(self) -> Any:
         state = self._instance.get_state(legacy=False)
@@ -113,12 +128,12 @@ class _NumPy(GlobalGenerator):
     def set_state(self, state: Any) -> None:
         self._instance.set_state(state)
 
-    def mark(self) -> object:
-        return _numpy_mark(self._instance) if _QUICK_MARKS else pickle.dumps(self.get_state())
-
 
 class _Torch(GlobalGenerator):
     name, stream = "torch", 2
+
+    def __init__(self) -> None:
+        self.mark = _torch_mark
 
     def seed(self, seed: int, /) -> object:
         return sys.modules["torch"].default_generator.manual_seed(seed)
@@ -129,9 +144,10 @@ class _Torch(GlobalGenerator):
     def set_state(self, state: Any) -> None:
         sys.modules["torch"].default_generator.set_state(state)
 
-    def mark(self) -> object:
-        state = self.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+
+def _torch_mark() -> object:
+    state = sys.modules["torch"].default_generator.get_state()
+    return (ctypes.c_char * state.nbytes).from_address(state.data_ptr()).raw
 
 
 _WITH_TORCH = (_Python(), _NumPy(), _Torch())
@@ -152,37 +168,42 @@ class Guard:
     """
 
     def __enter__(self) -> Self:
-        self._saved: dict[GlobalGenerator, tuple[object, Any]] = {}
-        self._threads = 1
-        self.adopt()
+        self._known = loaded_generators()
+        self._saved = {generator: generator.save() for generator in self._known}
+        self._threads = _hold_torch_to_one_thread() if self._known is _WITH_TORCH else 1
+        self.is_untouched = False
+        """Set while no generator can have moved. Clear it before running the user's code."""
         return self
 
     def __exit__(self, *_: object) -> None:
-        for generator in self._saved:
-            if self.moved(generator):
-                self.restore(generator)
+        for generator in () if self.is_untouched else self.moved():
+            self.restore(generator)
         if self._threads != 1:
             sys.modules["torch"].set_num_threads(self._threads)
 
     def adopt(self) -> bool:
-        """Take on generators that were imported since the last call. Return whether there were."""
-        generators = loaded_generators()
-        if len(generators) <= len(self._saved):
+        """Take on torch's generator if torch was imported just now. Return whether it was."""
+        if self._known is _WITH_TORCH or loaded_generators() is not _WITH_TORCH:
             return False
-        for generator in generators[len(self._saved) :]:
-            self._saved[generator] = generator.save()
-        if generators is _WITH_TORCH:
-            self._threads = sys.modules["torch"].get_num_threads()
-            if self._threads != 1:
-                sys.modules["torch"].set_num_threads(1)
+        self._known = _WITH_TORCH
+        self._saved[_WITH_TORCH[-1]] = _WITH_TORCH[-1].save()
+        self._threads = _hold_torch_to_one_thread()
         return True
 
-    def moved(self, generator: GlobalGenerator) -> bool:
-        return generator.mark() != self._saved[generator][0]
+    def moved(self, *, but: Container[GlobalGenerator] = ()) -> list[GlobalGenerator]:
+        return [g for g, (mark, _) in self._saved.items() if g not in but and g.mark() != mark]
 
     def restore(self, generator: GlobalGenerator) -> None:
         generator.set_state(self._saved[generator][1])
         self._saved[generator] = generator.mark(), self._saved[generator][1]
+
+
+def _hold_torch_to_one_thread() -> int:
+    """Return how many it had."""
+    threads: int = sys.modules["torch"].get_num_threads()
+    if threads != 1:
+        sys.modules["torch"].set_num_threads(1)
+    return threads
 
 
 def seed_all(seed: int) -> None:

@@ -48,3 +48,8 @@ def run_job(reader: Reader, job: Job, on_sample: Callable[[int], None] | None = 
             reader.batch(job.ids[start:stop], Context(job.seed, job.epoch, seed, guard, on_sample))
             for start, stop, seed in job.pieces
         ]
+
+
+def read_without_draws(reader: Reader, ids: Ids, seed: int, epoch: int) -> Any:
+    with _turn:
+        return reader.batch_without_draws(ids, seed, epoch)

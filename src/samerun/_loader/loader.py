@@ -18,7 +18,7 @@ from samerun._dataset.generators import check_seed
 from samerun._dataset.reader import Reader
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader import state as states
-from samerun._loader.job import Job, Piece, run_job
+from samerun._loader.job import Job, Piece, read_without_draws, run_job
 from samerun._loader.output import Output, aligned, converter
 from samerun._loader.pool import Pool
 from samerun._loader.step import MicroBatch, Step, whole_batch
@@ -236,12 +236,18 @@ class Loader:
         if self._reader.direct is not None and not self._workers:
             direct = self._reader.direct
             batches = (direct(share.ids) for share in shares)
+        elif not self._workers and not self._reader.sees_batches:
+            batches = map(self._read_share, shares)
         else:
             batches = (
                 whole_batch(pieces, [cut.stop - cut.start for cut in share.layout.cuts])
                 for share, pieces in self._read(shares, by_micro_batch=self._reader.sees_batches)
             )
         return batches if self._convert is None else map(self._convert, batches)
+
+    def _read_share(self, share: Share) -> Any:
+        batch = read_without_draws(self._reader, share.ids, self._order.seed, share.epoch)
+        return run_job(self._reader, self._job(share, False))[0] if batch is None else batch
 
     def _read_steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
         for share, pieces in self._read(schedule.shares(start, stop), by_micro_batch=True):

@@ -30,7 +30,7 @@ def converter(output: Output | None) -> Callable[[Any], Any] | None:
 
 
 def _to_torch(batch: Any) -> Any:
-    return _tensor(batch) if type(batch) is np.ndarray else map_leaves(_tensor, batch)
+    return map_leaves(_tensor, batch)
 
 
 def _tensor(value: Any) -> Any:

@@ -43,6 +43,17 @@ class _TensorSource(BatchSource):
         return self._tensor.index_select(0, index) if self._tensor.ndim > 1 else self._tensor[index]
 
 
+class _TensorDatasetSource(BatchSource):
+    def __init__(self, tensors: Any) -> None:
+        self._columns = [_TensorSource(tensor) for tensor in tensors]
+
+    def batch(self, ids: Ids) -> Any:
+        return tuple(column.batch(ids) for column in self._columns)
+
+    def samples(self, ids: Ids) -> list[Any]:
+        return list(zip(*self.batch(ids), strict=True))
+
+
 class _RangeSource(BatchSource):
     def __init__(self, numbers: range) -> None:
         self._numbers = numbers
@@ -57,12 +68,14 @@ class _RangeSource(BatchSource):
 def wrap(data: Any, fingerprint: str | None) -> Source:
     """Return the fastest source for `data`. It is known by its length and `fingerprint` alone."""
     length = _checked_length(data)
-    torch = sys.modules.get("torch")
+    tensor_dataset = getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
     source: Source
     if type(data) in (np.ndarray, np.memmap) and data.dtype.kind not in "OSUT":
         source = _ArraySource(data)
-    elif torch is not None and type(data) is torch.Tensor and data.layout == torch.strided:
+    elif _is_dense_tensor(data):
         source = _TensorSource(data)
+    elif type(data) is tensor_dataset and all(map(_is_dense_tensor, data.tensors)):
+        source = _TensorDatasetSource(data.tensors)
     elif isinstance(data, range) and max(map(abs, (data.start, data.stop, data.step))) < 2**62:
         source = _RangeSource(data)
     else:
@@ -70,6 +83,11 @@ def wrap(data: Any, fingerprint: str | None) -> Source:
     source.length = length
     source.fingerprint = fingerprint_of("object", length, fingerprint)
     return source
+
+
+def _is_dense_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) is torch.Tensor and value.layout == torch.strided
 
 
 def _checked_length(data: Any) -> int:

@@ -103,7 +103,6 @@ class Backward:
                     except Exception as error:
                         failure = error
                     buffers.end_micro_batch()
-        ordered_sum.start_gathering()
 
         def report() -> _Report:
             if failure is not None:
@@ -113,6 +112,7 @@ class Backward:
             return _Report(ordered_sum.present, values, buffers.effects())
 
         try:
+            # This travels beside the last round's gradients, so it adds no wait of its own.
             reports = ranks.each(f"Run.backward of step {step.number}", report)
         except Exception:
             ordered_sum.finish_step(present=0)

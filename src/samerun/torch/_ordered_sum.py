@@ -68,12 +68,10 @@ class OrderedSum:
         for bucket in self._buckets[self._sent :]:
             bucket.send(senders)
 
-    def start_gathering(self) -> None:
-        for bucket in self._buckets:
-            bucket.start_gathering()
-
     def finish_step(self, present: int) -> None:
         """Give each parameter in `present` its sum. The others have no gradient."""
+        for bucket in self._buckets if present else ():
+            bucket.start_gathering()
         sums = {
             id(parameter): total
             for bucket in self._buckets
