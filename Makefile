@@ -10,7 +10,8 @@ test: .venv/.test
 	$(BIN)/pytest -n 2 -m "not engines" $(ARGS)
 
 test-all: .venv/.engines
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 -m "not engines" $(ARGS)
+	$(BIN)/pytest -m engines $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

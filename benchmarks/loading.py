@@ -6,7 +6,7 @@ from pathlib import Path
 import grain
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import samerun as sr
 
@@ -23,6 +23,10 @@ def figures():
         for workers, target in ((0, 1.0), (2, 2.0)):
             yield per_sample("token rows", TokenRows(path), workers, target)
             yield per_sample("(tensor, label)", Labelled(), workers, target)
+        # No targets: these show the best and the worst of reading without workers.
+        yield per_sample("TensorDataset", TensorDataset(Labelled().features, torch.arange(ROWS)))
+        yield per_sample("a bare tensor", Bare())
+        yield per_sample("a tensor and one draw", Noisy())
 
 
 def mapped(path):
@@ -81,7 +85,17 @@ class Labelled(torch.utils.data.Dataset):
         return self.features[index], index % 10
 
 
-def per_sample(name, data, workers, target):
+class Bare(Labelled):
+    def __getitem__(self, index):
+        return self.features[index]
+
+
+class Noisy(Labelled):
+    def __getitem__(self, index):
+        return self.features[index] + torch.rand(1)
+
+
+def per_sample(name, data, workers=0, target=None):
     ours = sr.Loader(data, global_batch_size=BATCH, shuffle=True, workers=workers, output="torch")
     tuned = {"persistent_workers": True, "prefetch_factor": 8} if workers else {}
     theirs = DataLoader(data, BATCH, shuffle=True, num_workers=workers, **tuned)

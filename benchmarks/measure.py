@@ -1,6 +1,5 @@
 """Taking turns, and holding figures against their targets."""
 
-import statistics
 import time
 from itertools import islice
 from typing import NamedTuple
@@ -22,13 +21,15 @@ class Figure(NamedTuple):
     def __str__(self):
         target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}"
         verdict = "met" if self.is_met else "MISSED"
+        if self.at_least is None and self.at_most is None:
+            target, verdict = "", ""
         figure = f"{self.value:.3g} {self.unit}"
         return f"{self.work:<52} {figure:>9}  {target:<8} {verdict:<7} {self.detail}"
 
 
-def batch_rates(contenders, *, windows=7, window_s=0.5):
-    """Return each endless iterator's batches a second: the median of windows taken in turn."""
-    rates = {name: [] for name in contenders}
+def batch_rates(contenders, *, windows=15, window_s=0.25):
+    """Return each endless iterator's batches a second, over windows taken in turn."""
+    counts, seconds = dict.fromkeys(contenders, 0), dict.fromkeys(contenders, 0.0)
     for window in range(windows + 1):
         for name, batches in contenders.items():
             time.sleep(0.05)  # The last contender's workers fill their queues and go quiet.
@@ -39,8 +40,9 @@ def batch_rates(contenders, *, windows=7, window_s=0.5):
                 for _ in islice(batches, 16):
                     count += 1
             if window:  # The first is a warm-up.
-                rates[name].append(count / elapsed)
-    return {name: statistics.median(values) for name, values in rates.items()}
+                counts[name] += count
+                seconds[name] += elapsed
+    return {name: counts[name] / seconds[name] for name in contenders}
 
 
 def endless(loader):

@@ -19,7 +19,7 @@ RANKS, MICRO, CONTEXT, WARM_UP = 2, 8, 64, 5
 
 
 def figures():
-    for rounds, steps in ((1, 150), (4, 50)):
+    for rounds, steps in ((1, 200), (4, 100)):
         with tempfile.TemporaryDirectory() as folder:
             launch = [sys.executable, "-m", "samerun", "launch", "-n", str(RANKS)]
             output = subprocess.check_output([*launch, __file__, folder, str(rounds), str(steps)])
