@@ -9,5 +9,6 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
     RES_OPTIONS="attempts:0",  # torch's store would ask the network's resolver about 127.0.0.1
+    TORCH_CPP_LOG_LEVEL="ERROR",  # and, getting no answer, print a warning
 )
 pytest.register_assert_rewrite("forked", "harness")
