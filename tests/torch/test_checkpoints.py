@@ -124,6 +124,13 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(tmp_path):
     assert step_numbers(tmp_path) == [0, 1]
 
 
+def test_starting_over_after_the_checkpoints_were_deleted_is_warned_of(tmp_path):
+    train(tmp_path, 4)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.warns(UserWarning, match="checkpoint at step 4.*starts over"):
+        assert train(tmp_path, 2) == plain_loop(linear(), 2)
+
+
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     train(tmp_path, 4)
     path = tmp_path / "checkpoints/step-00000004/manifest.json"

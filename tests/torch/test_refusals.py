@@ -137,6 +137,26 @@ class Counting(nn.Linear):
         return super().forward(x)
 
 
+class UncountedNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return nn.functional.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, None, True
+        )
+
+
+class ReassigningNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        self.running_mean = self.running_mean.clone()
+        return super().forward(x)
+
+
+def training_an_extra_without_its_optimizer():
+    model, extra = nn.Linear(4, 4), nn.Linear(4, 4)
+    job = job_of(model, lambda batch: extra(model(batch)))
+    job.extras = {"head": extra}
+    return job
+
+
 def renormalising():
     model = nn.Embedding(4, 4, max_norm=0.1)
     return job_of(model, lambda batch: model(torch.tensor([1])))
@@ -149,6 +169,9 @@ def renormalising():
         (sparse_gradient, "'weight' has a sparse gradient"),
         (reentrant_over_shared_weights, "use_reentrant=False"),
         (lambda: job_of(nn.Sequential(Counting())), "buffer '0.seen' changed in a forward pass"),
+        (lambda: job_of(UncountedNorm(4)), "(UncountedNorm) does not update its statistics"),
+        (lambda: job_of(ReassigningNorm(4)), "(ReassigningNorm) does not update its statistics"),
+        (training_an_extra_without_its_optimizer, "'extras.head.weight' has a gradient"),
         (renormalising, "parameter 'weight' changed inside the loss function"),
     ],
 )
@@ -275,3 +298,32 @@ def test_a_compiled_wrapper_has_its_models_digest(tmp_path):
     compiled = torch.compile(job.model, backend="eager")
     run = Run(tmp_path / "a", model=compiled, optimizer=job.optimizer, loader=job.loader)
     assert run.digest() == linear().run(tmp_path / "b").digest()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="The model is TorchScript"):
+        job_of(torch.jit.script(nn.Linear(4, 4))).run(tmp_path)
+
+
+def test_skipping_backward_on_one_rank_is_an_error_and_no_hang(tmp_path):
+    def rank_main(rank):
+        job = linear()
+        run = job.run(tmp_path)
+        for step in run.steps(5):
+            if (rank, step.number) != (1, 1):
+                run.backward(step, job.loss_fn)
+
+    first, second = forked.errors(2, rank_main)
+    assert "Rank 0 is in Run.backward of step 1, but rank 1 is in Run.steps" in str(first)
+    assert "rank 0 is in Run.backward of step 1" in str(second)
+
+
+def test_freezing_on_one_rank_in_the_middle_is_an_error(tmp_path):
+    def rank_main(rank):
+        job = linear()
+        job.before = lambda step: job.model[0].requires_grad_((rank, step.number) != (1, 2))
+        run_loop(job, job.run(tmp_path), 5)
+
+    for error in forked.errors(2, rank_main):
+        assert "ranks train different parameters in step 2" in str(error)

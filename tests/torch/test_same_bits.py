@@ -161,7 +161,29 @@ def drawing_between_steps():
     return job
 
 
+def holding_handles():
+    """The loop keeps a parameter group, a buffer and its gradients from before the Run."""
+    job = linear()
+    group, temperature, inner = job.optimizer.param_groups[0], torch.ones(()), job.loss_fn
+    job.model.register_buffer("temperature", temperature, persistent=False)
+    job.loss_fn = lambda batch: inner(batch / job.model.temperature)
+    job.before = lambda step: (group.update(lr=0.1 / (1 + step.number)), temperature.fill_(2))
+    job.zero_grad = lambda step: [p.grad.detach_().zero_() for p in job.model.parameters()]
+    return job
+
+
+def scaling_gradients():
+    job = linear(rows=43)  # Step 3, the first after the resize, leaves a rank idle.
+    scaler, inner = torch.amp.GradScaler("cpu", growth_interval=2), job.loss_fn
+    job.loss_fn = lambda batch: (scaler.scale(inner(batch)[0]), len(batch))
+    job.update = lambda step: (scaler.step(job.optimizer), scaler.update(), job.model.zero_grad())
+    job.extras, job.max_norm = {"scaler": scaler}, None
+    return job
+
+
 CASES = {
+    "holding handles": holding_handles,
+    "scaling gradients": scaling_gradients,
     "unused and frozen": unused_and_frozen,
     "negative zeros": negative_zeros,
     "weighted by tokens": weighted_by_tokens,
@@ -281,3 +303,19 @@ def test_a_parameter_outside_the_model_is_summed_and_saved(tmp_path):
     [unbroken] = part(1, 0)
     assert unbroken != 1.5
     assert part(3, STEPS) == [unbroken] * 3
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_parameters_that_autograd_gives_one_gradient_get_the_right_sum(tmp_path, world_size):
+    def rank_main(rank):
+        model = nn.ParameterList([torch.ones(4), torch.ones(4)])
+
+        def loss_fn(batch):
+            return ((model[0].view(2, 2) + model[1].view(2, 2)) * batch).sum(), 2
+
+        loader = loader_of(torch.ones(8), global_batch_size=8)
+        run = Job(model, torch.optim.SGD(model.parameters()), loader, loss_fn).run(tmp_path)
+        run.backward(loader.step(0), loss_fn)
+        return [parameter.grad.tolist() for parameter in model]
+
+    assert forked.values(world_size, rank_main) == [[[0.5] * 4] * 2] * world_size

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import warnings
 
 import pytest
 
 import forked
-from harness import run_ranks, wait_until
+from harness import is_running, run_ranks, wait_until
 from workloads import checkpoints, journal, linear, plain_loop, run_loop
 
 
@@ -51,6 +52,7 @@ def test_a_live_run_holds_its_folder_and_a_killed_one_does_not(tmp_path):
     def rank_main(rank):
         def pause(step):
             if step.number == 2:
+                (tmp_path / ".lock").read_bytes()  # as a backup of the folder would
                 (tmp_path / "paused").touch()
                 signal.pause()
 
@@ -114,3 +116,25 @@ torch.distributed.all_reduce(torch.from_numpy(numpy.ones(1))) if ours else ranks
 def test_ranks_exit_cleanly_though_gloos_threads_lag_behind(group):
     for code, output in run_ranks(2, "-c", STARVED, group):
         assert code == 0, output
+
+
+def test_a_forked_child_does_not_keep_a_killed_runs_lock(tmp_path):
+    def rank_main(rank):
+        def fork_and_die(step):
+            if os.fork() == 0:
+                (tmp_path / "forked").touch()
+                wait_until((tmp_path / "done").exists, "the test to end")
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        job = linear()
+        with warnings.catch_warnings(action="ignore"):  # of forking beside threads
+            run_loop(job, job.run(tmp_path), 9, fork_and_die)
+
+    with forked.start(1, rank_main) as [first]:
+        try:
+            wait_until((tmp_path / "forked").exists, "the fork")
+            wait_until(lambda: not is_running(first.pid), "the run to die")
+            assert finish(tmp_path, 2) == plain_loop(linear(), 2)
+        finally:
+            (tmp_path / "done").touch()

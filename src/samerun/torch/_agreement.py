@@ -11,7 +11,7 @@ from samerun._errors import SampleError
 from samerun._loader.loader import Loader
 from samerun.torch import _digests
 from samerun.torch._ranks import Ranks
-from samerun.torch._state import Packed, TrainingState, pack, unpack
+from samerun.torch._state import Packed, TrainingState, is_plain_tensor, overwritten, pack, unpack
 
 _CALL = "Run()"
 
@@ -131,7 +131,8 @@ def copy_from_first_rank(ranks: Ranks, state: TrainingState, more: Any) -> Any:
             state.apply(theirs)
             modules, more = state.modules(), theirs["more"]
             for (prefix, key), buffer in theirs["unsaved"].items():
-                modules[prefix]._buffers[key] = buffer
+                buffers = modules[prefix]._buffers
+                buffers[key] = overwritten(buffers.get(key), buffer)
 
     ranks.each(_CALL, adopt)
     return more
@@ -141,10 +142,14 @@ def require_no_drift(ranks: Ranks, call: str, state: TrainingState) -> None:
     """Refuse to go on, or to save, once the ranks' models are no longer one model."""
     if ranks.size == 1:
         return
+    tensors = state.model.state_dict() | state.parameters()
+    for name, extra in state.extras.items():
+        if isinstance(extra, torch.nn.Module):
+            tensors |= extra.state_dict(prefix=f"extras.{name}.")
     digests = {
-        f"the digest of {name}": _digests.of_tensors([value])
-        for name, value in state.model.state_dict().items()
-        if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
+        f"the digest of {name}": _digests.of_tensors([value.detach()])
+        for name, value in tensors.items()
+        if is_plain_tensor(value)
     }
     if found := disagreement(ranks, call, digests):
         raise RuntimeError(

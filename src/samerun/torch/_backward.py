@@ -1,8 +1,8 @@
 """One step's forward and backward passes, shared out among the ranks.
 
-Besides the gradients, a step costs one small message from each rank, with its losses, counts,
-digests and BatchNorm effects. A rank whose loss function fails still takes part in the step's
-collectives, so that all of them raise and none is left waiting.
+Besides the gradients, a step costs two small messages from each rank: that it is here, and then its
+losses, counts, digests and BatchNorm effects. A rank whose loss function fails still takes part in
+the step's collectives, so that all of them raise and none is left waiting.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from samerun.torch import _digests
 from samerun.torch._buffers import Buffers, Effect
 from samerun.torch._ordered_sum import OrderedSum
 from samerun.torch._ranks import Ranks
-from samerun.torch._state import TrainingState
+from samerun.torch._state import TrainingState, is_plain_tensor
 
 LossFunction = Callable[[Any], Any]
 
@@ -64,6 +64,12 @@ class Backward:
         if self._sum is None or not self._sum.fits(trainable):
             self._sum = None  # Frees the old buckets before the new ones are made.
             self._sum = OrderedSum(trainable, self._ranks)
+        # Gloo aborts the process if buckets meet anything but their like, so make sure first.
+        if len(set(self._ranks.gather(_call(step), self._sum.layout))) > 1:
+            raise ValueError(
+                f"The ranks train different parameters in step {step.number}. Freeze, add and cast "
+                "parameters in the same way on every rank."
+            )
         buffers = Buffers(self._state.modules(), parameters)
         try:
             reports = self._rounds(self._sum, buffers, step, micro_batch_count, loss_fn, device)
@@ -113,7 +119,7 @@ class Backward:
 
         try:
             # This travels beside the last round's gradients, so it adds no wait of its own.
-            reports = ranks.each(f"Run.backward of step {step.number}", report)
+            reports = ranks.each(_call(step), report)
         except Exception:
             ordered_sum.finish_step(present=0)
             raise
@@ -132,10 +138,16 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value.to(device) if callable(getattr(value, "to", None)) else value
-        pinnable = device.type == "cuda" and value.is_cpu and value.layout == torch.strided
-        return value.pin_memory().to(device, non_blocking=True) if pinnable else value.to(device)
+        if device.type != "cuda" or not value.is_cpu or not is_plain_tensor(value):
+            return value.to(device)
+        # Not pin_memory(), which cannot copy an expanded tensor.
+        return torch.empty_like(value, pin_memory=True).copy_(value).to(device, non_blocking=True)
 
     return map_leaves(move, batch)
+
+
+def _call(step: Step) -> str:
+    return f"Run.backward of step {step.number}"
 
 
 def _compute(

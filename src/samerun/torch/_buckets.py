@@ -127,7 +127,7 @@ class Bucket:
         self._settle()
         total, self._sum = self._sum, None
         assert total is not None
-        return self._views(total)
+        return [view.detach() for view in self._views(total)]  # A view refuses detach_().
 
     def _settle(self) -> None:
         """Wait for what is in flight, and add what it brought."""

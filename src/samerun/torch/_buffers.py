@@ -10,6 +10,7 @@ The effect on any other buffer, or on a parameter, cannot be replayed and is ref
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,8 +39,16 @@ class Buffers:
         self, modules: Mapping[str, torch.nn.Module], parameters: Mapping[str, torch.Tensor]
     ) -> None:
         self._modules = modules
-        self._versions = [(name, p, p._version) for name, p in parameters.items()]
-        norms: list[Any] = [module for module in modules.values() if _tracks_statistics(module)]
+        summed = set(map(id, parameters.values()))
+        self._unsummed = {
+            f"{prefix}.{key}": parameter
+            for prefix, module in modules.items()
+            for key, parameter in module._parameters.items()
+            if parameter is not None and id(parameter) not in summed
+        }
+        self._versions = [(n, p, p._version) for n, p in {**parameters, **self._unsummed}.items()]
+        self._norms = {name: each for name, each in modules.items() if _tracks_statistics(each)}
+        norms: list[Any] = list(self._norms.values())
         self._momenta = [norm.momentum for norm in norms]
         self._values = [value for norm in norms for value in (norm.running_mean, norm.running_var)]
         self._counters = [norm.num_batches_tracked for norm in norms]
@@ -54,14 +63,31 @@ class Buffers:
             torch._foreach_copy_([*self._values, *self._counters], self._saved)
 
     def effects(self) -> list[Effect]:
-        return [_on_host(*record) for record in self._recorded]
+        """Return the recorded effects, or refuse a subclass whose updates cannot be replayed."""
+        effects = [_on_host(*record) for record in self._recorded]
+        if not effects:
+            return effects
+        start, norm_of = _on_host(*self._flat()), self._norm_of_each_value()
+        uncounted: set[int] = set()
+        for values, counters in effects:
+            moved = (values != start.values) & ~np.isnan(start.values)
+            uncounted.update(norm_of[moved & (counters == start.counters)[norm_of]].tolist())
+        for index, (name, norm) in enumerate(self._norms.items()):
+            watched = *self._values[2 * index : 2 * index + 2], self._counters[index]
+            replaced = any(map(operator.is_not, watched, map(norm._buffers.get, _STATISTICS)))
+            if replaced or index in uncounted:
+                raise ValueError(
+                    f"The module {name!r} ({type(norm).__name__}) does not update its statistics "
+                    "as BatchNorm does, so they cannot be kept equal across ranks. Update them in "
+                    "place and add 1 to num_batches_tracked each time, or use torch's BatchNorm."
+                )
+        return effects
 
     def replay(self, effects: Sequence[Effect]) -> None:
         """Apply the effects of all the step's micro-batches, in their order."""
         if not effects:
             return
-        sizes = [value.numel() for value in self._values]
-        norm_of = np.repeat(np.arange(len(sizes)) // 2, sizes)
+        norm_of = self._norm_of_each_value()
         cumulative = np.array([momentum is None for momentum in self._momenta])[norm_of]
         decay = 1 - np.array([momentum or 0 for momentum in self._momenta], np.float64)
         start, first_counters = _on_host(*self._flat())
@@ -77,7 +103,7 @@ class Buffers:
                 news = after * counters_after[norm_of] - start * first_counters[norm_of]
                 updated = np.where(cumulative, (values * seen + news) / total, moving)
             values, counters = np.where(calls[norm_of] > 0, updated, values), counters + calls
-        device = self._values[0].device
+        device, sizes = self._values[0].device, [value.numel() for value in self._values]
         parts = torch.from_numpy(values).to(device).split(sizes)  # type: ignore[no-untyped-call]
         torch._foreach_copy_(self._values, parts)
         torch._foreach_copy_(self._counters, torch.from_numpy(counters).to(device).unbind())
@@ -89,6 +115,13 @@ class Buffers:
                     f"The parameter {name!r} changed inside the loss function, which each rank "
                     "runs on other rows. Change it between steps instead. For an embedding, drop "
                     "max_norm= and renormalise after optimizer.step()."
+                )
+        for name, parameter in self._unsummed.items():
+            if parameter.grad is not None:
+                raise ValueError(
+                    f"The parameter {name!r} has a gradient, but is neither the model's nor held "
+                    "by an optimizer that the Run knows, so each rank has its own. Add its "
+                    "optimizer to extras, or freeze it with requires_grad_(False)."
                 )
         for prefix, key in self._changed_buffers():
             name = f"{prefix}.{key}".lstrip(".")
@@ -121,6 +154,10 @@ class Buffers:
             for key, buffer in module._buffers.items():
                 if buffer is not None and not (key in _STATISTICS and _tracks_statistics(module)):
                     yield (prefix, key), buffer
+
+    def _norm_of_each_value(self) -> NDArray[np.int64]:
+        sizes = [value.numel() for value in self._values]
+        return np.repeat(np.arange(len(sizes)) // 2, sizes)
 
     def _flat(self) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.cat(self._values), torch.stack(self._counters)

@@ -61,7 +61,7 @@ def verify(path: Path) -> dict[str, Any]:
     if type(version := manifest.get("version")) is int and version > _VERSION:
         raise ResumeError(
             f"The checkpoint {path} has format version {version}, which is newer than the version "
-            f"{_VERSION} that this samerun reads. Upgrade samerun."
+            f"{_VERSION} that this samerun reads. Upgrade samerun, or move that checkpoint away."
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise DamagedError(f"{_MANIFEST} does not match its checksum")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import uuid
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samerun._errors import ResumeError, show
-from samerun._journal import Journal
+from samerun._journal import Event, Journal, read
 from samerun._loader import state as loader_states
 from samerun._loader.loader import Loader
 from samerun.torch import _checkpoint, _conditions, _shelf
@@ -90,6 +91,7 @@ class RunFolder:
     def resume(self, state: TrainingState, loader: Loader) -> Resumed | None:
         """Load the newest good checkpoint into `state`, if there is one and it is this run's."""
         if (found := self._shelf.newest()) is None:
+            self._warn_of_lost_checkpoints()
             return None
         try:
             step = loader_states.decode(
@@ -150,6 +152,19 @@ class RunFolder:
             return self.journal.path.stat().st_size
         except FileNotFoundError:
             return None
+
+    def _warn_of_lost_checkpoints(self) -> None:
+        steps = []
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            for entry in read(self.journal.path):
+                if isinstance(entry, Event) and entry.name == "checkpoint":
+                    steps.append(entry.at_step)
+        if steps:
+            warnings.warn(
+                f"The journal in {self.path} tells of a checkpoint at step {steps[-1]}, but the "
+                "folder has none, so the run starts over. To continue instead, put them back.",
+                stacklevel=1,
+            )
 
     def _warn(self, path: Path) -> None:
         if self._damaged:

@@ -1,13 +1,12 @@
 """One live run to a folder.
 
-This is a POSIX record lock: the kernel drops it when its process dies, a forked child does not
-inherit it, and NFS honours it. Such a lock belongs to the process, so runs within one process
-settle it among themselves.
+This is `flock`, which the kernel drops with the last descriptor, and NFS honours. A record lock
+would be lost as soon as the process read the file, as a backup of the folder does. A forked child
+closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
 """
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import io
 import os
@@ -17,7 +16,14 @@ import weakref
 from pathlib import Path
 
 _held: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_held.clear)
+
+
+def _let_go_in_child() -> None:
+    for lock in list(_held.values()):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class FolderLock:
@@ -37,9 +43,9 @@ class FolderLock:
         file = io.FileIO(self._folder / ".lock", "a+")
         self._close = weakref.finalize(self, file.close)
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
+            if isinstance(error, BlockingIOError):
                 who = os.pread(file.fileno(), 200, 0).decode(errors="replace").strip()
                 self.release()
                 raise self._in_use(who or "another process") from None

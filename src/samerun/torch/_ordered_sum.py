@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from samerun.torch import _buckets
+from samerun.torch import _buckets, _digests
 from samerun.torch._ranks import Ranks
 
 
@@ -26,6 +26,8 @@ class OrderedSum:
     def __init__(self, parameters: Mapping[str, torch.Tensor], ranks: Ranks) -> None:
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._form = _form(self._parameters)
+        self.layout = _digests.of_value([(n, p.shape, str(p.dtype)) for n, p in parameters.items()])
+        """Ranks whose layouts are equal have equal buckets."""
         self._buckets = _buckets.plan(self._parameters, ranks) if ranks.size > 1 else []
         self._places = {
             id(parameter): (bucket, slot)
@@ -35,6 +37,7 @@ class OrderedSum:
         self._senders = 0  # outside a round, the hooks do nothing
         self._sent = 0
         self._arrived: set[int] = set()
+        self._memories: set[int] = set()
         self.present = 0
         """Bit i is set if this rank has seen a gradient of parameter i in this step."""
         # The model must not keep the buckets alive, so its hooks hold them weakly.
@@ -52,6 +55,7 @@ class OrderedSum:
 
     def start_step(self) -> None:
         self.present = sum(1 << i for i, p in enumerate(self._parameters) if p.grad is not None)
+        self._memories.clear()
         for bucket in self._buckets:
             bucket.start_step()
 
@@ -88,8 +92,10 @@ class OrderedSum:
             return
         self._check(index, parameter, gradient)
         self._arrived.add(index)
-        self.present |= 1 << index
+        is_first, self.present = not self.present >> index & 1, self.present | 1 << index
         if not self._buckets:
+            if is_first:
+                self._give_own_memory(parameter, gradient)
             return
         bucket, slot = self._places[id(parameter)]
         bucket.put(slot, gradient.detach())
@@ -97,6 +103,16 @@ class OrderedSum:
         while self._sent < len(self._buckets) and self._buckets[self._sent].is_complete:
             self._buckets[self._sent].send(self._senders)
             self._sent += 1
+
+    def _give_own_memory(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Make one rank's gradients as separate and as aligned as those that come out of buckets.
+
+        Autograd can hand two parameters views of one tensor, and then adds to both at once.
+        """
+        memory = gradient.untyped_storage().data_ptr()
+        if gradient.storage_offset() or memory in self._memories:
+            parameter.grad = gradient.clone()
+        self._memories.add(memory)
 
     def _check(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         name = self._names[index]

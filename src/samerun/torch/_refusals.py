@@ -100,6 +100,11 @@ def _problem_of(module: nn.Module) -> str | None:
         )
     if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
         return "is wrapped in FullyShardedDataParallel. Pass the unwrapped model."
+    if isinstance(module, torch.jit.ScriptModule):
+        return (
+            "is TorchScript, which changes its kernels after a few calls, at a step that depends "
+            "on the number of ranks. Pass the plain module, or one from torch.compile."
+        )
     if isinstance(module, nn.SyncBatchNorm):
         return (
             "is a SyncBatchNorm, whose statistics depend on the number of ranks. Use BatchNorm, "

@@ -82,6 +82,7 @@ class Run:
         _conditions.pin(self._device, self._threads)
         conditions = _conditions.current(self._device, threads, loader._schedule.micro_batch_size)
         self._agree(own_device, conditions, checkpoint_every)
+        self._state.wake_scalers()
         self._backward = Backward(self._state, self._ranks)
         run_folder = RunFolder(self._path, keep, conditions)
         self._progress = Progress(self._ranks, self._state, loader, run_folder, checkpoint_every)

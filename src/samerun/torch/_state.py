@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -56,6 +57,12 @@ class TrainingState:
                     seen.add(id(parameter))
                     found[f"{name}[{index}]"] = parameter
         return found
+
+    def wake_scalers(self) -> None:
+        """Set up what a GradScaler would on its first loss, which an idle rank never computes."""
+        for extra in self.extras.values():
+            if isinstance(extra, torch.amp.GradScaler):
+                extra.scale(torch.zeros((), device=self.device))
 
     def outline(self) -> dict[str, str]:
         """Describe what must be equal in two states for one to replace the other."""
@@ -141,7 +148,7 @@ def pack(state: Mapping[str, Any]) -> Packed:
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> object:
-            if not _is_plain_tensor(value):
+            if not is_plain_tensor(value):
                 return None
             if id(value) not in references:
                 name = paths.get(id(value), "other.tensor")
@@ -185,23 +192,43 @@ def _tensor_paths(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
                 yield from _tensor_paths(item, f"{path}.{key}")
 
 
-def _is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> bool:
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return bool(value.layout == torch.strided and not value.is_quantized and not value.is_nested)
 
 
+def overwritten(old: Any, new: Any) -> Any:
+    """Return `new`, in the memory of `old` if that is a like tensor: the user may hold it."""
+    if not (is_plain_tensor(old) and is_plain_tensor(new)) or 0 in old.stride():
+        return new
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return new
+    old.detach().copy_(new)
+    return old
+
+
 def _load(target: Any, saved: Any) -> None:
-    target.load_state_dict(saved)
     if not isinstance(target, Optimizer) or not saved.keys() >= {"state", "param_groups"}:
+        target.load_state_dict(saved)
         return
+    # Loading replaces the groups. A loop that sets its learning rate may hold the old ones.
+    groups = target.param_groups
+    target.load_state_dict(saved)
+    uses = Counter(id(value) for group in groups for value in group.values())
+    for group, loaded in zip(groups, target.param_groups, strict=True):
+        own = {key: value for key, value in group.items() if uses[id(value)] == 1}
+        values = {key: overwritten(own.get(key), value) for key, value in loaded.items()}
+        group.clear()
+        group.update(values)
+    target.param_groups = groups
     # An optimizer casts what it loads to its parameter's type: fp32 moments of bf16 weights too.
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     for index, parameter in zip(indices, _parameters_of(target), strict=True):
         for key, value in saved["state"].get(index, {}).items():
-            loaded = target.state.get(parameter, {}).get(key)
-            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
-                target.state[parameter][key] = value.to(loaded.device)
+            cast = target.state.get(parameter, {}).get(key)
+            if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
+                target.state[parameter][key] = value.to(cast.device)
 
 
 def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -210,4 +237,4 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _uncompiled(value: Any) -> Any:
     """Look through `torch.compile`, so that names and digests do not depend on it."""
-    return value._modules.get("_orig_mod", value) if isinstance(value, Module) else value
+    return getattr(value, "_orig_mod", value) if isinstance(value, Module) else value
