@@ -160,6 +160,58 @@ def test_a_list_that_could_hold_rows_or_fields_is_not_guessed_at():
         collated([(i, -i) for i in range(4)], micro_batch_size=2, collate=default_collate)
 
 
+TEXT_PAIRS = [(f"q{i}", f"a{i}") for i in range(6)]
+
+
+def transposed(samples):
+    return [list(field) for field in zip(*samples, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("samples", "collate", "micro"),
+    [
+        (TEXT_PAIRS, default_collate, 2),
+        (TEXT_PAIRS, transposed, 2),
+        ([{"pair": pair} for pair in TEXT_PAIRS], default_collate, 2),
+        ([{"pair": (i, -i)} for i in range(4)], default_collate, 2),
+        ([({"x": i}, {"x": -i}) for i in range(4)], default_collate, 2),
+        ([(i, -i) for i in range(4)], lambda samples: list(zip(*samples, strict=True)), 2),
+        ([(i,) for i in range(4)], default_collate, 1),
+    ],
+)
+def test_fields_are_never_joined_as_if_they_were_rows(samples, collate, micro):
+    options = {"global_batch_size": len(samples), "micro_batch_size": micro, "collate": collate}
+    loader = sr.Loader(samples, **options)
+    for read in (lambda: loader.step(0).batch, lambda: list(loader)):
+        with pytest.raises(ValueError, match=r"rows or fields.*return a tuple.*micro_batches"):
+            read()
+
+
+def test_a_list_from_map_batches_is_not_guessed_at_either():
+    with pytest.raises(ValueError, match="rows or fields"):
+        collated(sr.Dataset(TEXT_PAIRS).map_batches(list), micro_batch_size=2)
+
+
+@pytest.mark.parametrize("collate", [default_collate, transposed])
+@pytest.mark.parametrize("micro", [1, 3, 4])
+def test_a_list_that_can_only_hold_fields_joins_field_by_field(collate, micro):
+    assert collated(TEXT_PAIRS, micro_batch_size=micro, collate=collate) == transposed(TEXT_PAIRS)
+
+
+def test_samples_of_unlike_fields_left_as_they_are_join_row_by_row():
+    samples = [(i, "a") for i in range(4)]
+    assert collated(samples, micro_batch_size=2, collate=list) == samples
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_lists_of_the_default_collation_join_even_when_square(workers):
+    rows = [[1, 2], [3, 4], [5, 6], [7, 8]]
+    mapped = sr.Dataset([{"x": row} for row in rows]).map_batches(dict)
+    for data, expected in ((rows, rows), (mapped, {"x": rows})):
+        loader = sr.Loader(data, global_batch_size=4, micro_batch_size=2, workers=workers)
+        assert [loader.step(0).batch, *loader] == [expected, expected]
+
+
 def test_joined_micro_batches_keep_their_class():
     batch = collated(range(4), micro_batch_size=2, collate=lambda s: UserDict(x=np.array(s)))
     assert describe(batch) == describe(UserDict(x=np.arange(4)))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from samerun._errors import show
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, Mapping)
 _leaf_types: set[type] = set()  # arrays and tensors, to spare them the slow test for a mapping
+
+# What made a batch. In the default collation's, a list always holds rows, and it is taken to do so
+# inside a dict or tuple from `map_batches`. Any other list may hold fields instead.
+Maker = Literal["default", "map_batches", "collate"]
 
 
 class NotByRowError(ValueError):
@@ -81,19 +85,26 @@ def _copy_array(value: Any) -> Any:
     return value.clone() if is_tensor(value) else value
 
 
-def zip_columns(function: Callable[[list[Any]], Any], batches: list[Any], rows: list[int]) -> Any:
+def zip_columns(
+    function: Callable[[list[Any]], Any],
+    batches: list[Any],
+    rows: list[int],
+    maker: Maker = "default",
+) -> Any:
     """Apply `function` to each column of several batches, which have `rows` rows each."""
+
+    def inside(parts: Iterable[Any]) -> Any:
+        return zip_columns(function, list(parts), rows, maker if maker == "collate" else "default")
+
     first = batches[0]
     if all(isinstance(batch, Mapping) and batch.keys() == first.keys() for batch in batches):
-        columns = {key: zip_columns(function, [b[key] for b in batches], rows) for key in first}
-        return _refill(first, columns)
+        return _refill(first, {key: inside(batch[key] for batch in batches) for key in first})
     if all(_is_text_column(batch, count) for batch, count in zip(batches, rows, strict=True)):
         return function([list(batch) for batch in batches])
     if all(isinstance(batch, tuple) and len(batch) == len(first) for batch in batches):
-        fields = zip(*batches, strict=True)
-        return rebuild(first, [zip_columns(function, list(field), rows) for field in fields])
-    if _are_lists_of_columns(batches, rows) and not _could_be_rows(batches, rows):
-        return [zip_columns(function, list(field), rows) for field in zip(*batches, strict=True)]
+        return rebuild(first, list(map(inside, zip(*batches, strict=True))))
+    if _are_lists_of_fields(batches, rows, maker):
+        return list(map(inside, zip(*batches, strict=True)))
     for column, count in zip(batches, rows, strict=True):
         if not (_is_array(column) or isinstance(column, list)) or len(column) != count:
             found = f"shape {tuple(column.shape)}" if _is_array(column) else show(column)
@@ -109,6 +120,37 @@ def _is_text_column(value: Any, count: int) -> bool:
     """Recognise the tuple in which PyTorch's `default_collate` leaves a field of text."""
     is_tuple = type(value) is tuple and len(value) == count
     return is_tuple and all(isinstance(entry, str | bytes) for entry in value)
+
+
+def _are_lists_of_fields(batches: list[Any], rows: list[int], maker: Maker) -> bool:
+    """Tell lists of fields from lists of rows, and refuse those that could be either."""
+    if _are_lists_of_columns(batches, rows) and not _could_be_rows(batches, rows):
+        return True
+    if maker == "default" or not all(
+        isinstance(batch, list) and len(batch) == len(batches[0]) and _are_fields(batch, count)
+        for batch, count in zip(batches, rows, strict=True)
+    ):
+        return False
+    if list(map(len, batches)) == rows:
+        raise NotByRowError(
+            f"{maker} returned a list of {rows[0]} parts with {rows[0]} entries each, which could "
+            "hold either rows or fields (for fields, return a tuple)"
+        )
+    return True
+
+
+def _are_fields(parts: Collection[Any], count: int) -> bool:
+    return len(parts) > 0 and all(_could_be_field(part, count) for part in parts)
+
+
+def _could_be_field(value: Any, count: int) -> bool:
+    if isinstance(value, Mapping):
+        return _are_fields(value.values(), count)
+    if isinstance(value, list | tuple):
+        # A tuple of unlike things, such as (image, label), is a sample.
+        alike = isinstance(value, list) or len(set(map(type, value)) - {type(None)}) <= 1
+        return (alike and len(value) == count) or _are_fields(value, count)
+    return _is_array(value) and len(value) == count
 
 
 def _are_lists_of_columns(batches: list[Any], rows: list[int]) -> bool:
@@ -132,14 +174,9 @@ def split_rows(batch: Any, count: int) -> list[Any]:
     return [zip_columns(lambda c, row=row: c[0][row], [batch], [count]) for row in range(count)]  # type: ignore[misc]
 
 
-def join(batches: list[Any], rows: list[int]) -> Any:
+def join(batches: list[Any], rows: list[int], maker: Maker = "default") -> Any:
     """Return the rows of several batches as one batch."""
-    if rows[0] > 1 and _are_lists_of_columns(batches, rows) and _could_be_rows(batches, rows):
-        raise NotByRowError(
-            f"a list of {rows[0]} arrays of {rows[0]} rows could hold either rows or fields (for "
-            "fields, return a tuple)"
-        )
-    return zip_columns(_concatenate, batches, rows)
+    return zip_columns(_concatenate, batches, rows, maker)
 
 
 def _concatenate(columns: list[Any]) -> Any:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import tee
 from typing import Any, Literal
 
-from samerun._dataset.batches import NotByRowError, zip_columns
+from samerun._dataset.batches import Maker, NotByRowError, zip_columns
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.generators import check_seed
 from samerun._dataset.reader import Reader
@@ -94,6 +94,8 @@ class Loader:
         self._fingerprint = data._node.fingerprint
         self._reader = Reader(data._node, data._batch_functions, collate)
         self._has_collate = collate is not None
+        maker: Maker = "map_batches" if data._batch_functions else "default"
+        self._maker: Maker = "collate" if self._has_collate else maker
         self._convert = converter(output)
         self._pool: Pool | None = None
         self._committed = 0  # where the next pass starts
@@ -240,7 +242,7 @@ class Loader:
             batches = map(self._read_share, shares)
         else:
             batches = (
-                whole_batch(pieces, [cut.stop - cut.start for cut in share.layout.cuts])
+                whole_batch(pieces, [c.stop - c.start for c in share.layout.cuts], self._maker)
                 for share, pieces in self._read(shares, by_micro_batch=self._reader.sees_batches)
             )
         return batches if self._convert is None else map(self._convert, batches)
@@ -275,6 +277,7 @@ class Loader:
                     for (index, first, last), piece in zip(cuts, pieces, strict=False)
                 ],
                 _empty=_without_rows(pieces[0]) if pieces and not cuts else None,
+                _maker=self._maker,
             )
 
     def _read_epoch_without_filler(self) -> Iterator[Step]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._dataset.batches import NotByRowError, join
+from samerun._dataset.batches import Maker, NotByRowError, join
 from samerun._order.seeds import Ids
 
 
@@ -50,6 +50,7 @@ class Step:
     micro_batches: list[MicroBatch] = field(repr=False)
     """This rank's. Without a `micro_batch_size`, its whole share is one, numbered by the rank."""
     _empty: Any = field(default=None, repr=False)
+    _maker: Maker = field(default="default", repr=False)
 
     @cached_property
     def batch(self) -> Any:
@@ -61,15 +62,15 @@ class Step:
         if not self.micro_batches:
             return self._empty
         batches = [micro.batch for micro in self.micro_batches]
-        return whole_batch(batches, [len(micro.ids) for micro in self.micro_batches])
+        return whole_batch(batches, [len(micro.ids) for micro in self.micro_batches], self._maker)
 
 
-def whole_batch(micro_batches: list[Any], rows: list[int]) -> Any:
+def whole_batch(micro_batches: list[Any], rows: list[int], maker: Maker) -> Any:
     """Join a rank's micro-batches."""
     if len(micro_batches) == 1:
         return micro_batches[0]
     try:
-        return join(micro_batches, rows)
+        return join(micro_batches, rows, maker)
     except NotByRowError as error:
         raise ValueError(
             f"This rank's {len(rows)} micro-batches cannot be joined into one batch: {error}. "
