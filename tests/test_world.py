@@ -14,7 +14,7 @@ from samerun._world import World, placement
 from harness import run_python
 
 PREFIXES = ("SLURM_", "OMPI_", "PMI", "MPI_", "HOROVOD_", "SM_", "TF_CONFIG", "TORCHELASTIC_")
-NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 
 BATCH_SCRIPT = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_LOCALID=0"
 SRUN = "SLURM_STEP_ID=0 SLURM_PROCID=2 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4"
@@ -73,7 +73,9 @@ def test_an_impossible_world_is_refused(rank, world_size, error, message):
     [
         ("", 0, 1),
         ("LOCAL_RANK=-1 MASTER_ADDR=localhost TF_CONFIG=", 0, 1),
+        ("NODE_RANK=0 LOCAL_WORLD_SIZE=1", 0, 1),
         ("RANK=1 WORLD_SIZE=2", 1, 2),
+        ("RANK=5 WORLD_SIZE=8 NODE_RANK=1 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", 5, 8),
         (MPIRUN, 5, 6),
         ("PMI_RANK=1 PMI_SIZE=3", 1, 3),
         ("HOROVOD_RANK=2 HOROVOD_SIZE=3", 2, 3),
@@ -113,6 +115,10 @@ def test_each_launcher_is_understood(export, variables, rank, world_size):
         (f"{SRUN} WORLD_SIZE=4", 2, 4),
         (f"{MPIRUN} {TORCHRUN}", 3, 4),
         (f"{SAGEMAKER} {TORCHRUN}", 3, 4),
+        (f"{MPIRUN} OMPI_COMM_WORLD_LOCAL_RANK=5 {TORCHRUN} RANK=0 WORLD_SIZE=1", 0, 1),
+        (f"{SAGEMAKER} RANK=1 WORLD_SIZE=2", 1, 2),
+        (f"{SAGEMAKER} RANK=9 WORLD_SIZE=16", 9, 16),
+        (f"{tf_config('worker', 1, worker=2)} RANK=1 WORLD_SIZE=2", 1, 2),
         (f"{SAGEMAKER} {MPIRUN}", 5, 6),
         (f"{SRUN} {MPIRUN}", 5, 6),
         (f"{BATCH_SCRIPT} {MPIRUN}", 5, 6),
@@ -148,6 +154,23 @@ def test_the_innermost_launcher_wins(export, variables, rank, world_size):
         (f"{SRUN} RANK=0 WORLD_SIZE=4", "RANK=0 SLURM_PROCID=2"),
         (f"{MPIRUN} RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 OMPI_COMM_WORLD_SIZE=6"),
         ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE"),
+        (f"{MPIRUN} RANK=0 WORLD_SIZE=2", "WORLD_SIZE=2 OMPI_COMM_WORLD_SIZE=6"),
+        (f"{SRUN} RANK=1 WORLD_SIZE=2", "WORLD_SIZE=2 SLURM_STEP_NUM_TASKS=4"),
+        (f"{SRUN} PMI_SIZE=9 RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 SLURM_PROCID=2"),
+        (f"{tf_config('worker', 1, worker=2)} RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 TF_CONFIG="),
+        (f"{SAGEMAKER} RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 SM_HOSTS="),
+        (f"{SAGEMAKER} RANK=0 WORLD_SIZE=2", "RANK=0 SM_CURRENT_HOST='algo-2'"),
+        (f"{SAGEMAKER} LOCAL_RANK=3", "LOCAL_RANK=3 SM_HOSTS="),
+        ("OMPI_COMM_WORLD_LOCAL_RANK=1", "OMPI_COMM_WORLD_LOCAL_RANK=1 WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=2", "OMPI_COMM_WORLD_LOCAL_SIZE=2"),
+        ("HOROVOD_LOCAL_RANK=0", "HOROVOD_LOCAL_RANK=0"),
+        ("MPI_LOCALRANKID=1", "MPI_LOCALRANKID=1"),
+        ("SLURM_LOCALID=1", "SLURM_LOCALID=1 SLURM_STEP_ID"),
+        ("GROUP_RANK=1", "GROUP_RANK=1"),
+        ("LOCAL_WORLD_SIZE=4 NODE_RANK=1 MASTER_ADDR=localhost", "LOCAL_WORLD_SIZE=4 NODE_RANK=1"),
+        ("RANK=0 WORLD_SIZE=1 NODE_RANK=1", "NODE_RANK=1 WORLD_SIZE=1"),
+        (f"{BATCH_SCRIPT} SLURM_STEP_ID=-6 LOCAL_RANK=1", "LOCAL_RANK=1"),
+        ("SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=1 LOCAL_RANK=1", "LOCAL_RANK=1 Slurm"),
         ("PMI_SIZE=2", "PMI_SIZE=2 PMI_RANK"),
         ("HOROVOD_RANK=1", "HOROVOD_RANK=1 HOROVOD_SIZE"),
         ("SLURM_PROCID=2 SLURM_NTASKS=4", "SLURM_PROCID=2 SLURM_STEP_ID"),

@@ -78,17 +78,56 @@ _ALONE = Placement(None, World(rank=0, world_size=1), local_rank=0, local_size=1
 
 def placement() -> Placement:
     """Return what the innermost launcher says, whether or not a group exists yet."""
-    found = _ray_train() or _rank_variables() or _mpi() or _tf_config() or slurm() or _sagemaker()
-    if found:
-        return found
-    for name in ("LOCAL_RANK", "PMIX_RANK"):
+    if worker := _ray_train():
+        return worker
+    found = _rank_variables() or _mpi() or _tf_config() or slurm() or _sagemaker() or _ALONE
+    if not (found.launcher == "RANK" and _under_torchrun()):
+        _check_for_uncounted_peers(found)
+    return found
+
+
+def _under_torchrun() -> bool:
+    """torchrun numbers its ranks afresh, so no variable from around it can contradict them."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+# Variables that cannot place a process, but show that it has peers.
+_PROCESS_RANKS = (
+    "LOCAL_RANK",
+    "PMIX_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "HOROVOD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+)
+_HOST_RANKS = ("NODE_RANK", "GROUP_RANK")
+_LOCAL_SIZES = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "HOROVOD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+)
+
+
+def _check_for_uncounted_peers(found: Placement) -> None:
+    """Refuse variables that imply more processes than `found` has."""
+    size, names = found.world.world_size, []
+    for name in (*_PROCESS_RANKS, *_HOST_RANKS, *_LOCAL_SIZES):
         # Scripts and images set LOCAL_RANK=-1 to say "not distributed".
-        if os.environ.get(name, "-1") != "-1":
-            raise ValueError(
-                f"{_quote(name)} says that this process is one of several, but nothing says of "
-                f"how many. Set RANK and WORLD_SIZE too, or unset {name} to run alone."
-            )
-    return _ALONE
+        if os.environ.get(name, "-1") == "-1":
+            continue
+        at_least = (_number(name) or 0) + (name not in _LOCAL_SIZES)
+        # Even the first of several must not run alone, while its peers raise.
+        if at_least > size or (found is _ALONE and name in _PROCESS_RANKS):
+            names.append(name)
+    if not names:
+        return
+    counted = "nothing says of how many. Set RANK and WORLD_SIZE too"
+    if found.launcher:
+        counted = f"{_describe(found)} counts too few. Set RANK and WORLD_SIZE for all of them"
+    raise ValueError(
+        f"By {_quote(*names)}, this process is one of several, but {counted}, "
+        f"or unset {' and '.join(names)}."
+    )
 
 
 def _torch_group() -> World | None:
@@ -126,30 +165,44 @@ def _rank_variables() -> Placement | None:
     """Read RANK and WORLD_SIZE, which torchrun sets, and so do many job scripts."""
     if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
         return None
-    outer = None
-    # torchrun numbers its ranks afresh; only variables set by hand can be at odds with a launcher.
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        with contextlib.suppress(ValueError):
-            outer = _mpi() or slurm()
+    outer = None if _under_torchrun() else _outer_launcher()
     if outer and "RANK" not in os.environ and _number("WORLD_SIZE") == outer.world.world_size:
         return outer
-    own = _read("RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    own = _read("RANK", *_VARIABLES["RANK"])
     if own is None or outer is None or outer.launcher is None:
         return own
     if own.world == outer.world:
+        if outer.launcher in ("TF_CONFIG", "SageMaker"):  # They know nothing of local ranks.
+            return own
         return outer if own.local_rank is None else outer._replace(local_rank=own.local_rank)
-    if outer.world.world_size > 1 and own.world.world_size in (1, outer.world.world_size):
+    # A larger world is nesting: each of the launcher's processes has started several ranks.
+    if own.world.world_size <= outer.world.world_size:
         raise ValueError(
-            f"{_quote('RANK', 'WORLD_SIZE')} contradict {outer.launcher}, which started this "
-            f"process as rank {outer.world.rank} of {outer.world.world_size} "
-            f"({_quote(*_VARIABLES[outer.launcher][:2])}). Variables exported before the launcher "
-            "runs are the same in every process. Unset RANK and WORLD_SIZE."
+            f"{_quote('RANK', 'WORLD_SIZE')} contradict {_describe(outer)}, which started this "
+            f"process as rank {outer.world.rank} of {outer.world.world_size}. Variables exported "
+            "before the launcher runs are the same in every process. Unset RANK and WORLD_SIZE, "
+            "or for separate runs pass the loader world=."
         )
     return own
 
 
+def _outer_launcher() -> Placement | None:
+    for reader in (_mpi, _tf_config, slurm, _sagemaker):
+        # Setting RANK and WORLD_SIZE is the way out of another launcher's broken variables.
+        with contextlib.suppress(ValueError):
+            if found := reader():
+                return found
+    return None
+
+
+def _describe(found: Placement) -> str:
+    assert found.launcher is not None
+    return f"{found.launcher} ({_quote(*_VARIABLES[found.launcher][:2])})"
+
+
 # Rank, world size, local rank and local size.
 _VARIABLES: dict[Launcher, tuple[str, ...]] = {
+    "RANK": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "Horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     "Open MPI": (
         "OMPI_COMM_WORLD_RANK",
@@ -159,6 +212,8 @@ _VARIABLES: dict[Launcher, tuple[str, ...]] = {
     ),
     "PMI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    "TF_CONFIG": ("TF_CONFIG",),
+    "SageMaker": ("SM_CURRENT_HOST", "SM_HOSTS"),
 }
 
 
@@ -227,9 +282,9 @@ def slurm() -> Placement | None:
     """Read a Slurm step. A batch script or a shell is one process, whatever SLURM_NTASKS says."""
     step_id = _number("SLURM_STEP_ID", minimum=-16)
     if step_id is None:
-        if _number("SLURM_PROCID"):
+        if name := next(filter(_number, ("SLURM_PROCID", "SLURM_LOCALID")), None):
             raise ValueError(
-                f"{_quote('SLURM_PROCID')} belongs to a task that srun started, but SLURM_STEP_ID "
+                f"{_quote(name)} belongs to a task that srun started, but SLURM_STEP_ID "
                 "is not set. Pass on all of Slurm's variables, or set RANK and WORLD_SIZE."
             )
         return None
