@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 
@@ -108,6 +109,60 @@ def test_a_file_that_changed_size_is_refused(tmp_path):
         data[3]
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_file_replaced_by_one_of_equal_size_is_refused(tmp_path, in_place):
+    path = write(tmp_path / "a.bin", range(8))
+    data = sr.tokens(path, length=2)
+    os.replace(write(path if in_place else tmp_path / "new", range(1, 9)), path)
+    with pytest.raises(OSError, match=r"a.bin has changed.*samerun.tokens again"):
+        data[0]
+
+
+def test_workers_refuse_a_file_replaced_after_the_parent_mapped_it(tmp_path):
+    values = np.zeros(200_000)
+    path = write(tmp_path / "a.bin", values)
+    os.utime(path, (0, 0))
+    data = sr.tokens(path, length=1)
+    assert data[5000].tolist() == [0]
+    values[5000] = 1  # between the bytes that a fingerprint samples
+    os.replace(write(tmp_path / "new", values), path)
+    with pytest.raises(sr.SampleError, match=r"a.bin has changed"):
+        sr.Loader(data, global_batch_size=1, workers=1).step(5000)
+
+
+@pytest.mark.parametrize("other", ["meta.json", "b.npz", "a.idx", "README", "sub/b.u32"])
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_a_folder_or_glob_of_mixed_suffixes_is_refused(tmp_path, other, pattern):
+    write(tmp_path / "a.bin", range(4))
+    write(tmp_path / other, range(4))
+    with pytest.raises(ValueError, match=r"several suffixes.*glob that matches only") as caught:
+        sr.tokens(tmp_path / pattern, length=1, dtype="uint8")
+    assert "a.bin" in str(caught.value)
+    assert other in str(caught.value)
+
+
+def test_numbered_shards_and_listed_files_may_differ_in_suffix(tmp_path):
+    files = [write(tmp_path / name, [i]) for i, name in enumerate(["a.00", "a.01", "b.bin"])]
+    assert windows(sr.tokens(tmp_path / "a.*", length=1)) == [[0], [1]]
+    assert windows(sr.tokens(files, length=1)) == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("name", ["a.npz", "a.NPZ", "a.bin.gz", "a.parquet", "a.pt", "zip.bin"])
+def test_a_file_of_another_format_is_refused(tmp_path, name, dtype):
+    (tmp_path / name).write_bytes(b"PK\x03\x04" if name == "zip.bin" else b"abcd")
+    with pytest.raises(ValueError, match=rf"{name} .*not flat tokens.*numpy.save"):
+        sr.tokens(tmp_path, length=1, dtype=dtype)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json"])
+def test_text_is_read_as_bytes_and_never_as_wider_tokens(tmp_path, name):
+    (tmp_path / name).write_text("1234")
+    assert windows(sr.tokens(tmp_path, length=4, dtype="uint8")) == [list(b"1234")]
+    with pytest.raises(ValueError, match=rf"{name} .*text.*dtype='uint8'"):
+        sr.tokens(tmp_path, length=1)
+
+
 @pytest.mark.parametrize(
     ("paths", "options", "error", "message"),
     [
@@ -123,6 +178,8 @@ def test_a_file_that_changed_size_is_refused(tmp_path):
         ("empty", {}, FileNotFoundError, r"'empty'.*a folder with files in it"),
         ("", {}, ValueError, r"empty string. Pass a file"),
         ([], {}, ValueError, r"list of paths is empty. Pass a file"),
+        (b"a.bin", {}, TypeError, r"b'a.bin' is bytes.*os.fsdecode"),
+        ([b"a.bin"], {}, TypeError, r"b'a.bin' is bytes.*os.fsdecode"),
         (7, {}, TypeError, r"7 is not a path. Pass a file"),
         (["a.bin", "*.bin"], {}, ValueError, r"a.bin is listed twice.*concat"),
         ("wide.npy", {}, ValueError, r"wide.npy holds int64.*Pass its dtype"),

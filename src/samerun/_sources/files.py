@@ -5,8 +5,10 @@ from __future__ import annotations
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from samerun._errors import show
 from samerun._sources.base import fingerprint_of
@@ -14,6 +16,7 @@ from samerun._sources.base import fingerprint_of
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
+_TEXT = (str, bytes, bytearray)
 _SAMPLE_BYTES = 4096
 _SAMPLES_PER_FILE = 8
 
@@ -23,7 +26,7 @@ def find_files(paths: Paths) -> list[Path]:
 
     They are sorted, so that the order in which a rank happened to list them does not matter.
     """
-    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    given = [paths] if isinstance(paths, _TEXT) or not isinstance(paths, Iterable) else list(paths)
     if not given:
         raise ValueError("The list of paths is empty. Pass a file, a folder or a glob.")
     files = sorted((file for path in given for file in _expand(path)), key=lambda file: file.parts)
@@ -36,9 +39,11 @@ def find_files(paths: Paths) -> list[Path]:
 
 
 def _expand(path: object) -> list[Path]:
+    if isinstance(path, bytes | bytearray):
+        raise TypeError(f"{show(path)} is bytes. Pass a str or a Path; os.fsdecode makes a str.")
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{show(path)} is not a path. Pass a file, a folder or a glob.")
-    text = os.path.expanduser(os.fspath(path))
+    text = os.path.expanduser(os.fsdecode(path))
     if not text:
         raise ValueError("The path is an empty string. Pass a file, a folder or a glob.")
     matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
@@ -48,7 +53,20 @@ def _expand(path: object) -> list[Path]:
             f"No file matches {text!r} (the working directory is {os.getcwd()}). "
             "Pass a local file, a folder with files in it, or a glob."
         )
+    _check_one_suffix(text, files)
     return list(files)
+
+
+def _check_one_suffix(pattern: str, files: set[Path]) -> None:
+    """Refuse a folder or glob that sweeps up an index or a meta.json along with the data."""
+    # A shard's number, as in train.001 or train.bin-00001, does not make it another kind of file.
+    kinds = {re.sub(r"\b\d+\b", "0", file.suffix.lower()): file for file in sorted(files)}
+    if len(kinds) > 1:
+        examples = ", ".join(map(str, list(kinds.values())[:4]))
+        raise ValueError(
+            f"{pattern!r} holds files with several suffixes, such as {examples}. Pass a glob that "
+            "matches only the data, like 'folder/*.bin', or a list of the files."
+        )
 
 
 def _files_under(path: Path) -> list[Path]:
@@ -66,8 +84,13 @@ def fingerprint_files(files: list[Path]) -> str:
     for file in files:
         with open(file, "rb", buffering=0) as handle:
             size = os.fstat(handle.fileno()).st_size
-            last = max(0, size - _SAMPLE_BYTES)
-            starts = {last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)}
-            sampled = b"".join(os.pread(handle.fileno(), _SAMPLE_BYTES, s) for s in sorted(starts))
-        parts += [file.relative_to(root).as_posix(), size, hashlib.sha256(sampled).hexdigest()]
+            parts += [file.relative_to(root).as_posix(), size, sampled_digest(handle, size)]
     return fingerprint_of("files", *parts)
+
+
+def sampled_digest(handle: BinaryIO, size: int) -> str:
+    """Hash evenly spread bytes of an open file, without moving its position."""
+    last = max(0, size - _SAMPLE_BYTES)
+    starts = {last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)}
+    sampled = b"".join(os.pread(handle.fileno(), _SAMPLE_BYTES, s) for s in sorted(starts))
+    return hashlib.sha256(sampled).hexdigest()

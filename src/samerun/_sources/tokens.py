@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, BinaryIO, NamedTuple
@@ -18,9 +19,23 @@ from numpy.typing import DTypeLike, NDArray
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
 from samerun._sources.base import BatchSource, fingerprint_of
-from samerun._sources.files import Paths, find_files, fingerprint_files
+from samerun._sources.files import Paths, find_files, fingerprint_files, sampled_digest
 
 _MOST_MAPPED_FILES = 128
+
+_TEXT_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|[ct]sv|ya?ml|toml|xml|html|log)")
+_OTHER_SUFFIX = re.compile(
+    r"\.(npz|pth?|pkl|pickle|safetensors|h5|hdf5|parquet|arrow|feather|tfrecords?|mds|idx"
+    r"|zip|tar|t?gz|bz2|xz|zstd?|lz4)"
+)
+# Only signatures of four bytes or more: real tokens could well begin like a shorter one.
+_SIGNATURES = {
+    b"PK\x03\x04": "zip (numpy.savez, torch.save)",
+    b"PAR1\x15": "Parquet",
+    b"ARROW1\0\0": "Arrow",
+    b"\x89HDF\r\n": "HDF5",
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+}
 
 
 class _File(NamedTuple):
@@ -28,6 +43,8 @@ class _File(NamedTuple):
     size: int
     header: int
     windows: int
+    times: tuple[int, int]
+    digest: str
 
 
 class TokenSource(BatchSource):
@@ -75,6 +92,9 @@ class TokenSource(BatchSource):
     def _map(self, number: int) -> NDArray[Any]:
         file = self._files[number]
         with self._open(file) as handle:
+            # File times are coarse, and miss a write that follows the last one closely.
+            if sampled_digest(handle, file.size) != file.digest:
+                raise _changed(file)
             memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
         shape = (file.windows, self._width)
         self._maps[number] = np.ndarray(shape, self._dtype, memory, offset=file.header)
@@ -83,26 +103,35 @@ class TokenSource(BatchSource):
     @staticmethod
     def _open(file: _File) -> BinaryIO:
         handle = open(file.path, "rb", buffering=0)  # noqa: SIM115 - the caller closes it
-        size = os.fstat(handle.fileno()).st_size
-        if size != file.size:
+        status = os.fstat(handle.fileno())
+        if status.st_size != file.size:
             handle.close()
             raise OSError(
-                f"{file.path} had {file.size:,} bytes when the data set was made and has {size:,} "
-                "now. Let it be written to its end, then call samerun.tokens again."
+                f"{file.path} had {file.size:,} bytes when the data set was made and has "
+                f"{status.st_size:,} now. Let it be written to its end, then call samerun.tokens "
+                "again."
             )
+        if _times(status) != file.times:
+            handle.close()
+            raise _changed(file)
         return handle
 
     def _describe(self, path: Path) -> _File:
         with open(path, "rb") as handle:
-            size = os.fstat(handle.fileno()).st_size
+            status = os.fstat(handle.fileno())
+            size = status.st_size
+            digest = sampled_digest(handle, size)
             header = self._npy_header_size(path, handle)
+            if not header:
+                _check_raw(path, os.pread(handle.fileno(), 8, 0), self._dtype)
         if (size - header) % self._dtype.itemsize:
             raise ValueError(
                 f"{path} has {size - header:,} bytes, which is not a whole number of "
                 f"{self._dtype} tokens. Pass the dtype it was written with, or check that it is "
                 "a complete token file."
             )
-        return _File(path, size, header, (size - header) // self._window_bytes)
+        windows = (size - header) // self._window_bytes
+        return _File(path, size, header, windows, _times(status), digest)
 
     def _npy_header_size(self, path: Path, handle: BinaryIO) -> int:
         """Skip the header that `numpy.save` writes, which would otherwise be read as tokens."""
@@ -118,6 +147,34 @@ class TokenSource(BatchSource):
                 f"order, not {self._dtype} in C order. Pass its dtype, or save it again."
             )
         return int(array.offset)
+
+
+def _times(status: os.stat_result) -> tuple[int, int]:
+    # A replacement can be given the old mtime, but not the old ctime.
+    return status.st_mtime_ns, status.st_ctime_ns
+
+
+def _changed(file: _File) -> OSError:
+    return OSError(
+        f"{file.path} has changed, in its bytes or its file times, since the data set was made, so "
+        "processes could read different tokens. Call samerun.tokens again, on the host that reads."
+    )
+
+
+def _check_raw(path: Path, start: bytes, dtype: np.dtype[Any]) -> None:
+    """Refuse a file whose name or first bytes show that it is not raw tokens."""
+    suffix = path.suffix.lower()
+    kind = next((kind for magic, kind in _SIGNATURES.items() if start.startswith(magic)), None)
+    if kind or _OTHER_SUFFIX.fullmatch(suffix):
+        raise ValueError(
+            f"{path} looks like a {kind or suffix} file, not flat tokens. Leave it out, or load it "
+            "and write its tokens with numpy.save."
+        )
+    if _TEXT_SUFFIX.fullmatch(suffix) and dtype.itemsize > 1:
+        raise ValueError(
+            f"{path} is named like text, not {dtype} tokens. Leave it out, pass dtype='uint8' to "
+            "read its bytes, or rename it to .bin if it does hold such tokens."
+        )
 
 
 def _integer_dtype(dtype: DTypeLike) -> np.dtype[Any]:
