@@ -61,6 +61,9 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     """Refuse a value that is not one of `choices`."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         options = " or ".join(map(repr, choices))
+        if type(value).__module__ == "numpy":  # NumPy 1 prints its True like Python's.
+            kind = f"numpy.{type(value).__name__}"
+            raise ValueError(f"{name}={show(value)} is a {kind}. Pass a plain {options}.")
         raise ValueError(f"{name}={show(value)} is not supported. Pass {options}.")
 
 

@@ -218,3 +218,8 @@ def test_map_after_map_batches_needs_the_rows_kept():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(sr.Dataset(range(3)))
+
+
+def test_a_numpy_value_is_told_from_the_option_that_it_prints_as():
+    with pytest.raises(ValueError, match=r"shuffle=.* is a numpy.bool.*plain True or False"):
+        sr.Loader(range(4), global_batch_size=2, shuffle=np.True_)
