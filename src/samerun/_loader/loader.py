@@ -17,6 +17,7 @@ from samerun._dataset.dataset import Dataset
 from samerun._dataset.generators import check_seed
 from samerun._dataset.reader import Reader
 from samerun._errors import check_callable, check_choice, check_int, show
+from samerun._loader import process
 from samerun._loader import state as states
 from samerun._loader.job import Job, Piece, read_without_draws, run_job
 from samerun._loader.output import Output, aligned, converter
@@ -45,7 +46,8 @@ class Loader:
         output: Converts arrays to `"numpy"` or `"torch"`. By default tensors stay tensors and the
             rest becomes NumPy.
         on_error: `"raise"` stops at a sample that fails, with a `SampleError`.
-        world: Which rank of how many this is. By default `World.detect()`.
+        world: Which rank of how many this is. By default `World.detect()`, which must give the same
+            answer whenever a pass starts.
 
     >>> half = Loader(range(8), global_batch_size=4, world=World(rank=1, world_size=2))
     >>> [batch.tolist() for batch in half]
@@ -90,6 +92,7 @@ class Loader:
         _check_sizes(self._order, micro_batch_size)
         self._workers = check_int("workers", workers, minimum=0)
         self._world = world or World.detect()
+        self._world_is_detected = world is None
         self._schedule = self._schedule_of(self._order, micro_batch_size)
         self._fingerprint = data._node.fingerprint
         self._reader = Reader(data._node, data._batch_functions, collate)
@@ -122,6 +125,7 @@ class Loader:
 
         Only the epoch's last batch commits, so a pass that is left early starts over.
         """
+        self._check_world()
         self._check_no_rank_is_empty()
         return self._batches()
 
@@ -130,11 +134,13 @@ class Loader:
 
         `until` is the first step not to yield; by default, the end of this epoch.
         """
+        self._check_world()
         return self._steps(None if until is None else self._stop_for(until))
 
     def step(self, number: int) -> Step:
         """Return any step, without moving."""
         number = check_int("The step number", number, minimum=0)
+        self._check_world()
         [step] = self._read_steps(self._schedule, number, number + 1)
         return step
 
@@ -208,6 +214,16 @@ class Loader:
             yield step
             if self._jumps != jumps and step.number + 1 < stop:
                 raise _moved_error()
+
+    def _check_world(self) -> None:
+        if not self._world_is_detected or process.is_worker:
+            return
+        if (now := World.detect()) != self._world:
+            raise RuntimeError(
+                f"This loader was made as {self._world}, but this process is now {now}, so it "
+                "would read the wrong share of the data. Make the loader after "
+                "init_process_group() and use it while the group lasts, or pass it world=."
+            )
 
     def _check_no_rank_is_empty(self) -> None:
         ranks, micro = self._world.world_size, self._schedule.micro_batch_size
@@ -301,7 +317,7 @@ class Loader:
         return zip(shares, results, strict=True)
 
     def _run(self, jobs: Iterable[Job]) -> Iterator[list[Any]]:
-        if not self._workers:
+        if not self._workers or process.is_worker:
             return (run_job(self._reader, job) for job in jobs)
         if self._pool is None or not self._pool.is_open:
             self._pool = Pool(self._reader, self._workers)

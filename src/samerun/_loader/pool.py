@@ -159,6 +159,7 @@ class _Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-uPc", _PROGRAM, path, *map(str, [os.getpid(), *fds])],
                 stdin=subprocess.DEVNULL,
+                env=_environment(),
                 pass_fds=fds,
                 # Ctrl-C and a launcher's SIGTERM go to the group, and are the parent's to act on.
                 process_group=0,
@@ -224,6 +225,12 @@ class _Worker:
                 f"work, from {name_samples(ids)}; the batches stay the same.",
                 stacklevel=2,
             )
+
+
+def _environment() -> dict[str, str]:
+    # The order of a set of text must not depend on which worker, of which rank, reads a sample.
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return {**os.environ, "PYTHONHASHSEED": "0" if seed in ("", "random") else seed}
 
 
 def _describe_exit(code: int) -> str:

@@ -8,35 +8,31 @@ workers share, and memory maps by their file name.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
-import importlib.machinery
+import importlib
 import io
 import marshal
-import mmap
 import operator
 import os
-import pathlib
 import pickle
-import site
 import sys
-import sysconfig
 import threading
 import types
+import warnings
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from samerun._dataset.collate import is_tensor
 from samerun._dataset.reader import Reader
-from samerun._loader import wire
+from samerun._loader import maps, modules, process, variables, wire
 from samerun._loader.slot import Slot
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED_FUNCTION: type[Any] = type(functools.cache(len))
-_PLAIN = (bool, int, float, str, bytes, type(None), pathlib.PosixPath)
-_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_HANDLES: tuple[type, ...] = (*_LOCKS, io.IOBase, type(os.environ))
 _GLOBAL_GENERATORS = {
     "random": operator.attrgetter("getstate.__self__"),
     "numpy.random": operator.attrgetter("get_state.__self__"),
@@ -51,6 +47,8 @@ def ship(reader: Reader) -> Slot:
         pickler.dump(sys.argv)  # first, for modules that parse it when they are imported
         try:
             pickler.dump(reader)
+        except maps.ReplacedFileError:
+            raise
         except Exception as error:
             raise TypeError(
                 f"The data set cannot be sent to worker processes ({type(error).__name__}: "
@@ -59,7 +57,8 @@ def ship(reader: Reader) -> Slot:
             ) from error
         torch = sys.modules.get("torch")
         dtype = str(torch.get_default_dtype()) if torch else "torch.float32"
-        pickler.dump((dict(pickler.classes), _settings(pickler.modules), dtype))
+        packed, arrays = _pack_variables(pickler, cleanup)
+        pickler.dump((dict(pickler.classes), packed, arrays, dtype))
     slot = Slot()
     slot.write(pickler.buffers())
     return slot
@@ -69,18 +68,41 @@ def receive(slot: Slot) -> Reader:
     _, buffers = slot.read(private=True)
     unpickler = pickle.Unpickler(io.BytesIO(buffers[0]), buffers=buffers[1:])
     sys.argv = unpickler.load()
-    reader: Reader = unpickler.load()
-    classes, settings, dtype = unpickler.load()
+    with process.noting_descriptors():
+        reader: Reader = unpickler.load()
+        classes, packed, arrays, dtype = unpickler.load()
     wire.received_classes.update(classes)
-    for name, values in settings.items():
-        variables = vars(sys.modules[name]) if name in sys.modules else {}
-        for key, value in values.items():
-            if not _is_plain(variables.get(key)) or repr(variables.get(key, ...)) != repr(value):
-                variables[key] = value
     if dtype != "torch.float32":
         torch = importlib.import_module("torch")
         torch.set_default_dtype(getattr(torch, dtype.removeprefix("torch.")))
+    update = variables.Unpacker(arrays).update_module
+    modules.AfterImport({name: functools.partial(update, parts) for name, parts in packed.items()})
     return reader
+
+
+def _pack_variables(
+    data: _DataPickler, cleanup: contextlib.ExitStack
+) -> tuple[dict[str, variables.Parts], list[Any]]:
+    """Return the variables of the modules that a worker may import, and the arrays in them."""
+    arrays: list[Any] = []
+
+    def dumps(value: Any) -> list[Any]:
+        pickler = _VariablePickler(cleanup, data, arrays)
+        pickler.dump(value)
+        # Classes of the main script must come back as themselves. Others are found by name.
+        data.classes |= {c: n for c, n in pickler.classes.items() if c.__module__ == "__main__"}
+        stream, *buffers = pickler.buffers()
+        return [stream, *map(pickle.PickleBuffer, buffers)]
+
+    for module in modules.named_in(data.buffers()[0]):
+        if modules.is_importable(module):
+            data.meet(module)
+    packer = variables.Packer(dumps)
+    packed: dict[str, variables.Parts] = {}
+    with warnings.catch_warnings(action="ignore"):  # nobody asked for these values to be pickled
+        while names := [name for name in data.modules if name not in packed]:
+            packed |= {name: packer.parts(data.modules[name], name) for name in names}
+    return packed, arrays
 
 
 class _DataPickler(wire.Pickler):
@@ -100,8 +122,8 @@ class _DataPickler(wire.Pickler):
             self.classes[value] = id(value)
             wire.sent_classes[id(value)] = value
         if isinstance(value, type | types.FunctionType | types.ModuleType):
-            self._meet(_module_of(value))
-        elif type(value) in (np.ndarray, np.memmap) and (mapped := _reduce_memory_map(value)):
+            self.meet(modules.module_of(value))
+        elif type(value) in (np.ndarray, np.memmap) and (mapped := maps.reduce(value)):
             return mapped
         elif type(value) is types.CodeType:
             # cloudpickle drops the file name, and with it the lines of the user's traceback.
@@ -115,99 +137,58 @@ class _DataPickler(wire.Pickler):
         return super().reducer_override(value)
 
     def _travels_by_value(self, function: Any) -> bool:
-        self._meet(_module_of(function))
+        self.meet(modules.module_of(function))
         by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         return function.__module__ in by_value or "<" in getattr(function, "__qualname__", "<")
 
-    def _meet(self, module: types.ModuleType | None) -> None:
-        if module is None or module.__name__ in self.modules or not _is_the_users(module):
+    def meet(self, module: types.ModuleType | None) -> None:
+        if module is None or module.__name__ in self.modules or not modules.is_the_users(module):
             return
         if module.__name__ in cloudpickle.list_registry_pickle_by_value():
             return
-        if _is_importable(module):
+        if modules.is_importable(module):
             self.modules[module.__name__] = module
             for value in list(vars(module).values()):
                 if isinstance(value, type | types.FunctionType | types.ModuleType):
-                    self._meet(_module_of(value))
+                    self.meet(modules.module_of(value))
         else:
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
 
 
+class _VariablePickler(_DataPickler):
+    """Refuses handles, and leaves arrays to the data set's pickle, which may hold them already."""
+
+    def __init__(
+        self, cleanup: contextlib.ExitStack, data: _DataPickler, arrays: list[Any]
+    ) -> None:
+        super().__init__(cleanup)
+        self.modules = data.modules
+        self._arrays = arrays
+        self._first = len(arrays)
+
+    def dump(self, value: Any) -> None:
+        try:
+            super().dump(value)
+        except Exception:
+            del self._arrays[self._first :]
+            raise
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_array = type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
+        if not is_array and not (is_tensor(value) and wire.is_plain(value)):
+            return None
+        self._arrays.append(value)
+        return len(self._arrays) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _HANDLES) or (is_tensor(value) and not value.is_cpu):
+            raise pickle.PicklingError(f"a {type(value).__name__} belongs to one process")
+        return super().reducer_override(value)
+
+
 def _global_generator(library: str) -> object:
     return _GLOBAL_GENERATORS[library](importlib.import_module(library))
-
-
-def _module_of(value: Any) -> types.ModuleType | None:
-    name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-    module = sys.modules.get(name) if isinstance(name, str) else None
-    return module if getattr(module, "__name__", None) == name else None
-
-
-def _is_the_users(module: types.ModuleType) -> bool:
-    file = vars(module).get("__file__")
-    if module.__name__ == "__main__" or not isinstance(file, str) or not os.path.isabs(file):
-        return False
-    return file.endswith(".py") and not file.startswith(_library_folders())
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    ours = os.path.dirname(os.path.dirname(__file__))
-    folders = [ours, sysconfig.get_path("stdlib"), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in folders + site.getsitepackages())
-
-
-def _is_importable(module: types.ModuleType) -> bool:
-    """Tell whether importing the module's name afresh would find the same file."""
-    top, *rest = module.__name__.split(".")
-    specs = (finder.find_spec(top, None) for finder in sys.meta_path)
-    spec = next(filter(None, specs), None)
-    for name in rest:
-        if spec is None or spec.submodule_search_locations is None:
-            return False
-        spec = importlib.machinery.PathFinder.find_spec(name, list(spec.submodule_search_locations))
-    return spec is not None and spec.origin == module.__file__
-
-
-def _settings(modules: dict[str, types.ModuleType]) -> dict[str, dict[str, object]]:
-    """Return the plain variables of the user's modules.
-
-    A script that sets `config.SIZE = 224` expects its transforms to see that, as they do with no
-    workers. A fresh import would quietly give them the default.
-    """
-    return {
-        name: {k: v for k, v in vars(module).items() if not k.startswith("__") and _is_plain(v)}
-        for name, module in modules.items()
-    }
-
-
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    if type(value) in _NAMESPACES:
-        value = vars(value)
-    if type(value) is dict:
-        value = [*value, *value.values()]
-    if type(value) in (list, tuple, set, frozenset):
-        return depth < 8 and all(_is_plain(item, depth + 1) for item in value)
-    return type(value) in _PLAIN
-
-
-def _reduce_memory_map(array: np.ndarray[Any, Any]) -> Any:
-    root: Any = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or not array.size:
-        return None
-    if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
-        return None  # the file does not hold what the array does
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _map_again, (root.filename, offset, array.shape, array.strides, array.dtype)
-
-
-def _map_again(path: str, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
-    with open(path, "rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.ndarray(shape, dtype, memory, offset, strides)
 
 
 def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:

@@ -44,7 +44,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             if value in received_classes:
                 return _sent_class, (received_classes[value],)
-        elif is_tensor(value) and _is_plain(value):
+        elif is_tensor(value) and is_plain(value):
             return _reduce_tensor(value)
         return super().reducer_override(value)
 
@@ -78,7 +78,7 @@ def _strided_array(flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) 
     return np.ndarray(shape, flat.dtype, flat, strides=[s * flat.itemsize for s in strides])
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.__dict__
     dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_cpu

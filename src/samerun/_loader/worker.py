@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from samerun._dataset.reader import Reader
 from samerun._errors import SampleError, name_samples
-from samerun._loader import shipping, wire
+from samerun._loader import process, shipping, wire
 from samerun._loader.job import Job, run_job
 from samerun._loader.slot import Slot
 
@@ -40,6 +40,7 @@ class Failure(NamedTuple):
 
 
 def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int) -> None:
+    process.is_worker = True
     for fd in (lifeline, channel, payload, *slot_fds):
         os.set_inheritable(fd, False)
     _die_with(parent, lifeline)

@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun._errors import show
+from samerun._loader import process
 from samerun._world import Placement, World, placement
 from samerun.torch._address import store_address
 from samerun.torch._roll_call import Entry, Meeting, meet
@@ -30,7 +31,10 @@ def init() -> torch.device:
     The backend is gloo, with NCCL beside it if there is a GPU, which becomes the current device.
     A group that already exists is used as it is, so calling this again is harmless. A process that
     no launcher started gets no group and opens no port. A group made here is destroyed at exit.
+    In a loader's worker process it joins nothing and returns the CPU.
     """
+    if process.is_worker:
+        return torch.device("cpu")
     if torch.cuda.is_available():
         # cuBLAS repeats its bits only with a fixed workspace, and reads this when it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

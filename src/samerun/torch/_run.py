@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from samerun._errors import check_callable, check_int, show
+from samerun._loader import process
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun.torch import _agreement, _conditions, _digests, _export, _refusals
@@ -62,6 +63,12 @@ class Run:
         threads: int = 1,
         mesh: None = None,
     ) -> None:
+        if process.is_worker:
+            raise RuntimeError(
+                "Run() was called in a loader's worker process, which imports the modules that "
+                "define your data set and so runs their top-level code. Move the training code "
+                'into a function, and call that under `if __name__ == "__main__":`.'
+            )
         self._path, extras = checked_path(folder), {} if extras is None else extras
         if checkpoint_every is not None:
             checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)

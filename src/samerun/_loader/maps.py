@@ -1,0 +1,78 @@
+"""Memory maps travel by file name, so the name must still lead to the file that was mapped."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class ReplacedFileError(ValueError):
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} was replaced after it was memory-mapped, so worker processes would "
+            "read other data than this one. Map the file again, or pass workers=0."
+        )
+
+
+class Place(NamedTuple):
+    path: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+# The inode behind each mapping that has been checked. One mapping can have any number of views.
+_inodes: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+
+
+def place(array: np.ndarray[Any, Any]) -> Place | None:
+    """Return where the array lies in a file, if it does."""
+    root = _root(array)
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or not array.size:
+        return None
+    if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
+        return None  # the file does not hold what the array does
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return Place(os.path.realpath(root.filename), offset, array.shape, array.strides, array.dtype)
+
+
+def reduce(array: np.ndarray[Any, Any]) -> Any:
+    if (where := place(array)) is None:
+        return None
+    root, inode = _root(array), os.stat(where.path).st_ino
+    if root.base not in _inodes and _is_mapped_from(root.ctypes.data, where.path):
+        _inodes[root.base] = inode
+    if _inodes.get(root.base) != inode:
+        raise ReplacedFileError(where.path)
+    return _map_again, (where, inode)
+
+
+def _root(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _is_mapped_from(address: int, path: str) -> bool:
+    """Ask the kernel, which follows a mapped file through renames and marks it when deleted."""
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            start, stop = line[: line.index(b" ")].split(b"-")
+            if int(start, 16) <= address < int(stop, 16):
+                name = line.split(maxsplit=5)[-1].removesuffix(b"\n").replace(b"\\012", b"\n")
+                return os.path.exists(name) and os.path.samefile(name, path)
+    return True  # this system does not say
+
+
+def _map_again(where: Place, inode: int) -> Any:
+    with open(where.path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino != inode:
+            raise ReplacedFileError(where.path)
+        memory = np.memmap(file, np.uint8, "r")
+    return np.ndarray(where.shape, where.dtype, memory, where.offset, where.strides)
