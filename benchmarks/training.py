@@ -2,7 +2,8 @@
 
 Both load a batch, run a GPT of 1.7M parameters on micro-batches of 8 x 64 tokens, clip and step
 AdamW. `Run` also returns the global loss and writes its journal. DDP does neither, uses `no_sync`,
-and keeps its gradients in its buckets.
+and keeps its gradients in its buckets. On a GPU a GPT of 86M parameters on 8 x 1,024 tokens follows,
+and a host with one GPU runs one rank.
 """
 
 import contextlib
@@ -15,23 +16,36 @@ import time
 
 from measure import Figure
 
-RANKS, MICRO, CONTEXT, WARM_UP = 2, 8, 64, 5
+MICRO, WARM_UP = 8, 5
+MODELS = {
+    "1.7M": {"width": 256, "layers": 2, "context": 64},
+    "86M": {"width": 768, "layers": 12, "context": 1024},
+}
 
 
 def figures():
-    for rounds, steps in ((1, 200), (4, 100)):
-        with tempfile.TemporaryDirectory() as folder:
-            launch = [sys.executable, "-m", "samerun", "launch", "-n", str(RANKS)]
-            output = subprocess.check_output([*launch, __file__, folder, str(rounds), str(steps)])
-        times = json.loads(output.splitlines()[-1])
-        ours, theirs = (statistics.median(times[name]) for name in ("samerun", "DDP"))
-        means = statistics.mean(times["samerun"]) / statistics.mean(times["DDP"])
-        detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms; by the means, {means:.3f} x"
-        work = f"step time, {rounds} round{'s' * (rounds > 1)} / DDP, on {times['device']}"
-        yield Figure(work, ours / theirs, "x", at_most=1.05, detail=detail)
+    import torch
+
+    gpus = torch.cuda.device_count()
+    ranks = min(gpus or 2, 2)
+    for size, steps in (("1.7M", 200), ("86M", 30))[: 2 if gpus else 1]:
+        yield compare(ranks, size, 1, steps)
+        yield compare(ranks, size, 4, steps // 2)
 
 
-def main(folder, rounds, steps):
+def compare(ranks, size, rounds, steps):
+    with tempfile.TemporaryDirectory() as folder:
+        launch = [sys.executable, "-m", "samerun", "launch", "-n", str(ranks), __file__]
+        output = subprocess.check_output([*launch, folder, size, str(rounds), str(steps)])
+    times = json.loads(output.splitlines()[-1])
+    ours, theirs = (statistics.median(times[name]) for name in ("samerun", "DDP"))
+    means = statistics.mean(times["samerun"]) / statistics.mean(times["DDP"])
+    detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms; by the means, {means:.3f} x"
+    work = f"step / DDP: {size}, {rounds} round{'s' * (rounds > 1)}, {ranks} x {times['device']}"
+    return Figure(work, ours / theirs, "x", at_most=1.05, detail=detail)
+
+
+def main(folder, size, rounds, steps):
     import numpy as np
     import torch
 
@@ -39,13 +53,14 @@ def main(folder, rounds, steps):
     from samerun._demo.gpt import Gpt
     from samerun.torch import Run, init
 
-    device = init()
+    device, shape = init(), MODELS[size]
+    ranks, window = torch.distributed.get_world_size(), shape["context"] + 1
 
     def build():
         sr.seed_all(0)
-        model = Gpt(width=256, layers=2, context=CONTEXT).to(device)
-        data = np.random.default_rng(0).integers(256, size=(1 << 14, CONTEXT + 1), dtype=np.uint8)
-        sizes = {"global_batch_size": RANKS * rounds * MICRO, "micro_batch_size": MICRO}
+        model = Gpt(**shape).to(device)
+        data = np.random.default_rng(0).integers(256, size=(1 << 14, window), dtype=np.uint8)
+        sizes = {"global_batch_size": ranks * rounds * MICRO, "micro_batch_size": MICRO}
         loader = sr.Loader(data, **sizes, shuffle=True, output="torch")
         return model, torch.optim.AdamW(model.parameters(), lr=1e-4), loader
 
@@ -91,4 +106,4 @@ def main(folder, rounds, steps):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

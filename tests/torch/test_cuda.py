@@ -1,5 +1,6 @@
-"""Promise 5 on GPUs. Each test needs as many as it has ranks."""
+"""Promise 5 on GPUs. Ranks share the first GPU where there are not enough to go round."""
 
+import functools
 import os
 
 import pytest
@@ -10,24 +11,54 @@ import samerun as sr
 import forked
 from workloads import convnet, gpt, plain_loop, run_loop
 
+pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
-def needs(gpus):
-    return pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPUs")
+JOBS = {
+    "gpt": gpt,
+    "gpt-bf16-recomputed": functools.partial(gpt, autocast=True, recompute=True),
+    "convnet": convnet,
+}
 
 
-@pytest.mark.parametrize("make", [gpt, convnet])
-@pytest.mark.parametrize("world_size", [pytest.param(n, marks=needs(n)) for n in (1, 2, 3)])
-def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, make, world_size):
+def join(rank, world_size):
+    if world_size <= torch.cuda.device_count():
+        return sr.torch.init()
+    # NCCL lets two ranks share a GPU only if it takes them for two hosts.
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", 0)
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
+    return sr.torch.init()
+
+
+def train(make, folder, world_size, until):
+    """Return each step's record, and the digest at the end."""
+
+    def rank_main(rank):
+        job = make(device=join(rank, world_size))
+        run = job.run(folder)
+        outcome = run_loop(job, run, until), run.digest()
+        torch.distributed.destroy_process_group()
+        return outcome
+
+    first, *others = forked.values(world_size, rank_main)
+    assert all(other == first for other in others)
+    return first
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, job, world_size):
+    make = JOBS[job]
+
     def plain(rank):
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
         return plain_loop(make(device="cuda"), 6, device="cuda")
 
-    def part(ranks, until):
-        def rank_main(rank):
-            job = make(device=sr.torch.init())
-            return run_loop(job, job.run(tmp_path), until)
+    head, _ = train(make, tmp_path, 1, 3)
+    tail, _ = train(make, tmp_path, world_size, 6)
+    assert [head + tail] == forked.values(1, plain)
 
-        return forked.values(ranks, rank_main)[-1]
 
-    assert [part(1, 3) + part(world_size, 6)] == forked.values(1, plain)
+def test_batch_norm_statistics_on_gpus_ignore_the_number_of_ranks(tmp_path):
+    assert train(convnet, tmp_path / "one", 1, 5) == train(convnet, tmp_path / "two", 2, 5)

@@ -80,8 +80,11 @@ class Backward:
         count = _total_count(counts, device)
         scale = 1.0 / count
         gradients = [parameter.grad for parameter in parameters.values()]
-        for gradient in gradients:
-            if gradient is not None:
+        present = [gradient for gradient in gradients if gradient is not None]
+        if type(scale) is float and can_scale_together(present):
+            torch._foreach_mul_(present, scale)
+        else:
+            for gradient in present:
                 gradient.mul_(scale)
         total = 0.0
         for value in totals:  # Not sum(): its rounding differs between Python versions.
@@ -128,6 +131,11 @@ class Backward:
             present |= each.present
         ordered_sum.finish_step(present)
         return reports
+
+
+def can_scale_together(gradients: list[torch.Tensor]) -> bool:
+    """Say whether one fused multiplication saves kernel launches and has the bits of one each."""
+    return bool(gradients) and all(g.is_cuda and g.dtype == torch.float32 for g in gradients)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -15,7 +15,7 @@ from samerun._loader import process
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun.torch import _agreement, _conditions, _digests, _export, _refusals
-from samerun.torch._backward import Backward, LossFunction
+from samerun.torch._backward import Backward, LossFunction, can_scale_together
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._folder import RunFolder, checked_path
 from samerun.torch._group import init
@@ -141,7 +141,11 @@ class Run:
         if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm > 0:
             raise ValueError(f"max_norm={show(max_norm)} cannot clip. Pass a number above 0.")
         parameters = self._state.parameters().values()
-        return float(torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=False))
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=False)
+        fused = can_scale_together(gradients)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=fused)
+        return float(norm)
 
     def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
         """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.
