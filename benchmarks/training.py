@@ -2,8 +2,8 @@
 
 Both load a batch, run a GPT of 1.7M parameters on micro-batches of 8 x 64 tokens, clip and step
 AdamW. `Run` also returns the global loss and writes its journal. DDP does neither, uses `no_sync`,
-and keeps its gradients in its buckets. On a GPU a GPT of 86M parameters on 8 x 1,024 tokens follows,
-and a host with one GPU runs one rank.
+and keeps its gradients in its buckets. On a GPU a GPT of 86M parameters on 8 x 1,024 tokens
+follows, and a host with one GPU runs one rank.
 """
 
 import contextlib

@@ -1,4 +1,6 @@
+import hashlib
 import os
+import shutil
 
 import pytest
 
@@ -12,3 +14,14 @@ os.environ.update(
     TORCH_CPP_LOG_LEVEL="ERROR",  # and, getting no answer, print a warning
 )
 pytest.register_assert_rewrite("forked", "harness")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch, request):
+    """Give each test a cache of its own, which is made only if the test uses it."""
+    name = hashlib.sha256(request.node.nodeid.encode()).hexdigest()[:16]
+    folder = tmp_path_factory.getbasetemp() / f"cache-{name}"
+    monkeypatch.setenv("SAMERUN_CACHE_DIR", str(folder))
+    monkeypatch.delenv("SAMERUN_CACHE_SIZE", raising=False)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)

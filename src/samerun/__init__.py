@@ -6,6 +6,7 @@ Importing this package loads no framework and starts nothing. PyTorch's part is 
 from samerun._dataset.dataset import Dataset, concat, tokens
 from samerun._dataset.draws import rng
 from samerun._dataset.generators import seed_all
+from samerun._dataset.read import read
 from samerun._errors import ResumeError, SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
@@ -22,6 +23,7 @@ __all__ = [
     "Step",
     "World",
     "concat",
+    "read",
     "rng",
     "seed_all",
     "tokens",

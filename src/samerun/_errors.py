@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 import reprlib
 from collections.abc import Sequence
@@ -22,6 +23,24 @@ class SampleError(RuntimeError):
     def __init__(self, message: str, ids: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.ids = tuple(ids)
+
+
+class UndecodableError(SampleError):
+    """Rows of a file are damaged, whoever reads them and when. Only these may be skipped."""
+
+    def __init__(self, reasons: dict[int, str]) -> None:
+        """`reasons` has a sentence for each sample id, which names its file and its row."""
+        more = f" The same goes for {len(reasons) - 1:,} more of this batch." * (len(reasons) > 1)
+        way_out = "Repair the file, or pass on_error='skip' to the Loader to leave such rows out."
+        super().__init__(f"{next(iter(reasons.values()))}{more} {way_out}", list(reasons))
+        self.reasons = reasons
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UndecodableError, (self.reasons,)
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is absent. The message says how to install it."""
 
 
 def show(value: object) -> str:
@@ -71,3 +90,14 @@ def check_callable(name: str, value: object) -> None:
     """Refuse a value that cannot be called."""
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {show(value)}. Pass it uncalled.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import a module of one of samerun's extras, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {error.name}, which is not installed. Install samerun's {extra!r} "
+            f"extra: pip install 'samerun[{extra}]'"
+        ) from None

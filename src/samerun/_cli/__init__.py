@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samerun._cli.terminal import printable
+from samerun._errors import MissingExtraError, SampleError
 
 COMMANDS = {
     "demo": "train a small GPT three ways and compare the weights",
@@ -25,7 +26,7 @@ COMMANDS = {
     "show": "summarise a run and plot its loss",
 }
 
-_TORCH_EXTRA = ("torch", "safetensors", "xxhash")
+_TORCH_EXTRA = ("torch", "safetensors")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except ValueError as error:
+    except (ValueError, SampleError, MissingExtraError) as error:
         problem = str(error)
     print(printable(f"samerun {words[0]}: {problem}"), file=sys.stderr)
     return 2

@@ -18,9 +18,9 @@ from samerun._dataset.reader import rows_of
 from samerun._errors import check_callable, show
 from samerun._order.seeds import Ids, SampleSeeds
 from samerun._sources.base import BatchSource, fingerprint_of
-from samerun._sources.files import Paths
 from samerun._sources.objects import ObjectSource, wrap
 from samerun._sources.tokens import TokenSource
+from samerun._storage.paths import Paths
 
 
 class Dataset:
@@ -100,7 +100,7 @@ class Dataset:
         arrays, may be called more than once for a sample, and should have no other effect.
         """
         check_callable("The argument of map()", fn)
-        return _from_node(Mapped(self._by_sample(), fn))
+        return from_node(Mapped(self._by_sample(), fn))
 
     def map_batches(self, fn: Callable[[Any], Any]) -> Dataset:
         """Return a data set whose collated batches pass through `fn`.
@@ -110,11 +110,11 @@ class Dataset:
         row on its own, and drawing is an error.
         """
         check_callable("The argument of map_batches()", fn)
-        return _from_node(self._node, (*self._batch_functions, fn))
+        return from_node(self._node, (*self._batch_functions, fn))
 
     def select(self, ids: Iterable[int]) -> Dataset:
         """Return the samples with these ids, in this order. An id may come more than once."""
-        return _from_node(Selected(self._node, _checked_ids(ids, len(self))), self._batch_functions)
+        return from_node(Selected(self._node, _checked_ids(ids, len(self))), self._batch_functions)
 
     def _by_sample(self) -> Node:
         """Return a node whose samples have passed through the batch functions too."""
@@ -137,7 +137,7 @@ def concat(datasets: Iterable[Any]) -> Dataset:
     total = sum(node.length for node in nodes)
     if total >= 2**63:
         raise ValueError(f"The data sets hold {total:,} samples together. Keep it below 2**63.")
-    return _from_node(Concatenated(nodes))
+    return from_node(Concatenated(nodes))
 
 
 def tokens(paths: Paths, *, length: int, dtype: DTypeLike = "uint16") -> Dataset:
@@ -150,10 +150,10 @@ def tokens(paths: Paths, *, length: int, dtype: DTypeLike = "uint16") -> Dataset
             tokens at the end of each file belong to no window.
         dtype: The integer type that the tokens were written with.
     """
-    return _from_node(Leaf(TokenSource(paths, length, dtype)))
+    return from_node(Leaf(TokenSource(paths, length, dtype)))
 
 
-def _from_node(node: Node, batch_functions: Functions = ()) -> Dataset:
+def from_node(node: Node, batch_functions: Functions = ()) -> Dataset:
     data = Dataset.__new__(Dataset)
     data._node, data._batch_functions = node, batch_functions
     return data

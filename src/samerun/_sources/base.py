@@ -5,9 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from samerun._order.seeds import Ids
+
+_BLOCKS_IN_MEMORY = 256
 
 
 def fingerprint_of(*parts: str | int | None) -> str:
@@ -15,11 +20,33 @@ def fingerprint_of(*parts: str | int | None) -> str:
     return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).hexdigest()
 
 
+class CachePlan(NamedTuple):
+    """The pieces in which a source's rows go through the cache."""
+
+    cuts: Ids
+    """Each piece's first id, and then the source's length."""
+    sizes: Ids
+    """About how many bytes each piece takes there; 0 if it is read in place."""
+    fetch: Callable[[int], int]
+    """Puts a piece in the cache, and returns its size. Any thread may call it."""
+    limit: int
+    is_local: bool
+
+
 class Source:
     """A fixed number of samples, and a fingerprint that tells them from others."""
 
     length: int
     fingerprint: str
+
+    def cuts(self) -> Ids:
+        """Return each block's first id, and then the length. `shuffle="blocks"` depends on them."""
+        count = min(self.length, _BLOCKS_IN_MEMORY)
+        return np.array([self.length * i // max(count, 1) for i in range(count + 1)], np.int64)
+
+    def cache_plan(self) -> CachePlan | None:
+        """Return None if reading needs no cache."""
+        return None
 
 
 class BatchSource(Source, ABC):
@@ -32,3 +59,7 @@ class BatchSource(Source, ABC):
     def samples(self, ids: Ids) -> list[Any]:
         """Return these samples one by one, in memory that the caller owns."""
         return list(self.batch(ids))
+
+    def column_forms(self) -> dict[str, Any] | None:
+        """For files, return each column's dtype and row shape in a batch, or None for a list."""
+        return None

@@ -6,17 +6,13 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from samerun._errors import show
 from samerun._sources.base import fingerprint_of
+from samerun._storage.paths import Paths, as_texts
 
-PathLike = str | os.PathLike[str]
-Paths = PathLike | Iterable[PathLike]
-
-_TEXT = (str, bytes, bytearray)
 _SAMPLE_BYTES = 4096
 _SAMPLES_PER_FILE = 8
 
@@ -26,9 +22,7 @@ def find_files(paths: Paths) -> list[Path]:
 
     They are sorted, so that the order in which a rank happened to list them does not matter.
     """
-    given = [paths] if isinstance(paths, _TEXT) or not isinstance(paths, Iterable) else list(paths)
-    if not given:
-        raise ValueError("The list of paths is empty. Pass a file, a folder or a glob.")
+    given = as_texts(paths)
     files = sorted((file for path in given for file in _expand(path)), key=lambda file: file.parts)
     for before, after in zip(files, files[1:], strict=False):  # noqa: RUF007
         if before == after:
@@ -38,14 +32,8 @@ def find_files(paths: Paths) -> list[Path]:
     return files
 
 
-def _expand(path: object) -> list[Path]:
-    if isinstance(path, bytes | bytearray):
-        raise TypeError(f"{show(path)} is bytes. Pass a str or a Path; os.fsdecode makes a str.")
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{show(path)} is not a path. Pass a file, a folder or a glob.")
-    text = os.path.expanduser(os.fsdecode(path))
-    if not text:
-        raise ValueError("The path is an empty string. Pass a file, a folder or a glob.")
+def _expand(path: str) -> list[Path]:
+    text = os.path.expanduser(path)
     matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
     files = {file for match in matches for file in _files_under(Path(os.path.abspath(match)))}
     if not files:
@@ -90,7 +78,16 @@ def fingerprint_files(files: list[Path]) -> str:
 
 def sampled_digest(handle: BinaryIO, size: int) -> str:
     """Hash evenly spread bytes of an open file, without moving its position."""
+    return digest_of_samples(lambda a, b: os.pread(handle.fileno(), b - a, a), size)
+
+
+def digest_of_samples(read: Callable[[int, int], bytes], size: int) -> str:
+    """Hash evenly spread bytes, the first and the last among them."""
     last = max(0, size - _SAMPLE_BYTES)
-    starts = {last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)}
-    sampled = b"".join(os.pread(handle.fileno(), _SAMPLE_BYTES, s) for s in sorted(starts))
-    return hashlib.sha256(sampled).hexdigest()
+    starts = sorted({last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)})
+    if 0 < size <= _SAMPLE_BYTES * _SAMPLES_PER_FILE:
+        whole = read(0, size)  # The samples overlap, so one read serves them all.
+        samples = [whole[start : start + _SAMPLE_BYTES] for start in starts]
+    else:
+        samples = [read(start, start + _SAMPLE_BYTES) for start in starts if size]
+    return hashlib.sha256(b"".join(samples)).hexdigest()

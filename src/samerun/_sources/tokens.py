@@ -19,7 +19,8 @@ from numpy.typing import DTypeLike, NDArray
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
 from samerun._sources.base import BatchSource, fingerprint_of
-from samerun._sources.files import Paths, find_files, fingerprint_files, sampled_digest
+from samerun._sources.files import find_files, fingerprint_files, sampled_digest
+from samerun._storage.paths import Paths
 
 _MOST_MAPPED_FILES = 128
 

@@ -1,0 +1,95 @@
+"""The options of `samerun.read`, checked."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from samerun._errors import check_choice, check_int, show
+from samerun._storage.limits import NO_LIMITS, Limits
+from samerun._storage.paths import as_text, is_url
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    columns: tuple[str, ...] | None = None
+    fill: Mapping[str, Any] = field(default_factory=dict)
+    images: str = "array"
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_lines: int | None = None
+    text_columns: tuple[str, ...] | None = None
+    index: str | None = None
+    limits: Limits = field(default_factory=Limits)
+
+    @classmethod
+    def checked(cls, *, check_limits: bool = True, **given: Any) -> Options:
+        check_choice("check_limits", check_limits, (True, False))
+        check_choice("images", given.get("images", "array"), ("array", "bytes", "pil"))
+        check_choice("decimal", given.get("decimal"), (".", ",", None))
+        check_choice("header", given.get("header"), (True, False, None))
+        options = {
+            name: _CHECKS[name](name, value) if name in _CHECKS else value
+            for name, value in given.items()
+            if value is not None
+        }
+        return cls(**options, limits=Limits() if check_limits else NO_LIMITS)
+
+    def wants(self, column: str) -> bool:
+        return self.columns is None or column in self.columns
+
+
+def _names(option: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{option}={show(value)} is not a list of names. Pass one, like ['text'].")
+    if not names and option == "columns":
+        raise ValueError("columns=[] reads nothing. Name a column, or leave it out to read all.")
+    if len(set(names)) < len(names):
+        raise ValueError(f"{option}={show(value)} names a column twice. Name each once.")
+    return tuple(sorted(names)) if isinstance(value, set | frozenset) else names
+
+
+def _fill(option: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"fill={show(value)} is not a dict. Give it by column, like {{'age': -1}}.")
+    return dict(value)
+
+
+def _encoding(option: str, value: Any) -> str:
+    try:
+        "a".encode(value)
+        return codecs.lookup(value).name
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(
+            f"encoding={show(value)} is not a text encoding. Pass one like 'utf-8' or 'cp1252'."
+        ) from None
+
+
+def _delimiter(option: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in '"\r\n\0':
+        raise ValueError(
+            f"delimiter={show(value)} cannot separate fields. Pass one ASCII character, like ';'."
+        )
+    return value
+
+
+def _folder(option: str, value: Any) -> str:
+    text = as_text(value)
+    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+
+
+_CHECKS: dict[str, Any] = {
+    "columns": _names,
+    "text_columns": _names,
+    "fill": _fill,
+    "encoding": _encoding,
+    "delimiter": _delimiter,
+    "skip_lines": lambda option, value: check_int(option, value, minimum=0),
+    "index": _folder,
+}

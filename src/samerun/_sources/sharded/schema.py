@@ -1,0 +1,172 @@
+"""A data set's columns, as an Arrow schema in which `nullable` means that there are gaps.
+
+Every file contributes, so a column's type does not depend on which rows share a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+LABEL = b"samerun.type"
+"""In a field's metadata, names a type that Arrow lacks, such as "image"."""
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type of the values, without the ways in which Arrow can encode them."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        return plain_type(kind.value_type)
+    if types.is_string(kind) or types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary(kind) or types.is_binary_view(kind) or types.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if types.is_fixed_size_list(kind):
+        return pa.list_(plain_field(kind.value_field).with_name("item"), kind.list_size)
+    if types.is_map(kind):
+        return pa.map_(plain_type(kind.key_type), plain_type(kind.item_type))
+    if is_list(kind):
+        return pa.large_list(with_gaps(plain_type(kind.value_type)))
+    return pa.struct(map(plain_field, kind)) if types.is_struct(kind) else kind
+
+
+def plain_field(field: pa.Field) -> pa.Field:
+    return field.with_type(plain_type(field.type))
+
+
+def with_gaps(kind: pa.DataType) -> pa.DataType:
+    """Return a plain type that allows nulls everywhere, as Arrow arrays of it do."""
+    if types.is_fixed_size_list(kind):
+        return pa.list_(with_gaps(kind.value_type), kind.list_size)
+    if types.is_struct(kind):
+        return pa.struct([(field.name, with_gaps(field.type)) for field in kind])
+    return kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return not types.is_map(kind) and isinstance(
+        kind,
+        pa.ListType
+        | pa.LargeListType
+        | pa.FixedSizeListType
+        | pa.ListViewType
+        | pa.LargeListViewType,
+    )
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def numpy_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+    """Return the dtype of a number, or of a time that is too fine for Python's classes."""
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if is_number(kind):
+        letter = "f" if types.is_floating(kind) else "ui"[types.is_signed_integer(kind)]
+        return np.dtype(f"{letter}{kind.bit_width // 8}")
+    if getattr(kind, "unit", None) == "ns":
+        return np.dtype("M8[ns]" if types.is_timestamp(kind) else "m8[ns]")
+    return None
+
+
+def array_form(field: pa.Field) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+    """Return a row's dtype and shape, if a batch holds this column as an array."""
+    if types.is_fixed_size_list(field.type):
+        item = field.type.value_field
+        inner = None if field.nullable or item.nullable else array_form(item)
+        return inner and (inner[0], (field.type.list_size, *inner[1]))
+    dtype = numpy_dtype(field.type)
+    return None if dtype is None or (field.nullable and dtype.kind != "f") else (dtype, ())
+
+
+def observed_field(field: pa.Field, array: pa.Array) -> pa.Field:
+    """Return a plain field that is nullable just where `array`, of its type, has gaps."""
+    kind = field.type
+    if types.is_fixed_size_list(kind):
+        kind = pa.list_(observed_field(kind.value_field, array.flatten()), kind.list_size)
+    elif types.is_struct(kind):
+        kind = pa.struct(map(observed_field, kind, array.flatten()))
+    return pa.field(field.name, kind, array.null_count > 0, field.metadata)
+
+
+def common_field(
+    a: pa.Field, b: pa.Field, inner: Callable[[pa.Field, pa.Field], Any] | None = None
+) -> pa.Field | None:
+    """Return the plain field that holds the values of both, or None. `inner` merges their parts."""
+    if types.is_null(a.type) or types.is_null(b.type):
+        return (b if types.is_null(a.type) else a).with_nullable(True)
+    kind = _common_type(a.type, b.type, inner or common_field)
+    return None if kind is None else pa.field(a.name, kind, a.nullable or b.nullable, a.metadata)
+
+
+def _common_type(a: pa.DataType, b: pa.DataType, merge: Any) -> pa.DataType | None:
+    if a == b:
+        return a
+    if is_list(a) and is_list(b):
+        if (item := merge(a.value_field, b.value_field)) is None:
+            return None
+        sizes = {getattr(a, "list_size", None), getattr(b, "list_size", None)}
+        is_fixed = len(sizes) == 1 and None not in sizes
+        return pa.list_(item, a.list_size) if is_fixed else pa.large_list(with_gaps(item.type))
+    if types.is_struct(a) and types.is_struct(b):
+        fields = {field.name: field.with_nullable(True) for field in [*a, *b]}
+        fields |= {f.name: merge(f, b[f.name]) for f in a if b.get_field_index(f.name) >= 0}
+        return None if any(f is None for f in fields.values()) else pa.struct(fields.values())
+    if all(types.is_integer(kind) or types.is_floating(kind) for kind in (a, b)):
+        dtype = np.promote_types(numpy_dtype(a) or float, numpy_dtype(b) or float)
+        is_lossy = dtype.kind == "f" and types.is_integer(a) and types.is_integer(b)
+        return None if is_lossy else pa.from_numpy_dtype(dtype)
+    if types.is_timestamp(a) and types.is_timestamp(b) and a.tz == b.tz:
+        return max(a, b, key=lambda kind: ("s", "ms", "us", "ns").index(kind.unit))
+    return None
+
+
+def describe(field: pa.Field) -> str:
+    """Name a column's type for people.
+
+    >>> describe(pa.field("x", pa.list_(pa.float32(), 3)))
+    'list of 3 float32'
+    """
+    kind = field.type
+    if label := (field.metadata or {}).get(LABEL):
+        return str(label.decode())
+    if is_list(kind):
+        size = f"{kind.list_size} " if types.is_fixed_size_list(kind) else ""
+        return f"list of {size}{describe(kind.value_field)}"
+    if types.is_struct(kind):
+        return "{" + ", ".join(f"{inner.name}: {describe(inner)}" for inner in kind) + "}"
+    names = {"large_string": "text", "large_binary": "bytes", "null": "empty"}
+    return str(numpy_dtype(kind)) if is_number(kind) else names.get(str(kind), str(kind))
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Name empty columns by their place, and number the repeats.
+
+    >>> unique_names(["a", "", "a", "a_2"])
+    ['a', 'f1', 'a_3', 'a_2']
+    """
+    taken, unique = set(names), dict[str, None]()
+    numbers: dict[str, int] = {}
+    for place, given in enumerate(names):
+        name = stem = given or f"f{place}"
+        while name in unique or (name != given and name in taken):
+            numbers[stem] = numbers.get(stem, 1) + 1
+            name = f"{stem}_{numbers[stem]}"
+        unique[name] = None
+    return list(unique)
+
+
+def schema_of(fields: Iterable[pa.Field]) -> pa.Schema:
+    """Return a schema of plain types and unique names, without the writer's metadata."""
+    fields = list(fields)
+    names = unique_names([field.name for field in fields])
+    return pa.schema(
+        pa.field(name, plain_type(field.type), field.nullable)
+        for name, field in zip(names, fields, strict=True)
+    )

@@ -1,0 +1,218 @@
+"""The base of sources over files: which columns come out, in which form, and what fills gaps."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._errors import UndecodableError, show
+from samerun._order.seeds import Ids
+from samerun._sources.base import BatchSource, CachePlan, fingerprint_of
+from samerun._sources.sharded.columns import Dense, Gathered, to_column, to_values
+from samerun._sources.sharded.format import Block
+from samerun._sources.sharded.index import Shard
+from samerun._sources.sharded.options import Options
+from samerun._sources.sharded.partitions import partition_columns
+from samerun._sources.sharded.schema import array_form, describe, is_number, with_gaps
+from samerun._sources.sharded.shards import Shards
+from samerun._storage.cache import Entry
+from samerun._storage.held import Held
+from samerun._storage.sizes import show_size
+from samerun._storage.threads import map_in_threads, thread_count
+
+# A block that is built this often, each time soon after the last, does not stay in the cache.
+_REBUILDS, _SOON_BATCHES = 4, 32
+
+
+class FileSource(BatchSource):
+    """Rows with named columns."""
+
+    format_name: str
+    file_count: int
+    stored_bytes: int
+
+    def set_columns(
+        self, fields: Sequence[pa.Field], known: Sequence[str], options: Options
+    ) -> None:
+        """Choose among `fields`. `known` names every column, wanted or not, for messages."""
+        by_name = {field.name: field for field in fields}
+        names = options.columns or list(by_name)
+        for option, asked, have in (("columns", names, known), ("fill", options.fill, names)):
+            if unknown := [name for name in asked if name not in have]:
+                raise ValueError(
+                    f"{option}= names {show(unknown[0])}, which is not a column. Choose from "
+                    f"{', '.join(map(repr, have[:100]))}."
+                )
+        self._stored = [by_name[name] for name in names]
+        self._fill = {name: _fill_value(by_name[name], v) for name, v in options.fill.items()}
+        self.fields = [f.with_nullable(False) if f.name in self._fill else f for f in self._stored]
+
+    @abstractmethod
+    def gather(self, ids: Ids) -> Mapping[str, Gathered]:
+        """Return the stored columns of these rows, or raise `UndecodableError`."""
+
+    def batch(self, ids: Ids) -> Any:
+        return {field.name: to_column(column, field) for column, field in self._columns(ids)}
+
+    def samples(self, ids: Ids) -> list[Any]:
+        columns = [to_values(column, field) for column, field in self._columns(ids)]
+        names = [field.name for field in self.fields]
+        rows = zip(*columns, strict=True) if columns else [()] * len(ids)
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    def column_forms(self) -> dict[str, Any]:
+        return {field.name: _form(field) for field in self.fields}
+
+    def _columns(self, ids: Ids) -> Iterator[tuple[Gathered, pa.Field]]:
+        gathered = self.gather(ids)
+        for stored, field in zip(self._stored, self.fields, strict=True):
+            column = gathered[name := stored.name]
+            yield _filled(column, stored, self._fill[name]) if name in self._fill else column, field
+
+
+class ShardedSource(FileSource):
+    """Rows in indexed files. Subclasses gather them from *pieces*: blocks, or whole files."""
+
+    def __init__(self, shards: Shards) -> None:
+        self.shards, self.schema, self.held = shards, shards.schema, Held(shards.cache)
+        self.first_ids = np.cumsum([0] + [shard.rows for shard in shards.all], dtype=np.int64)
+        self.length = int(self.first_ids[-1])
+        self.fingerprint = fingerprint_of("read", self.length, shards.fingerprint)
+        self.format_name, self.file_count = shards.format.name, len(shards.all)
+        self.stored_bytes = sum(shard.file.size for shard in shards.all)
+        schemas = {id(shard.schema): shard.schema for shard in shards.all}.values()
+        known = list(dict.fromkeys(name for schema in schemas for name in schema.names))
+        found = partition_columns([shard.file.name for shard in shards.all])
+        self._partitions = [(field, values) for field, values in found if field.name not in known]
+        added = [field for field, _ in self._partitions]
+        known += [field.name for field in added]
+        self.set_columns([*self.schema, *added], known, shards.format.options)
+        self._batches = 0
+        self._last_built: dict[Hashable, int] = {}
+        self._rebuilds: Counter[Hashable] = Counter()
+
+    @abstractmethod
+    def gather_stored(self, ids: Ids) -> dict[str, Gathered]: ...
+
+    def gather(self, ids: Ids) -> Mapping[str, Gathered]:
+        self._batches += 1
+        self.held.start_batch()
+        columns = self.gather_stored(ids) if len(self.schema) else {}
+        if self._partitions:
+            owners = (self.first_ids.searchsorted(ids, side="right") - 1).tolist()
+            for field, values in self._partitions:
+                columns[field.name] = [values[owner] for owner in owners]
+        return columns
+
+    def cuts(self) -> Ids:
+        # A compressed file can only be fetched whole, whatever blocks it has inside.
+        sizes = [[s.rows] if s.codec else [b.rows for b in s.blocks] for s in self.shards.all]
+        return np.cumsum([0] + [rows for shard in sizes for rows in shard], dtype=np.int64)
+
+    def blocks(self) -> list[tuple[Shard, Block]]:
+        return [(shard, block) for shard in self.shards.all for block in shard.blocks]
+
+    def plan(self, cuts: Ids, sizes: list[int], fetch: Callable[[int], int]) -> CachePlan | None:
+        limit, is_local = self.shards.cache.limit, self.shards.is_local
+        return CachePlan(cuts, np.array(sizes), fetch, limit, is_local) if any(sizes) else None
+
+    def hold(
+        self, keys: Sequence[Any], load: Callable[[Any], tuple[Any, Entry | None]]
+    ) -> list[Any]:
+        """Return the value of each key, and load those that this process does not hold."""
+        values = list(map(self.held.get, keys))
+        missing = [place for place, value in enumerate(values) if value is None]
+        if missing:
+            self.held.before_loading()
+            threads = thread_count(self.shards.is_local)
+            loaded = map_in_threads(load, [keys[place] for place in missing], threads)
+            for place, (value, entry) in zip(missing, loaded, strict=True):
+                values[place] = value
+                self.held.put(keys[place], value, entry)
+                if entry is not None and entry.is_new and len(keys) > 1:
+                    self._note_built(keys[place])
+        return values
+
+    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
+        """Return the error for these ids, with each one's file and row."""
+        sentences = {}
+        for sample_id, reason in reasons.items():
+            number = int(self.first_ids.searchsorted(sample_id, side="right")) - 1
+            row, file = sample_id - self.first_ids[number], self.shards.all[number].file
+            sentences[sample_id] = cannot_decode(int(row), file.location, reason)
+        return UndecodableError(sentences)
+
+    def _note_built(self, key: Hashable) -> None:
+        is_soon = self._batches - self._last_built.get(key, -_SOON_BATCHES) < _SOON_BATCHES
+        self._last_built[key] = self._batches
+        self._rebuilds[key] = self._rebuilds[key] + 1 if is_soon else 0
+        if self._rebuilds[key] == _REBUILDS:
+            warnings.warn(
+                f"The cache, of {show_size(self.shards.cache.limit)}, cannot keep the blocks that "
+                "are in use, so they are fetched and decoded again and again. Raise "
+                "SAMERUN_CACHE_SIZE, or pass shuffle='blocks' if you have not.",
+                stacklevel=1,
+            )
+
+
+def cannot_decode(row: int, location: str, reason: str) -> str:
+    return f"Cannot decode row {row} (counting from 0) of {location}: {reason.rstrip('.')}."
+
+
+def group(cuts: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | None]:
+    """Sort ids by the piece that holds them.
+
+    Returns the pieces, where each one's rows start among the sorted ones (and the last's end), each
+    sorted row's place in its piece, and where each id went, or None if none moved.
+    """
+    if len(cuts) == 2:
+        return [0], [0, len(ids)], ids, None
+    order = ids.argsort()
+    ordered = ids[order]
+    pieces = cuts.searchsorted(ordered, side="right") - 1
+    if pieces[0] == pieces[-1]:
+        return [int(pieces[0])], [0, len(ids)], ids - cuts[pieces[0]], None
+    firsts = [0, *(np.flatnonzero(pieces[1:] != pieces[:-1]) + 1).tolist()]
+    places = np.empty_like(order)
+    places[order] = np.arange(len(ids))
+    return pieces[firsts].tolist(), [*firsts, len(ids)], ordered - cuts[pieces], places
+
+
+def _form(field: pa.Field) -> Any:
+    if pa.types.is_struct(field.type) and field.type.num_fields and not field.nullable:
+        return {inner.name: _form(inner) for inner in field.type}
+    return array_form(field)
+
+
+def _fill_value(field: pa.Field, value: Any) -> Any:
+    """Return `value` as a sample would have it, if the column can hold it exactly."""
+    if pa.types.is_null(field.type) or field.metadata:
+        return value
+    try:
+        array = pa.array([value], with_gaps(field.type))
+        [held] = to_values(array, field.with_nullable(False))
+        is_exact = pa.types.is_floating(field.type) or not is_number(field.type) or held == value
+    except (pa.ArrowException, TypeError, ValueError, OverflowError):
+        is_exact = False
+    if value is None or not is_exact:
+        raise ValueError(
+            f"fill= gives {show(value)} for the column {field.name!r}, which holds "
+            f"{describe(field)}. Give a value of that type."
+        )
+    return held
+
+
+def _filled(column: Gathered, field: pa.Field, fill: Any) -> Gathered:
+    if not isinstance(column, Dense):
+        whole = field.with_nullable(False)
+        return [copy.deepcopy(fill) if v is None else v for v in to_values(column, whole)]
+    if column.gaps is not None:
+        column.array[column.gaps] = fill
+    return Dense(column.array)

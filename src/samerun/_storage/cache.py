@@ -1,0 +1,278 @@
+"""A folder of immutable, memory-mapped entries that all of a user's processes on a host share.
+
+An entry is a pure function of its key, so losing one costs time and nothing else. It is written as
+`KEY.part`, which its builder holds locked while others wait, and appears by a rename. Nothing is
+synced to disk. Instead an entry ends with a checksum, and its modification time is a *seal* that
+only this boot of this host would set: after a crash or an edit the seal is off, and the checksum
+decides. Its access time is when it was last used, and the oldest entries are evicted first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import functools
+import hashlib
+import os
+import re
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from samerun._storage.file import ReadError, byte_view, map_file
+from samerun._storage.locks import locked_part, release, remove_if_abandoned
+from samerun._storage.sizes import parse_size, show_size
+
+Kind = Literal["index", "block"]
+Write = Callable[[Any], None]
+Build = Callable[[Write], None]
+
+MOST_IN_MEMORY = 1 << 30
+
+_CHECKSUM_BYTES = 8
+_BOOKED_AT_A_TIME = 1 << 20
+_KEPT_AHEAD_NS = 600 * 10**9
+_ENTRY = re.compile(r"[0-9a-f]{40}\.(index|block)(\.part)?")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Entry(NamedTuple):
+    data: memoryview
+    path: str | None
+    """None if the cache could not take it, so that it is in this process's memory."""
+    is_new: bool
+
+
+class Usage(NamedTuple):
+    """One file in the cache. The fields are in the order of eviction."""
+
+    is_index: bool
+    used_ns: int
+    size: int
+    path: str
+
+
+def key_of(kind: Kind, *parts: object) -> str:
+    return f"{hashlib.blake2b(ascii(parts).encode(), digest_size=20).hexdigest()}.{kind}"
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str
+    limit: int
+
+    @classmethod
+    def from_environment(cls) -> Cache:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        base = os.environ.get("SAMERUN_CACHE_DIR") or os.path.join(home, "samerun")
+        # A folder of its own, so that users can share the base, and clearing touches nothing else.
+        folder = os.path.join(os.path.abspath(os.path.expanduser(base)), f"v1-user{os.getuid()}")
+        if size := os.environ.get("SAMERUN_CACHE_SIZE"):
+            return cls(folder, parse_size("SAMERUN_CACHE_SIZE", size))
+        existing = next(
+            path for path in (Path(folder), *Path(folder).parents) if os.access(path, 0)
+        )
+        used = 0
+        with contextlib.suppress(OSError):
+            used = int.from_bytes(Path(folder, "ledger").read_bytes()[:8], "little")
+        return cls(folder, max((shutil.disk_usage(existing).free + used) // 2, MOST_IN_MEMORY))
+
+    def get(self, key: str, build: Build, what: str) -> Entry:
+        """Return an entry, which `build` writes unless some process has. `what` is for messages."""
+        path = os.path.join(self.folder, key)
+        try:
+            self._check_private()
+            return _open(path) or self._add(path, build, what)
+        except ReadError:
+            raise
+        except OSError as error:
+            problem = error.strerror or str(error)
+        return self._in_memory(build, what, problem)
+
+    def has(self, key: str) -> bool:
+        return os.path.exists(os.path.join(self.folder, key))
+
+    def usage(self) -> list[Usage]:
+        found = []
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for name in filter(_ENTRY.fullmatch, os.listdir(self.folder)):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(path := os.path.join(self.folder, name))
+                    is_index = name.endswith(".index")
+                    found.append(Usage(is_index, status.st_atime_ns, status.st_size, path))
+        return found
+
+    def clear(self) -> None:
+        """Remove every entry. Running jobs keep what they have mapped, and rebuild the rest."""
+        if os.path.isdir(self.folder):
+            self._book(0, keep=0)
+
+    def evictions(self) -> int:
+        """Return a number that changes whenever any process evicts."""
+        try:
+            return int.from_bytes(Path(self.folder, "ledger").read_bytes()[8:], "little")
+        except OSError:
+            return -1
+
+    def _check_private(self) -> None:
+        try:
+            status = os.lstat(self.folder)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            status = os.lstat(self.folder)
+        if status.st_uid != os.getuid():
+            raise ReadError(
+                f"The cache folder {self.folder} belongs to another user, who could change what "
+                "you read. Set SAMERUN_CACHE_DIR to a folder of your own."
+            )
+        if status.st_mode & 0o077:
+            os.chmod(self.folder, 0o700)
+
+    def _add(self, path: str, build: Build, what: str) -> Entry:
+        with locked_part(part := f"{path}.part", what) as fd:
+            try:
+                if found := _open(path):
+                    os.unlink(part)
+                    return found
+                os.ftruncate(fd, 0)
+                self._fill(fd, build)
+                data = map_file(part)[:-_CHECKSUM_BYTES]
+                os.utime(fd, ns=(time.time_ns(), _seal()))
+                os.rename(part, path)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.unlink(part)
+                raise
+        return Entry(data, path, True)
+
+    def _fill(self, fd: int, build: Build) -> None:
+        digest, size, booked = xxhash.xxh3_64(), 0, 0
+
+        def write(data: Any) -> None:
+            nonlocal size, booked
+            view = byte_view(data)
+            digest.update(view)
+            size += len(view)
+            if size > self.limit:
+                raise OSError(errno.EFBIG, f"its limit is {show_size(self.limit)}")
+            self._write_all(fd, view)
+            if size - booked >= _BOOKED_AT_A_TIME:
+                self._book(size - booked)
+                booked = size
+
+        build(write)
+        write(digest.digest())
+        self._book(size - booked)
+
+    def _write_all(self, fd: int, view: memoryview) -> None:
+        has_made_room = False
+        while view:
+            try:
+                view = view[os.write(fd, view) :]
+            except OSError as error:
+                if error.errno not in _NO_ROOM or has_made_room:
+                    raise
+                has_made_room = True
+                self._book(0, keep=sum(entry.size for entry in self.usage()) // 2)
+
+    def _book(self, added: int, keep: int | None = None) -> None:
+        """Count bytes just written, and evict past the limit. The folder is listed only then."""
+        fd = os.open(os.path.join(self.folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            ledger = os.pread(fd, 16, 0)
+            used, evictions = (int.from_bytes(ledger[at : at + 8], "little") for at in (0, 8))
+            used += added
+            if keep is not None or used > self.limit or len(ledger) < 16:
+                used = self._evict(self.limit - self.limit // 16 if keep is None else keep)
+                evictions = (evictions + 1) % 2**63
+            os.pwrite(fd, used.to_bytes(8, "little") + evictions.to_bytes(8, "little"), 0)
+        finally:
+            release(fd)
+
+    def _evict(self, keep: int) -> int:
+        entries, used = [], 0
+        for entry in sorted(self.usage()):
+            if not entry.path.endswith(".part"):
+                entries.append(entry)
+            elif remove_if_abandoned(entry.path):
+                continue
+            used += entry.size
+        for entry in entries:
+            if used > keep:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(entry.path)
+                used -= entry.size
+        return used
+
+    def _in_memory(self, build: Build, what: str, problem: str) -> Entry:
+        way_out = "Point SAMERUN_CACHE_DIR at a disk with room, or raise SAMERUN_CACHE_SIZE."
+        sink = pa.BufferOutputStream()
+
+        def write(data: Any) -> None:
+            sink.write(data)
+            if sink.tell() > MOST_IN_MEMORY:
+                raise ReadError(
+                    f"The cache in {self.folder} cannot take {what} ({problem}), which is too "
+                    f"large to keep in memory. {way_out} Or split the file into smaller ones."
+                )
+
+        build(write)
+        warnings.warn(
+            f"The cache in {self.folder} cannot be written ({problem}), so each process keeps what "
+            f"it decodes in its own memory, up to {show_size(MOST_IN_MEMORY)}. {way_out}",
+            stacklevel=1,
+        )
+        return Entry(byte_view(sink.getvalue()), None, True)
+
+
+def note_use(path: str, when_ns: int) -> None:
+    """Record when an entry was last used, or a later time to keep it until then."""
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(when_ns, os.stat(path).st_mtime_ns))
+
+
+def keep_for_now(entry: Entry) -> int:
+    """Spare an entry that was fetched ahead until it has been used. Return its size."""
+    if entry.path:
+        note_use(entry.path, time.time_ns() + _KEPT_AHEAD_NS)
+    return len(entry.data)
+
+
+def _open(path: str) -> Entry | None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        status, view = os.fstat(fd), map_file(path)
+        data = view[:-_CHECKSUM_BYTES]
+        is_sealed = status.st_mtime_ns == _seal() and os.path.samestat(status, os.stat(path))
+        if not is_sealed and xxhash.xxh3_64_digest(data) != view[-_CHECKSUM_BYTES:]:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(fd, ns=(time.time_ns(), _seal()))
+        return Entry(data, path, False)
+    except FileNotFoundError:
+        return None
+    finally:
+        os.close(fd)
+
+
+@functools.cache
+def _seal() -> int:
+    """Return a time in the past that is particular to this boot, and that any file system keeps."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        boot = os.urandom(16)  # Each process then checks each entry once.
+    return (10**9 + 2 * (xxhash.xxh32_intdigest(boot) % 2**28)) * 10**9

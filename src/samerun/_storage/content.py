@@ -1,0 +1,145 @@
+"""A file's bytes by position, after any decompression or change of encoding.
+
+A compressed stream has no positions, so it is unpacked once into the cache and read from there.
+"""
+
+from __future__ import annotations
+
+import codecs
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from samerun._storage.cache import Cache, Entry, Write, key_of
+from samerun._storage.file import File, ReadError
+from samerun._storage.limits import Limits
+
+CHUNK_BYTES = 8 << 20
+
+_MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
+
+
+def compression_of(head: bytes) -> str | None:
+    """Return the codec that a file's first bytes announce."""
+    if head[1:4] == _ZSTD_SKIPPABLE and head[0] >> 4 == 5:
+        return "zstd"
+    return next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None)
+
+
+class Content:
+    """Reads a file, or a buffer that stands for it. I/O fails with `ReadError` only."""
+
+    def __init__(self, file: File, buffer: memoryview | None = None) -> None:
+        self.file = file
+        self.size = file.size if buffer is None else len(buffer)
+        self._buffer = buffer
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Return a range, cut short at the end of the content."""
+        stop = min(stop, self.size)
+        if not 0 <= start < stop:
+            return b""
+        if self._buffer is None:
+            return self.file.read(start, stop)
+        return self._buffer[start:stop].tobytes()
+
+    def view(self, start: int, stop: int) -> memoryview:
+        """Return a range, without a copy if the content is mapped."""
+        if self._buffer is None or start < 0:
+            return memoryview(self.read(start, stop))
+        return self._buffer[start : max(start, stop)]
+
+    def chunks(self, start: int = 0, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        return (self.read(at, at + size) for at in range(start, self.size, size))
+
+    def open(self) -> io.RawIOBase:
+        """Return an unbuffered, seekable file. Each read of a URL is one request."""
+        return _Reader(self)
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, content: Content) -> None:
+        self._content, self._position = content, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._content.size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._content.size if size < 0 else self._position + size
+        data = self._content.read(self._position, stop)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def decompressing(content: Content, codec: str, read_bytes: int = CHUNK_BYTES) -> Any:
+    """Return a stream of the content, decompressed. Its `read` raises OSError on damage."""
+    return pa.CompressedInputStream(io.BufferedReader(content.open(), read_bytes), codec)
+
+
+def unpacked_key(file: File, codec: str | None, encoding: str | None) -> str:
+    return key_of("block", "unpacked", file.key, codec, encoding)
+
+
+def unpack(
+    file: File, codec: str | None, encoding: str | None, cache: Cache, limits: Limits
+) -> Entry:
+    """Return a whole file decompressed, and changed from `encoding` to UTF-8."""
+
+    def build(write: Write) -> None:
+        if encoding is None:
+            assert codec is not None
+            _inflate(file, codec, limits, write)
+            return
+        plain = unpack(file, codec, None, cache, limits).data if codec else None
+        _transcode(Content(file, plain), encoding, write)
+
+    return cache.get(unpacked_key(file, codec, encoding), build, file.location)
+
+
+def _inflate(file: File, codec: str, limits: Limits, write: Write) -> None:
+    stream, size = decompressing(Content(file), codec), 0
+    while True:
+        try:
+            chunk = stream.read_buffer(CHUNK_BYTES)
+        except ReadError:
+            raise
+        except (OSError, pa.ArrowException) as error:
+            raise ValueError(
+                f"{file.location} is a damaged or cut-off {codec} file ({error}), so its rows "
+                "cannot be counted. Copy it again, or leave it out."
+            ) from None
+        if not chunk.size:
+            return
+        size += chunk.size
+        limits.check_expanded(file.location, file.size, size)
+        write(chunk)
+
+
+def _transcode(content: Content, encoding: str, write: Write) -> None:
+    decode: Callable[..., str] = codecs.getincrementaldecoder(encoding)().decode
+    try:
+        for chunk in content.chunks():
+            write(decode(chunk).encode())
+        write(decode(b"", True).encode())
+    except UnicodeError as error:
+        raise ValueError(
+            f"{content.file.location} is not {encoding} text ({error}). Pass its encoding=."
+        ) from None

@@ -1,0 +1,115 @@
+"""A file as it was when it was listed. Reading one that has changed since is an error."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+# File times move in ticks. A file this new could change again without its times showing it.
+_TICK_NS = 20_000_000
+
+
+class ReadError(OSError):
+    """A file's bytes could not be had. That says nothing about its rows, so none is skipped."""
+
+
+@dataclass(slots=True)
+class File(ABC):
+    location: str
+    """The absolute path, or the URL without credentials. Messages show it."""
+    size: int
+    version: str
+    """Changes whenever the file is written: its times, or its ETag."""
+    name: str = ""
+    """The path below the folder that the user named, with slashes."""
+
+    is_local: ClassVar[bool]
+
+    @property
+    def key(self) -> str:
+        """Identifies these very bytes, to caches and shared indexes."""
+        return f"{self.location}:{self.size}:{self.version}"
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> bytes:
+        """Return all the bytes in a range within the file, or raise `ReadError`."""
+
+    def changed_error(self) -> ReadError:
+        return ReadError(
+            f"{self.location} has changed since samerun.read listed it. Let it be written to its "
+            "end, then call samerun.read again."
+        )
+
+
+@dataclass(slots=True)
+class LocalFile(File):
+    is_local: ClassVar[bool] = True
+
+    @classmethod
+    def at(cls, path: str, status: os.stat_result) -> LocalFile:
+        if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
+            time.sleep((_TICK_NS - age) / 1e9)
+        return cls(path, status.st_size, _version(status))
+
+    @property
+    def key(self) -> str:
+        # Without the folder, so that hosts with other mount points can share an index.
+        return f"{os.path.basename(self.location)}:{self.size}:{self.version}"
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self._reading(), open(self.location, "rb") as handle:
+            handle.seek(start)
+            data = handle.read(stop - start)
+            self._check(os.fstat(handle.fileno()))
+        return data
+
+    def map(self) -> memoryview:
+        """Return the whole file, mapped. Call `check` before each use, or a cut file is fatal."""
+        with self._reading():
+            view = map_file(self.location)
+        self.check()
+        return view
+
+    def check(self) -> None:
+        try:
+            status = os.stat(self.location)
+        except OSError:
+            with self._reading():
+                raise
+        self._check(status)
+
+    def _check(self, status: os.stat_result) -> None:
+        if status.st_size != self.size or _version(status) != self.version:
+            raise self.changed_error()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except ReadError:
+            raise
+        except OSError as error:
+            raise ReadError(f"Cannot read {self.location}: {error.strerror or error}.") from error
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def map_file(path: str) -> memoryview:
+    """Map a file read-only. Unlike Python's own maps, Arrow's keep no descriptor open."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        return byte_view(file.read_buffer())
+
+
+def byte_view(buffer: Any) -> memoryview:
+    """Return a contiguous buffer as unsigned bytes."""
+    view = memoryview(buffer)
+    return view.cast("B") if view.nbytes else memoryview(b"")

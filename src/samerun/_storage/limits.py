@@ -1,0 +1,38 @@
+"""How large a piece of data may be. Past these, a small damaged file could use up the machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from samerun._storage.sizes import show_size
+
+WAY_OUT = "If the file is sound and you trust it, pass check_limits=False."
+
+
+class LimitError(ValueError):
+    """A file or a block is past a limit."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    record_bytes: int = 256 << 20
+    """One line, record or archive member, as stored and after its own decompression."""
+    nesting: int = 100
+    image_pixels: int = 128 << 20
+    expansion: int = 200
+    """How many times its stored size a file or block may decompress to, ..."""
+    expanded_bytes: int = 512 << 20
+    """... once it is past this size."""
+
+    def most_expanded(self, stored: int) -> int:
+        return max(self.expanded_bytes, self.expansion * stored)
+
+    def check_expanded(self, what: str, stored: int, expanded: int) -> None:
+        if expanded > (most := self.most_expanded(stored)):
+            raise LimitError(
+                f"{what} is {show_size(stored)} and expands to more than the limit of "
+                f"{show_size(most)}. {WAY_OUT}"
+            )
+
+
+NO_LIMITS = Limits(record_bytes=2**62, nesting=2**31, image_pixels=2**62, expanded_bytes=2**62)

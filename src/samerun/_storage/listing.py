@@ -1,0 +1,112 @@
+"""From files, folders, globs, brace patterns and URLs to a sorted list of files."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterator
+from itertools import islice
+
+import braceexpand
+
+from samerun._storage.file import File, LocalFile
+from samerun._storage.paths import Paths, as_texts, is_hidden, is_url
+
+_MOST_EXPANSIONS = 10_000_000
+_FOLDERS_BEFORE_A_WILDCARD = re.compile(r"(?:[^/*?\[]*/)*")
+
+
+def list_files(paths: Paths) -> tuple[list[File], set[str]]:
+    """Return the files, by path, and the locations of those that were named one by one.
+
+    Sorting makes the order in which a rank happened to list them irrelevant.
+    """
+    texts = [expanded for text in as_texts(paths) for expanded in _expand_braces(text)]
+    urls = [text for text in texts if is_url(text)]
+    if urls and len(urls) < len(texts):
+        raise ValueError(
+            "The paths mix local files and URLs. Read each kind by itself, and join the data sets "
+            "with samerun.concat."
+        )
+    if urls:
+        from samerun._storage.remote import list_urls
+
+        listings = list_urls(urls)
+    else:
+        listings = [_list_local(text) for text in texts]
+    files = sorted((f for _, found in listings for f in found), key=lambda f: f.location.split("/"))
+    for before, after in zip(files, islice(files, 1, None), strict=False):
+        if before.location == after.location:
+            raise ValueError(
+                f"{after.location} is listed twice. List it once, or repeat it with samerun.concat."
+            )
+    named = {root for root, found in listings if root == found[0].location}
+    folders = [root.rpartition("/")[0] if root in named else root for root, _ in listings]
+    skip = len(common_folder(folders))
+    for file in files:
+        file.name = file.location[skip:]
+    return files, named
+
+
+def common_folder(folders: list[str]) -> str:
+    """Return the deepest folder that holds all of these, with its last slash.
+
+    >>> common_folder(["s3://b/train/a", "s3://b/train/ab/"])
+    's3://b/train/'
+    """
+    shared = os.path.commonprefix([folder.rstrip("/") + "/" for folder in folders])  # noqa: RUF071
+    return shared[: shared.rfind("/") + 1]
+
+
+def _expand_braces(text: str) -> list[str]:
+    if "{" not in text or os.path.lexists(text):
+        return [text]
+    try:
+        texts = list(islice(braceexpand.braceexpand(text, escape=False), _MOST_EXPANSIONS + 1))
+    except ValueError:  # The braces do not pair up, so they are part of a name.
+        return [text]
+    if len(texts) > _MOST_EXPANSIONS:
+        raise ValueError(
+            f"A brace pattern names more than {_MOST_EXPANSIONS:,} files. Check its range."
+        )
+    return texts
+
+
+def _list_local(text: str) -> tuple[str, list[File]]:
+    """Return what the text names (a file, a folder, or a glob's fixed folder), and its files."""
+    text = os.path.expanduser(text)
+    if os.path.lexists(text):
+        root = os.path.abspath(text)
+        files = list(_walk(root, ()))
+    else:
+        fixed = _FOLDERS_BEFORE_A_WILDCARD.match(text)
+        root = os.path.abspath(fixed[0] if fixed else "")
+        matches = map(os.path.abspath, glob.iglob(text, recursive=True))
+        wanted = (match for match in matches if not is_hidden(os.path.relpath(match, root), text))
+        files = list({f.location: f for match in wanted for f in _walk(match, ())}.values())
+    if not files:
+        raise FileNotFoundError(
+            f"No file matches {text!r} (the working directory is {os.getcwd()}). "
+            "Pass a file, a folder with files in it, a glob or a URL."
+        )
+    return root, files
+
+
+def _walk(path: str, above: tuple[tuple[int, int], ...]) -> Iterator[File]:
+    status = os.stat(path)
+    if stat.S_ISREG(status.st_mode):
+        yield LocalFile.at(path, status)
+    elif not stat.S_ISDIR(status.st_mode):
+        raise ValueError(
+            f"{path} is a pipe, socket or device, which cannot be read by row number. "
+            "Save its contents to a file first."
+        )
+    elif (identity := (status.st_dev, status.st_ino)) in above:
+        raise OSError(errno.ELOOP, "This link leads to a folder that holds it. Remove it", path)
+    else:
+        for name in os.listdir(path):
+            if not is_hidden(name):
+                yield from _walk(os.path.join(path, name), (*above, identity))

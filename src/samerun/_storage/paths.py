@@ -1,0 +1,55 @@
+"""What users may pass as paths."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+from samerun._errors import show
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def as_texts(paths: Paths) -> list[str]:
+    """Return one path or several as a list of text."""
+    is_one = isinstance(paths, str | bytes | bytearray) or not isinstance(paths, Iterable)
+    given = [paths] if is_one else list(paths)  # type: ignore[arg-type]
+    if not given:
+        raise ValueError("The list of paths is empty. Pass a file, a folder or a glob.")
+    return list(map(as_text, given))
+
+
+def as_text(path: object) -> str:
+    if isinstance(path, bytes | bytearray):
+        raise TypeError(f"{show(path)} is bytes. Pass a str or a Path; os.fsdecode makes a str.")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{show(path)} is not a path. Pass a file, a folder or a glob.")
+    if not (text := os.fsdecode(path)):
+        raise ValueError("The path is an empty string. Pass a file, a folder or a glob.")
+    return unquote(text.removeprefix("file://")) if text.startswith("file://") else text
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def is_hidden(name: str, pattern: str = "") -> bool:
+    """Say whether a relative path is, or is inside, other tools' book-keeping.
+
+    A glob can ask for such names by spelling out their first character.
+
+    >>> [is_hidden(name) for name in ("_SUCCESS", "a/.b.crc", "_temporary/0", "_day=1/a")]
+    [True, True, True, False]
+    >>> is_hidden("_a.csv", "data/_*.csv")
+    False
+    """
+    asked = {part[:1] for part in re.sub(r"^(?:[^/*?\[]*/)*", "", pattern).split("/")}
+    return any(
+        part[:1] in {".", "_"} - asked and part != "." and (part[0] == "." or "=" not in part)
+        for part in name.split("/")
+    )

@@ -1,0 +1,89 @@
+"""Doing several reads at once, and showing how far they have got."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from samerun._world import World
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_REQUESTS_AT_ONCE = 8
+_MOST_DECODERS = 4
+
+
+def thread_count(is_local: bool) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
+
+
+def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """Return the results in order, or raise the error of the first item that failed.
+
+    The threads are daemons, unlike an executor's, so Ctrl-C does not wait for a slow server.
+    """
+    if threads < 2 or len(items) < 2:
+        return list(map(function, items))
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+    numbers = iter(range(len(items)))
+
+    def work() -> None:
+        while not errors and (number := next(numbers, None)) is not None:
+            try:
+                results[number] = function(items[number])
+            except BaseException as error:
+                errors[number] = error
+
+    pool = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(items)))]
+    try:
+        for thread in pool:
+            thread.start()
+        for thread in pool:
+            thread.join()
+    except BaseException as interrupt:
+        errors[-1] = interrupt  # The threads take no more items.
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+class Progress:
+    """One line on a terminal, on rank 0, for work that has lasted over a second."""
+
+    def __init__(self, describe: Callable[[], str]) -> None:
+        self._describe = describe
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._show, daemon=True)
+
+    def __enter__(self) -> None:
+        if sys.stderr is not None and sys.stderr.isatty() and _is_rank_0():
+            self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def _show(self) -> None:
+        start, is_shown = time.monotonic(), False
+        while not self._done.wait(0.2 if is_shown else 1.0):
+            line = f"samerun: {self._describe()}, {time.monotonic() - start:.0f} s"
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+            is_shown = True
+        if is_shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _is_rank_0() -> bool:
+    try:
+        return World.detect().rank == 0
+    except ValueError:
+        return True  # The loader will say what is wrong with the variables.
