@@ -1,0 +1,164 @@
+"""Which encoding a text file has. Formats only ever see UTF-8.
+
+A byte-order mark decides, then `encoding=`, then the whole content. That last takes one pass, at
+about the speed of memory, and a second one if the file is not sound UTF-8.
+"""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._sources.sharded.format import HEAD_BYTES
+from samerun._storage.content import CHUNK_BYTES, Content
+
+if TYPE_CHECKING:
+    from samerun._sources.sharded.index import Indexing
+
+NOT_UTF8 = "it is not valid UTF-8. If the file has another encoding, pass encoding="
+"""Why a row with damaged bytes is a bad record."""
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+# Without those that occur in text: white space, escape, and what some tools put between fields.
+_CONTROLS = bytes([0, *range(2, 8), *range(14, 26)])
+_WINDOWS = "samerun_cp1252"
+_LOCAL_CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
+
+
+def prepare_text(file: Indexing, encoding: str | None) -> int:
+    """Make `file.content` UTF-8, and return where its text starts, past any mark.
+
+    A few bytes of it may still be damaged. Their rows are bad records, for the reason `NOT_UTF8`.
+    """
+    head = file.content.read(0, HEAD_BYTES)
+    encoding = _marked(head) or encoding or _guess(file, head)
+    if encoding not in ("utf-8", "utf-8-sig"):
+        file.transcode(_WINDOWS if encoding == "cp1252" else encoding)
+    return 3 if file.content.read(0, 3) == codecs.BOM_UTF8 else 0
+
+
+def head_text(head: bytes) -> str | None:
+    """Return a file's first bytes as text that is good enough to recognise, or None if binary."""
+    encoding = _marked(head) or _wide_encoding(head)
+    if encoding is None and _is_binary(head):
+        return None
+    return head.decode(encoding or "utf-8", "replace").removeprefix("\ufeff")
+
+
+def chunk_bytes(content: Content) -> int:
+    """Return how much to read at a time in a pass over a whole file."""
+    return _LOCAL_CHUNK_BYTES if content.file.is_local else CHUNK_BYTES
+
+
+def _marked(head: bytes) -> str | None:
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+
+
+def _guess(file: Indexing, head: bytes) -> str:
+    if wide := _wide_encoding(head):
+        raise ValueError(
+            f"{file.location} looks like {wide[:6].upper()} text, but has no byte-order mark to "
+            f"say so. If it is, pass encoding={wide!r}."
+        )
+    if not _is_binary(head):
+        if all(map(_is_utf8, _whole_characters(file.content))) or _is_mostly_utf8(file.content):
+            return "utf-8"
+        if b"\0" not in head:
+            file.warnings.append(
+                "is not UTF-8, so it is read as cp1252 (Windows, Western Europe). Pass encoding= "
+                "to confirm that or to name another."
+            )
+            return "cp1252"
+    raise ValueError(
+        f"{file.location} holds binary data, not text: it starts with {head[:12]!r}. Pass its "
+        "format=, or unpack it if it is compressed with other than gzip or zstd. If it is text "
+        "after all, pass its encoding=."
+    )
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """Recognise UTF-16 and UTF-32 by the zero bytes of their ASCII characters."""
+    for name, width in ("utf-32-le", 4), ("utf-32-be", 4), ("utf-16-le", 2), ("utf-16-be", 2):
+        kind = f"{'<' if name.endswith('le') else '>'}u{width}"
+        units = np.frombuffer(head, kind, len(head) // width)
+        is_ascii = (units < 127) & ((units >= 32) | np.isin(units, (9, 10, 13)))
+        if len(units) > 1 and units.all() and 3 * np.count_nonzero(is_ascii) > len(units):
+            return name
+    return None
+
+
+def _is_binary(head: bytes) -> bool:
+    # A run of zeros is what a crash leaves in a text file. Other binary data has them all over.
+    marks = np.isin(np.frombuffer(head, np.uint8), list(_CONTROLS))
+    runs = np.count_nonzero(marks[1:] & ~marks[:-1])
+    return bool(runs > 2 + len(head) // 64 or 2 * np.count_nonzero(marks) > len(head))
+
+
+def _whole_characters(content: Content) -> Iterator[bytes]:
+    """Yield the content in chunks that do not split a UTF-8 character."""
+    rest = b""
+    for chunk in content.chunks(size=chunk_bytes(content)):
+        chunk, rest = rest + chunk, b""
+        if chunk[-1] >= 0x80:
+            leads = [at for at in range(-min(3, len(chunk)), 0) if chunk[at] >= 0xC0]
+            if leads:
+                chunk, rest = chunk[: leads[-1]], chunk[leads[-1] :]
+        yield chunk
+    yield rest
+
+
+def _is_utf8(chunk: bytes) -> bool:
+    if chunk.isascii():
+        return True
+    buffers = [None, pa.py_buffer(np.array([0, len(chunk)], np.int64)), pa.py_buffer(chunk)]
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _is_mostly_utf8(content: Content) -> bool:
+    """Weigh the bytes past ASCII. In other encodings, few form UTF-8 characters by chance."""
+    sound = damaged = 0
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    for chunk in content.chunks(size=chunk_bytes(content)):
+        high = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0x80))
+        kept = len(decoder.decode(chunk).encode()) - (len(chunk) - high)
+        sound, damaged = sound + kept, damaged + high - kept
+    # One last byte, as of "café", is a letter of cp1252, unless it is one that ends few words.
+    cut_off = decoder.getstate()[0]
+    if len(cut_off) > 1 or cut_off in (b"\xc2", b"\xc3", b"\xe2", b"\xf0"):
+        sound, damaged = sound + len(cut_off), damaged - len(cut_off)
+    return sound > damaged
+
+
+class _WindowsDecoder(codecs.IncrementalDecoder):
+    """As in Windows itself, the five bytes that Python's cp1252 lacks are control characters."""
+
+    table = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
+
+    def decode(self, input: Any, final: bool = False) -> str:
+        return codecs.charmap_decode(input, "strict", self.table)[0]  # type: ignore[arg-type]
+
+
+def _find_codec(name: str) -> codecs.CodecInfo | None:
+    if name != _WINDOWS:
+        return None
+    strict = codecs.lookup("cp1252")
+    return codecs.CodecInfo(strict.encode, strict.decode, incrementaldecoder=_WindowsDecoder)
+
+
+# A transcoded file is known by its codec's name, in the cache and in worker processes.
+codecs.register(_find_codec)
