@@ -1,0 +1,231 @@
+"""Folders of images, one a row, labelled by their class folders.
+
+The listing is the whole index. It is kept in a few arrays, which workers share, because a million
+Python objects would be copied into each of them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import warnings
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._errors import UndecodableError
+from samerun._order.seeds import Ids
+from samerun._sources.base import CachePlan, fingerprint_of
+from samerun._sources.formats import FORMATS
+from samerun._sources.formats.pixels import Decoder, image_field, is_image
+from samerun._sources.sharded.columns import Gathered
+from samerun._sources.sharded.format import HEAD_BYTES, BadRecordError
+from samerun._sources.sharded.options import Options
+from samerun._sources.sharded.source import FileSource, cannot_decode
+from samerun._storage.cache import Cache, Entry, keep_for_now, key_of
+from samerun._storage.content import Content
+from samerun._storage.file import File
+from samerun._storage.limits import WAY_OUT
+from samerun._storage.sizes import show_size
+from samerun._storage.threads import map_in_threads, thread_count
+
+# Saved states depend on these three, so they are frozen. Each image is fetched by itself, so small
+# blocks cost nothing, and they mix the classes well.
+_BLOCKS = 4096
+_SAMPLED_FILES, _SAMPLED_BYTES = 32, 4096
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_WITHOUT_LABELS = "or pass columns=['image', 'path'] to read them all without labels."
+
+
+class Images:
+    takes = ("images",)
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return is_image(head)
+
+
+def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
+    return ImageFolder(_without_strays(files), options, cache)
+
+
+class _Texts:
+    """A list of strings in two arrays."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        encoded = [text.encode(errors="surrogatepass") for text in texts]
+        self.data = np.frombuffer(b"".join(encoded), np.uint8)
+        self.bounds = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+
+    def __getitem__(self, row: int) -> str:
+        start, stop = self.bounds[row : row + 2].tolist()
+        return self.data[start:stop].tobytes().decode(errors="surrogatepass")
+
+
+class ImageFolder(FileSource):
+    format_name = "images"
+
+    def __init__(self, files: list[File], options: Options, cache: Cache) -> None:
+        self._first, self._cache, self._decoder = files[0], cache, Decoder(options)
+        self._root = files[0].location.removesuffix(files[0].name)
+        self._names = _Texts(file.name for file in files)
+        self._versions = _Texts(file.version for file in files)
+        self._sizes = np.array([file.size for file in files], np.int64)
+        self._most_bytes = options.limits.record_bytes
+        self.length = self.file_count = len(files)
+        self.stored_bytes = int(self._sizes.sum())
+        self._choose_columns(files, options)
+        self._wanted = {field.name for field in self.fields}
+        if "image" in self._wanted:
+            self._decoder.check_installed()
+        # The files are sorted, so a class's are together and the classes are in order.
+        runs = groupby(file.name.partition("/")[0] for file in files if "label" in self._wanted)
+        self._class_stops = np.cumsum([sum(1 for _ in run) for _, run in runs], dtype=np.int64)
+        self.fingerprint = self._fingerprint()
+
+    def _choose_columns(self, files: list[File], options: Options) -> None:
+        usual, others = [image_field("image")], [pa.field("path", pa.large_string(), False)]
+        if any("/" in file.name for file in files):
+            usual.append(pa.field("label", pa.int64(), False))
+            others.append(pa.field("class_name", pa.large_string(), False))
+            if options.wants("label") or options.wants("class_name"):
+                _check_classes(self._root, files)
+        known = [field.name for field in usual + others]
+        self.set_columns(usual + others if options.columns else usual, known, options)
+
+    def _fingerprint(self) -> str:
+        def middle(row: int) -> bytes:  # The starts of images are much alike.
+            file = self._file(row)
+            return Content(file).read(file.size // 2, file.size // 2 + _SAMPLED_BYTES)
+
+        rows = {(self.length - 1) * i // (_SAMPLED_FILES - 1) for i in range(_SAMPLED_FILES)}
+        digest = hashlib.sha256(self._names.data.data)
+        digest.update(self._names.bounds.astype("<i8").data)
+        digest.update(self._sizes.astype("<i8").data)
+        for sample in map_in_threads(middle, sorted(rows), thread_count(self._first.is_local)):
+            digest.update(sample)
+        return fingerprint_of("images", self.length, digest.hexdigest())
+
+    def cuts(self) -> Ids:
+        count = min(self.length, _BLOCKS)
+        return np.arange(count + 1, dtype=np.int64) * self.length // count
+
+    def cache_plan(self) -> CachePlan | None:
+        if self._first.is_local or "image" not in self._wanted:
+            return None
+        cuts = np.arange(self.length + 1, dtype=np.int64)
+        return CachePlan(cuts, self._sizes, self._fetch, self._cache.limit, False)
+
+    def gather(self, ids: Ids) -> dict[str, Gathered]:
+        rows = ids.tolist()
+        columns: dict[str, Gathered] = {}
+        if "image" in self._wanted:
+            columns["image"] = self._images(rows)
+        if "label" in self._wanted:
+            columns["label"] = self._class_stops.searchsorted(ids, side="right").tolist()
+        if self._wanted & {"path", "class_name"}:
+            columns["path"] = [self._names[row] for row in rows]
+            columns["class_name"] = [name.partition("/")[0] for name in columns["path"]]
+        return columns
+
+    def _images(self, rows: list[int]) -> list[Any]:
+        is_local = self._first.is_local
+        threads = self._decoder.threads(self._sizes[rows].tolist())
+        images = map_in_threads(self._image, rows, threads if is_local else thread_count(False))
+        if reasons := {
+            row: cannot_decode(0, self._file(row).location, str(image))
+            for row, image in zip(rows, images, strict=True)
+            if isinstance(image, BadRecordError)
+        }:
+            raise UndecodableError(reasons)
+        return images
+
+    def _image(self, row: int) -> Any:
+        """Return an image, or the error that says why it is bad."""
+        file = self._file(row)
+        if file.size > self._most_bytes:
+            return BadRecordError(
+                f"it is {show_size(file.size)}, past the limit of {show_size(self._most_bytes)}. "
+                f"{WAY_OUT}"
+            )
+        data = file.read(0, file.size) if file.is_local else self._entry(file).data
+        try:
+            return self._decoder.decode(data)
+        except BadRecordError as error:
+            return error
+
+    def _file(self, row: int) -> File:
+        name = self._names[row]
+        size, version = int(self._sizes[row]), self._versions[row]
+        location = self._root + name
+        return dataclasses.replace(
+            self._first, location=location, size=size, version=version, name=name
+        )
+
+    def _entry(self, file: File) -> Entry:
+        key = key_of("block", "range", file.key, 0, file.size)
+        return self._cache.get(
+            key, lambda write: write(Content(file).read(0, file.size)), file.location
+        )
+
+    def _fetch(self, row: int) -> int:
+        file = self._file(row)
+        return 0 if file.size > self._most_bytes else keep_for_now(self._entry(file))
+
+
+def _without_strays(files: list[File]) -> list[File]:
+    """Leave out files of an unknown extension, such as annotations, unless they are images too."""
+    suffixes = set(FORMATS["images"].suffixes.split())
+    unknown: dict[str, list[File]] = {}
+    for file in files:
+        _, dot, suffix = file.name.rpartition("/")[2].lower().rpartition(".")
+        if not dot or suffix not in suffixes:
+            unknown.setdefault(suffix if dot and not suffix.isdigit() else "", []).append(file)
+    strays = [
+        file
+        for group in unknown.values()
+        if not any(is_image(Content(file).read(0, HEAD_BYTES)) for file in group[:8])
+        for file in group
+    ]
+    if len(strays) in (0, len(files)):
+        return files
+    if telling := [file for file in strays if file.size]:
+        more = f" (like {len(telling) - 1:,} more files)" * (len(telling) > 1)
+        warnings.warn(
+            f"{telling[0].location}{more} is not an image of a known kind, so it is left out. To "
+            "silence this, pass a glob that matches only the images.",
+            stacklevel=5,
+        )
+    left_out = set(map(id, strays))
+    return [file for file in files if id(file) not in left_out]
+
+
+def _check_classes(root: str, files: list[File]) -> None:
+    """Refuse a layout in which the folders just below the root may not be the classes."""
+    below: dict[str, set[str]] = {}
+    for file in files:
+        top, *rest = file.name.split("/", 2)
+        if not rest:
+            raise ValueError(
+                f"{file.location} lies beside the class folders, so it has no label. Move it into "
+                f"one, pass a glob like '{root}*/*', {_WITHOUT_LABELS}"
+            )
+        below.setdefault(top, set()).update(rest[:-1])
+    # "train" is also a class in many data sets, so one such name proves nothing.
+    splits = [top for top in below if top.lower() in _SPLITS]
+    nested = [top for top, inner in below.items() if len(inner) > 1]
+    if len(splits) > 1 or (splits and (len(below) == 1 or splits[0] in nested)):
+        raise ValueError(
+            f"{root} holds {', '.join(splits)}: splits, it seems, and not classes. Pass the "
+            f"folder of one, such as {root}{splits[0]}, {_WITHOUT_LABELS}"
+        )
+    if nested and (len(below) == 1 or any(below[t] == below[nested[0]] for t in nested[1:])):
+        inner = ", ".join(sorted(below[nested[0]])[:3])
+        raise ValueError(
+            f"The classes in {root} could be its own folders, such as {nested[0]}, or those inside "
+            f"them, such as {inner}. Pass the folder just above the classes, {_WITHOUT_LABELS}"
+        )
