@@ -1,6 +1,9 @@
 """Taking turns, and holding figures against their targets."""
 
+import multiprocessing
+import os
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,7 +26,7 @@ class Figure(NamedTuple):
         verdict = "met" if self.is_met else "MISSED"
         if self.at_least is None and self.at_most is None:
             target, verdict = "", ""
-        figure = f"{self.value:.3g} {self.unit}"
+        figure = f"{self.value:{'.3g' if self.value < 999 else ',.0f'}} {self.unit}"
         return f"{self.work:<52} {figure:>9}  {target:<8} {verdict:<7} {self.detail}"
 
 
@@ -48,3 +51,22 @@ def batch_rates(contenders, *, windows=15, window_s=0.25):
 def endless(loader):
     while True:
         yield from loader
+
+
+def new_process():
+    """Return an executor with one new process, which has imported nothing of its caller's."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_environment)
+
+
+def _set_environment():
+    os.environ.pop("OMP_NUM_THREADS", None)  # It would hold a peer's pyarrow to one thread.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", TF_CPP_MIN_LOG_LEVEL="3")
+    multiprocessing.set_start_method("fork", force=True)  # what a user's DataLoader gets
+
+
+def slices_touched(ids, rows):
+    """Return how many of 100 slices of the data each 240 consecutive samples touch."""
+    import numpy as np
+
+    slices = np.sort(ids[: len(ids) // 240 * 240].reshape(-1, 240) * 100 // rows)
+    return 1 + np.count_nonzero(np.diff(slices), axis=1)

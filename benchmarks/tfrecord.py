@@ -1,0 +1,47 @@
+"""Shuffled batches of 256 from 500,000 `Example`s of 64 floats and a label, in 8 files.
+
+Both contenders verify the checksums.
+"""
+
+from functools import partial
+
+import workloads
+from harness import FIRST, LATER, Contender, Race, samerun_epochs, tf_records
+
+ROWS, BATCH = workloads.scaled(500_000), 256
+
+
+def figures():
+    ours = partial(samerun_epochs, suffix="tfrecord", batch_size=BATCH)
+    contenders = {
+        "samerun": Contender(ours, ({"workers": 0}, {"workers": 2})),
+        "tf.data": Contender(
+            tf_data,
+            tuple(
+                {"readers": readers, "buffer_size": buffer_size}
+                for readers in ("serial", "parallel")
+                for buffer_size in (10_000, 1000)
+            ),
+        ),
+    }
+    race = Race("TFRecord", contenders, workloads.tfrecord, ROWS, id_column="label")
+    yield from race.rates()
+    yield race.ratio(FIRST, ["tf.data"], 1.0)
+    yield race.ratio(LATER, ["tf.data"], 3)
+
+
+def tf_data(folder, **shuffling):
+    import tensorflow as tf
+
+    features = {
+        "x": tf.io.FixedLenFeature([64], tf.float32),
+        "label": tf.io.FixedLenFeature([], tf.int64),
+    }
+    batches = tf_records(folder, **shuffling).batch(BATCH)
+    batches = batches.map(
+        lambda records: tf.io.parse_example(records, features),
+        num_parallel_calls=tf.data.AUTOTUNE,
+        deterministic=False,
+    ).prefetch(tf.data.AUTOTUNE)
+    while True:
+        yield batches
