@@ -1,0 +1,133 @@
+"""From URLs of files, folders and globs to files, by the rules that hold for local paths."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+
+from samerun._storage.file import File, ReadError
+from samerun._storage.paths import is_hidden
+from samerun._storage.remote.store import RemoteFile, Store
+from samerun._storage.remote.urls import Url
+from samerun._storage.threads import map_in_threads, thread_count
+
+_WILDCARD = re.compile(r"[*?\[]")
+# A page of a listing costs about as much as asking for this many objects one by one.
+_NAMES_WORTH_A_PAGE = 32
+
+
+def find_all(store: Store, urls: list[Url]) -> list[tuple[str, list[File]]]:
+    """Return for each URL what it names, and its files."""
+    known = _list_neighbours(store, urls) if store.lists_by_prefix else {}
+
+    def find(url: Url) -> tuple[str, list[File]]:
+        if file := known.get(url.location):
+            return url.location, [file]
+        root, files = _find(store, url)
+        if not files:
+            ways = "a file, a folder with files in it, or a glob"
+            ways = ways if store.has_folders else "a file, or a brace pattern of files"
+            raise FileNotFoundError(
+                f"No file matches {url.location!r} on {store.server()}. Pass the URL of {ways}."
+            )
+        return root, list(files)
+
+    return map_in_threads(find, urls, thread_count(is_local=False))
+
+
+def _list_neighbours(store: Store, urls: list[Url]) -> dict[str, RemoteFile]:
+    """Find the many files of a brace pattern by listing the stretch of the folder they are in."""
+    folders: dict[str, list[str]] = {}
+    for url in urls:
+        if url.path and not _WILDCARD.search(url.path):
+            folders.setdefault(url.location.rpartition("/")[0], []).append(url.location)
+    known = {}
+    for locations in folders.values():
+        prefix, last = os.path.commonprefix(locations), max(locations)  # noqa: RUF071
+        pages = store.pages(prefix, deep=False, after=min(locations)[:-1])
+        # Some may read but not list. Any other fault comes up again with the first file.
+        with contextlib.suppress(ReadError):
+            for files, _ in islice(pages, len(locations) // _NAMES_WORTH_A_PAGE):
+                known.update({file.location: file for file in files if file.size})
+                if files and files[-1].location >= last:
+                    break
+    return known
+
+
+def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
+    location = url.location
+    wildcard = _WILDCARD.search(url.path) if store.has_folders else None
+    file = None
+    if not store.has_folders or (url.path and not location.endswith("/")):
+        file = store.listing(lambda: store.stat(location), location)
+    if not store.has_folders or (file and file.size):
+        return location, [file] if file else []
+    root, below = location.removesuffix("/"), []
+    try:
+        below = _everything(store, f"{root}/")
+    except ReadError:
+        if file is None:
+            raise
+    # An empty object may only mark a folder of its name.
+    if files := _without_markers(f for f in below if not is_hidden(f.location[len(root) + 1 :])):
+        return root, files
+    if file or not wildcard:
+        return location, [file] if file else []
+    root = location[: len(location) - len(url.path) + wildcard.start()].rpartition("/")[0]
+    pattern = location[len(root) + 1 :]
+    found = _candidates(store, f"{root}/", pattern.rstrip("/").split("/"))
+    return root, [f for f in _without_markers(found) if _is_wanted(f, root, pattern)]
+
+
+def _everything(store: Store, folder: str) -> list[RemoteFile]:
+    return [file for files, _ in store.pages(folder, deep=True) for file in files]
+
+
+def _without_markers(found: Iterable[RemoteFile]) -> list[RemoteFile]:
+    """Leave out the objects by which consoles and Hadoop make an empty folder show."""
+    files = [file for file in found if not file.location.endswith(("/", "_$folder$"))]
+    if all(file.size for file in files):
+        return files
+    parents = {file.location.rpartition("/")[0] for file in files}
+    folders = {f"{p}/"[: slash.start()] for p in parents for slash in re.finditer("/", f"{p}/")}
+    return [file for file in files if file.size or file.location not in folders]
+
+
+def _candidates(store: Store, folder: str, parts: list[str]) -> list[RemoteFile]:
+    """Return the files that a glob could match, without listing the folders that it rules out."""
+    if not parts or parts[0] == "**":
+        return _everything(store, folder)
+    first, *rest = parts
+    if rest and not _WILDCARD.search(first):
+        return _candidates(store, f"{folder}{first}/", rest)
+    found, inner = [], []
+    for files, folders in store.pages(folder + _WILDCARD.split(first)[0], deep=False):
+        found += [] if rest else files
+        inner += [name for name in folders if fnmatchcase(name[len(folder) : -1], first)]
+    # Only the last level that fans out uses threads, or they would multiply.
+    threads = 1 if any(map(_WILDCARD.search, rest[:-1])) else thread_count(is_local=False)
+    below = map_in_threads(lambda name: _candidates(store, name, rest), inner, threads)
+    return found + [file for files in below for file in files]
+
+
+def _is_wanted(file: RemoteFile, root: str, pattern: str) -> bool:
+    """Say whether a glob matches a file, or a folder that holds it."""
+    names, parts = file.location[len(root) + 1 :].split("/"), pattern.rstrip("/").split("/")
+    return any(
+        _matches(names[:depth], parts)
+        and not is_hidden("/".join(names[:depth]), pattern)
+        and not is_hidden("/".join(names[depth:]))
+        for depth in range(len(names) - pattern.endswith("/"), -1, -1)
+    )
+
+
+def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+    if not parts:
+        return not names
+    if parts[0] == "**":
+        return any(_matches(names[skip:], parts[1:]) for skip in range(len(names) + 1))
+    return bool(names) and fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])

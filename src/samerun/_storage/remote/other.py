@@ -1,0 +1,144 @@
+"""Any other scheme that fsspec knows. Its settings, connections and timeouts are its own.
+
+fsspec has no conditional read. So each read is followed by a look at the version: if that is still
+the listed one, so were the bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from samerun._errors import MissingExtraError, import_extra
+from samerun._storage.remote import retries
+from samerun._storage.remote.retries import (
+    BusyError,
+    ChangedError,
+    DeniedError,
+    MissingError,
+    RequestError,
+)
+from samerun._storage.remote.store import Page, RemoteFile, Store
+from samerun._storage.remote.urls import Url
+
+# What file systems call a version, best first. Only one is used, since listings give fewer details.
+_VERSIONS = (
+    *("generation", "etag", "ETag", "blob_id", "sha", "hex", "md5Hash"),
+    *("mtime", "modify", "last_modified", "LastModified", "modificationTime", "updated", "created"),
+)
+
+
+class OtherStore(Store):
+    def __init__(self, urls: list[Url]) -> None:
+        self._urls = {url.location: url for url in urls}
+        self._server = f"{urls[0].scheme}://{urls[0].host}"
+        self._first = urls[0]
+        _check_scheme(urls[0].scheme)
+
+    def server(self) -> str:
+        return self._server
+
+    def stat(self, location: str) -> RemoteFile | None:
+        with contextlib.suppress(MissingError), self._system(location) as (system, path):
+            system.invalidate_cache()
+            details = system.info(path)
+            return self._file(location, details) if details["type"] == "file" else None
+        return None
+
+    def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
+        folder = prefix.rpartition("/")[0]
+
+        def request() -> Page:
+            files, folders = [], []
+            with contextlib.suppress(MissingError), self._system(f"{folder}/") as (system, path):
+                system.invalidate_cache()
+                found = system.find(path, maxdepth=None if deep else 1, withdirs=True, detail=True)
+                above = f"{path.strip('/')}/".lstrip("/")
+                for name, details in found.items():
+                    if (name := name.strip("/")).startswith(above) and name:
+                        location = f"{folder}/{name[len(above) :]}"
+                        if details["type"] == "directory":
+                            folders.append(f"{location}/")
+                        else:
+                            files.append(self._file(location, details))
+            return files, folders
+
+        yield self.listing(request, prefix)
+
+    def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
+        with self._system(file.location) as (system, path):
+            data: bytes = system.cat_file(path, start=start, end=stop)
+        now = self.stat(file.location)
+        if now is None or (now.size, now.version) != (file.size, file.version):
+            raise ChangedError
+        return data
+
+    def get(self, location: str) -> bytes:
+        with self._system(location) as (system, path):
+            data: bytes = system.cat_file(path)
+        return data
+
+    def put(self, location: str, data: bytes) -> None:
+        with self._system(location) as (system, path):
+            with contextlib.suppress(OSError, NotImplementedError):
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            system.pipe_file(path, data)
+
+    def _file(self, location: str, details: dict[str, Any]) -> RemoteFile:
+        version = next((details[name] for name in _VERSIONS if details.get(name)), None)
+        if version is None or details.get("size") is None:
+            raise RequestError(
+                "its file system gives no size, or no version or date by which to notice a change. "
+                "Copy the files to a local disk."
+            )
+        # Listings and single answers differ in how they write the same time or ETag.
+        version = version.timestamp() if hasattr(version, "timestamp") else version
+        return RemoteFile(location, int(details["size"]), str(version).strip('"'), store=self)
+
+    @contextlib.contextmanager
+    def _system(self, location: str) -> Iterator[tuple[Any, str]]:
+        """Give a file system and a path in it. fsspec keeps one for each process and thread."""
+        fsspec = import_extra("fsspec", "s3", f"Reading {self._server}")
+        path = location[len(self._server) :]
+        url = self._urls.get(location) or dataclasses.replace(self._first, path=path)
+        system = None
+        try:
+            system, path = fsspec.url_to_fs(url.with_credentials())
+            yield system, path
+        except (RequestError, MemoryError):
+            raise
+        except Exception as error:
+            failure = _failure(error, url)
+            if system is not None and isinstance(failure, BusyError):
+                system.clear_instance_cache()  # Not every one connects again by itself.
+            raise failure from None
+
+
+def _check_scheme(scheme: str) -> None:
+    fsspec = import_extra("fsspec", "s3", f"Reading {scheme}:// URLs")
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise MissingExtraError(f"Reading {scheme}:// URLs needs a package. {error}") from None
+    except ValueError:
+        raise ValueError(
+            f"fsspec knows no {scheme}:// URLs. Check the spelling, or install the package that "
+            "adds them."
+        ) from None
+
+
+def _failure(error: Exception, url: Url) -> RequestError:
+    cause = url.scrub(f"{type(error).__name__}: {error}").rstrip(".")
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return MissingError("it does not exist. Restore it, or call samerun.read again.")
+    if isinstance(error, PermissionError):
+        return DeniedError(f"access is denied ({cause}). Check the credentials.")
+    if isinstance(status, int) and retries.is_passing(status):
+        return BusyError(cause)
+    is_network = isinstance(error, ConnectionError | TimeoutError | EOFError)
+    if is_network or type(error).__module__.startswith(("aiohttp", "socket")):
+        return retries.connection_failure(error)
+    return RequestError(f"{cause}. Check the URL, and fsspec's settings for {url.scheme}://.")

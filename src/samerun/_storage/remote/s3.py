@@ -1,0 +1,234 @@
+"""S3, and servers like it. s3fs configures the client, and the requests are ours.
+
+s3fs's own calls would cache listings, retry by their own rules and hide an answer's ETag.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from samerun._errors import import_extra
+from samerun._storage.remote import loop, retries
+from samerun._storage.remote.retries import (
+    BusyError,
+    ChangedError,
+    DeniedError,
+    MissingError,
+    RequestError,
+)
+from samerun._storage.remote.store import Page, RemoteFile, Store, start_and_size
+from samerun._storage.remote.urls import Url
+
+T = TypeVar("T")
+
+# Some gateways give every object an ETag of zeros.
+_HASH_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
+_SETTINGS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
+_HOW_TO_SIGN_IN = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+# The text of these names a profile, a variable or a file. That of others could quote a secret.
+_SAFE_TO_QUOTE = (
+    "ConfigParseError",
+    "PartialCredentialsError",
+    "ProfileNotFound",
+    "UnauthorizedSSOTokenError",
+)
+
+
+class _Client(NamedTuple):
+    api: Any
+    common: dict[str, str]
+    """Arguments of every request."""
+    endpoint: str
+    is_signed: bool
+
+
+class S3Store(Store):
+    lists_by_prefix = True
+
+    def __init__(self, urls: list[Url]) -> None:
+        for url in urls:
+            if url.user or url.query:
+                raise ValueError(
+                    f"The URL of {url.location} has credentials or a query, which S3 URLs do not "
+                    f"take. Set {_HOW_TO_SIGN_IN}. A presigned URL starts with https://."
+                )
+        self._bucket, self._root = urls[0].host, f"{urls[0].scheme}://{urls[0].host}/"
+        self._endpoint, self._is_signed = f"the AWS sign-in for {urls[0].location}", False
+
+        async def describe(client: _Client) -> None:
+            self._endpoint, self._is_signed = client.endpoint, client.is_signed
+
+        self.listing(lambda: self._run(describe), urls[0].location)
+
+    def server(self) -> str:
+        return self._endpoint
+
+    def origin(self, file: RemoteFile) -> str:
+        # Where the ETag settles it, hosts that reach a bucket by different addresses share indexes.
+        return "" if _HASH_OF_CONTENT.fullmatch(file.version) else self._endpoint
+
+    def stat(self, location: str) -> RemoteFile | None:
+        try:
+            head = self._run(lambda client: client.api.head_object(**self._name(client, location)))
+        except (BusyError, ChangedError):
+            raise
+        except RequestError:
+            return None  # A HEAD's refusal has no reason in it. The listing that follows gets one.
+        return RemoteFile(location, head["ContentLength"], _version(head), store=self)
+
+    def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
+        arguments = {"Bucket": self._bucket, "Prefix": prefix[len(self._root) :]}
+        arguments |= {} if deep else {"Delimiter": "/"}
+        arguments |= {"StartAfter": after[len(self._root) :]} if after > prefix else {}
+
+        def request() -> Any:
+            return self._run(
+                lambda client: client.api.list_objects_v2(**arguments, **client.common)
+            )
+
+        while True:
+            page = self.listing(request, prefix)
+            files = [
+                RemoteFile(self._root + entry["Key"], entry["Size"], _version(entry), store=self)
+                for entry in page.get("Contents", ())
+            ]
+            yield files, [self._root + entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
+        async def request(client: _Client) -> bytes:
+            arguments = self._name(client, file.location) | {"Range": f"bytes={start}-{stop - 1}"}
+            arguments |= {} if file.version.startswith("@") else {"IfMatch": file.version}
+            answer = await client.api.get_object(**arguments)
+            async with answer["Body"]:
+                whole = 0, answer.get("ContentLength", file.size)
+                first, size = start_and_size(answer.get("ContentRange")) or whole
+                # Not every server heeds If-Match.
+                if _version(answer) != file.version or size != file.size:
+                    raise ChangedError
+                if first != start or answer.get("ContentLength", 0) > stop - start:
+                    raise RequestError("the server ignores ranges. Copy the files to a local disk.")
+                data: bytes = await answer["Body"].read()
+            return data
+
+        return self._run(request)
+
+    def get(self, location: str) -> bytes:
+        async def request(client: _Client) -> bytes:
+            answer = await client.api.get_object(**self._name(client, location))
+            async with answer["Body"]:
+                data: bytes = await answer["Body"].read()
+            return data
+
+        return self._run(request)
+
+    def put(self, location: str, data: bytes) -> None:
+        self._run(lambda client: client.api.put_object(**self._name(client, location), Body=data))
+
+    def _name(self, client: _Client, location: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": location[len(self._root) :], **client.common}
+
+    def _run(self, request: Callable[[_Client], Awaitable[T]]) -> T:
+        s3fs = import_extra("s3fs", "s3", "Reading from S3")
+        settings = _settings()
+
+        async def attempt() -> T:
+            client = await loop.client(settings, functools.partial(_open, s3fs, self._is_signed))
+            return await request(client)
+
+        try:
+            return loop.run(attempt())
+        except (RequestError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> RequestError:
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if isinstance(answer := getattr(error, "response", None), dict):
+            status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return self._refusal(status, answer.get("Error", {}).get("Code") or str(status))
+        if kinds & {"IncompleteReadError", "ResponseParserError", "ClientPayloadError"}:
+            return BusyError("the server's answer was cut off")
+        if kinds & {"ConnectionError", "HTTPClientError", "ClientError", "TimeoutError"}:
+            return retries.connection_failure(error)
+        if "ParamValidationError" in kinds:
+            return RequestError("that is no name of a bucket and a key. Write s3://bucket/key.")
+        cause = str(error).rstrip(".") if kinds & {*_SAFE_TO_QUOTE} else type(error).__name__
+        return RequestError(
+            f"the AWS settings do not work ({cause}). Check AWS_ENDPOINT_URL, {_HOW_TO_SIGN_IN}."
+        )
+
+    def _refusal(self, status: int, code: str) -> RequestError:
+        if status in (412, 416):
+            return ChangedError()
+        if retries.is_passing(status) or code in ("RequestTimeout", "SlowDown"):
+            return BusyError(f"the server answered {code}")
+        if code == "NoSuchBucket":
+            return MissingError(
+                f"{self._endpoint} has no bucket {self._bucket!r}. Check the name, and "
+                "AWS_ENDPOINT_URL."
+            )
+        if status == 404:
+            return MissingError("it does not exist. Restore it, or call samerun.read again.")
+        if code == "InvalidObjectState":
+            return RequestError("it is archived. Restore it to a storage class that can be read.")
+        if status in (401, 403) and not self._is_signed:
+            return DeniedError(
+                f"access is denied ({code}), and no credentials were found. Set {_HOW_TO_SIGN_IN}."
+            )
+        if status in (401, 403) or "Token" in code:
+            return DeniedError(
+                f"{self._endpoint} denied access to these credentials ({code}). Check "
+                f"{_HOW_TO_SIGN_IN}, and their permissions."
+            )
+        return RequestError(
+            f"{self._endpoint} answered {code}. Check the URL, AWS_DEFAULT_REGION and "
+            "AWS_ENDPOINT_URL."
+        )
+
+
+def _version(entry: dict[str, Any]) -> str:
+    if etag := entry.get("ETag", "").strip('"'):
+        return f'"{etag}"'
+    return f"@{int(entry['LastModified'].timestamp())}"
+
+
+def _settings() -> Hashable:
+    """Return what a client is made from, so that new keys take effect in a running process."""
+    settings: list[object] = [(name, os.environ[name]) for name in os.environ if name[:4] == "AWS_"]
+    for variable, name in _SETTINGS_FILES.items():
+        path = os.path.expanduser(os.environ.get(variable, f"~/.aws/{name}"))
+        try:
+            settings.append((path, os.stat(path).st_mtime_ns))
+        except OSError:
+            continue
+    return "s3", repr(import_extra("fsspec.config", "s3", "S3").conf.get("s3")), *settings
+
+
+async def _open(s3fs: Any, must_sign: bool) -> _Client:
+    system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True)
+    system.session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
+    # botocore's pauses draw from the global `random`, as does aiohttp's queue for a full pool. The
+    # session's setting also covers the clients that fetch credentials.
+    system.session.set_config_variable("max_attempts", 1)
+    system.config_kwargs = {
+        "connect_timeout": retries.CONNECT_TIMEOUT_S,
+        "read_timeout": retries.READ_TIMEOUT_S,
+        **system.config_kwargs,
+        "retries": {"total_max_attempts": 1, "mode": "standard"},
+        "max_pool_connections": 1 << 16,
+    }
+    has_keys = system.key or "aws_access_key_id" in system.client_kwargs
+    if not (system.anon or has_keys or await system.session.get_credentials()):
+        if must_sign:  # An instance's metadata service turns some away when many workers start.
+            raise BusyError("the credentials with which it was listed were not found again")
+        system.anon = True
+    api = await system.set_session()
+    return _Client(api, system.req_kw, Url.parse(api.meta.endpoint_url).location, not system.anon)

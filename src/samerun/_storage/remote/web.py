@@ -1,0 +1,197 @@
+"""Single files over HTTP, through aiohttp as in fsspec, whose own calls hide an answer's headers.
+
+A version is `MODE DIGEST VALIDATOR`. The validator is the ETag or else the date, and every answer
+must repeat it. The mode says how the file is read:
+
+    ranges  in place
+    whole   through a copy in the cache, because the server has no ranges
+    hashed  the same, but it gives no validator or no size, so the digest covers every byte
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from samerun._errors import import_extra
+from samerun._storage.cache import Cache, Write, key_of
+from samerun._storage.remote import loop, retries
+from samerun._storage.remote.retries import (
+    BusyError,
+    ChangedError,
+    DeniedError,
+    MissingError,
+    RequestError,
+)
+from samerun._storage.remote.store import RemoteFile, Store, start_and_size
+from samerun._storage.remote.urls import Url
+
+T = TypeVar("T")
+
+_PROBE_BYTES = 4096
+_CHUNK_BYTES = 4 << 20
+# Parameters that sign a URL. The others may choose the file, so a hash of them is in its version.
+_SIGNING = re.compile(
+    r"x-(amz|goog)-.*|.*(sig|token|secret|passw|auth|credential|key|expires|policy|accessid).*"
+    r"|s(e|t|p|v|r|i|s|pr|ip|rt|k\w+)",
+    re.IGNORECASE,
+)
+
+
+class WebStore(Store):
+    has_folders = False
+
+    def __init__(self, urls: list[Url]) -> None:
+        self._server = f"{urls[0].scheme}://{urls[0].host}"
+        self._urls: dict[str, Url] = {}
+        for url in urls:
+            if self._urls.setdefault(url.location, url).query != url.query:
+                raise ValueError(
+                    f"Several URLs of {url.location} differ only after the '?', which is no part "
+                    "of a file's name. Read each by itself, and join them with samerun.concat."
+                )
+
+    def server(self) -> str:
+        return self._server
+
+    def stat(self, location: str) -> RemoteFile | None:
+        pairs = self._urls[location].query[1:].split("&")
+        choice = "&".join(pair for pair in pairs if not _SIGNING.fullmatch(pair.partition("=")[0]))
+        digest = hashlib.sha256(choice.encode(errors="replace"))
+        try:
+            # Not HEAD: a presigned URL is valid for one method.
+            with self._answer(location, (0, _PROBE_BYTES)) as answer:
+                part = start_and_size(answer.headers.get("Content-Range"))
+                size, validator = part[1] if part else answer.content_length, _validator(answer)
+                if validator and size is not None and (part or answer.status == 200):
+                    # A date has only seconds, so the first bytes help to tell versions apart.
+                    digest.update(_run(answer.content.readexactly(min(size, _PROBE_BYTES))))
+                    version = f"{'ranges' if part else 'whole'} {digest.hexdigest()} {validator}"
+                    return RemoteFile(location, size, version, store=self)
+        except MissingError:
+            return None
+        except ChangedError:  # An empty file has no first bytes.
+            pass
+        with self._answer(location) as answer:
+            size, hashed = _copy(answer, lambda data: None)
+        return RemoteFile(location, size, f"hashed {hashed} ", store=self)
+
+    def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
+        mode, _, validator = file.version.split(" ", 2)
+        if mode != "ranges":
+            return self._cached_copy(file)[start:stop].tobytes()
+        with self._answer(file.location, (start, stop)) as answer:
+            part = start_and_size(answer.headers.get("Content-Range"))
+            first, size = part or (0, answer.content_length or file.size)
+            if _validator(answer) != validator or size != file.size:
+                raise ChangedError
+            if first == start and (part or stop == size):
+                data: bytes = _run(answer.read())
+                return data
+        return self._cached_copy(file)[start:stop].tobytes()  # Some proxies drop a range at times.
+
+    def get(self, location: str) -> bytes:
+        with self._answer(location) as answer:
+            data: bytes = _run(answer.read())
+        return data
+
+    def put(self, location: str, data: bytes) -> None:
+        raise RequestError("HTTP is read-only. Write to a folder or a bucket, and serve that.")
+
+    def _cached_copy(self, file: RemoteFile) -> memoryview:
+        mode, digest, validator = file.version.split(" ", 2)
+
+        def download(write: Write) -> None:
+            with self._answer(file.location) as answer:
+                if mode != "hashed" and _validator(answer) != validator:
+                    raise ChangedError
+                size, hashed = _copy(answer, write)
+            if size != file.size or (mode == "hashed" and hashed != digest):
+                raise ChangedError
+
+        key = key_of("block", "download", file.key)
+        return Cache.from_environment().get(key, download, file.location).data
+
+    @contextlib.contextmanager
+    def _answer(self, location: str, span: tuple[int, int] | None = None) -> Iterator[Any]:
+        aiohttp = import_extra("aiohttp", "s3", "Reading over HTTP")
+        headers = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+        answer = _run(_send(aiohttp, self._urls[location], headers))
+        try:
+            _check_status(answer.status)
+            yield answer
+        finally:
+            loop.soon(answer.release)
+
+
+async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
+    async def open_session() -> Any:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # Its queue draws from the global `random`.
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Accept-Encoding": "identity"},
+            auto_decompress=False,
+            trust_env=True,
+        )
+
+    session = await loop.client("http", open_session)
+    # A signature covers the URL as it is written, so only what cannot be sent is encoded.
+    text = quote(url.with_credentials(), safe="%/:=&?~+!$,;'@()*[]")
+    timeout = aiohttp.ClientTimeout(
+        connect=2 * retries.CONNECT_TIMEOUT_S,
+        sock_connect=retries.CONNECT_TIMEOUT_S,
+        sock_read=retries.READ_TIMEOUT_S,
+    )
+    target = import_extra("yarl", "s3", "Reading over HTTP").URL(text, encoded=True)
+    return await session.get(target, headers=headers, timeout=timeout)
+
+
+def _run(request: Coroutine[Any, Any, T]) -> T:
+    try:
+        return loop.run(request)
+    except MemoryError:
+        raise
+    except Exception as error:
+        kind = type(error).__name__
+        if kind in ("ClientPayloadError", "IncompleteReadError"):
+            raise BusyError("the server's answer was cut off") from None
+        is_misuse = isinstance(error, ValueError) and not isinstance(error, OSError)
+        if is_misuse or kind == "TooManyRedirects":
+            raise RequestError(f"the URL leads nowhere ({kind}). Check it.") from None
+        raise retries.connection_failure(error) from None
+
+
+def _copy(answer: Any, write: Write) -> tuple[int, str]:
+    """Pass on a whole answer, and return its size and hash."""
+    size, digest = 0, hashlib.sha256()
+    while data := _run(answer.content.read(_CHUNK_BYTES)):
+        write(data)
+        digest.update(data)
+        size += len(data)
+    return size, digest.hexdigest()
+
+
+def _validator(answer: Any) -> str:
+    validator: str = answer.headers.get("ETag") or answer.headers.get("Last-Modified") or ""
+    return validator.removeprefix("W/")
+
+
+def _check_status(status: int) -> None:
+    if status in (200, 206):
+        return
+    if status == 416:
+        raise ChangedError
+    if retries.is_passing(status):
+        raise BusyError(f"the server answered {status}")
+    if status in (404, 410):
+        raise MissingError("it does not exist. Restore it, or call samerun.read again.")
+    if status in (401, 403):
+        raise DeniedError(
+            f"the server denied access ({status}). Check the URL's credentials, and whether its "
+            "signature has expired."
+        )
+    raise RequestError(f"the server answered {status}. Check the URL.")
