@@ -150,7 +150,7 @@ class _WindowsDecoder(codecs.IncrementalDecoder):
     table = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
 
     def decode(self, input: Any, final: bool = False) -> str:
-        return codecs.charmap_decode(input, "strict", self.table)[0]  # type: ignore[arg-type]
+        return codecs.charmap_decode(input, "strict", self.table)[0]
 
 
 def _find_codec(name: str) -> codecs.CodecInfo | None:

@@ -1,0 +1,33 @@
+"""Text files: each line is a row, blank or not, and is read in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+
+from samerun._sources.formats.encodings import NOT_UTF8, head_text, prepare_text
+from samerun._sources.formats.lines import find_lines
+from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
+from samerun._sources.sharded.index import Indexing
+
+
+class Text(RecordFormat):
+    name = "text"
+    takes = ("encoding",)
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return bool(head_text(head))
+
+    def index(self, file: Indexing) -> Index:
+        start = prepare_text(file, self.options.encoding)
+        for lines in find_lines(file.content, start):
+            file.add_records(lines.starts, lines.stops)
+        return Index(pa.schema([pa.field("text", pa.large_string(), False)]), file.record_blocks())
+
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
+        try:
+            return {"text": [str(record, "utf-8") for record in records]}
+        except UnicodeDecodeError:
+            raise BadRecordError(NOT_UTF8) from None
