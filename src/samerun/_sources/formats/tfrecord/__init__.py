@@ -1,0 +1,128 @@
+"""TFRecord files of `Example`s and `SequenceExample`s, read without TensorFlow.
+
+Indexing checks and parses every record, because any of them can change a column's type. A row's
+span is its whole frame, so both checksums are checked again whenever it is decoded.
+"""
+
+from __future__ import annotations
+
+import bisect
+import zlib
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._sources.formats.tfrecord import checksums, framing, shapes, wire
+from samerun._sources.formats.tfrecord.columns import to_batch
+from samerun._sources.formats.tfrecord.examples import Examples, read_examples
+from samerun._sources.formats.tfrecord.messages import require_protobuf
+from samerun._sources.sharded.format import (
+    BadRecordError,
+    Block,
+    Decoded,
+    Index,
+    Opened,
+    RecordFormat,
+    TableFormat,
+)
+from samerun._sources.sharded.index import Indexing
+from samerun._sources.sharded.options import Options
+from samerun._sources.sharded.records import RecordSource
+from samerun._sources.sharded.shards import Shards
+from samerun._sources.sharded.source import FileSource
+from samerun._sources.sharded.tables import TableSource
+from samerun._storage.cache import Cache
+from samerun._storage.content import compression_of
+from samerun._storage.file import File
+
+# Records of this mean size are mostly images, which a decoded copy would only repeat.
+LARGE_RECORD_BYTES = 16 << 10
+
+
+class TfRecord(RecordFormat, TableFormat):
+    name = "tfrecord"
+    has_sparse_columns = True
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return checksums.is_header(head)
+
+    @classmethod
+    def compression(cls, head: bytes) -> str | None:
+        if checksums.is_header(head):
+            return None  # A length can look like any codec's magic.
+        # Arrow's gzip codec reads zlib's wrapper too.
+        return compression_of(head) or ("gzip" if _is_zlib(head) else None)
+
+    def index_options(self) -> object:
+        return self.options.columns
+
+    def index(self, file: Indexing) -> Index:
+        limits, size = self.options.limits, file.content.size
+        survey, first_fault = shapes.Survey(file.location, self.options.wants), None
+        for run in framing.find_runs(file.content, limits):
+            file.add_records(run.cuts[:-1], run.cuts[1:])
+            survey.add(examples := self._examples(run))
+            if examples.bad and not first_fault:
+                first_fault = examples.bad[min(examples.bad)]
+            limits.check_expanded(f"The table of {file.location}", size, survey.growth)
+        blocks = [
+            block._replace(size=block.size + block.size * survey.growth // size)
+            for block in file.record_blocks()
+        ]
+        return Index(survey.schema(), blocks, {"first_fault": first_fault})
+
+    def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
+        return shapes.common_field(a, b)
+
+    def prefers_records(self, shards: Shards) -> bool:
+        rows = sum(shard.rows for shard in shards.all)
+        return sum(shard.size for shard in shards.all) >= LARGE_RECORD_BYTES * rows
+
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> pa.RecordBatch:
+        cuts = wire.offsets_of(np.array(list(map(len, records)), np.int64))
+        examples = read_examples(np.frombuffer(b"".join(records), np.uint8), cuts)
+        if examples.bad:
+            raise BadRecordError(examples.bad[min(examples.bad)])
+        return to_batch(examples, schema)
+
+    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+        starts = file.spans()[:, 0]
+        first = bisect.bisect_left(starts, block.start)
+        cuts = np.append(starts[first : first + block.rows], block.stop)
+        batches, bad, rows = [], dict[int, str](), 0
+        for run in framing.read_runs(file.content, cuts, self.options.limits):
+            examples = self._examples(run)
+            batches.append(to_batch(examples, schema))
+            bad |= {rows + row: reason for row, reason in examples.bad.items()}
+            rows += examples.rows
+        return Decoded(pa.Table.from_batches(batches), bad)
+
+    def _examples(self, run: framing.Run) -> Examples:
+        if run.data is None:
+            return Examples(1, {}, {}, {0: framing.too_large(run, self.options.limits)})
+        return read_examples(run.data, run.cuts - run.cuts[0])
+
+
+def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
+    require_protobuf()
+    shards = Shards(files, format := TfRecord(options), cache)
+    if not any(len(shard.schema) for shard in shards.all):
+        # Without a column nothing would be decoded, and every row would pass as an empty sample.
+        shard = shards.all[0]
+        fault = shard.details["first_fault"]
+        cause = f"Its first bad record fails as {fault.rstrip('.')}" if fault else "They are empty"
+        raise ValueError(
+            f"No record of {shard.file.location}{' or the other files' * (len(files) > 1)} has a "
+            f"feature. {cause}. Pass files of tf.train.Example or SequenceExample records."
+        )
+    shards.schema = pa.schema(sorted(shards.schema, key=lambda field: field.name))
+    return (RecordSource if format.prefers_records(shards) else TableSource)(shards, format)
+
+
+def _is_zlib(head: bytes) -> bool:
+    try:
+        zlib.decompressobj().decompress(head, 1)
+    except zlib.error:
+        return False
+    return len(head) > 2

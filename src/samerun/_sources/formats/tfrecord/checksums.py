@@ -1,0 +1,122 @@
+"""The two checksums of a record, checked for many records at once.
+
+A *frame* is a length of 8 bytes, its masked CRC-32C, the data, and the data's masked CRC-32C.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samerun._errors import import_extra
+from samerun._sources.formats.tfrecord.wire import Bytes, Ints
+
+HEADER = struct.Struct("<QI")
+FOOTER_BYTES = 4
+FRAME_BYTES = HEADER.size + FOOTER_BYTES
+
+_POLYNOMIAL, _ONES, _MASK_DELTA = 0x82F63B78, 0xFFFFFFFF, 0xA282EAD8
+_WORTH_A_CALL = 2048  # bytes in a record, past which a call costs less than a copy
+
+
+def crc(data: Any, before: int = 0) -> int:
+    return int(_library().crc32c(data, before))
+
+
+def unmask(stored: Any) -> Any:
+    """Return the CRC that a file holds, rotated and shifted. Takes an int or an array of uint32."""
+    rotated = (stored - _MASK_DELTA) & _ONES
+    return (rotated >> 17 | rotated << 15) & _ONES
+
+
+def is_header(head: bytes) -> bool:
+    """Say whether bytes start with a length and its checksum. It needs no extra installed."""
+    if len(head) < HEADER.size:
+        return False
+    length, stored = HEADER.unpack_from(head)
+    return bool(_advance(length ^ _ONES) ^ _ONES == unmask(stored))
+
+
+def length_with(stored: int) -> int:
+    """Return the only length below 4 GiB that has this checksum."""
+    return _rewind(unmask(stored) ^ _ONES, 64) ^ _ONES
+
+
+def check_headers(data: Bytes, starts: Ints) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
+    """Return the length in each of these headers, and whether it matches its checksum."""
+    lengths = _at_every_byte(data, "<u8")[starts]
+    found = np.full(len(starts), _advance(_ONES) ^ _ONES, np.uint32)
+    for place in range((int(lengths.max(initial=0)).bit_length() + 7) // 8):
+        found ^= _length_tables()[place].take(lengths.view(np.uint8)[place::8])
+    return lengths, found == unmask(_at_every_byte(data, "<u4")[starts + 8])
+
+
+def find_damage(data: Bytes, cuts: Ints) -> dict[int, str]:
+    """Say what is wrong with the frames that `data` holds end to end, by their place."""
+    sizes = np.diff(cuts)
+    rows = np.flatnonzero(sizes >= FRAME_BYTES)
+    bad = dict.fromkeys(np.flatnonzero(sizes < FRAME_BYTES).tolist(), "the file ends inside it")
+    if not len(rows):
+        return bad
+    lengths, is_sound = check_headers(data, cuts[rows])
+    is_whole = lengths == (sizes[rows] - FRAME_BYTES).astype(np.uint64)
+    bad |= dict.fromkeys(rows[~is_whole].tolist(), "the file ends inside it")
+    bad |= dict.fromkeys(rows[~is_sound].tolist(), "its length does not match its checksum")
+    if not bad and len(data) < _WORTH_A_CALL * len(rows) and _all_match(data, cuts):
+        return bad
+    view, checksum = data.data, _library().crc32c
+    for row, (start, stop) in enumerate(pairwise(cuts.tolist())):
+        end = stop - FOOTER_BYTES
+        stored = unmask(int.from_bytes(view[end:stop], "little"))
+        if row not in bad and checksum(view[start + HEADER.size : end]) != stored:
+            bad[row] = "its data does not match its checksum"
+    return bad
+
+
+def _all_match(data: Bytes, cuts: Ints) -> bool:
+    """Check every frame's data in one call, which misses damage as rarely as a call for each.
+
+    Four bytes that equal a CRC's register clear it. So in a copy, each footer becomes what the
+    register should hold there, and each header what takes a clear register to its starting value.
+    The register then ends clear if every record is sound, and an error is carried to the end.
+    """
+    copy = data.copy()
+    words, footers = _at_every_byte(copy, "<u4"), cuts[1:] - FOOTER_BYTES
+    words[footers] = ~unmask(words[footers])
+    _at_every_byte(copy, "<u8")[cuts[:-1]] = 0
+    words[cuts[:-1] + 8] = _rewind(_ONES, 32)
+    return crc(copy, _ONES) == _ONES  # The library inverts the register, both ways.
+
+
+def _library() -> Any:
+    return import_extra("crc32c", "tfrecord", "Reading TFRecord files")
+
+
+def _at_every_byte(data: Bytes, dtype: str) -> NDArray[Any]:
+    count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
+    return np.ndarray(count, dtype, data, strides=(1,))
+
+
+def _advance(register: Any) -> Any:
+    """Return a CRC's register after the 8 bytes that were added to it."""
+    for _ in range(64):
+        register = register >> 1 ^ (register & 1) * _POLYNOMIAL
+    return register
+
+
+def _rewind(register: int, bits: int) -> int:
+    for _ in range(bits):
+        register = (register ^ _POLYNOMIAL) << 1 | 1 if register >> 31 else register << 1
+    return register
+
+
+@functools.cache
+def _length_tables() -> Any:
+    """Return what each value of each byte of a length adds to its CRC, which is linear."""
+    shifts = np.arange(0, 64, 8, dtype=np.uint64)[:, None]
+    return _advance(np.arange(256, dtype=np.uint64) << shifts).astype(np.uint32)

@@ -1,0 +1,74 @@
+"""From parsed records to Arrow columns of the data set's types."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from samerun._sources.formats.tfrecord import wire
+from samerun._sources.formats.tfrecord.examples import NO_KIND, Examples, Features, Named
+from samerun._sources.formats.tfrecord.shapes import KINDS, is_steps
+from samerun._sources.formats.tfrecord.wire import Ints
+from samerun._sources.sharded.format import BadRecordError
+from samerun._sources.sharded.schema import with_gaps
+
+_CHANGED = "its features differ from those that were indexed"
+
+
+def to_batch(examples: Examples, schema: pa.Schema) -> pa.RecordBatch:
+    arrays = [_column(examples, field.name, with_gaps(field.type)) for field in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema.names)
+
+
+def _column(examples: Examples, name: str, kind: pa.DataType) -> pa.Array:
+    feature, feature_list = examples.features.get(name), examples.feature_lists.get(name)
+    if not types.is_struct(kind):
+        return _rows(feature_list if is_steps(kind) else feature, kind, examples.rows)
+    has_either, children = np.zeros(examples.rows, bool), []
+    for named, field in zip((feature, feature_list), kind, strict=True):
+        children.append(_rows(named, field.type, examples.rows))
+        has_either[named.rows if named else []] = True
+    return pa.Array.from_buffers(kind, examples.rows, [wire.bitmap(has_either)], children=children)
+
+
+def _rows(named: Named | None, kind: pa.DataType, rows: int) -> pa.Array:
+    if named is None:
+        return pa.nulls(rows, kind)
+    if named.steps is None:
+        return _spread(_features(named.features, named.which, kind), named.rows, rows)
+    steps = _features(named.features, named.which, kind.value_type)
+    return _spread(_lists(steps, named.steps, kind), named.rows, rows)
+
+
+def _features(features: Features, which: Ints, kind: pa.DataType) -> pa.Array:
+    """Return one item for each of these features."""
+    kinds, counts = features.kinds[which], features.counts[which]
+    filled, item = np.flatnonzero(counts), getattr(kind, "value_type", kind)
+    if any(KINDS[found] != item for found in np.flatnonzero(np.bincount(kinds[filled])).tolist()):
+        raise BadRecordError(_CHANGED)
+    values = features.values(which[filled]) if len(filled) else pa.nulls(0, item)
+    if types.is_large_list(kind):
+        present = np.flatnonzero(kinds != NO_KIND)
+        return _spread(_lists(values, counts[present], kind), present, len(which))
+    if (counts[filled] != getattr(kind, "list_size", 1)).any():
+        raise BadRecordError(_CHANGED)
+    if types.is_fixed_size_list(kind):
+        values = pa.Array.from_buffers(kind, len(filled), [None], children=[values])
+    return _spread(values, filled, len(which))
+
+
+def _lists(values: pa.Array, counts: Ints, kind: pa.DataType) -> pa.Array:
+    buffers = [None, pa.py_buffer(wire.offsets_of(counts))]
+    return pa.Array.from_buffers(kind, len(counts), buffers, children=[values])
+
+
+def _spread(array: pa.Array, places: Ints, length: int) -> pa.Array:
+    """Return an array that has these items at these rising places, and gaps between."""
+    if len(places) == length:
+        return array
+    if not len(places):
+        return pa.nulls(length, array.type)
+    sources = np.full(length, -1, np.int64)
+    sources[places] = np.arange(len(places))
+    return array.take(wire.as_arrow(sources, sources >= 0))

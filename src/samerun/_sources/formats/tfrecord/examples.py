@@ -1,0 +1,198 @@
+"""Finding the features of many records, without copying their values.
+
+Records in the form that protobuf's own writers give are read here, a level of nesting at a time.
+Any other is handed to protobuf, which refuses it or writes it again in that form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._sources.formats.tfrecord import wire
+from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
+from samerun._sources.formats.tfrecord.messages import in_usual_form
+from samerun._sources.formats.tfrecord.wire import FIRST, SECOND, THIRD, Bytes, Ints, Spans
+from samerun._sources.sharded.format import BadRecordError
+
+NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
+"""A feature's kind is the tag of its list."""
+
+
+class Features(NamedTuple):
+    """`Feature` messages of any names."""
+
+    data: Bytes
+    kinds: Bytes
+    counts: Ints
+    packed: Spans
+    """Each one's numbers."""
+    strings: Spans
+    """The values of all lists of bytes, owned by their feature's place."""
+
+    def values(self, which: Ints) -> pa.Array:
+        """Return the values of features that are of one kind and not empty, end to end."""
+        kind = self.kinds[which[0]]
+        if kind == BYTES:
+            mine = wire.ranges(self.strings.owners.searchsorted(which), self.counts[which])
+            return wire.gather(self.data, self.strings.starts[mine], self.strings.stops[mine])
+        packed = wire.gather_joined(self.data, self.packed.starts[which], self.packed.stops[which])
+        return wire.as_arrow(packed.view("<f4") if kind == FLOATS else wire.varints(packed))
+
+
+class Named(NamedTuple):
+    """Where one name occurs, either as a feature or as a feature list."""
+
+    rows: Ints
+    features: Features
+    which: Ints
+    """The feature of each row, or of each of their steps."""
+    steps: Ints | None
+    """For a feature list, how many each row has."""
+
+
+class Examples(NamedTuple):
+    rows: int
+    features: dict[str, Named]
+    feature_lists: dict[str, Named]
+    bad: dict[int, str]
+    """Why some rows are void. They have no features."""
+
+
+def read_examples(data: Bytes, cuts: Ints) -> Examples:
+    """Check and parse the frames that `data` holds end to end."""
+    bad, rows = find_damage(data, cuts), np.arange(len(cuts) - 1)
+    records = Spans(cuts[:-1] + HEADER.size, cuts[1:] - FOOTER_BYTES, rows)
+    records.starts[list(bad)] = records.stops[list(bad)] = cuts[list(bad)]
+    parser = _Parser(data, records)
+    if parser.unusual:
+        parser = _Parser(*_rewritten(data, records, parser.unusual, bad))
+        assert not parser.unusual
+    return Examples(len(rows), parser.features, parser.feature_lists, bad)
+
+
+def _rewritten(
+    data: Bytes, records: Spans, unusual: set[int], bad: dict[int, str]
+) -> tuple[Bytes, Spans]:
+    view, spans = data.data, zip(records.starts.tolist(), records.stops.tolist(), strict=True)
+    parts: list[bytes | memoryview] = [view[start:stop] for start, stop in spans]
+    for row in sorted(unusual):
+        try:
+            parts[row] = in_usual_form(bytes(parts[row]))
+        except BadRecordError as error:
+            parts[row], bad[row] = b"", str(error)
+    cuts = wire.offsets_of(np.array(list(map(len, parts)), np.int64))
+    return np.frombuffer(b"".join(parts), np.uint8), Spans(cuts[:-1], cuts[1:], records.owners)
+
+
+class _Parser:
+    """Its results hold only if no record is `unusual`. Spans are owned by their row."""
+
+    def __init__(self, data: Bytes, records: Spans) -> None:
+        self._data = data
+        self.unusual: set[int] = set()
+        tags, sections, overrun = wire.fields(data, records)
+        self._doubt(overrun)
+        self._doubt(sections.owners[(tags != FIRST) & (tags != SECOND)])
+        self.features = dict(self._named_features(sections.where(tags == FIRST)))
+        self.feature_lists = dict(self._named_lists(sections.where(tags == SECOND)))
+
+    def _doubt(self, rows: Ints) -> None:
+        self.unusual.update(rows.tolist())
+
+    def _named_features(self, sections: Spans) -> Iterator[tuple[str, Named]]:
+        if len(sections.starts):
+            keys, values = self._entries(sections)
+            features = self._features(values)
+            for name, which in self._by_name(keys):
+                yield name, Named(keys.owners[which], features, which, None)
+
+    def _named_lists(self, sections: Spans) -> Iterator[tuple[str, Named]]:
+        if len(sections.starts):
+            keys, values = self._entries(sections)
+            steps = self._repeated(values)
+            features = self._features(steps._replace(owners=values.owners[steps.owners]))
+            counts = np.bincount(steps.owners, minlength=len(values.starts))
+            firsts = wire.offsets_of(counts)
+            for name, lists in self._by_name(keys):
+                which = wire.ranges(firsts[lists], counts[lists])
+                yield name, Named(keys.owners[lists], features, which, counts[lists])
+
+    def _repeated(self, messages: Spans) -> Spans:
+        """Return the values of messages that only repeat field 1, owned by the message's place."""
+        tags, found, overrun = wire.fields(self._data, messages)
+        self._doubt(messages.owners[overrun])
+        self._doubt(messages.owners[found.owners[tags != FIRST]])
+        return found
+
+    def _entries(self, maps: Spans) -> tuple[Spans, Spans]:
+        entries = self._repeated(maps)
+        rows = maps.owners[entries.owners]
+        key_tags, key_starts, key_stops = wire.field_at(self._data, entries.starts)
+        tags, starts, stops = wire.field_at(self._data, key_stops)
+        is_usual = (key_tags == FIRST) & (tags == SECOND) & (stops == entries.stops)
+        self._doubt(rows[~is_usual])
+        keys, values = Spans(key_starts, key_stops, rows), Spans(starts, stops, rows)
+        return keys.where(is_usual), values.where(is_usual)
+
+    def _only_field(self, messages: Spans) -> tuple[Bytes, Spans]:
+        """Return each message's one field. An empty message gives no tag and no bytes."""
+        tags, starts, stops = wire.field_at(self._data, messages.starts)
+        is_usual = (stops == messages.stops) & (tags != NO_KIND)
+        if not is_usual.all():
+            self._doubt(messages.owners[~is_usual & (messages.starts < messages.stops)])
+            tags, starts = tags * is_usual, np.where(is_usual, starts, messages.stops)
+        return tags, messages._replace(starts=starts)
+
+    def _features(self, messages: Spans) -> Features:
+        rows = messages.owners
+        kinds, lists = self._only_field(messages)
+        is_bytes, is_floats, is_ints = kinds == BYTES, kinds == FLOATS, kinds == INTS
+        self._doubt(rows[~(is_bytes | is_floats | is_ints) & (kinds != NO_KIND)])
+        of_bytes = np.flatnonzero(is_bytes)
+        strings = self._repeated(lists.pick(of_bytes))
+        strings = strings._replace(owners=of_bytes[strings.owners])
+        if len(of_bytes):
+            lists = lists._replace(starts=np.where(is_bytes, lists.stops, lists.starts))
+        tags, packed = self._only_field(lists)
+        sizes = packed.stops - packed.starts
+        self._doubt(rows[((tags != FIRST) & (tags != NO_KIND)) | (is_floats & (sizes & 3 != 0))])
+        counts = sizes >> 2
+        if len(of_bytes):
+            counts += np.bincount(strings.owners, minlength=len(counts))
+        if len(of_ints := np.flatnonzero(is_ints & (sizes > 0))):
+            counts[of_ints] = self._count_varints(packed.pick(of_ints))
+        return Features(self._data, kinds, counts, packed, strings)
+
+    def _count_varints(self, lists: Spans) -> Ints:
+        goes_on = wire.gather_joined(self._data, lists.starts, lists.stops) > 0x7F
+        offsets = wire.offsets_of(lists.stops - lists.starts)
+        self._doubt(lists.owners[goes_on[offsets[1:] - 1]])
+        too_long = goes_on
+        for shift in (1, 2, 4, 2):  # Then it marks where ten bytes in a row go on.
+            too_long = too_long[shift:] & too_long[:-shift]
+        self._doubt(lists.owners[offsets.searchsorted(np.flatnonzero(too_long), "right") - 1])
+        return np.add.reduceat(~goes_on, offsets[:-1], dtype=np.int64)
+
+    def _by_name(self, keys: Spans) -> Iterator[tuple[str, Ints]]:
+        """Yield each name and its entries. Of a row's repeats, the last counts, as in any map."""
+        if not len(keys.starts):
+            return
+        encoded = wire.gather(self._data, keys.starts, keys.stops).dictionary_encode()
+        names = encoded.dictionary.to_pylist()
+        codes = np.frombuffer(encoded.indices.buffers()[1], np.int32, len(encoded))
+        order = codes.astype(np.min_scalar_type(len(names))).argsort(kind="stable")
+        bounds = pairwise(wire.offsets_of(np.bincount(codes)).tolist())
+        for name, (start, stop) in zip(names, bounds, strict=True):
+            entries = order[start:stop]
+            rows = keys.owners[entries]
+            if (is_repeated := rows[:-1] == rows[1:]).any():
+                entries = entries[np.append(~is_repeated, True)]
+            try:
+                yield name.decode(), entries
+            except UnicodeError:
+                self._doubt(rows)

@@ -1,0 +1,122 @@
+"""Finding where a file's records lie. Only its length says where the next record starts.
+
+So the rows are counted only as far as they are certain: past a damaged length, the file is refused
+unless the record's other checksum proves where it ends.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from samerun._sources.formats.tfrecord import checksums
+from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, FRAME_BYTES, HEADER
+from samerun._sources.formats.tfrecord.wire import Bytes, Ints
+from samerun._storage.content import Content
+from samerun._storage.limits import WAY_OUT, LimitError, Limits
+from samerun._storage.sizes import show_size
+
+RUN_BYTES = 4 << 20
+
+
+class Run(NamedTuple):
+    """Consecutive frames, which are parsed together."""
+
+    cuts: Ints
+    """Where each starts in the file, and where the last stops."""
+    data: Bytes | None
+    """None for one record that is too large to read."""
+
+
+def find_runs(content: Content, limits: Limits) -> Iterator[Run]:
+    """Yield all of a file. A cut-off tail is its last record."""
+    at = row = 0
+    while at < content.size:
+        size = _sound_frame_size(content, at)
+        if size is not None and size <= min(RUN_BYTES, content.size - at):
+            chunk = content.view(at, at + RUN_BYTES)
+            cuts = _sound_cuts(chunk)
+            run = Run(cuts + at, np.frombuffer(chunk, np.uint8, cuts[-1]))
+        else:
+            stop = _stop_of_lone_frame(content, at, row, limits)
+            run = _read(content, np.array([at, stop]), limits)
+        yield run
+        at, row = int(run.cuts[-1]), row + len(run.cuts) - 1
+
+
+def read_runs(content: Content, cuts: Ints, limits: Limits) -> Iterator[Run]:
+    """Yield frames whose places are known."""
+    while len(cuts) > 1:
+        count = max(int(cuts.searchsorted(cuts[0] + RUN_BYTES, "right")) - 1, 1)
+        yield _read(content, cuts[: count + 1], limits)
+        cuts = cuts[count:]
+
+
+def _read(content: Content, cuts: Ints, limits: Limits) -> Run:
+    if len(cuts) == 2 and cuts[1] - cuts[0] > limits.record_bytes:
+        return Run(cuts, None)
+    return Run(cuts, np.frombuffer(content.view(int(cuts[0]), int(cuts[-1])), np.uint8))
+
+
+def _sound_frame_size(content: Content, at: int) -> int | None:
+    header = content.read(at, at + HEADER.size)
+    return HEADER.unpack(header)[0] + FRAME_BYTES if checksums.is_header(header) else None
+
+
+def _sound_cuts(chunk: memoryview) -> Ints:
+    """Return the frames at the start of a chunk that are whole and have a sound length."""
+    length_at, last = struct.Struct("<Q").unpack_from, len(chunk) - HEADER.size
+    at, starts = 0, []
+    while at <= last:
+        starts.append(at)
+        at += length_at(chunk, at)[0] + FRAME_BYTES
+    cuts = np.array([*starts, min(at, len(chunk))], np.int64)
+    _, is_sound = checksums.check_headers(np.frombuffer(chunk, np.uint8), cuts[:-1])
+    is_sound[-1] &= at <= len(chunk)
+    return cuts if is_sound.all() else cuts[: is_sound.argmin() + 1]
+
+
+def _stop_of_lone_frame(content: Content, at: int, row: int, limits: Limits) -> int:
+    header, location = content.read(at, at + HEADER.size), content.file.location
+    if len(header) < HEADER.size:
+        return content.size
+    length, stored = HEADER.unpack(header)
+    if checksums.is_header(header):
+        stop: int = at + length + FRAME_BYTES
+        if stop > content.size and length > limits.record_bytes:
+            raise LimitError(
+                f"Row {row} (counting from 0) of {location} claims {length:,} bytes, more than the "
+                f"file has and past the limit of {show_size(limits.record_bytes)}, so the rows "
+                "cannot be counted. Copy the file again, or leave it out."
+            )
+        return min(stop, content.size)
+    # Either the length or its checksum may have survived.
+    for size in (length + FRAME_BYTES, checksums.length_with(stored) + FRAME_BYTES):
+        if size <= min(content.size - at, limits.record_bytes) and _ends(content, at, at + size):
+            return int(at + size)
+    if not row:
+        raise ValueError(
+            f"{location} is not a TFRecord file, or row 0 is damaged: it does not start with a "
+            "length and its checksum. Copy it again, leave it out, or pass its format=."
+        )
+    raise ValueError(
+        f"The length of row {row} (counting from 0) of {location}, at byte {at:,}, does not match "
+        "its checksum, so the rows from there on cannot be counted. Copy the file again, or leave "
+        "it out."
+    )
+
+
+def _ends(content: Content, start: int, stop: int) -> bool:
+    """Say whether the frame that starts here has its data's checksum just before `stop`."""
+    found, end = 0, stop - FOOTER_BYTES
+    for at in range(start + HEADER.size, end, RUN_BYTES):
+        found = checksums.crc(content.view(at, min(at + RUN_BYTES, end)), found)
+    return bool(found == checksums.unmask(int.from_bytes(content.read(end, stop), "little")))
+
+
+def too_large(run: Run, limits: Limits) -> str:
+    size, most = int(run.cuts[-1] - run.cuts[0]), limits.record_bytes
+    return f"it is {show_size(size)}, past the limit of {show_size(most)}. {WAY_OUT}"

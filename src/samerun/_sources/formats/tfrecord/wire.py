@@ -1,0 +1,158 @@
+"""Protobuf's wire format, read from thousands of messages at once.
+
+Every part of an `Example` is a tag of one byte, a length, and that many bytes. So one NumPy step
+reads the next field of every message, whatever their sizes, and a level of nesting costs a few
+steps. Nothing here raises on bad bytes: it reports which messages it did not understand.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+
+FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A
+"""The tags of fields 1 to 3, when they hold bytes or a message."""
+LONGEST_VARINT = 10
+
+_LONGEST_LENGTH = 5
+_FEW = 48  # messages, below which a step costs more than a loop over them
+
+
+class Spans(NamedTuple):
+    """Ranges of bytes, in order and apart."""
+
+    starts: Ints
+    stops: Ints
+    owners: Ints
+    """What each belongs to."""
+
+    def pick(self, which: Any) -> Spans:
+        return Spans(self.starts[which], self.stops[which], self.owners[which])
+
+    def where(self, mask: NDArray[np.bool_]) -> Spans:
+        return self if mask.all() else self.pick(np.flatnonzero(mask))
+
+
+def field_at(data: Bytes, at: Ints) -> tuple[Bytes, Ints, Ints]:
+    """Return the tag, start and stop of the field at each place. A stop can be anywhere later."""
+    tags, first = data.take(at, mode="clip"), data[1:].take(at, mode="clip")
+    starts, lengths, goes_on = at + 2, (first & 0x7F).astype(np.int64), first >> 7
+    for place in range(1, _LONGEST_LENGTH):
+        if not goes_on.any():
+            break
+        byte = data.take(starts, mode="clip") * goes_on
+        lengths |= (byte & 0x7F).astype(np.int64) << 7 * place
+        starts += goes_on
+        goes_on = byte >> 7
+    else:
+        lengths[goes_on > 0] = len(data)
+    lengths += starts
+    return tags, starts, lengths
+
+
+def fields(data: Bytes, messages: Spans) -> tuple[Bytes, Spans, Ints]:
+    """Return the fields of messages, owned by their message's place, and their tags.
+
+    The last result is the places of the messages that a field overruns. That field is left out.
+    """
+    left = messages._replace(owners=np.arange(len(messages.starts)))
+    left = left.where(left.starts < left.stops)
+    parts: list[tuple[Any, ...]] = []
+    overrun = []
+    while len(left.starts) >= _FEW:
+        tags, starts, stops = field_at(data, left.starts)
+        part = tags, starts, stops, left.owners
+        if not (fits := stops <= left.stops).all():
+            overrun += left.owners[~fits].tolist()
+            part = tags[fits], starts[fits], stops[fits], left.owners[fits]
+        parts.append(part)
+        left = left._replace(starts=stops).where(stops < left.stops)
+    if len(left.starts) or not parts:
+        parts.append(_fields_in_turn(data.data, left, overrun))
+    columns = parts[0]
+    if len(parts) > 1:
+        joined = [np.concatenate(column) for column in zip(*parts, strict=True)]
+        order = joined[1].argsort(kind="stable")
+        columns = tuple(column.take(order) for column in joined)
+    return columns[0], Spans(*columns[1:]), np.array(overrun, np.int64)
+
+
+def _fields_in_turn(data: memoryview, messages: Spans, overrun: list[int]) -> tuple[Any, ...]:
+    found: list[int] = []
+    for at, end, owner in zip(*(column.tolist() for column in messages), strict=True):
+        while at < end:
+            start, length, shift, byte = at + 1, 0, 0, 0x80
+            while byte > 0x7F and start < end and shift < 7 * _LONGEST_LENGTH:
+                byte = data[start]
+                length |= (byte & 0x7F) << shift
+                start, shift = start + 1, shift + 7
+            if byte > 0x7F or start + length > end:
+                overrun.append(owner)
+                break
+            found += data[at], start, start + length, owner
+            at = start + length
+    tags, *spans = np.array(found, np.int64).reshape(-1, 4).T.copy()
+    return tags.astype(np.uint8), *spans
+
+
+def gather(data: Bytes, starts: Ints, stops: Ints) -> pa.LargeBinaryArray:
+    """Copy ranges that are in order. To Arrow, they are every other value of an array."""
+    offsets = np.zeros(2 * len(starts) + 1, np.int64)
+    offsets[1::2], offsets[2::2] = starts, stops
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    everything = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+    return everything.take(as_arrow(np.arange(1, len(offsets) - 1, 2)))
+
+
+def gather_joined(data: Bytes, starts: Ints, stops: Ints) -> Bytes:
+    joined = gather(data, starts, stops).buffers()[2] or b""
+    return np.frombuffer(joined, np.uint8, int((stops - starts).sum()))
+
+
+def varints(packed: Bytes) -> Ints:
+    """Return the numbers in bytes that are known to hold whole varints."""
+    ends = np.flatnonzero(packed < 0x80)
+    values = packed.take(ends).astype(np.int64)
+    # From each one's last byte, which is its highest, back to its first.
+    digits = np.concatenate([np.zeros(LONGEST_VARINT, np.uint8), packed])
+    goes_on = np.ones(len(ends), np.uint8)
+    for back in range(1, LONGEST_VARINT):
+        byte = digits[LONGEST_VARINT - back :].take(ends)
+        goes_on &= byte >> 7
+        if not goes_on.any():
+            break
+        values <<= goes_on * 7
+        values |= (byte & 0x7F) * goes_on
+    return values
+
+
+def offsets_of(counts: Ints) -> Ints:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def ranges(firsts: Ints, counts: Ints) -> Ints:
+    """Return ranges of numbers, end to end.
+
+    >>> ranges(np.array([5, 2, 9]), np.array([2, 0, 1])).tolist()
+    [5, 6, 9]
+    """
+    offsets = offsets_of(counts)
+    return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1], dtype=np.int64)
+
+
+def as_arrow(numbers: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    # Not pyarrow.array(), which imports pandas.
+    buffers = [None if is_valid is None else bitmap(is_valid), pa.py_buffer(numbers)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+
+
+def bitmap(is_valid: NDArray[np.bool_]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(is_valid, bitorder="little"))
