@@ -1,0 +1,170 @@
+"""CSV and TSV. A block is a range of whole records, of about `BLOCK_BYTES`.
+
+Indexing parses the whole file, because its last row can change a column's type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from samerun._errors import show
+from samerun._sources.formats.csv import columns, extras, values
+from samerun._sources.formats.csv.columns import Column
+from samerun._sources.formats.csv.layout import Layout, find_layout, is_table
+from samerun._sources.formats.csv.syntax import Dialect, Piece, pieces
+from samerun._sources.formats.encodings import head_text, prepare_text
+from samerun._sources.sharded.format import Block, Decoded, Index, Opened, TableFormat
+from samerun._sources.sharded.index import BLOCK_BYTES, Indexing
+from samerun._sources.sharded.schema import unique_names
+
+
+class Csv(TableFormat):
+    name = "csv"
+    takes = ("encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
+    delimiters: ClassVar[str] = ",;"
+    """Those that tell this format by content. The first is the usual one."""
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        text = (head_text(head) or "").encode()
+        is_other = text.lstrip().startswith((b"{", b"[", b"<"))
+        return not is_other and is_table(text, cls.delimiters)
+
+    def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
+        return columns.common_field(a, b)
+
+    def index_options(self) -> object:
+        return super().index_options(), self.options.columns
+
+    def index(self, file: Indexing) -> Index:
+        options, start = self.options, prepare_text(file, self.options.encoding)
+        if (layout := find_layout(file.content, start, options, self.delimiters[0])) is None:
+            return Index(pa.schema([]), [])
+        names, as_text = unique_names(layout.names), options.text_columns or ()
+        found = [Column(name, "" if name in as_text else options.decimal or ".,") for name in names]
+        blocks = self._survey(file, layout, found)
+        if blocks and (unknown := [name for name in as_text if name not in names]):
+            raise ValueError(
+                f"text_columns= names {show(unknown[0])}, which is not a column of "
+                f"{file.location}. Choose from {', '.join(map(repr, names[:100]))}."
+            )
+        wanted = [options.wants(name) for name in names]
+        delimiter = layout.dialect.delimiter
+        marks = columns.decimal_marks(found, wanted, delimiter, options.decimal, file.location)
+        fields = [column.field(mark) for column, mark in zip(found, marks, strict=True)]
+        if _ends_with_delimiter(layout, fields):
+            fields.pop()
+        return Index(pa.schema(fields), blocks, {"layout": layout, "marks": marks})
+
+    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+        dialect, *rest = file.shard.details["layout"]
+        layout, marks = Layout(Dialect(*dialect), *rest), file.shard.details["marks"]
+        text = file.content.read(block.start, block.stop)
+        whole = _join(list(self._pieces([text], layout, file.content.file.location)))
+        whole = _rows(whole, 0, block.rows)  # The last block may end with a footer.
+        good = _good_rows(whole)
+        table = whole.table.filter(values.mask(good)) if whole.bad else whole.table
+        kinds, arrays = {field.name: field.type for field in schema}, {}
+        for place, name in enumerate(file.shard.schema.names):
+            if name in kinds:
+                cells = table.column(place).combine_chunks()
+                arrays[name] = values.spread(
+                    columns.convert(cells, kinds[name], marks[place]), good
+                )
+        return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
+
+    def _pieces(self, chunks: Iterable[bytes], layout: Layout, location: str) -> Iterator[Piece]:
+        most_bytes = self.options.limits.record_bytes
+        for piece in pieces(chunks, layout.dialect, len(layout.names), most_bytes, location):
+            yield extras.without_extras(piece, layout, location)
+
+    def _survey(self, file: Indexing, layout: Layout, found: list[Column]) -> list[Block]:
+        """Cut the blocks, and show each column its cells."""
+        blocks = [Block(0, layout.start, layout.start, 0)]
+        tail: list[Piece] = []
+        for piece in self._pieces(file.content.chunks(layout.start), layout, file.location):
+            rows, start, stop, size = blocks.pop()
+            if stop - start >= BLOCK_BYTES:
+                blocks.append(Block(rows, start, stop, size))
+                rows, start, size = 0, stop, 0
+            size += piece.table.nbytes
+            blocks.append(Block(rows + piece.table.num_rows, start, stop + piece.size, size))
+            # The last rows wait until it is known whether they are a footer.
+            both = _join([*tail, piece])
+            cut = max(0, both.table.num_rows - extras.FOOTER_ROWS)
+            _add(_rows(both, 0, cut), found)
+            tail = [_rows(both, cut, both.table.num_rows)]
+        footer = _add_last_rows(tail[0], found, file) if tail else 0
+        for place in reversed(range(len(blocks))):
+            dropped = min(footer, blocks[place].rows)
+            blocks[place] = blocks[place]._replace(rows=blocks[place].rows - dropped)
+            footer -= dropped
+        return [block for block in blocks if block.rows]
+
+
+class Tsv(Csv):
+    name = "tsv"
+    delimiters = "\t"
+
+
+def _ends_with_delimiter(layout: Layout, fields: list[pa.Field]) -> bool:
+    """Say whether just the last column has neither a name nor a value."""
+    last = zip(layout.names[-2:], fields[-2:], strict=True)
+    return [not name and pa.types.is_null(field.type) for name, field in last] == [False, True]
+
+
+def _add_last_rows(tail: Piece, found: list[Column], file: Indexing) -> int:
+    """Add those that are data, and return how many are a footer."""
+    cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.table.columns]
+    rows = [list(row) for row in zip(*cells, strict=True)]
+    count = len(rows)
+    while count and extras.is_note(rows[count - 1]):
+        count -= 1
+    if any(map(extras.is_note, rows[:count])) or not count:  # Then the data itself looks like that.
+        count = len(rows)
+    is_called_total = count > 2 and extras.is_called_total(rows[count - 1])
+    _add(_rows(tail, 0, count - is_called_total), found)
+    if is_called_total and extras.is_total(rows[count - 1], found):
+        count -= 1
+        file.warnings.append("ends with a row of totals, which is left out.")
+    elif is_called_total:
+        _add(_rows(tail, count - 1, count), found)
+        file.warnings.append(
+            "ends with a row that is called a total but is not the sum of a column, so it is kept. "
+            "If it is not data, leave it out with select()."
+        )
+    elif count < len(rows):
+        file.warnings.append(f"ends with a note, {show(rows[count][0])}, which is left out.")
+    return len(rows) - count
+
+
+def _add(piece: Piece, found: list[Column]) -> None:
+    table = piece.table.filter(values.mask(_good_rows(piece))) if piece.bad else piece.table
+    for column, cells in zip(found, table.columns, strict=True):
+        if len(cells):
+            column.add(cells.combine_chunks())
+
+
+def _good_rows(piece: Piece) -> NDArray[np.bool_]:
+    flags = np.ones(piece.table.num_rows, bool)
+    flags[list(piece.bad)] = False
+    return flags
+
+
+def _rows(piece: Piece, start: int, stop: int) -> Piece:
+    bad = {row - start: reason for row, reason in piece.bad.items() if start <= row < stop}
+    return Piece(0, piece.table.slice(start, stop - start), bad)
+
+
+def _join(parts: list[Piece]) -> Piece:
+    bad: dict[int, str] = {}
+    first = 0
+    for part in parts:
+        bad |= {first + row: reason for row, reason in part.bad.items()}
+        first += part.table.num_rows
+    return Piece(0, pa.concat_tables([part.table for part in parts]), bad)

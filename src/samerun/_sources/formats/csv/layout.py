@@ -1,0 +1,264 @@
+"""How a file is laid out, from its first rows: the delimiter, where the table starts, its names."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from samerun._errors import show
+from samerun._sources.formats.csv import header
+from samerun._sources.formats.csv.syntax import MOST_COLUMNS, Dialect, records, too_long
+from samerun._sources.formats.csv.values import SPACES
+from samerun._sources.sharded.options import Options
+from samerun._storage.content import Content
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_BYTES, _SAMPLE_LINES, _SAMPLE_CELLS = 1 << 18, 200, 20_000
+_MOST_TITLES = 30
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
+_HINT = re.compile(rb'"?sep=([\t -!#-~])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_QUOTED_IN_TSV = re.compile(rb'(?<![^\t\r\n])"[^"]*+(?:""[^"]*+)*+"(?![^\t\r\n])')
+
+
+class Layout(NamedTuple):
+    dialect: Dialect
+    start: int
+    """Of the first row of data."""
+    names: list[str]
+    """One for each field, as written. Without a header, all are empty."""
+    is_header_clear: bool = False
+    """Whether the names stand above values, so that no row of data can be taken for them."""
+
+
+class _Line(NamedTuple):
+    start: int
+    stop: int
+    cells: list[str]
+    follows_blank: bool
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def is_comment(self) -> bool:
+        return self.cells[0].startswith("#")
+
+
+class _Sample(NamedTuple):
+    """The lines that are not blank, as one dialect splits them."""
+
+    dialect: Dialect
+    lines: list[_Line]
+    width: int
+    rank: tuple[float, ...]
+    """Higher for the likelier delimiter."""
+
+    def below(self, number: int) -> list[header.Row]:
+        return [line.cells for line in self.lines[number + 1 :] if len(line.cells) == self.width]
+
+
+def is_table(head: bytes, delimiters: str) -> bool:
+    """Say whether text is clearly a table: equal rows, and a column of values or plain names."""
+    for delimiter in delimiters:
+        lines = _lines(head, Dialect(delimiter), is_all=False)
+        rows = [line.cells for line in lines]
+        if len(rows) > 1 and len(rows[0]) > 1 and len(set(map(len, rows))) == 1:
+            is_named = all(re.fullmatch(r"[\w.-]+", name) for name in rows[0])
+            is_prose = delimiter != "\t" and f"{delimiter} ".encode() in head[: lines[0].stop]
+            if not is_prose and (is_named or (len(rows) > 2 and header.value_columns(rows))):
+                return True
+    return False
+
+
+def find_layout(content: Content, start: int, options: Options, usual: str) -> Layout | None:
+    """Return None for a file of blank lines. `usual` is the delimiter that the format implies."""
+    location, limit = content.file.location, options.limits.record_bytes
+    start = _after_lines(content, start, options.skip_lines or 0)
+    hint = _HINT.match(content.read(start, start + _SAMPLE_BYTES))
+    start += hint.end() if hint else 0
+    delimiters = options.delimiter or (hint[1].decode() if hint else usual + _DELIMITERS)
+    size = _SAMPLE_BYTES
+    while True:
+        head, is_all = content.read(start, start + size), start + size >= content.size
+        if is_all or size >= limit or head.count(b"\n") + head.count(b"\r"):
+            samples = [_sample(head, each, is_all, options) for each in dict.fromkeys(delimiters)]
+            sample = max(samples, key=lambda sample: sample.rank)
+            if is_all or len(sample.lines) >= 20 or (size >= min(limit, 1 << 24) and sample.lines):
+                break
+        if size >= limit:
+            raise too_long(location, limit)
+        size *= 4
+    if not sample.lines:
+        return None
+    if sample.width > MOST_COLUMNS:
+        raise ValueError(
+            f"{location} has more than {MOST_COLUMNS:,} columns. Pass its delimiter= or format=."
+        )
+    layout = _layout(sample, options, location)
+    if layout.dialect.delimiter == "\t" and b'"' not in head:
+        is_quoted = not _has_bare_quotes(_around_first_quote(content, start + len(head)))
+        layout = layout._replace(dialect=layout.dialect._replace(is_quoted=is_quoted))
+    return layout._replace(start=start + layout.start)
+
+
+def _after_lines(content: Content, start: int, count: int) -> int:
+    while count and (chunk := content.read(start, start + _SAMPLE_BYTES)):
+        whole = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+        ends = [line.end() for line in itertools.islice(_LINE.finditer(chunk, 0, whole), count)]
+        start, count = start + (ends[-1] if ends else len(chunk)), count - len(ends)
+        start += content.read(start - 1, start + 1) == b"\r\n"
+    return start
+
+
+def _around_first_quote(content: Content, start: int) -> bytes:
+    for chunk in content.chunks(start):
+        if (at := chunk.find(b'"')) >= 0:
+            return content.read(start + at - 1, start + at + _SAMPLE_BYTES)
+        start += len(chunk)
+    return b""
+
+
+def _has_bare_quotes(text: bytes) -> bool:
+    """Say whether tab-separated text was written without quoting, so that its quotes are text."""
+    rest, quoted = _QUOTED_IN_TSV.subn(b"", text)
+    return sum(b'"' in line for line in rest.splitlines()) >= max(quoted, 1)
+
+
+def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
+    lines: list[_Line] = []
+    follows_blank, count = False, 0
+    for record in records(head, dialect, is_all=is_all):
+        cells = [cell.decode(errors="replace").strip(SPACES) for cell in record.cells]
+        if any(cells):
+            lines.append(_Line(record.start, record.stop, cells, follows_blank))
+            count += len(cells) * (not lines[-1].is_comment)
+            is_enough = count > _SAMPLE_CELLS and len(lines) >= 20
+            if is_enough or (len(lines) >= _SAMPLE_LINES and count >= _SAMPLE_LINES):
+                break
+        follows_blank = not any(cells)
+    return lines
+
+
+def _is_padded(head: bytes, dialect: Dialect) -> bool:
+    """Say whether a space follows every delimiter that is outside quotes."""
+    text = re.sub(rb'"[^"]*+"|(?m:^#.*)', b"x", head[: 1 << 14])
+    delimiter = re.escape(dialect.delimiter.encode())
+    is_tight = re.search(rb"%s[^ \r\n%s]" % (delimiter, delimiter), text)
+    return (
+        dialect.delimiter not in "\t " and not is_tight and bool(re.search(delimiter + b" ", text))
+    )
+
+
+def _sample(head: bytes, delimiter: str, is_all: bool, options: Options) -> _Sample:
+    dialect = Dialect(delimiter, delimiter != "\t" or not _has_bare_quotes(head))
+    dialect = dialect._replace(is_padded=_is_padded(head, dialect))
+    lines = _lines(head, dialect, is_all)
+    rows = [line.cells for line in itertools.dropwhile(lambda line: line.is_comment, lines)]
+    rows = rows or [line.cells for line in lines] or [[""]]
+    first, counts = rows[0], Counter(len(row) for row in rows[1:])
+    fitting = {width: counts[width] + _fits(first, width, rows) for width in [len(first), *counts]}
+    width = max(fitting, key=lambda width: (width > 1, fitting[width]))
+    titles = next(n for n, row in enumerate(rows) if _fits(row, width, rows))
+    is_table = (
+        width > 1
+        and fitting[width] >= 0.6 * (len(rows) - titles)
+        and (not titles or (fitting[width] > 1 and titles <= min(_MOST_TITLES, fitting[width] + 3)))
+        and not (options.decimal == delimiter and len(first) == 1 and width == 2)
+    )
+    if not is_table:
+        width, titles = len(first), 0
+    if width == 1:
+        return _Sample(dialect._replace(is_padded=False), lines, 1, (0,))
+    below = [row for row in rows[titles + 1 :] if len(row) == width]
+    is_sure = titles + 1 + len(below) == len(rows) and header.is_clear_header(
+        [*rows[titles], ""][:width], below[:20]
+    )
+    share, values = fitting[width] / len(rows), len(header.value_columns(below[:20])) / width
+    return _Sample(dialect, lines, width, (1 + is_table, is_sure, not titles, share, values))
+
+
+def _fits(names: header.Row, width: int, rows: list[header.Row]) -> bool:
+    """Say whether a row has this width, but for a delimiter at the end of it or of the others."""
+    if len(names) + 1 == width > 2:
+        return not any(row[-1] for row in rows if len(row) == width)
+    return len(names) == width or (len(names) == width + 1 and not names[-1] and width > 1)
+
+
+def _layout(sample: _Sample, options: Options, location: str) -> Layout:
+    lines, width = sample.lines, sample.width
+    number = 0 if options.skip_lines is not None else _first_of_table(sample)
+    first, below = lines[number], sample.below(number)
+    fits = _fits(first.cells, width, below)
+    names = [*first.cells, ""][:width] if fits else first.cells
+    if options.header is False:
+        if number and lines[number - 1].filled > 1 and not lines[number - 1].is_comment:
+            _check_titles(sample, number, location)
+        return Layout(sample.dialect, first.start, [""] * width)
+    if not fits:
+        below = []
+    is_clear = header.is_clear_header(names, below)
+    if number and not is_clear:
+        _check_titles(sample, number, location)
+    has_header = options.header or header.is_header(names, below)
+    if has_header is None:
+        raise ValueError(
+            f"The first row of {location}, {show(first.cells)}, could be names or data. Pass "
+            "header=True or header=False."
+        )
+    if not has_header:
+        return Layout(sample.dialect, first.start, [""] * width)
+    if options.header is None:
+        _check_second_header(names, below, location)
+    names[0] = names[0].removeprefix("# ") if len(names[0]) > 2 else names[0]
+    return Layout(sample.dialect, first.stop, names, is_clear)
+
+
+def _first_of_table(sample: _Sample) -> int:
+    """Return how many lines are titles or comments."""
+    lines, width = sample.lines, sample.width
+    for number, line in enumerate(lines[:-1]):
+        below = sample.below(number)
+        if not _fits(line.cells, width, below):
+            continue
+        is_remark = line.cells[0].startswith(("# ", "##"))
+        is_lone = line.filled == 1 and width > 1 and not header.is_value("".join(line.cells))
+        is_apart = lines[number + 1].follows_blank and not all(o.follows_blank for o in lines[2:])
+        if not below or not (is_remark or is_lone or is_apart):
+            return number
+        is_above_header = header.is_clear_header(below[0], below[1:])
+        if is_above_header and (is_remark or is_lone or len(below) > 2):
+            continue
+        is_above_words = not any(map(header.is_value, below[0]))
+        is_title = is_lone and bool(line.cells[0]) and (width > 2 or is_apart)
+        if not (is_above_words and (is_remark or is_title)):
+            return number
+    return len(lines) - 1
+
+
+def _check_titles(sample: _Sample, number: int, location: str) -> None:
+    """Refuse to pass over a line that may belong to the table."""
+    above, first = sample.lines[number - 1 : number + 1]
+    if above.is_comment or first.follows_blank:
+        return
+    is_name = len(above.cells) == 1 and (sample.width == 2 or sample.dialect.is_padded)
+    if above.filled > 1 or is_name:
+        raise ValueError(
+            f"{location} has {show(above.cells)} above rows of {sample.width:,} fields, such as "
+            f"{show(first.cells)}. If that is a title, pass skip_lines= with the number of lines "
+            "before the table. If it is the header, give it a name for each field, or pass the "
+            "file's delimiter= (for a single column, one that the file does not have)."
+        )
+
+
+def _check_second_header(names: header.Row, below: list[header.Row], location: str) -> None:
+    if len(below) < 3 or below[0] == names or any(map(header.is_value, below[0])):
+        return
+    if sum(header.is_word(below[0][place]) for place in header.value_columns(below[1:])) > 1:
+        raise ValueError(
+            f"{location} seems to have two rows of names or units: {show(names)} and "
+            f"{show(below[0])}. Pass skip_lines= to start at the second, or header=True to read "
+            "it as data."
+        )

@@ -1,0 +1,231 @@
+"""Records and fields: where they end, and their text as an Arrow table.
+
+A quote opens a field only at its start, and only if its partner ends that field. Any other quote is
+text, so one that is never closed cannot swallow the rows after it. Arrow parses what is regular.
+Other records are read by the patterns here, and written again in a form that Arrow reads alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from samerun._sources.formats.encodings import NOT_UTF8
+from samerun._storage.limits import WAY_OUT, LimitError
+from samerun._storage.sizes import show_size
+
+# Blocks are made of whole pieces, so this is frozen.
+PIECE_BYTES = 4 << 20
+MOST_COLUMNS = 100_000
+
+_INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
+_LINE_END = re.compile(rb"\r\n?|\n|\Z")
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    is_quoted: bool = True
+    is_padded: bool = False
+    """Whether spaces follow each delimiter."""
+
+
+class Record(NamedTuple):
+    start: int
+    stop: int
+    cells: list[bytes]
+    is_unclosed: bool
+
+
+class Piece(NamedTuple):
+    size: int
+    table: pa.Table
+    bad: dict[int, str]
+    """Why some rows are void. Such a row keeps its first field, and the others are empty."""
+
+
+def records(data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True) -> Iterator[Record]:
+    """Yield each record, blank ones too. Unless `data` is all, stop at one that may go on."""
+    field, opening = _field_patterns(dialect)
+    delimiter = dialect.delimiter.encode()
+    while start < len(data):
+        end = _LINE_END.search(data, start)
+        assert end is not None
+        at, is_unclosed = end.start(), False
+        if not dialect.is_quoted or data.find(b'"', start, at) < 0:
+            cells = data[start:at].split(delimiter, MOST_COLUMNS)
+        else:
+            at, cells = start - 1, []
+            while not cells or data.startswith(delimiter, at):
+                match = field.match(data, at + 1)
+                assert match is not None
+                if match[1] is None and (opened := opening.match(data, at + 1)):
+                    if opened.end() == len(data) and not is_all:
+                        return
+                    is_unclosed |= match[0].count(b'"') == 1 and delimiter != b"\t"
+                if len(cells) <= MOST_COLUMNS:
+                    cells.append(match[0] if match[1] is None else match[1].replace(b'""', b'"'))
+                at = match.end()
+            end = _LINE_END.match(data, at)
+            assert end is not None
+        if at == len(data) and not is_all:
+            return
+        yield Record(start, end.end(), cells, is_unclosed)
+        start = end.end()
+
+
+def pieces(
+    chunks: Iterable[bytes], dialect: Dialect, width: int, most_bytes: int, location: str
+) -> Iterator[Piece]:
+    """Parse text that starts at a record, a few megabytes at a time. Empty lines are left out."""
+    chunks, held, size = iter(chunks), memoryview(b""), min(PIECE_BYTES, most_bytes)
+    while True:
+        parts, length = [held], len(held)
+        while length <= size and (chunk := next(chunks, b"")):
+            parts.append(memoryview(chunk))
+            length += len(chunk)
+        held = memoryview(b"".join(parts)) if len(parts) > 1 else held
+        del parts
+        if not held:
+            return
+        if piece := _piece(held[:size].tobytes(), dialect, width, len(held) <= size):
+            yield piece
+            held, size = held[piece.size :], min(PIECE_BYTES, most_bytes)
+        elif size < most_bytes:
+            size = min(2 * size, most_bytes)
+        else:
+            raise too_long(location, most_bytes)
+
+
+def too_long(location: str, most_bytes: int) -> LimitError:
+    return LimitError(
+        f"{location} has a row past the limit of {show_size(most_bytes)}, or a quote that is not "
+        f"closed within it. {WAY_OUT}"
+    )
+
+
+def _piece(data: bytes, dialect: Dialect, width: int, is_all: bool) -> Piece | None:
+    """Parse the whole records at the start of `data`, if there are any."""
+    size = len(data) if is_all else _after_last_line(data, len(data))
+    if size and dialect.is_quoted and b'"' in data:
+        size = _regular_size(data, size, dialect)
+    elif not size:
+        return None
+    if size:
+        try:
+            return Piece(size, _parse(memoryview(data)[:size], dialect, width), {})
+        except pa.ArrowInvalid:
+            pass
+    size, mended, bad = _mend(data, dialect, width, is_all)
+    return Piece(size, _parse(mended, dialect, width), bad) if size else None
+
+
+def _after_last_line(data: bytes, stop: int) -> int:
+    newline = data.rfind(b"\n", 0, stop)
+    return max(newline, data.rfind(b"\r", newline + 1, stop)) + 1
+
+
+def _regular_size(data: bytes, size: int, dialect: Dialect) -> int:
+    """Return where the last whole record ends, or 0 if a quote is out of place."""
+    codes = np.frombuffer(data, np.uint8, size)
+    quotes = np.flatnonzero(codes == ord('"'))
+    is_edge = np.zeros(256, bool)
+    is_edge[list(f'"\r\n{dialect.delimiter}'.encode())] = True
+    # Clipped, a quote at either end is its own neighbour.
+    for neighbours in (quotes[::2] - 1, quotes[1::2] + 1):
+        if not is_edge[codes.take(neighbours, mode="clip")].all():
+            return 0
+    if len(quotes) % 2 and size == len(data):
+        return 0
+    while (before := int(quotes.searchsorted(size))) % 2:
+        size = _after_last_line(data, int(quotes[before - 1]))
+    return size
+
+
+def _mend(
+    data: bytes, dialect: Dialect, width: int, is_all: bool
+) -> tuple[int, bytes, dict[int, str]]:
+    """Return the size of the whole records, their text made regular, and the void rows."""
+    regular, delimiter = _regular_record(dialect, width), dialect.delimiter.encode()
+    is_text = _is_utf8(data)
+    lines: list[bytes] = []
+    bad: dict[int, str] = {}
+    at = 0
+    while True:
+        while (match := regular.match(data, at)) and (is_text or _is_utf8(match[0])):
+            lines.append(match[0])
+            at = match.end()
+        if (record := next(records(data, dialect, at, is_all), None)) is None:
+            return at, b"".join(lines), bad
+        at, cells = record.stop, record.cells
+        if len(cells) != width and not b"".join(cells).strip(b" \t"):
+            continue
+        if data[record.start] in b"\r\n":
+            continue
+        if reason := _fault(record, width, dialect):
+            bad[len(lines)] = reason
+            cells = [cells[0].decode(errors="replace").encode() or b" ", *[b""] * (width - 1)]
+        if dialect.is_quoted:
+            cells = [b'"%s"' % cell.replace(b'"', b'""') for cell in cells]
+        lines.append(delimiter.join(cells) + b"\n")
+
+
+def _fault(record: Record, width: int, dialect: Dialect) -> str | None:
+    count = len(record.cells)
+    if record.is_unclosed:
+        return "it opens a quote that is not closed"
+    if count > 1 and width == 1:
+        return (
+            f"it holds {dialect.delimiter!r} outside quotes, but the table has one column. If that "
+            "is text, pass a delimiter= that the file does not have"
+        )
+    if count != width:
+        return f"it has {count:,} field{'s' * (count > 1)} instead of {width:,}"
+    return None if _is_utf8(b",".join(record.cells)) else NOT_UTF8
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
+    # The empty line keeps Arrow from dropping a byte-order mark, and from refusing an empty text.
+    text, names = b"".join([b"\n", data]), list(map(str, range(width)))
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(text),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter,
+            quote_char=dialect.is_quoted and '"',
+            newlines_in_values=True,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _field_patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Return the patterns of a field, and of an opening quote with all that it could enclose."""
+    ends = re.escape(dialect.delimiter.encode()) + rb"\r\n"
+    spaces = b"" if dialect.delimiter == " " else b" *+"
+    opening = spaces * dialect.is_padded + b'"'
+    field = rb'%s(%s)"%s(?![^%s])|[^%s]*+' % (opening, _INSIDE, spaces, ends, ends)
+    return re.compile(field), re.compile(rb'%s%s"?%s' % (opening, _INSIDE, spaces))
+
+
+@functools.lru_cache(maxsize=32)
+def _regular_record(dialect: Dialect, width: int) -> re.Pattern[bytes]:
+    delimiter = re.escape(dialect.delimiter.encode())
+    field = rb"[^%s\r\n]*+" % delimiter
+    if dialect.is_quoted:
+        field = rb'(?>"%s"|(?!%s")%s)' % (_INSIDE, b" *+" * dialect.is_padded, field)
+    return re.compile(rb"(?![\r\n])%s(?:%s%s){%d}+[\r\n]++" % (field, delimiter, field, width - 1))
