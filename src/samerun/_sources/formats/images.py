@@ -46,7 +46,7 @@ class Images:
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        return is_image(head)
+        return is_image(head) and head[257:262] != b"ustar"  # A tar starts with any name.
 
 
 def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:

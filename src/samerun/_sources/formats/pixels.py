@@ -30,7 +30,7 @@ Pixels = NDArray[np.uint8]
 # By Pillow's name for the plugin. Its others are never loaded: the one for EPS runs a program.
 _SIGNATURES = re.compile(
     rb"(?P<Jpeg>\xff\xd8\xff)|(?P<Png>\x89PNG\r\n\x1a\n)|(?P<Gif>GIF8[79]a)"
-    rb"|(?P<WebP>RIFF....WEBP)|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Bmp>BM.{13}\0\0\0)"
+    rb"|(?P<WebP>RIFF....WEBP)|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Bmp>BM.{12}[^\0]\0\0\0)"
     rb"|(?P<Ppm>P[1-6]\s+(?:#[^\r\n]*+\s+)*+\d+\s+[\d#])",
     re.DOTALL,
 )
@@ -80,6 +80,7 @@ class Decoder:
     def decode(self, data: bytes | memoryview) -> Any:
         if self._form == "bytes":
             return bytes(data)
+        _keep_freed_memory()
         pixels = _upright(data, self._most_pixels)
         return pixels if self._form == "array" else _library("PIL.Image").fromarray(pixels)
 
@@ -87,6 +88,17 @@ class Decoder:
 @functools.cache
 def _library(name: str) -> Any:
     return import_extra(name, "images", "Decoding images (unless you pass images='bytes')")
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Let one batch's images reuse the memory of the last one's.
+
+    glibc hands memory back to the kernel once it holds twice the largest block, of up to 32 MiB,
+    that it has seen freed. Faulting it in again for each batch costs half as much as decoding. This
+    block is never touched, and a program that has set glibc's thresholds itself keeps its own.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _upright(data: bytes | memoryview, most_pixels: int) -> Pixels:
@@ -123,9 +135,8 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
             f"the image is past Pillow's own limit on pixels, PIL.Image.MAX_IMAGE_PIXELS ({error})"
         ) from None
     except Exception as error:  # Pillow's parsers raise a dozen kinds.
-        raise BadRecordError(
-            f"the {kind.upper()} image is damaged or cut off ({error or type(error).__name__})"
-        ) from None
+        cause = str(error) or type(error).__name__
+        raise BadRecordError(f"the {kind.upper()} image is damaged or cut off ({cause})") from None
 
 
 def _orientation(image: Any) -> object:

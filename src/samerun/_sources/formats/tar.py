@@ -45,13 +45,16 @@ def is_header(block: bytes) -> bool:
     return len(block) == BLOCK and stated == sum(memoryview(blanked).cast("b"))  # old Unixes
 
 
-def members(read: Read, size: int) -> Iterator[Member]:
-    """Yield the members, and an "end" for each archive's closing zeros."""
+def members(read: Read, size: int, are_checked: bool = False) -> Iterator[Member]:
+    """Yield the members, and an "end" for each archive's closing zeros.
+
+    With `are_checked`, these very bytes have been through here before, and have no "end".
+    """
     at = first = 0
     extended: dict[bytes, bytes] = {}
     while at < size:
         header = read(at, at + BLOCK)
-        if not is_header(header):
+        if not (len(header) == BLOCK if are_checked else is_header(header)):
             if at != first or header != _ZEROS:
                 problem = "is cut off" if len(header) < BLOCK else "has no valid tar header"
                 raise BadRecordError(f"it {problem} at byte {at:,}")

@@ -38,7 +38,7 @@ _NAME = re.compile(r"(?:\./)*+(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", re
 _MOST_COLUMNS = 10_000
 _ROWS_AT_A_TIME = 4096
 _KEYS_REMEMBERED = 50_000
-_LOCAL_WINDOW = 64 << 10
+_LOCAL_WINDOW, _SMALL_WINDOW = 1 << 20, 32 << 10
 _LINKS = (
     "has links, which are passed over and never followed. If they stand for data, make it again "
     "with tar --dereference --hard-dereference."
@@ -123,7 +123,8 @@ def _value(column: str, decode: Any, member: tuple[str, memoryview | None]) -> A
 
 
 def _only_run(record: memoryview) -> _Run:
-    runs = list(_runs(tar.members(lambda a, b: record[a:b].tobytes(), len(record))))
+    members = tar.members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
+    runs = list(_runs(members))
     if len(runs) != 1:
         raise BadRecordError("its tar headers are not those that were indexed")
     if runs[0].flaw:
@@ -215,7 +216,7 @@ class _Survey:
 
 
 class _Window:
-    """Serves small reads from larger ones. Members longer than the window are not read at all."""
+    """Serves small reads from larger ones. Between long members, it reads only the headers."""
 
     def __init__(self, content: Content) -> None:
         self._content, self._start, self._data = content, 0, b""
@@ -223,6 +224,7 @@ class _Window:
 
     def read(self, start: int, stop: int) -> bytes:
         if start < self._start or min(stop, self._content.size) > self._start + len(self._data):
-            self._start = start
-            self._data = self._content.read(start, max(stop, start + self._size))
+            has_leapt = start > self._start + len(self._data) + self._size // 4
+            ahead = start + (_SMALL_WINDOW if has_leapt else self._size)
+            self._start, self._data = start, self._content.read(start, max(stop, ahead))
         return self._data[start - self._start : stop - self._start]
