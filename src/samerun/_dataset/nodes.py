@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,9 +32,19 @@ class Node(ABC):
     fingerprint: str
     # How many `map_batches` stages lie below. Draws after one must not repeat those before it.
     stage = 0
+    # Whether samples come out as their sources have them.
+    is_untransformed = True
 
     @abstractmethod
     def parts(self, rows: Ids, ids: Ids) -> list[Part]: ...
+
+    @abstractmethod
+    def cuts(self) -> Ids:
+        """Return where runs of samples from one block of one source start, and then the length."""
+
+    @abstractmethod
+    def sources(self) -> list[Source]:
+        """Return the sources at the very bottom."""
 
 
 class Unbatched(Source):
@@ -50,15 +60,30 @@ class Leaf(Node):
         self.source = source
         self.length, self.fingerprint = source.length, source.fingerprint
         self.stage = source.node.stage + 1 if isinstance(source, Unbatched) else 0
+        self.is_untransformed = not self.stage
+
+    def cuts(self) -> Ids:
+        return (self.source.node if isinstance(self.source, Unbatched) else self.source).cuts()
+
+    def sources(self) -> list[Source]:
+        return self.source.node.sources() if isinstance(self.source, Unbatched) else [self.source]
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         return [Part(rows, self.source, ids, ())]
 
 
 class Mapped(Node):
+    is_untransformed = False
+
     def __init__(self, child: Node, function: Callable[[Any], Any]) -> None:
         self._child, self._function = child, function
         self.length, self.fingerprint, self.stage = child.length, child.fingerprint, child.stage
+
+    def cuts(self) -> Ids:
+        return self._child.cuts()
+
+    def sources(self) -> list[Source]:
+        return self._child.sources()
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         return [
@@ -73,11 +98,25 @@ class Selected(Node):
     def __init__(self, child: Node, ids: Ids | range) -> None:
         self._child, self._ids = child, ids
         self.length, self.stage = len(ids), child.stage
+        self.is_untransformed = child.is_untransformed
         if isinstance(ids, range):
             which = f"{ids.start}+{ids.step}"
         else:
             which = hashlib.sha256(ids.astype("<i8", copy=False).data).hexdigest()
         self.fingerprint = fingerprint_of("select", child.fingerprint, self.length, which)
+
+    def cuts(self) -> Ids:
+        ids, below = self._ids, self._child.cuts()
+        if not isinstance(ids, range):
+            starts = np.flatnonzero(np.diff(below.searchsorted(ids, side="right"))) + 1
+        elif ids.step > 0:
+            starts = -((ids.start - below) // ids.step)
+        else:
+            starts = (ids.start - below) // -ids.step + 1
+        return np.unique(np.append(np.clip(starts, 0, self.length), [0, self.length]))
+
+    def sources(self) -> list[Source]:
+        return self._child.sources()
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         if isinstance(self._ids, range):
@@ -92,6 +131,14 @@ class Concatenated(Node):
         self.length = int(self._starts[-1])
         self.stage = max(child.stage for child in children)
         self.fingerprint = fingerprint_of("concat", *(child.fingerprint for child in children))
+        self.is_untransformed = all(child.is_untransformed for child in children)
+
+    def cuts(self) -> Ids:
+        pairs = zip(self._children, self._starts, strict=False)
+        return np.unique(np.concatenate([child.cuts() + start for child, start in pairs]))
+
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(source for child in self._children for source in child.sources()))
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         owners = self._starts.searchsorted(ids, side="right") - 1
@@ -100,3 +147,12 @@ class Concatenated(Node):
             mine = owners == owner
             parts += self._children[owner].parts(rows[mine], ids[mine] - self._starts[owner])
         return parts
+
+
+def locate(node: Node, ids: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
+    """Yield each source at the very bottom, with places in `ids` and its own ids for them."""
+    for rows, source, source_ids, _ in node.parts(np.arange(len(ids)), ids):
+        if isinstance(source, Unbatched):
+            yield from ((s, rows[r], i) for s, r, i in locate(source.node, source_ids))
+        else:
+            yield source, rows, source_ids

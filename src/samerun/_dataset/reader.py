@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samerun._dataset import forms
 from samerun._dataset.batches import NotByRowError, own_containers, own_copy, split_rows
 from samerun._dataset.collate import collate
 from samerun._dataset.draws import Draws, Scope, call_on_batch
 from samerun._dataset.generators import Guard, loaded_generators
 from samerun._dataset.nodes import Functions, Leaf, Node, Part, Unbatched
-from samerun._errors import SampleError, name_samples, show
+from samerun._errors import SampleError, UndecodableError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
@@ -44,6 +45,14 @@ class Reader:
 
     def __init__(self, node: Node, batch_functions: Functions, collate: Collate | None) -> None:
         self._node, self._batch_functions, self._collate = node, batch_functions, collate
+        self.length = node.length
+        known = [source.column_forms() for source in node.sources()]
+        self._floats = forms.float_columns(known)
+        # Set if the samples are those of files whose columns differ in form.
+        self._form = None
+        is_files = node.is_untransformed and all(isinstance(s, BatchSource) for s in node.sources())
+        if is_files and any(each != known[0] for each in known):
+            self._form = forms.common_form(known)
         self._draws = Draws()
         self._drawing_sources: set[ObjectSource] = set()
         # Whether the user's code sees whole batches, so that it matters where they are cut.
@@ -71,7 +80,7 @@ class Reader:
                 if self._draws.learn(guard):
                     return None
                 raise _failure("Reading or transforming", [int(ids[scope.row])], error) from error
-            return None if self._draws.learn(guard) else collate(samples, ids)
+            return None if self._draws.learn(guard) else self._collated(samples, ids)
 
     def batch(self, ids: Ids, context: Context) -> Any:
         while True:
@@ -93,11 +102,13 @@ class Reader:
     ) -> Any:
         """Read `node_ids` of `node`. They are `ids` to the loader, and seeded by those."""
         parts = node.parts(np.arange(len(ids)), node_ids)
-        if custom is None and (batch := _gather(parts, len(ids))) is not None:
+        if custom is None and self._form is not None:
+            batch = forms.collate_as(self._form, self._samples(parts, ids, context), ids)
+        elif custom is None and (batch := _gather(parts, ids)) is not None:
             pass
         elif custom is None:
             samples = self._samples(parts, ids, context)
-            batch = collate(own_containers(samples) if functions else samples, ids)
+            batch = self._collated(own_containers(samples) if functions else samples, ids)
         else:
             batch = own_containers(self._samples(parts, ids, context))
             functions = (custom, *functions)
@@ -119,6 +130,12 @@ class Reader:
             )
         return batch
 
+    def _collated(self, samples: list[Any], ids: Ids) -> Any:
+        batch = collate(samples, ids)
+        if self._floats:
+            forms.restore_floats(batch, self._floats)
+        return batch
+
     def _samples(self, parts: list[Part], ids: Ids, context: Context) -> list[Any]:
         def read(part: Part, ids: Ids) -> list[Any]:
             return self._draws.settle(context.guard, lambda: self._read(part, ids, context))
@@ -134,7 +151,7 @@ class Reader:
     def _read(self, part: Part, ids: Ids, context: Context) -> list[Any]:
         source, functions, stage = part.source, part.functions, 0
         if isinstance(source, BatchSource):
-            items = source.samples(part.source_ids)
+            items = _from_source(source.samples, part, ids)
         elif isinstance(source, Unbatched):
             batch = self._batch(source.node, source.functions, None, part.source_ids, ids, context)
             items, stage = rows_of(batch, ids), source.node.stage + 1
@@ -210,22 +227,34 @@ def rows_of(batch: Any, ids: Ids) -> list[Any]:
         ) from None
 
 
-def _gather(parts: list[Part], count: int) -> Any:
+def _from_source(read: Callable[[Ids], Any], part: Part, ids: Ids) -> Any:
+    """Read a part's rows, which are `ids` to the loader and so to its errors."""
+    try:
+        return read(part.source_ids)
+    except UndecodableError as error:
+        pairs = zip(ids.tolist(), part.source_ids.tolist(), strict=True)
+        raise UndecodableError(
+            {i: error.reasons[j] for i, j in pairs if j in error.reasons}
+        ) from None
+
+
+def _gather(parts: list[Part], ids: Ids) -> Any:
     """Return the batch if it can be had without making samples one by one, else None."""
     sources = [p.source for p in parts if isinstance(p.source, BatchSource) and not p.functions]
     if len(sources) < len(parts):
         return None
-    pieces = [source.batch(part.source_ids) for source, part in zip(sources, parts, strict=True)]
+    known = [source.column_forms() for source in sources] if len(sources) > 1 else [None]
+    if any(each != known[0] for each in known):
+        return None
+    pieces = [_from_source(s.batch, p, ids[p.rows]) for s, p in zip(sources, parts, strict=True)]
     if len(pieces) == 1:
         return pieces[0]
-    if not all(type(piece) is np.ndarray for piece in pieces):
-        return None
-    if len({(piece.shape[1:], piece.dtype) for piece in pieces}) > 1:
-        return None
-    batch = np.empty((count, *pieces[0].shape[1:]), pieces[0].dtype)
-    for part, piece in zip(parts, pieces, strict=True):
-        batch[part.rows] = piece
-    return batch
+    if known[0] is None:
+        if not all(type(piece) is np.ndarray for piece in pieces):
+            return None
+        if len({(piece.shape[1:], piece.dtype) for piece in pieces}) > 1:
+            return None
+    return forms.merge(pieces, np.concatenate([part.rows for part in parts]).argsort())
 
 
 def _chain(functions: Functions) -> Callable[[Any], Any]:
@@ -241,6 +270,9 @@ def _chain(functions: Functions) -> Callable[[Any], Any]:
 
 
 def _failure(what: str, ids: list[int], error: Exception) -> SampleError:
+    if isinstance(error, UndecodableError) and len(ids) == 1:
+        # The user's own data set has asked one of ours for a damaged row.
+        return UndecodableError({ids[0]: next(iter(error.reasons.values()))})
     place = traceback.extract_tb(error.__traceback__)[-1]
     return SampleError(
         f"{what} failed on {name_samples(ids)}: {type(error).__name__}: {error} "

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from samerun._dataset.generators import Guard
 from samerun._dataset.reader import Context, Reader
+from samerun._loader.skipping import read_skipping
 from samerun._order.seeds import Ids
 
 
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     epoch: int
     ids: Ids
     pieces: tuple[Piece, ...]
+    on_damage: str  # "raise", "skip" the row, or "pad" in its place
 
 
 # The global generators are shared by all threads, so loaders in several threads take turns.
@@ -40,7 +42,9 @@ os.register_at_fork(after_in_child=_reset_turn)
 
 
 def run_job(reader: Reader, job: Job, on_sample: Callable[[int], None] | None = None) -> list[Any]:
-    """Return one batch for each of the job's pieces."""
+    """Return one batch, or one `Damaged`, for each of the job's pieces."""
+    if job.on_damage != "raise":
+        return [_run_skipping(reader, job, piece, on_sample) for piece in job.pieces]
     if reader.direct is not None:
         return [reader.direct(job.ids[start:stop]) for start, stop, _ in job.pieces]
     with _turn, Guard() as guard:
@@ -48,6 +52,17 @@ def run_job(reader: Reader, job: Job, on_sample: Callable[[int], None] | None = 
             reader.batch(job.ids[start:stop], Context(job.seed, job.epoch, seed, guard, on_sample))
             for start, stop, seed in job.pieces
         ]
+
+
+def _run_skipping(
+    reader: Reader, job: Job, piece: Piece, on_sample: Callable[[int], None] | None
+) -> Any:
+    def read(ids: Ids) -> Any:
+        rows = Job(job.seed, job.epoch, ids, (Piece(0, len(ids), piece.seed),), "raise")
+        return run_job(reader, rows, on_sample)[0]
+
+    ids = job.ids[piece.start : piece.stop]
+    return read_skipping(read, ids, reader.length, pad=job.on_damage == "pad")
 
 
 def read_without_draws(reader: Reader, ids: Ids, seed: int, epoch: int) -> Any:

@@ -7,24 +7,20 @@ prefetching never has to be undone and a resume reads nothing twice.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import tee
 from typing import Any, Literal
 
-from samerun._dataset.batches import Maker, NotByRowError, zip_columns
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.generators import check_seed
-from samerun._dataset.reader import Reader
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader import process
 from samerun._loader import state as states
-from samerun._loader.job import Job, Piece, read_without_draws, run_job
-from samerun._loader.output import Output, aligned, converter
-from samerun._loader.pool import Pool
-from samerun._loader.step import MicroBatch, Step, whole_batch
-from samerun._order.schedule import LastBatch, Order, Schedule, Share
-from samerun._order.seeds import micro_batch_seed, step_seed
+from samerun._loader.feed import Feed
+from samerun._loader.output import Output, converter
+from samerun._loader.step import Step
+from samerun._order.lanes import Blocks
+from samerun._order.schedule import LastBatch, Order, Schedule, Shuffle
 from samerun._world import World
 
 
@@ -37,7 +33,9 @@ class Loader:
         micro_batch_size: Cuts the global batch into consecutive micro-batches, of which number m
             goes to rank m mod W. Without it, ranks take contiguous, near-equal slices. It leaves
             the global batches alone, but changes what `collate`, `map_batches` and `Run` compute.
-        shuffle: Whether each epoch is a new uniform permutation. Changes results.
+        shuffle: True makes each epoch a new uniform permutation. `"blocks"` is for data larger than
+            the local disk: it mixes a few blocks at a time, in an order that also depends on
+            `micro_batch_size`. Changes results.
         seed: Keys the order and every random draw. Changes results.
         last_batch: What becomes of an epoch's short last batch: `"keep"` it short, `"pad"` it with
             repeats that `step.mask` marks, or `"drop"` it. Changes results.
@@ -45,7 +43,9 @@ class Loader:
         collate: Turns a list of samples, never an empty one, into a batch.
         output: Converts arrays to `"numpy"` or `"torch"`. By default tensors stay tensors and the
             rest becomes NumPy.
-        on_error: `"raise"` stops at a sample that fails, with a `SampleError`.
+        on_error: `"raise"` stops at a sample that fails, with a `SampleError`. `"skip"` leaves
+            out and logs a row of a file that cannot be decoded, and moves no other row.
+        max_skipped_share: The part of its rows in an epoch that a rank may skip before it stops.
         world: Which rank of how many this is. By default `World.detect()`, which must give the same
             answer whenever a pass starts.
 
@@ -62,20 +62,22 @@ class Loader:
         *,
         global_batch_size: int,
         micro_batch_size: int | None = None,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         seed: int = 0,
         last_batch: LastBatch = "keep",
         workers: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
         output: Output | None = None,
-        on_error: Literal["raise"] = "raise",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped_share: float = 0.05,
         world: World | None = None,
     ) -> None:
         data = Dataset(data)
-        check_choice("shuffle", shuffle, (True, False))
+        check_choice("shuffle", shuffle, (True, False, "blocks"))
         check_choice("last_batch", last_batch, ("keep", "pad", "drop"))
         check_choice("output", output, ("numpy", "torch", None))
-        check_choice("on_error", on_error, ("raise",))
+        check_choice("on_error", on_error, ("raise", "skip"))
+        _check_share(max_skipped_share)
         if collate is not None:
             check_callable("collate", collate)
         if micro_batch_size is not None:
@@ -90,17 +92,21 @@ class Loader:
             last_batch=last_batch,
         )
         _check_sizes(self._order, micro_batch_size)
-        self._workers = check_int("workers", workers, minimum=0)
+        if shuffle == "blocks":
+            blocks = Blocks(data._node.cuts(), self._order.global_batch_size, micro_batch_size)
+            self._order = replace(self._order, blocks=blocks)
         self._world = world or World.detect()
         self._world_is_detected = world is None
         self._schedule = self._schedule_of(self._order, micro_batch_size)
         self._fingerprint = data._node.fingerprint
-        self._reader = Reader(data._node, data._batch_functions, collate)
-        self._has_collate = collate is not None
-        maker: Maker = "map_batches" if data._batch_functions else "default"
-        self._maker: Maker = "collate" if self._has_collate else maker
-        self._convert = converter(output)
-        self._pool: Pool | None = None
+        self._feed = Feed(
+            data,
+            self._schedule,
+            workers=check_int("workers", workers, minimum=0),
+            collate=collate,
+            convert=converter(output),
+            max_skipped_share=max_skipped_share if on_error == "skip" else None,
+        )
         self._committed = 0  # where the next pass starts
         self._delivered = 0  # the step after the last one handed out
         self._jumps = 0
@@ -141,7 +147,7 @@ class Loader:
         """Return any step, without moving."""
         number = check_int("The step number", number, minimum=0)
         self._check_world()
-        [step] = self._read_steps(self._schedule, number, number + 1)
+        [step] = self._feed.steps(self._schedule, number, number + 1)
         return step
 
     def set_epoch(self, epoch: int) -> None:
@@ -166,12 +172,7 @@ class Loader:
 
     def close(self) -> None:
         """End the workers now rather than with the loader. They start again when needed."""
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pool": None}
+        self._feed.close()
 
     # The position.
 
@@ -198,7 +199,7 @@ class Loader:
                 stacklevel=2,
             )
         self._delivered = start
-        for number, batch in enumerate(self._read_batches(start, stop), start + 1):
+        for number, batch in enumerate(self._feed.batches(self._schedule, start, stop), start + 1):
             self._delivered = number
             if number == stop:
                 self._committed = stop
@@ -209,7 +210,7 @@ class Loader:
     def _steps(self, until: int | None) -> Iterator[Step]:
         stop = self._stop_for(until)
         jumps, self._delivered = self._jumps, self._committed
-        for step in self._read_steps(self._schedule, self._committed, stop):
+        for step in self._feed.steps(self._schedule, self._committed, stop):
             self._committed = self._delivered = step.number + 1
             yield step
             if self._jumps != jumps and step.number + 1 < stop:
@@ -242,59 +243,11 @@ class Loader:
             f"there. {way_out}, or use loader.steps(), which yields empty shares."
         )
 
-    # Reading. None of this looks at the position.
-
     def _schedule_of(self, order: Order, micro_batch_size: int | None) -> Schedule:
         rank, ranks = self._world.rank, self._world.world_size
         return Schedule(order, micro_batch_size=micro_batch_size, rank=rank, world_size=ranks)
 
-    def _read_batches(self, start: int, stop: int) -> Iterator[Any]:
-        shares = self._schedule.shares(start, stop)
-        batches: Iterator[Any]
-        if self._reader.direct is not None and not self._workers:
-            direct = self._reader.direct
-            batches = (direct(share.ids) for share in shares)
-        elif not self._workers and not self._reader.sees_batches:
-            batches = map(self._read_share, shares)
-        else:
-            batches = (
-                whole_batch(pieces, [c.stop - c.start for c in share.layout.cuts], self._maker)
-                for share, pieces in self._read(shares, by_micro_batch=self._reader.sees_batches)
-            )
-        return batches if self._convert is None else map(self._convert, batches)
-
-    def _read_share(self, share: Share) -> Any:
-        batch = read_without_draws(self._reader, share.ids, self._order.seed, share.epoch)
-        return run_job(self._reader, self._job(share, False))[0] if batch is None else batch
-
-    def _read_steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
-        for share, pieces in self._read(schedule.shares(start, stop), by_micro_batch=True):
-            if self._convert is not None:
-                pieces = [self._convert(piece) for piece in pieces]
-            size, slots, cuts = share.layout
-            key = self._order.seed, share.epoch, share.number % len(self)
-            ids, mask = share.ids.copy(), slots < size
-            yield Step(
-                number=share.number,
-                epoch=share.epoch,
-                seed=step_seed(*key),
-                size=size,
-                ids=ids,
-                slots=slots.copy(),
-                mask=mask,
-                micro_batches=[
-                    MicroBatch(
-                        index=index,
-                        seed=micro_batch_seed(*key, index),
-                        batch=aligned(piece) if schedule.micro_batch_size else piece,
-                        ids=ids[first:last],
-                        mask=mask[first:last],
-                    )
-                    for (index, first, last), piece in zip(cuts, pieces, strict=False)
-                ],
-                _empty=_without_rows(pieces[0]) if pieces and not cuts else None,
-                _maker=self._maker,
-            )
+    # For `Run`.
 
     def _read_epoch_without_filler(self) -> Iterator[Step]:
         """Yield the whole of the current epoch, without moving and without padding."""
@@ -302,46 +255,16 @@ class Loader:
         if order.last_batch == "pad":
             order = replace(order, last_batch="keep")
         schedule = self._schedule_of(order, self._schedule.micro_batch_size)
-        return self._read_steps(schedule, self.epoch * len(self), self._stop_for(None))
+        return self._feed.steps(schedule, self.epoch * len(self), self._stop_for(None))
 
     def _read_first_micro_batch(self) -> Any:
         """Return the next step's first micro-batch, whichever rank it belongs to."""
-        [[batch]] = self._run([self._first_rows(self._committed, self._schedule.micro_batch_size)])
-        return batch
+        return self._feed.first_micro_batch(self._schedule, self._committed)
 
-    def _read(
-        self, shares: Iterator[Share], *, by_micro_batch: bool
-    ) -> Iterator[tuple[Share, list[Any]]]:
-        shares, ahead = tee(shares)
-        results = self._run(self._job(share, by_micro_batch) for share in ahead)
-        return zip(shares, results, strict=True)
 
-    def _run(self, jobs: Iterable[Job]) -> Iterator[list[Any]]:
-        if not self._workers or process.is_worker:
-            return (run_job(self._reader, job) for job in jobs)
-        if self._pool is None or not self._pool.is_open:
-            self._pool = Pool(self._reader, self._workers)
-        return self._pool.run(jobs)
-
-    def _job(self, share: Share, by_micro_batch: bool) -> Job:
-        cuts = share.layout.cuts
-        if not cuts and not self._has_collate:
-            return self._first_rows(share.number, 1)  # shows what an empty batch looks like
-        if by_micro_batch:
-            pieces = tuple(Piece(a, b, self._batch_seed(share.number, m)) for m, a, b in cuts)
-        else:
-            pieces = (Piece(0, len(share.ids), None),)
-        return Job(self._order.seed, share.epoch, share.ids, pieces)
-
-    def _first_rows(self, number: int, count: int | None) -> Job:
-        ids = self._schedule.first_ids(number, count or 1)
-        piece = Piece(0, len(ids), self._batch_seed(number, 0))
-        return Job(self._order.seed, number // len(self), ids, (piece,))
-
-    def _batch_seed(self, number: int, micro_index: int) -> int | None:
-        if self._schedule.micro_batch_size is None or not self._reader.sees_batches:
-            return None
-        return micro_batch_seed(self._order.seed, *divmod(number, len(self)), micro_index)
+def _check_share(share: Any) -> None:
+    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
+        raise ValueError(f"max_skipped_share={show(share)} is not a share. Pass one from 0 to 1.")
 
 
 def _check_sizes(order: Order, micro_batch_size: int | None) -> None:
@@ -361,13 +284,6 @@ def _check_sizes(order: Order, micro_batch_size: int | None) -> None:
             f"micro_batch_size={micro_batch_size} is larger than global_batch_size="
             f"{order.global_batch_size}. A micro-batch is a part of the global batch: lower it."
         )
-
-
-def _without_rows(batch: Any) -> Any:
-    try:
-        return zip_columns(lambda columns: columns[0][:0], [batch], [1])
-    except NotByRowError:
-        return None
 
 
 def _moved_error() -> RuntimeError:

@@ -15,6 +15,12 @@ _FORMAT = "samerun.loader"
 _VERSION = 1
 _OPTIONS = ("seed", "shuffle", "global_batch_size", "last_batch")
 _POSITION = ("step", "epoch", "offset")
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("format", "algorithm", "fingerprint", "last_batch", "checksum"), str),
+    **dict.fromkeys(("version", "length", "seed", "global_batch_size", *_POSITION), int),
+    "shuffle": bool,
+}
+_BLOCK_TYPES: dict[str, type] = {"shuffle": str, "blocks": str, "lane_size": int}
 _WAY_OUT = "Pass what Loader.state_dict() returned, whole and unedited."
 
 
@@ -32,13 +38,15 @@ def encode(order: Order, fingerprint: str, step: int) -> dict[str, Any]:
         "epoch": epoch,
         "offset": index * order.global_batch_size,
     }
+    if order.blocks is not None:
+        state |= {"blocks": order.blocks.digest, "lane_size": order.blocks.micro_batch_size or 0}
     return {**state, "checksum": _checksum(state)}
 
 
 def decode(state: object, order: Order, fingerprint: str) -> int:
     """Return the step that `state` continues at, if it was saved with this data and order."""
     ours = encode(order, fingerprint, 0)
-    saved = _checked(state, ours)
+    saved = _checked(state)
     differences = []
     if saved["length"] != order.length:
         differences.append(
@@ -54,6 +62,8 @@ def decode(state: object, order: Order, fingerprint: str) -> int:
         for option in _OPTIONS
         if saved[option] != ours[option]
     ]
+    if not differences and order.blocks is not None:
+        differences += _block_differences(saved, ours)
     if differences:
         raise ResumeError(
             f"The state was saved by another loader: {'; '.join(differences)}. Resuming would "
@@ -62,7 +72,14 @@ def decode(state: object, order: Order, fingerprint: str) -> int:
     return int(saved["step"])
 
 
-def _checked(state: object, ours: dict[str, Any]) -> Mapping[str, Any]:
+def _block_differences(saved: Mapping[str, Any], ours: dict[str, Any]) -> list[str]:
+    if saved["lane_size"] != ours["lane_size"]:
+        was, now = saved["lane_size"] or None, ours["lane_size"] or None
+        return [f"micro_batch_size, which shuffle='blocks' depends on, was {was} and is {now}"]
+    return ["the data is cut into other blocks"] * (saved["blocks"] != ours["blocks"])
+
+
+def _checked(state: object) -> Mapping[str, Any]:
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         hint = " This is text: json.loads() it first." if isinstance(state, str | bytes) else ""
         raise ResumeError(f"{show(state)} is not the state of a samerun Loader.{hint} {_WAY_OUT}")
@@ -72,8 +89,9 @@ def _checked(state: object, ours: dict[str, Any]) -> Mapping[str, Any]:
             f"The state has format version {version}, which is newer than the version {_VERSION} "
             "that this samerun reads. Upgrade samerun."
         )
-    for key, example in ours.items():
-        if type(state.get(key)) is not type(example):
+    types = _TYPES | (_BLOCK_TYPES if state.get("shuffle") == "blocks" else {})
+    for key, kind in types.items():
+        if type(state.get(key)) is not kind:
             found = f"is {show(state[key])}" if key in state else "is missing"
             raise ResumeError(f"The state is damaged: {key!r} {found}. {_WAY_OUT}")
     if state["algorithm"] != ALGORITHM:
@@ -81,7 +99,7 @@ def _checked(state: object, ours: dict[str, Any]) -> Mapping[str, Any]:
             f"The state's samples were ordered by the algorithm {show(state['algorithm'])}, and "
             f"this samerun only has {ALGORITHM!r}. Upgrade samerun."
         )
-    if state["checksum"] != _checksum({key: state[key] for key in ours if key != "checksum"}):
+    if state["checksum"] != _checksum({key: state[key] for key in types if key != "checksum"}):
         position = ", ".join(f"{key}={state[key]}" for key in ("version", *_POSITION))
         raise ResumeError(
             f"The state is damaged: its values ({position}) do not match its checksum. {_WAY_OUT}"

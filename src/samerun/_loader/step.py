@@ -50,6 +50,7 @@ class Step:
     micro_batches: list[MicroBatch] = field(repr=False)
     """This rank's. Without a `micro_batch_size`, its whole share is one, numbered by the rank."""
     _empty: Any = field(default=None, repr=False)
+    _void: frozenset[int] = field(default=frozenset(), repr=False)  # micro-batches skipped whole
     _maker: Maker = field(default="default", repr=False)
 
     @cached_property

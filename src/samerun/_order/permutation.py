@@ -39,7 +39,7 @@ class Permutation:
         self._high_size = -(-length >> self._low_bits)
         if length <= _SORTED_UP_TO:
             counters = np.arange(length, dtype=np.uint64) + self._keys[0]
-            self._sorted = np.argsort(_mix64(_mix64(counters) ^ self._keys[1])).astype(np.int64)
+            self._sorted = np.argsort(mix64(mix64(counters) ^ self._keys[1])).astype(np.int64)
         elif self._low_bits <= _TABULATED_BITS:
             every_half = np.arange(max(self._high_size, 1 << self._low_bits), dtype=np.uint64)
             self._tables = [self._round(number, every_half) for number in range(_ROUNDS)]
@@ -72,14 +72,14 @@ class Permutation:
         """Hash one half into the range of the other."""
         if self._tables:
             return self._tables[number].take(half.view(np.int64), mode="wrap")
-        words = _mix64(half + self._keys[number])
+        words = mix64(half + self._keys[number])
         words >>= _32
         words *= np.uint64(1 << self._low_bits if number % 2 else self._high_size)
         words >>= _32
         return words
 
 
-def _mix64(words: _Words) -> _Words:
+def mix64(words: _Words) -> _Words:
     # SplitMix64's finaliser, a bijection on 64 bits.
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)

@@ -13,9 +13,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from samerun._order.lanes import Blocks, LaneOrder
 from samerun._order.permutation import Permutation
 from samerun._order.seeds import Ids
 
+Shuffle = bool | Literal["blocks"]
 LastBatch = Literal["keep", "pad", "drop"]
 
 _IDS_AT_A_TIME = 16_384
@@ -27,9 +29,11 @@ class Order:
 
     length: int
     global_batch_size: int
-    shuffle: bool
+    shuffle: Shuffle
     seed: int
     last_batch: LastBatch
+    blocks: Blocks | None = None
+    """Set for the block shuffle."""
 
     @cached_property
     def steps_per_epoch(self) -> int:
@@ -82,10 +86,17 @@ class Schedule:
         self._world_size = world_size
         self._full = self._layout(0)
         self._last = self._layout(order.steps_per_epoch - 1)
-        self._permutation: tuple[int, Permutation] | None = None
+        self._permutation: tuple[int, Permutation | LaneOrder] | None = None
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         """Yield this rank's share of the steps in `range(start, stop)`."""
+        for first, chunk, layout in self.chunks(start, stop):
+            epoch = first // self.order.steps_per_epoch
+            for number, ids in enumerate(chunk, first):
+                yield Share(number, epoch, ids, layout)
+
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, Layout]]:
+        """Yield runs of like steps: the first one's number, a row of ids for each, their layout."""
         per_epoch = self.order.steps_per_epoch
         at_a_time = max(1, _IDS_AT_A_TIME // max(1, len(self._full.slots)))
         while start < stop:
@@ -95,9 +106,16 @@ class Schedule:
             firsts = np.arange(index, index + count, dtype=np.int64) * self.order.global_batch_size
             # Slots past the real rows are filler, which repeats the batch from its start.
             positions = firsts[:, None] + layout.slots % layout.size
-            for number, ids in enumerate(self._ids(epoch, positions), start):
-                yield Share(number, epoch, ids, layout)
+            yield start, self._ids(epoch, positions), layout
             start += count
+
+    def positions(self, index: int) -> Ids:
+        """Return the places in an epoch of this rank's real rows of its `index`-th step."""
+        slots = self._full.slots
+        return slots[slots < self.order.real_rows(index)] + index * self.order.global_batch_size
+
+    def rows_per_epoch(self) -> int:
+        return len(self._full.slots) * (self.order.steps_per_epoch - 1) + len(self._last.slots)
 
     def first_ids(self, number: int, count: int) -> Ids:
         """Return up to `count` ids from the start of a step's global batch, whoever owns them."""
@@ -115,7 +133,11 @@ class Schedule:
             return positions
         cached = self._permutation
         if cached is None or cached[0] != epoch:
-            cached = epoch, Permutation(self.order.length, seed=self.order.seed, epoch=epoch)
+            seed, blocks = self.order.seed, self.order.blocks
+            if blocks is None:
+                cached = epoch, Permutation(self.order.length, seed=seed, epoch=epoch)
+            else:
+                cached = epoch, LaneOrder(blocks, seed=seed, epoch=epoch)
             self._permutation = cached
         return cached[1](positions)
 

@@ -28,7 +28,7 @@ class CachePlan(NamedTuple):
     sizes: Ids
     """About how many bytes each piece takes there; 0 if it is read in place."""
     fetch: Callable[[int], int]
-    """Puts a piece in the cache, and returns its size. Any thread may call it."""
+    """Puts a piece in the cache, and returns its size or else 0. Any thread may call it."""
     limit: int
     is_local: bool
 
@@ -48,6 +48,10 @@ class Source:
         """Return None if reading needs no cache."""
         return None
 
+    def column_forms(self) -> dict[str, Any] | None:
+        """Return each column's dtype and row shape in a batch (None for a list), if known."""
+        return None
+
 
 class BatchSource(Source, ABC):
     """A source that runs none of the user's code, so it draws nothing and reads whole batches."""
@@ -59,7 +63,3 @@ class BatchSource(Source, ABC):
     def samples(self, ids: Ids) -> list[Any]:
         """Return these samples one by one, in memory that the caller owns."""
         return list(self.batch(ids))
-
-    def column_forms(self) -> dict[str, Any] | None:
-        """For files, return each column's dtype and row shape in a batch, or None for a list."""
-        return None

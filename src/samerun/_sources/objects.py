@@ -21,6 +21,14 @@ class ObjectSource(Source):
         self.data = data
         self.reads_batches = callable(getattr(type(data), "__getitems__", None))
 
+    def column_forms(self) -> dict[str, Any] | None:
+        """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
+        if type(self.data) is not getattr(sys.modules.get("datasets"), "Dataset", None):
+            return None
+        types = {name: str(getattr(each, "dtype", "")) for name, each in self.data.features.items()}
+        is_plain = self.data.format["type"] is None
+        return {n: (np.dtype(float), ()) for n, t in types.items() if is_plain and "float" in t[:5]}
+
 
 class _ArraySource(BatchSource):
     def __init__(self, array: np.ndarray[Any, Any]) -> None:

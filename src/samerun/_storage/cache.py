@@ -242,9 +242,10 @@ def note_use(path: str, when_ns: int) -> None:
 
 
 def keep_for_now(entry: Entry) -> int:
-    """Spare an entry that was fetched ahead until it has been used. Return its size."""
-    if entry.path:
-        note_use(entry.path, time.time_ns() + _KEPT_AHEAD_NS)
+    """Spare an entry that was fetched ahead until it has been used. Return its size there."""
+    if not entry.path:
+        return 0
+    note_use(entry.path, time.time_ns() + _KEPT_AHEAD_NS)
     return len(entry.data)
 
 

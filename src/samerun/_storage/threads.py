@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,17 +20,41 @@ _REQUESTS_AT_ONCE = 8
 _MOST_DECODERS = 4
 
 
+_EXIT_WAIT_S = 3.0
+
+_started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_exiting = threading.Event()
+
+
+def start_thread(work: Callable[[], object]) -> threading.Thread:
+    """Start a daemon, unlike an executor's threads, so that Ctrl-C does not wait for a server."""
+    thread = threading.Thread(target=work, name="samerun-read", daemon=True)
+    thread.start()
+    _started.add(thread)
+    return thread
+
+
+def is_exiting() -> bool:
+    return _exiting.is_set()
+
+
+@atexit.register
+def _let_threads_finish() -> None:
+    # A thread that comes back from Arrow's C++ after Python has shut down aborts the process.
+    _exiting.set()
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for thread in list(_started):
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+
 def thread_count(is_local: bool) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Return the results in order, or raise the error of the first item that failed.
-
-    The threads are daemons, unlike an executor's, so Ctrl-C does not wait for a slow server.
-    """
-    if threads < 2 or len(items) < 2:
+    """Return the results in order, or raise the error of the first item that failed."""
+    if threads < 2 or len(items) < 2 or is_exiting():
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
@@ -37,15 +63,14 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
     def work() -> None:
         while not errors and (number := next(numbers, None)) is not None:
             try:
+                if is_exiting():
+                    raise InterruptedError("Python is exiting.")
                 results[number] = function(items[number])
             except BaseException as error:
                 errors[number] = error
 
-    pool = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(items)))]
     try:
-        for thread in pool:
-            thread.start()
-        for thread in pool:
+        for thread in [start_thread(work) for _ in range(min(threads, len(items)))]:
             thread.join()
     except BaseException as interrupt:
         errors[-1] = interrupt  # The threads take no more items.

@@ -59,6 +59,7 @@ def loader_facts(loader: Loader) -> dict[str, Any]:
         "shuffle": order.shuffle,
         "global_batch_size": order.global_batch_size,
         "micro_batch_size": loader._schedule.micro_batch_size,
+        "the blocks": order.blocks and order.blocks.digest,
         "last_batch": order.last_batch,
         "the loader's next step": loader._committed,
     }

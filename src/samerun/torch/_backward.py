@@ -104,11 +104,12 @@ class Backward:
         ranks, results = self._ranks, []
         failure: Exception | None = None
         ordered_sum.start_step()
-        for number, first in enumerate(range(0, micro_batch_count, ranks.size)):
+        mine = {micro.index: micro for micro in step.micro_batches}
+        for first in range(0, micro_batch_count, ranks.size):
             with ordered_sum.round(senders=min(ranks.size, micro_batch_count - first)):
-                if failure is None and number < len(step.micro_batches):
+                if failure is None and (index := first + ranks.rank) < micro_batch_count:
                     try:
-                        results.append(_compute(step.micro_batches[number], loss_fn, device))
+                        results.append(_compute(mine.get(index), loss_fn, device))
                     except Exception as error:
                         failure = error
                     buffers.end_micro_batch()
@@ -159,8 +160,10 @@ def _call(step: Step) -> str:
 
 
 def _compute(
-    micro: MicroBatch, loss_fn: LossFunction, device: torch.device
+    micro: MicroBatch | None, loss_fn: LossFunction, device: torch.device
 ) -> tuple[torch.Tensor, Any, str]:
+    if micro is None:  # All its rows were skipped.
+        return torch.zeros(()), 0, ""
     data = _digests.of_value(micro.batch)  # First, since the loss function may edit the batch.
     batch = to_device(micro.batch, device)
     seed_all(micro.seed)

@@ -40,10 +40,12 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
             "any number of ranks. Pass micro_batch_size= to the Loader, the rows that one device "
             "takes at a time."
         )
-    if loader._order.last_batch == "pad" and loader._order.length % loader._order.global_batch_size:
+    order = loader._order
+    if order.last_batch == "pad" and (order.length % order.global_batch_size or loader._feed.skips):
         warnings.warn(
             "With last_batch='pad', the loss function also gets the filler of an epoch's last "
-            "batch, so those samples count twice. Run copes with a short batch: pass 'keep'.",
+            "batch and of skipped rows, so those samples count twice. Run copes with a short "
+            "batch: pass 'keep'.",
             stacklevel=3,
         )
 

@@ -200,8 +200,8 @@ class Run:
         if not isinstance(step, Step):
             raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
         count = self._loader._schedule.micro_batch_count(step.number)
-        mine = range(self._ranks.rank, count, self._ranks.size)
-        if [micro.index for micro in step.micro_batches] != list(mine):
+        mine = [i for i in range(self._ranks.rank, count, self._ranks.size) if i not in step._void]
+        if [micro.index for micro in step.micro_batches] != mine:
             raise ValueError(
                 f"Step {step.number} does not have the micro-batches that this run's loader gives "
                 "this rank. Pass what steps() yields, unedited."

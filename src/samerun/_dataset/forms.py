@@ -1,0 +1,68 @@
+"""Keeping the types that files fix for their columns, where several files' samples meet.
+
+A *form* is a column's dtype and row shape in a batch, a dict of forms, or None for a list.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from samerun._dataset.collate import collate
+from samerun._order.seeds import Ids
+
+
+def common_form(forms: list[Any]) -> Any:
+    """Return the form that holds the values of all of these.
+
+    >>> small, large = (np.dtype("i1"), ()), (np.dtype("i4"), ())
+    >>> common_form([{"a": small, "b": small}, {"a": large, "b": None}])
+    {'a': (dtype('int32'), ()), 'b': None}
+    """
+    first = forms[0]
+    if all(isinstance(form, dict) and form.keys() == first.keys() for form in forms):
+        return {key: common_form([form[key] for form in forms]) for key in first}
+    if not all(isinstance(form, tuple) and form[1] == first[1] for form in forms):
+        return None
+    dtypes = {dtype for dtype, _ in forms}
+    if len(dtypes) > 1 and not all(dtype.kind in "iuf" for dtype in dtypes):
+        return None
+    return np.result_type(*dtypes), first[1]
+
+
+def collate_as(form: Any, values: list[Any], ids: Ids) -> Any:
+    if isinstance(form, dict):
+        return {key: collate_as(form[key], [value[key] for value in values], ids) for key in form}
+    if form is None:
+        return values
+    if form[0].kind == "f" and not form[1]:
+        # One more row makes it a float column, so an integer that would be rounded is refused.
+        return collate([*values, 0.0], np.append(ids, -1))[:-1].astype(form[0])
+    return np.array(values, form[0])
+
+
+def merge(pieces: list[Any], order: Ids) -> Any:
+    """Join batches of one form, and put their rows in this order."""
+    if isinstance(pieces[0], dict):
+        return {key: merge([piece[key] for piece in pieces], order) for key in pieces[0]}
+    if isinstance(pieces[0], list):
+        values = [value for piece in pieces for value in piece]
+        return [values[place] for place in order.tolist()]
+    return np.concatenate(pieces).take(order, axis=0)
+
+
+def float_columns(forms: list[Any]) -> dict[str, np.dtype[Any]]:
+    return {
+        name: form[0]
+        for columns in forms
+        for name, form in (columns.items() if isinstance(columns, dict) else ())
+        if isinstance(form, tuple) and form[0].kind == "f" and not form[1]
+    }
+
+
+def restore_floats(batch: Any, dtypes: dict[str, np.dtype[Any]]) -> None:
+    """Make NaN of a float column that is all gaps in this batch, which hides its type."""
+    for name, dtype in dtypes.items() if type(batch) is dict else ():
+        if type(column := batch.get(name)) is list and all(value is None for value in column):
+            batch[name] = np.full(len(column), np.nan, dtype)

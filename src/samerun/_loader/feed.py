@@ -1,0 +1,191 @@
+"""From a range of steps to their batches, in this process or in workers. It has no position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import tee
+from typing import Any
+
+import numpy as np
+
+from samerun._dataset.batches import Maker, NotByRowError, zip_columns
+from samerun._dataset.dataset import Dataset
+from samerun._dataset.reader import Reader
+from samerun._loader import process
+from samerun._loader.job import Job, Piece, read_without_draws, run_job
+from samerun._loader.output import aligned
+from samerun._loader.pool import Pool
+from samerun._loader.skipping import Damaged, Tally
+from samerun._loader.step import MicroBatch, Step, whole_batch
+from samerun._loader.supply import Supply
+from samerun._order.schedule import Schedule, Share
+from samerun._order.seeds import micro_batch_seed, step_seed
+
+
+class Feed:
+    def __init__(
+        self,
+        data: Dataset,
+        schedule: Schedule,
+        *,
+        workers: int,
+        collate: Callable[[list[Any]], Any] | None,
+        convert: Callable[[Any], Any] | None,
+        max_skipped_share: float | None,
+    ) -> None:
+        self._workers, self._convert = workers, convert
+        self._reader = Reader(data._node, data._batch_functions, collate)
+        maker: Maker = "map_batches" if data._batch_functions else "default"
+        self._maker: Maker = maker if collate is None else "collate"
+        self._supply = Supply.of(data._node, schedule)
+        self._tally = None
+        if max_skipped_share is not None:
+            self._tally = Tally(max_skipped_share, schedule.rows_per_epoch())
+        self._pool: Pool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_pool": None}
+
+    @property
+    def skips(self) -> bool:
+        return self._tally is not None
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Any]:
+        if self._tally is not None:
+            return (step.batch for step in self.steps(schedule, start, stop))
+        shares = schedule.shares(start, stop)
+        batches: Iterator[Any]
+        if self._reader.direct is not None and not self._workers:
+            direct = self._reader.direct
+            batches = (direct(share.ids) for share in shares)
+        elif not self._workers and not self._reader.sees_batches:
+            batches = (self._read_share(schedule, share) for share in shares)
+        else:
+            batches = (
+                whole_batch(pieces, [c.stop - c.start for c in share.layout.cuts], self._maker)
+                for share, pieces in self._read(schedule, shares, self._reader.sees_batches)
+            )
+        if self._supply is not None:
+            batches = self._supply.ahead_of(batches, schedule, start, stop)
+        return batches if self._convert is None else map(self._convert, batches)
+
+    def steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
+        results = self._read(schedule, schedule.shares(start, stop), by_micro_batch=True)
+        if self._supply is not None:
+            results = self._supply.ahead_of(results, schedule, start, stop)
+        return (self._step(schedule, share, pieces) for share, pieces in results)
+
+    def first_micro_batch(self, schedule: Schedule, number: int) -> Any:
+        """Return a step's first micro-batch, whichever rank it belongs to."""
+        [[batch]] = self._run([self._first_rows(schedule, number, schedule.micro_batch_size)])
+        return batch.batch if isinstance(batch, Damaged) else batch
+
+    def _step(self, schedule: Schedule, share: Share, pieces: list[Any]) -> Step:
+        size, slots, cuts = share.layout
+        ids, slots, mask = share.ids.copy(), slots.copy(), slots < size
+        if self._tally is not None:
+            reasons: dict[int, str] = {}
+            for (_, first, last), piece in zip(cuts, pieces, strict=False):
+                if isinstance(piece, Damaged):
+                    ids[first:last] = piece.ids
+                    reasons |= {first + row: reason for row, reason in piece.reasons.items()}
+            self._tally.add(share, reasons, mask)
+            mask[list(reasons)] = False
+            pieces = [piece.batch if isinstance(piece, Damaged) else piece for piece in pieces]
+        if self._convert is not None:
+            pieces = [self._convert(piece) for piece in pieces]
+        key = schedule.order.seed, share.epoch, share.number % schedule.order.steps_per_epoch
+        micro_batches = [
+            MicroBatch(
+                index=index,
+                seed=micro_batch_seed(*key, index),
+                batch=aligned(piece) if schedule.micro_batch_size else piece,
+                ids=ids[first:last],
+                mask=mask[first:last],
+            )
+            for (index, first, last), piece in zip(cuts, pieces, strict=False)
+        ]
+        step = Step(
+            number=share.number,
+            epoch=share.epoch,
+            seed=step_seed(*key),
+            size=size,
+            ids=ids,
+            slots=slots,
+            mask=mask,
+            micro_batches=micro_batches,
+            _maker=self._maker,
+        )
+        if self._tally is not None and (ids < 0).any():
+            _leave_out_void_rows(step)
+        if pieces and not step.micro_batches:
+            step._empty = _without_rows(pieces[0])
+        return step
+
+    def _read_share(self, schedule: Schedule, share: Share) -> Any:
+        batch = read_without_draws(self._reader, share.ids, schedule.order.seed, share.epoch)
+        if batch is None:
+            [batch] = run_job(self._reader, self._job(schedule, share, False))
+        return batch
+
+    def _read(
+        self, schedule: Schedule, shares: Iterator[Share], by_micro_batch: bool
+    ) -> Iterator[tuple[Share, list[Any]]]:
+        shares, ahead = tee(shares)
+        results = self._run(self._job(schedule, share, by_micro_batch) for share in ahead)
+        return zip(shares, results, strict=True)
+
+    def _run(self, jobs: Iterable[Job]) -> Iterator[list[Any]]:
+        if not self._workers or process.is_worker:
+            return (run_job(self._reader, job) for job in jobs)
+        if self._pool is None or not self._pool.is_open:
+            self._pool = Pool(self._reader, self._workers)
+        return self._pool.run(jobs)
+
+    def _job(self, schedule: Schedule, share: Share, by_micro_batch: bool) -> Job:
+        cuts, number = share.layout.cuts, share.number
+        if not cuts and self._maker != "collate":
+            return self._first_rows(schedule, number, 1)  # shows what an empty batch looks like
+        if by_micro_batch:
+            pieces = tuple(Piece(a, b, self._batch_seed(schedule, number, m)) for m, a, b in cuts)
+        else:
+            pieces = (Piece(0, len(share.ids), None),)
+        return Job(schedule.order.seed, share.epoch, share.ids, pieces, self._on_damage(schedule))
+
+    def _first_rows(self, schedule: Schedule, number: int, count: int | None) -> Job:
+        ids, order = schedule.first_ids(number, count or 1), schedule.order
+        piece = Piece(0, len(ids), self._batch_seed(schedule, number, 0))
+        epoch = number // order.steps_per_epoch
+        return Job(order.seed, epoch, ids, (piece,), self._on_damage(schedule))
+
+    def _on_damage(self, schedule: Schedule) -> str:
+        if self._tally is None:
+            return "raise"
+        return "pad" if schedule.order.last_batch == "pad" else "skip"
+
+    def _batch_seed(self, schedule: Schedule, number: int, micro_index: int) -> int | None:
+        if schedule.micro_batch_size is None or not self._reader.sees_batches:
+            return None
+        order = schedule.order
+        return micro_batch_seed(order.seed, *divmod(number, order.steps_per_epoch), micro_index)
+
+
+def _leave_out_void_rows(step: Step) -> None:
+    for micro in step.micro_batches:
+        micro.ids, micro.mask = micro.ids[micro.ids >= 0], micro.mask[micro.ids >= 0]
+    step._void = frozenset(micro.index for micro in step.micro_batches if not len(micro.ids))
+    step.micro_batches = [micro for micro in step.micro_batches if len(micro.ids)]
+    kept = np.flatnonzero(step.ids >= 0)
+    step.ids, step.slots, step.mask = step.ids[kept], step.slots[kept], step.mask[kept]
+
+
+def _without_rows(batch: Any) -> Any:
+    try:
+        return zip_columns(lambda columns: columns[0][:0], [batch], [1])
+    except NotByRowError:
+        return None

@@ -1,0 +1,148 @@
+"""The block shuffle: an order that needs only a few blocks of the data at a time.
+
+Each epoch lays the blocks end to end in a new random order, and cuts that line into one stretch for
+each *lane*, a group of neighbouring slots of the global batch. A lane works through its stretch a
+*window* of whole blocks at a time, and shuffles inside the window. So a rank reads only the blocks
+of its slots' lanes, each during one part of the epoch, and the order still ignores the rank count.
+
+Building an epoch costs O(blocks + lanes); any position then follows without the earlier ones.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from samerun._order.permutation import Permutation, mix64
+from samerun._order.seeds import Ids, derive
+
+# Without micro-batches, ranks cut the batch anywhere, and two share each lane that a cut crosses.
+# With this many lanes, 8 ranks fetch at most 7/32 more than the data for that reason.
+_LANES = 32
+# How many blocks all lanes together mix at a time: a third of them, within these bounds.
+_FEWEST_MIXED, _MOST_MIXED = 8, 64
+_ROUNDS = 8
+
+
+class Blocks:
+    """How the data and the global batch are divided, in every epoch."""
+
+    def __init__(self, cuts: Ids, global_batch_size: int, micro_batch_size: int | None) -> None:
+        self.cuts = np.unique(cuts)
+        """Each block's first id, and then the length."""
+        self.batch_size, self.micro_batch_size = global_batch_size, micro_batch_size
+        used = min(global_batch_size, int(cuts[-1]))
+        if micro_batch_size is None:
+            count = min(_LANES, used)
+            edges = [used * lane // count for lane in range(count)]
+            self.lineup = np.arange(count)
+        else:
+            # A lane of several micro-batches would be spread over as many ranks.
+            edges = list(range(0, used, micro_batch_size))
+            # Neighbours in the line share a block. These are on one rank of 2, 4 or 8.
+            self.lineup = np.argsort(np.arange(len(edges)) % 8, kind="stable")
+        self.edges = np.array([*edges, used], np.int64)
+        """Each lane's first slot, and then the end of the last."""
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.blake2b(self.cuts.astype("<i8").tobytes(), digest_size=8).hexdigest()
+
+
+class LaneOrder:
+    """The order of one epoch.
+
+    >>> order = LaneOrder(Blocks(np.array([0, 3, 4, 9]), 2, None), seed=7, epoch=0)
+    >>> sorted(order(np.arange(9)).tolist())
+    [0, 1, 2, 3, 4, 5, 6, 7, 8]
+    """
+
+    def __init__(self, blocks: Blocks, *, seed: int, epoch: int) -> None:
+        self._blocks, count = blocks, len(blocks.cuts) - 1
+        self._keys = np.frombuffer(derive("lanes", seed, epoch, size=8 * _ROUNDS + 8), "<u8")
+        self._line = Permutation(count, seed=int(self._keys[-1]), epoch=0)(np.arange(count))
+        self._block_starts = np.cumsum([0, *np.diff(blocks.cuts)[self._line]], dtype=np.int64)
+        self._widths = np.diff(blocks.edges)
+        steps, rest = divmod(int(blocks.cuts[-1]), blocks.batch_size)
+        rows = steps * self._widths + np.clip(rest - blocks.edges[:-1], 0, self._widths)
+        stops = np.cumsum(rows[blocks.lineup])
+        starts = stops - rows[blocks.lineup]
+        # Every other lane runs backwards, so that two that share a block need it at the same time.
+        places = np.argsort(blocks.lineup)
+        self._directions = 1 - 2 * (places % 2)
+        self._origins = np.where(self._directions > 0, starts[places], stops[places] - 1)
+        self._windows = self._cut_windows(starts, stops, count)
+
+    def __call__(self, positions: Ids) -> Ids:
+        """Return the sample ids at these positions."""
+        places = self._places(positions.ravel())
+        windows = self._windows.searchsorted(places, side="right") - 1
+        starts = self._windows[windows]
+        sizes = self._windows[windows + 1] - starts
+        places = starts + _shuffle(places - starts, sizes, windows, self._keys)
+        numbers = self._block_starts.searchsorted(places, side="right") - 1
+        ids: Ids = self._blocks.cuts[self._line[numbers]] + places - self._block_starts[numbers]
+        return ids.reshape(positions.shape)
+
+    def blocks_in_use(self, positions: Ids) -> Ids:
+        """Return the blocks of the windows that these positions draw from."""
+        windows = np.unique(self._windows.searchsorted(self._places(positions), side="right") - 1)
+        firsts = self._block_starts.searchsorted(self._windows[windows], side="right") - 1
+        stops = self._block_starts.searchsorted(self._windows[windows + 1])
+        parts = [self._line[first:stop] for first, stop in zip(firsts, stops, strict=True)]
+        return np.unique(np.concatenate([self._line[:0], *parts]))
+
+    def _places(self, positions: Ids) -> Ids:
+        """Return how far along the line each position's lane has got."""
+        steps, slots = np.divmod(positions, self._blocks.batch_size)
+        lanes = self._blocks.edges.searchsorted(slots, side="right") - 1
+        taken = steps * self._widths[lanes] + slots - self._blocks.edges[lanes]
+        places: Ids = self._origins[lanes] + self._directions[lanes] * taken
+        return places
+
+    def _cut_windows(self, starts: Ids, stops: Ids, count: int) -> Ids:
+        """Cut each lane into near-equal windows, at the nearest ends of blocks."""
+        mixed = min(max(-(-count // 3), _FEWEST_MIXED), _MOST_MIXED)
+        per_lane = max(1, min((count + mixed // 2) // mixed, 2 * count // len(starts) + 2))
+        whole, rest = np.divmod((stops - starts)[:, None], per_lane)
+        ideal = (
+            starts[:, None] + whole * np.arange(per_lane) + rest * np.arange(per_lane) // per_lane
+        )
+        after = self._block_starts.searchsorted(ideal, side="right")
+        low = np.maximum(self._block_starts[after - 1], starts[:, None])
+        high = np.minimum(self._block_starts[after], stops[:, None])
+        return np.unique(np.append(np.where(ideal - low <= high - ideal, low, high), stops[-1]))
+
+
+def _shuffle(values: Ids, sizes: Ids, tweaks: Ids, keys: Any) -> Ids:
+    """Send each value through the bijection on `range(its size)` that its tweak picks.
+
+    It is `Permutation`'s Feistel network, for many sizes at once.
+    """
+    limits = sizes.astype(np.uint64)
+    # Half the bit length of size - 1, by comparisons: a logarithm would round.
+    bits = (4 ** np.arange(32, dtype=np.uint64) * np.uint64(2)).searchsorted(limits)
+    shifts = bits.astype(np.uint64)
+    salts = mix64(tweaks.astype(np.uint64) + keys[-1])
+    result = _encrypt(values.astype(np.uint64), limits, shifts, salts, keys)
+    outside = np.flatnonzero(result >= limits)
+    while len(outside):
+        these = limits[outside], shifts[outside], salts[outside]
+        result[outside] = _encrypt(result[outside], *these, keys)
+        outside = outside[result[outside] >= these[0]]
+    shuffled: Ids = result.view(np.int64)
+    return shuffled
+
+
+def _encrypt(values: Any, limits: Any, shifts: Any, salts: Any, keys: Any) -> Any:
+    mask = (np.uint64(1) << shifts) - np.uint64(1)
+    high_size, top = (limits + mask) >> shifts, np.uint64(32)
+    high, low = values >> shifts, values & mask
+    for number in range(0, _ROUNDS, 2):
+        high += ((mix64((low + keys[number]) ^ salts) >> top) * high_size) >> top
+        np.minimum(high, high - high_size, out=high)
+        low ^= mix64((high + keys[number + 1]) ^ salts) & mask
+    return high << shifts | low
