@@ -6,7 +6,8 @@ from safetensors.torch import load_file
 
 from harness import ROOT, run_python
 
-LOADING, TRAINING = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+README = (ROOT / "README.md").read_text()
+LOADING, READING, TRAINING = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -26,6 +27,10 @@ def test_the_readmes_loader_runs(tmp_path):
     code, output = run_python(tmp_path / "load.py")
     epochs = [[f"{epoch} (64,)"] * 15 + [f"{epoch} (43,)"] for epoch in range(2)]
     assert (code, output.splitlines()) == (0, epochs[0] + epochs[1])
+
+
+def test_the_readmes_file_reads_as_its_comment_says(tmp_path):
+    assert run_python("-c", READING, cwd=tmp_path) == (0, READING.rpartition("# ")[2])
 
 
 def test_the_readmes_training_ends_on_one_digest_alone_and_launched(tmp_path):

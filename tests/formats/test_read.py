@@ -88,7 +88,7 @@ def test_content_tells_the_format_where_the_name_does_not(tmp_path):
     parquet(tmp_path / "000000_0", id=[1, 2])
     write(tmp_path, {"more/data.gz": gzip.compress(lines([3])), "noise": bytes(range(256))})
     assert (ids(tmp_path / "000000_0"), ids(tmp_path / "more")) == ([1, 2], [3])
-    with pytest.raises(ValueError, match=r"noise has no known extension.*format="):
+    with pytest.raises(ValueError, match=r"noise holds binary data.*format="):
         sr.read(tmp_path / "noise")
 
 
