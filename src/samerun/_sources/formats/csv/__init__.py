@@ -5,7 +5,7 @@ Indexing parses the whole file, because its last row can change a column's type.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from samerun._errors import show
 from samerun._sources.formats.csv import columns, extras, values
 from samerun._sources.formats.csv.columns import Column
 from samerun._sources.formats.csv.layout import Layout, find_layout, is_table
-from samerun._sources.formats.csv.syntax import Dialect, Piece, pieces
+from samerun._sources.formats.csv.syntax import Dialect, Piece, Read, pieces
 from samerun._sources.formats.encodings import head_text, prepare_text
 from samerun._sources.sharded.format import Block, Decoded, Index, Opened, TableFormat
 from samerun._sources.sharded.index import BLOCK_BYTES, Indexing
@@ -65,7 +65,10 @@ class Csv(TableFormat):
         dialect, *rest = file.shard.details["layout"]
         layout, marks = Layout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text = file.content.read(block.start, block.stop)
-        whole = _join(list(self._pieces([text], layout, file.content.file.location)))
+        parts = self._pieces(
+            lambda start, stop: text[start:stop], range(len(text)), layout, file.shard.file.location
+        )
+        whole = _join(list(parts))
         whole = _rows(whole, 0, block.rows)  # The last block may end with a footer.
         good = _good_rows(whole)
         table = whole.table.filter(values.mask(good)) if whole.bad else whole.table
@@ -78,16 +81,17 @@ class Csv(TableFormat):
                 )
         return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
 
-    def _pieces(self, chunks: Iterable[bytes], layout: Layout, location: str) -> Iterator[Piece]:
+    def _pieces(self, read: Read, span: range, layout: Layout, location: str) -> Iterator[Piece]:
         most_bytes = self.options.limits.record_bytes
-        for piece in pieces(chunks, layout.dialect, len(layout.names), most_bytes, location):
+        for piece in pieces(read, span, layout.dialect, len(layout.names), most_bytes, location):
             yield extras.without_extras(piece, layout, location)
 
     def _survey(self, file: Indexing, layout: Layout, found: list[Column]) -> list[Block]:
         """Cut the blocks, and show each column its cells."""
         blocks = [Block(0, layout.start, layout.start, 0)]
         tail: list[Piece] = []
-        for piece in self._pieces(file.content.chunks(layout.start), layout, file.location):
+        span = range(layout.start, file.content.size)
+        for piece in self._pieces(file.content.read, span, layout, file.location):
             rows, start, stop, size = blocks.pop()
             if stop - start >= BLOCK_BYTES:
                 blocks.append(Block(rows, start, stop, size))

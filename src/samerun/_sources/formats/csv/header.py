@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -13,8 +14,13 @@ _DIGITS = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ TZ%]*")  # Dates, times, amoun
 _YEAR = re.compile(r"(1[89]|20)[0-9][0-9]|2100")
 
 
-def is_value(cell: str) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_short_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in BOOLEANS or bool(_DIGITS.fullmatch(cell))
+
+
+def is_value(cell: str) -> bool:
+    return len(cell) < 100 and _is_short_value(cell)
 
 
 def is_word(cell: str) -> bool:

@@ -84,8 +84,7 @@ def find_layout(content: Content, start: int, options: Options, usual: str) -> L
     while True:
         head, is_all = content.read(start, start + size), start + size >= content.size
         if is_all or size >= limit or head.count(b"\n") + head.count(b"\r"):
-            samples = [_sample(head, each, is_all, options) for each in dict.fromkeys(delimiters)]
-            sample = max(samples, key=lambda sample: sample.rank)
+            sample = _likeliest(head, delimiters, is_all, options)
             if is_all or len(sample.lines) >= 20 or (size >= min(limit, 1 << 24) and sample.lines):
                 break
         if size >= limit:
@@ -143,13 +142,25 @@ def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
 
 
 def _is_padded(head: bytes, dialect: Dialect) -> bool:
-    """Say whether a space follows every delimiter that is outside quotes."""
-    text = re.sub(rb'"[^"]*+"|(?m:^#.*)', b"x", head[: 1 << 14])
+    """Say whether a space follows every delimiter outside quotes, unless a quote does."""
+    text = re.sub(rb'"[^"]*+"|(?m:^#.*)', b'"', head[: 1 << 14])
     delimiter = re.escape(dialect.delimiter.encode())
-    is_tight = re.search(rb"%s[^ \r\n%s]" % (delimiter, delimiter), text)
+    is_tight = re.search(rb'%s[^ "\r\n%s]' % (delimiter, delimiter), text)
     return (
         dialect.delimiter not in "\t " and not is_tight and bool(re.search(delimiter + b" ", text))
     )
+
+
+def _likeliest(head: bytes, delimiters: str, is_all: bool, options: Options) -> _Sample:
+    best = _sample(head, delimiters[0], is_all, options)
+    for delimiter in dict.fromkeys(delimiters):
+        if delimiter != delimiters[0] and delimiter.encode() in head:
+            other = _sample(head, delimiter, is_all, options)
+            # One column of TSV may be sentences with commas.
+            is_prose = delimiters[0] == "\t" and other.dialect.is_padded
+            if other.rank > best.rank and not (is_prose and len(other.lines[0].cells) == 1):
+                best = other
+    return best
 
 
 def _sample(head: bytes, delimiter: str, is_all: bool, options: Options) -> _Sample:
@@ -194,7 +205,7 @@ def _layout(sample: _Sample, options: Options, location: str) -> Layout:
     fits = _fits(first.cells, width, below)
     names = [*first.cells, ""][:width] if fits else first.cells
     if options.header is False:
-        if number and lines[number - 1].filled > 1 and not lines[number - 1].is_comment:
+        if number:
             _check_titles(sample, number, location)
         return Layout(sample.dialect, first.start, [""] * width)
     if not fits:
@@ -233,7 +244,7 @@ def _first_of_table(sample: _Sample) -> int:
             continue
         is_above_words = not any(map(header.is_value, below[0]))
         is_title = is_lone and bool(line.cells[0]) and (width > 2 or is_apart)
-        if not (is_above_words and (is_remark or is_title)):
+        if not ((is_above_words and (is_remark or is_title)) or (is_title and is_apart)):
             return number
     return len(lines) - 1
 
@@ -243,8 +254,8 @@ def _check_titles(sample: _Sample, number: int, location: str) -> None:
     above, first = sample.lines[number - 1 : number + 1]
     if above.is_comment or first.follows_blank:
         return
-    is_name = len(above.cells) == 1 and (sample.width == 2 or sample.dialect.is_padded)
-    if above.filled > 1 or is_name:
+    could_be_one_column = sample.width == 2 or sample.dialect.is_padded or " " not in above.cells[0]
+    if above.filled > 1 or (len(above.cells) == 1 and could_be_one_column):
         raise ValueError(
             f"{location} has {show(above.cells)} above rows of {sample.width:,} fields, such as "
             f"{show(first.cells)}. If that is a title, pass skip_lines= with the number of lines "

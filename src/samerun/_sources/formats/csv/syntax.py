@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,9 @@ PIECE_BYTES = 4 << 20
 MOST_COLUMNS = 100_000
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
-_LINE_END = re.compile(rb"\r\n?|\n|\Z")
+_REST_OF_LINE = re.compile(rb"[^\r\n]*+(\r?\n?)")
+
+Read = Callable[[int, int], bytes]
 
 
 class Dialect(NamedTuple):
@@ -54,48 +56,44 @@ def records(data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True) 
     field, opening = _field_patterns(dialect)
     delimiter = dialect.delimiter.encode()
     while start < len(data):
-        end = _LINE_END.search(data, start)
+        end = _REST_OF_LINE.match(data, start)
         assert end is not None
-        at, is_unclosed = end.start(), False
+        at, is_unclosed = end.start(1), False
         if not dialect.is_quoted or data.find(b'"', start, at) < 0:
+            if at == len(data) and not is_all:
+                return
             cells = data[start:at].split(delimiter, MOST_COLUMNS)
         else:
             at, cells = start - 1, []
-            while not cells or data.startswith(delimiter, at):
+            while not cells or (data.startswith(delimiter, at) and len(cells) <= MOST_COLUMNS):
                 match = field.match(data, at + 1)
                 assert match is not None
                 if match[1] is None and (opened := opening.match(data, at + 1)):
                     if opened.end() == len(data) and not is_all:
                         return
-                    is_unclosed |= match[0].count(b'"') == 1 and delimiter != b"\t"
-                if len(cells) <= MOST_COLUMNS:
-                    cells.append(match[0] if match[1] is None else match[1].replace(b'""', b'"'))
+                    is_unclosed |= data.count(b'"', *match.span()) == 1 and delimiter != b"\t"
+                if match.end() == len(data) and not is_all:
+                    return
+                cells.append(match[0] if match[1] is None else match[1].replace(b'""', b'"'))
                 at = match.end()
-            end = _LINE_END.match(data, at)
+            end = _REST_OF_LINE.match(data, at)
             assert end is not None
-        if at == len(data) and not is_all:
-            return
+            if end.start(1) == len(data) and not is_all:
+                return
         yield Record(start, end.end(), cells, is_unclosed)
         start = end.end()
 
 
 def pieces(
-    chunks: Iterable[bytes], dialect: Dialect, width: int, most_bytes: int, location: str
+    read: Read, span: range, dialect: Dialect, width: int, most_bytes: int, location: str
 ) -> Iterator[Piece]:
-    """Parse text that starts at a record, a few megabytes at a time. Empty lines are left out."""
-    chunks, held, size = iter(chunks), memoryview(b""), min(PIECE_BYTES, most_bytes)
-    while True:
-        parts, length = [held], len(held)
-        while length <= size and (chunk := next(chunks, b"")):
-            parts.append(memoryview(chunk))
-            length += len(chunk)
-        held = memoryview(b"".join(parts)) if len(parts) > 1 else held
-        del parts
-        if not held:
-            return
-        if piece := _piece(held[:size].tobytes(), dialect, width, len(held) <= size):
+    """Parse a span of whole records, a few megabytes at a time. Empty lines are left out."""
+    start, size = span.start, min(PIECE_BYTES, most_bytes)
+    while start < span.stop:
+        stop = min(start + size, span.stop)
+        if piece := _piece(read(start, stop), dialect, width, stop == span.stop):
             yield piece
-            held, size = held[piece.size :], min(PIECE_BYTES, most_bytes)
+            start, size = start + piece.size, min(PIECE_BYTES, most_bytes)
         elif size < most_bytes:
             size = min(2 * size, most_bytes)
         else:
@@ -191,10 +189,9 @@ def _fault(record: Record, width: int, dialect: Dialect) -> str | None:
 
 def _is_utf8(data: bytes) -> bool:
     try:
-        data.decode()
+        return data.isascii() or bool(data.decode())
     except UnicodeDecodeError:
         return False
-    return True
 
 
 def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
