@@ -19,7 +19,7 @@ from samerun._storage.content import Content
 from samerun._storage.limits import WAY_OUT, LimitError, Limits
 from samerun._storage.sizes import show_size
 
-RUN_BYTES = 4 << 20
+RUN_BYTES = 2 << 20  # Smaller runs pay for more NumPy calls, and larger ones for fresh memory.
 
 
 class Run(NamedTuple):
