@@ -33,7 +33,7 @@ _MARKS = {
 # Without those that occur in text: white space, escape, and what some tools put between fields.
 _CONTROLS = bytes([0, *range(2, 8), *range(14, 26)])
 _WINDOWS = "samerun_cp1252"
-_LOCAL_CHUNK_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
+_LOCAL_CHUNK_BYTES = 2 << 20  # Small enough to stay in the processor's cache.
 
 
 def prepare_text(file: Indexing, encoding: str | None) -> int:

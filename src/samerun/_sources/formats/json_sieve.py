@@ -2,7 +2,9 @@
 
 The shapes seen so far make a regular expression. A record that matches it either fits those shapes
 or is not valid JSON, and neither kind has a say in the types. So only the others are parsed, and
-the sieve changes speed only. It runs outside the GIL, and skips the inside of long strings.
+the sieve changes speed only. What passes has paired quotes and brackets, whether valid or not.
+
+It runs outside the GIL, and skips the inside of long strings.
 """
 
 from __future__ import annotations

@@ -36,13 +36,17 @@ def find_layout(content: Content, start: int) -> Layout:
     is_one_line = end is not None and end <= len(first)
     is_before_row = bool(others) and others[0].startswith("{") and others[0].endswith("}")
     if text.startswith("["):
-        return "lines" if is_one_line and is_before_row else "array"
+        is_stray_line = is_one_line or (end is None and first != "[")
+        return "lines" if is_stray_line and is_before_row else "array"
     if not text.startswith("{"):
         return "lines"
     if end is None:
         return "sequence" if first == "{" and not is_before_row else "lines"
     if not others:
         return "sequence" if text[end:].lstrip().startswith("{") else "lines"
+    if first == "{}":  # It looks the same in both, so the next object tells.
+        spread = next((line for line in others if line != "{}"), "")
+        return "sequence" if spread == "{" else "lines"
     # A line that breaks off before a value takes the next for it, if that is all there is to see.
     is_broken_off = end == len(text) and len(others) == 1 and others[0].startswith("{")
     return "lines" if is_one_line or is_broken_off else "sequence"

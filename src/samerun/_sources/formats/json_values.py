@@ -97,7 +97,7 @@ def _examine(level: list[Any], nesting: int) -> tuple[bool, bool]:
     for depth in range(nesting + 1):
         kinds = set(map(type, level))
         if floats := of_type(float, level, kinds):
-            has_huge = has_huge or not -(2**63) < min(floats) <= max(floats) < 2**63
+            has_huge = has_huge or min(floats) <= -(2**63) or max(floats) >= 2**63
         if dict not in kinds and list not in kinds:
             return False, has_huge
         if depth < nesting:
