@@ -28,7 +28,7 @@ def test_python_dash_m_prints_the_version():
 def test_help_lists_every_command(cli):
     code, out, _ = cli("--help")
     assert code == 0
-    assert all(name in out for name in ("demo", "launch", "diff", "show"))
+    assert all(name in out for name in ("demo", "launch", "diff", "show", "inspect", "cache"))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_reports_and_help_need_no_torch(words):
 def test_launch_without_torch_says_how_to_install_it():
     code, output = run_python("-c", HIDE_TORCH, "launch", "-n", 1, __file__)
     assert (code, output.count("\n")) == (2, 1)
-    assert output.endswith(": pip install torch safetensors xxhash\n")
+    assert output.endswith(": pip install torch safetensors\n")
 
 
 def test_a_closed_pipe_is_quiet():

@@ -24,6 +24,8 @@ COMMANDS = {
     "launch": "run a script on several ranks, and restart them after a failure",
     "diff": "name the first step where two runs part",
     "show": "summarise a run and plot its loss",
+    "inspect": "print the format, rows and columns of data files",
+    "cache": "print what the cache of indexes and blocks holds, or clear it",
 }
 
 _TORCH_EXTRA = ("torch", "safetensors")

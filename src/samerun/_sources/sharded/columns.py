@@ -5,6 +5,10 @@ The field alone decides the form. What comes out never points into a file or the
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import re
+import zoneinfo
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,7 +17,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from samerun._errors import show
 from samerun._sources.sharded.schema import array_form, numpy_dtype
+
+_OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])?")
 
 
 class Dense(NamedTuple):
@@ -63,7 +70,7 @@ def to_dense(array: pa.Array, field: pa.Field) -> Dense:
 def view_numbers(array: pa.Array, field: pa.Field) -> NDArray[Any]:
     """Return numbers, or fixed-size lists of them, in place. Gaps hold anything."""
     if types.is_fixed_size_list(field.type):
-        flat = view_numbers(_items(array), field.type.value_field)
+        flat = view_numbers(fixed_items(array), field.type.value_field)
         return flat.reshape(len(array), field.type.list_size, *flat.shape[1:])
     dtype = numpy_dtype(field.type)
     assert dtype is not None
@@ -83,7 +90,7 @@ def _gaps(array: pa.Array) -> NDArray[np.bool_] | None:
     return ~_bits(array.buffers()[0], array) if array.null_count else None
 
 
-def _items(array: pa.FixedSizeListArray) -> pa.Array:
+def fixed_items(array: pa.FixedSizeListArray) -> pa.Array:
     size = array.type.list_size
     return array.values.slice(array.offset * size, len(array) * size)
 
@@ -110,7 +117,7 @@ def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[An
         rows = zip(*parts, strict=True) if parts else [()] * len(array)
         return _with_gaps([dict(zip(names, row, strict=True)) for row in rows], _gaps(array))
     if types.is_fixed_size_list(kind):
-        flat, size = _objects_in_list(_items(array), kind.value_field), kind.list_size
+        flat, size = _objects_in_list(fixed_items(array), kind.value_field), kind.list_size
         lists = [flat[row * size : (row + 1) * size] for row in range(len(array))]
         return _with_gaps(lists, _gaps(array))
     if (types.is_large_list(kind) or types.is_map(kind)) and len(array):
@@ -121,6 +128,8 @@ def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[An
             flat = [tuple(pair.values()) for pair in flat]
         lists = [flat[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
         return _with_gaps(lists, _gaps(array))
+    if types.is_timestamp(kind) and kind.tz:
+        return _local_times(array, time_zone(kind.tz, "A column"))
     try:
         return array.to_pylist()  # type: ignore[no-any-return]
     except (OverflowError, ValueError):
@@ -134,6 +143,33 @@ def _objects_in_list(array: pa.Array, field: pa.Field) -> list[Any]:
         return _objects(array, field, in_list=True)
     numbers = view_numbers(array, field)
     return _with_gaps(list(numbers) if dtype.kind in "mM" else numbers.tolist(), _gaps(array))
+
+
+def time_zone(name: str, what: str) -> datetime.tzinfo:
+    """Return the standard library's zone. pyarrow would choose among the installed packages."""
+    if name in ("UTC", "Z"):
+        return datetime.UTC
+    if match := _OFFSET.fullmatch(name):
+        offset = datetime.timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        return datetime.timezone(-offset if match[1] == "-" else offset)
+    with contextlib.suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return zoneinfo.ZoneInfo(name)
+    raise ValueError(
+        f"{what} has the time zone {show(name)}, which this machine does not know. Install the "
+        "database of zones (pip install tzdata), or leave the column out with columns=."
+    )
+
+
+def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Any]:
+    naive = array.view(pa.timestamp(array.type.unit))
+    times = _objects(naive, pa.field("", naive.type))
+    for row, time in enumerate(times):
+        if isinstance(time, datetime.datetime):
+            try:
+                times[row] = time.replace(tzinfo=datetime.UTC).astimezone(zone)
+            except OverflowError:
+                times[row] = np.datetime64(time, array.type.unit)
+    return times
 
 
 def _time(scalar: pa.Scalar) -> Any:

@@ -18,6 +18,13 @@ LABEL = b"samerun.type"
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """Return the type of the values, without the ways in which Arrow can encode them."""
+    if isinstance(kind, pa.FixedShapeTensorType) and kind.shape:
+        nested = plain_type(kind.value_type)
+        for axis in reversed(kind.permutation or range(len(kind.shape))):
+            nested = pa.list_(nested, kind.shape[axis])
+        return nested
+    if isinstance(kind, pa.Bool8Type):
+        return pa.bool_()
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
@@ -29,14 +36,23 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     if types.is_fixed_size_list(kind):
         return pa.list_(plain_field(kind.value_field).with_name("item"), kind.list_size)
     if types.is_map(kind):
-        return pa.map_(plain_type(kind.key_type), plain_type(kind.item_type))
+        return pa.map_(with_gaps(plain_type(kind.key_type)), with_gaps(plain_type(kind.item_type)))
     if is_list(kind):
         return pa.large_list(with_gaps(plain_type(kind.value_type)))
-    return pa.struct(map(plain_field, kind)) if types.is_struct(kind) else kind
+    if types.is_struct(kind):
+        return pa.struct(map(pa.Field.with_name, map(plain_field, kind), member_names(kind)))
+    return kind
+
+
+def member_names(kind: pa.StructType) -> list[str]:
+    """Return a struct's names, numbered if they repeat, so that a dict can hold all its values."""
+    names = [field.name for field in kind]
+    return names if len(set(names)) == len(names) else unique_names(names)
 
 
 def plain_field(field: pa.Field) -> pa.Field:
-    return field.with_type(plain_type(field.type))
+    # A writer's metadata could pass for a LABEL, or name an extension type that is gone now.
+    return pa.field(field.name, plain_type(field.type), field.nullable)
 
 
 def with_gaps(kind: pa.DataType) -> pa.DataType:
@@ -46,6 +62,16 @@ def with_gaps(kind: pa.DataType) -> pa.DataType:
     if types.is_struct(kind):
         return pa.struct([(field.name, with_gaps(field.type)) for field in kind])
     return kind
+
+
+def without_gaps(field: pa.Field) -> pa.Field:
+    """Return a plain field that allows no nulls, except in ragged lists."""
+    kind = field.type
+    if types.is_fixed_size_list(kind):
+        kind = pa.list_(without_gaps(kind.value_field), kind.list_size)
+    elif types.is_struct(kind):
+        kind = pa.struct(map(without_gaps, kind))
+    return pa.field(field.name, kind, types.is_null(kind), field.metadata)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -92,7 +118,7 @@ def observed_field(field: pa.Field, array: pa.Array) -> pa.Field:
         kind = pa.list_(observed_field(kind.value_field, array.flatten()), kind.list_size)
     elif types.is_struct(kind):
         kind = pa.struct(map(observed_field, kind, array.flatten()))
-    return pa.field(field.name, kind, array.null_count > 0, field.metadata)
+    return pa.field(field.name, kind, array.null_count > 0 or types.is_null(kind), field.metadata)
 
 
 def common_field(
@@ -136,6 +162,8 @@ def describe(field: pa.Field) -> str:
     kind = field.type
     if label := (field.metadata or {}).get(LABEL):
         return str(label.decode())
+    if types.is_map(kind):
+        return f"map of {describe(kind.key_field)} to {describe(kind.item_field)}"
     if is_list(kind):
         size = f"{kind.list_size} " if types.is_fixed_size_list(kind) else ""
         return f"list of {size}{describe(kind.value_field)}"
@@ -167,6 +195,5 @@ def schema_of(fields: Iterable[pa.Field]) -> pa.Schema:
     fields = list(fields)
     names = unique_names([field.name for field in fields])
     return pa.schema(
-        pa.field(name, plain_type(field.type), field.nullable)
-        for name, field in zip(names, fields, strict=True)
+        plain_field(field).with_name(name) for name, field in zip(names, fields, strict=True)
     )

@@ -1,0 +1,44 @@
+"""`samerun cache`: what this user's cache holds, and clearing it."""
+
+from __future__ import annotations
+
+import argparse
+
+from samerun._cli.terminal import count, print_json, print_lines
+from samerun._storage.cache import Cache, Usage
+from samerun._storage.sizes import show_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["clear"], help="remove every entry")
+    parser.add_argument("--clear", action="store_true", help="the same as `clear`")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    cache = Cache.from_environment()
+    entries, freed = cache.usage(), None
+    if args.clear or args.action:
+        cache.clear()
+        before, entries = entries, cache.usage()
+        kept = {entry.path for entry in entries}
+        freed = sum(entry.size for entry in before if entry.path not in kept)
+    indexes, blocks = (_total([e for e in entries if e.is_index == is_]) for is_ in (True, False))
+    used = indexes["bytes"] + blocks["bytes"]
+    if args.json:
+        sizes = {"bytes": used, "limit_bytes": cache.limit, "freed_bytes": freed}
+        print_json({"folder": cache.folder, **sizes, "indexes": indexes, "blocks": blocks})
+        return 0
+    rows = {"Folder": cache.folder}
+    if freed is not None:
+        rows["Freed"] = show_size(freed)
+    rows["Used"] = show_size(used)
+    for label, part in (("Indexes", indexes), ("Blocks", blocks)):
+        rows[label] = f"{show_size(part['bytes'])} in {count(part['files'], 'file')}"
+    rows["Limit"] = show_size(cache.limit)
+    print_lines(f"{label:9}{text}" for label, text in rows.items())
+    return 0
+
+
+def _total(entries: list[Usage]) -> dict[str, int]:
+    return {"files": len(entries), "bytes": sum(entry.size for entry in entries)}

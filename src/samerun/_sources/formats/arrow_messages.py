@@ -1,0 +1,180 @@
+"""Where the messages of an Arrow IPC file or stream lie, and what they claim.
+
+pyarrow decodes messages, but tells neither their places nor how far they will expand. This reads
+just that from their FlatBuffers, as Arrow's File.fbs and Message.fbs lay them out.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+FILE_MAGIC = b"ARROW1"
+CONTINUATION = b"\xff\xff\xff\xff"
+SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+
+_VERSION_4 = 3
+_EARLY_COMPRESSION = b"ARROW:experimental_compression"
+
+Read = Callable[[int, int], Any]
+
+
+class FramingError(Exception):
+    """The messages cannot be told apart, so the rows cannot be counted."""
+
+
+class Message(NamedTuple):
+    kind: int
+    start: int
+    stop: int
+    rows: int = 0
+    dictionary_id: int = 0
+    is_delta: bool = False
+    expanded: int = 0
+    """The bytes that its buffers say they take, decompressed."""
+    is_compressed: bool = False
+
+
+class Layout:
+    """A file's schema, as the message that starts a stream, and its other messages."""
+
+    def __init__(self, read: Read, size: int, most_metadata: int) -> None:
+        self._read, self._size, self._most_metadata = read, size, most_metadata
+        self.has_end = True
+        if bytes(read(0, len(FILE_MAGIC))) == FILE_MAGIC:
+            footer = self._footer()
+            self.schema, self.messages = _schema_message(footer), self._listed(footer)
+        elif (first := self._message(0)) and first.kind == SCHEMA:
+            self.schema, self.messages = bytes(read(0, first.stop)), self._following(first.stop)
+        else:
+            raise FramingError("it does not start with a schema")
+
+    def _footer(self) -> _Table:
+        tail = bytes(self._read(max(0, self._size - 10), self._size))
+        length = int.from_bytes(tail[:4], "little")
+        if tail[4:] != FILE_MAGIC or length + 18 > self._size:
+            raise FramingError("it does not end with a footer")
+        return self._metadata(self._size - 10 - length, length)
+
+    def _listed(self, footer: _Table) -> Iterator[Message]:
+        total, known = 0, set()
+        for slot, kind in ((2, DICTIONARY), (3, BATCH)):
+            for start, head, body in footer.structs(slot, "<qi4xq"):
+                message = self._message(start) if start > 0 else None
+                if not message or (message.kind, message.stop) != (kind, start + head + body):
+                    raise FramingError(f"its footer does not match the message at byte {start:,}")
+                if (total := total + head + body) > self._size:
+                    raise FramingError("its messages overlap")
+                if kind == DICTIONARY:
+                    if message.is_delta != (message.dictionary_id in known):
+                        raise FramingError("it replaces a dictionary, which only a stream may")
+                    known.add(message.dictionary_id)
+                yield message
+
+    def _following(self, at: int) -> Iterator[Message]:
+        while at < self._size and (message := self._message(at)):
+            if message.kind not in (DICTIONARY, BATCH):
+                raise FramingError(f"the message at byte {at:,} is not a record batch")
+            yield message
+            at = message.stop
+        self.has_end = at < self._size
+        rest = bytes(self._read(at, min(at + 4096, self._size))).removeprefix(CONTINUATION)
+        if any(rest) or self._size - at > 4096:
+            raise FramingError(f"more follows the end of its stream, at byte {at:,}")
+
+    def _message(self, start: int) -> Message | None:
+        """Return None for the mark that ends a stream."""
+        prefix = bytes(self._read(start, start + 8))
+        skip = 4 * prefix.startswith(CONTINUATION)  # Writers before Arrow 0.15 left it out.
+        (length,) = _unpack("<I", prefix, skip)
+        if not length:
+            return None
+        metadata = self._metadata(start + skip + 4, length)
+        body = start + skip + 4 + length
+        kind, stop = metadata.number(1, "B"), body + metadata.number(3, "<q")
+        if not body <= stop <= self._size:
+            raise FramingError(f"the message at byte {start:,} runs past its end")
+        message = Message(kind, start, stop)
+        if kind not in (DICTIONARY, BATCH):
+            return message
+        batch = metadata.table(2)
+        if kind == DICTIONARY:
+            is_delta = batch.number(2, "?")
+            message = message._replace(dictionary_id=batch.number(0, "<q"), is_delta=bool(is_delta))
+            batch = batch.table(1)
+        rows = batch.number(0, "<q")
+        if rows < 0 or rows != next(batch.structs(1, "<qq"), [rows])[0]:
+            raise FramingError(f"the message at byte {start:,} claims {rows:,} rows")
+        if not batch.place(3) and _EARLY_COMPRESSION not in metadata.data:
+            return message._replace(rows=rows, expanded=stop - body)
+        expanded = self._expanded(batch, body, stop)
+        return message._replace(rows=rows, expanded=expanded, is_compressed=True)
+
+    def _expanded(self, batch: _Table, body: int, stop: int) -> int:
+        total = 0
+        for offset, length in batch.structs(2, "<qq"):
+            # pyarrow refuses the other buffers before it allocates anything.
+            if length >= 8 and body <= (at := body + offset) <= stop - 8:
+                (claim,) = _unpack("<q", self._read(at, at + 8), 0)
+                total += length if claim < 0 else claim  # -1 means that it is stored as it is.
+        return total
+
+    def _metadata(self, start: int, length: int) -> _Table:
+        if start + length > self._size:
+            raise FramingError(f"the metadata at byte {start:,} runs past its end")
+        if length > self._most_metadata:
+            raise FramingError(f"it has {length:,} bytes of metadata, past the limit")
+        data = bytes(self._read(start, start + length))
+        return _Table(data, _unpack("<I", data, 0)[0])
+
+
+class _Table(NamedTuple):
+    """A FlatBuffers table. A *slot* is a field's number in its definition."""
+
+    data: bytes
+    at: int
+
+    def place(self, slot: int) -> int:
+        """Return where a field is, or 0 if it was left at its default."""
+        slots = self.at - _unpack("<i", self.data, self.at)[0]
+        if 4 + 2 * slot >= _unpack("<H", self.data, slots)[0]:
+            return 0
+        offset: int = _unpack("<H", self.data, slots + 4 + 2 * slot)[0]
+        return offset and self.at + offset
+
+    def number(self, slot: int, code: str) -> int:
+        place = self.place(slot)
+        return place and int(_unpack(code, self.data, place)[0])
+
+    def table(self, slot: int) -> _Table:
+        if not (place := self.place(slot)):
+            raise FramingError("its metadata lacks a part")
+        return _Table(self.data, place + _unpack("<I", self.data, place)[0])
+
+    def structs(self, slot: int, code: str) -> Iterator[tuple[int, ...]]:
+        if self.place(slot):
+            start, size = self.table(slot).at, struct.calcsize(code)
+            for number in range(_unpack("<I", self.data, start)[0]):
+                yield _unpack(code, self.data, start + 4 + number * size)
+
+
+def _unpack(code: str, data: Any, at: int) -> tuple[int, ...]:
+    if not 0 <= at <= len(data) - struct.calcsize(code):
+        raise FramingError("its metadata is incomplete")
+    return struct.unpack_from(code, data, at)
+
+
+def _schema_message(footer: _Table) -> bytes:
+    """Wrap a footer in a message whose header is the footer's schema.
+
+    Not every writer repeats the schema at the start of a file, and writing it anew with pyarrow
+    would number the dictionaries differently.
+    """
+    version = max(footer.number(0, "<h"), _VERSION_4)  # Early writers left it out of footers.
+    # The root's offset; the places of version, header type and header; the table with those three.
+    head = struct.pack("<I5H2xihBx", 16, 10, 12, 4, 6, 8, 12, version, SCHEMA)
+    if (schema := footer.table(1).at) >= len(footer.data):
+        raise FramingError("its footer lacks the schema")
+    metadata = head + struct.pack("<I4x", 8 + schema) + footer.data + bytes(-len(footer.data) % 8)
+    return CONTINUATION + len(metadata).to_bytes(4, "little") + metadata
