@@ -208,14 +208,20 @@ def data_loader(data, workers, **options):
     return DataLoader(data, num_workers=workers, **tuned, **options)
 
 
-def tf_records(folder, *, buffer_size, readers):
-    """Return shuffled serialized records: all shards interleaved, and then a shuffle buffer."""
+def tf_records(folder, *, buffer_size, shards):
+    """Return records through a shuffle buffer, from shuffled shards read as `shards` says."""
     import tensorflow as tf
 
     paths = files(folder, "tfrecord")
-    shards = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths))
-    parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False}
-    records = shards.interleave(
-        tf.data.TFRecordDataset, len(paths), **(parallel if readers == "parallel" else {})
-    )
-    return records.shuffle(buffer_size)
+    reading = {
+        "one by one": {"cycle_length": 1},
+        "interleaved": {"cycle_length": len(paths)},
+        "in parallel": {
+            "cycle_length": len(paths),
+            "block_length": 16,
+            "num_parallel_calls": tf.data.AUTOTUNE,
+            "deterministic": False,
+        },
+    }
+    shuffled = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths))
+    return shuffled.interleave(tf.data.TFRecordDataset, **reading[shards]).shuffle(buffer_size)

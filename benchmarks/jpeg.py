@@ -111,7 +111,7 @@ def tf_data(folder, decodes):
         crop = tf.ensure_shape(crop, [SIDE, SIDE, 3])
         return {"image": tf.image.random_flip_left_right(crop), "cls": sample["cls"]}
 
-    records = tf_records(folder, buffer_size=BUFFER_SIZE, readers="serial")
+    records = tf_records(folder, buffer_size=BUFFER_SIZE, shards="interleaved")
     samples = records.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)
     batches = samples.batch(BATCH).prefetch(tf.data.AUTOTUNE)
     while True:

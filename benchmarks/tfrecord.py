@@ -17,10 +17,13 @@ def figures():
         "samerun": Contender(ours, ({"workers": 0}, {"workers": 2})),
         "tf.data": Contender(
             tf_data,
-            tuple(
-                {"readers": readers, "buffer_size": buffer_size}
-                for readers in ("serial", "parallel")
-                for buffer_size in (10_000, 1000)
+            (
+                {"shards": "interleaved", "buffer_size": 10_000, "autotune": False},
+                {"shards": "interleaved", "buffer_size": 10_000, "autotune": True},
+                {"shards": "interleaved", "buffer_size": 1000, "autotune": False},
+                {"shards": "one by one", "buffer_size": 10_000, "autotune": False},
+                {"shards": "one by one", "buffer_size": 10_000, "autotune": True},
+                {"shards": "in parallel", "buffer_size": 10_000, "autotune": True},
             ),
         ),
     }
@@ -30,18 +33,21 @@ def figures():
     yield race.ratio(LATER, ["tf.data"], 3)
 
 
-def tf_data(folder, **shuffling):
+def tf_data(folder, autotune, **shuffling):
     import tensorflow as tf
 
     features = {
         "x": tf.io.FixedLenFeature([64], tf.float32),
         "label": tf.io.FixedLenFeature([], tf.int64),
     }
+    options = tf.data.Options()
+    options.autotune.enabled = autotune  # Its bookkeeping costs something for every record.
     batches = tf_records(folder, **shuffling).batch(BATCH)
     batches = batches.map(
         lambda records: tf.io.parse_example(records, features),
-        num_parallel_calls=tf.data.AUTOTUNE,
+        num_parallel_calls=tf.data.AUTOTUNE if autotune else 2,
         deterministic=False,
-    ).prefetch(tf.data.AUTOTUNE)
+    )
+    batches = batches.prefetch(tf.data.AUTOTUNE if autotune else 8).with_options(options)
     while True:
         yield batches
