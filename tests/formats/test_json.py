@@ -19,7 +19,7 @@ from samerun._storage.content import Content
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import Limits
 
-from reading import fuzz, plain, rows, sample_files, whole_batch
+from reading import fuzz, mutations, plain, rows, sample_files, whole_batch
 
 ROWS = [
     {"id": 1, "text": 'a "b" \\', "tags": ["],["], "at": {"x": 0.5}},
@@ -212,6 +212,21 @@ def test_what_the_sieve_passes_of_near_misses_changes_no_type():
 def test_what_the_sieve_passes_changes_no_type(known, others):
     assert fields_of(known, known) == fields_of(known)
     check_sieve(known, known + others)
+
+
+def test_what_the_sieve_passes_of_damaged_rows_changes_no_type_and_joins_no_other():
+    known = [row | {"text": "a long text, " * 4, "at": {"x": 0.5}, "v": [1, 2]} for row in ROWS]
+    columns, wanted = columns_of(known), fields_of(known)
+    good = json.dumps(known[0]).encode()
+    passed = []
+    for damaged in mutations(good, 300):
+        passed += sieved(columns, [good, *damaged.split(b"\n"), good])[1:-1]
+    loaded = load_rows(passed, 100)
+    assert loaded.reasons
+    assert (fields_of(known, loaded.good), loaded.needs_care) == (wanted, False)
+    for record in passed:
+        if load_rows([record], 100).reasons:
+            assert load_rows([b'{"all": [%b,%b,%b]}' % (good, record, good)], 100).reasons
 
 
 @pytest.mark.parametrize("layout", ["lines", "pretty array"])

@@ -25,8 +25,8 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _FLOAT = r"(?:-?\d{1,15}(?:\.\d+)?(?:[eE]-\d+)?|NaN|-?Infinity)"
 _WORDS = {str: _STRING, bool: "true|false", type(None): "null"}
 _NOTHING = r"[^\x00-\xff]"
-# With more values to tell apart, RE2's table of states overflows, and parsing is quicker.
-_MOST_VALUES = 256
+# With more to tell apart, RE2's table of states overflows, and parsing is quicker.
+_MOST_VALUES, _MOST_KEY_BYTES = 256, 8192
 
 
 class Sieve(NamedTuple):
@@ -44,7 +44,8 @@ class Sieve(NamedTuple):
             f"(?:{_member(key, shape, keys)}){'?' * (type(None) in shape.kinds)}"
             for key, shape in shapes.items()
         ]
-        if b'""' in keys:  # That is what a long key looks like once its inside is skipped.
+        # An empty key is what a long one looks like once its inside is skipped.
+        if b'""' in keys or sum(map(len, keys)) > _MOST_KEY_BYTES:
             return None
         return cls(rf"^\s*\{{\s*{''.join(members)}\}}[\s,]*$", max(map(len, keys)))
 

@@ -151,8 +151,10 @@ def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:
     if has_floats:
         return pa.field(name, pa.float64()) if is_exact else _as_parsed(name, "mixed")
     # Rounded outwards, so that most files have equal schemas, which are then shared.
-    low = next((bound for bound in (0, -EXACT, -(2**63)) if bound <= low), -(2**64))
-    high = next((bound for bound in (EXACT, 2**63 - 1, 2**64 - 1) if bound >= high), 2**64)
+    lows = (0, -EXACT) if is_exact else (0, -(2**63))
+    highs = (EXACT,) if is_exact else (2**63 - 1, 2**64 - 1)
+    low = next((bound for bound in lows if bound <= low), -(2**64))
+    high = next((bound for bound in highs if bound >= high), 2**64)
     metadata = {_BOUNDS: f"{low} {high}".encode()}
     if low >= -(2**63) and high < 2**63:
         return pa.field(name, pa.int64(), metadata=metadata)
