@@ -125,10 +125,27 @@ def test_keys_differ_between_endpoints_unless_the_etag_is_a_hash(web, monkeypatc
         keys = []
         for server in web, other:
             monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-            for server.etag in None, "version-1":  # noqa: B020
+            for etag in None, "version-1":
+                server.etag = etag
                 keys.append(listed("s3://bucket/a").key)
     assert keys[0] == keys[2]
     assert keys[1] != keys[3]
+
+
+def test_fsspecs_settings_for_s3_apply(web, monkeypatch):
+    settings = {"requester_pays": True, "key": "ann", "secret": "hush"}
+    monkeypatch.setattr("fsspec.config.conf", {"s3": settings})
+    assert listed("s3://bucket/a").read(0, 5) == DATA[:5]
+    assert web.last_headers["x-amz-request-payer"] == "requester"
+    assert "Credential=ann/" in web.last_headers["Authorization"]
+
+
+def test_a_key_that_cannot_be_sent_is_not_quoted(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "hush\n")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush")
+    with pytest.raises(ReadError, match="AWS_ACCESS_KEY_ID") as info:
+        sr.read("s3://bucket/a")
+    assert "hush" not in everything_said(info.value)
 
 
 def test_a_file_can_be_pickled_and_rebuilt_from_another(web, url):

@@ -76,11 +76,20 @@ def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
     if files := _without_markers(f for f in below if not is_hidden(f.location[len(root) + 1 :])):
         return root, files
     if file or not wildcard:
-        return location, [file] if file else []
+        return location, [file] if file else _withheld(store, location)
     root = location[: len(location) - len(url.path) + wildcard.start()].rpartition("/")[0]
     pattern = location[len(root) + 1 :]
     found = _candidates(store, f"{root}/", pattern.rstrip("/").split("/"))
     return root, [f for f in _without_markers(found) if _is_wanted(f, root, pattern)]
+
+
+def _withheld(store: Store, location: str) -> list[RemoteFile]:
+    """Return a file that may be listed but not read, so that it is refused and not "missing"."""
+    if store.lists_by_prefix:
+        with contextlib.suppress(ReadError):
+            files, _ = next(store.pages(location, deep=False))
+            return _without_markers(file for file in files if file.location == location)
+    return []
 
 
 def _everything(store: Store, folder: str) -> list[RemoteFile]:

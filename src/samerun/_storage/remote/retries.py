@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from samerun._storage.file import ReadError
+from samerun._storage.threads import is_exiting
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
         first_failure = first_failure or time.monotonic()
         waited_s = time.monotonic() - first_failure
         left_s = (PATIENCE_S if is_known else FIRST_CONTACT_S) - waited_s
-        if left_s <= 0:
+        if left_s <= 0 or is_exiting():
             raise ReadError(
                 f"Cannot {what}: {cause}. Gave up on {server} after {waited_s:.0f} s of retries. "
                 "Check the address, the network and the server, then run again."

@@ -156,6 +156,10 @@ class S3Store(Store):
             return self._refusal(status, answer.get("Error", {}).get("Code") or str(status))
         if kinds & {"IncompleteReadError", "ResponseParserError", "ClientPayloadError"}:
             return BusyError("the server's answer was cut off")
+        if type(getattr(error, "kwargs", {}).get("error")) is ValueError:
+            return RequestError(
+                f"the request cannot be sent. Look for a line break in {_HOW_TO_SIGN_IN}."
+            )
         if kinds & {"ConnectionError", "HTTPClientError", "ClientError", "TimeoutError"}:
             return retries.connection_failure(error)
         if "ParamValidationError" in kinds:
