@@ -225,6 +225,10 @@ def test_one_column_of_tsv_may_hold_commas(read):
     }
 
 
+def test_an_empty_column_survives_a_bad_row(read):
+    assert read("a,b\n1,\n2\n3,\n")[2] == {"a": 3, "b": None}
+
+
 def test_shards_may_be_empty_or_differ_in_order_and_dialect(read):
     data = read(HEADER, "", "\n\n", CLEAN, "x;name;n\n0,5;Al;4\n")
     assert rows(data) == [*CLEAN_ROWS, {"name": "Al", "n": 4, "x": 0.5}]

@@ -31,7 +31,9 @@ def parse(data, dialect, width, piece_bytes):
 
 @seeded
 @given(
-    st.lists(st.lists(st.text('ab,;\t"\r\n é\0\ufeff', max_size=20), min_size=2, max_size=2)),
+    st.lists(
+        st.lists(st.text('ab,;\t"\r\n é\0\ufeff\ufdd0\ufdd2', max_size=20), min_size=2, max_size=2)
+    ),
     st.sampled_from(",;\t"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from([3, 40, 10_000]),
@@ -66,10 +68,12 @@ def test_numbers_are_pythons_or_stay_text(cells):
 
 
 def test_zero_bytes_in_long_fields_hide_no_delimiter():
-    table = [["x" * (20 + n % 16) + "\0", "y" * (20 + n % 7) + "\0"] for n in range(5000)]
+    table = [["x" * (20 + n % 16) + "\0", "y" * (20 + n % 7) + "\0"] for n in range(20_000)]
     for line in ("{},{}\n", '"{}","{}"\n'):
         data = "".join(line.format(*row) for row in table).encode()
-        assert parse(data, Dialect(","), 2, 1 << 20) == table
+        assert (
+            parse(data, Dialect(","), 2, 1 << 20) == table
+        ) is True  # A diff would take minutes.
 
 
 def test_rows_and_types_hold_across_blocks(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from samerun._sources.formats.encodings import NOT_UTF8
@@ -26,6 +27,7 @@ MOST_COLUMNS = 100_000
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+(\r?\n?)")
+_ESCAPES = [("\ufdd0", "\ufdd0\ufdd1"), ("\0", "\ufdd0\ufdd2")]
 
 Read = Callable[[int, int], bytes]
 
@@ -197,7 +199,11 @@ def _is_utf8(data: bytes) -> bool:
 def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
     # The empty line keeps Arrow from dropping a byte-order mark, and from refusing an empty text.
     text, names = b"".join([b"\n", data]), list(map(str, range(width)))
-    return pyarrow.csv.read_csv(
+    # Older releases of Arrow can miss a delimiter that follows a zero byte (GH-50481).
+    escapes = _ESCAPES if b"\0" in text else []
+    for plain, escaped in escapes:
+        text = text.replace(plain.encode(), escaped.encode())
+    table = pyarrow.csv.read_csv(
         pa.BufferReader(text),
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
         pyarrow.csv.ParseOptions(
@@ -207,6 +213,9 @@ def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )
+    for plain, escaped in reversed(escapes):
+        table = pa.table([pc.replace_substring(c, escaped, plain) for c in table.columns], names)
+    return table
 
 
 @functools.lru_cache(maxsize=32)

@@ -94,7 +94,9 @@ def spread(array: pa.Array, flags: NDArray[np.bool_]) -> pa.Array:
     """Return `array`'s values where `flags` are set, and gaps between them."""
     if len(array) == len(flags):
         return array
-    return pc.replace_with_mask(pa.nulls(len(flags), array.type), mask(flags), array)
+    # Not replace_with_mask, which can abort the process in pyarrow 21.
+    buffers = [mask(flags).buffers()[1], pa.py_buffer(np.cumsum(flags, dtype=np.int64) - flags)]
+    return array.take(pa.Array.from_buffers(pa.int64(), len(flags), buffers))
 
 
 def booleans(cells: pa.Array) -> pa.Array | None:
