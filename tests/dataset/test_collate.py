@@ -231,3 +231,11 @@ def test_masked_arrays_keep_their_mask():
     samples = [np.ma.masked_equal([1, 2], 2), np.array([3, 4])]
     [batch] = sr.Loader(samples, global_batch_size=2)
     assert batch.tolist() == [[1, None], [3, 4]]
+
+
+def test_mirrored_images_stack_like_any_others():
+    images = list(np.random.RandomState(0).randint(256, size=(3, 50, 60, 3), dtype=np.uint8))
+    views = [images[0][5:45, 10:50], images[1][5:45, 50:10:-1], images[2][45:5:-1, 50:10:-1]]
+    [batch] = sr.Loader(views, global_batch_size=3)
+    assert batch.flags.c_contiguous
+    assert np.array_equal(batch, np.stack(views))

@@ -122,6 +122,7 @@ def test_a_wrong_option_is_named(tmp_path, options, message):
 def test_what_cannot_be_read_is_refused_and_does_not_hang(tmp_path):
     write(tmp_path, {"empty.jsonl": b"", "cut.jsonl.gz": gzip.compress(lines(range(999)))[:-40]})
     os.mkfifo(tmp_path / "pipe.jsonl")
+    write(tmp_path, {"delta/_delta_log/0.json": b"{}", "delta/a.jsonl": lines([1])})
     (tmp_path / "loop").mkdir()
     (tmp_path / "loop/again").symlink_to(tmp_path / "loop")
     for name, message in [
@@ -129,6 +130,7 @@ def test_what_cannot_be_read_is_refused_and_does_not_hang(tmp_path):
         ("cut.jsonl.gz", "damaged or cut-off gzip"),
         ("pipe.jsonl", "is a pipe"),
         ("loop", "leads to a folder that holds it"),
+        ("delta", "is a Delta table"),
     ]:
         with pytest.raises((OSError, ValueError), match=message):
             sr.read(tmp_path / name)

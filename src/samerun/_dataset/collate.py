@@ -34,7 +34,7 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
         return _stack(sys.modules["torch"].stack, values, ids, field)
     if kind == "array":
         is_masked = any(cls.__module__.startswith("numpy.ma") for cls in types)
-        return _stack(np.ma.stack if is_masked else np.array, values, ids, field)
+        return _stack(np.ma.stack if is_masked else _stack_arrays, values, ids, field)
     if kind == "foreign array":
         return collate(list(map(np.asarray, values)), ids, field)
     if kinds <= _NUMBERS:
@@ -93,6 +93,22 @@ _kind: Callable[[type], str] = functools.lru_cache(maxsize=256)(_classify)
 
 def _describe_type(value: object) -> str:
     return "number" if _kind(type(value)) in ("integer", "float") else type(value).__name__
+
+
+def _stack_arrays(arrays: list[Any]) -> Any:
+    first = arrays[0]
+    is_image = first.ndim == 3 and 1 < first.shape[2] <= 4 and first.nbytes >= 4096
+    if not is_image or any(a.shape != first.shape or a.dtype != first.dtype for a in arrays):
+        return np.array(arrays)
+    batch = np.empty((len(arrays), *first.shape), first.dtype)
+    for row, image in zip(batch, arrays, strict=True):
+        if image.strides[1] >= 0:
+            row[...] = image
+            continue
+        # NumPy copies a mirrored image a pixel at a time. A channel at a time is 3 times as fast.
+        for channel in range(first.shape[2]):
+            row[..., channel] = image[..., channel]
+    return batch
 
 
 def _stack(stack: Callable[[list[Any]], Any], values: list[Any], ids: Ids, field: str) -> Any:

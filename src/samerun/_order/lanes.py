@@ -4,6 +4,8 @@ Each epoch lays the blocks end to end in a new random order, and cuts that line 
 each *lane*, a group of neighbouring slots of the global batch. A lane works through its stretch a
 *window* of whole blocks at a time, and shuffles inside the window. So a rank reads only the blocks
 of its slots' lanes, each during one part of the epoch, and the order still ignores the rank count.
+The new order is stratified: neighbouring blocks go to different parts of the epoch, so the windows
+that are open at any time are spread evenly over the data, even if it is sorted.
 
 Building an epoch costs O(blocks + lanes); any position then follows without the earlier ones.
 """
@@ -63,8 +65,6 @@ class LaneOrder:
     def __init__(self, blocks: Blocks, *, seed: int, epoch: int) -> None:
         self._blocks, count = blocks, len(blocks.cuts) - 1
         self._keys = np.frombuffer(derive("lanes", seed, epoch, size=8 * _ROUNDS + 8), "<u8")
-        self._line = Permutation(count, seed=int(self._keys[-1]), epoch=0)(np.arange(count))
-        self._block_starts = np.cumsum([0, *np.diff(blocks.cuts)[self._line]], dtype=np.int64)
         self._widths = np.diff(blocks.edges)
         steps, rest = divmod(int(blocks.cuts[-1]), blocks.batch_size)
         rows = steps * self._widths + np.clip(rest - blocks.edges[:-1], 0, self._widths)
@@ -74,7 +74,11 @@ class LaneOrder:
         places = np.argsort(blocks.lineup)
         self._directions = 1 - 2 * (places % 2)
         self._origins = np.where(self._directions > 0, starts[places], stops[places] - 1)
-        self._windows = self._cut_windows(starts, stops, count)
+        mixed = min(max(-(-count // 3), _FEWEST_MIXED), _MOST_MIXED)
+        phases = max(1, min((count + mixed // 2) // mixed, 2 * count // len(starts) + 2))
+        self._line = _line_up(np.diff(blocks.cuts), stops.tolist(), phases, int(self._keys[-1]))
+        self._block_starts = np.cumsum([0, *np.diff(blocks.cuts)[self._line]], dtype=np.int64)
+        self._windows = self._cut_windows(starts, stops, phases)
 
     def __call__(self, positions: Ids) -> Ids:
         """Return the sample ids at these positions."""
@@ -103,10 +107,8 @@ class LaneOrder:
         places: Ids = self._origins[lanes] + self._directions[lanes] * taken
         return places
 
-    def _cut_windows(self, starts: Ids, stops: Ids, count: int) -> Ids:
+    def _cut_windows(self, starts: Ids, stops: Ids, per_lane: int) -> Ids:
         """Cut each lane into near-equal windows, at the nearest ends of blocks."""
-        mixed = min(max(-(-count // 3), _FEWEST_MIXED), _MOST_MIXED)
-        per_lane = max(1, min((count + mixed // 2) // mixed, 2 * count // len(starts) + 2))
         whole, rest = np.divmod((stops - starts)[:, None], per_lane)
         ideal = (
             starts[:, None] + whole * np.arange(per_lane) + rest * np.arange(per_lane) // per_lane
@@ -115,6 +117,29 @@ class LaneOrder:
         low = np.maximum(self._block_starts[after - 1], starts[:, None])
         high = np.minimum(self._block_starts[after], stops[:, None])
         return np.unique(np.append(np.where(ideal - low <= high - ideal, low, high), stops[-1]))
+
+
+def _line_up(sizes: Ids, lane_stops: list[int], phases: int, seed: int) -> Ids:
+    """Order the blocks so that any `phases` neighbours are read in different phases of the epoch."""
+    count, length = len(sizes), lane_stops[-1]
+    padded = -(-count // phases) * phases
+    ranks = Permutation(padded, seed=seed, epoch=0)(np.arange(padded))
+    phase_of = ranks.reshape(-1, phases).argsort(axis=1).ravel().tolist()
+    waiting: list[list[int]] = [[] for _ in range(phases)]
+    for block in Permutation(count, seed=seed, epoch=1)(np.arange(count)).tolist():
+        waiting[phase_of[block]].append(block)
+    line, rows, cursor, lane, starts = [], sizes.tolist(), 0, 0, [0, *lane_stops]
+    for _ in range(count):
+        middle = min(cursor + length // count // 2, length - 1)
+        while middle >= lane_stops[lane]:
+            lane += 1
+        phase = (middle - starts[lane]) * phases // (lane_stops[lane] - starts[lane])
+        phase = phases - 1 - phase if lane % 2 else phase
+        while not waiting[phase]:
+            phase = (phase + 1) % phases
+        line.append(waiting[phase].pop())
+        cursor += rows[line[-1]]
+    return np.array(line, np.int64)
 
 
 def _shuffle(values: Ids, sizes: Ids, tweaks: Ids, keys: Any) -> Ids:

@@ -107,6 +107,11 @@ def _walk(path: str, above: tuple[tuple[int, int], ...]) -> Iterator[File]:
     elif (identity := (status.st_dev, status.st_ino)) in above:
         raise OSError(errno.ELOOP, "This link leads to a folder that holds it. Remove it", path)
     else:
-        for name in os.listdir(path):
+        if "_delta_log" in (names := os.listdir(path)):
+            raise ValueError(
+                f"{path} is a Delta table, whose folder can keep rows that were deleted or replaced. "
+                "Pass the list of its current files, as DeltaTable.file_uris() gives it."
+            )
+        for name in names:
             if not is_hidden(name):
                 yield from _walk(os.path.join(path, name), (*above, identity))

@@ -12,6 +12,8 @@ from samerun._errors import show
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
+# Cameras start a name with an underscore to mark its colour space.
+_PHOTO = re.compile(r".*\.(jpe?g|png|tiff?|webp|bmp)", re.IGNORECASE)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
@@ -45,11 +47,13 @@ def is_hidden(name: str, pattern: str = "") -> bool:
 
     >>> [is_hidden(name) for name in ("_SUCCESS", "a/.b.crc", "_temporary/0", "_day=1/a")]
     [True, True, True, False]
-    >>> is_hidden("_a.csv", "data/_*.csv")
-    False
+    >>> is_hidden("_a.csv", "data/_*.csv"), is_hidden("_DSC0001.JPG")
+    (False, False)
     """
     asked = {part[:1] for part in re.sub(r"^(?:[^/*?\[]*/)*", "", pattern).split("/")}
     return any(
-        part[:1] in {".", "_"} - asked and part != "." and (part[0] == "." or "=" not in part)
+        part[:1] in {".", "_"} - asked
+        and part != "."
+        and (part[0] == "." or not ("=" in part or _PHOTO.fullmatch(part)))
         for part in name.split("/")
     )
