@@ -46,6 +46,10 @@ _FLAGS = {
 _OPTION = re.compile(rf"(?<![\w/-])({'|'.join(_FLAGS)})=(?![^\s/]*/)")
 
 
+class _Summary(str):
+    """Stands for a value that is not text, so it is printed without quotes."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", metavar="PATH", nargs="+", help="a file, folder, glob, brace pattern or URL")
@@ -147,7 +151,7 @@ def _sample(source: FileSource, row: int) -> dict[str, Any]:
 def _shortened(value: Any, depth: int = 0) -> Any:
     """Return strict JSON that is like `value`, and small however large that is."""
     if isinstance(value, np.ndarray) and value.ndim > 1:
-        return f"<{describe_form(value.dtype, value.shape)}>"
+        return _Summary(f"<{describe_form(value.dtype, value.shape)}>")
     if isinstance(value, np.void) and value.dtype.names:
         value = {name: value[name] for name in value.dtype.names}
     if not isinstance(value, dict | list | tuple | np.ndarray):
@@ -174,9 +178,9 @@ def _scalar(value: Any) -> Any:
         return value
     if isinstance(value, bytes):
         more = f"... ({count(len(value), 'byte')})" * (len(value) > _MOST_BYTES)
-        return f"{value[:_MOST_BYTES]!r}{more}"
+        return _Summary(f"{value[:_MOST_BYTES]!r}{more}")
     if type(value).__module__.startswith("PIL."):
-        return f"<{value.mode} image, {value.width} by {value.height}>"
+        return _Summary(f"<{value.mode} image, {value.width} by {value.height}>")
     return _cut(str(value))
 
 
@@ -213,5 +217,5 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _text(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, _Summary) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MOST_LINE else f"{text[:_MOST_LINE]}..."

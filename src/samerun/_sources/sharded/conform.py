@@ -64,7 +64,7 @@ def as_plain(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
         return _like(column, kind, parts)
     if types.is_fixed_size_list(column.type) and types.is_fixed_size_list(kind):
         if column.type.list_size == kind.list_size:
-            return _like(column, kind, [as_plain(_spans(column)[0], kind.value_type)])
+            return _like(column, kind, [as_plain(fixed_items(column), kind.value_type)])
     elif (is_list(column.type) and types.is_large_list(kind)) or (
         types.is_map(column.type) and types.is_map(kind)
     ):
@@ -92,7 +92,7 @@ def _nested_tensors(column: pa.Array) -> pa.Array:
     levels = [kind]
     for _ in shape:
         levels.append(levels[-1].value_type)
-    array = as_plain(_spans(column.storage)[0], levels.pop())
+    array = as_plain(fixed_items(column.storage), levels.pop())
     if order:
         places = np.arange(len(array)).reshape(rows, *shape)
         array = array.take(_arrow(places.transpose(0, *(axis + 1 for axis in order)).ravel()))
