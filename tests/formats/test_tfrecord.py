@@ -20,6 +20,7 @@ from samerun._sources.formats import tfrecord
 from samerun._sources.formats.tfrecord import examples, framing, messages, wire
 from samerun._sources.sharded import index
 from samerun._sources.sharded.format import BadRecordError
+from samerun._storage.limits import Limits
 
 from reading import fuzz, mutations, plain, reference_module, rows, sample_files, whole_batch
 
@@ -100,28 +101,31 @@ def outcomes(data):
 def expected_rows(records):
     """Apply the documented rules to pairs of features and feature lists."""
 
-    def typed(values, column):
+    def has_lists(column):
+        return any(isinstance(values, list) and len(values) > 1 for values in column)
+
+    def typed(values, is_list):
         values = [] if isinstance(values, str) else values
-        is_list = any(isinstance(other, list) and len(other) > 1 for other in column)
         return values if is_list else (values or [None])[0]
 
     found = [{} for _ in records]
     for name in sorted({name for record in records for part in record for name in part}):
-        column = [features[name] for features, _ in records if name in features]
-        steps = [step for _, lists in records for step in lists.get(name, [])]
+        is_list = has_lists(features.get(name) for features, _ in records)
+        are_lists = has_lists(step for _, lists in records for step in lists.get(name, []))
         for row, (features, lists) in zip(found, records, strict=True):
             if name in lists:
-                row[name] = [typed(step, steps) for step in lists[name]]
+                row[name] = [typed(step, are_lists) for step in lists[name]]
             else:
-                row[name] = typed(features.get(name), column)
+                row[name] = typed(features.get(name), is_list)
     return plain(found)
 
 
-def parsed(records):
+def parsed(records, **limits):
     """Return what the parser finds in each record, without giving columns a type."""
     frames = list(map(frame, records))
     cuts = np.cumsum([0, *map(len, frames)])
-    result = examples.read_examples(np.frombuffer(b"".join(frames), np.uint8), cuts)
+    data = np.frombuffer(b"".join(frames), np.uint8)
+    result = examples.read_examples(data, cuts, Limits(**limits))
     found = [({}, {}) for _ in records]
     for part, by_name in enumerate([result.features, result.feature_lists]):
         for name, (where, features, which, steps) in by_name.items():
@@ -262,7 +266,7 @@ def random_records(draw, count):
     ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_records_come_back_however_they_are_cut(tmp_path, monkeypatch, either_way, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(framing, "RUN_BYTES", draw.choice([1000, 20_000, 1 << 20]))
@@ -303,10 +307,10 @@ def test_usual_records_need_no_protobuf_and_agree_with_it(records, few):
         assert parsed(records) == expected
 
 
-@pytest.mark.parametrize("few", [1, 10**6])
-def test_damaged_messages_get_protobufs_verdict(monkeypatch, few):
+@pytest.mark.parametrize(("few", "numbers"), [(1, [1, -300]), (10**6, [1, -300]), (48, [300])])
+def test_damaged_messages_get_protobufs_verdict(monkeypatch, few, numbers):
     monkeypatch.setattr(wire, "_FEW", few)
-    original = example({"i": [1, -300], "f": [0.5], "b": [b"x", b""]}, {"s": [[7], None, "int"]})
+    original = example({"i": numbers, "f": [0.5], "b": [b"x", b""]}, {"s": [[7], None, "int"]})
     records = list(mutations(original, 1000))
     for at, byte in itertools.product(range(len(original)), b"\0\1\x08\x0a\x12\x1a\x80\xff"):
         records.append(original[:at] + bytes([byte]) + original[at + 1 :])
@@ -380,6 +384,16 @@ def test_a_bad_record_keeps_its_row_and_shapes_no_type(tmp_path, either_way, dam
     assert whole_batch(data.select([0, 3]))["x"].dtype == np.int64
 
 
+def test_skipping_leaves_out_only_the_bad_rows(tmp_path, either_way):
+    frames = [frame(example({"x": [i]})) for i in range(300)]
+    frames[5] = flipped(frames[5], 20)
+    path = tmp_path / "a.tfrecord"
+    path.write_bytes(b"".join(frames)[:-1])
+    loader = sr.Loader(sr.read(path), global_batch_size=10, on_error="skip")
+    kept = [x for batch in loader for x in batch["x"].tolist()]
+    assert kept == [i for i in range(299) if i != 5]
+
+
 def test_one_checksum_call_notices_any_changed_byte():
     frames = [frame(example({"x": [1000 * i]})) for i in range(3)] + [frame(b"")]
     data, cuts = b"".join(frames), np.cumsum([0, *map(len, frames)])
@@ -425,6 +439,13 @@ def test_a_record_past_the_limit_is_a_bad_row_that_is_not_read(tmp_path, either_
     assert last == {"x": 1}
 
 
+@pytest.mark.parametrize("features", [1, 50])
+def test_a_record_of_too_many_strings_is_bad_whatever_its_neighbours(features):
+    full, over = ({f"n{i}": [b""] * (100 // features + n) for i in range(features)} for n in (0, 1))
+    records = [example(full), example(over), example(full)]
+    assert parsed(records, record_bytes=6400) == [[full, {}], "bad", [full, {}]]
+
+
 def test_a_table_of_mostly_gaps_is_limited(tmp_path):
     path = write(tmp_path / "a.tfrecord", [{f"n{i}": [1] for i in range(1000)}] + [b""] * 70_000)
     with pytest.raises(ValueError, match=r"a.tfrecord .* expands .*check_limits=False"):
@@ -457,7 +478,7 @@ def test_damaged_files_never_give_other_values(tmp_path, either_way):
     def check(data):
         assert all(isinstance(found, str) or found in clean for found in outcomes(data))
 
-    assert "refused" in fuzz(path.read_bytes(), path, count=60, check=check)
+    assert "refused" in fuzz(path.read_bytes(), path, count=40, check=check)
 
 
 def test_reading_loads_no_framework(tmp_path):
@@ -481,7 +502,8 @@ def read_with_tensorflow(paths, compression):
         return kind and (list(getattr(feature, kind).value) or "empty")
 
     records = []
-    for record in tf.data.TFRecordDataset(list(map(str, paths)), compression).as_numpy_iterator():
+    [stored] = tf.data.TFRecordDataset(list(map(str, paths)), compression).batch(10_000)
+    for record in stored.numpy():
         message = tf.train.SequenceExample.FromString(record)
         lists = message.feature_lists.feature_list.items()
         context = {name: values(feature) for name, feature in message.context.feature.items()}

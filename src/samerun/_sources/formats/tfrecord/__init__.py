@@ -81,7 +81,8 @@ class TfRecord(RecordFormat, TableFormat):
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> pa.RecordBatch:
         cuts = wire.offsets_of(np.array(list(map(len, records)), np.int64))
-        examples = read_examples(np.frombuffer(b"".join(records), np.uint8), cuts)
+        data = np.frombuffer(b"".join(records), np.uint8)
+        examples = read_examples(data, cuts, self.options.limits)
         if examples.bad:
             raise BadRecordError(examples.bad[min(examples.bad)])
         return to_batch(examples, schema)
@@ -101,7 +102,7 @@ class TfRecord(RecordFormat, TableFormat):
     def _examples(self, run: framing.Run) -> Examples:
         if run.data is None:
             return Examples(1, {}, {}, {0: framing.too_large(run, self.options.limits)})
-        return read_examples(run.data, run.cuts - run.cuts[0])
+        return read_examples(run.data, run.cuts - run.cuts[0], self.options.limits)
 
 
 def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:

@@ -11,10 +11,11 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._errors import import_extra
-from samerun._sources.formats.tfrecord.wire import Bytes, Ints
+from samerun._sources.formats.tfrecord.wire import Bytes, Ints, at_every_byte
 
 HEADER = struct.Struct("<QI")
 FOOTER_BYTES = 4
@@ -49,11 +50,11 @@ def length_with(stored: int) -> int:
 
 def check_headers(data: Bytes, starts: Ints) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
     """Return the length in each of these headers, and whether it matches its checksum."""
-    lengths = _at_every_byte(data, "<u8")[starts]
+    lengths = at_every_byte(data, "<u8")[starts]
     found = np.full(len(starts), _advance(_ONES) ^ _ONES, np.uint32)
     for place in range((int(lengths.max(initial=0)).bit_length() + 7) // 8):
         found ^= _length_tables()[place].take(lengths.view(np.uint8)[place::8])
-    return lengths, found == unmask(_at_every_byte(data, "<u4")[starts + 8])
+    return lengths, found == unmask(at_every_byte(data, "<u4")[starts + 8])
 
 
 def find_damage(data: Bytes, cuts: Ints) -> dict[int, str]:
@@ -85,21 +86,18 @@ def _all_match(data: Bytes, cuts: Ints) -> bool:
     register should hold there, and each header what takes a clear register to its starting value.
     The register then ends clear if every record is sound, and an error is carried to the end.
     """
-    copy = data.copy()
-    words, footers = _at_every_byte(copy, "<u4"), cuts[1:] - FOOTER_BYTES
+    # Arrow's allocator reuses its pages. Fresh ones would cost more than the checksum.
+    copy = np.frombuffer(pa.allocate_buffer(len(data)), np.uint8)
+    copy[:] = data
+    words, footers = at_every_byte(copy, "<u4"), cuts[1:] - FOOTER_BYTES
     words[footers] = ~unmask(words[footers])
-    _at_every_byte(copy, "<u8")[cuts[:-1]] = 0
+    at_every_byte(copy, "<u8")[cuts[:-1]] = 0
     words[cuts[:-1] + 8] = _rewind(_ONES, 32)
     return crc(copy, _ONES) == _ONES  # The library inverts the register, both ways.
 
 
 def _library() -> Any:
     return import_extra("crc32c", "tfrecord", "Reading TFRecord files")
-
-
-def _at_every_byte(data: Bytes, dtype: str) -> NDArray[Any]:
-    count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
-    return np.ndarray(count, dtype, data, strides=(1,))
 
 
 def _advance(register: Any) -> Any:

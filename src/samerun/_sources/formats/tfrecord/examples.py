@@ -18,9 +18,12 @@ from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, fi
 from samerun._sources.formats.tfrecord.messages import in_usual_form
 from samerun._sources.formats.tfrecord.wire import FIRST, SECOND, THIRD, Bytes, Ints, Spans
 from samerun._sources.sharded.format import BadRecordError
+from samerun._storage.limits import WAY_OUT, Limits
 
 NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
 """A feature's kind is the tag of its list."""
+
+_PARSED_FIELD_BYTES = 64  # against as few as 2 in a record
 
 
 class Features(NamedTuple):
@@ -63,16 +66,28 @@ class Examples(NamedTuple):
     """Why some rows are void. They have no features."""
 
 
-def read_examples(data: Bytes, cuts: Ints) -> Examples:
+def read_examples(data: Bytes, cuts: Ints, limits: Limits) -> Examples:
     """Check and parse the frames that `data` holds end to end."""
     bad, rows = find_damage(data, cuts), np.arange(len(cuts) - 1)
     records = Spans(cuts[:-1] + HEADER.size, cuts[1:] - FOOTER_BYTES, rows)
+    bad = _past_the_limit(data, records, limits) | bad
     records.starts[list(bad)] = records.stops[list(bad)] = cuts[list(bad)]
     parser = _Parser(data, records)
     if parser.unusual:
         parser = _Parser(*_rewritten(data, records, parser.unusual, bad))
         assert not parser.unusual
     return Examples(len(rows), parser.features, parser.feature_lists, bad)
+
+
+def _past_the_limit(data: Bytes, records: Spans, limits: Limits) -> dict[int, str]:
+    """Try each very large record alone, so that the verdict does not depend on its neighbours."""
+    most, bad = limits.record_bytes // _PARSED_FIELD_BYTES, {}
+    for row in np.flatnonzero(records.stops - records.starts > 2 * most).tolist():
+        try:
+            _Parser(data, records.pick([row]), most)
+        except wire.TooManyFieldsError:
+            bad[row] = f"it has more than {most:,} features, steps or strings. {WAY_OUT}"
+    return bad
 
 
 def _rewritten(
@@ -92,10 +107,10 @@ def _rewritten(
 class _Parser:
     """Its results hold only if no record is `unusual`. Spans are owned by their row."""
 
-    def __init__(self, data: Bytes, records: Spans) -> None:
-        self._data = data
+    def __init__(self, data: Bytes, records: Spans, most_fields: int = 2**62) -> None:
+        self._data, self._most_fields = data, most_fields
         self.unusual: set[int] = set()
-        tags, sections, overrun = wire.fields(data, records)
+        tags, sections, overrun = wire.fields(data, records, most_fields)
         self._doubt(overrun)
         self._doubt(sections.owners[(tags != FIRST) & (tags != SECOND)])
         self.features = dict(self._named_features(sections.where(tags == FIRST)))
@@ -124,7 +139,7 @@ class _Parser:
 
     def _repeated(self, messages: Spans) -> Spans:
         """Return the values of messages that only repeat field 1, owned by the message's place."""
-        tags, found, overrun = wire.fields(self._data, messages)
+        tags, found, overrun = wire.fields(self._data, messages, self._most_fields)
         self._doubt(messages.owners[overrun])
         self._doubt(messages.owners[found.owners[tags != FIRST]])
         return found
@@ -169,6 +184,9 @@ class _Parser:
         return Features(self._data, kinds, counts, packed, strings)
 
     def _count_varints(self, lists: Spans) -> Ints:
+        if (lists.stops - lists.starts).max() <= 2:  # Labels, mostly: not worth a copy.
+            self._doubt(lists.owners[self._data.take(lists.stops - 1) > 0x7F])
+            return lists.stops - lists.starts - (self._data.take(lists.starts) >> 7)
         goes_on = wire.gather_joined(self._data, lists.starts, lists.stops) > 0x7F
         offsets = wire.offsets_of(lists.stops - lists.starts)
         self._doubt(lists.owners[goes_on[offsets[1:] - 1]])

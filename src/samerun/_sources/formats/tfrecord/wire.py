@@ -7,6 +7,7 @@ steps. Nothing here raises on bad bytes: it reports which messages it did not un
 
 from __future__ import annotations
 
+from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,10 @@ LONGEST_VARINT = 10
 
 _LONGEST_LENGTH = 5
 _FEW = 48  # messages, below which a step costs more than a loop over them
+
+
+class TooManyFieldsError(Exception):
+    pass
 
 
 class Spans(NamedTuple):
@@ -56,10 +61,11 @@ def field_at(data: Bytes, at: Ints) -> tuple[Bytes, Ints, Ints]:
     return tags, starts, lengths
 
 
-def fields(data: Bytes, messages: Spans) -> tuple[Bytes, Spans, Ints]:
+def fields(data: Bytes, messages: Spans, most: int) -> tuple[Bytes, Spans, Ints]:
     """Return the fields of messages, owned by their message's place, and their tags.
 
     The last result is the places of the messages that a field overruns. That field is left out.
+    Past `most` fields, it raises `TooManyFieldsError`.
     """
     left = messages._replace(owners=np.arange(len(messages.starts)))
     left = left.where(left.starts < left.stops)
@@ -72,9 +78,11 @@ def fields(data: Bytes, messages: Spans) -> tuple[Bytes, Spans, Ints]:
             overrun += left.owners[~fits].tolist()
             part = tags[fits], starts[fits], stops[fits], left.owners[fits]
         parts.append(part)
+        if (most := most - len(part[0])) < 0:
+            raise TooManyFieldsError
         left = left._replace(starts=stops).where(stops < left.stops)
     if len(left.starts) or not parts:
-        parts.append(_fields_in_turn(data.data, left, overrun))
+        parts.append(_fields_in_turn(data.data, left, overrun, most))
     columns = parts[0]
     if len(parts) > 1:
         joined = [np.concatenate(column) for column in zip(*parts, strict=True)]
@@ -83,8 +91,10 @@ def fields(data: Bytes, messages: Spans) -> tuple[Bytes, Spans, Ints]:
     return columns[0], Spans(*columns[1:]), np.array(overrun, np.int64)
 
 
-def _fields_in_turn(data: memoryview, messages: Spans, overrun: list[int]) -> tuple[Any, ...]:
-    found: list[int] = []
+def _fields_in_turn(
+    data: memoryview, messages: Spans, overrun: list[int], most: int
+) -> tuple[Any, ...]:
+    found = array("q")
     for at, end, owner in zip(*(column.tolist() for column in messages), strict=True):
         while at < end:
             start, length, shift, byte = at + 1, 0, 0, 0x80
@@ -95,9 +105,11 @@ def _fields_in_turn(data: memoryview, messages: Spans, overrun: list[int]) -> tu
             if byte > 0x7F or start + length > end:
                 overrun.append(owner)
                 break
-            found += data[at], start, start + length, owner
+            found.extend((data[at], start, start + length, owner))
+            if (most := most - 1) < 0:
+                raise TooManyFieldsError
             at = start + length
-    tags, *spans = np.array(found, np.int64).reshape(-1, 4).T.copy()
+    tags, *spans = np.asarray(found, np.int64).reshape(-1, 4).T.copy()
     return tags.astype(np.uint8), *spans
 
 
@@ -111,8 +123,17 @@ def gather(data: Bytes, starts: Ints, stops: Ints) -> pa.LargeBinaryArray:
 
 
 def gather_joined(data: Bytes, starts: Ints, stops: Ints) -> Bytes:
-    joined = gather(data, starts, stops).buffers()[2] or b""
-    return np.frombuffer(joined, np.uint8, int((stops - starts).sum()))
+    """Copy ranges that are not empty, end to end."""
+    sizes = stops - starts
+    if (sizes == sizes[0]).all():
+        return at_every_byte(data, f"V{sizes[0]}")[starts].view(np.uint8)
+    return np.frombuffer(gather(data, starts, stops).buffers()[2], np.uint8, int(sizes.sum()))
+
+
+def at_every_byte(data: Bytes, dtype: str) -> NDArray[Any]:
+    """Return overlapping values, in place. Index them with brackets: `take` would copy all."""
+    count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
+    return np.ndarray(count, dtype, data, strides=(1,))
 
 
 def varints(packed: Bytes) -> Ints:
