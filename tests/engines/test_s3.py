@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from servers import KEY, SECRET, Minio, Proxy, everything_said, isolate
 
 import samerun as sr
 from samerun._storage.file import ReadError
@@ -23,6 +22,7 @@ from samerun._storage.remote import retries
 
 from harness import run_python, wait_until
 from reading import plain, reference_module, rows
+from servers import KEY, SECRET, Minio, Proxy, everything_said, isolate
 
 pytestmark = pytest.mark.engines
 

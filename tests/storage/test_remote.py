@@ -14,7 +14,6 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from servers import Web, everything_said, isolate
 
 import samerun as sr
 from samerun._storage.file import ReadError
@@ -23,6 +22,7 @@ from samerun._storage.remote import read_url, retries, write_url
 
 from harness import free_port, run_python
 from reading import rows
+from servers import Web, everything_said, isolate
 
 DATA = random.Random(0).randbytes(20_000)
 

@@ -120,7 +120,7 @@ class LaneOrder:
 
 
 def _line_up(sizes: Ids, lane_stops: list[int], phases: int, seed: int) -> Ids:
-    """Order the blocks so that any `phases` neighbours are read in different phases of the epoch."""
+    """Order the blocks so that each run of `phases` neighbours has one in every phase."""
     count, length = len(sizes), lane_stops[-1]
     padded = -(-count // phases) * phases
     ranks = Permutation(padded, seed=seed, epoch=0)(np.arange(padded))

@@ -109,7 +109,7 @@ def _walk(path: str, above: tuple[tuple[int, int], ...]) -> Iterator[File]:
     else:
         if "_delta_log" in (names := os.listdir(path)):
             raise ValueError(
-                f"{path} is a Delta table, whose folder can keep rows that were deleted or replaced. "
+                f"{path} is a Delta table, whose folder can keep rows that were deleted. "
                 "Pass the list of its current files, as DeltaTable.file_uris() gives it."
             )
         for name in names:

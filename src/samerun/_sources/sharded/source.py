@@ -20,7 +20,7 @@ from samerun._sources.sharded.format import Block
 from samerun._sources.sharded.index import Shard
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.partitions import partition_columns
-from samerun._sources.sharded.schema import array_form, describe, is_number, with_gaps
+from samerun._sources.sharded.schema import LABEL, array_form, describe, is_number, with_gaps
 from samerun._sources.sharded.shards import Shards
 from samerun._storage.cache import Entry
 from samerun._storage.held import Held
@@ -193,7 +193,7 @@ def _form(field: pa.Field) -> Any:
 
 def _fill_value(field: pa.Field, value: Any) -> Any:
     """Return `value` as a sample would have it, if the column can hold it exactly."""
-    if pa.types.is_null(field.type) or field.metadata:
+    if pa.types.is_null(field.type) or LABEL in (field.metadata or {}):
         return value
     try:
         array = pa.array([value], with_gaps(field.type))
