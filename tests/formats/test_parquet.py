@@ -146,3 +146,16 @@ def test_a_dictionary_that_would_fill_the_memory_is_refused(tmp_path):
     path = write(tmp_path / "a.parquet", {"text": column}, store_schema=False)
     with pytest.raises(ValueError, match=r"a\.parquet is .* expands to more than the limit"):
         sr.read(path)[0]
+
+
+def test_a_plain_loop_gets_the_steps_batches_and_stops_at_the_damaged_one(tmp_path):
+    columns = {"a": range(999), "b": [{"c": i, "d": str(i)} for i in range(999)]}
+    path = write(tmp_path / "a.parquet", columns, row_group_size=100)
+    options = {"global_batch_size": 10, "shuffle": True, "world": sr.World(1, 3)}
+    steps = sr.Loader(sr.read(path), **options).steps()
+    assert plain(list(sr.Loader(sr.read(path), **options))) == plain([s.batch for s in steps])
+    damage_column(path, group=5, column=0)
+    batches = iter(sr.Loader(sr.read(path), global_batch_size=10))
+    assert [next(batches)["a"][0] for _ in range(50)] == list(range(0, 500, 10))
+    with pytest.raises(sr.SampleError, match="row 500 "):
+        next(batches)

@@ -59,8 +59,10 @@ class Reader:
         self.sees_batches = bool(batch_functions or collate or node.stage)
         # Set if reading runs none of the user's code, and so needs no `Context`.
         self.direct: Callable[[Ids], Any] | None = None
+        self.rows_at_once = 0
         if isinstance(node, Leaf) and isinstance(node.source, BatchSource):
             self.direct = None if self.sees_batches else node.source.batch
+            self.rows_at_once = node.source.rows_at_once
         self._getitem = None if self.sees_batches else _plain_getitem(node)
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from samerun._dataset.batches import Maker, NotByRowError, zip_columns
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.reader import Reader
+from samerun._errors import UndecodableError
 from samerun._loader import process
 from samerun._loader.job import Job, Piece, read_without_draws, run_job
 from samerun._loader.output import aligned
@@ -19,7 +20,7 @@ from samerun._loader.skipping import Damaged, Tally
 from samerun._loader.step import MicroBatch, Step, whole_batch
 from samerun._loader.supply import Supply
 from samerun._order.schedule import Schedule, Share
-from samerun._order.seeds import micro_batch_seed, step_seed
+from samerun._order.seeds import Ids, micro_batch_seed, step_seed
 
 
 class Feed:
@@ -63,6 +64,9 @@ class Feed:
         if self._reader.direct is not None and not self._workers:
             direct = self._reader.direct
             batches = (direct(share.ids) for share in shares)
+            if (most := self._reader.rows_at_once) >= 2 * len(schedule.positions(0)):
+                chunks = (ids for _, ids, _ in schedule.chunks(start, stop))
+                batches = _several_at_once(direct, chunks, most)
         elif not self._workers and not self._reader.sees_batches:
             batches = (self._read_share(schedule, share) for share in shares)
         else:
@@ -173,6 +177,30 @@ class Feed:
             return None
         order = schedule.order
         return micro_batch_seed(order.seed, *divmod(number, order.steps_per_epoch), micro_index)
+
+
+def _several_at_once(read: Callable[[Ids], Any], chunks: Iterator[Ids], most: int) -> Iterator[Any]:
+    """Yield a batch for each row of each chunk, reading up to `most` samples at a time."""
+    count = 1  # It doubles, so that the first batch waits for no other.
+    for chunk in chunks:
+        width = chunk.shape[1]
+        while len(chunk):
+            steps, chunk = chunk[:count], chunk[count:]
+            count = max(1, min(2 * count, most // width))
+            try:
+                whole = read(steps.ravel())
+            except UndecodableError:
+                whole = None
+            if whole is None:
+                yield from map(read, steps)  # The error belongs to one step.
+            else:
+                yield from (_rows(whole, at, at + width) for at in range(0, steps.size, width))
+
+
+def _rows(batch: Any, start: int, stop: int) -> Any:
+    if type(batch) is dict:
+        return {name: _rows(column, start, stop) for name, column in batch.items()}
+    return batch[start:stop]
 
 
 def _leave_out_void_rows(step: Step) -> None:

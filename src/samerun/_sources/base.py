@@ -56,6 +56,9 @@ class Source:
 class BatchSource(Source, ABC):
     """A source that runs none of the user's code, so it draws nothing and reads whole batches."""
 
+    rows_at_once = 0
+    """Batches of up to this many rows together are read faster as one, and then cut apart."""
+
     @abstractmethod
     def batch(self, ids: Ids) -> Any:
         """Return these samples, collated, in memory that the caller owns."""

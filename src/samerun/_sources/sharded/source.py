@@ -50,6 +50,7 @@ class FileSource(BatchSource):
                     f"{option}= names {show(unknown[0])}, which is not a column. Choose from "
                     f"{', '.join(map(repr, have[:100]))}."
                 )
+        self._names = list(names)
         self._stored = [by_name[name] for name in names]
         self._fill = {name: _fill_value(by_name[name], v) for name, v in options.fill.items()}
         self.fields = [f.with_nullable(False) if f.name in self._fill else f for f in self._stored]
@@ -59,22 +60,23 @@ class FileSource(BatchSource):
         """Return the stored columns of these rows, or raise `UndecodableError`."""
 
     def batch(self, ids: Ids) -> Any:
-        return {field.name: to_column(column, field) for column, field in self._columns(ids)}
+        return {name: to_column(column, field) for name, column, field in self._columns(ids)}
 
     def samples(self, ids: Ids) -> list[Any]:
-        columns = [to_values(column, field) for column, field in self._columns(ids)]
-        names = [field.name for field in self.fields]
+        columns = [to_values(column, field) for _, column, field in self._columns(ids)]
         rows = zip(*columns, strict=True) if columns else [()] * len(ids)
-        return [dict(zip(names, row, strict=True)) for row in rows]
+        return [dict(zip(self._names, row, strict=True)) for row in rows]
 
     def column_forms(self) -> dict[str, Any]:
         return {field.name: _form(field) for field in self.fields}
 
-    def _columns(self, ids: Ids) -> Iterator[tuple[Gathered, pa.Field]]:
+    def _columns(self, ids: Ids) -> Iterator[tuple[str, Gathered, pa.Field]]:
         gathered = self.gather(ids)
-        for stored, field in zip(self._stored, self.fields, strict=True):
-            column = gathered[name := stored.name]
-            yield _filled(column, stored, self._fill[name]) if name in self._fill else column, field
+        for name, stored, field in zip(self._names, self._stored, self.fields, strict=True):
+            if name in self._fill:
+                yield name, _filled(gathered[name], stored, self._fill[name]), field
+            else:
+                yield name, gathered[name], field
 
 
 class ShardedSource(FileSource):
@@ -174,8 +176,11 @@ def group(cuts: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | None]:
     """
     if len(cuts) == 2:
         return [0], [0, len(ids)], ids, None
-    order = ids.argsort()
-    ordered = ids[order]
+    if int(cuts[-1]) << (bits := len(ids).bit_length()) < 2**63:
+        keys = np.sort(ids << bits | np.arange(len(ids)))  # several times as fast as argsort
+        order, ordered = keys & ((1 << bits) - 1), keys >> bits
+    else:
+        ordered = ids[order := ids.argsort()]
     pieces = cuts.searchsorted(ordered, side="right") - 1
     if pieces[0] == pieces[-1]:
         return [int(pieces[0])], [0, len(ids)], ids - cuts[pieces[0]], None

@@ -29,6 +29,7 @@ from samerun._storage.file import LocalFile
 _LAYOUT_VERSION = 1
 _PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
 _ALIGNMENT = 64
+_GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 8192
 _EVERY_ROW = -1
 
 
@@ -53,6 +54,9 @@ class TableSource(ShardedSource):
         self._packed = [(i, field) for i, field in enumerate(self.schema) if forms[i]]
         self._rest = pa.schema(f for f, form in zip(self.schema, forms, strict=True) if not form)
         self._rest_stored = pa.schema((field.name, with_gaps(field.type)) for field in self._rest)
+        # Each block that a gather touches costs the same, however few of its rows are taken.
+        width = max(self._row.itemsize, sum(b.size for _, b in self._blocks) // self.length, 1)
+        self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
         how = format.name, format.version, format.index_options(), format.options.limits
         self._how = key_of("block", _LAYOUT_VERSION, how, self.schema.serialize().to_pybytes())
 
