@@ -72,7 +72,7 @@ class ImageFolder(FileSource):
     def __init__(self, files: list[File], options: Options, cache: Cache) -> None:
         self._first, self._cache, self._decoder = files[0], cache, Decoder(options)
         self._root = files[0].location.removesuffix(files[0].name)
-        self._names = _Texts(file.name for file in files)
+        self._file_names = _Texts(file.name for file in files)
         self._versions = _Texts(file.version for file in files)
         self._sizes = np.array([file.size for file in files], np.int64)
         self._most_bytes = options.limits.record_bytes
@@ -103,8 +103,8 @@ class ImageFolder(FileSource):
             return Content(file).read(file.size // 2, file.size // 2 + _SAMPLED_BYTES)
 
         rows = {(self.length - 1) * i // (_SAMPLED_FILES - 1) for i in range(_SAMPLED_FILES)}
-        digest = hashlib.sha256(self._names.data.data)
-        digest.update(self._names.bounds.astype("<i8").data)
+        digest = hashlib.sha256(self._file_names.data.data)
+        digest.update(self._file_names.bounds.astype("<i8").data)
         digest.update(self._sizes.astype("<i8").data)
         for sample in map_in_threads(middle, sorted(rows), thread_count(self._first.is_local)):
             digest.update(sample)
@@ -128,7 +128,7 @@ class ImageFolder(FileSource):
         if "label" in self._wanted:
             columns["label"] = self._class_stops.searchsorted(ids, side="right").tolist()
         if self._wanted & {"path", "class_name"}:
-            columns["path"] = [self._names[row] for row in rows]
+            columns["path"] = [self._file_names[row] for row in rows]
             columns["class_name"] = [name.partition("/")[0] for name in columns["path"]]
         return columns
 
@@ -159,7 +159,7 @@ class ImageFolder(FileSource):
             return error
 
     def _file(self, row: int) -> File:
-        name = self._names[row]
+        name = self._file_names[row]
         size, version = int(self._sizes[row]), self._versions[row]
         location = self._root + name
         return dataclasses.replace(
