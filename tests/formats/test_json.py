@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun._sources.formats import encodings, json_survey, open_files
+from samerun._sources.formats import encodings, json_survey, json_values, open_files
 from samerun._sources.formats.json_sieve import Sieve
 from samerun._sources.formats.json_spans import find_layout, find_records
 from samerun._sources.formats.json_types import Columns, merged, settled
@@ -111,7 +111,7 @@ def test_records_are_found_at_any_chunk_size(wanted, layout, size):
         patch.setattr(encodings, "_LOCAL_CHUNK_BYTES", size)
         parts = list(find_records(content, 0, find_layout(content, 0)))
     found = [text[a:b] for part in parts for a, b in zip(part.starts, part.stops, strict=True)]
-    assert repr(load_rows(found, 100).good) == repr(wanted)
+    assert repr(load_rows(found, Limits()).good) == repr(wanted)
 
 
 @pytest.mark.parametrize("layout", ["lines", "array", "pretty"])
@@ -193,7 +193,7 @@ def check_sieve(known, others):
     records = [json.dumps(row).encode() for row in others]
     passed = sieved(columns_of(known), records)
     for record in passed:
-        assert not load_rows([record], 100).needs_care
+        assert not load_rows([record], Limits()).needs_care
         assert (
             columns_of(known, [json.loads(record)])
             .schema()
@@ -221,12 +221,12 @@ def test_what_the_sieve_passes_of_damaged_rows_changes_no_type_and_joins_no_othe
     passed = []
     for damaged in mutations(good, 300):
         passed += sieved(columns, [good, *damaged.split(b"\n"), good])[1:-1]
-    loaded = load_rows(passed, 100)
+    loaded = load_rows(passed, Limits())
     assert loaded.reasons
     assert (fields_of(known, loaded.good), loaded.needs_care) == (wanted, False)
     for record in passed:
-        if load_rows([record], 100).reasons:
-            assert load_rows([b'{"all": [%b,%b,%b]}' % (good, record, good)], 100).reasons
+        if load_rows([record], Limits()).reasons:
+            assert load_rows([b'{"all": [%b,%b,%b]}' % (good, record, good)], Limits()).reasons
 
 
 @pytest.mark.parametrize("layout", ["lines", "pretty array"])
@@ -352,3 +352,18 @@ def test_damaged_copies_give_rows_or_an_error(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(json_survey, "_FIRST_ROWS", 2)
     original = LAYOUTS[layout]([row | {"text": "a long text, " * 9} for row in ROWS * 2]).encode()
     assert fuzz(original, tmp_path / "a.json", count=40) == {"read", "refused"}
+
+
+@pytest.mark.parametrize("place", [0, 100])
+def test_a_row_of_too_many_values_is_bad(tmp_path, monkeypatch, place):
+    for module in (json_values, json_survey):
+        monkeypatch.setattr(module, "MOST_VALUES", 50)
+    monkeypatch.setattr(json_values, "_CHUNK", 7)
+    table = [{"x": [1] * (i % 3), "text": '\\",[{' * 60 + "\\"} for i in range(101)]
+    table[place]["x"] = [1] * 60
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, table)))
+    data = sr.read(tmp_path / "a.jsonl")
+    assert data[1] == table[1]
+    with pytest.raises(sr.SampleError, match=rf"row {place} .*limit of 50 values"):
+        data[place]
+    assert rows(sr.read(tmp_path / "a.jsonl", check_limits=False)) == table

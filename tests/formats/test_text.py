@@ -8,10 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun._sources.formats import encodings
+from samerun._sources.formats import encodings, open_files
 from samerun._sources.formats.lines import find_lines
+from samerun._sources.sharded.options import Options
 from samerun._storage.content import Content
 from samerun._storage.file import LocalFile
+from samerun._storage.limits import LimitError, Limits
 
 from reading import fuzz, rows, sample_files
 
@@ -104,3 +106,10 @@ def test_text_is_recognised_and_a_mark_alone_has_no_rows(tmp_path):
 def test_damaged_copies_give_rows_or_an_error(tmp_path):
     original = "\r\n".join(LINES * 3).encode()
     assert fuzz(original, tmp_path / "a.txt", count=50) == {"read", "refused"}
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.txt.gz", b"\n"), ("a.jsonl.gz", b"{}\n")])
+def test_an_index_may_not_expand_past_the_limit(tmp_path, name, line):
+    (tmp_path / name).write_bytes(gzip.compress(line * 20_000))
+    with pytest.raises(LimitError, match="expands to more than"):
+        open_files(tmp_path / name, None, Options(limits=Limits(expanded_bytes=100_000)))

@@ -246,6 +246,7 @@ BAD_ROWS = {
     "not a 64-bit": member("b.id", b"1_0"),
     "not valid JSON": member("b.json", b"{"),
     "nested past the limit": member("b.json", b"[" * 101 + b"]" * 101),
+    "limit of 8,388,608 values": member("b.json.gz", gzip.compress(b"[%b0]" % (b"0," * 2**23), 1)),
     "pickled objects": member("b.npy", npy(np.array([print]))),
     "does not fit its shape": member("b.npy", npy(np.arange(9))[:-1]),
     "not valid gzip": member("b.txt.gz", gzip.compress(b"text")[:-3]),

@@ -10,8 +10,8 @@ from typing import Any
 from samerun._sources.formats.json_sieve import Sieve
 from samerun._sources.formats.json_spans import AS_TEXT
 from samerun._sources.formats.json_types import MOST_KEYS, Columns
-from samerun._sources.formats.json_values import load_rows
-from samerun._sources.formats.lines import Spans
+from samerun._sources.formats.json_values import MOST_VALUES, load_rows
+from samerun._sources.formats.lines import Spans, check_index
 from samerun._sources.sharded.index import Indexing
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 from samerun._storage.sizes import show_size
@@ -36,6 +36,7 @@ class Survey:
         waiting: deque[tuple[Spans, Future[Any] | None]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for spans in chunks:
+                check_index(self._file, self.rows + len(spans.starts), self._limits)
                 self._file.add_records(spans.starts, spans.stops)
                 first = max(0, _FIRST_ROWS - self.rows)
                 self.rows += len(spans.starts)
@@ -49,7 +50,9 @@ class Survey:
                 self._finish(*waiting.popleft())
 
     def _finish(self, spans: Spans, passed: Future[Any] | None) -> None:
-        self._parse(spans if passed is None else spans.only(~passed.result()))
+        if passed is not None:  # The sieve does not count values.
+            spans = spans.only(~passed.result() | (spans.stops - spans.starts > MOST_VALUES))
+        self._parse(spans)
 
     def _parse(self, spans: Spans) -> None:
         chunk, base, most = spans.chunk, spans.base, self._limits.record_bytes
@@ -63,7 +66,7 @@ class Survey:
                 read(start, stop) if start < base else chunk[start - base : stop - base]
                 for start, stop in zip(part.starts.tolist(), part.stops.tolist(), strict=True)
             ]
-            good, reasons, needs_care = load_rows(records, self._limits.nesting)
+            good, reasons, needs_care = load_rows(records, self._limits)
             self.needs_care |= needs_care
             self._note(*reasons[:1])
             check_width(max(map(len, good), default=0), self._file.location, self._limits)

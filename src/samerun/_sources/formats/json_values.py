@@ -10,15 +10,20 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 
 from samerun._errors import show
 from samerun._sources.formats.encodings import NOT_UTF8
 from samerun._sources.sharded.format import BadRecordError
-from samerun._storage.limits import WAY_OUT
+from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 
 Record = bytes | memoryview
 
+MOST_VALUES = 1 << 23
+"""In one record. Parsed, each takes up to 30 times the bytes that it is written in."""
+
+_CHUNK = 1 << 20
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -30,16 +35,22 @@ class Rows(NamedTuple):
     """Whether orjson alone might have let a wrong row through."""
 
 
-def load_rows(records: Sequence[Record], nesting: int) -> Rows:
+def load_rows(records: Sequence[Record], limits: Limits) -> Rows:
+    nesting = limits.nesting
     try:
+        if max(map(len, records), default=0) > MOST_VALUES:
+            for record in records:
+                check_values(record, limits)
         values = list(map(orjson.loads, records))
         if set(map(type, values)) <= {dict} and not any(_examine(values, nesting)):
             return Rows(values, [], False)
-    except orjson.JSONDecodeError:
+    except (orjson.JSONDecodeError, BadRecordError):
         pass
     good, reasons, needs_care = [], [], False
     for record in records:
         try:
+            needs_care = needs_care or len(record) > MOST_VALUES
+            check_values(record, limits)
             row = _load_object(record)
             is_deep, has_huge = _examine([row], nesting)
             needs_care = needs_care or is_deep or has_huge
@@ -49,6 +60,22 @@ def load_rows(records: Sequence[Record], nesting: int) -> Rows:
         except BadRecordError as error:
             reasons.append(str(error))
     return Rows(good, reasons, needs_care)
+
+
+def check_values(record: Record, limits: Limits) -> None:
+    """Refuse a record of too many values unparsed, by its commas and brackets outside strings."""
+    if len(record) <= MOST_VALUES or limits == NO_LIMITS:
+        return
+    count, is_inside, escape = 0, False, b""
+    for at in range(0, len(record), _CHUNK):
+        text = (escape + record[at : at + _CHUNK]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * text.endswith(b"\\")
+        codes = np.frombuffer(text, np.uint8)
+        outside = codes[np.logical_xor.accumulate(codes == ord('"')) == is_inside].tobytes()
+        is_inside ^= bool(text.count(b'"') % 2)
+        count += sum(map(outside.count, b",[{"))
+        if count > MOST_VALUES:
+            raise BadRecordError(f"it has more than the limit of {MOST_VALUES:,} values. {WAY_OUT}")
 
 
 def of_type(kind: type, values: list[Any], kinds: set[type]) -> list[Any]:

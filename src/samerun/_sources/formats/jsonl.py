@@ -33,6 +33,7 @@ _MAY_HOLD_FLOATS = (_FLOAT, pa.struct([]).id)
 
 class JsonLines(RecordFormat):
     name = "jsonl"
+    version = 2
     takes = ("encoding",)
     has_sparse_columns = True
     needs_care = True
@@ -78,7 +79,7 @@ class JsonLines(RecordFormat):
                 return _columns(orjson.loads(b"[%b]" % b",".join(records)), schema)
             except (orjson.JSONDecodeError, TypeError):  # The second: a row that is no object.
                 pass
-        rows = load_rows(records, self.options.limits.nesting)
+        rows = load_rows(records, self.options.limits)
         if rows.reasons:
             raise BadRecordError(rows.reasons[0])
         return _columns(rows.good, schema)

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun._sources.formats.encodings import chunk_bytes
+from samerun._sources.sharded.index import Indexing
 from samerun._storage.content import Content
+from samerun._storage.limits import Limits
 
 Positions = NDArray[np.int64]
 
@@ -50,6 +52,11 @@ def find_lines(content: Content, start: int) -> Iterator[Spans]:
         before = int(data[:size][-1])
     if line_start < content.size:
         yield Spans(b"", content.size, np.array([line_start]), np.array([content.size]))
+
+
+def check_index(file: Indexing, rows: int, limits: Limits) -> None:
+    """Count offsets as expansion: those of empty lines take 16 times the room of the text."""
+    limits.check_expanded(file.location, file.content.file.size, 16 * rows)
 
 
 def _has_cr_lines(content: Content, start: int) -> bool:

@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from samerun._errors import show
 from samerun._sources.formats import FORMATS
+from samerun._sources.formats.json_values import check_values
 from samerun._sources.formats.pixels import Decoder, image_field
 from samerun._sources.sharded.format import BadRecordError
 from samerun._sources.sharded.options import Options
@@ -110,6 +111,7 @@ def _text(data: Data, encoding: str | None) -> str:
 
 
 def _json(data: Data, options: Options) -> Any:
+    check_values(data, options.limits)
     text, most = _text(data, options.encoding), options.limits.nesting
     if text.count("[") + text.count("{") > most and _is_deeper(text, most):
         raise BadRecordError(f"its JSON is nested past the limit of {most} levels. {WAY_OUT}")

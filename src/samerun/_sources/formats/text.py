@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from samerun._sources.formats.encodings import NOT_UTF8, head_text, prepare_text
-from samerun._sources.formats.lines import find_lines
+from samerun._sources.formats.lines import check_index, find_lines
 from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
 from samerun._sources.sharded.index import Indexing
 
@@ -21,8 +21,10 @@ class Text(RecordFormat):
         return bool(head_text(head))
 
     def index(self, file: Indexing) -> Index:
-        start = prepare_text(file, self.options.encoding)
+        start, rows = prepare_text(file, self.options.encoding), 0
         for lines in find_lines(file.content, start):
+            rows += len(lines.starts)
+            check_index(file, rows, self.options.limits)
             file.add_records(lines.starts, lines.stops)
         return Index(pa.schema([pa.field("text", pa.large_string(), False)]), file.record_blocks())
 
