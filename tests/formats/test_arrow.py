@@ -301,6 +301,8 @@ def test_a_saved_folder_is_read_without_its_stray_files(tmp_path):
     for paths in (tmp_path, tmp_path / "*.arrow"):
         assert rows(sr.read(paths)) == [{"x": 0}, {"x": 1}]
     assert rows(sr.read(tmp_path / strays[1])) == [{"x": 3}]
+    named = [tmp_path / name for name in (names[0], *strays)]
+    assert rows(sr.read(named)) == [{"x": 3}, {"x": 2}, {"x": 0}]
     (tmp_path / "state.json").write_text(json.dumps(state | {"_indices_data_files": [{}]}))
     with pytest.raises(ValueError, match="flatten_indices"):
         sr.read(tmp_path)

@@ -117,6 +117,24 @@ def test_guesses_that_could_be_wrong_come_with_a_warning(read, text, warning):
         assert rows(read(text)) == CLEAN_ROWS
 
 
+def test_quotes_escaped_with_a_backslash_come_with_a_warning(read):
+    with pytest.warns(UserWarning, match=r"0\.csv .*backslash"):
+        assert columns(read('a,b\n1,"say \\"hi\\" now"\n'))["b"] == ['"say \\"hi\\" now"']
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("<!DOCTYPE html>\n<html>\n</html>\n", "web page"),
+        ('{"a":1,"b":2}\n{"a":3,"b":4}\n', "format='json'"),
+        (f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n", "Git LFS"),
+    ],
+)
+def test_what_is_no_table_is_refused(read, text, cause):
+    with pytest.raises(ValueError, match=rf"0\.csv .*{cause}"):
+        read(text)
+
+
 def test_a_row_that_is_only_called_total_is_kept(read):
     with pytest.warns(UserWarning, match="not the sum"):
         assert columns(read("firm,n\nBP,1\nEni,2\nTotal,7\n"))["n"] == [1, 2, 7]
@@ -137,6 +155,17 @@ def test_a_row_that_is_only_called_total_is_kept(read):
         ("land,2019,2020\nPeru,1.5,2\n", {"land": ["Peru"], "2019": [1.5], "2020": [2]}),
         (",0,1\n0,5,6\n", {"f0": [0], "0": [5], "1": [6]}),
         ("0,1\n0.5,1.5\n", {"0": [0.5], "1": [1.5]}),
+        ("0,1,y\n0.5,1.5,cat\n", {"0": [0.5], "1": [1.5], "y": ["cat"]}),
+        (",0,y\n0,5,cat\n", {"f0": [0], "0": [5], "y": ["cat"]}),
+        ("a.jpg,cat\nb.JPG,dog\n", {"f0": ["a.jpg", "b.JPG"], "f1": ["cat", "dog"]}),
+        ("s3://a/b,hi\ns3://c,yo\n", {"f0": ["s3://a/b", "s3://c"], "f1": ["hi", "yo"]}),
+        (
+            "file.name,s1\na.jpg,hi\nb.jpg,yo\n",
+            {"file.name": ["a.jpg", "b.jpg"], "s1": ["hi", "yo"]},
+        ),
+        ("tokens\n1 2\n3 4\n", {"tokens": ["1 2", "3 4"]}),
+        ("10:30\n11:45\n", {"f0": ["10:30", "11:45"]}),
+        ('a,b\n"C:\\",1\n"\\""x",2\n', {"a": ["C:\\", '\\"x'], "b": [1, 2]}),
         ("#,name\n1,a\n", {"#": [1], "name": ["a"]}),
         ("a,a,,b\n1,2,3,4\n", {"a": [1], "a_2": [2], "f2": [3], "b": [4]}),
         ("a,\n1,2\n", {"a": [1], "f1": [2]}),
@@ -166,6 +195,13 @@ def test_layouts_that_need_no_options(read, text, expected):
         ("1999,2000\n2001,2002\n", {"header": True}, {"1999": [2001], "2000": [2002]}),
         ("Words\nen,de\nyes,ja\n", {"skip_lines": 1}, {"en": ["yes"], "de": ["ja"]}),
         ("who\nLi, Bo\nNg, Al\n", {"delimiter": "\t"}, {"who": ["Li, Bo", "Ng, Al"]}),
+        ("1e+00 2e+00\n3e+00 4e+00\n", {"delimiter": " "}, {"f0": [1, 3], "f1": [2, 4]}),
+        ("a:b\nx:2\n", {"delimiter": ":"}, {"a": ["x"], "b": [2]}),
+        ("L-1|a\nL-2|b\nL-3|c\n", {"header": False}, {"f0": ["L-1", "L-2", "L-3"], "f1": [*"abc"]}),
+        ("0,1,2\n1,0.5,0.25\n", {"header": True}, {"0": [1], "1": [0.5], "2": [0.25]}),
+        ("My words,\nen,de\nyes,ja\n", {"skip_lines": 1}, {"en": ["yes"], "de": ["ja"]}),
+        ("Sales, by firm\nfirm,n\nBP,1\n", {"skip_lines": 1}, {"firm": ["BP"], "n": [1]}),
+        ("a,b\n,$\n1,2\n3,4\n", {"header": True}, {"a": [None, 1, 3], "b": ["$", "2", "4"]}),
         ("a,b\nm,s\n1,2\n3,4\n", {"skip_lines": 1}, {"m": [1, 3], "s": [2, 4]}),
     ],
 )
@@ -280,3 +316,10 @@ def test_a_bad_row_keeps_its_number_and_shapes_no_type(read, line, reason):
 )
 def test_only_clear_tables_are_recognised_by_content(head, kinds):
     assert [kind for kind in (Csv, Tsv) if kind.recognises(head.encode())] == kinds
+
+
+@pytest.mark.parametrize(("name", "way_out"), [("a.csv.bz2", "Unpack it"), ("a.XLSX", "as CSV")])
+def test_other_archives_and_spreadsheets_get_a_way_out(tmp_path, name, way_out):
+    (tmp_path / name).write_bytes(bytes(range(40)))
+    with pytest.raises(ValueError, match=way_out):
+        sr.read(tmp_path)

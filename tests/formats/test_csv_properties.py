@@ -107,3 +107,8 @@ def test_damaged_files_give_rows_or_an_error_that_names_them(tmp_path, delimiter
     body = "".join(f'{n},"é\n""{n}""",{n}.5,true\r\n' for n in range(12))
     text = f"Title\n\nid,text,x,flag\n{body}Total,,72,\n".replace(",", delimiter)
     assert fuzz(text.encode(), tmp_path / "a.csv", count=30) == {"read", "refused"}
+
+
+def test_a_run_of_empty_lines_is_passed_in_one_step():
+    found = syntax.records(b"a\r\n" + b"\r\n\n" * 1000 + b"b", Dialect(","))
+    assert [record.cells for record in found] == [[b"a"], [b""], [b"b"]]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from samerun._errors import check_choice
+from samerun._sources.formats.huggingface import without_strays
 from samerun._sources.sharded.format import HEAD_BYTES, RecordFormat, TableFormat
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.records import RecordSource
@@ -51,6 +52,7 @@ FORMATS = {
 
 _BY_SUFFIX = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes.split()}
 _SUFFIX = re.compile(r"\.([a-z_]+)(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zst|zstd))?$")
+_PACKED = re.compile(r"\.(bz2|xz|lz4|zip|7z|rar|(?P<sheet>xls[xmb]?|ods))$")
 # What tools leave beside the data. It is passed over unless it is named, or there is nothing else.
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.(txt|rst|cff))?|.*\.(md|crc|idx|md5|sha256|lock)"
@@ -69,7 +71,10 @@ _ONLY_SOME_TAKE = (
 
 def open_files(paths: Paths, format: str | None, options: Options) -> FileSource:
     check_choice("format", format, (*FORMATS, None))
-    name, files = _choose(*list_files(paths), format)
+    files, named = list_files(paths)
+    name, files = _choose(files, named, format)
+    if name == "arrow":
+        files = without_strays(files, named)
     module, kind = _load(name)
     for option in _ONLY_SOME_TAKE:
         if option not in kind.takes and getattr(options, option) != getattr(Options, option):
@@ -152,11 +157,17 @@ def _by_extension(file: File) -> str | None:
 
 def _by_content(file: File) -> str:
     head = Content(file).read(0, HEAD_BYTES)
+    packed = _PACKED.search(_base(file))
     for name in FORMATS:
+        if packed and name == "text":
+            continue
         kind = _load(name)[1]
         codec = kind.compression(head) if hasattr(kind, "compression") else compression_of(head)
         if kind.recognises(_inflated_head(file, codec) if codec else head):
             return name
+    if packed:
+        way_out = "Save it as CSV" if packed["sheet"] else "Unpack it, or use gzip or zstd"
+        raise ValueError(f"{file.location} is a {packed[0]} file, which is not read. {way_out}.")
     raise ValueError(
         f"{file.location} has no known extension, and its content does not tell its format. Pass "
         f"format= ({', '.join(FORMATS)}), or a glob that matches only the data."

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._sources.base import fingerprint_of
-from samerun._sources.formats import huggingface
 from samerun._sources.formats.arrow_decoder import DamageError, Decoder, validate
 from samerun._sources.formats.arrow_messages import (
     BATCH,
@@ -63,7 +62,7 @@ _maps: weakref.WeakValueDictionary[str, memoryview] = weakref.WeakValueDictionar
 
 def open_files(files: list[File], options: Options, cache: Cache) -> TableSource:
     format = Arrow(options)
-    return TableSource(Shards(huggingface.without_strays(files), format, cache), format)
+    return TableSource(Shards(files, format, cache), format)
 
 
 class Arrow(TableFormat):

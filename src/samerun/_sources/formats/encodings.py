@@ -7,6 +7,7 @@ about the speed of memory, and a second one if the file is not sound UTF-8.
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ _MARKS = {
 }
 # Without those that occur in text: white space, escape, and what some tools put between fields.
 _CONTROLS = bytes([0, *range(2, 8), *range(14, 26)])
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid \S+\s+size \d+\s*")
 _WINDOWS = "samerun_cp1252"
 _LOCAL_CHUNK_BYTES = 2 << 20  # Small enough to stay in the processor's cache.
 
@@ -42,6 +44,10 @@ def prepare_text(file: Indexing, encoding: str | None) -> int:
     A few bytes of it may still be damaged. Their rows are bad records, for the reason `NOT_UTF8`.
     """
     head = file.content.read(0, HEAD_BYTES)
+    if _LFS_POINTER.fullmatch(head):
+        raise ValueError(
+            f"{file.location} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
+        )
     encoding = _marked(head) or encoding or _guess(file, head)
     if encoding not in ("utf-8", "utf-8-sig"):
         file.transcode(_WINDOWS if encoding == "cp1252" else encoding)

@@ -18,14 +18,18 @@ _CACHED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _MOST_STATE_BYTES = 16 << 20
 
 
-def without_strays(files: list[File]) -> list[File]:
-    """Return the data. A stray file is kept if none of its folder's data was asked for."""
+def without_strays(files: list[File], named: set[str]) -> list[File]:
+    """Return the data. A stray file is kept if it is `named`, or if its folder gives no other."""
     paths = [file.location.rpartition("/") for file in files]
     folders: dict[str, set[str]] = {}
     for folder, _, name in paths:
         folders.setdefault(folder, set()).add(name)
     data = {folder: _data_among(names, folder) for folder, names in folders.items()}
-    return [f for f, (folder, _, name) in zip(files, paths, strict=True) if name in data[folder]]
+    return [
+        file
+        for file, (folder, _, name) in zip(files, paths, strict=True)
+        if name in data[folder] or file.location in named
+    ]
 
 
 def _data_among(names: set[str], folder: str) -> set[str]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from samerun._errors import show
 from samerun._sources.formats.csv import columns, extras, values
 from samerun._sources.formats.csv.columns import Column
-from samerun._sources.formats.csv.layout import Layout, find_layout, is_table
+from samerun._sources.formats.csv.layout import Layout, find_layout, has_escaped_quotes, is_table
 from samerun._sources.formats.csv.syntax import Dialect, Piece, Read, pieces
 from samerun._sources.formats.encodings import head_text, prepare_text
 from samerun._sources.sharded.format import Block, Decoded, Index, Opened, TableFormat
@@ -25,6 +25,7 @@ from samerun._sources.sharded.schema import unique_names
 
 class Csv(TableFormat):
     name = "csv"
+    version = 2
     takes = ("encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
     delimiters: ClassVar[str] = ",;"
     """Those that tell this format by content. The first is the usual one."""
@@ -45,6 +46,11 @@ class Csv(TableFormat):
         options, start = self.options, prepare_text(file, self.options.encoding)
         if (layout := find_layout(file.content, start, options, self.delimiters[0])) is None:
             return Index(pa.schema([]), [])
+        if has_escaped_quotes(file.content, layout):
+            file.warnings.append(
+                "seems to escape quotes with a backslash, as Spark does. Such fields are read as "
+                "written, with their quotes. Save it with doubled quotes (in Spark, escape='\"')."
+            )
         names, as_text = unique_names(layout.names), options.text_columns or ()
         found = [Column(name, "" if name in as_text else options.decimal or ".,") for name in names]
         blocks = self._survey(file, layout, found)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samerun._sources.formats.csv.values import BOOLEANS, MISSING, is_number
 
 Row = list[str]
 
 _DIGITS = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ TZ%]*")  # Dates, times, amounts and padded ids.
+_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}$")
 _YEAR = re.compile(r"(1[89]|20)[0-9][0-9]|2100")
 
 
@@ -50,9 +51,13 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     words = sum(is_word(row[place]) for place in places)
     own = [place for place, cell in enumerate(row) if is_value(cell)]
     if not own:
-        # Among text, only labels that come again tell data from names.
+        # Among text, only cells that come again, or that share a form, tell data from names.
         repeats = (sum(other[p] == cell for other in below) for p, cell in enumerate(row) if cell)
-        return bool(words) or max(repeats, default=0) < 2
+        if words or max(repeats, default=0) > 1:
+            return bool(words)
+        if _is_like_below(row, below, _address_kind):
+            return False
+        return None if len(below) > 1 and _is_like_below(row, below, _serial_kind) else True
     if not below:
         return False
     labels = [row[place] for place in own]
@@ -64,17 +69,42 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
         if len(labels) == 1:
             return False if is_over_years else None
         return None if is_over_years else True
-    if labels == list(map(str, range(len(labels)))) and not any(map(is_word, row)):
+    if labels == list(map(str, range(len(labels)))):
         # pandas numbers the columns that have no names, and leaves the index's name empty.
         if row[0] == "" and below[0][0] == "0":
             return True
-        if len(labels) == len(row) > 1 and not any(map(str.isdigit, under)):
-            return True
-        if len(labels) > 3 and below[0][0] != str(len(labels)):
+        if len(labels) > 1 and all(row) and not any(map(str.isdigit, under)):
+            named = [place for place in range(len(row)) if place not in own]
+            return None if any(other[p] == row[p] for other in below for p in named) else True
+        has_fractions = any("." in cell for cell in under)
+        if len(labels) > 3 - has_fractions and below[0][0] != str(len(labels)):
             return None
     if not set(own) & set(places):  # Numbers above text, as in "id,2024" over "a,high".
         return True if any(map(is_word, row)) and all(map(_YEAR.fullmatch, labels)) else None
     return False
+
+
+def _is_like_below(row: Row, below: Sequence[Row], kind: Callable[[str], str | None]) -> bool:
+    """Say whether a cell has a kind, and most of its column has the same."""
+    return any(
+        2 * sum(kind(other[place]) == own for other in below) > len(below)
+        for place, own in enumerate(map(kind, row))
+        if own
+    )
+
+
+def _address_kind(cell: str) -> str | None:
+    """Return what a URL, a file's name or a mail address shares with others of its kind."""
+    if cell.startswith(("http://", "https://", "s3://", "gs://")):
+        return "://"
+    ending = _ENDING.search(cell[-6:])
+    return ending[0].lower() if ending else None
+
+
+def _serial_kind(cell: str) -> str | None:
+    """Return a short cell without its numbers, if it has any, as "LJ001-0002" does."""
+    form, count = re.subn(r"[0-9]+", "0", cell) if len(cell) < 100 else ("", 0)
+    return form if count else None
 
 
 def _are_steps(labels: list[str]) -> bool:

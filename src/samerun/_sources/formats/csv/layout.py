@@ -10,11 +10,16 @@ from typing import NamedTuple
 from samerun._errors import show
 from samerun._sources.formats.csv import header
 from samerun._sources.formats.csv.syntax import MOST_COLUMNS, Dialect, records, too_long
-from samerun._sources.formats.csv.values import SPACES
+from samerun._sources.formats.csv.values import SPACES, is_number
 from samerun._sources.sharded.options import Options
 from samerun._storage.content import Content
 
 _DELIMITERS = ",;\t|"
+_RARE_DELIMITERS = " :^~\x01"  # Too common in text, or too rare between fields, to be guessed.
+_NOT_A_TABLE = re.compile(
+    rb'\s*+(?:(?P<page><!doctype html|<html[\s>])|(?:\[\s*+)?\{\s*+"[^"]*+"\s*+:)', re.IGNORECASE
+)
+_IS_JSON = "holds JSON. Pass format='json'"
 _SAMPLE_BYTES, _SAMPLE_LINES, _SAMPLE_CELLS = 1 << 18, 200, 20_000
 _MOST_TITLES = 30
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
@@ -37,6 +42,8 @@ class _Line(NamedTuple):
     stop: int
     cells: list[str]
     follows_blank: bool
+    is_spaced: bool
+    """Whether a space follows a delimiter, as in a sentence."""
 
     @property
     def filled(self) -> int:
@@ -96,11 +103,47 @@ def find_layout(content: Content, start: int, options: Options, usual: str) -> L
         raise ValueError(
             f"{location} has more than {MOST_COLUMNS:,} columns. Pass its delimiter= or format=."
         )
+    if options.delimiter is None and not hint:
+        _check_format(head, location)
+        _check_one_column(sample, location)
     layout = _layout(sample, options, location)
     if layout.dialect.delimiter == "\t" and b'"' not in head:
         is_quoted = not _has_bare_quotes(_around_first_quote(content, start + len(head)))
         layout = layout._replace(dialect=layout.dialect._replace(is_quoted=is_quoted))
     return layout._replace(start=start + layout.start)
+
+
+def has_escaped_quotes(content: Content, layout: Layout) -> bool:
+    """Say whether the first rows write a quote inside quotes with a backslash, as Spark does."""
+    ends = re.escape(layout.dialect.delimiter.encode()) + rb"\r\n"
+    pattern = rb'(?<![^%s])"[^"\r\n]*+(?<=\\)"[^"%s]' % (ends, ends)
+    head = content.read(layout.start, layout.start + _SAMPLE_BYTES)
+    return layout.dialect.is_quoted and b'\\"' in head and bool(re.search(pattern, head))
+
+
+def _check_format(head: bytes, location: str) -> None:
+    if match := _NOT_A_TABLE.match(head):
+        cause = "is a web page, as a failed download leaves. Download it again"
+        raise ValueError(
+            f"{location} {cause if match['page'] else _IS_JSON}. If it is a table after all, pass "
+            "its delimiter=."
+        )
+
+
+def _check_one_column(sample: _Sample, location: str) -> None:
+    """Refuse a single column that a rarer delimiter would cut into a table with numbers."""
+    cells = [line.cells[0] for line in sample.lines if not line.is_comment]
+    if sample.width > 1 or len(cells) < 2 or header.is_value(cells[0]):
+        return
+    for delimiter in _RARE_DELIMITERS:
+        rows = [cell.split(delimiter, MOST_COLUMNS) for cell in cells[:20]]
+        if len(rows[0]) == 1 or len(set(map(len, rows))) > 1:
+            continue
+        if any(all(map(is_number, column)) for column in zip(*rows[1:], strict=True)):
+            raise ValueError(
+                f"{location} has rows like {show(cells[1])}, which could be one column or "
+                f"several. Pass delimiter={delimiter!r}, or delimiter=',' to keep them whole."
+            )
 
 
 def _after_lines(content: Content, start: int, count: int) -> int:
@@ -132,7 +175,8 @@ def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
     for record in records(head, dialect, is_all=is_all):
         cells = [cell.decode(errors="replace").strip(SPACES) for cell in record.cells]
         if any(cells):
-            lines.append(_Line(record.start, record.stop, cells, follows_blank))
+            is_spaced = any(cell.startswith(b" ") for cell in record.cells[1:])
+            lines.append(_Line(record.start, record.stop, cells, follows_blank, is_spaced))
             count += len(cells) * (not lines[-1].is_comment)
             is_enough = count > _SAMPLE_CELLS and len(lines) >= 20
             if is_enough or (len(lines) >= _SAMPLE_LINES and count >= _SAMPLE_LINES):
@@ -222,7 +266,8 @@ def _layout(sample: _Sample, options: Options, location: str) -> Layout:
     if not has_header:
         return Layout(sample.dialect, first.start, [""] * width)
     if options.header is None:
-        _check_second_header(names, below, location)
+        is_sentence = first.is_spaced and not any(line.is_spaced for line in lines[number + 1 :])
+        _check_second_header(names, below, is_sentence, location)
     names[0] = names[0].removeprefix("# ") if len(names[0]) > 2 else names[0]
     return Layout(sample.dialect, first.stop, names, is_clear)
 
@@ -264,10 +309,17 @@ def _check_titles(sample: _Sample, number: int, location: str) -> None:
         )
 
 
-def _check_second_header(names: header.Row, below: list[header.Row], location: str) -> None:
-    if len(below) < 3 or below[0] == names or any(map(header.is_value, below[0])):
+def _check_second_header(
+    names: header.Row, below: list[header.Row], is_sentence: bool, location: str
+) -> None:
+    if len(below) < 2 or below[0] == names or any(map(header.is_value, below[0])):
         return
-    if sum(header.is_word(below[0][place]) for place in header.value_columns(below[1:])) > 1:
+    places = header.value_columns(below[1:])
+    words = sum(header.is_word(below[0][place]) for place in places)
+    # A spreadsheet pads a title to the table's width.
+    is_title = names[1:] == [""] and " " in names[0] and all(below[0])
+    is_lone_unit = len(places) > 1 and sum(map(bool, below[0])) == 1
+    if is_title or (words and is_sentence) or (len(below) > 2 and words + is_lone_unit > 1):
         raise ValueError(
             f"{location} seems to have two rows of names or units: {show(names)} and "
             f"{show(below[0])}. Pass skip_lines= to start at the second, or header=True to read "

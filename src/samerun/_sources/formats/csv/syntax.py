@@ -27,6 +27,7 @@ MOST_COLUMNS = 100_000
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+(\r?\n?)")
+_EMPTY_LINES = re.compile(rb"[\r\n]++")
 _ESCAPES = [("\ufdd0", "\ufdd0\ufdd1"), ("\0", "\ufdd0\ufdd2")]
 
 Read = Callable[[int, int], bytes]
@@ -54,10 +55,17 @@ class Piece(NamedTuple):
 
 
 def records(data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True) -> Iterator[Record]:
-    """Yield each record, blank ones too. Unless `data` is all, stop at one that may go on."""
+    """Yield each record, and one for each run of empty lines.
+
+    Unless `data` is all, stop at a record that may go on.
+    """
     field, opening = _field_patterns(dialect)
     delimiter = dialect.delimiter.encode()
     while start < len(data):
+        if empty := _EMPTY_LINES.match(data, start):
+            yield Record(start, empty.end(), [b""], False)
+            start = empty.end()
+            continue
         end = _REST_OF_LINE.match(data, start)
         assert end is not None
         at, is_unclosed = end.start(1), False
@@ -163,7 +171,7 @@ def _mend(
         if (record := next(records(data, dialect, at, is_all), None)) is None:
             return at, b"".join(lines), bad
         at, cells = record.stop, record.cells
-        if len(cells) != width and not b"".join(cells).strip(b" \t"):
+        if len(cells) != width and not any(cell.strip(b" \t") for cell in cells):
             continue
         if data[record.start] in b"\r\n":
             continue
