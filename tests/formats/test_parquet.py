@@ -5,10 +5,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import samerun as sr
+from samerun._sources.formats.parquet_chunks import read_chunks
 
-from reading import plain, rows, sample_files, whole_batch
+from reading import fuzz, plain, rows, sample_files, whole_batch
 
 
 def write(path, columns, **options):
@@ -32,7 +35,11 @@ def test_sample_files_match_pyarrow(path, expected):
     data = sr.read(path)
     assert len(data) == expected["rows"]
     assert list(data[0]) == list(whole_batch(data)) == expected["columns"]
-    assert rows(data) == reference(pq.read_table(path))
+    table = pq.read_table(path)
+    if expected["int96"]:  # The cast fails if it loses a digit.
+        times = table["timestamp_col"].cast(pa.timestamp("us"))
+        table = table.set_column(table.column_names.index("timestamp_col"), "timestamp_col", times)
+    assert rows(data) == reference(table)
 
 
 @pytest.mark.parametrize("statistics", [True, False])
@@ -159,3 +166,54 @@ def test_a_plain_loop_gets_the_steps_batches_and_stops_at_the_damaged_one(tmp_pa
     assert [next(batches)["a"][0] for _ in range(50)] == list(range(0, 500, 10))
     with pytest.raises(sr.SampleError, match="row 500 "):
         next(batches)
+
+
+def test_sparks_far_dates_do_not_wrap_around(tmp_path):
+    times = [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 2, 3, 4, 5, 6)]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    assert whole_batch(sr.read(write(tmp_path / "a.parquet", {"t": times}, **options))) == {
+        "t": times
+    }
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(
+    values=st.lists(st.none() | st.lists(st.none() | st.text(max_size=4), max_size=3), min_size=1),
+    width=st.integers(0, 17),
+    group=st.integers(1, 9),
+    options=st.fixed_dictionaries(
+        dict.fromkeys(("use_dictionary", "write_statistics", "write_page_index"), st.booleans())
+    ),
+)
+def test_the_footers_chunks_are_those_that_pyarrow_sees(values, width, group, options):
+    columns = {"list": pa.array(values, pa.list_(pa.string()))}
+    columns |= {f"n{i}": np.arange(len(values)) % (i + 1) for i in range(width)}
+    pq.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=group, **options)
+    data, metadata = buffer.getvalue(), pq.read_metadata(buffer)
+    chunks = read_chunks(data[-8 - metadata.serialized_size :], width + 1)
+    assert len(chunks) == metadata.num_row_groups
+    for number, leaf in np.ndindex(chunks.shape):
+        rows, count, start, stop, _, nulls, _ = chunks[number, leaf].tolist()
+        theirs = metadata.row_group(number).column(leaf)
+        assert (rows, count) == (metadata.row_group(number).num_rows, theirs.num_values)
+        assert start == (theirs.dictionary_page_offset or theirs.data_page_offset)
+        assert stop - start == theirs.total_compressed_size
+        assert nulls == (theirs.statistics.null_count if theirs.is_stats_set else -1)
+
+
+def test_damaged_files_are_read_or_refused_by_name(tmp_path):
+    columns = {"n": [1, None, 3], "s": ["a", "b", "a"], "l": [[0.5], [], None], "b": [True] * 3}
+    original = write(
+        tmp_path / "a.parquet", columns, row_group_size=2, store_schema=False
+    ).read_bytes()
+    assert fuzz(original, tmp_path / "a.parquet") == {"read", "refused"}
+
+
+def test_a_footer_on_which_pyarrows_accessors_abort_is_an_error(tmp_path):
+    path = write(tmp_path / "a.parquet", {"n": [1, None, 3]}, store_schema=False)
+    # The chunk's type, INT64, and the head of its list of encodings. 0x0c makes it BYTE_ARRAY.
+    data = path.read_bytes()
+    assert data.count(b"\x1c\x15\x04\x19") == 1
+    path.write_bytes(data.replace(b"\x1c\x15\x04\x19", b"\x1c\x15\x0c\x19"))
+    with pytest.raises(sr.SampleError, match=r"a\.parquet: its row group"):
+        sr.read(path)[0]

@@ -220,3 +220,17 @@ def test_an_index_is_built_once_and_shared(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMERUN_CACHE_DIR", str(tmp_path / "third host"))
     assert ids(data, index=shared) == [1, 2]
     assert saved.read_bytes() == whole
+
+
+def test_stepping_back_over_a_link_goes_where_the_system_would(tmp_path):
+    write(tmp_path, {"a.jsonl": lines([1]), "far/a.jsonl": lines([2]), "far/deep/_SUCCESS": b""})
+    (tmp_path / "link").symlink_to(tmp_path / "far/deep")
+    assert ids(f"{tmp_path}/link/../a.jsonl") == ids(f"{tmp_path}/link/../*.jsonl") == [2]
+
+
+def test_a_union_has_one_form_for_map_batches_and_one_set_of_columns(tmp_path):
+    a, b = parquet(tmp_path / "a.parquet", x=[1]), parquet(tmp_path / "b.parquet", x=[0.5])
+    named = sr.concat([a, b]).map_batches(lambda batch: [batch["x"].dtype.name]).map(str)
+    assert list(sr.Loader(named, global_batch_size=1)) == [["float64"], ["float64"]]
+    with pytest.raises(ValueError, match=r"\['x'\] and files with \['y'\].*columns="):
+        sr.Loader(sr.concat([a, parquet(tmp_path / "c.parquet", y=[1])]), global_batch_size=1)

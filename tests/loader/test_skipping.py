@@ -117,3 +117,17 @@ def test_a_row_is_skipped_through_the_users_own_data_set(tmp_path):
 
     loader = sr.Loader(Reversed(), global_batch_size=3, on_error="skip")
     assert [batch.tolist() for batch in loader] == [[5, 4, 3], [2, 0]]
+
+
+def test_peeking_does_not_restart_the_count(tmp_path):
+    data = damaged_lines(tmp_path / "a.jsonl", 200, range(1, 200, 2))
+    loader = sr.Loader(data, global_batch_size=2, on_error="skip")
+    with pytest.raises(sr.SampleError, match="left out 11 of"):
+        [loader.step(0) for _ in loader]
+
+
+def test_a_damaged_row_that_a_batch_function_reads_is_not_the_batchs(tmp_path):
+    data = damaged_lines(tmp_path / "a.jsonl", 4, {1})
+    looking_up = sr.Dataset(range(4)).map_batches(lambda ids: [data[i] for i in ids])
+    with pytest.raises(sr.SampleError, match="map_batches function failed"):
+        list(sr.Loader(looking_up, global_batch_size=1, on_error="skip"))

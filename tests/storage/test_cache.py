@@ -13,6 +13,7 @@ import pytest
 
 import samerun as sr
 from samerun._sources.formats.parquet import Parquet
+from samerun._sources.sharded.format import BadRecordError
 from samerun._storage.cache import Cache, key_of
 
 from harness import wait_until
@@ -189,14 +190,14 @@ def test_a_full_disk_costs_a_warning_and_leaves_nothing_behind(table, cache_fold
         print(sum(int(batch["id"].sum()) for batch in loader))
     """
     output = python(code, table).communicate()[0].decode()
-    assert "cannot be written (File too large)" in output
+    assert "cannot be used (File too large)" in output
     assert output.split()[-1] == str(sum(range(ROWS)))
     assert not entries(cache_folder, "part")
 
 
 def test_a_cache_folder_that_cannot_be_made_costs_a_warning(table, monkeypatch):
     monkeypatch.setenv("SAMERUN_CACHE_DIR", str(table / "below a file"))
-    with pytest.warns(UserWarning, match="cannot be written .*SAMERUN_CACHE_DIR"):
+    with pytest.warns(UserWarning, match="cannot be used .*SAMERUN_CACHE_DIR"):
         assert sr.read(table)[7]["id"] == 7
 
 
@@ -223,3 +224,36 @@ def test_many_shards_need_few_descriptors(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert sorted(numbers) == sorted([*range(600)] * 2)
+
+
+def test_files_alike_in_name_size_and_times_do_not_share_entries(tmp_path, monkeypatch):
+    monkeypatch.setattr("samerun._storage.file._version", lambda status: "as in two disk images")
+    for name, value in ("train", 1), ("valid", 22):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.csv").write_text(f"id\n{value}\n{23 - value}\n")
+        assert sr.read(tmp_path / name, index=tmp_path / "shared")[0] == {"id": value}
+
+
+def test_a_block_that_failed_to_decode_gets_another_chance(table, monkeypatch):
+    def failing(*_):
+        raise BadRecordError("out of memory, in other words")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Parquet, "decode", failing)
+        patch.setenv("SAMERUN_CACHE_SIZE", "300KB")
+        with pytest.raises(sr.SampleError, match="in other words"):
+            sr.read(table)[0]
+        with pytest.raises(ValueError, match="needs all the data"):
+            sr.Loader(sr.read(table), global_batch_size=8, shuffle=True)
+    assert sr.read(table)[0]["id"] == 0
+
+
+def test_the_cache_must_hold_the_blocks_of_all_ranks_on_the_host(table, monkeypatch):
+    monkeypatch.setenv("SAMERUN_CACHE_SIZE", "300KB")
+    for name, value in {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    assert len(sr.Loader(sr.read(table), global_batch_size=800, shuffle="blocks")) == 50
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    with pytest.raises(ValueError, match="at a time on this host"):
+        sr.Loader(sr.read(table), global_batch_size=800, shuffle="blocks")

@@ -10,7 +10,25 @@ from typing import Any
 import numpy as np
 
 from samerun._dataset.collate import collate
+from samerun._dataset.nodes import Node
+from samerun._errors import show
 from samerun._order.seeds import Ids
+from samerun._sources.base import BatchSource
+
+
+def mixed_form(node: Node) -> Any:
+    """Return the batches' form if they join files whose columns differ in form, and else None."""
+    sources = node.sources()
+    if not node.is_untransformed or not all(isinstance(each, BatchSource) for each in sources):
+        return None
+    known = [source.column_forms() for source in sources]
+    names = [sorted(form) for form in known if form is not None]
+    if other := next((each for each in names if each != names[0]), None):
+        raise ValueError(
+            f"concat joins files with the columns {show(names[0])} and files with {show(other)}, "
+            "so batches would differ in their keys. Give each read() the same columns=."
+        )
+    return common_form(known) if any(form != known[0] for form in known) else None
 
 
 def common_form(forms: list[Any]) -> Any:

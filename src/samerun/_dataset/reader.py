@@ -46,13 +46,8 @@ class Reader:
     def __init__(self, node: Node, batch_functions: Functions, collate: Collate | None) -> None:
         self._node, self._batch_functions, self._collate = node, batch_functions, collate
         self.length = node.length
-        known = [source.column_forms() for source in node.sources()]
-        self._floats = forms.float_columns(known)
-        # Set if the samples are those of files whose columns differ in form.
-        self._form = None
-        is_files = node.is_untransformed and all(isinstance(s, BatchSource) for s in node.sources())
-        if is_files and any(each != known[0] for each in known):
-            self._form = forms.common_form(known)
+        self._floats = forms.float_columns([source.column_forms() for source in node.sources()])
+        self._forms: dict[Node, Any] = {} if collate else {node: forms.mixed_form(node)}
         self._draws = Draws()
         self._drawing_sources: set[ObjectSource] = set()
         # Whether the user's code sees whole batches, so that it matters where they are cut.
@@ -81,7 +76,7 @@ class Reader:
             except Exception as error:
                 if self._draws.learn(guard):
                     return None
-                raise _failure("Reading or transforming", [int(ids[scope.row])], error) from error
+                raise _sample_failure(int(ids[scope.row]), error) from error
             return None if self._draws.learn(guard) else self._collated(samples, ids)
 
     def batch(self, ids: Ids, context: Context) -> Any:
@@ -104,8 +99,10 @@ class Reader:
     ) -> Any:
         """Read `node_ids` of `node`. They are `ids` to the loader, and seeded by those."""
         parts = node.parts(np.arange(len(ids)), node_ids)
-        if custom is None and self._form is not None:
-            batch = forms.collate_as(self._form, self._samples(parts, ids, context), ids)
+        if custom is None and node not in self._forms:
+            self._forms[node] = forms.mixed_form(node)
+        if custom is None and self._forms[node] is not None:
+            batch = forms.collate_as(self._forms[node], self._samples(parts, ids, context), ids)
         elif custom is None and (batch := _gather(parts, ids)) is not None:
             pass
         elif custom is None:
@@ -180,7 +177,7 @@ class Reader:
         try:
             return self._draws.each(context.guard, _chain(functions), scope)
         except Exception as error:
-            raise _failure("Reading or transforming", [int(ids[scope.row])], error) from error
+            raise _sample_failure(int(ids[scope.row]), error) from error
 
     def _read_together(
         self, source: ObjectSource, source_ids: Ids, ids: Ids, context: Context
@@ -271,10 +268,14 @@ def _chain(functions: Functions) -> Callable[[Any], Any]:
     return chained
 
 
-def _failure(what: str, ids: list[int], error: Exception) -> SampleError:
-    if isinstance(error, UndecodableError) and len(ids) == 1:
+def _sample_failure(sample_id: int, error: Exception) -> SampleError:
+    if isinstance(error, UndecodableError):
         # The user's own data set has asked one of ours for a damaged row.
-        return UndecodableError({ids[0]: next(iter(error.reasons.values()))})
+        return UndecodableError({sample_id: next(iter(error.reasons.values()))})
+    return _failure("Reading or transforming", [sample_id], error)
+
+
+def _failure(what: str, ids: list[int], error: Exception) -> SampleError:
     place = traceback.extract_tb(error.__traceback__)[-1]
     return SampleError(
         f"{what} failed on {name_samples(ids)}: {type(error).__name__}: {error} "

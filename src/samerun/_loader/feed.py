@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 from typing import Any
@@ -83,6 +84,14 @@ class Feed:
         if self._supply is not None:
             results = self._supply.ahead_of(results, schedule, start, stop)
         return (self._step(schedule, share, pieces) for share, pieces in results)
+
+    def peek(self, schedule: Schedule, number: int) -> Step:
+        """Return one step, and leave the count of a loop's skipped rows as it was."""
+        tally, self._tally = self._tally, copy.copy(self._tally)
+        try:
+            return next(self.steps(schedule, number, number + 1))
+        finally:
+            self._tally = tally
 
     def first_micro_batch(self, schedule: Schedule, number: int) -> Any:
         """Return a step's first micro-batch, whichever rank it belongs to."""

@@ -147,8 +147,7 @@ class Loader:
         """Return any step, without moving."""
         number = check_int("The step number", number, minimum=0)
         self._check_world()
-        [step] = self._feed.steps(self._schedule, number, number + 1)
-        return step
+        return self._feed.peek(self._schedule, number)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The current one changes nothing, so a resume holds."""

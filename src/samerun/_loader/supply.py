@@ -17,12 +17,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from samerun._dataset.nodes import Node, locate
-from samerun._order.lanes import LaneOrder
+from samerun._order.lanes import Blocks, LaneOrder
 from samerun._order.schedule import Schedule
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Source
 from samerun._storage.sizes import show_size
 from samerun._storage.threads import is_exiting, map_in_threads, start_thread, thread_count
+from samerun._world import placement
 
 T = TypeVar("T")
 
@@ -78,11 +79,8 @@ class Supply:
             problem = f"shuffle=True needs all the data in the cache, about {show_size(need)}"
             way_out = f"Pass shuffle='blocks', which needs a few blocks at a time; or {way_out}"
         else:
-            lanes, cuts = LaneOrder(order.blocks, seed=order.seed, epoch=0), order.blocks.cuts
-            steps = {order.steps_per_epoch * part // 8 for part in range(8)}
-            in_use = [lanes.blocks_in_use(schedule.positions(step)) for step in steps]
-            need = max(self._size_of(cuts[blocks], cuts[blocks + 1] - 1) for blocks in in_use)
-            problem = f"shuffle='blocks' mixes about {show_size(need)} at a time on this rank"
+            need = self._mixed_at_once(schedule, order.blocks)
+            problem = f"shuffle='blocks' mixes about {show_size(need)} at a time on this host"
             way_out = f"Write smaller shards or row groups; or {way_out}"
         if need > self._room():
             raise ValueError(
@@ -90,6 +88,20 @@ class Supply:
                 f"blocks would be fetched and decoded again and again. {way_out}."
             )
         return self._room() - need
+
+    def _mixed_at_once(self, schedule: Schedule, blocks: Blocks) -> int:
+        """Return the most bytes that this host's ranks have in use, at some steps of an epoch."""
+        order, cuts = schedule.order, blocks.cuts
+        lanes, most = LaneOrder(blocks, seed=order.seed, epoch=0), 0
+        ranks = 1
+        with contextlib.suppress(ValueError):  # The user has passed a world for that reason.
+            ranks = placement().local_size or 1
+        for step in {order.steps_per_epoch * part // 8 for part in range(8)}:
+            everyone = np.arange(order.real_rows(step)) + step * order.global_batch_size
+            in_use = map(lanes.blocks_in_use, (schedule.positions(step), everyone))
+            mine, whole = (self._size_of(cuts[each], cuts[each + 1] - 1) for each in in_use)
+            most = max(most, min(mine * ranks, whole))
+        return most
 
     def _size_of(self, firsts: Ids, lasts: Ids) -> int:
         """Return the bytes that some blocks take in the cache, given each one's ends."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from samerun._sources.base import fingerprint_of
-from samerun._storage.paths import Paths, as_texts
+from samerun._storage.paths import Paths, absolute, as_texts
 
 _SAMPLE_BYTES = 4096
 _SAMPLES_PER_FILE = 8
@@ -35,7 +35,7 @@ def find_files(paths: Paths) -> list[Path]:
 def _expand(path: str) -> list[Path]:
     text = os.path.expanduser(path)
     matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
-    files = {file for match in matches for file in _files_under(Path(os.path.abspath(match)))}
+    files = {file for match in matches for file in _files_under(Path(absolute(match)))}
     if not files:
         raise FileNotFoundError(
             f"No file matches {text!r} (the working directory is {os.getcwd()}). "

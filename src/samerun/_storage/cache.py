@@ -228,7 +228,7 @@ class Cache:
 
         build(write)
         warnings.warn(
-            f"The cache in {self.folder} cannot be written ({problem}), so each process keeps what "
+            f"The cache in {self.folder} cannot be used ({problem}), so each process keeps what "
             f"it decodes in its own memory, up to {show_size(MOST_IN_MEMORY)}. {way_out}",
             stacklevel=1,
         )

@@ -34,7 +34,7 @@ class File(ABC):
 
     @property
     def key(self) -> str:
-        """Identifies these very bytes, to caches and shared indexes."""
+        """Identifies these very bytes, to the cache."""
         return f"{self.location}:{self.size}:{self.version}"
 
     @abstractmethod
@@ -57,11 +57,6 @@ class LocalFile(File):
         if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
             time.sleep((_TICK_NS - age) / 1e9)
         return cls(path, status.st_size, _version(status))
-
-    @property
-    def key(self) -> str:
-        # Without the folder, so that hosts with other mount points can share an index.
-        return f"{os.path.basename(self.location)}:{self.size}:{self.version}"
 
     def read(self, start: int, stop: int) -> bytes:
         with self._reading(), open(self.location, "rb") as handle:

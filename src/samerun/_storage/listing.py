@@ -13,7 +13,7 @@ from itertools import islice
 import braceexpand
 
 from samerun._storage.file import File, LocalFile
-from samerun._storage.paths import Paths, as_texts, is_hidden, is_url
+from samerun._storage.paths import Paths, absolute, as_texts, is_hidden, is_url
 
 _MOST_EXPANSIONS = 10_000_000
 _FOLDERS_BEFORE_A_WILDCARD = re.compile(r"(?:[^/*?\[]*/)*")
@@ -79,12 +79,12 @@ def _list_local(text: str) -> tuple[str, list[File]]:
     """Return what the text names (a file, a folder, or a glob's fixed folder), and its files."""
     text = os.path.expanduser(text)
     if os.path.lexists(text):
-        root = os.path.abspath(text)
+        root = absolute(text)
         files = list(_walk(root, ()))
     else:
         fixed = _FOLDERS_BEFORE_A_WILDCARD.match(text)
-        root = os.path.abspath(fixed[0] if fixed else "")
-        matches = map(os.path.abspath, glob.iglob(text, recursive=True))
+        root = absolute(fixed[0] if fixed else "")
+        matches = map(absolute, glob.iglob(text, recursive=True))
         wanted = (match for match in matches if not is_hidden(os.path.relpath(match, root), text))
         files = list({f.location: f for match in wanted for f in _walk(match, ())}.values())
     if not files:

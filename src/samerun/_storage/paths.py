@@ -36,6 +36,15 @@ def as_text(path: object) -> str:
     return unquote(text.removeprefix("file://")) if text.startswith("file://") else text
 
 
+def absolute(path: str) -> str:
+    """Return an absolute path that keeps its links, except where `..` steps back over one."""
+    before, dots, after = f"{path}/".rpartition("../")
+    is_step = dots and before[-1:] in ("", "/")
+    return os.path.abspath(
+        os.path.join(os.path.realpath(before + dots), after) if is_step else path
+    )
+
+
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 

@@ -1,20 +1,21 @@
 """Parquet. A block is a row group, and only the wanted columns' bytes are fetched.
 
-The index keeps the footer. Its statistics usually tell which columns have gaps; where they do not
-and a batch's form depends on it, indexing reads that column.
+The index keeps the footer, after a table of its chunks. Their statistics usually tell which columns
+have gaps; where they do not and a batch's form depends on it, indexing reads that column.
 """
 
 from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
+from samerun._sources.formats.parquet_chunks import CHUNK, read_chunks
 from samerun._sources.sharded import schema as schemas
 from samerun._sources.sharded.conform import as_plain
 from samerun._sources.sharded.format import (
@@ -32,7 +33,8 @@ from samerun._storage.limits import WAY_OUT, Limits
 
 _MAGIC = b"PAR1"
 _DAMAGE = (pa.ArrowException, OSError, UnicodeError, OverflowError)
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the rest take at least 8 bytes a value
+# As nanoseconds, the dates in 9999 that Spark and Hive tables hold would wrap around.
+_INT96 = {"coerce_int96_timestamp_unit": "us"}
 _GAP_WORTH_READING = 4096
 
 
@@ -50,9 +52,12 @@ class Parquet(TableFormat):
         footer_bytes = _read_footer(file.content, self.options.limits)
         try:
             footer = _Footer(footer_bytes)
-            wanted = [name for name in footer.leaves if self.options.wants(name)]
-            blocks = [self._block(footer, group, wanted, file) for group in footer.groups()]
-            fields = [self._field(footer, field, file.content) for field in footer.schema]
+            chunks = read_chunks(footer_bytes[len(_MAGIC) :], footer.metadata.num_columns)
+            if len(chunks) != footer.metadata.num_row_groups:
+                raise OSError("its row groups cannot be counted")
+            wanted = footer.leaves_of([name for name in footer.leaves if self.options.wants(name)])
+            blocks = [self._block(number, each, wanted, file) for number, each in enumerate(chunks)]
+            fields = [self._field(footer, chunks, field, file.content) for field in footer.schema]
         except ReadError:
             raise
         except _DAMAGE as error:
@@ -60,51 +65,47 @@ class Parquet(TableFormat):
                 f"{file.location} has a damaged or unsupported Parquet footer ({error}). "
                 "Write it again, or leave it out."
             ) from None
-        file.write(footer_bytes)
-        return Index(pa.schema(fields), blocks)
+        file.write(chunks.tobytes() + footer_bytes)
+        return Index(pa.schema(fields), blocks, {"chunks": chunks.size})
 
     def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
-        footer = _parsed(file.written.tobytes())
-        names = [name for name in footer.leaves if name in set(schema.names)]
-        if not names:
+        chunks = np.frombuffer(file.written, CHUNK, file.shard.details["chunks"])
+        footer = _parsed(file.written[chunks.nbytes :].tobytes())
+        wanted = set(schema.names)
+        if not (names := [name for name in footer.leaves if name in wanted]):
             return Decoded(pa.table({"": pa.nulls(block.rows)}))
-        return Decoded(footer.read(file.content, block.start, names, self.options.limits))
+        chunks = chunks.reshape(-1, footer.metadata.num_columns)
+        return Decoded(footer.read(file.content, chunks, block.start, names, self.options.limits))
 
-    def _block(self, footer: _Footer, group: int, names: list[str], file: Indexing) -> Block:
-        chunks = [chunk for name in names for chunk in footer.chunks(group, name)]
-        rows = footer.metadata.row_group(group).num_rows
-        if rows < 0 or any(0 <= chunk.num_values < rows for chunk in chunks):
+    def _block(self, group: int, chunks: Any, wanted: list[int], file: Indexing) -> Block:
+        rows, chunks = int(chunks["rows"][0]) if len(chunks) else 0, chunks[wanted]
+        if rows < 0 or (chunks["values"] < rows).any():
             raise OSError(f"row group {group} claims {rows:,} rows")
-        size = sum(
-            max(
-                chunk.total_uncompressed_size,
-                chunk.num_values * _WIDTHS.get(chunk.physical_type, 8),
-            )
-            for chunk in chunks
-        )
+        size = sum(chunks["size"].tolist())
         self.options.limits.check_expanded(
             f"Row group {group} of {file.location}",
-            min(sum(chunk.total_compressed_size for chunk in chunks), file.content.size),
+            min(sum((chunks["stop"] - chunks["start"]).tolist()), file.content.size),
             max(size, rows),
         )
         return Block(rows, group, group + 1, size)
 
-    def _field(self, footer: _Footer, field: pa.Field, content: Content) -> pa.Field:
+    def _field(self, footer: _Footer, chunks: Any, field: pa.Field, content: Content) -> pa.Field:
         """Return a field that is nullable only where this file may have gaps."""
         everywhere = pa.field(field.name, schemas.with_gaps(field.type))
         if not self.options.wants(field.name):
             return everywhere
-        counts = set(footer.null_counts(field.name))
+        leaves = [leaf for leaf in footer.leaves[field.name] if footer.may_be_null(leaf)]
+        counts = set(chunks["nulls"][:, leaves].ravel().tolist())
         if counts <= {0}:
-            return _without_gaps(field)
+            return schemas.without_gaps(field)
         is_nested = types.is_struct(field.type) or types.is_fixed_size_list(field.type)
         dtype = schemas.numpy_dtype(field.type)
-        if not is_nested and (dtype is None or dtype.kind == "f" or counts - {0, None}):
+        if not is_nested and (dtype is None or dtype.kind == "f" or max(counts) > 0):
             return everywhere
-        found = _without_gaps(field)
-        for group in footer.groups():
+        found = schemas.without_gaps(field)
+        for group in range(len(chunks)):
             try:
-                table = footer.read(content, group, [field.name], self.options.limits)
+                table = footer.read(content, chunks, group, [field.name], self.options.limits)
             except BadRecordError:
                 continue  # Its rows fail when they are read.
             array = as_plain(table.column(0), everywhere.type)
@@ -114,8 +115,8 @@ class Parquet(TableFormat):
 
 class _Footer:
     def __init__(self, stored: bytes) -> None:
-        self.metadata = pq.read_metadata(pa.BufferReader(stored))
-        written = self.metadata.schema.to_arrow_schema()
+        file = pq.ParquetFile(pa.BufferReader(stored), **_INT96)
+        self.metadata, written = file.metadata, file.schema_arrow
         self.schema = schemas.schema_of(written)
         self.leaves: dict[str, range] = {}
         """Parquet stores a nested column as several flat ones."""
@@ -125,32 +126,24 @@ class _Footer:
         if first != self.metadata.num_columns:
             raise OSError("its columns do not match its schema")
 
-    def groups(self) -> range:
-        return range(self.metadata.num_row_groups)
+    def leaves_of(self, names: list[str]) -> list[int]:
+        return [leaf for name in names for leaf in self.leaves[name]]
 
-    def chunks(self, group: int, name: str) -> list[Any]:
-        row_group = self.metadata.row_group(group)
-        return [row_group.column(leaf) for leaf in self.leaves[name]]
+    def may_be_null(self, leaf: int) -> bool:
+        return bool(self.metadata.schema.column(leaf).max_definition_level)
 
-    def null_counts(self, name: str) -> Iterator[int | None]:
-        for place, leaf in enumerate(self.leaves[name]):
-            if self.metadata.schema.column(leaf).max_definition_level:
-                for group in self.groups():
-                    chunk = self.chunks(group, name)[place]
-                    if chunk.num_values:
-                        yield chunk.statistics.null_count if chunk.is_stats_set else None
-
-    def read(self, content: Content, group: int, names: list[str], limits: Limits) -> pa.Table:
-        chunks = {name: self.chunks(group, name) for name in names}
-        fetched = _Fetched(content, [_extent(chunk) for each in chunks.values() for chunk in each])
+    def read(
+        self, content: Content, chunks: Any, group: int, names: list[str], limits: Limits
+    ) -> pa.Table:
+        leaves, chunks = self.leaves_of(names), chunks[group]
+        fetched = _Fetched(content, chunks[leaves][["start", "stop"]].tolist())
         # Left as dictionaries, long values that repeat can be measured before they are written out.
+        most = chunks["repeats"] * chunks["size"].astype(float) * chunks["values"]
         repeating = [
-            self.leaves[name][0]
-            for name, (chunk, *_) in chunks.items()
-            if self.schema.field(name).type in (pa.large_string(), pa.large_binary())
-            and chunk.has_dictionary_page
-            and chunk.total_uncompressed_size * chunk.num_values > limits.expanded_bytes
-            and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+            leaf
+            for leaf in leaves
+            if most[leaf] > limits.expanded_bytes
+            and self.metadata.schema.column(leaf).physical_type == "BYTE_ARRAY"
         ]
         try:
             reader = pq.ParquetFile(
@@ -159,8 +152,8 @@ class _Footer:
                 read_dictionary=repeating,
                 pre_buffer=False,
                 page_checksum_verification=True,
+                **_INT96,
             ).reader
-            leaves = [leaf for name in names for leaf in self.leaves[name]]
             table = reader.read_row_group(group, column_indices=leaves, use_threads=False)
             table.validate(full=True)
         except (ReadError, MemoryError):
@@ -220,22 +213,6 @@ def _read_footer(content: Content, limits: Limits) -> bytes:
     return _MAGIC + content.read(content.size - 8 - size, content.size)
 
 
-def _extent(chunk: Any) -> tuple[int, int]:
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    return start, start + chunk.total_compressed_size
-
-
 def _count_leaves(kind: pa.DataType) -> int:
     kind = getattr(kind, "storage_type", kind)
     return sum(_count_leaves(kind.field(i).type) for i in range(kind.num_fields)) or 1
-
-
-def _without_gaps(field: pa.Field) -> pa.Field:
-    kind = field.type
-    if types.is_fixed_size_list(kind):
-        kind = pa.list_(_without_gaps(kind.value_field), kind.list_size)
-    elif types.is_struct(kind):
-        kind = pa.struct(map(_without_gaps, kind))
-    return pa.field(field.name, kind, types.is_null(kind))

@@ -113,7 +113,7 @@ def entry_of(file: File, format: Format, cache: Cache) -> Entry:
         else:
             write(shared)
 
-    return cache.get(_key(file, format), build, f"the index of {file.location}")
+    return cache.get(_key(file.key, format), build, f"the index of {file.location}")
 
 
 def written_part(index: memoryview) -> memoryview:
@@ -125,9 +125,9 @@ def _split(index: memoryview) -> tuple[memoryview, memoryview]:
     return index[:start], index[start:-8]
 
 
-def _key(file: File, format: Format) -> str:
+def _key(identity: str, format: Format) -> str:
     how = format.name, format.version, format.index_options(), format.options.limits
-    return key_of("index", _LAYOUT_VERSION, file.key, how)
+    return key_of("index", _LAYOUT_VERSION, identity, how)
 
 
 def _build(file: File, format: Format, cache: Cache, write: Write) -> None:
@@ -155,7 +155,11 @@ def _schema(text: str) -> pa.Schema:
 
 def _shared_path(file: File, format: Format) -> str:
     assert format.options.index is not None
-    return f"{format.options.index.rstrip('/')}/{_key(file, format)}"
+    identity = file.key
+    if file.is_local:  # Other hosts may mount it elsewhere, so its bytes stand in for its folder.
+        digest = digest_of_samples(file.read, file.size)
+        identity = f"{os.path.basename(file.location)}:{file.size}:{file.version}:{digest}"
+    return f"{format.options.index.rstrip('/')}/{_key(identity, format)}"
 
 
 def _fetch(path: str) -> memoryview | None:

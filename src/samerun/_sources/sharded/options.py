@@ -10,7 +10,7 @@ from typing import Any
 
 from samerun._errors import check_choice, check_int, show
 from samerun._storage.limits import NO_LIMITS, Limits
-from samerun._storage.paths import as_text, is_url
+from samerun._storage.paths import absolute, as_text, is_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ def _delimiter(option: str, value: Any) -> str:
 
 def _folder(option: str, value: Any) -> str:
     text = as_text(value)
-    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+    return text if is_url(text) else absolute(os.path.expanduser(text))
 
 
 _CHECKS: dict[str, Any] = {

@@ -19,8 +19,8 @@ from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan
 from samerun._sources.sharded.columns import Dense, Gathered, to_dense, view_numbers
 from samerun._sources.sharded.conform import conform, expanded_size
-from samerun._sources.sharded.format import BadRecordError, Decoded, TableFormat
-from samerun._sources.sharded.schema import array_form, with_gaps
+from samerun._sources.sharded.format import BadRecordError, Block, Decoded, TableFormat
+from samerun._sources.sharded.schema import array_form, common_field, observed_field, with_gaps
 from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import ShardedSource, group
 from samerun._storage.cache import Entry, Write, keep_for_now, key_of
@@ -63,8 +63,7 @@ class TableSource(ShardedSource):
     def cache_plan(self) -> CachePlan | None:
         if self._is_in_place or not len(self.schema):
             return None
-        rest, width = bool(len(self._rest)), self._row.itemsize
-        sizes = [max(block.rows * width, block.size * rest, 1) for _, block in self._blocks]
+        sizes = [self._size_of(block) for _, block in self._blocks]
         return self.plan(self._cuts, sizes, self._fetch)
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
@@ -127,18 +126,25 @@ class TableSource(ShardedSource):
     # Loading a block. Any thread may do it.
 
     def _fetch(self, number: int) -> int:
-        return keep_for_now(self._entry(number))
+        try:
+            return keep_for_now(self._entry(number))
+        except BadRecordError:
+            return self._size_of(self._blocks[number][1])
+
+    def _size_of(self, block: Block) -> int:
+        return max(block.rows * self._row.itemsize, block.size * bool(len(self._rest)), 1)
 
     def _load(self, number: int) -> tuple[_Loaded, Entry | None]:
-        if self._is_in_place:
-            table, bad = self._decode(number)
-            return _Loaded(None, table, bad), None
-        entry, rows = self._entry(number), self._blocks[number][1].rows
+        try:
+            if self._is_in_place:
+                return _Loaded(None, *self._decode(number)), None
+            entry, rows = self._entry(number), self._blocks[number][1].rows
+        except BadRecordError as error:
+            # The cache keeps no such verdict: some codecs call a lack of memory damage.
+            return _Loaded(None, None, {_EVERY_ROW: str(error)}), None
         data = entry.data
         end = len(data) - 8 - int.from_bytes(data[-8:], "little")
         bad = {int(row): reason for row, reason in json.loads(data[end:-8].tobytes()).items()}
-        if _EVERY_ROW in bad:
-            return _Loaded(None, None, bad), entry
         size = rows * self._row.itemsize
         packed = np.frombuffer(data, np.uint8, size).reshape(rows, self._row.itemsize)
         rest = None
@@ -156,32 +162,31 @@ class TableSource(ShardedSource):
     def _decode(self, number: int) -> Decoded:
         shard, block = self._blocks[number]
         file = self.shards.open(shard, mapped=self._is_in_place)
-        try:
-            decoded = self._format.decode(block, file, self.schema)
-            if (rows := decoded.table.num_rows) != block.rows:
-                raise BadRecordError(f"its block has {rows:,} rows instead of {block.rows:,}")
-        except BadRecordError as error:
-            return Decoded(None, {_EVERY_ROW: str(error)})
+        decoded = self._format.decode(block, file, self.schema)
+        if (rows := decoded.table.num_rows) != block.rows:
+            raise BadRecordError(f"its block has {rows:,} rows instead of {block.rows:,}")
         return decoded
 
     def _build(self, number: int, write: Write) -> None:
         shard, block = self._blocks[number]
         table, bad = self._decode(number)
-        if table is not None:
-            where, limits = shard.file.location, self._format.options.limits
-            limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
-            arrays = conform(table, self.schema, where)
-            self._check_gaps(arrays, bad, where)
-            self._write_packed(arrays, block.rows, write)
-            if len(self._rest):
-                rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
-                write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
+        where, limits = shard.file.location, self._format.options.limits
+        limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
+        arrays = conform(table, self.schema, where)
+        self._check_gaps(arrays, bad, where)
+        self._write_packed(arrays, block.rows, write)
+        if len(self._rest):
+            rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
+            write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
         text = json.dumps(dict(bad)).encode()
         write(text + len(text).to_bytes(8, "little"))
 
     def _check_gaps(self, arrays: list[pa.Array], bad: Mapping[int, str], where: str) -> None:
         for array, field in zip(arrays, self.schema, strict=True):
-            if not field.nullable and array.null_count > len(bad):
+            is_nested = field.type.num_fields and not bad
+            if (not field.nullable and array.null_count > len(bad)) or (
+                is_nested and common_field(field, observed_field(field, array)) != field
+            ):
                 raise ValueError(
                     f"The column {field.name!r} of {where} has missing values, though the file's "
                     "own statistics deny it. Write the file again."
