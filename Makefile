@@ -7,7 +7,7 @@ demo: .venv/.torch
 	$(BIN)/samerun demo $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 -m "not engines" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not engines and not slow" $(ARGS)
 
 test-all: .venv/.engines
 	$(BIN)/pytest -n 2 -m "not engines" $(ARGS)

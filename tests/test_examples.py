@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from safetensors.torch import load_file
 
 from harness import ROOT, run_python
@@ -43,12 +44,14 @@ def test_the_readmes_training_ends_on_one_digest_alone_and_launched(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_classifier_ends_on_one_digest_alone_and_launched(tmp_path):
     example = ROOT / "examples/classifier.py", "--epochs", 1
     [alone] = digests(tmp_path / "a", *example)
     assert digests(tmp_path / "b", *launch(2), *example) == [alone]
 
 
+@pytest.mark.slow
 def test_the_gpt_trains_and_exports(tmp_path):
     assert digests(tmp_path, ROOT / "examples/gpt.py", ROOT / "LICENSE", "--steps", 3)
     assert load_file(tmp_path / "runs/gpt/model.safetensors")["head.weight"].shape == (256, 96)

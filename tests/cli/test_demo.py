@@ -8,6 +8,7 @@ from samerun._cli import demo, main
 from harness import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_built_wheel_and_leaves_nothing(tmp_path):
     built = run_python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     assert built.code == 0, built.output

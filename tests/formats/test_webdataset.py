@@ -154,7 +154,8 @@ def test_members_decode_by_their_last_extension(read):
     stored = {
         "seg.PNG": png(grey),
         "cls": b" -3\n",
-        "id": b"%d" % (2**63 - 1),
+        "index": b"%d" % (2**63 - 1),
+        "id": b"007",
         "txt": "\ufeffé\r\n".encode(),
         "json": json.dumps({"n": 2**70, "x": float("nan"), "s": "[" * 200}).encode(),
         "npy": npy(array),
@@ -168,7 +169,8 @@ def test_members_decode_by_their_last_extension(read):
         "__key__": "v1.0/a",
         "seg.png": np.stack([grey] * 3, axis=-1).tolist(),
         "cls": -3,
-        "id": 2**63 - 1,
+        "index": 2**63 - 1,
+        "id": "007",
         "txt": "é\r\n",
         "json": {"n": 2**70, "x": "NaN", "s": "[" * 200},
         "npy": array.tolist(),
@@ -178,7 +180,7 @@ def test_members_decode_by_their_last_extension(read):
         "pth": b"",
     }
     batch = whole_batch(data)
-    assert [name for name, column in batch.items() if type(column) is not list] == ["cls", "id"]
+    assert [name for name, column in batch.items() if type(column) is not list] == ["cls", "index"]
     assert batch["npy"][0].flags.writeable
     assert read(archive(("a.jpg", b"as it is")), images="bytes")[0]["jpg"] == b"as it is"
 
@@ -242,8 +244,8 @@ def test_an_archive_is_known_by_its_content(tmp_path):
 
 
 BAD_ROWS = {
-    "64-bit integer": member("b.id", b"%d" % 2**63),
-    "not a 64-bit": member("b.id", b"1_0"),
+    "64-bit integer": member("b.cls", b"%d" % 2**63),
+    "not a 64-bit": member("b.cls", b"1_0"),
     "not valid JSON": member("b.json", b"{"),
     "nested past the limit": member("b.json", b"[" * 101 + b"]" * 101),
     "limit of 8,388,608 values": member("b.json.gz", gzip.compress(b"[%b0]" % (b"0," * 2**23), 1)),

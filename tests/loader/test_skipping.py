@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import samerun as sr
 
@@ -131,3 +132,22 @@ def test_a_damaged_row_that_a_batch_function_reads_is_not_the_batchs(tmp_path):
     looking_up = sr.Dataset(range(4)).map_batches(lambda ids: [data[i] for i in ids])
     with pytest.raises(sr.SampleError, match="map_batches function failed"):
         list(sr.Loader(looking_up, global_batch_size=1, on_error="skip"))
+
+
+def test_images_decoded_ahead_give_the_batches_and_errors_of_workers(tmp_path):
+    for i in range(12):
+        Image.new("RGB", (4, 4), (i, 0, 0)).save(tmp_path / f"{i:02}.png")
+    (tmp_path / "07.png").write_bytes(b"not an image")
+
+    def darken(row):
+        row["image"] //= np.random.randint(1, 3)  # in place: a second try must not see this
+        return row["image"][0, 0, 0]
+
+    data, options = sr.read(tmp_path).map(darken), {"global_batch_size": 3, "on_error": "skip"}
+    ahead = plain(list(sr.Loader(data, **options)))
+    assert ahead == plain(list(sr.Loader(data, workers=1, **options)))
+    assert list(map(len, ahead)) == [3, 3, 2, 3]
+    batches = iter(sr.Loader(data, global_batch_size=3))
+    assert plain([next(batches), next(batches)]) == ahead[:2]
+    with pytest.raises(sr.SampleError, match=r"07\.png"):
+        next(batches)

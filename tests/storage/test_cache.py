@@ -196,9 +196,12 @@ def test_a_full_disk_costs_a_warning_and_leaves_nothing_behind(table, cache_fold
 
 
 def test_a_cache_folder_that_cannot_be_made_costs_a_warning(table, monkeypatch):
+    indexed, index = [], Parquet.index
+    monkeypatch.setattr(Parquet, "index", lambda *args: indexed.append(1) or index(*args))
     monkeypatch.setenv("SAMERUN_CACHE_DIR", str(table / "below a file"))
     with pytest.warns(UserWarning, match="cannot be used .*SAMERUN_CACHE_DIR"):
-        assert sr.read(table)[7]["id"] == 7
+        check_epoch(sr.read(table))
+    assert indexed == [1]
 
 
 def test_another_users_cache_folder_is_refused(table, monkeypatch):

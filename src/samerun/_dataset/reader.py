@@ -24,6 +24,7 @@ from samerun._order.seeds import Ids, SampleSeeds
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 
+Ready = dict[tuple[BatchSource, bytes], list[Any]]  # samples, by their source and their ids there
 Collate = Callable[[list[Any]], Any]
 
 
@@ -35,6 +36,7 @@ class Context(NamedTuple):
     micro_batch_seed: int | None  # None: functions of the batch may not draw
     guard: Guard
     on_sample: Callable[[int], None] | None = None  # told each id before it is worked on
+    ready: Ready | None = None
 
 
 _sample_seeds = functools.lru_cache(maxsize=16)(SampleSeeds)
@@ -78,6 +80,18 @@ class Reader:
                     return None
                 raise _sample_failure(int(ids[scope.row]), error) from error
             return None if self._draws.learn(guard) else self._collated(samples, ids)
+
+    @property
+    def gains_from_reading_ahead(self) -> bool:
+        is_transformed = self._collate is not None or not self._node.is_untransformed
+        sources = [each for each in self._node.sources() if isinstance(each, BatchSource)]
+        return is_transformed and not self._node.stage and any(s.decodes_images for s in sources)
+
+    def read_ahead(self, ids: Ids, ready: Ready) -> None:
+        """Decode what `batch` will ask of files. It runs none of the user's code, on any thread."""
+        for _, source, source_ids, _ in self._node.parts(np.arange(len(ids)), ids):
+            if isinstance(source, BatchSource):
+                ready[source, source_ids.tobytes()] = source.samples(source_ids)
 
     def batch(self, ids: Ids, context: Context) -> Any:
         while True:
@@ -150,7 +164,8 @@ class Reader:
     def _read(self, part: Part, ids: Ids, context: Context) -> list[Any]:
         source, functions, stage = part.source, part.functions, 0
         if isinstance(source, BatchSource):
-            items = _from_source(source.samples, part, ids)
+            ready = context.ready and context.ready.pop((source, part.source_ids.tobytes()), None)
+            items = ready or _from_source(source.samples, part, ids)
         elif isinstance(source, Unbatched):
             batch = self._batch(source.node, source.functions, None, part.source_ids, ids, context)
             items, stage = rows_of(batch, ids), source.node.stage + 1

@@ -14,7 +14,7 @@ from samerun._dataset.dataset import Dataset
 from samerun._dataset.reader import Reader
 from samerun._errors import UndecodableError
 from samerun._loader import process
-from samerun._loader.job import Job, Piece, read_without_draws, run_job
+from samerun._loader.job import Job, Piece, read_without_draws, run_decoding_ahead, run_job
 from samerun._loader.output import aligned
 from samerun._loader.pool import Pool
 from samerun._loader.skipping import Damaged, Tally
@@ -39,6 +39,7 @@ class Feed:
         self._reader = Reader(data._node, data._batch_functions, collate)
         maker: Maker = "map_batches" if data._batch_functions else "default"
         self._maker: Maker = maker if collate is None else "collate"
+        self._decodes_ahead = not workers and self._reader.gains_from_reading_ahead
         self._supply = Supply.of(data._node, schedule)
         self._tally = None
         if max_skipped_share is not None:
@@ -68,7 +69,7 @@ class Feed:
             if (most := self._reader.rows_at_once) >= 2 * len(schedule.positions(0)):
                 chunks = (ids for _, ids, _ in schedule.chunks(start, stop))
                 batches = _several_at_once(direct, chunks, most)
-        elif not self._workers and not self._reader.sees_batches:
+        elif not (self._workers or self._reader.sees_batches or self._decodes_ahead):
             batches = (self._read_share(schedule, share) for share in shares)
         else:
             batches = (
@@ -154,6 +155,8 @@ class Feed:
         return zip(shares, results, strict=True)
 
     def _run(self, jobs: Iterable[Job]) -> Iterator[list[Any]]:
+        if self._decodes_ahead:
+            return run_decoding_ahead(self._reader, jobs)
         if not self._workers or process.is_worker:
             return (run_job(self._reader, job) for job in jobs)
         if self._pool is None or not self._pool.is_open:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from samerun._dataset.generators import Guard
-from samerun._dataset.reader import Context, Reader
+from samerun._dataset.reader import Context, Reader, Ready
 from samerun._loader.skipping import read_skipping
 from samerun._order.seeds import Ids
+from samerun._storage.threads import start_thread
 
 
 class Piece(NamedTuple):
@@ -41,25 +44,56 @@ def _reset_turn() -> None:
 os.register_at_fork(after_in_child=_reset_turn)
 
 
-def run_job(reader: Reader, job: Job, on_sample: Callable[[int], None] | None = None) -> list[Any]:
+def run_job(
+    reader: Reader,
+    job: Job,
+    on_sample: Callable[[int], None] | None = None,
+    ready: Ready | None = None,
+) -> list[Any]:
     """Return one batch, or one `Damaged`, for each of the job's pieces."""
     if job.on_damage != "raise":
-        return [_run_skipping(reader, job, piece, on_sample) for piece in job.pieces]
+        return [_run_skipping(reader, job, piece, on_sample, ready) for piece in job.pieces]
     if reader.direct is not None:
         return [reader.direct(job.ids[start:stop]) for start, stop, _ in job.pieces]
     with _turn, Guard() as guard:
         return [
-            reader.batch(job.ids[start:stop], Context(job.seed, job.epoch, seed, guard, on_sample))
+            reader.batch(
+                job.ids[start:stop], Context(job.seed, job.epoch, seed, guard, on_sample, ready)
+            )
             for start, stop, seed in job.pieces
         ]
 
 
+def run_decoding_ahead(reader: Reader, jobs: Iterable[Job]) -> Iterator[list[Any]]:
+    """Run jobs on this thread, while another decodes the next one's images."""
+
+    def decode(job: Job, ready: Ready) -> None:
+        with contextlib.suppress(Exception):  # The job meets it again, and reports it.
+            for start, stop, _ in job.pieces:
+                reader.read_ahead(job.ids[start:stop], ready)
+
+    previous: tuple[Job, Ready] | None = None
+    for job in jobs:
+        ready: Ready = {}
+        thread = start_thread(functools.partial(decode, job, ready))
+        if previous is not None:
+            yield run_job(reader, previous[0], ready=previous[1])
+        thread.join()
+        previous = job, ready
+    if previous is not None:
+        yield run_job(reader, previous[0], ready=previous[1])
+
+
 def _run_skipping(
-    reader: Reader, job: Job, piece: Piece, on_sample: Callable[[int], None] | None
+    reader: Reader,
+    job: Job,
+    piece: Piece,
+    on_sample: Callable[[int], None] | None,
+    ready: Ready | None,
 ) -> Any:
     def read(ids: Ids) -> Any:
         rows = Job(job.seed, job.epoch, ids, (Piece(0, len(ids), piece.seed),), "raise")
-        return run_job(reader, rows, on_sample)[0]
+        return run_job(reader, rows, on_sample, ready)[0]
 
     ids = job.ids[piece.start : piece.stop]
     return read_skipping(read, ids, reader.length, pad=job.on_damage == "pad")

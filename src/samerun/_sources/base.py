@@ -58,6 +58,8 @@ class BatchSource(Source, ABC):
 
     rows_at_once = 0
     """Batches of up to this many rows together are read faster as one, and then cut apart."""
+    decodes_images = False
+    """If so, reading mostly runs outside the GIL, and can overlap the user's transforms."""
 
     @abstractmethod
     def batch(self, ids: Ids) -> Any:

@@ -60,6 +60,9 @@ class Usage(NamedTuple):
     path: str
 
 
+_not_stored: dict[str, Entry] = {}
+
+
 def key_of(kind: Kind, *parts: object) -> str:
     return f"{hashlib.blake2b(ascii(parts).encode(), digest_size=20).hexdigest()}.{kind}"
 
@@ -97,8 +100,17 @@ class Cache:
             problem = error.strerror or str(error)
         return self._in_memory(build, what, problem)
 
-    def has(self, key: str) -> bool:
-        return os.path.exists(os.path.join(self.folder, key))
+    def get_often(self, key: str, build: Build, what: str) -> Entry:
+        """`get` an entry that each of a file's blocks asks for. One in memory is kept for them."""
+        if (entry := _not_stored.get(key)) is not None:
+            return entry._replace(is_new=False)
+        if (entry := self.get(key, build, what)).path is None:
+            sizes = {older: len(each.data) for older, each in _not_stored.copy().items()}
+            while sizes and sum(sizes.values()) + len(entry.data) > MOST_IN_MEMORY:
+                del sizes[oldest := next(iter(sizes))]
+                _not_stored.pop(oldest, None)
+            _not_stored[key] = entry
+        return entry
 
     def usage(self) -> list[Usage]:
         found = []

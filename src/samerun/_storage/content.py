@@ -91,7 +91,8 @@ class _Reader(io.RawIOBase):
 
 def decompressing(content: Content, codec: str, read_bytes: int = CHUNK_BYTES) -> Any:
     """Return a stream of the content, decompressed. Its `read` raises OSError on damage."""
-    return pa.CompressedInputStream(io.BufferedReader(content.open(), read_bytes), codec)
+    stored = io.BufferedReader(content.open(), read_bytes)
+    return pa.CompressedInputStream(stored, "gzip" if codec == "zlib" else codec)  # It reads both.
 
 
 def unpacked_key(file: File, codec: str | None, encoding: str | None) -> str:
@@ -111,7 +112,7 @@ def unpack(
         plain = unpack(file, codec, None, cache, limits).data if codec else None
         _transcode(Content(file, plain), encoding, write)
 
-    return cache.get(unpacked_key(file, codec, encoding), build, file.location)
+    return cache.get_often(unpacked_key(file, codec, encoding), build, file.location)
 
 
 def _inflate(file: File, codec: str, limits: Limits, write: Write) -> None:

@@ -32,8 +32,8 @@ Data = bytes | memoryview
 
 _KINDS = {
     **dict.fromkeys(FORMATS["images"].suffixes.split(), "image"),
-    **dict.fromkeys(("cls", "cls2", "id", "index", "inx"), "integer"),
-    **dict.fromkeys(("txt", "text", "transcript"), "text"),
+    **dict.fromkeys(("cls", "cls2", "index", "inx"), "integer"),
+    **dict.fromkeys(("txt", "text", "transcript", "id"), "text"),  # An id may start with 0.
     **dict.fromkeys(("json", "jsn"), "json"),
     "npy": "array",
 }

@@ -6,6 +6,7 @@ have gaps; where they do not and a batch's form depends on it, indexing reads th
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import io
 from typing import Any
@@ -70,7 +71,7 @@ class Parquet(TableFormat):
 
     def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
         chunks = np.frombuffer(file.written, CHUNK, file.shard.details["chunks"])
-        footer = _parsed(file.written[chunks.nbytes :].tobytes())
+        footer = _parsed(_Stored(file.shard.file.key, file.written[chunks.nbytes :]))
         wanted = set(schema.names)
         if not (names := [name for name in footer.leaves if name in wanted]):
             return Decoded(pa.table({"": pa.nulls(block.rows)}))
@@ -163,7 +164,17 @@ class _Footer:
         return table.rename_columns(names)
 
 
-_parsed = functools.lru_cache(maxsize=8)(_Footer)
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """A footer, known by its file: hashing a long one for each of its row groups would be slow."""
+
+    key: str
+    footer: memoryview = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(stored: _Stored) -> _Footer:
+    return _Footer(stored.footer.tobytes())
 
 
 class _Fetched(io.RawIOBase):

@@ -62,6 +62,7 @@ class WebDataset(RecordFormat):
     name = "webdataset"
     takes = ("images", "encoding")
     has_sparse_columns = True
+    indexes_in_python = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

@@ -69,6 +69,8 @@ class Format(ABC):
     """Which of the options that only some formats have are this one's."""
     has_sparse_columns: ClassVar[bool] = False
     """Whether it is normal for a file to lack columns that others have."""
+    indexes_in_python: ClassVar[bool] = False
+    """Whether threads that index local files would only queue for the GIL."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -113,7 +113,7 @@ def entry_of(file: File, format: Format, cache: Cache) -> Entry:
         else:
             write(shared)
 
-    return cache.get(_key(file.key, format), build, f"the index of {file.location}")
+    return cache.get_often(_key(file.key, format), build, f"the index of {file.location}")
 
 
 def written_part(index: memoryview) -> memoryview:

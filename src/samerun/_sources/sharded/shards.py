@@ -65,7 +65,8 @@ def _index_all(files: list[File], format: Format, cache: Cache) -> list[Shard]:
     # The ranks of a host start at different files, and so share the work. A failure sends all of
     # them through the files in order, so that they name the same one.
     numbers, first = list(range(len(files))), hash((os.getpid(),)) % len(files)
-    threads = thread_count(files[0].is_local)
+    is_local = files[0].is_local
+    threads = 1 if is_local and format.indexes_in_python else thread_count(is_local)
     with Progress(lambda: f"indexed {len(shards):,} of {len(files):,} files"):
         try:
             map_in_threads(index, numbers[first:] + numbers[:first], threads)

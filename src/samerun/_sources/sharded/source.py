@@ -52,6 +52,8 @@ class FileSource(BatchSource):
                 )
         self._names = list(names)
         self._stored = [by_name[name] for name in names]
+        has_images = any((f.metadata or {}).get(LABEL) == b"image" for f in self._stored)
+        self.decodes_images = has_images and options.images != "bytes"
         self._fill = {name: _fill_value(by_name[name], v) for name, v in options.fill.items()}
         self.fields = [f.with_nullable(False) if f.name in self._fill else f for f in self._stored]
 

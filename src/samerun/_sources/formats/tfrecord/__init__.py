@@ -51,8 +51,7 @@ class TfRecord(RecordFormat, TableFormat):
     def compression(cls, head: bytes) -> str | None:
         if checksums.is_header(head):
             return None  # A length can look like any codec's magic.
-        # Arrow's gzip codec reads zlib's wrapper too.
-        return compression_of(head) or ("gzip" if _is_zlib(head) else None)
+        return compression_of(head) or ("zlib" if _is_zlib(head) else None)
 
     def index_options(self) -> object:
         return self.options.columns
