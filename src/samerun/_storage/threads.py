@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 import threading
@@ -50,6 +51,16 @@ def _let_threads_finish() -> None:
 def thread_count(is_local: bool) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
+
+
+@functools.lru_cache(maxsize=2)
+def _turns(process: int, is_local: bool) -> threading.Semaphore:
+    return threading.Semaphore(thread_count(is_local))  # By process: a fork must not inherit it.
+
+
+def decoding_turn(is_local: bool) -> threading.Semaphore:
+    """Bounds the blocks in memory, however many loaders and read-ahead threads want one."""
+    return _turns(os.getpid(), is_local)
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

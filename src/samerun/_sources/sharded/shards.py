@@ -19,13 +19,20 @@ from samerun._storage.file import File, LocalFile
 from samerun._storage.listing import common_folder
 from samerun._storage.threads import Progress, map_in_threads, thread_count
 
+# The work on smaller files is mostly Python's, where threads only queue for the GIL.
+_SMALL_FILE_BYTES = 128 << 10
+
 
 class Shards:
     """The files that have rows. The empty ones count for the fingerprint only."""
 
     def __init__(self, files: list[File], format: Format, cache: Cache) -> None:
         self.format, self.cache, self.is_local = format, cache, files[0].is_local
-        everything = _index_all(files, format, cache)
+        self.threads = thread_count(self.is_local)
+        if self.is_local and sum(file.size for file in files) < _SMALL_FILE_BYTES * len(files):
+            self.threads = 1
+        in_python = self.is_local and format.indexes_in_python
+        everything = _index_all(files, format, cache, 1 if in_python else self.threads)
         self.all = [shard for shard in everything if shard.blocks]
         if not self.all:
             which = files[0].location + f" and {len(files) - 1:,} more files" * (len(files) > 1)
@@ -56,7 +63,7 @@ class Shards:
         return Opened(shard, Content(shard.file, buffer), self.index(shard).data)
 
 
-def _index_all(files: list[File], format: Format, cache: Cache) -> list[Shard]:
+def _index_all(files: list[File], format: Format, cache: Cache, threads: int) -> list[Shard]:
     shards: dict[int, Shard] = {}
 
     def index(number: int) -> None:
@@ -65,8 +72,6 @@ def _index_all(files: list[File], format: Format, cache: Cache) -> list[Shard]:
     # The ranks of a host start at different files, and so share the work. A failure sends all of
     # them through the files in order, so that they name the same one.
     numbers, first = list(range(len(files))), hash((os.getpid(),)) % len(files)
-    is_local = files[0].is_local
-    threads = 1 if is_local and format.indexes_in_python else thread_count(is_local)
     with Progress(lambda: f"indexed {len(shards):,} of {len(files):,} files"):
         try:
             map_in_threads(index, numbers[first:] + numbers[:first], threads)

@@ -25,7 +25,7 @@ from samerun._sources.sharded.shards import Shards
 from samerun._storage.cache import Entry
 from samerun._storage.held import Held
 from samerun._storage.sizes import show_size
-from samerun._storage.threads import map_in_threads, thread_count
+from samerun._storage.threads import map_in_threads
 
 # A block that is built this often, each time soon after the last, does not stay in the cache.
 _REBUILDS, _SOON_BATCHES = 4, 32
@@ -135,8 +135,7 @@ class ShardedSource(FileSource):
         missing = [place for place, value in enumerate(values) if value is None]
         if missing:
             self.held.before_loading()
-            threads = thread_count(self.shards.is_local)
-            loaded = map_in_threads(load, [keys[place] for place in missing], threads)
+            loaded = map_in_threads(load, [keys[place] for place in missing], self.shards.threads)
             for place, (value, entry) in zip(missing, loaded, strict=True):
                 values[place] = value
                 self.held.put(keys[place], value, entry)

@@ -25,6 +25,7 @@ from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import ShardedSource, group
 from samerun._storage.cache import Entry, Write, keep_for_now, key_of
 from samerun._storage.file import LocalFile
+from samerun._storage.threads import decoding_turn
 
 _LAYOUT_VERSION = 1
 _PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
@@ -157,7 +158,12 @@ class TableSource(ShardedSource):
         shard, block = self._blocks[number]
         key = key_of("block", self._how, shard.file.key, block)
         what = f"a block of {shard.file.location}"
-        return self.shards.cache.get(key, lambda write: self._build(number, write), what)
+
+        def build(write: Write) -> None:
+            with decoding_turn(self.shards.is_local):
+                self._build(number, write)
+
+        return self.shards.cache.get(key, build, what)
 
     def _decode(self, number: int) -> Decoded:
         shard, block = self._blocks[number]
