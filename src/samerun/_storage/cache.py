@@ -102,8 +102,8 @@ class Cache:
 
     def get_often(self, key: str, build: Build, what: str) -> Entry:
         """`get` an entry that each of a file's blocks asks for. One in memory is kept for them."""
-        if (entry := _not_stored.get(key)) is not None:
-            return entry._replace(is_new=False)
+        if (kept := _not_stored.get(key)) is not None:
+            return kept._replace(is_new=False)
         if (entry := self.get(key, build, what)).path is None:
             sizes = {older: len(each.data) for older, each in _not_stored.copy().items()}
             while sizes and sum(sizes.values()) + len(entry.data) > MOST_IN_MEMORY:
