@@ -4,10 +4,11 @@ import os
 import signal
 import warnings
 
+import psutil
 import pytest
 
 import forked
-from harness import is_running, run_ranks, wait_until
+from harness import run_ranks, wait_until
 from workloads import checkpoints, journal, linear, plain_loop, run_loop
 
 
@@ -134,7 +135,8 @@ def test_a_forked_child_does_not_keep_a_killed_runs_lock(tmp_path):
     with forked.start(1, rank_main) as [first]:
         try:
             wait_until((tmp_path / "forked").exists, "the fork")
-            wait_until(lambda: not is_running(first.pid), "the run to die")
+            # A zombie is not enough: its other threads may still hold its files.
+            wait_until(lambda: not psutil.pid_exists(first.pid), "the run to be gone")
             assert finish(tmp_path, 2) == plain_loop(linear(), 2)
         finally:
             (tmp_path / "done").touch()
