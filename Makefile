@@ -29,4 +29,5 @@ $(BIN)/pip:
 # One stamp per extra, so that each is installed once, and again when its requirements change.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+	@$(BIN)/python -m compileall -q src
 	@touch $@

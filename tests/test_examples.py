@@ -34,6 +34,7 @@ def test_the_readmes_file_reads_as_its_comment_says(tmp_path):
     assert run_python("-c", READING, cwd=tmp_path) == (0, READING.rpartition("# ")[2])
 
 
+@pytest.mark.slow
 def test_the_readmes_training_ends_on_one_digest_alone_and_launched(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(TRAINING)

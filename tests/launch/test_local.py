@@ -108,6 +108,7 @@ def test_two_launches_at_once_have_their_own_stores_and_thread_counts(tmp_path):
     assert (threads_a, threads_b) == ("1", "2")
 
 
+@pytest.mark.slow
 def test_a_group_forms_again_on_loopback_after_a_kill_with_one_rank_late(tmp_path):
     body = """
         import torch, torch.distributed as dist

@@ -114,6 +114,7 @@ torch.distributed.all_reduce(torch.from_numpy(numpy.ones(1))) if ours else ranks
 
 
 @pytest.mark.parametrize("group", ["our group", "the user's group"])
+@pytest.mark.slow
 def test_ranks_exit_cleanly_though_gloos_threads_lag_behind(group):
     for code, output in run_ranks(2, "-c", STARVED, group):
         assert code == 0, output

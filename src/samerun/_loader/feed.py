@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,12 +16,14 @@ from samerun._errors import UndecodableError
 from samerun._loader import process
 from samerun._loader.job import Job, Piece, read_without_draws, run_decoding_ahead, run_job
 from samerun._loader.output import aligned
-from samerun._loader.pool import Pool
 from samerun._loader.skipping import Damaged, Tally
 from samerun._loader.step import MicroBatch, Step, whole_batch
 from samerun._loader.supply import Supply
 from samerun._order.schedule import Schedule, Share
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
+
+if TYPE_CHECKING:
+    from samerun._loader.pool import Pool
 
 
 class Feed:
@@ -160,6 +162,8 @@ class Feed:
         if not self._workers or process.is_worker:
             return (run_job(self._reader, job) for job in jobs)
         if self._pool is None or not self._pool.is_open:
+            from samerun._loader.pool import Pool  # A sixth of `import samerun`, if done there.
+
             self._pool = Pool(self._reader, self._workers)
         return self._pool.run(jobs)
 
