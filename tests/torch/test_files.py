@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -31,12 +33,23 @@ def test_blocks_and_skipped_rows_keep_the_plain_loops_bits(tmp_path, world_size)
         (data / f"{shard}.jsonl").write_text("\n".join(lines))
     assert any(len(step.micro_batches) < 7 for step in job_on(data).loader.steps(4))
 
-    def part(ranks, until):
+    def part(ranks, until, folder="run"):
         def rank_main(rank):
             job = job_on(data)
-            return run_loop(job, job.run(tmp_path / "run"), until)
+            return run_loop(job, job.run(tmp_path / folder), until)
 
         return forked.values(ranks, rank_main)[-1]
 
     whole = forked.values(1, lambda rank: plain_loop(job_on(data), 9))
     assert [part(world_size, 4) + part(1, 9)] == whole
+
+    def killed(rank):
+        def die(step):
+            if (rank, step.number) == (1, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        job = job_on(data)
+        run_loop(job, job.run(tmp_path / "killed", checkpoint_every=2), 9, die)
+
+    assert forked.endings(world_size, killed)[1].code == -signal.SIGKILL
+    assert part(5 - world_size, 9, "killed") == whole[0][2:]
