@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
-from harness import TESTS, free_port
+from harness import TESTS, rank_variables
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["samerun.torch", "torch.distributed.checkpoint", "torch._dynamo"])
@@ -65,17 +65,10 @@ def start(world_size, function):
     module = sys.modules[function.__module__]
     cloudpickle.register_pickle_by_value(module)  # A test module cannot be imported by name.
     work = cloudpickle.dumps(function)
-    shared = {
-        "WORLD_SIZE": str(world_size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-    }
     with contextlib.ExitStack() as stack:
         yield [
-            stack.enter_context(
-                contextlib.closing(Rank({**shared, "RANK": rank, "LOCAL_RANK": rank}, work))
-            )
-            for rank in map(str, range(world_size))
+            stack.enter_context(contextlib.closing(Rank(env, work)))
+            for env in rank_variables(world_size)
         ]
 
 

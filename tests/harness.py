@@ -81,19 +81,21 @@ def run_python(*args, **options):
         return process.wait()
 
 
-@contextlib.contextmanager
-def start_ranks(world_size, *args):
-    """Start `python *args` once per rank, with the variables that torchrun would set."""
+def rank_variables(world_size):
+    """Return, for each rank, the variables that torchrun would set."""
     shared = {
         "WORLD_SIZE": str(world_size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
     }
+    return [{**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in map(str, range(world_size))]
+
+
+@contextlib.contextmanager
+def start_ranks(world_size, *args):
+    """Start `python *args` once per rank."""
     with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(Python(*args, env={**shared, "RANK": rank, "LOCAL_RANK": rank}))
-            for rank in map(str, range(world_size))
-        ]
+        yield [stack.enter_context(Python(*args, env=env)) for env in rank_variables(world_size)]
 
 
 def run_ranks(world_size, *args):

@@ -15,6 +15,8 @@ import samerun as sr
 from samerun._sources.formats import arrow, open_files
 from samerun._sources.formats.arrow_messages import BATCH, Layout
 from samerun._sources.sharded.options import Options
+from samerun._sources.sharded.shards import Shards
+from samerun._sources.sharded.tables import TableSource
 from samerun._storage.cache import Cache
 from samerun._storage.file import File, LocalFile, ReadError
 
@@ -259,7 +261,8 @@ def test_a_remote_block_fetches_its_own_bytes_and_its_dictionaries():
     batches = [coded(words, 300) for words in (["a"], ["b"], ["b", "c"], ["d"])]
     file.data, file.requests = encoded(batches, emit_dictionary_deltas=True), []
     file.size = len(file.data)
-    source = arrow.open_files([file], Options(), Cache.from_environment())
+    format = arrow.Arrow(Options())
+    source = TableSource(Shards([file], format, Cache.from_environment()), format)
     file.requests.clear()
     assert source.samples(np.array([601])) == [{"word": "c", "fixed": 7, "nested": ["c"]}]
     found = messages(file.data)

@@ -21,7 +21,7 @@ from samerun._order.lanes import Blocks, LaneOrder
 from samerun._order.schedule import Schedule
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Source
-from samerun._storage.sizes import show_size
+from samerun._storage.sizes import left_by_eviction, show_size
 from samerun._storage.threads import is_exiting, map_in_threads, start_thread, thread_count
 from samerun._world import placement
 
@@ -39,12 +39,13 @@ class Supply:
     def __init__(self, node: Node, plans: dict[Source, CachePlan], schedule: Schedule) -> None:
         self._node, self._plans = node, plans
         self._limit = min(plan.limit for plan in plans.values())
+        self._room = left_by_eviction(self._limit)
         self._threads = thread_count(all(plan.is_local for plan in plans.values()))
         self._fetched: set[Source] = set()
         self._budget, self._fits = _MOST_BYTES_AHEAD, True
         if self._total() * _WORST_ESTIMATE > self._limit:
             self._plans = {source: _measured(plan) for source, plan in plans.items()}
-        if self._total() > self._room():
+        if self._total() > self._room:
             self._fits = False
             self._budget = min(self._budget, self._spare_room(schedule) // _SPARE_PARTS)
 
@@ -65,13 +66,10 @@ class Supply:
     def _total(self) -> int:
         return sum(int(plan.sizes.sum()) for plan in self._plans.values())
 
-    def _room(self) -> int:
-        return self._limit - self._limit // 16  # what an eviction leaves
-
     def _spare_room(self, schedule: Schedule) -> int:
         order = schedule.order
         if order.shuffle is False:
-            return self._room()
+            return self._room
         way_out = "raise SAMERUN_CACHE_SIZE, with SAMERUN_CACHE_DIR on a disk that has the room"
         if order.blocks is None:
             cuts = self._node.cuts()
@@ -82,12 +80,12 @@ class Supply:
             need = self._mixed_at_once(schedule, order.blocks)
             problem = f"shuffle='blocks' mixes about {show_size(need)} at a time on this host"
             way_out = f"Write smaller shards or row groups; or {way_out}"
-        if need > self._room():
+        if need > self._room:
             raise ValueError(
                 f"{problem}, but the cache is limited to {show_size(self._limit)}, so the same "
                 f"blocks would be fetched and decoded again and again. {way_out}."
             )
-        return self._room() - need
+        return self._room - need
 
     def _mixed_at_once(self, schedule: Schedule, blocks: Blocks) -> int:
         """Return the most bytes that this host's ranks have in use, at some steps of an epoch."""

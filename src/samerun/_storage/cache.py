@@ -29,7 +29,7 @@ import xxhash
 
 from samerun._storage.file import ReadError, byte_view, map_file
 from samerun._storage.locks import locked_part, release, remove_if_abandoned
-from samerun._storage.sizes import parse_size, show_size
+from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
 Kind = Literal["index", "block"]
 Write = Callable[[Any], None]
@@ -205,7 +205,7 @@ class Cache:
             used, evictions = (int.from_bytes(ledger[at : at + 8], "little") for at in (0, 8))
             used += added
             if keep is not None or used > self.limit or len(ledger) < 16:
-                used = self._evict(self.limit - self.limit // 16 if keep is None else keep)
+                used = self._evict(left_by_eviction(self.limit) if keep is None else keep)
                 evictions = (evictions + 1) % 2**63
             os.pwrite(fd, used.to_bytes(8, "little") + evictions.to_bytes(8, "little"), 0)
         finally:

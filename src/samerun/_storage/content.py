@@ -95,6 +95,16 @@ def decompressing(content: Content, codec: str, read_bytes: int = CHUNK_BYTES) -
     return pa.CompressedInputStream(stored, "gzip" if codec == "zlib" else codec)  # It reads both.
 
 
+def copy_range(file: File, start: int, stop: int, cache: Cache, what: str) -> Entry:
+    """Return some of a remote file's bytes, through the cache. `what` is for messages."""
+
+    def copy(write: Write) -> None:
+        for at in range(start, stop, 4 * CHUNK_BYTES):
+            write(file.read(at, min(at + 4 * CHUNK_BYTES, stop)))
+
+    return cache.get(key_of("block", "range", file.key, start, stop), copy, what)
+
+
 def unpacked_key(file: File, codec: str | None, encoding: str | None) -> str:
     return key_of("block", "unpacked", file.key, codec, encoding)
 

@@ -20,6 +20,11 @@ def parse_size(name: str, text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def left_by_eviction(limit: int) -> int:
+    """Return how much of a full cache stays, and so how much a loader may count on."""
+    return limit - limit // 16
+
+
 def show_size(size: float) -> str:
     """Return bytes in the unit that suits them.
 

@@ -41,10 +41,8 @@ from samerun._sources.sharded.format import (
 from samerun._sources.sharded.index import Indexing
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.shards import Shards
-from samerun._sources.sharded.tables import TableSource
-from samerun._storage.cache import Cache
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
-from samerun._storage.file import File, LocalFile
+from samerun._storage.file import LocalFile
 
 # A block takes the next batch too while it is under both. `shuffle="blocks"` needs them frozen.
 _TINY_ROWS, _TINY_BYTES = 256, 64 << 10
@@ -58,11 +56,6 @@ _PLACE = np.dtype(
 
 # One map of a file serves all its blocks, for as long as one of them is held.
 _maps: weakref.WeakValueDictionary[str, memoryview] = weakref.WeakValueDictionary()
-
-
-def open_files(files: list[File], options: Options, cache: Cache) -> TableSource:
-    format = Arrow(options)
-    return TableSource(Shards(files, format, cache), format)
 
 
 class Arrow(TableFormat):

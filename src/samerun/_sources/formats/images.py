@@ -25,8 +25,8 @@ from samerun._sources.sharded.columns import Gathered
 from samerun._sources.sharded.format import HEAD_BYTES, BadRecordError
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.source import FileSource, cannot_decode
-from samerun._storage.cache import Cache, Entry, keep_for_now, key_of
-from samerun._storage.content import Content
+from samerun._storage.cache import Cache, Entry, keep_for_now
+from samerun._storage.content import Content, copy_range
 from samerun._storage.file import File
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
@@ -167,10 +167,7 @@ class ImageFolder(FileSource):
         )
 
     def _entry(self, file: File) -> Entry:
-        key = key_of("block", "range", file.key, 0, file.size)
-        return self._cache.get(
-            key, lambda write: write(Content(file).read(0, file.size)), file.location
-        )
+        return copy_range(file, 0, file.size, self._cache, file.location)
 
     def _fetch(self, row: int) -> int:
         file = self._file(row)

@@ -24,7 +24,7 @@ from samerun._sources.sharded.schema import LABEL
 from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import ShardedSource, group
 from samerun._storage.cache import Entry, Write, keep_for_now, key_of
-from samerun._storage.content import CHUNK_BYTES, Content
+from samerun._storage.content import Content, copy_range
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
@@ -229,12 +229,7 @@ class ArraySource(ShardedSource):
             return entry.data[first:last], entry
         if isinstance(file, LocalFile):
             return file.map()[first:last], None
-
-        def copy(write: Write) -> None:
-            for at in range(first, last, 4 * CHUNK_BYTES):
-                write(file.read(at, min(at + 4 * CHUNK_BYTES, last)))
-
-        entry = cache.get(key_of("block", "range", file.key, first, last), copy, what)
+        entry = copy_range(file, first, last, cache, what)
         return entry.data, entry
 
 

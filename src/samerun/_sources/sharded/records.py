@@ -19,8 +19,8 @@ from samerun._sources.sharded.format import BadRecordError, RecordFormat, spans_
 from samerun._sources.sharded.index import Shard
 from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import ShardedSource, group
-from samerun._storage.cache import Entry, Write, keep_for_now, key_of
-from samerun._storage.content import CHUNK_BYTES
+from samerun._storage.cache import Entry, keep_for_now
+from samerun._storage.content import copy_range
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
@@ -64,18 +64,13 @@ class MappedSource(ShardedSource):
     def _load(self, number: int) -> tuple[memoryview, Entry | None]:
         shard_number, start, stop = self.pieces[number]
         shard = self.shards.all[shard_number]
-
-        def copy(write: Write) -> None:
-            for at in range(start, stop, 4 * CHUNK_BYTES):
-                write(shard.file.read(at, min(at + 4 * CHUNK_BYTES, stop)))
-
         if shard.is_packed:
             entry = self.shards.unpack(shard)
         elif isinstance(shard.file, LocalFile):
             return shard.file.map(), None
         else:
-            key = key_of("block", "range", shard.file.key, start, stop)
-            entry = self.shards.cache.get(key, copy, f"a block of {shard.file.location}")
+            what = f"a block of {shard.file.location}"
+            entry = copy_range(shard.file, start, stop, self.shards.cache, what)
         return entry.data, entry
 
 

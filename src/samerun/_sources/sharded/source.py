@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from abc import abstractmethod
 from collections import Counter
@@ -70,6 +71,10 @@ class FileSource(BatchSource):
         return [dict(zip(self._names, row, strict=True)) for row in rows]
 
     def column_forms(self) -> dict[str, Any]:
+        return self._forms
+
+    @functools.cached_property
+    def _forms(self) -> dict[str, Any]:
         return {field.name: _form(field) for field in self.fields}
 
     def _columns(self, ids: Ids) -> Iterator[tuple[str, Gathered, pa.Field]]:
