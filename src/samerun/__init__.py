@@ -4,12 +4,12 @@ Importing this package loads no framework and starts nothing. PyTorch's part is 
 """
 
 from samerun._dataset.dataset import Dataset, concat, tokens
-from samerun._dataset.draws import rng
-from samerun._dataset.generators import seed_all
 from samerun._dataset.read import read
 from samerun._errors import ResumeError, SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
+from samerun._samples.draws import rng
+from samerun._samples.generators import seed_all
 from samerun._world import World
 
 __version__ = "0.1.0"

@@ -35,6 +35,11 @@ class UndecodableError(SampleError):
         super().__init__(f"{next(iter(reasons.values()))}{more} {way_out}", list(reasons))
         self.reasons = reasons
 
+    def renamed(self, known_as: Sequence[int], ids: Sequence[int]) -> UndecodableError:
+        """Return this error for a caller to whom the rows `known_as` are `ids`."""
+        pairs = zip(ids, known_as, strict=True)
+        return UndecodableError({i: self.reasons[j] for i, j in pairs if j in self.reasons})
+
     def __reduce__(self) -> tuple[Any, ...]:
         return UndecodableError, (self.reasons,)
 

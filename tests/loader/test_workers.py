@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun._loader import pool
+from samerun._workers import pool
 
 from harness import is_running
 

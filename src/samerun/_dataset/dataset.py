@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from samerun._dataset.batches import own_copy
-from samerun._dataset.collate import collate
-from samerun._dataset.draws import Scope, inside_transform
-from samerun._dataset.generators import Guard, loaded_generators
-from samerun._dataset.nodes import Concatenated, Functions, Leaf, Mapped, Node, Selected, Unbatched
+from samerun._dataset.nodes import (
+    Concatenated,
+    Functions,
+    Leaf,
+    Mapped,
+    Named,
+    Node,
+    Selected,
+    Unbatched,
+)
 from samerun._dataset.reader import rows_of
 from samerun._errors import check_callable, show
 from samerun._order.seeds import Ids, SampleSeeds
-from samerun._sources.base import BatchSource, fingerprint_of
+from samerun._samples.batches import own_copy
+from samerun._samples.collate import collate
+from samerun._samples.draws import Scope, inside_transform
+from samerun._samples.generators import Guard, loaded_generators
+from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource, wrap
 from samerun._sources.tokens import TokenSource
-from samerun._storage.paths import Paths
+from samerun._storage.paths import PathLike, Paths
 
 
 class Dataset:
@@ -50,8 +59,7 @@ class Dataset:
             return
         self._node, self._batch_functions = source._node, source._batch_functions
         if fingerprint is not None:
-            self._node = Selected(source._node, range(len(source)))
-            self._node.fingerprint = fingerprint_of("named", source._node.fingerprint, fingerprint)
+            self._node = Named(source._node, fingerprint)
 
     def __len__(self) -> int:
         return self._node.length
@@ -116,6 +124,95 @@ class Dataset:
         """Return the samples with these ids, in this order. An id may come more than once."""
         return from_node(Selected(self._node, _checked_ids(ids, len(self))), self._batch_functions)
 
+    # These import their modules when called, to keep `import samerun` quick.
+
+    def filter(self, predicate: Any, *, workers: int | None = None) -> Dataset:
+        """Return the samples that `predicate` accepts. It runs now, and an index is kept.
+
+        Args:
+            predicate: A function of a sample, or a `pyarrow.compute` expression, which reads only
+                the columns that it names. Draws are those of `data[i]`, so the answer is fixed.
+            workers: Processes to use; by default the cores, for long work. Changes speed only.
+        """
+        from samerun._dataset.filtering import filtered
+
+        return filtered(self, predicate, workers)
+
+    def split(
+        self, fractions: Mapping[str, float], *, seed: int = 0, key: str | None = None
+    ) -> dict[str, Dataset]:
+        """Return disjoint data sets that together hold every sample, each in its old order.
+
+        Args:
+            fractions: Each side's name and share. The shares add up to 1.
+            seed: Picks the sides.
+            key: A column whose value alone decides a row's side. Rows that share it stay together,
+                and none changes side when the data grows, but the sizes only approach the shares.
+        """
+        from samerun._dataset.splitting import sides
+
+        return sides(self, fractions, seed, key)
+
+    def pack(
+        self,
+        *,
+        length: int,
+        column: str | None = None,
+        split_documents: bool = True,
+        workers: int | None = None,
+    ) -> Dataset:
+        """Return rows of `length` slots that hold every token of these documents once.
+
+        A row has `tokens`, `positions`, and `segments`, which count its documents from 1 and are 0
+        on padding.
+
+        Args:
+            length: Slots in a row.
+            column: Where a sample has its tokens, unless it is nothing else.
+            split_documents: True lets documents run on across rows. False keeps each whole and
+                places it by best fit; one that is longer than a row is cut into pieces.
+            workers: Processes to use; by default the cores, for long work. Changes speed only.
+        """
+        from samerun._dataset.packing import packed
+
+        return packed(self, length, column, split_documents, workers)
+
+    def cache(self, *, workers: int | None = None) -> Dataset:
+        """Compute the samples now, once for this host, and return a data set that reads them.
+
+        They are computed again when a function, a value that it uses or an input has changed. A
+        transform that draws random numbers is refused, since every epoch would repeat its draws.
+
+        Args:
+            workers: Processes to use; by default the cores, for long work. Changes speed only.
+        """
+        from samerun._dataset.caching import cached
+
+        return cached(self, workers)
+
+    def save(
+        self,
+        directory: PathLike,
+        *,
+        format: Literal["parquet", "arrow", "tfrecord", "webdataset"] = "parquet",
+        overwrite: bool = False,
+        workers: int | None = None,
+    ) -> None:
+        """Write shards that `samerun.read(directory)` returns in the same order.
+
+        The folder appears when it is complete, and a killed call continues when it is repeated.
+        Draws are those of `data[i]`.
+
+        Args:
+            directory: A local folder, which is new or empty.
+            format: Of the shards.
+            overwrite: Allows replacing what an earlier `save` wrote there.
+            workers: Processes to use; by default the cores, for long work. Changes speed only.
+        """
+        from samerun._dataset.saving import save
+
+        save(self, directory, format, overwrite, workers)
+
     def _by_sample(self) -> Node:
         """Return a node whose samples have passed through the batch functions too."""
         if not self._batch_functions:
@@ -178,7 +275,6 @@ def _sample(node: Node, ids: Ids) -> Any:
 
 
 def _checked_ids(ids: Any, length: int) -> Ids | range:
-    """Return the ids as a range if they are evenly spaced, so that spelling does not matter."""
     if isinstance(ids, range):
         ends = [ids[0], ids[-1]] if ids else []
     else:
@@ -201,9 +297,5 @@ def _checked_ids(ids: Any, length: int) -> Ids | range:
                 f"select() was given the id {end}, but the data set has {length:,} samples. "
                 f"Pass ids in range({length})."
             )
-    first = int(ids[0]) if len(ids) else 0
-    step = int(ids[1] - ids[0]) if len(ids) > 1 else 1
-    if isinstance(ids, range) or (step and (np.diff(ids) == step).all()):
-        return range(first, first + step * len(ids), step)
-    selected: Ids = ids
-    return selected
+    checked: Ids | range = ids
+    return checked

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from samerun._dataset.collate import collate
 from samerun._dataset.nodes import Node
 from samerun._errors import show
 from samerun._order.seeds import Ids
+from samerun._samples.collate import collate
 from samerun._sources.base import BatchSource
 
 

@@ -7,6 +7,8 @@ and its draws do not depend on how the chain was spelled.
 
 from __future__ import annotations
 
+import bisect
+import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
-from samerun._sources.base import Source, fingerprint_of
+from samerun._sources.base import BatchSource, Source, fingerprint_of
 
 Functions = tuple[Callable[[Any], Any], ...]
 
@@ -25,6 +28,15 @@ class Part(NamedTuple):
     source: Source
     source_ids: Ids
     functions: Functions
+    origin: Origin | None = None
+
+
+class Origin(NamedTuple):
+    """What rows of a `Mix` are to the source that they come from. Their draws are keyed by it."""
+
+    name: str
+    epoch: int
+    ids: Ids
 
 
 class Node(ABC):
@@ -45,6 +57,18 @@ class Node(ABC):
     @abstractmethod
     def sources(self) -> list[Source]:
         """Return the sources at the very bottom."""
+
+    @abstractmethod
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        """Yield the recipes of `low` to `high` samples that this one may have grown from.
+
+        Each one's samples are the first of this one's, which may itself be among them. They serve
+        for their fingerprints, cuts and column types, and cannot be read.
+        """
+
+    def direct(self) -> Callable[[Ids], Any] | None:
+        """Return a function from ids to their batch, if that runs none of the user's code."""
+        return None
 
 
 class Unbatched(Source):
@@ -71,6 +95,17 @@ class Leaf(Node):
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         return [Part(rows, self.source, ids, ())]
 
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        if isinstance(self.source, Unbatched):
+            yield from self.source.node.earlier(low, high)
+            return
+        if low <= self.length <= high:
+            yield self
+        yield from map(Leaf, self.source.earlier(low, high))
+
+    def direct(self) -> Callable[[Ids], Any] | None:
+        return self.source.batch if isinstance(self.source, BatchSource) else None
+
 
 class Mapped(Node):
     is_untransformed = False
@@ -91,12 +126,17 @@ class Mapped(Node):
             for part in self._child.parts(rows, ids)
         ]
 
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        return self._child.earlier(low, high)
+
 
 class Selected(Node):
     """Some of the child's samples. A range stays a range, so it can be of any size."""
 
-    def __init__(self, child: Node, ids: Ids | range) -> None:
-        self._child, self._ids = child, ids
+    def __init__(self, child: Node, ids: Ids | range, *, is_sieve: bool = False) -> None:
+        """A sieve's ids rise, and whether it keeps a sample does not depend on the later ones."""
+        ids = _canonical(ids)
+        self._child, self._ids, self._is_sieve = child, ids, is_sieve
         self.length, self.stage = len(ids), child.stage
         self.is_untransformed = child.is_untransformed
         if isinstance(ids, range):
@@ -119,9 +159,47 @@ class Selected(Node):
         return self._child.sources()
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        return self._child.parts(rows, self._below(ids))
+
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        ids, low, high = self._ids, max(low, 1), min(high, self.length)
+        if self._is_sieve and low <= high:
+            most = int(ids[high]) if high < self.length else self._child.length
+            for child in self._child.earlier(int(ids[low - 1]) + 1, most):
+                yield Selected(child, ids[: bisect.bisect_left(ids, child.length)])
+            return
+        for count in range(low, high + 1):
+            first = ids[:count]
+            largest = max(first[0], first[-1]) if isinstance(first, range) else int(first.max())
+            for child in self._child.earlier(largest + 1, self._child.length):
+                yield Selected(child, first)
+
+    def direct(self) -> Callable[[Ids], Any] | None:
+        read = self._child.direct()
+        return read and functools.partial(self._read, read)
+
+    def _read(self, read: Callable[[Ids], Any], ids: Ids) -> Any:
+        below = self._below(ids)
+        try:
+            return read(below)
+        except UndecodableError as error:
+            raise error.renamed(below.tolist(), ids.tolist()) from None
+
+    def _below(self, ids: Ids) -> Ids:
         if isinstance(self._ids, range):
-            return self._child.parts(rows, ids * self._ids.step + self._ids.start)
-        return self._child.parts(rows, self._ids[ids])
+            return ids * self._ids.step + self._ids.start
+        return self._ids[ids]
+
+
+class Named(Selected):
+    """All of the child's samples, under a `fingerprint=` of the user's."""
+
+    def __init__(self, child: Node, name: str) -> None:
+        super().__init__(child, range(child.length))
+        self._name, self.fingerprint = name, fingerprint_of("named", child.fingerprint, name)
+
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        return (Named(child, self._name) for child in self._child.earlier(low, high))
 
 
 class Concatenated(Node):
@@ -148,10 +226,26 @@ class Concatenated(Node):
             parts += self._children[owner].parts(rows[mine], ids[mine] - self._starts[owner])
         return parts
 
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        for count, (child, start) in enumerate(zip(self._children, self._starts, strict=False)):
+            for last in child.earlier(low - int(start), high - int(start)):
+                yield Concatenated([*self._children[:count], last])
+                if not count:
+                    yield last
+
+
+def _canonical(ids: Ids | range) -> Ids | range:
+    """Return the ids as a range if they are evenly spaced, so that spelling does not matter."""
+    first = int(ids[0]) if len(ids) else 0
+    step = int(ids[1] - ids[0]) if len(ids) > 1 else 1
+    if isinstance(ids, range) or (step and (np.diff(ids) == step).all()):
+        return range(first, first + step * len(ids), step)
+    return ids
+
 
 def locate(node: Node, ids: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
     """Yield each source at the very bottom, with places in `ids` and its own ids for them."""
-    for rows, source, source_ids, _ in node.parts(np.arange(len(ids)), ids):
+    for rows, source, source_ids, *_ in node.parts(np.arange(len(ids)), ids):
         if isinstance(source, Unbatched):
             yield from ((s, rows[r], i) for s, r, i in locate(source.node, source_ids))
         else:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun._dataset import forms
-from samerun._dataset.batches import NotByRowError, own_containers, own_copy, split_rows
-from samerun._dataset.collate import collate
-from samerun._dataset.draws import Draws, Scope, call_on_batch
-from samerun._dataset.generators import Guard, loaded_generators
 from samerun._dataset.nodes import Functions, Leaf, Node, Part, Unbatched
 from samerun._errors import SampleError, UndecodableError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds
+from samerun._samples.batches import NotByRowError, own_containers, own_copy, split_rows
+from samerun._samples.collate import collate
+from samerun._samples.draws import Draws, Scope, call_on_batch
+from samerun._samples.generators import Guard, loaded_generators
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 
@@ -55,11 +55,8 @@ class Reader:
         # Whether the user's code sees whole batches, so that it matters where they are cut.
         self.sees_batches = bool(batch_functions or collate or node.stage)
         # Set if reading runs none of the user's code, and so needs no `Context`.
-        self.direct: Callable[[Ids], Any] | None = None
-        self.rows_at_once = 0
-        if isinstance(node, Leaf) and isinstance(node.source, BatchSource):
-            self.direct = None if self.sees_batches else node.source.batch
-            self.rows_at_once = node.source.rows_at_once
+        self.direct = None if self.sees_batches else node.direct()
+        self.rows_at_once = min(getattr(each, "rows_at_once", 0) for each in node.sources())
         self._getitem = None if self.sees_batches else _plain_getitem(node)
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:
@@ -89,7 +86,7 @@ class Reader:
 
     def read_ahead(self, ids: Ids, ready: Ready) -> None:
         """Decode what `batch` will ask of files. It runs none of the user's code, on any thread."""
-        for _, source, source_ids, _ in self._node.parts(np.arange(len(ids)), ids):
+        for _, source, source_ids, *_ in self._node.parts(np.arange(len(ids)), ids):
             if isinstance(source, BatchSource):
                 ready[source, source_ids.tobytes()] = source.samples(source_ids)
 
@@ -100,6 +97,15 @@ class Reader:
             if loaded_generators() is known:
                 return batch
             # The user's code imported torch, and may have drawn from it unseeded.
+            context.guard.adopt()
+
+    def samples(self, ids: Ids, context: Context) -> list[Any]:
+        """Return the node's samples one by one. The batch functions are left out."""
+        while True:
+            known = loaded_generators()
+            samples = self._samples(self._node.parts(np.arange(len(ids)), ids), ids, context)
+            if loaded_generators() is known:
+                return samples
             context.guard.adopt()
 
     def _batch(
@@ -246,10 +252,7 @@ def _from_source(read: Callable[[Ids], Any], part: Part, ids: Ids) -> Any:
     try:
         return read(part.source_ids)
     except UndecodableError as error:
-        pairs = zip(ids.tolist(), part.source_ids.tolist(), strict=True)
-        raise UndecodableError(
-            {i: error.reasons[j] for i, j in pairs if j in error.reasons}
-        ) from None
+        raise error.renamed(part.source_ids.tolist(), ids.tolist()) from None
 
 
 def _gather(parts: list[Part], ids: Ids) -> Any:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samerun._dataset.batches import Maker, NotByRowError, zip_columns
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.reader import Reader
 from samerun._errors import UndecodableError
-from samerun._loader import process
 from samerun._loader.job import Job, Piece, read_without_draws, run_decoding_ahead, run_job
 from samerun._loader.output import aligned
 from samerun._loader.skipping import Damaged, Tally
@@ -21,9 +20,11 @@ from samerun._loader.step import MicroBatch, Step, whole_batch
 from samerun._loader.supply import Supply
 from samerun._order.schedule import Schedule, Share
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
+from samerun._samples.batches import Maker, NotByRowError, zip_columns
+from samerun._workers import process
 
 if TYPE_CHECKING:
-    from samerun._loader.pool import Pool
+    from samerun._workers.pool import Pool
 
 
 class Feed:
@@ -162,9 +163,9 @@ class Feed:
         if not self._workers or process.is_worker:
             return (run_job(self._reader, job) for job in jobs)
         if self._pool is None or not self._pool.is_open:
-            from samerun._loader.pool import Pool  # A sixth of `import samerun`, if done there.
+            from samerun._workers.pool import Pool  # A sixth of `import samerun`, if done there.
 
-            self._pool = Pool(self._reader, self._workers)
+            self._pool = Pool(functools.partial(run_job, self._reader), self._workers)
         return self._pool.run(jobs)
 
     def _job(self, schedule: Schedule, share: Share, by_micro_batch: bool) -> Job:

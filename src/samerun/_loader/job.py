@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from samerun._dataset.generators import Guard
 from samerun._dataset.reader import Context, Reader, Ready
 from samerun._loader.skipping import read_skipping
 from samerun._order.seeds import Ids
+from samerun._samples.generators import Guard, turn
 from samerun._storage.threads import start_thread
 
 
@@ -32,18 +30,6 @@ class Job(NamedTuple):
     on_damage: str  # "raise", "skip" the row, or "pad" in its place
 
 
-# The global generators are shared by all threads, so loaders in several threads take turns.
-_turn = threading.RLock()
-
-
-def _reset_turn() -> None:
-    global _turn
-    _turn = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_reset_turn)
-
-
 def run_job(
     reader: Reader,
     job: Job,
@@ -55,7 +41,7 @@ def run_job(
         return [_run_skipping(reader, job, piece, on_sample, ready) for piece in job.pieces]
     if reader.direct is not None:
         return [reader.direct(job.ids[start:stop]) for start, stop, _ in job.pieces]
-    with _turn, Guard() as guard:
+    with turn(), Guard() as guard:
         return [
             reader.batch(
                 job.ids[start:stop], Context(job.seed, job.epoch, seed, guard, on_sample, ready)
@@ -100,5 +86,5 @@ def _run_skipping(
 
 
 def read_without_draws(reader: Reader, ids: Ids, seed: int, epoch: int) -> Any:
-    with _turn:
+    with turn():
         return reader.batch_without_draws(ids, seed, epoch)

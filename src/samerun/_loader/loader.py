@@ -12,15 +12,15 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.generators import check_seed
 from samerun._errors import check_callable, check_choice, check_int, show
-from samerun._loader import process
 from samerun._loader import state as states
 from samerun._loader.feed import Feed
 from samerun._loader.output import Output, converter
 from samerun._loader.step import Step
 from samerun._order.lanes import Blocks
 from samerun._order.schedule import LastBatch, Order, Schedule, Shuffle
+from samerun._samples.generators import check_seed
+from samerun._workers import process
 from samerun._world import World
 
 

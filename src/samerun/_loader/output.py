@@ -8,12 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from samerun._dataset.batches import map_leaves
-from samerun._dataset.collate import is_tensor
+from samerun._samples.batches import ALIGNMENT, map_leaves, span
+from samerun._samples.collate import is_tensor
 
 Output = Literal["numpy", "torch"]
-
-ALIGNMENT = 64
 
 
 def converter(output: Output | None) -> Callable[[Any], Any] | None:
@@ -76,8 +74,3 @@ def _aligned(value: Any) -> Any:
         return value
     shape, strides = value.shape, value.stride()
     return value.as_strided((span(shape, strides),), (1,)).clone().as_strided(shape, strides)
-
-
-def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """Return the distance from an array's first element to just past its last, in stride units."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

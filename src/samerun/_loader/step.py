@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._dataset.batches import Maker, NotByRowError, join
 from samerun._order.seeds import Ids
+from samerun._samples.batches import Maker, NotByRowError, join
 
 
 @dataclass(eq=False, kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,45 @@ class Source:
     def column_forms(self) -> dict[str, Any] | None:
         """Return each column's dtype and row shape in a batch (None for a list), if known."""
         return None
+
+    def column_types(self) -> dict[str, str] | None:
+        """Describe each column's type, if known. Equal texts mean that batches look alike."""
+        return None
+
+    def version(self) -> object:
+        """Return a value whose `repr` changes whenever the samples may have, in any process.
+
+        For files it covers the reading options and each file's place, size and times or ETag. It is
+        None for an object in memory, which can only be known by its contents.
+        """
+        return None
+
+    def earlier(self, low: int, high: int) -> Iterator[Outline]:
+        """Yield what this source was before rows were appended, if it then had `low` to `high`.
+
+        They are all shorter than this one, and the shortest comes first.
+        """
+        return iter(())
+
+
+class Outline(Source):
+    """All that a saved state knows of a source. It has no rows to read."""
+
+    def __init__(
+        self,
+        length: int,
+        fingerprint: str,
+        cuts: Callable[[], Ids] | None = None,
+        column_types: dict[str, str] | None = None,
+    ) -> None:
+        self.length, self.fingerprint = length, fingerprint
+        self._cuts, self._column_types = cuts, column_types
+
+    def cuts(self) -> Ids:
+        return super().cuts() if self._cuts is None else self._cuts()
+
+    def column_types(self) -> dict[str, str] | None:
+        return self._column_types
 
 
 class BatchSource(Source, ABC):

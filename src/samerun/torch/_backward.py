@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samerun._dataset.batches import map_leaves
-from samerun._dataset.generators import seed_all
 from samerun._errors import show
 from samerun._loader.step import MicroBatch, Step
+from samerun._samples.batches import map_leaves
+from samerun._samples.generators import seed_all
 from samerun.torch import _digests
 from samerun.torch._buffers import Buffers, Effect
 from samerun.torch._ordered_sum import OrderedSum

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from samerun._dataset.generators import seed_all
 from samerun._errors import show
 from samerun._loader.loader import Loader
+from samerun._samples.generators import seed_all
 from samerun.torch._backward import to_device
 from samerun.torch._ranks import Ranks
 from samerun.torch._state import TrainingState, capture_generators, restore_generators

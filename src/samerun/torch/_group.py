@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun._errors import show
-from samerun._loader import process
+from samerun._workers import process
 from samerun._world import Placement, World, placement
 from samerun.torch._address import store_address
 from samerun.torch._roll_call import Entry, Meeting, meet

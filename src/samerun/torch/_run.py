@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from samerun._errors import check_callable, check_int, show
-from samerun._loader import process
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
+from samerun._workers import process
 from samerun.torch import _agreement, _conditions, _digests, _export, _refusals
 from samerun.torch._backward import Backward, LossFunction, can_scale_together
 from samerun.torch._evaluate import Metrics, evaluate

@@ -17,8 +17,8 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from samerun._dataset.generators import loaded_generators
 from samerun._errors import ResumeError
+from samerun._samples.generators import loaded_generators
 from samerun.torch import _digests
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._loader.output import ALIGNMENT
+from samerun._samples.batches import ALIGNMENT
 
 Bytes = NDArray[np.uint8]
 

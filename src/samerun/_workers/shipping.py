@@ -25,10 +25,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from samerun._dataset.collate import is_tensor
-from samerun._dataset.reader import Reader
-from samerun._loader import maps, modules, process, variables, wire
-from samerun._loader.slot import Slot
+from samerun._samples.collate import is_tensor
+from samerun._workers import maps, modules, process, variables, wire
+from samerun._workers.slot import Slot
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED_FUNCTION: type[Any] = type(functools.cache(len))
@@ -40,13 +39,13 @@ _GLOBAL_GENERATORS = {
 }
 
 
-def ship(reader: Reader) -> Slot:
-    """Return a slot from which `receive` rebuilds `reader` in any number of workers."""
+def ship(work: object) -> Slot:
+    """Return a slot from which `receive` rebuilds `work` in any number of workers."""
     with contextlib.ExitStack() as cleanup:
         pickler = _DataPickler(cleanup)
         pickler.dump(sys.argv)  # first, for modules that parse it when they are imported
         try:
-            pickler.dump(reader)
+            pickler.dump(work)
         except maps.ReplacedFileError:
             raise
         except Exception as error:
@@ -64,12 +63,12 @@ def ship(reader: Reader) -> Slot:
     return slot
 
 
-def receive(slot: Slot) -> Reader:
+def receive(slot: Slot) -> Any:
     _, buffers = slot.read(private=True)
     unpickler = pickle.Unpickler(io.BytesIO(buffers[0]), buffers=buffers[1:])
     sys.argv = unpickler.load()
     with process.noting_descriptors():
-        reader: Reader = unpickler.load()
+        work = unpickler.load()
         classes, packed, arrays, dtype = unpickler.load()
     wire.received_classes.update(classes)
     if dtype != "torch.float32":
@@ -77,7 +76,7 @@ def receive(slot: Slot) -> Reader:
         torch.set_default_dtype(getattr(torch, dtype.removeprefix("torch.")))
     update = variables.Unpacker(arrays).update_module
     modules.AfterImport({name: functools.partial(update, parts) for name, parts in packed.items()})
-    return reader
+    return work
 
 
 def _pack_variables(

@@ -23,14 +23,13 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from samerun._dataset.reader import Reader
 from samerun._errors import SampleError, name_samples
-from samerun._loader import shipping, wire
-from samerun._loader.job import Job
-from samerun._loader.slot import Slot, copy_out
-from samerun._loader.worker import REQUEST, Failure
+from samerun._workers import shipping, wire
+from samerun._workers.slot import Slot, copy_out
+from samerun._workers.worker import REQUEST, Failure, Job, Work
 
 _JOBS_PER_WORKER = 3
 # Arrays this large stay in their slot until the user lets go of them, while there are slots to
@@ -42,7 +41,7 @@ _LONG_WAIT_S = 120.0
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
-    "from samerun._loader.worker import main; main(*map(int, sys.argv[2:]))"
+    "from samerun._workers.worker import main; main(*map(int, sys.argv[2:]))"
 )
 
 
@@ -52,12 +51,12 @@ class _Task:
     worker: _Worker
     slot: int
     deaths: int = 0
-    outcome: list[Any] | Exception | None = None
+    outcome: Any = None  # a result, which is never None, or an exception
 
 
 class Pool:
-    def __init__(self, reader: Reader, size: int) -> None:
-        payload = shipping.ship(reader)
+    def __init__(self, work: Work, size: int) -> None:
+        payload = shipping.ship(work)
         self._owner = os.getpid()
         self._workers: list[_Worker] = []
         self._turn = 0
@@ -69,8 +68,8 @@ class Pool:
     def is_open(self) -> bool:
         return self.close.alive and os.getpid() == self._owner
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[list[Any]]:
-        """Yield each job's batches, in order, working ahead. It can be abandoned at any point."""
+    def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        """Yield each job's result, in order, working ahead. It can be abandoned at any point."""
         jobs = iter(jobs)
         tasks: deque[_Task] = deque()
         while True:
@@ -95,7 +94,10 @@ class Pool:
             yield task.outcome
 
     def _submit(self, jobs: Iterator[Job], tasks: deque[_Task]) -> None:
-        while len(tasks) < _JOBS_PER_WORKER * len(self._workers) and (job := next(jobs, None)):
+        while (
+            len(tasks) < _JOBS_PER_WORKER * len(self._workers)
+            and (job := next(jobs, None)) is not None
+        ):
             tasks.append(self._workers[self._turn].submit(job))
             self._turn = (self._turn + 1) % len(self._workers)
 
@@ -216,7 +218,7 @@ class _Worker:
             )
             self._free.append(task.slot)
         self._start()
-        self._tasks.extend(others if task.outcome else [task, *others])
+        self._tasks.extend(others if task.outcome is not None else [task, *others])
         for unfinished in self._tasks:
             self._send(unfinished)
         if task.outcome is None:

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from samerun._dataset.collate import is_tensor
-from samerun._loader import maps, process
+from samerun._samples.collate import is_tensor
+from samerun._workers import maps, process
 
 
 def is_same(mine: Any, parents: Any) -> bool:

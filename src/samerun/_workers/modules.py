@@ -14,8 +14,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samerun._dataset.generators import Guard
-from samerun._loader import process
+from samerun._samples.generators import Guard
+from samerun._workers import process
 
 
 def module_of(value: Any) -> types.ModuleType | None:

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from samerun._loader import modules, process
-from samerun._loader.compare import bindings, is_same
+from samerun._workers import modules, process
+from samerun._workers.compare import bindings, is_same
 
 _ABSENT = object()
 

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from samerun._dataset.generators import GlobalGenerator, Guard, loaded_generators
 from samerun._order.seeds import Ids, SampleSeeds
+from samerun._samples.generators import GlobalGenerator, Guard, loaded_generators
 
 T = TypeVar("T")
 

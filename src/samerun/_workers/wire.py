@@ -16,8 +16,8 @@ import cloudpickle
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from samerun._dataset.collate import is_tensor
-from samerun._loader.output import span
+from samerun._samples.batches import span
+from samerun._samples.collate import is_tensor
 
 # A view that covers less than this share of the memory it spans is sent packed instead.
 _SPARSEST_VIEW = 64

@@ -10,8 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from samerun._dataset.collate import is_tensor, rebuild
 from samerun._errors import show
+from samerun._samples.collate import is_tensor, rebuild
+
+ALIGNMENT = 64
+"""That of torch's own allocations, in bytes."""
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, Mapping)
@@ -194,3 +197,8 @@ def _concatenate(columns: list[Any]) -> Any:
     if len({shape for shape, _ in forms}) > 1:
         raise NotByRowError(f"their rows have unequal shapes: {sorted(forms)}")
     return sys.modules["torch"].cat(columns) if is_tensor(columns[0]) else np.concatenate(columns)
+
+
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Return the distance from an array's first element to just past its last, in stride units."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -12,16 +12,27 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
-from samerun._dataset.reader import Reader
 from samerun._errors import SampleError, name_samples
-from samerun._loader import process, shipping, wire
-from samerun._loader.job import Job, run_job
-from samerun._loader.slot import Slot
+from samerun._order.seeds import Ids
+from samerun._workers import process, shipping, wire
+from samerun._workers.slot import Slot
 
 # A slot's number, and whether to note each sample before working on it. The reply is one byte.
 REQUEST = struct.Struct("<B?")
+
+
+class Job(Protocol):
+    """Anything that pickles, and names the samples that it is about."""
+
+    @property
+    def ids(self) -> Ids: ...
+
+
+# Does a job. If it is given a function too, it tells that each id before working on it.
+Work = Callable[[Any, Callable[[int], None] | None], Any]
 
 
 class Failure(NamedTuple):
@@ -45,32 +56,30 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int)
         os.set_inheritable(fd, False)
     _die_with(parent, lifeline)
     slots = [Slot(fd) for fd in slot_fds]
-    reader: Reader | Failure
+    work: Work | Failure
     try:
-        reader = shipping.receive(Slot(payload))
+        work = shipping.receive(Slot(payload))
     except Exception as error:
         message = (
             f"A worker process could not rebuild the data set ({type(error).__name__}: {error}). "
             "Its classes and functions must be importable or picklable; or pass workers=0."
         )
-        reader = _failure(message, (), error)
+        work = _failure(message, (), error)
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)
     with contextlib.suppress(ConnectionError):
         while request := os.read(channel, REQUEST.size):
             number, traced = REQUEST.unpack(request)
             slot = slots[number]
-            slot.write(
-                wire.dumps(reader) if isinstance(reader, Failure) else _do(reader, slot, traced)
-            )
+            slot.write(wire.dumps(work) if isinstance(work, Failure) else _do(work, slot, traced))
             os.write(channel, b"\0")
 
 
-def _do(reader: Reader, slot: Slot, traced: bool) -> list[Any]:
+def _do(work: Work, slot: Slot, traced: bool) -> list[Any]:
     job: Job = pickle.loads(slot.read()[1][0])
     ids = tuple(job.ids.tolist())
     try:
-        batches = run_job(reader, job, slot.note_sample if traced else None)
+        batches = work(job, slot.note_sample if traced else None)
     except SampleError as error:
         return wire.dumps(_failure(str(error), error.ids, error.__cause__ or error))
     except Exception as error:

@@ -9,11 +9,14 @@ changed, and always restored through the public API.
 from __future__ import annotations
 
 import ctypes
+import os
 import pickle
 import random
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -158,6 +161,23 @@ def loaded_generators() -> tuple[GlobalGenerator, ...]:
     """Return the global generators of the libraries that this process has imported."""
     loaded = hasattr(sys.modules.get("torch"), "default_generator")
     return _WITH_TORCH if loaded else _WITHOUT_TORCH
+
+
+# The global generators are shared by all threads, so loaders in several threads take turns.
+_turn = threading.RLock()
+
+
+def _reset_turn() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_turn)
+
+
+def turn() -> AbstractContextManager[object]:
+    """Return the lock to hold around a `Guard`."""
+    return _turn
 
 
 class Guard:

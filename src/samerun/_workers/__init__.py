@@ -1,0 +1,1 @@
+"""Worker processes that do pure jobs in order. They know neither data sets nor positions."""
