@@ -34,6 +34,7 @@ from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 Kind = Literal["index", "block"]
 Write = Callable[[Any], None]
 Build = Callable[[Write], None]
+Check = Callable[[memoryview], bool]
 
 MOST_IN_MEMORY = 1 << 30
 
@@ -88,12 +89,15 @@ class Cache:
             used = int.from_bytes(Path(folder, "ledger").read_bytes()[:8], "little")
         return cls(folder, max((shutil.disk_usage(existing).free + used) // 2, MOST_IN_MEMORY))
 
-    def get(self, key: str, build: Build, what: str) -> Entry:
-        """Return an entry, which `build` writes unless some process has. `what` is for messages."""
+    def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> Entry:
+        """Return an entry, which `build` writes unless some process has. `what` is for messages.
+
+        One that `is_valid` rejects is built again.
+        """
         path = os.path.join(self.folder, key)
         try:
             self._check_private()
-            return _open(path) or self._add(path, build, what)
+            return _open(path, is_valid) or self._add(path, build, what, is_valid)
         except ReadError:
             raise
         except OSError as error:
@@ -149,10 +153,10 @@ class Cache:
         if status.st_mode & 0o077:
             os.chmod(self.folder, 0o700)
 
-    def _add(self, path: str, build: Build, what: str) -> Entry:
+    def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> Entry:
         with locked_part(part := f"{path}.part", what) as fd:
             try:
-                if found := _open(path):
+                if found := _open(path, is_valid):
                     os.unlink(part)
                     return found
                 os.ftruncate(fd, 0)
@@ -261,7 +265,7 @@ def keep_for_now(entry: Entry) -> int:
     return len(entry.data)
 
 
-def _open(path: str) -> Entry | None:
+def _open(path: str, is_valid: Check | None = None) -> Entry | None:
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -271,6 +275,8 @@ def _open(path: str) -> Entry | None:
         data = view[:-_CHECKSUM_BYTES]
         is_sealed = status.st_mtime_ns == _seal() and os.path.samestat(status, os.stat(path))
         if not is_sealed and xxhash.xxh3_64_digest(data) != view[-_CHECKSUM_BYTES:]:
+            return None
+        if is_valid is not None and not is_valid(data):
             return None
         with contextlib.suppress(OSError):
             os.utime(fd, ns=(time.time_ns(), _seal()))

@@ -48,9 +48,13 @@ def _let_threads_finish() -> None:
         thread.join(max(0.0, deadline - time.monotonic()))
 
 
-def thread_count(is_local: bool) -> int:
+def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
+    return cores or 1
+
+
+def thread_count(is_local: bool) -> int:
+    return min(core_count(), _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,0 +1,171 @@
+"""Which files a piece of work depended on, so that its result is reused only while they stand.
+
+Python's audit events tell what is opened and listed. Native code raises none, so the paths that
+the work's values name are noted as well. What the work itself writes, such as a log, is no input.
+An audit hook cannot be removed: after the first watch, each event costs one idle call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import site
+import stat
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from samerun._storage.file import LocalFile
+
+_MOST_FILES_IN_A_FOLDER = 200_000
+_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"})
+_ABSENT = "absent"
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass
+class Inputs:
+    """Paths, each with its state from before the work used it."""
+
+    opened: dict[str, str] = field(default_factory=dict)
+    named: dict[str, str] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)
+
+    def add(self, later: Inputs) -> Inputs:
+        """Take in what is new in `later`, and return that."""
+        new = Inputs(
+            {path: state for path, state in later.opened.copy().items() if path not in self.opened},
+            {path: state for path, state in later.named.items() if path not in self.named},
+            later.written - self.written,
+        )
+        self.opened |= new.opened
+        self.named |= new.named
+        self.written |= new.written
+        return new
+
+    def are_unchanged(self) -> bool:
+        outputs = set(self.written)
+        for path in self.written:
+            while (path := os.path.dirname(path)) not in outputs:
+                outputs.add(path)
+        return all(
+            path in outputs or _state(path) == state for path, state in self.opened.items()
+        ) and all(
+            path in outputs or _deep_state(path) in (state, _ABSENT)
+            for path, state in self.named.items()
+        )
+
+    def dumps(self) -> bytes:
+        return json.dumps([self.opened, self.named, sorted(self.written)]).encode()
+
+    @classmethod
+    def loads(cls, data: bytes | memoryview) -> Inputs:
+        opened, named, written = json.loads(bytes(data))
+        return cls(opened, named, set(written))
+
+
+_watches: list[Inputs] = []
+_busy = threading.local()
+
+
+@contextlib.contextmanager
+def watching(named: Iterable[str] = ()) -> Iterator[Inputs]:
+    """Note what any thread opens in the block, and the present state of the `named` paths."""
+    _install()
+    seen = Inputs(named={path: _deep_state(path) for path in named})
+    _watches.append(seen)
+    try:
+        yield seen
+    finally:
+        _watches[:] = [watch for watch in _watches if watch is not seen]
+
+
+def report(seen: Inputs) -> None:
+    """Count what was seen elsewhere, as in a worker, as part of the work being watched here."""
+    for watch in _watches:
+        watch.add(seen)
+
+
+def may_be_input(path: str) -> bool:
+    """Rule out the system's files and installed libraries, which are known by their versions."""
+    return not (path + os.sep).startswith(_other_folders()) and not _is_the_caches(path)
+
+
+def _is_the_caches(path: str) -> bool:
+    return f"{os.sep}v1-user{os.getuid()}{os.sep}" in path + os.sep
+
+
+@functools.cache
+def _other_folders() -> tuple[str, ...]:
+    folders = ["/proc", "/sys", "/dev/fd", _OURS, sysconfig.get_path("stdlib")]
+    folders += [site.getusersitepackages(), *site.getsitepackages()]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+@functools.cache
+def _install() -> None:
+    _other_folders()
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _watches or event not in _EVENTS or getattr(_busy, "is_set", False):
+        return
+    _busy.is_set = True
+    try:
+        # An error here would come out of the user's own call to open().
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if not sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", _OURS)):
+                _note(event, arguments)
+    finally:
+        _busy.is_set = False
+
+
+def _note(event: str, arguments: tuple[Any, ...]) -> None:
+    is_write = arguments[2] & _WRITES if event == "open" else event in ("os.rename", "os.remove")
+    for name in arguments[: 2 if event == "os.rename" else 1]:
+        path = os.path.abspath(os.fsdecode("." if name is None else name))
+        for watch in _watches if may_be_input(path) else ():
+            if is_write or (event == "os.mkdir" and not os.path.exists(path)):
+                watch.written.add(path)
+            elif event != "os.mkdir" and path not in watch.opened:
+                watch.opened[path] = _state(path)
+
+
+def _state(path: str) -> str:
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return _digest(sorted(os.listdir(path)))
+    except (OSError, ValueError):
+        return _ABSENT
+    return LocalFile.at(path, status).key if stat.S_ISREG(status.st_mode) else "special"
+
+
+def _deep_state(path: str) -> str:
+    """For a folder, cover the files below it. Hidden ones and compiled code come and go."""
+    if not os.path.isdir(path):
+        return _state(path)
+    states: list[str] = []
+    was_busy, _busy.is_set = getattr(_busy, "is_set", False), True
+    try:
+        for folder, folders, files in os.walk(path):
+            shown = (name for name in folders if not name.startswith((".", "__pycache__")))
+            folders[:] = sorted(name for name in shown if may_be_input(os.path.join(folder, name)))
+            states += [_state(os.path.join(folder, n)) for n in sorted(files) if n[0] != "."]
+            if len(states) > _MOST_FILES_IN_A_FOLDER:
+                break
+    finally:
+        _busy.is_set = was_busy
+    return _digest(states)
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.blake2b(json.dumps(texts).encode(), digest_size=16).hexdigest()
