@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,26 @@ from samerun._order.seeds import Ids
 
 _BLOCKS_IN_MEMORY = 256
 
+ColumnTypes = dict[str, str] | None
+
 
 def fingerprint_of(*parts: str | int | None) -> str:
     """Hash the parts into a fingerprint. States store these, so the recipe is frozen."""
-    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).hexdigest()
+    return fingerprint_hash(json.dumps(parts).encode()).hexdigest()
+
+
+def fingerprint_hash(start: bytes = b"") -> hashlib.blake2b:
+    return hashlib.blake2b(start, digest_size=16)
+
+
+def describe_form(dtype: object, shape: Iterable[int]) -> str:
+    """Name the type of an array's or a tensor's rows.
+
+    >>> describe_form(np.dtype("f4"), (28, 28)), describe_form(np.dtype("U3"), ())
+    ('float32[28, 28]', 'text')
+    """
+    name = {"U": "text", "S": "bytes"}.get(getattr(dtype, "kind", ""), str(dtype))
+    return name + str(list(shape) or "")
 
 
 class CachePlan(NamedTuple):
@@ -53,7 +69,10 @@ class Source:
         return None
 
     def column_types(self) -> dict[str, str] | None:
-        """Describe each column's type, if known. Equal texts mean that batches look alike."""
+        """Describe each column's type, if known. Equal texts mean that batches look alike.
+
+        Samples that are bare arrays have one column, named "". States depend on the wording.
+        """
         return None
 
     def version(self) -> object:
@@ -67,7 +86,8 @@ class Source:
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
         """Yield what this source was before rows were appended, if it then had `low` to `high`.
 
-        They are all shorter than this one, and the shortest comes first.
+        The shortest comes first. This one is not among them, but one as long may be: what was
+        appended need not have held a row. Ask for cuts and types only once the fingerprint matches.
         """
         return iter(())
 
@@ -80,7 +100,7 @@ class Outline(Source):
         length: int,
         fingerprint: str,
         cuts: Callable[[], Ids] | None = None,
-        column_types: dict[str, str] | None = None,
+        column_types: ColumnTypes | Callable[[], ColumnTypes] = None,
     ) -> None:
         self.length, self.fingerprint = length, fingerprint
         self._cuts, self._column_types = cuts, column_types
@@ -89,7 +109,7 @@ class Outline(Source):
         return super().cuts() if self._cuts is None else self._cuts()
 
     def column_types(self) -> dict[str, str] | None:
-        return self._column_types
+        return self._column_types() if callable(self._column_types) else self._column_types
 
 
 class BatchSource(Source, ABC):

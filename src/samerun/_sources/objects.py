@@ -4,35 +4,53 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, Source, fingerprint_of
+from samerun._sources.base import BatchSource, Outline, Source, describe_form, fingerprint_of
 
 
-class ObjectSource(Source):
+class _Wrapped(Source):
+    """An object, which is known by its length and the user's name for it."""
+
+    name: str | None
+
+    def earlier(self, low: int, high: int) -> Iterator[Outline]:
+        for length in range(max(low, 1), min(high + 1, self.length)):
+            yield Outline(length, _fingerprint(length, self.name), None, self.column_types)
+
+
+class ObjectSource(_Wrapped):
     """The user's own data set. Reading it runs their code, which may draw random numbers."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
         self.reads_batches = callable(getattr(type(data), "__getitems__", None))
 
+    def column_types(self) -> dict[str, str] | None:
+        if not _is_hugging_face(self.data):
+            return None
+        return {field.name: str(field.type) for field in self.data.features.arrow_schema}
+
     def column_forms(self) -> dict[str, Any] | None:
         """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
-        if type(self.data) is not getattr(sys.modules.get("datasets"), "Dataset", None):
+        if not _is_hugging_face(self.data):
             return None
         types = {name: str(getattr(each, "dtype", "")) for name, each in self.data.features.items()}
         is_plain = self.data.format["type"] is None
         return {n: (np.dtype(float), ()) for n, t in types.items() if is_plain and "float" in t[:5]}
 
 
-class _ArraySource(BatchSource):
+class _ArraySource(_Wrapped, BatchSource):
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
         self._array = np.asarray(array)
+
+    def column_types(self) -> dict[str, str]:
+        return {"": describe_form(self._array.dtype, self._array.shape[1:])}
 
     def batch(self, ids: Ids) -> Any:
         # `take` is the faster gather, but first copies the whole of any other kind of array.
@@ -41,9 +59,12 @@ class _ArraySource(BatchSource):
         return np.ascontiguousarray(self._array[ids])
 
 
-class _TensorSource(BatchSource):
+class _TensorSource(_Wrapped, BatchSource):
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor.detach()
+
+    def column_types(self) -> dict[str, str]:
+        return {"": describe_form(self._tensor.dtype, self._tensor.shape[1:])}
 
     def batch(self, ids: Ids) -> Any:
         index = sys.modules["torch"].from_numpy(ids).to(self._tensor.device)
@@ -51,9 +72,12 @@ class _TensorSource(BatchSource):
         return self._tensor.index_select(0, index) if self._tensor.ndim > 1 else self._tensor[index]
 
 
-class _TensorDatasetSource(BatchSource):
+class _TensorDatasetSource(_Wrapped, BatchSource):
     def __init__(self, tensors: Any) -> None:
         self._columns = [_TensorSource(tensor) for tensor in tensors]
+
+    def column_types(self) -> dict[str, str]:
+        return {str(i): column.column_types()[""] for i, column in enumerate(self._columns)}
 
     def batch(self, ids: Ids) -> Any:
         return tuple(column.batch(ids) for column in self._columns)
@@ -62,9 +86,12 @@ class _TensorDatasetSource(BatchSource):
         return list(zip(*self.batch(ids), strict=True))
 
 
-class _RangeSource(BatchSource):
+class _RangeSource(_Wrapped, BatchSource):
     def __init__(self, numbers: range) -> None:
         self._numbers = numbers
+
+    def column_types(self) -> dict[str, str]:
+        return {"": "int64"}
 
     def batch(self, ids: Ids) -> Any:
         return ids * self._numbers.step + self._numbers.start
@@ -77,7 +104,7 @@ def wrap(data: Any, fingerprint: str | None) -> Source:
     """Return the fastest source for `data`. It is known by its length and `fingerprint` alone."""
     length = _checked_length(data)
     tensor_dataset = getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
-    source: Source
+    source: _Wrapped
     if type(data) in (np.ndarray, np.memmap) and data.dtype.kind not in "OSUT":
         source = _ArraySource(data)
     elif _is_dense_tensor(data):
@@ -88,9 +115,17 @@ def wrap(data: Any, fingerprint: str | None) -> Source:
         source = _RangeSource(data)
     else:
         source = ObjectSource(data)
-    source.length = length
-    source.fingerprint = fingerprint_of("object", length, fingerprint)
+    source.length, source.name = length, fingerprint
+    source.fingerprint = _fingerprint(length, fingerprint)
     return source
+
+
+def _fingerprint(length: int, name: str | None) -> str:
+    return fingerprint_of("object", length, name)
+
+
+def _is_hugging_face(data: Any) -> bool:
+    return type(data) is getattr(sys.modules.get("datasets"), "Dataset", None)
 
 
 def _is_dense_tensor(value: Any) -> bool:

@@ -6,9 +6,12 @@ holds a file descriptor, so only some files are mapped and the rest are read win
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import mmap
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, BinaryIO, NamedTuple
@@ -18,8 +21,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, fingerprint_of
+from samerun._sources.base import BatchSource, Outline, describe_form, fingerprint_of
 from samerun._sources.files import find_files, fingerprint_files, sampled_digest
+from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
 from samerun._storage.paths import Paths
 
 _MOST_MAPPED_FILES = 128
@@ -55,7 +59,7 @@ class TokenSource(BatchSource):
         self._window_bytes = self._width * self._dtype.itemsize
         found = find_files(paths)
         described = [self._describe(path) for path in found]
-        self._files = [file for file in described if file.windows]
+        self._listed, self._files = described, [file for file in described if file.windows]
         if not self._files:
             longest = max(described, key=lambda file: file.size - file.header)
             raise ValueError(
@@ -66,9 +70,42 @@ class TokenSource(BatchSource):
         self._starts = np.cumsum([0] + [file.windows for file in self._files], dtype=np.int64)
         self._maps: dict[int, NDArray[Any]] = {}
         self.length = int(self._starts[-1])
-        self.fingerprint = fingerprint_of(
-            "tokens", self._width, self._dtype.str, fingerprint_files(found)
-        )
+        self.fingerprint = self._fingerprint(fingerprint_files(found))
+
+    def _fingerprint(self, files: str) -> str:
+        return fingerprint_of("tokens", self._width, self._dtype.str, files)
+
+    def column_types(self) -> dict[str, str]:
+        return {"": describe_form(self._dtype, [self._width])}
+
+    def version(self) -> object:
+        files = hashlib.sha256(ascii(self._listed).encode()).hexdigest()
+        return "tokens", self._width, self._dtype.str, files
+
+    def earlier(self, low: int, high: int) -> Iterator[Outline]:
+        listed = [(str(file.path), file.size, file.digest) for file in self._listed]
+        low, first, types = max(low, 1), 0, self.column_types()
+        # A file can end anywhere in a window, so each token of one is tried as its old end.
+        most = min(high, low + MOST_CUTS // self._width)
+        for file, finish in zip(self._listed, fingerprints_up_to(listed), strict=True):
+            if first > high:
+                return
+            stop = first + file.windows
+            ends = self._old_ends(file, max(low, first) - first, most - first)
+            if low <= stop <= high and file is not self._listed[-1]:
+                ends = itertools.chain(ends, [(file.size, file.digest)])
+            for size, digest in ends:
+                length = first + (size - file.header) // self._window_bytes
+                yield Outline(length, self._fingerprint(finish(size, digest)), None, types)
+            first = stop
+
+    def _old_ends(self, file: _File, low: int, high: int) -> Iterator[tuple[int, str]]:
+        """Yield each size at which a raw file had `low` to `high` windows, and its digest then."""
+        stop = min((high + 1) * self._window_bytes, file.size)
+        sizes = range(low * self._window_bytes, stop, self._dtype.itemsize)
+        if sizes and not file.header:
+            with self._open(file) as handle:
+                yield from ((size, sampled_digest(handle, size)) for size in sizes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_maps": {}}

@@ -6,10 +6,12 @@ Python objects would be copied into each of them.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import hashlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -18,7 +20,7 @@ import pyarrow as pa
 
 from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, fingerprint_of
+from samerun._sources.base import CachePlan, Outline, fingerprint_of
 from samerun._sources.formats import FORMATS
 from samerun._sources.formats.pixels import Decoder, image_field, is_image
 from samerun._sources.sharded.columns import Gathered
@@ -36,6 +38,8 @@ from samerun._storage.threads import map_in_threads, thread_count
 # blocks cost nothing, and they mix the classes well.
 _BLOCKS = 4096
 _SAMPLED_FILES, _SAMPLED_BYTES = 32, 4096
+
+_MOST_EARLIER = 2048  # counts of files that are tried, each at the cost of a fingerprint
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _WITHOUT_LABELS = "or pass columns=['image', 'path'] to read them all without labels."
@@ -75,7 +79,7 @@ class ImageFolder(FileSource):
         self._file_names = _Texts(file.name for file in files)
         self._versions = _Texts(file.version for file in files)
         self._sizes = np.array([file.size for file in files], np.int64)
-        self._most_bytes = options.limits.record_bytes
+        self._options, self._most_bytes = options, options.limits.record_bytes
         self.length = self.file_count = len(files)
         self.stored_bytes = int(self._sizes.sum())
         self._choose_columns(files, options)
@@ -85,7 +89,7 @@ class ImageFolder(FileSource):
         # The files are sorted, so a class's are together and the classes are in order.
         runs = groupby(file.name.partition("/")[0] for file in files if "label" in self._wanted)
         self._class_stops = np.cumsum([sum(1 for _ in run) for _, run in runs], dtype=np.int64)
-        self.fingerprint = self._fingerprint()
+        self.fingerprint = self._fingerprint(self.length)
 
     def _choose_columns(self, files: list[File], options: Options) -> None:
         usual, others = [image_field("image")], [pa.field("path", pa.large_string(), False)]
@@ -97,22 +101,46 @@ class ImageFolder(FileSource):
         known = [field.name for field in usual + others]
         self.set_columns(usual + others if options.columns else usual, known, options)
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, count: int) -> str:
+        """Return the fingerprint of the first files."""
+
         def middle(row: int) -> bytes:  # The starts of images are much alike.
             file = self._file(row)
             return Content(file).read(file.size // 2, file.size // 2 + _SAMPLED_BYTES)
 
-        rows = {(self.length - 1) * i // (_SAMPLED_FILES - 1) for i in range(_SAMPLED_FILES)}
-        digest = hashlib.sha256(self._file_names.data.data)
-        digest.update(self._file_names.bounds.astype("<i8").data)
-        digest.update(self._sizes.astype("<i8").data)
+        rows = {(count - 1) * i // (_SAMPLED_FILES - 1) for i in range(_SAMPLED_FILES)}
+        bounds = self._file_names.bounds[: count + 1]
+        digest = hashlib.sha256(self._file_names.data[: bounds[-1]].data)
+        digest.update(bounds.astype("<i8").data)
+        digest.update(self._sizes[:count].astype("<i8").data)
         for sample in map_in_threads(middle, sorted(rows), thread_count(self._first.is_local)):
             digest.update(sample)
-        return fingerprint_of("images", self.length, digest.hexdigest())
+        return fingerprint_of("images", count, digest.hexdigest())
 
     def cuts(self) -> Ids:
-        count = min(self.length, _BLOCKS)
-        return np.arange(count + 1, dtype=np.int64) * self.length // count
+        return _cuts(self.length)
+
+    def version(self) -> object:
+        digest = hashlib.sha256(self._sizes.data)
+        for texts in (self._file_names, self._versions):
+            digest.update(texts.bounds.data)
+            digest.update(texts.data.data)
+        return self.format_name, self._root, self._options.version(), digest.hexdigest()
+
+    def earlier(self, low: int, high: int) -> Iterator[Outline]:
+        # Files that sort last cannot renumber a class, and any others change the fingerprint.
+        for count in range(max(low, 1), min(high + 1, self.length))[:_MOST_EARLIER]:
+            cuts = functools.partial(_cuts, count)
+            yield Outline(count, self._fingerprint(count), cuts, self.column_types)
+
+    def narrowed(self, names: Sequence[str]) -> FileSource:
+        other = copy.copy(self)
+        vars(other).pop("_forms", None)
+        fill = {name: value for name, value in self._options.fill.items() if name in names}
+        other._options = dataclasses.replace(self._options, columns=tuple(names), fill=fill)
+        other._wanted = set(names)
+        other.set_columns(self._stored, self._names, other._options)
+        return other
 
     def cache_plan(self) -> CachePlan | None:
         if self._first.is_local or "image" not in self._wanted:
@@ -172,6 +200,11 @@ class ImageFolder(FileSource):
     def _fetch(self, row: int) -> int:
         file = self._file(row)
         return 0 if file.size > self._most_bytes else keep_for_now(self._entry(file))
+
+
+def _cuts(length: int) -> Ids:
+    count = min(length, _BLOCKS)
+    return np.arange(count + 1, dtype=np.int64) * length // count
 
 
 def _without_strays(files: list[File]) -> list[File]:

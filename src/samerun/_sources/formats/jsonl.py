@@ -19,7 +19,7 @@ from samerun._sources.formats.json_spans import AS_TEXT, Layout, find_layout, fi
 from samerun._sources.formats.json_survey import Survey, check_width
 from samerun._sources.formats.json_values import load_rows
 from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
-from samerun._sources.sharded.index import Indexing
+from samerun._sources.sharded.index import Indexing, Shard
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.records import RecordSource
 from samerun._sources.sharded.shards import Shards
@@ -36,6 +36,7 @@ class JsonLines(RecordFormat):
     version = 2
     takes = ("encoding",)
     has_sparse_columns = True
+    grows_at_its_end = True
     needs_care = True
     """Whether a row of the data set has what orjson alone would get wrong. It changes speed."""
     has_bad_rows = True
@@ -71,6 +72,17 @@ class JsonLines(RecordFormat):
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return json_types.merged(a, b)
 
+    def settled(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
+        """Merge the columns again, without the gaps that a file of only bad rows would add."""
+        check_width(len(schema), _where(shards), self.options.limits)
+        schemas = {id(s.schema): s.schema for s in shards if s.details["has_objects"]}.values()
+        fields = []
+        for field in schema:
+            places = [(own, own.get_field_index(field.name)) for own in schemas]
+            has_gaps = any(place < 0 or own.field(place).nullable for own, place in places)
+            fields.append(json_types.settled(field).with_nullable(has_gaps))
+        return pa.schema(fields)
+
     def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
         if not self.needs_care:
             try:
@@ -86,16 +98,13 @@ class JsonLines(RecordFormat):
 
     def open(self, files: list[File], cache: Cache) -> RecordSource:
         shards = Shards(files, self, cache)
-        first = shards.all[0]
-        where = first.file.location + " and the other files" * (len(shards.all) > 1)
+        first, where = shards.all[0], _where(shards.all)
         if not any(len(shard.schema) for shard in shards.all):
             reason = first.details["reason"] or "it is an empty object"
             raise ValueError(
                 f"No row of {where} is a JSON object with keys, so there are no columns. As for "
                 f"the first, {reason.rstrip('.')}. {AS_TEXT}"
             )
-        check_width(len(shards.schema), where, self.options.limits)
-        shards.schema = _common_schema(shards)
         self.needs_care = any(shard.details["needs_care"] for shard in shards.all)
         self.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
         return RecordSource(shards, self)
@@ -105,15 +114,8 @@ def open_files(files: list[File], options: Options, cache: Cache) -> RecordSourc
     return JsonLines(options).open(files, cache)
 
 
-def _common_schema(shards: Shards) -> pa.Schema:
-    """Merge the files' columns again, without the gaps that a file of only bad rows would add."""
-    schemas = {id(s.schema): s.schema for s in shards.all if s.details["has_objects"]}.values()
-    fields = []
-    for field in shards.schema:
-        places = [(schema, schema.get_field_index(field.name)) for schema in schemas]
-        has_gaps = any(place < 0 or schema.field(place).nullable for schema, place in places)
-        fields.append(json_types.settled(field).with_nullable(has_gaps))
-    return pa.schema(fields)
+def _where(shards: list[Shard]) -> str:
+    return shards[0].file.location + " and the other files" * (len(shards) > 1)
 
 
 def _refuse_wrapper(location: str, shapes: dict[str, json_types.Shape]) -> None:

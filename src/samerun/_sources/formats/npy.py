@@ -9,6 +9,7 @@ import numpy as np
 
 from samerun._errors import show
 from samerun._order.seeds import Ids
+from samerun._sources.base import describe_form
 from samerun._sources.formats.npy_header import MAGIC, read_header
 from samerun._sources.formats.npy_source import ArrayFormat, ArraySource, Stored, index_of
 from samerun._sources.sharded.format import Index
@@ -65,7 +66,9 @@ class Npy(ArrayFormat):
 class NpySource(ArraySource):
     """It has no columns. `columns=` picks fields of a structured array."""
 
-    def __init__(self, shards: Shards, format: Npy, columns: tuple[str, ...] | None) -> None:
+    def __init__(
+        self, shards: Shards, format: ArrayFormat, columns: tuple[str, ...] | None
+    ) -> None:
         super().__init__(shards, format)
         self.fields, self._columns_asked = [], columns
         dtype, shape = self.forms[_NAME]
@@ -77,6 +80,15 @@ class NpySource(ArraySource):
             )
         picked = np.dtype([(name, dtype[name]) for name in columns]) if columns else dtype
         self.row_form = picked, shape
+
+    def over(self, shards: Shards) -> NpySource:
+        return NpySource(shards, self._format, self._columns_asked)
+
+    def version(self) -> object:
+        return super().version(), self._columns_asked
+
+    def column_types(self) -> dict[str, str]:
+        return {"": describe_form(*self.row_form)}
 
     def batch(self, ids: Ids) -> Any:
         self._batches += 1

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan
+from samerun._sources.base import describe_form as describe_form
 from samerun._sources.formats.npy_header import Header
 from samerun._sources.sharded.columns import Dense, Gathered
 from samerun._sources.sharded.format import BadRecordError, Block, Format, Index
@@ -113,6 +114,9 @@ class ArraySource(ShardedSource):
             )
         ]
         self._cuts = np.cumsum([0] + [stop - start for _, start, stop in self._pieces])
+
+    def over(self, shards: Shards) -> ArraySource:
+        return ArraySource(shards, self._format)
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
         return {
@@ -231,15 +235,6 @@ class ArraySource(ShardedSource):
             return file.map()[first:last], None
         entry = copy_range(file, first, last, cache, what)
         return entry.data, entry
-
-
-def describe_form(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    """Name the type of an array's rows.
-
-    >>> describe_form(np.dtype("f4"), (28, 28)), describe_form(np.dtype("U3"), ())
-    ('float32[28, 28]', 'text')
-    """
-    return {"U": "text", "S": "bytes"}.get(dtype.kind, str(dtype)) + str(list(shape) or "")
 
 
 def _take(mapped: NDArray[Any], dtype: np.dtype[Any], rows: Ids, out: NDArray[Any]) -> None:

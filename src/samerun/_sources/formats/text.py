@@ -15,6 +15,7 @@ from samerun._sources.sharded.index import Indexing
 class Text(RecordFormat):
     name = "text"
     takes = ("encoding",)
+    grows_at_its_end = True
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:

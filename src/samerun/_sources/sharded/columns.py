@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._errors import show
-from samerun._sources.sharded.schema import array_form, numpy_dtype
+from samerun._sources.sharded.schema import LABEL, array_form, numpy_dtype, with_gaps
 
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])?")
 
@@ -56,6 +56,22 @@ def to_values(gathered: Gathered, field: pa.Field) -> list[Any]:
     if array_form(field) or numpy_dtype(field.type) is not None:
         return to_values(to_dense(gathered, field), field)
     return _objects(gathered, field)
+
+
+def to_arrow(gathered: Gathered, field: pa.Field) -> Gathered:
+    """Return an Arrow array, or the samples' values if their type is not one of Arrow's."""
+    if isinstance(gathered, Dense):
+        if gathered.array.dtype.kind not in "biufmM":
+            return list(gathered.array)
+        shape = gathered.array.shape
+        array = pa.array(gathered.array.ravel(), mask=gathered.gaps if len(shape) == 1 else None)
+        for size in shape[:0:-1]:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        return array.view(field.type) if types.is_temporal(field.type) else array
+    if isinstance(gathered, list) and LABEL not in (field.metadata or {}):
+        with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
+            return pa.array(gathered, with_gaps(field.type))
+    return gathered
 
 
 def to_dense(array: pa.Array, field: pa.Field) -> Dense:

@@ -71,6 +71,8 @@ class Format(ABC):
     """Whether it is normal for a file to lack columns that others have."""
     indexes_in_python: ClassVar[bool] = False
     """Whether threads that index local files would only queue for the GIL."""
+    grows_at_its_end: ClassVar[bool] = False
+    """Whether a file that is cut after any of its records is a whole file of the first ones."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -96,6 +98,10 @@ class Format(ABC):
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         """Return the column that holds the values of both, or None if there is none."""
         return schemas.common_field(a, b)
+
+    def settled(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
+        """Return the data set's columns, given what `common_field` made of these files' own."""
+        return schema
 
 
 class RecordFormat(Format):

@@ -99,6 +99,15 @@ def load(file: File, format: Format, cache: Cache) -> Shard:
     entry = entry_of(file, format, cache)
     if format.options.index is not None:
         _publish(_shared_path(file, format), entry.data)
+    return _summary(file, entry)
+
+
+def summary_of(file: File, format: Format, cache: Cache) -> Shard:
+    """Return a file's summary, and share nothing."""
+    return _summary(file, entry_of(file, format, cache))
+
+
+def _summary(file: File, entry: Entry) -> Shard:
     summary = json.loads(_split(entry.data)[1].tobytes())
     summary["schema"] = _schema(summary["schema"])
     summary["blocks"] = [Block(*block) for block in summary["blocks"] if block[0]]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import codecs
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import cloudpickle
 
 from samerun._errors import check_choice, check_int, show
 from samerun._storage.limits import NO_LIMITS, Limits
@@ -39,6 +41,12 @@ class Options:
             if value is not None
         }
         return cls(**options, limits=Limits() if check_limits else NO_LIMITS)
+
+    def version(self) -> object:
+        """Return a value whose `repr` tells these options from any that give other samples."""
+        # Pickled, because the `repr` of a long array leaves out its middle.
+        fill = cloudpickle.dumps(self.fill) if self.fill else None
+        return replace(self, index=None, fill={}), fill
 
     def wants(self, column: str) -> bool:
         return self.columns is None or column in self.columns

@@ -79,6 +79,9 @@ class RecordSource(MappedSource):
         super().__init__(shards)
         self._format = format
 
+    def over(self, shards: Shards) -> RecordSource:
+        return RecordSource(shards, self._format)
+
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
         records = self._records(ids)
         try:

@@ -173,6 +173,15 @@ def describe(field: pa.Field) -> str:
     return str(numpy_dtype(kind)) if is_number(kind) else names.get(str(kind), str(kind))
 
 
+def gaps_in(field: pa.Field) -> list[str]:
+    """Name the parts of a column that have gaps. Ragged lists always allow them inside."""
+    kind = field.type
+    inner = []
+    if types.is_struct(kind) or types.is_fixed_size_list(kind):
+        inner = [part for i in range(kind.num_fields) for part in gaps_in(kind.field(i))]
+    return [field.name] * field.nullable + [f"{field.name}.{part}" for part in inner]
+
+
 def unique_names(names: Sequence[str]) -> list[str]:
     """Name empty columns by their place, and number the repeats.
 

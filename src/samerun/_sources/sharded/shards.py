@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 import warnings
+from collections.abc import Sequence
 
 import pyarrow as pa
 
@@ -28,12 +31,12 @@ class Shards:
 
     def __init__(self, files: list[File], format: Format, cache: Cache) -> None:
         self.format, self.cache, self.is_local = format, cache, files[0].is_local
-        self.threads = thread_count(self.is_local)
+        self.options, self.threads = format.options, thread_count(self.is_local)
         if self.is_local and sum(file.size for file in files) < _SMALL_FILE_BYTES * len(files):
             self.threads = 1
         in_python = self.is_local and format.indexes_in_python
         everything = _index_all(files, format, cache, 1 if in_python else self.threads)
-        self.all = [shard for shard in everything if shard.blocks]
+        self.listed, self.all = everything, [shard for shard in everything if shard.blocks]
         if not self.all:
             which = files[0].location + f" and {len(files) - 1:,} more files" * (len(files) > 1)
             raise ValueError(f"There are no {format.name} rows in {which}. Pass files with data.")
@@ -45,6 +48,23 @@ class Shards:
         self.fingerprint = fingerprint_of("files", *parts)
         self.schema = _common_schema(self.all, format)
         """The wanted columns, in the files' order."""
+
+    def of(self, listed: list[Shard]) -> Shards:
+        """Return these files with the columns that they would have alone, and no fingerprint."""
+        other = copy.copy(self)
+        other.listed, other.all = listed, [shard for shard in listed if shard.blocks]
+        if not other.all:
+            raise ValueError("The files have no rows.")
+        other.fingerprint, other.schema = "", _common_schema(other.all, self.format)
+        return other
+
+    def narrowed(self, names: Sequence[str]) -> Shards:
+        """Return the same files and indexes, of which only these columns are wanted."""
+        other = copy.copy(self)
+        fill = {name: value for name, value in self.options.fill.items() if name in names}
+        other.options = dataclasses.replace(self.options, columns=tuple(names), fill=fill)
+        other.schema = pa.schema(field for field in self.schema if field.name in names)
+        return other
 
     def index(self, shard: Shard) -> Entry:
         entry = indexes.entry_of(shard.file, self.format, self.cache)
@@ -118,4 +138,4 @@ def _common_schema(shards: list[Shard], format: Format) -> pa.Schema:
                     "name what you want with columns=, and what a file lacks is None."
                 )
             fields[name] = field.with_nullable(True), first
-    return pa.schema(field for field, _ in fields.values())
+    return format.settled(pa.schema(field for field, _ in fields.values()), shards)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import hashlib
 import warnings
 from abc import abstractmethod
 from collections import Counter
@@ -15,13 +16,21 @@ import pyarrow as pa
 
 from samerun._errors import UndecodableError, show
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, CachePlan, fingerprint_of
-from samerun._sources.sharded.columns import Dense, Gathered, to_column, to_values
+from samerun._sources.base import BatchSource, CachePlan, Outline, fingerprint_of
+from samerun._sources.sharded.columns import Dense, Gathered, to_arrow, to_column, to_values
+from samerun._sources.sharded.earlier import outlines
 from samerun._sources.sharded.format import Block
 from samerun._sources.sharded.index import Shard
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.partitions import partition_columns
-from samerun._sources.sharded.schema import LABEL, array_form, describe, is_number, with_gaps
+from samerun._sources.sharded.schema import (
+    LABEL,
+    array_form,
+    describe,
+    gaps_in,
+    is_number,
+    with_gaps,
+)
 from samerun._sources.sharded.shards import Shards
 from samerun._storage.cache import Entry
 from samerun._storage.held import Held
@@ -51,7 +60,7 @@ class FileSource(BatchSource):
                     f"{option}= names {show(unknown[0])}, which is not a column. Choose from "
                     f"{', '.join(map(repr, have[:100]))}."
                 )
-        self._names = list(names)
+        self._names, self._image_kind = list(names), options.images
         self._stored = [by_name[name] for name in names]
         has_images = any((f.metadata or {}).get(LABEL) == b"image" for f in self._stored)
         self.decodes_images = has_images and options.images != "bytes"
@@ -61,6 +70,14 @@ class FileSource(BatchSource):
     @abstractmethod
     def gather(self, ids: Ids) -> Mapping[str, Gathered]:
         """Return the stored columns of these rows, or raise `UndecodableError`."""
+
+    @abstractmethod
+    def narrowed(self, names: Sequence[str]) -> FileSource:
+        """Return the same rows with some of `fields`. It fetches and decodes no others."""
+
+    def arrays(self, ids: Ids) -> dict[str, Any]:
+        """Return each column as an Arrow array, or as a list if Arrow has no type for it."""
+        return {name: to_arrow(column, field) for name, column, field in self._columns(ids)}
 
     def batch(self, ids: Ids) -> Any:
         return {name: to_column(column, field) for name, column, field in self._columns(ids)}
@@ -72,6 +89,14 @@ class FileSource(BatchSource):
 
     def column_forms(self) -> dict[str, Any]:
         return self._forms
+
+    def column_types(self) -> dict[str, str]:
+        types = {}
+        for field in self.fields:
+            text, gaps = describe(field), gaps_in(field)
+            text += f" as {self._image_kind}" * (text == "image")
+            types[field.name] = text + f", with gaps in {', '.join(gaps)}" * bool(gaps)
+        return types
 
     @functools.cached_property
     def _forms(self) -> dict[str, Any]:
@@ -102,13 +127,29 @@ class ShardedSource(FileSource):
         self._partitions = [(field, values) for field, values in found if field.name not in known]
         added = [field for field, _ in self._partitions]
         known += [field.name for field in added]
-        self.set_columns([*self.schema, *added], known, shards.format.options)
+        self.set_columns([*self.schema, *added], known, shards.options)
         self._batches = 0
         self._last_built: dict[Hashable, int] = {}
         self._rebuilds: Counter[Hashable] = Counter()
 
     @abstractmethod
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]: ...
+
+    @abstractmethod
+    def over(self, shards: Shards) -> ShardedSource:
+        """Return a source of this kind over other files or columns."""
+
+    def narrowed(self, names: Sequence[str]) -> FileSource:
+        return self.over(self.shards.narrowed(names))
+
+    def version(self) -> object:
+        shards = self.shards
+        files = ascii([(shard.file.key, shard.file.name) for shard in shards.listed])
+        digest = hashlib.sha256(files.encode()).hexdigest()
+        return self.format_name, shards.format.version, shards.options.version(), digest
+
+    def earlier(self, low: int, high: int) -> Iterator[Outline]:
+        return outlines(self, low, high)
 
     def gather(self, ids: Ids) -> Mapping[str, Gathered]:
         self._batches += 1

@@ -61,6 +61,9 @@ class TableSource(ShardedSource):
         how = format.name, format.version, format.index_options(), format.options.limits
         self._how = key_of("block", _LAYOUT_VERSION, how, self.schema.serialize().to_pybytes())
 
+    def over(self, shards: Shards) -> TableSource:
+        return TableSource(shards, self._format)
+
     def cache_plan(self) -> CachePlan | None:
         if self._is_in_place or not len(self.schema):
             return None

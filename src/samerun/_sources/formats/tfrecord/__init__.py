@@ -25,7 +25,7 @@ from samerun._sources.sharded.format import (
     RecordFormat,
     TableFormat,
 )
-from samerun._sources.sharded.index import Indexing
+from samerun._sources.sharded.index import Indexing, Shard
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.records import RecordSource
 from samerun._sources.sharded.shards import Shards
@@ -42,6 +42,7 @@ LARGE_RECORD_BYTES = 16 << 10
 class TfRecord(RecordFormat, TableFormat):
     name = "tfrecord"
     has_sparse_columns = True
+    grows_at_its_end = True
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -73,6 +74,9 @@ class TfRecord(RecordFormat, TableFormat):
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         return shapes.common_field(a, b)
+
+    def settled(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
+        return pa.schema(sorted(schema, key=lambda field: field.name))
 
     def prefers_records(self, shards: Shards) -> bool:
         rows = sum(shard.rows for shard in shards.all)
@@ -116,7 +120,6 @@ def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
             f"No record of {shard.file.location}{' or the other files' * (len(files) > 1)} has a "
             f"feature. {cause}. Pass files of tf.train.Example or SequenceExample records."
         )
-    shards.schema = pa.schema(sorted(shards.schema, key=lambda field: field.name))
     return (RecordSource if format.prefers_records(shards) else TableSource)(shards, format)
 
 
