@@ -8,6 +8,8 @@ from samerun._cli.terminal import count, print_json, print_lines
 from samerun._storage.cache import Cache, Usage
 from samerun._storage.sizes import show_size
 
+_KINDS = {"index": "indexes", "block": "blocks", "result": "results"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=["clear"], help="remove every entry")
@@ -23,18 +25,18 @@ def run(args: argparse.Namespace) -> int:
         before, entries = entries, cache.usage()
         kept = {entry.path for entry in entries}
         freed = sum(entry.size for entry in before if entry.path not in kept)
-    indexes, blocks = (_total([e for e in entries if e.is_index == is_]) for is_ in (True, False))
-    used = indexes["bytes"] + blocks["bytes"]
+    parts = {name: _total([e for e in entries if e.kind == kind]) for kind, name in _KINDS.items()}
+    used = sum(entry.size for entry in entries)
     if args.json:
         sizes = {"bytes": used, "limit_bytes": cache.limit, "freed_bytes": freed}
-        print_json({"folder": cache.folder, **sizes, "indexes": indexes, "blocks": blocks})
+        print_json({"folder": cache.folder, **sizes, **parts})
         return 0
     rows = {"Folder": cache.folder}
     if freed is not None:
         rows["Freed"] = show_size(freed)
     rows["Used"] = show_size(used)
-    for label, part in (("Indexes", indexes), ("Blocks", blocks)):
-        rows[label] = f"{show_size(part['bytes'])} in {count(part['files'], 'file')}"
+    for name, part in parts.items():
+        rows[name.capitalize()] = f"{show_size(part['bytes'])} in {count(part['files'], 'file')}"
     rows["Limit"] = show_size(cache.limit)
     print_lines(f"{label:9}{text}" for label, text in rows.items())
     return 0

@@ -27,7 +27,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.identity import Identity
 from samerun._dataset.sampling import read_samples
-from samerun._errors import SampleError, check_int
+from samerun._errors import check_int
 from samerun._order.seeds import Ids
 from samerun._storage import inputs
 from samerun._storage.cache import Build, Cache, Write, key_of
@@ -97,7 +97,7 @@ def scan_chunks(
     total: int | None = None,
 ) -> Generator[T]:
     """Yield `work(chunk.ids, *chunk.given)` for each chunk, in order."""
-    run = _Scan(work, iter(chunks), total)
+    run, workers = _Scan(work, iter(chunks), total), check_workers(workers)
     with Progress(lambda: f"{what}: {run.describe()}"):
         if workers is None and not process.is_worker:
             yield from run.here(until_long=True)
@@ -166,13 +166,18 @@ class _Scan:
         """Do the rest. On giving up, what is not done is left for `here`, to do or to fail at."""
         if (first := next(self._chunks, None)) is None:
             return
-        sent, rest = deque([first]), self._chunks
+        sent, rest, has_failed = deque([first]), self._chunks, False
 
         def jobs() -> Iterator[Chunk]:
+            nonlocal has_failed
             yield first
-            for chunk in rest:
-                sent.append(chunk)
-                yield chunk
+            try:
+                for chunk in rest:
+                    sent.append(chunk)
+                    yield chunk
+            except Exception:
+                has_failed = True  # so the rest of the chunks cannot be had here either
+                raise
 
         self._chunks = chain(sent, rest)
         try:
@@ -188,8 +193,8 @@ class _Scan:
                 inputs.report(seen)
                 self._done += len(sent.popleft().ids)
                 yield result
-        except SampleError:
-            if not may_give_up or not sent:
+        except Exception:
+            if not may_give_up or has_failed:
                 raise
         finally:
             pool.close()

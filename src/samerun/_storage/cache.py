@@ -31,7 +31,7 @@ from samerun._storage.file import ReadError, byte_view, map_file
 from samerun._storage.locks import locked_part, release, remove_if_abandoned
 from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
-Kind = Literal["index", "block"]
+Kind = Literal["index", "block", "result"]
 Write = Callable[[Any], None]
 Build = Callable[[Write], None]
 Check = Callable[[memoryview], bool]
@@ -41,7 +41,7 @@ MOST_IN_MEMORY = 1 << 30
 _CHECKSUM_BYTES = 8
 _BOOKED_AT_A_TIME = 1 << 20
 _KEPT_AHEAD_NS = 600 * 10**9
-_ENTRY = re.compile(r"[0-9a-f]{40}\.(index|block)(\.part)?")
+_ENTRY = re.compile(r"[0-9a-f]{40}\.(index|block|result)(\.part)?")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -60,8 +60,16 @@ class Usage(NamedTuple):
     size: int
     path: str
 
+    @property
+    def kind(self) -> str:
+        return self.path.removesuffix(".part").rpartition(".")[2]
+
 
 _not_stored: dict[str, Entry] = {}
+
+
+def own_folder() -> str:
+    return f"v1-user{os.getuid()}"
 
 
 def key_of(kind: Kind, *parts: object) -> str:
@@ -78,7 +86,7 @@ class Cache:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         base = os.environ.get("SAMERUN_CACHE_DIR") or os.path.join(home, "samerun")
         # A folder of its own, so that users can share the base, and clearing touches nothing else.
-        folder = os.path.join(os.path.abspath(os.path.expanduser(base)), f"v1-user{os.getuid()}")
+        folder = os.path.join(os.path.abspath(os.path.expanduser(base)), own_folder())
         if size := os.environ.get("SAMERUN_CACHE_SIZE"):
             return cls(folder, parse_size("SAMERUN_CACHE_SIZE", size))
         existing = next(
@@ -96,7 +104,7 @@ class Cache:
         """
         path = os.path.join(self.folder, key)
         try:
-            self._check_private()
+            self.check_private()
             return _open(path, is_valid) or self._add(path, build, what, is_valid)
         except ReadError:
             raise
@@ -129,7 +137,7 @@ class Cache:
     def clear(self) -> None:
         """Remove every entry. Running jobs keep what they have mapped, and rebuild the rest."""
         if os.path.isdir(self.folder):
-            self._book(0, keep=0)
+            self.book(0, keep=0)
 
     def evictions(self) -> int:
         """Return a number that changes whenever any process evicts."""
@@ -138,7 +146,7 @@ class Cache:
         except OSError:
             return -1
 
-    def _check_private(self) -> None:
+    def check_private(self) -> None:
         try:
             status = os.lstat(self.folder)
         except FileNotFoundError:
@@ -162,7 +170,7 @@ class Cache:
                 os.ftruncate(fd, 0)
                 self._fill(fd, build)
                 data = map_file(part)[:-_CHECKSUM_BYTES]
-                os.utime(fd, ns=(time.time_ns(), _seal()))
+                os.utime(fd, ns=(time.time_ns(), seal()))
                 os.rename(part, path)
             except BaseException:
                 with contextlib.suppress(OSError):
@@ -180,16 +188,16 @@ class Cache:
             size += len(view)
             if size > self.limit:
                 raise OSError(errno.EFBIG, f"its limit is {show_size(self.limit)}")
-            self._write_all(fd, view)
+            self.write_all(fd, view)
             if size - booked >= _BOOKED_AT_A_TIME:
-                self._book(size - booked)
+                self.book(size - booked)
                 booked = size
 
         build(write)
         write(digest.digest())
-        self._book(size - booked)
+        self.book(size - booked)
 
-    def _write_all(self, fd: int, view: memoryview) -> None:
+    def write_all(self, fd: int, view: memoryview) -> None:
         has_made_room = False
         while view:
             try:
@@ -198,9 +206,9 @@ class Cache:
                 if error.errno not in _NO_ROOM or has_made_room:
                     raise
                 has_made_room = True
-                self._book(0, keep=sum(entry.size for entry in self.usage()) // 2)
+                self.book(0, keep=sum(entry.size for entry in self.usage()) // 2)
 
-    def _book(self, added: int, keep: int | None = None) -> None:
+    def book(self, added: int, keep: int | None = None) -> None:
         """Count bytes just written, and evict past the limit. The folder is listed only then."""
         fd = os.open(os.path.join(self.folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -218,16 +226,21 @@ class Cache:
     def _evict(self, keep: int) -> int:
         entries, used = [], 0
         for entry in sorted(self.usage()):
-            if not entry.path.endswith(".part"):
+            if not entry.path.endswith(".part") or entry.kind == "result":
                 entries.append(entry)
             elif remove_if_abandoned(entry.path):
                 continue
             used += entry.size
         for entry in entries:
-            if used > keep:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(entry.path)
-                used -= entry.size
+            if keep and used <= keep:
+                break
+            # Removing a result that is in use would free nothing, so only clearing does.
+            if entry.kind == "result" and (keep or entry.path.endswith(".part")):
+                used -= entry.size * remove_if_abandoned(entry.path)
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(entry.path)
+            used -= entry.size
         return used
 
     def _in_memory(self, build: Build, what: str, problem: str) -> Entry:
@@ -273,13 +286,13 @@ def _open(path: str, is_valid: Check | None = None) -> Entry | None:
     try:
         status, view = os.fstat(fd), map_file(path)
         data = view[:-_CHECKSUM_BYTES]
-        is_sealed = status.st_mtime_ns == _seal() and os.path.samestat(status, os.stat(path))
+        is_sealed = status.st_mtime_ns == seal() and os.path.samestat(status, os.stat(path))
         if not is_sealed and xxhash.xxh3_64_digest(data) != view[-_CHECKSUM_BYTES:]:
             return None
         if is_valid is not None and not is_valid(data):
             return None
         with contextlib.suppress(OSError):
-            os.utime(fd, ns=(time.time_ns(), _seal()))
+            os.utime(fd, ns=(time.time_ns(), seal()))
         return Entry(data, path, False)
     except FileNotFoundError:
         return None
@@ -288,7 +301,7 @@ def _open(path: str, is_valid: Check | None = None) -> Entry | None:
 
 
 @functools.cache
-def _seal() -> int:
+def seal() -> int:
     """Return a time in the past that is particular to this boot, and that any file system keeps."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()

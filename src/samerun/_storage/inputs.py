@@ -17,10 +17,12 @@ import stat
 import sys
 import sysconfig
 import threading
+import tokenize
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from samerun._storage.cache import own_folder
 from samerun._storage.file import LocalFile
 
 _MOST_FILES_IN_A_FOLDER = 200_000
@@ -28,15 +30,27 @@ _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"})
 _ABSENT = "absent"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Imports, tracebacks and samerun's own reading are covered by the key, or change no result.
+_NOT_THE_WORK = ("<frozen importlib", tokenize.__file__, _OURS)
 
 
 @dataclass
 class Inputs:
-    """Paths, each with its state from before the work used it."""
+    """Paths, each with its state from before the work used it. A relative one stays relative."""
 
     opened: dict[str, str] = field(default_factory=dict)
     named: dict[str, str] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)
+
+    @classmethod
+    def naming(cls, paths: Iterable[str]) -> Inputs:
+        return cls(named={path: _deep_state(path) for path in paths})
+
+    def take(self) -> Inputs:
+        """Return what has been seen so far, and start afresh."""
+        taken = Inputs(self.opened, self.named, self.written)
+        self.opened, self.named, self.written = {}, {}, set()
+        return taken
 
     def add(self, later: Inputs) -> Inputs:
         """Take in what is new in `later`, and return that."""
@@ -51,15 +65,15 @@ class Inputs:
         return new
 
     def are_unchanged(self) -> bool:
-        outputs = set(self.written)
-        for path in self.written:
-            while (path := os.path.dirname(path)) not in outputs:
-                outputs.add(path)
-        return all(
-            path in outputs or _state(path) == state for path, state in self.opened.items()
-        ) and all(
-            path in outputs or _deep_state(path) in (state, _ABSENT)
-            for path, state in self.named.items()
+        outputs = set(map(os.path.abspath, self.written))
+        holders = set(outputs)  # and the folders that they are in
+        for path in outputs:
+            while (path := os.path.dirname(path)) not in holders:
+                holders.add(path)
+        opened = (each for each in self.opened.items() if os.path.abspath(each[0]) not in outputs)
+        named = (each for each in self.named.items() if os.path.abspath(each[0]) not in holders)
+        return all(_state(path) == state for path, state in opened) and all(
+            _deep_state(path) in (state, _ABSENT) for path, state in named
         )
 
     def dumps(self) -> bytes:
@@ -79,7 +93,7 @@ _busy = threading.local()
 def watching(named: Iterable[str] = ()) -> Iterator[Inputs]:
     """Note what any thread opens in the block, and the present state of the `named` paths."""
     _install()
-    seen = Inputs(named={path: _deep_state(path) for path in named})
+    seen = Inputs.naming(named)
     _watches.append(seen)
     try:
         yield seen
@@ -95,11 +109,8 @@ def report(seen: Inputs) -> None:
 
 def may_be_input(path: str) -> bool:
     """Rule out the system's files and installed libraries, which are known by their versions."""
-    return not (path + os.sep).startswith(_other_folders()) and not _is_the_caches(path)
-
-
-def _is_the_caches(path: str) -> bool:
-    return f"{os.sep}v1-user{os.getuid()}{os.sep}" in path + os.sep
+    path = os.path.abspath(path) + os.sep
+    return not path.startswith(_other_folders()) and f"{os.sep}{own_folder()}{os.sep}" not in path
 
 
 @functools.cache
@@ -122,7 +133,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     try:
         # An error here would come out of the user's own call to open().
         with contextlib.suppress(OSError, ValueError, TypeError):
-            if not sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", _OURS)):
+            if not sys._getframe(1).f_code.co_filename.startswith(_NOT_THE_WORK):
                 _note(event, arguments)
     finally:
         _busy.is_set = False
@@ -131,7 +142,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     is_write = arguments[2] & _WRITES if event == "open" else event in ("os.rename", "os.remove")
     for name in arguments[: 2 if event == "os.rename" else 1]:
-        path = os.path.abspath(os.fsdecode("." if name is None else name))
+        path = os.path.normpath(os.fsdecode("." if name is None else name))
         for watch in _watches if may_be_input(path) else ():
             if is_write or (event == "os.mkdir" and not os.path.exists(path)):
                 watch.written.add(path)

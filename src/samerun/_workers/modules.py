@@ -29,7 +29,13 @@ def is_the_users(module: types.ModuleType) -> bool:
     file = object.__getattribute__(module, "__dict__").get("__file__")
     if not isinstance(file, str) or not os.path.isabs(file) or not file.endswith(".py"):
         return False
-    return not file.startswith(_library_folders()) and module.__name__ != "__main__"
+    return is_the_users_file(file) and module.__name__ != "__main__"
+
+
+def is_the_users_file(path: str) -> bool:
+    """Tell a source file, or a folder of them, that belongs to no installed library."""
+    is_source = path.endswith(".py") or os.path.isdir(path)
+    return is_source and not path.startswith(_library_folders())
 
 
 def is_importable(module: types.ModuleType) -> bool:

@@ -23,7 +23,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from samerun._errors import SampleError, name_samples
