@@ -113,6 +113,7 @@ def test_a_partition_that_turns_to_text_shows_its_old_type(tmp_path):
     [
         ("a.txt", [b"a", b"\nb\r\n", b"\n", b"c\n" * 20_000, b"d"]),
         ("a.jsonl", [b'{"x":1}\n{"x":2}', b'\n{"x":3}\n', b"\n", b'{"x":0.5}\n' * 5000, b"{}\n"]),
+        ("a.csv", [b"x,y\n1,a\n2,b", b'\r\n3,"c\nd"\r\n', b"\n", b"0.5,e\n" * 9000, b",f\n"]),
         ("a.bin", [bytes(range(10)), b"\1\2", bytes(range(250)) * 200, b"\3\4" * 9]),
     ],
 )

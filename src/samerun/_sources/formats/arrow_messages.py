@@ -43,14 +43,14 @@ class Layout:
         self._read, self._size, self._most_metadata = read, size, most_metadata
         self.has_end = True
         if bytes(read(0, len(FILE_MAGIC))) == FILE_MAGIC:
-            footer = self._footer()
+            footer = self.footer()
             self.schema, self.messages = _schema_message(footer), self._listed(footer)
         elif (first := self._message(0)) and first.kind == SCHEMA:
             self.schema, self.messages = bytes(read(0, first.stop)), self._following(first.stop)
         else:
             raise FramingError("it does not start with a schema")
 
-    def _footer(self) -> _Table:
+    def footer(self) -> _Table:
         tail = bytes(self._read(max(0, self._size - 10), self._size))
         length = int.from_bytes(tail[:4], "little")
         if tail[4:] != FILE_MAGIC or length + 18 > self._size:
@@ -157,6 +157,19 @@ class _Table(NamedTuple):
             start, size = self.table(slot).at, struct.calcsize(code)
             for number in range(_unpack("<I", self.data, start)[0]):
                 yield _unpack(code, self.data, start + 4 + number * size)
+
+
+def schema_metadata(file: bytes) -> list[tuple[bytes, bytes]]:
+    """Return the pairs in a file's schema. pyarrow makes a dict of them, which loses repeats."""
+    footer = Layout(lambda start, stop: file[start:stop], len(file), len(file)).footer()
+    data, schema = footer.data, footer.table(1)
+
+    def text(pair: _Table, slot: int) -> bytes:
+        return b"".join(bytes(byte) for byte in pair.structs(slot, "B"))
+
+    offsets = enumerate(offset for (offset,) in schema.structs(2, "<I"))
+    pairs = [_Table(data, schema.table(2).at + 4 + 4 * i + offset) for i, offset in offsets]
+    return [(text(pair, 0), text(pair, 1)) for pair in pairs]
 
 
 def _unpack(code: str, data: Any, at: int) -> tuple[int, ...]:

@@ -64,7 +64,8 @@ def to_arrow(gathered: Gathered, field: pa.Field) -> Gathered:
         if gathered.array.dtype.kind not in "biufmM":
             return list(gathered.array)
         shape = gathered.array.shape
-        array = pa.array(gathered.array.ravel(), mask=gathered.gaps if len(shape) == 1 else None)
+        gaps = None if gathered.gaps is None or len(shape) > 1 else gathered.gaps.copy()
+        array = pa.array(gathered.array.ravel(), mask=gaps)
         for size in shape[:0:-1]:
             array = pa.FixedSizeListArray.from_arrays(array, size)
         return array.view(field.type) if types.is_temporal(field.type) else array

@@ -16,7 +16,6 @@ from samerun._sources.base import Outline, Source, fingerprint_of
 from samerun._sources.files import digest_of_samples
 from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
 from samerun._sources.sharded import index as indexes
-from samerun._sources.sharded.format import spans_in
 from samerun._sources.sharded.index import Shard
 from samerun._sources.sharded.shards import Shards
 from samerun._storage.file import File
@@ -24,7 +23,7 @@ from samerun._storage.file import File
 if TYPE_CHECKING:
     from samerun._sources.sharded.source import ShardedSource
 
-_LONGEST_GAP = 4096  # bytes of blank lines between two rows
+_LONGEST_GAP = 4096  # bytes of blank lines between two rows, or of a header
 
 
 @dataclass(slots=True)
@@ -61,11 +60,14 @@ def _old_ends(shards: Shards, shard: Shard, counts: range) -> Iterator[tuple[int
     """Yield each size at which a file may have ended with so many rows, and that count."""
     if not (counts and shards.format.grows_at_its_end and shards.is_local) or shard.is_packed:
         return
-    spans = spans_in(shards.index(shard).data)
+    around = range(max(counts.start - 1, 0), min(counts.stop, shard.rows))
+    if (spans := shards.format.row_spans(shards.open(shard), around)) is None:
+        return
     for rows in counts:
-        start, stop = spans[rows - 1].tolist() if rows else (-1, 0)
-        following = int(spans[rows, 0]) if rows < len(spans) else shard.size
-        if following - stop > _LONGEST_GAP or (gap := shard.file.read(stop, following)).strip():
+        start, stop = spans[rows - 1 - around.start].tolist() if rows else (-1, 0)
+        following = int(spans[rows - around.start, 0]) if rows in around else shard.size
+        gap = shard.file.read(stop, min(following, stop + _LONGEST_GAP))
+        if rows and gap.strip():
             continue  # A comma, say: the rows are in an array, whose end was written over.
         ends = [stop + match.end() for match in re.finditer(rb"\r\n|\r|\n", gap)]
         # The last line may have lacked its ending, unless that is all there is of it.

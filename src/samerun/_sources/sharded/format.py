@@ -103,6 +103,10 @@ class Format(ABC):
         """Return the data set's columns, given what `common_field` made of these files' own."""
         return schema
 
+    def row_spans(self, file: Opened, rows: range) -> Any:
+        """If it grows at its end, return these rows' starts and stops, or None if in doubt."""
+        return file.spans()[rows.start : rows.stop]
+
 
 class RecordFormat(Format):
     """Its `index` calls `Indexing.add_records`."""

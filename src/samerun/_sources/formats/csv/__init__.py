@@ -27,6 +27,7 @@ class Csv(TableFormat):
     name = "csv"
     version = 2
     takes = ("encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
+    grows_at_its_end = True
     delimiters: ClassVar[str] = ",;"
     """Those that tell this format by content. The first is the usual one."""
 
@@ -87,6 +88,17 @@ class Csv(TableFormat):
                 )
         return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
 
+    def row_spans(self, file: Opened, rows: range) -> NDArray[np.int64] | None:
+        parts, first = [np.empty((0, 2), np.int64)], 0
+        for block in file.shard.blocks:
+            if first < rows.stop and rows.start < first + block.rows:
+                spans = _line_spans(file.content.read(block.start, block.stop)) + block.start
+                if len(spans) != block.rows:
+                    return None
+                parts.append(spans[max(rows.start - first, 0) : rows.stop - first])
+            first += block.rows
+        return np.concatenate(parts)
+
     def _pieces(self, read: Read, span: range, layout: Layout, location: str) -> Iterator[Piece]:
         most_bytes = self.options.limits.record_bytes
         for piece in pieces(read, span, layout.dialect, len(layout.names), most_bytes, location):
@@ -120,6 +132,16 @@ class Csv(TableFormat):
 class Tsv(Csv):
     name = "tsv"
     delimiters = "\t"
+
+
+def _line_spans(text: bytes) -> NDArray[np.int64]:
+    """Return where lines lie, but for blank ones. Those are the rows, if all quotes pair up."""
+    data = np.frombuffer(text, np.uint8)
+    ends = np.flatnonzero((data == ord("\n")) | (data == ord("\r")))
+    ends = ends[np.flatnonzero(data == ord('"')).searchsorted(ends) % 2 == 0]
+    starts, stops = np.append(0, ends + 1), np.append(ends, len(data))
+    spans: NDArray[np.int64] = np.stack([starts, stops], axis=1)[starts < stops]
+    return spans
 
 
 def _ends_with_delimiter(layout: Layout, fields: list[pa.Field]) -> bool:
