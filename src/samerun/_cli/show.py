@@ -60,6 +60,10 @@ class _Summary:
         elif event.name == "fallback":
             skipped = ", ".join(map(str, fields.get("skipped") or []))
             self.note(event.at_step, "fallback", f"fell back past damaged checkpoints: {skipped}")
+        elif event.name == "change":
+            self.note(event.at_step, "data", f"{fields.get('on_change')}: {fields.get('reason')}")
+        elif event.name == "skip":
+            self.note(event.at_step, "skip", f"skipped to step {fields.get('until')}")
         elif event.name == "stop":
             self.note(event.at_step, "stop", f"stopped by {fields.get('reason') or 'request'}")
 
