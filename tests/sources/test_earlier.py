@@ -170,3 +170,19 @@ def test_the_version_covers_options_and_file_times(tmp_path):
     write(path, [1, None])
     versions.append(repr(opened(path).version()))
     assert len(set(versions)) == 5
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_a_filtered_side_of_a_growing_file_is_extended_exactly(tmp_path, suffix):
+    def loader(count):
+        write(tmp_path / f"a.{suffix}", list(range(count)))
+        data = sr.read(tmp_path).filter(lambda row: row["x"] % 3)
+        side = data.split({"train": 0.8, "test": 0.2}, key="x")["train"]
+        return sr.Loader(side, global_batch_size=4, shuffle=True), [row["x"] for row in side]
+
+    old, _ = loader(100)
+    seen = [x for step in old.steps(5) for x in step.batch["x"]]
+    new, everything = loader(150)
+    new.load_state_dict(old.state_dict(), on_change="extend")
+    seen += [x for step in new.steps() for x in step.batch["x"]]
+    assert sorted(seen) == everything
