@@ -139,6 +139,7 @@ def test_real_text_fills_over_97_percent_of_rows_that_hold_four_documents(split)
 def test_rows_do_not_depend_on_how_tokens_are_spelled(spell):
     data = pack([spell(document) for document in DOCUMENTS])
     assert rows(data) == rows(pack(DOCUMENTS))
+    assert rows(pack(sr.Dataset(list(map(spell, DOCUMENTS))).cache())) == rows(data)
     assert {column.dtype for row in data for column in row.values()} == {np.dtype(np.int64)}
 
 
@@ -155,6 +156,30 @@ def test_a_column_of_files_packs_like_its_lists(tmp_path, kind, split):
     data = sr.concat([files.select([6, 2, 1, 10]), files])
     expected = pack([DOCUMENTS[i] for i in (6, 2, 1, 10)] + DOCUMENTS, split)
     assert rows(pack(data, split, column="ids"), shuffle=True) == rows(expected, shuffle=True)
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+def test_documents_and_rows_can_be_saved_cached_filtered_and_blended(tmp_path, format):
+    documents = sr.Dataset([{"id": n, "ids": each} for n, each in enumerate(DOCUMENTS)])
+    documents.save(tmp_path / "documents", format=format)
+    stored = sr.concat([sr.read(tmp_path / "documents"), documents.cache()])
+    data = pack(stored.filter(lambda row: row["id"] != 2), False, column="ids")
+    expected = rows(pack((DOCUMENTS[:2] + DOCUMENTS[3:]) * 2, False))
+    data.save(tmp_path / "rows", format=format)
+    assert rows(data) == rows(data.cache()) == rows(sr.read(tmp_path / "rows")) == expected
+    full = data.filter(lambda row: row["segments"].all())
+    assert rows(full) == [row for row in expected if all(row["segments"])]
+    mix = sr.Mix({"a": data, "b": pack(DOCUMENTS)}, weights={"a": 1, "b": 1})
+    step = sr.Loader(mix, global_batch_size=12, shuffle=True).step(3)
+    by_name = {"a": expected, "b": rows(pack(DOCUMENTS))}
+    wanted = [by_name[name][i]["tokens"] for name, i in zip(step.sources, step.ids, strict=True)]
+    assert step.batch["tokens"].tolist() == wanted
+
+
+def test_cached_rows_are_made_again_when_only_the_tokens_change():
+    for token in (1, 2):
+        data = pack(sr.Dataset(range(4)).map(lambda _, token=token: [token] * 2)).cache()
+        assert data[0]["tokens"].tolist() == [token] * 8
 
 
 def test_documents_of_one_size_pack_from_files_and_arrays(tmp_path):

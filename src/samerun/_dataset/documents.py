@@ -1,83 +1,76 @@
 """The samples of a data set as documents: runs of integer tokens, checked and read by the piece.
 
-A column of lists or bytes in files or in the cache is read as one flat array, with no Python object
-for a document. Everything else is read as samples, through the user's transforms.
+Stored documents are taken from where they lie. Everything else is read as samples, through the
+user's transforms, once for its length and again for each batch that holds a piece of it.
 """
 
 from __future__ import annotations
 
-import copy
 import sys
 from array import array
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.nodes import Part
+from samerun._dataset.flats import Finder, Flat
 from samerun._dataset.sampling import read_samples
 from samerun._errors import SampleError, UndecodableError, show
-from samerun._order.packing import Pieces, ranges
+from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
-from samerun._sources.sharded.columns import Dense, view_numbers
-from samerun._sources.sharded.tables import TableSource
 
+_CHUNK, _STORED_CHUNK = 1024, 16_384
 # Documents that span rows are kept up to this many tokens, or each row would compute them again.
 _MOST_KEPT_TOKENS = 1 << 23
 _INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are bytes."
-
-
-class _Flat(NamedTuple):
-    """Some documents, as ranges of one array."""
-
-    tokens: NDArray[Any]
-    starts: Ids
-    lengths: Ids
 
 
 class Documents:
     def __init__(self, data: Dataset, column: str | None) -> None:
         self.data, self.column = data, column
         self._node = data._by_sample()
+        self._finder = Finder(column)
         self._kept: dict[int, NDArray[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Documents, (self.data, self.column)
 
-    @property
-    def are_stored(self) -> bool:
-        """Whether they come from columns as they are, so that reading runs no user's code."""
-        sources = self._node.sources()
-        return self._node.is_untransformed and all(isinstance(s, TableSource) for s in sources)
+    def chunks(self) -> Iterator[Ids]:
+        """Yield every id, in runs whose documents fit in memory together."""
+        total = self._node.length
+        is_stored = total and self._node.is_untransformed and self._flats(np.arange(1))
+        size = _STORED_CHUNK if is_stored else _CHUNK
+        return (np.arange(at, min(at + size, total)) for at in range(0, total, size))
 
     def lengths(self, ids: Ids) -> Ids:
         """Return how many tokens these documents have, and refuse what is not a document."""
-        if (flats := self._flats(ids, is_one_pass=True)) is None:
-            return np.fromiter(map(len, self._from_samples(ids)), np.int64, len(ids))
         lengths = np.empty(len(ids), np.int64)
-        for places, flat in flats:
-            lengths[places] = flat.lengths
+        flats = self._flats(ids)
+        for flat in flats or ():
+            lengths[flat.places] = flat.stops - flat.starts
+        for at in range(0, 0 if flats else len(ids), _CHUNK):
+            lengths[at : at + _CHUNK] = list(map(len, self._from_samples(ids[at : at + _CHUNK])))
         return lengths
 
-    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> NDArray[Any]:
+    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> Ids:
         """Return the pieces' tokens end to end. `planned` has every document's length."""
         _, ids, starts, sizes = pieces
-        if (flats := self._flats(ids, is_one_pass=False)) is None:
+        if flats := self._flats(ids):
+            places = np.concatenate([flat.places for flat in flats])
+            order = places.argsort()
+            firsts = np.concatenate([flat.starts for flat in flats])[order]
+            stops = np.concatenate([flat.stops for flat in flats])[order]
+            _check_unchanged(ids, stops - firsts, planned)
+            in_turn = [flat.tokens for flat in flats for _ in range(len(flat.places))]
+            arrays, starts = map(in_turn.__getitem__, order.tolist()), firsts + starts
+        else:
             found = self._whole(np.unique(ids), planned, long_from)
-            cuts = zip(ids.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
-            parts = [found[number][start:stop] for number, start, stop in cuts]
-            return np.concatenate(parts, dtype=np.int64, casting="unsafe")  # checked to fit
-        tokens = np.empty(sizes.sum(), np.int64)
-        for places, flat in flats:
-            _check_unchanged(ids[places], flat.lengths, planned)
-            taken = flat.tokens.take(ranges(flat.starts + starts[places], sizes[places]))
-            if len(flats) == 1:
-                return taken
-            tokens[ranges((sizes.cumsum() - sizes)[places], sizes[places])] = taken
-        return tokens
+            arrays = map(found.__getitem__, ids.tolist())
+        cuts = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        parts = [tokens[start:stop] for tokens, start, stop in cuts]
+        return np.concatenate(parts, dtype=np.int64, casting="unsafe")  # checked to fit
 
     def _whole(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, NDArray[Any]]:
         kept = self._kept
@@ -107,60 +100,20 @@ class Documents:
         pairs = zip(samples, ids.tolist(), strict=True)
         return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
 
-    def _flats(self, ids: Ids, *, is_one_pass: bool) -> list[tuple[Ids, _Flat]] | None:
-        """Return None unless all are flat and sound. Read as samples, a fault gets its name."""
+    def _flats(self, ids: Ids) -> list[Flat] | None:
         flats = []
-        for part in self._node.parts(np.arange(len(ids)), ids):
-            if part.functions or (flat := self._flat(part, is_one_pass)) is None:
+        for rows, source, source_ids, functions, _ in self._node.parts(np.arange(len(ids)), ids):
+            if functions or (found := self._finder.find(source, source_ids, rows)) is None:
                 return None
-            flats.append((part.rows, flat))
+            flats += found
         return flats
-
-    def _flat(self, part: Part, is_one_pass: bool) -> _Flat | None:
-        source = part.source
-        if not isinstance(source, TableSource) or source.decodes_images:
-            return None
-        names = list(source.column_forms())
-        name = names[0] if self.column is None and len(names) == 1 else self.column
-        if name not in names:
-            return None
-        if is_one_pass:
-            # A copy lets go of its maps, which would otherwise grow to the size of the data.
-            source = copy.copy(source)
-            source.held = copy.copy(source.held)
-        try:
-            return _flat_column(source.gather(part.source_ids)[name])
-        except UndecodableError:
-            return None
-
-
-def _flat_column(column: Any) -> _Flat | None:
-    if isinstance(column, Dense):
-        table = column.array
-        if table.ndim != 2 or not _always_fits(table.dtype) or np.any(column.gaps):
-            return None
-        rows, width = table.shape
-        return _Flat(table.ravel(), np.arange(rows) * width, np.full(rows, width))
-    if not isinstance(column, pa.LargeListArray | pa.LargeBinaryArray) or column.null_count:
-        return None
-    if isinstance(column, pa.LargeBinaryArray):
-        tokens = np.frombuffer(column.buffers()[2] or b"", np.uint8)
-    elif pa.types.is_integer(column.type.value_type) and not column.values.null_count:
-        tokens = view_numbers(column.values, column.type.value_field)
-    else:
-        return None
-    offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
-    return _Flat(tokens, offsets[:-1], np.diff(offsets)) if _fits(tokens) else None
-
-
-def _always_fits(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
 
 
 def _fits(tokens: NDArray[Any]) -> bool:
-    if _always_fits(tokens.dtype) or not tokens.size:
+    kind = tokens.dtype.kind
+    if kind == "i" or not tokens.size:
         return True
-    return tokens.dtype.kind == "u" and int(tokens.max()) < 2**63
+    return kind == "u" and (tokens.itemsize < 8 or int(tokens.max()) < 2**63)
 
 
 def _document(sample: Any, column: str | None, number: int) -> Any:

@@ -1,7 +1,7 @@
 """`Dataset.pack`: rows of equal length, read through a plan.
 
 One pass finds the documents' lengths, and the plan follows from those. Both are entries of the
-host's cache, of 8 and about 32 bytes a document, and are only ever mapped. No token is copied until
+host's cache, of 8 and about 40 bytes a document, and are only ever mapped. No token is copied until
 a row is read.
 """
 
@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +28,6 @@ from samerun._storage.cache import Cache, Write, key_of
 _COLUMNS = ("tokens", "positions", "segments")
 _LONGEST_ROW = 2**31 - 1
 _DIGEST_BYTES = 32
-_CHUNK, _STORED_CHUNK = 1024, 8192  # documents
 
 
 def packed(
@@ -43,32 +43,42 @@ def packed(
     return from_node(Leaf(PackedSource(documents, length, split_documents, check_workers(workers))))
 
 
+class _Plan(NamedTuple):
+    lengths: Ids
+    spans: Ids
+
+
 class PackedSource(BatchSource):
-    """It may run transforms, but none that draws, so its rows are as fixed as a file's."""
+    """It may run transforms, but none that draws, so its rows are as fixed as a file's.
+
+    Its `version` is None, so that a strict key looks inside, at those transforms and their files.
+    """
 
     def __init__(self, documents: Documents, width: int, split: bool, workers: int | None) -> None:
         self._documents, self._width, self._split = documents, width, split
-        self._key = identity("document lengths", documents.data, documents.column)
-        self._lengths, self._digest = self._measure(workers)
-        self.length = packing.row_count(self._spans, width)
-        self._recipe = packing.ALGORITHM, documents.column, width, split, self._digest
-        self.fingerprint = fingerprint_of("pack", documents.data._node.fingerprint, *self._recipe)
+        key = identity("document lengths", documents.data, documents.column)
+        measured = remembered(key, functools.partial(self._measure, workers), "pack()")
+        self._digest = measured[-_DIGEST_BYTES:].hex()
+        self._plan = self._open_plan(lambda: measured)
+        self.length = packing.row_count(self._plan.spans, width)
+        recipe = packing.ALGORITHM, documents.column, width, split, self._digest
+        self.fingerprint = fingerprint_of("pack", documents.data._node.fingerprint, *recipe)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: v for name, v in vars(self).items() if name not in ("_lengths", "_spans")}
+        return {name: value for name, value in vars(self).items() if name != "_plan"}
 
     def batch(self, ids: Ids) -> dict[str, Ids]:
         shape = len(ids), self._width
         if not len(ids):
             return {name: np.empty(shape, np.int64) for name in _COLUMNS}
-        pieces = packing.pieces_in(self._spans, self._width, ids)
+        pieces = packing.pieces_in(self._plan.spans, self._width, ids)
         sizes, firsts = pieces.sizes, pieces.rows.searchsorted(np.arange(len(ids)))
-        tokens = self._documents.read(pieces, self._lengths, long_from=2 * self._width)
+        tokens = self._documents.read(pieces, self._plan.lengths, long_from=2 * self._width)
         positions = packing.ranges(np.zeros_like(sizes), sizes)
         segments = (np.arange(1, len(sizes) + 1) - firsts[pieces.rows]).repeat(sizes)
         columns = dict(zip(_COLUMNS, (tokens, positions, segments), strict=True))
         if len(tokens) == len(ids) * self._width:
-            return {n: v.astype(np.int64, copy=False).reshape(shape) for n, v in columns.items()}
+            return {name: values.reshape(shape) for name, values in columns.items()}
         is_filled = np.arange(self._width) < np.add.reduceat(sizes, firsts)[:, None]
         batch = {name: np.zeros(shape, np.int64) for name in _COLUMNS}
         for name, values in columns.items():
@@ -85,52 +95,48 @@ class PackedSource(BatchSource):
     def column_types(self) -> dict[str, str]:
         return dict.fromkeys(_COLUMNS, f"int64[{self._width}]")
 
-    def version(self) -> object:
-        return str(identity(self._documents.data)), self._recipe
-
     def cuts(self) -> Ids:
         """Follow the documents' blocks where rows do. Best fit draws on a whole window of them."""
         if not self._split or not self.length:
             return super().cuts()
-        spans = self._spans
+        spans = self._plan.spans
         firsts = spans[:, packing.DOCUMENT].searchsorted(self._documents.data._node.cuts())
         slots = spans[firsts[firsts < len(spans)], packing.SLOT]
         return np.unique(np.append(slots // self._width, self.length))
 
-    # A copy in another process maps the entries again, and makes those that have been evicted.
-
     @functools.cached_property
-    def _lengths(self) -> Ids:
-        lengths, digest = self._measure(workers=0)
-        if digest != self._digest:
-            raise ValueError(
-                "The documents' lengths are no longer those that pack() planned its rows from, so "
-                "the data or a transform has changed. Call pack() again."
-            )
-        return lengths
+    def _plan(self) -> _Plan:
+        """A copy in another process maps the plan again, and remakes one that has been evicted."""
+        return self._open_plan(self._measure_again)
 
-    @functools.cached_property
-    def _spans(self) -> Ids:
+    def _open_plan(self, measure: Callable[[], memoryview]) -> _Plan:
         def build(write: Write) -> None:
-            for spans in packing.plan(self._lengths, self._width, split_documents=self._split):
+            write(lengths := np.frombuffer(measure()[:-_DIGEST_BYTES], "<i8"))
+            for spans in packing.plan(lengths, self._width, split_documents=self._split):
                 write(spans)
 
         key = key_of("index", packing.ALGORITHM, self._digest, self._width, self._split)
-        entry = Cache.from_environment().get(key, build, "the plan of pack()")
-        return np.frombuffer(entry.data, np.int64).reshape(-1, 4)
+        data = Cache.from_environment().get(key, build, "the plan of pack()").data
+        lengths = np.frombuffer(data, "<i8", len(self._documents.data))
+        return _Plan(lengths, np.frombuffer(data[lengths.nbytes :], np.int64).reshape(-1, 4))
 
-    def _measure(self, workers: int | None) -> tuple[Ids, str]:
-        """Return every document's length, and a digest of them."""
-        documents, total = self._documents, len(self._documents.data)
+    def _measure(self, workers: int | None, write: Write) -> None:
+        """Write every document's length, and then a digest of them."""
+        documents, digest = self._documents, hashlib.sha256()
+        chunks, total = documents.chunks(), len(documents.data)
+        for lengths in scan_ids(
+            documents.lengths, chunks, workers=workers, what="pack()", total=total
+        ):
+            write(stored := lengths.astype("<i8", copy=False).tobytes())
+            digest.update(stored)
+        write(digest.digest())
 
-        def build(write: Write) -> None:
-            size, digest = _STORED_CHUNK if documents.are_stored else _CHUNK, hashlib.sha256()
-            chunks = (np.arange(at, min(at + size, total)) for at in range(0, total, size))
-            work = documents.lengths
-            for lengths in scan_ids(work, chunks, workers=workers, what="pack()", total=total):
-                write(stored := lengths.astype("<i8", copy=False))
-                digest.update(stored.data)
-            write(digest.digest())
-
-        entry = remembered(self._key, build, "pack()")
-        return np.frombuffer(entry[:-_DIGEST_BYTES], "<i8"), entry[-_DIGEST_BYTES:].hex()
+    def _measure_again(self) -> memoryview:
+        self._measure(0, (measured := bytearray()).extend)
+        if measured[-_DIGEST_BYTES:].hex() != self._digest:
+            raise ValueError(
+                "The plan of pack() has left the cache, and the documents no longer have the "
+                "lengths that it was made from, so the data or a transform has changed. Call "
+                "pack() again."
+            )
+        return memoryview(measured)
