@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from samerun._dataset import forms
 from samerun._dataset.layouts import Branch, Column, Layout, Rows, item_size
-from samerun._dataset.nodes import Node
+from samerun._dataset.nodes import Leaf, Node
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
 from samerun._sources.base import BatchSource, Outline, fingerprint_of
@@ -47,7 +48,8 @@ class CachedSource(BatchSource):
         self.length = int(self._starts[-1])
         self.fingerprint = fingerprint_of("object", self.length, None)
         self._forms, self._floats = None, {}
-        self._form = chunks[0].form if chunks else _DEFAULT
+        is_steady = chunks and all(chunk.form == chunks[0].form for chunk in chunks)
+        self._form = chunks[0].form if is_steady else _DEFAULT
         if origin is not None:
             self.fingerprint = origin.fingerprint
             known = [source.column_forms() for source in origin.sources()]
@@ -59,7 +61,9 @@ class CachedSource(BatchSource):
                 self._form = self._forms or _DEFAULT
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_origin": None}  # workers only read, and it may not even pickle
+        # Workers only read, and the data that the samples came from may not even pickle.
+        outline = Outline(self.length, self.fingerprint, self.cuts().copy, self.column_types())
+        return vars(self) | {"_origin": Leaf(outline)}
 
     def cuts(self) -> Ids:
         return super().cuts() if self._origin is None else self._origin.cuts()
@@ -75,9 +79,10 @@ class CachedSource(BatchSource):
         return self._result.tag
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        nodes = self._origin.earlier(low, min(high, self.length - 1)) if self._origin else ()
-        for node in sorted(nodes, key=lambda node: node.length):
-            yield Outline(node.length, node.fingerprint, node.cuts, _column_types(node))
+        for node in self._origin.earlier(low, high) if self._origin else ():
+            if node.fingerprint != self.fingerprint:
+                types = functools.partial(_column_types, node)
+                yield Outline(node.length, node.fingerprint, node.cuts, types)
 
     def samples(self, ids: Ids) -> list[Any]:
         samples: list[Any] = [None] * len(ids)
@@ -197,4 +202,6 @@ def _integers(layout: Layout, column: str | None) -> Column | None:
 def _column_types(node: Node) -> dict[str, str] | None:
     """Return the types of the files below, which is all that a state knows through a `map`."""
     known = [source.column_types() for source in node.sources()]
-    return known[0] if all(each == known[0] for each in known) else None
+    # Appended data of a new type must show, unless a transform may have brought it into line.
+    novel = [types for at, types in enumerate(known) if types not in known[:at]]
+    return novel[-1 if node.is_untransformed else 0]

@@ -70,10 +70,11 @@ class Walk:
         self._known: dict[int, tuple[object, bytes]] = {}  # the value is kept, so its id stays
         self._open: dict[int, int] = {}
         self._words: set[str] = set()  # names and short texts: any may name an attribute
-        self._texts: set[str] = set()  # any may be a path
+        self.texts: set[str] = set()  # any may be a path
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._classes: dict[str, type | None] = {}
         self._backends: list[Any] = []
+        self._are_labels = False
         generators: list[Any] = [random.getstate, np.random.get_state]
         self._shared = {id(method.__self__) for method in generators}
         self._shared |= {id(sys.stdout), id(sys.stderr)}
@@ -89,7 +90,7 @@ class Walk:
             if (number, name) not in done and not name.startswith("__")
         ]:
             done.update(found[:2] for found in wanted)
-            parts += map(self.digest, wanted)
+            parts += [_of((number, name, self.digest(each))) for number, name, each in wanted]
         if self._words & {"environ", "getenv"}:
             parts.append(_of([(n, os.environ[n]) for n in sorted(self._words & set(os.environ))]))
         if "argv" in self._words:
@@ -99,7 +100,7 @@ class Walk:
         return _of(parts)
 
     def paths(self) -> list[str]:
-        named = (os.path.expanduser(text) for text in self._texts if text.strip("./~"))
+        named = (os.path.expanduser(text) for text in self.texts if text.strip("./~"))
         found = (os.path.normpath(path) for path in named if os.path.exists(path))
         return [path for path in found if inputs.may_be_input(path)]
 
@@ -133,13 +134,20 @@ class Walk:
             self._note(values)
         return ["atoms", values]
 
+    def _labels(self, values: Iterable[Any]) -> list[Any]:
+        """`_each`, for keys and constants: in row["output"], no folder of that name is meant."""
+        before, self._are_labels = self._are_labels, True
+        parts = self._each(values)
+        self._are_labels = before
+        return parts
+
     def _note(self, values: Any) -> None:
         texts = [value for value in values if type(value) is str and len(value) < 1024]
         if len(values) < _FEW:
             words = [text for text in texts if text.isidentifier()]
             self._words.update(words)
-            self._texts.update(words)
-        self._texts.update(filter(_LIKE_A_PATH.fullmatch, texts))
+            self.texts.update(() if self._are_labels else words)
+        self.texts.update(filter(_LIKE_A_PATH.fullmatch, texts))
 
     def _describe(self, value: Any) -> Any:
         """Return plain data that tells the value from every other."""
@@ -147,7 +155,7 @@ class Walk:
         if kind in (list, tuple):
             return kind.__name__, self._each(value)
         if kind in (dict, types.MappingProxyType):
-            return "dict", self._each(value), self._each(value.values())
+            return "dict", self._labels(value), self._each(value.values())
         if kind in (set, frozenset):
             # Where there are cycles, a digest depends on which value was met first.
             members = sorted(value, key=lambda member: str(getattr(member, "__qualname__", "")))
@@ -162,7 +170,7 @@ class Walk:
             return self._function(value)
         if kind is types.CodeType:
             self._words.update(value.co_names)
-            return "code", bytecode.behaviour(value), [self.digest(c) for c in value.co_consts]
+            return "code", bytecode.behaviour(value), self._labels(value.co_consts)
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, types.ModuleType):
@@ -244,17 +252,17 @@ class Walk:
         if issubclass(kind, Source) and (version := value.version()) is not None:
             return "source", self.digest(kind), value.length, repr(version)
         if issubclass(kind, pathlib.PurePath):
-            self._texts.add(str(value))
+            self.texts.add(str(value))
             return "path", str(value)
         if kind in _FILES and isinstance(value.name, str):
             if not value.mode.startswith(("a", "w", "x")):
-                self._texts.add(value.name)
+                self.texts.add(value.name)
             return "file", value.name, value.mode
         if value is os.environ:
             self._words.add("environ")
             return "environment"
         if issubclass(kind, enum.Enum):
-            return "member", self._each([kind, value._name_, value._value_])
+            return "member", value._name_, self._each([kind, value._value_])
         if issubclass(kind, KeysView | ValuesView):
             return "view", self._each(value)
         if kind is weakref.ref:
@@ -290,10 +298,7 @@ class Walk:
             self._backends.append(state.pop("_tokenizer"))
             settings = json.loads(backend.to_str()) | {"padding": None, "truncation": None}  # type: ignore[union-attr]
             state["backend"] = json.dumps(settings, sort_keys=True).encode()
-        words = self._words.copy()
-        parts = self.digest(type(value)), self.digest(state)
-        self._words -= {"_tokenizer"} - words
-        return "hugging face", parts
+        return "hugging face", self._each([type(value), state])
 
     def _reduced(self, value: Any) -> Any:
         reduce = copyreg.dispatch_table.get(type(value))

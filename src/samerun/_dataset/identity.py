@@ -16,6 +16,8 @@ from samerun._samples.generators import Guard, turn
 
 # Keys that the work itself changed, each with what it was before.
 _before_effects: dict[str, str] = {}
+# Those under way: a source's version may be a key itself, whose paths then count too.
+_walks: list[Walk] = []
 
 
 class Identity(str):
@@ -47,10 +49,15 @@ def identity(*values: object) -> Identity:
     walk, obstacle = Walk(), None
     # Looking at values runs their pickling code, and imports what their functions would.
     with turn(), Guard(), warnings.catch_warnings(action="ignore"):
+        _walks.append(walk)
         try:
             digest = walk.whole((values, _settings())).hex()
         except Exception as error:
             digest, obstacle = os.urandom(16).hex(), f"{type(error).__name__}: {error}"
+        finally:
+            _walks.pop()
+        for outer in _walks:
+            outer.texts |= walk.texts
     key = Identity(_before_effects.get(digest, digest))
     inherited = [path for value in values if isinstance(value, Identity) for path in value.paths]
     key.paths = tuple(sorted({*walk.paths(), *inherited}))

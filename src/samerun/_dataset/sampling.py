@@ -23,7 +23,8 @@ def read_samples(data: Dataset, ids: Ids, refuser: str | None) -> list[Any]:
     reader = _WatchingReader(node)
     with turn():
         with Guard() as guard:
-            samples = reader.samples(ids, Context(0, 0, None, guard))
+            # With a micro-batch seed, the reader leaves a batch function's draws for us to judge.
+            samples = reader.samples(ids, Context(0, 0, 0, guard))
         if (drawn := reader.drawn()) and refuser:
             raise ValueError(
                 f"A transform before {refuser} drew from {' and '.join(drawn)}, somewhere in "
