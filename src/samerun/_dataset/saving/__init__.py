@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-import samerun
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.identity import Identity, identity
 from samerun._dataset.saving import staging
@@ -41,6 +40,8 @@ FORMATS = {
 GROUP_LIMITS = 8192, 4 << 20
 SHARD_LIMITS = 1 << 18, 128 << 20
 
+_WORK_VERSION = 1  # Raise it when pieces or shards change, so that older work is not continued.
+
 
 def save(
     data: Dataset, directory: PathLike, format: str, overwrite: bool, workers: int | None
@@ -54,7 +55,7 @@ def save(
             "The data set is empty, so its columns are unknown and read() would refuse the "
             "shards. Check len(data) before saving."
         )
-    releases = samerun.__version__, pa.__version__, GROUP_LIMITS, SHARD_LIMITS
+    releases = _WORK_VERSION, pa.__version__, GROUP_LIMITS, SHARD_LIMITS
     key = identity("save", format, releases, data)
     # A folder that holds this very data is another rank's work, or else an earlier call's.
     on_arrival, has_peers = folder.marker(), World.detect().world_size > 1
@@ -63,7 +64,12 @@ def save(
     with folder.locked():
         if (has_peers or folder.marker() != on_arrival) and folder.holds(key):
             return
-        folder.check_replaceable(overwrite)
+        try:
+            folder.check_replaceable(overwrite)
+        except FileExistsError as error:
+            if has_peers and folder.marker():
+                error.add_note(_unlike_other_ranks(key))
+            raise
         try:
             _write(data, folder, writer, key, overwrite, workers)
         except UnfitError:
@@ -78,6 +84,13 @@ def save(
                 "the shards and an uncompressed copy. Make room and repeat the call, which "
                 f"continues, or delete {folder.work}.",
             ) from None
+
+
+def _unlike_other_ranks(key: Identity) -> str:
+    reason = "its functions, values or input files differ from this rank's"
+    if key.obstacle:
+        reason = f"this data cannot be compared with it ({key.obstacle})"
+    return f"If another rank has just saved it, {reason}. Call save() on one rank only."
 
 
 def _write(

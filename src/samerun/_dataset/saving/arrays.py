@@ -14,6 +14,8 @@ from samerun._dataset.saving.rows import Row, UnfitError
 from samerun._errors import show
 from samerun._sources.sharded.schema import is_list, numpy_dtype
 
+_MOST_US = 2**63 // 1000
+
 
 def to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
     arrays = [to_array([row.get(f.name) for row in rows], f.type, f.name) for f in schema]
@@ -43,6 +45,8 @@ def to_array(values: Any, kind: pa.DataType, path: str) -> pa.Array:
         numbers[present] = exactly(values, dtype, path)
         data = np.packbits(numbers, bitorder="little") if dtype.kind == "b" else numbers.view("u1")
         return pa.Array.from_buffers(kind, len(present), [valid, pa.py_buffer(data)])
+    if types.is_temporal(kind):  # Files give times past Python's years as NumPy's, in their unit.
+        values = [int(v.view("i8")) if isinstance(v, np.generic) else v for v in values]
     try:
         return pa.array(values, kind)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
@@ -55,7 +59,7 @@ def _lists(values: Any, kind: pa.DataType, valid: pa.Buffer | None, path: str) -
         lengths = np.full(len(values), values.shape[1])
         items: Any = values.reshape(len(values) * values.shape[1], *values.shape[2:])
     else:
-        parts = [[None] * size if value is None else value for value in values]
+        parts: list[Any] = [[None] * size if value is None else value for value in values]
         lengths = np.array(list(map(len, parts)), np.int64)
         filled = [part for part in parts if len(part)]
         forms = {(p.dtype, p.shape[1:]) if isinstance(p, np.ndarray) else None for p in filled}
@@ -64,6 +68,8 @@ def _lists(values: Any, kind: pa.DataType, valid: pa.Buffer | None, path: str) -
     buffers = [valid]
     if not types.is_fixed_size_list(kind):
         offsets = np.append(0, lengths.cumsum())
+        if offsets[-1] >= 2**31:
+            raise UnfitError(path, "a row has over 2**31 items", "Split it")
         buffers.append(pa.py_buffer(offsets.astype("i8" if types.is_large_list(kind) else "i4")))
     children = [to_array(items, kind.value_type, path)]
     return pa.Array.from_buffers(kind, len(values), buffers, children=children)
@@ -75,6 +81,12 @@ def exactly(values: Any, dtype: np.dtype[Any], path: str) -> NDArray[Any]:
         if values.dtype == dtype or values.dtype.kind not in "iu":
             return values.astype(dtype, copy=False)
         integers = values.ravel().tolist()
+    elif dtype.kind in "mM":
+        for value in values:
+            is_coarse = not isinstance(value, np.generic)
+            if is_coarse and abs(int(np.array(value, f"{dtype.kind}8[us]").view("i8"))) > _MOST_US:
+                raise UnfitError(path, f"its nanoseconds cannot reach {show(value)}")
+        integers = []
     elif dtype.kind == "f" or dtype == np.uint64:
         integers = [int(value) for value in values if isinstance(value, int | np.integer)]
     else:

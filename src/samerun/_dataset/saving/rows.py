@@ -83,15 +83,16 @@ def _plain(value: Any, path: str) -> Any:
         return _plain_array((value.float() if is_exotic else value).numpy(force=True), path)
     if hasattr(value, "__dlpack__") and hasattr(value, "__array__"):
         return _plain_array(value, path)
-    if hasattr(value, "to_datetime64") and value.nanosecond:  # pandas
-        return value.to_datetime64()
+    if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):  # pandas
+        return _plain_array(value.to_numpy(), path)
     if isinstance(value, (*_TIMES, decimal.Decimal)):
         return value
     if isinstance(value, str):
         return str.__str__(value)
-    for bases, cls in (int, int), (float, float), (bytes | bytearray | memoryview, bytes):
-        if isinstance(value, bases):
-            return cls(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     raise UnfitError(path, f"it holds a {type(value).__name__}, which no format has")
 
 

@@ -27,7 +27,7 @@ from samerun._sources.sharded.source import FileSource
 from samerun._storage.inputs import Inputs, watching
 
 _LEAST_PIECES, _MOST_PIECE_ROWS = 32, 4096
-_FIRST_FRAME_ROWS, _MOST_FRAME_ROWS, _FRAME_BYTES = 4, 512, 1 << 20
+_FIRST_FRAME_ROWS, _MOST_FRAME_ROWS, _FRAME_BYTES = 4, 256, 1 << 20
 _NAMED = "named.json"
 
 
@@ -99,33 +99,32 @@ def _can_continue(work: Path, key: Identity) -> bool:
         return False
     # All or none: a file that a transform loads once is noted by one piece, and shapes the others.
     pieces = [_summary(path).inputs for path in work.glob("*.piece")]
-    written = set[str]().union(*(piece.written for piece in pieces), [str(work)])
+    written = set[str]().union(*(piece.written for piece in pieces))
     return all(
         Inputs(each.opened, each.named, written).are_unchanged() for each in [inputs, *pieces]
     )
 
 
-def _declared(data: Dataset) -> dict[str, pa.Field]:
+def _declared(data: Dataset) -> Columns:
     """Return the columns whose types the files give. Python's values would not tell them."""
     node = data._by_sample()
     sources = node.sources()
     files = [source for source in sources if isinstance(source, FileSource)]
     if not node.is_untransformed or len(files) < len(sources):
-        return {}
-    return {
-        field.name: field.remove_metadata()
+        return Columns(pa.schema([]), frozenset())
+    schema = pa.schema(
+        field.remove_metadata()
         for field in files[0].fields
         if LABEL not in (field.metadata or {})
         and not pa.types.is_null(field.type)
         and all(field in file.fields for file in files)
-    }
+    )
+    return Columns(schema, frozenset())
 
 
-def _compute(
-    data: Dataset, writer: Writer, declared: dict[str, pa.Field], work: Path, ids: Ids
-) -> None:
+def _compute(data: Dataset, writer: Writer, typed: Columns, work: Path, ids: Ids) -> None:
     name, frames, columns = _name(int(ids[0])), [], None
-    count = _FIRST_FRAME_ROWS
+    count, declared = _FIRST_FRAME_ROWS, {field.name: field for field in typed.schema}
     with watching() as inputs, written_whole(work / name, work) as file:
         while len(some := ids[:count]):
             rows = [as_row(sample, declared) for sample in read_samples(data, some, None)]
@@ -135,10 +134,12 @@ def _compute(
             )
             columns = _merged(columns, Columns(schema, frozenset(writer.survey(rows, schema))))
             sizes = list(map(size_of, rows))
-            frames.append(Frame(name, file.tell(), int(some[0]), len(rows), sum(sizes)))
-            pickle.dump(rows, file, pickle.HIGHEST_PROTOCOL)
-            ids = ids[count:]
-            count = max(1, min(4 * count, _MOST_FRAME_ROWS, _FRAME_BYTES // max(1, *sizes)))
+            fitting = max(1, _FRAME_BYTES // max(1, *sizes))
+            for at in range(0, len(rows), fitting):
+                part, size = rows[at : at + fitting], sum(sizes[at : at + fitting])
+                frames.append(Frame(name, file.tell(), int(some[at]), len(part), size))
+                pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
+            ids, count = ids[count:], min(4 * count, _MOST_FRAME_ROWS, fitting)
         assert columns is not None
         end = file.tell()
         pickle.dump(Staged(frames, columns, inputs), file)

@@ -156,7 +156,10 @@ def _npy(value: Any, field: pa.Field) -> bytes:
         kind = kind.value_type
     dtype, stream = numpy_dtype(kind), io.BytesIO()
     assert dtype is not None
-    array = exactly(np.asarray(value), dtype, field.name)
+    if is_list(field.type):
+        array = exactly(np.asarray(value), dtype, field.name)
+    else:
+        array = exactly([value], dtype, field.name).reshape(())
     np.save(stream, array.copy("C"), allow_pickle=False)
     return stream.getvalue()
 

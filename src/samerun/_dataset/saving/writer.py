@@ -20,6 +20,14 @@ class Columns(NamedTuple):
     remarks: frozenset[str]
     """All that `Writer.survey` has returned."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled fixed-size list forgets that its items have no gaps.
+        return _columns, (self.schema.serialize().to_pybytes(), self.remarks)
+
+
+def _columns(schema: bytes, remarks: frozenset[str]) -> Columns:
+    return Columns(pa.ipc.read_schema(pa.py_buffer(schema)), remarks)
+
 
 class Writer(ABC):
     """Made before any sample is computed, so that is where a missing extra is refused."""
