@@ -20,7 +20,7 @@ def public_lines():
                 yield call(name, value)
                 continue
             # Steps and errors are made by samerun, so how they are made is not public.
-            made_by_users = value.__name__ in ("Dataset", "Loader", "Run", "World")
+            made_by_users = value.__name__ in ("Dataset", "Loader", "Mix", "Run", "Stream", "World")
             yield call(name, value) if made_by_users else name
             for member in sorted({*vars(value), *getattr(value, "__annotations__", ())}):
                 found = getattr(value, member, None)

@@ -17,9 +17,9 @@ import numpy as np
 
 from samerun._cli.terminal import count, print_json, print_lines, printable
 from samerun._errors import UndecodableError
+from samerun._sources.base import describe_form
 from samerun._sources.formats import FORMATS, open_files
 from samerun._sources.formats.npy import NpySource
-from samerun._sources.formats.npy_source import describe_form
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.schema import describe
 from samerun._sources.sharded.source import FileSource

@@ -5,6 +5,7 @@ A *form* is a column's dtype and row shape in a batch, a dict of forms, or None 
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ def mixed_form(node: Node) -> Any:
     names = [sorted(form) for form in known if form is not None]
     if other := next((each for each in names if each != names[0]), None):
         raise ValueError(
-            f"concat joins files with the columns {show(names[0])} and files with {show(other)}, "
-            "so batches would differ in their keys. Give each read() the same columns=."
+            f"A concat or Mix joins data with the columns {show(names[0])} and data with "
+            f"{show(other)}, so batches would differ in their keys. Give each read() the same "
+            "columns=, or map() them to one form."
         )
     return common_form(known) if any(form != known[0] for form in known) else None
 
@@ -60,14 +62,27 @@ def collate_as(form: Any, values: list[Any], ids: Ids) -> Any:
     return np.array(values, form[0])
 
 
-def merge(pieces: list[Any], order: Ids) -> Any:
-    """Join batches of one form, and put their rows in this order."""
-    if isinstance(pieces[0], dict):
-        return {key: merge([piece[key] for piece in pieces], order) for key in pieces[0]}
-    if isinstance(pieces[0], list):
-        values = [value for piece in pieces for value in piece]
-        return [values[place] for place in order.tolist()]
-    return np.concatenate(pieces).take(order, axis=0)
+def merge(pieces: list[Any], places: list[Ids]) -> Any:
+    """Join batches of one form, whose rows go to these places."""
+    if len(pieces) == 1:
+        return pieces[0]
+    order = np.empty(sum(map(len, places)), np.int64)
+    order[np.concatenate(places)] = np.arange(len(order))
+    return _merged(pieces, places, order)
+
+
+def _merged(pieces: list[Any], places: list[Ids], order: Ids) -> Any:
+    first = pieces[0]
+    if isinstance(first, dict):
+        return {key: _merged([piece[key] for piece in pieces], places, order) for key in first}
+    if isinstance(first, list):
+        return list(map(list(chain.from_iterable(pieces)).__getitem__, order.tolist()))
+    if first.ndim == 1:  # For single numbers, two quick passes beat one scatter.
+        return np.concatenate(pieces).take(order, mode="clip")
+    merged = np.empty((len(order), *first.shape[1:]), np.result_type(*pieces))
+    for piece, rows in zip(pieces, places, strict=True):
+        merged[rows] = piece
+    return merged
 
 
 def float_columns(forms: list[Any]) -> dict[str, np.dtype[Any]]:

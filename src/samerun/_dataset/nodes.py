@@ -70,6 +70,14 @@ class Node(ABC):
         """Return a function from ids to their batch, if that runs none of the user's code."""
         return None
 
+    def own_ids(self, ids: Ids) -> Ids:
+        """Return the ids by which users know these samples."""
+        return ids
+
+    def source_names(self, ids: Ids) -> list[str] | None:
+        """Return the source of a `Mix` that each sample comes from."""
+        return None
+
 
 class Unbatched(Source):
     """The rows of transformed batches, so that `map` and `concat` can follow `map_batches`."""
@@ -77,6 +85,12 @@ class Unbatched(Source):
     def __init__(self, node: Node, functions: Functions) -> None:
         self.node, self.functions = node, functions
         self.length, self.fingerprint = node.length, node.fingerprint
+
+
+class Handed(Source):
+    """The raw items of a stream, which come with each job."""
+
+    length, fingerprint = 2**62, "stream"
 
 
 class Leaf(Node):
@@ -147,7 +161,9 @@ class Selected(Node):
 
     def cuts(self) -> Ids:
         ids, below = self._ids, self._child.cuts()
-        if not isinstance(ids, range):
+        if not isinstance(ids, range) and self._is_sieve:
+            starts = ids.searchsorted(below)
+        elif not isinstance(ids, range):
             starts = np.flatnonzero(np.diff(below.searchsorted(ids, side="right"))) + 1
         elif ids.step > 0:
             starts = -((ids.start - below) // ids.step)
@@ -238,7 +254,8 @@ def _canonical(ids: Ids | range) -> Ids | range:
     """Return the ids as a range if they are evenly spaced, so that spelling does not matter."""
     first = int(ids[0]) if len(ids) else 0
     step = int(ids[1] - ids[0]) if len(ids) > 1 else 1
-    if isinstance(ids, range) or (step and (np.diff(ids) == step).all()):
+    could_be = step and len(ids) and ids[-1] == first + step * (len(ids) - 1)
+    if isinstance(ids, range) or not len(ids) or (could_be and (np.diff(ids) == step).all()):
         return range(first, first + step * len(ids), step)
     return ids
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samerun._dataset import forms
-from samerun._dataset.nodes import Functions, Leaf, Node, Part, Unbatched
+from samerun._dataset.nodes import Functions, Handed, Leaf, Node, Part, Unbatched
 from samerun._errors import SampleError, UndecodableError, name_samples, show
-from samerun._order.seeds import Ids, SampleSeeds
+from samerun._order.seeds import Ids, SampleSeeds, source_seed
 from samerun._samples.batches import NotByRowError, own_containers, own_copy, split_rows
 from samerun._samples.collate import collate
 from samerun._samples.draws import Draws, Scope, call_on_batch
@@ -37,6 +37,7 @@ class Context(NamedTuple):
     guard: Guard
     on_sample: Callable[[int], None] | None = None  # told each id before it is worked on
     ready: Ready | None = None
+    items: Mapping[int, Any] | None = None  # a stream's, by id
 
 
 _sample_seeds = functools.lru_cache(maxsize=16)(SampleSeeds)
@@ -56,7 +57,8 @@ class Reader:
         self.sees_batches = bool(batch_functions or collate or node.stage)
         # Set if reading runs none of the user's code, and so needs no `Context`.
         self.direct = None if self.sees_batches else node.direct()
-        self.rows_at_once = min(getattr(each, "rows_at_once", 0) for each in node.sources())
+        limits = [getattr(each, "rows_at_once", 0) for each in node.sources()]
+        self.rows_at_once = min(limits) * min(len(limits), 4)
         self._getitem = None if self.sees_batches else _plain_getitem(node)
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:
@@ -119,17 +121,19 @@ class Reader:
     ) -> Any:
         """Read `node_ids` of `node`. They are `ids` to the loader, and seeded by those."""
         parts = node.parts(np.arange(len(ids)), node_ids)
+        read = functools.partial(self._samples, parts, ids, context)
+        codes, ids = ids, node.own_ids(ids)
         if custom is None and node not in self._forms:
             self._forms[node] = forms.mixed_form(node)
         if custom is None and self._forms[node] is not None:
-            batch = forms.collate_as(self._forms[node], self._samples(parts, ids, context), ids)
-        elif custom is None and (batch := _gather(parts, ids)) is not None:
+            batch = forms.collate_as(self._forms[node], read(), ids)
+        elif custom is None and (batch := _gather(parts, codes)) is not None:
             pass
         elif custom is None:
-            samples = self._samples(parts, ids, context)
+            samples = read()
             batch = self._collated(own_containers(samples) if functions else samples, ids)
         else:
-            batch = own_containers(self._samples(parts, ids, context))
+            batch = own_containers(read())
             functions = (custom, *functions)
         if not functions:
             return batch
@@ -157,7 +161,8 @@ class Reader:
 
     def _samples(self, parts: list[Part], ids: Ids, context: Context) -> list[Any]:
         def read(part: Part, ids: Ids) -> list[Any]:
-            return self._draws.settle(context.guard, lambda: self._read(part, ids, context))
+            attempt = self._read if part.origin is None else self._read_from_mix
+            return self._draws.settle(context.guard, lambda: attempt(part, ids, context))
 
         if len(parts) == 1:
             return read(parts[0], ids)
@@ -167,6 +172,17 @@ class Reader:
                 samples[row] = sample
         return samples
 
+    def _read_from_mix(self, part: Part, codes: Ids, context: Context) -> list[Any]:
+        assert part.origin is not None
+        name, epoch, ids = part.origin
+        context = context._replace(seed=source_seed(context.seed, name), epoch=epoch)
+        try:
+            return self._read(part, ids, context)
+        except UndecodableError as error:
+            raise error.renamed(ids.tolist(), codes.tolist()) from None
+        except SampleError as error:
+            raise SampleError(f"In the source {name!r}: {error}", error.ids) from error.__cause__
+
     def _read(self, part: Part, ids: Ids, context: Context) -> list[Any]:
         source, functions, stage = part.source, part.functions, 0
         if isinstance(source, BatchSource):
@@ -175,6 +191,10 @@ class Reader:
         elif isinstance(source, Unbatched):
             batch = self._batch(source.node, source.functions, None, part.source_ids, ids, context)
             items, stage = rows_of(batch, ids), source.node.stage + 1
+        elif isinstance(source, Handed):
+            assert context.items is not None
+            items = [context.items[i] for i in ids.tolist()]
+            functions = (own_copy, *functions) if functions else ()
         else:
             assert isinstance(source, ObjectSource)
             functions = (own_copy, *functions) if functions else ()
@@ -271,7 +291,7 @@ def _gather(parts: list[Part], ids: Ids) -> Any:
             return None
         if len({(piece.shape[1:], piece.dtype) for piece in pieces}) > 1:
             return None
-    return forms.merge(pieces, np.concatenate([part.rows for part in parts]).argsort())
+    return forms.merge(pieces, [part.rows for part in parts])
 
 
 def _chain(functions: Functions) -> Callable[[Any], Any]:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from itertools import tee
+from itertools import chain, compress, starmap, tee
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from samerun._dataset.dataset import Dataset
+from samerun._dataset.gathering import gather_by_address
 from samerun._dataset.reader import Reader
 from samerun._errors import UndecodableError
-from samerun._loader.job import Job, Piece, read_without_draws, run_decoding_ahead, run_job
+from samerun._loader.job import Job, Parcel, Piece, read_without_draws, run_decoding_ahead, run_job
 from samerun._loader.output import aligned
 from samerun._loader.skipping import Damaged, Tally
 from samerun._loader.step import MicroBatch, Step, whole_batch
 from samerun._loader.supply import Supply
-from samerun._order.schedule import Schedule, Share
+from samerun._order.schedule import Layout, Schedule, Share
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
 from samerun._workers import process
+from samerun._sources.base import BatchSource
 
 if TYPE_CHECKING:
     from samerun._workers.pool import Pool
@@ -39,10 +41,14 @@ class Feed:
         max_skipped_share: float | None,
     ) -> None:
         self._workers, self._convert = workers, convert
+        self._node = data._node
         self._reader = Reader(data._node, data._batch_functions, collate)
         maker: Maker = "map_batches" if data._batch_functions else "default"
         self._maker: Maker = maker if collate is None else "collate"
         self._decodes_ahead = not workers and self._reader.gains_from_reading_ahead
+        sources = data._node.sources()
+        is_stored = all(isinstance(source, BatchSource) for source in sources)
+        self._is_plain = is_stored and data._node.is_untransformed and not self._reader.sees_batches
         self._supply = Supply.of(data._node, schedule)
         self._tally = None
         if max_skipped_share is not None:
@@ -66,12 +72,8 @@ class Feed:
             return (step.batch for step in self.steps(schedule, start, stop))
         shares = schedule.shares(start, stop)
         batches: Iterator[Any]
-        if self._reader.direct is not None and not self._workers:
-            direct = self._reader.direct
-            batches = (direct(share.ids) for share in shares)
-            if (most := self._reader.rows_at_once) >= 2 * len(schedule.positions(0)):
-                chunks = (ids for _, ids, _ in schedule.chunks(start, stop))
-                batches = _several_at_once(direct, chunks, most)
+        if self._is_plain and not self._workers:
+            batches = self._plain_batches(schedule, start, stop)
         elif not (self._workers or self._reader.sees_batches or self._decodes_ahead):
             batches = (self._read_share(schedule, share) for share in shares)
         else:
@@ -99,8 +101,25 @@ class Feed:
 
     def first_micro_batch(self, schedule: Schedule, number: int) -> Any:
         """Return a step's first micro-batch, whichever rank it belongs to."""
-        [[batch]] = self._run([self._first_rows(schedule, number, schedule.micro_batch_size)])
+        share = next(schedule.unskipped().shares(number, number + 1))
+        [[batch]] = self._run([self._first_rows(schedule, share, schedule.micro_batch_size)])
         return batch.batch if isinstance(batch, Damaged) else batch
+
+    def _plain_batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Any]:
+        """Read data that runs none of the user's code, many steps at a time where that is faster."""
+        read, most = self._reader.direct, self._reader.rows_at_once
+        if read is not None and most >= 2 * len(schedule.positions(0)):
+            return _several_at_once(read, (ids for _, ids, _ in schedule.chunks(start, stop)), most)
+
+        def batches(first: int, chunk: Ids, layout: Layout) -> Iterator[Any]:
+            if (found := gather_by_address(self._node, chunk)) is not None:
+                return found
+            if read is not None:
+                return map(read, chunk)
+            shares = schedule.shares(first, first + len(chunk))
+            return (self._read_share(schedule, share) for share in shares)
+
+        return chain.from_iterable(starmap(batches, schedule.chunks(start, stop)))
 
     def _step(self, schedule: Schedule, share: Share, pieces: list[Any]) -> Step:
         size, slots, cuts = share.layout
@@ -111,12 +130,14 @@ class Feed:
                 if isinstance(piece, Damaged):
                     ids[first:last] = piece.ids
                     reasons |= {first + row: reason for row, reason in piece.reasons.items()}
-            self._tally.add(share, reasons, mask)
+            self._tally.add(share._replace(ids=self._node.own_ids(share.ids)), reasons, mask)
             mask[list(reasons)] = False
             pieces = [piece.batch if isinstance(piece, Damaged) else piece for piece in pieces]
         if self._convert is not None:
             pieces = [self._convert(piece) for piece in pieces]
-        key = schedule.order.seed, share.epoch, share.number % schedule.order.steps_per_epoch
+        key = schedule.order.seed, share.epoch, share.place
+        if (sources := self._node.source_names(ids)) is not None:
+            ids = np.where(ids < 0, ids, self._node.own_ids(ids))
         micro_batches = [
             MicroBatch(
                 index=index,
@@ -124,6 +145,7 @@ class Feed:
                 batch=aligned(piece) if schedule.micro_batch_size else piece,
                 ids=ids[first:last],
                 mask=mask[first:last],
+                sources=sources and sources[first:last],
             )
             for (index, first, last), piece in zip(cuts, pieces, strict=False)
         ]
@@ -135,7 +157,9 @@ class Feed:
             ids=ids,
             slots=slots,
             mask=mask,
+            sources=sources,
             micro_batches=micro_batches,
+            _raw_items=share.items,
             _maker=self._maker,
         )
         if self._tally is not None and (ids < 0).any():
@@ -169,31 +193,35 @@ class Feed:
         return self._pool.run(jobs)
 
     def _job(self, schedule: Schedule, share: Share, by_micro_batch: bool) -> Job:
-        cuts, number = share.layout.cuts, share.number
+        cuts = share.layout.cuts
         if not cuts and self._maker != "collate":
-            return self._first_rows(schedule, number, 1)  # shows what an empty batch looks like
+            return self._first_rows(schedule, share, 1)  # shows what an empty batch looks like
         if by_micro_batch:
-            pieces = tuple(Piece(a, b, self._batch_seed(schedule, number, m)) for m, a, b in cuts)
+            pieces = tuple(Piece(a, b, self._batch_seed(schedule, share, m)) for m, a, b in cuts)
         else:
             pieces = (Piece(0, len(share.ids), None),)
-        return Job(schedule.order.seed, share.epoch, share.ids, pieces, self._on_damage(schedule))
+        return self._job_of(schedule, share, share.ids, pieces)
 
-    def _first_rows(self, schedule: Schedule, number: int, count: int | None) -> Job:
-        ids, order = schedule.first_ids(number, count or 1), schedule.order
-        piece = Piece(0, len(ids), self._batch_seed(schedule, number, 0))
-        epoch = number // order.steps_per_epoch
-        return Job(order.seed, epoch, ids, (piece,), self._on_damage(schedule))
+    def _first_rows(self, schedule: Schedule, share: Share, count: int | None) -> Job:
+        ids = schedule.first_ids(share.number, min(count or 1, share.layout.size))
+        piece = Piece(0, len(ids), self._batch_seed(schedule, share, 0))
+        return self._job_of(schedule, share, ids, (piece,))
+
+    def _job_of(self, schedule: Schedule, share: Share, ids: Ids, pieces: tuple[Piece, ...]) -> Job:
+        order, items = schedule.order, None
+        if share.items is not None:
+            items = Parcel((i, share.items[i % order.global_batch_size]) for i in ids.tolist())
+        return Job(order.seed, share.epoch, ids, pieces, self._on_damage(schedule), items)
 
     def _on_damage(self, schedule: Schedule) -> str:
         if self._tally is None:
             return "raise"
         return "pad" if schedule.order.last_batch == "pad" else "skip"
 
-    def _batch_seed(self, schedule: Schedule, number: int, micro_index: int) -> int | None:
+    def _batch_seed(self, schedule: Schedule, share: Share, micro_index: int) -> int | None:
         if schedule.micro_batch_size is None or not self._reader.sees_batches:
             return None
-        order = schedule.order
-        return micro_batch_seed(order.seed, *divmod(number, order.steps_per_epoch), micro_index)
+        return micro_batch_seed(schedule.order.seed, share.epoch, share.place, micro_index)
 
 
 def _several_at_once(read: Callable[[Ids], Any], chunks: Iterator[Ids], most: int) -> Iterator[Any]:
@@ -221,6 +249,9 @@ def _rows(batch: Any, start: int, stop: int) -> Any:
 
 
 def _leave_out_void_rows(step: Step) -> None:
+    holders: list[Step | MicroBatch] = [step, *step.micro_batches]
+    for each in holders:
+        each.sources = each.sources and list(compress(each.sources, each.ids >= 0))
     for micro in step.micro_batches:
         micro.ids, micro.mask = micro.ids[micro.ids >= 0], micro.mask[micro.ids >= 0]
     step._void = frozenset(micro.index for micro in step.micro_batches if not len(micro.ids))

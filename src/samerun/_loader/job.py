@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from samerun._dataset.reader import Context, Reader, Ready
@@ -22,12 +22,28 @@ class Piece(NamedTuple):
     seed: int | None  # the micro-batch's, if the user's code sees the batch
 
 
+class Parcel(dict[int, Any]):
+    """A stream's raw items by id. They travel as batches do, so that classes and strides hold."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from samerun._workers import wire
+
+        try:
+            return wire.loads, (list(map(bytearray, wire.dumps(dict(self)))),)
+        except Exception as error:
+            raise TypeError(
+                f"The stream's items cannot be sent to worker processes ({type(error).__name__}: "
+                f"{error}). Yield values that pickle, or pass workers=0."
+            ) from error
+
+
 class Job(NamedTuple):
     seed: int
     epoch: int
     ids: Ids
     pieces: tuple[Piece, ...]
     on_damage: str  # "raise", "skip" the row, or "pad" in its place
+    items: Mapping[int, Any] | None = None
 
 
 def run_job(
@@ -44,7 +60,8 @@ def run_job(
     with turn(), Guard() as guard:
         return [
             reader.batch(
-                job.ids[start:stop], Context(job.seed, job.epoch, seed, guard, on_sample, ready)
+                job.ids[start:stop],
+                Context(job.seed, job.epoch, seed, guard, on_sample, ready, job.items),
             )
             for start, stop, seed in job.pieces
         ]

@@ -7,18 +7,21 @@ prefetching never has to be undone and a resume reads nothing twice.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from samerun._dataset.dataset import Dataset
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader import state as states
 from samerun._loader.feed import Feed
+from samerun._loader.orders import data_of, order_of
 from samerun._loader.output import Output, converter
+from samerun._loader.resuming import ON_CHANGE, OnChange, resume
 from samerun._loader.step import Step
-from samerun._order.lanes import Blocks
-from samerun._order.schedule import LastBatch, Order, Schedule, Shuffle
+from samerun._loader.streaming import StreamSchedule
+from samerun._order.course import Shuffle
+from samerun._order.schedule import ENDLESS, LastBatch, Order, Schedule
+from samerun._order.skips import Skips
 from samerun._samples.generators import check_seed
 from samerun._workers import process
 from samerun._world import World
@@ -28,7 +31,7 @@ class Loader:
     """This rank's share of every global batch, in an order that ignores the number of ranks.
 
     Args:
-        data: A `Dataset`, or anything that `Dataset` wraps.
+        data: A `Dataset`, a `Mix`, a `Stream`, or anything that `Dataset` wraps.
         global_batch_size: Rows per step, on all ranks together. Changes results.
         micro_batch_size: Cuts the global batch into consecutive micro-batches, of which number m
             goes to rank m mod W. Without it, ranks take contiguous, near-equal slices. It leaves
@@ -46,6 +49,8 @@ class Loader:
         on_error: `"raise"` stops at a sample that fails, with a `SampleError`. `"skip"` leaves
             out and logs a row of a file that cannot be decoded, and moves no other row.
         max_skipped_share: The part of its rows in an epoch that a rank may skip before it stops.
+        skip_steps: A range of steps to leave out, or a list of ranges. The other steps keep their
+            numbers and batches. Changes results.
         world: Which rank of how many this is. By default `World.detect()`, which must give the same
             answer whenever a pass starts.
 
@@ -70,9 +75,10 @@ class Loader:
         output: Output | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped_share: float = 0.05,
+        skip_steps: range | Iterable[range] = (),
         world: World | None = None,
     ) -> None:
-        data = Dataset(data)
+        self._data = data_of(data)
         check_choice("shuffle", shuffle, (True, False, "blocks"))
         check_choice("last_batch", last_batch, ("keep", "pad", "drop"))
         check_choice("output", output, ("numpy", "torch", None))
@@ -84,23 +90,26 @@ class Loader:
             micro_batch_size = check_int("micro_batch_size", micro_batch_size, minimum=1)
         if not isinstance(world, World | None):
             raise TypeError(f"world={show(world)} is not a World. Pass World(rank=, world_size=).")
-        self._order = Order(
-            length=len(data),
-            global_batch_size=check_int("global_batch_size", global_batch_size, minimum=1),
+        if on_error == "skip" and self._data.stream is not None:
+            raise ValueError(
+                "on_error='skip' leaves out damaged rows of files, and a Stream has none. Leave "
+                "bad items out in its factory."
+            )
+        self._unchanged_order = order_of(
+            self._data,
+            size=check_int("global_batch_size", global_batch_size, minimum=1),
+            micro_batch_size=micro_batch_size,
             shuffle=shuffle,
             seed=check_seed(seed),
             last_batch=last_batch,
+            skip_steps=skip_steps,
         )
-        _check_sizes(self._order, micro_batch_size)
-        if shuffle == "blocks":
-            blocks = Blocks(data._node.cuts(), self._order.global_batch_size, micro_batch_size)
-            self._order = replace(self._order, blocks=blocks)
+        self._micro_batch_size = micro_batch_size
         self._world = world or World.detect()
         self._world_is_detected = world is None
-        self._schedule = self._schedule_of(self._order, micro_batch_size)
-        self._fingerprint = data._node.fingerprint
+        self._schedule = self._schedule_of(self._unchanged_order)
         self._feed = Feed(
-            data,
+            self._data.rows,
             self._schedule,
             workers=check_int("workers", workers, minimum=0),
             collate=collate,
@@ -114,12 +123,18 @@ class Loader:
 
     def __len__(self) -> int:
         """Return the steps in an epoch, which are the same on every rank."""
+        if self._order.kind != "dataset":
+            why = "A Mix is endless" if self._order.mixture else "A Stream's length is unknown"
+            raise TypeError(f"{why}, so its loader has no len(). Use loader.steps(until=...).")
         return self._order.steps_per_epoch
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def epoch(self) -> int:
-        """The epoch of the committed position."""
-        return self._committed // len(self)
+        """The epoch of the committed position. For a `Mix` it is always 0."""
+        return self._schedule.place(self._committed)[0]
 
     @property
     def world(self) -> World:
@@ -132,7 +147,7 @@ class Loader:
         Only the epoch's last batch commits, so a pass that is left early starts over.
         """
         self._check_world()
-        self._check_no_rank_is_empty()
+        self._check_no_rank_is_empty(self._order.real_rows(self._order.steps_per_epoch - 1))
         return self._batches()
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
@@ -144,30 +159,47 @@ class Loader:
         return self._steps(None if until is None else self._stop_for(until))
 
     def step(self, number: int) -> Step:
-        """Return any step, without moving."""
+        """Return any step, a skipped one too, without moving. A `Stream` is read up to it."""
         number = check_int("The step number", number, minimum=0)
         self._check_world()
-        return self._feed.peek(self._schedule, number)
+        self._check_is_kept(f"Step {number:,}", number)
+        return self._feed.peek(self._schedule.unskipped(), number)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The current one changes nothing, so a resume holds."""
-        if (epoch := check_int("epoch", epoch, minimum=0)) != self.epoch:
-            self._jump(epoch * len(self))
+        order = self._order
+        if (epoch := check_int("epoch", epoch, minimum=0)) == self.epoch:
+            return
+        if order.kind == "mix":
+            raise ValueError(
+                f"set_epoch({epoch}) has no meaning for a Mix, whose sources each have their own "
+                "epochs. Remove the call, and use loader.steps(until=...)."
+            )
+        if order.kind == "stream":  # Where the epoch would begin is unknown, so the count goes on.
+            course = replace(order.course, first_epoch=epoch)
+            self._follow(replace(order, course=course, first_step=self._committed), self._committed)
+            return
+        step = order.first_step + (epoch - order.course.first_epoch) * order.steps_per_epoch
+        self._check_is_kept(f"Epoch {epoch}", step)
+        self._jump(step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered, as JSON that all ranks agree on."""
         return self._state_at(self._delivered)
 
-    def load_state_dict(
-        self, state: Mapping[str, Any], *, on_change: Literal["raise"] = "raise"
-    ) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, on_change: OnChange = "raise") -> None:
         """Continue from a state that any rank saved, on any number of ranks and workers.
 
+        Args:
+            state: What `state_dict` returned.
+            on_change: What to do if this loader differs from the state's. `"extend"` accepts
+                appended rows, and other sources or weights in a `Mix`, and repeats and loses
+                nothing. `"next_epoch"` accepts any change, and abandons the rest of the epoch.
+
         Raises:
-            ResumeError: The state is damaged or newer, or the data or an order option differs.
+            ResumeError: The state is damaged or newer, or `on_change` does not cover what differs.
         """
-        check_choice("on_change", on_change, ("raise",))
-        self._jump(states.decode(state, self._order, self._fingerprint))
+        self._load(state, on_change)
 
     def close(self) -> None:
         """End the workers now rather than with the loader. They start again when needed."""
@@ -175,8 +207,25 @@ class Loader:
 
     # The position.
 
+    @property
+    def _order(self) -> Order:
+        return self._schedule.order
+
     def _state_at(self, step: int) -> dict[str, Any]:
-        return states.encode(self._order, self._fingerprint, step)
+        return states.encode(self._order, step, *self._schedule.place(step))
+
+    def _load(self, state: object, on_change: OnChange) -> list[str]:
+        """Go to a saved position, and name what has changed since."""
+        check_choice("on_change", on_change, ON_CHANGE)
+        order, step, changes = resume(state, self._unchanged_order, self._data, on_change)
+        self._follow(order, step)
+        return changes
+
+    def _follow(self, order: Order, step: int) -> None:
+        self._schedule = self._schedule_of(order)
+        if isinstance(self._schedule, StreamSchedule):
+            self._schedule.saved_step = step
+        self._jump(step)
 
     def _jump(self, step: int) -> None:
         self._committed = self._delivered = step
@@ -184,12 +233,13 @@ class Loader:
 
     def _stop_for(self, until: int | None) -> int:
         if until is None:
-            return (self.epoch + 1) * len(self)
+            return self._schedule.epoch_stop(self._committed)
         return check_int("until", until, minimum=0)
 
     def _batches(self) -> Iterator[Any]:
-        start, stop, jumps = self._committed, self._stop_for(None), self._jumps
-        if self._order.shuffle and self._delivered > start + 1 and not self._warned_of_restart:
+        schedule, start, jumps = self._schedule, self._committed, self._jumps
+        is_costly = self._order.shuffle or self._order.mixture
+        if is_costly and self._delivered > start + 1 and not self._warned_of_restart:
             self._warned_of_restart = True
             warnings.warn(
                 f"The last pass over this loader was left after {self._delivered - start} steps, "
@@ -197,23 +247,54 @@ class Loader:
                 "stopped, use `for step in loader.steps(until=...)`.",
                 stacklevel=2,
             )
-        self._delivered = start
-        for number, batch in enumerate(self._feed.batches(self._schedule, start, stop), start + 1):
-            self._delivered = number
-            if number == stop:
-                self._committed = stop
+        self._delivered, stop = start, schedule.epoch_stop(start)
+        is_stream, skips = self._order.kind == "stream", self._order.skips
+        batches: Iterator[Any]
+        if is_stream:
+            batches = map(self._whole_share, self._feed.steps(schedule, start, stop))
+        else:
+            batches = self._feed.batches(schedule, start, stop)
+        for number, batch in zip(schedule.numbers(start, stop), batches, strict=False):
+            self._delivered = number + 1
+            if is_stream:
+                stop = schedule.known_epoch_stop(start)
+            if skips.first_kept(number + 1) >= stop:
+                self._committed = self._delivered = stop
+                yield batch
+                return
             yield batch
-            if self._jumps != jumps and number < stop:
+            if self._jumps != jumps:
                 raise _moved_error()
+        self._committed = self._delivered = schedule.known_epoch_stop(start)  # The rest is skipped.
+
+    def _whole_share(self, step: Step) -> Any:
+        self._check_no_rank_is_empty(step.size)
+        return step.batch
 
     def _steps(self, until: int | None) -> Iterator[Step]:
-        stop = self._stop_for(until)
-        jumps, self._delivered = self._jumps, self._committed
-        for step in self._feed.steps(self._schedule, self._committed, stop):
+        schedule, start, stop = self._schedule, self._committed, self._stop_for(until)
+        jumps, self._delivered = self._jumps, start
+
+        def end() -> int:
+            return schedule.known_epoch_stop(start) if stop == ENDLESS else stop
+
+        for step in self._feed.steps(schedule, start, stop):
             self._committed = self._delivered = step.number + 1
             yield step
-            if self._jumps != jumps and step.number + 1 < stop:
-                raise _moved_error()
+            if self._jumps != jumps:
+                if schedule.order.skips.first_kept(step.number + 1) < end():
+                    raise _moved_error()
+                return
+        if self._committed < end() <= schedule.order.skips.first_kept(self._committed):
+            self._committed = self._delivered = end()
+
+    def _check_is_kept(self, what: str, step: int) -> None:
+        if step < self._order.earliest_step:
+            raise ValueError(
+                f"{what} lies before the state that this loader was given, which tells the order "
+                f"only from step {self._order.earliest_step:,} on. Ask a loader with the data and "
+                "a state of that time."
+            )
 
     def _check_world(self) -> None:
         if not self._world_is_detected or process.is_worker:
@@ -225,36 +306,43 @@ class Loader:
                 "init_process_group() and use it while the group lasts, or pass it world=."
             )
 
-    def _check_no_rank_is_empty(self) -> None:
-        ranks, micro = self._world.world_size, self._schedule.micro_batch_size
-        if self._schedule.micro_batch_count(len(self) - 1) >= ranks:
+    def _check_no_rank_is_empty(self, last_rows: int) -> None:
+        ranks, micro, order = self._world.world_size, self._micro_batch_size, self._order
+        if self._schedule.micro_batch_count(last_rows) >= ranks:
             return
-        full_size = self._order.global_batch_size
-        if -(-full_size // (micro or 1)) < ranks:
-            which, rows = "A global batch", full_size
+        if self._schedule.micro_batch_count(order.global_batch_size) < ranks:
+            which, rows = "A global batch", order.global_batch_size
             way_out = "Raise global_batch_size" + (" or lower micro_batch_size" if micro else "")
         else:
-            which, rows = "The epoch's last batch", self._order.real_rows(len(self) - 1)
-            way_out = "Pass last_batch='pad'" + (" or last_batch='drop'" if len(self) > 1 else "")
+            which, rows = "The epoch's last batch", last_rows
+            way_out = "Pass last_batch='pad'" + " or last_batch='drop'" * (
+                order.steps_per_epoch > 1
+            )
         raise ValueError(
             f"{which} has {rows} rows{f' in micro-batches of {micro}' if micro else ''}, which "
             f"leaves some of the {ranks} ranks with none, and an ordinary loop would hang or fail "
             f"there. {way_out}, or use loader.steps(), which yields empty shares."
         )
 
-    def _schedule_of(self, order: Order, micro_batch_size: int | None) -> Schedule:
-        rank, ranks = self._world.rank, self._world.world_size
-        return Schedule(order, micro_batch_size=micro_batch_size, rank=rank, world_size=ranks)
+    def _schedule_of(self, order: Order) -> Schedule:
+        share = self._micro_batch_size, self._world.rank, self._world.world_size
+        if self._data.stream is None:
+            return Schedule(order, *share)
+        return StreamSchedule(self._data.stream, order, *share)
 
     # For `Run`.
 
     def _read_epoch_without_filler(self) -> Iterator[Step]:
-        """Yield the whole of the current epoch, without moving and without padding."""
-        order = self._order
-        if order.last_batch == "pad":
-            order = replace(order, last_batch="keep")
-        schedule = self._schedule_of(order, self._schedule.micro_batch_size)
-        return self._feed.steps(schedule, self.epoch * len(self), self._stop_for(None))
+        """Yield the whole of the current epoch, without moving, padding or skipping."""
+        epoch, index = self._schedule.place(self._committed)
+        order, start = self._order, self._committed - index
+        if order.kind == "stream":
+            order = replace(
+                order, course=replace(order.course, first_epoch=epoch), first_step=start
+            )
+        last_batch = "keep" if order.last_batch == "pad" else order.last_batch
+        schedule = self._schedule_of(replace(order, last_batch=last_batch, skips=Skips()))
+        return self._feed.steps(schedule, start, schedule.epoch_stop(start))
 
     def _read_first_micro_batch(self) -> Any:
         """Return the next step's first micro-batch, whichever rank it belongs to."""
@@ -264,25 +352,6 @@ class Loader:
 def _check_share(share: Any) -> None:
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
         raise ValueError(f"max_skipped_share={show(share)} is not a share. Pass one from 0 to 1.")
-
-
-def _check_sizes(order: Order, micro_batch_size: int | None) -> None:
-    if order.length == 0:
-        raise ValueError("The data set is empty: it has 0 samples. Pass one with at least one.")
-    if order.global_batch_size >= 2**63:
-        raise ValueError(
-            f"global_batch_size={order.global_batch_size} is too large. Pass a number below 2**63."
-        )
-    if order.steps_per_epoch == 0:
-        raise ValueError(
-            f"last_batch='drop' leaves no step: the data set has {order.length:,} samples, fewer "
-            f"than global_batch_size={order.global_batch_size}. Lower it, or pass 'keep' or 'pad'."
-        )
-    if micro_batch_size is not None and micro_batch_size > order.global_batch_size:
-        raise ValueError(
-            f"micro_batch_size={micro_batch_size} is larger than global_batch_size="
-            f"{order.global_batch_size}. A micro-batch is a part of the global batch: lower it."
-        )
 
 
 def _moved_error() -> RuntimeError:

@@ -26,6 +26,7 @@ class MicroBatch:
     batch: Any = field(repr=False)
     ids: Ids
     mask: NDArray[np.bool_] = field(repr=False)
+    sources: list[str] | None = field(default=None, repr=False)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,8 +48,11 @@ class Step:
     """Each row's place in the global batch."""
     mask: NDArray[np.bool_] = field(repr=False)
     """False on the filler of `last_batch="pad"`."""
+    sources: list[str] | None = field(default=None, repr=False)
+    """For a `Mix`, the name of each row's source. `ids` are then those within the sources."""
     micro_batches: list[MicroBatch] = field(repr=False)
     """This rank's. Without a `micro_batch_size`, its whole share is one, numbered by the rank."""
+    _raw_items: list[Any] | None = field(default=None, repr=False)  # a stream's, for all ranks
     _empty: Any = field(default=None, repr=False)
     _void: frozenset[int] = field(default=frozenset(), repr=False)  # micro-batches skipped whole
     _maker: Maker = field(default="default", repr=False)

@@ -18,7 +18,8 @@ import numpy as np
 
 from samerun._dataset.nodes import Node, locate
 from samerun._order.lanes import Blocks, LaneOrder
-from samerun._order.schedule import Schedule
+from samerun._order.mixture import Mixture
+from samerun._order.schedule import Order, Schedule
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Source
 from samerun._storage.sizes import left_by_eviction, show_size
@@ -71,13 +72,16 @@ class Supply:
         if order.shuffle is False:
             return self._room
         way_out = "raise SAMERUN_CACHE_SIZE, with SAMERUN_CACHE_DIR on a disk that has the room"
-        if order.blocks is None:
-            cuts = self._node.cuts()
-            need = self._size_of(cuts[:-1], cuts[1:] - 1)
+        if order.shuffle is True:
+            need = self._total() if order.mixture else self._size_of_all()
             problem = f"shuffle=True needs all the data in the cache, about {show_size(need)}"
             way_out = f"Pass shuffle='blocks', which needs a few blocks at a time; or {way_out}"
         else:
-            need = self._mixed_at_once(schedule, order.blocks)
+            if order.mixture is not None:
+                need = self._blended_at_once(order.mixture)
+            else:
+                assert order.course.blocks is not None
+                need = self._mixed_at_once(schedule, order.course.blocks)
             problem = f"shuffle='blocks' mixes about {show_size(need)} at a time on this host"
             way_out = f"Write smaller shards or row groups; or {way_out}"
         if need > self._room:
@@ -101,6 +105,21 @@ class Supply:
             most = max(most, min(mine * ranks, whole))
         return most
 
+    def _blended_at_once(self, mixture: Mixture) -> int:
+        """Return the bytes in one window of each source."""
+        total, count = 0, len(mixture.strands)
+        for number, strand in enumerate(mixture.strands):
+            blocks = strand.course.blocks
+            assert blocks is not None
+            used = LaneOrder(blocks, seed=0, epoch=0).blocks_in_use(np.zeros(1, np.int64))
+            firsts, lasts = blocks.cuts[used], blocks.cuts[used + 1] - 1
+            total += self._size_of(firsts * count + number, lasts * count + number)
+        return total
+
+    def _size_of_all(self) -> int:
+        cuts = self._node.cuts()
+        return self._size_of(cuts[:-1], cuts[1:] - 1)
+
     def _size_of(self, firsts: Ids, lasts: Ids) -> int:
         """Return the bytes that some blocks take in the cache, given each one's ends."""
         marks = {source: np.zeros(len(plan.cuts), np.int64) for source, plan in self._plans.items()}
@@ -123,8 +142,8 @@ class Supply:
 
         try:
             start_thread(fetch)
-            for item in items:
-                place.step += 1
+            for item, number in zip(items, schedule.numbers(start, stop), strict=False):
+                place.step = number + 1
                 yield item
         finally:
             place.is_over.set()
@@ -134,12 +153,13 @@ class Supply:
     ) -> Iterator[list[tuple[int, CachePlan, int]]]:
         """Yield lists of (step, plan, piece), for each piece at its first use in an epoch."""
         known: dict[Source, Any] = {}
-        epoch = -1
+        epoch, per_epoch = -1, _steps_before_repeats(schedule.order)
         for first, ids, _ in schedule.chunks(start, stop):
             while (first - place.step) * ids.shape[1] > _MOST_ROWS_AHEAD and place.wait():
                 pass
-            if not known or (not self._fits and first // schedule.order.steps_per_epoch != epoch):
-                epoch = first // schedule.order.steps_per_epoch
+            now = (first - schedule.order.first_step) // per_epoch
+            if not known or (not self._fits and now != epoch):
+                epoch = now
                 known = {source: plan.sizes == 0 for source, plan in self._plans.items()}
             due = []
             for source, rows, source_ids in locate(self._node, ids.ravel()):
@@ -195,6 +215,14 @@ class _Place:
         if is_exiting():
             self.is_over.set()
         return not self.is_over.wait(0.02)
+
+
+def _steps_before_repeats(order: Order) -> int:
+    if order.mixture is None:
+        return order.steps_per_epoch
+    strands = order.mixture.strands
+    rows = min(s.course.length / s.weight for s in strands) * sum(s.weight for s in strands)
+    return max(1, int(rows) // order.global_batch_size)
 
 
 def _measured(plan: CachePlan) -> CachePlan:

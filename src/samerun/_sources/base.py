@@ -124,6 +124,10 @@ class BatchSource(Source, ABC):
     def batch(self, ids: Ids) -> Any:
         """Return these samples, collated, in memory that the caller owns."""
 
+    def row_arrays(self) -> list[Any] | None:
+        """Return contiguous arrays, none empty, whose rows are the samples in order, if it has."""
+        return None
+
     def samples(self, ids: Ids) -> list[Any]:
         """Return these samples one by one, in memory that the caller owns."""
         return list(self.batch(ids))

@@ -58,6 +58,10 @@ class _ArraySource(_Wrapped, BatchSource):
             return self._array.take(ids, axis=0)
         return np.ascontiguousarray(self._array[ids])
 
+    def row_arrays(self) -> list[Any] | None:
+        is_plain = self._array.flags.c_contiguous and not self._array.dtype.hasobject
+        return [self._array] if is_plain and self._array.size else None
+
 
 class _TensorSource(_Wrapped, BatchSource):
     def __init__(self, tensor: Any) -> None:

@@ -127,6 +127,11 @@ class TokenSource(BatchSource):
                     windows[slot] = np.frombuffer(handle.read(self._window_bytes), self._dtype)
         return windows
 
+    def row_arrays(self) -> list[Any] | None:
+        if len(self._files) > _MOST_MAPPED_FILES:
+            return None
+        return [self._maps[n] if n in self._maps else self._map(n) for n in range(len(self._files))]
+
     def _map(self, number: int) -> NDArray[Any]:
         file = self._files[number]
         with self._open(file) as handle:

@@ -15,8 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan
-from samerun._sources.base import describe_form as describe_form
+from samerun._sources.base import CachePlan, describe_form
 from samerun._sources.formats.npy_header import Header
 from samerun._sources.sharded.columns import Dense, Gathered
 from samerun._sources.sharded.format import BadRecordError, Block, Format, Index
