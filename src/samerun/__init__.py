@@ -4,7 +4,9 @@ Importing this package loads no framework and starts nothing. PyTorch's part is 
 """
 
 from samerun._dataset.dataset import Dataset, concat, tokens
+from samerun._dataset.mix import Mix
 from samerun._dataset.read import read
+from samerun._dataset.stream import Stream
 from samerun._errors import ResumeError, SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
@@ -18,9 +20,11 @@ __all__ = [
     "Dataset",
     "Loader",
     "MicroBatch",
+    "Mix",
     "ResumeError",
     "SampleError",
     "Step",
+    "Stream",
     "World",
     "concat",
     "read",

@@ -28,7 +28,7 @@ FILE_NAME = "journal.jsonl"
 _MAX_LINE_BYTES = 1 << 20
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
-_EVENTS = ("start", "continue", "checkpoint", "fallback", "stop", "end")
+_EVENTS = ("start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end")
 _KINDS: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
 
 

@@ -6,47 +6,64 @@ computes the ids of no others, so the cost per rank does not grow with the globa
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from samerun._order.lanes import Blocks, LaneOrder
-from samerun._order.permutation import Permutation
+from samerun._order.course import Course, EpochOrder, Shuffle
+from samerun._order.mixture import Mixture, MixtureOrder
 from samerun._order.seeds import Ids
+from samerun._order.skips import Skips
 
-Shuffle = bool | Literal["blocks"]
 LastBatch = Literal["keep", "pad", "drop"]
+Kind = Literal["dataset", "mix", "stream"]
+
+ENDLESS = 2**62
+"""A step that is never reached."""
 
 _IDS_AT_A_TIME = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """Everything that decides the global batches."""
+    """Everything that decides the global batches.
 
-    length: int
+    A `Mix` is one epoch that is too long to finish. So is a `Stream`'s, until its end is read.
+    """
+
+    kind: Kind
+    course: Course
     global_batch_size: int
     shuffle: Shuffle
     seed: int
     last_batch: LastBatch
-    blocks: Blocks | None = None
-    """Set for the block shuffle."""
+    first_step: int = 0
+    """Where the course's first epoch begins."""
+    mixture: Mixture | None = None
+    skips: Skips = field(default_factory=Skips)
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        full, rest = divmod(self.length, self.global_batch_size)
+        full, rest = divmod(self.course.length, self.global_batch_size)
         return full + (rest > 0 and self.last_batch != "drop")
+
+    @property
+    def earliest_step(self) -> int:
+        """The steps before it were taken before a change, which is not kept."""
+        return self.mixture.first_step if self.mixture else self.first_step
 
     def real_rows(self, index: int) -> int:
         """Return the number of samples in an epoch's `index`-th step."""
-        return min(self.global_batch_size, self.length - index * self.global_batch_size)
+        return min(self.global_batch_size, self.course.length - index * self.global_batch_size)
 
-    def slot_count(self, index: int) -> int:
-        """Return the number of rows in an epoch's `index`-th step, filler included."""
-        return self.global_batch_size if self.last_batch == "pad" else self.real_rows(index)
+    def slot_count(self, size: int) -> int:
+        """Return the number of rows in a step of `size` samples, filler included."""
+        return self.global_batch_size if self.last_batch == "pad" else size
 
 
 class Cut(NamedTuple):
@@ -70,44 +87,73 @@ class Share(NamedTuple):
 
     number: int
     epoch: int
+    place: int  # among the epoch's steps
     ids: Ids
     layout: Layout
+    items: list[Any] | None = None  # a stream's raw items for the whole global batch
 
 
 class Schedule:
     """The steps of an `Order`, as one rank sees them."""
 
     def __init__(
-        self, order: Order, *, micro_batch_size: int | None, rank: int, world_size: int
+        self, order: Order, micro_batch_size: int | None, rank: int, world_size: int
     ) -> None:
         self.order = order
         self.micro_batch_size = micro_batch_size
         self._rank = rank
         self._world_size = world_size
-        self._full = self._layout(0)
-        self._last = self._layout(order.steps_per_epoch - 1)
-        self._permutation: tuple[int, Permutation | LaneOrder] | None = None
+        self._full = self._layout(order.real_rows(0))
+        self._last = self._layout(order.real_rows(order.steps_per_epoch - 1))
+        self._latest: tuple[int, EpochOrder] | None = None
+
+    def unskipped(self) -> Self:
+        """Return a schedule that has the skipped steps too."""
+        other = copy.copy(self)
+        other.order = replace(self.order, skips=Skips())
+        return other
+
+    def place(self, number: int) -> tuple[int, int]:
+        """Return a step's epoch, and its index there."""
+        epochs, index = divmod(number - self.order.first_step, self.order.steps_per_epoch)
+        return self.order.course.first_epoch + epochs, index
+
+    def epoch_stop(self, number: int) -> int:
+        """Return what `shares` takes for the end of this step's epoch."""
+        return self.known_epoch_stop(number)
+
+    def known_epoch_stop(self, number: int) -> int:
+        """Return the first step of the epoch after this step's, or `ENDLESS`."""
+        order = self.order
+        if order.mixture is not None:
+            return ENDLESS
+        return number + order.steps_per_epoch - (number - order.first_step) % order.steps_per_epoch
+
+    def numbers(self, start: int, stop: int) -> Iterator[int]:
+        """Yield the steps in `range(start, stop)` that are not skipped."""
+        return chain.from_iterable(self.order.skips.kept(start, stop))
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
-        """Yield this rank's share of the steps in `range(start, stop)`."""
+        """Yield this rank's share of each of `numbers`."""
         for first, chunk, layout in self.chunks(start, stop):
-            epoch = first // self.order.steps_per_epoch
-            for number, ids in enumerate(chunk, first):
-                yield Share(number, epoch, ids, layout)
+            epoch, index = self.place(first)
+            for later, ids in enumerate(chunk):
+                yield Share(first + later, epoch, index + later, ids, layout)
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, Layout]]:
         """Yield runs of like steps: the first one's number, a row of ids for each, their layout."""
-        per_epoch = self.order.steps_per_epoch
+        per_epoch, size = self.order.steps_per_epoch, self.order.global_batch_size
         at_a_time = max(1, _IDS_AT_A_TIME // max(1, len(self._full.slots)))
-        while start < stop:
-            epoch, index = divmod(start, per_epoch)
-            layout = self._last if index == per_epoch - 1 else self._full
-            count = max(1, min(at_a_time, stop - start, per_epoch - 1 - index))
-            firsts = np.arange(index, index + count, dtype=np.int64) * self.order.global_batch_size
-            # Slots past the real rows are filler, which repeats the batch from its start.
-            positions = firsts[:, None] + layout.slots % layout.size
-            yield start, self._ids(epoch, positions), layout
-            start += count
+        for steps in self.order.skips.kept(start, stop):
+            start = steps.start
+            while start < steps.stop:
+                epoch, index = self.place(start)
+                layout = self._last if index == per_epoch - 1 else self._full
+                count = max(1, min(at_a_time, steps.stop - start, per_epoch - 1 - index))
+                firsts = np.arange(index, index + count, dtype=np.int64) * size
+                # Slots past the real rows are filler, which repeats the batch from its start.
+                yield start, self._ids(epoch, firsts[:, None] + layout.slots % layout.size), layout
+                start += count
 
     def positions(self, index: int) -> Ids:
         """Return the places in an epoch of this rank's real rows of its `index`-th step."""
@@ -119,30 +165,32 @@ class Schedule:
 
     def first_ids(self, number: int, count: int) -> Ids:
         """Return up to `count` ids from the start of a step's global batch, whoever owns them."""
-        epoch, index = divmod(number, self.order.steps_per_epoch)
+        epoch, index = self.place(number)
         slots = np.arange(min(count, self.order.real_rows(index)), dtype=np.int64)
         return self._ids(epoch, slots + index * self.order.global_batch_size)
 
-    def micro_batch_count(self, number: int) -> int:
-        """Return how many parts a step has to hand out: micro-batches, or else single rows."""
-        rows = self.order.slot_count(number % self.order.steps_per_epoch)
-        return -(-rows // (self.micro_batch_size or 1))
+    def micro_batch_count(self, size: int) -> int:
+        """Return the parts that a step of `size` samples hands out: micro-batches, or else rows."""
+        return -(-self.order.slot_count(size) // (self.micro_batch_size or 1))
+
+    def layout(self, size: int) -> Layout:
+        return self._full if size == self._full.size else self._layout(size)
 
     def _ids(self, epoch: int, positions: Ids) -> Ids:
-        if not self.order.shuffle:
+        order, latest = self.order, self._latest
+        if not order.shuffle and order.mixture is None:
             return positions
-        cached = self._permutation
-        if cached is None or cached[0] != epoch:
-            seed, blocks = self.order.seed, self.order.blocks
-            if blocks is None:
-                cached = epoch, Permutation(self.order.length, seed=seed, epoch=epoch)
+        if latest is None or latest[0] != epoch:
+            if order.mixture is None:
+                latest = epoch, order.course.shuffled(order.seed, epoch)
             else:
-                cached = epoch, LaneOrder(blocks, seed=seed, epoch=epoch)
-            self._permutation = cached
-        return cached[1](positions)
+                first = order.mixture.first_step * order.global_batch_size
+                latest = epoch, MixtureOrder(order.mixture, bool(order.shuffle), order.seed, first)
+            self._latest = latest
+        return latest[1](positions)
 
-    def _layout(self, index: int) -> Layout:
-        rows, size = self.order.slot_count(index), self.order.real_rows(index)
+    def _layout(self, size: int) -> Layout:
+        rows = self.order.slot_count(size)
         if self.micro_batch_size is None:
             # Contiguous, not strided: row order must survive a change of world size.
             start = rows * self._rank // self._world_size
@@ -150,7 +198,7 @@ class Schedule:
             whole = (Cut(self._rank, 0, stop - start),) if stop > start else ()
             return Layout(size, np.arange(start, stop, dtype=np.int64), whole)
         width = self.micro_batch_size
-        mine = range(self._rank, self.micro_batch_count(index), self._world_size)
+        mine = range(self._rank, self.micro_batch_count(size), self._world_size)
         slots = (np.array(mine, np.int64)[:, None] * width + np.arange(width)).ravel()
         slots = slots[slots < rows]
         cuts = (Cut(m, i * width, min((i + 1) * width, len(slots))) for i, m in enumerate(mine))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 
 import numpy as np
@@ -13,6 +14,16 @@ Ids = NDArray[np.int64]
 def derive(purpose: str, *numbers: int, size: int) -> bytes:
     """Return `size` bytes that depend on the purpose and on each number."""
     return hashlib.shake_128(":".join([purpose, *map(str, numbers)]).encode()).digest(size)
+
+
+def derived_seed(purpose: str, *numbers: int) -> int:
+    return int.from_bytes(derive(purpose, *numbers, size=8), "little")
+
+
+@functools.lru_cache(maxsize=1024)
+def source_seed(seed: int, name: str) -> int:
+    """Return the seed of the order and the draws of one source of a `Mix`."""
+    return derived_seed(f"source:{name.encode(errors='surrogatepass').hex()}", seed)
 
 
 def step_seed(seed: int, epoch: int, index: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 
 from samerun._errors import SampleError
 from samerun._loader.loader import Loader
+from samerun._loader.step import Step
+from samerun._samples.batches import map_leaves
 from samerun.torch import _digests
 from samerun.torch._ranks import Ranks
 from samerun.torch._state import Packed, TrainingState, is_plain_tensor, overwritten, pack, unpack
@@ -51,18 +54,42 @@ def require(ranks: Ranks, call: str, facts: Mapping[str, Any]) -> None:
 
 
 def loader_facts(loader: Loader) -> dict[str, Any]:
-    order = loader._order
+    order, sources = loader._order, {}
+    for strand in order.mixture.strands if order.mixture else ():
+        course = strand.course
+        sources[f"the source {strand.name!r}"] = (
+            f"{course.length:,} samples ({course.fingerprint}) of weight {strand.weight}"
+        )
     return {
-        "the data's length": order.length,
-        "the data's fingerprint": loader._fingerprint,
+        "the data's length": order.course.length,
+        "the data's fingerprint": order.course.fingerprint,
+        **sources,
         "the seed": order.seed,
         "shuffle": order.shuffle,
         "global_batch_size": order.global_batch_size,
         "micro_batch_size": loader._schedule.micro_batch_size,
-        "the blocks": order.blocks and order.blocks.digest,
+        "the blocks": order.course.blocks and order.course.blocks.digest,
         "last_batch": order.last_batch,
+        "skip_steps": order.skips.pairs,
         "the loader's next step": loader._committed,
+        "the checksum of the loader's state": loader._state_at(loader._committed)["checksum"],
     }
+
+
+def raw_digest(step: Step | None) -> str | None:
+    """Return a digest of the raw items that this rank has read for a step of a `Stream`."""
+    if step is None or step._raw_items is None:
+        return None
+    return _digests.of_value(map_leaves(_contents, step._raw_items))
+
+
+def require_same_items(digests: list[str | None], where: str) -> None:
+    if odd := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), 0):
+        raise ValueError(
+            f"The Stream yields other raw items on rank {odd} than on rank 0, in {where}. If it "
+            "shards itself by rank, remove that: the loader shards it, and twice would lose data. "
+            "Otherwise sort its file listings, and seed any shuffle of its own."
+        )
 
 
 def model_facts(state: TrainingState) -> dict[str, Any]:
@@ -90,7 +117,7 @@ def model_facts(state: TrainingState) -> dict[str, Any]:
 
 def require_same_samples(ranks: Ranks, loader: Loader) -> None:
     """Compare one micro-batch. A wrapped object's fingerprint says nothing of its contents."""
-    if ranks.size == 1:
+    if ranks.size == 1 or loader._order.kind == "stream":  # Its items are compared in every step.
         return
     first = _first_micro_batch(loader)
     if len(set(ranks.gather(_CALL, first))) == 1:
@@ -173,6 +200,15 @@ def _first_micro_batch(loader: Loader) -> str | None:
         return _digests.of_value(loader._read_first_micro_batch())
     except SampleError:
         return None  # The step that needs these samples will say so.
+
+
+def _contents(value: Any) -> Any:
+    """Open up a path or a plain object, which a digest would know by its type alone."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
+        return value
+    return getattr(value, "__dict__", None) or value
 
 
 def _is_stock(module: torch.nn.Module) -> bool:

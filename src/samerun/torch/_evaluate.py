@@ -12,6 +12,7 @@ import torch
 from samerun._errors import show
 from samerun._loader.loader import Loader
 from samerun._samples.generators import seed_all
+from samerun.torch import _agreement, _digests
 from samerun.torch._backward import to_device
 from samerun.torch._ranks import Ranks
 from samerun.torch._state import TrainingState, capture_generators, restore_generators
@@ -75,14 +76,21 @@ def evaluate(state: TrainingState, ranks: Ranks, loader: Loader, fn: Metrics) ->
                 module.train(was_training)  # Parents come first, so each child has the last word.
         restore_generators(generators, device)
     totals: dict[Any, _Total] = {}
-    for theirs in by_rank:
+    _agreement.require_same_items([items for _, items in by_rank], "Run.evaluate")
+    for theirs, _ in by_rank:
         _merge(totals, theirs)
     return {key: total.result() for key, total in totals.items()}
 
 
-def _own_totals(loader: Loader, fn: Metrics, device: torch.device) -> dict[Any, _Total]:
+def _own_totals(
+    loader: Loader, fn: Metrics, device: torch.device
+) -> tuple[dict[Any, _Total], str | None]:
+    """Return this rank's totals, and for a stream a digest of all its raw items."""
     totals: dict[Any, _Total] = {}
+    items = None
     for step in loader._read_epoch_without_filler():
+        if loader.world.world_size > 1 and (digest := _agreement.raw_digest(step)):
+            items = _digests.of_value([items, digest])
         for micro in step.micro_batches:
             seed_all(micro.seed)
             sums = fn(to_device(micro.batch, device))
@@ -92,7 +100,7 @@ def _own_totals(loader: Loader, fn: Metrics, device: torch.device) -> dict[Any, 
                     "sums, such as {'correct': hits.sum(), 'rows': len(hits)}."
                 )
             _merge(totals, {key: _Total(key, value) for key, value in sums.items()})
-    return totals
+    return totals, items
 
 
 def _merge(totals: dict[Any, _Total], more: Mapping[Any, _Total]) -> None:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from samerun._errors import ResumeError, show
 from samerun._journal import Event, Journal, read
-from samerun._loader import state as loader_states
 from samerun._loader.loader import Loader
+from samerun._loader.resuming import OnChange
 from samerun.torch import _checkpoint, _conditions, _shelf
 from samerun.torch._agreement import differences
 from samerun.torch._lock import FolderLock
@@ -24,7 +24,7 @@ _VISIBLE_WITHIN_S = 5.0
 
 
 class Resumed(NamedTuple):
-    step: int
+    loader: dict[str, Any]
     generators: dict[str, Any]
 
 
@@ -70,10 +70,13 @@ def require_shared(ranks: Ranks, path: Path) -> None:
 class RunFolder:
     """Rank 0's view of the folder. It is locked from `open` to `leave`, and again from `enter`."""
 
-    def __init__(self, path: Path, keep: int, conditions: dict[str, Any]) -> None:
+    def __init__(
+        self, path: Path, keep: int, conditions: dict[str, Any], on_change: OnChange
+    ) -> None:
         self.path, self.journal = path, Journal(path)
         self._shelf, self._lock = _shelf.Shelf(path, keep), FolderLock(path)
-        self._conditions = conditions
+        self._conditions, self._on_change = conditions, on_change
+        self._data_changes: list[str] = []
         self._changed: dict[str, list[Any]] = {}
         self._damaged: dict[str, str] = {}
         self._has_started = False
@@ -94,9 +97,7 @@ class RunFolder:
             self._warn_of_lost_checkpoints()
             return None
         try:
-            step = loader_states.decode(
-                found.manifest["loader"], loader._order, loader._fingerprint
-            )
+            self._data_changes = loader._load(found.manifest["loader"], self._on_change)
         except ResumeError as error:
             raise ResumeError(f"Cannot continue from {found.path}. {error}") from None
         saved = unpack(_checkpoint.read(found.path), state.device)
@@ -109,9 +110,9 @@ class RunFolder:
         self._damaged = found.damaged
         self._changed = _conditions.changes(found.manifest["conditions"], self._conditions)
         self._warn(found.path)
-        return Resumed(step, saved["generators"])
+        return Resumed(loader.state_dict(), saved["generators"])
 
-    def enter(self, step: int, until: int, world_size: int) -> None:
+    def enter(self, step: int, until: int | None, world_size: int) -> None:
         """Begin to train at `step`."""
         self._lock.acquire()
         if self._contents() != self._left_as:
@@ -128,6 +129,9 @@ class RunFolder:
         facts = {"world_size": world_size, "conditions": self._conditions, "changed": self._changed}
         self.journal.event("start", at_step=step, until=until, **facts)
         self._has_started = True
+        if self._data_changes:
+            reason = "; ".join(self._data_changes)
+            self.journal.event("change", at_step=step, on_change=self._on_change, reason=reason)
         for name in self._damaged:
             self._shelf.set_aside(name)
         if self._damaged:

@@ -14,6 +14,7 @@ from typing import Any
 
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
+from samerun._order.schedule import ENDLESS
 from samerun.torch import _agreement, _digests
 from samerun.torch._backward import Outcome
 from samerun.torch._folder import RunFolder, require_shared
@@ -75,7 +76,7 @@ class Progress:
         if step.number != self._current or self._ranks.rank > 0:
             return
         ids = self._loader._schedule.first_ids(step.number, step.size)
-        try:
+        with self._writing_journal():
             self._folder.journal.step(
                 step=step.number,
                 epoch=step.epoch,
@@ -85,6 +86,12 @@ class Progress:
                 data=_digests.of_value(outcome.data),
                 gradient=_digests.of_tensors(outcome.gradients),
             )
+
+    @contextlib.contextmanager
+    def _writing_journal(self) -> Iterator[None]:
+        """Keep a failure for the next boundary, where all ranks learn of it."""
+        try:
+            yield
         except OSError as error:
             self._journal_error = OSError(
                 error.errno,
@@ -103,7 +110,7 @@ class Progress:
 
         ranks.first("Run()", load)
         if (resumed := _agreement.copy_from_first_rank(ranks, self._state, resumed)) is not None:
-            self._loader._jump(resumed.step)
+            self._loader._load(resumed.loader, "raise")
             self._generators = resumed.generators
         _agreement.require_same_samples(ranks, self._loader)
 
@@ -144,34 +151,45 @@ class Progress:
             )
 
     def _enter(self, stop: int) -> None:
-        self._folder.enter(self._position, stop, self._ranks.size)
+        self._folder.enter(self._position, None if stop == ENDLESS else stop, self._ranks.size)
 
     def _loop(self, stop: int, sigterm: Sigterm) -> Iterator[Step]:
         source = self._loader._steps(stop)
         while (step := self._boundary(source, sigterm)) is not None:
+            self._skip_to(step.number)
             self._current, self._handed_out = step.number, step.number + 1
             yield step
             self._current, self._position = None, step.number + 1
             every = self._checkpoint_every
             if self._position == stop or (every and self._position % every == 0):
                 self._save()
+        self._skip_to(self._loader._committed)
         self._save()
         self._ranks.first(_CALL, lambda: self._folder.journal.event("end", at_step=self._position))
+
+    def _skip_to(self, number: int) -> None:
+        if number > self._position:
+            with self._writing_journal():
+                if self._ranks.rank == 0:
+                    self._folder.journal.event("skip", at_step=self._position, until=number)
+            self._position = number
 
     def _boundary(self, source: Iterator[Step], sigterm: Sigterm) -> Step | None:
         """Return the next step, once every rank has its share and none was told to stop."""
         step = None
 
-        def fetch() -> bool:
+        def fetch() -> tuple[bool, str | None]:
             nonlocal step
             self._raise_journal_error()
             step = None if sigterm.received else next(source, None)
             self._handed_out = self._loader._committed
-            return sigterm.received
+            return sigterm.received, _agreement.raw_digest(step) if self._ranks.size > 1 else None
 
-        if any(self._ranks.each(f"{_CALL} before step {self._position}", fetch)):
+        answers = self._ranks.each(f"{_CALL} before step {self._position}", fetch)
+        if any(is_told_to_stop for is_told_to_stop, _ in answers):
             self._save_to_stop()
             sigterm.exit()
+        _agreement.require_same_items([items for _, items in answers], f"step {self._position}")
         return step
 
     def _save_to_stop(self) -> None:

@@ -41,7 +41,8 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
             "takes at a time."
         )
     order = loader._order
-    if order.last_batch == "pad" and (order.length % order.global_batch_size or loader._feed.skips):
+    can_be_short = order.kind == "stream" or order.course.length % order.global_batch_size
+    if order.last_batch == "pad" and (can_be_short or loader._feed.skips):
         warnings.warn(
             "With last_batch='pad', the loss function also gets the filler of an epoch's last "
             "batch and of skipped rows, so those samples count twice. Run copes with a short "

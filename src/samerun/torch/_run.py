@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from samerun._errors import check_callable, check_int, show
+from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader.loader import Loader
+from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
 from samerun._workers import process
 from samerun.torch import _agreement, _conditions, _digests, _export, _refusals
@@ -42,6 +43,8 @@ class Run:
             make one. Changes speed only.
         keep_checkpoints: How many of the newest checkpoints stay.
         threads: Pins torch's CPU threads. Changes results.
+        on_change: What to do if the data differs from the checkpoint's, as in
+            `Loader.load_state_dict`. The journal records a change. Changes results.
         mesh: Must be None. Sharded models are not supported.
 
     Raises:
@@ -61,6 +64,7 @@ class Run:
         checkpoint_every: int | None = 1000,
         keep_checkpoints: int = 3,
         threads: int = 1,
+        on_change: OnChange = "raise",
         mesh: None = None,
     ) -> None:
         if process.is_worker:
@@ -74,6 +78,7 @@ class Run:
             checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
         keep = check_int("keep_checkpoints", keep_checkpoints, minimum=1)
         self._threads = check_int("threads", threads, minimum=1)
+        check_choice("on_change", on_change, ON_CHANGE)
         if mesh is not None:
             raise ValueError(
                 f"mesh={show(mesh)} is not supported: each rank holds the whole model. Omit it."
@@ -91,7 +96,7 @@ class Run:
         self._agree(own_device, conditions, checkpoint_every)
         self._state.wake_scalers()
         self._backward = Backward(self._state, self._ranks)
-        run_folder = RunFolder(self._path, keep, conditions)
+        run_folder = RunFolder(self._path, keep, conditions, on_change)
         self._progress = Progress(self._ranks, self._state, loader, run_folder, checkpoint_every)
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
@@ -156,6 +161,8 @@ class Run:
         """
         _refusals.check_loader(loader)
         check_callable("fn", fn)
+        if loader._order.mixture is not None:
+            raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
         call, world = "Run.evaluate", self._ranks.world
         self._ranks.each(call, lambda: _refusals.check_loader_world(loader, world))
         _agreement.require(self._ranks, call, _agreement.loader_facts(loader))
@@ -199,7 +206,7 @@ class Run:
         """Return the step's micro-batches on all ranks, if it is one of this run's loader."""
         if not isinstance(step, Step):
             raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
-        count = self._loader._schedule.micro_batch_count(step.number)
+        count = self._loader._schedule.micro_batch_count(step.size)
         mine = [i for i in range(self._ranks.rank, count, self._ranks.size) if i not in step._void]
         if [micro.index for micro in step.micro_batches] != mine:
             raise ValueError(
