@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
-from saved import shards, varied
 
 import samerun as sr
 
 from reading import plain, reference_module
+from saved import shards, varied
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

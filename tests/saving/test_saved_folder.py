@@ -8,12 +8,12 @@ import subprocess
 import sys
 
 import pytest
-from saved import contents, shards
 
 import samerun as sr
 from samerun._dataset.saving import folder as folders
 
 from reading import rows
+from saved import contents, shards
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from saved import contents, every_format, shards, varied
 
 import samerun as sr
 
 from reading import plain, rows, whole_batch
+from saved import contents, every_format, shards, varied
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "saved-v1"
 

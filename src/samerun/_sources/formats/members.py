@@ -22,9 +22,11 @@ from samerun._errors import show
 from samerun._sources.formats import FORMATS
 from samerun._sources.formats.json_values import check_values
 from samerun._sources.formats.pixels import Decoder, image_field
+from samerun._sources.sharded.columns import to_values
+from samerun._sources.sharded.conform import as_plain
 from samerun._sources.sharded.format import BadRecordError
 from samerun._sources.sharded.options import Options
-from samerun._sources.sharded.schema import LABEL
+from samerun._sources.sharded.schema import LABEL, SAVED, with_gaps
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
 
@@ -80,6 +82,40 @@ def decoder_of(column: str, options: Options, images: Decoder) -> Callable[[Data
     if column.rpartition(".")[2] == "gz":
         return lambda data: decode(_gunzip(data, options.limits.record_bytes))
     return decode
+
+
+def saved_decoder(
+    field: pa.Field, options: Options, images: Decoder
+) -> tuple[str, Callable[[Data], Any]]:
+    """Return the extension under which `Dataset.save` stored a column, and how to decode it."""
+    how, extension = json.loads(field.metadata[SAVED])
+    own: dict[str, Callable[[Data], Any]] = {
+        "text": _exact_text,
+        "array": lambda data: _unwrapped(_array(data)),
+        "arrow": functools.partial(_arrow_value, field=field),
+    }
+    return extension, own.get(how) or decoder_of(extension, options, images)
+
+
+def _exact_text(data: Data) -> str:
+    try:
+        return str(data, "utf-8")
+    except UnicodeError as error:
+        raise BadRecordError(f"it is not UTF-8 text ({error})") from None
+
+
+def _unwrapped(array: Any) -> Any:
+    return array if array.ndim else array[()]
+
+
+def _arrow_value(data: Data, field: pa.Field) -> Any:
+    try:
+        batch = pa.ipc.open_stream(bytes(data)).read_next_batch()
+        batch.validate(full=True)
+        [value] = to_values(as_plain(batch.column(0), with_gaps(field.type)), field)
+    except (pa.ArrowException, OSError, ValueError, IndexError, StopIteration) as error:
+        raise BadRecordError(f"it is not an Arrow stream of one value ({error})") from None
+    return value
 
 
 def _integer(data: Data) -> int:

@@ -7,23 +7,32 @@ costs microseconds and needs no table of names.
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from samerun._errors import show
 from samerun._sources.formats import tar
-from samerun._sources.formats.members import decoder_of, field_of, kind_of
+from samerun._sources.formats.members import decoder_of, field_of, kind_of, saved_decoder
 from samerun._sources.formats.pixels import Decoder
 from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
 from samerun._sources.sharded.index import Indexing
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.records import RecordSource
+from samerun._sources.sharded.schema import (
+    LABEL,
+    SAVED,
+    common_saved_field,
+    is_saved,
+    saved_schema,
+)
 from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import FileSource
 from samerun._storage.cache import Cache
@@ -35,6 +44,7 @@ KEY = "__key__"
 
 # A key and a column. Hidden files, such as macOS's `._a.jpg`, and `__meta__/` match nothing.
 _NAME = re.compile(r"(?:\./)*+(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
+_NOTE = b"__samerun__/columns-1"  # the first member of a shard that `Dataset.save` wrote
 _MOST_COLUMNS = 10_000
 _ROWS_AT_A_TIME = 4096
 _KEYS_REMEMBERED = 50_000
@@ -86,15 +96,27 @@ class WebDataset(RecordFormat):
                 f"The rows of {file.location} cannot be counted: {error}. Copy or make it again, "
                 "or leave it out."
             ) from None
-        return Index(survey.schema(), file.record_blocks())
+        return Index(survey.noted or survey.schema(), file.record_blocks())
+
+    def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
+        is_either_saved = is_saved(a) or is_saved(b)
+        return common_saved_field(a, b) if is_either_saved else super().common_field(a, b)
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
         runs = list(map(_only_run, records))
         columns: dict[str, list[Any]] = {}
-        for name in schema.names:
-            if name == KEY:
+        for column in schema:
+            name = column.name
+            if is_saved(column) and json.loads(column.metadata[SAVED])[0] == "key":
+                columns[name] = [unquote(run.key.partition("%-")[0]) for run in runs]
+                continue
+            if is_saved(column):
+                name, decode = saved_decoder(column, self.options, self.images)
+            elif name == KEY:
                 columns[name] = [run.key for run in runs]
                 continue
+            else:
+                decode = decoder_of(name, self.options, self.images)
             stored = [
                 (run.key, record[slice(*run.spans[name])] if name in run.spans else None)
                 for record, run in zip(records, runs, strict=True)
@@ -102,15 +124,15 @@ class WebDataset(RecordFormat):
             threads = 1
             if kind_of(name) == "image":
                 threads = self.images.threads([len(data) for _, data in stored if data])
-            value = functools.partial(_value, name, decoder_of(name, self.options, self.images))
-            columns[name] = map_in_threads(value, stored, threads)
+            value = functools.partial(_value, name, decode)
+            columns[column.name] = map_in_threads(value, stored, threads)
         return columns
 
 
 def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
     format = WebDataset(options)
     source = RecordSource(Shards(files, format, cache), format)
-    if any(kind_of(name) == "image" for name in source.schema.names):
+    if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
         format.images.check_installed()
     return source
 
@@ -175,6 +197,7 @@ class _Survey:
 
     def __init__(self, file: Indexing) -> None:
         self._file = file
+        self.noted: pa.Schema | None = None
         self._sound_rows = 0
         self._counts: Counter[str] = Counter()
         self._columns_by_key: dict[str, tuple[str, ...]] = {}
@@ -184,6 +207,8 @@ class _Survey:
         for member in tar.members(_Window(content).read, content.size):
             if (kind := member[0]) == "link" and _split(member[1]):
                 self._warn(_LINKS)
+            if member[:3] == ("file", _NOTE, 0) and member[4] <= min(content.size, CHUNK_BYTES):
+                self.noted = saved_schema(content.read(*member[3:]))
             yield member
         if kind != "end":
             raise BadRecordError(

@@ -15,6 +15,9 @@ from pyarrow import types
 LABEL = b"samerun.type"
 """In a field's metadata, names a type that Arrow lacks, such as "image"."""
 
+SAVED = b"samerun.saved"
+"""In a field's metadata, says how `Dataset.save` stored a column in a format without its type."""
+
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """Return the type of the values, without the ways in which Arrow can encode them."""
@@ -197,6 +200,26 @@ def unique_names(names: Sequence[str]) -> list[str]:
             name = f"{stem}_{numbers[stem]}"
         unique[name] = None
     return list(unique)
+
+
+def saved_schema(note: bytes) -> pa.Schema | None:
+    """Return the columns that `Dataset.save` noted in a shard, or None if this is no such note."""
+    try:
+        schema = pa.ipc.read_schema(pa.py_buffer(note))
+    except (pa.ArrowException, OSError, ValueError):
+        return None
+    return schema if len(schema) and all(map(is_saved, schema)) else None
+
+
+def is_saved(field: pa.Field) -> bool:
+    return SAVED in (field.metadata or {})
+
+
+def common_saved_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    """Return `common_field`, if both are stored in the same way."""
+    is_alike = a.metadata == b.metadata and with_gaps(a.type) == with_gaps(b.type)
+    is_either_empty = types.is_null(a.type) or types.is_null(b.type)
+    return common_field(a, b) if is_alike or is_either_empty else None
 
 
 def schema_of(fields: Iterable[pa.Field]) -> pa.Schema:

@@ -12,8 +12,7 @@ import zlib
 import numpy as np
 import pyarrow as pa
 
-from samerun._sources.formats.tfrecord import checksums, framing, shapes, wire
-from samerun._sources.formats.tfrecord.columns import to_batch
+from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, shapes, wire
 from samerun._sources.formats.tfrecord.examples import Examples, read_examples
 from samerun._sources.formats.tfrecord.messages import require_protobuf
 from samerun._sources.sharded.format import (
@@ -28,6 +27,7 @@ from samerun._sources.sharded.format import (
 from samerun._sources.sharded.index import Indexing, Shard
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.records import RecordSource
+from samerun._sources.sharded.schema import common_saved_field, is_saved
 from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import FileSource
 from samerun._sources.sharded.tables import TableSource
@@ -59,7 +59,9 @@ class TfRecord(RecordFormat, TableFormat):
 
     def index(self, file: Indexing) -> Index:
         limits, size = self.options.limits, file.content.size
-        survey, first_fault = shapes.Survey(file.location, self.options.wants), None
+        noted = saved.noted_schema(file.content, limits)
+        wants = self.options.wants if noted is None else lambda name: True
+        survey, first_fault = shapes.Survey(file.location, wants), None
         for run in framing.find_runs(file.content, limits):
             file.add_records(run.cuts[:-1], run.cuts[1:])
             survey.add(examples := self._examples(run))
@@ -70,12 +72,14 @@ class TfRecord(RecordFormat, TableFormat):
             block._replace(size=block.size + block.size * survey.growth // size)
             for block in file.record_blocks()
         ]
-        return Index(survey.schema(), blocks, {"first_fault": first_fault})
+        return Index(noted or survey.schema(), blocks, {"first_fault": first_fault})
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
-        return shapes.common_field(a, b)
+        return (common_saved_field if is_saved(a) or is_saved(b) else shapes.common_field)(a, b)
 
     def settled(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
+        if all(map(is_saved, schema)):
+            return schema
         return pa.schema(sorted(schema, key=lambda field: field.name))
 
     def prefers_records(self, shards: Shards) -> bool:
@@ -88,7 +92,7 @@ class TfRecord(RecordFormat, TableFormat):
         examples = read_examples(data, cuts, self.options.limits)
         if examples.bad:
             raise BadRecordError(examples.bad[min(examples.bad)])
-        return to_batch(examples, schema)
+        return _to_batch(examples, schema)
 
     def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
         starts = file.spans()[:, 0]
@@ -97,7 +101,7 @@ class TfRecord(RecordFormat, TableFormat):
         batches, bad, rows = [], dict[int, str](), 0
         for run in framing.read_runs(file.content, cuts, self.options.limits):
             examples = self._examples(run)
-            batches.append(to_batch(examples, schema))
+            batches.append(_to_batch(examples, schema))
             bad |= {rows + row: reason for row, reason in examples.bad.items()}
             rows += examples.rows
         return Decoded(pa.Table.from_batches(batches), bad)
@@ -121,6 +125,11 @@ def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
             f"feature. {cause}. Pass files of tf.train.Example or SequenceExample records."
         )
     return (RecordSource if format.prefers_records(shards) else TableSource)(shards, format)
+
+
+def _to_batch(examples: Examples, schema: pa.Schema) -> pa.RecordBatch:
+    arrays = [(saved if is_saved(f) else columns).column(examples, f) for f in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema.names)
 
 
 def _is_zlib(head: bytes) -> bool:

@@ -16,12 +16,13 @@ from samerun._sources.sharded.schema import with_gaps
 _CHANGED = "its features differ from those that were indexed"
 
 
-def to_batch(examples: Examples, schema: pa.Schema) -> pa.RecordBatch:
-    arrays = [_column(examples, field.name, with_gaps(field.type)) for field in schema]
-    return pa.RecordBatch.from_arrays(arrays, schema.names)
+def feature_lists(examples: Examples, name: str, item: pa.DataType) -> pa.Array:
+    """Return each row's values of a feature, however many they are."""
+    return _rows(examples.features.get(name), pa.large_list(item), examples.rows)
 
 
-def _column(examples: Examples, name: str, kind: pa.DataType) -> pa.Array:
+def column(examples: Examples, field: pa.Field) -> pa.Array:
+    name, kind = field.name, with_gaps(field.type)
     feature, feature_list = examples.features.get(name), examples.feature_lists.get(name)
     if not types.is_struct(kind):
         return _rows(feature_list if is_steps(kind) else feature, kind, examples.rows)
