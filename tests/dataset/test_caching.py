@@ -246,16 +246,6 @@ def test_a_state_survives_adding_cache_and_growth_below_it():
         assert sorted(head + [x for batch in resumed for x in batch]) == list(data)
 
 
-@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
-def test_tokens_are_offered_flat(kind):
-    documents = [[i] * (1 + i % 3 * (i > 20)) for i in range(40)]
-    source = sr.Dataset([{"t": kind(d), "s": "a"} for d in documents]).cache()._node.source
-    lengths, flats = source.ragged("t")
-    assert lengths.tolist() == list(map(len, documents))
-    assert np.concatenate(list(flats)).tolist() == [token for d in documents for token in d]
-    assert source.ragged("s") is source.ragged("absent") is source.ragged(None) is None
-
-
 def test_a_streams_work_is_reused_only_as_far_as_its_items_match(tmp_path):
     functions, done = (logged(log := tmp_path / "log", str),), 0
     same, longer, shorter = list(range(40)), list(range(48)), list(range(20))

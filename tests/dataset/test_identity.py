@@ -37,6 +37,8 @@ PROGRAMS = [
     "f = torch.nn.Linear(1, 1, bias=False).bfloat16()\nf.weight.data.fill_(@)",
     "f = sr.Dataset([{'a': [0, @]}])",
     "f = sr.Dataset(range(9)).select([@, 0, 5])",
+    "f = [{'a': (0, [n == 299 and @])} for n in range(300)]",
+    "f = [[np.float32(n == 99 and @)] for n in range(100)]",
     "f = pc.field('a') > @",
     "f = [1, 1.0][@ - 1]",
     "f = np.random.default_rng(@)",

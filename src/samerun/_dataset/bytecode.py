@@ -84,4 +84,6 @@ def _origin(top: str) -> str | None:
         spec = importlib.util.find_spec(top)
     except (ImportError, ValueError):
         return getattr(sys.modules.get(top), "__file__", None)
-    return spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+    if spec is None:
+        return None
+    return spec.origin or next(iter(spec.submodule_search_locations or ()), None)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samerun._dataset import forms
-from samerun._dataset.layouts import Branch, Column, Layout, Rows, item_size
+from samerun._dataset.layouts import Branch, Column, Layout, Rows
 from samerun._dataset.nodes import Leaf, Node
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
@@ -103,29 +102,6 @@ class CachedSource(BatchSource):
             forms.restore_floats(batch, self._floats)
         return batch
 
-    def ragged(self, column: str | None) -> tuple[Ids, Iterator[Any]] | None:
-        """Return each sample's token count, and all tokens in order, a flat array for each chunk.
-
-        The arrays are read-only, and may differ in their integer type. It is None unless every
-        sample holds a flat list or array of integers there.
-        """
-        found = [_integers(layout, column) for layout in self._layouts]
-        leaves = [leaf for leaf in found if leaf is not None]
-        if not leaves or len(leaves) < len(found):
-            return None
-        self._result.check()
-        data, lengths, flats = self._result.data, np.empty(self.length, np.int64), []
-        for chunk, pieces in enumerate(self._pieces):
-            leaf, (start, stop) = leaves[self._layout_of[chunk]], self._starts[chunk : chunk + 2]
-            if leaf.is_ragged:
-                offsets = np.frombuffer(data, np.int64, stop - start + 1, pieces[leaf.piece + 1])
-                lengths[start:stop] = np.diff(offsets) // item_size(leaf)
-            else:
-                lengths[start:stop] = math.prod(leaf.shape)
-            count = int(lengths[start:stop].sum())
-            flats.append(np.frombuffer(data, leaf.dtype, count, pieces[leaf.piece]))
-        return lengths, iter(flats)
-
     def _groups(self, ids: Ids) -> Iterator[tuple[Layout, Ids | None, Rows]]:
         """Yield the samples of each layout, with their places in `ids` unless they are all."""
         self._result.check()
@@ -186,17 +162,6 @@ def _inner_forms(form: Any, keys: tuple[str, ...] | None, children: tuple[Any, .
     if isinstance(form, dict) and keys is not None and form.keys() == set(keys):
         return [form[key] for key in keys]
     return form if isinstance(form, list) and keys is None and len(form) == len(children) else []
-
-
-def _integers(layout: Layout, column: str | None) -> Column | None:
-    if column is not None:
-        if not isinstance(layout, Branch) or layout.keys is None or column not in layout.keys:
-            return None
-        layout = layout.children[layout.keys.index(column)]
-    if not isinstance(layout, Column) or layout.kind not in ("list", "array", "tensor"):
-        return None
-    is_flat = len(layout.shape) + layout.is_ragged == 1
-    return layout if is_flat and layout.dtype.startswith(("int", "uint")) else None
 
 
 def _column_types(node: Node) -> dict[str, str] | None:

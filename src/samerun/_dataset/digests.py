@@ -27,6 +27,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, KeysView, ValuesView
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ from samerun._workers import maps
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
 _MARSHAL_VERSION = 2  # the last that does not record which strings are shared or interned
-_FEW = 64
+_FEW, _RUN, _MOST_ATOMS, _MOST_LEVELS = 64, 256, 1 << 21, 6
+_PLAIN = _ATOMS | {dict, list, tuple}
 _BYTES_AT_A_TIME = 1 << 24
 _LIKE_A_PATH = re.compile(r"[^\n\0]*(/[^\n\0]*|\.\w{1,10})")
 _WITHOUT_CONTENT = (
@@ -128,11 +130,19 @@ class Walk:
 
     def _each(self, values: Iterable[Any]) -> list[Any]:
         values = list(values)
-        if not _ATOMS.issuperset(kinds := set(map(type, values))):
-            return ["digests", *map(self.digest, values)]
-        if str in kinds:
+        if _ATOMS.issuperset(map(type, values)):
             self._note(values)
-        return ["atoms", values]
+            return ["atoms", values]
+        if len(values) < _FEW:
+            return ["digests", *map(self.digest, values)]
+        return ["runs", *(self._run(values[at : at + _RUN]) for at in range(0, len(values), _RUN))]
+
+    def _run(self, values: list[Any]) -> bytes:
+        """Digest some of a long list's values: at once, if they are plain records."""
+        if (atoms := _atoms_in(values)) is None:
+            return _of(("digests", *map(self.digest, values)))
+        self._note(atoms)
+        return _of(("plain", values))
 
     def _labels(self, values: Iterable[Any]) -> list[Any]:
         """`_each`, for keys and constants: in row["output"], no folder of that name is meant."""
@@ -147,7 +157,7 @@ class Walk:
             words = [text for text in texts if text.isidentifier()]
             self._words.update(words)
             self.texts.update(() if self._are_labels else words)
-        self.texts.update(filter(_LIKE_A_PATH.fullmatch, texts))
+        self.texts.update(filter(_LIKE_A_PATH.fullmatch, set(texts)))
 
     def _describe(self, value: Any) -> Any:
         """Return plain data that tells the value from every other."""
@@ -316,6 +326,21 @@ class Walk:
             )
         parts = [list(part) if at in (3, 4) and part else part for at, part in enumerate(found)]
         return "object", self._each([type(value), *parts])
+
+
+def _atoms_in(level: list[Any]) -> list[Any] | None:
+    """Return all that these dicts, lists and tuples hold, unless some of it is not plain."""
+    atoms: list[Any] = []
+    for _ in range(_MOST_LEVELS):
+        if _ATOMS.issuperset(kinds := set(map(type, level))):
+            return atoms + level
+        containers = [value for value in level if type(value) not in _ATOMS]
+        if not kinds <= _PLAIN or sum(map(len, containers)) > _MOST_ATOMS:
+            return None
+        atoms += [value for value in level if type(value) in _ATOMS]
+        values = (each.values() for each in containers if type(each) is dict)
+        level = [*chain.from_iterable(containers), *chain.from_iterable(values)]
+    return None
 
 
 def _content(cell: types.CellType) -> tuple[Any, ...]:

@@ -183,7 +183,7 @@ class Rows(NamedTuple):
         return list(block)
 
     def stacked(self, column: Column) -> Any:
-        size = math.prod(column.shape) * item_size(column)
+        size = math.prod(column.shape) * _item_size(column)
         raw = self._gather(self.pieces[:, column.piece] + self.rows * size, size)
         return _shaped(column, raw, (len(self.rows), *column.shape))
 
@@ -216,7 +216,7 @@ class Rows(NamedTuple):
         return unpickler.load()
 
 
-def item_size(column: Column) -> int:
+def _item_size(column: Column) -> int:
     if column.kind == "tensor":
         return int(getattr(importlib.import_module("torch"), column.dtype).itemsize)
     return np.dtype(column.dtype).itemsize
