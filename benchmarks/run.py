@@ -6,7 +6,7 @@ import os
 import sys
 
 SUITES = ("starting", "loading", "training")
-SUITES += ("parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks")
+SUITES += ("parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing")
 
 
 def main():

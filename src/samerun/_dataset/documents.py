@@ -6,9 +6,9 @@ user's transforms, once for its length and again for each batch that holds a pie
 
 from __future__ import annotations
 
-import sys
 from array import array
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,12 @@ from samerun._dataset.sampling import read_samples
 from samerun._errors import SampleError, UndecodableError, show
 from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
+from samerun._samples.collate import is_tensor
 
-_CHUNK, _STORED_CHUNK = 1024, 16_384
+_CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # documents
 # Documents that span rows are kept up to this many tokens, or each row would compute them again.
 _MOST_KEPT_TOKENS = 1 << 23
+_SEQUENCES = (list, tuple, range)
 _INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are bytes."
 
 
@@ -31,7 +33,7 @@ class Documents:
     def __init__(self, data: Dataset, column: str | None) -> None:
         self.data, self.column = data, column
         self._node = data._by_sample()
-        self._finder = Finder(column)
+        self._finder, self._measured = Finder(column), 0
         self._kept: dict[int, NDArray[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,6 +48,10 @@ class Documents:
 
     def lengths(self, ids: Ids) -> Ids:
         """Return how many tokens these documents have, and refuse what is not a document."""
+        if self._measured >= _MAPPED_AT_ONCE:
+            # A new one lets go of the maps, which would otherwise grow to the size of the data.
+            self._finder, self._measured = Finder(self.column), 0
+        self._measured += len(ids)
         lengths = np.empty(len(ids), np.int64)
         flats = self._flats(ids)
         for flat in flats or ():
@@ -97,6 +103,8 @@ class Documents:
                 f"{reason} Repair the file, or leave the row out with select() before pack().",
                 error.ids,
             ) from None
+        if (arrays := _sound_arrays(samples, self.column)) is not None:
+            return arrays
         pairs = zip(samples, ids.tolist(), strict=True)
         return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
 
@@ -109,11 +117,25 @@ class Documents:
         return flats
 
 
+def _sound_arrays(samples: list[Any], column: str | None) -> list[Any] | None:
+    """Check the usual documents all at once, which is several times as fast as one by one."""
+    if column is not None:
+        if set(map(type, samples)) != {dict}:
+            return None
+        samples = [sample.get(column) for sample in samples]
+    if set(map(type, samples)) != {np.ndarray} or set(map(attrgetter("ndim"), samples)) != {1}:
+        return None
+    return samples if all(map(_always_fits, set(map(attrgetter("dtype"), samples)))) else None
+
+
+def _always_fits(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
+
+
 def _fits(tokens: NDArray[Any]) -> bool:
-    kind = tokens.dtype.kind
-    if kind == "i" or not tokens.size:
+    if _always_fits(tokens.dtype) or not tokens.size:
         return True
-    return kind == "u" and (tokens.itemsize < 8 or int(tokens.max()) < 2**63)
+    return tokens.dtype.kind == "u" and int(tokens.max()) < 2**63
 
 
 def _document(sample: Any, column: str | None, number: int) -> Any:
@@ -144,7 +166,7 @@ def _tokens(document: Any, number: int) -> Any:
             return document
         if document.ndim == 1 and document.dtype.kind == "O":
             return _tokens(document.tolist(), number)
-    elif isinstance(document, list | tuple | range):
+    elif isinstance(document, _SEQUENCES):
         try:
             if not (document and isinstance(document[0], bool)):
                 return array("q", document)
@@ -152,7 +174,7 @@ def _tokens(document: Any, number: int) -> Any:
             pass
     elif isinstance(document, bytes | bytearray):
         return np.frombuffer(document, np.uint8)
-    elif isinstance(document, getattr(sys.modules.get("torch"), "Tensor", ())):
+    elif is_tensor(document):
         if not document.is_floating_point() or not document.numel():
             return _tokens(document.numpy(force=True), number)
     elif isinstance(document, array | memoryview) or hasattr(document, "__array__"):

@@ -58,7 +58,7 @@ class Finder:
         name = names[0] if self._column is None and len(names) == 1 else self._column
         if name is None or name not in names or name not in source.schema.names:
             return None
-        return source if len(source.schema) == 1 else source.narrowed([name])
+        return source.narrowed([name])
 
     def _in_cache(self, source: CachedSource, ids: Ids, places: Ids) -> list[Flat] | None:
         flats = []

@@ -81,7 +81,8 @@ def ranges(starts: Ids, sizes: Ids) -> Ids:
 
 
 def _before(sizes: Ids) -> Ids:
-    return sizes.cumsum() - sizes
+    ends: Ids = sizes.cumsum()
+    return ends - sizes
 
 
 def _running(lengths: Ids) -> Ids:
@@ -127,7 +128,8 @@ def _best_fit(sizes: Ids, length: int) -> tuple[Ids, Ids]:
     first_bins, bins, each, rooms = np.frombuffer(moves, np.int64).reshape(-1, 4).T
     items = bins * each
     nth_bin, nth_item = np.divmod(ranges(np.zeros_like(items), items), each.repeat(items))
-    return first_bins.repeat(items) + nth_bin, length - rooms.repeat(items) + nth_item * sizes
+    columns: Ids = length - rooms.repeat(items) + nth_item * sizes
+    return first_bins.repeat(items) + nth_bin, columns
 
 
 def _moves(sizes: list[int], counts: list[int], length: int) -> array[int]:
