@@ -101,11 +101,13 @@ class Schedule:
     ) -> None:
         self.order = order
         self.micro_batch_size = micro_batch_size
-        self._rank = rank
-        self._world_size = world_size
-        self._full = self._layout(order.real_rows(0))
-        self._last = self._layout(order.real_rows(order.steps_per_epoch - 1))
         self._latest: tuple[int, EpochOrder] | None = None
+        self._serve(rank, world_size)
+
+    def for_rank(self, rank: int, world_size: int) -> Self:
+        other = copy.copy(self)
+        other._serve(rank, world_size)
+        return other
 
     def unskipped(self) -> Self:
         """Return a schedule that has the skipped steps too."""
@@ -175,6 +177,11 @@ class Schedule:
 
     def layout(self, size: int) -> Layout:
         return self._full if size == self._full.size else self._layout(size)
+
+    def _serve(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._full = self._layout(self.order.real_rows(0))
+        self._last = self._layout(self.order.real_rows(self.order.steps_per_epoch - 1))
 
     def _ids(self, epoch: int, positions: Ids) -> Ids:
         order, latest = self.order, self._latest

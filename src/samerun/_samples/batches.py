@@ -174,7 +174,8 @@ def _could_be_rows(lists: list[Any], rows: list[int]) -> bool:
 
 def split_rows(batch: Any, count: int) -> list[Any]:
     """Return the samples of a batch."""
-    return [zip_columns(lambda c, row=row: c[0][row], [batch], [count]) for row in range(count)]  # type: ignore[misc]
+    columns = zip_columns(lambda column: iter(column[0]), [batch], [count])
+    return [map_leaves(next, columns) for _ in range(count)]
 
 
 def join(batches: list[Any], rows: list[int], maker: Maker = "default") -> Any:

@@ -32,7 +32,7 @@ def _wait_for_lock(fd: int, what: str) -> None:
         waited_s = time.monotonic() - start
         if waited_s > notice_s:
             notice_s *= 4
-            waiting = f"waited {waited_s:.0f} s for another process to put {what} in the cache"
+            waiting = f"waited {waited_s:.0f} s for another process to finish {what}"
             print(f"samerun: {waiting}.", file=sys.stderr, flush=True)
         time.sleep(min(0.05, 0.001 + waited_s / 20))
 

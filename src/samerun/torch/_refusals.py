@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from samerun._errors import show
+from samerun._loader.ahead import check_loader
 from samerun._loader.loader import Loader
 from samerun._world import World
 from samerun.torch._state import TrainingState, pack
@@ -48,14 +49,6 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
             "batch and of skipped rows, so those samples count twice. Run copes with a short "
             "batch: pass 'keep'.",
             stacklevel=3,
-        )
-
-
-def check_loader(loader: Any) -> None:
-    if not isinstance(loader, Loader):
-        raise TypeError(
-            f"loader={show(loader)} is not a samerun.Loader. Wrap the data set in one: "
-            "samerun.Loader(dataset, global_batch_size=..., micro_batch_size=...)."
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from samerun._errors import check_callable, check_choice, check_int, show
+from samerun._loader.ahead import check_loader
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
@@ -159,7 +160,7 @@ class Run:
         the run and `loader` as they were. The batches' sums are added exactly. Float totals have
         the same bits on any number of ranks if `loader` has a `micro_batch_size`.
         """
-        _refusals.check_loader(loader)
+        check_loader(loader)
         check_callable("fn", fn)
         if loader._order.mixture is not None:
             raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
