@@ -304,6 +304,21 @@ def test_a_changed_document_or_function_is_planned_again():
     assert [len(pack(sr.Dataset([[1]]).map(lambda x, n=n: x * n))) for n in (8, 9)] == [1, 2]
 
 
+def test_a_copy_refuses_to_plan_again_from_other_lengths(cache_folder):
+    data = pack(documents := numbered([3, 4]))
+    documents[1].pop()
+    shutil.rmtree(cache_folder)
+    with pytest.raises(ValueError, match="has left the cache"):
+        pickle.loads(pickle.dumps(data))[0]
+
+
+def test_a_damaged_document_is_an_error_that_offers_no_skipping(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"ids": [1, 2]}\n{"ids": [3\n{"ids": [4]}\n')
+    with pytest.raises(sr.SampleError, match=r"row 1 .*a\.jsonl.*select\(\) before pack"):
+        pack(sr.read(tmp_path / "a.jsonl"))
+    assert pack(sr.read(tmp_path / "a.jsonl").select([0, 2]))[0]["tokens"][:3].tolist() == [1, 2, 4]
+
+
 def test_a_document_that_changes_under_a_plan_is_an_error():
     documents = numbered([3, 4])
     data = pack(documents)
@@ -338,6 +353,7 @@ def test_a_copy_is_small_and_outlives_the_cache(cache_folder, split):
     assert rows(data, 500) == rows(pickle.loads(copy), 500) == expected
 
 
+@pytest.mark.slow
 def test_workers_change_no_row(tmp_path):
     data = parquet(tmp_path, DOCUMENTS, None).map(lambda row: row["ids"])
     assert rows(pack(data, False, workers=1), workers=1) == rows(pack(DOCUMENTS, False))

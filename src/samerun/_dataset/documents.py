@@ -6,6 +6,7 @@ user's transforms, once for its length and again for each batch that holds a pie
 
 from __future__ import annotations
 
+import struct
 from array import array
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
@@ -42,7 +43,8 @@ class Documents:
     def chunks(self) -> Iterator[Ids]:
         """Yield every id, in runs whose documents fit in memory together."""
         total = self._node.length
-        is_stored = total and self._node.is_untransformed and self._flats(np.arange(1))
+        middle = np.array([total // 2])
+        is_stored = total and self._node.is_untransformed and self._flats(middle)
         size = _STORED_CHUNK if is_stored else _CHUNK
         return (np.arange(at, min(at + size, total)) for at in range(0, total, size))
 
@@ -84,7 +86,7 @@ class Documents:
         missing = np.array([number for number in ids.tolist() if number not in found], np.int64)
         documents = self._from_samples(missing)
         _check_unchanged(missing, np.array([len(each) for each in documents]), planned)
-        found.update(zip(missing.tolist(), map(np.asarray, documents), strict=True))
+        found.update(zip(missing.tolist(), documents, strict=True))
         if long := {number: each for number, each in found.items() if len(each) > long_from}:
             room, newest = _MOST_KEPT_TOKENS, {}
             for number, each in (long | kept).items():
@@ -159,7 +161,7 @@ def _document(sample: Any, column: str | None, number: int) -> Any:
     return sample[column]
 
 
-def _tokens(document: Any, number: int) -> Any:
+def _tokens(document: Any, number: int) -> NDArray[Any]:
     """Return a document as an array of integers that int64 holds exactly."""
     if isinstance(document, np.ndarray):
         if document.ndim == 1 and _fits(document) and not np.ma.is_masked(document):
@@ -169,8 +171,9 @@ def _tokens(document: Any, number: int) -> Any:
     elif isinstance(document, _SEQUENCES):
         try:
             if not (document and isinstance(document[0], bool)):
-                return array("q", document)
-        except (TypeError, OverflowError):
+                # Unlike NumPy it refuses floats, and it is faster.
+                return np.frombuffer(struct.pack(f"{len(document)}q", *document), np.int64)
+        except (struct.error, TypeError):
             pass
     elif isinstance(document, bytes | bytearray):
         return np.frombuffer(document, np.uint8)

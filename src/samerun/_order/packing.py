@@ -99,7 +99,8 @@ def _whole(lengths: Ids, length: int) -> Ids:
     """
     full_rows, rests = np.divmod(lengths, length)
     documents = np.flatnonzero(rests)
-    documents = documents[np.argsort(-rests[documents], kind="stable")]
+    gaps = (length - rests[documents]).astype(np.min_scalar_type(length))  # narrow keys sort faster
+    documents = documents[gaps.argsort(kind="stable")]
     sizes = rests[documents]
     bins, columns = _best_fit(sizes, length)
     leaders = documents[columns == 0]  # by bin, since bins are numbered as they are opened
@@ -128,7 +129,8 @@ def _best_fit(sizes: Ids, length: int) -> tuple[Ids, Ids]:
     first_bins, bins, each, rooms = np.frombuffer(moves, np.int64).reshape(-1, 4).T
     items = bins * each
     nth_bin, nth_item = np.divmod(ranges(np.zeros_like(items), items), each.repeat(items))
-    columns: Ids = length - rooms.repeat(items) + nth_item * sizes
+    columns: Ids = nth_item * sizes
+    columns += length - rooms.repeat(items)
     return first_bins.repeat(items) + nth_bin, columns
 
 
