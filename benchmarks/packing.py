@@ -23,8 +23,8 @@ from measure import Figure, new_process
 
 LENGTH, BATCH, WINDOW_S = 1024, 32, 1.0
 WEIGHTS = {"web": 3, "chat": 1}
-DOCUMENTS, MANY = workloads.scaled(40_000), workloads.scaled(10_000_000)
-WAYS = {"running on": True, "best fit": False}
+DOCUMENTS, MANY = workloads.scaled(40_000, at_least=16_384), workloads.scaled(10_000_000)
+WAYS = {"running on": True, "kept whole": False}
 MOST_S, MOST_MB = 30, 1000
 
 
@@ -151,7 +151,8 @@ def grain_batches(folders, split, workers):
     if split:
         rows = grain.experimental.ConcatThenSplitIterDataset(documents, **shape)
     else:
-        rows = grain.experimental.BestFitPackIterDataset(documents, num_packing_bins=128, **shape)
+        # Its first fit is faster than its best fit.
+        rows = grain.experimental.FirstFitPackIterDataset(documents, num_packing_bins=128, **shape)
     batches = rows.batch(BATCH)
     if workers:
         batches = batches.mp_prefetch(grain.MultiprocessingOptions(workers, 8))
