@@ -6,7 +6,17 @@ import os
 import sys
 
 SUITES = ("starting", "loading", "training")
-SUITES += ("parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing")
+SUITES += (
+    "parquet",
+    "jsonl",
+    "tfrecord",
+    "jpeg",
+    "memory",
+    "blocks",
+    "packing",
+    "blending",
+    "auditing",
+)
 
 
 def main():

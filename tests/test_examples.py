@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from harness import ROOT, run_python
 
 README = (ROOT / "README.md").read_text()
-LOADING, READING, TRAINING = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+LOADING, READING, BLENDING, TRAINING = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -56,3 +56,8 @@ def test_the_classifier_ends_on_one_digest_alone_and_launched(tmp_path):
 def test_the_gpt_trains_and_exports(tmp_path):
     assert digests(tmp_path, ROOT / "examples/gpt.py", ROOT / "LICENSE", "--steps", 3)
     assert load_file(tmp_path / "runs/gpt/model.safetensors")["head.weight"].shape == (256, 96)
+
+
+def test_the_readmes_blend_runs():
+    code, output = run_python("-c", BLENDING)
+    assert (code, output.count("'web'"), output.count("(8, 128)")) == (0, 18, 3)

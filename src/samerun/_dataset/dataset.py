@@ -134,7 +134,7 @@ class Dataset:
                 the columns that it names. Draws are those of `data[i]`, so the answer is fixed.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.filtering import filtered
+        from samerun._dataset.subsets.filtering import filtered
 
         return filtered(self, predicate, workers)
 
@@ -149,7 +149,7 @@ class Dataset:
             key: A column whose value alone decides a row's side. Rows that share it stay together,
                 and none changes side when the data grows, but the sizes only approach the shares.
         """
-        from samerun._dataset.splitting import sides
+        from samerun._dataset.subsets.splitting import sides
 
         return sides(self, fractions, seed, key)
 

@@ -1,8 +1,9 @@
 """Reading many steps' batches when no code of the user's is involved.
 
 Finding which source holds each id costs tens of microseconds a call, as much as copying a batch of
-tokens. So it is done once for thousands of ids. Where the rows lie in memory as they are, each batch
-is then one gather by address, across all the arrays and maps: a second copy would cost a third more.
+tokens. So it is done once for thousands of ids. Where the rows lie in memory as they are, a batch
+is then one gather by address, across all the arrays and maps. Joining the sources' parts instead
+would copy every row twice.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ batch, then the reasons for any void rows as JSON, then that JSON's length.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,10 +73,7 @@ class TableSource(ShardedSource):
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
         numbers, bounds, rows, places = group(self._cuts, ids)
         blocks: list[_Loaded] = self.hold(numbers, self._load)
-        if self._is_in_place:
-            for file in {id(f): f for f in (self._blocks[n][0].file for n in numbers)}.values():
-                assert isinstance(file, LocalFile)
-                file.check()
+        self._check_files(numbers)
         wanted = [rows[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
         if any(block.bad for block in blocks):
             self._check(numbers, blocks, wanted)
@@ -86,6 +83,30 @@ class TableSource(ShardedSource):
         if len(self._rest):
             columns |= self._gather_rest(blocks, wanted, places)
         return columns
+
+    def views_of_first_column(
+        self, ids: Ids, view: Callable[[pa.Array], tuple[Any, ...]]
+    ) -> tuple[list[Any], list[int], Ids, Ids | None] | None:
+        """Return `group`'s answer with a view of each block's first list column for its number.
+
+        Views are kept with their blocks. If one is empty, or a block is damaged, this gives None.
+        """
+
+        def load(key: tuple[object, int]) -> tuple[Any, Entry | None]:
+            (_, table, bad), entry = self._load(key[1])
+            return () if table is None or bad else view(table.column(0)), entry
+
+        numbers, bounds, rows, places = group(self._cuts, ids)
+        self.held.start_batch()
+        views = self.hold([(view, number) for number in numbers], load)
+        self._check_files(numbers)
+        return (views, bounds, rows, places) if all(views) else None
+
+    def _check_files(self, numbers: list[int]) -> None:
+        if self._is_in_place:
+            for file in {id(f): f for f in (self._blocks[n][0].file for n in numbers)}.values():
+                assert isinstance(file, LocalFile)
+                file.check()
 
     def _check(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
         reasons = {

@@ -11,7 +11,7 @@ import os
 import sys
 import warnings
 
-from samerun._dataset.digests import Walk
+from samerun._dataset.identity.digests import Walk
 from samerun._samples.generators import Guard, turn
 
 # Keys that the work itself changed, each with what it was before.

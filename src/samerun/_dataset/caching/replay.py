@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from samerun._dataset.cached import Stored
+from samerun._dataset.caching.source import Stored
 from samerun._dataset.identity import identity
 from samerun._dataset.scan import Chunk
 from samerun._samples.batches import own_copy

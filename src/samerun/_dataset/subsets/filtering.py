@@ -18,8 +18,8 @@ import pyarrow as pa
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.identity import identity
 from samerun._dataset.nodes import Selected
-from samerun._dataset.picking import SAMPLES_AT_A_TIME, chunks
 from samerun._dataset.scan import check_workers, remembered, scan, scan_ids
+from samerun._dataset.subsets.picking import SAMPLES_AT_A_TIME, chunks
 from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._storage.cache import Write
@@ -30,7 +30,7 @@ _WHAT = "filter()"
 def filtered(data: Dataset, predicate: Any, workers: int | None) -> Dataset:
     workers = check_workers(workers)
     if isinstance(predicate, getattr(sys.modules.get("pyarrow.compute"), "Expression", ())):
-        from samerun._dataset.expressions import Sieve
+        from samerun._dataset.subsets.expressions import Sieve
 
         sieve = Sieve(data, predicate)
         key = identity("filter by expression", data, sieve.stored)

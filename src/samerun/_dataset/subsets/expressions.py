@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyarrow import acero
 
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.picking import Picker
+from samerun._dataset.subsets.picking import Picker
 from samerun._errors import name_samples, show
 from samerun._order.seeds import Ids
 from samerun._sources.formats.arrow_messages import schema_metadata

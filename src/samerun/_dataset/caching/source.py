@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun._dataset import forms
-from samerun._dataset.layouts import Branch, Column, Layout, Rows
+from samerun._dataset.caching.layouts import Branch, Column, Layout, Rows
 from samerun._dataset.nodes import Leaf, Node
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
@@ -85,7 +85,7 @@ class CachedSource(BatchSource):
 
     def samples(self, ids: Ids) -> list[Any]:
         samples: list[Any] = [None] * len(ids)
-        for layout, places, rows in self._groups(ids):
+        for layout, places, rows in self.groups(ids):
             if places is None:
                 return rows.values(layout)
             for place, sample in zip(places.tolist(), rows.values(layout), strict=True):
@@ -93,7 +93,7 @@ class CachedSource(BatchSource):
         return samples
 
     def batch(self, ids: Ids) -> Any:
-        layout, places, rows = next(self._groups(ids))
+        layout, places, rows = next(self.groups(ids))
         if places is None:
             batch = _gathered(self._form, layout, rows, ids, "")
         else:
@@ -102,7 +102,7 @@ class CachedSource(BatchSource):
             forms.restore_floats(batch, self._floats)
         return batch
 
-    def _groups(self, ids: Ids) -> Iterator[tuple[Layout, Ids | None, Rows]]:
+    def groups(self, ids: Ids) -> Iterator[tuple[Layout, Ids | None, Rows]]:
         """Yield the samples of each layout, with their places in `ids` unless they are all."""
         self._result.check()
         chunks = self._starts.searchsorted(ids, side="right") - 1

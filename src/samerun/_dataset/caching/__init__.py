@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samerun._dataset.cached import CachedSource, Stored, form_of
+from samerun._dataset.caching.layouts import Encoder
+from samerun._dataset.caching.replay import Items, Replay
+from samerun._dataset.caching.source import CachedSource, Stored, form_of
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.identity import Identity, identity
-from samerun._dataset.layouts import Encoder
 from samerun._dataset.nodes import Leaf, Node
-from samerun._dataset.replay import Items, Replay
 from samerun._dataset.sampling import read_samples
 from samerun._dataset.scan import Chunk, check_workers, scan_chunks
 from samerun._order.seeds import Ids

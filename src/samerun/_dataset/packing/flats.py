@@ -13,15 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from samerun._dataset.cached import CachedSource
-from samerun._dataset.layouts import Branch, Column, Layout
+from samerun._dataset.caching.layouts import Branch, Column, Layout
+from samerun._dataset.caching.source import CachedSource
 from samerun._order.seeds import Ids
 from samerun._sources.base import Source
 from samerun._sources.sharded.columns import view_numbers
-from samerun._sources.sharded.source import group
 from samerun._sources.sharded.tables import TableSource
-from samerun._storage.cache import Entry
-from samerun._storage.file import LocalFile
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 
@@ -62,7 +59,7 @@ class Finder:
 
     def _in_cache(self, source: CachedSource, ids: Ids, places: Ids) -> list[Flat] | None:
         flats = []
-        for layout, some, rows in source._groups(ids):
+        for layout, some, rows in source.groups(ids):
             if (leaf := self._leaf(layout)) is None:
                 return None
             size = np.dtype(leaf.dtype).itemsize
@@ -89,19 +86,9 @@ class Finder:
 
 
 def _in_table(source: TableSource, ids: Ids, places: Ids) -> list[Flat] | None:
-    def load(key: tuple[str, int]) -> tuple[Any, Entry | None]:
-        (_, table, bad), entry = source._load(key[1])
-        return () if table is None or bad else _tokens_and_offsets(table.column(0)), entry
-
-    numbers, bounds, rows, moved = group(source._cuts, ids)
-    source.held.start_batch()
-    blocks = source.hold([("tokens", number) for number in numbers], load)
-    if not all(blocks):
+    if (found := source.views_of_first_column(ids, _tokens_and_offsets)) is None:
         return None
-    for number in numbers if source._is_in_place else ():
-        file = source._blocks[number][0].file
-        assert isinstance(file, LocalFile)
-        file.check()
+    blocks, bounds, rows, moved = found
     places, after = places if moved is None else places[moved.argsort()], rows + 1
     return [
         Flat(places[start:stop], tokens, offsets[rows[start:stop]], offsets[after[start:stop]])

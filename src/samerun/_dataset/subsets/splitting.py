@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.identity import identity
-from samerun._dataset.keys import words_of
 from samerun._dataset.nodes import Selected
-from samerun._dataset.picking import Picker, chunks
 from samerun._dataset.scan import remembered, scan_ids
+from samerun._dataset.subsets.keys import words_of
+from samerun._dataset.subsets.picking import Picker, chunks
 from samerun._errors import check_int, show
 from samerun._order.permutation import Permutation, mix64
 from samerun._order.seeds import Ids, derive

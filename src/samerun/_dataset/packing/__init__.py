@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun._dataset.dataset import Dataset, from_node
-from samerun._dataset.documents import Documents
 from samerun._dataset.identity import identity
 from samerun._dataset.nodes import Leaf
+from samerun._dataset.packing.documents import Documents
 from samerun._dataset.scan import check_workers, remembered, scan_ids
 from samerun._errors import check_choice, check_int, show
 from samerun._order import packing

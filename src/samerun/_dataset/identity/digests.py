@@ -33,7 +33,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from samerun._dataset import bytecode
+from samerun._dataset.identity import bytecode
 from samerun._samples.collate import is_tensor
 from samerun._sources.base import Source
 from samerun._storage import inputs

@@ -1,0 +1,1 @@
+"""`filter` and `split`: choosing rows once, and keeping their ids."""
