@@ -123,7 +123,8 @@ class Blended(Node):
         for owner, child in enumerate(self._children):
             if len(mine := np.flatnonzero(owners == owner)):
                 own = turns.take(mine)
-                yield child, mine, own - own // child.length * child.length
+                own -= own // child.length * child.length
+                yield child, mine, own
 
     def _decode(self, codes: Ids) -> tuple[Ids, Ids, Ids]:
         turns, owners = np.divmod(codes, len(self._names))

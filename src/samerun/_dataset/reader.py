@@ -58,7 +58,7 @@ class Reader:
         # Set if reading runs none of the user's code, and so needs no `Context`.
         self.direct = None if self.sees_batches else node.direct()
         limits = [getattr(each, "rows_at_once", 0) for each in node.sources()]
-        self.rows_at_once = min(limits) * min(len(limits), 4)
+        self.rows_at_once = min(limits)
         self._getitem = None if self.sees_batches else _plain_getitem(node)
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -75,7 +74,7 @@ def counts(tree: Tree, places: int) -> list[int]:
 
 
 class MixtureOrder:
-    """The function from places in the stream to codes. It is fastest on rising places."""
+    """The function from places in the stream to codes. The places must not fall."""
 
     def __init__(self, mixture: Mixture, shuffle: bool, seed: int, first_place: int) -> None:
         self._mixture, self._shuffle, self._seed = mixture, shuffle, seed
@@ -84,22 +83,27 @@ class MixtureOrder:
 
     def __call__(self, places: Ids) -> Ids:
         strands, codes = self._mixture.strands, np.empty(places.size, np.int64)
-        rows = np.arange(places.size)
-        for number, mine, turns in _deal(
-            self._mixture.tree, rows, places.ravel() - self._first_place
-        ):
+        since_start = places.ravel() - self._first_place
+        for number, mine, turns in _deal(self._mixture.tree, None, since_start):
             strand = strands[number]
             length = strand.course.length
-            turns = turns + (strand.course.first_epoch * length + strand.offset)
+            turns += strand.course.first_epoch * length + strand.offset
             if self._shuffle:
-                epochs = turns // length
-                edges = [0, *(np.flatnonzero(np.diff(epochs)) + 1).tolist(), len(turns)]
-                for start, stop in pairwise(edges):
-                    epoch = int(epochs[start])
-                    ids = self._order(strand, epoch)(turns[start:stop] - epoch * length)
-                    turns[start:stop] = ids + epoch * length
-            codes[mine] = turns * len(strands) + number
+                self._shuffle_turns(strand, turns)
+            turns *= len(strands)
+            turns += number
+            codes[mine] = turns
         return codes.reshape(places.shape)
+
+    def _shuffle_turns(self, strand: Strand, turns: Ids) -> None:
+        """Turn `epoch * length + place` into `epoch * length + id`."""
+        length, start = strand.course.length, 0
+        while start < len(turns):
+            epoch = int(turns[start]) // length
+            stop = start + int(turns[start:].searchsorted((epoch + 1) * length))
+            ids = self._order(strand, epoch)(turns[start:stop] - epoch * length)
+            np.add(ids, epoch * length, out=turns[start:stop])
+            start = stop
 
     def _order(self, strand: Strand, epoch: int) -> EpochOrder:
         latest = self._latest.get(strand.name)
@@ -109,18 +113,20 @@ class MixtureOrder:
         return latest[1]
 
 
-def _deal(tree: Tree, rows: Ids, places: Ids) -> Iterator[tuple[int, Ids, Ids]]:
+def _deal(tree: Tree, rows: Ids | None, places: Ids) -> Iterator[tuple[int, Any, Ids]]:
     """Yield each source's number, its rows, and how many places it has filled before each."""
-    if not len(rows):
+    if not len(places):
         return
     if isinstance(tree, int):
-        yield tree, rows, places
+        yield tree, slice(None) if rows is None else rows, places
         return
     top, bottom, left, right = tree
-    laps = places // bottom
+    # Counted from a whole number of laps, the products fit. Close places can share that number.
+    laps = (places[0] if places[-1] - places[0] < FINEST else places) // bottom
     scaled = (places - laps * bottom) * top + bottom // 2
-    extra = scaled // bottom
-    is_left, before = scaled - extra * bottom + top >= bottom, laps * top + extra
-    on_left, on_right = np.flatnonzero(is_left), np.flatnonzero(~is_left)
-    yield from _deal(left, rows.take(on_left), before.take(on_left))
-    yield from _deal(right, rows.take(on_right), (places - before).take(on_right))
+    before = scaled // bottom
+    is_left = scaled - before * bottom >= bottom - top
+    before += laps * top
+    for side, is_mine, counted in ((left, is_left, before), (right, ~is_left, places - before)):
+        mine = np.flatnonzero(is_mine)
+        yield from _deal(side, mine if rows is None else rows.take(mine), counted.take(mine))

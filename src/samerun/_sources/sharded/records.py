@@ -25,6 +25,8 @@ from samerun._storage.file import LocalFile
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
 
+_GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 1024
+
 
 class MappedSource(ShardedSource):
     """Gives subclasses the bytes of each piece. A block's `start` and `stop` are in bytes."""
@@ -42,6 +44,9 @@ class MappedSource(ShardedSource):
                 self.pieces += [(number, block.start, block.stop) for block in shard.blocks]
                 rows += [block.rows for block in shard.blocks]
         self.piece_cuts = np.cumsum(rows, dtype=np.int64)
+        if not self.decodes_images:
+            width = max(1, sum(shard.size for shard in shards.all) // self.length)
+            self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
 
     def cache_plan(self) -> CachePlan | None:
         shards = self.shards.all
