@@ -1,0 +1,11 @@
+"""A loader as a `tf.data.Dataset`, its distributed form, and its position in a checkpoint."""
+
+from samerun._errors import import_extra
+
+import_extra("tensorflow", "tensorflow", "samerun.tensorflow")
+
+from samerun.tensorflow._dataset import dataset  # noqa: E402
+from samerun.tensorflow._distribute import distribute  # noqa: E402
+from samerun.tensorflow._position import Position  # noqa: E402
+
+__all__ = ["Position", "dataset", "distribute"]

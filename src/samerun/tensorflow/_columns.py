@@ -1,0 +1,178 @@
+"""One column of a batch as a tensor, whose type does not depend on the rows that it holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from samerun._errors import show
+from samerun._samples.collate import is_tensor
+
+
+class MisfitError(ValueError):
+    """A column has no tensor, or not the one that was promised."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the batches that have been seen tell of a column."""
+
+    dtype: Any = None
+    """None while no value has been seen."""
+    shape: tuple[int | None, ...] = (None,)
+    """Of the whole column. If it is ragged, every size is None."""
+    is_ragged: bool = False
+    has_gaps: bool = False
+    """If so, each row is wrapped in a list, which is empty where the row is missing."""
+
+    def spec(self) -> Any:
+        if self.dtype is None:
+            raise MisfitError("it holds no value in the first batches, so its type is unknown")
+        if self.is_ragged or self.has_gaps:
+            return tf.RaggedTensorSpec([None] * (len(self.shape) + self.has_gaps), self.dtype)
+        return tf.TensorSpec(self.shape, self.dtype)
+
+    def merged(self, other: Form) -> Form:
+        known, rest = (other, self) if self.dtype is None else (self, other)
+        has_gaps = self.has_gaps or other.has_gaps
+        if rest.dtype is None:
+            return replace(known, has_gaps=has_gaps and not known.holds_nan)
+        if len(self.shape) != len(other.shape):
+            raise MisfitError(f"it has {len(self.shape)} and then {len(other.shape)} dimensions")
+        shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
+        dtype = _common_dtype(self.dtype, other.dtype)
+        return Form(dtype, shape, self.is_ragged or other.is_ragged, has_gaps)
+
+    @property
+    def holds_nan(self) -> bool:
+        return self.dtype is not None and self.dtype.is_floating and len(self.shape) == 1
+
+
+def form_of(column: Any) -> Form:
+    if not isinstance(column, list):
+        array = _array(column)
+        return Form(_dtype(array), array.shape)
+    present = [row for row in column if row is not None]
+    lengths, values = _flatten(present)
+    dtype = _dtype(values) if len(values) else None
+    return Form(dtype, (None,) * (len(lengths) + 1), bool(lengths), len(present) < len(column))
+
+
+def form_of_field(field: Any) -> Form | None:
+    """Return what a file's Arrow field says of a column that batches hold as a list."""
+    from pyarrow import types
+
+    from samerun._sources.sharded import schema
+
+    kind, depth = field.type, 0
+    if schema.LABEL in (field.metadata or {}):
+        return Form(has_gaps=field.nullable)
+    while schema.is_list(kind):
+        kind, depth = kind.value_type, depth + 1
+    if schema.is_number(kind):
+        dtype = tf.as_dtype(schema.numpy_dtype(kind))
+    elif types.is_large_string(kind) or types.is_large_binary(kind):
+        dtype = tf.string
+    else:
+        return None
+    return Form(dtype, (None,) * (depth + 1), depth > 0, field.nullable)
+
+
+def to_tensor(column: Any, form: Form) -> Any:
+    if not isinstance(column, list) and not (form.is_ragged or form.has_gaps):
+        array = _array(column)
+        if not tf.TensorShape(form.shape).is_compatible_with(array.shape):
+            raise MisfitError(f"it has the shape {array.shape}, after {form.shape} at first")
+        return _constant(array, form.dtype)
+    rows, outer = list(column), []
+    if form.has_gaps:
+        outer = [[int(row is not None) for row in rows]]
+        rows = [row for row in rows if row is not None]
+    elif not form.holds_nan and any(row is None for row in rows):
+        raise MisfitError("it has a missing value, after none in the first batches")
+    lengths, values = _flatten(rows)
+    depth = len(form.shape) - 1
+    if len(lengths) > depth or (len(values) and len(lengths) < depth):
+        raise MisfitError(f"its rows have {len(lengths)} dimensions, after {depth} at first")
+    flat = _constant(values, form.dtype)
+    lengths = [*outer, *lengths, *[[]] * (depth - len(lengths))]
+    if not lengths:
+        return flat
+    nested = [np.asarray(level, np.int64) for level in lengths]
+    return tf.RaggedTensor.from_nested_row_lengths(flat, nested, validate=False)
+
+
+def _flatten(rows: list[Any]) -> tuple[list[Any], Any]:
+    """Return the lengths at each level of nested rows, and an array of the values in them."""
+    lengths: list[Any] = []
+    while rows and all(isinstance(row, list | tuple) for row in rows):
+        lengths.append(list(map(len, rows)))
+        rows = list(chain.from_iterable(rows))
+    if rows and all(isinstance(row, np.ndarray) or is_tensor(row) for row in rows):
+        arrays = list(map(_array, rows))
+        if len({array.ndim for array in arrays}) > 1:
+            raise MisfitError("its rows differ in their number of dimensions")
+        shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), -1)
+        for axis in range(shapes.shape[1]):
+            lengths.append(np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1)))
+        return lengths, np.concatenate([array.ravel() for array in arrays])
+    if rows and all(isinstance(row, str | bytes) for row in rows):
+        return lengths, np.array(rows, object)  # NumPy's own text drops trailing NULs.
+    for row in rows:
+        if not isinstance(row, int | float | complex | np.number | np.bool_ | None):
+            raise MisfitError(f"no tensor can hold {show(row)} among its values")
+    if any(row is None for row in rows):
+        if not all(isinstance(row, float | np.floating | None) for row in rows):
+            raise MisfitError("a value is missing inside one of its rows")
+        rows = [np.nan if row is None else row for row in rows]
+    if rows and all(type(row) is int for row in rows):  # NumPy would round huge ones to floats.
+        return lengths, np.array(rows, np.uint64 if max(rows) >= 2**63 else np.int64)
+    return lengths, np.array(rows)
+
+
+def _array(value: Any) -> Any:
+    if is_tensor(value):
+        if str(value.dtype) == "torch.bfloat16":
+            return value.float().numpy(force=True).astype(tf.bfloat16.as_numpy_dtype)
+        return value.numpy(force=True)
+    if np.ma.is_masked(value):
+        raise MisfitError("it is a masked array")
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _dtype(array: Any) -> Any:
+    kind = array.dtype.kind
+    if kind in "US" or (kind == "O" and all(isinstance(v, str | bytes) for v in array.flat)):
+        return tf.string
+    if kind in "biufc" or array.dtype.name == "bfloat16":
+        return tf.as_dtype(array.dtype)
+    raise MisfitError(f"no tensor can hold {show(array.flat[0] if array.size else array.dtype)}")
+
+
+def _common_dtype(a: Any, b: Any) -> Any:
+    if a == b:
+        return a
+    if tf.string in (a, b):
+        raise MisfitError("it holds both text and numbers")
+    return tf.as_dtype(np.promote_types(a.as_numpy_dtype, b.as_numpy_dtype))
+
+
+def _constant(array: Any, dtype: Any) -> Any:
+    """Convert to `dtype`, unless that would change a value."""
+    if not array.size:
+        return tf.zeros(array.shape, dtype)
+    if (found := _dtype(array)) == dtype:
+        return tf.constant(array, dtype)
+    if tf.string not in (found, dtype):
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype.as_numpy_dtype)
+            if np.array_equal(cast.astype(array.dtype), array, equal_nan=True) and np.array_equal(
+                cast, array, equal_nan=True
+            ):
+                return tf.constant(cast, dtype)
+    raise MisfitError(f"it holds {found.name}, after {dtype.name} in the first batches")
