@@ -1,0 +1,232 @@
+"""A loader that feeds a DeepSpeed engine, and whose position travels in the engine's checkpoints.
+
+The engine counts micro-batches to find the end of a step, and ZeRO communicates in every backward
+pass. So each rank must get exactly `gradient_accumulation_steps` micro-batches of every step, and
+whatever would give it another number is refused. DeepSpeed has no callbacks, so `attach` wraps
+three methods of the one engine that it is given; the state itself goes through `client_state`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from samerun._errors import ResumeError, check_choice, check_int, import_extra, show
+from samerun._loader.ahead import check_loader, consume, read_ahead, serve
+from samerun._loader.loader import Loader, _moved_error
+from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._loader.step import Step
+from samerun._world import World
+
+__all__ = ["MicroBatches", "attach"]
+
+deepspeed = import_extra("deepspeed", "deepspeed", "samerun.deepspeed")
+dist = import_extra("torch.distributed", "deepspeed", "samerun.deepspeed")
+
+_KEY = "samerun"  # in `client_state`
+
+
+def attach(engine: Any, loader: Loader, *, on_change: OnChange = "raise") -> MicroBatches:
+    """Tie a loader to an engine, and return what to train on. Every rank must call it.
+
+    From here on the loader moves when `engine.step()` ends an optimizer step,
+    `engine.save_checkpoint` stores its position and `engine.load_checkpoint` restores it. Attaching
+    another loader replaces this one.
+
+    Args:
+        engine: What `deepspeed.initialize` returned first.
+        loader: With the engine's batch sizes. It will serve the engine's data-parallel rank.
+        on_change: As for `Loader.load_state_dict`, when a checkpoint is loaded.
+    """
+    if not isinstance(engine, deepspeed.DeepSpeedEngine):
+        raise TypeError(
+            f"engine={show(engine)} is not a DeepSpeed engine. Pass the first of the four values "
+            "that deepspeed.initialize() returns."
+        )
+    check_loader(loader)
+    check_choice("on_change", on_change, ON_CHANGE)
+    if isinstance(engine, deepspeed.PipelineEngine):
+        raise ValueError(
+            "A pipeline engine reads data on only some of its ranks, so the others would save "
+            "another position. Use ZeRO without a PipelineModule."
+        )
+    group = engine.data_parallel_group
+    world = World(dist.get_rank(group), dist.get_world_size(group))
+    serve(loader, world)
+    _check_on_all_ranks(engine, loader, world)
+    was_loaded = engine.loaded_checkpoint_dp_world_size is not None and engine.global_steps
+    if was_loaded and not loader._committed and _attached_to(engine) is None:
+        warnings.warn(
+            f"The engine has loaded a checkpoint of step {engine.global_steps:,}, but the loader "
+            "is at its start. To resume the data too, call attach() before load_checkpoint().",
+            stacklevel=2,
+        )
+    return MicroBatches(engine, loader, on_change)
+
+
+class MicroBatches:
+    """This rank's micro-batches, one for each `engine.backward`. `attach` makes it.
+
+    A loop starts after the last step that the engine finished, so a peek changes nothing.
+    """
+
+    def __init__(self, engine: Any, loader: Loader, on_change: OnChange) -> None:
+        self._engine, self._loader, self._on_change = engine, loader, on_change
+        self._handed_out = threading.Semaphore(0)  # steps that the engine has yet to finish
+        self._is_accumulating = False
+        self._own: dict[str, Any] = {}
+        earlier = _attached_to(engine)
+        for name in ("step", "save_checkpoint", "load_checkpoint"):
+            self._own[name] = getattr(engine, name) if earlier is None else earlier._own[name]
+            setattr(engine, name, getattr(self, f"_{name}"))
+
+    def __len__(self) -> int:
+        """Return this rank's micro-batches in a whole epoch."""
+        return len(self._loader) * int(self._engine.gradient_accumulation_steps())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the rows of each micro-batch, to the end of this epoch."""
+        return (micro.batch for step in self._start(None) for micro in step.micro_batches)
+
+    def steps(self, until: int | None = None) -> Iterator[Step]:
+        """Yield steps as `Loader.steps` does. Train on each of `step.micro_batches` in turn."""
+        if until is not None:
+            until = check_int("until", until, minimum=0)
+        return self._each_finished(self._start(until))
+
+    def _each_finished(self, steps: Iterator[Step]) -> Iterator[Step]:
+        for step in steps:
+            yield step
+            self._check_is_between_steps()
+
+    def _start(self, until: int | None) -> Iterator[Step]:
+        if _attached_to(self._engine) is not self:
+            raise RuntimeError(
+                "The engine has been attached to again since these batches were made, so it would "
+                "not move their loader. Use what the latest attach() returned."
+            )
+        if problem := _mismatch(self._engine, self._loader):  # Either may have been changed.
+            raise ValueError(problem)
+        self._check_is_between_steps()
+        self._handed_out = threading.Semaphore(0)
+        return self._read(read_ahead(self._loader, until=until, allow_empty=True), until)
+
+    def _read(self, steps: Iterator[Step], until: int | None) -> Iterator[Step]:
+        loader, jumps, step = self._loader, self._loader._jumps, None
+        for step in steps:
+            if loader._jumps != jumps:
+                raise _moved_error()
+            if problem := _too_short(self._engine, loader, step.size):
+                raise ValueError(problem)
+            self._handed_out.release()
+            yield step
+        if step is None:
+            next(loader._steps(until), None)  # Moves past steps that are all skipped.
+
+    def _check_is_between_steps(self) -> None:
+        if self._is_accumulating:
+            raise RuntimeError(
+                "The engine holds gradients of an unfinished step, which would be added to those "
+                "of another. Call engine.backward() and engine.step() once for each of a step's "
+                f"{self._engine.gradient_accumulation_steps()} micro-batches, and leave a loop "
+                "only after the last of them."
+            )
+
+    # In place of the engine's methods.
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        before = self._engine.global_steps  # It also counts a step that overflowed.
+        result = self._own["step"](*args, **kwargs)
+        self._is_accumulating = self._engine.global_steps == before
+        if not self._is_accumulating and self._handed_out.acquire(blocking=False):
+            consume(self._loader)
+        return result
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        save = self._own["save_checkpoint"]
+        call = inspect.signature(save).bind(*args, **kwargs)
+        theirs = call.arguments.get("client_state") or {}
+        call.arguments["client_state"] = {**theirs, _KEY: self._loader.state_dict()}
+        return save(*call.args, **call.kwargs)
+
+    def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        load = self._own["load_checkpoint"]
+        path, client_state = load(*args, **kwargs)
+        call = inspect.signature(load).bind(*args, **kwargs)
+        if path is None or call.arguments.get("load_module_only"):
+            return path, client_state
+        if _KEY not in client_state:
+            raise ResumeError(
+                f"{path} was saved with no loader attached, so it does not say where the data "
+                "goes on. To start the data afresh, load it before attach(), or pass "
+                "load_module_only=True."
+            )
+        self._loader.load_state_dict(client_state[_KEY], on_change=self._on_change)
+        self._handed_out = threading.Semaphore(0)
+        return path, client_state
+
+
+def _attached_to(engine: Any) -> MicroBatches | None:
+    owner = getattr(engine.save_checkpoint, "__self__", None)
+    return owner if isinstance(owner, MicroBatches) else None
+
+
+def _check_on_all_ranks(engine: Any, loader: Loader, world: World) -> None:
+    """Raise on every rank what any rank finds, since the others would wait for it in `backward`."""
+    problem = _mismatch(engine, loader)
+    if loader.world != world:
+        problem = (
+            f"A loader was given {loader.world}, but the engine's data-parallel group makes that "
+            f"process {world}. Leave world= out."
+        )
+    reports: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, (problem, loader.state_dict()))
+    for rank, (problem, state) in enumerate(reports):
+        if problem:
+            raise ValueError(problem)
+        if state != reports[0][1]:
+            raise ValueError(
+                f"The loaders of ranks 0 and {rank} differ in their data, order or position. Give "
+                "every rank the same unsharded data and the same seed."
+            )
+
+
+def _mismatch(engine: Any, loader: Loader) -> str | None:
+    """Say why the loader's steps are not the engine's, if they are not."""
+    order, ranks = loader._order, loader.world.world_size
+    micro, rounds = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
+    size = micro * rounds * ranks
+    own_micro = loader._micro_batch_size or order.global_batch_size / ranks
+    if (order.global_batch_size, own_micro) != (size, micro):
+        return (
+            f"The engine takes {size} rows a step ({ranks} ranks x {rounds} accumulation steps x "
+            f"micro-batches of {micro}), but the loader has global_batch_size="
+            f"{order.global_batch_size} and micro_batch_size={loader._micro_batch_size}. Give the "
+            f"loader global_batch_size={size} and micro_batch_size={micro}, or set the engine's "
+            "train_batch_size and train_micro_batch_size_per_gpu to the loader's."
+        )
+    if loader._feed.skips and order.last_batch != "pad":
+        return (
+            "on_error='skip' could leave one rank a micro-batch short, and the others would wait "
+            "for it. Pass last_batch='pad', which puts filler in place of damaged rows."
+        )
+    if order.kind != "dataset":
+        return None
+    return _too_short(engine, loader, order.real_rows(order.steps_per_epoch - 1))
+
+
+def _too_short(engine: Any, loader: Loader, rows: int) -> str | None:
+    rounds, ranks = engine.gradient_accumulation_steps(), loader.world.world_size
+    if loader._schedule.micro_batch_count(rows) >= rounds * ranks:
+        return None
+    return (
+        f"The epoch's last batch has {rows} rows, too few to give each of {ranks} ranks the "
+        f"{rounds} micro-batches that the engine counts as a step. Pass last_batch='pad' and weigh "
+        "the loss by micro.mask, or pass last_batch='drop'."
+    )
