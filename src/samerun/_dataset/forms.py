@@ -26,7 +26,7 @@ def mixed_form(node: Node) -> Any:
     names = [sorted(form) for form in known if form is not None]
     if other := next((each for each in names if each != names[0]), None):
         raise ValueError(
-            f"A concat or Mix joins data with the columns {show(names[0])} and data with "
+            f"A concat or Mix joins files with the columns {show(names[0])} and files with "
             f"{show(other)}, so batches would differ in their keys. Give each read() the same "
             "columns=, or map() them to one form."
         )
