@@ -13,7 +13,15 @@ import cloudpickle
 from harness import TESTS, rank_variables
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["samerun.torch", "torch.distributed.checkpoint", "torch._dynamo"])
+_context.set_forkserver_preload(
+    [
+        "samerun.torch",
+        "torch.distributed.checkpoint",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+    ]
+)
 
 
 class Ended(NamedTuple):

@@ -48,9 +48,10 @@ class _Summary:
 
     def add_event(self, event: Event) -> None:
         fields = event.fields
-        self.at_step = event.at_step
-        if event.name != "checkpoint":
-            self.state = _STATES.get(event.name, "unfinished")
+        if event.name == "checkpoint":  # It is written while later steps run.
+            self.at_step = max(self.at_step, event.at_step)
+        else:
+            self.at_step, self.state = event.at_step, _STATES.get(event.name, "unfinished")
         if event.name in ("start", "continue"):
             self.until = fields.get("until")
         if event.name == "start":

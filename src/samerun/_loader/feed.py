@@ -22,8 +22,8 @@ from samerun._loader.supply import Supply
 from samerun._order.schedule import Layout, Schedule, Share
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
-from samerun._workers import process
 from samerun._sources.base import BatchSource
+from samerun._workers import process
 
 if TYPE_CHECKING:
     from samerun._workers.pool import Pool

@@ -36,6 +36,8 @@ class Loader:
         micro_batch_size: Cuts the global batch into consecutive micro-batches, of which number m
             goes to rank m mod W. Without it, ranks take contiguous, near-equal slices. It leaves
             the global batches alone, but changes what `collate`, `map_batches` and `Run` compute.
+        micro_batches_per_round: With c, micro-batch m goes to rank (m // c) mod W, and `Run` adds
+            each c on their rank before it exchanges gradients. Changes the bits of `Run`'s sums.
         shuffle: True makes each epoch a new uniform permutation. `"blocks"` is for data larger than
             the local disk: it mixes a few blocks at a time, in an order that also depends on
             `micro_batch_size`. Changes results.
@@ -67,6 +69,7 @@ class Loader:
         *,
         global_batch_size: int,
         micro_batch_size: int | None = None,
+        micro_batches_per_round: int = 1,
         shuffle: Shuffle = False,
         seed: int = 0,
         last_batch: LastBatch = "keep",
@@ -105,6 +108,12 @@ class Loader:
             skip_steps=skip_steps,
         )
         self._micro_batch_size = micro_batch_size
+        self._per_round = check_int("micro_batches_per_round", micro_batches_per_round, minimum=1)
+        if self._per_round > 1 and micro_batch_size is None:
+            raise ValueError(
+                f"micro_batches_per_round={self._per_round} needs micro-batches to count. Pass "
+                "micro_batch_size= too."
+            )
         self._world = world or World.detect()
         self._world_is_detected = world is None
         self._schedule = self._schedule_of(self._unchanged_order)
@@ -308,11 +317,12 @@ class Loader:
 
     def _check_no_rank_is_empty(self, last_rows: int) -> None:
         ranks, micro, order = self._world.world_size, self._micro_batch_size, self._order
-        if self._schedule.micro_batch_count(last_rows) >= ranks:
+        if self._schedule.busy_ranks(last_rows) >= ranks:
             return
-        if self._schedule.micro_batch_count(order.global_batch_size) < ranks:
+        if self._schedule.busy_ranks(order.global_batch_size) < ranks:
             which, rows = "A global batch", order.global_batch_size
             way_out = "Raise global_batch_size" + (" or lower micro_batch_size" if micro else "")
+            way_out += " or micro_batches_per_round" * (self._per_round > 1)
         else:
             which, rows = "The epoch's last batch", last_rows
             way_out = "Pass last_batch='pad'" + " or last_batch='drop'" * (
@@ -325,7 +335,7 @@ class Loader:
         )
 
     def _schedule_of(self, order: Order) -> Schedule:
-        share = self._micro_batch_size, self._world.rank, self._world.world_size
+        share = self._micro_batch_size, self._per_round, self._world.rank, self._world.world_size
         if self._data.stream is None:
             return Schedule(order, *share)
         return StreamSchedule(self._data.stream, order, *share)

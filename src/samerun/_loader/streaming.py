@@ -16,10 +16,8 @@ from samerun._order.schedule import ENDLESS, Order, Schedule, Share
 
 
 class StreamSchedule(Schedule):
-    def __init__(
-        self, stream: Stream, order: Order, micro_batch_size: int | None, rank: int, world_size: int
-    ) -> None:
-        super().__init__(order, micro_batch_size, rank, world_size)
+    def __init__(self, stream: Stream, order: Order, *share: Any) -> None:
+        super().__init__(order, *share)
         self._stream = stream
         self._first_steps = [order.first_step]  # of each epoch that has been reached
         self._idle: _Cursor | None = None

@@ -97,10 +97,10 @@ class Schedule:
     """The steps of an `Order`, as one rank sees them."""
 
     def __init__(
-        self, order: Order, micro_batch_size: int | None, rank: int, world_size: int
+        self, order: Order, micro_batch_size: int | None, per_round: int, rank: int, world_size: int
     ) -> None:
         self.order = order
-        self.micro_batch_size = micro_batch_size
+        self.micro_batch_size, self.per_round = micro_batch_size, per_round
         self._latest: tuple[int, EpochOrder] | None = None
         self._serve(rank, world_size)
 
@@ -175,6 +175,16 @@ class Schedule:
         """Return the parts that a step of `size` samples hands out: micro-batches, or else rows."""
         return -(-self.order.slot_count(size) // (self.micro_batch_size or 1))
 
+    def micro_indices(self, count: int) -> list[int]:
+        """Return this rank's of `count` micro-batches: m goes to rank (m // c) mod W."""
+        width = self.per_round
+        firsts = range(self._rank * width, count, self._world_size * width)
+        return [index for first in firsts for index in range(first, min(first + width, count))]
+
+    def busy_ranks(self, size: int) -> int:
+        """Return how many ranks a step of `size` samples has rows for, at most."""
+        return -(-self.micro_batch_count(size) // self.per_round)
+
     def layout(self, size: int) -> Layout:
         return self._full if size == self._full.size else self._layout(size)
 
@@ -205,7 +215,7 @@ class Schedule:
             whole = (Cut(self._rank, 0, stop - start),) if stop > start else ()
             return Layout(size, np.arange(start, stop, dtype=np.int64), whole)
         width = self.micro_batch_size
-        mine = range(self._rank, self.micro_batch_count(size), self._world_size)
+        mine = self.micro_indices(self.micro_batch_count(size))
         slots = (np.array(mine, np.int64)[:, None] * width + np.arange(width)).ravel()
         slots = slots[slots < rows]
         cuts = (Cut(m, i * width, min((i + 1) * width, len(slots))) for i, m in enumerate(mine))

@@ -1,4 +1,4 @@
-"""Making sure that all ranks start from one state, and telling them when they cannot."""
+"""Making sure that all ranks run the same run, and telling them when they do not."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._samples.batches import map_leaves
 from samerun.torch import _digests
+from samerun.torch._packing import is_plain_tensor
 from samerun.torch._ranks import Ranks
-from samerun.torch._state import Packed, TrainingState, is_plain_tensor, overwritten, pack, unpack
+from samerun.torch._state import TrainingState
 
 _CALL = "Run()"
 
@@ -68,6 +69,7 @@ def loader_facts(loader: Loader) -> dict[str, Any]:
         "shuffle": order.shuffle,
         "global_batch_size": order.global_batch_size,
         "micro_batch_size": loader._schedule.micro_batch_size,
+        "micro_batches_per_round": loader._schedule.per_round,
         "the blocks": order.course.blocks and order.course.blocks.digest,
         "last_batch": order.last_batch,
         "skip_steps": order.skips.pairs,
@@ -133,39 +135,6 @@ def require_same_samples(ranks: Ranks, loader: Loader) -> None:
         )
 
 
-def copy_from_first_rank(ranks: Ranks, state: TrainingState, more: Any) -> Any:
-    """Give every rank the state of rank 0, and return rank 0's `more`."""
-    if ranks.size == 1:
-        return more
-    packed = Packed(b"", {})
-
-    def describe() -> tuple[bytes, dict[str, tuple[torch.Size, torch.dtype]]]:
-        nonlocal packed
-        packed = pack({**state.capture(), "unsaved": _unsaved_buffers(state), "more": more})
-        return packed.structure, {name: (t.shape, t.dtype) for name, t in packed.tensors.items()}
-
-    structure, forms = ranks.first(_CALL, describe)
-    for name, (shape, dtype) in forms.items():
-        if ranks.rank == 0:
-            ranks.broadcast(_CALL, packed.tensors[name].cpu())
-        else:
-            packed.tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
-            ranks.broadcast(_CALL, packed.tensors[name])
-
-    def adopt() -> None:
-        nonlocal more
-        if ranks.rank > 0:
-            theirs = unpack(Packed(structure, packed.tensors), state.device)
-            state.apply(theirs)
-            modules, more = state.modules(), theirs["more"]
-            for (prefix, key), buffer in theirs["unsaved"].items():
-                buffers = modules[prefix]._buffers
-                buffers[key] = overwritten(buffers.get(key), buffer)
-
-    ranks.each(_CALL, adopt)
-    return more
-
-
 def require_no_drift(ranks: Ranks, call: str, state: TrainingState) -> None:
     """Refuse to go on, or to save, once the ranks' models are no longer one model."""
     if ranks.size == 1:
@@ -185,14 +154,6 @@ def require_no_drift(ranks: Ranks, call: str, state: TrainingState) -> None:
             "Something outside Run.backward changes the model by rank: look for code under "
             "`if rank == 0`, a forward pass in training mode, or a generator that is not seeded."
         )
-
-
-def _unsaved_buffers(state: TrainingState) -> dict[tuple[str, str], torch.Tensor | None]:
-    return {
-        (prefix, key): module._buffers.get(key)
-        for prefix, module in state.modules().items()
-        for key in sorted(module._non_persistent_buffers_set)
-    }
 
 
 def _first_micro_batch(loader: Loader) -> str | None:

@@ -7,25 +7,36 @@ the step's collectives, so that all of them raise and none is left waiting.
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import hashlib
 import math
 import numbers
+import operator
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
 from samerun._errors import show
 from samerun._loader.step import MicroBatch, Step
-from samerun._samples.batches import map_leaves
+from samerun._samples.batches import map_leaves, own_copy
 from samerun._samples.generators import seed_all
 from samerun.torch import _digests
 from samerun.torch._buffers import Buffers, Effect
+from samerun.torch._lockstep import spare_batch, together
+from samerun.torch._mesh import Topology
 from samerun.torch._ordered_sum import OrderedSum
-from samerun.torch._ranks import Ranks
-from samerun.torch._state import TrainingState, is_plain_tensor
+from samerun.torch._packing import is_plain_tensor
+from samerun.torch._parts import local, whole
+from samerun.torch._sharded_sum import ShardedSum, fsdp_groups
+from samerun.torch._state import TrainingState
 
 LossFunction = Callable[[Any], Any]
+_Sum = OrderedSum | ShardedSum
 
 _RETURN = "Return (the summed loss, the number of terms in it), or a mean over the rows."
 
@@ -45,42 +56,36 @@ class _Count(NamedTuple):
 
 
 class _Report(NamedTuple):
-    present: int
-    micro_batches: list[tuple[float, _Count, str]]
+    present: list[int]
+    micro_batches: list[tuple[int, float, _Count, str]]
     effects: list[Effect]
 
 
 class Backward:
     """Computes what the one-process loop in `Run.backward`'s docstring does."""
 
-    def __init__(self, state: TrainingState, ranks: Ranks) -> None:
-        self._state, self._ranks = state, ranks
+    def __init__(self, state: TrainingState, topology: Topology, per_round: int) -> None:
+        self._state, self._topology, self._per_round = state, topology, per_round
+        self._groups = fsdp_groups(state.modules().values())
         self._sum: OrderedSum | None = None
 
     def __call__(self, step: Step, micro_batch_count: int, loss_fn: LossFunction) -> Outcome:
         parameters = self._state.parameters()
         device = next(iter(parameters.values())).device
-        trainable = {name: p for name, p in parameters.items() if p.requires_grad}
-        if self._sum is None or not self._sum.fits(trainable):
-            self._sum = None  # Frees the old buckets before the new ones are made.
-            self._sum = OrderedSum(trainable, self._ranks)
-        # Gloo aborts the process if buckets meet anything but their like, so make sure first.
-        if len(set(self._ranks.gather(_call(step), self._sum.layout))) > 1:
-            raise ValueError(
-                f"The ranks train different parameters in step {step.number}. Freeze, add and cast "
-                "parameters in the same way on every rank."
-            )
+        sums = self._sums(step, {n: p for n, p in parameters.items() if p.requires_grad})
         buffers = Buffers(self._state.modules(), parameters)
         try:
-            reports = self._rounds(self._sum, buffers, step, micro_batch_count, loss_fn, device)
+            reports = self._reports(sums, buffers, step, micro_batch_count, loss_fn, device)
         finally:
             seed_all(step.seed)
-        buffers.replay(_interleave([report.effects for report in reports]))
-        totals, counts, data = zip(*_interleave([r.micro_batches for r in reports]), strict=True)
+        pairs = (zip(each.micro_batches, each.effects, strict=False) for each in reports)
+        buffers.replay([effect for _, effect in sorted(chain(*pairs), key=lambda p: p[0][0])])
+        results = sorted(chain(*(each.micro_batches for each in reports)), key=lambda r: r[0])
+        _, totals, counts, data = zip(*results, strict=True)
         count = _total_count(counts, device)
         scale = 1.0 / count
         gradients = [parameter.grad for parameter in parameters.values()]
-        present = [gradient for gradient in gradients if gradient is not None]
+        present = [local(gradient) for gradient in gradients if gradient is not None]
         if type(scale) is float and can_scale_together(present):
             torch._foreach_mul_(present, scale)
         else:
@@ -91,9 +96,29 @@ class Backward:
             total += value
         return Outcome(total / float(count), list(data), gradients)
 
-    def _rounds(
+    def _sums(self, step: Step, trainable: dict[str, torch.Tensor]) -> list[_Sum]:
+        dp, per_round = self._topology.dp, self._per_round
+        # Gloo aborts the process if buckets meet anything but their like, so make sure first.
+        layout = hashlib.sha256(
+            repr([(n, p.shape, p.dtype) for n, p in trainable.items()]).encode()
+        )
+        if len(set(self._topology.ranks.gather(_call(step), layout.digest()))) > 1:
+            raise ValueError(
+                f"The ranks train different parameters in step {step.number}. Freeze, add and cast "
+                "parameters in the same way on every rank."
+            )
+        gathered = {id(each.sharded_param) for group in self._groups for each in group.fsdp_params}
+        others = {name: p for name, p in trainable.items() if id(p) not in gathered}
+        if self._sum is None or not self._sum.fits(others):
+            self._sum = None  # Frees the old buckets before the new ones are made.
+            self._sum = OrderedSum(others, dp, per_round, eager=not self._state.is_sharded)
+        if not self._groups:
+            return [self._sum]
+        return [self._sum, ShardedSum(self._groups, trainable, dp, per_round)]
+
+    def _reports(
         self,
-        ordered_sum: OrderedSum,
+        sums: list[_Sum],
         buffers: Buffers,
         step: Step,
         micro_batch_count: int,
@@ -101,37 +126,93 @@ class Backward:
         device: torch.device,
     ) -> list[_Report]:
         """Leave the summed gradients on the parameters, or none at all if any rank fails."""
-        ranks, results = self._ranks, []
-        failure: Exception | None = None
-        ordered_sum.start_step()
-        mine = {micro.index: micro for micro in step.micro_batches}
-        for first in range(0, micro_batch_count, ranks.size):
-            with ordered_sum.round(senders=min(ranks.size, micro_batch_count - first)):
-                if failure is None and (index := first + ranks.rank) < micro_batch_count:
-                    try:
-                        results.append(_compute(mine.get(index), loss_fn, device))
-                    except Exception as error:
-                        failure = error
-                    buffers.end_micro_batch()
+        spare = spare_batch(self._topology, _call(step), step) if self._groups else None
+        passes = _Passes(loss_fn, device, buffers, spare, can_go_on=not self._state.is_sharded)
 
         def report() -> _Report:
-            if failure is not None:
-                raise failure
+            for each in sums:
+                each.start_step()
+            self._rounds(sums, passes, step, micro_batch_count)
+            if passes.failure is not None:
+                raise passes.failure
             buffers.check_nothing_else_changed()
-            values = [(float(total), _count_of(count), data) for total, count, data in results]
-            return _Report(ordered_sum.present, values, buffers.effects())
+            values = [(i, float(total), _count_of(n), data) for i, total, n, data in passes.results]
+            return _Report([each.present for each in sums], values, buffers.effects())
 
         try:
             # This travels beside the last round's gradients, so it adds no wait of its own.
-            reports = ranks.each(_call(step), report)
+            reports = together(self._topology, self._state, _call(step), report)
         except Exception:
-            ordered_sum.finish_step(present=0)
+            if self._state.is_sharded:  # What is in flight may never arrive.
+                self._sum = None
+                for parameter in self._state.parameters().values():
+                    parameter.grad = None
+            else:
+                sums[0].finish_step(present=0)
             raise
-        present = 0
-        for each in reports:
-            present |= each.present
-        ordered_sum.finish_step(present)
+        for number, each in enumerate(sums):
+            each.finish_step(functools.reduce(operator.or_, (r.present[number] for r in reports)))
         return reports
+
+    def _rounds(self, sums: list[_Sum], passes: _Passes, step: Step, count: int) -> None:
+        dp, width = self._topology.dp, self._per_round
+        mine = {micro.index: micro for micro in step.micro_batches}
+        for first in range(0, count, dp.size * width):
+            own = range(first + dp.rank * width, min(first + (dp.rank + 1) * width, count))
+            turns = len(own) if passes.spare is None else min(width, count - first)
+            with contextlib.ExitStack() as stack:
+                for each in sums:
+                    stack.enter_context(each.round(min(dp.size, -((first - count) // width))))
+                for turn in range(turns):
+                    index = own[turn] if turn < len(own) else None
+                    for each in sums:
+                        each.start_pass(is_real=index in mine, is_last=turn == turns - 1)
+                    passes.run(index, None if index is None else mine.get(index))
+
+
+class _Passes:
+    """Runs micro-batches, and keeps their results or the first failure."""
+
+    def __init__(
+        self,
+        loss_fn: LossFunction,
+        device: torch.device,
+        buffers: Buffers,
+        spare: MicroBatch | None,
+        *,
+        can_go_on: bool,
+    ) -> None:
+        self._loss_fn, self._device, self._buffers = loss_fn, device, buffers
+        self.spare, self._can_go_on = spare, can_go_on
+        self.results: list[tuple[int, torch.Tensor, Any, str]] = []
+        self.failure: Exception | None = None
+
+    def run(self, index: int | None, micro: MicroBatch | None) -> None:
+        """With no index this rank is idle. With no micro-batch, all its rows were skipped."""
+        if self.failure is not None:
+            return
+        try:
+            if micro is None and self.spare is not None:
+                self._compute(replace(self.spare, batch=own_copy(self.spare.batch)))
+                self._buffers.undo()
+            if index is not None:
+                result = (torch.zeros(()), 0, "") if micro is None else self._compute(micro)
+                self.results.append((index, *result))
+                self._buffers.end_micro_batch()
+        except Exception as error:
+            self._buffers.undo()
+            if not self._can_go_on:
+                raise
+            self.failure = error
+
+    def _compute(self, micro: MicroBatch) -> tuple[torch.Tensor, Any, str]:
+        data = _digests.of_value(micro.batch)  # First, since the loss function may edit the batch.
+        batch = to_device(micro.batch, self._device)
+        seed_all(micro.seed)
+        total, count = _total_and_count(self._loss_fn(batch), len(micro.ids))
+        if total.requires_grad or count != 0 or self.spare is not None:
+            total.backward()  # type: ignore[no-untyped-call]
+        return whole(total.detach()), whole(count), data
 
 
 def can_scale_together(gradients: list[torch.Tensor]) -> bool:
@@ -159,17 +240,9 @@ def _call(step: Step) -> str:
     return f"Run.backward of step {step.number}"
 
 
-def _compute(
-    micro: MicroBatch | None, loss_fn: LossFunction, device: torch.device
-) -> tuple[torch.Tensor, Any, str]:
-    if micro is None:  # All its rows were skipped.
-        return torch.zeros(()), 0, ""
-    data = _digests.of_value(micro.batch)  # First, since the loss function may edit the batch.
-    batch = to_device(micro.batch, device)
-    seed_all(micro.seed)
-    result = loss_fn(batch)
+def _total_and_count(result: Any, rows: int) -> tuple[torch.Tensor, Any]:
     if isinstance(result, torch.Tensor):
-        total, count = result * len(micro.ids), len(micro.ids)
+        total, count = result * rows, rows
     elif isinstance(result, tuple | list) and len(result) == 2:
         total, count = result
     else:
@@ -179,9 +252,7 @@ def _compute(
         raise TypeError(f"The loss must be a tensor of one element, but it {found}. {_RETURN}")
     if not (count.numel() == 1 if torch.is_tensor(count) else isinstance(count, numbers.Real)):
         raise TypeError(f"The loss function's count is {show(count)}, not one number. {_RETURN}")
-    if total.requires_grad or count != 0:
-        total.backward()  # type: ignore[no-untyped-call]
-    return total.detach(), count, data
+    return total, count
 
 
 def _count_of(count: Any) -> _Count:
@@ -205,8 +276,3 @@ def _total_count(counts: tuple[_Count, ...], device: torch.device) -> Any:
         stacklevel=1,
     )
     return 1
-
-
-def _interleave(by_rank: list[list[Any]]) -> list[Any]:
-    """Put the ranks' lists into micro-batch order."""
-    return [each[i] for i in range(len(by_rank[0])) for each in by_rank if i < len(each)]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samerun.torch._parts import like, local
 from samerun.torch._ranks import Ranks
 
 BUCKET_BYTES = 8 << 20
@@ -35,7 +36,7 @@ def plan(parameters: Sequence[torch.Tensor], ranks: Ranks) -> list[Bucket]:
         dtype = gradient_dtype(parameter)
         members, size = filling.pop(dtype, ([], 0))
         members.append(parameter)
-        size += parameter.numel() * dtype.itemsize
+        size += local(parameter).numel() * dtype.itemsize
         if size >= BUCKET_BYTES:
             groups.append(members)
         else:
@@ -55,7 +56,7 @@ class Bucket:
         unit = _ALIGNMENT_BYTES // dtype.itemsize
         self._places = []
         end = 0
-        for parameter in parameters:
+        for parameter in map(local, parameters):
             self._places.append((parameter.shape, _gradient_strides(parameter), end))
             end += _round_up(parameter.numel(), unit)
         self._slice = _round_up(max(end, 1), unit * ranks.size) // ranks.size
@@ -64,14 +65,15 @@ class Bucket:
         self._slots = self._views(self._outgoing)
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
         self._nothing = complex(-0.0, -0.0) if dtype.is_complex else -0.0
-        self._missing: set[int] = set()
+        self._missing: set[int] = set()  # from this round
+        self._awaited: set[int] = set()  # from this micro-batch
         self._sum: torch.Tensor | None = None
         self._in_flight: list[Any] = []
         self._senders = 0
 
     @property
     def is_complete(self) -> bool:
-        return not self._missing
+        return not self._awaited
 
     def start_step(self) -> None:
         """Move gradients that are already there into the sum, to be added to like any other."""
@@ -80,16 +82,23 @@ class Bucket:
             self._sum = torch.full_like(self._outgoing, self._nothing)
             for parameter, view in zip(self.parameters, self._views(self._sum), strict=True):
                 if parameter.grad is not None:
-                    view.copy_(parameter.grad.detach())
+                    view.copy_(local(parameter.grad).detach())
                     parameter.grad = None
 
     def start_round(self) -> None:
         self._missing = set(range(len(self.parameters)))
 
+    def start_pass(self) -> None:
+        self._awaited = set(range(len(self.parameters)))
+
     def put(self, slot: int, gradient: torch.Tensor) -> None:
         self._settle()
-        self._slots[slot].copy_(gradient)
+        if slot in self._missing:
+            self._slots[slot].copy_(gradient)
+        else:
+            self._slots[slot].add_(gradient)
         self._missing.discard(slot)
+        self._awaited.discard(slot)
 
     def send(self, senders: int) -> None:
         """Start the exchange of a round in which the first `senders` ranks had a micro-batch."""
@@ -115,7 +124,7 @@ class Bucket:
         slices = whole.chunk(size)
         if self._device_type == "cpu" and size <= _BROADCAST_UP_TO_RANKS:
             self._in_flight = [
-                dist.broadcast(part, owner, self._group, async_op=True)
+                dist.broadcast(part, group=self._group, group_src=owner, async_op=True)
                 for owner, part in enumerate(slices)
             ]
         else:
@@ -127,7 +136,8 @@ class Bucket:
         self._settle()
         total, self._sum = self._sum, None
         assert total is not None
-        return [view.detach() for view in self._views(total)]  # A view refuses detach_().
+        views = (view.detach() for view in self._views(total))  # A view refuses detach_().
+        return list(map(like, self.parameters, views))
 
     def _settle(self) -> None:
         """Wait for what is in flight, and add what it brought."""

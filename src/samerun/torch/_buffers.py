@@ -60,6 +60,10 @@ class Buffers:
         """Record the micro-batch's effect on the statistics, and undo it."""
         if self._values:
             self._recorded.append(self._flat())
+        self.undo()
+
+    def undo(self) -> None:
+        if self._values:
             torch._foreach_copy_([*self._values, *self._counters], self._saved)
 
     def effects(self) -> list[Effect]:

@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import pickle
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from samerun._errors import ResumeError
-from samerun.torch._state import Packed
 
 _FORMAT = "samerun.checkpoint"
 _VERSION = 1
@@ -31,17 +29,55 @@ class DamagedError(Exception):
     """Says what is wrong with a checkpoint's files."""
 
 
-def write(path: Path, packed: Packed, facts: dict[str, Any]) -> None:
-    """Fill the new folder `path`, and wait until it is on the disk."""
-    path.mkdir()
-    nested: dict[str, dict[str, torch.Tensor]] = {}
-    for name, tensor in packed.tensors.items():
-        part, _, key = name.partition(".")
-        nested.setdefault(part, {})[key] = tensor
-    with _engine() as engine:
-        engine.save(nested, storage_writer=engine.FileSystemWriter(path), no_dist=True)
-    _write_file(path / _STRUCTURE, packed.structure)
-    files = {file.name: _describe(file) for file in sorted(path.iterdir())}
+class Piece(NamedTuple):
+    """A tensor, or the part of one that this rank writes."""
+
+    data: torch.Tensor
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+def import_engine() -> Any:
+    """Return `torch.distributed.checkpoint`, which is slow to import and not every rank needs."""
+    import torch.distributed.checkpoint as engine
+
+    return engine
+
+
+def write_pieces(path: Path, rank: int, pieces: dict[str, Piece]) -> None:
+    """Write one rank's file into the folder `path`, and a note of it for `finish`."""
+    engine = import_engine()
+    items = [_write_item(name, piece) for name, piece in pieces.items()]
+    writer = engine.FileSystemWriter(path, per_thread_copy_ahead=0)
+    plan = writer.prepare_global_plan([engine.SavePlan(items)] * (rank + 1))[rank]
+    source = SimpleNamespace(resolve_data=lambda item: pieces[item.index.fqn].data)
+    try:
+        results = writer.write_data(plan, source).value()
+    except RuntimeError as error:
+        # torch.save reports a full disk as a RuntimeError, raised while handling the OSError.
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise (cause or error) from None
+    pieces.clear()
+    files = {file.name: _describe(file) for file in path.glob(f"__{rank}_*")}
+    (path / f"{rank}.note").write_bytes(pickle.dumps((items, results, files)))
+
+
+def finish(path: Path, ranks: int, structure: bytes, facts: dict[str, Any]) -> None:
+    """Complete a checkpoint whose ranks have written their pieces, and wait for the disk."""
+    engine, notes = import_engine(), []
+    for note in (path / f"{rank}.note" for rank in range(ranks)):
+        notes.append(pickle.loads(note.read_bytes()))
+        note.unlink()
+    plans = [engine.SavePlan(items) for items, _, _ in notes]
+    _, metadata = engine.default_planner.create_default_global_save_plan(plans)
+    metadata.planner_data = {n: tuple(n.split(".", 1)) for n in metadata.state_dict_metadata}
+    engine.FileSystemWriter(path).finish(metadata, [results for _, results, _ in notes])
+    _write_file(path / _STRUCTURE, structure)
+    files = {name: _describe(path / name) for name in (".metadata", _STRUCTURE)}
+    for _, _, theirs in notes:
+        files |= theirs
     manifest = {"format": _FORMAT, "version": _VERSION, **facts, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
     _write_file(path / _MANIFEST, text.encode())
@@ -76,16 +112,32 @@ def verify(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(path: Path) -> Packed:
-    """Return the contents of a verified checkpoint, on the CPU."""
-    with _engine() as engine:
-        reader = engine.FileSystemReader(path)
-        tensors = {
-            name: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-            for name, entry in reader.read_metadata().state_dict_metadata.items()
-        }
-        engine.load(tensors, storage_reader=reader, no_dist=True)
-    return Packed((path / _STRUCTURE).read_bytes(), tensors)
+class Contents:
+    """A verified checkpoint, of which any box of any tensor can be read."""
+
+    def __init__(self, path: Path) -> None:
+        self._reader = import_engine().FileSystemReader(path)
+        metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
+        self._entries = metadata.state_dict_metadata
+        self.structure = (path / _STRUCTURE).read_bytes()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name].size)
+
+    def read(self, name: str, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> torch.Tensor:
+        engine, entry = import_engine(), self._entries[name]
+        box = torch.empty(sizes, dtype=entry.properties.dtype, device="cpu")
+
+        def place(item: Any) -> torch.Tensor:
+            pairs = zip(item.dest_offsets, item.lengths, strict=True)
+            return box[tuple(slice(start, start + length) for start, length in pairs)]
+
+        chunk = engine.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+        items = engine.planner_helpers.create_read_items_for_chunk_list(name, entry, [chunk])
+        target = SimpleNamespace(resolve_tensor=place, commit_tensor=lambda *_: None)
+        self._reader.read_data(engine.LoadPlan(items if box.numel() else []), target).wait()
+        return box
 
 
 def sync_folder(path: Path) -> None:
@@ -99,24 +151,13 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def _engine() -> Iterator[Any]:
-    """Lend `torch.distributed.checkpoint`, with its failures turned back into plain errors."""
-    # Slow to import, and only rank 0 needs it.
-    import torch.distributed.checkpoint as engine
-    from torch.distributed.checkpoint.api import CheckpointException
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield engine
-        except CheckpointException as failure:
-            error, _ = failure.failures[0]
-            # torch.save reports a full disk as a RuntimeError, raised while handling the OSError.
-            cause: BaseException | None = error
-            while cause is not None and not isinstance(cause, OSError):
-                cause = cause.__context__
-            raise (cause or error) from None
+def _write_item(name: str, piece: Piece) -> Any:
+    engine, offsets = import_engine(), torch.Size(piece.offsets)
+    chunk = engine.ChunkStorageMetadata(offsets, piece.data.shape)
+    properties = engine.metadata.TensorProperties(dtype=piece.data.dtype)
+    data = engine.planner.TensorWriteData(chunk, properties, torch.Size(piece.shape))
+    index = engine.metadata.MetadataIndex(name, offsets)
+    return engine.WriteItem(index, engine.planner.WriteItemType.SHARD, tensor_data=data)
 
 
 def _write_file(path: Path, content: bytes) -> None:

@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from samerun._loader.loader import Loader
+
+_USUALLY_ONE = ("tensor_parallel_size", "micro_batches_per_round")  # and then not recorded
+
 
 def pin(device: torch.device, threads: int) -> None:
     """Make this process's kernels repeat their results."""
@@ -20,16 +24,19 @@ def pin(device: torch.device, threads: int) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def current(device: torch.device, threads: int, micro_batch_size: int | None) -> dict[str, Any]:
+def current(device: torch.device, threads: int, loader: Loader, tp_size: int) -> dict[str, Any]:
+    counts = zip(_USUALLY_ONE, (tp_size, loader._schedule.per_round), strict=True)
     return {
         "device": _kind_of(device),
         "torch": str(torch.__version__),
         "threads": threads,
-        "micro_batch_size": micro_batch_size,
+        "micro_batch_size": loader._schedule.micro_batch_size,
+        **{name: count for name, count in counts if count > 1},
     }
 
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    old, new = (dict.fromkeys(_USUALLY_ONE, 1) | each for each in (old, new))
     return {name: [old[name], new[name]] for name in new if old.get(name, new[name]) != new[name]}
 
 

@@ -37,14 +37,25 @@ def of_tensors(tensors: Sequence[torch.Tensor | None]) -> str:
     wrap around instead of rounding, so they depend neither on the kernel nor on how rows are shared
     out, and a change of up to three elements always shows.
     """
-    sums = [part for tensor in tensors if tensor is not None for part in _integer_sums(tensor)]
-    digest = xxhash.xxh3_64(bytes(tensor is not None for tensor in tensors))
+    sums = [part for tensor in tensors if tensor is not None for part in integer_sums(tensor)]
+    return of_sums([tensor is not None for tensor in tensors], sums)
+
+
+def of_sums(present: Sequence[bool], sums: Sequence[torch.Tensor]) -> str:
+    digest = xxhash.xxh3_64(bytes(present))
     if sums:
-        digest.update(torch.cat(sums).cpu().numpy().data)
+        digest.update(torch.cat(list(sums)).cpu().numpy().data)
     return digest.hexdigest()
 
 
-def _integer_sums(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
+def feed_items(update: _Update, items: Iterable[Any], count: int) -> None:
+    """Feed a list whose items need not all exist at once."""
+    update(b"list%d:" % count)
+    for item in items:
+        _feed(update, item)
+
+
+def integer_sums(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     integer = _INTEGERS[tensor.element_size()]
@@ -69,9 +80,7 @@ def _feed(update: _Update, value: Any) -> None:
     elif isinstance(value, Mapping):
         _feed(update, list(value.items()))
     elif isinstance(value, list | tuple):
-        update(b"list%d:" % len(value))
-        for item in value:
-            _feed(update, item)
+        feed_items(update, value, len(value))
     elif isinstance(value, np.ndarray):
         _feed(update, value.tolist())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

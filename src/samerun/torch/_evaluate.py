@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -11,14 +12,20 @@ import torch
 
 from samerun._errors import show
 from samerun._loader.loader import Loader
+from samerun._loader.step import MicroBatch, Step
+from samerun._samples.batches import own_copy
 from samerun._samples.generators import seed_all
 from samerun.torch import _agreement, _digests
 from samerun.torch._backward import to_device
-from samerun.torch._ranks import Ranks
+from samerun.torch._lockstep import spare_batch, together
+from samerun.torch._mesh import Topology
+from samerun.torch._parts import whole
+from samerun.torch._sharded_sum import fsdp_modules
 from samerun.torch._state import TrainingState, capture_generators, restore_generators
 
 Metrics = Callable[[Any], Mapping[Any, Any]]
 
+_CALL = "Run.evaluate"
 _fractions = np.frompyfunc(Fraction, 1, 1)
 
 
@@ -27,7 +34,7 @@ class _Total:
 
     def __init__(self, key: Any, value: Any) -> None:
         if isinstance(value, torch.Tensor):
-            value = value.detach().cpu()
+            value = whole(value.detach()).cpu()
             value = value.double() if value.is_floating_point() else value
         array = np.asarray(value)
         if array.dtype.kind not in "biuf":
@@ -60,38 +67,52 @@ class _Total:
         return np.array(values).reshape(self._shape) if self._shape else values[0]
 
 
-def evaluate(state: TrainingState, ranks: Ranks, loader: Loader, fn: Metrics) -> dict[Any, Any]:
+def evaluate(
+    state: TrainingState, topology: Topology, loader: Loader, fn: Metrics
+) -> dict[Any, Any]:
     """Return the totals of `fn` over an epoch, and leave modes and generators as they were."""
     device, generators = state.device, capture_generators(state.device)
     modes = [(module, module.training) for module in state.modules().values()]
+    steps = ((step, step.micro_batches) for step in loader._read_epoch_without_filler())
+    if fsdp_modules(state.modules().values()):
+        steps = (_in_lockstep(topology, step) for step, _ in steps)
     try:
         for module in (state.model, *state.extras.values()):
             if isinstance(module, torch.nn.Module):
                 module.eval()
         with torch.no_grad():
-            by_rank = ranks.each("Run.evaluate", lambda: _own_totals(loader, fn, device))
+            by_rank = together(topology, state, _CALL, lambda: _own_totals(steps, fn, device))
     finally:
         for module, was_training in modes:
             if module.training != was_training:
                 module.train(was_training)  # Parents come first, so each child has the last word.
         restore_generators(generators, device)
+        state.parameters()  # Frees those that FSDP has gathered.
     totals: dict[Any, _Total] = {}
-    _agreement.require_same_items([items for _, items in by_rank], "Run.evaluate")
+    _agreement.require_same_items([items for _, items in by_rank], _CALL)
     for theirs, _ in by_rank:
         _merge(totals, theirs)
     return {key: total.result() for key, total in totals.items()}
 
 
+def _in_lockstep(topology: Topology, step: Step) -> tuple[Step, list[MicroBatch]]:
+    """Add spare micro-batches, until this rank has as many as any other."""
+    most = max(topology.ranks.gather(_CALL, len(step.micro_batches)))
+    spare, lacking = spare_batch(topology, _CALL, step), most - len(step.micro_batches)
+    spares = [replace(spare, batch=own_copy(spare.batch)) for _ in range(lacking) if spare]
+    return step, step.micro_batches + spares
+
+
 def _own_totals(
-    loader: Loader, fn: Metrics, device: torch.device
+    steps: Iterable[tuple[Step, list[MicroBatch]]], fn: Metrics, device: torch.device
 ) -> tuple[dict[Any, _Total], str | None]:
     """Return this rank's totals, and for a stream a digest of all its raw items."""
     totals: dict[Any, _Total] = {}
     items = None
-    for step in loader._read_epoch_without_filler():
-        if loader.world.world_size > 1 and (digest := _agreement.raw_digest(step)):
+    for step, micro_batches in steps:
+        if digest := _agreement.raw_digest(step):
             items = _digests.of_value([items, digest])
-        for micro in step.micro_batches:
+        for number, micro in enumerate(micro_batches):
             seed_all(micro.seed)
             sums = fn(to_device(micro.batch, device))
             if not isinstance(sums, Mapping):
@@ -99,7 +120,9 @@ def _own_totals(
                     f"The function given to evaluate() returned {show(sums)}. Return a dict of "
                     "sums, such as {'correct': hits.sum(), 'rows': len(hits)}."
                 )
-            _merge(totals, {key: _Total(key, value) for key, value in sums.items()})
+            terms = {key: _Total(key, value) for key, value in sums.items()}
+            if number < len(step.micro_batches):
+                _merge(totals, terms)
     return totals, items
 
 

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its checkpoints and its journal. Only rank 0 writes there."""
+"""A run's folder: its lock, its checkpoints and its journal. Rank 0 is in charge of it."""
 
 from __future__ import annotations
 
@@ -14,18 +14,17 @@ from samerun._errors import ResumeError, show
 from samerun._journal import Event, Journal, read
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import OnChange
-from samerun.torch import _checkpoint, _conditions, _shelf
-from samerun.torch._agreement import differences
+from samerun.torch import _conditions, _shelf
 from samerun.torch._lock import FolderLock
 from samerun.torch._ranks import Ranks
-from samerun.torch._state import TrainingState, capture_generators, pack, unpack
 
 _VISIBLE_WITHIN_S = 5.0
 
 
 class Resumed(NamedTuple):
+    path: Path
+    """Within the run's folder."""
     loader: dict[str, Any]
-    generators: dict[str, Any]
 
 
 def checked_path(folder: Any) -> Path:
@@ -74,8 +73,8 @@ class RunFolder:
         self, path: Path, keep: int, conditions: dict[str, Any], on_change: OnChange
     ) -> None:
         self.path, self.journal = path, Journal(path)
-        self._shelf, self._lock = _shelf.Shelf(path, keep), FolderLock(path)
-        self._conditions, self._on_change = conditions, on_change
+        self.shelf, self._lock = _shelf.Shelf(path, keep), FolderLock(path)
+        self.conditions, self._on_change = conditions, on_change
         self._data_changes: list[str] = []
         self._changed: dict[str, list[Any]] = {}
         self._damaged: dict[str, str] = {}
@@ -91,26 +90,18 @@ class RunFolder:
             raise OSError(error.errno, f"{message} Pass one that can be written.") from error
         self._left_as = self._contents()
 
-    def resume(self, state: TrainingState, loader: Loader) -> Resumed | None:
-        """Load the newest good checkpoint into `state`, if there is one and it is this run's."""
-        if (found := self._shelf.newest()) is None:
+    def choose(self, loader: Loader) -> Resumed | None:
+        """Find the newest good checkpoint, if there is one, and move the loader there."""
+        if (found := self.shelf.newest()) is None:
             self._warn_of_lost_checkpoints()
             return None
         try:
             self._data_changes = loader._load(found.manifest["loader"], self._on_change)
         except ResumeError as error:
             raise ResumeError(f"Cannot continue from {found.path}. {error}") from None
-        saved = unpack(_checkpoint.read(found.path), state.device)
-        if other := differences(saved["outline"], state.outline(), "in the checkpoint", "now"):
-            raise ResumeError(
-                f"Cannot continue from {found.path}, which was saved by another model, optimizer "
-                f"or extras: {other}. Restore what differs, or give this run a new folder."
-            )
-        state.apply(saved)
         self._damaged = found.damaged
-        self._changed = _conditions.changes(found.manifest["conditions"], self._conditions)
-        self._warn(found.path)
-        return Resumed(loader.state_dict(), saved["generators"])
+        self._changed = _conditions.changes(found.manifest["conditions"], self.conditions)
+        return Resumed(found.path.relative_to(self.path), loader.state_dict())
 
     def enter(self, step: int, until: int | None, world_size: int) -> None:
         """Begin to train at `step`."""
@@ -126,23 +117,16 @@ class RunFolder:
         if self._has_started:
             self.journal.event("continue", at_step=step, until=until)
             return
-        facts = {"world_size": world_size, "conditions": self._conditions, "changed": self._changed}
+        facts = {"world_size": world_size, "conditions": self.conditions, "changed": self._changed}
         self.journal.event("start", at_step=step, until=until, **facts)
         self._has_started = True
         if self._data_changes:
             reason = "; ".join(self._data_changes)
             self.journal.event("change", at_step=step, on_change=self._on_change, reason=reason)
         for name in self._damaged:
-            self._shelf.set_aside(name)
+            self.shelf.set_aside(name)
         if self._damaged:
             self.journal.event("fallback", at_step=step, skipped=list(self._damaged))
-
-    def save(self, step: int, state: TrainingState, loader: Loader) -> None:
-        self.journal.sync()  # A checkpoint must not outlast the lines of the steps before it.
-        more = {"outline": state.outline(), "generators": capture_generators(state.device)}
-        facts = {"loader": loader._state_at(step), "conditions": self._conditions}
-        self._shelf.add(step, pack(state.capture() | more), facts)
-        self.journal.event("checkpoint", at_step=step)
 
     def leave(self) -> None:
         self.journal.close()
@@ -170,7 +154,7 @@ class RunFolder:
                 stacklevel=1,
             )
 
-    def _warn(self, path: Path) -> None:
+    def warn_of_resuming(self, path: Path) -> None:
         if self._damaged:
             warnings.warn(
                 f"A checkpoint is corrupt or torn ({_shelf.describe(self._damaged)}). The run "

@@ -164,13 +164,13 @@ def _leave(made: weakref.ref[dist.ProcessGroup], pid: int) -> None:
     group = made()
     if os.getpid() != pid or group is None or group is not dist.group.WORLD:
         return
-    if hasattr(sys, "last_value"):
-        _abandon_collectives(group)
+    if hasattr(sys, "last_value"):  # Destroying the group would wait for what is in flight.
+        abandon_collectives(group)
     dist.destroy_process_group()
 
 
-def _abandon_collectives(group: dist.ProcessGroup) -> None:
-    """Fail what an uncaught exception left in flight. Destroying the group would wait for it."""
+def abandon_collectives(group: dist.ProcessGroup) -> None:
+    """Fail what an exception has left in flight, here and on the other ranks."""
     group.abort()
     # abort() stops NCCL only. Gloo drops all its connections when a wait times out.
     for peer in range(group.size()):

@@ -4,6 +4,8 @@ In each round, W ranks compute W consecutive micro-batches. Hooks move each grad
 as autograd finishes it, and complete buckets leave at once, in a fixed order. Nobody waits for a
 bucket until the next round needs it again, so the exchange overlaps both passes. One rank is the
 plain loop itself, and its hooks only refuse what several ranks would.
+
+With several micro-batches a round, each rank adds its own first, and those sums take their place.
 """
 
 from __future__ import annotations
@@ -16,18 +18,21 @@ from typing import Any
 
 import torch
 
-from samerun.torch import _buckets, _digests
+from samerun.torch import _buckets
+from samerun.torch._parts import is_split, local
 from samerun.torch._ranks import Ranks
 
 
 class OrderedSum:
     """Sums the gradients of a fixed set of parameters, step after step."""
 
-    def __init__(self, parameters: Mapping[str, torch.Tensor], ranks: Ranks) -> None:
+    def __init__(
+        self, parameters: Mapping[str, torch.Tensor], ranks: Ranks, per_round: int, *, eager: bool
+    ) -> None:
+        """Unless `eager`, buckets leave when a round ends, clear of the model's own collectives."""
+        self._per_round, self._is_eager = per_round, eager
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._form = _form(self._parameters)
-        self.layout = _digests.of_value([(n, p.shape, str(p.dtype)) for n, p in parameters.items()])
-        """Ranks whose layouts are equal have equal buckets."""
         self._buckets = _buckets.plan(self._parameters, ranks) if ranks.size > 1 else []
         self._places = {
             id(parameter): (bucket, slot)
@@ -36,7 +41,9 @@ class OrderedSum:
         }
         self._senders = 0  # outside a round, the hooks do nothing
         self._sent = 0
+        self._is_real = self._may_send = False
         self._arrived: set[int] = set()
+        self._started: set[int] = set()  # the parameters whose `grad` is being added to
         self._memories: set[int] = set()
         self.present = 0
         """Bit i is set if this rank has seen a gradient of parameter i in this step."""
@@ -47,6 +54,11 @@ class OrderedSum:
             )
             for index, parameter in enumerate(self._parameters)
         ]
+        handles += [
+            parameter.register_hook(functools.partial(_as_placed, parameter.placements))  # type: ignore[attr-defined,no-untyped-call]
+            for parameter in self._parameters
+            if is_split(parameter)
+        ]
         weakref.finalize(self, _remove, handles)
 
     def fits(self, parameters: Mapping[str, torch.Tensor]) -> bool:
@@ -55,22 +67,41 @@ class OrderedSum:
 
     def start_step(self) -> None:
         self.present = sum(1 << i for i, p in enumerate(self._parameters) if p.grad is not None)
+        self._started = {i for i in range(len(self._parameters)) if self.present >> i & 1}
         self._memories.clear()
         for bucket in self._buckets:
             bucket.start_step()
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
-        """Collect the gradients of one micro-batch, if this is one of the first `senders` ranks."""
-        self._senders, self._sent, self._arrived = senders, 0, set()
+        """Collect one round's gradients, if this is one of the first `senders` ranks."""
+        self._senders, self._sent = senders, 0
         for bucket in self._buckets:
             bucket.start_round()
+        earlier = self._set_aside() if self._per_round > 1 and not self._buckets else {}
         try:
             yield
         finally:
             self._senders = 0
         for bucket in self._buckets[self._sent :]:
             bucket.send(senders)
+        for index, total in earlier.items():
+            if (parameter := self._parameters[index]).grad is not None:
+                local(total).add_(local(parameter.grad))
+            parameter.grad = total
+
+    def start_pass(self, *, is_real: bool, is_last: bool) -> None:
+        """Expect a micro-batch. One that is not real is only run to keep step with other ranks."""
+        self._is_real, self._may_send, self._arrived = is_real, is_last and self._is_eager, set()
+        for bucket in self._buckets:
+            bucket.start_pass()
+
+    def _set_aside(self) -> dict[int, torch.Tensor]:
+        totals = {i: p.grad for i, p in enumerate(self._parameters) if p.grad is not None}
+        for index in totals:
+            self._parameters[index].grad = None
+        self._started.clear()
+        return totals
 
     def finish_step(self, present: int) -> None:
         """Give each parameter in `present` its sum. The others have no gradient."""
@@ -92,15 +123,21 @@ class OrderedSum:
             return
         self._check(index, parameter, gradient)
         self._arrived.add(index)
-        is_first, self.present = not self.present >> index & 1, self.present | 1 << index
+        if not self._is_real:
+            parameter.grad = None
+            return
+        self.present |= 1 << index
         if not self._buckets:
-            if is_first:
+            if index not in self._started:
+                self._started.add(index)
                 self._give_own_memory(parameter, gradient)
             return
         bucket, slot = self._places[id(parameter)]
-        bucket.put(slot, gradient.detach())
+        bucket.put(slot, local(gradient).detach())
         parameter.grad = None
-        while self._sent < len(self._buckets) and self._buckets[self._sent].is_complete:
+        while self._may_send and self._sent < len(self._buckets):
+            if not self._buckets[self._sent].is_complete:
+                break
             self._buckets[self._sent].send(self._senders)
             self._sent += 1
 
@@ -109,19 +146,15 @@ class OrderedSum:
 
         Autograd can hand two parameters views of one tensor, and then adds to both at once.
         """
-        memory = gradient.untyped_storage().data_ptr()
-        if gradient.storage_offset() or memory in self._memories:
+        memory = local(gradient).untyped_storage().data_ptr()
+        if local(gradient).storage_offset() or memory in self._memories:
             parameter.grad = gradient.clone()
         self._memories.add(memory)
 
     def _check(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         name = self._names[index]
         if index in self._arrived:
-            raise ValueError(
-                f"The parameter {name!r} received a gradient twice in one micro-batch, so its sum "
-                "cannot be ordered. Pass use_reentrant=False to activation checkpointing, and do "
-                "not call backward() inside the loss function."
-            )
+            raise twice_error(name)
         if gradient.layout != torch.strided:
             raise ValueError(
                 f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. "
@@ -132,6 +165,21 @@ class OrderedSum:
                 f"The parameter {name!r} is {parameter.dtype} but its gradient is "
                 f"{gradient.dtype}. Set its grad_dtype to that type."
             )
+
+
+def twice_error(name: str) -> ValueError:
+    return ValueError(
+        f"The parameter {name!r} received a gradient twice in one micro-batch, so its sum "
+        "cannot be ordered. Pass use_reentrant=False to activation checkpointing, and do "
+        "not call backward() inside the loss function."
+    )
+
+
+def _as_placed(placements: Any, gradient: Any) -> Any:
+    """Finish a sum across tensor-parallel peers in each micro-batch, and not once for several."""
+    if gradient.placements == placements:
+        return gradient
+    return gradient.redistribute(placements=placements)
 
 
 def _hook(owner: weakref.ref[OrderedSum], index: int, parameter: torch.Tensor) -> None:

@@ -15,10 +15,11 @@ from typing import Any
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._order.schedule import ENDLESS
-from samerun.torch import _agreement, _digests
+from samerun.torch import _agreement, _digests, _restoring, _whole
 from samerun.torch._backward import Outcome
 from samerun.torch._folder import RunFolder, require_shared
-from samerun.torch._ranks import Ranks
+from samerun.torch._mesh import Topology
+from samerun.torch._saving import Saver
 from samerun.torch._sigterm import Sigterm
 from samerun.torch._state import TrainingState, capture_generators, restore_generators
 
@@ -30,13 +31,15 @@ class Progress:
 
     def __init__(
         self,
-        ranks: Ranks,
+        topology: Topology,
         state: TrainingState,
         loader: Loader,
         folder: RunFolder,
         checkpoint_every: int | None,
     ) -> None:
-        self._ranks, self._state, self._loader, self._folder = ranks, state, loader, folder
+        self._topology, self._ranks = topology, topology.ranks
+        self._state, self._loader, self._folder = state, loader, folder
+        self._saver = Saver(topology, state, folder.shelf)
         self._checkpoint_every = checkpoint_every
         self._generators: dict[str, Any] | None = None  # a checkpoint's, until they are in place
         self._generators_are_shared = False
@@ -67,13 +70,29 @@ class Progress:
             self._state_after_loop = self._state.digests() if self._ranks.rank == 0 else None
         finally:
             self._in_loop, self._current = False, None
-            self._folder.leave()
+            try:
+                self._finish_writing()
+            finally:
+                self._folder.leave()
+
+    def _finish_writing(self) -> None:
+        """See a checkpoint to its end when the loop is left early, where nothing can be raised."""
+        try:
+            self._note_checkpoint(wait=True)
+        except (OSError, RuntimeError) as error:
+            print(f"samerun: a checkpoint was not completed. {error}", file=sys.stderr, flush=True)
 
     def record(self, step: Step, outcome: Outcome) -> None:
         """Count a step as done, and journal it if it is the loop's."""
         if step.number == self._position == self._loader._committed - 1:
             self._position = self._handed_out = step.number + 1
-        if step.number != self._current or self._ranks.rank > 0:
+        if step.number != self._current or (self._ranks.rank and not self._state.is_sharded):
+            return
+        if self._state.is_sharded:
+            gradient = _whole.gradient_digest(self._topology, outcome.gradients)
+        else:
+            gradient = _digests.of_tensors(outcome.gradients)
+        if self._ranks.rank > 0:
             return
         ids = self._loader._schedule.first_ids(step.number, step.size)
         with self._writing_journal():
@@ -84,7 +103,7 @@ class Progress:
                 world_size=self._ranks.size,
                 samples=_digests.of_value(ids),
                 data=_digests.of_value(outcome.data),
-                gradient=_digests.of_tensors(outcome.gradients),
+                gradient=gradient,
             )
 
     @contextlib.contextmanager
@@ -100,18 +119,26 @@ class Progress:
             )
 
     def _resume(self) -> None:
-        ranks, resumed = self._ranks, None
-        ranks.first("Run()", self._folder.open)
-        require_shared(ranks, self._folder.path)
+        topology, ranks, state, folder = self._topology, self._ranks, self._state, self._folder
+        ranks.first("Run()", folder.open)
+        require_shared(ranks, folder.path)
+        if (resumed := ranks.first("Run()", lambda: folder.choose(self._loader))) is not None:
+            path, reading = (
+                folder.path / resumed.path,
+                ranks.each if state.is_spread else ranks.first,
+            )
 
-        def load() -> None:
-            nonlocal resumed
-            resumed = self._folder.resume(self._state, self._loader)
+            def load() -> None:
+                self._generators = _restoring.load(topology, state, path)
+                folder.warn_of_resuming(path)
 
-        ranks.first("Run()", load)
-        if (resumed := _agreement.copy_from_first_rank(ranks, self._state, resumed)) is not None:
+            reading("Run()", load)
+            self._generators = ranks.first("Run()", lambda: self._generators)
             self._loader._load(resumed.loader, "raise")
-            self._generators = resumed.generators
+        is_loaded = resumed is not None and state.is_spread
+        _restoring.copy_from_first_rank(topology, state, only_unsaved=is_loaded)
+        if state.owners is not None:
+            state.owners.take_charge()
         _agreement.require_same_samples(ranks, self._loader)
 
     def _prepare(self, until: int | None) -> int:
@@ -162,9 +189,9 @@ class Progress:
             self._current, self._position = None, step.number + 1
             every = self._checkpoint_every
             if self._position == stop or (every and self._position % every == 0):
-                self._save()
+                self._save(wait=self._position == stop)
         self._skip_to(self._loader._committed)
-        self._save()
+        self._save(wait=True)
         self._ranks.first(_CALL, lambda: self._folder.journal.event("end", at_step=self._position))
 
     def _skip_to(self, number: int) -> None:
@@ -180,6 +207,7 @@ class Progress:
 
         def fetch() -> tuple[bool, str | None]:
             nonlocal step
+            self._note_checkpoint(wait=False)
             self._raise_journal_error()
             step = None if sigterm.received else next(source, None)
             self._handed_out = self._loader._committed
@@ -194,25 +222,38 @@ class Progress:
 
     def _save_to_stop(self) -> None:
         self._loader._jump(self._position)
-        self._save()
+        self._save(wait=True)
         if self._ranks.rank == 0:
             with contextlib.suppress(OSError):
                 self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
             notice = f"stopped by SIGTERM; start again to continue at step {self._position}"
             print(f"samerun: {notice}.", file=sys.stderr, flush=True)
 
-    def _save(self) -> None:
-        if self._saved == self._position:
-            return
-        call = f"the checkpoint at step {self._position}"
-        _agreement.require_no_drift(self._ranks, call, self._state)
+    def _save(self, *, wait: bool) -> None:
+        """Begin a checkpoint unless this step has one. With `wait`, all ranks see it to its end."""
+        call, position = f"the checkpoint at step {self._position}", self._position
 
-        def save() -> None:
+        def prepare() -> None:
+            self._note_checkpoint(wait=True)
             self._raise_journal_error()
-            self._folder.save(self._position, self._state, self._loader)
+            if self._ranks.rank == 0:  # A checkpoint must not outlast the lines before it.
+                self._folder.journal.sync()
 
-        self._ranks.first(call, save)
-        self._saved = self._position
+        self._ranks.each(call, prepare)
+        if self._saved != position:
+            _agreement.require_no_drift(self._ranks, call, self._state)
+            facts = {
+                "loader": self._loader._state_at(position),
+                "conditions": self._folder.conditions,
+            }
+            self._saver.start(call, position, facts, copy=not wait)
+            self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))
+            self._saved = position
+
+    def _note_checkpoint(self, *, wait: bool) -> None:
+        if (step := self._saver.finished(wait=wait)) is not None and self._ranks.rank == 0:
+            with self._writing_journal():
+                self._folder.journal.event("checkpoint", at_step=step)
 
     def _raise_journal_error(self) -> None:
         error, self._journal_error = self._journal_error, None

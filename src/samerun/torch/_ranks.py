@@ -8,10 +8,12 @@ raised on all. Messages travel on gloo, which never makes a GPU wait.
 from __future__ import annotations
 
 import pickle
+import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,23 +41,53 @@ _last_exchanges: deque[object] = deque(maxlen=4)
 class _Failure(NamedTuple):
     kind: type[Exception]
     text: str
+    is_lost_contact: bool
 
 
 class Ranks:
-    """The processes of one run. With one, nothing is sent."""
+    """Some of the processes of one run. With one, nothing is sent."""
 
-    def __init__(self) -> None:
-        joined = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if joined else 0
-        self.size = dist.get_world_size() if joined else 1
-        self.world = World(self.rank, self.size)
-        self._host_group: dist.ProcessGroup | None = None
-        if self.size > 1 and "cpu:" not in dist.get_backend_config():
-            self._host_group = dist.new_group(backend="gloo")
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        host_group: dist.ProcessGroup | None = None,
+        device_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.rank, self.size, self.world = rank, size, World(rank, size)
+        self._host_group, self._device_group = host_group, device_group
+        self.all_have_failed = False
+        """Whether each rank brought a failure of its own to the last `gather`."""
+        self._impatience: tuple[float, Callable[[], None]] | None = None
+
+    @classmethod
+    def alone(cls) -> Ranks:
+        return cls(0, 1)
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> Ranks:
+        return cls(group.rank(), group.size(), group, group)
+
+    @classmethod
+    def everyone(cls, *, apart: bool) -> Ranks:
+        """With `apart`, messages get a group of their own. All ranks must call this together."""
+        if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+            return cls.alone()
+        needs_group = apart or "cpu:" not in dist.get_backend_config()
+        group = dist.new_group(backend="gloo") if needs_group else None
+        return cls(dist.get_rank(), dist.get_world_size(), group)
 
     def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
         """Return the group that carries this device's tensors. None is the default group."""
-        return self._host_group if device.type == "cpu" else None
+        return self._host_group if device.type == "cpu" else self._device_group
+
+    @contextmanager
+    def if_kept_waiting(self, seconds: float, act: Callable[[], None]) -> Iterator[None]:
+        self._impatience = time.monotonic() + seconds, act
+        try:
+            yield
+        finally:
+            self._impatience = None
 
     def each(self, call: str, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank and return all results. If it fails on one, all raise."""
@@ -78,12 +110,14 @@ class Ranks:
         if self.size > 1:
             mine = pickle.dumps((call, value if error is None else _describe(error)))
             messages = [pickle.loads(message) for message in self._exchange(call, mine)]
-        if error is not None:
+        causes = [isinstance(m, _Failure) and not m.is_lost_contact for _, m in messages]
+        self.all_have_failed = all(causes)
+        if error is not None and (causes[self.rank] or not any(causes) or self.size == 1):
             raise error
         for rank, (their_call, theirs) in enumerate(messages):
-            if isinstance(theirs, _Failure):
+            if isinstance(theirs, _Failure) and (causes[rank] or not any(causes)):
                 raise theirs.kind(f"Rank {rank} failed in {their_call}. {theirs.text}")
-            if their_call != call:
+            if their_call != call and not isinstance(theirs, _Failure):
                 raise RuntimeError(
                     f"Rank {self.rank} is in {call}, but rank {rank} is in {their_call}. Every "
                     "rank must make the same calls on a Run, with the same steps, in one order."
@@ -102,6 +136,8 @@ class Ranks:
             return
         start, notice_s = time.monotonic(), _FIRST_NOTICE_S
         while not self._ended(call, work):
+            if self._impatience is not None and time.monotonic() > self._impatience[0]:
+                self._impatience[1]()
             if (waited_s := time.monotonic() - start) > notice_s:
                 notice_s *= 4
                 waiting = f"rank {self.rank} has waited {waited_s:.0f} s for the others in {call}"
@@ -150,4 +186,5 @@ class Ranks:
 
 def _describe(error: Exception) -> _Failure:
     kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
-    return _Failure(kind, f"{type(error).__name__}: {error}")
+    lost = isinstance(error, RuntimeError) and re.search("gloo|NCCL|lost contact", str(error))
+    return _Failure(kind, f"{type(error).__name__}: {error}", bool(lost))

@@ -14,7 +14,12 @@ from samerun._errors import show
 from samerun._loader.ahead import check_loader
 from samerun._loader.loader import Loader
 from samerun._world import World
-from samerun.torch._state import TrainingState, pack
+from samerun.torch import _optimizers
+from samerun.torch._mesh import Topology
+from samerun.torch._packing import pack
+from samerun.torch._parts import box_of, dimension_names, is_split, local
+from samerun.torch._sharded_sum import fsdp_groups
+from samerun.torch._state import TrainingState
 
 
 def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
@@ -66,7 +71,10 @@ def check_state(state: TrainingState) -> None:
         if (problem := _problem_of(module)) is not None:
             raise ValueError(f"{f'The module {name!r}' if name else 'The model'} {problem}")
     if type(state.optimizer).__name__ == "ZeroRedundancyOptimizer":
-        raise ValueError("ZeroRedundancyOptimizer is not supported. Pass the plain optimizer.")
+        raise ValueError(
+            "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and "
+            "shard_optimizer=True."
+        )
     _check_optimizer_is_the_models(state)
     parameters = state.parameters()
     for name, parameter in parameters.items():
@@ -74,11 +82,6 @@ def check_state(state: TrainingState) -> None:
             raise ValueError(
                 f"The parameter {name!r} has no values yet. Load the weights, or run a lazy module "
                 "once, before making the Run."
-            )
-        if _is_instance(parameter, "torch.distributed.tensor", "DTensor"):
-            raise ValueError(
-                f"The parameter {name!r} is sharded (a DTensor), which Run does not support. Pass "
-                "the model without fully_shard or parallelize_module."
             )
     if len(devices := {str(parameter.device) for parameter in parameters.values()}) > 1:
         raise ValueError(
@@ -88,6 +91,71 @@ def check_state(state: TrainingState) -> None:
     _check_can_be_saved(state)
 
 
+def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bool) -> None:
+    """Refuse a way of sharding whose sums or saved parts this run could not follow."""
+    groups = fsdp_groups(state.modules().values())
+    gathered = {id(each.sharded_param) for group in groups for each in group.fsdp_params}
+    for name, parameter in state.parameters().items():
+        if is_split(parameter) and (
+            why := _misplaced(parameter, topology, id(parameter) in gathered)
+        ):
+            raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {why}")
+    for group in groups:
+        if type(group.offload_policy).__name__ != "OffloadPolicy":
+            raise ValueError("Run cannot sum gradients that FSDP offloads. Drop offload_policy=.")
+        if group.reduce_scatter_unused_params:
+            raise ValueError(
+                "set_reduce_scatter_unused_params() gives unused parameters a gradient that the "
+                "plain loop does not. Remove the call: Run copes with unused parameters."
+            )
+    if shard_optimizer and state.is_sharded:
+        raise ValueError(
+            "shard_optimizer=True is for a model that every rank holds whole. This one is sharded, "
+            "and so is its optimizer already: leave the option out."
+        )
+    if shard_optimizer:
+        _optimizers.check_takes_some_tensors(state.optimizer)
+    elif _optimizers.Owners.of(state.optimizer):
+        raise ValueError(
+            "An earlier Run has shared this optimizer's state out among the ranks. Pass "
+            "shard_optimizer=True again, or a new optimizer."
+        )
+    for _, optimizer in state.optimizers():
+        if any(map(is_split, _optimizers.parameters_of(optimizer))):
+            _optimizers.check_takes_slices(optimizer, by_data_parallel=bool(groups))
+
+
+def _misplaced(parameter: Any, topology: Topology, is_gathered: bool) -> str | None:
+    if topology.mesh is None:
+        return "but Run was given no mesh. Pass mesh=, the DeviceMesh that the model is sharded on."
+    names, own = dimension_names(parameter), parameter.device_mesh
+    places = [topology.places[rank] for rank in own.mesh.flatten().tolist()]
+    sizes = {"dp": topology.dp.size, "tp": topology.tp_size}
+    fits = all(sizes.get(name) == size for name, size in zip(names, own.shape, strict=False))
+    others = [name for name in sizes if name not in names]
+    is_aligned = all(getattr(p, n) == getattr(topology.place, n) for p in places for n in others)
+    if not fits or not is_aligned or len(names) != own.ndim or ("dp" in names) != is_gathered:
+        return (
+            f"on {own}. Pass mesh['dp'] to fully_shard and mesh['tp'] to parallelize_module, and "
+            "their whole mesh to Run."
+        )
+    is_plain = all(
+        not placement.is_partial() and (name == "dp" or not hasattr(placement, "split_factor"))
+        for name, placement in zip(names, parameter.placements, strict=True)
+    )
+    is_boxed = is_plain and box_of(parameter, topology.place).sizes == local(parameter).shape
+    if (
+        not is_boxed
+        or parameter.is_complex()
+        or (is_gathered and parameter.placements[0].is_replicate())
+    ):
+        return (
+            f"as {parameter.dtype} with the placements {parameter.placements}, which Run cannot "
+            "follow. Shard real tensors with fully_shard and the stock parallel styles."
+        )
+    return None
+
+
 def _problem_of(module: nn.Module) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return (
@@ -95,7 +163,7 @@ def _problem_of(module: nn.Module) -> str | None:
             "Run adds the gradients itself: remove the DDP wrapper, or pass its .module."
         )
     if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-        return "is wrapped in FullyShardedDataParallel. Pass the unwrapped model."
+        return "is wrapped in FullyShardedDataParallel. Use fully_shard, or the unwrapped model."
     if isinstance(module, torch.jit.ScriptModule):
         return (
             "is TorchScript, which changes its kernels after a few calls, at a step that depends "

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from samerun._errors import check_callable, check_choice, check_int, show
-from samerun._loader.ahead import check_loader
+from samerun._loader.ahead import check_loader, serve
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
 from samerun._workers import process
-from samerun.torch import _agreement, _conditions, _digests, _export, _refusals
+from samerun.torch import _agreement, _conditions, _digests, _export, _refusals, _whole
 from samerun.torch._backward import Backward, LossFunction, can_scale_together
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._folder import RunFolder, checked_path
 from samerun.torch._group import init
+from samerun.torch._mesh import Topology, check_mesh
+from samerun.torch._optimizers import Owners
+from samerun.torch._parts import assemble, local
 from samerun.torch._progress import Progress
-from samerun.torch._ranks import Ranks
 from samerun.torch._state import TrainingState
 
 
@@ -31,11 +36,11 @@ class Run:
 
     Making one joins the process group, checks that the ranks agree, and gives them all one state:
     that of the folder's newest checkpoint, or else rank 0's. Every rank must make the same calls,
-    apart from `digest` and `export`.
+    apart from `digest` and `export` of a model that is not sharded.
 
     Args:
         folder: Holds the checkpoints and the journal. All ranks must see it.
-        model: The plain model, on its device and not wrapped in DDP.
+        model: The model, on its device, plain or sharded, and not wrapped in DDP.
         optimizer: Its optimizer. The loop still calls `step` and `zero_grad`.
         loader: A `Loader` with a `micro_batch_size`. The run takes over its position.
         extras: Other objects to checkpoint, by name: anything with `state_dict` and
@@ -46,7 +51,10 @@ class Run:
         threads: Pins torch's CPU threads. Changes results.
         on_change: What to do if the data differs from the checkpoint's, as in
             `Loader.load_state_dict`. The journal records a change. Changes results.
-        mesh: Must be None. Sharded models are not supported.
+        mesh: The mesh, with the dimensions `"dp"`, `"tp"` or both, on which the model has been
+            through `fully_shard` or `parallelize_module`. The size of `"tp"` changes results.
+        shard_optimizer: Keeps each parameter's optimizer state on one rank (ZeRO-1), for a model
+            that is not sharded. Changes speed and memory only.
 
     Raises:
         ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
@@ -66,7 +74,8 @@ class Run:
         keep_checkpoints: int = 3,
         threads: int = 1,
         on_change: OnChange = "raise",
-        mesh: None = None,
+        mesh: DeviceMesh | None = None,
+        shard_optimizer: bool = False,
     ) -> None:
         if process.is_worker:
             raise RuntimeError(
@@ -80,10 +89,8 @@ class Run:
         keep = check_int("keep_checkpoints", keep_checkpoints, minimum=1)
         self._threads = check_int("threads", threads, minimum=1)
         check_choice("on_change", on_change, ON_CHANGE)
-        if mesh is not None:
-            raise ValueError(
-                f"mesh={show(mesh)} is not supported: each rank holds the whole model. Omit it."
-            )
+        check_choice("shard_optimizer", shard_optimizer, (True, False))
+        check_mesh(mesh)
         _refusals.check_objects(model, optimizer, loader, extras)
         # The loader is saved anyway, and at the run's position rather than its own.
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
@@ -91,14 +98,21 @@ class Run:
         _refusals.check_state(self._state)
 
         own_device, self._device = init(), self._state.device
-        self._ranks = Ranks()
+        self._topology = topology = Topology(mesh)
+        self._ranks = topology.ranks
+        self._ranks.each(
+            "Run()", lambda: _refusals.check_sharding(self._state, topology, shard_optimizer)
+        )
+        if shard_optimizer:
+            self._state.owners = Owners.of(optimizer) or Owners(optimizer, topology.dp)
+        self._take(loader)
         _conditions.pin(self._device, self._threads)
-        conditions = _conditions.current(self._device, threads, loader._schedule.micro_batch_size)
+        conditions = _conditions.current(self._device, threads, loader, topology.tp_size)
         self._agree(own_device, conditions, checkpoint_every)
         self._state.wake_scalers()
-        self._backward = Backward(self._state, self._ranks)
+        self._backward = Backward(self._state, topology, loader._schedule.per_round)
         run_folder = RunFolder(self._path, keep, conditions, on_change)
-        self._progress = Progress(self._ranks, self._state, loader, run_folder, checkpoint_every)
+        self._progress = Progress(topology, self._state, loader, run_folder, checkpoint_every)
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
         """Yield the steps from the run's position up to `until`, by default the epoch's end.
@@ -128,6 +142,9 @@ class Run:
                 p.grad.mul_(1.0 / count)
             samerun.seed_all(step.seed)
 
+        With the loader's `micro_batches_per_round=c`, each c consecutive micro-batches are summed
+        like that from no gradient, and those sums are then added in order.
+
         `loss_fn` gets one micro-batch, with its tensors on the model's device. If it returns a bare
         tensor, that is a mean over the rows. If it raises on any rank, all ranks raise, and the
         parameters are left with no gradient.
@@ -148,9 +165,14 @@ class Run:
             raise ValueError(f"max_norm={show(max_norm)} cannot clip. Pass a number above 0.")
         parameters = self._state.parameters().values()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=False)
+        if self._state.is_sharded:
+            norm = _whole.total_norm(self._topology, gradients)
+            # torch scales what it finds at `.grad`, and here that is this rank's part.
+            holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
+        else:
+            norm, holders = torch.nn.utils.get_total_norm(gradients, foreach=False), parameters
         fused = can_scale_together(gradients)
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=fused)
+        torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
         return float(norm)
 
     def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
@@ -164,28 +186,57 @@ class Run:
         check_callable("fn", fn)
         if loader._order.mixture is not None:
             raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
-        call, world = "Run.evaluate", self._ranks.world
+        self._take(loader)
+        call, world = "Run.evaluate", self._topology.dp.world
         self._ranks.each(call, lambda: _refusals.check_loader_world(loader, world))
         _agreement.require(self._ranks, call, _agreement.loader_facts(loader))
-        return evaluate(self._state, self._ranks, loader, fn)
+        return evaluate(self._state, self._topology, loader, fn)
 
     def digest(self) -> str:
-        """Return the SHA-256, in hex, of the model's whole state: its parameters and buffers."""
+        """Return the SHA-256, in hex, of the model's whole state: its parameters and buffers.
+
+        It does not depend on how the model is sharded, but then every rank must call it.
+        """
+        if self._state.is_sharded:
+            return _whole.model_digest(self._topology, self._state.model)
         return _digests.of_model(self._state.model)
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the model's state as safetensors, by default to `model.safetensors` in the folder.
 
-        Rank 0 writes. The other ranks return the path at once, without waiting for the file.
+        Rank 0 writes. The other ranks return the path at once, without waiting for the file; but
+        with a sharded model every rank must call it, and sends its parts.
         """
         target = self._path / "model.safetensors" if path is None else Path(path)
-        if self._ranks.rank == 0:
-            _export.export(self._state.model, target)
+        if self._state.is_sharded:
+            self._export_sharded(target)
+        elif self._ranks.rank == 0:
+            tensors = _export.tensors_of(self._state.model)
+            _export.write(target, tensors, tensors.values())
         return target
+
+    def _export_sharded(self, target: Path) -> None:
+        call, tensors = "Run.export", _export.tensors_of(self._state.model)
+        self._ranks.gather(call, None)
+        wholes = assemble(self._topology, call, list(tensors.values()), on_first=True)
+
+        def write() -> None:
+            try:
+                if self._ranks.rank == 0:
+                    _export.write(target, tensors, wholes)
+            finally:
+                deque(wholes, maxlen=0)
+
+        self._ranks.each(call, write)
+
+    def _take(self, loader: Loader) -> None:
+        """Give tensor-parallel peers the same rows, unless the loader was given a world."""
+        if self._topology.tp_size > 1:
+            serve(loader, self._topology.dp.world)
 
     def _agree(self, own: torch.device, conditions: dict[str, Any], every: int | None) -> None:
         def check_place() -> None:
-            _refusals.check_loader_world(self._loader, self._ranks.world)
+            _refusals.check_loader_world(self._loader, self._topology.dp.world)
             if self._ranks.size > 1 and self._device.type == own.type and self._device != own:
                 raise ValueError(
                     f"The model is on {self._device}, but this rank's device is {own}. Call "
@@ -195,6 +246,7 @@ class Run:
         self._ranks.each("Run()", check_place)
         facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._state)
         facts |= {"threads": self._threads, "checkpoint_every": every}
+        facts |= {"shard_optimizer": self._state.owners is not None}
         _agreement.require(self._ranks, "Run()", facts | {"the device type": self._device.type})
         if mixed := _agreement.disagreement(self._ranks, "Run()", conditions):
             warnings.warn(
@@ -208,7 +260,7 @@ class Run:
         if not isinstance(step, Step):
             raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
         count = self._loader._schedule.micro_batch_count(step.size)
-        mine = [i for i in range(self._ranks.rank, count, self._ranks.size) if i not in step._void]
+        mine = [i for i in self._loader._schedule.micro_indices(count) if i not in step._void]
         if [micro.index for micro in step.micro_batches] != mine:
             raise ValueError(
                 f"Step {step.number} does not have the micro-batches that this run's loader gives "

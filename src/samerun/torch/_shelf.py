@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from samerun._errors import ResumeError
 from samerun.torch import _checkpoint
-from samerun.torch._state import Packed
+from samerun.torch._ranks import Ranks
 
 _NAME = re.compile(r"step-(\d{8,})")
 
@@ -51,17 +51,34 @@ class Shelf:
         """Keep a damaged checkpoint for inspection, under a name that no run will look at."""
         (self._folder / name).rename(self._folder / f"damaged-{name}-{uuid.uuid4().hex[:6]}")
 
-    def add(self, step: int, packed: Packed, facts: dict[str, Any]) -> None:
-        """Save the checkpoint that continues at `step`. A failure changes nothing."""
-        path, draft = self._folder / f"step-{step:08d}", self._hidden_path()
-        try:
+    def add(
+        self,
+        writers: Ranks,
+        step: int,
+        structure: bytes,
+        pieces: dict[str, _checkpoint.Piece],
+        facts: dict[str, Any],
+    ) -> None:
+        """Save the checkpoint that continues at `step`, together. A failure changes nothing."""
+        path, call = self._folder / f"step-{step:08d}", f"the checkpoint at step {step}"
+
+        def begin() -> str:
             self._folder.mkdir(exist_ok=True)
             self._sweep()
-            _checkpoint.write(draft, packed, {"step": step, **facts})
+            (draft := self._hidden_path()).mkdir()
+            return draft.name
+
+        def publish() -> None:
+            _checkpoint.finish(draft, writers.size, structure, {"step": step, **facts})
             draft.rename(path)
             _checkpoint.sync_folder(self._folder)
             for old in self._paths()[: -self._keep]:
                 old.rename(self._hidden_path())
+
+        try:
+            draft = self._folder / writers.first(call, begin)
+            writers.each(call, lambda: _checkpoint.write_pieces(draft, writers.rank, pieces))
+            writers.first(call, publish)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -69,7 +86,8 @@ class Shelf:
                 "intact. Make room or repair the folder, then start again to continue from them.",
             ) from error
         finally:
-            self._sweep()
+            if writers.rank == 0:
+                self._sweep()
 
     def _paths(self) -> list[Path]:
         entries = self._folder.iterdir() if self._folder.exists() else ()

@@ -1,30 +1,23 @@
-"""Everything that training changes: the model, the optimizer, the extras and the generators.
-
-A state is *packed* into a pickled structure and the tensors that it refers to by name. The same
-pair goes into a checkpoint and from rank 0 to the others, and it keeps each tensor's type and
-strides, on which the bits of later steps depend.
-"""
+"""Everything that training changes: the model, the optimizer, the extras and the generators."""
 
 from __future__ import annotations
 
-import io
-import pickle
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from samerun._errors import ResumeError
+from samerun._samples.batches import map_leaves
 from samerun._samples.generators import loaded_generators
 from samerun.torch import _digests
-
-
-class Packed(NamedTuple):
-    structure: bytes
-    tensors: dict[str, torch.Tensor]
+from samerun.torch._optimizers import Owners, parameters_of
+from samerun.torch._packing import is_plain_tensor, pack
+from samerun.torch._parts import is_split, local
+from samerun.torch._sharded_sum import fsdp_modules
 
 
 class TrainingState:
@@ -33,6 +26,16 @@ class TrainingState:
     def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Any]) -> None:
         self.model, self.optimizer = _uncompiled(model), optimizer
         self.extras = {name: _uncompiled(extra) for name, extra in extras.items()}
+        self._gathering = fsdp_modules(self.modules().values())
+        self.is_sharded = any(map(is_split, self.parameters().values()))
+        """Whether the model's passes and its state dict involve other ranks."""
+        self.owners: Owners | None = None
+        """Set if the optimizer's state is shared out by whole parameters."""
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether no rank has all of the state."""
+        return self.is_sharded or self.owners is not None
 
     @property
     def device(self) -> torch.device:
@@ -49,10 +52,12 @@ class TrainingState:
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """Return the model's parameters, then any others that an optimizer holds."""
+        for module in self._gathering:  # A forward pass alone leaves whole ones in their place.
+            module.reshard()
         found: dict[str, torch.Tensor] = dict(self.model.named_parameters())
         seen = set(map(id, found.values()))
-        for name, optimizer in self._optimizers():
-            for index, parameter in enumerate(_parameters_of(optimizer)):
+        for name, optimizer in self.optimizers():
+            for index, parameter in enumerate(parameters_of(optimizer)):
                 if id(parameter) not in seen:
                     seen.add(id(parameter))
                     found[f"{name}[{index}]"] = parameter
@@ -94,6 +99,14 @@ class TrainingState:
             "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None},
         }
 
+    def layouts(self) -> dict[str, torch.Tensor]:
+        """Return a tensor that is sharded as each saved one must be, by name or by its prefix."""
+        found = pack(self.capture()).tensors
+        found |= {f"gradients.{name}": value for name, value in self.parameters().items()}
+        for name, optimizer in self.optimizers():
+            found |= {f"{name}.state.{i}.": p for i, p in enumerate(parameters_of(optimizer))}
+        return {name: tensor for name, tensor in found.items() if is_split(tensor)}
+
     def apply(self, state: Mapping[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         _load(self.optimizer, state["optimizer"])
@@ -116,9 +129,12 @@ class TrainingState:
         groups = [{**group, "params": None} for group in self.optimizer.param_groups]
         parts = {"the model": self.model.state_dict(), "the optimizer": groups}
         parts |= {f"extras[{name!r}]": extra.state_dict() for name, extra in self.extras.items()}
-        return {name: _digests.of_value(part) for name, part in parts.items()}
+        return {name: _digests.of_value(self._own(part)) for name, part in parts.items()}
 
-    def _optimizers(self) -> Iterator[tuple[str, Optimizer]]:
+    def _own(self, part: Any) -> Any:
+        return map_leaves(local, part) if self.is_sharded else part
+
+    def optimizers(self) -> Iterator[tuple[str, Optimizer]]:
         yield "optimizer", self.optimizer
         for name, extra in self.extras.items():
             if isinstance(extra, Optimizer):
@@ -138,64 +154,6 @@ def restore_generators(states: Mapping[str, Any], device: torch.device) -> None:
         generator.set_state(states[generator.name])
     if device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
-
-
-def pack(state: Mapping[str, Any]) -> Packed:
-    """Split a state. A tensor is named by its path, as in `model.head.weight`."""
-    paths = {id(tensor): path for path, tensor in _tensor_paths(state, "")}
-    tensors: dict[str, torch.Tensor] = {}
-    references: dict[int, tuple[torch.Tensor, object]] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> object:
-            if not is_plain_tensor(value):
-                return None
-            if id(value) not in references:
-                name = paths.get(id(value), "other.tensor")
-                if name in tensors:
-                    name = f"{name}#{len(tensors)}"
-                tensors[name] = value.detach()
-                strides = torch.empty_like(value, device="meta").stride()
-                references[id(value)] = value, (name, strides, value.device.type != "cpu")
-            return references[id(value)][1]
-
-    structure = io.BytesIO()
-    Pickler(structure, protocol=5).dump(state)
-    return Packed(structure.getvalue(), tensors)
-
-
-def unpack(packed: Packed, device: torch.device) -> dict[str, Any]:
-    """Join a state again. What was on an accelerator goes to `device`. It uses up `packed`."""
-    placed: dict[str, torch.Tensor] = {}
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, reference: tuple[str, tuple[int, ...], bool]) -> torch.Tensor:
-            name, strides, was_on_device = reference
-            if name not in placed:
-                tensor = packed.tensors.pop(name)
-                # The model copies into its own tensors, so it needs no second set on the device.
-                target = device if was_on_device and not name.startswith("model.") else "cpu"
-                room = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=target)
-                placed[name] = room.copy_(tensor)
-            return placed[name]
-
-    state: dict[str, Any] = Unpickler(io.BytesIO(packed.structure)).load()
-    return state
-
-
-def _tensor_paths(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path.removeprefix("."), value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not isinstance(item, int | float):
-                yield from _tensor_paths(item, f"{path}.{key}")
-
-
-def is_plain_tensor(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return bool(value.layout == torch.strided and not value.is_quantized and not value.is_nested)
 
 
 def overwritten(old: Any, new: Any) -> Any:
@@ -224,15 +182,11 @@ def _load(target: Any, saved: Any) -> None:
     target.param_groups = groups
     # An optimizer casts what it loads to its parameter's type: fp32 moments of bf16 weights too.
     indices = [index for group in saved["param_groups"] for index in group["params"]]
-    for index, parameter in zip(indices, _parameters_of(target), strict=True):
+    for index, parameter in zip(indices, parameters_of(target), strict=True):
         for key, value in saved["state"].get(index, {}).items():
             cast = target.state.get(parameter, {}).get(key)
             if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
                 target.state[parameter][key] = value.to(cast.device)
-
-
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _uncompiled(value: Any) -> Any:

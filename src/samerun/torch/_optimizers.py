@@ -1,0 +1,152 @@
+"""Sharing an optimizer's state out among ranks, and refusing those for which that is inexact.
+
+Under FSDP an optimizer sees slices of tensors, and under `shard_optimizer` some whole tensors. What
+it then computes cannot be told from its name: a fused kernel rounds the end of a slice differently.
+So a copy of it takes a few steps on small tensors, together and apart, and the bits are compared.
+"""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from samerun.torch._digests import as_bytes
+from samerun.torch._ranks import Ranks
+
+_MARK = "_samerun_owners"
+_TRIAL_STEPS, _TRIAL_ROWS = 8, 192
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Owners:
+    """ZeRO-1: each parameter's state and update belong to one rank, which then sends it to all.
+
+    Hooks on the user's own optimizer do it, and stay: its state is partial from then on.
+    """
+
+    def __init__(self, optimizer: Optimizer, ranks: Ranks) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
+        self._parameters, loads = parameters_of(optimizer), [0] * ranks.size
+        self._owners = [0] * len(self._parameters)
+        for index, parameter in sorted(enumerate(self._parameters), key=lambda p: -p[1].numel()):
+            self._owners[index] = loads.index(min(loads))
+            loads[self._owners[index]] += parameter.numel() * parameter.requires_grad
+        self._gradients: list[torch.Tensor | None] = []
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> Owners | None:
+        """Return those that an earlier `Run` has put in charge."""
+        return getattr(optimizer, _MARK, None)
+
+    def is_mine(self, index: int) -> bool:
+        return index < len(self._owners) and self._owners[index] == self._ranks.rank
+
+    def take_charge(self) -> None:
+        for index, parameter in enumerate(self._parameters):
+            if not self.is_mine(index):
+                self._optimizer.state.pop(parameter, None)
+        if self.of(self._optimizer) is None:
+            setattr(self._optimizer, _MARK, self)
+            self._optimizer.register_step_pre_hook(self._before_step)
+            self._optimizer.register_step_post_hook(self._after_step)
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if len(parameters_of(optimizer)) != len(self._parameters):
+            raise ValueError(
+                "The optimizer has been given more parameters since shard_optimizer=True shared "
+                "them out. Make all its groups before the Run, and unfreeze with requires_grad_()."
+            )
+        self._gradients = [parameter.grad for parameter in self._parameters]
+        for index, parameter in enumerate(self._parameters):
+            if not self.is_mine(index):
+                parameter.grad = None
+
+    def _after_step(self, *_: Any) -> None:
+        gradients, self._gradients, sending = self._gradients, [], []
+        for parameter, gradient, owner in zip(
+            self._parameters, gradients, self._owners, strict=False
+        ):
+            parameter.grad = gradient
+            if gradient is not None and self._ranks.size > 1 and parameter.numel():
+                # In the order of its memory, whatever its layout, so that nothing is copied.
+                axes = sorted(range(parameter.ndim), key=lambda axis: -parameter.stride(axis))
+                memory = parameter.detach().permute(axes).view(-1).view(torch.uint8)
+                group = self._ranks.group_for(memory.device)
+                sending.append(dist.broadcast(memory, group=group, group_src=owner, async_op=True))
+        for work in sending:
+            self._ranks.wait("optimizer.step", work, self._parameters[0].device.type)
+
+
+def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
+    """Refuse an optimizer whose result depends on where tensors are cut."""
+    # Tensor parallel cuts in the same places at every data-parallel size, so only using one
+    # slice for another counts there. FSDP's cuts move, and their rounding counts too.
+    if _differs(optimizer, [5, 26, 61, 98, 131] if by_data_parallel else [64, 128], whole=True):
+        raise ValueError(
+            f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
+            "the whole, so with a sharded model its result would depend on the number of ranks. "
+            "Use one that treats each element alike, such as SGD or AdamW on float32 parameters "
+            "without fused=True; or leave the model whole and pass shard_optimizer=True."
+        )
+
+
+def check_takes_some_tensors(optimizer: Optimizer) -> None:
+    """Refuse an optimizer that updates one parameter by what it knows of another."""
+    if _differs(optimizer, [64], whole=False):
+        raise ValueError(
+            f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
+            "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
+            "option out, or use another optimizer."
+        )
+
+
+def _describe(optimizer: Optimizer) -> str:
+    types = sorted({str(p.dtype).removeprefix("torch.") for p in parameters_of(optimizer)})
+    is_fused = any(group.get("fused") for group in optimizer.param_groups)
+    return f"{type(optimizer).__name__} ({'fused, ' * is_fused}on {' and '.join(types)})"
+
+
+def _differs(optimizer: Optimizer, cuts: list[int], *, whole: bool) -> bool:
+    """Compare an optimizer for each slice with one for the whole tensor, or for all the slices."""
+    for group in optimizer.param_groups:
+        for dtype, device in {(p.dtype, p.device) for p in group["params"] if p.requires_grad}:
+            draw = torch.Generator().manual_seed(0)
+            values = torch.randn(1 + _TRIAL_STEPS, _TRIAL_ROWS, 7, generator=draw).to(device, dtype)
+            slices = values.tensor_split(cuts, dim=1)
+            try:
+                together = _stepped(optimizer, group, [values] if whole else slices)
+                apart = torch.cat([_stepped(optimizer, group, [part]) for part in slices])
+            except Exception:
+                return True  # It needs a closure, or knows its own parameters by heart.
+            if not torch.equal(as_bytes(together), as_bytes(apart)):
+                return True
+    return False
+
+
+def _stepped(optimizer: Any, group: dict[str, Any], series: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return parameters after a copy's steps. A series is one's start, and then its gradients."""
+    parameters = [torch.nn.Parameter(each[0].clone()) for each in series]
+    settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
+    if "lr" in settings and not settings["lr"]:  # A warm-up starts at 0, which would hide it all.
+        settings["lr"] = 0.01
+    trial = object.__new__(type(optimizer))
+    own = {k: v for k, v in vars(optimizer).items() if k != "step"}  # A scheduler has wrapped it.
+    hooks: dict[str, Any] = {name: OrderedDict() for name in own if name.endswith("_hooks")}
+    vars(trial).update(own | hooks, state=defaultdict(dict))
+    trial.param_groups = [{**settings, "params": parameters}]
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        for number in range(1, 1 + _TRIAL_STEPS):
+            for parameter, each in zip(parameters, series, strict=True):
+                parameter.grad = each[number].clone()
+            trial.step()
+    return torch.cat([parameter.detach() for parameter in parameters])

@@ -1,0 +1,99 @@
+"""Giving every rank its state: from a checkpoint, however that was sharded, or from rank 0."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samerun._errors import ResumeError
+from samerun.torch._agreement import differences
+from samerun.torch._checkpoint import Contents
+from samerun.torch._mesh import Topology
+from samerun.torch._optimizers import Owners
+from samerun.torch._packing import Packed, pack, unpack
+from samerun.torch._parts import box_of, dimension_names, is_split, like, local
+from samerun.torch._state import TrainingState, overwritten
+
+_CALL = "Run()"
+_OF_A_PARAMETER = re.compile(r"(.*\.state\.(\d+)\.).*")
+
+
+def load(topology: Topology, state: TrainingState, path: Path) -> dict[str, Any]:
+    """Put this rank's part of a checkpoint into `state`, and return its generators' states."""
+    contents, layouts = Contents(path), state.layouts()
+
+    def fetch(name: str) -> torch.Tensor | None:
+        match, shape = _OF_A_PARAMETER.fullmatch(name), contents.shape(name)
+        is_shared_out = match and name.startswith("optimizer.")
+        if match and is_shared_out and state.owners and not state.owners.is_mine(int(match[2])):
+            return None
+        layout = layouts.get(name, layouts.get(match[1]) if match else None)
+        if layout is None or tuple(layout.shape) != shape:
+            return contents.read(name, (0,) * len(shape), shape)
+        box = box_of(layout, topology.place)
+        return like(layout, contents.read(name, box.offsets, box.sizes).to(layout.device))
+
+    saved = unpack(contents.structure, fetch, state.device)
+    if other := differences(saved["outline"], state.outline(), "in the checkpoint", "now"):
+        raise ResumeError(
+            f"Cannot continue from {path}, which was saved by another model, optimizer or extras: "
+            f"{other}. Restore what differs, or give this run a new folder."
+        )
+    if state.owners is not None:
+        states = saved["optimizer"]["state"]
+        saved["optimizer"]["state"] = {i: s for i, s in states.items() if state.owners.is_mine(i)}
+    state.apply(saved)
+    generators: dict[str, Any] = saved["generators"]
+    return generators
+
+
+def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsaved: bool) -> None:
+    """Give every rank what rank 0 has. Of a sharded tensor, each keeps its own part."""
+    ranks = topology.ranks
+    if ranks.size == 1:
+        return
+    packed = Packed(b"", {})
+
+    def describe() -> Any:
+        nonlocal packed
+        if ranks.rank == 0 or state.is_sharded:
+            packed = pack({**({} if only_unsaved else state.capture()), "unsaved": _unsaved(state)})
+        forms = {name: (t.shape, t.dtype) for name, t in packed.tensors.items() if not is_split(t)}
+        return (packed.structure, forms) if ranks.rank == 0 else None
+
+    structure, forms = ranks.each(_CALL, describe)[0]
+    for name, (shape, dtype) in forms.items():
+        if ranks.rank == 0:
+            ranks.broadcast(_CALL, packed.tensors[name].cpu())
+        else:
+            packed.tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+            ranks.broadcast(_CALL, packed.tensors[name])
+    for tensor in filter(is_split, packed.tensors.values()) if topology.dp.size > 1 else ():
+        if "dp" not in dimension_names(tensor):  # Tensor parallel alone: each part has copies.
+            part = local(tensor).contiguous()
+            dist.broadcast(part, group=topology.dp.group_for(part.device), group_src=0)
+            local(tensor).copy_(part)
+
+    def adopt() -> None:
+        theirs, modules = unpack(structure, packed.tensors.pop, state.device), state.modules()
+        if not only_unsaved:
+            if Owners.of(state.optimizer):  # An earlier run has shared its state out already.
+                theirs["optimizer"]["state"] = state.optimizer.state_dict()["state"]
+            state.apply(theirs)
+        for (prefix, key), buffer in theirs["unsaved"].items():
+            buffers = modules[prefix]._buffers
+            buffers[key] = overwritten(buffers.get(key), buffer)
+
+    ranks.each(_CALL, adopt if ranks.rank else lambda: None)
+
+
+def _unsaved(state: TrainingState) -> dict[tuple[str, str], torch.Tensor | None]:
+    return {
+        (prefix, key): module._buffers.get(key)
+        for prefix, module in state.modules().items()
+        for key in sorted(module._non_persistent_buffers_set)
+    }

@@ -1,0 +1,110 @@
+"""Writing checkpoints while training goes on.
+
+The state is copied to host memory at a step boundary, and a thread writes the copy. With a sharded
+state each rank writes its own parts, and the threads talk over a group of their own. One checkpoint
+is under way at a time, and it counts from the moment that it appears on the shelf.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from samerun.torch import _checkpoint
+from samerun.torch._checkpoint import Piece
+from samerun.torch._mesh import Topology
+from samerun.torch._packing import Packed, pack, references
+from samerun.torch._parts import box_of, is_split, local
+from samerun.torch._ranks import Ranks
+from samerun.torch._shelf import Shelf
+from samerun.torch._state import TrainingState, capture_generators
+
+# A small state is written in less time than a step takes. Waiting for it means that a kill in the
+# next step finds it on the disk.
+_SMALL_BYTES, _WAIT_IF_SMALL_S = 16 << 20, 1.0
+
+
+class Saver:
+    def __init__(self, topology: Topology, state: TrainingState, shelf: Shelf) -> None:
+        self._topology, self._state, self._shelf = topology, state, shelf
+        self._writers = Ranks.everyone(apart=True) if state.is_spread else Ranks.alone()
+        self._thread: threading.Thread | None = None
+        self._step = 0
+        self._error: BaseException | None = None
+
+    def start(self, call: str, step: int, facts: dict[str, Any], *, copy: bool) -> None:
+        """Begin the checkpoint that continues at `step`, on every rank.
+
+        Without `copy`, the state must stay as it is until `finished` has returned the step.
+        """
+        assert self._thread is None
+        ranks, state = self._topology.ranks, self._state
+        structure, pieces = b"", dict[str, Piece]()
+        others = self._optimizer_states(call) if state.owners else {}
+
+        def snapshot() -> None:
+            nonlocal structure, pieces
+            if ranks.rank == 0 or state.is_spread:
+                packed = self._packed(others)
+                structure, pieces = packed.structure, self._pieces(packed, copy)
+
+        ranks.each(call, snapshot)
+        if ranks.rank == 0 or state.is_spread:
+            _checkpoint.import_engine()
+            is_small = sum(piece.data.nbytes for piece in pieces.values()) < _SMALL_BYTES
+            self._step = step
+            self._run(lambda: self._shelf.add(self._writers, step, structure, pieces, facts))
+            assert self._thread is not None
+            self._thread.join(_WAIT_IF_SMALL_S * is_small)
+
+    def finished(self, *, wait: bool) -> int | None:
+        """Return the step of a checkpoint that has just become whole, or raise why it has not."""
+        if self._thread is None or (self._thread.is_alive() and not wait):
+            return None
+        self._thread.join()
+        self._thread, error, self._error = None, self._error, None
+        if error is not None:
+            raise error
+        return self._step
+
+    def _run(self, write: Callable[[], None]) -> None:
+        def work() -> None:
+            try:
+                write()
+            except BaseException as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=work, name="samerun-checkpoint", daemon=True)
+        self._thread.start()
+
+    def _optimizer_states(self, call: str) -> dict[int, Any]:
+        """Return what all ranks' optimizers hold, with references in place of the tensors."""
+        by_rank = self._topology.ranks.each(call, lambda: self._own_optimizer_state().structure)
+        parts = (references(each)["optimizer"]["state"] for each in by_rank[1:])
+        return {index: value for part in parts for index, value in part.items()}
+
+    def _own_optimizer_state(self) -> Packed:
+        own = {"optimizer": {"state": self._state.optimizer.state_dict()["state"]}}
+        return pack(own, unnamed=f"other.rank{self._topology.ranks.rank}")
+
+    def _packed(self, others: dict[int, Any]) -> Packed:
+        state = self._state
+        if state.owners and self._topology.ranks.rank:
+            return self._own_optimizer_state()
+        captured = state.capture()
+        if others:
+            merged = captured["optimizer"]["state"] | others
+            captured["optimizer"]["state"] = dict(sorted(merged.items()))
+        more = {"outline": state.outline(), "generators": capture_generators(state.device)}
+        return pack(captured | more)
+
+    def _pieces(self, packed: Packed, copy: bool) -> dict[str, Piece]:
+        pieces = {}
+        for name, tensor in packed.tensors.items():
+            box = box_of(tensor, self._topology.place)
+            is_mine = box.share if is_split(tensor) else self._state.owners or not box.is_copy
+            if is_mine or (not tensor.numel() and self._topology.ranks.rank == 0):
+                data = local(tensor).to("cpu", copy=True) if copy else local(tensor)
+                pieces[name] = Piece(data, tuple(tensor.shape), box.offsets)
+        return pieces

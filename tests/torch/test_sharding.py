@@ -1,0 +1,320 @@
+"""FSDP2, tensor parallel and a sharded optimizer, against the plain loop and against each other."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+import samerun as sr
+from samerun.torch import _checkpoint, init
+
+import forked
+from workloads import Job, bits, checkpoints, journal, loader_of, plain_loop
+
+STEPS = 7
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(6), nn.Linear(6, 10), nn.Linear(10, 6)
+
+    def forward(self, x):
+        return x + nn.functional.dropout(
+            self.down(self.up(self.norm(x)).relu()), 0.2, self.training
+        )
+
+
+class Net(nn.Module):
+    """It has tied, frozen, unused and sometimes used parameters, and some smaller than the ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 6), nn.Linear(6, 11)
+        self.head.weight = self.embed.weight
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.rare, self.unused = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(2, 3, 2))
+        self.blocks[0].norm.bias.requires_grad_(False)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x * self.rare if tokens[0, 0] < 2 else x) + 0
+
+
+def make(dp=None, tp=None, *, fsdp=True, optimizer=torch.optim.AdamW, policy=None, **options):
+    """Return a job and its mesh. An epoch has steps of 7, 7 and 1 micro-batches."""
+    sr.seed_all(0)
+    model, mesh, data = Net(), None, torch.randint(11, (29, 5))
+    if sizes := {name: size for name, size in (("dp", dp), ("tp", tp)) if size}:
+        init()
+        warnings.filterwarnings("ignore", "DTensor random operators")
+        mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for block in model.blocks if tp else ():
+        parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    for part in (*model.blocks, model) if dp and fsdp else ():
+        fully_shard(part, mesh=mesh["dp"], **(policy or {}))
+    stepper = optimizer(
+        [p for p in model.parameters() if p.ndim == 2 or optimizer != MUON], lr=0.05
+    )
+    scheduler = torch.optim.lr_scheduler.StepLR(stepper, 2, 0.7)
+
+    def loss_fn(batch):
+        logits = model(batch[:, :-1]).flatten(0, 1).float()
+        targets = batch[:, 1:].flatten()
+        return nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets)
+
+    job = Job(model, stepper, loader_of(data, **options), loss_fn, {"scheduler": scheduler})
+    return job, mesh
+
+
+MUON = torch.optim.Muon
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def train(folder, until, ranks, *sizes, run=None, after=lambda step: None, **options):
+    """Return each step's record as `plain_loop` does, and what the run says at the end."""
+
+    def rank_main(rank):
+        job, mesh = make(*sizes, **options)
+        made, trace = job.run(folder, mesh=mesh, **(run or {})), []
+        for step in made.steps(until):
+            loss, named = made.backward(step, job.loss_fn), dict(job.model.named_parameters())
+            record = {"loss": loss, "gradients": {n: bits(whole(p.grad)) for n, p in named.items()}}
+            record["norm"] = made.clip_grad_norm(job.max_norm)
+            job.update(step)
+            trace.append({**record, "weights": {n: bits(whole(p)) for n, p in named.items()}})
+            after(step)
+        rows = loader_of(torch.arange(45).view(9, 5) % 11, global_batch_size=8)
+        totals = made.evaluate(rows, lambda b: {"loss": job.loss_fn(b)[0], "rows": len(b)})
+        made.export()
+        return trace, made.digest(), totals
+
+    first, *others = forked.values(ranks, rank_main)
+    assert others == [first] * len(others)
+    return first
+
+
+def steps_of(folder):
+    lines = [line for line in journal(folder) if "step" in line]
+    return [{k: v for k, v in line.items() if k not in ("time", "world_size")} for line in lines]
+
+
+def test_fsdp_has_the_plain_loops_bits_and_its_checkpoints_move_between_layouts(tmp_path):
+    [expected] = forked.values(1, lambda rank: plain_loop(make()[0], STEPS))
+    _, *ending = train(tmp_path / "plain", STEPS, 1)
+    moved, zero = tmp_path / "moved", {"shard_optimizer": True}
+    trace = train(moved, 3, 3, 3)[0] + train(moved, 4, 2, run=zero)[0] + train(moved, 5, 1, 1)[0]
+    trace += train(moved, 6, 1)[0]
+    last, *moved_ending = train(moved, STEPS, 2, 2)
+    assert trace + last == expected
+    assert (moved_ending, steps_of(moved)) == (ending, steps_of(tmp_path / "plain"))
+    exported = [load_file(f / "model.safetensors") for f in (moved, tmp_path / "plain")]
+    assert len({tuple((n, bits(t)) for n, t in each.items()) for each in exported}) == 1
+    state = {"model": Net().state_dict()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(state, checkpoint_id=moved / "checkpoints" / checkpoints(moved)[-1])
+    assert bits(state["model"]["embed.weight"]) == expected[-1]["weights"]["embed.weight"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"reshard_after_forward": False},
+        {"shard_placement_fn": lambda p: Shard(1) if p.shape[1:] == (6,) else None},
+        {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
+    ],
+    ids=lambda policy: next(iter(policy)),
+)
+def test_fsdps_options_keep_the_bits_across_sizes(tmp_path, policy):
+    one, two, three = (train(tmp_path / str(n), 4, n, n, policy=policy) for n in (1, 2, 3))
+    assert one == two == three
+
+
+@pytest.mark.parametrize("fsdp", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_tensor_parallel_bits_ignore_the_data_parallel_size(tmp_path, fsdp):
+    expected, *ending = train(tmp_path / "one", 5, 2, None, 2)
+    head = train(tmp_path / "two", 3, 4, 2, 2, fsdp=fsdp)[0]
+    tail, *two_ending = train(tmp_path / "two", 5, 2, 1, 2, fsdp=fsdp)
+    assert (head + tail, two_ending) == (expected, ending)
+    assert steps_of(tmp_path / "one") == steps_of(tmp_path / "two")
+    [error] = forked.errors(1, lambda rank: make()[0].run(tmp_path / "two"))
+    assert "tensor_parallel_size was 2 and is 1" in str(error)
+
+
+@pytest.mark.slow
+def test_sequence_parallel_norms_are_summed_alike_at_every_size(tmp_path):
+    def rank_main(rank):
+        dp = int(os.environ["WORLD_SIZE"]) // 2
+        sr.seed_all(0)
+        init()
+        mesh = init_device_mesh("cpu", (dp, 2), mesh_dim_names=("dp", "tp"))
+        norm = parallelize_module(nn.LayerNorm(6), mesh["tp"], SequenceParallel())
+        optimizer = torch.optim.SGD(norm.parameters(), lr=0.1)
+        loader = loader_of(torch.randn(29, 4, 6))
+        run = sr.torch.Run(
+            tmp_path / str(dp), model=norm, optimizer=optimizer, loader=loader, mesh=mesh
+        )
+        for step in run.steps(4):
+            run.backward(step, lambda x: norm(x.chunk(2, 1)[rank % 2]).full_tensor().exp().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return run.digest()
+
+    assert len({*forked.values(2, rank_main), *forked.values(4, rank_main)}) == 1
+
+
+@pytest.mark.parametrize(
+    "optimizer", [torch.optim.Adafactor, pytest.param(torch.optim.Adagrad, marks=pytest.mark.slow)]
+)
+def test_a_sharded_optimizer_has_the_plain_loops_bits(tmp_path, optimizer):
+    [expected] = forked.values(1, lambda rank: plain_loop(make(optimizer=optimizer)[0], 5))
+    options = {"optimizer": optimizer, "run": {"shard_optimizer": True}}
+    assert train(tmp_path, 2, 3, **options)[0] + train(tmp_path, 5, 2, **options)[0] == expected
+
+
+def test_a_sharded_optimizer_keeps_each_state_on_one_rank(tmp_path):
+    def rank_main(rank):
+        job, _ = make()
+        run = job.run(tmp_path, shard_optimizer=True)
+        for step in run.steps(1):
+            run.backward(step, job.loss_fn)
+            job.update(step)
+        return [n for n, p in job.model.named_parameters() if p in job.optimizer.state]
+
+    for _ in ("new", "resumed"):
+        first, second = forked.values(2, rank_main)
+        assert set(first).isdisjoint(second)
+        assert min(len(first), len(second)) > 3
+
+
+def in_rounds(job, width, until):
+    """The definition of `micro_batches_per_round`. Return the weights at the end."""
+    parameters = list(job.model.parameters())
+    for step in job.loader.steps(until):
+        count, totals = 0, {}
+        for first in range(0, len(step.micro_batches), width):
+            for micro in step.micro_batches[first : first + width]:
+                sr.seed_all(micro.seed)
+                total, n = job.loss_fn(micro.batch)
+                total.backward()
+                count += n
+            for p in parameters:
+                if p.grad is not None:
+                    totals[p], p.grad = totals[p] + p.grad if p in totals else p.grad, None
+        for p, total in totals.items():
+            p.grad = total.mul_(1.0 / count)
+        nn.utils.clip_grad_norm_(parameters, job.max_norm, foreach=False)
+        job.update(step)
+    return {name: bits(parameter) for name, parameter in job.model.named_parameters()}
+
+
+@pytest.mark.parametrize("width", [3, pytest.param(2, marks=pytest.mark.slow)])
+def test_several_micro_batches_a_round_have_their_own_plain_loop(tmp_path, width):
+    [(expected, other)] = forked.values(
+        1, lambda rank: (in_rounds(make()[0], width, STEPS), in_rounds(make()[0], 1, STEPS))
+    )
+    for until, *layout in [(1, 1), (3, 2), (4, 1, 1), (6, 2, 2), (STEPS, 4)]:
+        trace = train(tmp_path, until, *layout, micro_batches_per_round=width)[0]
+    assert trace[-1]["weights"] == expected != other
+    [error] = forked.errors(1, lambda rank: make()[0].run(tmp_path))
+    assert f"micro_batches_per_round was {width} and is 1" in str(error)
+
+
+class SharedScale(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        [group] = self.param_groups
+        scale = max(p.grad.abs().max() for p in group["params"])
+        for p in group["params"]:
+            p -= group["lr"] * p.grad / scale
+
+
+def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
+    def rank_main(rank):
+        def refusal(*sizes, run=None, **options):
+            job, mesh = make(*sizes, **options)
+            with pytest.raises(ValueError, match=r"\.") as caught:
+                job.run(tmp_path, **{"mesh": mesh, **(run or {})})
+            return str(caught.value)
+
+        zero = {"shard_optimizer": True}
+        assert "Adafactor (on float32) gives other bits" in refusal(
+            2, optimizer=torch.optim.Adafactor
+        )
+        assert "Muon" in refusal(None, 2, optimizer=MUON)
+        assert "LBFGS" in refusal(optimizer=torch.optim.LBFGS, run=zero)
+        assert "SharedScale" in refusal(optimizer=SharedScale, run=zero)
+        assert "leave the option out" in refusal(2, run=zero)
+        assert "given no mesh" in refusal(2, run={"mesh": None})
+        tp_only = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+        assert "Pass mesh['dp'] to fully_shard" in refusal(2, run={"mesh": tp_only})
+        unknown = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))
+        assert "Name them 'dp', 'tp'" in refusal(2, run={"mesh": unknown})
+
+    forked.values(2, rank_main)
+
+
+def test_a_failure_inside_a_sharded_model_reaches_every_rank(tmp_path):
+    def rank_main(rank):
+        job, mesh = make(2)
+        run = job.run(tmp_path, mesh=mesh)
+        step = next(iter(job.loader.steps(1)))
+        with pytest.raises(ZeroDivisionError):  # When all fail alike, the run goes on.
+            run.backward(step, lambda batch: job.loss_fn(batch)[0] / (1 // 0))
+        run.backward(step, job.loss_fn)
+        run.backward(step, lambda batch: (1 // (1 - rank), job.loss_fn(batch))[1])
+
+    first, second = forked.errors(2, rank_main)
+    assert "Rank 1 failed in Run.backward of step 0. ZeroDivisionError" in str(first)
+    assert isinstance(second, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("sizes", [(), pytest.param((2,), marks=pytest.mark.slow)])
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, sizes):
+    """The writer is held until two more steps have changed the weights. Then the run is killed."""
+
+    def rank_main(rank):
+        job, mesh = make(*sizes)
+        go_on, write = threading.Event(), _checkpoint.write_pieces
+        _checkpoint.write_pieces = lambda *arguments: go_on.wait() and write(*arguments)
+        run = job.run(tmp_path, mesh=mesh, checkpoint_every=3)
+        for step in run.steps(STEPS):
+            run.backward(step, job.loss_fn)
+            run.clip_grad_norm(job.max_norm)
+            job.update(step)
+            if step.number == 4:
+                assert not (tmp_path / "checkpoints/step-00000003").exists()
+                torch.distributed.barrier()
+                go_on.set()
+                while not (tmp_path / "checkpoints/step-00000003").exists():
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    assert [each.code for each in forked.endings(2, rank_main)] == [-signal.SIGKILL] * 2
+    [expected] = forked.values(1, lambda rank: plain_loop(make()[0], STEPS))
+    assert train(tmp_path, STEPS, 1)[0] == expected[3:]
