@@ -141,3 +141,35 @@ def test_a_tf_data_pipeline_and_a_hugging_face_stream_are_streams():
     split = reference_module("datasets.distributed").split_dataset_by_node(table, 0, 2)
     with pytest.raises(ValueError, match="sharded twice"):
         list(islice(sr.Loader(sr.Stream(split), global_batch_size=4), 1))
+
+
+def test_a_generator_may_fill_one_buffer_again_for_each_item():
+    def refilling():
+        item = {"x": np.zeros((), int)}
+        for item["x"][...] in range(6):
+            yield item
+
+    stream = sr.Stream(refilling)
+    batches = [batch["x"].tolist() for batch in sr.Loader(stream, global_batch_size=4)]
+    assert batches == [[0, 1, 2, 3], [4, 5]]
+    assert [item["x"] for item in stream.cache()] == list(range(6))
+
+
+def test_a_generator_that_was_peeked_at_is_refused_and_does_not_lose_items():
+    generator = (number for number in range(20))
+    loader = sr.Loader(sr.Stream(lambda: generator), global_batch_size=4)
+    assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match=r"read before.*Make a new one"):
+        list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_steps_before_a_streams_failure_are_delivered(workers):
+    def failing():
+        yield from range(17)
+        raise ConnectionError
+
+    loader, numbers = sr.Loader(sr.Stream(failing), global_batch_size=4, workers=workers), []
+    with pytest.raises(sr.SampleError, match="failed at item 17"):
+        numbers.extend(step.number for step in loader.steps())
+    assert numbers == [0, 1, 2, 3]

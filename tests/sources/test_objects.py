@@ -134,7 +134,7 @@ class Frame(Counted):
         ("train.bin", r"'train.bin' is a str.*samerun.tokens"),
         (Path("train.bin"), r"train.bin.*samerun.tokens"),
         ({"train": [1], "test": [2]}, r"indexed by \['train', 'test'\].*one of its values"),
-        (iter([1]), r"needs __len__ and __getitem__.*list\(\)"),
+        (iter([1]), r"needs __len__ and __getitem__.*Stream\(factory\)"),
         ({1, 2}, r"\{1, 2\} \(set\) lacks one"),
         (None, r"None \(NoneType\) lacks one"),
         (Counted, r"Counted.*lacks one"),

@@ -9,6 +9,8 @@ from __future__ import annotations
 import copy
 import functools
 import sys
+import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -17,9 +19,11 @@ from samerun._dataset.dataset import Dataset
 from samerun._dataset.nodes import Functions, Handed, Leaf, Mapped, Node
 from samerun._errors import SampleError, check_callable, show
 from samerun._order.seeds import derived_seed
+from samerun._samples.batches import own_copy
 from samerun._samples.generators import Guard, loaded_generators, turn
 
 _ITEMS_AT_A_TIME = 256
+_started: weakref.WeakSet[Any] = weakref.WeakSet()  # generators, which cannot start again
 
 
 class Stream:
@@ -117,7 +121,8 @@ class RawItems:
             self._items = islice(_opened(self._factory, self._epoch), self.count, None)
         items: list[Any] = []
         try:
-            items.extend(islice(self._items, count))
+            # A generator may fill the same array or dict again for its next item.
+            items.extend(map(own_copy, islice(self._items, count)))
         except Exception as error:
             place = self.count + len(items)
             raise SampleError(
@@ -147,6 +152,13 @@ def _opened(factory: Any, epoch: int) -> Iterator[Any]:
             "iterable, or yield the items."
         )
     iterator: Iterator[Any] = iter(items)
+    if isinstance(iterator, types.GeneratorType):
+        if iterator in _started:
+            raise ValueError(
+                "The stream's factory returned a generator that has been read before, so its first "
+                "items are used up. Make a new one in each call: Stream(generate), uncalled."
+            )
+        _started.add(iterator)
     return iterator
 
 

@@ -157,12 +157,13 @@ def _checked_length(data: Any) -> int:
     if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
         raise TypeError(
             f"{kind} is an IterableDataset, which cannot be read by sample number. "
-            "Pass a map-style data set; a small iterable can go through list()."
+            "Pass a map-style data set, or samerun.Stream(dataset)."
         )
     if not (hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")):
         raise TypeError(
             f"A data set needs __len__ and __getitem__, and {show(data)} ({kind}) lacks one. "
-            "Pass a list, an array or a map-style data set; a small iterable can go through list()."
+            "Pass a list, an array or a map-style data set. An iterable goes to a Loader as "
+            "samerun.Stream(factory), whose .cache() is a data set."
         )
     try:
         return len(data)

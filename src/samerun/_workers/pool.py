@@ -69,7 +69,8 @@ class Pool:
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
         """Yield each job's result, in order, working ahead. It can be abandoned at any point."""
-        jobs = iter(jobs)
+        failures: list[Exception] = []
+        jobs = _until_failure(jobs, failures)
         tasks: deque[_Task] = deque()
         while True:
             if not self.is_open:
@@ -79,7 +80,7 @@ class Pool:
             try:
                 self._submit(jobs, tasks)
                 if not tasks:
-                    return
+                    break
                 task = tasks.popleft()
                 while task.outcome is None:
                     task.worker.collect()
@@ -91,6 +92,8 @@ class Pool:
             if isinstance(task.outcome, Exception):
                 raise task.outcome
             yield task.outcome
+        if failures:
+            raise failures.pop()
 
     def _submit(self, jobs: Iterator[Job], tasks: deque[_Task]) -> None:
         while (
@@ -99,6 +102,14 @@ class Pool:
         ):
             tasks.append(self._workers[self._turn].submit(job))
             self._turn = (self._turn + 1) % len(self._workers)
+
+
+def _until_failure(jobs: Iterable[Job], failures: list[Exception]) -> Iterator[Job]:
+    """Hold back an error in making a job, so that it comes in its turn, as without workers."""
+    try:
+        yield from jobs
+    except Exception as error:
+        failures.append(error)
 
 
 def _stop_all(workers: list[_Worker], owner: int) -> None:

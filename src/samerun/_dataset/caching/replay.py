@@ -16,7 +16,6 @@ import numpy as np
 from samerun._dataset.caching.source import Stored
 from samerun._dataset.identity import identity
 from samerun._dataset.scan import Chunk
-from samerun._samples.batches import own_copy
 from samerun._storage import inputs
 
 _FEWEST_ROWS, _MOST_ROWS = 4, 256
@@ -79,8 +78,7 @@ class Replay:
 
 
 def _chunks(items: Callable[[], Iterator[Any]]) -> Iterator[Chunk]:
-    # A generator may fill the same array or dict again for its next item.
-    copies, start = map(own_copy, items()), 0
-    while some := list(islice(copies, min(max(start // 16, _FEWEST_ROWS), _MOST_ROWS))):
+    rest, start = items(), 0
+    while some := list(islice(rest, min(max(start // 16, _FEWEST_ROWS), _MOST_ROWS))):
         yield Chunk(np.arange(start, start + len(some), dtype=np.int64), (Items(start, some),))
         start += len(some)
