@@ -217,3 +217,46 @@ def test_skips_can_be_added_ahead_of_a_state_but_not_behind_it():
 def test_bad_skips_are_refused(given):
     with pytest.raises((TypeError, ValueError), match=r"Pass range\(first, stop\)"):
         sr.Loader(range(9), global_batch_size=1, skip_steps=given)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_growth_that_a_filter_leaves_out_changes_no_step(tmp_path, shuffle, is_mixed):
+    def data():
+        kept = sr.read(tmp_path).filter(lambda row: row["x"] < 100 and row["x"] % 7 < 5)
+        return sr.Mix({"a": kept}, weights={"a": 1}) if is_mixed else kept
+
+    options = {"global_batch_size": 10, "shuffle": shuffle}
+    write(tmp_path, "a", range(60))
+    _, state = play(data(), 2, **options)
+    write(tmp_path, "b", range(60, 100))
+    options["on_change"] = "extend"
+    _, state = play(data(), 3, state=state, **options)
+    expected, _ = play(data(), 12, state=state, **options)
+    write(tmp_path, "c", range(100, 150))
+    head, state = play(data(), 4, state=state, **options)
+    assert head + play(data(), 12, ranks=3, state=state, **options)[0] == expected
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+@pytest.mark.parametrize("nothing", [lambda d: d.filter(callable), lambda d: d.select([])])
+def test_a_round_of_a_closed_loop_may_add_nothing(shuffle, nothing):
+    options = {"global_batch_size": 10, "shuffle": shuffle, "on_change": "extend"}
+    rounds = [range(50), nothing(sr.Dataset(range(9))), range(50, 70)]
+    first, state = play(sr.concat(rounds[:1]), 1, **options)
+    second, state = play(sr.concat(rounds[:2]), 2, state=state, **options)
+    third, _ = play(sr.concat(rounds), None, state=state, **options)
+    assert sorted(values(first + second + third)) == list(range(70))
+
+
+def test_a_cached_stream_that_has_grown_is_extended():
+    head, state = play(sr.Stream(range(30)).cache(), 2, **SHUFFLED)
+    tail, _ = play(sr.Stream(range(45)).cache(), None, state=state, on_change="extend", **SHUFFLED)
+    assert sorted(values(head + tail)) == list(range(45))
+
+
+def test_skipped_steps_do_not_hide_earlier_epochs_from_a_resumed_loader():
+    first, resumed = (sr.Loader(range(20), skip_steps=range(1, 2), **SHUFFLED) for _ in range(2))
+    list(first.steps(until=5))
+    resumed.load_state_dict(first.state_dict())
+    assert resumed.step(0).ids.tolist() == first.step(0).ids.tolist()

@@ -8,6 +8,7 @@ and its draws do not depend on how the chain was spelled.
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import hashlib
 from abc import ABC, abstractmethod
@@ -154,10 +155,10 @@ class Selected(Node):
         self.length, self.stage = len(ids), child.stage
         self.is_untransformed = child.is_untransformed
         if isinstance(ids, range):
-            which = f"{ids.start}+{ids.step}"
+            self._which = f"{ids.start}+{ids.step}"
         else:
-            which = hashlib.sha256(ids.astype("<i8", copy=False).data).hexdigest()
-        self.fingerprint = fingerprint_of("select", child.fingerprint, self.length, which)
+            self._which = hashlib.sha256(ids.astype("<i8", copy=False).data).hexdigest()
+        self.fingerprint = fingerprint_of("select", child.fingerprint, self.length, self._which)
 
     def cuts(self) -> Ids:
         ids, below = self._ids, self._child.cuts()
@@ -178,17 +179,28 @@ class Selected(Node):
         return self._child.parts(rows, self._below(ids))
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
-        ids, low, high = self._ids, max(low, 1), min(high, self.length)
-        if self._is_sieve and low <= high:
+        ids, high = self._ids, min(high, self.length)
+        # There may be a candidate for every length of the child, so ids are hashed once for all.
+        first = functools.lru_cache(1)(lambda count: Selected(self._child, ids[:count]))
+        if self._is_sieve and max(low, 0) <= high:
+            least = int(ids[low - 1]) + 1 if low > 0 else 0
             most = int(ids[high]) if high < self.length else self._child.length
-            for child in self._child.earlier(int(ids[low - 1]) + 1, most):
-                yield Selected(child, ids[: bisect.bisect_left(ids, child.length)])
+            for child in self._child.earlier(least, most):
+                yield first(bisect.bisect_left(ids, child.length))._over(child)
             return
-        for count in range(low, high + 1):
-            first = ids[:count]
-            largest = max(first[0], first[-1]) if isinstance(first, range) else int(first.max())
+        if low <= 0 == high == self.length:
+            yield self
+        for count in range(max(low, 1), high + 1):
+            some = ids[:count]
+            largest = max(some[0], some[-1]) if isinstance(some, range) else int(some.max())
             for child in self._child.earlier(largest + 1, self._child.length):
-                yield Selected(child, first)
+                yield first(count)._over(child)
+
+    def _over(self, child: Node) -> Node:
+        other = copy.copy(self)
+        other._child = child
+        other.fingerprint = fingerprint_of("select", child.fingerprint, self.length, self._which)
+        return other
 
     def direct(self) -> Callable[[Ids], Any] | None:
         read = self._child.direct()

@@ -60,12 +60,14 @@ def resume(state: object, order: Order, data: Data, on_change: OnChange) -> Resu
         ]
         mixture = _mixture(strands, sources, saved["step"] if changes else saved["since"])
         return Resumed(replace(order, mixture=mixture), saved["step"], changes)
-    if saved["version"] == 1 and not changes:
+    index = saved["offset"] // order.global_batch_size
+    is_in_line = saved["step"] == saved["epoch"] * order.steps_per_epoch + index
+    if order.kind == "dataset" and is_in_line and not (changes or saved["growths"]):
         return Resumed(order, saved["step"], changes)
     course = replace(order.course, first_epoch=saved["epoch"])
     if order.kind == "dataset":
         course = _continued(order.course, saved, data.rows._node, "the data", order)
-    first_step = saved["step"] - saved["offset"] // order.global_batch_size
+    first_step = saved["step"] - index
     return Resumed(replace(order, course=course, first_step=first_step), saved["step"], changes)
 
 
@@ -191,11 +193,12 @@ def _continued(course: Course, saved: Saved, node: Node, what: str, order: Order
     """Return the course that goes on from `saved`, if the data is the same or only longer."""
     records = list(saved["growths"])
     if differences := _course_differences(saved, course, what):
-        if saved["length"] >= course.length:
+        has_grown = saved["length"] < course.length
+        if not has_grown and not _has_the_same_rows(saved, course, node):
             raise _cannot_extend(f"{differences[0]}, so it has not just grown", "Restore it")
         before = _earlier(node, saved["length"], saved["fingerprint"], what)
         _check_types(before, node, what)
-        if order.shuffle and saved["offset"]:
+        if has_grown and order.shuffle and saved["offset"]:
             records.append([saved["offset"], saved["length"], saved["fingerprint"]])
     growths = []
     for offset, length, fingerprint in records:
@@ -210,10 +213,23 @@ def _continued(course: Course, saved: Saved, node: Node, what: str, order: Order
     return replace(course, first_epoch=saved["epoch"], growths=tuple(growths))
 
 
-def _earlier(node: Node, length: int, fingerprint: str, what: str) -> Node:
+def _has_the_same_rows(saved: Saved, course: Course, node: Node) -> bool:
+    """Tell whether the data below has grown, but only by rows that a filter or a split left out."""
+    if course.blocks is not None and saved.get("blocks") not in (None, course.blocks.digest):
+        return False
+    return _find(node, saved["length"], saved["fingerprint"]) is not None
+
+
+def _find(node: Node, length: int, fingerprint: str) -> Node | None:
     for candidate in islice(node.earlier(length, length), _MOST_CANDIDATES):
         if (candidate.length, candidate.fingerprint) == (length, fingerprint):
             return candidate
+    return None
+
+
+def _earlier(node: Node, length: int, fingerprint: str, what: str) -> Node:
+    if (found := _find(node, length, fingerprint)) is not None:
+        return found
     raise _cannot_extend(
         f"the first {length:,} samples of {what} are not known to be the old ones. That is so "
         "after an edit, a new file whose name sorts before an old one, another fingerprint=, a "

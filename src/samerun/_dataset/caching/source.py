@@ -78,7 +78,11 @@ class CachedSource(BatchSource):
         return self._result.tag
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        for node in self._origin.earlier(low, high) if self._origin else ():
+        if self._origin is None:  # A stream's samples are known as an object's are: by their count.
+            for length in range(max(low, 1), min(high + 1, self.length)):
+                yield Outline(length, fingerprint_of("object", length, None), None, lambda: None)
+            return
+        for node in self._origin.earlier(low, high):
             if node.fingerprint != self.fingerprint:
                 types = functools.partial(_column_types, node)
                 yield Outline(node.length, node.fingerprint, node.cuts, types)
