@@ -76,13 +76,12 @@ def steps_left(loader: Loader) -> int | None:
 def serve(loader: Loader, world: World) -> None:
     """Make a loader serve the rank that a framework has started this process as.
 
-    A loader that was given a `world=` keeps it: its user may be sharing rows within groups of ranks.
+    A loader that was given a `world=` keeps it: groups of ranks may be meant to share rows.
     """
     if loader._world_is_detected:
         loader._world_is_detected = world == World.detect()
         if world != loader._world:
-            loader._world = world
-            loader._schedule = loader._schedule.for_rank(world.rank, world.world_size)
+            loader._serve(world)
 
 
 def _in_turn(loader: Loader, steps: Iterator[Step], allow_empty: bool) -> Iterator[Step]:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from samerun._errors import check_callable, check_choice, check_int, show
+from samerun._loader import lightning
 from samerun._loader import state as states
 from samerun._loader.feed import Feed
 from samerun._loader.orders import data_of, order_of
@@ -105,17 +107,17 @@ class Loader:
             skip_steps=skip_steps,
         )
         self._micro_batch_size = micro_batch_size
-        self._world = world or World.detect()
+        self._world = world or lightning.detect_world()
         self._world_is_detected = world is None
         self._schedule = self._schedule_of(self._unchanged_order)
-        self._feed = Feed(
-            self._data.rows,
-            self._schedule,
+        self._make_feed = partial(
+            Feed,
             workers=check_int("workers", workers, minimum=0),
             collate=collate,
             convert=converter(output),
             max_skipped_share=max_skipped_share if on_error == "skip" else None,
         )
+        self._feed = self._make_feed(self._data.rows, self._schedule)
         self._committed = 0  # where the next pass starts
         self._delivered = 0  # the step after the last one handed out
         self._jumps = 0
@@ -140,6 +142,11 @@ class Loader:
     def world(self) -> World:
         """Which rank of how many this loader serves."""
         return self._world
+
+    @property
+    def batch_sampler(self) -> lightning.EpochHook:
+        """Where Lightning looks for `set_epoch`. It samples nothing, and is not for other use."""
+        return lightning.EpochHook(self)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield this rank's batches from the committed position to the end of its epoch.
@@ -299,12 +306,19 @@ class Loader:
     def _check_world(self) -> None:
         if not self._world_is_detected or process.is_worker:
             return
-        if (now := World.detect()) != self._world:
+        if (now := lightning.detect_world()) == self._world:
+            return
+        if not lightning.starts_the_ranks():
             raise RuntimeError(
                 f"This loader was made as {self._world}, but this process is now {now}, so it "
                 "would read the wrong share of the data. Make the loader after "
                 "init_process_group() and use it while the group lasts, or pass it world=."
             )
+        self._serve(now)
+
+    def _serve(self, world: World) -> None:
+        self._world = world
+        self._schedule = self._schedule.for_rank(world.rank, world.world_size)
 
     def _check_no_rank_is_empty(self, last_rows: int) -> None:
         ranks, micro, order = self._world.world_size, self._micro_batch_size, self._order
