@@ -1,0 +1,179 @@
+"""PyTorch Lightning: a data module whose checkpoints hold the position that training has reached.
+
+Lightning reads ahead of a loader without a length, and restores a loader's own state only at times.
+A data module's state is always restored. So the batches are read without moving the loader, and a
+callback moves it when a training step has ended.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from samerun._errors import check_choice, import_extra
+from samerun._loader import ahead, passes
+from samerun._loader.loader import Loader
+from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._order.skips import Skips
+from samerun._world import World
+
+__all__ = ["DataModule"]
+
+
+def _package() -> str:
+    """Name the copy of Lightning that is in use. Their classes do not mix."""
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        if name in sys.modules:
+            return name
+    find = importlib.util.find_spec
+    is_old = not find("lightning") and find("pytorch_lightning")
+    return "pytorch_lightning" if is_old else "lightning.pytorch"
+
+
+_lightning = import_extra(_package(), "lightning", "samerun.lightning")
+
+_Loaders = Loader | Sequence[Loader] | None
+
+
+class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defined]
+    """Loaders for `trainer.fit(model, datamodule=...)`, `validate`, `test` and `predict`.
+
+    The loaders may be made before Lightning starts its processes. Arrays arrive as tensors.
+
+    Args:
+        train: Each of its steps is one of Lightning's batches. It resumes from `ckpt_path=` on any
+            number of processes.
+        val, test, predict: A loader or a list of them. A pass holds each sample once, with no
+            filler, whatever `last_batch` says.
+        on_change: What to do if `train` differs from the checkpoint's: see
+            `Loader.load_state_dict`.
+    """
+
+    def __init__(
+        self,
+        train: Loader | None = None,
+        *,
+        val: _Loaders = None,
+        test: _Loaders = None,
+        predict: _Loaders = None,
+        on_change: OnChange = "raise",
+    ) -> None:
+        super().__init__()
+        check_choice("on_change", on_change, ON_CHANGE)
+        self._on_change = on_change
+        self._training = None
+        # Lightning takes a hook that exists for a promise of data, so only these are defined.
+        if train is not None:
+            ahead.check_loader(train)
+            self._training = _Training(train)
+            self.train_dataloader = partial(self._training.prepared_for, self)
+        for stage, given in {"val": val, "test": test, "predict": predict}.items():
+            if given is not None:
+                loaders = list(given) if isinstance(given, list | tuple) else [given]
+                for loader in loaders:
+                    ahead.check_loader(loader)
+                setattr(self, f"{stage}_dataloader", partial(_evaluations, self, loaders))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of `train`, after the last batch that was trained on."""
+        return {} if self._training is None else self._training.loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move `train` to a checkpoint's position, unless the trainer is only evaluating."""
+        if self._training is not None and (self.trainer is None or self.trainer.state.fn == "fit"):
+            changes = self._training.loader._load(state_dict, self._on_change)
+            self._training.is_abandoned = bool(changes) and self._on_change == "next_epoch"
+
+
+class _Training:
+    """The batches from the position on. It has no `state_dict`, for Lightning to leave it alone."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.is_abandoned = False
+
+    def prepared_for(self, module: DataModule) -> _Training:
+        self._trainer = trainer = module.trainer
+        _serve(self.loader, trainer)
+        if not any(isinstance(callback, _Consumer) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _Consumer())  # First, so that all that save come after it.
+        return self
+
+    @property
+    def _is_sized(self) -> bool:
+        order = self.loader._order
+        return order.kind == "dataset" and order.skips == Skips()
+
+    def __len__(self) -> int:
+        if not self._is_sized:
+            raise TypeError("With a Mix, a Stream or skip_steps, epochs have no common length.")
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, jumps = self.loader, self.loader._jumps
+        if self._is_sized and self._epoch_is_over():
+            return
+        # Lightning ends an epoch by its own count if it has a length, and else with the batches.
+        steps = passes.onwards(loader) if self._is_sized else ahead.read_ahead(loader)
+        for step in steps:
+            yield passes.as_tensors(loader, step.batch)
+            if loader._jumps != jumps:
+                raise RuntimeError(
+                    "The loader was moved after Lightning had begun to read it. If the cause is "
+                    "trainer.estimated_stepping_batches, use trainer.max_steps instead."
+                )
+
+    def _epoch_is_over(self) -> bool:
+        """Tell whether Lightning has resumed into an epoch of which nothing is left."""
+        taken = self._trainer.fit_loop.batch_idx + 1
+        is_abandoned, self.is_abandoned = self.is_abandoned, False
+        return bool(taken >= self._trainer.num_training_batches or (taken and is_abandoned))
+
+
+class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        parameters = inspect.signature(module.training_step).parameters
+        if isinstance(trainer.train_dataloader, _Training) and "dataloader_iter" in parameters:
+            raise TypeError(
+                "training_step(dataloader_iter) hides how many batches it trains on, so their "
+                "position cannot be saved. Take `batch`, or pass fit() the loader itself."
+            )
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if isinstance(trainer.train_dataloader, _Training) and not trainer.overfit_batches:
+            ahead.consume(trainer.train_dataloader.loader)
+
+
+class _Evaluation:
+    def __init__(self, loader: Loader) -> None:
+        self._steps = passes.Evaluation.of_busy_ranks(loader)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, schedule = self._steps.loader, self._steps.schedule
+        for step in self._steps:
+            if schedule.micro_batch_count(step.size) < loader.world.world_size:
+                raise ValueError(
+                    f"A batch of the stream has {step.size} rows, which leaves some of the "
+                    f"{loader.world.world_size} ranks with none. Evaluate stream.cache() instead."
+                )
+            yield passes.as_tensors(loader, step.batch)
+
+
+def _evaluations(module: DataModule, loaders: list[Loader]) -> Any:
+    for loader in loaders:
+        _serve(loader, module.trainer)
+    evaluations = [_Evaluation(loader) for loader in loaders]
+    return evaluations[0] if len(evaluations) == 1 else evaluations
+
+
+def _serve(loader: Loader, trainer: Any) -> None:
+    # These count the replicas of the model, which under tensor parallelism are not the processes.
+    place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    ahead.serve(loader, World(rank=place["rank"], world_size=place["num_replicas"]))

@@ -1,0 +1,62 @@
+import pytest
+from engines import trainer_cases as cases
+from engines.conftest import open_sandbox
+from engines.trainer_launches import example, reports
+
+pytestmark = pytest.mark.engines
+
+BARE = ["bare", "bare, by steps", "bare, validating often", "bare, limited", "bare, estimating"]
+OF_ROWS = [*BARE, "rows", "by steps", "validating often", "accumulating", "limited", "estimating"]
+KINDS = {**dict.fromkeys(OF_ROWS, "rows"), "mix": "mix", "stream": "stream", "skips": "skips"}
+
+
+@pytest.fixture(scope="module")
+def report():
+    with open_sandbox() as sandbox:
+        return reports(sandbox, "lightning")
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_two_processes_train_on_the_batches_of_one(report, name):
+    assert report["whole"][name] == cases.expected(KINDS[name])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_checkpoint_resumes_on_one_process(report, name):
+    resumed = report["resumed"][name]
+    assert len(resumed) >= 7
+    assert resumed == dict.fromkeys(resumed, cases.expected(KINDS[name]))
+
+
+@pytest.mark.parametrize("name", ["bare", "bare, by steps", "rows", "by steps", "mix", "stream"])
+def test_a_run_that_reached_max_steps_goes_on_where_it_stopped(report, name):
+    assert report["stopped"][name] == [cases.expected(KINDS[name])] * 2
+
+
+def test_a_killed_run_resumes(report):
+    assert report["killed"] == cases.expected("rows")
+
+
+def test_validation_counts_each_sample_once(report):
+    assert report["validated"] == list(range(cases.HELD_OUT))
+    assert report["mean"] == 6
+
+
+def test_changed_data_is_refused_unless_it_is_accepted(report):
+    assert report["changed"].startswith("ResumeError")
+    assert report["bare, changed"].startswith("ResumeError")
+    assert report["extend"] == cases.expected_after_change("grown", "extend", at=7, until=12)
+    after = cases.expected_after_change("reseeded", "next_epoch", at=2, until=7)
+    assert report["next_epoch"] == after
+
+
+@pytest.mark.parametrize(
+    ("name", "way_out"),
+    [("bare mix", "DataModule"), ("short stream", "cache()")],
+)
+def test_what_cannot_be_kept_is_refused(report, name, way_out):
+    assert way_out in report[name]
+
+
+def test_the_example_makes_its_loaders_before_the_second_process_starts(sandbox):
+    assert "Stopped before step 25, in epoch 1." in example(sandbox, "lightning", 2)

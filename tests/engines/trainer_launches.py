@@ -1,0 +1,28 @@
+"""Running a trainer's script: first on two processes, until it is killed, and then on one."""
+
+import json
+import sys
+from pathlib import Path
+
+from harness import ROOT
+
+HERE = Path(__file__).parent
+EXAMPLES = ROOT / "examples/frameworks"
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+
+
+def reports(sandbox, framework, launcher=()):
+    sandbox.require(modules=[framework])
+    script = HERE / f"in_{framework}.py"
+    failing = ["sh", "-c", '! "$@"', "sh", sys.executable]
+    output = sandbox.run(*failing, *launcher, script, "two", env=OFFLINE)
+    assert (sandbox.folder / "killed").exists(), output
+    sandbox.run(sys.executable, script, "one", env=OFFLINE)
+    two, one = (json.loads((sandbox.folder / f"{n}.json").read_text()) for n in ("two", "one"))
+    return two | one
+
+
+def example(sandbox, framework, *arguments):
+    sandbox.require(modules=[framework])
+    return sandbox.run(sys.executable, EXAMPLES / f"train_{framework}.py", *arguments, env=OFFLINE)
