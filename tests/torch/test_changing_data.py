@@ -1,9 +1,14 @@
 """`Run` on a `Mix`, on a `Stream`, on data that grows, and with steps left out."""
 
+import datetime
+import decimal
+
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import samerun as sr
+from samerun.torch._agreement import raw_digest
 
 import forked
 from workloads import journal, linear, loader_of, plain_loop, run_loop
@@ -82,3 +87,22 @@ def test_a_stream_that_shards_itself_is_refused_on_all_ranks(tmp_path):
 
     for error in forked.errors(2, rank_main):
         assert "other raw items on rank 1 than on rank 0, in step 0" in str(error)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pa.record_batch({"x": [n]}),
+        lambda n: {"day": datetime.date(2000, 1, n)},
+        lambda n: {str(n), "x"},
+        decimal.Decimal,
+        bytearray,
+        range,
+    ],
+)
+def test_ranks_compare_what_raw_items_hold_and_not_just_their_types(make):
+    def digest(number):
+        stream = sr.Stream([make(number)]).map(callable)
+        return raw_digest(sr.Loader(stream, global_batch_size=1).step(0))
+
+    assert digest(1) == digest(1) != digest(2)

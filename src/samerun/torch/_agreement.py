@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import datetime
+import decimal
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +20,14 @@ from samerun.torch._ranks import Ranks
 from samerun.torch._state import Packed, TrainingState, is_plain_tensor, overwritten, pack, unpack
 
 _CALL = "Run()"
+_TOLD_BY_TEXT = (
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    decimal.Decimal,
+    range,
+    uuid.UUID,
+)
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
@@ -203,9 +214,17 @@ def _first_micro_batch(loader: Loader) -> str | None:
 
 
 def _contents(value: Any) -> Any:
-    """Open up a path or a plain object, which a digest would know by its type alone."""
+    """Open up a value that a digest would know by its type alone."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, _TOLD_BY_TEXT):
+        return str(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, set | frozenset):
+        return sorted(_digests.of_value(map_leaves(_contents, member)) for member in value)
+    if hasattr(type(value), "to_pylist"):  # Arrow
+        return map_leaves(_contents, value.to_pylist())
     if isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
         return value
     return getattr(value, "__dict__", None) or value
