@@ -24,12 +24,23 @@ _STEPS_TO_LOOK_AT = 4
 
 
 class Elements:
-    """Converts a loader's batches. With `static_rows`, the spec has their size if it is fixed."""
+    """Converts a loader's batches.
 
-    def __init__(self, loader: Loader, *, static_rows: bool = False) -> None:
+    With `static_rows`, the spec has their size if it is fixed. `batch_of` returns what is made of a
+    step, and its number of rows.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        *,
+        static_rows: bool = False,
+        batch_of: Callable[[Step], tuple[Any, int]] = lambda step: (step.batch, len(step.ids)),
+    ) -> None:
         self._maker = loader._feed._maker
         self._forms: dict[str, Form] = {}
-        examples = _examples(loader)
+        examples = [batch_of(step) for step in _first_steps(loader) if len(step.ids)]
+        examples = examples or [_another_ranks(loader)]
         for batch, rows in examples:
             self._shape = _walk(self._learn, self._columns(batch, rows))
         self._learn_from_files(loader)
@@ -114,15 +125,12 @@ def _refusal(path: str, reason: str) -> ValueError:
     )
 
 
-def _examples(loader: Loader) -> list[tuple[Any, int]]:
-    steps = [step for step in _first_steps(loader) if len(step.ids)]
-    if steps:
-        return [(step.batch, len(step.ids)) for step in steps]
-    # This rank has no rows of its own, so it looks at another's.
+def _another_ranks(loader: Loader) -> tuple[Any, int]:
+    """Return a batch and its rows, for a rank that has none of its own."""
     order, schedule = loader._order, loader._schedule
     index = schedule.place(loader._committed)[1]
     rows = min(loader._micro_batch_size or 1, order.real_rows(index))
-    return [(loader._read_first_micro_batch(), rows)]
+    return loader._read_first_micro_batch(), rows
 
 
 def _first_steps(loader: Loader) -> Iterator[Step]:

@@ -1,0 +1,177 @@
+"""`Backup`: weights, optimizer and position in one file, which one rename puts in place.
+
+It is Keras's own weights file, with the position as an attribute, so `load_weights` reads it too.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import h5py  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import keras
+import numpy as np
+
+from samerun._errors import ResumeError, check_choice, check_int, show
+from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._world import World
+from samerun.keras._batches import Batches
+from samerun.keras._calls import current_call
+
+_ATTRIBUTE = "samerun"
+_VERSION = 1
+
+
+class Backup(keras.callbacks.Callback):  # type: ignore[misc]
+    """Resumes `fit` at the step where it stopped, in place of `BackupAndRestore`.
+
+    It saves at the end of each epoch and when `stop_training` is set. The file stays afterwards.
+
+    Args:
+        directory: A local or mounted folder that every process can read. Rank 0 writes it.
+        batches: What `fit` is given.
+        every_steps: Also saves after this many steps.
+        on_change: As for `Loader.load_state_dict`.
+    """
+
+    __module__ = "samerun.keras"
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        batches: Batches,
+        *,
+        every_steps: int | None = None,
+        on_change: OnChange = "raise",
+    ) -> None:
+        super().__init__()
+        if not isinstance(batches, Batches):
+            raise TypeError(f"batches={show(batches)} is not a samerun.keras.Batches. Pass fit's.")
+        if "://" in os.fspath(directory):
+            raise ValueError(f"{directory} has no atomic rename. Pass a local or mounted folder.")
+        if every_steps is not None:
+            every_steps = check_int("every_steps", every_steps, minimum=1)
+        check_choice("on_change", on_change, ON_CHANGE)
+        self._path = Path(directory) / "backup.weights.h5"
+        self._batches, self._loader = batches, batches._loader
+        self._every_steps, self._on_change = every_steps, on_change
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._check()
+        _gather(0)  # Waits for rank 0, which may still be writing for an earlier fit.
+        note = self._read_note()
+        if len(set(_gather(note["loader"]["step"] if note else -1))) > 1:
+            raise ResumeError(
+                f"The processes find different backups in {self._path.parent}. Pass a folder that "
+                "they all share."
+            )
+        if note is None:
+            return
+        changes = self._loader._load(note["loader"], self._on_change)
+        model = self.model
+        if model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        model.load_weights(self._path)
+        is_abandoned = changes and self._loader._committed != note["loader"]["step"]
+        by_loader = self._batches._steps_per_epoch is None
+        # As BackupAndRestore does: fit() has no public way to be told.
+        model._initial_epoch = note["epoch"] + bool(is_abandoned and by_loader)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        loader, size = self._loader, self._batches._steps_per_epoch
+        self._epoch, self._trained, self._saved = epoch, 0, 0
+        self._position = start = loader._committed
+        self._stop = start + size - start % size if size else loader._schedule.epoch_stop(start)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # A device may be fed ahead, and a last group of steps_per_execution may be short.
+        positions = self._batches._positions
+        self._trained = min(batch + 1, len(positions))
+        self._position = positions[self._trained - 1]
+        is_due = self._every_steps and self._trained - self._saved >= self._every_steps
+        # The epoch's last step waits for validation, which a resume would otherwise leave out.
+        if is_due and not self._is_epoch_over():
+            self._save(self._epoch)
+            self._saved = self._trained
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._is_epoch_over() or not self.model.stop_training:
+            self._position, epoch = self._loader._committed, epoch + 1
+        else:
+            self._loader._jump(self._position)
+        self._save(epoch)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.model._initial_epoch = None
+
+    def _is_epoch_over(self) -> bool:
+        return self._loader._order.skips.first_kept(self._position) >= self._stop
+
+    def _check(self) -> None:
+        call, model = current_call(), self.model
+        if call is not None and call.arguments.get("x") is not self._batches:
+            raise ValueError("Backup was made with another input than fit's. Pass both the same.")
+        if not model.built:
+            raise ValueError("Backup needs a built model. Give it a keras.Input, or call build().")
+        if self._loader._order.kind == "stream" and self._batches._steps_per_epoch is None:
+            raise ValueError(
+                "Keras would take the length of a Stream's resumed epoch for that of all later "
+                "ones. Pass Batches(loader, steps_per_epoch=...), or call the stream's .cache()."
+            )
+        if keras.backend.backend() == "torch" and model.steps_per_execution > 1:
+            raise ValueError(
+                "On torch, Keras fails on a resumed epoch if steps_per_execution is above 1. "
+                "Leave it unset."
+            )
+        is_split = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+        if is_split and World.detect().world_size > 1:
+            raise ValueError(
+                "Backup is written by one process, which under ModelParallel lacks some of the "
+                "weights. Use DataParallel, or save loader.state_dict() in a sharded checkpoint."
+            )
+
+    def _read_note(self) -> dict[str, Any] | None:
+        if not self._path.exists():
+            return None
+        try:
+            with h5py.File(self._path, "r") as file:
+                note: dict[str, Any] = json.loads(file.attrs[_ATTRIBUTE])
+            if note["version"] != _VERSION:
+                raise ValueError(f"it has version {note['version']}")
+        except (OSError, KeyError, ValueError) as error:
+            raise ResumeError(
+                f"{self._path} is not a backup that this samerun can read ({error}). Delete it to "
+                "start over, or pass another folder."
+            ) from None
+        return note
+
+    def _save(self, epoch: int) -> None:
+        if World.detect().rank:
+            return
+        state = self._loader._state_at(self._position)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._path.with_name("unfinished.weights.h5")
+        self.model.save_weights(draft)
+        with h5py.File(draft, "r+") as file:
+            note = {"version": _VERSION, "epoch": epoch, "loader": state}
+            file.attrs[_ATTRIBUTE] = json.dumps(note)
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(self._path)
+
+
+def _gather(number: int) -> list[int]:
+    """Return each process's number, where Keras trains on several."""
+    backend = keras.backend.backend()
+    if backend == "torch" and (dist := sys.modules["torch"].distributed).is_initialized():
+        numbers = [0] * dist.get_world_size()
+        dist.all_gather_object(numbers, number)
+        return numbers
+    if backend == "jax" and sys.modules["jax"].process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        return list(multihost_utils.process_allgather(np.int32(number)).tolist())
+    return [number]

@@ -1,0 +1,86 @@
+"""A rank's share of a step as Keras takes it: without filler, or with weights that cancel it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from samerun._loader.ahead import serve
+from samerun._loader.loader import Loader
+from samerun._loader.output import converter
+from samerun._loader.step import Step
+from samerun._samples.batches import zip_columns
+from samerun._world import World
+
+_to_numpy: Any = converter("numpy")
+
+
+def take_place(loader: Loader) -> None:
+    """Serve the shard that Keras trains on in this process."""
+    distribution = keras.distribution.distribution()
+    if distribution is not None and hasattr(distribution, "num_data_shards"):
+        serve(loader, World(distribution.data_shard_id, distribution.num_data_shards))
+    else:
+        serve(loader, World.detect())
+
+
+def keeps_filler(loader: Loader) -> bool:
+    """Filler is needed where ranks or devices share a batch, and is left out elsewhere."""
+    order = loader._order
+    is_shared = loader.world.world_size > 1 or keras.distribution.distribution() is not None
+    is_even = order.kind != "stream" and not order.course.length % order.global_batch_size
+    return is_shared and order.last_batch == "pad" and (loader._feed.skips or not is_even)
+
+
+def check_metrics(model: Any) -> None:
+    if model.compiled and model.get_compile_config().get("metrics"):
+        raise ValueError(
+            "The loader pads its last batch, and Keras would count the filler in "
+            "compile(metrics=...), which ignores weights. Pass them as weighted_metrics= instead."
+        )
+
+
+def check_equal_shares(loader: Loader, size: int) -> None:
+    """JAX joins the processes' rows into one array, and hangs if they disagree on its shape."""
+    ranks, micro = loader.world.world_size, loader._micro_batch_size or 1
+    if keras.backend.backend() != "jax" or keras.distribution.distribution() is None or ranks == 1:
+        return
+    rows, order = loader._order.slot_count(size), loader._order
+    if rows % (ranks * micro) or (loader._feed.skips and order.last_batch != "pad"):
+        raise ValueError(
+            f"A step of {rows} rows may give the {ranks} processes unequal shares, which JAX cannot "
+            f"join. Pass last_batch='pad' and a global_batch_size that {ranks * micro} divides."
+        )
+
+
+def without_filler(step: Step) -> Any:
+    batch = _to_numpy(step.batch)
+    if step.mask.all():
+        return batch
+    kept = np.flatnonzero(step.mask)
+
+    def pick(columns: list[Any]) -> Any:
+        return [columns[0][i] for i in kept] if isinstance(columns[0], list) else columns[0][kept]
+
+    return zip_columns(pick, [batch], [len(step.ids)], step._maker)
+
+
+def weighted(loader: Loader, step: Step) -> tuple[Any, Any, Any]:
+    """Return `(inputs, targets, weights)`, with a weight of 0 on filler."""
+    inputs, targets, weights = keras.utils.unpack_x_y_sample_weight(_to_numpy(step.batch))
+    if targets is None:
+        raise ValueError(
+            "The loader pads its last batch, and only (inputs, targets) can take the weights that "
+            "cancel the filler. Return such a tuple from map(), or pass last_batch='drop'."
+        )
+    order, scale = loader._order, 1.0
+    if order.kind == "dataset":
+        # Keras divides an epoch's loss by all its rows, filler included.
+        scale = order.steps_per_epoch * order.global_batch_size / order.course.length
+    mask = (step.mask * scale).astype(keras.config.floatx())
+    if weights is None:
+        return inputs, targets, mask
+    weights = keras.tree.map_structure(lambda w: (w.T * mask).T.astype(mask.dtype), weights)
+    return inputs, targets, weights
