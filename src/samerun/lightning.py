@@ -73,7 +73,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
             self.train_dataloader = partial(self._training.prepared_for, self)
         for stage, given in {"val": val, "test": test, "predict": predict}.items():
             if given is not None:
-                loaders = list(given) if isinstance(given, list | tuple) else [given]
+                loaders: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
                 for loader in loaders:
                     ahead.check_loader(loader)
                 setattr(self, f"{stage}_dataloader", partial(_evaluations, self, loaders))

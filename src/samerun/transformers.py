@@ -39,6 +39,8 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc,name-defined]
             `Loader.load_state_dict`. All other arguments are those of the next base class.
     """
 
+    gather_function: Any
+
     def __init__(self, *args: Any, on_change: OnChange = "raise", **kwargs: Any) -> None:
         check_choice("on_change", on_change, ON_CHANGE)
         super().__init__(*args, **kwargs)
@@ -77,6 +79,7 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc,name-defined]
         if not isinstance(dataloader, _Evaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         usual, rows = self.gather_function, dataloader.steps.schedule.micro_batch_size
+        assert rows is not None
         self.gather_function = partial(_gather, self.accelerator, rows)
         try:
             return super().evaluation_loop(dataloader, *args, **kwargs)

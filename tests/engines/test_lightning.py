@@ -1,7 +1,7 @@
 import pytest
 from engines import trainer_cases as cases
 from engines.conftest import open_sandbox
-from engines.trainer_launches import example, reports
+from engines.trainer_launches import example, python, reports
 
 pytestmark = pytest.mark.engines
 
@@ -60,3 +60,21 @@ def test_what_cannot_be_kept_is_refused(report, name, way_out):
 
 def test_the_example_makes_its_loaders_before_the_second_process_starts(sandbox):
     assert "Stopped before step 25, in epoch 1." in example(sandbox, "lightning", 2)
+
+
+OLDER_PACKAGE = """
+import pytorch_lightning as pl, samerun as sr
+from samerun.lightning import DataModule
+
+class Model(pl.LightningModule):
+    def predict_step(self, batch):
+        return batch.tolist()
+
+data = DataModule(predict=sr.Loader(range(5), global_batch_size=3))
+print(pl.Trainer(accelerator="cpu", logger=False).predict(Model(), data))
+"""
+
+
+def test_the_package_of_the_older_name_works_too(sandbox):
+    sandbox.require(modules=["pytorch_lightning"])
+    assert "[[0, 1, 2], [3, 4]]" in sandbox.run(*python(sandbox), "-c", OLDER_PACKAGE)
