@@ -3,6 +3,7 @@
 Importing this package loads no framework and starts nothing. PyTorch's part is `samerun.torch`.
 """
 
+from samerun._audit import audit
 from samerun._dataset.dataset import Dataset, concat, tokens
 from samerun._dataset.mix import Mix
 from samerun._dataset.read import read
@@ -26,6 +27,7 @@ __all__ = [
     "Step",
     "Stream",
     "World",
+    "audit",
     "concat",
     "read",
     "rng",

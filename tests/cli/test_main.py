@@ -28,7 +28,8 @@ def test_python_dash_m_prints_the_version():
 def test_help_lists_every_command(cli):
     code, out, _ = cli("--help")
     assert code == 0
-    assert all(name in out for name in ("demo", "launch", "diff", "show", "inspect", "cache"))
+    names = ("demo", "launch", "diff", "show", "inspect", "audit", "cache")
+    assert all(name in out for name in names)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,11 @@ def test_help_lists_every_command(cli):
         (["show", "x" * 5000], "too long"),
         (["show", TESTS], "holds no journal.jsonl"),
         (["show", __file__], "not a samerun journal"),
+        (["audit", __file__], "FILE.py:FUNCTION"),
+        (["audit", "absent.py:make"], "does not exist"),
+        (["audit", f"{__file__}:make", "--ranks", "0"], "ranks"),
+        (["audit", f"{__file__}:make", "--timeout", "nan"], "no duration"),
+        (["audit", f"{__file__}:make", "--html", TESTS], "cannot be written"),
         (["launch", __file__], "required: -n"),
         (["launch", "-n", "0", __file__], "1 or more, not '0'"),
         (["launch", "-n", "two", __file__], "1 or more, not 'two'"),

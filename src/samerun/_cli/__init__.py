@@ -25,6 +25,7 @@ COMMANDS = {
     "diff": "name the first step where two runs part",
     "show": "summarise a run and plot its loss",
     "inspect": "print the format, rows and columns of data files",
+    "audit": "check any loader for repeated, lost or irreproducible samples",
     "cache": "print what the cache of indexes and blocks holds, or clear it",
 }
 

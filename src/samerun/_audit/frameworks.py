@@ -1,0 +1,93 @@
+"""What a loader's own objects tell: whose it is, whether it shuffles, and where `set_epoch` is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from samerun._audit.order import looks_shuffled
+from samerun._audit.trace import Facts
+from samerun._loader.loader import Loader
+
+_PARTS = ("loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "pipeline")
+_FRAMEWORKS = ("samerun", "webdataset", "datasets", "tensorflow", "torch")  # the most telling first
+_FEWEST_SHUFFLED = 8  # Fewer items may well come in one order twice.
+
+
+def parts_of(loader: Any) -> dict[str, Any]:
+    """Return the loader and the samplers, data sets and stages in it, by their paths."""
+    parts, queue = {}, [("loader", loader)]
+    seen = set()
+    for path, part in queue:
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        parts[path] = part
+        for name in _PARTS:
+            inner = getattr(part, "__dict__", {}).get(name)
+            if name in ("datasets", "pipeline") and isinstance(inner, list):
+                queue += [(f"{path}.{name}[{i}]", each) for i, each in enumerate(inner)]
+            elif inner is not None:
+                queue.append((f"{path}.{name}", inner))
+    return parts
+
+
+def set_epoch(loader: Any, epoch: int) -> list[str]:
+    """Call every `set_epoch` that there is, and return their paths."""
+    called = []
+    for path, part in parts_of(loader).items():
+        if callable(getattr(part, "set_epoch", None)) and not is_mix(part):
+            part.set_epoch(epoch)
+            called.append(path)
+    return called
+
+
+def is_mix(loader: Any) -> bool:
+    return isinstance(loader, Loader) and loader._order.kind == "mix"
+
+
+def has_length(loader: Any) -> bool:
+    try:
+        len(loader)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
+
+
+def facts_of(loader: Any, indices: list[int]) -> Facts:
+    """Describe a loader. `indices` are what its sampler has asked for, if that is known."""
+    parts = list(parts_of(loader).values())
+    packages = {kind.__module__.partition(".")[0] for p in parts for kind in type(p).__mro__}
+    framework = next((name for name in _FRAMEWORKS if name in packages), "python")
+    if isinstance(loader, Loader):
+        order = loader._order
+        return Facts(framework, bool(order.shuffle), order.last_batch == "drop")
+    stages = [stage for part in parts for stage in _stages(part)]
+    is_shuffled = looks_shuffled(indices) if indices else None
+    if any(map(_shuffles, stages)):
+        is_shuffled = True
+    return Facts(framework, is_shuffled, any(map(_drops_last, stages)))
+
+
+def _stages(part: Any) -> Iterator[Any]:
+    """Yield a part, and the stages of its tf.data or Hugging Face pipeline."""
+    yield part
+    for name in ("_input_dataset", "_ex_iterable", "ex_iterable"):
+        if (inner := getattr(part, "__dict__", {}).get(name)) is not None:
+            yield from _stages(inner)
+
+
+def _shuffles(stage: Any) -> bool:
+    name, fields = type(stage).__name__, getattr(stage, "__dict__", {})
+    if name == "_ShuffleDataset":
+        return int(stage._buffer_size) > 1 and not 0 <= stage.cardinality() < _FEWEST_SHUFFLED
+    if name == "Dataset" and fields.get("_indices") is not None:  # after Hugging Face's shuffle()
+        indices = stage._indices.column(0).to_pylist()
+        return len(indices) == len(stage.data) and looks_shuffled(indices)
+    return name == "BufferShuffledExamplesIterable" and stage.buffer_size > 1
+
+
+def _drops_last(stage: Any) -> bool:
+    fields = getattr(stage, "__dict__", {})
+    names = ("drop_last", "_drop_remainder", "drop_last_batch")
+    return any(bool(fields.get(name, False)) for name in names)

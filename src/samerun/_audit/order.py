@@ -1,0 +1,173 @@
+"""Whether the batches change when they should, and only then: by epoch, launch and topology."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from samerun._audit.evidence import Epoch, Evidence
+from samerun._audit.report import Observation
+from samerun._audit.trace import Array
+
+_FEWEST_ROWS = 8  # Fewer may well be shuffled into one order twice.
+_MOST_INTERLEAVED, _MOST_ROWS = 128, 20_000
+
+
+def looks_shuffled(numbers: Sequence[int] | Array) -> bool:
+    """Tell a shuffle from an order that ascends, descends, strides or interleaves.
+
+    >>> looks_shuffled([0, 4, 8, 1, 5, 9, 2, 6, 10]), looks_shuffled([5, 2, 8, 0, 3, 7, 1, 6, 4])
+    (False, True)
+    """
+    places = np.unique(np.asarray(numbers[:_MOST_ROWS]), return_inverse=True)[1]
+    if len(places) < _FEWEST_ROWS or places.max() < len(places) / 2:
+        return False
+    for lag in range(1, min(len(places) // 3, _MOST_INTERLEAVED) + 1):
+        gaps = places[lag:] - places[:-lag]
+        # A small shuffle buffer keeps many gaps, but not three in five.
+        if np.unique(gaps, return_counts=True)[1].max() >= 0.6 * len(gaps):
+            return False
+    return True
+
+
+def same_order(evidence: Evidence) -> Iterator[Observation | str]:
+    column = evidence.anchor if evidence.key or evidence.varies else None
+    first = evidence.first[0]
+    if len(evidence.first) < 2 or len(first) < _FEWEST_ROWS:
+        return
+    if len(np.unique(first.values(column))) < _FEWEST_ROWS / 2:
+        return
+    if any(_differences(e[0], e[-1], column).any() for e in (evidence.first, evidence.again)):
+        return
+    if not _is_shuffled(evidence, column):
+        yield "Both epochs have the same order, and nothing shows that it is meant to be shuffled."
+        return
+    yield Observation(
+        "same-order-each-epoch",
+        f"The order is shuffled, yet all {len(first):,} rows are in the same place in both epochs.",
+        {"rows": len(first), "epochs": 2},
+        f"Both epochs begin with {'; '.join(first.table.labels[:3])}.",
+    )
+
+
+def _is_shuffled(evidence: Evidence, column: str | None) -> bool:
+    reference = evidence.reference
+    if evidence.facts.is_shuffled is not None:
+        return evidence.facts.is_shuffled
+    if not evidence.varies or column is not None:
+        if _differences(reference[0], reference[-1], column).any():
+            return True
+        if _differences(evidence.first[0], evidence.again[0], column).mean() > 0.9:
+            return True
+    # Only a column that numbers the samples shows their stored order. Features are in none.
+    numberings = [
+        cells["number"]
+        for cells in reference[0].table.cells.values()
+        if _is_numbering(cells["number"])
+    ]
+    return bool(numberings) and all(map(looks_shuffled, numberings))
+
+
+def _is_numbering(numbers: Array) -> bool:
+    values = np.unique(numbers)
+    if len(values) < max(len(numbers), 2) or not np.isfinite(values).all():
+        return False
+    gaps = np.diff(values)
+    return bool(np.isclose(gaps, gaps.min(), rtol=1e-3, atol=0).mean() >= 0.8)
+
+
+def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
+    for number, (one, two) in enumerate(zip(evidence.first, evidence.again, strict=False)):
+        rows, others = _aligned(one, two)
+        differs = _differences(one, two, None)
+        are_complete = one.table.is_complete and two.table.is_complete
+        if differs.any():
+            row, other = rows[differs.argmax()], others[differs.argmax()]
+            names = [n for n in evidence.names if one.columns[n][row] != two.columns[n][other]]
+            example = (
+                f"On {one.table.place(row)}, one launch has {one.table.labels[row]} and the other "
+                f"{two.table.labels[other]}. They differ in {', '.join(names[:5]) or 'the step'}."
+            )
+        elif are_complete and len(one) != len(two):
+            example = f"One launch has {len(one):,} rows and the other {len(two):,}."
+        else:
+            continue
+        count = int(differs.sum()) or abs(len(one) - len(two))
+        is_in_order = evidence.anchor and not _differences(one, two, evidence.anchor).any()
+        yield Observation(
+            "not-reproducible",
+            f"Two identical launches differ in {count:,} of {len(one):,} rows of epoch {number}.",
+            {"epoch": number, "rows": len(one), "different": count},
+            example,
+            "draws" if is_in_order else "order",
+        )
+        return
+
+
+def _aligned(one: Epoch, two: Epoch) -> tuple[Array, Array]:
+    """Return the rows of two epochs that have the same place in a rank's sequence."""
+    rows, others = [], []
+    for rank in range(len(one.table.shares)):
+        mine, theirs = (np.flatnonzero(epoch.table.rank == rank) for epoch in (one, two))
+        rows.append(mine[: len(theirs)])
+        others.append(theirs[: len(mine)])
+    return np.concatenate(rows), np.concatenate(others)
+
+
+def _differences(one: Epoch, two: Epoch, column: str | None) -> Array:
+    rows, others = _aligned(one, two)
+    differs = one.values(column)[rows] != two.values(column)[others]
+    return np.asarray(differs | (one.table.step[rows] != two.table.step[others]))
+
+
+def depends_on_topology(evidence: Evidence, *, draws_too: bool) -> Iterator[Observation | str]:
+    """Compare each global batch, as a set, with the same stretch of the reference's samples."""
+    views = [(evidence.anchor, "order")] if evidence.anchor else []
+    if draws_too or not views:
+        views.append((None, "draws" if views else "order"))
+    for column, kind in views:
+        pairs = zip(evidence.first, evidence.again, strict=False)
+        if any(_differences(one, two, column).any() for one, two in pairs):
+            yield "Whether batches depend on the topology cannot be decided while launches differ."
+            return
+        for number, epochs in enumerate(zip(evidence.first, evidence.reference, strict=False)):
+            if found := _changed_steps(*epochs, column, number, kind):
+                yield found
+                return
+    ours, alone = (int((e[0].table.step == 0).sum()) for e in (evidence.first, evidence.reference))
+    if ours != alone:
+        yield (
+            f"The samples come in the same order as on one rank, but {ours:,} to a step instead of "
+            f"{alone:,}. Divide the batch size by the number of ranks to keep the global batch."
+        )
+
+
+def _changed_steps(
+    epoch: Epoch, reference: Epoch, column: str | None, number: int, kind: str
+) -> Observation | None:
+    table = epoch.table
+    steps = int(table.step[-1]) + 1 if len(epoch) else 0
+    if len(epoch) != len(reference) or not table.is_complete:
+        # Padding, dropping and cutting short change the last steps, and are reported as such.
+        steps = min(len(share.steps) for share in table.shares) - table.is_complete
+    if len(epoch) > len(reference):
+        steps = min(steps, int(table.step[len(reference)]))
+    step = table.step[table.step < steps]
+    ours, theirs = (each.values(column)[: len(step)] for each in (epoch, reference))
+    differs = ours[np.lexsort((ours, step))] != theirs[np.lexsort((theirs, step))]
+    changed = np.unique(step[differs])
+    if not len(changed):
+        return None
+    rows = np.flatnonzero(step == changed[0])
+    row = rows[np.argmin(np.isin(ours[rows], theirs[rows]))]
+    what = "the same samples with other values" if kind == "draws" else "other samples"
+    return Observation(
+        "depends-on-topology",
+        f"{len(changed):,} of {steps:,} global batches of epoch {number} hold {what} than on one "
+        "rank with no workers.",
+        {"epoch": number, "steps": steps, "different": len(changed)},
+        f"{table.labels[row]} comes from {table.place(row)}. One rank has "
+        f"{'other values for it' if kind == 'draws' else 'no such row at that point'}.",
+        kind,
+    )

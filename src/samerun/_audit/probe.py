@@ -1,0 +1,134 @@
+"""What batches do not show: which worker made them, and which generators it drew from.
+
+Noise that is added to different samples gives different values, even when the draws are the same.
+So the first batches of each worker are also watched from the inside: a generator that loading moved
+is noted with its new state. Nothing is seeded and nothing is drawn. torch has no public hook for
+either, so two private methods are wrapped, in the audit's own processes only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from samerun._audit.trace import UNKNOWN_WORKER, Draw
+
+WATCHED_BATCHES = 32
+_DEPTH, _BREADTH = 4, 64
+
+
+class Probe:
+    """One for each rank. Forked workers inherit it, and append to the same file."""
+
+    def __init__(self, path: Path) -> None:
+        self.worker = UNKNOWN_WORKER
+        """The torch worker of the batch that was delivered last."""
+        self.indices: list[int] = []
+        """What a sampler has asked for in this process."""
+        self.module: ModuleType | None = None
+        self._path, self._offset, self._fetches = path, 0, 0
+        path.touch()
+        if "torch" in sys.modules:
+            self._enter_torch()
+
+    def take_draws(self) -> list[Draw]:
+        """Return the draws since the last call."""
+        data = self._path.read_bytes()[self._offset :]
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        return [Draw(*json.loads(line)) for line in data.splitlines()]
+
+    @contextlib.contextmanager
+    def watching(self, worker: int, owner: Any, iterator: Any) -> Iterator[None]:
+        before, fetches = self._states(owner, iterator), self._fetches
+        yield
+        if self._fetches != fetches:  # A DataLoader inside has told more exactly.
+            return
+        lines = [
+            json.dumps([worker, name, state]) + "\n"
+            for name, state in self._states(owner, iterator).items()
+            if before.get(name, state) != state
+        ]
+        with self._path.open("a") as file:
+            file.write("".join(lines))
+
+    def _states(self, owner: Any, iterator: Any) -> dict[str, int]:
+        states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
+        found: dict[str, Any] = dict(states)
+        if torch := sys.modules.get("torch"):
+            found["torch"] = _state_of(torch.default_generator)
+        frame = getattr(iterator, "gi_frame", None)
+        for name, value in (frame.f_locals if frame else {}).items():
+            found.update(_generators(value, name, 0))
+        for name, value in (vars(self.module) if self.module else {}).items():
+            found.update(_generators(value, name, 0))
+        found.update(_generators(owner, type(owner).__name__, _DEPTH))
+        return {name: xxh3_64_intdigest(pickle.dumps(state)) for name, state in found.items()}
+
+    def _enter_torch(self) -> None:
+        from torch.utils.data import dataloader, get_worker_info
+        from torch.utils.data._utils import fetch
+
+        def watched(original: Callable[..., Any], *, is_indexed: bool) -> Callable[..., Any]:
+            def fetch_batch(fetcher: Any, index: Any) -> Any:
+                fetcher.audited = number = getattr(fetcher, "audited", 0) + 1
+                self._fetches += 1
+                if is_indexed:
+                    asked = index if isinstance(index, list) else [index]
+                    self.indices += [each for each in asked if isinstance(each, int | np.integer)]
+                # An iterable's first batch shuffles, which all workers rightly do alike.
+                if number > WATCHED_BATCHES or (number == 1 and not is_indexed):
+                    return original(fetcher, index)
+                worker = info.id if (info := get_worker_info()) else UNKNOWN_WORKER
+                with self.watching(worker, fetcher.dataset, getattr(fetcher, "dataset_iter", None)):
+                    return original(fetcher, index)
+
+            return fetch_batch
+
+        def deliver(iterator: Any, data: Any, worker: int) -> Any:
+            self.worker = worker
+            return process_data(iterator, data, worker)
+
+        indexed: Any = fetch._MapDatasetFetcher
+        iterable: Any = fetch._IterableDatasetFetcher
+        indexed.fetch = watched(indexed.fetch, is_indexed=True)
+        iterable.fetch = watched(iterable.fetch, is_indexed=False)
+        with_workers: Any = dataloader._MultiProcessingDataLoaderIter
+        process_data = with_workers._process_data
+        if process_data.__code__.co_argcount == 3:  # Older releases do not pass the worker.
+            with_workers._process_data = deliver
+
+
+def _generators(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield the name and state of each generator that an object holds."""
+    if (state := _state_of(value)) is not None:
+        yield name, state
+    elif depth and isinstance(value, list | tuple) and len(value) <= _BREADTH:
+        for index, each in enumerate(value):
+            yield from _generators(each, f"{name}[{index}]", depth - 1)
+    elif depth and not isinstance(value, type | ModuleType):
+        for attribute, each in list(getattr(value, "__dict__", {}).items())[:_BREADTH]:
+            yield from _generators(each, f"{name}.{attribute}", depth - 1)
+
+
+def _state_of(value: Any) -> Any:
+    kind = type(value)
+    if kind is np.random.Generator:
+        return value.bit_generator.state
+    if kind is np.random.RandomState:
+        return value.get_state(legacy=False)
+    if kind is random.Random:
+        return value.getstate()
+    if kind is getattr(sys.modules.get("torch"), "Generator", None):
+        return value.get_state().numpy().tobytes()
+    return None

@@ -1,0 +1,305 @@
+"""From what a loader yields to a digest for each row and column.
+
+A list of two arrays may be two columns or two rows, and a dict may be a batch or one sample. One
+item cannot tell, so it is read in every way that fits, and `evidence` picks the reading under which
+the same samples come back from every launch. A reading that fails once is not tried again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as _digest
+
+CELL = np.dtype([("digest", "<u8"), ("number", "<f8")])
+"""`number` is what the value would be sorted by, which tells a shuffled order from a stored one."""
+ENDS = np.dtype([(name, "<u8") for name in ("width", "head", "last", "tail", "first")])
+"""A row without the run of equal elements at either end, which may be padding, and that element."""
+
+_pack = struct.Struct("<Qd").pack
+_SCALARS = (int, float, str, bytes, type(None))
+_PLACES = ("__url__", "__local_path__")  # WebDataset's: where a sample lay, not what it is
+_DIGITS = re.compile(r"\d{1,15}")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_MOST_LISTED_COLUMNS = 64
+_LABEL_COLUMNS, _LABEL_LENGTH = 3, 60
+
+
+class Rows(NamedTuple):
+    """One item under one reading."""
+
+    labels: list[str]
+    cells: dict[str, bytes]
+    ends: dict[str, bytes]
+
+
+class Reader:
+    """Reads the items of one loader."""
+
+    def __init__(self, key: str | None) -> None:
+        self._key = key
+        self._readings: list[str] | None = None
+
+    def read(self, item: Any, keep: Any = None) -> dict[str, Rows]:
+        """Return the item under each reading, the likeliest first. `keep` is false on filler."""
+        item = _plain(item)
+        found = {}
+        for name in self._readings or _likeliest_first(item):
+            columns = _READINGS[name](item)
+            if columns and (self._key is None or self._key in columns):
+                if keep is None:
+                    found[name] = _digested(columns, self._key)
+                elif len(next(iter(columns.values()))) == len(keep):
+                    found[name] = _digested(_kept(columns, keep), self._key)
+        if not found and keep is not None:  # The collate function has regrouped the rows.
+            return self.read(item)
+        if not found and self._key is not None and not _is_empty(item):
+            names = ", ".join(_listed_rows(item) or dict(_leaves(item)))[:200]
+            raise LookupError(
+                f"The key {self._key!r} is not a column of this batch, which has: "
+                f"{names or 'no columns'}. Pass a column's name or a tuple's index."
+            )
+        if _is_empty(item):
+            return {}
+        self._readings = list(found)
+        return found
+
+
+def _is_empty(item: Any) -> bool:
+    return item is None or (isinstance(item, list | tuple | dict) and not item)
+
+
+def _plain(value: Any) -> Any:
+    """Return a value as dicts, lists, tuples, arrays with an axis, and Python's scalars."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.ndim == 0 or value.dtype.kind in "OSUT" else value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(each) for name, each in value.items() if name not in _PLACES}
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, list | range):
+        return [_plain(each) for each in value]
+    return value if isinstance(value, _SCALARS) else _plain(_converted(value))
+
+
+def _converted(value: Any) -> Any:
+    if hasattr(value, "detach"):  # torch
+        if value.is_nested:
+            return list(value.unbind())
+        value = value.detach().cpu().to_dense()
+        is_unknown_to_numpy = value.is_floating_point() and value.element_size() < 4
+        return (value.float() if is_unknown_to_numpy else value).numpy(force=True)
+    if hasattr(value, "columns") and hasattr(value, "iloc"):  # pandas
+        return {name: value[name].to_numpy() for name in value.columns}
+    if hasattr(value, "dense_shape"):  # TensorFlow's sparse tensors
+        rows: list[list[Any]] = [[] for _ in range(int(value.dense_shape[0]))]
+        for (row, *place), each in zip(value.indices.numpy(), value.values.numpy(), strict=True):
+            rows[row].append((place, each))
+        return rows
+    for method in ("to_pydict", "to_list", "numpy"):  # Arrow, ragged tensors, TensorFlow
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
+        return vars(value)
+    return _ADDRESS.sub("", repr(value))
+
+
+# Readings. Each returns columns of equal length, or None if the item cannot be read its way.
+
+Columns = dict[str, Any]
+
+
+def _leaves(item: Any, prefix: str = "", *, deep: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yield the fields of a batch or sample. `deep` opens lists of arrays too."""
+    fields: Any = None
+    if isinstance(item, dict):
+        fields = item.items()
+    elif isinstance(item, list | tuple):
+        holds_arrays = bool(item) and isinstance(item[0], np.ndarray)
+        if not prefix or (holds_arrays and (deep or isinstance(item, tuple))):
+            fields = enumerate(item)
+    if fields is None:
+        yield prefix[:-1] or "value", item
+        return
+    for name, value in fields:
+        if type(value) in _SCALARS or isinstance(value, np.ndarray):
+            yield f"{prefix}{name}", value
+        else:
+            yield from _leaves(value, f"{prefix}{name}.", deep=deep)
+
+
+def _even(columns: Columns) -> Columns | None:
+    if any(isinstance(values, _SCALARS) for values in columns.values()):
+        return None
+    return columns if len({len(values) for values in columns.values()}) == 1 else None
+
+
+def _columns(item: Any) -> Columns | None:
+    if isinstance(item, list) and len(item) > _MOST_LISTED_COLUMNS:
+        return None
+    return _even({name: values for name, values in _leaves(item) if values is not None})
+
+
+def _columns_beside_totals(item: Any) -> Columns | None:
+    """A batch with fields that describe it as a whole, such as its number of tokens."""
+    fields = dict(_leaves(item)) if isinstance(item, dict | tuple) else {}
+    columns = {name: each for name, each in fields.items() if not isinstance(each, _SCALARS)}
+    is_likely = len(columns) > 1 or any(getattr(each, "ndim", 1) > 1 for each in columns.values())
+    return _even(columns) if is_likely and len(columns) < len(fields) else None
+
+
+def _transposed_lists(item: Any) -> Columns | None:
+    """torch collates a field that is a list into a list of tensors, one for each position."""
+    columns = dict(_leaves(item, deep=True))
+    return _even(columns) if columns.keys() != dict(_leaves(item)).keys() else None
+
+
+def _time_major(item: Any) -> Columns | None:
+    columns = dict(_leaves(item))
+    axes = {getattr(values, "ndim", 1) > 1 for values in columns.values()}
+    if axes != {True, False}:
+        return None
+    return _even(
+        {n: v.swapaxes(0, 1) if getattr(v, "ndim", 1) > 1 else v for n, v in columns.items()}
+    )
+
+
+def _listed_rows(item: Any) -> Columns | None:
+    if not isinstance(item, list) or not item:
+        return None
+    if all(isinstance(row, dict | tuple) for row in item) or all(map(_is_record, item)):
+        rows = [dict(_leaves(row)) for row in item]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names}
+    kinds = {(type(row), getattr(row, "dtype", 0), getattr(row, "ndim", 0)) for row in item}
+    is_uniform = len(kinds) == 1 or all(isinstance(row, _SCALARS) for row in item)
+    return {"value": item} if is_uniform else None
+
+
+def _is_record(row: Any) -> bool:
+    return isinstance(row, list) and len(set(map(type, row))) > 1
+
+
+def _one_sample(item: Any) -> Columns | None:
+    if isinstance(item, list) and (len(item) > _MOST_LISTED_COLUMNS or _listed_rows(item)):
+        return {"value": [item]}
+    return {name: [value] for name, value in _leaves(item)}
+
+
+_READINGS: dict[str, Callable[[Any], Columns | None]] = {
+    "columns": _columns,
+    "transposed lists": _transposed_lists,
+    "time major": _time_major,
+    "rows": _listed_rows,
+    "one sample": _one_sample,
+    "columns beside totals": _columns_beside_totals,
+}
+
+
+def _likeliest_first(item: Any) -> list[str]:
+    names = list(_READINGS)
+    if _listed_rows(item) and (len(item) > 4 or isinstance(item[0], dict | tuple)):
+        names.sort(key=lambda name: name != "rows")
+    return names
+
+
+def _kept(columns: Columns, keep: Any) -> Columns:
+    places = np.flatnonzero(keep)
+    return {
+        name: values[places] if isinstance(values, np.ndarray) else [values[i] for i in places]
+        for name, values in columns.items()
+    }
+
+
+# Digests.
+
+
+def _digested(columns: Columns, key: str | None) -> Rows:
+    cells, ends, shown = {}, {}, []
+    for name, values in columns.items():
+        if isinstance(values, list) and len(values) > 1 and isinstance(values[0], list):
+            values = _stacked(values)
+        if isinstance(values, np.ndarray):
+            if values.ndim == 1:
+                values = values.tolist()
+            elif values.size:
+                values = np.ascontiguousarray(values)
+                ends[name] = _ends(values)
+        cells[name] = b"".join(map(_cell, values))
+        if name == key or (key is None and len(shown) < _LABEL_COLUMNS):
+            prefix = "" if name == "value" else f"{name}="
+            shown.append([prefix + _label(value) for value in values])
+    return Rows([", ".join(parts) for parts in zip(*shown, strict=True)], cells, ends)
+
+
+def _stacked(rows: list[Any]) -> Any:
+    """Lists of token ids may be padded as arrays are."""
+    is_square = all(_is_ints(row) and len(row) == len(rows[0]) for row in rows)
+    return np.array(rows) if is_square else rows
+
+
+def _is_ints(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(type(each) is int and abs(each) < 2**63 for each in value)
+    )
+
+
+def _cell(value: Any) -> bytes:
+    if isinstance(value, int | float):
+        return _pack(_digest(repr(value).encode()), value if abs(value) < 1e300 else math.nan)
+    if _is_ints(value):
+        value = np.array(value)
+    if isinstance(value, np.ndarray):
+        is_number = value.size and value.dtype.kind in "iuf"
+        return _pack(_digest(value.tobytes()), value.item(0) if is_number else math.nan)
+    if isinstance(value, str | bytes):
+        data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
+        digits = "".join(_DIGITS.findall(data[:_LABEL_LENGTH].decode("latin-1"))[:1])
+        return _pack(_digest(data), int(digits) if digits else math.nan)
+    if isinstance(value, dict):
+        value = sorted(value.items())
+    if isinstance(value, list | tuple):
+        return _pack(_digest(b"".join(map(_cell, value))), math.nan)
+    return _pack(_digest(repr(value).encode()), math.nan)
+
+
+def _ends(rows: Any) -> bytes:
+    count, width = rows.shape[:2]
+    raw = rows.reshape(count, width, -1).view(np.uint8)
+    stops = width - (raw[:, ::-1] != raw[:, -1:]).any(axis=2).argmax(axis=1)
+    starts = (raw != raw[:, :1]).any(axis=2).argmax(axis=1)
+    ends = [
+        (width, _digest(row[:stop]), _digest(row[-1]), _digest(row[start:]), _digest(row[0]))
+        for row, start, stop in zip(raw, starts.tolist(), stops.tolist(), strict=True)
+    ]
+    return np.array(ends, ENDS).tobytes()
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, str | bytes):
+        return repr(value[:_LABEL_LENGTH]) + "..." * (len(value) > _LABEL_LENGTH)
+    if isinstance(value, np.ndarray):
+        value = value.flat[:4].tolist()
+    if isinstance(value, list | tuple):
+        return f"[{', '.join([*map(_label, value[:3]), '...'][: len(value)])}]"
+    return "{...}" if isinstance(value, dict) else str(value)[:_LABEL_LENGTH]

@@ -1,0 +1,82 @@
+"""An audit from start to end: three launches, their analysis, and the report."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from samerun._audit.analysis import Result, analyse, diagnose
+from samerun._audit.launch import INSIDE, launch
+from samerun._audit.page import page
+from samerun._audit.plan import Plan, target_of
+from samerun._audit.report import Report
+from samerun._errors import check_int, show
+
+
+class AuditError(RuntimeError):
+    """The loader failed or hung. The message holds its traceback."""
+
+
+def audit(
+    function: object,
+    *,
+    ranks: int,
+    workers: int,
+    key: str | int | None,
+    max_steps: int | None,
+    timeout_s: float,
+    html: str | os.PathLike[str] | None,
+    progress: Callable[[str], object] = len,
+) -> Report:
+    if INSIDE in os.environ:
+        raise RuntimeError(
+            "Importing the audited file starts another audit. Put that call in a test, or under "
+            "`if __name__ == '__main__':`."
+        )
+    if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
+        raise ValueError(f"The timeout {show(timeout_s)} is no duration. Pass seconds above 0.")
+    if html is not None and (Path(html).is_dir() or not Path(html).absolute().parent.is_dir()):
+        raise ValueError(f"The page cannot be written to {str(html)!r}. Name a file in a folder.")
+    target = target_of(function, None if key is None else str(key))
+    plan = Plan(
+        (target,),
+        check_int("ranks", ranks, minimum=1),
+        check_int("workers", workers, minimum=0),
+        None if max_steps is None else check_int("max_steps", max_steps, minimum=1),
+        timeout_s,
+    )
+    findings, notes, evidence = _result(plan, progress)
+    is_complete = evidence is not None and evidence.is_complete
+    report = Report(str(target), plan.ranks, plan.workers, findings, notes, is_complete)
+    if html is not None:
+        Path(html).write_text(page(report, evidence), "utf-8", errors="backslashreplace")
+    return report
+
+
+def plans(plan: Plan) -> dict[str, Plan]:
+    # With a batch size for each rank, one rank needs more steps to reach as many samples.
+    steps = plan.max_steps and plan.max_steps * plan.ranks
+    return {
+        "the first launch": plan,
+        "the repeated launch": plan,
+        "the launch on one rank with no workers": replace(
+            plan, ranks=1, workers=0, max_steps=steps
+        ),
+    }
+
+
+def _result(plan: Plan, progress: Callable[[str], object]) -> Result:
+    launches = []
+    for name, each in plans(plan).items():
+        progress(f"Running {name}")
+        (recorded,) = launch(each)
+        if recorded.failure is not None:
+            if result := diagnose(recorded):
+                return result
+            raise AuditError(f"The audit could not finish {name}. {recorded.failure.rstrip()}")
+        launches.append(recorded)
+    first, again, reference = launches
+    return analyse(first, again, reference, plan.targets[0].key)
