@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -70,15 +71,15 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
             )
         if note is None:
             return
-        changes = self._loader._load(note["loader"], self._on_change)
+        self._loader.load_state_dict(note["loader"], on_change=self._on_change)
         model = self.model
         if model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
         model.load_weights(self._path)
-        is_abandoned = changes and self._loader._committed != note["loader"]["step"]
+        is_abandoned = self._loader.epoch != note["loader"]["epoch"]
         by_loader = self._batches._steps_per_epoch is None
         # As BackupAndRestore does: fit() has no public way to be told.
-        model._initial_epoch = note["epoch"] + bool(is_abandoned and by_loader)
+        model._initial_epoch = note["epoch"] + (is_abandoned and by_loader)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         loader, size = self._loader, self._batches._steps_per_epoch
@@ -149,12 +150,16 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
         return note
 
     def _save(self, epoch: int) -> None:
+        model = self.model
         if World.detect().rank:
+            if keras.backend.backend() == "jax":  # There, saving runs collectives.
+                with tempfile.TemporaryDirectory() as scratch:
+                    model.save_weights(Path(scratch) / self._path.name)
             return
         state = self._loader._state_at(self._position)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_name("unfinished.weights.h5")
-        self.model.save_weights(draft)
+        model.save_weights(draft)
         with h5py.File(draft, "r+") as file:
             note = {"version": _VERSION, "epoch": epoch, "loader": state}
             file.attrs[_ATTRIBUTE] = json.dumps(note)

@@ -1,7 +1,7 @@
 """Which call of Keras is asking for data.
 
 Keras tells a data adapter nothing: it drops `class_weight=` and the like without a word, and a peek
-looks the same as an epoch. So the adapter looks up the stack, at the arguments of the public method.
+looks the same as an epoch. So the adapter looks up the stack, at the public method's arguments.
 """
 
 from __future__ import annotations

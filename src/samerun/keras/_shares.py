@@ -50,8 +50,9 @@ def check_equal_shares(loader: Loader, size: int) -> None:
     rows, order = loader._order.slot_count(size), loader._order
     if rows % (ranks * micro) or (loader._feed.skips and order.last_batch != "pad"):
         raise ValueError(
-            f"A step of {rows} rows may give the {ranks} processes unequal shares, which JAX cannot "
-            f"join. Pass last_batch='pad' and a global_batch_size that {ranks * micro} divides."
+            f"A step of {rows} rows may give the {ranks} processes unequal shares, which JAX "
+            f"cannot join. Pass last_batch='pad' and a global_batch_size that {ranks * micro} "
+            "divides."
         )
 
 

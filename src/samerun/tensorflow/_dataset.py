@@ -56,7 +56,7 @@ def as_it_comes(source: Any) -> Any:
 class _Batches(tf.data.Dataset):  # type: ignore[misc]
     def __init__(self, loader: Loader, ahead: Any, after: tuple[Stage, ...] = ()) -> None:
         # TensorFlow would wrap these in copies, to look for variables in them.
-        vars(self).update(_loader=loader, _ahead=ahead, _after=after)
+        self.__dict__.update(_loader=loader, _ahead=ahead, _after=after)
 
         def note(ticket: Any) -> bool:
             hand_over(loader, *ticket.tolist())
