@@ -272,3 +272,9 @@ def test_a_stream_that_failed_is_continued(tmp_path):
         cached_stream((), failing, functions, 0)
     assert list(cached_stream((), range(30).__iter__, functions, 1)) == list(range(30))
     assert calls(log) == 30
+
+
+def test_a_float_column_of_gaps_stays_floats_after_cache_and_map(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"x": null}\n{"x": 0.5}\n')
+    data = sr.read(tmp_path / "rows.jsonl").map(dict).cache().map(dict)
+    assert np.isnan(sr.Loader(data, global_batch_size=1).step(0).batch["x"]).tolist() == [True]

@@ -62,7 +62,7 @@ class Sandbox:
         descriptor, log = tempfile.mkstemp(".log", f"{Path(command[0]).name}-", self.folder)
         with open(descriptor, "wb") as output:
             process = subprocess.Popen(
-                [*self._enter, f"--wd={self.folder}", *map(str, command)],
+                [*self._enter, f"--wdns={self.folder}", *map(str, command)],
                 env={**self.env, **(env or {})},
                 stdin=stdin,
                 stdout=output,

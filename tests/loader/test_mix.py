@@ -176,3 +176,9 @@ def test_a_mix_has_no_length_and_no_epochs():
 def test_bad_sources_and_weights_are_refused_at_the_call(sources, weights, expected):
     with pytest.raises((TypeError, ValueError), match=expected):
         sr.Mix(sources, weights=weights)
+
+
+def test_rows_that_cannot_share_a_batch_are_refused_by_the_loader():
+    sources = {"a": np.zeros((3, 8), "u2"), "b": np.zeros((3, 8), "u4")}
+    with pytest.raises(ValueError, match=r"uint16\[8\] in 'a' and uint32\[8\] in 'b'"):
+        sr.Loader(sr.Mix(sources, weights={"a": 1, "b": 1}), global_batch_size=1)

@@ -85,13 +85,8 @@ def _merged(pieces: list[Any], places: list[Ids], order: Ids) -> Any:
     return merged
 
 
-def float_columns(forms: list[Any]) -> dict[str, np.dtype[Any]]:
-    return {
-        name: form[0]
-        for columns in forms
-        for name, form in (columns.items() if isinstance(columns, dict) else ())
-        if isinstance(form, tuple) and form[0].kind == "f" and not form[1]
-    }
+def float_columns(node: Node) -> dict[str, np.dtype[Any]]:
+    return {name: kind for each in node.sources() for name, kind in each.float_columns().items()}
 
 
 def restore_floats(batch: Any, dtypes: dict[str, np.dtype[Any]]) -> None:

@@ -68,6 +68,21 @@ class Blended(Node):
         # With nothing that could draw, a row's epoch does not matter.
         self._is_plain = all(child.direct() for child in self._children)
 
+    def check_rows_stack(self) -> None:
+        """Refuse arrays that would fail in the first batch that they share."""
+        known = {
+            types[""]: name
+            for name, child in zip(self._names, self._children, strict=True)
+            for source in (child.sources() if child.is_untransformed else ())
+            if (types := source.column_types()) and "[" in types.get("", "")
+        }
+        if len(known) > 1:
+            found = " and ".join(f"{form} in {name!r}" for form, name in list(known.items())[:2])
+            raise ValueError(
+                f"The rows of this Mix cannot share a batch: they are {found}. Give them one "
+                "type and shape, with map() if need be, or pass collate=."
+            )
+
     def cuts(self) -> Ids:
         raise AssertionError("each source of a Mix is cut on its own")
 

@@ -49,7 +49,7 @@ class Reader:
     def __init__(self, node: Node, batch_functions: Functions, collate: Collate | None) -> None:
         self._node, self._batch_functions, self._collate = node, batch_functions, collate
         self.length = node.length
-        self._floats = forms.float_columns([source.column_forms() for source in node.sources()])
+        self._floats = forms.float_columns(node)
         self._forms: dict[Node, Any] = {} if collate else {node: forms.mixed_form(node)}
         self._draws = Draws()
         self._drawing_sources: set[ObjectSource] = set()

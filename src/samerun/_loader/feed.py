@@ -12,6 +12,7 @@ import numpy as np
 
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.gathering import gather_by_address
+from samerun._dataset.mix import Blended
 from samerun._dataset.reader import Reader
 from samerun._errors import UndecodableError
 from samerun._loader.job import Job, Parcel, Piece, read_without_draws, run_decoding_ahead, run_job
@@ -43,6 +44,8 @@ class Feed:
         self._workers, self._convert = workers, convert
         self._node = data._node
         self._reader = Reader(data._node, data._batch_functions, collate)
+        if collate is None and isinstance(data._node, Blended):
+            data._node.check_rows_stack()
         maker: Maker = "map_batches" if data._batch_functions else "default"
         self._maker: Maker = maker if collate is None else "collate"
         self._decodes_ahead = not workers and self._reader.gains_from_reading_ahead
@@ -106,7 +109,7 @@ class Feed:
         return batch.batch if isinstance(batch, Damaged) else batch
 
     def _plain_batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Any]:
-        """Read data that runs none of the user's code, many steps at a time where that is faster."""
+        """Read data that runs none of the user's code, many steps at a time if that is faster."""
         read, most = self._reader.direct, self._reader.rows_at_once
         if read is not None and most >= 2 * len(schedule.positions(0)):
             return _several_at_once(read, (ids for _, ids, _ in schedule.chunks(start, stop)), most)

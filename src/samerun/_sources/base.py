@@ -68,6 +68,14 @@ class Source:
         """Return each column's dtype and row shape in a batch (None for a list), if known."""
         return None
 
+    def float_columns(self) -> dict[str, np.dtype[Any]]:
+        """Return the columns of single floats, in which a gap is NaN even after a transform."""
+        return {
+            name: form[0]
+            for name, form in (self.column_forms() or {}).items()
+            if isinstance(form, tuple) and form[0].kind == "f" and not form[1]
+        }
+
     def column_types(self) -> dict[str, str] | None:
         """Describe each column's type, if known. Equal texts mean that batches look alike.
 

@@ -52,7 +52,7 @@ class CachedSource(BatchSource):
         if origin is not None:
             self.fingerprint = origin.fingerprint
             known = [source.column_forms() for source in origin.sources()]
-            self._floats = forms.float_columns(known)
+            self._floats = forms.float_columns(origin)
             if origin.is_untransformed and all(
                 isinstance(s, BatchSource) for s in origin.sources()
             ):
@@ -66,6 +66,9 @@ class CachedSource(BatchSource):
 
     def cuts(self) -> Ids:
         return super().cuts() if self._origin is None else self._origin.cuts()
+
+    def float_columns(self) -> dict[str, np.dtype[Any]]:
+        return self._floats
 
     def column_forms(self) -> dict[str, Any] | None:
         return self._forms
