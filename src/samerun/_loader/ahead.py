@@ -29,11 +29,16 @@ def _reset_turn() -> None:
 os.register_at_fork(after_in_child=_reset_turn)
 
 
-def check_loader(loader: object) -> None:
+def check_loader(loader: object, *, for_run: bool = False) -> None:
     if not isinstance(loader, Loader):
         raise TypeError(
             f"loader={show(loader)} is not a samerun.Loader. Wrap the data set in one: "
             "samerun.Loader(data, global_batch_size=..., micro_batch_size=...)."
+        )
+    if loader._per_round > 1 and not for_run:
+        raise ValueError(
+            "micro_batches_per_round shapes the sums of samerun.torch.Run, and would only "
+            "unbalance the ranks of another framework. Leave it out."
         )
 
 
@@ -76,13 +81,12 @@ def steps_left(loader: Loader) -> int | None:
 def serve(loader: Loader, world: World) -> None:
     """Make a loader serve the rank that a framework has started this process as.
 
-    A loader that was given a `world=` keeps it: its user may be sharing rows within groups of ranks.
+    A loader that was given a `world=` keeps it: groups of ranks may be meant to share rows.
     """
     if loader._world_is_detected:
         loader._world_is_detected = world == World.detect()
         if world != loader._world:
-            loader._world = world
-            loader._schedule = loader._schedule.for_rank(world.rank, world.world_size)
+            loader._serve(world)
 
 
 def _in_turn(loader: Loader, steps: Iterator[Step], allow_empty: bool) -> Iterator[Step]:

@@ -29,7 +29,7 @@ def read_slots(loader: Loader, slots: Ids, until: int | None) -> Iterator[Step]:
 class _SlotSchedule(Schedule):
     def __init__(self, own: Schedule, slots: Ids, sees_batches: bool) -> None:
         self._own, self._slots = own, slots
-        super().__init__(own.order, own.micro_batch_size if sees_batches else None, 0, 1)
+        super().__init__(own.order, own.micro_batch_size if sees_batches else None, 1, 0, 1)
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         if self.order.kind != "stream":

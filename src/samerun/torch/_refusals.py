@@ -39,7 +39,7 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
                 f"extras[{name!r}] is {show(extra)}, which cannot be checkpointed. Pass an object "
                 "with state_dict() and load_state_dict()."
             )
-    check_loader(loader)
+    check_loader(loader, for_run=True)
     if loader._schedule.micro_batch_size is None:
         raise ValueError(
             "Run needs a loader with a micro_batch_size: micro-batches are what stays the same on "

@@ -182,7 +182,7 @@ class Run:
         the run and `loader` as they were. The batches' sums are added exactly. Float totals have
         the same bits on any number of ranks if `loader` has a `micro_batch_size`.
         """
-        check_loader(loader)
+        check_loader(loader, for_run=True)
         check_callable("fn", fn)
         if loader._order.mixture is not None:
             raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")

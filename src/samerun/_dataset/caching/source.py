@@ -52,7 +52,7 @@ class CachedSource(BatchSource):
         if origin is not None:
             self.fingerprint = origin.fingerprint
             known = [source.column_forms() for source in origin.sources()]
-            self._floats = forms.float_columns(known)
+            self._floats = forms.float_columns(origin)
             if origin.is_untransformed and all(
                 isinstance(s, BatchSource) for s in origin.sources()
             ):
@@ -67,6 +67,9 @@ class CachedSource(BatchSource):
     def cuts(self) -> Ids:
         return super().cuts() if self._origin is None else self._origin.cuts()
 
+    def float_columns(self) -> dict[str, np.dtype[Any]]:
+        return self._floats
+
     def column_forms(self) -> dict[str, Any] | None:
         return self._forms
 
@@ -78,7 +81,11 @@ class CachedSource(BatchSource):
         return self._result.tag
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        for node in self._origin.earlier(low, high) if self._origin else ():
+        if self._origin is None:  # A stream's samples are known as an object's are: by their count.
+            for length in range(max(low, 1), min(high + 1, self.length)):
+                yield Outline(length, fingerprint_of("object", length, None), None, lambda: None)
+            return
+        for node in self._origin.earlier(low, high):
             if node.fingerprint != self.fingerprint:
                 types = functools.partial(_column_types, node)
                 yield Outline(node.length, node.fingerprint, node.cuts, types)
