@@ -34,7 +34,7 @@ class Agent(LocalElasticAgent):
         command = ("-u", rank.__file__, str(os.getpid()), job.script, *job.arguments)
         spec = WorkerSpec(
             role="default",
-            local_world_size=job.ranks,
+            local_world_size=job.ranks_here(),
             rdzv_handler=rendezvous,
             entrypoint=sys.executable,
             # The agent expands each argument as a string.Template.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import concurrent.futures
 import contextlib
 import logging
@@ -20,7 +21,14 @@ if TYPE_CHECKING:
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def launch(job: Job) -> int:
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--rendezvous", metavar="HOST:PORT", help="where the nodes meet; one of them must be HOST"
+    )
+    group.add_argument("--run-id", metavar="ID", help="the job's name, the same on every node")
+
+
+def launch(job: Job, args: argparse.Namespace) -> int:
     """Run the job to its end and return the exit code. Call it from the main thread."""
     # torch reads these as it loads. Its store would warn whenever DNS cannot name 127.0.0.1.
     with _environment(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR"):
