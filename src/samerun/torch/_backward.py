@@ -196,8 +196,8 @@ class _Passes:
                 self._compute(replace(self.spare, batch=own_copy(self.spare.batch)))
                 self._buffers.undo()
             if index is not None:
-                result = (torch.zeros(()), 0, "") if micro is None else self._compute(micro)
-                self.results.append((index, *result))
+                total, count, data = self._compute(micro) if micro else (torch.zeros(()), 0, "")
+                self.results.append((index, total, count, data))
                 self._buffers.end_micro_batch()
         except Exception as error:
             self._buffers.undo()

@@ -79,7 +79,9 @@ class Owners:
             parameter.grad = gradient
             if gradient is not None and self._ranks.size > 1 and parameter.numel():
                 # In the order of its memory, whatever its layout, so that nothing is copied.
-                axes = sorted(range(parameter.ndim), key=lambda axis: -parameter.stride(axis))
+                axes = sorted(
+                    range(parameter.ndim), key=parameter.stride().__getitem__, reverse=True
+                )
                 memory = parameter.detach().permute(axes).view(-1).view(torch.uint8)
                 group = self._ranks.group_for(memory.device)
                 sending.append(dist.broadcast(memory, group=group, group_src=owner, async_op=True))

@@ -194,7 +194,7 @@ def _members(group: Any, numbers: dict[int, Any]) -> Iterator[_Member]:
 def _cut_into(rows: torch.Tensor, gradient: torch.Tensor, axis: int) -> None:
     """Copy each rank's shard to the start of its row. Only the first axis can be cut unevenly."""
     if axis:
-        gradient = gradient.unflatten(axis, (len(rows), -1)).movedim(axis, 0)
+        gradient = torch.unflatten(gradient, axis, (len(rows), -1)).movedim(axis, 0)
     if not (flat := gradient.reshape(-1)).numel():
         return
     full, rest = divmod(len(flat), rows.shape[1])

@@ -23,7 +23,7 @@ def total_norm(topology: Topology, gradients: Sequence[torch.Tensor]) -> torch.T
         if whole is not None
     }
     values = torch.stack([norm.double() for norm in norms.values()]).tolist() if norms else []
-    found = {}
+    found: dict[int, float] = {}
     for theirs in topology.ranks.gather(call, dict(zip(norms, values, strict=True))):
         found |= theirs
     device = gradients[0].device if gradients else None
