@@ -2,13 +2,15 @@
 
 python examples/gpt.py book.txt
 samerun launch -n 2 examples/gpt.py book.txt
-torchrun --nproc-per-node 3 examples/gpt.py book.txt
+torchrun --nproc-per-node 3 examples/gpt.py book.txt --fsdp
 """
 
 import argparse
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 import samerun as sr
@@ -54,11 +56,16 @@ parser = argparse.ArgumentParser()
 parser.add_argument("text", help="any file; each byte is a token")
 parser.add_argument("--folder", default="runs/gpt")
 parser.add_argument("--steps", type=int, default=300)
+parser.add_argument("--fsdp", action="store_true", help="shard the model; needs a launcher")
 args = parser.parse_args()
 
 device = init()
 sr.seed_all(0)
-model = Gpt().to(device)
+model, mesh = Gpt().to(device), None
+if args.fsdp:
+    mesh = init_device_mesh(device.type, (sr.World.detect().world_size,), mesh_dim_names=("dp",))
+    for part in (*model.blocks[:LAYERS], model):
+        fully_shard(part, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 scheduler = torch.optim.lr_scheduler.LambdaLR(
     optimizer, lambda step: min((step + 1) / 20, (20 / (step + 1)) ** 0.5)
@@ -88,6 +95,7 @@ run = Run(
     loader=training,
     extras={"scheduler": scheduler},
     checkpoint_every=50,
+    mesh=mesh,
 )
 for step in run.steps(until=args.steps):
     loss = run.backward(step, loss_fn)
@@ -99,7 +107,8 @@ for step in run.steps(until=args.steps):
         print(f"step {step.number}: loss {loss:.4f}")
 
 totals = run.evaluate(validation, sums)
+path, digest = run.export(), run.digest()
 if training.world.rank == 0:
     print(f"validation loss {totals['loss'] / totals['tokens']:.4f}")
-    print(f"wrote {run.export()}")
-    print(f"digest {run.digest()}")
+    print(f"wrote {path}")
+    print(f"digest {digest}")

@@ -53,8 +53,10 @@ def test_the_classifier_ends_on_one_digest_alone_and_launched(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_gpt_trains_and_exports(tmp_path):
-    assert digests(tmp_path, ROOT / "examples/gpt.py", ROOT / "LICENSE", "--steps", 3)
+def test_the_gpt_trains_and_exports_alike_whole_and_sharded(tmp_path):
+    example = ROOT / "examples/gpt.py", ROOT / "LICENSE", "--steps", 3
+    [whole] = digests(tmp_path / "whole", *example)
+    assert digests(tmp_path, *launch(2), *example, "--fsdp") == [whole]
     assert load_file(tmp_path / "runs/gpt/model.safetensors")["head.weight"].shape == (256, 96)
 
 
