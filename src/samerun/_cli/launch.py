@@ -6,10 +6,9 @@ import argparse
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable
 from types import ModuleType
 
-from samerun._launch import ENGINES, Job, Nodes
+from samerun._launch import ENGINES, Job, Nodes, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +30,7 @@ def _add_job_arguments(parser: argparse.ArgumentParser) -> None:
         "-n",
         dest="ranks",
         metavar="N",
-        type=_at_least(1),
+        type=at_least(1),
         help="ranks per node (default with --nodes or --on: the node's GPUs, or 1)",
     )
     parser.add_argument(
@@ -43,22 +42,22 @@ def _add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-restarts",
         metavar="K",
-        type=_at_least(0),
+        type=at_least(0),
         default=3,
         help="how often to restart all ranks after a failure (default: %(default)s)",
     )
     parser.add_argument(
         "--stop-timeout-s",
         metavar="S",
-        type=_at_least(0),
+        type=at_least(0),
         default=600,
         help="seconds that ranks get to save and exit after SIGTERM (default: %(default)s)",
     )
     parser.add_argument(
         "--hang-timeout-s",
         metavar="S",
-        type=_at_least(0),
-        default=1200,
+        type=at_least(0),
+        default=1500,
         help="seconds until a rank that holds up a Run counts as hung; 0 for never "
         "(default: %(default)s)",
     )
@@ -73,7 +72,7 @@ def _add_job_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.ranks is None and args.nodes is None and args.on is None:
         raise ValueError(
-            "-n is required without --nodes or --on. Try: samerun launch -n 2 train.py"
+            "Without --nodes or --on, this is required: -n. Try: samerun launch -n 2 train.py"
         )
     engine = args.on or "local"
     for flag, owner in args.flag_owners.items():
@@ -117,18 +116,7 @@ def _checked_command(args: argparse.Namespace) -> list[str]:
 
 def _nodes(text: str) -> Nodes:
     fewest, colon, most = text.partition(":")
-    nodes = Nodes(*map(_at_least(1), (fewest, most if colon else fewest)))
+    nodes = Nodes(*map(at_least(1), (fewest, most if colon else fewest)))
     if nodes.min > nodes.max:
         raise argparse.ArgumentTypeError(f"MIN must not exceed MAX, as it does in {text!r}")
     return nodes
-
-
-def _at_least(minimum: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not minimum <= int(text) < 1 << 31:
-            raise argparse.ArgumentTypeError(
-                f"pass a whole number, {minimum} or more, not {text!r}"
-            )
-        return int(text)
-
-    return parse

@@ -7,6 +7,8 @@ imported to parse a command line, so it loads torch, Ray and the like only insid
 
 from __future__ import annotations
 
+import argparse
+from collections.abc import Callable
 from typing import NamedTuple
 
 ENGINES = {
@@ -43,3 +45,16 @@ class Job(NamedTuple):
         import torch
 
         return torch.cuda.device_count() or 1
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    """Return the parser of a flag that takes a whole number."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not minimum <= int(text) < 1 << 31:
+            raise argparse.ArgumentTypeError(
+                f"pass a whole number, {minimum} or more, not {text!r}"
+            )
+        return int(text)
+
+    return parse

@@ -25,6 +25,7 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from samerun._launch import Job, rank
 from samerun._launch.attempt import STOPPED, Attempt, Exit, say
+from samerun._launch.hangs import Watch
 
 
 class Agent(LocalElasticAgent):
@@ -46,6 +47,7 @@ class Agent(LocalElasticAgent):
         self.request: signal.Signals | None = None
         self.exit_code = 1
         self._job = job
+        self._watch = Watch(job.hang_timeout_s)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         pids: dict[int, Any] = super()._start_workers(worker_group)
@@ -57,11 +59,21 @@ class Agent(LocalElasticAgent):
             {ranks[local]: rank.record_path(path) for local, path in context.error_files.items()},
             self._job.stop_timeout_s,
         )
+        files = context.error_files.items()
+        self._watch.follow({ranks[local]: rank.pulse_path(path) for local, path in files})
         return pids
+
+    def _poll(self, request: signal.Signals | None, *, others_wait: bool = False) -> bool:
+        """Look after the ranks once. Return whether all have ended."""
+        have_ended = self._attempt.poll(request)
+        self._watch.look(self._attempt.running())
+        for hung, evidence in self._watch.hung(others_wait=others_wait).items():
+            self._attempt.kill_hung(hung, evidence)
+        return have_ended
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         request = self.request
-        if not self._attempt.poll(request):
+        if not self._poll(request):
             return RunResult(WorkerState.HEALTHY)
         failure = self._attempt.first_failure()
         if self._attempt.stopping:

@@ -31,6 +31,8 @@ class Exit(NamedTuple):
     report: str
 
     def describe(self) -> str:
+        if self.code == -signal.SIGKILL and self.report:
+            return "hung"
         if self.code >= 0:
             return f"exit code {self.code}"
         try:
@@ -62,8 +64,10 @@ class Attempt:
         self._records = records
         self._stop_timeout_s = stop_timeout_s
         self._exits: list[Exit] = []
+        self._hung: dict[int, str] = {}
+        self._followers: set[int] = set()
         self._failing = False
-        self._sent: set[int] = set()
+        self._signalled: dict[int, set[int]] = {}  # For each signal, the ranks that were sent it.
         self._deadline = float("inf")
         self._polled_at = time.monotonic()
 
@@ -74,20 +78,18 @@ class Attempt:
             self.stopping = True
             self._send(signal.SIGINT, _INTERRUPT_GRACE_S)
         elif request is not None:
-            if signal.SIGTERM not in self._sent:
+            if signal.SIGTERM not in self._signalled:
                 say(f"got {request.name}. Ranks have {self._stop_timeout_s} s to save and exit.")
-            self.stopping = True
-            self._send(signal.SIGTERM, self._stop_timeout_s)
+            self.stop()
         elif not self._failing and any(end.code == STOPPED for end in self._exits):
             # The others are on their way out too, and a signal now could cut that short.
             self.stopping = True
             self._deadline = min(self._deadline, time.monotonic() + self._stop_timeout_s)
-        elif any(end.code for end in self._exits):
-            self._failing = True
-            self._send(signal.SIGTERM, _FAILURE_GRACE_S)
+        elif self._failing or self.first_failure():
+            self.abort(at_once=False)
 
         overdue_s = time.monotonic() - self._deadline
-        if overdue_s > 0 and self._running and signal.SIGKILL not in self._sent:
+        if overdue_s > 0 and self._running and signal.SIGKILL not in self._signalled:
             if request != signal.SIGINT and not self._failing:
                 late = ", ".join(f"rank {rank}" for rank in self._running)
                 say(f"killing {late}: not stopped in {self._stop_timeout_s} s (--stop-timeout-s).")
@@ -95,10 +97,43 @@ class Attempt:
         # A process stuck in the kernel survives SIGKILL, and must not hold the launcher for ever.
         return not self._running or overdue_s > _KILL_GRACE_S
 
+    def stop(self) -> None:
+        """Ask the ranks to save and exit."""
+        self.stopping = True
+        self._send(signal.SIGTERM, self._stop_timeout_s)
+
+    def abort(self, *, at_once: bool) -> None:
+        """End the ranks because of a failure, here or on another node."""
+        self._failing = True
+        self._deadline = min(self._deadline, time.monotonic() + _FAILURE_GRACE_S)
+        self._send(signal.SIGKILL if at_once else signal.SIGTERM, _FAILURE_GRACE_S)
+
+    def kill_hung(self, rank: int, evidence: str) -> None:
+        if rank not in self._hung:
+            self._hung[rank] = f"Rank {rank} was hung: {evidence} (--hang-timeout-s)."
+            say(f"rank {rank} is hung: {evidence} (--hang-timeout-s). Killing it.")
+            self._signal_group(rank, signal.SIGKILL)
+
+    def running(self) -> dict[int, int]:
+        """Return the ranks that have not ended, with their process ids."""
+        return {rank: self._pids[rank] for rank in self._running}
+
+    def has_succeeded(self) -> bool:
+        return not self._running and not any(end.code for end in self._exits)
+
     def first_failure(self) -> Exit | None:
         """Return the exit that set off the others, unless the job ended well or on request."""
-        first = min((end for end in self._exits if end.code not in (0, STOPPED)), default=None)
-        return None if first and self.stopping and -first.code in self._sent else first
+        failures = [end for end in self._exits if end.code not in (0, STOPPED)]
+        if not failures or (self.stopping and self._was_signalled(min(failures))):
+            return None
+        return min(failures, key=lambda e: (self._was_signalled(e), e.rank in self._followers, e))
+
+    def is_consequence(self, end: Exit) -> bool:
+        """Return whether the rank ended only because of the launcher or of another rank."""
+        return self._was_signalled(end) or end.rank in self._followers
+
+    def _was_signalled(self, end: Exit) -> bool:
+        return end.rank in self._signalled.get(-end.code, ()) and end.rank not in self._hung
 
     def _reap(self) -> None:
         last_seen, self._polled_at = self._polled_at, time.monotonic()
@@ -114,16 +149,19 @@ class Attempt:
                 self._signal_group(rank, signal.SIGKILL)  # Its children would hold on to memory.
             # A sudden death leaves no record, and peers notice it before the kernel reports it.
             # So it is dated early, unless it may have followed from an earlier failure.
-            from_outside = code == -signal.SIGKILL and signal.SIGKILL not in self._sent
+            from_outside = code == -signal.SIGKILL and signal.SIGKILL not in self._signalled
             when = last_seen - _EXIT_LAG_S if from_outside or not self._failing else self._polled_at
-            self._exits.append(recorded or Exit(when, rank, code, ""))
+            self._exits.append(recorded or Exit(when, rank, code, self._hung.get(rank, "")))
 
     def _recorded_exit(self, rank: int) -> Exit | None:
         try:
             with open(self._records[rank]) as file:
-                return Exit(rank=rank, **json.load(file))
+                record = json.load(file)
         except (OSError, ValueError):
             return None
+        if record.pop("follows", False):
+            self._followers.add(rank)
+        return Exit(rank=rank, **record)
 
     def _kill_if_stuck(self, end: Exit) -> None:
         """End a rank whose script has failed, yet which a thread or an exit handler keeps alive."""
@@ -132,9 +170,9 @@ class Attempt:
 
     def _send(self, number: signal.Signals, grace_s: float) -> None:
         """Signal the running ranks, once for each kind of signal."""
-        if number in self._sent:
+        if number in self._signalled:
             return
-        self._sent.add(number)
+        self._signalled[number] = set(self._running)
         self._deadline = min(self._deadline, time.monotonic() + grace_s)
         for rank, process in self._running.items():
             if number == signal.SIGTERM:

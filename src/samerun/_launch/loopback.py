@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import socket
+import urllib.parse
 import uuid
 
 from torch._C._distributed_c10d import TCPStore
@@ -12,14 +12,17 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
+from samerun._launch.link import Endpoint, host_store
+
 _HOST = "127.0.0.1"
 
 
 class LoopbackRendezvous(RendezvousHandler):
     """Gives each attempt a new TCPStore, so that no rank can read a dead peer's address."""
 
-    def __init__(self) -> None:
-        self._run_id = uuid.uuid4().hex
+    def __init__(self, run_id: str | None = None) -> None:
+        # The agent names a folder after it.
+        self._run_id = urllib.parse.quote(run_id or uuid.uuid4().hex, "", errors="replace")[:200]
         self._store: TCPStore | None = None
 
     @property
@@ -27,13 +30,8 @@ class LoopbackRendezvous(RendezvousHandler):
         return True  # Otherwise rank 0 would open a store of its own, on every interface.
 
     def next_rendezvous(self) -> RendezvousInfo:
-        # The store takes over a bound socket: it cannot widen it, nor lose a race for the port.
-        listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
-        port = listener.getsockname()[1]
-        self._store = TCPStore(
-            _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return RendezvousInfo(self._store, 0, 1, RendezvousStoreInfo(_HOST, port))
+        self._store = host_store(Endpoint(_HOST, 0))
+        return RendezvousInfo(self._store, 0, 1, RendezvousStoreInfo(_HOST, self._store.port))
 
     def get_backend(self) -> str:
         return "static"

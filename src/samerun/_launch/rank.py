@@ -29,6 +29,10 @@ def record_path(error_file: str) -> str:
     return os.path.join(os.path.dirname(error_file), "exit.json")
 
 
+def pulse_path(error_file: str) -> str:
+    return os.path.join(os.path.dirname(error_file), "pulse.json")
+
+
 def _die_with(launcher_pid: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -50,15 +54,16 @@ def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
     return module
 
 
-def _record(path: str, failed_at: float, code: int, report: str) -> None:
+def _record(path: str, failed_at: float, code: int, report: str, follows: bool = False) -> None:
     with contextlib.suppress(OSError), open(path, "w") as file:
-        json.dump({"time": failed_at, "code": code, "report": report}, file)
+        json.dump({"time": failed_at, "code": code, "report": report, "follows": follows}, file)
 
 
 def _main() -> None:
     launcher_pid, script, *arguments = sys.argv[1:]
     _die_with(int(launcher_pid))
     pid, path = os.getpid(), record_path(os.environ["TORCHELASTIC_ERROR_FILE"])
+    os.environ["SAMERUN_PULSE_FILE"] = pulse_path(path)  # See samerun._pulse.
     module = _become_main(script, arguments)
     try:
         with open(script, "rb") as file:
@@ -78,7 +83,8 @@ def _main() -> None:
         frames = error.__traceback__ and error.__traceback__.tb_next  # Without this function.
         error = error.with_traceback(frames)
         if os.getpid() == pid:
-            _record(path, failed_at, 1, "".join(traceback.format_exception(error)))
+            follows = hasattr(error, "_follows_another_rank")  # Set by samerun.torch._ranks.
+            _record(path, failed_at, 1, "".join(traceback.format_exception(error)), follows)
         sys.excepthook(type(error), error, frames)
         sys.exit(1)
 

@@ -3,17 +3,27 @@
 This is `flock`, which the kernel drops with the last descriptor, and NFS honours. A record lock
 would be lost as soon as the process read the file, as a backup of the folder does. A forked child
 closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
+
+On elastic nodes, a rank 0 that is frozen or cut off can outlast its attempt. A later attempt of the
+same job then replaces the lock's file, and the old rank finds that out before it goes on.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import io
 import os
 import socket
+import time
 import warnings
 import weakref
 from pathlib import Path
+
+from samerun import _pulse
+
+_CHECK_EVERY_S = 0.5
+_TAKE_OVER_AFTER_S = 2.0
 
 _held: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictionary()
 
@@ -26,10 +36,17 @@ def _let_go_in_child() -> None:
 os.register_at_fork(after_in_child=_let_go_in_child)
 
 
+def require_held() -> None:
+    """Raise if a later attempt has taken over a folder that this process has locked."""
+    for lock in list(_held.values()) if _held else ():
+        lock.require_held()
+
+
 class FolderLock:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._close: weakref.finalize[[], FolderLock] | None = None
+        self._path, self._inode, self._check_at = folder / ".lock", 0, float("inf")
         self.is_training = False
         """While False, a newer run in this process may take over, as when a cell is run again."""
 
@@ -40,26 +57,53 @@ class FolderLock:
             if holder.is_training:
                 raise self._in_use("a loop over steps() in this process")
             holder.release()
-        file = io.FileIO(self._folder / ".lock", "a+")
+        attempt = os.environ.get(_pulse.ATTEMPT_VARIABLE, "")
+        deadline = time.monotonic() + _TAKE_OVER_AFTER_S
+        while (note := self._try(attempt)) is not None:
+            who, _, theirs = note.partition("\n")
+            if not _supersedes(attempt, theirs):
+                raise self._in_use(who or "another process")
+            if time.monotonic() > deadline:
+                self._path.unlink(missing_ok=True)
+                time.sleep(_CHECK_EVERY_S)  # If the holder still runs, it now sees that.
+            time.sleep(0.05)
+        _held[self._folder] = self
+        _pulse.use_folder(self._folder)
+
+    def require_held(self) -> None:
+        if time.monotonic() < self._check_at:
+            return
+        with contextlib.suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode:
+                self._check_at = time.monotonic() + _CHECK_EVERY_S
+                return
+        raise RuntimeError(
+            f"A later attempt of this job has taken over {self._folder}, or its .lock was deleted. "
+            "This rank stops, so that only one run writes there."
+        )
+
+    def _try(self, attempt: str) -> str | None:
+        """Take the lock, or return its holder's note."""
+        file = io.FileIO(self._path, "a+")
         self._close = weakref.finalize(self, file.close)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if isinstance(error, BlockingIOError):
-                who = os.pread(file.fileno(), 200, 0).decode(errors="replace").strip()
+                note = os.pread(file.fileno(), 400, 0).decode(errors="replace").strip()
                 self.release()
-                raise self._in_use(who or "another process") from None
+                return note
             warnings.warn(
                 f"The file system of {self._folder} has no locks ({error.strerror}), so nothing "
                 "stops a second run from using that folder. Mount it with locks to be safe.",
                 stacklevel=1,
             )
-        _held[self._folder] = self
-        try:
+        if attempt:
+            self._inode, self._check_at = os.fstat(file.fileno()).st_ino, 0.0
+        with contextlib.suppress(OSError):  # A full disk must not stop a resume.
             file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-        except OSError:
-            pass  # The note only improves a message, and a full disk must not stop a resume.
+            file.write(f"process {os.getpid()} on {socket.gethostname()}\n{attempt}".encode())
+        return None
 
     def release(self) -> None:
         self.is_training = False
@@ -73,3 +117,14 @@ class FolderLock:
             f"The folder {self._folder} is locked: it is in use by another live run ({who}). "
             "Wait for that one or stop it, or give this run another folder."
         )
+
+
+def _supersedes(ours: str, theirs: str) -> bool:
+    """Return whether ours is a later attempt of the same job.
+
+    >>> _supersedes("a 10", "a 9"), _supersedes("a 9", "a 10"), _supersedes("b 10", "a 9")
+    (True, False, False)
+    """
+    (job, _, number), (their_job, _, their_number) = ours.partition(" "), theirs.partition(" ")
+    is_comparable = job == their_job and number.isdecimal() and their_number.isdecimal()
+    return is_comparable and int(number) > int(their_number)

@@ -21,9 +21,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from samerun import _pulse
 from samerun._errors import ResumeError, SampleError
 from samerun._world import World
 from samerun.torch._digests import as_bytes
+from samerun.torch._lock import require_held
 
 T = TypeVar("T")
 
@@ -31,6 +33,8 @@ _HEADER = 8
 _CAPACITY = 1024
 _FIRST_NOTICE_S = 60.0
 _PATIENCE = timedelta(seconds=1)
+# How the names of two calls begin. They tell the launcher when a rank may take its time.
+_CHECKPOINT, _BOUNDARY = "the checkpoint", "Run.steps before step"
 # A failure reaches the other ranks as the first of these that it is, so one `except` fits all.
 _KINDS = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
 # Whoever lets go of a collective last frees its tensors, which takes the GIL. If that is gloo's
@@ -91,6 +95,9 @@ class Ranks:
 
     def each(self, call: str, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank and return all results. If it fails on one, all raise."""
+        require_held()
+        if _pulse.phase() in ("training", "saving"):
+            _pulse.enter("saving" if call.startswith(_CHECKPOINT) else "training")
         try:
             result = work()
         except Exception as error:
@@ -110,13 +117,15 @@ class Ranks:
         if self.size > 1:
             mine = pickle.dumps((call, value if error is None else _describe(error)))
             messages = [pickle.loads(message) for message in self._exchange(call, mine)]
+        if _pulse.phase() == "starting" and call.startswith(_BOUNDARY):
+            _pulse.enter("training")
         causes = [isinstance(m, _Failure) and not m.is_lost_contact for _, m in messages]
         self.all_have_failed = all(causes)
         if error is not None and (causes[self.rank] or not any(causes) or self.size == 1):
             raise error
         for rank, (their_call, theirs) in enumerate(messages):
             if isinstance(theirs, _Failure) and (causes[rank] or not any(causes)):
-                raise theirs.kind(f"Rank {rank} failed in {their_call}. {theirs.text}")
+                raise _following(theirs.kind(f"Rank {rank} failed in {their_call}. {theirs.text}"))
             if their_call != call and not isinstance(theirs, _Failure):
                 raise RuntimeError(
                     f"Rank {self.rank} is in {call}, but rank {rank} is in {their_call}. Every "
@@ -134,14 +143,25 @@ class Ranks:
         if device_type != "cpu":
             work.wait()  # Orders the device's streams, and returns at once.
             return
-        start, notice_s = time.monotonic(), _FIRST_NOTICE_S
-        while not self._ended(call, work):
+        if self._ended(call, work):
+            return
+        _pulse.wait_in(call)
+        try:
+            self._keep_waiting(call, work)
+        finally:
+            _pulse.wait_in(None)
+
+    def _keep_waiting(self, call: str, work: Any) -> None:
+        start, notice_s = time.monotonic() - _PATIENCE.total_seconds(), _FIRST_NOTICE_S
+        while True:
             if self._impatience is not None and time.monotonic() > self._impatience[0]:
                 self._impatience[1]()
             if (waited_s := time.monotonic() - start) > notice_s:
                 notice_s *= 4
                 waiting = f"rank {self.rank} has waited {waited_s:.0f} s for the others in {call}"
                 print(f"samerun: {waiting}.", file=sys.stderr, flush=True)
+            if self._ended(call, work):
+                return
 
     def _ended(self, call: str, work: Any) -> bool:
         try:
@@ -152,11 +172,12 @@ class Ranks:
             try:
                 work.wait()
             except RuntimeError as error:
-                raise RuntimeError(
+                lost = RuntimeError(
                     f"Rank {self.rank} lost contact with another rank in {call}; that rank's own "
                     "output has the cause. Start the job again, on any number of ranks, and it "
                     "continues from its newest checkpoint."
-                ) from error
+                )
+                raise _following(lost) from error
         return True
 
     def _exchange(self, call: str, message: bytes) -> list[bytes]:
@@ -182,6 +203,12 @@ class Ranks:
             parts.append(received[start : start + size])
             start += size
         return parts
+
+
+def _following(error: Exception) -> Exception:
+    """Mark an error that another rank has caused, so that the launcher names that rank instead."""
+    vars(error)["_follows_another_rank"] = True
+    return error
 
 
 def _describe(error: Exception) -> _Failure:

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed import DistError
 
+from samerun import _pulse
 from samerun.torch._address import Address
 
 TIMEOUT_S = 1800.0
@@ -47,6 +48,7 @@ def meet(address: Address, me: Entry) -> Meeting:
     wait = _Wait(me)
     store = PrefixStore(f"samerun/{address.job}", _open_store(address, me, wait))
     attempt = _call_roll(store, me, wait) if me.rank == 0 else _answer_roll(store, me, wait)
+    _pulse.wait_in(None)
     fault, on_one_host = json.loads(attempt.get("verdict"))
     if fault:
         # Rank 0 may host the store, which must stay up until the others have read the verdict.
@@ -76,6 +78,8 @@ class _Wait:
                 f"{self._who} gave up after {waited_s:.0f} s of waiting for {what}. Check that "
                 "every rank was started, with the same MASTER_ADDR and MASTER_PORT."
             )
+        if waited_s > 1:
+            _pulse.wait_in("the roll call")
         if waited_s > self._next_notice_s:
             self._next_notice_s = 2 * waited_s
             notice = f"samerun: {self._who} has waited {waited_s:.0f} s for {what}."

@@ -1,0 +1,141 @@
+"""A node's connection to the store at the rendezvous address. Whoever can bind that hosts it.
+
+torch's store client blocks for many minutes on a link that has gone silent. So every call runs on
+a thread that can be abandoned, and a link that has failed once is never used again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import ipaddress
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from torch._C._distributed_c10d import TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+
+_CONNECT_S = 30.0  # torch asks DNS for the name of the address, which can be slow.
+_SIOCGIFADDR = 0x8915
+
+
+class LinkLostError(RendezvousConnectionError):
+    """The store cannot be reached, or is about to close."""
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether it is written as one. Many hosts resolve their own name to loopback."""
+        return self.host == "localhost" or _is_loopback(self.host)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def host_store(at: Endpoint) -> TCPStore:
+    """Start a store on that one address. Raises OSError if it is taken or is another host's."""
+    family, _, _, _, (address, *_) = socket.getaddrinfo(at.host, 0, type=socket.SOCK_STREAM)[0]
+    # If this host knows its own name only as loopback, the others reach it somewhere else.
+    bound = "" if _is_loopback(str(address)) and not at.is_loopback else address
+    listener = socket.create_server((bound, at.port), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    # The store takes over a bound socket: it cannot widen it, nor lose a race for the port.
+    return TCPStore(
+        str(address),
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+class Link:
+    """Has the methods of a store. Each answers within `patience_s` or raises LinkLostError."""
+
+    def __init__(self, at: Endpoint, patience_s: float, is_cancelled: Callable[[], bool]) -> None:
+        try:
+            with socket.create_connection(at, timeout=1) as probe:
+                own, peer = probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            raise LinkLostError(error.strerror or str(error)) from None
+        self.own_host: str = at.host if _is_loopback(own) and not at.is_loopback else own
+        """Where the other nodes reach this one."""
+        self._patience_s = patience_s
+        self._fault: str | None = None
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="samerun-link", daemon=True)
+        self._thread.start()
+        timeout = timedelta(seconds=patience_s)
+        self._store = self._call(
+            lambda: TCPStore(peer, at.port, timeout=timeout, wait_for_workers=False),
+            _CONNECT_S,
+            is_cancelled,
+        )
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *values: self._call(
+            lambda: getattr(self._store, name)(*values), self._patience_s
+        )
+
+    def close(self, fault: str = "closed") -> None:
+        self._fault = self._fault or fault
+        self._calls.put(None)
+
+    def _call(
+        self, work: Callable[[], Any], limit_s: float, is_cancelled: Callable[[], bool] = bool
+    ) -> Any:
+        answer: Future[Any] = Future()
+        self._calls.put((work, answer))
+        # Counted in short waits, so that a suspension of this process does not use up the limit.
+        for _ in range(round(limit_s / 0.1)):
+            if self._fault or is_cancelled() or wait([answer], 0.1).done:
+                break
+        if answer.done() and answer.exception() is None:
+            return answer.result()
+        self.close("the connection broke" if answer.done() else f"no answer in {limit_s:.0f} s")
+        raise LinkLostError(self._fault)
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) and not self._fault:
+            work, answer = call
+            try:
+                answer.set_result(work())
+            except Exception as error:
+                answer.set_exception(error)
+
+
+def wait_for_threads() -> None:
+    """Let closed links end. One that returned from torch while Python exits would abort it."""
+    deadline = time.monotonic() + 1
+    for thread in threading.enumerate():
+        if thread.name == "samerun-link":
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def interface_of(host: str) -> str | None:
+    """Return the name of the network interface that has this IPv4 address, on Linux."""
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == host:
+                    return name
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,48 @@
+"""Three nodes on a bridge, in network namespaces, and rank 0's link cut and then restored.
+
+Run it inside a sandbox, with the benchmarks on the path. It prints the agents' output.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from chaos import Cluster
+
+
+def ip(words, inside=()):
+    subprocess.run([*inside, "ip", *words.split()], check=True)
+
+
+def new_node(number):
+    """Return the command that enters a new namespace, whose address is 10.9.0.`number`."""
+    command = ["unshare", "--net", "sh", "-c", "echo; exec sleep 600"]
+    holder = subprocess.Popen(command, stdout=subprocess.PIPE)
+    holder.stdout.readline()
+    inside = ["nsenter", f"--target={holder.pid}", "--net"]
+    ip(f"link add port{number} type veth peer name wire netns {holder.pid}")
+    ip(f"link set port{number} master switch up")
+    ip(f"address add 10.9.0.{number}/24 dev wire", inside)
+    ip("link set wire up", inside)
+    ip("link set lo up", inside)
+    return inside
+
+
+del os.environ["GLOO_SOCKET_IFNAME"]
+ip("link add switch type bridge")
+ip("link set switch up")
+with Cluster(Path(sys.argv[1]), rendezvous="10.9.0.3:29400", nodes="2:3") as cluster:
+    for number in (1, 2, 3):
+        cluster.start(1, inside=new_node(number))
+    cluster.recovery(-1)
+    cluster.settle()
+    # Off the bridge, so that packets vanish and neither end is told. The lowest address has rank 0.
+    for change, ranks in (("nomaster", 2), ("master switch", 3)):
+        since = len(cluster.steps()) - 1
+        ip(f"link set port1 {change}")
+        step = cluster.recovery(since, ranks)
+        print(f"{ranks} ranks after {step.time - cluster.steps()[since].time:.1f} s")
+        cluster.settle()
+    cluster.finish()
+    print(cluster.log())

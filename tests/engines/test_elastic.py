@@ -1,0 +1,24 @@
+"""A real run on elastic nodes ends on an unbroken run's digest, whatever happens to the nodes."""
+
+import sys
+
+import pytest
+
+from harness import ROOT, TESTS
+
+pytestmark = pytest.mark.engines
+BENCHMARKS = ROOT / "benchmarks"
+
+
+def test_a_run_survives_one_fault_of_each_kind(sandbox):
+    output = sandbox.start(sys.executable, BENCHMARKS / "chaos.py", "--faults", 8)(230)
+    assert output.count("1 faults, median") == 8
+    assert "the unbroken run's digest, nothing left behind" in output
+
+
+def test_a_run_goes_on_without_a_node_that_is_cut_off_and_takes_it_back(sandbox, tmp_path):
+    script = TESTS / "engines" / "cut_link.py"
+    output = sandbox.run(sys.executable, script, tmp_path, env={"PYTHONPATH": str(BENCHMARKS)})
+    assert "node 0 (10.9.0.1) was lost" in output
+    assert "lost the store at 10.9.0.3:29400 (no answer in 4 s)" in output
+    assert "Restarting all ranks" not in output
