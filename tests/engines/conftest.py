@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -18,7 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import wait_until
+from harness import run_python, wait_until
 
 HERE = Path(__file__).parent
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
@@ -43,6 +44,37 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+class Started:
+    """A command that runs in a sandbox. Calling it waits for it to succeed and gives its output."""
+
+    def __init__(self, command, process, log):
+        self._command, self._process, self._log = command, process, Path(log)
+
+    def __call__(self, timeout_s=180, code=0):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+        actual, text = self._process.returncode, self.output
+        assert actual == code, f"{self._command} gave {actual}:\n{text}"
+        return text
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def process(self):
+        """The command's own process, which is a child of nsenter."""
+        return wait_until(psutil.Process(self._process.pid).children, "the command to start")[0]
+
+    def wait_for(self, text, times=1, timeout_s=180):
+        def has_ended_or_printed():
+            return self._process.poll() is not None or self.output.count(text) >= times
+
+        with contextlib.suppress(AssertionError):
+            wait_until(has_ended_or_printed, text, timeout_s)
+        assert self.output.count(text) >= times, f"{text!r} did not come:\n{self.output}"
+
+
 class Sandbox:
     """Starts commands inside the namespaces."""
 
@@ -57,27 +89,18 @@ class Sandbox:
         if missing:
             unavailable(f"not installed: {', '.join(missing)}")
 
-    def start(self, *command, env=None, stdin=subprocess.DEVNULL):
-        """Return a function that waits for the command to succeed and gives its output."""
+    def start(self, *command, env=None, stdin=subprocess.DEVNULL, cwd=None):
         descriptor, log = tempfile.mkstemp(".log", f"{Path(command[0]).name}-", self.folder)
         with open(descriptor, "wb") as output:
             process = subprocess.Popen(
-                [*self._enter, f"--wdns={self.folder}", *map(str, command)],
+                [*self._enter, f"--wdns={cwd or self.folder}", *map(str, command)],
                 env={**self.env, **(env or {})},
                 stdin=stdin,
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
         self._stack.callback(process.wait, 30)
-
-        def finish(timeout_s=180):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(timeout_s)
-            text = Path(log).read_text(errors="replace")
-            assert process.returncode == 0, f"{command} gave {process.returncode}:\n{text}"
-            return text
-
-        return finish
+        return Started(command, process, log)
 
     def run(self, *command, **options):
         return self.start(*command, **options)()
@@ -130,12 +153,32 @@ def sandbox():
         yield opened
 
 
-SLURM_NODES = 2
+@pytest.fixture(scope="module")
+def module_sandbox():
+    with open_sandbox() as opened:
+        yield opened
+
+
+@pytest.fixture
+def awkward(tmp_path):
+    """A folder with a script that prints what it was given, and arguments to give it."""
+    folder = tmp_path / "a b'c\"d $HOME `id` %j #x \\ \n-é"
+    folder.mkdir()
+    (folder / "beside.py").write_text("")
+    (folder / "-a $b\n.py").write_text(
+        "import beside, json, os, sys\n"
+        "print('given', json.dumps([__name__, os.getcwd(), sys.argv, os.environ['HOME']]))\n"
+    )
+    words = ["-a $b\n.py", "--dry-run", "", "a b", "'", '"', "$(touch x)", "`touch x`", "%j", "*"]
+    return folder, [*words, "\n#SBATCH --hold\r\n", "{a}", "\\", "é", os.fsdecode(b"\xff")]
+
+
+SLURM_NODES = 3
 SLURM_SETTINGS = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
@@ -147,21 +190,27 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+KillWait=60
 SlurmdParameters=config_overrides
 LaunchParameters=use_interactive_step
 GresTypes=gpu
 NodeName=DEFAULT CPUs=4 Gres=gpu:2
 {nodes}
 PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    """A sandbox with a Slurm cluster: nodes n1 and n2, of 4 CPUs and 2 stand-in GPUs each.
+    """A sandbox with a Slurm cluster: nodes n1 to n3, of 4 CPUs and 2 stand-in GPUs each.
 
-    As on some real clusters, the names of the nodes do not resolve and their NodeAddr does.
+    As on some real clusters, the names of the nodes do not resolve and their NodeAddr does. Jobs
+    in the partition `urgent` preempt those in `main`. A requeued job waits for `cred_expire`
+    seconds, which is as low as Slurm allows. There is no accounting database.
     """
     Sandbox.require(programs=["munged", "slurmctld", "slurmd", "srun"])
     with open_sandbox() as box:
@@ -186,7 +235,7 @@ def slurm():
         box.start("slurmctld", "-D", "-c")
         for name in names:
             box.start("slurmd", "-D", "-N", name)
-        states = ["sh", "-c", "sinfo --noheader --Node --format=%t || true"]
+        states = ["sh", "-c", "sinfo --noheader --Node --partition=main --format=%t || true"]
         wait_until(lambda: box.run(*states).split() == ["idle"] * SLURM_NODES, "idle Slurm nodes")
         yield box
 
@@ -218,6 +267,58 @@ class Job:
         if collective:
             assert [r["gathered"] for r in reports] == [list(range(world_size))] * world_size
         return reports
+
+
+class Training:
+    """A run of `training.py` that waits, at a step of the test's choice, to be interrupted."""
+
+    script = HERE / "training.py"
+
+    def __init__(self, folder, unbroken):
+        self.folder, self.unbroken = folder, unbroken
+
+    def arguments(self):
+        return [str(self.script), str(self.folder)]
+
+    def command(self):
+        return [sys.executable, *self.arguments()]
+
+    def order(self, **orders):
+        """Replace the orders that `training.py` follows."""
+        (self.folder / "orders.draft").write_text(json.dumps(orders))
+        (self.folder / "orders.draft").replace(self.folder / "orders.json")
+
+    def events(self, kind):
+        lines = (self.folder / "run" / "journal.jsonl").read_text().splitlines()
+        return [line for line in map(json.loads, lines) if line.get("event") == kind]
+
+    def process(self, rank):
+        """Return the rank's process. Its id in the sandbox is not the one that is seen here."""
+
+        def is_it(process):
+            with contextlib.suppress(psutil.Error):
+                words = process.cmdline()
+                is_rank = str(self.folder) in words and words[2].endswith("rank.py")
+                return is_rank and process.environ()["RANK"] == str(rank)
+
+        return next(filter(is_it, psutil.Process().children(recursive=True)), None)
+
+    def check(self, output, world_size):
+        """Assert that each of that many ranks ended on the digest of an unbroken run on one."""
+        digests = sorted(re.findall(r"^rank (\d+) of (\d+) ends on (\w+)$", output, re.MULTILINE))
+        assert digests == [(str(r), str(world_size), self.unbroken) for r in range(world_size)]
+
+
+@pytest.fixture(scope="session")
+def unbroken_digest(tmp_path_factory):
+    code, output = run_python(Training.script, tmp_path_factory.mktemp("unbroken"))
+    assert code == 0, output
+    return re.search(r"rank 0 of 1 ends on (\w{64})", output)[1]
+
+
+@pytest.fixture
+def training(tmp_path, unbroken_digest):
+    return Training(tmp_path, unbroken_digest)
 
 
 @pytest.fixture

@@ -14,6 +14,11 @@ def test_open_mpi_ranks_meet_with_no_address_given(sandbox, job):
     job.check(3)
 
 
+def test_a_run_under_mpirun_ends_on_the_digest_of_one_process(sandbox, training):
+    sandbox.require(programs=["mpirun.openmpi"])
+    training.check(sandbox.run(*MPIRUN, "-n", "2", *training.command()), world_size=2)
+
+
 def test_torchrun_inside_mpirun_numbers_the_ranks(sandbox, job):
     sandbox.require(programs=["mpirun.openmpi"])
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

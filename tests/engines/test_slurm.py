@@ -1,5 +1,6 @@
 import os
 import shlex
+import signal
 import sys
 
 import pytest
@@ -24,6 +25,22 @@ def _free_the_nodes(slurm):
 def test_srun_tasks_meet_with_no_address_given(slurm, job, options):
     slurm.run("srun", "--ntasks=3", *options.split(), *job.command())
     job.check(3)
+
+
+def test_bare_srun_dies_of_usr1_saves_on_term_and_ends_on_the_digest(slurm, training):
+    training.order(pause_at=6)
+    killed = slurm.start("srun", "--job-name=bare", *training.command())
+    killed.wait_for("paused at 6")
+    slurm.run("scancel", "--name=bare", "--signal=USR1")
+    assert "continue at step" not in killed(code=128 + signal.SIGUSR1)
+
+    training.order(pause_at=9)
+    uneven = slurm.start("srun", "--job-name=bare", "--nodes=2", "--ntasks=3", *training.command())
+    uneven.wait_for("of 3 paused at 9", times=3)
+    slurm.run("scancel", "--name=bare", "--signal=TERM")
+    assert "continue at step 10" in uneven(code=143)
+
+    training.check(slurm.run("srun", *training.command()), world_size=1)
 
 
 def run_batch_script(slurm, line):

@@ -1,0 +1,64 @@
+"""Connects to a Ray cluster, or starts a local Ray that keeps to this host."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from samerun._errors import import_extra
+
+
+@contextlib.contextmanager
+def connected(address: str, *, local_cpus: float) -> Iterator[str]:
+    """Hold a connection to Ray, and yield a scratch folder. Ray must not be imported before."""
+    saved = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
+        options: dict[str, object] = {}
+        try:
+            if address == "local":
+                os.environ.update(private_variables(scratch))
+                # No data goes through the object store, which would take a third of the memory.
+                options = {"num_cpus": math.ceil(local_cpus), "object_store_memory": 100 << 20}
+                options |= {"include_dashboard": False}
+            os.environ["RAY_TRAIN_V2_ENABLED"] = "1"
+            ray = import_extra("ray", "ray", "--on ray")
+            try:
+                import_extra("ray.train", "ray", "--on ray")
+            except ImportError as error:  # Ray's own, for a package that only its trainers need.
+                raise ValueError(
+                    f"Ray Train cannot be loaded. Run pip install 'samerun[ray]'. {error}"
+                ) from None
+            try:
+                # The ranks' output comes through the board, whole and with no prefixes.
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+            except ConnectionError as error:
+                raise ConnectionError(
+                    f"No Ray cluster answers at {address!r}. Check --address and RAY_ADDRESS, or "
+                    f"pass --address local. {error}"
+                ) from None
+            try:
+                yield scratch
+            finally:
+                ray.shutdown()
+        finally:
+            os.environ.clear()
+            os.environ.update(saved)
+
+
+def private_variables(home: str) -> dict[str, str]:
+    """Prepare a home for a local Ray, and return the variables that keep it off the network."""
+    # Unless it finds this file, Ray asks cloud metadata services where it runs, even with usage
+    # statistics off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),  # Packages under the real home stay importable.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: the node's address is loopback.
+    }
