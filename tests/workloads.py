@@ -44,6 +44,7 @@ class Job:
 def bits(tensor):
     if tensor is None:
         return None
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     dense = tensor.detach().cpu().contiguous()
     raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     return hashlib.sha256(raw.numpy().tobytes()).hexdigest()[:16]

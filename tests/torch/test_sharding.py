@@ -1,5 +1,7 @@
 """FSDP2, tensor parallel and a sharded optimizer, against the plain loop and against each other."""
 
+import errno
+import json
 import os
 import signal
 import threading
@@ -13,21 +15,23 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
     SequenceParallel,
+    loss_parallel,
     parallelize_module,
 )
 
 import samerun as sr
-from samerun.torch import _checkpoint, init
+from samerun.torch import _checkpoint, _optimizers, init
 
 import forked
-from workloads import Job, bits, checkpoints, journal, loader_of, plain_loop
+from workloads import Job, bits, checkpoints, journal, loader_of, plain_loop, run_loop
 
 STEPS = 7
+MUON = torch.optim.Muon
 
 
 class Block(nn.Module):
@@ -42,7 +46,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """It has tied, frozen, unused and sometimes used parameters, and some smaller than the ranks."""
+    """Its parameters are tied, frozen, unused, sometimes used, or smaller than the ranks."""
 
     def __init__(self):
         super().__init__()
@@ -60,7 +64,7 @@ class Net(nn.Module):
 
 
 def make(dp=None, tp=None, *, fsdp=True, optimizer=torch.optim.AdamW, policy=None, **options):
-    """Return a job and its mesh. An epoch has steps of 7, 7 and 1 micro-batches."""
+    """Return a job and its mesh. Steps have 7, 7 and 1 micro-batches; the third keeps its sums."""
     sr.seed_all(0)
     model, mesh, data = Net(), None, torch.randint(11, (29, 5))
     if sizes := {name: size for name, size in (("dp", dp), ("tp", tp)) if size}:
@@ -82,29 +86,17 @@ def make(dp=None, tp=None, *, fsdp=True, optimizer=torch.optim.AdamW, policy=Non
         return nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets)
 
     job = Job(model, stepper, loader_of(data, **options), loss_fn, {"scheduler": scheduler})
+    job.zero_grad = lambda step: step.number == 2 or stepper.zero_grad()
     return job, mesh
 
 
-MUON = torch.optim.Muon
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def train(folder, until, ranks, *sizes, run=None, after=lambda step: None, **options):
+def train(folder, until, ranks, *sizes, run=None, **options):
     """Return each step's record as `plain_loop` does, and what the run says at the end."""
 
     def rank_main(rank):
         job, mesh = make(*sizes, **options)
-        made, trace = job.run(folder, mesh=mesh, **(run or {})), []
-        for step in made.steps(until):
-            loss, named = made.backward(step, job.loss_fn), dict(job.model.named_parameters())
-            record = {"loss": loss, "gradients": {n: bits(whole(p.grad)) for n, p in named.items()}}
-            record["norm"] = made.clip_grad_norm(job.max_norm)
-            job.update(step)
-            trace.append({**record, "weights": {n: bits(whole(p)) for n, p in named.items()}})
-            after(step)
+        made = job.run(folder, mesh=mesh, **(run or {}))
+        trace = run_loop(job, made, until)
         rows = loader_of(torch.arange(45).view(9, 5) % 11, global_batch_size=8)
         totals = made.evaluate(rows, lambda b: {"loss": job.loss_fn(b)[0], "rows": len(b)})
         made.export()
@@ -163,6 +155,58 @@ def test_tensor_parallel_bits_ignore_the_data_parallel_size(tmp_path, fsdp):
     assert "tensor_parallel_size was 2 and is 1" in str(error)
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(11, 8), nn.LayerNorm(8), nn.Linear(8, 11)
+        self.q, self.k, self.v, self.out = (nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, tokens):
+        x = self.norm(self.embed(tokens))
+        heads = (f(x).unflatten(-1, (-1, 2)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        mixed = nn.functional.scaled_dot_product_attention(*heads, dropout_p=0.1, is_causal=True)
+        return self.head(x + self.out(mixed.transpose(1, 2).flatten(2))).flatten(0, 1)
+
+
+@pytest.mark.slow
+def test_split_heads_embeddings_and_losses_ignore_the_meshs_size_and_order(tmp_path):
+    def leg(folder, until, sizes):
+        def rank_main(rank):
+            init()
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+            mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            sr.seed_all(0)
+            model, loader = Attention(), loader_of(torch.randint(11, (17, 5)))
+            if mesh["tp"].get_local_rank():  # Of a tensor that peers share, the first's counts.
+                nn.init.normal_(model.norm.weight)
+            plan = {name: ColwiseParallel() for name in "qkv"} | {"out": RowwiseParallel()}
+            plan["embed"] = RowwiseParallel(input_layouts=Replicate())
+            plan["head"] = ColwiseParallel(use_local_output=False)
+            parallelize_module(model, mesh["tp"], plan)
+            if "dp" in sizes:
+                fully_shard(model, mesh=mesh["dp"])
+
+            def loss_fn(batch):
+                logits, targets = model(batch[:, :-1]), batch[:, 1:].flatten()
+                return nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets)
+
+            job = Job(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), loader, loss_fn)
+            run = job.run(tmp_path / folder, mesh=mesh)
+            with loss_parallel():
+                trace = run_loop(job, run, until)
+            if "dp" in sizes:
+                drift = mesh["tp"].get_local_rank()
+                job.before = lambda step: model.norm.weight.detach().to_local().add_(drift)
+                with loss_parallel(), pytest.raises(RuntimeError, match=r"drifted.*norm\.weight"):
+                    run_loop(job, run, until + 1)
+            return trace
+
+        return forked.values(sizes["tp"] * sizes.get("dp", 1), rank_main)[-1]
+
+    resized = leg("two", 2, {"tp": 2, "dp": 2}) + leg("two", 3, {"tp": 2})
+    assert resized == leg("one", 3, {"tp": 2})
+
+
 @pytest.mark.slow
 def test_sequence_parallel_norms_are_summed_alike_at_every_size(tmp_path):
     def rank_main(rank):
@@ -213,7 +257,8 @@ def in_rounds(job, width, until):
     """The definition of `micro_batches_per_round`. Return the weights at the end."""
     parameters = list(job.model.parameters())
     for step in job.loader.steps(until):
-        count, totals = 0, {}
+        count, totals = 0, {p: p.grad for p in parameters if p.grad is not None}
+        job.model.zero_grad()
         for first in range(0, len(step.micro_batches), width):
             for micro in step.micro_batches[first : first + width]:
                 sr.seed_all(micro.seed)
@@ -269,6 +314,10 @@ def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
         assert "Muon" in refusal(None, 2, optimizer=MUON)
         assert "LBFGS" in refusal(optimizer=torch.optim.LBFGS, run=zero)
         assert "SharedScale" in refusal(optimizer=SharedScale, run=zero)
+        job = make()[0]
+        job.run(tmp_path / "closure", **zero)
+        with pytest.raises(ValueError, match="cannot take a closure"):
+            job.optimizer.step(lambda: None)
         assert "leave the option out" in refusal(2, run=zero)
         assert "given no mesh" in refusal(2, run={"mesh": None})
         tp_only = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
@@ -279,6 +328,38 @@ def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
     forked.values(2, rank_main)
 
 
+@pytest.mark.parametrize("lr", [1e-3, 1e-5])
+@pytest.mark.parametrize(
+    ("kind", "options", "dtype"),
+    [
+        (torch.optim.AdamW, {}, torch.float32),
+        (torch.optim.AdamW, {"fused": True}, torch.float32),
+        (torch.optim.Adam, {"weight_decay": 0.1}, torch.bfloat16),
+        (torch.optim.SGD, {}, torch.bfloat16),
+        (torch.optim.SGD, {"momentum": 0.9, "fused": True}, torch.float32),
+    ],
+)
+def test_an_optimizer_that_rounds_slices_differently_is_refused(kind, options, dtype, lr):
+    values = (torch.randn(11, 300, 33, generator=torch.Generator().manual_seed(1)) / 50).to(dtype)
+
+    def stepped(slices):
+        parameters = [nn.Parameter(each[0].clone()) for each in slices]
+        optimizer = kind(parameters, lr=lr, **options)
+        for number in range(1, len(values)):
+            for parameter, each in zip(parameters, slices, strict=True):
+                parameter.grad = each[number].clone()
+            optimizer.step()
+        return optimizer, bits(torch.cat(parameters))
+
+    optimizer, expected = stepped([values])
+    try:
+        _optimizers.check_takes_slices(optimizer, by_data_parallel=True)
+    except ValueError:
+        assert options or dtype == torch.bfloat16
+    else:
+        assert stepped(values.tensor_split(29, dim=1))[1] == expected
+
+
 def test_a_failure_inside_a_sharded_model_reaches_every_rank(tmp_path):
     def rank_main(rank):
         job, mesh = make(2)
@@ -286,6 +367,9 @@ def test_a_failure_inside_a_sharded_model_reaches_every_rank(tmp_path):
         step = next(iter(job.loader.steps(1)))
         with pytest.raises(ZeroDivisionError):  # When all fail alike, the run goes on.
             run.backward(step, lambda batch: job.loss_fn(batch)[0] / (1 // 0))
+        shard = job.model.blocks[1].up.weight
+        with pytest.raises(ValueError, match=r"'blocks\.1\.up\.weight' .* outside its module"):
+            run.backward(step, lambda batch: job.loss_fn(batch)[0] + shard.to_local().sum())
         run.backward(step, job.loss_fn)
         run.backward(step, lambda batch: (1 // (1 - rank), job.loss_fn(batch))[1])
 
@@ -318,3 +402,83 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, sizes):
     assert [each.code for each in forked.endings(2, rank_main)] == [-signal.SIGKILL] * 2
     [expected] = forked.values(1, lambda rank: plain_loop(make()[0], STEPS))
     assert train(tmp_path, STEPS, 1)[0] == expected[3:]
+
+
+def test_a_failure_between_evaluates_passes_is_named_on_every_rank(tmp_path):
+    def rank_main(rank):
+        job, mesh = make(2)
+        run = job.run(tmp_path, mesh=mesh)
+        one_row = loader_of(torch.ones(1, 5, dtype=torch.long), micro_batch_size=None)
+        assert run.evaluate(one_row, lambda b: {"rows": len(job.model(b))}) == {"rows": 1}
+        rows = loader_of(torch.ones(8, 5, dtype=torch.long), global_batch_size=4)
+        run.evaluate(rows, lambda batch: {"loss": job.loss_fn(batch)[0], "n": 1 // (1 - rank)})
+
+    first, second = forked.errors(2, rank_main)
+    assert "Rank 1 failed in Run.evaluate. ZeroDivisionError" in str(first)
+    assert isinstance(second, ZeroDivisionError)
+
+
+@pytest.mark.slow
+def test_skipped_rows_keep_the_plain_loops_bits_under_fsdp(tmp_path):
+    lines = [json.dumps({"x": [n % 11, n % 7, n % 5]}) if n % 8 > 4 else "{" for n in range(29)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(lines[5:]))
+
+    def trace(ranks):
+        job, mesh = make(ranks)
+        options = {"on_error": "skip", "max_skipped_share": 1, "shuffle": False}
+        job.loader, loss_fn = loader_of(sr.read(path), **options), job.loss_fn
+        job.loss_fn = lambda batch: loss_fn(torch.as_tensor(batch["x"]))
+        return (
+            run_loop(job, job.run(tmp_path / "run", mesh=mesh), 3) if mesh else plain_loop(job, 3)
+        )
+
+    assert forked.values(3, lambda rank: trace(3)) == forked.values(1, lambda rank: trace(0)) * 3
+
+
+@pytest.mark.slow
+def test_a_sharded_run_outlives_what_happens_to_its_checkpoints(tmp_path):
+    def until_it_stops(after=lambda rank, step: None, write=None):
+        def rank_main(rank):
+            job, mesh = make(2)
+            if write and rank:
+                _checkpoint.write_pieces = write
+            run = job.run(tmp_path, mesh=mesh, checkpoint_every=2)
+            run_loop(job, run, STEPS, lambda step: after(rank, step))
+
+        return forked.endings(2, rank_main)
+
+    def terminate(rank, step):
+        if (rank, step.number) == (1, 2):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def fill_up(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert [each.code for each in until_it_stops(terminate)] == [143, 143]
+    for each in until_it_stops(write=fill_up):
+        assert isinstance(each.error, OSError)
+        assert "No space left" in str(each.error)
+    survivor, _ = until_it_stops(write=lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    assert "lost contact" in str(survivor.error)
+    assert checkpoints(tmp_path) == ["step-00000002", "step-00000003"]
+    shard = tmp_path / "checkpoints/step-00000003/__1_0.distcp"
+    shard.write_bytes(shard.read_bytes()[::-1])
+
+    def resume(rank):
+        job, _ = make()
+        with pytest.warns(UserWarning, match="__1_0.distcp does not match"):
+            run = job.run(tmp_path)
+        return run_loop(job, run, STEPS) == plain_loop(make()[0], STEPS)[2:]
+
+    assert forked.values(1, resume) == [True]
+
+
+def test_a_script_that_ends_with_its_loop_open_finishes_the_checkpoint(tmp_path):
+    def rank_main(rank):
+        job, write = make()[0], _checkpoint.write_pieces
+        _checkpoint.write_pieces = lambda *args: threading.main_thread().join() or write(*args)
+        sr.held_by_a_progress_bar = steps = job.run(tmp_path, checkpoint_every=1).steps(STEPS)
+        next(steps), next(steps)
+
+    forked.values(1, rank_main)
+    assert checkpoints(tmp_path) == ["step-00000001"]

@@ -16,7 +16,9 @@ from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._samples.batches import map_leaves
 from samerun.torch import _digests
+from samerun.torch._mesh import Topology
 from samerun.torch._packing import is_plain_tensor
+from samerun.torch._parts import box_of, is_split, local
 from samerun.torch._ranks import Ranks
 from samerun.torch._state import TrainingState
 
@@ -146,9 +148,9 @@ def require_same_samples(ranks: Ranks, loader: Loader) -> None:
         )
 
 
-def require_no_drift(ranks: Ranks, call: str, state: TrainingState) -> None:
+def require_no_drift(topology: Topology, call: str, state: TrainingState) -> None:
     """Refuse to go on, or to save, once the ranks' models are no longer one model."""
-    if ranks.size == 1:
+    if (ranks := topology.ranks).size == 1:
         return
     tensors = state.model.state_dict() | state.parameters()
     for name, extra in state.extras.items():
@@ -159,12 +161,29 @@ def require_no_drift(ranks: Ranks, call: str, state: TrainingState) -> None:
         for name, value in tensors.items()
         if is_plain_tensor(value)
     }
-    if found := disagreement(ranks, call, digests):
+    if found := disagreement(ranks, call, digests) or _unequal_copies(topology, call, tensors):
         raise RuntimeError(
             f"The ranks' models have drifted apart, so no checkpoint was written: {found}. "
             "Something outside Run.backward changes the model by rank: look for code under "
             "`if rank == 0`, a forward pass in training mode, or a generator that is not seeded."
         )
+
+
+def _unequal_copies(topology: Topology, call: str, tensors: Mapping[str, Any]) -> str:
+    """Name a part of a sharded tensor that two ranks hold with different values."""
+    if "tp" not in topology.groups:
+        return ""
+    last = topology.places[-1]  # If any rank holds a copy, this one does.
+    copied = {n: t for n, t in tensors.items() if is_split(t) and box_of(t, last).is_copy}
+    mine = [_digests.of_tensors([local(tensor).detach()]) for tensor in copied.values()]
+    seen: dict[object, tuple[int, str]] = {}
+    for rank, theirs in enumerate(topology.ranks.gather(call, mine)):
+        for (name, tensor), digest in zip(copied.items(), theirs, strict=True):
+            part = name, *box_of(tensor, topology.places[rank])[:2]
+            first, expected = seen.setdefault(part, (rank, digest))
+            if digest != expected:
+                return f"{name} has other values on rank {rank} than on rank {first}"
+    return ""
 
 
 def _first_micro_batch(loader: Loader) -> str | None:

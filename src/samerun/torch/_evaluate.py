@@ -17,7 +17,7 @@ from samerun._samples.batches import own_copy
 from samerun._samples.generators import seed_all
 from samerun.torch import _agreement, _digests
 from samerun.torch._backward import to_device
-from samerun.torch._lockstep import spare_batch, together
+from samerun.torch._lockstep import count_passes, spare_batch, together
 from samerun.torch._mesh import Topology
 from samerun.torch._parts import whole
 from samerun.torch._sharded_sum import fsdp_modules
@@ -97,7 +97,7 @@ def evaluate(
 
 def _in_lockstep(topology: Topology, step: Step) -> tuple[Step, list[MicroBatch]]:
     """Add spare micro-batches, until this rank has as many as any other."""
-    most = max(topology.ranks.gather(_CALL, len(step.micro_batches)))
+    most = count_passes(topology, _CALL, len(step.micro_batches))
     spare, lacking = spare_batch(topology, _CALL, step), most - len(step.micro_batches)
     spares = [replace(spare, batch=own_copy(spare.batch)) for _ in range(lacking) if spare]
     return step, step.micro_batches + spares

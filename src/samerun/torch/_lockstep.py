@@ -20,6 +20,18 @@ from samerun.torch._state import TrainingState
 T = TypeVar("T")
 
 
+class _HeardError(Exception):
+    """Its cause is another rank's failure, of which every rank knows already."""
+
+
+def count_passes(topology: Topology, call: str, own: int) -> int:
+    """Return the most passes that any rank has next. It is for the work of `together`."""
+    try:
+        return max(topology.ranks.gather(call, own))
+    except Exception as error:
+        raise _HeardError from error
+
+
 def spare_batch(topology: Topology, call: str, step: Step) -> MicroBatch | None:
     """Return a micro-batch for this rank to run when idle, or None if none would wait for it."""
     if topology.dp.size == 1:
@@ -40,6 +52,8 @@ def together(topology: Topology, state: TrainingState, call: str, work: Callable
     try:
         try:
             result = work()
+        except _HeardError as heard:
+            raise heard.__cause__ or heard from None
         except Exception as error:
             with topology.failing():
                 ranks.gather(call, None, error)

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -53,17 +54,19 @@ class Topology:
         self.mesh, self.dp = mesh, self.ranks
         """`dp` holds this rank and those that have the same part of the model under TP."""
         self.places = [Place(rank, 0) for rank in range(self.ranks.size)]
-        self._groups: list[dist.ProcessGroup] = []
+        self.groups: dict[str, dist.ProcessGroup] = {}
+        self._is_cut_off = False
         if mesh is not None:
             names = mesh.mesh_dim_names or ("dp",)
-            self._groups = mesh.get_all_groups()
-            groups = dict(zip(names, self._groups, strict=True))
+            self.groups = groups = dict(zip(names, mesh.get_all_groups(), strict=True))
             self.dp = Ranks.of(groups["dp"]) if "dp" in groups else Ranks.alone()
             inner = mesh.shape[-1] if mesh.ndim == 2 else 1
             pairs = (dict(zip(names, divmod(r, inner), strict=False)) for r in range(mesh.size()))
             self.places = [Place(pair.get("dp", 0), pair.get("tp", 0)) for pair in pairs]
         self.place = self.places[self.ranks.rank]
         self.tp_size = self.ranks.size // self.dp.size
+        if mesh is not None and mesh.device_type != "cpu" and "tp" in self.groups:
+            _wake_generator(mesh)
 
     def one_for_each_share(self, by_rank: list[T]) -> list[T]:
         """Return one rank's answer for each share of the data, in the shares' order."""
@@ -79,5 +82,19 @@ class Topology:
             yield
 
     def cut_off(self) -> None:
-        while self._groups:
-            abandon_collectives(self._groups.pop())
+        for group in () if self._is_cut_off else self.groups.values():
+            abandon_collectives(group)
+        self._is_cut_off = True
+
+
+def _wake_generator(mesh: DeviceMesh) -> None:
+    """Get a process's first draw into a DTensor over with, and leave the generators as they were.
+
+    On an accelerator that draw copies rank 0's generator to all ranks. In a dropout layer it would
+    replace the other micro-batches' seeds, or wait for a rank that is idle.
+    """
+    from torch.distributed.tensor import DTensor
+
+    own = [torch.get_device_module(mesh.device_type).current_device()]
+    with torch.random.fork_rng(own, device_type=mesh.device_type):
+        DTensor.from_local(torch.empty(1, device=mesh.device_type), mesh).uniform_()

@@ -21,7 +21,7 @@ from samerun.torch._digests import as_bytes
 from samerun.torch._ranks import Ranks
 
 _MARK = "_samerun_owners"
-_TRIAL_STEPS, _TRIAL_ROWS = 8, 192
+_TRIAL_STEPS, _TRIAL_ROWS = 8, 128
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -42,6 +42,7 @@ class Owners:
             self._owners[index] = loads.index(min(loads))
             loads[self._owners[index]] += parameter.numel() * parameter.requires_grad
         self._gradients: list[torch.Tensor | None] = []
+        self._depth = 0  # A step() that calls its base class's runs the hooks twice.
 
     @staticmethod
     def of(optimizer: Optimizer) -> Owners | None:
@@ -58,9 +59,26 @@ class Owners:
         if self.of(self._optimizer) is None:
             setattr(self._optimizer, _MARK, self)
             self._optimizer.register_step_pre_hook(self._before_step)
-            self._optimizer.register_step_post_hook(self._after_step)
+            last = self._optimizer.register_step_post_hook(self._after_step)
+            # The user's own hooks, such as one that averages weights, must find them all updated.
+            self._optimizer._optimizer_step_post_hooks.move_to_end(last.id, last=False)
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        if not self._depth:
+            self._hide_gradients(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+        self._depth += 1
+
+    def _after_step(self, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._share_updates()
+
+    def _hide_gradients(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if has_closure:
+            raise ValueError(
+                "With shard_optimizer=True, optimizer.step() cannot take a closure. Call "
+                "run.backward() first, and then step() with no argument."
+            )
         if len(parameters_of(optimizer)) != len(self._parameters):
             raise ValueError(
                 "The optimizer has been given more parameters since shard_optimizer=True shared "
@@ -71,7 +89,7 @@ class Owners:
             if not self.is_mine(index):
                 parameter.grad = None
 
-    def _after_step(self, *_: Any) -> None:
+    def _share_updates(self) -> None:
         gradients, self._gradients, sending = self._gradients, [], []
         for parameter, gradient, owner in zip(
             self._parameters, gradients, self._owners, strict=False
@@ -93,7 +111,8 @@ def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
     """Refuse an optimizer whose result depends on where tensors are cut."""
     # Tensor parallel cuts in the same places at every data-parallel size, so only using one
     # slice for another counts there. FSDP's cuts move, and their rounding counts too.
-    if _differs(optimizer, [5, 26, 61, 98, 131] if by_data_parallel else [64, 128], whole=True):
+    # A row is shorter than a vector register, so a kernel treats all of it as a slice's end.
+    if _differs(optimizer, 1 if by_data_parallel else _TRIAL_ROWS // 2, whole=True):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
             "the whole, so with a sharded model its result would depend on the number of ranks. "
@@ -104,7 +123,7 @@ def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
 
 def check_takes_some_tensors(optimizer: Optimizer) -> None:
     """Refuse an optimizer that updates one parameter by what it knows of another."""
-    if _differs(optimizer, [64], whole=False):
+    if _differs(optimizer, _TRIAL_ROWS // 2, whole=False):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
             "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
@@ -118,16 +137,20 @@ def _describe(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__} ({'fused, ' * is_fused}on {' and '.join(types)})"
 
 
-def _differs(optimizer: Optimizer, cuts: list[int], *, whole: bool) -> bool:
-    """Compare an optimizer for each slice with one for the whole tensor, or for all the slices."""
+def _differs(optimizer: Optimizer, rows: int, *, whole: bool) -> bool:
+    """Compare two optimizers, each with half of the slices, with one for the whole or for all."""
+    draw = torch.Generator().manual_seed(0)
+    shape = 1 + _TRIAL_STEPS, _TRIAL_ROWS, 7
+    drawn = torch.randn(shape, generator=draw, device="cpu")
+    # The last bits of an update show only in a parameter that is not much larger.
+    drawn[0] *= torch.logspace(-9, 0, _TRIAL_ROWS, device="cpu")[:, None]
     for group in optimizer.param_groups:
         for dtype, device in {(p.dtype, p.device) for p in group["params"] if p.requires_grad}:
-            draw = torch.Generator().manual_seed(0)
-            values = torch.randn(1 + _TRIAL_STEPS, _TRIAL_ROWS, 7, generator=draw).to(device, dtype)
-            slices = values.tensor_split(cuts, dim=1)
+            values = drawn.to(device, dtype)
+            halves = [half.split(rows, dim=1) for half in values.chunk(2, dim=1)]
             try:
-                together = _stepped(optimizer, group, [values] if whole else slices)
-                apart = torch.cat([_stepped(optimizer, group, [part]) for part in slices])
+                together = _stepped(optimizer, group, [values] if whole else sum(halves, ()))
+                apart = torch.cat([_stepped(optimizer, group, half) for half in halves])
             except Exception:
                 return True  # It needs a closure, or knows its own parameters by heart.
             if not torch.equal(as_bytes(together), as_bytes(apart)):
@@ -139,8 +162,8 @@ def _stepped(optimizer: Any, group: dict[str, Any], series: Sequence[torch.Tenso
     """Return parameters after a copy's steps. A series is one's start, and then its gradients."""
     parameters = [torch.nn.Parameter(each[0].clone()) for each in series]
     settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
-    if "lr" in settings and not settings["lr"]:  # A warm-up starts at 0, which would hide it all.
-        settings["lr"] = 0.01
+    if settings.get("lr") is not None:  # A warm-up starts at or near 0, which would hide it all.
+        settings["lr"] += max(0.01 - float(settings["lr"]), 0)
     trial = object.__new__(type(optimizer))
     own = {k: v for k, v in vars(optimizer).items() if k != "step"}  # A scheduler has wrapped it.
     hooks: dict[str, Any] = {name: OrderedDict() for name in own if name.endswith("_hooks")}

@@ -100,9 +100,8 @@ def assemble(
     loads = [0] * (1 if on_first else topology.ranks.size)
     batch: list[tuple[torch.Tensor, int]] = []
     for tensor in tensors:
-        if batch and (
-            tensor.dtype != batch[0][0].dtype or min(loads) + tensor.nbytes > _BATCH_BYTES
-        ):
+        is_full = min(loads) and min(loads) + tensor.nbytes > _BATCH_BYTES
+        if batch and (is_full or tensor.dtype != batch[0][0].dtype):
             yield from _assemble_batch(topology, call, batch)
             loads, batch = [0] * len(loads), []
         loads[owner := loads.index(min(loads))] += tensor.nbytes

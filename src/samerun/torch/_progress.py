@@ -241,7 +241,7 @@ class Progress:
 
         self._ranks.each(call, prepare)
         if self._saved != position:
-            _agreement.require_no_drift(self._ranks, call, self._state)
+            _agreement.require_no_drift(self._topology, call, self._state)
             facts = {
                 "loader": self._loader._state_at(position),
                 "conditions": self._folder.conditions,

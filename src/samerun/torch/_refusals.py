@@ -95,7 +95,7 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
     """Refuse a way of sharding whose sums or saved parts this run could not follow."""
     groups = fsdp_groups(state.modules().values())
     gathered = {id(each.sharded_param) for group in groups for each in group.fsdp_params}
-    for name, parameter in state.parameters().items():
+    for name, parameter in state.all_parameters().items():
         if is_split(parameter) and (
             why := _misplaced(parameter, topology, id(parameter) in gathered)
         ):

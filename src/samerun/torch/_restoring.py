@@ -13,7 +13,7 @@ from samerun._errors import ResumeError
 from samerun.torch._agreement import differences
 from samerun.torch._checkpoint import Contents
 from samerun.torch._mesh import Topology
-from samerun.torch._optimizers import Owners
+from samerun.torch._optimizers import Owners, parameters_of
 from samerun.torch._packing import Packed, pack, unpack
 from samerun.torch._parts import box_of, dimension_names, is_split, like, local
 from samerun.torch._state import TrainingState, overwritten
@@ -24,7 +24,11 @@ _OF_A_PARAMETER = re.compile(r"(.*\.state\.(\d+)\.).*")
 
 def load(topology: Topology, state: TrainingState, path: Path) -> dict[str, Any]:
     """Put this rank's part of a checkpoint into `state`, and return its generators' states."""
-    contents, layouts = Contents(path), state.layouts()
+    contents, parameters = Contents(path), state.parameters()
+    present = pack(state.capture()).tensors if state.is_sharded else {}
+    layouts = present | {f"gradients.{name}": value for name, value in parameters.items()}
+    for prefix, optimizer in state.optimizers():
+        layouts |= {f"{prefix}.state.{i}.": p for i, p in enumerate(parameters_of(optimizer))}
 
     def fetch(name: str) -> torch.Tensor | None:
         match, shape = _OF_A_PARAMETER.fullmatch(name), contents.shape(name)
@@ -32,7 +36,9 @@ def load(topology: Topology, state: TrainingState, path: Path) -> dict[str, Any]
         if match and is_shared_out and state.owners and not state.owners.is_mine(int(match[2])):
             return None
         layout = layouts.get(name, layouts.get(match[1]) if match else None)
-        if layout is None or tuple(layout.shape) != shape:
+        if layout is None and name.startswith("extras.") and state.is_sharded:
+            layout = _namesake(name, parameters)
+        if layout is None or not is_split(layout) or tuple(layout.shape) != shape:
             return contents.read(name, (0,) * len(shape), shape)
         box = box_of(layout, topology.place)
         return like(layout, contents.read(name, box.offsets, box.sizes).to(layout.device))
@@ -49,6 +55,12 @@ def load(topology: Topology, state: TrainingState, path: Path) -> dict[str, Any]
     state.apply(saved)
     generators: dict[str, Any] = saved["generators"]
     return generators
+
+
+def _namesake(name: str, parameters: dict[str, torch.Tensor]) -> torch.Tensor | None:
+    """Return the parameter that an extra's tensor is named after, as in a lazily made average."""
+    endings = (name[dot.end() :] for dot in re.finditer(r"\.", name))
+    return next((parameters[ending] for ending in endings if ending in parameters), None)
 
 
 def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsaved: bool) -> None:
@@ -72,11 +84,8 @@ def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsav
         else:
             packed.tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
             ranks.broadcast(_CALL, packed.tensors[name])
-    for tensor in filter(is_split, packed.tensors.values()) if topology.dp.size > 1 else ():
-        if "dp" not in dimension_names(tensor):  # Tensor parallel alone: each part has copies.
-            part = local(tensor).contiguous()
-            dist.broadcast(part, group=topology.dp.group_for(part.device), group_src=0)
-            local(tensor).copy_(part)
+    for tensor in filter(is_split, packed.tensors.values()):
+        _make_copies_equal(topology, tensor)
 
     def adopt() -> None:
         theirs, modules = unpack(structure, packed.tensors.pop, state.device), state.modules()
@@ -89,6 +98,17 @@ def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsav
             buffers[key] = overwritten(buffers.get(key), buffer)
 
     ranks.each(_CALL, adopt if ranks.rank else lambda: None)
+
+
+def _make_copies_equal(topology: Topology, tensor: Any) -> None:
+    """Along each dimension of the mesh that does not cut a tensor, take the first rank's part."""
+    placements = dict(zip(dimension_names(tensor), tensor.placements, strict=True))
+    for name, group in topology.groups.items():
+        is_copied = name not in placements or placements[name].is_replicate()
+        if is_copied and group.size() > 1 and local(tensor).numel():
+            part = local(tensor).contiguous()
+            dist.broadcast(part, group=group, group_src=0)
+            local(tensor).copy_(part)
 
 
 def _unsaved(state: TrainingState) -> dict[tuple[str, str], torch.Tensor | None]:

@@ -75,7 +75,8 @@ class Saver:
             except BaseException as error:
                 self._error = error
 
-        self._thread = threading.Thread(target=work, name="samerun-checkpoint", daemon=True)
+        # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
+        self._thread = threading.Thread(target=work, name="samerun-checkpoint")
         self._thread.start()
 
     def _optimizer_states(self, call: str) -> dict[int, Any]:

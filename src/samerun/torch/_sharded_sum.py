@@ -42,6 +42,11 @@ class _Member(NamedTuple):
     start: int  # in each rank's row of the group's buffer
     width: int
 
+    @property
+    def whole(self) -> Any:
+        """The gathered parameter, or None if it has never been gathered."""
+        return getattr(self.fsdp, "_unsharded_param", None)
+
 
 class _Group:
     """The trainable parameters that FSDP gathers together, and this rank's shard of their sum."""
@@ -76,7 +81,7 @@ class ShardedSum:
         per_round: int,
     ) -> None:
         self._ranks, self._per_round = ranks, per_round
-        numbers = {id(parameter): pair for *pair, parameter in _numbered(parameters)}
+        numbers = {id(p): (number, name) for number, (name, p) in enumerate(parameters.items())}
         self._groups = {
             group: _Group(members)
             for group in groups
@@ -90,6 +95,8 @@ class ShardedSum:
     def start_step(self) -> None:
         for group in self._groups.values():
             for member in group.members:
+                if member.whole is not None:  # A backward pass that failed may have left one.
+                    member.whole.grad = None
                 if (parameter := member.fsdp.sharded_param).grad is not None:
                     group.shard(member).copy_(local(parameter.grad))
                     self.present, parameter.grad = self.present | 1 << member.number, None
@@ -104,8 +111,10 @@ class ShardedSum:
         finally:
             for theirs in self._groups:
                 del theirs.post_backward
-        for group in self._groups.values() if self._per_round > 1 else ():
-            self._send(group)
+        for group in self._groups.values():
+            _check_none_went_astray(group)
+            if self._per_round > 1:
+                self._send(group)
 
     def start_pass(self, *, is_real: bool, is_last: bool) -> None:
         self._is_real, self._arrived = is_real, set()
@@ -120,8 +129,7 @@ class ShardedSum:
 
     def _after(self, reshard: Any, group: _Group, *_: object) -> None:
         for member in group.members:
-            whole = getattr(member.fsdp, "_unsharded_param", None)
-            if whole is None or whole.grad is None:
+            if (whole := member.whole) is None or whole.grad is None:
                 continue
             gradient, whole.grad = member.fsdp.unsharded_grad_data, None
             if member.number in self._arrived:
@@ -178,17 +186,25 @@ class ShardedSum:
                 group.add(row)
 
 
-def _numbered(parameters: Mapping[str, torch.Tensor]) -> Iterator[tuple[int, str, torch.Tensor]]:
-    return ((number, *pair) for number, pair in enumerate(parameters.items()))
-
-
-def _members(group: Any, numbers: dict[int, Any]) -> Iterator[_Member]:
+def _members(group: Any, numbers: dict[int, tuple[int, str]]) -> Iterator[_Member]:
     start = 0
     for fsdp in group.fsdp_params:
         if (known := numbers.get(id(fsdp.sharded_param))) is not None:
             width = fsdp.padded_sharded_param_size.numel()
             yield _Member(known[0], known[1], fsdp, start, width)
             start += width
+
+
+def _check_none_went_astray(group: _Group) -> None:
+    for member in group.members:
+        if any(
+            p is not None and p.grad is not None for p in (member.fsdp.sharded_param, member.whole)
+        ):
+            raise ValueError(
+                f"The parameter {member.name!r} is under fully_shard, but the loss uses it outside "
+                "its module's forward(), where its gradient cannot be summed. Move that use into "
+                "forward(); for a penalty on the weights, use the optimizer's weight_decay."
+            )
 
 
 def _cut_into(rows: torch.Tensor, gradient: torch.Tensor, axis: int) -> None:

@@ -15,7 +15,7 @@ from samerun._samples.batches import map_leaves
 from samerun._samples.generators import loaded_generators
 from samerun.torch import _digests
 from samerun.torch._optimizers import Owners, parameters_of
-from samerun.torch._packing import is_plain_tensor, pack
+from samerun.torch._packing import is_plain_tensor
 from samerun.torch._parts import is_split, local
 from samerun.torch._sharded_sum import fsdp_modules
 
@@ -27,7 +27,7 @@ class TrainingState:
         self.model, self.optimizer = _uncompiled(model), optimizer
         self.extras = {name: _uncompiled(extra) for name, extra in extras.items()}
         self._gathering = fsdp_modules(self.modules().values())
-        self.is_sharded = any(map(is_split, self.parameters().values()))
+        self.is_sharded = any(map(is_split, self.all_parameters().values()))
         """Whether the model's passes and its state dict involve other ranks."""
         self.owners: Owners | None = None
         """Set if the optimizer's state is shared out by whole parameters."""
@@ -61,6 +61,14 @@ class TrainingState:
                 if id(parameter) not in seen:
                     seen.add(id(parameter))
                     found[f"{name}[{index}]"] = parameter
+        return found
+
+    def all_parameters(self) -> dict[str, torch.Tensor]:
+        """Return those of the extras too, which no optimizer may hold."""
+        found = self.parameters()
+        for name, extra in self.extras.items():
+            if isinstance(extra, Module):
+                found.update(extra.named_parameters(f"extras.{name}"))
         return found
 
     def wake_scalers(self) -> None:
@@ -98,14 +106,6 @@ class TrainingState:
             # A loop that zeroes its gradients in place, or not at every step, goes on from them.
             "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None},
         }
-
-    def layouts(self) -> dict[str, torch.Tensor]:
-        """Return a tensor that is sharded as each saved one must be, by name or by its prefix."""
-        found = pack(self.capture()).tensors
-        found |= {f"gradients.{name}": value for name, value in self.parameters().items()}
-        for name, optimizer in self.optimizers():
-            found |= {f"{name}.state.{i}.": p for i, p in enumerate(parameters_of(optimizer))}
-        return {name: tensor for name, tensor in found.items() if is_split(tensor)}
 
     def apply(self, state: Mapping[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
