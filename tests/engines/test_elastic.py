@@ -16,9 +16,13 @@ def test_a_run_survives_one_fault_of_each_kind(sandbox):
     assert "the unbroken run's digest, nothing left behind" in output
 
 
-def test_a_run_goes_on_without_a_node_that_is_cut_off_and_takes_it_back(sandbox, tmp_path):
+def test_a_run_goes_on_without_a_node_that_is_cut_off_or_frozen_and_takes_it_back(
+    sandbox, tmp_path
+):
     script = TESTS / "engines" / "cut_link.py"
-    output = sandbox.run(sys.executable, script, tmp_path, env={"PYTHONPATH": str(BENCHMARKS)})
-    assert "node 0 (10.9.0.1) was lost" in output
+    output = sandbox.start(sys.executable, script, tmp_path, env={"PYTHONPATH": str(BENCHMARKS)})(
+        230
+    )
+    assert output.count("node 0 (10.9.0.1) was lost") == 4  # Twice, by each of the others.
     assert "lost the store at 10.9.0.3:29400 (no answer in 4 s)" in output
     assert "Restarting all ranks" not in output

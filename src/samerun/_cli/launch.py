@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import os
 from types import ModuleType
 
@@ -14,10 +13,8 @@ from samerun._launch import ENGINES, Job, Nodes, at_least
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--on ENGINE] [-n N] [--nodes MIN:MAX] [options] SCRIPT [ARGUMENT ...]"
     _add_job_arguments(parser)
-    owners = {}
+    owners: dict[argparse.Action, str] = {}
     for name, summary in ENGINES.items():
-        if importlib.util.find_spec(f"samerun._launch.{name}") is None:
-            continue
         group = parser.add_argument_group(f"--on {name}", summary)
         _engine(name).add_arguments(group)
         owners |= dict.fromkeys(group._group_actions, name)

@@ -28,7 +28,7 @@ from samerun import _pulse
 from samerun._launch import Job
 from samerun._launch.agent import Agent
 from samerun._launch.attempt import say
-from samerun._launch.link import Endpoint, host_store, interface_of
+from samerun._launch.link import Endpoint, host_store, interface_for
 from samerun._launch.loopback import LoopbackRendezvous
 from samerun._launch.meeting import Meeting, OverError, Round, RoundBrokenError
 from samerun._launch.membership import POLL_S
@@ -105,9 +105,9 @@ class ElasticAgent(Agent):
         say(verdict.message)
 
     def _begin(self, round: Round) -> None:
-        seat, own_host = round.seat, round.seat.hosts[round.seat.index]
+        seat, own_host = round.seat, round.seat.hosts[round.seat.node]
         # A new store each round, so that no rank can read a dead peer's address.
-        self._ranks_store = host_store(Endpoint(own_host, 0)) if seat.index == 0 else None
+        self._ranks_store = host_store(Endpoint(own_host, 0)) if seat.node == 0 else None
         port = self._ranks_store.port if self._ranks_store else 0
         round.post("hello", _Hello(self._tally, port, time.time_ns()))
         keys = [f"hello/{index}" for index in range(len(seat.hosts))]
@@ -116,16 +116,16 @@ class ElasticAgent(Agent):
         self._remaining_restarts = self._job.max_restarts - self._tally.failures
         os.environ[_pulse.ATTEMPT_VARIABLE] = f"{self._key} {hellos[0].time_ns}"
         # Gloo would go by the host's name, which often resolves to loopback.
-        if self._picks_interface and (interface := interface_of(own_host)):
+        if self._picks_interface and (interface := interface_for(own_host, seat.hosts)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         store: Any = round
         address = RendezvousStoreInfo(seat.hosts[0], hellos[0].store_port)
-        self._seated.info = RendezvousInfo(store, seat.index, len(seat.hosts), address)
+        self._seated.info = RendezvousInfo(store, seat.node, len(seat.hosts), address)
         self._initialize_workers(self._worker_group)
         workers = self._worker_group.workers
         first, last = workers[0].global_rank, workers[-1].global_rank
         ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
-        say(f"node {seat.index} of {len(seat.hosts)} runs {ranks} of {workers[0].world_size}.")
+        say(f"node {seat.node} of {len(seat.hosts)} runs {ranks} of {workers[0].world_size}.")
 
     def _supervise(self, round: Round) -> Report:
         """Run this node's ranks to their end, in step with the other nodes."""
@@ -150,7 +150,7 @@ class ElasticAgent(Agent):
                 attempt.stop()
             time.sleep(POLL_S)
         if self.request:
-            resize = f"{round.name(round.seat.index)} is leaving"
+            resize = f"{round.name(round.seat.node)} is leaving"
         report = self._report(resize, loss)
         if report.ending != "done":
             round.announce("abort" if report.ending == "failed" else "stop")

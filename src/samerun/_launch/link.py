@@ -123,13 +123,24 @@ def wait_for_threads() -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def interface_of(host: str) -> str | None:
-    """Return the name of the network interface that has this IPv4 address, on Linux."""
+def interface_for(own_host: str, hosts: list[str]) -> str | None:
+    """Return the network interface on which this node meets the others, on Linux with IPv4."""
+    if interface := _interface_with(own_host):
+        return interface
+    # This node goes by a name that it resolves to loopback, so see how it reaches another.
+    for host in sorted(set(hosts) - {own_host}):
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # This picks a route and sends nothing.
+            return _interface_with(probe.getsockname()[0])
+    return None
+
+
+def _interface_with(address: str) -> str | None:
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
                 answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
-                if socket.inet_ntoa(answer[20:24]) == host:
+                if socket.inet_ntoa(answer[20:24]) == address:
                     return name
     return None
 

@@ -78,7 +78,7 @@ class Round:
         return values
 
     def post(self, kind: str, value: tuple[object, ...]) -> None:
-        self.set(f"{kind}/{self.seat.index}", json.dumps(value))
+        self.set(f"{kind}/{self.seat.node}", json.dumps(value))
 
     def announce(self, flag: str) -> None:
         if flag not in self._announced:

@@ -39,9 +39,9 @@ class Seat(NamedTuple):
     """A node's place in a round."""
 
     round: int
-    index: int
+    node: int
     hosts: list[str]
-    """Those of all the round's nodes, by index."""
+    """Those of all the round's nodes, in order."""
 
 
 class Roster(NamedTuple):
