@@ -30,6 +30,7 @@ raise OSError("an effect")
 def _free_the_nodes(slurm):
     yield
     slurm.run("scancel", "--user=root")
+    wait_until(lambda: not slurm.run("squeue", "--noheader"), "an empty queue")
 
 
 def job_id(launcher):
@@ -132,11 +133,12 @@ def test_awkward_names_stay_data(slurm, awkward, log):
 
 
 def test_a_dry_run_needs_no_slurm_and_is_fit_for_sbatch(slurm, job):
-    dry_run = [*LAUNCH, "--dry-run", "--sbatch=gpus-per-node=2", *job.arguments("alone")]
+    options = ["--nodes=1:3", "--sbatch=gpus-per-node=2", "--sbatch=cpus-per-task=2"]
+    dry_run = [*LAUNCH, "--dry-run", *options, *job.arguments("alone")]
     script = slurm.run("env", "PATH=", *dry_run)
     (slurm.folder / "job.sh").write_text(script)
     slurm.run("sbatch", "--wait", slurm.folder / "job.sh", cwd="/")
-    job.check(2, collective=False)
+    job.check(6, collective=False)
 
 
 def test_a_refusal_by_slurm_is_passed_on(slurm, job):

@@ -53,32 +53,33 @@ class Driver:
         self._scratch_folder = scratch_folder
         gpu = {"GPU": 1.0} if ray.cluster_resources().get("GPU") else {}
         self._resources = {name: amount for name, amount in (gpu | resources).items() if amount}
+        if "GPU" not in self._resources:  # Ray would leave other jobs' GPUs in sight.
+            self._variables = variables | {"CUDA_VISIBLE_DEVICES": ""}
         self._signals: list[int] = []
 
     def run(self, *, is_local: bool) -> int:
         """Return the job's exit code."""
-        if is_local and (shortage := self._shortage(ray.cluster_resources())):
+        if is_local and (shortage := self._shortage()):
             raise ValueError(f"This host is too small: {shortage}. Lower -n or --resource.")
         logging.getLogger("ray.train").setLevel(logging.ERROR)
-        job = self._job
         with noting_signals() as self._signals:
-            for restarts in range(job.max_restarts + 1):
-                exits = self._attempt(restarts)
-                failure = first_failure(exits or ())
-                if failure and signal.SIGINT not in self._signals:
-                    is_stopping = bool(self._signals)
-                    say(blame(failure, restarts, job.max_restarts, is_stopping=is_stopping))
-                    if not is_stopping:
-                        continue
-                    return 1
-                if exits is not None and not any(end.code for end in exits):
-                    return 0
-                if signal.SIGINT in self._signals:
-                    return 128 + signal.SIGINT
-                if self._signals:
-                    return 128 + self._signals[0]
-                return 1 if exits is None else STOPPED
-        return 1
+            restarts = 0
+            while (code := self._exit_code(self._attempt(restarts), restarts)) is None:
+                restarts += 1
+        return code
+
+    def _exit_code(self, exits: list[Exit] | None, restarts: int) -> int | None:
+        """Return what the job ends on after this attempt, or None if it is to be restarted."""
+        if signal.SIGINT in self._signals:
+            return 128 + signal.SIGINT
+        stopped = 128 + self._signals[0] if self._signals else STOPPED
+        if exits is None:
+            return stopped if self._signals else 1
+        if not (failure := first_failure(exits)):
+            return stopped if any(end.code for end in exits) else 0
+        is_stopping = bool(self._signals) or any(end.code == STOPPED for end in exits)
+        say(blame(failure, restarts, self._job.max_restarts, is_stopping=is_stopping))
+        return 1 if is_stopping or restarts == self._job.max_restarts else None
 
     def _attempt(self, restarts: int) -> list[Exit] | None:
         """Return how the ranks ended, or None if the attempt was given up before they did."""
@@ -100,7 +101,7 @@ class Driver:
                 say(f"got {name}. Ranks have {self._job.stop_timeout_s} s to save and exit.")
             if not news.has_started and (waited_s := time.monotonic() - began) > notice_s:
                 notice_s = min(2 * waited_s, _START_TIMEOUT_S)
-                why = self._shortage(ray.available_resources()) or "they are starting"
+                why = self._shortage() or "they are starting, or other jobs hold what they need"
                 say(f"waited {waited_s:.0f} s for Ray's workers: {why}.")
                 if waited_s > _START_TIMEOUT_S:
                     say("giving up. Free or add nodes, or lower --nodes, -n or --resource.")
@@ -126,10 +127,11 @@ class Driver:
             ),
         )
 
-    def _shortage(self, available: dict[str, float]) -> str | None:
+    def _shortage(self) -> str | None:
+        totals = ray.cluster_resources()
         for name, amount in self._resources.items():
-            if (needed := amount * self._sizes[0]) > (free := available.get(name, 0)):
-                return f"{self._sizes[0]} rank(s) need {needed:g} {name}, and {free:g} are free"
+            if (needed := amount * self._sizes[0]) > (total := totals.get(name, 0)):
+                return f"{self._sizes[0]} rank(s) need {needed:g} {name}, and Ray has {total:g}"
         return None
 
 

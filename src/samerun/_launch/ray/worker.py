@@ -6,7 +6,9 @@ SIGTERM as it does anywhere else.
 
 from __future__ import annotations
 
+import ctypes
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -90,6 +92,9 @@ def _place(orders: Orders) -> Place:
 
 def _keep(orders: Orders, place: Place) -> Exit:
     job, variables = orders.job, {**os.environ, **orders.variables}
+    # Ray can be set to ignore SIGCHLD, and a killed rank would then seem to have finished.
+    # Python's own function for this refuses to run off the main thread.
+    ctypes.CDLL(None).signal(signal.SIGCHLD, None)
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
         command = (job.script, *job.arguments)
         keeper = Keeper(

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samerun._launch import Job
+from samerun._launch import Job, Nodes
 
 Options = list[tuple[str, str | None]]
 
@@ -161,11 +161,9 @@ def script(job: Job, options: Options, log: Log, max_requeues: int) -> str:
     ranks, save_s = job.ranks or _gpus_per_node(given), _save_s(job, given.get("time"))
     # Slurm expands % and drops \ in a log's path, its folder included. Then bash opens the log.
     is_plain = log.path("").isprintable() and not set("%\\") & set(log.path(""))
-    fewest, most = job.nodes
     own = {
         "job-name": re.sub(r"[^\w.-]", "_", os.path.basename(job.script), flags=re.ASCII),
-        "nodes": f"{fewest}-{most}" if fewest < most else str(most),
-        "ntasks-per-node": str(ranks),
+        **_size(job.nodes, ranks, given),
         "signal": f"B:USR1@{save_s + _REQUEUE_S}",
         "requeue": None,
         "output": log.path("%j") if is_plain else os.devnull,
@@ -187,6 +185,22 @@ def script(job: Job, options: Options, log: Log, max_requeues: int) -> str:
         hang_timeout_s=job.hang_timeout_s,
         records=f'{in_parent}".samerun-$SLURM_JOB_ID"',
     )
+
+
+def _size(nodes: Nodes, ranks: int, options: dict[str, str | None]) -> dict[str, str]:
+    """Return the options that ask for these nodes, with room for the ranks on each."""
+    if nodes.min == nodes.max:
+        return {"nodes": str(nodes.max), "ntasks-per-node": str(ranks)}
+    # From --ntasks-per-node, Slurm works out the tasks of the fewest nodes, and then gives no
+    # more nodes than that. So a range asks for the ranks' CPUs instead.
+    if "gpus-per-task" in options:
+        raise ValueError(
+            "--sbatch gpus-per-task cannot go with a range of nodes. Pass --sbatch gpus-per-node."
+        )
+    cpus = options.get("cpus-per-task") or "1"
+    if not cpus.isdecimal():
+        raise ValueError(f"--sbatch cpus-per-task={cpus!r} is not a number. Pass 1 or more.")
+    return {"nodes": f"{nodes.min}-{nodes.max}", "mincpus": str(ranks * int(cpus))}
 
 
 def _gpus_per_node(options: dict[str, str | None]) -> int:
