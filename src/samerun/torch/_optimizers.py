@@ -61,7 +61,8 @@ class Owners:
             self._optimizer.register_step_pre_hook(self._before_step)
             last = self._optimizer.register_step_post_hook(self._after_step)
             # The user's own hooks, such as one that averages weights, must find them all updated.
-            self._optimizer._optimizer_step_post_hooks.move_to_end(last.id, last=False)
+            hooks: Any = self._optimizer._optimizer_step_post_hooks
+            hooks.move_to_end(last.id, last=False)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         if not self._depth:
@@ -147,7 +148,7 @@ def _differs(optimizer: Optimizer, rows: int, *, whole: bool) -> bool:
     for group in optimizer.param_groups:
         for dtype, device in {(p.dtype, p.device) for p in group["params"] if p.requires_grad}:
             values = drawn.to(device, dtype)
-            halves = [half.split(rows, dim=1) for half in values.chunk(2, dim=1)]
+            halves = [torch.split(half, rows, dim=1) for half in values.chunk(2, dim=1)]
             try:
                 together = _stepped(optimizer, group, [values] if whole else sum(halves, ()))
                 apart = torch.cat([_stepped(optimizer, group, half) for half in halves])
