@@ -128,6 +128,7 @@ def open_sandbox():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",
             # The defaults are too short for a busy machine.
             "RAY_raylet_start_wait_time_s": "120",
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "180",

@@ -60,5 +60,6 @@ def private_variables(home: str) -> dict[str, str]:
         "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),  # Packages under the real home stay importable.
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # At its default of 15, any other work starves the ranks.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: the node's address is loopback.
     }
