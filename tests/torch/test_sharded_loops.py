@@ -233,7 +233,7 @@ def leave_whole(part, mesh=None):
 def test_every_case_has_the_plain_loops_bits_across_resizes(tmp_path, is_fsdp):
     cases = UNDER_FSDP if is_fsdp else WITH_A_SHARDED_OPTIMIZER
 
-    def leg(until, ranks, rank):
+    def rank_main(until, ranks):
         init()
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         mesh, traces = init_device_mesh("cpu", (ranks,), mesh_dim_names=("dp",)), {}
@@ -245,8 +245,11 @@ def test_every_case_has_the_plain_loops_bits_across_resizes(tmp_path, is_fsdp):
             )
         return traces
 
+    def leg(until, ranks):
+        return forked.values(ranks, lambda rank: rank_main(until, ranks))[-1]
+
     [expected] = forked.values(
         1, lambda rank: {c.__name__: plain_loop(c(leave_whole), LEGS[-1][0]) for c in cases}
     )
-    legs = [forked.values(n, functools.partial(leg, until, n))[-1] for until, n in LEGS]
+    legs = [leg(*each) for each in LEGS]
     assert {name: [step for each in legs for step in each[name]] for name in expected} == expected
