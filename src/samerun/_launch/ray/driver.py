@@ -110,8 +110,8 @@ class Driver:
     def _trainer(self, orders: worker.Orders) -> Any:
         fewest, most = self._sizes
         return DataParallelTrainer(
-            worker.work,
-            train_loop_config={"orders": orders},
+            # Not train_loop_config, which Ray exports as text: the orders hold the environment.
+            lambda: worker.work(orders),
             backend_config=worker.NoGroup(),
             scaling_config=ScalingConfig(
                 num_workers=self._sizes if fewest < most else most,

@@ -51,8 +51,7 @@ class NoGroup(BackendConfig):  # type: ignore[misc]
     backend_cls = _SharedGpus
 
 
-def work(config: dict[str, Orders]) -> None:
-    orders = config["orders"]
+def work(orders: Orders) -> None:
     place = _place(orders)
     script = os.path.join(orders.folder, orders.job.script)
     if os.path.isdir(orders.folder) and os.path.isfile(script):
