@@ -87,7 +87,9 @@ def test_a_job_that_always_fails_ends_on_the_first_traceback(cluster, tmp_path):
 
 
 def test_awkward_names_stay_data(cluster, awkward):
-    folder, words = awkward
+    folder, (*words, undecodable) = awkward
+    refusal = cluster.start(*LAUNCH, "--", *words, undecodable, cwd=folder)(code=2)
+    assert "is not UTF-8" in refusal
     output = cluster.start(*LAUNCH, "--", *words, cwd=folder)(timeout_s=400)
     given = json.loads(re.search("^given (.*)", output, re.MULTILINE)[1])
     assert given[:3] == ["__main__", str(folder), words]

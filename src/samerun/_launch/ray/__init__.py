@@ -44,6 +44,12 @@ def launch(job: Job, args: argparse.Namespace) -> int:
             f"Ray Train cannot be driven through {address!r}. Run this on a node of the cluster, "
             "by hand or with `ray job submit`, and pass --address auto."
         )
+    for word in (job.script, *job.arguments):
+        if any("\udc80" <= character <= "\udcff" for character in word):
+            raise ValueError(
+                f"The argument {word!r} is not UTF-8, and Ray records a job's command line as "
+                "text. Rename the file, or pass the value in a variable."
+            )
     if unset := [name for name in args.env if name not in os.environ]:
         raise ValueError(f"--env {unset[0]!r} names no variable of this shell. Export it first.")
     variables = dict(os.environ)
