@@ -109,7 +109,7 @@ _FIXES = {
         "slice of each.",
         "torch": "Use a map-style data set, with a DistributedSampler and one seed on all ranks.",
         "tensorflow": "Shuffle with one seed first, then shard records instead of files.",
-        "datasets": "Use a map-style data set with a DistributedSampler: a stream is split by shard.",
+        "datasets": "Use a map-style data set and a DistributedSampler: streams split by shard.",
         "webdataset": "Its order follows the split into shards, so keep the numbers of ranks and "
         "workers fixed.",
         "samerun": "Keep the data, seed= and global_batch_size= free of the rank and its count.",

@@ -11,6 +11,7 @@ from samerun._loader.loader import Loader
 
 _PARTS = ("loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "pipeline")
 _FRAMEWORKS = ("samerun", "webdataset", "datasets", "tensorflow", "torch")  # the most telling first
+_ORDERS = ("indices", "order", "perm", "permutation")
 _FEWEST_SHUFFLED = 8  # Fewer items may well come in one order twice.
 
 
@@ -84,7 +85,17 @@ def _shuffles(stage: Any) -> bool:
     if name == "Dataset" and fields.get("_indices") is not None:  # after Hugging Face's shuffle()
         indices = stage._indices.column(0).to_pylist()
         return len(indices) == len(stage.data) and looks_shuffled(indices)
-    return name == "BufferShuffledExamplesIterable" and stage.buffer_size > 1
+    if name == "BufferShuffledExamplesIterable":
+        return bool(stage.buffer_size > 1)
+    return any(_is_whole_shuffle(fields.get(each)) for each in _ORDERS)
+
+
+def _is_whole_shuffle(order: Any) -> bool:
+    """A `Subset` of all the rows is a shuffle. One of some rows is a split, in no order."""
+    order = order.tolist() if hasattr(order, "tolist") else order
+    if not isinstance(order, list) or not all(isinstance(each, int) for each in order):
+        return False
+    return sorted(order) == list(range(len(order))) and looks_shuffled(order)
 
 
 def _drops_last(stage: Any) -> bool:

@@ -28,7 +28,8 @@ section h2 { font-family: ui-monospace, monospace; margin-top: .8em }
 dl { display: grid; grid-template-columns: 7.5em 1fr; gap: .3em 1em } dt { opacity: .7 }
 dd, figure { margin: 0 } svg { width: 100% } text { fill: currentColor; font-size: 13px }
 .track { fill: #8882 } .once { fill: var(--once); color: var(--once) }
-.twice { fill: var(--twice); color: var(--twice) } .never { fill: var(--never); color: var(--never) }
+.twice { fill: var(--twice); color: var(--twice) }
+.never { fill: var(--never); color: var(--never) }
 """
 
 

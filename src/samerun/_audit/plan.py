@@ -98,7 +98,7 @@ def _imported(file: Path) -> ModuleType:
     root, names = file.parent, [file.stem]
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, names = root.parent, [root.name, *names]
-    sys.path[:0] = [entry for entry in dict.fromkeys(map(str, (file.parent, root)))]
+    sys.path[:0] = dict.fromkeys(map(str, (file.parent, root)))
     name = ".".join(names)
     if len(names) > 1:
         return importlib.import_module(name.removesuffix(".__init__"))

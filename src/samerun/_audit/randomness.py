@@ -89,7 +89,7 @@ def _is_counter(epoch: Epoch, column: str) -> bool:
     if cells is None or len(cells) < 4 or not np.isfinite(cells["number"]).all():
         return False
     gaps = np.diff(cells["number"])
-    return bool((gaps == 1).mean() >= 0.7 or (gaps >= 0).all() and len(gaps) >= 12 and gaps.any())
+    return bool((gaps == 1).mean() >= 0.7 or ((gaps >= 0).all() and len(gaps) >= 12 and gaps.any()))
 
 
 def _is_keyed_by_sample(evidence: Evidence) -> bool:

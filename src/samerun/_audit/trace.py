@@ -67,10 +67,10 @@ class Launch:
 
 def events_in(path: Path) -> Iterator[tuple[str, Any]]:
     """Yield a rank's events, up to one that its end left unfinished."""
-    with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
-        with path.open("rb") as file:
-            while True:
-                yield pickle.load(file)
+    endings = FileNotFoundError, EOFError, pickle.UnpicklingError
+    with contextlib.suppress(*endings), path.open("rb") as file:
+        while True:
+            yield pickle.load(file)
 
 
 def launch_from(ranks: Sequence[Iterable[tuple[str, Any]]], failure: str | None = None) -> Launch:
