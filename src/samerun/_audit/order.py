@@ -123,7 +123,7 @@ def _differences(one: Epoch, two: Epoch, column: str | None) -> Array:
 
 def depends_on_topology(evidence: Evidence, *, draws_too: bool) -> Iterator[Observation | str]:
     """Compare each global batch, as a set, with the same stretch of the reference's samples."""
-    views = [(evidence.anchor, "order")] if evidence.anchor else []
+    views: list[tuple[str | None, str]] = [(evidence.anchor, "order")] if evidence.anchor else []
     if draws_too or not views:
         views.append((None, "draws" if views else "order"))
     for column, kind in views:

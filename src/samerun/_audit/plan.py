@@ -41,7 +41,9 @@ class Target:
             return _with_workers(pickle.loads(self.pickled), workers), None
         sys.argv[:] = [str(self.file)]
         module = _imported(self.file)
-        function = functools.reduce(lambda o, n: getattr(o, n, None), self.name.split("."), module)
+        function: object = module
+        for name in self.name.split("."):
+            function = getattr(function, name, None)
         if not callable(function):
             raise LookupError(f"{self.file} has no function named {self.name!r}.")
         return _with_workers(function, workers), module

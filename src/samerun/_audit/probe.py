@@ -85,7 +85,7 @@ class Probe:
                 self._fetches += 1
                 if is_indexed:
                     asked = index if isinstance(index, list) else [index]
-                    self.indices += [each for each in asked if isinstance(each, int | np.integer)]
+                    self.indices += [int(i) for i in asked if isinstance(i, int | np.integer)]
                 # An iterable's first batch shuffles, which all workers rightly do alike.
                 if number > WATCHED_BATCHES or (number == 1 and not is_indexed):
                     return original(fetcher, index)

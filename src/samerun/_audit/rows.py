@@ -115,7 +115,7 @@ def _converted(value: Any) -> Any:
         return bytes(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
+    if hasattr(value, "__dict__") and repr(value) == object.__repr__(value):
         return vars(value)
     return _ADDRESS.sub("", repr(value))
 
@@ -231,7 +231,8 @@ def _kept(columns: Columns, keep: Any) -> Columns:
 
 
 def _digested(columns: Columns, key: str | None) -> Rows:
-    cells, ends, shown = {}, {}, []
+    cells, ends = {}, {}
+    shown: list[list[str]] = []
     for name, values in columns.items():
         if isinstance(values, list) and len(values) > 1 and isinstance(values[0], list):
             values = _stacked(values)
