@@ -30,7 +30,7 @@ def diagnose(failed: Launch) -> Result | None:
     for seen in coverage.uneven_steps(failed):
         # A loader that fails at a rank's last sample is broken, however even its steps.
         if any(word in str(failed.failure) for word in ("timed out", "distributed", "gloo")):
-            note = "A rank was left alone in a collective, so nothing else was checked."
+            note = "A rank then hung, or failed in a collective, so nothing else was checked."
             return Result([advised(seen, failed.facts.framework)], [note], None)
     return None
 
@@ -48,6 +48,6 @@ def _observations(first: Launch, again: Launch, evidence: Evidence) -> Iterator[
     yield from order.same_order(evidence)
     yield from order.not_reproducible(evidence)
     if any(isinstance(s, Observation) and s.kind not in ("padding", "tail") for s in counted):
-        yield "Batches are compared with one rank's only once each sample comes once."
+        yield "Batches were not compared with those of one rank: correct the split first."
     elif evidence.anchor is not None or not repeated:
         yield from order.depends_on_topology(evidence, draws_too=not repeated)

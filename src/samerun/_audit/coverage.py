@@ -86,8 +86,7 @@ def _may_be_the_datas_own(evidence: Evidence, extra: int) -> bool:
     """A reference that drops its last batch hides a few of the data's own repeats."""
     ids = [np.sort(epoch.values(evidence.key)) for epoch in evidence.reference]
     drops = evidence.facts.drops_last or not np.array_equal(ids[0], ids[-1])
-    repeats = _repeats(ids[0])
-    return drops and repeats > 0 and (extra <= evidence.droppable or _is_chance(extra, repeats))
+    return drops and _repeats(ids[0]) > 0 and extra <= evidence.droppable
 
 
 def _is_chance(extra: int, repeats: int) -> bool:
@@ -116,7 +115,8 @@ def _duplicates(evidence: Evidence, number: int, extra: Array) -> Observation:
     table, ids, rows = epoch.table, epoch.values(evidence.key), np.flatnonzero(extra)
     values, firsts = np.unique(ids, return_index=True)
     originals = firsts[np.searchsorted(values, ids[rows])]
-    pairs = Counter(zip(_makers(table, originals), _makers(table, rows), strict=True))
+    makers = zip(_makers(table, originals), _makers(table, rows), strict=True)
+    pairs = Counter((min(pair), max(pair)) for pair in makers)
     between = [
         f"{f'within {who(*a)}' if a == b else f'between {who(*a)} and {who(*b)}'} ({count:,})"
         for (a, b), count in pairs.most_common()
