@@ -11,7 +11,7 @@ test: .venv/.test
 
 test-all: .venv/.engines
 	$(BIN)/pytest -n 2 -m "not engines" $(ARGS)
-	$(BIN)/pytest -m engines $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m engines $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
