@@ -1,6 +1,7 @@
 """The real command and function, from start to end."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -35,6 +36,19 @@ class Loader:
             yield [step * 2 + dist.get_rank()]
 def make(workers):
     return Loader()
+"""
+WORKER_HANGS = """
+import time, torch
+class Rows(list):
+    def __getitem__(self, index):
+        time.sleep(600)
+def make(workers):
+    return torch.utils.data.DataLoader(Rows([0]), num_workers=workers)
+"""
+DROPS = """
+import samerun
+def make(workers):
+    return samerun.Loader(range(53), global_batch_size=8, shuffle=True, last_batch="drop")
 """
 PARTLY_SHARED = """
 import os
@@ -123,6 +137,23 @@ def test_a_hang_is_located_and_leaves_no_process(audit, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_hang_in_a_worker_is_located_there(audit):
+    reference_module("torch")
+    code, _, err = audit(WORKER_HANGS, "--ranks", 1, "--timeout", 5)
+    assert code == 2
+    assert 'mine.py", line 5 in __getitem__' in err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_torch")
+def test_the_page_marks_no_fault_where_none_was_found(audit, tmp_path):
+    assert audit(DROPS, "--html", tmp_path / "page.html")[0] == 0
+    page = (tmp_path / "page.html").read_text()
+    assert '<rect class="once"' in page
+    assert '<rect class="never"' not in page
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_torch")
 def test_killing_the_audit_leaves_no_process(tmp_path):
     (tmp_path / "mine.py").write_text(HANGS)
@@ -134,6 +165,7 @@ def test_killing_the_audit_leaves_no_process(tmp_path):
 
 @pytest.mark.slow
 def test_a_rank_left_alone_in_a_collective_is_diagnosed(audit):
+    reference_module("torch")
     code, out, _ = audit(COLLECTIVE, "--json")
     (finding,) = json.loads(out)["findings"]
     assert (code, finding["code"], finding["counts"]["steps"]) == (1, "uneven-steps", [3, 4])
@@ -143,6 +175,8 @@ def test_a_rank_left_alone_in_a_collective_is_diagnosed(audit):
 @pytest.mark.usefixtures("without_torch")
 def test_a_browser_draws_the_page_and_fetches_nothing(audit, tmp_path):
     playwright = reference_module("playwright.sync_api")
+    if not shutil.which("chromium") and not os.environ.get("CI"):
+        pytest.skip("needs chromium")
     path = tmp_path / "page.html"
     assert audit(PARTLY_SHARED, "--html", path)[0] == 1
     assert path.stat().st_size < 200_000

@@ -33,6 +33,12 @@ def cases(file):
             yield node.name, sorted(codes[name.id] for name in mark.args), options
 
 
+def require(*names):
+    for name in names:
+        if not importlib.util.find_spec(name):
+            reference_module(name)  # This skips, or in CI fails.
+
+
 def check(name):
     file = GALLERY / name
     listed = list(cases(file))
@@ -56,6 +62,7 @@ def test_plain_python_and_samerun():
 
 @pytest.mark.slow
 def test_torch():
+    require("torch")
     check("with_torch.py")
 
 
@@ -63,7 +70,5 @@ def test_torch():
 def test_tensorflow_hugging_face_and_webdataset(monkeypatch):
     for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
         monkeypatch.setenv(name, "1")
-    for name in ("tensorflow", "datasets", "webdataset"):
-        if not importlib.util.find_spec(name):
-            reference_module(name)  # This skips, or in CI fails.
+    require("torch", "tensorflow", "datasets", "webdataset")
     check("with_engines.py")

@@ -134,7 +134,7 @@ def _duplicates(evidence: Evidence, number: int, extra: Array) -> Observation:
         f"{len(rows):,} of the {len(ids):,} rows of epoch {number} repeat a sample more often "
         f"than the data does: {listed(between)}.",
         {"epoch": number, "rows": len(ids), "duplicates": len(rows), "samples": samples},
-        f"{table.labels[rows[0]]} came from {table.place(originals[0])}, and again from "
+        f"Sample {table.labels[rows[0]]} came from {table.place(originals[0])}, and again from "
         f"{table.place(rows[0])}.",
         kind,
     )
@@ -150,7 +150,7 @@ def _missing(evidence: Evidence, number: int, lost: int) -> Observation:
         f"{lost:,} of the {len(known):,} samples that one rank delivers reach none of the "
         f"{len(epoch.table.shares)} ranks in epoch {number}.",
         {"epoch": number, "samples": len(known), "missing": lost},
-        f"{reference.table.labels[row]}, which one rank delivers at step "
+        f"No rank has sample {reference.table.labels[row]}, which one rank alone delivers at step "
         f"{reference.table.step[row]:,}.",
         "tail" if is_tail and len(epoch) < len(known) else "shares",
     )

@@ -137,7 +137,7 @@ def gather(first: Launch, again: Launch, reference: Launch, key: str | None) -> 
             return evidence
         candidates.append(evidence)
     if candidates:
-        return candidates[0]
+        return next(filter(_has_the_same_columns, candidates), candidates[0])
     if fitting and not names and next(reference.readings(), None):
         raise ValueError("The loader's batches have no structure in common, so they have no rows.")
     raise ValueError("The loader yields no samples on one rank, so there is nothing to audit.")
@@ -145,10 +145,23 @@ def gather(first: Launch, again: Launch, reference: Launch, key: str | None) -> 
 
 def _makes_sense(evidence: Evidence) -> bool:
     if not evidence.reference[0].table.is_complete:
-        return True  # There is no telling, so the likeliest reading stands.
+        return _has_the_same_columns(evidence) and _overlaps(evidence)
     if evidence.key is not None:
         return evidence.is_steady(evidence.key)
     return evidence.is_steady(None) or evidence.anchor is not None
+
+
+def _has_the_same_columns(evidence: Evidence) -> bool:
+    """If rows are taken for columns, their number changes with the size of the batch."""
+    return len({frozenset(epoch.table.cells) for epoch in evidence.epochs if len(epoch)}) == 1
+
+
+def _overlaps(evidence: Evidence) -> bool:
+    """Launches that were cut short still share many values, if those are the values of rows."""
+    ours, alone = evidence.first[0].columns, evidence.reference[0].columns
+    return not len(evidence.first[0]) or any(
+        np.isin(np.unique(ours[name]), alone[name]).mean() >= 0.25 for name in alone
+    )
 
 
 def _unpadded(tables: list[Table], reference: Table) -> list[Epoch]:

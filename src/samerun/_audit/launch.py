@@ -30,7 +30,7 @@ _COUNTS = (
     *("NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME"),
     *("WORKER", "NUM_WORKERS"),  # WebDataset believes these before it asks torch.
 )
-_START_S, _EXIT_S = 180, 5
+_START_S, _EXIT_S, _DUMP_S = 180, 5, 0.5
 _LOG_BYTES = 2000
 
 
@@ -135,8 +135,18 @@ def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path, timeout_s: float) 
 
 
 def _stack(process: subprocess.Popen[bytes], path: Path) -> str:
-    process.send_signal(signal.SIGUSR1)
-    time.sleep(0.5)
+    """Return where a rank waits, or where its torch worker does, if one is inside a batch."""
+    pids = [process.pid]
+    with contextlib.suppress(OSError):  # Only Linux lists them.
+        pids += map(int, Path(f"/proc/{pids[0]}/task/{pids[0]}/children").read_text().split())
+    stacks = []
+    for pid in pids:  # One at a time, since forked workers write to the rank's file.
+        start = path.stat().st_size
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGUSR1)
+        time.sleep(_DUMP_S)
+        stacks.append(path.read_bytes()[start:].decode(errors="replace"))
+    stack = next((each for each in stacks if " in fetch_batch" in each), stacks[0])
     ours = (os.path.dirname(__file__), "<frozen ")
-    lines = path.read_text(errors="replace").splitlines()[1:]
+    lines = stack.splitlines()[1:]
     return "\n".join(line for line in lines if not any(each in line for each in ours))

@@ -85,9 +85,13 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
         if differs.any():
             row, other = rows[differs.argmax()], others[differs.argmax()]
             names = [n for n in evidence.names if one.columns[n][row] != two.columns[n][other]]
+            ours, theirs = one.table.labels[row], two.table.labels[other]
+            rows_are = f"one launch has {ours} and the other {theirs}"
+            if ours == theirs:
+                rows_are = f"both launches have {ours}"
             example = (
-                f"On {one.table.place(row)}, one launch has {one.table.labels[row]} and the other "
-                f"{two.table.labels[other]}. They differ in {', '.join(names[:5]) or 'the step'}."
+                f"On {one.table.place(row)}, {rows_are}. The rows differ in "
+                f"{', '.join(map(repr, names[:5])) or 'their step'}."
             )
         elif are_complete and len(one) != len(two):
             example = f"One launch has {len(one):,} rows and the other {len(two):,}."
@@ -136,7 +140,7 @@ def depends_on_topology(evidence: Evidence, *, draws_too: bool) -> Iterator[Obse
                 yield found
                 return
     ours, alone = (int((e[0].table.step == 0).sum()) for e in (evidence.first, evidence.reference))
-    if ours != alone:
+    if ours != alone and alone > 1:  # Single samples have no batch size to divide.
         yield (
             f"The samples come in the same order as on one rank, but {ours:,} to a step instead of "
             f"{alone:,}. Divide the batch size by the number of ranks to keep the global batch."
@@ -167,7 +171,7 @@ def _changed_steps(
         f"{len(changed):,} of {steps:,} global batches of epoch {number} hold {what} than on one "
         "rank with no workers.",
         {"epoch": number, "steps": steps, "different": len(changed)},
-        f"{table.labels[row]} comes from {table.place(row)}. One rank has "
+        f"Sample {table.labels[row]} comes from {table.place(row)}. One rank alone has "
         f"{'other values for it' if kind == 'draws' else 'no such row at that point'}.",
         kind,
     )

@@ -41,7 +41,7 @@ def page(report: Report, evidence: Evidence | None) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         f"<p>{topology(report)}. <strong>{verdict(report)}</strong></p>",
-        *(_pictures(evidence) if evidence else ()),
+        *(_pictures(evidence, {each.code for each in report.findings}) if evidence else ()),
     ]
     for finding in report.findings:
         parts.append(f"<section><h2>{finding.code}</h2><p>{escape(finding.summary)}</p><dl>")
@@ -52,7 +52,7 @@ def page(report: Report, evidence: Evidence | None) -> str:
     return "\n".join([*parts, "</html>\n"])
 
 
-def _pictures(evidence: Evidence) -> Iterator[str]:
+def _pictures(evidence: Evidence, codes: set[str]) -> Iterator[str]:
     yield "<h2>Which rank saw which sample</h2>"
     if evidence.key is None and evidence.varies:
         yield "<p>The samples cannot be recognised without <code>--key</code>.</p>"
@@ -64,11 +64,12 @@ def _pictures(evidence: Evidence) -> Iterator[str]:
     )
     for number, epoch in enumerate(evidence.first):
         yield f'<figure><svg role="img" aria-label="Samples by rank in epoch {number}" '
-        yield from _picture(evidence, epoch, number)
+        yield from _picture(evidence, epoch, number, codes)
         yield "</svg></figure>"
 
 
-def _picture(evidence: Evidence, epoch: Epoch, number: int) -> Iterator[str]:
+def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> Iterator[str]:
+    """Mark only what was found: a sound loader that drops its last batch has no fault to show."""
     reference, ids = evidence.reference[0], epoch.values(evidence.key)
     labels = reference.table.labels + epoch.table.labels
     everything = np.concatenate([reference.values(evidence.key), ids])
@@ -77,13 +78,13 @@ def _picture(evidence: Evidence, epoch: Epoch, number: int) -> Iterator[str]:
     names = [labels[row] for row in np.sort(firsts)]
     is_exact = coverage.is_exact(evidence)
     is_repeated = np.zeros(len(names), bool)
-    if is_exact:
+    if is_exact and "duplicate-samples" in codes:
         is_repeated[samples[coverage.surplus(evidence, epoch)]] = True
     rows = {}
     for rank in range(len(epoch.table.shares)):
         seen = np.bincount(samples[epoch.table.rank == rank], minlength=len(names)) > 0
         rows[f"rank {rank}"] = {"twice": seen & is_repeated, "once": seen & ~is_repeated}
-    if is_exact and epoch.table.is_complete:
+    if "missing-samples" in codes:
         rows["no rank"] = {"never": np.bincount(samples, minlength=len(names)) == 0}
     yield f'viewBox="0 0 {_MARGIN + _WIDTH} {(len(rows) + 1) * _ROW + 8}">'
     yield (

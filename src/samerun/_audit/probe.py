@@ -15,7 +15,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,20 +49,20 @@ class Probe:
         return [Draw(*json.loads(line)) for line in data.splitlines()]
 
     @contextlib.contextmanager
-    def watching(self, worker: int, owner: Any, iterator: Any) -> Iterator[None]:
-        before, fetches = self._states(owner, iterator), self._fetches
+    def watching(self, worker: int, owners: list[Any], iterator: Any) -> Iterator[None]:
+        before, fetches = self._states(owners, iterator), self._fetches
         yield
         if self._fetches != fetches:  # A DataLoader inside has told more exactly.
             return
         lines = [
             json.dumps([worker, name, state]) + "\n"
-            for name, state in self._states(owner, iterator).items()
+            for name, state in self._states(owners, iterator).items()
             if before.get(name, state) != state
         ]
         with self._path.open("a") as file:
             file.write("".join(lines))
 
-    def _states(self, owner: Any, iterator: Any) -> dict[str, int]:
+    def _states(self, owners: list[Any], iterator: Any) -> dict[str, int]:
         states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
         found: dict[str, Any] = dict(states)
         if torch := sys.modules.get("torch"):
@@ -72,7 +72,8 @@ class Probe:
             found.update(_generators(value, name, 0))
         for name, value in (vars(self.module) if self.module else {}).items():
             found.update(_generators(value, name, 0))
-        found.update(_generators(owner, type(owner).__name__, _DEPTH))
+        for owner in owners:
+            found.update(_generators(owner, type(owner).__name__, _DEPTH))
         return {name: xxh3_64_intdigest(pickle.dumps(state)) for name, state in found.items()}
 
     def _enter_torch(self) -> None:
@@ -90,7 +91,8 @@ class Probe:
                 if number > WATCHED_BATCHES or (number == 1 and not is_indexed):
                     return original(fetcher, index)
                 worker = info.id if (info := get_worker_info()) else UNKNOWN_WORKER
-                with self.watching(worker, fetcher.dataset, getattr(fetcher, "dataset_iter", None)):
+                owners = [fetcher.dataset, fetcher.collate_fn]
+                with self.watching(worker, owners, getattr(fetcher, "dataset_iter", None)):
                     return original(fetcher, index)
 
             return fetch_batch
@@ -116,7 +118,13 @@ def _generators(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     elif depth and isinstance(value, list | tuple) and len(value) <= _BREADTH:
         for index, each in enumerate(value):
             yield from _generators(each, f"{name}[{index}]", depth - 1)
+    elif depth and isinstance(value, FunctionType):
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield from _generators(cell.cell_contents, variable, depth - 1)
     elif depth and not isinstance(value, type | ModuleType):
+        if (getter := vars(type(value)).get("__getitem__")) is not None:  # of a local class
+            yield from _generators(getter, name, depth - 1)
         for attribute, each in list(getattr(value, "__dict__", {}).items())[:_BREADTH]:
             yield from _generators(each, f"{name}.{attribute}", depth - 1)
 

@@ -46,6 +46,8 @@ class Recorder:
 
     def record(self, make: Callable[[], Any], deadline: float) -> None:
         loader = _checked(make())
+        if isinstance(loader, Loader):
+            self._try_plain_loop(loader)
         self._probe.take_draws()
         start = time.monotonic()
         for epoch, share in enumerate(_TIME_SHARES):
@@ -63,7 +65,7 @@ class Recorder:
             self._emit("epoch", epoch)
             items = loader.steps() if isinstance(loader, Loader) else iter(loader)
             first = next(items, _END)
-            if first is _END and epoch and not frameworks.has_length(loader):
+            if first is _END and epoch:
                 loader = self._made_again(make)  # It wraps an iterator, which is spent.
                 frameworks.set_epoch(loader, epoch)
                 first = next(items := iter(loader), _END)
@@ -85,8 +87,17 @@ class Recorder:
     def _note(self, text: str) -> None:
         self._notes[text] = None
 
+    def _try_plain_loop(self, loader: Loader) -> None:
+        try:
+            iter(loader)  # This checks, and reads nothing.
+        except ValueError as error:
+            self._note(f"The audit read steps(). `for batch in loader` would be refused: {error}")
+
     def _made_again(self, make: Callable[[], Any]) -> Any:
-        self._note("The loader can be iterated only once, so the function was called each epoch.")
+        self._note(
+            "The loader can be iterated only once, so the function was called each epoch. If your "
+            "script passes it the epoch, return an iterable with a set_epoch method instead."
+        )
         return _checked(make())
 
     def _epoch(self, loader: Any, items: Iterator[Any], item: Any, deadline: float) -> Ending:
@@ -102,7 +113,7 @@ class Recorder:
             self._emit("step", (self._probe.worker, parts))
             rows += sum(len(next(iter(part.values())).labels) for part in parts if part)
             if step < WATCHED_BATCHES and not isinstance(item, Step):
-                with self._probe.watching(UNKNOWN_WORKER, loader, items):
+                with self._probe.watching(UNKNOWN_WORKER, [loader], items):
                     item = next(items, _END)
             else:
                 item = next(items, _END)

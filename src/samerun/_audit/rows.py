@@ -27,7 +27,7 @@ _SCALARS = (int, float, str, bytes, type(None))
 _PLACES = ("__url__", "__local_path__")  # WebDataset's: where a sample lay, not what it is
 _DIGITS = re.compile(r"\d{1,15}")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_MOST_LISTED_COLUMNS = 64
+_MOST_LISTED_COLUMNS, _MOST_ZIPPED_COLUMNS = 64, 4
 _LABEL_COLUMNS, _LABEL_LENGTH = 3, 60
 
 
@@ -172,21 +172,37 @@ def _transposed_lists(item: Any) -> Columns | None:
 
 def _time_major(item: Any) -> Columns | None:
     columns = dict(_leaves(item))
-    axes = {getattr(values, "ndim", 1) > 1 for values in columns.values()}
-    if axes != {True, False}:
+    shapes = [values.shape for values in columns.values() if getattr(values, "ndim", 1) > 1]
+    # With no flat column to show the batch's size, most batches would fit. Images and wide rows
+    # are unlikely to be meant so, and would cost much to read twice.
+    is_likely = all(len(shape) <= 3 and shape[1] <= 2 * shape[0] for shape in shapes)
+    if not shapes or (len(shapes) == len(columns) and not is_likely):
         return None
     return _even(
         {n: v.swapaxes(0, 1) if getattr(v, "ndim", 1) > 1 else v for n, v in columns.items()}
     )
 
 
+def _zipped(item: Any) -> Columns | None:
+    """`tuple(zip(*samples))` gives a tuple of rows for each field, as in object detection."""
+    if not isinstance(item, list | tuple) or not 1 < len(item) <= _MOST_ZIPPED_COLUMNS:
+        return None
+    if not all(isinstance(rows, tuple) for rows in item):
+        return None
+    samples = [dict(_leaves(sample)) for sample in zip(*item, strict=False)]
+    return _by_field(samples) if len(set(map(len, item))) == 1 else None
+
+
+def _by_field(rows: list[dict[str, Any]]) -> Columns:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
 def _listed_rows(item: Any) -> Columns | None:
     if not isinstance(item, list) or not item:
         return None
     if all(isinstance(row, dict | tuple) for row in item) or all(map(_is_record, item)):
-        rows = [dict(_leaves(row)) for row in item]
-        names = dict.fromkeys(name for row in rows for name in row)
-        return {name: [row.get(name) for row in rows] for name in names}
+        return _by_field([dict(_leaves(row)) for row in item])
     kinds = {(type(row), getattr(row, "dtype", 0), getattr(row, "ndim", 0)) for row in item}
     is_uniform = len(kinds) == 1 or all(isinstance(row, _SCALARS) for row in item)
     return {"value": item} if is_uniform else None
@@ -207,6 +223,7 @@ _READINGS: dict[str, Callable[[Any], Columns | None]] = {
     "transposed lists": _transposed_lists,
     "time major": _time_major,
     "rows": _listed_rows,
+    "zipped": _zipped,
     "one sample": _one_sample,
     "columns beside totals": _columns_beside_totals,
 }

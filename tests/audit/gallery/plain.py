@@ -68,6 +68,39 @@ def columns_beside_a_total(workers):
 
 
 @finds()
+def zipped_as_for_detection(workers):
+    def sample(i):
+        return np.full((3, 2 + i % 3), i), {"boxes": np.ones((i % 3, 4)), "id": i}
+
+    return Shuffled(lambda ids: tuple(zip(*map(sample, ids), strict=True)))
+
+
+@finds()
+def time_major(workers):
+    return Shuffled(lambda ids: np.stack([np.arange(5) + 10 * i for i in ids], axis=1))
+
+
+@finds(says="cut short")
+def time_major_and_endless(workers):
+    for step in itertools.count():
+        yield np.arange(5)[:, None] + 10 * np.arange(step * G + RANK, (step + 1) * G, RANKS)
+
+
+@finds(says="only once")
+def spent_after_one_epoch(workers):
+    class Spent:
+        batches = iter(cut(range(N)[RANK::RANKS]))
+
+        def __len__(self):
+            return N // G
+
+        def __iter__(self):
+            return self.batches
+
+    return Spent()
+
+
+@finds()
 def padded_right(workers):
     return Shuffled(padded)
 
@@ -110,7 +143,7 @@ def rare_flips(workers):
     return loader
 
 
-@finds(IRREPRODUCIBLE, key="0")
+@finds(IRREPRODUCIBLE, key="0", says="both launches have 0=")
 def unseeded_draws(workers):
     return Shuffled(lambda ids: (np.array(ids), np.random.default_rng().random(len(ids))))
 
@@ -147,7 +180,7 @@ def ours_dropping(workers):
     return sr.Loader(range(N + 5), global_batch_size=G, shuffle=True, last_batch="drop")
 
 
-@finds()
+@finds(says="`for batch in loader` would be refused")
 def ours_with_an_empty_share(workers):
     return sr.Loader(range(5), global_batch_size=4)
 

@@ -96,6 +96,22 @@ def noise_with_one_seed_on_all_ranks(workers):
     return sampled(Samples(lambda _, i: (i, i + torch.randn(3))), workers)
 
 
+@finds(RANDOMNESS, says="`generator`")
+def generator_in_a_closure(workers):
+    generator = np.random.RandomState(0)
+    return sampled(Samples(lambda _, i: generator.randint(0, 1000, 3), 16), workers)
+
+
+@finds(RANDOMNESS, key="id", says="`generator`")
+def generator_in_collate(workers):
+    generator = np.random.default_rng(0)
+
+    def collate(ids):
+        return {"id": np.array(ids), "x": ids + generator.random(len(ids))}
+
+    return sampled(range(N), workers, collate_fn=collate)
+
+
 @finds(TOPOLOGY, key="0")
 def noise_seeded_by_rank(workers):
     torch.manual_seed(RANK)
