@@ -1,9 +1,17 @@
+import importlib
 import inspect
+import sys
+
+import pytest
 
 import samerun
 import samerun.torch
 
 from harness import TESTS, run_python
+
+ADAPTERS = ["accelerate", "deepspeed", "jax", "keras", "lightning", "tensorflow", "transformers"]
+# Their methods are the framework's to name and to call.
+FRAMEWORK_SUBCLASSES = ("Backup", "Batches", "DataModule", "Position", "Trainer")
 
 
 def call(name, function):
@@ -12,12 +20,15 @@ def call(name, function):
     return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
 
 
-def public_lines():
-    for module in (samerun, samerun.torch):
+def public_lines(*modules):
+    for module in modules:
         for name in module.__all__:
             value, name = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):
                 yield call(name, value)
+                continue
+            if value.__name__ in FRAMEWORK_SUBCLASSES:
+                yield call(name, value.__init__)
                 continue
             # Steps and errors are made by samerun, so how they are made is not public.
             made_by_users = value.__name__ in ("Dataset", "Loader", "Mix", "Run", "Stream", "World")
@@ -30,7 +41,25 @@ def public_lines():
 
 def test_the_public_names_are_the_listed_ones():
     """A line there may gain an argument with a default. It may never go or change otherwise."""
-    assert list(public_lines()) == (TESTS / "golden/api.txt").read_text().splitlines()
+    listed = (TESTS / "golden/api.txt").read_text().splitlines()
+    assert list(public_lines(samerun, samerun.torch)) == listed
+
+
+class NoFrameworks:
+    @staticmethod
+    def find_spec(name, *_):
+        if name in (*ADAPTERS, "pytorch_lightning"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_without_its_framework_names_the_extra(name, monkeypatch):
+    for loaded in list(sys.modules):
+        if loaded.removeprefix("samerun.").split(".")[0] in (name, "pytorch_lightning"):
+            monkeypatch.delitem(sys.modules, loaded)
+    monkeypatch.setattr(sys, "meta_path", [NoFrameworks, *sys.meta_path])
+    with pytest.raises(ImportError, match=rf"needs {name},.*pip install 'samerun\[{name}\]'"):
+        importlib.import_module(f"samerun.{name}")
 
 
 def test_importing_loads_no_framework_and_starts_nothing():

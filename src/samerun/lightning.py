@@ -7,9 +7,11 @@ callback moves it when a training step has ended.
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
+import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -24,17 +26,16 @@ from samerun._world import World
 __all__ = ["DataModule"]
 
 
-def _package() -> str:
-    """Name the copy of Lightning that is in use. Their classes do not mix."""
-    for name in ("lightning.pytorch", "pytorch_lightning"):
-        if name in sys.modules:
-            return name
-    find = importlib.util.find_spec
-    is_old = not find("lightning") and find("pytorch_lightning")
-    return "pytorch_lightning" if is_old else "lightning.pytorch"
+def _package() -> Any:
+    """Import the copy of Lightning that is in use. Their classes do not mix."""
+    names = "lightning.pytorch", "pytorch_lightning"
+    for name in sorted(names, key=lambda name: name not in sys.modules):
+        with contextlib.suppress(ModuleNotFoundError):
+            return importlib.import_module(name)
+    return import_extra(names[0], "lightning", "samerun.lightning")
 
 
-_lightning = import_extra(_package(), "lightning", "samerun.lightning")
+_lightning = _package()
 
 _Loaders = Loader | Sequence[Loader] | None
 
@@ -136,11 +137,19 @@ class _Training:
 
 class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        parameters = inspect.signature(module.training_step).parameters
-        if isinstance(trainer.train_dataloader, _Training) and "dataloader_iter" in parameters:
+        if not isinstance(training := trainer.train_dataloader, _Training):
+            return
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
             raise TypeError(
                 "training_step(dataloader_iter) hides how many batches it trains on, so their "
                 "position cannot be saved. Take `batch`, or pass fit() the loader itself."
+            )
+        if trainer.ckpt_path and trainer.global_step and not training.loader._jumps:
+            warnings.warn(
+                f"{trainer.ckpt_path} holds no position of this data module, so the data does not "
+                "resume with the model. Lightning stores one under the name of the module's "
+                "class. To place the loader yourself, call its load_state_dict() before fit().",
+                stacklevel=1,
             )
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
