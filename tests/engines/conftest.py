@@ -23,6 +23,9 @@ from harness import wait_until
 HERE = Path(__file__).parent
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
+# These are scripts for the engines to run. Looking for doctests would import their frameworks.
+collect_ignore = [path.name for path in HERE.glob("*.py") if not path.name.startswith("test_")]
+
 # The first process of the namespaces. The kernel ends all the others when it ends, which it does
 # when its stdin closes: that is, even if pytest is killed.
 FIRST_PROCESS = """
@@ -35,6 +38,13 @@ signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 print("ready", flush=True)
 sys.stdin.read()
 """
+
+
+def pytest_collection_modifyitems(items):
+    """A test that launches a framework twice can take 90 s, and several times that when busy."""
+    for item in items:
+        if item.path.parent == HERE and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(600))
 
 
 def unavailable(reason):
@@ -70,7 +80,7 @@ class Sandbox:
             )
         self._stack.callback(process.wait, 30)
 
-        def finish(timeout_s=180):
+        def finish(timeout_s=400):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(timeout_s)
             text = Path(log).read_text(errors="replace")
