@@ -9,15 +9,21 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from engines.conftest import Sandbox
 
 import samerun as sr
+
+from harness import TESTS
 
 pytestmark = pytest.mark.engines
 
 
 @pytest.fixture(scope="module")
 def tf():
+    Sandbox.require(modules=["tensorflow"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Those of its own imports.
         return importlib.import_module("tensorflow")
@@ -94,7 +100,7 @@ def test_a_position_refuses_other_data_and_a_traced_save(tf, adapter, tmp_path):
 def test_draws_ignore_a_training_loop_that_draws_too(adapter, workers):
     def noisy(_):
         time.sleep(0.001)
-        return [np.random.rand(), random.random()][0] + random.random()
+        return np.random.rand() + random.random()
 
     data, seen, drawn = sr.Dataset(range(23)).map(noisy), [], []
     loader = loader_of(data, workers=workers)
@@ -115,12 +121,69 @@ def test_draws_ignore_a_training_loop_that_draws_too(adapter, workers):
         (sr.Mix({"a": range(9), "b": range(50, 55)}, weights={"a": 2, "b": 1}), {}),
         (sr.Stream(lambda: range(23)), {"shuffle": False, "skip_steps": range(4, 7)}),
         (None, {"skip_steps": [range(1, 2), range(4, 7)]}),
+        (None, {"skip_steps": [range(6), range(11, 30)]}),
+        (sr.Stream(lambda: range(23)), {"shuffle": False, "skip_steps": range(5, 19)}),
         (None, {"micro_batch_size": 1, "world": sr.World(1, 3), "last_batch": "pad"}),
     ],
 )
 def test_every_kind_of_loader_gives_its_own_batches(adapter, data, options):
-    steps = expected(15, data, **options)
+    steps = expected(33, data, **options)
     assert lists(adapter.dataset(loader_of(data, **options)).repeat().take(len(steps))) == steps
+
+
+def test_repeat_counts_skipped_epochs_and_ends_if_there_is_nothing_to_repeat(adapter):
+    skips = {"skip_steps": range(6, 12)}
+    assert lists(adapter.dataset(loader_of(**skips)).repeat(3)) == expected(18, **skips)
+    assert lists(adapter.dataset(loader_of(**skips)).take(0).repeat()) == []
+
+
+def test_ranks_played_in_one_process_make_up_the_global_batches(adapter):
+    ranks = [adapter.dataset(loader_of(world=sr.World(rank, 3))) for rank in range(3)]
+    epochs = (zip(*(rank.as_numpy_iterator() for rank in ranks), strict=True) for _ in range(3))
+    assert lists(np.concatenate(shares) for epoch in epochs for shares in epoch) == expected(18)
+
+
+def test_a_loop_in_a_function_moves_the_loader(tf, adapter):
+    loader = loader_of()
+    batches = adapter.dataset(loader)
+
+    @tf.function
+    def epoch():
+        rows = tf.zeros([0], tf.int64)
+        for batch in batches:
+            tf.autograph.experimental.set_loop_options(shape_invariants=[(rows, [None])])
+            rows = tf.concat([rows, batch], 0)
+        return rows
+
+    assert np.concatenate([epoch(), epoch()]).tolist() == np.concatenate(expected(12)).tolist()
+    assert loader.epoch == 2
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data", "ignore::DeprecationWarning")
+def test_keras_fits_on_it_from_the_middle_of_an_epoch(tf, adapter):
+    seen = []
+
+    class Recording(tf.keras.Model):
+        def train_step(self, batch):
+            tf.numpy_function(lambda rows: seen.append(rows.tolist()), [batch], [])
+            return {}
+
+    loader, model = loader_of(), Recording()
+    list(loader.steps(until=2))
+    model.compile(jit_compile=False)
+    model.fit(adapter.dataset(loader), epochs=3, shuffle=False, verbose=0)
+    assert seen == expected(18)[2:]
+
+
+def test_the_golden_position_resumes_and_is_still_what_is_written(tf, adapter, tmp_path):
+    golden, loader = str(TESTS / "golden/tensorflow-position-v1/step-8"), loader_of()
+    checkpoint = tf.train.Checkpoint(position=adapter.Position(loader))
+    checkpoint.read(golden).assert_consumed()
+    written = checkpoint.write(str(tmp_path / "again"))
+    assert lists(adapter.dataset(loader)) == expected(12)[8:]
+    key = "position/.ATTRIBUTES/py_state"
+    old, new = (json.loads(tf.train.load_variable(path, key)) for path in (golden, written))
+    assert new == old
 
 
 def test_the_spec_is_full_and_values_are_exact(tf, adapter):
@@ -163,6 +226,19 @@ def test_a_file_tells_of_gaps_that_the_first_batches_lack(tf, adapter, tmp_path)
     assert np.isnan(last["x"][3])
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"batch\['text'\].*missing value"):
         list(adapter.dataset(loader_of(data.map(dict), shuffle=False)))
+
+
+def test_empty_and_missing_lists_add_no_dimension(tf, adapter, tmp_path):
+    tokens = [[i] * (i % 3) for i in range(24)]
+    gaps = [None if i >= 19 else row for i, row in enumerate(tokens)]
+    pq.write_table(pa.table({"tokens": tokens, "gaps": gaps}), tmp_path / "rows.parquet")
+    data = sr.read(tmp_path / "rows.parquet")
+    for each in (data, data.map(dict)):
+        batches = adapter.dataset(loader_of(each, shuffle=False))
+        spec = tf.RaggedTensorSpec([None, None], tf.int64)
+        assert batches.element_spec == {"tokens": spec, "gaps": spec}
+        for name, rows in {"tokens": tokens, "gaps": tokens[:19] + [[]] * 5}.items():
+            assert [row for batch in batches for row in batch[name].to_list()] == rows
 
 
 def test_what_no_tensor_holds_and_empty_ranks_are_refused_at_once(adapter):

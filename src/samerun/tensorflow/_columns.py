@@ -27,13 +27,16 @@ class Form:
     """Of the whole column. If it is ragged, every size is None."""
     is_ragged: bool = False
     has_gaps: bool = False
-    """If so, each row is wrapped in a list, which is empty where the row is missing."""
+    """A missing row becomes an empty list. So rows that are no lists are each wrapped in one.
+
+    Ragged rows are not, since Parquet's footers cannot tell a gap from an empty list.
+    """
 
     def spec(self) -> Any:
         if self.dtype is None:
             raise MisfitError("it holds no value in the first batches, so its type is unknown")
         if self.is_ragged or self.has_gaps:
-            return tf.RaggedTensorSpec([None] * (len(self.shape) + self.has_gaps), self.dtype)
+            return tf.RaggedTensorSpec([None] * (len(self.shape) + self.wraps_rows), self.dtype)
         return tf.TensorSpec(self.shape, self.dtype)
 
     def merged(self, other: Form) -> Form:
@@ -46,6 +49,10 @@ class Form:
         shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
         dtype = _common_dtype(self.dtype, other.dtype)
         return Form(dtype, shape, self.is_ragged or other.is_ragged, has_gaps)
+
+    @property
+    def wraps_rows(self) -> bool:
+        return self.has_gaps and not self.is_ragged
 
     @property
     def holds_nan(self) -> bool:
@@ -88,18 +95,24 @@ def to_tensor(column: Any, form: Form) -> Any:
         if not tf.TensorShape(form.shape).is_compatible_with(array.shape):
             raise MisfitError(f"it has the shape {array.shape}, after {form.shape} at first")
         return _constant(array, form.dtype)
-    rows, outer = list(column), []
-    if form.has_gaps:
-        outer = [[int(row is not None) for row in rows]]
+    rows = list(column)
+    is_present = np.array([row is not None for row in rows], bool)
+    if form.has_gaps or form.is_ragged:
         rows = [row for row in rows if row is not None]
-    elif not form.holds_nan and any(row is None for row in rows):
+    elif not form.holds_nan and not is_present.all():
         raise MisfitError("it has a missing value, after none in the first batches")
     lengths, values = _flatten(rows)
     depth = len(form.shape) - 1
     if len(lengths) > depth or (len(values) and len(lengths) < depth):
         raise MisfitError(f"its rows have {len(lengths)} dimensions, after {depth} at first")
     flat = _constant(values, form.dtype)
-    lengths = [*outer, *lengths, *[[]] * (depth - len(lengths))]
+    lengths += [[]] * (depth - len(lengths))
+    if form.wraps_rows:
+        lengths.insert(0, is_present)
+    elif form.is_ragged:
+        outermost = np.zeros(len(is_present), np.int64)
+        outermost[is_present] = lengths[0]
+        lengths[0] = outermost
     if not lengths:
         return flat
     nested = [np.asarray(level, np.int64) for level in lengths]

@@ -116,7 +116,12 @@ class _Batches(tf.data.Dataset):  # type: ignore[misc]
         return _Batches(self._loader, self._ahead.prefetch(buffer_size, name=name), self._after)
 
     def repeat(self, count: Any = None, name: str | None = None) -> _Batches:
-        return self._then(lambda source: source.repeat(count, name=name))
+        # An endless repeat ends at an empty pass, and a counted one does not. So each of its rounds
+        # gets more passes than can be skipped whole.
+        is_endless = count is None or tf.get_static_value(count) == -1
+        skipped = sum(stop - start for start, stop in self._loader._order.skips.pairs)
+        passes = 1 + skipped if is_endless else 1
+        return self._then(lambda source: source.repeat(passes).repeat(count, name=name))
 
     def take(self, count: Any, name: str | None = None) -> _Batches:
         return self._then(lambda source: source.take(count, name=name))
