@@ -189,6 +189,13 @@ def what_would_leave_ranks_out_of_step_is_refused_on_all():
         iter(batches)
 
 
+def the_stored_position_is_a_loader_state_under_its_key():
+    loader = make()
+    list(loader.steps(until=2))
+    stored = torch.load("killed/global_step2/mp_rank_00_model_states.pt", weights_only=False)
+    assert stored["samerun"] == loader.state_dict()
+
+
 def a_bare_loader_is_no_training_data():
     with pytest.raises(ValueError, match="must be a torch Dataset"):
         deepspeed.initialize(

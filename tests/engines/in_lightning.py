@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -137,6 +138,17 @@ def stop_and_go_on(name, steps):
     return fit(name, 1, "stopped.ckpt", max_steps=10, max_epochs=-1).seen
 
 
+def with_and_without_position(saved):
+    checkpoint = torch.load(saved, weights_only=False)
+    stored = checkpoint.pop("DataModule")
+    torch.save(checkpoint, "foreign.ckpt")
+    with warnings.catch_warnings(record=True) as caught:
+        fit("rows", 1, saved)
+        fit("rows", 1, "foreign.ckpt")
+    warned = [str(each.message) for each in caught if "no position" in str(each.message)]
+    return {"stored": stored, "warned": warned}
+
+
 def one():
     report = {
         "resumed": {
@@ -158,6 +170,7 @@ def one():
     report["bare, changed"] = cases.refusal(
         lambda: fit("bare", 1, "bare/epoch-step=5.ckpt", kind="grown")
     )
+    report |= with_and_without_position(saved)
     cases.write("one", report)
 
 

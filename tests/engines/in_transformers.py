@@ -105,7 +105,7 @@ def one():
     report["changed"] = cases.refusal(lambda: trainer_of("rows", kind="grown").seen(saved))
     path = Path(saved, "trainer_state.json")
     state = json.loads(path.read_text())
-    del state["stateful_callbacks"]["samerun"]
+    report["stored"] = state["stateful_callbacks"].pop("samerun")
     path.write_text(json.dumps(state))
     report["foreign"] = cases.refusal(lambda: trainer_of("rows").seen(saved))
     bare = Recording(Model(), trainer.args, train_dataset=cases.loader("rows"))

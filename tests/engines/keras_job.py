@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import sys
 import traceback
@@ -14,6 +15,7 @@ import numpy as np
 import samerun as sr
 
 ROWS = 79
+GOLDEN = Path(__file__).parents[1] / "golden/keras-backup-v1"  # of fit(..., stop=7)
 
 
 def sample(number):
@@ -117,6 +119,21 @@ def changed():
     return error, fit("changed", loader_of(rows=12), on_change="next_epoch")
 
 
+def golden():
+    import h5py
+
+    def open_backup(folder, mode="r"):
+        return h5py.File(folder / "backup.weights.h5", mode)
+
+    fit("written", loader_of(), stop=7)
+    with open_backup(GOLDEN) as old, open_backup(FOLDER / "written", "r+") as new:
+        notes = [json.loads(file.attrs["samerun"]) for file in (old, new)]
+        new.attrs["samerun"] = json.dumps({"version": 2})
+    shutil.copytree(GOLDEN, FOLDER / "golden")
+    newer = refusal(lambda: fit("written", loader_of()))
+    return {"notes": notes, "newer": newer, "resumed": fit("golden", loader_of())}
+
+
 def alone():
     skips = [range(3, 5), range(18, 22)]
     yield "whole", lambda: fit(None, loader_of(workers=1))
@@ -131,6 +148,7 @@ def alone():
         yield "groups", lambda: resumed("groups", 2, spe=3)
     yield "validated", validated
     yield "changed", changed
+    yield "golden", golden
     batches = Batches(loader_of())
     yield "class_weight", lambda: refusal(lambda: new_model().fit(batches, class_weight={0: 2}))
     yield "bare", lambda: refusal(lambda: new_model().fit(loader_of()))

@@ -42,6 +42,7 @@ def test_two_ranks_train_on_the_global_batches_and_one_resumes_them(sandbox):
     alone = [
         "a_killed_job_resumes_on_another_process_count",
         "zero_resumes_on_another_process_count_once_converted",
+        "the_stored_position_is_a_loader_state_under_its_key",
         "a_bare_loader_is_no_training_data",
         "example",
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from engines.conftest import Sandbox
 
 pytestmark = pytest.mark.engines
 
@@ -24,15 +25,16 @@ def backend(request):
 
 @pytest.fixture
 def reports(backend, request):
+    Sandbox.require(modules=["keras", backend])
     if backend not in _reports:
+        sandbox = request.getfixturevalue("sandbox")  # which may skip, and that is no failure
         _reports[backend] = None
-        _reports[backend] = launch(request.getfixturevalue("sandbox"), backend)
+        _reports[backend] = launch(sandbox, backend)
     assert _reports[backend], "The processes failed: see this back end's first test."
     return _reports[backend]
 
 
 def launch(sandbox, backend):
-    sandbox.require(modules=["keras", backend])
     env, command = {"KERAS_BACKEND": backend}, [sys.executable, JOB, sandbox.folder]
     if backend != "tensorflow":
         killed = ["sh", "-c", '"$@"; test $? = 137', "sh", *command]
@@ -109,6 +111,14 @@ def test_other_data_is_refused_unless_on_change_allows_it(alone):
     assert "on_change" in error
     small = loader_of(rows=12)
     assert report["log"] == log_of(loader_of(), 7) + log_of(small, 6)[3:]
+
+
+def test_the_golden_backup_resumes_and_a_newer_one_is_refused(alone):
+    report = alone("golden")
+    assert report["resumed"]["log"] == log_of(loader_of(), 40)
+    old, new = report["notes"]
+    assert new == old
+    assert "Upgrade samerun" in report["newer"]
 
 
 def test_what_keras_would_ignore_is_refused(alone):

@@ -37,6 +37,14 @@ def test_a_killed_run_resumes(report):
     assert report["killed"] == cases.expected("rows")
 
 
+def test_a_checkpoint_holds_a_loader_state_and_one_without_it_warns(report):
+    loader = cases.loader("rows")
+    list(loader.steps(until=7))
+    assert report["stored"] == loader.state_dict()
+    (warning,) = report["warned"]
+    assert "foreign.ckpt" in warning
+
+
 def test_validation_counts_each_sample_once(report):
     assert report["validated"] == list(range(cases.HELD_OUT))
     assert report["mean"] == 6

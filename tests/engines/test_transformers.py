@@ -55,6 +55,12 @@ def test_changed_data_is_refused_unless_it_is_accepted(report):
     assert report["next_epoch"] == after
 
 
+def test_a_checkpoint_holds_a_loader_state(report):
+    loader = cases.loader("rows")
+    list(loader.steps(until=7))
+    assert report["stored"] == loader.state_dict()
+
+
 def test_a_checkpoint_without_a_position_is_refused(report):
     assert "ignore_data_skip=True" in report["foreign"]
 

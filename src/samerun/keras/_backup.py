@@ -140,13 +140,17 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
         try:
             with h5py.File(self._path, "r") as file:
                 note: dict[str, Any] = json.loads(file.attrs[_ATTRIBUTE])
-            if note["version"] != _VERSION:
-                raise ValueError(f"it has version {note['version']}")
+            version = note["version"]
         except (OSError, KeyError, ValueError) as error:
             raise ResumeError(
                 f"{self._path} is not a backup that this samerun can read ({error}). Delete it to "
                 "start over, or pass another folder."
             ) from None
+        if version != _VERSION:
+            raise ResumeError(
+                f"{self._path} is a backup of version {version}, and this samerun reads version "
+                f"{_VERSION}. Upgrade samerun."
+            )
         return note
 
     def _save(self, epoch: int) -> None:
