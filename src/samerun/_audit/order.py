@@ -36,6 +36,8 @@ def same_order(evidence: Evidence) -> Iterator[Observation | str]:
     first = evidence.first[0]
     if len(evidence.first) < 2 or len(first) < _FEWEST_ROWS:
         return
+    if evidence.varies and column is None:
+        return  # Rows that are only draws show nothing of the samples' order.
     if len(np.unique(first.values(column))) < _FEWEST_ROWS / 2:
         return
     if any(_differences(e[0], e[-1], column).any() for e in (evidence.first, evidence.again)):
