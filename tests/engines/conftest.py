@@ -24,6 +24,9 @@ from harness import run_python, wait_until
 HERE = Path(__file__).parent
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
+# These are scripts for the engines to run. Looking for doctests would import their frameworks.
+collect_ignore = [path.name for path in HERE.glob("*.py") if not path.name.startswith("test_")]
+
 # The first process of the namespaces. The kernel ends all the others when it ends, which it does
 # when its stdin closes: that is, even if pytest is killed.
 FIRST_PROCESS = """
@@ -38,6 +41,13 @@ sys.stdin.read()
 """
 
 
+def pytest_collection_modifyitems(items):
+    """A test that launches a framework twice can take 90 s, and several times that when busy."""
+    for item in items:
+        if item.path.parent == HERE and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(600))
+
+
 def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(f"{reason}, and CI must run every engine", pytrace=False)
@@ -50,7 +60,7 @@ class Started:
     def __init__(self, command, process, log):
         self._command, self._process, self._log = command, process, Path(log)
 
-    def __call__(self, timeout_s=180, code=0):
+    def __call__(self, timeout_s=400, code=0):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout_s)
         actual, text = self._process.returncode, self.output
@@ -66,7 +76,7 @@ class Started:
         """The command's own process, which is a child of nsenter."""
         return wait_until(psutil.Process(self._process.pid).children, "the command to start")[0]
 
-    def wait_for(self, text, times=1, timeout_s=180):
+    def wait_for(self, text, times=1, timeout_s=400):
         def has_ended_or_printed():
             return self._process.poll() is not None or self.output.count(text) >= times
 

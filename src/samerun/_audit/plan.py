@@ -41,7 +41,9 @@ class Target:
             return _with_workers(pickle.loads(self.pickled), workers), None
         sys.argv[:] = [str(self.file)]
         module = _imported(self.file)
-        function = functools.reduce(lambda o, n: getattr(o, n, None), self.name.split("."), module)
+        function: object = module
+        for name in self.name.split("."):
+            function = getattr(function, name, None)
         if not callable(function):
             raise LookupError(f"{self.file} has no function named {self.name!r}.")
         return _with_workers(function, workers), module
@@ -98,7 +100,7 @@ def _imported(file: Path) -> ModuleType:
     root, names = file.parent, [file.stem]
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, names = root.parent, [root.name, *names]
-    sys.path[:0] = [entry for entry in dict.fromkeys(map(str, (file.parent, root)))]
+    sys.path[:0] = dict.fromkeys(map(str, (file.parent, root)))
     name = ".".join(names)
     if len(names) > 1:
         return importlib.import_module(name.removesuffix(".__init__"))
