@@ -1,4 +1,4 @@
-"""What `Mix` and `filter` add to the time for a shuffled row, over reading the same files plainly."""
+"""What `Mix` and `filter` add to the time for a shuffled row, over reading the sources alone."""
 
 import tempfile
 from itertools import islice

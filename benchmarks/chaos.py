@@ -166,8 +166,8 @@ def kill_worker(cluster, draw):
 
 def kill_agent(cluster, draw, number=signal.SIGKILL):
     cluster.remove(draw.choice(list(cluster.agents)), number)
-    if not cluster.agents:
-        cluster.start(1)
+    if len(cluster.agents) < 2:  # Or most faults would meet a job of one rank.
+        cluster.start(2 - len(cluster.agents))
 
 
 def terminate_agent(cluster, draw):

@@ -1,8 +1,8 @@
 """The ordered sum against DDP on a slow link: a step's time, and the bytes that a rank sends.
 
 Two ranks, each in a network namespace of its own, share a veth pair that `tc` limits in both
-directions. They train the 1.7M-parameter GPT, under DDP with `no_sync`, under `Run`, and under `Run`
-with all of a rank's micro-batches in one round, taking turns step by step. It needs root.
+directions. They train the 1.7M-parameter GPT under DDP with `no_sync`, under `Run`, and under
+`Run` with all of a rank's micro-batches in one round, taking turns step by step. It needs root.
 """
 
 import contextlib

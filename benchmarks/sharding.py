@@ -2,7 +2,7 @@
 
 For time, the two take turns step by step in the same processes, and clipping is timed apart. For
 memory, each has processes of its own, and builds its model without ever holding the whole. There
-`Run` also writes a checkpoint in the background and takes a digest, and the stock loop does neither.
+`Run` also writes a checkpoint in the background and takes a digest; the stock loop does neither.
 """
 
 import json
