@@ -1,8 +1,8 @@
 """What a rank tells its launcher, so that the launcher can tell a hang from slow work.
 
 The pulse is a small file that is rewritten when the rank enters or leaves its loop or a checkpoint,
-and when it has been kept waiting. An ordinary step writes nothing, and nor does a process that
-`samerun launch` did not start.
+when it has been kept waiting, and up to four times a second while it trains. A process that
+`samerun launch` did not start writes nothing.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import threading
+import time
 from typing import Any, Literal, NamedTuple
 
 PATH_VARIABLE = "SAMERUN_PULSE_FILE"
@@ -19,6 +20,8 @@ ATTEMPT_VARIABLE = "SAMERUN_ATTEMPT"
 
 Phase = Literal["outside", "starting", "training", "saving"]
 
+_BEAT_S = 0.25
+
 
 class Pulse(NamedTuple):
     phase: Phase = "outside"
@@ -26,10 +29,11 @@ class Pulse(NamedTuple):
     """The call in which the other ranks keep this one waiting."""
     folder: str | None = None
     changes: int = 0
-    """Tells one wait from the next."""
+    """Tells one wait, or one beat, from the next."""
 
 
 _now = Pulse()
+_next_beat_at = 0.0
 
 
 def phase() -> Phase:
@@ -38,6 +42,14 @@ def phase() -> Phase:
 
 def enter(phase: Phase) -> None:
     _tell(phase=phase)
+
+
+def beat() -> None:
+    """Say that the loop is getting on."""
+    global _next_beat_at
+    if _now.phase == "training" and _on_main_thread() and time.monotonic() > _next_beat_at:
+        _next_beat_at = time.monotonic() + _BEAT_S
+        _tell(changes=_now.changes + 1)
 
 
 def wait_in(call: str | None) -> None:
@@ -57,12 +69,16 @@ def read(path: str) -> Pulse | None:
         return None
 
 
+def _on_main_thread() -> bool:
+    # The thread that writes a checkpoint waits for other ranks too, and holds up no step.
+    return threading.current_thread() is threading.main_thread()
+
+
 def _tell(**news: Any) -> None:
     global _now
-    # The thread that writes a checkpoint waits for other ranks too, and holds up no step.
-    if threading.current_thread() is not threading.main_thread() or _now._replace(**news) == _now:
+    if not _on_main_thread() or _now._replace(**news) == _now:
         return
-    _now = _now._replace(**news, changes=_now.changes + 1)
+    _now = _now._replace(**news)._replace(changes=_now.changes + 1)
     if not (path := os.environ.get(PATH_VARIABLE)):
         return
     try:

@@ -8,10 +8,12 @@ import types
 
 import pytest
 
+from samerun import _pulse
 from samerun._launch import hangs
 from samerun._pulse import Pulse
+from samerun.torch._ranks import Ranks
 
-from harness import run_python
+from harness import run_python, wait_until
 
 WAITING = Pulse("training", "Run.backward")
 
@@ -54,8 +56,11 @@ def test_a_slow_start_or_checkpoint_is_no_hang(hung_after, slow):
     assert hung_after(200, [WAITING, slow]) == []
 
 
-def test_work_that_keeps_nobody_waiting_is_no_hang(hung_after):
-    assert hung_after(200, [Pulse("training"), Pulse("training")]) == []
+def test_work_that_keeps_nobody_waiting_gets_ten_timeouts(hung_after):
+    assert hung_after(1000, [Pulse("training"), Pulse("training")]) == []
+    assert hung_after(1001, [Pulse("training"), Pulse("training")]) == [0, 1]
+    assert hung_after(1001, [Pulse("training")], timeout_s=0) == []
+    assert hung_after(1001, [Pulse("saving"), Pulse("starting"), Pulse("outside")]) == []
 
 
 def test_a_suspended_job_is_no_hang(hung_after):
@@ -106,3 +111,60 @@ def test_a_stuck_rank_is_named_and_restarted_but_a_slow_checkpoint_is_not(tmp_pa
     # Run raises rank 1's error on both ranks at once.
     assert "rank 1 failed first (exit code 1). No restarts are left" in output
     assert (code, output.splitlines()[-1]) == (1, "KeyError: 'the cause'")
+
+
+STUCK_IN_A_PASS = """
+import os, time, torch, samerun as sr
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from samerun.torch import Run, init
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+class Stuck(torch.nn.Module):
+    def forward(self, x):
+        if rank == size - 1 and step.number == 2:
+            print("stuck")
+            time.sleep(1000)
+        return x
+
+def loss(batch):
+    return model(torch.as_tensor(batch).float()[:, None]).sum(), len(batch)
+
+init()
+model, mesh = torch.nn.Sequential(torch.nn.Linear(1, 2), Stuck(), torch.nn.Linear(2, 2)), None
+if size > 1:
+    mesh = init_device_mesh("cpu", (size,), mesh_dim_names=("dp",))
+    for module in (model[2], model):
+        fully_shard(module, mesh=mesh)
+loader = sr.Loader(range(64), global_batch_size=2, micro_batch_size=1)
+optimizer = torch.optim.SGD(model.parameters())
+run = Run("run", model=model, optimizer=optimizer, loader=loader, mesh=mesh)
+for step in run.steps(3):
+    run.backward(step, loss)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "timeout_s", "evidence"),
+    [(1, 1, "been in one step for 10 s"), (2, 3, "kept the other ranks waiting for 3 s")],
+)
+def test_a_stuck_rank_is_found_alone_and_under_fsdp(tmp_path, ranks, timeout_s, evidence):
+    (tmp_path / "train.py").write_text(STUCK_IN_A_PASS)
+    options = ["-n", ranks, "--hang-timeout-s", timeout_s, "--max-restarts", 0]
+    code, output = run_python("-m", "samerun", "launch", *options, "train.py", cwd=tmp_path)
+    assert (code, output.count("is hung")) == (1, 1), output
+    assert f"rank {ranks - 1} failed first (hung)" in output
+    assert f'{evidence}, at "{tmp_path}/train.py", line 12 in forward' in output
+
+
+def test_a_loop_that_gets_on_keeps_changing_its_pulse(tmp_path, monkeypatch):
+    monkeypatch.setenv(_pulse.PATH_VARIABLE, path := str(tmp_path / "pulse"))
+    monkeypatch.setattr(_pulse, "_now", Pulse("training"))
+
+    def has_beaten_twice():
+        Ranks.alone().gather("Run.steps before step 1", None)
+        return (_pulse.read(path) or Pulse()).changes >= 2
+
+    wait_until(has_beaten_twice, "two beats")
+    assert _pulse.read(path).phase == "training"

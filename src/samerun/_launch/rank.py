@@ -1,8 +1,9 @@
 """The program of each rank: `python rank.py LAUNCHER_PID SCRIPT [ARGUMENT ...]`.
 
-It runs the script as `python SCRIPT` would, and adds two things. The rank dies with the launcher.
-And it leaves a record of when and how the script failed: exit order cannot tell who failed first,
-because a rank's peers see its sockets close, and fail, while it is still shutting down.
+It runs the script as `python SCRIPT` would, and adds three things. The rank dies with the launcher.
+It writes down its stack when the launcher asks. And it leaves a record of when and how the script
+failed: exit order cannot tell who failed first, because a rank's peers see its sockets close, and
+fail, while it is still shutting down.
 
 It imports only the standard library, so the script is the first to load NumPy or torch.
 """
@@ -12,6 +13,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import ctypes
+import faulthandler
 import importlib.machinery
 import json
 import os
@@ -20,6 +22,9 @@ import sys
 import time
 import traceback
 import types
+
+STACK_SIGNAL = signal.SIGURG
+"""Asks a rank for its stack. A process that has no handler ignores it."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,6 +36,10 @@ def record_path(error_file: str) -> str:
 
 def pulse_path(error_file: str) -> str:
     return os.path.join(os.path.dirname(error_file), "pulse.json")
+
+
+def stack_path(pulse_file: str) -> str:
+    return f"{pulse_file}.stack"
 
 
 def _die_with(launcher_pid: int) -> None:
@@ -64,6 +73,8 @@ def _main() -> None:
     _die_with(int(launcher_pid))
     pid, path = os.getpid(), record_path(os.environ["TORCHELASTIC_ERROR_FILE"])
     os.environ["SAMERUN_PULSE_FILE"] = pulse_path(path)  # See samerun._pulse.
+    stack = os.open(stack_path(pulse_path(path)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # It works inside C calls too.
     module = _become_main(script, arguments)
     try:
         with open(script, "rb") as file:

@@ -119,6 +119,7 @@ class Ranks:
             messages = [pickle.loads(message) for message in self._exchange(call, mine)]
         if _pulse.phase() == "starting" and call.startswith(_BOUNDARY):
             _pulse.enter("training")
+        _pulse.beat()
         causes = [isinstance(m, _Failure) and not m.is_lost_contact for _, m in messages]
         self.all_have_failed = all(causes)
         if error is not None and (causes[self.rank] or not any(causes) or self.size == 1):
