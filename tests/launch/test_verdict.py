@@ -25,7 +25,8 @@ def failed(name="rank 1", **facts):
 )
 def test_resizes_and_lost_nodes_use_up_no_restart(reports, exit_code):
     verdict = decide(reports, Tally(), max_restarts=0)
-    assert (verdict.exit_code, verdict.tally) == (exit_code, Tally())
+    losses = int(any(report.loss for report in reports))
+    assert (verdict.exit_code, verdict.tally) == (exit_code, Tally(losses=losses))
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,16 @@ def test_the_earliest_cause_is_blamed_and_never_a_consequence():
         failed("rank 2", failed_at=2),
     ]
     assert decide(reports, Tally(), max_restarts=0).message.endswith("\ntrace of rank 2")
+
+
+def test_nodes_that_keep_getting_lost_end_the_job_unless_it_gets_on():
+    def exit_codes(checkpoints):
+        tally, codes = Tally(), []
+        for checkpoint in checkpoints:
+            report = Report("stopped", loss="node 1 is lost", checkpoint=checkpoint)
+            code, _, tally = decide([report], tally, 3)
+            codes.append(code)
+        return codes
+
+    assert exit_codes([5] * 50) == [None] * 49 + [1]
+    assert exit_codes([5] * 49 + [6] * 49) == [None] * 98

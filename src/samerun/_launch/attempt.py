@@ -18,8 +18,8 @@ STOPPED = 128 + signal.SIGTERM
 _FAILURE_GRACE_S = 5.0
 _INTERRUPT_GRACE_S = 2.0
 _KILL_GRACE_S = 30.0
-_LINGER_S = 30.0
-_EXIT_LAG_S = 0.5
+LINGER_S = 30.0
+EXIT_LAG_S = 0.5
 
 
 class Exit(NamedTuple):
@@ -150,7 +150,7 @@ class Attempt:
             # A sudden death leaves no record, and peers notice it before the kernel reports it.
             # So it is dated early, unless it may have followed from an earlier failure.
             from_outside = code == -signal.SIGKILL and signal.SIGKILL not in self._signalled
-            when = last_seen - _EXIT_LAG_S if from_outside or not self._failing else self._polled_at
+            when = last_seen - EXIT_LAG_S if from_outside or not self._failing else self._polled_at
             self._exits.append(recorded or Exit(when, rank, code, self._hung.get(rank, "")))
 
     def _recorded_exit(self, rank: int) -> Exit | None:
@@ -165,7 +165,7 @@ class Attempt:
 
     def _kill_if_stuck(self, end: Exit) -> None:
         """End a rank whose script has failed, yet which a thread or an exit handler keeps alive."""
-        if end.code != STOPPED and self._polled_at - end.time > _LINGER_S:
+        if end.code != STOPPED and self._polled_at - end.time > LINGER_S:
             self._signal_group(end.rank, signal.SIGKILL)
 
     def _send(self, number: signal.Signals, grace_s: float) -> None:

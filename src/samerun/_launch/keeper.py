@@ -18,11 +18,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from samerun._launch import rank
-from samerun._launch.attempt import STOPPED, Exit
+from samerun._launch.attempt import EXIT_LAG_S, LINGER_S, STOPPED, Exit
 from samerun._launch.hangs import Watch
 
-_LINGER_S = 30.0
-_EXIT_LAG_S = 0.5
 _OUTER_VARIABLES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_")
 
 
@@ -100,7 +98,7 @@ class Keeper:
             # Before `Run` has its handler, SIGTERM simply ends the rank. Nothing is lost by that.
             code = STOPPED if self._is_stopping and code == -signal.SIGTERM else code
             # Peers notice a sudden death before the kernel reports it.
-            self.exit = Exit(time.time() - _EXIT_LAG_S, self._rank, code, self._why_killed)
+            self.exit = Exit(time.time() - EXIT_LAG_S, self._rank, code, self._why_killed)
         return code is not None
 
     def _recorded_exit(self) -> Exit | None:
@@ -110,7 +108,7 @@ class Keeper:
         except (OSError, ValueError):
             return None
         if record["code"] != STOPPED:
-            self._deadline = min(self._deadline, time.monotonic() + _LINGER_S)
+            self._deadline = min(self._deadline, time.monotonic() + LINGER_S)
         when = time.time() - (time.monotonic() - record["time"])
         if record["follows"]:  # Hosts' clocks differ, but an echo never comes before its cause.
             when = math.inf

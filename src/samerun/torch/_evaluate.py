@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samerun import _pulse
 from samerun._errors import show
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
@@ -110,6 +111,7 @@ def _own_totals(
     totals: dict[Any, _Total] = {}
     items = None
     for step, micro_batches in steps:
+        _pulse.beat()
         if digest := _agreement.raw_digest(step):
             items = _digests.of_value([items, digest])
         for number, micro in enumerate(micro_batches):
