@@ -16,6 +16,9 @@ SUITES += (
     "packing",
     "blending",
     "auditing",
+    "sharding",
+    "links",
+    "chaos",
 )
 
 

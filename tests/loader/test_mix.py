@@ -111,7 +111,12 @@ def arrays(_):
     return [np.arange(60.0).reshape(-1, 2, 3), -np.arange(600.0).reshape(-1, 2, 3)[::3]]
 
 
-@pytest.mark.parametrize("make", [tables, token_files, arrays])
+def packed_rows(_):
+    documents = sr.Dataset([np.arange(n, 2 * n, dtype="u2") for n in range(30)])
+    return [documents.pack(length=16), documents.cache().pack(length=16, split_documents=False)]
+
+
+@pytest.mark.parametrize("make", [tables, token_files, arrays, packed_rows])
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_the_plain_loop_gives_the_samples_that_steps_name(tmp_path, make, shuffle):
     a, b = make(tmp_path)

@@ -17,7 +17,7 @@ from samerun._dataset.stream import Stream
 from samerun._errors import UndecodableError, show
 from samerun._order.mixture import FINEST
 from samerun._order.seeds import Ids
-from samerun._sources.base import Source
+from samerun._sources.base import BatchSource, Source
 
 
 class Mix:
@@ -119,7 +119,14 @@ class Blended(Node):
         known = [source.column_forms() for source in self.sources()]
         if not self._is_plain or known[0] is None or any(form != known[0] for form in known):
             return None
+        first, *others = self.sources()
+        if isinstance(first, BatchSource) and all(map(first.joins, [first, *others])):
+            return functools.partial(self._read_jointly, first)
         return functools.partial(self._read, {child: child.direct() for child in self._children})
+
+    def _read_jointly(self, first: BatchSource, codes: Ids) -> Any:
+        parts = self.parts(np.arange(len(codes)), codes)
+        return first.joint_batch([(part.source, part.source_ids, part.rows) for part in parts])
 
     def _read(self, reads: dict[Node, Any], codes: Ids) -> Any:
         pieces, places = [], []

@@ -132,6 +132,14 @@ class BatchSource(Source, ABC):
     def batch(self, ids: Ids) -> Any:
         """Return these samples, collated, in memory that the caller owns."""
 
+    def joins(self, other: Source) -> bool:
+        """Say whether `joint_batch` can take rows of `other` too."""
+        return False
+
+    def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> Any:
+        """Return one batch of several (source, ids, places), faster than by joining their own."""
+        raise NotImplementedError
+
     def row_arrays(self) -> list[Any] | None:
         """Return contiguous arrays, none empty, whose rows are the samples in order, if it has."""
         return None

@@ -22,7 +22,7 @@ from samerun._dataset.scan import check_workers, remembered, scan_ids
 from samerun._errors import check_choice, check_int, show
 from samerun._order import packing
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, fingerprint_of
+from samerun._sources.base import BatchSource, Source, fingerprint_of
 from samerun._storage.cache import Cache, Write, key_of
 
 _COLUMNS = ("tokens", "positions", "segments")
@@ -68,16 +68,36 @@ class PackedSource(BatchSource):
         return {name: value for name, value in vars(self).items() if name != "_plan"}
 
     def batch(self, ids: Ids) -> dict[str, Ids]:
-        shape = len(ids), self._width
         if not len(ids):
-            return {name: np.empty(shape, np.int64) for name in _COLUMNS}
+            return {name: np.empty((0, self._width), np.int64) for name in _COLUMNS}
+        return self._assembled(len(ids), *self._pieces(ids))
+
+    def joins(self, other: Source) -> bool:
+        return isinstance(other, PackedSource) and other._width == self._width
+
+    def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> dict[str, Ids]:
+        """Put the pieces in order, so that each token is still copied once."""
+        found = [(places, *source._pieces(ids)) for source, ids, places in parts]
+        rows = np.concatenate([places.take(rows) for places, rows, _, _ in found])
+        order = rows.argsort(kind="stable")
+        sizes = np.concatenate([sizes for _, _, sizes, _ in found]).take(order)
+        runs = [run for *_, own in found for run in own]
+        runs = list(map(runs.__getitem__, order.tolist()))
+        return self._assembled(sum(len(ids) for _, ids, _ in parts), rows.take(order), sizes, runs)
+
+    def _pieces(self, ids: Ids) -> tuple[Ids, Ids, list[Any]]:
+        """Return each piece's row among `ids`, its size and its tokens."""
         pieces = packing.pieces_in(self._plan.spans, self._width, ids)
-        sizes, firsts = pieces.sizes, pieces.rows.searchsorted(np.arange(len(ids)))
-        tokens = self._documents.read(pieces, self._plan.lengths, long_from=2 * self._width)
+        runs = self._documents.read(pieces, self._plan.lengths, long_from=2 * self._width)
+        return pieces.rows, pieces.sizes, runs
+
+    def _assembled(self, count: int, rows: Ids, sizes: Ids, runs: list[Any]) -> dict[str, Ids]:
+        shape, firsts = (count, self._width), rows.searchsorted(np.arange(count))
+        tokens = np.concatenate(runs, dtype=np.int64, casting="unsafe")  # checked to fit
         positions = packing.ranges(np.zeros_like(sizes), sizes)
-        segments = (np.arange(1, len(sizes) + 1) - firsts[pieces.rows]).repeat(sizes)
+        segments = (np.arange(1, len(sizes) + 1) - firsts[rows]).repeat(sizes)
         columns = dict(zip(_COLUMNS, (tokens, positions, segments), strict=True))
-        if len(tokens) == len(ids) * self._width:
+        if len(tokens) == count * self._width:
             return {name: values.reshape(shape) for name, values in columns.items()}
         is_filled = np.arange(self._width) < np.add.reduceat(sizes, firsts)[:, None]
         batch = {name: np.zeros(shape, np.int64) for name in _COLUMNS}

@@ -62,8 +62,8 @@ class Documents:
             lengths[at : at + _CHUNK] = list(map(len, self._from_samples(ids[at : at + _CHUNK])))
         return lengths
 
-    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> Ids:
-        """Return the pieces' tokens end to end. `planned` has every document's length."""
+    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> list[NDArray[Any]]:
+        """Return each piece's tokens, uncopied. `planned` has every document's length."""
         _, ids, starts, sizes = pieces
         if flats := self._flats(ids):
             places = np.concatenate([flat.places for flat in flats])
@@ -77,8 +77,7 @@ class Documents:
             found = self._whole(np.unique(ids), planned, long_from)
             arrays = map(found.__getitem__, ids.tolist())
         cuts = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
-        parts = [tokens[start:stop] for tokens, start, stop in cuts]
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe")  # checked to fit
+        return [tokens[start:stop] for tokens, start, stop in cuts]
 
     def _whole(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, NDArray[Any]]:
         kept = self._kept
