@@ -42,7 +42,7 @@ def finish(process, code):
 def test_a_kill_is_the_cause_even_if_a_peer_is_seen_to_exit_first(
     ranks, attempt, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("samerun._launch.attempt._EXIT_LAG_S", 60)
+    monkeypatch.setattr("samerun._launch.attempt.EXIT_LAG_S", 60)
     record(tmp_path / "0", 1)
     finish(ranks[0], 1)
     assert not attempt.poll(None)
