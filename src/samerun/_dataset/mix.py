@@ -116,11 +116,11 @@ class Blended(Node):
         return parts
 
     def direct(self) -> Callable[[Ids], Any] | None:
-        known = [source.column_forms() for source in self.sources()]
+        sources = self.sources()
+        first, known = sources[0], [source.column_forms() for source in sources]
         if not self._is_plain or known[0] is None or any(form != known[0] for form in known):
             return None
-        first, *others = self.sources()
-        if isinstance(first, BatchSource) and all(map(first.joins, [first, *others])):
+        if isinstance(first, BatchSource) and all(map(first.joins, sources)):
             return functools.partial(self._read_jointly, first)
         return functools.partial(self._read, {child: child.direct() for child in self._children})
 

@@ -8,7 +8,6 @@ is under way at a time, and it counts from the moment that it appears on the she
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from samerun.torch import _checkpoint
@@ -54,8 +53,11 @@ class Saver:
             _checkpoint.import_engine()
             is_small = sum(piece.data.nbytes for piece in pieces.values()) < _SMALL_BYTES
             self._step = step
-            self._run(lambda: self._shelf.add(self._writers, step, structure, pieces, facts))
-            assert self._thread is not None
+            # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
+            self._thread = threading.Thread(
+                target=self._write, args=(structure, pieces, facts), name="samerun-checkpoint"
+            )
+            self._thread.start()
             self._thread.join(_WAIT_IF_SMALL_S * is_small)
 
     def finished(self, *, wait: bool) -> int | None:
@@ -68,16 +70,11 @@ class Saver:
             raise error
         return self._step
 
-    def _run(self, write: Callable[[], None]) -> None:
-        def work() -> None:
-            try:
-                write()
-            except BaseException as error:
-                self._error = error
-
-        # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
-        self._thread = threading.Thread(target=work, name="samerun-checkpoint")
-        self._thread.start()
+    def _write(self, structure: bytes, pieces: dict[str, Piece], facts: dict[str, Any]) -> None:
+        try:
+            self._shelf.add(self._writers, self._step, structure, pieces, facts)
+        except BaseException as error:
+            self._error = error
 
     def _optimizer_states(self, call: str) -> dict[int, Any]:
         """Return what all ranks' optimizers hold, with references in place of the tensors."""
