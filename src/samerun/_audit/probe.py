@@ -77,38 +77,28 @@ class Probe:
         return {name: xxh3_64_intdigest(pickle.dumps(state)) for name, state in found.items()}
 
     def _enter_torch(self) -> None:
-        from torch.utils.data import dataloader, get_worker_info
-        from torch.utils.data._utils import fetch
+        from torch.utils.data import get_worker_info
 
-        def watched(original: Callable[..., Any], *, is_indexed: bool) -> Callable[..., Any]:
-            def fetch_batch(fetcher: Any, index: Any) -> Any:
-                fetcher.audited = number = getattr(fetcher, "audited", 0) + 1
-                self._fetches += 1
-                if is_indexed:
-                    asked = index if isinstance(index, list) else [index]
-                    self.indices += [int(i) for i in asked if isinstance(i, int | np.integer)]
-                # An iterable's first batch shuffles, which all workers rightly do alike.
-                if number > WATCHED_BATCHES or (number == 1 and not is_indexed):
-                    return original(fetcher, index)
-                worker = info.id if (info := get_worker_info()) else UNKNOWN_WORKER
-                owners = [fetcher.dataset, fetcher.collate_fn]
-                with self.watching(worker, owners, getattr(fetcher, "dataset_iter", None)):
-                    return original(fetcher, index)
+        from samerun._compat.torch import watch_data_loaders
 
-            return fetch_batch
+        def on_fetch(
+            fetch: Callable[[], Any], index: Any, owners: list[Any], iterator: Any, number: int
+        ) -> Any:
+            self._fetches += 1
+            if iterator is None:
+                asked = index if isinstance(index, list) else [index]
+                self.indices += [int(i) for i in asked if isinstance(i, int | np.integer)]
+            # An iterable's first batch shuffles, which all workers rightly do alike.
+            if number > WATCHED_BATCHES or (number == 1 and iterator is not None):
+                return fetch()
+            worker = info.id if (info := get_worker_info()) else UNKNOWN_WORKER
+            with self.watching(worker, owners, iterator):
+                return fetch()
 
-        def deliver(iterator: Any, data: Any, worker: int) -> Any:
+        def on_delivery(worker: int) -> None:
             self.worker = worker
-            return process_data(iterator, data, worker)
 
-        indexed: Any = fetch._MapDatasetFetcher
-        iterable: Any = fetch._IterableDatasetFetcher
-        indexed.fetch = watched(indexed.fetch, is_indexed=True)
-        iterable.fetch = watched(iterable.fetch, is_indexed=False)
-        with_workers: Any = dataloader._MultiProcessingDataLoaderIter
-        process_data = with_workers._process_data
-        if process_data.__code__.co_argcount == 3:  # Older releases do not pass the worker.
-            with_workers._process_data = deliver
+        watch_data_loaders(on_fetch, on_delivery)
 
 
 def _generators(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:

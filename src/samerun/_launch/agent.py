@@ -12,23 +12,17 @@ import signal
 import sys
 from typing import Any
 
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.events.api import Event, EventSource
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
+from samerun._compat.torch import LocalAgent
 from samerun._launch import Job, rank
 from samerun._launch.attempt import STOPPED, Attempt, Exit, say
 from samerun._launch.hangs import Watch
 
 
-class Agent(LocalElasticAgent):
+class Agent(LocalAgent):
     """Runs a job on this host. Set `request` to a signal to stop it; read `exit_code` after."""
 
     def __init__(self, job: Job, rendezvous: RendezvousHandler, scratch_folder: str) -> None:
@@ -49,19 +43,15 @@ class Agent(LocalElasticAgent):
         self._job = job
         self._watch = Watch(job.hang_timeout_s)
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        pids: dict[int, Any] = super()._start_workers(worker_group)
-        context = self._pcontext
-        assert isinstance(context, SubprocessContext)
-        ranks = {worker.local_rank: worker.global_rank for worker in worker_group.workers}
+    def on_start(self, processes: dict[int, Any], error_files: dict[int, str]) -> None:
+        ranks = {worker.local_rank: worker.global_rank for worker in self.group.workers}
+        files = {ranks[local]: path for local, path in error_files.items()}
         self._attempt = Attempt(
-            {ranks[local]: handler.proc for local, handler in context.subprocess_handlers.items()},
-            {ranks[local]: rank.record_path(path) for local, path in context.error_files.items()},
+            {ranks[local]: process for local, process in processes.items()},
+            {number: rank.record_path(path) for number, path in files.items()},
             self._job.stop_timeout_s,
         )
-        files = context.error_files.items()
-        self._watch.follow({ranks[local]: rank.pulse_path(path) for local, path in files})
-        return pids
+        self._watch.follow({number: rank.pulse_path(path) for number, path in files.items()})
 
     def _poll(self, request: signal.Signals | None, *, others_wait: bool = False) -> bool:
         """Look after the ranks once. Return whether all have ended."""
@@ -71,26 +61,26 @@ class Agent(LocalElasticAgent):
             self._attempt.kill_hung(hung, evidence)
         return have_ended
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def monitor(self) -> RunResult:
         request = self.request
         if not self._poll(request):
             return RunResult(WorkerState.HEALTHY)
         failure = self._attempt.first_failure()
         if self._attempt.stopping:
-            self._remaining_restarts = 0
+            self.restarts_left = 0
             if failure and request != signal.SIGINT:
                 self._give_up(failure, "The job was stopping, so it is not restarted.")
             else:
                 self.exit_code = 128 + request if request else STOPPED
         elif failure is None:
             self.exit_code = 0
-            ranks = [worker.global_rank for worker in worker_group.workers]
+            ranks = [worker.global_rank for worker in self.group.workers]
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
-        elif self._remaining_restarts:
+        elif self.restarts_left:
             allowed = self._job.max_restarts
             say(
                 f"rank {failure.rank} failed first ({failure.describe()}). Restarting all ranks "
-                f"(restart {allowed - self._remaining_restarts + 1} of {allowed})."
+                f"(restart {allowed - self.restarts_left + 1} of {allowed})."
             )
         else:
             self._give_up(
@@ -102,7 +92,3 @@ class Agent(LocalElasticAgent):
         # The rank has printed this already, but its peers' errors have come after it.
         report = f" Its error was:\n{failure.report.rstrip()}" if failure.report else ""
         say(f"rank {failure.rank} failed first ({failure.describe()}). {why}{report}")
-
-    def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
-        # The stock events go nowhere, yet each waits for a DNS query about this host's name.
-        return Event(state, source)

@@ -16,8 +16,6 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch._C._distributed_c10d import TCPStore
-from torch.distributed.elastic.agent.server.api import RunResult
 from torch.distributed.elastic.rendezvous import (
     RendezvousConnectionError,
     RendezvousInfo,
@@ -25,6 +23,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from samerun import _pulse
+from samerun._compat.torch import Rendezvous, TCPStore
 from samerun._launch import Job
 from samerun._launch.agent import Agent
 from samerun._launch.attempt import say
@@ -54,6 +53,7 @@ class ElasticAgent(Agent):
     def __init__(
         self, job: Job, at: Endpoint, run_id: str, join_timeout_s: float, scratch_folder: str
     ) -> None:
+        Rendezvous.check()
         self._seated = _Seated(run_id)
         super().__init__(job, self._seated, scratch_folder)
         self._meeting = Meeting(at, run_id, job.nodes, join_timeout_s, lambda: self.request)
@@ -62,7 +62,7 @@ class ElasticAgent(Agent):
         self._ranks_store: TCPStore | None = None
         self._picks_interface = not os.environ.get("GLOO_SOCKET_IFNAME")
 
-    def run(self, role: str = "default") -> RunResult:
+    def run(self) -> None:
         try:
             while True:
                 try:
@@ -76,9 +76,8 @@ class ElasticAgent(Agent):
             if over.message:
                 say(over.message)
         finally:
-            self._shutdown()
+            self.end_ranks()
             self._meeting.close(self._job.stop_timeout_s)
-        return RunResult(self._worker_group.state)
 
     def _take_part(self, round: Round) -> None:
         self._begin(round)
@@ -93,7 +92,7 @@ class ElasticAgent(Agent):
             self._leave_if_asked()
             raise
         finally:
-            self._shutdown()
+            self.end_ranks()
         try:
             round.post("report", report)
         finally:
@@ -113,7 +112,7 @@ class ElasticAgent(Agent):
         keys = [f"hello/{index}" for index in range(len(seat.hosts))]
         hellos = [_Hello(*json.loads(each)) for each in round.multi_get(keys)]
         self._tally = max(Tally(*hello.tally) for hello in hellos)
-        self._remaining_restarts = self._job.max_restarts - self._tally.failures
+        self.restarts_left = self._job.max_restarts - self._tally.failures
         os.environ[_pulse.ATTEMPT_VARIABLE] = f"{self._key} {hellos[0].time_ns}"
         # Gloo would go by the host's name, which often resolves to loopback.
         if self._picks_interface and (interface := interface_for(own_host, seat.hosts)):
@@ -121,8 +120,8 @@ class ElasticAgent(Agent):
         store: Any = round
         address = RendezvousStoreInfo(seat.hosts[0], hellos[0].store_port)
         self._seated.info = RendezvousInfo(store, seat.node, len(seat.hosts), address)
-        self._initialize_workers(self._worker_group)
-        workers = self._worker_group.workers
+        self.start_ranks()
+        workers = self.group.workers
         first, last = workers[0].global_rank, workers[-1].global_rank
         ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
         say(f"node {seat.node} of {len(seat.hosts)} runs {ranks} of {workers[0].world_size}.")

@@ -18,8 +18,9 @@ from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+
+from samerun._compat.torch import TCPStore
 
 _CONNECT_S = 30.0  # torch asks DNS for the name of the address, which can be slow.
 _SIOCGIFADDR = 0x8915

@@ -50,6 +50,9 @@ def launch(job: Job, args: argparse.Namespace) -> int:
         )
     # torch reads these as it loads. Its store would warn whenever DNS cannot name 127.0.0.1.
     with _environment(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR"):
+        from samerun._compat.torch import TORCH
+
+        TORCH.check("samerun launch")
         from samerun._launch.agent import Agent
         from samerun._launch.elastic import ElasticAgent
         from samerun._launch.link import Endpoint

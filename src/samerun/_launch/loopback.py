@@ -5,13 +5,13 @@ from __future__ import annotations
 import urllib.parse
 import uuid
 
-from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
     RendezvousStoreInfo,
 )
 
+from samerun._compat.torch import TCPStore
 from samerun._launch.link import Endpoint, host_store
 
 _HOST = "127.0.0.1"

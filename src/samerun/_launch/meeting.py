@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
+from samerun._compat.torch import TCPStore
 from samerun._launch import Nodes
 from samerun._launch.attempt import say
 from samerun._launch.link import Endpoint, Link, LinkLostError, host_store, wait_for_threads

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samerun._compat import torch as compat
 from samerun._errors import show
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import map_leaves, own_copy
@@ -32,7 +33,7 @@ from samerun.torch._mesh import Topology
 from samerun.torch._ordered_sum import OrderedSum
 from samerun.torch._packing import is_plain_tensor
 from samerun.torch._parts import local, whole
-from samerun.torch._sharded_sum import ShardedSum, fsdp_groups
+from samerun.torch._sharded_sum import ShardedSum
 from samerun.torch._state import TrainingState
 
 LossFunction = Callable[[Any], Any]
@@ -66,7 +67,7 @@ class Backward:
 
     def __init__(self, state: TrainingState, topology: Topology, per_round: int) -> None:
         self._state, self._topology, self._per_round = state, topology, per_round
-        self._groups = fsdp_groups(state.modules().values())
+        self._groups = compat.fsdp_groups(state.modules().values())
         self._sum: OrderedSum | None = None
 
     def __call__(self, step: Step, micro_batch_count: int, loss_fn: LossFunction) -> Outcome:
@@ -87,7 +88,7 @@ class Backward:
         gradients = [parameter.grad for parameter in parameters.values()]
         present = [local(gradient) for gradient in gradients if gradient is not None]
         if type(scale) is float and can_scale_together(present):
-            torch._foreach_mul_(present, scale)
+            compat.multiply_each(present, scale)
         else:
             for gradient in present:
                 gradient.mul_(scale)
@@ -107,7 +108,7 @@ class Backward:
                 f"The ranks train different parameters in step {step.number}. Freeze, add and cast "
                 "parameters in the same way on every rank."
             )
-        gathered = {id(each.sharded_param) for group in self._groups for each in group.fsdp_params}
+        gathered = {id(each.sharded) for group in self._groups for each in group.parameters}
         others = {name: p for name, p in trainable.items() if id(p) not in gathered}
         if self._sum is None or not self._sum.fits(others):
             self._sum = None  # Frees the old buckets before the new ones are made.

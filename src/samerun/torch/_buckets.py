@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samerun._compat.torch import gradient_dtype, start_all_gather
 from samerun.torch._parts import like, local
 from samerun.torch._ranks import Ranks
 
@@ -22,10 +23,6 @@ _ALIGNMENT_BYTES = 512
 # Gloo's all-gather copies twice. For few ranks, one broadcast from each takes half the time.
 _BROADCAST_UP_TO_RANKS = 4
 _CALL = "Run.backward"
-
-
-def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
-    return parameter.grad_dtype or parameter.dtype
 
 
 def plan(parameters: Sequence[torch.Tensor], ranks: Ranks) -> list[Bucket]:
@@ -129,7 +126,7 @@ class Bucket:
             ]
         else:
             mine = slices[self._ranks.rank]
-            self._in_flight = [dist.all_gather_single(whole, mine, self._group, async_op=True)]
+            self._in_flight = [start_all_gather(whole, mine, self._group)]
 
     def take_sums(self) -> list[torch.Tensor]:
         """Return each parameter's sum, in memory that no later step writes to."""

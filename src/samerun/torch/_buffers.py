@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from samerun._compat import torch as compat
 from samerun.torch._digests import as_bytes
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -43,10 +43,12 @@ class Buffers:
         self._unsummed = {
             f"{prefix}.{key}": parameter
             for prefix, module in modules.items()
-            for key, parameter in module._parameters.items()
+            for key, parameter in compat.parameters_in(module).items()
             if parameter is not None and id(parameter) not in summed
         }
-        self._versions = [(n, p, p._version) for n, p in {**parameters, **self._unsummed}.items()]
+        self._versions = [
+            (n, p, compat.version_of(p)) for n, p in {**parameters, **self._unsummed}.items()
+        ]
         self._norms = {name: each for name, each in modules.items() if _tracks_statistics(each)}
         norms: list[Any] = list(self._norms.values())
         self._momenta = [norm.momentum for norm in norms]
@@ -64,7 +66,7 @@ class Buffers:
 
     def undo(self) -> None:
         if self._values:
-            torch._foreach_copy_([*self._values, *self._counters], self._saved)
+            compat.copy_each([*self._values, *self._counters], self._saved)
 
     def effects(self) -> list[Effect]:
         """Return the recorded effects, or refuse a subclass whose updates cannot be replayed."""
@@ -78,7 +80,9 @@ class Buffers:
             uncounted.update(norm_of[moved & (counters == start.counters)[norm_of]].tolist())
         for index, (name, norm) in enumerate(self._norms.items()):
             watched = *self._values[2 * index : 2 * index + 2], self._counters[index]
-            replaced = any(map(operator.is_not, watched, map(norm._buffers.get, _STATISTICS)))
+            replaced = any(
+                map(operator.is_not, watched, map(compat.buffers_in(norm).get, _STATISTICS))
+            )
             if replaced or index in uncounted:
                 raise ValueError(
                     f"The module {name!r} ({type(norm).__name__}) does not update its statistics "
@@ -109,12 +113,12 @@ class Buffers:
             values, counters = np.where(calls[norm_of] > 0, updated, values), counters + calls
         device, sizes = self._values[0].device, [value.numel() for value in self._values]
         parts = torch.from_numpy(values).to(device).split(sizes)  # type: ignore[no-untyped-call]
-        torch._foreach_copy_(self._values, parts)
-        torch._foreach_copy_(self._counters, torch.from_numpy(counters).to(device).unbind())
+        compat.copy_each(self._values, parts)
+        compat.copy_each(self._counters, torch.from_numpy(counters).to(device).unbind())
 
     def check_nothing_else_changed(self) -> None:
         for name, parameter, version in self._versions:
-            if parameter._version != version:
+            if compat.version_of(parameter) != version:
                 raise ValueError(
                     f"The parameter {name!r} changed inside the loss function, which each rank "
                     "runs on other rows. Change it between steps instead. For an embedding, drop "
@@ -129,7 +133,7 @@ class Buffers:
                 )
         for prefix, key in self._changed_buffers():
             name = f"{prefix}.{key}".lstrip(".")
-            if key not in self._modules[prefix]._non_persistent_buffers_set:
+            if key not in compat.non_persistent_buffers(self._modules[prefix]):
                 raise ValueError(
                     f"The buffer {name!r} changed in a forward pass. Each rank sees other rows, so "
                     "it would drift apart; only BatchNorm's statistics can be kept equal. Update "
@@ -155,7 +159,7 @@ class Buffers:
 
     def _other_buffers(self) -> Iterable[tuple[tuple[str, str], torch.Tensor]]:
         for prefix, module in self._modules.items():
-            for key, buffer in module._buffers.items():
+            for key, buffer in compat.buffers_in(module).items():
                 if buffer is not None and not (key in _STATISTICS and _tracks_statistics(module)):
                     yield (prefix, key), buffer
 
@@ -168,8 +172,8 @@ class Buffers:
 
 
 def _tracks_statistics(module: torch.nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and all(
-        module._buffers.get(key) is not None for key in _STATISTICS
+    return compat.is_batch_norm(module) and all(
+        compat.buffers_in(module).get(key) is not None for key in _STATISTICS
     )
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from samerun._compat.torch import quiet_checkpoint_writer
 from samerun._errors import ResumeError
 
 _FORMAT = "samerun.checkpoint"
@@ -41,6 +42,7 @@ def import_engine() -> Any:
     """Return `torch.distributed.checkpoint`, which is slow to import and not every rank needs."""
     import torch.distributed.checkpoint as engine
 
+    quiet_checkpoint_writer()
     return engine
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from samerun import _pulse
+from samerun._compat.torch import fsdp_modules
 from samerun._errors import show
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
@@ -21,7 +22,6 @@ from samerun.torch._backward import to_device
 from samerun.torch._lockstep import count_passes, spare_batch, together
 from samerun.torch._mesh import Topology
 from samerun.torch._parts import whole
-from samerun.torch._sharded_sum import fsdp_modules
 from samerun.torch._state import TrainingState, capture_generators, restore_generators
 
 Metrics = Callable[[Any], Mapping[Any, Any]]

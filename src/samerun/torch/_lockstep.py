@@ -6,15 +6,14 @@ micro-batch and discards the result. And a rank that fails cannot take part in t
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from samerun._compat.torch import reset_fsdp
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import own_copy
 from samerun.torch._mesh import Topology
-from samerun.torch._sharded_sum import fsdp_modules
 from samerun.torch._state import TrainingState
 
 T = TypeVar("T")
@@ -62,7 +61,5 @@ def together(topology: Topology, state: TrainingState, call: str, work: Callable
     except Exception:
         if not ranks.all_have_failed:
             topology.cut_off()  # Some collective lacks a rank, and would hold up the exit.
-        for module in fsdp_modules(state.modules().values()):
-            with contextlib.suppress(RuntimeError):  # Only a root can be reset.
-                module.reset_iter_state()
+        reset_fsdp(state.modules().values())
         raise

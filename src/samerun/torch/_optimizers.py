@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from samerun._compat import torch as compat
 from samerun.torch._digests import as_bytes
 from samerun.torch._ranks import Ranks
 
@@ -59,10 +60,8 @@ class Owners:
         if self.of(self._optimizer) is None:
             setattr(self._optimizer, _MARK, self)
             self._optimizer.register_step_pre_hook(self._before_step)
-            last = self._optimizer.register_step_post_hook(self._after_step)
             # The user's own hooks, such as one that averages weights, must find them all updated.
-            hooks: Any = self._optimizer._optimizer_step_post_hooks
-            hooks.move_to_end(last.id, last=False)
+            compat.register_first_step_post_hook(self._optimizer, self._after_step)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         if not self._depth:
@@ -167,8 +166,7 @@ def _stepped(optimizer: Any, group: dict[str, Any], series: Sequence[torch.Tenso
         settings["lr"] += max(0.01 - float(settings["lr"]), 0)
     trial = object.__new__(type(optimizer))
     own = {k: v for k, v in vars(optimizer).items() if k != "step"}  # A scheduler has wrapped it.
-    hooks: dict[str, Any] = {name: OrderedDict() for name in own if name.endswith("_hooks")}
-    vars(trial).update(own | hooks, state=defaultdict(dict))
+    vars(trial).update(own | compat.no_hooks(optimizer), state=defaultdict(dict))
     trial.param_groups = [{**settings, "params": parameters}]
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         for number in range(1, 1 + _TRIAL_STEPS):

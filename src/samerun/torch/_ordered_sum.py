@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from samerun._compat.torch import gradient_dtype
 from samerun.torch import _buckets
 from samerun.torch._parts import is_split, local
 from samerun.torch._ranks import Ranks
@@ -160,7 +161,7 @@ class OrderedSum:
                 f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. "
                 "Make it dense: pass sparse=False to the embedding."
             )
-        if gradient.dtype != _buckets.gradient_dtype(parameter):
+        if gradient.dtype != gradient_dtype(parameter):
             raise ValueError(
                 f"The parameter {name!r} is {parameter.dtype} but its gradient is "
                 f"{gradient.dtype}. Set its grad_dtype to that type."
@@ -193,4 +194,4 @@ def _remove(handles: list[Any]) -> None:
 
 
 def _form(parameters: Iterable[torch.Tensor]) -> list[object]:
-    return [(id(p), p.shape, p.stride(), p.dtype, p.grad_dtype, p.device) for p in parameters]
+    return [(id(p), p.shape, p.stride(), p.dtype, gradient_dtype(p), p.device) for p in parameters]

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from samerun._compat.torch import is_strided
+from samerun._compat.torch import local as local
 from samerun.torch._mesh import Place, Topology
 
 _BATCH_BYTES = 8 << 20
@@ -39,11 +41,6 @@ class Box(NamedTuple):
 def is_split(value: object) -> bool:
     """Test for a DTensor without importing it: if it is not loaded, nothing is one."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """Return this rank's part, in the tensor's own memory."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def whole(value: Any) -> Any:
@@ -80,8 +77,8 @@ def box_of(tensor: Any, place: Place) -> Box:
 @functools.lru_cache(maxsize=1 << 16)
 def _box(shape: tuple[int, ...], splits: tuple[tuple[str, int, Any], ...], place: Place) -> Box:
     offsets, sizes, copies = [0] * len(shape), list(shape), place._asdict()
-    # FSDP marks its cut as strided where it cuts what tensor parallel has cut before.
-    for name, count, placement in sorted(splits, key=lambda each: hasattr(each[2], "split_factor")):
+    # A strided cut, FSDP's, is of what tensor parallel has cut before.
+    for name, count, placement in sorted(splits, key=lambda each: is_strided(each[2])):
         if (axis := getattr(placement, "dim", None)) is not None:
             width = -(-sizes[axis] // count)
             start = min(copies.pop(name) * width, sizes[axis])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from samerun._compat import torch as compat
 from samerun._errors import show
 from samerun._loader.ahead import check_loader
 from samerun._loader.loader import Loader
@@ -18,7 +19,6 @@ from samerun.torch import _optimizers
 from samerun.torch._mesh import Topology
 from samerun.torch._packing import pack
 from samerun.torch._parts import box_of, dimension_names, is_split, local
-from samerun.torch._sharded_sum import fsdp_groups
 from samerun.torch._state import TrainingState
 
 
@@ -31,6 +31,7 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
             f"optimizer={show(optimizer)} is not a torch.optim.Optimizer. Pass one; any further "
             "optimizers go in extras."
         )
+    compat.check_run(model)
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
         raise TypeError(f"extras={show(extras)} is not a dict by name, like {{'scheduler': s}}.")
     for name, extra in extras.items():
@@ -93,17 +94,17 @@ def check_state(state: TrainingState) -> None:
 
 def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bool) -> None:
     """Refuse a way of sharding whose sums or saved parts this run could not follow."""
-    groups = fsdp_groups(state.modules().values())
-    gathered = {id(each.sharded_param) for group in groups for each in group.fsdp_params}
+    groups = compat.fsdp_groups(state.modules().values())
+    gathered = {id(each.sharded) for group in groups for each in group.parameters}
     for name, parameter in state.all_parameters().items():
         if is_split(parameter) and (
             why := _misplaced(parameter, topology, id(parameter) in gathered)
         ):
             raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {why}")
     for group in groups:
-        if type(group.offload_policy).__name__ != "OffloadPolicy":
+        if group.is_offloaded:
             raise ValueError("Run cannot sum gradients that FSDP offloads. Drop offload_policy=.")
-        if group.reduce_scatter_unused_params:
+        if group.fills_unused:
             raise ValueError(
                 "set_reduce_scatter_unused_params() gives unused parameters a gradient that the "
                 "plain loop does not. Remove the call: Run copes with unused parameters."
@@ -114,6 +115,7 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
             "and so is its optimizer already: leave the option out."
         )
     if shard_optimizer:
+        compat.check_shard_optimizer(state.optimizer)
         _optimizers.check_takes_some_tensors(state.optimizer)
     elif _optimizers.Owners.of(state.optimizer):
         raise ValueError(
@@ -128,6 +130,7 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
 def _misplaced(parameter: Any, topology: Topology, is_gathered: bool) -> str | None:
     if topology.mesh is None:
         return "but Run was given no mesh. Pass mesh=, the DeviceMesh that the model is sharded on."
+    compat.check_dtensor(parameter)
     names, own = dimension_names(parameter), parameter.device_mesh
     places = [topology.places[rank] for rank in own.mesh.flatten().tolist()]
     sizes = {"dp": topology.dp.size, "tp": topology.tp_size}
@@ -140,7 +143,7 @@ def _misplaced(parameter: Any, topology: Topology, is_gathered: bool) -> str | N
             "their whole mesh to Run."
         )
     is_plain = all(
-        not placement.is_partial() and (name == "dp" or not hasattr(placement, "split_factor"))
+        not placement.is_partial() and (name == "dp" or not compat.is_strided(placement))
         for name, placement in zip(names, parameter.placements, strict=True)
     )
     is_boxed = is_plain and box_of(parameter, topology.place).sizes == local(parameter).shape

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samerun._compat import torch as compat
 from samerun._errors import ResumeError
 from samerun.torch._agreement import differences
 from samerun.torch._checkpoint import Contents
@@ -94,7 +95,7 @@ def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsav
                 theirs["optimizer"]["state"] = state.optimizer.state_dict()["state"]
             state.apply(theirs)
         for (prefix, key), buffer in theirs["unsaved"].items():
-            buffers = modules[prefix]._buffers
+            buffers = compat.buffers_in(modules[prefix])
             buffers[key] = overwritten(buffers.get(key), buffer)
 
     ranks.each(_CALL, adopt if ranks.rank else lambda: None)
@@ -113,7 +114,7 @@ def _make_copies_equal(topology: Topology, tensor: Any) -> None:
 
 def _unsaved(state: TrainingState) -> dict[tuple[str, str], torch.Tensor | None]:
     return {
-        (prefix, key): module._buffers.get(key)
+        (prefix, key): compat.buffers_in(module).get(key)
         for prefix, module in state.modules().items()
-        for key in sorted(module._non_persistent_buffers_set)
+        for key in sorted(compat.non_persistent_buffers(module))
     }

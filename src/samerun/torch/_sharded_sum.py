@@ -6,54 +6,40 @@ that rank adds the shards in micro-batch order. Every exchange of a group has on
 gradients a micro-batch has: an absent one travels as -0.0. One exchange at a time is in flight.
 
 `set_custom_reduce_scatter` would not do: it is not told which parameters a buffer holds, and is not
-called on one rank. So this leans on the names of FSDP's parameter groups, as of torch 2.13.
+called on one rank. So this hooks into FSDP's parameter groups, which are private.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from samerun._compat.torch import FsdpGroup, FsdpParameter
 from samerun.torch._ordered_sum import twice_error
 from samerun.torch._parts import like, local
 from samerun.torch._ranks import Ranks
 
 
-def fsdp_modules(modules: Iterable[torch.nn.Module]) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return [module for module in modules if isinstance(module, kind)]
-
-
-def fsdp_groups(modules: Iterable[torch.nn.Module]) -> list[Any]:
-    states = (module._get_fsdp_state() for module in fsdp_modules(modules))
-    return list(dict.fromkeys(group for state in states for group in state._fsdp_param_groups))
-
-
 class _Member(NamedTuple):
     number: int
     name: str
-    fsdp: Any
+    fsdp: FsdpParameter
     start: int  # in each rank's row of the group's buffer
     width: int
-
-    @property
-    def whole(self) -> Any:
-        """The gathered parameter, or None if it has never been gathered."""
-        return getattr(self.fsdp, "_unsharded_param", None)
 
 
 class _Group:
     """The trainable parameters that FSDP gathers together, and this rank's shard of their sum."""
 
-    def __init__(self, members: list[_Member]) -> None:
+    def __init__(self, members: list[_Member], compute_dtype: torch.dtype | None) -> None:
+        self.compute_dtype = compute_dtype
         self.members, self.width = members, members[-1].start + members[-1].width
-        self.example = local(members[0].fsdp.sharded_param)
+        self.example = local(members[0].fsdp.sharded)
         self.held: dict[int, torch.Tensor] = {}  # whole gradients that have not been sent
         self.total: torch.Tensor | None = None
 
@@ -66,7 +52,7 @@ class _Group:
     def shard(self, member: _Member) -> torch.Tensor:
         if self.total is None:
             self.total = self.example.new_full((self.width,), -0.0)
-        shape = local(member.fsdp.sharded_param).shape
+        shape = local(member.fsdp.sharded).shape
         return self.total[member.start : member.start + shape.numel()].view(shape)
 
 
@@ -75,7 +61,7 @@ class ShardedSum:
 
     def __init__(
         self,
-        groups: list[Any],
+        groups: list[FsdpGroup],
         parameters: Mapping[str, torch.Tensor],
         ranks: Ranks,
         per_round: int,
@@ -83,7 +69,7 @@ class ShardedSum:
         self._ranks, self._per_round = ranks, per_round
         numbers = {id(p): (number, name) for number, (name, p) in enumerate(parameters.items())}
         self._groups = {
-            group: _Group(members)
+            group: _Group(members, group.compute_dtype)
             for group in groups
             if (members := list(_members(group, numbers)))
         }
@@ -95,22 +81,19 @@ class ShardedSum:
     def start_step(self) -> None:
         for group in self._groups.values():
             for member in group.members:
-                if member.whole is not None:  # A backward pass that failed may have left one.
-                    member.whole.grad = None
-                if (parameter := member.fsdp.sharded_param).grad is not None:
+                if member.fsdp.whole is not None:  # A backward pass that failed may have left one.
+                    member.fsdp.whole.grad = None
+                if (parameter := member.fsdp.sharded).grad is not None:
                     group.shard(member).copy_(local(parameter.grad))
                     self.present, parameter.grad = self.present | 1 << member.number, None
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
         self._senders = senders
-        for theirs, ours in self._groups.items():
-            theirs.post_backward = functools.partial(self._after, theirs.post_backward, ours)
-        try:
+        with ExitStack() as stack:
+            for theirs, ours in self._groups.items():
+                stack.enter_context(theirs.after_backward(functools.partial(self._after, ours)))
             yield
-        finally:
-            for theirs in self._groups:
-                del theirs.post_backward
         for group in self._groups.values():
             _check_none_went_astray(group)
             if self._per_round > 1:
@@ -124,14 +107,14 @@ class ShardedSum:
         for group in self._groups.values():
             for member in group.members:
                 if present >> member.number & 1:
-                    parameter = member.fsdp.sharded_param
+                    parameter = member.fsdp.sharded
                     parameter.grad = like(parameter, group.shard(member))
 
-    def _after(self, reshard: Any, group: _Group, *_: object) -> None:
+    def _after(self, group: _Group, reshard: Any, *_: object) -> None:
         for member in group.members:
-            if (whole := member.whole) is None or whole.grad is None:
+            if (whole := member.fsdp.whole) is None or whole.grad is None:
                 continue
-            gradient, whole.grad = member.fsdp.unsharded_grad_data, None
+            gradient, whole.grad = member.fsdp.whole_gradient(), None
             if member.number in self._arrived:
                 raise twice_error(member.name)
             self._arrived.add(member.number)
@@ -156,14 +139,14 @@ class ShardedSum:
         size, senders, width = self._ranks.size, self._senders, group.width
         is_sending = self._ranks.rank < senders
         # Under mixed precision a gradient travels in its own narrow type, and is added in the wide.
-        narrow = group.members[0].fsdp.param_dtype if self._per_round == 1 else None
+        narrow = group.compute_dtype if self._per_round == 1 else None
         outgoing = group.example.new_empty((size * is_sending, width), dtype=narrow)
         for member in group.members if is_sending else ():
             rows = outgoing[:, member.start : member.start + member.width]
             if (gradient := group.held.pop(member.number, None)) is None:
                 rows.fill_(-0.0)
             else:
-                _cut_into(rows, gradient, member.fsdp.fsdp_placement.dim)
+                _cut_into(rows, gradient, member.fsdp.axis)
         if size == 1:
             group.add(outgoing[0])
             return
@@ -186,11 +169,11 @@ class ShardedSum:
                 group.add(row)
 
 
-def _members(group: Any, numbers: dict[int, tuple[int, str]]) -> Iterator[_Member]:
+def _members(group: FsdpGroup, numbers: dict[int, tuple[int, str]]) -> Iterator[_Member]:
     start = 0
-    for fsdp in group.fsdp_params:
-        if (known := numbers.get(id(fsdp.sharded_param))) is not None:
-            width = fsdp.padded_sharded_param_size.numel()
+    for fsdp in group.parameters:
+        if (known := numbers.get(id(fsdp.sharded))) is not None:
+            width = fsdp.shard_size
             yield _Member(known[0], known[1], fsdp, start, width)
             start += width
 
@@ -198,7 +181,7 @@ def _members(group: Any, numbers: dict[int, tuple[int, str]]) -> Iterator[_Membe
 def _check_none_went_astray(group: _Group) -> None:
     for member in group.members:
         if any(
-            p is not None and p.grad is not None for p in (member.fsdp.sharded_param, member.whole)
+            p is not None and p.grad is not None for p in (member.fsdp.sharded, member.fsdp.whole)
         ):
             raise ValueError(
                 f"The parameter {member.name!r} is under fully_shard, but the loss uses it outside "

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from samerun._compat.torch import fsdp_modules, uncompiled
 from samerun._errors import ResumeError
 from samerun._samples.batches import map_leaves
 from samerun._samples.generators import loaded_generators
@@ -17,15 +18,14 @@ from samerun.torch import _digests
 from samerun.torch._optimizers import Owners, parameters_of
 from samerun.torch._packing import is_plain_tensor
 from samerun.torch._parts import is_split, local
-from samerun.torch._sharded_sum import fsdp_modules
 
 
 class TrainingState:
     """The user's objects, seen as one state."""
 
     def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Any]) -> None:
-        self.model, self.optimizer = _uncompiled(model), optimizer
-        self.extras = {name: _uncompiled(extra) for name, extra in extras.items()}
+        self.model, self.optimizer = uncompiled(model), optimizer
+        self.extras = {name: uncompiled(extra) for name, extra in extras.items()}
         self._gathering = fsdp_modules(self.modules().values())
         self.is_sharded = any(map(is_split, self.all_parameters().values()))
         """Whether the model's passes and its state dict involve other ranks."""
@@ -187,8 +187,3 @@ def _load(target: Any, saved: Any) -> None:
             cast = target.state.get(parameter, {}).get(key)
             if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
                 target.state[parameter][key] = value.to(cast.device)
-
-
-def _uncompiled(value: Any) -> Any:
-    """Look through `torch.compile`, so that names and digests do not depend on it."""
-    return getattr(value, "_orig_mod", value) if isinstance(value, Module) else value

@@ -1,0 +1,90 @@
+"""Checking, before any work starts, that a library's release has what samerun uses of it.
+
+A release older than the oldest supported one is refused. A newer one than the newest tested is
+tried: it is refused only for a feature that uses a name which it no longer has.
+"""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import re
+from typing import NamedTuple
+
+from samerun._errors import MissingExtraError
+
+
+class UnsupportedReleaseError(MissingExtraError, RuntimeError):
+    """A library is installed, but not in a release that can give this feature."""
+
+
+class Library(NamedTuple):
+    package: str
+    """The name that pip knows."""
+    module: str
+    """The module that has its `__version__`."""
+    oldest: str
+    newest: str
+    """The newest release that samerun has been tested on."""
+
+    @property
+    def version(self) -> str:
+        return str(importlib.import_module(self.module).__version__)
+
+    def is_at_least(self, release: str) -> bool:
+        return _release(self.version) >= _release(release)
+
+    def check(self, feature: str, *paths: str) -> None:
+        """Refuse a release that is too old, or that lacks one of `paths`."""
+        if not self.is_at_least(self.oldest):
+            raise self.refusal(feature, f"is older than {self.oldest}")
+        self.require(feature, *paths)
+
+    def require(self, feature: str, *paths: str) -> None:
+        """Refuse a release that lacks one of `paths`, each written as `module:attribute`."""
+        missing = [path.replace(":", ".") for path in paths if not _exists(*path.split(":"))]
+        self._refuse_missing(feature, missing)
+
+    def require_of(self, owner: object, feature: str, *names: str) -> None:
+        """Refuse a release in which an object or a class lacks one of these attributes."""
+        kind = owner if isinstance(owner, type) else type(owner)
+        missing = [f"{kind.__name__}.{name}" for name in names if not _has(owner, name)]
+        self._refuse_missing(feature, missing)
+
+    def refusal(self, feature: str, problem: str) -> UnsupportedReleaseError:
+        """Return the error for a release of which `problem`, such as "lacks x", is true."""
+        major, minor = _release(self.newest)
+        tested = self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
+        return UnsupportedReleaseError(
+            f"{feature} cannot run on {self.package} {self.version}, which {problem}. This samerun "
+            f"is tested on {self.package} {tested}: "
+            f"pip install '{self.package}>={self.oldest},<{major}.{minor + 1}'"
+        )
+
+    def _refuse_missing(self, feature: str, missing: list[str]) -> None:
+        if missing:
+            raise self.refusal(feature, f"lacks {', '.join(missing)}")
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Return the major and minor numbers. A nightly or vendor's build counts as its release.
+
+    >>> _release("2.8.0a0+5228986c39.nv25.05"), _release("2.10")
+    ((2, 8), (2, 10))
+    """
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _exists(module: str, name: str) -> bool:
+    try:
+        return _has(importlib.import_module(module), name)
+    except ModuleNotFoundError:
+        return False
+
+
+def _has(owner: object, name: str) -> bool:
+    try:
+        operator.attrgetter(name)(owner)
+    except AttributeError:
+        return False
+    return True
