@@ -58,12 +58,23 @@ def gradients(model):
     return {name: bits(parameter.grad) for name, parameter in model.named_parameters()}
 
 
+def take_gradients(model):
+    earlier = {p: p.grad for p in model.parameters() if p.grad is not None}
+    model.zero_grad()
+    return earlier
+
+
+def add_gradients(earlier):
+    for parameter, gradient in earlier.items():
+        parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+
 def plain_loop(job, until, device="cpu"):
     """Train by the definition, with no code of `samerun.torch`. Return each step's record."""
     trace = []
     for step in job.loader.steps(until):
         job.before(step)
-        count, totals = 0, 0.0
+        count, totals, earlier = 0, 0.0, take_gradients(job.model)
         for micro in step.micro_batches:
             sr.seed_all(micro.seed)
             result = job.loss_fn(torch.utils._pytree.tree_map(lambda t: t.to(device), micro.batch))
@@ -75,6 +86,7 @@ def plain_loop(job, until, device="cpu"):
         for parameter in job.model.parameters():
             if parameter.grad is not None:
                 parameter.grad.mul_(1.0 / count)
+        add_gradients(earlier)
         sr.seed_all(step.seed)
         record = {"loss": totals / float(count), "gradients": gradients(job.model)}
         if job.max_norm:

@@ -2,7 +2,7 @@
 
 Each line is one strict JSON object: a step or an event. The first line is a "start" event, which
 names the format, and step numbers never go down. A line costs one `write`, so a kill can tear only
-the last one. Nothing here holds more than one line in memory.
+the last one. Nothing here holds the whole file in memory.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ FORMAT = 1
 FILE_NAME = "journal.jsonl"
 
 _MAX_LINE_BYTES = 1 << 20
+_MOST_RETURNED = 10_000
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
 _EVENTS = ("start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end")
@@ -107,25 +108,30 @@ class Journal:
         if file is not None:
             file.close()
 
-    def rewind(self, step: int) -> None:
-        """Drop the step lines numbered `step` or more, and a torn last line.
+    def rewind(self, step: int) -> list[StepLine]:
+        """Drop the step lines numbered `step` or more, and a torn last line. Return the first ones.
 
         Events stay, and so do damaged lines. A kill or a full disk leaves the old journal or the
         new one. Raises ValueError, with the file unchanged, if it is newer or is not a journal.
         """
         self.close()
         if not self.path.exists():
-            return
+            return []
+        dropped = []
         with self.path.open("rb") as file:
             cut, kept_after_cut = None, False
-            for offset, _, keep in _plan_rewind(file, self.path, step):
+            for offset, size, keep in _plan_rewind(file, self.path, step):
                 if cut is None and not keep:
                     cut = offset
+                if not keep and len(dropped) < _MOST_RETURNED and size < _MAX_LINE_BYTES:
+                    with contextlib.suppress(_DamageError):
+                        dropped.append(_parse(os.pread(file.fileno(), size, offset), self.path))
                 kept_after_cut |= keep and cut is not None
             if kept_after_cut:
                 self._rewrite(file, step)
             elif cut is not None:
                 os.truncate(self.path, cut)  # The usual case, and it needs no free space.
+        return [line for line in dropped if isinstance(line, StepLine)]
 
     def _rewrite(self, file: BinaryIO, step: int) -> None:
         draft = self.path.with_name(f".{FILE_NAME}.rewind")

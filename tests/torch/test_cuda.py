@@ -2,9 +2,13 @@
 
 import functools
 import os
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import samerun as sr
 
@@ -62,3 +66,45 @@ def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, job, world_siz
 
 def test_batch_norm_statistics_on_gpus_ignore_the_number_of_ranks(tmp_path):
     assert train(convnet, tmp_path / "one", 1, 5) == train(convnet, tmp_path / "two", 2, 5)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_fsdp_on_gpus_has_the_unsharded_runs_bits(tmp_path, world_size):
+    def sharded(rank):
+        job = gpt(device=join(rank, world_size))
+        mesh = init_device_mesh("cuda", (world_size,), mesh_dim_names=("dp",))
+        for module in (*job.model.blocks, job.model):
+            fully_shard(module, mesh=mesh)
+        job.optimizer.param_groups[0]["params"] = list(job.model.parameters())
+        run = job.run(tmp_path / "sharded", mesh=mesh)
+        outcome = run_loop(job, run, 6), run.digest()
+        dist.destroy_process_group()
+        return outcome
+
+    train(gpt, tmp_path / "sharded", 1, 2)
+    trace, digest = train(gpt, tmp_path / "whole", 1, 6)
+    assert forked.values(world_size, sharded) == [(trace[2:], digest)] * world_size
+
+
+def test_the_checks_of_a_loss_see_the_gpus_generator_collectives_and_gradients(tmp_path):
+    def rank_main(rank):
+        job = gpt(device=join(rank, 2), global_batch_size=4)
+        run = job.run(tmp_path)
+
+        def faulty(batch):
+            total, count = job.loss_fn(batch)
+            dist.all_reduce(total.detach().clone())
+            return total * float("nan"), count
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step in run.steps(1):
+                run.backward(step, job.loss_fn)
+                run.backward(step, faulty)
+        dist.destroy_process_group()
+        return " ".join(str(each.message) for each in caught)
+
+    for told in forked.values(2, rank_main):
+        assert "calls a collective" in told
+        assert "both draw random numbers" in told
+        assert "not finite in step 0" in told

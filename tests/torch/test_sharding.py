@@ -28,7 +28,17 @@ import samerun as sr
 from samerun.torch import _checkpoint, _optimizers, init
 
 import forked
-from workloads import Job, bits, checkpoints, journal, loader_of, plain_loop, run_loop
+from workloads import (
+    Job,
+    add_gradients,
+    bits,
+    checkpoints,
+    journal,
+    loader_of,
+    plain_loop,
+    run_loop,
+    take_gradients,
+)
 
 STEPS = 7
 MUON = torch.optim.Muon
@@ -257,8 +267,7 @@ def in_rounds(job, width, until):
     """The definition of `micro_batches_per_round`. Return the weights at the end."""
     parameters = list(job.model.parameters())
     for step in job.loader.steps(until):
-        count, totals = 0, {p: p.grad for p in parameters if p.grad is not None}
-        job.model.zero_grad()
+        count, totals, earlier = 0, {}, take_gradients(job.model)
         for first in range(0, len(step.micro_batches), width):
             for micro in step.micro_batches[first : first + width]:
                 sr.seed_all(micro.seed)
@@ -270,6 +279,7 @@ def in_rounds(job, width, until):
                     totals[p], p.grad = totals[p] + p.grad if p in totals else p.grad, None
         for p, total in totals.items():
             p.grad = total.mul_(1.0 / count)
+        add_gradients(earlier)
         nn.utils.clip_grad_norm_(parameters, job.max_norm, foreach=False)
         job.update(step)
     return {name: bits(parameter) for name, parameter in job.model.named_parameters()}

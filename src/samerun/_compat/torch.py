@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 import warnings
 from collections import OrderedDict
@@ -427,3 +428,115 @@ def watch_data_loaders(
         with_workers._process_data = deliver
     elif TORCH.is_at_least(TORCH.oldest):
         raise TORCH.refusal(feature, "does not tell _process_data a batch's worker")
+
+
+# What a loss function does: torch.compile, collectives, hooks and precision.
+
+
+def check_loss_watch() -> None:
+    """Refuse a release in which a `Run` could not see what makes a loss inexact."""
+    settings = "automatic_dynamic_shapes", "fail_on_recompile_limit_hit", "recompile_limit"
+    TORCH.require(
+        "Run",
+        *(f"torch._dynamo:config.{name}" for name in (*settings, "suppress_errors")),
+        "torch._dynamo.exc:FailOnRecompileLimitHit",
+        "torch:_foreach_norm",
+        "torch:Tensor._post_accumulate_grad_hooks",
+        "torch.distributed.distributed_c10d:_world.pg_map",
+        "torch.distributed:ProcessGroup._get_backend",
+        "torch.distributed:ProcessGroup._device_types",
+    )
+
+
+def norm_of_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def accumulation_hooks(parameter: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def has_scheduler(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def is_compiled(module: Module) -> bool:
+    """Say whether `torch.compile(module)` returned this, or `module.compile()` was called."""
+    return uncompiled(module) is not module or bool(getattr(module, "_compiled_call_impl", None))
+
+
+def is_compiled_node(node: Any) -> bool:
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
+def has_dynamic_shapes(compiled_node: Any) -> bool:
+    saved = "_forward_cls.metadata.dynamic_saved_tensors_idxs"
+    with contextlib.suppress(AttributeError):
+        if operator.attrgetter(saved)(compiled_node):
+            return True
+    return bool(getattr(compiled_node, "symints", None))
+
+
+def allow_compilations(count: int) -> None:
+    """Let `torch.compile` keep at least this many versions of a function."""
+    config: Any = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
+@contextlib.contextmanager
+def static_shapes(at_limit: Callable[[int], Exception]) -> Iterator[None]:
+    """Compile each shape apart. Past the limit of versions, raise rather than run uncompiled."""
+    config: Any = torch._dynamo.config  # Its patch() costs ten times as much as this.
+    before = config.automatic_dynamic_shapes, config.fail_on_recompile_limit_hit
+    config.automatic_dynamic_shapes = False
+    config.fail_on_recompile_limit_hit = not config.suppress_errors  # torch refuses the two at once
+    try:
+        yield
+    except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+        raise at_limit(config.recompile_limit) from error
+    finally:
+        config.automatic_dynamic_shapes, config.fail_on_recompile_limit_hit = before
+
+
+def float32_precisions() -> dict[str, str]:
+    """Return how float32 products are rounded: as "ieee", "tf32" or "bf16"."""
+    backends: Any = torch.backends
+    if TORCH.is_at_least("2.9"):  # The older getters raise once the newer setters have been used.
+        found = {
+            "cuda_matmul": backends.cuda.matmul.fp32_precision,
+            "cudnn_conv": backends.cudnn.conv.fp32_precision,
+            "cpu_matmul": backends.mkldnn.matmul.fp32_precision,
+        }
+        return {name: "ieee" if value == "none" else value for name, value in found.items()}
+    level = torch.get_float32_matmul_precision()
+    return {
+        "cuda_matmul": "ieee" if level == "highest" else "tf32",
+        "cudnn_conv": "tf32" if backends.cudnn.allow_tf32 else "ieee",
+        "cpu_matmul": {"highest": "ieee", "high": "tf32", "medium": "bf16"}[level],
+    }
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def collective_counters(group: Any) -> list[Callable[[], int]]:
+    """Return, for each of a group's backends, a function that counts its collectives so far."""
+    counters = []
+    for backend in dict.fromkeys(map(group._get_backend, group._device_types)):
+        with contextlib.suppress(AttributeError, RuntimeError):  # Only gloo and NCCL must count.
+            backend._get_sequence_number_for_group()
+            counters.append(backend._get_sequence_number_for_group)
+    return counters
+
+
+@contextlib.contextmanager
+def around_fsdp_gathers(groups: list[FsdpGroup], hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook(gather, *arguments)` in place of the function that gathers a group."""
+    for group in groups:
+        group._theirs.unshard = functools.partial(hook, group._theirs.unshard)
+    try:
+        yield
+    finally:
+        for group in groups:
+            del group._theirs.unshard

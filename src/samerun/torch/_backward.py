@@ -26,9 +26,10 @@ from samerun._errors import show
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import map_leaves, own_copy
 from samerun._samples.generators import seed_all
-from samerun.torch import _digests
+from samerun.torch import _compiling, _digests
 from samerun.torch._buffers import Buffers, Effect
 from samerun.torch._lockstep import spare_batch, together
+from samerun.torch._loss_checks import LossChecks
 from samerun.torch._mesh import Topology
 from samerun.torch._ordered_sum import OrderedSum
 from samerun.torch._packing import is_plain_tensor
@@ -47,6 +48,9 @@ class Outcome(NamedTuple):
     data: list[str]
     """Each micro-batch's digest."""
     gradients: list[torch.Tensor | None]
+    counts: list[float]
+    """Each micro-batch's count."""
+    repeats_draws: bool
 
 
 class _Count(NamedTuple):
@@ -60,23 +64,49 @@ class _Report(NamedTuple):
     present: list[int]
     micro_batches: list[tuple[int, float, _Count, str]]
     effects: list[Effect]
+    repeats_draws: bool
 
 
 class Backward:
     """Computes what the one-process loop in `Run.backward`'s docstring does."""
 
-    def __init__(self, state: TrainingState, topology: Topology, per_round: int) -> None:
+    def __init__(
+        self, state: TrainingState, topology: Topology, per_round: int, checks: LossChecks
+    ) -> None:
         self._state, self._topology, self._per_round = state, topology, per_round
+        self._checks = checks
+        self._layout: tuple[list[object], bytes] = [], b""
+        self._interrupted: int | None = None  # a step whose work could not be undone
         self._groups = compat.fsdp_groups(state.modules().values())
         self._sum: OrderedSum | None = None
 
     def __call__(self, step: Step, micro_batch_count: int, loss_fn: LossFunction) -> Outcome:
+        if self._interrupted is not None:
+            raise RuntimeError(
+                f"backward() was interrupted in step {self._interrupted}, at a point where its "
+                "work cannot be undone. Build the model, the optimizer and the loader again and "
+                "make a new Run, which continues from the newest checkpoint."
+            )
         parameters = self._state.parameters()
         device = next(iter(parameters.values())).device
         sums = self._sums(step, {n: p for n, p in parameters.items() if p.requires_grad})
         buffers = Buffers(self._state.modules(), parameters)
+        self._interrupted = step.number
+        earlier = [(parameter, parameter.grad) for parameter in parameters.values()]
         try:
-            reports = self._reports(sums, buffers, step, micro_batch_count, loss_fn, device)
+            for parameter, _ in earlier:
+                parameter.grad = None
+            with self._checks.backward(step.number):
+                reports = self._reports(sums, buffers, step, micro_batch_count, loss_fn, device)
+        except BaseException as error:
+            buffers.undo()
+            for parameter, gradient in earlier:
+                parameter.grad = gradient
+            # Ctrl-C leaves collectives and FSDP's state half way. One plain rank has neither.
+            is_alone = self._topology.ranks.size == 1 and not self._state.is_sharded
+            if is_alone or isinstance(error, Exception):
+                self._interrupted = None
+            raise
         finally:
             seed_all(step.seed)
         pairs = (zip(each.micro_batches, each.effects, strict=False) for each in reports)
@@ -84,26 +114,34 @@ class Backward:
         results = sorted(chain(*(each.micro_batches for each in reports)), key=lambda r: r[0])
         _, totals, counts, data = zip(*results, strict=True)
         count = _total_count(counts, device)
-        scale = 1.0 / count
-        gradients = [parameter.grad for parameter in parameters.values()]
-        present = [local(gradient) for gradient in gradients if gradient is not None]
-        if type(scale) is float and can_scale_together(present):
-            compat.multiply_each(present, scale)
-        else:
-            for gradient in present:
-                gradient.mul_(scale)
+        _scale_and_add(earlier, 1.0 / count)
+        self._interrupted = None
         total = 0.0
         for value in totals:  # Not sum(): its rounding differs between Python versions.
             total += value
-        return Outcome(total / float(count), list(data), gradients)
+        return Outcome(
+            loss=total / float(count),
+            data=list(data),
+            gradients=[parameter.grad for parameter in parameters.values()],
+            counts=[each.value for each in counts],
+            repeats_draws=any(each.repeats_draws for each in reports),
+        )
+
+    def warn_of_faults(self, step: Step, outcome: Outcome) -> None:
+        """Give every rank the same warnings, once the step has been recorded."""
+        self._checks.check_counts(step.number, outcome.counts)
+        if outcome.repeats_draws:
+            self._checks.warn_of_repeated_draws(step.number)
+        parts = [local(gradient) for gradient in outcome.gradients if gradient is not None]
+        self._checks.check_gradient(step.number, _call(step), parts)
 
     def _sums(self, step: Step, trainable: dict[str, torch.Tensor]) -> list[_Sum]:
         dp, per_round = self._topology.dp, self._per_round
         # Gloo aborts the process if buckets meet anything but their like, so make sure first.
-        layout = hashlib.sha256(
-            repr([(n, p.shape, p.dtype) for n, p in trainable.items()]).encode()
-        )
-        if len(set(self._topology.ranks.gather(_call(step), layout.digest()))) > 1:
+        layout: list[object] = [(n, p.shape, p.dtype) for n, p in trainable.items()]
+        if layout != self._layout[0]:
+            self._layout = layout, hashlib.sha256(repr(layout).encode()).digest()
+        if len(set(self._topology.ranks.gather(_call(step), self._layout[1]))) > 1:
             raise ValueError(
                 f"The ranks train different parameters in step {step.number}. Freeze, add and cast "
                 "parameters in the same way on every rank."
@@ -126,19 +164,22 @@ class Backward:
         loss_fn: LossFunction,
         device: torch.device,
     ) -> list[_Report]:
-        """Leave the summed gradients on the parameters, or none at all if any rank fails."""
+        """Leave the summed gradients on the parameters, which have none."""
         spare = spare_batch(self._topology, _call(step), step) if self._groups else None
-        passes = _Passes(loss_fn, device, buffers, spare, can_go_on=not self._state.is_sharded)
+        can_go_on = not self._state.is_sharded
+        passes = _Passes(loss_fn, self._checks, device, buffers, spare, can_go_on=can_go_on)
 
         def report() -> _Report:
             for each in sums:
                 each.start_step()
-            self._rounds(sums, passes, step, micro_batch_count)
-            if passes.failure is not None:
-                raise passes.failure
+            with _compiling.one_kernel_for_each_shape():
+                self._rounds(sums, passes, step, micro_batch_count)
+                if passes.failure is not None:
+                    raise passes.failure
             buffers.check_nothing_else_changed()
             values = [(i, float(total), _count_of(n), data) for i, total, n, data in passes.results]
-            return _Report([each.present for each in sums], values, buffers.effects())
+            present = [each.present for each in sums]
+            return _Report(present, values, buffers.effects(), self._checks.repeats_draws)
 
         try:
             # This travels beside the last round's gradients, so it adds no wait of its own.
@@ -146,8 +187,7 @@ class Backward:
         except Exception:
             if self._state.is_sharded:  # What is in flight may never arrive.
                 self._sum = None
-                for parameter in self._state.parameters().values():
-                    parameter.grad = None
+                self._state.parameters()  # Frees those that FSDP has gathered.
             else:
                 sums[0].finish_step(present=0)
             raise
@@ -177,6 +217,7 @@ class _Passes:
     def __init__(
         self,
         loss_fn: LossFunction,
+        checks: LossChecks,
         device: torch.device,
         buffers: Buffers,
         spare: MicroBatch | None,
@@ -184,7 +225,7 @@ class _Passes:
         can_go_on: bool,
     ) -> None:
         self._loss_fn, self._device, self._buffers = loss_fn, device, buffers
-        self.spare, self._can_go_on = spare, can_go_on
+        self._checks, self.spare, self._can_go_on = checks, spare, can_go_on
         self.results: list[tuple[int, torch.Tensor, Any, str]] = []
         self.failure: Exception | None = None
 
@@ -210,10 +251,27 @@ class _Passes:
         data = _digests.of_value(micro.batch)  # First, since the loss function may edit the batch.
         batch = to_device(micro.batch, self._device)
         seed_all(micro.seed)
-        total, count = _total_and_count(self._loss_fn(batch), len(micro.ids))
+        result = self._checks.call(self._loss_fn, batch, micro.index)
+        total, count = _total_and_count(result, len(micro.ids))
+        self._checks.inspect_first_loss(total)
         if total.requires_grad or count != 0 or self.spare is not None:
             total.backward()  # type: ignore[no-untyped-call]
         return whole(total.detach()), whole(count), data
+
+
+def _scale_and_add(earlier: list[tuple[torch.Tensor, torch.Tensor | None]], scale: Any) -> None:
+    """Scale each parameter's new sum, and add it to the gradient that the parameter had before."""
+    sums = [local(parameter.grad) for parameter, _ in earlier if parameter.grad is not None]
+    if type(scale) is float and can_scale_together(sums):
+        compat.multiply_each(sums, scale)
+    else:
+        for total in sums:
+            total.mul_(scale)
+    for parameter, gradient in earlier:
+        if gradient is not None:
+            if parameter.grad is not None:
+                local(gradient).detach().add_(local(parameter.grad))
+            parameter.grad = gradient
 
 
 def can_scale_together(gradients: list[torch.Tensor]) -> bool:

@@ -62,7 +62,10 @@ def write_pieces(path: Path, rank: int, pieces: dict[str, Piece]) -> None:
             cause = cause.__context__
         raise (cause or error) from None
     pieces.clear()
-    files = {file.name: _describe(file) for file in path.glob(f"__{rank}_*")}
+    files = {}
+    for file in path.glob(f"__{rank}_*"):
+        _sync_file(file)
+        files[file.name] = _describe(file)
     (path / f"{rank}.note").write_bytes(pickle.dumps((items, results, files)))
 
 
@@ -76,6 +79,7 @@ def finish(path: Path, ranks: int, structure: bytes, facts: dict[str, Any]) -> N
     _, metadata = engine.default_planner.create_default_global_save_plan(plans)
     metadata.planner_data = {n: tuple(n.split(".", 1)) for n in metadata.state_dict_metadata}
     engine.FileSystemWriter(path).finish(metadata, [results for _, results, _ in notes])
+    _sync_file(path / ".metadata")
     _write_file(path / _STRUCTURE, structure)
     files = {name: _describe(path / name) for name in (".metadata", _STRUCTURE)}
     for _, _, theirs in notes:
@@ -86,8 +90,8 @@ def finish(path: Path, ranks: int, structure: bytes, facts: dict[str, Any]) -> N
     sync_folder(path)
 
 
-def verify(path: Path) -> dict[str, Any]:
-    """Return the manifest of a checkpoint whose files are all as they were written."""
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's manifest, if that is as it was written."""
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -103,15 +107,16 @@ def verify(path: Path) -> dict[str, Any]:
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise DamagedError(f"{_MANIFEST} does not match its checksum")
-    for name, written in manifest["files"].items():
-        if not (path / name).exists():
-            raise DamagedError(f"{name} is missing")
-        found = _describe(path / name)
-        if found["size"] != written["size"]:
-            raise DamagedError(f"{name} has {found['size']:,} bytes instead of {written['size']:,}")
-        if found != written:
-            raise DamagedError(f"{name} does not match its checksum")
     return manifest
+
+
+def damage_in(file: Path, written: dict[str, Any]) -> str | None:
+    """Say how a file differs from its entry in the manifest, if it does."""
+    if not file.exists():
+        return f"{file.name} is missing"
+    if (size := file.stat().st_size) != written["size"]:
+        return f"{file.name} has {size:,} bytes instead of {written['size']:,}"
+    return None if _describe(file) == written else f"{file.name} does not match its checksum"
 
 
 class Contents:
@@ -166,6 +171,12 @@ def _write_file(path: Path, content: bytes) -> None:
     with path.open("wb") as file:
         file.write(content)
         file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_file(path: Path) -> None:
+    """torch syncs some of its files before it has flushed them."""
+    with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 

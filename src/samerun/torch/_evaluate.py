@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -17,7 +18,7 @@ from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import own_copy
 from samerun._samples.generators import seed_all
-from samerun.torch import _agreement, _digests
+from samerun.torch import _agreement, _compiling, _digests
 from samerun.torch._backward import to_device
 from samerun.torch._lockstep import count_passes, spare_batch, together
 from samerun.torch._mesh import Topology
@@ -33,7 +34,8 @@ _fractions = np.frompyfunc(Fraction, 1, 1)
 class _Total:
     """An exact sum of numbers or arrays, so the order of its terms does not matter."""
 
-    def __init__(self, key: Any, value: Any) -> None:
+    def __init__(self, key: Any, value: Any, rows: int) -> None:
+        """`rows` is the size of the batch that gave `value`."""
         if isinstance(value, torch.Tensor):
             value = whole(value.detach()).cpu()
             value = value.double() if value.is_floating_point() else value
@@ -44,6 +46,11 @@ class _Total:
                 "arrays of them."
             )
         self._key, self._shape, self._is_float = key, array.shape, array.dtype.kind == "f"
+        self.is_by_row = array.shape[:1] == (rows,)
+        """Whether every term so far has had one entry for each row of its batch."""
+        # Counts by class are whole and add up to the rows, and classes may be as many as rows.
+        is_histogram = self.is_by_row and not self._is_float and array.sum() == rows
+        self.may_be_sum = rows == 1 or bool(is_histogram)
         flat = array.reshape(-1)
         finite = np.isfinite(flat)
         self._not_finite = np.where(finite, 0.0, flat)
@@ -56,6 +63,8 @@ class _Total:
                 "Sum over the rows, so that every batch gives the same shape."
             )
         self._is_float |= other._is_float
+        self.is_by_row &= other.is_by_row
+        self.may_be_sum &= other.may_be_sum
         self._exact = self._exact + other._exact
         with np.errstate(invalid="ignore"):
             self._not_finite = self._not_finite + other._not_finite
@@ -93,6 +102,14 @@ def evaluate(
     _agreement.require_same_items([items for _, items in by_rank], _CALL)
     for theirs, _ in by_rank:
         _merge(totals, theirs)
+    if by_row := [key for key, each in totals.items() if each.is_by_row and not each.may_be_sum]:
+        warnings.warn(
+            f"The function given to evaluate() seems to return a value for each row as "
+            f"{', '.join(map(show, by_row))}. Values are added across batches, so unrelated rows "
+            "have been added up. Return sums over the rows, such as {'correct': hits.sum()}. If "
+            "this is a sum that happens to be as long as a batch, pass another batch size.",
+            stacklevel=3,
+        )
     return {key: total.result() for key, total in totals.items()}
 
 
@@ -116,13 +133,14 @@ def _own_totals(
             items = _digests.of_value([items, digest])
         for number, micro in enumerate(micro_batches):
             seed_all(micro.seed)
-            sums = fn(to_device(micro.batch, device))
+            with _compiling.one_kernel_for_each_shape():
+                sums = fn(to_device(micro.batch, device))
             if not isinstance(sums, Mapping):
                 raise TypeError(
                     f"The function given to evaluate() returned {show(sums)}. Return a dict of "
                     "sums, such as {'correct': hits.sum(), 'rows': len(hits)}."
                 )
-            terms = {key: _Total(key, value) for key, value in sums.items()}
+            terms = {key: _Total(key, value, len(micro.ids)) for key, value in sums.items()}
             if number < len(step.micro_batches):
                 _merge(totals, terms)
     return totals, items

@@ -8,34 +8,52 @@ import time
 import uuid
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from samerun._errors import ResumeError, show
 from samerun._journal import Event, Journal, read
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import OnChange
+from samerun._storage.paths import local_path, url_in
 from samerun.torch import _conditions, _shelf
 from samerun.torch._lock import FolderLock
 from samerun.torch._ranks import Ranks
+from samerun.torch._replay import Replay
 
 _VISIBLE_WITHIN_S = 5.0
 
 
-class Resumed(NamedTuple):
-    path: Path
-    """Within the run's folder."""
-    loader: dict[str, Any]
-
-
 def checked_path(folder: Any) -> Path:
+    """Return an absolute path without looking it up, since NFS would remember a failure."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise TypeError(f"The run's folder is {show(folder)}. Pass a path, like 'runs/gpt'.")
-    if "://" in str(folder):
-        raise ValueError(f"The run's folder is the URL {folder}. Pass a path that all ranks share.")
-    path = Path(folder).expanduser().resolve()
-    if path.exists() and not path.is_dir():
-        raise ValueError(f"The run's folder {path} is a file. Pass a folder, new or of this run.")
-    return path
+    if (url := url_in(folder)) and not url.startswith("file://"):
+        raise ValueError(f"The run's folder is the URL {url}. Pass a path that all ranks share.")
+    return local_path(folder, "The run's folder").expanduser().absolute()
+
+
+def made(ranks: Ranks, path: Path) -> Path:
+    """Have rank 0 make the folder, and return this rank's path to it, with links resolved."""
+
+    def make() -> None:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            message = f"The run's folder {path} is a file. Pass a folder, new or of this run."
+            raise ValueError(message) from None
+        except OSError as error:
+            raise _unusable(path, error) from error
+
+    ranks.first("Run()", make)
+    # NFS remembers for up to a minute that a name was missing. Making it asks the server again.
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    return path.resolve()
+
+
+def _unusable(path: Path, error: OSError) -> OSError:
+    message = f"Cannot use {path} as the run's folder: {error.strerror}."
+    return OSError(error.errno, f"{message} Pass one that can be written.")
 
 
 def require_shared(ranks: Ranks, path: Path) -> None:
@@ -79,20 +97,21 @@ class RunFolder:
         self._changed: dict[str, list[Any]] = {}
         self._damaged: dict[str, str] = {}
         self._has_started = False
+        self._saved_in_loop: dict[str, Any] | None = None  # the checkpoint's, if it has them
+        self._is_compiled: bool | None = None
+        self.replay = Replay()
         self._left_as: object = None
 
     def open(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except OSError as error:
-            message = f"Cannot use {self.path} as the run's folder: {error.strerror}."
-            raise OSError(error.errno, f"{message} Pass one that can be written.") from error
+            raise _unusable(self.path, error) from error
         self._left_as = self._contents()
 
-    def choose(self, loader: Loader) -> Resumed | None:
-        """Find the newest good checkpoint, if there is one, and move the loader there."""
-        if (found := self.shelf.newest()) is None:
+    def resume(self, found: _shelf.Found | None, loader: Loader) -> dict[str, Any] | None:
+        """Move the loader to the checkpoint that was found, and return its state there."""
+        if found is None:
             self._warn_of_lost_checkpoints()
             return None
         try:
@@ -101,7 +120,24 @@ class RunFolder:
             raise ResumeError(f"Cannot continue from {found.path}. {error}") from None
         self._damaged = found.damaged
         self._changed = _conditions.changes(found.manifest["conditions"], self.conditions)
-        return Resumed(found.path.relative_to(self.path), loader.state_dict())
+        self._saved_in_loop = found.manifest.get("conditions_in_loop")
+        return loader.state_dict()
+
+    def conditions_in_loop(self) -> dict[str, Any]:
+        """Return the conditions that a script can set after `Run(...)` too, as they are now."""
+        saved = self._saved_in_loop or {}
+        compiled = saved.get("compiled") if self._is_compiled is None else self._is_compiled
+        return _conditions.switches() | ({} if compiled is None else {"compiled": compiled})
+
+    def check_first_step(self, is_compiled: bool | None) -> None:
+        """Warn of conditions that differ from the checkpoint's, and did not yet at `Run(...)`."""
+        if self._is_compiled is not None:
+            return
+        self._is_compiled = bool(is_compiled or self.conditions["compiled"])
+        changed = _conditions.changes(self._saved_in_loop or {}, self.conditions_in_loop())
+        if late := {name: pair for name, pair in changed.items() if name not in self._changed}:
+            self.replay = Replay()
+            _warn_of_conditions("its checkpoint", late)
 
     def enter(self, step: int, until: int | None, world_size: int) -> None:
         """Begin to train at `step`."""
@@ -113,13 +149,15 @@ class RunFolder:
                 "to continue from there, or give each run its own folder."
             )
         self._lock.is_training = True
-        self.journal.rewind(step)
+        dropped = self.journal.rewind(step)
         if self._has_started:
             self.journal.event("continue", at_step=step, until=until)
             return
         facts = {"world_size": world_size, "conditions": self.conditions, "changed": self._changed}
         self.journal.event("start", at_step=step, until=until, **facts)
         self._has_started = True
+        if self._saved_in_loop is not None and not (self._changed or self._data_changes):
+            self.replay = Replay(dropped)
         if self._data_changes:
             reason = "; ".join(self._data_changes)
             self.journal.event("change", at_step=step, on_change=self._on_change, reason=reason)
@@ -154,7 +192,14 @@ class RunFolder:
                 stacklevel=1,
             )
 
-    def warn_of_resuming(self, path: Path) -> None:
+    def warn_of_resuming(self, found: _shelf.Found) -> None:
+        path = found.path
+        if name := found.manifest.get("not_finite"):
+            warnings.warn(
+                f"The run continues from {path}, which is not finite: {name} holds NaN or "
+                f"infinity. {self.way_back()}",
+                stacklevel=1,
+            )
         if self._damaged:
             warnings.warn(
                 f"A checkpoint is corrupt or torn ({_shelf.describe(self._damaged)}). The run "
@@ -162,9 +207,22 @@ class RunFolder:
                 stacklevel=1,
             )
         if self._changed:
-            named = [f"{name} was {old} and is {new}" for name, (old, new) in self._changed.items()]
-            warnings.warn(
-                f"The run continues from {path} under other conditions: {'; '.join(named)}. It "
-                "sees the same samples, but its weights may not have an unbroken run's bits.",
-                stacklevel=1,
-            )
+            _warn_of_conditions(str(path), self._changed)
+
+    def way_back(self) -> str:
+        """Tell the user how to go back to before the weights stopped being finite."""
+        if (finite := self.shelf.newest_finite()) is None:
+            return "No checkpoint is finite: remove the cause, and start over in another folder."
+        return (
+            f"The last finite checkpoint, {finite}, is kept. To go back to it, remove the cause "
+            "and delete the later ones."
+        )
+
+
+def _warn_of_conditions(checkpoint: str, changed: dict[str, list[Any]]) -> None:
+    named = [f"{name} was {old} and is {new}" for name, (old, new) in changed.items()]
+    warnings.warn(
+        f"The run continues from {checkpoint} under other conditions: {'; '.join(named)}. It sees "
+        "the same samples, but its weights may not have an unbroken run's bits.",
+        stacklevel=1,
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import uuid
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,13 +16,18 @@ from typing import Any
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._order.schedule import ENDLESS
-from samerun.torch import _agreement, _digests, _restoring, _whole
+from samerun.torch import _agreement, _digests, _finite, _restoring, _whole
 from samerun.torch._backward import Outcome
+from samerun.torch._flags import Flags
 from samerun.torch._folder import RunFolder, require_shared
 from samerun.torch._mesh import Topology
+from samerun.torch._replay import Replay
 from samerun.torch._saving import Saver
+from samerun.torch._settings import Settings
 from samerun.torch._sigterm import Sigterm
 from samerun.torch._state import TrainingState, capture_generators, restore_generators
+from samerun.torch._unfinished import StepWatch
+from samerun.torch._warnings import OnceWarner
 
 _CALL = "Run.steps"
 
@@ -35,12 +41,17 @@ class Progress:
         state: TrainingState,
         loader: Loader,
         folder: RunFolder,
+        saver: Saver,
         checkpoint_every: int | None,
+        warner: OnceWarner,
     ) -> None:
         self._topology, self._ranks = topology, topology.ranks
         self._state, self._loader, self._folder = state, loader, folder
-        self._saver = Saver(topology, state, folder.shelf)
-        self._checkpoint_every = checkpoint_every
+        self._saver, self._checkpoint_every, self._warner = saver, checkpoint_every, warner
+        self._settings, self._step_watch = Settings(state), StepWatch(state)
+        self._flags: Flags | None = None
+        self._saved_flags: dict[str, bool] = {}  # a checkpoint's, until they are in place
+        self._stop_file = folder.path / f".stop-{self._ranks.first('Run()', uuid.uuid4).hex}"
         self._generators: dict[str, Any] | None = None  # a checkpoint's, until they are in place
         self._generators_are_shared = False
         self._state_after_loop: dict[str, str] | None = None
@@ -62,14 +73,18 @@ class Progress:
             )
         self._in_loop = True
         try:
-            with Sigterm() as sigterm:
+            with Sigterm(self._stop_file) as sigterm:
                 stop = self._prepare(until)
                 if stop > self._position or self._saved != self._position:
                     self._ranks.first(_CALL, lambda: self._enter(stop))
                     yield from self._loop(stop, sigterm)
+                elif stop < self._position and self._ranks.rank == 0:
+                    past = f"the run is at step {self._position} already, past until={stop}"
+                    print(f"samerun: {past}, so this loop takes no step.", file=sys.stderr)
             self._state_after_loop = self._state.digests() if self._ranks.rank == 0 else None
         finally:
             self._in_loop, self._current = False, None
+            self._settings.remember()
             try:
                 self._finish_writing()
             finally:
@@ -82,8 +97,10 @@ class Progress:
         except (OSError, RuntimeError) as error:
             print(f"samerun: a checkpoint was not completed. {error}", file=sys.stderr, flush=True)
 
-    def record(self, step: Step, outcome: Outcome) -> None:
+    def record(self, step: Step, outcome: Outcome, is_compiled: bool | None) -> None:
         """Count a step as done, and journal it if it is the loop's."""
+        if step.number == self._current:
+            self._step_watch.note_backward()
         if step.number == self._position == self._loader._committed - 1:
             self._position = self._handed_out = step.number + 1
         if step.number != self._current or (self._ranks.rank and not self._state.is_sharded):
@@ -95,16 +112,19 @@ class Progress:
         if self._ranks.rank > 0:
             return
         ids = self._loader._schedule.first_ids(step.number, step.size)
+        line: dict[str, Any] = {
+            "step": step.number,
+            "epoch": step.epoch,
+            "loss": outcome.loss,
+            "world_size": self._ranks.size,
+            "samples": _digests.of_value(ids),
+            "data": _digests.of_value(outcome.data),
+            "gradient": gradient,
+        }
         with self._writing_journal():
-            self._folder.journal.step(
-                step=step.number,
-                epoch=step.epoch,
-                loss=outcome.loss,
-                world_size=self._ranks.size,
-                samples=_digests.of_value(ids),
-                data=_digests.of_value(outcome.data),
-                gradient=gradient,
-            )
+            self._folder.journal.step(**line)
+        self._folder.check_first_step(is_compiled)
+        self._folder.replay.check(line)
 
     @contextlib.contextmanager
     def _writing_journal(self) -> Iterator[None]:
@@ -112,43 +132,48 @@ class Progress:
         try:
             yield
         except OSError as error:
-            self._journal_error = OSError(
-                error.errno,
-                f"Cannot write {self._folder.journal.path}: {error.strerror}. The checkpoints are "
-                "intact. Make room or repair the folder, then start again to continue from them.",
-            )
+            problem = f"Cannot write {self._folder.journal.path}: {error.strerror}."
+            remains = self._folder.shelf.what_remains()
+            self._journal_error = OSError(error.errno, f"{problem} {remains}")
 
     def _resume(self) -> None:
         topology, ranks, state, folder = self._topology, self._ranks, self._state, self._folder
         ranks.first("Run()", folder.open)
         require_shared(ranks, folder.path)
-        if (resumed := ranks.first("Run()", lambda: folder.choose(self._loader))) is not None:
-            path, reading = (
-                folder.path / resumed.path,
-                ranks.each if state.is_spread else ranks.first,
-            )
+        found = folder.shelf.newest(ranks)
+        position = ranks.first("Run()", lambda: folder.resume(found, self._loader))
+        if found is not None:
 
             def load() -> None:
-                self._generators = _restoring.load(topology, state, path)
-                folder.warn_of_resuming(path)
+                self._generators = _restoring.load(topology, state, found.path)
+                if ranks.rank == 0:
+                    folder.warn_of_resuming(found)
+                    self._settings.check_resume(found.manifest.get("settings", {}))
 
-            reading("Run()", load)
+            (ranks.each if state.is_spread else ranks.first)("Run()", load)
             self._generators = ranks.first("Run()", lambda: self._generators)
-            self._loader._load(resumed.loader, "raise")
-        is_loaded = resumed is not None and state.is_spread
+            self._saved_flags = found.manifest.get("flags", {})
+            self._loader._load(position, "raise")
+        if found is None or "settings" in found.manifest:
+            ranks.first("Run()", self._settings.check_schedulers_are_saved)
+        is_loaded = found is not None and state.is_spread
         _restoring.copy_from_first_rank(topology, state, only_unsaved=is_loaded)
         if state.owners is not None:
             state.owners.take_charge()
         _agreement.require_same_samples(ranks, self._loader)
+        self._settings.note_run_is_made()
 
     def _prepare(self, until: int | None) -> int:
         """Return the step to stop at, with the loader and the generators ready for the next one."""
         self._ranks.each(_CALL, self._take_back_loader)
         stop = self._loader._stop_for(until)
         _agreement.require(self._ranks, _CALL, {"until": stop, "the next step": self._position})
+        will_train = stop > self._position
+        self._ranks.each(_CALL, lambda: self._step_watch.check_before_loop(will_train=will_train))
         self._warn_of_changes_between_loops()
-        device = self._state.device
+        device, self._flags = self._state.device, self._flags or Flags(self._state)
         if self._generators is not None and stop >= self._position:
+            self._flags.restore(self._saved_flags)
             restore_generators(self._generators, device)
             self._generators = None
         elif self._ranks.size > 1 and not self._generators_are_shared:
@@ -178,14 +203,19 @@ class Progress:
             )
 
     def _enter(self, stop: int) -> None:
+        is_changed_by_hand = self._settings.check_before_first_loop()
         self._folder.enter(self._position, None if stop == ENDLESS else stop, self._ranks.size)
+        if is_changed_by_hand:
+            self._folder.replay = Replay()
 
     def _loop(self, stop: int, sigterm: Sigterm) -> Iterator[Step]:
         source = self._loader._steps(stop)
         while (step := self._boundary(source, sigterm)) is not None:
             self._skip_to(step.number)
             self._current, self._handed_out = step.number, step.number + 1
+            self._step_watch.begin(step.number)
             yield step
+            self._step_watch.end()
             self._current, self._position = None, step.number + 1
             every = self._checkpoint_every
             if self._position == stop or (every and self._position % every == 0):
@@ -209,7 +239,8 @@ class Progress:
             nonlocal step
             self._note_checkpoint(wait=False)
             self._raise_journal_error()
-            step = None if sigterm.received else next(source, None)
+            self._step_watch.check_after_step()
+            step = sigterm.unless_received(lambda: next(source, None))
             self._handed_out = self._loader._committed
             return sigterm.received, _agreement.raw_digest(step) if self._ranks.size > 1 else None
 
@@ -236,6 +267,7 @@ class Progress:
         def prepare() -> None:
             self._note_checkpoint(wait=True)
             self._raise_journal_error()
+            self._step_watch.check_after_step()
             if self._ranks.rank == 0:  # A checkpoint must not outlast the lines before it.
                 self._folder.journal.sync()
 
@@ -245,6 +277,9 @@ class Progress:
             facts = {
                 "loader": self._loader._state_at(position),
                 "conditions": self._folder.conditions,
+                "conditions_in_loop": self._folder.conditions_in_loop(),
+                "settings": self._settings.record,
+                "flags": self._flags.changed() if self._flags else {},
             }
             self._saver.start(call, position, facts, copy=not wait)
             self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))
@@ -254,6 +289,12 @@ class Progress:
         if (step := self._saver.finished(wait=wait)) is not None and self._ranks.rank == 0:
             with self._writing_journal():
                 self._folder.journal.event("checkpoint", at_step=step)
+            if (name := self._saver.not_finite) and _finite.TOPIC not in self._warner.given:
+                self._warner.warn(
+                    "checkpoint not finite",
+                    f"The checkpoint at step {step} is not finite: {name} holds NaN or infinity. "
+                    + self._folder.way_back(),
+                )
 
     def _raise_journal_error(self) -> None:
         error, self._journal_error = self._journal_error, None

@@ -13,22 +13,27 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from samerun._compat.torch import check_loss_watch
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader.ahead import check_loader, serve
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
+from samerun._storage.paths import local_path
 from samerun._workers import process
-from samerun.torch import _agreement, _conditions, _digests, _export, _refusals, _whole
+from samerun.torch import _agreement, _compiling, _conditions, _digests, _export, _refusals, _whole
 from samerun.torch._backward import Backward, LossFunction, can_scale_together
 from samerun.torch._evaluate import Metrics, evaluate
-from samerun.torch._folder import RunFolder, checked_path
+from samerun.torch._folder import RunFolder, checked_path, made
 from samerun.torch._group import init
+from samerun.torch._loss_checks import LossChecks
 from samerun.torch._mesh import Topology, check_mesh
 from samerun.torch._optimizers import Owners
 from samerun.torch._parts import assemble, local
 from samerun.torch._progress import Progress
+from samerun.torch._saving import Saver
 from samerun.torch._state import TrainingState
+from samerun.torch._warnings import OnceWarner
 
 
 class Run:
@@ -83,7 +88,7 @@ class Run:
                 "define your data set and so runs their top-level code. Move the training code "
                 'into a function, and call that under `if __name__ == "__main__":`.'
             )
-        self._path, extras = checked_path(folder), {} if extras is None else extras
+        path, extras = checked_path(folder), {} if extras is None else extras
         if checkpoint_every is not None:
             checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
         keep = check_int("keep_checkpoints", keep_checkpoints, minimum=1)
@@ -96,6 +101,7 @@ class Run:
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
         self._state, self._loader = TrainingState(model, optimizer, extras), loader
         _refusals.check_state(self._state)
+        check_loss_watch()
 
         own_device, self._device = init(), self._state.device
         self._topology = topology = Topology(mesh)
@@ -107,12 +113,17 @@ class Run:
             self._state.owners = Owners.of(optimizer) or Owners(optimizer, topology.dp)
         self._take(loader)
         _conditions.pin(self._device, self._threads)
-        conditions = _conditions.current(self._device, threads, loader, topology.tp_size)
+        _compiling.prepare()
+        objects = model, *extras.values()
+        conditions = _conditions.current(self._device, threads, loader, topology.tp_size, objects)
         self._agree(own_device, conditions, checkpoint_every)
         self._state.wake_scalers()
-        self._backward = Backward(self._state, topology, loader._schedule.per_round)
-        run_folder = RunFolder(self._path, keep, conditions, on_change)
-        self._progress = Progress(topology, self._state, loader, run_folder, checkpoint_every)
+        self._path, state, warner = made(self._ranks, path), self._state, OnceWarner()
+        files = RunFolder(self._path, keep, conditions, on_change)
+        saver = Saver(topology, state, files.shelf)
+        self._checks = LossChecks(state, topology, warner, saver.writers)
+        self._backward = Backward(state, topology, loader._schedule.per_round, self._checks)
+        self._progress = Progress(topology, state, loader, files, saver, checkpoint_every, warner)
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
         """Yield the steps from the run's position up to `until`, by default the epoch's end.
@@ -121,16 +132,17 @@ class Run:
         do everything that changes the model, the optimizer or the extras inside the body. After
         SIGTERM to any rank, all save at the end of the step and raise `SystemExit(143)`.
 
-        Leaving the loop early saves nothing. Its last step counts as done if `backward` ran.
+        Leaving the loop early saves nothing. Its last step counts as done if `backward` ran, but
+        if the body was cut short after that, as by Ctrl-C, the next loop is refused.
         """
         if until is not None:
             until = check_int("until", until, minimum=0)
         return self._progress.steps(until)
 
     def backward(self, step: Step, loss_fn: LossFunction) -> float:
-        """Leave the step's mean gradient on the parameters, and return its mean loss.
+        """Add the step's mean gradient to the parameters' own, and return its mean loss.
 
-        The gradients have the bits that this gives on one process::
+        The mean has the bits that this gives on one process, starting from no gradients::
 
             count = 0
             for micro in step.micro_batches:
@@ -147,13 +159,14 @@ class Run:
 
         `loss_fn` gets one micro-batch, with its tensors on the model's device. If it returns a bare
         tensor, that is a mean over the rows. If it raises on any rank, all ranks raise, and the
-        parameters are left with no gradient.
+        parameters keep the gradients that they had.
         """
         check_callable("loss_fn", loss_fn)
         micro_batch_count = self._micro_batch_count(step)
         _conditions.pin(self._device, self._threads)
         outcome = self._backward(step, micro_batch_count, loss_fn)
-        self._progress.record(step, outcome)
+        self._progress.record(step, outcome, self._checks.is_compiled)
+        self._backward.warn_of_faults(step, outcome)
         return outcome.loss
 
     def clip_grad_norm(self, max_norm: float) -> float:
@@ -207,7 +220,8 @@ class Run:
         Rank 0 writes. The other ranks return the path at once, without waiting for the file; but
         with a sharded model every rank must call it, and sends its parts.
         """
-        target = self._path / "model.safetensors" if path is None else Path(path)
+        default = self._path / "model.safetensors"
+        target = default if path is None else local_path(path, "The path of export()").expanduser()
         if self._state.is_sharded:
             self._export_sharded(target)
         elif self._ranks.rank == 0:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from samerun.torch import _checkpoint
+from samerun.torch import _checkpoint, _finite
 from samerun.torch._checkpoint import Piece
 from samerun.torch._mesh import Topology
 from samerun.torch._packing import Packed, pack, references
@@ -26,8 +26,14 @@ _SMALL_BYTES, _WAIT_IF_SMALL_S = 16 << 20, 1.0
 
 class Saver:
     def __init__(self, topology: Topology, state: TrainingState, shelf: Shelf) -> None:
+        """Make it before a checkpoint is loaded."""
         self._topology, self._state, self._shelf = topology, state, shelf
-        self._writers = Ranks.everyone(apart=True) if state.is_spread else Ranks.alone()
+        self.writers = Ranks.everyone(apart=True) if state.is_spread else Ranks.alone()
+        self.not_finite: str | None = None
+        """A tensor that holds NaN or infinity in the latest checkpoint, but not at the start."""
+        self._never_finite = set[str]()  # such as a causal mask
+        if topology.ranks.rank == 0 or state.is_spread:
+            self._never_finite.update(_finite.not_finite(pack(state.capture()).tensors))
         self._thread: threading.Thread | None = None
         self._step = 0
         self._error: BaseException | None = None
@@ -72,9 +78,23 @@ class Saver:
 
     def _write(self, structure: bytes, pieces: dict[str, Piece], facts: dict[str, Any]) -> None:
         try:
-            self._shelf.add(self._writers, self._step, structure, pieces, facts)
+            call = f"the checkpoint at step {self._step}"
+            names = self.writers.each(call, lambda: self._first_not_finite(pieces))
+            self.not_finite = next(filter(None, names), None)
+            facts = facts | {"not_finite": self.not_finite}
+            self._shelf.add(self.writers, self._step, structure, pieces, facts)
         except BaseException as error:
             self._error = error
+
+    def _first_not_finite(self, pieces: dict[str, Piece]) -> str | None:
+        # Not the extras, which may hold infinity on purpose, such as the best loss so far.
+        trained = {
+            name: piece.data
+            for name, piece in pieces.items()
+            if name.startswith(("model.", "optimizer.", "parameters."))
+            and name not in self._never_finite
+        }
+        return next(iter(_finite.not_finite(trained)), None)
 
     def _optimizer_states(self, call: str) -> dict[int, Any]:
         """Return what all ranks' optimizers hold, with references in place of the tensors."""

@@ -6,6 +6,9 @@ and by a rename too. So at any instant, every visible checkpoint is whole.
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 import re
 import shutil
 import uuid
@@ -16,6 +19,7 @@ from samerun._errors import ResumeError
 from samerun.torch import _checkpoint
 from samerun.torch._ranks import Ranks
 
+_START = "Run()"
 _NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -32,20 +36,46 @@ class Shelf:
     def __init__(self, run_folder: Path, keep: int) -> None:
         self._folder, self._keep = run_folder / "checkpoints", keep
 
-    def newest(self) -> Found | None:
-        """Return the newest checkpoint that passes its checksums, or None if there is none."""
+    def newest(self, ranks: Ranks) -> Found | None:
+        """Return the newest checkpoint that passes its checksums, or None if there is none.
+
+        All ranks call this, and share the files out to check them.
+        """
         damaged: dict[str, str] = {}
-        for path in reversed(self._paths()):
-            try:
-                return Found(path, _checkpoint.verify(path), damaged)
-            except _checkpoint.DamagedError as damage:
-                damaged[path.name] = str(damage)
+        for name in reversed(ranks.first(_START, lambda: [path.name for path in self._paths()])):
+            manifest = _verified(ranks, self._folder / name)
+            if isinstance(manifest, dict):
+                return Found(self._folder / name, manifest, damaged)
+            damaged[name] = manifest
         if damaged:
             raise ResumeError(
                 f"Every checkpoint in {self._folder} is damaged ({describe(damaged)}). Restore one "
                 "from a backup, or move that folder away to train from the start."
             )
         return None
+
+    def newest_finite(self) -> Path | None:
+        """Return the newest checkpoint that is not known to hold NaN or infinity."""
+        for path in reversed(self._paths()):
+            with contextlib.suppress(_checkpoint.DamagedError, ResumeError):
+                if not _checkpoint.read_manifest(path).get("not_finite"):
+                    return path
+        return None
+
+    def what_remains(self) -> str:
+        """Tell the user, after a write has failed, what can still be done."""
+        with contextlib.suppress(OSError):
+            if self._paths():
+                return (
+                    "Earlier checkpoints are intact. Make room or repair the folder, then start "
+                    "again to continue from them."
+                )
+        if not os.path.exists(self._folder.parent):
+            return (
+                f"The run's folder {self._folder.parent} was deleted or moved during training, "
+                "with its checkpoints. Put it back to continue; otherwise the run starts over."
+            )
+        return "The folder has no checkpoint. Make room or repair it, then start the run over."
 
     def set_aside(self, name: str) -> None:
         """Keep a damaged checkpoint for inspection, under a name that no run will look at."""
@@ -59,7 +89,10 @@ class Shelf:
         pieces: dict[str, _checkpoint.Piece],
         facts: dict[str, Any],
     ) -> None:
-        """Save the checkpoint that continues at `step`, together. A failure changes nothing."""
+        """Save the checkpoint that continues at `step`, together. A failure changes nothing.
+
+        The newest finite checkpoint stays, however many that are not finite come after it.
+        """
         path, call = self._folder / f"step-{step:08d}", f"the checkpoint at step {step}"
 
         def begin() -> str:
@@ -72,19 +105,19 @@ class Shelf:
             _checkpoint.finish(draft, writers.size, structure, {"step": step, **facts})
             draft.rename(path)
             _checkpoint.sync_folder(self._folder)
+            _checkpoint.sync_folder(self._folder.parent)
+            finite = self.newest_finite()
             for old in self._paths()[: -self._keep]:
-                old.rename(self._hidden_path())
+                if old != finite:
+                    old.rename(self._hidden_path())
 
         try:
             draft = self._folder / writers.first(call, begin)
             writers.each(call, lambda: _checkpoint.write_pieces(draft, writers.rank, pieces))
             writers.first(call, publish)
         except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Cannot write the checkpoint {path}: {error.strerror or error}. Earlier ones are "
-                "intact. Make room or repair the folder, then start again to continue from them.",
-            ) from error
+            problem = f"Cannot write the checkpoint {path}: {error.strerror or error}."
+            raise OSError(error.errno, f"{problem} {self.what_remains()}") from error
         finally:
             if writers.rank == 0:
                 self._sweep()
@@ -101,6 +134,31 @@ class Shelf:
         """Delete drafts and discarded checkpoints, those of a killed run too."""
         for path in list(self._folder.glob(".partial-*")):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _verified(ranks: Ranks, path: Path) -> dict[str, Any] | str:
+    """Return a checkpoint's manifest on every rank, or else what is wrong with the checkpoint."""
+
+    def read() -> dict[str, Any] | str:
+        try:
+            return _checkpoint.read_manifest(path)
+        except _checkpoint.DamagedError as damage:
+            return str(damage)
+
+    if isinstance(manifest := ranks.first(_START, read), str):
+        return manifest
+    files = manifest["files"]
+
+    def damage_in_share(rank: int) -> str | None:
+        names = sorted(files, key=lambda name: -files[name]["size"])[rank :: ranks.size]
+        return next(filter(None, (_checkpoint.damage_in(path / n, files[n]) for n in names)), None)
+
+    for rank, damage in enumerate(ranks.each(_START, lambda: damage_in_share(ranks.rank))):
+        if damage and rank:  # One node's stale view must not cost the run a good checkpoint.
+            damage = ranks.first(_START, functools.partial(damage_in_share, rank))
+        if damage:
+            return damage
+    return manifest
 
 
 def describe(damaged: dict[str, str]) -> str:

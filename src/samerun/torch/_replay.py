@@ -1,0 +1,47 @@
+"""Comparing the steps that a resume computes again with their lines in the journal.
+
+After a kill, the journal is ahead of the checkpoint. If those steps now come out otherwise, some
+state has not been saved or some kernel does not repeat itself, whichever it may be.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samerun._journal import StepLine
+
+
+class Replay:
+    def __init__(self, lines: Sequence[StepLine] = ()) -> None:
+        # A run that diverged is resumed in order to come out otherwise.
+        self._lines = deque(lines if all(math.isfinite(line.loss) for line in lines) else ())
+
+    def check(self, fields: Mapping[str, Any]) -> None:
+        """Compare the journal's next step line, given by its fields, with the dropped one."""
+        if not self._lines:
+            return
+        now = StepLine(**fields, time=None)
+        then = self._lines.popleft()
+        if (then.data, then.loss, then.gradient) == (now.data, now.loss, now.gradient):
+            return
+        self._lines.clear()
+        if (then.step, then.samples) != (now.step, now.samples):  # skip_steps, say
+            return
+        if then.data != now.data:
+            what, cause = "batch", "a file has changed, or a transform has a generator of its own"
+        else:
+            what = "loss" if then.loss != now.loss else "gradient"
+            cause = (
+                "some state is not in the checkpoint, such as a counter or a generator of your "
+                "own: pass it in extras, or derive it from step.number. Or a kernel does not "
+                "repeat its results"
+            )
+        warnings.warn(
+            f"Step {now.step} has another {what} than it had before the restart, so this run no "
+            f"longer has an unbroken run's bits. Unless you have changed the script, {cause}.",
+            stacklevel=1,
+        )

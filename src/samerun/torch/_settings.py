@@ -1,0 +1,200 @@
+"""Telling the user when a setting of the script, such as its learning rate, has no effect.
+
+A resume takes the optimizers' and schedulers' settings from the checkpoint. So a checkpoint records
+those that the script had constructed, and the next script's are compared with them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import numbers
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from samerun._compat import torch as compat
+from samerun.torch import _digests
+from samerun.torch._state import TrainingState
+
+_NOT_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "_last_lr", "_step_count"}
+
+_SET_THE_RATE = (
+    'To change the learning rate, set each group["lr"] after Run(...). Under a scheduler, do this '
+    'there instead: for each group, `group["lr"] *= new / group["initial_lr"]` and '
+    '`group["initial_lr"] = new`; then `scheduler.base_lrs = [new] * len(optimizer.param_groups)`.'
+)
+
+
+class _Known(NamedTuple):
+    constructed: dict[str, str]
+    last_seen: dict[str, str]
+
+
+# An optimizer that an earlier Run of this process has trained no longer shows how it was built.
+_known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+
+
+class Settings:
+    """Make it before a checkpoint is loaded."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._state, now = state, _settings_of(state)
+        constructed, last_seen = _known.get(state.optimizer, (now, now))
+        self._script = {
+            name: constructed.get(name, value) if last_seen.get(name) == value else value
+            for name, value in now.items()
+        }
+        self.record = self._script
+        """What checkpoints store. A change that had no effect stays out, to be told again."""
+        self._after_run: list[tuple[str, Any, str, list[dict[str, Any]]]] = []
+        self._loaded: dict[str, str] | None = None
+
+    def check_resume(self, recorded: Mapping[str, str]) -> None:
+        """Warn of what the script has changed, and the loaded checkpoint has overwritten."""
+        loaded = _settings_of(self._state)
+        ignored = {
+            name: recorded[name]
+            for name, value in self._script.items()
+            if name in recorded and value not in (recorded[name], loaded.get(name))
+        }
+        self.record = self._script | ignored
+        if not ignored:
+            return
+        named = [f"{n} was {old} and is {self._script[n]}" for n, old in ignored.items()]
+        more = f"; and {len(named) - 4:,} more" if len(named) > 4 else ""
+        is_rate = any(name.endswith("['lr']") for name in ignored)
+        warnings.warn(
+            f"The script's settings have changed since this run began: {'; '.join(named[:4])}{more}"
+            ". A resume takes them from the checkpoint, so that change is ignored. "
+            + (_SET_THE_RATE if is_rate else "To change a setting, assign it after Run(...).")
+            + " For a new run, pass another folder.",
+            stacklevel=1,
+        )
+
+    def check_schedulers_are_saved(self) -> None:
+        plain = torch.nn.Module | Optimizer | torch.amp.GradScaler
+        others = [extra for extra in self._state.extras.values() if not isinstance(extra, plain)]
+        for name, optimizer in self._state.optimizers():
+            can_hold_it = (getattr(extra, "optimizer", optimizer) is optimizer for extra in others)
+            if compat.has_scheduler(optimizer) and not any(can_hold_it):
+                warnings.warn(
+                    f"The {name} has a learning rate scheduler that is not in extras. It is not "
+                    "saved, so a resumed run would start its schedule over. Pass "
+                    'extras={"scheduler": scheduler} from the start of the run.',
+                    stacklevel=1,
+                )
+
+    def note_run_is_made(self) -> None:
+        self._loaded = self.remember() | _rates_of(self._state)
+        self._after_run = [
+            (name, extra, _digests.of_value(extra.state_dict()), _groups_of(extra.optimizer))
+            for name, extra in self._state.extras.items()
+            if isinstance(extra, LRScheduler)
+        ]
+
+    def check_before_first_loop(self) -> bool:
+        """Warn of a rate set by hand that a scheduler will overwrite. Say if anything was set."""
+        after_run, self._after_run = self._after_run, []
+        for name, scheduler, digest, before in after_run:
+            if digest == _digests.of_value(scheduler.state_dict()):
+                _check_rate_will_last(name, scheduler, before)
+        loaded, self._loaded = self._loaded, None
+        return loaded is not None and loaded != _settings_of(self._state) | _rates_of(self._state)
+
+    def remember(self) -> dict[str, str]:
+        """Note the settings as the run leaves them, so that a later change by hand shows."""
+        _known[self._state.optimizer] = known = _Known(self._script, _settings_of(self._state))
+        return known.last_seen
+
+
+def _check_rate_will_last(name: str, scheduler: Any, before: list[dict[str, Any]]) -> None:
+    after = _groups_of(scheduler.optimizer)
+    if len(after) != len(before) or _as_text(_rates(after)) == _as_text(_rates(before)):
+        return
+    numbers = [n for n, group in enumerate(after) if group["lr"] != before[n]["lr"]]
+    wanted = _rates(after)
+    with_change, without = _next_rates(scheduler, after), _next_rates(scheduler, before)
+    for n in numbers if with_change and without else ():
+        if with_change[n] == without[n] != wanted[n]:
+            warnings.warn(
+                f"The learning rate (lr) was set to {_as_text(wanted[n])} after Run(...), but the "
+                f"{type(scheduler).__name__} in extras[{name!r}] ignores that: its next step sets "
+                f"{_as_text(with_change[n])}. {_SET_THE_RATE}",
+                stacklevel=1,
+            )
+            return
+
+
+def _next_rates(scheduler: Any, groups: list[dict[str, Any]]) -> list[Any]:
+    """Step a copy of a scheduler over these groups. One that needs a metric gives nothing."""
+    stand_in = SimpleNamespace(param_groups=groups, step=None)
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}).step()
+        return _rates(groups)
+    return []
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [copy.deepcopy(group | {"params": []}) for group in optimizer.param_groups]
+
+
+def _rates(groups: list[dict[str, Any]]) -> list[float]:
+    return [float(group["lr"]) for group in groups]
+
+
+def _rates_of(state: TrainingState) -> dict[str, str]:
+    return {
+        name: str(_as_text([group.get("lr") for group in optimizer.param_groups]))
+        for name, optimizer in state.optimizers()
+    }
+
+
+def _settings_of(state: TrainingState) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, optimizer in state.optimizers():
+        for number, group in enumerate(optimizer.param_groups):
+            group = dict(group)
+            group["lr"] = group.pop(
+                "initial_lr", group.get("lr")
+            )  # Not the schedule's share of it.
+            found.update(_leaves(f"{name}.param_groups[{number}]", group))
+    for name, extra in state.extras.items():
+        if isinstance(extra, LRScheduler):
+            found.update(_leaves(f"extras[{name!r}]", extra.state_dict()))
+    return found
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    if (text := _as_text(value)) is not None:
+        yield path, text
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if key not in _NOT_SETTINGS:
+                yield from _leaves(f"{path}[{key!r}]", item)
+
+
+def _as_text(value: Any) -> str | None:
+    """Return one text for equal settings, however they are typed, or None if it is not one.
+
+    >>> _as_text(1.0), _as_text((0.9, torch.tensor(2))), _as_text({30: 1}), _as_text(print)
+    ('1', '[0.9, 2]', '[[30, 1]]', None)
+    """
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool | str | None):
+        return repr(value)
+    if isinstance(value, numbers.Real):
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, Mapping) and all(isinstance(key, int) for key in value):
+        value = sorted(value.items())  # MultiStepLR's milestones
+    if isinstance(value, list | tuple) and None not in (texts := list(map(_as_text, value))):
+        text = f"[{', '.join(map(str, texts))}]"
+        return text if len(text) < 200 else f"a list with the digest {_digests.of_value(text)}"
+    return None
