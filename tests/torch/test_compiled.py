@@ -44,7 +44,8 @@ def test_inductor_gives_the_same_bits_on_any_ranks_with_two_lengths(tmp_path, mo
 
         return forked.values(ranks, rank_main)[0]
 
-    [expected] = forked.values(1, lambda rank: plain_loop(pooling(dynamic=False), 4))
+    with forked.start(1, lambda rank: plain_loop(pooling(dynamic=False), 4)) as [plain]:
+        expected = plain.wait(timeout_s=700).value  # The first compilation takes the longest.
     assert train(1, "one", 4) == expected
     assert train(2, "resized", 3) + train(1, "resized", 4) == expected
 
