@@ -19,6 +19,7 @@ from samerun._order.course import Course, Growth
 from samerun._order.lanes import Blocks
 from samerun._order.mixture import Mixture, Strand, counts, tree_of
 from samerun._order.schedule import Order
+from samerun._sources.base import former_reading
 
 OnChange = Literal["raise", "extend", "next_epoch"]
 ON_CHANGE = ("raise", "extend", "next_epoch")
@@ -51,6 +52,8 @@ def resume(state: object, order: Order, data: Data, on_change: OnChange) -> Resu
         raise ResumeError(
             f"The state was saved by another loader: {'; '.join(changes)}. Resuming would repeat "
             f"some samples and skip others. Restore what differs{extend}, or {_NEXT_EPOCH}."
+            + _former_reading(data.rows._node)
+            * (len(changes) > len(options))
         )
     if order.mixture is not None:
         sources = _advanced(saved) if changes else saved["sources"]
@@ -135,6 +138,12 @@ def _course_differences(saved: Saved, course: Course, what: str) -> list[str]:
     return []
 
 
+def _former_reading(node: Node) -> str:
+    """Return how to read these files as an earlier release did, if that gave other rows."""
+    hint = former_reading(node.sources())
+    return f" {hint}" if hint else ""
+
+
 # Going on.
 
 
@@ -195,7 +204,8 @@ def _continued(course: Course, saved: Saved, node: Node, what: str, order: Order
     if differences := _course_differences(saved, course, what):
         has_grown = saved["length"] < course.length
         if not has_grown and not _has_the_same_rows(saved, course, node):
-            raise _cannot_extend(f"{differences[0]}, so it has not just grown", "Restore it")
+            reason = f"{differences[0]}, so it has not just grown"
+            raise _cannot_extend(reason, "Restore it", _former_reading(node))
         before = _earlier(node, saved["length"], saved["fingerprint"], what)
         _check_types(before, node, what)
         if has_grown and order.shuffle and saved["offset"]:
@@ -235,6 +245,7 @@ def _earlier(node: Node, length: int, fingerprint: str, what: str) -> Node:
         "after an edit, a new file whose name sorts before an old one, another fingerprint=, a "
         "split() without a key, and when pack() has repacked the rows",
         "Build the old data as before and the new rows apart, and pass concat([old, new])",
+        _former_reading(node),
     )
 
 
@@ -252,8 +263,8 @@ def _check_types(before: Node, node: Node, what: str) -> None:
             )
 
 
-def _cannot_extend(reason: str, way_out: str) -> ResumeError:
+def _cannot_extend(reason: str, way_out: str, hint: str = "") -> ResumeError:
     return ResumeError(
         f"on_change='extend' cannot go on without repeating or losing samples: {reason}. "
-        f"{way_out}, or {_NEXT_EPOCH}."
+        f"{way_out}, or {_NEXT_EPOCH}.{hint}"
     )

@@ -54,6 +54,8 @@ class Source:
 
     length: int
     fingerprint: str
+    former_reading: str | None = None
+    """If an earlier release read other rows from these files, a sentence on how to get those."""
 
     def cuts(self) -> Ids:
         """Return each block's first id, and then the length. `shuffle="blocks"` depends on them."""
@@ -100,6 +102,10 @@ class Source:
         return iter(())
 
 
+def former_reading(sources: Iterable[Source]) -> str | None:
+    return next((source.former_reading for source in sources if source.former_reading), None)
+
+
 class Outline(Source):
     """All that a saved state knows of a source. It has no rows to read."""
 
@@ -143,6 +149,9 @@ class BatchSource(Source, ABC):
     def row_arrays(self) -> list[Any] | None:
         """Return contiguous arrays, none empty, whose rows are the samples in order, if it has."""
         return None
+
+    def check_files(self) -> None:
+        """Raise OSError if a file behind `row_arrays` has changed. Call it before each batch."""
 
     def samples(self, ids: Ids) -> list[Any]:
         """Return these samples one by one, in memory that the caller owns."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from samerun._sources.base import fingerprint_of
+from samerun._sources.splits import mixed_splits
+from samerun._sources.token_headers import is_companion
+from samerun._storage.listing import match_glob
 from samerun._storage.paths import Paths, absolute, as_texts
 
 _SAMPLE_BYTES = 4096
@@ -34,14 +37,21 @@ def find_files(paths: Paths) -> list[Path]:
 
 def _expand(path: str) -> list[Path]:
     text = os.path.expanduser(path)
-    matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
-    files = {file for match in matches for file in _files_under(Path(absolute(match)))}
+    root, matches = (absolute(text), [absolute(text)]) if os.path.exists(text) else match_glob(text)
+    files = {file for match in matches for file in _files_under(Path(match))}
     if not files:
         raise FileNotFoundError(
             f"No file matches {text!r} (the working directory is {os.getcwd()}). "
             "Pass a local file, a folder with files in it, or a glob."
         )
+    files = {file for file in files if not is_companion(file)} or files
     _check_one_suffix(text, files)
+    if splits := mixed_splits([os.path.relpath(file, root) for file in files]):
+        warnings.warn(
+            f"{text} holds the splits {', '.join(splits)}, which are read as one data set. Pass a "
+            f"glob that matches one split, such as '*{splits[-1]}*', or a list with one for each.",
+            stacklevel=2,
+        )
     return list(files)
 
 

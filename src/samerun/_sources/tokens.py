@@ -2,6 +2,7 @@
 
 A file is a two-dimensional array of windows, so a batch is one gather from a memory map. Each map
 holds a file descriptor, so only some files are mapped and the rest are read window by window.
+A map shows whatever is written to its file, so the mapped files' times are checked before a batch.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import itertools
 import mmap
 import os
 import re
+import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
@@ -21,12 +24,17 @@ from numpy.typing import DTypeLike, NDArray
 
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
+from samerun._sources import token_headers
 from samerun._sources.base import BatchSource, Outline, describe_form, fingerprint_of
 from samerun._sources.files import find_files, fingerprint_files, sampled_digest
 from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
 from samerun._storage.paths import Paths
 
 _MOST_MAPPED_FILES = 128
+# A stat takes a tenth as long as a small batch. So a loop that does nothing but load may stat one
+# file in this time on average, and may save up for a few hundred. A slower loop checks each batch.
+_STAT_EVERY_S, _SAVED_UP_S = 0.0005, 0.25
+_TICK_S = 0.02  # of file times
 
 _TEXT_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|[ct]sv|ya?ml|toml|xml|html|log)")
 _OTHER_SUFFIX = re.compile(
@@ -47,18 +55,24 @@ class _File(NamedTuple):
     path: Path
     size: int
     header: int
+    skipped: int
+    """The header, unless it is NumPy's. A fingerprint covers only this."""
     windows: int
     times: tuple[int, int]
     digest: str
 
 
 class TokenSource(BatchSource):
-    def __init__(self, paths: Paths, length: int, dtype: DTypeLike) -> None:
+    def __init__(
+        self, paths: Paths, length: int, dtype: DTypeLike, header_bytes: int | None = None
+    ) -> None:
+        if header_bytes is not None:
+            header_bytes = check_int("header_bytes", header_bytes, minimum=0)
         self._width = check_int("length", length, minimum=1)
         self._dtype = _integer_dtype(dtype)
         self._window_bytes = self._width * self._dtype.itemsize
         found = find_files(paths)
-        described = [self._describe(path) for path in found]
+        described = [self._describe(path, header_bytes) for path in found]
         self._listed, self._files = described, [file for file in described if file.windows]
         if not self._files:
             longest = max(described, key=lambda file: file.size - file.header)
@@ -70,10 +84,23 @@ class TokenSource(BatchSource):
         self._starts = np.cumsum([0] + [file.windows for file in self._files], dtype=np.int64)
         self._maps: dict[int, NDArray[Any]] = {}
         self.length = int(self._starts[-1])
-        self.fingerprint = self._fingerprint(fingerprint_files(found))
+        skipped = {file.skipped for file in described}
+        self.fingerprint = self._fingerprint(fingerprint_files(found), skipped)
+        self._next_check = 0.0
+        if header_bytes is None:
+            self._warn_of_dtype(self._files[0])
+        if headed := next((file for file in described if file.skipped), None):
+            self.former_reading = (
+                f"If the state was saved while the header of {headed.path} was read as tokens, "
+                "pass header_bytes=0 to samerun.tokens to go on in that way."
+            )
+        # A file this new could be written again without its times showing it.
+        if 0 <= time.time() - max(file.times[1] for file in described) / 1e9 < _TICK_S:
+            time.sleep(_TICK_S)
 
-    def _fingerprint(self, files: str) -> str:
-        return fingerprint_of("tokens", self._width, self._dtype.str, files)
+    def _fingerprint(self, files: str, skipped: set[int]) -> str:
+        headers = sorted(skipped) if any(skipped) else []
+        return fingerprint_of("tokens", self._width, self._dtype.str, files, *headers)
 
     def column_types(self) -> dict[str, str]:
         return {"": describe_form(self._dtype, [self._width])}
@@ -87,30 +114,41 @@ class TokenSource(BatchSource):
         low, first, types = max(low, 1), 0, self.column_types()
         # A file can end anywhere in a window, so each token of one is tried as its old end.
         most = min(high, low + MOST_CUTS // self._width)
+        skipped: set[int] = set()
         for file, finish in zip(self._listed, fingerprints_up_to(listed), strict=True):
             if first > high:
                 return
             stop = first + file.windows
+            skipped.add(file.skipped)
             ends = self._old_ends(file, max(low, first) - first, most - first)
             if low <= stop <= high and file is not self._listed[-1]:
                 ends = itertools.chain(ends, [(file.size, file.digest)])
             for size, digest in ends:
                 length = first + (size - file.header) // self._window_bytes
-                yield Outline(length, self._fingerprint(finish(size, digest)), None, types)
+                yield Outline(length, self._fingerprint(finish(size, digest), skipped), None, types)
             first = stop
 
     def _old_ends(self, file: _File, low: int, high: int) -> Iterator[tuple[int, str]]:
         """Yield each size at which a raw file had `low` to `high` windows, and its digest then."""
-        stop = min((high + 1) * self._window_bytes, file.size)
-        sizes = range(low * self._window_bytes, stop, self._dtype.itemsize)
-        if sizes and not file.header:
+        stop = min(file.header + (high + 1) * self._window_bytes, file.size)
+        sizes = range(file.header + low * self._window_bytes, stop, self._dtype.itemsize)
+        if sizes and file.header == file.skipped:
             with self._open(file) as handle:
                 yield from ((size, sampled_digest(handle, size)) for size in sizes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_maps": {}}
+        return {**self.__dict__, "_maps": {}, "_next_check": 0.0}
+
+    def check_files(self) -> None:
+        if (now := time.monotonic()) >= self._next_check:
+            for number in list(self._maps):
+                _check_unchanged(self._files[number], os.stat(self._files[number].path))
+            cost = len(self._maps) * _STAT_EVERY_S
+            self._next_check = max(self._next_check, now - _SAVED_UP_S) + cost
 
     def batch(self, ids: Ids) -> NDArray[Any]:
+        if time.monotonic() >= self._next_check:  # Even the call would show in a small batch.
+            self.check_files()
         if len(self._files) == 1:
             return (self._maps[0] if self._maps else self._map(0)).take(ids, axis=0)
         numbers = self._starts.searchsorted(ids, side="right") - 1
@@ -146,27 +184,33 @@ class TokenSource(BatchSource):
     @staticmethod
     def _open(file: _File) -> BinaryIO:
         handle = open(file.path, "rb", buffering=0)  # noqa: SIM115 - the caller closes it
-        status = os.fstat(handle.fileno())
-        if status.st_size != file.size:
+        try:
+            _check_unchanged(file, os.fstat(handle.fileno()))
+        except OSError:
             handle.close()
-            raise OSError(
-                f"{file.path} had {file.size:,} bytes when the data set was made and has "
-                f"{status.st_size:,} now. Let it be written to its end, then call samerun.tokens "
-                "again."
-            )
-        if _times(status) != file.times:
-            handle.close()
-            raise _changed(file)
+            raise
         return handle
 
-    def _describe(self, path: Path) -> _File:
+    def _describe(self, path: Path, header_bytes: int | None) -> _File:
         with open(path, "rb") as handle:
             status = os.fstat(handle.fileno())
             size = status.st_size
             digest = sampled_digest(handle, size)
-            header = self._npy_header_size(path, handle)
+            header, skipped = self._npy_header_size(path, handle), 0
             if not header:
-                _check_raw(path, os.pread(handle.fileno(), 8, 0), self._dtype)
+                head = os.pread(handle.fileno(), token_headers.HEAD_BYTES, 0)
+                _check_raw(path, head, self._dtype)
+                header = skipped = self._other_header_size(path, head, size, header_bytes)
+        if header_bytes and header_bytes != header:
+            raise ValueError(
+                f"{path} is a .npy file with a header of {header:,} bytes, not {header_bytes:,}. "
+                "Leave header_bytes= out."
+            )
+        if header > size:
+            raise ValueError(
+                f"{path} has {size:,} bytes, fewer than header_bytes={header}. Pass the size of "
+                "its header, or leave the file out."
+            )
         if (size - header) % self._dtype.itemsize:
             raise ValueError(
                 f"{path} has {size - header:,} bytes, which is not a whole number of "
@@ -174,7 +218,39 @@ class TokenSource(BatchSource):
                 "a complete token file."
             )
         windows = (size - header) // self._window_bytes
-        return _File(path, size, header, windows, _times(status), digest)
+        return _File(path, size, header, skipped, windows, _times(status), digest)
+
+    def _other_header_size(self, path: Path, head: bytes, size: int, given: int | None) -> int:
+        """Return the bytes to skip, and refuse a file that is known to hold something else."""
+        claim = None if given == 0 else token_headers.claim_for(path, head, size)
+        if claim is None:
+            return given or 0
+        if claim.flaw and given is None:
+            raise ValueError(
+                f"{path} is cut off, or does not hold tokens: {claim.by} {claim.flaw}. Copy it "
+                f"again or leave it out. To read it all the same, pass header_bytes={claim.header}."
+            )
+        # Not the sign: int32 serves for uint32, since no vocabulary is that large.
+        said = claim.dtype
+        if said is not None and said.str[::2] != self._dtype.str[::2]:
+            raise ValueError(
+                f"{path} holds {said} tokens according to {claim.by}, not {self._dtype}. Pass "
+                f"dtype='{said}'. To resume a run that read all its bytes as {self._dtype}, pass "
+                "header_bytes=0."
+            )
+        return given or claim.header
+
+    def _warn_of_dtype(self, file: _File) -> None:
+        if file.header != file.skipped:
+            return
+        with self._open(file) as handle:
+            first = os.pread(handle.fileno(), token_headers.HEAD_BYTES, file.header)
+        if doubt := token_headers.doubt_about(file.path, first, self._dtype):
+            warnings.warn(
+                f"{file.path} may not hold {self._dtype} tokens: {doubt}. Pass the dtype that it "
+                f"was written with, or header_bytes={file.header} if this one is right.",
+                stacklevel=4,
+            )
 
     def _npy_header_size(self, path: Path, handle: BinaryIO) -> int:
         """Skip the header that `numpy.save` writes, which would otherwise be read as tokens."""
@@ -190,6 +266,16 @@ class TokenSource(BatchSource):
                 f"order, not {self._dtype} in C order. Pass its dtype, or save it again."
             )
         return int(array.offset)
+
+
+def _check_unchanged(file: _File, status: os.stat_result) -> None:
+    if status.st_size != file.size:
+        raise OSError(
+            f"{file.path} had {file.size:,} bytes when the data set was made and has "
+            f"{status.st_size:,} now. Let it be written to its end, then call samerun.tokens again."
+        )
+    if _times(status) != file.times:
+        raise _changed(file)
 
 
 def _times(status: os.stat_result) -> tuple[int, int]:

@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import stat
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 
@@ -18,12 +19,16 @@ from samerun._storage.paths import Paths, absolute, as_texts, is_hidden, is_url
 _MOST_EXPANSIONS = 10_000_000
 _FOLDERS_BEFORE_A_WILDCARD = re.compile(r"(?:[^/*?\[]*/)*")
 
+Listing = tuple[str, list[File]]
+"""What one path names (a file, a folder, or a glob's fixed folder), and its files."""
+
 
 def list_files(paths: Paths) -> tuple[list[File], set[str]]:
-    """Return the files, by path, and the locations of those that were named one by one.
+    """Return the files, by path, and the locations of those that were named one by one."""
+    return merged(list_each(paths))
 
-    Sorting makes the order in which a rank happened to list them irrelevant.
-    """
+
+def list_each(paths: Paths) -> list[Listing]:
     texts = [expanded for text in as_texts(paths) for expanded in _expand_braces(text)]
     urls = [text for text in texts if is_url(text)]
     if urls and len(urls) < len(texts):
@@ -31,12 +36,22 @@ def list_files(paths: Paths) -> tuple[list[File], set[str]]:
             "The paths mix local files and URLs. Read each kind by itself, and join the data sets "
             "with samerun.concat."
         )
-    if urls:
-        from samerun._storage.remote import list_urls
+    if not urls:
+        return [_list_local(text) for text in texts]
+    from samerun._storage.remote import list_urls
 
-        listings = list_urls(urls)
-    else:
-        listings = [_list_local(text) for text in texts]
+    try:
+        return list_urls(urls)
+    except FileNotFoundError as error:
+        if not re.search(r"://[^/]*/.*\[", str(error)):
+            raise
+        raise FileNotFoundError(
+            f"{error} In a glob, brackets are a wildcard: write a name's own [ as [[]."
+        ) from None
+
+
+def merged(listings: list[Listing]) -> tuple[list[File], set[str]]:
+    """Sort the files, which makes the order in which a rank happened to list them irrelevant."""
     files = sorted((f for _, found in listings for f in found), key=lambda f: f.location.split("/"))
     for before, after in zip(files, islice(files, 1, None), strict=False):
         if before.location == after.location:
@@ -75,16 +90,37 @@ def _expand_braces(text: str) -> list[str]:
     return texts
 
 
-def _list_local(text: str) -> tuple[str, list[File]]:
-    """Return what the text names (a file, a folder, or a glob's fixed folder), and its files."""
+def match_glob(text: str) -> tuple[str, list[str]]:
+    """Return a local glob's fixed folder and its matches, as absolute paths.
+
+    If it matches nothing, its brackets are taken as part of a name, as in "set [1]/*.csv".
+    """
+    fixed = own = _FOLDERS_BEFORE_A_WILDCARD.findall(text)[0]
+    for slash in re.finditer("/", text):
+        if slash.end() > len(own) and os.path.isdir(text[: slash.end()]):
+            own = text[: slash.end()]
+    matches = glob.glob(text, recursive=True)
+    if "[" in own and matches and not matches[0].startswith(own):
+        warnings.warn(
+            f"{text!r} matches {matches[0]} and nothing in the folder {own}, because brackets in a "
+            f"glob stand for one of their characters. For that folder, write {glob.escape(own)}.",
+            stacklevel=2,
+        )
+    if "[" in text and not matches:
+        fixed, rest = own, text[len(own) :]
+        matches = glob.glob(glob.escape(own) + rest, recursive=True) or glob.glob(
+            glob.escape(own) + rest.replace("[", "[[]"), recursive=True
+        )
+    return absolute(fixed), list(map(absolute, matches))
+
+
+def _list_local(text: str) -> Listing:
     text = os.path.expanduser(text)
     if os.path.lexists(text):
         root = absolute(text)
         files = list(_walk(root, ()))
     else:
-        fixed = _FOLDERS_BEFORE_A_WILDCARD.match(text)
-        root = absolute(fixed[0] if fixed else "")
-        matches = map(absolute, glob.iglob(text, recursive=True))
+        root, matches = match_glob(text)
         wanted = (match for match in matches if not is_hidden(os.path.relpath(match, root), text))
         files = list({f.location: f for match in wanted for f in _walk(match, ())}.values())
     if not files:
