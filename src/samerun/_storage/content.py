@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,14 @@ from samerun._storage.cache import Cache, Entry, Write, key_of
 from samerun._storage.file import File, ReadError
 from samerun._storage.limits import Limits
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 CHUNK_BYTES = 8 << 20
+DAMAGE = (OSError, EOFError, pa.ArrowException, zstd.ZstdError)
+"""What reading a damaged stream raises. `ReadError` is among them, but is no damage."""
 
 _MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
@@ -90,9 +98,12 @@ class _Reader(io.RawIOBase):
 
 
 def decompressing(content: Content, codec: str, read_bytes: int = CHUNK_BYTES) -> Any:
-    """Return a stream of the content, decompressed. Its `read` raises OSError on damage."""
+    """Return a stream of the content, decompressed. Its `read` raises one of `DAMAGE`."""
     stored = io.BufferedReader(content.open(), read_bytes)
-    return pa.CompressedInputStream(stored, "gzip" if codec == "zlib" else codec)  # It reads both.
+    if codec == "zstd":  # Arrow's reader refuses the windows of `zstd --long`, past 128 MiB.
+        window = zstd.DecompressionParameter.window_log_max
+        return zstd.ZstdFile(stored, options={window: window.bounds()[1]})
+    return pa.CompressedInputStream(stored, "gzip")  # It reads zlib too.
 
 
 def copy_range(file: File, start: int, stop: int, cache: Cache, what: str) -> Entry:
@@ -129,17 +140,17 @@ def _inflate(file: File, codec: str, limits: Limits, write: Write) -> None:
     stream, size = decompressing(Content(file), codec), 0
     while True:
         try:
-            chunk = stream.read_buffer(CHUNK_BYTES)
+            chunk = stream.read(CHUNK_BYTES)
         except ReadError:
             raise
-        except (OSError, pa.ArrowException) as error:
+        except DAMAGE as error:
             raise ValueError(
                 f"{file.location} is a damaged or cut-off {codec} file ({error}), so its rows "
                 "cannot be counted. Copy it again, or leave it out."
             ) from None
-        if not chunk.size:
+        if not chunk:
             return
-        size += chunk.size
+        size += len(chunk)
         limits.check_expanded(file.location, file.size, size)
         write(chunk)
 
