@@ -457,17 +457,37 @@ def test_a_table_of_mostly_gaps_is_limited(tmp_path):
     ("content", "message"),
     [
         (b"a,b\n1,2\n3,4\n5,6\n", "is not a TFRecord file"),
-        (frame(b"some text") * 3, "fails as it is not an Example"),
-        (frame(_NOT_EXAMPLES["event"]), "fields that they lack"),
+        (flipped(_LIST, 24), "fails as its data does not match"),
         (frame(b""), "They are empty"),
         (gzip.compress(_LIST * 9)[:-12], "cut-off"),
     ],
-    ids=["csv", "text", "events", "empty", "gzip"],
+    ids=["csv", "damaged", "empty", "gzip"],
 )
 def test_files_without_examples_are_refused(tmp_path, content, message):
     (tmp_path / "a.tfrecord").write_bytes(content)
     with pytest.raises(ValueError, match=f"a.tfrecord.*{message}"):
         sr.read(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
+def test_records_that_are_not_examples_are_rows_of_bytes(tmp_path, pack):
+    records = [b"", *_NOT_EXAMPLES.values(), random.Random(0).randbytes(70_000)]
+    (tmp_path / "a.tfrecord").write_bytes(pack(b"".join(map(frame, records[:4]))))
+    (tmp_path / "b.tfrecord").write_bytes(pack(b"".join(map(frame, records[4:]))))
+    for options in {}, {"columns": ["record"]}:
+        data = sr.read(tmp_path, **options)
+        assert rows(data) == [{"record": record} for record in records]
+        assert whole_batch(pickle.loads(pickle.dumps(data))) == {"record": records}
+
+
+def test_a_damaged_record_of_bytes_is_a_bad_row(tmp_path):
+    sound = frame(b"some text")
+    (tmp_path / "a.tfrecord").write_bytes(sound + flipped(sound, 14) + sound + sound[:-1])
+    data = sr.read(tmp_path)
+    assert data[0] == data[2] == {"record": b"some text"}
+    for row, reason in (1, "does not match its checksum"), (3, "ends inside it"):
+        with pytest.raises(sr.SampleError, match=rf"row {row} .*a\.tfrecord.*{reason}"):
+            data[row]
 
 
 def test_damaged_files_never_give_other_values(tmp_path, either_way):

@@ -32,8 +32,10 @@ _WIDEST_NAME = 32
 # How to give each of `read`'s options here. Errors name them as `read` does.
 _FLAGS = {
     "format": "--format NAME",
+    "split": "--split NAME",
     "columns": "--columns A,B",
     "images": "--images array|bytes|pil",
+    "image_columns": "--image-columns A,B",
     "encoding": "--encoding NAME",
     "delimiter": "--delimiter CHAR",
     "decimal": "--decimal CHAR",
@@ -57,9 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the report as JSON")
     add = parser.add_argument_group("options of samerun.read").add_argument
     add("--format", metavar="NAME", choices=list(FORMATS), help=", ".join(FORMATS))
+    add("--split", metavar="NAME", help="the one split to read, such as train")
     names: dict[str, Any] = {"metavar": "A,B", "type": _names, "action": "extend"}
     add("--columns", **names, help="the columns to read")
     add("--images", choices=["array", "bytes", "pil"], help="what an image is read as")
+    add("--image-columns", **names, help="columns of bytes to decode as images")
     add("--encoding", metavar="NAME", help="of text, JSON and CSV files")
     add("--delimiter", metavar="CHAR", type=_character, help=r"between CSV fields; \t is a tab")
     add("--decimal", metavar="CHAR", choices=[".", ","], help="the decimal mark in CSV")

@@ -14,9 +14,11 @@ def read(
     paths: Paths,
     *,
     format: str | None = None,
+    split: str | None = None,
     columns: Iterable[str] | None = None,
     fill: Mapping[str, Any] | None = None,
     images: Literal["array", "bytes", "pil"] = "array",
+    image_columns: Iterable[str] | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -37,9 +39,12 @@ def read(
         format: `"parquet"`, `"arrow"`, `"tfrecord"`, `"jsonl"`, `"json"`, `"text"`, `"csv"`,
             `"tsv"`, `"webdataset"`, `"images"`, `"npy"` or `"npz"`. By default the extension says,
             and then the content. In a folder of several formats, it picks that one's files.
+            `"bytes"` makes a row of each file, of any kind.
+        split: The one split to read, of a folder whose names or README tell several.
         columns: The columns to read, in this order.
         fill: What stands for a missing value, by column.
         images: An image is an upright RGB `"array"`, its stored `"bytes"`, or a `"pil"` image.
+        image_columns: Columns of bytes, or of `{bytes, path}` structs, to decode as `images` says.
         encoding: Of text, JSON and CSV files.
         delimiter: CSV: the character between fields.
         decimal: CSV: the decimal mark.
@@ -54,9 +59,11 @@ def read(
     from samerun._sources.sharded.options import Options
 
     options = Options.checked(
+        split=split,
         columns=columns,
         fill=fill,
         images=images,
+        image_columns=image_columns,
         encoding=encoding,
         delimiter=delimiter,
         decimal=decimal,

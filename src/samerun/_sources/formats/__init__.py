@@ -7,13 +7,17 @@ options, cache)` if it needs another source than its class implies.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import importlib
 import re
+import warnings
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from samerun._errors import check_choice
+from samerun._sources.formats import companions
+from samerun._sources.formats.companions import base_name
+from samerun._sources.formats.folders import Folder, folders_of, refuse_saved_splits, take_split
 from samerun._sources.formats.huggingface import without_strays
 from samerun._sources.sharded.format import HEAD_BYTES, RecordFormat, TableFormat
 from samerun._sources.sharded.options import Options
@@ -22,9 +26,9 @@ from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import FileSource
 from samerun._sources.sharded.tables import TableSource
 from samerun._storage.cache import Cache
-from samerun._storage.content import Content, compression_of, decompressing
+from samerun._storage.content import DAMAGE, Content, compression_of, decompressing
 from samerun._storage.file import File, ReadError
-from samerun._storage.listing import list_files
+from samerun._storage.listing import list_each, merged
 from samerun._storage.paths import Paths
 
 
@@ -48,16 +52,12 @@ FORMATS = {
     "tsv": _Known("csv", "Tsv", "tsv tab"),
     "csv": _Known("csv", "Csv", "csv"),
     "text": _Known("text", "Text", "txt text log"),
+    "bytes": _Known("whole_files", "Bytes", ""),
 }
 
 _BY_SUFFIX = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes.split()}
 _SUFFIX = re.compile(r"\.([a-z_]+)(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zst|zstd))?$")
 _PACKED = re.compile(r"\.(bz2|xz|lz4|zip|7z|rar|(?P<sheet>xls[xmb]?|ods))$")
-# What tools leave beside the data. It is passed over unless it is named, or there is nothing else.
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation)(\.(txt|rst|cff))?|.*\.(md|crc|idx|md5|sha256|lock)"
-    r"|(dataset_infos?|dataset_dict|state|features)\.json|thumbs\.db|desktop\.ini|~\$.*"
-)
 _ONLY_SOME_TAKE = (
     "images",
     "encoding",
@@ -69,19 +69,96 @@ _ONLY_SOME_TAKE = (
 )
 
 
+_ONE_FILE_A_ROW = ("images", "bytes")
+FROM_PATHS = ("path", "label", "class_name")
+"""The columns that those formats make of a file's path."""
+
+
+class Choice(NamedTuple):
+    """What is read of the files that were listed."""
+
+    format: str
+    files: list[File]
+    tables: list[File]
+    """Of metadata, to be joined with `files`."""
+    companions: list[File]
+    """Those that were passed over, though they could have been data."""
+
+
 def open_files(paths: Paths, format: str | None, options: Options) -> FileSource:
     check_choice("format", format, (*FORMATS, None))
-    files, named = list_files(paths)
-    name, files = _choose(files, named, format)
-    if name == "arrow":
-        files = without_strays(files, named)
-    module, kind = _load(name)
+    listed, named = merged(listings := list_each(paths))
+    folders = folders_of(listings, named)
+    if options.split is None:
+        refuse_saved_splits(listed, named)
+    files = listed if options.split is None else take_split(options.split, folders, listed, named)
+    choice = _choose(files, named, folders, format, options)
+    # Whoever names `path` sees each file's split, and has asked for all of them.
+    are_samples = choice.format in _ONE_FILE_A_ROW
+    is_meant = options.split is not None or (are_samples and "path" in (options.columns or ()))
+    mixed = None if is_meant else _mixed_splits(folders, choice.files, are_samples)
+    try:
+        source = _open(choice, listed, options)
+    except ValueError as error:
+        if mixed and "split=" not in str(error):  # A test split often lacks the labels, say.
+            error.args = (f"{error} Also, {mixed[0]} Pass {mixed[1]} to read one.",)
+        raise
+    if mixed:
+        warnings.warn(
+            f"{mixed[0]} They are read as one data set. Pass {mixed[1]} to read one, or a list "
+            "with a path for each to read several.",
+            stacklevel=3,
+        )
+    if choice.companions and choice.format in ("json", "jsonl", "text"):
+        source.former_reading = (
+            f"If the state was saved while {choice.companions[0].location} was read as data, pass "
+            "samerun.read a list of the files, with that one, to go on in that way."
+        )
+    return source
+
+
+def _mixed_splits(
+    folders: list[Folder], data: list[File], are_samples: bool
+) -> tuple[str, str] | None:
+    """Return a sentence on the first folder that has several splits, and the option for one."""
+    locations = {file.location for file in data}
+    for folder in folders:
+        if splits := folder.mixed_splits(locations, are_samples=are_samples):
+            example = next((split for split in splits if "train" in split), splits[0])
+            return f"{folder.root} holds the splits {', '.join(splits)}.", f"split={example!r}"
+    return None
+
+
+def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
+    takes = _load(choice.format)[1].takes + ("images",) * bool(options.image_columns)
+    table_format = _one_format(choice.tables) if choice.tables else None
+    takes += _load(table_format)[1].takes if table_format else ()
     for option in _ONLY_SOME_TAKE:
-        if option not in kind.takes and getattr(options, option) != getattr(Options, option):
+        if option not in takes and getattr(options, option) != getattr(Options, option):
+            way_out = "name the image_columns=" if option == "images" else "pass another format="
             raise ValueError(
-                f"{option}= does not apply to {name} files, such as {files[0].location}. "
-                "Leave it out, or pass another format=."
+                f"{option}= does not apply to {choice.format} files, such as "
+                f"{choice.files[0].location}. Leave it out, or {way_out}."
             )
+    below = dataclasses.replace(options, fill={}) if options.image_columns else options
+    # These modules import this one.
+    if choice.format in _ONE_FILE_A_ROW:
+        from samerun._sources.formats.whole_files import open_folder, table_options
+
+        plain = table_options(options)
+        table = _open_format(table_format, choice.tables, plain) if table_format else None
+        source = open_folder(choice.format, choice.files, table, listed, below)
+    else:
+        source = _open_format(choice.format, choice.files, below)
+    if options.image_columns:
+        from samerun._sources.formats.image_columns import WithImages
+
+        return WithImages(source, options)
+    return source
+
+
+def _open_format(name: str, files: list[File], options: Options) -> FileSource:
+    module, kind = _load(name)
     cache = Cache.from_environment()
     if hasattr(module, "open_files"):
         source: FileSource = module.open_files(files, options, cache)
@@ -98,18 +175,83 @@ def _load(name: str) -> tuple[Any, Any]:
     return module, getattr(module, FORMATS[name].class_name)
 
 
-def _choose(files: list[File], named: set[str], format: str | None) -> tuple[str, list[File]]:
-    """Return the format, and those files that are data."""
-    _refuse_splits(files, named)
-    files = [f for f in files if f.location in named or not _NOT_DATA.fullmatch(_base(f))] or files
+def _choose(
+    files: list[File], named: set[str], folders: list[Folder], format: str | None, options: Options
+) -> Choice:
+    def is_data(file: File) -> bool:
+        is_other = format != "bytes" and companions.is_book_keeping(file)
+        return file.location in named or not (is_other or companions.is_paperwork(file))
+
+    files = list(filter(is_data, files)) or files
+    if tables := _tables_to_join(files, format, options):
+        files = [file for file in files if not companions.is_metadata(file)]
+        return Choice(format or "images", files, tables, [])
+    passed_over = _companions([f for f in files if f.location not in named], folders, format)
+    if left_out := set(map(id, passed_over)):
+        files = [file for file in files if id(file) not in left_out]
+    if format is None:
+        try:
+            format = _one_format(files)
+        except ValueError:
+            if not (declared := _declared_data(files, named, folders)):
+                raise
+            format, files = _one_format(declared), declared
+    elif any(_by_extension(file) == format for file in files if file.location not in named):
+        files = [f for f in files if _by_extension(f) in (format, None) or f.location in named]
+    if format == "arrow":
+        files = without_strays(files, named)
+    return Choice(format, files, [], passed_over)
+
+
+def _tables_to_join(files: list[File], format: str | None, options: Options) -> list[File]:
+    """Return the tables of metadata, if they describe the other files."""
+    tables = list(filter(companions.is_metadata, files))
+    if not tables or len(tables) == len(files):
+        return []
+    if format is None:
+        kinds = {_by_extension(file) for file in files if not companions.is_metadata(file)}
+        return tables if "images" in kinds else []
+    # format="images" picks the images alone, unless a column is wanted that they lack.
+    wants_more = set(options.columns or ()) - {"image", *FROM_PATHS}
+    return tables if format == "bytes" or (format == "images" and wants_more) else []
+
+
+def _companions(files: list[File], folders: list[Folder], format: str | None) -> list[File]:
+    """Return the scripts and descriptions that lie beside data of another format."""
+    if format in ("text", "bytes") or not (likely := companions.likely_companions(files)):
+        return []
+    ids = set(map(id, likely))
+    kinds = {_by_extension(file) for file in files if id(file) not in ids}
+    if format is not None:  # The rest of them are of other formats, and so not picked.
+        return [file for file in likely if format in kinds and not _by_extension(file)]
+    if kinds <= {"text", None}:  # Beside text, a script is text too, unless it is a repository's.
+        scripts = [file for file in likely if base_name(file).endswith(".py")]
+        is_repository = kinds == {"text"} and any(folder.card for folder in folders)
+        return scripts if is_repository and len(scripts) == 1 else []
+    return [file for file in likely if (_by_extension(file) or "other") not in kinds]
+
+
+def _declared_data(files: list[File], named: set[str], folders: list[Folder]) -> list[File]:
+    """Return the data among files of several formats, where the folder's own tool has marked it."""
+    data = set(named)
+    for folder in folders:
+        present = {file.location for file in folder.files}
+        own, declared = [file for file in files if file.location in present], {}
+        with contextlib.suppress(ValueError):
+            declared = folder.declared(own)
+        found = [file for split in declared.values() for file in split]
+        if not found and any(base_name(file) == "dataset_info.json" for file in folder.files):
+            found = list(filter(companions.is_numbered_shard, own))
+        if not found and (card := folder.card):  # The pictures that it shows are not data.
+            shown = (f for f in own if _by_extension(f) == "images" and f.name in card.text)
+            ids = set(map(id, shown))
+            found = [file for file in own if id(file) not in ids]
+        data |= {file.location for file in found or own}
+    return [file for file in files if file.location in data]
+
+
+def _one_format(files: list[File]) -> str:
     names = [_by_extension(file) for file in files]
-    if format is not None:
-        if not any(
-            n == format for f, n in zip(files, names, strict=True) if f.location not in named
-        ):
-            return format, files
-        pairs = zip(files, names, strict=True)
-        return format, [f for f, name in pairs if name in (format, None) or f.location in named]
     # Files without a known extension are taken to be like the first that has the same one.
     unknown = {
         _ending(f): f
@@ -120,44 +262,28 @@ def _choose(files: list[File], named: set[str], format: str | None) -> tuple[str
     for file in unknown.values():
         examples.setdefault(_by_content(file), file)
     if examples.keys() == {"json", "jsonl"}:
-        return "json", files  # It reads either.
+        return "json"  # It reads either.
     if len(examples) > 1:
         found = "; ".join(f"{name}: {file.location}" for name, file in sorted(examples.items()))
         raise ValueError(
-            f"The files are of several formats ({found}). Pick one with format=, or pass a glob "
-            "that matches only the data."
+            f"The files are of several formats ({found}). Pick one with format=, pass a glob "
+            "that matches only the data, or pass format='bytes' to make a row of each file."
         )
-    return next(iter(examples), "text"), files
-
-
-def _refuse_splits(files: list[File], named: set[str]) -> None:
-    for file in files:
-        if _base(file) == "dataset_dict.json" and file.location not in named:
-            folder = file.location.rpartition("/")[0]
-            below = (f.location[len(folder) + 1 :] for f in files if f.location.startswith(folder))
-            splits = sorted({name.partition("/")[0] for name in below if "/" in name})
-            raise ValueError(
-                f"{folder} holds the splits {', '.join(splits)}, which must not be read as one. "
-                f"Pass the folder of one, such as {folder}/{(splits or ['train'])[-1]}."
-            )
-
-
-def _base(file: File) -> str:
-    return file.location.rpartition("/")[2].lower()
+    return next(iter(examples), "text")
 
 
 def _ending(file: File) -> str:
-    return re.sub(r"\d+", "0", _base(file).partition(".")[2])
+    return re.sub(r"\d+", "0", base_name(file).partition(".")[2])
 
 
 def _by_extension(file: File) -> str | None:
-    match = _SUFFIX.search(re.sub(r"\.(gz|gzip|zst|zstd)$", "", _base(file)))
+    match = _SUFFIX.search(re.sub(r"\.(gz|gzip|zst|zstd)$", "", base_name(file)))
     return _BY_SUFFIX.get(match[1]) if match else None
 
 
 def _by_content(file: File) -> str:
     head = Content(file).read(0, HEAD_BYTES)
-    packed = _PACKED.search(_base(file))
+    packed = _PACKED.search(base_name(file))
     for name in FORMATS:
         if packed and name == "text":
             continue
@@ -179,6 +305,6 @@ def _inflated_head(file: File, codec: str) -> bytes:
         head: bytes = decompressing(Content(file), codec, 1 << 16).read(HEAD_BYTES)
     except ReadError:
         raise
-    except (OSError, pa.ArrowException):
+    except DAMAGE:
         return b""
     return head

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ import pyarrow as pa
 from samerun._errors import show
 from samerun._sources.formats import tar
 from samerun._sources.formats.members import decoder_of, field_of, kind_of, saved_decoder
+from samerun._sources.formats.odd_samples import Alike, Tally, describe_odd
 from samerun._sources.formats.pixels import Decoder
 from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
 from samerun._sources.sharded.index import Indexing
@@ -70,6 +72,7 @@ class _Run:
 
 class WebDataset(RecordFormat):
     name = "webdataset"
+    version = 2
     takes = ("images", "encoding")
     has_sparse_columns = True
     indexes_in_python = True
@@ -96,7 +99,8 @@ class WebDataset(RecordFormat):
                 f"The rows of {file.location} cannot be counted: {error}. Copy or make it again, "
                 "or leave it out."
             ) from None
-        return Index(survey.noted or survey.schema(), file.record_blocks())
+        details = {"groups": [] if survey.noted else survey.tally.groups()}
+        return Index(survey.noted or survey.schema(), file.record_blocks(), details)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         is_either_saved = is_saved(a) or is_saved(b)
@@ -134,6 +138,10 @@ def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
     source = RecordSource(Shards(files, format, cache), format)
     if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
         format.images.check_installed()
+    shards = source.shards.all
+    groups = [(s.file.location, Alike(*group)) for s in shards for group in s.details["groups"]]
+    if warning := describe_odd(groups, options):
+        warnings.warn(warning, stacklevel=6)
     return source
 
 
@@ -198,6 +206,7 @@ class _Survey:
     def __init__(self, file: Indexing) -> None:
         self._file = file
         self.noted: pa.Schema | None = None
+        self.tally = Tally()
         self._sound_rows = 0
         self._counts: Counter[str] = Counter()
         self._columns_by_key: dict[str, tuple[str, ...]] = {}
@@ -218,6 +227,8 @@ class _Survey:
     def add(self, run: _Run) -> tuple[int, int]:
         is_sound = run.flaw is None
         self._sound_rows += is_sound
+        if is_sound:
+            self.tally.add(run.key, run.spans)
         for column in run.spans:
             self._counts[column] += is_sound
             if len(self._counts) > _MOST_COLUMNS:

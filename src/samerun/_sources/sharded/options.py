@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,8 @@ class Options:
     text_columns: tuple[str, ...] | None = None
     index: str | None = None
     limits: Limits = field(default_factory=Limits)
+    split: str | None = field(default=None, repr=False)
+    image_columns: tuple[str, ...] | None = field(default=None, repr=False)
 
     @classmethod
     def checked(cls, *, check_limits: bool = True, **given: Any) -> Options:
@@ -46,7 +48,16 @@ class Options:
         """Return a value whose `repr` tells these options from any that give other samples."""
         # Pickled, because the `repr` of a long array leaves out its middle.
         fill = cloudpickle.dumps(self.fill) if self.fill else None
-        return replace(self, index=None, fill={}), fill
+        version = replace(self, index=None, fill={}), fill
+        # The last two options count only if they are set, so that results stored without them stay.
+        later = self.split, self.image_columns
+        return (*version, later) if any(later) else version
+
+    def narrowed(self, names: Sequence[str]) -> Options:
+        """Return the options for some of the columns."""
+        fill = {name: value for name, value in self.fill.items() if name in names}
+        images = tuple(name for name in self.image_columns or () if name in names)
+        return replace(self, columns=tuple(names), fill=fill, image_columns=images or None)
 
     def wants(self, column: str) -> bool:
         return self.columns is None or column in self.columns
@@ -87,6 +98,12 @@ def _delimiter(option: str, value: Any) -> str:
     return value
 
 
+def _split(option: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise TypeError(f"split={show(value)} is not the name of a split. Pass one, like 'train'.")
+    return value
+
+
 def _folder(option: str, value: Any) -> str:
     text = as_text(value)
     return text if is_url(text) else absolute(os.path.expanduser(text))
@@ -95,6 +112,8 @@ def _folder(option: str, value: Any) -> str:
 _CHECKS: dict[str, Any] = {
     "columns": _names,
     "text_columns": _names,
+    "image_columns": _names,
+    "split": _split,
     "fill": _fill,
     "encoding": _encoding,
     "delimiter": _delimiter,

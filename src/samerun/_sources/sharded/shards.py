@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import os
 import warnings
 from collections.abc import Sequence
@@ -61,8 +60,7 @@ class Shards:
     def narrowed(self, names: Sequence[str]) -> Shards:
         """Return the same files and indexes, of which only these columns are wanted."""
         other = copy.copy(self)
-        fill = {name: value for name, value in self.options.fill.items() if name in names}
-        other.options = dataclasses.replace(self.options, columns=tuple(names), fill=fill)
+        other.options = self.options.narrowed(names)
         other.schema = pa.schema(field for field in self.schema if field.name in names)
         return other
 
@@ -109,7 +107,7 @@ def _warn(shards: list[Shard]) -> None:
             locations.setdefault(text, []).append(shard.file.location)
     for text, (first, *others) in locations.items():
         more = f" (like {len(others):,} more files)" if others else ""
-        warnings.warn(f"{first}{more} {text}", stacklevel=5)
+        warnings.warn(f"{first}{more} {text}", stacklevel=7)
 
 
 def _common_schema(shards: list[Shard], format: Format) -> pa.Schema:

@@ -9,7 +9,7 @@ import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,7 @@ class FileSource(BatchSource):
     ) -> None:
         """Choose among `fields`. `known` names every column, wanted or not, for messages."""
         by_name = {field.name: field for field in fields}
-        names = options.columns or list(by_name)
+        names = list(by_name) if options.columns is None else options.columns
         for option, asked, have in (("columns", names, known), ("fill", options.fill, names)):
             if unknown := [name for name in asked if name not in have]:
                 raise ValueError(
@@ -74,6 +74,17 @@ class FileSource(BatchSource):
     @abstractmethod
     def narrowed(self, names: Sequence[str]) -> FileSource:
         """Return the same rows with some of `fields`. It fetches and decodes no others."""
+
+    @abstractmethod
+    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
+        """Return the error for these ids, with each one's file and row."""
+
+    def with_columns(self, names: Sequence[str], options: Options) -> Self:
+        """Return a copy that gives out only these columns."""
+        other = copy.copy(self)
+        vars(other).pop("_forms", None)
+        other.set_columns(self._stored, self._names, options.narrowed(names))
+        return other
 
     def arrays(self, ids: Ids) -> dict[str, Any]:
         """Return each column as an Arrow array, or as a list if Arrow has no type for it."""
@@ -190,7 +201,6 @@ class ShardedSource(FileSource):
         return values
 
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
-        """Return the error for these ids, with each one's file and row."""
         sentences = {}
         for sample_id, reason in reasons.items():
             number = int(self.first_ids.searchsorted(sample_id, side="right")) - 1

@@ -7,14 +7,14 @@ span is its whole frame, so both checksums are checked again whenever it is deco
 from __future__ import annotations
 
 import bisect
-import zlib
 
 import numpy as np
 import pyarrow as pa
 
 from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, shapes, wire
 from samerun._sources.formats.tfrecord.examples import Examples, read_examples
-from samerun._sources.formats.tfrecord.messages import require_protobuf
+from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, require_protobuf
+from samerun._sources.formats.tfrecord.raw import RawRecords
 from samerun._sources.sharded.format import (
     BadRecordError,
     Block,
@@ -32,7 +32,6 @@ from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import FileSource
 from samerun._sources.sharded.tables import TableSource
 from samerun._storage.cache import Cache
-from samerun._storage.content import compression_of
 from samerun._storage.file import File
 
 # Records of this mean size are mostly images, which a decoded copy would only repeat.
@@ -50,9 +49,7 @@ class TfRecord(RecordFormat, TableFormat):
 
     @classmethod
     def compression(cls, head: bytes) -> str | None:
-        if checksums.is_header(head):
-            return None  # A length can look like any codec's magic.
-        return compression_of(head) or ("zlib" if _is_zlib(head) else None)
+        return framing.compression(head)
 
     def index_options(self) -> object:
         return self.options.columns
@@ -116,6 +113,8 @@ def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
     require_protobuf()
     shards = Shards(files, format := TfRecord(options), cache)
     if not any(len(shard.schema) for shard in shards.all):
+        if any((s.details["first_fault"] or "").startswith(NOT_AN_EXAMPLE) for s in shards.all):
+            return RecordSource(Shards(files, raw := RawRecords(options), cache), raw)
         # Without a column nothing would be decoded, and every row would pass as an empty sample.
         shard = shards.all[0]
         fault = shard.details["first_fault"]
@@ -130,11 +129,3 @@ def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
 def _to_batch(examples: Examples, schema: pa.Schema) -> pa.RecordBatch:
     arrays = [(saved if is_saved(f) else columns).column(examples, f) for f in schema]
     return pa.RecordBatch.from_arrays(arrays, schema.names)
-
-
-def _is_zlib(head: bytes) -> bool:
-    try:
-        zlib.decompressobj().decompress(head, 1)
-    except zlib.error:
-        return False
-    return len(head) > 2

@@ -7,6 +7,7 @@ unless the record's other checksum proves where it ends.
 from __future__ import annotations
 
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 from samerun._sources.formats.tfrecord import checksums
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, FRAME_BYTES, HEADER
 from samerun._sources.formats.tfrecord.wire import Bytes, Ints
-from samerun._storage.content import Content
+from samerun._storage.content import Content, compression_of
 from samerun._storage.limits import WAY_OUT, LimitError, Limits
 from samerun._storage.sizes import show_size
 
@@ -29,6 +30,21 @@ class Run(NamedTuple):
     """Where each starts in the file, and where the last stops."""
     data: Bytes | None
     """None for one record that is too large to read."""
+
+
+def compression(head: bytes) -> str | None:
+    """Return the codec in which a whole file is wrapped."""
+    if checksums.is_header(head):
+        return None  # A length can look like any codec's magic.
+    return compression_of(head) or ("zlib" if _is_zlib(head) else None)
+
+
+def _is_zlib(head: bytes) -> bool:
+    try:
+        zlib.decompressobj().decompress(head, 1)
+    except zlib.error:
+        return False
+    return len(head) > 2
 
 
 def find_runs(content: Content, limits: Limits) -> Iterator[Run]:

@@ -25,7 +25,7 @@ _MESSAGES = {
     "FeatureLists": ["repeated FeatureListEntry entry"],
     "Record": ["optional Features context", "optional FeatureLists lists"],
 }
-_NOT_AN_EXAMPLE = "it is not an Example or a SequenceExample"
+NOT_AN_EXAMPLE = "it is not an Example or a SequenceExample"
 
 
 def in_usual_form(record: bytes) -> bytes:
@@ -33,7 +33,7 @@ def in_usual_form(record: bytes) -> bytes:
     try:
         message = _record_class().FromString(record)
     except (_protobuf("message").DecodeError, RecursionError):
-        raise BadRecordError(f"{_NOT_AN_EXAMPLE}, or its protobuf is damaged") from None
+        raise BadRecordError(f"{NOT_AN_EXAMPLE}, or its protobuf is damaged") from None
     entries = [*message.context.entry, *message.lists.entry]
     sizes = message.context.ByteSize(), message.lists.ByteSize(), message.ByteSize()
     message.DiscardUnknownFields()
@@ -41,14 +41,14 @@ def in_usual_form(record: bytes) -> bytes:
     # another message, which protobuf would read as an Example with values missing.
     is_foreign = (message.context.ByteSize(), message.lists.ByteSize()) != sizes[:2]
     if is_foreign or (not entries and message.ByteSize() != sizes[2]):
-        raise BadRecordError(f"{_NOT_AN_EXAMPLE}: it has fields that they lack")
+        raise BadRecordError(f"{NOT_AN_EXAMPLE}: it has fields that they lack")
     for entry in entries:
         try:
             name = entry.key.decode()
         except UnicodeError:
-            raise BadRecordError(f"{_NOT_AN_EXAMPLE}: a feature's name is not UTF-8") from None
+            raise BadRecordError(f"{NOT_AN_EXAMPLE}: a feature's name is not UTF-8") from None
         if not entry.HasField("value") and not name.isprintable():
-            raise BadRecordError(f"{_NOT_AN_EXAMPLE}: it has a message where a name belongs")
+            raise BadRecordError(f"{NOT_AN_EXAMPLE}: it has a message where a name belongs")
         entry.key = entry.key
         entry.value.SetInParent()
     return bytes(message.SerializeToString())

@@ -1,0 +1,59 @@
+"""The files that data tools write beside the data, told by their names."""
+
+from __future__ import annotations
+
+import re
+
+from samerun._storage.file import File
+
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|thumbs\.db|desktop\.ini|~\$.*"
+    r"|(dataset_infos?|dataset_dict|state|features)\.json"
+)
+_BOOK_KEEPING = re.compile(r".*\.(md|crc|idx|md5|sha256|lock)")
+# These could be the data, so they are companions only beside data of another format.
+_LIKELY = re.compile(
+    r".*\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|dvc|bib|pdf|pbtxt|sha1|labels\.txt|image\.json)"
+    r"|(meta|metadata|dataset-metadata|croissant|datapackage|manifest|index|shardindex|sizes|stats"
+    r"|info|config|schema)\.json|checksums\.(tsv|txt)|(md5|sha\d+)sums?(\.txt)?|requirements\.txt"
+    r"|changelog(\.txt)?|copying|makefile"
+)
+_MOST_LIKELY = 32  # More of them are a corpus of such files.
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_SHARD = re.compile(r"(.*\d)(?:\.tar|\.tfrecord|(\.parquet)|(_stats\.json))")
+_NUMBERED = re.compile(r"-\d{5}-of-\d{5}")
+
+
+def base_name(file: File) -> str:
+    return file.location.rpartition("/")[2].lower()
+
+
+def is_paperwork(file: File) -> bool:
+    """Say whether a file is about a data set, whatever the data's format."""
+    return bool(_PAPERWORK.fullmatch(base_name(file)))
+
+
+def is_book_keeping(file: File) -> bool:
+    return bool(_BOOK_KEEPING.fullmatch(base_name(file)))
+
+
+def is_metadata(file: File) -> bool:
+    return base_name(file) in _METADATA
+
+
+def is_numbered_shard(file: File) -> bool:
+    return bool(_NUMBERED.search(base_name(file)))
+
+
+def likely_companions(files: list[File]) -> list[File]:
+    """Return loading scripts, descriptions, and what img2dataset writes beside each shard."""
+    likely = [file for file in files if _LIKELY.fullmatch(base_name(file))]
+    matches = [(file, match) for file in files if (match := _SHARD.fullmatch(file.location))]
+    archives = {match[1] for _, match in matches if not (match[2] or match[3])}
+    tables = {match[1] for _, match in matches if match[2]}
+    beside = [
+        file
+        for file, match in matches
+        if ((match[2] or match[3]) and match[1] in archives) or (match[3] and match[1] in tables)
+    ]
+    return likely * (len(likely) <= _MOST_LIKELY) + beside

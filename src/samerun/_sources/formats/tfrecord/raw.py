@@ -1,0 +1,37 @@
+"""TFRecord files whose records are not `Example`s. A row is one record's bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._sources.formats.tfrecord import framing, wire
+from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
+from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
+from samerun._sources.sharded.index import Indexing
+
+
+class RawRecords(RecordFormat):
+    name = "tfrecord"
+    grows_at_its_end = True
+
+    @classmethod
+    def compression(cls, head: bytes) -> str | None:
+        return framing.compression(head)
+
+    def index_options(self) -> object:
+        return "raw"
+
+    def index(self, file: Indexing) -> Index:
+        for run in framing.find_runs(file.content, self.options.limits):
+            file.add_records(run.cuts[:-1], run.cuts[1:])
+        schema = pa.schema([pa.field("record", pa.large_binary(), False)])
+        return Index(schema, file.record_blocks())
+
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
+        cuts = wire.offsets_of(np.array(list(map(len, records)), np.int64))
+        if bad := find_damage(np.frombuffer(b"".join(records), np.uint8), cuts):
+            raise BadRecordError(bad[min(bad)])
+        return {"record": [bytes(frame[HEADER.size : -FOOTER_BYTES]) for frame in records]}

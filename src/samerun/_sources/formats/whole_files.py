@@ -1,0 +1,88 @@
+"""Folders in which each file is a row: images, or the bytes of files of any kind."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import pyarrow as pa
+
+from samerun._sources.formats import FORMATS, FROM_PATHS, metadata
+from samerun._sources.formats.folders import own_folder
+from samerun._sources.formats.images import ImageFolder, without_strays
+from samerun._sources.sharded.options import Options
+from samerun._sources.sharded.source import FileSource, ShardedSource
+from samerun._storage.cache import Cache
+from samerun._storage.file import File
+
+
+class Bytes:
+    takes = ()
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return False  # It is only ever asked for.
+
+
+class ByteFolder(ImageFolder):
+    format_name = "bytes"
+    content = pa.field("bytes", pa.large_binary(), False)
+    shows_path = True
+
+    def decode(self, data: bytes | memoryview) -> bytes:
+        return bytes(data)
+
+
+def table_options(options: Options) -> Options:
+    """Return the options for a table of metadata, which may or may not have a `label` or `path`."""
+    if options.columns is None or set(options.columns) & set(FROM_PATHS):
+        return dataclasses.replace(options, columns=None, fill={})
+    names = [name for name in options.columns if name not in ("image", "bytes", metadata.KEY)]
+    return dataclasses.replace(options, columns=(metadata.KEY, *names), fill={})
+
+
+def open_folder(
+    format: str, files: list[File], table: FileSource | None, listed: list[File], options: Options
+) -> FileSource:
+    """Return `files`, joined with any table of metadata. `listed` has those of other splits too."""
+    kind, cache = ByteFolder if format == "bytes" else ImageFolder, Cache.from_environment()
+    if table is None:
+        files = files if format == "bytes" else without_strays(files)
+        return _folder(kind, files, listed, options, cache)
+    assert isinstance(table, ShardedSource)
+    suffixes = tuple(f".{suffix}" for suffix in FORMATS["images"].suffixes.split())
+    samples = [file for file in files if format == "bytes" or file.name.lower().endswith(suffixes)]
+    files, rows = metadata.match(table, files, samples, listed)
+    # The table's own label or path comes before that of the folders.
+    asked = set(options.columns or ["path"] * kind.shows_path) - set(table.schema.names)
+    names = kind.content.name, *(name for name in FROM_PATHS if name in asked)
+    own = dataclasses.replace(options, columns=names, fill={})
+    return metadata.Joined(_folder(kind, files, listed, own, cache), table, rows, options)
+
+
+def _folder(
+    kind: type[ImageFolder], files: list[File], listed: list[File], options: Options, cache: Cache
+) -> ImageFolder:
+    if options.split is None:
+        return kind(files, options, cache)
+    start = own_folder(options.split, files)
+    classes = _all_classes(files, listed, start)
+    files = [dataclasses.replace(file, name=file.name[len(start) :]) for file in files]
+    return kind(files, options, cache, classes)
+
+
+def _all_classes(files: list[File], listed: list[File], start: str) -> set[str]:
+    """Return the classes of the splits that share some with the one whose folder is `start`."""
+    above = start[: start.rfind("/", 0, -1) + 1]
+    suffixes = {file.name.rpartition(".")[2] for file in files}
+    by_split: dict[str, set[str]] = {}
+    for file in listed:
+        parts = file.name.removeprefix(above).split("/")
+        split, *below = parts if start else ["", *parts]
+        if (
+            file.name.startswith(above)
+            and len(below) > 1
+            and parts[-1].rpartition(".")[2] in suffixes
+        ):
+            by_split.setdefault(split, set()).add(below[0])
+    ours = by_split.get(start[len(above) : -1], set())
+    return ours.union(*(classes for classes in by_split.values() if classes & ours))
