@@ -66,6 +66,17 @@ def test_arrays_show_the_type_of_a_row(cli, tmp_path):
     assert report["samples"][2]["value"] == {"x": "<uint8[4, 4]>", "y": "2j"}
 
 
+def test_splits_image_columns_and_files_of_any_kind_have_flags(cli, tmp_path):
+    for split in "train", "test":
+        write(tmp_path / f"{split}.arrow", {"photo": [b"P6 2 1 255 " + bytes(6)]})
+    assert "(Here, split= is --split NAME.)" in cli("inspect", tmp_path)[2]
+    code, out, err = cli("inspect", tmp_path, "--split", "test", "--image-columns", "photo")
+    assert (code, err) == (0, "")
+    assert out.endswith("Columns  1\n  photo  image\n\nRow 0\n  photo  <uint8[1, 2, 3]>\n")
+    report = strict(cli("inspect", tmp_path, "--format", "bytes", "--split", "train", "--json")[1])
+    assert (report["rows"], report["samples"][0]["value"]["path"]) == (1, "train.arrow")
+
+
 def test_text_from_files_cannot_control_the_terminal(cli, tmp_path):
     code, out, _ = cli("inspect", write(tmp_path / "a.arrow", {"\x1b[2J": ["\x9b\u202e\n"]}))
     assert code == 0

@@ -88,6 +88,7 @@ def put(request, tmp_path):
             "c4-validation.00000-of-00008.jsonl",
             "train, validation",
         ),
+        ("TrainSet.jsonl", "TestSet.jsonl", "test, train"),
         ("train2017/a.jsonl", "val2017/a.jsonl", "train, val"),
         ("Split-train/a.jsonl", "Split-eval/a.jsonl", "eval, train"),
         ("split=train/a.jsonl", "split=holdout/a.jsonl", "holdout, train"),
@@ -224,6 +225,9 @@ def test_a_splits_own_folder_warns_if_its_labels_differ(put):
 def test_a_class_or_a_photo_may_be_called_train_or_test(put):
     root = put({name: png(0) for name in ("car/1.png", "car/test.png", "train/1.png")})
     assert whole_batch(sr.read(root))["label"].tolist() == [0, 0, 1]
+    put({"bus/1.png": png(0)})
+    with pytest.raises(ValueError, match="classes, it seems, and not splits"):
+        sr.read(root, split="train")
 
 
 # Companions.
@@ -357,6 +361,12 @@ def test_metadata_of_each_split_or_of_all_is_joined(put):
 def test_metadata_that_does_not_fit_is_named(put, table, message):
     with pytest.raises(ValueError, match=message):
         sr.read(put(IMAGES | {"metadata.jsonl": table}))
+
+
+def test_a_spreadsheets_metadata_is_read_like_any_csv_file(put):
+    table = "Photos of 2024\r\n\r\nFile Name;text;score\r\n1.png;café;0,5\r\nb/2.png;two;1,5\r\n"
+    data = sr.read(put(IMAGES | {"metadata.csv": table.encode("utf-16")}), images="bytes")
+    assert data[0] == {"image": png(1), "File Name": "1.png", "text": "café", "score": 0.5}
 
 
 def test_an_image_without_metadata_is_named(put):

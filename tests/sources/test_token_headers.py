@@ -220,5 +220,5 @@ def test_a_file_rewritten_in_mid_epoch_gives_none_of_its_new_tokens(tmp_path, fi
         file.write(np.ones(2_000_000, "u2"))
     with pytest.raises((OSError, sr.SampleError), match=r"0\.bin has changed") as caught:
         seen.extend(batches)
-    assert caught.type is OSError or isinstance(caught.value.__cause__, OSError) or workers
+    assert isinstance(caught.value.__cause__ or caught.value, OSError)
     assert workers or not np.any(seen)  # A worker may be amid a batch as the writing starts.

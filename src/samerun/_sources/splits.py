@@ -19,7 +19,7 @@ _SPELLINGS = {
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _WORDS = "|".join(word for words in _SPELLINGS.values() for word in words)
-_WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?![a-z])")
+_WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?=(?:set|data)?(?![a-z]))")
 _FOLDER = re.compile(rf"(?:split[-_])?({_WORDS})|split=(.+)")
 _FILE = re.compile(rf"(?:{_WORDS})(?:[-_.]?\d+)*(?:\..*)?")
 # train_sft-00000-of-00003.parquet, and mnist-train.tfrecord-00000-of-00001
@@ -54,6 +54,8 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     >>> mixed_splits(["test.csv", "train.csv"]), mixed_splits(["en_train.csv", "de_train.csv"])
     (['test', 'train'], [])
     """
+    if not _WORD.search("\n".join(names).lower()):
+        return []  # Most folders, and at a fraction of the cost.
     told = [each for each in _tell(names) if each]
     if are_samples:
         is_clear = len(told) >= 0.9 * len(names)

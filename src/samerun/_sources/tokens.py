@@ -31,9 +31,9 @@ from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
 from samerun._storage.paths import Paths
 
 _MOST_MAPPED_FILES = 128
-# A stat takes a tenth as long as a small batch. So a loop that does nothing but load may stat one
-# file in this time on average, and may save up for a few hundred. A slower loop checks each batch.
-_STAT_EVERY_S, _SAVED_UP_S = 0.0005, 0.25
+# A stat takes a third as long as a small batch. So checks are rationed: on average one in this time,
+# plus this for each file. What is not used is saved up, and a slower loop checks before each batch.
+_CHECK_EVERY_S, _PER_FILE_S, _CHECKS_SAVED_UP = 0.004, 0.001, 256
 _TICK_S = 0.02  # of file times
 
 _TEXT_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|[ct]sv|ya?ml|toml|xml|html|log)")
@@ -143,8 +143,8 @@ class TokenSource(BatchSource):
         if (now := time.monotonic()) >= self._next_check:
             for number in list(self._maps):
                 _check_unchanged(self._files[number], os.stat(self._files[number].path))
-            cost = len(self._maps) * _STAT_EVERY_S
-            self._next_check = max(self._next_check, now - _SAVED_UP_S) + cost
+            cost = _CHECK_EVERY_S + len(self._maps) * _PER_FILE_S
+            self._next_check = max(self._next_check, now - _CHECKS_SAVED_UP * cost) + cost
 
     def batch(self, ids: Ids) -> NDArray[Any]:
         if time.monotonic() >= self._next_check:  # Even the call would show in a small batch.

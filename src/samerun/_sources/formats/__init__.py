@@ -228,6 +228,8 @@ def _companions(files: list[File], folders: list[Folder], format: str | None) ->
         scripts = [file for file in likely if base_name(file).endswith(".py")]
         is_repository = kinds == {"text"} and any(folder.card for folder in folders)
         return scripts if is_repository and len(scripts) == 1 else []
+    # An empty file of no known kind never was in the way, and saved states know it.
+    likely = [file for file in likely if file.size or _by_extension(file)]
     return [file for file in likely if (_by_extension(file) or "other") not in kinds]
 
 
@@ -277,7 +279,10 @@ def _ending(file: File) -> str:
 
 
 def _by_extension(file: File) -> str | None:
-    match = _SUFFIX.search(re.sub(r"\.(gz|gzip|zst|zstd)$", "", base_name(file)))
+    _, dot, suffix = (name := base_name(file)).rpartition(".")
+    if dot and suffix in _BY_SUFFIX:  # A million images should not each cost two searches.
+        return _BY_SUFFIX[suffix]
+    match = _SUFFIX.search(re.sub(r"\.(gz|gzip|zst|zstd)$", "", name))
     return _BY_SUFFIX.get(match[1]) if match else None
 
 

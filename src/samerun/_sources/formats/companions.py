@@ -48,7 +48,8 @@ def is_numbered_shard(file: File) -> bool:
 def likely_companions(files: list[File]) -> list[File]:
     """Return loading scripts, descriptions, and what img2dataset writes beside each shard."""
     likely = [file for file in files if _LIKELY.fullmatch(base_name(file))]
-    matches = [(file, match) for file in files if (match := _SHARD.fullmatch(file.location))]
+    shards = (f for f in files if f.location.endswith((".tar", ".tfrecord", ".parquet", ".json")))
+    matches = [(file, match) for file in shards if (match := _SHARD.fullmatch(file.location))]
     archives = {match[1] for _, match in matches if not (match[2] or match[3])}
     tables = {match[1] for _, match in matches if match[2]}
     beside = [

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from samerun._errors import show
 from samerun._sources.formats.card import Card
-from samerun._sources.formats.companions import base_name, is_metadata, is_paperwork
+from samerun._sources.formats.companions import is_metadata, is_paperwork
 from samerun._sources.splits import meant_by, mixed_splits, splits_by_name, word_in
 from samerun._storage.file import File
 from samerun._storage.listing import Listing, common_folder
@@ -36,7 +36,7 @@ class Folder:
     def mixed_splits(self, locations: set[str], *, are_samples: bool) -> list[str]:
         """Return the splits of its files among these, if there are several."""
         files = [file for file in self.files if file.location in locations]
-        with contextlib.suppress(ValueError):  # Then the names may still tell.
+        with contextlib.suppress(ValueError, OSError):  # Then the names may still tell.
             if len(splits := [split for split, own in self.declared(files).items() if own]) > 1:
                 return sorted(splits)
         return mixed_splits(self._names(files), are_samples=are_samples)
@@ -97,7 +97,7 @@ def own_folder(split: str, files: list[File]) -> str:
 def refuse_saved_splits(files: list[File], named: set[str]) -> None:
     """Refuse the folder of a Hugging Face `DatasetDict` with several splits."""
     for file in files:
-        if base_name(file) == "dataset_dict.json" and file.location not in named:
+        if file.location.endswith("/dataset_dict.json") and file.location not in named:
             folder = f"{_parent(file)}/"
             below = (f.location[len(folder) :] for f in files if f.location.startswith(folder))
             splits = sorted({name.partition("/")[0] for name in below if "/" in name})

@@ -6,6 +6,7 @@ There is a row for each row of the table, in the order of the files' paths.
 from __future__ import annotations
 
 import posixpath
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -21,6 +22,7 @@ from samerun._sources.sharded.source import FileSource, ShardedSource
 from samerun._storage.file import File
 
 KEY = "file_name"
+_KEY_AS_TYPED = re.compile(r"file[ _]?name", re.IGNORECASE)
 _ROWS_AT_A_TIME = 1 << 14
 
 
@@ -119,11 +121,13 @@ def match(
 
 def _locations(table: ShardedSource) -> list[tuple[str, str]]:
     """Return the file that each row names, and the table that has the row."""
-    keys = table.narrowed([KEY]) if KEY in table.schema.names else None
+    alike = [name for name in table.schema.names if _KEY_AS_TYPED.fullmatch(name)]
+    key = alike[0] if len(alike) == 1 else KEY
+    keys = table.narrowed([key]) if key in alike else None
     found = []
     for shard, first in zip(table.shards.all, table.first_ids.tolist(), strict=False):
         by = shard.file.location
-        if keys is None or KEY not in shard.schema.names:
+        if keys is None or key not in shard.schema.names:
             raise ValueError(
                 f"{by} has no column {KEY!r} by which to join it with the files beside it; it has "
                 f"{show(shard.schema.names)}. Add one, or pass a glob that matches only the data."
@@ -131,7 +135,7 @@ def _locations(table: ShardedSource) -> list[tuple[str, str]]:
         for start in range(first, first + shard.rows, _ROWS_AT_A_TIME):
             ids = np.arange(start, min(start + _ROWS_AT_A_TIME, first + shard.rows), dtype=np.int64)
             try:
-                names = [sample[KEY] for sample in keys.samples(ids)]
+                names = [sample[key] for sample in keys.samples(ids)]
             except UndecodableError as error:
                 reason = next(iter(error.reasons.values()))
                 raise ValueError(f"{reason} So its file is unknown. Mend or remove it.") from None

@@ -11,6 +11,7 @@ from samerun._sources.formats.folders import own_folder
 from samerun._sources.formats.images import ImageFolder, without_strays
 from samerun._sources.sharded.options import Options
 from samerun._sources.sharded.source import FileSource, ShardedSource
+from samerun._sources.splits import word_in
 from samerun._storage.cache import Cache
 from samerun._storage.file import File
 
@@ -67,7 +68,21 @@ def _folder(
     start = own_folder(options.split, files)
     classes = _all_classes(files, listed, start)
     files = [dataclasses.replace(file, name=file.name[len(start) :]) for file in files]
+    if start and not any("/" in file.name for file in files):
+        _refuse_a_class(start, listed, options.split)
     return kind(files, options, cache, classes)
+
+
+def _refuse_a_class(start: str, listed: list[File], split: str) -> None:
+    """Refuse a folder such as train/ that lies beside bus/ and car/, and beside no other split."""
+    above = start[: start.rfind("/", 0, -1) + 1]
+    names = (file.name.removeprefix(above) for file in listed if file.name.startswith(above))
+    folders = sorted({name.partition("/")[0] for name in names if "/" in name})
+    if len(folders) > 2 and sum(bool(word_in(folder)) for folder in folders) == 1:
+        raise ValueError(
+            f"{start} lies among {', '.join(folders[:5])}: classes, it seems, and not splits. "
+            f"Leave split={split!r} out, or pass that folder itself."
+        )
 
 
 def _all_classes(files: list[File], listed: list[File], start: str) -> set[str]:
