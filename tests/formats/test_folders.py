@@ -417,6 +417,13 @@ def test_a_column_of_encoded_images_is_decoded(put, wrap):
     assert whole_batch(stored)["image"] == [png(7), b""]
 
 
+def test_a_numpy_archives_bytes_are_decoded_too(tmp_path):
+    np.savez(tmp_path / "a.npz", image=[png(1), png(2)], n=np.array([1, 2], "u1"))
+    data = sr.read(tmp_path, image_columns=["image"])
+    assert shades(data) == shades(data.map(dict)) == [1, 2]
+    assert whole_batch(data)["n"].dtype == whole_batch(data.map(dict))["n"].dtype == np.uint8
+
+
 def test_a_bad_image_is_a_bad_row_and_a_wrong_column_is_named(put):
     images = [{"bytes": data, "path": "a.png"} for data in (png(1), png(1)[:30], None)]
     root = put({"a.parquet": parquet(image=images, n=[0, 1, 2])})

@@ -237,7 +237,9 @@ def concat(datasets: Iterable[Any]) -> Dataset:
     return from_node(Concatenated(nodes))
 
 
-def tokens(paths: Paths, *, length: int, dtype: DTypeLike = "uint16") -> Dataset:
+def tokens(
+    paths: Paths, *, length: int, dtype: DTypeLike = "uint16", header_bytes: int | None = None
+) -> Dataset:
     """Return the consecutive windows of flat token files, memory-mapped. A sample is an array.
 
     Args:
@@ -246,8 +248,10 @@ def tokens(paths: Paths, *, length: int, dtype: DTypeLike = "uint16") -> Dataset
         length: Tokens per window. Windows neither overlap nor cross files, so up to `length - 1`
             tokens at the end of each file belong to no window.
         dtype: The integer type that the tokens were written with.
+        header_bytes: The bytes before the tokens of each file. By default, a header that llm.c's
+            or litgpt's magic number announces. With 0, only a `.npy` file's header is skipped.
     """
-    return from_node(Leaf(TokenSource(paths, length, dtype)))
+    return from_node(Leaf(TokenSource(paths, length, dtype, header_bytes)))
 
 
 def from_node(node: Node, batch_functions: Functions = ()) -> Dataset:

@@ -42,11 +42,15 @@ def gather_by_address(node: Node, chunk: Ids) -> Iterator[Any] | None:
     shape = span - row_bytes + 1, row_bytes
     everything = as_strided(lowest.reshape(-1).view(np.uint8), shape, (1, 1), writeable=False)
     offsets = (addresses - lowest.ctypes.data).reshape(chunk.shape)
-    return _gathered(everything.view(f"V{row_bytes}")[:, 0], offsets, arrays)
+    return _gathered(everything.view(f"V{row_bytes}")[:, 0], offsets, arrays, list(held))
 
 
-def _gathered(everything: Any, offsets: Ids, arrays: list[Any]) -> Iterator[Any]:
+def _gathered(
+    everything: Any, offsets: Ids, arrays: list[Any], sources: list[Any]
+) -> Iterator[Any]:
     """Holding `arrays` keeps the memory in place."""
     dtype, shape = arrays[0].dtype, (offsets.shape[1], *arrays[0].shape[1:])
     for step in offsets:
+        for source in sources:
+            source.check_files()
         yield np.ndarray(shape, dtype, everything[step])

@@ -31,8 +31,8 @@ from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
 from samerun._storage.paths import Paths
 
 _MOST_MAPPED_FILES = 128
-# A stat takes a third as long as a small batch. So checks are rationed: on average one in this time,
-# plus this for each file. What is not used is saved up, and a slower loop checks before each batch.
+# A stat would show in a loop that only loads. So checks are rationed: on average one in the first
+# time plus the second for each file. The rest is saved up, and a slower loop checks every batch.
 _CHECK_EVERY_S, _PER_FILE_S, _CHECKS_SAVED_UP = 0.004, 0.001, 256
 _TICK_S = 0.02  # of file times
 

@@ -13,7 +13,7 @@ from samerun._dataset.caching.layouts import Branch, Column, Layout, Rows
 from samerun._dataset.nodes import Leaf, Node
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
-from samerun._sources.base import BatchSource, Outline, fingerprint_of
+from samerun._sources.base import BatchSource, Outline, fingerprint_of, former_reading
 from samerun._storage.results import Result
 
 # Besides the forms of `forms`: what the default collation makes, and a list of forms for a tuple.
@@ -51,6 +51,7 @@ class CachedSource(BatchSource):
         self._form = chunks[0].form if is_steady else _DEFAULT
         if origin is not None:
             self.fingerprint = origin.fingerprint
+            self.former_reading = former_reading(origin.sources())
             known = [source.column_forms() for source in origin.sources()]
             self._floats = forms.float_columns(origin)
             if origin.is_untransformed and all(

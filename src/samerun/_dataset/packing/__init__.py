@@ -22,7 +22,7 @@ from samerun._dataset.scan import check_workers, remembered, scan_ids
 from samerun._errors import check_choice, check_int, show
 from samerun._order import packing
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, Source, fingerprint_of
+from samerun._sources.base import BatchSource, Source, fingerprint_of, former_reading
 from samerun._storage.cache import Cache, Write, key_of
 
 _COLUMNS = ("tokens", "positions", "segments")
@@ -63,6 +63,7 @@ class PackedSource(BatchSource):
         self.length = packing.row_count(self._plan.spans, width)
         recipe = packing.ALGORITHM, documents.column, width, split, self._digest
         self.fingerprint = fingerprint_of("pack", documents.data._node.fingerprint, *recipe)
+        self.former_reading = former_reading(documents.data._node.sources())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plan"}

@@ -69,6 +69,11 @@ class WithImages(FileSource):
     def narrowed(self, names: Sequence[str]) -> FileSource:
         return WithImages(self._below.narrowed(names), self._options.narrowed(names))
 
+    def column_forms(self) -> dict[str, Any]:
+        below = self._below.column_forms()  # A NumPy archive's fields do not tell theirs.
+        forms = {name: form or below[name] for name, form in super().column_forms().items()}
+        return forms | {field.name: None for field in self._encoded}
+
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         return self._below.undecodable(reasons)
 
@@ -103,7 +108,7 @@ def _to_decode(fields: Mapping[str, pa.Field], names: Sequence[str]) -> Iterator
         label = (fields[name].metadata or {}).get(LABEL)
         if label == b"image":
             continue  # Its format decodes it.
-        if label or not _holds_bytes(fields[name].type):
+        if label != b"bytes" and (label or not _holds_bytes(fields[name].type)):
             raise ValueError(
                 f"image_columns= names {show(name)}, which holds {describe(fields[name])}. Name a "
                 "column of bytes or of {bytes, path} structs, or decode this one in map()."

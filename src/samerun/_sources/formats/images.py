@@ -288,9 +288,10 @@ def _check_classes(root: str, files: list[File], content: str, split: str | None
     splits = [top for top in below if top.lower() in _SPLITS and split is None]
     nested = [top for top, inner in below.items() if len(inner) > 1]
     if len(splits) > 1 or (splits and (len(below) == 1 or splits[0] in nested)):
+        example = next((top for top in splits if "train" in top.lower()), splits[0])
         raise ValueError(
             f"{root} holds {', '.join(splits)}: splits, it seems, and not classes. Pass "
-            f"split={splits[0]!r} or the folder of one, {without_labels}"
+            f"split={example!r} or the folder of one, {without_labels}"
         )
     if nested and (len(below) == 1 or any(below[t] == below[nested[0]] for t in nested[1:])):
         inner = ", ".join(sorted(below[nested[0]])[:3])
