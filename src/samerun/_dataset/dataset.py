@@ -26,6 +26,7 @@ from samerun._samples.batches import own_copy
 from samerun._samples.collate import collate
 from samerun._samples.draws import Scope, inside_transform
 from samerun._samples.generators import Guard, loaded_generators
+from samerun._samples.values import snapshot
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource, wrap
 from samerun._sources.tokens import TokenSource
@@ -98,14 +99,15 @@ class Dataset:
                 with Scope([], ids, seeds):
                     sample = _sample(self._by_sample(), ids)
                 if not guard.adopt():
-                    return sample
+                    return snapshot(sample)  # A transform may fill the same buffer again.
 
     def map(self, fn: Callable[[Any], Any]) -> Dataset:
         """Return a data set of `fn(sample)`, computed when a sample is read.
 
         `fn` may draw from `samerun.rng()`, `random`, `numpy.random` and torch's CPU generator. A
-        generator that it owns is not seeded. It gets its own copy of the sample's containers and
-        arrays, may be called more than once for a sample, and should have no other effect.
+        generator that it owns is not seeded, and gets a warning. It gets its own copy of the
+        sample's containers and arrays, may be called more than once for a sample, and should have
+        no other effect.
         """
         check_callable("The argument of map()", fn)
         return from_node(Mapped(self._by_sample(), fn))
@@ -177,18 +179,20 @@ class Dataset:
 
         return packed(self, length, column, split_documents, workers)
 
-    def cache(self, *, workers: int | None = None) -> Dataset:
+    def cache(self, *, key: str | None = None, workers: int | None = None) -> Dataset:
         """Compute the samples now, once for this host, and return a data set that reads them.
 
         They are computed again when a function, a value that it uses or an input has changed. A
         transform that draws random numbers is refused, since every epoch would repeat its draws.
 
         Args:
+            key: Names the version of whatever else the samples depend on, such as a database.
+                Another key computes them again. It adds to what is detected, and replaces nothing.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
         from samerun._dataset.caching import cached
 
-        return cached(self, workers)
+        return cached(self, key, workers)
 
     def save(
         self,

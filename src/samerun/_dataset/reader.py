@@ -7,6 +7,7 @@ or worker computes it, nor how often.
 from __future__ import annotations
 
 import functools
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,14 +16,18 @@ import numpy as np
 
 from samerun._dataset import forms
 from samerun._dataset.nodes import Functions, Handed, Leaf, Node, Part, Unbatched
+from samerun._dataset.own_generators import GeneratorWatch
+from samerun._dataset.reuse import Reuses
 from samerun._errors import SampleError, UndecodableError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds, source_seed
 from samerun._samples.batches import NotByRowError, own_containers, own_copy, split_rows
 from samerun._samples.collate import collate
 from samerun._samples.draws import Draws, Scope, call_on_batch
 from samerun._samples.generators import Guard, loaded_generators
+from samerun._samples.values import snapshot
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
+from samerun._storage.limits import open_files_advice
 
 Ready = dict[tuple[BatchSource, bytes], list[Any]]  # samples, by their source and their ids there
 Collate = Callable[[list[Any]], Any]
@@ -46,19 +51,30 @@ _sample_seeds = functools.lru_cache(maxsize=16)(SampleSeeds)
 class Reader:
     """Reads batches of one data set, and learns along the way what its functions draw from."""
 
-    def __init__(self, node: Node, batch_functions: Functions, collate: Collate | None) -> None:
+    def __init__(
+        self,
+        node: Node,
+        batch_functions: Functions,
+        collate: Collate | None,
+        *,
+        is_watched: bool = True,
+    ) -> None:
         self._node, self._batch_functions, self._collate = node, batch_functions, collate
+        self.code = node, batch_functions, collate  # all that may lead to code of the user's
+        self._watch = GeneratorWatch() if is_watched else None
+        self._reuses = Reuses()
         self.length = node.length
         self._floats = forms.float_columns(node)
         self._forms: dict[Node, Any] = {} if collate else {node: forms.mixed_form(node)}
         self._draws = Draws()
-        self._drawing_sources: set[ObjectSource] = set()
+        self._read_singly: set[ObjectSource] = set()
         # Whether the user's code sees whole batches, so that it matters where they are cut.
         self.sees_batches = bool(batch_functions or collate or node.stage)
         # Set if reading runs none of the user's code, and so needs no `Context`.
         self.direct = None if self.sees_batches else node.direct()
         limits = [getattr(each, "rows_at_once", 0) for each in node.sources()]
         self.rows_at_once = min(limits)
+        self._first_source = node.sources()[0]
         self._getitem = None if self.sees_batches else _plain_getitem(node)
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:
@@ -68,6 +84,10 @@ class Reader:
         to read, to which the general way would add 15.
         """
         if self._getitem is None or not self._draws.are_none:
+            return None
+        if self._reuses[self._first_source, None].is_due() or (
+            self._watch and not self._watch.skips_batch()
+        ):
             return None
         getitem = self._getitem
         scope = Scope(ids.tolist(), ids, _sample_seeds("sample", seed, epoch, 0))
@@ -93,6 +113,11 @@ class Reader:
                 ready[source, source_ids.tobytes()] = source.samples(source_ids)
 
     def batch(self, ids: Ids, context: Context) -> Any:
+        if self._watch is None or self._watch.skips_batch():
+            return self._seeded_batch(ids, context)
+        return self._watch.run(lambda: self._seeded_batch(ids, context), *self.code)
+
+    def _seeded_batch(self, ids: Ids, context: Context) -> Any:
         while True:
             known = loaded_generators()
             batch = self._batch(self._node, self._batch_functions, self._collate, ids, ids, context)
@@ -151,6 +176,8 @@ class Reader:
                 "micro_batch_size= to the Loader, or draw per sample in map().",
                 ids.tolist(),
             )
+        if (reuse := self._reuses["batch", id(node)]).is_due():
+            [batch] = reuse.settle([reuse.keep(batch)], [codes.tobytes()], len(ids))
         return batch
 
     def _collated(self, samples: list[Any], ids: Ids) -> Any:
@@ -202,7 +229,18 @@ class Reader:
             if found is None:
                 functions = (source.data.__getitem__, *functions)
             items = part.source_ids.tolist() if found is None else found
-        return self._each(functions, items, ids, stage, context) if functions else items
+        if not functions:
+            return items
+        is_object = isinstance(source, ObjectSource)
+        last = id(part.functions[-1]) if part.functions else None
+        reuse = self._reuses[source if is_object else None, last]
+        if not reuse.is_due():
+            return self._each(functions, items, ids, stage, context)
+        if isinstance(source, ObjectSource) and last is None and not source.may_reuse_buffers:
+            reuse.trust()
+            return self._each(functions, items, ids, stage, context)
+        kept = self._each((*functions, reuse.keep), items, ids, stage, context)
+        return reuse.settle(kept, part.source_ids.tolist(), len(ids))
 
     def _each(
         self, functions: Functions, items: list[Any], ids: Ids, stage: int, context: Context
@@ -223,8 +261,8 @@ class Reader:
     def _read_together(
         self, source: ObjectSource, source_ids: Ids, ids: Ids, context: Context
     ) -> list[Any] | None:
-        """Use `__getitems__`, unless it draws: each sample then needs its own seeds."""
-        if not source.reads_batches or source in self._drawing_sources or context.on_sample:
+        """Use `__getitems__`, unless each sample needs its own seeds or its own buffer."""
+        if not source.reads_batches or source in self._read_singly or context.on_sample:
             return None
         wanted = source_ids.tolist()
         try:
@@ -234,18 +272,29 @@ class Reader:
             self._each((source.data.__getitem__,), wanted, ids, 0, context)
             raise _failure("__getitems__", ids.tolist(), error) from error
         if drew:
-            self._drawing_sources.add(source)
+            self._read_singly.add(source)
             return None
-        if isinstance(items, list) and len(items) == len(ids):
-            return items
-        try:
-            return split_rows(items, len(ids))
-        except NotByRowError:
-            raise SampleError(
-                f"__getitems__ was asked for {len(ids)} samples and returned {show(items)}. "
-                "Return a list with one sample per id.",
-                ids.tolist(),
-            ) from None
+        samples = _one_for_each(items, ids)
+        reuse = self._reuses[source, "together"]
+        if source.may_reuse_buffers and reuse.is_due():
+            if reuse.shares_memory(samples, wanted, len(ids), time.monotonic()):
+                self._read_singly.add(source)
+                return None
+            return list(map(snapshot, samples)) if reuse.knows_little else samples
+        return samples
+
+
+def _one_for_each(items: Any, ids: Ids) -> list[Any]:
+    if isinstance(items, list) and len(items) == len(ids):
+        return items
+    try:
+        return split_rows(items, len(ids))
+    except NotByRowError:
+        raise SampleError(
+            f"__getitems__ was asked for {len(ids)} samples and returned {show(items)}. "
+            "Return a list with one sample per id.",
+            ids.tolist(),
+        ) from None
 
 
 def _plain_getitem(node: Node) -> Callable[[int], Any] | None:
@@ -317,6 +366,6 @@ def _failure(what: str, ids: list[int], error: Exception) -> SampleError:
     place = traceback.extract_tb(error.__traceback__)[-1]
     return SampleError(
         f"{what} failed on {name_samples(ids)}: {type(error).__name__}: {error} "
-        f"(in {place.name}, {place.filename}:{place.lineno})",
+        f"(in {place.name}, {place.filename}:{place.lineno}){open_files_advice(error)}",
         ids,
     )

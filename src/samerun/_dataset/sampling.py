@@ -3,24 +3,45 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.nodes import Functions, Node
 from samerun._dataset.reader import Collate, Context, Reader
+from samerun._dataset.reuse import Reuses
 from samerun._errors import name_samples
 from samerun._order.seeds import Ids
 from samerun._samples.draws import Draws, Scope, call_on_batch
 from samerun._samples.generators import Guard, turn
+
+# Takes a function that computes samples, and the node whose code that runs. Returns the samples.
+Observer = Callable[[Callable[[], list[Any]], Node], list[Any]]
+
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+"""Set by a scan, to check the user's code wherever its work reads samples."""
+
+_reuses: weakref.WeakKeyDictionary[Node, Reuses] = weakref.WeakKeyDictionary()
 
 
 def read_samples(data: Dataset, ids: Ids, refuser: str | None) -> list[Any]:
     """Return `[data[i] for i in ids]`. If `refuser` names a call, drawing is an error."""
     if not len(ids):
         return []
+    if (observe := observer.get()) is None:
+        return _read(data, ids, refuser)
+    token = observer.set(None)  # A source may read samples of its own.
+    try:
+        return observe(lambda: _read(data, ids, refuser), data._by_sample())
+    finally:
+        observer.reset(token)
+
+
+def _read(data: Dataset, ids: Ids, refuser: str | None) -> list[Any]:
     node = data._by_sample()
-    reader = _WatchingReader(node)
+    reader = _WatchingReader(node, _reuses.setdefault(data._node, Reuses()))
     with turn():
         with Guard() as guard:
             # With a micro-batch seed, the reader leaves a batch function's draws for us to judge.
@@ -52,8 +73,9 @@ class _WatchedDraws(Draws):
 
 
 class _WatchingReader(Reader):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node, (), None)
+    def __init__(self, node: Node, reuses: Reuses) -> None:
+        super().__init__(node, (), None, is_watched=False)
+        self._reuses = reuses
         self._draws = self._watched = _WatchedDraws()
 
     def drawn(self) -> list[str]:

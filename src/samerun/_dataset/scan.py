@@ -19,6 +19,7 @@ import functools
 import os
 import sys
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain
@@ -27,8 +28,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.identity import Identity
 from samerun._dataset.sampling import read_samples
+from samerun._dataset.scan_checks import Checked
+from samerun._dataset.trial import leaving_no_trace
 from samerun._errors import check_int
 from samerun._order.seeds import Ids
+from samerun._samples.values import differ
 from samerun._storage import inputs
 from samerun._storage.cache import Build, Cache, Write, key_of
 from samerun._storage.threads import Progress, core_count
@@ -41,12 +45,18 @@ _MOST_WORKERS = 32
 # About how long workers take to start, without and with a framework to import.
 _START_S, _FRAMEWORK_START_S = 0.5, 4.0
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "transformers")
+_STALE_WORKERS = (
+    "Workers gave other samples than this process does, so the work stays here. They do not get "
+    "what functools.cache holds, such as an edited config. Pass such values to the transform."
+)
 
 
 class Chunk(NamedTuple):
     ids: Ids
     given: tuple[Any, ...] = ()
     """What the work is called with after the ids."""
+    is_check: bool = False
+    """If so, only some of its samples are wanted, and the work is not done."""
 
 
 def check_workers(workers: int | None) -> int | None:
@@ -137,7 +147,7 @@ def _read_and_work(
 
 class _Scan:
     def __init__(self, work: Callable[..., Any], chunks: Iterator[Chunk], total: int | None):
-        self._work, self._chunks, self._total = work, chunks, total
+        self._work, self._chunks, self._total = Checked(work), chunks, total
         self._done = 0
 
     def describe(self) -> str:
@@ -187,6 +197,10 @@ class _Scan:
                 return
             raise
         try:
+            if self._work.has_memory() and not self._agrees_with(pool, first):
+                if not may_give_up:
+                    warnings.warn(_STALE_WORKERS, stacklevel=1)
+                return
             for result, error, seen in pool.run(jobs()):
                 if error is not None:
                     raise error
@@ -199,11 +213,19 @@ class _Scan:
         finally:
             pool.close()
 
+    def _agrees_with(self, pool: Pool, chunk: Chunk) -> bool:
+        [(theirs, _, seen)] = pool.run([chunk._replace(is_check=True)])
+        inputs.report(seen)  # The worker may not open them again.
+        with leaving_no_trace(self._work):
+            ours = self._work.first_samples(chunk.ids, *chunk.given)
+        return not (ours and theirs and differ(ours, theirs))
 
-def _in_worker(work: Callable[..., Any], chunk: Chunk, _: object) -> tuple[Any, Any, inputs.Inputs]:
+
+def _in_worker(work: Checked, chunk: Chunk, _: object) -> tuple[Any, Any, inputs.Inputs]:
     with inputs.watching() as seen:
         try:
-            return work(chunk.ids, *chunk.given), None, seen
+            call = work.first_samples if chunk.is_check else work
+            return call(chunk.ids, *chunk.given), None, seen
         except (ValueError, TypeError, KeyError, OSError) as error:
             # The pool would make a SampleError of it, and its type would depend on `workers`.
             error.add_note(f"Raised in the worker process with pid {os.getpid()}.")

@@ -17,10 +17,11 @@ from typing import Any
 
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.nodes import Functions, Handed, Leaf, Mapped, Node
+from samerun._dataset.restarts import FIRST_ITEMS, Starts
 from samerun._errors import SampleError, check_callable, show
 from samerun._order.seeds import derived_seed
-from samerun._samples.batches import own_copy
 from samerun._samples.generators import Guard, loaded_generators, turn
+from samerun._samples.values import snapshot
 
 _ITEMS_AT_A_TIME = 256
 _started: weakref.WeakSet[Any] = weakref.WeakSet()  # generators, which cannot start again
@@ -51,7 +52,7 @@ class Stream:
                 f"Stream cannot start {show(factory)} again for another epoch or a resume. Pass a "
                 "function that returns the iterable, uncalled: Stream(generate)."
             )
-        self._factory = factory
+        self._factory, self._starts = factory, Starts(factory)
         self._functions: Functions = ()
 
     def __repr__(self) -> str:
@@ -67,18 +68,20 @@ class Stream:
         mapped._functions = (*self._functions, fn)
         return mapped
 
-    def cache(self, *, workers: int | None = None) -> Dataset:
+    def cache(self, *, key: str | None = None, workers: int | None = None) -> Dataset:
         """Read the stream to its end, and return a `Dataset` that can be shuffled and resumed.
 
         The items are those of epoch 0 under seed 0. A transform that draws is refused.
 
         Args:
+            key: As in `Dataset.cache`.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
         from samerun._dataset.caching import cached_stream
 
         items = functools.partial(_all_items, self)
-        return cached_stream((self._factory, self._functions), items, self._functions, workers)
+        parts = self._factory, self._functions
+        return cached_stream(parts, items, self._functions, workers, key)
 
     def _node(self) -> Node:
         return functools.reduce(Mapped, self._functions, Leaf(Handed()))  # type: ignore[arg-type]
@@ -89,6 +92,8 @@ class RawItems:
 
     def __init__(self, stream: Stream, seed: int, epoch: int) -> None:
         self._factory, self._seed, self._epoch = stream._factory, seed, epoch
+        self._stream, self._starts = stream, stream._starts
+        self._start_number = 0  # which of the factory's starts `_items` came from
         self._items: Iterator[Any] | None = None
         self._states: dict[Any, Any] = {}
         self.count = 0
@@ -96,6 +101,22 @@ class RawItems:
 
     def take(self, count: int) -> list[Any]:
         """Return the next items, which are fewer only at the end."""
+        if self.count:
+            return self._take(count)
+        generators = self._starts.own_generators()
+        items = self._take(count)
+        self._starts.check_generators(generators)
+        self._starts.check(self._seed, self._epoch, items, self._first_items_again)
+        return items
+
+    def _first_items_again(self) -> list[Any]:
+        items = RawItems(self._stream, self._seed, self._epoch)._take(FIRST_ITEMS)
+        self._items, self._states = None, {}  # That start may have moved what this one reads.
+        return items
+
+    def _take(self, count: int) -> list[Any]:
+        if self._starts.shares_a_file and self._start_number != self._starts.count:
+            self._items, self._states = None, {}  # A later start has rewound it, so replay.
         with turn(), Guard() as guard:
             while True:
                 self._lend_generators()
@@ -118,11 +139,13 @@ class RawItems:
 
     def _read(self, count: int) -> list[Any]:
         if self._items is None:
+            self._starts.before_start()
+            self._start_number = self._starts.count
             self._items = islice(_opened(self._factory, self._epoch), self.count, None)
         items: list[Any] = []
         try:
             # A generator may fill the same array or dict again for its next item.
-            items.extend(map(own_copy, islice(self._items, count)))
+            items.extend(map(snapshot, islice(self._items, count)))
         except Exception as error:
             place = self.count + len(items)
             raise SampleError(

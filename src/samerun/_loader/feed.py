@@ -18,12 +18,14 @@ from samerun._errors import UndecodableError
 from samerun._loader.job import Job, Parcel, Piece, read_without_draws, run_decoding_ahead, run_job
 from samerun._loader.output import aligned
 from samerun._loader.skipping import Damaged, Tally
+from samerun._loader.staleness import StalenessCheck
 from samerun._loader.step import MicroBatch, Step, whole_batch
 from samerun._loader.supply import Supply
 from samerun._order.schedule import Layout, Schedule, Share
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
 from samerun._sources.base import BatchSource
+from samerun._sources.objects import is_in_memory
 from samerun._workers import process
 
 if TYPE_CHECKING:
@@ -57,6 +59,10 @@ class Feed:
         if max_skipped_share is not None:
             self._tally = Tally(max_skipped_share, schedule.rows_per_epoch())
         self._pool: Pool | None = None
+        self._staleness: StalenessCheck | None = None
+        if workers and (not self._is_plain or any(map(is_in_memory, sources))):
+            here = Reader(data._node, data._batch_functions, collate, is_watched=False)
+            self._staleness = StalenessCheck(functools.partial(run_job, here), here.code)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_pool": None}
@@ -193,7 +199,9 @@ class Feed:
             from samerun._workers.pool import Pool  # A sixth of `import samerun`, if done there.
 
             self._pool = Pool(functools.partial(run_job, self._reader), self._workers)
-        return self._pool.run(jobs)
+        if self._staleness is None:
+            return self._pool.run(jobs)
+        return self._staleness.run(self._pool, jobs)
 
     def _job(self, schedule: Schedule, share: Share, by_micro_batch: bool) -> Job:
         cuts = share.layout.cuts

@@ -44,6 +44,7 @@ class Job(NamedTuple):
     pieces: tuple[Piece, ...]
     on_damage: str  # "raise", "skip" the row, or "pad" in its place
     items: Mapping[int, Any] | None = None
+    is_check: bool = False  # Its rows are not for training, and a failure gives no batches.
 
 
 def run_job(
@@ -53,6 +54,11 @@ def run_job(
     ready: Ready | None = None,
 ) -> list[Any]:
     """Return one batch, or one `Damaged`, for each of the job's pieces."""
+    if job.is_check:
+        try:
+            return run_job(reader, job._replace(is_check=False), on_sample)
+        except Exception:
+            return []
     if job.on_damage != "raise":
         return [_run_skipping(reader, job, piece, on_sample, ready) for piece in job.pieces]
     if reader.direct is not None:

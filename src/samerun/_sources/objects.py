@@ -29,7 +29,13 @@ class ObjectSource(_Wrapped):
 
     def __init__(self, data: Any) -> None:
         self.data = data
-        self.reads_batches = callable(getattr(type(data), "__getitems__", None))
+        self.reads_batches = _reads_batches(data)
+
+    @property
+    def may_reuse_buffers(self) -> bool:
+        return type(self.data) not in (list, tuple) and not (
+            _is_hugging_face(self.data) and self.data.format["type"] != "custom"
+        )
 
     def column_types(self) -> dict[str, str] | None:
         if not _is_hugging_face(self.data):
@@ -122,6 +128,19 @@ def wrap(data: Any, fingerprint: str | None) -> Source:
     source.length, source.name = length, fingerprint
     source.fingerprint = _fingerprint(length, fingerprint)
     return source
+
+
+def _reads_batches(data: Any) -> bool:
+    # A Subset always has `__getitems__`, which may be only a loop that copies nothing on the way.
+    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+    while type(data) is subset:
+        data = data.dataset
+    return callable(getattr(type(data), "__getitems__", None))
+
+
+def is_in_memory(source: Source) -> bool:
+    """Tell a source that the user holds, and so could change."""
+    return isinstance(source, _Wrapped) and not isinstance(source, _RangeSource)
 
 
 def _fingerprint(length: int, name: str | None) -> str:

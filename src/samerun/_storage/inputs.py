@@ -12,20 +12,20 @@ import functools
 import hashlib
 import json
 import os
-import site
 import stat
 import sys
-import sysconfig
 import threading
 import tokenize
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from samerun._storage import libraries
 from samerun._storage.cache import own_folder
 from samerun._storage.file import LocalFile
 
 _MOST_FILES_IN_A_FOLDER = 200_000
+_MOST_FILES_LATELY = 1000
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"})
 _ABSENT = "absent"
@@ -86,6 +86,7 @@ class Inputs:
 
 
 _watches: list[Inputs] = []
+_lately = Inputs()  # what watched work has done in this very process
 _busy = threading.local()
 
 
@@ -107,22 +108,25 @@ def report(seen: Inputs) -> None:
         watch.add(seen)
 
 
+def take_read_here() -> Inputs | None:
+    """Return what watched work has read in this process since the last call, unless it is much."""
+    seen = _lately.take()
+    if len(seen.opened) > _MOST_FILES_LATELY:
+        return None
+    return Inputs({path: state for path, state in seen.opened.items() if path not in seen.written})
+
+
 def may_be_input(path: str) -> bool:
     """Rule out the system's files and installed libraries, which are known by their versions."""
     path = os.path.abspath(path) + os.sep
-    return not path.startswith(_other_folders()) and f"{os.sep}{own_folder()}{os.sep}" not in path
-
-
-@functools.cache
-def _other_folders() -> tuple[str, ...]:
-    folders = ["/proc", "/sys", "/dev/fd", _OURS, sysconfig.get_path("stdlib")]
-    folders += [site.getusersitepackages(), *site.getsitepackages()]
-    return tuple(os.path.join(folder, "") for folder in folders)
+    if path.startswith(("/proc/", "/sys/", "/dev/fd/")) or libraries.is_installed(path):
+        return False
+    return f"{os.sep}{own_folder()}{os.sep}" not in path
 
 
 @functools.cache
 def _install() -> None:
-    _other_folders()
+    libraries.is_installed(_OURS)  # Its first call imports, which a hook should not do.
     sys.addaudithook(_on_event)
 
 
@@ -143,11 +147,14 @@ def _note(event: str, arguments: tuple[Any, ...]) -> None:
     is_write = arguments[2] & _WRITES if event == "open" else event in ("os.rename", "os.remove")
     for name in arguments[: 2 if event == "os.rename" else 1]:
         path = os.path.normpath(os.fsdecode("." if name is None else name))
-        for watch in _watches if may_be_input(path) else ():
+        if not may_be_input(path):
+            continue
+        state = None
+        for watch in _watches if len(_lately.opened) > _MOST_FILES_LATELY else [*_watches, _lately]:
             if is_write or (event == "os.mkdir" and not os.path.exists(path)):
                 watch.written.add(path)
             elif event != "os.mkdir" and path not in watch.opened:
-                watch.opened[path] = _state(path)
+                watch.opened[path] = state = state or _state(path)
 
 
 def _state(path: str) -> str:

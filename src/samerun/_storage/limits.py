@@ -1,7 +1,12 @@
-"""How large a piece of data may be. Past these, a small damaged file could use up the machine."""
+"""How large a piece of data may be. Past these, a small damaged file could use up the machine.
+
+Also what to say at the system's limit on open files.
+"""
 
 from __future__ import annotations
 
+import errno
+import resource
 from dataclasses import dataclass
 
 from samerun._storage.sizes import show_size
@@ -36,3 +41,16 @@ class Limits:
 
 
 NO_LIMITS = Limits(record_bytes=2**62, nesting=2**31, image_pixels=2**62, expanded_bytes=2**62)
+
+
+def open_files_advice(error: BaseException | None) -> str:
+    """Return a sentence to append if an error, or its cause, is a lack of file descriptors."""
+    while error is not None and getattr(error, "errno", None) != errno.EMFILE:
+        error = error.__cause__
+    if error is None:
+        return ""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return (
+        f" This process may have only {limit:,} files open at once. Raise that with `ulimit -n` "
+        "before starting Python, use fewer workers, or close files and loaders that are done with."
+    )

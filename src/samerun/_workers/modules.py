@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.machinery
 import os
 import pathlib
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from samerun._samples.generators import Guard
+from samerun._storage import libraries
 from samerun._workers import process
 
 
@@ -35,7 +33,7 @@ def is_the_users(module: types.ModuleType) -> bool:
 def is_the_users_file(path: str) -> bool:
     """Tell a source file, or a folder of them, that belongs to no installed library."""
     is_source = path.endswith(".py") or os.path.isdir(path)
-    return is_source and not path.startswith(_library_folders())
+    return is_source and not libraries.is_installed(path)
 
 
 def is_importable(module: types.ModuleType) -> bool:
@@ -104,10 +102,3 @@ class AfterImport:
                         self._actions.pop(ready[0])(sys.modules[ready[0]])
         finally:
             self._is_busy = False
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    ours = os.path.dirname(os.path.dirname(__file__))
-    folders = [ours, sysconfig.get_path("stdlib"), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in folders + site.getsitepackages())

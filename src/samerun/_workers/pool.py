@@ -8,6 +8,7 @@ can block the other. A job is a pure function, so a dead worker's jobs are simpl
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import json
 import os
@@ -26,9 +27,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from samerun._errors import SampleError, name_samples
-from samerun._workers import shipping, wire
+from samerun._storage.limits import open_files_advice
+from samerun._workers import notices, shipping, wire
 from samerun._workers.slot import Slot, copy_out
-from samerun._workers.worker import REQUEST, Failure, Job, Work
+from samerun._workers.worker import REQUEST, Failure, Job, Noted, Work
 
 _JOBS_PER_WORKER = 3
 # Arrays this large stay in their slot until the user lets go of them, while there are slots to
@@ -55,13 +57,24 @@ class _Task:
 
 class Pool:
     def __init__(self, work: Work, size: int) -> None:
-        payload = shipping.ship(work)
         self._owner = os.getpid()
         self._workers: list[_Worker] = []
         self._turn = 0
         self.close = weakref.finalize(self, _stop_all, self._workers, self._owner)
-        for _ in range(size):
-            self._workers.append(_Worker(payload))
+        self._warnings: set[str] = set()
+        try:
+            payload = shipping.ship(work)
+            for _ in range(size):
+                self._workers.append(_Worker(payload))
+        except BaseException as error:
+            self.close()
+            _raise_if_out_of_descriptors(error)
+            raise
+
+    @property
+    def has_warned(self) -> bool:
+        """Whether a worker has found fault with the user's code."""
+        return bool(self._warnings)
 
     @property
     def is_open(self) -> bool:
@@ -85,15 +98,23 @@ class Pool:
                 while task.outcome is None:
                     task.worker.collect()
                 self._submit(jobs, tasks)
-            except BaseException:
+            except BaseException as error:
                 # An interrupt can come between the halves of an exchange. Start clean next time.
                 self.close()
+                _raise_if_out_of_descriptors(error)
                 raise
             if isinstance(task.outcome, Exception):
                 raise task.outcome
-            yield task.outcome
+            yield self._warn_of(task.outcome) if type(task.outcome) is Noted else task.outcome
         if failures:
             raise failures.pop()
+
+    def _warn_of(self, noted: Noted) -> Any:
+        for message in noted.warnings:
+            if message not in self._warnings:
+                self._warnings.add(message)
+                notices.warn(message)
+        return noted.result
 
     def _submit(self, jobs: Iterator[Job], tasks: deque[_Task]) -> None:
         while (
@@ -102,6 +123,13 @@ class Pool:
         ):
             tasks.append(self._workers[self._turn].submit(job))
             self._turn = (self._turn + 1) % len(self._workers)
+
+
+def _raise_if_out_of_descriptors(error: BaseException) -> None:
+    if advice := open_files_advice(error):
+        # The file that the error names was only the next in line.
+        message = f"Too many open files: each worker takes about 14 file descriptors.{advice}"
+        raise OSError(errno.EMFILE, message) from None
 
 
 def _until_failure(jobs: Iterable[Job], failures: list[Exception]) -> Iterator[Job]:

@@ -26,11 +26,10 @@ import cloudpickle
 import numpy as np
 
 from samerun._samples.collate import is_tensor
-from samerun._workers import maps, modules, process, variables, wire
+from samerun._workers import maps, modules, process, reach, variables, wire
 from samerun._workers.slot import Slot
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_CACHED_FUNCTION: type[Any] = type(functools.cache(len))
 _HANDLES: tuple[type, ...] = (*_LOCKS, io.IOBase, type(os.environ))
 _GLOBAL_GENERATORS = {
     "random": operator.attrgetter("getstate.__self__"),
@@ -51,8 +50,7 @@ def ship(work: object) -> Slot:
         except Exception as error:
             raise TypeError(
                 f"The data set cannot be sent to worker processes ({type(error).__name__}: "
-                f"{error}). Open connections and handles on first use rather than in __init__, "
-                "and keep them out of __getstate__; or pass workers=0."
+                f"{error}). {_advice(work, pickler.last)}"
             ) from error
         torch = sys.modules.get("torch")
         dtype = str(torch.get_default_dtype()) if torch else "torch.float32"
@@ -61,6 +59,17 @@ def ship(work: object) -> Slot:
     slot = Slot()
     slot.write(pickler.buffers())
     return slot
+
+
+def _advice(work: object, culprit: object) -> str:
+    names = [name for name, value in reach.Reach(work).found if value is culprit]
+    what = f"{names[0]} holds a {type(culprit).__name__}" if names else "It holds something"
+    return (
+        f"{what} that cannot be pickled. If that is opened on first use, a look at a sample has "
+        "opened it here: set it back to None before the loop. If it is opened in __init__, "
+        "open it on first use instead. A __getstate__ that sets it to None in a copy of __dict__ "
+        "makes any look harmless. Or pass workers=0."
+    )
 
 
 def receive(slot: Slot) -> Any:
@@ -110,10 +119,12 @@ class _DataPickler(wire.Pickler):
         self._cleanup = cleanup
         libraries = [name for name in _GLOBAL_GENERATORS if name in sys.modules]
         self._generators = {id(_global_generator(name)): name for name in libraries}
+        self.last: object = None  # the value that pickling has got to
         self.classes: dict[type, int] = {}
         self.modules: dict[str, types.ModuleType] = {}  # the user's own, which workers import
 
     def reducer_override(self, value: Any) -> Any:
+        self.last = value
         if id(value) in self._generators:
             # `from random import choice` is a method of one. A copy would never be seeded.
             return _global_generator, (self._generators[id(value)],)
@@ -127,7 +138,7 @@ class _DataPickler(wire.Pickler):
         elif type(value) is types.CodeType:
             # cloudpickle drops the file name, and with it the lines of the user's traceback.
             return marshal.loads, (marshal.dumps(value),)
-        elif type(value) is _CACHED_FUNCTION and self._travels_by_value(value):
+        elif type(value) is reach.MEMOISED and self._travels_by_value(value):
             return _cache_again, (value.__wrapped__, value.cache_parameters())
         elif type(value) in _LOCKS:
             return _LOCKS[type(value)], ()

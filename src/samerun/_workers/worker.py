@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, Protocol
 
 from samerun._errors import SampleError, name_samples
 from samerun._order.seeds import Ids
-from samerun._workers import process, shipping, wire
+from samerun._storage.limits import open_files_advice
+from samerun._workers import notices, process, shipping, wire
 from samerun._workers.slot import Slot
 
 # A slot's number, and whether to note each sample before working on it. The reply is one byte.
@@ -48,6 +49,13 @@ class Failure(NamedTuple):
         with contextlib.suppress(Exception):
             error.__cause__ = wire.loads(self.cause)
         return error
+
+
+class Noted(NamedTuple):
+    """A result, with warnings for the training process to give."""
+
+    result: Any
+    warnings: list[str]
 
 
 def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int) -> None:
@@ -86,7 +94,8 @@ def _do(work: Work, slot: Slot, traced: bool) -> list[Any]:
         message = f"Reading {name_samples(ids)} failed: {type(error).__name__}: {error}"
         return wire.dumps(_failure(message, ids, error))
     try:
-        return wire.dumps(batches)
+        messages = notices.take()
+        return wire.dumps(Noted(batches, messages) if messages else batches)
     except Exception as error:
         message = (
             f"The batch of {name_samples(ids)} cannot be sent back from its worker process "
@@ -97,6 +106,8 @@ def _do(work: Work, slot: Slot, traced: bool) -> list[Any]:
 
 def _failure(message: str, ids: tuple[int, ...], error: BaseException) -> Failure:
     cause = []
+    if "ulimit -n" not in message:
+        message += open_files_advice(error)
     with contextlib.suppress(Exception):
         cause = [] if isinstance(error, SampleError) else list(map(bytes, wire.dumps(error)))
     return Failure(message, ids, "".join(traceback.format_exception(error)).rstrip(), cause)

@@ -23,6 +23,7 @@ from samerun._dataset.identity import Identity, identity
 from samerun._dataset.nodes import Leaf, Node
 from samerun._dataset.sampling import read_samples
 from samerun._dataset.scan import Chunk, check_workers, scan_chunks
+from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._storage import inputs, results
 from samerun._storage.cache import Cache, key_of
@@ -47,9 +48,9 @@ class _Found(NamedTuple):
     chunks: list[Stored]
 
 
-def cached(data: Dataset, workers: int | None) -> Dataset:
+def cached(data: Dataset, key: str | None, workers: int | None) -> Dataset:
     workers, node = check_workers(workers), data._by_sample()
-    store = _Store(identity("cache", _FORMAT, data))
+    store = _Store(identity("cache", _FORMAT, data, *_key_parts(key)))
     if (found := store.find()) is None:
         with store.building() as builder:
             if (found := store.find()) is None:
@@ -66,9 +67,10 @@ def cached_stream(
     items: Callable[[], Iterator[Any]],
     functions: tuple[Callable[[Any], Any], ...],
     workers: int | None,
+    key: str | None = None,
 ) -> Dataset:
     """Return the transformed items. Stored work is used as far as the raw items match it."""
-    workers = check_workers(workers)
+    workers, key_parts = check_workers(workers), (*key_parts, *_key_parts(key))
     store, replay = _Store(identity("stream", _FORMAT, functions, *key_parts)), Replay(items)
     old = store.find()
     if old is not None and replay.is_all(old.chunks):
@@ -83,6 +85,13 @@ def cached_stream(
             builder.compute(work, replay.rest(), workers, None, lambda _: None)
             found = builder.finish()
     return store.dataset(found, None)
+
+
+def _key_parts(key: str | None) -> tuple[bytes, ...]:
+    if not isinstance(key, str | None):
+        raise TypeError(f"key={show(key)} is not text. Pass a str, like 'vocab-3'.")
+    # As text, it would be taken for the name of a folder or an attribute if there is one.
+    return () if key is None else (key.encode(errors="surrogatepass"),)
 
 
 def _compute(data: Dataset, classes: dict[str, type], ids: Ids, origin: str = "") -> _Encoded:

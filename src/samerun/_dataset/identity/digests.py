@@ -38,7 +38,7 @@ from samerun._samples.collate import is_tensor
 from samerun._sources.base import Source
 from samerun._storage import inputs
 from samerun._storage.file import LocalFile
-from samerun._workers import maps
+from samerun._workers import maps, reach
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
 _MARSHAL_VERSION = 2  # the last that does not record which strings are shared or interned
@@ -76,6 +76,8 @@ class Walk:
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._classes: dict[str, type | None] = {}
         self._backends: list[Any] = []
+        self.memories: list[tuple[Any, bool]] = []
+        """What may remember more than its digest shows, and whether that should count too."""
         self._are_labels = False
         generators: list[Any] = [random.getstate, np.random.get_state]
         self._shared = {id(method.__self__) for method in generators}
@@ -197,7 +199,9 @@ class Walk:
             return kind.__name__, self.digest(value.__func__)
         if kind is functools.cached_property:
             return "cached", self.digest(value.func)
-        if kind is type(bytecode.version):  # what functools.cache makes
+        if kind is reach.MEMOISED:
+            is_named = hasattr(value, "__qualname__") and bytecode.is_library(value.__module__)
+            self.memories.append((value, not (is_named and bytecode.is_found_by_name(value))))
             return "cached", self.digest(value.__wrapped__)
         return None
 
@@ -324,6 +328,9 @@ class Walk:
                 bytecode.version(module),
                 self._each([type(value), state]),
             )
+        has_getstate = any("__getstate__" in vars(cls) for cls in type(value).__mro__[:-1])
+        if has_getstate and reach.is_the_users_class(type(value)):
+            self.memories.append((value, False))  # It may leave out what it loads on first use.
         parts = [list(part) if at in (3, 4) and part else part for at, part in enumerate(found)]
         return "object", self._each([type(value), *parts])
 

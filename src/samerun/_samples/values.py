@@ -1,0 +1,176 @@
+"""Keeping a sample or a batch as it is now, and telling whether two of them differ.
+
+These serve checks of the user's code, which must never fail a sound program. So what they cannot
+copy stays as it is, and what they cannot compare counts as equal.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from samerun._samples.batches import map_leaves, span
+from samerun._samples.collate import is_tensor
+
+_ATOMS = frozenset({int, bool, str, bytes, type(None)})
+_MOST_LEVELS = 8
+_SPARSEST_VIEW = 64  # A view that covers less than this share of its span is copied packed.
+
+
+def snapshot(value: Any) -> Any:
+    """Copy the containers, records and arrays in a value.
+
+    Strides are kept, because kernels choose their order of summation by memory layout.
+    """
+    try:
+        return map_leaves(_copy_leaf, value)
+    except Exception:
+        return value
+
+
+def _copy_leaf(value: Any) -> Any:
+    if not _is_record(value):
+        return _copy_buffer(value)
+    record = copy.copy(value)
+    for name, field in _fields(value).items():
+        object.__setattr__(record, name, map_leaves(_copy_buffer, field))
+    return record
+
+
+def _copy_buffer(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return _copy_array(value)
+    if not is_tensor(value):
+        return value.copy() if type(value) is bytearray else value
+    if value.layout != sys.modules["torch"].strided or value.is_contiguous():
+        return value.clone()
+    extent = span(value.shape, value.stride())
+    if extent > _SPARSEST_VIEW * value.numel():
+        return value.clone()
+    return value.as_strided((extent,), (1,)).clone().as_strided(value.shape, value.stride())
+
+
+def _copy_array(array: np.ndarray[Any, Any]) -> Any:
+    if isinstance(array, np.memmap) and array.mode == "r":
+        return array  # It may be far larger than what is ever read of it.
+    is_numeric = type(array) is np.ndarray and array.dtype.kind in "biufc"
+    if array.flags.c_contiguous or not is_numeric:
+        return array.copy(order="K")
+    extent = span(array.shape, array.strides) + array.itemsize - 1
+    is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not is_regular or extent > _SPARSEST_VIEW * array.nbytes:
+        return array.copy(order="K")
+    flat = as_strided(array, (extent // array.itemsize,), (array.itemsize,)).copy()
+    return np.ndarray(array.shape, array.dtype, flat, strides=array.strides)
+
+
+def _is_record(value: Any) -> bool:
+    return type(value) is types.SimpleNamespace or hasattr(type(value), "__dataclass_fields__")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if hasattr(value, "__dict__"):
+        return dict(vars(value))
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+
+
+def places(value: Any, levels: int = _MOST_LEVELS) -> Iterator[tuple[str, int]]:
+    """Yield where the parts of a value that can be overwritten lie in memory."""
+    if type(value) in _ATOMS or not levels:
+        return
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        yield from _ends(value)
+        return
+    if isinstance(value, list | dict | bytearray) or _is_record(value):
+        yield "object", id(value)
+    if isinstance(value, list | tuple):
+        parts = list(value)
+    elif isinstance(value, Mapping):
+        parts = list(value.values())
+    else:
+        parts = list(_fields(value).values()) if _is_record(value) else []
+    if not (_ATOMS | {float}).issuperset(map(type, parts)):
+        for part in parts:
+            yield from places(part, levels - 1)
+
+
+def _ends(array: Any) -> list[tuple[str, int]]:
+    try:
+        start = array.data_ptr() if is_tensor(array) else array.__array_interface__["data"][0]
+        return [("start", start), ("end", start + array.nbytes)] if array.nbytes else []
+    except RuntimeError:  # a tensor with no one block of memory, such as a sparse one
+        return []
+
+
+def differ(a: Any, b: Any) -> bool:
+    """Tell whether two values are known to differ. A NaN equals itself.
+
+    >>> differ({"x": np.array([np.nan])}, {"x": np.array([np.nan])}), differ([1, "a"], [1, "b"])
+    (False, True)
+    """
+    try:
+        return _differ(a, b, _MOST_LEVELS)
+    except Exception:
+        return False
+
+
+def _differ(a: Any, b: Any, levels: int) -> bool:
+    if a is b or not levels:
+        return False
+    if type(a) is not type(b):
+        # A memory map comes from a worker as an array.
+        if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+            return type(a).__name__ != type(b).__name__
+    elif type(a) in _ATOMS or type(a) is bytearray:
+        return a != b and not _is_our_pid(a)
+    if isinstance(a, float | complex | np.generic):
+        return bool(a != b and (a == a or b == b))
+    if isinstance(a, np.ndarray):
+        return _arrays_differ(a, b, levels)
+    if is_tensor(a):
+        if a.dtype != b.dtype or a.shape != b.shape:
+            return True
+        a, b = a.detach().cpu(), b.detach().cpu()
+        return not a.equal(b) and _arrays_differ(_as_array(a), _as_array(b), levels)
+    if isinstance(a, list | tuple):
+        return len(a) != len(b) or any(_differ(x, y, levels - 1) for x, y in zip(a, b, strict=True))
+    if isinstance(a, Mapping):
+        shared = [key for key in a if key in b]
+        return len(a) != len(b) or any(_differ(a[key], b[key], levels - 1) for key in shared)
+    if hasattr(type(a), "__array_interface__"):  # Pillow's images
+        return _arrays_differ(np.asarray(a), np.asarray(b), levels)
+    if not _is_record(a) and not hasattr(a, "__dict__"):
+        return False
+    mine, other = _fields(a), _fields(b)
+    public = [name for name in mine.keys() & other.keys() if not name.startswith("_")]
+    return any(_differ(mine[name], other[name], levels - 1) for name in public)
+
+
+def _as_array(tensor: Any) -> Any:
+    is_small_float = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_small_float else tensor).numpy(force=True)
+
+
+def _arrays_differ(a: Any, b: Any, levels: int) -> bool:
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return True
+    if a.dtype.hasobject or a.dtype.names or np.ma.isMaskedArray(a):
+        return _differ(a.tolist(), b.tolist(), levels - 1)
+    unequal = a != b
+    if not unequal.any():
+        return False
+    a, b = a[unequal], b[unequal]
+    return bool(((a == a) | (b == b)).any()) and not all(map(_is_our_pid, a.flat))
+
+
+def _is_our_pid(value: Any) -> bool:
+    """A sample may say which process made it, and is no less sound for that."""
+    return isinstance(value, int | np.integer) and int(value) == os.getpid()

@@ -1,0 +1,180 @@
+"""The objects that a data set and its transforms hold, each under a name that its author knows.
+
+The search runs none of the user's code and is bounded, so it takes milliseconds at most and may
+miss what lies deep in a large object. It serves checks and messages, never results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import logging
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from samerun._sources.base import BatchSource
+from samerun._storage import libraries
+from samerun._workers import modules
+
+MEMOISED: type[Any] = type(functools.cache(len))
+MOST_ITEMS = 256
+"""A container with more holds data, and only its first items are looked at."""
+
+_MOST_OBJECTS, _FIRST_ITEMS = 5000, 4
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_DEAD_ENDS = (np.ndarray, BatchSource, logging.Logger, threading.Thread, types.FrameType)
+_DEAD_ENDS += (types.CodeType,)  # type: ignore[assignment]
+
+
+class Reach:
+    """Everything that some values lead to, the nearest first."""
+
+    def __init__(self, *roots: object) -> None:
+        self.found: list[tuple[str, Any]] = []
+        self.words: set[str] = set()
+        """The globals and attributes that the user's code names."""
+        self.globals: list[tuple[dict[str, Any], set[str]]] = []
+        """Each namespace of the user's code, and the names that it uses there."""
+        self._queue = deque(("the data set", root) for root in roots)
+        self._seen: set[int] = set()
+        self._modules: dict[str, types.ModuleType] = {}
+        while self._queue:
+            self._search()
+            self._queue.extend(self._in_modules())
+
+    def of_type(self, *kinds: type) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in self.found if issubclass(type(value), kinds)]
+
+    def _search(self) -> None:
+        while self._queue:
+            name, value = self._queue.popleft()
+            if self._is_new(value):
+                self._seen.add(id(value))
+                self.found.append((name, value))
+                self._queue.extend(self._parts(name, value))
+
+    def _is_new(self, value: Any) -> bool:
+        is_known = type(value) in _ATOMS or id(value) in self._seen
+        return not is_known and len(self.found) < _MOST_OBJECTS
+
+    def _in_modules(self) -> Iterator[tuple[str, Any]]:
+        imported = [sys.modules.get(word) for word in sorted(self.words)]  # inside a function
+        for module in imported:
+            if issubclass(type(module), types.ModuleType) and self._is_new(module):
+                yield "", module
+        for name, module in self._modules.items():
+            for word in sorted(self.words & vars(module).keys()):
+                if not word.startswith("__") and self._is_new(value := vars(module)[word]):
+                    yield f"{name}.{word}", value
+
+    def _parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        kind = type(value)
+        if issubclass(kind, _DEAD_ENDS):
+            return
+        if issubclass(kind, types.ModuleType):
+            if modules.is_the_users(value):
+                self._modules[value.__name__] = value
+        elif kind is types.FunctionType:
+            yield from self._in_function(value)
+        elif issubclass(kind, type):
+            for cls in filter(is_the_users_class, value.__mro__):
+                yield from (
+                    (f"{cls.__name__}.{key}", each) for key, each in vars(cls).copy().items()
+                )
+        else:
+            yield from _in_object(name, value)
+
+    def _in_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        code, where = function.__code__, f"in {function.__name__}()"
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield f"{name} {where}", cell.cell_contents
+        arguments = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+        for name, value in (defaults | (function.__kwdefaults__ or {}) | vars(function)).items():
+            yield f"{name} {where}", value
+        if is_the_users_function(function):
+            names, space = set(_names_in(code)), function.__globals__
+            self.words |= names
+            self.globals.append((space, names))
+            yield from ((f"{name} {where}", space[name]) for name in sorted(names & space.keys()))
+
+
+def _in_object(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    own = attributes(value)
+    yield from ((f"{kind.__name__}.{key}", each) for key, each in own.copy().items())
+    yield name, kind
+    base: Any = next((base for base in (dict, *_SEQUENCES) if issubclass(kind, base)), None)
+    if base is not None:
+        count = _FIRST_ITEMS if base.__len__(value) > MOST_ITEMS else MOST_ITEMS
+        items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
+        for key, each in list(islice(items, count)):
+            yield f"{name}[{key!r}]" if type(key) in _ATOMS else name, each
+    elif kind is MEMOISED:
+        yield from ((f"{own.get('__name__')}()", each) for each in remembered(value)[:MOST_ITEMS])
+    else:
+        for cls in kind.__mro__:
+            slots = vars(cls).items() if "__slots__" in vars(cls) else ()
+            for key, slot in slots:
+                if type(slot) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        yield f"{kind.__name__}.{key}", slot.__get__(value)
+        # What a method, a partial or a property wraps.
+        yield from (
+            (name, each) for each in gc.get_referents(value)[:MOST_ITEMS] if each is not own
+        )
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return an object's own `__dict__`, without asking its `__getattr__`."""
+    try:
+        found = vars(value) if type(value) is threading.local else _get(value, "__dict__")
+    except Exception:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+_get = object.__getattribute__
+
+
+def remembered(function: Any) -> list[Any]:
+    """Return the arguments and results that a function under `functools.cache` holds."""
+    size, limit = function.cache_info().currsize, function.cache_info().maxsize
+    held = gc.get_referents(function) if size else []
+    if limit is None:
+        tables = (each for each in held if type(each) is dict and each is not vars(function))
+        return [each for table in tables for pair in table.copy().items() for each in pair]
+    # With a limit, each entry comes as its key, its result and the type of its link.
+    links = [at for at, each in enumerate(held) if _is_link_type(each)]
+    return [each for at in links for each in held[at - 2 : at] if at >= 2][: 2 * size]
+
+
+def _is_link_type(value: Any) -> bool:
+    return type(value) is type and value.__name__ == "_lru_list_elem"
+
+
+def is_the_users_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__) if isinstance(cls.__module__, str) else None
+    return module is None or cls.__module__ == "__main__" or modules.is_the_users(module)
+
+
+def is_the_users_function(function: types.FunctionType) -> bool:
+    path = function.__code__.co_filename
+    return not path.startswith("<frozen") and not libraries.is_installed(path)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

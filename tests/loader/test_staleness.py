@@ -1,0 +1,234 @@
+"""Workers that compute other samples than the training process would, and handles."""
+
+import functools
+import pickle
+import random
+import sqlite3
+import sys
+import textwrap
+import threading
+
+import numpy as np
+import pytest
+
+import samerun as sr
+from samerun._dataset.trial import leaving_no_trace
+from samerun._samples.values import differ
+from samerun._storage import libraries
+
+from harness import run_python
+
+STALE = r"workers give other values.*loader\.close\(\)"
+
+
+@pytest.fixture
+def make():
+    made = []
+
+    def make(data, **options):
+        made.append(sr.Loader(data, **{"global_batch_size": 4, "workers": 1, **options}))
+        return made[-1]
+
+    yield make
+    for loader in made:
+        loader.close()
+
+
+def rows(read):
+    """Return a data set whose class travels by value, so that its workers start quickly."""
+
+    class Rows:
+        epoch = 0
+
+        def __len__(self):
+            return 8
+
+        __getitem__ = read
+
+    return Rows()
+
+
+def values(loader):
+    return [value for batch in loader for value in batch.tolist()]
+
+
+def test_a_change_between_passes_gets_one_warning_and_closing_mends_it(make):
+    data = rows(lambda self, index: 100 * self.epoch + index)
+    loader = make(data)
+    for _ in range(12):
+        values(loader)
+    data.epoch = 1
+    with pytest.warns(UserWarning, match=STALE) as caught:
+        values(loader), values(loader)
+    assert len(caught) == 1
+    loader.close()
+    assert values(loader) == list(range(100, 108))
+
+
+def test_a_change_in_the_last_epoch_of_one_loop_gets_a_warning(make):
+    data = rows(lambda self, index: 100 * self.epoch + index)
+
+    def train():
+        for step in make(data).steps(until=4):
+            data.epoch = step.epoch
+
+    with pytest.warns(UserWarning, match=STALE):
+        train()
+
+
+def test_an_array_that_is_edited_in_place_gets_a_warning(make):
+    loader = make(array := np.arange(8))
+    values(loader)
+    array += 1
+    with pytest.warns(UserWarning, match=STALE):
+        values(loader)
+
+
+def edited_config():
+    config = functools.cache(lambda: {"scale": 1})
+    config()["scale"] = 3
+    return sr.Dataset(range(1, 9)).map(lambda x: x * config()["scale"])
+
+
+def test_an_edited_config_behind_a_cache_gets_a_warning(make):
+    with pytest.warns(UserWarning, match=rf"{STALE}.*functools\.cache"):
+        values(make(edited_config()))
+
+
+def test_cache_does_the_work_itself_if_workers_lack_an_edited_config():
+    with pytest.warns(UserWarning, match=r"work stays here.*functools\.cache"):
+        assert list(edited_config().cache(workers=1)) == list(range(3, 27, 3))
+
+
+def test_random_transforms_and_nan_get_no_warning_and_leave_the_generators(make):
+    data = sr.Dataset(range(8)).map(
+        lambda _: np.array([np.nan, random.random(), np.random.rand(), sr.rng().random()])
+    )
+    loader, plain = make(data), make(data, workers=0)
+    sr.seed_all(3)
+    expected = random.random(), np.random.rand()
+    sr.seed_all(3)
+    found = [step.batch.tobytes() for step in loader.steps(until=6)]
+    assert (random.random(), np.random.rand()) == expected
+    assert found == [step.batch.tobytes() for step in plain.steps(until=6)]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ({"x": [1, "a"]}, {"x": [1, "b"]}),
+        (np.array([np.nan, 1]), np.array([np.nan, 2])),
+        (np.zeros(2), np.zeros(3)),
+        (float("nan"), 1.0),
+        (None, 0),
+    ],
+)
+def test_values_differ_from_others_and_not_from_their_copies(a, b):
+    assert differ(a, b)
+    assert not differ(a, pickle.loads(pickle.dumps(a)))
+
+
+def with_a_database():
+    def read(self, index):
+        if getattr(self, "db", None) is None:
+            self.db = sqlite3.connect(":memory:")
+        return self.db.execute("select ?", (index,)).fetchone()[0]
+
+    return rows(read)
+
+
+def test_the_check_leaves_no_handle_open_for_later_workers(make):
+    loader = make(data := with_a_database())
+    assert values(loader) == list(range(8))
+    assert vars(data) == {}
+    loader.close()
+    assert values(loader) == list(range(8))
+
+
+def test_a_handle_that_a_look_has_opened_is_named_with_advice_that_works(make):
+    data = with_a_database()
+    data[0]
+    with pytest.raises(TypeError, match=r"Rows\.db holds a Connection.*set it back to None"):
+        values(make(data))
+    data.db.close()
+    data.db = None
+    assert values(make(data)) == list(range(8))
+
+
+def test_handles_in_dicts_closures_classes_and_thread_locals_are_taken_out_again():
+    handle, by_name, local = None, {}, threading.local()
+
+    class Rows:
+        shared, is_open = None, False
+
+        def read(self):
+            nonlocal handle
+            handle = by_name["a"] = local.handle = Rows.shared = (_ for _ in ())
+            self.is_open = True
+
+    with leaving_no_trace(data := Rows()):
+        data.read()
+    assert (handle, by_name, vars(local), Rows.shared, data.is_open) == (None, {}, {}, None, False)
+
+
+def test_libraries_on_the_path_are_told_from_the_users_code(tmp_path, monkeypatch):
+    for name in ("lib-1.dist-info", "mine.egg-info"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "lib-1.dist-info/RECORD").write_text("lib/a.py,,\nsingle.py,,\n../../bin/x,,\n")
+    (tmp_path / "mine.egg-info/top_level.txt").write_text("mine\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), str(tmp_path / "spack/site-packages")])
+    names = ["lib/a.py", "single.py", "spack/site-packages/b.py", "mine/a.py", "lib2/a.py"]
+    found = [libraries.is_installed(str(tmp_path / name)) for name in names]
+    assert found == [True, True, True, False, False]
+
+
+def test_a_library_on_pythonpath_is_left_alone_and_the_users_module_beside_it_is_not(tmp_path):
+    (tmp_path / "lib-1.dist-info").mkdir()
+    (tmp_path / "lib-1.dist-info/RECORD").write_text("lib.py,,\n")
+    library = """
+        class Fragile:
+            def __reduce__(self):
+                return int, ("no number",)
+
+        STATE, CALLS = Fragile(), []
+
+        def double(x):
+            CALLS.append(x)
+            return 2 * x
+    """
+    (tmp_path / "lib.py").write_text(textwrap.dedent(library))
+    (tmp_path / "mine.py").write_text("import lib\nN = 1\ndef f(x): return lib.double(x) + N")
+    script = """
+        import mine, samerun as sr
+        from samerun._dataset.identity import identity
+
+        key = identity(mine.f)
+        mine.f(0)
+        assert identity(mine.f) == key
+        mine.N = 5
+        assert identity(mine.f) != key
+        print(*sr.Loader(sr.Dataset(range(2)).map(mine.f), global_batch_size=2, workers=1))
+    """
+    result = run_python("-c", textwrap.dedent(script), env={"PYTHONPATH": str(tmp_path)})
+    assert result == (0, "[5 7]\n")
+
+
+def test_a_lack_of_file_descriptors_names_ulimit():
+    script = """
+        import os, resource, samerun as sr
+        import samerun._workers.pool
+
+        kept = []
+        leaky = sr.Dataset(range(99)).map(lambda _: kept.append(open(os.devnull)))
+        cases = [(range(99), 8, limit) for limit in range(12, 22)]
+        cases += [(leaky, 1, 60), (leaky, 0, 60)]
+        for data, workers, limit in cases:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 99))
+            loader = sr.Loader(data, global_batch_size=99, workers=workers)
+            try:
+                list(loader)
+            except (OSError, sr.SampleError) as error:
+                print("ulimit -n" in str(error) and (data is leaky or "/dev" not in str(error)))
+            loader.close()
+    """
+    assert run_python("-c", textwrap.dedent(script)) == (0, "True\n" * 12)
