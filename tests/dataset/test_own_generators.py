@@ -125,6 +125,11 @@ def test_a_data_set_that_draws_only_late_is_found():
         epoch(Rows())
 
 
+def test_a_coin_that_is_tossed_for_a_single_row_is_found():
+    with pytest.warns(UserWarning, match="Noise.rng"):
+        epoch(sr.Dataset([0]).map(Noise(random.Random(0), lambda rng: rng.random() < 0.2)))
+
+
 def test_a_batch_function_is_watched_too():
     rng = np.random.default_rng(0)
     with pytest.warns(UserWarning, match="rng in <lambda>"):
@@ -134,7 +139,7 @@ def test_a_batch_function_is_watched_too():
 SCANS = {
     "cache": lambda data, _: data.cache(),
     "cache in workers": lambda data, _: data.cache(workers=1),
-    "filter": lambda data, _: data.filter(bool),
+    "filter": lambda data, _: data.filter(lambda row: row["ids"][0] > 4),
     "pack": lambda data, _: data.pack(length=4),
     "split": lambda data, _: data.map(lambda r: {"k": r["ids"][0]}).split({"a": 1.0}, key="k"),
     "save": lambda data, folder: data.save(folder / "saved"),
@@ -174,6 +179,7 @@ SOUND = {
         torch.Generator(),
         lambda generator: torch_draw(generator.manual_seed(random.getrandbits(9))),
     ),
+    "deciding nothing": lambda: Noise(random.Random(), lambda generator: generator.random() < 1),
     "replaced": Replaced,
     "made from the sample": lambda: lambda sample: np.random.default_rng(sample).random(),
     "the global one": lambda: Noise(np.random.random.__self__),

@@ -1,5 +1,6 @@
 """Workers that compute other samples than the training process would, and handles."""
 
+import contextlib
 import functools
 import pickle
 import random
@@ -55,12 +56,13 @@ def values(loader):
 def test_a_change_between_passes_gets_one_warning_and_closing_mends_it(make):
     data = rows(lambda self, index: 100 * self.epoch + index)
     loader = make(data)
-    for _ in range(12):
+    for _ in range(60):  # more than the checks that are free
         values(loader)
     data.epoch = 1
     with pytest.warns(UserWarning, match=STALE) as caught:
-        values(loader), values(loader)
+        values(loader)
     assert len(caught) == 1
+    values(loader)
     loader.close()
     assert values(loader) == list(range(100, 108))
 
@@ -145,14 +147,26 @@ def test_the_check_leaves_no_handle_open_for_later_workers(make):
     assert values(loader) == list(range(8))
 
 
-def test_a_handle_that_a_look_has_opened_is_named_with_advice_that_works(make):
-    data = with_a_database()
+@pytest.mark.parametrize("test", ["is None", "hasattr"])
+def test_a_handle_that_a_look_has_opened_is_opened_again_by_workers(make, test):
+    def read(self, index):
+        if not hasattr(self, "db") or (test == "is None" and self.db is None):
+            self.db = sqlite3.connect(":memory:")
+        return self.db.execute("select ?", (index,)).fetchone()[0]
+
+    data = rows(read)
     data[0]
-    with pytest.raises(TypeError, match=r"Rows\.db holds a Connection.*set it back to None"):
-        values(make(data))
-    data.db.close()
-    data.db = None
-    assert values(make(data)) == list(range(8))
+    with contextlib.closing(data.db) as opened:
+        assert values(make(data)) == list(range(8))
+        assert data.db is opened
+
+
+def test_a_handle_that_would_not_be_opened_again_is_named(make):
+    data = rows(lambda self, index: index if self.db is None else -index)
+    with contextlib.closing(sqlite3.connect(":memory:")) as data.db:
+        with pytest.raises(TypeError, match=r"Rows\.db \(Connection\).*first use.*__getstate__"):
+            values(make(data))
+        assert data[1] == -1
 
 
 def test_handles_in_dicts_closures_classes_and_thread_locals_are_taken_out_again():

@@ -1,8 +1,8 @@
 """Warning of random draws that samerun cannot seed: those from a generator of the user's own.
 
-Holding a generator is no fault, and nor is seeding it anew for each sample. So when one has moved
-during a batch, the batch is computed once more: a generator that is seeded from the sample ends
-where it ended before. Code that makes generators as it goes is judged by its two results.
+Holding a generator is no fault. Nor is seeding it for each sample, or a draw that decides nothing,
+as albumentations makes for a step of probability 1. So when one has moved during a batch, or the
+code may make its own, the batch is computed again, and only other results get the warning.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 # The first batches are all watched, and then one in every few.
 _FIRST_BATCHES, _LATER_EVERY = 64, 32
+# Draws that have changed nothing in this many rows are tried again only in one of many batches.
+_LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
 # Names by which code gets a generator that the system seeds.
 _FRESH = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
 
@@ -95,72 +97,63 @@ class GeneratorWatch:
 
     def __init__(self) -> None:
         self._owned: list[Owned] = []
-        self._cleared: list[Any] = []  # generators that are seeded anew for each sample
-        self._batches = 0
+        self._batches = self._repeated_rows = 0
         self._next: float = 0
         self._next_search = 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GeneratorWatch, ()
 
-    def skips_batch(self) -> bool:
-        """Count a batch as done if it need not be watched, and say whether that is so."""
+    def skips(self, batches: int) -> bool:
+        """Say whether the next batches need not be watched, and if so count them as done."""
         if self._batches >= self._next:
             return False
-        self._batches += 1
+        self._batches += batches
         return True
 
-    def run(self, compute: Callable[[], T], *code: object) -> T:
-        """Return `compute()`, which runs the user's `code` and may be called again."""
-        if self.skips_batch():
+    def run(self, compute: Callable[[], T], rows: int, code: object) -> T:
+        """Return `compute()`, which runs the user's `code` on some rows and may be repeated."""
+        if self.skips(1):
             return compute()
-        is_first, makes_generators = not self._batches, False
-        if is_first:
-            reach = Reach(*code)
+        is_suspect = False
+        if not self._batches:
+            reach = Reach(code)
             self._owned = owned_generators(reach)
-            makes_generators = bool(reach.words & _FRESH or reach.of_type(random.SystemRandom))
+            is_suspect = bool(reach.words & _FRESH or reach.of_type(random.SystemRandom))
         before = [(each, each.state()) for each in self._owned]
         result = compute()
         self._batches += 1
-        suspects = [each for each, state in before if each.has_left(state)]
+        is_suspect |= any(each.has_left(state) for each, state in before)
         if self._batches >= self._next_search:  # A generator may be made on first use.
             self._next_search = 16 * self._batches
-            known = {*map(id, self._cleared), *(id(each.generator) for each in self._owned)}
-            new = [
-                each for each in owned_generators(Reach(*code)) if id(each.generator) not in known
-            ]
-            self._owned += new
-            suspects += new
+            known = {id(each.generator) for each, _ in before}
+            self._owned = owned_generators(Reach(code))
+            is_suspect |= any(id(each.generator) not in known for each in self._owned)
         pause = 0 if self._batches < _FIRST_BATCHES else _LATER_EVERY
         self._next = self._batches + pause if self._owned else self._next_search - 1
-        if suspects or makes_generators:
-            result = self._repeat(compute, result, suspects, before, makes_generators)
+        if is_suspect:
+            result = snapshot(result)
+            self._repeat(compute, result, rows)
         return result
 
-    def _repeat(
-        self,
-        compute: Callable[[], T],
-        result: T,
-        suspects: list[Owned],
-        before: list[tuple[Owned, Any]],
-        compares: bool,
-    ) -> T:
-        """Compute the batch again and judge. Return the first result."""
-        after = [(each, each.state()) for each in self._owned]
-        again = result = snapshot(result)
-        with contextlib.suppress(Exception):
-            again = compute()
-        moving = [each for each, state in after if each.has_left(state)]
-        for each, state in after:
+    def _repeat(self, compute: Callable[[], Any], result: Any, rows: int) -> None:
+        states = [(each, each.state()) for each in self._owned]
+        is_random, moving = False, []
+        # A few rows may well get the same draws twice, so those are repeated more often.
+        for _ in range(math.ceil(_LEAST_REPEATED_ROWS / max(rows, 1))):
+            with contextlib.suppress(Exception):
+                is_random = differ(result, compute())
+            self._repeated_rows += rows
+            moving = [each for each, state in states if each.has_left(state)]
+            if is_random or not moving:
+                break
+        for each, state in states:
             each.restore(state)
-        if moving or (compares and differ(result, again)):
+        if is_random:
             self._next = math.inf
             notices.warn(_message(moving))
-        watched = {id(each.generator) for each, _ in before}
-        self._cleared += [each.generator for each in suspects if id(each.generator) in watched]
-        cleared = set(map(id, self._cleared))
-        self._owned = [each for each in self._owned if id(each.generator) not in cleared]
-        return result
+        elif self._owned and (not moving or self._repeated_rows >= _MOST_REPEATED_ROWS):
+            self._next = self._batches + _REPEAT_EVERY
 
 
 def _message(moving: list[Owned]) -> str:
@@ -169,7 +162,7 @@ def _message(moving: list[Owned]) -> str:
             "The data set or a transform gave two results for the same samples. It probably draws "
             f"from a generator that it makes with no seed, such as default_rng(). {_HARM} {_MEND}"
         )
-    names = " and ".join(map(str, moving[:3]))
+    names = ", ".join(map(str, moving[:3]))
     hint = _ALBUMENTATIONS if "albumentations" in sys.modules else ""
     return (
         f"The data set or a transform draws from a random generator of its own: {names}. "

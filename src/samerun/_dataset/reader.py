@@ -45,6 +45,7 @@ class Context(NamedTuple):
     items: Mapping[int, Any] | None = None  # a stream's, by id
 
 
+_BATCHES_PER_LOOK = 8
 _sample_seeds = functools.lru_cache(maxsize=16)(SampleSeeds)
 
 
@@ -74,7 +75,7 @@ class Reader:
         self.direct = None if self.sees_batches else node.direct()
         limits = [getattr(each, "rows_at_once", 0) for each in node.sources()]
         self.rows_at_once = min(limits)
-        self._first_source = node.sources()[0]
+        self._unchecked_batches = 0
         self._getitem = None if self.sees_batches else _plain_getitem(node)
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:
@@ -85,9 +86,9 @@ class Reader:
         """
         if self._getitem is None or not self._draws.are_none:
             return None
-        if self._reuses[self._first_source, None].is_due() or (
-            self._watch and not self._watch.skips_batch()
-        ):
+        if self._unchecked_batches:
+            self._unchecked_batches -= 1
+        elif self._is_check_due():
             return None
         getitem = self._getitem
         scope = Scope(ids.tolist(), ids, _sample_seeds("sample", seed, epoch, 0))
@@ -99,6 +100,15 @@ class Reader:
                     return None
                 raise _sample_failure(int(ids[scope.row]), error) from error
             return None if self._draws.learn(guard) else self._collated(samples, ids)
+
+    def _is_check_due(self) -> bool:
+        """Decide for several batches at once, since even asking is a cost to the short cut."""
+        if self._reuses[self._node.sources()[0], None].is_due():
+            return True
+        if self._watch is not None and not self._watch.skips(_BATCHES_PER_LOOK):
+            return True
+        self._unchecked_batches = _BATCHES_PER_LOOK - 1
+        return False
 
     @property
     def gains_from_reading_ahead(self) -> bool:
@@ -113,9 +123,9 @@ class Reader:
                 ready[source, source_ids.tobytes()] = source.samples(source_ids)
 
     def batch(self, ids: Ids, context: Context) -> Any:
-        if self._watch is None or self._watch.skips_batch():
+        if self._watch is None or self._watch.skips(1):
             return self._seeded_batch(ids, context)
-        return self._watch.run(lambda: self._seeded_batch(ids, context), *self.code)
+        return self._watch.run(lambda: self._seeded_batch(ids, context), len(ids), self.code)
 
     def _seeded_batch(self, ids: Ids, context: Context) -> Any:
         while True:
@@ -231,9 +241,8 @@ class Reader:
             items = part.source_ids.tolist() if found is None else found
         if not functions:
             return items
-        is_object = isinstance(source, ObjectSource)
         last = id(part.functions[-1]) if part.functions else None
-        reuse = self._reuses[source if is_object else None, last]
+        reuse = self._reuses[source if type(source) is ObjectSource else None, last]
         if not reuse.is_due():
             return self._each(functions, items, ids, stage, context)
         if isinstance(source, ObjectSource) and last is None and not source.may_reuse_buffers:

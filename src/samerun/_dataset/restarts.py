@@ -46,10 +46,12 @@ class Starts:
         self, seed: int, epoch: int, items: list[Any], start_again: Callable[[], list[Any]]
     ) -> None:
         """Judge the first items of an epoch."""
+        is_repeat = self._last is not None and self._last[0] == (seed, epoch)
+        if self._last and items and not is_repeat and (self._is_proved or not self._iterator):
+            return  # Another epoch may begin otherwise, and nothing speaks of a fault.
         last, self._last = self._last, ((seed, epoch), snapshot(items[:FIRST_ITEMS]))
         if last is None or not _differ(last[1], self._last[1]):
             return
-        is_repeat = last[0] == (seed, epoch)
         if self._iterator is None:
             if is_repeat:
                 self._warn(
@@ -58,7 +60,7 @@ class Starts:
                     "time, in one order for each epoch: use up no queue or list, and shuffle with "
                     "random or numpy.random, which are seeded."
                 )
-        elif is_repeat or not items or not (self._is_proved or self._agrees(start_again)):
+        elif is_repeat or not items or not self._agrees(start_again):
             self._last = last
             problem = "has lost its first items" if items else "is empty"
             raise ValueError(
@@ -76,7 +78,8 @@ class Starts:
         """Return the generators that the factory holds and never seeds, with their states."""
         if self.count:
             return []
-        reach = Reach(self._factory)
+        # A stream cannot be read twice to see if draws matter, and a library's often do not.
+        reach = Reach(self._factory, enters_libraries=False)
         owned = [] if reach.words & _RESEEDING else owned_generators(reach)
         return [(each, each.state()) for each in owned]
 

@@ -1,7 +1,7 @@
 """Copying what the user's function returns, if it fills the same buffer again for its next result.
 
 Copying everything would double the cost of a cheap sample. So a function's first results are copied
-as they come and checked at the end of their batch, and later batches as often as 0.3% of the time
+as they come and checked at the end of their batch, and later batches as often as 0.2% of the time
 allows. Only a function that is seen to reuse memory has all of its results copied.
 """
 
@@ -18,7 +18,7 @@ from samerun._workers import notices
 
 _FIRST_ROWS, _FIRST_BATCHES = 256, 2
 _FEW = 4  # A batch with fewer results than this shows too little, and is checked with earlier ones.
-_PAUSE_PER_SECOND_SPENT = 300
+_PAUSE_PER_SECOND_SPENT = 500
 
 
 class Kept(NamedTuple):

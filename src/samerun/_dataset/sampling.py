@@ -17,8 +17,8 @@ from samerun._order.seeds import Ids
 from samerun._samples.draws import Draws, Scope, call_on_batch
 from samerun._samples.generators import Guard, turn
 
-# Takes a function that computes samples, and the node whose code that runs. Returns the samples.
-Observer = Callable[[Callable[[], list[Any]], Node], list[Any]]
+# Takes a function that computes samples, their count and the node that it reads. Returns them.
+Observer = Callable[[Callable[[], list[Any]], int, Node], list[Any]]
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 """Set by a scan, to check the user's code wherever its work reads samples."""
@@ -34,7 +34,7 @@ def read_samples(data: Dataset, ids: Ids, refuser: str | None) -> list[Any]:
         return _read(data, ids, refuser)
     token = observer.set(None)  # A source may read samples of its own.
     try:
-        return observe(lambda: _read(data, ids, refuser), data._by_sample())
+        return observe(lambda: _read(data, ids, refuser), len(ids), data._by_sample())
     finally:
         observer.reset(token)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from samerun._dataset.nodes import Node
 from samerun._dataset.own_generators import GeneratorWatch
 from samerun._dataset.sampling import Observer, observer
 from samerun._workers.reach import MEMOISED, Reach
@@ -34,7 +33,7 @@ class Checked:
         """Return the first samples that the work would read, or none if it reads none."""
         samples: list[Any] = []
 
-        def stop(compute: Callable[[], list[Any]], _: Node) -> list[Any]:
+        def stop(compute: Callable[[], list[Any]], *_: object) -> list[Any]:
             samples.extend(compute()[:_FIRST_SAMPLES])
             raise _EnoughError
 

@@ -1,7 +1,8 @@
-"""Running the user's code for a check, in a process where it would not otherwise have run.
+"""Trial runs of the user's code, and the files and connections that it opens on first use.
 
-A data set that opens a file on first use could no longer be pickled afterwards, and would hand the
-open file to any fork. So what the code fills in on first use is taken out again.
+Once a data set has opened such a handle it cannot be pickled, and any fork would inherit it. So a
+trial run takes out again what it has filled in. A handle that the user's own look has opened is
+hidden while workers start, if a trial shows that the code then opens another.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ import contextlib
 import threading
 import types
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from samerun._dataset.own_generators import owned_generators
@@ -24,12 +25,15 @@ from samerun._workers.reach import (
 )
 
 _ABSENT = object()
+_MOST_NAMESPACES = 8
 
 
 @dataclass
 class Trace:
     may_leak: bool = False
     """Whether a number was taken out. It may be a file descriptor, which then stays open."""
+    namespaces: list[dict[Any, Any]] = field(default_factory=list)
+    """The attributes of the user's nearest objects."""
 
 
 @contextlib.contextmanager
@@ -38,6 +42,8 @@ def leaving_no_trace(*code: object) -> Iterator[Trace]:
     reach, trace = Reach(*code), Trace()
     states = [(each, each.state()) for each in owned_generators(reach)]
     holders = [(owner, names, _variables(owner, names)) for owner, names in _holders(reach)]
+    namespaces = [owner for owner, names, _ in holders if names is None and type(owner) is dict]
+    trace.namespaces = namespaces[:_MOST_NAMESPACES]
     try:
         yield trace
     finally:
@@ -54,6 +60,50 @@ def leaving_no_trace(*code: object) -> Iterator[Trace]:
             with warnings.catch_warnings(action="ignore", category=ResourceWarning):
                 for owner, names, before in holders:
                     _put_back(owner, names, before)
+
+
+@contextlib.contextmanager
+def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[None]:
+    """Hide the handles that `trial`, which says if it succeeded, opens again. Or else none."""
+    from samerun._workers.shipping import obstacle  # It is slow to import.
+
+    holders = list(_holders(Reach(code)))
+    for empty in (None, _ABSENT):  # The code tests either `is None` or `hasattr`.
+        with contextlib.ExitStack() as hidden:
+            spots: list[tuple[Any, Any, type]] = []
+            while (handle := obstacle(code)) is not None and (found := _spots(holders, handle)):
+                for owner, key in found:
+                    hidden.callback(_assign, owner, key, handle)
+                    _assign(owner, key, empty if isinstance(owner, dict) else None)
+                    spots.append((owner, key, type(handle)))
+            if handle is None and _are_filled_again(spots, code, trial):
+                yield
+                return
+    yield
+
+
+def _spots(holders: list[tuple[Any, set[str] | None]], value: object) -> list[tuple[Any, Any]]:
+    found = {
+        (id(owner), key): (owner, key)
+        for owner, names in holders
+        for key, each in _variables(owner, names).items()
+        if each is value
+    }
+    return list(found.values())
+
+
+def _are_filled_again(
+    spots: list[tuple[Any, Any, type]], code: object, trial: Callable[[], bool]
+) -> bool:
+    """Of several handles in one place, as for the files of a folder, a few rows need only one."""
+    with leaving_no_trace(code):
+        has_worked = trial()
+        filled = {
+            id(owner)
+            for owner, _, kind in spots
+            if kind in map(type, _variables(owner, None).values())
+        }
+    return has_worked and filled == {id(owner) for owner, _, _ in spots}
 
 
 def _holders(reach: Reach) -> Iterator[tuple[Any, set[str] | None]]:
@@ -97,9 +147,19 @@ def _put_back(owner: Any, names: set[str] | None, before: dict[Any, Any]) -> Non
     if isinstance(owner, list):
         owner[:] = before.values()
         return
-    now, is_dict = _variables(owner, names), isinstance(owner, dict)
-    for key in now.keys() - before.keys():
-        owner.pop(key) if is_dict else delattr(owner, key)
-    for key, value in before.items():
-        if now.get(key, _ABSENT) is not value:
-            owner.update({key: value}) if is_dict else setattr(owner, key, value)
+    now = _variables(owner, names)
+    for key in now.keys() | before.keys():
+        if now.get(key, _ABSENT) is not before.get(key, _ABSENT):
+            _assign(owner, key, before.get(key, _ABSENT))
+
+
+def _assign(owner: Any, key: Any, value: object) -> None:
+    has_items = isinstance(owner, dict | list)
+    if has_items and value is _ABSENT:
+        del owner[key]
+    elif has_items:
+        owner[key] = value
+    elif value is _ABSENT:
+        delattr(owner, key)
+    else:
+        setattr(owner, key, value)

@@ -198,7 +198,9 @@ class Feed:
         if self._pool is None or not self._pool.is_open:
             from samerun._workers.pool import Pool  # A sixth of `import samerun`, if done there.
 
-            self._pool = Pool(functools.partial(run_job, self._reader), self._workers)
+            start = functools.partial(Pool, functools.partial(run_job, self._reader), self._workers)
+            jobs, again = tee(jobs)
+            self._pool = start() if self._staleness is None else self._staleness.start(start, again)
         if self._staleness is None:
             return self._pool.run(jobs)
         return self._staleness.run(self._pool, jobs)

@@ -3,18 +3,20 @@
 Workers have a copy of the data set from when they started, and some state never reaches them.
 Rather than track all that could change, a few rows are computed in a worker and here, and compared:
 when a pass or an epoch starts, and now and then in between. After the first few times, the checks
-are spaced so that they take half a percent of the time.
+are spaced so that they take half a percent of the time, unless an attribute has been assigned.
 """
 
 from __future__ import annotations
 
+import contextlib
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from samerun._dataset.trial import leaving_no_trace
+from samerun._dataset.trial import hiding_lazy_handles, leaving_no_trace
 from samerun._errors import name_samples
 from samerun._loader.job import Job, Piece
 from samerun._samples.values import differ
@@ -40,6 +42,8 @@ class StalenessCheck:
         self._checks, self._is_over, self._has_agreed = 0, False, False
         self._cost_s, self._credit_s = 0.0, _MOST_CREDIT_S
         self._last = time.monotonic()
+        self._namespaces: list[dict[Any, Any]] = []
+        self._addresses: list[int] = []
 
     def run(self, pool: Pool, jobs: Iterable[Job]) -> Iterator[Any]:
         """Yield what `pool.run(jobs)` would."""
@@ -50,6 +54,14 @@ class StalenessCheck:
                 yield result
             elif result and not self._is_over and not pool.has_warned:
                 self._compare(job, result)
+
+    def start(self, start_pool: Callable[[], Pool], jobs: Iterator[Job]) -> Pool:
+        """Start the workers, if need be without the handles that a look at a sample has opened."""
+        with contextlib.suppress(TypeError):
+            return start_pool()
+        checks = [_check_of(job) for job in islice(jobs, 1) if job.pieces]
+        with hiding_lazy_handles(self._code, lambda: any(map(self._compute, checks))):
+            return start_pool()
 
     def _with_checks(self, jobs: Iterable[Job], sent: deque[Job]) -> Iterator[Job]:
         epoch = None
@@ -69,15 +81,24 @@ class StalenessCheck:
         earned_s = (now - self._last) * _SHARE_OF_TIME
         self._last, self._credit_s = now, min(self._credit_s + earned_s, _MOST_CREDIT_S)
         is_free = self._checks < _FREE_CHECKS and self._cost_s < _LONGEST_FREE_CHECK_S
-        if self._is_over or not (is_free or self._credit_s > 0):
+        if self._is_over or not (is_free or self._credit_s > 0 or self._has_new_attributes()):
             return False
         self._checks += 1
         return True
+
+    def _has_new_attributes(self) -> bool:
+        """Tell, at almost no cost, whether the user has assigned something since the last look."""
+        before = self._addresses
+        self._addresses = [id(value) for each in self._namespaces for value in [*each.values()]]
+        return self._addresses != before
 
     def _compare(self, job: Job, theirs: Any) -> None:
         start = time.monotonic()
         with leaving_no_trace(*self._code) as trace:
             ours = self._compute(job)
+        if not self._namespaces:
+            self._namespaces = trace.namespaces
+            self._has_new_attributes()
         is_stale = bool(ours) and differ(ours, theirs)
         self._cost_s = time.monotonic() - start
         if self._checks > _FREE_CHECKS:

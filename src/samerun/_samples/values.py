@@ -30,6 +30,8 @@ def snapshot(value: Any) -> Any:
 
     Strides are kept, because kernels choose their order of summation by memory layout.
     """
+    if type(value) is np.ndarray and value.flags.forc:
+        return value.copy("K")
     try:
         return map_leaves(_copy_leaf, value)
     except Exception:
@@ -37,6 +39,10 @@ def snapshot(value: Any) -> Any:
 
 
 def _copy_leaf(value: Any) -> Any:
+    if type(value) is np.ndarray and value.flags.forc:
+        return value.copy("K")
+    if is_tensor(value):
+        return _copy_tensor(value)
     if not _is_record(value):
         return _copy_buffer(value)
     record = copy.copy(value)
@@ -48,8 +54,12 @@ def _copy_leaf(value: Any) -> Any:
 def _copy_buffer(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return _copy_array(value)
-    if not is_tensor(value):
-        return value.copy() if type(value) is bytearray else value
+    if is_tensor(value):
+        return _copy_tensor(value)
+    return value.copy() if type(value) is bytearray else value
+
+
+def _copy_tensor(value: Any) -> Any:
     if value.layout != sys.modules["torch"].strided or value.is_contiguous():
         return value.clone()
     extent = span(value.shape, value.stride())

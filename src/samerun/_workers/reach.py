@@ -38,7 +38,8 @@ _DEAD_ENDS += (types.CodeType,)  # type: ignore[assignment]
 class Reach:
     """Everything that some values lead to, the nearest first."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, enters_libraries: bool = True) -> None:
+        self._enters_libraries = enters_libraries
         self.found: list[tuple[str, Any]] = []
         self.words: set[str] = set()
         """The globals and attributes that the user's code names."""
@@ -90,7 +91,7 @@ class Reach:
                 yield from (
                     (f"{cls.__name__}.{key}", each) for key, each in vars(cls).copy().items()
                 )
-        else:
+        elif self._enters_libraries or not attributes(value) or is_the_users_class(kind):
             yield from _in_object(name, value)
 
     def _in_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:

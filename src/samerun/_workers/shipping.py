@@ -61,11 +61,22 @@ def ship(work: object) -> Slot:
     return slot
 
 
+def obstacle(work: object) -> object:
+    """Return the first value that keeps `work` from being shipped, or None."""
+    with contextlib.ExitStack() as cleanup:
+        pickler = _DataPickler(cleanup)
+        try:
+            pickler.dump(work)
+        except Exception:
+            return pickler.last
+    return None
+
+
 def _advice(work: object, culprit: object) -> str:
     names = [name for name, value in reach.Reach(work).found if value is culprit]
-    what = f"{names[0]} holds a {type(culprit).__name__}" if names else "It holds something"
+    what = f"{names[0]} ({type(culprit).__name__})" if names else "Something in it"
     return (
-        f"{what} that cannot be pickled. If that is opened on first use, a look at a sample has "
+        f"{what} cannot be pickled. If that is opened on first use, a look at a sample has "
         "opened it here: set it back to None before the loop. If it is opened in __init__, "
         "open it on first use instead. A __getstate__ that sets it to None in a copy of __dict__ "
         "makes any look harmless. Or pass workers=0."
