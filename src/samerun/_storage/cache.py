@@ -1,7 +1,8 @@
-"""A folder of immutable, memory-mapped entries that all of a user's processes on a host share.
+"""A folder of immutable, memory-mapped entries that all of a user's processes share.
 
-An entry is a pure function of its key, so losing one costs time and nothing else. It is written as
-`KEY.part`, which its builder holds locked while others wait, and appears by a rename. Nothing is
+An entry is a pure function of its key, so losing one costs time and nothing else. Its builder holds
+`KEY.part` locked while others wait. A host that does not see that lock builds the entry too, so
+each host writes a file of its own, and the first to finish gives it the entry's name. Nothing is
 synced to disk. Instead an entry ends with a checksum, and its modification time is a *seal* that
 only this boot of this host would set: after a crash or an edit the seal is off, and the checksum
 decides. Its access time is when it was last used, and the oldest entries are evicted first.
@@ -19,7 +20,7 @@ import re
 import shutil
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -27,8 +28,11 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from samerun._storage import claims
 from samerun._storage.file import ReadError, byte_view, map_file
-from samerun._storage.locks import locked_part, release, remove_if_abandoned
+from samerun._storage.hosts import boot_id, host_id, look_again
+from samerun._storage.locks import is_gone, locked_part, release, remove_if_abandoned
+from samerun._storage.paths import local_path
 from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
 Kind = Literal["index", "block", "result"]
@@ -41,7 +45,11 @@ MOST_IN_MEMORY = 1 << 30
 _CHECKSUM_BYTES = 8
 _BOOKED_AT_A_TIME = 1 << 20
 _KEPT_AHEAD_NS = 600 * 10**9
-_ENTRY = re.compile(r"[0-9a-f]{40}\.(index|block|result)(\.part)?")
+_RECOUNTS = 16
+_ENTRY = re.compile(r"[0-9a-f]{40}\.([0-9a-f]{8}\.)?(index|block|result)(\.part)?")
+# Files that say who is at an entry: a host's part or mark of use, or a claim on a result.
+_SIGN = re.compile(r"([0-9a-f]{40})\.(?:claim|([0-9a-f]{8})\.(?:used|\w+\.part))")
+_SIGN_LASTS_S = 3600.0
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -83,8 +91,11 @@ class Cache:
 
     @classmethod
     def from_environment(cls) -> Cache:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        base = os.environ.get("SAMERUN_CACHE_DIR") or os.path.join(home, "samerun")
+        if given := os.environ.get("SAMERUN_CACHE_DIR"):
+            base = local_path(given, "SAMERUN_CACHE_DIR")
+        else:
+            home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+            base = local_path(home, "XDG_CACHE_HOME") / "samerun"
         # A folder of its own, so that users can share the base, and clearing touches nothing else.
         folder = os.path.join(os.path.abspath(os.path.expanduser(base)), own_folder())
         if size := os.environ.get("SAMERUN_CACHE_SIZE"):
@@ -146,6 +157,12 @@ class Cache:
         except OSError:
             return -1
 
+    def has_another_host_evicted(self) -> bool:
+        """Say whether the last eviction was another host's."""
+        with contextlib.suppress(OSError):
+            return self.evictions() >> 32 not in (-1, 0, int(host_id(self.folder), 16))
+        return False
+
     def check_private(self) -> None:
         try:
             status = os.lstat(self.folder)
@@ -162,21 +179,17 @@ class Cache:
             os.chmod(self.folder, 0o700)
 
     def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> Entry:
-        with locked_part(part := f"{path}.part", what) as fd:
-            try:
-                if found := _open(path, is_valid):
-                    os.unlink(part)
-                    return found
+        stem, kind = os.path.splitext(path)
+        part = f"{stem}.{host_id(self.folder)}{kind}.part"
+        with locked_part(f"{path}.part", what), _removed_after(f"{path}.part"):
+            look_again(path)
+            if found := _open(path, is_valid):
+                return found
+            with locked_part(part, what) as fd, _removed_after(part):
                 os.ftruncate(fd, 0)
                 self._fill(fd, build)
-                data = map_file(part)[:-_CHECKSUM_BYTES]
                 os.utime(fd, ns=(time.time_ns(), seal()))
-                os.rename(part, path)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(part)
-                raise
-        return Entry(data, path, True)
+                return _publish(part, path, is_valid)
 
     def _fill(self, fd: int, build: Build) -> None:
         digest, size, booked = xxhash.xxh3_64(), 0, 0
@@ -209,24 +222,30 @@ class Cache:
                 self.book(0, keep=sum(entry.size for entry in self.usage()) // 2)
 
     def book(self, added: int, keep: int | None = None) -> None:
-        """Count bytes just written, and evict past the limit. The folder is listed only then."""
+        """Count bytes just written, and evict past the limit. The folder is rarely listed."""
         fd = os.open(os.path.join(self.folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             ledger = os.pread(fd, 16, 0)
             used, evictions = (int.from_bytes(ledger[at : at + 8], "little") for at in (0, 8))
             used += added
+            # Hosts that do not see each other's locks can overwrite each other's counts.
+            stretch = max(self.limit // _RECOUNTS, _RECOUNTS * _BOOKED_AT_A_TIME)
+            if used // stretch != (used - added) // stretch:
+                used = max(used, sum(entry.size for entry in self.usage()))
             if keep is not None or used > self.limit or len(ledger) < 16:
                 used = self._evict(left_by_eviction(self.limit) if keep is None else keep)
-                evictions = (evictions + 1) % 2**63
+                evictions = int(host_id(self.folder), 16) << 32 | (evictions + 1) % 2**32
             os.pwrite(fd, used.to_bytes(8, "little") + evictions.to_bytes(8, "little"), 0)
         finally:
             release(fd)
 
     def _evict(self, keep: int) -> int:
-        entries, used = [], 0
+        entries, used, elsewhere = [], 0, self._in_use_elsewhere(is_clearing=not keep)
         for entry in sorted(self.usage()):
-            if not entry.path.endswith(".part") or entry.kind == "result":
+            if os.path.basename(entry.path) in elsewhere:
+                pass
+            elif not entry.path.endswith(".part") or entry.kind == "result":
                 entries.append(entry)
             elif remove_if_abandoned(entry.path):
                 continue
@@ -242,6 +261,24 @@ class Cache:
                 os.unlink(entry.path)
             used -= entry.size
         return used
+
+    def _in_use_elsewhere(self, *, is_clearing: bool) -> set[str]:
+        """Return the names that other hosts have lately been at, and remove outdated signs."""
+        names, here = set(), host_id(self.folder)
+        for sign in filter(None, map(_SIGN.fullmatch, os.listdir(self.folder))):
+            name, digest, host = sign[0], sign[1], sign[2]
+            path, is_mark = os.path.join(self.folder, name), name.endswith(".used")
+            with contextlib.suppress(FileNotFoundError):
+                is_old = time.time() - os.stat(path).st_mtime > _SIGN_LASTS_S
+                is_ours = host == here if host else claims.is_from(path, here)
+                if is_mark and (is_old or is_clearing):
+                    os.unlink(path)
+                elif not (is_old or is_ours):
+                    names.add(f"{digest}.result" if is_mark else name)
+                    names.update(() if host else [f"{digest}.result.part"])
+                elif not host:
+                    remove_if_abandoned(path)
+        return names
 
     def _in_memory(self, build: Build, what: str, problem: str) -> Entry:
         way_out = "Point SAMERUN_CACHE_DIR at a disk with room, or raise SAMERUN_CACHE_SIZE."
@@ -262,6 +299,31 @@ class Cache:
             stacklevel=1,
         )
         return Entry(byte_view(sink.getvalue()), None, True)
+
+
+@contextlib.contextmanager
+def _removed_after(path: str) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def _publish(part: str, path: str, is_valid: Check | None) -> Entry:
+    """Give a finished file the entry's name, unless another host has just put a sound one there.
+
+    That host has its file mapped, and over NFS a rename would take the bytes from under it.
+    """
+    try:
+        os.link(part, path)
+        return Entry(map_file(path)[:-_CHECKSUM_BYTES], path, True)
+    except OSError:
+        if found := _open(path, is_valid):
+            return found
+    data = map_file(part)[:-_CHECKSUM_BYTES]
+    os.rename(part, path)
+    return Entry(data, path, True)
 
 
 def note_use(path: str, when_ns: int) -> None:
@@ -294,7 +356,9 @@ def _open(path: str, is_valid: Check | None = None) -> Entry | None:
         with contextlib.suppress(OSError):
             os.utime(fd, ns=(time.time_ns(), seal()))
         return Entry(data, path, False)
-    except FileNotFoundError:
+    except OSError as error:
+        if not is_gone(error):
+            raise
         return None
     finally:
         os.close(fd)
@@ -303,8 +367,5 @@ def _open(path: str, is_valid: Check | None = None) -> Entry | None:
 @functools.cache
 def seal() -> int:
     """Return a time in the past that is particular to this boot, and that any file system keeps."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    except OSError:
-        boot = os.urandom(16)  # Each process then checks each entry once.
+    boot = boot_id() or os.urandom(16)  # Without one, each process checks each entry once.
     return (10**9 + 2 * (xxhash.xxh32_intdigest(boot) % 2**28)) * 10**9

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
@@ -92,6 +92,20 @@ class LocalFile(File):
             raise
         except OSError as error:
             raise ReadError(f"Cannot read {self.location}: {error.strerror or error}.") from error
+
+
+class Stamp(NamedTuple):
+    """The parts of a local file's version."""
+
+    inode: str
+    mtime_ns: str
+    ctime_ns: str
+
+    @classmethod
+    def of(cls, version: str) -> Stamp:
+        inode, _, times = version.partition("-")
+        mtime_ns, _, ctime_ns = times.rpartition("-")
+        return cls(inode, mtime_ns, ctime_ns)
 
 
 def _version(status: os.stat_result) -> str:

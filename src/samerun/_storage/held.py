@@ -16,6 +16,7 @@ from samerun._storage.cache import MOST_IN_MEMORY, Cache, Entry, note_use
 
 # Half of what Linux allows a process by default.
 _MOST_MAPS = 32_000
+_LOOK_EVERY_NS = 500_000_000
 _everyone: weakref.WeakSet[Held] = weakref.WeakSet()
 
 
@@ -35,7 +36,7 @@ class Held:
         self._cache = cache
         self._holdings: dict[Hashable, _Holding] = {}
         self._used: set[_Holding] = set()
-        self._now_ns = self._memory = self._evictions = 0
+        self._now_ns = self._looked_ns = self._memory = self._evictions = 0
         self._is_tidy = False
         _everyone.add(self)
 
@@ -44,6 +45,11 @@ class Held:
 
     def start_batch(self) -> None:
         self._now_ns, self._is_tidy = time.time_ns(), False
+        # Over NFS, what another host evicts is gone from our maps too, and reading it is fatal.
+        if abs(self._now_ns - self._looked_ns) > _LOOK_EVERY_NS:
+            self._looked_ns = self._now_ns
+            if self._holdings and self._cache.has_another_host_evicted():
+                self.drop_evicted()
 
     def get(self, key: Hashable) -> Any:
         if (holding := self._holdings.get(key)) is None:

@@ -37,6 +37,8 @@ def as_text(path: object) -> str:
         raise TypeError(f"{show(path)} is not a path. Pass a file, a folder or a glob.")
     if not (text := os.fsdecode(path)):
         raise ValueError("The path is an empty string. Pass a file, a folder or a glob.")
+    if _URL_AS_PATH.fullmatch(text) and not os.path.lexists(text):
+        text = url_in(text) or text
     return unquote(text.removeprefix("file://")) if text.startswith("file://") else text
 
 

@@ -1,9 +1,10 @@
 """Cache entries that are written piece by piece, and continued after a kill.
 
 A result is one file of *frames*, each with its size and checksum. It grows as `KEY.part`, whose
-builder holds it locked; the next builder keeps the frames that are whole. The last frame describes
+builder holds a claim; the next builder keeps the frames that are whole. The last frame describes
 the others, and the file appears by a rename. Whoever reads it holds one descriptor, so the bytes
-stay even if the name is cleared, and a shared lock on it, which eviction respects.
+stay even if the name is cleared. Eviction respects a reader's shared lock on it, and since other
+hosts may not see that, a *mark of use* which the reader touches now and then.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ from typing import Any
 import xxhash
 
 from samerun._storage.cache import Cache, seal
+from samerun._storage.claims import Claim, claimed
 from samerun._storage.file import ReadError, byte_view, map_file
+from samerun._storage.hosts import host_id, look_again
 from samerun._storage.locks import locked_part
 from samerun._storage.sizes import show_size
 
@@ -29,6 +32,7 @@ ALIGNMENT = 16
 _HEADER = struct.Struct("<QQ")  # the size of what follows, and its checksum
 _END = struct.Struct("<Q8s")  # the last frame's place, and a tag that only this file has
 _BOOKED_AT_A_TIME = 1 << 20
+_MARK_EVERY_S = 60.0
 
 
 class Result:
@@ -36,7 +40,7 @@ class Result:
 
     def __init__(self, fd: int, path: str) -> None:
         """Take over the descriptor. Raise `ReadError` if the file is damaged."""
-        self._fd, self._path = fd, path
+        self._fd, self._path, self._mark_at = fd, path, 0.0
         weakref.finalize(self, os.close, fd)
         self.data = map_file(f"/dev/fd/{fd}")
         self._sound = len(self.data), seal()
@@ -56,7 +60,18 @@ class Result:
 
     def check(self) -> None:
         """Call before each use. It reads the file only after a change of it, or a reboot."""
-        status = os.fstat(self._fd)
+        try:
+            status = os.fstat(self._fd)
+        except FileNotFoundError:  # Another host has cleared it, and FUSE still has the bytes.
+            return
+        except OSError as error:
+            raise ReadError(
+                f"The samples that cache() stored in {self._path} are gone ({error.strerror}): "
+                "another host has cleared or replaced them. Restart the script, and give each "
+                "host a SAMERUN_CACHE_DIR on a disk of its own."
+            ) from None
+        if time.monotonic() > self._mark_at:
+            self._leave_mark()
         if (status.st_size, status.st_mtime_ns) == self._sound:
             return
         if status.st_size != len(self.data):
@@ -72,6 +87,13 @@ class Result:
         with contextlib.suppress(OSError):
             os.utime(self._fd, ns=(time.time_ns(), seal()))
             self._sound = len(self.data), seal()
+
+    def _leave_mark(self) -> None:
+        self._mark_at = time.monotonic() + _MARK_EVERY_S
+        with contextlib.suppress(OSError):
+            host = host_id(os.path.dirname(self._path))
+            mark = f"{self._path.removesuffix('.result')}.{host}.used"
+            os.close(os.open(mark, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
 
     def _damaged(self) -> ReadError:
         return ReadError(
@@ -109,18 +131,21 @@ def writing(cache: Cache, key: str, what: str) -> Iterator[Writer]:
     with contextlib.ExitStack() as stack:
         with _explained(cache):
             cache.check_private()
+            claim = stack.enter_context(claimed(f"{path.removesuffix('.result')}.claim", what))
+            look_again(path)
+            look_again(f"{path}.part")
             fd = stack.enter_context(locked_part(f"{path}.part", what))
         try:
-            yield Writer(cache, path, fd)
+            yield Writer(cache, path, fd, claim)
         finally:
             with contextlib.suppress(OSError):
-                if not os.fstat(fd).st_size:
+                if not os.fstat(fd).st_size and not claim.is_lost():
                     os.unlink(f"{path}.part")
 
 
 class Writer:
-    def __init__(self, cache: Cache, path: str, fd: int) -> None:
-        self._cache, self._path, self._fd = cache, path, fd
+    def __init__(self, cache: Cache, path: str, fd: int, claim: Claim) -> None:
+        self._cache, self._path, self._fd, self._claim = cache, path, fd, claim
         self._size = self._booked = 0
         self.has_grown = False
 
@@ -130,6 +155,7 @@ class Writer:
 
     def keep(self, size: int) -> None:
         """Go on after this many bytes, which must be where a frame ends. Call it before `add`."""
+        self._require_claim()
         self._size = self._booked = size
         os.ftruncate(self._fd, size)
         os.lseek(self._fd, size, os.SEEK_SET)
@@ -147,7 +173,9 @@ class Writer:
     def finish(self, summary: bytes, *, publish: bool) -> Result:
         last = self.add([summary]) - _HEADER.size
         self._write([memoryview(_END.pack(last, os.urandom(8)))])
-        os.utime(self._fd, ns=(time.time_ns(), seal()))
+        # An earlier builder may have woken and written once more. With no seal, all is checked.
+        if not self._claim.has_taken_over:
+            os.utime(self._fd, ns=(time.time_ns(), seal()))
         result = Result(os.open(f"/dev/fd/{self._fd}", os.O_RDONLY), self._path)
         # If the folder was removed meanwhile, this process still has its data.
         with contextlib.suppress(FileNotFoundError):
@@ -157,7 +185,15 @@ class Writer:
             self._cache.book(self._size - self._booked)
         return result
 
+    def _require_claim(self) -> None:
+        if self._claim.is_lost():
+            raise ReadError(
+                f"This process stood still for so long that another host took over {self._path} "
+                "from it. Call cache() again, or give each host a SAMERUN_CACHE_DIR of its own."
+            )
+
     def _write(self, views: list[memoryview]) -> None:
+        self._require_claim()
         with _explained(self._cache):
             self._size += sum(map(len, views))
             if self._size > self._cache.limit:

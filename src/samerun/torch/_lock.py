@@ -4,6 +4,9 @@ This is `flock`, which the kernel drops with the last descriptor, and NFS honour
 would be lost as soon as the process read the file, as a backup of the folder does. A forked child
 closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
 
+Some mounts keep each node's locks to itself. So the holder of the lock also makes a claim, which
+other nodes see. If a run is killed, the next one on another node waits until that has gone silent.
+
 On elastic nodes, a rank 0 that is frozen or cut off can outlast its attempt. A later attempt of the
 same job then replaces the lock's file, and the old rank finds that out before it goes on.
 """
@@ -21,9 +24,11 @@ import weakref
 from pathlib import Path
 
 from samerun import _pulse
+from samerun._storage.claims import Claim
 
 _CHECK_EVERY_S = 0.5
 _TAKE_OVER_AFTER_S = 2.0
+_SILENCE_S = 8.0
 
 _held: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictionary()
 
@@ -47,6 +52,7 @@ class FolderLock:
         self._folder = folder
         self._close: weakref.finalize[[], FolderLock] | None = None
         self._path, self._inode, self._check_at = folder / ".lock", 0, float("inf")
+        self._claim = Claim(str(folder / ".claim"), _SILENCE_S)
         self.is_training = False
         """While False, a newer run in this process may take over, as when a cell is run again."""
 
@@ -67,10 +73,34 @@ class FolderLock:
                 self._path.unlink(missing_ok=True)
                 time.sleep(_CHECK_EVERY_S)  # If the holder still runs, it now sees that.
             time.sleep(0.05)
+        try:
+            self._claim_among_nodes(attempt, deadline)
+        except BaseException:
+            self.release()
+            raise
         _held[self._folder] = self
         _pulse.use_folder(self._folder)
 
+    def _claim_among_nodes(self, attempt: str, deadline: float) -> None:
+        by_force = False
+        # A full disk must not stop a resume.
+        with contextlib.suppress(OSError):
+            while rival := self._claim.take(by_force=by_force):
+                who, _, theirs = rival.note.partition("\n")
+                if _supersedes(attempt, theirs):
+                    by_force = time.monotonic() > deadline
+                elif rival.is_live:
+                    raise self._in_use(who or "another process")
+                time.sleep(0.05)
+        if by_force:
+            time.sleep(2 * _CHECK_EVERY_S)  # If the holder still runs, it now sees that.
+
     def require_held(self) -> None:
+        if self._claim.is_lost():
+            raise RuntimeError(
+                f"Another run, or a later attempt of this job, has taken over {self._folder} while "
+                "this one stood still. This rank stops, so that only one run writes there."
+            )
         if time.monotonic() < self._check_at:
             return
         with contextlib.suppress(FileNotFoundError):
@@ -85,7 +115,9 @@ class FolderLock:
     def _try(self, attempt: str) -> str | None:
         """Take the lock, or return its holder's note."""
         file = io.FileIO(self._path, "a+")
-        self._close = weakref.finalize(self, file.close)
+        ours = f"process {os.getpid()} on {socket.gethostname()}\n{attempt}"
+        self._claim = Claim(str(self._folder / ".claim"), _SILENCE_S, ours)
+        self._close = weakref.finalize(self, _let_go, self._claim, file)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -94,15 +126,16 @@ class FolderLock:
                 self.release()
                 return note
             warnings.warn(
-                f"The file system of {self._folder} has no locks ({error.strerror}), so nothing "
-                "stops a second run from using that folder. Mount it with locks to be safe.",
+                f"The file system of {self._folder} has no locks ({error.strerror}), so a "
+                f"second run is kept out only while this one shows signs of life, and a restart "
+                f"after a kill waits {_SILENCE_S:.0f} s. Mount it with locks to be safe.",
                 stacklevel=1,
             )
         if attempt:
             self._inode, self._check_at = os.fstat(file.fileno()).st_ino, 0.0
         with contextlib.suppress(OSError):  # A full disk must not stop a resume.
             file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}\n{attempt}".encode())
+            file.write(ours.encode())
         return None
 
     def release(self) -> None:
@@ -117,6 +150,11 @@ class FolderLock:
             f"The folder {self._folder} is locked: it is in use by another live run ({who}). "
             "Wait for that one or stop it, or give this run another folder."
         )
+
+
+def _let_go(claim: Claim, file: io.FileIO) -> None:
+    claim.release()
+    file.close()
 
 
 def _supersedes(ours: str, theirs: str) -> bool:

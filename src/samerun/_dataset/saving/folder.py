@@ -1,8 +1,8 @@
 """The folder that is saved to: who may write it, and how it appears in one step.
 
-The work is done in a hidden folder beside it, under a lock that the kernel frees when its holder
-dies. A hidden *marker* among the shards lists them and says what they were made from. Only files
-that a marker lists are ever deleted.
+The work is done in a hidden folder beside it, under a claim that all hosts respect. A hidden
+*marker* among the shards lists them and says what they were made from. Only files that a marker
+lists are ever deleted.
 """
 
 from __future__ import annotations
@@ -20,9 +20,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from samerun._errors import show
+from samerun._storage.claims import Claim, claimed
+from samerun._storage.hosts import look_again
 from samerun._storage.inputs import Inputs
-from samerun._storage.locks import locked_part
-from samerun._storage.paths import PathLike, as_text, is_url
+from samerun._storage.paths import PathLike, as_text, local_path
 
 MARKER = ".samerun-save.json"
 
@@ -39,11 +40,8 @@ class Marker(NamedTuple):
 
 class Folder:
     def __init__(self, directory: PathLike) -> None:
-        if is_url(text := as_text(directory)):
-            raise ValueError(
-                f"save() writes to a local folder, not to {show(text)}, where nothing can appear "
-                "in one step. Save locally, and then upload the shards."
-            )
+        as_text(directory)  # It refuses an empty path, which `Path` takes for the working folder.
+        text = local_path(directory, "The local folder of save()")
         self.path = Path(os.path.realpath(os.path.expanduser(text)))
         for path in self.path, *self.path.parents:
             if os.path.lexists(path) and not path.is_dir():
@@ -60,14 +58,19 @@ class Folder:
         self.new = self.work / "new"
         self._lock = Path(f"{self.work}.lock")
         self._old = self.work / "old"
+        self._claim: Claim | None = None
 
     def marker(self) -> Marker | None:
+        look_again(self.path)
+        look_again(self.path / MARKER)
         return _marker(self.path)
 
     def holds(self, identity: str) -> bool:
         """Say whether the folder has all the shards that a save of this identity would write."""
         if (marker := self.marker()) is None or marker.identity != identity:
             return False
+        for name in marker.sizes:
+            look_again(self.path / name)
         try:
             is_whole = all((self.path / n).stat().st_size == s for n, s in marker.sizes.items())
         except FileNotFoundError:
@@ -102,19 +105,26 @@ class Folder:
                 f"Cannot save to {self.path}: it is built in {self.path.parent}, which is not "
                 f"writable. Pass a folder in one that is."
             )
-        with locked_part(str(self._lock), f"the shards of {self.path}"):
-            try:
-                self._check_private()
-                self._retire_old()
-                yield
-            finally:
-                self._lock.unlink()
+        with claimed(str(self._lock), f"the shards of {self.path}") as self._claim:
+            for path in self.path, self.work, self.new, self._old:
+                look_again(path)
+            self._check_private()
+            self._retire_old()
+            yield
+
+    def _require_claim(self) -> None:
+        if self._claim is not None and self._claim.is_lost():
+            raise RuntimeError(
+                f"This process stood still for so long that another host took over the saving of "
+                f"{self.path}. Call save() again, or on one rank only."
+            )
 
     def start_work(self) -> None:
         self.discard_work()
         self.work.mkdir(0o700)
 
     def discard_work(self) -> None:
+        self._require_claim()
         if self.work.exists():
             # Pieces go only after what vouches for them, whenever a kill comes.
             for note in self.work.glob("*.json"):
@@ -123,6 +133,7 @@ class Folder:
 
     def publish(self, shards: list[Path], identity: str, inputs: Inputs, overwrite: bool) -> None:
         """Put the finished shards, which lie in `new`, in the folder's place."""
+        self._require_claim()
         # Publishing changes the folder, which must not look like a change of the inputs.
         inside = (p for p in [*inputs.opened, *inputs.named] if self._contains(p))
         inputs.written |= {str(self.path), *inside}
@@ -184,8 +195,8 @@ class Folder:
 @contextlib.contextmanager
 def written_whole(path: Path, work: Path) -> Iterator[BinaryIO]:
     """Yield a file that gets its name only once it is complete and on the disk."""
-    # Named by process, since a killed call's workers may outlive its lock for a moment.
-    part = work / f"{path.name}.{os.getpid()}.part"
+    # A name of its own, since a killed call's workers may outlive its claim for a moment.
+    part = work / f"{path.name}.{os.urandom(8).hex()}.part"
     try:
         with open(part, "wb") as file:
             yield file

@@ -2,6 +2,9 @@
 
 It holds what the format wrote (for records, where each starts and stops), then a JSON summary, then
 the summary's length. Only the summary is loaded; the rest stays mapped.
+
+A local file's shared index is found by its name, size, mtime and sampled bytes. On a mounted bucket
+its inode and ctime differ by host, so they are stored before the index instead.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,13 +29,15 @@ from samerun._sources.files import digest_of_samples
 from samerun._sources.sharded.format import HEAD_BYTES, Block, Format, Index
 from samerun._storage.cache import Cache, Entry, Write, key_of
 from samerun._storage.content import Content, unpack
-from samerun._storage.file import File, ReadError, map_file
+from samerun._storage.file import File, ReadError, Stamp
+from samerun._storage.hosts import look_again
 from samerun._storage.limits import Limits
-from samerun._storage.paths import is_url
+from samerun._storage.paths import is_url, url_in
 
 # Records whose first bytes lie in the same stretch of this size make a block. It is frozen.
 BLOCK_BYTES = 16 << 20
 _LAYOUT_VERSION = 1
+_STAMP_BYTES = 80
 
 
 @dataclass(slots=True)
@@ -98,7 +104,7 @@ def load(file: File, format: Format, cache: Cache) -> Shard:
     """Return a file's summary, and leave its index in the shared folder if there is one."""
     entry = entry_of(file, format, cache)
     if format.options.index is not None:
-        _publish(_shared_path(file, format), entry.data)
+        _publish(file, format, entry.data)
     return _summary(file, entry)
 
 
@@ -116,7 +122,7 @@ def _summary(file: File, entry: Entry) -> Shard:
 
 def entry_of(file: File, format: Format, cache: Cache) -> Entry:
     def build(write: Write) -> None:
-        shared = None if format.options.index is None else _fetch(_shared_path(file, format))
+        shared = None if format.options.index is None else _find_shared(file, format)
         if shared is None:
             _build(file, format, cache, write)
         else:
@@ -162,13 +168,30 @@ def _schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
-def _shared_path(file: File, format: Format) -> str:
+def _shared_paths(file: File, format: Format) -> list[str]:
+    """Return where a file's index is shared, and then where earlier releases shared it."""
     assert format.options.index is not None
-    identity = file.key
+    folder, identities = format.options.index, [file.key]
+    if not is_url(folder) and (url := url_in(folder)):  # It came as an absolute `Path`.
+        folder = url
     if file.is_local:  # Other hosts may mount it elsewhere, so its bytes stand in for its folder.
-        digest = digest_of_samples(file.read, file.size)
-        identity = f"{os.path.basename(file.location)}:{file.size}:{file.version}:{digest}"
-    return f"{format.options.index.rstrip('/')}/{_key(identity, format)}"
+        name, digest = os.path.basename(file.location), digest_of_samples(file.read, file.size)
+        versions = f"written {Stamp.of(file.version).mtime_ns}", file.version
+        identities = [f"{name}:{file.size}:{version}:{digest}" for version in versions]
+    return [f"{folder.rstrip('/')}/{_key(each, format)}" for each in identities]
+
+
+def _find_shared(file: File, format: Format) -> memoryview | None:
+    path, *earlier = _shared_paths(file, format)
+    if not file.is_local:
+        return _fetch(path)
+    if (stored := _fetch(path)) is not None:
+        then = Stamp.of(stored[:_STAMP_BYTES].tobytes().decode().strip())
+        now = Stamp.of(file.version)
+        # The same inode with another ctime was written again, and its mtime set back.
+        if then.inode != now.inode or then.ctime_ns == now.ctime_ns:
+            return stored[_STAMP_BYTES:]
+    return _fetch(earlier[0])
 
 
 def _fetch(path: str) -> memoryview | None:
@@ -178,27 +201,33 @@ def _fetch(path: str) -> memoryview | None:
 
         stored = memoryview(read_url(path) or b"")
     else:
+        look_again(path)
         try:
-            stored = map_file(path)
+            # Not mapped: over NFS, a host that replaces it would take the bytes from under us.
+            stored = memoryview(Path(path).read_bytes())
         except OSError:
             return None
     return stored[:-8] if xxhash.xxh3_64_digest(stored[:-8]) == stored[-8:] else None
 
 
-def _publish(path: str, index: memoryview) -> None:
-    if _fetch(path) is not None:
+def _publish(file: File, format: Format, index: memoryview) -> None:
+    if _find_shared(file, format) is not None:
         return
-    checksum = xxhash.xxh3_64_digest(index)
+    path = _shared_paths(file, format)[0]
+    head = file.version.encode().ljust(_STAMP_BYTES) if file.is_local else b""
+    digest = xxhash.xxh3_64(head)
+    digest.update(index)
+    pieces = [head, index, digest.digest()]
     part = f"{os.path.dirname(path)}/.{os.urandom(8).hex()}.part"
     try:
         if is_url(path):
             from samerun._storage.remote import write_url
 
-            write_url(path, memoryview(b"".join([index, checksum])))
+            write_url(path, memoryview(b"".join(pieces)))
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(part, "wb") as file:
-            file.writelines([index, checksum])
+        with open(part, "wb") as written:
+            written.writelines(pieces)
         os.rename(part, path)
     except OSError as error:
         if not is_url(path):

@@ -1,0 +1,43 @@
+"""What it takes to share a folder with other hosts, as over NFS or Lustre.
+
+A host may see only its own locks (NFS `nolock`, Lustre `localflock`), and may remember for a
+minute that a file was absent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+from pathlib import Path
+
+import xxhash
+
+from samerun._storage.paths import PathLike
+
+
+def host_id(folder: PathLike) -> str:
+    """Return 8 hex digits. Processes that get the same ones see each other's locks in `folder`."""
+    mount = os.stat(folder).st_dev
+    return xxhash.xxh32_hexdigest(boot_id() + os.fsencode(f"{socket.gethostname()} {mount}"))
+
+
+@functools.cache
+def boot_id() -> bytes:
+    """Return what tells this boot from others, or nothing on a system that does not say."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        return b""
+
+
+def look_again(path: PathLike) -> None:
+    """Have this host forget what it knows of a name that another host may have made or removed."""
+    folder = os.path.dirname(path) or "."
+    # NFS asks its server about a folder that is opened, and forgets the names if it has changed.
+    with contextlib.suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY))
+    # FUSE asks about a name that is to be made. This makes nothing: a folder cannot be linked.
+    with contextlib.suppress(OSError):
+        os.link(os.path.join(folder, "."), path)
