@@ -91,3 +91,13 @@ def test_ctrl_c_is_quiet(cli, monkeypatch):
 
     monkeypatch.setattr("samerun._journal.read", interrupt)
     assert cli("show", GOLDEN) == (130, "", "")
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["show {}", "diff . {}", "demo --text {}", "audit a.py:make --html {}", "launch -n1 {}"],
+)
+def test_a_url_for_a_local_path_is_refused_by_name(cli, words):
+    code, out, err = cli(*words.format("s3://b/x").split())
+    assert (code, out) == (2, "")
+    assert "must be a local path, but s3://b/x is a URL" in err

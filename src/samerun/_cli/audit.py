@@ -8,6 +8,7 @@ import sys
 from samerun._audit.report import as_json
 from samerun._audit.run import AuditError, audit
 from samerun._cli.terminal import print_json, print_lines, printable
+from samerun._storage.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
             key=args.key,
             max_steps=args.max_steps,
             timeout_s=args.timeout_s,
-            html=args.html,
+            html=None if args.html is None else local_path(args.html, "--html"),
             progress=_show_progress,
         )
     except AuditError as error:

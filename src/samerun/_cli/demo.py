@@ -16,6 +16,7 @@ from typing import Any
 
 from samerun import _demo
 from samerun._cli.terminal import printable
+from samerun._storage.paths import local_path
 
 _SCRIPT = Path(_demo.__file__).with_name("train.py")
 _LEAST_BYTES = _demo.GLOBAL_BATCH_SIZE * _demo.WINDOW
@@ -83,7 +84,7 @@ def _text(path: str | None) -> tuple[str, bytes]:
         from pydoc_data.topics import topics
 
         return "Python's help pages", "\n".join(topics.values()).encode()
-    with open(path, "rb") as file:
+    with open(local_path(path, "--text"), "rb") as file:
         text = file.read(_MOST_BYTES)
     if len(text) < _LEAST_BYTES:
         raise ValueError(

@@ -9,6 +9,7 @@ from pathlib import Path
 from samerun import _journal
 from samerun._cli.compare import Comparison, compare
 from samerun._cli.terminal import count, print_json, print_lines, step_range
+from samerun._storage.paths import local_path
 
 _NAMES = {
     "samples": "sample order",
@@ -20,12 +21,13 @@ _NAMES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", type=Path, help="a run's folder, or its journal")
-    parser.add_argument("b", metavar="B", type=Path, help="the run to compare it with")
+    parser.add_argument("a", metavar="A", help="a run's folder, or its journal")
+    parser.add_argument("b", metavar="B", help="the run to compare it with")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    args.a, args.b = local_path(args.a, "A"), local_path(args.b, "B")
     result = compare(_journal.find(args.a), _journal.find(args.b))
     if result.difference is None and not result.equal_steps:
         raise ValueError(

@@ -8,6 +8,7 @@ import os
 from types import ModuleType
 
 from samerun._launch import ENGINES, Job, Nodes, at_least
+from samerun._storage.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +103,7 @@ def _checked_command(args: argparse.Namespace) -> list[str]:
         raise ValueError(f"No script was given. Try: samerun launch -n {args.ranks or 2} train.py")
     script = command[0]
     if not os.path.isfile(script):
+        local_path(script, "The script")
         problem = "is not a file" if os.path.exists(script) else "does not exist"
         raise ValueError(
             f"The script {script!r} {problem}. Pass a Python file, with no `python` before it."

@@ -18,6 +18,7 @@ from samerun import _journal
 from samerun._cli.plot import plot
 from samerun._cli.terminal import count, print_json, print_lines, step_range
 from samerun._journal import Event, StepLine
+from samerun._storage.paths import local_path
 
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]{8,})")
 _STATES = {"end": "finished", "stop": "stopped"}
@@ -73,11 +74,12 @@ class _Summary:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="RUN", type=Path, help="a run's folder, or its journal")
+    parser.add_argument("path", metavar="RUN", help="a run's folder, or its journal")
     parser.add_argument("--json", action="store_true", help="print the report as JSON, no plot")
 
 
 def run(args: argparse.Namespace) -> int:
+    args.path = local_path(args.path, "RUN")
     path = _journal.find(args.path)
     summary, steps, losses = _summarise(path)
     if args.json:
