@@ -141,6 +141,17 @@ def test_a_dry_run_needs_no_slurm_and_is_fit_for_sbatch(slurm, job):
     job.check(6, collective=False)
 
 
+@pytest.mark.parametrize(
+    ("options", "seen"), [([], ["0,1", "0,1"]), (["--sbatch=gpu-bind=per_task:1"], ["0", "1"])]
+)
+def test_ranks_with_a_gpu_each_see_their_peers_gpus_too(slurm, tmp_path, options, seen):
+    (script := tmp_path / "gpus.py").write_text(
+        "import os; print('rank {LOCAL_RANK} sees {CUDA_VISIBLE_DEVICES}.'.format(**os.environ))"
+    )
+    output = slurm.run(*LAUNCH, "-n2", "--sbatch=gpus-per-task=1", *options, script)
+    assert all(f"rank {rank} sees {gpus}." in output for rank, gpus in enumerate(seen)), output
+
+
 def test_a_refusal_by_slurm_is_passed_on(slurm, job):
     output = slurm.start(*LAUNCH, "--partition=absent", *job.arguments())(code=2)
     assert "Invalid partition" in output

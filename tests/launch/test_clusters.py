@@ -32,6 +32,7 @@ def launch(tmp_path, monkeypatch, capsys):
         ),
         (["--time=4", "--partition=gpu"], ["--time=4", "--partition=gpu", "--signal=B:USR1@70"]),
         (["--sbatch", "gres=gpu:h100:8"], ["--gres=gpu:h100:8", "--ntasks-per-node=8"]),
+        (["--nodes=1:2", "-n2", "--sbatch=tres-per-task=cpu=4"], ["--mincpus=8"]),
         (["--sbatch=--exclusive", "--sbatch=job-name=a b"], ["--exclusive", '--job-name="a b"']),
     ],
 )
@@ -51,6 +52,8 @@ def test_a_dry_run_prints_a_batch_script_and_writes_nothing(launch, options, lin
         (["--on=slurm", "--partition=a\n#SBATCH --hold"], "has a line break"),
         (["--on=slurm", "--sbatch=out=x"], "Pass --log"),
         (["--on=slurm", "--sbatch=-N2"], "is not a long option"),
+        (["--on=slurm", "--nodes=1:2", "--sbatch=tres-per-task=gres/gpu=1"], "a range of nodes"),
+        (["--on=slurm", "--log=s3://b/x.log"], "s3://b/x.log is a URL"),
         (["--on=ray"], "pip install 'samerun[ray]'"),
         (["--on=ray", "--address=ray://127.0.0.1:1"], "on a node of the cluster"),
         (["--on=ray", "--env=NO_SUCH_VARIABLE"], "names no variable"),
@@ -69,3 +72,81 @@ def test_a_local_ray_gets_no_usage_statistics_and_a_home_of_its_own(tmp_path):
     variables = private_variables(str(tmp_path))
     assert (variables["HOME"], variables["RAY_USAGE_STATS_ENABLED"]) == (str(tmp_path), "0")
     assert os.listdir(tmp_path) == ["ray_bootstrap_config.yaml"]
+
+
+@pytest.fixture
+def later_slurm(tmp_path, monkeypatch):
+    """Install an sbatch and an squeue that print what releases after 22.05, or wrappers, print."""
+    (tools := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+
+    def install(squeue, sbatch="echo 7", log="output"):
+        scripts = {
+            "squeue": squeue,
+            "sbatch": f"env >variables; echo '{log}' >samerun-7.log; {sbatch}",
+        }
+        for name, script in scripts.items():
+            (tools / name).write_text(f"#!/bin/bash\n{script}\n")
+            (tools / name).chmod(0o755)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        ("COMPLETED|0:0|None|", 0),
+        ("COMPLETED||None|", 0),
+        ("CLUSTER: a\nCOMPLETED|0:0|None|", 0),
+        ("FAILED|143:0|NonZeroExitCode|", 143),
+        ("FAILED|36608|NonZeroExitCode|", 143),
+        ("FAILED|1:0|NonZeroExitCode|", 1),
+        ("FAILED|0:9|RaisedSignal:9(Killed)|", 1),
+        ("FAILED|N/A|a reason | with a bar|", 1),
+        ("CANCELLED||None|", 143),
+        ("TIMEOUT|0:15|TimeLimit|", 143),
+        ("OUT_OF_MEMORY|0:125|OutOfMemory|", 1),
+    ],
+)
+def test_the_outcome_is_read_in_the_form_of_any_release(launch, later_slurm, answer, code):
+    later_slurm(f"echo '{answer}'")
+    assert launch("--on=slurm")[:2] == (code, "output\n")
+
+
+@pytest.mark.parametrize("first", ["PENDING||Priority|", "EXPEDITING|0:0|None|", "what?"])
+def test_a_job_is_followed_past_any_answer(launch, later_slurm, monkeypatch, first):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    count = "echo >>asked; (($(wc -l <asked) < 5))"
+    later_slurm(f"{count} && echo '{first}' || echo 'FAILED|143:0|None|'")
+    assert launch("--on=slurm")[0] == 143
+
+
+@pytest.mark.parametrize(
+    ("squeue", "log", "code"),
+    [
+        ("[[ $* == *=%T ]] && echo COMPLETED", "", 0),
+        ("echo '{}'", "samerun launch: job 7 finished.", 0),
+        ("echo 'FAILED||None|'", "samerun launch: no requeues are left", 143),
+        ("echo 'Invalid job id specified' >&2; false", "", 1),
+    ],
+)
+def test_the_state_or_the_log_stands_in_for_the_rest(launch, later_slurm, squeue, log, code):
+    later_slurm(squeue, log=log)
+    assert launch("--on=slurm")[0] == code
+
+
+@pytest.mark.parametrize("printed", ["7;east", "Hello\n7\n12 hours left", "Submitted batch job 7"])
+def test_the_job_id_is_found_among_a_sites_own_lines(launch, later_slurm, printed):
+    later_slurm("[[ $* == *--jobs=7\\ * ]] && echo 'COMPLETED|0:0|None|'", f"echo '{printed}'")
+    assert launch("--on=slurm")[:2] == (0, "output\n")
+
+
+def test_a_job_launched_inside_another_does_not_get_its_resources(
+    launch, later_slurm, monkeypatch, tmp_path
+):
+    later_slurm("echo 'COMPLETED|0:0|None|'")
+    for name in "SLURM_JOB_ID", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CONF":
+        monkeypatch.setenv(name, "1")
+    assert launch("--on=slurm")[0] == 0
+    passed = (tmp_path / "variables").read_text()
+    assert ("SLURM_CONF=1" in passed, "_PER_TASK=" in passed) == (True, False)

@@ -11,6 +11,7 @@ import os
 
 from samerun._launch import Job, at_least
 from samerun._launch.slurm import batch, following
+from samerun._storage.paths import local_path
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
@@ -40,7 +41,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 def launch(job: Job, args: argparse.Namespace) -> int:
     """Submit the job and return its outcome, or with `--dry-run` print its batch script."""
-    log = batch.Log(os.getcwd(), args.log)
+    log = batch.Log(os.getcwd(), args.log and str(local_path(args.log, "--log")))
     options = batch.sbatch_options(args.sbatch, time=args.time, partition=args.partition)
     script = batch.script(job, options, log, args.max_requeues)
     if args.dry_run:

@@ -19,6 +19,7 @@ _RESERVED = {
     "nodes": "Pass --nodes MIN:MAX",
     "ntasks": "Pass -n, the ranks per node",
     "ntasks-per-node": "Pass -n",
+    "tasks-per-node": "Pass -n",
     "output": "Pass --log",
     "error": "Pass --log",
     "open-mode": "Remove it: a requeued job must append to its log",
@@ -37,7 +38,7 @@ _TEMPLATE = """\
 {directives}
 
 # USR1 warns of the time limit. TERM comes with preemption and with scancel.
-stop=
+stop= binding=
 trap 'stop=yes' USR1 TERM
 {redirection}
 cd -- {folder} || exit 1
@@ -61,7 +62,7 @@ is_running() {{
         state=$(squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format=%T) && break
         sleep 2
     done
-    [[ $state == RUNNING ]]
+    [[ $state =~ (RUNNING|SIGNALING|RESIZING)$ ]]
 }}
 
 # Each allocation may have other nodes, and another number of them.
@@ -71,14 +72,14 @@ if ((nodes > 1)); then
     first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
     address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
 fi
-say "job $SLURM_JOB_ID starts $((nodes * ranks_per_node)) rank(s) on $SLURM_JOB_NODELIST."
+{binding}say "job $SLURM_JOB_ID starts $((nodes * ranks_per_node)) rank(s) on $SLURM_JOB_NODELIST."
 
 for ((restarts = 0; ; restarts++)); do
     [[ $stop ]] && break
     rm -rf -- "$records" && mkdir -- "$records" || exit 1
     srun --nodes="$nodes" --ntasks=$((nodes * ranks_per_node)) \\
         --ntasks-per-node="$ranks_per_node" --distribution=block --kill-on-bad-exit=1 \\
-        --export=ALL ${{SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}} \\
+        --export=ALL ${{SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}} $binding \\
         "$python" -P -m samerun._launch.slurm.task "$records" "$address" "$ranks_per_node" \\
         "$restarts" "$stop_timeout_s" "$hang_timeout_s" "${{command[@]}}" &
     step=$! again=0
@@ -110,6 +111,11 @@ if is_running; then
     fi
 fi
 exit 143
+"""
+
+_UNBINDING = """\
+# GPUs for each task would hide its peers' from NCCL. A rank takes the GPU of its local rank.
+if [[ $SLURM_GPUS_PER_TASK || $SLURM_TRES_PER_TASK == *gpu* ]]; then binding=--gpu-bind=none; fi
 """
 
 
@@ -178,6 +184,7 @@ def script(job: Job, options: Options, log: Log, max_requeues: int) -> str:
         folder=_for_bash(log.folder),
         python=_for_bash(sys.executable),
         command=" ".join(map(_for_bash, (job.script, *job.arguments))),
+        binding="" if given.keys() & {"gpu-bind", "tres-bind"} else _UNBINDING,
         ranks=ranks,
         max_restarts=job.max_restarts,
         max_requeues=max_requeues,
@@ -193,11 +200,14 @@ def _size(nodes: Nodes, ranks: int, options: dict[str, str | None]) -> dict[str,
         return {"nodes": str(nodes.max), "ntasks-per-node": str(ranks)}
     # From --ntasks-per-node, Slurm works out the tasks of the fewest nodes, and then gives no
     # more nodes than that. So a range asks for the ranks' CPUs instead.
-    if "gpus-per-task" in options:
+    per_task = options.get("tres-per-task") or ""
+    if "gpus-per-task" in options or "gpu" in per_task:
+        name = "gpus-per-task" if "gpus-per-task" in options else f"tres-per-task={per_task}"
         raise ValueError(
-            "--sbatch gpus-per-task cannot go with a range of nodes. Pass --sbatch gpus-per-node."
+            f"--sbatch {name} cannot go with a range of nodes. Pass --sbatch gpus-per-node."
         )
-    cpus = options.get("cpus-per-task") or "1"
+    among_others = re.search(r"(?:^|,)cpu[=:]([^,]*)", per_task)
+    cpus = options.get("cpus-per-task") or (among_others[1] if among_others else "1")
     if not cpus.isdecimal():
         raise ValueError(f"--sbatch cpus-per-task={cpus!r} is not a number. Pass 1 or more.")
     return {"nodes": f"{nodes.min}-{nodes.max}", "mincpus": str(ranks * int(cpus))}
@@ -208,9 +218,12 @@ def _gpus_per_node(options: dict[str, str | None]) -> int:
 
     >>> _gpus_per_node({"gres": "tmp:9,gpu:a100:4"}), _gpus_per_node({"gpus-per-node": "8"})
     (4, 8)
+    >>> _gpus_per_node({"gres": "gres/gpu=2"})
+    2
     """
     wanted = f"{options.get('gres')},gpu:{options.get('gpus-per-node')}"
-    return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^,:]+:)?(\d+)(?=,|$)", wanted))) or 1
+    counts = re.findall(r"(?:^|,|gres[/:])gpu(?::[^,:=]+)?[:=](\d+)(?=,|$)", wanted)
+    return sum(map(int, counts)) or 1
 
 
 def _save_s(job: Job, time: str | None) -> int:

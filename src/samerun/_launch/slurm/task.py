@@ -17,6 +17,7 @@ from pathlib import Path
 
 from samerun._launch.attempt import STOPPED, Exit
 from samerun._launch.keeper import Keeper, Place
+from samerun._storage.hosts import look_again
 
 _PORTS = range(20000, 29000)
 
@@ -37,6 +38,7 @@ def _place(address: str, ranks_per_node: int, restarts: int) -> Place:
 
 
 def _publish(end: Exit, records: str) -> None:
+    look_again(records)  # Another node makes it anew for each attempt.
     path = os.path.join(records, str(end.rank))
     with open(path, "w") as file:
         json.dump(end, file)
