@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from samerun._world import Placement, World, placement
-from samerun.torch import _roll_call
+from samerun.torch import _group, _roll_call
 from samerun.torch._address import Address, store_address
 from samerun.torch._group import gpu_index, init, world
 from samerun.torch._roll_call import Entry, meet
@@ -272,3 +272,65 @@ def test_a_rank_takes_the_gpu_of_its_local_rank_or_the_only_one_it_sees(visible,
 def test_a_rank_without_a_gpu_of_its_own_is_refused(local_rank, local_size, message):
     with pytest.raises(ValueError, match=message):
         gpu_index(Placement("RANK", World(0, 8), local_rank, local_size), 2)
+
+
+IMPATIENT = """
+import os, sys, time, torch, torch.distributed as dist
+from samerun.torch._group import group_timeout, init
+how = sys.argv[1]
+init(timeout_s=300 if how == "again" else None)
+if how == "variable":
+    os.environ["SAMERUN_TIMEOUT_S"] = "1.5"
+    group = dist.new_group(backend="gloo", timeout=group_timeout())
+else:
+    group = init(timeout_s=1.5) and None
+if dist.get_rank():
+    time.sleep(100)
+dist.all_reduce(torch.zeros(1), group=group)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["again", "variable"])
+def test_a_collective_gives_up_after_the_timeout_that_was_set(how):
+    if how == "again" and not hasattr(dist.ProcessGroup, "set_timeout"):
+        pytest.skip("this torch cannot change a group's timeout")
+    with start_ranks(2, "-c", IMPATIENT, how) as (first, _):
+        code, output = first.wait()
+    assert (code, "Timed out waiting 1500ms" in output) == (1, True), output
+
+
+@pytest.mark.parametrize("is_variable", [False, True])
+def test_the_timeout_holds_for_joining_and_for_the_group(monkeypatch, is_variable):
+    variables = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for name, value in (variables | ({"SAMERUN_TIMEOUT_S": 0.2} if is_variable else {})).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(_group, "_timeout_s", None)
+    with pytest.raises(TimeoutError, match=r"gave up after 0 s .* larger timeout_s"):
+        init(timeout_s=None if is_variable else 0.2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    init()
+    try:
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        assert backend.options._timeout.total_seconds() == 0.2
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("value", [0, -1, float("nan"), True, "2h"])
+def test_a_timeout_that_is_no_duration_is_refused(monkeypatch, value):
+    with pytest.raises(ValueError, match=r"timeout_s=.* is no duration"):
+        init(timeout_s=value)
+    monkeypatch.setenv("SAMERUN_TIMEOUT_S", str(value))
+    with pytest.raises(ValueError, match=r"SAMERUN_TIMEOUT_S=.* is no duration"):
+        init()
+
+
+def test_gpus_that_slurm_hides_from_their_peers_get_a_warning(monkeypatch):
+    second = Placement("Slurm", World(1, 2), local_rank=1)
+    _group._warn_of_hidden_peers(second, visible=1)
+    monkeypatch.setenv("SLURM_TRES_PER_TASK", "cpu=4,gres/gpu=1")
+    _group._warn_of_hidden_peers(second, visible=2)
+    with pytest.warns(UserWarning, match="--gpu-bind=none"):
+        _group._warn_of_hidden_peers(second, visible=1)

@@ -7,16 +7,15 @@ every rank must arrive at the same answer without talking to the others; otherwi
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import json
 import os
 import re
-import socket
 import subprocess
 import zlib
 from typing import NamedTuple
 
 from samerun._errors import show
+from samerun._network import is_loopback, resolve
 from samerun._world import Placement
 
 # Below the ports that Linux hands to outgoing connections, and below torch's default of 29500.
@@ -40,10 +39,7 @@ class Address(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         # Names are not resolved: many hosts map their own name to loopback, and others do not.
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return self.host == "localhost" or is_loopback(self.host)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -100,10 +96,10 @@ def first_node(nodes: str) -> str:
 
 
 def _node_address(node: str) -> str | None:
-    """Return the node's name if it resolves, and else the address that Slurm has for it."""
+    """Return the node's name if that leads there, and else the address that Slurm has for it."""
     # The resolver goes first, to spare the controller a call from every rank.
-    with contextlib.suppress(OSError):
-        socket.getaddrinfo(node, None)
+    address, is_here = resolve(node), os.environ.get("SLURM_NODEID", "0") == "0"
+    if address and (is_here or not is_loopback(address)):
         return node
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         shown = subprocess.run(
@@ -111,4 +107,4 @@ def _node_address(node: str) -> str | None:
         )
         if match := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
             return match[1]
-    return None
+    return node if address else None

@@ -8,43 +8,73 @@ import importlib
 import os
 import socket
 import sys
+import warnings
 import weakref
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
 
+from samerun import _network
 from samerun._errors import show
 from samerun._workers import process
 from samerun._world import Placement, World, placement
-from samerun.torch._address import store_address
+from samerun.torch._address import Address, store_address
 from samerun.torch._roll_call import Entry, Meeting, meet
 
 _UNUSED_TAG = 2**31 - 1
+_LONGEST_TIMEOUT_S = 2_000_000  # torch's store counts milliseconds in 32 bits.
+
+_timeout_s: float | None = None
 
 
-def init() -> torch.device:
+def init(*, timeout_s: float | None = None) -> torch.device:
     """Join this job's process group, and return the device that this rank trains on.
 
     The backend is gloo, with NCCL beside it if there is a GPU, which becomes the current device.
     A group that already exists is used as it is, so calling this again is harmless. A process that
     no launcher started gets no group and opens no port. A group made here is destroyed at exit.
     In a loader's worker process it joins nothing and returns the CPU.
+
+    Args:
+        timeout_s: How long a rank waits for the others, to join and in a collective. By default
+            that is `SAMERUN_TIMEOUT_S`, or 30 minutes. It holds for the default group and for those
+            that samerun makes later, and changes no result.
     """
+    global _timeout_s
+    earlier = _timeout_s
+    if timeout_s is not None:
+        _timeout_s = _checked_timeout("timeout_s", timeout_s)
     if process.is_worker:
         return torch.device("cpu")
+    timeout = group_timeout()
     if torch.cuda.is_available():
         # cuBLAS repeats its bits only with a fixed workspace, and reads this when it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if dist.is_available() and dist.is_initialized():
+        _adopt(None if _timeout_s == earlier else timeout)
         return _adopted_device()
     place = placement()
     device = _take_device(place)
     if place.launcher is not None:
-        _join(place, device)
+        _join(place, device, timeout)
     return device
+
+
+def group_timeout() -> timedelta | None:
+    """Return the timeout for a new group, or None for torch's own."""
+    seconds = _timeout_s
+    if seconds is None and (text := os.environ.get("SAMERUN_TIMEOUT_S")):
+        is_number = text.replace(".", "", 1).isdecimal()
+        seconds = _checked_timeout("SAMERUN_TIMEOUT_S", float(text) if is_number else text)
+    return None if seconds is None else timedelta(seconds=seconds)
+
+
+def _checked_timeout(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0.001:
+        raise ValueError(f"{name}={show(value)} is no duration. Pass seconds above 0, like 7200.")
+    return min(value, _LONGEST_TIMEOUT_S)
 
 
 def world(mesh: DeviceMesh | dist.ProcessGroup) -> World:
@@ -103,7 +133,48 @@ def _take_device(place: Placement) -> torch.device:
     # Under Ray, and with no launcher, the choice is already made: it is the current device.
     if place.launcher not in (None, "Ray Train"):
         torch.cuda.set_device(gpu_index(place, torch.cuda.device_count()))
+        _warn_of_hidden_peers(place, torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def _warn_of_hidden_peers(place: Placement, visible: int) -> None:
+    is_per_task = "SLURM_GPUS_PER_TASK" in os.environ
+    is_per_task |= "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    is_second = place.launcher == "Slurm" and place.local_rank == 1
+    if is_per_task and is_second and visible == 1 and not os.environ.get("NCCL_P2P_DISABLE"):
+        warnings.warn(
+            "Slurm shows each task only its own GPU, so NCCL cannot reach the others on this node "
+            "directly, and may fail with 'invalid device ordinal'. Pass srun --gpu-bind=none.",
+            stacklevel=1,
+        )
+
+
+def _adopt(timeout: timedelta | None) -> None:
+    """Prepare to work in a group that exists already."""
+    assert dist.group.WORLD is not None
+    if timeout is not None and hasattr(dist.group.WORLD, "set_timeout"):
+        dist.group.WORLD.set_timeout(timeout)
+    elif timeout is not None:
+        warnings.warn(
+            f"The process group exists already, and torch {torch.__version__} cannot change its "
+            "timeout. Pass timeout_s to the first init(), or timeout= to init_process_group.",
+            stacklevel=3,
+        )
+    # `Run` adds a gloo group to one of NCCL alone, which has chosen its interface by itself.
+    master = os.environ.get("MASTER_ADDR", "localhost")
+    if "gloo" in dist.get_backend_config() or Address(master, 0).is_loopback or _gloo_can_choose():
+        return
+    address = _network.resolve(master)
+    if address is None or _network.is_loopback(address):
+        interface = _network.main_interface()
+    else:
+        interface = _network.interface_for("", [address])
+    if interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _gloo_can_choose() -> bool:
+    return bool(os.environ.get("GLOO_SOCKET_IFNAME")) or _network.has_reachable_name()
 
 
 def _adopted_device() -> torch.device:
@@ -124,20 +195,25 @@ def _adopted_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _join(place: Placement, device: torch.device) -> None:
+def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> None:
     rank, world_size = place.world.rank, place.world.world_size
     on_gpu = device.type == "cuda"
     if world_size == 1:
-        meeting = Meeting(HashStore(), on_one_host=True)
+        meeting = Meeting(dist.HashStore(), on_one_host=True)
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size
-        meeting = meet(address, Entry(rank, world_size, is_local, _gpu_name(device)))
+        me = Entry(rank, world_size, is_local, _gpu_name(device))
+        meeting = meet(address, me, timeout.total_seconds() if timeout else None)
     if meeting.on_one_host:
         # These stay set, so that groups made later, a mesh's for example, keep to loopback too.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if on_gpu:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    elif meeting.route and not _gloo_can_choose():
+        own, other = meeting.route
+        if interface := _network.interface_for(own, [other]):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
     # This module, which any optimizer loads, binds the default group in default arguments. The
     # group's threads would then outlive `_leave`, and abort the process if they woke during exit.
     importlib.import_module("torch.distributed.nn.functional")
@@ -146,6 +222,7 @@ def _join(place: Placement, device: torch.device) -> None:
         store=meeting.store,
         rank=rank,
         world_size=world_size,
+        timeout=timeout,
     )
     assert dist.group.WORLD is not None
     atexit.register(_leave, weakref.ref(dist.group.WORLD), os.getpid())

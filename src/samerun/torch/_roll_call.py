@@ -18,10 +18,10 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed import DistError
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from samerun import _pulse
+from samerun._network import is_loopback
 from samerun.torch._address import Address
 
 TIMEOUT_S = 1800.0
@@ -36,20 +36,26 @@ class Entry(NamedTuple):
     is_local: bool
     """This rank knows that it shares a host with the store."""
     gpu: str | None
+    route: tuple[str, str] | None = None
+    """This rank's address and the store's, unless it reaches the store over loopback."""
 
 
 class Meeting(NamedTuple):
     store: Store
     on_one_host: bool
+    route: tuple[str, str] | None = None
+    """This host's address as other hosts know it, and the address of one of them."""
 
 
-def meet(address: Address, me: Entry) -> Meeting:
+def meet(address: Address, me: Entry, timeout_s: float | None = None) -> Meeting:
     """Wait for all ranks. If they cannot form a group, every one of them raises the reason."""
-    wait = _Wait(me)
-    store = PrefixStore(f"samerun/{address.job}", _open_store(address, me, wait))
+    wait = _Wait(me, timeout_s or TIMEOUT_S)
+    opened, route = _open_store(address, me, wait)
+    opened.set_timeout(timedelta(seconds=wait.timeout_s))
+    store, me = PrefixStore(f"samerun/{address.job}", opened), me._replace(route=route)
     attempt = _call_roll(store, me, wait) if me.rank == 0 else _answer_roll(store, me, wait)
     _pulse.wait_in(None)
-    fault, on_one_host = json.loads(attempt.get("verdict"))
+    fault, on_one_host, theirs = json.loads(attempt.get("verdict"))
     if fault:
         # Rank 0 may host the store, which must stay up until the others have read the verdict.
         attempt.add("told", 1)
@@ -60,23 +66,27 @@ def meet(address: Address, me: Entry) -> Meeting:
                     break
                 time.sleep(0.02)
         raise ValueError(fault)
-    return Meeting(PrefixStore("group", attempt), on_one_host)
+    if route is None and theirs:  # This is the store's host, so another's route, turned round.
+        route = theirs[1], theirs[0]
+    return Meeting(PrefixStore("group", attempt), on_one_host, route)
 
 
 class _Wait:
     """Paces a polling loop, says now and then what it waits for, and gives up in the end."""
 
-    def __init__(self, me: Entry) -> None:
+    def __init__(self, me: Entry, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
         self._who = f"Rank {me.rank} of {me.world_size}"
         self._start = time.monotonic()
         self._next_notice_s = FIRST_NOTICE_S
 
     def pause(self, what: str) -> None:
         waited_s = time.monotonic() - self._start
-        if waited_s > TIMEOUT_S:
+        if waited_s > self.timeout_s:
             raise TimeoutError(
                 f"{self._who} gave up after {waited_s:.0f} s of waiting for {what}. Check that "
-                "every rank was started, with the same MASTER_ADDR and MASTER_PORT."
+                "every rank was started, with the same MASTER_ADDR and MASTER_PORT. To wait "
+                "longer, pass init() a larger timeout_s."
             )
         if waited_s > 1:
             _pulse.wait_in("the roll call")
@@ -87,20 +97,21 @@ class _Wait:
         time.sleep(min(0.005 + waited_s / 50, 0.5))
 
 
-def _open_store(address: Address, me: Entry, wait: _Wait) -> Store:
-    timeout = timedelta(seconds=TIMEOUT_S)
+def _open_store(address: Address, me: Entry, wait: _Wait) -> tuple[Store, tuple[str, str] | None]:
+    timeout = timedelta(seconds=wait.timeout_s)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if me.rank == 0 and not agent_hosts:
-        return _host_store(address)
+        return _host_store(address), None
     while True:
         try:
             with socket.create_connection((address.host, address.port), timeout=5) as probe:
-                host = probe.getpeername()[0]
+                own, host = probe.getsockname()[0], probe.getpeername()[0]
         except OSError as error:
             owner = "the launcher" if agent_hosts else "rank 0"
             wait.pause(f"{owner} to listen on {address} ({error.strerror or error})")
         else:
-            return TCPStore(host, address.port, timeout=timeout, wait_for_workers=False)
+            store = TCPStore(host, address.port, timeout=timeout, wait_for_workers=False)
+            return store, None if is_loopback(host) else (own, host)
 
 
 @functools.cache
@@ -146,7 +157,9 @@ def _call_roll(store: Store, me: Entry, wait: _Wait) -> Store:
         if keys:
             roll += [Entry(*json.loads(entry)) for entry in attempt.multi_get(keys)]
         if len(roll) >= me.world_size or any(entry.world_size != me.world_size for entry in roll):
-            attempt.set("verdict", json.dumps([fault(roll), all(e.is_local for e in roll)]))
+            route = next((entry.route for entry in roll if entry.route), None)
+            verdict = fault(roll), all(entry.is_local for entry in roll), route
+            attempt.set("verdict", json.dumps(verdict))
             return attempt
         absent = sorted(set(range(me.world_size)) - {entry.rank for entry in roll})
         what = f"{_name_ranks(absent)} to join"
