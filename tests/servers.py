@@ -170,10 +170,28 @@ class _Relay(socketserver.BaseRequestHandler):
             self.request.shutdown(socket.SHUT_RDWR)
 
 
+class Scripted(_Server):
+    """Answers with the status, headers and body that `answer(request)` returns."""
+
+    def __init__(self, answer):
+        super().__init__(_Answers)
+        self.answer = answer
+
+
+def part_of(data, request, headers):
+    """Return the answer that serves a request's range of the data."""
+    if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
+        return 200, headers, data
+    start, stop = int(span[1]), min(int(span[2]) + 1, len(data))
+    where = {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}
+    return 206, headers | where, data[start:stop]
+
+
 class Web(_Server):
     """Serves `files` by path, which is also enough for S3 URLs of single objects.
 
-    Each GET takes the next of `faults`: a status, "cut", "short", "drop", "hang" or "whole".
+    Each GET takes the next of `faults`: a status, a status with headers, "cut", "short", "drop",
+    "hang" or "whole".
     """
 
     def __init__(self):
@@ -206,6 +224,8 @@ class _Files(http.server.BaseHTTPRequestHandler):
         if fault in ("hang", "drop"):
             self.close_connection = True
             return None
+        if isinstance(fault, tuple):
+            return self._send(*fault, b"")
         if isinstance(fault, int) or data is None:
             return self._send(fault or 404, {}, b"")
         etag = web.etag or hashlib.md5(data).hexdigest()
@@ -224,6 +244,15 @@ class _Files(http.server.BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if is_cut else body)
         self.close_connection = is_cut
+
+
+class _Answers(_Files):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(f"{self.command} {self.path}")
+        self._send(*self.server.answer(self))
+
+    do_HEAD = do_PUT = do_GET

@@ -7,8 +7,11 @@ import json
 import pickle
 import random
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import fsspec
 import pyarrow as pa
@@ -22,7 +25,7 @@ from samerun._storage.remote import read_url, retries, write_url
 
 from harness import free_port, run_python
 from reading import rows
-from servers import Web, everything_said, isolate
+from servers import Scripted, Web, everything_said, isolate, part_of
 
 DATA = random.Random(0).randbytes(20_000)
 
@@ -79,6 +82,71 @@ def test_retries_end(web, url, monkeypatch):
     web.faults = [503] * 1000
     with pytest.raises(ReadError, match=f"Cannot read {url}: .*503. Gave up on {web.url}"):
         file.read(0, 10)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
+def test_a_wait_that_the_server_asks_for_outlasts_the_patience(
+    web, url, headers, monkeypatch, capsys
+):
+    file, began = listed(url), time.monotonic()
+    monkeypatch.setattr(retries, "PATIENCE_S", 0)
+    web.faults = [(429, headers)]
+    assert file.read(0, 10) == DATA[:10]
+    assert time.monotonic() - began >= 1
+    assert f"{web.url} is limiting requests. Waiting 1 s" in capsys.readouterr().err
+
+
+def test_a_wait_of_days_is_an_error(web, url):
+    file = listed(url)
+    web.faults = [(503, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"})]
+    with pytest.raises(ReadError, match=r"asks for \d+ s of waiting"):
+        file.read(0, 10)
+
+
+def test_a_redirect_is_sent_as_written_and_credentials_stay_on_their_host(web):
+    signed = "/bucket/%61?credential=a%2Fb%3Ac&name=%7E+x"
+    start = web.url.replace("//", "//ann:hush@") + "/start"
+    web.faults = [(302, {"Location": f"{web.url}{signed}&more=a b#top"})]
+    assert read_url(start) == DATA
+    assert web.requests[-1] == f"GET {signed}&more=a%20b"
+    assert "Authorization" in web.last_headers
+    with Web() as other:
+        other.files = web.files
+        web.faults = [(307, {"Location": "next"}), (302, {"Location": other.url + signed})]
+        assert read_url(start) == DATA
+        assert (web.requests[-1], other.requests) == ("GET /next", [f"GET {signed}"])
+        assert "Authorization" not in other.last_headers
+
+
+@pytest.mark.parametrize("target", ["/bucket/a", "file:///a"])
+def test_redirects_that_lead_nowhere_are_an_error(web, target):
+    web.faults = [(302, {"Location": target})] * 20
+    with pytest.raises(ReadError, match="lead nowhere"):
+        read_url(f"{web.url}/bucket/a")
+
+
+def test_a_directory_bucket_is_listed_by_whole_folders_and_in_any_order(monkeypatch):
+    """S3 Express refuses StartAfter, and a prefix that does not end in a slash."""
+    keys = [f"d/{name}{n:02}.csv" for name in ("part-", "other-") for n in range(40)][::-1]
+
+    def answer(request):
+        path, query = urlsplit(request.path).path, parse_qs(urlsplit(request.path).query, True)
+        if "list-type" not in query:
+            is_there = path.split("/", 2)[-1] in keys
+            return part_of(DATA, request, {"ETag": '"1"'}) if is_there else (404, {}, b"")
+        [prefix] = query["prefix"]
+        if "start-after" in query or not prefix.endswith("/"):
+            return 400, {}, b"<Error><Code>InvalidRequest</Code></Error>"
+        entry = "<Contents><Key>{}</Key><Size>20000</Size><ETag>1</ETag></Contents>"
+        entries = "".join(entry.format(key) for key in keys if key.startswith(prefix))
+        return 200, {}, f"<ListBucketResult>{entries}</ListBucketResult>".encode()
+
+    folder = "s3://b--use1-az4--x-s3/d"
+    with Scripted(answer) as express:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", express.url)
+        for pattern in "part-*.csv", "part-{00..39}.csv":
+            files, _ = list_files(f"{folder}/{pattern}")
+            assert [file.name for file in files] == [f"part-{n:02}.csv" for n in range(40)]
 
 
 def test_a_silent_server_times_out(web, url, monkeypatch):
@@ -268,6 +336,21 @@ def test_other_schemes_go_through_fsspec(memory):
     write_url(file.location, memoryview(parquet([5])))
     with pytest.raises(ReadError, match="has changed"):
         file.read(0, 4)
+
+
+def test_a_url_in_a_path_object_is_still_a_url(memory, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_url(f"{memory}/a.parquet", memoryview(parquet([1])))
+    assert rows(sr.read(Path(memory, "a.parquet"), index=Path(memory, "index"))) == [{"n": 1}]
+    assert len(list_files(f"{memory}/index")[0]) == 1
+    with pytest.raises(ValueError, match=f"{memory}/saved is a URL"):
+        sr.Dataset([1]).save(Path(memory, "saved"))
+    for name in "SAMERUN_CACHE_DIR", "XDG_CACHE_HOME":
+        monkeypatch.delenv("SAMERUN_CACHE_DIR")
+        monkeypatch.setenv(name, memory)
+        with pytest.raises(ValueError, match=f"{name} must be a local path"):
+            sr.Dataset([1]).cache()
+    assert not list(tmp_path.iterdir())
 
 
 FORK_AND_EXIT = """

@@ -1,9 +1,10 @@
-"""Files behind URLs. S3 and HTTP have stores of their own, and fsspec serves every other scheme."""
+"""Files behind URLs. S3, HTTP and the Hub have stores of their own. fsspec serves the rest."""
 
 from __future__ import annotations
 
 from samerun._storage.file import File
 from samerun._storage.remote.finding import find_all
+from samerun._storage.remote.hub import HubStore
 from samerun._storage.remote.other import OtherStore
 from samerun._storage.remote.retries import DeniedError, MissingError, with_retries
 from samerun._storage.remote.s3 import S3Store
@@ -49,4 +50,6 @@ def write_url(url: str, data: memoryview) -> None:
 def _store_of(urls: list[Url]) -> Store:
     if urls[0].scheme in ("s3", "s3a"):
         return S3Store(urls)
+    if urls[0].scheme == "hf":
+        return HubStore(urls)
     return WebStore(urls) if urls[0].is_web else OtherStore(urls)

@@ -41,10 +41,9 @@ class OtherStore(Store):
         return self._server
 
     def stat(self, location: str) -> RemoteFile | None:
-        with contextlib.suppress(MissingError), self._system(location) as (system, path):
-            system.invalidate_cache()
+        with contextlib.suppress(MissingError), self._listing_system(location) as (system, path):
             details = system.info(path)
-            return self._file(location, details) if details["type"] == "file" else None
+            return self._file(system, location, details) if details["type"] == "file" else None
         return None
 
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
@@ -52,8 +51,8 @@ class OtherStore(Store):
 
         def request() -> Page:
             files, folders = [], []
-            with contextlib.suppress(MissingError), self._system(f"{folder}/") as (system, path):
-                system.invalidate_cache()
+            listing = self._listing_system(f"{folder}/")
+            with contextlib.suppress(MissingError), listing as (system, path):
                 found = system.find(path, maxdepth=None if deep else 1, withdirs=True, detail=True)
                 above = f"{path.strip('/')}/".lstrip("/")
                 for name, details in found.items():
@@ -62,7 +61,7 @@ class OtherStore(Store):
                         if details["type"] == "directory":
                             folders.append(f"{location}/")
                         else:
-                            files.append(self._file(location, details))
+                            files.append(self._file(system, location, details))
             return files, folders
 
         yield self.listing(request, prefix)
@@ -70,10 +69,13 @@ class OtherStore(Store):
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
         with self._system(file.location) as (system, path):
             data: bytes = system.cat_file(path, start=start, end=stop)
+        self.require_unchanged(file)
+        return data
+
+    def require_unchanged(self, file: RemoteFile) -> None:
         now = self.stat(file.location)
         if now is None or (now.size, now.version) != (file.size, file.version):
             raise ChangedError
-        return data
 
     def get(self, location: str) -> bytes:
         with self._system(location) as (system, path):
@@ -86,7 +88,7 @@ class OtherStore(Store):
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
             system.pipe_file(path, data)
 
-    def _file(self, location: str, details: dict[str, Any]) -> RemoteFile:
+    def _file(self, system: Any, location: str, details: dict[str, Any]) -> RemoteFile:
         version = next((details[name] for name in _VERSIONS if details.get(name)), None)
         if version is None or details.get("size") is None:
             raise RequestError(
@@ -96,6 +98,13 @@ class OtherStore(Store):
         # Listings and single answers differ in how they write the same time or ETag.
         version = version.timestamp() if hasattr(version, "timestamp") else version
         return RemoteFile(location, int(details["size"]), str(version).strip('"'), store=self)
+
+    @contextlib.contextmanager
+    def _listing_system(self, location: str) -> Iterator[tuple[Any, str]]:
+        """Give a file system that remembers no earlier listing, and a path in it."""
+        with self._system(location) as (system, path):
+            system.invalidate_cache()
+            yield system, path
 
     @contextlib.contextmanager
     def _system(self, location: str) -> Iterator[tuple[Any, str]]:
@@ -110,7 +119,7 @@ class OtherStore(Store):
         except (RequestError, MemoryError):
             raise
         except Exception as error:
-            failure = _failure(error, url)
+            failure = failure_of(error, url)
             if system is not None and isinstance(failure, BusyError):
                 system.clear_instance_cache()  # Not every one connects again by itself.
             raise failure from None
@@ -129,16 +138,20 @@ def _check_scheme(scheme: str) -> None:
         ) from None
 
 
-def _failure(error: Exception, url: Url) -> RequestError:
+def failure_of(error: Exception, url: Url) -> RequestError:
     cause = url.scrub(f"{type(error).__name__}: {error}").rstrip(".")
-    status = getattr(error, "status", None) or getattr(error, "code", None)
+    answer = getattr(error, "response", None)
+    answer = answer if hasattr(answer, "status_code") else error
+    statuses = (getattr(answer, name, None) for name in ("status", "status_code", "code"))
+    status = next(filter(None, statuses), None)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return MissingError("it does not exist. Restore it, or call samerun.read again.")
     if isinstance(error, PermissionError):
         return DeniedError(f"access is denied ({cause}). Check the credentials.")
     if isinstance(status, int) and retries.is_passing(status):
-        return BusyError(cause)
+        return BusyError(cause, getattr(answer, "headers", None))
     is_network = isinstance(error, ConnectionError | TimeoutError | EOFError)
+    is_network |= any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # httpx
     if is_network or type(error).__module__.startswith(("aiohttp", "socket")):
         return retries.connection_failure(error)
     return RequestError(f"{cause}. Check the URL, and fsspec's settings for {url.scheme}://.")

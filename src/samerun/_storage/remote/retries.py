@@ -6,11 +6,15 @@ in our own words, and the `ReadError` made of it has no exception chained to it.
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import socket
 import ssl
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from samerun._storage.file import ReadError
@@ -24,9 +28,12 @@ READ_TIMEOUT_S = 15.0
 PATIENCE_S = 60.0
 FIRST_CONTACT_S = 2.0
 """The patience with a server that has never answered, whose address is probably wrong."""
+MOST_ASKED_WAIT_S = 3600.0
+"""How long one request waits in all for a server that says when to come back."""
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 4.0
 
 _have_answered: set[str] = set()
+_quiet_until: dict[str, float] = {}
 
 
 class RequestError(Exception):
@@ -51,6 +58,10 @@ class ChangedError(RequestError):
 class BusyError(RequestError):
     """The server answered badly, and may do better. The text gives only the cause."""
 
+    def __init__(self, cause: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(cause)
+        self.wait_s = asked_wait_s(headers or {})
+
 
 class NoAnswerError(BusyError):
     """The connection failed."""
@@ -61,7 +72,7 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
 
     `what` follows "Cannot". `is_known` says that the server has answered, if only another process.
     """
-    first_failure, pause_s = None, _FIRST_PAUSE_S
+    first_failure, pause_s, asked_s = None, _FIRST_PAUSE_S, 0.0
     while True:
         try:
             result = request()
@@ -69,12 +80,22 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
             raise
         except RequestError as error:
             kind, cause = type(error), str(error)
+            wait_s = error.wait_s if isinstance(error, BusyError) else 0.0
         else:
             _have_answered.add(server)
             return result
         if not issubclass(kind, BusyError):
             raise ReadError(f"Cannot {what}: {cause}")
         is_known = is_known or kind is not NoAnswerError or server in _have_answered
+        if wait_s >= 1 and not is_exiting():
+            if (asked_s := asked_s + wait_s) > MOST_ASKED_WAIT_S:
+                raise ReadError(
+                    f"Cannot {what}: {cause}, and {server} asks for {asked_s:.0f} s of waiting. "
+                    "Run again later, or sign in for a higher limit."
+                )
+            _wait_as_asked(wait_s, server)
+            first_failure = None
+            continue
         first_failure = first_failure or time.monotonic()
         waited_s = time.monotonic() - first_failure
         left_s = (PATIENCE_S if is_known else FIRST_CONTACT_S) - waited_s
@@ -86,6 +107,38 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
         # Ranks must not all return at once. The jitter leaves the user's generators alone.
         time.sleep(min(left_s, pause_s * (0.5 + os.urandom(1)[0] / 512)))
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+def asked_wait_s(headers: Mapping[str, str]) -> float:
+    """Return how long an answer's headers ask the client to stay away, or 0.
+
+    >>> asked_wait_s({"Retry-After": "7"}), asked_wait_s({"RateLimit": '"api";r=0;t=55'})
+    (7.0, 55.0)
+    >>> now, then = "Sun, 06 Nov 1994 08:49:37 GMT", "Sun, 06 Nov 1994 08:50:00 GMT"
+    >>> asked_wait_s({"date": now, "retry-after": then}), asked_wait_s({"Retry-After": "soon"})
+    (23.0, 0.0)
+    """
+    named = {name.lower(): value.strip() for name, value in headers.items()}
+    after = named.get("retry-after", "")
+    if re.fullmatch(r"\d+(\.\d+)?", after):
+        return float(after)
+    with contextlib.suppress(ValueError, OverflowError):
+        if then := parsedate_tz(after):
+            now = parsedate_tz(named.get("date", ""))  # The server's clock may not be ours.
+            return max(0.0, float(mktime_tz(then) - (mktime_tz(now) if now else time.time())))
+    used_up = re.findall(r";\s*r=0\s*;\s*t=(\d+)", named.get("ratelimit", ""))
+    return max(map(float, used_up), default=0.0)
+
+
+def _wait_as_asked(wait_s: float, server: str) -> None:
+    now = time.monotonic()
+    if now >= _quiet_until.get(server, now):  # Of the threads that wait, one says so.
+        _quiet_until[server] = now + wait_s
+        notice = f"samerun: {server} is limiting requests. Waiting {wait_s:.0f} s, as it asks."
+        print(notice, file=sys.stderr, flush=True)
+    until = now + wait_s + os.urandom(1)[0] / 512
+    while (left_s := until - time.monotonic()) > 0 and not is_exiting():
+        time.sleep(min(left_s, 0.5))
 
 
 def is_passing(status: int) -> bool:

@@ -28,6 +28,8 @@ T = TypeVar("T")
 # Some gateways give every object an ETag of zeros.
 _HASH_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
 _SETTINGS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
+_ROLE_TIMEOUT_S = 5
 _HOW_TO_SIGN_IN = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 # The text of these names a profile, a variable or a file. That of others could quote a secret.
 _SAFE_TO_QUOTE = (
@@ -47,8 +49,6 @@ class _Client(NamedTuple):
 
 
 class S3Store(Store):
-    lists_by_prefix = True
-
     def __init__(self, urls: list[Url]) -> None:
         for url in urls:
             if url.user or url.query:
@@ -57,6 +57,8 @@ class S3Store(Store):
                     f"take. Set {_HOW_TO_SIGN_IN}. A presigned URL starts with https://."
                 )
         self._bucket, self._root = urls[0].host, f"{urls[0].scheme}://{urls[0].host}/"
+        # S3 Express lists only whole folders, and in no order.
+        self.lists_by_prefix = not self._bucket.endswith(_DIRECTORY_BUCKETS)
         self._endpoint, self._is_signed = f"the AWS sign-in for {urls[0].location}", False
 
         async def describe(client: _Client) -> None:
@@ -81,6 +83,8 @@ class S3Store(Store):
         return RemoteFile(location, head["ContentLength"], _version(head), store=self)
 
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
+        if not self.lists_by_prefix:
+            prefix, after = prefix[: prefix.rindex("/") + 1], ""
         arguments = {"Bucket": self._bucket, "Prefix": prefix[len(self._root) :]}
         arguments |= {} if deep else {"Delimiter": "/"}
         arguments |= {"StartAfter": after[len(self._root) :]} if after > prefix else {}
@@ -139,7 +143,21 @@ class S3Store(Store):
         settings = _settings()
 
         async def attempt() -> T:
-            client = await loop.client(settings, functools.partial(_open, s3fs, self._is_signed))
+            opening = functools.partial(_open, s3fs, self._is_signed)
+            if (client := await loop.client(settings, opening)).is_signed:
+                return await request(client)
+            # The look-up of a role is brief for the sake of public data, and may have failed.
+            patient = functools.partial(opening, is_patient=True)
+            if not self._is_signed:
+                try:
+                    return await request(client)
+                except Exception as error:
+                    if not isinstance(self._failure(error), DeniedError):
+                        raise
+                    if not (await loop.client((settings, "patient"), patient)).is_signed:
+                        raise
+            client = await loop.client((settings, "patient"), patient)
+            self._is_signed = client.is_signed
             return await request(client)
 
         try:
@@ -152,8 +170,10 @@ class S3Store(Store):
     def _failure(self, error: Exception) -> RequestError:
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if isinstance(answer := getattr(error, "response", None), dict):
-            status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            return self._refusal(status, answer.get("Error", {}).get("Code") or str(status))
+            http = answer.get("ResponseMetadata", {})
+            status = http.get("HTTPStatusCode", 0)
+            code = answer.get("Error", {}).get("Code") or str(status)
+            return self._refusal(status, code, http.get("HTTPHeaders"))
         if kinds & {"IncompleteReadError", "ResponseParserError", "ClientPayloadError"}:
             return BusyError("the server's answer was cut off")
         if type(getattr(error, "kwargs", {}).get("error")) is ValueError:
@@ -169,11 +189,11 @@ class S3Store(Store):
             f"the AWS settings do not work ({cause}). Check AWS_ENDPOINT_URL, {_HOW_TO_SIGN_IN}."
         )
 
-    def _refusal(self, status: int, code: str) -> RequestError:
+    def _refusal(self, status: int, code: str, headers: dict[str, str] | None) -> RequestError:
         if status in (412, 416):
             return ChangedError()
         if retries.is_passing(status) or code in ("RequestTimeout", "SlowDown"):
-            return BusyError(f"the server answered {code}")
+            return BusyError(f"the server answered {code}", headers)
         if code == "NoSuchBucket":
             return MissingError(
                 f"{self._endpoint} has no bucket {self._bucket!r}. Check the name, and "
@@ -216,7 +236,15 @@ def _settings() -> Hashable:
     return "s3", repr(import_extra("fsspec.config", "s3", "S3").conf.get("s3")), *settings
 
 
-async def _open(s3fs: Any, must_sign: bool) -> _Client:
+async def _find_keys(session: Any, is_patient: bool) -> bool:
+    """Look for credentials twice. botocore gives a role one second, and then finds none."""
+    if is_patient:
+        timeout_s = max(session.get_config_variable("metadata_service_timeout"), _ROLE_TIMEOUT_S)
+        session.set_config_variable("metadata_service_timeout", timeout_s)
+    return bool(await session.get_credentials() or await session.get_credentials())
+
+
+async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool = False) -> _Client:
     system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True)
     system.session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
     # botocore's pauses draw from the global `random`, as does aiohttp's queue for a full pool. The
@@ -230,7 +258,7 @@ async def _open(s3fs: Any, must_sign: bool) -> _Client:
         "max_pool_connections": 1 << 16,
     }
     has_keys = system.key or "aws_access_key_id" in system.client_kwargs
-    if not (system.anon or has_keys or await system.session.get_credentials()):
+    if not (system.anon or has_keys or await _find_keys(system.session, must_sign or is_patient)):
         if must_sign:  # An instance's metadata service turns some away when many workers start.
             raise BusyError("the credentials with which it was listed were not found again")
         system.anon = True

@@ -27,7 +27,7 @@ class Store(ABC):
     """
 
     has_folders: ClassVar[bool] = True
-    lists_by_prefix: ClassVar[bool] = False
+    lists_by_prefix: bool = False
     """Whether listings come in order, and can start anywhere."""
 
     @abstractmethod

@@ -11,11 +11,12 @@ must repeat it. The mode says how the file is read:
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import re
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 from samerun._errors import import_extra
 from samerun._storage.cache import Cache, Write, key_of
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 _PROBE_BYTES = 4096
 _CHUNK_BYTES = 4 << 20
+_REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 # Parameters that sign a URL. The others may choose the file, so a hash of them is in its version.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|.*(sig|token|secret|passw|auth|credential|key|expires|policy|accessid).*"
@@ -122,7 +124,7 @@ class WebStore(Store):
         headers = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
         answer = _run(_send(aiohttp, self._urls[location], headers))
         try:
-            _check_status(answer.status)
+            check_status(answer.status, answer.headers)
             yield answer
         finally:
             loop.soon(answer.release)
@@ -139,28 +141,41 @@ async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
         )
 
     session = await loop.client("http", open_session)
-    # A signature covers the URL as it is written, so only what cannot be sent is encoded.
-    text = quote(url.with_credentials(), safe="%/:=&?~+!$,;'@()*[]")
     timeout = aiohttp.ClientTimeout(
         connect=2 * retries.CONNECT_TIMEOUT_S,
         sock_connect=retries.CONNECT_TIMEOUT_S,
         sock_read=retries.READ_TIMEOUT_S,
     )
-    target = import_extra("yarl", "s3", "Reading over HTTP").URL(text, encoded=True)
-    return await session.get(target, headers=headers, timeout=timeout)
+    yarl = import_extra("yarl", "s3", "Reading over HTTP")
+    # A signature covers the URL as it is written, so only what cannot be sent is encoded. aiohttp
+    # would encode a redirect's URL anew, or else not at all.
+    for _ in range(_MOST_REDIRECTS):
+        text = quote(url.with_credentials(), "%/:=&?~+!$,;'@()*[]", errors="surrogateescape")
+        answer = await session.get(
+            yarl.URL(text, encoded=True), headers=headers, timeout=timeout, allow_redirects=False
+        )
+        if answer.status not in _REDIRECTS or "Location" not in answer.headers:
+            return answer
+        answer.release()
+        before, url = url, Url.parse(urljoin(url.location, answer.headers["Location"]))
+        if not url.is_web:
+            break
+        if (url.scheme, url.host, url.user) == (before.scheme, before.host, ""):
+            url = dataclasses.replace(url, user=before.user)
+    raise RequestError("its redirects lead nowhere. Check the URL.")
 
 
 def _run(request: Coroutine[Any, Any, T]) -> T:
     try:
         return loop.run(request)
-    except MemoryError:
+    except (RequestError, MemoryError):
         raise
     except Exception as error:
         kind = type(error).__name__
         if kind in ("ClientPayloadError", "IncompleteReadError"):
             raise BusyError("the server's answer was cut off") from None
         is_misuse = isinstance(error, ValueError) and not isinstance(error, OSError)
-        if is_misuse or kind == "TooManyRedirects":
+        if is_misuse:
             raise RequestError(f"the URL leads nowhere ({kind}). Check it.") from None
         raise retries.connection_failure(error) from None
 
@@ -180,13 +195,13 @@ def _validator(answer: Any) -> str:
     return validator.removeprefix("W/")
 
 
-def _check_status(status: int) -> None:
+def check_status(status: int, headers: Mapping[str, str]) -> None:
     if status in (200, 206):
         return
     if status == 416:
         raise ChangedError
     if retries.is_passing(status):
-        raise BusyError(f"the server answered {status}")
+        raise BusyError(f"the server answered {status}", headers)
     if status in (404, 410):
         raise MissingError("it does not exist. Restore it, or call samerun.read again.")
     if status in (401, 403):
