@@ -6,7 +6,6 @@ Each mount keeps its own locks, and remembers for 30 s that a name was absent.
 import re
 import signal
 import sys
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -193,10 +192,10 @@ def test_a_live_run_keeps_out_another_node_and_a_frozen_one_gives_way(nodes):
 
     first.process.suspend()  # To the other node, that is the same as a kill.
     waited_s = int(re.search(r"began after (\d+) s", nodes.start("b", TRAINING)())[1])
-    assert 8 <= waited_s < 60
+    assert 8 <= waited_s < 90  # It includes the loading of torch's checkpoints.
     journal = (nodes.server / "run" / "journal.jsonl").read_bytes()
-    first.process.resume()
-    time.sleep(0.1)
+    for process in first.process, first.process.parent():  # nsenter stops along with its child.
+        process.resume()
     nodes.say("go on")
     assert "has taken over" in first(code=1)
     assert (nodes.server / "run" / "journal.jsonl").read_bytes() == journal

@@ -8,6 +8,7 @@ import pytest
 
 from samerun._cli import main
 from samerun._launch.ray.cluster import private_variables
+from samerun._launch.slurm import task
 
 
 @pytest.fixture
@@ -150,3 +151,15 @@ def test_a_job_launched_inside_another_does_not_get_its_resources(
     assert launch("--on=slurm")[0] == 0
     passed = (tmp_path / "variables").read_text()
     assert ("SLURM_CONF=1" in passed, "_PER_TASK=" in passed) == (True, False)
+
+
+def test_ranks_meet_on_the_node_of_rank_0_though_it_is_not_the_first(
+    later_slurm, tmp_path, monkeypatch
+):
+    later_slurm("")
+    (scontrol := tmp_path / "bin" / "scontrol").write_text('#!/bin/sh\necho "  NodeAddr=$3-ib N=1"')
+    scontrol.chmod(0o755)
+    for rank, node in enumerate(["n2", "n1"]):
+        monkeypatch.setenv("SLURM_PROCID", str(rank))
+        monkeypatch.setenv("SLURMD_NODENAME", node)
+        assert task._address_of_rank_0(str(tmp_path), "n1-ib", bool) == "n2-ib"

@@ -80,10 +80,12 @@ def _first_host(place: Placement) -> str | None:
         return str(json.loads(os.environ["SM_HOSTS"])[0])
     if place.launcher != "Slurm" or not (nodes := os.environ.get("SLURM_STEP_NODELIST")):
         return None
-    # --distribution=arbitrary can put rank 0 on any node.
-    if place.world.rank == 0 and os.environ.get("SLURM_NODEID", "0") != "0":
+    # --distribution=arbitrary can put rank 0 on any node, as can a topology since Slurm 26.05.
+    first = first_node(nodes)
+    here = os.environ.get("SLURM_NODEID", "0"), os.environ.get("SLURMD_NODENAME", first)
+    if place.world.rank == 0 and here != ("0", first):
         return None
-    return _node_address(first_node(nodes))
+    return _node_address(first)
 
 
 def first_node(nodes: str) -> str:

@@ -144,7 +144,8 @@ def _warn_of_hidden_peers(place: Placement, visible: int) -> None:
     if is_per_task and is_second and visible == 1 and not os.environ.get("NCCL_P2P_DISABLE"):
         warnings.warn(
             "Slurm shows each task only its own GPU, so NCCL cannot reach the others on this node "
-            "directly, and may fail with 'invalid device ordinal'. Pass srun --gpu-bind=none.",
+            "directly, and may fail with 'invalid device ordinal'. Pass srun --gpus-per-node in "
+            "place of --gpus-per-task, or add --gpu-bind=none.",
             stacklevel=1,
         )
 
@@ -199,7 +200,7 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
     rank, world_size = place.world.rank, place.world.world_size
     on_gpu = device.type == "cuda"
     if world_size == 1:
-        meeting = Meeting(dist.HashStore(), on_one_host=True)
+        meeting = Meeting(dist.HashStore(), on_one_host=True)  # type: ignore[attr-defined]
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size

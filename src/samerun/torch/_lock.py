@@ -50,7 +50,7 @@ def require_held() -> None:
 class FolderLock:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._close: weakref.finalize[[], FolderLock] | None = None
+        self._close: weakref.finalize[..., FolderLock] | None = None
         self._path, self._inode, self._check_at = folder / ".lock", 0, float("inf")
         self._claim = Claim(str(folder / ".claim"), _SILENCE_S)
         self.is_training = False

@@ -18,7 +18,7 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-from torch.distributed import DistError, PrefixStore, Store, TCPStore
+from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from samerun import _pulse
 from samerun._network import is_loopback

@@ -115,7 +115,11 @@ exit 143
 
 _UNBINDING = """\
 # GPUs for each task would hide its peers' from NCCL. A rank takes the GPU of its local rank.
-if [[ $SLURM_GPUS_PER_TASK || $SLURM_TRES_PER_TASK == *gpu* ]]; then binding=--gpu-bind=none; fi
+if [[ $SLURM_GPUS_PER_TASK || $SLURM_TRES_PER_TASK == *gpu* ]]; then
+    binding=--gpu-bind=none
+    # In these releases that shows other jobs' GPUs too. A step that asks for none gets the job's.
+    if [[ $(srun --version) =~ \\ 2[0-2]\\. ]]; then binding= && unset SLURM_GPUS_PER_TASK; fi
+fi
 """
 
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from samerun._launch.attempt import STOPPED, Exit
@@ -20,6 +23,7 @@ from samerun._launch.keeper import Keeper, Place
 from samerun._storage.hosts import look_again
 
 _PORTS = range(20000, 29000)
+_ADDRESS_WAIT_S = 60.0
 
 
 def _place(address: str, ranks_per_node: int, restarts: int) -> Place:
@@ -35,6 +39,30 @@ def _place(address: str, ranks_per_node: int, restarts: int) -> Place:
         master_port=_PORTS[zlib.crc32(step.encode()) % len(_PORTS)],
         torchelastic_restart_count=restarts,
     )
+
+
+def _address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool]) -> str:
+    """Since Slurm 26.05 tasks follow the network's topology, so rank 0 may be on any node."""
+    path = Path(records, "address")
+    look_again(records)
+    if not os.path.isdir(records):  # The nodes do not share it.
+        return default
+    if os.environ["SLURM_PROCID"] == "0":
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]]
+            shown = subprocess.run(command, capture_output=True, errors="replace", timeout=30)
+            default = found[1] if (found := re.search(r"NodeAddr=(\S+)", shown.stdout)) else default
+        with contextlib.suppress(OSError):
+            Path(records, "address.part").write_text(default)
+            os.replace(Path(records, "address.part"), path)
+        return default
+    deadline = time.monotonic() + _ADDRESS_WAIT_S
+    while time.monotonic() < deadline and not is_stopping():
+        look_again(path)
+        with contextlib.suppress(OSError):
+            return path.read_text()
+        time.sleep(0.1)
+    return default
 
 
 def _publish(end: Exit, records: str) -> None:
@@ -72,6 +100,8 @@ def _main() -> int:
     records, address, ranks_per_node, restarts, stop_s, hang_s, *command = sys.argv[1:]
     requests: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: requests.append(number))
+    if int(os.environ["SLURM_STEP_NUM_TASKS"]) > int(ranks_per_node):
+        address = _address_of_rank_0(records, address, lambda: bool(requests))
     place = _place(address, int(ranks_per_node), int(restarts))
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
         keeper = Keeper(command, place, os.environ, scratch, hang_timeout_s=float(hang_s))

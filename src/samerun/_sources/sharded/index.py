@@ -217,7 +217,7 @@ def _publish(file: File, format: Format, index: memoryview) -> None:
     head = file.version.encode().ljust(_STAMP_BYTES) if file.is_local else b""
     digest = xxhash.xxh3_64(head)
     digest.update(index)
-    pieces = [head, index, digest.digest()]
+    pieces: list[bytes | memoryview] = [head, index, digest.digest()]
     part = f"{os.path.dirname(path)}/.{os.urandom(8).hex()}.part"
     try:
         if is_url(path):
