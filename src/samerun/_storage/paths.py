@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from urllib.parse import unquote
 
 from samerun._errors import show
@@ -15,6 +16,9 @@ Paths = PathLike | Iterable[PathLike]
 # Cameras start a name with an underscore to mark its colour space.
 _PHOTO = re.compile(r".*\.(jpe?g|png|tiff?|webp|bmp)", re.IGNORECASE)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# `Path` leaves one slash of a URL's two, and fsspec chains schemes with `::`.
+_URL_AS_PATH = re.compile(r"((?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+):(?:/+|$)(.*)", re.DOTALL)
+_URL_MADE_ABSOLUTE = re.compile(r"(.*?/(s3a?|gc?s|hf|https?|az|abfss?|hdfs):)/+(.*)", re.DOTALL)
 
 
 def as_texts(paths: Paths) -> list[str]:
@@ -34,6 +38,43 @@ def as_text(path: object) -> str:
     if not (text := os.fsdecode(path)):
         raise ValueError("The path is an empty string. Pass a file, a folder or a glob.")
     return unquote(text.removeprefix("file://")) if text.startswith("file://") else text
+
+
+def url_in(path: PathLike) -> str | None:
+    """Return the URL that a path stands for, even if `Path` or `abspath` has had it.
+
+    >>> url_in(Path("s3://b/x")), url_in("/no/such/gs:/b/x"), url_in("runs/12:30/x")
+    ('s3://b/x', 'gs://b/x', None)
+    """
+    # A cloud library's path object shows its URL, but gives `os.fspath` a local copy.
+    text = str(path) if is_url(str(path)) else os.fsdecode(path)
+    if is_url(text):
+        return text
+    if found := _URL_AS_PATH.fullmatch(text):
+        return f"file:///{found[2]}" if found[1] == "file" else f"{found[1]}://{found[2]}"
+    if (found := _URL_MADE_ABSOLUTE.fullmatch(text)) and not os.path.isdir(found[1]):
+        return f"{found[2]}://{found[3]}"
+    return None
+
+
+def local_path(value: PathLike, what: str) -> Path:
+    """Return a path on this host, and refuse a URL. `what` names the argument in the error.
+
+    >>> str(local_path("file:///runs/a%20b", "The run's folder"))
+    '/runs/a b'
+    """
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{what} must be a str or a Path, not {show(value)}.")
+    if (url := url_in(value)) is None:
+        return Path(os.fsdecode(value))
+    if url.startswith("file://"):
+        return Path(unquote(re.sub(r"^file://(localhost(?=/))?", "", url)))
+    # The user, the password and the query of a URL may be secrets.
+    shown = re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0]
+    raise ValueError(
+        f"{what} must be a local path, but {shown} is a URL. Pass a path on a disk or a mounted "
+        "file system, and copy to or from the URL with the store's own tool."
+    )
 
 
 def absolute(path: str) -> str:
