@@ -13,9 +13,9 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
 
+from samerun._compat.torch import HashStore
 from samerun._errors import show
 from samerun._workers import process
 from samerun._world import Placement, World, placement

@@ -18,10 +18,10 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed import DistError
 
 from samerun import _pulse
+from samerun._compat.torch import PrefixStore, Store, TCPStore
 from samerun.torch._address import Address
 
 TIMEOUT_S = 1800.0
