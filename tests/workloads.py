@@ -41,11 +41,24 @@ class Job:
         return Run(folder, **{**objects, "extras": self.extras, **options})
 
 
+def whole(tensor):
+    """As `full_tensor()`, which in torch 2.8 mixes up rows that two uneven cuts have parted."""
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    if not hasattr(tensor.placements[0], "split_factor"):
+        return tensor.full_tensor()
+    joined = tensor.detach().to_local()
+    for name in ("dp", "tp"):
+        parts = [None] * tensor.device_mesh[name].size()
+        torch.distributed.all_gather_object(parts, joined.cpu(), tensor.device_mesh.get_group(name))
+        joined = torch.cat(parts, tensor.placements[0].dim)
+    return joined
+
+
 def bits(tensor):
     if tensor is None:
         return None
-    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    dense = tensor.detach().cpu().contiguous()
+    dense = whole(tensor).detach().cpu().contiguous()
     raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     return hashlib.sha256(raw.numpy().tobytes()).hexdigest()[:16]
 

@@ -1,6 +1,7 @@
 """FSDP2, tensor parallel and a sharded optimizer, against the plain loop and against each other."""
 
 import errno
+import functools
 import json
 import os
 import signal
@@ -25,13 +26,14 @@ from torch.distributed.tensor.parallel import (
 )
 
 import samerun as sr
+from samerun._compat import TORCH
 from samerun.torch import _checkpoint, _optimizers, init
 
 import forked
-from workloads import Job, bits, checkpoints, journal, loader_of, plain_loop, run_loop
+from workloads import Job, bits, checkpoints, journal, loader_of, plain_loop, run_loop, weights
 
 STEPS = 7
-MUON = torch.optim.Muon
+MUON = getattr(torch.optim, "Muon", None)  # from 2.9 on
 
 
 class Block(nn.Module):
@@ -203,7 +205,9 @@ def test_split_heads_embeddings_and_losses_ignore_the_meshs_size_and_order(tmp_p
 
         return forked.values(sizes["tp"] * sizes.get("dp", 1), rank_main)[-1]
 
-    resized = leg("two", 2, {"tp": 2, "dp": 2}) + leg("two", 3, {"tp": 2})
+    # torch 2.8 takes "tp" only as the last dimension.
+    sizes = {"tp": 2, "dp": 2} if TORCH.is_at_least("2.9") else {"dp": 2, "tp": 2}
+    resized = leg("two", 2, sizes) + leg("two", 3, {"tp": 2})
     assert resized == leg("one", 3, {"tp": 2})
 
 
@@ -311,7 +315,7 @@ def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
         assert "Adafactor (on float32) gives other bits" in refusal(
             2, optimizer=torch.optim.Adafactor
         )
-        assert "Muon" in refusal(None, 2, optimizer=MUON)
+        assert not MUON or "Muon" in refusal(None, 2, optimizer=MUON)
         assert "LBFGS" in refusal(optimizer=torch.optim.LBFGS, run=zero)
         assert "SharedScale" in refusal(optimizer=SharedScale, run=zero)
         job = make()[0]
@@ -328,18 +332,7 @@ def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
     forked.values(2, rank_main)
 
 
-@pytest.mark.parametrize("lr", [1e-3, 1e-5])
-@pytest.mark.parametrize(
-    ("kind", "options", "dtype"),
-    [
-        (torch.optim.AdamW, {}, torch.float32),
-        (torch.optim.AdamW, {"fused": True}, torch.float32),
-        (torch.optim.Adam, {"weight_decay": 0.1}, torch.bfloat16),
-        (torch.optim.SGD, {}, torch.bfloat16),
-        (torch.optim.SGD, {"momentum": 0.9, "fused": True}, torch.float32),
-    ],
-)
-def test_an_optimizer_that_rounds_slices_differently_is_refused(kind, options, dtype, lr):
+def stepped_whole_and_in_slices(kind, options, dtype, lr):
     values = (torch.randn(11, 300, 33, generator=torch.Generator().manual_seed(1)) / 50).to(dtype)
 
     def stepped(slices):
@@ -351,13 +344,132 @@ def test_an_optimizer_that_rounds_slices_differently_is_refused(kind, options, d
             optimizer.step()
         return optimizer, bits(torch.cat(parameters))
 
-    optimizer, expected = stepped([values])
+    return *stepped([values]), stepped(values.tensor_split(29, dim=1))[1]
+
+
+class NarrowTail(torch.optim.Optimizer):
+    """As a vector kernel may, it rounds what is left after its last full register differently."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        [group] = self.param_groups
+        for p in group["params"]:
+            flat, gradient, end = p.view(-1), p.grad.view(-1), p.numel() // 16 * 16
+            flat[:end] -= gradient[:end] * group["lr"]
+            flat[end:] = flat[end:].double() - gradient[end:].double() * group["lr"]
+
+
+@pytest.mark.parametrize("lr", [1e-3, 1e-5])
+def test_an_optimizer_that_rounds_slices_differently_is_refused(lr):
+    optimizer, whole, in_slices = stepped_whole_and_in_slices(NarrowTail, {}, torch.float32, 0.3)
+    assert whole != in_slices
+    optimizer.param_groups[0]["lr"] = lr
+    with pytest.raises(ValueError, match=r"NarrowTail \(on float32\) gives other bits on slices"):
+        _optimizers.check_takes_slices(optimizer, by_data_parallel=True)
+
+
+@pytest.mark.parametrize("lr", [1e-3, 1e-5])
+@pytest.mark.parametrize(
+    ("kind", "options", "dtype"),
+    [
+        (torch.optim.AdamW, {}, torch.float32),
+        (torch.optim.AdamW, {"foreach": True}, torch.float32),
+        (torch.optim.AdamW, {"fused": True}, torch.float32),
+        (torch.optim.Adam, {"weight_decay": 0.1}, torch.bfloat16),
+        (torch.optim.SGD, {}, torch.bfloat16),
+        (torch.optim.SGD, {"momentum": 0.9, "fused": True}, torch.float32),
+    ],
+)
+def test_a_stock_optimizer_that_is_accepted_has_the_same_bits_on_slices(kind, options, dtype, lr):
+    """Which are refused depends on this processor's kernels."""
+    optimizer, whole, in_slices = stepped_whole_and_in_slices(kind, options, dtype, lr)
     try:
         _optimizers.check_takes_slices(optimizer, by_data_parallel=True)
     except ValueError:
-        assert options or dtype == torch.bfloat16
+        assert options.get("fused") or dtype == torch.bfloat16
     else:
-        assert stepped(values.tensor_split(29, dim=1))[1] == expected
+        assert in_slices == whole
+
+
+FOREACH = functools.partial(torch.optim.AdamW, foreach=True)  # a GPU's default
+
+
+@pytest.mark.slow
+def test_foreach_kernels_have_the_plain_loops_bits_when_sharded(tmp_path):
+    [expected] = forked.values(1, lambda rank: plain_loop(make(optimizer=FOREACH)[0], 5))
+    trace = train(tmp_path, 2, 2, 2, optimizer=FOREACH)[0]
+    trace += train(tmp_path, 4, 2, optimizer=FOREACH, run={"shard_optimizer": True})[0]
+    assert trace + train(tmp_path, 5, 3, 3, optimizer=FOREACH)[0] == expected
+
+
+def by_mesh(parameters, **options):
+    groups = {}
+    for parameter in parameters:
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return FOREACH([{"params": each} for each in groups.values()], **options)
+
+
+def test_foreach_on_plain_and_split_parameters_is_refused_with_ways_out_that_work(tmp_path):
+    def rank_main(rank):
+        for optimizer in (FOREACH, functools.partial(torch.optim.AdamW, fused=True)):
+            job, mesh = make(None, 2, optimizer=optimizer)
+            with pytest.raises(ValueError, match=r"AdamW .* foreach=False .* a group of their own"):
+                job.run(tmp_path / "refused", mesh=mesh)
+        traces = []
+        for optimizer in (functools.partial(torch.optim.AdamW, foreach=False), by_mesh):
+            job, mesh = make(None, 2, optimizer=optimizer)
+            traces.append(run_loop(job, job.run(tmp_path / str(len(traces)), mesh=mesh), 2))
+        return traces
+
+    one_by_one, in_groups = forked.values(2, rank_main)[0]
+    assert one_by_one == in_groups
+    assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.slow
+def test_foreach_under_fsdp_and_tensor_parallel_ignores_the_data_parallel_size(tmp_path):
+    one, two = (train(tmp_path / str(n), 2, 2 * n, n, 2, optimizer=FOREACH) for n in (1, 2))
+    assert one == two
+
+
+def test_fsdps_own_reduction_settings_are_not_dropped_in_silence(tmp_path):
+    def rank_main(rank):
+        job, mesh = make(1)
+        job.model.set_gradient_divide_factor(8)
+        job.model.blocks[0].set_all_reduce_hook(torch.Tensor.zero_)
+        expected = r"set_all_reduce_hook\(\) and set_gradient_divide_factor\(\) will have no effect"
+        with pytest.warns(UserWarning, match=expected):
+            job.run(tmp_path, mesh=mesh)
+
+    forked.values(1, rank_main)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_sharded_run_keeps_its_bits_after_all_ranks_fail_in_mid_pass(tmp_path, where):
+    def fail(*_):
+        raise ZeroDivisionError
+
+    def fail_later(module, inputs, output):
+        output.register_hook(fail)
+
+    def rank_main(rank):
+        job, mesh = make(2)
+        run = job.run(tmp_path, mesh=mesh)
+        for step in run.steps(2):
+            hook = fail if where == "forward" else fail_later
+            failing = job.model.blocks[1].up.register_forward_hook(hook)
+            with failing, pytest.raises(ZeroDivisionError):
+                run.backward(step, job.loss_fn)
+            run.backward(step, job.loss_fn)
+            run.clip_grad_norm(job.max_norm)
+            job.update(step)
+        return weights(job.model)
+
+    [expected] = forked.values(1, lambda rank: plain_loop(make()[0], 2)[-1]["weights"])
+    assert forked.values(2, rank_main) == [expected] * 2
 
 
 def test_a_failure_inside_a_sharded_model_reaches_every_rank(tmp_path):

@@ -9,9 +9,9 @@ from __future__ import annotations
 import importlib
 import operator
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from samerun._errors import MissingExtraError
+from samerun._errors import MissingExtraError, import_extra
 
 
 class UnsupportedReleaseError(MissingExtraError, RuntimeError):
@@ -33,6 +33,12 @@ class Library(NamedTuple):
 
     def is_at_least(self, release: str) -> bool:
         return _release(self.version) >= _release(release)
+
+    def load(self, feature: str, *paths: str) -> Any:
+        """Import the library for a feature whose extra has its name, and `check` it."""
+        module = import_extra(self.module, self.package, feature)
+        self.check(feature, *paths)
+        return module
 
     def check(self, feature: str, *paths: str) -> None:
         """Refuse a release that is too old, or that lacks one of `paths`."""
@@ -64,6 +70,19 @@ class Library(NamedTuple):
     def _refuse_missing(self, feature: str, missing: list[str]) -> None:
         if missing:
             raise self.refusal(feature, f"lacks {', '.join(missing)}")
+
+
+# The lower bounds in pyproject.toml are these, and a test compares them.
+TORCH = Library("torch", "torch", oldest="2.8", newest="2.14")
+ACCELERATE = Library("accelerate", "accelerate", oldest="1.16", newest="1.16")
+DEEPSPEED = Library("deepspeed", "deepspeed", oldest="0.19", newest="0.20")
+JAX = Library("jax", "jax", oldest="0.10", newest="0.10")
+KERAS = Library("keras", "keras", oldest="3.16", newest="3.16")
+LIGHTNING = Library("lightning", "lightning.pytorch", oldest="2.6", newest="2.6")
+PYTORCH_LIGHTNING = LIGHTNING._replace(package="pytorch-lightning", module="pytorch_lightning")
+RAY = Library("ray", "ray", oldest="2.60", newest="2.61")
+TENSORFLOW = Library("tensorflow", "tensorflow", oldest="2.21", newest="2.22")
+TRANSFORMERS = Library("transformers", "transformers", oldest="5.27", newest="5.27")
 
 
 def _release(version: str) -> tuple[int, ...]:

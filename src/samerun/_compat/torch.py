@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from samerun._compat import Library
+from samerun._compat import TORCH as TORCH
 
 if TYPE_CHECKING:  # torch.distributed has the stores too, but type checkers cannot see them there.
     from torch._C._distributed_c10d import HashStore as HashStore
@@ -29,8 +29,6 @@ if TYPE_CHECKING:  # torch.distributed has the stores too, but type checkers can
     from torch._C._distributed_c10d import TCPStore as TCPStore
 elif dist.is_available():
     from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # noqa: F401
-
-TORCH = Library("torch", "torch", oldest="2.8", newest="2.14")
 
 # Tensors, modules and optimizers.
 
@@ -181,15 +179,39 @@ class FsdpGroup:
         self.compute_dtype: torch.dtype | None = theirs.mp_policy.param_dtype
         self.is_offloaded = type(theirs.offload_policy).__name__ != "OffloadPolicy"
         self.fills_unused: bool = getattr(theirs, "reduce_scatter_unused_params", False)  # 2.13 on
+        settings = {
+            "set_gradient_divide_factor()": "gradient_divide_factor",
+            "set_all_reduce_hook()": "_all_reduce_hook",
+        }
+        self.reduction_settings = [
+            call for call, name in settings.items() if getattr(theirs, name, None) not in (None, 1)
+        ]
+        """The calls that the user has made to change the values of FSDP's own reduction."""
 
     @contextlib.contextmanager
     def after_backward(self, hook: Callable[..., None]) -> Iterator[None]:
         """Call `hook(reduce_and_free)` in place of that function, once the gradients are done."""
-        self._theirs.post_backward = functools.partial(hook, self._theirs.post_backward)
+        original, was_called = self._theirs.post_backward, False
+
+        def instead(*_: object) -> None:
+            nonlocal was_called
+            was_called = True
+            hook(original)
+
+        self._theirs.post_backward = instead
         try:
             yield
         finally:
             del self._theirs.post_backward
+        if (
+            not was_called
+            and self._has_run()
+            and any(p.sharded.grad is not None for p in self.parameters)
+        ):
+            raise TORCH.refusal(_FSDP, "does not call post_backward to reduce gradients")
+
+    def _has_run(self) -> bool:
+        return any(parameter.whole is not None for parameter in self.parameters)
 
 
 def fsdp_modules(modules: Iterable[Module]) -> list[Any]:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from samerun._compat import torch as compat
 from samerun.torch._digests import as_bytes
+from samerun.torch._parts import is_split
 from samerun.torch._ranks import Ranks
 
 _MARK = "_samerun_owners"
@@ -121,6 +122,34 @@ def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
         )
 
 
+def check_takes_mixed_layouts(optimizer: Optimizer) -> None:
+    """Refuse an optimizer that fails on a group whose parameters are not all on one mesh.
+
+    Tensor parallel leaves such groups, and kernels that take a list of tensors may reject them.
+    """
+    for group in optimizer.param_groups:
+        trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
+        # One of each kind. torch lets a plain tensor of one element mix with any mesh.
+        smallest = {
+            (is_split(p) and p.device_mesh, p.dtype, p.numel() > 1): p
+            for p in sorted(trainable, key=torch.numel, reverse=True)
+        }
+        if len({mesh for mesh, *_ in smallest}) < 2:
+            continue
+        chosen = set(map(id, smallest.values()))
+        series = [[torch.ones_like(p)] * 2 for p in trainable if id(p) in chosen]
+        try:
+            _step_a_copy(optimizer, group, series, 1)
+        except Exception as error:
+            raise ValueError(
+                f"The optimizer {_describe(optimizer)} cannot step a group of parameters that are "
+                "not all sharded on the same mesh, as after parallelize_module. Pass it "
+                "foreach=False (on a GPU the default is True) and no fused=True, or give the "
+                "parameters of each mesh, and the plain ones, a group of their own. "
+                f"Its error was: {error}"
+            ) from error
+
+
 def check_takes_some_tensors(optimizer: Optimizer) -> None:
     """Refuse an optimizer that updates one parameter by what it knows of another."""
     if _differs(optimizer, _TRIAL_ROWS // 2, whole=False):
@@ -160,6 +189,12 @@ def _differs(optimizer: Optimizer, rows: int, *, whole: bool) -> bool:
 
 def _stepped(optimizer: Any, group: dict[str, Any], series: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return parameters after a copy's steps. A series is one's start, and then its gradients."""
+    return torch.cat(_step_a_copy(optimizer, group, series, _TRIAL_STEPS))
+
+
+def _step_a_copy(
+    optimizer: Any, group: dict[str, Any], series: Sequence[Any], steps: int
+) -> list[torch.Tensor]:
     parameters = [torch.nn.Parameter(each[0].clone()) for each in series]
     settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
     if settings.get("lr") is not None:  # A warm-up starts at or near 0, which would hide it all.
@@ -168,9 +203,12 @@ def _stepped(optimizer: Any, group: dict[str, Any], series: Sequence[torch.Tenso
     own = {k: v for k, v in vars(optimizer).items() if k != "step"}  # A scheduler has wrapped it.
     vars(trial).update(own | compat.no_hooks(optimizer), state=defaultdict(dict))
     trial.param_groups = [{**settings, "params": parameters}]
+    if isinstance(optimizer, torch.optim.Adagrad):  # Older releases make its state in __init__.
+        start = optimizer.defaults["initial_accumulator_value"]
+        trial.state = torch.optim.Adagrad(trial.param_groups, initial_accumulator_value=start).state
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        for number in range(1, 1 + _TRIAL_STEPS):
+        for number in range(1, 1 + steps):
             for parameter, each in zip(parameters, series, strict=True):
                 parameter.grad = each[number].clone()
             trial.step()
-    return torch.cat([parameter.detach() for parameter in parameters])
+    return [parameter.detach() for parameter in parameters]

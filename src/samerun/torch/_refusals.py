@@ -109,6 +109,13 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
                 "set_reduce_scatter_unused_params() gives unused parameters a gradient that the "
                 "plain loop does not. Remove the call: Run copes with unused parameters."
             )
+    if unused := sorted({name for group in groups for name in group.reduction_settings}):
+        warnings.warn(
+            f"FSDP's {' and '.join(unused)} will have no effect: Run takes the gradients before "
+            "FSDP reduces them, and divides their sum by the loss function's count. Remove the "
+            "call, and scale or edit the gradients after run.backward().",
+            stacklevel=1,
+        )
     if shard_optimizer and state.is_sharded:
         raise ValueError(
             "shard_optimizer=True is for a model that every rank holds whole. This one is sharded, "
@@ -125,6 +132,7 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
     for _, optimizer in state.optimizers():
         if any(map(is_split, _optimizers.parameters_of(optimizer))):
             _optimizers.check_takes_slices(optimizer, by_data_parallel=bool(groups))
+            _optimizers.check_takes_mixed_layouts(optimizer)
 
 
 def _misplaced(parameter: Any, topology: Topology, is_gathered: bool) -> str | None:

@@ -110,7 +110,7 @@ class ShardedSum:
                     parameter = member.fsdp.sharded
                     parameter.grad = like(parameter, group.shard(member))
 
-    def _after(self, group: _Group, reshard: Any, *_: object) -> None:
+    def _after(self, group: _Group, reshard: Any) -> None:
         for member in group.members:
             if (whole := member.fsdp.whole) is None or whole.grad is None:
                 continue
