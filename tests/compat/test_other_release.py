@@ -11,7 +11,7 @@ from harness import TESTS
 
 OTHER = os.environ.get("SAMERUN_OTHER_PYTHON")
 SCRIPT = """
-import json, sys, warnings
+import json, pathlib, sys, warnings
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -25,6 +25,7 @@ def state():
 folder, until = sys.argv[1], int(sys.argv[2])
 init()
 job, mesh = gpt(), None
+job.optimizer.param_groups[0]["made_from"] = pathlib.Path("config.toml")
 if torch.distributed.get_world_size() > 1:
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
     fully_shard(job.model, mesh=mesh)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import pickle
 import re
 from typing import Any, NamedTuple
 
@@ -83,6 +84,13 @@ PYTORCH_LIGHTNING = LIGHTNING._replace(package="pytorch-lightning", module="pyto
 RAY = Library("ray", "ray", oldest="2.60", newest="2.61")
 TENSORFLOW = Library("tensorflow", "tensorflow", oldest="2.21", newest="2.22")
 TRANSFORMERS = Library("transformers", "transformers", oldest="5.27", newest="5.27")
+
+
+class PortableUnpickler(pickle.Unpickler):
+    """Also loads the paths that Python 3.13 pickles under a module that earlier ones lack."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class("pathlib" if module == "pathlib._local" else module, name)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from samerun._compat import PortableUnpickler
 from samerun._compat.torch import quiet_checkpoint_writer
 from samerun._errors import ResumeError
 
@@ -119,7 +120,8 @@ class Contents:
 
     def __init__(self, path: Path) -> None:
         self._reader = import_engine().FileSystemReader(path)
-        metadata = self._reader.read_metadata()
+        with (path / ".metadata").open("rb") as file:  # torch notes the folder's path in it.
+            metadata = PortableUnpickler(file).load()
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self._entries = metadata.state_dict_metadata
         self.structure = (path / _STRUCTURE).read_bytes()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samerun._compat import PortableUnpickler
 from samerun.torch._parts import is_split
 
 Reference = tuple[str, tuple[int, ...], bool]  # a name, strides, and whether on an accelerator
@@ -80,7 +81,7 @@ def references(structure: bytes) -> dict[str, Any]:
 
 
 def _load(structure: bytes, resolve: Callable[[Reference], Any]) -> dict[str, Any]:
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(PortableUnpickler):
         def persistent_load(self, reference: Reference) -> Any:
             return resolve(reference)
 
