@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from samerun._compat import JAX
 from samerun._errors import check_int, show
 
 
@@ -139,6 +140,9 @@ def _torch_group() -> World | None:
 
 def _jax_group() -> World | None:
     # JAX's public functions start a backend, after which jax.distributed.initialize() fails.
+    if sys.modules.get("jax"):  # Without these, each process would take itself for the only one.
+        names = "xla_bridge:backends_are_initialized", "distributed:global_state.client"
+        JAX.require("World.detect()", *(f"jax._src.{name}" for name in names))
     bridge = sys.modules.get("jax._src.xla_bridge")
     if bridge and bridge.backends_are_initialized() and bridge.process_count() > 1:
         return World(bridge.process_index(), bridge.process_count())
