@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from samerun._compat import RAY
 from samerun._errors import import_extra
 
 
@@ -27,13 +28,19 @@ def connected(address: str, *, local_cpus: float) -> Iterator[str]:
                 options = {"num_cpus": math.ceil(local_cpus), "object_store_memory": 100 << 20}
                 options |= {"include_dashboard": False}
             os.environ["RAY_TRAIN_V2_ENABLED"] = "1"
-            ray = import_extra("ray", "ray", "--on ray")
+            ray = RAY.load("--on ray")
             try:
                 import_extra("ray.train", "ray", "--on ray")
             except ImportError as error:  # Ray's own, for a package that only its trainers need.
                 raise ValueError(
                     f"Ray Train cannot be loaded. Run pip install 'samerun[ray]'. {error}"
                 ) from None
+            RAY.require(
+                "--on ray",
+                "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer",
+                "ray.train.backend:Backend.share_cuda_visible_devices",
+                "ray.train.backend:BackendConfig.backend_cls",
+            )
             try:
                 # The ranks' output comes through the board, whole and with no prefixes.
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
