@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from samerun._errors import check_choice, import_extra
+from samerun._compat import ACCELERATE
+from samerun._errors import check_choice, import_extra, show
 from samerun._loader import ahead, passes
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
@@ -18,8 +19,12 @@ from samerun._world import World
 
 __all__ = ["prepare"]
 
-_data_loader = import_extra("accelerate.data_loader", "accelerate", "samerun.accelerate")
-_operations = import_extra("accelerate.utils", "accelerate", "samerun.accelerate")
+_FEATURE = "samerun.accelerate"
+_OF_AN_ACCELERATOR = "_schedulers", "step", "gradient_state", "parallelism_config", "non_blocking"
+_MIXIN = "accelerate.data_loader:DataLoaderStateMixin"
+_accelerate = ACCELERATE.load(_FEATURE, f"{_MIXIN}.begin", f"{_MIXIN}.end")
+_data_loader = import_extra("accelerate.data_loader", "accelerate", _FEATURE)
+_operations = import_extra("accelerate.utils", "accelerate", _FEATURE)
 
 
 def prepare(
@@ -38,6 +43,8 @@ def prepare(
         on_change: What `load_state` does if the loader differs from the checkpoint's: see
             `Loader.load_state_dict`.
     """
+    if not isinstance(accelerator, _accelerate.Accelerator):
+        raise TypeError(f"accelerator={show(accelerator)} is not an Accelerator. Pass it first.")
     ahead.check_loader(loader)
     check_choice("on_change", on_change, ON_CHANGE)
     _serve(loader, accelerator)
@@ -49,6 +56,8 @@ def prepare(
 
 
 def _serve(loader: Loader, accelerator: Any, *, splits_model: bool = False) -> None:
+    ACCELERATE.check(_FEATURE)
+    ACCELERATE.require_of(accelerator, _FEATURE, *_OF_AN_ACCELERATOR)
     config = accelerator.parallelism_config
     if loader._world_is_detected and (
         splits_model or (config and config.non_data_parallel_size > 1)
@@ -112,6 +121,7 @@ class _Training(_Prepared):
         loader, epoch = self._loader, self._loader.epoch
         # Otherwise they step once for each process, as a torch loader shortens by that factor.
         for scheduler in self._accelerator._schedulers:
+            ACCELERATE.require_of(scheduler, _FEATURE, "split_batches")
             scheduler.split_batches = True
         position = loader._committed
         for batch in loader:

@@ -14,17 +14,20 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from samerun._compat import DEEPSPEED
 from samerun._errors import ResumeError, check_choice, check_int, import_extra, show
 from samerun._loader.ahead import check_loader, consume, read_ahead, serve
 from samerun._loader.loader import Loader, _moved_error
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
+from samerun._storage.paths import local_path, url_in
 from samerun._world import World
 
 __all__ = ["MicroBatches", "attach"]
 
-deepspeed = import_extra("deepspeed", "deepspeed", "samerun.deepspeed")
-dist = import_extra("torch.distributed", "deepspeed", "samerun.deepspeed")
+_FEATURE = "samerun.deepspeed"
+deepspeed = DEEPSPEED.load(_FEATURE)
+dist = import_extra("torch.distributed", "deepspeed", _FEATURE)
 
 _KEY = "samerun"  # in `client_state`
 
@@ -53,6 +56,7 @@ def attach(engine: Any, loader: Loader, *, on_change: OnChange = "raise") -> Mic
             "A pipeline engine reads data on only some of its ranks, so the others would save "
             "another position. Use ZeRO without a PipelineModule."
         )
+    _check_release(engine)
     group = engine.data_parallel_group
     world = World(dist.get_rank(group), dist.get_world_size(group))
     serve(loader, world)
@@ -150,15 +154,15 @@ class MicroBatches:
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         save = self._own["save_checkpoint"]
-        call = inspect.signature(save).bind(*args, **kwargs)
+        call = _with_local_folder(save, "save_dir", args, kwargs)
         theirs = call.arguments.get("client_state") or {}
         call.arguments["client_state"] = {**theirs, _KEY: self._loader.state_dict()}
         return save(*call.args, **call.kwargs)
 
     def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         load = self._own["load_checkpoint"]
-        path, client_state = load(*args, **kwargs)
-        call = inspect.signature(load).bind(*args, **kwargs)
+        call = _with_local_folder(load, "load_dir", args, kwargs)
+        path, client_state = load(*call.args, **call.kwargs)
         if path is None or call.arguments.get("load_module_only"):
             return path, client_state
         if _KEY not in client_state:
@@ -170,6 +174,31 @@ class MicroBatches:
         self._loader.load_state_dict(client_state[_KEY], on_change=self._on_change)
         self._handed_out = threading.Semaphore(0)
         return path, client_state
+
+
+def _with_local_folder(method: Any, name: str, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    """Bind a call. DeepSpeed would take a URL for a local folder, and find no checkpoint there."""
+    call = inspect.signature(method).bind(*args, **kwargs)
+    if (folder := call.arguments.get(name)) is not None and url_in(folder):
+        call.arguments[name] = str(local_path(folder, name))
+    return call
+
+
+def _check_release(engine: Any) -> None:
+    DEEPSPEED.check(_FEATURE)
+    sizes = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "data_parallel_group"
+    DEEPSPEED.require_of(
+        engine, _FEATURE, *sizes, "global_steps", "loaded_checkpoint_dp_world_size"
+    )
+    arguments = {
+        "save_checkpoint": {"save_dir", "client_state"},
+        "load_checkpoint": {"load_dir", "load_module_only"},
+    }
+    DEEPSPEED.require_of(engine, _FEATURE, "step", *arguments)
+    for method, names in arguments.items():
+        signature = inspect.signature(getattr(deepspeed.DeepSpeedEngine, method))
+        if missing := names - signature.parameters.keys():
+            raise DEEPSPEED.refusal(_FEATURE, f"lacks {method}({min(missing)}=)")
 
 
 def _attached_to(engine: Any) -> MicroBatches | None:

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._errors import check_int, import_extra, show
+from samerun._compat import JAX
+from samerun._errors import check_int, show
 from samerun._loader import step as local
 from samerun._loader.ahead import check_loader, consume
 from samerun._loader.loader import Loader, _moved_error
@@ -27,7 +28,7 @@ from samerun._samples.collate import is_tensor, rebuild
 
 __all__ = ["Step", "steps"]
 
-jax = import_extra("jax", "jax", "samerun.jax")
+jax = JAX.load("samerun.jax")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,6 +67,7 @@ def steps(loader: Loader, sharding: Any, *, until: int | None = None) -> Iterato
             of its spec as it has axes. Changes where rows lie, and never which they are.
         until: The first step not to yield; by default, the end of this epoch.
     """
+    JAX.check("samerun.jax", "jax:make_array_from_callback", "jax.sharding:NamedSharding.update")
     check_loader(loader)
     if until is not None:
         until = check_int("until", until, minimum=0)

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
 from samerun._errors import check_choice, import_extra
 from samerun._loader import ahead, passes
 from samerun._loader.loader import Loader
@@ -35,7 +36,12 @@ def _package() -> Any:
     return import_extra(names[0], "lightning", "samerun.lightning")
 
 
+_FEATURE = "samerun.lightning"
 _lightning = _package()
+_library = LIGHTNING if _lightning.__name__ == LIGHTNING.module else PYTORCH_LIGHTNING
+_library.check(_FEATURE)
+
+_ACCUMULATED = "accumulated_batches"
 
 _Loaders = Loader | Sequence[Loader] | None
 
@@ -64,6 +70,9 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         on_change: OnChange = "raise",
     ) -> None:
         super().__init__()
+        _library.check(_FEATURE)
+        _library.require_of(_lightning.Callback, _FEATURE, "on_train_start", "on_train_batch_end")
+        _library.require_of(_lightning.Trainer, _FEATURE, "distributed_sampler_kwargs", "ckpt_path")
         check_choice("on_change", on_change, ON_CHANGE)
         self._on_change = on_change
         self._training = None
@@ -81,24 +90,49 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of `train`, after the last batch that was trained on."""
-        return {} if self._training is None else self._training.loader.state_dict()
+        if (training := self._training) is None:
+            return {}
+        note = {_ACCUMULATED: training.accumulated} if training.accumulated else {}
+        return training.loader.state_dict() | note
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Move `train` to a checkpoint's position, unless the trainer is only evaluating."""
         if self._training is not None and (self.trainer is None or self.trainer.state.fn == "fit"):
-            changes = self._training.loader._load(state_dict, self._on_change)
+            state = dict(state_dict)
+            if lost := state.pop(_ACCUMULATED, 0):
+                warnings.warn(
+                    "The checkpoint was saved between two optimizer steps. Lightning saves no "
+                    f"gradients, so its last {lost} batch{'es' * (lost > 1)} will never reach the "
+                    "weights. Save with every_n_train_steps=, or make val_check_interval a "
+                    "multiple of accumulate_grad_batches.",
+                    stacklevel=1,
+                )
+            changes = self._training.loader._load(state, self._on_change)
             self._training.is_abandoned = bool(changes) and self._on_change == "next_epoch"
 
 
 class _Training:
-    """The batches from the position on. It has no `state_dict`, for Lightning to leave it alone."""
+    """The batches from the position on."""
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self.is_abandoned = False
+        self.accumulated = 0
+        """The batches that have been trained on since the optimizer's last step."""
+
+    # Without these two, Lightning warns that the loader cannot resume.
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Do nothing: the data module has restored the position, as `on_change` allows."""
 
     def prepared_for(self, module: DataModule) -> _Training:
         self._trainer = trainer = module.trainer
+        _library.require_of(
+            trainer, _FEATURE, "fit_loop.batch_idx", "num_training_batches", "overfit_batches"
+        )
         _serve(self.loader, trainer)
         if not any(isinstance(callback, _Consumer) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, _Consumer())  # First, so that all that save come after it.
@@ -139,6 +173,7 @@ class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if not isinstance(training := trainer.train_dataloader, _Training):
             return
+        self._updates, training.accumulated = trainer.global_step, 0
         if "dataloader_iter" in inspect.signature(module.training_step).parameters:
             raise TypeError(
                 "training_step(dataloader_iter) hides how many batches it trains on, so their "
@@ -153,8 +188,13 @@ class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
             )
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        if isinstance(trainer.train_dataloader, _Training) and not trainer.overfit_batches:
-            ahead.consume(trainer.train_dataloader.loader)
+        if not isinstance(training := trainer.train_dataloader, _Training):
+            return
+        if not trainer.overfit_batches:
+            ahead.consume(training.loader)
+        is_waiting = trainer.accumulate_grad_batches > 1 and trainer.global_step == self._updates
+        training.accumulated = training.accumulated + 1 if is_waiting else 0
+        self._updates = trainer.global_step
 
 
 class _Evaluation:

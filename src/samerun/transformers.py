@@ -13,19 +13,30 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from samerun._errors import ResumeError, check_choice, import_extra
+from samerun._compat import TRANSFORMERS
+from samerun._errors import ResumeError, check_choice
 from samerun._loader import ahead, passes
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._order.schedule import ENDLESS
+from samerun._storage.paths import local_path, url_in
 
 __all__ = ["Trainer"]
 
-_transformers = import_extra("transformers", "transformers", "samerun.transformers")
+_FEATURE = "samerun.transformers"
+_transformers = TRANSFORMERS.load(_FEATURE)
 
 from samerun.accelerate import _Evaluation, _operations, _serve  # noqa: E402  (after that message)
 
 _KEY = "samerun"
+# Those that are overridden here would be left uncalled, with no error, if the base class lost them.
+_NAMES = (
+    *("Trainer.get_train_dataloader", "Trainer.get_resumed_dataloader", "Trainer.num_examples"),
+    *("Trainer.get_eval_dataloader", "Trainer.get_test_dataloader", "Trainer.evaluation_loop"),
+    *("Trainer.get_total_train_batch_size", "Trainer.get_tp_size"),
+    *("Trainer._get_collator_with_removed_columns", "TrainerState.stateful_callbacks"),
+    *("TrainerCallback.on_substep_end", "TrainerCallback.on_step_end"),
+)
 
 
 class Trainer(_transformers.Trainer):  # type: ignore[misc,name-defined]
@@ -43,7 +54,12 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc,name-defined]
 
     def __init__(self, *args: Any, on_change: OnChange = "raise", **kwargs: Any) -> None:
         check_choice("on_change", on_change, ON_CHANGE)
+        TRANSFORMERS.check(_FEATURE, *(f"transformers:{name}" for name in _NAMES))
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, _transformers.TrainingArguments) and url_in(value.output_dir):
+                value.output_dir = str(local_path(value.output_dir, "output_dir"))
         super().__init__(*args, **kwargs)
+        TRANSFORMERS.require_of(self, _FEATURE, "gather_function", "callback_handler.callbacks")
         self._samerun_served: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._samerun_position = _Position(on_change)
         self.callback_handler.callbacks.insert(0, self._samerun_position)

@@ -152,6 +152,14 @@ def a_checkpoint_and_a_loader_never_part_in_silence():
     batches = attach(engine, make())
     with pytest.raises(sr.ResumeError, match="no loader attached"):
         engine.load_checkpoint("bare")
+    for method in (engine.save_checkpoint, engine.load_checkpoint):
+        with pytest.raises(ValueError, match="must be a local path, but s3://b/run is a URL"):
+            method("s3://b/run")
+    assert not Path("s3:").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(engine, "loaded_checkpoint_dp_world_size")
+        with pytest.raises(RuntimeError, match=r"lacks DeepSpeedEngine\.loaded_checkpoint_dp"):
+            attach(engine, make())
     engine.load_checkpoint("zero1", load_module_only=True)
     assert next(batches.steps()).number == 0
     engine = start()

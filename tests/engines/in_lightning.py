@@ -149,6 +149,22 @@ def with_and_without_position(saved):
     return {"stored": stored, "warned": warned}
 
 
+def warnings_on_resuming(name, saved):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit(name, 1, saved)
+    texts = [str(each.message) for each in caught]
+    return [text for text in texts if "resumable" in text or "gradients" in text]
+
+
+def resumed_in_mid_epoch():
+    """One checkpoint is after an optimizer step, and the other between two."""
+    fit("accumulating", 1, saves="often", val_check_interval=3)
+    return {
+        "after a step": warnings_on_resuming("accumulating", "often/batch-step=1.ckpt"),
+        "between steps": warnings_on_resuming("accumulating", "often/val-step=1.ckpt"),
+    }
+
+
 def one():
     report = {
         "resumed": {
@@ -170,7 +186,7 @@ def one():
     report["bare, changed"] = cases.refusal(
         lambda: fit("bare", 1, "bare/epoch-step=5.ckpt", kind="grown")
     )
-    report |= with_and_without_position(saved)
+    report |= with_and_without_position(saved) | resumed_in_mid_epoch()
     cases.write("one", report)
 
 

@@ -45,6 +45,12 @@ def test_a_checkpoint_holds_a_loader_state_and_one_without_it_warns(report):
     assert "foreign.ckpt" in warning
 
 
+def test_a_resume_in_mid_epoch_warns_only_if_accumulated_batches_are_lost(report):
+    assert report["after a step"] == []
+    (warning,) = report["between steps"]
+    assert "its last 1 batch will never reach the weights" in warning
+
+
 def test_validation_counts_each_sample_once(report):
     assert report["validated"] == list(range(cases.HELD_OUT))
     assert report["mean"] == 6

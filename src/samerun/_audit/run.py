@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from samerun._audit.analysis import Result, analyse, diagnose
 from samerun._audit.launch import INSIDE, launch
@@ -14,6 +13,7 @@ from samerun._audit.page import page
 from samerun._audit.plan import Plan, target_of
 from samerun._audit.report import Report
 from samerun._errors import check_int, show
+from samerun._storage.paths import local_path
 
 
 class AuditError(RuntimeError):
@@ -38,7 +38,8 @@ def audit(
         )
     if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
         raise ValueError(f"The timeout {show(timeout_s)} is no duration. Pass seconds above 0.")
-    if html is not None and (Path(html).is_dir() or not Path(html).absolute().parent.is_dir()):
+    html = None if html is None else local_path(html, "html")
+    if html is not None and (html.is_dir() or not html.absolute().parent.is_dir()):
         raise ValueError(f"The page cannot be written to {str(html)!r}. Name a file in a folder.")
     target = target_of(function, None if key is None else str(key))
     plan = Plan(
@@ -52,7 +53,7 @@ def audit(
     is_complete = evidence is not None and evidence.is_complete
     report = Report(str(target), plan.ranks, plan.workers, findings, notes, is_complete)
     if html is not None:
-        Path(html).write_text(page(report, evidence), "utf-8", errors="backslashreplace")
+        html.write_text(page(report, evidence), "utf-8", errors="backslashreplace")
     return report
 
 

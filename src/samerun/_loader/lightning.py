@@ -14,10 +14,13 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING, Library
 from samerun._world import World
 
 if TYPE_CHECKING:
     from samerun._loader.loader import Loader
+
+_FEATURE = "A Loader under Lightning's Trainer"
 
 
 def starts_the_ranks() -> bool:
@@ -69,9 +72,20 @@ class EpochHook:
 
 def _calling_fit_loop() -> Any:
     """Return the loop that is starting a training epoch. A loader is given no other way to it."""
-    frame = inspect.currentframe()
+    frame, library = inspect.currentframe(), None
     while frame is not None:
-        if frame.f_code.co_qualname == "_FitLoop.on_advance_start":
-            return frame.f_locals["self"]
+        if library is None and (library := _library_of(frame.f_globals.get("__name__", ""))):
+            # Under another name, the training loop would be taken for an evaluation's.
+            library.require(_FEATURE, f"{library.module}.loops.fit_loop:_FitLoop.on_advance_start")
+        if library and frame.f_code.co_qualname == "_FitLoop.on_advance_start":
+            loop = frame.f_locals["self"]
+            names = "_combined_loader_states_to_load", "_combined_loader._load_state_dicts"
+            library.require_of(loop, _FEATURE, *names)
+            return loop
         frame = frame.f_back
     return None
+
+
+def _library_of(module: str) -> Library | None:
+    copies = LIGHTNING, PYTORCH_LIGHTNING
+    return next((each for each in copies if module.startswith(f"{each.module}.loops.")), None)

@@ -16,8 +16,10 @@ import h5py  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import keras
 import numpy as np
 
+from samerun._compat import KERAS
 from samerun._errors import ResumeError, check_choice, check_int, show
 from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._storage.paths import local_path
 from samerun._world import World
 from samerun.keras._batches import Batches
 from samerun.keras._calls import current_call
@@ -51,12 +53,10 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         if not isinstance(batches, Batches):
             raise TypeError(f"batches={show(batches)} is not a samerun.keras.Batches. Pass fit's.")
-        if "://" in os.fspath(directory):
-            raise ValueError(f"{directory} has no atomic rename. Pass a local or mounted folder.")
         if every_steps is not None:
             every_steps = check_int("every_steps", every_steps, minimum=1)
         check_choice("on_change", on_change, ON_CHANGE)
-        self._path = Path(directory) / "backup.weights.h5"
+        self._path = local_path(directory, "directory") / "backup.weights.h5"
         self._batches, self._loader = batches, batches._loader
         self._every_steps, self._on_change = every_steps, on_change
 
@@ -113,6 +113,7 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _check(self) -> None:
         call, model = current_call(), self.model
+        KERAS.require_of(model, "samerun.keras.Backup", "_initial_epoch")
         if call is not None and call.arguments.get("x") is not self._batches:
             raise ValueError("Backup was made with another input than fit's. Pass both the same.")
         if not model.built:

@@ -13,6 +13,7 @@ import keras
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
+from samerun._compat import KERAS
 from samerun._errors import check_int
 from samerun._loader.ahead import check_loader, consume, read_ahead
 from samerun._loader.loader import Loader, _moved_error
@@ -36,6 +37,8 @@ class Batches(DataAdapter):  # type: ignore[misc]
     __module__ = "samerun.keras"
 
     def __init__(self, loader: Loader, *, steps_per_epoch: int | None = None) -> None:
+        # By that method's name a peek is told from an epoch.
+        KERAS.check("samerun.keras.Batches", "keras:Model._symbolic_build")
         check_loader(loader)
         if steps_per_epoch is not None:
             steps_per_epoch = check_int("steps_per_epoch", steps_per_epoch, minimum=1)

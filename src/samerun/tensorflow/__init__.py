@@ -1,8 +1,8 @@
 """A loader as a `tf.data.Dataset`, its distributed form, and its position in a checkpoint."""
 
-from samerun._errors import import_extra
+from samerun._compat import TENSORFLOW
 
-import_extra("tensorflow", "tensorflow", "samerun.tensorflow")
+TENSORFLOW.load("samerun.tensorflow", "tensorflow:train.experimental.PythonState")
 
 from samerun.tensorflow._dataset import dataset  # noqa: E402
 from samerun.tensorflow._distribute import distribute  # noqa: E402

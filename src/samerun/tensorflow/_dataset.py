@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from samerun._compat import TENSORFLOW
 from samerun._loader.ahead import check_loader, read_ahead
 from samerun._loader.loader import Loader
 from samerun.tensorflow._elements import Elements
@@ -29,6 +30,8 @@ def dataset(loader: Loader, *, mask: bool = False) -> Any:
         loader: Its first few steps are read to find the element spec, without moving it.
         mask: Makes each element `(batch, mask)`, with `mask` false on filler.
     """
+    names = "tensorflow:data.Dataset._inputs", "tensorflow:data.experimental.to_variant"
+    TENSORFLOW.check("samerun.tensorflow.dataset", *names)
     check_loader(loader)
     read_ahead(loader)  # Refuses ranks without rows now, and not from inside an op.
     elements = Elements(loader, static_rows=True)

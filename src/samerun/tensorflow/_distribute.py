@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from samerun._compat import TENSORFLOW
 from samerun._errors import show
 from samerun._loader.ahead import check_loader, serve
 from samerun._loader.loader import Loader
@@ -28,6 +29,8 @@ def distribute(loader: Loader, strategy: Any) -> Any:
     Every replica gets the same number of rows at every step. `mask` is false on the filler that
     this takes. The result has `len()`, and an `element_spec` for `input_signature`.
     """
+    method = "tensorflow:distribute.Strategy.experimental_distribute_values_from_function"
+    TENSORFLOW.check("samerun.tensorflow.distribute", method)
     check_loader(loader)
     if not isinstance(strategy, tf.distribute.Strategy):
         raise TypeError(

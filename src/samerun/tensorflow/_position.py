@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from samerun._compat import TENSORFLOW
 from samerun._errors import check_choice
 from samerun._loader.ahead import check_loader
 from samerun._loader.loader import Loader
@@ -24,6 +25,8 @@ class Position(tf.train.experimental.PythonState):  # type: ignore[misc]
     __module__ = "samerun.tensorflow"
 
     def __init__(self, loader: Loader, *, on_change: OnChange = "raise") -> None:
+        hook = "tensorflow:train.experimental.PythonState._serialize_to_tensors"
+        TENSORFLOW.check("samerun.tensorflow.Position", hook)
         check_loader(loader)
         check_choice("on_change", on_change, ON_CHANGE)
         self._loader, self._on_change = loader, on_change
