@@ -58,6 +58,12 @@ def test_a_missing_name_is_refused_with_the_release_and_the_feature(tmp_path, mo
         linear().run(tmp_path)
 
 
+def test_what_a_checkpoint_would_lack_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    monkeypatch.delattr("torch.distributed.checkpoint.planner.TensorWriteData")
+    with pytest.raises(RuntimeError, match=r"Run's checkpoint .* lacks \S+TensorWriteData"):
+        linear().run(tmp_path)
+
+
 def sharded_job():
     init()
     job, mesh = linear(), init_device_mesh("cpu", (1,), mesh_dim_names=("dp",))

@@ -93,6 +93,17 @@ def uncompiled(value: Any) -> Any:
     return getattr(value, "_orig_mod", value)
 
 
+def check_checkpoints() -> None:
+    """Refuse now what would fail the first checkpoint. It imports the writer, which takes time."""
+    names = (
+        "default_planner:create_default_global_save_plan",
+        "planner_helpers:create_read_items_for_chunk_list",
+        *("planner:TensorWriteData", "planner:WriteItemType.SHARD", "metadata:TensorProperties"),
+        *("filesystem:FileSystemWriter.write_data", "filesystem:FileSystemReader.read_data"),
+    )
+    TORCH.require("Run's checkpoint", *(f"torch.distributed.checkpoint.{name}" for name in names))
+
+
 @functools.cache
 def quiet_checkpoint_writer() -> None:
     """Use up the warning, given once a process, that older checkpoint writers draw on themselves.
@@ -121,6 +132,10 @@ def no_hooks(optimizer: Optimizer) -> dict[str, Any]:
 # DTensor and FSDP2.
 
 _FSDP = "Run with fully_shard (FSDP2)"
+_RESET_IN_A_STATE = (
+    *("_training_state", "_modules_to_run_forward", "_is_root", "_comm_ctx", "_device_handle"),
+    *("_state_ctx.iter_forward_root", "_state_ctx.post_backward_final_callback_queued"),
+)
 
 
 def check_dtensor(parameter: torch.Tensor) -> None:
@@ -225,8 +240,12 @@ def fsdp_groups(modules: Iterable[Module]) -> list[FsdpGroup]:
         TORCH.require_of(module, _FSDP, "_get_fsdp_state")
         if not hasattr(state := module._get_fsdp_state(), "_fsdp_param_group"):
             TORCH.require_of(state, _FSDP, "_fsdp_param_groups")
-        if TORCH.is_at_least("2.13"):
-            TORCH.require_of(module, _FSDP, "reset_iter_state")
+        if not hasattr(module, "reset_iter_state"):
+            TORCH.require_of(state, _FSDP, *_RESET_IN_A_STATE)
+            for group in _groups_of(state):
+                TORCH.require_of(
+                    group, _FSDP, "_training_state", "finalize_backward", "_to_sharded"
+                )
         groups += _groups_of(state)
     return [FsdpGroup(group) for group in dict.fromkeys(groups)]
 
@@ -242,7 +261,7 @@ def reset_fsdp(modules: Iterable[Module]) -> None:
     """Make FSDP forget a pass that an exception has ended, so that the model can run again."""
     for module in fsdp_modules(modules):
         with contextlib.suppress(RuntimeError):  # It is not a root, or its peers are cut off.
-            if TORCH.is_at_least("2.13"):
+            if hasattr(module, "reset_iter_state"):
                 module.reset_iter_state()
             else:
                 _reset(module._get_fsdp_state())

@@ -94,6 +94,8 @@ def check_state(state: TrainingState) -> None:
 
 def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bool) -> None:
     """Refuse a way of sharding whose sums or saved parts this run could not follow."""
+    if topology.ranks.rank == 0:  # The others may never need the writer.
+        compat.check_checkpoints()
     groups = compat.fsdp_groups(state.modules().values())
     gathered = {id(each.sharded) for group in groups for each in group.parameters}
     for name, parameter in state.all_parameters().items():
