@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -59,7 +60,9 @@ class Python:
 
     @property
     def output(self):
-        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+        text = os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+        # Older releases of torch print this for every group, and cannot be told not to.
+        return re.sub(r"(?m)^\[Gloo\] Rank \d+ is connected to [\w .]+ : \d+\n", "", text)
 
     def wait(self, timeout_s=200):
         try:

@@ -222,9 +222,9 @@ def test_a_full_disk_leaves_the_journal_as_it_was(journal, call, room):
 
 
 def test_rewind_does_not_hold_the_journal_in_memory(journal):
-    for step in range(4, 10_000):
+    for step in range(4, 30_000):  # Well above the two file buffers, of 128 kB in Python 3.14.
         add_step(journal, step)
-    journal.event("stop", at_step=10_000)
+    journal.event("stop", at_step=30_000)
     tracemalloc.start()
     try:
         journal.rewind(9_000)

@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from samerun._compat import exists
 from samerun._errors import show
 
 FORMAT = 1
@@ -98,7 +99,7 @@ class Journal:
 
     def sync(self) -> None:
         """Wait until the lines appended so far are on the disk."""
-        if self._file is not None or self.path.exists():
+        if self._file is not None or exists(self.path):
             os.fsync(self._open().fileno())
 
     def close(self) -> None:
@@ -114,7 +115,7 @@ class Journal:
         new one. Raises ValueError, with the file unchanged, if it is newer or is not a journal.
         """
         self.close()
-        if not self.path.exists():
+        if not exists(self.path):
             return
         with self.path.open("rb") as file:
             cut, kept_after_cut = None, False
@@ -187,7 +188,7 @@ def find(path: Path) -> Path:
         if not (path / FILE_NAME).exists():
             raise ValueError(f"{path} holds no {FILE_NAME}. Pass the folder that was given to Run.")
         return path / FILE_NAME
-    if not path.exists():
+    if not exists(path):
         raise ValueError(f"{path} does not exist. Pass a run's folder or its {FILE_NAME}.")
     return path
 

@@ -64,6 +64,13 @@ def test_what_a_checkpoint_would_lack_is_refused_before_the_first_step(tmp_path,
         linear().run(tmp_path)
 
 
+def test_checkpoints_that_cannot_be_looked_at_are_not_taken_for_none(tmp_path):
+    """`Path.exists` would hide the error on Python 3.14, and the run would start over."""
+    (tmp_path / "checkpoints").symlink_to("x" * 300)
+    with pytest.raises(OSError, match="too long"):
+        linear().run(tmp_path)
+
+
 def sharded_job():
     init()
     job, mesh = linear(), init_device_mesh("cpu", (1,), mesh_dim_names=("dp",))

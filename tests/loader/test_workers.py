@@ -299,7 +299,9 @@ def test_workers_and_their_memory_end_with_the_loader():
     def shared_memory():
         gc.collect()
         files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-        return sum("memfd:samerun" in file for file in files)
+        # conda's builds of Python lack memfd_create, and get a file that has no name.
+        mark = "memfd:samerun" if hasattr(os, "memfd_create") else "(deleted)"
+        return sum(mark in file for file in files)
 
     before, loader = shared_memory(), sr.Loader(with_pid(8), global_batch_size=4, workers=1)
     batches = iter(loader)

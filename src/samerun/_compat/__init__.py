@@ -1,4 +1,4 @@
-"""Checking, before any work starts, that a library's release has what samerun uses of it.
+"""What differs between releases of Python, and checks that a library's has what samerun uses.
 
 A release older than the oldest supported one is refused. A newer one than the newest tested is
 tried: it is refused only for a feature that uses a name which it no longer has.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import os
 import pickle
 import re
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ class Library(NamedTuple):
 
     def require(self, feature: str, *paths: str) -> None:
         """Refuse a release that lacks one of `paths`, each written as `module:attribute`."""
-        missing = [path.replace(":", ".") for path in paths if not _exists(*path.split(":"))]
+        missing = [path.replace(":", ".") for path in paths if not _has_path(*path.split(":"))]
         self._refuse_missing(feature, missing)
 
     def require_of(self, owner: object, feature: str, *names: str) -> None:
@@ -93,6 +94,15 @@ class PortableUnpickler(pickle.Unpickler):
         return super().find_class("pathlib" if module == "pathlib._local" else module, name)
 
 
+def exists(path: os.PathLike[str]) -> bool:
+    """As `Path.exists` up to Python 3.13. Later ones also say no when the file system fails."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def _release(version: str) -> tuple[int, ...]:
     """Return the major and minor numbers. A nightly or vendor's build counts as its release.
 
@@ -102,7 +112,7 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _exists(module: str, name: str) -> bool:
+def _has_path(module: str, name: str) -> bool:
     try:
         return _has(importlib.import_module(module), name)
     except ModuleNotFoundError:

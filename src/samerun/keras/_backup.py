@@ -16,7 +16,7 @@ import h5py  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import keras
 import numpy as np
 
-from samerun._compat import KERAS
+from samerun._compat import KERAS, exists
 from samerun._errors import ResumeError, check_choice, check_int, show
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._storage.paths import local_path
@@ -136,7 +136,7 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
             )
 
     def _read_note(self) -> dict[str, Any] | None:
-        if not self._path.exists():
+        if not exists(self._path):
             return None
         try:
             with h5py.File(self._path, "r") as file:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from samerun._compat import PortableUnpickler
+from samerun._compat import PortableUnpickler, exists
 from samerun._compat.torch import quiet_checkpoint_writer
 from samerun._errors import ResumeError
 
@@ -105,7 +105,7 @@ def verify(path: Path) -> dict[str, Any]:
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise DamagedError(f"{_MANIFEST} does not match its checksum")
     for name, written in manifest["files"].items():
-        if not (path / name).exists():
+        if not exists(path / name):
             raise DamagedError(f"{name} is missing")
         found = _describe(path / name)
         if found["size"] != written["size"]:

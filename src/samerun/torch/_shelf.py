@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samerun._compat import exists
 from samerun._errors import ResumeError
 from samerun.torch import _checkpoint
 from samerun.torch._ranks import Ranks
@@ -90,7 +91,7 @@ class Shelf:
                 self._sweep()
 
     def _paths(self) -> list[Path]:
-        entries = self._folder.iterdir() if self._folder.exists() else ()
+        entries = self._folder.iterdir() if exists(self._folder) else ()
         numbered = [(int(m[1]), path) for path in entries if (m := _NAME.fullmatch(path.name))]
         return [path for _, path in sorted(numbered)]
 

@@ -61,7 +61,7 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRan
 # What Python and its tools put in a class, some of it only on first use.
 _BOOKKEEPING = re.compile(
     r"_abc_impl|_value2member_map_|__(doc|module|firstlineno|slotnames|annotat\w+|dataclass_\w+"
-    r"|orig_bases|parameters)__"
+    r"|orig_bases|parameters|classdictcell)__"
 )
 # What calling a tokenizer or loading a data set changes, without changing any result.
 _INCIDENTAL = frozenset({"deprecation_warnings", "cache", "_fingerprint"})
