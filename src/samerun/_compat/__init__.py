@@ -1,4 +1,4 @@
-"""Checking, before any work starts, that a library's release has what samerun uses of it.
+"""What differs between releases of Python, and checks that a library's has what samerun uses.
 
 A release older than the oldest supported one is refused. A newer one than the newest tested is
 tried: it is refused only for a feature that uses a name which it no longer has.
@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import importlib
 import operator
+import os
+import pickle
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from samerun._errors import MissingExtraError
+from samerun._errors import MissingExtraError, import_extra
 
 
 class UnsupportedReleaseError(MissingExtraError, RuntimeError):
@@ -34,6 +36,12 @@ class Library(NamedTuple):
     def is_at_least(self, release: str) -> bool:
         return _release(self.version) >= _release(release)
 
+    def load(self, feature: str, *paths: str) -> Any:
+        """Import the library for a feature whose extra has its name, and `check` it."""
+        module = import_extra(self.module, self.package, feature)
+        self.check(feature, *paths)
+        return module
+
     def check(self, feature: str, *paths: str) -> None:
         """Refuse a release that is too old, or that lacks one of `paths`."""
         if not self.is_at_least(self.oldest):
@@ -42,7 +50,7 @@ class Library(NamedTuple):
 
     def require(self, feature: str, *paths: str) -> None:
         """Refuse a release that lacks one of `paths`, each written as `module:attribute`."""
-        missing = [path.replace(":", ".") for path in paths if not _exists(*path.split(":"))]
+        missing = [path.replace(":", ".") for path in paths if not _has_path(*path.split(":"))]
         self._refuse_missing(feature, missing)
 
     def require_of(self, owner: object, feature: str, *names: str) -> None:
@@ -66,6 +74,35 @@ class Library(NamedTuple):
             raise self.refusal(feature, f"lacks {', '.join(missing)}")
 
 
+# The lower bounds in pyproject.toml are these, and a test compares them.
+TORCH = Library("torch", "torch", oldest="2.8", newest="2.14")
+ACCELERATE = Library("accelerate", "accelerate", oldest="1.16", newest="1.16")
+DEEPSPEED = Library("deepspeed", "deepspeed", oldest="0.19", newest="0.20")
+JAX = Library("jax", "jax", oldest="0.10", newest="0.10")
+KERAS = Library("keras", "keras", oldest="3.16", newest="3.16")
+LIGHTNING = Library("lightning", "lightning.pytorch", oldest="2.6", newest="2.6")
+PYTORCH_LIGHTNING = LIGHTNING._replace(package="pytorch-lightning", module="pytorch_lightning")
+RAY = Library("ray", "ray", oldest="2.60", newest="2.61")
+TENSORFLOW = Library("tensorflow", "tensorflow", oldest="2.21", newest="2.22")
+TRANSFORMERS = Library("transformers", "transformers", oldest="5.27", newest="5.27")
+
+
+class PortableUnpickler(pickle.Unpickler):
+    """Also loads the paths that Python 3.13 pickles under a module that earlier ones lack."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class("pathlib" if module == "pathlib._local" else module, name)
+
+
+def exists(path: os.PathLike[str]) -> bool:
+    """As `Path.exists` up to Python 3.13. Later ones also say no when the file system fails."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def _release(version: str) -> tuple[int, ...]:
     """Return the major and minor numbers. A nightly or vendor's build counts as its release.
 
@@ -75,7 +112,7 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _exists(module: str, name: str) -> bool:
+def _has_path(module: str, name: str) -> bool:
     try:
         return _has(importlib.import_module(module), name)
     except ModuleNotFoundError:

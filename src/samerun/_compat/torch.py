@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from samerun._compat import Library
+from samerun._compat import TORCH as TORCH
 
 if TYPE_CHECKING:  # torch.distributed has the stores too, but type checkers cannot see them there.
     from torch._C._distributed_c10d import HashStore as HashStore
@@ -30,8 +30,6 @@ if TYPE_CHECKING:  # torch.distributed has the stores too, but type checkers can
     from torch._C._distributed_c10d import TCPStore as TCPStore
 elif dist.is_available():
     from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # noqa: F401
-
-TORCH = Library("torch", "torch", oldest="2.8", newest="2.14")
 
 # Tensors, modules and optimizers.
 
@@ -96,6 +94,17 @@ def uncompiled(value: Any) -> Any:
     return getattr(value, "_orig_mod", value)
 
 
+def check_checkpoints() -> None:
+    """Refuse now what would fail the first checkpoint. It imports the writer, which takes time."""
+    names = (
+        "default_planner:create_default_global_save_plan",
+        "planner_helpers:create_read_items_for_chunk_list",
+        *("planner:TensorWriteData", "planner:WriteItemType.SHARD", "metadata:TensorProperties"),
+        *("filesystem:FileSystemWriter.write_data", "filesystem:FileSystemReader.read_data"),
+    )
+    TORCH.require("Run's checkpoint", *(f"torch.distributed.checkpoint.{name}" for name in names))
+
+
 @functools.cache
 def quiet_checkpoint_writer() -> None:
     """Use up the warning, given once a process, that older checkpoint writers draw on themselves.
@@ -124,6 +133,10 @@ def no_hooks(optimizer: Optimizer) -> dict[str, Any]:
 # DTensor and FSDP2.
 
 _FSDP = "Run with fully_shard (FSDP2)"
+_RESET_IN_A_STATE = (
+    *("_training_state", "_modules_to_run_forward", "_is_root", "_comm_ctx", "_device_handle"),
+    *("_state_ctx.iter_forward_root", "_state_ctx.post_backward_final_callback_queued"),
+)
 
 
 def check_dtensor(parameter: torch.Tensor) -> None:
@@ -182,15 +195,39 @@ class FsdpGroup:
         self.compute_dtype: torch.dtype | None = theirs.mp_policy.param_dtype
         self.is_offloaded = type(theirs.offload_policy).__name__ != "OffloadPolicy"
         self.fills_unused: bool = getattr(theirs, "reduce_scatter_unused_params", False)  # 2.13 on
+        settings = {
+            "set_gradient_divide_factor()": "gradient_divide_factor",
+            "set_all_reduce_hook()": "_all_reduce_hook",
+        }
+        self.reduction_settings = [
+            call for call, name in settings.items() if getattr(theirs, name, None) not in (None, 1)
+        ]
+        """The calls that the user has made to change the values of FSDP's own reduction."""
 
     @contextlib.contextmanager
     def after_backward(self, hook: Callable[..., None]) -> Iterator[None]:
         """Call `hook(reduce_and_free)` in place of that function, once the gradients are done."""
-        self._theirs.post_backward = functools.partial(hook, self._theirs.post_backward)
+        original, was_called = self._theirs.post_backward, False
+
+        def instead(*_: object) -> None:
+            nonlocal was_called
+            was_called = True
+            hook(original)
+
+        self._theirs.post_backward = instead
         try:
             yield
         finally:
             del self._theirs.post_backward
+        if (
+            not was_called
+            and self._has_run()
+            and any(p.sharded.grad is not None for p in self.parameters)
+        ):
+            raise TORCH.refusal(_FSDP, "does not call post_backward to reduce gradients")
+
+    def _has_run(self) -> bool:
+        return any(parameter.whole is not None for parameter in self.parameters)
 
 
 def fsdp_modules(modules: Iterable[Module]) -> list[Any]:
@@ -204,8 +241,12 @@ def fsdp_groups(modules: Iterable[Module]) -> list[FsdpGroup]:
         TORCH.require_of(module, _FSDP, "_get_fsdp_state")
         if not hasattr(state := module._get_fsdp_state(), "_fsdp_param_group"):
             TORCH.require_of(state, _FSDP, "_fsdp_param_groups")
-        if TORCH.is_at_least("2.13"):
-            TORCH.require_of(module, _FSDP, "reset_iter_state")
+        if not hasattr(module, "reset_iter_state"):
+            TORCH.require_of(state, _FSDP, *_RESET_IN_A_STATE)
+            for group in _groups_of(state):
+                TORCH.require_of(
+                    group, _FSDP, "_training_state", "finalize_backward", "_to_sharded"
+                )
         groups += _groups_of(state)
     return [FsdpGroup(group) for group in dict.fromkeys(groups)]
 
@@ -221,7 +262,7 @@ def reset_fsdp(modules: Iterable[Module]) -> None:
     """Make FSDP forget a pass that an exception has ended, so that the model can run again."""
     for module in fsdp_modules(modules):
         with contextlib.suppress(RuntimeError):  # It is not a root, or its peers are cut off.
-            if TORCH.is_at_least("2.13"):
+            if hasattr(module, "reset_iter_state"):
                 module.reset_iter_state()
             else:
                 _reset(module._get_fsdp_state())

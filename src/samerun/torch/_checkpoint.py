@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from samerun._compat import PortableUnpickler, exists
 from samerun._compat.torch import quiet_checkpoint_writer
 from samerun._errors import ResumeError
 
@@ -112,7 +113,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def damage_in(file: Path, written: dict[str, Any]) -> str | None:
     """Say how a file differs from its entry in the manifest, if it does."""
-    if not file.exists():
+    if not exists(file):
         return f"{file.name} is missing"
     if (size := file.stat().st_size) != written["size"]:
         return f"{file.name} has {size:,} bytes instead of {written['size']:,}"
@@ -124,7 +125,8 @@ class Contents:
 
     def __init__(self, path: Path) -> None:
         self._reader = import_engine().FileSystemReader(path)
-        metadata = self._reader.read_metadata()
+        with (path / ".metadata").open("rb") as file:  # torch notes the folder's path in it.
+            metadata = PortableUnpickler(file).load()
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self._entries = metadata.state_dict_metadata
         self.structure = (path / _STRUCTURE).read_bytes()

@@ -18,9 +18,10 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import DistError
 
 from samerun import _pulse
+from samerun._compat.torch import PrefixStore, Store, TCPStore
 from samerun._network import is_loopback
 from samerun.torch._address import Address
 
