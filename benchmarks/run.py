@@ -19,6 +19,7 @@ SUITES += (
     "sharding",
     "links",
     "chaos",
+    "release",
 )
 
 

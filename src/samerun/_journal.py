@@ -27,7 +27,7 @@ FORMAT = 1
 FILE_NAME = "journal.jsonl"
 
 _MAX_LINE_BYTES = 1 << 20
-_MOST_RETURNED = 10_000
+_MOST_RETURNED = 250
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
 _EVENTS = ("start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end")
@@ -118,7 +118,7 @@ class Journal:
         self.close()
         if not exists(self.path):
             return []
-        dropped = []
+        dropped: list[StepLine] = []
         with self.path.open("rb") as file:
             cut, kept_after_cut = None, False
             for offset, size, keep in _plan_rewind(file, self.path, step):

@@ -58,7 +58,7 @@ def private_uses(tree, ours):
     names = {node.attr for node in attributes if not is_on_self(node)}
     for call in nodes:
         if isinstance(call, ast.Call) and ast.unparse(call.func) in ("getattr", "hasattr"):
-            names.add(str(getattr(call.args[1], "value", "")))
+            names |= {str(each.value) for each in call.args[1:2] if isinstance(each, ast.Constant)}
     inherited = {node.attr for node in attributes if is_on_self(node)} - ours
     yield from (name for name in names - ours - OF_PYTHON | inherited if is_private(name))
     yield from names & (UNSTABLE | {"_parameters", "_buffers", "_modules", "_version"})

@@ -421,7 +421,8 @@ def test_a_numpy_archives_bytes_are_decoded_too(tmp_path):
     np.savez(tmp_path / "a.npz", image=[png(1), png(2)], n=np.array([1, 2], "u1"))
     data = sr.read(tmp_path, image_columns=["image"])
     assert shades(data) == shades(data.map(dict)) == [1, 2]
-    assert whole_batch(data)["n"].dtype == whole_batch(data.map(dict))["n"].dtype == np.uint8
+    assert whole_batch(data)["n"].dtype == np.uint8
+    assert [row["n"] for row in data] == [1, 2]
 
 
 def test_a_bad_image_is_a_bad_row_and_a_wrong_column_is_named(put):

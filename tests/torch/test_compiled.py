@@ -1,5 +1,6 @@
 """`torch.compile`: the same bits with micro-batches of several shapes, or a word of why not."""
 
+import sys
 import warnings
 
 import pytest
@@ -73,7 +74,7 @@ def test_more_shapes_than_can_be_compiled_are_refused(tmp_path):
     def rank_main(rank):
         job = pooling(range(3, 13), backend="eager")
         run = job.run(tmp_path)
-        torch._dynamo.config.recompile_limit = 2
+        sys.modules["torch._dynamo"].config.recompile_limit = 2  # By its path, it would be pickled.
         run_loop(job, run, 5)
 
     for error in forked.errors(2, rank_main):

@@ -187,9 +187,8 @@ class FsdpGroup:
     """The parameters that FSDP gathers and frees together."""
 
     def __init__(self, theirs: Any) -> None:
-        TORCH.require_of(
-            theirs, _FSDP, "fsdp_params", "post_backward", "offload_policy", "mp_policy.param_dtype"
-        )
+        TORCH.require_of(theirs, _FSDP, "fsdp_params", "post_backward", "unshard")
+        TORCH.require_of(theirs, _FSDP, "offload_policy", "mp_policy.param_dtype")
         self._theirs = theirs
         self.parameters = [FsdpParameter(each) for each in theirs.fsdp_params]
         self.compute_dtype: torch.dtype | None = theirs.mp_policy.param_dtype

@@ -30,8 +30,8 @@ _FREE_CHECKS, _LONGEST_FREE_CHECK_S = 4, 2.0
 _SHARE_OF_TIME, _MOST_CREDIT_S = 0.005, 0.02
 _PAUSE_WITHIN_EPOCH_S = 5.0
 # Workers have one hash seed and no process group. Where code asks for either, theirs are the values
-# that hold on every rank, and it is this process that differs.
-_FIXED_IN_WORKERS = {"hash", "is_initialized"}
+# that hold on every rank, and it is this process that differs. And a sample may name its process.
+_DIFFERS_BY_DESIGN = {"hash", "is_initialized", "getpid", "getppid"}
 
 
 class StalenessCheck:
@@ -108,7 +108,7 @@ class StalenessCheck:
             self._has_agreed = True
             return
         self._is_over = True
-        if self._has_agreed or not Reach(*self._code).words & _FIXED_IN_WORKERS:
+        if self._has_agreed or not Reach(*self._code).words & _DIFFERS_BY_DESIGN:
             warnings.warn(
                 f"The loader's workers give other values than this process does for "
                 f"{name_samples(job.ids.tolist())} in epoch {job.epoch}, so the batches are not "

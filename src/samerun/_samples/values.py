@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -140,7 +139,7 @@ def _differ(a: Any, b: Any, levels: int) -> bool:
         if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
             return type(a).__name__ != type(b).__name__
     elif type(a) in _ATOMS or type(a) is bytearray:
-        return a != b and not _is_our_pid(a)
+        return bool(a != b)
     if isinstance(a, float | complex | np.generic):
         return bool(a != b and (a == a or b == b))
     if isinstance(a, np.ndarray):
@@ -178,9 +177,4 @@ def _arrays_differ(a: Any, b: Any, levels: int) -> bool:
     if not unequal.any():
         return False
     a, b = a[unequal], b[unequal]
-    return bool(((a == a) | (b == b)).any()) and not all(map(_is_our_pid, a.flat))
-
-
-def _is_our_pid(value: Any) -> bool:
-    """A sample may say which process made it, and is no less sound for that."""
-    return isinstance(value, int | np.integer) and int(value) == os.getpid()
+    return bool(((a == a) | (b == b)).any())

@@ -73,14 +73,7 @@ class Bucket:
         return not self._awaited
 
     def start_step(self) -> None:
-        """Move gradients that are already there into the sum, to be added to like any other."""
         self._sum, self._senders = None, 0
-        if any(parameter.grad is not None for parameter in self.parameters):
-            self._sum = torch.full_like(self._outgoing, self._nothing)
-            for parameter, view in zip(self.parameters, self._views(self._sum), strict=True):
-                if parameter.grad is not None:
-                    view.copy_(local(parameter.grad).detach())
-                    parameter.grad = None
 
     def start_round(self) -> None:
         self._missing = set(range(len(self.parameters)))

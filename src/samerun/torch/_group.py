@@ -17,7 +17,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun import _network
-from samerun._compat.torch import HashStore
 from samerun._errors import show
 from samerun._workers import process
 from samerun._world import Placement, World, placement

@@ -67,8 +67,9 @@ class OrderedSum:
         return _form(parameters.values()) == self._form
 
     def start_step(self) -> None:
-        self.present = sum(1 << i for i, p in enumerate(self._parameters) if p.grad is not None)
-        self._started = {i for i in range(len(self._parameters)) if self.present >> i & 1}
+        """Begin a sum. The parameters must have no gradients."""
+        self.present = 0
+        self._started.clear()
         self._memories.clear()
         for bucket in self._buckets:
             bucket.start_step()

@@ -161,9 +161,8 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
     for name, optimizer in state.optimizers():
         for number, group in enumerate(optimizer.param_groups):
             group = dict(group)
-            group["lr"] = group.pop(
-                "initial_lr", group.get("lr")
-            )  # Not the schedule's share of it.
+            # The script's rate, and not the schedule's share of it.
+            group["lr"] = group.pop("initial_lr", group.get("lr"))
             found.update(_leaves(f"{name}.param_groups[{number}]", group))
     for name, extra in state.extras.items():
         if isinstance(extra, LRScheduler):

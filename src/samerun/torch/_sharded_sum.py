@@ -83,9 +83,6 @@ class ShardedSum:
             for member in group.members:
                 if member.fsdp.whole is not None:  # A backward pass that failed may have left one.
                     member.fsdp.whole.grad = None
-                if (parameter := member.fsdp.sharded).grad is not None:
-                    group.shard(member).copy_(local(parameter.grad))
-                    self.present, parameter.grad = self.present | 1 << member.number, None
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
