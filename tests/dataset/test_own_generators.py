@@ -76,7 +76,7 @@ OWNERS = {
     r"Slotted\.rng": Slotted,
     r"Lazy\.rng": Lazy,
     r"dice in <lambda>": closed_over,
-    r"dice\(\)": memoised,
+    r"dice in": memoised,
     r"SHARED in from_a_global": lambda: from_a_global,
     r"\(a random\.Random": lambda: functools.partial(random.Random(0).uniform, 0),
     r"makes with no seed": lambda: lambda _: np.random.default_rng().random(),

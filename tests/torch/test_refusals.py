@@ -202,6 +202,13 @@ def test_models_that_drift_apart_are_not_saved(tmp_path):
         assert "2.bias" in str(error)
     assert checkpoints(tmp_path) == ["step-00000002"]
 
+    def mended(rank):  # Its step 3 differs from the journal's, and gets no warning.
+        job = linear()
+        return run_loop(job, job.run(tmp_path), 6)
+
+    [expected] = forked.values(1, lambda rank: plain_loop(linear(), 6))
+    assert forked.values(1, mended) == [expected[2:]]
+
 
 def with_data(data, **options):
     job = linear()

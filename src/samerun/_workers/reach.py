@@ -99,9 +99,8 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # an empty cell
                 yield f"{name} {where}", cell.cell_contents
-        arguments = reversed(code.co_varnames[: code.co_argcount])
-        defaults = dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
-        for name, value in (defaults | (function.__kwdefaults__ or {}) | vars(function)).items():
+        yield from ((f"a default argument {where}", each) for each in function.__defaults__ or ())
+        for name, value in ((function.__kwdefaults__ or {}) | vars(function)).items():
             yield f"{name} {where}", value
         if is_the_users_function(function):
             names, space = set(_names_in(code)), function.__globals__
@@ -121,8 +120,6 @@ def _in_object(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
         for key, each in list(islice(items, count)):
             yield f"{name}[{key!r}]" if type(key) in _ATOMS else name, each
-    elif kind is MEMOISED:
-        yield from ((f"{own.get('__name__')}()", each) for each in remembered(value)[:MOST_ITEMS])
     else:
         for cls in kind.__mro__:
             slots = vars(cls).items() if "__slots__" in vars(cls) else ()
@@ -130,7 +127,7 @@ def _in_object(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                 if type(slot) is types.MemberDescriptorType:
                     with contextlib.suppress(AttributeError):
                         yield f"{kind.__name__}.{key}", slot.__get__(value)
-        # What a method, a partial or a property wraps.
+        # What a method, a partial or a property wraps, or a memoised function holds.
         yield from (
             (name, each) for each in gc.get_referents(value)[:MOST_ITEMS] if each is not own
         )
@@ -149,19 +146,10 @@ _get = object.__getattribute__
 
 
 def remembered(function: Any) -> list[Any]:
-    """Return the arguments and results that a function under `functools.cache` holds."""
-    size, limit = function.cache_info().currsize, function.cache_info().maxsize
-    held = gc.get_referents(function) if size else []
-    if limit is None:
-        tables = (each for each in held if type(each) is dict and each is not vars(function))
-        return [each for table in tables for pair in table.copy().items() for each in pair]
-    # With a limit, each entry comes as its key, its result and the type of its link.
-    links = [at for at, each in enumerate(held) if _is_link_type(each)]
-    return [each for at in links for each in held[at - 2 : at] if at >= 2][: 2 * size]
-
-
-def _is_link_type(value: Any) -> bool:
-    return type(value) is type and value.__name__ == "_lru_list_elem"
+    """Return the values that a function under `functools.cache` holds, beside its own code."""
+    held = gc.get_referents(function) if function.cache_info().currsize else []
+    own = {id(function.__wrapped__), id(vars(function))}
+    return [each for each in held if id(each) not in own and not isinstance(each, type)]
 
 
 def is_the_users_class(cls: type) -> bool:

@@ -148,10 +148,10 @@ def require_same_samples(ranks: Ranks, loader: Loader) -> None:
         )
 
 
-def require_no_drift(topology: Topology, call: str, state: TrainingState) -> None:
-    """Refuse to go on, or to save, once the ranks' models are no longer one model."""
+def drift(topology: Topology, call: str, state: TrainingState) -> str:
+    """Say how the ranks' models differ, or nothing while they are one model."""
     if (ranks := topology.ranks).size == 1:
-        return
+        return ""
     tensors = state.model.state_dict() | state.parameters()
     for name, extra in state.extras.items():
         if isinstance(extra, torch.nn.Module):
@@ -161,12 +161,7 @@ def require_no_drift(topology: Topology, call: str, state: TrainingState) -> Non
         for name, value in tensors.items()
         if is_plain_tensor(value)
     }
-    if found := disagreement(ranks, call, digests) or _unequal_copies(topology, call, tensors):
-        raise RuntimeError(
-            f"The ranks' models have drifted apart, so no checkpoint was written: {found}. "
-            "Something outside Run.backward changes the model by rank: look for code under "
-            "`if rank == 0`, a forward pass in training mode, or a generator that is not seeded."
-        )
+    return disagreement(ranks, call, digests) or _unequal_copies(topology, call, tensors)
 
 
 def _unequal_copies(topology: Topology, call: str, tensors: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ import os
 import time
 import uuid
 import warnings
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from samerun.torch._ranks import Ranks
 from samerun.torch._replay import Replay
 
 _VISIBLE_WITHIN_S = 5.0
+_DRIFT = "drift between ranks"
 
 
 def checked_path(folder: Any) -> Path:
@@ -149,7 +151,8 @@ class RunFolder:
                 "to continue from there, or give each run its own folder."
             )
         self._lock.is_training = True
-        dropped = self.journal.rewind(step)
+        if (dropped := self.journal.rewind(step)) and self._ended_in_drift():
+            dropped = []  # Those steps were wrong, and should come out otherwise.
         if self._has_started:
             self.journal.event("continue", at_step=step, until=until)
             return
@@ -165,6 +168,15 @@ class RunFolder:
             self.shelf.set_aside(name)
         if self._damaged:
             self.journal.event("fallback", at_step=step, skipped=list(self._damaged))
+
+    def note_drift(self, step: int) -> None:
+        self.journal.event("stop", at_step=step, reason=_DRIFT)
+
+    def _ended_in_drift(self) -> bool:
+        with contextlib.suppress(ValueError):  # A damaged line does not stop a run.
+            [last] = deque(read(self.journal.path), maxlen=1)
+            return isinstance(last, Event) and last.fields.get("reason") == _DRIFT
+        return False
 
     def leave(self) -> None:
         self.journal.close()

@@ -273,7 +273,7 @@ class Progress:
 
         self._ranks.each(call, prepare)
         if self._saved != position:
-            _agreement.require_no_drift(self._topology, call, self._state)
+            self._require_no_drift(call)
             facts = {
                 "loader": self._loader._state_at(position),
                 "conditions": self._folder.conditions,
@@ -284,6 +284,15 @@ class Progress:
             self._saver.start(call, position, facts, copy=not wait)
             self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))
             self._saved = position
+
+    def _require_no_drift(self, call: str) -> None:
+        if found := _agreement.drift(self._topology, call, self._state):
+            self._ranks.first(call, lambda: self._folder.note_drift(self._position))
+            raise RuntimeError(
+                f"The ranks' models have drifted apart, so no checkpoint was written: {found}. "
+                "Something outside Run.backward changes the model by rank: look for code under "
+                "`if rank == 0`, a forward pass in training mode, or a generator with no seed."
+            )
 
     def _note_checkpoint(self, *, wait: bool) -> None:
         if (step := self._saver.finished(wait=wait)) is not None and self._ranks.rank == 0:

@@ -8,6 +8,7 @@ was filled or edited in any other way counts by its contents.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 from samerun._dataset.identity.digests import Walk
@@ -46,7 +47,9 @@ class Memory:
     def _contents(self) -> bytes:
         if not self._is_counted or not (held := reach.remembered(self._holder)):
             return b""
-        try:
-            return Walk().whole(held)
-        except Exception:
-            return b""  # A handle, most likely. It must not keep the work from being reused.
+        # What cannot be identified, such as a handle or the cache's own index, is left out.
+        tables, digests = [each for each in held if type(each) is dict], []
+        for part in [each for each in held if type(each) is not dict], *tables:
+            with contextlib.suppress(Exception):
+                digests.append(Walk().whole(part))
+        return Walk().digest(digests)
