@@ -126,7 +126,8 @@ class Journal:
                     cut = offset
                 if not keep and len(dropped) < _MOST_RETURNED and size < _MAX_LINE_BYTES:
                     with contextlib.suppress(_DamageError):
-                        dropped.append(_parse(os.pread(file.fileno(), size, offset), self.path))
+                        line = _parse(os.pread(file.fileno(), size, offset), self.path)
+                        dropped += [line] if isinstance(line, StepLine) else []
                 kept_after_cut |= keep and cut is not None
             if kept_after_cut:
                 self._rewrite(file, step)

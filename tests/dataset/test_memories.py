@@ -16,6 +16,10 @@ LAZY = "  def __call__(self):\n    self.n = self.n or load()\n    return self.n\
 MEMORIES = {
     "cache": "vocab = functools.cache(load)",
     "lru_cache": "f = functools.lru_cache(4)(lambda name: load())\nvocab = lambda: f('en')",
+    "beside a handle": (
+        "f = functools.cache(lambda: {'n': load(), 'rows': (_ for _ in ())})\n"
+        "vocab = lambda: f()['n']"
+    ),
     "a method": "class A:\n  @functools.cache\n  def m(self): return load()\nvocab = A().m",
     "cached_property": (
         "class A:\n  @functools.cached_property\n  def n(self): return load()\n"

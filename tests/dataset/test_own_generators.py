@@ -157,7 +157,7 @@ def test_a_scan_warns(scan, tmp_path):
 
 def test_a_stream_that_shuffles_with_its_own_generator_warns():
     rng = np.random.default_rng()
-    with pytest.warns(UserWarning, match="stream draws.*rng in <lambda>"):
+    with pytest.warns(UserWarning, match="other items.*draws from rng in <lambda>"):
         epoch(sr.Stream(lambda: rng.permutation(8)))
 
 

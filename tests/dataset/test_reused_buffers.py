@@ -1,6 +1,7 @@
 """Code that fills one buffer again and again still gives each sample its own values."""
 
 import dataclasses
+from collections import deque
 
 import numpy as np
 import pytest
@@ -15,6 +16,11 @@ from samerun._samples.values import snapshot
 @dataclasses.dataclass
 class Record:
     value: object = 0
+
+
+class Plain:
+    def __init__(self, value):
+        self.value = value
 
 
 def filler(buffer, wrap=lambda buffer: buffer):
@@ -60,6 +66,8 @@ FILLERS = {
     "list": lambda: filler([0]),
     "bytearray": lambda: filler(bytearray(1)),
     "record": one_record,
+    "nested records": lambda: filler(np.zeros(1, int), lambda buffer: Record(Record(buffer))),
+    "deque": lambda: filler(deque([0])),
     "ring": in_a_ring,
     "moving view": at_other_places,
 }
@@ -79,9 +87,9 @@ class Rows:
 def numbers(value):
     if isinstance(value, dict):
         return numbers(list(value.values()))
-    if isinstance(value, list | tuple | bytearray):
+    if isinstance(value, list | tuple | bytearray | deque):
         return [number for part in value for number in numbers(part)]
-    return numbers(value.value) if isinstance(value, Record) else np.ravel(value).tolist()
+    return numbers(value.value) if isinstance(value, Record | Plain) else np.ravel(value).tolist()
 
 
 def epoch(data, ranks=1, size=4, **options):
@@ -146,9 +154,33 @@ def test_a_buffer_whose_first_values_are_all_equal_is_found():
     assert epoch(Rows(lambda index: fill(index // 901), 1000)) == [0] * 901 + [1] * 99
 
 
-def test_reuse_that_begins_late_is_mended_with_a_warning(monkeypatch):
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_a_buffer_inside_an_object_of_the_users_own_is_found(ranks):
+    assert epoch(Rows(filler(np.zeros(1, int), Plain)), ranks, collate=list) == list(range(12))
+
+
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("name", ["array", "tensor", "dict"])
+def test_a_later_part_of_the_data_may_reuse_a_buffer(name, collate, monkeypatch):
+    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 1e12)
+    fill, make = FILLERS[name](), FILLERS[name]
+    data = Rows(lambda index: fill(index) if index >= 402 else make()(index), 440)
+    assert epoch(data, collate=collate) == list(range(440))
+
+
+def test_a_constant_in_every_sample_is_neither_copied_nor_computed_twice():
+    mask, calls = np.ones(8), []
+    data = Rows(lambda index: calls.append(index) or {"x": index, "mask": mask}, 600)
+    loader = sr.Loader(
+        data, global_batch_size=8, collate=lambda rows: all(row["mask"] is mask for row in rows)
+    )
+    assert all(loader)
+    assert calls == list(range(600))
+
+
+def test_late_reuse_through_a_view_is_mended_with_a_warning(monkeypatch):
     monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 0)
-    fill = FILLERS["array"]()
+    fill = FILLERS["view"]()
     with pytest.warns(UserWarning, match="has begun to return memory"):
         found = epoch(Rows(lambda index: fill(index) if index >= 400 else np.array([index]), 440))
     assert found == list(range(440))

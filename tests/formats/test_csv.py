@@ -323,17 +323,3 @@ def test_other_archives_and_spreadsheets_get_a_way_out(tmp_path, name, way_out):
     (tmp_path / name).write_bytes(bytes(range(40)))
     with pytest.raises(ValueError, match=way_out):
         sr.read(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "ham,I will call you later\nspam,You have won a prize\nspam,Send us all your money\n",
-        "Go away.\tVete.\nI see.\tYa veo.\nWe won!\tGanamos!\n",
-        "cat,a\ndog,b\ndog,c\ndog,d\ncat,e\n",
-    ],
-)
-def test_a_header_that_is_like_the_rows_below_it_gives_a_warning(read, text):
-    with pytest.warns(UserWarning, match=r"0\.csv starts with .*header=False"):
-        guessed = read(text)
-    assert len(guessed) == len(read(text, header=True)) == len(read(text, header=False)) - 1

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import random
+import uuid
 
 import pytest
 
@@ -64,11 +65,52 @@ def test_a_used_up_file_is_an_error_in_a_second_epoch_and_in_cache(file):
 
 
 def test_epochs_that_are_cut_from_one_iterator_are_an_error():
-    numbers = itertools.count()
+    numbers = iter(range(99))
     loader = sr.Loader(sr.Stream(lambda: itertools.islice(numbers, 8)), global_batch_size=4)
     assert rows(loader) == list(range(8))
     with pytest.raises(ValueError, match="lost its first items in epoch 1"):
         rows(loader)
+
+
+@pytest.mark.parametrize("name", ["the file", "a reader", "an iterable"])
+def test_a_peek_before_the_stream_is_made_gets_a_warning(file, name):
+    factory = ONE_SHOT[name](file)
+    next(iter(factory() if callable(factory) else factory))
+    with pytest.warns(UserWarning, match=r"reads on from.*file.*lost its first items"):
+        rows(sr.Loader(sr.Stream(factory), global_batch_size=4))
+
+
+def test_a_file_that_was_read_for_another_purpose_gets_no_warning(file):
+    file.read()
+    stream = sr.Stream(lambda: LINES if file else [])
+    assert rows(sr.Loader(stream, global_batch_size=4)) == LINES
+
+
+class Shuffled:
+    def __init__(self, order):
+        self.order, self.seed, self.rng = order, 0, random.Random(0)
+
+    def __iter__(self):
+        return iter(self.order(self).sample(LINES, 20))
+
+
+@pytest.mark.parametrize("order", [lambda self: self.rng, lambda self: random.Random()])
+def test_a_shuffle_that_no_start_repeats_gets_a_warning(order):
+    with pytest.warns(UserWarning, match="began with other items"):
+        rows(sr.Loader(sr.Stream(Shuffled(order)), global_batch_size=4))
+
+
+def test_on_several_ranks_a_stream_is_tried_whatever_it_draws_from():
+    stream = sr.Stream(lambda: [uuid.uuid4().hex] * 4)
+    with pytest.warns(UserWarning, match="ranks and resumes would not agree"):
+        rows(sr.Loader(stream, global_batch_size=4, world=sr.World(0, 2)))
+
+
+def test_a_shuffle_that_is_seeded_in_each_start_gets_no_warning():
+    stream = sr.Stream(Shuffled(lambda self: self.rng.seed(self.seed) or self.rng))
+    found = rows(sr.Loader(stream, global_batch_size=4, world=sr.World(0, 2)))
+    expected = random.Random(0).sample(LINES, 20)
+    assert found == [line for at, line in enumerate(expected) if at % 4 < 2]
 
 
 def test_a_list_that_is_used_up_gets_a_warning():

@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import os
 import pickle
 import random
 import sqlite3
 import sys
 import textwrap
 import threading
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
 
 import samerun as sr
-from samerun._dataset.trial import leaving_no_trace
+from samerun._dataset.trial import leaving_no_handles
 from samerun._samples.values import differ
 from samerun._storage import libraries
 
@@ -180,9 +182,41 @@ def test_handles_in_dicts_closures_classes_and_thread_locals_are_taken_out_again
             handle = by_name["a"] = local.handle = Rows.shared = (_ for _ in ())
             self.is_open = True
 
-    with leaving_no_trace(data := Rows()):
+    with leaving_no_handles(data := Rows()):
         data.read()
     assert (handle, by_name, vars(local), Rows.shared, data.is_open) == (None, {}, {}, None, False)
+
+
+def test_what_the_check_has_cached_stays_whole(make):
+    def read(self, index):
+        if index not in self.where:
+            self.where[index] = self.count
+            self.stored[self.count] = 10 * index
+            self.count += 1
+        self.db = self.db or sqlite3.connect(":memory:")
+        return self.stored[self.where[index]]
+
+    data = rows(read)
+    data.where, data.stored, data.count, data.db = {}, np.zeros(8, int), 0, None
+    for workers in (1, 1, 0):
+        assert values(make(data, workers=workers)) == list(range(0, 80, 10))
+    data.db.close()
+
+
+def test_what_says_that_a_handle_is_open_goes_with_it():
+    class Rows:
+        def __init__(self):
+            self.file, self.shard, self.pid, self.reads = None, -1, 0, 0
+            self.files, self.order = OrderedDict(), deque()
+
+        def read(self):
+            self.file, self.shard, self.pid, self.reads = (_ for _ in ()), 3, os.getpid(), 1
+            self.files["a"] = self.file
+            self.order.append("a")
+
+    with leaving_no_handles(data := Rows()):
+        data.read()
+    assert vars(data) == vars(Rows()) | {"reads": 1}
 
 
 def test_libraries_on_the_path_are_told_from_the_users_code(tmp_path, monkeypatch):

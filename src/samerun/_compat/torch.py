@@ -480,6 +480,7 @@ def check_loss_watch() -> None:
         "Run",
         *(f"torch._dynamo:config.{name}" for name in (*settings, "suppress_errors")),
         "torch._dynamo.exc:FailOnRecompileLimitHit",
+        "torch._dynamo.utils:counters",
         "torch:_foreach_norm",
         "torch:Tensor._post_accumulate_grad_hooks",
         "torch.distributed.distributed_c10d:_world.pg_map",
@@ -515,6 +516,10 @@ def has_dynamic_shapes(compiled_node: Any) -> bool:
         if operator.attrgetter(saved)(compiled_node):
             return True
     return bool(getattr(compiled_node, "symints", None))
+
+
+def compiled_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def allow_compilations(count: int) -> None:

@@ -27,7 +27,7 @@ _FIRST_BATCHES, _LATER_EVERY = 64, 32
 # Draws that have changed nothing in this many rows are tried again only in one of many batches.
 _LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
 # Names by which code gets a generator that the system seeds.
-_FRESH = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
+FRESH = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
 
 _HARM = (
     "samerun cannot seed it, so its draws depend on which process reads a sample, and when: "
@@ -119,7 +119,7 @@ class GeneratorWatch:
         if not self._batches:
             reach = Reach(code)
             self._owned = owned_generators(reach)
-            is_suspect = bool(reach.words & _FRESH or reach.of_type(random.SystemRandom))
+            is_suspect = bool(reach.words & FRESH or reach.of_type(random.SystemRandom))
         before = [(each, each.state()) for each in self._owned]
         result = compute()
         self._batches += 1

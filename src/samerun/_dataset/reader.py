@@ -77,6 +77,7 @@ class Reader:
         self.rows_at_once = min(limits)
         self._unchecked_batches = 0
         self._getitem = None if self.sees_batches else _plain_getitem(node)
+        self._getitem_key = node.sources()[0], None
 
     def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:
         """Return what `batch` would, by a short cut, or None if that is not known to be safe.
@@ -99,11 +100,16 @@ class Reader:
                 if self._draws.learn(guard):
                     return None
                 raise _sample_failure(int(ids[scope.row]), error) from error
-            return None if self._draws.learn(guard) else self._collated(samples, ids)
+            if self._draws.learn(guard):
+                return None
+            if self._reuses[self._getitem_key].is_suspect(samples):
+                self._unchecked_batches = 0
+                return None
+            return self._collated(samples, ids)
 
     def _is_check_due(self) -> bool:
         """Decide for several batches at once, since even asking is a cost to the short cut."""
-        if self._reuses[self._node.sources()[0], None].is_due():
+        if self._reuses[self._getitem_key].is_due():
             return True
         if self._watch is not None and not self._watch.skips(_BATCHES_PER_LOOK):
             return True
@@ -244,8 +250,10 @@ class Reader:
         last = id(part.functions[-1]) if part.functions else None
         reuse = self._reuses[source if type(source) is ObjectSource else None, last]
         if not reuse.is_due():
-            return self._each(functions, items, ids, stage, context)
-        if isinstance(source, ObjectSource) and last is None and not source.may_reuse_buffers:
+            samples = self._each(functions, items, ids, stage, context)
+            if not reuse.is_suspect(samples):
+                return samples
+        elif isinstance(source, ObjectSource) and last is None and not source.may_reuse_buffers:
             reuse.trust()
             return self._each(functions, items, ids, stage, context)
         kept = self._each((*functions, reuse.keep), items, ids, stage, context)

@@ -1,22 +1,26 @@
-"""Noticing a stream that does not start afresh, because its factory reads on from one open file.
+"""Noticing a stream that does not give the same items each time that it starts.
 
 A factory may hold a file and rewind it, or shuffle by the epoch, so neither a shared iterator nor
-other first items prove a fault. Two starts of one epoch that give other first items do.
+other first items prove a fault. Two starts of one epoch that give other first items do. Where ranks
+must agree, or the factory has a generator of its own, a copy of it is started twice to find out.
 """
 
 from __future__ import annotations
 
+import contextlib
 import io
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samerun._dataset.own_generators import Owned, owned_generators
+from samerun._dataset.own_generators import FRESH, owned_generators
 from samerun._samples.values import differ, snapshot
 from samerun._workers import notices
 from samerun._workers.reach import Reach
 
 FIRST_ITEMS = 8
-_RESEEDING = {"seed", "manual_seed", "set_state", "setstate", "state"}
+_COUNTERS = itertools.count, itertools.cycle  # They give a factory seeds more often than items.
+_INSIDE = "Open the file, or make the iterator, inside the factory: Stream(lambda: open(path))."
 
 
 class Starts:
@@ -27,6 +31,7 @@ class Starts:
         self._last: tuple[object, list[Any]] | None = None
         self._iterator: str | None = None  # the name of one that the factory holds
         self._is_searched = self._has_warned = self._is_proved = False
+        self._was_tried = False
         self.count = 0
         self.shares_a_file = False
         """Whether each start may move the file that an earlier one is still reading."""
@@ -37,7 +42,7 @@ class Starts:
     def before_start(self) -> None:
         if self.count and not self._is_searched:  # by now, what is opened on first use is open
             self._is_searched = True
-            held = [(name, each) for name, each in Reach(self._factory).found if _is_input(each)]
+            held = self._inputs()
             self._iterator = held[0][0] if held else None
             self.shares_a_file = any(isinstance(each, io.IOBase) for _, each in held)
         self.count += 1
@@ -54,19 +59,13 @@ class Starts:
             return
         if self._iterator is None:
             if is_repeat:
-                self._warn(
-                    "The stream began with other items when its epoch was started again, so ranks "
-                    "and resumes would not agree on it. Its factory must give all the items each "
-                    "time, in one order for each epoch: use up no queue or list, and shuffle with "
-                    "random or numpy.random, which are seeded."
-                )
+                self._warn_of_other_items()
         elif is_repeat or not items or not self._agrees(start_again):
             self._last = last
             problem = "has lost its first items" if items else "is empty"
             raise ValueError(
                 f"The stream {problem} in epoch {epoch}: its factory reads on from "
-                f"{self._iterator}, whose items a peek or an earlier epoch has used up. Open the "
-                "file, or make the iterator, inside the factory: Stream(lambda: open(path))."
+                f"{self._iterator}, whose items a peek or an earlier epoch has used up. {_INSIDE}"
             )
 
     def _agrees(self, start_again: Callable[[], list[Any]]) -> bool:
@@ -74,22 +73,47 @@ class Starts:
         self._is_proved = not _differ(self._last[1], start_again())
         return self._is_proved
 
-    def own_generators(self) -> list[tuple[Owned, Any]]:
-        """Return the generators that the factory holds and never seeds, with their states."""
-        if self.count:
-            return []
-        # A stream cannot be read twice to see if draws matter, and a library's often do not.
-        reach = Reach(self._factory, enters_libraries=False)
-        owned = [] if reach.words & _RESEEDING else owned_generators(reach)
-        return [(each, each.state()) for each in owned]
+    def try_a_copy(self, first_items: Callable[[Any], list[Any]], *, is_shared: bool) -> None:
+        """Start a copy of the factory twice, since a start may change the user's own."""
+        if self._was_tried:
+            return
+        self._was_tried, reach = True, Reach(self._factory, enters_libraries=False)
+        owned = owned_generators(reach)
+        is_doubtful = is_shared or owned or reach.words & (FRESH - {"seed"})
+        if is_doubtful and "stdin" not in reach.words and not self._inputs():  # Those are used up.
+            import cloudpickle  # It is slow to import.
 
-    def check_generators(self, before: list[tuple[Owned, Any]]) -> None:
-        if moving := [str(each) for each, state in before if each.has_left(state)]:
-            self._warn(
-                f"The stream draws from a random generator of its own: {moving[0]}. samerun cannot "
-                "seed it, so ranks, or a resume, may get other items. Draw from random or "
-                "numpy.random, which are seeded for each epoch, or from samerun.rng() in map()."
-            )
+            are_unequal = False
+            with contextlib.suppress(Exception):  # The real start will tell of a failure.
+                twin = cloudpickle.loads(cloudpickle.dumps(self._factory))
+                are_unequal = _differ(first_items(twin), first_items(twin))
+            if are_unequal:
+                self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
+
+    @contextlib.contextmanager
+    def first_start(self) -> Iterator[None]:
+        """Warn if the very first start reads on from a file that the user has read from."""
+        reach = None if self.count else Reach(self._factory, enters_libraries=False)
+        found = reach.of_type(io.IOBase) if reach and "seek" not in reach.words else []
+        files = [(name, file, _position(file)) for name, file in found if _is_input(file)]
+        yield
+        for name, file, before in files:
+            if before is None or (before and _position(file) != before):
+                self._warn(
+                    f"The stream reads on from {name}, which has been read from before. If that "
+                    f"was a peek, the stream has lost its first items. {_INSIDE}"
+                )
+
+    def _inputs(self) -> list[tuple[str, Any]]:
+        return [(name, each) for name, each in Reach(self._factory).found if _is_input(each)]
+
+    def _warn_of_other_items(self, cause: str = "") -> None:
+        self._warn(
+            "The stream began with other items when its epoch was started again, so ranks and "
+            f"resumes would not agree on it.{cause} Its factory must give all the items each time, "
+            "in one order for each epoch: use up no queue or list, and shuffle with random or "
+            "numpy.random, which are seeded, or with a seed that you pass."
+        )
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
@@ -99,8 +123,15 @@ class Starts:
 
 def _is_input(value: Any) -> bool:
     if issubclass(type(value), io.IOBase):
-        return not value.closed and bool(value.readable())
-    return issubclass(type(value), Iterator)
+        return not value.closed and value.readable() and "a" not in str(getattr(value, "mode", ""))
+    return issubclass(type(value), Iterator) and not issubclass(type(value), _COUNTERS)
+
+
+def _position(file: Any) -> int | None:
+    """Return None for a text file that a loop has been left in, which cannot tell."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(file.tell()) if file.seekable() else 0
+    return None
 
 
 def _differ(a: list[Any], b: list[Any]) -> bool:

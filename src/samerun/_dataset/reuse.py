@@ -3,6 +3,9 @@
 Copying everything would double the cost of a cheap sample. So a function's first results are copied
 as they come and checked at the end of their batch, and later batches as often as 0.2% of the time
 allows. Only a function that is seen to reuse memory has all of its results copied.
+
+An object that neighbouring results share, such as one mask for all, is a *constant* until it
+changes. Every batch is checked for those, and computed again if it has a new or a changed one.
 """
 
 from __future__ import annotations
@@ -19,6 +22,8 @@ from samerun._workers import notices
 _FIRST_ROWS, _FIRST_BATCHES = 256, 2
 _FEW = 4  # A batch with fewer results than this shows too little, and is checked with earlier ones.
 _PAUSE_PER_SECOND_SPENT = 500
+_MOST_CONSTANTS = 16
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 class Kept(NamedTuple):
@@ -27,13 +32,18 @@ class Kept(NamedTuple):
 
 
 class Reuse:
-    """What is known of one function. While `is_due`, pass its results to `keep` and `settle`."""
+    """What is known of one function.
+
+    While `is_due`, pass its results to `keep` and `settle`. Otherwise pass them to `is_suspect`.
+    """
 
     def __init__(self) -> None:
         self.is_reused = False
         self._due_at = -math.inf
         self._rows = self._batches = self._results = 0
         self._recent: deque[tuple[Hashable, Any]] = deque(maxlen=_FEW)
+        self._constants: dict[int, Kept] = {}
+        self._previous: Any = None  # in this batch
         self._copying_s = 0.0
 
     def is_due(self) -> bool:
@@ -47,27 +57,51 @@ class Reuse:
     def trust(self) -> None:
         self._due_at = math.inf
 
+    def is_suspect(self, results: list[Any]) -> bool:
+        """Say whether these may have overwritten each other. The next batch is then due."""
+        shared = _shared(results[-2], results[-1]) if len(results) > 1 else []
+        if not shared or self._due_at == math.inf or not self._has_news(shared):
+            return False
+        self._due_at = -math.inf
+        return True
+
+    def _has_news(self, shared: list[Any]) -> bool:
+        """Take note of shared objects, and say whether one is new or has changed."""
+        count = len(self._constants)
+        for part in shared:
+            if known := self._constants.get(id(part)):
+                self.is_reused |= differ(part, known.copy)
+            elif len(self._constants) < _MOST_CONSTANTS and any(places(part)):
+                self._constants[id(part)] = Kept(part, snapshot(part, objects=True))
+        return self.is_reused or len(self._constants) > count
+
     def keep(self, result: Any) -> Kept:
-        start = time.monotonic()
-        kept = Kept(result, snapshot(result))
+        start, shared = time.monotonic(), []
+        if not self.is_reused:
+            self._has_news(shared := _shared(self._previous, result))
+            self._previous = result
+        known = {} if self.is_reused else self._constants
+        copies = {id(part): known[id(part)].copy for part in shared if id(part) in known}
+        kept = Kept(result, _copy(result, copies))
         self._copying_s += time.monotonic() - start
         return kept
 
     def settle(self, kept: list[Kept], keys: Sequence[Hashable], rows: int) -> list[Any]:
         """Return a batch's results. Those with equal `keys` are for the same sample."""
-        if self.is_reused:
-            return [each.copy for each in kept]
         start, is_late = time.monotonic(), self._due_at > -math.inf
-        was_overwritten = any(differ(each.result, each.copy) for each in kept[:-1])
-        if was_overwritten and is_late:
-            notices.warn(
-                "A __getitem__ or a transform has begun to return memory that it fills again for "
-                "later samples. Its results are copied from now on, but earlier batches may have "
-                "held one sample's values in place of another's. Return a copy of the buffer."
-            )
-        self.is_reused = self.shares_memory([each.result for each in kept], keys, rows, start)
-        if was_overwritten or self.is_reused:
-            self.is_reused, self._due_at = True, -math.inf
+        self._previous = None
+        if not self.is_reused:
+            results = [each.result for each in kept]
+            self.is_reused = any(differ(each.result, each.copy) for each in kept[:-1])
+            if self.is_reused and is_late:
+                notices.warn(
+                    "A __getitem__ or a transform has begun to return memory that it fills again "
+                    "for later samples. Its results are copied from now on, but earlier batches "
+                    "may have held one sample's values in place of another's. Return a copy."
+                )
+            self.is_reused |= self.shares_memory(results, keys, rows, start)
+        if self.is_reused:
+            self._due_at = -math.inf
         return [each.copy if self.is_reused or self.knows_little else each.result for each in kept]
 
     def shares_memory(
@@ -81,13 +115,42 @@ class Reuse:
             earlier = dict(self._recent)
             self._recent.extend(by_key.items())
             by_key = earlier | by_key
-        counts = Counter(place for result in by_key.values() for place in set(places(result)))
+        counts = Counter(
+            place
+            for result in by_key.values()
+            for place in set(places(result, but=self._constants if len(results) > 1 else ()))
+        )
         if self._rows >= _FIRST_ROWS and self._batches >= _FIRST_BATCHES and self._results > _FEW:
             spent_s = time.monotonic() - since + self._copying_s
             self._due_at = since + _PAUSE_PER_SECOND_SPENT * spent_s
             self._recent.clear()
         self._copying_s = 0.0
         return max(counts.values(), default=0) >= max(2, len(by_key) // _FEW)
+
+
+def _shared(a: Any, b: Any) -> list[Any]:
+    """Return the objects that two results are, or hold in the same place, and that could change."""
+    kind = type(a)
+    if kind is not type(b):
+        return []
+    if a is b and kind is not tuple:
+        return [] if kind in _IMMUTABLE else [a]
+    if kind is dict:
+        a, b = a.values(), b.values()
+    elif kind is not tuple:
+        return []
+    return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in _IMMUTABLE]
+
+
+def _copy(result: Any, copies: dict[int, Any]) -> Any:
+    """Copy a result, some of whose parts have a copy already."""
+    if id(result) in copies:
+        return copies[id(result)]
+    if copies and type(result) is dict:
+        return {key: _copy(part, copies) for key, part in result.items()}
+    if copies and type(result) is tuple:
+        return tuple(_copy(part, copies) for part in result)
+    return snapshot(result, objects=True)
 
 
 class Reuses(defaultdict[Hashable, Reuse]):

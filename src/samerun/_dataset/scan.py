@@ -29,7 +29,7 @@ from samerun._dataset.dataset import Dataset
 from samerun._dataset.identity import Identity
 from samerun._dataset.sampling import read_samples
 from samerun._dataset.scan_checks import Checked
-from samerun._dataset.trial import leaving_no_trace
+from samerun._dataset.trial import leaving_no_handles
 from samerun._errors import check_int
 from samerun._order.seeds import Ids
 from samerun._samples.values import differ
@@ -216,7 +216,7 @@ class _Scan:
     def _agrees_with(self, pool: Pool, chunk: Chunk) -> bool:
         [(theirs, _, seen)] = pool.run([chunk._replace(is_check=True)])
         inputs.report(seen)  # The worker may not open them again.
-        with leaving_no_trace(self._work):
+        with leaving_no_handles(self._work):
             ours = self._work.first_samples(chunk.ids, *chunk.given)
         return not (ours and theirs and differ(ours, theirs))
 

@@ -90,7 +90,9 @@ class Stream:
 class RawItems:
     """One epoch of a stream. To the iterable, the global generators seem to be its own."""
 
-    def __init__(self, stream: Stream, seed: int, epoch: int) -> None:
+    def __init__(self, stream: Stream, seed: int, epoch: int, *, is_shared: bool = False) -> None:
+        """`is_shared` says that other ranks read the same items."""
+        self._is_shared = is_shared
         self._factory, self._seed, self._epoch = stream._factory, seed, epoch
         self._stream, self._starts = stream, stream._starts
         self._start_number = 0  # which of the factory's starts `_items` came from
@@ -103,11 +105,14 @@ class RawItems:
         """Return the next items, which are fewer only at the end."""
         if self.count:
             return self._take(count)
-        generators = self._starts.own_generators()
-        items = self._take(count)
-        self._starts.check_generators(generators)
+        self._starts.try_a_copy(self._first_items_of, is_shared=self._is_shared)
+        with self._starts.first_start():
+            items = self._take(count)
         self._starts.check(self._seed, self._epoch, items, self._first_items_again)
         return items
+
+    def _first_items_of(self, factory: Any) -> list[Any]:
+        return RawItems(Stream(factory), self._seed, self._epoch)._take(FIRST_ITEMS)
 
     def _first_items_again(self) -> list[Any]:
         items = RawItems(self._stream, self._seed, self._epoch)._take(FIRST_ITEMS)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from samerun._dataset.trial import hiding_lazy_handles, leaving_no_trace
+from samerun._dataset.trial import hiding_lazy_handles, leaving_no_handles
 from samerun._errors import name_samples
 from samerun._loader.job import Job, Piece
 from samerun._samples.values import differ
@@ -94,7 +94,7 @@ class StalenessCheck:
 
     def _compare(self, job: Job, theirs: Any) -> None:
         start = time.monotonic()
-        with leaving_no_trace(*self._code) as trace:
+        with leaving_no_handles(*self._code) as trace:
             ours = self._compute(job)
         if not self._namespaces:
             self._namespaces = trace.namespaces

@@ -46,7 +46,8 @@ class StreamSchedule(Schedule):
         cursor, self._idle = self._idle, None
         epoch, index = self.place(start)
         if cursor is None or not start - index <= cursor.number <= start:
-            cursor = _Cursor(self._stream, self.order, start - index, epoch)
+            is_shared = self._world_size > 1
+            cursor = _Cursor(self._stream, self.order, start - index, epoch, is_shared)
         while cursor.number < (self.known_epoch_stop(start) if stop == ENDLESS else stop):
             if (share := self._next(cursor, start)) is not None:
                 try:
@@ -78,10 +79,12 @@ class StreamSchedule(Schedule):
 class _Cursor:
     """Reads global batches in turn, and far enough ahead to know an epoch's last one."""
 
-    def __init__(self, stream: Stream, order: Order, number: int, epoch: int) -> None:
+    def __init__(
+        self, stream: Stream, order: Order, number: int, epoch: int, is_shared: bool
+    ) -> None:
         self._stream, self._order = stream, order
         self.number, self.epoch, self.index = number, epoch, 0
-        self._raw = RawItems(stream, order.seed, epoch)
+        self._raw = RawItems(stream, order.seed, epoch, is_shared=is_shared)
         self._ahead: list[Any] = []
 
     def advance(self) -> list[Any]:

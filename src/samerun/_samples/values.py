@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,42 +22,41 @@ from samerun._samples.batches import map_leaves, span
 from samerun._samples.collate import is_tensor
 
 _ATOMS = frozenset({int, bool, str, bytes, type(None)})
-_MOST_LEVELS = 8
+_MOST_LEVELS, _MOST_RECORDS = 8, 3
+_OWN_WAYS = "__del__", "__copy__", "__getstate__", "__reduce__", "__reduce_ex__", "__call__"
 _SPARSEST_VIEW = 64  # A view that covers less than this share of its span is copied packed.
 
 
-def snapshot(value: Any) -> Any:
-    """Copy the containers, records and arrays in a value.
+def snapshot(value: Any, *, objects: bool = False) -> Any:
+    """Copy the containers, records and arrays in a value, and with `objects` what holds arrays.
 
     Strides are kept, because kernels choose their order of summation by memory layout.
     """
     if type(value) is np.ndarray and value.flags.forc:
         return value.copy("K")
     try:
-        return map_leaves(_copy_leaf, value)
+        return map_leaves(functools.partial(_copy_leaf, objects, _MOST_RECORDS), value)
     except Exception:
         return value
 
 
-def _copy_leaf(value: Any) -> Any:
+def _copy_leaf(objects: bool, records: int, value: Any) -> Any:
     if type(value) is np.ndarray and value.flags.forc:
         return value.copy("K")
     if is_tensor(value):
         return _copy_tensor(value)
-    if not _is_record(value):
+    if not records or not (_is_record(value) or (objects and _holds_arrays(value))):
         return _copy_buffer(value)
-    record = copy.copy(value)
+    record, inner = copy.copy(value), functools.partial(_copy_leaf, False, records - 1)
     for name, field in _fields(value).items():
-        object.__setattr__(record, name, map_leaves(_copy_buffer, field))
+        object.__setattr__(record, name, map_leaves(inner, field))
     return record
 
 
 def _copy_buffer(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return _copy_array(value)
-    if is_tensor(value):
-        return _copy_tensor(value)
-    return value.copy() if type(value) is bytearray else value
+    return value.copy() if type(value) in (bytearray, deque) else value
 
 
 def _copy_tensor(value: Any) -> Any:
@@ -85,30 +86,46 @@ def _is_record(value: Any) -> bool:
     return type(value) is types.SimpleNamespace or hasattr(type(value), "__dataclass_fields__")
 
 
+def _holds_arrays(value: Any) -> bool:
+    """Tell a plain object, which is harmless to copy, that has arrays among its attributes."""
+    fields = getattr(value, "__dict__", None)
+    if type(fields) is not dict or not any(map(_is_array, fields.values())):
+        return False
+    classes = type(value).__mro__[:-1]
+    return not any(name in vars(each) for each in classes for name in _OWN_WAYS)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
 def _fields(value: Any) -> dict[str, Any]:
     if hasattr(value, "__dict__"):
         return dict(vars(value))
     return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
 
 
-def places(value: Any, levels: int = _MOST_LEVELS) -> Iterator[tuple[str, int]]:
-    """Yield where the parts of a value that can be overwritten lie in memory."""
-    if type(value) in _ATOMS or not levels:
+def places(
+    value: Any, *, but: Container[int] = (), levels: int = _MOST_LEVELS
+) -> Iterator[tuple[str, int]]:
+    """Yield where the parts of a value that can be overwritten lie, `but` those with these ids."""
+    if type(value) in _ATOMS or not levels or id(value) in but:
         return
-    if isinstance(value, np.ndarray) or is_tensor(value):
+    if _is_array(value):
         yield from _ends(value)
         return
-    if isinstance(value, list | dict | bytearray) or _is_record(value):
+    has_fields = _is_record(value) or _holds_arrays(value)
+    if has_fields or isinstance(value, list | dict | bytearray | deque):
         yield "object", id(value)
     if isinstance(value, list | tuple):
         parts = list(value)
     elif isinstance(value, Mapping):
         parts = list(value.values())
     else:
-        parts = list(_fields(value).values()) if _is_record(value) else []
+        parts = list(_fields(value).values()) if has_fields else []
     if not (_ATOMS | {float}).issuperset(map(type, parts)):
         for part in parts:
-            yield from places(part, levels - 1)
+            yield from places(part, but=but, levels=levels - 1)
 
 
 def _ends(array: Any) -> list[tuple[str, int]]:
@@ -149,7 +166,7 @@ def _differ(a: Any, b: Any, levels: int) -> bool:
             return True
         a, b = a.detach().cpu(), b.detach().cpu()
         return not a.equal(b) and _arrays_differ(_as_array(a), _as_array(b), levels)
-    if isinstance(a, list | tuple):
+    if isinstance(a, list | tuple | deque):
         return len(a) != len(b) or any(_differ(x, y, levels - 1) for x, y in zip(a, b, strict=True))
     if isinstance(a, Mapping):
         shared = [key for key in a if key in b]

@@ -47,9 +47,10 @@ def _expand(path: str) -> list[Path]:
     files = {file for file in files if not is_companion(file)} or files
     _check_one_suffix(text, files)
     if splits := mixed_splits([os.path.relpath(file, root) for file in files]):
+        example = next((split for split in splits if "train" in split), splits[0])
         warnings.warn(
             f"{text} holds the splits {', '.join(splits)}, which are read as one data set. Pass a "
-            f"glob that matches one split, such as '*{splits[-1]}*', or a list with one for each.",
+            f"glob that matches one split, such as '*{example}*', or a list with one for each.",
             stacklevel=2,
         )
     return list(files)

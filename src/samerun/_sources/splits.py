@@ -16,10 +16,11 @@ from samerun._storage.listing import common_folder
 _SPELLINGS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
+    "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout"),
 }
 _WORDS = "|".join(word for words in _SPELLINGS.values() for word in words)
 _WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?=(?:set|data)?(?![a-z]))")
+_HUMP = re.compile(r"(?<=[a-z])(?=Train|Val|Test|Dev|Eval)")  # mnistTrain.csv
 _FOLDER = re.compile(rf"(?:split[-_])?({_WORDS})|split=(.+)")
 _FILE = re.compile(rf"(?:{_WORDS})(?:[-_.]?\d+)*(?:\..*)?")
 # train_sft-00000-of-00003.parquet, and mnist-train.tfrecord-00000-of-00001
@@ -54,7 +55,7 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     >>> mixed_splits(["test.csv", "train.csv"]), mixed_splits(["en_train.csv", "de_train.csv"])
     (['test', 'train'], [])
     """
-    if not _WORD.search("\n".join(names).lower()):
+    if not _WORD.search(_lower("\n".join(names))):
         return []  # Most folders, and at a fraction of the cost.
     told = [each for each in _tell(names) if each]
     if are_samples:
@@ -81,7 +82,11 @@ def meant_by(asked: str, splits: Collection[str]) -> str | None:
 
 def word_in(name: str) -> str:
     """Return the word for a split in a name. Several are joined, as in "train_val"."""
-    return "_".join(dict.fromkeys(_WORD.findall(name.lower())))
+    return "_".join(dict.fromkeys(_WORD.findall(_lower(name))))
+
+
+def _lower(name: str) -> str:
+    return _HUMP.sub("_", name).lower()
 
 
 def _tell(names: Sequence[str]) -> list[_Told | None]:
@@ -89,12 +94,33 @@ def _tell(names: Sequence[str]) -> list[_Told | None]:
     told = _tell_each([name[skip:] for name in names])
     # A folder that holds them all is their split only if nothing below it tells several.
     if skip and len({each.split for each in told if each}) < 2:
-        return _tell_each(names)
+        told = _tell_each(names)
+    return _with_bare_shards(_without_shared_words(told), [name[skip:] for name in names])
+
+
+def _without_shared_words(told: list[_Told | None]) -> list[_Told | None]:
+    """In sem_eval_train.csv beside sem_eval_test.csv, "eval" tells nothing."""
+    words = {each.split: each.split.split("_") for each in told if each}
+    shared = set.intersection(*map(set, words.values())) if len(words) > 1 else set()
+    own = {split: word_in(" ".join(set(words[split]) - shared)) for split in words}
+    if not shared or not all(word and "_" not in word for word in own.values()):
+        return told
+    return [each and each._replace(split=own[each.split]) for each in told]
+
+
+def _with_bare_shards(told: list[_Told | None], names: list[str]) -> list[_Told | None]:
+    """Numbered files beside nothing but val.jsonl or test/ are the training split."""
+    rest = [name for name, each in zip(names, told, strict=True) if not each]
+    is_series = len(rest) > 1 and len({re.sub(r"\d+", "0", name) for name in rest}) == 1
+    splits = {each for each in told if each}
+    if is_series and splits and all(t.is_plain and "train" not in t.split for t in splits):
+        return [each or _Told("train", True) for each in told] if "/" not in rest[0] else told
     return told
 
 
 def _tell_each(names: Sequence[str]) -> list[_Told | None]:
-    paths = [name.lower().rpartition("/") for name in names]
+    paths = [_lower(name).rpartition("/") for name in names]
+    outermost = _tell_by_siblings({folder for folder, _, _ in paths})
     shards = [_shard_split(base) for _, _, base in paths]
     series: dict[str, set[str]] = {}
     for (folder, _, _), shard in zip(paths, shards, strict=True):
@@ -102,8 +128,8 @@ def _tell_each(names: Sequence[str]) -> list[_Told | None]:
             series.setdefault(folder, set()).add(shard)
     told: list[_Told | None] = []
     for (folder, _, base), shard in zip(paths, shards, strict=True):
-        above = _tell_folder(folder)
-        if above and above.is_plain:
+        above = outermost.get(folder) or _tell_folder(folder)
+        if above and (above.is_plain or folder in outermost):
             told.append(above)
         elif shard and (word_in(shard) or len(series[folder]) > 1):
             told.append(_Told(shard, True))
@@ -112,6 +138,28 @@ def _tell_each(names: Sequence[str]) -> list[_Told | None]:
         else:
             told.append(above)
     return told
+
+
+def _tell_by_siblings(folders: set[str]) -> dict[str, _Told]:
+    """Give each folder the split of the outermost one above it that lies beside another split.
+
+    Words further down, as in cifar_test/train/ or val2017/steam_train.png, then tell nothing.
+    """
+    steps = {
+        folder: [("/".join(parts[:at]), part) for at, part in enumerate(parts)]
+        for folder in folders
+        for parts in [folder.split("/")]
+    }
+    splits: dict[str, set[str]] = {}
+    for parent, part in {step for own in steps.values() for step in own}:
+        if told := _tell_folder(part):
+            splits.setdefault(parent, set()).add(told.split)
+    found: dict[str, _Told] = {}
+    for folder, own in steps.items():
+        for parent, part in own:
+            if len(splits.get(parent, ())) > 1 and (told := _tell_folder(part)):
+                found.setdefault(folder, told)
+    return found
 
 
 def _shard_split(base: str) -> str | None:

@@ -39,7 +39,8 @@ class Claim(NamedTuple):
 
 def claim_for(path: Path, head: bytes, size: int) -> Claim | None:
     """Return what is known of a file that starts with `head`."""
-    return _llm_c(head, size) or _litgpt(head, size) or _megatron(path) or _datatrove(path)
+    in_header = _llm_c(head, size) or _litgpt(head, size) or _safetensors(head, size)
+    return in_header or _megatron(path) or _datatrove(path)
 
 
 def is_companion(path: Path) -> bool:
@@ -97,6 +98,13 @@ def _litgpt(head: bytes, size: int) -> Claim | None:
     if claim.dtype is not None and count * claim.dtype.itemsize != stored:
         return claim._replace(flaw=_miscount(count, stored))
     return claim
+
+
+def _safetensors(head: bytes, size: int) -> Claim | None:
+    header = 8 + int.from_bytes(head[:8], "little")
+    if head[8:10] != b'{"' or header > size:
+        return None
+    return Claim("its safetensors header", None, header, "lists tensors")
 
 
 def _megatron(path: Path) -> Claim | None:

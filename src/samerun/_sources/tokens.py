@@ -7,6 +7,7 @@ A map shows whatever is written to its file, so the mapped files' times are chec
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import mmap
@@ -87,6 +88,7 @@ class TokenSource(BatchSource):
         skipped = {file.skipped for file in described}
         self.fingerprint = self._fingerprint(fingerprint_files(found), skipped)
         self._next_check = 0.0
+        self._later_ctimes: dict[int, int] = {}
         if header_bytes is None:
             self._warn_of_dtype(self._files[0])
         if headed := next((file for file in described if file.skipped), None):
@@ -142,9 +144,20 @@ class TokenSource(BatchSource):
     def check_files(self) -> None:
         if (now := time.monotonic()) >= self._next_check:
             for number in list(self._maps):
-                _check_unchanged(self._files[number], os.stat(self._files[number].path))
+                with contextlib.suppress(FileNotFoundError):  # The map outlasts the file's name.
+                    self._check_mapped(number)
             cost = _CHECK_EVERY_S + len(self._maps) * _PER_FILE_S
             self._next_check = max(self._next_check, now - _CHECKS_SAVED_UP * cost) + cost
+
+    def _check_mapped(self, number: int) -> None:
+        file = self._files[number]
+        status = os.stat(file.path)
+        times = file.times[0], self._later_ctimes.get(number, file.times[1])
+        if status.st_mtime_ns == times[0] and status.st_ctime_ns != times[1]:  # chmod does that.
+            with open(file.path, "rb") as handle:
+                if sampled_digest(handle, status.st_size) == file.digest:
+                    self._later_ctimes[number], times = status.st_ctime_ns, _times(status)
+        _check_unchanged(file._replace(times=times), status)
 
     def batch(self, ids: Ids) -> NDArray[Any]:
         if time.monotonic() >= self._next_check:  # Even the call would show in a small batch.

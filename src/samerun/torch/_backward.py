@@ -80,7 +80,14 @@ class Backward:
         self._groups = compat.fsdp_groups(state.modules().values())
         self._sum: OrderedSum | None = None
 
-    def __call__(self, step: Step, micro_batch_count: int, loss_fn: LossFunction) -> Outcome:
+    def __call__(
+        self,
+        step: Step,
+        micro_batch_count: int,
+        loss_fn: LossFunction,
+        on_done: Callable[[Step], None],
+    ) -> Outcome:
+        """Ctrl-C before `on_done` has returned either undoes the step or bars the next."""
         if self._interrupted is not None:
             raise RuntimeError(
                 f"backward() was interrupted in step {self._interrupted}, at a point where its "
@@ -115,6 +122,7 @@ class Backward:
         _, totals, counts, data = zip(*results, strict=True)
         count = _total_count(counts, device)
         _scale_and_add(earlier, 1.0 / count)
+        on_done(step)
         self._interrupted = None
         total = 0.0
         for value in totals:  # Not sum(): its rounding differs between Python versions.
@@ -129,6 +137,7 @@ class Backward:
 
     def warn_of_faults(self, step: Step, outcome: Outcome) -> None:
         """Give every rank the same warnings, once the step has been recorded."""
+        self._checks.note_step_seed()
         self._checks.check_counts(step.number, outcome.counts)
         if outcome.repeats_draws:
             self._checks.warn_of_repeated_draws(step.number)
@@ -150,7 +159,8 @@ class Backward:
         others = {name: p for name, p in trainable.items() if id(p) not in gathered}
         if self._sum is None or not self._sum.fits(others):
             self._sum = None  # Frees the old buckets before the new ones are made.
-            self._sum = OrderedSum(others, dp, per_round, eager=not self._state.is_sharded)
+            send = None if self._state.is_sharded else self._checks.call_own_collective
+            self._sum = OrderedSum(others, dp, per_round, send_eagerly=send)
         if not self._groups:
             return [self._sum]
         return [self._sum, ShardedSum(self._groups, trainable, dp, per_round)]
@@ -255,7 +265,7 @@ class _Passes:
         total, count = _total_and_count(result, len(micro.ids))
         self._checks.inspect_first_loss(total)
         if total.requires_grad or count != 0 or self.spare is not None:
-            total.backward()  # type: ignore[no-untyped-call]
+            self._checks.call_backward(total)
         return whole(total.detach()), whole(count), data
 
 

@@ -27,6 +27,7 @@ _UNUSED_TAG = 2**31 - 1
 _LONGEST_TIMEOUT_S = 2_000_000  # torch's store counts milliseconds in 32 bits.
 
 _timeout_s: float | None = None
+_default_groups_timeout: timedelta | None = None
 
 
 def init(*, timeout_s: float | None = None) -> torch.device:
@@ -42,18 +43,18 @@ def init(*, timeout_s: float | None = None) -> torch.device:
             that is `SAMERUN_TIMEOUT_S`, or 30 minutes. It holds for the default group and for those
             that samerun makes later, and changes no result.
     """
-    global _timeout_s
-    earlier = _timeout_s
+    global _timeout_s, _default_groups_timeout
     if timeout_s is not None:
         _timeout_s = _checked_timeout("timeout_s", timeout_s)
     if process.is_worker:
         return torch.device("cpu")
-    timeout = group_timeout()
+    earlier, timeout = _default_groups_timeout, group_timeout()
+    _default_groups_timeout = timeout
     if torch.cuda.is_available():
         # cuBLAS repeats its bits only with a fixed workspace, and reads this when it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if dist.is_available() and dist.is_initialized():
-        _adopt(None if _timeout_s == earlier else timeout)
+        _adopt(None if timeout == earlier else timeout)
         return _adopted_device()
     place = placement()
     device = _take_device(place)

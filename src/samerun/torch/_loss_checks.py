@@ -40,10 +40,14 @@ class LossChecks:
         self._fsdp = compat.fsdp_groups(state.modules().values())
         self._counters: dict[dist.ProcessGroup, list[Callable[[], int]]] = {}
         self._watched: list[Callable[[], int]] = []
-        self._fsdp_gathers = 0
+        self._own_collectives = 0
         self._step: int | None = None
         self._earlier_calls: list[dict[int, _Marks]] = []  # in this step, by micro-batch
         self._this_call: dict[int, _Marks] = {}
+        self._calls_twice = False  # in some step
+        self._seeded: _Marks | None = None
+        self._between_calls: _Marks | None = None
+        self._recompilations = _compiling.Recompilations()
         self.repeats_draws = False
         """Whether this call has drawn the same random numbers as an earlier one of its step."""
         self.is_compiled: bool | None = None
@@ -52,11 +56,13 @@ class LossChecks:
     @contextlib.contextmanager
     def backward(self, step: int) -> Iterator[None]:
         """Wrap one call of `Run.backward`."""
+        self._check_draws_between_calls(step)
+        self._calls_twice |= step == self._step
         if step != self._step or "draws" in self._warner.given:
             self._step, self._earlier_calls = step, []
         self._this_call, self.repeats_draws = {}, False
         self._watch_groups()
-        with compat.around_fsdp_gathers(self._fsdp, self._count_fsdp_gather):
+        with compat.around_fsdp_gathers(self._fsdp, self.call_own_collective):
             yield
         self._earlier_calls.append(self._this_call)
 
@@ -64,21 +70,49 @@ class LossChecks:
         """Return `loss_fn(batch)` for the micro-batch of that index, whose seed has been set."""
         earlier = [call[index] for call in self._earlier_calls if index in call]
         seeded = self._marks() if earlier else None
-        collectives = self._collectives()
+        collectives, graphs = self._collectives(), compat.compiled_graphs()
         result = loss_fn(batch)
-        if self._collectives() != collectives:
-            # At once, and by this rank alone: with an idle rank, a hang comes next.
-            self._warner.warn(
-                "collectives",
-                "The loss function calls a collective, such as all_gather or all_reduce, across "
-                "data-parallel ranks. The number of ranks decides which micro-batches meet there, "
-                "so the weights depend on it, and a step that leaves a rank idle can hang. Compute "
-                "the loss from its micro-batch alone, and reduce metrics after backward() returns.",
-            )
+        self._check_collectives(collectives, "The loss function")
+        if compat.compiled_graphs() != graphs:
+            self._recompilations.note(self._step, batch)
         self._this_call[index] = now = self._marks()
         if seeded is not None:
             self.repeats_draws |= any(_both_drew(seeded, then, now) for then in earlier)
         return result
+
+    def call_backward(self, loss: torch.Tensor) -> None:
+        collectives = self._collectives()
+        loss.backward()  # type: ignore[no-untyped-call]
+        if not self._state.is_sharded:  # There, the gradients' own are not told from the user's.
+            self._check_collectives(collectives, "A gradient hook or a custom backward function")
+
+    def _check_collectives(self, before: int, culprit: str) -> None:
+        if self._collectives() != before:
+            # At once, and by this rank alone: with an idle rank, a hang comes next.
+            self._warner.warn(
+                "collectives",
+                f"{culprit} calls a collective, such as all_gather or all_reduce, across "
+                "data-parallel ranks. The number of ranks decides which micro-batches meet there, "
+                "so the weights depend on it, and a step that leaves a rank idle can hang. Compute "
+                "the loss from its micro-batch alone, and reduce metrics after backward() returns.",
+            )
+
+    def note_step_seed(self) -> None:
+        """Call when `backward` has seeded the generators for the rest of the loop's body."""
+        self._seeded = self._marks() if self._calls_twice else None
+
+    def _check_draws_between_calls(self, step: int) -> None:
+        if self._seeded is None:
+            return
+        now, earlier = self._marks(), self._between_calls
+        self._between_calls = now if step == self._step else None
+        if earlier is not None and _both_drew(self._seeded, earlier, now):
+            self._warner.warn(
+                "draws between calls",
+                f"The loop draws random numbers after two calls of backward() in step {self._step}"
+                ", and gets the same ones: each call ends by seeding the generators with step.seed"
+                ". Follow the first call with samerun.seed_all(step.seed + 1).",
+            )
 
     def inspect_first_loss(self, loss: torch.Tensor) -> None:
         if self.is_compiled is not None:
@@ -166,12 +200,13 @@ class LossChecks:
         return len({places[rank].dp for rank in dist.get_process_group_ranks(group)}) > 1
 
     def _collectives(self) -> int:
-        return sum([count() for count in self._watched]) - self._fsdp_gathers
+        return sum([count() for count in self._watched]) - self._own_collectives
 
-    def _count_fsdp_gather(self, gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def call_own_collective(self, start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Run one of samerun's or FSDP's, which is no fault."""
         before = self._collectives()
-        gather(*args, **kwargs)
-        self._fsdp_gathers += self._collectives() - before
+        start(*args, **kwargs)
+        self._own_collectives += self._collectives() - before
 
 
 def _both_drew(seeded: _Marks, first: _Marks, second: _Marks) -> bool:

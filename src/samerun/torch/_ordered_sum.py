@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,10 +28,18 @@ class OrderedSum:
     """Sums the gradients of a fixed set of parameters, step after step."""
 
     def __init__(
-        self, parameters: Mapping[str, torch.Tensor], ranks: Ranks, per_round: int, *, eager: bool
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        ranks: Ranks,
+        per_round: int,
+        *,
+        send_eagerly: Callable[..., None] | None,
     ) -> None:
-        """Unless `eager`, buckets leave when a round ends, clear of the model's own collectives."""
-        self._per_round, self._is_eager = per_round, eager
+        """A complete bucket leaves through `send_eagerly(function, *arguments)`.
+
+        Without that, buckets leave when a round ends, clear of the model's own collectives.
+        """
+        self._per_round, self._send_eagerly = per_round, send_eagerly
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._form = _form(self._parameters)
         self._buckets = _buckets.plan(self._parameters, ranks) if ranks.size > 1 else []
@@ -94,7 +102,7 @@ class OrderedSum:
 
     def start_pass(self, *, is_real: bool, is_last: bool) -> None:
         """Expect a micro-batch. One that is not real is only run to keep step with other ranks."""
-        self._is_real, self._may_send, self._arrived = is_real, is_last and self._is_eager, set()
+        self._is_real, self._may_send, self._arrived = is_real, is_last, set()
         for bucket in self._buckets:
             bucket.start_pass()
 
@@ -137,10 +145,10 @@ class OrderedSum:
         bucket, slot = self._places[id(parameter)]
         bucket.put(slot, local(gradient).detach())
         parameter.grad = None
-        while self._may_send and self._sent < len(self._buckets):
+        while self._may_send and self._send_eagerly and self._sent < len(self._buckets):
             if not self._buckets[self._sent].is_complete:
                 break
-            self._buckets[self._sent].send(self._senders)
+            self._send_eagerly(self._buckets[self._sent].send, self._senders)
             self._sent += 1
 
     def _give_own_memory(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:

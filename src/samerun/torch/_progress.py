@@ -56,6 +56,7 @@ class Progress:
         self._generators_are_shared = False
         self._state_after_loop: dict[str, str] | None = None
         self._in_loop = False
+        self._last_stop: int | None = None
         self._current: int | None = None  # the step that the loop's body is working on
         self._journal_error: OSError | None = None
         try:
@@ -75,7 +76,11 @@ class Progress:
         try:
             with Sigterm(self._stop_file) as sigterm:
                 stop = self._prepare(until)
-                if stop > self._position or self._saved != self._position:
+                is_unsaved = self._saved != self._position
+                if stop < self._position and self._step_watch.is_half_done():
+                    is_unsaved = False  # An earlier epoch's loop, run again, must not save that.
+                if stop > self._position or is_unsaved:
+                    self._last_stop = stop
                     self._ranks.first(_CALL, lambda: self._enter(stop))
                     yield from self._loop(stop, sigterm)
                 elif stop < self._position and self._ranks.rank == 0:
@@ -85,6 +90,9 @@ class Progress:
         finally:
             self._in_loop, self._current = False, None
             self._settings.remember()
+            self._step_watch.end_loop()
+            if self._flags is not None:
+                self._flags.end_loop()
             try:
                 self._finish_writing()
             finally:
@@ -97,12 +105,15 @@ class Progress:
         except (OSError, RuntimeError) as error:
             print(f"samerun: a checkpoint was not completed. {error}", file=sys.stderr, flush=True)
 
-    def record(self, step: Step, outcome: Outcome, is_compiled: bool | None) -> None:
-        """Count a step as done, and journal it if it is the loop's."""
-        if step.number == self._current:
+    def count_as_done(self, step: Step) -> None:
+        if step.number == self._current and self._flags is not None:
             self._step_watch.note_backward()
+            self._flags.note_backward()
         if step.number == self._position == self._loader._committed - 1:
             self._position = self._handed_out = step.number + 1
+
+    def record(self, step: Step, outcome: Outcome, is_compiled: bool | None) -> None:
+        """Journal a step if it is the loop's."""
         if step.number != self._current or (self._ranks.rank and not self._state.is_sharded):
             return
         if self._state.is_sharded:
@@ -154,13 +165,16 @@ class Progress:
             self._generators = ranks.first("Run()", lambda: self._generators)
             self._saved_flags = found.manifest.get("flags", {})
             self._loader._load(position, "raise")
-        if found is None or "settings" in found.manifest:
-            ranks.first("Run()", self._settings.check_schedulers_are_saved)
+        else:
+            self._step_watch.check_start_without_checkpoint()
+        self._settings.knows_no_past = found is not None and "settings" not in found.manifest
+        ranks.first("Run()", self._settings.check_schedulers_are_saved)
         is_loaded = found is not None and state.is_spread
         _restoring.copy_from_first_rank(topology, state, only_unsaved=is_loaded)
         if state.owners is not None:
             state.owners.take_charge()
         _agreement.require_same_samples(ranks, self._loader)
+        self._saver.note_start(found.manifest.get("not_finite") if found else None)
         self._settings.note_run_is_made()
 
     def _prepare(self, until: int | None) -> int:
@@ -168,10 +182,14 @@ class Progress:
         self._ranks.each(_CALL, self._take_back_loader)
         stop = self._loader._stop_for(until)
         _agreement.require(self._ranks, _CALL, {"until": stop, "the next step": self._position})
-        will_train = stop > self._position
-        self._ranks.each(_CALL, lambda: self._step_watch.check_before_loop(will_train=will_train))
+        if stop >= self._position:
+            only_saves = stop == self._position != self._last_stop
+            self._ranks.each(
+                _CALL, lambda: self._step_watch.check_before_loop(only_saves=only_saves)
+            )
         self._warn_of_changes_between_loops()
         device, self._flags = self._state.device, self._flags or Flags(self._state)
+        self._flags.begin_loop()
         if self._generators is not None and stop >= self._position:
             self._flags.restore(self._saved_flags)
             restore_generators(self._generators, device)
@@ -203,7 +221,8 @@ class Progress:
             )
 
     def _enter(self, stop: int) -> None:
-        is_changed_by_hand = self._settings.check_before_first_loop()
+        self._settings.check_schedulers_are_saved()
+        is_changed_by_hand = self._settings.check_before_first_loop(stop - self._position)
         self._folder.enter(self._position, None if stop == ENDLESS else stop, self._ranks.size)
         if is_changed_by_hand:
             self._folder.replay = Replay()
@@ -216,6 +235,7 @@ class Progress:
             self._step_watch.begin(step.number)
             yield step
             self._step_watch.end()
+            self._settings.check_after_step()
             self._current, self._position = None, step.number + 1
             every = self._checkpoint_every
             if self._position == stop or (every and self._position % every == 0):
@@ -296,6 +316,7 @@ class Progress:
 
     def _note_checkpoint(self, *, wait: bool) -> None:
         if (step := self._saver.finished(wait=wait)) is not None and self._ranks.rank == 0:
+            self._saved = step  # Ctrl-C may have ended the call that began it.
             with self._writing_journal():
                 self._folder.journal.event("checkpoint", at_step=step)
             if (name := self._saver.not_finite) and _finite.TOPIC not in self._warner.given:

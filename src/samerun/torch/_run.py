@@ -164,7 +164,7 @@ class Run:
         check_callable("loss_fn", loss_fn)
         micro_batch_count = self._micro_batch_count(step)
         _conditions.pin(self._device, self._threads)
-        outcome = self._backward(step, micro_batch_count, loss_fn)
+        outcome = self._backward(step, micro_batch_count, loss_fn, self._progress.count_as_done)
         self._progress.record(step, outcome, self._checks.is_compiled)
         self._backward.warn_of_faults(step, outcome)
         return outcome.loss

@@ -26,24 +26,28 @@ _SMALL_BYTES, _WAIT_IF_SMALL_S = 16 << 20, 1.0
 
 class Saver:
     def __init__(self, topology: Topology, state: TrainingState, shelf: Shelf) -> None:
-        """Make it before a checkpoint is loaded."""
         self._topology, self._state, self._shelf = topology, state, shelf
         self.writers = Ranks.everyone(apart=True) if state.is_spread else Ranks.alone()
         self.not_finite: str | None = None
         """A tensor that holds NaN or infinity in the latest checkpoint, but not at the start."""
         self._never_finite = set[str]()  # such as a causal mask
-        if topology.ranks.rank == 0 or state.is_spread:
-            self._never_finite.update(_finite.not_finite(pack(state.capture()).tensors))
-        self._thread: threading.Thread | None = None
+        # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
+        self._written: threading.Event | None = None
         self._step = 0
         self._error: BaseException | None = None
+
+    def note_start(self, not_finite: str | None) -> None:
+        """Call once any checkpoint is loaded, with the tensor that it names as not finite."""
+        if self._topology.ranks.rank == 0 or self._state.is_spread:
+            found = _finite.not_finite(pack(self._state.capture()).tensors)
+            self._never_finite = {n for n in found if not n.startswith("gradients.")} - {not_finite}
 
     def start(self, call: str, step: int, facts: dict[str, Any], *, copy: bool) -> None:
         """Begin the checkpoint that continues at `step`, on every rank.
 
         Without `copy`, the state must stay as it is until `finished` has returned the step.
         """
-        assert self._thread is None
+        assert self._written is None
         ranks, state = self._topology.ranks, self._state
         structure, pieces = b"", dict[str, Piece]()
         others = self._optimizer_states(call) if state.owners else {}
@@ -60,39 +64,47 @@ class Saver:
             is_small = sum(piece.data.nbytes for piece in pieces.values()) < _SMALL_BYTES
             self._step = step
             # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
-            self._thread = threading.Thread(
-                target=self._write, args=(structure, pieces, facts), name="samerun-checkpoint"
-            )
-            self._thread.start()
-            self._thread.join(_WAIT_IF_SMALL_S * is_small)
+            written = threading.Event()
+            work = structure, pieces, facts, _finite.is_left_to_a_scaler(state), written
+            threading.Thread(target=self._write, args=work, name="samerun-checkpoint").start()
+            self._written = written
+            written.wait(_WAIT_IF_SMALL_S * is_small)
 
     def finished(self, *, wait: bool) -> int | None:
         """Return the step of a checkpoint that has just become whole, or raise why it has not."""
-        if self._thread is None or (self._thread.is_alive() and not wait):
+        if self._written is None or not self._written.wait(None if wait else 0):
             return None
-        self._thread.join()
-        self._thread, error, self._error = None, self._error, None
+        self._written, error, self._error = None, self._error, None
         if error is not None:
             raise error
         return self._step
 
-    def _write(self, structure: bytes, pieces: dict[str, Piece], facts: dict[str, Any]) -> None:
+    def _write(
+        self,
+        structure: bytes,
+        pieces: dict[str, Piece],
+        facts: dict[str, Any],
+        has_scaler: bool,
+        written: threading.Event,
+    ) -> None:
         try:
             call = f"the checkpoint at step {self._step}"
-            names = self.writers.each(call, lambda: self._first_not_finite(pieces))
+            names = self.writers.each(call, lambda: self._first_not_finite(pieces, has_scaler))
             self.not_finite = next(filter(None, names), None)
             facts = facts | {"not_finite": self.not_finite}
             self._shelf.add(self.writers, self._step, structure, pieces, facts)
         except BaseException as error:
             self._error = error
+        finally:
+            written.set()
 
-    def _first_not_finite(self, pieces: dict[str, Piece]) -> str | None:
+    def _first_not_finite(self, pieces: dict[str, Piece], has_scaler: bool) -> str | None:
         # Not the extras, which may hold infinity on purpose, such as the best loss so far.
+        kinds = ("model.", "optimizer.", "parameters.") + ("gradients.",) * (not has_scaler)
         trained = {
             name: piece.data
             for name, piece in pieces.items()
-            if name.startswith(("model.", "optimizer.", "parameters."))
-            and name not in self._never_finite
+            if name.startswith(kinds) and name not in self._never_finite
         }
         return next(iter(_finite.not_finite(trained)), None)
 

@@ -6,13 +6,10 @@ those that the script had constructed, and the next script's are compared with t
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import numbers
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,16 +17,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from samerun._compat import torch as compat
-from samerun.torch import _digests
+from samerun._workers.reach import Reach
+from samerun.torch import _digests, _rates
 from samerun.torch._state import TrainingState
 
 _NOT_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "_last_lr", "_step_count"}
-
-_SET_THE_RATE = (
-    'To change the learning rate, set each group["lr"] after Run(...). Under a scheduler, do this '
-    'there instead: for each group, `group["lr"] *= new / group["initial_lr"]` and '
-    '`group["initial_lr"] = new`; then `scheduler.base_lrs = [new] * len(optimizer.param_groups)`.'
-)
 
 
 class _Known(NamedTuple):
@@ -53,28 +45,47 @@ class Settings:
         }
         self.record = self._script
         """What checkpoints store. A change that had no effect stays out, to be told again."""
-        self._after_run: list[tuple[str, Any, str, list[dict[str, Any]]]] = []
+        self.knows_no_past = False
+        """Whether the checkpoint records no settings. It then resumes with no advice."""
+        self._after_run: dict[str, Any] = {}  # a copy of each scheduler
         self._loaded: dict[str, str] | None = None
+        self._doubtful: dict[str, tuple[str, str | None]] = {}
+        self._unsaved: set[str] = set()
 
     def check_resume(self, recorded: Mapping[str, str]) -> None:
         """Warn of what the script has changed, and the loaded checkpoint has overwritten."""
         loaded = _settings_of(self._state)
-        ignored = {
-            name: recorded[name]
+        changed = {
+            name: (recorded[name], loaded.get(name))
             for name, value in self._script.items()
             if name in recorded and value not in (recorded[name], loaded.get(name))
         }
-        self.record = self._script | ignored
+        # Where the loop has set a value by hand before, it may now set the script's new one.
+        self._doubtful = {
+            name: (old, now)
+            for name, (old, now) in changed.items()
+            if old != now and ".param_groups[" in name
+        }
+        self._warn_of({n: old for n, (old, _) in changed.items() if n not in self._doubtful})
+
+    def check_after_step(self) -> None:
+        if self._doubtful:
+            doubtful, self._doubtful, now = self._doubtful, {}, _settings_of(self._state)
+            self._warn_of({n: old for n, (old, kept) in doubtful.items() if now.get(n) == kept})
+
+    def _warn_of(self, ignored: dict[str, str]) -> None:
         if not ignored:
             return
+        self.record = self.record | ignored
         named = [f"{n} was {old} and is {self._script[n]}" for n, old in ignored.items()]
         more = f"; and {len(named) - 4:,} more" if len(named) > 4 else ""
-        is_rate = any(name.endswith("['lr']") for name in ignored)
+        advice = "To change a setting, assign it after Run(...)."
+        if any(name.endswith("['lr']") for name in ignored):
+            advice = _rates.advice(next(iter(self._schedulers().values()), None))
         warnings.warn(
             f"The script's settings have changed since this run began: {'; '.join(named[:4])}{more}"
-            ". A resume takes them from the checkpoint, so that change is ignored. "
-            + (_SET_THE_RATE if is_rate else "To change a setting, assign it after Run(...).")
-            + " For a new run, pass another folder.",
+            f". A resume takes them from the checkpoint, so that change is ignored. {advice} For a "
+            "new run, pass another folder.",
             stacklevel=1,
         )
 
@@ -82,8 +93,10 @@ class Settings:
         plain = torch.nn.Module | Optimizer | torch.amp.GradScaler
         others = [extra for extra in self._state.extras.values() if not isinstance(extra, plain)]
         for name, optimizer in self._state.optimizers():
-            can_hold_it = (getattr(extra, "optimizer", optimizer) is optimizer for extra in others)
-            if compat.has_scheduler(optimizer) and not any(can_hold_it):
+            if self.knows_no_past or name in self._unsaved or not compat.has_scheduler(optimizer):
+                continue
+            if not any(_may_save_the_scheduler(extra, optimizer) for extra in others):
+                self._unsaved.add(name)
                 warnings.warn(
                     f"The {name} has a learning rate scheduler that is not in extras. It is not "
                     "saved, so a resumed run would start its schedule over. Pass "
@@ -93,20 +106,18 @@ class Settings:
 
     def note_run_is_made(self) -> None:
         self._loaded = self.remember() | _rates_of(self._state)
-        self._after_run = [
-            (name, extra, _digests.of_value(extra.state_dict()), _groups_of(extra.optimizer))
-            for name, extra in self._state.extras.items()
-            if isinstance(extra, LRScheduler)
-        ]
+        self._after_run = {name: _rates.twin(each) for name, each in self._schedulers().items()}
 
-    def check_before_first_loop(self) -> bool:
+    def check_before_first_loop(self, steps: int) -> bool:
         """Warn of a rate set by hand that a scheduler will overwrite. Say if anything was set."""
-        after_run, self._after_run = self._after_run, []
-        for name, scheduler, digest, before in after_run:
-            if digest == _digests.of_value(scheduler.state_dict()):
-                _check_rate_will_last(name, scheduler, before)
+        after_run, self._after_run = self._after_run, {}
+        for name, before in after_run.items():
+            _rates.check_it_lasts(name, self._state.extras[name], before, steps)
         loaded, self._loaded = self._loaded, None
         return loaded is not None and loaded != _settings_of(self._state) | _rates_of(self._state)
+
+    def _schedulers(self) -> dict[str, Any]:
+        return {n: each for n, each in self._state.extras.items() if isinstance(each, LRScheduler)}
 
     def remember(self) -> dict[str, str]:
         """Note the settings as the run leaves them, so that a later change by hand shows."""
@@ -114,39 +125,10 @@ class Settings:
         return known.last_seen
 
 
-def _check_rate_will_last(name: str, scheduler: Any, before: list[dict[str, Any]]) -> None:
-    after = _groups_of(scheduler.optimizer)
-    if len(after) != len(before) or _as_text(_rates(after)) == _as_text(_rates(before)):
-        return
-    numbers = [n for n, group in enumerate(after) if group["lr"] != before[n]["lr"]]
-    wanted = _rates(after)
-    with_change, without = _next_rates(scheduler, after), _next_rates(scheduler, before)
-    for n in numbers if with_change and without else ():
-        if with_change[n] == without[n] != wanted[n]:
-            warnings.warn(
-                f"The learning rate (lr) was set to {_as_text(wanted[n])} after Run(...), but the "
-                f"{type(scheduler).__name__} in extras[{name!r}] ignores that: its next step sets "
-                f"{_as_text(with_change[n])}. {_SET_THE_RATE}",
-                stacklevel=1,
-            )
-            return
-
-
-def _next_rates(scheduler: Any, groups: list[dict[str, Any]]) -> list[Any]:
-    """Step a copy of a scheduler over these groups. One that needs a metric gives nothing."""
-    stand_in = SimpleNamespace(param_groups=groups, step=None)
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}).step()
-        return _rates(groups)
-    return []
-
-
-def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [copy.deepcopy(group | {"params": []}) for group in optimizer.param_groups]
-
-
-def _rates(groups: list[dict[str, Any]]) -> list[float]:
-    return [float(group["lr"]) for group in groups]
+def _may_save_the_scheduler(extra: Any, optimizer: Optimizer) -> bool:
+    if isinstance(extra, LRScheduler) and hasattr(extra, "optimizer"):
+        return extra.optimizer is optimizer
+    return any(each is optimizer for _, each in Reach(extra).found)
 
 
 def _rates_of(state: TrainingState) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 A generator cannot tell an exception in the loop from a `break`. But it can compare what the body
 did in that step with what it does in a whole one: how often it called `backward`, which optimizers
-stepped, which schedulers and averaged models moved, and whether it cleared the gradients.
+stepped, which schedulers and averaged models moved, and whether it cleared the gradients. Where
+whole steps differ, as when gradients are accumulated, their rhythm tells which kind was due.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,29 @@ class _LeftStep(NamedTuple):
     has_cleared: bool
 
 
+@dataclass
+class _Kind:
+    """The whole steps that had one set of actions."""
+
+    has_cleared: bool
+    count: int = 0
+    last: int = -1
+    gap: int = 0
+    is_regular: bool = True
+
+    def note(self, number: int) -> None:
+        gap = number - self.last
+        self.is_regular = self.count < 2 or gap == self.gap
+        self.count, self.last, self.gap = self.count + 1, number, gap
+
+    def is_due(self, number: int) -> bool:
+        return self.is_regular and number - self.last == self.gap
+
+
+# Optimizers whose last loop was left in the middle of a step.
+_left_half_way: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
 class StepWatch:
     def __init__(self, state: TrainingState) -> None:
         self._state = state
@@ -37,7 +62,7 @@ class StepWatch:
         }
         self._number: int | None = None  # of a step whose body has not reached its end
         self._backwards, self._stepped, self._marks = 0, set[str](), self._extras_marks()
-        self._whole: dict[frozenset[str], bool] = {}  # and whether that cleared the gradients
+        self._whole: dict[frozenset[str], _Kind] = {}
         self._unjudged: _LeftStep | None = None
         # A global hook also sees the optimizer inside a wrapper, and leaves the user's unchanged.
         hook = functools.partial(_note_optimizer_step, self._names, self._stepped)
@@ -52,18 +77,42 @@ class StepWatch:
 
     def end(self) -> None:
         """Take note of a body that has reached its end."""
-        self._number = None
+        assert self._number is not None
+        number, self._number = self._number, None
         if (actions := self._actions()) not in self._whole:
-            self._whole[actions] = self._has_cleared()
+            self._whole[actions] = _Kind(self._has_cleared())
+        self._whole[actions].note(number)
 
-    def check_before_loop(self, *, will_train: bool) -> None:
-        """Refuse to train on from a step that was left half done."""
-        if self._number is not None and self._backwards:
-            left = _LeftStep(self._number, self._actions(), self._has_cleared())
-            if lacking := self._lacking(left):
-                _report(left, lacking, is_error=will_train)
-            elif not self._whole:
-                self._unjudged = left
+    def end_loop(self) -> None:
+        (_left_half_way.add if self.is_half_done() else _left_half_way.discard)(
+            self._state.optimizer
+        )
+
+    def check_start_without_checkpoint(self) -> None:
+        if self._state.optimizer in _left_half_way and not self._has_cleared():
+            warnings.warn(
+                "An earlier Run left this model and optimizer in the middle of a step, and the "
+                "folder has no checkpoint to go back to. For the unbroken run, build the model, "
+                "the optimizer and the loader again before you make a new Run.",
+                stacklevel=1,
+            )
+
+    def is_half_done(self) -> bool:
+        return (left := self._left()) is not None and bool(self._lacking(left))
+
+    def check_before_loop(self, *, only_saves: bool) -> None:
+        """Refuse to go on from a step that was left half done."""
+        if (left := self._left()) is None:
+            return
+        if lacking := self._lacking(left):
+            _report(left, lacking, is_error=not only_saves)
+        elif not self._whole:
+            self._unjudged = left
+
+    def _left(self) -> _LeftStep | None:
+        if self._number is None or not self._backwards:
+            return None
+        return _LeftStep(self._number, self._actions(), self._has_cleared())
 
     def check_after_step(self) -> None:
         """Judge a step that was left before any had been whole, now that one has."""
@@ -74,8 +123,11 @@ class StepWatch:
 
     def _lacking(self, left: _LeftStep) -> str:
         if fuller := [actions for actions in self._whole if left.actions <= actions]:
-            whole = min(fuller, key=len)
-            clearing = ["zero_grad()"] if self._whole[whole] and not left.has_cleared else []
+            due = [actions for actions in fuller if self._whole[actions].is_due(left.number)]
+            # A kind that comes step after step is due too when a rarer and fuller one is.
+            whole = max(due, key=len) if due else min(fuller, key=len)
+            is_uncleared = self._whole[whole].has_cleared and not left.has_cleared
+            clearing = ["zero_grad()"] if is_uncleared else []
             return ", ".join([*sorted(whole - left.actions), *clearing])
         has_stepped = any(action.endswith(".step()") for action in left.actions)
         return "" if has_stepped or left.has_cleared else "optimizer.step()"

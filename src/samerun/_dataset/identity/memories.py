@@ -9,6 +9,7 @@ was filled or edited in any other way counts by its contents.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from samerun._dataset.identity.digests import Walk
@@ -47,9 +48,18 @@ class Memory:
     def _contents(self) -> bytes:
         if not self._is_counted or not (held := reach.remembered(self._holder)):
             return b""
-        # What cannot be identified, such as a handle or the cache's own index, is left out.
-        tables, digests = [each for each in held if type(each) is dict], []
-        for part in [each for each in held if type(each) is not dict], *tables:
-            with contextlib.suppress(Exception):
-                digests.append(Walk().whole(part))
-        return Walk().digest(digests)
+        # The cache's own index cannot be identified, and should not slow down the rest.
+        tables = [each for each in held if type(each) is dict]
+        others = [each for each in held if type(each) is not dict]
+        return Walk().digest([*_digests(others), *(d for t in tables for d in _digests(t))])
+
+
+def _digests(value: Any, levels: int = 4) -> Iterator[bytes]:
+    """Yield a value's digest, or if it holds a handle, those of its other parts."""
+    with contextlib.suppress(Exception):
+        yield Walk().whole(value)
+        return
+    fields = value if isinstance(value, dict) else reach.attributes(value)
+    parts = list(value if isinstance(value, list | tuple) else fields.values())
+    for part in parts[: reach.MOST_ITEMS] if levels else ():
+        yield from _digests(part, levels - 1)

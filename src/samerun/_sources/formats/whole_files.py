@@ -15,6 +15,8 @@ from samerun._sources.splits import word_in
 from samerun._storage.cache import Cache
 from samerun._storage.file import File
 
+_IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in FORMATS["images"].suffixes.split())
+
 
 class Bytes:
     takes = ()
@@ -50,8 +52,7 @@ def open_folder(
         files = files if format == "bytes" else without_strays(files)
         return _folder(kind, files, listed, options, cache)
     assert isinstance(table, ShardedSource)
-    suffixes = tuple(f".{suffix}" for suffix in FORMATS["images"].suffixes.split())
-    samples = [file for file in files if format == "bytes" or file.name.lower().endswith(suffixes)]
+    samples = [file for file in files if format == "bytes" or _is_image(file)]
     files, rows = metadata.match(table, files, samples, listed)
     # The table's own label or path comes before that of the folders.
     asked = set(options.columns or ["path"] * kind.shows_path) - set(table.schema.names)
@@ -60,13 +61,17 @@ def open_folder(
     return metadata.Joined(_folder(kind, files, listed, own, cache), table, rows, options)
 
 
+def _is_image(file: File) -> bool:
+    return file.name.lower().endswith(_IMAGE_SUFFIXES)
+
+
 def _folder(
     kind: type[ImageFolder], files: list[File], listed: list[File], options: Options, cache: Cache
 ) -> ImageFolder:
     if options.split is None:
         return kind(files, options, cache)
     start = own_folder(options.split, files)
-    classes = _all_classes(files, listed, start)
+    classes = _all_classes([f for f in listed if kind is ByteFolder or _is_image(f)], start)
     files = [dataclasses.replace(file, name=file.name[len(start) :]) for file in files]
     if start and not any("/" in file.name for file in files):
         _refuse_a_class(start, listed, options.split)
@@ -85,19 +90,14 @@ def _refuse_a_class(start: str, listed: list[File], split: str) -> None:
         )
 
 
-def _all_classes(files: list[File], listed: list[File], start: str) -> set[str]:
+def _all_classes(listed: list[File], start: str) -> set[str]:
     """Return the classes of the splits that share some with the one whose folder is `start`."""
     above = start[: start.rfind("/", 0, -1) + 1]
-    suffixes = {file.name.rpartition(".")[2] for file in files}
     by_split: dict[str, set[str]] = {}
     for file in listed:
         parts = file.name.removeprefix(above).split("/")
         split, *below = parts if start else ["", *parts]
-        if (
-            file.name.startswith(above)
-            and len(below) > 1
-            and parts[-1].rpartition(".")[2] in suffixes
-        ):
+        if file.name.startswith(above) and len(below) > 1:
             by_split.setdefault(split, set()).add(below[0])
     ours = by_split.get(start[len(above) : -1], set())
     return ours.union(*(classes for classes in by_split.values() if classes & ours))

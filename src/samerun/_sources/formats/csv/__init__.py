@@ -25,7 +25,7 @@ from samerun._sources.sharded.schema import unique_names
 
 class Csv(TableFormat):
     name = "csv"
-    version = 3
+    version = 2
     takes = ("encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
     grows_at_its_end = True
     delimiters: ClassVar[str] = ",;"
@@ -51,11 +51,6 @@ class Csv(TableFormat):
             file.warnings.append(
                 "seems to escape quotes with a backslash, as Spark does. Such fields are read as "
                 "written, with their quotes. Save it with doubled quotes (in Spark, escape='\"')."
-            )
-        if layout.is_header_doubtful:
-            file.warnings.append(
-                f"starts with {show(layout.names)}, which is taken for the names of the columns, "
-                "but looks like the rows below it. Pass header=False if it is data, or header=True."
             )
         names, as_text = unique_names(layout.names), options.text_columns or ()
         found = [Column(name, "" if name in as_text else options.decimal or ".,") for name in names]

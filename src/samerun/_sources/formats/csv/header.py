@@ -84,28 +84,6 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     return False
 
 
-def may_be_data(names: Row, below: Sequence[Row]) -> bool:
-    """Say whether a row that was taken for the header, for lack of numbers, is like those below.
-
-    >>> below = [["ham", "I will call you later"], ["spam", "You have won a prize"]]
-    >>> may_be_data(["spam", "Free entry for all of you"], below), may_be_data(["a", "b"], below)
-    (True, False)
-    """
-    below = [row for row in below if row != names]
-    if any(is_word(names[place]) for place in value_columns(below)):
-        return False
-    # "name" or "text" may well be a value once. Another row's label is in a column of few values.
-    columns = [[row[place] for row in below] for place in range(len(names))]
-    pairs = zip(names, columns, strict=True)
-    is_label = any(name and name in own and 2 * len(set(own)) <= len(own) for name, own in pairs)
-    return is_label or _is_like_below(names, below, _sentence_kind)
-
-
-def _sentence_kind(cell: str) -> str | None:
-    words = len(cell.split(maxsplit=5))
-    return "sentence" if words > 4 or (words > 1 and cell.endswith((".", "!"))) else None
-
-
 def _is_like_below(row: Row, below: Sequence[Row], kind: Callable[[str], str | None]) -> bool:
     """Say whether a cell has a kind, and most of its column has the same."""
     return any(

@@ -35,8 +35,6 @@ class Layout(NamedTuple):
     """One for each field, as written. Without a header, all are empty."""
     is_header_clear: bool = False
     """Whether the names stand above values, so that no row of data can be taken for them."""
-    is_header_doubtful: bool = False
-    """Whether the names were guessed, and look like the rows below them."""
 
 
 class _Line(NamedTuple):
@@ -271,8 +269,7 @@ def _layout(sample: _Sample, options: Options, location: str) -> Layout:
         is_sentence = first.is_spaced and not any(line.is_spaced for line in lines[number + 1 :])
         _check_second_header(names, below, is_sentence, location)
     names[0] = names[0].removeprefix("# ") if len(names[0]) > 2 else names[0]
-    is_doubtful = options.header is None and header.may_be_data(names, below)
-    return Layout(sample.dialect, first.stop, names, is_clear, is_doubtful)
+    return Layout(sample.dialect, first.stop, names, is_clear)
 
 
 def _first_of_table(sample: _Sample) -> int:
