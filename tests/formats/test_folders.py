@@ -88,6 +88,12 @@ def put(request, tmp_path):
             "c4-validation.00000-of-00008.jsonl",
             "train, validation",
         ),
+        ("mnistTrain.jsonl", "mnistTest.jsonl", "test, train"),
+        ("train.jsonl", "holdout.jsonl", "holdout, train"),
+        ("sem_eval_train.jsonl", "sem_eval_test.jsonl", "test, train"),
+        ("shard_0.jsonl shard_1.jsonl", "val.jsonl", "train, val"),
+        ("train2017/test_tube.jsonl", "val2017/steam_train.jsonl", "train, val"),
+        ("a_train/bus/1.jsonl a_train/train/1.jsonl", "a_test/train/1.jsonl", "test, train"),
         ("TrainSet.jsonl", "TestSet.jsonl", "test, train"),
         ("train2017/a.jsonl", "val2017/a.jsonl", "train, val"),
         ("Split-train/a.jsonl", "Split-eval/a.jsonl", "eval, train"),
@@ -213,6 +219,13 @@ def test_the_splits_of_an_image_folder_number_their_classes_alike(put):
         sr.read(f"{root}/photos")
     with pytest.warns(UserWarning, match="splits train, val"):
         assert len(sr.read(root, columns=["image"])) == 5
+
+
+def test_labels_ignore_a_class_called_train_and_the_splits_extensions(put):
+    found = "x_train/bus/1.png x_train/car/1.png x_train/train/1.png x_test/train/1.PNG"
+    root = put(dict.fromkeys(f"{found} x_test/car/1.JPEG".split(), png(1)))
+    for split, labels in ("train", [0, 1, 2]), ("test", [1, 2]):
+        assert [row["label"] for row in sr.read(root, split=split, columns=["label"])] == labels
 
 
 @pytest.mark.parametrize("put", ["local"], indirect=True)

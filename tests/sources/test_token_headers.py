@@ -4,9 +4,11 @@ import json
 import os
 import pickle
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import samerun as sr
 
@@ -222,3 +224,20 @@ def test_a_file_rewritten_in_mid_epoch_gives_none_of_its_new_tokens(tmp_path, fi
         seen.extend(batches)
     assert isinstance(caught.value.__cause__ or caught.value, OSError)
     assert workers or not np.any(seen)  # A worker may be amid a batch as the writing starts.
+
+
+@pytest.mark.parametrize("change", [lambda path: path.chmod(0o400), Path.unlink])
+def test_a_change_that_leaves_the_mapped_tokens_alone_is_no_error(tmp_path, change):
+    np.arange(64, dtype="u2").tofile(path := tmp_path / "a.bin")
+    batches = iter(sr.Loader(sr.tokens(path, length=4), global_batch_size=2))
+    first = next(batches)
+    change(path)
+    assert np.ravel([first, *batches]).tolist() == list(range(64))
+
+
+def test_a_safetensors_header_is_not_read_as_tokens(tmp_path):
+    save_file({"ids": np.arange(8, dtype="u2")}, path := tmp_path / "a.bin")
+    header = path.stat().st_size - 16
+    with pytest.raises(ValueError, match=f"safetensors.*header_bytes={header}"):
+        sr.tokens(path, length=8)
+    assert sr.tokens(path, length=8, header_bytes=header)[0].tolist() == list(range(8))

@@ -138,3 +138,16 @@ def test_a_compiled_optimizer_step_is_compiled_once(tmp_path):
 
     [(early, late)] = forked.values(1, rank_main)
     assert 0 < early == late
+
+
+def test_a_python_number_that_changes_is_warned_of_and_stops_being_compiled_in(tmp_path):
+    def rank_main(rank):
+        graphs, job = [], pooling([7])
+        scaled = torch.compile(
+            lambda x, n: job.model(x) * n, backend=lambda graph, _: graphs.append(graph) or graph
+        )
+        job.before = lambda step: setattr(job, "loss_fn", lambda x: scaled(x, step.number + 2))
+        with pytest.warns(UserWarning, match="Python number that changes.*as tensors"):
+            return len(run_loop(job, job.run(tmp_path), 70)), len(graphs)
+
+    assert forked.values(1, rank_main) == [(70, 6)]

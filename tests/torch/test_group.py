@@ -278,8 +278,13 @@ IMPATIENT = """
 import os, sys, time, torch, torch.distributed as dist
 from samerun.torch._group import group_timeout, init
 how = sys.argv[1]
+if how == "adopted":
+    dist.init_process_group("gloo")
+    os.environ["SAMERUN_TIMEOUT_S"] = "1.5"
 init(timeout_s=300 if how == "again" else None)
-if how == "variable":
+if how == "adopted":
+    group = None
+elif how == "variable":
     os.environ["SAMERUN_TIMEOUT_S"] = "1.5"
     group = dist.new_group(backend="gloo", timeout=group_timeout())
 else:
@@ -291,9 +296,9 @@ dist.all_reduce(torch.zeros(1), group=group)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["again", "variable"])
+@pytest.mark.parametrize("how", ["again", "variable", "adopted"])
 def test_a_collective_gives_up_after_the_timeout_that_was_set(how):
-    if how == "again" and not hasattr(dist.ProcessGroup, "set_timeout"):
+    if how != "variable" and not hasattr(dist.ProcessGroup, "set_timeout"):
         pytest.skip("this torch cannot change a group's timeout")
     with start_ranks(2, "-c", IMPATIENT, how) as (first, _):
         code, output = first.wait()

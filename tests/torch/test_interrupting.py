@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import samerun as sr
+from samerun.torch import _checkpoint
 
 import forked
 from harness import is_running, wait_until
@@ -188,3 +189,56 @@ def test_sigterm_ends_a_wait_for_a_hung_reader_and_saves(tmp_path, ranks, worker
     assert not list(folder.glob(".stop*"))
     job = hanging(None)
     assert run_loop(job, job.run(folder), 6) == plain_loop(hanging(None), 6)[3:]
+
+
+def cell(job, run, stops, *, at=None, every=1):
+    for until in stops:
+        for step in run.steps(until):
+            run.backward(step, job.loss_fn)
+            if step.number == at:
+                raise KeyboardInterrupt
+            if (step.number + 1) % every == 0:
+                job.update(step)
+    return run.digest()
+
+
+@pytest.mark.parametrize(
+    ("stops", "at", "every"), [((2, 4, 6), 2, 1), ((2, 4, 6), 3, 1), ((6,), 5, 1), ((9,), 5, 3)]
+)
+def test_a_half_done_step_is_not_saved_by_any_loop_of_the_cell(tmp_path, stops, at, every):
+    def start(name):
+        return (job := linear()), job.run(tmp_path / name)
+
+    job, run = start("broken")
+    with pytest.raises(KeyboardInterrupt):
+        cell(job, run, stops, at=at, every=every)
+    with pytest.raises(RuntimeError, match=f"middle of step {at}.*make a new Run"):
+        cell(job, run, stops, every=every)
+    expected = cell(*start("unbroken"), stops, every=every)
+    assert cell(*start("broken"), stops, every=every) == expected
+
+
+def test_a_new_run_on_a_half_stepped_model_warns_if_no_checkpoint_restores_it(tmp_path):
+    job = linear()
+    with pytest.raises(KeyboardInterrupt):
+        cell(job, job.run(tmp_path), [4], at=2)
+    with pytest.warns(UserWarning, match="middle of a step.*no checkpoint"):
+        job.run(tmp_path)
+
+
+def test_ctrl_c_while_the_loop_waits_for_a_checkpoint_leaves_it_whole(tmp_path):
+    def rank_main(rank):
+        def slowly(*arguments, write=_checkpoint.write_pieces):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.3)
+            return write(*arguments)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        run = (job := linear()).run(tmp_path)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_checkpoint, "write_pieces", slowly)
+            with pytest.raises(KeyboardInterrupt):
+                run_loop(job, run, 2)
+        return checkpoints(tmp_path), run_loop(job, run, 2), len(run_loop(job, run, 3))
+
+    assert forked.values(1, rank_main) == [(["step-00000002"], [], 1)]

@@ -1,5 +1,6 @@
 """Ordinary habits around `backward` and `evaluate`: the right result, or a warning."""
 
+import shutil
 import warnings
 
 import numpy as np
@@ -259,3 +260,55 @@ def test_a_failed_first_call_leaves_no_gradient(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run.backward(job.loader.step(0), interrupted)
     assert set(gradients(job.model).values()) == {None}
+
+
+def test_a_collective_in_a_gradient_hook_is_warned_of(tmp_path):
+    def rank_main(rank):
+        run = (job := gradient_of_one()).run(tmp_path)
+        job.model.weight.register_hook(lambda gradient: dist.all_reduce(gradient.clone()))
+        return warned(lambda: run_loop(job, run, 2))
+
+    for [message] in forked.values(2, rank_main):
+        assert "gradient hook or a custom backward function calls a collective" in message
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_noise_that_the_loop_draws_after_two_calls_is_warned_of(tmp_path, is_mended):
+    run, are_equal = (job := gradient_of_one()).run(tmp_path), set()
+
+    def train():
+        for step in run.steps(3):
+            run.backward(step, job.loss_fn)
+            if is_mended:
+                sr.seed_all(step.seed + 1)
+            first = torch.randn(4)
+            run.backward(step, job.loss_fn)
+            are_equal.add(first.equal(torch.randn(4)))
+
+    messages = warned(train)
+    assert are_equal == {not is_mended}
+    assert ["step.seed + 1" in message for message in messages] == [True] * (not is_mended)
+
+
+def test_a_checkpoint_with_nan_in_accumulated_gradients_is_not_the_one_that_stays(tmp_path):
+    job = diverging()
+    job.max_norm, run = None, job.run(tmp_path, checkpoint_every=3, keep_checkpoints=1)
+
+    def train():
+        for step in run.steps(12):
+            job.before(step)
+            run.backward(step, job.loss_fn)
+            if step.number % 4 == 3:
+                job.update(step)
+
+    assert len(warned(train)) == 1
+    assert checkpoints(tmp_path) == ["step-00000003", "step-00000012"]
+
+
+def test_a_model_that_has_diverged_before_keeps_its_last_finite_checkpoint_again(tmp_path):
+    job = diverging()
+    for _ in range(2):
+        run = job.run(tmp_path, checkpoint_every=3, keep_checkpoints=1)
+        warned(lambda: run_loop(job, run, 12))  # noqa: B023
+        assert checkpoints(tmp_path) == ["step-00000003", "step-00000012"]
+        shutil.rmtree(tmp_path / "checkpoints/step-00000012")

@@ -329,3 +329,87 @@ def test_a_url_is_refused_and_makes_no_local_folder(tmp_path, monkeypatch, kind)
     with pytest.raises(ValueError, match=r"s3://b/m\.safetensors is a URL"):
         linear().run("run").export(kind("s3://b/m.safetensors"))
     assert os.listdir() == ["run"]
+
+
+NESTED = {
+    "sequential": lambda o, lr: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, 0.25, total_iters=5), lr_scheduler.StepLR(o, 2, 0.5)], [5]
+    ),
+    "one cycle": lambda o, lr: lr_scheduler.OneCycleLR(o, 4 * lr, 12, div_factor=4),
+    "cyclic": lambda o, lr: lr_scheduler.CyclicLR(o, lr, 4 * lr, 4),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.8's SequentialLR
+@pytest.mark.parametrize("name", NESTED)
+def test_the_advice_for_a_scheduler_with_more_rates_works_and_half_of_it_warns(tmp_path, name):
+    def start(folder, lr):
+        job = scripted(lambda optimizer: NESTED[name](optimizer, lr), lr=lr)
+        return job, job.run(tmp_path / folder)
+
+    def resumed(folder):
+        rates(*start(folder, 0.125), 3)
+        job, run = start(folder, 0.125)
+        [group], scheduler = job.optimizer.param_groups, job.extras["scheduler"]
+        factor = 0.5 / group["initial_lr"]
+        group["lr"], group["initial_lr"], scheduler.base_lrs = group["lr"] * factor, 0.5, [0.5]
+        return job, run, group, scheduler, factor
+
+    with pytest.warns(UserWarning, match="ignores that.*(inside the Seq|max_lr)"):
+        rates(*resumed("half")[:2], 9)
+    job, run, group, scheduler, factor = resumed("whole")
+    for inner in getattr(scheduler, "_schedulers", ()):
+        inner.base_lrs = [0.5]
+    group.update({key: group[key] * factor for key in ("max_lr", "min_lr") if key in group})
+    scheduler.max_lrs = [rate * factor for rate in getattr(scheduler, "max_lrs", ())]
+    assert rates(job, run, 9) == rates(*start("from the start", 0.5), 9)[3:]
+
+
+def test_a_rate_that_the_loop_sets_is_warned_of_only_if_it_ignores_the_scripts(tmp_path):
+    def train(folder, lr, until, rate):
+        job = scripted(lr=lr)
+        [group] = job.optimizer.param_groups
+        job.before = lambda step: group.update(lr=rate(step.number, group["lr"]))
+        run_loop(job, job.run(tmp_path / folder), until)
+        return group["lr"]
+
+    for lr, until in (0.125, 3), (0.5, 4), (0.5, 8):
+        assert train("warm-up", lr, until, lambda n, _, lr=lr: lr * (n + 1) / 8) == lr * until / 8
+    train("decay", 0.125, 3, lambda n, now: now / (1 + (n == 1)))
+    with pytest.warns(UserWarning, match=r"\['lr'\] was 0.125 and is 0.5"):
+        assert train("decay", 0.5, 4, lambda n, now: now) == 0.0625
+
+
+def test_an_unsaved_scheduler_is_found_beside_other_extras_and_after_run(tmp_path):
+    class Stopper:
+        state_dict, load_state_dict = dict, dict
+
+    with pytest.warns(UserWarning, match="scheduler that is not in extras"):
+        scripted(SCHEDULERS["step"]).run(tmp_path / "a", extras={"stopper": Stopper()})
+    run = (job := scripted()).run(tmp_path / "b")
+    SCHEDULERS["step"](job.optimizer)
+    with pytest.warns(UserWarning, match="scheduler that is not in extras"):
+        run_loop(job, run, 1)
+
+
+def test_flags_that_the_script_sets_between_loops_stay_its_own(tmp_path):
+    def train(folder, *stages):
+        run = (job := linear()).run(tmp_path / folder)
+        for stage in stages:
+            job.model[0].requires_grad_(stage % 2 == 0)
+            run_loop(job, run, 2 * stage + 2)
+        return run.digest()
+
+    train("resumed", 0, 1)
+    assert train("resumed", 2, 3) == train("unbroken", 0, 1, 2, 3)
+
+
+def test_a_whole_model_that_trains_in_eval_mode_resumes_in_it(tmp_path):
+    def train(folder, until):
+        run = (job := convnet()).run(tmp_path / folder)
+        job.before = lambda step: step.number == 1 and job.model.eval()
+        run_loop(job, run, until)
+        return run.digest()
+
+    train("resumed", 3)
+    assert train("resumed", 5) == train("unbroken", 5)

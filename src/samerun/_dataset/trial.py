@@ -91,6 +91,7 @@ def _take_out_handles(holders: list[tuple[_Holder, dict[Any, Any]]], opened: set
         return isinstance(value, io.IOBase) or obstacle(value) is not None
 
     taken: list[tuple[Any, Any]] = []
+    to_undo = []
     for holder, before in holders:
         now = holder.variables()
         new = {key: now[key] for key in now if now[key] is not before.get(key, _ABSENT)}
@@ -98,8 +99,11 @@ def _take_out_handles(holders: list[tuple[_Holder, dict[Any, Any]]], opened: set
         handles = [key for key in filled if is_handle(new[key])]
         taken += [(key, new[key]) for key in handles]
         # What was set along with a handle, such as a flag or a pid, would say that it is open.
-        for key in reversed(filled if handles and not holder.is_container else handles):
-            _assign(holder.owner, key, before.get(key, _ABSENT))
+        keys = handles if holder.is_container else filled
+        to_undo += [(holder.owner, key, before.get(key, _ABSENT)) for key in reversed(keys)]
+    # Two holders can be one namespace, and a variable can be deleted only once.
+    for owner, key, value in {(id(o), k): (o, k, v) for o, k, v in to_undo if taken}.values():
+        _assign(owner, key, value)
     names = {key for key, _ in taken if not isinstance(key, int)}
     for holder, before in holders:  # Likewise a queue of the names that are open.
         if names and isinstance(queue := holder.owner, list | deque):

@@ -90,11 +90,11 @@ class Progress:
         finally:
             self._in_loop, self._current = False, None
             self._settings.remember()
-            self._step_watch.end_loop()
-            if self._flags is not None:
-                self._flags.end_loop()
             try:
                 self._finish_writing()
+                self._step_watch.end_loop()
+                if self._flags is not None:
+                    self._flags.end_loop()
             finally:
                 self._folder.leave()
 

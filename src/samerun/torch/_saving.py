@@ -64,10 +64,13 @@ class Saver:
             is_small = sum(piece.data.nbytes for piece in pieces.values()) < _SMALL_BYTES
             self._step = step
             # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
-            written = threading.Event()
+            self._written = written = threading.Event()
             work = structure, pieces, facts, _finite.is_left_to_a_scaler(state), written
-            threading.Thread(target=self._write, args=work, name="samerun-checkpoint").start()
-            self._written = written
+            try:
+                threading.Thread(target=self._write, args=work, name="samerun-checkpoint").start()
+            except RuntimeError:
+                self._written = None
+                raise
             written.wait(_WAIT_IF_SMALL_S * is_small)
 
     def finished(self, *, wait: bool) -> int | None:
