@@ -64,6 +64,18 @@ def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, job, world_siz
     assert [head + tail] == forked.values(1, plain)
 
 
+@pytest.mark.parametrize("seed", [0, 7, 2**64 - 1])
+def test_seed_all_seeds_the_gpu_as_torch_does(seed):
+    def draws_after(seed_with):
+        def draws():
+            seed_with(seed)
+            return torch.rand(4, device="cuda").tolist(), torch.rand(4).tolist()
+
+        return forked.values(1, lambda rank: (draws(), draws()))  # before and after CUDA starts
+
+    assert draws_after(sr.seed_all) == draws_after(torch.manual_seed)
+
+
 def test_batch_norm_statistics_on_gpus_ignore_the_number_of_ranks(tmp_path):
     assert train(convnet, tmp_path / "one", 1, 5) == train(convnet, tmp_path / "two", 2, 5)
 

@@ -235,12 +235,17 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed if seed < 2**32 else [seed & 0xFFFF_FFFF, seed >> 32])
     if loaded_generators() is _WITH_TORCH:
-        torch = sys.modules["torch"]
-        if torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else True:
-            torch.manual_seed(seed)
-        else:
-            # A build with no accelerator has only this generator, and this is 100 times as fast.
-            torch.default_generator.manual_seed(seed)
+        _seed_torch(sys.modules["torch"], seed)
+
+
+def _seed_torch(torch: Any, seed: int) -> None:
+    """`torch.manual_seed` spends most of its time on kinds of device that the build lacks."""
+    device = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else "unknown"
+    if device == torch.device("cuda"):
+        torch.cuda.manual_seed_all(seed)
+    elif device is not None:
+        torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 def check_seed(seed: int) -> int:

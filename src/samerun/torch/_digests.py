@@ -61,8 +61,8 @@ def integer_sums(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
     integer = _INTEGERS[tensor.element_size()]
     bits = tensor.view(integer)
     if bits.ndim < 2:
-        return (bits.reshape(-1),)
-    rows = bits.flatten(1)
+        return (bits if bits.ndim else bits.reshape(1),)
+    rows = bits if bits.ndim == 2 else bits.flatten(1)
     return rows.sum(1, dtype=integer), rows.sum(0, dtype=integer)
 
 

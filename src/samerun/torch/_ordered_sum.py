@@ -156,8 +156,9 @@ class OrderedSum:
 
         Autograd can hand two parameters views of one tensor, and then adds to both at once.
         """
-        memory = local(gradient).untyped_storage().data_ptr()
-        if local(gradient).storage_offset() or memory in self._memories:
+        part = local(gradient)
+        memory = part.untyped_storage().data_ptr()
+        if part.storage_offset() or memory in self._memories:
             parameter.grad = gradient.clone()
         self._memories.add(memory)
 
