@@ -5,6 +5,7 @@ another commit, or a folder that holds its `src`.
 """
 
 import functools
+import gc
 import importlib
 import io
 import json
@@ -16,16 +17,20 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections import deque
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from measure import Figure, batch_rates, endless
+from measure import Figure, endless
 
 RELEASE = os.environ.get("BENCH_RELEASE", "9f0a14d")
 PACKAGES = "samerun", "released"
+ORDERS = PACKAGES, PACKAGES[::-1]
 ROWS, LENGTH, BATCH, MICRO = 200_000, 1024, 64, 8
+TRIALS, WARM_UP = 12, 256
 
 
 def figures():
@@ -78,15 +83,40 @@ def loading(folder):
 
 
 def batches(work, make_data, workers=0):
+    trials = [seconds_per_batch(make_data, workers, order) for order in ORDERS * (TRIALS // 2)]
+    ratios = [trial["samerun"] / trial["released"] for trial in trials]
+    error = statistics.stdev(ratios) / TRIALS**0.5
+    rates = (BATCH / statistics.mean(trial[name] for trial in trials) / 1e3 for name in PACKAGES)
+    detail = "+- {:.3f}; {:,.0f}k against {:,.0f}k samples/s".format(error, *rates)
+    work = f"{work}: time / the release's"
+    return Figure(work, statistics.mean(ratios), "x", at_most=1.02, detail=detail)
+
+
+def seconds_per_batch(make_data, workers, order):
+    """Time two new loaders in turns that are shorter than the machine's swings of speed.
+
+    Every turn counts, so that a check that runs now and then is not lost as it is in a median.
+    """
     options = {"global_batch_size": BATCH, "shuffle": True, "workers": workers}
-    packages = {name: importlib.import_module(name) for name in PACKAGES}
+    packages = {name: importlib.import_module(name) for name in order}
     loaders = {name: sr.Loader(make_data(sr), **options) for name, sr in packages.items()}
-    contenders = {name: endless(loader) for name, loader in loaders.items()}
-    ours, theirs = batch_rates(contenders, windows=100, window_s=0.1).values()
+    loops = {name: endless(loader) for name, loader in loaders.items()}
+    for loop in loops.values():
+        deque(islice(loop, WARM_UP), maxlen=0)
+    gc.freeze()  # Walking all of torch's objects would cost one side ten turns.
+    seconds, counts = dict.fromkeys(order, 0.0), dict.fromkeys(order, 0)
+    for name in (*order, *reversed(order)) * 50:
+        if workers:
+            time.sleep(0.005)  # The other loader's workers fill their queues and go quiet.
+            deque(islice(loops[name], 16), maxlen=0)  # These were loaded off the clock.
+        start = time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < (0.03 if workers else 0.01):
+            deque(islice(loops[name], 8), maxlen=0)
+            counts[name] += 8
+        seconds[name] += elapsed
     for loader in loaders.values():
         loader.close()
-    detail = f"{ours * BATCH / 1e3:,.0f}k against {theirs * BATCH / 1e3:,.0f}k samples/s"
-    return Figure(f"{work}: time / the release's", theirs / ours, "x", at_most=1.02, detail=detail)
+    return {name: seconds[name] / counts[name] for name in order}
 
 
 def training(folder):

@@ -11,6 +11,7 @@ changes. Every batch is checked for those, and computed again if it has a new or
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Sequence
@@ -138,6 +139,8 @@ def _shared(a: Any, b: Any) -> list[Any]:
     if kind is dict:
         a, b = a.values(), b.values()
     elif kind is not tuple:
+        return []
+    if not any(map(operator.is_, a, b)):  # The usual case, found faster.
         return []
     return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in _IMMUTABLE]
 

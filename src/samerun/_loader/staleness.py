@@ -66,13 +66,16 @@ class StalenessCheck:
     def _with_checks(self, jobs: Iterable[Job], sent: deque[Job]) -> Iterator[Job]:
         epoch = None
         for job in jobs:
+            if job.epoch == epoch and time.monotonic() - self._last <= _PAUSE_WITHIN_EPOCH_S:
+                sent.append(job)
+                yield job
+                continue
             some: tuple[Job, ...] = (job,)
-            if job.epoch != epoch or time.monotonic() - self._last > _PAUSE_WITHIN_EPOCH_S:
-                if job.pieces and self._can_afford():
-                    # A loop over several epochs learns of a new one, and acts on it, in its first
-                    # step. So there the check comes after that step.
-                    some = (_check_of(job), job) if epoch is None else (job, _check_of(job))
-                epoch = job.epoch
+            if job.pieces and self._can_afford():
+                # A loop over several epochs learns of a new one, and acts on it, in its first
+                # step. So there the check comes after that step.
+                some = (_check_of(job), job) if epoch is None else (job, _check_of(job))
+            epoch = job.epoch
             sent.extend(some)
             yield from some
 

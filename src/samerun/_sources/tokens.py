@@ -34,7 +34,7 @@ from samerun._storage.paths import Paths
 _MOST_MAPPED_FILES = 128
 # A stat would show in a loop that only loads. So checks are rationed: on average one in the first
 # time plus the second for each file. The rest is saved up, and a slower loop checks every batch.
-_CHECK_EVERY_S, _PER_FILE_S, _CHECKS_SAVED_UP = 0.004, 0.001, 256
+_CHECK_EVERY_S, _PER_FILE_S, _CHECKS_SAVED_UP = 0.009, 0.001, 256
 _TICK_S = 0.02  # of file times
 
 _TEXT_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|[ct]sv|ya?ml|toml|xml|html|log)")
