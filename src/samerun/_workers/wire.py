@@ -86,11 +86,12 @@ def is_plain(tensor: Any) -> bool:
 
 
 def _reduce_tensor(tensor: Any) -> Any:
-    tensor = tensor.resolve_conj().resolve_neg()
-    if span(tensor.shape, tensor.stride()) > _SPARSEST_VIEW * tensor.numel():
-        tensor = tensor.contiguous()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     shape, strides = tuple(tensor.shape), tensor.stride()
-    flat = tensor.as_strided((span(shape, strides),), (1,)).view(sys.modules["torch"].uint8)
+    if (extent := span(shape, strides)) > _SPARSEST_VIEW * tensor.numel():
+        return _reduce_tensor(tensor.contiguous())
+    flat = tensor.as_strided((extent,), (1,)).view(sys.modules["torch"].uint8)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return _strided_tensor, (pickle.PickleBuffer(flat.numpy()), dtype, shape, strides)
 
