@@ -147,6 +147,7 @@ def _stack(process: subprocess.Popen[bytes], path: Path) -> str:
         time.sleep(_DUMP_S)
         stacks.append(path.read_bytes()[start:].decode(errors="replace"))
     stack = next((each for each in stacks if " in fetch_batch" in each), stacks[0])
-    ours = (os.path.dirname(__file__), "<frozen ")
+    here = Path(__file__).parent
+    ours = (str(here), str(here.with_name("_compat")), "<frozen ")
     lines = stack.splitlines()[1:]
     return "\n".join(line for line in lines if not any(each in line for each in ours))

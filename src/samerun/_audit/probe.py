@@ -81,7 +81,8 @@ class Probe:
 
         from samerun._compat.torch import watch_data_loaders
 
-        def on_fetch(
+        # After a timeout, the launcher looks for this name in the workers' stacks.
+        def fetch_batch(
             fetch: Callable[[], Any], index: Any, owners: list[Any], iterator: Any, number: int
         ) -> Any:
             self._fetches += 1
@@ -98,7 +99,7 @@ class Probe:
         def on_delivery(worker: int) -> None:
             self.worker = worker
 
-        watch_data_loaders(on_fetch, on_delivery)
+        watch_data_loaders(fetch_batch, on_delivery)
 
 
 def _generators(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
