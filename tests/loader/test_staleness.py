@@ -149,6 +149,17 @@ def test_the_check_leaves_no_handle_open_for_later_workers(make):
     assert values(loader) == list(range(8))
 
 
+def test_a_database_that_a_trial_has_opened_is_closed_at_once(tmp_path):
+    def read(self, index):
+        self.db = sqlite3.connect(tmp_path / "rows.db")
+        self.db.execute("begin exclusive")
+
+    with leaving_no_handles(data := rows(read)):
+        data[0]
+    with contextlib.closing(sqlite3.connect(tmp_path / "rows.db", timeout=0)) as other:
+        assert other.execute("select count(*) from sqlite_master").fetchall() == [(0,)]
+
+
 @pytest.mark.parametrize("test", ["is None", "hasattr"])
 def test_a_handle_that_a_look_has_opened_is_opened_again_by_workers(make, test):
     def read(self, index):

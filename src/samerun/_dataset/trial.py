@@ -8,6 +8,7 @@ hidden while workers start, if a trial shows that the code then opens another.
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import threading
@@ -78,11 +79,14 @@ def leaving_no_handles(*code: object) -> Iterator[Trace]:
         for each, state in states:
             each.restore(state)
         with warnings.catch_warnings(action="ignore", category=ResourceWarning):
-            trace.may_leak = _take_out_handles(holders, _descriptors() - descriptors)
+            kinds = _take_out_handles(holders, _descriptors() - descriptors)
+            if any(kind.__module__ == "sqlite3" for kind in kinds):
+                gc.collect()  # A connection refers to itself, and would keep its locks until then.
+        trace.may_leak = int in kinds
 
 
-def _take_out_handles(holders: list[tuple[_Holder, dict[Any, Any]]], opened: set[int]) -> bool:
-    """Return whether one of them was a bare file descriptor."""
+def _take_out_handles(holders: list[tuple[_Holder, dict[Any, Any]]], opened: set[int]) -> set[type]:
+    """Return their types. That of a bare file descriptor is `int`."""
     from samerun._workers.shipping import obstacle  # It is slow to import.
 
     def is_handle(value: Any) -> bool:
@@ -110,7 +114,7 @@ def _take_out_handles(holders: list[tuple[_Holder, dict[Any, Any]]], opened: set
             for name in names:
                 if _holds(queue, name) and not _holds(before.values(), name):
                     queue.remove(name)
-    return any(type(value) is int for _, value in taken)
+    return {type(value) for _, value in taken}
 
 
 def _is_unset(value: Any) -> bool:
