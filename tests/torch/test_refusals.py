@@ -307,7 +307,7 @@ def test_a_compiled_wrapper_has_its_models_digest(tmp_path):
     assert run.digest() == linear().run(tmp_path / "b").digest()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.*` is deprecated")
 def test_torchscript_is_refused(tmp_path):
     with pytest.raises(ValueError, match="The model is TorchScript"):
         job_of(torch.jit.script(nn.Linear(4, 4))).run(tmp_path)
