@@ -86,6 +86,25 @@ for name, column, rows in ("x.parquet", "x", 4_000_000), ("x.txt", "text", 200_0
     assert len(list((nodes.server / "indexes").iterdir())) == 2
 
 
+@pytest.mark.parametrize(
+    ("caches", "entries"), [(400, 1), (1, 6_000)], ids=["new caches", "a full cache"]
+)
+def test_nodes_that_evict_each_others_work_keep_using_the_cache(nodes, caches, entries):
+    code = f"""
+import random
+from samerun._storage.cache import Cache, key_of
+for n in range({caches}):
+    say(f"{{n}}{{node}}"), hear(f"{{n}}a"), hear(f"{{n}}b")
+    time.sleep(-time.time() % 0.02 + random.random() * 0.004)
+    cache = Cache(os.path.abspath(f"{{n}}/cache"), limit=50_000)
+    for key in random.choices(range(12), k={entries}):
+        data = bytes([key]) * 10_000
+        entry = cache.get(key_of("block", key), lambda write: write(data), "a block")
+        assert entry.path and entry.data == data
+"""
+    nodes.both(code)
+
+
 COMPUTED = """
 def slow(x):
     with open("../signs/calls", "a") as calls:

@@ -46,6 +46,7 @@ _CHECKSUM_BYTES = 8
 _BOOKED_AT_A_TIME = 1 << 20
 _KEPT_AHEAD_NS = 600 * 10**9
 _RECOUNTS = 16
+_MOST_BUILDS = 4
 _ENTRY = re.compile(r"[0-9a-f]{40}\.([0-9a-f]{8}\.)?(index|block|result)(\.part)?")
 # Files that say who is at an entry: a host's part or mark of use, or a claim on a result.
 _SIGN = re.compile(r"([0-9a-f]{40})\.(?:claim|([0-9a-f]{8})\.(?:used|\w+\.part))")
@@ -114,13 +115,16 @@ class Cache:
         One that `is_valid` rejects is built again.
         """
         path = os.path.join(self.folder, key)
-        try:
-            self.check_private()
-            return _open(path, is_valid) or self._add(path, build, what, is_valid)
-        except ReadError:
-            raise
-        except OSError as error:
-            problem = error.strerror or str(error)
+        for _ in range(_MOST_BUILDS):  # Another host may evict what this one is writing.
+            try:
+                self.check_private()
+                return _open(path, is_valid) or self._add(path, build, what, is_valid)
+            except ReadError:
+                raise
+            except OSError as error:
+                problem = error.strerror or str(error)
+                if not is_gone(error):
+                    break
         return self._in_memory(build, what, problem)
 
     def get_often(self, key: str, build: Build, what: str) -> Entry:
@@ -241,8 +245,10 @@ class Cache:
             release(fd)
 
     def _evict(self, keep: int) -> int:
+        # Listed first, or a part that another host begins in between would seem abandoned.
+        listed = sorted(self.usage())
         entries, used, elsewhere = [], 0, self._in_use_elsewhere(is_clearing=not keep)
-        for entry in sorted(self.usage()):
+        for entry in listed:
             if os.path.basename(entry.path) in elsewhere:
                 pass
             elif not entry.path.endswith(".part") or entry.kind == "result":
