@@ -42,16 +42,20 @@ class Job:
 
 
 def whole(tensor):
-    """As `full_tensor()`, which in torch 2.8 mixes up rows that two uneven cuts have parted."""
+    """As `full_tensor()`, but without the two faults of torch's that docs/sharding.md lists."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
-    if not hasattr(tensor.placements[0], "split_factor"):
+    cuts = list(enumerate(tensor.placements))
+    if any(cut.is_partial() for _, cut in cuts):
         return tensor.full_tensor()
-    joined = tensor.detach().to_local()
-    for name in ("dp", "tp"):
-        parts = [None] * tensor.device_mesh[name].size()
-        torch.distributed.all_gather_object(parts, joined.cpu(), tensor.device_mesh.get_group(name))
-        joined = torch.cat(parts, tensor.placements[0].dim)
+    joined = tensor.detach().to_local().cpu()
+    # The last cut is undone first. A strided cut was made last, though it is listed first.
+    for axis, cut in cuts if hasattr(cuts[0][1], "split_factor") else reversed(cuts):
+        if not cut.is_replicate():
+            parts = [None] * tensor.device_mesh.size(axis)
+            torch.distributed.all_gather_object(parts, joined, tensor.device_mesh.get_group(axis))
+            joined = torch.cat(parts, cut.dim)
+    assert joined.shape == tensor.shape
     return joined
 
 
