@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import json
 import os
 import signal
@@ -166,6 +167,21 @@ def test_tensor_parallel_bits_ignore_the_data_parallel_size(tmp_path, fsdp):
     assert steps_of(tmp_path / "one") == steps_of(tmp_path / "two")
     [error] = forked.errors(1, lambda rank: make()[0].run(tmp_path / "two"))
     assert "tensor_parallel_size was 2 and is 1" in str(error)
+
+
+def test_sharded_gradients_outlive_garbage_that_refers_to_them(tmp_path):
+    def rank_main(rank):
+        job, mesh = make(1)
+        run, cycle = job.run(tmp_path, mesh=mesh), []
+        gc.collect()
+        run.backward(next(steps := run.steps(1)), job.loss_fn)
+        cycle += [cycle, job.model.head.bias.grad]
+        del cycle
+        gc.collect()
+        steps.close()
+        return job.model.head.bias.grad.placements
+
+    assert forked.values(1, rank_main) == [(Shard(0),)]
 
 
 class Attention(nn.Module):

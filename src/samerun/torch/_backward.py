@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samerun._compat import TORCH
 from samerun._compat import torch as compat
 from samerun._errors import show
 from samerun._loader.step import MicroBatch, Step
@@ -79,6 +80,7 @@ class Backward:
         self._interrupted: int | None = None  # a step whose work could not be undone
         self._groups = compat.fsdp_groups(state.modules().values())
         self._sum: OrderedSum | None = None
+        self._held: list[torch.Tensor | None] = []
 
     def __call__(
         self,
@@ -100,6 +102,7 @@ class Backward:
         buffers = Buffers(self._state.modules(), parameters)
         self._interrupted = step.number
         earlier = [(parameter, parameter.grad) for parameter in parameters.values()]
+        self._hold_gradients(parameters)
         try:
             for parameter, _ in earlier:
                 parameter.grad = None
@@ -122,6 +125,7 @@ class Backward:
         _, totals, counts, data = zip(*results, strict=True)
         count = _total_count(counts, device)
         _scale_and_add(earlier, 1.0 / count)
+        self._hold_gradients(parameters)
         on_done(step)
         self._interrupted = None
         total = 0.0
@@ -143,6 +147,11 @@ class Backward:
             self._checks.warn_of_repeated_draws(step.number)
         parts = [local(gradient) for gradient in outcome.gradients if gradient is not None]
         self._checks.check_gradient(step.number, _call(step), parts)
+
+    def _hold_gradients(self, parameters: dict[str, torch.Tensor]) -> None:
+        """In older torch, the garbage collector can empty a DTensor that only `.grad` holds."""
+        if self._state.is_sharded and not TORCH.is_at_least("2.10"):
+            self._held = [parameter.grad for parameter in parameters.values()]
 
     def _sums(self, step: Step, trainable: dict[str, torch.Tensor]) -> list[_Sum]:
         dp, per_round = self._topology.dp, self._per_round
