@@ -161,6 +161,48 @@ def test_a_stream_that_shuffles_with_its_own_generator_warns():
         epoch(sr.Stream(lambda: rng.permutation(8)))
 
 
+def forked_draw(sample, seed=None):
+    with torch.random.fork_rng():
+        if seed is not None:
+            torch.manual_seed(seed)
+        return torch.randint(1000, ()).item()
+
+
+def replayed_draw(sample):
+    state = torch.get_rng_state()
+    first = torch.rand(())
+    torch.set_rng_state(state)
+    return (first + torch.rand(())).item()
+
+
+UNMOVING = {
+    "fork_rng": forked_draw,
+    "initial_seed": lambda i: int(np.random.default_rng(torch.initial_seed() + i).integers(1000)),
+}
+
+
+@pytest.mark.parametrize("name", UNMOVING)
+@pytest.mark.parametrize("read", [epoch, sr.Dataset.cache], ids=["loader", "cache"])
+def test_code_that_leaves_torchs_generator_unmoved_is_warned_of(name, read):
+    before = torch.get_rng_state()
+    with pytest.warns(UserWarning, match=r"without moving it.*samerun\.rng\(\)") as caught:
+        read(sr.Dataset(range(12)).map(UNMOVING[name]))
+    assert len(caught) == 1
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_generator_of_its_own_is_named_even_beside_fork_rng():
+    noise = Noise(random.Random(0))
+    with pytest.warns(UserWarning, match="Noise.rng"):
+        epoch(sr.Dataset(range(12)).map(lambda i: forked_draw(i, seed=i) + noise(i)))
+
+
+def test_a_seeded_fork_is_cached_with_no_warning():
+    data = sr.Dataset(range(12)).map(lambda i: forked_draw(i, seed=i))
+    with warnings.catch_warnings(action="error"):
+        assert list(data.cache()) == [forked_draw(i, seed=i) for i in range(12)]
+
+
 def reseeded(generator):
     generator.seed(int(sr.rng().integers(2**32)))
     return generator.random()
@@ -182,6 +224,8 @@ SOUND = {
     "deciding nothing": lambda: Noise(random.Random(), lambda generator: generator.random() < 1),
     "replaced": Replaced,
     "made from the sample": lambda: lambda sample: np.random.default_rng(sample).random(),
+    "a seeded fork": lambda: lambda sample: forked_draw(sample, seed=sample),
+    "replayed for a mask": lambda: replayed_draw,
     "the global one": lambda: Noise(np.random.random.__self__),
     "torch's global one": lambda: Noise(torch.default_generator, torch_draw),
 }

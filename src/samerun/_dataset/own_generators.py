@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from samerun._samples.generators import Guard, turn
 from samerun._samples.values import differ, snapshot
 from samerun._workers import notices
 from samerun._workers.reach import Reach
@@ -28,6 +29,8 @@ _FIRST_BATCHES, _LATER_EVERY = 64, 32
 _LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
 # Names by which code gets a generator that the system seeds.
 FRESH = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
+# Names by which code uses torch's global generator and leaves it unmoved, and so never seeded.
+_UNMOVING = {"initial_seed", "fork_rng", "set_rng_state"}
 
 _HARM = (
     "samerun cannot seed it, so its draws depend on which process reads a sample, and when: "
@@ -36,6 +39,11 @@ _HARM = (
 _MEND = (
     "Draw from samerun.rng() inside the transform, or seed the generator from it for each sample. "
     "Before cache() or pack(), seed it from the sample itself, or draw after the call."
+)
+_FOLLOWS_TORCH = (
+    "The data set or a transform depends on torch's global generator without moving it, as with "
+    "torch.initial_seed() or draws inside fork_rng(). samerun seeds only a generator that moves, "
+    f"so these samples depend on which process reads them, and when. {_MEND}"
 )
 _ALBUMENTATIONS = (
     " With albumentations, call transform.set_random_seed(int(samerun.rng().integers(2**32))) "
@@ -100,6 +108,7 @@ class GeneratorWatch:
         self._batches = self._repeated_rows = 0
         self._next: float = 0
         self._next_search = 1
+        self._may_follow_torch = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GeneratorWatch, ()
@@ -120,6 +129,7 @@ class GeneratorWatch:
             reach = Reach(code)
             self._owned = owned_generators(reach)
             is_suspect = bool(reach.words & FRESH or reach.of_type(random.SystemRandom))
+            self._may_follow_torch = "torch" in sys.modules and bool(reach.words & _UNMOVING)
         before = [(each, each.state()) for each in self._owned]
         result = compute()
         self._batches += 1
@@ -131,10 +141,32 @@ class GeneratorWatch:
             is_suspect |= any(id(each.generator) not in known for each in self._owned)
         pause = 0 if self._batches < _FIRST_BATCHES else _LATER_EVERY
         self._next = self._batches + pause if self._owned else self._next_search - 1
-        if is_suspect:
+        if is_suspect or self._may_follow_torch:
             result = snapshot(result)
+        if self._may_follow_torch and self._follows_torch(compute, result):
+            self._next = math.inf
+            notices.warn(_FOLLOWS_TORCH)
+            return result
+        # The first sample is always seeded, so a batch of one row may have shown nothing.
+        self._may_follow_torch &= rows == 1 and not pause
+        if self._may_follow_torch:
+            self._next = self._batches
+        if is_suspect:
             self._repeat(compute, result, rows)
         return result
+
+    def _follows_torch(self, compute: Callable[[], Any], result: Any) -> bool:
+        """Say whether another seed in torch's generator gives another result, and one only."""
+        states = [(each, each.state()) for each in self._owned]
+        follows = False
+        with contextlib.suppress(Exception), turn(), Guard():
+            generator = sys.modules["torch"].default_generator
+            generator.manual_seed(generator.initial_seed() ^ 1)
+            other = snapshot(compute())
+            follows = differ(result, other) and not differ(other, compute())
+        for each, state in states:
+            each.restore(state)
+        return follows
 
     def _repeat(self, compute: Callable[[], Any], result: Any, rows: int) -> None:
         states = [(each, each.state()) for each in self._owned]
