@@ -184,6 +184,25 @@ def test_sharded_gradients_outlive_garbage_that_refers_to_them(tmp_path):
     assert forked.values(1, rank_main) == [(Shard(0),)]
 
 
+def test_a_failed_backward_keeps_the_earlier_sharded_gradients_through_a_collection(tmp_path):
+    def rank_main(rank):
+        job, mesh = make(1)
+        run = job.run(tmp_path, mesh=mesh)
+        step = next(steps := run.steps(1))
+        bias = job.model.head.bias
+        bias.grad = torch.ones_like(bias)
+        with pytest.raises(ZeroDivisionError):
+            run.backward(step, lambda batch: 1 / 0)
+        cycle = []
+        cycle += [cycle, bias.grad]
+        del cycle
+        gc.collect()
+        steps.close()
+        return bias.grad.placements, bias.grad.to_local().unique().tolist()
+
+    assert forked.values(1, rank_main) == [((Shard(0),), [1.0])]
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

@@ -134,7 +134,7 @@ def no_hooks(optimizer: Optimizer) -> dict[str, Any]:
 
 _FSDP = "Run with fully_shard (FSDP2)"
 _RESET_IN_A_STATE = (
-    *("_training_state", "_modules_to_run_forward", "_is_root", "_comm_ctx", "_device_handle"),
+    *("_training_state", "_modules_to_run_forward", "_comm_ctx", "_device_handle"),
     *("_state_ctx.iter_forward_root", "_state_ctx.post_backward_final_callback_queued"),
 )
 
@@ -148,6 +148,11 @@ def check_dtensor(parameter: torch.Tensor) -> None:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a DTensor, in its own memory, or a plain tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def gradients_to_hold(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
+    """Before 2.10, the garbage collector can empty a DTensor that only `.grad` holds."""
+    return [] if TORCH.is_at_least("2.10") else [parameter.grad for parameter in parameters]
 
 
 def is_strided(placement: Any) -> bool:
@@ -240,6 +245,7 @@ def fsdp_groups(modules: Iterable[Module]) -> list[FsdpGroup]:
         TORCH.require_of(module, _FSDP, "_get_fsdp_state")
         if not hasattr(state := module._get_fsdp_state(), "_fsdp_param_group"):
             TORCH.require_of(state, _FSDP, "_fsdp_param_groups")
+        TORCH.require_of(state, _FSDP, "_is_root")
         if not hasattr(module, "reset_iter_state"):
             TORCH.require_of(state, _FSDP, *_RESET_IN_A_STATE)
             for group in _groups_of(state):
@@ -260,11 +266,11 @@ def _groups_of(state: Any) -> list[Any]:
 def reset_fsdp(modules: Iterable[Module]) -> None:
     """Make FSDP forget a pass that an exception has ended, so that the model can run again."""
     for module in fsdp_modules(modules):
-        with contextlib.suppress(RuntimeError):  # It is not a root, or its peers are cut off.
-            if hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
-            else:
+        with contextlib.suppress(RuntimeError):  # Its peers may be cut off.
+            if not hasattr(module, "reset_iter_state"):
                 _reset(module._get_fsdp_state())
+            elif module._get_fsdp_state()._is_root:  # It is None until the module has run.
+                module.reset_iter_state()
 
 
 def _reset(state: Any) -> None:

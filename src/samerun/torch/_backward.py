@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samerun._compat import TORCH
 from samerun._compat import torch as compat
 from samerun._errors import show
 from samerun._loader.step import MicroBatch, Step
@@ -149,9 +148,8 @@ class Backward:
         self._checks.check_gradient(step.number, _call(step), parts)
 
     def _hold_gradients(self, parameters: dict[str, torch.Tensor]) -> None:
-        """In older torch, the garbage collector can empty a DTensor that only `.grad` holds."""
-        if self._state.is_sharded and not TORCH.is_at_least("2.10"):
-            self._held = [parameter.grad for parameter in parameters.values()]
+        if self._state.is_sharded:
+            self._held = compat.gradients_to_hold(parameters.values())
 
     def _sums(self, step: Step, trainable: dict[str, torch.Tensor]) -> list[_Sum]:
         dp, per_round = self._topology.dp, self._per_round
