@@ -94,6 +94,27 @@ def put(request, tmp_path):
         ("shard_0.jsonl shard_1.jsonl", "val.jsonl", "train, val"),
         ("train2017/test_tube.jsonl", "val2017/steam_train.jsonl", "train, val"),
         ("a_train/bus/1.jsonl a_train/train/1.jsonl", "a_test/train/1.jsonl", "test, train"),
+        ("other_train.jsonl semEval_train.jsonl", "semEval_test.jsonl", "test, train"),
+        ("a_train/train.jsonl", "a_train/val.jsonl a_test/test.jsonl", "test, train, val"),
+        ("train/x_train.jsonl", "train/x_val.jsonl test/x_test.jsonl", "test, train, val"),
+        (
+            "train/a.jsonl train/b.jsonl train/test.jsonl train/train.jsonl",
+            "val/a.jsonl",
+            "train, val",
+        ),
+        (
+            "human_eval/train.jsonl self_training/train.jsonl",
+            "human_eval/test.jsonl self_training/test.jsonl",
+            "test, train",
+        ),
+        (
+            "unit_test/train/a.jsonl web_dev/train/a.jsonl",
+            "unit_test/test/a.jsonl web_dev/test/a.jsonl",
+            "test, train",
+        ),
+        ("trainA/a.jsonl trainB/a.jsonl", "testA/a.jsonl testB/a.jsonl", "test, train"),
+        ("eng.train.jsonl", "eng.testa.jsonl eng.testb.jsonl", "testa, testb, train"),
+        ("x_train.jsonl", "x_test.jsonl a.jsonl b.jsonl c.jsonl", "test, train"),
         ("TrainSet.jsonl", "TestSet.jsonl", "test, train"),
         ("train2017/a.jsonl", "val2017/a.jsonl", "train, val"),
         ("Split-train/a.jsonl", "Split-eval/a.jsonl", "eval, train"),
@@ -124,6 +145,19 @@ def test_splits_that_names_tell_give_a_warning_and_can_be_picked(put, train, oth
 )
 def test_a_sound_folder_gives_no_warning(put, files):
     assert names(put(own_names(files))) == files
+
+
+def test_a_lone_split_keeps_the_classes_whose_names_hold_a_splits_word(put):
+    files = "train/bullet_train/a.jsonl train/cat/a.jsonl train/test_tube/a.jsonl"
+    root = put(own_names(files))
+    assert names(root) == names(root, split="train") == files
+
+
+def test_trainval_is_a_split(put):
+    root = put(own_names("test.jsonl trainval.jsonl"))
+    with pytest.warns(UserWarning, match="splits test, trainval"):
+        names(root)
+    assert names(root, split="trainval") == "trainval.jsonl"
 
 
 def test_splits_can_be_asked_for_together_or_by_their_usual_name(put):

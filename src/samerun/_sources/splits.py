@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from samerun._storage.listing import common_folder
 
 _SPELLINGS = {
-    "train": ("train", "training"),
+    "train": ("train", "training", "trainval"),
     "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout"),
+    "test": ("test", "testing", "testa", "testb", "eval", "evaluation", "holdout", "heldout"),
 }
 _WORDS = "|".join(word for words in _SPELLINGS.values() for word in words)
 _WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?=(?:set|data)?(?![a-z]))")
-_HUMP = re.compile(r"(?<=[a-z])(?=Train|Val|Test|Dev|Eval)")  # mnistTrain.csv
+# mnistTrain.csv, and trainA/
+_HUMP = re.compile(r"(?<=[a-z])(?=Train|Val|Test|Dev|Eval)|(?:(?<=train)|(?<=test))(?=[A-Z])")
 _FOLDER = re.compile(rf"(?:split[-_])?({_WORDS})|split=(.+)")
 _FILE = re.compile(rf"(?:{_WORDS})(?:[-_.]?\d+)*(?:\..*)?")
 # train_sft-00000-of-00003.parquet, and mnist-train.tfrecord-00000-of-00001
@@ -30,7 +31,7 @@ _SHARD = re.compile(r"(?:(\w+(?:\.\w+)*)|\w+-([^.]+)\.tfrecord)-\d{5}-of-\d{5}")
 class _Told(NamedTuple):
     split: str
     is_plain: bool
-    """Whether the name is nothing but the split's, unlike "the_great_train_robbery.txt"."""
+    """Whether the name is nothing but the split's or has a twin, unlike "the_train_robbery.txt"."""
 
 
 def splits_by_name(names: Sequence[str]) -> dict[str, list[int]]:
@@ -61,7 +62,7 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     if are_samples:
         is_clear = len(told) >= 0.9 * len(names)
     else:
-        is_clear = 2 * len(told) > len(names) or len({t.split for t in told if t.is_plain}) > 1
+        is_clear = 2 * len(told) > len(names) or len(_plain_splits(told)) > 1
     splits = sorted({each.split for each in told})
     is_mixed = len({word_in(split) or split for split in splits}) > 1 and any(map(word_in, splits))
     return splits if is_clear and is_mixed else []
@@ -92,20 +93,21 @@ def _lower(name: str) -> str:
 def _tell(names: Sequence[str]) -> list[_Told | None]:
     skip = len(common_folder([name.rpartition("/")[0] for name in names]).lstrip("/"))
     told = _tell_each([name[skip:] for name in names])
-    # A folder that holds them all is their split only if nothing below it tells several.
-    if skip and len({each.split for each in told if each}) < 2:
+    # A folder that holds them all is their split, unless what is below it plainly tells several.
+    if skip and len(_plain_splits(told)) < 2:
         told = _tell_each(names)
     return _with_bare_shards(_without_shared_words(told), [name[skip:] for name in names])
 
 
 def _without_shared_words(told: list[_Told | None]) -> list[_Told | None]:
     """In sem_eval_train.csv beside sem_eval_test.csv, "eval" tells nothing."""
-    words = {each.split: each.split.split("_") for each in told if each}
-    shared = set.intersection(*map(set, words.values())) if len(words) > 1 else set()
-    own = {split: word_in(" ".join(set(words[split]) - shared)) for split in words}
+    splits = {each.split for each in told if each}
+    words = {split: set(word.split("_")) for split in splits if "_" in (word := word_in(split))}
+    shared = set.intersection(*words.values()) if len(words) > 1 else set()
+    own = {split: "_".join(words[split] - shared) for split in words}
     if not shared or not all(word and "_" not in word for word in own.values()):
         return told
-    return [each and each._replace(split=own[each.split]) for each in told]
+    return [each and each._replace(split=own.get(each.split, each.split)) for each in told]
 
 
 def _with_bare_shards(told: list[_Told | None], names: list[str]) -> list[_Told | None]:
@@ -118,48 +120,87 @@ def _with_bare_shards(told: list[_Told | None], names: list[str]) -> list[_Told 
     return told
 
 
+def _plain_splits(told: Iterable[_Told | None]) -> set[str]:
+    return {each.split for each in told if each and each.is_plain}
+
+
 def _tell_each(names: Sequence[str]) -> list[_Told | None]:
-    paths = [_lower(name).rpartition("/") for name in names]
-    outermost = _tell_by_siblings({folder for folder, _, _ in paths})
-    shards = [_shard_split(base) for _, _, base in paths]
-    series: dict[str, set[str]] = {}
-    for (folder, _, _), shard in zip(paths, shards, strict=True):
-        if shard:
-            series.setdefault(folder, set()).add(shard)
-    told: list[_Told | None] = []
-    for (folder, _, base), shard in zip(paths, shards, strict=True):
-        above = outermost.get(folder) or _tell_folder(folder)
-        if above and (above.is_plain or folder in outermost):
-            told.append(above)
-        elif shard and (word_in(shard) or len(series[folder]) > 1):
-            told.append(_Told(shard, True))
-        elif word := word_in(base):
-            told.append(_Told(word, bool(_FILE.fullmatch(base))))
-        else:
-            told.append(above)
+    folders: dict[str, dict[int, str]] = {}
+    for place, name in enumerate(names):
+        folder, _, base = _lower(name).rpartition("/")
+        folders.setdefault(folder, {})[place] = base
+    by_siblings = _tell_by_siblings(folders)
+    told: list[_Told | None] = [None] * len(names)
+    for folder, bases in folders.items():
+        above = by_siblings.get(folder) or _tell_folder(folder)
+        own = _tell_files(bases.values())
+        # The folder decides, but not against train.jsonl and val.jsonl side by side.
+        decides = above and (above.is_plain or folder in by_siblings)
+        plain = [each for each in own if each and each.is_plain]
+        are_strays = above and above.is_plain and 2 * len(plain) <= len(own)
+        holds_several = len(_plain_splits(plain)) > 1 and not are_strays
+        for place, each in zip(bases, own, strict=True):
+            counts = each and (not decides or (holds_several and each.is_plain))
+            told[place] = each if counts else above
     return told
 
 
-def _tell_by_siblings(folders: set[str]) -> dict[str, _Told]:
+def _tell_files(bases: Collection[str]) -> list[_Told | None]:
+    """Tell the files of one folder by their own names."""
+    shards, twins = list(map(_shard_split, bases)), _twins(bases)
+    has_several_series = len(set(filter(None, shards))) > 1
+    told: list[_Told | None] = []
+    for base, shard in zip(bases, shards, strict=True):
+        if shard and (has_several_series or word_in(shard)):
+            told.append(_Told(shard, True))
+        elif word := word_in(base):
+            told.append(_Told(word, base in twins or bool(_FILE.fullmatch(base))))
+        else:
+            told.append(None)
+    return told
+
+
+def _tell_by_siblings(folders: Iterable[str]) -> dict[str, _Told]:
     """Give each folder the split of the outermost one above it that lies beside another split.
 
-    Words further down, as in cifar_test/train/ or val2017/steam_train.png, then tell nothing.
+    Words further down, as in cifar_test/train/ or val2017/steam_train.png, then tell nothing. But
+    plain names go first: in unit_test/train/ beside web_dev/, the inner one counts.
     """
     steps = {
         folder: [("/".join(parts[:at]), part) for at, part in enumerate(parts)]
         for folder in folders
         for parts in [folder.split("/")]
     }
-    splits: dict[str, set[str]] = {}
+    children: dict[str, dict[str, _Told]] = {}
     for parent, part in {step for own in steps.values() for step in own}:
         if told := _tell_folder(part):
-            splits.setdefault(parent, set()).add(told.split)
-    found: dict[str, _Told] = {}
-    for folder, own in steps.items():
-        for parent, part in own:
-            if len(splits.get(parent, ())) > 1 and (told := _tell_folder(part)):
-                found.setdefault(folder, told)
-    return found
+            children.setdefault(parent, {})[part] = told
+    beside_others: dict[tuple[str, str], _Told] = {}
+    for parent, parts in children.items():
+        if len({told.split for told in parts.values()}) > 1:
+            twins, is_in_split = _twins(parts), bool(_plain_splits([_tell_folder(parent)]))
+            for part, told in parts.items():
+                if (is_plain := told.is_plain or part in twins) or not is_in_split:
+                    beside_others[parent, part] = _Told(told.split, is_plain)
+    return {
+        folder: max(above, key=lambda told: told.is_plain)
+        for folder, own in steps.items()
+        if (above := [beside_others[step] for step in own if step in beside_others])
+    }
+
+
+def _twins(names: Iterable[str]) -> set[str]:
+    """Return the names that differ from another in nothing but a split's word, and numbers.
+
+    >>> sorted(_twins(["a_train1", "a_val2", "test_tube"]))
+    ['a_train1', 'a_val2']
+    """
+    forms: dict[str, dict[str, str]] = {}
+    for name in names:
+        for word in _WORD.finditer(name):
+            form = re.sub(r"\d+", "0", f"{name[: word.start()]}/{name[word.end() :]}")
+            forms.setdefault(form, {})[name] = word[0]
+    return {name for alike in forms.values() if len(set(alike.values())) > 1 for name in alike}
 
 
 def _shard_split(base: str) -> str | None:
