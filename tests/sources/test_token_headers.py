@@ -158,6 +158,17 @@ def test_nanogpts_vocabulary_is_checked_without_unpickling(tmp_path, protocol):
         sr.tokens(tmp_path, length=5)
 
 
+@pytest.mark.parametrize(("stored", "asked"), [("<u2", "uint32"), ("<u4", "int64")])
+def test_tokens_that_seem_narrower_than_the_dtype_give_a_warning(tmp_path, stored, asked):
+    path, rng = tmp_path / "a.bin", np.random.default_rng(0)
+    rng.integers(50_257, size=2000).astype(stored).tofile(path)
+    with pytest.warns(UserWarning, match="half as wide"):
+        sr.tokens(path, length=5, dtype=asked)
+    for vocabulary in 256, 262_144, 2**32:
+        rng.integers(vocabulary, size=2000).astype(asked).tofile(path)
+        assert len(sr.tokens(path, length=5, dtype=asked)) == 400
+
+
 def test_tokens_that_seem_wider_than_the_dtype_give_a_warning(tmp_path):
     (TOKENS * 3).astype("<u4").tofile(path := tmp_path / "a.bin")
     with pytest.warns(UserWarning, match=r"a\.bin may not hold uint16.*twice as wide"):

@@ -71,6 +71,14 @@ def doubt_about(path: Path, first: bytes, dtype: np.dtype[Any]) -> str | None:
     low, high = tokens[::2], tokens[1::2]
     if dtype.itemsize > 1 and len(set(low.tolist())) >= 32 and set(high.tolist()) <= {0, 1, 2, 3}:
         return "every second token is next to 0, as when the tokens are twice as wide"
+    return _doubt_of_pairs(tokens) if dtype.itemsize > 2 else None
+
+
+def _doubt_of_pairs(tokens: np.ndarray[Any, Any]) -> str | None:
+    """Ids that truly reach far into their upper half also take every value in the lower one."""
+    high, low = np.divmod(tokens, limit := 16**tokens.itemsize)
+    if len(tokens) >= 128 and len(set(high.tolist())) >= 32 and low.max() < 0.85 * limit:
+        return f"its ids reach {tokens.max():,}, as when the tokens are half as wide"
     return None
 
 
