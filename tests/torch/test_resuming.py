@@ -378,6 +378,10 @@ def test_a_rate_that_the_loop_sets_is_warned_of_only_if_it_ignores_the_scripts(t
     train("decay", 0.125, 3, lambda n, now: now / (1 + (n == 1)))
     with pytest.warns(UserWarning, match=r"\['lr'\] was 0.125 and is 0.5"):
         assert train("decay", 0.5, 4, lambda n, now: now) == 0.0625
+    train("each step", 0.125, 3, lambda n, now: now * 0.99)
+    for lr, until in (0.5, 4), (0.1, 5):
+        with pytest.warns(UserWarning, match=rf"\['lr'\] was 0.125 and is {lr}"):
+            train("each step", lr, until, lambda n, now: now * 0.99)
 
 
 def test_an_unsaved_scheduler_is_found_beside_other_extras_and_after_run(tmp_path):
@@ -400,8 +404,32 @@ def test_flags_that_the_script_sets_between_loops_stay_its_own(tmp_path):
             run_loop(job, run, 2 * stage + 2)
         return run.digest()
 
-    train("resumed", 0, 1)
-    assert train("resumed", 2, 3) == train("unbroken", 0, 1, 2, 3)
+    expected = train("unbroken", 0, 1, 2, 3)
+    for done in 1, 2, 3:
+        train(f"after {done}", *range(done))
+        assert train(f"after {done}", 0, 1, 2, 3) == expected
+    train("skipping", 0, 1)
+    with pytest.warns(UserWarning, match="between two loops"):  # It looks like a lost change.
+        assert train("skipping", 2, 3) == expected
+
+
+@pytest.mark.parametrize("stops", [(2, 3), (1, 2, 3)])
+def test_a_layer_that_only_a_skipped_epoch_would_unfreeze_is_warned_of(tmp_path, stops):
+    def train(folder, epochs, unfreezes):
+        (job := linear()).model[0].requires_grad_(False)
+        run = job.run(tmp_path / folder)
+        for epoch in range(job.loader.epoch, epochs):
+            if unfreezes(epoch):
+                job.model[0].requires_grad_(True)
+            run_loop(job, run, (epoch + 1) * len(job.loader))
+        return run.digest()
+
+    for epochs in stops[:-1]:
+        train("once", epochs, lambda epoch: epoch == 1)
+    with pytest.warns(UserWarning, match=r"0\.bias\.requires_grad = True and 1 more.*epoch >= 1"):
+        train("once", stops[-1], lambda epoch: epoch == 1)
+    digests = [train("advised", epochs, lambda epoch: epoch >= 1) for epochs in stops]
+    assert digests[-1] == train("unbroken", stops[-1], lambda epoch: epoch == 1)
 
 
 def test_a_whole_model_that_trains_in_eval_mode_resumes_in_it(tmp_path):

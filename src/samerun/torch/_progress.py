@@ -49,8 +49,7 @@ class Progress:
         self._state, self._loader, self._folder = state, loader, folder
         self._saver, self._checkpoint_every, self._warner = saver, checkpoint_every, warner
         self._settings, self._step_watch = Settings(state), StepWatch(state)
-        self._flags: Flags | None = None
-        self._saved_flags: dict[str, bool] = {}  # a checkpoint's, until they are in place
+        self._flags = Flags(state)
         self._stop_file = folder.path / f".stop-{self._ranks.first('Run()', uuid.uuid4).hex}"
         self._generators: dict[str, Any] | None = None  # a checkpoint's, until they are in place
         self._generators_are_shared = False
@@ -93,8 +92,7 @@ class Progress:
             try:
                 self._finish_writing()
                 self._step_watch.end_loop()
-                if self._flags is not None:
-                    self._flags.end_loop()
+                self._flags.end_loop()
             finally:
                 self._folder.leave()
 
@@ -106,7 +104,7 @@ class Progress:
             print(f"samerun: a checkpoint was not completed. {error}", file=sys.stderr, flush=True)
 
     def count_as_done(self, step: Step) -> None:
-        if step.number == self._current and self._flags is not None:
+        if step.number == self._current:
             self._step_watch.note_backward()
             self._flags.note_backward()
         if step.number == self._position == self._loader._committed - 1:
@@ -163,7 +161,7 @@ class Progress:
 
             (ranks.each if state.is_spread else ranks.first)("Run()", load)
             self._generators = ranks.first("Run()", lambda: self._generators)
-            self._saved_flags = found.manifest.get("flags", {})
+            self._flags.load(found.manifest)
             self._loader._load(position, "raise")
         else:
             self._step_watch.check_start_without_checkpoint()
@@ -188,10 +186,10 @@ class Progress:
                 _CALL, lambda: self._step_watch.check_before_loop(only_saves=only_saves)
             )
         self._warn_of_changes_between_loops()
-        device, self._flags = self._state.device, self._flags or Flags(self._state)
+        device = self._state.device
         self._flags.begin_loop()
         if self._generators is not None and stop >= self._position:
-            self._flags.restore(self._saved_flags)
+            self._flags.restore()
             restore_generators(self._generators, device)
             self._generators = None
         elif self._ranks.size > 1 and not self._generators_are_shared:
@@ -222,6 +220,7 @@ class Progress:
 
     def _enter(self, stop: int) -> None:
         self._settings.check_schedulers_are_saved()
+        self._flags.check_before_step()
         is_changed_by_hand = self._settings.check_before_first_loop(stop - self._position)
         self._folder.enter(self._position, None if stop == ENDLESS else stop, self._ranks.size)
         if is_changed_by_hand:
@@ -299,7 +298,7 @@ class Progress:
                 "conditions": self._folder.conditions,
                 "conditions_in_loop": self._folder.conditions_in_loop(),
                 "settings": self._settings.record,
-                "flags": self._flags.changed() if self._flags else {},
+                **self._flags.record(),
             }
             self._saver.start(call, position, facts, copy=not wait)
             self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))

@@ -71,7 +71,13 @@ class Settings:
     def check_after_step(self) -> None:
         if self._doubtful:
             doubtful, self._doubtful, now = self._doubtful, {}, _settings_of(self._state)
-            self._warn_of({n: old for n, (old, kept) in doubtful.items() if now.get(n) == kept})
+            self._warn_of(
+                {
+                    name: old
+                    for name, (old, kept) in doubtful.items()
+                    if _goes_on_from(kept, now.get(name), old, self._script[name])
+                }
+            )
 
     def _warn_of(self, ignored: dict[str, str]) -> None:
         if not ignored:
@@ -123,6 +129,19 @@ class Settings:
         """Note the settings as the run leaves them, so that a later change by hand shows."""
         _known[self._state.optimizer] = known = _Known(self._script, _settings_of(self._state))
         return known.last_seen
+
+
+def _goes_on_from(kept: str | None, now: str | None, old: str, new: str) -> bool:
+    """Tell whether a value follows the checkpoint's, and not the script's change from old to new.
+
+    >>> _goes_on_from("0.5", "0.49", "1", "2"), _goes_on_from("0.5", "0.98", "1", "2")
+    (True, False)
+    """
+    try:
+        moved = float(now or "") / float(kept or "")
+        return abs(moved - 1) < abs(moved - float(new) / float(old))
+    except (ValueError, ZeroDivisionError):
+        return now == kept
 
 
 def _may_save_the_scheduler(extra: Any, optimizer: Optimizer) -> bool:
