@@ -150,4 +150,16 @@ def test_a_python_number_that_changes_is_warned_of_and_stops_being_compiled_in(t
         with pytest.warns(UserWarning, match="Python number that changes.*as tensors"):
             return len(run_loop(job, job.run(tmp_path), 70)), len(graphs)
 
-    assert forked.values(1, rank_main) == [(70, 6)]
+    assert forked.values(1, rank_main) == [(70, 18)]
+
+
+def test_a_few_shapes_that_the_loss_makes_keep_their_own_kernels(tmp_path):
+    def rank_main(rank):
+        graphs, job = [], pooling([12])
+        model = torch.compile(job.model, backend=lambda graph, _: graphs.append(graph) or graph)
+        job.before = lambda step: setattr(
+            job, "loss_fn", lambda x: model(x[:, : 2 + step.number % 10])
+        )
+        return len(run_loop(job, job.run(tmp_path), 30)), len(graphs)
+
+    assert forked.values(1, rank_main) == [(30, 10)]

@@ -1,5 +1,6 @@
 """Ctrl-C anywhere in a step and then the loop again, as in a notebook; SIGTERM in a long wait."""
 
+import contextlib
 import copy
 import os
 import signal
@@ -136,6 +137,27 @@ def test_ctrl_c_in_backward_on_several_ranks_is_refused_afterwards(tmp_path):
 
     for error in forked.errors(2, rank_main):
         assert "interrupted in step 0" in str(error)
+
+
+@pytest.mark.parametrize("then", ["saves", "trains"])
+@pytest.mark.parametrize("extra", ["average", "scheduler"])
+def test_early_stopping_before_a_rare_update_is_not_refused(tmp_path, extra, then):
+    run = (job := averaged(linear())).run(tmp_path)
+    for step in run.steps(20):
+        run.backward(step, job.loss_fn)
+        job.optimizer.step()
+        job.optimizer.zero_grad()
+        if step.number == 8:
+            break
+        if step.number % 3 == 2 and extra == "average":
+            job.extras["average"].load_state_dict(job.model.state_dict())
+        elif step.number % 3 == 2:
+            job.extras["scheduler"].step()
+    until = 9 if then == "saves" else 10
+    skipped = pytest.warns(UserWarning, match=r"step 8 before .*'scheduler'.*goes on without")
+    with skipped if (extra, then) == ("scheduler", "trains") else contextlib.nullcontext():
+        list(run.steps(until))
+    assert checkpoints(tmp_path) == [f"step-{until:08}"]
 
 
 class Hanging:

@@ -19,7 +19,9 @@ from samerun._samples.batches import map_leaves
 
 # torch's own limit of 8 counts on dynamic shapes. Training and evaluation share this one.
 _MOST_SHAPES = 64
-_MOST_REPEATS = 4  # steps. A few are usual, as when a layer is unfrozen.
+_MOST_REPEATS = (
+    16  # steps. Some are usual, as when the loss resizes its images to one of ten sizes.
+)
 
 _has_given_up = False
 

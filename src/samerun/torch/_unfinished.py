@@ -108,6 +108,17 @@ class StepWatch:
             _report(left, lacking, is_error=not only_saves)
         elif not self._whole:
             self._unjudged = left
+        elif not only_saves:
+            self._warn_of_skipped_schedulers(left)
+
+    def _warn_of_skipped_schedulers(self, left: _LeftStep) -> None:
+        for name in sorted((self._due(left) or left.actions) - left.actions):
+            if isinstance(self._extras[name], LRScheduler):
+                warnings.warn(
+                    f"The last loop was left in step {left.number} before {name}, which was due "
+                    "then. Training goes on without it.",
+                    stacklevel=1,
+                )
 
     def _left(self) -> _LeftStep | None:
         if self._number is None or not self._backwards:
@@ -121,11 +132,18 @@ class StepWatch:
                 _report(self._unjudged, lacking, is_error=True)
             self._unjudged = None
 
+    def _due(self, left: _LeftStep) -> frozenset[str] | None:
+        """Return the actions of the whole step that this one was on its way to be."""
+        fuller = [actions for actions in self._whole if left.actions <= actions]
+        due = [actions for actions in fuller if self._whole[actions].is_due(left.number)]
+        # A kind that comes step after step is due too when a rarer and fuller one is.
+        return max(due, key=len) if due else min(fuller, key=len, default=None)
+
     def _lacking(self, left: _LeftStep) -> str:
-        if fuller := [actions for actions in self._whole if left.actions <= actions]:
-            due = [actions for actions in fuller if self._whole[actions].is_due(left.number)]
-            # A kind that comes step after step is due too when a rarer and fuller one is.
-            whole = max(due, key=len) if due else min(fuller, key=len)
+        if (whole := self._due(left)) is not None:
+            # Early stopping leaves before what is done only now and then, as after a validation.
+            if left.actions in self._whole and whole - left.actions <= self._extras.keys():
+                whole = left.actions
             is_uncleared = self._whole[whole].has_cleared and not left.has_cleared
             clearing = ["zero_grad()"] if is_uncleared else []
             return ", ".join([*sorted(whole - left.actions), *clearing])
