@@ -168,6 +168,20 @@ def test_a_later_part_of_the_data_may_reuse_a_buffer(name, collate, monkeypatch)
     assert epoch(data, collate=collate) == list(range(440))
 
 
+@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", ["array", "tensor", "list", "dict"])
+def test_a_buffer_that_differs_in_one_late_sample_is_found(name, ranks, is_mapped, monkeypatch):
+    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 1e12)
+    fill = FILLERS[name]()
+
+    def read(index):
+        return {"mask": fill(int(index == 801))}
+
+    data = sr.Dataset(range(1000)).map(read) if is_mapped else Rows(read, 1000)
+    assert epoch(data, ranks, size=8) == [0] * 801 + [1] + [0] * 198
+
+
 def test_a_constant_in_every_sample_is_neither_copied_nor_computed_twice():
     mask, calls = np.ones(8), []
     data = Rows(lambda index: calls.append(index) or {"x": index, "mask": mask}, 600)

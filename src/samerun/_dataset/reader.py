@@ -109,7 +109,7 @@ class Reader:
 
     def _is_check_due(self) -> bool:
         """Decide for several batches at once, since even asking is a cost to the short cut."""
-        if self._reuses[self._getitem_key].is_due():
+        if (reuse := self._reuses[self._getitem_key]).is_due() or reuse.small_constants:
             return True
         if self._watch is not None and not self._watch.skips(_BATCHES_PER_LOOK):
             return True
@@ -250,7 +250,8 @@ class Reader:
         last = id(part.functions[-1]) if part.functions else None
         reuse = self._reuses[source if type(source) is ObjectSource else None, last]
         if not reuse.is_due():
-            samples = self._each(functions, items, ids, stage, context)
+            watched = (*functions, reuse.watch) if reuse.small_constants else functions
+            samples = self._each(watched, items, ids, stage, context)
             if not reuse.is_suspect(samples):
                 return samples
         elif isinstance(source, ObjectSource) and last is None and not source.may_reuse_buffers:

@@ -5,18 +5,23 @@ as they come and checked at the end of their batch, and later batches as often a
 allows. Only a function that is seen to reuse memory has all of its results copied.
 
 An object that neighbouring results share, such as one mask for all, is a *constant* until it
-changes. Every batch is checked for those, and computed again if it has a new or a changed one.
+changes. Every batch is checked for those, and computed again if it has a new or a changed one. A
+small one is compared after every sample, since it may change for one sample and change back.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from samerun._samples.collate import is_tensor
 from samerun._samples.values import differ, places, snapshot
 from samerun._workers import notices
 
@@ -24,6 +29,7 @@ _FIRST_ROWS, _FIRST_BATCHES = 256, 2
 _FEW = 4  # A batch with fewer results than this shows too little, and is checked with earlier ones.
 _PAUSE_PER_SECOND_SPENT = 500
 _MOST_CONSTANTS = 16
+_SMALL_BYTES, _SMALL_ITEMS = 2**16, 2**12
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
 
@@ -44,6 +50,8 @@ class Reuse:
         self._rows = self._batches = self._results = 0
         self._recent: deque[tuple[Hashable, Any]] = deque(maxlen=_FEW)
         self._constants: dict[int, Kept] = {}
+        self.small_constants: list[tuple[Callable[[], Any], Any]] = []
+        """How to read each, and what it held. If there are any, pass every result to `watch`."""
         self._previous: Any = None  # in this batch
         self._copying_s = 0.0
 
@@ -58,10 +66,18 @@ class Reuse:
     def trust(self) -> None:
         self._due_at = math.inf
 
+    def watch(self, result: Any) -> Any:
+        for read, value in self.small_constants:
+            try:
+                self.is_reused |= read() != value
+            except Exception:  # It has come to hold an array.
+                self.is_reused = True
+        return result
+
     def is_suspect(self, results: list[Any]) -> bool:
         """Say whether these may have overwritten each other. The next batch is then due."""
         shared = _shared(results[-2], results[-1]) if len(results) > 1 else []
-        if not shared or self._due_at == math.inf or not self._has_news(shared):
+        if self._due_at == math.inf or not (self.is_reused or (shared and self._has_news(shared))):
             return False
         self._due_at = -math.inf
         return True
@@ -74,6 +90,8 @@ class Reuse:
                 self.is_reused |= differ(part, known.copy)
             elif len(self._constants) < _MOST_CONSTANTS and any(places(part)):
                 self._constants[id(part)] = Kept(part, snapshot(part, objects=True))
+                if read := _quick_reader(part):
+                    self.small_constants.append((read, read()))
         return self.is_reused or len(self._constants) > count
 
     def keep(self, result: Any) -> Kept:
@@ -143,6 +161,19 @@ def _shared(a: Any, b: Any) -> list[Any]:
     if not any(map(operator.is_, a, b)):  # The usual case, found faster.
         return []
     return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in _IMMUTABLE]
+
+
+def _quick_reader(part: Any) -> Callable[[], Any] | None:
+    """Return a function that gives a small object's present value, in a form that `!=` compares."""
+    if is_tensor(part):
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no view of it.
+            part = part.detach().numpy()
+    if type(part) is np.ndarray:
+        return part.tobytes if part.nbytes <= _SMALL_BYTES else None
+    if type(part) in (list, dict, bytearray) and len(part) <= _SMALL_ITEMS:
+        items = part.values() if type(part) is dict else part
+        return part.copy if _IMMUTABLE.issuperset(map(type, items)) else None
+    return None
 
 
 def _copy(result: Any, copies: dict[int, Any]) -> Any:
