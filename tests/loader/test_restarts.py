@@ -1,10 +1,13 @@
 """A stream must start afresh, whatever its factory holds on to."""
 
 import csv
+import importlib
 import itertools
 import random
+import tracemalloc
 import uuid
 
+import numpy as np
 import pytest
 
 import samerun as sr
@@ -111,6 +114,70 @@ def test_a_shuffle_that_is_seeded_in_each_start_gets_no_warning():
     found = rows(sr.Loader(stream, global_batch_size=4, world=sr.World(0, 2)))
     expected = random.Random(0).sample(LINES, 20)
     assert found == [line for at, line in enumerate(expected) if at % 4 < 2]
+
+
+SHARDS = """
+import itertools
+
+TO_DO, CALLS, SEEDS = list(range(400)), 0, itertools.count()
+
+def used_up():
+    while TO_DO:
+        yield TO_DO.pop(0)
+
+def counted():
+    global CALLS
+    CALLS += 1
+    return range(400 * (CALLS - 1), 400 * CALLS)
+
+def seeded():
+    start = next(SEEDS)
+    return range(start, start + 400)
+
+class Counted:
+    starts = []
+
+    def __iter__(self):
+        self.starts.append(None)
+        return iter(range(len(self.starts) - 1, len(self.starts) + 399))
+
+instance = Counted()
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The stream began with other items")
+@pytest.mark.parametrize("name", ["used_up", "counted", "seeded", "instance"])
+def test_the_trial_of_a_stream_leaves_its_module_as_it_was(tmp_path, monkeypatch, name):
+    (tmp_path / f"shards_{name}.py").write_text(SHARDS)
+    monkeypatch.syspath_prepend(tmp_path)
+    stream = sr.Stream(getattr(importlib.import_module(f"shards_{name}"), name))
+    found = rows(sr.Loader(stream, global_batch_size=2, world=sr.World(0, 2)))
+    assert found == list(range(0, 400, 2))
+
+
+def test_the_trial_of_a_stream_leaves_a_local_class_its_variables():
+    start = 0
+
+    class Numbers:
+        def __iter__(self):
+            return iter(range(start, start + 4))
+
+    loader = sr.Loader(sr.Stream(Numbers()), global_batch_size=2, world=sr.World(0, 2))
+    assert rows(loader) == [0, 2]
+    start = 4
+    assert rows(loader) == [4, 6]
+
+
+def test_the_trial_of_a_stream_does_not_copy_a_memory_map(tmp_path):
+    tokens, rng = np.memmap(tmp_path / "tokens", mode="w+", shape=2**28), np.random.default_rng(0)
+    stream = sr.Stream(lambda: (int(tokens[at]) + at for at in rng.integers(999, size=8)))
+    tracemalloc.start()
+    try:
+        with pytest.warns(UserWarning, match="began with other items"):
+            rows(sr.Loader(stream, global_batch_size=4))
+        assert tracemalloc.get_traced_memory()[1] < tokens.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_list_that_is_used_up_gets_a_warning():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import pickle
 import random
@@ -10,6 +11,7 @@ import sys
 import textwrap
 import threading
 from collections import OrderedDict, deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,17 +219,62 @@ def test_what_the_check_has_cached_stays_whole(make):
 def test_what_says_that_a_handle_is_open_goes_with_it():
     class Rows:
         def __init__(self):
-            self.file, self.shard, self.pid, self.reads = None, -1, 0, 0
-            self.files, self.order = OrderedDict(), deque()
+            self.file, self.shard, self.pid, self.path = None, -1, 0, Path()
+            self.files, self.order, self.opened = OrderedDict(), deque(), set()
+            self.slots, self.sizes = dict.fromkeys(range(999)), {"rows": {}}
 
         def read(self):
-            self.file, self.shard, self.pid, self.reads = (_ for _ in ()), 3, os.getpid(), 1
-            self.files["a"] = self.file
+            self.file, self.shard, self.pid, self.path = (_ for _ in ()), 3, os.getpid(), Path("a")
+            self.files["a"], self.slots[3], self.sizes["rows"]["a"] = self.file, 0, 5
             self.order.append("a")
+            self.opened.add("a")
 
     with leaving_no_handles(data := Rows()):
         data.read()
-    assert vars(data) == vars(Rows()) | {"reads": 1}
+    assert vars(data) == vars(Rows())
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_data_set_that_keeps_books_on_its_open_files_is_whole_after_the_check(
+    make, tmp_path, looks
+):
+    def read(self, index):
+        if self.slot[shard := index // 2] < 0:
+            self.slot[shard] = len(self.files)
+            self.files.append(open(tmp_path / str(shard), "rb"))  # noqa: SIM115
+        self.files[self.slot[shard]].seek(index % 2)
+        return self.files[self.slot[shard]].read(1)[0]
+
+    for shard in range(4):
+        (tmp_path / str(shard)).write_bytes(bytes([2 * shard, 2 * shard + 1]))
+    data = rows(read)
+    data.files, data.slot = [], np.full(4, -1)
+    assert not looks or data[7] == 7
+    for loader in (make(data), make(data)):
+        assert values(loader) == list(range(8))
+    assert [data[index] for index in reversed(range(8))] == list(reversed(range(8)))
+    for file in data.files:
+        file.close()
+
+
+def test_a_loop_over_what_the_data_set_holds_outlasts_a_trial():
+    (data := with_a_database()).folds = deque("ab")
+    seen = []
+    for fold in data.folds:
+        with leaving_no_handles(data):
+            seen.append((fold, data[0]))
+    assert (seen, list(vars(data))) == ([("a", 0), ("b", 0)], ["folds"])
+
+
+def test_a_handle_that_the_trial_has_closed_is_not_put_back():
+    def read(self, index):
+        self.files.pop("old").close()
+        self.files["new"] = io.BytesIO()
+
+    (data := rows(read)).files = {"old": io.BytesIO()}
+    with leaving_no_handles(data):
+        data[0]
+    assert list(data.files) == ["new"]
 
 
 def test_libraries_on_the_path_are_told_from_the_users_code(tmp_path, monkeypatch):

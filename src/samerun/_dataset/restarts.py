@@ -10,10 +10,13 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from samerun._dataset.holders import MOST_COPIED_ITEMS
 from samerun._dataset.own_generators import FRESH, owned_generators
+from samerun._dataset.trial import leaving_no_handles
 from samerun._samples.values import differ, snapshot
 from samerun._workers import notices
 from samerun._workers.reach import Reach
@@ -80,15 +83,24 @@ class Starts:
         self._was_tried, reach = True, Reach(self._factory, enters_libraries=False)
         owned = owned_generators(reach)
         is_doubtful = is_shared or owned or reach.words & (FRESH - {"seed"})
-        if is_doubtful and "stdin" not in reach.words and not self._inputs():  # Those are used up.
-            import cloudpickle  # It is slow to import.
+        if is_doubtful and self._can_be_tried(reach):
+            from samerun._workers import wire  # It is slow to import.
 
+            used = [space[name] for space, names in reach.globals for name in names & space.keys()]
             are_unequal = False
-            with contextlib.suppress(Exception):  # The real start will tell of a failure.
-                twin = cloudpickle.loads(cloudpickle.dumps(self._factory))
-                are_unequal = _differ(first_items(twin), first_items(twin))
+            # The real start will tell of a failure.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                twin, _ = wire.twin((self._factory, used))  # fails for a connection or a queue
+                with leaving_no_handles(twin, undoes_all=True):  # It shares modules and classes.
+                    are_unequal = _differ(first_items(twin), first_items(twin))
             if are_unequal:
                 self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
+
+    def _can_be_tried(self, reach: Reach) -> bool:
+        """Say no if a copy would be large, or if its start would use up what cannot be put back."""
+        items = sum(len(each) for _, each in reach.found if type(each) in (list, tuple, dict, set))
+        uses_up = "stdin" in reach.words or reach.of_type(*_COUNTERS) or self._inputs()
+        return items <= MOST_COPIED_ITEMS and not uses_up
 
     @contextlib.contextmanager
     def first_start(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from samerun._samples.collate import is_tensor
 
 # A view that covers less than this share of the memory it spans is sent packed instead.
 _SPARSEST_VIEW = 64
+_MOST_COPIED_BYTES = 2**24
 
 # Classes that went to a worker, by token. Their instances must come back as the very same class:
 # cloudpickle would send the class back too, and overwrite its methods with the worker's copies.
@@ -57,6 +58,23 @@ def dumps(value: object) -> list[Any]:
 
 def loads(buffers: list[Any]) -> Any:
     return pickle.loads(buffers[0], buffers=buffers[1:])
+
+
+def twin(value: object) -> Any:
+    """Return a copy for this process. It shares classes, and the memory of large arrays."""
+    pickler = _TwinPickler()
+    pickler.dump(value)
+    stream, *arrays = pickler.buffers()
+    most = _MOST_COPIED_BYTES / max(len(arrays), 1)
+    return loads([stream, *(bytearray(a) if a.nbytes <= most else a.toreadonly() for a in arrays)])
+
+
+class _TwinPickler(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ != "builtins":
+            sent_classes[id(value)] = value
+            return _sent_class, (id(value),)
+        return super().reducer_override(value)
 
 
 def _sent_class(token: int) -> type:
