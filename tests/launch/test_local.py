@@ -92,6 +92,7 @@ def test_a_script_runs_as_under_python_with_torchruns_variables(tmp_path):
     assert not list((tmp_path / "tmp").glob("samerun*"))
 
 
+@pytest.mark.slow
 def test_two_launches_at_once_have_their_own_stores_and_thread_counts(tmp_path):
     body = """
         mark("up", [os.environ["MASTER_PORT"], os.environ["OMP_NUM_THREADS"]])
@@ -213,6 +214,7 @@ def test_ranks_that_exit_143_are_not_restarted_or_hurried(tmp_path):
         assert job.marks("saved") == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_is_reported_and_not_restarted(tmp_path):
     body = """
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("the disk is full" if rank else 143))
@@ -247,6 +249,7 @@ STUBBORN = """
     ],
     ids=["SIGTERM", "SIGINT", "SIGKILL"],
 )
+@pytest.mark.slow
 def test_no_rank_outlives_the_launcher(tmp_path, number, expected_code, last_words):
     options = ["--stop-timeout-s", 1] if number == signal.SIGTERM else []
     with Launch(tmp_path, STUBBORN, options=options) as job:

@@ -170,6 +170,7 @@ def test_a_loader_at_the_top_of_an_imported_module_starts_no_workers_in_a_worker
     assert run_python(script) == (0, "[[0, 2], [4, 6]]\n")
 
 
+@pytest.mark.slow
 def test_init_at_the_top_of_an_imported_module_joins_nothing_in_a_worker(tmp_path):
     data = """
         import samerun.torch, torch
@@ -188,6 +189,7 @@ def test_init_at_the_top_of_an_imported_module_joins_nothing_in_a_worker(tmp_pat
     assert run_ranks(2, write(tmp_path, data=data, train=train)) == [(0, "True [False]\n")] * 2
 
 
+@pytest.mark.slow
 def test_a_run_in_a_worker_is_refused_with_the_way_out(tmp_path):
     data = """
         import samerun as sr, torch

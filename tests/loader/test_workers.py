@@ -317,6 +317,7 @@ def test_workers_and_their_memory_end_with_the_loader():
     assert shared_memory() <= before
 
 
+@pytest.mark.slow
 def test_private_memory_stays_flat_through_a_million_file_names(make):
     names = [f"images/train/{i:09}.jpg" for i in range(1_000_000)]
 

@@ -45,6 +45,7 @@ def on_stream():
 
 
 @pytest.mark.parametrize("make_job", [on_mix, on_stream])
+@pytest.mark.slow
 def test_the_plain_loops_bits_hold_across_a_resize_and_skipped_steps(tmp_path, make_job):
     [whole] = forked.values(1, lambda rank: plain_loop(make_job(), 9))
     assert train(2, tmp_path, make_job, 5) + train(3, tmp_path, make_job, 9) == whole

@@ -140,6 +140,7 @@ def test_a_compiled_optimizer_step_is_compiled_once(tmp_path):
     assert 0 < early == late
 
 
+@pytest.mark.slow
 def test_a_python_number_that_changes_is_warned_of_and_stops_being_compiled_in(tmp_path):
     def rank_main(rank):
         graphs, job = [], pooling([7])
@@ -153,6 +154,7 @@ def test_a_python_number_that_changes_is_warned_of_and_stops_being_compiled_in(t
     assert forked.values(1, rank_main) == [(70, 18)]
 
 
+@pytest.mark.slow
 def test_a_few_shapes_that_the_loss_makes_keep_their_own_kernels(tmp_path):
     def rank_main(rank):
         graphs, job = [], pooling([12])

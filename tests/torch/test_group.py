@@ -118,6 +118,7 @@ dist.recv(torch.zeros(1), src=0)
 """
 
 
+@pytest.mark.slow
 def test_a_rank_exits_with_its_own_error_whether_its_peer_is_stuck_or_dead():
     with start_ranks(3, "-c", CRASH) as (stuck, failing, waiting):
         code, output = failing.wait(60)

@@ -202,6 +202,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_hard_cases_keep_the_bits_through_a_resize(tmp_path, case):
     make = CASES[case]
     head, _ = train(3, tmp_path, make, until=3, bucket_bytes=64)

@@ -158,7 +158,8 @@ def test_fsdps_options_keep_the_bits_across_sizes(tmp_path, policy):
     assert one == two == three
 
 
-@pytest.mark.parametrize("fsdp", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fsdp", [True, False])
+@pytest.mark.slow
 def test_tensor_parallel_bits_ignore_the_data_parallel_size(tmp_path, fsdp):
     expected, *ending = train(tmp_path / "one", 5, 2, None, 2)
     head = train(tmp_path / "two", 3, 4, 2, 2, fsdp=fsdp)[0]
@@ -325,7 +326,8 @@ def in_rounds(job, width, until):
     return {name: bits(parameter) for name, parameter in job.model.named_parameters()}
 
 
-@pytest.mark.parametrize("width", [3, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("width", [3, 2])
+@pytest.mark.slow
 def test_several_micro_batches_a_round_have_their_own_plain_loop(tmp_path, width):
     [(expected, other)] = forked.values(
         1, lambda rank: (in_rounds(make()[0], width, STEPS), in_rounds(make()[0], 1, STEPS))
@@ -518,6 +520,7 @@ def test_a_sharded_run_keeps_its_bits_after_all_ranks_fail_in_mid_pass(tmp_path,
     assert forked.values(2, rank_main) == [expected] * 2
 
 
+@pytest.mark.slow
 def test_a_failure_inside_a_sharded_model_reaches_every_rank(tmp_path):
     def rank_main(rank):
         job, mesh = make(2)
