@@ -102,11 +102,8 @@ def put(request, tmp_path):
             "val/a.jsonl",
             "train, val",
         ),
-        (
-            "human_eval/train.jsonl self_training/train.jsonl",
-            "human_eval/test.jsonl self_training/test.jsonl",
-            "test, train",
-        ),
+        ("train/a.jsonl", "eval/gsm8k/test.jsonl eval/gsm8k/train.jsonl", "eval, train"),
+        ("train/a.jsonl", "test/rte_test.jsonl test/rte_train.jsonl", "test, train"),
         (
             "unit_test/train/a.jsonl web_dev/train/a.jsonl",
             "unit_test/test/a.jsonl web_dev/test/a.jsonl",
@@ -153,11 +150,22 @@ def test_a_lone_split_keeps_the_classes_whose_names_hold_a_splits_word(put):
     assert names(root) == names(root, split="train") == files
 
 
+@pytest.mark.parametrize("name", ["{}.jsonl", "{}/a.jsonl"])
+def test_training_files_in_a_folder_that_may_be_held_out_are_warned_of(put, name):
+    train, test = (f"human_eval/{name.format(split)}" for split in ("train", "test"))
+    root = put(own_names(f"{train} {test} sft_train/a.jsonl"))
+    with pytest.warns(UserWarning, match="human_eval/ too.*held out"):
+        assert names(root, split="train") == f"{train} sft_train/a.jsonl"
+    assert names(f"{root}/human_eval", split="train") == train
+
+
 def test_trainval_is_a_split(put):
     root = put(own_names("test.jsonl trainval.jsonl"))
     with pytest.warns(UserWarning, match="splits test, trainval"):
         names(root)
     assert names(root, split="trainval") == "trainval.jsonl"
+    with pytest.raises(ValueError, match="no split='train'"):
+        names(root, split="train")
 
 
 def test_splits_can_be_asked_for_together_or_by_their_usual_name(put):

@@ -9,16 +9,17 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from samerun._storage.listing import common_folder
 
 _SPELLINGS = {
-    "train": ("train", "training", "trainval"),
+    "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "testa", "testb", "eval", "evaluation", "holdout", "heldout"),
+    "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout"),
 }
-_WORDS = "|".join(word for words in _SPELLINGS.values() for word in words)
+_WORDS = "|".join(chain(*_SPELLINGS.values(), ["trainval", "testa", "testb"]))
 _WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?=(?:set|data)?(?![a-z]))")
 # mnistTrain.csv, and trainA/
 _HUMP = re.compile(r"(?<=[a-z])(?=Train|Val|Test|Dev|Eval)|(?:(?<=train)|(?<=test))(?=[A-Z])")
@@ -68,6 +69,21 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     return splits if is_clear and is_mixed else []
 
 
+def held_out_among(names: Sequence[str]) -> str | None:
+    """Return a folder whose name says that it is held out, beside one for training.
+
+    >>> held_out_among(["sft_train/a.csv", "my_eval/gsm8k/train.csv"])
+    'my_eval/'
+    """
+    skip = len(common := _common_folder(names))
+    if "train" in word_in(common):
+        return None  # Those below it are classes or topics.
+    folders = {name[skip:].partition("/")[0] for name in names if "/" in name[skip:]}
+    words = {folder: word for folder in sorted(folders) if (word := word_in(folder))}
+    held_out = [folder for folder, word in words.items() if "train" not in word]
+    return f"{held_out[0]}/" if 0 < len(held_out) < len(words) else None
+
+
 def meant_by(asked: str, splits: Collection[str]) -> str | None:
     """Return the one split that the user can mean.
 
@@ -90,8 +106,12 @@ def _lower(name: str) -> str:
     return _HUMP.sub("_", name).lower()
 
 
+def _common_folder(names: Sequence[str]) -> str:
+    return common_folder([name.rpartition("/")[0] for name in names]).lstrip("/")
+
+
 def _tell(names: Sequence[str]) -> list[_Told | None]:
-    skip = len(common_folder([name.rpartition("/")[0] for name in names]).lstrip("/"))
+    skip = len(_common_folder(names))
     told = _tell_each([name[skip:] for name in names])
     # A folder that holds them all is their split, unless what is below it plainly tells several.
     if skip and len(_plain_splits(told)) < 2:
@@ -134,11 +154,12 @@ def _tell_each(names: Sequence[str]) -> list[_Told | None]:
     for folder, bases in folders.items():
         above = by_siblings.get(folder) or _tell_folder(folder)
         own = _tell_files(bases.values())
-        # The folder decides, but not against train.jsonl and val.jsonl side by side.
         decides = above and (above.is_plain or folder in by_siblings)
+        # But not against train.jsonl and val.jsonl side by side, unless it is plainly held out.
         plain = [each for each in own if each and each.is_plain]
-        are_strays = above and above.is_plain and 2 * len(plain) <= len(own)
-        holds_several = len(_plain_splits(plain)) > 1 and not are_strays
+        holds_several = len(_plain_splits(plain)) > 1
+        if above and above.is_plain:
+            holds_several &= "train" in above.split and 2 * len(plain) > len(own)
         for place, each in zip(bases, own, strict=True):
             counts = each and (not decides or (holds_several and each.is_plain))
             told[place] = each if counts else above

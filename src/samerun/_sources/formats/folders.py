@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from itertools import accumulate
 
 from samerun._errors import show
 from samerun._sources.formats.card import Card
 from samerun._sources.formats.companions import is_metadata, is_paperwork
-from samerun._sources.splits import meant_by, mixed_splits, splits_by_name, word_in
+from samerun._sources.splits import held_out_among, meant_by, mixed_splits, splits_by_name, word_in
 from samerun._storage.file import File
 from samerun._storage.listing import Listing, common_folder
 
@@ -50,6 +51,7 @@ class Folder:
             told = splits_by_name(self._names(within))
             if len(told) > 1 or not splits:
                 splits = {name: [within[place] for place in own] for name, own in told.items()}
+                self._warn_of_held_out(split, splits.get(meant_by(split, splits) or "", []))
         if (name := meant_by(split, splits)) is not None:
             found = splits[name]
         elif splits:  # Beside known splits, any name will do: unlabeled/, extra.csv.
@@ -69,6 +71,15 @@ class Folder:
         own, above = set(map(id, found)), common_folder([_parent(file) for file in found])
         tables = (f for f in files if is_metadata(f) and above.startswith(f"{_parent(f)}/"))
         return found + [table for table in tables if id(table) not in own]
+
+    def _warn_of_held_out(self, split: str, files: list[File]) -> None:
+        if "train" in word_in(split) and (folder := held_out_among(self._names(files))):
+            warnings.warn(
+                f"split={show(split)} takes the training files in {self.root}{folder} too, though "
+                "that folder's name says that it is held out. To settle it, pass a list of the "
+                "folders that you mean.",
+                stacklevel=1,
+            )
 
     def _names(self, files: list[File]) -> list[str]:
         return [file.location[len(self.root) :] for file in files]
