@@ -160,6 +160,20 @@ def test_early_stopping_before_a_rare_update_is_not_refused(tmp_path, extra, the
     assert checkpoints(tmp_path) == [f"step-{until:08}"]
 
 
+def test_an_update_that_each_step_has_come_to_make_is_missed(tmp_path):
+    run = (job := averaged(linear())).run(tmp_path)
+    for step in run.steps(20):
+        run.backward(step, job.loss_fn)
+        job.optimizer.step()
+        job.optimizer.zero_grad()
+        if step.number == 8:
+            break
+        if step.number >= 5:
+            job.extras["average"].load_state_dict(job.model.state_dict())
+    with pytest.raises(RuntimeError, match=r"middle of step 8.*average"):
+        list(run.steps(10))
+
+
 class Hanging:
     """Never returns a row of rank 1 in step 3, and says which process is stuck on it."""
 

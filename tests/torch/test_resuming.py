@@ -378,6 +378,9 @@ def test_a_rate_that_the_loop_sets_is_warned_of_only_if_it_ignores_the_scripts(t
     train("decay", 0.125, 3, lambda n, now: now / (1 + (n == 1)))
     with pytest.warns(UserWarning, match=r"\['lr'\] was 0.125 and is 0.5"):
         assert train("decay", 0.5, 4, lambda n, now: now) == 0.0625
+    for lr, until in (0.125, 3), (0.25, 4):  # A floor, and a drop in the first resumed step.
+        train("floor", lr, until, lambda n, _, lr=lr: 0.1 + lr / 4)
+        train("drop", lr, until, lambda n, _, lr=lr: lr * 0.1**n)
     train("each step", 0.125, 3, lambda n, now: now * 0.99)
     for lr, until in (0.5, 4), (0.1, 5):
         with pytest.warns(UserWarning, match=rf"\['lr'\] was 0.125 and is {lr}"):
@@ -404,13 +407,20 @@ def test_flags_that_the_script_sets_between_loops_stay_its_own(tmp_path):
             run_loop(job, run, 2 * stage + 2)
         return run.digest()
 
-    expected = train("unbroken", 0, 1, 2, 3)
-    for done in 1, 2, 3:
-        train(f"after {done}", *range(done))
-        assert train(f"after {done}", 0, 1, 2, 3) == expected
-    train("skipping", 0, 1)
-    with pytest.warns(UserWarning, match="between two loops"):  # It looks like a lost change.
-        assert train("skipping", 2, 3) == expected
+    train("resumed", 0, 1)
+    assert train("resumed", 2, 3) == train("unbroken", 0, 1, 2, 3)
+
+
+def test_freezing_that_is_lost_in_the_middle_of_a_loop_is_warned_of(tmp_path):
+    run = (job := linear()).run(tmp_path, checkpoint_every=2)
+    job.model[0].requires_grad_(False)
+    for step in run.steps(9):
+        if step.number == 2:
+            break
+        run.backward(step, job.loss_fn)
+        job.update(step)
+    with pytest.warns(UserWarning, match="requires_grad = False.*between two loops"):
+        run_loop(job := linear(), job.run(tmp_path), 9)
 
 
 @pytest.mark.parametrize("stops", [(2, 3), (1, 2, 3)])

@@ -27,13 +27,15 @@ class Flags:
         self._in_body = manifest.get("flags", {})
         self._awaited = manifest.get("flags_between_loops", {})
 
-    def record(self) -> dict[str, dict[str, bool]]:
+    def record(self, *, is_loops_end: bool) -> dict[str, dict[str, bool]]:
         """Return the keys for a checkpoint's manifest."""
-        between = dict(sorted(self._at_start.items() - self._constructed.items()))
-        return {
-            "flags": self._changed(),
-            "flags_between_loops": {n: f for n, f in between.items() if n.endswith("_grad")},
+        between = {
+            name: flag
+            for name, flag in sorted(self._at_start.items() - self._constructed.items())
+            # The next loop may well unfreeze what this one had frozen.
+            if name.endswith("requires_grad") and (flag or not is_loops_end)
         }
+        return {"flags": self._changed(), "flags_between_loops": between}
 
     def begin_loop(self) -> None:
         now = self._now()

@@ -298,7 +298,7 @@ class Progress:
                 "conditions": self._folder.conditions,
                 "conditions_in_loop": self._folder.conditions_in_loop(),
                 "settings": self._settings.record,
-                **self._flags.record(),
+                **self._flags.record(is_loops_end=position == self._last_stop),
             }
             self._saver.start(call, position, facts, copy=not wait)
             self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))

@@ -139,7 +139,7 @@ def _goes_on_from(kept: str | None, now: str | None, old: str, new: str) -> bool
     """
     try:
         moved = float(now or "") / float(kept or "")
-        return abs(moved - 1) < abs(moved - float(new) / float(old))
+        return abs(moved - 1) < 0.1 * abs(float(new) / float(old) - 1)
     except (ValueError, ZeroDivisionError):
         return now == kept
 

@@ -142,7 +142,8 @@ class StepWatch:
     def _lacking(self, left: _LeftStep) -> str:
         if (whole := self._due(left)) is not None:
             # Early stopping leaves before what is done only now and then, as after a validation.
-            if left.actions in self._whole and whole - left.actions <= self._extras.keys():
+            is_rare = left.actions in self._whole and self._whole[whole].gap > 1
+            if is_rare and whole - left.actions <= self._extras.keys():
                 whole = left.actions
             is_uncleared = self._whole[whole].has_cleared and not left.has_cleared
             clearing = ["zero_grad()"] if is_uncleared else []
