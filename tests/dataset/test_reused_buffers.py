@@ -182,6 +182,12 @@ def test_a_buffer_that_differs_in_one_late_sample_is_found(name, ranks, is_mappe
     assert epoch(data, ranks, size=8) == [0] * 801 + [1] + [0] * 198
 
 
+def test_a_tensor_may_be_resized_for_each_sample():
+    buffer = torch.zeros(1, dtype=int)
+    data = Rows(lambda index: buffer.resize_(1 + index // 3).fill_(index))
+    assert epoch(data, collate=list) == [i for i in range(12) for _ in range(1 + i // 3)]
+
+
 def test_a_constant_in_every_sample_is_neither_copied_nor_computed_twice():
     mask, calls = np.ones(8), []
     data = Rows(lambda index: calls.append(index) or {"x": index, "mask": mask}, 600)

@@ -9,6 +9,7 @@ import uuid
 
 import numpy as np
 import pytest
+import torch
 
 import samerun as sr
 
@@ -169,7 +170,8 @@ def test_the_trial_of_a_stream_leaves_a_local_class_its_variables():
 
 
 def test_the_trial_of_a_stream_does_not_copy_a_memory_map(tmp_path):
-    tokens, rng = np.memmap(tmp_path / "tokens", mode="w+", shape=2**28), np.random.default_rng(0)
+    np.memmap(tmp_path / "tokens", mode="w+", shape=2**28)
+    tokens, rng = np.memmap(tmp_path / "tokens", mode="r"), np.random.default_rng(0)
     stream = sr.Stream(lambda: (int(tokens[at]) + at for at in rng.integers(999, size=8)))
     tracemalloc.start()
     try:
@@ -178,6 +180,22 @@ def test_the_trial_of_a_stream_does_not_copy_a_memory_map(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < tokens.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [4, 2**23, 2**25])
+@pytest.mark.parametrize("is_the_classes", [False, True])
+def test_what_a_stream_sets_up_once_is_set_up_once(size, is_the_classes):
+    class Pixels:
+        def __iter__(self):
+            if not (holder := Pixels if is_the_classes else self).is_ready:
+                holder.x /= 2
+                holder.is_ready = True
+            return iter(self.x[:4].tolist())
+
+    pixels = Pixels()
+    holder = Pixels if is_the_classes else pixels
+    holder.x, holder.is_ready = torch.full((size,), 8.0), False
+    assert rows(sr.Loader(sr.Stream(pixels), global_batch_size=2, world=sr.World(0, 2))) == [4, 4]
 
 
 def test_a_list_that_is_used_up_gets_a_warning():

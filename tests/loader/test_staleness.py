@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import samerun as sr
 from samerun._dataset.trial import leaving_no_handles
@@ -255,6 +256,25 @@ def test_a_data_set_that_keeps_books_on_its_open_files_is_whole_after_the_check(
     assert [data[index] for index in reversed(range(8))] == list(reversed(range(8)))
     for file in data.files:
         file.close()
+
+
+def test_what_is_set_up_along_with_a_handle_is_set_up_again_whole():
+    vocabulary = {}
+    load = functools.cache(lambda: vocabulary.update(a=10))
+
+    def read(self, index):
+        load()
+        if self.file is None:
+            self.file = io.BytesIO()
+            self.labels -= 1
+        return vocabulary.get("a", 0) + int(self.labels[index])
+
+    data = rows(read)
+    data.file, data.labels = None, torch.arange(1, 9)
+    with leaving_no_handles(data):
+        data[0]
+    assert data.file is None
+    assert data[3] == 13
 
 
 def test_a_loop_over_what_the_data_set_holds_outlasts_a_trial():

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samerun._samples.collate import is_tensor
+from samerun._samples.values import differ, places
 from samerun._workers.reach import (
     MOST_ITEMS,
     Reach,
@@ -41,6 +43,8 @@ class Holder(NamedTuple):
     def contents(self) -> Any:
         """Return a shallow copy."""
         owner = self.owner
+        if is_tensor(owner):
+            return owner.clone()
         if self.is_data or isinstance(owner, list | deque):
             return owner.copy()
         if isinstance(owner, types.CellType):
@@ -56,14 +60,15 @@ class Holder(NamedTuple):
 
     def variables_in(self, contents: Any) -> dict[Any, Any]:
         """Return values by their key or place. An array or a long container has none."""
-        if isinstance(contents, np.ndarray | set) or (self.is_data and len(contents) > MOST_ITEMS):
+        is_long = self.is_data and _size(contents) > MOST_ITEMS
+        if is_long or not isinstance(contents, dict | list | deque):
             return {}
         return dict(contents) if isinstance(contents, dict) else dict(enumerate(contents.copy()))
 
     def put_back(self, contents: Any) -> None:
         owner = self.owner
-        if isinstance(owner, np.ndarray):
-            if owner.tobytes() != contents.tobytes() and owner.shape == contents.shape:
+        if isinstance(owner, np.ndarray) or is_tensor(owner):
+            if owner.shape == contents.shape and differ(owner, contents):
                 owner[...] = contents
         elif self.is_data:
             if not _has_same_items(owner, contents):  # A loop may be going through it.
@@ -113,6 +118,9 @@ def _size(value: Any) -> float:
     """Return the items in a container or an array that can be put back, or else infinity."""
     if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
         return value.size
+    if is_tensor(value) and value.is_cpu and any(places(value)):
+        is_fixed = value.requires_grad or value.is_inference() or value.is_shared()
+        return np.inf if is_fixed or not value.is_contiguous() else int(value.numel())
     return len(value) if type(value) in _CONTAINERS else np.inf
 
 

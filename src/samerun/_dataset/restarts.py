@@ -14,6 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from samerun._dataset.holders import MOST_COPIED_ITEMS
 from samerun._dataset.own_generators import FRESH, owned_generators
 from samerun._dataset.trial import leaving_no_handles
@@ -83,22 +85,27 @@ class Starts:
         self._was_tried, reach = True, Reach(self._factory, enters_libraries=False)
         owned = owned_generators(reach)
         is_doubtful = is_shared or owned or reach.words & (FRESH - {"seed"})
-        if is_doubtful and self._can_be_tried(reach):
+        used = [space[name] for space, names in reach.globals for name in names & space.keys()]
+        if is_doubtful and self._can_be_tried(reach, used):
             from samerun._workers import wire  # It is slow to import.
 
-            used = [space[name] for space, names in reach.globals for name in names & space.keys()]
             are_unequal = False
             # The real start will tell of a failure.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 twin, _ = wire.twin((self._factory, used))  # fails for a connection or a queue
-                with leaving_no_handles(twin, undoes_all=True):  # It shares modules and classes.
+                # It shares modules and classes. What it sets up there once must stay, as after a
+                # peek, but not what makes one start differ from the last.
+                with leaving_no_handles(twin) as trace:
+                    trace.must_be_undone = True
                     are_unequal = _differ(first_items(twin), first_items(twin))
+                    trace.must_be_undone = are_unequal
             if are_unequal:
                 self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
 
-    def _can_be_tried(self, reach: Reach) -> bool:
+    def _can_be_tried(self, reach: Reach, used: list[Any]) -> bool:
         """Say no if a copy would be large, or if its start would use up what cannot be put back."""
         items = sum(len(each) for _, each in reach.found if type(each) in (list, tuple, dict, set))
+        items += sum(each.size for each in used if type(each) is np.ndarray)
         uses_up = "stdin" in reach.words or reach.of_type(*_COUNTERS) or self._inputs()
         return items <= MOST_COPIED_ITEMS and not uses_up
 

@@ -11,7 +11,7 @@ small one is compared after every sample, since it may change for one sample and
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import operator
 import time
@@ -165,9 +165,8 @@ def _shared(a: Any, b: Any) -> list[Any]:
 
 def _quick_reader(part: Any) -> Callable[[], Any] | None:
     """Return a function that gives a small object's present value, in a form that `!=` compares."""
-    if is_tensor(part):
-        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no view of it.
-            part = part.detach().numpy()
+    if is_tensor(part) and part.is_cpu and part.nbytes <= _SMALL_BYTES:
+        return functools.partial(part.equal, part.detach().clone())
     if type(part) is np.ndarray:
         return part.tobytes if part.nbytes <= _SMALL_BYTES else None
     if type(part) in (list, dict, bytearray) and len(part) <= _SMALL_ITEMS:

@@ -18,7 +18,7 @@ from typing import Any
 
 from samerun._dataset.holders import ABSENT, Holder, assign, holders_in
 from samerun._dataset.own_generators import owned_generators
-from samerun._workers.reach import Reach
+from samerun._workers.reach import MEMOISED, Reach
 
 _MOST_NAMESPACES = 8
 
@@ -29,10 +29,12 @@ class Trace:
     """Whether a bare file descriptor was taken out, which then stays open."""
     namespaces: list[dict[Any, Any]] = field(default_factory=list)
     """The attributes of the user's nearest objects."""
+    must_be_undone: bool = False
+    """Set it to have the variables put back even if no handle was opened."""
 
 
 @contextlib.contextmanager
-def leaving_no_handles(*code: object, undoes_all: bool = False) -> Iterator[Trace]:
+def leaving_no_handles(*code: object) -> Iterator[Trace]:
     """Put back the code's own generators, and all its variables if it opens a handle meanwhile.
 
     Any of them may say that the handle is open. Without a handle, a cache that it fills stays.
@@ -42,6 +44,7 @@ def leaving_no_handles(*code: object, undoes_all: bool = False) -> Iterator[Trac
     before = [(holder, holder.contents()) for holder in holders_in(reach)]
     named = [holder.owner for holder, _ in before if holder.names is None and not holder.is_data]
     trace.namespaces = [owner for owner in named if type(owner) is dict][:_MOST_NAMESPACES]
+    uncalled = [each for _, each in reach.of_type(MEMOISED) if not each.cache_info().currsize]
     descriptors = _descriptors()
     try:
         yield trace
@@ -50,8 +53,11 @@ def leaving_no_handles(*code: object, undoes_all: bool = False) -> Iterator[Trac
             each.restore(state)
         with warnings.catch_warnings(action="ignore", category=ResourceWarning):
             kinds = _first_handles(before, _descriptors() - descriptors)
-            for holder, contents in before if kinds or undoes_all else ():
-                holder.put_back(contents)
+            if kinds or trace.must_be_undone:
+                for holder, contents in before:
+                    holder.put_back(contents)
+                for function in uncalled:  # It may have filled a variable that is empty again.
+                    function.cache_clear()
             if any(kind.__module__ == "sqlite3" for kind in kinds):
                 gc.collect()  # A connection refers to itself, and would keep its locks until then.
         trace.may_leak = int in kinds

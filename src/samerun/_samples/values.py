@@ -182,7 +182,8 @@ def _differ(a: Any, b: Any, levels: int) -> bool:
 
 def _as_array(tensor: Any) -> Any:
     is_small_float = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if is_small_float else tensor).numpy(force=True)
+    # A tensor that NumPy has a view of can never be resized again.
+    return (tensor.float() if is_small_float else tensor.clone()).numpy(force=True)
 
 
 def _arrays_differ(a: Any, b: Any, levels: int) -> bool:

@@ -21,7 +21,7 @@ from samerun._samples.collate import is_tensor
 
 # A view that covers less than this share of the memory it spans is sent packed instead.
 _SPARSEST_VIEW = 64
-_MOST_COPIED_BYTES = 2**24
+_MOST_COPIED_BYTES = 2**26
 
 # Classes that went to a worker, by token. Their instances must come back as the very same class:
 # cloudpickle would send the class back too, and overwrite its methods with the worker's copies.
@@ -61,12 +61,13 @@ def loads(buffers: list[Any]) -> Any:
 
 
 def twin(value: object) -> Any:
-    """Return a copy for this process. It shares classes, and the memory of large arrays."""
+    """Return a copy for this process, which shares classes and read-only arrays."""
     pickler = _TwinPickler()
     pickler.dump(value)
     stream, *arrays = pickler.buffers()
-    most = _MOST_COPIED_BYTES / max(len(arrays), 1)
-    return loads([stream, *(bytearray(a) if a.nbytes <= most else a.toreadonly() for a in arrays)])
+    if sum(array.nbytes for array in arrays if not array.readonly) > _MOST_COPIED_BYTES:
+        raise pickle.PicklingError("Its arrays are too large to copy.")
+    return loads([stream, *(array if array.readonly else bytearray(array) for array in arrays)])
 
 
 class _TwinPickler(Pickler):
