@@ -117,6 +117,45 @@ def test_guesses_that_could_be_wrong_come_with_a_warning(read, text, warning):
         assert rows(read(text)) == CLEAN_ROWS
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Go.\tVa !\nRun!\tCours !\nI see.\tJe vois.\n",
+        "How are you?\t你好吗\uff1f\nI am well.\t我很好。\nIt rains.\t下雨了。\n",
+        "Who wrote it?\tAusten\nWhere is it?\tPeru\nWhat is it?\tSalt\n",
+        "joy\ti feel so glad to be here\nfear\ti did not dare to go in\n",
+    ],
+)
+def test_sentences_taken_as_names_come_with_a_warning(read, text):
+    first, *others = [line.split("\t") for line in text.splitlines()]
+    with pytest.warns(UserWarning, match=r"0\.tsv has a first row with sentences.*header=False"):
+        guessed = rows(read(text, suffix="tsv"))
+    assert guessed == [dict(zip(first, row, strict=True)) for row in others]
+    assert rows(read(text, suffix="tsv", header=True)) == guessed
+    whole = rows(read(text, suffix="tsv", header=False))
+    assert [list(row.values()) for row in whole] == [first, *others]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source text\ttarget text\nGo.\tVa !\nRun!\tCours !\n",
+        "Name\tWhy did you leave?\nAnn\tIt was dull.\nBo\tI moved.\n",
+        "Where do you live?\tWhat do you do?\nLima\tCook\nOslo\tNurse\n",
+        "No.\tSay why.\n1\tIt was dull.\n2\tI moved.\n",
+    ],
+)
+def test_names_above_sentences_give_no_warning(read, text):
+    assert list(columns(read(text, suffix="tsv"))) == text.split("\n")[0].split("\t")
+
+
+def test_a_short_title_taken_as_names_comes_with_a_warning(read):
+    text = "Values,\ntext,category\nhello,greeting\nbye,farewell\n"
+    with pytest.warns(UserWarning, match=r"0\.csv .*gaps.*skip_lines="):
+        assert list(columns(read(text))) == ["Values", "f1"]
+    assert list(columns(read(text, skip_lines=1))) == ["text", "category"]
+
+
 def test_quotes_escaped_with_a_backslash_come_with_a_warning(read):
     with pytest.warns(UserWarning, match=r"0\.csv .*backslash"):
         assert columns(read('a,b\n1,"say \\"hi\\" now"\n'))["b"] == ['"say \\"hi\\" now"']

@@ -52,6 +52,11 @@ class Csv(TableFormat):
                 "seems to escape quotes with a backslash, as Spark does. Such fields are read as "
                 "written, with their quotes. Save it with doubled quotes (in Spark, escape='\"')."
             )
+        if layout.is_header_doubtful:
+            file.warnings.append(
+                "has a first row with sentences or gaps, which is taken as the columns' names. "
+                "Pass header=False if it is data, skip_lines= if it is a title, or header=True."
+            )
         names, as_text = unique_names(layout.names), options.text_columns or ()
         found = [Column(name, "" if name in as_text else options.decimal or ".,") for name in names]
         blocks = self._survey(file, layout, found)

@@ -12,6 +12,8 @@ Row = list[str]
 
 _DIGITS = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ TZ%]*")  # Dates, times, amounts and padded ids.
 _ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}$")
+# With the marks of Chinese, Japanese, Hindi and Arabic, and a closing quote.
+_SENTENCE_END = re.compile(r"(?:(?P<question>[?\uff1f\u061f])|[.!。\uff01।])[\"'”»]?\s*$")
 _YEAR = re.compile(r"(1[89]|20)[0-9][0-9]|2100")
 
 
@@ -84,6 +86,18 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     return False
 
 
+def is_doubtful(row: Row, below: Sequence[Row]) -> bool:
+    """Say whether a row above text has gaps like a title, or sentences like those below it.
+
+    A survey's questions are not like its answers.
+    """
+    if below and all(below[0]) and not all(row[1:]):
+        return True
+    if all(map(_sentence_kind, row)):
+        return _is_like_below(row, below, lambda cell: _sentence_kind(cell) and "either")
+    return _is_like_below(row, below, _sentence_kind)
+
+
 def _is_like_below(row: Row, below: Sequence[Row], kind: Callable[[str], str | None]) -> bool:
     """Say whether a cell has a kind, and most of its column has the same."""
     return any(
@@ -105,6 +119,12 @@ def _serial_kind(cell: str) -> str | None:
     """Return a short cell without its numbers, if it has any, as "LJ001-0002" does."""
     form, count = re.subn(r"[0-9]+", "0", cell) if len(cell) < 100 else ("", 0)
     return form if count else None
+
+
+def _sentence_kind(cell: str) -> str | None:
+    if end := _SENTENCE_END.search(cell[-8:]):
+        return "question" if end["question"] else "statement"
+    return "statement" if cell.count(" ") > 5 else None
 
 
 def _are_steps(labels: list[str]) -> bool:

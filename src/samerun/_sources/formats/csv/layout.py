@@ -35,6 +35,8 @@ class Layout(NamedTuple):
     """One for each field, as written. Without a header, all are empty."""
     is_header_clear: bool = False
     """Whether the names stand above values, so that no row of data can be taken for them."""
+    is_header_doubtful: bool = False
+    """Whether the names were guessed, and could well be a title or a row of data."""
 
 
 class _Line(NamedTuple):
@@ -269,7 +271,8 @@ def _layout(sample: _Sample, options: Options, location: str) -> Layout:
         is_sentence = first.is_spaced and not any(line.is_spaced for line in lines[number + 1 :])
         _check_second_header(names, below, is_sentence, location)
     names[0] = names[0].removeprefix("# ") if len(names[0]) > 2 else names[0]
-    return Layout(sample.dialect, first.stop, names, is_clear)
+    is_doubtful = not (options.header or is_clear) and header.is_doubtful(names, below)
+    return Layout(sample.dialect, first.stop, names, is_clear, is_doubtful)
 
 
 def _first_of_table(sample: _Sample) -> int:
