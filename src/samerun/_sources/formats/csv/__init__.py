@@ -25,7 +25,7 @@ from samerun._sources.sharded.schema import unique_names
 
 class Csv(TableFormat):
     name = "csv"
-    version = 2
+    version = 3
     takes = ("encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
     grows_at_its_end = True
     delimiters: ClassVar[str] = ",;"
