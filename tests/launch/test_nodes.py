@@ -11,6 +11,9 @@ import psutil
 import pytest
 
 from samerun._cli import main
+from samerun._launch import Nodes
+from samerun._launch.link import Endpoint, Link, host_store
+from samerun._launch.membership import Membership
 from samerun._pulse import ATTEMPT_VARIABLE
 from samerun.torch._lock import FolderLock, require_held
 
@@ -77,6 +80,38 @@ def test_nodes_wait_join_and_take_over_the_store_with_no_restart(node, tmp_path)
     (tmp_path / "go").touch()
     assert [agent.wait().code for agent in (second, spare, late)] == [0, 0, 0]
     assert "up on" not in late.output
+
+
+def test_the_host_never_loses_sight_of_a_spare_that_moves_up(monkeypatch):
+    """Else it closes the store before the spare has read that the job is over."""
+    at, seen = Endpoint("127.0.0.1", free_port()), []
+
+    class Watched(Link):
+        def compare_set(self, *arguments):
+            value = self.__getattr__("compare_set")(*arguments)
+            if seen:
+                seen.append(host.others())
+            return value
+
+    def leave_once(alive, is_spare):
+        if not seen:
+            assert is_spare
+            host.leave()
+            seen.append(host.others())
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda store: None, host_store(at))  # It serves while it is referred to.
+        links = [kind(at, 30, lambda: False) for kind in (Link, Watched)]
+        for link in links:
+            stack.callback(link.close)
+        host = Membership(links[0], "job", Nodes(1, 1))
+        monkeypatch.setattr("samerun._launch.membership._OWN_NUMBER", 0)  # as in another process
+        spare = Membership(links[1], "job", Nodes(1, 1))
+        host.join(lambda *_: None)
+        spare.join(leave_once)
+        stack.callback(spare.leave)
+        assert len(seen) > 1
+        assert set(seen) == {1}
 
 
 @pytest.mark.slow

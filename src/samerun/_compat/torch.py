@@ -378,7 +378,8 @@ class Rendezvous:
 
     @staticmethod
     def check() -> None:
-        actions = "SYNC", "FINISH", *(f"REMOVE_FROM_{each.upper()}" for each in _LISTS)
+        removals = (f"REMOVE_FROM_{each.upper()}" for each in _LISTS)
+        actions = "SYNC", "FINISH", "ADD_TO_WAIT_LIST", *removals
         names = (
             *("_NodeDesc", "_BackendRendezvousStateHolder.sync"),
             *("_RendezvousExitOp", "_RendezvousJoinOp", *(f"_Action.{each}" for each in actions)),
@@ -405,7 +406,16 @@ class Rendezvous:
         self._try(self._dynamic._RendezvousExitOp())
 
     def try_to_join(self) -> bool:
-        return self._try(self._dynamic._RendezvousJoinOp())
+        join, actions = self._dynamic._RendezvousJoinOp(), self._dynamic._Action
+
+        def next_action(context: Any, deadline: float) -> Any:
+            # torch moves a spare up in two writes, and between them it is on no list. The store's
+            # host could then take it for gone, and close. Joining the wait list moves it in one.
+            action = join(context, deadline)
+            is_moving_up = action == actions.REMOVE_FROM_REDUNDANCY_LIST
+            return actions.ADD_TO_WAIT_LIST if is_moving_up else action
+
+        return self._try(next_action)
 
     def withdraw(self) -> None:
         """Take this node off every list, without closing the job for the others."""
