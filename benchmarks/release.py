@@ -66,6 +66,13 @@ class Labelled:
         return self.features[index], index % 10
 
 
+class Masked(Labelled):
+    mask = torch.ones(128, 128, dtype=torch.bool).tril()
+
+    def __getitem__(self, index):
+        return self.features[index], self.mask
+
+
 def add_noise(sample):
     return sample[0] + torch.rand(1)
 
@@ -80,6 +87,8 @@ def loading(folder):
     yield batches("(tensor, label)", lambda sr: labelled)
     yield batches("(tensor, label), 2 workers", lambda sr: labelled, workers=2)
     yield batches("a transform that draws", lambda sr: sr.Dataset(labelled).map(add_noise))
+    masked = Masked()
+    yield batches("(tensor, one shared mask)", lambda sr: masked)
 
 
 def batches(work, make_data, workers=0):

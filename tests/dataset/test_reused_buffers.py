@@ -182,6 +182,28 @@ def test_a_buffer_that_differs_in_one_late_sample_is_found(name, ranks, is_mappe
     assert epoch(data, ranks, size=8) == [0] * 801 + [1] + [0] * 198
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.full((2,), torch.nan),
+        lambda: torch.full((2,), torch.nan, dtype=torch.bfloat16),
+        lambda: torch.full((8,), torch.nan)[2::3],
+        lambda: torch.full((2,), torch.nan).as_subclass(type("Mask", (torch.Tensor,), {})),
+    ],
+    ids=["plain", "bfloat16", "strided", "subclass"],
+)
+def test_a_nan_in_a_shared_tensor_does_not_hide_a_change_beside_it(make, monkeypatch):
+    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 1e12)
+    buffer = make()
+
+    def read(index):
+        buffer[1] = int(index == 801)
+        return buffer
+
+    batches = sr.Loader(Rows(read, 1000), global_batch_size=8)
+    assert [row[1].item() for batch in batches for row in batch] == [0] * 801 + [1] + [0] * 198
+
+
 def test_a_tensor_may_be_resized_for_each_sample():
     buffer = torch.zeros(1, dtype=int)
     data = Rows(lambda index: buffer.resize_(1 + index // 3).fill_(index))

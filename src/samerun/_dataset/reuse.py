@@ -11,9 +11,11 @@ small one is compared after every sample, since it may change for one sample and
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import operator
+import sys
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -166,13 +168,21 @@ def _shared(a: Any, b: Any) -> list[Any]:
 def _quick_reader(part: Any) -> Callable[[], Any] | None:
     """Return a function that gives a small object's present value, in a form that `!=` compares."""
     if is_tensor(part) and part.is_cpu and part.nbytes <= _SMALL_BYTES:
-        return functools.partial(part.equal, part.detach().clone())
+        if type(part) is sys.modules["torch"].Tensor and not part.is_nested:
+            return functools.partial(_contents, part)
+        return functools.partial(differ, part, snapshot(part))  # It may have no memory of its own.
     if type(part) is np.ndarray:
         return part.tobytes if part.nbytes <= _SMALL_BYTES else None
     if type(part) in (list, dict, bytearray) and len(part) <= _SMALL_ITEMS:
         items = part.values() if type(part) is dict else part
         return part.copy if _IMMUTABLE.issuperset(map(type, items)) else None
     return None
+
+
+def _contents(tensor: Any) -> tuple[Any, bytes]:
+    """Read a tensor's bytes. `equal` is slower, and `numpy()` would forbid resizing it for good."""
+    packed = tensor.contiguous()
+    return packed.shape, ctypes.string_at(packed.data_ptr(), packed.nbytes)
 
 
 def _copy(result: Any, copies: dict[int, Any]) -> Any:
