@@ -91,6 +91,51 @@ def test_an_array_that_is_edited_in_place_gets_a_warning(make):
         values(loader)
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+def test_new_labels_for_a_few_rows_get_a_warning(make, micro_batch_size):
+    data = rows(lambda self, index: self.labels[index])
+    type(data).__len__, data.labels = lambda self: 200, [0] * 200
+    loader = make(data, global_batch_size=8, micro_batch_size=micro_batch_size)
+    list(loader.steps(until=25))
+    data.labels = [int(index == 150) for index in range(200)]
+    with pytest.warns(UserWarning, match=STALE):
+        list(loader.steps(until=50))
+
+
+def scaled_in_place(scale=lambda: 2):
+    def read(self, index):
+        row = self.stored[index]
+        row *= scale()
+        return row[0]
+
+    (data := rows(read)).stored = np.arange(1, 9).reshape(8, 1)
+    return data
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_check_does_not_repeat_an_edit_in_place_and_warns_of_it(make, workers):
+    data = scaled_in_place()
+    with pytest.warns(UserWarning, match="twice.*edits its data in place"):
+        assert values(make(data, workers=workers)) == list(range(2, 18, 2))
+    assert data.stored.ravel().tolist() == list(range(1, 9))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_rows_that_can_be_read_only_once_last_for_a_pass(make, workers):
+    data = rows(lambda self, index: self.stored[index].pop("label"))
+    data.stored = [{"label": index} for index in range(8)]
+    assert values(make(data, workers=workers)) == list(range(8))
+    assert all(data.stored)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_check_in_cache_does_not_repeat_an_edit_in_place(workers):
+    (scale := functools.cache(lambda: 2))()
+    data = scaled_in_place(scale)
+    assert list(sr.Dataset(data).cache(workers=workers)) == list(range(2, 18, 2))
+    assert data.stored.ravel().tolist() == list(range(1, 9))
+
+
 def edited_config():
     config = functools.cache(lambda: {"scale": 1})
     config()["scale"] = 3

@@ -32,7 +32,7 @@ from samerun._dataset.scan_checks import Checked
 from samerun._dataset.trial import leaving_no_handles
 from samerun._errors import check_int
 from samerun._order.seeds import Ids
-from samerun._samples.values import differ
+from samerun._samples.values import differ, snapshot
 from samerun._storage import inputs
 from samerun._storage.cache import Build, Cache, Write, key_of
 from samerun._storage.threads import Progress, core_count
@@ -197,11 +197,14 @@ class _Scan:
                 return
             raise
         try:
-            if self._work.has_memory() and not self._agrees_with(pool, first):
+            # The real work comes first: code that edits its data in place is right only once.
+            results, has_memory = pool.run(jobs()), self._work.has_memory()
+            outcome = next(results)
+            if has_memory and not self._agrees_with(pool, first):
                 if not may_give_up:
                     warnings.warn(_STALE_WORKERS, stacklevel=1)
                 return
-            for result, error, seen in pool.run(jobs()):
+            for result, error, seen in chain([outcome], results):
                 if error is not None:
                     raise error
                 inputs.report(seen)
@@ -216,15 +219,23 @@ class _Scan:
     def _agrees_with(self, pool: Pool, chunk: Chunk) -> bool:
         [(theirs, _, seen)] = pool.run([chunk._replace(is_check=True)])
         inputs.report(seen)  # The worker may not open them again.
+        if not theirs:
+            return True
         with leaving_no_handles(self._work):
             ours = self._work.first_samples(chunk.ids, *chunk.given)
-        return not (ours and theirs and differ(ours, theirs))
+        return not (ours and differ(ours, theirs))
+
+
+def _repeatable_samples(work: Checked, *arguments: Any) -> list[Any]:
+    """Return the first samples, or none if reading changes them."""
+    first, again = (snapshot(work.first_samples(*arguments)) for _ in range(2))
+    return [] if differ(first, again) else first
 
 
 def _in_worker(work: Checked, chunk: Chunk, _: object) -> tuple[Any, Any, inputs.Inputs]:
     with inputs.watching() as seen:
         try:
-            call = work.first_samples if chunk.is_check else work
+            call = functools.partial(_repeatable_samples, work) if chunk.is_check else work
             return call(chunk.ids, *chunk.given), None, seen
         except (ValueError, TypeError, KeyError, OSError) as error:
             # The pool would make a SampleError of it, and its type would depend on `workers`.

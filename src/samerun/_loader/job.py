@@ -11,6 +11,7 @@ from samerun._dataset.reader import Context, Reader, Ready
 from samerun._loader.skipping import read_skipping
 from samerun._order.seeds import Ids
 from samerun._samples.generators import Guard, turn
+from samerun._samples.values import snapshot
 from samerun._storage.threads import start_thread
 
 
@@ -44,7 +45,7 @@ class Job(NamedTuple):
     pieces: tuple[Piece, ...]
     on_damage: str  # "raise", "skip" the row, or "pad" in its place
     items: Mapping[int, Any] | None = None
-    is_check: bool = False  # Its rows are not for training, and a failure gives no batches.
+    readings: int = 0  # If any, this is a check: it gives that many results, or none if one fails.
 
 
 def run_job(
@@ -54,9 +55,10 @@ def run_job(
     ready: Ready | None = None,
 ) -> list[Any]:
     """Return one batch, or one `Damaged`, for each of the job's pieces."""
-    if job.is_check:
+    if job.readings:
+        plain = job._replace(readings=0)
         try:
-            return run_job(reader, job._replace(is_check=False), on_sample)
+            return [snapshot(run_job(reader, plain, on_sample)) for _ in range(job.readings)]
         except Exception:
             return []
     if job.on_damage != "raise":
