@@ -90,6 +90,11 @@ def put(request, tmp_path):
         ),
         ("mnistTrain.jsonl", "mnistTest.jsonl", "test, train"),
         ("train.jsonl", "holdout.jsonl", "holdout, train"),
+        (
+            "train.jsonl",
+            "devtest.jsonl evals/a.jsonl validate.jsonl",
+            "devtest, evals, train, validate",
+        ),
         ("sem_eval_train.jsonl", "sem_eval_test.jsonl", "test, train"),
         ("shard_0.jsonl shard_1.jsonl", "val.jsonl", "train, val"),
         ("train2017/test_tube.jsonl", "val2017/steam_train.jsonl", "train, val"),
@@ -142,6 +147,33 @@ def test_splits_that_names_tell_give_a_warning_and_can_be_picked(put, train, oth
 )
 def test_a_sound_folder_gives_no_warning(put, files):
     assert names(put(own_names(files))) == files
+
+
+@pytest.mark.parametrize(
+    ("files", "splits"),
+    [
+        ("data.jsonl test.jsonl", "test"),
+        ("corpus.jsonl corpus_test.jsonl", "test"),
+        ("data/00.jsonl data/01.jsonl val/00.jsonl", "val"),
+        ("alpaca.jsonl dolly.jsonl test.jsonl val.jsonl", "test, val"),
+    ],
+)
+def test_held_out_files_beside_others_that_tell_no_split_give_a_warning(put, files, splits):
+    with pytest.warns(UserWarning, match=rf"splits {splits}, \(unnamed\)\..*Pass a glob"):
+        assert names(put(own_names(files))) == files
+
+
+def test_a_folder_with_another_word_for_the_split_is_not_left_out_in_silence(put):
+    root = put(own_names("a/train.jsonl a/validation.jsonl b/dev.jsonl b/train.jsonl"))
+    with pytest.warns(UserWarning, match=r"leaves out .*b/dev\.jsonl"):
+        assert names(root, split="validation") == "a/validation.jsonl"
+    assert names([f"{root}/a", f"{root}/b"], split="validation") == "a/validation.jsonl b/dev.jsonl"
+    assert names(root, split="train") == "a/train.jsonl b/train.jsonl"
+
+
+def test_two_words_side_by_side_are_two_splits(put):
+    root = put(own_names("a/holdout/1.jsonl a/test/1.jsonl b/holdout.jsonl b/test.jsonl"))
+    assert names(root, split="test") == "a/test/1.jsonl b/test.jsonl"
 
 
 def test_a_lone_split_keeps_the_classes_whose_names_hold_a_splits_word(put):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from samerun._sources.base import fingerprint_of
-from samerun._sources.splits import mixed_splits
+from samerun._sources.splits import mixed_splits, split_to_suggest
 from samerun._sources.token_headers import is_companion
 from samerun._storage.listing import match_glob
 from samerun._storage.paths import Paths, absolute, as_texts
@@ -47,10 +47,10 @@ def _expand(path: str) -> list[Path]:
     files = {file for file in files if not is_companion(file)} or files
     _check_one_suffix(text, files)
     if splits := mixed_splits([os.path.relpath(file, root) for file in files]):
-        example = next((split for split in splits if "train" in split), splits[0])
+        example = f", such as '*{split}*'" if (split := split_to_suggest(splits)) else ""
         warnings.warn(
             f"{text} holds the splits {', '.join(splits)}, which are read as one data set. Pass a "
-            f"glob that matches one split, such as '*{example}*', or a list with one for each.",
+            f"glob that matches one split{example}, or a list with one for each.",
             stacklevel=2,
         )
     return list(files)

@@ -16,10 +16,10 @@ from samerun._storage.listing import common_folder
 
 _SPELLINGS = {
     "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation", "holdout", "heldout"),
+    "validation": ("validation", "valid", "val", "dev", "validate"),
+    "test": ("test", "testing", "eval", "evals", "evaluation", "holdout", "heldout"),
 }
-_WORDS = "|".join(chain(*_SPELLINGS.values(), ["trainval", "testa", "testb"]))
+_WORDS = "|".join(chain(*_SPELLINGS.values(), ["trainval", "devtest", "testa", "testb"]))
 _WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?=(?:set|data)?(?![a-z]))")
 # mnistTrain.csv, and trainA/
 _HUMP = re.compile(r"(?<=[a-z])(?=Train|Val|Test|Dev|Eval)|(?:(?<=train)|(?<=test))(?=[A-Z])")
@@ -27,6 +27,7 @@ _FOLDER = re.compile(rf"(?:split[-_])?({_WORDS})|split=(.+)")
 _FILE = re.compile(rf"(?:{_WORDS})(?:[-_.]?\d+)*(?:\..*)?")
 # train_sft-00000-of-00003.parquet, and mnist-train.tfrecord-00000-of-00001
 _SHARD = re.compile(r"(?:(\w+(?:\.\w+)*)|\w+-([^.]+)\.tfrecord)-\d{5}-of-\d{5}")
+_UNNAMED = "(unnamed)"
 
 
 class _Told(NamedTuple):
@@ -56,17 +57,55 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
 
     >>> mixed_splits(["test.csv", "train.csv"]), mixed_splits(["en_train.csv", "de_train.csv"])
     (['test', 'train'], [])
+    >>> mixed_splits(["data.csv", "test.csv"])
+    ['test', '(unnamed)']
     """
     if not _WORD.search(_lower("\n".join(names))):
         return []  # Most folders, and at a fraction of the cost.
-    told = [each for each in _tell(names) if each]
+    by_name = _tell(names)
+    told = [each for each in by_name if each]
+    splits = sorted({each.split for each in told})
+    if not are_samples and _are_held_out_of_the_rest(dict(zip(names, by_name, strict=True))):
+        return [*splits, _UNNAMED]
     if are_samples:
         is_clear = len(told) >= 0.9 * len(names)
     else:
         is_clear = 2 * len(told) > len(names) or len(_plain_splits(told)) > 1
-    splits = sorted({each.split for each in told})
     is_mixed = len({word_in(split) or split for split in splits}) > 1 and any(map(word_in, splits))
     return splits if is_clear and is_mixed else []
+
+
+def split_to_suggest(splits: list[str]) -> str | None:
+    """Return the training split, or another. The unnamed one cannot be asked for."""
+    other = None if _UNNAMED in splits else splits[0]
+    return next((split for split in splits if "train" in split), other)
+
+
+def _are_held_out_of_the_rest(told: dict[str, _Told | None]) -> bool:
+    """As is val/ beside data/, or corpus_test.txt beside corpus.txt."""
+    rest = {_lower(name) for name, each in told.items() if not each}
+    if not rest or any(each and "train" in each.split for each in told.values()):
+        return False
+    return any(
+        each.is_plain or re.sub(rf"[-_.]{each.split}|{each.split}[-_.]", "", _lower(name)) in rest
+        for name, each in told.items()
+        if each and word_in(each.split) == each.split
+    )
+
+
+def spelled_otherwise(split: str, names: Sequence[str]) -> str | None:
+    """Return a file in a folder that calls this split by another word.
+
+    >>> spelled_otherwise("val", ["a/val.csv", "a/dev.csv", "b/dev.csv", "dev/c.csv"])
+    'b/dev.csv'
+    """
+    told = splits_by_name(names)
+    start = len(_common_folder(names))
+    folders = [_WORD.split(_lower(name[start:]))[0].rpartition("/")[0] for name in names]
+    have_it = {folders[place] for place in told.get(split, ())}
+    words = next((words for words in _SPELLINGS.values() if split in words), ())
+    places = (place for word in words for place in told.get(word, ()))
+    return next((names[place] for place in places if folders[place] not in {"", *have_it}), None)
 
 
 def held_out_among(names: Sequence[str]) -> str | None:

@@ -25,6 +25,7 @@ from samerun._sources.sharded.records import RecordSource
 from samerun._sources.sharded.shards import Shards
 from samerun._sources.sharded.source import FileSource
 from samerun._sources.sharded.tables import TableSource
+from samerun._sources.splits import split_to_suggest
 from samerun._storage.cache import Cache
 from samerun._storage.content import DAMAGE, Content, compression_of, decompressing
 from samerun._storage.file import File, ReadError
@@ -124,8 +125,9 @@ def _mixed_splits(
     locations = {file.location for file in data}
     for folder in folders:
         if splits := folder.mixed_splits(locations, are_samples=are_samples):
-            example = next((split for split in splits if "train" in split), splits[0])
-            return f"{folder.root} holds the splits {', '.join(splits)}.", f"split={example!r}"
+            example = split_to_suggest(splits)
+            option = f"split={example!r}" if example else "a glob of its own files"
+            return f"{folder.root} holds the splits {', '.join(splits)}.", option
     return None
 
 

@@ -10,7 +10,14 @@ from itertools import accumulate
 from samerun._errors import show
 from samerun._sources.formats.card import Card
 from samerun._sources.formats.companions import is_metadata, is_paperwork
-from samerun._sources.splits import held_out_among, meant_by, mixed_splits, splits_by_name, word_in
+from samerun._sources.splits import (
+    held_out_among,
+    meant_by,
+    mixed_splits,
+    spelled_otherwise,
+    splits_by_name,
+    word_in,
+)
 from samerun._storage.file import File
 from samerun._storage.listing import Listing, common_folder
 
@@ -51,7 +58,9 @@ class Folder:
             told = splits_by_name(self._names(within))
             if len(told) > 1 or not splits:
                 splits = {name: [within[place] for place in own] for name, own in told.items()}
-                self._warn_of_held_out(split, splits.get(meant_by(split, splits) or "", []))
+                if meant := meant_by(split, splits):
+                    self._warn_of_held_out(split, splits[meant])
+                    self._warn_of_other_words(meant, within)
         if (name := meant_by(split, splits)) is not None:
             found = splits[name]
         elif splits:  # Beside known splits, any name will do: unlabeled/, extra.csv.
@@ -78,6 +87,14 @@ class Folder:
                 f"split={show(split)} takes the training files in {self.root}{folder} too, though "
                 "that folder's name says that it is held out. To settle it, pass a list of the "
                 "folders that you mean.",
+                stacklevel=1,
+            )
+
+    def _warn_of_other_words(self, split: str, files: list[File]) -> None:
+        if name := spelled_otherwise(split, self._names(files)):
+            warnings.warn(
+                f"The split {show(split)} leaves out {self.root}{name}, whose folder has another "
+                "word for it. To settle it, pass a list of the folders or files that you mean.",
                 stacklevel=1,
             )
 
