@@ -116,6 +116,7 @@ def put(request, tmp_path):
         ),
         ("trainA/a.jsonl trainB/a.jsonl", "testA/a.jsonl testB/a.jsonl", "test, train"),
         ("eng.train.jsonl", "eng.testa.jsonl eng.testb.jsonl", "testa, testb, train"),
+        ("train_extra.jsonl", "a.jsonl b.jsonl c.jsonl test.jsonl", "test, train"),
         ("x_train.jsonl", "x_test.jsonl a.jsonl b.jsonl c.jsonl", "test, train"),
         ("TrainSet.jsonl", "TestSet.jsonl", "test, train"),
         ("train2017/a.jsonl", "val2017/a.jsonl", "train, val"),

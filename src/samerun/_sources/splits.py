@@ -70,7 +70,8 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     if are_samples:
         is_clear = len(told) >= 0.9 * len(names)
     else:
-        is_clear = 2 * len(told) > len(names) or len(_plain_splits(told)) > 1
+        plain = _plain_splits(told)
+        is_clear = 2 * len(told) > len(names) or len(plain) > 1 or bool(plain - {"train"})
     is_mixed = len({word_in(split) or split for split in splits}) > 1 and any(map(word_in, splits))
     return splits if is_clear and is_mixed else []
 
