@@ -132,6 +132,40 @@ def test_a_count_that_is_not_whole_is_warned_of(tmp_path, accuracy):
     assert warned(lambda: run_loop(job, job.run(tmp_path / "b"), 3)) == []
 
 
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda out: out.mean(),
+        lambda out: out.sum(1).mean(0),
+        lambda out: nn.functional.mse_loss(out, torch.zeros_like(out)),
+        lambda out: nn.functional.cross_entropy(out, torch.zeros(len(out), dtype=int)),
+        lambda out: nn.functional.binary_cross_entropy_with_logits(out, torch.zeros_like(out)),
+    ],
+)
+def test_a_mean_is_warned_of_only_if_a_count_divides_it_again(tmp_path, mean):
+    def messages(name, result):
+        job = gradient_of_one()
+        job.loss_fn = lambda batch: result(mean(job.model(batch)), len(batch))
+        return warned(lambda: run_loop(job, job.run(tmp_path / name), 2))
+
+    [message] = messages("twice", lambda loss, rows: (loss, rows))
+    assert "a mean and the count 4 in step 0" in message
+    assert messages("alone", lambda loss, rows: loss) == []
+    assert messages("one", lambda loss, rows: (loss, 1)) == []
+    assert messages("sum", lambda loss, rows: (loss * rows, rows)) == []
+
+
+def test_a_rank_with_no_rows_hears_of_a_mean_that_is_divided_again(tmp_path):
+    def rank_main(rank):
+        job = gradient_of_one()
+        job.loader = loader_of(torch.ones(8, 2), global_batch_size=4, micro_batch_size=4)
+        job.loss_fn = lambda batch: (job.model(batch).mean(), 3)
+        return warned(lambda: run_loop(job, job.run(tmp_path), 1))
+
+    for [message] in forked.values(2, rank_main):
+        assert "averaged twice" in message
+
+
 def diverging(at=5, how=lambda total: total * float("nan")):
     job, now = linear(), []
     inner, job.before, job.max_norm = job.loss_fn, now.append, None
@@ -155,6 +189,24 @@ def test_a_nan_is_warned_of_in_its_step_and_the_last_finite_checkpoint_stays(tmp
     assert checkpoints(tmp_path) == ["step-00000005", "step-00000012", "step-00000015"]
     with pytest.warns(UserWarning, match=r"step-00000015, which is not finite.*step-00000005"):
         linear().run(tmp_path)
+
+
+def test_a_nan_that_the_loop_has_skipped_does_not_hide_a_later_one(tmp_path):
+    job = diverging(at=1)
+    run = job.run(tmp_path, checkpoint_every=3)
+
+    def train():
+        for step in run.steps(9):
+            job.before(step)
+            if np.isfinite(run.backward(step, job.loss_fn)):
+                job.optimizer.step()
+            job.optimizer.zero_grad()
+            if step.number == 4:
+                next(job.model.parameters()).data.fill_(float("nan"))
+
+    first, second = warned(train)
+    assert "gradient is not finite in step 1" in first
+    assert "checkpoint at step 6 is not finite" in second
 
 
 def test_a_mask_of_infinities_is_no_fault_but_statistics_that_turn_nan_are(tmp_path):
@@ -232,8 +284,9 @@ def test_a_hook_on_accumulated_gradients_is_warned_of(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [lambda x: x, lambda x: x.tolist(), lambda x: np.c_[x, x]])
-def test_evaluating_a_value_for_each_row_is_warned_of(tmp_path, shape):
-    loader = sr.Loader(range(12), global_batch_size=4)
+@pytest.mark.parametrize("micro_batch_size", [None, 1])
+def test_evaluating_a_value_for_each_row_is_warned_of(tmp_path, shape, micro_batch_size):
+    loader = sr.Loader(range(12), global_batch_size=4, micro_batch_size=micro_batch_size)
     with pytest.warns(UserWarning, match="a value for each row as 'pred'\\."):
         linear().run(tmp_path).evaluate(loader, lambda ids: {"pred": shape(ids), "n": len(ids)})
 

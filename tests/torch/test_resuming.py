@@ -115,6 +115,31 @@ def test_an_unchanged_script_is_not_warned_even_with_objects_that_have_trained(t
     assert len(run_loop(job, job.run(tmp_path), 6)) == 2
 
 
+def test_a_changed_setting_of_a_scheduler_written_by_hand_is_warned_of(tmp_path):
+    class WarmUp:
+        def __init__(self, optimizer, peak):
+            self.optimizer, self.peak, self.count = optimizer, peak, 0
+
+        def step(self):
+            self.count += 1
+            self.optimizer.param_groups[0]["lr"] = self.peak * min(1, self.count / 3)
+
+        def state_dict(self):
+            return {"peak": self.peak, "count": self.count}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    def train(peak, until):
+        job = scripted(lambda optimizer: WarmUp(optimizer, peak))
+        run_loop(job, job.run(tmp_path), until)
+
+    train(0.1, 2)
+    train(0.1, 4)
+    with pytest.warns(UserWarning, match=r"\['scheduler'\]\['peak'\] was 0.1 and is 0.001"):
+        train(0.001, 6)
+
+
 def test_a_rate_set_after_run_is_warned_of_only_if_the_scheduler_overwrites_it(tmp_path):
     def resumed(name):
         job = scripted(SCHEDULERS[name])

@@ -48,6 +48,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def is_mean(loss: torch.Tensor) -> bool:
+    """Say whether the last operation was `mean`, or a loss of torch's with `reduction="mean"`."""
+    node = loss.grad_fn
+    return type(node).__name__.startswith("MeanBack") or getattr(node, "_saved_reduction", 0) == 1
+
+
 def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
     """Before 2.10, a gradient always has its parameter's type."""
     return getattr(parameter, "grad_dtype", None) or parameter.dtype

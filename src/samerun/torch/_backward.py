@@ -51,6 +51,7 @@ class Outcome(NamedTuple):
     counts: list[float]
     """Each micro-batch's count."""
     repeats_draws: bool
+    divides_a_mean: bool
 
 
 class _Count(NamedTuple):
@@ -65,6 +66,7 @@ class _Report(NamedTuple):
     micro_batches: list[tuple[int, float, _Count, str]]
     effects: list[Effect]
     repeats_draws: bool
+    divides_a_mean: bool
 
 
 class Backward:
@@ -136,12 +138,13 @@ class Backward:
             gradients=[parameter.grad for parameter in parameters.values()],
             counts=[each.value for each in counts],
             repeats_draws=any(each.repeats_draws for each in reports),
+            divides_a_mean=any(each.divides_a_mean for each in reports),
         )
 
     def warn_of_faults(self, step: Step, outcome: Outcome) -> None:
         """Give every rank the same warnings, once the step has been recorded."""
         self._checks.note_step_seed()
-        self._checks.check_counts(step.number, outcome.counts)
+        self._checks.check_counts(step.number, outcome.counts, divide_a_mean=outcome.divides_a_mean)
         if outcome.repeats_draws:
             self._checks.warn_of_repeated_draws(step.number)
         parts = [local(gradient) for gradient in outcome.gradients if gradient is not None]
@@ -196,7 +199,8 @@ class Backward:
             buffers.check_nothing_else_changed()
             values = [(i, float(total), _count_of(n), data) for i, total, n, data in passes.results]
             present = [each.present for each in sums]
-            return _Report(present, values, buffers.effects(), self._checks.repeats_draws)
+            faults = self._checks.repeats_draws, self._checks.divides_a_mean
+            return _Report(present, values, buffers.effects(), *faults)
 
         try:
             # This travels beside the last round's gradients, so it adds no wait of its own.

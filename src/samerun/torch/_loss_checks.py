@@ -7,7 +7,7 @@ counts of collectives, its autograd graph, its count and its gradient. They neve
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,8 @@ class LossChecks:
         self._recompilations = _compiling.Recompilations()
         self.repeats_draws = False
         """Whether this call has drawn the same random numbers as an earlier one of its step."""
+        self.divides_a_mean = False
+        """Whether this call's loss function has returned a mean, and a count to divide it by."""
         self.is_compiled: bool | None = None
         """Whether this rank's first loss came through `torch.compile`."""
 
@@ -60,7 +62,7 @@ class LossChecks:
         self._calls_twice |= step == self._step
         if step != self._step or "draws" in self._warner.given:
             self._step, self._earlier_calls = step, []
-        self._this_call, self.repeats_draws = {}, False
+        self._this_call, self.repeats_draws, self.divides_a_mean = {}, False, False
         self._watch_groups()
         with compat.around_fsdp_gathers(self._fsdp, self.call_own_collective):
             yield
@@ -81,6 +83,7 @@ class LossChecks:
         return result
 
     def call_backward(self, loss: torch.Tensor) -> None:
+        self.divides_a_mean |= compat.is_mean(loss)  # A bare mean has been multiplied by its rows.
         collectives = self._collectives()
         loss.backward()  # type: ignore[no-untyped-call]
         if not self._state.is_sharded:  # There, the gradients' own are not told from the user's.
@@ -145,7 +148,7 @@ class LossChecks:
             "samerun.seed_all(torch.initial_seed() + 1).",
         )
 
-    def check_counts(self, step: int, counts: Iterable[float]) -> None:
+    def check_counts(self, step: int, counts: list[float], *, divide_a_mean: bool) -> None:
         if (count := next((each for each in counts if each % 1), None)) is not None:
             self._warner.warn(
                 "count",
@@ -153,6 +156,14 @@ class LossChecks:
                 "number. The second value that it returns divides the loss and the gradient, so it "
                 "must be the number of terms in a summed loss, and not a metric such as accuracy. "
                 "If it is a sum of weights, all is well and you can filter this warning.",
+            )
+        elif divide_a_mean and max(counts) > 1:
+            self._warner.warn(
+                "count",
+                f"The loss function returns a mean and the count {max(counts):g} in step {step}. "
+                "The count divides the loss and the gradient, so they are averaged twice. Return "
+                'the mean alone, or a sum (reduction="sum") and the number of terms in it. If the '
+                "mean is only over each term's own values, you can filter this warning.",
             )
 
     def check_gradient(self, step: int, call: str, parts: list[torch.Tensor]) -> None:

@@ -64,6 +64,8 @@ class Progress:
             folder.leave()
             raise
         self._position = self._saved = self._handed_out = loader._committed
+        # Whether the newest save began after a warning of NaN, and whether such a one was finite.
+        self._save_follows_nan = self._has_outlived_nan = False
 
     def steps(self, until: int | None) -> Iterator[Step]:
         if self._in_loop:
@@ -300,6 +302,7 @@ class Progress:
                 "settings": self._settings.record,
                 **self._flags.record(is_loops_end=position == self._last_stop),
             }
+            self._save_follows_nan = _finite.TOPIC in self._warner.given
             self._saver.start(call, position, facts, copy=not wait)
             self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))
             self._saved = position
@@ -318,7 +321,9 @@ class Progress:
             self._saved = step  # Ctrl-C may have ended the call that began it.
             with self._writing_journal():
                 self._folder.journal.event("checkpoint", at_step=step)
-            if (name := self._saver.not_finite) and _finite.TOPIC not in self._warner.given:
+            if not (name := self._saver.not_finite):
+                self._has_outlived_nan |= self._save_follows_nan
+            elif self._has_outlived_nan or _finite.TOPIC not in self._warner.given:
                 self._warner.warn(
                     "checkpoint not finite",
                     f"The checkpoint at step {step} is not finite: {name} holds NaN or infinity. "

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from samerun._compat import torch as compat
-from samerun._workers.reach import Reach
+from samerun._workers.reach import Reach, attributes
 from samerun.torch import _digests, _rates
 from samerun.torch._state import TrainingState
 
@@ -86,7 +86,7 @@ class Settings:
         named = [f"{n} was {old} and is {self._script[n]}" for n, old in ignored.items()]
         more = f"; and {len(named) - 4:,} more" if len(named) > 4 else ""
         advice = "To change a setting, assign it after Run(...)."
-        if any(name.endswith("['lr']") for name in ignored):
+        if any(name.endswith("]['lr']") and ".param_groups[" in name for name in ignored):
             advice = _rates.advice(next(iter(self._schedulers().values()), None))
         warnings.warn(
             f"The script's settings have changed since this run began: {'; '.join(named[:4])}{more}"
@@ -166,9 +166,15 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
             group["lr"] = group.pop("initial_lr", group.get("lr"))
             found.update(_leaves(f"{name}.param_groups[{number}]", group))
     for name, extra in state.extras.items():
-        if isinstance(extra, LRScheduler):
+        if isinstance(extra, LRScheduler) or _acts_as_a_scheduler(extra):
             found.update(_leaves(f"extras[{name!r}]", extra.state_dict()))
     return found
+
+
+def _acts_as_a_scheduler(extra: Any) -> bool:
+    """Tell one that is written by hand, or timm's: it holds an optimizer, and steps."""
+    holds_one = any(isinstance(each, Optimizer) for each in attributes(extra).values())
+    return holds_one and hasattr(extra, "step") and not isinstance(extra, Optimizer)
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, str]]:
