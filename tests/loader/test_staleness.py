@@ -136,6 +136,37 @@ def test_the_check_in_cache_does_not_repeat_an_edit_in_place(workers):
     assert data.stored.ravel().tolist() == list(range(1, 9))
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_cache_takes_rows_that_can_be_read_only_once(workers):
+    (key := functools.cache(lambda: "text"))()
+    data = rows(lambda self, index: len(self.stored[index].pop(key())))
+    data.stored = [{"text": "a" * index} for index in range(8)]
+    assert list(sr.Dataset(data).cache(workers=workers)) == list(range(8))
+
+
+def test_collate_may_edit_a_streams_items(make):
+    def doubled(items):
+        for item in items:
+            item *= 2
+        return np.concatenate(items)
+
+    stream = sr.Stream(lambda: (np.array([number]) for number in range(8)))
+    assert values(make(stream, collate=doubled)) == list(range(0, 16, 2))
+
+
+def test_what_the_check_assigns_does_not_bring_a_check_of_many_rows(make):
+    def read(self, index):
+        self.seen = [*self.seen, index]
+        return index
+
+    data = rows(read)
+    type(data).__len__, data.seen = lambda self: 200, []
+    loader = make(data, global_batch_size=8)
+    for _ in range(4):
+        assert values(loader) == list(range(200))
+    assert set(data.seen) == {0, 1, 2, 3}
+
+
 def edited_config():
     config = functools.cache(lambda: {"scale": 1})
     config()["scale"] = 3

@@ -228,7 +228,10 @@ class _Scan:
 
 def _repeatable_samples(work: Checked, *arguments: Any) -> list[Any]:
     """Return the first samples, or none if reading changes them."""
-    first, again = (snapshot(work.first_samples(*arguments)) for _ in range(2))
+    try:
+        first, again = (snapshot(work.first_samples(*arguments)) for _ in range(2))
+    except Exception:  # The real work reports its own errors.
+        return []
     return [] if differ(first, again) else first
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -56,9 +57,8 @@ def run_job(
 ) -> list[Any]:
     """Return one batch, or one `Damaged`, for each of the job's pieces."""
     if job.readings:
-        plain = job._replace(readings=0)
         try:
-            return [snapshot(run_job(reader, plain, on_sample)) for _ in range(job.readings)]
+            return [snapshot(run_job(reader, _plain(job), on_sample)) for _ in range(job.readings)]
         except Exception:
             return []
     if job.on_damage != "raise":
@@ -73,6 +73,12 @@ def run_job(
             )
             for start, stop, seed in job.pieces
         ]
+
+
+def _plain(check: Job) -> Job:
+    """Return a job for one reading. It gets its own items of a stream, which it may edit."""
+    items = check.items and {i: copy.deepcopy(check.items[i]) for i in check.ids.tolist()}
+    return check._replace(readings=0, items=items)
 
 
 def run_decoding_ahead(reader: Reader, jobs: Iterable[Job]) -> Iterator[list[Any]]:

@@ -49,6 +49,7 @@ class StalenessCheck:
         self._assignments, self._rows_due, self._row_s = 0, 0, 0.0
         self._namespaces: list[dict[Any, Any]] = []
         self._addresses: list[int] = []
+        self._is_assigned = False  # as seen before a check, which may assign things itself
 
     def run(self, pool: Pool, jobs: Iterable[Job]) -> Iterator[Any]:
         """Yield what `pool.run(jobs)` would."""
@@ -91,7 +92,8 @@ class StalenessCheck:
         earned_s = (now - self._last) * _SHARE_OF_TIME
         self._last, self._credit_s = now, min(self._credit_s + earned_s, _MOST_CREDIT_S)
         is_free = self._checks < _FREE_CHECKS and self._cost_s < _LONGEST_FREE_CHECK_S
-        is_assigned = not self._is_over and self._has_new_attributes()
+        is_assigned = not self._is_over and (self._has_new_attributes() or self._is_assigned)
+        self._is_assigned = False
         if not (is_free or self._credit_s > 0 or is_assigned):
             return 0
         self._checks += 1
@@ -116,19 +118,19 @@ class StalenessCheck:
             warnings.warn(
                 f"A loader worker read {name_samples(job.ids.tolist())} twice in epoch {job.epoch} "
                 "and got other values, so the batches can depend on the number of workers and "
-                "ranks. If __getitem__ edits its data in place, as x /= 255 does, edit a copy. "
-                "Nor may a sample depend on the clock, on earlier samples or on a generator of "
-                "its own.",
+                "ranks. If __getitem__ or collate edits its data in place, as x /= 255 does, edit "
+                "a copy. Nor may a sample depend on the clock, on earlier samples or on a "
+                "generator of its own.",
                 stacklevel=2,
             )
 
     def _compare(self, job: Job, theirs: Any) -> None:
         start = time.monotonic()
+        self._is_assigned |= self._has_new_attributes()
         with leaving_no_handles(*self._code) as trace:
             ours = self._compute(job._replace(readings=1))
-        if not self._namespaces:
-            self._namespaces = trace.namespaces
-            self._has_new_attributes()
+        self._namespaces = self._namespaces or trace.namespaces
+        self._has_new_attributes()
         is_stale = bool(ours) and differ(ours[0], theirs)
         self._cost_s = time.monotonic() - start
         self._row_s = self._cost_s / len(job.ids)
