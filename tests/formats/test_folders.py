@@ -144,6 +144,8 @@ def test_splits_that_names_tell_give_a_warning_and_can_be_picked(put, train, oth
         "de-00000-of-00001.jsonl en-00000-of-00001.jsonl",
         "a.jsonl b.jsonl c.jsonl the_test_of_time.jsonl the_train_robbery.jsonl",
         "bus/a.jsonl train/a.jsonl",
+        "a/src/main.jsonl a/test/main.jsonl b/src/main.jsonl",
+        "api/index.jsonl guide/intro.jsonl guide/validation.jsonl",
     ],
 )
 def test_a_sound_folder_gives_no_warning(put, files):
@@ -160,7 +162,7 @@ def test_a_sound_folder_gives_no_warning(put, files):
     ],
 )
 def test_held_out_files_beside_others_that_tell_no_split_give_a_warning(put, files, splits):
-    with pytest.warns(UserWarning, match=rf"splits {splits}, \(unnamed\)\..*Pass a glob"):
+    with pytest.warns(UserWarning, match=rf"splits {splits}, \(unnamed\)\..*Pass a narrower glob"):
         assert names(put(own_names(files))) == files
 
 

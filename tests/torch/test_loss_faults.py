@@ -153,6 +153,7 @@ def test_a_mean_is_warned_of_only_if_a_count_divides_it_again(tmp_path, mean):
     assert messages("alone", lambda loss, rows: loss) == []
     assert messages("one", lambda loss, rows: (loss, 1)) == []
     assert messages("sum", lambda loss, rows: (loss * rows, rows)) == []
+    assert messages("mean of a sum", lambda loss, rows: ((loss * rows).mean(), rows)) == []
 
 
 def test_a_rank_with_no_rows_hears_of_a_mean_that_is_divided_again(tmp_path):
@@ -298,6 +299,12 @@ def test_counts_by_class_are_not_though_the_classes_are_as_many_as_the_rows(tmp_
 
     totals = linear().run(tmp_path).evaluate(sr.Loader(range(rows), global_batch_size=4), counts)
     assert totals["by class"].tolist() == np.bincount(np.arange(rows) % 3, minlength=4).tolist()
+
+
+def test_a_sum_that_keeps_its_axis_is_not_though_a_batch_has_one_row(tmp_path):
+    loader = sr.Loader(np.arange(4.0), global_batch_size=1)
+    totals = linear().run(tmp_path).evaluate(loader, lambda x: {"sum": x.sum(0, keepdims=True)})
+    assert totals["sum"].tolist() == [6.0]
 
 
 def test_a_failed_first_call_leaves_no_gradient(tmp_path):

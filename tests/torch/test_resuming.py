@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+import types
 import warnings
 from pathlib import Path
 
@@ -138,6 +139,16 @@ def test_a_changed_setting_of_a_scheduler_written_by_hand_is_warned_of(tmp_path)
     train(0.1, 4)
     with pytest.warns(UserWarning, match=r"\['scheduler'\]\['peak'\] was 0.1 and is 0.001"):
         train(0.001, 6)
+
+
+def test_a_trainers_state_is_not_taken_for_a_schedulers_settings(tmp_path):
+    for started in (1, 2):
+        job = linear()
+        job.extras["trainer"] = trainer = types.SimpleNamespace(optimizer=job.optimizer, step=0)
+        trainer.state_dict = {"started": started}.copy
+        trainer.load_state_dict = vars(trainer).update
+        run_loop(job, job.run(tmp_path), started)
+    assert trainer.started == 1
 
 
 def test_a_rate_set_after_run_is_warned_of_only_if_the_scheduler_overwrites_it(tmp_path):

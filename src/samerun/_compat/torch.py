@@ -51,7 +51,9 @@ def version_of(tensor: torch.Tensor) -> int:
 def is_mean(loss: torch.Tensor) -> bool:
     """Say whether the last operation was `mean`, or a loss of torch's with `reduction="mean"`."""
     node = loss.grad_fn
-    return type(node).__name__.startswith("MeanBack") or getattr(node, "_saved_reduction", 0) == 1
+    if type(node).__name__.startswith("MeanBackward"):
+        return getattr(node, "_saved_self_sym_numel", None) != 1  # That of one sum is the sum.
+    return getattr(node, "_saved_reduction", None) == 1
 
 
 def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:

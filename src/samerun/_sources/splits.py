@@ -83,14 +83,15 @@ def split_to_suggest(splits: list[str]) -> str | None:
 
 
 def _are_held_out_of_the_rest(told: dict[str, _Told | None]) -> bool:
-    """As is val/ beside data/, or corpus_test.txt beside corpus.txt."""
+    """As is val/ beside data/, or corpus_test.txt beside corpus.txt. Not so repo/test/."""
+    skip = len(_common_folder(list(told)))
     rest = {_lower(name) for name, each in told.items() if not each}
     if not rest or any(each and "train" in each.split for each in told.values()):
         return False
     return any(
         each.is_plain or re.sub(rf"[-_.]{each.split}|{each.split}[-_.]", "", _lower(name)) in rest
         for name, each in told.items()
-        if each and word_in(each.split) == each.split
+        if each and word_in(name[skip:].partition("/")[0]) == each.split
     )
 
 

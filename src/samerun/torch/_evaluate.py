@@ -49,7 +49,8 @@ class _Total:
         self.is_by_row = array.shape[:1] == (rows,)
         """Whether every term so far has had one entry for each row of its batch."""
         # Counts by class are whole and add up to the rows, and classes may be as many as rows.
-        self.may_be_sum = self.is_by_row and not self._is_float and bool(array.sum() == rows)
+        # A sum over one row has the shape of that row's value, but is seldom a class's number.
+        self.may_be_sum = rows == 1 if self._is_float else bool(array.sum() == rows)
         flat = array.reshape(-1)
         finite = np.isfinite(flat)
         self._not_finite = np.where(finite, 0.0, flat)

@@ -174,7 +174,7 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
 def _acts_as_a_scheduler(extra: Any) -> bool:
     """Tell one that is written by hand, or timm's: it holds an optimizer, and steps."""
     holds_one = any(isinstance(each, Optimizer) for each in attributes(extra).values())
-    return holds_one and hasattr(extra, "step") and not isinstance(extra, Optimizer)
+    return holds_one and callable(getattr(extra, "step", 0)) and not isinstance(extra, Optimizer)
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, str]]:

@@ -126,7 +126,7 @@ def _mixed_splits(
     for folder in folders:
         if splits := folder.mixed_splits(locations, are_samples=are_samples):
             example = split_to_suggest(splits)
-            option = f"split={example!r}" if example else "a glob of its own files"
+            option = f"split={example!r}" if example else "a narrower glob"
             return f"{folder.root} holds the splits {', '.join(splits)}.", option
     return None
 
