@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import random
+import resource
 import sqlite3
 import sys
 import textwrap
@@ -413,6 +414,18 @@ def test_a_library_on_pythonpath_is_left_alone_and_the_users_module_beside_it_is
     """
     result = run_python("-c", textwrap.dedent(script), env={"PYTHONPATH": str(tmp_path)})
     assert result == (0, "[5 7]\n")
+
+
+def test_a_worker_that_has_no_file_descriptors_left_lives_to_say_so(make):
+    def leak(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))
+        while True:
+            os.open(os.devnull, os.O_RDONLY)
+
+    loader = make(sr.Dataset(range(40)).map(leak))
+    for number in range(8):
+        with pytest.raises(sr.SampleError, match="ulimit -n"):
+            loader.step(number)
 
 
 def test_a_lack_of_file_descriptors_names_ulimit():

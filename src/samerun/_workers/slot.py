@@ -23,6 +23,7 @@ Bytes = NDArray[np.uint8]
 
 # The sample being worked on, and the number of buffers. The buffers' sizes follow.
 _HEADER = struct.Struct("<qq")
+_FIRST_BYTES = 1 << 16  # Enough for an error. Pages that are never written take no memory.
 
 
 def _anonymous_file() -> int:
@@ -39,6 +40,12 @@ class Slot:
         self.fd = _anonymous_file() if fd is None else fd
         self._memory: mmap.mmap | None = None
         weakref.finalize(self, os.close, self.fd).atexit = False
+        if fd is None:
+            os.ftruncate(self.fd, _FIRST_BYTES)
+
+    def map(self) -> None:
+        """Map it before its first use. That takes a file descriptor, and none may be left then."""
+        self._memory = mmap.mmap(self.fd, 0)
 
     def write(self, buffers: Sequence[Any]) -> None:
         """Store contiguous buffers of bytes."""

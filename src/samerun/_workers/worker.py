@@ -64,6 +64,8 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int)
         os.set_inheritable(fd, False)
     _die_with(parent, lifeline)
     slots = [Slot(fd) for fd in slot_fds]
+    for slot in slots:
+        slot.map()
     work: Work | Failure
     try:
         work = shipping.receive(Slot(payload))
