@@ -80,10 +80,11 @@ def usage_of(pid):
 
 def read(folder, cache, rows, batch_size, epochs):
     import samerun as sr
+    from samerun._sources.formats import FORMATS as FORMAT_MODULES
 
     # Imports are off the clock, and samerun leaves these until it opens files.
     format = next(Path(folder).rglob("part-*")).suffix[1:]
-    importlib.import_module(f"samerun._sources.formats.{format}")
+    importlib.import_module(f"samerun._sources.formats.{FORMAT_MODULES[format].module}")
     os.environ["SAMERUN_CACHE_DIR"] = cache
     rates, start = [], time.perf_counter()
     loader = sr.Loader(sr.read(folder), global_batch_size=batch_size, shuffle=True)

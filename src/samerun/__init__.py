@@ -15,8 +15,8 @@ from samerun._dataset.stream import Stream
 from samerun._errors import ResumeError, SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
-from samerun._samples.draws import rng
-from samerun._samples.generators import seed_all
+from samerun._samples.global_rng import seed_all
+from samerun._samples.sample_rng import rng
 from samerun._world import World
 
 if TYPE_CHECKING:

@@ -92,7 +92,7 @@ for name, column, rows in ("x.parquet", "x", 4_000_000), ("x.txt", "text", 200_0
 def test_nodes_that_evict_each_others_work_keep_using_the_cache(nodes, caches, entries):
     code = f"""
 import random
-from samerun._storage.cache import Cache, key_of
+from samerun._storage.cache.store import Cache, key_of
 for n in range({caches}):
     say(f"{{n}}{{node}}"), hear(f"{{n}}a"), hear(f"{{n}}b")
     time.sleep(-time.time() % 0.02 + random.random() * 0.004)
@@ -163,7 +163,7 @@ def test_a_node_finds_an_index_that_it_once_looked_for_in_vain(nodes):
     late = f"""
 assert not os.path.exists("indexes/{index.name}")
 say("looked"), hear("back")
-from samerun._sources.formats.jsonl import JsonLines
+from samerun._sources.formats.json.jsonl import JsonLines
 JsonLines.index = None
 {read}
 """

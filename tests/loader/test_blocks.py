@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import samerun as sr
 from samerun._dataset.dataset import from_node
-from samerun._dataset.nodes import Leaf
+from samerun._dataset.recipe.nodes import Leaf
 from samerun._sources.base import BatchSource
 
 from harness import TESTS

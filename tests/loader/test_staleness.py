@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun._dataset.trial import leaving_no_handles
+from samerun._dataset.checks.trial import leaving_no_handles
 from samerun._samples.values import differ
 from samerun._storage import libraries
 
@@ -403,7 +403,7 @@ def test_a_library_on_pythonpath_is_left_alone_and_the_users_module_beside_it_is
     (tmp_path / "mine.py").write_text("import lib\nN = 1\ndef f(x): return lib.double(x) + N")
     script = """
         import mine, samerun as sr
-        from samerun._dataset.identity import identity
+        from samerun._dataset.cache_key import identity
 
         key = identity(mine.f)
         mine.f(0)

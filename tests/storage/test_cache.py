@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import samerun as sr
-from samerun._sources.formats.parquet import Parquet
-from samerun._sources.sharded.format import BadRecordError
-from samerun._storage.cache import Cache, key_of
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.formats.parquet.format import Parquet
+from samerun._storage.cache.store import Cache, key_of
 
 from harness import wait_until
 
@@ -145,7 +145,7 @@ def test_a_rewritten_file_is_noticed_though_size_and_mtime_are_kept(tmp_path):
 def test_concurrent_processes_build_an_entry_once():
     code = """if True:
         import sys, time
-        from samerun._storage.cache import Cache, key_of
+        from samerun._storage.cache.store import Cache, key_of
         def build(key, write):
             print(key, flush=True)
             write(b"a" * key), time.sleep(0.01), write(b"b")
@@ -162,7 +162,7 @@ def test_concurrent_processes_build_an_entry_once():
 def test_a_killed_builder_leaves_no_lock_and_no_half_entry(cache_folder):
     code = """if True:
         import sys, time
-        from samerun._storage.cache import Cache, key_of
+        from samerun._storage.cache.store import Cache, key_of
         def build(write):
             write(b"half" * 100), print(flush=True), time.sleep(100)
         Cache.from_environment().get(key_of("block", sys.argv[1]), build, "")

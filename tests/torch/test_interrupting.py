@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun.torch import _checkpoint
+from samerun.torch._checkpoints import format as _checkpoint
 
 import forked
 from harness import is_running, wait_until

@@ -102,7 +102,7 @@ import os, sys, numpy, torch, samerun.torch
 
 ours = sys.argv[1] == "our group"
 samerun.torch.init() if ours else torch.distributed.init_process_group("gloo")
-ranks = samerun.torch._ranks.Ranks.everyone(apart=False)
+ranks = samerun.torch._comm.communicator.Ranks.everyone(apart=False)
 import torch.distributed.nn  # as making an optimizer does
 
 for task in map(int, os.listdir("/proc/self/task")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from samerun._cli.terminal import count, print_json, print_lines
-from samerun._storage.cache import Cache, Usage
+from samerun._storage.cache.store import Cache, Usage
 from samerun._storage.sizes import show_size
 
 _KINDS = {"index": "indexes", "block": "blocks", "result": "results"}

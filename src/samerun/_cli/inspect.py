@@ -18,11 +18,11 @@ import numpy as np
 from samerun._cli.terminal import count, print_json, print_lines, printable
 from samerun._errors import UndecodableError
 from samerun._sources.base import describe_form
+from samerun._sources.files.options import Options
+from samerun._sources.files.schema import describe
+from samerun._sources.files.source import FileSource
 from samerun._sources.formats import FORMATS, open_files
-from samerun._sources.formats.npy import NpySource
-from samerun._sources.sharded.options import Options
-from samerun._sources.sharded.schema import describe
-from samerun._sources.sharded.source import FileSource
+from samerun._sources.formats.numpy.npy import NpySource
 from samerun._storage.sizes import show_size
 
 _MOST_CHARACTERS, _MOST_BYTES, _MOST_ITEMS, _MOST_KEYS, _MOST_DEPTH = 80, 16, 8, 32, 6

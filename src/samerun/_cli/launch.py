@@ -94,7 +94,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _engine(name: str) -> ModuleType:
-    return importlib.import_module(f"samerun._launch.{name}")
+    return importlib.import_module(
+        "samerun._launch." + ("local.engine" if name == "local" else name)
+    )
 
 
 def _checked_command(args: argparse.Namespace) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from samerun._dataset.nodes import (
+from samerun._dataset.recipe.nodes import (
     Concatenated,
     Functions,
     Leaf,
@@ -19,13 +19,13 @@ from samerun._dataset.nodes import (
     Selected,
     Unbatched,
 )
-from samerun._dataset.reader import rows_of
+from samerun._dataset.recipe.reader import rows_of
 from samerun._errors import check_callable, show
 from samerun._order.seeds import Ids, SampleSeeds
 from samerun._samples.batches import own_copy
 from samerun._samples.collate import collate
-from samerun._samples.draws import Scope, inside_transform
-from samerun._samples.generators import Guard, loaded_generators
+from samerun._samples.global_rng import Guard, loaded_generators
+from samerun._samples.sample_rng import Scope, inside_transform
 from samerun._samples.values import snapshot
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource, wrap
@@ -136,7 +136,7 @@ class Dataset:
                 the columns that it names. Draws are those of `data[i]`, so the answer is fixed.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.subsets.filtering import filtered
+        from samerun._dataset.operations.subsets.filtering import filtered
 
         return filtered(self, predicate, workers)
 
@@ -151,7 +151,7 @@ class Dataset:
             key: A column whose value alone decides a row's side. Rows that share it stay together,
                 and none changes side when the data grows, but the sizes only approach the shares.
         """
-        from samerun._dataset.subsets.splitting import sides
+        from samerun._dataset.operations.subsets.splitting import sides
 
         return sides(self, fractions, seed, key)
 
@@ -175,7 +175,7 @@ class Dataset:
                 places it by best fit; one that is longer than a row is cut into pieces.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.packing import packed
+        from samerun._dataset.operations.packing import packed
 
         return packed(self, length, column, split_documents, workers)
 
@@ -190,7 +190,7 @@ class Dataset:
                 Another key computes them again. It adds to what is detected, and replaces nothing.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.caching import cached
+        from samerun._dataset.operations.caching import cached
 
         return cached(self, key, workers)
 
@@ -213,7 +213,7 @@ class Dataset:
             overwrite: Allows replacing what an earlier `save` wrote there.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.saving import save
+        from samerun._dataset.operations.saving import save
 
         save(self, directory, format, overwrite, workers)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from samerun._dataset import forms
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.nodes import Node, Origin, Part
+from samerun._dataset.recipe import column_types
+from samerun._dataset.recipe.nodes import Node, Origin, Part
 from samerun._dataset.stream import Stream
 from samerun._errors import UndecodableError, show
 from samerun._order.mixture import FINEST
@@ -136,7 +136,7 @@ class Blended(Node):
             except UndecodableError as error:
                 raise error.renamed(own.tolist(), codes[mine].tolist()) from None
             places.append(mine)
-        return forms.merge(pieces, places)
+        return column_types.merge(pieces, places)
 
     def _by_source(self, codes: Ids) -> Iterator[tuple[Node, Ids, Ids]]:
         """Yield each source that has rows here, their places, and its own ids for them."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from samerun._dataset.dataset import Dataset, from_node
-from samerun._dataset.nodes import Leaf
+from samerun._dataset.recipe.nodes import Leaf
 from samerun._storage.paths import PathLike, Paths
 
 
@@ -55,8 +55,8 @@ def read(
         check_limits: False lifts the limits on record size, nesting, pixels and decompression.
     """
     # Imported here because pyarrow alone takes as long to import as the rest of samerun.
+    from samerun._sources.files.options import Options
     from samerun._sources.formats import open_files
-    from samerun._sources.sharded.options import Options
 
     options = Options.checked(
         split=split,

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from samerun._dataset.checks.restarts import FIRST_ITEMS, Starts
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.nodes import Functions, Handed, Leaf, Mapped, Node
-from samerun._dataset.restarts import FIRST_ITEMS, Starts
+from samerun._dataset.recipe.nodes import Functions, Handed, Leaf, Mapped, Node
 from samerun._errors import SampleError, check_callable, show
 from samerun._order.seeds import derived_seed
-from samerun._samples.generators import Guard, loaded_generators, turn
+from samerun._samples.global_rng import Guard, loaded_generators, turn
 from samerun._samples.values import snapshot
 
 _ITEMS_AT_A_TIME = 256
@@ -77,7 +77,7 @@ class Stream:
             key: As in `Dataset.cache`.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.caching import cached_stream
+        from samerun._dataset.operations.caching import cached_stream
 
         items = functools.partial(_all_items, self)
         parts = self._factory, self._functions

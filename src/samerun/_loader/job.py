@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from samerun._dataset.reader import Context, Reader, Ready
-from samerun._loader.skipping import read_skipping
+from samerun._dataset.recipe.reader import Context, Reader, Ready
+from samerun._loader.bad_rows import read_skipping
 from samerun._order.seeds import Ids
-from samerun._samples.generators import Guard, turn
+from samerun._samples.global_rng import Guard, turn
 from samerun._samples.values import snapshot
 from samerun._storage.threads import start_thread
 
@@ -28,10 +28,10 @@ class Parcel(dict[int, Any]):
     """A stream's raw items by id. They travel as batches do, so that classes and strides hold."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from samerun._workers import wire
+        from samerun._workers import batch_pickling
 
         try:
-            return wire.loads, (list(map(bytearray, wire.dumps(dict(self)))),)
+            return batch_pickling.loads, (list(map(bytearray, batch_pickling.dumps(dict(self)))),)
         except Exception as error:
             raise TypeError(
                 f"The stream's items cannot be sent to worker processes ({type(error).__name__}: "

@@ -15,16 +15,16 @@ from typing import Any, Literal
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader import lightning
 from samerun._loader import state as states
-from samerun._loader.feed import Feed
 from samerun._loader.orders import data_of, order_of
 from samerun._loader.output import Output, converter
 from samerun._loader.resuming import ON_CHANGE, OnChange, resume
 from samerun._loader.step import Step
+from samerun._loader.step_reader import Feed
 from samerun._loader.streaming import StreamSchedule
-from samerun._order.course import Shuffle
+from samerun._order.epoch_order import Shuffle
 from samerun._order.schedule import ENDLESS, LastBatch, Order, Schedule
 from samerun._order.skips import Skips
-from samerun._samples.generators import check_seed
+from samerun._samples.global_rng import check_seed
 from samerun._workers import process
 from samerun._world import World
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.mix import Blended, Mix
-from samerun._dataset.nodes import Node
+from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.stream import Stream
 from samerun._errors import show
-from samerun._order.course import Course, Shuffle
-from samerun._order.lanes import Blocks
+from samerun._order.block_shuffle import Blocks
+from samerun._order.epoch_order import Course, Shuffle
 from samerun._order.mixture import Mixture, Strand
 from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order
 from samerun._order.skips import Skips

@@ -11,12 +11,12 @@ from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any, Literal, NamedTuple
 
-from samerun._dataset.nodes import Node
+from samerun._dataset.recipe.nodes import Node
 from samerun._errors import ResumeError, show
 from samerun._loader import state as states
 from samerun._loader.orders import Data
-from samerun._order.course import Course, Growth
-from samerun._order.lanes import Blocks
+from samerun._order.block_shuffle import Blocks
+from samerun._order.epoch_order import Course, Growth
 from samerun._order.mixture import Mixture, Strand, counts, tree_of
 from samerun._order.schedule import Order
 from samerun._sources.base import former_reading

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from samerun._dataset.trial import hiding_lazy_handles, leaving_no_handles
+from samerun._dataset.checks.trial import hiding_lazy_handles, leaving_no_handles
 from samerun._errors import name_samples
 from samerun._loader.job import Job, Piece
 from samerun._samples.values import differ

@@ -14,7 +14,7 @@ from typing import Any
 
 from samerun._errors import ResumeError, show
 from samerun._order import ALGORITHM
-from samerun._order.course import Course
+from samerun._order.epoch_order import Course
 from samerun._order.mixture import Mixture
 from samerun._order.schedule import Order
 

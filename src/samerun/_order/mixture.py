@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from samerun._order.course import Course, EpochOrder
+from samerun._order.epoch_order import Course, EpochOrder
 from samerun._order.seeds import Ids, source_seed
 
 FINEST = 2**31

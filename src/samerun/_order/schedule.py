@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from samerun._order.course import Course, EpochOrder, Shuffle
+from samerun._order.epoch_order import Course, EpochOrder, Shuffle
 from samerun._order.mixture import Mixture, MixtureOrder
 from samerun._order.seeds import Ids
 from samerun._order.skips import Skips

@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from samerun._storage.cache import Cache, Entry, Write, key_of
+from samerun._storage.cache.store import Cache, Entry, Write, key_of
 from samerun._storage.file import File, ReadError
 from samerun._storage.limits import Limits
 

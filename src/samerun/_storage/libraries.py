@@ -13,7 +13,7 @@ import site
 import sys
 import sysconfig
 
-_OURS = os.path.dirname(os.path.dirname(__file__))
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
 def is_installed(path: str) -> bool:
@@ -24,7 +24,7 @@ def is_installed(path: str) -> bool:
 
 @functools.lru_cache(maxsize=4)
 def _prefixes(entries: tuple[str, ...]) -> tuple[str, ...]:
-    paths = [_OURS, sysconfig.get_path("stdlib"), site.getusersitepackages()]
+    paths = [PACKAGE_FOLDER, sysconfig.get_path("stdlib"), site.getusersitepackages()]
     paths += site.getsitepackages()
     for entry in map(os.path.abspath, entries):
         if entry.endswith((f"{os.sep}site-packages", f"{os.sep}dist-packages", ".egg")):

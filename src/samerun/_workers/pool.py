@@ -28,8 +28,8 @@ from typing import Any
 
 from samerun._errors import SampleError, name_samples
 from samerun._storage.limits import open_files_advice
-from samerun._workers import notices, shipping, wire
-from samerun._workers.slot import Slot, copy_out
+from samerun._workers import batch_pickling, notices, pickling
+from samerun._workers.shared_memory import Slot, copy_out
 from samerun._workers.worker import REQUEST, Failure, Job, Noted, Work
 
 _JOBS_PER_WORKER = 3
@@ -63,7 +63,7 @@ class Pool:
         self.close = weakref.finalize(self, _stop_all, self._workers, self._owner)
         self._warnings: set[str] = set()
         try:
-            payload = shipping.ship(work)
+            payload = pickling.ship(work)
             for _ in range(size):
                 self._workers.append(_Worker(payload))
         except BaseException as error:
@@ -173,7 +173,7 @@ class _Worker:
         owner, views = self._slots[task.slot].read()
         lend = len(self._free) + len(self._tasks) >= _JOBS_PER_WORKER
         arrays = [v if lend and len(v) >= _LENT_FROM_BYTES else copy_out(v) for v in views[1:]]
-        result = wire.loads([views[0], *arrays])
+        result = batch_pickling.loads([views[0], *arrays])
         task.outcome = result.error() if isinstance(result, Failure) else result
         if any(isinstance(array, memoryview) for array in arrays):
             weakref.finalize(owner, self._free.append, task.slot).atexit = False

@@ -22,7 +22,7 @@ import numpy as np
 
 from samerun._sources.base import BatchSource
 from samerun._storage import libraries
-from samerun._workers import modules
+from samerun._workers.module_state import modules
 
 MEMOISED: type[Any] = type(functools.cache(len))
 MOST_ITEMS = 256

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, Protocol
 from samerun._errors import SampleError, name_samples
 from samerun._order.seeds import Ids
 from samerun._storage.limits import open_files_advice
-from samerun._workers import notices, process, shipping, wire
-from samerun._workers.slot import Slot
+from samerun._workers import batch_pickling, notices, pickling, process
+from samerun._workers.shared_memory import Slot
 
 # A slot's number, and whether to note each sample before working on it. The reply is one byte.
 REQUEST = struct.Struct("<B?")
@@ -47,7 +47,7 @@ class Failure(NamedTuple):
     def error(self) -> SampleError:
         error = SampleError(f"{self.message}\n\nIn the worker process:\n{self.traceback}", self.ids)
         with contextlib.suppress(Exception):
-            error.__cause__ = wire.loads(self.cause)
+            error.__cause__ = batch_pickling.loads(self.cause)
         return error
 
 
@@ -68,7 +68,7 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int)
         slot.map()
     work: Work | Failure
     try:
-        work = shipping.receive(Slot(payload))
+        work = pickling.receive(Slot(payload))
     except Exception as error:
         message = (
             f"A worker process could not rebuild the data set ({type(error).__name__}: {error}). "
@@ -81,7 +81,9 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int)
         while request := os.read(channel, REQUEST.size):
             number, traced = REQUEST.unpack(request)
             slot = slots[number]
-            slot.write(wire.dumps(work) if isinstance(work, Failure) else _do(work, slot, traced))
+            slot.write(
+                batch_pickling.dumps(work) if isinstance(work, Failure) else _do(work, slot, traced)
+            )
             os.write(channel, b"\0")
 
 
@@ -91,19 +93,19 @@ def _do(work: Work, slot: Slot, traced: bool) -> list[Any]:
     try:
         batches = work(job, slot.note_sample if traced else None)
     except SampleError as error:
-        return wire.dumps(_failure(str(error), error.ids, error.__cause__ or error))
+        return batch_pickling.dumps(_failure(str(error), error.ids, error.__cause__ or error))
     except Exception as error:
         message = f"Reading {name_samples(ids)} failed: {type(error).__name__}: {error}"
-        return wire.dumps(_failure(message, ids, error))
+        return batch_pickling.dumps(_failure(message, ids, error))
     try:
         messages = notices.take()
-        return wire.dumps(Noted(batches, messages) if messages else batches)
+        return batch_pickling.dumps(Noted(batches, messages) if messages else batches)
     except Exception as error:
         message = (
             f"The batch of {name_samples(ids)} cannot be sent back from its worker process "
             f"({type(error).__name__}: {error}). Return values that pickle, or pass workers=0."
         )
-        return wire.dumps(_failure(message, ids, error))
+        return batch_pickling.dumps(_failure(message, ids, error))
 
 
 def _failure(message: str, ids: tuple[int, ...], error: BaseException) -> Failure:
@@ -111,7 +113,9 @@ def _failure(message: str, ids: tuple[int, ...], error: BaseException) -> Failur
     if "ulimit -n" not in message:
         message += open_files_advice(error)
     with contextlib.suppress(Exception):
-        cause = [] if isinstance(error, SampleError) else list(map(bytes, wire.dumps(error)))
+        cause = (
+            [] if isinstance(error, SampleError) else list(map(bytes, batch_pickling.dumps(error)))
+        )
     return Failure(message, ids, "".join(traceback.format_exception(error)).rstrip(), cause)
 
 

@@ -73,7 +73,7 @@ def form_of_field(field: Any) -> Form | None:
     """Return what a file's Arrow field says of a column that batches hold as a list."""
     from pyarrow import types
 
-    from samerun._sources.sharded import schema
+    from samerun._sources.files import schema
 
     kind, depth = field.type, 0
     if schema.LABEL in (field.metadata or {}):

@@ -4,7 +4,7 @@ from samerun._compat.torch import TORCH as _TORCH
 
 _TORCH.check("samerun.torch")  # First, since an old release fails the imports below obscurely.
 
-from samerun.torch._group import init, world  # noqa: E402
+from samerun.torch._comm.init import init, world  # noqa: E402
 from samerun.torch._run import Run  # noqa: E402
 
 __all__ = ["Run", "init", "world"]

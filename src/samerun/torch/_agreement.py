@@ -15,12 +15,12 @@ from samerun._errors import SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._samples.batches import map_leaves
-from samerun.torch import _digests
-from samerun.torch._mesh import Topology
-from samerun.torch._packing import is_plain_tensor
-from samerun.torch._parts import box_of, is_split, local
-from samerun.torch._ranks import Ranks
-from samerun.torch._state import TrainingState
+from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.topology import Topology
+from samerun.torch._state.training_state import TrainingState
+from samerun.torch._tensors import digests as _digests
+from samerun.torch._tensors.serialize import is_plain_tensor
+from samerun.torch._tensors.shards import box_of, is_split, local
 
 _CALL = "Run()"
 _TOLD_BY_TEXT = (

@@ -11,19 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from samerun import _pulse
+from samerun import _heartbeat
 from samerun._compat.torch import fsdp_modules
 from samerun._errors import show
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import own_copy
-from samerun._samples.generators import seed_all
-from samerun.torch import _agreement, _compiling, _digests
-from samerun.torch._backward import to_device
-from samerun.torch._lockstep import count_passes, spare_batch, together
-from samerun.torch._mesh import Topology
-from samerun.torch._parts import whole
-from samerun.torch._state import TrainingState, capture_generators, restore_generators
+from samerun._samples.global_rng import seed_all
+from samerun.torch import _agreement
+from samerun.torch._comm.topology import Topology
+from samerun.torch._gradients import compiling
+from samerun.torch._gradients.backward import to_device
+from samerun.torch._gradients.idle_ranks import count_passes, spare_batch, together
+from samerun.torch._state.training_state import (
+    TrainingState,
+    capture_generators,
+    restore_generators,
+)
+from samerun.torch._tensors import digests
+from samerun.torch._tensors.shards import whole
 
 Metrics = Callable[[Any], Mapping[Any, Any]]
 
@@ -128,12 +134,12 @@ def _own_totals(
     totals: dict[Any, _Total] = {}
     items = None
     for step, micro_batches in steps:
-        _pulse.beat()
+        _heartbeat.beat()
         if digest := _agreement.raw_digest(step):
-            items = _digests.of_value([items, digest])
+            items = digests.of_value([items, digest])
         for number, micro in enumerate(micro_batches):
             seed_all(micro.seed)
-            with _compiling.one_kernel_for_each_shape():
+            with compiling.one_kernel_for_each_shape():
                 sums = fn(to_device(micro.batch, device))
             if not isinstance(sums, Mapping):
                 raise TypeError(

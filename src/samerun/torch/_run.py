@@ -19,20 +19,25 @@ from samerun._loader.ahead import check_loader, serve
 from samerun._loader.loader import Loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
+from samerun._run_folder.folder import RunFolder, checked_path, made
 from samerun._storage.paths import local_path
 from samerun._workers import process
-from samerun.torch import _agreement, _compiling, _conditions, _digests, _export, _refusals, _whole
-from samerun.torch._backward import Backward, LossFunction, can_scale_together
+from samerun.torch import _agreement, _checks
+from samerun.torch._checkpoints import conditions as _conditions
+from samerun.torch._checkpoints import export as _export
+from samerun.torch._checkpoints.save import Saver
+from samerun.torch._comm.init import init
+from samerun.torch._comm.topology import Topology, check_mesh
 from samerun.torch._evaluate import Metrics, evaluate
-from samerun.torch._folder import RunFolder, checked_path, made
-from samerun.torch._group import init
-from samerun.torch._loss_checks import LossChecks
-from samerun.torch._mesh import Topology, check_mesh
-from samerun.torch._optimizers import Owners
-from samerun.torch._parts import assemble, local
-from samerun.torch._progress import Progress
-from samerun.torch._saving import Saver
-from samerun.torch._state import TrainingState
+from samerun.torch._gradients import compiling
+from samerun.torch._gradients.backward import Backward, LossFunction, can_scale_together
+from samerun.torch._gradients.loss_checks import LossChecks
+from samerun.torch._loop import Progress
+from samerun.torch._state import unsharded
+from samerun.torch._state.training_state import TrainingState
+from samerun.torch._state.zero1 import Owners
+from samerun.torch._tensors import digests
+from samerun.torch._tensors.shards import assemble, local
 from samerun.torch._warnings import OnceWarner
 
 
@@ -96,24 +101,24 @@ class Run:
         check_choice("on_change", on_change, ON_CHANGE)
         check_choice("shard_optimizer", shard_optimizer, (True, False))
         check_mesh(mesh)
-        _refusals.check_objects(model, optimizer, loader, extras)
+        _checks.check_objects(model, optimizer, loader, extras)
         # The loader is saved anyway, and at the run's position rather than its own.
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
         self._state, self._loader = TrainingState(model, optimizer, extras), loader
-        _refusals.check_state(self._state)
+        _checks.check_state(self._state)
         check_loss_watch()
 
         own_device, self._device = init(), self._state.device
         self._topology = topology = Topology(mesh)
         self._ranks = topology.ranks
         self._ranks.each(
-            "Run()", lambda: _refusals.check_sharding(self._state, topology, shard_optimizer)
+            "Run()", lambda: _checks.check_sharding(self._state, topology, shard_optimizer)
         )
         if shard_optimizer:
             self._state.owners = Owners.of(optimizer) or Owners(optimizer, topology.dp)
         self._take(loader)
         _conditions.pin(self._device, self._threads)
-        _compiling.prepare()
+        compiling.prepare()
         objects = model, *extras.values()
         conditions = _conditions.current(self._device, threads, loader, topology.tp_size, objects)
         self._agree(own_device, conditions, checkpoint_every)
@@ -179,7 +184,7 @@ class Run:
         parameters = self._state.parameters().values()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if self._state.is_sharded:
-            norm = _whole.total_norm(self._topology, gradients)
+            norm = unsharded.total_norm(self._topology, gradients)
             # torch scales what it finds at `.grad`, and here that is this rank's part.
             holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
         else:
@@ -201,7 +206,7 @@ class Run:
             raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
         self._take(loader)
         call, world = "Run.evaluate", self._topology.dp.world
-        self._ranks.each(call, lambda: _refusals.check_loader_world(loader, world))
+        self._ranks.each(call, lambda: _checks.check_loader_world(loader, world))
         _agreement.require(self._ranks, call, _agreement.loader_facts(loader))
         return evaluate(self._state, self._topology, loader, fn)
 
@@ -211,8 +216,8 @@ class Run:
         It does not depend on how the model is sharded, but then every rank must call it.
         """
         if self._state.is_sharded:
-            return _whole.model_digest(self._topology, self._state.model)
-        return _digests.of_model(self._state.model)
+            return unsharded.model_digest(self._topology, self._state.model)
+        return digests.of_model(self._state.model)
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the model's state as safetensors, by default to `model.safetensors` in the folder.
@@ -250,7 +255,7 @@ class Run:
 
     def _agree(self, own: torch.device, conditions: dict[str, Any], every: int | None) -> None:
         def check_place() -> None:
-            _refusals.check_loader_world(self._loader, self._topology.dp.world)
+            _checks.check_loader_world(self._loader, self._topology.dp.world)
             if self._ranks.size > 1 and self._device.type == own.type and self._device != own:
                 raise ValueError(
                     f"The model is on {self._device}, but this rank's device is {own}. Call "

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-from samerun import _pulse
+from samerun import _heartbeat
 
 T = TypeVar("T")
 
@@ -44,14 +44,14 @@ class Sigterm:
         self._is_over = False
 
     def __enter__(self) -> Self:
-        _pulse.enter("starting")
+        _heartbeat.enter("starting")
         if threading.current_thread() is threading.main_thread():
             self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
             threading.Thread(target=self._watch, name="samerun-sigterm", daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        _pulse.enter("outside")
+        _heartbeat.enter("outside")
         self._is_over = True
         if self.received:
             with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from samerun._compat import torch as compat
-from samerun.torch._state import TrainingState
+from samerun.torch._state.training_state import TrainingState
 
 
 class _LeftStep(NamedTuple):

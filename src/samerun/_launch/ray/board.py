@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from samerun._launch.attempt import Exit
+from samerun._launch.supervise.attempt import Exit
 
 Address = tuple[str, int]
 Output = list[tuple[int, bytes]]

@@ -21,10 +21,10 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from samerun._launch import Job
-from samerun._launch.attempt import STOPPED, Exit, say
-from samerun._launch.keeper import blame, first_failure, noting_signals
 from samerun._launch.ray import worker
 from samerun._launch.ray.board import Board, News
+from samerun._launch.supervise.attempt import STOPPED, Exit, say
+from samerun._launch.supervise.rank_process import blame, first_failure, noting_signals
 
 _FIRST_NOTICE_S = 30.0
 _START_TIMEOUT_S = 1800.0

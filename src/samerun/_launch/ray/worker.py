@@ -20,8 +20,8 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from samerun._launch import Job
-from samerun._launch.attempt import STOPPED, Exit
-from samerun._launch.keeper import Keeper, Place
+from samerun._launch.supervise.attempt import STOPPED, Exit
+from samerun._launch.supervise.rank_process import Keeper, Place
 
 _POLL_S = 0.1
 _LONGEST_LINE = 1 << 16

@@ -15,9 +15,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from samerun._launch.attempt import STOPPED, say
-from samerun._launch.keeper import noting_signals
 from samerun._launch.slurm.batch import Log, Options
+from samerun._launch.supervise.attempt import STOPPED, say
+from samerun._launch.supervise.rank_process import noting_signals
 from samerun._storage.hosts import look_again
 
 _PATIENCE_S = 600.0

@@ -18,8 +18,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from samerun._launch.attempt import STOPPED, Exit
-from samerun._launch.keeper import Keeper, Place
+from samerun._launch.supervise.attempt import STOPPED, Exit
+from samerun._launch.supervise.rank_process import Keeper, Place
 from samerun._storage.hosts import look_again
 
 _PORTS = range(20000, 29000)

@@ -6,8 +6,8 @@ import json
 import sys
 from pathlib import Path
 
-from samerun._launch.attempt import STOPPED, Exit, say
-from samerun._launch.keeper import blame, first_failure
+from samerun._launch.supervise.attempt import STOPPED, Exit, say
+from samerun._launch.supervise.rank_process import blame, first_failure
 
 
 def _main() -> int:

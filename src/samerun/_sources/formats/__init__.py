@@ -15,18 +15,18 @@ import warnings
 from typing import Any, NamedTuple
 
 from samerun._errors import check_choice
-from samerun._sources.formats import companions
-from samerun._sources.formats.companions import base_name
-from samerun._sources.formats.folders import Folder, folders_of, refuse_saved_splits, take_split
-from samerun._sources.formats.huggingface import without_strays
-from samerun._sources.sharded.format import HEAD_BYTES, RecordFormat, TableFormat
-from samerun._sources.sharded.options import Options
-from samerun._sources.sharded.records import RecordSource
-from samerun._sources.sharded.shards import Shards
-from samerun._sources.sharded.source import FileSource
-from samerun._sources.sharded.tables import TableSource
-from samerun._sources.splits import split_to_suggest
-from samerun._storage.cache import Cache
+from samerun._sources.files.format import HEAD_BYTES, RecordFormat, TableFormat
+from samerun._sources.files.options import Options
+from samerun._sources.files.records import RecordSource
+from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import FileSource
+from samerun._sources.files.tables import TableSource
+from samerun._sources.folders import companions
+from samerun._sources.folders.companions import base_name
+from samerun._sources.folders.folder import Folder, folders_of, refuse_saved_splits, take_split
+from samerun._sources.folders.huggingface import without_strays
+from samerun._sources.folders.splits import split_to_suggest
+from samerun._storage.cache.store import Cache
 from samerun._storage.content import DAMAGE, Content, compression_of, decompressing
 from samerun._storage.file import File, ReadError
 from samerun._storage.listing import list_each, merged
@@ -41,19 +41,21 @@ class _Known(NamedTuple):
 
 # In the order in which they are asked whether they recognise a file's content.
 FORMATS = {
-    "parquet": _Known("parquet", "Parquet", "parquet parq pq"),
-    "arrow": _Known("arrow", "Arrow", "arrow arrows feather ipc arrow_file"),
-    "npy": _Known("npy", "Npy", "npy"),
-    "npz": _Known("npz", "Npz", "npz"),
-    "images": _Known("images", "Images", "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm"),
-    "webdataset": _Known("webdataset", "WebDataset", "tar tgz tzst"),
+    "parquet": _Known("parquet.format", "Parquet", "parquet parq pq"),
+    "arrow": _Known("arrow.format", "Arrow", "arrow arrows feather ipc arrow_file"),
+    "npy": _Known("numpy.npy", "Npy", "npy"),
+    "npz": _Known("numpy.npz", "Npz", "npz"),
+    "images": _Known(
+        "images.format", "Images", "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm"
+    ),
+    "webdataset": _Known("webdataset.format", "WebDataset", "tar tgz tzst"),
     "tfrecord": _Known("tfrecord", "TfRecord", "tfrecord tfrecords tfrec tfr"),
-    "jsonl": _Known("jsonl", "JsonLines", "jsonl ndjson jsonlines ldjson"),
-    "json": _Known("json", "Json", "json"),
+    "jsonl": _Known("json.jsonl", "JsonLines", "jsonl ndjson jsonlines ldjson"),
+    "json": _Known("json.array", "Json", "json"),
     "tsv": _Known("csv", "Tsv", "tsv tab"),
     "csv": _Known("csv", "Csv", "csv"),
     "text": _Known("text", "Text", "txt text log"),
-    "bytes": _Known("whole_files", "Bytes", ""),
+    "bytes": _Known("images.whole_files", "Bytes", ""),
 }
 
 _BY_SUFFIX = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes.split()}
@@ -145,7 +147,7 @@ def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
     below = dataclasses.replace(options, fill={}) if options.image_columns else options
     # These modules import this one.
     if choice.format in _ONE_FILE_A_ROW:
-        from samerun._sources.formats.whole_files import open_folder, table_options
+        from samerun._sources.formats.images.whole_files import open_folder, table_options
 
         plain = table_options(options)
         table = _open_format(table_format, choice.tables, plain) if table_format else None
@@ -153,7 +155,7 @@ def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
     else:
         source = _open_format(choice.format, choice.files, below)
     if options.image_columns:
-        from samerun._sources.formats.image_columns import WithImages
+        from samerun._sources.formats.images.columns import WithImages
 
         return WithImages(source, options)
     return source

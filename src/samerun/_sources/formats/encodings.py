@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from samerun._sources.sharded.format import HEAD_BYTES
+from samerun._sources.files.format import HEAD_BYTES
 from samerun._storage.content import CHUNK_BYTES, Content
 
 if TYPE_CHECKING:
-    from samerun._sources.sharded.index import Indexing
+    from samerun._sources.files.index import Indexing
 
 NOT_UTF8 = "it is not valid UTF-8. If the file has another encoding, pass encoding="
 """Why a row with damaged bytes is a bad record."""

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urljoin
 
 from samerun._errors import import_extra
-from samerun._storage.cache import Cache, Write, key_of
+from samerun._storage.cache.store import Cache, Write, key_of
 from samerun._storage.remote import loop, retries
 from samerun._storage.remote.retries import (
     BusyError,

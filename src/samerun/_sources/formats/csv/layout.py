@@ -8,10 +8,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from samerun._errors import show
+from samerun._sources.files.options import Options
 from samerun._sources.formats.csv import header
 from samerun._sources.formats.csv.syntax import MOST_COLUMNS, Dialect, records, too_long
 from samerun._sources.formats.csv.values import SPACES, is_number
-from samerun._sources.sharded.options import Options
 from samerun._storage.content import Content
 
 _DELIMITERS = ",;\t|"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from samerun._sources.sharded.columns import view_numbers
+from samerun._sources.files.columns import view_numbers
 
 SPACES = " \t\u00a0"
 MISSING = frozenset(

@@ -11,11 +11,7 @@ import bisect
 import numpy as np
 import pyarrow as pa
 
-from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, shapes, wire
-from samerun._sources.formats.tfrecord.examples import Examples, read_examples
-from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, require_protobuf
-from samerun._sources.formats.tfrecord.raw import RawRecords
-from samerun._sources.sharded.format import (
+from samerun._sources.files.format import (
     BadRecordError,
     Block,
     Decoded,
@@ -24,14 +20,18 @@ from samerun._sources.sharded.format import (
     RecordFormat,
     TableFormat,
 )
-from samerun._sources.sharded.index import Indexing, Shard
-from samerun._sources.sharded.options import Options
-from samerun._sources.sharded.records import RecordSource
-from samerun._sources.sharded.schema import common_saved_field, is_saved
-from samerun._sources.sharded.shards import Shards
-from samerun._sources.sharded.source import FileSource
-from samerun._sources.sharded.tables import TableSource
-from samerun._storage.cache import Cache
+from samerun._sources.files.index import Indexing, Shard
+from samerun._sources.files.options import Options
+from samerun._sources.files.records import RecordSource
+from samerun._sources.files.schema import common_saved_field, is_saved
+from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import FileSource
+from samerun._sources.files.tables import TableSource
+from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, shapes, wire
+from samerun._sources.formats.tfrecord.examples import Examples, read_examples
+from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, require_protobuf
+from samerun._sources.formats.tfrecord.raw import RawRecords
+from samerun._storage.cache.store import Cache
 from samerun._storage.file import File
 
 # Records of this mean size are mostly images, which a decoded copy would only repeat.

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.schema import with_gaps
 from samerun._sources.formats.tfrecord import wire
 from samerun._sources.formats.tfrecord.examples import NO_KIND, Examples, Features, Named
 from samerun._sources.formats.tfrecord.shapes import KINDS, is_steps
 from samerun._sources.formats.tfrecord.wire import Ints
-from samerun._sources.sharded.format import BadRecordError
-from samerun._sources.sharded.schema import with_gaps
 
 _CHANGED = "its features differ from those that were indexed"
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from samerun._sources.files.format import BadRecordError
 from samerun._sources.formats.tfrecord import wire
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
 from samerun._sources.formats.tfrecord.messages import in_usual_form
 from samerun._sources.formats.tfrecord.wire import FIRST, SECOND, THIRD, Bytes, Ints, Spans
-from samerun._sources.sharded.format import BadRecordError
 from samerun._storage.limits import WAY_OUT, Limits
 
 NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD

@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from samerun._errors import import_extra
-from samerun._sources.sharded.format import BadRecordError
+from samerun._sources.files.format import BadRecordError
 
 # Each message's fields, numbered from 1. Maps are declared as the lists of entries that they are on
 # the wire, because protobuf drops a map's entry silently if it has an unknown field.

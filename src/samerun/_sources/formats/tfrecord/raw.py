@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from samerun._sources.files.format import BadRecordError, Index, RecordFormat
+from samerun._sources.files.index import Indexing
 from samerun._sources.formats.tfrecord import framing, wire
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
-from samerun._sources.sharded.format import BadRecordError, Index, RecordFormat
-from samerun._sources.sharded.index import Indexing
 
 
 class RawRecords(RecordFormat):

@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from samerun._sources.files.columns import view_numbers
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.schema import SAVED, is_list, numpy_dtype, saved_schema, with_gaps
 from samerun._sources.formats.tfrecord import checksums, wire
 from samerun._sources.formats.tfrecord.columns import feature_lists
 from samerun._sources.formats.tfrecord.examples import Examples
 from samerun._sources.formats.tfrecord.wire import Ints
-from samerun._sources.sharded.columns import view_numbers
-from samerun._sources.sharded.format import BadRecordError
-from samerun._sources.sharded.schema import SAVED, is_list, numpy_dtype, saved_schema, with_gaps
 from samerun._storage.content import Content
 from samerun._storage.limits import Limits
 

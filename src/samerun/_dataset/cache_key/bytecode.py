@@ -1,0 +1,89 @@
+"""What a function's code refers to, and which code belongs to an installed library."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib.util
+import os
+import sys
+import types
+from typing import Any, NamedTuple
+
+from samerun._workers.module_state import modules
+
+
+class Import(NamedTuple):
+    name: str  # with leading dots, if it is relative
+    members: tuple[str, ...]
+
+
+def references(code: types.CodeType) -> tuple[list[str], list[Import]]:
+    """Return the globals that this code and the code inside it read, and what they import."""
+    names, imports = [], []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            names.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            level, members = steps[at - 2].argval, steps[at - 1].argval
+            imports.append(Import("." * level + step.argval, members or ()))
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner_names, inner_imports = references(constant)
+            names += inner_names
+            imports += inner_imports
+    return sorted(set(names)), imports
+
+
+def behaviour(code: types.CodeType) -> tuple[Any, ...]:
+    """Return all of the code but its constants and where it was written."""
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    return code.co_code, code.co_exceptiontable, counts, names
+
+
+def is_library(name: object) -> bool:
+    """Tell whether a loaded module is known by its version, and not by what is in it."""
+    module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
+    if module is None or modules.is_the_users(module):
+        return False
+    top = str(name).partition(".")[0]
+    return top in sys.stdlib_module_names or not modules.is_the_users_file(_origin(top) or "/.py")
+
+
+def is_installed(name: str) -> bool:
+    """`is_library`, for a module that may not have been imported."""
+    top = name.partition(".")[0]
+    return top != "__main__" and not modules.is_the_users_file(_origin(top) or "/.py")
+
+
+def is_found_by_name(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return getattr(found, "__func__", found) is value
+
+
+@functools.cache
+def version(name: str) -> tuple[object, ...]:
+    """Return what changes when a library is installed anew, whether or not it is imported."""
+    top = name.partition(".")[0]
+    origin = _origin(top) or ""
+    if top in sys.stdlib_module_names or not os.path.exists(origin):
+        return ()
+    # Where a package is only a folder that several libraries share, this covers them all.
+    paths = [entry.path for entry in os.scandir(origin)] if os.path.isdir(origin) else [origin]
+    statuses = [os.stat(path) for path in sorted(paths) if not path.endswith("__pycache__")]
+    return origin, *((status.st_size, status.st_mtime_ns) for status in statuses)
+
+
+def _origin(top: str) -> str | None:
+    """Return the file that a top-level module comes from, or the folder of a namespace package."""
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return getattr(sys.modules.get(top), "__file__", None)
+    if spec is None:
+        return None
+    return spec.origin or next(iter(spec.submodule_search_locations or ()), None)

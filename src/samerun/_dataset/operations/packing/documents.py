@@ -1,0 +1,206 @@
+"""The samples of a data set as documents: runs of integer tokens, checked and read by the piece.
+
+Stored documents are taken from where they lie. Everything else is read as samples, through the
+user's transforms, once for its length and again for each batch that holds a piece of it.
+"""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samerun._dataset.dataset import Dataset
+from samerun._dataset.operations.packing.flats import Finder, Flat
+from samerun._dataset.recipe.sampling import read_samples
+from samerun._errors import SampleError, UndecodableError, show
+from samerun._order.packing import Pieces
+from samerun._order.seeds import Ids
+from samerun._samples.collate import is_tensor
+
+_CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # documents
+# Documents that span rows are kept up to this many tokens, or each row would compute them again.
+_MOST_KEPT_TOKENS = 1 << 23
+_SEQUENCES = (list, tuple, range)
+_INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are bytes."
+
+
+class Documents:
+    def __init__(self, data: Dataset, column: str | None) -> None:
+        self.data, self.column = data, column
+        self._node = data._by_sample()
+        self._finder, self._measured = Finder(column), 0
+        self._kept: dict[int, NDArray[Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Documents, (self.data, self.column)
+
+    def chunks(self) -> Iterator[Ids]:
+        """Yield every id, in runs whose documents fit in memory together."""
+        total = self._node.length
+        middle = np.array([total // 2])
+        is_stored = total and self._node.is_untransformed and self._flats(middle)
+        size = _STORED_CHUNK if is_stored else _CHUNK
+        return (np.arange(at, min(at + size, total)) for at in range(0, total, size))
+
+    def lengths(self, ids: Ids) -> Ids:
+        """Return how many tokens these documents have, and refuse what is not a document."""
+        if self._measured >= _MAPPED_AT_ONCE:
+            # A new one lets go of the maps, which would otherwise grow to the size of the data.
+            self._finder, self._measured = Finder(self.column), 0
+        self._measured += len(ids)
+        lengths = np.empty(len(ids), np.int64)
+        flats = self._flats(ids)
+        for flat in flats or ():
+            lengths[flat.places] = flat.stops - flat.starts
+        for at in range(0, 0 if flats else len(ids), _CHUNK):
+            lengths[at : at + _CHUNK] = list(map(len, self._from_samples(ids[at : at + _CHUNK])))
+        return lengths
+
+    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> list[NDArray[Any]]:
+        """Return each piece's tokens, uncopied. `planned` has every document's length."""
+        _, ids, starts, sizes = pieces
+        if flats := self._flats(ids):
+            places = np.concatenate([flat.places for flat in flats])
+            order = places.argsort()
+            firsts = np.concatenate([flat.starts for flat in flats])[order]
+            stops = np.concatenate([flat.stops for flat in flats])[order]
+            _check_unchanged(ids, stops - firsts, planned)
+            in_turn = [flat.tokens for flat in flats for _ in range(len(flat.places))]
+            arrays, starts = map(in_turn.__getitem__, order.tolist()), firsts + starts
+        else:
+            found = self._whole(np.unique(ids), planned, long_from)
+            arrays = map(found.__getitem__, ids.tolist())
+        cuts = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return [tokens[start:stop] for tokens, start, stop in cuts]
+
+    def _whole(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, NDArray[Any]]:
+        kept = self._kept
+        found = {number: kept[number] for number in ids.tolist() if number in kept}
+        missing = np.array([number for number in ids.tolist() if number not in found], np.int64)
+        documents = self._from_samples(missing)
+        _check_unchanged(missing, np.array([len(each) for each in documents]), planned)
+        found.update(zip(missing.tolist(), documents, strict=True))
+        if long := {number: each for number, each in found.items() if len(each) > long_from}:
+            room, newest = _MOST_KEPT_TOKENS, {}
+            for number, each in (long | kept).items():
+                if room > 0:
+                    newest[number], room = each, room - len(each)
+            self._kept = newest  # replaced whole, since another thread may be reading it
+        return found
+
+    def _from_samples(self, ids: Ids) -> list[Any]:
+        try:
+            samples = read_samples(self.data, ids, "pack()")
+        except UndecodableError as error:
+            # No loader may skip it: its ids are those of documents, and the plan counts on them.
+            reason = next(iter(error.reasons.values()))
+            raise SampleError(
+                f"{reason} Repair the file, or leave the row out with select() before pack().",
+                error.ids,
+            ) from None
+        if (arrays := _sound_arrays(samples, self.column)) is not None:
+            return arrays
+        pairs = zip(samples, ids.tolist(), strict=True)
+        return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
+
+    def _flats(self, ids: Ids) -> list[Flat] | None:
+        flats = []
+        for rows, source, source_ids, functions, _ in self._node.parts(np.arange(len(ids)), ids):
+            if functions or (found := self._finder.find(source, source_ids, rows)) is None:
+                return None
+            flats += found
+        return flats
+
+
+def _sound_arrays(samples: list[Any], column: str | None) -> list[Any] | None:
+    """Check the usual documents all at once, which is several times as fast as one by one."""
+    if column is not None:
+        if set(map(type, samples)) != {dict}:
+            return None
+        samples = [sample.get(column) for sample in samples]
+    if set(map(type, samples)) != {np.ndarray} or set(map(attrgetter("ndim"), samples)) != {1}:
+        return None
+    return samples if all(map(_always_fits, set(map(attrgetter("dtype"), samples)))) else None
+
+
+def _always_fits(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
+
+
+def _fits(tokens: NDArray[Any]) -> bool:
+    if _always_fits(tokens.dtype) or not tokens.size:
+        return True
+    return tokens.dtype.kind == "u" and int(tokens.max()) < 2**63
+
+
+def _document(sample: Any, column: str | None, number: int) -> Any:
+    if column is None and type(sample) in (np.ndarray, list):
+        return sample
+    if type(sample) is not dict and not isinstance(sample, Mapping):
+        if column is None:
+            return sample
+        raise TypeError(
+            f"pack() was given column={column!r}, but sample {number} is {show(sample)}, which "
+            "has no named columns. Leave column out, or map() each sample to a dict."
+        )
+    if column is None and len(sample) == 1:
+        return next(iter(sample.values()))
+    if column is None or column not in sample:
+        asked = "needs column=" if column is None else f"was given column={column!r}"
+        raise ValueError(
+            f"pack() {asked}, and sample {number} has the columns {show(list(sample))}. "
+            "Pass the one that holds the tokens."
+        )
+    return sample[column]
+
+
+def _tokens(document: Any, number: int) -> NDArray[Any]:
+    """Return a document as an array of integers that int64 holds exactly."""
+    if isinstance(document, np.ndarray):
+        if document.ndim == 1 and _fits(document) and not np.ma.is_masked(document):
+            return document
+        if document.ndim == 1 and document.dtype.kind == "O":
+            return _tokens(document.tolist(), number)
+    elif isinstance(document, _SEQUENCES):
+        try:
+            if not (document and isinstance(document[0], bool)):
+                # Unlike NumPy it refuses floats, and it is faster.
+                return np.frombuffer(struct.pack(f"{len(document)}q", *document), np.int64)
+        except (struct.error, TypeError):
+            pass
+    elif isinstance(document, bytes | bytearray):
+        return np.frombuffer(document, np.uint8)
+    elif is_tensor(document):
+        if not document.is_floating_point() or not document.numel():
+            return _tokens(document.numpy(force=True), number)
+    elif isinstance(document, array | memoryview) or hasattr(document, "__array__"):
+        return _tokens(np.asarray(document), number)
+    raise _refusal(document, number)
+
+
+def _refusal(document: Any, number: int) -> Exception:
+    start = f"pack() cannot take sample {number}"
+    if document is None:
+        return ValueError(f"{start}: its tokens are missing. filter() it out, or give it [].")
+    if isinstance(document, str):
+        return TypeError(f"{start}, the text {show(document)}. Tokenise or encode it in map().")
+    if hasattr(document, "shape"):
+        what = f"{document.dtype} values of shape {tuple(document.shape)}"
+        return TypeError(f"{start}, which has {what}. {_INTEGERS} They must fit in int64.")
+    return TypeError(f"{start}, {show(document)}. {_INTEGERS} They must fit in int64.")
+
+
+def _check_unchanged(ids: Ids, lengths: Ids, planned: Ids) -> None:
+    if len(changed := np.flatnonzero(lengths != planned[ids])):
+        number, now = int(ids[changed[0]]), int(lengths[changed[0]])
+        raise SampleError(
+            f"Document {number} had {planned[number]:,} tokens when pack() planned its rows, and "
+            f"has {now:,} now. The data has changed, or a transform depends on more than its own "
+            "sample. Call pack() again, after cache() if the transform cannot be repeated."
+        )

@@ -1,0 +1,98 @@
+"""From plain values to an Arrow array of their column's type. A value is never rounded to fit."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from samerun._dataset.operations.saving.rows import Row, UnfitError
+from samerun._errors import show
+from samerun._sources.files.schema import is_list, numpy_dtype
+
+_MOST_US = 2**63 // 1000
+
+
+def to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
+    arrays = [to_array([row.get(f.name) for row in rows], f.type, f.name) for f in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def to_array(values: Any, kind: pa.DataType, path: str) -> pa.Array:
+    """`values` is a list, or a NumPy array whose first axis is the rows."""
+    if types.is_null(kind):
+        return pa.nulls(len(values))
+    present = np.ones(len(values), bool)
+    if isinstance(values, list):
+        present = np.array([value is not None for value in values], bool)
+    valid = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    if types.is_struct(kind):
+        members = [
+            to_array([(v or {}).get(f.name) for v in values], f.type, f"{path}.{f.name}")
+            for f in kind
+        ]
+        return pa.Array.from_buffers(kind, len(values), [valid], children=members)
+    if is_list(kind):
+        return _lists(values, kind, valid, path)
+    if (dtype := numpy_dtype(kind)) is not None:
+        if valid is not None:
+            values = [value for value in values if value is not None]
+        numbers = np.zeros(len(present), dtype)
+        numbers[present] = exactly(values, dtype, path)
+        data = np.packbits(numbers, bitorder="little") if dtype.kind == "b" else numbers.view("u1")
+        return pa.Array.from_buffers(kind, len(present), [valid, pa.py_buffer(data)])
+    if types.is_temporal(kind):  # Files give times past Python's years as NumPy's, in their unit.
+        values = [int(v.view("i8")) if isinstance(v, np.generic) else v for v in values]
+    try:
+        return pa.array(values, kind)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise UnfitError(path, f"a value does not fit its type ({error})") from None
+
+
+def _lists(values: Any, kind: pa.DataType, valid: pa.Buffer | None, path: str) -> pa.Array:
+    size = getattr(kind, "list_size", 0)
+    if isinstance(values, np.ndarray):
+        lengths = np.full(len(values), values.shape[1])
+        items: Any = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+    else:
+        parts: list[Any] = [[None] * size if value is None else value for value in values]
+        lengths = np.array(list(map(len, parts)), np.int64)
+        filled = [part for part in parts if len(part)]
+        forms = {(p.dtype, p.shape[1:]) if isinstance(p, np.ndarray) else None for p in filled}
+        is_uniform = len(forms) == 1 and None not in forms
+        items = np.concatenate(filled) if is_uniform else list(chain.from_iterable(filled))
+    buffers = [valid]
+    if not types.is_fixed_size_list(kind):
+        offsets = np.append(0, lengths.cumsum())
+        if offsets[-1] >= 2**31:
+            raise UnfitError(path, "a row has over 2**31 items", "Split it")
+        buffers.append(pa.py_buffer(offsets.astype("i8" if types.is_large_list(kind) else "i4")))
+    children = [to_array(items, kind.value_type, path)]
+    return pa.Array.from_buffers(kind, len(values), buffers, children=children)
+
+
+def exactly(values: Any, dtype: np.dtype[Any], path: str) -> NDArray[Any]:
+    """Return numbers as an array of `dtype`, which their column has as a whole."""
+    if isinstance(values, np.ndarray):
+        if values.dtype == dtype or values.dtype.kind not in "iu":
+            return values.astype(dtype, copy=False)
+        integers = values.ravel().tolist()
+    elif dtype.kind in "mM":
+        for value in values:
+            is_coarse = not isinstance(value, np.generic)
+            if is_coarse and abs(int(np.array(value, f"{dtype.kind}8[us]").view("i8"))) > _MOST_US:
+                raise UnfitError(path, f"its nanoseconds cannot reach {show(value)}")
+        integers = []
+    elif dtype.kind == "f" or dtype == np.uint64:
+        integers = [int(value) for value in values if isinstance(value, int | np.integer)]
+    else:
+        integers = []
+    for integer in integers:
+        if float(integer) != integer if dtype.kind == "f" else integer < 0 and dtype.kind == "u":
+            problem = f"its other values make it {dtype}, which cannot hold {show(integer)}"
+            raise UnfitError(path, problem, "Give it one type in map(), or make it text")
+    return np.array(values, dtype)

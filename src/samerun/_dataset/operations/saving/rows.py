@@ -1,0 +1,233 @@
+"""From samples to rows of named columns, and the one type of each column.
+
+Types are found for a few rows at a time and merged, so a column's type is that of all its values,
+wherever the shards are cut. An array gives fixed-size lists along the axes on which all rows agree.
+"""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+from collections.abc import Container, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from samerun._errors import show
+from samerun._samples.collate import is_tensor
+from samerun._sources.files import schema as schemas
+
+Row = dict[str, Any]
+
+_ARRAYS = {b"samerun.arrays": b""}  # marks a field whose values are all arrays
+_FLAT = frozenset({type(None), bool, int, float, str, bytes})
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_SIMPLE = {
+    bool: pa.bool_(),
+    float: pa.float64(),
+    str: pa.large_string(),
+    bytes: pa.large_binary(),
+    datetime.date: pa.date32(),
+    datetime.timedelta: pa.duration("us"),
+}
+
+
+class UnfitError(ValueError):
+    """A column cannot be saved as it is."""
+
+    def __init__(self, column: str, problem: str, way_out: str = "Convert it in map()") -> None:
+        super().__init__(f"Cannot save the column {show(column)}: {problem}. {way_out}.")
+        self._parts = column, problem, way_out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnfitError, self._parts
+
+
+def as_row(sample: Any, typed: Container[str] = ()) -> Row:
+    """Return a sample as a dict of plain values and arrays. The `typed` columns are left alone.
+
+    >>> as_row(3), as_row((3, "a"))
+    ({'value': 3}, {'f0': 3, 'f1': 'a'})
+    """
+    if isinstance(sample, tuple) and not hasattr(sample, "_fields"):
+        sample = {f"f{place}": value for place, value in enumerate(sample)}
+    elif not isinstance(sample, Mapping | tuple):
+        sample = {"value": sample}
+    if typed:
+        return {k: v if k in typed else _plain(v, k) for k, v in sample.items()}
+    row: Row = _plain(sample, "")
+    return row
+
+
+def _plain(value: Any, path: str) -> Any:
+    if type(value) in _FLAT:
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        value = dict(zip(value._fields, value, strict=True))
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str) or not (key or path):
+                raise UnfitError(path or key, f"{show(key)} is no name", "Use text keys in map()")
+        return {str(k): _plain(v, f"{path}.{k}" if path else k) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        is_flat = set(map(type, value)) <= _FLAT
+        return list(value) if is_flat else [_plain(item, path) for item in value]
+    if isinstance(value, np.generic | np.ndarray) or hasattr(value, "__array_interface__"):
+        return _plain_array(value, path)
+    if is_tensor(value):
+        value = value.detach().cpu()
+        is_exotic = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
+        return _plain_array((value.float() if is_exotic else value).numpy(force=True), path)
+    if hasattr(value, "__dlpack__") and hasattr(value, "__array__"):
+        return _plain_array(value, path)
+    if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):  # pandas
+        return _plain_array(value.to_numpy(), path)
+    if isinstance(value, (*_TIMES, decimal.Decimal)):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise UnfitError(path, f"it holds a {type(value).__name__}, which no format has")
+
+
+def _plain_array(value: Any, path: str) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        return _plain(value.tolist(), path)
+    array = np.asarray(value)
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.dtype.kind in "OSUT":
+        return _plain(array.tolist(), path)
+    if array.dtype.kind in "mM":
+        if not _fits_ns(array):
+            raise UnfitError(path, "it has a NumPy time that nanoseconds cannot hold")
+        array = array.astype(f"{array.dtype.kind}8[ns]")
+    elif array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise UnfitError(path, f"it holds {array.dtype}, which no format has")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)[()]
+
+
+def _fits_ns(times: Any) -> bool:
+    try:
+        back = times.astype(f"{times.dtype.kind}8[ns]").astype(times.dtype)
+    except (OverflowError, TypeError):
+        return False
+    return bool(np.array_equal(back, times, equal_nan=True))
+
+
+def size_of(value: Any) -> int:
+    """Return about how many bytes a plain value takes. Shards are cut by it."""
+    if isinstance(value, str | bytes):
+        return 8 + len(value)
+    if isinstance(value, np.ndarray):
+        return 8 + value.nbytes
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list | tuple):
+        is_numbers = bool(value) and isinstance(value[0], int | float)
+        return 8 + (8 * len(value) if is_numbers else sum(map(size_of, value)))
+    return 8
+
+
+def holds_arrays(field: pa.Field) -> bool:
+    return bool(field.metadata == _ARRAYS)
+
+
+def field_of(name: str, values: list[Any], path: str) -> pa.Field:
+    """Return the field that holds all these plain values. `path` is for messages."""
+    classes = dict.fromkeys(map(type, values))
+    fields = []
+    for cls in classes:
+        alike = values if len(classes) == 1 else [v for v in values if type(v) is cls]
+        for kind in _types_of(cls, alike, path):
+            metadata = _ARRAYS if cls is np.ndarray else None
+            fields.append(pa.field(name, kind, types.is_null(kind), metadata))
+    return merged(fields or [pa.field(name, pa.null())], path)
+
+
+def _types_of(cls: type, values: list[Any], path: str) -> list[pa.DataType]:
+    if cls in _SIMPLE:
+        return [_SIMPLE[cls]]
+    if cls is int:
+        if min(values) < -(2**63) or max(values) >= 2**64:
+            raise UnfitError(path, "it has an integer past 64 bits", "Make it text in map()")
+        return [pa.int64() if max(values) < 2**63 else pa.uint64()]
+    if cls is list:
+        item = field_of("item", list(chain.from_iterable(values)), path)
+        return [pa.large_list(schemas.with_gaps(item.type))]
+    if cls is dict:
+        names = dict.fromkeys(chain.from_iterable(values))
+        return [pa.struct(field_of(n, [v.get(n) for v in values], f"{path}.{n}") for n in names)]
+    if cls is np.ndarray:
+        return [_array_type(*form) for form in dict.fromkeys((v.dtype, v.shape) for v in values)]
+    if issubclass(cls, np.generic):
+        return [pa.from_numpy_dtype(values[0].dtype)]
+    if cls is decimal.Decimal and not all(value.is_finite() for value in values):
+        raise UnfitError(path, "it has a decimal that is not finite")
+    if cls is datetime.time and any(value.tzinfo for value in values):
+        raise UnfitError(path, "it has a time of day with a zone")
+    if issubclass(cls, datetime.datetime):
+        values = list({value.tzinfo: value for value in values}.values())
+        return [pa.infer_type([value]) for value in values]
+    return [pa.infer_type(values)]
+
+
+def _array_type(dtype: np.dtype[Any], shape: tuple[int, ...]) -> pa.DataType:
+    kind = pa.from_numpy_dtype(dtype)
+    for size in reversed(shape):
+        item = pa.field("item", kind, nullable=False)
+        kind = pa.list_(item, size) if size else pa.large_list(schemas.with_gaps(kind))
+    return kind
+
+
+def merged(fields: Iterable[pa.Field], path: str) -> pa.Field:
+    """Return the field that holds the values of all these. Numbers are checked when converted."""
+    first, *others = fields
+    for other in others:
+        if (common := _common(first, other)) is None:
+            kinds = f"{schemas.describe(first)} and {schemas.describe(other)}"
+            raise UnfitError(path, f"it holds both {kinds}", "Give it one type in map()")
+        first = common
+    return first
+
+
+def _common(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    kinds, is_nullable = (a.type, b.type), a.nullable or b.nullable
+    if any(map(types.is_null, kinds)):
+        return schemas.common_field(a, b)
+    if schemas.LABEL in (a.metadata or {}) | (b.metadata or {}) and a.metadata != b.metadata:
+        return None
+    if pa.uint64() in kinds and all(map(types.is_integer, kinds)):
+        return pa.field(a.name, pa.uint64(), is_nullable)
+    if all(map(types.is_decimal, kinds)):
+        scale = max(0, *(kind.scale for kind in kinds))
+        digits = scale + max(kind.precision - kind.scale for kind in kinds)
+        make = pa.decimal128 if digits <= 38 else pa.decimal256
+        return pa.field(a.name, make(digits, scale), is_nullable) if digits <= 76 else None
+    if all(types.is_timestamp(kind) and kind.tz for kind in kinds) and a.type.tz != b.type.tz:
+        a, b = (field.with_type(pa.timestamp(field.type.unit, "UTC")) for field in (a, b))
+    common = schemas.common_field(a, b, _common)
+    return common if common is None or a.metadata == b.metadata else common.remove_metadata()
+
+
+def merged_schema(a: pa.Schema, b: pa.Schema) -> pa.Schema:
+    """Return the columns of both. One that either lacks has gaps."""
+    sides = [{field.name: field for field in schema} for schema in (a, b)]
+    return pa.schema(
+        merged([side.get(name, pa.field(name, pa.null())) for side in sides], name)
+        for name in sides[0] | sides[1]
+    )
+
+
+def with_inherited_gaps(field: pa.Field, is_missable: bool = False) -> pa.Field:
+    """Return a field in which a dict's members have gaps if it has, as `read` counts them."""
+    field = field.with_nullable(field.nullable or is_missable)
+    if not types.is_struct(field.type):
+        return field
+    return field.with_type(pa.struct(with_inherited_gaps(f, field.nullable) for f in field.type))

@@ -1,0 +1,181 @@
+"""WebDataset shards: a row is a run of tar members, one for each column that has a value.
+
+A member's extension says how to decode it, so a column gains one unless its name already fits. The
+first member, which other readers skip, has the columns' own names and types for `read`.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from samerun._dataset.operations.saving.arrays import exactly, to_array
+from samerun._dataset.operations.saving.rows import Row, UnfitError, holds_arrays
+from samerun._dataset.operations.saving.writer import Columns, Writer
+from samerun._sources.files.columns import to_values
+from samerun._sources.files.schema import (
+    LABEL,
+    array_form,
+    is_list,
+    is_number,
+    numpy_dtype,
+    with_gaps,
+)
+from samerun._sources.formats.webdataset.format import KEY
+from samerun._sources.formats.webdataset.members import kind_of
+
+_NOTE, _SAVED = "__samerun__/columns-1", b"samerun.saved"
+_EXTENSIONS = {"text": "txt", "integer": "cls", "json": "json", "array": "npy", "bytes": "bin"}
+_ANY_JSON = {LABEL: b"json"}
+# What would end a key early, leave the folder, hide a member, or be taken for an escape.
+_UNSAFE_IN_KEY = re.compile(r"[.%\\\x00-\x1f\x7f]|^[/_]|/(?=/|\Z)")
+
+
+class WebDataset(Writer):
+    suffix = "tar"
+
+    def field_of(self, name: str, values: list[Any]) -> pa.Field:
+        """Let a column that is named as JSON hold any JSON, as it does in a WebDataset."""
+        if kind_of(name) != "json" or all(value is None for value in values):
+            return super().field_of(name, values)
+        return pa.field(name, pa.large_binary(), any(v is None for v in values), _ANY_JSON)
+
+    def write(self, file: BinaryIO, groups: Iterator[list[Row]], columns: Columns, at: int) -> None:
+        plans = list(_plans(columns.schema))
+        fields = [_noted(field, how, extension) for field, how, extension in plans]
+        _add(file, _NOTE, pa.schema(fields).serialize().to_pybytes())
+        has_keys, last_key = any(how == "key" for _, how, _ in plans), None
+        for rows in groups:
+            members = {
+                extension: _encoded([row.get(field.name) for row in rows], field, how)
+                for field, how, extension in plans
+                if how != "key"
+            }
+            keys = [f"{number:012d}" for number in range(at, at + len(rows))]
+            if has_keys:
+                given = to_array([row[KEY] for row in rows], pa.large_string(), KEY).to_pylist()
+                keys = [_UNSAFE_IN_KEY.sub(lambda m: f"%{ord(m[0]):02X}", key) for key in given]
+            for place, key in enumerate(keys):
+                # Neighbours with one key would be read as one row.
+                last_key = f"{key}%-{at + place}" if key in ("", last_key) else key
+                present = {
+                    e: data for e, each in members.items() if (data := each[place]) is not None
+                }
+                for extension, data in (present or {"_none": b""}).items():
+                    _add(file, f"{last_key}.{extension}", data)
+            at += len(rows)
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def _add(file: BinaryIO, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    header = member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    file.writelines((header, data, bytes(-len(data) % tarfile.BLOCKSIZE)))
+
+
+def _plans(schema: pa.Schema) -> Iterator[tuple[pa.Field, str, str]]:
+    """Yield each column, how it is encoded, and its members' extension, which no other has."""
+    taken = set()
+    for place, field in enumerate(schema):
+        how = _how(field)
+        stem = re.sub(r"[^a-z0-9_.-]", "_", field.name.lower())[-100:].strip("._") or "column"
+        found = "gzip" if stem.rpartition(".")[2] == "gz" else kind_of(stem)
+        if (how, found) == ("bytes", "image"):
+            how = found
+        extension = stem if how == found else f"{stem}.{_EXTENSIONS.get(how, how)}"
+        while extension in taken:
+            extension = f"{place}.{extension}"
+        taken.add(extension)
+        yield field, how, extension
+
+
+def _how(field: pa.Field) -> str:
+    kind = field.type
+    if field.metadata == _ANY_JSON:
+        return "json"
+    if types.is_large_string(kind):
+        return "key" if field.name == KEY and not field.nullable else "text"
+    if types.is_large_binary(kind):
+        return "bytes"
+    if types.is_integer(kind) and kind != pa.uint64():
+        return "integer"
+    if _is_json(kind, in_list=False):
+        return "array" if holds_arrays(field) else "json"
+    return "array" if holds_arrays(field) or array_form(field.with_nullable(False)) else "arrow"
+
+
+def _is_json(kind: pa.DataType, *, in_list: bool) -> bool:
+    """Say whether samples hold a type as the Python values that JSON gives back."""
+    if types.is_struct(kind):
+        return all(_is_json(member.type, in_list=in_list) for member in kind)
+    if is_list(kind):
+        return (in_list or types.is_large_list(kind)) and _is_json(kind.value_type, in_list=True)
+    if is_number(kind):
+        return in_list or kind not in (pa.uint64(), pa.float32(), pa.float16())
+    return kind in (pa.large_string(), pa.null())
+
+
+def _noted(field: pa.Field, how: str, extension: str) -> pa.Field:
+    metadata = {_SAVED: json.dumps([how, extension]).encode()}
+    is_ragged_array = how == "array" and not array_form(field.with_nullable(False))
+    if how == "image" or is_ragged_array or field.metadata == _ANY_JSON:
+        return pa.field(field.name, pa.large_binary(), field.nullable, metadata | {LABEL: how})
+    return field.with_metadata(metadata)
+
+
+def _encoded(values: list[Any], field: pa.Field, how: str) -> list[bytes | None]:
+    name, kind = field.name, with_gaps(field.type)
+    present = [value for value in values if value is not None]
+    if how == "array":
+        encoded = [_npy(value, field) for value in present]
+    elif how == "arrow":
+        encoded = [_stream(to_array([value], kind, name)) for value in present]
+    elif field.metadata == _ANY_JSON:
+        encoded = [_any_json(value, name) for value in present]
+    else:
+        typed = to_values(to_array(present, kind, name), field)
+        if how in ("json", "integer"):
+            typed = list(map(json.dumps, typed))
+        encoded = [value.encode() if isinstance(value, str) else value for value in typed]
+    rest = iter(encoded)
+    return [None if value is None else next(rest) for value in values]
+
+
+def _npy(value: Any, field: pa.Field) -> bytes:
+    kind = field.type
+    while is_list(kind):
+        kind = kind.value_type
+    dtype, stream = numpy_dtype(kind), io.BytesIO()
+    assert dtype is not None
+    if is_list(field.type):
+        array = exactly(np.asarray(value), dtype, field.name)
+    else:
+        array = exactly([value], dtype, field.name).reshape(())
+    np.save(stream, array.copy("C"), allow_pickle=False)
+    return stream.getvalue()
+
+
+def _stream(array: pa.Array) -> bytes:
+    batch, sink = pa.record_batch([array], ["value"]), io.BytesIO()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def _any_json(value: Any, name: str) -> bytes:
+    def number(item: Any) -> Any:
+        if isinstance(item, np.generic | np.ndarray) and item.dtype.kind in "biuf":
+            return item.tolist()
+        problem = f"its name makes it JSON, which cannot hold a {type(item).__name__}"
+        raise UnfitError(name, problem, "Rename it in map(), or parse it with json.loads")
+
+    return json.dumps(value, default=number).encode()

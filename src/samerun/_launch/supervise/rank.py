@@ -1,0 +1,106 @@
+"""The program of each rank: `python rank.py LAUNCHER_PID SCRIPT [ARGUMENT ...]`.
+
+It runs the script as `python SCRIPT` would, and adds three things. The rank dies with the launcher.
+It writes down its stack when the launcher asks. And it leaves a record of when and how the script
+failed: exit order cannot tell who failed first, because a rank's peers see its sockets close, and
+fail, while it is still shutting down.
+
+It imports only the standard library, so the script is the first to load NumPy or torch.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import ctypes
+import faulthandler
+import importlib.machinery
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+import types
+
+STACK_SIGNAL = signal.SIGURG
+"""Asks a rank for its stack. A process that has no handler ignores it."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def record_path(error_file: str) -> str:
+    """Return where a rank's record goes, given the error file that the agent assigned to it."""
+    return os.path.join(os.path.dirname(error_file), "exit.json")
+
+
+def pulse_path(error_file: str) -> str:
+    return os.path.join(os.path.dirname(error_file), "pulse.json")
+
+
+def stack_path(pulse_file: str) -> str:
+    return f"{pulse_file}.stack"
+
+
+def _die_with(launcher_pid: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != launcher_pid:  # It died before the request above.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
+    # runpy would put this module back as __main__ when the script returns, and threads and exit
+    # handlers could then no longer pickle the script's classes.
+    module = types.ModuleType("__main__")
+    module.__file__ = os.path.join(os.getcwd(), script)
+    module.__loader__ = importlib.machinery.SourceFileLoader("__main__", module.__file__)
+    vars(module).update(__builtins__=builtins, __cached__=None)
+    sys.modules["__main__"] = module
+    sys.argv[:] = [script, *arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    return module
+
+
+def _record(path: str, failed_at: float, code: int, report: str, follows: bool = False) -> None:
+    with contextlib.suppress(OSError), open(path, "w") as file:
+        json.dump({"time": failed_at, "code": code, "report": report, "follows": follows}, file)
+
+
+def _main() -> None:
+    launcher_pid, script, *arguments = sys.argv[1:]
+    _die_with(int(launcher_pid))
+    pid, path = os.getpid(), record_path(os.environ["TORCHELASTIC_ERROR_FILE"])
+    os.environ["SAMERUN_PULSE_FILE"] = pulse_path(path)  # See samerun._heartbeat.
+    stack = os.open(stack_path(pulse_path(path)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # It works inside C calls too.
+    module = _become_main(script, arguments)
+    try:
+        with open(script, "rb") as file:
+            source = file.read()
+        exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except SystemExit as request:
+        if request.code not in (None, 0) and os.getpid() == pid:  # Not in a forked child.
+            if isinstance(request.code, int):
+                _record(path, time.monotonic(), request.code % 256, "")
+            else:
+                _record(path, time.monotonic(), 1, str(request.code))
+        raise
+    except BaseException as error:
+        failed_at = time.monotonic()
+        frames = error.__traceback__ and error.__traceback__.tb_next  # Without this function.
+        error = error.with_traceback(frames)
+        if os.getpid() == pid:
+            follows = hasattr(
+                error, "_follows_another_rank"
+            )  # Set by samerun.torch._comm.communicator.
+            _record(path, failed_at, 1, "".join(traceback.format_exception(error)), follows)
+        sys.excepthook(type(error), error, frames)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main()

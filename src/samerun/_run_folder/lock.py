@@ -1,0 +1,168 @@
+"""One live run to a folder.
+
+This is `flock`, which the kernel drops with the last descriptor, and NFS honours. A record lock
+would be lost as soon as the process read the file, as a backup of the folder does. A forked child
+closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
+
+Some mounts keep each node's locks to itself. So the holder of the lock also makes a claim, which
+other nodes see. If a run is killed, the next one on another node waits until that has gone silent.
+
+On elastic nodes, a rank 0 that is frozen or cut off can outlast its attempt. A later attempt of the
+same job then replaces the lock's file, and the old rank finds that out before it goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import socket
+import time
+import warnings
+import weakref
+from pathlib import Path
+
+from samerun import _heartbeat
+from samerun._storage.claims import Claim
+
+_CHECK_EVERY_S = 0.5
+_TAKE_OVER_AFTER_S = 2.0
+_SILENCE_S = 8.0
+
+_held: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictionary()
+
+
+def _let_go_in_child() -> None:
+    for lock in list(_held.values()):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
+
+
+def require_held() -> None:
+    """Raise if a later attempt has taken over a folder that this process has locked."""
+    for lock in list(_held.values()) if _held else ():
+        lock.require_held()
+
+
+class FolderLock:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._close: weakref.finalize[..., FolderLock] | None = None
+        self._path, self._inode, self._check_at = folder / ".lock", 0, float("inf")
+        self._claim = Claim(str(folder / ".claim"), _SILENCE_S)
+        self.is_training = False
+        """While False, a newer run in this process may take over, as when a cell is run again."""
+
+    def acquire(self) -> None:
+        if (holder := _held.get(self._folder)) is self:
+            return
+        if holder is not None:
+            if holder.is_training:
+                raise self._in_use("a loop over steps() in this process")
+            holder.release()
+        attempt = os.environ.get(_heartbeat.ATTEMPT_VARIABLE, "")
+        deadline = time.monotonic() + _TAKE_OVER_AFTER_S
+        while (note := self._try(attempt)) is not None:
+            who, _, theirs = note.partition("\n")
+            if not _supersedes(attempt, theirs):
+                raise self._in_use(who or "another process")
+            if time.monotonic() > deadline:
+                self._path.unlink(missing_ok=True)
+                time.sleep(_CHECK_EVERY_S)  # If the holder still runs, it now sees that.
+            time.sleep(0.05)
+        try:
+            self._claim_among_nodes(attempt, deadline)
+        except BaseException:
+            self.release()
+            raise
+        _held[self._folder] = self
+        _heartbeat.use_folder(self._folder)
+
+    def _claim_among_nodes(self, attempt: str, deadline: float) -> None:
+        by_force = False
+        # A full disk must not stop a resume.
+        with contextlib.suppress(OSError):
+            while rival := self._claim.take(by_force=by_force):
+                who, _, theirs = rival.note.partition("\n")
+                if _supersedes(attempt, theirs):
+                    by_force = time.monotonic() > deadline
+                elif rival.is_live:
+                    raise self._in_use(who or "another process")
+                time.sleep(0.05)
+        if by_force:
+            time.sleep(2 * _CHECK_EVERY_S)  # If the holder still runs, it now sees that.
+
+    def require_held(self) -> None:
+        if self._claim.is_lost():
+            raise RuntimeError(
+                f"Another run, or a later attempt of this job, has taken over {self._folder} while "
+                "this one stood still. This rank stops, so that only one run writes there."
+            )
+        if time.monotonic() < self._check_at:
+            return
+        with contextlib.suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode:
+                self._check_at = time.monotonic() + _CHECK_EVERY_S
+                return
+        raise RuntimeError(
+            f"A later attempt of this job has taken over {self._folder}, or its .lock was deleted. "
+            "This rank stops, so that only one run writes there."
+        )
+
+    def _try(self, attempt: str) -> str | None:
+        """Take the lock, or return its holder's note."""
+        file = io.FileIO(self._path, "a+")
+        ours = f"process {os.getpid()} on {socket.gethostname()}\n{attempt}"
+        self._claim = Claim(str(self._folder / ".claim"), _SILENCE_S, ours)
+        self._close = weakref.finalize(self, _let_go, self._claim, file)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                note = os.pread(file.fileno(), 400, 0).decode(errors="replace").strip()
+                self.release()
+                return note
+            warnings.warn(
+                f"The file system of {self._folder} has no locks ({error.strerror}), so a "
+                f"second run is kept out only while this one shows signs of life, and a restart "
+                f"after a kill waits {_SILENCE_S:.0f} s. Mount it with locks to be safe.",
+                stacklevel=1,
+            )
+        if attempt:
+            self._inode, self._check_at = os.fstat(file.fileno()).st_ino, 0.0
+        with contextlib.suppress(OSError):  # A full disk must not stop a resume.
+            file.truncate(0)
+            file.write(ours.encode())
+        return None
+
+    def release(self) -> None:
+        self.is_training = False
+        if self._close is not None:
+            self._close()
+        if _held.get(self._folder) is self:
+            del _held[self._folder]
+
+    def _in_use(self, who: str) -> RuntimeError:
+        return RuntimeError(
+            f"The folder {self._folder} is locked: it is in use by another live run ({who}). "
+            "Wait for that one or stop it, or give this run another folder."
+        )
+
+
+def _let_go(claim: Claim, file: io.FileIO) -> None:
+    claim.release()
+    file.close()
+
+
+def _supersedes(ours: str, theirs: str) -> bool:
+    """Return whether ours is a later attempt of the same job.
+
+    >>> _supersedes("a 10", "a 9"), _supersedes("a 9", "a 10"), _supersedes("b 10", "a 9")
+    (True, False, False)
+    """
+    (job, _, number), (their_job, _, their_number) = ours.partition(" "), theirs.partition(" ")
+    is_comparable = job == their_job and number.isdecimal() and their_number.isdecimal()
+    return is_comparable and int(number) > int(their_number)

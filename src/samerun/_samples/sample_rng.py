@@ -1,0 +1,177 @@
+"""Running the user's functions so that their random draws depend on the sample alone.
+
+Seeding three generators costs 10 microseconds a sample, so only those that the user's code is
+known to draw from get seeded. If another one has moved after a batch, it joins them and the batch
+is done again. The results are the same as if all three had always been seeded.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from samerun._order.seeds import Ids, SampleSeeds
+from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators
+
+T = TypeVar("T")
+
+
+class Scope:
+    """A loop over samples, as `rng()` and error messages see it.
+
+    It works out the current sample from how far the loop's iterator has got, so the loop itself
+    pays nothing for it.
+    """
+
+    def __init__(self, items: list[Any], ids: Ids, seeds: SampleSeeds) -> None:
+        self.items: Iterator[Any] = iter(items)
+        self.ids = ids
+        self.seeds = seeds
+        self._generator: tuple[int, np.random.Generator] | None = None
+
+    @property
+    def row(self) -> int:
+        return max(0, len(self.ids) - operator.length_hint(self.items) - 1)
+
+    @property
+    def used_rng(self) -> bool:
+        return self._generator is not None
+
+    def generator(self) -> np.random.Generator:
+        row = self.row
+        if self._generator is None or self._generator[0] != row:
+            bits = np.random.PCG64(self.seeds.wide(int(self.ids[row])))
+            self._generator = row, np.random.Generator(bits)
+        return self._generator[1]
+
+    def __enter__(self) -> None:
+        self._outer, _current.scope = _current.scope, self
+
+    def __exit__(self, *_: object) -> None:
+        _current.scope = self._outer
+
+
+class _Current(threading.local):
+    scope: Scope | None = None
+
+
+_current = _Current()
+
+
+def inside_transform() -> bool:
+    return _current.scope is not None
+
+
+def rng() -> np.random.Generator:
+    """Return the NumPy generator of the sample being read. Call it inside a transform.
+
+    Its draws depend on the loader's seed, the epoch and the sample, and on nothing else. Every call
+    during one sample returns the same generator. In `map_batches` and `collate` it belongs to the
+    micro-batch.
+    """
+    if _current.scope is None:
+        raise RuntimeError(
+            "samerun.rng() was called outside a transform, where there is no current sample. Call "
+            "it inside the function given to map(), on the thread that called that function; "
+            "elsewhere use numpy.random.default_rng(seed)."
+        )
+    return _current.scope.generator()
+
+
+class Draws:
+    """Remembers which global generators one data set's transforms draw from."""
+
+    def __init__(self) -> None:
+        self._drawn: set[GlobalGenerator] = set()
+        self._probed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draws, ()  # the generators are this process's own, so a copy learns afresh
+
+    @property
+    def are_none(self) -> bool:
+        return self._probed and not self._drawn
+
+    def settle(self, guard: Guard, attempt: Callable[[], T]) -> T:
+        """Repeat `attempt`, which calls `each`, until it has drawn only from seeded generators."""
+        while True:
+            try:
+                result = attempt()
+            except Exception:
+                # The failure may have come from an unseeded draw.
+                if not self.learn(guard):
+                    raise
+            else:
+                if not self.learn(guard):
+                    return result
+
+    def each(self, guard: Guard, function: Callable[[Any], Any], scope: Scope) -> list[Any]:
+        """Call `function` on every item of `scope`, under that sample's seeds."""
+        guard.is_untouched = False
+        with scope:
+            if self.are_none:
+                return [function(item) for item in scope.items]
+            seeds = scope.seeds.narrow(scope.ids)
+            results = [] if self._probed else [self._probe(guard, function, scope, seeds)]
+            seeders = [(generator.seed, seeds[generator.stream]) for generator in self._drawn]
+            for row, item in enumerate(scope.items, len(results)):
+                for seed, values in seeders:
+                    seed(values[row])
+                results.append(function(item))
+            return results
+
+    def _probe(
+        self, guard: Guard, function: Callable[[Any], Any], scope: Scope, seeds: list[list[int]]
+    ) -> Any:
+        """Run the very first sample fully seeded. Most transforms then never need a second try."""
+        marks = {}
+        for generator in loaded_generators():
+            generator.seed(seeds[generator.stream][0])
+            marks[generator] = generator.mark()
+        try:
+            return function(next(scope.items))
+        finally:
+            self._probed = True
+            for generator, mark in marks.items():
+                if generator.mark() != mark:
+                    self._drawn.add(generator)
+                else:
+                    guard.restore(generator)
+
+    def learn(self, guard: Guard) -> bool:
+        """Say whether the user's code drew from a generator that was not seeded. It now will be."""
+        imported = guard.adopt()
+        strays = guard.moved(but=self._drawn)
+        self._drawn.update(strays)
+        guard.is_untouched = not self._drawn
+        return imported or bool(strays)
+
+
+def call_on_batch(
+    guard: Guard, function: Callable[[Any], Any], batch: Any, seeds: SampleSeeds | None, ids: Ids
+) -> tuple[Any, list[str]]:
+    """Call `function` once for a whole batch, under `seeds`.
+
+    Without seeds it must not draw: the names of the generators it drew from come back too. If it
+    imports torch, the result is void, and the caller starts over from a batch that it has not seen.
+    """
+    generators, guard.is_untouched = loaded_generators(), False
+    scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
+    if seeds is not None:
+        values = seeds.narrow(scope.ids)
+        for generator in generators:
+            generator.seed(values[generator.stream][0])
+    marks = {generator: generator.mark() for generator in generators if seeds is None}
+    with scope:
+        result = function(batch)
+    drew = [generator.name for generator, mark in marks.items() if generator.mark() != mark]
+    for generator in generators if seeds is not None or drew else ():
+        guard.restore(generator)
+    return result, drew + ["samerun.rng()"] * (seeds is None and scope.used_rng)
+
+
+_UNSEEDED = SampleSeeds("unseeded")

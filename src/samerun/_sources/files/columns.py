@@ -1,0 +1,200 @@
+"""From gathered values to the column of a batch, or to one value for each sample.
+
+The field alone decides the form. What comes out never points into a file or the cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import re
+import zoneinfo
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from samerun._errors import show
+from samerun._sources.files.schema import LABEL, array_form, numpy_dtype, with_gaps
+
+_OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])?")
+
+
+class Dense(NamedTuple):
+    """A column that is already an array of its own, and where its NaNs stand for gaps."""
+
+    array: NDArray[Any]
+    gaps: NDArray[np.bool_] | None = None
+
+
+Gathered = Any  # a Dense, an Arrow array of a plain type, or a list
+
+
+def to_column(gathered: Gathered, field: pa.Field) -> Any:
+    if isinstance(gathered, Dense):
+        return gathered.array
+    is_list = isinstance(gathered, list)
+    if form := array_form(field):
+        return np.array(gathered, form[0]) if is_list else to_dense(gathered, field).array
+    if types.is_struct(field.type) and field.type.num_fields and not field.nullable:
+        names = [inner.name for inner in field.type]
+        parts = (
+            [[row[name] for row in gathered] for name in names] if is_list else gathered.flatten()
+        )
+        return dict(zip(names, map(to_column, parts, field.type), strict=True))
+    return to_values(gathered, field)
+
+
+def to_values(gathered: Gathered, field: pa.Field) -> list[Any]:
+    if isinstance(gathered, list):
+        return gathered
+    if isinstance(gathered, Dense):
+        return _with_gaps(_scalars(gathered.array), gathered.gaps)
+    if array_form(field) or numpy_dtype(field.type) is not None:
+        return to_values(to_dense(gathered, field), field)
+    return _objects(gathered, field)
+
+
+def to_arrow(gathered: Gathered, field: pa.Field) -> Gathered:
+    """Return an Arrow array, or the samples' values if their type is not one of Arrow's."""
+    if isinstance(gathered, Dense):
+        if gathered.array.dtype.kind not in "biufmM":
+            return list(gathered.array)
+        shape = gathered.array.shape
+        gaps = None if gathered.gaps is None or len(shape) > 1 else gathered.gaps.copy()
+        array = pa.array(gathered.array.ravel(), mask=gaps)
+        for size in shape[:0:-1]:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        return array.view(field.type) if types.is_temporal(field.type) else array
+    if isinstance(gathered, list) and LABEL not in (field.metadata or {}):
+        with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
+            return pa.array(gathered, with_gaps(field.type))
+    return gathered
+
+
+def to_dense(array: pa.Array, field: pa.Field) -> Dense:
+    """Copy numbers, or fixed-size lists of them, out of Arrow."""
+    numbers = view_numbers(array, field).copy()
+    gaps = _gaps(array)
+    if gaps is not None and numbers.dtype.kind == "f":
+        numbers[gaps] = np.nan
+    return Dense(numbers, gaps)
+
+
+def view_numbers(array: pa.Array, field: pa.Field) -> NDArray[Any]:
+    """Return numbers, or fixed-size lists of them, in place. Gaps hold anything."""
+    if types.is_fixed_size_list(field.type):
+        flat = view_numbers(fixed_items(array), field.type.value_field)
+        return flat.reshape(len(array), field.type.list_size, *flat.shape[1:])
+    dtype = numpy_dtype(field.type)
+    assert dtype is not None
+    data = array.buffers()[1] or b""
+    if dtype.kind == "b":
+        return _bits(data, array)
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize * bool(len(array)))
+
+
+def _bits(buffer: Any, array: pa.Array) -> NDArray[np.bool_]:
+    first, skip = divmod(array.offset, 8)
+    packed = np.frombuffer(buffer, np.uint8)[first : first + (skip + len(array) + 7) // 8]
+    return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)].view(bool)
+
+
+def _gaps(array: pa.Array) -> NDArray[np.bool_] | None:
+    return ~_bits(array.buffers()[0], array) if array.null_count else None
+
+
+def fixed_items(array: pa.FixedSizeListArray) -> pa.Array:
+    size = array.type.list_size
+    return array.values.slice(array.offset * size, len(array) * size)
+
+
+def _scalars(array: NDArray[Any]) -> list[Any]:
+    """Return Python's numbers where they collate to the same values, and else NumPy's."""
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    is_native = kind in "bi" or (kind == "u" and size < 8) or (kind == "f" and size == 8)
+    return array.tolist() if is_native and array.ndim == 1 else list(array)
+
+
+def _with_gaps(values: list[Any], gaps: NDArray[np.bool_] | None) -> list[Any]:
+    for row in () if gaps is None else np.flatnonzero(gaps).tolist():
+        values[row] = None
+    return values
+
+
+def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[Any]:
+    """Return what `to_pylist` would, but the same whether or not pandas is installed."""
+    kind, convert = field.type, _objects_in_list if in_list else to_values
+    if types.is_struct(kind):
+        parts = list(map(convert, array.flatten(), kind))
+        names = [inner.name for inner in kind]
+        rows = zip(*parts, strict=True) if parts else [()] * len(array)
+        return _with_gaps([dict(zip(names, row, strict=True)) for row in rows], _gaps(array))
+    if types.is_fixed_size_list(kind):
+        flat, size = _objects_in_list(fixed_items(array), kind.value_field), kind.list_size
+        lists = [flat[row * size : (row + 1) * size] for row in range(len(array))]
+        return _with_gaps(lists, _gaps(array))
+    if (types.is_large_list(kind) or types.is_map(kind)) and len(array):
+        offsets = view_numbers(array.offsets, pa.field("", array.offsets.type))
+        items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+        flat = _objects_in_list(items, pa.field("", items.type))
+        if types.is_map(kind):
+            flat = [tuple(pair.values()) for pair in flat]
+        lists = [flat[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
+        return _with_gaps(lists, _gaps(array))
+    if types.is_timestamp(kind) and kind.tz:
+        return _local_times(array, time_zone(kind.tz, "A column"))
+    try:
+        return array.to_pylist()  # type: ignore[no-any-return]
+    except (OverflowError, ValueError):
+        if not types.is_temporal(kind):
+            raise
+    return list(map(_time, array))
+
+
+def _objects_in_list(array: pa.Array, field: pa.Field) -> list[Any]:
+    if (dtype := numpy_dtype(field.type)) is None:
+        return _objects(array, field, in_list=True)
+    numbers = view_numbers(array, field)
+    return _with_gaps(list(numbers) if dtype.kind in "mM" else numbers.tolist(), _gaps(array))
+
+
+def time_zone(name: str, what: str) -> datetime.tzinfo:
+    """Return the standard library's zone. pyarrow would choose among the installed packages."""
+    if name in ("UTC", "Z"):
+        return datetime.UTC
+    if match := _OFFSET.fullmatch(name):
+        offset = datetime.timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        return datetime.timezone(-offset if match[1] == "-" else offset)
+    with contextlib.suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return zoneinfo.ZoneInfo(name)
+    raise ValueError(
+        f"{what} has the time zone {show(name)}, which this machine does not know. Install the "
+        "database of zones (pip install tzdata), or leave the column out with columns=."
+    )
+
+
+def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Any]:
+    naive = array.view(pa.timestamp(array.type.unit))
+    times = _objects(naive, pa.field("", naive.type))
+    for row, time in enumerate(times):
+        if isinstance(time, datetime.datetime):
+            try:
+                times[row] = time.replace(tzinfo=datetime.UTC).astimezone(zone)
+            except OverflowError:
+                times[row] = np.datetime64(time, array.type.unit)
+    return times
+
+
+def _time(scalar: pa.Scalar) -> Any:
+    """Return a time as NumPy's if it is outside the years that Python's classes have."""
+    try:
+        return scalar.as_py()
+    except (OverflowError, ValueError):
+        kind = scalar.type
+        unit: Any = getattr(kind, "unit", "D" if types.is_date32(kind) else "ms")
+        is_instant = types.is_timestamp(kind) or types.is_date(kind)
+        return (np.datetime64 if is_instant else np.timedelta64)(scalar.value, unit)

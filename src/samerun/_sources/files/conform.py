@@ -1,0 +1,197 @@
+"""Giving a file's decoded columns the data set's types, without losing a value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import types
+
+from samerun._errors import show
+from samerun._sources.files.columns import fixed_items, view_numbers
+from samerun._sources.files.schema import describe, is_list, member_names, plain_type, with_gaps
+
+Numbers = NDArray[Any]
+
+
+def conform(table: pa.Table | pa.RecordBatch, schema: pa.Schema, location: str) -> list[pa.Array]:
+    """Return one array for each field. A column that the table lacks is all gaps."""
+    places = {name: place for place, name in enumerate(table.schema.names)}
+    arrays = []
+    for field in schema:
+        kind = with_gaps(field.type)
+        if field.name not in places:
+            arrays.append(pa.nulls(table.num_rows, kind))
+            continue
+        try:
+            arrays.append(as_plain(table.column(places[field.name]), kind))
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+            raise ValueError(
+                f"The column {field.name!r} of {location} does not fit {describe(field)}, which "
+                f"it is in the data set as a whole: {show(str(error))}. Leave it out with "
+                "columns=, or read the files apart."
+            ) from None
+    return arrays
+
+
+def as_plain(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
+    """Return a column as one array of a plain type."""
+    if isinstance(column, pa.ChunkedArray):
+        chunks = [as_plain(chunk, kind) for chunk in column.chunks] or [pa.nulls(0, kind)]
+        return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+    if column.type == kind:
+        return column
+    if types.is_null(column.type) or not len(column):
+        return pa.nulls(len(column), kind)
+    if isinstance(column.type, pa.FixedShapeTensorType) and column.type.shape:
+        return as_plain(_nested_tensors(column), kind)
+    if isinstance(column, pa.ExtensionArray):
+        is_flag = isinstance(column.type, pa.Bool8Type)
+        return as_plain(column.storage.cast(pa.bool_()) if is_flag else column.storage, kind)
+    if types.is_run_end_encoded(column.type):
+        runs, lengths = _runs(column)
+        return as_plain(runs, kind).take(_arrow(np.repeat(np.arange(len(runs)), lengths)))
+    if types.is_dictionary(column.type):
+        return as_plain(column.dictionary, kind).take(column.indices)
+    # Arrow's own casts know few of the encodings once they are nested, and misread list views.
+    if types.is_struct(column.type) and types.is_struct(kind):
+        members = dict(zip(member_names(column.type), _members(column), strict=True))
+        absent = pa.nulls(len(column))
+        parts = [as_plain(members.get(field.name, absent), field.type) for field in kind]
+        return _like(column, kind, parts)
+    if types.is_fixed_size_list(column.type) and types.is_fixed_size_list(kind):
+        if column.type.list_size == kind.list_size:
+            return _like(column, kind, [as_plain(fixed_items(column), kind.value_type)])
+    elif (is_list(column.type) and types.is_large_list(kind)) or (
+        types.is_map(column.type) and types.is_map(kind)
+    ):
+        return _as_ragged(column, kind)
+    return column.cast(kind)
+
+
+def _as_ragged(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    items, starts, sizes = _spans(column)
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    if types.is_map(kind):
+        pair = [as_plain(items.field(0), kind.key_type), as_plain(items.field(1), kind.item_type)]
+        items = _like(items, kind.field(0).type, pair)
+        return _like(column, kind, [items], pa.py_buffer(offsets.astype(np.int32)))
+    items = as_plain(items, kind.value_type)
+    if not np.array_equal(starts, offsets[:-1]):
+        items = items.take(_arrow(np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])))
+    return _like(column, kind, [items], pa.py_buffer(offsets))
+
+
+def _nested_tensors(column: pa.Array) -> pa.Array:
+    """Return tensors as lists of lists, with their axes in the order that readers see."""
+    shape, order, rows = column.type.shape, column.type.permutation, len(column)
+    kind = with_gaps(plain_type(column.type))
+    levels = [kind]
+    for _ in shape:
+        levels.append(levels[-1].value_type)
+    array = as_plain(fixed_items(column.storage), levels.pop())
+    if order:
+        places = np.arange(len(array)).reshape(rows, *shape)
+        array = array.take(_arrow(places.transpose(0, *(axis + 1 for axis in order)).ravel()))
+    counts = np.cumprod([rows] + [level.list_size for level in levels]).tolist()
+    for level, count in zip(levels[:0:-1], counts[-2:0:-1], strict=True):
+        array = pa.Array.from_buffers(level, count, [None], children=[array])
+    return _like(column.storage, kind, [array])
+
+
+def _like(column: pa.Array, kind: pa.DataType, parts: list[pa.Array], *buffers: Any) -> pa.Array:
+    """Return a nested array with the length and the gaps of `column`."""
+    valid = None
+    if column.null_count:
+        valid = pa.py_buffer(np.packbits(_numbers(pc.is_valid(column)), bitorder="little"))
+    return pa.Array.from_buffers(kind, len(column), [valid, *buffers], children=parts)
+
+
+def _members(column: pa.StructArray) -> list[pa.Array]:
+    # Not flatten(), which cannot hand its gaps down to run-end encoded members.
+    return [column.field(place) for place in range(column.type.num_fields)]
+
+
+def _spans(column: pa.Array) -> tuple[pa.Array, Numbers, Numbers]:
+    """Return the items of any kind of list, and each row's start and size among them."""
+    if types.is_fixed_size_list(column.type):
+        size, rows = column.type.list_size, len(column)
+        return fixed_items(column), np.arange(rows) * size, np.full(rows, size)
+    offsets = _numbers(column.offsets).astype(np.int64)
+    if isinstance(column, pa.ListViewArray | pa.LargeListViewArray):
+        return column.values, offsets, _numbers(column.sizes) * _numbers(pc.is_valid(column))
+    items = column.values.slice(offsets[0], offsets[-1] - offsets[0])
+    return items, offsets[:-1] - offsets[0], np.diff(offsets)
+
+
+def _runs(column: pa.RunEndEncodedArray) -> tuple[pa.Array, Numbers]:
+    """Return the value and the length of each run."""
+    ends = _numbers(column.run_ends).astype(np.int64) - column.offset
+    return column.values.slice(0, len(ends)), np.diff(ends.clip(0, len(column)), prepend=0)
+
+
+def _numbers(array: pa.Array) -> Numbers:
+    return view_numbers(array, pa.field("", array.type))
+
+
+def _arrow(places: Numbers) -> pa.Array:
+    # Not pyarrow.array(), which imports pandas.
+    data = pa.py_buffer(np.ascontiguousarray(places, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(places), [None, data])
+
+
+def expanded_size(table: pa.Table | pa.RecordBatch) -> int:
+    """Return about how many bytes a table takes once its encodings are written out."""
+    chunks = [chunk for column in table.columns for chunk in getattr(column, "chunks", [column])]
+    return int(sum(_size(chunk, None) for chunk in chunks))
+
+
+def _size(array: pa.Array, times: Numbers | None) -> float:
+    """Return the bytes of an array whose rows are each written out so many `times`, or once."""
+    array = getattr(array, "storage", array)
+    kind, rows = array.type, len(array)
+    if not rows:
+        return 0.0
+    count = float(rows if times is None else times.sum())
+    if types.is_fixed_size_list(kind) and times is None:
+        return count / 8 + _size(fixed_items(array), None)
+    if types.is_struct(kind):
+        return count / 8 + sum(_size(member, times) for member in _members(array))
+    if types.is_run_end_encoded(kind):
+        runs, lengths = _runs(array)
+        if times is not None:
+            lengths = np.diff(np.append(0, times.cumsum())[lengths.cumsum()], prepend=0)
+        return 8 * count + _size(runs, lengths.astype(float))
+    if types.is_dictionary(kind) or is_list(kind) or types.is_map(kind):
+        return 8 * count + _size_of_items(array, times)
+    if plain_type(kind) not in (pa.large_string(), pa.large_binary()):
+        is_sized = types.is_primitive(kind) or types.is_decimal(kind)
+        return count * kind.bit_width / 8 if is_sized and not types.is_null(kind) else count
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        lengths = np.frombuffer(array.buffers()[1], np.int32, 4 * rows, 16 * array.offset)[::4]
+    else:
+        lengths = _numbers(pc.binary_length(array))
+    lengths = lengths * _numbers(pc.is_valid(array)) if array.null_count else lengths
+    return 8 * count + float(lengths.sum(dtype=float) if times is None else (lengths * times).sum())
+
+
+def _size_of_items(array: pa.Array, times: Numbers | None) -> float:
+    is_dictionary = types.is_dictionary(array.type)
+    items, starts, sizes = (array.dictionary, None, None) if is_dictionary else _spans(array)
+    is_view = isinstance(array, pa.ListViewArray | pa.LargeListViewArray)
+    if times is None and not is_dictionary and not is_view:
+        return _size(items, None)
+    weights = np.ones(len(array)) if times is None else times
+    # Nulls and runs take no room, so there could be too many of them to count one by one.
+    if len(items) > 8 * items.get_total_buffer_size() + (1 << 20):
+        return _size(items, None) * float(weights.sum())
+    if starts is None or sizes is None:
+        is_valid = _numbers(pc.is_valid(array.indices))
+        places = _numbers(array.indices)[is_valid].astype(np.int64)
+        return _size(items, np.bincount(places, weights[is_valid], len(items)))
+    starts = np.where(sizes, starts, 0)
+    opened, closed = (np.bincount(at, weights, len(items) + 1) for at in (starts, starts + sizes))
+    return _size(items, (opened - closed).cumsum()[:-1])

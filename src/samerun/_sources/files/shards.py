@@ -1,0 +1,139 @@
+"""A data set's files, indexed: their common columns, their fingerprint, and access to each."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from samerun._errors import show
+from samerun._sources.base import fingerprint_of
+from samerun._sources.files import index as indexes
+from samerun._sources.files.format import Format, Opened
+from samerun._sources.files.index import Shard
+from samerun._sources.files.schema import describe
+from samerun._storage.cache.store import Cache, Entry
+from samerun._storage.content import Content, unpack
+from samerun._storage.file import File, LocalFile
+from samerun._storage.listing import common_folder
+from samerun._storage.threads import Progress, map_in_threads, thread_count
+
+# The work on smaller files is mostly Python's, where threads only queue for the GIL.
+_SMALL_FILE_BYTES = 128 << 10
+
+
+class Shards:
+    """The files that have rows. The empty ones count for the fingerprint only."""
+
+    def __init__(self, files: list[File], format: Format, cache: Cache) -> None:
+        self.format, self.cache, self.is_local = format, cache, files[0].is_local
+        self.options, self.threads = format.options, thread_count(self.is_local)
+        if self.is_local and sum(file.size for file in files) < _SMALL_FILE_BYTES * len(files):
+            self.threads = 1
+        in_python = self.is_local and format.indexes_in_python
+        everything = _index_all(files, format, cache, 1 if in_python else self.threads)
+        self.listed, self.all = everything, [shard for shard in everything if shard.blocks]
+        if not self.all:
+            which = files[0].location + f" and {len(files) - 1:,} more files" * (len(files) > 1)
+            raise ValueError(f"There are no {format.name} rows in {which}. Pass files with data.")
+        _warn(everything)
+        skip = len(common_folder([file.location.rpartition("/")[0] for file in files]))
+        parts = [
+            part for s in everything for part in (s.file.location[skip:], s.file.size, s.digest)
+        ]
+        self.fingerprint = fingerprint_of("files", *parts)
+        self.schema = _common_schema(self.all, format)
+        """The wanted columns, in the files' order."""
+
+    def of(self, listed: list[Shard]) -> Shards:
+        """Return these files with the columns that they would have alone, and no fingerprint."""
+        other = copy.copy(self)
+        other.listed, other.all = listed, [shard for shard in listed if shard.blocks]
+        if not other.all:
+            raise ValueError("The files have no rows.")
+        other.fingerprint, other.schema = "", _common_schema(other.all, self.format)
+        return other
+
+    def narrowed(self, names: Sequence[str]) -> Shards:
+        """Return the same files and indexes, of which only these columns are wanted."""
+        other = copy.copy(self)
+        other.options = self.options.narrowed(names)
+        other.schema = pa.schema(field for field in self.schema if field.name in names)
+        return other
+
+    def index(self, shard: Shard) -> Entry:
+        entry = indexes.entry_of(shard.file, self.format, self.cache)
+        return entry._replace(data=indexes.written_part(entry.data))
+
+    def unpack(self, shard: Shard) -> Entry:
+        limits = self.format.options.limits
+        return unpack(shard.file, shard.codec, shard.encoding, self.cache, limits)
+
+    def open(self, shard: Shard, *, mapped: bool = False) -> Opened:
+        buffer = None
+        if shard.is_packed:
+            buffer = self.unpack(shard).data
+        elif mapped and isinstance(shard.file, LocalFile):
+            buffer = shard.file.map()
+        return Opened(shard, Content(shard.file, buffer), self.index(shard).data)
+
+
+def _index_all(files: list[File], format: Format, cache: Cache, threads: int) -> list[Shard]:
+    shards: dict[int, Shard] = {}
+
+    def index(number: int) -> None:
+        shards[number] = indexes.load(files[number], format, cache)
+
+    # The ranks of a host start at different files, and so share the work. A failure sends all of
+    # them through the files in order, so that they name the same one.
+    numbers, first = list(range(len(files))), hash((os.getpid(),)) % len(files)
+    with Progress(lambda: f"indexed {len(shards):,} of {len(files):,} files"):
+        try:
+            map_in_threads(index, numbers[first:] + numbers[:first], threads)
+        except ValueError:
+            if not first:
+                raise
+        map_in_threads(index, [number for number in numbers if number not in shards], threads)
+    return [shards[number] for number in numbers]
+
+
+def _warn(shards: list[Shard]) -> None:
+    locations: dict[str, list[str]] = {}
+    for shard in shards:
+        for text in shard.warnings:
+            locations.setdefault(text, []).append(shard.file.location)
+    for text, (first, *others) in locations.items():
+        more = f" (like {len(others):,} more files)" if others else ""
+        warnings.warn(f"{first}{more} {text}", stacklevel=7)
+
+
+def _common_schema(shards: list[Shard], format: Format) -> pa.Schema:
+    fields: dict[str, tuple[pa.Field, Shard]] = {}
+    distinct = {id(shard.schema): shard for shard in reversed(shards)}
+    examples = [shard for shard in shards if distinct[id(shard.schema)] is shard]
+    for shard in examples:
+        for field in shard.schema:
+            if not format.options.wants(field.name):
+                continue
+            known, first = fields.get(field.name, (None, shard))
+            if (common := field if known is None else format.common_field(known, field)) is None:
+                raise ValueError(
+                    f"The column {field.name!r} is {describe(known)} in {first.file.location} and "
+                    f"{describe(field)} in {shard.file.location}. Leave it out with columns=, or "
+                    "read those files apart."
+                )
+            fields[field.name] = common, first
+    for shard in examples:
+        for name in sorted(fields.keys() - set(shard.schema.names)):
+            field, first = fields[name]
+            if not format.has_sparse_columns and format.options.columns is None:
+                raise ValueError(
+                    f"{shard.file.location} lacks the column {name!r}, which {first.file.location} "
+                    f"has; its own are {show(shard.schema.names)}. If the files belong together, "
+                    "name what you want with columns=, and what a file lacks is None."
+                )
+            fields[name] = field.with_nullable(True), first
+    return format.settled(pa.schema(field for field, _ in fields.values()), shards)

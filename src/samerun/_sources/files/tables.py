@@ -1,0 +1,251 @@
+"""Rows of formats that decode a block at a time.
+
+In the cache, a block's array columns are interleaved into rows, so that a shuffled batch costs one
+gather for each block instead of one for each block and column. The other columns follow as an Arrow
+batch, then the reasons for any void rows as JSON, then that JSON's length.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from samerun._order.seeds import Ids
+from samerun._sources.base import CachePlan
+from samerun._sources.files.columns import Dense, Gathered, to_dense, view_numbers
+from samerun._sources.files.conform import conform, expanded_size
+from samerun._sources.files.format import BadRecordError, Block, Decoded, TableFormat
+from samerun._sources.files.schema import array_form, common_field, observed_field, with_gaps
+from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import ShardedSource, group
+from samerun._storage.cache.store import Entry, Write, keep_for_now, key_of
+from samerun._storage.file import LocalFile
+from samerun._storage.threads import decoding_turn
+
+_LAYOUT_VERSION = 1
+_PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
+_ALIGNMENT = 64
+_GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 8192
+_EVERY_ROW = -1
+
+
+class _Loaded(NamedTuple):
+    packed: NDArray[np.uint8] | None
+    rest: pa.RecordBatch | None
+    bad: Mapping[int, str]
+
+
+class TableSource(ShardedSource):
+    def __init__(self, shards: Shards, format: TableFormat) -> None:
+        super().__init__(shards)
+        self._format, self._blocks = format, self.blocks()
+        self._cuts = np.cumsum([0] + [block.rows for _, block in self._blocks], dtype=np.int64)
+        self._is_in_place = format.is_in_place(shards)
+        forms = [None if self._is_in_place else array_form(field) for field in self.schema]
+        # Each array column is field "v<place>" of a packed row, and its gaps are "g<place>".
+        parts = [(f"v{i}", *form) for i, form in enumerate(forms) if form]
+        parts.sort(key=lambda part: -part[1].itemsize)
+        gaps = [(f"g{i}", bool) for i, f in enumerate(self.schema) if forms[i] and f.nullable]
+        self._row = np.dtype([*parts, *gaps], align=True)
+        self._packed = [(i, field) for i, field in enumerate(self.schema) if forms[i]]
+        self._rest = pa.schema(f for f, form in zip(self.schema, forms, strict=True) if not form)
+        self._rest_stored = pa.schema((field.name, with_gaps(field.type)) for field in self._rest)
+        # Each block that a gather touches costs the same, however few of its rows are taken.
+        width = max(self._row.itemsize, sum(b.size for _, b in self._blocks) // self.length, 1)
+        self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
+        how = format.name, format.version, format.index_options(), format.options.limits
+        self._how = key_of("block", _LAYOUT_VERSION, how, self.schema.serialize().to_pybytes())
+
+    def over(self, shards: Shards) -> TableSource:
+        return TableSource(shards, self._format)
+
+    def cache_plan(self) -> CachePlan | None:
+        if self._is_in_place or not len(self.schema):
+            return None
+        sizes = [self._size_of(block) for _, block in self._blocks]
+        return self.plan(self._cuts, sizes, self._fetch)
+
+    def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
+        numbers, bounds, rows, places = group(self._cuts, ids)
+        blocks: list[_Loaded] = self.hold(numbers, self._load)
+        self._check_files(numbers)
+        wanted = [rows[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+        if any(block.bad for block in blocks):
+            self._check(numbers, blocks, wanted)
+        columns: dict[str, Gathered] = {}
+        if self._packed:
+            columns |= self._gather_packed(blocks, wanted, bounds, places)
+        if len(self._rest):
+            columns |= self._gather_rest(blocks, wanted, places)
+        return columns
+
+    def views_of_first_column(
+        self, ids: Ids, view: Callable[[pa.Array], tuple[Any, ...]]
+    ) -> tuple[list[Any], list[int], Ids, Ids | None] | None:
+        """Return `group`'s answer with a view of each block's first list column for its number.
+
+        Views are kept with their blocks. If one is empty, or a block is damaged, this gives None.
+        """
+
+        def load(key: tuple[object, int]) -> tuple[Any, Entry | None]:
+            (_, table, bad), entry = self._load(key[1])
+            return () if table is None or bad else view(table.column(0)), entry
+
+        numbers, bounds, rows, places = group(self._cuts, ids)
+        self.held.start_batch()
+        views = self.hold([(view, number) for number in numbers], load)
+        self._check_files(numbers)
+        return (views, bounds, rows, places) if all(views) else None
+
+    def _check_files(self, numbers: list[int]) -> None:
+        if self._is_in_place:
+            for file in {id(f): f for f in (self._blocks[n][0].file for n in numbers)}.values():
+                assert isinstance(file, LocalFile)
+                file.check()
+
+    def _check(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
+        reasons = {
+            int(self._cuts[number]) + row: reason
+            for number, block, rows in zip(numbers, blocks, wanted, strict=True)
+            for row in (rows.tolist() if block.bad else ())
+            if (reason := block.bad.get(row) or block.bad.get(_EVERY_ROW))
+        }
+        if reasons:
+            raise self.undecodable(reasons)
+
+    def _gather_packed(
+        self, blocks: list[Any], wanted: list[Ids], bounds: list[int], places: Ids | None
+    ) -> dict[str, Dense]:
+        packed = np.empty((bounds[-1], self._row.itemsize), np.uint8)
+        for block, rows, start, stop in zip(blocks, wanted, bounds, bounds[1:], strict=False):
+            block.packed.take(rows, 0, packed[start:stop], "clip")  # "raise" would buffer
+        table = self._as_rows(packed if places is None else packed.take(places, 0))
+        return {
+            field.name: Dense(table[f"v{i}"].copy(), table[f"g{i}"] if field.nullable else None)
+            for i, field in self._packed
+        }
+
+    def _as_rows(self, packed: NDArray[np.uint8]) -> NDArray[Any]:
+        return np.ndarray(len(packed), self._row, packed)
+
+    def _gather_rest(
+        self, blocks: list[Any], wanted: list[Ids], places: Ids | None
+    ) -> dict[str, pa.Array]:
+        parts = []
+        for block, rows in zip(blocks, wanted, strict=True):
+            if len(rows) > 8:
+                parts.append(block.rest.take(_indices(rows)))
+            else:
+                parts += [block.rest.slice(row, 1) for row in rows.tolist()]
+        table = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+        if places is not None:
+            table = table.take(_indices(places))
+        arrays = conform(table, self._rest, "a file") if self._is_in_place else table.columns
+        return dict(zip(self._rest.names, arrays, strict=True))
+
+    # Loading a block. Any thread may do it.
+
+    def _fetch(self, number: int) -> int:
+        try:
+            return keep_for_now(self._entry(number))
+        except BadRecordError:
+            return self._size_of(self._blocks[number][1])
+
+    def _size_of(self, block: Block) -> int:
+        return max(block.rows * self._row.itemsize, block.size * bool(len(self._rest)), 1)
+
+    def _load(self, number: int) -> tuple[_Loaded, Entry | None]:
+        try:
+            if self._is_in_place:
+                return _Loaded(None, *self._decode(number)), None
+            entry, rows = self._entry(number), self._blocks[number][1].rows
+        except BadRecordError as error:
+            # The cache keeps no such verdict: some codecs call a lack of memory damage.
+            return _Loaded(None, None, {_EVERY_ROW: str(error)}), None
+        data = entry.data
+        end = len(data) - 8 - int.from_bytes(data[-8:], "little")
+        bad = {int(row): reason for row, reason in json.loads(data[end:-8].tobytes()).items()}
+        size = rows * self._row.itemsize
+        packed = np.frombuffer(data, np.uint8, size).reshape(rows, self._row.itemsize)
+        rest = None
+        if len(self._rest):
+            message = pa.py_buffer(data[size + -size % _ALIGNMENT : end])
+            rest = pa.ipc.read_record_batch(message, self._rest_stored)
+        return _Loaded(packed, rest, bad), entry
+
+    def _entry(self, number: int) -> Entry:
+        shard, block = self._blocks[number]
+        key = key_of("block", self._how, shard.file.key, block)
+        what = f"a block of {shard.file.location}"
+
+        def build(write: Write) -> None:
+            with decoding_turn(self.shards.is_local):
+                self._build(number, write)
+
+        return self.shards.cache.get(key, build, what)
+
+    def _decode(self, number: int) -> Decoded:
+        shard, block = self._blocks[number]
+        file = self.shards.open(shard, mapped=self._is_in_place)
+        decoded = self._format.decode(block, file, self.schema)
+        if (rows := decoded.table.num_rows) != block.rows:
+            raise BadRecordError(f"its block has {rows:,} rows instead of {block.rows:,}")
+        return decoded
+
+    def _build(self, number: int, write: Write) -> None:
+        shard, block = self._blocks[number]
+        table, bad = self._decode(number)
+        where, limits = shard.file.location, self._format.options.limits
+        limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
+        arrays = conform(table, self.schema, where)
+        self._check_gaps(arrays, bad, where)
+        self._write_packed(arrays, block.rows, write)
+        if len(self._rest):
+            rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
+            write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
+        text = json.dumps(dict(bad)).encode()
+        write(text + len(text).to_bytes(8, "little"))
+
+    def _check_gaps(self, arrays: list[pa.Array], bad: Mapping[int, str], where: str) -> None:
+        for array, field in zip(arrays, self.schema, strict=True):
+            is_nested = field.type.num_fields and not bad
+            if (not field.nullable and array.null_count > len(bad)) or (
+                is_nested and common_field(field, observed_field(field, array)) != field
+            ):
+                raise ValueError(
+                    f"The column {field.name!r} of {where} has missing values, though the file's "
+                    "own statistics deny it. Write the file again."
+                )
+
+    def _write_packed(self, arrays: list[pa.Array], rows: int, write: Write) -> None:
+        width = self._row.itemsize
+        at_a_time = max(_PACKED_AT_A_TIME // max(width, 1), min(len(self._packed), 1024), 1)
+        views = {
+            i: view_numbers(arrays[i], field)
+            for i, field in self._packed
+            if not arrays[i].null_count
+        }
+        buffer = np.zeros((min(at_a_time, rows), width), np.uint8)
+        for start in range(0, rows if width else 0, at_a_time):
+            packed = buffer[: min(at_a_time, rows - start)]
+            table = self._as_rows(packed)
+            for i, field in self._packed:
+                if i in views:
+                    table[f"v{i}"] = views[i][start : start + len(packed)]
+                    continue
+                table[f"v{i}"], gaps = to_dense(arrays[i].slice(start, len(packed)), field)
+                if field.nullable:
+                    table[f"g{i}"] = False if gaps is None else gaps
+            write(packed)
+        write(bytes(-(rows * width) % _ALIGNMENT))
+
+
+def _indices(rows: Ids) -> pa.Array:
+    # Not pyarrow.array(), which imports pandas.
+    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])

@@ -1,0 +1,140 @@
+"""A folder or glob that the user gave: its card, its splits, and the files of one split."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from itertools import accumulate
+
+from samerun._errors import show
+from samerun._sources.folders.card import Card
+from samerun._sources.folders.companions import is_metadata, is_paperwork
+from samerun._sources.folders.splits import (
+    held_out_among,
+    meant_by,
+    mixed_splits,
+    spelled_otherwise,
+    splits_by_name,
+    word_in,
+)
+from samerun._storage.file import File
+from samerun._storage.listing import Listing, common_folder
+
+
+class Folder:
+    def __init__(self, root: str, files: list[File]) -> None:
+        self.root, self.files = root.rstrip("/") + "/", files
+
+    @functools.cached_property
+    def card(self) -> Card | None:
+        cards = (f for f in self.files if f.location[len(self.root) :].lower() == "readme.md")
+        return next(map(Card, cards), None)
+
+    def declared(self, files: list[File]) -> dict[str, list[File]]:
+        """Return the splits that the card or a saved `DatasetDict` gives these files."""
+        names = self._names(files)
+        places = self.card.splits(names) if self.card else {}
+        if not places and any(f.location == f"{self.root}dataset_dict.json" for f in self.files):
+            for place, name in enumerate(names):
+                if "/" in name:
+                    places.setdefault(name.partition("/")[0], []).append(place)
+        return {split: [files[place] for place in own] for split, own in places.items()}
+
+    def mixed_splits(self, locations: set[str], *, are_samples: bool) -> list[str]:
+        """Return the splits of its files among these, if there are several."""
+        files = [file for file in self.files if file.location in locations]
+        with contextlib.suppress(ValueError, OSError):  # Then the names may still tell.
+            if len(splits := [split for split, own in self.declared(files).items() if own]) > 1:
+                return sorted(splits)
+        return mixed_splits(self._names(files), are_samples=are_samples)
+
+    def files_of(self, split: str) -> list[File]:
+        """Return a split's files, and any table of metadata that may cover them."""
+        files = [file for file in self.files if not is_paperwork(file)] or self.files
+        splits = self.declared(files)
+        if len(splits) < 2:  # A card's one glob may well take in several splits.
+            within = next(iter(splits.values()), files)
+            told = splits_by_name(self._names(within))
+            if len(told) > 1 or not splits:
+                splits = {name: [within[place] for place in own] for name, own in told.items()}
+                if meant := meant_by(split, splits):
+                    self._warn_of_held_out(split, splits[meant])
+                    self._warn_of_other_words(meant, within)
+        if (name := meant_by(split, splits)) is not None:
+            found = splits[name]
+        elif splits:  # Beside known splits, any name will do: unlabeled/, extra.csv.
+            pairs = zip(files, self._names(files), strict=True)
+            found = [file for file, own in pairs if own.partition("/")[0].split(".")[0] == split]
+        else:
+            raise ValueError(
+                f"split={show(split)} was passed, but no name in {self.root} tells a split, as "
+                "train-00000.parquet or test/ would. Leave split= out."
+            )
+        if not found:
+            lack = "has no file of" if name else "has no"
+            raise ValueError(
+                f"{self.root} {lack} split={show(split)}. Its splits are "
+                f"{', '.join(map(repr, sorted(splits)))}."
+            )
+        own, above = set(map(id, found)), common_folder([_parent(file) for file in found])
+        tables = (f for f in files if is_metadata(f) and above.startswith(f"{_parent(f)}/"))
+        return found + [table for table in tables if id(table) not in own]
+
+    def _warn_of_held_out(self, split: str, files: list[File]) -> None:
+        if "train" in word_in(split) and (folder := held_out_among(self._names(files))):
+            warnings.warn(
+                f"split={show(split)} takes the training files in {self.root}{folder} too, though "
+                "that folder's name says that it is held out. To settle it, pass a list of the "
+                "folders that you mean.",
+                stacklevel=1,
+            )
+
+    def _warn_of_other_words(self, split: str, files: list[File]) -> None:
+        if name := spelled_otherwise(split, self._names(files)):
+            warnings.warn(
+                f"The split {show(split)} leaves out {self.root}{name}, whose folder has another "
+                "word for it. To settle it, pass a list of the folders or files that you mean.",
+                stacklevel=1,
+            )
+
+    def _names(self, files: list[File]) -> list[str]:
+        return [file.location[len(self.root) :] for file in files]
+
+
+def folders_of(listings: list[Listing], named: set[str]) -> list[Folder]:
+    return [Folder(root, files) for root, files in listings if root not in named]
+
+
+def take_split(split: str, folders: list[Folder], files: list[File], named: set[str]) -> list[File]:
+    """Return the files of one split. Those that were named one by one count as one folder."""
+    if alone := [file for file in files if file.location in named]:
+        folders = [*folders, Folder(common_folder(list(map(_parent, alone))), alone)]
+    kept = {id(file) for folder in folders for file in folder.files_of(split)}
+    return [file for file in files if id(file) in kept]
+
+
+def own_folder(split: str, files: list[File]) -> str:
+    """Return the split's own folder, which holds its classes, as the start of the files' names."""
+    parts = common_folder([file.name.rpartition("/")[0] for file in files]).split("/")[:-1]
+    pairs = list(zip(parts, accumulate(f"{part}/" for part in parts), strict=True))
+    exact = [path for part, path in pairs if part.lower() in (split.lower(), word_in(part) or None)]
+    return next(iter(exact or [path for part, path in pairs if word_in(part)]), "")
+
+
+def refuse_saved_splits(files: list[File], named: set[str]) -> None:
+    """Refuse the folder of a Hugging Face `DatasetDict` with several splits."""
+    for file in files:
+        if file.location.endswith("/dataset_dict.json") and file.location not in named:
+            folder = f"{_parent(file)}/"
+            below = (f.location[len(folder) :] for f in files if f.location.startswith(folder))
+            splits = sorted({name.partition("/")[0] for name in below if "/" in name})
+            if len(splits) > 1:
+                raise ValueError(
+                    f"{folder[:-1]} holds the splits {', '.join(splits)}, which must not be read "
+                    f"as one. Pass split={splits[-1]!r}, or the folder of one."
+                )
+
+
+def _parent(file: File) -> str:
+    return file.location.rpartition("/")[0]

@@ -1,0 +1,318 @@
+"""Arrow IPC: files (Feather version 2) and streams. A block is a record batch.
+
+Indexing decodes every batch once, to check its buffers and to see which columns have gaps. The
+index keeps the schema and each message's place. A block is then decoded as a stream of its own: the
+schema, the dictionaries that are in force, and its batches.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from samerun._sources.base import fingerprint_of
+from samerun._sources.files import schema as schemas
+from samerun._sources.files.columns import time_zone
+from samerun._sources.files.conform import as_plain, expanded_size
+from samerun._sources.files.format import (
+    BadRecordError,
+    Block,
+    Decoded,
+    Index,
+    Opened,
+    TableFormat,
+)
+from samerun._sources.files.index import Indexing
+from samerun._sources.files.options import Options
+from samerun._sources.files.shards import Shards
+from samerun._sources.formats.arrow.decoder import DamageError, Decoder, validate
+from samerun._sources.formats.arrow.messages import (
+    BATCH,
+    CONTINUATION,
+    FILE_MAGIC,
+    FramingError,
+    Layout,
+    Message,
+    Read,
+)
+from samerun._storage.content import CHUNK_BYTES, Content, compression_of
+from samerun._storage.file import LocalFile
+
+# A block takes the next batch too while it is under both. `shuffle="blocks"` needs them frozen.
+_TINY_ROWS, _TINY_BYTES = 256, 64 << 10
+# Joining batches copies them. Up to this much of that, each process may do in its own memory.
+_MOST_JOINED_IN_PLACE = 16 << 20
+_MOST_COPIED = 32 << 20
+_FEATHER_1 = b"FEA1"
+_PLACE = np.dtype(
+    [("start", "<i8"), ("stop", "<i8"), ("id", "<i8"), ("is_batch", "?"), ("is_delta", "?")]
+)
+
+# One map of a file serves all its blocks, for as long as one of them is held.
+_maps: weakref.WeakValueDictionary[str, memoryview] = weakref.WeakValueDictionary()
+
+
+class Arrow(TableFormat):
+    name = "arrow"
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        if head.startswith((FILE_MAGIC + b"\0\0", _FEATHER_1 + b"\0\0\0\0")):
+            return True
+        length, root = (int.from_bytes(head[at : at + 4], "little") for at in (4, 8))
+        return head.startswith(CONTINUATION) and length % 8 == 0 and 0 < root < length < 1 << 28
+
+    def index_options(self) -> object:
+        return self.options.columns
+
+    def index(self, file: Indexing) -> Index:
+        if file.content.read(0, 4) == _FEATHER_1:
+            raise ValueError(
+                f"{file.location} is a Feather version 1 file, which is not Arrow IPC. Write it "
+                "again with pyarrow.feather.write_feather."
+            )
+        read = _Window(file.content).read
+        try:
+            layout = Layout(read, file.content.size, self.options.limits.record_bytes)
+            survey = _Survey(file, layout.schema, read, self.options)
+            for message in layout.messages:
+                survey.add(message)
+        except FramingError as error:
+            raise ValueError(
+                f"{file.location} is damaged, cut off or not an Arrow file: {error}. Copy it "
+                "again, or pass its format=."
+            ) from None
+        if not layout.has_end:
+            file.warnings.append("lacks the mark that ends an Arrow stream, so it may be cut off.")
+        return survey.finish()
+
+    def is_in_place(self, shards: Shards) -> bool:
+        if not shards.is_local or any(shard.is_packed for shard in shards.all):
+            return False
+        layouts = {shard.details["layout"] for shard in shards.all}
+        joined = sum(shard.details["joined"] for shard in shards.all)
+        return len(layouts) == 1 and None not in layouts and joined <= _MOST_JOINED_IN_PLACE
+
+    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+        details = file.shard.details
+        if reason := details["damaged"].get(str(block.start)):
+            raise BadRecordError(reason)
+        places = np.frombuffer(file.written[details["schema_bytes"] :], _PLACE, block.stop)
+        mine = places[block.start :]
+        wanted = np.concatenate([_in_force(places[: block.start]), mine])
+        try:
+            decoder = Decoder(file.written[: details["schema_bytes"]], schema.names)
+            if not decoder.names:
+                return Decoded(pa.table({"": pa.nulls(block.rows)}))
+            for part in _fetch(file.content, wanted, details["layout"] is not None):
+                decoder.feed(part)
+            batches = [decoder.next_batch() for _ in range(mine["is_batch"].sum())]
+            if not file.shard.file.is_local:  # A server's word that nothing changed is weaker.
+                for batch in batches:
+                    validate(batch)
+        except DamageError as error:
+            raise BadRecordError(f"its record batch is damaged ({error})") from None
+        if len(batches) == 1:
+            return Decoded(batches[0])
+        is_simple = details["layout"] is not None
+        return Decoded(pa.concat_batches(batches) if is_simple else pa.Table.from_batches(batches))
+
+
+class _Survey:
+    """Builds a file's index from its messages, in order."""
+
+    def __init__(self, file: Indexing, schema: bytes, read: Read, options: Options) -> None:
+        self._file, self._schema, self._read, self._options = file, schema, read, options
+        try:
+            self._decoder = Decoder(schema, options.columns)
+        except DamageError as error:
+            raise FramingError(f"its schema cannot be read ({error})") from None
+        for name in self._decoder.names:
+            for field in _all_fields(self._decoder.schema.field(name)):
+                if (zone := getattr(field.type, "tz", None)) and field.type.unit != "ns":
+                    time_zone(zone, f"The column {name!r} of {file.location}")
+        file.write(schema)
+        self._fields: dict[str, pa.Field] = {}
+        self._blocks: list[Block] = []
+        self._damaged: dict[str, str] = {}
+        self._dictionaries: dict[int, list[Message]] = {}
+        self._dictionary_bytes: dict[int, int] = {}
+        self._count = self._joined = self._block_bytes = 0
+        self._is_compressed = self._has_failed = False
+
+    def add(self, message: Message) -> None:
+        self._is_compressed |= message.is_compressed
+        if message.kind == BATCH and not message.rows:
+            return
+        place = message.start, message.stop, message.dictionary_id, message.kind == BATCH
+        self._file.write(np.array([(*place, message.is_delta)], _PLACE).tobytes())
+        self._count += 1
+        if message.kind == BATCH:
+            self._add_batch(message)
+            return
+        key, stored = message.dictionary_id, self._file.content.file.size
+        if not message.is_delta:
+            self._dictionaries[key], self._dictionary_bytes[key] = [], 0
+        self._dictionaries.setdefault(key, []).append(message)
+        self._dictionary_bytes[key] = self._dictionary_bytes.get(key, 0) + message.expanded
+        what = f"{self._file.location}, with its dictionaries,"
+        self._options.limits.check_expanded(what, stored, sum(self._dictionary_bytes.values()))
+        self._feed(message)
+
+    def finish(self) -> Index:
+        decoder = self._decoder
+        fields = [
+            self._fields.get(field.name, schemas.without_gaps(field)) for field in decoder.schema
+        ]
+        written = [decoder.written.field(place) for place in decoder.places]
+        kinds = sorted(zip(decoder.names, (str(_stored(f.type)) for f in written), strict=True))
+        is_simple = not self._is_compressed and all(map(_is_simple, written))
+        details = {
+            "schema_bytes": len(self._schema),
+            "damaged": self._damaged,
+            "joined": self._joined,
+            # Equal in files whose rows can be put together as they lie; None if they cannot.
+            "layout": fingerprint_of(repr(kinds)) if is_simple else None,
+        }
+        return Index(pa.schema(fields), self._blocks, details)
+
+    def _add_batch(self, message: Message) -> None:
+        number, stored = self._count - 1, message.stop - message.start
+        self._check_size(message, max(message.expanded, message.rows))
+        try:
+            size = self._examine(message) if self._decoder.names else 0
+        except DamageError as error:
+            self._has_failed = True
+            where = f"its record batch, at byte {message.start:,},"
+            self._damaged[str(number)] = f"{where} is damaged ({str(error)[:200]})"
+            self._blocks.append(Block(message.rows, number, number + 1, stored))
+            self._block_bytes = _TINY_BYTES  # It must not take sound batches with it.
+            return
+        block = Block(message.rows, number, number + 1, size)
+        if self._blocks and self._blocks[-1].rows < _TINY_ROWS and self._block_bytes < _TINY_BYTES:
+            last = self._blocks[-1]
+            if stored < _TINY_BYTES:
+                self._joined += stored + self._block_bytes * (last.stop - last.start == 1)
+                self._blocks[-1] = Block(
+                    last.rows + block.rows, last.start, block.stop, last.size + size
+                )
+                self._block_bytes += stored
+                return
+        self._blocks.append(block)
+        self._block_bytes = stored
+
+    def _examine(self, message: Message) -> int:
+        """Check a batch and note its gaps. Return its size once it is decoded."""
+        if self._has_failed:  # A reader is not to be trusted after an error.
+            self._decoder, self._has_failed = Decoder(self._schema, self._options.columns), False
+            in_force = (each for known in self._dictionaries.values() for each in known)
+            for dictionary in sorted(in_force, key=lambda each: each.start):
+                self._feed(dictionary)
+        self._feed(message)
+        batch = self._decoder.next_batch()
+        validate(batch)
+        self._check_size(message, size := expanded_size(batch))
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            seen = self._observed(self._decoder.schema.field(name), array)
+            self._fields[name] = schemas.common_field(self._fields.get(name, seen), seen)
+        return size
+
+    def _observed(self, field: pa.Field, array: pa.Array) -> pa.Field:
+        try:
+            return schemas.observed_field(field, as_plain(array, schemas.with_gaps(field.type)))
+        except MemoryError:
+            raise
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"The column {field.name!r} of {self._file.location} has a type that cannot be "
+                f"read ({error}). Leave it out with columns=."
+            ) from None
+
+    def _feed(self, message: Message) -> None:
+        if self._decoder.names:
+            self._decoder.feed(self._read(message.start, message.stop))
+
+    def _check_size(self, message: Message, size: int) -> None:
+        stored = message.stop - message.start + sum(self._dictionary_bytes.values())
+        what = f"The record batch at byte {message.start:,} of {self._file.location}"
+        self._options.limits.check_expanded(what, min(stored, self._file.content.file.size), size)
+
+
+class _Window:
+    """Reads ahead, so that small messages share a request. Large ones are mapped if they can be."""
+
+    def __init__(self, content: Content) -> None:
+        self._content, self._start, self._bytes = content, 0, memoryview(b"")
+
+    def read(self, start: int, stop: int) -> memoryview:
+        file = self._content.file
+        if stop - start > _MOST_COPIED:
+            if isinstance(file, LocalFile) and not compression_of(file.read(0, 8)):
+                return file.map()[start:stop]
+            return self._content.view(start, stop)
+        if not self._start <= start <= stop <= self._start + len(self._bytes):
+            ahead = start + (1 << 16 if file.is_local else CHUNK_BYTES)
+            self._start, self._bytes = start, self._content.view(start, max(stop, ahead))
+        return self._bytes[start - self._start : stop - self._start]
+
+
+def _in_force(places: NDArray[Any]) -> NDArray[Any]:
+    """Return each dictionary's last full version, and the additions to it since."""
+    places = places[~places["is_batch"]]
+    keep = np.ones(len(places), bool)
+    for key in np.unique(places["id"]):
+        is_mine = places["id"] == key
+        last = np.flatnonzero(is_mine & ~places["is_delta"]).max(initial=0)
+        keep[:last] &= ~is_mine[:last]
+    return places[keep]  # type: ignore[no-any-return]
+
+
+def _fetch(content: Content, places: NDArray[Any], may_be_held: bool) -> Iterator[pa.Buffer]:
+    """Yield the messages' bytes, with one read for neighbours."""
+    file, ranges = content.file, list[list[int]]()
+    for start, stop in places[["start", "stop"]].tolist():
+        if ranges and ranges[-1][1] == start:
+            ranges[-1][1] = stop
+        else:
+            ranges.append([start, stop])
+    if may_be_held and isinstance(content.view(0, 1).obj, pa.Buffer):  # The content is mapped.
+        whole = _maps.setdefault(f"{file.location}:{file.key}", content.view(0, content.size))
+        return (pa.py_buffer(whole).slice(start, stop - start) for start, stop in ranges)
+    return (pa.py_buffer(content.view(start, stop)) for start, stop in ranges)
+
+
+def _stored(kind: pa.DataType) -> pa.DataType:
+    return kind.storage_type if isinstance(kind, pa.ExtensionType) else kind
+
+
+def _all_fields(field: pa.Field) -> Iterator[pa.Field]:
+    yield field
+    kind = getattr(field.type, "storage_type", field.type)
+    for place in range(kind.num_fields):
+        yield from _all_fields(kind.field(place))
+
+
+def _is_simple(column: pa.Field) -> bool:
+    """Say whether rows of several batches can be picked and joined quickly, as they are stored."""
+    encodings = (
+        types.is_dictionary,
+        types.is_run_end_encoded,
+        types.is_string_view,
+        types.is_binary_view,
+        types.is_list_view,
+        types.is_large_list_view,
+        types.is_union,
+    )
+    fields = list(_all_fields(column))
+    kinds = [getattr(field.type, "storage_type", field.type) for field in fields]
+    return not any(is_encoded(kind) for kind in kinds for is_encoded in encodings) and not any(
+        isinstance(field.type, pa.ExtensionType)
+        or b"ARROW:extension:name" in (field.metadata or {})
+        for field in fields[1:]
+    )

@@ -1,0 +1,159 @@
+"""Images or other files, joined on `file_name` with a table of metadata beside them.
+
+There is a row for each row of the table, in the order of the files' paths.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from samerun._errors import UndecodableError, show
+from samerun._order.seeds import Ids
+from samerun._sources.base import CachePlan, fingerprint_of
+from samerun._sources.files.columns import Gathered
+from samerun._sources.files.options import Options
+from samerun._sources.files.source import FileSource, ShardedSource
+from samerun._sources.formats.images.format import ImageFolder
+from samerun._storage.file import File
+
+KEY = "file_name"
+_KEY_AS_TYPED = re.compile(r"file[ _]?name", re.IGNORECASE)
+_ROWS_AT_A_TIME = 1 << 14
+
+
+class Joined(FileSource):
+    def __init__(
+        self, files: ImageFolder, table: FileSource, table_rows: Ids, options: Options
+    ) -> None:
+        self._files, self._table, self._table_rows = files, table, table_rows
+        self.length, self.format_name = files.length, files.format_name
+        self.file_count = files.file_count + table.file_count
+        self.stored_bytes = files.stored_bytes + table.stored_bytes
+        self.fingerprint = fingerprint_of("joined", files.fingerprint, table.fingerprint)
+        own = [field.name for field in files.fields]
+        fields = [*files.fields, *(field for field in table.fields if field.name not in own)]
+        if own[0] in (field.name for field in table.fields) and options.columns is None:
+            warnings.warn(
+                f"The metadata has a column {own[0]!r}, which is left out, because that is the "
+                "column of the files themselves. Rename it, or pass columns=.",
+                stacklevel=6,
+            )
+        known = [field.name for field in fields]
+        self.set_columns(fields, known, options)
+        self._narrow(self._names, options)
+
+    def _narrow(self, names: Sequence[str], options: Options) -> None:
+        own = [field.name for field in self._files.fields]
+        others = [name for name in names if name not in own]
+        self._files = self._files.narrowed([name for name in names if name in own])
+        self._options, self._reads_table = options, bool(others)
+        if others:
+            self._table = self._table.narrowed(others)
+
+    def gather(self, ids: Ids) -> Mapping[str, Gathered]:
+        if not self._reads_table:
+            return self._files.gather(ids)
+        rows = self._table_rows[ids]
+        try:
+            described = self._table.gather(rows)
+        except UndecodableError as error:
+            raise error.renamed(rows.tolist(), ids.tolist()) from None
+        return {**described, **self._files.gather(ids)}
+
+    def narrowed(self, names: Sequence[str]) -> FileSource:
+        other = self.with_columns(names, self._options)
+        other._narrow(names, self._options.narrowed(names))
+        return other
+
+    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
+        return self._files.undecodable(reasons)
+
+    def cuts(self) -> Ids:
+        return self._files.cuts()
+
+    def cache_plan(self) -> CachePlan | None:
+        return self._files.cache_plan()
+
+    def version(self) -> object:
+        return self._files.version(), self._table.version(), self._options.version()
+
+
+def match(
+    table: ShardedSource, files: list[File], samples: list[File], listed: list[File]
+) -> tuple[list[File], Ids]:
+    """Return the files that the table names, and its row for each.
+
+    All `samples` should have one. Rows for other files that were `listed` are another split's.
+    """
+    elsewhere = {file.location for file in listed}
+    places = {file.location: place for place, file in enumerate(files)}
+    pairs, absent = [], []
+    for row, (location, by) in enumerate(_locations(table)):
+        if location in places:
+            pairs.append((places[location], row))
+        elif location not in elsewhere:
+            absent.append((location, by))
+    first = table.shards.all[0].file.location
+    if absent:
+        more = f" (like {len(absent) - 1:,} more)" * (len(absent) > 1)
+        raise ValueError(
+            f"{absent[0][1]} names {absent[0][0]}{more}, which is not among the files. A {KEY} is "
+            "a path from the table's own folder. Mend or remove such rows."
+        )
+    if not pairs:
+        raise ValueError(f"{first} names none of these files. Pass a glob that leaves it out.")
+    described = {files[place].location for place, _ in pairs}
+    if left := [file for file in samples if file.location not in described]:
+        more = f" (like {len(left) - 1:,} more files)" * (len(left) > 1)
+        warnings.warn(
+            f"{left[0].location}{more} has no row in {first.rpartition('/')[2]}, so it is left "
+            "out. Give it one, or move it away.",
+            stacklevel=6,
+        )
+    pairs.sort()
+    return [files[place] for place, _ in pairs], np.array([row for _, row in pairs], np.int64)
+
+
+def _locations(table: ShardedSource) -> list[tuple[str, str]]:
+    """Return the file that each row names, and the table that has the row."""
+    alike = [name for name in table.schema.names if _KEY_AS_TYPED.fullmatch(name)]
+    key = alike[0] if len(alike) == 1 else KEY
+    keys = table.narrowed([key]) if key in alike else None
+    found = []
+    for shard, first in zip(table.shards.all, table.first_ids.tolist(), strict=False):
+        by = shard.file.location
+        if keys is None or key not in shard.schema.names:
+            raise ValueError(
+                f"{by} has no column {KEY!r} by which to join it with the files beside it; it has "
+                f"{show(shard.schema.names)}. Add one, or pass a glob that matches only the data."
+            )
+        for start in range(first, first + shard.rows, _ROWS_AT_A_TIME):
+            ids = np.arange(start, min(start + _ROWS_AT_A_TIME, first + shard.rows), dtype=np.int64)
+            try:
+                names = [sample[key] for sample in keys.samples(ids)]
+            except UndecodableError as error:
+                reason = next(iter(error.reasons.values()))
+                raise ValueError(f"{reason} So its file is unknown. Mend or remove it.") from None
+            for row, name in enumerate(names, start - first):
+                if name is None or name == "":
+                    raise ValueError(
+                        f"Row {row} (counting from 0) of {by} has no {KEY}. Mend or remove it."
+                    )
+                found.append((_resolved(by, str(name)), by))
+    return found
+
+
+def _resolved(table: str, name: str) -> str:
+    """Return the location of a file that a table names, as Windows would too.
+
+    >>> _resolved("s3://b/set/metadata.csv", r".\\cats\\1.png")
+    's3://b/set/cats/1.png'
+    """
+    scheme, mark, path = table.rpartition("://")
+    joined = posixpath.join(posixpath.dirname(path), name.strip().replace("\\", "/"))
+    return name if "://" in name else scheme + mark + posixpath.normpath(joined)

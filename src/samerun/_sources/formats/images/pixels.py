@@ -1,0 +1,174 @@
+"""From an image file's bytes to upright RGB pixels.
+
+The bits are those of Pillow's `ImageOps.exif_transpose(image).convert("RGB")`, except that deep
+grey is scaled where Pillow would clip it. The content decides the format, never the name.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from samerun._errors import import_extra
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.options import Options
+from samerun._sources.files.schema import LABEL
+from samerun._sources.formats.images import jpeg
+from samerun._storage.limits import WAY_OUT
+from samerun._storage.threads import thread_count
+
+Pixels = NDArray[np.uint8]
+
+# By Pillow's name for the plugin. Its others are never loaded: the one for EPS runs a program.
+_SIGNATURES = re.compile(
+    rb"(?P<Jpeg>\xff\xd8\xff)|(?P<Png>\x89PNG\r\n\x1a\n)|(?P<Gif>GIF8[79]a)"
+    rb"|(?P<WebP>RIFF....WEBP)|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Bmp>BM.{12}[^\0]\0\0\0)"
+    rb"|(?P<Ppm>P[1-6]\s+(?:#[^\r\n]*+\s+)*+\d+\s+[\d#])",
+    re.DOTALL,
+)
+_ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
+# For each orientation: whether to swap the axes, and then the steps down and across.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+# Smaller images spend their time in Python, where threads only get in each other's way.
+_THREADED_BYTES, _THREADED_BYTES_EACH = 128 << 10, 4 << 10
+
+
+def image_field(name: str) -> pa.Field:
+    return pa.field(name, pa.large_binary(), False, {LABEL: "image"})
+
+
+def is_image(head: bytes) -> bool:
+    return _SIGNATURES.match(head) is not None
+
+
+class Decoder:
+    """Gives images in the form that `images=` asks for."""
+
+    def __init__(self, options: Options) -> None:
+        self._form, self._most_pixels = options.images, options.limits.image_pixels
+        self._home = os.getpid()
+
+    def check_installed(self) -> None:
+        if self._form != "bytes":
+            _library("PIL.Image")
+            _library("simplejpeg")
+
+    def threads(self, sizes: Sequence[int]) -> int:
+        """Return how many threads should share images of these stored sizes."""
+        # In another process this is one of several workers, which share the cores already.
+        if self._form == "bytes" or os.getpid() != self._home:
+            return 1
+        is_large = sum(sizes) >= max(_THREADED_BYTES, _THREADED_BYTES_EACH * len(sizes))
+        return thread_count(is_local=True) if is_large else 1
+
+    def decode(self, data: bytes | memoryview) -> Any:
+        if self._form == "bytes":
+            return bytes(data)
+        _keep_freed_memory()
+        pixels = _upright(data, self._most_pixels)
+        return pixels if self._form == "array" else _library("PIL.Image").fromarray(pixels)
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    return import_extra(name, "images", "Decoding images (unless you pass images='bytes')")
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Let one batch's images reuse the memory of the last one's.
+
+    glibc hands memory back to the kernel once it holds twice the largest block, of up to 32 MiB,
+    that it has seen freed. Faulting it in again for each batch costs half as much as decoding. This
+    block is never touched, and a program that has set glibc's thresholds itself keeps its own.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
+def _upright(data: bytes | memoryview, most_pixels: int) -> Pixels:
+    if (match := _SIGNATURES.match(data)) is None:
+        what = "not a JPEG, PNG, GIF, WebP, TIFF, BMP or PNM file" if len(data) else "empty"
+        raise BadRecordError(f"the image is {what}")
+    kind = str(match.lastgroup)
+    if kind != "Jpeg":
+        return _turned(*_by_pillow(kind, data, most_pixels))
+    if (pixels := jpeg.decode(_library("simplejpeg"), data, most_pixels)) is None:
+        pixels = _by_pillow(kind, data, most_pixels)[0]
+    return _turned(pixels, jpeg.orientation(data))
+
+
+def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[Pixels, object]:
+    """Return the stored pixels, and the orientation."""
+    # Not `Image.open`, whose limit on pixels is a global that belongs to the user.
+    opener = getattr(_library(f"PIL.{kind}ImagePlugin"), f"{kind}ImageFile")
+    try:
+        if kind == "Png":
+            opener(io.BytesIO(data)).verify()  # Decoding does not look at the pixels' checksums.
+        with opener(io.BytesIO(data)) as image:
+            if image.width * image.height > most_pixels:
+                raise BadRecordError(
+                    f"the image has {image.width:,} x {image.height:,} pixels, past the limit of "
+                    f"{most_pixels:,}. {WAY_OUT}"
+                )
+            image.load()
+            return _rgb(image), 1 if kind == "Jpeg" else _orientation(image)
+    except (BadRecordError, MemoryError, Warning):  # The last two say nothing about the file.
+        raise
+    except _library("PIL.Image").DecompressionBombError as error:
+        raise BadRecordError(
+            f"the image is past Pillow's own limit on pixels, PIL.Image.MAX_IMAGE_PIXELS ({error})"
+        ) from None
+    except Exception as error:  # Pillow's parsers raise a dozen kinds.
+        cause = str(error) or type(error).__name__
+        raise BadRecordError(f"the {kind.upper()} image is damaged or cut off ({cause})") from None
+
+
+def _orientation(image: Any) -> object:
+    try:
+        return image.getexif().get(_ORIENTATION)
+    except (MemoryError, Warning):
+        raise
+    except Exception:
+        return None  # Damaged metadata does not spoil the pixels.
+
+
+def _rgb(image: Any) -> Pixels:
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        bits = image.tag_v2[_BITS_PER_SAMPLE][0] if image.format == "TIFF" else 16
+        # The top eight bits, as Pillow takes of deep colour.
+        grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+        return np.stack([grey] * 3, axis=-1)
+    if image.mode in ("I", "F"):
+        raise BadRecordError(
+            "the image holds signed, 32-bit or floating-point values, which have no fixed white. "
+            "Pass images='bytes' and scale them in map()"
+        )
+    image.info.pop("transparency", None)  # It changes no colour, and converting would warn of it.
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _turned(pixels: Pixels, orientation: Any) -> Pixels:
+    if orientation not in _TURNS:
+        return pixels
+    swaps, down, across = _TURNS[orientation]
+    view = (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
+    turned = np.empty(view.shape, np.uint8)
+    for channel in range(3):  # All at once, NumPy would loop over pixels, at four times the cost.
+        turned[:, :, channel] = view[:, :, channel]
+    return turned

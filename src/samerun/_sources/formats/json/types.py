@@ -1,0 +1,191 @@
+"""The types of JSON columns, from every value that they hold.
+
+A `Shape` sums up a file's values, and gives fields. Those of several files merge to the field that
+one file with all their rows would have had.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from samerun._sources.files.schema import LABEL, is_number
+from samerun._sources.formats.json.values import is_unicode, of_type
+
+MOST_KEYS = 10_000
+# Lists and objects below this depth are left as they are. Arrow and NumPy have limits near it.
+_DEEPEST = 16
+# Up to here, every integer is a float too.
+EXACT = 2**53
+# In an integer field's metadata, until all files are merged: bounds on its values.
+_BOUNDS = b"samerun.bounds"
+
+
+class Shape:
+    """What has been seen at one place in the rows. It only ever widens."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self.depth = depth
+        self.kinds: set[type] = set()
+        self.low = self.high = 0
+        """Bounds on the integers."""
+        self.lengths: set[int] = set()
+        """Of the lists: two at most, which is enough to tell that they differ."""
+        self.item: Shape | None = None
+        self.members: dict[str, Shape] | None = None
+        """Of the objects, for as long as they all have the same keys."""
+        self.any_member: Shape | None = None
+        """Of the objects after that, whatever the key. So endless keys take no memory."""
+
+    def add(self, values: list[Any]) -> None:
+        kinds = set(map(type, values))
+        self.kinds |= kinds
+        if integers := of_type(int, values, kinds):
+            self.low, self.high = min(self.low, min(integers)), max(self.high, max(integers))
+        if self.depth == _DEEPEST:
+            return
+        if lists := of_type(list, values, kinds):
+            self.lengths = set(sorted(self.lengths.union(map(len, lists)))[:2])
+            self.item = self.item or Shape(self.depth + 1)
+            self.item.add(list(chain.from_iterable(lists)))
+        if objects := of_type(dict, values, kinds):
+            self._add_objects(objects)
+
+    def _add_objects(self, objects: list[dict[str, Any]]) -> None:
+        if self.any_member is None:
+            keys = (objects[0] if self.members is None else self.members).keys()
+            is_fit = len(keys) <= MOST_KEYS and is_unicode("".join(keys))
+            if is_fit and all(row.keys() == keys for row in objects):
+                self.members = self.members or {key: Shape(self.depth + 1) for key in keys}
+                for key, shape in self.members.items():
+                    shape.add([row[key] for row in objects])
+                return
+            self.members, self.any_member = None, Shape(self.depth + 1)
+        self.any_member.add(list(chain.from_iterable(map(dict.values, objects))))
+
+    def field(self, name: str) -> pa.Field:
+        kinds = self.kinds - {type(None)}
+        if not kinds:
+            return pa.field(name, pa.null())
+        if kinds <= {int, float}:
+            field = _number(name, self.low, self.high, float in kinds)
+        elif len(kinds) > 1:
+            field = _as_parsed(name, "mixed")
+        elif list in kinds:
+            field = _list(name, self.item and self.item.field("item"), self.lengths)
+        elif dict in kinds:
+            field = _object(name, [shape.field(key) for key, shape in (self.members or {}).items()])
+        else:
+            field = pa.field(name, pa.bool_() if bool in kinds else pa.large_string())
+        return field.with_nullable(type(None) in self.kinds)
+
+
+class Columns:
+    """The shape of each key of the rows, in the order of their first use."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self.has_rows = False
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        if not rows:
+            return
+        columns: dict[str, list[Any]] = defaultdict(list)
+        keys = rows[0].keys()
+        if all(row.keys() == keys for row in rows):
+            columns = {key: [row[key] for row in rows] for key in keys}
+        else:
+            for key, value in chain.from_iterable(map(dict.items, rows)):
+                columns[key].append(value)
+        for key in self.shapes.keys() - columns.keys():
+            self.shapes[key].kinds.add(type(None))
+        for key, values in columns.items():
+            is_late = self.has_rows and key not in self.shapes
+            if key not in self.shapes:
+                self.shapes[key] = Shape()
+            self.shapes[key].add([*values, None] if is_late or len(values) < len(rows) else values)
+        self.has_rows = True
+
+    def schema(self) -> pa.Schema:
+        return pa.schema(shape.field(key) for key, shape in self.shapes.items())
+
+
+def merged(a: pa.Field, b: pa.Field) -> pa.Field:
+    """Return the field that holds the values of both."""
+    if types.is_null(a.type) or types.is_null(b.type):
+        return (b if types.is_null(a.type) else a).with_nullable(True)
+    family = _family(a)
+    if family != _family(b):
+        field = _as_parsed(a.name, "mixed")
+    elif family == "number":
+        bounds = [int(n) for f in (a, b) for n in (f.metadata or {}).get(_BOUNDS, b"0").split()]
+        field = _number(a.name, min(bounds), max(bounds), pa.float64() in (a.type, b.type))
+    elif family == "list":
+        is_fixed = types.is_fixed_size_list(a.type) and types.is_fixed_size_list(b.type)
+        item = merged(a.type.value_field, b.type.value_field) if is_fixed else None
+        field = _list(a.name, item, {getattr(f.type, "list_size", 0) for f in (a, b)})
+    elif family == "object":
+        first, second = ({m.name: m for m in f.type} if f.type.num_fields else {} for f in (a, b))
+        keys = first if first.keys() == second.keys() else {}
+        field = _object(a.name, [merged(first[key], second[key]) for key in keys])
+    else:
+        field = a
+    return field.with_nullable(a.nullable or b.nullable)
+
+
+def settled(field: pa.Field) -> pa.Field:
+    """Return a field without what only merging needs."""
+    if types.is_fixed_size_list(field.type):
+        return field.with_type(pa.list_(settled(field.type.value_field), field.type.list_size))
+    if types.is_struct(field.type):
+        return field.with_type(pa.struct(map(settled, field.type)))
+    return field.remove_metadata() if is_number(field.type) else field
+
+
+def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:
+    is_exact = low >= -EXACT and high <= EXACT
+    if has_floats:
+        return pa.field(name, pa.float64()) if is_exact else _as_parsed(name, "mixed")
+    # Rounded outwards, so that most files have equal schemas, which are then shared.
+    lows = (0, -EXACT) if is_exact else (0, -(2**63))
+    highs = (EXACT,) if is_exact else (2**63 - 1, 2**64 - 1)
+    low = next((bound for bound in lows if bound <= low), -(2**64))
+    high = next((bound for bound in highs if bound >= high), 2**64)
+    metadata = {_BOUNDS: f"{low} {high}".encode()}
+    if low >= -(2**63) and high < 2**63:
+        return pa.field(name, pa.int64(), metadata=metadata)
+    if low == 0 and high < 2**64:
+        return pa.field(name, pa.uint64(), metadata=metadata)
+    return pa.field(name, pa.large_binary(), metadata={**metadata, LABEL: b"long integer"})
+
+
+def _list(name: str, item: pa.Field | None, lengths: set[int]) -> pa.Field:
+    if item is None or item.nullable or len(lengths) > 1:
+        return _as_parsed(name, "list")
+    if not is_number(item.type) and not types.is_fixed_size_list(item.type):
+        return _as_parsed(name, "list")
+    return pa.field(name, pa.list_(item, min(lengths)))
+
+
+def _object(name: str, members: list[pa.Field]) -> pa.Field:
+    return pa.field(name, pa.struct(members)) if members else _as_parsed(name, "object")
+
+
+def _as_parsed(name: str, label: str) -> pa.Field:
+    """Return a field whose values stay as they were parsed. Its Arrow type is never used."""
+    return pa.field(name, pa.large_binary(), metadata={LABEL: label.encode()})
+
+
+def _family(field: pa.Field) -> str:
+    metadata = field.metadata or {}
+    if _BOUNDS in metadata or types.is_floating(field.type):
+        return "number"
+    if types.is_fixed_size_list(field.type):
+        return "list"
+    if types.is_struct(field.type):
+        return "object"
+    return str(metadata[LABEL].decode() if LABEL in metadata else field.type)

@@ -1,0 +1,105 @@
+"""NumPy's `.npy`. Rows are the first axis: a sample is an array or a scalar, a batch an array."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from samerun._errors import show
+from samerun._order.seeds import Ids
+from samerun._sources.base import describe_form
+from samerun._sources.files.format import Index
+from samerun._sources.files.index import Indexing
+from samerun._sources.files.options import Options
+from samerun._sources.files.shards import Shards
+from samerun._sources.formats.numpy.header import MAGIC, read_header
+from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, Stored, index_of
+from samerun._storage.cache.store import Cache
+from samerun._storage.file import File
+
+_NAME = "array"
+
+
+def open_files(files: list[File], options: Options, cache: Cache) -> NpySource:
+    if options.fill:
+        raise ValueError(
+            f"fill= does not apply to npy files, such as {files[0].location}. Leave it out."
+        )
+    format = Npy(dataclasses.replace(options, columns=None))
+    return NpySource(Shards(files, format, cache), format, options.columns)
+
+
+class Npy(ArrayFormat):
+    name = "npy"
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return head.startswith(MAGIC)
+
+    def name_array(self, name: str, location: str) -> str:
+        return location
+
+    def index(self, file: Indexing) -> Index:
+        header = read_header(file.content.open().read, file.location)
+        size, claimed = file.content.size, header.file_bytes
+        if claimed > size and not header.dtype.hasobject:
+            raise ValueError(
+                f"{file.location} is cut off: its header claims {claimed:,} bytes, and it has "
+                f"{size:,}. Copy it again, or let it be written to its end."
+            )
+        self.check(header, file.location, file)
+        if file.content.read(claimed, claimed + len(MAGIC)) == MAGIC:
+            raise ValueError(
+                f"{file.location} holds several arrays, one after another. Save each in a file of "
+                "its own, or join them into one."
+            )
+        if claimed < size:
+            file.warnings.append(
+                "has bytes after the rows that its header counts, which are unread."
+            )
+        array = Stored(header, 0)
+        return index_of({_NAME: array}, [_NAME], [array])
+
+
+class NpySource(ArraySource):
+    """It has no columns. `columns=` picks fields of a structured array."""
+
+    def __init__(
+        self, shards: Shards, format: ArrayFormat, columns: tuple[str, ...] | None
+    ) -> None:
+        super().__init__(shards, format)
+        self.fields, self._columns_asked = [], columns
+        dtype, shape = self.forms[_NAME]
+        if unknown := [name for name in columns or () if name not in (dtype.names or ())]:
+            choose = f"Choose from {', '.join(map(repr, dtype.names))}." if dtype.names else ""
+            raise ValueError(
+                f"columns= names {show(unknown[0])}, which is not a field of the array in "
+                f"{shards.all[0].file.location}. {choose or 'It has none, so leave columns= out.'}"
+            )
+        picked = np.dtype([(name, dtype[name]) for name in columns]) if columns else dtype
+        self.row_form = picked, shape
+
+    def over(self, shards: Shards) -> NpySource:
+        return NpySource(shards, self._format, self._columns_asked)
+
+    def version(self) -> object:
+        return super().version(), self._columns_asked
+
+    def column_types(self) -> dict[str, str]:
+        return {"": describe_form(*self.row_form)}
+
+    def batch(self, ids: Ids) -> Any:
+        self._batches += 1
+        self.held.start_batch()
+        array = self.take(ids)[_NAME]
+        if self._columns_asked:
+            return array[list(self._columns_asked)].astype(self.row_form[0])
+        return array
+
+    def samples(self, ids: Ids) -> list[Any]:
+        return list(self.batch(ids))
+
+    def column_forms(self) -> Any:
+        return None

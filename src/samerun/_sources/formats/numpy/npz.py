@@ -1,0 +1,177 @@
+"""NumPy's `.npz`: a zip archive of `.npy` files. Each array is a column.
+
+Every wanted array is checked against the archive's checksum: a stored one at indexing, and a
+deflated one as it is unpacked into the cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from samerun._errors import show
+from samerun._sources.files.format import BadRecordError, Index
+from samerun._sources.files.index import Indexing
+from samerun._sources.files.options import Options
+from samerun._sources.files.shards import Shards
+from samerun._sources.formats.numpy.header import read_header
+from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, Stored, index_of
+from samerun._storage.cache.store import Cache, Write
+from samerun._storage.content import CHUNK_BYTES, Content
+from samerun._storage.file import File, ReadError
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # up to the lengths of the name and the extra field
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, struct.error)
+
+
+def open_files(files: list[File], options: Options, cache: Cache) -> ArraySource:
+    format = Npz(options)
+    return ArraySource(Shards(files, format, cache), format)
+
+
+class Npz(ArrayFormat):
+    name = "npz"
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        name = head[_LOCAL_HEADER.size :][: int.from_bytes(head[26:28], "little")]
+        return head.startswith(b"PK\x03\x04") and name.endswith(b".npy")
+
+    def index_options(self) -> object:
+        return self.options.columns
+
+    def name_array(self, name: str, location: str) -> str:
+        return f"The array {show(name)} of {location}"
+
+    def index(self, file: Indexing) -> Index:
+        try:
+            with _opened(file.content) as archive:
+                return self._index(archive, file)
+        except BadRecordError as error:
+            raise ValueError(
+                f"{file.location} is damaged, cut off or not an .npz archive ({error}). Copy it "
+                "again, or pass its format=."
+            ) from None
+
+    def inflate(self, content: Content, name: str, write: Write) -> None:
+        try:
+            with (
+                _opened(content) as archive,
+                archive.open(info := _members(archive)[name]) as member,
+            ):
+                size = 0
+                while chunk := member.read(CHUNK_BYTES):
+                    write(chunk)
+                    size += len(chunk)
+                if size != info.file_size:
+                    raise zipfile.BadZipFile("it is shorter than the archive says")
+        except BadRecordError as error:
+            raise BadRecordError(f"its array {show(name)} is damaged ({error})") from None
+
+    def _index(self, archive: zipfile.ZipFile, file: Indexing) -> Index:
+        members = _members(archive)
+        names = [name for name in members if self.options.wants(name)]
+        if not names and archive.filelist:
+            have = f"Choose from {', '.join(map(repr, list(members)[:100]))}."
+            raise ValueError(
+                f"{file.location} has none of the arrays that columns= names. {have}"
+                if members
+                else f"{file.location} is a zip archive without NumPy arrays. Unpack it first."
+            )
+        expanded = sum(members[name].file_size for name in names)
+        self.options.limits.check_expanded(file.location, file.content.file.size, expanded)
+        wanted = {name: self._array(archive, members[name], file) for name in names}
+        lengths = {name: array.header.shape[0] for name, array in wanted.items()}
+        if len(set(lengths.values())) > 1:
+            shown = [f"{show(name)} has {rows:,}" for name, rows in lengths.items()]
+            same = [name for name in names if lengths[name] == lengths[names[0]]]
+            raise ValueError(
+                f"The arrays of {file.location} have different lengths, so they are not columns of "
+                f"one table: {', '.join(shown[:50])}{', ...' * (len(shown) > 50)}. Name arrays of "
+                f"one length with columns=, such as {show(same)}."
+            )
+        if not wanted:
+            return Index(pa.schema([]), [])
+        alike = list(wanted.values())
+        for name in members.keys() - wanted.keys():
+            with contextlib.suppress(ValueError, *_DAMAGE):  # It is not wanted, so it cannot fail.
+                other = self._located(archive, members[name], file)
+                if other.header.shape[:1] == [lengths[names[0]]]:
+                    alike.append(other)
+        checked = {n: _checked(array, members[n], file.content) for n, array in wanted.items()}
+        return index_of(checked, members, alike)
+
+    def _array(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing) -> Stored:
+        array = self._located(archive, info, file)
+        what = self.name_array(info.filename.removesuffix(".npy"), file.location)
+        header = array.header
+        if header.file_bytes != info.file_size and not header.dtype.hasobject:
+            raise ValueError(
+                f"{what} is damaged or cut off: its header claims {header.file_bytes:,} bytes, and "
+                f"it has {info.file_size:,}. Save it again."
+            )
+        self.check(header, what, file, " Or name the other arrays with columns=.")
+        return array
+
+    def _located(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing) -> Stored:
+        what = self.name_array(info.filename.removesuffix(".npy"), file.location)
+        # zipfile puts no bound on what the other methods expand to in one read.
+        if (
+            info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            or info.flag_bits & 1
+        ):
+            raise ValueError(
+                f"{what} is encrypted, or compressed in a way that NumPy does not write. Save it "
+                "again with numpy.savez or numpy.savez_compressed."
+            )
+        if not 0 <= info.header_offset < file.content.size:
+            raise zipfile.BadZipFile("a member lies outside it")
+        with archive.open(info) as member:
+            if info.compress_type == zipfile.ZIP_DEFLATED:
+                return Stored(read_header(member.read, what), None)
+        stream = file.content.open()
+        stream.seek(info.header_offset)
+        start = stream.seek(sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
+        if info.compress_size != info.file_size or start + info.file_size > file.content.size:
+            raise zipfile.BadZipFile("a member runs past its end")
+        return Stored(read_header(stream.read, what), start)
+
+
+@contextlib.contextmanager
+def _opened(content: Content) -> Iterator[zipfile.ZipFile]:
+    """Open an archive. Damage, there or in the block, becomes `BadRecordError`."""
+    try:
+        with zipfile.ZipFile(io.BufferedReader(content.open(), 1 << 16)) as archive:
+            yield archive
+    except (*_DAMAGE, OverflowError) as error:
+        if isinstance(error.__context__, ReadError):  # zipfile takes it for a bad archive.
+            raise error.__context__ from None
+        raise BadRecordError(str(error) or "it ends too soon") from None
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    infos = [
+        info
+        for info in archive.infolist()
+        if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
+    ]
+    members = {info.filename.removesuffix(".npy"): info for info in infos}
+    if len(members) < len(infos):
+        raise zipfile.BadZipFile("two arrays have the same name")
+    return members
+
+
+def _checked(array: Stored, info: zipfile.ZipInfo, content: Content) -> Stored:
+    if array.start is None:
+        return array
+    checksum, stop = 0, array.start + info.file_size
+    for at in range(array.start, stop, CHUNK_BYTES):
+        checksum = zlib.crc32(content.view(at, min(at + CHUNK_BYTES, stop)), checksum)
+    damage = f"its array {show(info.filename.removesuffix('.npy'))} does not match its checksum"
+    return array if checksum == info.CRC else array._replace(damage=damage)

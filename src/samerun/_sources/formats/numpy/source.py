@@ -1,0 +1,259 @@
+"""Rows of NumPy arrays: a batch is one `take` from each mapped array that it touches.
+
+A local array is mapped where it lies, inside an archive too. A compressed one is unpacked into the
+cache whole, and a remote one is copied there a block at a time.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from samerun._order.seeds import Ids
+from samerun._sources.base import CachePlan, describe_form
+from samerun._sources.files.columns import Dense, Gathered
+from samerun._sources.files.format import BadRecordError, Block, Format, Index
+from samerun._sources.files.index import BLOCK_BYTES, Indexing, Shard
+from samerun._sources.files.schema import LABEL
+from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import ShardedSource, group
+from samerun._sources.formats.numpy.header import Header
+from samerun._storage.cache.store import Entry, Write, keep_for_now, key_of
+from samerun._storage.content import Content, copy_range
+from samerun._storage.file import LocalFile
+from samerun._storage.limits import WAY_OUT, LimitError
+from samerun._storage.sizes import show_size
+
+
+class Stored(NamedTuple):
+    """One array of a file."""
+
+    header: Header
+    start: int | None
+    """Of its header in the file's content, or None if it is deflated."""
+    damage: str | None = None
+
+    @property
+    def is_sliceable(self) -> bool:
+        """Whether some of its rows can be had without the rest."""
+        return self.start is not None and not self.header.is_fortran
+
+
+class ArrayFormat(Format):
+    has_sparse_columns = True  # The source compares the files, and says more about them.
+
+    def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
+        return a
+
+    def check(self, header: Header, what: str, file: Indexing, way_out: str = "") -> None:
+        """Refuse an array that cannot be read by rows."""
+        if header.dtype.hasobject:
+            raise ValueError(
+                f"{what} holds pickled Python objects, and loading those could run any code. Save "
+                f"numbers or strings instead, or use Parquet for rows of unequal length.{way_out}"
+            )
+        if not header.shape:
+            raise ValueError(
+                f"{what} is a single value, with no axis for rows. Save it with one.{way_out}"
+            )
+        limits = self.options.limits
+        if header.row_bytes > limits.record_bytes:
+            raise LimitError(
+                f"{what} has rows of {show_size(header.row_bytes)}, past the limit of "
+                f"{show_size(limits.record_bytes)}. {WAY_OUT}"
+            )
+        empty_cells = np.prod([float(n or 1) for n in header.shape]) * (not header.row_bytes)
+        limits.check_expanded(what, file.content.file.size, int(min(empty_cells, 2.0**63)))
+
+    def inflate(self, content: Content, name: str, write: Write) -> None:
+        """Write out a deflated array with its header, or raise `BadRecordError`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def name_array(self, name: str, location: str) -> str: ...
+
+
+def index_of(wanted: dict[str, Stored], names: Iterable[str], alike: list[Stored]) -> Index:
+    """Cut blocks by the arrays `alike` in length, so that `columns=` does not move them."""
+    rows, row_bytes = alike[0].header.shape[0], sum(array.header.row_bytes for array in alike)
+    is_sliceable = row_bytes and all(array.is_sliceable for array in alike)
+    step = max(1, BLOCK_BYTES // row_bytes if is_sliceable else rows)
+    spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
+    blocks = [Block(stop - start, start, stop, (stop - start) * row_bytes) for start, stop in spans]
+    return Index(pa.schema(pa.field(name, pa.binary(), False) for name in names), blocks, wanted)
+
+
+class ArraySource(ShardedSource):
+    """A sample is a dict of rows, by the arrays' names."""
+
+    def __init__(self, shards: Shards, format: ArrayFormat) -> None:
+        super().__init__(shards)
+        self._format = format
+        self._arrays = [
+            {name: Stored(Header(*header), *rest) for name, (header, *rest) in s.details.items()}
+            for s in shards.all
+        ]
+        self.forms = {name: self._common_form(name) for name in self.schema.names}
+        self.fields = [
+            field.with_metadata({LABEL: describe_form(*self.forms[field.name])})
+            if field.name in self.forms
+            else field
+            for field in self.fields
+        ]
+        self._pieces = [
+            (number, block.start, block.stop)
+            for number, shard in enumerate(shards.all)
+            for block in (
+                [Block(0, 0, shard.rows, 0)] if shards.is_local or shard.is_packed else shard.blocks
+            )
+        ]
+        self._cuts = np.cumsum([0] + [stop - start for _, start, stop in self._pieces])
+
+    def over(self, shards: Shards) -> ArraySource:
+        return ArraySource(shards, self._format)
+
+    def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
+        return {
+            name: array.tolist() if array.dtype.kind in "SU" else Dense(array)
+            for name, array in self.take(ids).items()
+        }
+
+    def samples(self, ids: Ids) -> list[Any]:
+        gathered = self.gather(ids)
+        names = [field.name for field in self.fields]
+        # Iterating gives NumPy's scalars, so a batch has the same dtype after `map`.
+        columns = [getattr(gathered[name], "array", gathered[name]) for name in names]
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def column_forms(self) -> dict[str, Any]:
+        forms = {name: None if form[0].kind in "SU" else form for name, form in self.forms.items()}
+        return super().column_forms() | forms
+
+    def cache_plan(self) -> CachePlan | None:
+        sizes = [
+            sum(
+                max(1, (stop - start) * array.header.row_bytes)
+                for array in self._arrays[number].values()
+                if not _is_in_place(self.shards.all[number], array)
+            )
+            for number, start, stop in self._pieces
+        ]
+        return self.plan(self._cuts, sizes, self._fetch)
+
+    def take(self, ids: Ids) -> dict[str, NDArray[Any]]:
+        """Return these rows of each array, contiguous and in this machine's byte order."""
+        numbers, bounds, rows, places = group(self._cuts, ids)
+        keys = [(number, name) for name in self.forms for number in numbers]
+        held = dict(zip(keys, self.hold(keys, self._load), strict=True))
+        for number in numbers if self.shards.is_local else ():
+            shard = self.shards.all[self._pieces[number][0]]
+            if isinstance(shard.file, LocalFile) and not shard.is_packed:
+                shard.file.check()
+        arrays, reasons = {}, dict[int, str]()
+        for name, (dtype, shape) in self.forms.items():
+            out = np.empty((len(ids), *shape), dtype)
+            for number, start, stop in zip(numbers, bounds, bounds[1:], strict=False):
+                if isinstance(mapped := held[number, name], str):
+                    void = (rows[start:stop] + self._cuts[number]).tolist()
+                    reasons |= dict.fromkeys(void, mapped)
+                elif out.nbytes:
+                    _take(mapped[0], mapped[1], rows[start:stop], out[start:stop])
+            arrays[name] = out if places is None else out.take(places, 0)
+        for array in () if reasons else arrays.values():
+            for row in _rows_of_bad_text(array):
+                reasons[int(ids[row])] = "its text holds a number that is no character"
+        if reasons:
+            raise self.undecodable(reasons)
+        return arrays
+
+    def _common_form(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        forms: dict[tuple[np.dtype[Any], tuple[int, ...]], str] = {}
+        for shard, arrays in zip(self.shards.all, self._arrays, strict=True):
+            if name not in arrays:
+                raise ValueError(
+                    f"{shard.file.location} lacks the array {name!r}, which other files have. "
+                    "Name those that all have with columns=, or read the files apart."
+                )
+            header = arrays[name].header
+            form = header.dtype.newbyteorder("="), tuple(header.shape[1:])
+            forms.setdefault(form, self._format.name_array(name, shard.file.location))
+        widest = max(forms, key=lambda form: form[0].itemsize)
+        for form in forms:
+            is_text = form[0].kind == widest[0].kind and form[0].kind in "SU"
+            if form[1] != widest[1] or not (is_text or form[0] == widest[0]):
+                raise ValueError(
+                    f"{forms[form]} has rows of {describe_form(*form)}, but {forms[widest]} has "
+                    f"rows of {describe_form(*widest)}. Save them alike, or read the files apart."
+                )
+        return widest
+
+    # Loading an array's piece. Any thread may do it.
+
+    def _fetch(self, number: int) -> int:
+        entries = [self._load((number, name))[1] for name in self.forms]
+        return sum(keep_for_now(entry) for entry in entries if entry)
+
+    def _load(self, key: tuple[int, str]) -> tuple[Any, Entry | None]:
+        """Return the rows as bytes and their dtype, or else what is wrong with them."""
+        (number, start, stop), name = self._pieces[key[0]], key[1]
+        array = self._arrays[number][name]
+        try:
+            values, entry = self._values(self.shards.all[number], name, array, start, stop)
+        except BadRecordError as error:
+            return str(error), None
+        header = array.header
+        if header.is_fortran and header.row_bytes:
+            cells = np.ndarray(header.shape, f"V{header.dtype.itemsize}", values, order="F")
+            return (cells, header.dtype), entry
+        return (np.ndarray((stop - start, header.row_bytes), "u1", values), header.dtype), entry
+
+    def _values(
+        self, shard: Shard, name: str, array: Stored, start: int, stop: int
+    ) -> tuple[memoryview, Entry | None]:
+        header, file, cache = array.header, shard.file, self.shards.cache
+        what = f"an array of {file.location}"
+        if array.damage:
+            raise BadRecordError(array.damage)
+        if array.start is None:
+            entry = cache.get(
+                key_of("block", "inflated", file.key, name),
+                lambda write: self._format.inflate(self.shards.open(shard).content, name, write),
+                what,
+            )
+            return entry.data[header.size :], entry
+        first, last = (array.start + header.size + n * header.row_bytes for n in (start, stop))
+        if shard.is_packed:
+            entry = self.shards.unpack(shard)
+            return entry.data[first:last], entry
+        if isinstance(file, LocalFile):
+            return file.map()[first:last], None
+        entry = copy_range(file, first, last, cache, what)
+        return entry.data, entry
+
+
+def _take(mapped: NDArray[Any], dtype: np.dtype[Any], rows: Ids, out: NDArray[Any]) -> None:
+    # Bytes, because `take` would first copy a whole array that is unaligned, as in an archive.
+    if mapped.dtype.kind == "V":
+        out[...] = mapped[rows].view(dtype)
+    elif dtype == out.dtype:
+        mapped.take(rows, 0, out.reshape(len(out), -1).view("u1"), "clip")  # "raise" would buffer
+    else:
+        out[...] = np.ndarray(out.shape, dtype, mapped.take(rows, 0))
+
+
+def _rows_of_bad_text(array: NDArray[Any]) -> list[int]:
+    if array.dtype.names:
+        return [row for name in array.dtype.names for row in _rows_of_bad_text(array[name])]
+    if array.dtype.kind != "U" or not array.nbytes:
+        return []
+    codes = np.ascontiguousarray(array).reshape(len(array), -1).view("u4")
+    return np.flatnonzero(codes.max(axis=1) > 0x10FFFF).tolist()
+
+
+def _is_in_place(shard: Shard, array: Stored) -> bool:
+    return shard.file.is_local and not shard.is_packed and array.start is not None

@@ -1,0 +1,229 @@
+"""Parquet. A block is a row group, and only the wanted columns' bytes are fetched.
+
+The index keeps the footer, after a table of its chunks. Their statistics usually tell which columns
+have gaps; where they do not and a batch's form depends on it, indexing reads that column.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import io
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from samerun._sources.files import schema as schemas
+from samerun._sources.files.conform import as_plain
+from samerun._sources.files.format import (
+    BadRecordError,
+    Block,
+    Decoded,
+    Index,
+    Opened,
+    TableFormat,
+)
+from samerun._sources.files.index import Indexing
+from samerun._sources.formats.parquet.chunks import CHUNK, read_chunks
+from samerun._storage.content import Content
+from samerun._storage.file import ReadError
+from samerun._storage.limits import WAY_OUT, Limits
+
+_MAGIC = b"PAR1"
+_DAMAGE = (pa.ArrowException, OSError, UnicodeError, OverflowError)
+# As nanoseconds, the dates in 9999 that Spark and Hive tables hold would wrap around.
+_INT96 = {"coerce_int96_timestamp_unit": "us"}
+_GAP_WORTH_READING = 4096
+
+
+class Parquet(TableFormat):
+    name = "parquet"
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return head.startswith(_MAGIC)
+
+    def index_options(self) -> object:
+        return self.options.columns
+
+    def index(self, file: Indexing) -> Index:
+        footer_bytes = _read_footer(file.content, self.options.limits)
+        try:
+            footer = _Footer(footer_bytes)
+            chunks = read_chunks(footer_bytes[len(_MAGIC) :], footer.metadata.num_columns)
+            if len(chunks) != footer.metadata.num_row_groups:
+                raise OSError("its row groups cannot be counted")
+            wanted = footer.leaves_of([name for name in footer.leaves if self.options.wants(name)])
+            blocks = [self._block(number, each, wanted, file) for number, each in enumerate(chunks)]
+            fields = [self._field(footer, chunks, field, file.content) for field in footer.schema]
+        except ReadError:
+            raise
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{file.location} has a damaged or unsupported Parquet footer ({error}). "
+                "Write it again, or leave it out."
+            ) from None
+        file.write(chunks.tobytes() + footer_bytes)
+        return Index(pa.schema(fields), blocks, {"chunks": chunks.size})
+
+    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+        chunks = np.frombuffer(file.written, CHUNK, file.shard.details["chunks"])
+        footer = _parsed(_Stored(file.shard.file.key, file.written[chunks.nbytes :]))
+        wanted = set(schema.names)
+        if not (names := [name for name in footer.leaves if name in wanted]):
+            return Decoded(pa.table({"": pa.nulls(block.rows)}))
+        chunks = chunks.reshape(-1, footer.metadata.num_columns)
+        return Decoded(footer.read(file.content, chunks, block.start, names, self.options.limits))
+
+    def _block(self, group: int, chunks: Any, wanted: list[int], file: Indexing) -> Block:
+        rows, chunks = int(chunks["rows"][0]) if len(chunks) else 0, chunks[wanted]
+        if rows < 0 or (chunks["values"] < rows).any():
+            raise OSError(f"row group {group} claims {rows:,} rows")
+        size = sum(chunks["size"].tolist())
+        self.options.limits.check_expanded(
+            f"Row group {group} of {file.location}",
+            min(sum((chunks["stop"] - chunks["start"]).tolist()), file.content.size),
+            max(size, rows),
+        )
+        return Block(rows, group, group + 1, size)
+
+    def _field(self, footer: _Footer, chunks: Any, field: pa.Field, content: Content) -> pa.Field:
+        """Return a field that is nullable only where this file may have gaps."""
+        everywhere = pa.field(field.name, schemas.with_gaps(field.type))
+        if not self.options.wants(field.name):
+            return everywhere
+        leaves = [leaf for leaf in footer.leaves[field.name] if footer.may_be_null(leaf)]
+        counts = set(chunks["nulls"][:, leaves].ravel().tolist())
+        if counts <= {0}:
+            return schemas.without_gaps(field)
+        is_nested = types.is_struct(field.type) or types.is_fixed_size_list(field.type)
+        dtype = schemas.numpy_dtype(field.type)
+        if not is_nested and (dtype is None or dtype.kind == "f" or max(counts) > 0):
+            return everywhere
+        found = schemas.without_gaps(field)
+        for group in range(len(chunks)):
+            try:
+                table = footer.read(content, chunks, group, [field.name], self.options.limits)
+            except BadRecordError:
+                continue  # Its rows fail when they are read.
+            array = as_plain(table.column(0), everywhere.type)
+            found = schemas.common_field(found, schemas.observed_field(field, array))
+        return found
+
+
+class _Footer:
+    def __init__(self, stored: bytes) -> None:
+        file = pq.ParquetFile(pa.BufferReader(stored), **_INT96)
+        self.metadata, written = file.metadata, file.schema_arrow
+        self.schema = schemas.schema_of(written)
+        self.leaves: dict[str, range] = {}
+        """Parquet stores a nested column as several flat ones."""
+        first = 0
+        for name, field in zip(self.schema.names, written, strict=True):
+            self.leaves[name] = range(first, first := first + _count_leaves(field.type))
+        if first != self.metadata.num_columns:
+            raise OSError("its columns do not match its schema")
+
+    def leaves_of(self, names: list[str]) -> list[int]:
+        return [leaf for name in names for leaf in self.leaves[name]]
+
+    def may_be_null(self, leaf: int) -> bool:
+        return bool(self.metadata.schema.column(leaf).max_definition_level)
+
+    def read(
+        self, content: Content, chunks: Any, group: int, names: list[str], limits: Limits
+    ) -> pa.Table:
+        leaves, chunks = self.leaves_of(names), chunks[group]
+        fetched = _Fetched(content, chunks[leaves][["start", "stop"]].tolist())
+        # Left as dictionaries, long values that repeat can be measured before they are written out.
+        most = chunks["repeats"] * chunks["size"].astype(float) * chunks["values"]
+        repeating = [
+            leaf
+            for leaf in leaves
+            if most[leaf] > limits.expanded_bytes
+            and self.metadata.schema.column(leaf).physical_type == "BYTE_ARRAY"
+        ]
+        try:
+            reader = pq.ParquetFile(
+                fetched,
+                metadata=self.metadata,
+                read_dictionary=repeating,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                **_INT96,
+            ).reader
+            table = reader.read_row_group(group, column_indices=leaves, use_threads=False)
+            table.validate(full=True)
+        except (ReadError, MemoryError):
+            raise
+        except _DAMAGE as error:
+            raise BadRecordError(f"its row group, number {group}, is damaged ({error})") from None
+        return table.rename_columns(names)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """A footer, known by its file: hashing a long one for each of its row groups would be slow."""
+
+    key: str
+    footer: memoryview = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(stored: _Stored) -> _Footer:
+    return _Footer(stored.footer.tobytes())
+
+
+class _Fetched(io.RawIOBase):
+    """A file of which some ranges are read ahead, with one request for neighbours."""
+
+    def __init__(self, content: Content, extents: list[tuple[int, int]]) -> None:
+        merged: list[list[int]] = []
+        for start, stop in sorted(extents):
+            if merged and start - merged[-1][1] <= _GAP_WORTH_READING:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        self._ranges = [(start, memoryview(content.read(start, stop))) for start, stop in merged]
+        self._file = content.open()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> Any:
+        position = self._file.tell()
+        for start, view in self._ranges:
+            if start <= position <= position + size <= start + len(view):
+                self._file.seek(position + size)
+                return view[position - start : position - start + size]
+        return self._file.read(size)
+
+
+def _read_footer(content: Content, limits: Limits) -> bytes:
+    tail = content.read(max(0, content.size - 8), content.size)
+    size = int.from_bytes(tail[:4], "little")
+    location = content.file.location
+    if tail[4:] == b"PARE":
+        raise ValueError(f"{location} is an encrypted Parquet file. Decrypt it first.")
+    if tail[4:] != _MAGIC or size + 12 > content.size:
+        raise ValueError(
+            f"{location} does not end with a Parquet footer: it is cut off, still being written, "
+            "or of another format. Copy it again, or pass its format=."
+        )
+    if size > limits.record_bytes:
+        raise ValueError(f"{location} has a footer of {size:,} bytes, past the limit. {WAY_OUT}")
+    return _MAGIC + content.read(content.size - 8 - size, content.size)
+
+
+def _count_leaves(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_count_leaves(kind.field(i).type) for i in range(kind.num_fields)) or 1

@@ -1,0 +1,267 @@
+"""WebDataset: tar archives in which a run of members with one key is a row.
+
+The index holds only where each run lies. Reading a row goes over its few headers again, which
+costs microseconds and needs no table of names.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from samerun._errors import show
+from samerun._sources.files.format import BadRecordError, Index, RecordFormat
+from samerun._sources.files.index import Indexing
+from samerun._sources.files.options import Options
+from samerun._sources.files.records import RecordSource
+from samerun._sources.files.schema import (
+    LABEL,
+    SAVED,
+    common_saved_field,
+    is_saved,
+    saved_schema,
+)
+from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import FileSource
+from samerun._sources.formats.images.pixels import Decoder
+from samerun._sources.formats.webdataset import tar
+from samerun._sources.formats.webdataset.members import decoder_of, field_of, kind_of, saved_decoder
+from samerun._sources.formats.webdataset.odd_samples import Alike, Tally, describe_odd
+from samerun._storage.cache.store import Cache
+from samerun._storage.content import CHUNK_BYTES, Content
+from samerun._storage.file import File
+from samerun._storage.threads import map_in_threads
+
+KEY = "__key__"
+
+# A key and a column. Hidden files, such as macOS's `._a.jpg`, and `__meta__/` match nothing.
+_NAME = re.compile(r"(?:\./)*+(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
+_NOTE = b"__samerun__/columns-1"  # the first member of a shard that `Dataset.save` wrote
+_MOST_COLUMNS = 10_000
+_ROWS_AT_A_TIME = 4096
+_KEYS_REMEMBERED = 50_000
+_LOCAL_WINDOW, _SMALL_WINDOW = 1 << 20, 32 << 10
+_LINKS = (
+    "has links, which are passed over and never followed. If they stand for data, make it again "
+    "with tar --dereference --hard-dereference."
+)
+_SCATTERED = (
+    "has members with one key that are not next to each other, so they make separate rows with "
+    "gaps. Make it again with tar --sort=name."
+)
+
+
+@dataclass(slots=True)
+class _Run:
+    key: str
+    start: int
+    stop: int = 0
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)
+    flaw: str | None = None
+
+
+class WebDataset(RecordFormat):
+    name = "webdataset"
+    version = 2
+    takes = ("images", "encoding")
+    has_sparse_columns = True
+    indexes_in_python = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.images = Decoder(options)
+
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return tar.is_header(head[: tar.BLOCK])
+
+    def index_options(self) -> object:
+        return None
+
+    def index(self, file: Indexing) -> Index:
+        survey = _Survey(file)
+        runs = _runs(survey.members())
+        try:
+            while some := list(islice(map(survey.add, runs), _ROWS_AT_A_TIME)):
+                file.add_records(*zip(*some, strict=True))
+        except BadRecordError as error:
+            raise ValueError(
+                f"The rows of {file.location} cannot be counted: {error}. Copy or make it again, "
+                "or leave it out."
+            ) from None
+        details = {"groups": [] if survey.noted else survey.tally.groups()}
+        return Index(survey.noted or survey.schema(), file.record_blocks(), details)
+
+    def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
+        is_either_saved = is_saved(a) or is_saved(b)
+        return common_saved_field(a, b) if is_either_saved else super().common_field(a, b)
+
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
+        runs = list(map(_only_run, records))
+        columns: dict[str, list[Any]] = {}
+        for column in schema:
+            name = column.name
+            if is_saved(column) and json.loads(column.metadata[SAVED])[0] == "key":
+                columns[name] = [unquote(run.key.partition("%-")[0]) for run in runs]
+                continue
+            if is_saved(column):
+                name, decode = saved_decoder(column, self.options, self.images)
+            elif name == KEY:
+                columns[name] = [run.key for run in runs]
+                continue
+            else:
+                decode = decoder_of(name, self.options, self.images)
+            stored = [
+                (run.key, record[slice(*run.spans[name])] if name in run.spans else None)
+                for record, run in zip(records, runs, strict=True)
+            ]
+            threads = 1
+            if kind_of(name) == "image":
+                threads = self.images.threads([len(data) for _, data in stored if data])
+            value = functools.partial(_value, name, decode)
+            columns[column.name] = map_in_threads(value, stored, threads)
+        return columns
+
+
+def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
+    format = WebDataset(options)
+    source = RecordSource(Shards(files, format, cache), format)
+    if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
+        format.images.check_installed()
+    shards = source.shards.all
+    groups = [(s.file.location, Alike(*group)) for s in shards for group in s.details["groups"]]
+    if warning := describe_odd(groups, options):
+        warnings.warn(warning, stacklevel=6)
+    return source
+
+
+def _value(column: str, decode: Any, member: tuple[str, memoryview | None]) -> Any:
+    key, data = member
+    try:
+        return None if data is None else decode(data)
+    except BadRecordError as error:
+        raise BadRecordError(f"in its member {show(f'{key}.{column}')}, {error}") from None
+
+
+def _only_run(record: memoryview) -> _Run:
+    members = tar.members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
+    runs = list(_runs(members))
+    if len(runs) != 1:
+        raise BadRecordError("its tar headers are not those that were indexed")
+    if runs[0].flaw:
+        raise BadRecordError(runs[0].flaw)
+    return runs[0]
+
+
+def _split(name: bytes) -> re.Match[str] | None:
+    return _NAME.fullmatch(name.decode(errors="surrogateescape"))
+
+
+def _runs(members: Iterator[tar.Member]) -> Iterator[_Run]:
+    run = None
+    for kind, name, first, start, stop in members:
+        if kind == "end" and run:  # The next archive may well use the same keys.
+            yield run
+            run = None
+        if kind not in ("file", "partial") or (match := _split(name)) is None:
+            continue
+        key, column = match[1], match[2].lower()
+        if not column.isascii():  # Arrow's names must be UTF-8.
+            column = column.encode(errors="backslashreplace").decode()
+        if run is None or run.key != key:
+            if run:
+                yield run
+            run = _Run(key, first)
+        if column in run.spans or column == KEY:
+            run.flaw = f"it has the member {show(match[0])} twice"
+        elif kind == "partial":
+            run.flaw = f"its member {show(match[0])} is sparse, or otherwise not stored whole"
+        run.spans[column], run.stop = (start, stop), stop
+        if len(run.spans) > _MOST_COLUMNS:
+            raise _too_many_columns(column)
+    if run:
+        yield run
+
+
+def _too_many_columns(example: str) -> BadRecordError:
+    return BadRecordError(
+        f"it has over {_MOST_COLUMNS:,} columns, such as {show(example)}. A column is all that "
+        "follows the first dot of a member's name, so keys must have no dots"
+    )
+
+
+class _Survey:
+    """What indexing learns of one archive."""
+
+    def __init__(self, file: Indexing) -> None:
+        self._file = file
+        self.noted: pa.Schema | None = None
+        self.tally = Tally()
+        self._sound_rows = 0
+        self._counts: Counter[str] = Counter()
+        self._columns_by_key: dict[str, tuple[str, ...]] = {}
+
+    def members(self) -> Iterator[tar.Member]:
+        content, kind = self._file.content, None
+        for member in tar.members(_Window(content).read, content.size):
+            if (kind := member[0]) == "link" and _split(member[1]):
+                self._warn(_LINKS)
+            if member[:3] == ("file", _NOTE, 0) and member[4] <= min(content.size, CHUNK_BYTES):
+                self.noted = saved_schema(content.read(*member[3:]))
+            yield member
+        if kind != "end":
+            raise BadRecordError(
+                "it lacks the zeros that end a tar, so it is cut off or its writer was not closed"
+            )
+
+    def add(self, run: _Run) -> tuple[int, int]:
+        is_sound = run.flaw is None
+        self._sound_rows += is_sound
+        if is_sound:
+            self.tally.add(run.key, run.spans)
+        for column in run.spans:
+            self._counts[column] += is_sound
+            if len(self._counts) > _MOST_COLUMNS:
+                raise _too_many_columns(column)
+        if (before := self._columns_by_key.get(run.key)) and run.spans.keys().isdisjoint(before):
+            self._warn(_SCATTERED)
+        if len(self._columns_by_key) < _KEYS_REMEMBERED:
+            self._columns_by_key[run.key] = tuple(islice(run.spans, 8))
+        return run.start, run.stop
+
+    def schema(self) -> pa.Schema:
+        fields = [
+            field_of(name).with_nullable(count < self._sound_rows)
+            for name, count in self._counts.items()
+            if name != KEY
+        ]
+        return pa.schema([pa.field(KEY, pa.large_string(), False), *fields])
+
+    def _warn(self, text: str) -> None:
+        if text not in self._file.warnings:
+            self._file.warnings.append(text)
+
+
+class _Window:
+    """Serves small reads from larger ones. Between long members, it reads only the headers."""
+
+    def __init__(self, content: Content) -> None:
+        self._content, self._start, self._data = content, 0, b""
+        self._size = _LOCAL_WINDOW if content.file.is_local else CHUNK_BYTES
+
+    def read(self, start: int, stop: int) -> bytes:
+        if start < self._start or min(stop, self._content.size) > self._start + len(self._data):
+            has_leapt = start > self._start + len(self._data) + self._size // 4
+            ahead = start + (_SMALL_WINDOW if has_leapt else self._size)
+            self._start, self._data = start, self._content.read(start, max(stop, ahead))
+        return self._data[start - self._start : stop - self._start]

@@ -1,0 +1,205 @@
+"""The value of a WebDataset member, by its last extension. Nothing here can run a file's code."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import gzip
+import io
+import json
+import math
+import re
+import tokenize
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samerun._errors import show
+from samerun._sources.files.columns import to_values
+from samerun._sources.files.conform import as_plain
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.options import Options
+from samerun._sources.files.schema import LABEL, SAVED, with_gaps
+from samerun._sources.formats import FORMATS
+from samerun._sources.formats.images.pixels import Decoder, image_field
+from samerun._sources.formats.json.values import check_values
+from samerun._storage.limits import WAY_OUT
+from samerun._storage.sizes import show_size
+
+Data = bytes | memoryview
+
+_KINDS = {
+    **dict.fromkeys(FORMATS["images"].suffixes.split(), "image"),
+    **dict.fromkeys(("cls", "cls2", "index", "inx"), "integer"),
+    **dict.fromkeys(("txt", "text", "transcript", "id"), "text"),  # An id may start with 0.
+    **dict.fromkeys(("json", "jsn"), "json"),
+    "npy": "array",
+}
+_INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,100})\s*")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",  # It starts with UTF-16's.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CHUNK = 1 << 20
+
+
+def kind_of(column: str) -> str:
+    """Name what a column holds.
+
+    >>> [kind_of(name) for name in ("seg.png", "txt.gz", "pth")]
+    ['image', 'text', 'bytes']
+    """
+    return _KINDS.get(column.removesuffix(".gz").rpartition(".")[2], "bytes")
+
+
+def field_of(column: str) -> pa.Field:
+    if (kind := kind_of(column)) == "image":
+        return image_field(column)
+    if kind in ("json", "array"):
+        return pa.field(column, pa.large_binary(), False, {LABEL: kind})
+    types = {"integer": pa.int64(), "text": pa.large_string(), "bytes": pa.large_binary()}
+    return pa.field(column, types[kind], False)
+
+
+def decoder_of(column: str, options: Options, images: Decoder) -> Callable[[Data], Any]:
+    decoders: dict[str, Callable[[Data], Any]] = {
+        "image": images.decode,
+        "integer": _integer,
+        "text": functools.partial(_text, encoding=options.encoding),
+        "json": functools.partial(_json, options=options),
+        "array": _array,
+        "bytes": bytes,
+    }
+    decode = decoders[kind_of(column)]
+    if column.rpartition(".")[2] == "gz":
+        return lambda data: decode(_gunzip(data, options.limits.record_bytes))
+    return decode
+
+
+def saved_decoder(
+    field: pa.Field, options: Options, images: Decoder
+) -> tuple[str, Callable[[Data], Any]]:
+    """Return the extension under which `Dataset.save` stored a column, and how to decode it."""
+    how, extension = json.loads(field.metadata[SAVED])
+    own: dict[str, Callable[[Data], Any]] = {
+        "text": _exact_text,
+        "array": lambda data: _unwrapped(_array(data)),
+        "arrow": functools.partial(_arrow_value, field=field),
+    }
+    return extension, own.get(how) or decoder_of(extension, options, images)
+
+
+def _exact_text(data: Data) -> str:
+    try:
+        return str(data, "utf-8")
+    except UnicodeError as error:
+        raise BadRecordError(f"it is not UTF-8 text ({error})") from None
+
+
+def _unwrapped(array: Any) -> Any:
+    return array if array.ndim else array[()]
+
+
+def _arrow_value(data: Data, field: pa.Field) -> Any:
+    try:
+        batch = pa.ipc.open_stream(bytes(data)).read_next_batch()
+        batch.validate(full=True)
+        [value] = to_values(as_plain(batch.column(0), with_gaps(field.type)), field)
+    except (pa.ArrowException, OSError, ValueError, IndexError, StopIteration) as error:
+        raise BadRecordError(f"it is not an Arrow stream of one value ({error})") from None
+    return value
+
+
+def _integer(data: Data) -> int:
+    if (match := _INTEGER.fullmatch(data)) and -(2**63) <= (value := int(match[1])) < 2**63:
+        return value
+    raise BadRecordError(f"{show(bytes(data[:40]))} is not a 64-bit integer")
+
+
+def _text(data: Data, encoding: str | None) -> str:
+    head = bytes(data[:4])
+    encoding = encoding or next((v for mark, v in _MARKS.items() if head.startswith(mark)), None)
+    try:
+        try:
+            return str(data, encoding or "utf-8")
+        except UnicodeError:
+            if encoding:
+                raise
+        text = str(data, "cp1252")
+    except UnicodeError as error:
+        raise BadRecordError(
+            f"it is not {encoding or 'UTF-8 or cp1252'} text ({error}). Pass its encoding="
+        ) from None
+    warnings.warn(
+        "Some text members of a WebDataset are not UTF-8, so they are read as cp1252. If that is "
+        "wrong, or to silence this, pass encoding=.",
+        stacklevel=1,
+    )
+    return text
+
+
+def _json(data: Data, options: Options) -> Any:
+    check_values(data, options.limits)
+    text, most = _text(data, options.encoding), options.limits.nesting
+    if text.count("[") + text.count("{") > most and _is_deeper(text, most):
+        raise BadRecordError(f"its JSON is nested past the limit of {most} levels. {WAY_OUT}")
+    try:
+        # Not orjson, which rounds integers past 64 bits, and refuses the NaN that Python writes.
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadRecordError(f"it is not valid JSON ({error})") from None
+
+
+def _is_deeper(text: str, most: int) -> bool:
+    outside = np.frombuffer(_JSON_STRING.sub("", text).encode(errors="replace"), np.uint8)
+    depth = 0
+    for at in range(0, len(outside), _CHUNK):
+        folded = outside[at : at + _CHUNK] | 0x20  # Square brackets become braces.
+        depths = depth + np.cumsum((folded == ord("{")).astype(np.int8) - (folded == ord("}")))
+        if depths.max() > most:
+            return True
+        depth = int(depths[-1])
+    return False
+
+
+def _array(data: Data) -> Any:
+    npy, stream = np.lib.format, io.BytesIO(data)
+    try:
+        version = npy.read_magic(stream)
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+        if dtype.hasobject:
+            raise BadRecordError("it is an array of pickled objects, which are never loaded")
+        # NumPy would first allocate whatever the header claims.
+        if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
+            raise ValueError(f"its size does not fit its shape, {shape}")
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False)
+    except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError) as error:
+        raise BadRecordError(f"it is not a valid .npy array ({error})") from None
+
+
+def _gunzip(data: Data, most: int) -> bytes:
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
+            # Measured first, so that a member past the limit never takes memory.
+            first = stream.read(_CHUNK)
+            size = len(first)
+            while size <= most and (chunk := stream.read(_CHUNK)):
+                size += len(chunk)
+            if size > most:
+                raise BadRecordError(f"it expands past the limit of {show_size(most)}. {WAY_OUT}")
+            if size == len(first):
+                return first
+            stream.seek(0)
+            return stream.read(size)
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadRecordError(f"it is not valid gzip ({error})") from None

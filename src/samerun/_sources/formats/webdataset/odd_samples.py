@@ -1,0 +1,84 @@
+"""Finding the samples of an archive whose members' names give them other columns than the rest.
+
+"a.jpeg" among ".jpg" makes a column of its own, and so does the dot in "v1.2.jpg". A member that is
+merely optional, so that some samples have it and others lack it, is no fault.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from samerun._sources.files.options import Options
+from samerun._sources.formats.webdataset.members import kind_of
+
+_MOST_SETS, _MOST_NAMED = 256, 5
+
+
+class Alike(NamedTuple):
+    """The samples of one archive that have the same columns."""
+
+    columns: list[str]
+    rows: int
+    keys: list[str]
+    """The first few."""
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._rows: dict[frozenset[str], int] = {}
+        self._keys: dict[frozenset[str], list[str]] = {}
+
+    def add(self, key: str, columns: Iterable[str]) -> None:
+        rows = self._rows.get(own := frozenset(columns), 0)
+        if rows or len(self._rows) < _MOST_SETS:
+            self._rows[own] = rows + 1
+            if rows < _MOST_NAMED:
+                self._keys.setdefault(own, []).append(key)
+
+    def groups(self) -> list[Alike]:
+        return [Alike(sorted(own), rows, self._keys[own]) for own, rows in self._rows.items()]
+
+
+def describe_odd(groups: list[tuple[str, Alike]], options: Options) -> str | None:
+    """Return a warning that names the odd samples. Each group comes with its archive."""
+    totals: dict[frozenset[str], int] = {}
+    for _, group in groups:
+        own = frozenset(group.columns)
+        totals[own] = totals.get(own, 0) + group.rows
+    usual = max(
+        totals, key=lambda own: (totals[own], -"".join(own).count(".")), default=frozenset()
+    )
+    odd = [
+        (location, group, extra)
+        for location, group in groups
+        if (extra := _misnamed(set(group.columns), usual, totals, options))
+    ]
+    if not odd:
+        return None
+    members = [f"{key}.{extra[0]}" for _, group, extra in odd for key in group.keys]
+    rows = sum(group.rows for _, group, _ in odd)
+    more = " and others" * (rows > min(len(members), _MOST_NAMED))
+    return (
+        f"The names of {', '.join(members[:_MOST_NAMED])}{more}, first in {odd[0][0]}, give their "
+        f"samples columns such as {odd[0][2][0]!r} in place of the usual "
+        f"{', '.join(map(repr, sorted(usual)[:10]))}, so some values are None. A column is all "
+        "that follows the first dot of a name. Rename them, or name both kinds in columns=."
+    )
+
+
+def _misnamed(
+    own: set[str], usual: frozenset[str], totals: dict[frozenset[str], int], options: Options
+) -> list[str]:
+    """Return the columns that seem to be usual ones under another name."""
+    extra, lacked = sorted(own - usual), usual - own
+    if options.columns is not None and any(map(options.wants, extra)):
+        return []
+    dotted = [name for name in extra if any(name.endswith(f".{other}") for other in usual)]
+    is_rare = totals[frozenset(own)] < totals[usual]
+    if any(map(options.wants, lacked)):
+        kinds = {"bytes", *map(kind_of, lacked)}  # An unknown extension could be anything.
+        return dotted or [name for name in extra if is_rare and kind_of(name) in kinds]
+    # "a.1.jpg" and "a.1.cls" straight after "a.jpg" and "a.cls" vanish into that sample.
+    is_swallowed = all(any(name.endswith(f".{other}") for name in dotted) for other in usual)
+    return dotted * (is_swallowed and is_rare)

@@ -1,0 +1,189 @@
+"""Which files a piece of work depended on, so that its result is reused only while they stand.
+
+Python's audit events tell what is opened and listed. Native code raises none, so the paths that
+the work's values name are noted as well. What the work itself writes, such as a log, is no input.
+An audit hook cannot be removed: after the first watch, each event costs one idle call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import stat
+import sys
+import threading
+import tokenize
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from samerun._storage import libraries
+from samerun._storage.cache.store import own_folder
+from samerun._storage.file import LocalFile
+
+_MOST_FILES_IN_A_FOLDER = 200_000
+_MOST_FILES_LATELY = 1000
+_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"})
+_ABSENT = "absent"
+_OURS = libraries.PACKAGE_FOLDER + os.sep
+# Imports, tracebacks and samerun's own reading are covered by the key, or change no result.
+_NOT_THE_WORK = ("<frozen importlib", tokenize.__file__, _OURS)
+
+
+@dataclass
+class Inputs:
+    """Paths, each with its state from before the work used it. A relative one stays relative."""
+
+    opened: dict[str, str] = field(default_factory=dict)
+    named: dict[str, str] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)
+
+    @classmethod
+    def naming(cls, paths: Iterable[str]) -> Inputs:
+        return cls(named={path: _deep_state(path) for path in paths})
+
+    def take(self) -> Inputs:
+        """Return what has been seen so far, and start afresh."""
+        taken = Inputs(self.opened, self.named, self.written)
+        self.opened, self.named, self.written = {}, {}, set()
+        return taken
+
+    def add(self, later: Inputs) -> Inputs:
+        """Take in what is new in `later`, and return that."""
+        new = Inputs(
+            {path: state for path, state in later.opened.copy().items() if path not in self.opened},
+            {path: state for path, state in later.named.items() if path not in self.named},
+            later.written - self.written,
+        )
+        self.opened |= new.opened
+        self.named |= new.named
+        self.written |= new.written
+        return new
+
+    def are_unchanged(self) -> bool:
+        outputs = set(map(os.path.abspath, self.written))
+        holders = set(outputs)  # and the folders that they are in
+        for path in outputs:
+            while (path := os.path.dirname(path)) not in holders:
+                holders.add(path)
+        opened = (each for each in self.opened.items() if os.path.abspath(each[0]) not in outputs)
+        named = (each for each in self.named.items() if os.path.abspath(each[0]) not in holders)
+        return all(_state(path) == state for path, state in opened) and all(
+            _deep_state(path) in (state, _ABSENT) for path, state in named
+        )
+
+    def dumps(self) -> bytes:
+        return json.dumps([self.opened, self.named, sorted(self.written)]).encode()
+
+    @classmethod
+    def loads(cls, data: bytes | memoryview) -> Inputs:
+        opened, named, written = json.loads(bytes(data))
+        return cls(opened, named, set(written))
+
+
+_watches: list[Inputs] = []
+_lately = Inputs()  # what watched work has done in this very process
+_busy = threading.local()
+
+
+@contextlib.contextmanager
+def watching(named: Iterable[str] = ()) -> Iterator[Inputs]:
+    """Note what any thread opens in the block, and the present state of the `named` paths."""
+    _install()
+    seen = Inputs.naming(named)
+    _watches.append(seen)
+    try:
+        yield seen
+    finally:
+        _watches[:] = [watch for watch in _watches if watch is not seen]
+
+
+def report(seen: Inputs) -> None:
+    """Count what was seen elsewhere, as in a worker, as part of the work being watched here."""
+    for watch in _watches:
+        watch.add(seen)
+
+
+def take_read_here() -> Inputs | None:
+    """Return what watched work has read in this process since the last call, unless it is much."""
+    seen = _lately.take()
+    if len(seen.opened) > _MOST_FILES_LATELY:
+        return None
+    return Inputs({path: state for path, state in seen.opened.items() if path not in seen.written})
+
+
+def may_be_input(path: str) -> bool:
+    """Rule out the system's files and installed libraries, which are known by their versions."""
+    path = os.path.abspath(path) + os.sep
+    if path.startswith(("/proc/", "/sys/", "/dev/fd/")) or libraries.is_installed(path):
+        return False
+    return f"{os.sep}{own_folder()}{os.sep}" not in path
+
+
+@functools.cache
+def _install() -> None:
+    libraries.is_installed(_OURS)  # Its first call imports, which a hook should not do.
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _watches or event not in _EVENTS or getattr(_busy, "is_set", False):
+        return
+    _busy.is_set = True
+    try:
+        # An error here would come out of the user's own call to open().
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if not sys._getframe(1).f_code.co_filename.startswith(_NOT_THE_WORK):
+                _note(event, arguments)
+    finally:
+        _busy.is_set = False
+
+
+def _note(event: str, arguments: tuple[Any, ...]) -> None:
+    is_write = arguments[2] & _WRITES if event == "open" else event in ("os.rename", "os.remove")
+    for name in arguments[: 2 if event == "os.rename" else 1]:
+        path = os.path.normpath(os.fsdecode("." if name is None else name))
+        if not may_be_input(path):
+            continue
+        state = None
+        for watch in _watches if len(_lately.opened) > _MOST_FILES_LATELY else [*_watches, _lately]:
+            if is_write or (event == "os.mkdir" and not os.path.exists(path)):
+                watch.written.add(path)
+            elif event != "os.mkdir" and path not in watch.opened:
+                watch.opened[path] = state = state or _state(path)
+
+
+def _state(path: str) -> str:
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return _digest(sorted(os.listdir(path)))
+    except (OSError, ValueError):
+        return _ABSENT
+    return LocalFile.at(path, status).key if stat.S_ISREG(status.st_mode) else "special"
+
+
+def _deep_state(path: str) -> str:
+    """For a folder, cover the files below it. Hidden ones and compiled code come and go."""
+    if not os.path.isdir(path):
+        return _state(path)
+    states: list[str] = []
+    was_busy, _busy.is_set = getattr(_busy, "is_set", False), True
+    try:
+        for folder, folders, files in os.walk(path):
+            shown = (name for name in folders if not name.startswith((".", "__pycache__")))
+            folders[:] = sorted(name for name in shown if may_be_input(os.path.join(folder, name)))
+            states += [_state(os.path.join(folder, n)) for n in sorted(files) if n[0] != "."]
+            if len(states) > _MOST_FILES_IN_A_FOLDER:
+                break
+    finally:
+        _busy.is_set = was_busy
+    return _digest(states)
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.blake2b(json.dumps(texts).encode(), digest_size=16).hexdigest()

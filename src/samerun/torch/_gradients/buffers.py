@@ -1,0 +1,194 @@
+"""What a forward pass may change in a model, and what it may not.
+
+BatchNorm's running statistics depend on the order of the micro-batches, which no rank sees whole.
+So every micro-batch starts from the step's statistics, and its effect on them is recorded. All
+ranks then replay the effects in order, in float64. One rank does the same, so the result does not
+depend on the number of ranks; it is within rounding of the plain loop's.
+
+The effect on any other buffer, or on a parameter, cannot be replayed and is refused.
+"""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samerun._compat import torch as compat
+from samerun.torch._tensors.digests import as_bytes
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Effect(NamedTuple):
+    """All running statistics and batch counters, end to end, after one micro-batch."""
+
+    values: NDArray[Any]
+    counters: NDArray[np.int64]
+
+
+class Buffers:
+    """Watches a model through one step."""
+
+    def __init__(
+        self, modules: Mapping[str, torch.nn.Module], parameters: Mapping[str, torch.Tensor]
+    ) -> None:
+        self._modules = modules
+        summed = set(map(id, parameters.values()))
+        self._unsummed = {
+            f"{prefix}.{key}": parameter
+            for prefix, module in modules.items()
+            for key, parameter in compat.parameters_in(module).items()
+            if parameter is not None and id(parameter) not in summed
+        }
+        self._versions = [
+            (n, p, compat.version_of(p)) for n, p in {**parameters, **self._unsummed}.items()
+        ]
+        self._norms = {name: each for name, each in modules.items() if _tracks_statistics(each)}
+        norms: list[Any] = list(self._norms.values())
+        self._momenta = [norm.momentum for norm in norms]
+        self._values = [value for norm in norms for value in (norm.running_mean, norm.running_var)]
+        self._counters = [norm.num_batches_tracked for norm in norms]
+        self._saved = [tensor.clone() for tensor in (*self._values, *self._counters)]
+        self._recorded: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._others = {key: buffer.detach().clone() for key, buffer in self._other_buffers()}
+
+    def end_micro_batch(self) -> None:
+        """Record the micro-batch's effect on the statistics, and undo it."""
+        if self._values:
+            self._recorded.append(self._flat())
+        self.undo()
+
+    def undo(self) -> None:
+        if self._values:
+            compat.copy_each([*self._values, *self._counters], self._saved)
+
+    def effects(self) -> list[Effect]:
+        """Return the recorded effects, or refuse a subclass whose updates cannot be replayed."""
+        effects = [_on_host(*record) for record in self._recorded]
+        if not effects:
+            return effects
+        start, norm_of = _on_host(*self._flat()), self._norm_of_each_value()
+        uncounted: set[int] = set()
+        for values, counters in effects:
+            moved = (values != start.values) & ~np.isnan(start.values)
+            uncounted.update(norm_of[moved & (counters == start.counters)[norm_of]].tolist())
+        for index, (name, norm) in enumerate(self._norms.items()):
+            watched = *self._values[2 * index : 2 * index + 2], self._counters[index]
+            replaced = any(
+                map(operator.is_not, watched, map(compat.buffers_in(norm).get, _STATISTICS))
+            )
+            if replaced or index in uncounted:
+                raise ValueError(
+                    f"The module {name!r} ({type(norm).__name__}) does not update its statistics "
+                    "as BatchNorm does, so they cannot be kept equal across ranks. Update them in "
+                    "place and add 1 to num_batches_tracked each time, or use torch's BatchNorm."
+                )
+        return effects
+
+    def replay(self, effects: Sequence[Effect]) -> None:
+        """Apply the effects of all the step's micro-batches, in their order."""
+        if not effects:
+            return
+        norm_of = self._norm_of_each_value()
+        cumulative = np.array([momentum is None for momentum in self._momenta])[norm_of]
+        decay = 1 - np.array([momentum or 0 for momentum in self._momenta], np.float64)
+        start, first_counters = _on_host(*self._flat())
+        start = start.astype(np.float64)
+        values, counters = start, first_counters
+        for after, counters_after in effects:
+            # k updates leave `weight * start + news`. Put the replayed values in place of `start`.
+            calls = counters_after - first_counters
+            weight = np.array([d**k for d, k in zip(decay.tolist(), calls.tolist(), strict=True)])
+            seen, total = counters[norm_of], np.maximum(counters + calls, 1)[norm_of]
+            with np.errstate(all="ignore"):  # A run that diverges has infinite statistics.
+                moving = weight[norm_of] * (values - start) + after
+                news = after * counters_after[norm_of] - start * first_counters[norm_of]
+                updated = np.where(cumulative, (values * seen + news) / total, moving)
+            values, counters = np.where(calls[norm_of] > 0, updated, values), counters + calls
+        device, sizes = self._values[0].device, [value.numel() for value in self._values]
+        parts = torch.from_numpy(values).to(device).split(sizes)  # type: ignore[no-untyped-call]
+        compat.copy_each(self._values, parts)
+        compat.copy_each(self._counters, torch.from_numpy(counters).to(device).unbind())
+
+    def check_nothing_else_changed(self) -> None:
+        for name, parameter, version in self._versions:
+            if compat.version_of(parameter) != version:
+                raise ValueError(
+                    f"The parameter {name!r} changed inside the loss function, which each rank "
+                    "runs on other rows. Change it between steps instead. For an embedding, drop "
+                    "max_norm= and renormalise after optimizer.step()."
+                )
+        for name, parameter in self._unsummed.items():
+            if parameter.grad is not None:
+                raise ValueError(
+                    f"The parameter {name!r} has a gradient, but is neither the model's nor held "
+                    "by an optimizer that the Run knows, so each rank has its own. Add its "
+                    "optimizer to extras, or freeze it with requires_grad_(False)."
+                )
+        for prefix, key in self._changed_buffers():
+            name = f"{prefix}.{key}".lstrip(".")
+            if key not in compat.non_persistent_buffers(self._modules[prefix]):
+                raise ValueError(
+                    f"The buffer {name!r} changed in a forward pass. Each rank sees other rows, so "
+                    "it would drift apart; only BatchNorm's statistics can be kept equal. Update "
+                    "it between steps, outside the loss function, or put its module in eval mode."
+                )
+            warnings.warn(
+                f"The non-persistent buffer {name!r} changed in a forward pass. It is neither kept "
+                "equal across ranks nor saved. That is harmless for a cache; if results depend on "
+                "its history, update it between steps instead.",
+                stacklevel=1,
+            )
+
+    def _changed_buffers(self) -> list[tuple[str, str]]:
+        now, before = dict(self._other_buffers()), self._others
+        alike = [key for key in now if key in before and _form(now[key]) == _form(before[key])]
+        # One transfer for all the answers: each would make a GPU wait.
+        answers = [(_bits(now[key]) == _bits(before[key])).all() for key in alike]
+        if len({answer.device for answer in answers}) > 1:
+            answers = [answer.cpu() for answer in answers]
+        equal = torch.stack(answers).tolist() if answers else []
+        same = {key for key, is_equal in zip(alike, equal, strict=True) if is_equal}
+        return [key for key in {**before, **now} if key not in same]
+
+    def _other_buffers(self) -> Iterable[tuple[tuple[str, str], torch.Tensor]]:
+        for prefix, module in self._modules.items():
+            for key, buffer in compat.buffers_in(module).items():
+                if buffer is not None and not (key in _STATISTICS and _tracks_statistics(module)):
+                    yield (prefix, key), buffer
+
+    def _norm_of_each_value(self) -> NDArray[np.int64]:
+        sizes = [value.numel() for value in self._values]
+        return np.repeat(np.arange(len(sizes)) // 2, sizes)
+
+    def _flat(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.cat(self._values), torch.stack(self._counters)
+
+
+def _tracks_statistics(module: torch.nn.Module) -> bool:
+    return compat.is_batch_norm(module) and all(
+        compat.buffers_in(module).get(key) is not None for key in _STATISTICS
+    )
+
+
+def _on_host(values: torch.Tensor, counters: torch.Tensor) -> Effect:
+    exact = values if values.dtype == torch.float64 else values.float()
+    return Effect(exact.numpy(force=True), counters.numpy(force=True))
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Return something to compare, in which NaN equals NaN."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse().coalesce().values()
+    raw = as_bytes(tensor.detach())
+    return raw.view(torch.int64) if raw.numel() % 8 == raw.storage_offset() % 8 == 0 else raw
