@@ -124,7 +124,7 @@ def test_nodes_compute_a_cached_result_once(nodes):
 
 
 def test_another_node_continues_a_killed_cache_call(nodes):
-    code = "from samerun._storage import claims; claims.WORK_PATIENCE_S = 3\n" + COMPUTED
+    code = "from samerun._storage.locks import lease; lease.WORK_PATIENCE_S = 3\n" + COMPUTED
     nodes.say("kill")
     nodes.start("a", code + "data.cache(workers=0)")(code=-signal.SIGKILL)
     nodes.start("b", code + "check(data.cache(workers=0))")()

@@ -26,7 +26,7 @@ import cloudpickle
 import numpy as np
 
 from samerun._samples.collate import is_tensor
-from samerun._workers import batch_pickling, maps, process, reach
+from samerun._workers import batch_pickling, mapped_arrays, object_graph, process
 from samerun._workers.module_state import modules, variables
 from samerun._workers.shared_memory import Slot
 
@@ -46,7 +46,7 @@ def ship(work: object) -> Slot:
         pickler.dump(sys.argv)  # first, for modules that parse it when they are imported
         try:
             pickler.dump(work)
-        except maps.ReplacedFileError:
+        except mapped_arrays.ReplacedFileError:
             raise
         except Exception as error:
             raise TypeError(
@@ -74,7 +74,7 @@ def obstacle(work: object) -> object:
 
 
 def _advice(work: object, culprit: object) -> str:
-    names = [name for name, value in reach.Reach(work).found if value is culprit]
+    names = [name for name, value in object_graph.Reach(work).found if value is culprit]
     what = f"{names[0]} ({type(culprit).__name__})" if names else "Something in it"
     return (
         f"{what} cannot be pickled. If that is opened on first use, a look at a sample has "
@@ -145,12 +145,12 @@ class _DataPickler(batch_pickling.Pickler):
             batch_pickling.sent_classes[id(value)] = value
         if isinstance(value, type | types.FunctionType | types.ModuleType):
             self.meet(modules.module_of(value))
-        elif type(value) in (np.ndarray, np.memmap) and (mapped := maps.reduce(value)):
+        elif type(value) in (np.ndarray, np.memmap) and (mapped := mapped_arrays.reduce(value)):
             return mapped
         elif type(value) is types.CodeType:
             # cloudpickle drops the file name, and with it the lines of the user's traceback.
             return marshal.loads, (marshal.dumps(value),)
-        elif type(value) is reach.MEMOISED and self._travels_by_value(value):
+        elif type(value) is object_graph.MEMOISED and self._travels_by_value(value):
             return _cache_again, (value.__wrapped__, value.cache_parameters())
         elif type(value) in _LOCKS:
             return _LOCKS[type(value)], ()

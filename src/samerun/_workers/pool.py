@@ -28,7 +28,7 @@ from typing import Any
 
 from samerun._errors import SampleError, name_samples
 from samerun._storage.limits import open_files_advice
-from samerun._workers import batch_pickling, notices, pickling
+from samerun._workers import batch_pickling, pickling, user_warnings
 from samerun._workers.shared_memory import Slot, copy_out
 from samerun._workers.worker import REQUEST, Failure, Job, Noted, Work
 
@@ -113,7 +113,7 @@ class Pool:
         for message in noted.warnings:
             if message not in self._warnings:
                 self._warnings.add(message)
-                notices.warn(message)
+                user_warnings.warn(message)
         return noted.result
 
     def _submit(self, jobs: Iterator[Job], tasks: deque[_Task]) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 from samerun._errors import SampleError, name_samples
 from samerun._order.seeds import Ids
 from samerun._storage.limits import open_files_advice
-from samerun._workers import batch_pickling, notices, pickling, process
+from samerun._workers import batch_pickling, pickling, process, user_warnings
 from samerun._workers.shared_memory import Slot
 
 # A slot's number, and whether to note each sample before working on it. The reply is one byte.
@@ -98,7 +98,7 @@ def _do(work: Work, slot: Slot, traced: bool) -> list[Any]:
         message = f"Reading {name_samples(ids)} failed: {type(error).__name__}: {error}"
         return batch_pickling.dumps(_failure(message, ids, error))
     try:
-        messages = notices.take()
+        messages = user_warnings.take()
         return batch_pickling.dumps(Noted(batches, messages) if messages else batches)
     except Exception as error:
         message = (

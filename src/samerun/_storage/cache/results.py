@@ -21,11 +21,11 @@ from typing import Any
 
 import xxhash
 
-from samerun._storage.cache.locks import locked_part
 from samerun._storage.cache.store import Cache, seal
-from samerun._storage.claims import Claim, claimed
 from samerun._storage.file import ReadError, byte_view, map_file
-from samerun._storage.hosts import host_id, look_again
+from samerun._storage.locks.flock import locked_part
+from samerun._storage.locks.lease import Claim, claimed
+from samerun._storage.network_fs import host_id, look_again
 from samerun._storage.sizes import show_size
 
 ALIGNMENT = 16

@@ -28,10 +28,10 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 import xxhash
 
-from samerun._storage import claims
-from samerun._storage.cache.locks import is_gone, locked_part, release, remove_if_abandoned
 from samerun._storage.file import ReadError, byte_view, map_file
-from samerun._storage.hosts import boot_id, host_id, look_again
+from samerun._storage.locks import lease
+from samerun._storage.locks.flock import is_gone, locked_part, release, remove_if_abandoned
+from samerun._storage.network_fs import boot_id, host_id, look_again
 from samerun._storage.paths import local_path
 from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
@@ -276,7 +276,7 @@ class Cache:
             path, is_mark = os.path.join(self.folder, name), name.endswith(".used")
             with contextlib.suppress(FileNotFoundError):
                 is_old = time.time() - os.stat(path).st_mtime > _SIGN_LASTS_S
-                is_ours = host == here if host else claims.is_from(path, here)
+                is_ours = host == here if host else lease.is_from(path, here)
                 if is_mark and (is_old or is_clearing):
                     os.unlink(path)
                 elif not (is_old or is_ours):

@@ -18,8 +18,8 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from samerun._storage.cache.locks import is_at, is_gone, pauses, try_lock
-from samerun._storage.hosts import host_id, look_again
+from samerun._storage.locks.flock import is_at, is_gone, pauses, try_lock
+from samerun._storage.network_fs import host_id, look_again
 
 BEAT_S = 0.5
 WORK_PATIENCE_S = 20.0

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from samerun._storage.hosts import look_again
+from samerun._storage.network_fs import look_again
 
 _LONG_WAIT_S = 120.0
 _MOST_OPENINGS = 8
