@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from samerun._storage.cache.store import Cache, Entry, Write, key_of
+from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of
 from samerun._storage.file import File, ReadError
 from samerun._storage.limits import Limits
 
@@ -106,7 +106,7 @@ def decompressing(content: Content, codec: str, read_bytes: int = CHUNK_BYTES) -
     return pa.CompressedInputStream(stored, "gzip")  # It reads zlib too.
 
 
-def copy_range(file: File, start: int, stop: int, cache: Cache, what: str) -> Entry:
+def copy_range(file: File, start: int, stop: int, cache: Cache, what: str) -> CacheEntry:
     """Return some of a remote file's bytes, through the cache. `what` is for messages."""
 
     def copy(write: Write) -> None:
@@ -122,7 +122,7 @@ def unpacked_key(file: File, codec: str | None, encoding: str | None) -> str:
 
 def unpack(
     file: File, codec: str | None, encoding: str | None, cache: Cache, limits: Limits
-) -> Entry:
+) -> CacheEntry:
     """Return a whole file decompressed, and changed from `encoding` to UTF-8."""
 
     def build(write: Write) -> None:

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import braceexpand
@@ -90,7 +90,7 @@ def _expand_braces(text: str) -> list[str]:
     return texts
 
 
-def match_glob(text: str) -> tuple[str, list[str]]:
+def _match_glob(text: str) -> tuple[str, list[str]]:
     """Return a local glob's fixed folder and its matches, as absolute paths.
 
     If it matches nothing, its brackets are taken as part of a name, as in "set [1]/*.csv".
@@ -115,39 +115,62 @@ def match_glob(text: str) -> tuple[str, list[str]]:
 
 
 def _list_local(text: str) -> Listing:
-    text = os.path.expanduser(text)
-    if os.path.lexists(text):
-        root = absolute(text)
-        files = list(_walk(root, ()))
-    else:
-        root, matches = match_glob(text)
-        wanted = (match for match in matches if not is_hidden(os.path.relpath(match, root), text))
-        files = list({f.location: f for match in wanted for f in _walk(match, ())}.values())
+    root, files = list_local(text)
     if not files:
         raise FileNotFoundError(
-            f"No file matches {text!r} (the working directory is {os.getcwd()}). "
-            "Pass a file, a folder with files in it, a glob or a URL."
+            f"No file matches {os.path.expanduser(text)!r} (the working directory is "
+            f"{os.getcwd()}). Pass a file, a folder with files in it, a glob or a URL."
         )
     return root, files
 
 
-def _walk(path: str, above: tuple[tuple[int, int], ...]) -> Iterator[File]:
+def list_local(
+    text: str, *, skip: Callable[[str], bool] = is_hidden, keep_hidden_matches: bool = False
+) -> Listing:
+    """List a local file, folder or glob. The files are in no order, and there may be none.
+
+    Args:
+        text: The path or the glob. Braces are not expanded.
+        skip: Says, from its name, whether to leave out a file or folder inside a folder.
+        keep_hidden_matches: Whether `*` also matches names such as `_SUCCESS`.
+    """
+    text = os.path.expanduser(text)
+    if os.path.lexists(text):
+        root = absolute(text)
+        return root, list(_walk(root, skip))
+    root, matches = _match_glob(text)
+    if not keep_hidden_matches:
+        matches = [each for each in matches if not is_hidden(os.path.relpath(each, root), text)]
+    # `**` matches a folder and also the files in it.
+    unique = {file.location: file for match in matches for file in _walk(match, skip)}
+    return root, list(unique.values())
+
+
+def _walk(
+    path: str, skip: Callable[[str], bool], parents: tuple[tuple[int, int], ...] = ()
+) -> Iterator[File]:
+    """Yield the files at or below a path. `parents` has the inodes of the folders above it."""
     status = os.stat(path)
     if stat.S_ISREG(status.st_mode):
         yield LocalFile.at(path, status)
-    elif not stat.S_ISDIR(status.st_mode):
+        return
+    if not stat.S_ISDIR(status.st_mode):
         raise ValueError(
             f"{path} is a pipe, socket or device, which cannot be read by row number. "
             "Save its contents to a file first."
         )
-    elif (identity := (status.st_dev, status.st_ino)) in above:
+    inode = status.st_dev, status.st_ino
+    if inode in parents:
         raise OSError(errno.ELOOP, "This link leads to a folder that holds it. Remove it", path)
-    else:
-        if "_delta_log" in (names := os.listdir(path)):
-            raise ValueError(
-                f"{path} is a Delta table, whose folder can keep rows that were deleted. "
-                "Pass the list of its current files, as DeltaTable.file_uris() gives it."
-            )
-        for name in names:
-            if not is_hidden(name):
-                yield from _walk(os.path.join(path, name), (*above, identity))
+    names = os.listdir(path)
+    if "_delta_log" in names:
+        raise ValueError(
+            f"{path} is a Delta table, whose folder can keep rows that were deleted. "
+            "Pass the list of its current files, as DeltaTable.file_uris() gives it."
+        )
+    for name in names:
+        if not skip(name):
+            yield from _walk(os.path.join(path, name), skip, (*parents, inode))
+
+
+match_glob = _match_glob  # TRANSITION

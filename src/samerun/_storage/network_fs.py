@@ -32,7 +32,7 @@ def boot_id() -> bytes:
         return b""
 
 
-def look_again(path: PathLike) -> None:
+def revalidate(path: PathLike) -> None:
     """Have this host forget what it knows of a name that another host may have made or removed."""
     folder = os.path.dirname(path) or "."
     # NFS asks its server about a folder that is opened, and forgets the names if it has changed.

@@ -5,14 +5,13 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from samerun._world import World
+from samerun._storage.progress import progress_line  # TRANSITION
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,7 +61,7 @@ def _turns(process: int, is_local: bool) -> threading.Semaphore:
     return threading.Semaphore(thread_count(is_local))  # By process: a fork must not inherit it.
 
 
-def decoding_turn(is_local: bool) -> threading.Semaphore:
+def decoding_semaphore(is_local: bool) -> threading.Semaphore:
     """Bounds the blocks in memory, however many loaders and read-ahead threads want one."""
     return _turns(os.getpid(), is_local)
 
@@ -95,35 +94,5 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
     return results
 
 
-class Progress:
-    """One line on a terminal, on rank 0, for work that has lasted over a second."""
-
-    def __init__(self, describe: Callable[[], str]) -> None:
-        self._describe = describe
-        self._done = threading.Event()
-        self._thread = threading.Thread(target=self._show, daemon=True)
-
-    def __enter__(self) -> None:
-        if sys.stderr is not None and sys.stderr.isatty() and _is_rank_0():
-            self._thread.start()
-
-    def __exit__(self, *_: object) -> None:
-        self._done.set()
-        if self._thread.ident is not None:
-            self._thread.join()
-
-    def _show(self) -> None:
-        start, is_shown = time.monotonic(), False
-        while not self._done.wait(0.2 if is_shown else 1.0):
-            line = f"samerun: {self._describe()}, {time.monotonic() - start:.0f} s"
-            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
-            is_shown = True
-        if is_shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-
-def _is_rank_0() -> bool:
-    try:
-        return World.detect().rank == 0
-    except ValueError:
-        return True  # The loader will say what is wrong with the variables.
+Progress = progress_line  # TRANSITION
+decoding_turn = decoding_semaphore  # TRANSITION

@@ -45,7 +45,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             if value in received_classes:
                 return _sent_class, (received_classes[value],)
-        elif is_tensor(value) and is_plain(value):
+        elif is_tensor(value) and is_plain_tensor(value):
             return _reduce_tensor(value)
         return super().reducer_override(value)
 
@@ -60,7 +60,7 @@ def loads(buffers: list[Any]) -> Any:
     return pickle.loads(buffers[0], buffers=buffers[1:])
 
 
-def twin(value: object) -> Any:
+def local_copy(value: object) -> Any:
     """Return a copy for this process, which shares classes and read-only arrays."""
     pickler = _TwinPickler()
     pickler.dump(value)
@@ -97,7 +97,7 @@ def _strided_array(flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) 
     return np.ndarray(shape, flat.dtype, flat, strides=[s * flat.itemsize for s in strides])
 
 
-def is_plain(tensor: Any) -> bool:
+def is_plain_tensor(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.__dict__
     dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_cpu
@@ -121,3 +121,7 @@ def _strided_tensor(buffer: Any, dtype: str, shape: Any, strides: Any) -> Any:
     # Through NumPy, which keeps the buffer exported and so its memory in place.
     flat = torch.from_numpy(np.frombuffer(buffer, np.uint8))
     return flat.view(getattr(torch, dtype)).as_strided(shape, strides)
+
+
+twin = local_copy  # TRANSITION
+is_plain = is_plain_tensor  # TRANSITION

@@ -19,7 +19,7 @@ class ReplacedFileError(ValueError):
         )
 
 
-class Place(NamedTuple):
+class FileRegion(NamedTuple):
     path: str
     offset: int
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Place(NamedTuple):
 _inodes: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-def place(array: np.ndarray[Any, Any]) -> Place | None:
+def file_region(array: np.ndarray[Any, Any]) -> FileRegion | None:
     """Return where the array lies in a file, if it does."""
     root = _root(array)
     if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or not array.size:
@@ -39,11 +39,13 @@ def place(array: np.ndarray[Any, Any]) -> Place | None:
     if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
         return None  # the file does not hold what the array does
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    return Place(os.path.realpath(root.filename), offset, array.shape, array.strides, array.dtype)
+    return FileRegion(
+        os.path.realpath(root.filename), offset, array.shape, array.strides, array.dtype
+    )
 
 
 def reduce(array: np.ndarray[Any, Any]) -> Any:
-    if (where := place(array)) is None:
+    if (where := file_region(array)) is None:
         return None
     root, inode = _root(array), os.stat(where.path).st_ino
     if root.base not in _inodes and _is_mapped_from(root.ctypes.data, where.path):
@@ -70,7 +72,7 @@ def _is_mapped_from(address: int, path: str) -> bool:
     return True  # this system does not say
 
 
-def _map_again(where: Place, inode: int) -> Any:
+def _map_again(where: FileRegion, inode: int) -> Any:
     with open(where.path, "rb") as file:
         if os.fstat(file.fileno()).st_ino != inode:
             raise ReplacedFileError(where.path)

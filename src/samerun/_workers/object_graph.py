@@ -21,8 +21,7 @@ from typing import Any
 import numpy as np
 
 from samerun._sources.base import BatchSource
-from samerun._storage import libraries
-from samerun._workers.module_state import modules
+from samerun._workers.user_code import is_user_class, is_user_function, is_user_module
 
 MEMOISED: type[Any] = type(functools.cache(len))
 MOST_ITEMS = 256
@@ -35,16 +34,18 @@ _DEAD_ENDS = (np.ndarray, BatchSource, logging.Logger, threading.Thread, types.F
 _DEAD_ENDS += (types.CodeType,)  # type: ignore[assignment]
 
 
-class Reach:
+class ObjectGraph:
     """Everything that some values lead to, the nearest first."""
 
     def __init__(self, *roots: object, enters_libraries: bool = True) -> None:
         self._enters_libraries = enters_libraries
-        self.found: list[tuple[str, Any]] = []
-        self.words: set[str] = set()
+        self.objects: list[tuple[str, Any]] = []
+        self.used_names: set[str] = set()
         """The globals and attributes that the user's code names."""
-        self.globals: list[tuple[dict[str, Any], set[str]]] = []
+        self.namespaces: list[tuple[dict[str, Any], set[str]]] = []
         """Each namespace of the user's code, and the names that it uses there."""
+        self.found, self.words = self.objects, self.used_names  # TRANSITION
+        self.globals = self.namespaces  # TRANSITION
         self._queue = deque(("the data set", root) for root in roots)
         self._seen: set[int] = set()
         self._modules: dict[str, types.ModuleType] = {}
@@ -53,27 +54,27 @@ class Reach:
             self._queue.extend(self._in_modules())
 
     def of_type(self, *kinds: type) -> list[tuple[str, Any]]:
-        return [(name, value) for name, value in self.found if issubclass(type(value), kinds)]
+        return [(name, value) for name, value in self.objects if issubclass(type(value), kinds)]
 
     def _search(self) -> None:
         while self._queue:
             name, value = self._queue.popleft()
             if self._is_new(value):
                 self._seen.add(id(value))
-                self.found.append((name, value))
+                self.objects.append((name, value))
                 self._queue.extend(self._parts(name, value))
 
     def _is_new(self, value: Any) -> bool:
         is_known = type(value) in _ATOMS or id(value) in self._seen
-        return not is_known and len(self.found) < _MOST_OBJECTS
+        return not is_known and len(self.objects) < _MOST_OBJECTS
 
     def _in_modules(self) -> Iterator[tuple[str, Any]]:
-        imported = [sys.modules.get(word) for word in sorted(self.words)]  # inside a function
+        imported = [sys.modules.get(word) for word in sorted(self.used_names)]  # inside a function
         for module in imported:
             if issubclass(type(module), types.ModuleType) and self._is_new(module):
                 yield "", module
         for name, module in self._modules.items():
-            for word in sorted(self.words & vars(module).keys()):
+            for word in sorted(self.used_names & vars(module).keys()):
                 if not word.startswith("__") and self._is_new(value := vars(module)[word]):
                     yield f"{name}.{word}", value
 
@@ -82,16 +83,16 @@ class Reach:
         if issubclass(kind, _DEAD_ENDS):
             return
         if issubclass(kind, types.ModuleType):
-            if modules.is_the_users(value):
+            if is_user_module(value):
                 self._modules[value.__name__] = value
         elif kind is types.FunctionType:
             yield from self._in_function(value)
         elif issubclass(kind, type):
-            for cls in filter(is_the_users_class, value.__mro__):
+            for cls in filter(is_user_class, value.__mro__):
                 yield from (
                     (f"{cls.__name__}.{key}", each) for key, each in vars(cls).copy().items()
                 )
-        elif self._enters_libraries or not attributes(value) or is_the_users_class(kind):
+        elif self._enters_libraries or not attributes(value) or is_user_class(kind):
             yield from _in_object(name, value)
 
     def _in_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -102,10 +103,10 @@ class Reach:
         yield from ((f"a default argument {where}", each) for each in function.__defaults__ or ())
         for name, value in ((function.__kwdefaults__ or {}) | vars(function)).items():
             yield f"{name} {where}", value
-        if is_the_users_function(function):
+        if is_user_function(function):
             names, space = set(_names_in(code)), function.__globals__
-            self.words |= names
-            self.globals.append((space, names))
+            self.used_names |= names
+            self.namespaces.append((space, names))
             yield from ((f"{name} {where}", space[name]) for name in sorted(names & space.keys()))
 
 
@@ -145,21 +146,11 @@ def attributes(value: Any) -> dict[str, Any]:
 _get = object.__getattribute__
 
 
-def remembered(function: Any) -> list[Any]:
+def cached_values(function: Any) -> list[Any]:
     """Return the values that a function under `functools.cache` holds, beside its own code."""
     held = gc.get_referents(function) if function.cache_info().currsize else []
     own = {id(function.__wrapped__), id(vars(function))}
     return [each for each in held if id(each) not in own and not isinstance(each, type)]
-
-
-def is_the_users_class(cls: type) -> bool:
-    module = sys.modules.get(cls.__module__) if isinstance(cls.__module__, str) else None
-    return module is None or cls.__module__ == "__main__" or modules.is_the_users(module)
-
-
-def is_the_users_function(function: types.FunctionType) -> bool:
-    path = function.__code__.co_filename
-    return not path.startswith("<frozen") and not libraries.is_installed(path)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

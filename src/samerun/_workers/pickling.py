@@ -26,9 +26,9 @@ import cloudpickle
 import numpy as np
 
 from samerun._samples.collate import is_tensor
-from samerun._workers import batch_pickling, mapped_arrays, object_graph, process
+from samerun._workers import batch_pickling, mapped_arrays, object_graph, process, user_code
 from samerun._workers.module_state import modules, variables
-from samerun._workers.shared_memory import Slot
+from samerun._workers.shared_memory import SharedBuffer
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _HANDLES: tuple[type, ...] = (*_LOCKS, io.IOBase, type(os.environ))
@@ -39,7 +39,7 @@ _GLOBAL_GENERATORS = {
 }
 
 
-def ship(work: object) -> Slot:
+def ship(work: object) -> SharedBuffer:
     """Return a slot from which `receive` rebuilds `work` in any number of workers."""
     with contextlib.ExitStack() as cleanup:
         pickler = _DataPickler(cleanup)
@@ -57,12 +57,12 @@ def ship(work: object) -> Slot:
         dtype = str(torch.get_default_dtype()) if torch else "torch.float32"
         packed, arrays = _pack_variables(pickler, cleanup)
         pickler.dump((dict(pickler.classes), packed, arrays, dtype))
-    slot = Slot()
+    slot = SharedBuffer()
     slot.write(pickler.buffers())
     return slot
 
 
-def obstacle(work: object) -> object:
+def first_unpicklable(work: object) -> object:
     """Return the first value that keeps `work` from being shipped, or None."""
     with contextlib.ExitStack() as cleanup:
         pickler = _DataPickler(cleanup)
@@ -74,7 +74,7 @@ def obstacle(work: object) -> object:
 
 
 def _advice(work: object, culprit: object) -> str:
-    names = [name for name, value in object_graph.Reach(work).found if value is culprit]
+    names = [name for name, value in object_graph.ObjectGraph(work).objects if value is culprit]
     what = f"{names[0]} ({type(culprit).__name__})" if names else "Something in it"
     return (
         f"{what} cannot be pickled. If that is opened on first use, a look at a sample has "
@@ -84,7 +84,7 @@ def _advice(work: object, culprit: object) -> str:
     )
 
 
-def receive(slot: Slot) -> Any:
+def receive(slot: SharedBuffer) -> Any:
     _, buffers = slot.read(private=True)
     unpickler = pickle.Unpickler(io.BytesIO(buffers[0]), buffers=buffers[1:])
     sys.argv = unpickler.load()
@@ -144,7 +144,7 @@ class _DataPickler(batch_pickling.Pickler):
             self.classes[value] = id(value)
             batch_pickling.sent_classes[id(value)] = value
         if isinstance(value, type | types.FunctionType | types.ModuleType):
-            self.meet(modules.module_of(value))
+            self.meet(user_code.module_of(value))
         elif type(value) in (np.ndarray, np.memmap) and (mapped := mapped_arrays.reduce(value)):
             return mapped
         elif type(value) is types.CodeType:
@@ -159,12 +159,16 @@ class _DataPickler(batch_pickling.Pickler):
         return super().reducer_override(value)
 
     def _travels_by_value(self, function: Any) -> bool:
-        self.meet(modules.module_of(function))
+        self.meet(user_code.module_of(function))
         by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         return function.__module__ in by_value or "<" in getattr(function, "__qualname__", "<")
 
     def meet(self, module: types.ModuleType | None) -> None:
-        if module is None or module.__name__ in self.modules or not modules.is_the_users(module):
+        if (
+            module is None
+            or module.__name__ in self.modules
+            or not user_code.is_user_module(module)
+        ):
             return
         if module.__name__ in cloudpickle.list_registry_pickle_by_value():
             return
@@ -172,7 +176,7 @@ class _DataPickler(batch_pickling.Pickler):
             self.modules[module.__name__] = module
             for value in list(vars(module).values()):
                 if isinstance(value, type | types.FunctionType | types.ModuleType):
-                    self.meet(modules.module_of(value))
+                    self.meet(user_code.module_of(value))
         else:
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
@@ -198,7 +202,7 @@ class _VariablePickler(_DataPickler):
 
     def persistent_id(self, value: Any) -> int | None:
         is_array = type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
-        if not is_array and not (is_tensor(value) and batch_pickling.is_plain(value)):
+        if not is_array and not (is_tensor(value) and batch_pickling.is_plain_tensor(value)):
             return None
         self._arrays.append(value)
         return len(self._arrays) - 1
@@ -221,3 +225,6 @@ def _reopen(path: str, position: int) -> io.BufferedReader:
     file = open(path, "rb")  # noqa: SIM115 - the data set owns it
     file.seek(position)
     return file
+
+
+obstacle = first_unpicklable  # TRANSITION

@@ -29,7 +29,7 @@ from typing import Any
 from samerun._errors import SampleError, name_samples
 from samerun._storage.limits import open_files_advice
 from samerun._workers import batch_pickling, pickling, user_warnings
-from samerun._workers.shared_memory import Slot, copy_out
+from samerun._workers.shared_memory import SharedBuffer, copy_out
 from samerun._workers.worker import REQUEST, Failure, Job, Noted, Work
 
 _JOBS_PER_WORKER = 3
@@ -149,9 +149,9 @@ def _stop_all(workers: list[_Worker], owner: int) -> None:
 class _Worker:
     """One process, and its replacements."""
 
-    def __init__(self, payload: Slot) -> None:
+    def __init__(self, payload: SharedBuffer) -> None:
         self._payload = payload
-        self._slots = [Slot() for _ in range(_JOBS_PER_WORKER + _SPARE_SLOTS)]
+        self._slots = [SharedBuffer() for _ in range(_JOBS_PER_WORKER + _SPARE_SLOTS)]
         self._free = list(range(len(self._slots)))
         self._tasks: deque[_Task] = deque()
         self._start()

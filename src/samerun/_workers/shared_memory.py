@@ -33,7 +33,7 @@ def _anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-class Slot:
+class SharedBuffer:
     """One process's handle on a block of shared memory that grows to fit."""
 
     def __init__(self, fd: int | None = None) -> None:

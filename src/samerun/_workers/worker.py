@@ -19,7 +19,7 @@ from samerun._errors import SampleError, name_samples
 from samerun._order.seeds import Ids
 from samerun._storage.limits import open_files_advice
 from samerun._workers import batch_pickling, pickling, process, user_warnings
-from samerun._workers.shared_memory import Slot
+from samerun._workers.shared_memory import SharedBuffer
 
 # A slot's number, and whether to note each sample before working on it. The reply is one byte.
 REQUEST = struct.Struct("<B?")
@@ -63,12 +63,12 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int)
     for fd in (lifeline, channel, payload, *slot_fds):
         os.set_inheritable(fd, False)
     _die_with(parent, lifeline)
-    slots = [Slot(fd) for fd in slot_fds]
+    slots = [SharedBuffer(fd) for fd in slot_fds]
     for slot in slots:
         slot.map()
     work: Work | Failure
     try:
-        work = pickling.receive(Slot(payload))
+        work = pickling.receive(SharedBuffer(payload))
     except Exception as error:
         message = (
             f"A worker process could not rebuild the data set ({type(error).__name__}: {error}). "
@@ -87,7 +87,7 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *slot_fds: int)
             os.write(channel, b"\0")
 
 
-def _do(work: Work, slot: Slot, traced: bool) -> list[Any]:
+def _do(work: Work, slot: SharedBuffer, traced: bool) -> list[Any]:
     job: Job = pickle.loads(slot.read()[1][0])
     ids = tuple(job.ids.tolist())
     try:

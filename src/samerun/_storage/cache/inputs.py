@@ -108,7 +108,7 @@ def report(seen: Inputs) -> None:
         watch.add(seen)
 
 
-def take_read_here() -> Inputs | None:
+def take_recent_reads() -> Inputs | None:
     """Return what watched work has read in this process since the last call, unless it is much."""
     seen = _lately.take()
     if len(seen.opened) > _MOST_FILES_LATELY:
@@ -187,3 +187,6 @@ def _deep_state(path: str) -> str:
 
 def _digest(texts: list[str]) -> str:
     return hashlib.blake2b(json.dumps(texts).encode(), digest_size=16).hexdigest()
+
+
+take_read_here = take_recent_reads  # TRANSITION

@@ -12,24 +12,24 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from samerun._storage.cache.store import MOST_IN_MEMORY, Cache, Entry, note_use
+from samerun._storage.cache.store import MOST_IN_MEMORY, Cache, CacheEntry, note_use
 
 # Half of what Linux allows a process by default.
 _MOST_MAPS = 32_000
 _LOOK_EVERY_NS = 500_000_000
-_everyone: weakref.WeakSet[Held] = weakref.WeakSet()
+_everyone: weakref.WeakSet[OpenMaps] = weakref.WeakSet()
 
 
 class _Holding:
     __slots__ = ("memory", "path", "used_ns", "value")
 
-    def __init__(self, value: Any, entry: Entry | None, used_ns: int) -> None:
+    def __init__(self, value: Any, entry: CacheEntry | None, used_ns: int) -> None:
         self.value, self.used_ns = value, used_ns
         self.path = entry.path if entry else None
         self.memory = len(entry.data) if entry and not entry.path else 0
 
 
-class Held:
+class OpenMaps:
     """Values made from maps, by key. A copy in another process starts empty."""
 
     def __init__(self, cache: Cache) -> None:
@@ -41,7 +41,7 @@ class Held:
         _everyone.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, (self._cache,)
+        return OpenMaps, (self._cache,)
 
     def start_batch(self) -> None:
         self._now_ns, self._is_tidy = time.time_ns(), False
@@ -72,7 +72,7 @@ class Held:
             largest = max(_everyone, key=lambda held: len(held._holdings))
             largest._drop_oldest(list(largest._holdings), len(largest._holdings) // 4)
 
-    def put(self, key: Hashable, value: Any, entry: Entry | None = None) -> None:
+    def put(self, key: Hashable, value: Any, entry: CacheEntry | None = None) -> None:
         """Hold a value that lives in `entry`, or else in a map of the user's own file."""
         self._holdings[key] = holding = _Holding(value, entry, self._now_ns)
         self._memory += holding.memory
@@ -95,3 +95,6 @@ class Held:
     def _drop(self, key: Hashable) -> None:
         if (holding := self._holdings.pop(key, None)) is not None:
             self._used.discard(holding)
+
+
+Held = OpenMaps  # TRANSITION

@@ -24,8 +24,8 @@ import xxhash
 from samerun._storage.cache.store import Cache, seal
 from samerun._storage.file import ReadError, byte_view, map_file
 from samerun._storage.locks.flock import locked_part
-from samerun._storage.locks.lease import Claim, claimed
-from samerun._storage.network_fs import host_id, look_again
+from samerun._storage.locks.lease import Lease, leased
+from samerun._storage.network_fs import host_id, revalidate
 from samerun._storage.sizes import show_size
 
 ALIGNMENT = 16
@@ -35,7 +35,7 @@ _BOOKED_AT_A_TIME = 1 << 20
 _MARK_EVERY_S = 60.0
 
 
-class Result:
+class ResultFile:
     """A finished result, mapped. A copy in another process of this host reads the same bytes."""
 
     def __init__(self, fd: int, path: str) -> None:
@@ -102,21 +102,21 @@ class Result:
         )
 
 
-def find(cache: Cache, key: str) -> Result | None:
+def find(cache: Cache, key: str) -> ResultFile | None:
     """Return the finished result, unless there is none or it is damaged."""
     with _explained(cache):
         cache.check_private()
     path = os.path.join(cache.folder, key)
     try:
-        return Result(os.open(path, os.O_RDONLY), path)
+        return ResultFile(os.open(path, os.O_RDONLY), path)
     except (FileNotFoundError, ReadError):
         return None
 
 
-def _find_again(path: str, owners: str, tag: bytes) -> Result:
+def _find_again(path: str, owners: str, tag: bytes) -> ResultFile:
     for place in (path, owners):
         with contextlib.suppress(OSError):
-            if (result := Result(os.open(place, os.O_RDONLY | os.O_NONBLOCK), path)).tag == tag:
+            if (result := ResultFile(os.open(place, os.O_RDONLY | os.O_NONBLOCK), path)).tag == tag:
                 return result
     raise ReadError(
         f"The samples that cache() stored in {path} are gone or damaged, or are on another host. "
@@ -125,26 +125,26 @@ def _find_again(path: str, owners: str, tag: bytes) -> Result:
 
 
 @contextlib.contextmanager
-def writing(cache: Cache, key: str, what: str) -> Iterator[Writer]:
+def writing(cache: Cache, key: str, what: str) -> Iterator[ResultWriter]:
     """Wait until no other process is building this result. Work that is left over is kept."""
     path = os.path.join(cache.folder, key)
     with contextlib.ExitStack() as stack:
         with _explained(cache):
             cache.check_private()
-            claim = stack.enter_context(claimed(f"{path.removesuffix('.result')}.claim", what))
-            look_again(path)
-            look_again(f"{path}.part")
+            claim = stack.enter_context(leased(f"{path.removesuffix('.result')}.claim", what))
+            revalidate(path)
+            revalidate(f"{path}.part")
             fd = stack.enter_context(locked_part(f"{path}.part", what))
         try:
-            yield Writer(cache, path, fd, claim)
+            yield ResultWriter(cache, path, fd, claim)
         finally:
             with contextlib.suppress(OSError):
                 if not os.fstat(fd).st_size and not claim.is_lost():
                     os.unlink(f"{path}.part")
 
 
-class Writer:
-    def __init__(self, cache: Cache, path: str, fd: int, claim: Claim) -> None:
+class ResultWriter:
+    def __init__(self, cache: Cache, path: str, fd: int, claim: Lease) -> None:
         self._cache, self._path, self._fd, self._claim = cache, path, fd, claim
         self._size = self._booked = 0
         self.has_grown = False
@@ -170,13 +170,13 @@ class Writer:
         self._write([memoryview(_HEADER.pack(sum(map(len, views)), digest.intdigest())), *views])
         return place
 
-    def finish(self, summary: bytes, *, publish: bool) -> Result:
+    def finish(self, summary: bytes, *, publish: bool) -> ResultFile:
         last = self.add([summary]) - _HEADER.size
         self._write([memoryview(_END.pack(last, os.urandom(8)))])
         # An earlier builder may have woken and written once more. With no seal, all is checked.
         if not self._claim.has_taken_over:
             os.utime(self._fd, ns=(time.time_ns(), seal()))
-        result = Result(os.open(f"/dev/fd/{self._fd}", os.O_RDONLY), self._path)
+        result = ResultFile(os.open(f"/dev/fd/{self._fd}", os.O_RDONLY), self._path)
         # If the folder was removed meanwhile, this process still has its data.
         with contextlib.suppress(FileNotFoundError):
             if not os.path.samestat(os.fstat(self._fd), os.stat(part := f"{self._path}.part")):
@@ -229,3 +229,7 @@ def _explained(cache: Cache) -> Iterator[None]:
             f"({error.strerror or error}). Point SAMERUN_CACHE_DIR at a disk with room, or make "
             "room and raise SAMERUN_CACHE_SIZE: the next call continues where this one stopped."
         ) from error
+
+
+Result = ResultFile  # TRANSITION
+Writer = ResultWriter  # TRANSITION

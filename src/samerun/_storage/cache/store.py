@@ -31,7 +31,7 @@ import xxhash
 from samerun._storage.file import ReadError, byte_view, map_file
 from samerun._storage.locks import lease
 from samerun._storage.locks.flock import is_gone, locked_part, release, remove_if_abandoned
-from samerun._storage.network_fs import boot_id, host_id, look_again
+from samerun._storage.network_fs import boot_id, host_id, revalidate
 from samerun._storage.paths import local_path
 from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
@@ -54,7 +54,7 @@ _SIGN_LASTS_S = 3600.0
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     data: memoryview
     path: str | None
     """None if the cache could not take it, so that it is in this process's memory."""
@@ -74,7 +74,7 @@ class Usage(NamedTuple):
         return self.path.removesuffix(".part").rpartition(".")[2]
 
 
-_not_stored: dict[str, Entry] = {}
+_not_stored: dict[str, CacheEntry] = {}
 
 
 def own_folder() -> str:
@@ -109,7 +109,7 @@ class Cache:
             used = int.from_bytes(Path(folder, "ledger").read_bytes()[:8], "little")
         return cls(folder, max((shutil.disk_usage(existing).free + used) // 2, MOST_IN_MEMORY))
 
-    def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> Entry:
+    def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> CacheEntry:
         """Return an entry, which `build` writes unless some process has. `what` is for messages.
 
         One that `is_valid` rejects is built again.
@@ -127,7 +127,7 @@ class Cache:
                     break
         return self._in_memory(build, what, problem)
 
-    def get_often(self, key: str, build: Build, what: str) -> Entry:
+    def get_often(self, key: str, build: Build, what: str) -> CacheEntry:
         """`get` an entry that each of a file's blocks asks for. One in memory is kept for them."""
         if (kept := _not_stored.get(key)) is not None:
             return kept._replace(is_new=False)
@@ -182,11 +182,11 @@ class Cache:
         if status.st_mode & 0o077:
             os.chmod(self.folder, 0o700)
 
-    def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> Entry:
+    def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> CacheEntry:
         stem, kind = os.path.splitext(path)
         part = f"{stem}.{host_id(self.folder)}{kind}.part"
         with locked_part(f"{path}.part", what), _removed_after(f"{path}.part"):
-            look_again(path)
+            revalidate(path)
             if found := _open(path, is_valid):
                 return found
             with locked_part(part, what) as fd, _removed_after(part):
@@ -286,7 +286,7 @@ class Cache:
                     remove_if_abandoned(path)
         return names
 
-    def _in_memory(self, build: Build, what: str, problem: str) -> Entry:
+    def _in_memory(self, build: Build, what: str, problem: str) -> CacheEntry:
         way_out = "Point SAMERUN_CACHE_DIR at a disk with room, or raise SAMERUN_CACHE_SIZE."
         sink = pa.BufferOutputStream()
 
@@ -304,7 +304,7 @@ class Cache:
             f"it decodes in its own memory, up to {show_size(MOST_IN_MEMORY)}. {way_out}",
             stacklevel=1,
         )
-        return Entry(byte_view(sink.getvalue()), None, True)
+        return CacheEntry(byte_view(sink.getvalue()), None, True)
 
 
 @contextlib.contextmanager
@@ -316,20 +316,20 @@ def _removed_after(path: str) -> Iterator[None]:
             os.unlink(path)
 
 
-def _publish(part: str, path: str, is_valid: Check | None) -> Entry:
+def _publish(part: str, path: str, is_valid: Check | None) -> CacheEntry:
     """Give a finished file the entry's name, unless another host has just put a sound one there.
 
     That host has its file mapped, and over NFS a rename would take the bytes from under it.
     """
     try:
         os.link(part, path)
-        return Entry(map_file(path)[:-_CHECKSUM_BYTES], path, True)
+        return CacheEntry(map_file(path)[:-_CHECKSUM_BYTES], path, True)
     except OSError:
         if found := _open(path, is_valid):
             return found
     data = map_file(part)[:-_CHECKSUM_BYTES]
     os.rename(part, path)
-    return Entry(data, path, True)
+    return CacheEntry(data, path, True)
 
 
 def note_use(path: str, when_ns: int) -> None:
@@ -338,7 +338,7 @@ def note_use(path: str, when_ns: int) -> None:
         os.utime(path, ns=(when_ns, os.stat(path).st_mtime_ns))
 
 
-def keep_for_now(entry: Entry) -> int:
+def protect_prefetched(entry: CacheEntry) -> int:
     """Spare an entry that was fetched ahead until it has been used. Return its size there."""
     if not entry.path:
         return 0
@@ -346,7 +346,7 @@ def keep_for_now(entry: Entry) -> int:
     return len(entry.data)
 
 
-def _open(path: str, is_valid: Check | None = None) -> Entry | None:
+def _open(path: str, is_valid: Check | None = None) -> CacheEntry | None:
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -361,7 +361,7 @@ def _open(path: str, is_valid: Check | None = None) -> Entry | None:
             return None
         with contextlib.suppress(OSError):
             os.utime(fd, ns=(time.time_ns(), seal()))
-        return Entry(data, path, False)
+        return CacheEntry(data, path, False)
     except OSError as error:
         if not is_gone(error):
             raise
@@ -375,3 +375,7 @@ def seal() -> int:
     """Return a time in the past that is particular to this boot, and that any file system keeps."""
     boot = boot_id() or os.urandom(16)  # Without one, each process checks each entry once.
     return (10**9 + 2 * (xxhash.xxh32_intdigest(boot) % 2**28)) * 10**9
+
+
+Entry = CacheEntry  # TRANSITION
+keep_for_now = protect_prefetched  # TRANSITION

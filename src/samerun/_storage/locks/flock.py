@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from samerun._storage.network_fs import look_again
+from samerun._storage.network_fs import revalidate
 
 _LONG_WAIT_S = 120.0
 _MOST_OPENINGS = 8
@@ -43,7 +43,7 @@ def _open_or_make(path: str) -> int:
         except OSError as error:
             if not is_gone(error):
                 raise
-            look_again(path)
+            revalidate(path)
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from samerun._storage.locks.flock import is_at, is_gone, pauses, try_lock
-from samerun._storage.network_fs import host_id, look_again
+from samerun._storage.network_fs import host_id, revalidate
 
 BEAT_S = 0.5
 WORK_PATIENCE_S = 20.0
@@ -29,16 +29,16 @@ _COUNT_BYTES, _NAME_BYTES, _FILE_BYTES = 16, 24, 512
 _UNSIGNED_S = 2.0
 _SETTLE_S = 1.5
 
-_held: weakref.WeakSet[Claim] = weakref.WeakSet()
+_held: weakref.WeakSet[Lease] = weakref.WeakSet()
 
 
-class Rival(NamedTuple):
+class LeaseHolder(NamedTuple):
     note: str
     is_live: bool
     """False while there has been no sign of life."""
 
 
-class Claim:
+class Lease:
     def __init__(self, path: str, patience_s: float, note: str = "") -> None:
         self._path, self._patience_s, self._note = path, patience_s, os.fsencode(note)
         self._seen: bytes | None = None
@@ -50,7 +50,7 @@ class Claim:
         self.has_taken_over = False
         """Whether it was taken from another host's process, which may yet wake up."""
 
-    def take(self, *, by_force: bool = False) -> Rival | None:
+    def take(self, *, by_force: bool = False) -> LeaseHolder | None:
         """Take the claim, or return who has it. Repeat the call to learn whether they live."""
         host = host_id(os.path.dirname(self._path)).encode()
         while not self._create(host):
@@ -64,7 +64,7 @@ class Claim:
             self._beat()
             if self._is_lost:
                 self.release()
-                return Rival("", is_live=False)
+                return LeaseHolder("", is_live=False)
         return None
 
     def is_lost(self) -> bool:
@@ -111,8 +111,8 @@ class Claim:
         _held.add(self)
         return True
 
-    def _remove_if_dead(self, host: bytes, by_force: bool) -> Rival | None:
-        look_again(self._path)
+    def _remove_if_dead(self, host: bytes, by_force: bool) -> LeaseHolder | None:
+        revalidate(self._path)
         try:
             with io.FileIO(self._path, "r+") as file:
                 is_locked, text = _is_locked(file.fileno()), file.read(_FILE_BYTES)
@@ -131,12 +131,12 @@ class Claim:
                 raise
         return None
 
-    def _watch(self, text: bytes, is_locked: bool) -> Rival:
+    def _watch(self, text: bytes, is_locked: bool) -> LeaseHolder:
         if is_locked or text != self._seen:
             self._is_rival_live = is_locked or bool(self._seen and text)
             self._seen, self._seen_at = text, time.monotonic()
         note = text[_COUNT_BYTES + _NAME_BYTES :].decode(errors="replace").strip()
-        return Rival(note, self._is_rival_live)
+        return LeaseHolder(note, self._is_rival_live)
 
     def _keep(self) -> None:
         while not self._stop.wait(BEAT_S) and not self._is_lost:
@@ -158,9 +158,9 @@ class Claim:
 
 
 @contextlib.contextmanager
-def claimed(path: str, what: str) -> Iterator[Claim]:
+def leased(path: str, what: str) -> Iterator[Lease]:
     """Wait until no other process is at this work. `what` is for messages."""
-    claim = Claim(path, WORK_PATIENCE_S)
+    claim = Lease(path, WORK_PATIENCE_S)
     try:
         for _ in pauses(what):
             if claim.take() is None:

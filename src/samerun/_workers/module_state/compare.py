@@ -38,8 +38,8 @@ def _same(a: Any, b: Any, seen: dict[tuple[int, int], object]) -> bool:
     if a is b or (id(a), id(b)) in seen:
         return True
     if isinstance(a, np.ndarray) and type(b) is np.ndarray and not a.dtype.hasobject:
-        if (place := mapped_arrays.place(a)) or mapped_arrays.place(b):
-            return place == mapped_arrays.place(b)  # without reading the files
+        if (place := mapped_arrays.file_region(a)) or mapped_arrays.file_region(b):
+            return place == mapped_arrays.file_region(b)  # without reading the files
         return type(a) is type(b) and a.dtype == b.dtype and np.array_equal(a, b)
     if type(a) is not type(b) or isinstance(a, type | types.ModuleType):
         return False

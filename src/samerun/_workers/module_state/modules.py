@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.machinery
-import os
 import pathlib
 import sys
 import types
@@ -12,28 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from samerun._samples.global_rng import Guard
-from samerun._storage import libraries
-from samerun._workers import process
-
-
-def module_of(value: Any) -> types.ModuleType | None:
-    name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-    module = sys.modules.get(name) if isinstance(name, str) else None
-    return module if getattr(module, "__name__", None) == name else None
-
-
-def is_the_users(module: types.ModuleType) -> bool:
-    # Any ordinary access would load a module that `LazyLoader` has put off.
-    file = object.__getattribute__(module, "__dict__").get("__file__")
-    if not isinstance(file, str) or not os.path.isabs(file) or not file.endswith(".py"):
-        return False
-    return is_the_users_file(file) and module.__name__ != "__main__"
-
-
-def is_the_users_file(path: str) -> bool:
-    """Tell a source file, or a folder of them, that belongs to no installed library."""
-    is_source = path.endswith(".py") or os.path.isdir(path)
-    return is_source and not libraries.is_installed(path)
+from samerun._workers import process, user_code
 
 
 def is_importable(module: types.ModuleType) -> bool:
@@ -60,7 +38,9 @@ def named_in(pickled: bytes) -> Iterator[types.ModuleType]:
     Names find what references cannot: an import inside a function. A chance match is harmless.
     """
     loaded = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
-    rest = {m: m.__name__.rpartition(".")[2].encode() for m in loaded if is_the_users(m)}
+    rest = {
+        m: m.__name__.rpartition(".")[2].encode() for m in loaded if user_code.is_user_module(m)
+    }
     texts = [pickled]
     while texts:
         text = texts.pop()
@@ -102,3 +82,7 @@ class AfterImport:
                         self._actions.pop(ready[0])(sys.modules[ready[0]])
         finally:
             self._is_busy = False
+
+
+is_the_users = user_code.is_user_module  # TRANSITION
+is_the_users_file = user_code.is_user_file  # TRANSITION

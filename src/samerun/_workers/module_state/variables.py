@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from samerun._workers import process
+from samerun._workers import process, user_code
 from samerun._workers.module_state import modules
 from samerun._workers.module_state.compare import bindings, is_same
 
@@ -184,8 +184,8 @@ def _has_parts(value: Any) -> bool:
         return False
     if isinstance(value, dict | list) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
         return True
-    module = modules.module_of(type(value))
-    return module is not None and modules.is_the_users(module)
+    module = user_code.module_of(type(value))
+    return module is not None and user_code.is_user_module(module)
 
 
 def _members(owner: Any) -> Any:

@@ -1,0 +1,62 @@
+"""A progress line for slow preparation, such as indexing files.
+
+It appears only on a terminal, on rank 0, once the work has lasted a second, and is erased at the
+end. Quicker work never imports tqdm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from samerun._world import World
+
+_DELAY_S = 1.0
+_REFRESH_S = 0.2
+
+
+@contextlib.contextmanager
+def progress_line(describe: Callable[[], str]) -> Iterator[None]:
+    """Show what `describe` returns while the block runs. Another thread calls it."""
+    if sys.stderr is None or not sys.stderr.isatty() or not _is_rank_0():
+        yield
+        return
+    done = threading.Event()
+    thread = threading.Thread(target=_show, args=(describe, done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _show(describe: Callable[[], str], done: threading.Event) -> None:
+    start = time.monotonic()
+    if done.wait(_DELAY_S):
+        return
+    from tqdm import tqdm
+
+    class Line(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # tqdm's monitor thread would outlive the line.
+
+    # tqdm's default lock comes from `multiprocessing`. Making it would fix the program's start
+    # method, so that its own call of `set_start_method` fails.
+    Line.set_lock(threading.RLock())
+
+    def text() -> str:
+        return f"samerun: {describe()}, {time.monotonic() - start:.0f} s"
+
+    with Line(desc=text(), bar_format="{desc}", leave=False) as line:
+        while not done.wait(_REFRESH_S):
+            line.set_description_str(text())
+
+
+def _is_rank_0() -> bool:
+    try:
+        return World.detect().rank == 0
+    except ValueError:
+        return True  # The loader will say what is wrong with the launcher's variables.

@@ -1,0 +1,43 @@
+"""Telling the user's own modules, classes and functions from those of installed libraries."""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+
+from samerun._storage import libraries
+
+Definition = type | types.FunctionType | types.ModuleType
+
+
+def module_of(value: object) -> types.ModuleType | None:
+    """Return the loaded module that defines a class or a function. A module defines itself."""
+    name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    return module if getattr(module, "__name__", None) == name else None
+
+
+def is_user_module(module: types.ModuleType) -> bool:
+    """Say whether a module comes from a source file of the user's, other than the main script."""
+    # Any ordinary access would load a module that `LazyLoader` has put off.
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    if not isinstance(file, str) or not os.path.isabs(file) or not file.endswith(".py"):
+        return False
+    return is_user_file(file) and module.__name__ != "__main__"
+
+
+def is_user_file(path: str) -> bool:
+    """Say whether a path is a source file, or a folder of them, outside any installed library."""
+    is_source = path.endswith(".py") or os.path.isdir(path)
+    return is_source and not libraries.is_installed(path)
+
+
+def is_user_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__) if isinstance(cls.__module__, str) else None
+    return module is None or cls.__module__ == "__main__" or is_user_module(module)
+
+
+def is_user_function(function: types.FunctionType) -> bool:
+    path = function.__code__.co_filename
+    return not path.startswith("<frozen") and not libraries.is_installed(path)
