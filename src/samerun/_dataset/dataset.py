@@ -20,6 +20,7 @@ from samerun._dataset.recipe.nodes import (
     Unbatched,
 )
 from samerun._dataset.recipe.reader import rows_of
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import check_callable, show
 from samerun._order.seeds import Ids, SampleSeeds
 from samerun._samples.batches import own_copy
@@ -49,18 +50,18 @@ class Dataset:
 
     __module__ = "samerun"
 
-    _node: Node
-    _batch_functions: Functions
-
     def __init__(self, source: Any, *, fingerprint: str | None = None) -> None:
         if not isinstance(fingerprint, str | None):
             raise TypeError(f"fingerprint={show(fingerprint)} is not text. Pass a str, like 'v2'.")
-        if not isinstance(source, Dataset):
-            self._node, self._batch_functions = Leaf(wrap(source, fingerprint)), ()
-            return
-        self._node, self._batch_functions = source._node, source._batch_functions
-        if fingerprint is not None:
-            self._node = Named(source._node, fingerprint)
+        self._recipe: Recipe = recipe_of(source, fingerprint)
+
+    @property
+    def _node(self) -> Node:  # TRANSITION
+        return self._recipe.node
+
+    @property
+    def _batch_functions(self) -> Functions:  # TRANSITION
+        return self._recipe.batch_functions
 
     def __len__(self) -> int:
         return self._node.length
@@ -218,10 +219,19 @@ class Dataset:
         save(self, directory, format, overwrite, workers)
 
     def _by_sample(self) -> Node:
-        """Return a node whose samples have passed through the batch functions too."""
-        if not self._batch_functions:
-            return self._node
-        return Leaf(Unbatched(self._node, self._batch_functions))
+        return self._recipe.by_sample()
+
+
+def recipe_of(data: object, fingerprint: str | None = None) -> Recipe:
+    """Return the recipe of a `Dataset`, or of anything that one wraps."""
+    if isinstance(data, Recipe):
+        return data
+    if not isinstance(data, Dataset):
+        return Recipe(Leaf(wrap(data, fingerprint)))
+    recipe = data._recipe  # noqa: SLF001
+    if fingerprint is None:
+        return recipe
+    return Recipe(Named(recipe.node, fingerprint), recipe.batch_functions)
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:
@@ -258,10 +268,8 @@ def tokens(
     return from_node(Leaf(TokenSource(paths, length, dtype, header_bytes)))
 
 
-def from_node(node: Node, batch_functions: Functions = ()) -> Dataset:
-    data = Dataset.__new__(Dataset)
-    data._node, data._batch_functions = node, batch_functions
-    return data
+def from_node(node: Node, batch_functions: Functions = ()) -> Dataset:  # TRANSITION
+    return Dataset(Recipe(node, batch_functions))
 
 
 def _sample(node: Node, ids: Ids) -> Any:

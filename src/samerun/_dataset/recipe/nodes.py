@@ -67,6 +67,9 @@ class Node(ABC):
         for their fingerprints, cuts and column types, and cannot be read.
         """
 
+    def boundaries(self) -> Ids:  # TRANSITION
+        return self.cuts()
+
     def direct(self) -> Callable[[Ids], Any] | None:
         """Return a function from ids to their batch, if that runs none of the user's code."""
         return None

@@ -18,6 +18,7 @@ from samerun._dataset.checks.own_generators import GeneratorWatch
 from samerun._dataset.checks.reuse import Reuses
 from samerun._dataset.recipe import column_types
 from samerun._dataset.recipe.nodes import Functions, Handed, Leaf, Node, Part, Unbatched
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, UndecodableError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds, source_seed
 from samerun._samples.batches import NotByRowError, own_containers, own_copy, split_rows
@@ -54,12 +55,13 @@ class Reader:
 
     def __init__(
         self,
-        node: Node,
-        batch_functions: Functions,
-        collate: Collate | None,
-        *,
+        recipe: Any,
+        *rest: Any,
         is_watched: bool = True,
     ) -> None:
+        if isinstance(recipe, Node):  # TRANSITION: Reader(node, batch_functions, collate)
+            recipe = Recipe(recipe, rest[0])
+        node, batch_functions, collate = recipe.node, recipe.batch_functions, rest[-1]
         self._node, self._batch_functions, self._collate = node, batch_functions, collate
         self.code = node, batch_functions, collate  # all that may lead to code of the user's
         self._watch = GeneratorWatch() if is_watched else None
@@ -79,7 +81,7 @@ class Reader:
         self._getitem = None if self.sees_batches else _plain_getitem(node)
         self._getitem_key = node.sources()[0], None
 
-    def batch_without_draws(self, ids: Ids, seed: int, epoch: int) -> Any:
+    def batch_without_rng(self, ids: Ids, seed: int, epoch: int) -> Any:
         """Return what `batch` would, by a short cut, or None if that is not known to be safe.
 
         It serves a plain data set that has not drawn so far. A batch of those takes 70 microseconds
@@ -106,6 +108,8 @@ class Reader:
                 self._unchecked_batches = 0
                 return None
             return self._collated(samples, ids)
+
+    batch_without_draws = batch_without_rng  # TRANSITION
 
     def _is_check_due(self) -> bool:
         """Decide for several batches at once, since even asking is a cost to the short cut."""
