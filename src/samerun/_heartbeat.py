@@ -1,8 +1,9 @@
-"""What a rank tells its launcher, so that the launcher can tell a hang from slow work.
+"""The heartbeat: what a rank tells its launcher, so that it can tell a hang from slow work.
 
-The pulse is a small file that is rewritten when the rank enters or leaves its loop or a checkpoint,
-when it has been kept waiting, and up to four times a second while it trains. A process that
-`samerun launch` did not start writes nothing.
+The heartbeat is a small file. It is rewritten when the rank changes its phase, when other ranks
+keep it waiting, and up to four times a second while it trains. A process that `samerun launch` did
+not start writes nothing. Only the main thread reports: the thread that writes a checkpoint also
+waits for other ranks, but holds up no step.
 """
 
 from __future__ import annotations
@@ -12,79 +13,86 @@ import json
 import os
 import threading
 import time
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from samerun._storage.atomic import replacing
 
 PATH_VARIABLE = "SAMERUN_PULSE_FILE"
 ATTEMPT_VARIABLE = "SAMERUN_ATTEMPT"
 """On elastic nodes: the job's key, a space, and a number that grows with each attempt."""
 
 Phase = Literal["outside", "starting", "training", "saving"]
+"""Outside any loop over `Run.steps`, before its first step, in a step, or in a checkpoint.
+
+Only a rank that is training can be taken for hung. The other phases may take any time.
+"""
 
 _BEAT_S = 0.25
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     phase: Phase = "outside"
     waits_in: str | None = None
-    """The call in which the other ranks keep this one waiting."""
+    """The call in which the other ranks keep this one waiting. It is only shown to the user."""
     folder: str | None = None
+    """The folder of the rank's latest `Run`."""
     changes: int = 0
-    """Tells one wait, or one beat, from the next."""
+    """Counts the writes, so that two beats or two waits in a row differ."""
 
 
-_now = Pulse()
+Pulse = Heartbeat  # TRANSITION
+
+_now = Heartbeat()
 _next_beat_at = 0.0
 
 
-def phase() -> Phase:
-    return _now.phase
-
-
-def enter(phase: Phase) -> None:
-    _tell(phase=phase)
+def enter(phase: Phase, *, only_from: Phase | None = None) -> None:
+    """Report a new phase. With `only_from`, do so only if the rank is in that phase."""
+    if only_from in (None, _now.phase):
+        _report(_now._replace(phase=phase))
 
 
 def beat() -> None:
-    """Say that the loop is getting on."""
+    """Report that training makes progress."""
     global _next_beat_at
     if _now.phase == "training" and _on_main_thread() and time.monotonic() > _next_beat_at:
         _next_beat_at = time.monotonic() + _BEAT_S
-        _tell(changes=_now.changes + 1)
+        _report(_now._replace(changes=_now.changes + 1))
 
 
 def wait_in(call: str | None) -> None:
-    _tell(waits_in=call)
+    """Report that this rank waits for the others in `call`, or with None that it has stopped."""
+    _report(_now._replace(waits_in=call))
 
 
 def use_folder(folder: os.PathLike[str]) -> None:
-    _tell(folder=os.fspath(folder))
+    _report(_now._replace(folder=os.fspath(folder)))
 
 
-def read(path: str) -> Pulse | None:
-    """Return a rank's pulse, or None if it has not written one."""
+def read(path: str) -> Heartbeat | None:
+    """Return a rank's heartbeat, or None if it has not written one."""
     try:
         with open(path) as file:
-            return Pulse(*json.load(file))
+            return Heartbeat(*json.load(file))
     except (OSError, ValueError):
         return None
 
 
 def _on_main_thread() -> bool:
-    # The thread that writes a checkpoint waits for other ranks too, and holds up no step.
     return threading.current_thread() is threading.main_thread()
 
 
-def _tell(**news: Any) -> None:
+def _report(heartbeat: Heartbeat) -> None:
     global _now
-    if not _on_main_thread() or _now._replace(**news) == _now:
+    if heartbeat == _now or not _on_main_thread():
         return
-    _now = _now._replace(**news)._replace(changes=_now.changes + 1)
+    _now = heartbeat._replace(changes=_now.changes + 1)
     if not (path := os.environ.get(PATH_VARIABLE)):
         return
     try:
-        with open(f"{path}.draft", "w") as file:
-            json.dump(_now, file)
-        os.replace(f"{path}.draft", path)
+        with replacing(path, draft=Path(f"{path}.draft"), durable=False) as draft:
+            draft.write_text(json.dumps(_now))
     except OSError:
-        with contextlib.suppress(OSError):  # An old pulse could get a live rank killed.
+        with contextlib.suppress(OSError):  # A stale heartbeat could get a live rank killed.
             os.unlink(path)

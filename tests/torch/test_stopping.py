@@ -102,14 +102,14 @@ import os, sys, numpy, torch, samerun.torch
 
 ours = sys.argv[1] == "our group"
 samerun.torch.init() if ours else torch.distributed.init_process_group("gloo")
-ranks = samerun.torch._comm.communicator.Ranks.everyone(apart=False)
+comm = samerun.torch._comm.communicator.Communicator.of_all_ranks(own_group=False)
 import torch.distributed.nn  # as making an optimizer does
 
 for task in map(int, os.listdir("/proc/self/task")):
     os.sched_setaffinity(task, [min(os.sched_getaffinity(task))])
     if "runloop" in open(f"/proc/self/task/{task}/comm").read():
         os.sched_setscheduler(task, os.SCHED_IDLE, os.sched_param(0))
-torch.distributed.all_reduce(torch.from_numpy(numpy.ones(1))) if ours else ranks.gather("last", 0)
+torch.distributed.all_reduce(torch.from_numpy(numpy.ones(1))) if ours else comm.all_gather("", 0)
 """
 
 

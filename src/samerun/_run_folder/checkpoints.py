@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from samerun._compat import exists
 from samerun._errors import ResumeError
 from samerun.torch._checkpoints import format as _checkpoint
-from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.communicator import Communicator
 
 _START = "Run()"
 _NAME = re.compile(r"step-(\d{8,})")
@@ -37,14 +37,14 @@ class Shelf:
     def __init__(self, run_folder: Path, keep: int) -> None:
         self._folder, self._keep = run_folder / "checkpoints", keep
 
-    def newest(self, ranks: Ranks) -> Found | None:
+    def newest(self, comm: Communicator) -> Found | None:
         """Return the newest checkpoint that passes its checksums, or None if there is none.
 
         All ranks call this, and share the files out to check them.
         """
         damaged: dict[str, str] = {}
-        for name in reversed(ranks.first(_START, lambda: [path.name for path in self._paths()])):
-            manifest = _verified(ranks, self._folder / name)
+        for name in reversed(comm.on_first(_START, lambda: [path.name for path in self._paths()])):
+            manifest = _verified(comm, self._folder / name)
             if isinstance(manifest, dict):
                 return Found(self._folder / name, manifest, damaged)
             damaged[name] = manifest
@@ -84,7 +84,7 @@ class Shelf:
 
     def add(
         self,
-        writers: Ranks,
+        writers: Communicator,
         step: int,
         structure: bytes,
         pieces: dict[str, _checkpoint.Piece],
@@ -113,9 +113,9 @@ class Shelf:
                     old.rename(self._hidden_path())
 
         try:
-            draft = self._folder / writers.first(call, begin)
-            writers.each(call, lambda: _checkpoint.write_pieces(draft, writers.rank, pieces))
-            writers.first(call, publish)
+            draft = self._folder / writers.on_first(call, begin)
+            writers.on_all(call, lambda: _checkpoint.write_pieces(draft, writers.rank, pieces))
+            writers.on_first(call, publish)
         except OSError as error:
             problem = f"Cannot write the checkpoint {path}: {error.strerror or error}."
             raise OSError(error.errno, f"{problem} {self.what_remains()}") from error
@@ -137,7 +137,7 @@ class Shelf:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _verified(ranks: Ranks, path: Path) -> dict[str, Any] | str:
+def _verified(comm: Communicator, path: Path) -> dict[str, Any] | str:
     """Return a checkpoint's manifest on every rank, or else what is wrong with the checkpoint."""
 
     def read() -> dict[str, Any] | str:
@@ -146,17 +146,17 @@ def _verified(ranks: Ranks, path: Path) -> dict[str, Any] | str:
         except _checkpoint.DamagedError as damage:
             return str(damage)
 
-    if isinstance(manifest := ranks.first(_START, read), str):
+    if isinstance(manifest := comm.on_first(_START, read), str):
         return manifest
     files = manifest["files"]
 
     def damage_in_share(rank: int) -> str | None:
-        names = sorted(files, key=lambda name: -files[name]["size"])[rank :: ranks.size]
+        names = sorted(files, key=lambda name: -files[name]["size"])[rank :: comm.size]
         return next(filter(None, (_checkpoint.damage_in(path / n, files[n]) for n in names)), None)
 
-    for rank, damage in enumerate(ranks.each(_START, lambda: damage_in_share(ranks.rank))):
+    for rank, damage in enumerate(comm.on_all(_START, lambda: damage_in_share(comm.rank))):
         if damage and rank:  # One node's stale view must not cost the run a good checkpoint.
-            damage = ranks.first(_START, functools.partial(damage_in_share, rank))
+            damage = comm.on_first(_START, functools.partial(damage_in_share, rank))
         if damage:
             return damage
     return manifest

@@ -20,7 +20,7 @@ from samerun._run_folder.lock import FolderLock
 from samerun._run_folder.replay import Replay
 from samerun._storage.paths import local_path, url_in
 from samerun.torch._checkpoints import conditions as _conditions
-from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.communicator import Communicator
 
 _VISIBLE_WITHIN_S = 5.0
 _DRIFT = "drift between ranks"
@@ -35,7 +35,7 @@ def checked_path(folder: Any) -> Path:
     return local_path(folder, "The run's folder").expanduser().absolute()
 
 
-def made(ranks: Ranks, path: Path) -> Path:
+def made(comm: Communicator, path: Path) -> Path:
     """Have rank 0 make the folder, and return this rank's path to it, with links resolved."""
 
     def make() -> None:
@@ -47,7 +47,7 @@ def made(ranks: Ranks, path: Path) -> Path:
         except OSError as error:
             raise _unusable(path, error) from error
 
-    ranks.first("Run()", make)
+    comm.on_first("Run()", make)
     # NFS remembers for up to a minute that a name was missing. Making it asks the server again.
     with contextlib.suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
@@ -59,31 +59,31 @@ def _unusable(path: Path, error: OSError) -> OSError:
     return OSError(error.errno, f"{message} Pass one that can be written.")
 
 
-def require_shared(ranks: Ranks, path: Path) -> None:
+def require_shared(comm: Communicator, path: Path) -> None:
     """Refuse a folder that some rank cannot see: after a restart, any of them may be rank 0."""
-    if ranks.size == 1:
+    if comm.size == 1:
         return
 
     def mark() -> tuple[Path, str]:
         (path / (name := f".shared-{uuid.uuid4().hex}")).touch()
         return path, name
 
-    first_path, name = ranks.first("Run()", mark)
+    first_path, name = comm.on_first("Run()", mark)
 
     def look() -> None:
         deadline = time.monotonic() + _VISIBLE_WITHIN_S
         while not (path / name).exists():
             if time.monotonic() > deadline:
                 raise ValueError(
-                    f"The ranks disagree on the run's folder: {path} on rank {ranks.rank} is not "
+                    f"The ranks disagree on the run's folder: {path} on rank {comm.rank} is not "
                     f"the {first_path} of rank 0. Pass one folder, on a shared file system."
                 )
             time.sleep(0.1)
 
     try:
-        ranks.each("Run()", look)
+        comm.on_all("Run()", look)
     finally:
-        if ranks.rank == 0:
+        if comm.rank == 0:
             (path / name).unlink(missing_ok=True)
 
 

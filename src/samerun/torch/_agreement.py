@@ -15,7 +15,7 @@ from samerun._errors import SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._samples.batches import map_leaves
-from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors import digests as _digests
@@ -47,20 +47,20 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, t
     return "; ".join(found[:3]) + (f"; and {len(found) - 3:,} more" if len(found) > 3 else "")
 
 
-def disagreement(ranks: Ranks, call: str, facts: Mapping[str, Any]) -> str:
+def disagreement(comm: Communicator, call: str, facts: Mapping[str, Any]) -> str:
     """Say, on every rank, where the ranks' facts differ. Only digests travel if they do not."""
-    if ranks.size == 1:
+    if comm.size == 1:
         return ""
-    digests = ranks.gather(call, _digests.of_value(sorted(facts.items())))
+    digests = comm.all_gather(call, _digests.of_value(sorted(facts.items())))
     odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
     if odd is None:
         return ""
-    both = ranks.gather(call, facts if ranks.rank in (0, odd) else {})
+    both = comm.all_gather(call, facts if comm.rank in (0, odd) else {})
     return differences(both[0], both[odd], "on rank 0", f"on rank {odd}")
 
 
-def require(ranks: Ranks, call: str, facts: Mapping[str, Any]) -> None:
-    if found := disagreement(ranks, call, facts):
+def require(comm: Communicator, call: str, facts: Mapping[str, Any]) -> None:
+    if found := disagreement(comm, call, facts):
         raise ValueError(
             f"The ranks disagree in {call}: {found}. Give every rank the same data, seed, model "
             "and arguments; the loader does the sharing out."
@@ -130,15 +130,15 @@ def model_facts(state: TrainingState) -> dict[str, Any]:
     return state.outline() | frozen | settings | modules
 
 
-def require_same_samples(ranks: Ranks, loader: Loader) -> None:
+def require_same_samples(comm: Communicator, loader: Loader) -> None:
     """Compare one micro-batch. A wrapped object's fingerprint says nothing of its contents."""
-    if ranks.size == 1 or loader._order.kind == "stream":  # Its items are compared in every step.
+    if comm.size == 1 or loader._order.kind == "stream":  # Its items are compared in every step.
         return
     first = _first_micro_batch(loader)
-    if len(set(ranks.gather(_CALL, first))) == 1:
+    if len(set(comm.all_gather(_CALL, first))) == 1:
         return
     # A transform with a generator of its own differs from itself, and is outside the promise.
-    digests = ranks.gather(_CALL, first if first == _first_micro_batch(loader) else None)
+    digests = comm.all_gather(_CALL, first if first == _first_micro_batch(loader) else None)
     if None not in digests:
         odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
         raise ValueError(
@@ -150,7 +150,7 @@ def require_same_samples(ranks: Ranks, loader: Loader) -> None:
 
 def drift(topology: Topology, call: str, state: TrainingState) -> str:
     """Say how the ranks' models differ, or nothing while they are one model."""
-    if (ranks := topology.ranks).size == 1:
+    if (comm := topology.comm).size == 1:
         return ""
     tensors = state.model.state_dict() | state.parameters()
     for name, extra in state.extras.items():
@@ -161,20 +161,20 @@ def drift(topology: Topology, call: str, state: TrainingState) -> str:
         for name, value in tensors.items()
         if is_plain_tensor(value)
     }
-    return disagreement(ranks, call, digests) or _unequal_copies(topology, call, tensors)
+    return disagreement(comm, call, digests) or _unequal_copies(topology, call, tensors)
 
 
 def _unequal_copies(topology: Topology, call: str, tensors: Mapping[str, Any]) -> str:
     """Name a part of a sharded tensor that two ranks hold with different values."""
     if "tp" not in topology.groups:
         return ""
-    last = topology.places[-1]  # If any rank holds a copy, this one does.
+    last = topology.coordinates[-1]  # If any rank holds a copy, this one does.
     copied = {n: t for n, t in tensors.items() if is_split(t) and box_of(t, last).is_copy}
     mine = [_digests.of_tensors([local(tensor).detach()]) for tensor in copied.values()]
     seen: dict[object, tuple[int, str]] = {}
-    for rank, theirs in enumerate(topology.ranks.gather(call, mine)):
+    for rank, theirs in enumerate(topology.comm.all_gather(call, mine)):
         for (name, tensor), digest in zip(copied.items(), theirs, strict=True):
-            part = name, *box_of(tensor, topology.places[rank])[:2]
+            part = name, *box_of(tensor, topology.coordinates[rank])[:2]
             first, expected = seen.setdefault(part, (rank, digest))
             if digest != expected:
                 return f"{name} has other values on rank {rank} than on rank {first}"

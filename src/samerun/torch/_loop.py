@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from samerun import _heartbeat
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 from samerun._order.schedule import ENDLESS
@@ -52,12 +53,12 @@ class Progress:
         checkpoint_every: int | None,
         warner: OnceWarner,
     ) -> None:
-        self._topology, self._ranks = topology, topology.ranks
+        self._topology, self._comm = topology, topology.comm
         self._state, self._loader, self._folder = state, loader, folder
         self._saver, self._checkpoint_every, self._warner = saver, checkpoint_every, warner
         self._settings, self._step_watch = Settings(state), StepWatch(state)
         self._flags = Flags(state)
-        self._stop_file = folder.path / f".stop-{self._ranks.first('Run()', uuid.uuid4).hex}"
+        self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
         self._generators: dict[str, Any] | None = None  # a checkpoint's, until they are in place
         self._generators_are_shared = False
         self._state_after_loop: dict[str, str] | None = None
@@ -89,12 +90,12 @@ class Progress:
                     is_unsaved = False  # An earlier epoch's loop, run again, must not save that.
                 if stop > self._position or is_unsaved:
                     self._last_stop = stop
-                    self._ranks.first(_CALL, lambda: self._enter(stop))
+                    self._comm.on_first(_CALL, lambda: self._enter(stop))
                     yield from self._loop(stop, sigterm)
-                elif stop < self._position and self._ranks.rank == 0:
+                elif stop < self._position and self._comm.rank == 0:
                     past = f"the run is at step {self._position} already, past until={stop}"
                     print(f"samerun: {past}, so this loop takes no step.", file=sys.stderr)
-            self._state_after_loop = self._state.digests() if self._ranks.rank == 0 else None
+            self._state_after_loop = self._state.digests() if self._comm.rank == 0 else None
         finally:
             self._in_loop, self._current = False, None
             self._settings.remember()
@@ -121,20 +122,20 @@ class Progress:
 
     def record(self, step: Step, outcome: Outcome, is_compiled: bool | None) -> None:
         """Journal a step if it is the loop's."""
-        if step.number != self._current or (self._ranks.rank and not self._state.is_sharded):
+        if step.number != self._current or (self._comm.rank and not self._state.is_sharded):
             return
         if self._state.is_sharded:
             gradient = unsharded.gradient_digest(self._topology, outcome.gradients)
         else:
             gradient = digests.of_tensors(outcome.gradients)
-        if self._ranks.rank > 0:
+        if self._comm.rank > 0:
             return
         ids = self._loader._schedule.first_ids(step.number, step.size)
         line: dict[str, Any] = {
             "step": step.number,
             "epoch": step.epoch,
             "loss": outcome.loss,
-            "world_size": self._ranks.size,
+            "world_size": self._comm.size,
             "samples": digests.of_value(ids),
             "data": digests.of_value(outcome.data),
             "gradient": gradient,
@@ -155,43 +156,43 @@ class Progress:
             self._journal_error = OSError(error.errno, f"{problem} {remains}")
 
     def _resume(self) -> None:
-        topology, ranks, state, folder = self._topology, self._ranks, self._state, self._folder
-        ranks.first("Run()", folder.open)
-        require_shared(ranks, folder.path)
-        found = folder.shelf.newest(ranks)
-        position = ranks.first("Run()", lambda: folder.resume(found, self._loader))
+        topology, comm, state, folder = self._topology, self._comm, self._state, self._folder
+        comm.on_first("Run()", folder.open)
+        require_shared(comm, folder.path)
+        found = folder.shelf.newest(comm)
+        position = comm.on_first("Run()", lambda: folder.resume(found, self._loader))
         if found is not None:
 
             def load() -> None:
                 self._generators = restore.load(topology, state, found.path)
-                if ranks.rank == 0:
+                if comm.rank == 0:
                     folder.warn_of_resuming(found)
                     self._settings.check_resume(found.manifest.get("settings", {}))
 
-            (ranks.each if state.is_spread else ranks.first)("Run()", load)
-            self._generators = ranks.first("Run()", lambda: self._generators)
+            (comm.on_all if state.is_spread else comm.on_first)("Run()", load)
+            self._generators = comm.on_first("Run()", lambda: self._generators)
             self._flags.load(found.manifest)
             self._loader._load(position, "raise")
         else:
             self._step_watch.check_start_without_checkpoint()
         self._settings.knows_no_past = found is not None and "settings" not in found.manifest
-        ranks.first("Run()", self._settings.check_schedulers_are_saved)
+        comm.on_first("Run()", self._settings.check_schedulers_are_saved)
         is_loaded = found is not None and state.is_spread
         restore.copy_from_first_rank(topology, state, only_unsaved=is_loaded)
         if state.owners is not None:
             state.owners.take_charge()
-        _agreement.require_same_samples(ranks, self._loader)
+        _agreement.require_same_samples(comm, self._loader)
         self._saver.note_start(found.manifest.get("not_finite") if found else None)
         self._settings.note_run_is_made()
 
     def _prepare(self, until: int | None) -> int:
         """Return the step to stop at, with the loader and the generators ready for the next one."""
-        self._ranks.each(_CALL, self._take_back_loader)
+        self._comm.on_all(_CALL, self._take_back_loader)
         stop = self._loader._stop_for(until)
-        _agreement.require(self._ranks, _CALL, {"until": stop, "the next step": self._position})
+        _agreement.require(self._comm, _CALL, {"until": stop, "the next step": self._position})
         if stop >= self._position:
             only_saves = stop == self._position != self._last_stop
-            self._ranks.each(
+            self._comm.on_all(
                 _CALL, lambda: self._step_watch.check_before_loop(only_saves=only_saves)
             )
         self._warn_of_changes_between_loops()
@@ -201,8 +202,10 @@ class Progress:
             self._flags.restore()
             restore_generators(self._generators, device)
             self._generators = None
-        elif self._ranks.size > 1 and not self._generators_are_shared:
-            restore_generators(self._ranks.first(_CALL, lambda: capture_generators(device)), device)
+        elif self._comm.size > 1 and not self._generators_are_shared:
+            restore_generators(
+                self._comm.on_first(_CALL, lambda: capture_generators(device)), device
+            )
         self._generators_are_shared = True
         return stop
 
@@ -231,7 +234,7 @@ class Progress:
         self._settings.check_schedulers_are_saved()
         self._flags.check_before_step()
         is_changed_by_hand = self._settings.check_before_first_loop(stop - self._position)
-        self._folder.enter(self._position, None if stop == ENDLESS else stop, self._ranks.size)
+        self._folder.enter(self._position, None if stop == ENDLESS else stop, self._comm.size)
         if is_changed_by_hand:
             self._folder.replay = Replay()
 
@@ -250,12 +253,14 @@ class Progress:
                 self._save(wait=self._position == stop)
         self._skip_to(self._loader._committed)
         self._save(wait=True)
-        self._ranks.first(_CALL, lambda: self._folder.journal.event("end", at_step=self._position))
+        self._comm.on_first(
+            _CALL, lambda: self._folder.journal.event("end", at_step=self._position)
+        )
 
     def _skip_to(self, number: int) -> None:
         if number > self._position:
             with self._writing_journal():
-                if self._ranks.rank == 0:
+                if self._comm.rank == 0:
                     self._folder.journal.event("skip", at_step=self._position, until=number)
             self._position = number
 
@@ -270,9 +275,11 @@ class Progress:
             self._step_watch.check_after_step()
             step = sigterm.unless_received(lambda: next(source, None))
             self._handed_out = self._loader._committed
-            return sigterm.received, _agreement.raw_digest(step) if self._ranks.size > 1 else None
+            return sigterm.received, _agreement.raw_digest(step) if self._comm.size > 1 else None
 
-        answers = self._ranks.each(f"{_CALL} before step {self._position}", fetch)
+        _heartbeat.enter("training", only_from="saving")
+        answers = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
+        _heartbeat.enter("training", only_from="starting")
         if any(is_told_to_stop for is_told_to_stop, _ in answers):
             self._save_to_stop()
             sigterm.exit()
@@ -282,7 +289,7 @@ class Progress:
     def _save_to_stop(self) -> None:
         self._loader._jump(self._position)
         self._save(wait=True)
-        if self._ranks.rank == 0:
+        if self._comm.rank == 0:
             with contextlib.suppress(OSError):
                 self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
             notice = f"stopped by SIGTERM; start again to continue at step {self._position}"
@@ -296,10 +303,11 @@ class Progress:
             self._note_checkpoint(wait=True)
             self._raise_journal_error()
             self._step_watch.check_after_step()
-            if self._ranks.rank == 0:  # A checkpoint must not outlast the lines before it.
+            if self._comm.rank == 0:  # A checkpoint must not outlast the lines before it.
                 self._folder.journal.sync()
 
-        self._ranks.each(call, prepare)
+        _heartbeat.enter("saving", only_from="training")
+        self._comm.on_all(call, prepare)
         if self._saved != position:
             self._require_no_drift(call)
             facts = {
@@ -311,12 +319,12 @@ class Progress:
             }
             self._save_follows_nan = finite.TOPIC in self._warner.given
             self._saver.start(call, position, facts, copy=not wait)
-            self._ranks.each(call, lambda: self._note_checkpoint(wait=wait))
+            self._comm.on_all(call, lambda: self._note_checkpoint(wait=wait))
             self._saved = position
 
     def _require_no_drift(self, call: str) -> None:
         if found := _agreement.drift(self._topology, call, self._state):
-            self._ranks.first(call, lambda: self._folder.note_drift(self._position))
+            self._comm.on_first(call, lambda: self._folder.note_drift(self._position))
             raise RuntimeError(
                 f"The ranks' models have drifted apart, so no checkpoint was written: {found}. "
                 "Something outside Run.backward changes the model by rank: look for code under "
@@ -324,7 +332,7 @@ class Progress:
             )
 
     def _note_checkpoint(self, *, wait: bool) -> None:
-        if (step := self._saver.finished(wait=wait)) is not None and self._ranks.rank == 0:
+        if (step := self._saver.finished(wait=wait)) is not None and self._comm.rank == 0:
             self._saved = step  # Ctrl-C may have ended the call that began it.
             with self._writing_journal():
                 self._folder.journal.event("checkpoint", at_step=step)

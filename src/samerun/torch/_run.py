@@ -110,8 +110,8 @@ class Run:
 
         own_device, self._device = init(), self._state.device
         self._topology = topology = Topology(mesh)
-        self._ranks = topology.ranks
-        self._ranks.each(
+        self._comm = topology.comm
+        self._comm.on_all(
             "Run()", lambda: _checks.check_sharding(self._state, topology, shard_optimizer)
         )
         if shard_optimizer:
@@ -123,7 +123,7 @@ class Run:
         conditions = _conditions.current(self._device, threads, loader, topology.tp_size, objects)
         self._agree(own_device, conditions, checkpoint_every)
         self._state.wake_scalers()
-        self._path, state, warner = made(self._ranks, path), self._state, OnceWarner()
+        self._path, state, warner = made(self._comm, path), self._state, OnceWarner()
         files = RunFolder(self._path, keep, conditions, on_change)
         saver = Saver(topology, state, files.shelf)
         self._checks = LossChecks(state, topology, warner, saver.writers)
@@ -206,8 +206,8 @@ class Run:
             raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
         self._take(loader)
         call, world = "Run.evaluate", self._topology.dp.world
-        self._ranks.each(call, lambda: _checks.check_loader_world(loader, world))
-        _agreement.require(self._ranks, call, _agreement.loader_facts(loader))
+        self._comm.on_all(call, lambda: _checks.check_loader_world(loader, world))
+        _agreement.require(self._comm, call, _agreement.loader_facts(loader))
         return evaluate(self._state, self._topology, loader, fn)
 
     def digest(self) -> str:
@@ -229,24 +229,24 @@ class Run:
         target = default if path is None else local_path(path, "The path of export()").expanduser()
         if self._state.is_sharded:
             self._export_sharded(target)
-        elif self._ranks.rank == 0:
+        elif self._comm.rank == 0:
             tensors = _export.tensors_of(self._state.model)
             _export.write(target, tensors, tensors.values())
         return target
 
     def _export_sharded(self, target: Path) -> None:
         call, tensors = "Run.export", _export.tensors_of(self._state.model)
-        self._ranks.gather(call, None)
+        self._comm.all_gather(call, None)
         wholes = assemble(self._topology, call, list(tensors.values()), on_first=True)
 
         def write() -> None:
             try:
-                if self._ranks.rank == 0:
+                if self._comm.rank == 0:
                     _export.write(target, tensors, wholes)
             finally:
                 deque(wholes, maxlen=0)
 
-        self._ranks.each(call, write)
+        self._comm.on_all(call, write)
 
     def _take(self, loader: Loader) -> None:
         """Give tensor-parallel peers the same rows, unless the loader was given a world."""
@@ -256,18 +256,18 @@ class Run:
     def _agree(self, own: torch.device, conditions: dict[str, Any], every: int | None) -> None:
         def check_place() -> None:
             _checks.check_loader_world(self._loader, self._topology.dp.world)
-            if self._ranks.size > 1 and self._device.type == own.type and self._device != own:
+            if self._comm.size > 1 and self._device.type == own.type and self._device != own:
                 raise ValueError(
                     f"The model is on {self._device}, but this rank's device is {own}. Call "
                     "device = samerun.torch.init() first, and move the model there."
                 )
 
-        self._ranks.each("Run()", check_place)
+        self._comm.on_all("Run()", check_place)
         facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._state)
         facts |= {"threads": self._threads, "checkpoint_every": every}
         facts |= {"shard_optimizer": self._state.owners is not None}
-        _agreement.require(self._ranks, "Run()", facts | {"the device type": self._device.type})
-        if mixed := _agreement.disagreement(self._ranks, "Run()", conditions):
+        _agreement.require(self._comm, "Run()", facts | {"the device type": self._device.type})
+        if mixed := _agreement.disagreement(self._comm, "Run()", conditions):
             warnings.warn(
                 f"The ranks compute under different conditions: {mixed}. The weights may then "
                 "depend on the number of ranks. Use one kind of device and one PyTorch build.",

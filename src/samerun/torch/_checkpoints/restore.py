@@ -16,6 +16,7 @@ from samerun.torch._checkpoints.format import Contents
 from samerun.torch._comm.topology import Topology
 from samerun.torch._state.training_state import TrainingState, overwritten
 from samerun.torch._state.zero1 import Owners, parameters_of
+from samerun.torch._tensors.digests import as_bytes
 from samerun.torch._tensors.serialize import Packed, pack, unpack
 from samerun.torch._tensors.shards import box_of, dimension_names, is_split, like, local
 
@@ -41,7 +42,7 @@ def load(topology: Topology, state: TrainingState, path: Path) -> dict[str, Any]
             layout = _namesake(name, parameters)
         if layout is None or not is_split(layout) or tuple(layout.shape) != shape:
             return contents.read(name, (0,) * len(shape), shape)
-        box = box_of(layout, topology.place)
+        box = box_of(layout, topology.coordinate)
         return like(layout, contents.read(name, box.offsets, box.sizes).to(layout.device))
 
     saved = unpack(contents.structure, fetch, state.device)
@@ -66,25 +67,24 @@ def _namesake(name: str, parameters: dict[str, torch.Tensor]) -> torch.Tensor | 
 
 def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsaved: bool) -> None:
     """Give every rank what rank 0 has. Of a sharded tensor, each keeps its own part."""
-    ranks = topology.ranks
-    if ranks.size == 1:
+    comm = topology.comm
+    if comm.size == 1:
         return
     packed = Packed(b"", {})
 
     def describe() -> Any:
         nonlocal packed
-        if ranks.rank == 0 or state.is_sharded:
+        if comm.rank == 0 or state.is_sharded:
             packed = pack({**({} if only_unsaved else state.capture()), "unsaved": _unsaved(state)})
         forms = {name: (t.shape, t.dtype) for name, t in packed.tensors.items() if not is_split(t)}
-        return (packed.structure, forms) if ranks.rank == 0 else None
+        return (packed.structure, forms) if comm.rank == 0 else None
 
-    structure, forms = ranks.each(_CALL, describe)[0]
+    structure, forms = comm.on_all(_CALL, describe)[0]
     for name, (shape, dtype) in forms.items():
-        if ranks.rank == 0:
-            ranks.broadcast(_CALL, packed.tensors[name].cpu())
-        else:
+        if comm.rank > 0:
             packed.tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
-            ranks.broadcast(_CALL, packed.tensors[name])
+        if packed.tensors[name].numel():
+            comm.broadcast(_CALL, as_bytes(packed.tensors[name].cpu()))
     for tensor in filter(is_split, packed.tensors.values()):
         _make_copies_equal(topology, tensor)
 
@@ -98,7 +98,7 @@ def copy_from_first_rank(topology: Topology, state: TrainingState, *, only_unsav
             buffers = compat.buffers_in(modules[prefix])
             buffers[key] = overwritten(buffers.get(key), buffer)
 
-    ranks.each(_CALL, adopt if ranks.rank else lambda: None)
+    comm.on_all(_CALL, adopt if comm.rank else lambda: None)
 
 
 def _make_copies_equal(topology: Topology, tensor: Any) -> None:

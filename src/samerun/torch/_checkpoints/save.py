@@ -13,7 +13,7 @@ from typing import Any
 from samerun._run_folder.checkpoints import Shelf
 from samerun.torch._checkpoints import format as _checkpoint
 from samerun.torch._checkpoints.format import Piece
-from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
 from samerun.torch._state import finite
 from samerun.torch._state.training_state import TrainingState, capture_generators
@@ -28,7 +28,9 @@ _SMALL_BYTES, _WAIT_IF_SMALL_S = 16 << 20, 1.0
 class Saver:
     def __init__(self, topology: Topology, state: TrainingState, shelf: Shelf) -> None:
         self._topology, self._state, self._shelf = topology, state, shelf
-        self.writers = Ranks.everyone(apart=True) if state.is_spread else Ranks.alone()
+        self.writers = (
+            Communicator.of_all_ranks(own_group=True) if state.is_spread else Communicator.alone()
+        )
         self.not_finite: str | None = None
         """A tensor that holds NaN or infinity in the latest checkpoint, but not at the start."""
         self._never_finite = set[str]()  # such as a causal mask
@@ -39,7 +41,7 @@ class Saver:
 
     def note_start(self, not_finite: str | None) -> None:
         """Call once any checkpoint is loaded, with the tensor that it names as not finite."""
-        if self._topology.ranks.rank == 0 or self._state.is_spread:
+        if self._topology.comm.rank == 0 or self._state.is_spread:
             found = finite.not_finite(pack(self._state.capture()).tensors)
             self._never_finite = {n for n in found if not n.startswith("gradients.")} - {not_finite}
 
@@ -49,18 +51,18 @@ class Saver:
         Without `copy`, the state must stay as it is until `finished` has returned the step.
         """
         assert self._written is None
-        ranks, state = self._topology.ranks, self._state
+        comm, state = self._topology.comm, self._state
         structure, pieces = b"", dict[str, Piece]()
         others = self._optimizer_states(call) if state.owners else {}
 
         def snapshot() -> None:
             nonlocal structure, pieces
-            if ranks.rank == 0 or state.is_spread:
+            if comm.rank == 0 or state.is_spread:
                 packed = self._packed(others)
                 structure, pieces = packed.structure, self._pieces(packed, copy)
 
-        ranks.each(call, snapshot)
-        if ranks.rank == 0 or state.is_spread:
+        comm.on_all(call, snapshot)
+        if comm.rank == 0 or state.is_spread:
             _checkpoint.import_engine()
             is_small = sum(piece.data.nbytes for piece in pieces.values()) < _SMALL_BYTES
             self._step = step
@@ -93,7 +95,7 @@ class Saver:
     ) -> None:
         try:
             call = f"the checkpoint at step {self._step}"
-            names = self.writers.each(call, lambda: self._first_not_finite(pieces, has_scaler))
+            names = self.writers.on_all(call, lambda: self._first_not_finite(pieces, has_scaler))
             self.not_finite = next(filter(None, names), None)
             facts = facts | {"not_finite": self.not_finite}
             self._shelf.add(self.writers, self._step, structure, pieces, facts)
@@ -114,17 +116,17 @@ class Saver:
 
     def _optimizer_states(self, call: str) -> dict[int, Any]:
         """Return what all ranks' optimizers hold, with references in place of the tensors."""
-        by_rank = self._topology.ranks.each(call, lambda: self._own_optimizer_state().structure)
+        by_rank = self._topology.comm.on_all(call, lambda: self._own_optimizer_state().structure)
         parts = (references(each)["optimizer"]["state"] for each in by_rank[1:])
         return {index: value for part in parts for index, value in part.items()}
 
     def _own_optimizer_state(self) -> Packed:
         own = {"optimizer": {"state": self._state.optimizer.state_dict()["state"]}}
-        return pack(own, unnamed=f"other.rank{self._topology.ranks.rank}")
+        return pack(own, unnamed=f"other.rank{self._topology.comm.rank}")
 
     def _packed(self, others: dict[int, Any]) -> Packed:
         state = self._state
-        if state.owners and self._topology.ranks.rank:
+        if state.owners and self._topology.comm.rank:
             return self._own_optimizer_state()
         captured = state.capture()
         if others:
@@ -136,9 +138,9 @@ class Saver:
     def _pieces(self, packed: Packed, copy: bool) -> dict[str, Piece]:
         pieces = {}
         for name, tensor in packed.tensors.items():
-            box = box_of(tensor, self._topology.place)
+            box = box_of(tensor, self._topology.coordinate)
             is_mine = box.share if is_split(tensor) else self._state.owners or not box.is_copy
-            if is_mine or (not tensor.numel() and self._topology.ranks.rank == 0):
+            if is_mine or (not tensor.numel() and self._topology.comm.rank == 0):
                 data = local(tensor).to("cpu", copy=True) if copy else local(tensor)
                 pieces[name] = Piece(data, tuple(tensor.shape), box.offsets)
         return pieces

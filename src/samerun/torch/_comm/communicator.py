@@ -1,21 +1,21 @@
-"""How the ranks of a run tell each other small things, failures included.
+"""How the ranks of a run send each other small messages, failures included.
 
-Every message goes through one collective of a fixed size, and names the call that it belongs to.
-So ranks that are in different calls get an error instead of a hang, and a failure on one rank is
-raised on all. Messages travel on gloo, which never makes a GPU wait.
+Every message goes through one collective of a fixed size, and names the call that it belongs to,
+such as "Run.backward". So ranks that are in different calls get an error instead of a hang, and a
+failure on one rank is raised on all. Messages travel on gloo, which never makes a GPU wait.
 """
 
 from __future__ import annotations
 
+import io
 import pickle
 import re
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,33 +23,40 @@ import torch.distributed as dist
 
 from samerun import _heartbeat
 from samerun._errors import ResumeError, SampleError
+from samerun._notices import Wait
 from samerun._run_folder.lock import require_held
 from samerun._world import World
-from samerun.torch._tensors.digests import as_bytes
 
 T = TypeVar("T")
 
-_HEADER = 8
-_CAPACITY = 1024
+# A message travels in a frame: its length, then as much of it as fits.
+_FRAME_BYTES, _LENGTH_BYTES = 1024, 8
 _FIRST_NOTICE_S = 60.0
-_PATIENCE = timedelta(seconds=1)
-# How the names of two calls begin. They tell the launcher when a rank may take its time.
-_CHECKPOINT, _BOUNDARY = "the checkpoint", "Run.steps before step"
+_POLL = timedelta(seconds=1)
 # A failure reaches the other ranks as the first of these that it is, so one `except` fits all.
-_KINDS = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
-# Whoever lets go of a collective last frees its tensors, which takes the GIL. If that is gloo's
-# thread and Python is already exiting, the process aborts. So the last ones are held here.
-_last_exchanges: deque[object] = deque(maxlen=4)
+_ERROR_TYPES = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
+# The thread that drops a collective last frees its tensors, which takes the GIL. If that is gloo's
+# thread and Python is already exiting, the process aborts. So the latest ones are held here.
+_latest_collectives: deque[object] = deque(maxlen=4)
 
 
 class _Failure(NamedTuple):
-    kind: type[Exception]
+    error_type: type[Exception]
     text: str
     is_lost_contact: bool
+    """Whether the rank only lost its connection, which another rank's failure would explain."""
 
 
-class Ranks:
-    """Some of the processes of one run. With one, nothing is sent."""
+class _Timeout(NamedTuple):
+    deadline: float
+    action: Callable[[], None]
+
+
+class Communicator:
+    """A group of the ranks of one run. If it has only one rank, nothing is sent.
+
+    All ranks of the group must call `on_all`, `on_first`, `all_gather` and `broadcast` together.
+    """
 
     def __init__(
         self,
@@ -61,23 +68,23 @@ class Ranks:
         self.rank, self.size, self.world = rank, size, World(rank, size)
         self._host_group, self._device_group = host_group, device_group
         self.all_have_failed = False
-        """Whether each rank brought a failure of its own to the last `gather`."""
-        self._impatience: tuple[float, Callable[[], None]] | None = None
+        """Whether each rank brought a failure of its own to the last `all_gather`."""
+        self._timeout: _Timeout | None = None
 
     @classmethod
-    def alone(cls) -> Ranks:
+    def alone(cls) -> Communicator:
         return cls(0, 1)
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup) -> Ranks:
+    def of_group(cls, group: dist.ProcessGroup) -> Communicator:
         return cls(group.rank(), group.size(), group, group)
 
     @classmethod
-    def everyone(cls, *, apart: bool) -> Ranks:
-        """With `apart`, messages get a group of their own. All ranks must call this together."""
+    def of_all_ranks(cls, *, own_group: bool) -> Communicator:
+        """With `own_group`, messages keep off the default group. All ranks must call this."""
         if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
             return cls.alone()
-        needs_group = apart or "cpu:" not in dist.get_backend_config()
+        needs_group = own_group or "cpu:" not in dist.get_backend_config()
         group = dist.new_group(backend="gloo") if needs_group else None
         return cls(dist.get_rank(), dist.get_world_size(), group)
 
@@ -86,87 +93,91 @@ class Ranks:
         return self._host_group if device.type == "cpu" else self._device_group
 
     @contextmanager
-    def if_kept_waiting(self, seconds: float, act: Callable[[], None]) -> Iterator[None]:
-        self._impatience = time.monotonic() + seconds, act
+    def if_kept_waiting(self, seconds: float, action: Callable[[], None]) -> Iterator[None]:
+        """Call `action` about once a second while the block is still waiting after `seconds`."""
+        self._timeout = _Timeout(time.monotonic() + seconds, action)
         try:
             yield
         finally:
-            self._impatience = None
+            self._timeout = None
 
-    def each(self, call: str, work: Callable[[], T]) -> list[T]:
+    def on_all(self, call: str, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank and return all results. If it fails on one, all raise."""
         require_held()
-        if _heartbeat.phase() in ("training", "saving"):
-            _heartbeat.enter("saving" if call.startswith(_CHECKPOINT) else "training")
         try:
             result = work()
         except Exception as error:
-            self.gather(call, None, error)
+            self.all_gather(call, None, error)
             raise
-        return self.gather(call, result)
+        return self.all_gather(call, result)
 
-    def first(self, call: str, work: Callable[[], T]) -> T:
+    def on_first(self, call: str, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 and return its result everywhere. If it fails, all raise."""
-        results: list[Any] = self.each(call, work if self.rank == 0 else lambda: None)
-        result: T = results[0]
-        return result
+        return self.on_all(call, lambda: [work()] if self.rank == 0 else [])[0][0]
 
-    def gather(self, call: str, value: T, error: Exception | None = None) -> list[T]:
+    def all_gather(self, call: str, value: T, error: Exception | None = None) -> list[T]:
         """Return every rank's `value`, in rank order. If any passes an `error`, all raise."""
-        messages: list[tuple[str, Any]] = [(call, value)]
-        if self.size > 1:
-            mine = pickle.dumps((call, value if error is None else _describe(error)))
-            messages = [pickle.loads(message) for message in self._exchange(call, mine)]
-        if _heartbeat.phase() == "starting" and call.startswith(_BOUNDARY):
-            _heartbeat.enter("training")
+        if self.size == 1:
+            _heartbeat.beat()
+            self.all_have_failed = False
+            if error is not None:
+                raise error
+            return [value]
+        mine = pickle.dumps((call, value, None if error is None else _describe(error)))
+        calls, values, failures = zip(*map(pickle.loads, self._exchange(call, mine)), strict=True)
         _heartbeat.beat()
-        causes = [isinstance(m, _Failure) and not m.is_lost_contact for _, m in messages]
-        self.all_have_failed = all(causes)
-        if error is not None and (causes[self.rank] or not any(causes) or self.size == 1):
+        self._raise_any_failure(calls, failures, error)
+        return list(values)
+
+    each, first, gather = on_all, on_first, all_gather  # TRANSITION
+
+    def _raise_any_failure(
+        self, calls: Sequence[str], failures: Sequence[_Failure | None], error: Exception | None
+    ) -> None:
+        """Raise this rank's own `error`, or else the first failure or stray call of another rank."""
+        failed = [rank for rank, failure in enumerate(failures) if failure]
+        causes = [rank for rank, each in enumerate(failures) if each and not each.is_lost_contact]
+        self.all_have_failed = len(causes) == self.size
+        blamed, call = causes or failed, calls[self.rank]
+        if error is not None and self.rank in blamed:
             raise error
-        for rank, (their_call, theirs) in enumerate(messages):
-            if isinstance(theirs, _Failure) and (causes[rank] or not any(causes)):
-                raise _following(theirs.kind(f"Rank {rank} failed in {their_call}. {theirs.text}"))
-            if their_call != call and not isinstance(theirs, _Failure):
+        for rank, (their_call, failure) in enumerate(zip(calls, failures, strict=True)):
+            if failure and rank in blamed:
+                message = f"Rank {rank} failed in {their_call}. {failure.text}"
+                raise _caused_by_another_rank(failure.error_type(message))
+            if not failure and their_call != call:
                 raise RuntimeError(
                     f"Rank {self.rank} is in {call}, but rank {rank} is in {their_call}. Every "
                     "rank must make the same calls on a Run, with the same steps, in one order."
                 )
-        return [theirs for _, theirs in messages]
 
-    def broadcast(self, call: str, tensor: torch.Tensor) -> None:
-        """Overwrite a contiguous CPU tensor with rank 0's."""
-        if tensor.numel():
-            self.wait(call, dist.broadcast(as_bytes(tensor), 0, self._host_group, async_op=True))
+    def broadcast(self, call: str, data: torch.Tensor) -> None:
+        """Overwrite a flat CPU tensor of bytes with rank 0's."""
+        self.wait(call, dist.broadcast(data, 0, self._host_group, async_op=True))
 
-    def wait(self, call: str, work: Any, device_type: str = "cpu") -> None:
+    def wait(self, call: str, work: dist.Work, device_type: str = "cpu") -> None:
         """Wait for a collective, in a way that Ctrl-C can end and that says what it waits for."""
         if device_type != "cpu":
             work.wait()  # Orders the device's streams, and returns at once.
             return
-        if self._ended(call, work):
+        wait = Wait(_FIRST_NOTICE_S)
+        if self._poll(call, work):
             return
         _heartbeat.wait_in(call)
         try:
-            self._keep_waiting(call, work)
+            while True:
+                if self._timeout is not None and time.monotonic() > self._timeout.deadline:
+                    self._timeout.action()
+                wait.remind(f"rank {self.rank}", f"the others in {call}")
+                if self._poll(call, work):
+                    return
         finally:
             _heartbeat.wait_in(None)
 
-    def _keep_waiting(self, call: str, work: Any) -> None:
-        start, notice_s = time.monotonic() - _PATIENCE.total_seconds(), _FIRST_NOTICE_S
-        while True:
-            if self._impatience is not None and time.monotonic() > self._impatience[0]:
-                self._impatience[1]()
-            if (waited_s := time.monotonic() - start) > notice_s:
-                notice_s *= 4
-                waiting = f"rank {self.rank} has waited {waited_s:.0f} s for the others in {call}"
-                print(f"samerun: {waiting}.", file=sys.stderr, flush=True)
-            if self._ended(call, work):
-                return
-
-    def _ended(self, call: str, work: Any) -> bool:
+    def _poll(self, call: str, work: dist.Work) -> bool:
+        """Wait up to a second for a collective, and return whether it has ended."""
         try:
-            work.wait(_PATIENCE)
+            work.wait(_POLL)
         except RuntimeError:
             if not work.is_completed():
                 return False
@@ -178,16 +189,18 @@ class Ranks:
                     "output has the cause. Start the job again, on any number of ranks, and it "
                     "continues from its newest checkpoint."
                 )
-                raise _following(lost) from error
+                raise _caused_by_another_rank(lost) from error
         return True
 
     def _exchange(self, call: str, message: bytes) -> list[bytes]:
-        opening = len(message).to_bytes(_HEADER, "little") + message[: _CAPACITY - _HEADER]
-        openings = self._send_to_all(call, opening.ljust(_CAPACITY), [_CAPACITY] * self.size)
-        sizes = [int.from_bytes(each[:_HEADER], "little") for each in openings]
-        if max(sizes) > _CAPACITY - _HEADER:
+        """Return every rank's message. It takes a second collective if any is too long."""
+        room = _FRAME_BYTES - _LENGTH_BYTES
+        frame = len(message).to_bytes(_LENGTH_BYTES, "little") + message[:room].ljust(room)
+        frames = self._send_to_all(call, frame, [_FRAME_BYTES] * self.size)
+        sizes = [int.from_bytes(each[:_LENGTH_BYTES], "little") for each in frames]
+        if max(sizes) > room:
             return self._send_to_all(call, message, sizes)
-        return [each[_HEADER : _HEADER + size] for each, size in zip(openings, sizes, strict=True)]
+        return [each[_LENGTH_BYTES:][:size] for each, size in zip(frames, sizes, strict=True)]
 
     def _send_to_all(self, call: str, mine: bytes, sizes: list[int]) -> list[bytes]:
         # Gloo's all-gather is a ring, with a latency for each rank. Its all-to-all has one.
@@ -197,22 +210,23 @@ class Ranks:
         work = dist.all_to_all_single(
             torch.from_numpy(incoming), outgoing, sizes, splits, self._host_group, async_op=True
         )
-        _last_exchanges.append(work)
+        _latest_collectives.append(work)
         self.wait(call, work)
-        received, parts, start = incoming.tobytes(), [], 0
-        for size in sizes:
-            parts.append(received[start : start + size])
-            start += size
-        return parts
+        received = io.BytesIO(incoming.data)
+        return [received.read(size) for size in sizes]
 
 
-def _following(error: Exception) -> Exception:
-    """Mark an error that another rank has caused, so that the launcher names that rank instead."""
-    vars(error)["_follows_another_rank"] = True
+Ranks = Communicator  # TRANSITION
+
+
+def _caused_by_another_rank(error: Exception) -> Exception:
+    """Mark an error, so that the launcher blames the rank that failed first and not this one."""
+    vars(error)["caused_by_another_rank"] = True
+    vars(error)["_follows_another_rank"] = True  # TRANSITION
     return error
 
 
 def _describe(error: Exception) -> _Failure:
-    kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+    error_type = next((each for each in _ERROR_TYPES if isinstance(error, each)), RuntimeError)
     lost = isinstance(error, RuntimeError) and re.search("gloo|NCCL|lost contact", str(error))
-    return _Failure(kind, f"{type(error).__name__}: {error}", bool(lost))
+    return _Failure(error_type, f"{type(error).__name__}: {error}", bool(lost))

@@ -1,31 +1,38 @@
-"""How a run's ranks are arranged: which share out the data, and which share a micro-batch."""
+"""How a run's ranks are arranged in the device mesh.
+
+Ranks that differ along "dp" are data parallel, and get different micro-batches. Ranks that differ
+along "tp" are tensor parallel, and compute one micro-batch together.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+import itertools
+from contextlib import AbstractContextManager
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun._errors import show
-from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import abandon_collectives
 
 T = TypeVar("T")
 
-# How long a rank that has failed waits for the others to fail too, before it cuts them off.
+# How long a rank that has failed waits for the others to fail too, before it disconnects them.
 _FAILING_TOGETHER_S = 5.0
 
 
-class Place(NamedTuple):
-    dp: int
-    tp: int
+class MeshCoordinate(NamedTuple):
+    dp: int = 0
+    tp: int = 0
 
 
-def check_mesh(mesh: Any) -> None:
+Place = MeshCoordinate  # TRANSITION
+
+
+def check_mesh(mesh: object) -> None:
     if not isinstance(mesh, DeviceMesh | None):
         raise ValueError(
             f"mesh={show(mesh)} is not supported. Pass the DeviceMesh that the model is sharded on."
@@ -46,52 +53,66 @@ def check_mesh(mesh: Any) -> None:
 
 
 class Topology:
-    """Without a mesh, every rank is data parallel."""
+    """The ranks of a run. Without a mesh, every rank is data parallel."""
 
     def __init__(self, mesh: DeviceMesh | None) -> None:
+        self.mesh = mesh
         # The model's own collectives may use the default group, so messages keep off it.
-        self.ranks = Ranks.everyone(apart=mesh is not None)
-        self.mesh, self.dp = mesh, self.ranks
-        """`dp` holds this rank and those that have the same part of the model under TP."""
-        self.places = [Place(rank, 0) for rank in range(self.ranks.size)]
+        self.comm = Communicator.of_all_ranks(own_group=mesh is not None)
+        self.dp = self.comm
+        """The data-parallel group: this rank and those with the same "tp" coordinate."""
         self.groups: dict[str, dist.ProcessGroup] = {}
-        self._is_cut_off = False
+        """This rank's process group along each dimension of the mesh."""
+        self.coordinates = [MeshCoordinate(dp=rank) for rank in range(self.comm.size)]
+        """Each rank's coordinate, in rank order."""
         if mesh is not None:
             names = mesh.mesh_dim_names or ("dp",)
-            self.groups = groups = dict(zip(names, mesh.get_all_groups(), strict=True))
-            self.dp = Ranks.of(groups["dp"]) if "dp" in groups else Ranks.alone()
-            inner = mesh.shape[-1] if mesh.ndim == 2 else 1
-            pairs = (dict(zip(names, divmod(r, inner), strict=False)) for r in range(mesh.size()))
-            self.places = [Place(pair.get("dp", 0), pair.get("tp", 0)) for pair in pairs]
-        self.place = self.places[self.ranks.rank]
-        self.tp_size = self.ranks.size // self.dp.size
-        if mesh is not None and mesh.device_type != "cpu" and "tp" in self.groups:
-            _wake_generator(mesh)
+            self.groups = dict(zip(names, mesh.get_all_groups(), strict=True))
+            dp_group = self.groups.get("dp")
+            self.dp = Communicator.alone() if dp_group is None else Communicator.of_group(dp_group)
+            indices = itertools.product(*map(range, mesh.shape))
+            self.coordinates = [MeshCoordinate(**dict(zip(names, i, strict=True))) for i in indices]
+            if mesh.device_type != "cpu" and "tp" in self.groups:
+                _initialize_dtensor_rng(mesh)
+        self.coordinate = self.coordinates[self.comm.rank]
+        self.tp_size = self.comm.size // self.dp.size
+        self._has_aborted = False
+        self.ranks, self.place, self.places = (
+            self.comm,
+            self.coordinate,
+            self.coordinates,
+        )  # TRANSITION
 
-    def one_for_each_share(self, by_rank: list[T]) -> list[T]:
-        """Return one rank's answer for each share of the data, in the shares' order."""
-        return [each for each, place in zip(by_rank, self.places, strict=True) if not place.tp]
+    def one_per_dp_rank(self, by_rank: list[T]) -> list[T]:
+        """Of a value from each rank, keep those whose "tp" coordinate is 0."""
+        return [each for each, at in zip(by_rank, self.coordinates, strict=True) if at.tp == 0]
 
-    @contextlib.contextmanager
-    def failing(self) -> Iterator[None]:
-        """Wrap the telling of a failure, when the others may be in the model's collectives.
+    def reporting_failure(self) -> AbstractContextManager[None]:
+        """Wrap the message that reports a failure, when others may be in the model's collectives.
 
-        They cannot hear of it there. So unless they soon fail too, their connections are cut.
+        They cannot receive it there. So unless they soon fail too, those collectives are aborted.
         """
-        with self.ranks.if_kept_waiting(_FAILING_TOGETHER_S, self.cut_off):
-            yield
+        return self.comm.if_kept_waiting(_FAILING_TOGETHER_S, self.abort_collectives)
 
-    def cut_off(self) -> None:
-        for group in () if self._is_cut_off else self.groups.values():
-            abandon_collectives(group)
-        self._is_cut_off = True
+    def abort_collectives(self) -> None:
+        """Fail whatever is in flight on the mesh's groups, which cannot be used afterwards."""
+        if not self._has_aborted:
+            for group in self.groups.values():
+                abandon_collectives(group)
+        self._has_aborted = True
+
+    one_for_each_share, failing, cut_off = (
+        one_per_dp_rank,
+        reporting_failure,
+        abort_collectives,
+    )  # TRANSITION
 
 
-def _wake_generator(mesh: DeviceMesh) -> None:
-    """Get a process's first draw into a DTensor over with, and leave the generators as they were.
+def _initialize_dtensor_rng(mesh: DeviceMesh) -> None:
+    """Make this process's first random DTensor, and leave the generators as they were.
 
-    On an accelerator that draw copies rank 0's generator to all ranks. In a dropout layer it would
-    replace the other micro-batches' seeds, or wait for a rank that is idle.
+    On an accelerator, the first one copies rank 0's generator to all ranks. If that happened in a
+    dropout layer, it would replace the other micro-batches' seeds, or wait for a rank that is idle.
     """
     from torch.distributed.tensor import DTensor
 
