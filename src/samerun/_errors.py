@@ -30,17 +30,18 @@ class UndecodableError(SampleError):
 
     def __init__(self, reasons: dict[int, str]) -> None:
         """`reasons` has a sentence for each sample id, which names its file and its row."""
-        more = f" The same goes for {len(reasons) - 1:,} more of this batch." * (len(reasons) > 1)
+        others = len(reasons) - 1
+        more = f" The same goes for {others:,} more of this batch." if others else ""
         way_out = "Repair the file, or pass on_error='skip' to the Loader to leave such rows out."
         super().__init__(f"{next(iter(reasons.values()))}{more} {way_out}", list(reasons))
         self.reasons = reasons
 
     def renamed(self, known_as: Sequence[int], ids: Sequence[int]) -> UndecodableError:
-        """Return this error for a caller to whom the rows `known_as` are `ids`."""
+        """Return this error with each id in `known_as` replaced by the one beside it in `ids`."""
         pairs = zip(ids, known_as, strict=True)
         return UndecodableError({i: self.reasons[j] for i, j in pairs if j in self.reasons})
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return UndecodableError, (self.reasons,)
 
 

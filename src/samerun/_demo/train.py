@@ -1,4 +1,4 @@
-"""One job, trained in one of three ways. Rank 0 reports on stdout, in lines of JSON."""
+"""One training, trained in one of three ways. Rank 0 reports on stdout, in lines of JSON."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from samerun.torch import Run, init
 Losses = Iterator[tuple[int, float]]
 
 
-class Job:
+class Training:
     def __init__(self, args: argparse.Namespace) -> None:
         torch.set_num_threads(1)
         sr.seed_all(0)
@@ -58,45 +58,45 @@ class Job:
         clip_grad_norm_(self.model.parameters(), 1.0, foreach=False)
 
 
-def plain(job: Job) -> Losses:
+def plain(training: Training) -> Losses:
     """The reference: one process, with gradient accumulation."""
-    for step in job.loader.steps(until=job.args.steps):
+    for step in training.loader.steps(until=training.args.steps):
         loss, count = 0.0, 0
         for micro in step.micro_batches:
             sr.seed_all(micro.seed)
-            total, n = job.model(micro.batch)
+            total, n = training.model(micro.batch)
             total.backward()
             loss, count = loss + total.item(), count + n
-        job.scale_and_clip(1.0 / count)
-        job.update()
+        training.scale_and_clip(1.0 / count)
+        training.update()
         yield step.number, loss / count
 
 
-def exact(job: Job) -> Losses:
+def exact(training: Training) -> Losses:
     """samerun, on however many ranks were started, from wherever the folder's run stands."""
     run = Run(
-        job.args.folder,
-        model=job.model,
-        optimizer=job.optimizer,
-        loader=job.loader,
-        extras={"scheduler": job.scheduler},
-        checkpoint_every=max(1, job.args.steps // 5),
+        training.args.folder,
+        model=training.model,
+        optimizer=training.optimizer,
+        loader=training.loader,
+        extras={"scheduler": training.scheduler},
+        checkpoint_every=max(1, training.args.steps // 5),
     )
-    for step in run.steps(until=job.args.steps):
-        if step.number == job.args.kill_at and job.loader.world.rank == 1:
+    for step in run.steps(until=training.args.steps):
+        if step.number == training.args.kill_at and training.loader.world.rank == 1:
             report(killed=step.number, pid=os.getpid())
             os.kill(os.getpid(), signal.SIGKILL)
-        loss = run.backward(step, job.model)
+        loss = run.backward(step, training.model)
         run.clip_grad_norm(1.0)
-        job.update()
+        training.update()
         yield step.number, loss
 
 
-def ddp(job: Job) -> Losses:
+def ddp(training: Training) -> Losses:
     """Stock DDP, given the same batches and dropout, so that only its sums differ."""
     init()
-    model = DistributedDataParallel(job.model)
-    for step in job.loader.steps(until=job.args.steps):
+    model = DistributedDataParallel(training.model)
+    for step in training.loader.steps(until=training.args.steps):
         sums = torch.zeros(2, dtype=torch.float64)
         for micro in step.micro_batches:
             sr.seed_all(micro.seed)
@@ -106,8 +106,8 @@ def ddp(job: Job) -> Losses:
             sums += torch.tensor([total.item(), n], dtype=torch.float64)
         dist.all_reduce(sums)
         loss, count = sums.tolist()
-        job.scale_and_clip(dist.get_world_size() / count)  # DDP has averaged over the ranks.
-        job.update()
+        training.scale_and_clip(dist.get_world_size() / count)  # DDP has averaged over the ranks.
+        training.update()
         yield step.number, loss / count
 
 
@@ -129,13 +129,13 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("steps", type=int)
     parser.add_argument("--kill-at", type=int)
-    job = Job(parser.parse_args())
-    is_first = job.loader.world.rank == 0
-    for number, loss in ways[job.args.way](job):
+    training = Training(parser.parse_args())
+    is_first = training.loader.world.rank == 0
+    for number, loss in ways[training.args.way](training):
         if is_first:
             report(step=number, loss=loss)
     if is_first:
-        report(digest=digest(job.model))
+        report(digest=digest(training.model))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Samples and batches as values: collating, copying and cutting them, and seeding their draws."""
+"""Samples and batches as values: collating, copying and comparing them, and seeding transforms."""

@@ -12,16 +12,17 @@ import numpy as np
 
 from samerun._errors import show
 from samerun._samples.collate import is_tensor, rebuild
+from samerun._samples.types import Batch, Column, Sample
 
 ALIGNMENT = 64
-"""That of torch's own allocations, in bytes."""
+"""The alignment of torch's own allocations, in bytes. Kernels can sum differently on another."""
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, Mapping)
 _leaf_types: set[type] = set()  # arrays and tensors, to spare them the slow test for a mapping
 
-# What made a batch. In the default collation's, a list always holds rows, and it is taken to do so
-# inside a dict or tuple from `map_batches`. Any other list may hold fields instead.
+# What made a batch, which decides how a list in it is read. From the default collation, and inside
+# a dict or tuple from `map_batches`, a list holds rows. Any other list may hold fields instead.
 Maker = Literal["default", "map_batches", "collate"]
 
 
@@ -51,7 +52,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def _refill(like: Mapping[Any, Any], values: dict[Any, Any]) -> Any:
+def _refill(like: Mapping[Any, object], values: dict[object, object]) -> Mapping[Any, object]:
     """Return a mapping of the same class as `like`, with other values under the same keys."""
     if type(like) is dict or not isinstance(like, MutableMapping):
         return values
@@ -63,7 +64,7 @@ def _refill(like: Mapping[Any, Any], values: dict[Any, Any]) -> Any:
     return refilled
 
 
-def own_copy(sample: Any) -> Any:
+def own_copy(sample: Sample) -> Any:
     """Copy a sample's containers and arrays, so that a transform cannot edit the data set."""
     return map_leaves(_copy_array, sample)
 
@@ -78,11 +79,11 @@ def own_containers(samples: list[Any]) -> list[Any]:
     return [map_leaves(lambda leaf: leaf, sample) for sample in samples]
 
 
-def _are_leaves(values: Iterable[Any]) -> bool:
+def _are_leaves(values: Iterable[object]) -> bool:
     return not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values)))
 
 
-def _copy_array(value: Any) -> Any:
+def _copy_array(value: Any) -> object:
     if isinstance(value, np.ndarray):
         return value.copy(order="K")
     return value.clone() if is_tensor(value) else value
@@ -119,14 +120,14 @@ def _is_array(value: Any) -> bool:
     return (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0
 
 
-def _is_text_column(value: Any, count: int) -> bool:
+def _is_text_column(value: object, count: int) -> bool:
     """Recognise the tuple in which PyTorch's `default_collate` leaves a field of text."""
     is_tuple = type(value) is tuple and len(value) == count
     return is_tuple and all(isinstance(entry, str | bytes) for entry in value)
 
 
 def _are_lists_of_fields(batches: list[Any], rows: list[int], maker: Maker) -> bool:
-    """Tell lists of fields from lists of rows, and refuse those that could be either."""
+    """Return whether lists hold fields rather than rows. Refuse lists that could hold either."""
     if _are_lists_of_columns(batches, rows) and not _could_be_rows(batches, rows):
         return True
     if maker == "default" or not all(
@@ -142,7 +143,7 @@ def _are_lists_of_fields(batches: list[Any], rows: list[int], maker: Maker) -> b
     return True
 
 
-def _are_fields(parts: Collection[Any], count: int) -> bool:
+def _are_fields(parts: Collection[object], count: int) -> bool:
     return len(parts) > 0 and all(_could_be_field(part, count) for part in parts)
 
 
@@ -168,36 +169,39 @@ def _are_lists_of_columns(batches: list[Any], rows: list[int]) -> bool:
 
 
 def _could_be_rows(lists: list[Any], rows: list[int]) -> bool:
-    forms = {(v.dtype, v.ndim) if _is_array(v) else None for values in lists for v in values}
-    return len(forms) == 1 and list(map(len, lists)) == rows
+    kinds = {(v.dtype, v.ndim) if _is_array(v) else None for values in lists for v in values}
+    return len(kinds) == 1 and list(map(len, lists)) == rows
 
 
-def split_rows(batch: Any, count: int) -> list[Any]:
+def split_rows(batch: Batch, count: int) -> list[Sample]:
     """Return the samples of a batch."""
     columns = zip_columns(lambda column: iter(column[0]), [batch], [count])
     return [map_leaves(next, columns) for _ in range(count)]
 
 
-def join(batches: list[Any], rows: list[int], maker: Maker = "default") -> Any:
+def join(batches: list[Batch], rows: list[int], maker: Maker = "default") -> Batch:
     """Return the rows of several batches as one batch."""
-    return zip_columns(_concatenate, batches, rows, maker)
+    joined: Batch = zip_columns(_concatenate, batches, rows, maker)
+    return joined
 
 
-def _concatenate(columns: list[Any]) -> Any:
+def _concatenate(columns: list[Any]) -> Column:
     if any(isinstance(column, list) for column in columns):
         values = [value for column in columns for value in column]
         arrays = [column for column in columns if not isinstance(column, list)]
         lists = [column for column in columns if isinstance(column, list)]
         floats = [a for a in arrays if type(a) is np.ndarray and (a.ndim, a.dtype.kind) == (1, "f")]
         if floats and all(value is None for column in lists for value in column):
-            # A batch of nothing but gaps could not tell that its column holds floats.
+            # A batch of nothing but nulls could not tell that its column holds floats.
             return np.array(values, floats[0].dtype)
-        # Any other column with a gap is a list, and stays one beside batches that had no gap.
+        # Any other column with a null is a list, and stays one beside batches that had none.
         return values
-    forms = {(tuple(column.shape[1:]), str(column.dtype)) for column in columns}
-    if len({shape for shape, _ in forms}) > 1:
-        raise NotByRowError(f"their rows have unequal shapes: {sorted(forms)}")
-    return sys.modules["torch"].cat(columns) if is_tensor(columns[0]) else np.concatenate(columns)
+    row_types = {(tuple(column.shape[1:]), str(column.dtype)) for column in columns}
+    if len({shape for shape, _ in row_types}) > 1:
+        raise NotByRowError(f"their rows have unequal shapes: {sorted(row_types)}")
+    concatenate = sys.modules["torch"].cat if is_tensor(columns[0]) else np.concatenate
+    joined: Column = concatenate(columns)
+    return joined
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

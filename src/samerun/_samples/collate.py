@@ -12,14 +12,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samerun._errors import SampleError, show
 from samerun._order.seeds import Ids
+from samerun._samples.types import Array, Batch, Sample
 
 _NUMBERS = frozenset({"integer", "float", "scalar"})
 
 
-def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
+def collate(values: list[Any], ids: Ids, field: str = "") -> Batch:
     """Collate one value per sample. `ids` and `field` only serve error messages.
 
     >>> collate([{"x": 1.5, "y": "a"}, {"x": None, "y": "b"}], np.arange(2))
@@ -50,10 +52,10 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Any:
         if any(value.keys() != keys for value in values):
             _refuse("set of keys", lambda value: set(value.keys()), values, ids, field)
         return {key: collate([v[key] for v in values], ids, f"{field}[{key!r}]") for key in keys}
-    if "float" in kinds and kinds <= {"float", "integer", "missing"}:
+    if "float" in kinds and kinds <= {"float", "integer", "null"}:
         nan = type(next(value for value in values if _kind(type(value)) == "float"))("nan")
         return collate([nan if value is None else value for value in values], ids, field)
-    if "missing" not in kinds and len(kinds) > 1:
+    if "null" not in kinds and len(kinds) > 1:
         _refuse("type", _describe_type, values, ids, field)
     return values
 
@@ -69,7 +71,7 @@ def is_tensor(value: object) -> bool:
 
 def _classify(cls: type) -> str:
     torch = sys.modules.get("torch")
-    table: dict[str, Any] = {
+    table: dict[str, type | tuple[type, ...]] = {
         "tensor": torch.Tensor if torch is not None else (),
         "array": np.ndarray,
         "text": (str, bytes),
@@ -78,7 +80,7 @@ def _classify(cls: type) -> str:
         "float": (float, np.floating),
         "tuple": tuple,
         "dict": Mapping,
-        "missing": type(None),
+        "null": type(None),
     }
     kind = next((kind for kind, bases in table.items() if issubclass(cls, bases)), None)
     if kind is None and issubclass(cls, np.generic):
@@ -95,7 +97,7 @@ def _describe_type(value: object) -> str:
     return "number" if _kind(type(value)) in ("integer", "float") else type(value).__name__
 
 
-def _stack_arrays(arrays: list[Any]) -> Any:
+def _stack_arrays(arrays: list[NDArray[np.generic]]) -> NDArray[np.generic]:
     first = arrays[0]
     is_image = first.ndim == 3 and 1 < first.shape[2] <= 4 and first.nbytes >= 4096
     if not is_image or any(a.shape != first.shape or a.dtype != first.dtype for a in arrays):
@@ -111,7 +113,7 @@ def _stack_arrays(arrays: list[Any]) -> Any:
     return batch
 
 
-def _stack(stack: Callable[[list[Any]], Any], values: list[Any], ids: Ids, field: str) -> Any:
+def _stack(stack: Callable[[list[Any]], Array], values: list[Any], ids: Ids, field: str) -> Array:
     dtypes = {value.dtype for value in values}
     if len(dtypes) > 1 and not all(getattr(dtype, "kind", "") in ("S", "U") for dtype in dtypes):
         _refuse("dtype", lambda value: value.dtype, values, ids, field)
@@ -123,7 +125,7 @@ def _stack(stack: Callable[[list[Any]], Any], values: list[Any], ids: Ids, field
         raise
 
 
-def _numbers(values: list[Any], types: set[type], ids: Ids, field: str) -> Any:
+def _numbers(values: list[Any], types: set[type], ids: Ids, field: str) -> Array:
     if types == {int}:
         try:
             return np.fromiter(values, np.int64, len(values))
@@ -148,7 +150,7 @@ def _numbers(values: list[Any], types: set[type], ids: Ids, field: str) -> Any:
 
 
 def _refuse(
-    what: str, describe: Callable[[Any], object], values: list[Any], ids: Ids, field: str
+    what: str, describe: Callable[[Any], object], values: list[Sample], ids: Ids, field: str
 ) -> NoReturn:
     first = describe(values[0])
     row = next(row for row, value in enumerate(values) if describe(value) != first)

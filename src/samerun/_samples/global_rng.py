@@ -1,9 +1,9 @@
-"""The three global generators that transforms draw from: `random`, `numpy.random` and torch's.
+"""The global random generators that transforms use: those of `random`, `numpy.random` and torch.
 
-A `Guard` lends them out for one batch, tells which of them moved, and puts them back. Exporting
-their states costs 50 microseconds, more than a cheap batch takes to read. So a generator also has a
-*mark*: a quick copy of its memory that is only ever compared. States are exported when the mark has
-changed, and always restored through the public API.
+A `Guard` wraps the reading of one batch: it tells which generators the user's code has used, and
+restores them afterwards. Exporting their states costs 50 microseconds, more than a cheap batch
+takes to read. So each generator also has a *mark*, a quick copy of its memory that is only ever
+compared. A state is exported only when the mark has changed, and is restored by the public API.
 """
 
 from __future__ import annotations
@@ -17,83 +17,36 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
 
+from samerun._compat.generators import HAS_QUICK_MARKS, numpy_marker, python_marker
 from samerun._errors import check_int
 
 
 class GlobalGenerator(ABC):
     name: str
-    stream: int  # which of a sample's seeds it takes
-    mark: Callable[[], object]  # returns a value that changes with every draw
-    _saved: tuple[object, Any] = (None, None)
+    stream: int  # which of a sample's three seeds it takes
+    mark: Callable[[], object]  # returns a value that changes whenever the generator is used
+    _saved: tuple[object, object] = (None, None)
 
     @abstractmethod
     def seed(self, seed: int, /) -> object: ...
 
     @abstractmethod
-    def get_state(self) -> Any: ...
+    def get_state(self) -> object: ...
 
     @abstractmethod
     def set_state(self, state: Any) -> None: ...
 
-    def save(self) -> tuple[object, Any]:
+    def save(self) -> tuple[object, object]:
         """Return the mark and the state."""
         mark = self.mark()
         if mark != self._saved[0]:
             self._saved = mark, self.get_state()
         return self._saved
-
-
-def _memory(instance: object, kind: type) -> Any:
-    """Return a live view of an extension object's C fields, without its reference count.
-
-    The caller must keep the object alive.
-    """
-    header = object.__basicsize__
-    return (ctypes.c_char * (kind.__basicsize__ - header)).from_address(id(instance) + header)
-
-
-def _python_marker(generator: Any) -> Callable[[], object]:
-    memory = _memory(generator, random.Random.__mro__[1])
-    return lambda: (memory.raw, generator.gauss_next)
-
-
-def _numpy_marker(generator: Any) -> Callable[[], object]:
-    bits = generator._bit_generator
-    # The spare of a pair of normal draws lives in the RandomState, not in its bit generator.
-    outer = _memory(generator, np.random.RandomState)
-    inner = _memory(bits, np.random.MT19937) if type(bits) is np.random.MT19937 else None
-
-    def mark() -> object:
-        if inner is None or generator._bit_generator is not bits:
-            return pickle.dumps(generator.get_state(legacy=False))
-        return outer.raw, inner.raw
-
-    return mark
-
-
-def _marks_see_every_draw() -> bool:
-    """Try the marks on private generators, in case this Python or NumPy keeps state elsewhere."""
-    if sys.implementation.name != "cpython":
-        return False
-    python, numpy = random.Random(0), np.random.RandomState(0)
-    draws: list[Any] = [python.random, python.gauss, numpy.random_sample, numpy.standard_normal]
-    seen = set()
-    try:
-        python_mark, numpy_mark = _python_marker(python), _numpy_marker(numpy)
-        for draw in draws:
-            for _ in range(3):
-                draw()
-                seen.add((python_mark(), numpy_mark()))
-    except AttributeError:
-        return False
-    return len(seen) == 12
-
-
-_QUICK_MARKS = _marks_see_every_draw()
 
 
 class _Python(GlobalGenerator):
@@ -102,9 +55,9 @@ class _Python(GlobalGenerator):
     _instance = random.getstate.__self__  # type: ignore[attr-defined]
 
     def __init__(self) -> None:
-        self.mark = _python_marker(self._instance) if _QUICK_MARKS else self.get_state
+        self.mark = python_marker(self._instance) if HAS_QUICK_MARKS else self.get_state
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return self._instance.getstate()
 
     def set_state(self, state: Any) -> None:
@@ -117,12 +70,12 @@ class _NumPy(GlobalGenerator):
     _instance = np.random.get_state.__self__  # type: ignore[attr-defined]
 
     def __init__(self) -> None:
-        self.mark = _numpy_marker(self._instance) if _QUICK_MARKS else self._exported
+        self.mark = numpy_marker(self._instance) if HAS_QUICK_MARKS else self._exported
 
     def _exported(self) -> bytes:
         return pickle.dumps(self.get_state())
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         state = self._instance.get_state(legacy=False)
         if state["bit_generator"] == "MT19937":
             state["state"]["key"] = state["state"]["key"].tolist()  # restores three times as fast
@@ -141,7 +94,7 @@ class _Torch(GlobalGenerator):
     def seed(self, seed: int, /) -> object:
         return sys.modules["torch"].default_generator.manual_seed(seed)
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return sys.modules["torch"].default_generator.get_state()
 
     def set_state(self, state: Any) -> None:
@@ -164,53 +117,55 @@ def loaded_generators() -> tuple[GlobalGenerator, ...]:
 
 
 # The global generators are shared by all threads, so loaders in several threads take turns.
-_turn = threading.RLock()
+_lock = threading.RLock()
 
 
-def _reset_turn() -> None:
-    global _turn
-    _turn = threading.RLock()
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_reset_turn)
+os.register_at_fork(after_in_child=_reset_lock)
 
 
 def turn() -> AbstractContextManager[object]:
     """Return the lock to hold around a `Guard`."""
-    return _turn
+    return _lock
 
 
 class Guard:
     """Lets the user's code run as it would in a worker, and hides that from the caller.
 
-    It restores the global generators on the way out. It also holds torch to one thread, as in a
+    It restores the global generators on the way out. It also limits torch to one thread, as in a
     worker, because the bits of a large sum depend on the thread count.
     """
 
     def __enter__(self) -> Self:
         self._known = loaded_generators()
         self._saved = {generator: generator.save() for generator in self._known}
-        self._threads = _hold_torch_to_one_thread() if self._known is _WITH_TORCH else 1
+        self._threads = _limit_torch_to_one_thread() if self._known is _WITH_TORCH else 1
         self.is_untouched = False
-        """Set while no generator can have moved. Clear it before running the user's code."""
+        """True while no generator can have been used. Clear it before running the user's code."""
         return self
 
     def __exit__(self, *_: object) -> None:
-        for generator in () if self.is_untouched else self.moved():
-            self.restore(generator)
+        if not self.is_untouched:
+            for generator in self.moved():
+                self.restore(generator)
         if self._threads != 1:
             sys.modules["torch"].set_num_threads(self._threads)
 
     def adopt(self) -> bool:
-        """Take on torch's generator if torch was imported just now. Return whether it was."""
+        """Guard torch's generator too if the user's code has just imported torch, and say so."""
         if self._known is _WITH_TORCH or loaded_generators() is not _WITH_TORCH:
             return False
         self._known = _WITH_TORCH
         self._saved[_WITH_TORCH[-1]] = _WITH_TORCH[-1].save()
-        self._threads = _hold_torch_to_one_thread()
+        self._threads = _limit_torch_to_one_thread()
         return True
 
     def moved(self, *, but: Container[GlobalGenerator] = ()) -> list[GlobalGenerator]:
+        """Return the generators, other than `but`, that were used since the guard saved them."""
         return [g for g, (mark, _) in self._saved.items() if g not in but and g.mark() != mark]
 
     def restore(self, generator: GlobalGenerator) -> None:
@@ -218,8 +173,8 @@ class Guard:
         self._saved[generator] = generator.mark(), self._saved[generator][1]
 
 
-def _hold_torch_to_one_thread() -> int:
-    """Return how many it had."""
+def _limit_torch_to_one_thread() -> int:
+    """Set torch's thread count to 1, and return the count that it had."""
     threads: int = sys.modules["torch"].get_num_threads()
     if threads != 1:
         sys.modules["torch"].set_num_threads(1)
@@ -238,8 +193,8 @@ def seed_all(seed: int) -> None:
         _seed_torch(sys.modules["torch"], seed)
 
 
-def _seed_torch(torch: Any, seed: int) -> None:
-    """`torch.manual_seed` spends most of its time on kinds of device that the build lacks."""
+def _seed_torch(torch: ModuleType, seed: int) -> None:
+    """Do what `torch.manual_seed` does, without its slow calls for devices that the build lacks."""
     device = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else "unknown"
     if device == torch.device("cuda"):
         torch.cuda.manual_seed_all(seed)

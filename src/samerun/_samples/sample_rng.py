@@ -1,8 +1,8 @@
-"""Running the user's functions so that their random draws depend on the sample alone.
+"""Calling the user's functions so that their random numbers depend on the sample alone.
 
-Seeding three generators costs 10 microseconds a sample, so only those that the user's code is
-known to draw from get seeded. If another one has moved after a batch, it joins them and the batch
-is done again. The results are the same as if all three had always been seeded.
+Seeding all three global generators costs 10 microseconds a sample. So a generator is seeded only
+after the user's code has first used it, and the batch in which that happened is computed again.
+The results are the same as if all three had always been seeded.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ import numpy as np
 
 from samerun._order.seeds import Ids, SampleSeeds
 from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators
+from samerun._samples.types import Batch, BatchTransform
 
 T = TypeVar("T")
 
 
 class Scope:
-    """A loop over samples, as `rng()` and error messages see it.
+    """Tells `rng()` and error messages which sample a loop over `items` is working on.
 
     It works out the current sample from how far the loop's iterator has got, so the loop itself
     pays nothing for it.
@@ -69,7 +70,7 @@ def inside_transform() -> bool:
 def rng() -> np.random.Generator:
     """Return the NumPy generator of the sample being read. Call it inside a transform.
 
-    Its draws depend on the loader's seed, the epoch and the sample, and on nothing else. Every call
+    Its numbers depend on the loader's seed, the epoch and the sample, and nothing else. Every call
     during one sample returns the same generator. In `map_batches` and `collate` it belongs to the
     micro-batch.
     """
@@ -83,33 +84,34 @@ def rng() -> np.random.Generator:
 
 
 class Draws:
-    """Remembers which global generators one data set's transforms draw from."""
+    """Learns which global generators one data set's transforms use, and seeds those per sample."""
 
     def __init__(self) -> None:
         self._drawn: set[GlobalGenerator] = set()
         self._probed = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Draws, ()  # the generators are this process's own, so a copy learns afresh
 
     @property
     def are_none(self) -> bool:
+        """Whether the transforms have run, and have used no global generator so far."""
         return self._probed and not self._drawn
 
     def settle(self, guard: Guard, attempt: Callable[[], T]) -> T:
-        """Repeat `attempt`, which calls `each`, until it has drawn only from seeded generators."""
+        """Repeat `attempt`, which calls `each`, until it has used only seeded generators."""
         while True:
             try:
                 result = attempt()
             except Exception:
-                # The failure may have come from an unseeded draw.
+                # The failure may have come from an unseeded random number.
                 if not self.learn(guard):
                     raise
             else:
                 if not self.learn(guard):
                     return result
 
-    def each(self, guard: Guard, function: Callable[[Any], Any], scope: Scope) -> list[Any]:
+    def each(self, guard: Guard, function: Callable[[Any], T], scope: Scope) -> list[T]:
         """Call `function` on every item of `scope`, under that sample's seeds."""
         guard.is_untouched = False
         with scope:
@@ -125,8 +127,8 @@ class Draws:
             return results
 
     def _probe(
-        self, guard: Guard, function: Callable[[Any], Any], scope: Scope, seeds: list[list[int]]
-    ) -> Any:
+        self, guard: Guard, function: Callable[[Any], T], scope: Scope, seeds: list[list[int]]
+    ) -> T:
         """Run the very first sample fully seeded. Most transforms then never need a second try."""
         marks = {}
         for generator in loaded_generators():
@@ -143,23 +145,25 @@ class Draws:
                     guard.restore(generator)
 
     def learn(self, guard: Guard) -> bool:
-        """Say whether the user's code drew from a generator that was not seeded. It now will be."""
+        """Return whether the user's code used an unseeded generator, and seed it from here on."""
         imported = guard.adopt()
-        strays = guard.moved(but=self._drawn)
-        self._drawn.update(strays)
+        unseeded = guard.moved(but=self._drawn)
+        self._drawn.update(unseeded)
         guard.is_untouched = not self._drawn
-        return imported or bool(strays)
+        return imported or bool(unseeded)
 
 
 def call_on_batch(
-    guard: Guard, function: Callable[[Any], Any], batch: Any, seeds: SampleSeeds | None, ids: Ids
-) -> tuple[Any, list[str]]:
+    guard: Guard, function: BatchTransform, batch: object, seeds: SampleSeeds | None, ids: Ids
+) -> tuple[Batch, list[str]]:
     """Call `function` once for a whole batch, under `seeds`.
 
-    Without seeds it must not draw: the names of the generators it drew from come back too. If it
-    imports torch, the result is void, and the caller starts over from a batch that it has not seen.
+    Without seeds it must use no random numbers, so the names of the generators that it did use are
+    returned too. If the call imports torch, the caller must discard the result and start over with
+    a fresh copy of the batch.
     """
-    generators, guard.is_untouched = loaded_generators(), False
+    generators = loaded_generators()
+    guard.is_untouched = False
     scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
     if seeds is not None:
         values = seeds.narrow(scope.ids)
@@ -168,10 +172,13 @@ def call_on_batch(
     marks = {generator: generator.mark() for generator in generators if seeds is None}
     with scope:
         result = function(batch)
-    drew = [generator.name for generator, mark in marks.items() if generator.mark() != mark]
-    for generator in generators if seeds is not None or drew else ():
-        guard.restore(generator)
-    return result, drew + ["samerun.rng()"] * (seeds is None and scope.used_rng)
+    used = [generator.name for generator, mark in marks.items() if generator.mark() != mark]
+    if seeds is not None or used:
+        for generator in generators:
+            guard.restore(generator)
+    if seeds is None and scope.used_rng:
+        used.append("samerun.rng()")
+    return result, used
 
 
 _UNSEEDED = SampleSeeds("unseeded")
