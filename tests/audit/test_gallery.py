@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from samerun._audit.analysis import analyse
-from samerun._audit.launch import launch
-from samerun._audit.plan import Plan, Target
+from samerun._audit.analysis.findings import analyse
+from samerun._audit.recording.launch import launch
+from samerun._audit.recording.plan import Plan, Target
 from samerun._audit.run import plans
 
 from reading import reference_module

@@ -11,8 +11,8 @@ from html import escape
 
 import numpy as np
 
-from samerun._audit import coverage
-from samerun._audit.evidence import Epoch, Evidence
+from samerun._audit.analysis import coverage
+from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Report, topology, verdict
 from samerun._audit.trace import Array
 

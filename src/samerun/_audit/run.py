@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from samerun._audit.analysis import Result, analyse, diagnose
-from samerun._audit.launch import INSIDE, launch
+from samerun._audit.analysis.findings import Result, analyse, diagnose
 from samerun._audit.page import page
-from samerun._audit.plan import Plan, target_of
+from samerun._audit.recording.launch import INSIDE, launch
+from samerun._audit.recording.plan import Plan, target_of
 from samerun._audit.report import Report
 from samerun._errors import check_int, show
 from samerun._storage.paths import local_path

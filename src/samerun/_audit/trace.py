@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._audit.rows import CELL, ENDS, Rows
+from samerun._audit.recording.rows import CELL, ENDS, Rows
 
 UNKNOWN_WORKER = -1
 Ending = Literal["complete", "steps", "time", "broken"]

@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from samerun._audit.plan import Plan
+from samerun._audit.recording.plan import Plan
 from samerun._audit.trace import Launch, events_in, launch_from
 
 INSIDE = "SAMERUN_INSIDE_AUDIT"
@@ -86,7 +86,7 @@ def _started(count: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
                 with (folder / f"log-{rank}").open("wb") as log:
                     ranks.append(
                         subprocess.Popen(
-                            [sys.executable, "-m", "samerun._audit.record", str(folder)],
+                            [sys.executable, "-m", "samerun._audit.recording.rank", str(folder)],
                             env={**variables, "RANK": rank, "LOCAL_RANK": rank},
                             stdin=subprocess.DEVNULL,
                             stdout=log,
@@ -148,6 +148,6 @@ def _stack(process: subprocess.Popen[bytes], path: Path) -> str:
         stacks.append(path.read_bytes()[start:].decode(errors="replace"))
     stack = next((each for each in stacks if " in fetch_batch" in each), stacks[0])
     here = Path(__file__).parent
-    ours = (str(here), str(here.with_name("_compat")), "<frozen ")
+    ours = (str(here), str(here.parents[1] / "_compat"), "<frozen ")
     lines = stack.splitlines()[1:]
     return "\n".join(line for line in lines if not any(each in line for each in ours))

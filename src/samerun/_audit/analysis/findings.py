@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from samerun._audit import coverage, order, randomness
-from samerun._audit.advice import advised
-from samerun._audit.evidence import Evidence, gather
+from samerun._audit.analysis import coverage, order, randomness
+from samerun._audit.analysis.advice import advised
+from samerun._audit.analysis.evidence import Evidence, gather
 from samerun._audit.report import Finding, Observation
 from samerun._audit.trace import Launch
 

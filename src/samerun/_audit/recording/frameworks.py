@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from samerun._audit.order import looks_shuffled
+from samerun._audit.analysis.order import looks_shuffled
 from samerun._audit.trace import Facts
 from samerun._loader.loader import Loader
 

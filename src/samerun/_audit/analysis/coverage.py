@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samerun._audit.evidence import Epoch, Evidence
+from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Observation, listed
 from samerun._audit.trace import Array, Launch, Table, who
 

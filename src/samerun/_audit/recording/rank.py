@@ -1,4 +1,4 @@
-"""The program of each rank: `python -m samerun._audit.record FOLDER`.
+"""The program of each rank: `python -m samerun._audit.recording.rank FOLDER`.
 
 It joins the process group, calls the user's function, and writes down what two epochs yield.
 It seeds nothing: a launch must be as random as the user's own would be.
@@ -20,10 +20,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from samerun._audit import frameworks
-from samerun._audit.plan import Plan, Target
-from samerun._audit.probe import WATCHED_BATCHES, Probe
-from samerun._audit.rows import Reader, Rows
+from samerun._audit.recording import frameworks
+from samerun._audit.recording.plan import Plan, Target
+from samerun._audit.recording.probe import WATCHED_BATCHES, Probe
+from samerun._audit.recording.rows import Reader, Rows
 from samerun._audit.trace import UNKNOWN_WORKER, Ending
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step

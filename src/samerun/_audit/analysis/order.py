@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from samerun._audit.evidence import Epoch, Evidence
+from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Observation
 from samerun._audit.trace import Array
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samerun._audit.evidence import Epoch, Evidence, combined
+from samerun._audit.analysis.evidence import Epoch, Evidence, combined
 from samerun._audit.report import Observation, listed
 from samerun._audit.trace import Array, who
 
