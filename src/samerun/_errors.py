@@ -56,6 +56,15 @@ def show(value: object) -> str:
     return short.repr(value)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun.
+
+    >>> counted(1, "rank"), counted(1024, "rank")
+    ('1 rank', '1,024 ranks')
+    """
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def name_samples(ids: Sequence[int]) -> str:
     """Name samples for a message.
 

@@ -11,7 +11,7 @@ import pytest
 
 from samerun._audit.analysis.findings import analyse
 from samerun._audit.recording.launch import launch
-from samerun._audit.recording.plan import Plan, Target
+from samerun._audit.recording.plan import AuditPlan, Target
 from samerun._audit.run import plans
 
 from reading import reference_module
@@ -43,7 +43,7 @@ def check(name):
     file = GALLERY / name
     listed = list(cases(file))
     targets = tuple(Target(name, options.get("key"), file) for name, _, options in listed)
-    launches = [launch(each) for each in plans(Plan(targets, 2, 2, 60, 200)).values()]
+    launches = [launch(each) for each in plans(AuditPlan(targets, 2, 2, 60, 200)).values()]
     assert [each[0].failure for each in launches] == [None] * 3
     found, expected = {}, {}
     for (name, codes, options), *three in zip(listed, *launches, strict=True):

@@ -13,7 +13,7 @@ import numpy as np
 
 from samerun._audit.analysis import coverage
 from samerun._audit.analysis.evidence import Epoch, Evidence
-from samerun._audit.report import Report, topology, verdict
+from samerun._audit.report import Report, details, topology, conclusion
 from samerun._audit.trace import Array
 
 _COLUMNS, _WIDTH, _MARGIN, _ROW = 160, 800, 80, 30
@@ -40,12 +40,12 @@ def page(report: Report, evidence: Evidence | None) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        f"<p>{topology(report)}. <strong>{verdict(report)}</strong></p>",
+        f"<p>{topology(report)}. <strong>{conclusion(report)}</strong></p>",
         *(_pictures(evidence, {each.code for each in report.findings}) if evidence else ()),
     ]
     for finding in report.findings:
         parts.append(f"<section><h2>{finding.code}</h2><p>{escape(finding.summary)}</p><dl>")
-        parts += [f"<dt>{k}</dt><dd>{escape(v)}</dd>" for k, v in finding._parts().items()]
+        parts += [f"<dt>{k}</dt><dd>{escape(v)}</dd>" for k, v in details(finding).items()]
         parts.append("</dl></section>")
     if report.notes:
         parts += ["<h2>Notes</h2><ul>", *(f"<li>{escape(n)}</li>" for n in report.notes), "</ul>"]
@@ -81,7 +81,7 @@ def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> 
     if is_exact and "duplicate-samples" in codes:
         is_repeated[samples[coverage.surplus(evidence, epoch)]] = True
     rows = {}
-    for rank in range(len(epoch.table.shares)):
+    for rank in range(len(epoch.table.ranks)):
         seen = np.bincount(samples[epoch.table.rank == rank], minlength=len(names)) > 0
         rows[f"rank {rank}"] = {"twice": seen & is_repeated, "once": seen & ~is_repeated}
     if "missing-samples" in codes:
@@ -91,8 +91,8 @@ def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> 
         f'<text y="20"><tspan font-weight="bold">Epoch {number}</tspan></text>'
         f'<text x="{_MARGIN}" y="20">{len(epoch):,} rows, {len(names):,} samples</text>'
     )
-    for place, (name, marks) in enumerate(rows.items(), 1):
-        yield f'<g data-row="{name}" transform="translate({_MARGIN} {place * _ROW})">'
+    for line, (name, marks) in enumerate(rows.items(), 1):
+        yield f'<g data-row="{name}" transform="translate({_MARGIN} {line * _ROW})">'
         yield f'<text x="-{_MARGIN}" y="18">{name}</text>'
         yield f'<rect class="track" width="{_WIDTH}" height="{_ROW - 4}"/>'
         yield from _bars(marks, names)

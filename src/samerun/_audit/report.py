@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-_MOST_LISTED = 6
+from samerun._errors import counted
+
+_MAX_LISTED = 6
 
 
 class Observation(NamedTuple):
-    """What was seen, before any advice. `kind` picks among the causes of a code."""
+    """A finding without its advice. `kind` says which of its code's causes is the likely one."""
 
     code: str
     summary: str
@@ -30,13 +32,15 @@ class Finding:
     fix: str
     fix_with_samerun: str
 
-    def _parts(self) -> dict[str, str]:
-        return {
-            "Example": self.example,
-            "Likely cause": self.cause,
-            "Fix": self.fix,
-            "With samerun": self.fix_with_samerun,
-        }
+
+def details(finding: Finding) -> dict[str, str]:
+    """Return the paragraphs under a finding's summary, by their headings."""
+    return {
+        "Example": finding.example,
+        "Likely cause": finding.cause,
+        "Fix": finding.fix,
+        "With samerun": finding.fix_with_samerun,
+    }
 
 
 @dataclass(frozen=True)
@@ -53,29 +57,25 @@ class Report:
     """False if an epoch was cut short."""
 
     def __str__(self) -> str:
-        lines = [_heading(self), ""]
+        lines = [f"Audit of {self.function} on {topology(self)}", ""]
         for finding in self.findings:
             lines += [finding.code, *_wrapped(finding.summary, "  ")]
-            for name, text in finding._parts().items():
+            for name, text in details(finding).items():
                 lines += _wrapped(text, f"  {name:<14}")
             lines.append("")
         for note in self.notes:
             lines += _wrapped(note, "Note: ")
-        return "\n".join([*lines, *[""] * bool(self.notes), verdict(self)])
-
-
-def _heading(report: Report) -> str:
-    return f"Audit of {report.function} on {topology(report)}"
+        if self.notes:
+            lines.append("")
+        return "\n".join([*lines, conclusion(self)])
 
 
 def topology(report: Report) -> str:
-    ranks, workers = report.ranks, report.workers
-    return f"{ranks} rank{'s' * (ranks != 1)} with {workers} worker{'s' * (workers != 1)} each"
+    return f"{counted(report.ranks, 'rank')} with {counted(report.workers, 'worker')} each"
 
 
-def verdict(report: Report) -> str:
-    count = len(report.findings)
-    found = f"{count or 'No'} finding{'s' * (count != 1)}"
+def conclusion(report: Report) -> str:
+    found = counted(len(report.findings), "finding") if report.findings else "No findings"
     return f"{found}." if report.complete else f"{found} in the part that was run."
 
 
@@ -89,8 +89,8 @@ def listed(items: Sequence[str]) -> str:
     >>> listed(["a", "b", "c"])
     'a, b and c'
     """
-    if len(items) > _MOST_LISTED:
-        items = [*items[: _MOST_LISTED - 1], f"{len(items) - _MOST_LISTED + 1:,} more"]
+    if len(items) > _MAX_LISTED:
+        items = [*items[: _MAX_LISTED - 1], f"{len(items) - _MAX_LISTED + 1:,} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 

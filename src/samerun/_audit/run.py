@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from samerun._audit.analysis.findings import Result, analyse, diagnose
+from samerun._audit.analysis.findings import Analysis, analyse, diagnose
 from samerun._audit.page import page
 from samerun._audit.recording.launch import INSIDE, launch
-from samerun._audit.recording.plan import Plan, target_of
+from samerun._audit.recording.plan import AuditPlan, target_of
 from samerun._audit.report import Report
 from samerun._errors import check_int, show
 from samerun._storage.paths import local_path
@@ -29,7 +29,7 @@ def audit(
     max_steps: int | None,
     timeout_s: float,
     html: str | os.PathLike[str] | None,
-    progress: Callable[[str], object] = len,
+    progress: Callable[[str], object] = lambda text: None,
 ) -> Report:
     if INSIDE in os.environ:
         raise RuntimeError(
@@ -42,7 +42,7 @@ def audit(
     if html is not None and (html.is_dir() or not html.absolute().parent.is_dir()):
         raise ValueError(f"The page cannot be written to {str(html)!r}. Name a file in a folder.")
     target = target_of(function, None if key is None else str(key))
-    plan = Plan(
+    plan = AuditPlan(
         (target,),
         check_int("ranks", ranks, minimum=1),
         check_int("workers", workers, minimum=0),
@@ -57,7 +57,7 @@ def audit(
     return report
 
 
-def plans(plan: Plan) -> dict[str, Plan]:
+def plans(plan: AuditPlan) -> dict[str, AuditPlan]:
     # With a batch size for each rank, one rank needs more steps to reach as many samples.
     steps = plan.max_steps and plan.max_steps * plan.ranks
     return {
@@ -69,7 +69,7 @@ def plans(plan: Plan) -> dict[str, Plan]:
     }
 
 
-def _result(plan: Plan, progress: Callable[[str], object]) -> Result:
+def _result(plan: AuditPlan, progress: Callable[[str], object]) -> Analysis:
     launches = []
     for name, each in plans(plan).items():
         progress(f"Running {name}")

@@ -16,32 +16,60 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._audit.recording.rows import CELL, ENDS, Rows
-
 UNKNOWN_WORKER = -1
 Ending = Literal["complete", "steps", "time", "broken"]
 Array = NDArray[Any]
 
 
-class Draw(NamedTuple):
-    """The state in which loading a batch left a generator that it drew from."""
+CELL = np.dtype([("digest", "<u8"), ("number", "<f8")])
+"""One value of a row. `number` is what it would be sorted by, which can reveal a shuffle."""
+ENDS = np.dtype([(name, "<u8") for name in ("width", "head", "last", "tail", "first")])
+"""Digests of a row that may be padded: `head` is the row without the run of equal elements at its
+end, and `last` is that element. `tail` and `first` are the same for its start."""
+
+
+class RowDigests(NamedTuple):
+    """The rows of one batch, under one structure: a label for each, and arrays of records by column."""
+
+    labels: list[str]
+    cells: dict[str, bytes]
+    ends: dict[str, bytes]
+
+
+class GeneratorUse(NamedTuple):
+    """The digest of the state in which a worker left a random generator, after loading a batch."""
 
     worker: int
     generator: str
     state: int
 
 
-@dataclass
-class Share:
-    """One rank's epoch. Each step is its worker and its parts, each under every reading."""
+class EpochStart(NamedTuple):
+    number: int
 
-    steps: list[tuple[int, list[dict[str, Rows]]]] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
+
+class TracedStep(NamedTuple):
+    worker: int
+    batches: list[dict[str, RowDigests]]
+    """The batch, or each micro-batch, under every structure that fits it."""
+
+
+class EpochEnd(NamedTuple):
+    ending: Ending
+    generator_uses: list[GeneratorUse]
+
+
+@dataclass
+class RankEpoch:
+    """What one rank yielded in one epoch."""
+
+    steps: list[TracedStep] = field(default_factory=list)
+    generator_uses: list[GeneratorUse] = field(default_factory=list)
     ending: Ending = "broken"
 
 
 @dataclass
-class Facts:
+class LoaderFacts:
     """What the loader's objects say about it."""
 
     framework: str = "python"
@@ -50,50 +78,53 @@ class Facts:
     notes: list[str] = field(default_factory=list)
 
 
+Event = EpochStart | TracedStep | EpochEnd | LoaderFacts
+
+
 @dataclass
-class Launch:
-    epochs: list[list[Share]]
+class LaunchTrace:
+    epochs: list[list[RankEpoch]]
     """By epoch, then by rank."""
-    facts: Facts
+    facts: LoaderFacts
     failure: str | None = None
     """Why it did not finish, with the user's traceback."""
 
-    def readings(self) -> Iterator[dict[str, Rows]]:
+    def structures(self) -> Iterator[dict[str, RowDigests]]:
         for shares in self.epochs:
             for share in shares:
                 for _, parts in share.steps:
                     yield from filter(None, parts)
 
 
-def events_in(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield a rank's events, up to one that its end left unfinished."""
+def events_in(path: Path) -> Iterator[Event]:
+    """Yield a rank's events, up to one that a crash left half written."""
     endings = FileNotFoundError, EOFError, pickle.UnpicklingError
     with contextlib.suppress(*endings), path.open("rb") as file:
         while True:
             yield pickle.load(file)
 
 
-def launch_from(ranks: Sequence[Iterable[tuple[str, Any]]], failure: str | None = None) -> Launch:
+def launch_from(ranks: Sequence[Iterable[Event]], failure: str | None = None) -> LaunchTrace:
     """Assemble the events of each rank."""
-    launch = Launch([], Facts(), failure)
+    launch = LaunchTrace([], LoaderFacts(), failure)
     for rank, events in enumerate(ranks):
-        share = Share()
-        for kind, value in events:
-            if kind == "step":
-                share.steps.append(value)
-            elif kind == "epoch":
-                if value == len(launch.epochs):
-                    launch.epochs.append([Share() for _ in ranks])
-                share = launch.epochs[value][rank]
-            elif kind == "end":
-                share.ending, share.draws = value
-            elif kind == "facts" and rank == 0:
-                launch.facts = value
+        share = RankEpoch()
+        for event in events:
+            if isinstance(event, TracedStep):
+                share.steps.append(event)
+            elif isinstance(event, EpochStart):
+                if event.number == len(launch.epochs):
+                    launch.epochs.append([RankEpoch() for _ in ranks])
+                share = launch.epochs[event.number][rank]
+            elif isinstance(event, EpochEnd):
+                share.ending, share.generator_uses = event
+            elif rank == 0:
+                launch.facts = event
     return launch
 
 
 @dataclass
-class Table:
+class EpochTable:
     """An epoch's rows on all ranks, by step and then by rank."""
 
     step: Array
@@ -102,16 +133,16 @@ class Table:
     labels: list[str]
     cells: dict[str, Array]
     ends: dict[str, Array]
-    shares: list[Share]
+    ranks: list[RankEpoch]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def is_complete(self) -> bool:
-        return all(share.ending == "complete" for share in self.shares)
+        return all(share.ending == "complete" for share in self.ranks)
 
-    def place(self, row: int) -> str:
+    def origin(self, row: int) -> str:
         return f"{who(self.rank[row], self.worker[row])} at step {self.step[row]:,}"
 
 
@@ -119,16 +150,16 @@ def who(rank: int, worker: int) -> str:
     return f"rank {rank}" if worker == UNKNOWN_WORKER else f"rank {rank} worker {worker}"
 
 
-def table_of(shares: list[Share], reading: str) -> Table:
-    """Lay out an epoch under one reading. A column that a batch lacks is zero there."""
-    places, parts = [], []
+def table_of(shares: list[RankEpoch], structure: str) -> EpochTable:
+    """Tabulate an epoch under one structure. A column that a batch lacks is zero there."""
+    origins, parts = [], []
     for step in range(max(len(share.steps) for share in shares)):
         for rank, share in enumerate(shares):
             if step < len(share.steps):
-                worker, readings = share.steps[step]
-                for each in filter(None, readings):
-                    places.append((step, rank, worker))
-                    parts.append(each[reading])
+                worker, structures = share.steps[step]
+                for each in filter(None, structures):
+                    origins.append((step, rank, worker))
+                    parts.append(each[structure])
     sizes = [len(part.labels) for part in parts]
 
     def joined(columns: list[dict[str, bytes]], dtype: np.dtype[Any]) -> dict[str, Array]:
@@ -143,8 +174,8 @@ def table_of(shares: list[Share], reading: str) -> Table:
             for name in dict.fromkeys(name for each in columns for name in each)
         }
 
-    steps, ranks, workers = np.array(places, np.int64).reshape(-1, 3).repeat(sizes, axis=0).T
+    steps, ranks, workers = np.array(origins, np.int64).reshape(-1, 3).repeat(sizes, axis=0).T
     labels = [label for part in parts for label in part.labels]
     cells = joined([part.cells for part in parts], CELL)
     ends = joined([part.ends for part in parts], ENDS)
-    return Table(steps, ranks, workers, labels, cells, ends, shares)
+    return EpochTable(steps, ranks, workers, labels, cells, ends, shares)

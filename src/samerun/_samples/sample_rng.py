@@ -87,8 +87,12 @@ class Draws:
     """Learns which global generators one data set's transforms use, and seeds those per sample."""
 
     def __init__(self) -> None:
-        self._drawn: set[GlobalGenerator] = set()
+        self.used: set[GlobalGenerator] = set()
         self._probed = False
+
+    @property
+    def _drawn(self) -> set[GlobalGenerator]:  # TRANSITION
+        return self.used
 
     def __reduce__(self) -> tuple[object, ...]:
         return Draws, ()  # the generators are this process's own, so a copy learns afresh
@@ -96,7 +100,7 @@ class Draws:
     @property
     def are_none(self) -> bool:
         """Whether the transforms have run, and have used no global generator so far."""
-        return self._probed and not self._drawn
+        return self._probed and not self.used
 
     def settle(self, guard: Guard, attempt: Callable[[], T]) -> T:
         """Repeat `attempt`, which calls `each`, until it has used only seeded generators."""
@@ -119,7 +123,7 @@ class Draws:
                 return [function(item) for item in scope.items]
             seeds = scope.seeds.narrow(scope.ids)
             results = [] if self._probed else [self._probe(guard, function, scope, seeds)]
-            seeders = [(generator.seed, seeds[generator.stream]) for generator in self._drawn]
+            seeders = [(generator.seed, seeds[generator.stream]) for generator in self.used]
             for row, item in enumerate(scope.items, len(results)):
                 for seed, values in seeders:
                     seed(values[row])
@@ -140,16 +144,16 @@ class Draws:
             self._probed = True
             for generator, mark in marks.items():
                 if generator.mark() != mark:
-                    self._drawn.add(generator)
+                    self.used.add(generator)
                 else:
                     guard.restore(generator)
 
     def learn(self, guard: Guard) -> bool:
         """Return whether the user's code used an unseeded generator, and seed it from here on."""
         imported = guard.adopt()
-        unseeded = guard.moved(but=self._drawn)
-        self._drawn.update(unseeded)
-        guard.is_untouched = not self._drawn
+        unseeded = guard.moved(but=self.used)
+        self.used.update(unseeded)
+        guard.is_untouched = not self.used
         return imported or bool(unseeded)
 
 

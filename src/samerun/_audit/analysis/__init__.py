@@ -1,0 +1,1 @@
+"""From the traces of three launches to findings. Nothing here does I/O."""

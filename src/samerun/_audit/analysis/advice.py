@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samerun._audit.report import Finding, Observation
 
-# By code and kind: the cause, and the topic of the fix.
+# For each finding's code and kind: the cause, and the key of its fix in the tables below.
 _CAUSES = {
     "duplicate-samples": {
         "ranks": ("The data is not split by rank, or ranks shuffle it differently first.", "ranks"),
@@ -23,20 +23,20 @@ _CAUSES = {
         "": ("Files of unequal size, or a filter, give ranks unequal shares.", "even")
     },
     "repeated-randomness": {
-        "workers": ("Workers are given one seed, or each inherits a copy of a generator.", "draws"),
-        "ranks": ("Every rank sets the same seed, from which its workers get theirs.", "draws"),
-        "epochs": ("Each epoch starts from the same seed, or the draws are cached.", "draws"),
+        "workers": ("Workers are given one seed, or each inherits a copy of a generator.", "values"),
+        "ranks": ("Every rank sets the same seed, from which its workers get theirs.", "values"),
+        "epochs": ("Each epoch starts from the same seed, or the random values are cached.", "values"),
     },
     "same-order-each-epoch": {"": ("The shuffle's seed does not include the epoch.", "epoch")},
     "not-reproducible": {
         "order": ("A shuffle has no seed, or the order is that of a set or of a race.", "seed"),
-        "draws": ("A transform draws from a generator that nothing seeds.", "draws"),
+        "values": ("A transform uses a generator that nothing seeds.", "values"),
     },
     "depends-on-topology": {
         "order": ("The data is split among ranks or workers before it is put in order.", "order"),
-        "draws": (
-            "Draws are seeded by rank or worker, or a transform mixes a batch's rows.",
-            "draws",
+        "values": (
+            "Random numbers are seeded by rank or worker, or a transform mixes a batch's rows.",
+            "values",
         ),
     },
 }
@@ -62,11 +62,11 @@ _FIXES = {
         "samerun": "Use sr.Loader(..., workers=workers) with no DataLoader around it.",
     },
     "tail": {
-        "python": "Keep the last rows, and mask any filler out of the loss and the metrics.",
+        "python": "Keep the last rows, and mask any padding out of the loss and the metrics.",
         "torch": "DistributedSampler pads, or with drop_last drops. For evaluation, give each rank "
         "range(rank, len(data), world_size) as its sampler, and leave drop_last=False.",
         "tensorflow": "Leave drop_remainder=False, or batch before shard().",
-        "samerun": "Pass last_batch='pad', and mask the filler with step.mask from loader.steps().",
+        "samerun": "Pass last_batch='pad', and mask the padding with step.mask from loader.steps().",
     },
     "even": {
         "python": "Split samples instead of files, after any filter, and pad the shares.",
@@ -77,7 +77,7 @@ _FIXES = {
         "the length with with_epoch(n).",
         "samerun": "Give sr.Loader all of the data, and use sr.Dataset.filter to leave rows out.",
     },
-    "draws": {
+    "values": {
         "python": f"Make a generator for each sample: {_BY_SAMPLE}.",
         "torch": f"In __getitem__, draw from {_BY_SAMPLE}, with the epoch from a set_epoch method.",
         "tensorflow": "Use tf.random.stateless_* with a seed made of the epoch and the sample's "
@@ -120,16 +120,16 @@ _LOADER = "sr.Loader(data, global_batch_size=..., shuffle=True, seed=0, workers=
 _WITH_SAMERUN = {
     "ranks": f"{_LOADER} gives each sample to one rank, with no sampler.",
     "workers": f"{_LOADER} splits the work itself. For an iterable, pass sr.Stream(factory).",
-    "tail": "sr.Loader(..., last_batch='pad') loses nothing, and step.mask marks its filler.",
+    "tail": "sr.Loader(..., last_batch='pad') loses nothing, and step.mask marks its padding.",
     "even": f"{_LOADER} takes the same steps on all ranks, whatever the files hold.",
-    "draws": "sr.Dataset(data).map(fn) seeds sr.rng() and the global generators for each sample.",
+    "values": "sr.Dataset(data).map(fn) seeds sr.rng() and the global generators for each sample.",
     "epoch": f"{_LOADER} has a new order each epoch, with no set_epoch.",
-    "seed": f"{_LOADER} keys the order and every draw by its seed.",
+    "seed": f"{_LOADER} keys the order and all random numbers by its seed.",
     "order": f"{_LOADER} has the same global batches on any number of ranks and workers.",
 }
 
 
-def advised(seen: Observation, framework: str) -> Finding:
+def with_advice(seen: Observation, framework: str) -> Finding:
     cause, topic = _CAUSES[seen.code][seen.kind]
     fix = _FIXES[topic].get(framework, _FIXES[topic]["python"])
     return Finding(

@@ -10,12 +10,12 @@ import numpy as np
 
 from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Observation, listed
-from samerun._audit.trace import Array, Launch, Table, who
+from samerun._audit.trace import Array, LaunchTrace, EpochTable, who
 
-_FEWEST_ROWS = 16
+_MIN_ROWS = 16
 
 
-def uneven_steps(launch: Launch) -> Iterator[Observation]:
+def uneven_steps(launch: LaunchTrace) -> Iterator[Observation]:
     """Find an epoch that one rank has finished while another went on."""
     for epoch, shares in enumerate(launch.epochs):
         steps = [len(share.steps) for share in shares]
@@ -39,8 +39,8 @@ def uneven_steps(launch: Launch) -> Iterator[Observation]:
 
 
 def is_exact(evidence: Evidence) -> bool:
-    """Tell whether it is known which samples there are, and how often the data holds each."""
-    return evidence.is_steady(evidence.key)
+    """Return whether it is known which samples there are, and how often the data holds each."""
+    return evidence.is_stable(evidence.key)
 
 
 def surplus(evidence: Evidence, epoch: Epoch) -> Array:
@@ -65,14 +65,14 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
         if evidence.is_complete:
             yield (
                 "Missing samples cannot be decided: the keys differ from one pass to the next, as "
-                "they do when an epoch is a random draw from the data."
+                "they do when an epoch is a random sample of the data."
             )
         yield from _duplicates_in_part(evidence)
         return
     duplicates, missing = [], []
     for number, epoch in enumerate(evidence.first):
         extra = surplus(evidence, epoch)
-        if _may_be_the_datas_own(evidence, int(extra.sum())):
+        if _may_be_in_the_data(evidence, int(extra.sum())):
             extra[:] = False
         if extra.any():
             duplicates.append(_duplicates(evidence, number, extra))
@@ -82,8 +82,8 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
     yield from duplicates[:1] + missing[:1]
 
 
-def _may_be_the_datas_own(evidence: Evidence, extra: int) -> bool:
-    """A reference that drops its last batch hides a few of the data's own repeats."""
+def _may_be_in_the_data(evidence: Evidence, extra: int) -> bool:
+    """Return whether `extra` repeats could be duplicates in the data that the reference dropped."""
     ids = [np.sort(epoch.values(evidence.key)) for epoch in evidence.reference]
     drops = evidence.facts.drops_last or not np.array_equal(ids[0], ids[-1])
     return drops and _repeats(ids[0]) > 0 and extra <= evidence.droppable
@@ -102,7 +102,7 @@ def _duplicates_in_part(evidence: Evidence) -> Iterator[Observation]:
     fresh = min(common, own[0]) if len(own) else common  # rows before the data first repeats
     repeats = _repeats(alone[:common])
     extra = int(is_repeat[:common].sum()) - repeats
-    is_long = fresh >= (_FEWEST_ROWS if len(own) else 4)
+    is_long = fresh >= (_MIN_ROWS if len(own) else 4)
     if is_long and is_repeat[:fresh].sum() >= fresh / 3:
         yield _duplicates(evidence, 0, is_repeat & (np.arange(len(ids)) < fresh))
     elif extra > common / 10 and not _is_chance(extra, repeats):
@@ -115,13 +115,13 @@ def _duplicates(evidence: Evidence, number: int, extra: Array) -> Observation:
     table, ids, rows = epoch.table, epoch.values(evidence.key), np.flatnonzero(extra)
     values, firsts = np.unique(ids, return_index=True)
     originals = firsts[np.searchsorted(values, ids[rows])]
-    makers = zip(_makers(table, originals), _makers(table, rows), strict=True)
-    pairs = Counter((min(pair), max(pair)) for pair in makers)
-    between = [
-        f"{f'within {who(*a)}' if a == b else f'between {who(*a)} and {who(*b)}'} ({count:,})"
-        for (a, b), count in pairs.most_common()
-    ]
-    ranks = len(table.shares)
+    producers = zip(_ranks_and_workers(table, originals), _ranks_and_workers(table, rows), strict=True)
+    pairs = Counter((min(pair), max(pair)) for pair in producers)
+    between = []
+    for (a, b), count in pairs.most_common():
+        where = f"within {who(*a)}" if a == b else f"between {who(*a)} and {who(*b)}"
+        between.append(f"{where} ({count:,})")
+    ranks = len(table.ranks)
     if table.is_complete and len(rows) < ranks and (table.step[rows] == table.step[-1]).all():
         kind = "padding"
     elif any(a[0] != b[0] for a, b in pairs):
@@ -134,8 +134,8 @@ def _duplicates(evidence: Evidence, number: int, extra: Array) -> Observation:
         f"{len(rows):,} of the {len(ids):,} rows of epoch {number} repeat a sample more often "
         f"than the data does: {listed(between)}.",
         {"epoch": number, "rows": len(ids), "duplicates": len(rows), "samples": samples},
-        f"Sample {table.labels[rows[0]]} came from {table.place(originals[0])}, and again from "
-        f"{table.place(rows[0])}.",
+        f"Sample {table.labels[rows[0]]} came from {table.origin(originals[0])}, and again from "
+        f"{table.origin(rows[0])}.",
         kind,
     )
 
@@ -148,7 +148,7 @@ def _missing(evidence: Evidence, number: int, lost: int) -> Observation:
     return Observation(
         "missing-samples",
         f"{lost:,} of the {len(known):,} samples that one rank delivers reach none of the "
-        f"{len(epoch.table.shares)} ranks in epoch {number}.",
+        f"{len(epoch.table.ranks)} ranks in epoch {number}.",
         {"epoch": number, "samples": len(known), "missing": lost},
         f"No rank has sample {reference.table.labels[row]}, which one rank alone delivers at step "
         f"{reference.table.step[row]:,}.",
@@ -156,7 +156,7 @@ def _missing(evidence: Evidence, number: int, lost: int) -> Observation:
     )
 
 
-def _makers(table: Table, rows: Array) -> Iterator[tuple[int, int]]:
+def _ranks_and_workers(table: EpochTable, rows: Array) -> Iterator[tuple[int, int]]:
     return zip(table.rank[rows].tolist(), table.worker[rows].tolist(), strict=True)
 
 

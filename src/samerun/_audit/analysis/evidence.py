@@ -1,7 +1,7 @@
-"""What the traces say about samples: which rows are the same one, and which columns are drawn.
+"""What the traces say about samples: which rows are the same one, and which columns are random.
 
-One rank with no workers is the reference, and shows what the data holds. A column is *steady* if
-no other epoch of any launch brings values that the reference lacks. If whole rows are steady, they
+One rank with no workers is the reference, and shows what the data holds. A column is *stable* if
+no other epoch of any launch brings values that the reference lacks. If whole rows are stable, they
 identify samples. If not, only a key does.
 """
 
@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from samerun._audit.trace import Array, Facts, Launch, Table, table_of
+from samerun._audit.trace import Array, LoaderFacts, LaunchTrace, EpochTable, table_of
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _PAD_CANDIDATES = 3
@@ -21,7 +21,7 @@ _PAD_CANDIDATES = 3
 
 @dataclass(eq=False)
 class Epoch:
-    table: Table
+    table: EpochTable
     columns: dict[str, Array]
     """Each row's digest, without padding."""
 
@@ -43,7 +43,7 @@ class Evidence:
     again: list[Epoch]
     """The same launch repeated."""
     reference: list[Epoch]
-    facts: Facts
+    facts: LoaderFacts
     key: str | None
 
     @property
@@ -67,15 +67,15 @@ class Evidence:
             return int(sizes.max()) - 1
         return min(int(sizes[0]) - 1, len(reference) // 4) if sizes[-1] == sizes[0] else 0
 
-    def is_steady(self, column: str | None) -> bool:
-        """Tell whether the reference's first epoch has shown all the values that there are."""
+    def is_stable(self, column: str | None) -> bool:
+        """Return whether the reference's first epoch has shown all the values that there are."""
         if not self.reference[0].table.is_complete:
             return False
         known, *others = (epoch.values(column) for epoch in self.epochs)
         return len(np.setdiff1d(np.concatenate(others), known)) <= self.droppable
 
     def identifies(self, column: str | None) -> bool:
-        """Tell whether a column has a value of its own for most rows, as a label has not."""
+        """Return whether a column has a value of its own for most rows, as a label has not."""
         values = self.reference[0].values(column)
         return len(np.unique(values)) > len(values) / 2
 
@@ -85,19 +85,22 @@ class Evidence:
         if self.key is not None:
             return bool(self.changing_with(self.key))
         if self.reference[0].table.is_complete:
-            return not self.is_steady(None)
+            return not self.is_stable(None)
         return any(self.changing_with(name) for name in self.names if self.identifies(name))
 
     @cached_property
     def anchor(self) -> str | None:
-        """The key, or a steady column that could be it. No sample is counted by the latter."""
+        """The column that identifies a sample: the key, or else a stable column that could be one.
+
+        Such a guess serves to compare orders, but never to count duplicate or missing samples.
+        """
         if self.key is not None:
             return self.key
-        names = [name for name in self.names if self.identifies(name) and self.is_steady(name)]
+        names = [name for name in self.names if self.identifies(name) and self.is_stable(name)]
         return max(names, key=lambda n: len(np.unique(self.first[0].columns[n])), default=None)
 
     def changing_with(self, anchor: str) -> list[str]:
-        """Return the columns in which one value of `anchor` comes with several."""
+        """Return the columns whose value differs among rows that are equal in column `anchor`."""
         reference = self.reference[0].columns
         values, counts = np.unique(reference[anchor], return_counts=True)
         anchors = np.concatenate([epoch.columns[anchor] for epoch in self.epochs])
@@ -120,11 +123,11 @@ def combined(columns: Sequence[Array]) -> Array:
     return total
 
 
-def gather(first: Launch, again: Launch, reference: Launch, key: str | None) -> Evidence:
-    """Lay out three launches under the reading of their batches that makes most sense."""
+def gather(first: LaunchTrace, again: LaunchTrace, reference: LaunchTrace, key: str | None) -> Evidence:
+    """Tabulate three launches, taking their batches to have the structure that makes most sense."""
     launches = (first, again, reference)
-    fitting = {tuple(readings) for launch in launches for readings in launch.readings()}
-    names = [n for n in next(reference.readings(), ()) if all(n in each for each in fitting)]
+    fitting = {tuple(structures) for launch in launches for structures in launch.structures()}
+    names = [n for n in next(reference.structures(), ()) if all(n in each for each in fitting)]
     candidates = []
     for name in names:
         tables = [[table_of(shares, name) for shares in launch.epochs] for launch in launches]
@@ -138,7 +141,7 @@ def gather(first: Launch, again: Launch, reference: Launch, key: str | None) -> 
         candidates.append(evidence)
     if candidates:
         return next(filter(_has_the_same_columns, candidates), candidates[0])
-    if fitting and not names and next(reference.readings(), None):
+    if fitting and not names and next(reference.structures(), None):
         raise ValueError("The loader's batches have no structure in common, so they have no rows.")
     raise ValueError("The loader yields no samples on one rank, so there is nothing to audit.")
 
@@ -147,41 +150,44 @@ def _makes_sense(evidence: Evidence) -> bool:
     if not evidence.reference[0].table.is_complete:
         return _has_the_same_columns(evidence) and _overlaps(evidence)
     if evidence.key is not None:
-        return evidence.is_steady(evidence.key)
-    return evidence.is_steady(None) or evidence.anchor is not None
+        return evidence.is_stable(evidence.key)
+    return evidence.is_stable(None) or evidence.anchor is not None
 
 
 def _has_the_same_columns(evidence: Evidence) -> bool:
-    """If rows are taken for columns, their number changes with the size of the batch."""
+    """Check a structure: if it mistakes rows for columns, their number follows the batch size."""
     return len({frozenset(epoch.table.cells) for epoch in evidence.epochs if len(epoch)}) == 1
 
 
 def _overlaps(evidence: Evidence) -> bool:
-    """Launches that were cut short still share many values, if those are the values of rows."""
+    """Check a structure: under the right one, launches that were cut short share many values."""
     ours, alone = evidence.first[0].columns, evidence.reference[0].columns
     return not len(evidence.first[0]) or any(
         np.isin(np.unique(ours[name]), alone[name]).mean() >= 0.25 for name in alone
     )
 
 
-def _unpadded(tables: list[Table], reference: Table) -> list[Epoch]:
+def _unpadded(tables: list[EpochTable], reference: EpochTable) -> list[Epoch]:
     epochs = [Epoch(table, {}) for table in tables]
     starts = np.cumsum([0, *map(len, tables)])
-    place = next(number for number, table in enumerate(tables) if table is reference)
+    position = next(number for number, table in enumerate(tables) if table is reference)
     for name in dict.fromkeys(name for table in (reference, *tables) for name in table.cells):
         digests = np.concatenate(
             [t.cells[name]["digest"] if name in t.cells else np.zeros(len(t), "u8") for t in tables]
         )
         if all(name in table.ends for table in tables if len(table)):
             ends = np.concatenate([table.ends[name] for table in tables if len(table)])
-            digests = _without_padding(digests, ends, slice(starts[place], starts[place + 1]))
+            digests = _without_padding(digests, ends, slice(starts[position], starts[position + 1]))
         for epoch, values in zip(epochs, np.split(digests, starts[1:-1]), strict=True):
             epoch.columns[name] = values
     return epochs
 
 
 def _without_padding(digests: Array, ends: Array, reference: slice) -> Array:
-    """Of the ways that rows of several widths may be padded, undo the one that explains most."""
+    """Return the rows' digests without padding, whose side and value are unknown.
+
+    Each likely padding is tried, and the one wins under which most rows occur in the reference.
+    """
     if len(np.unique(ends["width"])) == 1:
         return digests
     ways = [digests]

@@ -2,43 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Observation
+from samerun._audit.shuffles import MIN_SHUFFLED, looks_shuffled
 from samerun._audit.trace import Array
-
-_FEWEST_ROWS = 8  # Fewer may well be shuffled into one order twice.
-_MOST_INTERLEAVED, _MOST_ROWS = 128, 20_000
-
-
-def looks_shuffled(numbers: Sequence[int] | Array) -> bool:
-    """Tell a shuffle from an order that ascends, descends, strides or interleaves.
-
-    >>> looks_shuffled([0, 4, 8, 1, 5, 9, 2, 6, 10]), looks_shuffled([5, 2, 8, 0, 3, 7, 1, 6, 4])
-    (False, True)
-    """
-    places = np.unique(np.asarray(numbers[:_MOST_ROWS]), return_inverse=True)[1]
-    if len(places) < _FEWEST_ROWS or places.max() < len(places) / 2:
-        return False
-    for lag in range(1, min(len(places) // 3, _MOST_INTERLEAVED) + 1):
-        gaps = places[lag:] - places[:-lag]
-        # A small shuffle buffer keeps many gaps, but not three in five.
-        if np.unique(gaps, return_counts=True)[1].max() >= 0.6 * len(gaps):
-            return False
-    return True
 
 
 def same_order(evidence: Evidence) -> Iterator[Observation | str]:
     column = evidence.anchor if evidence.key or evidence.varies else None
     first = evidence.first[0]
-    if len(evidence.first) < 2 or len(first) < _FEWEST_ROWS:
+    if len(evidence.first) < 2 or len(first) < MIN_SHUFFLED:
         return
     if evidence.varies and column is None:
-        return  # Rows that are only draws show nothing of the samples' order.
-    if len(np.unique(first.values(column))) < _FEWEST_ROWS / 2:
+        return  # Rows that hold only random values show nothing of the samples' order.
+    if len(np.unique(first.values(column))) < MIN_SHUFFLED / 2:
         return
     if any(_differences(e[0], e[-1], column).any() for e in (evidence.first, evidence.again)):
         return
@@ -62,7 +43,7 @@ def _is_shuffled(evidence: Evidence, column: str | None) -> bool:
             return True
         if _differences(evidence.first[0], evidence.again[0], column).mean() > 0.9:
             return True
-    # Only a column that numbers the samples shows their stored order. Features are in none.
+    # Only a column that numbers the samples shows their stored order. Features have no order.
     numberings = [
         cells["number"]
         for cells in reference[0].table.cells.values()
@@ -75,8 +56,8 @@ def _is_numbering(numbers: Array) -> bool:
     values = np.unique(numbers)
     if len(values) < max(len(numbers), 2) or not np.isfinite(values).all():
         return False
-    gaps = np.diff(values)
-    return bool(np.isclose(gaps, gaps.min(), rtol=1e-3, atol=0).mean() >= 0.8)
+    strides = np.diff(values)
+    return bool(np.isclose(strides, strides.min(), rtol=1e-3, atol=0).mean() >= 0.8)
 
 
 def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
@@ -92,7 +73,7 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
             if ours == theirs:
                 rows_are = f"both launches have {ours}"
             example = (
-                f"On {one.table.place(row)}, {rows_are}. The rows differ in "
+                f"On {one.table.origin(row)}, {rows_are}. The rows differ in "
                 f"{', '.join(map(repr, names[:5])) or 'their step'}."
             )
         elif are_complete and len(one) != len(two):
@@ -106,7 +87,7 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
             f"Two identical launches differ in {count:,} of {len(one):,} rows of epoch {number}.",
             {"epoch": number, "rows": len(one), "different": count},
             example,
-            "draws" if is_in_order else "order",
+            "values" if is_in_order else "order",
         )
         return
 
@@ -114,7 +95,7 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
 def _aligned(one: Epoch, two: Epoch) -> tuple[Array, Array]:
     """Return the rows of two epochs that have the same place in a rank's sequence."""
     rows, others = [], []
-    for rank in range(len(one.table.shares)):
+    for rank in range(len(one.table.ranks)):
         mine, theirs = (np.flatnonzero(epoch.table.rank == rank) for epoch in (one, two))
         rows.append(mine[: len(theirs)])
         others.append(theirs[: len(mine)])
@@ -127,11 +108,11 @@ def _differences(one: Epoch, two: Epoch, column: str | None) -> Array:
     return np.asarray(differs | (one.table.step[rows] != two.table.step[others]))
 
 
-def depends_on_topology(evidence: Evidence, *, draws_too: bool) -> Iterator[Observation | str]:
+def depends_on_topology(evidence: Evidence, *, values_too: bool) -> Iterator[Observation | str]:
     """Compare each global batch, as a set, with the same stretch of the reference's samples."""
     views: list[tuple[str | None, str]] = [(evidence.anchor, "order")] if evidence.anchor else []
-    if draws_too or not views:
-        views.append((None, "draws" if views else "order"))
+    if values_too or not views:
+        views.append((None, "values" if views else "order"))
     for column, kind in views:
         pairs = zip(evidence.first, evidence.again, strict=False)
         if any(_differences(one, two, column).any() for one, two in pairs):
@@ -156,7 +137,7 @@ def _changed_steps(
     steps = int(table.step[-1]) + 1 if len(epoch) else 0
     if len(epoch) != len(reference) or not table.is_complete:
         # Padding, dropping and cutting short change the last steps, and are reported as such.
-        steps = min(len(share.steps) for share in table.shares) - table.is_complete
+        steps = min(len(share.steps) for share in table.ranks) - table.is_complete
     if len(epoch) > len(reference):
         steps = min(steps, int(table.step[len(reference)]))
     step = table.step[table.step < steps]
@@ -167,13 +148,13 @@ def _changed_steps(
         return None
     rows = np.flatnonzero(step == changed[0])
     row = rows[np.argmin(np.isin(ours[rows], theirs[rows]))]
-    what = "the same samples with other values" if kind == "draws" else "other samples"
+    what = "the same samples with other values" if kind == "values" else "other samples"
     return Observation(
         "depends-on-topology",
         f"{len(changed):,} of {steps:,} global batches of epoch {number} hold {what} than on one "
         "rank with no workers.",
         {"epoch": number, "steps": steps, "different": len(changed)},
-        f"Sample {table.labels[row]} comes from {table.place(row)}. One rank alone has "
-        f"{'other values for it' if kind == 'draws' else 'no such row at that point'}.",
+        f"Sample {table.labels[row]} comes from {table.origin(row)}. One rank alone has "
+        f"{'other values for it' if kind == 'values' else 'no such row at that point'}.",
         kind,
     )

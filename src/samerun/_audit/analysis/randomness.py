@@ -1,10 +1,10 @@
-"""Whether two workers, ranks or epochs make the same random draws.
+"""Whether two workers, ranks or epochs get the same random numbers.
 
 Nothing is looked for unless the samples' content varies, which clears deterministic transforms.
-There are then three signs: a generator goes through the same states twice, a drawn column has the
-same values in the same places twice, or each sample has the same draw in both epochs. A match of
-values counts only if chance would give it less than once in 2^24 times, which clears constants and
-short runs of coin flips.
+There are then three signs: a generator goes through the same states twice, a random column has the
+same values in the same positions twice, or each sample has the same random value in both epochs. A
+match of values counts only if chance would give it less than once in 2^24 times, which clears
+constants and short runs of coin flips.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _BITS = 24
 _COMPARED_ROWS = 4096
 
 
-class Lane(NamedTuple):
+class WorkerEpoch(NamedTuple):
     """What one worker of one rank makes in one epoch."""
 
     epoch: int
@@ -37,8 +37,8 @@ class Lane(NamedTuple):
 
 
 class Match(NamedTuple):
-    one: Lane
-    two: Lane
+    one: WorkerEpoch
+    two: WorkerEpoch
     example: str
 
     @property
@@ -52,44 +52,46 @@ def repeated_randomness(evidence: Evidence) -> Iterator[Observation]:
     if not evidence.varies:
         return
     matches: list[Match] = []
-    for column in _drawn_columns(evidence):
+    for column in _random_columns(evidence):
         matches += [*_same_sequences(evidence, column), *_same_for_each_sample(evidence, column)]
     matches += _same_states(evidence)
-    if _is_keyed_by_sample(evidence):  # Then a repeated draw is only a repeated sample.
+    if _is_keyed_by_sample(evidence):  # Then a repeated value is only a repeated sample.
         matches = [match for match in matches if match.kind == "epochs"]
     if not matches:
         return
     pairs = {match[:2]: match for match in reversed(matches)}
     kinds = Counter(match.kind for match in pairs.values())
     named = [kind for kind in ("workers", "ranks", "epochs") if kind in kinds]
-    places = [f"{one} and {two}" for one, two in sorted(pairs)]
+    descriptions = [f"{one} and {two}" for one, two in sorted(pairs)]
+    shown = descriptions[:2]
+    if len(descriptions) > 2:
+        shown.append(f"and {len(descriptions) - 2:,} more pairs")
     yield Observation(
         "repeated-randomness",
-        f"The same random draws are made in different {listed(named)}: {'; '.join(places[:2])}"
-        f"{f'; and {len(places) - 2:,} more pairs' if len(places) > 2 else ''}.",
+        f"The same random numbers are used in different {listed(named)}: {'; '.join(shown)}.",
         {f"pairs_of_{kind}": kinds[kind] for kind in named},
         next(match.example for match in matches if match.kind == named[0]),
         named[0],
     )
 
 
-def _drawn_columns(evidence: Evidence) -> list[str]:
+def _random_columns(evidence: Evidence) -> list[str]:
     if evidence.anchor is not None:
         names = evidence.changing_with(evidence.anchor)
     elif evidence.reference[0].table.is_complete:
-        names = [name for name in evidence.names if not evidence.is_steady(name)]
+        names = [name for name in evidence.names if not evidence.is_stable(name)]
     else:
-        names = []  # Equal ids beside other draws look just like equal draws beside other ids.
+        names = []  # In part of an epoch, a column of ids cannot be told from a random one.
     return [name for name in names if not _is_counter(evidence.reference[0], name)]
 
 
 def _is_counter(epoch: Epoch, column: str) -> bool:
-    """A position in the batch or the stream is the same in all workers, and is no draw."""
+    """Return whether a column counts rows, which makes it equal in all workers but not random."""
     cells = epoch.table.cells.get(column)
     if cells is None or len(cells) < 4 or not np.isfinite(cells["number"]).all():
         return False
-    gaps = np.diff(cells["number"])
-    return bool((gaps == 1).mean() >= 0.7 or ((gaps >= 0).all() and len(gaps) >= 12 and gaps.any()))
+    strides = np.diff(cells["number"])
+    return bool((strides == 1).mean() >= 0.7 or ((strides >= 0).all() and len(strides) >= 12 and strides.any()))
 
 
 def _is_keyed_by_sample(evidence: Evidence) -> bool:
@@ -99,22 +101,22 @@ def _is_keyed_by_sample(evidence: Evidence) -> bool:
     )
 
 
-def _lanes(evidence: Evidence) -> dict[Lane, Array]:
-    lanes = {}
+def _rows_by_worker(evidence: Evidence) -> dict[WorkerEpoch, Array]:
+    by_worker = {}
     for number, epoch in enumerate(evidence.first):
         table = epoch.table
         for rank, worker in sorted({*zip(table.rank.tolist(), table.worker.tolist(), strict=True)}):
             rows = np.flatnonzero((table.rank == rank) & (table.worker == worker))
-            lanes[Lane(number, rank, worker)] = rows[:_COMPARED_ROWS]
-    return lanes
+            by_worker[WorkerEpoch(number, rank, worker)] = rows[:_COMPARED_ROWS]
+    return by_worker
 
 
 def _same_sequences(evidence: Evidence, column: str) -> Iterator[Match]:
-    anchor, lanes = evidence.anchor, _lanes(evidence)
+    anchor, by_worker = evidence.anchor, _rows_by_worker(evidence)
     by_sample = _chance_by_sample(evidence, column)
     by_value = _collisions(np.concatenate([e.columns[column] for e in evidence.reference[:1]]))
     is_random = _is_random(evidence, column)
-    for (one, rows), (two, others) in itertools.combinations(lanes.items(), 2):
+    for (one, rows), (two, others) in itertools.combinations(by_worker.items(), 2):
         rows, others = rows[: len(others)], others[: len(rows)]
         ours, theirs = evidence.first[one.epoch], evidence.first[two.epoch]
         values = ours.columns[column][rows]
@@ -145,24 +147,24 @@ def _same_for_each_sample(evidence: Evidence, column: str) -> Iterator[Match]:
     if same == compared and -same * math.log2(_chance_by_sample(evidence, column)) >= _BITS:
         rank, worker = int(one.table.rank[0]), int(one.table.worker[0])
         yield Match(
-            Lane(0, rank, worker),
-            Lane(1, rank, worker),
+            WorkerEpoch(0, rank, worker),
+            WorkerEpoch(1, rank, worker),
             f"Column {column!r} is drawn at random, yet each of {same:,} samples, such as "
             f"{one.table.labels[0]}, has the same value in both epochs.",
         )
 
 
 def _is_random(evidence: Evidence, column: str) -> bool:
-    """Tell a draw from a value that only depends on the other rows of its batch."""
+    """Return whether a column is random, and does not just depend on its batch's other rows."""
     first, reference = evidence.first[0], evidence.reference
     for one, two in ((reference[0], reference[-1]), (first, evidence.again[0])):
         same, compared = _agreement(one, two, evidence.anchor, column)
         if same < compared:
             return True
-    if any(share.draws for share in first.table.shares):
+    if any(share.generator_uses for share in first.table.ranks):
         return True
     # A seeded sequence starts alike on one rank, whichever samples it then falls on.
-    rows = next(iter(_lanes(evidence).values()), np.zeros(0, int))[: len(reference[0])]
+    rows = next(iter(_rows_by_worker(evidence).values()), np.zeros(0, int))[: len(reference[0])]
     return np.array_equal(first.columns[column][rows], reference[0].columns[column][: len(rows)])
 
 
@@ -184,25 +186,25 @@ def _chance_by_sample(evidence: Evidence, column: str) -> float:
 
 
 def _collisions(values: Array, unseen: int = 1) -> float:
-    """Return the chance that two of the values are equal, had `unseen` more pairs been."""
+    """Return the chance that two of the values are equal, counting `unseen` more equal pairs."""
     counts = np.unique(values, return_counts=True)[1]
     return float(((counts * (counts - 1)).sum() + unseen) / (len(values) * (len(values) - 1) + 1))
 
 
 def _same_states(evidence: Evidence) -> Iterator[Match]:
-    states: dict[str, dict[Lane, set[int]]] = defaultdict(lambda: defaultdict(set))
+    states: dict[str, dict[WorkerEpoch, set[int]]] = defaultdict(lambda: defaultdict(set))
     for number, epoch in enumerate(evidence.first):
-        for rank, share in enumerate(epoch.table.shares):
-            for draw in share.draws:
-                states[draw.generator][Lane(number, rank, draw.worker)].add(draw.state)
-    for name, lanes in states.items():
-        for one, two in itertools.combinations(sorted(lanes), 2):
-            shared = len(lanes[one] & lanes[two])
+        for rank, share in enumerate(epoch.table.ranks):
+            for use in share.generator_uses:
+                states[use.generator][WorkerEpoch(number, rank, use.worker)].add(use.state)
+    for name, by_worker in states.items():
+        for one, two in itertools.combinations(sorted(by_worker), 2):
+            shared = len(by_worker[one] & by_worker[two])
             # A sample that pads an epoch, and is seeded by its index, shares one state.
-            if shared > max(len(lanes[one]), len(lanes[two])) / 2:
+            if shared > max(len(by_worker[one]), len(by_worker[two])) / 2:
                 yield Match(
                     one,
                     two,
-                    f"Loading draws from `{name}`, which is in the same state after {shared:,} of "
+                    f"Loading uses `{name}`, which is in the same state after {shared:,} of "
                     f"the first batches on {one} and on {two}.",
                 )

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from samerun._audit.analysis.order import looks_shuffled
-from samerun._audit.trace import Facts
+from samerun._audit.shuffles import MIN_SHUFFLED, looks_shuffled
+from samerun._compat import pipelines
+from samerun._audit.trace import LoaderFacts
 from samerun._loader.loader import Loader
 
 _PARTS = ("loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "pipeline")
 _FRAMEWORKS = ("samerun", "webdataset", "datasets", "tensorflow", "torch")  # the most telling first
 _ORDERS = ("indices", "order", "perm", "permutation")
-_FEWEST_SHUFFLED = 8  # Fewer items may well come in one order twice.
 
 
-def parts_of(loader: Any) -> dict[str, Any]:
+def parts_of(loader: object) -> dict[str, Any]:
     """Return the loader and the samplers, data sets and stages in it, by their paths."""
     parts, queue = {}, [("loader", loader)]
     seen = set()
@@ -33,7 +32,7 @@ def parts_of(loader: Any) -> dict[str, Any]:
     return parts
 
 
-def set_epoch(loader: Any, epoch: int) -> list[str]:
+def set_epoch(loader: object, epoch: int) -> list[str]:
     """Call every `set_epoch` that there is, and return their paths."""
     called = []
     for path, part in parts_of(loader).items():
@@ -43,7 +42,7 @@ def set_epoch(loader: Any, epoch: int) -> list[str]:
     return called
 
 
-def is_mix(loader: Any) -> bool:
+def is_mix(loader: object) -> bool:
     return isinstance(loader, Loader) and loader._order.kind == "mix"
 
 
@@ -55,38 +54,27 @@ def has_length(loader: Any) -> bool:
     return True
 
 
-def facts_of(loader: Any, indices: list[int]) -> Facts:
+def facts_of(loader: object, indices: list[int]) -> LoaderFacts:
     """Describe a loader. `indices` are what its sampler has asked for, if that is known."""
     parts = list(parts_of(loader).values())
     packages = {kind.__module__.partition(".")[0] for p in parts for kind in type(p).__mro__}
     framework = next((name for name in _FRAMEWORKS if name in packages), "python")
     if isinstance(loader, Loader):
         order = loader._order
-        return Facts(framework, bool(order.shuffle), order.last_batch == "drop")
-    stages = [stage for part in parts for stage in _stages(part)]
+        return LoaderFacts(framework, bool(order.shuffle), order.last_batch == "drop")
+    stages = [stage for part in parts for stage in pipelines.stages(part)]
     is_shuffled = looks_shuffled(indices) if indices else None
     if any(map(_shuffles, stages)):
         is_shuffled = True
-    return Facts(framework, is_shuffled, any(map(_drops_last, stages)))
+    return LoaderFacts(framework, is_shuffled, any(map(pipelines.drops_last, stages)))
 
 
-def _stages(part: Any) -> Iterator[Any]:
-    """Yield a part, and the stages of its tf.data or Hugging Face pipeline."""
-    yield part
-    for name in ("_input_dataset", "_ex_iterable", "ex_iterable"):
-        if (inner := getattr(part, "__dict__", {}).get(name)) is not None:
-            yield from _stages(inner)
-
-
-def _shuffles(stage: Any) -> bool:
-    name, fields = type(stage).__name__, getattr(stage, "__dict__", {})
-    if name == "_ShuffleDataset":
-        return int(stage._buffer_size) > 1 and not 0 <= stage.cardinality() < _FEWEST_SHUFFLED
-    if name == "Dataset" and fields.get("_indices") is not None:  # after Hugging Face's shuffle()
-        indices = stage._indices.column(0).to_pylist()
-        return len(indices) == len(stage.data) and looks_shuffled(indices)
-    if name == "BufferShuffledExamplesIterable":
-        return bool(stage.buffer_size > 1)
+def _shuffles(stage: object) -> bool:
+    if pipelines.has_shuffle_buffer(stage, MIN_SHUFFLED):
+        return True
+    if permutation := pipelines.row_permutation(stage):
+        return looks_shuffled(permutation)
+    fields = getattr(stage, "__dict__", {})
     return any(_is_whole_shuffle(fields.get(each)) for each in _ORDERS)
 
 
@@ -96,9 +84,3 @@ def _is_whole_shuffle(order: Any) -> bool:
     if not isinstance(order, list) or not all(isinstance(each, int) for each in order):
         return False
     return sorted(order) == list(range(len(order))) and looks_shuffled(order)
-
-
-def _drops_last(stage: Any) -> bool:
-    fields = getattr(stage, "__dict__", {})
-    names = ("drop_last", "_drop_remainder", "drop_last_batch")
-    return any(bool(fields.get(name, False)) for name in names)

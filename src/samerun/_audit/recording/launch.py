@@ -18,23 +18,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from samerun._audit.recording.plan import Plan
-from samerun._audit.trace import Launch, events_in, launch_from
+from samerun._audit.recording.plan import AuditPlan
+from samerun._audit.trace import LaunchTrace, events_in, launch_from
 
 INSIDE = "SAMERUN_INSIDE_AUDIT"
-_LAUNCHERS = (
+_LAUNCHER_PREFIXES = (
     *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MPI_LOCAL", "HOROVOD_", "TORCHELASTIC_", "MASTER_"),
     *("TF_CONFIG", "SM_HOSTS", "SM_CURRENT_HOST", "JAX_COORDINATOR_"),
 )
-_COUNTS = (
+_RANK_VARIABLES = (
     *("NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME"),
     *("WORKER", "NUM_WORKERS"),  # WebDataset believes these before it asks torch.
 )
-_START_S, _EXIT_S, _DUMP_S = 180, 5, 0.5
+_START_S = 180  # for the ranks to join their process group
+_EXIT_S = 5
+_DUMP_S = 0.5  # for a process to write its stack
 _LOG_BYTES = 2000
 
 
-def launch(plan: Plan) -> list[Launch]:
+def launch(plan: AuditPlan) -> list[LaunchTrace]:
     """Run a plan, and return what was recorded of each of its targets."""
     with tempfile.TemporaryDirectory(prefix="samerun-audit-") as name:
         folder = Path(name)
@@ -50,11 +52,11 @@ def launch(plan: Plan) -> list[Launch]:
         ]
 
 
-def _variables(ranks: int) -> dict[str, str]:
+def _environment(ranks: int) -> dict[str, str]:
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(_LAUNCHERS) and name not in _COUNTS
+        if not name.startswith(_LAUNCHER_PREFIXES) and name not in _RANK_VARIABLES
     }
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -73,14 +75,14 @@ def _variables(ranks: int) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _started(count: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
-    # The keeper leads the group of the ranks and their workers, and ends it when its stdin closes:
+    # A shell leads the process group of the ranks and workers, and kills it when its stdin closes:
     # that is, even if this process is killed.
-    keeper = subprocess.Popen(
+    group_leader = subprocess.Popen(
         ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
     )
     ranks: list[subprocess.Popen[bytes]] = []
-    variables = _variables(count)
-    with keeper:
+    variables = _environment(count)
+    with group_leader:
         try:
             for rank in map(str, range(count)):
                 with (folder / f"log-{rank}").open("wb") as log:
@@ -91,12 +93,12 @@ def _started(count: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
                             stdin=subprocess.DEVNULL,
                             stdout=log,
                             stderr=log,
-                            process_group=keeper.pid,
+                            process_group=group_leader.pid,
                         )
                     )
             yield ranks
         finally:
-            os.killpg(keeper.pid, signal.SIGKILL)
+            os.killpg(group_leader.pid, signal.SIGKILL)
             for process in ranks:
                 process.kill()
                 process.wait()

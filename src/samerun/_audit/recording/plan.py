@@ -14,7 +14,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import cloudpickle
 
@@ -34,7 +33,7 @@ class Target:
     def __str__(self) -> str:
         return f"{self.file.name}:{self.name}" if self.file else self.name
 
-    def load(self, workers: int) -> tuple[Callable[[], Any], ModuleType | None]:
+    def load(self, workers: int) -> tuple[Callable[[], object], ModuleType | None]:
         """In a rank, return the call that makes the loader, and the module that it is from."""
         sys.path += [entry for entry in self.search_path if entry not in sys.path]
         if self.file is None:
@@ -50,7 +49,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Plan:
+class AuditPlan:
     targets: tuple[Target, ...]
     """Recorded one after another, in the same processes."""
     ranks: int
@@ -83,7 +82,7 @@ def target_of(function: object, key: str | None) -> Target:
     return Target(name, key, None, _pickled_with(function), path)
 
 
-def _pickled_with(function: Any) -> bytes:
+def _pickled_with(function: object) -> bytes:
     """Pickle a closure with what it uses of its module, which a rank may not find by name."""
     module = inspect.getmodule(getattr(function, "func", function))
     if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
@@ -115,7 +114,7 @@ def _imported(file: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _with_workers(function: Callable[..., Any], workers: int) -> Callable[[], Any]:
+def _with_workers(function: Callable[..., object], workers: int) -> Callable[[], object]:
     signature = inspect.signature(function)
     for call in (
         functools.partial(function, workers=workers),

@@ -1,9 +1,9 @@
-"""What batches do not show: which worker made them, and which generators it drew from.
+"""What batches do not show: which worker made them, and which random generators it used.
 
-Noise that is added to different samples gives different values, even when the draws are the same.
-So the first batches of each worker are also watched from the inside: a generator that loading moved
-is noted with its new state. Nothing is seeded and nothing is drawn. torch has no public hook for
-either, so two private methods are wrapped, in the audit's own processes only.
+Noise that is added to different samples gives different values, even when the random numbers are
+the same. So the first batches of each worker are also watched from the inside: each generator that
+loading has advanced is noted with its new state. The probe neither seeds nor uses a generator.
+torch has no public hook for this, so two private methods are wrapped, in the audit's own processes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from samerun._audit.trace import UNKNOWN_WORKER, Draw
+from samerun._audit.trace import UNKNOWN_WORKER, GeneratorUse
 
 WATCHED_BATCHES = 32
 _DEPTH, _BREADTH = 4, 64
@@ -39,20 +39,21 @@ class Probe:
         self._path, self._offset, self._fetches = path, 0, 0
         path.touch()
         if "torch" in sys.modules:
-            self._enter_torch()
+            self._watch_torch()
 
-    def take_draws(self) -> list[Draw]:
-        """Return the draws since the last call."""
+    def take_uses(self) -> list[GeneratorUse]:
+        """Return the uses of generators that were noted since the last call."""
         data = self._path.read_bytes()[self._offset :]
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        return [Draw(*json.loads(line)) for line in data.splitlines()]
+        return [GeneratorUse(*json.loads(line)) for line in data.splitlines()]
 
     @contextlib.contextmanager
-    def watching(self, worker: int, owners: list[Any], iterator: Any) -> Iterator[None]:
+    def watching(self, worker: int, owners: list[object], iterator: object) -> Iterator[None]:
+        """Note the generators that the block advances: global ones, and those of `owners`."""
         before, fetches = self._states(owners, iterator), self._fetches
         yield
-        if self._fetches != fetches:  # A DataLoader inside has told more exactly.
+        if self._fetches != fetches:  # A DataLoader inside the block has noted them, by worker.
             return
         lines = [
             json.dumps([worker, name, state]) + "\n"
@@ -62,9 +63,9 @@ class Probe:
         with self._path.open("a") as file:
             file.write("".join(lines))
 
-    def _states(self, owners: list[Any], iterator: Any) -> dict[str, int]:
+    def _states(self, owners: list[object], iterator: object) -> dict[str, int]:
         states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
-        found: dict[str, Any] = dict(states)
+        found: dict[str, object] = dict(states)
         if torch := sys.modules.get("torch"):
             found["torch"] = _state_of(torch.default_generator)
         frame = getattr(iterator, "gi_frame", None)
@@ -76,15 +77,15 @@ class Probe:
             found.update(_generators(owner, type(owner).__name__, _DEPTH))
         return {name: xxh3_64_intdigest(pickle.dumps(state)) for name, state in found.items()}
 
-    def _enter_torch(self) -> None:
+    def _watch_torch(self) -> None:
         from torch.utils.data import get_worker_info
 
         from samerun._compat.torch import watch_data_loaders
 
         # After a timeout, the launcher looks for this name in the workers' stacks.
         def fetch_batch(
-            fetch: Callable[[], Any], index: Any, owners: list[Any], iterator: Any, number: int
-        ) -> Any:
+            fetch: Callable[[], object], index: object, owners: list[object], iterator: object, number: int
+        ) -> object:
             self._fetches += 1
             if iterator is None:
                 asked = index if isinstance(index, list) else [index]
@@ -102,7 +103,7 @@ class Probe:
         watch_data_loaders(fetch_batch, on_delivery)
 
 
-def _generators(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _generators(value: object, name: str, depth: int) -> Iterator[tuple[str, object]]:
     """Yield the name and state of each generator that an object holds."""
     if (state := _state_of(value)) is not None:
         yield name, state
@@ -120,7 +121,7 @@ def _generators(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
             yield from _generators(each, f"{name}.{attribute}", depth - 1)
 
 
-def _state_of(value: Any) -> Any:
+def _state_of(value: Any) -> object:
     kind = type(value)
     if kind is np.random.Generator:
         return value.bit_generator.state

@@ -21,16 +21,17 @@ from pathlib import Path
 from typing import Any
 
 from samerun._audit.recording import frameworks
-from samerun._audit.recording.plan import Plan, Target
+from samerun._audit.recording.plan import AuditPlan, Target
 from samerun._audit.recording.probe import WATCHED_BATCHES, Probe
-from samerun._audit.recording.rows import Reader, Rows
-from samerun._audit.trace import UNKNOWN_WORKER, Ending
+from samerun._audit.recording.rows import BatchDigester
+from samerun._storage import atomic
+from samerun._audit.trace import UNKNOWN_WORKER, Ending, EpochEnd, EpochStart, Event, RowDigests, TracedStep
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
 
-Emit = Callable[[str, Any], object]
+Emit = Callable[[Event], object]
 
-_MOST_STEPS, _MOST_ROWS = 250_000, 1_000_000  # of a rank's epoch, unless max_steps is given
+_MAX_STEPS, _MAX_ROWS = 250_000, 1_000_000  # of a rank's epoch, unless max_steps is given
 _TIME_SHARES = (0.45, 0.9)  # when each epoch is cut short, as parts of the time that is left
 _LINGER_S = 2
 _END = object()
@@ -39,16 +40,16 @@ _END = object()
 class Recorder:
     """Takes one loader through its epochs."""
 
-    def __init__(self, plan: Plan, key: str | None, probe: Probe, emit: Emit) -> None:
+    def __init__(self, plan: AuditPlan, key: str | None, probe: Probe, emit: Emit) -> None:
         self._plan, self._probe, self._emit = plan, probe, emit
-        self._reader = Reader(key)
+        self._digester = BatchDigester(key)
         self._notes: dict[str, None] = {}
 
-    def record(self, make: Callable[[], Any], deadline: float) -> None:
+    def record(self, make: Callable[[], object], deadline: float) -> None:
         loader = _checked(make())
         if isinstance(loader, Loader):
             self._try_plain_loop(loader)
-        self._probe.take_draws()
+        self._probe.take_uses()
         start = time.monotonic()
         for epoch, share in enumerate(_TIME_SHARES):
             if epoch and isinstance(loader, Iterator):
@@ -62,15 +63,16 @@ class Recorder:
             elif called:
                 self._note("The audit called set_epoch on the loader, which does not need it.")
             self._probe.indices.clear()
-            self._emit("epoch", epoch)
+            self._emit(EpochStart(epoch))
             items = loader.steps() if isinstance(loader, Loader) else iter(loader)
             first = next(items, _END)
             if first is _END and epoch:
                 loader = self._made_again(make)  # It wraps an iterator, which is spent.
                 frameworks.set_epoch(loader, epoch)
-                first = next(items := iter(loader), _END)
+                items = iter(loader)
+                first = next(items, _END)
             ending = self._epoch(loader, items, first, start + share * (deadline - start))
-            self._emit("end", (ending, self._probe.take_draws()))
+            self._emit(EpochEnd(ending, self._probe.take_uses()))
             facts = frameworks.facts_of(loader, self._probe.indices)
             del items
             # Starting an endless loader again is not its second epoch.
@@ -78,7 +80,7 @@ class Recorder:
             if is_last and not epoch:
                 self._note("The loader may be endless, so only one epoch was run.")
             facts.notes = list(self._notes)
-            self._emit("facts", facts)
+            self._emit(facts)
             if is_last:
                 break
         if isinstance(loader, Loader):
@@ -93,24 +95,24 @@ class Recorder:
         except ValueError as error:
             self._note(f"The audit read steps(). `for batch in loader` would be refused: {error}")
 
-    def _made_again(self, make: Callable[[], Any]) -> Any:
+    def _made_again(self, make: Callable[[], object]) -> Any:
         self._note(
             "The loader can be iterated only once, so the function was called each epoch. If your "
             "script passes it the epoch, return an iterable with a set_epoch method instead."
         )
         return _checked(make())
 
-    def _epoch(self, loader: Any, items: Iterator[Any], item: Any, deadline: float) -> Ending:
+    def _epoch(self, loader: object, items: Iterator[object], item: object, deadline: float) -> Ending:
         limit, rows = self._plan.max_steps, 0
         for step in itertools.count():
             if item is _END:
                 return "complete"
-            if step == limit or (limit is None and (step == _MOST_STEPS or rows > _MOST_ROWS)):
+            if step == limit or (limit is None and (step == _MAX_STEPS or rows > _MAX_ROWS)):
                 return "steps"
             if step and time.monotonic() > deadline:
                 return "time"
             parts = self._parts(item)
-            self._emit("step", (self._probe.worker, parts))
+            self._emit(TracedStep(self._probe.worker, parts))
             rows += sum(len(next(iter(part.values())).labels) for part in parts if part)
             if step < WATCHED_BATCHES and not isinstance(item, Step):
                 with self._probe.watching(UNKNOWN_WORKER, [loader], items):
@@ -119,17 +121,17 @@ class Recorder:
                 item = next(items, _END)
         raise AssertionError
 
-    def _parts(self, item: Any) -> list[dict[str, Rows]]:
+    def _parts(self, item: object) -> list[dict[str, RowDigests]]:
         if not isinstance(item, Step):
-            return [self._reader.read(item)]
+            return [self._digester.read(item)]
         return [
-            self._reader.read(micro.batch, None if micro.mask.all() else micro.mask)
+            self._digester.read(micro.batch, None if micro.mask.all() else micro.mask)
             for micro in item.micro_batches
             if micro.mask.any()
         ]
 
 
-def _checked(loader: Any) -> Any:
+def _checked(loader: object) -> Any:
     is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     if not is_iterable or isinstance(loader, str | bytes | Mapping):
         raise TypeError(
@@ -150,11 +152,11 @@ def _join(folder: Path, rank: int, ranks: int) -> None:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 
 
-def _record(plan: Plan, target: Target, probe: Probe, path: Path, deadline: float) -> None:
+def _record(plan: AuditPlan, target: Target, probe: Probe, path: Path, deadline: float) -> None:
     make, probe.module = target.load(plan.workers)
     probe.worker = UNKNOWN_WORKER
     with path.open("wb", buffering=0) as file:
-        recorder = Recorder(plan, target.key, probe, lambda *e: file.write(pickle.dumps(e)))
+        recorder = Recorder(plan, target.key, probe, lambda e: file.write(pickle.dumps(e)))
         recorder.record(make, deadline)
 
 
@@ -166,13 +168,13 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def main(folder: Path) -> None:
-    plan: Plan = pickle.loads((folder / "plan").read_bytes())
+    plan: AuditPlan = pickle.loads((folder / "plan").read_bytes())
     rank, pid = int(os.environ["RANK"]), os.getpid()
     stacks = os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
     try:
         _join(folder, rank, plan.ranks)
-        probe = Probe(folder / f"draws-{rank}")
+        probe = Probe(folder / f"generators-{rank}")
         (folder / f"ready-{rank}").touch()
         deadline = time.monotonic() + plan.timeout_s
         for number, target in enumerate(plan.targets):
@@ -180,12 +182,12 @@ def main(folder: Path) -> None:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        (folder / f"failing-{rank}").write_text(_users_traceback(error), errors="backslashreplace")
-        (folder / f"failing-{rank}").rename(folder / f"error-{rank}")
-        time.sleep(_LINGER_S)  # Leaving would fail the others, and hide who was first.
+        with atomic.replacing(folder / f"error-{rank}", durable=False) as draft:
+            draft.write_text(_users_traceback(error), errors="backslashreplace")
+        time.sleep(_LINGER_S)  # An exit would make the other ranks fail, and hide who was first.
         os._exit(1)
     (folder / f"done-{rank}").touch()
-    # Leaving ends the wait of a rank that is alone in a collective, but must not cut one short.
+    # An exit frees a rank that waits alone in a collective. First let the others finish theirs.
     patience = time.monotonic() + _LINGER_S
     while len(list(folder.glob("done-*"))) < plan.ranks and time.monotonic() < patience:
         time.sleep(0.02)

@@ -1,8 +1,8 @@
 """From what a loader yields to a digest for each row and column.
 
 A list of two arrays may be two columns or two rows, and a dict may be a batch or one sample. One
-item cannot tell, so it is read in every way that fits, and `evidence` picks the reading under which
-the same samples come back from every launch. A reading that fails once is not tried again.
+batch cannot tell, so it is digested under every *structure* that fits. The analysis then picks the one
+under which every launch gives the same samples. A structure that fails once is not tried again.
 """
 
 from __future__ import annotations
@@ -12,46 +12,35 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as _digest
 
-CELL = np.dtype([("digest", "<u8"), ("number", "<f8")])
-"""`number` is what the value would be sorted by, which tells a shuffled order from a stored one."""
-ENDS = np.dtype([(name, "<u8") for name in ("width", "head", "last", "tail", "first")])
-"""A row without the run of equal elements at either end, which may be padding, and that element."""
+from samerun._audit.trace import ENDS, Array, RowDigests
 
 _pack = struct.Struct("<Qd").pack
 _SCALARS = (int, float, str, bytes, type(None))
-_PLACES = ("__url__", "__local_path__")  # WebDataset's: where a sample lay, not what it is
+_LOCATION_KEYS = ("__url__", "__local_path__")  # WebDataset's: where a sample lay, not what it is
 _DIGITS = re.compile(r"\d{1,15}")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_MOST_LISTED_COLUMNS, _MOST_ZIPPED_COLUMNS = 64, 4
+_MAX_LISTED_COLUMNS, _MAX_ZIPPED_COLUMNS = 64, 4
 _LABEL_COLUMNS, _LABEL_LENGTH = 3, 60
 
 
-class Rows(NamedTuple):
-    """One item under one reading."""
-
-    labels: list[str]
-    cells: dict[str, bytes]
-    ends: dict[str, bytes]
-
-
-class Reader:
+class BatchDigester:
     """Reads the items of one loader."""
 
     def __init__(self, key: str | None) -> None:
         self._key = key
-        self._readings: list[str] | None = None
+        self._structures: list[str] | None = None
 
-    def read(self, item: Any, keep: Any = None) -> dict[str, Rows]:
-        """Return the item under each reading, the likeliest first. `keep` is false on filler."""
+    def read(self, item: object, keep: Array | None = None) -> dict[str, RowDigests]:
+        """Return the item under each structure, the likeliest first. `keep` is false on padding."""
         item = _plain(item)
         found = {}
-        for name in self._readings or _likeliest_first(item):
-            columns = _READINGS[name](item)
+        for name in self._structures or _likeliest_first(item):
+            columns = _STRUCTURES[name](item)
             if columns and (self._key is None or self._key in columns):
                 if keep is None:
                     found[name] = _digested(columns, self._key)
@@ -67,11 +56,11 @@ class Reader:
             )
         if _is_empty(item):
             return {}
-        self._readings = list(found)
+        self._structures = list(found)
         return found
 
 
-def _is_empty(item: Any) -> bool:
+def _is_empty(item: object) -> bool:
     return item is None or (isinstance(item, list | tuple | dict) and not item)
 
 
@@ -82,7 +71,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.ndim == 0 or value.dtype.kind in "OSUT" else value
     if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items() if name not in _PLACES}
+        return {str(name): _plain(each) for name, each in value.items() if name not in _LOCATION_KEYS}
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     if isinstance(value, list | range):
@@ -90,7 +79,7 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, _SCALARS) else _plain(_converted(value))
 
 
-def _converted(value: Any) -> Any:
+def _converted(value: Any) -> object:
     if hasattr(value, "detach"):  # torch
         if value.is_nested:
             return list(value.unbind())
@@ -120,12 +109,12 @@ def _converted(value: Any) -> Any:
     return _ADDRESS.sub("", repr(value))
 
 
-# Readings. Each returns columns of equal length, or None if the item cannot be read its way.
+# Structures. Each returns columns of equal length, or None if the item does not have that structure.
 
-Columns = dict[str, Any]
+NamedColumns = dict[str, Any]
 
 
-def _leaves(item: Any, prefix: str = "", *, deep: bool = False) -> Iterator[tuple[str, Any]]:
+def _leaves(item: object, prefix: str = "", *, deep: bool = False) -> Iterator[tuple[str, Any]]:
     """Yield the fields of a batch or sample. `deep` opens lists of arrays too."""
     fields: Any = None
     if isinstance(item, dict):
@@ -144,19 +133,19 @@ def _leaves(item: Any, prefix: str = "", *, deep: bool = False) -> Iterator[tupl
             yield from _leaves(value, f"{prefix}{name}.", deep=deep)
 
 
-def _even(columns: Columns) -> Columns | None:
+def _even(columns: NamedColumns) -> NamedColumns | None:
     if any(isinstance(values, _SCALARS) for values in columns.values()):
         return None
     return columns if len({len(values) for values in columns.values()}) == 1 else None
 
 
-def _columns(item: Any) -> Columns | None:
-    if isinstance(item, list) and len(item) > _MOST_LISTED_COLUMNS:
+def _columns(item: object) -> NamedColumns | None:
+    if isinstance(item, list) and len(item) > _MAX_LISTED_COLUMNS:
         return None
     return _even({name: values for name, values in _leaves(item) if values is not None})
 
 
-def _columns_beside_totals(item: Any) -> Columns | None:
+def _columns_beside_totals(item: object) -> NamedColumns | None:
     """A batch with fields that describe it as a whole, such as its number of tokens."""
     fields = dict(_leaves(item)) if isinstance(item, dict | tuple) else {}
     columns = {name: each for name, each in fields.items() if not isinstance(each, _SCALARS)}
@@ -164,13 +153,13 @@ def _columns_beside_totals(item: Any) -> Columns | None:
     return _even(columns) if is_likely and len(columns) < len(fields) else None
 
 
-def _transposed_lists(item: Any) -> Columns | None:
+def _transposed_lists(item: object) -> NamedColumns | None:
     """torch collates a field that is a list into a list of tensors, one for each position."""
     columns = dict(_leaves(item, deep=True))
     return _even(columns) if columns.keys() != dict(_leaves(item)).keys() else None
 
 
-def _time_major(item: Any) -> Columns | None:
+def _time_major(item: object) -> NamedColumns | None:
     columns = dict(_leaves(item))
     shapes = [values.shape for values in columns.values() if getattr(values, "ndim", 1) > 1]
     # With no flat column to show the batch's size, most batches would fit. Images and wide rows
@@ -183,9 +172,9 @@ def _time_major(item: Any) -> Columns | None:
     )
 
 
-def _zipped(item: Any) -> Columns | None:
+def _zipped(item: object) -> NamedColumns | None:
     """`tuple(zip(*samples))` gives a tuple of rows for each field, as in object detection."""
-    if not isinstance(item, list | tuple) or not 1 < len(item) <= _MOST_ZIPPED_COLUMNS:
+    if not isinstance(item, list | tuple) or not 1 < len(item) <= _MAX_ZIPPED_COLUMNS:
         return None
     if not all(isinstance(rows, tuple) for rows in item):
         return None
@@ -193,12 +182,12 @@ def _zipped(item: Any) -> Columns | None:
     return _by_field(samples) if len(set(map(len, item))) == 1 else None
 
 
-def _by_field(rows: list[dict[str, Any]]) -> Columns:
+def _by_field(rows: list[dict[str, Any]]) -> NamedColumns:
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _listed_rows(item: Any) -> Columns | None:
+def _listed_rows(item: object) -> NamedColumns | None:
     if not isinstance(item, list) or not item:
         return None
     if all(isinstance(row, dict | tuple) for row in item) or all(map(_is_record, item)):
@@ -208,17 +197,17 @@ def _listed_rows(item: Any) -> Columns | None:
     return {"value": item} if is_uniform else None
 
 
-def _is_record(row: Any) -> bool:
+def _is_record(row: object) -> bool:
     return isinstance(row, list) and len(set(map(type, row))) > 1
 
 
-def _one_sample(item: Any) -> Columns | None:
-    if isinstance(item, list) and (len(item) > _MOST_LISTED_COLUMNS or _listed_rows(item)):
+def _one_sample(item: object) -> NamedColumns | None:
+    if isinstance(item, list) and (len(item) > _MAX_LISTED_COLUMNS or _listed_rows(item)):
         return {"value": [item]}
     return {name: [value] for name, value in _leaves(item)}
 
 
-_READINGS: dict[str, Callable[[Any], Columns | None]] = {
+_STRUCTURES: dict[str, Callable[[object], NamedColumns | None]] = {
     "columns": _columns,
     "transposed lists": _transposed_lists,
     "time major": _time_major,
@@ -229,17 +218,17 @@ _READINGS: dict[str, Callable[[Any], Columns | None]] = {
 }
 
 
-def _likeliest_first(item: Any) -> list[str]:
-    names = list(_READINGS)
+def _likeliest_first(item: object) -> list[str]:
+    names = list(_STRUCTURES)
     if _listed_rows(item) and (len(item) > 4 or isinstance(item[0], dict | tuple)):
         names.sort(key=lambda name: name != "rows")
     return names
 
 
-def _kept(columns: Columns, keep: Any) -> Columns:
-    places = np.flatnonzero(keep)
+def _kept(columns: NamedColumns, keep: Array) -> NamedColumns:
+    rows = np.flatnonzero(keep)
     return {
-        name: values[places] if isinstance(values, np.ndarray) else [values[i] for i in places]
+        name: values[rows] if isinstance(values, np.ndarray) else [values[i] for i in rows]
         for name, values in columns.items()
     }
 
@@ -247,7 +236,7 @@ def _kept(columns: Columns, keep: Any) -> Columns:
 # Digests.
 
 
-def _digested(columns: Columns, key: str | None) -> Rows:
+def _digested(columns: NamedColumns, key: str | None) -> RowDigests:
     cells, ends = {}, {}
     shown: list[list[str]] = []
     for name, values in columns.items():
@@ -263,16 +252,16 @@ def _digested(columns: Columns, key: str | None) -> Rows:
         if name == key or (key is None and len(shown) < _LABEL_COLUMNS):
             prefix = "" if name == "value" else f"{name}="
             shown.append([prefix + _label(value) for value in values])
-    return Rows([", ".join(parts) for parts in zip(*shown, strict=True)], cells, ends)
+    return RowDigests([", ".join(parts) for parts in zip(*shown, strict=True)], cells, ends)
 
 
 def _stacked(rows: list[Any]) -> Any:
-    """Lists of token ids may be padded as arrays are."""
+    """Stack lists of token ids that have one length, since they may be padded as arrays are."""
     is_square = all(_is_ints(row) and len(row) == len(rows[0]) for row in rows)
     return np.array(rows) if is_square else rows
 
 
-def _is_ints(value: Any) -> bool:
+def _is_ints(value: object) -> bool:
     return (
         isinstance(value, list)
         and bool(value)
@@ -280,7 +269,7 @@ def _is_ints(value: Any) -> bool:
     )
 
 
-def _cell(value: Any) -> bytes:
+def _cell(value: object) -> bytes:
     if isinstance(value, int | float):
         return _pack(_digest(repr(value).encode()), value if abs(value) < 1e300 else math.nan)
     if _is_ints(value):
@@ -299,7 +288,8 @@ def _cell(value: Any) -> bytes:
     return _pack(_digest(repr(value).encode()), math.nan)
 
 
-def _ends(rows: Any) -> bytes:
+def _ends(rows: Array) -> bytes:
+    """Return an `ENDS` record for each row, from which the analysis can undo any padding."""
     count, width = rows.shape[:2]
     raw = rows.reshape(count, width, -1).view(np.uint8)
     stops = width - (raw[:, ::-1] != raw[:, -1:]).any(axis=2).argmax(axis=1)
@@ -311,11 +301,11 @@ def _ends(rows: Any) -> bytes:
     return np.array(ends, ENDS).tobytes()
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, str | bytes):
-        return repr(value[:_LABEL_LENGTH]) + "..." * (len(value) > _LABEL_LENGTH)
+        return repr(value[:_LABEL_LENGTH]) + ("..." if len(value) > _LABEL_LENGTH else "")
     if isinstance(value, np.ndarray):
         value = value.flat[:4].tolist()
     if isinstance(value, list | tuple):
