@@ -13,7 +13,7 @@ import numpy as np
 
 from samerun._audit.analysis import coverage
 from samerun._audit.analysis.evidence import Epoch, Evidence
-from samerun._audit.report import Report, details, topology, conclusion
+from samerun._audit.report import Report, conclusion, details, topology
 from samerun._audit.trace import Array
 
 _COLUMNS, _WIDTH, _MARGIN, _ROW = 160, 800, 80, 30

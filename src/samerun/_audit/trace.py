@@ -29,7 +29,7 @@ end, and `last` is that element. `tail` and `first` are the same for its start."
 
 
 class RowDigests(NamedTuple):
-    """The rows of one batch, under one structure: a label for each, and arrays of records by column."""
+    """A batch's rows under one structure: a label for each, and `CELL`s and `ENDS` by column."""
 
     labels: list[str]
     cells: dict[str, bytes]

@@ -120,7 +120,7 @@ def _is_array(value: Any) -> bool:
     return (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0
 
 
-def _is_text_column(value: object, count: int) -> bool:
+def _is_text_column(value: Any, count: int) -> bool:
     """Recognise the tuple in which PyTorch's `default_collate` leaves a field of text."""
     is_tuple = type(value) is tuple and len(value) == count
     return is_tuple and all(isinstance(entry, str | bytes) for entry in value)

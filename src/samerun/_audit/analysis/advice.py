@@ -23,9 +23,15 @@ _CAUSES = {
         "": ("Files of unequal size, or a filter, give ranks unequal shares.", "even")
     },
     "repeated-randomness": {
-        "workers": ("Workers are given one seed, or each inherits a copy of a generator.", "values"),
+        "workers": (
+            "Workers are given one seed, or each inherits a copy of a generator.",
+            "values",
+        ),
         "ranks": ("Every rank sets the same seed, from which its workers get theirs.", "values"),
-        "epochs": ("Each epoch starts from the same seed, or the random values are cached.", "values"),
+        "epochs": (
+            "Each epoch starts from the same seed, or the random values are cached.",
+            "values",
+        ),
     },
     "same-order-each-epoch": {"": ("The shuffle's seed does not include the epoch.", "epoch")},
     "not-reproducible": {
@@ -66,7 +72,7 @@ _FIXES = {
         "torch": "DistributedSampler pads, or with drop_last drops. For evaluation, give each rank "
         "range(rank, len(data), world_size) as its sampler, and leave drop_last=False.",
         "tensorflow": "Leave drop_remainder=False, or batch before shard().",
-        "samerun": "Pass last_batch='pad', and mask the padding with step.mask from loader.steps().",
+        "samerun": "Pass last_batch='pad', and mask the repeats with step.mask from loader.steps().",
     },
     "even": {
         "python": "Split samples instead of files, after any filter, and pad the shares.",

@@ -10,7 +10,7 @@ import numpy as np
 
 from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Observation, listed
-from samerun._audit.trace import Array, LaunchTrace, EpochTable, who
+from samerun._audit.trace import Array, EpochTable, LaunchTrace, who
 
 _MIN_ROWS = 16
 
@@ -115,7 +115,9 @@ def _duplicates(evidence: Evidence, number: int, extra: Array) -> Observation:
     table, ids, rows = epoch.table, epoch.values(evidence.key), np.flatnonzero(extra)
     values, firsts = np.unique(ids, return_index=True)
     originals = firsts[np.searchsorted(values, ids[rows])]
-    producers = zip(_ranks_and_workers(table, originals), _ranks_and_workers(table, rows), strict=True)
+    producers = zip(
+        _ranks_and_workers(table, originals), _ranks_and_workers(table, rows), strict=True
+    )
     pairs = Counter((min(pair), max(pair)) for pair in producers)
     between = []
     for (a, b), count in pairs.most_common():

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from samerun._audit.trace import Array, LoaderFacts, LaunchTrace, EpochTable, table_of
+from samerun._audit.trace import Array, EpochTable, LaunchTrace, LoaderFacts, table_of
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _PAD_CANDIDATES = 3
@@ -123,7 +123,9 @@ def combined(columns: Sequence[Array]) -> Array:
     return total
 
 
-def gather(first: LaunchTrace, again: LaunchTrace, reference: LaunchTrace, key: str | None) -> Evidence:
+def gather(
+    first: LaunchTrace, again: LaunchTrace, reference: LaunchTrace, key: str | None
+) -> Evidence:
     """Tabulate three launches, taking their batches to have the structure that makes most sense."""
     launches = (first, again, reference)
     fitting = {tuple(structures) for launch in launches for structures in launch.structures()}

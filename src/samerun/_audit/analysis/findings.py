@@ -18,7 +18,9 @@ class Analysis(NamedTuple):
     evidence: Evidence | None
 
 
-def analyse(first: LaunchTrace, again: LaunchTrace, reference: LaunchTrace, key: str | None) -> Analysis:
+def analyse(
+    first: LaunchTrace, again: LaunchTrace, reference: LaunchTrace, key: str | None
+) -> Analysis:
     evidence = gather(first, again, reference, key)
     seen = [*reference.facts.notes, *first.facts.notes, *_observations(first, again, evidence)]
     findings = [with_advice(s, first.facts.framework) for s in seen if isinstance(s, Observation)]
@@ -35,7 +37,9 @@ def diagnose(failed: LaunchTrace) -> Analysis | None:
     return None
 
 
-def _observations(first: LaunchTrace, again: LaunchTrace, evidence: Evidence) -> Iterator[Observation | str]:
+def _observations(
+    first: LaunchTrace, again: LaunchTrace, evidence: Evidence
+) -> Iterator[Observation | str]:
     """Yield the faults that were seen, and as text the notes on what could not be decided."""
     endings = {share.ending for epoch in evidence.epochs for share in epoch.table.ranks}
     if not evidence.is_complete:

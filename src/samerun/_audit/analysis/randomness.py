@@ -91,7 +91,10 @@ def _is_counter(epoch: Epoch, column: str) -> bool:
     if cells is None or len(cells) < 4 or not np.isfinite(cells["number"]).all():
         return False
     strides = np.diff(cells["number"])
-    return bool((strides == 1).mean() >= 0.7 or ((strides >= 0).all() and len(strides) >= 12 and strides.any()))
+    return bool(
+        (strides == 1).mean() >= 0.7
+        or ((strides >= 0).all() and len(strides) >= 12 and strides.any())
+    )
 
 
 def _is_keyed_by_sample(evidence: Evidence) -> bool:

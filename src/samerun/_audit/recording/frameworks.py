@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from samerun._audit.shuffles import MIN_SHUFFLED, looks_shuffled
-from samerun._compat import pipelines
 from samerun._audit.trace import LoaderFacts
+from samerun._compat import pipelines
 from samerun._loader.loader import Loader
 
 _PARTS = ("loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "pipeline")

@@ -84,7 +84,11 @@ class Probe:
 
         # After a timeout, the launcher looks for this name in the workers' stacks.
         def fetch_batch(
-            fetch: Callable[[], object], index: object, owners: list[object], iterator: object, number: int
+            fetch: Callable[[], object],
+            index: object,
+            owners: list[object],
+            iterator: object,
+            number: int,
         ) -> object:
             self._fetches += 1
             if iterator is None:

@@ -24,10 +24,18 @@ from samerun._audit.recording import frameworks
 from samerun._audit.recording.plan import AuditPlan, Target
 from samerun._audit.recording.probe import WATCHED_BATCHES, Probe
 from samerun._audit.recording.rows import BatchDigester
-from samerun._storage import atomic
-from samerun._audit.trace import UNKNOWN_WORKER, Ending, EpochEnd, EpochStart, Event, RowDigests, TracedStep
+from samerun._audit.trace import (
+    UNKNOWN_WORKER,
+    Ending,
+    EpochEnd,
+    EpochStart,
+    Event,
+    RowDigests,
+    TracedStep,
+)
 from samerun._loader.loader import Loader
 from samerun._loader.step import Step
+from samerun._storage import atomic
 
 Emit = Callable[[Event], object]
 
@@ -102,7 +110,9 @@ class Recorder:
         )
         return _checked(make())
 
-    def _epoch(self, loader: object, items: Iterator[object], item: object, deadline: float) -> Ending:
+    def _epoch(
+        self, loader: object, items: Iterator[object], item: object, deadline: float
+    ) -> Ending:
         limit, rows = self._plan.max_steps, 0
         for step in itertools.count():
             if item is _END:

@@ -1,8 +1,8 @@
 """From what a loader yields to a digest for each row and column.
 
 A list of two arrays may be two columns or two rows, and a dict may be a batch or one sample. One
-batch cannot tell, so it is digested under every *structure* that fits. The analysis then picks the one
-under which every launch gives the same samples. A structure that fails once is not tried again.
+batch cannot tell, so it is digested under every *structure* that fits. The analysis then picks the
+one under which every launch gives the same samples. A structure that fails is not tried again.
 """
 
 from __future__ import annotations
@@ -71,7 +71,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.ndim == 0 or value.dtype.kind in "OSUT" else value
     if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items() if name not in _LOCATION_KEYS}
+        return {
+            str(name): _plain(each) for name, each in value.items() if name not in _LOCATION_KEYS
+        }
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     if isinstance(value, list | range):
@@ -109,7 +111,7 @@ def _converted(value: Any) -> object:
     return _ADDRESS.sub("", repr(value))
 
 
-# Structures. Each returns columns of equal length, or None if the item does not have that structure.
+# Structures. Each returns columns of equal length, or None if the item has another structure.
 
 NamedColumns = dict[str, Any]
 
@@ -218,7 +220,7 @@ _STRUCTURES: dict[str, Callable[[object], NamedColumns | None]] = {
 }
 
 
-def _likeliest_first(item: object) -> list[str]:
+def _likeliest_first(item: Any) -> list[str]:
     names = list(_STRUCTURES)
     if _listed_rows(item) and (len(item) > 4 or isinstance(item[0], dict | tuple)):
         names.sort(key=lambda name: name != "rows")
@@ -288,7 +290,7 @@ def _cell(value: object) -> bytes:
     return _pack(_digest(repr(value).encode()), math.nan)
 
 
-def _ends(rows: Array) -> bytes:
+def _ends(rows: Any) -> bytes:
     """Return an `ENDS` record for each row, from which the analysis can undo any padding."""
     count, width = rows.shape[:2]
     raw = rows.reshape(count, width, -1).view(np.uint8)
