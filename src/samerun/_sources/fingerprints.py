@@ -12,7 +12,6 @@ from typing import BinaryIO
 
 from samerun._sources.base import fingerprint_of
 from samerun._sources.folders.splits import mixed_splits, split_to_suggest
-from samerun._sources.token_headers import is_companion
 from samerun._storage.listing import match_glob
 from samerun._storage.paths import Paths, absolute, as_texts
 
@@ -44,6 +43,8 @@ def _expand(path: str) -> list[Path]:
             f"No file matches {text!r} (the working directory is {os.getcwd()}). "
             "Pass a local file, a folder with files in it, or a glob."
         )
+    from samerun._sources.tokens.headers import is_companion
+
     files = {file for file in files if not is_companion(file)} or files
     _check_one_suffix(text, files)
     if splits := mixed_splits([os.path.relpath(file, root) for file in files]):

@@ -7,7 +7,7 @@ import pytest
 
 import samerun as sr
 from samerun._sources.files.schema import unique_names
-from samerun._sources.formats.csv import Csv, Tsv
+from samerun._sources.formats.csv.format import Csv, Tsv
 
 from reading import rows, sample_files, whole_batch
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun._sources.formats import csv as format_module
+from samerun._sources.formats.csv import format as format_module
 from samerun._sources.formats.csv import syntax, values
 from samerun._sources.formats.csv.syntax import Dialect
 from samerun._storage.limits import LimitError

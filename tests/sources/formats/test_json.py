@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
+from samerun._sources.files import encodings
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import describe
-from samerun._sources.formats import encodings, open_files
+from samerun._sources.formats import open_files
 from samerun._sources.formats.json import indexing
 from samerun._sources.formats.json import values as json_values
 from samerun._sources.formats.json.filter import Sieve

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
+from samerun._sources.files import encodings
 from samerun._sources.files.options import Options
-from samerun._sources.formats import encodings, open_files
+from samerun._sources.formats import open_files
 from samerun._sources.formats.lines import find_lines
 from samerun._storage.content import Content
 from samerun._storage.file import LocalFile

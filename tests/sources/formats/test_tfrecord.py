@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 import samerun as sr
 from samerun._sources.files import index
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.formats import tfrecord
 from samerun._sources.formats.tfrecord import examples, framing, messages, wire
+from samerun._sources.formats.tfrecord import format as tfrecord
 from samerun._storage.limits import Limits
 
 from reading import fuzz, mutations, plain, reference_module, rows, sample_files, whole_batch

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from samerun._sources.formats.encodings import head_text
+from samerun._sources.files.encodings import head_text
 from samerun._storage.content import Content
 from samerun._storage.file import File
 

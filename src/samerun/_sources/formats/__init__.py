@@ -49,11 +49,11 @@ FORMATS = {
         "images.format", "Images", "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm"
     ),
     "webdataset": _Known("webdataset.format", "WebDataset", "tar tgz tzst"),
-    "tfrecord": _Known("tfrecord", "TfRecord", "tfrecord tfrecords tfrec tfr"),
+    "tfrecord": _Known("tfrecord.format", "TfRecord", "tfrecord tfrecords tfrec tfr"),
     "jsonl": _Known("json.jsonl", "JsonLines", "jsonl ndjson jsonlines ldjson"),
     "json": _Known("json.array", "Json", "json"),
-    "tsv": _Known("csv", "Tsv", "tsv tab"),
-    "csv": _Known("csv", "Csv", "csv"),
+    "tsv": _Known("csv.format", "Tsv", "tsv tab"),
+    "csv": _Known("csv.format", "Csv", "csv"),
     "text": _Known("text", "Text", "txt text log"),
     "bytes": _Known("images.whole_files", "Bytes", ""),
 }

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from samerun._sources.files.encodings import chunk_bytes
 from samerun._sources.files.index import Indexing
-from samerun._sources.formats.encodings import chunk_bytes
 from samerun._storage.content import Content
 from samerun._storage.limits import Limits
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from samerun._sources.files.encodings import NOT_UTF8, head_text, prepare_text
 from samerun._sources.files.format import BadRecordError, Index, RecordFormat
 from samerun._sources.files.index import Indexing
-from samerun._sources.formats.encodings import NOT_UTF8, head_text, prepare_text
 from samerun._sources.formats.lines import check_index, find_lines
 
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from samerun._sources.formats.encodings import NOT_UTF8
+from samerun._sources.files.encodings import NOT_UTF8
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 

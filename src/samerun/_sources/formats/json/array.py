@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import re
 
+from samerun._sources.files.encodings import head_text
 from samerun._sources.files.options import Options
 from samerun._sources.files.records import RecordSource
-from samerun._sources.formats.encodings import head_text
 from samerun._sources.formats.json.jsonl import JsonLines
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File

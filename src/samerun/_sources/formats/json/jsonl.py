@@ -13,12 +13,12 @@ import orjson
 import pyarrow as pa
 
 from samerun._errors import show
+from samerun._sources.files.encodings import head_text, prepare_text
 from samerun._sources.files.format import BadRecordError, Index, RecordFormat
 from samerun._sources.files.index import Indexing, Shard
 from samerun._sources.files.options import Options
 from samerun._sources.files.records import RecordSource
 from samerun._sources.files.shards import Shards
-from samerun._sources.formats.encodings import head_text, prepare_text
 from samerun._sources.formats.json import types
 from samerun._sources.formats.json.indexing import Survey, check_width
 from samerun._sources.formats.json.spans import AS_TEXT, Layout, find_layout, find_records

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._sources.formats.encodings import chunk_bytes
+from samerun._sources.files.encodings import chunk_bytes
 from samerun._sources.formats.lines import Positions, Spans, find_lines
 from samerun._storage.content import Content
 

@@ -14,8 +14,8 @@ import numpy as np
 import orjson
 
 from samerun._errors import show
+from samerun._sources.files.encodings import NOT_UTF8
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.formats.encodings import NOT_UTF8
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 
 Record = bytes | memoryview

@@ -14,8 +14,8 @@ from samerun._sources.files.format import Index
 from samerun._sources.files.index import Indexing
 from samerun._sources.files.options import Options
 from samerun._sources.files.shards import Shards
-from samerun._sources.formats.numpy.header import MAGIC, read_header
 from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, Stored, index_of
+from samerun._sources.npy_header import MAGIC, read_header
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File
 

@@ -22,7 +22,7 @@ from samerun._sources.files.index import BLOCK_BYTES, Indexing, Shard
 from samerun._sources.files.schema import LABEL
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import ShardedSource, group
-from samerun._sources.formats.numpy.header import Header
+from samerun._sources.npy_header import Header
 from samerun._storage.cache.store import Entry, Write, keep_for_now, key_of
 from samerun._storage.content import Content, copy_range
 from samerun._storage.file import LocalFile

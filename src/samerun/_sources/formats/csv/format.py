@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._errors import show
+from samerun._sources.files.encodings import head_text, prepare_text
 from samerun._sources.files.format import Block, Decoded, Index, Opened, TableFormat
 from samerun._sources.files.index import BLOCK_BYTES, Indexing
 from samerun._sources.files.schema import unique_names
@@ -20,7 +21,6 @@ from samerun._sources.formats.csv import columns, extras, values
 from samerun._sources.formats.csv.columns import Column
 from samerun._sources.formats.csv.layout import Layout, find_layout, has_escaped_quotes, is_table
 from samerun._sources.formats.csv.syntax import Dialect, Piece, Read, pieces
-from samerun._sources.formats.encodings import head_text, prepare_text
 
 
 class Csv(TableFormat):

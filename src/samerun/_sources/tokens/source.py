@@ -25,10 +25,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
-from samerun._sources import token_headers
 from samerun._sources.base import BatchSource, Outline, describe_form, fingerprint_of
 from samerun._sources.fingerprints import find_files, fingerprint_files, sampled_digest
 from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
+from samerun._sources.tokens import headers as token_headers
 from samerun._storage.paths import Paths
 
 _MOST_MAPPED_FILES = 128

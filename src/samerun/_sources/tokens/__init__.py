@@ -1,0 +1,3 @@
+"""Flat token files."""
+
+from samerun._sources.tokens.source import TokenSource as TokenSource  # TRANSITION
