@@ -81,11 +81,11 @@ def test_getitems_is_asked_once_a_batch():
 
 
 def test_getitems_may_return_columns():
-    class Columns(Counted):
+    class JsonColumns(Counted):
         def __getitems__(self, indices):
             return {"x": np.array(indices) * 2}
 
-    [batch] = sr.Loader(Columns(), global_batch_size=6)
+    [batch] = sr.Loader(JsonColumns(), global_batch_size=6)
     assert batch["x"].tolist() == [0, 2, 4, 6, 8, 10]
 
 

@@ -14,6 +14,8 @@ from samerun._order.seeds import Ids
 
 _BLOCKS_IN_MEMORY = 256
 
+ArraySpec = tuple[np.dtype[Any], tuple[int, ...]]
+ColumnSpec = ArraySpec | dict[str, "ColumnSpec"] | None
 ColumnTypes = dict[str, str] | None
 
 
@@ -26,20 +28,23 @@ def fingerprint_hash(start: bytes = b"") -> hashlib.blake2b:
     return hashlib.blake2b(start, digest_size=16)
 
 
-def describe_form(dtype: object, shape: Iterable[int]) -> str:
+def describe_array(dtype: object, shape: Iterable[int]) -> str:
     """Name the type of an array's or a tensor's rows.
 
-    >>> describe_form(np.dtype("f4"), (28, 28)), describe_form(np.dtype("U3"), ())
+    >>> describe_array(np.dtype("f4"), (28, 28)), describe_array(np.dtype("U3"), ())
     ('float32[28, 28]', 'text')
     """
     name = {"U": "text", "S": "bytes"}.get(getattr(dtype, "kind", ""), str(dtype))
     return name + str(list(shape) or "")
 
 
+describe_form = describe_array  # TRANSITION
+
+
 class CachePlan(NamedTuple):
     """The pieces in which a source's rows go through the cache."""
 
-    cuts: Ids
+    boundaries: Ids
     """Each piece's first id, and then the source's length."""
     sizes: Ids
     """About how many bytes each piece takes there; 0 if it is read in place."""
@@ -47,6 +52,10 @@ class CachePlan(NamedTuple):
     """Puts a piece in the cache, and returns its size or else 0. Any thread may call it."""
     limit: int
     is_local: bool
+
+    @property  # TRANSITION
+    def cuts(self) -> Ids:  # TRANSITION
+        return self.boundaries  # TRANSITION
 
 
 class Source:
@@ -57,25 +66,35 @@ class Source:
     former_reading: str | None = None
     """If an earlier release read other rows from these files, a sentence on how to get those."""
 
-    def cuts(self) -> Ids:
+    def boundaries(self) -> Ids:
         """Return each block's first id, and then the length. `shuffle="blocks"` depends on them."""
         count = min(self.length, _BLOCKS_IN_MEMORY)
         return np.array([self.length * i // max(count, 1) for i in range(count + 1)], np.int64)
+
+    def __init_subclass__(cls) -> None:  # TRANSITION
+        for names in ("cuts", "boundaries"), ("column_forms", "column_specs"):  # TRANSITION
+            for a, b in names, names[::-1]:  # TRANSITION
+                if a in vars(cls) and b not in vars(cls):  # TRANSITION
+                    setattr(cls, b, vars(cls)[a])  # TRANSITION
+
+    cuts = boundaries  # TRANSITION
 
     def cache_plan(self) -> CachePlan | None:
         """Return None if reading needs no cache."""
         return None
 
-    def column_forms(self) -> dict[str, Any] | None:
+    def column_specs(self) -> dict[str, Any] | None:
         """Return each column's dtype and row shape in a batch (None for a list), if known."""
         return None
 
+    column_forms = column_specs  # TRANSITION
+
     def float_columns(self) -> dict[str, np.dtype[Any]]:
-        """Return the columns of single floats, in which a gap is NaN even after a transform."""
+        """Return the columns of single floats, in which a null is NaN even after a transform."""
         return {
-            name: form[0]
-            for name, form in (self.column_forms() or {}).items()
-            if isinstance(form, tuple) and form[0].kind == "f" and not form[1]
+            name: spec[0]
+            for name, spec in (self.column_specs() or {}).items()
+            if isinstance(spec, tuple) and spec[0].kind == "f" and not spec[1]
         }
 
     def column_types(self) -> dict[str, str] | None:
@@ -113,14 +132,14 @@ class Outline(Source):
         self,
         length: int,
         fingerprint: str,
-        cuts: Callable[[], Ids] | None = None,
+        boundaries: Callable[[], Ids] | None = None,
         column_types: ColumnTypes | Callable[[], ColumnTypes] = None,
     ) -> None:
         self.length, self.fingerprint = length, fingerprint
-        self._cuts, self._column_types = cuts, column_types
+        self._boundaries, self._column_types = boundaries, column_types
 
-    def cuts(self) -> Ids:
-        return super().cuts() if self._cuts is None else self._cuts()
+    def boundaries(self) -> Ids:
+        return super().boundaries() if self._boundaries is None else self._boundaries()
 
     def column_types(self) -> dict[str, str] | None:
         return self._column_types() if callable(self._column_types) else self._column_types
@@ -139,7 +158,7 @@ class BatchSource(Source, ABC):
         """Return these samples, collated, in memory that the caller owns."""
 
     def joins(self, other: Source) -> bool:
-        """Say whether `joint_batch` can take rows of `other` too."""
+        """Return whether `joint_batch` can take rows of `other` too."""
         return False
 
     def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 from samerun._sources.base import fingerprint_hash
 from samerun._storage.listing import common_folder
 
-MOST_CUTS = 1 << 17
+MAX_OLD_ENDS = 1 << 17
 """How many old ends are tried inside files. Each costs eight small reads."""
 
 

@@ -32,7 +32,7 @@ _UNREADABLE = (
 _parsing = threading.Lock()
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     """It is JSON, so that an index can hold it."""
 
     descr: str
@@ -54,7 +54,7 @@ class Header(NamedTuple):
         return self.size + math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(read: Callable[[int], bytes], what: str) -> Header:
+def read_header(read: Callable[[int], bytes], what: str) -> NpyHeader:
     """Parse the next bytes of a stream, which messages call `what`."""
     start = read(8)
     if start[:6] != MAGIC or len(start) < 8:
@@ -78,7 +78,7 @@ def read_header(read: Callable[[int], bytes], what: str) -> Header:
         ) from None
 
 
-def _parse(text: str, size: int) -> Header:
+def _parse(text: str, size: int) -> NpyHeader:
     try:
         fields = _literal(text)
     except SyntaxError:
@@ -88,7 +88,7 @@ def _parse(text: str, size: int) -> Header:
     shape, is_fortran = fields["shape"], fields["fortran_order"]
     if not isinstance(shape, tuple) or any(type(n) is not int or n < 0 for n in shape):
         raise ValueError(f"{show(shape)} is not a shape")
-    header = Header(repr(fields["descr"]), list(shape), is_fortran, size)
+    header = NpyHeader(repr(fields["descr"]), list(shape), is_fortran, size)
     if not isinstance(is_fortran, bool) or header.dtype.shape:
         raise ValueError("numpy.save would not write it")
     if len(shape) > _MOST_AXES or math.prod(n or 1 for n in shape) * header.dtype.itemsize >> 62:

@@ -11,7 +11,7 @@ import numpy as np
 
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, Outline, Source, describe_form, fingerprint_of
+from samerun._sources.base import BatchSource, Outline, Source, describe_array, fingerprint_of
 
 
 class _Wrapped(Source):
@@ -42,7 +42,7 @@ class ObjectSource(_Wrapped):
             return None
         return {field.name: str(field.type) for field in self.data.features.arrow_schema}
 
-    def column_forms(self) -> dict[str, Any] | None:
+    def column_specs(self) -> dict[str, Any] | None:
         """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
         if not _is_hugging_face(self.data):
             return None
@@ -56,7 +56,7 @@ class _ArraySource(_Wrapped, BatchSource):
         self._array = np.asarray(array)
 
     def column_types(self) -> dict[str, str]:
-        return {"": describe_form(self._array.dtype, self._array.shape[1:])}
+        return {"": describe_array(self._array.dtype, self._array.shape[1:])}
 
     def batch(self, ids: Ids) -> Any:
         # `take` is the faster gather, but first copies the whole of any other kind of array.
@@ -74,7 +74,7 @@ class _TensorSource(_Wrapped, BatchSource):
         self._tensor = tensor.detach()
 
     def column_types(self) -> dict[str, str]:
-        return {"": describe_form(self._tensor.dtype, self._tensor.shape[1:])}
+        return {"": describe_array(self._tensor.dtype, self._tensor.shape[1:])}
 
     def batch(self, ids: Ids) -> Any:
         index = sys.modules["torch"].from_numpy(ids).to(self._tensor.device)

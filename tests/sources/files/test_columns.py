@@ -88,7 +88,7 @@ def rows_of(column, field):
     if isinstance(column, dict):
         parts = [rows_of(column[inner.name], inner) for inner in field.type]
         return [dict(zip(column, row, strict=True)) for row in zip(*parts, strict=True)]
-    assert isinstance(column, np.ndarray) == bool(schemas.array_form(field))
+    assert isinstance(column, np.ndarray) == bool(schemas.array_spec(field))
     return plain(column)
 
 
@@ -106,7 +106,7 @@ def test_any_array_gives_the_values_that_pyarrow_does(seed):
     array.validate(full=True)
     expected = plain(array.to_pylist())
     [field] = schemas.schema_of([pa.field("x", array.type)])
-    whole = as_plain(array, schemas.with_gaps(field.type))
+    whole = as_plain(array, schemas.with_nulls(field.type))
     whole.validate(full=True)
     field = schemas.observed_field(field, whole)
     assert field.nullable == (None in expected)

@@ -20,7 +20,7 @@ def source_of(data):
 
 
 def facts(source):
-    return source.length, source.fingerprint, source.cuts().tolist(), source.column_types()
+    return source.length, source.fingerprint, source.boundaries().tolist(), source.column_types()
 
 
 def recognised(new, old):

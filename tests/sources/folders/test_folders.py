@@ -487,7 +487,7 @@ def test_any_files_are_rows_of_bytes(put):
     assert sr.read(root, format="bytes")[0] == joined
 
 
-# Columns of images.
+# JsonColumns of images.
 
 
 @pytest.mark.parametrize("wrap", [bytes, lambda image: {"bytes": image, "path": "a.png"}])

@@ -17,7 +17,7 @@ from samerun._sources.files.shards import Shards
 from samerun._sources.files.tables import TableSource
 from samerun._sources.formats import open_files
 from samerun._sources.formats.arrow import format as arrow
-from samerun._sources.formats.arrow.messages import BATCH, Layout
+from samerun._sources.formats.arrow.messages import BATCH, IpcLayout
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File, LocalFile, ReadError
 
@@ -51,7 +51,7 @@ def numbered(start, stop):
 
 
 def messages(data):
-    return list(Layout(lambda start, stop: data[start:stop], len(data), 1 << 20).messages)
+    return list(IpcLayout(lambda start, stop: data[start:stop], len(data), 1 << 20).messages)
 
 
 def cached_blocks():
@@ -126,7 +126,7 @@ def test_feather_gzip_early_streams_and_files_without_an_extension(tmp_path):
 def test_blocks_are_batches_and_tiny_ones_are_joined(tmp_path):
     sizes = [300, 100, 100, 100, 0, 256, 5]
     path = write(tmp_path / "a.arrow", [pa.record_batch({"x": np.arange(n)}) for n in sizes])
-    assert np.diff(open_files(path, None, Options()).cuts()).tolist() == [300, 300, 256, 5]
+    assert np.diff(open_files(path, None, Options()).boundaries()).tolist() == [300, 300, 256, 5]
 
 
 def coded(words, rows):

@@ -19,7 +19,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 def parse(data, dialect, width, piece_bytes):
     """Return each row's cells, or None for a void one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(syntax, "PIECE_BYTES", piece_bytes)
+        patch.setattr(syntax, "CHUNK_BYTES", piece_bytes)
         return [
             None if number in piece.bad else list(row.values())
             for piece in syntax.pieces(
@@ -77,7 +77,7 @@ def test_zero_bytes_in_long_fields_hide_no_delimiter():
 
 
 def test_rows_and_types_hold_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(syntax, "PIECE_BYTES", 64)
+    monkeypatch.setattr(syntax, "CHUNK_BYTES", 64)
     monkeypatch.setattr(format_module, "BLOCK_BYTES", 200)
     table = [[n, f'line\n"{n}",', n, f"{n}.0"] for n in range(99)] + [[99, "x", 0.5, "late"]]
     with open(tmp_path / "a.csv", "w", newline="") as file:

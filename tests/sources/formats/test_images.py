@@ -46,7 +46,7 @@ def exif(orientation, endian="<"):
 
 
 def decode(data, **options):
-    return pixels.Decoder(Options.checked(**options)).decode(memoryview(data))
+    return pixels.ImageDecoder(Options.checked(**options)).decode(memoryview(data))
 
 
 def assert_is_pillows(array, data):
@@ -322,7 +322,7 @@ def test_a_remote_image_is_fetched_once():
     assert len(FarFile.requests) == 32
     FarFile.requests.clear()
     plan = source.cache_plan()
-    assert plan.cuts.tolist() == list(range(101))
+    assert plan.boundaries.tolist() == list(range(101))
     assert plan.fetch(7) == plan.sizes[7] == len(FarFile.content)
     for _ in range(2):
         for array in source.batch(np.array([7, 3, 99]))["image"]:
@@ -332,7 +332,7 @@ def test_a_remote_image_is_fetched_once():
 
 def test_a_copy_of_the_listing_lives_in_shared_buffers():
     source, buffers = far_source(20_000), []
-    assert np.unique(np.diff(source.cuts())).tolist() == [4, 5]
+    assert np.unique(np.diff(source.boundaries())).tolist() == [4, 5]
     source._first = None  # Its class cannot be imported by name.
     pickled = pickle.dumps(source, protocol=5, buffer_callback=buffers.append)
     tracemalloc.start()

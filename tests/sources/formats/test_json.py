@@ -13,9 +13,9 @@ from samerun._sources.files.schema import describe
 from samerun._sources.formats import open_files
 from samerun._sources.formats.json import indexing
 from samerun._sources.formats.json import values as json_values
-from samerun._sources.formats.json.filter import Sieve
+from samerun._sources.formats.json.filter import RecordFilter
 from samerun._sources.formats.json.spans import find_layout, find_records
-from samerun._sources.formats.json.types import Columns, merged, settled
+from samerun._sources.formats.json.types import JsonColumns, merged, settled
 from samerun._sources.formats.json.values import load_rows
 from samerun._sources.formats.lines import Spans
 from samerun._storage.content import Content
@@ -70,7 +70,7 @@ def types_of(path):
 
 
 def columns_of(*parts):
-    columns = Columns()
+    columns = JsonColumns()
     for part in parts:
         columns.add(part)
     return columns
@@ -88,7 +88,7 @@ def full(field):
 def sieved(columns, records):
     stops = np.cumsum([len(record) + 1 for record in records]) - 1
     spans = Spans(b"\n".join(records), 0, np.append(0, stops[:-1] + 1), stops)
-    sieve = Sieve.of(columns)
+    sieve = RecordFilter.of(columns)
     return [] if sieve is None else [records[i] for i in np.flatnonzero(sieve.passes(spans))]
 
 

@@ -287,7 +287,7 @@ def test_remote_arrays_are_fetched_by_block(monkeypatch, module, content, blocks
     file = Remote("s3://bucket/a", len(content), "1")
     file.data, file.fetched = content, 0
     source = module.open_files([file], Options(), Cache.from_environment())
-    assert len(source.cuts()) == len(source.cache_plan().cuts) == blocks + 1
+    assert len(source.boundaries()) == len(source.cache_plan().boundaries) == blocks + 1
     file.fails, file.fetched, ids = True, 0, np.array([99, 12, 17])
     with pytest.raises(ReadError):
         source.batch(ids)

@@ -144,7 +144,9 @@ def parsed(records, **limits):
 
 def through_protobuf(record):
     try:
-        return from_message(messages._record_class().FromString(messages.in_usual_form(record)))
+        return from_message(
+            messages.message_class("Record").FromString(messages.canonical_record(record))
+        )
     except BadRecordError:
         return "bad"
 
@@ -300,10 +302,12 @@ _RECORDS = st.builds(
 @given(st.lists(_RECORDS, min_size=1, max_size=4), st.sampled_from([1, 100]))
 def test_usual_records_need_no_protobuf_and_agree_with_it(records, few):
     records.append(b"".join(records))  # Joined messages merge, and a later name wins.
-    expected = [from_message(messages._record_class().FromString(record)) for record in records]
+    expected = [
+        from_message(messages.message_class("Record").FromString(record)) for record in records
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "_FEW", few)
-        patch.delattr(examples, "in_usual_form")
+        patch.delattr(examples, "canonical_record")
         assert parsed(records) == expected
 
 
@@ -397,7 +401,7 @@ def test_skipping_leaves_out_only_the_bad_rows(tmp_path, either_way):
 def test_one_checksum_call_notices_any_changed_byte():
     frames = [frame(example({"x": [1000 * i]})) for i in range(3)] + [frame(b"")]
     data, cuts = b"".join(frames), np.cumsum([0, *map(len, frames)])
-    assert tfrecord.checksums._all_match(np.frombuffer(data, np.uint8), cuts)
+    assert tfrecord.checksums.all_data_matches(np.frombuffer(data, np.uint8), cuts)
     for place in range(len(data)):
         bad = tfrecord.checksums.find_damage(np.frombuffer(flipped(data, place), np.uint8), cuts)
         assert list(bad) == [cuts.searchsorted(place, "right") - 1]

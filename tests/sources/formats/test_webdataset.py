@@ -14,7 +14,7 @@ from PIL import Image
 import samerun as sr
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
-from samerun._sources.formats.images.pixels import Decoder
+from samerun._sources.formats.images.pixels import ImageDecoder
 from samerun._sources.formats.webdataset import members, tar
 
 from reading import fuzz, mutations, plain, reference_module, rows, sample_files, whole_batch
@@ -273,7 +273,7 @@ def test_a_member_that_expands_too_far_takes_no_memory():
     tracemalloc.start()
     try:
         with pytest.raises(BadRecordError, match="check_limits=False"):
-            members._gunzip(bomb, 32 << 20)
+            members.gunzip(bomb, 32 << 20)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
@@ -302,7 +302,7 @@ def test_fuzz(tmp_path, dialect):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("column", FUZZED)
 def test_fuzz_members(column):
-    decode, refused = members.decoder_of(column, Options(), Decoder(Options())), 0
+    decode, refused = members.decoder_of(column, Options(), ImageDecoder(Options())), 0
     for damaged in mutations(FUZZED[column], 500):
         try:
             decode(memoryview(damaged))

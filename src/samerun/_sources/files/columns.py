@@ -18,16 +18,16 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._errors import show
-from samerun._sources.files.schema import LABEL, array_form, numpy_dtype, with_gaps
+from samerun._sources.files.schema import LABEL, array_spec, numpy_dtype, with_nulls
 
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])?")
 
 
 class Dense(NamedTuple):
-    """A column that is already an array of its own, and where its NaNs stand for gaps."""
+    """A column that is already an array of its own, and where its NaNs stand for nulls."""
 
     array: NDArray[Any]
-    gaps: NDArray[np.bool_] | None = None
+    nulls: NDArray[np.bool_] | None = None
 
 
 Gathered = Any  # a Dense, an Arrow array of a plain type, or a list
@@ -37,8 +37,8 @@ def to_column(gathered: Gathered, field: pa.Field) -> Any:
     if isinstance(gathered, Dense):
         return gathered.array
     is_list = isinstance(gathered, list)
-    if form := array_form(field):
-        return np.array(gathered, form[0]) if is_list else to_dense(gathered, field).array
+    if spec := array_spec(field):
+        return np.array(gathered, spec[0]) if is_list else to_dense(gathered, field).array
     if types.is_struct(field.type) and field.type.num_fields and not field.nullable:
         names = [inner.name for inner in field.type]
         parts = (
@@ -52,8 +52,8 @@ def to_values(gathered: Gathered, field: pa.Field) -> list[Any]:
     if isinstance(gathered, list):
         return gathered
     if isinstance(gathered, Dense):
-        return _with_gaps(_scalars(gathered.array), gathered.gaps)
-    if array_form(field) or numpy_dtype(field.type) is not None:
+        return _set_nulls(_scalars(gathered.array), gathered.nulls)
+    if array_spec(field) or numpy_dtype(field.type) is not None:
         return to_values(to_dense(gathered, field), field)
     return _objects(gathered, field)
 
@@ -64,28 +64,28 @@ def to_arrow(gathered: Gathered, field: pa.Field) -> Gathered:
         if gathered.array.dtype.kind not in "biufmM":
             return list(gathered.array)
         shape = gathered.array.shape
-        gaps = None if gathered.gaps is None or len(shape) > 1 else gathered.gaps.copy()
-        array = pa.array(gathered.array.ravel(), mask=gaps)
+        nulls = None if gathered.nulls is None or len(shape) > 1 else gathered.nulls.copy()
+        array = pa.array(gathered.array.ravel(), mask=nulls)
         for size in shape[:0:-1]:
             array = pa.FixedSizeListArray.from_arrays(array, size)
         return array.view(field.type) if types.is_temporal(field.type) else array
     if isinstance(gathered, list) and LABEL not in (field.metadata or {}):
         with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
-            return pa.array(gathered, with_gaps(field.type))
+            return pa.array(gathered, with_nulls(field.type))
     return gathered
 
 
 def to_dense(array: pa.Array, field: pa.Field) -> Dense:
     """Copy numbers, or fixed-size lists of them, out of Arrow."""
     numbers = view_numbers(array, field).copy()
-    gaps = _gaps(array)
-    if gaps is not None and numbers.dtype.kind == "f":
-        numbers[gaps] = np.nan
-    return Dense(numbers, gaps)
+    nulls = _null_mask(array)
+    if nulls is not None and numbers.dtype.kind == "f":
+        numbers[nulls] = np.nan
+    return Dense(numbers, nulls)
 
 
 def view_numbers(array: pa.Array, field: pa.Field) -> NDArray[Any]:
-    """Return numbers, or fixed-size lists of them, in place. Gaps hold anything."""
+    """Return numbers, or fixed-size lists of them, in place. Nulls hold anything."""
     if types.is_fixed_size_list(field.type):
         flat = view_numbers(fixed_items(array), field.type.value_field)
         return flat.reshape(len(array), field.type.list_size, *flat.shape[1:])
@@ -103,7 +103,7 @@ def _bits(buffer: Any, array: pa.Array) -> NDArray[np.bool_]:
     return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)].view(bool)
 
 
-def _gaps(array: pa.Array) -> NDArray[np.bool_] | None:
+def _null_mask(array: pa.Array) -> NDArray[np.bool_] | None:
     return ~_bits(array.buffers()[0], array) if array.null_count else None
 
 
@@ -119,8 +119,8 @@ def _scalars(array: NDArray[Any]) -> list[Any]:
     return array.tolist() if is_native and array.ndim == 1 else list(array)
 
 
-def _with_gaps(values: list[Any], gaps: NDArray[np.bool_] | None) -> list[Any]:
-    for row in () if gaps is None else np.flatnonzero(gaps).tolist():
+def _set_nulls(values: list[Any], nulls: NDArray[np.bool_] | None) -> list[Any]:
+    for row in () if nulls is None else np.flatnonzero(nulls).tolist():
         values[row] = None
     return values
 
@@ -132,11 +132,11 @@ def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[An
         parts = list(map(convert, array.flatten(), kind))
         names = [inner.name for inner in kind]
         rows = zip(*parts, strict=True) if parts else [()] * len(array)
-        return _with_gaps([dict(zip(names, row, strict=True)) for row in rows], _gaps(array))
+        return _set_nulls([dict(zip(names, row, strict=True)) for row in rows], _null_mask(array))
     if types.is_fixed_size_list(kind):
         flat, size = _objects_in_list(fixed_items(array), kind.value_field), kind.list_size
         lists = [flat[row * size : (row + 1) * size] for row in range(len(array))]
-        return _with_gaps(lists, _gaps(array))
+        return _set_nulls(lists, _null_mask(array))
     if (types.is_large_list(kind) or types.is_map(kind)) and len(array):
         offsets = view_numbers(array.offsets, pa.field("", array.offsets.type))
         items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
@@ -144,7 +144,7 @@ def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[An
         if types.is_map(kind):
             flat = [tuple(pair.values()) for pair in flat]
         lists = [flat[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
-        return _with_gaps(lists, _gaps(array))
+        return _set_nulls(lists, _null_mask(array))
     if types.is_timestamp(kind) and kind.tz:
         return _local_times(array, time_zone(kind.tz, "A column"))
     try:
@@ -159,7 +159,7 @@ def _objects_in_list(array: pa.Array, field: pa.Field) -> list[Any]:
     if (dtype := numpy_dtype(field.type)) is None:
         return _objects(array, field, in_list=True)
     numbers = view_numbers(array, field)
-    return _with_gaps(list(numbers) if dtype.kind in "mM" else numbers.tolist(), _gaps(array))
+    return _set_nulls(list(numbers) if dtype.kind in "mM" else numbers.tolist(), _null_mask(array))
 
 
 def time_zone(name: str, what: str) -> datetime.tzinfo:

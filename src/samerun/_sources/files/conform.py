@@ -12,22 +12,22 @@ from pyarrow import types
 
 from samerun._errors import show
 from samerun._sources.files.columns import fixed_items, view_numbers
-from samerun._sources.files.schema import describe, is_list, member_names, plain_type, with_gaps
+from samerun._sources.files.schema import describe, is_list, member_names, plain_type, with_nulls
 
 Numbers = NDArray[Any]
 
 
 def conform(table: pa.Table | pa.RecordBatch, schema: pa.Schema, location: str) -> list[pa.Array]:
-    """Return one array for each field. A column that the table lacks is all gaps."""
-    places = {name: place for place, name in enumerate(table.schema.names)}
+    """Return one array for each field. A column that the table lacks is all nulls."""
+    positions = {name: position for position, name in enumerate(table.schema.names)}
     arrays = []
     for field in schema:
-        kind = with_gaps(field.type)
-        if field.name not in places:
+        kind = with_nulls(field.type)
+        if field.name not in positions:
             arrays.append(pa.nulls(table.num_rows, kind))
             continue
         try:
-            arrays.append(as_plain(table.column(places[field.name]), kind))
+            arrays.append(as_plain(table.column(positions[field.name]), kind))
         except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise ValueError(
                 f"The column {field.name!r} of {location} does not fit {describe(field)}, which "
@@ -88,14 +88,14 @@ def _as_ragged(column: pa.Array, kind: pa.DataType) -> pa.Array:
 def _nested_tensors(column: pa.Array) -> pa.Array:
     """Return tensors as lists of lists, with their axes in the order that readers see."""
     shape, order, rows = column.type.shape, column.type.permutation, len(column)
-    kind = with_gaps(plain_type(column.type))
+    kind = with_nulls(plain_type(column.type))
     levels = [kind]
     for _ in shape:
         levels.append(levels[-1].value_type)
     array = as_plain(fixed_items(column.storage), levels.pop())
     if order:
-        places = np.arange(len(array)).reshape(rows, *shape)
-        array = array.take(_arrow(places.transpose(0, *(axis + 1 for axis in order)).ravel()))
+        positions = np.arange(len(array)).reshape(rows, *shape)
+        array = array.take(_arrow(positions.transpose(0, *(axis + 1 for axis in order)).ravel()))
     counts = np.cumprod([rows] + [level.list_size for level in levels]).tolist()
     for level, count in zip(levels[:0:-1], counts[-2:0:-1], strict=True):
         array = pa.Array.from_buffers(level, count, [None], children=[array])
@@ -103,7 +103,7 @@ def _nested_tensors(column: pa.Array) -> pa.Array:
 
 
 def _like(column: pa.Array, kind: pa.DataType, parts: list[pa.Array], *buffers: Any) -> pa.Array:
-    """Return a nested array with the length and the gaps of `column`."""
+    """Return a nested array with the length and the nulls of `column`."""
     valid = None
     if column.null_count:
         valid = pa.py_buffer(np.packbits(_numbers(pc.is_valid(column)), bitorder="little"))
@@ -111,8 +111,8 @@ def _like(column: pa.Array, kind: pa.DataType, parts: list[pa.Array], *buffers: 
 
 
 def _members(column: pa.StructArray) -> list[pa.Array]:
-    # Not flatten(), which cannot hand its gaps down to run-end encoded members.
-    return [column.field(place) for place in range(column.type.num_fields)]
+    # Not flatten(), which cannot hand its nulls down to run-end encoded members.
+    return [column.field(position) for position in range(column.type.num_fields)]
 
 
 def _spans(column: pa.Array) -> tuple[pa.Array, Numbers, Numbers]:
@@ -137,10 +137,10 @@ def _numbers(array: pa.Array) -> Numbers:
     return view_numbers(array, pa.field("", array.type))
 
 
-def _arrow(places: Numbers) -> pa.Array:
+def _arrow(positions: Numbers) -> pa.Array:
     # Not pyarrow.array(), which imports pandas.
-    data = pa.py_buffer(np.ascontiguousarray(places, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(places), [None, data])
+    data = pa.py_buffer(np.ascontiguousarray(positions, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(positions), [None, data])
 
 
 def expanded_size(table: pa.Table | pa.RecordBatch) -> int:
@@ -190,8 +190,8 @@ def _size_of_items(array: pa.Array, times: Numbers | None) -> float:
         return _size(items, None) * float(weights.sum())
     if starts is None or sizes is None:
         is_valid = _numbers(pc.is_valid(array.indices))
-        places = _numbers(array.indices)[is_valid].astype(np.int64)
-        return _size(items, np.bincount(places, weights[is_valid], len(items)))
+        positions = _numbers(array.indices)[is_valid].astype(np.int64)
+        return _size(items, np.bincount(positions, weights[is_valid], len(items)))
     starts = np.where(sizes, starts, 0)
     opened, closed = (np.bincount(at, weights, len(items) + 1) for at in (starts, starts + sizes))
     return _size(items, (opened - closed).cumsum()[:-1])

@@ -17,11 +17,11 @@ from samerun._sources.files import index as indexes
 from samerun._sources.files.index import Shard
 from samerun._sources.files.shards import Shards
 from samerun._sources.fingerprints import digest_of_samples
-from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
+from samerun._sources.growth import MAX_OLD_ENDS, fingerprints_up_to
 from samerun._storage.file import File
 
 if TYPE_CHECKING:
-    from samerun._sources.files.source import ShardedSource
+    from samerun._sources.files.source import IndexedSource
 
 _LONGEST_GAP = 4096  # bytes of blank lines between two rows, or of a header
 
@@ -38,7 +38,7 @@ class _Head(File):
         return self.whole.read(start, min(stop, self.size))
 
 
-def outlines(source: ShardedSource, low: int, high: int) -> Iterator[Outline]:
+def outlines(source: IndexedSource, low: int, high: int) -> Iterator[Outline]:
     shards, low, first = source.shards, max(low, 1), 0
     listed = [(shard.file.location, shard.file.size, shard.digest) for shard in shards.listed]
     for count, finish in enumerate(fingerprints_up_to(listed)):
@@ -46,7 +46,7 @@ def outlines(source: ShardedSource, low: int, high: int) -> Iterator[Outline]:
             return
         shard = shards.listed[count]
         file, stop = shard.file, first + shard.rows
-        inside = range(max(low, first) - first, min(high, stop, low + MOST_CUTS) + 1 - first)
+        inside = range(max(low, first) - first, min(high, stop, low + MAX_OLD_ENDS) + 1 - first)
         for rows, size in _old_ends(shards, shard, inside):
             head = _Head(file.location, size, file.version, file.name, file)
             files = finish(size, digest_of_samples(head.read, size))
@@ -77,7 +77,7 @@ def _old_ends(shards: Shards, shard: Shard, counts: range) -> Iterator[tuple[int
 
 
 def _outline(
-    source: ShardedSource, length: int, files: str, count: int, head: File | None
+    source: IndexedSource, length: int, files: str, count: int, head: File | None
 ) -> Outline:
     """Describe the first `count` files, and then `head`."""
 
@@ -92,4 +92,6 @@ def _outline(
             return Outline(length, "", column_types={"": str(error)})
 
     fingerprint = fingerprint_of("read", length, files)
-    return Outline(length, fingerprint, lambda: rebuilt().cuts(), lambda: rebuilt().column_types())
+    return Outline(
+        length, fingerprint, lambda: rebuilt().boundaries(), lambda: rebuilt().column_types()
+    )

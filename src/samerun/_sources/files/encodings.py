@@ -1,7 +1,7 @@
 """Which encoding a text file has. Formats only ever see UTF-8.
 
 A byte-order mark decides, then `encoding=`, then the whole content. That last takes one pass, at
-about the speed of memory, and a second one if the file is not sound UTF-8.
+about the speed of memory, and a second one if the file is not valid UTF-8.
 """
 
 from __future__ import annotations

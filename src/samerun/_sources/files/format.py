@@ -48,7 +48,7 @@ class Block(NamedTuple):
 
 class Index(NamedTuple):
     schema: pa.Schema
-    """A field is `nullable` only if this file has, or may have, gaps in it."""
+    """A field is `nullable` only if this file has, or may have, nulls in it."""
     blocks: list[Block]
     details: Mapping[str, Any] = {}
     """A little JSON that decoding needs. Bulk goes to `Indexing.write`."""
@@ -58,7 +58,7 @@ class Decoded(NamedTuple):
     table: pa.Table | pa.RecordBatch
     """Every row of the block. Columns are matched by name, and cast to the data set's types."""
     bad: Mapping[int, str] = {}
-    """Why some rows, by their place in the block, are void. They may hold anything, or nulls."""
+    """Why some rows, by their place in the block, are bad. They may hold anything, or nulls."""
 
 
 class Format(ABC):
@@ -79,7 +79,7 @@ class Format(ABC):
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        """Say whether a file that starts with these `HEAD_BYTES` is surely of this format."""
+        """Return whether a file that starts with these `HEAD_BYTES` is surely of this format."""
         return False
 
     @classmethod
@@ -103,7 +103,7 @@ class Format(ABC):
         """Return the data set's columns, given what `common_field` made of these files' own."""
         return schema
 
-    def row_spans(self, file: Opened, rows: range) -> Any:
+    def row_spans(self, file: OpenShard, rows: range) -> Any:
         """If it grows at its end, return these rows' starts and stops, or None if in doubt."""
         return file.spans()[rows.start : rows.stop]
 
@@ -115,7 +115,7 @@ class RecordFormat(Format):
     def parse(
         self, records: list[memoryview], schema: pa.Schema
     ) -> Mapping[str, list[Any]] | pa.RecordBatch:
-        """Return each column of `schema`, with None for gaps, in memory of its own.
+        """Return each column of `schema`, with None for nulls, in memory of its own.
 
         The records can be of several files. If it raises `BadRecordError`, it is called again
         with each record alone.
@@ -124,14 +124,14 @@ class RecordFormat(Format):
 
 class TableFormat(Format):
     @abstractmethod
-    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         """Decode at least those columns of `schema` that the file has.
 
-        It runs in several threads. If it raises `BadRecordError`, all the block's rows are void.
+        It runs in several threads. If it raises `BadRecordError`, all the block's rows are bad.
         """
 
     def is_in_place(self, shards: Shards) -> bool:
-        """Say whether `decode` only points into a mapped file, so that a cache would not help."""
+        """Return whether `decode` only points into a mapped file, so that a cache would not help."""
         return False
 
     def prefers_records(self, shards: Shards) -> bool:
@@ -139,7 +139,7 @@ class TableFormat(Format):
         return False
 
 
-class Opened(NamedTuple):
+class OpenShard(NamedTuple):
     shard: Shard
     content: Content
     written: memoryview

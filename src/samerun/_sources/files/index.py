@@ -27,11 +27,11 @@ from numpy.typing import ArrayLike
 
 from samerun._sources.files.format import HEAD_BYTES, Block, Format, Index
 from samerun._sources.fingerprints import digest_of_samples
-from samerun._storage.cache.store import Cache, Entry, Write, key_of
+from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of
 from samerun._storage.content import Content, unpack
 from samerun._storage.file import File, ReadError, Stamp
-from samerun._storage.hosts import look_again
 from samerun._storage.limits import Limits
+from samerun._storage.network_fs import revalidate
 from samerun._storage.paths import is_url, url_in
 
 # Records whose first bytes lie in the same stretch of this size make a block. It is frozen.
@@ -113,14 +113,14 @@ def summary_of(file: File, format: Format, cache: Cache) -> Shard:
     return _summary(file, entry_of(file, format, cache))
 
 
-def _summary(file: File, entry: Entry) -> Shard:
+def _summary(file: File, entry: CacheEntry) -> Shard:
     summary = json.loads(_split(entry.data)[1].tobytes())
     summary["schema"] = _schema(summary["schema"])
     summary["blocks"] = [Block(*block) for block in summary["blocks"] if block[0]]
     return Shard(file, **summary)
 
 
-def entry_of(file: File, format: Format, cache: Cache) -> Entry:
+def entry_of(file: File, format: Format, cache: Cache) -> CacheEntry:
     def build(write: Write) -> None:
         shared = None if format.options.index is None else _find_shared(file, format)
         if shared is None:
@@ -201,7 +201,7 @@ def _fetch(path: str) -> memoryview | None:
 
         stored = memoryview(read_url(path) or b"")
     else:
-        look_again(path)
+        revalidate(path)
         try:
             # Not mapped: over NFS, a host that replaces it would take the bytes from under us.
             stored = memoryview(Path(path).read_bytes())

@@ -18,8 +18,8 @@ from samerun._sources.files.conform import conform
 from samerun._sources.files.format import BadRecordError, RecordFormat, spans_in
 from samerun._sources.files.index import Shard
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import ShardedSource, group
-from samerun._storage.cache.store import Entry, keep_for_now
+from samerun._sources.files.source import IndexedSource, group
+from samerun._storage.cache.store import CacheEntry, protect_prefetched
 from samerun._storage.content import copy_range
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import WAY_OUT
@@ -28,7 +28,7 @@ from samerun._storage.sizes import show_size
 _GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 1024
 
 
-class MappedSource(ShardedSource):
+class MappedSource(IndexedSource):
     """Gives subclasses the bytes of each piece. A block's `start` and `stop` are in bytes."""
 
     def __init__(self, shards: Shards) -> None:
@@ -43,7 +43,7 @@ class MappedSource(ShardedSource):
             else:
                 self.pieces += [(number, block.start, block.stop) for block in shard.blocks]
                 rows += [block.rows for block in shard.blocks]
-        self.piece_cuts = np.cumsum(rows, dtype=np.int64)
+        self.piece_boundaries = np.cumsum(rows, dtype=np.int64)
         if not self.decodes_images:
             width = max(1, sum(shard.size for shard in shards.all) // self.length)
             self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
@@ -51,7 +51,7 @@ class MappedSource(ShardedSource):
     def cache_plan(self) -> CachePlan | None:
         shards = self.shards.all
         sizes = [0 if _is_in_place(shards[n]) else stop - start for n, start, stop in self.pieces]
-        return self.plan(self.piece_cuts, sizes, self._fetch)
+        return self.plan(self.piece_boundaries, sizes, self._fetch)
 
     def piece_bytes(self, numbers: list[int]) -> list[memoryview]:
         views = self.hold(numbers, self._load)
@@ -64,9 +64,9 @@ class MappedSource(ShardedSource):
 
     def _fetch(self, number: int) -> int:
         entry = self._load(number)[1]
-        return 0 if entry is None else keep_for_now(entry)
+        return 0 if entry is None else protect_prefetched(entry)
 
-    def _load(self, number: int) -> tuple[memoryview, Entry | None]:
+    def _load(self, number: int) -> tuple[memoryview, CacheEntry | None]:
         shard_number, start, stop = self.pieces[number]
         shard = self.shards.all[shard_number]
         if shard.is_packed:
@@ -112,7 +112,7 @@ class RecordSource(MappedSource):
         return dict(parsed)
 
     def _records(self, ids: Ids) -> list[memoryview]:
-        numbers, bounds, rows, places = group(self.piece_cuts, ids)
+        numbers, bounds, rows, positions = group(self.piece_boundaries, ids)
         pieces = [self.pieces[number] for number in numbers]
         # Negative keys, to tell a shard's index from the piece with the same number.
         indexes = self.hold([~shard for shard, _, _ in pieces], self._load_spans)
@@ -120,14 +120,16 @@ class RecordSource(MappedSource):
         for i, view in enumerate(self.piece_bytes(numbers)):
             (shard, first_byte, _), mine = pieces[i], rows[bounds[i] : bounds[i + 1]]
             if first_byte:
-                mine = mine + (self.piece_cuts[numbers[i]] - self.first_ids[shard])
+                mine = mine + (self.piece_boundaries[numbers[i]] - self.first_ids[shard])
                 spans = indexes[i].take(mine, 0) - first_byte
             else:
                 spans = indexes[i].take(mine, 0)
             records += [view[start:stop] for start, stop in spans.tolist()]
-        return records if places is None else [records[place] for place in places.tolist()]
+        return (
+            records if positions is None else [records[position] for position in positions.tolist()]
+        )
 
-    def _load_spans(self, key: int) -> tuple[Any, Entry]:
+    def _load_spans(self, key: int) -> tuple[Any, CacheEntry]:
         entry = self.shards.index(self.shards.all[~key])
         return spans_in(entry.data), entry
 

@@ -1,4 +1,4 @@
-"""A data set's columns, as an Arrow schema in which `nullable` means that there are gaps.
+"""A data set's columns, as an Arrow schema in which `nullable` means that there are nulls.
 
 Every file contributes, so a column's type does not depend on which rows share a batch.
 """
@@ -39,9 +39,11 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     if types.is_fixed_size_list(kind):
         return pa.list_(plain_field(kind.value_field).with_name("item"), kind.list_size)
     if types.is_map(kind):
-        return pa.map_(with_gaps(plain_type(kind.key_type)), with_gaps(plain_type(kind.item_type)))
+        return pa.map_(
+            with_nulls(plain_type(kind.key_type)), with_nulls(plain_type(kind.item_type))
+        )
     if is_list(kind):
-        return pa.large_list(with_gaps(plain_type(kind.value_type)))
+        return pa.large_list(with_nulls(plain_type(kind.value_type)))
     if types.is_struct(kind):
         return pa.struct(map(pa.Field.with_name, map(plain_field, kind), member_names(kind)))
     return kind
@@ -58,22 +60,22 @@ def plain_field(field: pa.Field) -> pa.Field:
     return pa.field(field.name, plain_type(field.type), field.nullable)
 
 
-def with_gaps(kind: pa.DataType) -> pa.DataType:
+def with_nulls(kind: pa.DataType) -> pa.DataType:
     """Return a plain type that allows nulls everywhere, as Arrow arrays of it do."""
     if types.is_fixed_size_list(kind):
-        return pa.list_(with_gaps(kind.value_type), kind.list_size)
+        return pa.list_(with_nulls(kind.value_type), kind.list_size)
     if types.is_struct(kind):
-        return pa.struct([(field.name, with_gaps(field.type)) for field in kind])
+        return pa.struct([(field.name, with_nulls(field.type)) for field in kind])
     return kind
 
 
-def without_gaps(field: pa.Field) -> pa.Field:
+def without_nulls(field: pa.Field) -> pa.Field:
     """Return a plain field that allows no nulls, except in ragged lists."""
     kind = field.type
     if types.is_fixed_size_list(kind):
-        kind = pa.list_(without_gaps(kind.value_field), kind.list_size)
+        kind = pa.list_(without_nulls(kind.value_field), kind.list_size)
     elif types.is_struct(kind):
-        kind = pa.struct(map(without_gaps, kind))
+        kind = pa.struct(map(without_nulls, kind))
     return pa.field(field.name, kind, types.is_null(kind), field.metadata)
 
 
@@ -104,18 +106,18 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     return None
 
 
-def array_form(field: pa.Field) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+def array_spec(field: pa.Field) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
     """Return a row's dtype and shape, if a batch holds this column as an array."""
     if types.is_fixed_size_list(field.type):
         item = field.type.value_field
-        inner = None if field.nullable or item.nullable else array_form(item)
+        inner = None if field.nullable or item.nullable else array_spec(item)
         return inner and (inner[0], (field.type.list_size, *inner[1]))
     dtype = numpy_dtype(field.type)
     return None if dtype is None or (field.nullable and dtype.kind != "f") else (dtype, ())
 
 
 def observed_field(field: pa.Field, array: pa.Array) -> pa.Field:
-    """Return a plain field that is nullable just where `array`, of its type, has gaps."""
+    """Return a plain field that is nullable just where `array`, of its type, has nulls."""
     kind = field.type
     if types.is_fixed_size_list(kind):
         kind = pa.list_(observed_field(kind.value_field, array.flatten()), kind.list_size)
@@ -142,7 +144,7 @@ def _common_type(a: pa.DataType, b: pa.DataType, merge: Any) -> pa.DataType | No
             return None
         sizes = {getattr(a, "list_size", None), getattr(b, "list_size", None)}
         is_fixed = len(sizes) == 1 and None not in sizes
-        return pa.list_(item, a.list_size) if is_fixed else pa.large_list(with_gaps(item.type))
+        return pa.list_(item, a.list_size) if is_fixed else pa.large_list(with_nulls(item.type))
     if types.is_struct(a) and types.is_struct(b):
         fields = {field.name: field.with_nullable(True) for field in [*a, *b]}
         fields |= {f.name: merge(f, b[f.name]) for f in a if b.get_field_index(f.name) >= 0}
@@ -176,12 +178,12 @@ def describe(field: pa.Field) -> str:
     return str(numpy_dtype(kind)) if is_number(kind) else names.get(str(kind), str(kind))
 
 
-def gaps_in(field: pa.Field) -> list[str]:
-    """Name the parts of a column that have gaps. Ragged lists always allow them inside."""
+def nullable_parts(field: pa.Field) -> list[str]:
+    """Name the parts of a column that have nulls. Ragged lists always allow them inside."""
     kind = field.type
     inner = []
     if types.is_struct(kind) or types.is_fixed_size_list(kind):
-        inner = [part for i in range(kind.num_fields) for part in gaps_in(kind.field(i))]
+        inner = [part for i in range(kind.num_fields) for part in nullable_parts(kind.field(i))]
     return [field.name] * field.nullable + [f"{field.name}.{part}" for part in inner]
 
 
@@ -193,8 +195,8 @@ def unique_names(names: Sequence[str]) -> list[str]:
     """
     taken, unique = set(names), dict[str, None]()
     numbers: dict[str, int] = {}
-    for place, given in enumerate(names):
-        name = stem = given or f"f{place}"
+    for position, given in enumerate(names):
+        name = stem = given or f"f{position}"
         while name in unique or (name != given and name in taken):
             numbers[stem] = numbers.get(stem, 1) + 1
             name = f"{stem}_{numbers[stem]}"
@@ -217,7 +219,7 @@ def is_saved(field: pa.Field) -> bool:
 
 def common_saved_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
     """Return `common_field`, if both are stored in the same way."""
-    is_alike = a.metadata == b.metadata and with_gaps(a.type) == with_gaps(b.type)
+    is_alike = a.metadata == b.metadata and with_nulls(a.type) == with_nulls(b.type)
     is_either_empty = types.is_null(a.type) or types.is_null(b.type)
     return common_field(a, b) if is_alike or is_either_empty else None
 
@@ -229,3 +231,6 @@ def schema_of(fields: Iterable[pa.Field]) -> pa.Schema:
     return pa.schema(
         plain_field(field).with_name(name) for name, field in zip(names, fields, strict=True)
     )
+
+
+with_gaps, array_form = with_nulls, array_spec  # TRANSITION

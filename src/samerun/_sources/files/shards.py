@@ -12,10 +12,10 @@ import pyarrow as pa
 from samerun._errors import show
 from samerun._sources.base import fingerprint_of
 from samerun._sources.files import index as indexes
-from samerun._sources.files.format import Format, Opened
+from samerun._sources.files.format import Format, OpenShard
 from samerun._sources.files.index import Shard
 from samerun._sources.files.schema import describe
-from samerun._storage.cache.store import Cache, Entry
+from samerun._storage.cache.store import Cache, CacheEntry
 from samerun._storage.content import Content, unpack
 from samerun._storage.file import File, LocalFile
 from samerun._storage.listing import common_folder
@@ -64,21 +64,21 @@ class Shards:
         other.schema = pa.schema(field for field in self.schema if field.name in names)
         return other
 
-    def index(self, shard: Shard) -> Entry:
+    def index(self, shard: Shard) -> CacheEntry:
         entry = indexes.entry_of(shard.file, self.format, self.cache)
         return entry._replace(data=indexes.written_part(entry.data))
 
-    def unpack(self, shard: Shard) -> Entry:
+    def unpack(self, shard: Shard) -> CacheEntry:
         limits = self.format.options.limits
         return unpack(shard.file, shard.codec, shard.encoding, self.cache, limits)
 
-    def open(self, shard: Shard, *, mapped: bool = False) -> Opened:
+    def open(self, shard: Shard, *, mapped: bool = False) -> OpenShard:
         buffer = None
         if shard.is_packed:
             buffer = self.unpack(shard).data
         elif mapped and isinstance(shard.file, LocalFile):
             buffer = shard.file.map()
-        return Opened(shard, Content(shard.file, buffer), self.index(shard).data)
+        return OpenShard(shard, Content(shard.file, buffer), self.index(shard).data)
 
 
 def _index_all(files: list[File], format: Format, cache: Cache, threads: int) -> list[Shard]:

@@ -1,4 +1,4 @@
-"""The base of sources over files: which columns come out, in which form, and what fills gaps."""
+"""The base of sources over files: which columns come out, in which form, and what fills nulls."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from samerun._sources.files.options import Options
 from samerun._sources.files.partitions import partition_columns
 from samerun._sources.files.schema import (
     LABEL,
-    array_form,
+    array_spec,
     describe,
-    gaps_in,
     is_number,
-    with_gaps,
+    nullable_parts,
+    with_nulls,
 )
 from samerun._sources.files.shards import Shards
-from samerun._storage.cache.open_maps import Held
-from samerun._storage.cache.store import Entry
+from samerun._storage.cache.open_maps import OpenMaps
+from samerun._storage.cache.store import CacheEntry
 from samerun._storage.sizes import show_size
 from samerun._storage.threads import map_in_threads
 
@@ -98,20 +98,20 @@ class FileSource(BatchSource):
         rows = zip(*columns, strict=True) if columns else [()] * len(ids)
         return [dict(zip(self._names, row, strict=True)) for row in rows]
 
-    def column_forms(self) -> dict[str, Any]:
-        return self._forms
+    def column_specs(self) -> dict[str, Any]:
+        return self._specs
 
     def column_types(self) -> dict[str, str]:
         types = {}
         for field in self.fields:
-            text, gaps = describe(field), gaps_in(field)
+            text, nulls = describe(field), nullable_parts(field)
             text += f" as {self._image_kind}" * (text == "image")
-            types[field.name] = text + f", with gaps in {', '.join(gaps)}" * bool(gaps)
+            types[field.name] = text + f", with gaps in {', '.join(nulls)}" * bool(nulls)
         return types
 
     @functools.cached_property
-    def _forms(self) -> dict[str, Any]:
-        return {field.name: _form(field) for field in self.fields}
+    def _specs(self) -> dict[str, Any]:
+        return {field.name: _spec(field) for field in self.fields}
 
     def _columns(self, ids: Ids) -> Iterator[tuple[str, Gathered, pa.Field]]:
         gathered = self.gather(ids)
@@ -122,11 +122,11 @@ class FileSource(BatchSource):
                 yield name, gathered[name], field
 
 
-class ShardedSource(FileSource):
+class IndexedSource(FileSource):
     """Rows in indexed files. Subclasses gather them from *pieces*: blocks, or whole files."""
 
     def __init__(self, shards: Shards) -> None:
-        self.shards, self.schema, self.held = shards, shards.schema, Held(shards.cache)
+        self.shards, self.schema, self.open_maps = shards, shards.schema, OpenMaps(shards.cache)
         self.first_ids = np.cumsum([0] + [shard.rows for shard in shards.all], dtype=np.int64)
         self.length = int(self.first_ids[-1])
         self.fingerprint = fingerprint_of("read", self.length, shards.fingerprint)
@@ -147,7 +147,7 @@ class ShardedSource(FileSource):
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]: ...
 
     @abstractmethod
-    def over(self, shards: Shards) -> ShardedSource:
+    def over(self, shards: Shards) -> IndexedSource:
         """Return a source of this kind over other files or columns."""
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
@@ -164,7 +164,7 @@ class ShardedSource(FileSource):
 
     def gather(self, ids: Ids) -> Mapping[str, Gathered]:
         self._batches += 1
-        self.held.start_batch()
+        self.open_maps.start_batch()
         columns = self.gather_stored(ids) if len(self.schema) else {}
         if self._partitions:
             owners = (self.first_ids.searchsorted(ids, side="right") - 1).tolist()
@@ -172,7 +172,7 @@ class ShardedSource(FileSource):
                 columns[field.name] = [values[owner] for owner in owners]
         return columns
 
-    def cuts(self) -> Ids:
+    def boundaries(self) -> Ids:
         # A compressed file can only be fetched whole, whatever blocks it has inside.
         sizes = [[s.rows] if s.codec else [b.rows for b in s.blocks] for s in self.shards.all]
         return np.cumsum([0] + [rows for shard in sizes for rows in shard], dtype=np.int64)
@@ -180,24 +180,30 @@ class ShardedSource(FileSource):
     def blocks(self) -> list[tuple[Shard, Block]]:
         return [(shard, block) for shard in self.shards.all for block in shard.blocks]
 
-    def plan(self, cuts: Ids, sizes: list[int], fetch: Callable[[int], int]) -> CachePlan | None:
+    def plan(
+        self, boundaries: Ids, sizes: list[int], fetch: Callable[[int], int]
+    ) -> CachePlan | None:
         limit, is_local = self.shards.cache.limit, self.shards.is_local
-        return CachePlan(cuts, np.array(sizes), fetch, limit, is_local) if any(sizes) else None
+        return (
+            CachePlan(boundaries, np.array(sizes), fetch, limit, is_local) if any(sizes) else None
+        )
 
     def hold(
-        self, keys: Sequence[Any], load: Callable[[Any], tuple[Any, Entry | None]]
+        self, keys: Sequence[Any], load: Callable[[Any], tuple[Any, CacheEntry | None]]
     ) -> list[Any]:
         """Return the value of each key, and load those that this process does not hold."""
-        values = list(map(self.held.get, keys))
-        missing = [place for place, value in enumerate(values) if value is None]
+        values = list(map(self.open_maps.get, keys))
+        missing = [position for position, value in enumerate(values) if value is None]
         if missing:
-            self.held.before_loading()
-            loaded = map_in_threads(load, [keys[place] for place in missing], self.shards.threads)
-            for place, (value, entry) in zip(missing, loaded, strict=True):
-                values[place] = value
-                self.held.put(keys[place], value, entry)
+            self.open_maps.before_loading()
+            loaded = map_in_threads(
+                load, [keys[position] for position in missing], self.shards.threads
+            )
+            for position, (value, entry) in zip(missing, loaded, strict=True):
+                values[position] = value
+                self.open_maps.put(keys[position], value, entry)
                 if entry is not None and entry.is_new and len(keys) > 1:
-                    self._note_built(keys[place])
+                    self._note_built(keys[position])
         return values
 
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
@@ -225,32 +231,32 @@ def cannot_decode(row: int, location: str, reason: str) -> str:
     return f"Cannot decode row {row} (counting from 0) of {location}: {reason.rstrip('.')}."
 
 
-def group(cuts: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | None]:
+def group(boundaries: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | None]:
     """Sort ids by the piece that holds them.
 
     Returns the pieces, where each one's rows start among the sorted ones (and the last's end), each
     sorted row's place in its piece, and where each id went, or None if none moved.
     """
-    if len(cuts) == 2:
+    if len(boundaries) == 2:
         return [0], [0, len(ids)], ids, None
-    if int(cuts[-1]) << (bits := len(ids).bit_length()) < 2**63:
+    if int(boundaries[-1]) << (bits := len(ids).bit_length()) < 2**63:
         keys = np.sort(ids << bits | np.arange(len(ids)))  # several times as fast as argsort
         order, ordered = keys & ((1 << bits) - 1), keys >> bits
     else:
         ordered = ids[order := ids.argsort()]
-    pieces = cuts.searchsorted(ordered, side="right") - 1
+    pieces = boundaries.searchsorted(ordered, side="right") - 1
     if pieces[0] == pieces[-1]:
-        return [int(pieces[0])], [0, len(ids)], ids - cuts[pieces[0]], None
+        return [int(pieces[0])], [0, len(ids)], ids - boundaries[pieces[0]], None
     firsts = [0, *(np.flatnonzero(pieces[1:] != pieces[:-1]) + 1).tolist()]
-    places = np.empty_like(order)
-    places[order] = np.arange(len(ids))
-    return pieces[firsts].tolist(), [*firsts, len(ids)], ordered - cuts[pieces], places
+    positions = np.empty_like(order)
+    positions[order] = np.arange(len(ids))
+    return pieces[firsts].tolist(), [*firsts, len(ids)], ordered - boundaries[pieces], positions
 
 
-def _form(field: pa.Field) -> Any:
+def _spec(field: pa.Field) -> Any:
     if pa.types.is_struct(field.type) and field.type.num_fields and not field.nullable:
-        return {inner.name: _form(inner) for inner in field.type}
-    return array_form(field)
+        return {inner.name: _spec(inner) for inner in field.type}
+    return array_spec(field)
 
 
 def _fill_value(field: pa.Field, value: Any) -> Any:
@@ -258,9 +264,11 @@ def _fill_value(field: pa.Field, value: Any) -> Any:
     if pa.types.is_null(field.type) or LABEL in (field.metadata or {}):
         return value
     try:
-        array = pa.array([value], with_gaps(field.type))
-        [held] = to_values(array, field.with_nullable(False))
-        is_exact = pa.types.is_floating(field.type) or not is_number(field.type) or held == value
+        array = pa.array([value], with_nulls(field.type))
+        [open_maps] = to_values(array, field.with_nullable(False))
+        is_exact = (
+            pa.types.is_floating(field.type) or not is_number(field.type) or open_maps == value
+        )
     except (pa.ArrowException, TypeError, ValueError, OverflowError):
         is_exact = False
     if value is None or not is_exact:
@@ -268,13 +276,13 @@ def _fill_value(field: pa.Field, value: Any) -> Any:
             f"fill= gives {show(value)} for the column {field.name!r}, which holds "
             f"{describe(field)}. Give a value of that type."
         )
-    return held
+    return open_maps
 
 
 def _filled(column: Gathered, field: pa.Field, fill: Any) -> Gathered:
     if not isinstance(column, Dense):
         whole = field.with_nullable(False)
         return [copy.deepcopy(fill) if v is None else v for v in to_values(column, whole)]
-    if column.gaps is not None:
-        column.array[column.gaps] = fill
+    if column.nulls is not None:
+        column.array[column.nulls] = fill
     return Dense(column.array)

@@ -2,7 +2,7 @@
 
 In the cache, a block's array columns are interleaved into rows, so that a shuffled batch costs one
 gather for each block instead of one for each block and column. The other columns follow as an Arrow
-batch, then the reasons for any void rows as JSON, then that JSON's length.
+batch, then the reasons for any bad rows as JSON, then that JSON's length.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from samerun._sources.base import CachePlan
 from samerun._sources.files.columns import Dense, Gathered, to_dense, view_numbers
 from samerun._sources.files.conform import conform, expanded_size
 from samerun._sources.files.format import BadRecordError, Block, Decoded, TableFormat
-from samerun._sources.files.schema import array_form, common_field, observed_field, with_gaps
+from samerun._sources.files.schema import array_spec, common_field, observed_field, with_nulls
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import ShardedSource, group
-from samerun._storage.cache.store import Entry, Write, keep_for_now, key_of
+from samerun._sources.files.source import IndexedSource, group
+from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
 from samerun._storage.file import LocalFile
-from samerun._storage.threads import decoding_turn
+from samerun._storage.threads import decoding_semaphore
 
 _LAYOUT_VERSION = 1
 _PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
@@ -40,21 +40,23 @@ class _Loaded(NamedTuple):
     bad: Mapping[int, str]
 
 
-class TableSource(ShardedSource):
+class TableSource(IndexedSource):
     def __init__(self, shards: Shards, format: TableFormat) -> None:
         super().__init__(shards)
         self._format, self._blocks = format, self.blocks()
-        self._cuts = np.cumsum([0] + [block.rows for _, block in self._blocks], dtype=np.int64)
+        self._boundaries = np.cumsum(
+            [0] + [block.rows for _, block in self._blocks], dtype=np.int64
+        )
         self._is_in_place = format.is_in_place(shards)
-        forms = [None if self._is_in_place else array_form(field) for field in self.schema]
-        # Each array column is field "v<place>" of a packed row, and its gaps are "g<place>".
-        parts = [(f"v{i}", *form) for i, form in enumerate(forms) if form]
+        specs = [None if self._is_in_place else array_spec(field) for field in self.schema]
+        # Each array column is field "v<place>" of a packed row, and its nulls are "g<place>".
+        parts = [(f"v{i}", *spec) for i, spec in enumerate(specs) if spec]
         parts.sort(key=lambda part: -part[1].itemsize)
-        gaps = [(f"g{i}", bool) for i, f in enumerate(self.schema) if forms[i] and f.nullable]
-        self._row = np.dtype([*parts, *gaps], align=True)
-        self._packed = [(i, field) for i, field in enumerate(self.schema) if forms[i]]
-        self._rest = pa.schema(f for f, form in zip(self.schema, forms, strict=True) if not form)
-        self._rest_stored = pa.schema((field.name, with_gaps(field.type)) for field in self._rest)
+        nulls = [(f"g{i}", bool) for i, f in enumerate(self.schema) if specs[i] and f.nullable]
+        self._row = np.dtype([*parts, *nulls], align=True)
+        self._packed = [(i, field) for i, field in enumerate(self.schema) if specs[i]]
+        self._rest = pa.schema(f for f, spec in zip(self.schema, specs, strict=True) if not spec)
+        self._rest_stored = pa.schema((field.name, with_nulls(field.type)) for field in self._rest)
         # Each block that a gather touches costs the same, however few of its rows are taken.
         width = max(self._row.itemsize, sum(b.size for _, b in self._blocks) // self.length, 1)
         self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
@@ -68,10 +70,10 @@ class TableSource(ShardedSource):
         if self._is_in_place or not len(self.schema):
             return None
         sizes = [self._size_of(block) for _, block in self._blocks]
-        return self.plan(self._cuts, sizes, self._fetch)
+        return self.plan(self._boundaries, sizes, self._fetch)
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
-        numbers, bounds, rows, places = group(self._cuts, ids)
+        numbers, bounds, rows, positions = group(self._boundaries, ids)
         blocks: list[_Loaded] = self.hold(numbers, self._load)
         self._check_files(numbers)
         wanted = [rows[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
@@ -79,9 +81,9 @@ class TableSource(ShardedSource):
             self._check(numbers, blocks, wanted)
         columns: dict[str, Gathered] = {}
         if self._packed:
-            columns |= self._gather_packed(blocks, wanted, bounds, places)
+            columns |= self._gather_packed(blocks, wanted, bounds, positions)
         if len(self._rest):
-            columns |= self._gather_rest(blocks, wanted, places)
+            columns |= self._gather_rest(blocks, wanted, positions)
         return columns
 
     def views_of_first_column(
@@ -92,15 +94,15 @@ class TableSource(ShardedSource):
         Views are kept with their blocks. If one is empty, or a block is damaged, this gives None.
         """
 
-        def load(key: tuple[object, int]) -> tuple[Any, Entry | None]:
+        def load(key: tuple[object, int]) -> tuple[Any, CacheEntry | None]:
             (_, table, bad), entry = self._load(key[1])
             return () if table is None or bad else view(table.column(0)), entry
 
-        numbers, bounds, rows, places = group(self._cuts, ids)
-        self.held.start_batch()
+        numbers, bounds, rows, positions = group(self._boundaries, ids)
+        self.open_maps.start_batch()
         views = self.hold([(view, number) for number in numbers], load)
         self._check_files(numbers)
-        return (views, bounds, rows, places) if all(views) else None
+        return (views, bounds, rows, positions) if all(views) else None
 
     def _check_files(self, numbers: list[int]) -> None:
         if self._is_in_place:
@@ -110,7 +112,7 @@ class TableSource(ShardedSource):
 
     def _check(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
         reasons = {
-            int(self._cuts[number]) + row: reason
+            int(self._boundaries[number]) + row: reason
             for number, block, rows in zip(numbers, blocks, wanted, strict=True)
             for row in (rows.tolist() if block.bad else ())
             if (reason := block.bad.get(row) or block.bad.get(_EVERY_ROW))
@@ -119,12 +121,12 @@ class TableSource(ShardedSource):
             raise self.undecodable(reasons)
 
     def _gather_packed(
-        self, blocks: list[Any], wanted: list[Ids], bounds: list[int], places: Ids | None
+        self, blocks: list[Any], wanted: list[Ids], bounds: list[int], positions: Ids | None
     ) -> dict[str, Dense]:
         packed = np.empty((bounds[-1], self._row.itemsize), np.uint8)
         for block, rows, start, stop in zip(blocks, wanted, bounds, bounds[1:], strict=False):
             block.packed.take(rows, 0, packed[start:stop], "clip")  # "raise" would buffer
-        table = self._as_rows(packed if places is None else packed.take(places, 0))
+        table = self._as_rows(packed if positions is None else packed.take(positions, 0))
         return {
             field.name: Dense(table[f"v{i}"].copy(), table[f"g{i}"] if field.nullable else None)
             for i, field in self._packed
@@ -134,7 +136,7 @@ class TableSource(ShardedSource):
         return np.ndarray(len(packed), self._row, packed)
 
     def _gather_rest(
-        self, blocks: list[Any], wanted: list[Ids], places: Ids | None
+        self, blocks: list[Any], wanted: list[Ids], positions: Ids | None
     ) -> dict[str, pa.Array]:
         parts = []
         for block, rows in zip(blocks, wanted, strict=True):
@@ -143,8 +145,8 @@ class TableSource(ShardedSource):
             else:
                 parts += [block.rest.slice(row, 1) for row in rows.tolist()]
         table = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
-        if places is not None:
-            table = table.take(_indices(places))
+        if positions is not None:
+            table = table.take(_indices(positions))
         arrays = conform(table, self._rest, "a file") if self._is_in_place else table.columns
         return dict(zip(self._rest.names, arrays, strict=True))
 
@@ -152,20 +154,20 @@ class TableSource(ShardedSource):
 
     def _fetch(self, number: int) -> int:
         try:
-            return keep_for_now(self._entry(number))
+            return protect_prefetched(self._entry(number))
         except BadRecordError:
             return self._size_of(self._blocks[number][1])
 
     def _size_of(self, block: Block) -> int:
         return max(block.rows * self._row.itemsize, block.size * bool(len(self._rest)), 1)
 
-    def _load(self, number: int) -> tuple[_Loaded, Entry | None]:
+    def _load(self, number: int) -> tuple[_Loaded, CacheEntry | None]:
         try:
             if self._is_in_place:
                 return _Loaded(None, *self._decode(number)), None
             entry, rows = self._entry(number), self._blocks[number][1].rows
         except BadRecordError as error:
-            # The cache keeps no such verdict: some codecs call a lack of memory damage.
+            # The cache keeps no such outcome: some codecs call a lack of memory damage.
             return _Loaded(None, None, {_EVERY_ROW: str(error)}), None
         data = entry.data
         end = len(data) - 8 - int.from_bytes(data[-8:], "little")
@@ -178,13 +180,13 @@ class TableSource(ShardedSource):
             rest = pa.ipc.read_record_batch(message, self._rest_stored)
         return _Loaded(packed, rest, bad), entry
 
-    def _entry(self, number: int) -> Entry:
+    def _entry(self, number: int) -> CacheEntry:
         shard, block = self._blocks[number]
         key = key_of("block", self._how, shard.file.key, block)
         what = f"a block of {shard.file.location}"
 
         def build(write: Write) -> None:
-            with decoding_turn(self.shards.is_local):
+            with decoding_semaphore(self.shards.is_local):
                 self._build(number, write)
 
         return self.shards.cache.get(key, build, what)
@@ -203,7 +205,7 @@ class TableSource(ShardedSource):
         where, limits = shard.file.location, self._format.options.limits
         limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
         arrays = conform(table, self.schema, where)
-        self._check_gaps(arrays, bad, where)
+        self._check_nulls(arrays, bad, where)
         self._write_packed(arrays, block.rows, write)
         if len(self._rest):
             rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
@@ -211,7 +213,7 @@ class TableSource(ShardedSource):
         text = json.dumps(dict(bad)).encode()
         write(text + len(text).to_bytes(8, "little"))
 
-    def _check_gaps(self, arrays: list[pa.Array], bad: Mapping[int, str], where: str) -> None:
+    def _check_nulls(self, arrays: list[pa.Array], bad: Mapping[int, str], where: str) -> None:
         for array, field in zip(arrays, self.schema, strict=True):
             is_nested = field.type.num_fields and not bad
             if (not field.nullable and array.null_count > len(bad)) or (
@@ -238,9 +240,9 @@ class TableSource(ShardedSource):
                 if i in views:
                     table[f"v{i}"] = views[i][start : start + len(packed)]
                     continue
-                table[f"v{i}"], gaps = to_dense(arrays[i].slice(start, len(packed)), field)
+                table[f"v{i}"], nulls = to_dense(arrays[i].slice(start, len(packed)), field)
                 if field.nullable:
-                    table[f"g{i}"] = False if gaps is None else gaps
+                    table[f"g{i}"] = False if nulls is None else nulls
             write(packed)
         write(bytes(-(rows * width) % _ALIGNMENT))
 

@@ -17,7 +17,7 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)"
 _WAY_OUT = "Mend it, or pass a glob that matches the files that you want."
 
 
-class Card:
+class DatasetCard:
     def __init__(self, file: File) -> None:
         self.location = file.location
         text = head_text(Content(file).read(0, _MOST_BYTES)) or ""
@@ -41,7 +41,7 @@ class Card:
                 f"data_files as Hugging Face does ({cause}). {_WAY_OUT}"
             ) from None
         return {
-            split: [place for place, name in enumerate(names) if _is_matched(name, globs)]
+            split: [i for i, name in enumerate(names) if _is_matched(name, globs)]
             for split, globs in patterns.items()
         }
 
@@ -83,7 +83,7 @@ def _is_matched(name: str, globs: list[list[str]]) -> bool:
 
 
 def _starts_with(path: list[str], parts: list[str]) -> bool:
-    """Say whether a glob matches a file, or a folder that holds it."""
+    """Return whether a glob matches a file, or a folder that holds it."""
     if not parts:
         return True
     if parts[0] == "**":

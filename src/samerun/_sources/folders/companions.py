@@ -6,7 +6,7 @@ import re
 
 from samerun._storage.file import File
 
-_PAPERWORK = re.compile(
+_DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|thumbs\.db|desktop\.ini|~\$.*"
     r"|(dataset_infos?|dataset_dict|state|features)\.json"
 )
@@ -28,9 +28,9 @@ def base_name(file: File) -> str:
     return file.location.rpartition("/")[2].lower()
 
 
-def is_paperwork(file: File) -> bool:
-    """Say whether a file is about a data set, whatever the data's format."""
-    return bool(_PAPERWORK.fullmatch(base_name(file)))
+def is_documentation(file: File) -> bool:
+    """Return whether a file is about a data set, whatever the data's format."""
+    return bool(_DOCUMENTATION.fullmatch(base_name(file)))
 
 
 def is_book_keeping(file: File) -> bool:

@@ -8,8 +8,8 @@ import warnings
 from itertools import accumulate
 
 from samerun._errors import show
-from samerun._sources.folders.card import Card
-from samerun._sources.folders.companions import is_metadata, is_paperwork
+from samerun._sources.folders.card import DatasetCard
+from samerun._sources.folders.companions import is_documentation, is_metadata
 from samerun._sources.folders.splits import (
     held_out_among,
     meant_by,
@@ -22,24 +22,24 @@ from samerun._storage.file import File
 from samerun._storage.listing import Listing, common_folder
 
 
-class Folder:
+class DataFolder:
     def __init__(self, root: str, files: list[File]) -> None:
         self.root, self.files = root.rstrip("/") + "/", files
 
     @functools.cached_property
-    def card(self) -> Card | None:
+    def card(self) -> DatasetCard | None:
         cards = (f for f in self.files if f.location[len(self.root) :].lower() == "readme.md")
-        return next(map(Card, cards), None)
+        return next(map(DatasetCard, cards), None)
 
     def declared(self, files: list[File]) -> dict[str, list[File]]:
         """Return the splits that the card or a saved `DatasetDict` gives these files."""
         names = self._names(files)
-        places = self.card.splits(names) if self.card else {}
-        if not places and any(f.location == f"{self.root}dataset_dict.json" for f in self.files):
-            for place, name in enumerate(names):
+        positions = self.card.splits(names) if self.card else {}
+        if not positions and any(f.location == f"{self.root}dataset_dict.json" for f in self.files):
+            for i, name in enumerate(names):
                 if "/" in name:
-                    places.setdefault(name.partition("/")[0], []).append(place)
-        return {split: [files[place] for place in own] for split, own in places.items()}
+                    positions.setdefault(name.partition("/")[0], []).append(i)
+        return {split: [files[i] for i in own] for split, own in positions.items()}
 
     def mixed_splits(self, locations: set[str], *, are_samples: bool) -> list[str]:
         """Return the splits of its files among these, if there are several."""
@@ -51,13 +51,13 @@ class Folder:
 
     def files_of(self, split: str) -> list[File]:
         """Return a split's files, and any table of metadata that may cover them."""
-        files = [file for file in self.files if not is_paperwork(file)] or self.files
+        files = [file for file in self.files if not is_documentation(file)] or self.files
         splits = self.declared(files)
         if len(splits) < 2:  # A card's one glob may well take in several splits.
             within = next(iter(splits.values()), files)
             told = splits_by_name(self._names(within))
             if len(told) > 1 or not splits:
-                splits = {name: [within[place] for place in own] for name, own in told.items()}
+                splits = {name: [within[i] for i in own] for name, own in told.items()}
                 if meant := meant_by(split, splits):
                     self._warn_of_held_out(split, splits[meant])
                     self._warn_of_other_words(meant, within)
@@ -102,14 +102,16 @@ class Folder:
         return [file.location[len(self.root) :] for file in files]
 
 
-def folders_of(listings: list[Listing], named: set[str]) -> list[Folder]:
-    return [Folder(root, files) for root, files in listings if root not in named]
+def folders_of(listings: list[Listing], named: set[str]) -> list[DataFolder]:
+    return [DataFolder(root, files) for root, files in listings if root not in named]
 
 
-def take_split(split: str, folders: list[Folder], files: list[File], named: set[str]) -> list[File]:
+def take_split(
+    split: str, folders: list[DataFolder], files: list[File], named: set[str]
+) -> list[File]:
     """Return the files of one split. Those that were named one by one count as one folder."""
     if alone := [file for file in files if file.location in named]:
-        folders = [*folders, Folder(common_folder(list(map(_parent, alone))), alone)]
+        folders = [*folders, DataFolder(common_folder(list(map(_parent, alone))), alone)]
     kept = {id(file) for folder in folders for file in folder.files_of(split)}
     return [file for file in files if id(file) in kept]
 

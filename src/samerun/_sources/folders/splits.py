@@ -30,7 +30,7 @@ _SHARD = re.compile(r"(?:(\w+(?:\.\w+)*)|\w+-([^.]+)\.tfrecord)-\d{5}-of-\d{5}")
 _UNNAMED = "(unnamed)"
 
 
-class _Told(NamedTuple):
+class _SplitHint(NamedTuple):
     split: str
     is_plain: bool
     """Whether the name is nothing but the split's or has a twin, unlike "the_train_robbery.txt"."""
@@ -43,9 +43,9 @@ def splits_by_name(names: Sequence[str]) -> dict[str, list[int]]:
     {'train': [0], 'dev': [1], 'val': [3]}
     """
     splits: dict[str, list[int]] = {}
-    for place, told in enumerate(_tell(names)):
+    for i, told in enumerate(_hints(names)):
         if told:
-            splits.setdefault(told.split, []).append(place)
+            splits.setdefault(told.split, []).append(i)
     return splits
 
 
@@ -62,7 +62,7 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     """
     if not _WORD.search(_lower("\n".join(names))):
         return []  # Most folders, and at a fraction of the cost.
-    by_name = _tell(names)
+    by_name = _hints(names)
     told = [each for each in by_name if each]
     splits = sorted({each.split for each in told})
     if not are_samples and _are_held_out_of_the_rest(dict(zip(names, by_name, strict=True))):
@@ -82,7 +82,7 @@ def split_to_suggest(splits: list[str]) -> str | None:
     return next((split for split in splits if "train" in split), other)
 
 
-def _are_held_out_of_the_rest(told: dict[str, _Told | None]) -> bool:
+def _are_held_out_of_the_rest(told: dict[str, _SplitHint | None]) -> bool:
     """As is val/ beside data/, or corpus_test.txt beside corpus.txt. Not so repo/test/."""
     skip = len(_common_folder(list(told)))
     rest = {_lower(name) for name, each in told.items() if not each}
@@ -104,10 +104,10 @@ def spelled_otherwise(split: str, names: Sequence[str]) -> str | None:
     told = splits_by_name(names)
     start = len(_common_folder(names))
     folders = [_WORD.split(_lower(name[start:]))[0].rpartition("/")[0] for name in names]
-    have_it = {folders[place] for place in told.get(split, ())}
+    have_it = {folders[i] for i in told.get(split, ())}
     words = next((words for words in _SPELLINGS.values() if split in words), ())
-    places = (place for word in words for place in told.get(word, ()))
-    return next((names[place] for place in places if folders[place] not in {"", *have_it}), None)
+    positions = (i for word in words for i in told.get(word, ()))
+    return next((names[i] for i in positions if folders[i] not in {"", *have_it}), None)
 
 
 def held_out_among(names: Sequence[str]) -> str | None:
@@ -151,16 +151,16 @@ def _common_folder(names: Sequence[str]) -> str:
     return common_folder([name.rpartition("/")[0] for name in names]).lstrip("/")
 
 
-def _tell(names: Sequence[str]) -> list[_Told | None]:
+def _hints(names: Sequence[str]) -> list[_SplitHint | None]:
     skip = len(_common_folder(names))
-    told = _tell_each([name[skip:] for name in names])
+    told = _hint_each([name[skip:] for name in names])
     # A folder that holds them all is their split, unless what is below it plainly tells several.
     if skip and len(_plain_splits(told)) < 2:
-        told = _tell_each(names)
+        told = _hint_each(names)
     return _with_bare_shards(_without_shared_words(told), [name[skip:] for name in names])
 
 
-def _without_shared_words(told: list[_Told | None]) -> list[_Told | None]:
+def _without_shared_words(told: list[_SplitHint | None]) -> list[_SplitHint | None]:
     """In sem_eval_train.csv beside sem_eval_test.csv, "eval" tells nothing."""
     splits = {each.split for each in told if each}
     words = {split: set(word.split("_")) for split in splits if "_" in (word := word_in(split))}
@@ -171,58 +171,58 @@ def _without_shared_words(told: list[_Told | None]) -> list[_Told | None]:
     return [each and each._replace(split=own.get(each.split, each.split)) for each in told]
 
 
-def _with_bare_shards(told: list[_Told | None], names: list[str]) -> list[_Told | None]:
+def _with_bare_shards(told: list[_SplitHint | None], names: list[str]) -> list[_SplitHint | None]:
     """Numbered files beside nothing but val.jsonl or test/ are the training split."""
     rest = [name for name, each in zip(names, told, strict=True) if not each]
     is_series = len(rest) > 1 and len({re.sub(r"\d+", "0", name) for name in rest}) == 1
     splits = {each for each in told if each}
     if is_series and splits and all(t.is_plain and "train" not in t.split for t in splits):
-        return [each or _Told("train", True) for each in told] if "/" not in rest[0] else told
+        return [each or _SplitHint("train", True) for each in told] if "/" not in rest[0] else told
     return told
 
 
-def _plain_splits(told: Iterable[_Told | None]) -> set[str]:
+def _plain_splits(told: Iterable[_SplitHint | None]) -> set[str]:
     return {each.split for each in told if each and each.is_plain}
 
 
-def _tell_each(names: Sequence[str]) -> list[_Told | None]:
+def _hint_each(names: Sequence[str]) -> list[_SplitHint | None]:
     folders: dict[str, dict[int, str]] = {}
-    for place, name in enumerate(names):
+    for i, name in enumerate(names):
         folder, _, base = _lower(name).rpartition("/")
-        folders.setdefault(folder, {})[place] = base
-    by_siblings = _tell_by_siblings(folders)
-    told: list[_Told | None] = [None] * len(names)
+        folders.setdefault(folder, {})[i] = base
+    by_siblings = _sibling_hints(folders)
+    told: list[_SplitHint | None] = [None] * len(names)
     for folder, bases in folders.items():
-        above = by_siblings.get(folder) or _tell_folder(folder)
-        own = _tell_files(bases.values())
+        above = by_siblings.get(folder) or _folder_hint(folder)
+        own = _file_hints(bases.values())
         decides = above and (above.is_plain or folder in by_siblings)
         # But not against train.jsonl and val.jsonl side by side, unless it is plainly held out.
         plain = [each for each in own if each and each.is_plain]
         holds_several = len(_plain_splits(plain)) > 1
         if above and above.is_plain:
             holds_several &= "train" in above.split and 2 * len(plain) > len(own)
-        for place, each in zip(bases, own, strict=True):
+        for i, each in zip(bases, own, strict=True):
             counts = each and (not decides or (holds_several and each.is_plain))
-            told[place] = each if counts else above
+            told[i] = each if counts else above
     return told
 
 
-def _tell_files(bases: Collection[str]) -> list[_Told | None]:
+def _file_hints(bases: Collection[str]) -> list[_SplitHint | None]:
     """Tell the files of one folder by their own names."""
     shards, twins = list(map(_shard_split, bases)), _twins(bases)
     has_several_series = len(set(filter(None, shards))) > 1
-    told: list[_Told | None] = []
+    told: list[_SplitHint | None] = []
     for base, shard in zip(bases, shards, strict=True):
         if shard and (has_several_series or word_in(shard)):
-            told.append(_Told(shard, True))
+            told.append(_SplitHint(shard, True))
         elif word := word_in(base):
-            told.append(_Told(word, base in twins or bool(_FILE.fullmatch(base))))
+            told.append(_SplitHint(word, base in twins or bool(_FILE.fullmatch(base))))
         else:
             told.append(None)
     return told
 
 
-def _tell_by_siblings(folders: Iterable[str]) -> dict[str, _Told]:
+def _sibling_hints(folders: Iterable[str]) -> dict[str, _SplitHint]:
     """Give each folder the split of the outermost one above it that lies beside another split.
 
     Words further down, as in cifar_test/train/ or val2017/steam_train.png, then tell nothing. But
@@ -233,17 +233,17 @@ def _tell_by_siblings(folders: Iterable[str]) -> dict[str, _Told]:
         for folder in folders
         for parts in [folder.split("/")]
     }
-    children: dict[str, dict[str, _Told]] = {}
+    children: dict[str, dict[str, _SplitHint]] = {}
     for parent, part in {step for own in steps.values() for step in own}:
-        if told := _tell_folder(part):
+        if told := _folder_hint(part):
             children.setdefault(parent, {})[part] = told
-    beside_others: dict[tuple[str, str], _Told] = {}
+    beside_others: dict[tuple[str, str], _SplitHint] = {}
     for parent, parts in children.items():
         if len({told.split for told in parts.values()}) > 1:
-            twins, is_in_split = _twins(parts), bool(_plain_splits([_tell_folder(parent)]))
+            twins, is_in_split = _twins(parts), bool(_plain_splits([_folder_hint(parent)]))
             for part, told in parts.items():
                 if (is_plain := told.is_plain or part in twins) or not is_in_split:
-                    beside_others[parent, part] = _Told(told.split, is_plain)
+                    beside_others[parent, part] = _SplitHint(told.split, is_plain)
     return {
         folder: max(above, key=lambda told: told.is_plain)
         for folder, own in steps.items()
@@ -257,12 +257,12 @@ def _twins(names: Iterable[str]) -> set[str]:
     >>> sorted(_twins(["a_train1", "a_val2", "test_tube"]))
     ['a_train1', 'a_val2']
     """
-    forms: dict[str, dict[str, str]] = {}
+    patterns: dict[str, dict[str, str]] = {}
     for name in names:
         for word in _WORD.finditer(name):
-            form = re.sub(r"\d+", "0", f"{name[: word.start()]}/{name[word.end() :]}")
-            forms.setdefault(form, {})[name] = word[0]
-    return {name for alike in forms.values() if len(set(alike.values())) > 1 for name in alike}
+            pattern = re.sub(r"\d+", "0", f"{name[: word.start()]}/{name[word.end() :]}")
+            patterns.setdefault(pattern, {})[name] = word[0]
+    return {name for alike in patterns.values() if len(set(alike.values())) > 1 for name in alike}
 
 
 def _shard_split(base: str) -> str | None:
@@ -271,8 +271,8 @@ def _shard_split(base: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _tell_folder(folder: str) -> _Told | None:
+def _folder_hint(folder: str) -> _SplitHint | None:
     parts = folder.split("/")
     for match in filter(None, map(_FOLDER.fullmatch, parts)):
-        return _Told(match[1] or match[2], True)
-    return next((_Told(word, False) for word in map(word_in, parts) if word), None)
+        return _SplitHint(match[1] or match[2], True)
+    return next((_SplitHint(word, False) for word in map(word_in, parts) if word), None)

@@ -23,7 +23,7 @@ from samerun._sources.files.source import FileSource
 from samerun._sources.files.tables import TableSource
 from samerun._sources.folders import companions
 from samerun._sources.folders.companions import base_name
-from samerun._sources.folders.folder import Folder, folders_of, refuse_saved_splits, take_split
+from samerun._sources.folders.folder import DataFolder, folders_of, refuse_saved_splits, take_split
 from samerun._sources.folders.huggingface import without_strays
 from samerun._sources.folders.splits import split_to_suggest
 from samerun._storage.cache.store import Cache
@@ -121,7 +121,7 @@ def open_files(paths: Paths, format: str | None, options: Options) -> FileSource
 
 
 def _mixed_splits(
-    folders: list[Folder], data: list[File], are_samples: bool
+    folders: list[DataFolder], data: list[File], are_samples: bool
 ) -> tuple[str, str] | None:
     """Return a sentence on the first folder that has several splits, and the option for one."""
     locations = {file.location for file in data}
@@ -180,11 +180,15 @@ def _load(name: str) -> tuple[Any, Any]:
 
 
 def _choose(
-    files: list[File], named: set[str], folders: list[Folder], format: str | None, options: Options
+    files: list[File],
+    named: set[str],
+    folders: list[DataFolder],
+    format: str | None,
+    options: Options,
 ) -> Choice:
     def is_data(file: File) -> bool:
         is_other = format != "bytes" and companions.is_book_keeping(file)
-        return file.location in named or not (is_other or companions.is_paperwork(file))
+        return file.location in named or not (is_other or companions.is_documentation(file))
 
     files = list(filter(is_data, files)) or files
     if tables := _tables_to_join(files, format, options):
@@ -220,7 +224,7 @@ def _tables_to_join(files: list[File], format: str | None, options: Options) -> 
     return tables if format == "bytes" or (format == "images" and wants_more) else []
 
 
-def _companions(files: list[File], folders: list[Folder], format: str | None) -> list[File]:
+def _companions(files: list[File], folders: list[DataFolder], format: str | None) -> list[File]:
     """Return the scripts and descriptions that lie beside data of another format."""
     if format in ("text", "bytes") or not (likely := companions.likely_companions(files)):
         return []
@@ -237,7 +241,7 @@ def _companions(files: list[File], folders: list[Folder], format: str | None) ->
     return [file for file in likely if (_by_extension(file) or "other") not in kinds]
 
 
-def _declared_data(files: list[File], named: set[str], folders: list[Folder]) -> list[File]:
+def _declared_data(files: list[File], named: set[str], folders: list[DataFolder]) -> list[File]:
     """Return the data among files of several formats, where the folder's own tool has marked it."""
     data = set(named)
     for folder in folders:

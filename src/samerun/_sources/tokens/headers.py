@@ -28,7 +28,7 @@ _FOLDER_NOTES = ("meta.pkl", "meta.json", "metadata.json")
 _MOST_NOTE_BYTES = 16 << 20
 
 
-class Claim(NamedTuple):
+class TokenClaim(NamedTuple):
     by: str
     """Who says so, for messages."""
     dtype: np.dtype[Any] | None
@@ -37,14 +37,14 @@ class Claim(NamedTuple):
     """How the file contradicts it."""
 
 
-def claim_for(path: Path, head: bytes, size: int) -> Claim | None:
+def claim_for(path: Path, head: bytes, size: int) -> TokenClaim | None:
     """Return what is known of a file that starts with `head`."""
     in_header = _llm_c(head, size) or _litgpt(head, size) or _safetensors(head, size)
     return in_header or _megatron(path) or _datatrove(path)
 
 
 def is_companion(path: Path) -> bool:
-    """Say whether a file describes the token files beside it."""
+    """Return whether a file describes the token files beside it."""
     if path.name in _FOLDER_NOTES:
         return bool(_note(path))
     if path.suffix == ".idx":
@@ -82,7 +82,7 @@ def _doubt_of_pairs(tokens: np.ndarray[Any, Any]) -> str | None:
     return None
 
 
-def _llm_c(head: bytes, size: int) -> Claim | None:
+def _llm_c(head: bytes, size: int) -> TokenClaim | None:
     if len(head) < _LLM_C_BYTES:
         return None
     magic, _, count = struct.unpack_from("<3i", head)
@@ -91,14 +91,14 @@ def _llm_c(head: bytes, size: int) -> Claim | None:
         return None
     by, stored = "its llm.c header", size - _LLM_C_BYTES
     if not count and not stored:
-        return Claim(by, None, _LLM_C_BYTES)
+        return TokenClaim(by, None, _LLM_C_BYTES)
     for width in _LLM_C_WIDTHS.get(magic, (2, 4)):
         if count * width == stored:
-            return Claim(by, np.dtype(f"<u{width}"), _LLM_C_BYTES)
-    return Claim(by, None, _LLM_C_BYTES, _miscount(count, stored))
+            return TokenClaim(by, np.dtype(f"<u{width}"), _LLM_C_BYTES)
+    return TokenClaim(by, None, _LLM_C_BYTES, _miscount(count, stored))
 
 
-def _litgpt(head: bytes, size: int) -> Claim | None:
+def _litgpt(head: bytes, size: int) -> TokenClaim | None:
     if not head.startswith(b"LITPKDS") or len(head) < _LITGPT.size:
         return None
     _, _, code, count = _LITGPT.unpack_from(head)
@@ -108,29 +108,29 @@ def _litgpt(head: bytes, size: int) -> Claim | None:
     return claim
 
 
-def _safetensors(head: bytes, size: int) -> Claim | None:
+def _safetensors(head: bytes, size: int) -> TokenClaim | None:
     header = 8 + int.from_bytes(head[:8], "little")
     if head[8:10] != b'{"' or header > size:
         return None
-    return Claim("its safetensors header", None, header, "lists tensors")
+    return TokenClaim("its safetensors header", None, header, "lists tensors")
 
 
-def _megatron(path: Path) -> Claim | None:
+def _megatron(path: Path) -> TokenClaim | None:
     start = _start(index := path.with_suffix(".idx"), 32) if path.suffix == ".bin" else b""
     at = _TYPE_CODE_AT.get(start[:8])
     return _coded(index.name, start[at], 0) if at and at < len(start) else None
 
 
-def _datatrove(path: Path) -> Claim | None:
+def _datatrove(path: Path) -> TokenClaim | None:
     name = f"{path.name}.metadata"
     match = _DATATROVE.match(_start(path.with_name(name), HEAD_BYTES))
-    return match and Claim(name, np.dtype(f"<u{int(match[1])}"))
+    return match and TokenClaim(name, np.dtype(f"<u{int(match[1])}"))
 
 
-def _coded(by: str, code: int, header: int) -> Claim:
+def _coded(by: str, code: int, header: int) -> TokenClaim:
     if code in _TYPES:
-        return Claim(by, np.dtype(_TYPES[code]), header)
-    return Claim(by, None, header, f"gives the type code {code}, which is not an integer's")
+        return TokenClaim(by, np.dtype(_TYPES[code]), header)
+    return TokenClaim(by, None, header, f"gives the type code {code}, which is not an integer's")
 
 
 def _miscount(count: int, stored: int) -> str:

@@ -25,9 +25,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, Outline, describe_form, fingerprint_of
+from samerun._sources.base import BatchSource, Outline, describe_array, fingerprint_of
 from samerun._sources.fingerprints import find_files, fingerprint_files, sampled_digest
-from samerun._sources.growth import MOST_CUTS, fingerprints_up_to
+from samerun._sources.growth import MAX_OLD_ENDS, fingerprints_up_to
 from samerun._sources.tokens import headers as token_headers
 from samerun._storage.paths import Paths
 
@@ -105,7 +105,7 @@ class TokenSource(BatchSource):
         return fingerprint_of("tokens", self._width, self._dtype.str, files, *headers)
 
     def column_types(self) -> dict[str, str]:
-        return {"": describe_form(self._dtype, [self._width])}
+        return {"": describe_array(self._dtype, [self._width])}
 
     def version(self) -> object:
         files = hashlib.sha256(ascii(self._listed).encode()).hexdigest()
@@ -115,7 +115,7 @@ class TokenSource(BatchSource):
         listed = [(str(file.path), file.size, file.digest) for file in self._listed]
         low, first, types = max(low, 1), 0, self.column_types()
         # A file can end anywhere in a window, so each token of one is tried as its old end.
-        most = min(high, low + MOST_CUTS // self._width)
+        most = min(high, low + MAX_OLD_ENDS // self._width)
         skipped: set[int] = set()
         for file, finish in zip(self._listed, fingerprints_up_to(listed), strict=True):
             if first > high:

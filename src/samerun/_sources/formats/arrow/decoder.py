@@ -19,7 +19,7 @@ class DamageError(Exception):
     """pyarrow refused bytes that were read in full."""
 
 
-class _Queue(io.RawIOBase):
+class _BufferQueue(io.RawIOBase):
     def __init__(self) -> None:
         self.parts: deque[pa.Buffer] = deque()
 
@@ -35,21 +35,21 @@ class _Queue(io.RawIOBase):
         return part.slice(0, min(size, part.size))
 
 
-class Decoder:
+class BatchDecoder:
     """Decodes the messages that it is fed, without copying them. No `names` means all."""
 
     def __init__(self, schema: Any, names: Sequence[str] | None) -> None:
-        self._queue = _Queue()
+        self._queue = _BufferQueue()
         self.feed(schema)
         try:
             self.written = pa.ipc.read_schema(pa.py_buffer(schema))
             self.schema = schemas.schema_of(self.written)
-            self.places = [i for i, n in enumerate(self.schema.names) if not names or n in names]
-            options = pa.ipc.IpcReadOptions(included_fields=self.places, use_threads=False)
+            self.positions = [i for i, n in enumerate(self.schema.names) if not names or n in names]
+            options = pa.ipc.IpcReadOptions(included_fields=self.positions, use_threads=False)
             self._reader = pa.ipc.open_stream(self._queue, options=options)
         except _DAMAGE as error:
             raise DamageError(error) from None
-        self.names = [self.schema.names[place] for place in self.places]
+        self.names = [self.schema.names[position] for position in self.positions]
         self._order = [name for name in names or self.names if name in self.names]
 
     def feed(self, messages: Any) -> None:

@@ -1,6 +1,6 @@
 """Arrow IPC: files (Feather version 2) and streams. A block is a record batch.
 
-Indexing decodes every batch once, to check its buffers and to see which columns have gaps. The
+Indexing decodes every batch once, to check its buffers and to see which columns have nulls. The
 index keeps the schema and each message's place. A block is then decoded as a stream of its own: the
 schema, the dictionaries that are in force, and its batches.
 """
@@ -25,20 +25,20 @@ from samerun._sources.files.format import (
     Block,
     Decoded,
     Index,
-    Opened,
+    OpenShard,
     TableFormat,
 )
 from samerun._sources.files.index import Indexing
 from samerun._sources.files.options import Options
 from samerun._sources.files.shards import Shards
-from samerun._sources.formats.arrow.decoder import DamageError, Decoder, validate
+from samerun._sources.formats.arrow.decoder import BatchDecoder, DamageError, validate
 from samerun._sources.formats.arrow.messages import (
     BATCH,
     CONTINUATION,
     FILE_MAGIC,
     FramingError,
-    Layout,
-    Message,
+    IpcLayout,
+    IpcMessage,
     Read,
 )
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
@@ -50,7 +50,7 @@ _TINY_ROWS, _TINY_BYTES = 256, 64 << 10
 _MOST_JOINED_IN_PLACE = 16 << 20
 _MOST_COPIED = 32 << 20
 _FEATHER_1 = b"FEA1"
-_PLACE = np.dtype(
+_MESSAGE = np.dtype(
     [("start", "<i8"), ("stop", "<i8"), ("id", "<i8"), ("is_batch", "?"), ("is_delta", "?")]
 )
 
@@ -77,12 +77,12 @@ class Arrow(TableFormat):
                 f"{file.location} is a Feather version 1 file, which is not Arrow IPC. Write it "
                 "again with pyarrow.feather.write_feather."
             )
-        read = _Window(file.content).read
+        read = _MessageReader(file.content).read
         try:
-            layout = Layout(read, file.content.size, self.options.limits.record_bytes)
-            survey = _Survey(file, layout.schema, read, self.options)
+            layout = IpcLayout(read, file.content.size, self.options.limits.record_bytes)
+            indexer = _ArrowIndexer(file, layout.schema, read, self.options)
             for message in layout.messages:
-                survey.add(message)
+                indexer.add(message)
         except FramingError as error:
             raise ValueError(
                 f"{file.location} is damaged, cut off or not an Arrow file: {error}. Copy it "
@@ -90,7 +90,7 @@ class Arrow(TableFormat):
             ) from None
         if not layout.has_end:
             file.warnings.append("lacks the mark that ends an Arrow stream, so it may be cut off.")
-        return survey.finish()
+        return indexer.finish()
 
     def is_in_place(self, shards: Shards) -> bool:
         if not shards.is_local or any(shard.is_packed for shard in shards.all):
@@ -99,15 +99,15 @@ class Arrow(TableFormat):
         joined = sum(shard.details["joined"] for shard in shards.all)
         return len(layouts) == 1 and None not in layouts and joined <= _MOST_JOINED_IN_PLACE
 
-    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         details = file.shard.details
         if reason := details["damaged"].get(str(block.start)):
             raise BadRecordError(reason)
-        places = np.frombuffer(file.written[details["schema_bytes"] :], _PLACE, block.stop)
-        mine = places[block.start :]
-        wanted = np.concatenate([_in_force(places[: block.start]), mine])
+        positions = np.frombuffer(file.written[details["schema_bytes"] :], _MESSAGE, block.stop)
+        mine = positions[block.start :]
+        wanted = np.concatenate([_in_force(positions[: block.start]), mine])
         try:
-            decoder = Decoder(file.written[: details["schema_bytes"]], schema.names)
+            decoder = BatchDecoder(file.written[: details["schema_bytes"]], schema.names)
             if not decoder.names:
                 return Decoded(pa.table({"": pa.nulls(block.rows)}))
             for part in _fetch(file.content, wanted, details["layout"] is not None):
@@ -124,13 +124,13 @@ class Arrow(TableFormat):
         return Decoded(pa.concat_batches(batches) if is_simple else pa.Table.from_batches(batches))
 
 
-class _Survey:
+class _ArrowIndexer:
     """Builds a file's index from its messages, in order."""
 
     def __init__(self, file: Indexing, schema: bytes, read: Read, options: Options) -> None:
         self._file, self._schema, self._read, self._options = file, schema, read, options
         try:
-            self._decoder = Decoder(schema, options.columns)
+            self._decoder = BatchDecoder(schema, options.columns)
         except DamageError as error:
             raise FramingError(f"its schema cannot be read ({error})") from None
         for name in self._decoder.names:
@@ -141,17 +141,17 @@ class _Survey:
         self._fields: dict[str, pa.Field] = {}
         self._blocks: list[Block] = []
         self._damaged: dict[str, str] = {}
-        self._dictionaries: dict[int, list[Message]] = {}
+        self._dictionaries: dict[int, list[IpcMessage]] = {}
         self._dictionary_bytes: dict[int, int] = {}
         self._count = self._joined = self._block_bytes = 0
         self._is_compressed = self._has_failed = False
 
-    def add(self, message: Message) -> None:
+    def add(self, message: IpcMessage) -> None:
         self._is_compressed |= message.is_compressed
         if message.kind == BATCH and not message.rows:
             return
-        place = message.start, message.stop, message.dictionary_id, message.kind == BATCH
-        self._file.write(np.array([(*place, message.is_delta)], _PLACE).tobytes())
+        position = message.start, message.stop, message.dictionary_id, message.kind == BATCH
+        self._file.write(np.array([(*position, message.is_delta)], _MESSAGE).tobytes())
         self._count += 1
         if message.kind == BATCH:
             self._add_batch(message)
@@ -168,9 +168,9 @@ class _Survey:
     def finish(self) -> Index:
         decoder = self._decoder
         fields = [
-            self._fields.get(field.name, schemas.without_gaps(field)) for field in decoder.schema
+            self._fields.get(field.name, schemas.without_nulls(field)) for field in decoder.schema
         ]
-        written = [decoder.written.field(place) for place in decoder.places]
+        written = [decoder.written.field(position) for position in decoder.positions]
         kinds = sorted(zip(decoder.names, (str(_stored(f.type)) for f in written), strict=True))
         is_simple = not self._is_compressed and all(map(_is_simple, written))
         details = {
@@ -182,7 +182,7 @@ class _Survey:
         }
         return Index(pa.schema(fields), self._blocks, details)
 
-    def _add_batch(self, message: Message) -> None:
+    def _add_batch(self, message: IpcMessage) -> None:
         number, stored = self._count - 1, message.stop - message.start
         self._check_size(message, max(message.expanded, message.rows))
         try:
@@ -192,7 +192,7 @@ class _Survey:
             where = f"its record batch, at byte {message.start:,},"
             self._damaged[str(number)] = f"{where} is damaged ({str(error)[:200]})"
             self._blocks.append(Block(message.rows, number, number + 1, stored))
-            self._block_bytes = _TINY_BYTES  # It must not take sound batches with it.
+            self._block_bytes = _TINY_BYTES  # It must not take valid batches with it.
             return
         block = Block(message.rows, number, number + 1, size)
         if self._blocks and self._blocks[-1].rows < _TINY_ROWS and self._block_bytes < _TINY_BYTES:
@@ -207,10 +207,13 @@ class _Survey:
         self._blocks.append(block)
         self._block_bytes = stored
 
-    def _examine(self, message: Message) -> int:
-        """Check a batch and note its gaps. Return its size once it is decoded."""
+    def _examine(self, message: IpcMessage) -> int:
+        """Check a batch and note its nulls. Return its size once it is decoded."""
         if self._has_failed:  # A reader is not to be trusted after an error.
-            self._decoder, self._has_failed = Decoder(self._schema, self._options.columns), False
+            self._decoder, self._has_failed = (
+                BatchDecoder(self._schema, self._options.columns),
+                False,
+            )
             in_force = (each for known in self._dictionaries.values() for each in known)
             for dictionary in sorted(in_force, key=lambda each: each.start):
                 self._feed(dictionary)
@@ -225,7 +228,7 @@ class _Survey:
 
     def _observed(self, field: pa.Field, array: pa.Array) -> pa.Field:
         try:
-            return schemas.observed_field(field, as_plain(array, schemas.with_gaps(field.type)))
+            return schemas.observed_field(field, as_plain(array, schemas.with_nulls(field.type)))
         except MemoryError:
             raise
         except pa.ArrowException as error:
@@ -234,17 +237,17 @@ class _Survey:
                 f"read ({error}). Leave it out with columns=."
             ) from None
 
-    def _feed(self, message: Message) -> None:
+    def _feed(self, message: IpcMessage) -> None:
         if self._decoder.names:
             self._decoder.feed(self._read(message.start, message.stop))
 
-    def _check_size(self, message: Message, size: int) -> None:
+    def _check_size(self, message: IpcMessage, size: int) -> None:
         stored = message.stop - message.start + sum(self._dictionary_bytes.values())
         what = f"The record batch at byte {message.start:,} of {self._file.location}"
         self._options.limits.check_expanded(what, min(stored, self._file.content.file.size), size)
 
 
-class _Window:
+class _MessageReader:
     """Reads ahead, so that small messages share a request. Large ones are mapped if they can be."""
 
     def __init__(self, content: Content) -> None:
@@ -262,21 +265,21 @@ class _Window:
         return self._bytes[start - self._start : stop - self._start]
 
 
-def _in_force(places: NDArray[Any]) -> NDArray[Any]:
+def _in_force(positions: NDArray[Any]) -> NDArray[Any]:
     """Return each dictionary's last full version, and the additions to it since."""
-    places = places[~places["is_batch"]]
-    keep = np.ones(len(places), bool)
-    for key in np.unique(places["id"]):
-        is_mine = places["id"] == key
-        last = np.flatnonzero(is_mine & ~places["is_delta"]).max(initial=0)
+    positions = positions[~positions["is_batch"]]
+    keep = np.ones(len(positions), bool)
+    for key in np.unique(positions["id"]):
+        is_mine = positions["id"] == key
+        last = np.flatnonzero(is_mine & ~positions["is_delta"]).max(initial=0)
         keep[:last] &= ~is_mine[:last]
-    return places[keep]  # type: ignore[no-any-return]
+    return positions[keep]  # type: ignore[no-any-return]
 
 
-def _fetch(content: Content, places: NDArray[Any], may_be_held: bool) -> Iterator[pa.Buffer]:
+def _fetch(content: Content, positions: NDArray[Any], may_be_held: bool) -> Iterator[pa.Buffer]:
     """Yield the messages' bytes, with one read for neighbours."""
     file, ranges = content.file, list[list[int]]()
-    for start, stop in places[["start", "stop"]].tolist():
+    for start, stop in positions[["start", "stop"]].tolist():
         if ranges and ranges[-1][1] == start:
             ranges[-1][1] = stop
         else:
@@ -294,12 +297,12 @@ def _stored(kind: pa.DataType) -> pa.DataType:
 def _all_fields(field: pa.Field) -> Iterator[pa.Field]:
     yield field
     kind = getattr(field.type, "storage_type", field.type)
-    for place in range(kind.num_fields):
-        yield from _all_fields(kind.field(place))
+    for position in range(kind.num_fields):
+        yield from _all_fields(kind.field(position))
 
 
 def _is_simple(column: pa.Field) -> bool:
-    """Say whether rows of several batches can be picked and joined quickly, as they are stored."""
+    """Return whether rows of several batches can be picked and joined quickly, as they are stored."""
     encodings = (
         types.is_dictionary,
         types.is_run_end_encoded,

@@ -24,7 +24,7 @@ class FramingError(Exception):
     """The messages cannot be told apart, so the rows cannot be counted."""
 
 
-class Message(NamedTuple):
+class IpcMessage(NamedTuple):
     kind: int
     start: int
     stop: int
@@ -36,7 +36,7 @@ class Message(NamedTuple):
     is_compressed: bool = False
 
 
-class Layout:
+class IpcLayout:
     """A file's schema, as the message that starts a stream, and its other messages."""
 
     def __init__(self, read: Read, size: int, most_metadata: int) -> None:
@@ -50,17 +50,17 @@ class Layout:
         else:
             raise FramingError("it does not start with a schema")
 
-    def footer(self) -> _Table:
+    def footer(self) -> _FlatTable:
         tail = bytes(self._read(max(0, self._size - 10), self._size))
         length = int.from_bytes(tail[:4], "little")
         if tail[4:] != FILE_MAGIC or length + 18 > self._size:
             raise FramingError("it does not end with a footer")
         return self._metadata(self._size - 10 - length, length)
 
-    def _listed(self, footer: _Table) -> Iterator[Message]:
+    def _listed(self, footer: _FlatTable) -> Iterator[IpcMessage]:
         total, known = 0, set()
-        for slot, kind in ((2, DICTIONARY), (3, BATCH)):
-            for start, head, body in footer.structs(slot, "<qi4xq"):
+        for field_id, kind in ((2, DICTIONARY), (3, BATCH)):
+            for start, head, body in footer.structs(field_id, "<qi4xq"):
                 message = self._message(start) if start > 0 else None
                 if not message or (message.kind, message.stop) != (kind, start + head + body):
                     raise FramingError(f"its footer does not match the message at byte {start:,}")
@@ -72,7 +72,7 @@ class Layout:
                     known.add(message.dictionary_id)
                 yield message
 
-    def _following(self, at: int) -> Iterator[Message]:
+    def _following(self, at: int) -> Iterator[IpcMessage]:
         while at < self._size and (message := self._message(at)):
             if message.kind not in (DICTIONARY, BATCH):
                 raise FramingError(f"the message at byte {at:,} is not a record batch")
@@ -83,7 +83,7 @@ class Layout:
         if any(rest) or self._size - at > 4096:
             raise FramingError(f"more follows the end of its stream, at byte {at:,}")
 
-    def _message(self, start: int) -> Message | None:
+    def _message(self, start: int) -> IpcMessage | None:
         """Return None for the mark that ends a stream."""
         prefix = bytes(self._read(start, start + 8))
         skip = 4 * prefix.startswith(CONTINUATION)  # Writers before Arrow 0.15 left it out.
@@ -95,7 +95,7 @@ class Layout:
         kind, stop = metadata.number(1, "B"), body + metadata.number(3, "<q")
         if not body <= stop <= self._size:
             raise FramingError(f"the message at byte {start:,} runs past its end")
-        message = Message(kind, start, stop)
+        message = IpcMessage(kind, start, stop)
         if kind not in (DICTIONARY, BATCH):
             return message
         batch = metadata.table(2)
@@ -106,12 +106,12 @@ class Layout:
         rows = batch.number(0, "<q")
         if rows < 0 or rows != next(batch.structs(1, "<qq"), [rows])[0]:
             raise FramingError(f"the message at byte {start:,} claims {rows:,} rows")
-        if not batch.place(3) and _EARLY_COMPRESSION not in metadata.data:
+        if not batch.position(3) and _EARLY_COMPRESSION not in metadata.data:
             return message._replace(rows=rows, expanded=stop - body)
         expanded = self._expanded(batch, body, stop)
         return message._replace(rows=rows, expanded=expanded, is_compressed=True)
 
-    def _expanded(self, batch: _Table, body: int, stop: int) -> int:
+    def _expanded(self, batch: _FlatTable, body: int, stop: int) -> int:
         total = 0
         for offset, length in batch.structs(2, "<qq"):
             # pyarrow refuses the other buffers before it allocates anything.
@@ -120,55 +120,55 @@ class Layout:
                 total += length if claim < 0 else claim  # -1 means that it is stored as it is.
         return total
 
-    def _metadata(self, start: int, length: int) -> _Table:
+    def _metadata(self, start: int, length: int) -> _FlatTable:
         if start + length > self._size:
             raise FramingError(f"the metadata at byte {start:,} runs past its end")
         if length > self._most_metadata:
             raise FramingError(f"it has {length:,} bytes of metadata, past the limit")
         data = bytes(self._read(start, start + length))
-        return _Table(data, _unpack("<I", data, 0)[0])
+        return _FlatTable(data, _unpack("<I", data, 0)[0])
 
 
-class _Table(NamedTuple):
+class _FlatTable(NamedTuple):
     """A FlatBuffers table. A *slot* is a field's number in its definition."""
 
     data: bytes
     at: int
 
-    def place(self, slot: int) -> int:
+    def position(self, field_id: int) -> int:
         """Return where a field is, or 0 if it was left at its default."""
-        slots = self.at - _unpack("<i", self.data, self.at)[0]
-        if 4 + 2 * slot >= _unpack("<H", self.data, slots)[0]:
+        vtable = self.at - _unpack("<i", self.data, self.at)[0]
+        if 4 + 2 * field_id >= _unpack("<H", self.data, vtable)[0]:
             return 0
-        offset: int = _unpack("<H", self.data, slots + 4 + 2 * slot)[0]
+        offset: int = _unpack("<H", self.data, vtable + 4 + 2 * field_id)[0]
         return offset and self.at + offset
 
-    def number(self, slot: int, code: str) -> int:
-        place = self.place(slot)
-        return place and int(_unpack(code, self.data, place)[0])
+    def number(self, field_id: int, code: str) -> int:
+        position = self.position(field_id)
+        return position and int(_unpack(code, self.data, position)[0])
 
-    def table(self, slot: int) -> _Table:
-        if not (place := self.place(slot)):
+    def table(self, field_id: int) -> _FlatTable:
+        if not (position := self.position(field_id)):
             raise FramingError("its metadata lacks a part")
-        return _Table(self.data, place + _unpack("<I", self.data, place)[0])
+        return _FlatTable(self.data, position + _unpack("<I", self.data, position)[0])
 
-    def structs(self, slot: int, code: str) -> Iterator[tuple[int, ...]]:
-        if self.place(slot):
-            start, size = self.table(slot).at, struct.calcsize(code)
+    def structs(self, field_id: int, code: str) -> Iterator[tuple[int, ...]]:
+        if self.position(field_id):
+            start, size = self.table(field_id).at, struct.calcsize(code)
             for number in range(_unpack("<I", self.data, start)[0]):
                 yield _unpack(code, self.data, start + 4 + number * size)
 
 
 def schema_metadata(file: bytes) -> list[tuple[bytes, bytes]]:
     """Return the pairs in a file's schema. pyarrow makes a dict of them, which loses repeats."""
-    footer = Layout(lambda start, stop: file[start:stop], len(file), len(file)).footer()
+    footer = IpcLayout(lambda start, stop: file[start:stop], len(file), len(file)).footer()
     data, schema = footer.data, footer.table(1)
 
-    def text(pair: _Table, slot: int) -> bytes:
-        return b"".join(bytes(byte) for byte in pair.structs(slot, "B"))
+    def text(pair: _FlatTable, field_id: int) -> bytes:
+        return b"".join(bytes(byte) for byte in pair.structs(field_id, "B"))
 
     offsets = enumerate(offset for (offset,) in schema.structs(2, "<I"))
-    pairs = [_Table(data, schema.table(2).at + 4 + 4 * i + offset) for i, offset in offsets]
+    pairs = [_FlatTable(data, schema.table(2).at + 4 + 4 * i + offset) for i, offset in offsets]
     return [(text(pair, 0), text(pair, 1)) for pair in pairs]
 
 
@@ -178,7 +178,7 @@ def _unpack(code: str, data: Any, at: int) -> tuple[int, ...]:
     return struct.unpack_from(code, data, at)
 
 
-def _schema_message(footer: _Table) -> bytes:
+def _schema_message(footer: _FlatTable) -> bytes:
     """Wrap a footer in a message whose header is the footer's schema.
 
     Not every writer repeats the schema at the start of a file, and writing it anew with pyarrow

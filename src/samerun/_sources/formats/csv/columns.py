@@ -14,16 +14,16 @@ from samerun._errors import show
 from samerun._sources.formats.csv import values
 
 _TEXT, _FLOAT, _SIGNED, _UNSIGNED = pa.large_string(), pa.float64(), pa.int64(), pa.uint64()
-_NEGATIVE, _WIDE, _ONLY_GAPS = b"csv.negative", b"csv.wide", b"csv.only_gaps"
+_NEGATIVE, _WIDE, _ONLY_NULLS = b"csv.negative", b"csv.wide", b"csv.only_gaps"
 
 
 def common_field(a: pa.Field, b: pa.Field) -> pa.Field:
     """Return the column that two parts of it make together."""
-    for gaps, other in ((a, b), (b, a)):
-        if pa.types.is_null(gaps.type):
+    for nulls, other in ((a, b), (b, a)):
+        if pa.types.is_null(nulls.type):
             return other.with_nullable(True)
-    for gaps, other in ((a, b), (b, a)):
-        if _ONLY_GAPS in (gaps.metadata or {}):
+    for nulls, other in ((a, b), (b, a)):
+        if _ONLY_NULLS in (nulls.metadata or {}):
             return other.with_nullable(True)
     kinds, notes = {a.type, b.type}, (a.metadata or {}) | (b.metadata or {})
     if len(kinds) == 1:
@@ -43,7 +43,7 @@ class _Reading:
     total: float
 
 
-class Column:
+class CsvColumn:
     def __init__(self, name: str, marks: str) -> None:
         """`marks` are the decimal marks to try. Without any, the column is text."""
         self.name, self._marks = name, marks
@@ -52,7 +52,7 @@ class Column:
         self.example: str | None = None
         """A cell with a point or a comma."""
         self.has_comma = self.has_bare = self.has_sure_fraction = False
-        self._has_values = self._has_empty = self._has_gaps = self._has_gap_words = False
+        self._has_values = self._has_empty = self._has_nulls = self._has_null_words = False
 
     def add(self, cells: pa.Array) -> None:
         sizes = values.lengths(cells)
@@ -60,15 +60,15 @@ class Column:
         if not self._marks:
             return
         cells, flags = values.present(cells)
-        self._has_gaps |= len(cells) < len(flags)
-        self._has_gap_words |= not len(cells) and bool(sizes.any())
+        self._has_nulls |= len(cells) < len(flags)
+        self._has_null_words |= not len(cells) and bool(sizes.any())
         if not len(cells):
             return
         self._has_values = True
         text = values.joined(cells)
         has_marks, reading = b"." in text or b"," in text, None
-        for place, mark in enumerate(self._marks):
-            reading = _read(self.name, cells, mark) if has_marks or not place else reading
+        for i, mark in enumerate(self._marks):
+            reading = _read(self.name, cells, mark) if has_marks or not i else reading
             known = self.readings.pop(mark, None)
             if reading and known:
                 field = common_field(known.field, reading.field)
@@ -90,11 +90,11 @@ class Column:
 
     def field(self, mark: str | None) -> pa.Field:
         if mark in self.readings:
-            return self.readings[mark].field.with_nullable(self._has_gaps)
+            return self.readings[mark].field.with_nullable(self._has_nulls)
         if self._has_values or not self._marks:
             return pa.field(self.name, _TEXT, self._has_empty)
-        if self._has_gap_words:
-            return pa.field(self.name, _TEXT, True, {_ONLY_GAPS: b""})
+        if self._has_null_words:
+            return pa.field(self.name, _TEXT, True, {_ONLY_NULLS: b""})
         return pa.field(self.name, pa.null())
 
 
@@ -110,7 +110,7 @@ def _read(name: str, cells: pa.Array, mark: str) -> _Reading | None:
 
 
 def decimal_marks(
-    columns: list[Column], wanted: list[bool], delimiter: str, given: str | None, location: str
+    columns: list[CsvColumn], wanted: list[bool], delimiter: str, given: str | None, location: str
 ) -> list[str | None]:
     """Return each column's decimal mark, or None for text. Where one cannot tell, the others do."""
     if given:
@@ -142,7 +142,7 @@ def decimal_marks(
     return marks
 
 
-def _ambiguous(column: Column, readings: str, options: str, location: str) -> ValueError:
+def _ambiguous(column: CsvColumn, readings: str, options: str, location: str) -> ValueError:
     return ValueError(
         f"The column {column.name!r} of {location} has values like {show(column.example)}, which "
         f"could hold {readings}. Pass {options}, or text_columns=[{column.name!r}] to keep them "

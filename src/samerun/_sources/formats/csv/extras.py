@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._sources.formats.csv import header, values
-from samerun._sources.formats.csv.columns import Column
-from samerun._sources.formats.csv.layout import Layout
-from samerun._sources.formats.csv.syntax import Piece
+from samerun._sources.formats.csv.columns import CsvColumn
+from samerun._sources.formats.csv.layout import CsvLayout
+from samerun._sources.formats.csv.syntax import CsvChunk
 
 FOOTER_ROWS = 8
 
@@ -29,27 +29,27 @@ _NOTE = re.compile(
 )
 
 
-def without_extras(piece: Piece, layout: Layout, location: str) -> Piece:
+def without_extras(chunk: CsvChunk, layout: CsvLayout, location: str) -> CsvChunk:
     """Leave out blank rows and repeated headers, and the spaces of a padded dialect."""
-    table, names = piece.table, layout.names
+    table, names = chunk.table, layout.names
     if layout.dialect.is_padded:
         table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
     if not table.num_rows:
-        return piece
-    is_extra = _rows_of(table, lambda place: [""], values.SPACES)
-    if len(names) == 1:  # There, "" is how a gap is written.
+        return chunk
+    is_extra = _rows_of(table, lambda i: [""], values.SPACES)
+    if len(names) == 1:  # There, "" is how a null is written.
         is_extra &= values.lengths(table.column(0).combine_chunks()) > 0
     if layout.is_header_clear or (len(names) > 1 and any(map(header.is_word, names))):
-        is_header = _rows_of(table, lambda place: [names[place]], _AROUND_NAMES)
+        is_header = _rows_of(table, lambda i: [names[i]], _AROUND_NAMES)
         if layout.is_header_clear:
             _check_order(table, names, is_header | is_extra, location)
         is_extra |= is_header
-    is_extra[list(piece.bad)] = False
+    is_extra[list(chunk.bad)] = False
     if not is_extra.any():
-        return piece._replace(table=table)
+        return chunk._replace(table=table)
     before = np.cumsum(is_extra)
-    bad = {row - int(before[row]): reason for row, reason in piece.bad.items()}
-    return Piece(piece.size, table.filter(values.mask(~is_extra)), bad)
+    bad = {row - int(before[row]): reason for row, reason in chunk.bad.items()}
+    return CsvChunk(chunk.size, table.filter(values.mask(~is_extra)), bad)
 
 
 def _rows_of(
@@ -57,10 +57,10 @@ def _rows_of(
 ) -> NDArray[np.bool_]:
     """Say of each row whether each of its cells is one of those allowed in its place."""
     flags = np.ones(table.num_rows, bool)
-    for place in range(table.num_columns):
-        cells = table.column(place).combine_chunks()
-        cells = pc.utf8_trim(cells.filter(values.mask(flags)) if place else cells, around)
-        flags[flags.copy()] = values.to_numpy(pc.is_in(cells, values.texts(allowed(place))))
+    for i in range(table.num_columns):
+        cells = table.column(i).combine_chunks()
+        cells = pc.utf8_trim(cells.filter(values.mask(flags)) if i else cells, around)
+        flags[flags.copy()] = values.to_numpy(pc.is_in(cells, values.texts(allowed(i))))
         if not flags.any():
             break
     return flags
@@ -86,8 +86,8 @@ def is_called_total(cells: list[str]) -> bool:
     return any(map(header.is_value, cells)) and any(map(_TOTAL.fullmatch, cells))
 
 
-def is_total(cells: list[str], columns: list[Column]) -> bool:
-    """Say whether a cell is the sum of its column, to the digits that it shows."""
+def is_total(cells: list[str], columns: list[CsvColumn]) -> bool:
+    """Return whether a cell is the sum of its column, to the digits that it shows."""
     for cell, column in zip(cells, columns, strict=True):
         for mark, reading in column.readings.items():
             if number := values.numbers(values.texts([cell]), mark):

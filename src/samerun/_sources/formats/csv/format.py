@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._sources.files.encodings import head_text, prepare_text
-from samerun._sources.files.format import Block, Decoded, Index, Opened, TableFormat
+from samerun._sources.files.format import Block, Decoded, Index, OpenShard, TableFormat
 from samerun._sources.files.index import BLOCK_BYTES, Indexing
 from samerun._sources.files.schema import unique_names
 from samerun._sources.formats.csv import columns, extras, values
-from samerun._sources.formats.csv.columns import Column
-from samerun._sources.formats.csv.layout import Layout, find_layout, has_escaped_quotes, is_table
-from samerun._sources.formats.csv.syntax import Dialect, Piece, Read, pieces
+from samerun._sources.formats.csv.columns import CsvColumn
+from samerun._sources.formats.csv.layout import CsvLayout, find_layout, has_escaped_quotes, is_table
+from samerun._sources.formats.csv.syntax import CsvChunk, Dialect, Read, parse_chunks
 
 
 class Csv(TableFormat):
@@ -58,8 +58,10 @@ class Csv(TableFormat):
                 "Pass header=False if it is data, skip_lines= if it is a title, or header=True."
             )
         names, as_text = unique_names(layout.names), options.text_columns or ()
-        found = [Column(name, "" if name in as_text else options.decimal or ".,") for name in names]
-        blocks = self._survey(file, layout, found)
+        found = [
+            CsvColumn(name, "" if name in as_text else options.decimal or ".,") for name in names
+        ]
+        blocks = self._scan(file, layout, found)
         if blocks and (unknown := [name for name in as_text if name not in names]):
             raise ValueError(
                 f"text_columns= names {show(unknown[0])}, which is not a column of "
@@ -73,11 +75,11 @@ class Csv(TableFormat):
             fields.pop()
         return Index(pa.schema(fields), blocks, {"layout": layout, "marks": marks})
 
-    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         dialect, *rest = file.shard.details["layout"]
-        layout, marks = Layout(Dialect(*dialect), *rest), file.shard.details["marks"]
+        layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text = file.content.read(block.start, block.stop)
-        parts = self._pieces(
+        parts = self._chunks(
             lambda start, stop: text[start:stop], range(len(text)), layout, file.shard.file.location
         )
         whole = _join(list(parts))
@@ -85,15 +87,13 @@ class Csv(TableFormat):
         good = _good_rows(whole)
         table = whole.table.filter(values.mask(good)) if whole.bad else whole.table
         kinds, arrays = {field.name: field.type for field in schema}, {}
-        for place, name in enumerate(file.shard.schema.names):
+        for i, name in enumerate(file.shard.schema.names):
             if name in kinds:
-                cells = table.column(place).combine_chunks()
-                arrays[name] = values.spread(
-                    columns.convert(cells, kinds[name], marks[place]), good
-                )
+                cells = table.column(i).combine_chunks()
+                arrays[name] = values.spread(columns.convert(cells, kinds[name], marks[i]), good)
         return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
 
-    def row_spans(self, file: Opened, rows: range) -> NDArray[np.int64] | None:
+    def row_spans(self, file: OpenShard, rows: range) -> NDArray[np.int64] | None:
         parts, first = [np.empty((0, 2), np.int64)], 0
         for block in file.shard.blocks:
             if first < rows.stop and rows.start < first + block.rows:
@@ -104,32 +104,36 @@ class Csv(TableFormat):
             first += block.rows
         return np.concatenate(parts)
 
-    def _pieces(self, read: Read, span: range, layout: Layout, location: str) -> Iterator[Piece]:
+    def _chunks(
+        self, read: Read, span: range, layout: CsvLayout, location: str
+    ) -> Iterator[CsvChunk]:
         most_bytes = self.options.limits.record_bytes
-        for piece in pieces(read, span, layout.dialect, len(layout.names), most_bytes, location):
-            yield extras.without_extras(piece, layout, location)
+        for chunk in parse_chunks(
+            read, span, layout.dialect, len(layout.names), most_bytes, location
+        ):
+            yield extras.without_extras(chunk, layout, location)
 
-    def _survey(self, file: Indexing, layout: Layout, found: list[Column]) -> list[Block]:
+    def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
         """Cut the blocks, and show each column its cells."""
         blocks = [Block(0, layout.start, layout.start, 0)]
-        tail: list[Piece] = []
+        tail: list[CsvChunk] = []
         span = range(layout.start, file.content.size)
-        for piece in self._pieces(file.content.read, span, layout, file.location):
+        for chunk in self._chunks(file.content.read, span, layout, file.location):
             rows, start, stop, size = blocks.pop()
             if stop - start >= BLOCK_BYTES:
                 blocks.append(Block(rows, start, stop, size))
                 rows, start, size = 0, stop, 0
-            size += piece.table.nbytes
-            blocks.append(Block(rows + piece.table.num_rows, start, stop + piece.size, size))
+            size += chunk.table.nbytes
+            blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
             # The last rows wait until it is known whether they are a footer.
-            both = _join([*tail, piece])
+            both = _join([*tail, chunk])
             cut = max(0, both.table.num_rows - extras.FOOTER_ROWS)
             _add(_rows(both, 0, cut), found)
             tail = [_rows(both, cut, both.table.num_rows)]
         footer = _add_last_rows(tail[0], found, file) if tail else 0
-        for place in reversed(range(len(blocks))):
-            dropped = min(footer, blocks[place].rows)
-            blocks[place] = blocks[place]._replace(rows=blocks[place].rows - dropped)
+        for i in reversed(range(len(blocks))):
+            dropped = min(footer, blocks[i].rows)
+            blocks[i] = blocks[i]._replace(rows=blocks[i].rows - dropped)
             footer -= dropped
         return [block for block in blocks if block.rows]
 
@@ -149,13 +153,13 @@ def _line_spans(text: bytes) -> NDArray[np.int64]:
     return spans
 
 
-def _ends_with_delimiter(layout: Layout, fields: list[pa.Field]) -> bool:
-    """Say whether just the last column has neither a name nor a value."""
+def _ends_with_delimiter(layout: CsvLayout, fields: list[pa.Field]) -> bool:
+    """Return whether just the last column has neither a name nor a value."""
     last = zip(layout.names[-2:], fields[-2:], strict=True)
     return [not name and pa.types.is_null(field.type) for name, field in last] == [False, True]
 
 
-def _add_last_rows(tail: Piece, found: list[Column], file: Indexing) -> int:
+def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> int:
     """Add those that are data, and return how many are a footer."""
     cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.table.columns]
     rows = [list(row) for row in zip(*cells, strict=True)]
@@ -180,28 +184,28 @@ def _add_last_rows(tail: Piece, found: list[Column], file: Indexing) -> int:
     return len(rows) - count
 
 
-def _add(piece: Piece, found: list[Column]) -> None:
-    table = piece.table.filter(values.mask(_good_rows(piece))) if piece.bad else piece.table
+def _add(chunk: CsvChunk, found: list[CsvColumn]) -> None:
+    table = chunk.table.filter(values.mask(_good_rows(chunk))) if chunk.bad else chunk.table
     for column, cells in zip(found, table.columns, strict=True):
         if len(cells):
             column.add(cells.combine_chunks())
 
 
-def _good_rows(piece: Piece) -> NDArray[np.bool_]:
-    flags = np.ones(piece.table.num_rows, bool)
-    flags[list(piece.bad)] = False
+def _good_rows(chunk: CsvChunk) -> NDArray[np.bool_]:
+    flags = np.ones(chunk.table.num_rows, bool)
+    flags[list(chunk.bad)] = False
     return flags
 
 
-def _rows(piece: Piece, start: int, stop: int) -> Piece:
-    bad = {row - start: reason for row, reason in piece.bad.items() if start <= row < stop}
-    return Piece(0, piece.table.slice(start, stop - start), bad)
+def _rows(chunk: CsvChunk, start: int, stop: int) -> CsvChunk:
+    bad = {row - start: reason for row, reason in chunk.bad.items() if start <= row < stop}
+    return CsvChunk(0, chunk.table.slice(start, stop - start), bad)
 
 
-def _join(parts: list[Piece]) -> Piece:
+def _join(parts: list[CsvChunk]) -> CsvChunk:
     bad: dict[int, str] = {}
     first = 0
     for part in parts:
         bad |= {first + row: reason for row, reason in part.bad.items()}
         first += part.table.num_rows
-    return Piece(0, pa.concat_tables([part.table for part in parts]), bad)
+    return CsvChunk(0, pa.concat_tables([part.table for part in parts]), bad)

@@ -32,26 +32,26 @@ def is_word(cell: str) -> bool:
 
 def value_columns(rows: Sequence[Row]) -> list[int]:
     """Return the columns that hold mostly numbers, dates or booleans."""
-    places = []
-    for place, column in enumerate(zip(*rows, strict=True)):
+    positions = []
+    for i, column in enumerate(zip(*rows, strict=True)):
         cells = [cell for cell in column if cell not in MISSING]
         if 3 * sum(map(is_value, cells)) > 2 * len(cells):
-            places.append(place)
-    return places
+            positions.append(i)
+    return positions
 
 
 def is_clear_header(row: Row, below: Sequence[Row]) -> bool:
-    """Say whether a row has words above values, and no value of its own but years."""
+    """Return whether a row has words above values, and no value of its own but years."""
     has_values = any(is_value(cell) and not _YEAR.fullmatch(cell) for cell in row)
-    return not has_values and any(is_word(row[place]) for place in value_columns(below))
+    return not has_values and any(is_word(row[i]) for i in value_columns(below))
 
 
 def is_header(row: Row, below: Sequence[Row]) -> bool | None:
-    """Say whether a table's first row is its header, or None if it could be either."""
+    """Return whether a table's first row is its header, or None if it could be either."""
     below = [other for other in below if other != row]
-    places = value_columns(below)
-    words = sum(is_word(row[place]) for place in places)
-    own = [place for place, cell in enumerate(row) if is_value(cell)]
+    positions = value_columns(below)
+    words = sum(is_word(row[i]) for i in positions)
+    own = [i for i, cell in enumerate(row) if is_value(cell)]
     if not own:
         # Among text, only cells that come again, or that share a form, tell data from names.
         repeats = (sum(other[p] == cell for other in below) for p, cell in enumerate(row) if cell)
@@ -62,11 +62,11 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
         return None if len(below) > 1 and _is_like_below(row, below, _serial_kind) else True
     if not below:
         return False
-    labels = [row[place] for place in own]
-    under = [other[place] for other in below for place in own if other[place] not in MISSING]
+    labels = [row[i] for i in own]
+    under = [other[i] for other in below for i in own if other[i] not in MISSING]
     if words:
         return True if words >= len(own) or _are_steps(labels) else None
-    if all(map(_YEAR.fullmatch, labels)) and _are_steps(labels) and set(own) & set(places):
+    if all(map(_YEAR.fullmatch, labels)) and _are_steps(labels) and set(own) & set(positions):
         is_over_years = 2 * sum(bool(_YEAR.fullmatch(cell)) for cell in under) > len(under)
         if len(labels) == 1:
             return False if is_over_years else None
@@ -76,18 +76,18 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
         if row[0] == "" and below[0][0] == "0":
             return True
         if len(labels) > 1 and all(row) and not any(map(str.isdigit, under)):
-            named = [place for place in range(len(row)) if place not in own]
+            named = [i for i in range(len(row)) if i not in own]
             return None if any(other[p] == row[p] for other in below for p in named) else True
         has_fractions = any("." in cell for cell in under)
         if len(labels) > 3 - has_fractions and below[0][0] != str(len(labels)):
             return None
-    if not set(own) & set(places):  # Numbers above text, as in "id,2024" over "a,high".
+    if not set(own) & set(positions):  # Numbers above text, as in "id,2024" over "a,high".
         return True if any(map(is_word, row)) and all(map(_YEAR.fullmatch, labels)) else None
     return False
 
 
 def is_doubtful(row: Row, below: Sequence[Row]) -> bool:
-    """Say whether a row above text has gaps like a title, or sentences like those below it.
+    """Return whether a row above text has nulls like a title, or sentences like those below it.
 
     A survey's questions are not like its answers.
     """
@@ -99,10 +99,10 @@ def is_doubtful(row: Row, below: Sequence[Row]) -> bool:
 
 
 def _is_like_below(row: Row, below: Sequence[Row], kind: Callable[[str], str | None]) -> bool:
-    """Say whether a cell has a kind, and most of its column has the same."""
+    """Return whether a cell has a kind, and most of its column has the same."""
     return any(
-        2 * sum(kind(other[place]) == own for other in below) > len(below)
-        for place, own in enumerate(map(kind, row))
+        2 * sum(kind(other[i]) == own for other in below) > len(below)
+        for i, own in enumerate(map(kind, row))
         if own
     )
 
@@ -117,8 +117,8 @@ def _address_kind(cell: str) -> str | None:
 
 def _serial_kind(cell: str) -> str | None:
     """Return a short cell without its numbers, if it has any, as "LJ001-0002" does."""
-    form, count = re.subn(r"[0-9]+", "0", cell) if len(cell) < 100 else ("", 0)
-    return form if count else None
+    pattern, count = re.subn(r"[0-9]+", "0", cell) if len(cell) < 100 else ("", 0)
+    return pattern if count else None
 
 
 def _sentence_kind(cell: str) -> str | None:
@@ -128,6 +128,6 @@ def _sentence_kind(cell: str) -> str | None:
 
 
 def _are_steps(labels: list[str]) -> bool:
-    """Say whether values only rise or only fall, as years, dates and wavelengths do."""
+    """Return whether values only rise or only fall, as years, dates and wavelengths do."""
     keys = [(len(re.split(r"[.,]", label)[0]), label) for label in labels]
     return len(set(keys)) == len(keys) and keys in (sorted(keys), sorted(keys, reverse=True))

@@ -27,7 +27,7 @@ _HINT = re.compile(rb'"?sep=([\t -!#-~])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _QUOTED_IN_TSV = re.compile(rb'(?<![^\t\r\n])"[^"]*+(?:""[^"]*+)*+"(?![^\t\r\n])')
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     dialect: Dialect
     start: int
     """Of the first row of data."""
@@ -56,7 +56,7 @@ class _Line(NamedTuple):
         return self.cells[0].startswith("#")
 
 
-class _Sample(NamedTuple):
+class _Trial(NamedTuple):
     """The lines that are not blank, as one dialect splits them."""
 
     dialect: Dialect
@@ -70,7 +70,7 @@ class _Sample(NamedTuple):
 
 
 def is_table(head: bytes, delimiters: str) -> bool:
-    """Say whether text is clearly a table: equal rows, and a column of values or plain names."""
+    """Return whether text is clearly a table: equal rows, and a column of values or plain names."""
     for delimiter in delimiters:
         lines = _lines(head, Dialect(delimiter), is_all=False)
         rows = [line.cells for line in lines]
@@ -82,7 +82,7 @@ def is_table(head: bytes, delimiters: str) -> bool:
     return False
 
 
-def find_layout(content: Content, start: int, options: Options, usual: str) -> Layout | None:
+def find_layout(content: Content, start: int, options: Options, usual: str) -> CsvLayout | None:
     """Return None for a file of blank lines. `usual` is the delimiter that the format implies."""
     location, limit = content.file.location, options.limits.record_bytes
     start = _after_lines(content, start, options.skip_lines or 0)
@@ -93,30 +93,30 @@ def find_layout(content: Content, start: int, options: Options, usual: str) -> L
     while True:
         head, is_all = content.read(start, start + size), start + size >= content.size
         if is_all or size >= limit or head.count(b"\n") + head.count(b"\r"):
-            sample = _likeliest(head, delimiters, is_all, options)
-            if is_all or len(sample.lines) >= 20 or (size >= min(limit, 1 << 24) and sample.lines):
+            trial = _likeliest(head, delimiters, is_all, options)
+            if is_all or len(trial.lines) >= 20 or (size >= min(limit, 1 << 24) and trial.lines):
                 break
         if size >= limit:
             raise too_long(location, limit)
         size *= 4
-    if not sample.lines:
+    if not trial.lines:
         return None
-    if sample.width > MOST_COLUMNS:
+    if trial.width > MOST_COLUMNS:
         raise ValueError(
             f"{location} has more than {MOST_COLUMNS:,} columns. Pass its delimiter= or format=."
         )
     if options.delimiter is None and not hint:
         _check_format(head, location)
-        _check_one_column(sample, location)
-    layout = _layout(sample, options, location)
+        _check_one_column(trial, location)
+    layout = _layout(trial, options, location)
     if layout.dialect.delimiter == "\t" and b'"' not in head:
         is_quoted = not _has_bare_quotes(_around_first_quote(content, start + len(head)))
         layout = layout._replace(dialect=layout.dialect._replace(is_quoted=is_quoted))
     return layout._replace(start=start + layout.start)
 
 
-def has_escaped_quotes(content: Content, layout: Layout) -> bool:
-    """Say whether the first rows write a quote inside quotes with a backslash, as Spark does."""
+def has_escaped_quotes(content: Content, layout: CsvLayout) -> bool:
+    """Return whether the first rows write a quote inside quotes with a backslash, as Spark does."""
     ends = re.escape(layout.dialect.delimiter.encode()) + rb"\r\n"
     pattern = rb'(?<![^%s])"[^"\r\n]*+(?<=\\)"[^"%s]' % (ends, ends)
     head = content.read(layout.start, layout.start + _SAMPLE_BYTES)
@@ -132,10 +132,10 @@ def _check_format(head: bytes, location: str) -> None:
         )
 
 
-def _check_one_column(sample: _Sample, location: str) -> None:
+def _check_one_column(trial: _Trial, location: str) -> None:
     """Refuse a single column that a rarer delimiter would cut into a table with numbers."""
-    cells = [line.cells[0] for line in sample.lines if not line.is_comment]
-    if sample.width > 1 or len(cells) < 2 or header.is_value(cells[0]):
+    cells = [line.cells[0] for line in trial.lines if not line.is_comment]
+    if trial.width > 1 or len(cells) < 2 or header.is_value(cells[0]):
         return
     for delimiter in _RARE_DELIMITERS:
         rows = [cell.split(delimiter, MOST_COLUMNS) for cell in cells[:20]]
@@ -166,7 +166,7 @@ def _around_first_quote(content: Content, start: int) -> bytes:
 
 
 def _has_bare_quotes(text: bytes) -> bool:
-    """Say whether tab-separated text was written without quoting, so that its quotes are text."""
+    """Return whether tab-separated text was written without quoting, so that its quotes are text."""
     rest, quoted = _QUOTED_IN_TSV.subn(b"", text)
     return sum(b'"' in line for line in rest.splitlines()) >= max(quoted, 1)
 
@@ -188,7 +188,7 @@ def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
 
 
 def _is_padded(head: bytes, dialect: Dialect) -> bool:
-    """Say whether a space follows every delimiter outside quotes, unless a quote does."""
+    """Return whether a space follows every delimiter outside quotes, unless a quote does."""
     text = re.sub(rb'"[^"]*+"|(?m:^#.*)', b'"', head[: 1 << 14])
     delimiter = re.escape(dialect.delimiter.encode())
     is_tight = re.search(rb'%s[^ "\r\n%s]' % (delimiter, delimiter), text)
@@ -197,11 +197,11 @@ def _is_padded(head: bytes, dialect: Dialect) -> bool:
     )
 
 
-def _likeliest(head: bytes, delimiters: str, is_all: bool, options: Options) -> _Sample:
-    best = _sample(head, delimiters[0], is_all, options)
+def _likeliest(head: bytes, delimiters: str, is_all: bool, options: Options) -> _Trial:
+    best = _try_delimiter(head, delimiters[0], is_all, options)
     for delimiter in dict.fromkeys(delimiters):
         if delimiter != delimiters[0] and delimiter.encode() in head:
-            other = _sample(head, delimiter, is_all, options)
+            other = _try_delimiter(head, delimiter, is_all, options)
             # One column of TSV may be sentences with commas.
             is_prose = delimiters[0] == "\t" and other.dialect.is_padded
             if other.rank > best.rank and not (is_prose and len(other.lines[0].cells) == 1):
@@ -209,7 +209,7 @@ def _likeliest(head: bytes, delimiters: str, is_all: bool, options: Options) -> 
     return best
 
 
-def _sample(head: bytes, delimiter: str, is_all: bool, options: Options) -> _Sample:
+def _try_delimiter(head: bytes, delimiter: str, is_all: bool, options: Options) -> _Trial:
     dialect = Dialect(delimiter, delimiter != "\t" or not _has_bare_quotes(head))
     dialect = dialect._replace(is_padded=_is_padded(head, dialect))
     lines = _lines(head, dialect, is_all)
@@ -228,37 +228,37 @@ def _sample(head: bytes, delimiter: str, is_all: bool, options: Options) -> _Sam
     if not is_table:
         width, titles = len(first), 0
     if width == 1:
-        return _Sample(dialect._replace(is_padded=False), lines, 1, (0,))
+        return _Trial(dialect._replace(is_padded=False), lines, 1, (0,))
     below = [row for row in rows[titles + 1 :] if len(row) == width]
     is_sure = titles + 1 + len(below) == len(rows) and header.is_clear_header(
         [*rows[titles], ""][:width], below[:20]
     )
     share, values = fitting[width] / len(rows), len(header.value_columns(below[:20])) / width
-    return _Sample(dialect, lines, width, (1 + is_table, is_sure, not titles, share, values))
+    return _Trial(dialect, lines, width, (1 + is_table, is_sure, not titles, share, values))
 
 
 def _fits(names: header.Row, width: int, rows: list[header.Row]) -> bool:
-    """Say whether a row has this width, but for a delimiter at the end of it or of the others."""
+    """Return whether a row has this width, but for a delimiter at the end of it or of the others."""
     if len(names) + 1 == width > 2:
         return not any(row[-1] for row in rows if len(row) == width)
     return len(names) == width or (len(names) == width + 1 and not names[-1] and width > 1)
 
 
-def _layout(sample: _Sample, options: Options, location: str) -> Layout:
-    lines, width = sample.lines, sample.width
-    number = 0 if options.skip_lines is not None else _first_of_table(sample)
-    first, below = lines[number], sample.below(number)
+def _layout(trial: _Trial, options: Options, location: str) -> CsvLayout:
+    lines, width = trial.lines, trial.width
+    number = 0 if options.skip_lines is not None else _first_of_table(trial)
+    first, below = lines[number], trial.below(number)
     fits = _fits(first.cells, width, below)
     names = [*first.cells, ""][:width] if fits else first.cells
     if options.header is False:
         if number:
-            _check_titles(sample, number, location)
-        return Layout(sample.dialect, first.start, [""] * width)
+            _check_titles(trial, number, location)
+        return CsvLayout(trial.dialect, first.start, [""] * width)
     if not fits:
         below = []
     is_clear = header.is_clear_header(names, below)
     if number and not is_clear:
-        _check_titles(sample, number, location)
+        _check_titles(trial, number, location)
     has_header = options.header or header.is_header(names, below)
     if has_header is None:
         raise ValueError(
@@ -266,20 +266,20 @@ def _layout(sample: _Sample, options: Options, location: str) -> Layout:
             "header=True or header=False."
         )
     if not has_header:
-        return Layout(sample.dialect, first.start, [""] * width)
+        return CsvLayout(trial.dialect, first.start, [""] * width)
     if options.header is None:
         is_sentence = first.is_spaced and not any(line.is_spaced for line in lines[number + 1 :])
         _check_second_header(names, below, is_sentence, location)
     names[0] = names[0].removeprefix("# ") if len(names[0]) > 2 else names[0]
     is_doubtful = not (options.header or is_clear) and header.is_doubtful(names, below)
-    return Layout(sample.dialect, first.stop, names, is_clear, is_doubtful)
+    return CsvLayout(trial.dialect, first.stop, names, is_clear, is_doubtful)
 
 
-def _first_of_table(sample: _Sample) -> int:
+def _first_of_table(trial: _Trial) -> int:
     """Return how many lines are titles or comments."""
-    lines, width = sample.lines, sample.width
+    lines, width = trial.lines, trial.width
     for number, line in enumerate(lines[:-1]):
-        below = sample.below(number)
+        below = trial.below(number)
         if not _fits(line.cells, width, below):
             continue
         is_remark = line.cells[0].startswith(("# ", "##"))
@@ -297,15 +297,15 @@ def _first_of_table(sample: _Sample) -> int:
     return len(lines) - 1
 
 
-def _check_titles(sample: _Sample, number: int, location: str) -> None:
+def _check_titles(trial: _Trial, number: int, location: str) -> None:
     """Refuse to pass over a line that may belong to the table."""
-    above, first = sample.lines[number - 1 : number + 1]
+    above, first = trial.lines[number - 1 : number + 1]
     if above.is_comment or first.follows_blank:
         return
-    could_be_one_column = sample.width == 2 or sample.dialect.is_padded or " " not in above.cells[0]
+    could_be_one_column = trial.width == 2 or trial.dialect.is_padded or " " not in above.cells[0]
     if above.filled > 1 or (len(above.cells) == 1 and could_be_one_column):
         raise ValueError(
-            f"{location} has {show(above.cells)} above rows of {sample.width:,} fields, such as "
+            f"{location} has {show(above.cells)} above rows of {trial.width:,} fields, such as "
             f"{show(first.cells)}. If that is a title, pass skip_lines= with the number of lines "
             "before the table. If it is the header, give it a name for each field, or pass the "
             "file's delimiter= (for a single column, one that the file does not have)."
@@ -317,11 +317,11 @@ def _check_second_header(
 ) -> None:
     if len(below) < 2 or below[0] == names or any(map(header.is_value, below[0])):
         return
-    places = header.value_columns(below[1:])
-    words = sum(header.is_word(below[0][place]) for place in places)
+    positions = header.value_columns(below[1:])
+    words = sum(header.is_word(below[0][i]) for i in positions)
     # A spreadsheet pads a title to the table's width.
     is_title = names[1:] == [""] and " " in names[0] and all(below[0])
-    is_lone_unit = len(places) > 1 and sum(map(bool, below[0])) == 1
+    is_lone_unit = len(positions) > 1 and sum(map(bool, below[0])) == 1
     if is_title or (words and is_sentence) or (len(below) > 2 and words + is_lone_unit > 1):
         raise ValueError(
             f"{location} seems to have two rows of names or units: {show(names)} and "

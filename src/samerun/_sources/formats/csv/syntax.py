@@ -22,7 +22,7 @@ from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 
 # Blocks are made of whole pieces, so this is frozen.
-PIECE_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 MOST_COLUMNS = 100_000
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
@@ -40,21 +40,23 @@ class Dialect(NamedTuple):
     """Whether spaces follow each delimiter."""
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     start: int
     stop: int
     cells: list[bytes]
     is_unclosed: bool
 
 
-class Piece(NamedTuple):
+class CsvChunk(NamedTuple):
     size: int
     table: pa.Table
     bad: dict[int, str]
-    """Why some rows are void. Such a row keeps its first field, and the others are empty."""
+    """Why some rows are bad. Such a row keeps its first field, and the others are empty."""
 
 
-def records(data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True) -> Iterator[Record]:
+def records(
+    data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True
+) -> Iterator[CsvRecord]:
     """Yield each record, and one for each run of empty lines.
 
     Unless `data` is all, stop at a record that may go on.
@@ -63,7 +65,7 @@ def records(data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True) 
     delimiter = dialect.delimiter.encode()
     while start < len(data):
         if empty := _EMPTY_LINES.match(data, start):
-            yield Record(start, empty.end(), [b""], False)
+            yield CsvRecord(start, empty.end(), [b""], False)
             start = empty.end()
             continue
         end = _REST_OF_LINE.match(data, start)
@@ -90,20 +92,20 @@ def records(data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True) 
             assert end is not None
             if end.start(1) == len(data) and not is_all:
                 return
-        yield Record(start, end.end(), cells, is_unclosed)
+        yield CsvRecord(start, end.end(), cells, is_unclosed)
         start = end.end()
 
 
-def pieces(
+def parse_chunks(
     read: Read, span: range, dialect: Dialect, width: int, most_bytes: int, location: str
-) -> Iterator[Piece]:
+) -> Iterator[CsvChunk]:
     """Parse a span of whole records, a few megabytes at a time. Empty lines are left out."""
-    start, size = span.start, min(PIECE_BYTES, most_bytes)
+    start, size = span.start, min(CHUNK_BYTES, most_bytes)
     while start < span.stop:
         stop = min(start + size, span.stop)
-        if piece := _piece(read(start, stop), dialect, width, stop == span.stop):
-            yield piece
-            start, size = start + piece.size, min(PIECE_BYTES, most_bytes)
+        if chunk := _parse_chunk(read(start, stop), dialect, width, stop == span.stop):
+            yield chunk
+            start, size = start + chunk.size, min(CHUNK_BYTES, most_bytes)
         elif size < most_bytes:
             size = min(2 * size, most_bytes)
         else:
@@ -117,7 +119,7 @@ def too_long(location: str, most_bytes: int) -> LimitError:
     )
 
 
-def _piece(data: bytes, dialect: Dialect, width: int, is_all: bool) -> Piece | None:
+def _parse_chunk(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk | None:
     """Parse the whole records at the start of `data`, if there are any."""
     size = len(data) if is_all else _after_last_line(data, len(data))
     if size and dialect.is_quoted and b'"' in data:
@@ -126,11 +128,11 @@ def _piece(data: bytes, dialect: Dialect, width: int, is_all: bool) -> Piece | N
         return None
     if size:
         try:
-            return Piece(size, _parse(memoryview(data)[:size], dialect, width), {})
+            return CsvChunk(size, _parse(memoryview(data)[:size], dialect, width), {})
         except pa.ArrowInvalid:
             pass
     size, mended, bad = _mend(data, dialect, width, is_all)
-    return Piece(size, _parse(mended, dialect, width), bad) if size else None
+    return CsvChunk(size, _parse(mended, dialect, width), bad) if size else None
 
 
 def _after_last_line(data: bytes, stop: int) -> int:
@@ -158,7 +160,7 @@ def _regular_size(data: bytes, size: int, dialect: Dialect) -> int:
 def _mend(
     data: bytes, dialect: Dialect, width: int, is_all: bool
 ) -> tuple[int, bytes, dict[int, str]]:
-    """Return the size of the whole records, their text made regular, and the void rows."""
+    """Return the size of the whole records, their text made regular, and the bad rows."""
     regular, delimiter = _regular_record(dialect, width), dialect.delimiter.encode()
     is_text = _is_utf8(data)
     lines: list[bytes] = []
@@ -183,7 +185,7 @@ def _mend(
         lines.append(delimiter.join(cells) + b"\n")
 
 
-def _fault(record: Record, width: int, dialect: Dialect) -> str | None:
+def _fault(record: CsvRecord, width: int, dialect: Dialect) -> str | None:
     count = len(record.cells)
     if record.is_unclosed:
         return "it opens a quote that is not closed"

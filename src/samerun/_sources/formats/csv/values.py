@@ -18,7 +18,7 @@ MISSING = frozenset(
     {"", "NA", "na", "N/A", "n/a", "<NA>", "NULL", "null", "None", "\\N", "?"}
     | {"#N/A", "#DIV/0!", "#NUM!", "#REF!", "#VALUE!"}
 )
-"""What stands for a gap among numbers and booleans. In text, only an empty field does."""
+"""What stands for a null among numbers and booleans. In text, only an empty field does."""
 BOOLEANS = ("true", "false")
 _NOT_FINITE = "nan|NaN|NAN|inf|Inf|INF|[Ii]nfinity"
 _GROUPERS = "'\u2019\u00a0\u202f"
@@ -91,7 +91,7 @@ def present(cells: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
 
 
 def spread(array: pa.Array, flags: NDArray[np.bool_]) -> pa.Array:
-    """Return `array`'s values where `flags` are set, and gaps between them."""
+    """Return `array`'s values where `flags` are set, and nulls between them."""
     if len(array) == len(flags):
         return array
     # Not replace_with_mask, which can abort the process in pyarrow 21.

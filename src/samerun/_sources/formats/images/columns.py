@@ -16,15 +16,15 @@ from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL, describe, is_list
 from samerun._sources.files.source import FileSource
-from samerun._sources.formats.images.pixels import Decoder, image_field
+from samerun._sources.formats.images.pixels import ImageDecoder, image_field
 from samerun._storage.threads import map_in_threads
 
 
 class WithImages(FileSource):
-    """The source below has the wanted columns, and fills no gaps."""
+    """The source below has the wanted columns, and fills no nulls."""
 
     def __init__(self, below: FileSource, options: Options) -> None:
-        self._below, self._options, self._decoder = below, options, Decoder(options)
+        self._below, self._options, self._decoder = below, options, ImageDecoder(options)
         self.length, self.fingerprint = below.length, below.fingerprint
         self.format_name, self.former_reading = below.format_name, below.former_reading
         self.file_count, self.stored_bytes = below.file_count, below.stored_bytes
@@ -69,16 +69,16 @@ class WithImages(FileSource):
     def narrowed(self, names: Sequence[str]) -> FileSource:
         return WithImages(self._below.narrowed(names), self._options.narrowed(names))
 
-    def column_forms(self) -> dict[str, Any]:
-        below = self._below.column_forms()  # A NumPy archive's fields do not tell theirs.
-        forms = {name: form or below[name] for name, form in super().column_forms().items()}
-        return forms | {field.name: None for field in self._encoded}
+    def column_specs(self) -> dict[str, Any]:
+        below = self._below.column_specs()  # A NumPy archive's fields do not tell theirs.
+        specs = {name: spec or below[name] for name, spec in super().column_specs().items()}
+        return specs | {field.name: None for field in self._encoded}
 
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         return self._below.undecodable(reasons)
 
-    def cuts(self) -> Ids:
-        return self._below.cuts()
+    def boundaries(self) -> Ids:
+        return self._below.boundaries()
 
     def cache_plan(self) -> CachePlan | None:
         return self._below.cache_plan()
@@ -89,7 +89,7 @@ class WithImages(FileSource):
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
         for old in self._below.earlier(low, high):
             types = functools.partial(self._types_over, old)
-            yield Outline(old.length, old.fingerprint, old.cuts, types)
+            yield Outline(old.length, old.fingerprint, old.boundaries, types)
 
     def _types_over(self, old: Outline) -> ColumnTypes:
         """Return an earlier source's types, and ours for the columns that have kept theirs."""

@@ -26,8 +26,8 @@ from samerun._sources.files.format import HEAD_BYTES, BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.files.source import FileSource, cannot_decode
 from samerun._sources.formats import FORMATS
-from samerun._sources.formats.images.pixels import Decoder, image_field, is_image
-from samerun._storage.cache.store import Cache, Entry, keep_for_now
+from samerun._sources.formats.images.pixels import ImageDecoder, image_field, is_image
+from samerun._storage.cache.store import Cache, CacheEntry, protect_prefetched
 from samerun._storage.content import Content, copy_range
 from samerun._storage.file import File
 from samerun._storage.limits import WAY_OUT
@@ -80,7 +80,7 @@ class ImageFolder(FileSource):
         self, files: list[File], options: Options, cache: Cache, all_classes: Iterable[str] = ()
     ) -> None:
         """Labels count `all_classes` too, which other splits have, whether or not these do."""
-        self._first, self._cache, self._decoder = files[0], cache, Decoder(options)
+        self._first, self._cache, self._decoder = files[0], cache, ImageDecoder(options)
         self._root = files[0].location.removesuffix(files[0].name)
         self._file_names = _Texts(file.name for file in files)
         self._versions = _Texts(file.version for file in files)
@@ -131,8 +131,8 @@ class ImageFolder(FileSource):
             digest.update(sample)
         return fingerprint_of(self.format_name, count, digest.hexdigest())
 
-    def cuts(self) -> Ids:
-        return _cuts(self.length)
+    def boundaries(self) -> Ids:
+        return _boundaries(self.length)
 
     def version(self) -> object:
         digest = hashlib.sha256(self._sizes.data)
@@ -146,8 +146,8 @@ class ImageFolder(FileSource):
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
         # Files that sort last cannot renumber a class, and any others change the fingerprint.
         for count in range(max(low, 1), min(high + 1, self.length))[:_MOST_EARLIER]:
-            cuts = functools.partial(_cuts, count)
-            yield Outline(count, self._fingerprint(count), cuts, self.column_types)
+            boundaries = functools.partial(_boundaries, count)
+            yield Outline(count, self._fingerprint(count), boundaries, self.column_types)
 
     def narrowed(self, names: Sequence[str]) -> Self:
         other = self.with_columns(names, self._options)
@@ -165,8 +165,8 @@ class ImageFolder(FileSource):
     def cache_plan(self) -> CachePlan | None:
         if self._first.is_local or self.content.name not in self._wanted:
             return None
-        cuts = np.arange(self.length + 1, dtype=np.int64)
-        return CachePlan(cuts, self._sizes, self._fetch, self._cache.limit, False)
+        boundaries = np.arange(self.length + 1, dtype=np.int64)
+        return CachePlan(boundaries, self._sizes, self._fetch, self._cache.limit, False)
 
     def gather(self, ids: Ids) -> dict[str, Gathered]:
         rows = ids.tolist()
@@ -214,15 +214,15 @@ class ImageFolder(FileSource):
             self._first, location=location, size=size, version=version, name=name
         )
 
-    def _entry(self, file: File) -> Entry:
+    def _entry(self, file: File) -> CacheEntry:
         return copy_range(file, 0, file.size, self._cache, file.location)
 
     def _fetch(self, row: int) -> int:
         file = self._file(row)
-        return 0 if file.size > self._most_bytes else keep_for_now(self._entry(file))
+        return 0 if file.size > self._most_bytes else protect_prefetched(self._entry(file))
 
 
-def _cuts(length: int) -> Ids:
+def _boundaries(length: int) -> Ids:
     count = min(length, _BLOCKS)
     return np.arange(count + 1, dtype=np.int64) * length // count
 

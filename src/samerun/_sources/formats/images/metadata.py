@@ -17,7 +17,7 @@ from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, fingerprint_of
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.options import Options
-from samerun._sources.files.source import FileSource, ShardedSource
+from samerun._sources.files.source import FileSource, IndexedSource
 from samerun._sources.formats.images.format import ImageFolder
 from samerun._storage.file import File
 
@@ -26,7 +26,7 @@ _KEY_AS_TYPED = re.compile(r"file[ _]?name", re.IGNORECASE)
 _ROWS_AT_A_TIME = 1 << 14
 
 
-class Joined(FileSource):
+class WithMetadata(FileSource):
     def __init__(
         self, files: ImageFolder, table: FileSource, table_rows: Ids, options: Options
     ) -> None:
@@ -73,8 +73,8 @@ class Joined(FileSource):
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         return self._files.undecodable(reasons)
 
-    def cuts(self) -> Ids:
-        return self._files.cuts()
+    def boundaries(self) -> Ids:
+        return self._files.boundaries()
 
     def cache_plan(self) -> CachePlan | None:
         return self._files.cache_plan()
@@ -84,18 +84,18 @@ class Joined(FileSource):
 
 
 def match(
-    table: ShardedSource, files: list[File], samples: list[File], listed: list[File]
+    table: IndexedSource, files: list[File], samples: list[File], listed: list[File]
 ) -> tuple[list[File], Ids]:
     """Return the files that the table names, and its row for each.
 
     All `samples` should have one. Rows for other files that were `listed` are another split's.
     """
     elsewhere = {file.location for file in listed}
-    places = {file.location: place for place, file in enumerate(files)}
+    positions = {file.location: position for position, file in enumerate(files)}
     pairs, absent = [], []
     for row, (location, by) in enumerate(_locations(table)):
-        if location in places:
-            pairs.append((places[location], row))
+        if location in positions:
+            pairs.append((positions[location], row))
         elif location not in elsewhere:
             absent.append((location, by))
     first = table.shards.all[0].file.location
@@ -107,7 +107,7 @@ def match(
         )
     if not pairs:
         raise ValueError(f"{first} names none of these files. Pass a glob that leaves it out.")
-    described = {files[place].location for place, _ in pairs}
+    described = {files[position].location for position, _ in pairs}
     if left := [file for file in samples if file.location not in described]:
         more = f" (like {len(left) - 1:,} more files)" * (len(left) > 1)
         warnings.warn(
@@ -116,10 +116,10 @@ def match(
             stacklevel=6,
         )
     pairs.sort()
-    return [files[place] for place, _ in pairs], np.array([row for _, row in pairs], np.int64)
+    return [files[position] for position, _ in pairs], np.array([row for _, row in pairs], np.int64)
 
 
-def _locations(table: ShardedSource) -> list[tuple[str, str]]:
+def _locations(table: IndexedSource) -> list[tuple[str, str]]:
     """Return the file that each row names, and the table that has the row."""
     alike = [name for name in table.schema.names if _KEY_AS_TYPED.fullmatch(name)]
     key = alike[0] if len(alike) == 1 else KEY

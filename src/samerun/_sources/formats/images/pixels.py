@@ -57,32 +57,32 @@ def is_image(head: bytes) -> bool:
     return _SIGNATURES.match(head) is not None
 
 
-class Decoder:
+class ImageDecoder:
     """Gives images in the form that `images=` asks for."""
 
     def __init__(self, options: Options) -> None:
-        self._form, self._most_pixels = options.images, options.limits.image_pixels
+        self._output, self._most_pixels = options.images, options.limits.image_pixels
         self._home = os.getpid()
 
     def check_installed(self) -> None:
-        if self._form != "bytes":
+        if self._output != "bytes":
             _library("PIL.Image")
             _library("simplejpeg")
 
     def threads(self, sizes: Sequence[int]) -> int:
         """Return how many threads should share images of these stored sizes."""
         # In another process this is one of several workers, which share the cores already.
-        if self._form == "bytes" or os.getpid() != self._home:
+        if self._output == "bytes" or os.getpid() != self._home:
             return 1
         is_large = sum(sizes) >= max(_THREADED_BYTES, _THREADED_BYTES_EACH * len(sizes))
         return thread_count(is_local=True) if is_large else 1
 
     def decode(self, data: bytes | memoryview) -> Any:
-        if self._form == "bytes":
+        if self._output == "bytes":
             return bytes(data)
         _keep_freed_memory()
         pixels = _upright(data, self._most_pixels)
-        return pixels if self._form == "array" else _library("PIL.Image").fromarray(pixels)
+        return pixels if self._output == "array" else _library("PIL.Image").fromarray(pixels)
 
 
 @functools.cache

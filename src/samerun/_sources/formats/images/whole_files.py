@@ -7,7 +7,7 @@ import dataclasses
 import pyarrow as pa
 
 from samerun._sources.files.options import Options
-from samerun._sources.files.source import FileSource, ShardedSource
+from samerun._sources.files.source import FileSource, IndexedSource
 from samerun._sources.folders.folder import own_folder
 from samerun._sources.folders.splits import word_in
 from samerun._sources.formats import FORMATS, FROM_PATHS
@@ -52,14 +52,14 @@ def open_folder(
     if table is None:
         files = files if format == "bytes" else without_strays(files)
         return _folder(kind, files, listed, options, cache)
-    assert isinstance(table, ShardedSource)
+    assert isinstance(table, IndexedSource)
     samples = [file for file in files if format == "bytes" or _is_image(file)]
     files, rows = metadata.match(table, files, samples, listed)
     # The table's own label or path comes before that of the folders.
     asked = set(options.columns or ["path"] * kind.shows_path) - set(table.schema.names)
     names = kind.content.name, *(name for name in FROM_PATHS if name in asked)
     own = dataclasses.replace(options, columns=names, fill={})
-    return metadata.Joined(_folder(kind, files, listed, own, cache), table, rows, options)
+    return metadata.WithMetadata(_folder(kind, files, listed, own, cache), table, rows, options)
 
 
 def _is_image(file: File) -> bool:

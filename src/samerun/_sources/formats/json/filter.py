@@ -2,7 +2,7 @@
 
 The shapes seen so far make a regular expression. A record that matches it either fits those shapes
 or is not valid JSON, and neither kind has a say in the types. So only the others are parsed, and
-the sieve changes speed only. What passes has paired quotes and brackets, whether valid or not.
+the filter changes speed only. What passes has paired quotes and brackets, whether valid or not.
 
 It runs outside the GIL, and skips the inside of long strings.
 """
@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from samerun._sources.formats.json.spans import find_quotes
-from samerun._sources.formats.json.types import EXACT, Columns, Shape
+from samerun._sources.formats.json.types import EXACT, JsonColumns, ValueShape
 from samerun._sources.formats.lines import Positions, Spans
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -29,12 +29,12 @@ _NOTHING = r"[^\x00-\xff]"
 _MOST_VALUES, _MOST_KEY_BYTES = 256, 8192
 
 
-class Sieve(NamedTuple):
+class RecordFilter(NamedTuple):
     pattern: str
     longest_key: int
 
     @classmethod
-    def of(cls, columns: Columns) -> Sieve | None:
+    def of(cls, columns: JsonColumns) -> RecordFilter | None:
         shapes = columns.shapes
         if not 0 < len(shapes) <= _MOST_VALUES or sum(map(_size, shapes.values())) > _MOST_VALUES:
             return None
@@ -54,19 +54,21 @@ class Sieve(NamedTuple):
         passed = np.zeros(len(spans.starts), bool)
         skip = int(spans.starts[0] < spans.base)
         # Each record is taken with the white space or the comma after it.
-        cuts = np.append(spans.starts[skip:], spans.stops[-1]) - spans.base
-        data = np.frombuffer(spans.chunk, np.uint8)[cuts[0] : cuts[-1]]
-        cuts -= cuts[0]
+        bounds = np.append(spans.starts[skip:], spans.stops[-1]) - spans.base
+        data = np.frombuffer(spans.chunk, np.uint8)[bounds[0] : bounds[-1]]
+        bounds -= bounds[0]
         quotes = find_quotes(data)
-        if not (quotes.searchsorted(cuts) & 1).any():  # Or one record's string runs into the next.
-            records = _without_long_strings(data, cuts, quotes, max(self.longest_key, 24))
+        if not (
+            quotes.searchsorted(bounds) & 1
+        ).any():  # Or one record's string runs into the next.
+            records = _without_long_strings(data, bounds, quotes, max(self.longest_key, 24))
             matches = pc.match_substring_regex(records, self.pattern).cast(pa.uint8())
             passed[skip:] = np.frombuffer(matches.buffers()[1], bool, len(matches))
         return passed
 
 
 def _without_long_strings(
-    data: NDArray[np.uint8], cuts: Positions, quotes: Positions, longest: int
+    data: NDArray[np.uint8], bounds: Positions, quotes: Positions, longest: int
 ) -> pa.Array:
     """Return the records between the cuts, with their long strings emptied."""
     is_long = quotes[1::2] - quotes[::2] > longest
@@ -77,7 +79,7 @@ def _without_long_strings(
         pa.Array.from_buffers(pa.int64(), len(evens), [None, pa.py_buffer(evens)])
     )
     removed = np.concatenate([[0], np.cumsum(stops - starts)])
-    return _slices(kept.buffers()[2], cuts - removed[stops.searchsorted(cuts)])
+    return _slices(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
 
 
 def _slices(data: object, edges: Positions) -> pa.Array:
@@ -85,14 +87,14 @@ def _slices(data: object, edges: Positions) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
 
 
-def _member(key: str, shape: Shape, keys: list[bytes]) -> str:
+def _member(key: str, shape: ValueShape, keys: list[bytes]) -> str:
     spellings = dict.fromkeys(json.dumps(key, ensure_ascii=flag).encode() for flag in (True, False))
     keys += spellings
     choices = "|".join("".join(rf"\x{byte:02x}" for byte in text) for text in spellings)
     return rf"(?:{choices})\s*:\s*{_value(shape, keys)}"
 
 
-def _value(shape: Shape, keys: list[bytes]) -> str:
+def _value(shape: ValueShape, keys: list[bytes]) -> str:
     """Return the pattern of a value that leaves `shape` as it is, and of any comma after it."""
     choices = [words for kind, words in _WORDS.items() if kind in shape.kinds]
     # Commas are optional, so without \b one number could pass for two.
@@ -111,7 +113,7 @@ def _value(shape: Shape, keys: list[bytes]) -> str:
     return rf"(?:{'|'.join(choices) or _NOTHING})\s*(?:,\s*)?"
 
 
-def _integer(shape: Shape) -> str:
+def _integer(shape: ValueShape) -> str:
     sign = "-?" if shape.low < 0 else ""
     if shape.high >= 2**63 and not sign:
         return r"(?:\d{1,19}|1[0-7]\d{18})"
@@ -120,7 +122,7 @@ def _integer(shape: Shape) -> str:
     return sign + r"\d{1,15}"
 
 
-def _size(shape: Shape) -> int:
+def _size(shape: ValueShape) -> int:
     size = 1 + sum(map(_size, (shape.members or {}).values()))
     if shape.item is not None:
         size += _size(shape.item) * (max(1, *shape.lengths) if len(shape.lengths) == 1 else 1)

@@ -8,30 +8,30 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from samerun._sources.files.index import Indexing
-from samerun._sources.formats.json.filter import Sieve
+from samerun._sources.formats.json.filter import RecordFilter
 from samerun._sources.formats.json.spans import AS_TEXT
-from samerun._sources.formats.json.types import MOST_KEYS, Columns
+from samerun._sources.formats.json.types import MOST_KEYS, JsonColumns
 from samerun._sources.formats.json.values import MOST_VALUES, load_rows
 from samerun._sources.formats.lines import Spans, check_index
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 from samerun._storage.sizes import show_size
 from samerun._storage.threads import thread_count
 
-_FIRST_ROWS = 64  # They are parsed at once, to make the first sieve.
+_FIRST_ROWS = 64  # They are parsed at once, to make the first filter.
 _ROWS_AT_ONCE = 4096
 
 
-class Survey:
+class JsonIndexer:
     def __init__(self, file: Indexing, limits: Limits) -> None:
         self._file, self._limits = file, limits
-        self.columns = Columns()
+        self.columns = JsonColumns()
         self.rows = 0
         self.needs_care = False
         self.first_reason: str | None = None
         """Why a record is bad, for the case in which all are."""
 
     def run(self, chunks: Iterable[Spans]) -> None:
-        """Sieve chunks in threads, a few ahead. An outdated sieve only passes fewer records."""
+        """Sieve chunks in threads, a few ahead. An outdated filter only passes fewer records."""
         threads = thread_count(is_local=True)
         waiting: deque[tuple[Spans, Future[Any] | None]] = deque()
         with ThreadPoolExecutor(threads) as pool:
@@ -42,15 +42,17 @@ class Survey:
                 self.rows += len(spans.starts)
                 self._parse(spans.only(slice(first)))
                 spans = spans.only(slice(first, None))
-                sieve = Sieve.of(self.columns) if len(spans.starts) > 1 else None
-                waiting.append((spans, pool.submit(sieve.passes, spans) if sieve else None))
+                record_filter = RecordFilter.of(self.columns) if len(spans.starts) > 1 else None
+                waiting.append(
+                    (spans, pool.submit(record_filter.passes, spans) if record_filter else None)
+                )
                 while len(waiting) > threads:
                     self._finish(*waiting.popleft())
             while waiting:
                 self._finish(*waiting.popleft())
 
     def _finish(self, spans: Spans, passed: Future[Any] | None) -> None:
-        if passed is not None:  # The sieve does not count values.
+        if passed is not None:  # The filter does not count values.
             spans = spans.only(~passed.result() | (spans.stops - spans.starts > MOST_VALUES))
         self._parse(spans)
 

@@ -20,8 +20,8 @@ from samerun._sources.files.options import Options
 from samerun._sources.files.records import RecordSource
 from samerun._sources.files.shards import Shards
 from samerun._sources.formats.json import types
-from samerun._sources.formats.json.indexing import Survey, check_width
-from samerun._sources.formats.json.spans import AS_TEXT, Layout, find_layout, find_records
+from samerun._sources.formats.json.indexing import JsonIndexer, check_width
+from samerun._sources.formats.json.spans import AS_TEXT, JsonLayout, find_layout, find_records
 from samerun._sources.formats.json.values import load_rows
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File
@@ -54,33 +54,35 @@ class JsonLines(RecordFormat):
     def index(self, file: Indexing) -> Index:
         start = prepare_text(file, self.options.encoding)
         layout = find_layout(file.content, start)
-        survey = Survey(file, self.options.limits)
-        survey.run(find_records(file.content, start, layout))
-        if survey.rows == 1 and layout != "array" and not self._is_one_row(file.location, layout):
-            _refuse_wrapper(file.location, survey.columns.shapes)
+        indexer = JsonIndexer(file, self.options.limits)
+        indexer.run(find_records(file.content, start, layout))
+        if indexer.rows == 1 and layout != "array" and not self._is_one_row(file.location, layout):
+            _refuse_wrapper(file.location, indexer.columns.shapes)
         details = {
-            "has_objects": survey.columns.has_rows,
-            "needs_care": survey.needs_care,
-            "reason": survey.first_reason,
+            "has_objects": indexer.columns.has_rows,
+            "needs_care": indexer.needs_care,
+            "reason": indexer.first_reason,
         }
-        return Index(survey.columns.schema(), file.record_blocks(), details)
+        return Index(indexer.columns.schema(), file.record_blocks(), details)
 
-    def _is_one_row(self, location: str, layout: Layout) -> bool:
-        """Say whether the user has made clear that a file's only object is a row."""
+    def _is_one_row(self, location: str, layout: JsonLayout) -> bool:
+        """Return whether the user has made clear that a file's only object is a row."""
         return layout == "lines" if _NAMED_AS_LINES.search(location) else self.name == "jsonl"
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return types.merged(a, b)
 
     def settled(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
-        """Merge the columns again, without the gaps that a file of only bad rows would add."""
+        """Merge the columns again, without the nulls that a file of only bad rows would add."""
         check_width(len(schema), _where(shards), self.options.limits)
         schemas = {id(s.schema): s.schema for s in shards if s.details["has_objects"]}.values()
         fields = []
         for field in schema:
-            places = [(own, own.get_field_index(field.name)) for own in schemas]
-            has_gaps = any(place < 0 or own.field(place).nullable for own, place in places)
-            fields.append(types.settled(field).with_nullable(has_gaps))
+            positions = [(own, own.get_field_index(field.name)) for own in schemas]
+            has_nulls = any(
+                position < 0 or own.field(position).nullable for own, position in positions
+            )
+            fields.append(types.settled(field).with_nullable(has_nulls))
         return pa.schema(fields)
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
@@ -118,10 +120,10 @@ def _where(shards: list[Shard]) -> str:
     return shards[0].file.location + " and the other files" * (len(shards) > 1)
 
 
-def _refuse_wrapper(location: str, shapes: dict[str, types.Shape]) -> None:
+def _refuse_wrapper(location: str, shapes: dict[str, types.ValueShape]) -> None:
     """Refuse a file's only object if it seems to hold the rows, or the columns."""
 
-    def holds_rows(shape: types.Shape) -> bool:
+    def holds_rows(shape: types.ValueShape) -> bool:
         inside = [shape.item] if shape.item else list((shape.members or {}).values())
         return bool(inside) and all(inner.kinds & {dict, list} for inner in inside)
 

@@ -17,7 +17,7 @@ from samerun._sources.files.encodings import chunk_bytes
 from samerun._sources.formats.lines import Positions, Spans, find_lines
 from samerun._storage.content import Content
 
-Layout = Literal["lines", "array", "sequence"]
+JsonLayout = Literal["lines", "array", "sequence"]
 
 AS_TEXT = "To get its lines as they are, pass format='text'."
 
@@ -27,7 +27,7 @@ _SPACE = b" \t\r\n"
 _LAYOUT_BYTES = 1 << 16
 
 
-def find_layout(content: Content, start: int) -> Layout:
+def find_layout(content: Content, start: int) -> JsonLayout:
     """Tell the layout from how a file begins. A damaged first line leaves it one of lines."""
     start = _skip_space(content, start, content.size)
     text = content.read(start, start + _LAYOUT_BYTES).decode(errors="replace")
@@ -63,7 +63,7 @@ def _end_of_value(text: str, is_cut: bool) -> int | None:
         return None
 
 
-def find_records(content: Content, start: int, layout: Layout) -> Iterator[Spans]:
+def find_records(content: Content, start: int, layout: JsonLayout) -> Iterator[Spans]:
     """Yield each record, perhaps with white space round it."""
     if layout == "lines":
         return (_without_blanks(content, lines) for lines in find_lines(content, start))
@@ -79,8 +79,8 @@ def find_quotes(data: NDArray[np.uint8]) -> Positions:
         return quotes
     slashes = np.flatnonzero(data == _BACKSLASH)
     runs = slashes[np.diff(slashes, prepend=-2) > 1]
-    places = quotes[suspects]
-    lengths = places - runs[runs.searchsorted(places) - 1]
+    positions = quotes[suspects]
+    lengths = positions - runs[runs.searchsorted(positions) - 1]
     return np.delete(quotes, suspects[lengths % 2 == 1])
 
 
@@ -120,11 +120,11 @@ def _punctuation(
         data = np.frombuffer(chunk, np.uint8)
         quotes = find_quotes(data[is_escaped:]) + is_escaped
         folded = data | 32  # Square brackets become curly ones.
-        places = np.flatnonzero((folded == ord("{")) | (folded == ord("}")) | (data == _COMMA))
-        places = places[quotes.searchsorted(places) % 2 == in_string]
-        signs = folded[places]
+        positions = np.flatnonzero((folded == ord("{")) | (folded == ord("}")) | (data == _COMMA))
+        positions = positions[quotes.searchsorted(positions) % 2 == in_string]
+        signs = folded[positions]
         depths = depth + np.cumsum((signs == ord("{")).astype(np.int64) - (signs == ord("}")))
-        yield chunk, base, places + base, data[places], depths
+        yield chunk, base, positions + base, data[positions], depths
         depth = int(depths[-1]) if len(depths) else depth
         in_string = (in_string + len(quotes)) % 2
         is_escaped = min(len(chunk) - len(chunk.rstrip(b"\\")), len(chunk) - is_escaped) % 2
@@ -132,16 +132,16 @@ def _punctuation(
 
 def _elements(content: Content, start: int) -> Iterator[Spans]:
     location, last = content.file.location, start
-    for chunk, base, places, signs, depths in _punctuation(content, start):
+    for chunk, base, positions, signs, depths in _punctuation(content, start):
         is_cut = (signs == _COMMA) & (depths == 1)
         closings = np.flatnonzero(depths == 0)
         if len(closings):
             is_cut[closings[0] :] = False
-        cuts = np.concatenate([[last], places[is_cut]])
-        yield Spans(chunk, base, cuts[:-1] + 1, cuts[1:])
-        last = int(cuts[-1])
+        bounds = np.concatenate([[last], positions[is_cut]])
+        yield Spans(chunk, base, bounds[:-1] + 1, bounds[1:])
+        last = int(bounds[-1])
         if len(closings):
-            end = int(places[closings[0]])
+            end = int(positions[closings[0]])
             if signs[closings[0]] != ord("]"):
                 break
             if _skip_space(content, end + 1, content.size) < content.size:
@@ -158,12 +158,12 @@ def _elements(content: Content, start: int) -> Iterator[Spans]:
 
 def _sequence(content: Content, start: int) -> Iterator[Spans]:
     last = start
-    for chunk, base, places, signs, depths in _punctuation(content, start):
+    for chunk, base, positions, signs, depths in _punctuation(content, start):
         if len(depths) and depths.min() < 0:
             break
-        cuts = np.concatenate([[last], places[(depths == 0) & (signs != _COMMA)] + 1])
-        yield Spans(chunk, base, cuts[:-1], cuts[1:])
-        last = int(cuts[-1])
+        bounds = np.concatenate([[last], positions[(depths == 0) & (signs != _COMMA)] + 1])
+        yield Spans(chunk, base, bounds[:-1], bounds[1:])
+        last = int(bounds[-1])
     if _skip_space(content, last, content.size) < content.size:
         raise _unbalanced(content.file.location, last)
 

@@ -1,6 +1,6 @@
 """The types of JSON columns, from every value that they hold.
 
-A `Shape` sums up a file's values, and gives fields. Those of several files merge to the field that
+A `ValueShape` sums up a file's values, and gives fields. Those of several files merge to the field that
 one file with all their rows would have had.
 """
 
@@ -25,7 +25,7 @@ EXACT = 2**53
 _BOUNDS = b"samerun.bounds"
 
 
-class Shape:
+class ValueShape:
     """What has been seen at one place in the rows. It only ever widens."""
 
     def __init__(self, depth: int = 0) -> None:
@@ -35,10 +35,10 @@ class Shape:
         """Bounds on the integers."""
         self.lengths: set[int] = set()
         """Of the lists: two at most, which is enough to tell that they differ."""
-        self.item: Shape | None = None
-        self.members: dict[str, Shape] | None = None
+        self.item: ValueShape | None = None
+        self.members: dict[str, ValueShape] | None = None
         """Of the objects, for as long as they all have the same keys."""
-        self.any_member: Shape | None = None
+        self.any_member: ValueShape | None = None
         """Of the objects after that, whatever the key. So endless keys take no memory."""
 
     def add(self, values: list[Any]) -> None:
@@ -50,7 +50,7 @@ class Shape:
             return
         if lists := of_type(list, values, kinds):
             self.lengths = set(sorted(self.lengths.union(map(len, lists)))[:2])
-            self.item = self.item or Shape(self.depth + 1)
+            self.item = self.item or ValueShape(self.depth + 1)
             self.item.add(list(chain.from_iterable(lists)))
         if objects := of_type(dict, values, kinds):
             self._add_objects(objects)
@@ -60,11 +60,11 @@ class Shape:
             keys = (objects[0] if self.members is None else self.members).keys()
             is_fit = len(keys) <= MOST_KEYS and is_unicode("".join(keys))
             if is_fit and all(row.keys() == keys for row in objects):
-                self.members = self.members or {key: Shape(self.depth + 1) for key in keys}
+                self.members = self.members or {key: ValueShape(self.depth + 1) for key in keys}
                 for key, shape in self.members.items():
                     shape.add([row[key] for row in objects])
                 return
-            self.members, self.any_member = None, Shape(self.depth + 1)
+            self.members, self.any_member = None, ValueShape(self.depth + 1)
         self.any_member.add(list(chain.from_iterable(map(dict.values, objects))))
 
     def field(self, name: str) -> pa.Field:
@@ -84,11 +84,11 @@ class Shape:
         return field.with_nullable(type(None) in self.kinds)
 
 
-class Columns:
+class JsonColumns:
     """The shape of each key of the rows, in the order of their first use."""
 
     def __init__(self) -> None:
-        self.shapes: dict[str, Shape] = {}
+        self.shapes: dict[str, ValueShape] = {}
         self.has_rows = False
 
     def add(self, rows: list[dict[str, Any]]) -> None:
@@ -106,7 +106,7 @@ class Columns:
         for key, values in columns.items():
             is_late = self.has_rows and key not in self.shapes
             if key not in self.shapes:
-                self.shapes[key] = Shape()
+                self.shapes[key] = ValueShape()
             self.shapes[key].add([*values, None] if is_late or len(values) < len(rows) else values)
         self.has_rows = True
 

@@ -27,7 +27,7 @@ _CHUNK = 1 << 20
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
-class Rows(NamedTuple):
+class ParsedRows(NamedTuple):
     good: list[dict[str, Any]]
     reasons: list[str]
     """Why the other records are bad."""
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     """Whether orjson alone might have let a wrong row through."""
 
 
-def load_rows(records: Sequence[Record], limits: Limits) -> Rows:
+def load_rows(records: Sequence[Record], limits: Limits) -> ParsedRows:
     nesting = limits.nesting
     try:
         if max(map(len, records), default=0) > MOST_VALUES:
@@ -43,7 +43,7 @@ def load_rows(records: Sequence[Record], limits: Limits) -> Rows:
                 check_values(record, limits)
         values = list(map(orjson.loads, records))
         if set(map(type, values)) <= {dict} and not any(_examine(values, nesting)):
-            return Rows(values, [], False)
+            return ParsedRows(values, [], False)
     except (orjson.JSONDecodeError, BadRecordError):
         pass
     good, reasons, needs_care = [], [], False
@@ -59,7 +59,7 @@ def load_rows(records: Sequence[Record], limits: Limits) -> Rows:
             good.append(_load_slowly(record) if has_huge else row)
         except BadRecordError as error:
             reasons.append(str(error))
-    return Rows(good, reasons, needs_care)
+    return ParsedRows(good, reasons, needs_care)
 
 
 def check_values(record: Record, limits: Limits) -> None:
@@ -86,7 +86,7 @@ def of_type(kind: type, values: list[Any], kinds: set[type]) -> list[Any]:
 
 
 def is_unicode(text: str) -> bool:
-    """Say whether text is free of lone surrogates, which a column's name cannot hold."""
+    """Return whether text is free of lone surrogates, which a column's name cannot hold."""
     return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
 
 
@@ -119,7 +119,7 @@ def _load_slowly(record: Record) -> Any:
 
 
 def _examine(level: list[Any], nesting: int) -> tuple[bool, bool]:
-    """Say whether values are nested too deeply, and whether a float could have been an integer."""
+    """Return whether values are nested too deeply, and whether a float could have been an integer."""
     has_huge = False
     for depth in range(nesting + 1):
         kinds = set(map(type, level))

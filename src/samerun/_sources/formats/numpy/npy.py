@@ -9,12 +9,12 @@ import numpy as np
 
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._sources.base import describe_form
+from samerun._sources.base import describe_array
 from samerun._sources.files.format import Index
 from samerun._sources.files.index import Indexing
 from samerun._sources.files.options import Options
 from samerun._sources.files.shards import Shards
-from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, Stored, index_of
+from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, StoredArray, index_of
 from samerun._sources.npy_header import MAGIC, read_header
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File
@@ -59,7 +59,7 @@ class Npy(ArrayFormat):
             file.warnings.append(
                 "has bytes after the rows that its header counts, which are unread."
             )
-        array = Stored(header, 0)
+        array = StoredArray(header, 0)
         return index_of({_NAME: array}, [_NAME], [array])
 
 
@@ -71,7 +71,7 @@ class NpySource(ArraySource):
     ) -> None:
         super().__init__(shards, format)
         self.fields, self._columns_asked = [], columns
-        dtype, shape = self.forms[_NAME]
+        dtype, shape = self.specs[_NAME]
         if unknown := [name for name in columns or () if name not in (dtype.names or ())]:
             choose = f"Choose from {', '.join(map(repr, dtype.names))}." if dtype.names else ""
             raise ValueError(
@@ -79,7 +79,8 @@ class NpySource(ArraySource):
                 f"{shards.all[0].file.location}. {choose or 'It has none, so leave columns= out.'}"
             )
         picked = np.dtype([(name, dtype[name]) for name in columns]) if columns else dtype
-        self.row_form = picked, shape
+        self.row_spec = picked, shape
+        self.row_form = self.row_spec  # TRANSITION
 
     def over(self, shards: Shards) -> NpySource:
         return NpySource(shards, self._format, self._columns_asked)
@@ -88,18 +89,18 @@ class NpySource(ArraySource):
         return super().version(), self._columns_asked
 
     def column_types(self) -> dict[str, str]:
-        return {"": describe_form(*self.row_form)}
+        return {"": describe_array(*self.row_spec)}
 
     def batch(self, ids: Ids) -> Any:
         self._batches += 1
-        self.held.start_batch()
+        self.open_maps.start_batch()
         array = self.take(ids)[_NAME]
         if self._columns_asked:
-            return array[list(self._columns_asked)].astype(self.row_form[0])
+            return array[list(self._columns_asked)].astype(self.row_spec[0])
         return array
 
     def samples(self, ids: Ids) -> list[Any]:
         return list(self.batch(ids))
 
-    def column_forms(self) -> Any:
+    def column_specs(self) -> Any:
         return None

@@ -20,7 +20,7 @@ from samerun._sources.files.format import BadRecordError, Index
 from samerun._sources.files.index import Indexing
 from samerun._sources.files.options import Options
 from samerun._sources.files.shards import Shards
-from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, Stored, index_of
+from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, StoredArray, index_of
 from samerun._sources.npy_header import read_header
 from samerun._storage.cache.store import Cache, Write
 from samerun._storage.content import CHUNK_BYTES, Content
@@ -107,7 +107,9 @@ class Npz(ArrayFormat):
         checked = {n: _checked(array, members[n], file.content) for n, array in wanted.items()}
         return index_of(checked, members, alike)
 
-    def _array(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing) -> Stored:
+    def _array(
+        self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing
+    ) -> StoredArray:
         array = self._located(archive, info, file)
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)
         header = array.header
@@ -119,7 +121,9 @@ class Npz(ArrayFormat):
         self.check(header, what, file, " Or name the other arrays with columns=.")
         return array
 
-    def _located(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing) -> Stored:
+    def _located(
+        self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing
+    ) -> StoredArray:
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)
         # zipfile puts no bound on what the other methods expand to in one read.
         if (
@@ -134,13 +138,13 @@ class Npz(ArrayFormat):
             raise zipfile.BadZipFile("a member lies outside it")
         with archive.open(info) as member:
             if info.compress_type == zipfile.ZIP_DEFLATED:
-                return Stored(read_header(member.read, what), None)
+                return StoredArray(read_header(member.read, what), None)
         stream = file.content.open()
         stream.seek(info.header_offset)
         start = stream.seek(sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
         if info.compress_size != info.file_size or start + info.file_size > file.content.size:
             raise zipfile.BadZipFile("a member runs past its end")
-        return Stored(read_header(stream.read, what), start)
+        return StoredArray(read_header(stream.read, what), start)
 
 
 @contextlib.contextmanager
@@ -167,7 +171,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def _checked(array: Stored, info: zipfile.ZipInfo, content: Content) -> Stored:
+def _checked(array: StoredArray, info: zipfile.ZipInfo, content: Content) -> StoredArray:
     if array.start is None:
         return array
     checksum, stop = 0, array.start + info.file_size

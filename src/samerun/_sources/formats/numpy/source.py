@@ -15,25 +15,25 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, describe_form
+from samerun._sources.base import CachePlan, describe_array
 from samerun._sources.files.columns import Dense, Gathered
 from samerun._sources.files.format import BadRecordError, Block, Format, Index
 from samerun._sources.files.index import BLOCK_BYTES, Indexing, Shard
 from samerun._sources.files.schema import LABEL
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import ShardedSource, group
-from samerun._sources.npy_header import Header
-from samerun._storage.cache.store import Entry, Write, keep_for_now, key_of
+from samerun._sources.files.source import IndexedSource, group
+from samerun._sources.npy_header import NpyHeader
+from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
 from samerun._storage.content import Content, copy_range
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     """One array of a file."""
 
-    header: Header
+    header: NpyHeader
     start: int | None
     """Of its header in the file's content, or None if it is deflated."""
     damage: str | None = None
@@ -50,7 +50,7 @@ class ArrayFormat(Format):
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return a
 
-    def check(self, header: Header, what: str, file: Indexing, way_out: str = "") -> None:
+    def check(self, header: NpyHeader, what: str, file: Indexing, way_out: str = "") -> None:
         """Refuse an array that cannot be read by rows."""
         if header.dtype.hasobject:
             raise ValueError(
@@ -78,7 +78,9 @@ class ArrayFormat(Format):
     def name_array(self, name: str, location: str) -> str: ...
 
 
-def index_of(wanted: dict[str, Stored], names: Iterable[str], alike: list[Stored]) -> Index:
+def index_of(
+    wanted: dict[str, StoredArray], names: Iterable[str], alike: list[StoredArray]
+) -> Index:
     """Cut blocks by the arrays `alike` in length, so that `columns=` does not move them."""
     rows, row_bytes = alike[0].header.shape[0], sum(array.header.row_bytes for array in alike)
     is_sliceable = row_bytes and all(array.is_sliceable for array in alike)
@@ -88,20 +90,23 @@ def index_of(wanted: dict[str, Stored], names: Iterable[str], alike: list[Stored
     return Index(pa.schema(pa.field(name, pa.binary(), False) for name in names), blocks, wanted)
 
 
-class ArraySource(ShardedSource):
+class ArraySource(IndexedSource):
     """A sample is a dict of rows, by the arrays' names."""
 
     def __init__(self, shards: Shards, format: ArrayFormat) -> None:
         super().__init__(shards)
         self._format = format
         self._arrays = [
-            {name: Stored(Header(*header), *rest) for name, (header, *rest) in s.details.items()}
+            {
+                name: StoredArray(NpyHeader(*header), *rest)
+                for name, (header, *rest) in s.details.items()
+            }
             for s in shards.all
         ]
-        self.forms = {name: self._common_form(name) for name in self.schema.names}
+        self.specs = {name: self._common_spec(name) for name in self.schema.names}
         self.fields = [
-            field.with_metadata({LABEL: describe_form(*self.forms[field.name])})
-            if field.name in self.forms
+            field.with_metadata({LABEL: describe_array(*self.specs[field.name])})
+            if field.name in self.specs
             else field
             for field in self.fields
         ]
@@ -112,7 +117,7 @@ class ArraySource(ShardedSource):
                 [Block(0, 0, shard.rows, 0)] if shards.is_local or shard.is_packed else shard.blocks
             )
         ]
-        self._cuts = np.cumsum([0] + [stop - start for _, start, stop in self._pieces])
+        self._boundaries = np.cumsum([0] + [stop - start for _, start, stop in self._pieces])
 
     def over(self, shards: Shards) -> ArraySource:
         return ArraySource(shards, self._format)
@@ -130,9 +135,9 @@ class ArraySource(ShardedSource):
         columns = [getattr(gathered[name], "array", gathered[name]) for name in names]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def column_forms(self) -> dict[str, Any]:
-        forms = {name: None if form[0].kind in "SU" else form for name, form in self.forms.items()}
-        return super().column_forms() | forms
+    def column_specs(self) -> dict[str, Any]:
+        specs = {name: None if spec[0].kind in "SU" else spec for name, spec in self.specs.items()}
+        return super().column_specs() | specs
 
     def cache_plan(self) -> CachePlan | None:
         sizes = [
@@ -143,27 +148,27 @@ class ArraySource(ShardedSource):
             )
             for number, start, stop in self._pieces
         ]
-        return self.plan(self._cuts, sizes, self._fetch)
+        return self.plan(self._boundaries, sizes, self._fetch)
 
     def take(self, ids: Ids) -> dict[str, NDArray[Any]]:
         """Return these rows of each array, contiguous and in this machine's byte order."""
-        numbers, bounds, rows, places = group(self._cuts, ids)
-        keys = [(number, name) for name in self.forms for number in numbers]
-        held = dict(zip(keys, self.hold(keys, self._load), strict=True))
+        numbers, bounds, rows, positions = group(self._boundaries, ids)
+        keys = [(number, name) for name in self.specs for number in numbers]
+        open_maps = dict(zip(keys, self.hold(keys, self._load), strict=True))
         for number in numbers if self.shards.is_local else ():
             shard = self.shards.all[self._pieces[number][0]]
             if isinstance(shard.file, LocalFile) and not shard.is_packed:
                 shard.file.check()
         arrays, reasons = {}, dict[int, str]()
-        for name, (dtype, shape) in self.forms.items():
+        for name, (dtype, shape) in self.specs.items():
             out = np.empty((len(ids), *shape), dtype)
             for number, start, stop in zip(numbers, bounds, bounds[1:], strict=False):
-                if isinstance(mapped := held[number, name], str):
-                    void = (rows[start:stop] + self._cuts[number]).tolist()
+                if isinstance(mapped := open_maps[number, name], str):
+                    void = (rows[start:stop] + self._boundaries[number]).tolist()
                     reasons |= dict.fromkeys(void, mapped)
                 elif out.nbytes:
                     _take(mapped[0], mapped[1], rows[start:stop], out[start:stop])
-            arrays[name] = out if places is None else out.take(places, 0)
+            arrays[name] = out if positions is None else out.take(positions, 0)
         for array in () if reasons else arrays.values():
             for row in _rows_of_bad_text(array):
                 reasons[int(ids[row])] = "its text holds a number that is no character"
@@ -171,8 +176,8 @@ class ArraySource(ShardedSource):
             raise self.undecodable(reasons)
         return arrays
 
-    def _common_form(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        forms: dict[tuple[np.dtype[Any], tuple[int, ...]], str] = {}
+    def _common_spec(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        specs: dict[tuple[np.dtype[Any], tuple[int, ...]], str] = {}
         for shard, arrays in zip(self.shards.all, self._arrays, strict=True):
             if name not in arrays:
                 raise ValueError(
@@ -180,25 +185,25 @@ class ArraySource(ShardedSource):
                     "Name those that all have with columns=, or read the files apart."
                 )
             header = arrays[name].header
-            form = header.dtype.newbyteorder("="), tuple(header.shape[1:])
-            forms.setdefault(form, self._format.name_array(name, shard.file.location))
-        widest = max(forms, key=lambda form: form[0].itemsize)
-        for form in forms:
-            is_text = form[0].kind == widest[0].kind and form[0].kind in "SU"
-            if form[1] != widest[1] or not (is_text or form[0] == widest[0]):
+            spec = header.dtype.newbyteorder("="), tuple(header.shape[1:])
+            specs.setdefault(spec, self._format.name_array(name, shard.file.location))
+        widest = max(specs, key=lambda spec: spec[0].itemsize)
+        for spec in specs:
+            is_text = spec[0].kind == widest[0].kind and spec[0].kind in "SU"
+            if spec[1] != widest[1] or not (is_text or spec[0] == widest[0]):
                 raise ValueError(
-                    f"{forms[form]} has rows of {describe_form(*form)}, but {forms[widest]} has "
-                    f"rows of {describe_form(*widest)}. Save them alike, or read the files apart."
+                    f"{specs[spec]} has rows of {describe_array(*spec)}, but {specs[widest]} has "
+                    f"rows of {describe_array(*widest)}. Save them alike, or read the files apart."
                 )
         return widest
 
     # Loading an array's piece. Any thread may do it.
 
     def _fetch(self, number: int) -> int:
-        entries = [self._load((number, name))[1] for name in self.forms]
-        return sum(keep_for_now(entry) for entry in entries if entry)
+        entries = [self._load((number, name))[1] for name in self.specs]
+        return sum(protect_prefetched(entry) for entry in entries if entry)
 
-    def _load(self, key: tuple[int, str]) -> tuple[Any, Entry | None]:
+    def _load(self, key: tuple[int, str]) -> tuple[Any, CacheEntry | None]:
         """Return the rows as bytes and their dtype, or else what is wrong with them."""
         (number, start, stop), name = self._pieces[key[0]], key[1]
         array = self._arrays[number][name]
@@ -213,8 +218,8 @@ class ArraySource(ShardedSource):
         return (np.ndarray((stop - start, header.row_bytes), "u1", values), header.dtype), entry
 
     def _values(
-        self, shard: Shard, name: str, array: Stored, start: int, stop: int
-    ) -> tuple[memoryview, Entry | None]:
+        self, shard: Shard, name: str, array: StoredArray, start: int, stop: int
+    ) -> tuple[memoryview, CacheEntry | None]:
         header, file, cache = array.header, shard.file, self.shards.cache
         what = f"an array of {file.location}"
         if array.damage:
@@ -255,5 +260,5 @@ def _rows_of_bad_text(array: NDArray[Any]) -> list[int]:
     return np.flatnonzero(codes.max(axis=1) > 0x10FFFF).tolist()
 
 
-def _is_in_place(shard: Shard, array: Stored) -> bool:
+def _is_in_place(shard: Shard, array: StoredArray) -> bool:
     return shard.file.is_local and not shard.is_packed and array.start is not None

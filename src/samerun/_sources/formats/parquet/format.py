@@ -1,7 +1,7 @@
 """Parquet. A block is a row group, and only the wanted columns' bytes are fetched.
 
 The index keeps the footer, after a table of its chunks. Their statistics usually tell which columns
-have gaps; where they do not and a batch's form depends on it, indexing reads that column.
+have nulls; where they do not and a batch's form depends on it, indexing reads that column.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from samerun._sources.files.format import (
     Block,
     Decoded,
     Index,
-    Opened,
+    OpenShard,
     TableFormat,
 )
 from samerun._sources.files.index import Indexing
@@ -69,9 +69,9 @@ class Parquet(TableFormat):
         file.write(chunks.tobytes() + footer_bytes)
         return Index(pa.schema(fields), blocks, {"chunks": chunks.size})
 
-    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         chunks = np.frombuffer(file.written, CHUNK, file.shard.details["chunks"])
-        footer = _parsed(_Stored(file.shard.file.key, file.written[chunks.nbytes :]))
+        footer = _parsed(_FooterBytes(file.shard.file.key, file.written[chunks.nbytes :]))
         wanted = set(schema.names)
         if not (names := [name for name in footer.leaves if name in wanted]):
             return Decoded(pa.table({"": pa.nulls(block.rows)}))
@@ -91,19 +91,19 @@ class Parquet(TableFormat):
         return Block(rows, group, group + 1, size)
 
     def _field(self, footer: _Footer, chunks: Any, field: pa.Field, content: Content) -> pa.Field:
-        """Return a field that is nullable only where this file may have gaps."""
-        everywhere = pa.field(field.name, schemas.with_gaps(field.type))
+        """Return a field that is nullable only where this file may have nulls."""
+        everywhere = pa.field(field.name, schemas.with_nulls(field.type))
         if not self.options.wants(field.name):
             return everywhere
         leaves = [leaf for leaf in footer.leaves[field.name] if footer.may_be_null(leaf)]
         counts = set(chunks["nulls"][:, leaves].ravel().tolist())
         if counts <= {0}:
-            return schemas.without_gaps(field)
+            return schemas.without_nulls(field)
         is_nested = types.is_struct(field.type) or types.is_fixed_size_list(field.type)
         dtype = schemas.numpy_dtype(field.type)
         if not is_nested and (dtype is None or dtype.kind == "f" or max(counts) > 0):
             return everywhere
-        found = schemas.without_gaps(field)
+        found = schemas.without_nulls(field)
         for group in range(len(chunks)):
             try:
                 table = footer.read(content, chunks, group, [field.name], self.options.limits)
@@ -137,7 +137,7 @@ class _Footer:
         self, content: Content, chunks: Any, group: int, names: list[str], limits: Limits
     ) -> pa.Table:
         leaves, chunks = self.leaves_of(names), chunks[group]
-        fetched = _Fetched(content, chunks[leaves][["start", "stop"]].tolist())
+        fetched = _PrefetchedFile(content, chunks[leaves][["start", "stop"]].tolist())
         # Left as dictionaries, long values that repeat can be measured before they are written out.
         most = chunks["repeats"] * chunks["size"].astype(float) * chunks["values"]
         repeating = [
@@ -165,7 +165,7 @@ class _Footer:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stored:
+class _FooterBytes:
     """A footer, known by its file: hashing a long one for each of its row groups would be slow."""
 
     key: str
@@ -173,11 +173,11 @@ class _Stored:
 
 
 @functools.lru_cache(maxsize=8)
-def _parsed(stored: _Stored) -> _Footer:
+def _parsed(stored: _FooterBytes) -> _Footer:
     return _Footer(stored.footer.tobytes())
 
 
-class _Fetched(io.RawIOBase):
+class _PrefetchedFile(io.RawIOBase):
     """A file of which some ranges are read ahead, with one request for neighbours."""
 
     def __init__(self, content: Content, extents: list[tuple[int, int]]) -> None:

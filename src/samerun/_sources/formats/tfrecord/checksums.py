@@ -35,8 +35,18 @@ def unmask(stored: Any) -> Any:
     return (rotated >> 17 | rotated << 15) & _ONES
 
 
+def framed(record: bytes) -> tuple[bytes, ...]:
+    length = len(record).to_bytes(8, "little")
+    return length, _masked_crc(length), record, _masked_crc(record)
+
+
+def _masked_crc(data: bytes) -> bytes:
+    value = crc(data)
+    return (((value >> 15 | value << 17) + _MASK_DELTA) & _ONES).to_bytes(4, "little")
+
+
 def is_header(head: bytes) -> bool:
-    """Say whether bytes start with a length and its checksum. It needs no extra installed."""
+    """Return whether bytes start with a length and its checksum. It needs no extra installed."""
     if len(head) < HEADER.size:
         return False
     length, stored = HEADER.unpack_from(head)
@@ -52,26 +62,26 @@ def check_headers(data: Bytes, starts: Ints) -> tuple[NDArray[np.uint64], NDArra
     """Return the length in each of these headers, and whether it matches its checksum."""
     lengths = at_every_byte(data, "<u8")[starts]
     found = np.full(len(starts), _advance(_ONES) ^ _ONES, np.uint32)
-    for place in range((int(lengths.max(initial=0)).bit_length() + 7) // 8):
-        found ^= _length_tables()[place].take(lengths.view(np.uint8)[place::8])
+    for position in range((int(lengths.max(initial=0)).bit_length() + 7) // 8):
+        found ^= _length_tables()[position].take(lengths.view(np.uint8)[position::8])
     return lengths, found == unmask(at_every_byte(data, "<u4")[starts + 8])
 
 
-def find_damage(data: Bytes, cuts: Ints) -> dict[int, str]:
+def find_damage(data: Bytes, offsets: Ints) -> dict[int, str]:
     """Say what is wrong with the frames that `data` holds end to end, by their place."""
-    sizes = np.diff(cuts)
+    sizes = np.diff(offsets)
     rows = np.flatnonzero(sizes >= FRAME_BYTES)
     bad = dict.fromkeys(np.flatnonzero(sizes < FRAME_BYTES).tolist(), "the file ends inside it")
     if not len(rows):
         return bad
-    lengths, is_sound = check_headers(data, cuts[rows])
+    lengths, is_valid = check_headers(data, offsets[rows])
     is_whole = lengths == (sizes[rows] - FRAME_BYTES).astype(np.uint64)
     bad |= dict.fromkeys(rows[~is_whole].tolist(), "the file ends inside it")
-    bad |= dict.fromkeys(rows[~is_sound].tolist(), "its length does not match its checksum")
-    if not bad and len(data) < _WORTH_A_CALL * len(rows) and _all_match(data, cuts):
+    bad |= dict.fromkeys(rows[~is_valid].tolist(), "its length does not match its checksum")
+    if not bad and len(data) < _WORTH_A_CALL * len(rows) and all_data_matches(data, offsets):
         return bad
     view, checksum = data.data, _library().crc32c
-    for row, (start, stop) in enumerate(pairwise(cuts.tolist())):
+    for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
         end = stop - FOOTER_BYTES
         stored = unmask(int.from_bytes(view[end:stop], "little"))
         if row not in bad and checksum(view[start + HEADER.size : end]) != stored:
@@ -79,20 +89,20 @@ def find_damage(data: Bytes, cuts: Ints) -> dict[int, str]:
     return bad
 
 
-def _all_match(data: Bytes, cuts: Ints) -> bool:
+def all_data_matches(data: Bytes, offsets: Ints) -> bool:
     """Check every frame's data in one call, which misses damage as rarely as a call for each.
 
     Four bytes that equal a CRC's register clear it. So in a copy, each footer becomes what the
     register should hold there, and each header what takes a clear register to its starting value.
-    The register then ends clear if every record is sound, and an error is carried to the end.
+    The register then ends clear if every record is valid, and an error is carried to the end.
     """
     # Arrow's allocator reuses its pages. Fresh ones would cost more than the checksum.
     copy = np.frombuffer(pa.allocate_buffer(len(data)), np.uint8)
     copy[:] = data
-    words, footers = at_every_byte(copy, "<u4"), cuts[1:] - FOOTER_BYTES
+    words, footers = at_every_byte(copy, "<u4"), offsets[1:] - FOOTER_BYTES
     words[footers] = ~unmask(words[footers])
-    at_every_byte(copy, "<u8")[cuts[:-1]] = 0
-    words[cuts[:-1] + 8] = _rewind(_ONES, 32)
+    at_every_byte(copy, "<u8")[offsets[:-1]] = 0
+    words[offsets[:-1] + 8] = _rewind(_ONES, 32)
     return crc(copy, _ONES) == _ONES  # The library inverts the register, both ways.
 
 

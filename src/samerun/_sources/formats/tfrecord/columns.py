@@ -7,9 +7,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.files.schema import with_gaps
+from samerun._sources.files.schema import with_nulls
 from samerun._sources.formats.tfrecord import wire
-from samerun._sources.formats.tfrecord.examples import NO_KIND, Examples, Features, Named
+from samerun._sources.formats.tfrecord.examples import NO_KIND, Examples, Features, NamedFeature
 from samerun._sources.formats.tfrecord.shapes import KINDS, is_steps
 from samerun._sources.formats.tfrecord.wire import Ints
 
@@ -22,7 +22,7 @@ def feature_lists(examples: Examples, name: str, item: pa.DataType) -> pa.Array:
 
 
 def column(examples: Examples, field: pa.Field) -> pa.Array:
-    name, kind = field.name, with_gaps(field.type)
+    name, kind = field.name, with_nulls(field.type)
     feature, feature_list = examples.features.get(name), examples.feature_lists.get(name)
     if not types.is_struct(kind):
         return _rows(feature_list if is_steps(kind) else feature, kind, examples.rows)
@@ -33,7 +33,7 @@ def column(examples: Examples, field: pa.Field) -> pa.Array:
     return pa.Array.from_buffers(kind, examples.rows, [wire.bitmap(has_either)], children=children)
 
 
-def _rows(named: Named | None, kind: pa.DataType, rows: int) -> pa.Array:
+def _rows(named: NamedFeature | None, kind: pa.DataType, rows: int) -> pa.Array:
     if named is None:
         return pa.nulls(rows, kind)
     if named.steps is None:
@@ -64,12 +64,12 @@ def _lists(values: pa.Array, counts: Ints, kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, len(counts), buffers, children=[values])
 
 
-def _spread(array: pa.Array, places: Ints, length: int) -> pa.Array:
-    """Return an array that has these items at these rising places, and gaps between."""
-    if len(places) == length:
+def _spread(array: pa.Array, positions: Ints, length: int) -> pa.Array:
+    """Return an array that has these items at these rising places, and nulls between."""
+    if len(positions) == length:
         return array
-    if not len(places):
+    if not len(positions):
         return pa.nulls(length, array.type)
     sources = np.full(length, -1, np.int64)
-    sources[places] = np.arange(len(places))
+    sources[positions] = np.arange(len(positions))
     return array.take(wire.as_arrow(sources, sources >= 0))

@@ -16,8 +16,8 @@ import pyarrow as pa
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.formats.tfrecord import wire
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
-from samerun._sources.formats.tfrecord.messages import in_usual_form
-from samerun._sources.formats.tfrecord.wire import FIRST, SECOND, THIRD, Bytes, Ints, Spans
+from samerun._sources.formats.tfrecord.messages import canonical_record
+from samerun._sources.formats.tfrecord.wire import FIRST, SECOND, THIRD, ByteRanges, Bytes, Ints
 from samerun._storage.limits import WAY_OUT, Limits
 
 NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
@@ -32,9 +32,9 @@ class Features(NamedTuple):
     data: Bytes
     kinds: Bytes
     counts: Ints
-    packed: Spans
+    packed: ByteRanges
     """Each one's numbers."""
-    strings: Spans
+    strings: ByteRanges
     """The values of all lists of bytes, owned by their feature's place."""
 
     def values(self, which: Ints) -> pa.Array:
@@ -47,7 +47,7 @@ class Features(NamedTuple):
         return wire.as_arrow(packed.view("<f4") if kind == FLOATS else wire.varints(packed))
 
 
-class Named(NamedTuple):
+class NamedFeature(NamedTuple):
     """Where one name occurs, either as a feature or as a feature list."""
 
     rows: Ints
@@ -60,73 +60,75 @@ class Named(NamedTuple):
 
 class Examples(NamedTuple):
     rows: int
-    features: dict[str, Named]
-    feature_lists: dict[str, Named]
+    features: dict[str, NamedFeature]
+    feature_lists: dict[str, NamedFeature]
     bad: dict[int, str]
-    """Why some rows are void. They have no features."""
+    """Why some rows are bad. They have no features."""
 
 
-def read_examples(data: Bytes, cuts: Ints, limits: Limits) -> Examples:
+def read_examples(data: Bytes, offsets: Ints, limits: Limits) -> Examples:
     """Check and parse the frames that `data` holds end to end."""
-    bad, rows = find_damage(data, cuts), np.arange(len(cuts) - 1)
-    records = Spans(cuts[:-1] + HEADER.size, cuts[1:] - FOOTER_BYTES, rows)
+    bad, rows = find_damage(data, offsets), np.arange(len(offsets) - 1)
+    records = ByteRanges(offsets[:-1] + HEADER.size, offsets[1:] - FOOTER_BYTES, rows)
     bad = _past_the_limit(data, records, limits) | bad
-    records.starts[list(bad)] = records.stops[list(bad)] = cuts[list(bad)]
-    parser = _Parser(data, records)
-    if parser.unusual:
-        parser = _Parser(*_rewritten(data, records, parser.unusual, bad))
-        assert not parser.unusual
+    records.starts[list(bad)] = records.stops[list(bad)] = offsets[list(bad)]
+    parser = _ExampleParser(data, records)
+    if parser.noncanonical:
+        parser = _ExampleParser(*_rewritten(data, records, parser.noncanonical, bad))
+        assert not parser.noncanonical
     return Examples(len(rows), parser.features, parser.feature_lists, bad)
 
 
-def _past_the_limit(data: Bytes, records: Spans, limits: Limits) -> dict[int, str]:
-    """Try each very large record alone, so that the verdict does not depend on its neighbours."""
+def _past_the_limit(data: Bytes, records: ByteRanges, limits: Limits) -> dict[int, str]:
+    """Try each very large record alone, so that the outcome does not depend on its neighbours."""
     most, bad = limits.record_bytes // _PARSED_FIELD_BYTES, {}
     for row in np.flatnonzero(records.stops - records.starts > 2 * most).tolist():
         try:
-            _Parser(data, records.pick([row]), most)
+            _ExampleParser(data, records.pick([row]), most)
         except wire.TooManyFieldsError:
             bad[row] = f"it has more than {most:,} features, steps or strings. {WAY_OUT}"
     return bad
 
 
 def _rewritten(
-    data: Bytes, records: Spans, unusual: set[int], bad: dict[int, str]
-) -> tuple[Bytes, Spans]:
+    data: Bytes, records: ByteRanges, noncanonical: set[int], bad: dict[int, str]
+) -> tuple[Bytes, ByteRanges]:
     view, spans = data.data, zip(records.starts.tolist(), records.stops.tolist(), strict=True)
     parts: list[bytes | memoryview] = [view[start:stop] for start, stop in spans]
-    for row in sorted(unusual):
+    for row in sorted(noncanonical):
         try:
-            parts[row] = in_usual_form(bytes(parts[row]))
+            parts[row] = canonical_record(bytes(parts[row]))
         except BadRecordError as error:
             parts[row], bad[row] = b"", str(error)
-    cuts = wire.offsets_of(np.array(list(map(len, parts)), np.int64))
-    return np.frombuffer(b"".join(parts), np.uint8), Spans(cuts[:-1], cuts[1:], records.owners)
+    offsets = wire.offsets_of(np.array(list(map(len, parts)), np.int64))
+    return np.frombuffer(b"".join(parts), np.uint8), ByteRanges(
+        offsets[:-1], offsets[1:], records.owners
+    )
 
 
-class _Parser:
-    """Its results hold only if no record is `unusual`. Spans are owned by their row."""
+class _ExampleParser:
+    """Its results hold only if no record is `noncanonical`. Spans are owned by their row."""
 
-    def __init__(self, data: Bytes, records: Spans, most_fields: int = 2**62) -> None:
+    def __init__(self, data: Bytes, records: ByteRanges, most_fields: int = 2**62) -> None:
         self._data, self._most_fields = data, most_fields
-        self.unusual: set[int] = set()
+        self.noncanonical: set[int] = set()
         tags, sections, overrun = wire.fields(data, records, most_fields)
-        self._doubt(overrun)
-        self._doubt(sections.owners[(tags != FIRST) & (tags != SECOND)])
+        self._flag(overrun)
+        self._flag(sections.owners[(tags != FIRST) & (tags != SECOND)])
         self.features = dict(self._named_features(sections.where(tags == FIRST)))
         self.feature_lists = dict(self._named_lists(sections.where(tags == SECOND)))
 
-    def _doubt(self, rows: Ints) -> None:
-        self.unusual.update(rows.tolist())
+    def _flag(self, rows: Ints) -> None:
+        self.noncanonical.update(rows.tolist())
 
-    def _named_features(self, sections: Spans) -> Iterator[tuple[str, Named]]:
+    def _named_features(self, sections: ByteRanges) -> Iterator[tuple[str, NamedFeature]]:
         if len(sections.starts):
             keys, values = self._entries(sections)
             features = self._features(values)
             for name, which in self._by_name(keys):
-                yield name, Named(keys.owners[which], features, which, None)
+                yield name, NamedFeature(keys.owners[which], features, which, None)
 
-    def _named_lists(self, sections: Spans) -> Iterator[tuple[str, Named]]:
+    def _named_lists(self, sections: ByteRanges) -> Iterator[tuple[str, NamedFeature]]:
         if len(sections.starts):
             keys, values = self._entries(sections)
             steps = self._repeated(values)
@@ -135,39 +137,39 @@ class _Parser:
             firsts = wire.offsets_of(counts)
             for name, lists in self._by_name(keys):
                 which = wire.ranges(firsts[lists], counts[lists])
-                yield name, Named(keys.owners[lists], features, which, counts[lists])
+                yield name, NamedFeature(keys.owners[lists], features, which, counts[lists])
 
-    def _repeated(self, messages: Spans) -> Spans:
+    def _repeated(self, messages: ByteRanges) -> ByteRanges:
         """Return the values of messages that only repeat field 1, owned by the message's place."""
         tags, found, overrun = wire.fields(self._data, messages, self._most_fields)
-        self._doubt(messages.owners[overrun])
-        self._doubt(messages.owners[found.owners[tags != FIRST]])
+        self._flag(messages.owners[overrun])
+        self._flag(messages.owners[found.owners[tags != FIRST]])
         return found
 
-    def _entries(self, maps: Spans) -> tuple[Spans, Spans]:
+    def _entries(self, maps: ByteRanges) -> tuple[ByteRanges, ByteRanges]:
         entries = self._repeated(maps)
         rows = maps.owners[entries.owners]
         key_tags, key_starts, key_stops = wire.field_at(self._data, entries.starts)
         tags, starts, stops = wire.field_at(self._data, key_stops)
-        is_usual = (key_tags == FIRST) & (tags == SECOND) & (stops == entries.stops)
-        self._doubt(rows[~is_usual])
-        keys, values = Spans(key_starts, key_stops, rows), Spans(starts, stops, rows)
-        return keys.where(is_usual), values.where(is_usual)
+        is_canonical = (key_tags == FIRST) & (tags == SECOND) & (stops == entries.stops)
+        self._flag(rows[~is_canonical])
+        keys, values = ByteRanges(key_starts, key_stops, rows), ByteRanges(starts, stops, rows)
+        return keys.where(is_canonical), values.where(is_canonical)
 
-    def _only_field(self, messages: Spans) -> tuple[Bytes, Spans]:
+    def _only_field(self, messages: ByteRanges) -> tuple[Bytes, ByteRanges]:
         """Return each message's one field. An empty message gives no tag and no bytes."""
         tags, starts, stops = wire.field_at(self._data, messages.starts)
-        is_usual = (stops == messages.stops) & (tags != NO_KIND)
-        if not is_usual.all():
-            self._doubt(messages.owners[~is_usual & (messages.starts < messages.stops)])
-            tags, starts = tags * is_usual, np.where(is_usual, starts, messages.stops)
+        is_canonical = (stops == messages.stops) & (tags != NO_KIND)
+        if not is_canonical.all():
+            self._flag(messages.owners[~is_canonical & (messages.starts < messages.stops)])
+            tags, starts = tags * is_canonical, np.where(is_canonical, starts, messages.stops)
         return tags, messages._replace(starts=starts)
 
-    def _features(self, messages: Spans) -> Features:
+    def _features(self, messages: ByteRanges) -> Features:
         rows = messages.owners
         kinds, lists = self._only_field(messages)
         is_bytes, is_floats, is_ints = kinds == BYTES, kinds == FLOATS, kinds == INTS
-        self._doubt(rows[~(is_bytes | is_floats | is_ints) & (kinds != NO_KIND)])
+        self._flag(rows[~(is_bytes | is_floats | is_ints) & (kinds != NO_KIND)])
         of_bytes = np.flatnonzero(is_bytes)
         strings = self._repeated(lists.pick(of_bytes))
         strings = strings._replace(owners=of_bytes[strings.owners])
@@ -175,7 +177,7 @@ class _Parser:
             lists = lists._replace(starts=np.where(is_bytes, lists.stops, lists.starts))
         tags, packed = self._only_field(lists)
         sizes = packed.stops - packed.starts
-        self._doubt(rows[((tags != FIRST) & (tags != NO_KIND)) | (is_floats & (sizes & 3 != 0))])
+        self._flag(rows[((tags != FIRST) & (tags != NO_KIND)) | (is_floats & (sizes & 3 != 0))])
         counts = sizes >> 2
         if len(of_bytes):
             counts += np.bincount(strings.owners, minlength=len(counts))
@@ -183,20 +185,20 @@ class _Parser:
             counts[of_ints] = self._count_varints(packed.pick(of_ints))
         return Features(self._data, kinds, counts, packed, strings)
 
-    def _count_varints(self, lists: Spans) -> Ints:
+    def _count_varints(self, lists: ByteRanges) -> Ints:
         if (lists.stops - lists.starts).max() <= 2:  # Labels, mostly: not worth a copy.
-            self._doubt(lists.owners[self._data.take(lists.stops - 1) > 0x7F])
+            self._flag(lists.owners[self._data.take(lists.stops - 1) > 0x7F])
             return lists.stops - lists.starts - (self._data.take(lists.starts) >> 7)
         goes_on = wire.gather_joined(self._data, lists.starts, lists.stops) > 0x7F
         offsets = wire.offsets_of(lists.stops - lists.starts)
-        self._doubt(lists.owners[goes_on[offsets[1:] - 1]])
+        self._flag(lists.owners[goes_on[offsets[1:] - 1]])
         too_long = goes_on
         for shift in (1, 2, 4, 2):  # Then it marks where ten bytes in a row go on.
             too_long = too_long[shift:] & too_long[:-shift]
-        self._doubt(lists.owners[offsets.searchsorted(np.flatnonzero(too_long), "right") - 1])
+        self._flag(lists.owners[offsets.searchsorted(np.flatnonzero(too_long), "right") - 1])
         return np.add.reduceat(~goes_on, offsets[:-1], dtype=np.int64)
 
-    def _by_name(self, keys: Spans) -> Iterator[tuple[str, Ints]]:
+    def _by_name(self, keys: ByteRanges) -> Iterator[tuple[str, Ints]]:
         """Yield each name and its entries. Of a row's repeats, the last counts, as in any map."""
         if not len(keys.starts):
             return
@@ -213,4 +215,4 @@ class _Parser:
             try:
                 yield name.decode(), entries
             except UnicodeError:
-                self._doubt(rows)
+                self._flag(rows)

@@ -16,7 +16,7 @@ from samerun._sources.files.format import (
     Block,
     Decoded,
     Index,
-    Opened,
+    OpenShard,
     RecordFormat,
     TableFormat,
 )
@@ -58,18 +58,18 @@ class TfRecord(RecordFormat, TableFormat):
         limits, size = self.options.limits, file.content.size
         noted = saved.noted_schema(file.content, limits)
         wants = self.options.wants if noted is None else lambda name: True
-        survey, first_fault = shapes.Survey(file.location, wants), None
+        builder, first_fault = shapes.SchemaBuilder(file.location, wants), None
         for run in framing.find_runs(file.content, limits):
-            file.add_records(run.cuts[:-1], run.cuts[1:])
-            survey.add(examples := self._examples(run))
+            file.add_records(run.offsets[:-1], run.offsets[1:])
+            builder.add(examples := self._examples(run))
             if examples.bad and not first_fault:
                 first_fault = examples.bad[min(examples.bad)]
-            limits.check_expanded(f"The table of {file.location}", size, survey.growth)
+            limits.check_expanded(f"The table of {file.location}", size, builder.growth)
         blocks = [
-            block._replace(size=block.size + block.size * survey.growth // size)
+            block._replace(size=block.size + block.size * builder.growth // size)
             for block in file.record_blocks()
         ]
-        return Index(noted or survey.schema(), blocks, {"first_fault": first_fault})
+        return Index(noted or builder.schema(), blocks, {"first_fault": first_fault})
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         return (common_saved_field if is_saved(a) or is_saved(b) else shapes.common_field)(a, b)
@@ -84,29 +84,29 @@ class TfRecord(RecordFormat, TableFormat):
         return sum(shard.size for shard in shards.all) >= LARGE_RECORD_BYTES * rows
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> pa.RecordBatch:
-        cuts = wire.offsets_of(np.array(list(map(len, records)), np.int64))
+        offsets = wire.offsets_of(np.array(list(map(len, records)), np.int64))
         data = np.frombuffer(b"".join(records), np.uint8)
-        examples = read_examples(data, cuts, self.options.limits)
+        examples = read_examples(data, offsets, self.options.limits)
         if examples.bad:
             raise BadRecordError(examples.bad[min(examples.bad)])
         return _to_batch(examples, schema)
 
-    def decode(self, block: Block, file: Opened, schema: pa.Schema) -> Decoded:
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         starts = file.spans()[:, 0]
         first = bisect.bisect_left(starts, block.start)
-        cuts = np.append(starts[first : first + block.rows], block.stop)
+        offsets = np.append(starts[first : first + block.rows], block.stop)
         batches, bad, rows = [], dict[int, str](), 0
-        for run in framing.read_runs(file.content, cuts, self.options.limits):
+        for run in framing.read_runs(file.content, offsets, self.options.limits):
             examples = self._examples(run)
             batches.append(_to_batch(examples, schema))
             bad |= {rows + row: reason for row, reason in examples.bad.items()}
             rows += examples.rows
         return Decoded(pa.Table.from_batches(batches), bad)
 
-    def _examples(self, run: framing.Run) -> Examples:
+    def _examples(self, run: framing.FrameRun) -> Examples:
         if run.data is None:
             return Examples(1, {}, {}, {0: framing.too_large(run, self.options.limits)})
-        return read_examples(run.data, run.cuts - run.cuts[0], self.options.limits)
+        return read_examples(run.data, run.offsets - run.offsets[0], self.options.limits)
 
 
 def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:

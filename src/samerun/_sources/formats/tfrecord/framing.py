@@ -23,10 +23,10 @@ from samerun._storage.sizes import show_size
 RUN_BYTES = 2 << 20  # Smaller runs pay for more NumPy calls, and larger ones for fresh memory.
 
 
-class Run(NamedTuple):
+class FrameRun(NamedTuple):
     """Consecutive frames, which are parsed together."""
 
-    cuts: Ints
+    offsets: Ints
     """Where each starts in the file, and where the last stops."""
     data: Bytes | None
     """None for one record that is too large to read."""
@@ -47,52 +47,54 @@ def _is_zlib(head: bytes) -> bool:
     return len(head) > 2
 
 
-def find_runs(content: Content, limits: Limits) -> Iterator[Run]:
+def find_runs(content: Content, limits: Limits) -> Iterator[FrameRun]:
     """Yield all of a file. A cut-off tail is its last record."""
     at = row = 0
     while at < content.size:
-        size = _sound_frame_size(content, at)
+        size = _valid_frame_size(content, at)
         if size is not None and size <= min(RUN_BYTES, content.size - at):
             chunk = content.view(at, at + RUN_BYTES)
-            cuts = _sound_cuts(chunk)
-            run = Run(cuts + at, np.frombuffer(chunk, np.uint8, cuts[-1]))
+            offsets = _valid_offsets(chunk)
+            run = FrameRun(offsets + at, np.frombuffer(chunk, np.uint8, offsets[-1]))
         else:
             stop = _stop_of_lone_frame(content, at, row, limits)
             run = _read(content, np.array([at, stop]), limits)
         yield run
-        at, row = int(run.cuts[-1]), row + len(run.cuts) - 1
+        at, row = int(run.offsets[-1]), row + len(run.offsets) - 1
 
 
-def read_runs(content: Content, cuts: Ints, limits: Limits) -> Iterator[Run]:
+def read_runs(content: Content, offsets: Ints, limits: Limits) -> Iterator[FrameRun]:
     """Yield frames whose places are known."""
-    while len(cuts) > 1:
-        count = max(int(cuts.searchsorted(cuts[0] + RUN_BYTES, "right")) - 1, 1)
-        yield _read(content, cuts[: count + 1], limits)
-        cuts = cuts[count:]
+    while len(offsets) > 1:
+        count = max(int(offsets.searchsorted(offsets[0] + RUN_BYTES, "right")) - 1, 1)
+        yield _read(content, offsets[: count + 1], limits)
+        offsets = offsets[count:]
 
 
-def _read(content: Content, cuts: Ints, limits: Limits) -> Run:
-    if len(cuts) == 2 and cuts[1] - cuts[0] > limits.record_bytes:
-        return Run(cuts, None)
-    return Run(cuts, np.frombuffer(content.view(int(cuts[0]), int(cuts[-1])), np.uint8))
+def _read(content: Content, offsets: Ints, limits: Limits) -> FrameRun:
+    if len(offsets) == 2 and offsets[1] - offsets[0] > limits.record_bytes:
+        return FrameRun(offsets, None)
+    return FrameRun(
+        offsets, np.frombuffer(content.view(int(offsets[0]), int(offsets[-1])), np.uint8)
+    )
 
 
-def _sound_frame_size(content: Content, at: int) -> int | None:
+def _valid_frame_size(content: Content, at: int) -> int | None:
     header = content.read(at, at + HEADER.size)
     return HEADER.unpack(header)[0] + FRAME_BYTES if checksums.is_header(header) else None
 
 
-def _sound_cuts(chunk: memoryview) -> Ints:
-    """Return the frames at the start of a chunk that are whole and have a sound length."""
+def _valid_offsets(chunk: memoryview) -> Ints:
+    """Return the frames at the start of a chunk that are whole and have a valid length."""
     length_at, last = struct.Struct("<Q").unpack_from, len(chunk) - HEADER.size
     at, starts = 0, []
     while at <= last:
         starts.append(at)
         at += length_at(chunk, at)[0] + FRAME_BYTES
-    cuts = np.array([*starts, min(at, len(chunk))], np.int64)
-    _, is_sound = checksums.check_headers(np.frombuffer(chunk, np.uint8), cuts[:-1])
-    is_sound[-1] &= at <= len(chunk)
-    return cuts if is_sound.all() else cuts[: is_sound.argmin() + 1]
+    offsets = np.array([*starts, min(at, len(chunk))], np.int64)
+    _, is_valid = checksums.check_headers(np.frombuffer(chunk, np.uint8), offsets[:-1])
+    is_valid[-1] &= at <= len(chunk)
+    return offsets if is_valid.all() else offsets[: is_valid.argmin() + 1]
 
 
 def _stop_of_lone_frame(content: Content, at: int, row: int, limits: Limits) -> int:
@@ -126,13 +128,13 @@ def _stop_of_lone_frame(content: Content, at: int, row: int, limits: Limits) -> 
 
 
 def _ends(content: Content, start: int, stop: int) -> bool:
-    """Say whether the frame that starts here has its data's checksum just before `stop`."""
+    """Return whether the frame that starts here has its data's checksum just before `stop`."""
     found, end = 0, stop - FOOTER_BYTES
     for at in range(start + HEADER.size, end, RUN_BYTES):
         found = checksums.crc(content.view(at, min(at + RUN_BYTES, end)), found)
     return bool(found == checksums.unmask(int.from_bytes(content.read(end, stop), "little")))
 
 
-def too_large(run: Run, limits: Limits) -> str:
-    size, most = int(run.cuts[-1] - run.cuts[0]), limits.record_bytes
+def too_large(run: FrameRun, limits: Limits) -> str:
+    size, most = int(run.offsets[-1] - run.offsets[0]), limits.record_bytes
     return f"it is {show_size(size)}, past the limit of {show_size(most)}. {WAY_OUT}"

@@ -24,14 +24,15 @@ _MESSAGES = {
     "Features": ["repeated FeatureEntry entry"],
     "FeatureLists": ["repeated FeatureListEntry entry"],
     "Record": ["optional Features context", "optional FeatureLists lists"],
+    "SavedNote": ["optional bytes note"],
 }
 NOT_AN_EXAMPLE = "it is not an Example or a SequenceExample"
 
 
-def in_usual_form(record: bytes) -> bytes:
+def canonical_record(record: bytes) -> bytes:
     """Return a record with packed numbers, each key before its value, and no unknown fields."""
     try:
-        message = _record_class().FromString(record)
+        message = message_class("Record").FromString(record)
     except (_protobuf("message").DecodeError, RecursionError):
         raise BadRecordError(f"{NOT_AN_EXAMPLE}, or its protobuf is damaged") from None
     entries = [*message.context.entry, *message.lists.entry]
@@ -64,11 +65,11 @@ def _protobuf(module: str) -> Any:
 
 
 @functools.cache
-def _record_class() -> Any:
+def message_class(wanted: str) -> Any:
     file = _protobuf("descriptor_pb2").FileDescriptorProto(name="samerun.proto", package="samerun")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
-        for number, text in enumerate(fields, 1):
+        for number, text in enumerate(fields, 1000 if name == "SavedNote" else 1):
             label, kind, field_name = text.split()
             field = message.field.add(name=field_name, number=number)
             is_repeated = label in ("repeated", "packed")
@@ -85,5 +86,5 @@ def _record_class() -> Any:
             message.oneof_decl.add(name="kind")
     pool = _protobuf("descriptor_pool").DescriptorPool()  # TensorFlow's are in the default one.
     pool.AddSerializedFile(file.SerializeToString())
-    descriptor = pool.FindMessageTypeByName("samerun.Record")
+    descriptor = pool.FindMessageTypeByName(f"samerun.{wanted}")
     return _protobuf("message_factory").GetMessageClass(descriptor)

@@ -26,12 +26,12 @@ class RawRecords(RecordFormat):
 
     def index(self, file: Indexing) -> Index:
         for run in framing.find_runs(file.content, self.options.limits):
-            file.add_records(run.cuts[:-1], run.cuts[1:])
+            file.add_records(run.offsets[:-1], run.offsets[1:])
         schema = pa.schema([pa.field("record", pa.large_binary(), False)])
         return Index(schema, file.record_blocks())
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
-        cuts = wire.offsets_of(np.array(list(map(len, records)), np.int64))
-        if bad := find_damage(np.frombuffer(b"".join(records), np.uint8), cuts):
+        offsets = wire.offsets_of(np.array(list(map(len, records)), np.int64))
+        if bad := find_damage(np.frombuffer(b"".join(records), np.uint8), offsets):
             raise BadRecordError(bad[min(bad)])
         return {"record": [bytes(frame[HEADER.size : -FOOTER_BYTES]) for frame in records]}

@@ -16,7 +16,7 @@ from pyarrow import types
 
 from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.files.schema import SAVED, is_list, numpy_dtype, saved_schema, with_gaps
+from samerun._sources.files.schema import SAVED, is_list, numpy_dtype, saved_schema, with_nulls
 from samerun._sources.formats.tfrecord import checksums, wire
 from samerun._sources.formats.tfrecord.columns import feature_lists
 from samerun._sources.formats.tfrecord.examples import Examples
@@ -40,7 +40,7 @@ def noted_schema(content: Content, limits: Limits) -> pa.Schema | None:
     frame = content.read(0, stop)
     if checksums.find_damage(np.frombuffer(frame, np.uint8), np.array([0, stop])):
         return None
-    size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
+    size = sum((byte & 0x7F) << 7 * position for position, byte in enumerate(match[1]))
     return saved_schema(frame[match.end() : match.end() + size].removeprefix(b"samerun-1"))
 
 
@@ -57,7 +57,7 @@ class _Assembly:
 
     def by_row(self, name: str, field: pa.Field) -> pa.Array:
         """Return one value for each row, of something that is in no list."""
-        kind, rows = with_gaps(field.type), self._examples.rows
+        kind, rows = with_nulls(field.type), self._examples.rows
         if types.is_null(kind):
             return pa.nulls(rows)
         if types.is_struct(kind):

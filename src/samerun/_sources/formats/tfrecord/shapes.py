@@ -14,7 +14,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from samerun._errors import show
-from samerun._sources.formats.tfrecord.examples import BYTES, FLOATS, INTS, NO_KIND, Examples, Named
+from samerun._sources.formats.tfrecord.examples import (
+    BYTES,
+    FLOATS,
+    INTS,
+    NO_KIND,
+    Examples,
+    NamedFeature,
+)
 
 KINDS = {NO_KIND: pa.null(), BYTES: pa.large_binary(), FLOATS: pa.float32(), INTS: pa.int64()}
 
@@ -26,7 +33,7 @@ def is_steps(kind: pa.DataType) -> bool:
     return bool(types.is_large_list(kind) and kind.value_field.name == _STEP)
 
 
-class _Shape(NamedTuple):
+class _FeatureShape(NamedTuple):
     """What the features of one name hold. Those without values have no say in the kind."""
 
     item: pa.DataType
@@ -34,16 +41,16 @@ class _Shape(NamedTuple):
     most: int
 
     @classmethod
-    def of(cls, kind: pa.DataType) -> _Shape:
+    def of(cls, kind: pa.DataType) -> _FeatureShape:
         if types.is_fixed_size_list(kind):
             return cls(kind.value_type, kind.list_size, kind.list_size)
         if types.is_large_list(kind):
             return cls(kind.value_type, 0, 2)
         return cls(kind, 0, 0) if types.is_null(kind) else cls(kind, 1, 1)
 
-    def merge(self, other: _Shape) -> _Shape:
+    def merge(self, other: _FeatureShape) -> _FeatureShape:
         item = self.item if self.most else other.item
-        return _Shape(item, min(self.least, other.least), max(self.most, other.most))
+        return _FeatureShape(item, min(self.least, other.least), max(self.most, other.most))
 
     def as_type(self, *, may_be_fixed: bool) -> pa.DataType:
         if self.most <= 1:
@@ -53,7 +60,7 @@ class _Shape(NamedTuple):
         return pa.large_list(self.item)
 
 
-_Shapes = dict[bool, _Shape]
+_Shapes = dict[bool, _FeatureShape]
 """What a name holds as a feature list (True) and as a feature (False)."""
 
 
@@ -70,10 +77,14 @@ def common_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
 def _shapes_of(kind: pa.DataType) -> _Shapes:
     if types.is_struct(kind):
         return _shapes_of(kind[0].type) | _shapes_of(kind[1].type)
-    return {True: _Shape.of(kind.value_type)} if is_steps(kind) else {False: _Shape.of(kind)}
+    return (
+        {True: _FeatureShape.of(kind.value_type)}
+        if is_steps(kind)
+        else {False: _FeatureShape.of(kind)}
+    )
 
 
-def _field(name: str, shapes: _Shapes, has_gaps: bool) -> pa.Field:
+def _field(name: str, shapes: _Shapes, has_nulls: bool) -> pa.Field:
     if len(shapes) == 2:
         context = shapes[False].as_type(may_be_fixed=False)
         steps = _field(name, {True: shapes[True]}, True).type
@@ -81,11 +92,11 @@ def _field(name: str, shapes: _Shapes, has_gaps: bool) -> pa.Field:
     [(is_list, shape)] = shapes.items()
     kind = shape.as_type(may_be_fixed=not is_list)
     if is_list:
-        return pa.field(name, pa.large_list(pa.field(_STEP, kind)), has_gaps)
-    return pa.field(name, kind, has_gaps or not shape.least)
+        return pa.field(name, pa.large_list(pa.field(_STEP, kind)), has_nulls)
+    return pa.field(name, kind, has_nulls or not shape.least)
 
 
-class Survey:
+class SchemaBuilder:
     """Takes a file's records in order, and gives its columns."""
 
     def __init__(self, location: str, wants: Callable[[str], bool]) -> None:
@@ -118,7 +129,7 @@ class Survey:
             for name in sorted(self._names)
         )
 
-    def _add(self, name: str, is_list: bool, named: Named) -> None:
+    def _add(self, name: str, is_list: bool, named: NamedFeature) -> None:
         counts = named.features.counts[named.which]
         kinds = named.features.kinds[named.which] * (counts > 0)
         first_rows = self._first_rows.setdefault((name, is_list), {})
@@ -134,7 +145,7 @@ class Survey:
                 "write it with one kind."
             )
         least, most = (int(counts.min()), int(counts.max())) if len(counts) else (0, 0)
-        shape = _Shape(KINDS[next(iter(first_rows), NO_KIND)], least, most)
+        shape = _FeatureShape(KINDS[next(iter(first_rows), NO_KIND)], least, most)
         shapes = self._shapes.setdefault(name, {})
         shapes[is_list] = shapes.get(is_list, shape).merge(shape)
         self._rows_with[name] = self._rows_with.get(name, 0) + len(named.rows)

@@ -29,7 +29,7 @@ class TooManyFieldsError(Exception):
     pass
 
 
-class Spans(NamedTuple):
+class ByteRanges(NamedTuple):
     """Ranges of bytes, in order and apart."""
 
     starts: Ints
@@ -37,10 +37,10 @@ class Spans(NamedTuple):
     owners: Ints
     """What each belongs to."""
 
-    def pick(self, which: Any) -> Spans:
-        return Spans(self.starts[which], self.stops[which], self.owners[which])
+    def pick(self, which: Any) -> ByteRanges:
+        return ByteRanges(self.starts[which], self.stops[which], self.owners[which])
 
-    def where(self, mask: NDArray[np.bool_]) -> Spans:
+    def where(self, mask: NDArray[np.bool_]) -> ByteRanges:
         return self if mask.all() else self.pick(np.flatnonzero(mask))
 
 
@@ -48,11 +48,11 @@ def field_at(data: Bytes, at: Ints) -> tuple[Bytes, Ints, Ints]:
     """Return the tag, start and stop of the field at each place. A stop can be anywhere later."""
     tags, first = data.take(at, mode="clip"), data[1:].take(at, mode="clip")
     starts, lengths, goes_on = at + 2, (first & 0x7F).astype(np.int64), first >> 7
-    for place in range(1, _LONGEST_LENGTH):
+    for position in range(1, _LONGEST_LENGTH):
         if not goes_on.any():
             break
         byte = data.take(starts, mode="clip") * goes_on
-        lengths |= (byte & 0x7F).astype(np.int64) << 7 * place
+        lengths |= (byte & 0x7F).astype(np.int64) << 7 * position
         starts += goes_on
         goes_on = byte >> 7
     else:
@@ -61,7 +61,7 @@ def field_at(data: Bytes, at: Ints) -> tuple[Bytes, Ints, Ints]:
     return tags, starts, lengths
 
 
-def fields(data: Bytes, messages: Spans, most: int) -> tuple[Bytes, Spans, Ints]:
+def fields(data: Bytes, messages: ByteRanges, most: int) -> tuple[Bytes, ByteRanges, Ints]:
     """Return the fields of messages, owned by their message's place, and their tags.
 
     The last result is the places of the messages that a field overruns. That field is left out.
@@ -88,11 +88,11 @@ def fields(data: Bytes, messages: Spans, most: int) -> tuple[Bytes, Spans, Ints]
         joined = [np.concatenate(column) for column in zip(*parts, strict=True)]
         order = joined[1].argsort(kind="stable")
         columns = tuple(column.take(order) for column in joined)
-    return columns[0], Spans(*columns[1:]), np.array(overrun, np.int64)
+    return columns[0], ByteRanges(*columns[1:]), np.array(overrun, np.int64)
 
 
 def _fields_in_turn(
-    data: memoryview, messages: Spans, overrun: list[int], most: int
+    data: memoryview, messages: ByteRanges, overrun: list[int], most: int
 ) -> tuple[Any, ...]:
     found = array("q")
     for at, end, owner in zip(*(column.tolist() for column in messages), strict=True):

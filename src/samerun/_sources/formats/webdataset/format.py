@@ -33,10 +33,10 @@ from samerun._sources.files.schema import (
 )
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
-from samerun._sources.formats.images.pixels import Decoder
+from samerun._sources.formats.images.pixels import ImageDecoder
 from samerun._sources.formats.webdataset import tar
 from samerun._sources.formats.webdataset.members import decoder_of, field_of, kind_of, saved_decoder
-from samerun._sources.formats.webdataset.odd_samples import Alike, Tally, describe_odd
+from samerun._sources.formats.webdataset.odd_samples import ColumnSets, SampleGroup, describe_odd
 from samerun._storage.cache.store import Cache
 from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.file import File
@@ -62,7 +62,7 @@ _SCATTERED = (
 
 
 @dataclass(slots=True)
-class _Run:
+class _TarSample:
     key: str
     start: int
     stop: int = 0
@@ -79,7 +79,7 @@ class WebDataset(RecordFormat):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.images = Decoder(options)
+        self.images = ImageDecoder(options)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -89,41 +89,41 @@ class WebDataset(RecordFormat):
         return None
 
     def index(self, file: Indexing) -> Index:
-        survey = _Survey(file)
-        runs = _runs(survey.members())
+        indexer = _TarIndexer(file)
+        samples = _samples(indexer.members())
         try:
-            while some := list(islice(map(survey.add, runs), _ROWS_AT_A_TIME)):
+            while some := list(islice(map(indexer.add, samples), _ROWS_AT_A_TIME)):
                 file.add_records(*zip(*some, strict=True))
         except BadRecordError as error:
             raise ValueError(
                 f"The rows of {file.location} cannot be counted: {error}. Copy or make it again, "
                 "or leave it out."
             ) from None
-        details = {"groups": [] if survey.noted else survey.tally.groups()}
-        return Index(survey.noted or survey.schema(), file.record_blocks(), details)
+        details = {"groups": [] if indexer.noted else indexer.column_sets.groups()}
+        return Index(indexer.noted or indexer.schema(), file.record_blocks(), details)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         is_either_saved = is_saved(a) or is_saved(b)
         return common_saved_field(a, b) if is_either_saved else super().common_field(a, b)
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
-        runs = list(map(_only_run, records))
+        samples = list(map(_only_sample, records))
         columns: dict[str, list[Any]] = {}
         for column in schema:
             name = column.name
             if is_saved(column) and json.loads(column.metadata[SAVED])[0] == "key":
-                columns[name] = [unquote(run.key.partition("%-")[0]) for run in runs]
+                columns[name] = [unquote(sample.key.partition("%-")[0]) for sample in samples]
                 continue
             if is_saved(column):
                 name, decode = saved_decoder(column, self.options, self.images)
             elif name == KEY:
-                columns[name] = [run.key for run in runs]
+                columns[name] = [sample.key for sample in samples]
                 continue
             else:
                 decode = decoder_of(name, self.options, self.images)
             stored = [
-                (run.key, record[slice(*run.spans[name])] if name in run.spans else None)
-                for record, run in zip(records, runs, strict=True)
+                (sample.key, record[slice(*sample.spans[name])] if name in sample.spans else None)
+                for record, sample in zip(records, samples, strict=True)
             ]
             threads = 1
             if kind_of(name) == "image":
@@ -139,7 +139,9 @@ def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
     if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
         format.images.check_installed()
     shards = source.shards.all
-    groups = [(s.file.location, Alike(*group)) for s in shards for group in s.details["groups"]]
+    groups = [
+        (s.file.location, SampleGroup(*group)) for s in shards for group in s.details["groups"]
+    ]
     if warning := describe_odd(groups, options):
         warnings.warn(warning, stacklevel=6)
     return source
@@ -153,44 +155,44 @@ def _value(column: str, decode: Any, member: tuple[str, memoryview | None]) -> A
         raise BadRecordError(f"in its member {show(f'{key}.{column}')}, {error}") from None
 
 
-def _only_run(record: memoryview) -> _Run:
+def _only_sample(record: memoryview) -> _TarSample:
     members = tar.members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
-    runs = list(_runs(members))
-    if len(runs) != 1:
+    samples = list(_samples(members))
+    if len(samples) != 1:
         raise BadRecordError("its tar headers are not those that were indexed")
-    if runs[0].flaw:
-        raise BadRecordError(runs[0].flaw)
-    return runs[0]
+    if samples[0].flaw:
+        raise BadRecordError(samples[0].flaw)
+    return samples[0]
 
 
 def _split(name: bytes) -> re.Match[str] | None:
     return _NAME.fullmatch(name.decode(errors="surrogateescape"))
 
 
-def _runs(members: Iterator[tar.Member]) -> Iterator[_Run]:
-    run = None
+def _samples(members: Iterator[tar.Member]) -> Iterator[_TarSample]:
+    sample = None
     for kind, name, first, start, stop in members:
-        if kind == "end" and run:  # The next archive may well use the same keys.
-            yield run
-            run = None
+        if kind == "end" and sample:  # The next archive may well use the same keys.
+            yield sample
+            sample = None
         if kind not in ("file", "partial") or (match := _split(name)) is None:
             continue
         key, column = match[1], match[2].lower()
         if not column.isascii():  # Arrow's names must be UTF-8.
             column = column.encode(errors="backslashreplace").decode()
-        if run is None or run.key != key:
-            if run:
-                yield run
-            run = _Run(key, first)
-        if column in run.spans or column == KEY:
-            run.flaw = f"it has the member {show(match[0])} twice"
+        if sample is None or sample.key != key:
+            if sample:
+                yield sample
+            sample = _TarSample(key, first)
+        if column in sample.spans or column == KEY:
+            sample.flaw = f"it has the member {show(match[0])} twice"
         elif kind == "partial":
-            run.flaw = f"its member {show(match[0])} is sparse, or otherwise not stored whole"
-        run.spans[column], run.stop = (start, stop), stop
-        if len(run.spans) > _MOST_COLUMNS:
+            sample.flaw = f"its member {show(match[0])} is sparse, or otherwise not stored whole"
+        sample.spans[column], sample.stop = (start, stop), stop
+        if len(sample.spans) > _MOST_COLUMNS:
             raise _too_many_columns(column)
-    if run:
-        yield run
+    if sample:
+        yield sample
 
 
 def _too_many_columns(example: str) -> BadRecordError:
@@ -200,20 +202,20 @@ def _too_many_columns(example: str) -> BadRecordError:
     )
 
 
-class _Survey:
+class _TarIndexer:
     """What indexing learns of one archive."""
 
     def __init__(self, file: Indexing) -> None:
         self._file = file
         self.noted: pa.Schema | None = None
-        self.tally = Tally()
-        self._sound_rows = 0
+        self.column_sets = ColumnSets()
+        self._good_rows = 0
         self._counts: Counter[str] = Counter()
         self._columns_by_key: dict[str, tuple[str, ...]] = {}
 
     def members(self) -> Iterator[tar.Member]:
         content, kind = self._file.content, None
-        for member in tar.members(_Window(content).read, content.size):
+        for member in tar.members(_HeaderReader(content).read, content.size):
             if (kind := member[0]) == "link" and _split(member[1]):
                 self._warn(_LINKS)
             if member[:3] == ("file", _NOTE, 0) and member[4] <= min(content.size, CHUNK_BYTES):
@@ -224,24 +226,26 @@ class _Survey:
                 "it lacks the zeros that end a tar, so it is cut off or its writer was not closed"
             )
 
-    def add(self, run: _Run) -> tuple[int, int]:
-        is_sound = run.flaw is None
-        self._sound_rows += is_sound
-        if is_sound:
-            self.tally.add(run.key, run.spans)
-        for column in run.spans:
-            self._counts[column] += is_sound
+    def add(self, sample: _TarSample) -> tuple[int, int]:
+        is_good = sample.flaw is None
+        self._good_rows += is_good
+        if is_good:
+            self.column_sets.add(sample.key, sample.spans)
+        for column in sample.spans:
+            self._counts[column] += is_good
             if len(self._counts) > _MOST_COLUMNS:
                 raise _too_many_columns(column)
-        if (before := self._columns_by_key.get(run.key)) and run.spans.keys().isdisjoint(before):
+        if (before := self._columns_by_key.get(sample.key)) and sample.spans.keys().isdisjoint(
+            before
+        ):
             self._warn(_SCATTERED)
         if len(self._columns_by_key) < _KEYS_REMEMBERED:
-            self._columns_by_key[run.key] = tuple(islice(run.spans, 8))
-        return run.start, run.stop
+            self._columns_by_key[sample.key] = tuple(islice(sample.spans, 8))
+        return sample.start, sample.stop
 
     def schema(self) -> pa.Schema:
         fields = [
-            field_of(name).with_nullable(count < self._sound_rows)
+            field_of(name).with_nullable(count < self._good_rows)
             for name, count in self._counts.items()
             if name != KEY
         ]
@@ -252,7 +256,7 @@ class _Survey:
             self._file.warnings.append(text)
 
 
-class _Window:
+class _HeaderReader:
     """Serves small reads from larger ones. Between long members, it reads only the headers."""
 
     def __init__(self, content: Content) -> None:

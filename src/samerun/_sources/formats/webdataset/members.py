@@ -23,9 +23,9 @@ from samerun._sources.files.columns import to_values
 from samerun._sources.files.conform import as_plain
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
-from samerun._sources.files.schema import LABEL, SAVED, with_gaps
+from samerun._sources.files.schema import LABEL, SAVED, with_nulls
 from samerun._sources.formats import FORMATS
-from samerun._sources.formats.images.pixels import Decoder, image_field
+from samerun._sources.formats.images.pixels import ImageDecoder, image_field
 from samerun._sources.formats.json.values import check_values
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
@@ -69,7 +69,7 @@ def field_of(column: str) -> pa.Field:
     return pa.field(column, types[kind], False)
 
 
-def decoder_of(column: str, options: Options, images: Decoder) -> Callable[[Data], Any]:
+def decoder_of(column: str, options: Options, images: ImageDecoder) -> Callable[[Data], Any]:
     decoders: dict[str, Callable[[Data], Any]] = {
         "image": images.decode,
         "integer": _integer,
@@ -80,12 +80,12 @@ def decoder_of(column: str, options: Options, images: Decoder) -> Callable[[Data
     }
     decode = decoders[kind_of(column)]
     if column.rpartition(".")[2] == "gz":
-        return lambda data: decode(_gunzip(data, options.limits.record_bytes))
+        return lambda data: decode(gunzip(data, options.limits.record_bytes))
     return decode
 
 
 def saved_decoder(
-    field: pa.Field, options: Options, images: Decoder
+    field: pa.Field, options: Options, images: ImageDecoder
 ) -> tuple[str, Callable[[Data], Any]]:
     """Return the extension under which `Dataset.save` stored a column, and how to decode it."""
     how, extension = json.loads(field.metadata[SAVED])
@@ -112,7 +112,7 @@ def _arrow_value(data: Data, field: pa.Field) -> Any:
     try:
         batch = pa.ipc.open_stream(bytes(data)).read_next_batch()
         batch.validate(full=True)
-        [value] = to_values(as_plain(batch.column(0), with_gaps(field.type)), field)
+        [value] = to_values(as_plain(batch.column(0), with_nulls(field.type)), field)
     except (pa.ArrowException, OSError, ValueError, IndexError, StopIteration) as error:
         raise BadRecordError(f"it is not an Arrow stream of one value ({error})") from None
     return value
@@ -187,7 +187,7 @@ def _array(data: Data) -> Any:
         raise BadRecordError(f"it is not a valid .npy array ({error})") from None
 
 
-def _gunzip(data: Data, most: int) -> bytes:
+def gunzip(data: Data, most: int) -> bytes:
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
             # Measured first, so that a member past the limit never takes memory.

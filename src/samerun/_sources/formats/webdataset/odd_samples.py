@@ -15,7 +15,7 @@ from samerun._sources.formats.webdataset.members import kind_of
 _MOST_SETS, _MOST_NAMED = 256, 5
 
 
-class Alike(NamedTuple):
+class SampleGroup(NamedTuple):
     """The samples of one archive that have the same columns."""
 
     columns: list[str]
@@ -24,7 +24,7 @@ class Alike(NamedTuple):
     """The first few."""
 
 
-class Tally:
+class ColumnSets:
     def __init__(self) -> None:
         self._rows: dict[frozenset[str], int] = {}
         self._keys: dict[frozenset[str], list[str]] = {}
@@ -36,11 +36,11 @@ class Tally:
             if rows < _MOST_NAMED:
                 self._keys.setdefault(own, []).append(key)
 
-    def groups(self) -> list[Alike]:
-        return [Alike(sorted(own), rows, self._keys[own]) for own, rows in self._rows.items()]
+    def groups(self) -> list[SampleGroup]:
+        return [SampleGroup(sorted(own), rows, self._keys[own]) for own, rows in self._rows.items()]
 
 
-def describe_odd(groups: list[tuple[str, Alike]], options: Options) -> str | None:
+def describe_odd(groups: list[tuple[str, SampleGroup]], options: Options) -> str | None:
     """Return a warning that names the odd samples. Each group comes with its archive."""
     totals: dict[frozenset[str], int] = {}
     for _, group in groups:

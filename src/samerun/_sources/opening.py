@@ -1,0 +1,3 @@
+"""Opening files."""
+
+from samerun._sources.formats import open_files as open_files
