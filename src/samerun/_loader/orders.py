@@ -11,13 +11,13 @@ from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.stream import Stream
 from samerun._errors import show
 from samerun._order.block_shuffle import Blocks
-from samerun._order.epoch_order import Course, Shuffle
-from samerun._order.mixture import Mixture, Strand
+from samerun._order.epoch_order import EpochOrder, Shuffle
+from samerun._order.mixture import MixSource, Mixture
 from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order
 from samerun._order.skips import Skips
 
 
-class Data(NamedTuple):
+class LoaderData(NamedTuple):
     """What a loader was given."""
 
     kind: Kind
@@ -29,16 +29,16 @@ class Data(NamedTuple):
     stream: Stream | None
 
 
-def data_of(data: Any) -> Data:
+def data_of(data: Any) -> LoaderData:
     if isinstance(data, Mix):
-        return Data("mix", from_node(Blended(data._nodes)), data._nodes, data._weights, None)
+        return LoaderData("mix", from_node(Blended(data._nodes)), data._nodes, data._weights, None)
     if isinstance(data, Stream):
-        return Data("stream", from_node(data._node()), {}, {}, data)
-    return Data("dataset", Dataset(data), {}, {}, None)
+        return LoaderData("stream", from_node(data._node()), {}, {}, data)
+    return LoaderData("dataset", Dataset(data), {}, {}, None)
 
 
 def order_of(
-    data: Data,
+    data: LoaderData,
     *,
     size: int,
     micro_batch_size: int | None,
@@ -59,17 +59,19 @@ def order_of(
         course = _course(data.rows._node, shuffle, size, micro_batch_size)
     else:
         steps = max(1, ENDLESS // 2 // max(1, len(data.sources)) // size)
-        course = Course(length=steps * size, fingerprint=data.kind)
+        course = EpochOrder(length=steps * size, fingerprint=data.kind)
     if data.kind == "mix":
         # Which slots a source fills varies from step to step, so its blocks make one lane.
         strands = (
-            Strand(name=name, weight=data.weights[name], course=_course(node, shuffle, 1, None))
+            MixSource(
+                name=name, weight=data.weights[name], epoch_order=_course(node, shuffle, 1, None)
+            )
             for name, node in data.sources.items()
         )
-        mixture = Mixture(strands=tuple(strands))
+        mixture = Mixture(sources=tuple(strands))
     return Order(
         kind=data.kind,
-        course=course,
+        epoch_order=course,
         global_batch_size=size,
         shuffle=shuffle,
         seed=seed,
@@ -79,9 +81,9 @@ def order_of(
     )
 
 
-def _course(node: Node, shuffle: Shuffle, size: int, micro_batch_size: int | None) -> Course:
+def _course(node: Node, shuffle: Shuffle, size: int, micro_batch_size: int | None) -> EpochOrder:
     blocks = Blocks(node.cuts(), size, micro_batch_size) if shuffle == "blocks" else None
-    return Course(length=node.length, fingerprint=node.fingerprint, blocks=blocks)
+    return EpochOrder(length=node.length, fingerprint=node.fingerprint, blocks=blocks)
 
 
 def _check_sizes(length: int, size: int, micro_batch_size: int | None, last: LastBatch) -> None:

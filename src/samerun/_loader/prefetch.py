@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from samerun._dataset.recipe.nodes import Node, locate
-from samerun._order.block_shuffle import Blocks, LaneOrder
+from samerun._order.block_shuffle import Blocks, BlockShuffle
 from samerun._order.mixture import Mixture
 from samerun._order.schedule import Order, Schedule
 from samerun._order.seeds import Ids
@@ -80,8 +80,8 @@ class Supply:
             if order.mixture is not None:
                 need = self._blended_at_once(order.mixture)
             else:
-                assert order.course.blocks is not None
-                need = self._mixed_at_once(schedule, order.course.blocks)
+                assert order.epoch_order.blocks is not None
+                need = self._mixed_at_once(schedule, order.epoch_order.blocks)
             problem = f"shuffle='blocks' mixes about {show_size(need)} at a time on this host"
             way_out = f"Write smaller shards or row groups; or {way_out}"
         if need > self._room:
@@ -94,7 +94,7 @@ class Supply:
     def _mixed_at_once(self, schedule: Schedule, blocks: Blocks) -> int:
         """Return the most bytes that this host's ranks have in use, at some steps of an epoch."""
         order, cuts = schedule.order, blocks.cuts
-        lanes, most = LaneOrder(blocks, seed=order.seed, epoch=0), 0
+        lanes, most = BlockShuffle(blocks, seed=order.seed, epoch=0), 0
         ranks = 1
         with contextlib.suppress(ValueError):  # The user has passed a world for that reason.
             ranks = placement().local_size or 1
@@ -107,11 +107,11 @@ class Supply:
 
     def _blended_at_once(self, mixture: Mixture) -> int:
         """Return the bytes in one window of each source."""
-        total, count = 0, len(mixture.strands)
-        for number, strand in enumerate(mixture.strands):
-            blocks = strand.course.blocks
+        total, count = 0, len(mixture.sources)
+        for number, strand in enumerate(mixture.sources):
+            blocks = strand.epoch_order.blocks
             assert blocks is not None
-            used = LaneOrder(blocks, seed=0, epoch=0).blocks_in_use(np.zeros(1, np.int64))
+            used = BlockShuffle(blocks, seed=0, epoch=0).blocks_in_use(np.zeros(1, np.int64))
             firsts, lasts = blocks.cuts[used], blocks.cuts[used + 1] - 1
             total += self._size_of(firsts * count + number, lasts * count + number)
         return total
@@ -220,8 +220,8 @@ class _Place:
 def _steps_before_repeats(order: Order) -> int:
     if order.mixture is None:
         return order.steps_per_epoch
-    strands = order.mixture.strands
-    rows = min(s.course.length / s.weight for s in strands) * sum(s.weight for s in strands)
+    strands = order.mixture.sources
+    rows = min(s.epoch_order.length / s.weight for s in strands) * sum(s.weight for s in strands)
     return max(1, int(rows) // order.global_batch_size)
 
 

@@ -14,10 +14,10 @@ from typing import Any, Literal, NamedTuple
 from samerun._dataset.recipe.nodes import Node
 from samerun._errors import ResumeError, show
 from samerun._loader import state as states
-from samerun._loader.orders import Data
+from samerun._loader.orders import LoaderData
 from samerun._order.block_shuffle import Blocks
-from samerun._order.epoch_order import Course, Growth
-from samerun._order.mixture import Mixture, Strand, counts, tree_of
+from samerun._order.epoch_order import EpochOrder, Growth
+from samerun._order.mixture import MixSource, Mixture, counts, tree_of
 from samerun._order.schedule import Order
 from samerun._sources.base import former_reading
 
@@ -39,7 +39,7 @@ class Resumed(NamedTuple):
     """A phrase for each difference that `on_change` has accepted."""
 
 
-def resume(state: object, order: Order, data: Data, on_change: OnChange) -> Resumed:
+def resume(state: object, order: Order, data: LoaderData, on_change: OnChange) -> Resumed:
     """Continue `state` with a loader whose order, had nothing changed, would be `order`."""
     saved = states.checked(state)
     _check_skips(saved, order)
@@ -59,7 +59,7 @@ def resume(state: object, order: Order, data: Data, on_change: OnChange) -> Resu
         sources = _advanced(saved) if changes else saved["sources"]
         strands = [
             _strand(strand, sources.get(strand.name), data.sources[strand.name], order)
-            for strand in order.mixture.strands
+            for strand in order.mixture.sources
         ]
         mixture = _mixture(strands, sources, saved["step"] if changes else saved["since"])
         return Resumed(replace(order, mixture=mixture), saved["step"], changes)
@@ -67,11 +67,13 @@ def resume(state: object, order: Order, data: Data, on_change: OnChange) -> Resu
     is_in_line = saved["step"] == saved["epoch"] * order.steps_per_epoch + index
     if order.kind == "dataset" and is_in_line and not (changes or saved["growths"]):
         return Resumed(order, saved["step"], changes)
-    course = replace(order.course, first_epoch=saved["epoch"])
+    course = replace(order.epoch_order, first_epoch=saved["epoch"])
     if order.kind == "dataset":
-        course = _continued(order.course, saved, data.rows._node, "the data", order)
+        course = _continued(order.epoch_order, saved, data.rows._node, "the data", order)
     first_step = saved["step"] - index
-    return Resumed(replace(order, course=course, first_step=first_step), saved["step"], changes)
+    return Resumed(
+        replace(order, epoch_order=course, first_step=first_step), saved["step"], changes
+    )
 
 
 # What differs.
@@ -98,7 +100,7 @@ def _option_differences(saved: Saved, order: Order) -> list[str]:
         for option in states.OPTIONS
         if saved[option] != getattr(order, option)
     ]
-    if not found and (blocks := order.course.blocks) is not None:
+    if not found and (blocks := order.epoch_order.blocks) is not None:
         was, now = saved["lane_size"] or None, blocks.micro_batch_size
         if was != now:
             return [f"micro_batch_size, which shuffle='blocks' depends on, was {was} and is {now}"]
@@ -109,23 +111,23 @@ def _data_differences(saved: Saved, order: Order) -> list[str]:
     if saved["kind"] != order.kind or order.kind == "stream":
         return []
     if order.mixture is None:
-        return _course_differences(saved, order.course, "the data")
+        return _course_differences(saved, order.epoch_order, "the data")
     was = {
         name: each["weight"] for name, each in sorted(saved["sources"].items()) if each["weight"]
     }
-    now = {strand.name: strand.weight for strand in order.mixture.strands}
+    now = {strand.name: strand.weight for strand in order.mixture.sources}
     found = [f"the source {name!r} is new" for name in now if name not in was]
     found += [f"the source {name!r} is gone" for name in was if name not in now]
     if found or tree_of(list(was.values())) != order.mixture.tree:
         before, after = (", ".join(f"{n}={w:g}" for n, w in each.items()) for each in (was, now))
         found.append(f"the weights were {before} and are {after}")
-    for strand in order.mixture.strands:
+    for strand in order.mixture.sources:
         if (source := saved["sources"].get(strand.name)) is not None:
-            found += _course_differences(source, strand.course, f"the source {strand.name!r}")
+            found += _course_differences(source, strand.epoch_order, f"the source {strand.name!r}")
     return found
 
 
-def _course_differences(saved: Saved, course: Course, what: str) -> list[str]:
+def _course_differences(saved: Saved, course: EpochOrder, what: str) -> list[str]:
     if saved["length"] != course.length:
         return [f"{what} had {saved['length']:,} samples and has {course.length:,} (its length)"]
     if saved["fingerprint"] != course.fingerprint:
@@ -149,12 +151,12 @@ def _former_reading(node: Node) -> str:
 
 def _from_next_epoch(saved: Saved, order: Order) -> Order:
     if order.mixture is None:
-        course = replace(order.course, first_epoch=_next_epoch(saved))
-        return replace(order, course=course, first_step=saved["step"])
+        course = replace(order.epoch_order, first_epoch=_next_epoch(saved))
+        return replace(order, epoch_order=course, first_step=saved["step"])
     sources, strands = _advanced(saved) if saved["kind"] == "mix" else {}, []
-    for strand in order.mixture.strands:
+    for strand in order.mixture.sources:
         epoch = _next_epoch(sources[strand.name]) if strand.name in sources else 0
-        strands.append(replace(strand, course=replace(strand.course, first_epoch=epoch)))
+        strands.append(replace(strand, epoch_order=replace(strand.epoch_order, first_epoch=epoch)))
     if (saved["seed"], saved["shuffle"]) != (order.seed, order.shuffle):
         # A source that rests could not find its place in another order.
         fresh = {"offset": 0, "growths": []}
@@ -185,20 +187,20 @@ def _advanced(saved: Saved) -> dict[str, Saved]:
     return sources
 
 
-def _mixture(strands: list[Strand], sources: Mapping[str, Saved], first_step: int) -> Mixture:
+def _mixture(strands: list[MixSource], sources: Mapping[str, Saved], first_step: int) -> Mixture:
     active = {strand.name for strand in strands}
     resting = {name: {**each, "weight": 0} for name, each in sources.items() if name not in active}
-    return Mixture(strands=tuple(strands), first_step=first_step, resting=resting)
+    return Mixture(sources=tuple(strands), first_step=first_step, inactive=resting)
 
 
-def _strand(strand: Strand, saved: Saved | None, node: Node, order: Order) -> Strand:
+def _strand(strand: MixSource, saved: Saved | None, node: Node, order: Order) -> MixSource:
     if saved is None:
         return strand
-    course = _continued(strand.course, saved, node, f"the source {strand.name!r}", order)
-    return replace(strand, course=course, offset=saved["offset"])
+    course = _continued(strand.epoch_order, saved, node, f"the source {strand.name!r}", order)
+    return replace(strand, epoch_order=course, offset=saved["offset"])
 
 
-def _continued(course: Course, saved: Saved, node: Node, what: str, order: Order) -> Course:
+def _continued(course: EpochOrder, saved: Saved, node: Node, what: str, order: Order) -> EpochOrder:
     """Return the course that goes on from `saved`, if the data is the same or only longer."""
     records = list(saved["growths"])
     if differences := _course_differences(saved, course, what):
@@ -223,7 +225,7 @@ def _continued(course: Course, saved: Saved, node: Node, what: str, order: Order
     return replace(course, first_epoch=saved["epoch"], growths=tuple(growths))
 
 
-def _has_the_same_rows(saved: Saved, course: Course, node: Node) -> bool:
+def _has_the_same_rows(saved: Saved, course: EpochOrder, node: Node) -> bool:
     """Tell whether the data below has grown, but only by rows that a filter or a split left out."""
     if course.blocks is not None and saved.get("blocks") not in (None, course.blocks.digest):
         return False

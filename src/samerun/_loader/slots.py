@@ -1,35 +1,27 @@
-"""For adapters: reading chosen slots of every global batch, in place of one rank's share.
+"""A schedule of chosen slots of every global batch, in place of one rank's share.
 
 Where a framework decides which rows a process holds, they need not be any rank's: two processes may
-want the same rows, or one may want every other block. The position stays the loader's own.
+want the same rows, or one may want every other group of rows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from samerun._loader.loader import Loader
-from samerun._loader.step import Step
-from samerun._order.schedule import Cut, Layout, Schedule, Share
+from samerun._order.schedule import Dealing, MicroSpan, Schedule, Share, ShareLayout
 from samerun._order.seeds import Ids
 
 
-def read_slots(loader: Loader, slots: Ids, until: int | None) -> Iterator[Step]:
-    """Return the steps of `loader.steps(until)` with these ascending slots, without moving.
+class SlotSchedule(Schedule):
+    """The steps of `own` with these slots, widened to `whole_micro_batches` if that is asked."""
 
-    A step lacks the slots that a short batch does not have, and `step.slots` can hold others: the
-    rest of a micro-batch that the user's code must see whole, or a row that shows the columns.
-    """
-    schedule = _SlotSchedule(loader._schedule, slots, loader._feed._reader.sees_batches)
-    return loader._feed.steps(schedule, loader._committed, loader._stop_for(until))
-
-
-class _SlotSchedule(Schedule):
-    def __init__(self, own: Schedule, slots: Ids, sees_batches: bool) -> None:
+    def __init__(self, own: Schedule, slots: Ids, whole_micro_batches: bool) -> None:
         self._own, self._slots = own, slots
-        super().__init__(own.order, own.micro_batch_size if sees_batches else None, 1, 0, 1)
+        micro_batch_size = own.micro_batch_size if whole_micro_batches else None
+        super().__init__(own.order, Dealing(micro_batch_size, per_round=1, rank=0, world_size=1))
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         if self.order.kind != "stream":
@@ -38,21 +30,18 @@ class _SlotSchedule(Schedule):
         # The loader's own schedule must be the one to read a stream, and learn where epochs end.
         for share in self._own.shares(start, stop):
             layout = self.layout(share.layout.size)
-            ids = share.place * self.order.global_batch_size + layout.slots % layout.size
+            ids = layout.positions(share.index_in_epoch * self.order.global_batch_size)
             yield share._replace(ids=ids, layout=layout)
 
-    def _layout(self, size: int) -> Layout:
+    def _layout(self, size: int) -> ShareLayout:
         rows, width = self.order.slot_count(size), self.micro_batch_size
         slots = self._slots[self._slots < rows]
         if not len(slots):
-            slots = np.zeros(1, np.int64)
+            slots = np.zeros(1, np.int64)  # One row shows what the columns are.
         if width is None:
-            return Layout(size, slots, (Cut(0, 0, len(slots)),))
-        indexes = np.unique(slots // width)
-        slots = (indexes[:, None] * width + np.arange(width)).ravel()
-        slots = slots[slots < rows]
-        cuts = (
-            Cut(index, i * width, min((i + 1) * width, len(slots)))
-            for i, index in enumerate(indexes.tolist())
-        )
-        return Layout(size, slots, tuple(cuts))
+            return ShareLayout(size, slots, (MicroSpan(0, 0, len(slots)),))
+        return self._layout_of_micro_batches(size, np.unique(slots // width).tolist(), width)
+
+
+def read_slots(loader: Any, slots: Ids, until: int | None) -> Any:  # TRANSITION
+    return loader._core.read_slots(slots, until)

@@ -14,9 +14,11 @@ from typing import Any
 
 from samerun._errors import ResumeError, show
 from samerun._order import ALGORITHM
-from samerun._order.epoch_order import Course
+from samerun._order.epoch_order import EpochOrder
 from samerun._order.mixture import Mixture
 from samerun._order.schedule import Order
+
+LoaderState = dict[str, Any]
 
 OPTIONS = ("seed", "shuffle", "global_batch_size", "last_batch")
 
@@ -43,7 +45,7 @@ def encode(order: Order, step: int, epoch: int, index: int) -> dict[str, Any]:
         "version": _VERSION,
         "algorithm": ALGORITHM,
         "kind": order.kind,
-        **(_course(order.course, epoch) if order.kind == "dataset" else {}),
+        **(_course(order.epoch_order, epoch) if order.kind == "dataset" else {}),
         **({} if order.mixture is None else _mixture(order.mixture)),
         **{option: getattr(order, option) for option in OPTIONS},
         "step": step,
@@ -95,7 +97,7 @@ def checked(state: object) -> dict[str, Any]:
     return {"kind": "dataset", "growths": [], "skipped": [], **json.loads(json.dumps(known))}
 
 
-def source_state(course: Course, weight: float, offset: int) -> dict[str, Any]:
+def source_state(course: EpochOrder, weight: float, offset: int) -> dict[str, Any]:
     """Return the entry of one source of a `Mix`."""
     return {
         "weight": int(weight) if weight % 1 == 0 and weight < 2**53 else weight,
@@ -105,7 +107,7 @@ def source_state(course: Course, weight: float, offset: int) -> dict[str, Any]:
     }
 
 
-def _course(course: Course, epoch: int) -> dict[str, Any]:
+def _course(course: EpochOrder, epoch: int) -> dict[str, Any]:
     growths = course.growths if epoch == course.first_epoch else ()
     state = {"length": course.length, "fingerprint": course.fingerprint}
     if (blocks := course.blocks) is not None:
@@ -114,8 +116,8 @@ def _course(course: Course, epoch: int) -> dict[str, Any]:
 
 
 def _mixture(mixture: Mixture) -> dict[str, Any]:
-    sources = {s.name: source_state(s.course, s.weight, s.offset) for s in mixture.strands}
-    return {"sources": copy.deepcopy(dict(mixture.resting)) | sources, "since": mixture.first_step}
+    sources = {s.name: source_state(s.epoch_order, s.weight, s.offset) for s in mixture.sources}
+    return {"sources": copy.deepcopy(dict(mixture.inactive)) | sources, "since": mixture.first_step}
 
 
 def _types(state: Mapping[str, Any]) -> dict[str, type]:

@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
 from samerun._samples.batches import Maker, NotByRowError, join
+from samerun._samples.types import Batch
+
+
+class StepDetails(NamedTuple):
+    """What samerun's own code needs to know of a step, beyond its public fields."""
+
+    maker: Maker = "default"
+    """What made its batches, which decides how they may be cut and joined."""
+    raw_items: list[object] | None = None
+    """A stream's items of the whole global batch, before any transform."""
+    skipped_micro_batches: frozenset[int] = frozenset()
+    """The indices of this rank's micro-batches of which `on_error="skip"` has left no row."""
+    empty_batch: Batch | None = None
+    """The batch of a rank that has no rows."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,10 +66,11 @@ class Step:
     """For a `Mix`, the name of each row's source. `ids` are then those within the sources."""
     micro_batches: list[MicroBatch] = field(repr=False)
     """This rank's. Without a `micro_batch_size`, its whole share is one, numbered by the rank."""
-    _raw_items: list[Any] | None = field(default=None, repr=False)  # a stream's, for all ranks
-    _empty: Any = field(default=None, repr=False)
-    _void: frozenset[int] = field(default=frozenset(), repr=False)  # micro-batches skipped whole
-    _maker: Maker = field(default="default", repr=False)
+    _details: StepDetails = field(default=StepDetails(), repr=False)
+
+    _raw_items = property(lambda self: self._details.raw_items)  # TRANSITION
+    _void = property(lambda self: self._details.skipped_micro_batches)  # TRANSITION
+    _maker = property(lambda self: self._details.maker)  # TRANSITION
 
     @cached_property
     def batch(self) -> Any:
@@ -65,9 +80,14 @@ class Step:
         telling what they are: under a custom `collate`, or a `map_batches` that regroups rows.
         """
         if not self.micro_batches:
-            return self._empty
+            return self._details.empty_batch
         batches = [micro.batch for micro in self.micro_batches]
-        return whole_batch(batches, [len(micro.ids) for micro in self.micro_batches], self._maker)
+        rows = [len(micro.ids) for micro in self.micro_batches]
+        return whole_batch(batches, rows, self._details.maker)
+
+
+def details_of(step: Step) -> StepDetails:
+    return step._details  # noqa: SLF001
 
 
 def whole_batch(micro_batches: list[Any], rows: list[int], maker: Maker) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, compress, starmap, tee
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +18,14 @@ from samerun._dataset.recipe.reader import Reader
 from samerun._errors import UndecodableError
 from samerun._loader.bad_rows import Damaged, Tally
 from samerun._loader.job import Job, Parcel, Piece, read_without_draws, run_decoding_ahead, run_job
-from samerun._loader.output import aligned
+from samerun._loader.output import aligned, converter
 from samerun._loader.prefetch import Supply
 from samerun._loader.staleness import StalenessCheck
-from samerun._loader.step import MicroBatch, Step, whole_batch
-from samerun._order.schedule import Layout, Schedule, Share
+from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
+from samerun._order.schedule import Schedule, Share, ShareLayout
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
+from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import is_in_memory
 from samerun._workers import process
@@ -32,35 +34,42 @@ if TYPE_CHECKING:
     from samerun._workers.pool import Pool
 
 
-class Feed:
-    def __init__(
-        self,
-        data: Dataset,
-        schedule: Schedule,
-        *,
-        workers: int,
-        collate: Callable[[list[Any]], Any] | None,
-        convert: Callable[[Any], Any] | None,
-        max_skipped_share: float | None,
-    ) -> None:
-        self._workers, self._convert = workers, convert
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """The arguments of a `Loader` that say how rows become batches."""
+
+    workers: int
+    collate: Collate | None
+    convert: Callable[[Batch], Batch] | None
+    """What `output=` asks for."""
+    max_skipped_share: float | None
+    """None unless `on_error="skip"`."""
+
+
+class StepReader:
+    def __init__(self, data: Dataset, schedule: Schedule, options: ReadOptions) -> None:
+        self.options = options
+        workers, collate = options.workers, options.collate
+        max_skipped_share = options.max_skipped_share
+        self._workers, self._convert = workers, options.convert
         self._node = data._node
         self._reader = Reader(data._node, data._batch_functions, collate)
         if collate is None and isinstance(data._node, Blended):
             data._node.check_rows_stack()
         maker: Maker = "map_batches" if data._batch_functions else "default"
-        self._maker: Maker = maker if collate is None else "collate"
+        self.maker: Maker = maker if collate is None else "collate"
         self._decodes_ahead = not workers and self._reader.gains_from_reading_ahead
-        sources = data._node.sources()
+        self.sources = sources = data._node.sources()
+        self.sees_batches = self._reader.sees_batches
         is_stored = all(isinstance(source, BatchSource) for source in sources)
-        self._is_plain = is_stored and data._node.is_untransformed and not self._reader.sees_batches
+        self.is_plain = is_stored and data._node.is_untransformed and not self._reader.sees_batches
         self._supply = Supply.of(data._node, schedule)
         self._tally = None
         if max_skipped_share is not None:
             self._tally = Tally(max_skipped_share, schedule.rows_per_epoch())
         self._pool: Pool | None = None
         self._staleness: StalenessCheck | None = None
-        if workers and (not self._is_plain or any(map(is_in_memory, sources))):
+        if workers and (not self.is_plain or any(map(is_in_memory, sources))):
             here = Reader(data._node, data._batch_functions, collate, is_watched=False)
             self._staleness = StalenessCheck(functools.partial(run_job, here), here.code)
 
@@ -68,8 +77,17 @@ class Feed:
         return {**self.__dict__, "_pool": None}
 
     @property
-    def skips(self) -> bool:
+    def skips_bad_rows(self) -> bool:
         return self._tally is not None
+
+    skips = skips_bad_rows  # TRANSITION
+    _maker = property(lambda self: self.maker)  # TRANSITION
+    _is_plain = property(lambda self: self.is_plain)  # TRANSITION
+
+    def as_tensors(self, batch: Batch) -> Batch:
+        """Turn a batch's arrays into tensors, unless the loader was given an `output=`."""
+        to_torch = converter("torch")
+        return to_torch(batch) if to_torch and self.options.convert is None else batch
 
     def close(self) -> None:
         if self._pool is not None:
@@ -81,13 +99,13 @@ class Feed:
             return (step.batch for step in self.steps(schedule, start, stop))
         shares = schedule.shares(start, stop)
         batches: Iterator[Any]
-        if self._is_plain and not self._workers:
+        if self.is_plain and not self._workers:
             batches = self._plain_batches(schedule, start, stop)
         elif not (self._workers or self._reader.sees_batches or self._decodes_ahead):
             batches = (self._read_share(schedule, share) for share in shares)
         else:
             batches = (
-                whole_batch(pieces, [c.stop - c.start for c in share.layout.cuts], self._maker)
+                whole_batch(pieces, [c.stop - c.start for c in share.layout.spans], self.maker)
                 for share, pieces in self._read(schedule, shares, self._reader.sees_batches)
             )
         if self._supply is not None:
@@ -120,7 +138,7 @@ class Feed:
         if read is not None and most >= 2 * len(schedule.positions(0)):
             return _several_at_once(read, (ids for _, ids, _ in schedule.chunks(start, stop)), most)
 
-        def batches(first: int, chunk: Ids, layout: Layout) -> Iterator[Any]:
+        def batches(first: int, chunk: Ids, layout: ShareLayout) -> Iterator[Any]:
             if (found := gather_by_address(self._node, chunk)) is not None:
                 return found
             if read is not None:
@@ -144,7 +162,7 @@ class Feed:
             pieces = [piece.batch if isinstance(piece, Damaged) else piece for piece in pieces]
         if self._convert is not None:
             pieces = [self._convert(piece) for piece in pieces]
-        key = schedule.order.seed, share.epoch, share.place
+        key = schedule.order.seed, share.epoch, share.index_in_epoch
         if (sources := self._node.source_names(ids)) is not None:
             ids = np.where(ids < 0, ids, self._node.own_ids(ids))
         micro_batches = [
@@ -168,13 +186,12 @@ class Feed:
             mask=mask,
             sources=sources,
             micro_batches=micro_batches,
-            _raw_items=share.items,
-            _maker=self._maker,
+            _details=StepDetails(self.maker, share.items),
         )
         if self._tally is not None and (ids < 0).any():
             _leave_out_void_rows(step)
         if pieces and not step.micro_batches:
-            step._empty = _without_rows(pieces[0])
+            step._details = step._details._replace(empty_batch=_without_rows(pieces[0]))
         return step
 
     def _read_share(self, schedule: Schedule, share: Share) -> Any:
@@ -206,8 +223,8 @@ class Feed:
         return self._staleness.run(self._pool, jobs)
 
     def _job(self, schedule: Schedule, share: Share, by_micro_batch: bool) -> Job:
-        cuts = share.layout.cuts
-        if not cuts and self._maker != "collate":
+        cuts = share.layout.spans
+        if not cuts and self.maker != "collate":
             return self._first_rows(schedule, share, 1)  # shows what an empty batch looks like
         if by_micro_batch:
             pieces = tuple(Piece(a, b, self._batch_seed(schedule, share, m)) for m, a, b in cuts)
@@ -234,7 +251,7 @@ class Feed:
     def _batch_seed(self, schedule: Schedule, share: Share, micro_index: int) -> int | None:
         if schedule.micro_batch_size is None or not self._reader.sees_batches:
             return None
-        return micro_batch_seed(schedule.order.seed, share.epoch, share.place, micro_index)
+        return micro_batch_seed(schedule.order.seed, share.epoch, share.index_in_epoch, micro_index)
 
 
 def _several_at_once(read: Callable[[Ids], Any], chunks: Iterator[Ids], most: int) -> Iterator[Any]:
@@ -267,7 +284,8 @@ def _leave_out_void_rows(step: Step) -> None:
         each.sources = each.sources and list(compress(each.sources, each.ids >= 0))
     for micro in step.micro_batches:
         micro.ids, micro.mask = micro.ids[micro.ids >= 0], micro.mask[micro.ids >= 0]
-    step._void = frozenset(micro.index for micro in step.micro_batches if not len(micro.ids))
+    void = frozenset(micro.index for micro in step.micro_batches if not len(micro.ids))
+    step._details = step._details._replace(skipped_micro_batches=void)
     step.micro_batches = [micro for micro in step.micro_batches if len(micro.ids)]
     kept = np.flatnonzero(step.ids >= 0)
     step.ids, step.slots, step.mask = step.ids[kept], step.slots[kept], step.mask[kept]

@@ -12,12 +12,12 @@ from typing import Any
 
 from samerun._dataset.stream import RawItems, Stream
 from samerun._errors import ResumeError
-from samerun._order.schedule import ENDLESS, Order, Schedule, Share
+from samerun._order.schedule import ENDLESS, Dealing, Order, Schedule, Share
 
 
 class StreamSchedule(Schedule):
-    def __init__(self, stream: Stream, order: Order, *share: Any) -> None:
-        super().__init__(order, *share)
+    def __init__(self, stream: Stream, order: Order, dealing: Dealing) -> None:
+        super().__init__(order, dealing)
         self._stream = stream
         self._first_steps = [order.first_step]  # of each epoch that has been reached
         self._idle: _Cursor | None = None
@@ -27,10 +27,10 @@ class StreamSchedule(Schedule):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_idle": None}
 
-    def place(self, number: int) -> tuple[int, int]:
+    def locate(self, number: int) -> tuple[int, int]:
         """Return the epoch and index of a step that has been read, or that follows one."""
         known = bisect.bisect_right(self._first_steps, number) - 1
-        return self.order.course.first_epoch + known, number - self._first_steps[known]
+        return self.order.epoch_order.first_epoch + known, number - self._first_steps[known]
 
     def epoch_stop(self, number: int) -> int:
         return ENDLESS  # Even if it is known: that depends on how far this rank has read ahead.
@@ -44,7 +44,7 @@ class StreamSchedule(Schedule):
         if start >= stop:
             return
         cursor, self._idle = self._idle, None
-        epoch, index = self.place(start)
+        epoch, index = self.locate(start)
         if cursor is None or not start - index <= cursor.number <= start:
             is_shared = self._world_size > 1
             cursor = _Cursor(self._stream, self.order, start - index, epoch, is_shared)

@@ -54,10 +54,10 @@ class Blocks:
         return hashlib.blake2b(self.cuts.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
-class LaneOrder:
+class BlockShuffle:
     """The order of one epoch.
 
-    >>> order = LaneOrder(Blocks(np.array([0, 3, 4, 9]), 2, None), seed=7, epoch=0)
+    >>> order = BlockShuffle(Blocks(np.array([0, 3, 4, 9]), 2, None), seed=7, epoch=0)
     >>> sorted(order(np.arange(9)).tolist())
     [0, 1, 2, 3, 4, 5, 6, 7, 8]
     """
@@ -108,7 +108,7 @@ class LaneOrder:
         return places
 
     def _cut_windows(self, starts: Ids, stops: Ids, per_lane: int) -> Ids:
-        """Cut each lane into near-equal windows, at the nearest ends of blocks."""
+        """MicroSpan each lane into near-equal windows, at the nearest ends of blocks."""
         whole, rest = np.divmod((stops - starts)[:, None], per_lane)
         ideal = (
             starts[:, None] + whole * np.arange(per_lane) + rest * np.arange(per_lane) // per_lane

@@ -14,12 +14,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from samerun._order.block_shuffle import Blocks, LaneOrder
+from samerun._order.block_shuffle import Blocks, BlockShuffle
 from samerun._order.permutation import Permutation
 from samerun._order.seeds import Ids, derived_seed
 
 Shuffle = bool | Literal["blocks"]
-EpochOrder = Callable[[Ids], Ids]
+IdsAt = Callable[[Ids], Ids]
 
 
 class Growth(NamedTuple):
@@ -32,7 +32,7 @@ class Growth(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
+class EpochOrder:
     length: int
     fingerprint: str
     blocks: Blocks | None = None
@@ -42,10 +42,10 @@ class Course:
     growths: tuple[Growth, ...] = ()
     """Those in `first_epoch`, oldest first. Only a shuffled order needs them."""
 
-    def shuffled(self, seed: int, epoch: int) -> EpochOrder:
+    def shuffled(self, seed: int, epoch: int) -> IdsAt:
         """Return the function from places in an epoch to sample ids."""
         growths = self.growths if epoch == self.first_epoch else ()
-        stages: list[Growth | Course] = [*growths, self]
+        stages: list[Growth | EpochOrder] = [*growths, self]
         first = _whole(stages[0].length, stages[0].blocks, seed, epoch)
         if not growths:
             return first
@@ -63,13 +63,13 @@ class Course:
         return functools.partial(_dealt, [(0, stages[0].length, first), *deals][::-1])
 
 
-def _whole(length: int, blocks: Blocks | None, seed: int, epoch: int) -> EpochOrder:
+def _whole(length: int, blocks: Blocks | None, seed: int, epoch: int) -> IdsAt:
     if blocks is None:
         return Permutation(length, seed=seed, epoch=epoch)
-    return LaneOrder(blocks, seed=seed, epoch=epoch)
+    return BlockShuffle(blocks, seed=seed, epoch=epoch)
 
 
-def _dealt(deals: list[tuple[int, int, EpochOrder]], places: Ids) -> Ids:
+def _dealt(deals: list[tuple[int, int, IdsAt]], places: Ids) -> Ids:
     """Apply each bijection to its range. A row that was appended is past all the older ranges."""
     values = places.copy()
     for start, stop, deal in deals:

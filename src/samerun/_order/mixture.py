@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from samerun._order.epoch_order import Course, EpochOrder
+from samerun._order.epoch_order import EpochOrder, IdsAt
 from samerun._order.seeds import Ids, source_seed
 
 FINEST = 2**31
@@ -28,26 +28,34 @@ Tree = tuple[int, int, "Tree", "Tree"] | int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Strand:
+class MixSource:
     """One source, as it stood when the blend began: `offset` samples into its first epoch."""
 
     name: str
     weight: float
-    course: Course
+    epoch_order: EpochOrder
     offset: int = 0
+
+    @property
+    def course(self) -> EpochOrder:  # TRANSITION
+        return self.epoch_order
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
-    strands: tuple[Strand, ...]
+    sources: tuple[MixSource, ...]
     """Sorted by name."""
     first_step: int = 0
-    resting: Mapping[str, Any] = field(default_factory=dict)
+    inactive: Mapping[str, Any] = field(default_factory=dict)
     """The saved states of dropped sources, which go on from there if they come back."""
+
+    @property
+    def strands(self) -> tuple[MixSource, ...]:  # TRANSITION
+        return self.sources
 
     @cached_property
     def tree(self) -> Tree:
-        return tree_of([strand.weight for strand in self.strands])
+        return tree_of([strand.weight for strand in self.sources])
 
 
 def tree_of(weights: Sequence[float], first: int = 0) -> Tree:
@@ -79,15 +87,15 @@ class MixtureOrder:
     def __init__(self, mixture: Mixture, shuffle: bool, seed: int, first_place: int) -> None:
         self._mixture, self._shuffle, self._seed = mixture, shuffle, seed
         self._first_place = first_place
-        self._latest: dict[str, tuple[int, EpochOrder]] = {}
+        self._latest: dict[str, tuple[int, IdsAt]] = {}
 
     def __call__(self, places: Ids) -> Ids:
-        strands, codes = self._mixture.strands, np.empty(places.size, np.int64)
+        strands, codes = self._mixture.sources, np.empty(places.size, np.int64)
         since_start = places.ravel() - self._first_place
         for number, mine, turns in _deal(self._mixture.tree, None, since_start):
             strand = strands[number]
-            length = strand.course.length
-            turns += strand.course.first_epoch * length + strand.offset
+            length = strand.epoch_order.length
+            turns += strand.epoch_order.first_epoch * length + strand.offset
             if self._shuffle:
                 self._shuffle_turns(strand, turns)
             turns *= len(strands)
@@ -95,9 +103,9 @@ class MixtureOrder:
             codes[mine] = turns
         return codes.reshape(places.shape)
 
-    def _shuffle_turns(self, strand: Strand, turns: Ids) -> None:
+    def _shuffle_turns(self, strand: MixSource, turns: Ids) -> None:
         """Turn `epoch * length + place` into `epoch * length + id`."""
-        length, start = strand.course.length, 0
+        length, start = strand.epoch_order.length, 0
         while start < len(turns):
             epoch = int(turns[start]) // length
             stop = start + int(turns[start:].searchsorted((epoch + 1) * length))
@@ -105,10 +113,10 @@ class MixtureOrder:
             np.add(ids, epoch * length, out=turns[start:stop])
             start = stop
 
-    def _order(self, strand: Strand, epoch: int) -> EpochOrder:
+    def _order(self, strand: MixSource, epoch: int) -> IdsAt:
         latest = self._latest.get(strand.name)
         if latest is None or latest[0] != epoch:
-            latest = epoch, strand.course.shuffled(source_seed(self._seed, strand.name), epoch)
+            latest = epoch, strand.epoch_order.shuffled(source_seed(self._seed, strand.name), epoch)
             self._latest[strand.name] = latest
         return latest[1]
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from samerun._order.epoch_order import Course, EpochOrder, Shuffle
+from samerun._order.epoch_order import EpochOrder, IdsAt, Shuffle
 from samerun._order.mixture import Mixture, MixtureOrder
 from samerun._order.seeds import Ids
 from samerun._order.skips import Skips
@@ -37,7 +37,7 @@ class Order:
     """
 
     kind: Kind
-    course: Course
+    epoch_order: EpochOrder
     global_batch_size: int
     shuffle: Shuffle
     seed: int
@@ -49,7 +49,7 @@ class Order:
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        full, rest = divmod(self.course.length, self.global_batch_size)
+        full, rest = divmod(self.epoch_order.length, self.global_batch_size)
         return full + (rest > 0 and self.last_batch != "drop")
 
     @property
@@ -57,16 +57,40 @@ class Order:
         """The steps before it were taken before a change, which is not kept."""
         return self.mixture.first_step if self.mixture else self.first_step
 
+    @property
+    def last_rows(self) -> int:
+        """The number of samples in an epoch's last step."""
+        return self.real_rows(self.steps_per_epoch - 1)
+
+    @property
+    def course(self) -> EpochOrder:  # TRANSITION
+        return self.epoch_order
+
+    def starting_at(self, step: int, epoch: int) -> Order:
+        """Return this order with the start of `epoch` at `step`."""
+        epoch_order = replace(self.epoch_order, first_epoch=epoch)
+        return replace(self, epoch_order=epoch_order, first_step=step)
+
     def real_rows(self, index: int) -> int:
         """Return the number of samples in an epoch's `index`-th step."""
-        return min(self.global_batch_size, self.course.length - index * self.global_batch_size)
+        size = self.global_batch_size
+        return min(size, self.epoch_order.length - index * size)
 
     def slot_count(self, size: int) -> int:
         """Return the number of rows in a step of `size` samples, filler included."""
         return self.global_batch_size if self.last_batch == "pad" else size
 
 
-class Cut(NamedTuple):
+class Dealing(NamedTuple):
+    """How the rows of a global batch are dealt to the ranks, and which rank this is."""
+
+    micro_batch_size: int | None
+    per_round: int  # consecutive micro-batches that go to one rank
+    rank: int
+    world_size: int
+
+
+class MicroSpan(NamedTuple):
     """A micro-batch: its number in the global batch, and where it lies in the rank's rows."""
 
     micro_index: int
@@ -74,12 +98,19 @@ class Cut(NamedTuple):
     stop: int
 
 
-class Layout(NamedTuple):
-    """One rank's part of a global batch of some size."""
+class ShareLayout(NamedTuple):
+    """One rank's slots of a global batch of some size, and its micro-batches among them."""
 
     size: int  # real rows in the global batch
     slots: Ids
-    cuts: tuple[Cut, ...]
+    spans: tuple[MicroSpan, ...]
+
+    def positions(self, first: int | Ids) -> Ids:
+        """Return each slot's position in the epoch, given that of the global batch's first row.
+
+        Slots past the real rows are padding, which repeats the batch from its start.
+        """
+        return first + self.slots % self.size
 
 
 class Share(NamedTuple):
@@ -87,27 +118,29 @@ class Share(NamedTuple):
 
     number: int
     epoch: int
-    place: int  # among the epoch's steps
+    index_in_epoch: int
     ids: Ids
-    layout: Layout
-    items: list[Any] | None = None  # a stream's raw items for the whole global batch
+    layout: ShareLayout
+    items: list[object] | None = None  # a stream's raw items for the whole global batch
 
 
 class Schedule:
     """The steps of an `Order`, as one rank sees them."""
 
-    def __init__(
-        self, order: Order, micro_batch_size: int | None, per_round: int, rank: int, world_size: int
-    ) -> None:
+    def __init__(self, order: Order, dealing: Dealing) -> None:
         self.order = order
-        self.micro_batch_size, self.per_round = micro_batch_size, per_round
-        self._latest: tuple[int, EpochOrder] | None = None
-        self._serve(rank, world_size)
+        self.micro_batch_size, self.per_round = dealing.micro_batch_size, dealing.per_round
+        self._latest: tuple[int, IdsAt] | None = None  # an epoch, and its shuffle
+        self._set_rank(dealing.rank, dealing.world_size)
 
     def for_rank(self, rank: int, world_size: int) -> Self:
-        other = copy.copy(self)
-        other._serve(rank, world_size)
+        """Return a copy for another rank. It keeps what this one has learnt about a stream."""
+        other: Self = copy.copy(self)
+        other._set_rank(rank, world_size)
         return other
+
+    def place(self, number: int) -> tuple[int, int]:  # TRANSITION
+        return self.locate(number)
 
     def unskipped(self) -> Self:
         """Return a schedule that has the skipped steps too."""
@@ -115,10 +148,10 @@ class Schedule:
         other.order = replace(self.order, skips=Skips())
         return other
 
-    def place(self, number: int) -> tuple[int, int]:
+    def locate(self, number: int) -> tuple[int, int]:
         """Return a step's epoch, and its index there."""
         epochs, index = divmod(number - self.order.first_step, self.order.steps_per_epoch)
-        return self.order.course.first_epoch + epochs, index
+        return self.order.epoch_order.first_epoch + epochs, index
 
     def epoch_stop(self, number: int) -> int:
         """Return what `shares` takes for the end of this step's epoch."""
@@ -138,23 +171,22 @@ class Schedule:
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         """Yield this rank's share of each of `numbers`."""
         for first, chunk, layout in self.chunks(start, stop):
-            epoch, index = self.place(first)
+            epoch, index = self.locate(first)
             for later, ids in enumerate(chunk):
                 yield Share(first + later, epoch, index + later, ids, layout)
 
-    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, Layout]]:
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, ShareLayout]]:
         """Yield runs of like steps: the first one's number, a row of ids for each, their layout."""
         per_epoch, size = self.order.steps_per_epoch, self.order.global_batch_size
         at_a_time = max(1, _IDS_AT_A_TIME // max(1, len(self._full.slots)))
         for steps in self.order.skips.kept(start, stop):
             start = steps.start
             while start < steps.stop:
-                epoch, index = self.place(start)
+                epoch, index = self.locate(start)
                 layout = self._last if index == per_epoch - 1 else self._full
                 count = max(1, min(at_a_time, steps.stop - start, per_epoch - 1 - index))
                 firsts = np.arange(index, index + count, dtype=np.int64) * size
-                # Slots past the real rows are filler, which repeats the batch from its start.
-                yield start, self._ids(epoch, firsts[:, None] + layout.slots % layout.size), layout
+                yield start, self._ids(epoch, layout.positions(firsts[:, None])), layout
                 start += count
 
     def positions(self, index: int) -> Ids:
@@ -167,7 +199,7 @@ class Schedule:
 
     def first_ids(self, number: int, count: int) -> Ids:
         """Return up to `count` ids from the start of a step's global batch, whoever owns them."""
-        epoch, index = self.place(number)
+        epoch, index = self.locate(number)
         slots = np.arange(min(count, self.order.real_rows(index)), dtype=np.int64)
         return self._ids(epoch, slots + index * self.order.global_batch_size)
 
@@ -185,13 +217,13 @@ class Schedule:
         """Return how many ranks a step of `size` samples has rows for, at most."""
         return -(-self.micro_batch_count(size) // self.per_round)
 
-    def layout(self, size: int) -> Layout:
+    def layout(self, size: int) -> ShareLayout:
         return self._full if size == self._full.size else self._layout(size)
 
-    def _serve(self, rank: int, world_size: int) -> None:
+    def _set_rank(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         self._full = self._layout(self.order.real_rows(0))
-        self._last = self._layout(self.order.real_rows(self.order.steps_per_epoch - 1))
+        self._last = self._layout(self.order.last_rows)
 
     def _ids(self, epoch: int, positions: Ids) -> Ids:
         order, latest = self.order, self._latest
@@ -199,24 +231,29 @@ class Schedule:
             return positions
         if latest is None or latest[0] != epoch:
             if order.mixture is None:
-                latest = epoch, order.course.shuffled(order.seed, epoch)
+                latest = epoch, order.epoch_order.shuffled(order.seed, epoch)
             else:
                 first = order.mixture.first_step * order.global_batch_size
                 latest = epoch, MixtureOrder(order.mixture, bool(order.shuffle), order.seed, first)
             self._latest = latest
         return latest[1](positions)
 
-    def _layout(self, size: int) -> Layout:
+    def _layout(self, size: int) -> ShareLayout:
         rows = self.order.slot_count(size)
         if self.micro_batch_size is None:
             # Contiguous, not strided: row order must survive a change of world size.
             start = rows * self._rank // self._world_size
             stop = rows * (self._rank + 1) // self._world_size
-            whole = (Cut(self._rank, 0, stop - start),) if stop > start else ()
-            return Layout(size, np.arange(start, stop, dtype=np.int64), whole)
-        width = self.micro_batch_size
+            whole = (MicroSpan(self._rank, 0, stop - start),) if stop > start else ()
+            return ShareLayout(size, np.arange(start, stop, dtype=np.int64), whole)
         mine = self.micro_indices(self.micro_batch_count(size))
-        slots = (np.array(mine, np.int64)[:, None] * width + np.arange(width)).ravel()
-        slots = slots[slots < rows]
-        cuts = (Cut(m, i * width, min((i + 1) * width, len(slots))) for i, m in enumerate(mine))
-        return Layout(size, slots, tuple(cuts))
+        return self._layout_of_micro_batches(size, mine, self.micro_batch_size)
+
+    def _layout_of_micro_batches(self, size: int, indices: list[int], width: int) -> ShareLayout:
+        slots = (np.array(indices, np.int64)[:, None] * width + np.arange(width)).ravel()
+        slots = slots[slots < self.order.slot_count(size)]
+        spans = [
+            MicroSpan(index, i * width, min((i + 1) * width, len(slots)))
+            for i, index in enumerate(indices)
+        ]
+        return ShareLayout(size, slots, tuple(spans))

@@ -1,0 +1,69 @@
+"""What a bare `Loader` must know of Lightning's insides. This module never imports Lightning.
+
+It works on whichever of `lightning` and `pytorch_lightning` the program has loaded, and refuses a
+release that lacks one of the private names that it uses.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from typing import Any
+
+from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING, Library
+
+_FEATURE = "A Loader under Lightning's Trainer"
+_EPOCH_START = "_FitLoop.on_advance_start"
+
+
+def starts_the_ranks() -> bool:
+    """Tell whether Lightning's own launcher is at work, which sets every variable but RANK."""
+    is_loaded = "lightning.fabric" in sys.modules or "lightning_fabric" in sys.modules
+    has_rank = "LOCAL_RANK" in os.environ or "NODE_RANK" in os.environ
+    return is_loaded and has_rank and "RANK" not in os.environ
+
+
+class FitLoop:
+    """Lightning's training loop, at the start of an epoch."""
+
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+
+    @property
+    def overfits_batches(self) -> bool:
+        return bool(self._loop.trainer.overfit_batches)
+
+    def restore_loader_states(self) -> bool:
+        """Load a checkpoint's loader states if Lightning has not. Tell whether there were any."""
+        states = self._loop._combined_loader_states_to_load
+        if states:
+            self._loop._combined_loader._load_state_dicts(states)
+            self._loop._combined_loader_states_to_load = []
+        return bool(states)
+
+
+def calling_fit_loop() -> FitLoop | None:
+    """Find the training loop on the call stack. Lightning gives a loader no other way to it."""
+    frame, library = inspect.currentframe(), None
+    while frame is not None:
+        if library is None:
+            library = _library_of(frame.f_globals.get("__name__", ""))
+            if library is not None:
+                # If the method had been renamed, training would be mistaken for an evaluation.
+                library.require(_FEATURE, f"{library.module}.loops.fit_loop:{_EPOCH_START}")
+        if library is not None and frame.f_code.co_qualname == _EPOCH_START:
+            loop = frame.f_locals["self"]
+            names = "_combined_loader_states_to_load", "_combined_loader._load_state_dicts"
+            library.require_of(loop, _FEATURE, *names)
+            return FitLoop(loop)
+        frame = frame.f_back
+    return None
+
+
+def _library_of(module: str) -> Library | None:
+    """Return the package of Lightning that has this module among its loops."""
+    for library in (LIGHTNING, PYTORCH_LIGHTNING):
+        if module.startswith(f"{library.module}.loops."):
+            return library
+    return None

@@ -1,0 +1,293 @@
+"""The inside of a `Loader`, which `Run` and the framework adapters use too.
+
+It joins a `Cursor`, which has a position and reads nothing, with a `StepReader`, which reads and
+has no position. It also knows which rank of how many the loader serves.
+
+Frameworks prefetch, peek and sanity-check. So an adapter takes its steps from the `read_` methods,
+which do not commit, and tells the cursor when training has taken one. A saved state is then always
+the position that training has reached.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+
+from samerun._compat import lightning
+from samerun._errors import check_choice
+from samerun._loader.cursor import Cursor
+from samerun._loader.orders import LoaderData
+from samerun._loader.resuming import ON_CHANGE, OnChange, resume
+from samerun._loader.slots import SlotSchedule
+from samerun._loader.step import Step
+from samerun._loader.step_reader import ReadOptions, StepReader
+from samerun._loader.streaming import StreamSchedule
+from samerun._order.schedule import ENDLESS, Dealing, Order, Schedule
+from samerun._order.seeds import Ids
+from samerun._order.skips import Skips
+from samerun._samples.types import Batch, Collate
+from samerun._workers import process
+from samerun._world import World
+
+# A framework's prefetching thread can outlive its iterator. This lock keeps that thread from using
+# the workers at the same time as the thread of the next iterator.
+_read_lock = threading.RLock()
+
+
+def _reset_read_lock() -> None:
+    global _read_lock
+    _read_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_read_lock)
+
+
+class LoaderCore:
+    """One rank's cursor and step reader over some data. `order` is that of a run from step 0."""
+
+    def __init__(
+        self,
+        data: LoaderData,
+        order: Order,
+        options: ReadOptions,
+        *,
+        micro_batch_size: int | None,
+        per_round: int,
+        world: World | None,
+    ) -> None:
+        self._data, self._unchanged_order = data, order
+        self.micro_batch_size, self.per_round = micro_batch_size, per_round
+        self.world = world or _detect_world()
+        self.world_is_detected = world is None
+        self.cursor = Cursor(self._own_schedule(order))
+        self.reader = StepReader(data.rows, self.schedule, options)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.cursor.schedule
+
+    @property
+    def order(self) -> Order:
+        return self.cursor.schedule.order
+
+    def schedule_of(self, order: Order, micro_batch_size: int | None, per_round: int) -> Schedule:
+        """Return this rank's schedule for any order of the loader's data."""
+        dealing = Dealing(micro_batch_size, per_round, self.world.rank, self.world.world_size)
+        if self._data.stream is None:
+            return Schedule(order, dealing)
+        return StreamSchedule(self._data.stream, order, dealing)
+
+    def lend_collate(self, collate: Collate) -> None:
+        """Use a framework's `collate`, unless the loader has its own or a `map_batches`."""
+        if self.reader.maker == "default":
+            self.reader.close()
+            options = replace(self.reader.options, collate=collate)
+            self.reader = StepReader(self._data.rows, self.schedule, options)
+
+    # Moving.
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield what `for batch in loader` does."""
+        self.check_world()
+        self.check_no_rank_is_empty()
+        if self.order.kind == "stream":
+            return self.cursor.epoch_pass(self._stream_batches)
+        return self.cursor.epoch_pass(self.reader.batches)
+
+    def steps(self, until: int | None) -> Iterator[Step]:
+        """Yield what `loader.steps(until)` does, without its checks."""
+        return self.cursor.step_pass(self.reader.steps, until)
+
+    def set_epoch(self, epoch: int) -> None:
+        order, cursor = self.order, self.cursor
+        if epoch == cursor.epoch:
+            return
+        if order.kind == "mix":
+            raise ValueError(
+                f"set_epoch({epoch}) has no meaning for a Mix, whose sources each have their own "
+                "epochs. Remove the call, and use loader.steps(until=...)."
+            )
+        if order.kind == "stream":  # Where the epoch would begin is unknown, so the count goes on.
+            self._follow(order.starting_at(cursor.committed, epoch), cursor.committed)
+            return
+        step = order.first_step + (epoch - order.epoch_order.first_epoch) * order.steps_per_epoch
+        self._check_is_reachable(f"Epoch {epoch}", step)
+        cursor.jump(step)
+
+    def load(self, state: object, on_change: OnChange) -> list[str]:
+        """Go to a saved position. Return a phrase for each change that `on_change` accepted."""
+        check_choice("on_change", on_change, ON_CHANGE)
+        order, step, changes = resume(state, self._unchanged_order, self._data, on_change)
+        self._follow(order, step)
+        return changes
+
+    # Reading without moving.
+
+    def read_step(self, number: int) -> Step:
+        """Return any step, even a skipped one."""
+        self.check_world()
+        self._check_is_reachable(f"Step {number:,}", number)
+        return self.reader.peek(self.schedule.unskipped(), number)
+
+    def read_ahead(
+        self, *, start: int | None = None, until: int | None = None, allow_empty: bool = False
+    ) -> Iterator[Step]:
+        """Return the steps from `start`, which is by default the committed one.
+
+        They end before `until`, by default with that epoch. Unless `allow_empty`, a step that
+        leaves a rank without rows raises on all ranks: at once, or for a stream when it is reached.
+        """
+        self.check_world()
+        schedule = self.schedule
+        start = self.cursor.committed if start is None else start
+        stop = schedule.epoch_stop(start) if until is None else until
+        if not allow_empty:
+            self.check_no_rank_is_empty()
+        return self._under_lock(self.reader.steps(schedule, start, stop), allow_empty)
+
+    def read_epochs(self, stop_epoch: int = ENDLESS) -> Iterator[Step]:
+        """Yield steps from the committed one, epoch after epoch, and none of `stop_epoch`."""
+        schedule, start = self.schedule, self.cursor.committed
+        while schedule.locate(start)[0] < stop_epoch:
+            yield from self.read_ahead(start=start)
+            start = schedule.known_epoch_stop(start)
+
+    def read_pass(self, *, allow_empty: bool = False) -> Iterator[Step]:
+        """Yield the steps of a `for batch` loop, for a caller that calls `cursor.deliver` on each.
+
+        It commits only an epoch whose end no `deliver` could see.
+        """
+        cursor = self.cursor
+        start, jumps, is_empty = cursor.committed, cursor.jumps, True
+        cursor.begin_pass()
+        for step in self.read_ahead(allow_empty=allow_empty):
+            is_empty = False
+            yield step
+        # The epoch ended in skipped steps. No step waits for `deliver`, since the caller must not
+        # read ahead of a stream.
+        if (is_empty or self.order.kind == "stream") and cursor.jumps == jumps:
+            cursor.advance_to(self.schedule.known_epoch_stop(start))
+
+    def read_slots(self, slots: Ids, until: int | None) -> Iterator[Step]:
+        """Return the steps of `steps(until)` with these ascending slots, and not the rank's share.
+
+        A step lacks the slots that a short batch does not have. `step.slots` can also hold others:
+        the rest of a micro-batch that the user's code must see whole, or a row to show the columns.
+        """
+        schedule = SlotSchedule(self.schedule, slots, self.reader.sees_batches)
+        return self.reader.steps(schedule, self.cursor.committed, self.cursor.stop_for(until))
+
+    def read_epoch_without_padding(self) -> Iterator[Step]:
+        """Yield the whole of the current epoch, skipped steps included."""
+        epoch, index = self.schedule.locate(self.cursor.committed)
+        order, start = self.order, self.cursor.committed - index
+        if order.kind == "stream":
+            order = order.starting_at(start, epoch)
+        last_batch = "keep" if order.last_batch == "pad" else order.last_batch
+        schedule = self._own_schedule(replace(order, last_batch=last_batch, skips=Skips()))
+        return self.reader.steps(schedule, start, schedule.epoch_stop(start))
+
+    def read_first_micro_batch(self) -> Batch:
+        """Return the committed step's first micro-batch, whichever rank it belongs to."""
+        return self.reader.first_micro_batch(self.schedule, self.cursor.committed)
+
+    # The ranks.
+
+    def serve(self, world: World) -> None:
+        """Serve the rank that a framework has started this process as.
+
+        A loader that was given a `world=` keeps it: groups of ranks may be meant to share rows.
+        """
+        if self.world_is_detected:
+            self.world_is_detected = world == World.detect()
+            if world != self.world:
+                self._become(world)
+
+    def check_world(self) -> None:
+        """Raise if the process has become another rank, unless Lightning's launcher did that."""
+        if not self.world_is_detected or process.is_worker:
+            return
+        world = _detect_world()
+        if world == self.world:
+            return
+        if not lightning.starts_the_ranks():
+            raise RuntimeError(
+                f"This loader was made as {self.world}, but this process is now {world}, so it "
+                "would read the wrong share of the data. Make the loader after "
+                "init_process_group() and use it while the group lasts, or pass it world=."
+            )
+        self._become(world)
+
+    def check_no_rank_is_empty(self, rows: int | None = None) -> None:
+        """Raise if a step of `rows` samples, by default an epoch's last, leaves a rank without."""
+        ranks, micro, order = self.world.world_size, self.micro_batch_size, self.order
+        if rows is None:
+            rows = order.last_rows
+        if self.schedule.busy_ranks(rows) >= ranks:
+            return
+        if self.schedule.busy_ranks(order.global_batch_size) < ranks:
+            which, rows = "A global batch", order.global_batch_size
+            way_out = "Raise global_batch_size"
+            if micro:
+                way_out += " or lower micro_batch_size"
+            if self.per_round > 1:
+                way_out += " or micro_batches_per_round"
+        else:
+            which, way_out = "The epoch's last batch", "Pass last_batch='pad'"
+            if order.steps_per_epoch > 1:
+                way_out += " or last_batch='drop'"
+        raise ValueError(
+            f"{which} has {rows} rows{f' in micro-batches of {micro}' if micro else ''}, which "
+            f"leaves some of the {ranks} ranks with none, and an ordinary loop would hang or fail "
+            f"there. {way_out}, or use loader.steps(), which yields empty shares."
+        )
+
+    def _own_schedule(self, order: Order) -> Schedule:
+        return self.schedule_of(order, self.micro_batch_size, self.per_round)
+
+    def _follow(self, order: Order, step: int) -> None:
+        """Go to a step of another order."""
+        self.cursor.schedule = schedule = self._own_schedule(order)
+        if isinstance(schedule, StreamSchedule):
+            schedule.saved_step = step
+        self.cursor.jump(step)
+
+    def _become(self, world: World) -> None:
+        self.world = world
+        self.cursor.schedule = self.schedule.for_rank(world.rank, world.world_size)
+
+    def _stream_batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
+        """Check each step's size, since that of a stream's last one is not known beforehand."""
+        for step in self.reader.steps(schedule, start, stop):
+            self.check_no_rank_is_empty(step.size)
+            yield step.batch
+
+    def _under_lock(self, steps: Iterator[Step], allow_empty: bool) -> Iterator[Step]:
+        while True:
+            with _read_lock:
+                step = next(steps, None)
+            if step is None:
+                return
+            if not allow_empty:
+                self.check_no_rank_is_empty(step.size)
+            yield step
+
+    def _check_is_reachable(self, what: str, step: int) -> None:
+        if step < self.order.earliest_step:
+            raise ValueError(
+                f"{what} lies before the state that this loader was given, which tells the order "
+                f"only from step {self.order.earliest_step:,} on. Ask a loader with the data and "
+                "a state of that time."
+            )
+
+
+def _detect_world() -> World:
+    """Return `World.detect()`. Until Lightning's launcher joins its processes, each is alone."""
+    try:
+        return World.detect()
+    except ValueError:
+        if lightning.starts_the_ranks():
+            return World(rank=0, world_size=1)
+        raise
