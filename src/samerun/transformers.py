@@ -26,7 +26,7 @@ __all__ = ["Trainer"]
 _FEATURE = "samerun.transformers"
 _transformers = TRANSFORMERS.load(_FEATURE)
 
-from samerun.accelerate import _Evaluation, _operations, _serve  # noqa: E402  (after that message)
+from samerun.accelerate._prepared import _Evaluation, _operations, _serve  # noqa: E402  (after that message)
 
 _KEY = "samerun"
 # Those that are overridden here would be left uncalled, with no error, if the base class lost them.

@@ -22,7 +22,7 @@ from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._storage.paths import local_path
 from samerun._world import World
 from samerun.keras._batches import Batches
-from samerun.keras._calls import current_call
+from samerun._compat.keras import current_call
 
 _ATTRIBUTE = "samerun"
 _VERSION = 1

@@ -19,7 +19,7 @@ from samerun._loader.ahead import check_loader, consume, read_ahead
 from samerun._loader.loader import Loader, _moved_error
 from samerun._loader.step import Step
 from samerun.keras import _shares as shares
-from samerun.keras._calls import Call, check_arguments, current_call
+from samerun._compat.keras import Call, check_arguments, current_call
 
 
 class Batches(DataAdapter):  # type: ignore[misc]
