@@ -11,29 +11,35 @@ from __future__ import annotations
 import inspect
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from samerun._compat import DEEPSPEED
+from samerun._compat.deepspeed import FEATURE, check_engine
 from samerun._errors import ResumeError, check_choice, check_int, import_extra, show
-from samerun._loader.ahead import check_loader, consume, read_ahead, serve
-from samerun._loader.loader import Loader, _moved_error
+from samerun._loader.core import LoaderCore
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
 from samerun._storage.paths import local_path, url_in
 from samerun._world import World
 
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
 __all__ = ["MicroBatches", "attach"]
 
-_FEATURE = "samerun.deepspeed"
-deepspeed = DEEPSPEED.load(_FEATURE)
-dist = import_extra("torch.distributed", "deepspeed", _FEATURE)
+deepspeed = DEEPSPEED.load(FEATURE)
+dist = import_extra("torch.distributed", "deepspeed", FEATURE)
 
 _KEY = "samerun"  # in `client_state`
+_WRAPPED = "step", "save_checkpoint", "load_checkpoint"
 
 
-def attach(engine: Any, loader: Loader, *, on_change: OnChange = "raise") -> MicroBatches:
-    """Tie a loader to an engine, and return what to train on. Every rank must call it.
+def attach(
+    engine: DeepSpeedEngine, loader: Loader, *, on_change: OnChange = "raise"
+) -> MicroBatches:
+    """Attach a loader to an engine, and return the batches to train on. Every rank must call it.
 
     From here on the loader moves when `engine.step()` ends an optimizer step,
     `engine.save_checkpoint` stores its position and `engine.load_checkpoint` restores it. Attaching
@@ -56,13 +62,14 @@ def attach(engine: Any, loader: Loader, *, on_change: OnChange = "raise") -> Mic
             "A pipeline engine reads data on only some of its ranks, so the others would save "
             "another position. Use ZeRO without a PipelineModule."
         )
-    _check_release(engine)
+    check_engine(engine)
     group = engine.data_parallel_group
     world = World(dist.get_rank(group), dist.get_world_size(group))
-    serve(loader, world)
+    core = core_of(loader)
+    core.serve(world)
     _check_on_all_ranks(engine, loader, world)
     was_loaded = engine.loaded_checkpoint_dp_world_size is not None and engine.global_steps
-    if was_loaded and not loader._committed and _attached_to(engine) is None:
+    if was_loaded and not core.cursor.committed and _attached_to(engine) is None:
         warnings.warn(
             f"The engine has loaded a checkpoint of step {engine.global_steps:,}, but the loader "
             "is at its start. To resume the data too, call attach() before load_checkpoint().",
@@ -77,15 +84,22 @@ class MicroBatches:
     A loop starts after the last step that the engine finished, so a peek changes nothing.
     """
 
-    def __init__(self, engine: Any, loader: Loader, on_change: OnChange) -> None:
+    def __init__(self, engine: DeepSpeedEngine, loader: Loader, on_change: OnChange) -> None:
         self._engine, self._loader, self._on_change = engine, loader, on_change
+        self._core = core_of(loader)
         self._handed_out = threading.Semaphore(0)  # steps that the engine has yet to finish
         self._is_accumulating = False
-        self._own: dict[str, Any] = {}
-        earlier = _attached_to(engine)
-        for name in ("step", "save_checkpoint", "load_checkpoint"):
-            self._own[name] = getattr(engine, name) if earlier is None else earlier._own[name]
-            setattr(engine, name, getattr(self, f"_{name}"))
+        self._originals: dict[str, Callable[..., Any]] = self._originals_of(engine)
+        engine.step = self._step
+        engine.save_checkpoint = self._save_checkpoint
+        engine.load_checkpoint = self._load_checkpoint
+
+    @staticmethod
+    def _originals_of(engine: DeepSpeedEngine) -> dict[str, Callable[..., Any]]:
+        """Return the engine's own methods, which an earlier `attach` may have replaced."""
+        if (earlier := _attached_to(engine)) is not None:
+            return earlier._originals  # noqa: SLF001
+        return {name: getattr(engine, name) for name in _WRAPPED}
 
     def __len__(self) -> int:
         """Return this rank's micro-batches in a whole epoch."""
@@ -115,23 +129,23 @@ class MicroBatches:
                 "The engine has been attached to again since these batches were made, so it would "
                 "not move their loader. Use what the latest attach() returned."
             )
-        if problem := _mismatch(self._engine, self._loader):  # Either may have been changed.
+        if problem := _mismatch(self._engine, self._core):  # Either may have been changed.
             raise ValueError(problem)
         self._check_is_between_steps()
         self._handed_out = threading.Semaphore(0)
-        return self._read(read_ahead(self._loader, until=until, allow_empty=True), until)
+        return self._read(self._core.read_ahead(until=until, allow_empty=True), until)
 
     def _read(self, steps: Iterator[Step], until: int | None) -> Iterator[Step]:
-        loader, jumps, step = self._loader, self._loader._jumps, None
+        cursor = self._core.cursor
+        jumps, step = cursor.jumps, None
         for step in steps:
-            if loader._jumps != jumps:
-                raise _moved_error()
-            if problem := _too_short(self._engine, loader, step.size):
+            cursor.check_unmoved(jumps)
+            if problem := _too_short(self._engine, self._core, step.size):
                 raise ValueError(problem)
             self._handed_out.release()
             yield step
         if step is None:
-            next(loader._steps(until), None)  # Moves past steps that are all skipped.
+            cursor.pass_skipped(until)
 
     def _check_is_between_steps(self) -> None:
         if self._is_accumulating:
@@ -142,25 +156,25 @@ class MicroBatches:
                 "only after the last of them."
             )
 
-    # In place of the engine's methods.
+    # These replace the engine's methods.
 
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, *args: object, **kwargs: object) -> object:
         before = self._engine.global_steps  # It also counts a step that overflowed.
-        result = self._own["step"](*args, **kwargs)
+        result = self._originals["step"](*args, **kwargs)
         self._is_accumulating = self._engine.global_steps == before
         if not self._is_accumulating and self._handed_out.acquire(blocking=False):
-            consume(self._loader)
+            self._core.cursor.consume()
         return result
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        save = self._own["save_checkpoint"]
+    def _save_checkpoint(self, *args: object, **kwargs: object) -> object:
+        save = self._originals["save_checkpoint"]
         call = _with_local_folder(save, "save_dir", args, kwargs)
         theirs = call.arguments.get("client_state") or {}
         call.arguments["client_state"] = {**theirs, _KEY: self._loader.state_dict()}
         return save(*call.args, **call.kwargs)
 
-    def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        load = self._own["load_checkpoint"]
+    def _load_checkpoint(self, *args: object, **kwargs: object) -> object:
+        load = self._originals["load_checkpoint"]
         call = _with_local_folder(load, "load_dir", args, kwargs)
         path, client_state = load(*call.args, **call.kwargs)
         if path is None or call.arguments.get("load_module_only"):
@@ -176,7 +190,9 @@ class MicroBatches:
         return path, client_state
 
 
-def _with_local_folder(method: Any, name: str, args: Any, kwargs: Any) -> inspect.BoundArguments:
+def _with_local_folder(
+    method: Callable[..., object], name: str, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> inspect.BoundArguments:
     """Bind a call. DeepSpeed would take a URL for a local folder, and find no checkpoint there."""
     call = inspect.signature(method).bind(*args, **kwargs)
     if (folder := call.arguments.get(name)) is not None and url_in(folder):
@@ -184,31 +200,14 @@ def _with_local_folder(method: Any, name: str, args: Any, kwargs: Any) -> inspec
     return call
 
 
-def _check_release(engine: Any) -> None:
-    DEEPSPEED.check(_FEATURE)
-    sizes = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "data_parallel_group"
-    DEEPSPEED.require_of(
-        engine, _FEATURE, *sizes, "global_steps", "loaded_checkpoint_dp_world_size"
-    )
-    arguments = {
-        "save_checkpoint": {"save_dir", "client_state"},
-        "load_checkpoint": {"load_dir", "load_module_only"},
-    }
-    DEEPSPEED.require_of(engine, _FEATURE, "step", *arguments)
-    for method, names in arguments.items():
-        signature = inspect.signature(getattr(deepspeed.DeepSpeedEngine, method))
-        if missing := names - signature.parameters.keys():
-            raise DEEPSPEED.refusal(_FEATURE, f"lacks {method}({min(missing)}=)")
-
-
-def _attached_to(engine: Any) -> MicroBatches | None:
+def _attached_to(engine: DeepSpeedEngine) -> MicroBatches | None:
     owner = getattr(engine.save_checkpoint, "__self__", None)
     return owner if isinstance(owner, MicroBatches) else None
 
 
-def _check_on_all_ranks(engine: Any, loader: Loader, world: World) -> None:
+def _check_on_all_ranks(engine: DeepSpeedEngine, loader: Loader, world: World) -> None:
     """Raise on every rank what any rank finds, since the others would wait for it in `backward`."""
-    problem = _mismatch(engine, loader)
+    problem = _mismatch(engine, core_of(loader))
     if loader.world != world:
         problem = (
             f"A loader was given {loader.world}, but the engine's data-parallel group makes that "
@@ -226,33 +225,33 @@ def _check_on_all_ranks(engine: Any, loader: Loader, world: World) -> None:
             )
 
 
-def _mismatch(engine: Any, loader: Loader) -> str | None:
-    """Say why the loader's steps are not the engine's, if they are not."""
-    order, ranks = loader._order, loader.world.world_size
+def _mismatch(engine: DeepSpeedEngine, core: LoaderCore) -> str | None:
+    """Return why the loader's steps do not fit the engine's batch sizes, or None if they do."""
+    order, ranks = core.order, core.world.world_size
     micro, rounds = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
     size = micro * rounds * ranks
-    own_micro = loader._micro_batch_size or order.global_batch_size / ranks
+    own_micro = core.micro_batch_size or order.global_batch_size / ranks
     if (order.global_batch_size, own_micro) != (size, micro):
         return (
             f"The engine takes {size} rows a step ({ranks} ranks x {rounds} accumulation steps x "
             f"micro-batches of {micro}), but the loader has global_batch_size="
-            f"{order.global_batch_size} and micro_batch_size={loader._micro_batch_size}. Give the "
+            f"{order.global_batch_size} and micro_batch_size={core.micro_batch_size}. Give the "
             f"loader global_batch_size={size} and micro_batch_size={micro}, or set the engine's "
             "train_batch_size and train_micro_batch_size_per_gpu to the loader's."
         )
-    if loader._feed.skips and order.last_batch != "pad":
+    if core.reader.skips_bad_rows and order.last_batch != "pad":
         return (
             "on_error='skip' could leave one rank a micro-batch short, and the others would wait "
-            "for it. Pass last_batch='pad', which puts filler in place of damaged rows."
+            "for it. Pass last_batch='pad', which puts padding in place of damaged rows."
         )
     if order.kind != "dataset":
         return None
-    return _too_short(engine, loader, order.real_rows(order.steps_per_epoch - 1))
+    return _too_short(engine, core, order.last_rows)
 
 
-def _too_short(engine: Any, loader: Loader, rows: int) -> str | None:
-    rounds, ranks = engine.gradient_accumulation_steps(), loader.world.world_size
-    if loader._schedule.micro_batch_count(rows) >= rounds * ranks:
+def _too_short(engine: DeepSpeedEngine, core: LoaderCore, rows: int) -> str | None:
+    rounds, ranks = engine.gradient_accumulation_steps(), core.world.world_size
+    if core.schedule.micro_batch_count(rows) >= rounds * ranks:
         return None
     return (
         f"The epoch's last batch has {rows} rows, too few to give each of {ranks} ranks the "

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,16 @@ from numpy.typing import NDArray
 from samerun._compat import JAX
 from samerun._errors import check_int, show
 from samerun._loader import step as local
-from samerun._loader.ahead import check_loader, consume
-from samerun._loader.loader import Loader, _moved_error
-from samerun._loader.slots import read_slots
+from samerun._loader.core import LoaderCore
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._order.seeds import Ids
 from samerun._samples.batches import NotByRowError, zip_columns
 from samerun._samples.collate import is_tensor, rebuild
+from samerun._samples.types import Column
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.sharding import NamedSharding
 
 __all__ = ["Step", "steps"]
 
@@ -44,17 +48,17 @@ class Step:
     """The real rows planned for the global batch."""
     batch: Any = field(repr=False)
     """The loader's dicts and tuples, with a `jax.Array` for each column."""
-    mask: Any = field(repr=False)
-    """A `jax.Array` that is false on filler."""
-    _ids: Callable[[], Any] = field(repr=False)
+    mask: Array = field(repr=False)
+    """A `jax.Array` that is false on padding."""
+    _ids: Callable[[], Array] = field(repr=False)
 
     @cached_property
-    def ids(self) -> Any:
+    def ids(self) -> Array:
         """A `jax.Array` of each row's sample id. Ids from 2**31 on need `jax_enable_x64`."""
         return self._ids()
 
 
-def steps(loader: Loader, sharding: Any, *, until: int | None = None) -> Iterator[Step]:
+def steps(loader: Loader, sharding: NamedSharding, *, until: int | None = None) -> Iterator[Step]:
     """Yield the steps of `loader.steps(until)` as global arrays, committing each.
 
     Shapes never change: a short last batch is filled up, with repeats under `last_batch="pad"` and
@@ -71,58 +75,64 @@ def steps(loader: Loader, sharding: Any, *, until: int | None = None) -> Iterato
     check_loader(loader)
     if until is not None:
         until = check_int("until", until, minimum=0)
-    placer = _Placer(sharding, loader._order.global_batch_size)
+    core = core_of(loader)
+    placer = _Placer(sharding, core.order.global_batch_size)
     if loader.world.world_size > 1 and jax.process_count() == 1:
         raise ValueError(
             f"The loader was made as {loader.world}, but JAX knows of no other process, so each "
             "would train alone on all the data. Call jax.distributed.initialize() first, or for "
             "separate runs pass the loader world=World(rank=0, world_size=1)."
         )
-    return _steps(loader, placer, until)
+    return _steps(core, placer, until)
 
 
-def _steps(loader: Loader, placer: _Placer, until: int | None) -> Iterator[Step]:
-    jumps, step = loader._jumps, None
-    for share in read_slots(loader, placer.slots, until):
-        if loader._jumps != jumps:
-            raise _moved_error()
+def _steps(core: LoaderCore, placer: _Placer, until: int | None) -> Iterator[Step]:
+    cursor = core.cursor
+    jumps, step = cursor.jumps, None
+    for share in core.read_slots(placer.slots, until):
+        cursor.check_unmoved(jumps)
         step = placer.step(share)
-        consume(loader)
+        cursor.consume()
         yield step
     if step is None:
-        next(loader._steps(until), None)  # Moves past steps that are all skipped.
+        cursor.pass_skipped(until)
 
 
-class _Column(NamedTuple):
-    values: Any
+class _Leaf(NamedTuple):
+    """Marks a column, so that a list of values is not mistaken for a list of columns."""
+
+    values: Column
 
 
 class _Placer:
     """Turns the rows that this process has read into its shards of global arrays."""
 
-    def __init__(self, sharding: Any, rows: int) -> None:
+    def __init__(self, sharding: NamedSharding, rows: int) -> None:
         if not isinstance(sharding, jax.sharding.NamedSharding):
             raise TypeError(
                 f"sharding={show(sharding)} is not a NamedSharding. Pass one such as "
                 "NamedSharding(mesh, PartitionSpec('data'))."
             )
         self._sharding, self._rows = sharding, rows
-        self._forms: dict[str, str] = {}
+        self._types: dict[str, str] = {}
         by_row = self._sharding_for("The global batch", (rows,))
-        held = np.zeros(rows, bool)
+        is_local = np.zeros(rows, bool)
         for index in by_row.addressable_devices_indices_map((rows,)).values():
-            held[index] = True
-        if not held.any():
+            is_local[index] = True
+        if not is_local.any():
             raise ValueError(
                 f"The mesh has no device of process {jax.process_index()}. Make it from "
                 "jax.devices(), or read the loader only in the processes that it covers."
             )
-        self.slots: Ids = np.flatnonzero(held)
+        self.slots: Ids = np.flatnonzero(is_local)
 
     def step(self, share: local.Step) -> Step:
         try:
             columns = zip_columns(
-                lambda one: _Column(one[0]), [share.batch], [len(share.ids)], share._maker
+                lambda one: _Leaf(one[0]),
+                [share.batch],
+                [len(share.ids)],
+                local.details_of(share).maker,
             )
         except NotByRowError as error:
             raise ValueError(
@@ -139,21 +149,21 @@ class _Placer:
             _ids=partial(self._array, "step.ids", share.ids, share.slots),
         )
 
-    def _tree(self, name: str, tree: Any, slots: Ids) -> Any:
-        if isinstance(tree, _Column):
+    def _tree(self, name: str, tree: Any, slots: Ids) -> object:
+        if isinstance(tree, _Leaf):
             return self._array(name, tree.values, slots)
         if isinstance(tree, Mapping):  # Other mappings than dicts are no pytrees.
             return {key: self._tree(f"{name}[{key!r}]", part, slots) for key, part in tree.items()}
         parts = [self._tree(f"{name}[{i}]", part, slots) for i, part in enumerate(tree)]
         return rebuild(tree, parts) if isinstance(tree, tuple) else parts
 
-    def _array(self, name: str, column: Any, slots: Ids) -> Any:
+    def _array(self, name: str, column: Column, slots: Ids) -> Array:
         values = _narrowed(name, _numbers(name, column))
         shape = (self._rows, *values.shape[1:])
-        form = f"{values.dtype}{list(shape)}"
-        if self._forms.setdefault(name, form) != form:
+        kind = f"{values.dtype}{list(shape)}"
+        if self._types.setdefault(name, kind) != kind:
             raise ValueError(
-                f"{name} was {self._forms[name]} and is now {form}. Processes could disagree on "
+                f"{name} was {self._types[name]} and is now {kind}. Processes could disagree on "
                 "it, and JAX would compile again. Give it one type, and pad it to a fixed length."
             )
 
@@ -168,10 +178,11 @@ class _Placer:
 
         return jax.make_array_from_callback(shape, self._sharding_for(name, shape), shard)
 
-    def _sharding_for(self, name: str, shape: tuple[int, ...]) -> Any:
+    def _sharding_for(self, name: str, shape: tuple[int, ...]) -> NamedSharding:
         spec = tuple(self._sharding.spec)[: len(shape)]
         for axis, (length, names) in enumerate(zip(shape, spec, strict=False)):
-            names = () if names is None else names if isinstance(names, tuple) else (names,)
+            if not isinstance(names, tuple):
+                names = () if names is None else (names,)
             parts = math.prod(self._sharding.mesh.shape[each] for each in names)
             if length % parts:
                 what = "Pad it to" if axis else "Choose a global_batch_size that is"
@@ -202,7 +213,7 @@ def _numbers(name: str, column: Any) -> NDArray[Any]:
 
 
 def _narrowed(name: str, values: NDArray[Any]) -> NDArray[Any]:
-    """Return the values in the type that JAX will give them. It would let them wrap or overflow."""
+    """Convert to the dtype that JAX will use, and refuse values that would wrap or overflow."""
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     if dtype == values.dtype:
         return values

@@ -14,21 +14,26 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
 from samerun._errors import check_choice, import_extra
-from samerun._loader import ahead, passes
-from samerun._loader.loader import Loader
+from samerun._loader.core import LoaderCore
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._loader.evaluation import EvaluationPass
 from samerun._order.skips import Skips
+from samerun._samples.types import Batch
 from samerun._world import World
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["DataModule"]
 
 
 def _package() -> Any:
-    """Import the copy of Lightning that is in use. Their classes do not mix."""
+    """Import the copy of Lightning that is in use. The two copies' classes do not mix."""
     names = "lightning.pytorch", "pytorch_lightning"
     for name in sorted(names, key=lambda name: name not in sys.modules):
         with contextlib.suppress(ModuleNotFoundError):
@@ -55,7 +60,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         train: Each of its steps is one of Lightning's batches. It resumes from `ckpt_path=` on any
             number of processes.
         val, test, predict: A loader or a list of them. A pass holds each sample once, with no
-            filler, whatever `last_batch` says.
+            padding, whatever `last_batch` says.
         on_change: What to do if `train` differs from the checkpoint's: see
             `Loader.load_state_dict`.
     """
@@ -76,16 +81,16 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         check_choice("on_change", on_change, ON_CHANGE)
         self._on_change = on_change
         self._training = None
-        # Lightning takes a hook that exists for a promise of data, so only these are defined.
+        # Lightning expects data from every hook that exists, so a hook needs a loader.
         if train is not None:
-            ahead.check_loader(train)
-            self._training = _Training(train)
+            check_loader(train)
+            self._training = _TrainingBatches(train)
             self.train_dataloader = partial(self._training.prepared_for, self)
         for stage, given in {"val": val, "test": test, "predict": predict}.items():
             if given is not None:
-                loaders: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+                loaders: list[Loader] = list(given) if isinstance(given, list | tuple) else [given]
                 for loader in loaders:
-                    ahead.check_loader(loader)
+                    check_loader(loader)
                 setattr(self, f"{stage}_dataloader", partial(_evaluations, self, loaders))
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,23 +105,25 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         if self._training is not None and (self.trainer is None or self.trainer.state.fn == "fit"):
             state = dict(state_dict)
             if lost := state.pop(_ACCUMULATED, 0):
+                batches = "batches" if lost > 1 else "batch"
                 warnings.warn(
                     "The checkpoint was saved between two optimizer steps. Lightning saves no "
-                    f"gradients, so its last {lost} batch{'es' * (lost > 1)} will never reach the "
+                    f"gradients, so its last {lost} {batches} will never reach the "
                     "weights. Save with every_n_train_steps=, or make val_check_interval a "
                     "multiple of accumulate_grad_batches.",
                     stacklevel=1,
                 )
-            changes = self._training.loader._load(state, self._on_change)
+            changes = self._training.core.load(state, self._on_change)
             self._training.is_abandoned = bool(changes) and self._on_change == "next_epoch"
 
 
-class _Training:
-    """The batches from the position on."""
+class _TrainingBatches:
+    """What Lightning trains on: the loader's batches from its position, read without moving it."""
 
     def __init__(self, loader: Loader) -> None:
-        self.loader = loader
+        self.loader, self.core = loader, core_of(loader)
         self.is_abandoned = False
+        """Whether a resume with `on_change="next_epoch"` has left the checkpoint's epoch."""
         self.accumulated = 0
         """The batches that have been trained on since the optimizer's last step."""
 
@@ -128,19 +135,19 @@ class _Training:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Do nothing: the data module has restored the position, as `on_change` allows."""
 
-    def prepared_for(self, module: DataModule) -> _Training:
+    def prepared_for(self, module: DataModule) -> _TrainingBatches:
         self._trainer = trainer = module.trainer
         _library.require_of(
             trainer, _FEATURE, "fit_loop.batch_idx", "num_training_batches", "overfit_batches"
         )
-        _serve(self.loader, trainer)
-        if not any(isinstance(callback, _Consumer) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, _Consumer())  # First, so that all that save come after it.
+        _serve(self.core, trainer)
+        if not any(isinstance(callback, _MoveLoader) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _MoveLoader())  # Before any callback that saves.
         return self
 
     @property
     def _is_sized(self) -> bool:
-        order = self.loader._order
+        order = self.core.order
         return order.kind == "dataset" and order.skips == Skips()
 
     def __len__(self) -> int:
@@ -148,30 +155,32 @@ class _Training:
             raise TypeError("With a Mix, a Stream or skip_steps, epochs have no common length.")
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[Any]:
-        loader, jumps = self.loader, self.loader._jumps
+    def __iter__(self) -> Iterator[Batch]:
+        core, jumps = self.core, self.core.cursor.jumps
         if self._is_sized and self._epoch_is_over():
             return
         # Lightning ends an epoch by its own count if it has a length, and else with the batches.
-        steps = passes.onwards(loader) if self._is_sized else ahead.read_ahead(loader)
+        steps = core.read_epochs() if self._is_sized else core.read_ahead()
         for step in steps:
-            yield passes.as_tensors(loader, step.batch)
-            if loader._jumps != jumps:
+            yield core.reader.as_tensors(step.batch)
+            if core.cursor.jumps != jumps:
                 raise RuntimeError(
                     "The loader was moved after Lightning had begun to read it. If the cause is "
                     "trainer.estimated_stepping_batches, use trainer.max_steps instead."
                 )
 
     def _epoch_is_over(self) -> bool:
-        """Tell whether Lightning has resumed into an epoch of which nothing is left."""
+        """Return whether Lightning has resumed into an epoch of which nothing is left."""
         taken = self._trainer.fit_loop.batch_idx + 1
         is_abandoned, self.is_abandoned = self.is_abandoned, False
         return bool(taken >= self._trainer.num_training_batches or (taken and is_abandoned))
 
 
-class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        if not isinstance(training := trainer.train_dataloader, _Training):
+class _MoveLoader(_lightning.Callback):  # type: ignore[misc,name-defined]
+    """Commits a step of the loader whenever Lightning has trained on one."""
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not isinstance(training := trainer.train_dataloader, _TrainingBatches):
             return
         self._updates, training.accumulated = trainer.global_step, 0
         if "dataloader_iter" in inspect.signature(module.training_step).parameters:
@@ -179,7 +188,7 @@ class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
                 "training_step(dataloader_iter) hides how many batches it trains on, so their "
                 "position cannot be saved. Take `batch`, or pass fit() the loader itself."
             )
-        if trainer.ckpt_path and trainer.global_step and not training.loader._jumps:
+        if trainer.ckpt_path and trainer.global_step and not training.core.cursor.jumps:
             warnings.warn(
                 f"{trainer.ckpt_path} holds no position of this data module, so the data does not "
                 "resume with the model. Lightning stores one under the name of the module's "
@@ -187,42 +196,42 @@ class _Consumer(_lightning.Callback):  # type: ignore[misc,name-defined]
                 stacklevel=1,
             )
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        if not isinstance(training := trainer.train_dataloader, _Training):
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        if not isinstance(training := trainer.train_dataloader, _TrainingBatches):
             return
         if not trainer.overfit_batches:
-            ahead.consume(training.loader)
+            training.core.cursor.consume()
         is_waiting = trainer.accumulate_grad_batches > 1 and trainer.global_step == self._updates
         training.accumulated = training.accumulated + 1 if is_waiting else 0
         self._updates = trainer.global_step
 
 
-class _Evaluation:
+class _EvaluationBatches:
     def __init__(self, loader: Loader) -> None:
-        self._steps = passes.Evaluation.of_busy_ranks(loader)
+        self._steps = EvaluationPass.of_busy_ranks(core_of(loader))
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __iter__(self) -> Iterator[Any]:
-        loader, schedule = self._steps.loader, self._steps.schedule
+    def __iter__(self) -> Iterator[Batch]:
+        core, schedule = self._steps.core, self._steps.schedule
         for step in self._steps:
-            if schedule.micro_batch_count(step.size) < loader.world.world_size:
+            if schedule.micro_batch_count(step.size) < core.world.world_size:
                 raise ValueError(
                     f"A batch of the stream has {step.size} rows, which leaves some of the "
-                    f"{loader.world.world_size} ranks with none. Evaluate stream.cache() instead."
+                    f"{core.world.world_size} ranks with none. Evaluate stream.cache() instead."
                 )
-            yield passes.as_tensors(loader, step.batch)
+            yield core.reader.as_tensors(step.batch)
 
 
-def _evaluations(module: DataModule, loaders: list[Loader]) -> Any:
+def _evaluations(module: DataModule, loaders: list[Loader]) -> object:
     for loader in loaders:
-        _serve(loader, module.trainer)
-    evaluations = [_Evaluation(loader) for loader in loaders]
+        _serve(core_of(loader), module.trainer)
+    evaluations = [_EvaluationBatches(loader) for loader in loaders]
     return evaluations[0] if len(evaluations) == 1 else evaluations
 
 
-def _serve(loader: Loader, trainer: Any) -> None:
+def _serve(core: LoaderCore, trainer: Trainer) -> None:
     # These count the replicas of the model, which under tensor parallelism are not the processes.
-    place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-    ahead.serve(loader, World(rank=place["rank"], world_size=place["num_replicas"]))
+    sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    core.serve(World(rank=sampler["rank"], world_size=sampler["num_replicas"]))

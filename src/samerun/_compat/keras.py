@@ -1,21 +1,56 @@
-"""Which call of Keras is asking for data.
+"""What samerun knows of Keras's insides: its data adapters, and which call is asking for data.
 
 Keras tells a data adapter nothing: it drops `class_weight=` and the like without a word, and a peek
-looks the same as an epoch. So the adapter looks up the stack, at the public method's arguments.
+looks the same as an epoch. So `current_call` looks up the stack, at the public method's arguments.
 """
 
 from __future__ import annotations
 
 import inspect
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import keras
+from samerun._compat import KERAS
+
+_ADAPTERS = "keras.src.trainers.data_adapters"
+KERAS.load(
+    "samerun.keras",
+    f"{_ADAPTERS}.data_adapter:DataAdapter.on_epoch_begin",
+    f"{_ADAPTERS}.data_adapter_utils:get_jax_iterator",
+    f"{_ADAPTERS}.data_adapter_utils:super_batch_iterator",
+)
+
+import keras  # noqa: E402
+from keras.src.trainers.data_adapters import data_adapter_utils  # noqa: E402
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter as DataAdapter  # noqa: E402
+
+
+def jax_iterator(batches: Iterator[object], super_batch: int | None) -> object:
+    """Wrap NumPy batches as Keras's own adapters do for JAX."""
+    converted = data_adapter_utils.get_jax_iterator(batches)
+    if super_batch:
+        return data_adapter_utils.super_batch_iterator(converted, super_batch)
+    return converted
+
+
+def check_initial_epoch(model: keras.Model) -> None:
+    KERAS.require_of(model, "samerun.keras.Backup", "_initial_epoch")
+
+
+def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
+    """Tell a running `fit` where to start, as `BackupAndRestore` does. There is no public way."""
+    model._initial_epoch = epoch
+
+
+def check_current_call() -> None:
+    """Refuse a release in which `current_call` would mistake a peek for an epoch."""
+    KERAS.check("samerun.keras.Batches", "keras:Model._symbolic_build")
 
 
 class Call(NamedTuple):
     method: str
-    model: Any
-    arguments: dict[str, Any]
+    model: keras.Model
+    arguments: dict[str, object]
     is_peek: bool
     """Keras is only looking at a batch, to build the model."""
 
@@ -33,20 +68,3 @@ def current_call() -> Call | None:
                 return Call(name, model, arguments, is_peek)
         frame = frame.f_back
     return None
-
-
-_IN_THE_BATCH = "Return (inputs, targets, weights) from the data set's map()"
-_WAYS_OUT = {
-    "y": "Return (inputs, targets) from the data set's map()",
-    "sample_weight": _IN_THE_BATCH,
-    "class_weight": _IN_THE_BATCH,
-    "batch_size": "Pass the Loader global_batch_size=",
-    "steps_per_epoch": "Pass it to samerun.keras.Batches, which keeps epochs aligned on a resume",
-}
-
-
-def check_arguments(call: Call) -> None:
-    """Refuse what Keras would silently ignore, or apply to the wrong steps."""
-    for name, way_out in _WAYS_OUT.items():
-        if call.arguments.get(name) is not None:
-            raise ValueError(f"{call.method}({name}=) cannot be used with a loader. {way_out}.")

@@ -10,22 +10,33 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import h5py  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import keras
 import numpy as np
 
-from samerun._compat import KERAS, exists
+from samerun._compat import exists
+from samerun._compat.keras import check_initial_epoch, current_call, set_initial_epoch
 from samerun._errors import ResumeError, check_choice, check_int, show
+from samerun._loader.loader import core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._loader.state import LoaderState
+from samerun._storage import atomic
 from samerun._storage.paths import local_path
 from samerun._world import World
-from samerun.keras._batches import Batches
-from samerun._compat.keras import current_call
+from samerun.keras._batches import Batches, fit_state_of
 
 _ATTRIBUTE = "samerun"
 _VERSION = 1
+
+
+class _Note(TypedDict):
+    """The attribute's JSON. This is a stored format."""
+
+    version: int
+    epoch: int
+    loader: LoaderState
 
 
 class Backup(keras.callbacks.Callback):  # type: ignore[misc]
@@ -57,10 +68,12 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
             every_steps = check_int("every_steps", every_steps, minimum=1)
         check_choice("on_change", on_change, ON_CHANGE)
         self._path = local_path(directory, "directory") / "backup.weights.h5"
-        self._batches, self._loader = batches, batches._loader
+        self._batches, self._fit = batches, fit_state_of(batches)
+        self._loader = self._fit.loader
+        self._core = core_of(self._loader)
         self._every_steps, self._on_change = every_steps, on_change
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         self._check()
         _gather(0)  # Waits for rank 0, which may still be writing for an earlier fit.
         note = self._read_note()
@@ -76,20 +89,20 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
         if model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
         model.load_weights(self._path)
-        is_abandoned = self._loader.epoch != note["loader"]["epoch"]
-        by_loader = self._batches._steps_per_epoch is None
-        # As BackupAndRestore does: fit() has no public way to be told.
-        model._initial_epoch = note["epoch"] + (is_abandoned and by_loader)
+        epoch = note["epoch"]
+        if self._fit.steps_per_epoch is None and self._loader.epoch != note["loader"]["epoch"]:
+            epoch += 1  # on_change="next_epoch" has abandoned the rest of that epoch.
+        set_initial_epoch(model, epoch)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        loader, size = self._loader, self._batches._steps_per_epoch
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        core, size = self._core, self._fit.steps_per_epoch
         self._epoch, self._trained, self._saved = epoch, 0, 0
-        self._position = start = loader._committed
-        self._stop = start + size - start % size if size else loader._schedule.epoch_stop(start)
+        self._position = start = core.cursor.committed
+        self._stop = start + size - start % size if size else core.schedule.epoch_stop(start)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         # A device may be fed ahead, and a last group of steps_per_execution may be short.
-        positions = self._batches._positions
+        positions = self._fit.positions
         self._trained = min(batch + 1, len(positions))
         self._position = positions[self._trained - 1]
         is_due = self._every_steps and self._trained - self._saved >= self._every_steps
@@ -98,27 +111,27 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
             self._save(self._epoch)
             self._saved = self._trained
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
         if self._is_epoch_over() or not self.model.stop_training:
-            self._position, epoch = self._loader._committed, epoch + 1
+            self._position, epoch = self._core.cursor.committed, epoch + 1
         else:
-            self._loader._jump(self._position)
+            self._core.cursor.jump(self._position)
         self._save(epoch)
 
-    def on_train_end(self, logs: Any = None) -> None:
-        self.model._initial_epoch = None
+    def on_train_end(self, logs: object = None) -> None:
+        set_initial_epoch(self.model, None)
 
     def _is_epoch_over(self) -> bool:
-        return self._loader._order.skips.first_kept(self._position) >= self._stop
+        return self._core.order.skips.first_kept(self._position) >= self._stop
 
     def _check(self) -> None:
         call, model = current_call(), self.model
-        KERAS.require_of(model, "samerun.keras.Backup", "_initial_epoch")
+        check_initial_epoch(model)
         if call is not None and call.arguments.get("x") is not self._batches:
             raise ValueError("Backup was made with another input than fit's. Pass both the same.")
         if not model.built:
             raise ValueError("Backup needs a built model. Give it a keras.Input, or call build().")
-        if self._loader._order.kind == "stream" and self._batches._steps_per_epoch is None:
+        if self._core.order.kind == "stream" and self._fit.steps_per_epoch is None:
             raise ValueError(
                 "Keras would take the length of a Stream's resumed epoch for that of all later "
                 "ones. Pass Batches(loader, steps_per_epoch=...), or call the stream's .cache()."
@@ -128,19 +141,21 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
                 "On torch, Keras fails on a resumed epoch if steps_per_execution is above 1. "
                 "Leave it unset."
             )
-        is_split = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
-        if is_split and World.detect().world_size > 1:
+        is_model_parallel = isinstance(
+            keras.distribution.distribution(), keras.distribution.ModelParallel
+        )
+        if is_model_parallel and World.detect().world_size > 1:
             raise ValueError(
                 "Backup is written by one process, which under ModelParallel lacks some of the "
                 "weights. Use DataParallel, or save loader.state_dict() in a sharded checkpoint."
             )
 
-    def _read_note(self) -> dict[str, Any] | None:
+    def _read_note(self) -> _Note | None:
         if not exists(self._path):
             return None
         try:
             with h5py.File(self._path, "r") as file:
-                note: dict[str, Any] = json.loads(file.attrs[_ATTRIBUTE])
+                note: _Note = json.loads(file.attrs[_ATTRIBUTE])
             version = note["version"]
         except (OSError, KeyError, ValueError) as error:
             raise ResumeError(
@@ -161,16 +176,14 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
                 with tempfile.TemporaryDirectory() as scratch:
                     model.save_weights(Path(scratch) / self._path.name)
             return
-        state = self._loader._state_at(self._position)
+        state = self._core.cursor.state_at(self._position)
+        note: _Note = {"version": _VERSION, "epoch": epoch, "loader": state}
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._path.with_name("unfinished.weights.h5")
-        model.save_weights(draft)
-        with h5py.File(draft, "r+") as file:
-            note = {"version": _VERSION, "epoch": epoch, "loader": state}
-            file.attrs[_ATTRIBUTE] = json.dumps(note)
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(self._path)
+        draft = self._path.with_name("unfinished.weights.h5")  # Keras insists on the suffix.
+        with atomic.replacing(self._path, draft=draft):
+            model.save_weights(draft)
+            with h5py.File(draft, "r+") as file:
+                file.attrs[_ATTRIBUTE] = json.dumps(note)
 
 
 def _gather(number: int) -> list[int]:

@@ -7,19 +7,39 @@ length of a resumed epoch for all later ones.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
 import keras
-from keras.src.trainers.data_adapters import data_adapter_utils
-from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
-from samerun._compat import KERAS
+from samerun._compat.keras import Call, DataAdapter, check_current_call, current_call, jax_iterator
 from samerun._errors import check_int
-from samerun._loader.ahead import check_loader, consume, read_ahead
-from samerun._loader.loader import Loader, _moved_error
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.step import Step
 from samerun.keras import _shares as shares
-from samerun._compat.keras import Call, check_arguments, current_call
+
+_IN_THE_BATCH = "Return (inputs, targets, weights) from the data set's map()"
+# Arguments that Keras would silently ignore, or apply to the wrong steps.
+_WAYS_OUT = {
+    "y": "Return (inputs, targets) from the data set's map()",
+    "sample_weight": _IN_THE_BATCH,
+    "class_weight": _IN_THE_BATCH,
+    "batch_size": "Pass the Loader global_batch_size=",
+    "steps_per_epoch": "Pass it to samerun.keras.Batches, which keeps epochs aligned on a resume",
+}
+
+
+@dataclass
+class FitState:
+    """What `Batches` shares with `Backup`."""
+
+    loader: Loader
+    steps_per_epoch: int | None
+    positions: list[int] = field(default_factory=list)
+    """The loader's position after each step that `fit` has been handed in this epoch."""
+
+
+def fit_state_of(batches: Batches) -> FitState:
+    return batches._fit  # noqa: SLF001
 
 
 class Batches(DataAdapter):  # type: ignore[misc]
@@ -37,29 +57,28 @@ class Batches(DataAdapter):  # type: ignore[misc]
     __module__ = "samerun.keras"
 
     def __init__(self, loader: Loader, *, steps_per_epoch: int | None = None) -> None:
-        # By that method's name a peek is told from an epoch.
-        KERAS.check("samerun.keras.Batches", "keras:Model._symbolic_build")
+        check_current_call()
         check_loader(loader)
+        self._core = core_of(loader)
         if steps_per_epoch is not None:
             steps_per_epoch = check_int("steps_per_epoch", steps_per_epoch, minimum=1)
-        elif loader._order.kind == "mix":
+        elif self._core.order.kind == "mix":
             raise ValueError("A Mix is endless, so Keras needs an epoch. Pass steps_per_epoch=.")
-        self._loader, self._steps_per_epoch = loader, steps_per_epoch
-        self._method: str | None = None  # that the next pass is for; None for a peek
-        self._positions: list[int] = []  # after each step that fit's epoch has been handed
+        self._fit = FitState(loader, steps_per_epoch)
+        self._method: str | None = None  # the method that the next pass is for; None for a peek
 
     # What Keras calls.
 
     @property
     def num_batches(self) -> int | None:
-        """Of a whole epoch. Keras asks at the start of each call, and copes with a shorter one."""
+        """The steps of a whole epoch. Keras asks before each call, and accepts a shorter epoch."""
         self._method = None
-        shares.take_place(self._loader)
+        shares.serve_data_shard(self._core)
         if (call := current_call()) is not None:
             self._check(call)
-        if self._steps_per_epoch is None and self._loader._order.kind == "dataset":
-            return len(self._loader)
-        return self._steps_per_epoch
+        if self._fit.steps_per_epoch is None and self._core.order.kind == "dataset":
+            return len(self._fit.loader)
+        return self._fit.steps_per_epoch
 
     batch_size = has_partial_batch = partial_batch_size = None
 
@@ -67,78 +86,79 @@ class Batches(DataAdapter):  # type: ignore[misc]
         call = current_call()
         self._method = None if call is None or call.is_peek else call.method
 
-    def get_numpy_iterator(self) -> Iterator[Any]:
+    def get_numpy_iterator(self) -> Iterator[object]:
         return (batch for batch, _ in self._pass())
 
-    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
-        batches = data_adapter_utils.get_jax_iterator(self.get_numpy_iterator())
-        if super_batch:
-            return data_adapter_utils.super_batch_iterator(batches, super_batch)
-        return batches
+    def get_jax_iterator(self, super_batch: int | None = None) -> object:
+        return jax_iterator(self.get_numpy_iterator(), super_batch)
 
-    def get_torch_dataloader(self) -> Iterator[Any]:
-        # Keras only iterates over it. A DataLoader would draw from torch's generator.
+    def get_torch_dataloader(self) -> Iterator[object]:
+        # Keras only iterates over it. A DataLoader would advance torch's random generator.
         for batch in self.get_numpy_iterator():
             yield keras.tree.map_structure(
                 lambda v: v if v is None else keras.ops.convert_to_tensor(v), batch
             )
 
-    def get_tf_dataset(self) -> Any:
+    def get_tf_dataset(self) -> object:
         import tensorflow as tf
 
-        from samerun.tensorflow._dataset import as_it_comes
+        from samerun.tensorflow._dataset import without_optimizations
         from samerun.tensorflow._elements import Elements
 
         call = current_call()
         method = call.method if call else None
-        elements = Elements(self._loader, batch_of=lambda step: self._share(step, method))
+        elements = Elements(self._core, batch_of=lambda step: self._share(step, method))
         source = tf.data.Dataset.from_generator(
             lambda: (elements.of(*share) for share in self._pass()), output_signature=elements.spec
         )
-        return as_it_comes(source)
+        return without_optimizations(source)
 
     # The passes.
 
     def _check(self, call: Call) -> None:
-        loader, order = self._loader, self._loader._order
+        core, order = self._core, self._core.order
         if call.arguments.get("x") is self and not call.arguments.get("use_cached_eval_dataset"):
-            check_arguments(call)
-        loader._check_no_rank_is_empty(order.real_rows(order.steps_per_epoch - 1))
-        for index in (0, order.steps_per_epoch - 1):
-            shares.check_equal_shares(loader, order.real_rows(index))
-        if call.method != "predict" and shares.keeps_filler(loader):
+            _check_arguments(call)
+        core.check_no_rank_is_empty()
+        for rows in (order.real_rows(0), order.last_rows):
+            shares.check_equal_shares(core, rows)
+        if call.method != "predict" and shares.keeps_padding(core):
             shares.check_metrics(call.model)
 
-    def _pass(self) -> Iterator[tuple[Any, int]]:
+    def _pass(self) -> Iterator[tuple[object, int]]:
         """Yield batches and their rows. Keras makes spare iterators, so nothing is done early."""
-        loader, method, jumps = self._loader, self._method, self._loader._jumps
-        start = loader._committed
+        core, cursor, method = self._core, self._core.cursor, self._method
+        start, jumps = cursor.committed, cursor.jumps
         if method == "fit":
-            self._positions = []
-        elif method is not None:
-            start = max(start - loader._schedule.place(start)[1], loader._order.earliest_step)
-        size = self._steps_per_epoch
-        until = size and start + size - (start % size if method == "fit" else 0)
-        for step in read_ahead(loader, start=start, until=until):
-            shares.check_equal_shares(loader, step.size)
+            self._fit.positions = []
+        elif method is not None:  # `evaluate` and `predict` read the epoch from its start.
+            start = max(start - core.schedule.locate(start)[1], core.order.earliest_step)
+        until = None
+        if size := self._fit.steps_per_epoch:
+            until = start + size - (start % size if method == "fit" else 0)
+        for step in core.read_ahead(start=start, until=until):
+            shares.check_equal_shares(core, step.size)
             share = self._share(step, method)
             if method == "fit":
-                if loader._jumps != jumps:
-                    raise _moved_error()
-                consume(loader)
-                self._positions.append(loader._committed)
+                cursor.check_unmoved(jumps)
+                cursor.consume()
+                self._fit.positions.append(cursor.committed)
             yield share
-        if method == "fit":  # The epoch's last steps may be skipped ones.
-            stop = until or loader._schedule.known_epoch_stop(start)
-            loader._committed = loader._delivered = max(stop, loader._committed)
+        if method == "fit":
+            cursor.advance_to(until or core.schedule.known_epoch_stop(start))
 
-    def _share(self, step: Step, method: str | None) -> tuple[Any, int]:
-        loader = self._loader
-        if not shares.keeps_filler(loader):
-            return shares.without_filler(step), int(step.mask.sum())
+    def _share(self, step: Step, method: str | None) -> tuple[object, int]:
+        if not shares.keeps_padding(self._core):
+            return shares.without_padding(step), int(step.mask.sum())
         has_targets = keras.utils.unpack_x_y_sample_weight(step.batch)[1] is not None
         if method in ("fit", "evaluate") or (method is None and has_targets):
-            return shares.weighted(loader, step), len(step.ids)
+            return shares.weighted(self._core, step), len(step.ids)
         if keras.distribution.distribution() is None:
-            return shares.without_filler(step), int(step.mask.sum())
+            return shares.without_padding(step), int(step.mask.sum())
         return step.batch, len(step.ids)  # The devices need their equal shares.
+
+
+def _check_arguments(call: Call) -> None:
+    for name, way_out in _WAYS_OUT.items():
+        if call.arguments.get(name) is not None:
+            raise ValueError(f"{call.method}({name}=) cannot be used with a loader. {way_out}.")

@@ -7,10 +7,13 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._samples.collate import is_tensor
+from samerun._sources.files import schema
 
 
 class MisfitError(ValueError):
@@ -18,98 +21,96 @@ class MisfitError(ValueError):
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorType:
     """What the batches that have been seen tell of a column."""
 
-    dtype: Any = None
+    dtype: tf.DType | None = None
     """None while no value has been seen."""
     shape: tuple[int | None, ...] = (None,)
-    """Of the whole column. If it is ragged, every size is None."""
+    """The shape of the whole column. If it is ragged, every size is None."""
     is_ragged: bool = False
-    has_gaps: bool = False
+    has_nulls: bool = False
     """A missing row becomes an empty list. So rows that are no lists are each wrapped in one.
 
-    Ragged rows are not, since Parquet's footers cannot tell a gap from an empty list.
+    Ragged rows are not, since Parquet's footers cannot tell a null from an empty list.
     """
 
-    def spec(self) -> Any:
+    def spec(self) -> tf.TypeSpec:
         if self.dtype is None:
             raise MisfitError("it holds no value in the first batches, so its type is unknown")
-        if self.is_ragged or self.has_gaps:
+        if self.is_ragged or self.has_nulls:
             return tf.RaggedTensorSpec([None] * (len(self.shape) + self.wraps_rows), self.dtype)
         return tf.TensorSpec(self.shape, self.dtype)
 
-    def merged(self, other: Form) -> Form:
+    def merged(self, other: TensorType) -> TensorType:
         known, rest = (other, self) if self.dtype is None else (self, other)
-        has_gaps = self.has_gaps or other.has_gaps
+        has_nulls = self.has_nulls or other.has_nulls
         if rest.dtype is None:
-            return replace(known, has_gaps=has_gaps and not known.holds_nan)
+            return replace(known, has_nulls=has_nulls and not known.holds_nan)
         if len(self.shape) != len(other.shape):
             raise MisfitError(f"it has {len(self.shape)} and then {len(other.shape)} dimensions")
         shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
         dtype = _common_dtype(self.dtype, other.dtype)
-        return Form(dtype, shape, self.is_ragged or other.is_ragged, has_gaps)
+        return TensorType(dtype, shape, self.is_ragged or other.is_ragged, has_nulls)
 
     @property
     def wraps_rows(self) -> bool:
-        return self.has_gaps and not self.is_ragged
+        return self.has_nulls and not self.is_ragged
 
     @property
     def holds_nan(self) -> bool:
         return self.dtype is not None and self.dtype.is_floating and len(self.shape) == 1
 
 
-def form_of(column: Any) -> Form:
+def type_of(column: object) -> TensorType:
     if not isinstance(column, list):
         array = _array(column)
-        return Form(_dtype(array), array.shape)
+        return TensorType(_dtype(array), array.shape)
     present = [row for row in column if row is not None]
     lengths, values = _flatten(present)
     dtype = _dtype(values) if len(values) else None
-    return Form(dtype, (None,) * (len(lengths) + 1), bool(lengths), len(present) < len(column))
+    return TensorType(
+        dtype, (None,) * (len(lengths) + 1), bool(lengths), len(present) < len(column)
+    )
 
 
-def form_of_field(field: Any) -> Form | None:
+def type_of_field(field: pa.Field) -> TensorType | None:
     """Return what a file's Arrow field says of a column that batches hold as a list."""
-    from pyarrow import types
-
-    from samerun._sources.files import schema
-
     kind, depth = field.type, 0
     if schema.LABEL in (field.metadata or {}):
-        return Form(has_gaps=field.nullable)
+        return TensorType(has_nulls=field.nullable)
     while schema.is_list(kind):
         kind, depth = kind.value_type, depth + 1
     if schema.is_number(kind):
         dtype = tf.as_dtype(schema.numpy_dtype(kind))
-    elif types.is_large_string(kind) or types.is_large_binary(kind):
+    elif pa.types.is_large_string(kind) or pa.types.is_large_binary(kind):
         dtype = tf.string
     else:
         return None
-    return Form(dtype, (None,) * (depth + 1), depth > 0, field.nullable)
+    return TensorType(dtype, (None,) * (depth + 1), depth > 0, field.nullable)
 
 
-def to_tensor(column: Any, form: Form) -> Any:
-    if not isinstance(column, list) and not (form.is_ragged or form.has_gaps):
+def to_tensor(column: Any, kind: TensorType) -> tf.Tensor | tf.RaggedTensor:
+    if not isinstance(column, list) and not (kind.is_ragged or kind.has_nulls):
         array = _array(column)
-        if not tf.TensorShape(form.shape).is_compatible_with(array.shape):
-            raise MisfitError(f"it has the shape {array.shape}, after {form.shape} at first")
-        return _constant(array, form.dtype)
+        if not tf.TensorShape(kind.shape).is_compatible_with(array.shape):
+            raise MisfitError(f"it has the shape {array.shape}, after {kind.shape} at first")
+        return _constant(array, kind.dtype)
     rows = list(column)
     is_present = np.array([row is not None for row in rows], bool)
-    if form.has_gaps or form.is_ragged:
+    if kind.has_nulls or kind.is_ragged:
         rows = [row for row in rows if row is not None]
-    elif not form.holds_nan and not is_present.all():
+    elif not kind.holds_nan and not is_present.all():
         raise MisfitError("it has a missing value, after none in the first batches")
     lengths, values = _flatten(rows)
-    depth = len(form.shape) - 1
+    depth = len(kind.shape) - 1
     if len(lengths) > depth or (len(values) and len(lengths) < depth):
         raise MisfitError(f"its rows have {len(lengths)} dimensions, after {depth} at first")
-    flat = _constant(values, form.dtype)
+    flat = _constant(values, kind.dtype)
     lengths += [[]] * (depth - len(lengths))
-    if form.wraps_rows:
+    if kind.wraps_rows:
         lengths.insert(0, is_present)
-    elif form.is_ragged:
+    elif kind.is_ragged:
         outermost = np.zeros(len(is_present), np.int64)
         outermost[is_present] = lengths[0]
         lengths[0] = outermost
@@ -119,7 +120,7 @@ def to_tensor(column: Any, form: Form) -> Any:
     return tf.RaggedTensor.from_nested_row_lengths(flat, nested, validate=False)
 
 
-def _flatten(rows: list[Any]) -> tuple[list[Any], Any]:
+def _flatten(rows: list[Any]) -> tuple[list[Any], NDArray[Any]]:
     """Return the lengths at each level of nested rows, and an array of the values in them."""
     lengths: list[Any] = []
     while rows and all(isinstance(row, list | tuple) for row in rows):
@@ -158,7 +159,7 @@ def _array(value: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _dtype(array: Any) -> Any:
+def _dtype(array: NDArray[np.generic]) -> tf.DType:
     kind = array.dtype.kind
     if kind in "US" or (kind == "O" and all(isinstance(v, str | bytes) for v in array.flat)):
         return tf.string
@@ -167,7 +168,7 @@ def _dtype(array: Any) -> Any:
     raise MisfitError(f"no tensor can hold {show(array.flat[0] if array.size else array.dtype)}")
 
 
-def _common_dtype(a: Any, b: Any) -> Any:
+def _common_dtype(a: tf.DType, b: tf.DType) -> tf.DType:
     if a == b:
         return a
     if tf.string in (a, b):
@@ -175,7 +176,7 @@ def _common_dtype(a: Any, b: Any) -> Any:
     return tf.as_dtype(np.promote_types(a.as_numpy_dtype, b.as_numpy_dtype))
 
 
-def _constant(array: Any, dtype: Any) -> Any:
+def _constant(array: NDArray[np.generic], dtype: tf.DType) -> tf.Tensor:
     """Convert to `dtype`, unless that would change a value."""
     if not array.size:
         return tf.zeros(array.shape, dtype)
@@ -184,8 +185,7 @@ def _constant(array: Any, dtype: Any) -> Any:
     if tf.string not in (found, dtype):
         with np.errstate(all="ignore"):
             cast = array.astype(dtype.as_numpy_dtype)
-            if np.array_equal(cast.astype(array.dtype), array, equal_nan=True) and np.array_equal(
-                cast, array, equal_nan=True
-            ):
+            copies = cast, cast.astype(array.dtype)
+            if all(np.array_equal(each, array, equal_nan=True) for each in copies):
                 return tf.constant(cast, dtype)
     raise MisfitError(f"it holds {found.name}, after {dtype.name} in the first batches")

@@ -1,6 +1,7 @@
 """`dataset`: a pipeline whose last stage, which runs when training asks, moves the loader.
 
-Each batch travels with its step's number. `map` and `prefetch` are put before that last stage, so
+Each batch travels with a *ticket*: its step's number, and the cursor's count of jumps when the pass
+began. `map` and `prefetch` are put before the last stage, which hands the ticket to the cursor, so
 they can read ahead without moving the position. It costs two calls into Python for each batch.
 """
 
@@ -11,16 +12,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from samerun._compat import TENSORFLOW
-from samerun._loader.ahead import check_loader, read_ahead
-from samerun._loader.loader import Loader
+from samerun._compat.tensorflow import WrappedDataset
+from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._order.seeds import Ids
 from samerun.tensorflow._elements import Elements
-from samerun.tensorflow._passes import hand_over, read_pass
 
-Stage = Callable[[Any], Any]
+Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 
-def dataset(loader: Loader, *, mask: bool = False) -> Any:
+def dataset(loader: Loader, *, mask: bool = False) -> tf.data.Dataset:
     """Return a `tf.data.Dataset` of this rank's batches, which acts like `for batch in loader`.
 
     Each pass runs from the loader's committed position to the end of that epoch. The position is
@@ -28,26 +28,29 @@ def dataset(loader: Loader, *, mask: bool = False) -> Any:
 
     Args:
         loader: Its first few steps are read to find the element spec, without moving it.
-        mask: Makes each element `(batch, mask)`, with `mask` false on filler.
+        mask: Makes each element `(batch, mask)`, with `mask` false on padding.
     """
-    names = "tensorflow:data.Dataset._inputs", "tensorflow:data.experimental.to_variant"
-    TENSORFLOW.check("samerun.tensorflow.dataset", *names)
+    WrappedDataset.check_release("samerun.tensorflow.dataset")
     check_loader(loader)
-    read_ahead(loader)  # Refuses ranks without rows now, and not from inside an op.
-    elements = Elements(loader, static_rows=True)
+    core = core_of(loader)
+    core.read_ahead()  # Refuses ranks without rows now, and not from inside an op.
+    elements = Elements(core, static_rows=True)
 
-    def generate() -> Iterator[Any]:
-        jumps = loader._jumps
-        for step in read_pass(loader):
+    def generate() -> Iterator[object]:
+        jumps = core.cursor.jumps
+        for step in core.read_pass():
             batch = elements.of(step.batch, len(step.ids))
-            yield tf.constant([step.number, jumps], tf.int64), (batch, step.mask) if mask else batch
+            ticket = tf.constant([step.number, jumps], tf.int64)
+            yield ticket, ((batch, step.mask) if mask else batch)
 
     spec = (elements.spec, tf.TensorSpec([None], tf.bool)) if mask else elements.spec
     signature = tf.TensorSpec([2], tf.int64), spec
-    return _Batches(loader, tf.data.Dataset.from_generator(generate, output_signature=signature))
+    return _LoaderDataset(
+        loader, tf.data.Dataset.from_generator(generate, output_signature=signature)
+    )
 
 
-def as_it_comes(source: Any) -> Any:
+def without_optimizations(source: tf.data.Dataset) -> tf.data.Dataset:
     """Keep tf.data from sharding a data set, and from reading ahead of its own accord."""
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -56,34 +59,34 @@ def as_it_comes(source: Any) -> Any:
     return source.with_options(options)
 
 
-class _Batches(tf.data.Dataset):  # type: ignore[misc]
-    def __init__(self, loader: Loader, ahead: Any, after: tuple[Stage, ...] = ()) -> None:
+class _LoaderDataset(WrappedDataset):
+    """`ahead` yields tickets with batches, and may read ahead. `after` follows the last stage."""
+
+    def __init__(
+        self, loader: Loader, ahead: tf.data.Dataset, after: tuple[Stage, ...] = ()
+    ) -> None:
         # TensorFlow would wrap these in copies, to look for variables in them.
         self.__dict__.update(_loader=loader, _ahead=ahead, _after=after)
 
-        def note(ticket: Any) -> bool:
-            hand_over(loader, *ticket.tolist())
+        cursor = core_of(loader).cursor
+
+        def note(ticket: Ids) -> bool:
+            number, jumps = ticket.tolist()
+            cursor.check_unmoved(jumps)
+            cursor.deliver(number)
             return True
 
-        def deliver(ticket: Any, element: Any) -> Any:
+        def deliver(ticket: tf.Tensor, element: object) -> object:
             tf.numpy_function(note, [ticket], tf.bool, stateful=True)
             return element
 
-        self._whole = self._finish(as_it_comes(ahead.map(_unconverted(deliver))))
-        super().__init__(tf.data.experimental.to_variant(self._whole))
+        super().__init__(self._finish(without_optimizations(ahead.map(_unconverted(deliver)))))
 
-    @property
-    def element_spec(self) -> Any:
-        return self._whole.element_spec
-
-    def _inputs(self) -> list[Any]:
-        return [self._whole]
-
-    def cardinality(self) -> Any:
+    def cardinality(self) -> tf.Tensor:
         # assert_cardinality() would fail on the shorter pass that follows a resume.
-        kind = self._loader._order.kind
+        kind = core_of(self._loader).order.kind
         if kind == "stream":
-            return self._whole.cardinality()
+            return self._inner.cardinality()
         steps = tf.data.Dataset.range(len(self._loader) if kind == "dataset" else 1)
         return self._finish(steps if kind == "dataset" else steps.repeat()).cardinality()
 
@@ -95,15 +98,15 @@ class _Batches(tf.data.Dataset):  # type: ignore[misc]
         synchronous: bool | None = None,
         use_unbounded_threadpool: bool = False,
         name: str | None = None,
-    ) -> _Batches:
+    ) -> _LoaderDataset:
         """As in tf.data, but always in order."""
 
-        def apply(ticket: Any, element: Any) -> Any:
+        def apply(ticket: tf.Tensor, element: object) -> object:
             result = map_func(*element) if type(element) is tuple else map_func(element)
             return ticket, tuple(result) if isinstance(result, list) else result
 
         if num_parallel_calls is None or not self._may_read_ahead():
-            return _Batches(self._loader, self._ahead.map(apply, name=name), self._after)
+            return _LoaderDataset(self._loader, self._ahead.map(apply, name=name), self._after)
         ahead = self._ahead.map(
             apply,
             num_parallel_calls,
@@ -111,39 +114,45 @@ class _Batches(tf.data.Dataset):  # type: ignore[misc]
             use_unbounded_threadpool=use_unbounded_threadpool,
             name=name,
         )
-        return _Batches(self._loader, ahead, self._after)
+        return _LoaderDataset(self._loader, ahead, self._after)
 
-    def prefetch(self, buffer_size: Any, name: str | None = None) -> _Batches:
+    def prefetch(self, buffer_size: Any, name: str | None = None) -> _LoaderDataset:
         if not self._may_read_ahead():
             return self
-        return _Batches(self._loader, self._ahead.prefetch(buffer_size, name=name), self._after)
+        return _LoaderDataset(
+            self._loader, self._ahead.prefetch(buffer_size, name=name), self._after
+        )
 
-    def repeat(self, count: Any = None, name: str | None = None) -> _Batches:
-        # An endless repeat ends at an empty pass, and a counted one does not. So each of its rounds
-        # gets more passes than can be skipped whole.
+    def repeat(self, count: Any = None, name: str | None = None) -> _LoaderDataset:
+        # A skipped epoch is an empty pass, which ends an endless repeat but not a counted one. So
+        # the endless repeat wraps a counted one, of more passes than can be skipped.
         is_endless = count is None or tf.get_static_value(count) == -1
-        skipped = sum(stop - start for start, stop in self._loader._order.skips.pairs)
+        skipped = sum(stop - start for start, stop in core_of(self._loader).order.skips.pairs)
         passes = 1 + skipped if is_endless else 1
         return self._then(lambda source: source.repeat(passes).repeat(count, name=name))
 
-    def take(self, count: Any, name: str | None = None) -> _Batches:
+    def take(self, count: Any, name: str | None = None) -> _LoaderDataset:
         return self._then(lambda source: source.take(count, name=name))
 
-    def with_options(self, options: Any, name: str | None = None) -> _Batches:
+    def with_options(self, options: tf.data.Options, name: str | None = None) -> _LoaderDataset:
         return self._then(lambda source: source.with_options(options, name=name))
 
-    def _then(self, stage: Stage) -> _Batches:
-        return _Batches(self._loader, self._ahead, (*self._after, stage))
+    def _then(self, stage: Stage) -> _LoaderDataset:
+        return _LoaderDataset(self._loader, self._ahead, (*self._after, stage))
 
-    def _finish(self, source: Any) -> Any:
+    def _finish(self, source: tf.data.Dataset) -> tf.data.Dataset:
         for stage in self._after:
             source = stage(source)
         return source
 
     def _may_read_ahead(self) -> bool:
-        """The user's code must not share the global generators with a training loop that runs."""
-        feed = self._loader._feed
-        return self._loader._order.kind != "stream" and bool(feed._workers or feed._is_plain)
+        """Return False if a prefetching thread would run the user's code in this process.
+
+        It would share the global random generators with the training loop.
+        """
+        core = core_of(self._loader)
+        is_safe = core.reader.options.workers > 0 or core.reader.is_plain
+        return is_safe and core.order.kind != "stream"
 
 
 _unconverted = tf.autograph.experimental.do_not_convert

@@ -15,18 +15,16 @@ import tensorflow as tf
 
 from samerun._compat import TENSORFLOW
 from samerun._errors import show
-from samerun._loader.ahead import check_loader, serve
-from samerun._loader.loader import Loader
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.step import Step
 from samerun._world import World
 from samerun.tensorflow._elements import Elements
-from samerun.tensorflow._passes import hand_over, read_pass
 
 
-def distribute(loader: Loader, strategy: Any) -> Any:
+def distribute(loader: Loader, strategy: tf.distribute.Strategy) -> Any:
     """Return an iterable of `(batch, mask)` for `strategy.run`, like `for batch in loader`.
 
-    Every replica gets the same number of rows at every step. `mask` is false on the filler that
+    Every replica gets the same number of rows at every step. `mask` is false on the padding that
     this takes. The result has `len()`, and an `element_spec` for `input_signature`.
     """
     method = "tensorflow:distribute.Strategy.experimental_distribute_values_from_function"
@@ -46,8 +44,8 @@ def distribute(loader: Loader, strategy: Any) -> Any:
 
 
 class _Distributed:
-    def __init__(self, loader: Loader, strategy: Any) -> None:
-        self._loader, self._strategy = loader, strategy
+    def __init__(self, loader: Loader, strategy: tf.distribute.Strategy) -> None:
+        self._loader, self._core, self._strategy = loader, core_of(loader), strategy
         self._replicas = len(strategy.extended.worker_devices)
         described = strategy.distribute_datasets_from_function(self._start)
         self.element_spec = described.element_spec
@@ -55,7 +53,7 @@ class _Distributed:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         if tf.inside_function():
             raise TypeError(
                 "The result of distribute() is read in Python. Loop over it outside tf.function, "
@@ -63,26 +61,28 @@ class _Distributed:
             )
         return self._pass()
 
-    def _start(self, context: Any) -> Any:
-        """Take up the worker's place, and return an empty data set of one replica's elements."""
-        loader = self._loader
-        serve(loader, World(context.input_pipeline_id, context.num_input_pipelines))
-        self._elements = Elements(loader)
-        micro = loader._micro_batch_size or 1
-        parts = -(-loader._order.global_batch_size // micro)
-        most_rows = -(-parts // loader.world.world_size) * micro
+    def _start(self, context: tf.distribute.InputContext) -> tf.data.Dataset:
+        """Serve this worker's rank, and return an empty data set with one replica's spec."""
+        core = self._core
+        core.serve(World(context.input_pipeline_id, context.num_input_pipelines))
+        self._elements = Elements(core)
+        micro = core.micro_batch_size or 1
+        micro_batches = -(-core.order.global_batch_size // micro)
+        most_rows = -(-micro_batches // core.world.world_size) * micro
         self._rows = -(-most_rows // self._replicas)
         spec = self._elements.spec, tf.TensorSpec([None], tf.bool)
         return tf.data.Dataset.from_generator(tuple, output_signature=spec)
 
-    def _pass(self) -> Iterator[Any]:
-        jumps = self._loader._jumps
-        for step in read_pass(self._loader, allow_empty=True):
+    def _pass(self) -> Iterator[object]:
+        cursor = self._core.cursor
+        jumps = cursor.jumps
+        for step in self._core.read_pass(allow_empty=True):
             element = self._element(step)
-            hand_over(self._loader, step.number, jumps)
+            cursor.check_unmoved(jumps)
+            cursor.deliver(step.number)
             yield element
 
-    def _element(self, step: Step) -> Any:
+    def _element(self, step: Step) -> object:
         batch, rows = (step.batch, len(step.ids)) if len(step.ids) else self._elements.example
         tensors = self._elements.of(batch, rows)
         for tensor in tf.nest.flatten(tensors):
@@ -91,11 +91,11 @@ class _Distributed:
                     f"A batch of {rows} rows holds a tensor of shape {tensor.shape}, which cannot "
                     "be cut between replicas. Give every column one entry per row."
                 )
-        places = np.arange(self._replicas * self._rows).reshape(self._replicas, -1)
-        mask = np.pad(step.mask, (0, places.size - len(step.mask)))
+        positions = np.arange(self._replicas * self._rows).reshape(self._replicas, -1)
+        mask = np.pad(step.mask, (0, positions.size - len(step.mask)))
 
-        def piece(context: Any) -> Any:
-            mine = places[context.replica_id_in_sync_group % self._replicas]
+        def piece(context: tf.distribute.experimental.ValueContext) -> object:
+            mine = positions[context.replica_id_in_sync_group % self._replicas]
             columns = tf.nest.map_structure(lambda t: tf.gather(t, mine % rows), tensors)
             return columns, tf.constant(mask[mine])
 

@@ -72,7 +72,7 @@ _FIXES = {
         "torch": "DistributedSampler pads, or with drop_last drops. For evaluation, give each rank "
         "range(rank, len(data), world_size) as its sampler, and leave drop_last=False.",
         "tensorflow": "Leave drop_remainder=False, or batch before shard().",
-        "samerun": "Pass last_batch='pad', and mask the repeats with step.mask from loader.steps().",
+        "samerun": "Pass last_batch='pad', and mask its repeats by step.mask of loader.steps().",
     },
     "even": {
         "python": "Split samples instead of files, after any filter, and pad the shares.",

@@ -7,7 +7,7 @@ from typing import Any
 from samerun._audit.shuffles import MIN_SHUFFLED, looks_shuffled
 from samerun._audit.trace import LoaderFacts
 from samerun._compat import pipelines
-from samerun._loader.loader import Loader
+from samerun._loader.loader import Loader, core_of
 
 _PARTS = ("loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "pipeline")
 _FRAMEWORKS = ("samerun", "webdataset", "datasets", "tensorflow", "torch")  # the most telling first
@@ -43,7 +43,7 @@ def set_epoch(loader: object, epoch: int) -> list[str]:
 
 
 def is_mix(loader: object) -> bool:
-    return isinstance(loader, Loader) and loader._order.kind == "mix"
+    return isinstance(loader, Loader) and core_of(loader).order.kind == "mix"
 
 
 def has_length(loader: Any) -> bool:
@@ -60,7 +60,7 @@ def facts_of(loader: object, indices: list[int]) -> LoaderFacts:
     packages = {kind.__module__.partition(".")[0] for p in parts for kind in type(p).__mro__}
     framework = next((name for name in _FRAMEWORKS if name in packages), "python")
     if isinstance(loader, Loader):
-        order = loader._order
+        order = core_of(loader).order
         return LoaderFacts(framework, bool(order.shuffle), order.last_batch == "drop")
     stages = [stage for part in parts for stage in pipelines.stages(part)]
     is_shuffled = looks_shuffled(indices) if indices else None
