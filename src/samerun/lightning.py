@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
 from samerun._errors import check_choice, import_extra
 from samerun._loader.core import LoaderCore
+from samerun._loader.evaluation import EvaluationPass
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
-from samerun._loader.evaluation import EvaluationPass
 from samerun._order.skips import Skips
 from samerun._samples.types import Batch
 from samerun._world import World
@@ -88,7 +88,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
             self.train_dataloader = partial(self._training.prepared_for, self)
         for stage, given in {"val": val, "test": test, "predict": predict}.items():
             if given is not None:
-                loaders: list[Loader] = list(given) if isinstance(given, list | tuple) else [given]
+                loaders: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
                 for loader in loaders:
                     check_loader(loader)
                 setattr(self, f"{stage}_dataloader", partial(_evaluations, self, loaders))
