@@ -32,7 +32,7 @@ from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Backward, LossFunction, can_scale_together
 from samerun.torch._gradients.loss_checks import LossChecks
-from samerun.torch._loop import Progress
+from samerun.torch._loop.steps import Progress
 from samerun.torch._state import unsharded
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._state.zero1 import Owners

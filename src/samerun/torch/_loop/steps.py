@@ -24,7 +24,8 @@ from samerun.torch._checkpoints import restore
 from samerun.torch._checkpoints.save import Saver
 from samerun.torch._comm.topology import Topology
 from samerun.torch._gradients.backward import Outcome
-from samerun.torch._sigterm import Sigterm
+from samerun.torch._loop.sigterm import Sigterm
+from samerun.torch._loop.unfinished import StepWatch
 from samerun.torch._state import finite, unsharded
 from samerun.torch._state.flags import Flags
 from samerun.torch._state.settings import Settings
@@ -34,7 +35,6 @@ from samerun.torch._state.training_state import (
     restore_generators,
 )
 from samerun.torch._tensors import digests
-from samerun.torch._unfinished import StepWatch
 from samerun.torch._warnings import OnceWarner
 
 _CALL = "Run.steps"
