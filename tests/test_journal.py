@@ -14,7 +14,7 @@ GOLDEN = TESTS / "golden" / "journal-v1" / "journal.jsonl"
 
 
 def add_step(journal, step, loss=1.0):
-    journal.step(step=step, epoch=0, loss=loss, world_size=2, samples="a", data="b", gradient="c")
+    journal.step(StepLine(step, 0, loss, world_size=2, samples="a", data="b", gradient="c"))
 
 
 def outline(path):
@@ -60,7 +60,7 @@ def test_the_writer_still_writes_the_golden_journal(tmp_path, monkeypatch):
                 fields = {key: value for key, value in entry.fields.items() if key not in added}
                 journal.event(entry.name, **fields)
             else:
-                journal.step(**{key: getattr(entry, key) for key in entry._fields[:-1]})
+                journal.step(entry)
     assert journal.path.read_bytes() == GOLDEN.read_bytes()
 
 

@@ -1,4 +1,4 @@
-"""The writer and the reader of a run's `journal.jsonl`, a stored format (docs/journal.md).
+"""The writer and the reader of a run's `journal.jsonl`, a stored format (docs/reference/journal.md).
 
 Each line is one strict JSON object: a step or an event. The first line is a "start" event, which
 names the format, and step numbers never go down. A line costs one `write`, so a kill can tear only
@@ -16,22 +16,26 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple, TypedDict, TypeVar, Unpack, cast, get_args
 
 from samerun._compat import exists
 from samerun._errors import show
+from samerun._storage.atomic import replacing
+
+T = TypeVar("T")
 
 FORMAT = 1
 FILE_NAME = "journal.jsonl"
 
 _MAX_LINE_BYTES = 1 << 20
-_MOST_RETURNED = 250
+_MOST_DROPPED_RETURNED = 250
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
-_EVENTS = ("start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end")
-_KINDS: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
+_TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
+
+EventName = Literal["start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end"]
 
 
 class StepLine(NamedTuple):
@@ -44,16 +48,30 @@ class StepLine(NamedTuple):
     samples: str
     data: str
     gradient: str
-    time: float | None
+    time: float | None = None
+
+
+class EventFields(TypedDict, total=False):
+    """What events carry. Each has `at_step`; docs/reference/journal.md says which has the rest."""
+
+    at_step: int
+    until: int | None
+    world_size: int
+    conditions: Mapping[str, object]
+    changed: Mapping[str, list[object]]
+    """The old and the new value of each condition that differs from the checkpoint's."""
+    skipped: list[str]
+    on_change: str
+    reason: str
 
 
 class Event(NamedTuple):
     """Something that happened between steps. `fields` is the whole line."""
 
-    name: str
+    name: EventName
     at_step: int
     time: float | None
-    fields: dict[str, Any]
+    fields: EventFields
 
 
 class _DamageError(Exception):
@@ -66,35 +84,15 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = Path(folder) / FILE_NAME
         self._file: io.FileIO | None = None
-        self._mid_line = False
+        self._mid_line = False  # Whether the file's last line lacks its newline.
 
-    def step(
-        self,
-        *,
-        step: int,
-        epoch: int,
-        loss: float,
-        world_size: int,
-        samples: str,
-        data: str,
-        gradient: str,
-    ) -> None:
-        """Append a step line. On OSError the journal is as it was."""
-        self._append(
-            {
-                "step": step,
-                "epoch": epoch,
-                "loss": encode_loss(loss),
-                "world_size": world_size,
-                "samples": samples,
-                "data": data,
-                "gradient": gradient,
-            }
-        )
+    def step(self, line: StepLine | None = None, **fields: object) -> None:  # TRANSITION
+        """Append a step line, with the present time. On OSError the journal is as it was."""
+        line = line or StepLine(**fields)  # type: ignore[arg-type]  # TRANSITION
+        self._append(line._asdict() | {"loss": encode_loss(line.loss)})
 
-    def event(self, name: str, **fields: object) -> None:
+    def event(self, name: EventName, **fields: Unpack[EventFields]) -> None:
         """Append an event. On OSError the journal is as it was."""
-        assert not fields.keys() & {"step", "loss"}, "these keys mark a step line"
         version = {"format": FORMAT} if name == "start" else {}
         self._append({"event": name, **version, **fields})
 
@@ -110,46 +108,45 @@ class Journal:
             file.close()
 
     def rewind(self, step: int) -> list[StepLine]:
-        """Drop the step lines numbered `step` or more, and a torn last line. Return the first ones.
+        """Drop the step lines numbered `step` or more, and a torn last line.
 
-        Events stay, and so do damaged lines. A kill or a full disk leaves the old journal or the
-        new one. Raises ValueError, with the file unchanged, if it is newer or is not a journal.
+        Returns the first 250 dropped steps. Events stay, and so do damaged lines. A kill or a full
+        disk leaves the old journal or the new one. Raises ValueError, with the file unchanged, if
+        it has a newer format or is not a journal.
         """
         self.close()
         if not exists(self.path):
             return []
         dropped: list[StepLine] = []
         with self.path.open("rb") as file:
-            cut, kept_after_cut = None, False
+            cut, keeps_later_lines = None, False  # `cut` is where the first dropped line starts.
             for offset, size, keep in _plan_rewind(file, self.path, step):
-                if cut is None and not keep:
+                if keep:
+                    keeps_later_lines = cut is not None
+                    continue
+                if cut is None:
                     cut = offset
-                if not keep and len(dropped) < _MOST_RETURNED and size < _MAX_LINE_BYTES:
+                if len(dropped) < _MOST_DROPPED_RETURNED and size < _MAX_LINE_BYTES:
                     with contextlib.suppress(_DamageError):
                         line = _parse(os.pread(file.fileno(), size, offset), self.path)
-                        dropped += [line] if isinstance(line, StepLine) else []
-                kept_after_cut |= keep and cut is not None
-            if kept_after_cut:
+                        if isinstance(line, StepLine):
+                            dropped.append(line)
+            if keeps_later_lines:
                 self._rewrite(file, step)
             elif cut is not None:
                 os.truncate(self.path, cut)  # The usual case, and it needs no free space.
-        return [line for line in dropped if isinstance(line, StepLine)]
+        return dropped
 
     def _rewrite(self, file: BinaryIO, step: int) -> None:
         draft = self.path.with_name(f".{FILE_NAME}.rewind")
-        try:
-            with draft.open("wb") as copy:
-                for offset, size, keep in _plan_rewind(file, self.path, step):
-                    for start in range(offset, offset + size if keep else 0, _MAX_LINE_BYTES):
+        with replacing(self.path, draft=draft), draft.open("wb") as copy:
+            for offset, size, keep in _plan_rewind(file, self.path, step):
+                if keep:
+                    for start in range(offset, offset + size, _MAX_LINE_BYTES):
                         count = min(_MAX_LINE_BYTES, offset + size - start)
                         copy.write(os.pread(file.fileno(), count, start))
-                copy.flush()
-                os.fsync(copy.fileno())
             with contextlib.suppress(OSError):  # Some shared file systems have no modes.
                 shutil.copymode(self.path, draft)
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _open(self) -> io.FileIO:
         if self._file is None:
@@ -220,7 +217,7 @@ def read(path: Path) -> Iterator[StepLine | Event]:
                 raise ValueError(
                     f"{path}, line {number} {damage}. Repair or delete that line."
                 ) from None
-            if not started and not (isinstance(entry, Event) and entry.name == "start"):
+            if not started and not _is_start(entry):
                 raise _not_a_journal(path, f'line {number} is not a "start" event')
             started = True
             if isinstance(entry, StepLine):
@@ -237,23 +234,23 @@ def read(path: Path) -> Iterator[StepLine | Event]:
 def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, int, bool]]:
     """Yield each line's offset, its size, and whether a rewind to `step` keeps it."""
     file.seek(0)
-    offset, recognised, foreign = 0, False, False
+    offset, is_journal, has_content = 0, False, False
     for size, line in _lines(file):
         # Matching is ten times faster than parsing, and a resume waits for this.
-        if recognised and line.endswith(b"}\n") and (match := _STEP_NUMBER.match(line)):
+        if is_journal and line.endswith(b"}\n") and (match := _STEP_NUMBER.match(line)):
             keep = int(match[1]) < step
         else:
             try:
                 entry = _parse(line, path)
             except _DamageError:
-                keep = not _is_torn(line, started=recognised)
+                keep = not _is_torn(line, started=is_journal)
             else:
                 keep = not isinstance(entry, StepLine) or entry.step < step
-                recognised |= isinstance(entry, StepLine) or bool(entry and entry.name == "start")
-            foreign |= keep and not line.isspace()
+                is_journal |= isinstance(entry, StepLine) or _is_start(entry)
+            has_content |= keep and not line.isspace()
         yield offset, size, keep
         offset += size
-    if foreign and not recognised:
+    if has_content and not is_journal:
         raise ValueError(
             f"{path} is not a samerun journal, and the run would write to it. "
             "Move it away, or give the run another folder."
@@ -270,6 +267,10 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
         if size > len(line) and rest.endswith(b"\n"):
             line += b"\n"
         yield size, line.removeprefix(codecs.BOM_UTF8)
+
+
+def _is_start(entry: StepLine | Event | None) -> bool:
+    return isinstance(entry, Event) and entry.name == "start"
 
 
 def _is_torn(line: bytes, *, started: bool) -> bool:
@@ -315,9 +316,9 @@ def _parse(line: bytes, path: Path) -> StepLine | Event | None:
     )
 
 
-def _parse_event(fields: dict[str, Any], path: Path) -> Event | None:
+def _parse_event(fields: dict[str, object], path: Path) -> Event | None:
     name = _typed(fields, "event", str)
-    if name not in _EVENTS:
+    if name not in get_args(EventName):
         return None
     if name == "start" and _count(fields, "format") > FORMAT:
         raise ValueError(
@@ -330,43 +331,47 @@ def _parse_event(fields: dict[str, Any], path: Path) -> Event | None:
     for key, kind in (("conditions", dict), ("changed", dict), ("skipped", list), ("reason", str)):
         if fields.get(key) is not None:
             _typed(fields, key, kind)
-    for change in (fields.get("changed") or {}).values():
+    checked = cast(EventFields, fields)
+    for change in (checked.get("changed") or {}).values():
         if not isinstance(change, list) or len(change) != 2:
             raise _wrong(fields, "changed", "[old, new] pairs")
-    return Event(name, _count(fields, "at_step"), _time(fields), fields)
+    return Event(cast(EventName, name), _count(fields, "at_step"), _time(fields), checked)
 
 
-def _wrong(fields: dict[str, Any], key: str, expected: str) -> _DamageError:
+def _wrong(fields: dict[str, object], key: str, expected: str) -> _DamageError:
     if key not in fields:
         return _DamageError(f'has no "{key}"')
     return _DamageError(f'has {show(fields[key])} for "{key}" in place of {expected}')
 
 
-def _typed(fields: dict[str, Any], key: str, kind: type) -> Any:
+def _typed(fields: dict[str, object], key: str, kind: type[T]) -> T:
     value = fields.get(key)
     if type(value) is not kind:
-        raise _wrong(fields, key, _KINDS[kind])
+        raise _wrong(fields, key, _TYPE_NAMES[kind])
     return value
 
 
-def _count(fields: dict[str, Any], key: str) -> int:
+def _count(fields: dict[str, object], key: str) -> int:
     value = fields.get(key)
     if type(value) is not int or value < 0:
         raise _wrong(fields, key, "a whole number")
     return value
 
 
-def _loss(fields: dict[str, Any]) -> float:
-    value: Any = fields.get("loss")
+def _loss(fields: dict[str, object]) -> float:
+    value = fields.get("loss")
     if type(value) is float:
         return value
-    # Tools such as jq rewrite 2.0 as 2.
-    if value in ("nan", "inf", "-inf") or (type(value) is int and abs(value) < 1e308):
+    if type(value) is str and value in ("nan", "inf", "-inf"):
+        return float(value)
+    if type(value) is int and abs(value) < 1e308:  # Tools such as jq rewrite 2.0 as 2.
         return float(value)
     raise _wrong(fields, "loss", 'a number, "nan", "inf" or "-inf"')
 
 
-def _time(fields: dict[str, Any]) -> float | None:
+def _time(fields: dict[str, object]) -> float | None:
     # No result depends on the time, so a line whose time was removed or reworded is still good.
-    value: Any = fields.get("time")
-    return float(value) if type(value) in (int, float) and 0 <= value < 1e11 else None
+    value = fields.get("time")
+    if (type(value) is int or type(value) is float) and 0 <= value < 1e11:
+        return float(value)
+    return None

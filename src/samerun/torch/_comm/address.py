@@ -1,7 +1,7 @@
-"""Where the ranks of a job find each other.
+"""The address of the store through which the ranks of a job find each other.
 
-MASTER_ADDR and MASTER_PORT say so. srun and mpirun set neither, so each is worked out here where
-every rank must arrive at the same answer without talking to the others; otherwise it is an error.
+MASTER_ADDR and MASTER_PORT give it. srun and mpirun set neither. Then each is derived from the
+launcher's variables if every rank is sure to derive the same, and otherwise it is an error.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _JOB_IDS = {
 }
 
 
-class Address(NamedTuple):
+class StoreAddress(NamedTuple):
     host: str
     port: int
     job: str = ""
@@ -45,7 +45,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def store_address(place: Placement) -> Address:
+def store_address(place: Placement) -> StoreAddress:
     """Return the address of the store that rank 0, or its agent, hosts."""
     host = os.environ.get("MASTER_ADDR", "").strip("[]") or _first_host(place)
     job, port = "", _given_port()
@@ -54,14 +54,17 @@ def store_address(place: Placement) -> Address:
         job = ".".join(ids)
         port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
     if host is None or port is None:
-        missing = ["MASTER_ADDR (the host of rank 0)"] if host is None else []
-        missing += ["MASTER_PORT (a free port on the host of rank 0)"] if port is None else []
+        needed = {
+            "MASTER_ADDR (the host of rank 0)": host,
+            "MASTER_PORT (a free port on the host of rank 0)": port,
+        }
+        missing = [name for name, value in needed.items() if value is None]
         raise ValueError(
             f"This process is rank {place.world.rank} of {place.world.world_size}, according to "
             f"{place.launcher}, but nothing says where to meet the others. "
             f"Set {' and '.join(missing)}, alike on every rank."
         )
-    return Address(host, port, job)
+    return StoreAddress(host, port, job)
 
 
 def _given_port() -> int | None:
@@ -74,6 +77,7 @@ def _given_port() -> int | None:
 
 
 def _first_host(place: Placement) -> str | None:
+    """Return the host of rank 0, if every rank can know it."""
     if place.local_size == place.world.world_size:
         return "127.0.0.1"
     if place.launcher == "SageMaker":

@@ -1,9 +1,9 @@
-"""Gather the ranks in a store before they form a process group.
+"""The handshake: the ranks register in a store before they form a process group.
 
 `init_process_group` waits in silence, cannot be interrupted, and hangs if two processes claim one
-rank. So each rank first signs a roll in torch's store, and rank 0 posts a verdict that all of them
-read. Every attempt has a roll and a key space of its own, because an elastic agent's store outlives
-a restart and still holds the addresses of dead ranks. The cost is a few round trips a rank.
+rank. So each rank first registers in torch's store, and rank 0 posts an outcome that all of them
+read. Every attempt has a key space of its own, because an elastic agent's store outlives a restart
+and still holds the addresses of dead ranks. The cost is a few round trips a rank.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import functools
 import json
 import os
 import socket
-import sys
 import time
 from datetime import timedelta
 from typing import NamedTuple
@@ -23,14 +22,15 @@ from torch.distributed import DistError
 from samerun import _heartbeat
 from samerun._compat.torch import PrefixStore, Store, TCPStore
 from samerun._network import is_loopback
-from samerun.torch._comm.address import Address
+from samerun._notices import Wait
+from samerun.torch._comm.address import StoreAddress
 
 TIMEOUT_S = 1800.0
 FIRST_NOTICE_S = 15.0
 
 
-class Entry(NamedTuple):
-    """One rank's line in the roll."""
+class Registration(NamedTuple):
+    """What one rank tells rank 0."""
 
     rank: int
     world_size: int
@@ -41,68 +41,74 @@ class Entry(NamedTuple):
     """This rank's address and the store's, unless it reaches the store over loopback."""
 
 
-class Meeting(NamedTuple):
+class Handshake(NamedTuple):
+    """What a rank knows once all have registered."""
+
     store: Store
+    """An empty key space, for `init_process_group`."""
     on_one_host: bool
     route: tuple[str, str] | None = None
     """This host's address as other hosts know it, and the address of one of them."""
 
 
-def meet(address: Address, me: Entry, timeout_s: float | None = None) -> Meeting:
+def shake_hands(
+    address: StoreAddress, me: Registration, timeout_s: float | None = None
+) -> Handshake:
     """Wait for all ranks. If they cannot form a group, every one of them raises the reason."""
-    wait = _Wait(me, timeout_s or TIMEOUT_S)
+    wait = _JoinWait(me, timeout_s or TIMEOUT_S)
     opened, route = _open_store(address, me, wait)
     opened.set_timeout(timedelta(seconds=wait.timeout_s))
     store, me = PrefixStore(f"samerun/{address.job}", opened), me._replace(route=route)
-    attempt = _call_roll(store, me, wait) if me.rank == 0 else _answer_roll(store, me, wait)
+    attempt = _lead(store, me, wait) if me.rank == 0 else _follow(store, me, wait)
     _heartbeat.wait_in(None)
-    fault, on_one_host, theirs = json.loads(attempt.get("verdict"))
-    if fault:
-        # Rank 0 may host the store, which must stay up until the others have read the verdict.
-        attempt.add("told", 1)
-        deadline = time.monotonic() + 5
-        with contextlib.suppress(DistError):
-            while me.rank == 0 and attempt.add("told", 0) < attempt.add("signed", 0):
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.02)
-        raise ValueError(fault)
-    if route is None and theirs:  # This is the store's host, so another's route, turned round.
-        route = theirs[1], theirs[0]
-    return Meeting(PrefixStore("group", attempt), on_one_host, route)
+    conflict, on_one_host, remote_route = json.loads(attempt.get("outcome"))
+    if conflict:
+        attempt.add("informed", 1)
+        if me.rank == 0:
+            _linger(attempt)
+        raise ValueError(conflict)
+    if route is None and remote_route:  # This is the store's host: reverse another host's route.
+        route = remote_route[1], remote_route[0]
+    return Handshake(PrefixStore("group", attempt), on_one_host, route)
 
 
-class _Wait:
-    """Paces a polling loop, says now and then what it waits for, and gives up in the end."""
+def _linger(attempt: Store) -> None:
+    """Give the others time to read the outcome, since the store may end with this process."""
+    deadline = time.monotonic() + 5
+    with contextlib.suppress(DistError):
+        while attempt.add("informed", 0) < attempt.add("registered", 0):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
 
-    def __init__(self, me: Entry, timeout_s: float) -> None:
+
+class _JoinWait(Wait):
+    """A wait that the launcher hears of, and that gives up in the end."""
+
+    def __init__(self, me: Registration, timeout_s: float) -> None:
+        super().__init__(FIRST_NOTICE_S)
         self.timeout_s = timeout_s
         self._who = f"Rank {me.rank} of {me.world_size}"
-        self._start = time.monotonic()
-        self._next_notice_s = FIRST_NOTICE_S
 
     def pause(self, what: str) -> None:
-        waited_s = time.monotonic() - self._start
-        if waited_s > self.timeout_s:
+        if self.elapsed_s > self.timeout_s:
             raise TimeoutError(
-                f"{self._who} gave up after {waited_s:.0f} s of waiting for {what}. Check that "
-                "every rank was started, with the same MASTER_ADDR and MASTER_PORT. To wait "
+                f"{self._who} gave up after {self.elapsed_s:.0f} s of waiting for {what}. Check "
+                "that every rank was started, with the same MASTER_ADDR and MASTER_PORT. To wait "
                 "longer, pass init() a larger timeout_s."
             )
-        if waited_s > 1:
-            _heartbeat.wait_in("the roll call")
-        if waited_s > self._next_notice_s:
-            self._next_notice_s = 2 * waited_s
-            notice = f"samerun: {self._who} has waited {waited_s:.0f} s for {what}."
-            print(notice, file=sys.stderr, flush=True)
-        time.sleep(min(0.005 + waited_s / 50, 0.5))
+        if self.elapsed_s > 1:
+            _heartbeat.wait_in("the handshake")
+        self.remind(self._who, what)
+        time.sleep(min(0.005 + self.elapsed_s / 50, 0.5))  # One store answers every rank's polls.
 
 
-def _open_store(address: Address, me: Entry, wait: _Wait) -> tuple[Store, tuple[str, str] | None]:
+def _open_store(address: StoreAddress, me: Registration, wait: _JoinWait) -> tuple[Store, tuple[str, str] | None]:
+    """Host the store or connect to it. Return it with this rank's `Registration.route`."""
     timeout = timedelta(seconds=wait.timeout_s)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if me.rank == 0 and not agent_hosts:
-        return _host_store(address), None
+        return host_store(address), None
     while True:
         try:
             with socket.create_connection((address.host, address.port), timeout=5) as probe:
@@ -116,7 +122,7 @@ def _open_store(address: Address, me: Entry, wait: _Wait) -> tuple[Store, tuple[
 
 
 @functools.cache
-def _host_store(address: Address) -> Store:
+def host_store(address: StoreAddress) -> Store:
     """Start the store, once: a rank that joins again must not find one that is about to close."""
     # Left to itself, the store listens on every interface, whatever its host name.
     listener = _listen(address)
@@ -131,7 +137,7 @@ def _host_store(address: Address) -> Store:
     )
 
 
-def _listen(address: Address) -> socket.socket:
+def _listen(address: StoreAddress) -> socket.socket:
     try:
         if address.is_loopback:
             family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -149,39 +155,41 @@ def _listen(address: Address) -> socket.socket:
         ) from None
 
 
-def _call_roll(store: Store, me: Entry, wait: _Wait) -> Store:
+def _lead(store: Store, me: Registration, wait: _JoinWait) -> Store:
+    """On rank 0: begin an attempt, wait for the registrations, and post the outcome."""
     attempt = PrefixStore(str(store.add("attempt", 1)), store)
-    _sign(attempt, me)
-    roll: list[Entry] = []
+    _register(attempt, me)
+    seen: list[Registration] = []
     while True:
-        keys = [f"entry/{line + 1}" for line in range(len(roll), attempt.add("signed", 0))]
+        keys = [f"registration/{n + 1}" for n in range(len(seen), attempt.add("registered", 0))]
         if keys:
-            roll += [Entry(*json.loads(entry)) for entry in attempt.multi_get(keys)]
-        if len(roll) >= me.world_size or any(entry.world_size != me.world_size for entry in roll):
-            route = next((entry.route for entry in roll if entry.route), None)
-            verdict = fault(roll), all(entry.is_local for entry in roll), route
-            attempt.set("verdict", json.dumps(verdict))
+            seen += [Registration(*json.loads(text)) for text in attempt.multi_get(keys)]
+        if len(seen) >= me.world_size or any(each.world_size != me.world_size for each in seen):
+            route = next((each.route for each in seen if each.route), None)
+            outcome = _conflict(seen), all(each.is_local for each in seen), route
+            attempt.set("outcome", json.dumps(outcome))
             return attempt
-        absent = sorted(set(range(me.world_size)) - {entry.rank for entry in roll})
+        absent = sorted(set(range(me.world_size)) - {each.rank for each in seen})
         what = f"{_name_ranks(absent)} to join"
         attempt.set("absent", what)
         wait.pause(what)
 
 
-def _answer_roll(store: Store, me: Entry, wait: _Wait) -> Store:
-    signed = 0
+def _follow(store: Store, me: Registration, wait: _JoinWait) -> Store:
+    """On the other ranks: register in the newest attempt, and wait for its outcome."""
+    registered_in = 0
     try:
         while True:
             number = store.add("attempt", 0)
             attempt = PrefixStore(str(number), store)
-            # A roll that closed before this rank signed belongs to an earlier attempt.
-            if attempt.check(["verdict"]):
-                if signed == number:
+            # An outcome that was posted before this rank registered is an earlier attempt's.
+            if attempt.check(["outcome"]):
+                if registered_in == number:
                     return attempt
-            elif signed != number:
-                _sign(attempt, me)
-                signed = number
-            is_open = signed == number and attempt.check(["absent"])
+            elif registered_in != number:
+                _register(attempt, me)
+                registered_in = number
+            is_open = registered_in == number and attempt.check(["absent"])
             wait.pause(attempt.get("absent").decode() if is_open else "rank 0 to join")
     except DistError as error:
         raise ConnectionError(
@@ -190,16 +198,16 @@ def _answer_roll(store: Store, me: Entry, wait: _Wait) -> Store:
         ) from error
 
 
-def _sign(attempt: Store, me: Entry) -> None:
-    attempt.set(f"entry/{attempt.add('signed', 1)}", json.dumps(me))
+def _register(attempt: Store, me: Registration) -> None:
+    attempt.set(f"registration/{attempt.add('registered', 1)}", json.dumps(me))
 
 
-def fault(roll: list[Entry]) -> str | None:
+def _conflict(registrations: list[Registration]) -> str | None:
     """Say why these ranks cannot form a group, if they cannot."""
-    first = roll[0]
+    first = registrations[0]
     ranks: set[int] = set()
     gpus: dict[str, int] = {}
-    for entry in roll:
+    for entry in registrations:
         if entry.world_size != first.world_size:
             return (
                 f"Rank {first.rank} expects {first.world_size} ranks, but rank {entry.rank} "
@@ -212,15 +220,18 @@ def fault(roll: list[Entry]) -> str | None:
                 "Give every process its own RANK, and every job its own MASTER_PORT."
             )
         ranks.add(entry.rank)
-        if entry.gpu and (owner := gpus.setdefault(entry.gpu, entry.rank)) != entry.rank:
+        if entry.gpu in gpus:
             return (
-                f"Ranks {owner} and {entry.rank} would share one GPU ({entry.gpu}). Start at most "
-                "one rank per GPU and set LOCAL_RANK, or set CUDA_VISIBLE_DEVICES='' to train on "
-                "the CPU."
+                f"Ranks {gpus[entry.gpu]} and {entry.rank} would share one GPU ({entry.gpu}). "
+                "Start at most one rank per GPU and set LOCAL_RANK, or set "
+                "CUDA_VISIBLE_DEVICES='' to train on the CPU."
             )
+        if entry.gpu:
+            gpus[entry.gpu] = entry.rank
     return None
 
 
 def _name_ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - 16:,} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks[:16]))}{more}"

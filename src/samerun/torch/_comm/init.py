@@ -1,4 +1,4 @@
-"""Join the default process group under any launcher, and pick this rank's device."""
+"""Join the default process group under any launcher, and leave it cleanly at exit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import importlib
 import os
-import socket
 import sys
 import warnings
 import weakref
@@ -14,20 +13,20 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from samerun import _network
 from samerun._errors import show
 from samerun._workers import process
-from samerun._world import Placement, World, placement
-from samerun.torch._comm.address import Address, store_address
-from samerun.torch._comm.handshake import Entry, Meeting, meet
+from samerun._world import Placement, placement
+from samerun.torch._comm.address import StoreAddress, store_address
+from samerun.torch._comm.device import gpu_name, take_device, take_device_in
+from samerun.torch._comm.handshake import Handshake, Registration, shake_hands
 
 _UNUSED_TAG = 2**31 - 1
 _LONGEST_TIMEOUT_S = 2_000_000  # torch's store counts milliseconds in 32 bits.
 
 _timeout_s: float | None = None
-_default_groups_timeout: timedelta | None = None
+_timeout_of_default_group: timedelta | None = None
 
 
 def init(*, timeout_s: float | None = None) -> torch.device:
@@ -43,21 +42,22 @@ def init(*, timeout_s: float | None = None) -> torch.device:
             that is `SAMERUN_TIMEOUT_S`, or 30 minutes. It holds for the default group and for those
             that samerun makes later, and changes no result.
     """
-    global _timeout_s, _default_groups_timeout
+    global _timeout_s, _timeout_of_default_group
     if timeout_s is not None:
         _timeout_s = _checked_timeout("timeout_s", timeout_s)
     if process.is_worker:
         return torch.device("cpu")
-    earlier, timeout = _default_groups_timeout, group_timeout()
-    _default_groups_timeout = timeout
+    earlier, timeout = _timeout_of_default_group, group_timeout()
+    _timeout_of_default_group = timeout
     if torch.cuda.is_available():
         # cuBLAS repeats its bits only with a fixed workspace, and reads this when it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if dist.is_available() and dist.is_initialized():
-        _adopt(None if timeout == earlier else timeout)
-        return _adopted_device()
+        assert dist.group.WORLD is not None
+        _adopt(dist.group.WORLD, None if timeout == earlier else timeout)
+        return take_device_in(dist.group.WORLD)
     place = placement()
-    device = _take_device(place)
+    device = take_device(place)
     if place.launcher is not None:
         _join(place, device, timeout)
     return device
@@ -78,93 +78,19 @@ def _checked_timeout(name: str, value: object) -> float:
     return min(value, _LONGEST_TIMEOUT_S)
 
 
-def world(mesh: DeviceMesh | dist.ProcessGroup) -> World:
-    """Return this rank's place in a one-dimensional mesh, such as `mesh["dp"]`, or in a group.
-
-    A loader given this world hands equal rows to ranks that differ only along other dimensions.
-    """
-    if isinstance(mesh, DeviceMesh):
-        if mesh.ndim != 1:
-            names = mesh.mesh_dim_names
-            way_out = f"one of {names}" if names else "named with mesh_dim_names="
-            raise ValueError(
-                f"The mesh has {mesh.ndim} dimensions, of sizes {tuple(mesh.shape)}. Pass only the "
-                f"data-parallel one ({way_out}), as in world(mesh['dp'])."
-            )
-        if (coordinate := mesh.get_coordinate()) is not None:
-            return World(coordinate[0], mesh.size())
-    elif isinstance(mesh, dist.ProcessGroup):
-        return World(mesh.rank(), mesh.size())
-    # new_group() gives this number, in place of a group, to the ranks that it leaves out.
-    elif not (isinstance(mesh, int) and mesh == dist.GroupMember.NON_GROUP_MEMBER):
-        raise TypeError(
-            f"mesh={show(mesh)} is neither a DeviceMesh nor a ProcessGroup. "
-            "Pass the data-parallel one, as in world(mesh['dp'])."
-        )
-    raise ValueError(
-        f"Rank {dist.get_rank()} is not a member of this mesh or group. "
-        "Pass each rank the data-parallel one that it belongs to."
-    )
-
-
-def gpu_index(place: Placement, visible: int) -> int:
-    """Return which of the `visible` GPUs belongs to this rank."""
-    # A launcher may show each task only its own GPU. The roll call finds ranks that share one.
-    if visible == 1:
-        return 0
-    if place.local_rank is None:
-        if place.world.world_size == 1:
-            return 0
-        raise ValueError(
-            f"Rank {place.world.rank} sees {visible} GPUs, and nothing says which is its own. "
-            "Set LOCAL_RANK, or show it one GPU with CUDA_VISIBLE_DEVICES."
-        )
-    local_size = place.local_size or place.local_rank + 1
-    if local_size > visible:
-        raise ValueError(
-            f"This host runs {local_size} ranks or more, but they see only {visible} GPUs. Start "
-            f"at most {visible} ranks a host, or set CUDA_VISIBLE_DEVICES='' to train on the CPU."
-        )
-    return place.local_rank
-
-
-def _take_device(place: Placement) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    # Under Ray, and with no launcher, the choice is already made: it is the current device.
-    if place.launcher not in (None, "Ray Train"):
-        torch.cuda.set_device(gpu_index(place, torch.cuda.device_count()))
-        _warn_of_hidden_peers(place, torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def _warn_of_hidden_peers(place: Placement, visible: int) -> None:
-    is_per_task = "SLURM_GPUS_PER_TASK" in os.environ
-    is_per_task |= "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
-    is_second = place.launcher == "Slurm" and place.local_rank == 1
-    if is_per_task and is_second and visible == 1 and not os.environ.get("NCCL_P2P_DISABLE"):
-        warnings.warn(
-            "Slurm shows each task only its own GPU, so NCCL cannot reach the others on this node "
-            "directly, and may fail with 'invalid device ordinal'. Pass srun --gpus-per-node in "
-            "place of --gpus-per-task, or add --gpu-bind=none.",
-            stacklevel=1,
-        )
-
-
-def _adopt(timeout: timedelta | None) -> None:
-    """Prepare to work in a group that exists already."""
-    assert dist.group.WORLD is not None
-    if timeout is not None and hasattr(dist.group.WORLD, "set_timeout"):
-        dist.group.WORLD.set_timeout(timeout)
+def _adopt(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
+    """Prepare to work in a group that exists already. A `timeout` replaces its own."""
+    if timeout is not None and hasattr(group, "set_timeout"):
+        group.set_timeout(timeout)
     elif timeout is not None:
         warnings.warn(
             f"The process group exists already, and torch {torch.__version__} cannot change its "
             "timeout. Pass timeout_s to the first init(), or timeout= to init_process_group.",
             stacklevel=3,
         )
-    # `Run` adds a gloo group to one of NCCL alone, which has chosen its interface by itself.
+    # If the group has only NCCL, `Run` will add a gloo group, which needs a network interface.
     master = os.environ.get("MASTER_ADDR", "localhost")
-    if "gloo" in dist.get_backend_config() or Address(master, 0).is_loopback or _gloo_can_choose():
+    if "gloo" in dist.get_backend_config() or StoreAddress(master, 0).is_loopback or _gloo_can_choose():
         return
     address = _network.resolve(master)
     if address is None or _network.is_loopback(address):
@@ -176,44 +102,27 @@ def _adopt(timeout: timedelta | None) -> None:
 
 
 def _gloo_can_choose() -> bool:
+    """Return whether gloo finds a network interface that other hosts reach, without help."""
     return bool(os.environ.get("GLOO_SOCKET_IFNAME")) or _network.has_reachable_name()
-
-
-def _adopted_device() -> torch.device:
-    if not torch.cuda.is_available() or "nccl" not in dist.get_backend_config():
-        return torch.device("cpu")
-    assert dist.group.WORLD is not None
-    if (bound := dist.group.WORLD.bound_device_id) is not None:
-        torch.cuda.set_device(bound)
-    elif torch.cuda.current_device() == 0:
-        # Device 0 may be the user's choice or only the default. A local rank settles it.
-        try:
-            place = placement()
-        except ValueError:
-            pass
-        else:
-            if place.local_rank is not None and place.world == World.detect():
-                return _take_device(place)
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> None:
     rank, world_size = place.world.rank, place.world.world_size
     on_gpu = device.type == "cuda"
     if world_size == 1:
-        meeting = Meeting(dist.HashStore(), on_one_host=True)  # type: ignore[attr-defined]
+        handshake = Handshake(dist.HashStore(), on_one_host=True)  # type: ignore[attr-defined]
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size
-        me = Entry(rank, world_size, is_local, _gpu_name(device))
-        meeting = meet(address, me, timeout.total_seconds() if timeout else None)
-    if meeting.on_one_host:
+        me = Registration(rank, world_size, is_local, gpu_name(device))
+        handshake = shake_hands(address, me, timeout.total_seconds() if timeout else None)
+    if handshake.on_one_host:
         # These stay set, so that groups made later, a mesh's for example, keep to loopback too.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if on_gpu:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    elif meeting.route and not _gloo_can_choose():
-        own, other = meeting.route
+    elif handshake.route and not _gloo_can_choose():
+        own, other = handshake.route
         if interface := _network.interface_for(own, [other]):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
     # This module, which any optimizer loads, binds the default group in default arguments. The
@@ -221,7 +130,7 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
     importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-        store=meeting.store,
+        store=handshake.store,
         rank=rank,
         world_size=world_size,
         timeout=timeout,
@@ -232,18 +141,13 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
     dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
-def _gpu_name(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return None
-    return f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
-
-
 def _leave(made: weakref.ref[dist.ProcessGroup], pid: int) -> None:
     """Destroy the group, unless this is a forked child or the user has replaced it."""
     group = made()
     if os.getpid() != pid or group is None or group is not dist.group.WORLD:
         return
-    if hasattr(sys, "last_value"):  # Destroying the group would wait for what is in flight.
+    # After an uncaught exception, destroying the group would wait for what is in flight.
+    if hasattr(sys, "last_value"):
         abandon_collectives(group)
     dist.destroy_process_group()
 

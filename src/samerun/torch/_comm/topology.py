@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun._errors import show
+from samerun._world import World
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import abandon_collectives
 
@@ -30,6 +31,35 @@ class MeshCoordinate(NamedTuple):
 
 
 Place = MeshCoordinate  # TRANSITION
+
+
+def world(mesh: DeviceMesh | dist.ProcessGroup) -> World:
+    """Return this rank's place in a one-dimensional mesh, such as `mesh["dp"]`, or in a group.
+
+    A loader given this world hands equal rows to ranks that differ only along other dimensions.
+    """
+    if isinstance(mesh, DeviceMesh):
+        if mesh.ndim != 1:
+            names = mesh.mesh_dim_names
+            way_out = f"one of {names}" if names else "named with mesh_dim_names="
+            raise ValueError(
+                f"The mesh has {mesh.ndim} dimensions, of sizes {tuple(mesh.shape)}. Pass only the "
+                f"data-parallel one ({way_out}), as in world(mesh['dp'])."
+            )
+        if (coordinate := mesh.get_coordinate()) is not None:
+            return World(coordinate[0], mesh.size())
+    elif isinstance(mesh, dist.ProcessGroup):
+        return World(mesh.rank(), mesh.size())
+    # new_group() gives this number, in place of a group, to the ranks that it leaves out.
+    elif not (isinstance(mesh, int) and mesh == dist.GroupMember.NON_GROUP_MEMBER):
+        raise TypeError(
+            f"mesh={show(mesh)} is neither a DeviceMesh nor a ProcessGroup. "
+            "Pass the data-parallel one, as in world(mesh['dp'])."
+        )
+    raise ValueError(
+        f"Rank {dist.get_rank()} is not a member of this mesh or group. "
+        "Pass each rank the data-parallel one that it belongs to."
+    )
 
 
 def check_mesh(mesh: object) -> None:
