@@ -13,6 +13,7 @@ import json
 import os
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -47,10 +48,34 @@ _now = Heartbeat()
 _next_beat_at = 0.0
 
 
-def enter(phase: Phase, *, only_from: Phase | None = None) -> None:
-    """Report a new phase. With `only_from`, do so only if the rank is in that phase."""
-    if only_from in (None, _now.phase):
-        _report(_now._replace(phase=phase))
+def enter(phase: Phase) -> None:
+    _report(_now._replace(phase=phase))
+
+
+@contextlib.contextmanager
+def during_loop() -> Iterator[None]:
+    enter("starting")
+    try:
+        yield
+    finally:
+        enter("outside")
+
+
+def begin_training() -> None:
+    """Report that the loop's first step has been read, if that is news."""
+    if _now.phase == "starting":
+        enter("training")
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    before = _now.phase
+    if before == "training":
+        enter("saving")
+    try:
+        yield
+    finally:
+        enter(before)
 
 
 def beat() -> None:

@@ -1,4 +1,4 @@
-"""The writer and the reader of a run's `journal.jsonl`, a stored format (docs/reference/journal.md).
+"""Writing and reading a run's `journal.jsonl`, a stored format (docs/reference/journal.md).
 
 Each line is one strict JSON object: a step or an event. The first line is a "start" event, which
 names the format, and step numbers never go down. A line costs one `write`, so a kill can tear only

@@ -1,14 +1,16 @@
-"""One live run to a folder.
+"""The lock that lets only one live run use a folder.
 
-This is `flock`, which the kernel drops with the last descriptor, and NFS honours. A record lock
-would be lost as soon as the process read the file, as a backup of the folder does. A forked child
-closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
+This is `flock`, which the kernel drops with the last descriptor, and NFS honours. A POSIX record
+lock would be lost as soon as the process read the file, as a backup of the folder does. A forked
+child closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
 
-Some mounts keep each node's locks to itself. So the holder of the lock also makes a claim, which
-other nodes see. If a run is killed, the next one on another node waits until that has gone silent.
+Some mounts keep each node's locks to itself. So the holder of the lock also takes a lease, which
+other nodes see. If a run is killed, the next one on another node waits for the lease to expire.
 
 On elastic nodes, a rank 0 that is frozen or cut off can outlast its attempt. A later attempt of the
 same job then replaces the lock's file, and the old rank finds that out before it goes on.
+
+The lock's file and the lease both hold a note: who the holder is, and on a second line its attempt.
 """
 
 from __future__ import annotations
@@ -24,39 +26,45 @@ import weakref
 from pathlib import Path
 
 from samerun import _heartbeat
-from samerun._storage.claims import Claim
+from samerun._storage.locks.lease import Lease
 
 _CHECK_EVERY_S = 0.5
 _TAKE_OVER_AFTER_S = 2.0
-_SILENCE_S = 8.0
+_LEASE_S = 8.0
 
 _held: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictionary()
 
 
-def _let_go_in_child() -> None:
+def _release_in_child() -> None:
     for lock in list(_held.values()):
         lock.release()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_release_in_child)
 
 
 def require_held() -> None:
     """Raise if a later attempt has taken over a folder that this process has locked."""
-    for lock in list(_held.values()) if _held else ():
-        lock.require_held()
+    if _held:  # It is asked at every step, and listing even an empty one takes time.
+        for lock in list(_held.values()):
+            lock.require_held()
 
 
 class FolderLock:
+    """It is released at the latest when this object is collected."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._close: weakref.finalize[..., FolderLock] | None = None
-        self._path, self._inode, self._check_at = folder / ".lock", 0, float("inf")
-        self._claim = Claim(str(folder / ".claim"), _SILENCE_S)
+        self._path = folder / ".lock"
+        # On elastic nodes: the locked file's inode, and when to check next that it is still there.
+        self._inode, self._check_at = 0, float("inf")
+        self._lease = Lease(str(folder / ".claim"), _LEASE_S)
         self.is_training = False
         """While False, a newer run in this process may take over, as when a cell is run again."""
 
     def acquire(self) -> None:
+        """Take the lock unless this object has it. Raise RuntimeError if a live run has it."""
         if (holder := _held.get(self._folder)) is self:
             return
         if holder is not None:
@@ -65,38 +73,38 @@ class FolderLock:
             holder.release()
         attempt = os.environ.get(_heartbeat.ATTEMPT_VARIABLE, "")
         deadline = time.monotonic() + _TAKE_OVER_AFTER_S
-        while (note := self._try(attempt)) is not None:
+        while (note := self._try_flock(attempt)) is not None:
             who, _, theirs = note.partition("\n")
             if not _supersedes(attempt, theirs):
-                raise self._in_use(who or "another process")
+                raise self._in_use(who)
             if time.monotonic() > deadline:
                 self._path.unlink(missing_ok=True)
                 time.sleep(_CHECK_EVERY_S)  # If the holder still runs, it now sees that.
             time.sleep(0.05)
         try:
-            self._claim_among_nodes(attempt, deadline)
+            self._take_lease(attempt, deadline)
         except BaseException:
             self.release()
             raise
         _held[self._folder] = self
         _heartbeat.use_folder(self._folder)
 
-    def _claim_among_nodes(self, attempt: str, deadline: float) -> None:
+    def _take_lease(self, attempt: str, deadline: float) -> None:
         by_force = False
         # A full disk must not stop a resume.
         with contextlib.suppress(OSError):
-            while rival := self._claim.take(by_force=by_force):
+            while rival := self._lease.take(by_force=by_force):
                 who, _, theirs = rival.note.partition("\n")
                 if _supersedes(attempt, theirs):
                     by_force = time.monotonic() > deadline
                 elif rival.is_live:
-                    raise self._in_use(who or "another process")
+                    raise self._in_use(who)
                 time.sleep(0.05)
         if by_force:
             time.sleep(2 * _CHECK_EVERY_S)  # If the holder still runs, it now sees that.
 
     def require_held(self) -> None:
-        if self._claim.is_lost():
+        if self._lease.is_lost():
             raise RuntimeError(
                 f"Another run, or a later attempt of this job, has taken over {self._folder} while "
                 "this one stood still. This rank stops, so that only one run writes there."
@@ -112,12 +120,12 @@ class FolderLock:
             "This rank stops, so that only one run writes there."
         )
 
-    def _try(self, attempt: str) -> str | None:
-        """Take the lock, or return its holder's note."""
+    def _try_flock(self, attempt: str) -> str | None:
+        """Lock the file, or return its holder's note."""
         file = io.FileIO(self._path, "a+")
         ours = f"process {os.getpid()} on {socket.gethostname()}\n{attempt}"
-        self._claim = Claim(str(self._folder / ".claim"), _SILENCE_S, ours)
-        self._close = weakref.finalize(self, _let_go, self._claim, file)
+        self._lease = Lease(str(self._folder / ".claim"), _LEASE_S, ours)
+        self._close = weakref.finalize(self, _close_lock, self._lease, file)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -128,7 +136,7 @@ class FolderLock:
             warnings.warn(
                 f"The file system of {self._folder} has no locks ({error.strerror}), so a "
                 f"second run is kept out only while this one shows signs of life, and a restart "
-                f"after a kill waits {_SILENCE_S:.0f} s. Mount it with locks to be safe.",
+                f"after a kill waits {_LEASE_S:.0f} s. Mount it with locks to be safe.",
                 stacklevel=1,
             )
         if attempt:
@@ -147,13 +155,14 @@ class FolderLock:
 
     def _in_use(self, who: str) -> RuntimeError:
         return RuntimeError(
-            f"The folder {self._folder} is locked: it is in use by another live run ({who}). "
-            "Wait for that one or stop it, or give this run another folder."
+            f"The folder {self._folder} is locked: it is in use by another live run "
+            f"({who or 'another process'}). Wait for that one or stop it, or give this run another "
+            "folder."
         )
 
 
-def _let_go(claim: Claim, file: io.FileIO) -> None:
-    claim.release()
+def _close_lock(lease: Lease, file: io.FileIO) -> None:
+    lease.release()
     file.close()
 
 

@@ -1,7 +1,7 @@
 """Comparing the steps that a resume computes again with their lines in the journal.
 
 After a kill, the journal is ahead of the checkpoint. If those steps now come out otherwise, some
-state has not been saved or some kernel does not repeat itself, whichever it may be.
+state has not been saved, or some kernel is not deterministic. The first difference is warned of.
 """
 
 from __future__ import annotations
@@ -9,27 +9,32 @@ from __future__ import annotations
 import math
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from samerun._journal import StepLine
 
 
-class Replay:
-    def __init__(self, lines: Sequence[StepLine] = ()) -> None:
-        # A run that diverged is resumed in order to come out otherwise.
-        self._lines = deque(lines if all(math.isfinite(line.loss) for line in lines) else ())
+class ReplayCheck:
+    """`lines` are the steps that the resume has dropped from the journal."""
 
-    def check(self, fields: Mapping[str, Any]) -> None:
-        """Compare the journal's next step line, given by its fields, with the dropped one."""
+    def __init__(self, lines: Sequence[StepLine] = ()) -> None:
+        self._lines = deque(lines)
+        if not all(math.isfinite(line.loss) for line in lines):
+            self.cancel()  # A run that diverged is resumed in order to come out otherwise.
+
+    def cancel(self) -> None:
+        """Compare no more steps, because they are expected to differ."""
+        self._lines.clear()
+
+    def check(self, now: StepLine) -> None:
+        """Compare a new step line with the next dropped one."""
         if not self._lines:
             return
-        now = StepLine(**fields, time=None)
         then = self._lines.popleft()
         if (then.data, then.loss, then.gradient) == (now.data, now.loss, now.gradient):
             return
-        self._lines.clear()
-        if (then.step, then.samples) != (now.step, now.samples):  # skip_steps, say
+        self.cancel()
+        if (then.step, then.samples) != (now.step, now.samples):  # as after a change of skip_steps
             return
         if then.data != now.data:
             what, cause = "batch", "a file has changed, or a transform has a generator of its own"

@@ -2,42 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from samerun._compat.torch import check_loss_watch
 from samerun._errors import check_callable, check_choice, check_int, show
-from samerun._loader.ahead import check_loader, serve
-from samerun._loader.loader import Loader
+from samerun._loader.core import LoaderCore
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
-from samerun._loader.step import Step
-from samerun._run_folder.folder import RunFolder, checked_path, made
+from samerun._loader.step import Step, details_of
+from samerun._run_folder.folder import RunFolder, checked_path
+from samerun._run_folder.manifest import Conditions
+from samerun._run_folder.recorder import RunRecorder
 from samerun._storage.paths import local_path
 from samerun._workers import process
 from samerun.torch import _agreement, _checks
-from samerun.torch._checkpoints import conditions as _conditions
-from samerun.torch._checkpoints import export as _export
-from samerun.torch._checkpoints.save import Saver
+from samerun.torch._checkpoints import conditions, export
+from samerun.torch._checkpoints.save import CheckpointWriter
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
-from samerun.torch._gradients.backward import Backward, LossFunction, can_scale_together
-from samerun.torch._gradients.loss_checks import LossChecks
-from samerun.torch._loop.steps import Progress
-from samerun.torch._state import unsharded
+from samerun.torch._gradients.backward import Backward, LossFunction
+from samerun.torch._loop.checkpointing import Checkpointer
+from samerun.torch._loop.resume import resume
+from samerun.torch._loop.shared_folder import make_shared
+from samerun.torch._loop.steps import StepLoop
+from samerun.torch._loop.watches import Watches
+from samerun.torch._state.choose import choose_layout
 from samerun.torch._state.training_state import TrainingState
-from samerun.torch._state.zero1 import Owners
-from samerun.torch._tensors import digests
-from samerun.torch._tensors.shards import assemble, local
 from samerun.torch._warnings import OnceWarner
 
 
@@ -104,31 +103,31 @@ class Run:
         _checks.check_objects(model, optimizer, loader, extras)
         # The loader is saved anyway, and at the run's position rather than its own.
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
-        self._state, self._loader = TrainingState(model, optimizer, extras), loader
-        _checks.check_state(self._state)
-        check_loss_watch()
+        state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
+        _checks.check_state(state)
 
-        own_device, self._device = init(), self._state.device
+        own_device, self._device = init(), state.device
         self._topology = topology = Topology(mesh)
         self._comm = topology.comm
-        self._comm.on_all(
-            "Run()", lambda: _checks.check_sharding(self._state, topology, shard_optimizer)
-        )
-        if shard_optimizer:
-            self._state.owners = Owners.of(optimizer) or Owners(optimizer, topology.dp)
-        self._take(loader)
-        _conditions.pin(self._device, self._threads)
+        self._comm.on_all("Run()", lambda: _checks.check_sharding(state, topology, shard_optimizer))
+        self._layout = choose_layout(state, topology, shard_optimizer)
+        self._share_rows_among_tp_ranks(self._loader)
+        conditions.pin(self._device, self._threads)
         compiling.prepare()
         objects = model, *extras.values()
-        conditions = _conditions.current(self._device, threads, loader, topology.tp_size, objects)
-        self._agree(own_device, conditions, checkpoint_every)
-        self._state.wake_scalers()
-        self._path, state, warner = made(self._comm, path), self._state, OnceWarner()
-        files = RunFolder(self._path, keep, conditions, on_change)
-        saver = Saver(topology, state, files.shelf)
-        self._checks = LossChecks(state, topology, warner, saver.writers)
-        self._backward = Backward(state, topology, loader._schedule.per_round, self._checks)
-        self._progress = Progress(topology, state, loader, files, saver, checkpoint_every, warner)
+        at_start = conditions.current(
+            self._device, threads, self._loader, topology.tp_size, objects
+        )
+        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, own_device))
+        options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
+        self._require_agreement(options, at_start)
+        state.init_scalers()
+        self._folder = RunFolder(make_shared(self._comm, path))
+        try:
+            self._start(at_start, checkpoint_every, keep, on_change)
+        except BaseException:
+            self._folder.release()
+            raise
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
         """Yield the steps from the run's position up to `until`, by default the epoch's end.
@@ -142,7 +141,7 @@ class Run:
         """
         if until is not None:
             until = check_int("until", until, minimum=0)
-        return self._progress.steps(until)
+        return self._loop.steps(until)
 
     def backward(self, step: Step, loss_fn: LossFunction) -> float:
         """Add the step's mean gradient to the parameters' own, and return its mean loss.
@@ -168,11 +167,11 @@ class Run:
         """
         check_callable("loss_fn", loss_fn)
         micro_batch_count = self._micro_batch_count(step)
-        _conditions.pin(self._device, self._threads)
-        outcome = self._backward(step, micro_batch_count, loss_fn, self._progress.count_as_done)
-        self._progress.record(step, outcome, self._checks.is_compiled)
-        self._backward.warn_of_faults(step, outcome)
-        return outcome.loss
+        conditions.pin(self._device, self._threads)
+        result = self._backward.run(step, micro_batch_count, loss_fn, self._loop.count_as_done)
+        self._loop.record(step, result)
+        self._backward.warn_of_faults(step, result)
+        return result.loss
 
     def clip_grad_norm(self, max_norm: float) -> float:
         """Clip as `clip_grad_norm_(parameters, max_norm, foreach=False)`, and return the old norm.
@@ -181,93 +180,80 @@ class Run:
         """
         if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm > 0:
             raise ValueError(f"max_norm={show(max_norm)} cannot clip. Pass a number above 0.")
-        parameters = self._state.parameters().values()
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        if self._state.is_sharded:
-            norm = unsharded.total_norm(self._topology, gradients)
-            # torch scales what it finds at `.grad`, and here that is this rank's part.
-            holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
-        else:
-            norm, holders = torch.nn.utils.get_total_norm(gradients, foreach=False), parameters
-        fused = can_scale_together(gradients)
-        torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
-        return float(norm)
+        return self._layout.clip_grad_norm(max_norm)
 
     def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
         """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.
 
-        It runs in eval mode without gradients, counts each sample once and never filler, and leaves
-        the run and `loader` as they were. The batches' sums are added exactly. Float totals have
-        the same bits on any number of ranks if `loader` has a `micro_batch_size`.
+        It runs in eval mode without gradients, counts each sample once and never padding, and
+        leaves the run and `loader` as they were. The batches' sums are added exactly. Float totals
+        have the same bits on any number of ranks if `loader` has a `micro_batch_size`.
         """
         check_loader(loader, for_run=True)
         check_callable("fn", fn)
-        if loader._order.mixture is not None:
+        core = core_of(loader)
+        if core.order.mixture is not None:
             raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
-        self._take(loader)
+        self._share_rows_among_tp_ranks(core)
         call, world = "Run.evaluate", self._topology.dp.world
         self._comm.on_all(call, lambda: _checks.check_loader_world(loader, world))
-        _agreement.require(self._comm, call, _agreement.loader_facts(loader))
-        return evaluate(self._state, self._topology, loader, fn)
+        _agreement.require(self._comm, call, _agreement.loader_facts(core))
+        return evaluate(self._layout, loader, fn)
 
     def digest(self) -> str:
         """Return the SHA-256, in hex, of the model's whole state: its parameters and buffers.
 
         It does not depend on how the model is sharded, but then every rank must call it.
         """
-        if self._state.is_sharded:
-            return unsharded.model_digest(self._topology, self._state.model)
-        return digests.of_model(self._state.model)
+        return self._layout.model_digest()
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the model's state as safetensors, by default to `model.safetensors` in the folder.
 
         Rank 0 writes. The other ranks return the path at once, without waiting for the file; but
-        with a sharded model every rank must call it, and sends its parts.
+        with a sharded model every rank must call it, and sends its shards.
         """
-        default = self._path / "model.safetensors"
+        default = self._folder.path / "model.safetensors"
         target = default if path is None else local_path(path, "The path of export()").expanduser()
-        if self._state.is_sharded:
-            self._export_sharded(target)
-        elif self._comm.rank == 0:
-            tensors = _export.tensors_of(self._state.model)
-            _export.write(target, tensors, tensors.values())
+        self._layout.export(export.tensors_of, functools.partial(export.write, target))
         return target
 
-    def _export_sharded(self, target: Path) -> None:
-        call, tensors = "Run.export", _export.tensors_of(self._state.model)
-        self._comm.all_gather(call, None)
-        wholes = assemble(self._topology, call, list(tensors.values()), on_first=True)
+    def _start(
+        self, at_start: Conditions, checkpoint_every: int | None, keep: int, on_change: OnChange
+    ) -> None:
+        """Resume from the folder, and put together the parts that train."""
+        layout, loader, warner = self._layout, self._loader, OnceWarner()
+        writer = CheckpointWriter(layout, self._folder.checkpoints, keep)
+        self._backward = Backward(layout, loader.per_round, warner, writer.writers)
+        watches = Watches(layout, at_start)
+        resumed = resume(layout, loader, self._folder, watches, on_change)
+        writer.note_start(resumed.not_finite)
+        watches.settings.note_run_is_made()
+        recorder = RunRecorder(self._folder, resumed.start)
+        checkpointer = Checkpointer(
+            layout, loader.cursor, writer, recorder, watches, warner, checkpoint_every
+        )
+        self._loop = StepLoop(layout, loader, recorder, checkpointer, watches, resumed.generators)
 
-        def write() -> None:
-            try:
-                if self._comm.rank == 0:
-                    _export.write(target, tensors, wholes)
-            finally:
-                deque(wholes, maxlen=0)
-
-        self._comm.on_all(call, write)
-
-    def _take(self, loader: Loader) -> None:
+    def _share_rows_among_tp_ranks(self, loader: LoaderCore) -> None:
         """Give tensor-parallel peers the same rows, unless the loader was given a world."""
         if self._topology.tp_size > 1:
-            serve(loader, self._topology.dp.world)
+            loader.serve(self._topology.dp.world)
 
-    def _agree(self, own: torch.device, conditions: dict[str, Any], every: int | None) -> None:
-        def check_place() -> None:
-            _checks.check_loader_world(self._loader, self._topology.dp.world)
-            if self._comm.size > 1 and self._device.type == own.type and self._device != own:
-                raise ValueError(
-                    f"The model is on {self._device}, but this rank's device is {own}. Call "
-                    "device = samerun.torch.init() first, and move the model there."
-                )
+    def _check_own_rank(self, loader: Loader, own: torch.device) -> None:
+        """Refuse a loader that was made for another rank, or a model on another rank's device."""
+        _checks.check_loader_world(loader, self._topology.dp.world)
+        if self._comm.size > 1 and self._device.type == own.type and self._device != own:
+            raise ValueError(
+                f"The model is on {self._device}, but this rank's device is {own}. Call "
+                "device = samerun.torch.init() first, and move the model there."
+            )
 
-        self._comm.on_all("Run()", check_place)
-        facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._state)
-        facts |= {"threads": self._threads, "checkpoint_every": every}
-        facts |= {"shard_optimizer": self._state.owners is not None}
-        _agreement.require(self._comm, "Run()", facts | {"the device type": self._device.type})
-        if mixed := _agreement.disagreement(self._comm, "Run()", conditions):
+    def _require_agreement(self, options: Mapping[str, object], at_start: Conditions) -> None:
+        facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._layout.state)
+        facts |= {"threads": self._threads, **options, "the device type": self._device.type}
+        _agreement.require(self._comm, "Run()", facts)
+        if mixed := _agreement.disagreement(self._comm, "Run()", at_start):
             warnings.warn(
                 f"The ranks compute under different conditions: {mixed}. The weights may then "
                 "depend on the number of ranks. Use one kind of device and one PyTorch build.",
@@ -275,11 +261,12 @@ class Run:
             )
 
     def _micro_batch_count(self, step: Step) -> int:
-        """Return the step's micro-batches on all ranks, if it is one of this run's loader."""
+        """Count the step's micro-batches on all ranks. Refuse a step of another loader."""
         if not isinstance(step, Step):
             raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
-        count = self._loader._schedule.micro_batch_count(step.size)
-        mine = [i for i in self._loader._schedule.micro_indices(count) if i not in step._void]
+        schedule, skipped = self._loader.schedule, details_of(step).skipped_micro_batches
+        count = schedule.micro_batch_count(step.size)
+        mine = [index for index in schedule.micro_indices(count) if index not in skipped]
         if [micro.index for micro in step.micro_batches] != mine:
             raise ValueError(
                 f"Step {step.number} does not have the micro-batches that this run's loader gives "

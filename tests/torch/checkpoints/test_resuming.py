@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from samerun.torch._checkpoints import format as _checkpoint
+from samerun._run_folder import manifest
 
 import forked
 from harness import TESTS
@@ -209,7 +209,7 @@ def test_another_cuda_is_a_condition(tmp_path, monkeypatch):
         linear().run(tmp_path)
 
 
-def test_a_released_checkpoint_draws_none_of_these_warnings(tmp_path):
+def test_a_released_checkpoint_gets_none_of_these_warnings(tmp_path):
     folder = shutil.copytree(TESTS / "golden/checkpoint-v1/run", tmp_path / "run")
 
     def rank_main(rank):
@@ -307,8 +307,8 @@ def test_the_ranks_share_the_checking_of_a_checkpoint(tmp_path):
         run_loop(job, job.run(tmp_path, shard_optimizer=True, checkpoint_every=2), 4)
 
     def resume(rank):
-        read, describe = [], _checkpoint._describe
-        _checkpoint._describe = lambda path: (read.append(path.name), describe(path))[1]
+        read, record_of = [], manifest.record_of
+        manifest.record_of = lambda path: (read.append(path.name), record_of(path))[1]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             linear().run(tmp_path)
@@ -348,12 +348,12 @@ def test_a_folder_that_was_deleted_is_not_called_intact(tmp_path):
     assert "intact" not in str(raised.value)
 
 
-def test_a_loop_that_ends_before_the_runs_step_says_so(tmp_path, capsys):
+def test_a_loop_that_ends_before_the_runs_step_says_so(tmp_path, caplog):
     job = linear()
     run = job.run(tmp_path)
     run_loop(job, run, 8)
     assert list(run.steps(until=5)) == []
-    assert "at step 8 already, past until=5" in capsys.readouterr().err
+    assert "at step 8 already, past until=5" in caplog.text
     assert checkpoints(tmp_path) == ["step-00000008"]
 
 

@@ -1,4 +1,3 @@
-
 import pytest
 
 from samerun._world import placement
@@ -50,5 +49,3 @@ def test_the_ranks_of_a_step_share_a_port_and_other_steps_get_others():
 def test_an_address_that_cannot_be_known_names_the_variables_to_set(variables, message):
     with pytest.raises(ValueError, match=message):
         address_for(variables)
-
-

@@ -1,4 +1,3 @@
-
 import pytest
 
 from samerun._world import Placement, World

@@ -85,5 +85,3 @@ def test_a_taken_port_is_an_error_at_once(address):
         with pytest.raises(OSError, match=f"cannot listen on {address}.*MASTER_PORT"):
             shake_hands(address, entry(0, 2))
     assert time.monotonic() - start < 10
-
-

@@ -184,5 +184,3 @@ def test_a_timeout_that_is_no_duration_is_refused(monkeypatch, value):
     monkeypatch.setenv("SAMERUN_TIMEOUT_S", str(value))
     with pytest.raises(ValueError, match=r"SAMERUN_TIMEOUT_S=.* is no duration"):
         init()
-
-

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun.torch._checkpoints import format as _checkpoint
+from samerun.torch._checkpoints import format as checkpoint_format
 
 import forked
 from harness import is_running, wait_until
@@ -264,7 +264,7 @@ def test_a_new_run_on_a_half_stepped_model_warns_if_no_checkpoint_restores_it(tm
 
 def test_ctrl_c_while_the_loop_waits_for_a_checkpoint_leaves_it_whole(tmp_path):
     def rank_main(rank):
-        def slowly(*arguments, write=_checkpoint.write_pieces):
+        def slowly(*arguments, write=checkpoint_format.write_pieces):
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.3)
             return write(*arguments)
@@ -272,7 +272,7 @@ def test_ctrl_c_while_the_loop_waits_for_a_checkpoint_leaves_it_whole(tmp_path):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         run = (job := linear()).run(tmp_path)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_checkpoint, "write_pieces", slowly)
+            patch.setattr(checkpoint_format, "write_pieces", slowly)
             with pytest.raises(KeyboardInterrupt):
                 run_loop(job, run, 2)
         return checkpoints(tmp_path), run_loop(job, run, 2), len(run_loop(job, run, 3))

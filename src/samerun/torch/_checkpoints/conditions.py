@@ -1,17 +1,27 @@
-"""What the bits depend on besides the run itself, and how they are pinned."""
+"""The conditions: what a run's bits depend on besides its data and its state.
+
+They are such things as the kind of device, torch's release and its precision switches. A run pins
+those that it can, checkpoints record them, and a resume under other conditions gets a warning.
+"""
 
 from __future__ import annotations
 
 import platform
+import warnings
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
 
 import torch
 
-from samerun._compat import torch as compat
-from samerun._loader.loader import Loader
+from samerun._compat.torch.core import float32_precisions
+from samerun._compat.torch.dynamo import is_compiled
+from samerun._loader.core import LoaderCore
+from samerun._run_folder.manifest import Conditions, Manifest
 
-_USUALLY_ONE = ("tensor_parallel_size", "micro_batches_per_round")  # and then not recorded
+_DEFAULTS: Conditions = {"tensor_parallel_size": 1, "micro_batches_per_round": 1}
+"""These are recorded only if they have another value."""
+
+_Changes = dict[str, list[object]]  # An old and a new value for each name.
 
 
 def pin(device: torch.device, threads: int) -> None:
@@ -27,38 +37,82 @@ def pin(device: torch.device, threads: int) -> None:
 
 
 def current(
-    device: torch.device, threads: int, loader: Loader, tp_size: int, objects: Iterable[object]
-) -> dict[str, Any]:
+    device: torch.device, threads: int, loader: LoaderCore, tp_size: int, objects: Iterable[object]
+) -> Conditions:
     """`objects` are the model and the extras as the user passed them, compiled or not."""
     roots = [each for each in objects if isinstance(each, torch.nn.Module)]
-    counts = zip(_USUALLY_ONE, (tp_size, loader._schedule.per_round), strict=True)
+    counts = {"tensor_parallel_size": tp_size, "micro_batches_per_round": loader.per_round}
     return {
         "device": _kind_of(device),
         "torch": str(torch.__version__),
         "threads": threads,
-        "micro_batch_size": loader._schedule.micro_batch_size,
-        **{name: count for name, count in counts if count > 1},
+        "micro_batch_size": loader.micro_batch_size,
+        **{name: count for name, count in counts.items() if count != _DEFAULTS[name]},
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,  # type: ignore[no-untyped-call]
-        "compiled": any(compat.is_compiled(each) for root in roots for each in root.modules()),
-        **switches(),
+        "compiled": any(is_compiled(each) for root in roots for each in root.modules()),
+        **_switches(),
     }
 
 
-def switches() -> dict[str, Any]:
-    """Return the conditions that a script can also set after it has made its `Run`."""
-    reduced = [
-        f"{kind} in {op}" for op, kind in compat.float32_precisions().items() if kind != "ieee"
-    ]
+class ConditionsWatch:
+    """Compares a run's conditions with its checkpoint's, on rank 0.
+
+    It does so twice: in `Run(...)`, and after the first step, since a script can still flip torch's
+    switches or compile its loss function in between.
+    """
+
+    def __init__(self, at_start: Conditions) -> None:
+        self.at_start = at_start
+        self._changed: _Changes = {}
+        self._saved_in_loop: Conditions = {}
+        self._is_compiled: bool | None = None  # Unknown until the first step.
+
+    def check_resume(self, checkpoint: Path, manifest: Manifest) -> _Changes:
+        """Warn of the conditions that differ from the checkpoint's, and return them."""
+        self._saved_in_loop = manifest.get("conditions_in_loop", {})
+        self._changed = _changes(manifest["conditions"], self.at_start)
+        _warn_of(self._changed, str(checkpoint))
+        return self._changed
+
+    def changed_by_first_step(self, is_compiled: bool | None) -> bool:
+        """After the first step, warn of any further difference and say whether there is one."""
+        if self._is_compiled is not None:
+            return False
+        self._is_compiled = bool(is_compiled or self.at_start["compiled"])
+        changed = _changes(self._saved_in_loop, self.in_loop())
+        late = {name: pair for name, pair in changed.items() if name not in self._changed}
+        _warn_of(late, "its checkpoint")
+        return bool(late)
+
+    def in_loop(self) -> Conditions:
+        """Return the conditions that a script can set after `Run(...)` too, as they are now."""
+        saved = self._saved_in_loop.get("compiled")
+        compiled = saved if self._is_compiled is None else self._is_compiled
+        return _switches() | ({} if compiled is None else {"compiled": compiled})
+
+
+def _switches() -> Conditions:
+    reduced = [f"{kind} in {op}" for op, kind in float32_precisions().items() if kind != "ieee"]
     return {
         "tf32": ", ".join(reduced) or "off",
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
     }
 
 
-def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
-    old, new = (dict.fromkeys(_USUALLY_ONE, 1) | each for each in (old, new))
-    return {name: [old[name], new[name]] for name in new if old.get(name, new[name]) != new[name]}
+def _changes(old: Conditions, new: Conditions) -> _Changes:
+    """A condition that an older checkpoint has not recorded counts as unchanged."""
+    old, new = _DEFAULTS | old, _DEFAULTS | new
+    return {name: [old[name], new[name]] for name in new if name in old and old[name] != new[name]}
+
+
+def _warn_of(changes: _Changes, checkpoint: str) -> None:
+    if named := [f"{name} was {old} and is {new}" for name, (old, new) in changes.items()]:
+        warnings.warn(
+            f"The run continues from {checkpoint} under other conditions: {'; '.join(named)}. It "
+            "sees the same samples, but its weights may not have an unbroken run's bits.",
+            stacklevel=1,
+        )
 
 
 def _kind_of(device: torch.device) -> str:

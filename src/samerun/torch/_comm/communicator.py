@@ -134,7 +134,7 @@ class Communicator:
     def _raise_any_failure(
         self, calls: Sequence[str], failures: Sequence[_Failure | None], error: Exception | None
     ) -> None:
-        """Raise this rank's own `error`, or else the first failure or stray call of another rank."""
+        """Raise this rank's own `error`, or else another rank's failure or mismatched call."""
         failed = [rank for rank, failure in enumerate(failures) if failure]
         causes = [rank for rank, each in enumerate(failures) if each and not each.is_lost_contact]
         self.all_have_failed = len(causes) == self.size

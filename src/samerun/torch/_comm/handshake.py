@@ -20,7 +20,7 @@ from typing import NamedTuple
 from torch.distributed import DistError
 
 from samerun import _heartbeat
-from samerun._compat.torch import PrefixStore, Store, TCPStore
+from samerun._compat.torch.distributed import PrefixStore, Store, TCPStore
 from samerun._network import is_loopback
 from samerun._notices import Wait
 from samerun.torch._comm.address import StoreAddress
@@ -103,7 +103,9 @@ class _JoinWait(Wait):
         time.sleep(min(0.005 + self.elapsed_s / 50, 0.5))  # One store answers every rank's polls.
 
 
-def _open_store(address: StoreAddress, me: Registration, wait: _JoinWait) -> tuple[Store, tuple[str, str] | None]:
+def _open_store(
+    address: StoreAddress, me: Registration, wait: _JoinWait
+) -> tuple[Store, tuple[str, str] | None]:
     """Host the store or connect to it. Return it with this rank's `Registration.route`."""
     timeout = timedelta(seconds=wait.timeout_s)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

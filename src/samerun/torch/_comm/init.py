@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from samerun import _network
+from samerun._compat.torch.distributed import HashStore
 from samerun._errors import show
 from samerun._workers import process
 from samerun._world import Placement, placement
@@ -90,7 +91,11 @@ def _adopt(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
         )
     # If the group has only NCCL, `Run` will add a gloo group, which needs a network interface.
     master = os.environ.get("MASTER_ADDR", "localhost")
-    if "gloo" in dist.get_backend_config() or StoreAddress(master, 0).is_loopback or _gloo_can_choose():
+    if (
+        "gloo" in dist.get_backend_config()
+        or StoreAddress(master, 0).is_loopback
+        or _gloo_can_choose()
+    ):
         return
     address = _network.resolve(master)
     if address is None or _network.is_loopback(address):
@@ -110,7 +115,7 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
     rank, world_size = place.world.rank, place.world.world_size
     on_gpu = device.type == "cuda"
     if world_size == 1:
-        handshake = Handshake(dist.HashStore(), on_one_host=True)  # type: ignore[attr-defined]
+        handshake = Handshake(HashStore(), on_one_host=True)
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size

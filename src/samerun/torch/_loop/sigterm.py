@@ -1,8 +1,9 @@
 """Putting SIGTERM off until a step boundary, where the run can save.
 
-A rank that waits for its next batch is at a boundary already, so there SIGTERM ends a long wait.
-The signal may have gone to another rank, which then waits for this one and cannot send it a
-message. That rank leaves a file in the run's folder instead.
+A rank that waits for its next batch is at a boundary already, so there SIGTERM interrupts a long
+wait. The signal may also have gone to another rank only, whose message a rank that is stuck in its
+loader cannot receive. So a rank that gets SIGTERM leaves a stop file in the run's folder, and a
+thread on each stuck rank looks for that file.
 """
 
 from __future__ import annotations
@@ -14,13 +15,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
-
-from samerun import _heartbeat
+from types import FrameType
+from typing import NoReturn, Self, TypeVar
 
 T = TypeVar("T")
 
-EXIT_CODE = 128 + signal.SIGTERM
+_EXIT_CODE = 128 + signal.SIGTERM
 
 _LONG_WAIT_S, _LOOK_EVERY_S = 1.0, 0.5
 
@@ -29,37 +29,32 @@ class _StopWaiting(BaseException):
     """Like KeyboardInterrupt, it passes through code that catches errors."""
 
 
-class Sigterm:
-    """Notes SIGTERM instead of dying of it. Python allows that on the main thread only.
-
-    It spans a loop over `steps`, which is also when the launcher may take a rank for hung.
-    """
+class DeferredSigterm:
+    """A block in which SIGTERM is only noted. Python allows that on the main thread only."""
 
     def __init__(self, stop_file: Path) -> None:
         """`stop_file` has the same name on all ranks of this run, and on no other's."""
         self.received = False
         self._stop_file = stop_file
-        self._previous: Any = None
+        self._users_handler: Callable[[int, FrameType | None], object] | int | None = None
         self._waiting_since: float | None = None
         self._is_over = False
 
     def __enter__(self) -> Self:
-        _heartbeat.enter("starting")
         if threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+            self._users_handler = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
             threading.Thread(target=self._watch, name="samerun-sigterm", daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        _heartbeat.enter("outside")
         self._is_over = True
         if self.received:
             with contextlib.suppress(OSError):
                 self._stop_file.unlink()
-        if self._previous is None or threading.current_thread() is not threading.main_thread():
+        if self._users_handler is None or threading.current_thread() is not threading.main_thread():
             return
         if signal.getsignal(signal.SIGTERM) == self._note:
-            signal.signal(signal.SIGTERM, self._previous)
+            signal.signal(signal.SIGTERM, self._users_handler)
         if self.received and kind in (None, GeneratorExit):
             signal.raise_signal(signal.SIGTERM)  # It came after the last boundary: pass it on.
 
@@ -76,9 +71,9 @@ class Sigterm:
 
     def exit(self) -> NoReturn:
         """Let the user's own handler have the signal too, and leave."""
-        if self.received and callable(self._previous):
-            self._previous(signal.SIGTERM, None)
-        raise SystemExit(EXIT_CODE)
+        if self.received and callable(self._users_handler):
+            self._users_handler(signal.SIGTERM, None)
+        raise SystemExit(_EXIT_CODE)
 
     def _note(self, *_: object) -> None:
         self.received = True
@@ -87,6 +82,7 @@ class Sigterm:
             raise _StopWaiting
 
     def _is_stuck(self) -> bool:
+        """Return whether the main thread has waited long for its next batch."""
         since = self._waiting_since
         return since is not None and time.monotonic() - since > _LONG_WAIT_S
 
