@@ -1,7 +1,7 @@
 """What a training run writes into its journal, and when. Only rank 0 writes.
 
 In the middle of a step a failed write cannot be raised, since the other ranks would not learn of
-it. Such a failure is kept until the loop asks for it, at the next step boundary.
+it. So `step` and `event` keep a failure until the loop asks for it, at the next step boundary.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Unpack
 
-from samerun._journal import Event, Journal, StepLine, read
+from samerun._journal import Event, EventFields, EventName, Journal, StepLine, read
 from samerun._run_folder.folder import RunFolder
 from samerun._run_folder.manifest import Conditions
 from samerun._run_folder.replay import ReplayCheck
@@ -74,16 +75,9 @@ class RunRecorder:
         with self._deferring_errors() as journal:
             journal.step(line)
 
-    def skip(self, step: int, until: int) -> None:
+    def event(self, name: EventName, **fields: Unpack[EventFields]) -> None:
         with self._deferring_errors() as journal:
-            journal.event("skip", at_step=step, until=until)
-
-    def checkpoint(self, step: int) -> None:
-        with self._deferring_errors() as journal:
-            journal.event("checkpoint", at_step=step)
-
-    def end(self, step: int) -> None:
-        self.folder.journal.event("end", at_step=step)
+            journal.event(name, **fields)
 
     def stop_for_sigterm(self, step: int) -> None:
         with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.

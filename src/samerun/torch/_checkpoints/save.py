@@ -8,6 +8,7 @@ One checkpoint is under way at a time. It counts once it is published in the che
 from __future__ import annotations
 
 import threading
+from concurrent import futures
 
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.manifest import RunFacts
@@ -36,9 +37,7 @@ class CheckpointWriter:
         """A tensor that holds NaN or infinity in the latest checkpoint, but not at the start."""
         self._never_finite = set[str]()  # such as a causal mask
         # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
-        self._written: threading.Event | None = None
-        self._step = 0
-        self._error: BaseException | None = None
+        self._pending: futures.Future[int] | None = None
 
     def note_start(self, not_finite: str | None) -> None:
         """Call once any checkpoint is loaded, with the tensor that it names as not finite."""
@@ -51,45 +50,45 @@ class CheckpointWriter:
 
         Without `copy`, the state must stay as it is until `finished` has returned the step.
         """
-        assert self._written is None
+        assert self._pending is None
         snapshot = self._layout.snapshot(call_name(facts["step"]), copy=copy)
         if snapshot is None:
             return
         checkpoint_format.import_dcp()
         is_small = sum(piece.data.nbytes for piece in snapshot.pieces.values()) < _SMALL_BYTES
-        self._step = facts["step"]
-        self._written = written = threading.Event()
-        work = snapshot, facts, finite.is_left_to_a_scaler(self._layout.state), written
+        has_scaler = finite.is_left_to_a_scaler(self._layout.state)
+        self._pending = pending = futures.Future()
+        work = snapshot, facts, has_scaler, pending
         try:
             # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
             threading.Thread(target=self._work, args=work, name="samerun-checkpoint").start()
         except RuntimeError:
-            self._written = None
+            self._pending = None
             raise
         if is_small:
-            written.wait(_WAIT_IF_SMALL_S)
+            futures.wait([pending], _WAIT_IF_SMALL_S)
 
     def finished(self, *, wait: bool) -> int | None:
         """Return the step of a checkpoint that has just been published, or raise why it has not."""
-        if self._written is None or not self._written.wait(None if wait else 0):
+        pending = self._pending
+        if pending is None or not (wait or pending.done()):
             return None
-        self._written, error, self._error = None, self._error, None
-        if error is not None:
-            raise error
-        return self._step
+        futures.wait([pending])  # After Ctrl-C here, the checkpoint is still pending.
+        self._pending = None
+        return pending.result()
 
     def _work(
-        self, snapshot: Snapshot, facts: RunFacts, has_scaler: bool, written: threading.Event
+        self, snapshot: Snapshot, facts: RunFacts, has_scaler: bool, pending: futures.Future[int]
     ) -> None:
         try:
-            call = call_name(self._step)
+            call = call_name(facts["step"])
             names = self.writers.on_all(call, lambda: self._first_not_finite(snapshot, has_scaler))
             self.not_finite = next(filter(None, names), None)
             self._write(call, snapshot, {**facts, "not_finite": self.not_finite})
         except BaseException as error:
-            self._error = error
-        finally:
-            written.set()
+            pending.set_exception(error)
+        else:
+            pending.set_result(facts["step"])
 
     def _write(self, call: str, snapshot: Snapshot, facts: RunFacts) -> None:
         """Write and publish a checkpoint with the other writers. A failure changes nothing."""

@@ -64,7 +64,7 @@ class Checkpointer:
         step = self._writer.finished(wait=wait)
         if step is not None and self._comm.rank == 0:
             self.saved_step = step  # Ctrl-C may have ended the `save` that began it.
-            self._recorder.checkpoint(step)
+            self._recorder.event("checkpoint", at_step=step)
             self._warn_if_not_finite(step)
 
     def finish_without_raising(self) -> None:

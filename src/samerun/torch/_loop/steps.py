@@ -81,7 +81,7 @@ class StepLoop:
                 elif stop < self._position and self._comm.rank == 0:
                     past = f"the run is at step {self._position} already, past until={stop}"
                     notify(f"{past}, so this loop takes no step.")
-            self._watches.between_loops.end_loop()
+            self._watches.note_state_after_loop()
         finally:
             self._leave()
 
@@ -121,7 +121,7 @@ class StepLoop:
             self._comm.on_all(
                 _CALL, lambda: watches.unfinished.check_before_loop(only_saves=only_saves)
             )
-        watches.between_loops.begin_loop()
+        watches.warn_of_changes_between_loops()
         watches.flags.begin_loop()
         device = self._layout.state.device
         if self._saved_generators is not None and not is_past_stop:
@@ -173,7 +173,8 @@ class StepLoop:
                 self._save(wait=self._position == stop)
         self._skip_to(self._cursor.committed)
         self._save(wait=True)
-        self._comm.on_first(_CALL, lambda: self._recorder.end(self._position))
+        journal = self._recorder.folder.journal
+        self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step, once every rank has its share and none has had SIGTERM."""
@@ -200,7 +201,7 @@ class StepLoop:
     def _skip_to(self, number: int) -> None:
         if number > self._position:
             if self._comm.rank == 0:
-                self._recorder.skip(self._position, until=number)
+                self._recorder.event("skip", at_step=self._position, until=number)
             self._position = number
 
     def _save(self, *, wait: bool) -> None:

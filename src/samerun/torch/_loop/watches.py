@@ -20,22 +20,15 @@ class Watches:
         self.settings = SettingsWatch(layout.state)
         self.unfinished = UnfinishedStepWatch(layout.state)
         self.flags = Flags(layout.state)
-        self.between_loops = BetweenLoopsWatch(layout)
-
-
-class BetweenLoopsWatch:
-    """Warns, on rank 0, if the state changes between the end of one loop and the next."""
-
-    def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._digests: dict[str, str] | None = None
+        self._digests_after_loop: dict[str, str] | None = None
 
-    def end_loop(self) -> None:
+    def note_state_after_loop(self) -> None:
         if self._layout.topology.comm.rank == 0:
-            self._digests = self._layout.state_digests()
+            self._digests_after_loop = self._layout.state_digests()
 
-    def begin_loop(self) -> None:
-        before, self._digests = self._digests, None
+    def warn_of_changes_between_loops(self) -> None:
+        before, self._digests_after_loop = self._digests_after_loop, None
         if before is None:
             return
         now = self._layout.state_digests()
