@@ -1,4 +1,4 @@
-"""torch's private names, and those that only some releases have, are used in one module."""
+"""torch's private names, and those that only some releases have, are used in one package."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT
 
 SOURCE = ROOT / "src/samerun"
-COMPAT = SOURCE / "_compat/torch.py"
+COMPAT = SOURCE / "_compat/torch"
 # These have no underscore, but belong to private classes or are missing from a supported release.
 UNSTABLE = {
     *("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single"),
@@ -66,7 +66,8 @@ def private_uses(tree, ours):
 
 @pytest.fixture(scope="module")
 def trees():
-    return {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py") if path != COMPAT}
+    paths = [path for path in SOURCE.rglob("*.py") if path.parent != COMPAT]
+    return {path: ast.parse(path.read_text()) for path in paths}
 
 
 @pytest.fixture(scope="module")

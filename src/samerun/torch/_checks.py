@@ -1,28 +1,31 @@
-"""What a `Run` cannot make exact, found by each rank on its own before it waits for another."""
+"""Refusing what a `Run` cannot make exact. Each rank checks alone, before it waits for another."""
 
 from __future__ import annotations
 
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from samerun._compat import torch as compat
+from samerun._compat.torch import core, distributed, fsdp
 from samerun._errors import show
-from samerun._loader.ahead import check_loader
-from samerun._loader.loader import Loader
+from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._world import World
 from samerun.torch._comm.topology import Topology
-from samerun.torch._state import zero1
-from samerun.torch._state.training_state import TrainingState
+from samerun.torch._state import optimizer_checks
+from samerun.torch._state.training_state import TrainingState, parameters_of
+from samerun.torch._state.zero1 import installed_partition
 from samerun.torch._tensors.serialize import pack
-from samerun.torch._tensors.shards import box_of, dimension_names, is_split, local
+from samerun.torch._tensors.shards import box_of, dimension_names, is_dtensor, local
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
-def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
+def check_objects(model: object, optimizer: object, loader: Loader, extras: object) -> None:
     """Refuse arguments of the wrong kind."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model={show(model)} is not a torch.nn.Module. Pass the model itself.")
@@ -31,7 +34,7 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
             f"optimizer={show(optimizer)} is not a torch.optim.Optimizer. Pass one; any further "
             "optimizers go in extras."
         )
-    compat.check_run(model)
+    core.check_run(model)
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
         raise TypeError(f"extras={show(extras)} is not a dict by name, like {{'scheduler': s}}.")
     for name, extra in extras.items():
@@ -41,17 +44,18 @@ def check_objects(model: Any, optimizer: Any, loader: Any, extras: Any) -> None:
                 "with state_dict() and load_state_dict()."
             )
     check_loader(loader, for_run=True)
-    if loader._schedule.micro_batch_size is None:
+    inside = core_of(loader)
+    if inside.schedule.micro_batch_size is None:
         raise ValueError(
             "Run needs a loader with a micro_batch_size: micro-batches are what stays the same on "
             "any number of ranks. Pass micro_batch_size= to the Loader, the rows that one device "
             "takes at a time."
         )
-    order = loader._order
-    can_be_short = order.kind == "stream" or order.course.length % order.global_batch_size
-    if order.last_batch == "pad" and (can_be_short or loader._feed.skips):
+    order = inside.order
+    can_be_short = order.kind == "stream" or order.epoch_order.length % order.global_batch_size
+    if order.last_batch == "pad" and (can_be_short or inside.reader.skips_bad_rows):
         warnings.warn(
-            "With last_batch='pad', the loss function also gets the filler of an epoch's last "
+            "With last_batch='pad', the loss function also gets the padding of an epoch's last "
             "batch and of skipped rows, so those samples count twice. Run copes with a short "
             "batch: pass 'keep'.",
             stacklevel=3,
@@ -70,7 +74,8 @@ def check_state(state: TrainingState) -> None:
     """Refuse a model or optimizer whose results would depend on the number of ranks."""
     for name, module in state.modules().items():
         if (problem := _problem_of(module)) is not None:
-            raise ValueError(f"{f'The module {name!r}' if name else 'The model'} {problem}")
+            subject = f"The module {name!r}" if name else "The model"
+            raise ValueError(f"{subject} {problem}")
     if type(state.optimizer).__name__ == "ZeroRedundancyOptimizer":
         raise ValueError(
             "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and "
@@ -94,15 +99,24 @@ def check_state(state: TrainingState) -> None:
 
 def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bool) -> None:
     """Refuse a way of sharding whose sums or saved parts this run could not follow."""
-    if topology.ranks.rank == 0:  # The others may never need the writer.
-        compat.check_checkpoints()
-    groups = compat.fsdp_groups(state.modules().values())
-    gathered = {id(each.sharded) for group in groups for each in group.parameters}
+    if topology.comm.rank == 0:  # The others may never need the writer.
+        distributed.check_checkpoints()
+    groups = fsdp.fsdp_groups(state.modules().values())
+    under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
     for name, parameter in state.all_parameters().items():
-        if is_split(parameter) and (
-            why := _misplaced(parameter, topology, id(parameter) in gathered)
-        ):
-            raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {why}")
+        if is_dtensor(parameter):
+            problem = _sharding_problem(parameter, topology, id(parameter) in under_fsdp)
+            if problem is not None:
+                raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {problem}")
+    _check_fsdp_options(groups)
+    _check_zero1(state, shard_optimizer)
+    for _, optimizer in state.optimizers():
+        if any(map(is_dtensor, parameters_of(optimizer))):
+            optimizer_checks.check_takes_slices(optimizer, by_data_parallel=bool(groups))
+            optimizer_checks.check_takes_mixed_meshes(optimizer)
+
+
+def _check_fsdp_options(groups: list[fsdp.FsdpGroup]) -> None:
     for group in groups:
         if group.is_offloaded:
             raise ValueError("Run cannot sum gradients that FSDP offloads. Drop offload_policy=.")
@@ -118,49 +132,44 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
             "call, and scale or edit the gradients after run.backward().",
             stacklevel=1,
         )
-    if shard_optimizer and state.is_sharded:
+
+
+def _check_zero1(state: TrainingState, shard_optimizer: bool) -> None:
+    if shard_optimizer and state.has_dtensors():
         raise ValueError(
             "shard_optimizer=True is for a model that every rank holds whole. This one is sharded, "
             "and so is its optimizer already: leave the option out."
         )
     if shard_optimizer:
-        compat.check_shard_optimizer(state.optimizer)
-        zero1.check_takes_some_tensors(state.optimizer)
-    elif zero1.Owners.of(state.optimizer):
+        core.check_shard_optimizer(state.optimizer)
+        optimizer_checks.check_takes_some_tensors(state.optimizer)
+    elif installed_partition(state.optimizer):
         raise ValueError(
             "An earlier Run has shared this optimizer's state out among the ranks. Pass "
             "shard_optimizer=True again, or a new optimizer."
         )
-    for _, optimizer in state.optimizers():
-        if any(map(is_split, zero1.parameters_of(optimizer))):
-            zero1.check_takes_slices(optimizer, by_data_parallel=bool(groups))
-            zero1.check_takes_mixed_layouts(optimizer)
 
 
-def _misplaced(parameter: Any, topology: Topology, is_gathered: bool) -> str | None:
+def _sharding_problem(parameter: DTensor, topology: Topology, is_under_fsdp: bool) -> str | None:
+    """Return the end of a sentence that says what is wrong with a DTensor, if anything is."""
     if topology.mesh is None:
         return "but Run was given no mesh. Pass mesh=, the DeviceMesh that the model is sharded on."
-    compat.check_dtensor(parameter)
-    names, own = dimension_names(parameter), parameter.device_mesh
-    places = [topology.places[rank] for rank in own.mesh.flatten().tolist()]
-    sizes = {"dp": topology.dp.size, "tp": topology.tp_size}
-    fits = all(sizes.get(name) == size for name, size in zip(names, own.shape, strict=False))
-    others = [name for name in sizes if name not in names]
-    is_aligned = all(getattr(p, n) == getattr(topology.place, n) for p in places for n in others)
-    if not fits or not is_aligned or len(names) != own.ndim or ("dp" in names) != is_gathered:
+    fsdp.check_dtensor(parameter)
+    names = dimension_names(parameter)
+    if not _is_submesh(parameter, topology) or ("dp" in names) != is_under_fsdp:
         return (
-            f"on {own}. Pass mesh['dp'] to fully_shard and mesh['tp'] to parallelize_module, and "
-            "their whole mesh to Run."
+            f"on {parameter.device_mesh}. Pass mesh['dp'] to fully_shard and mesh['tp'] to "
+            "parallelize_module, and their whole mesh to Run."
         )
-    is_plain = all(
-        not placement.is_partial() and (name == "dp" or not compat.is_strided(placement))
+    has_known_placements = all(
+        not placement.is_partial() and (name == "dp" or not fsdp.is_strided(placement))
         for name, placement in zip(names, parameter.placements, strict=True)
     )
-    is_boxed = is_plain and box_of(parameter, topology.place).sizes == local(parameter).shape
     if (
-        not is_boxed
+        not has_known_placements
+        or box_of(parameter, topology.coordinate).sizes != local(parameter).shape
         or parameter.is_complex()
-        or (is_gathered and parameter.placements[0].is_replicate())
+        or (is_under_fsdp and parameter.placements[0].is_replicate())
     ):
         return (
             f"as {parameter.dtype} with the placements {parameter.placements}, which Run cannot "
@@ -169,13 +178,29 @@ def _misplaced(parameter: Any, topology: Topology, is_gathered: bool) -> str | N
     return None
 
 
+def _is_submesh(parameter: DTensor, topology: Topology) -> bool:
+    """Say whether a DTensor's mesh is the run's, or its one dimension that holds this rank."""
+    names, mesh = dimension_names(parameter), parameter.device_mesh
+    sizes = {"dp": topology.dp.size, "tp": topology.tp_size}
+    if tuple(sizes.get(name) for name in names) != tuple(mesh.shape):
+        return False
+    peers = [topology.coordinates[rank] for rank in mesh.mesh.flatten().tolist()]
+    return all(
+        getattr(peer, name) == getattr(topology.coordinate, name)
+        for peer in peers
+        for name in sizes.keys() - names
+    )
+
+
 def _problem_of(module: nn.Module) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return (
             f"is wrapped in {type(module).__name__}, whose sum depends on the number of ranks. "
             "Run adds the gradients itself: remove the DDP wrapper, or pass its .module."
         )
-    if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+    # The class is not imported for this: if it is not loaded, nothing is an instance.
+    fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    if isinstance(module, fsdp1):
         return "is wrapped in FullyShardedDataParallel. Use fully_shard, or the unwrapped model."
     if isinstance(module, torch.jit.ScriptModule):
         return (
@@ -187,15 +212,14 @@ def _problem_of(module: nn.Module) -> str | None:
             "is a SyncBatchNorm, whose statistics depend on the number of ranks. Use BatchNorm, "
             "which sees one micro-batch on any number, or GroupNorm."
         )
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-        problem = "has sparse gradients, whose sum has no fixed order. Pass it sparse=False."
-        return problem if module.weight.requires_grad else None
+    is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    if is_sparse and module.weight.requires_grad:
+        return "has sparse gradients, whose sum has no fixed order. Pass it sparse=False."
     return None
 
 
 def _check_optimizer_is_the_models(state: TrainingState) -> None:
-    own = list(state.model.parameters())
-    held = [p for group in state.optimizer.param_groups for p in group["params"]]
+    own, held = list(state.model.parameters()), parameters_of(state.optimizer)
     # Master weights in a wider type are the one good reason to hold none of the model's.
     are_masters = bool(own) and all(p.itemsize <= 2 for p in own if p.requires_grad)
     if set(map(id, own)).isdisjoint(map(id, held)) and not are_masters:
@@ -207,8 +231,9 @@ def _check_optimizer_is_the_models(state: TrainingState) -> None:
 
 def _check_can_be_saved(state: TrainingState) -> None:
     captured = state.capture()
-    parts = {f"extras[{name!r}]": value for name, value in captured.pop("extras").items()}
-    for name, part in {**captured, **parts}.items():
+    parts = {name: part for name, part in captured.items() if name != "extras"}
+    parts |= {f"extras[{name!r}]": part for name, part in captured["extras"].items()}
+    for name, part in parts.items():
         try:
             pack({"part": part})
         except Exception as error:
@@ -216,8 +241,3 @@ def _check_can_be_saved(state: TrainingState) -> None:
                 f"The state of {name} cannot go into a checkpoint: {error}. Make its state_dict() "
                 "return only tensors and values that pickle."
             ) from error
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """Test against a class without importing it: if it is not loaded, nothing is one."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

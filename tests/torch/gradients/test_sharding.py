@@ -30,7 +30,7 @@ import samerun as sr
 from samerun._compat import TORCH
 from samerun.torch import init
 from samerun.torch._checkpoints import format as _checkpoint
-from samerun.torch._state import zero1
+from samerun.torch._state import optimizer_checks
 
 import forked
 from workloads import (
@@ -418,7 +418,7 @@ def test_an_optimizer_that_rounds_slices_differently_is_refused(lr):
     assert whole != in_slices
     optimizer.param_groups[0]["lr"] = lr
     with pytest.raises(ValueError, match=r"NarrowTail \(on float32\) gives other bits on slices"):
-        zero1.check_takes_slices(optimizer, by_data_parallel=True)
+        optimizer_checks.check_takes_slices(optimizer, by_data_parallel=True)
 
 
 @pytest.mark.parametrize("lr", [1e-3, 1e-5])
@@ -437,7 +437,7 @@ def test_a_stock_optimizer_that_is_accepted_has_the_same_bits_on_slices(kind, op
     """Which are refused depends on this processor's kernels."""
     optimizer, whole, in_slices = stepped_whole_and_in_slices(kind, options, dtype, lr)
     try:
-        zero1.check_takes_slices(optimizer, by_data_parallel=True)
+        optimizer_checks.check_takes_slices(optimizer, by_data_parallel=True)
     except ValueError:
         assert options.get("fused") or dtype == torch.bfloat16
     else:

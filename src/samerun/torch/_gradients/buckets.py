@@ -1,166 +1,185 @@
-"""Gradients laid end to end, so that one collective moves many of them.
+"""The reducer for several ranks that all hold the same parameters.
 
-A bucket is cut into one equal slice per rank. Each round, a rank sends its micro-batch's slices to
-their owners, and adds what it receives to its own slice of the sum, in rank order. That is
-micro-batch order, so an element's sum is `((g0 + g1) + g2) + ...` wherever the cuts fall.
+Gradients lie end to end in buckets, so that one collective moves many. Each rank owns an equal
+slice of each bucket. In every round it receives that slice from all senders and adds them, and at
+the end of the step the ranks gather the slices. The buckets take twice the gradients' memory.
+
+A complete bucket leaves at once, in a fixed order. Nobody waits for it until the next round needs
+it again, so the exchange overlaps both passes. With several micro-batches a round, a rank first
+adds its own in the bucket.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 
-from samerun._compat.torch import gradient_dtype, start_all_gather
-from samerun.torch._comm.communicator import Ranks
-from samerun.torch._tensors.shards import like, local
+from samerun._compat.torch.core import gradient_dtype
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._gradients.capture import HookedReducer
+from samerun.torch._gradients.reducer import Accumulator, Summation, Transfer
+from samerun.torch._tensors.shards import local, sharded_like
 
 BUCKET_BYTES = 8 << 20
 # A gradient starts where a tensor of its own would: kernels choose their path by the alignment.
 _ALIGNMENT_BYTES = 512
-# Gloo's all-gather copies twice. For few ranks, one broadcast from each takes half the time.
-_BROADCAST_UP_TO_RANKS = 4
-_CALL = "Run.backward"
 
 
-def plan(parameters: Sequence[torch.Tensor], ranks: Ranks) -> list[Bucket]:
-    """Return buckets in the order in which a backward pass usually completes them."""
-    groups: list[list[torch.Tensor]] = []
-    filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
-    for parameter in reversed(parameters):
+class BucketReducer(HookedReducer):
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        summation: Summation,
+        comm: Communicator,
+        send_early: Callable[..., None] | None,
+    ) -> None:
+        """A complete bucket leaves in mid-pass, through `send_early(function, *arguments)`.
+
+        With None, buckets leave when a round ends, clear of the model's own collectives.
+        """
+        super().__init__(parameters)
+        self._send_early = send_early
+        self._buckets = [Bucket(group, summation, comm) for group in _fill_buckets(self._trained)]
+        self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.parameters}
+        self._sent = 0  # The buckets that have left in this round.
+
+    def start_pass(self, *, is_real: bool, is_last: bool) -> None:
+        super().start_pass(is_real=is_real, is_last=is_last)
+        for bucket in self._buckets:
+            bucket.awaited = set(bucket.parameters)
+
+    def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._bucket_of[index].put(index, local(gradient).detach())
+        parameter.grad = None
+        if self._is_last and self._send_early is not None:
+            while self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
+                self._send_early(self._buckets[self._sent].send, self._senders)
+                self._sent += 1
+
+    def _end_round(self, senders: int) -> None:
+        unsent, self._sent = self._buckets[self._sent :], 0
+        for bucket in unsent:
+            bucket.send(senders)
+
+    def finish_step(self, present: int) -> None:
+        if present:
+            for bucket in self._buckets:
+                bucket.start_gathering()
+        for bucket in self._buckets:
+            for index, total in bucket.take_sums().items():
+                self._trained[index].grad = total if present >> index & 1 else None
+
+
+def _fill_buckets(parameters: Sequence[torch.Tensor]) -> list[dict[int, torch.Tensor]]:
+    """Group parameters by dtype, in the order in which a backward pass usually finishes them."""
+    full = []
+    filling: dict[torch.dtype, tuple[dict[int, torch.Tensor], int]] = {}
+    for index, parameter in reversed(list(enumerate(parameters))):
         dtype = gradient_dtype(parameter)
-        members, size = filling.pop(dtype, ([], 0))
-        members.append(parameter)
+        members, size = filling.pop(dtype, ({}, 0))
+        members[index] = parameter
         size += local(parameter).numel() * dtype.itemsize
         if size >= BUCKET_BYTES:
-            groups.append(members)
+            full.append(members)
         else:
             filling[dtype] = members, size
-    groups += [members for members, _ in filling.values()]
-    return [Bucket(members, ranks) for members in groups]
+    return full + [members for members, _ in filling.values()]
 
 
 class Bucket:
-    """Parameters of one type, and two copies of their gradients: outgoing and incoming."""
+    """Parameters of one dtype, by their index in the reducer, and room to send and receive them."""
 
-    def __init__(self, parameters: list[torch.Tensor], ranks: Ranks) -> None:
+    def __init__(
+        self, parameters: dict[int, torch.Tensor], summation: Summation, comm: Communicator
+    ) -> None:
         self.parameters = parameters
-        self._ranks = ranks
-        dtype, device = gradient_dtype(parameters[0]), parameters[0].device
-        self._group, self._device_type = ranks.group_for(device), device.type
+        self.awaited: set[int] = set()
+        """The parameters whose gradients this pass has not given yet."""
+        self._make_accumulator = summation.make_accumulator
+        self._exchange, self._rank = summation.make_exchange(comm), comm.rank
+        first = next(iter(parameters.values()))
+        dtype = gradient_dtype(first)
         unit = _ALIGNMENT_BYTES // dtype.itemsize
-        self._places = []
+        self._geometry = {}  # The shape, strides and offset of each gradient.
         end = 0
-        for parameter in map(local, parameters):
-            self._places.append((parameter.shape, _gradient_strides(parameter), end))
-            end += _round_up(parameter.numel(), unit)
-        self._slice = _round_up(max(end, 1), unit * ranks.size) // ranks.size
-        self._outgoing = torch.zeros(self._slice * ranks.size, dtype=dtype, device=device)
+        for index, parameter in parameters.items():
+            shard = local(parameter)
+            self._geometry[index] = shard.shape, _gradient_strides(shard), end
+            end += _round_up(shard.numel(), unit)
+        self._width = _round_up(max(end, 1), unit * comm.size) // comm.size  # Of one slice.
+        self._outgoing = torch.zeros(self._width * comm.size, dtype=dtype, device=first.device)
         self._incoming = torch.empty_like(self._outgoing)
-        self._slots = self._views(self._outgoing)
+        self._outgoing_views = self._views(self._outgoing)
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
-        self._nothing = complex(-0.0, -0.0) if dtype.is_complex else -0.0
-        self._missing: set[int] = set()  # from this round
-        self._awaited: set[int] = set()  # from this micro-batch
-        self._sum: torch.Tensor | None = None
-        self._in_flight: list[Any] = []
-        self._senders = 0
+        self._absent = complex(-0.0, -0.0) if dtype.is_complex else -0.0
+        self._round_sums: dict[int, Accumulator] = {}
+        self._in_flight: tuple[Transfer, int] | None = None  # With the slices that it brings.
+        # Room for the step's sum, and the accumulator that fills this rank's slice of it.
+        self._step_sum: tuple[torch.Tensor, Accumulator] | None = None
 
-    @property
-    def is_complete(self) -> bool:
-        return not self._awaited
-
-    def start_step(self) -> None:
-        self._sum, self._senders = None, 0
-
-    def start_round(self) -> None:
-        self._missing = set(range(len(self.parameters)))
-
-    def start_pass(self) -> None:
-        self._awaited = set(range(len(self.parameters)))
-
-    def put(self, slot: int, gradient: torch.Tensor) -> None:
-        self._settle()
-        if slot in self._missing:
-            self._slots[slot].copy_(gradient)
-        else:
-            self._slots[slot].add_(gradient)
-        self._missing.discard(slot)
-        self._awaited.discard(slot)
+    def put(self, index: int, gradient: torch.Tensor) -> None:
+        self._receive()
+        if index not in self._round_sums:
+            self._round_sums[index] = self._make_accumulator(self._outgoing_views[index])
+        self._round_sums[index].add(gradient)
+        self.awaited.discard(index)
 
     def send(self, senders: int) -> None:
         """Start the exchange of a round in which the first `senders` ranks had a micro-batch."""
-        self._settle()
-        size, sending = self._ranks.size, self._ranks.rank < senders
-        for slot in self._missing if sending else ():
-            self._slots[slot].fill_(self._nothing)
-        work = dist.all_to_all_single(
-            _real(self._incoming[: senders * self._slice]),
-            _real(self._outgoing if sending else self._outgoing[:0]),
-            [self._slice] * senders + [0] * (size - senders),
-            [self._slice * sending] * size,
-            self._group,
-            async_op=True,
-        )
-        self._in_flight, self._senders = [work], senders
+        self._receive()
+        round_sums, self._round_sums = self._round_sums, {}
+        if self._rank < senders:
+            outgoing = self._outgoing
+            for index, view in self._outgoing_views.items():
+                if index in round_sums:
+                    round_sums[index].finish()
+                else:
+                    view.fill_(self._absent)
+        else:
+            outgoing = self._outgoing[:0]
+        incoming = self._incoming[: senders * self._width]
+        self._in_flight = self._exchange.scatter(outgoing, incoming, senders), senders
 
     def start_gathering(self) -> None:
         """Finish this rank's slice of the sum, and start fetching the others."""
-        self._settle()
-        assert self._sum is not None
-        whole, size = _real(self._sum), self._ranks.size
-        slices = whole.chunk(size)
-        if self._device_type == "cpu" and size <= _BROADCAST_UP_TO_RANKS:
-            self._in_flight = [
-                dist.broadcast(part, group=self._group, group_src=owner, async_op=True)
-                for owner, part in enumerate(slices)
-            ]
-        else:
-            mine = slices[self._ranks.rank]
-            self._in_flight = [start_all_gather(whole, mine, self._group)]
+        self._receive()
+        assert self._step_sum is not None
+        full, own_slice = self._step_sum
+        own_slice.finish()
+        self._in_flight = self._exchange.gather(full), 0
 
-    def take_sums(self) -> list[torch.Tensor]:
+    def take_sums(self) -> dict[int, torch.Tensor]:
         """Return each parameter's sum, in memory that no later step writes to."""
-        self._settle()
-        total, self._sum = self._sum, None
-        assert total is not None
-        views = (view.detach() for view in self._views(total))  # A view refuses detach_().
-        return list(map(like, self.parameters, views))
+        self._receive()
+        assert self._step_sum is not None
+        (full, _), self._step_sum = self._step_sum, None
+        # Detached, since a view refuses the detach_() of zero_grad(set_to_none=False).
+        views = self._views(full).items()
+        return {i: sharded_like(self.parameters[i], view.detach()) for i, view in views}
 
-    def _settle(self) -> None:
-        """Wait for what is in flight, and add what it brought."""
-        while self._in_flight:
-            self._ranks.wait(_CALL, self._in_flight.pop(), self._device_type)
-        if not self._senders:
+    def _receive(self) -> None:
+        """Wait for the transfer in flight, and add the slices that it brought."""
+        if self._in_flight is None:
             return
-        parts = list(self._incoming.split(self._slice)[: self._senders])  # type: ignore[no-untyped-call]
-        self._senders = 0
-        is_first = self._sum is None
-        if self._sum is None:
-            self._sum = torch.empty_like(self._outgoing)
-        mine = self._sum.narrow(0, self._ranks.rank * self._slice, self._slice)
-        if is_first and len(parts) > 1:
-            torch.add(parts.pop(0), parts.pop(0), out=mine)
-        elif is_first:
-            mine.copy_(parts.pop(0))
-        for part in parts:
-            mine.add_(part)
+        (wait, senders), self._in_flight = self._in_flight, None
+        wait()
+        if senders:
+            if self._step_sum is None:
+                full = torch.empty_like(self._outgoing)
+                own_slice = full.narrow(0, self._rank * self._width, self._width)
+                self._step_sum = full, self._make_accumulator(own_slice)
+            self._step_sum[1].add(*torch.split(self._incoming, self._width)[:senders])
 
-    def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        return [flat.as_strided(*place) for place in self._places]
+    def _views(self, flat: torch.Tensor) -> dict[int, torch.Tensor]:
+        return {index: flat.as_strided(*each) for index, each in self._geometry.items()}
 
 
 def _gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
-    """Return the layout that autograd gives a gradient. The bits of its norm depend on it."""
+    """Return the strides that autograd gives a gradient. The bits of its norm depend on them."""
     if torch.empty_like(parameter, device="meta").stride() == parameter.stride():
         return parameter.stride()
     return torch.empty(parameter.shape, device="meta").stride()
-
-
-def _real(flat: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(flat) if flat.is_complex() else flat
 
 
 def _round_up(number: int, unit: int) -> int:

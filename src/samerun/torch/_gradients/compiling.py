@@ -10,51 +10,54 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
-from samerun._compat import torch as compat
+from samerun._compat.torch import dynamo
 from samerun._samples.batches import map_leaves
 
-# torch's own limit of 8 counts on dynamic shapes. Training and evaluation share this one.
-_MOST_SHAPES = 64
-_MOST_REPEATS = (
-    16  # steps. Some are usual, as when the loss resizes its images to one of ten sizes.
-)
+# torch's own limit of 8 assumes dynamic shapes. Training and evaluation share this one.
+_MAX_SHAPES = 64
+# Steps that compile again for a known shape. A few are usual, as when the loss function resizes its
+# images to one of ten sizes.
+_MAX_REPEATS = 16
 
-_has_given_up = False
+_allows_dynamic_shapes = False
 
 
 def prepare() -> None:
-    global _has_given_up
-    _has_given_up = False
-    compat.allow_compilations(_MOST_SHAPES)
+    """Call at the start of each `Run`."""
+    global _allows_dynamic_shapes
+    _allows_dynamic_shapes = False
+    dynamo.allow_compilations(_MAX_SHAPES)
 
 
 def one_kernel_for_each_shape() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if _has_given_up else compat.static_shapes(_too_many_shapes)
+    if _allows_dynamic_shapes:
+        return contextlib.nullcontext()
+    return dynamo.static_shapes(_too_many_shapes)
 
 
 class Recompilations:
     """Notices code that is compiled again and again for batches whose shapes are not new.
 
-    The switch that keeps shapes apart also makes a constant of every Python number.
+    With static shapes, each new value of a Python number causes that. So it then gives them up.
     """
 
     def __init__(self) -> None:
-        self._first_steps: dict[tuple[object, ...], int | None] = {}
+        self._first_steps: dict[tuple[object, ...], int | None] = {}  # By the batch's shapes.
         self._repeats: set[int | None] = set()
 
-    def note(self, step: int | None, batch: Any) -> None:
-        """Call when this micro-batch has been compiled for."""
-        global _has_given_up
+    def note(self, step: int | None, batch: object) -> None:
+        """Call when the loss function has compiled something for this micro-batch."""
+        global _allows_dynamic_shapes
         shapes: list[object] = []
         map_leaves(lambda leaf: shapes.append(getattr(leaf, "shape", None)), batch)
         if self._first_steps.setdefault(tuple(shapes), step) != step:
             self._repeats.add(step)
-        if len(self._repeats) >= _MOST_REPEATS and not _has_given_up:
-            _has_given_up = True
+        if len(self._repeats) >= _MAX_REPEATS and not _allows_dynamic_shapes:
+            _allows_dynamic_shapes = True
             warnings.warn(
                 "torch.compile compiles the loss again and again for batches of one shape, most "
                 "likely for a Python number that changes, such as the step. From now on it may use "
@@ -64,14 +67,15 @@ class Recompilations:
             )
 
 
-def compiled_nodes(loss: torch.Tensor) -> Iterator[Any]:
+def compiled_nodes(loss: torch.Tensor) -> Iterator[Node]:
     """Yield the parts of a loss's autograd graph that `torch.compile` has made."""
     pending, seen = [loss.grad_fn], set()
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-            if compat.is_compiled_node(node):
+            if dynamo.is_compiled_node(node):
                 yield node
 
 

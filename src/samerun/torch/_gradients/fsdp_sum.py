@@ -1,9 +1,9 @@
-"""The ordered sum for parameters under FSDP2.
+"""The reducer for parameters under FSDP2.
 
-FSDP still gathers and frees the parameters. But when it is done with a group of them, their whole
-gradients are taken before it can reduce them. An all-to-all sends each rank its shard of them, and
-that rank adds the shards in micro-batch order. Every exchange of a group has one layout, whichever
-gradients a micro-batch has: an absent one travels as -0.0. One exchange at a time is in flight.
+FSDP still gathers and frees the parameters. But when it is done with a group of them, their full
+gradients are taken before it can reduce them. The exchange sends each rank its shard of them, and
+that rank adds the shards. Every transfer of a group has the same shape, whichever gradients a
+micro-batch has: an absent one travels as -0.0. One transfer at a time is in flight.
 
 `set_custom_reduce_scatter` would not do: it is not told which parameters a buffer holds, and is not
 called on one rank. So this hooks into FSDP's parameter groups, which are private.
@@ -12,87 +12,75 @@ called on one rank. So this hooks into FSDP's parameter groups, which are privat
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from samerun._compat.torch import FsdpGroup, FsdpParameter
-from samerun.torch._comm.communicator import Ranks
-from samerun.torch._gradients.ordered_sum import twice_error
-from samerun.torch._tensors.shards import like, local
+from samerun._compat.torch.fsdp import FsdpGroup, FsdpParameter
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._gradients.capture import second_gradient_error
+from samerun.torch._gradients.reducer import Accumulator, Summation, Transfer
+from samerun.torch._tensors.shards import local, sharded_like
 
 
 class _Member(NamedTuple):
-    number: int
+    number: int  # Among the reducer's parameters.
     name: str
     fsdp: FsdpParameter
-    start: int  # in each rank's row of the group's buffer
-    width: int
+    start: int  # In each rank's row of the group's buffer.
+    stop: int
 
 
-class _Group:
+class _GroupSum:
     """The trainable parameters that FSDP gathers together, and this rank's shard of their sum."""
 
-    def __init__(self, members: list[_Member], compute_dtype: torch.dtype | None) -> None:
-        self.compute_dtype = compute_dtype
-        self.members, self.width = members, members[-1].start + members[-1].width
-        self.example = local(members[0].fsdp.sharded)
-        self.held: dict[int, torch.Tensor] = {}  # whole gradients that have not been sent
-        self.total: torch.Tensor | None = None
-
-    def add(self, row: torch.Tensor) -> None:
-        if self.total is None:
-            self.total = row.to(self.example.dtype, copy=True)
-        else:
-            self.total.add_(row)
-
-    def shard(self, member: _Member) -> torch.Tensor:
-        if self.total is None:
-            self.total = self.example.new_full((self.width,), -0.0)
-        shape = local(member.fsdp.sharded).shape
-        return self.total[member.start : member.start + shape.numel()].view(shape)
+    def __init__(self, fsdp: FsdpGroup, members: list[_Member]) -> None:
+        self.fsdp, self.members, self.width = fsdp, members, members[-1].stop
+        self.template = local(members[0].fsdp.sharded)  # It has the sum's dtype and device.
+        self.round_sums: dict[int, Accumulator] = {}  # Of full gradients that have not been sent.
+        self.step_sum: Accumulator | None = None
 
 
-class ShardedSum:
-    """Sums one step's gradients. It has the methods of `OrderedSum`."""
+class FsdpReducer:
+    """A `Reducer` that serves one step."""
 
     def __init__(
         self,
-        groups: list[FsdpGroup],
         parameters: Mapping[str, torch.Tensor],
-        ranks: Ranks,
+        summation: Summation,
+        comm: Communicator,
         per_round: int,
+        groups: list[FsdpGroup],
     ) -> None:
-        self._ranks, self._per_round = ranks, per_round
-        numbers = {id(p): (number, name) for number, (name, p) in enumerate(parameters.items())}
-        self._groups = {
-            group: _Group(members, group.compute_dtype)
-            for group in groups
-            if (members := list(_members(group, numbers)))
-        }
+        self._comm, self._per_round = comm, per_round
+        self._make_accumulator = summation.make_accumulator
+        self._exchange = summation.make_exchange(comm)
+        known = {id(p): (number, name) for number, (name, p) in enumerate(parameters.items())}
+        members = {group: list(_members(group, known)) for group in groups}
+        self._groups = [_GroupSum(group, members[group]) for group in groups if members[group]]
         self._senders, self._is_real = 0, False
-        self._arrived: set[int] = set()
-        self._in_flight: tuple[Any, _Group, torch.Tensor] | None = None
+        self._arrived: set[int] = set()  # In this pass.
+        self._in_flight: tuple[Transfer, _GroupSum, torch.Tensor] | None = None
         self.present = 0
 
     def start_step(self) -> None:
-        for group in self._groups.values():
+        for group in self._groups:
             for member in group.members:
-                if member.fsdp.whole is not None:  # A backward pass that failed may have left one.
-                    member.fsdp.whole.grad = None
+                if member.fsdp.unsharded is not None:  # A failed pass may have left a gradient.
+                    member.fsdp.unsharded.grad = None
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
         self._senders = senders
         with ExitStack() as stack:
-            for theirs, ours in self._groups.items():
-                stack.enter_context(theirs.after_backward(functools.partial(self._after, ours)))
+            for group in self._groups:
+                hook = functools.partial(self._after_backward, group)
+                stack.enter_context(group.fsdp.after_backward(hook))
             yield
-        for group in self._groups.values():
-            _check_none_went_astray(group)
+        for group in self._groups:
+            _check_all_were_captured(group)
             if self._per_round > 1:
                 self._send(group)
 
@@ -100,91 +88,99 @@ class ShardedSum:
         self._is_real, self._arrived = is_real, set()
 
     def finish_step(self, present: int) -> None:
-        self._settle()
-        for group in self._groups.values():
-            for member in group.members:
-                if present >> member.number & 1:
-                    parameter = member.fsdp.sharded
-                    parameter.grad = like(parameter, group.shard(member))
-
-    def _after(self, group: _Group, reshard: Any) -> None:
-        for member in group.members:
-            if (whole := member.fsdp.whole) is None or whole.grad is None:
+        self._receive()
+        for group in self._groups:
+            members = [member for member in group.members if present >> member.number & 1]
+            if not members:
                 continue
-            gradient, whole.grad = member.fsdp.whole_gradient(), None
-            if member.number in self._arrived:
-                raise twice_error(member.name)
-            self._arrived.add(member.number)
-            if self._is_real:
-                self._hold(group, member, gradient)
-        gradient = None
-        reshard()
+            if group.step_sum is None:
+                total = group.template.new_full((group.width,), -0.0)
+            else:
+                total = group.step_sum.finish()
+            for member in members:
+                parameter = member.fsdp.sharded
+                shape = local(parameter).shape
+                shard = total[member.start : member.start + shape.numel()].view(shape)
+                parameter.grad = sharded_like(parameter, shard)
+
+    def _after_backward(self, group: _GroupSum, post_backward: Callable[[], None]) -> None:
+        for member in group.members:
+            self._capture(group, member)
+        post_backward()  # It finds no gradient to reduce, and only frees the parameters.
         if self._per_round == 1:
             self._send(group)
 
-    def _hold(self, group: _Group, member: _Member, gradient: torch.Tensor) -> None:
-        self.present |= 1 << member.number
-        if member.number in group.held:
-            group.held[member.number].add_(gradient)
-        else:
-            is_added_to = self._per_round > 1
-            dtype = group.example.dtype if is_added_to else gradient.dtype
-            group.held[member.number] = gradient.to(dtype, copy=is_added_to)
-
-    def _send(self, group: _Group) -> None:
-        self._settle()
-        size, senders, width = self._ranks.size, self._senders, group.width
-        is_sending = self._ranks.rank < senders
-        # Under mixed precision a gradient travels in its own narrow type, and is added in the wide.
-        narrow = group.compute_dtype if self._per_round == 1 else None
-        outgoing = group.example.new_empty((size * is_sending, width), dtype=narrow)
-        for member in group.members if is_sending else ():
-            rows = outgoing[:, member.start : member.start + member.width]
-            if (gradient := group.held.pop(member.number, None)) is None:
-                rows.fill_(-0.0)
-            else:
-                _cut_into(rows, gradient, member.fsdp.axis)
-        if size == 1:
-            group.add(outgoing[0])
+    def _capture(self, group: _GroupSum, member: _Member) -> None:
+        unsharded = member.fsdp.unsharded
+        if unsharded is None or unsharded.grad is None:
             return
-        incoming = outgoing.new_empty((senders, width))
-        work = dist.all_to_all_single(
-            incoming.view(-1),
-            outgoing.view(-1),
-            [width] * senders + [0] * (size - senders),
-            [width * is_sending] * size,
-            self._ranks.group_for(outgoing.device),
-            async_op=True,
-        )
-        self._in_flight = work, group, incoming
+        gradient, unsharded.grad = member.fsdp.unsharded_gradient(), None
+        if member.number in self._arrived:
+            raise second_gradient_error(member.name)
+        self._arrived.add(member.number)
+        if not self._is_real:
+            return
+        self.present |= 1 << member.number
+        if member.number not in group.round_sums:
+            out = None  # A round's only gradient is sent as it is.
+            if self._per_round > 1:
+                out = torch.empty_like(gradient, dtype=group.template.dtype)
+            group.round_sums[member.number] = self._make_accumulator(out)
+        group.round_sums[member.number].add(gradient)
 
-    def _settle(self) -> None:
+    def _send(self, group: _GroupSum) -> None:
+        self._receive()
+        # Under mixed precision a gradient travels in its own narrow dtype and is added in the wide.
+        dtype = group.fsdp.compute_dtype if self._per_round == 1 else None
+        if self._comm.rank < self._senders:
+            outgoing = group.template.new_empty((self._comm.size, group.width), dtype=dtype)
+            for member in group.members:
+                rows = outgoing[:, member.start : member.stop]
+                if member.number in group.round_sums:
+                    _cut_into(rows, group.round_sums.pop(member.number).finish(), member.fsdp.axis)
+                else:
+                    rows.fill_(-0.0)
+        else:
+            outgoing = group.template.new_empty(0, dtype=dtype)
+        if self._comm.size == 1:
+            self._add(group, outgoing)
+            return
+        incoming = outgoing.new_empty((self._senders, group.width))
+        transfer = self._exchange.scatter(outgoing.view(-1), incoming.view(-1), self._senders)
+        self._in_flight = transfer, group, incoming
+
+    def _receive(self) -> None:
         if self._in_flight is not None:
-            (work, group, incoming), self._in_flight = self._in_flight, None
-            self._ranks.wait("Run.backward", work, incoming.device.type)
-            for row in incoming:
-                group.add(row)
+            (wait, group, incoming), self._in_flight = self._in_flight, None
+            wait()
+            self._add(group, incoming)
+
+    def _add(self, group: _GroupSum, rows: torch.Tensor) -> None:
+        if group.step_sum is None:
+            group.step_sum = self._make_accumulator(group.template.new_empty(group.width))
+        group.step_sum.add(*rows.unbind())
 
 
-def _members(group: FsdpGroup, numbers: dict[int, tuple[int, str]]) -> Iterator[_Member]:
+def _members(group: FsdpGroup, known: Mapping[int, tuple[int, str]]) -> Iterator[_Member]:
+    """Yield the parameters of a group whose `id` is `known`, with its number and name."""
     start = 0
     for fsdp in group.parameters:
-        if (known := numbers.get(id(fsdp.sharded))) is not None:
-            width = fsdp.shard_size
-            yield _Member(known[0], known[1], fsdp, start, width)
-            start += width
+        if id(fsdp.sharded) in known:
+            number, name = known[id(fsdp.sharded)]
+            yield _Member(number, name, fsdp, start, start + fsdp.shard_size)
+            start += fsdp.shard_size
 
 
-def _check_none_went_astray(group: _Group) -> None:
+def _check_all_were_captured(group: _GroupSum) -> None:
     for member in group.members:
-        if any(
-            p is not None and p.grad is not None for p in (member.fsdp.sharded, member.fsdp.whole)
-        ):
-            raise ValueError(
-                f"The parameter {member.name!r} is under fully_shard, but the loss uses it outside "
-                "its module's forward(), where its gradient cannot be summed. Move that use into "
-                "forward(); for a penalty on the weights, use the optimizer's weight_decay."
-            )
+        for parameter in member.fsdp.sharded, member.fsdp.unsharded:
+            if parameter is not None and parameter.grad is not None:
+                raise ValueError(
+                    f"The parameter {member.name!r} is under fully_shard, but the loss uses it "
+                    "outside its module's forward(), where its gradient cannot be summed. Move "
+                    "that use into forward(); for a penalty on the weights, use the optimizer's "
+                    "weight_decay."
+                )
 
 
 def _cut_into(rows: torch.Tensor, gradient: torch.Tensor, axis: int) -> None:

@@ -1,65 +1,44 @@
-"""Keeping ranks in step when a sharded model's passes are collectives themselves.
+"""Keeping ranks in step under FSDP, where every pass of the model runs collectives.
 
-Under FSDP every rank must run as many passes as the busiest, so an idle one runs a spare
-micro-batch and discards the result. And a rank that fails cannot take part in the rest.
+Each rank must run as many passes as the busiest. So an idle rank runs a spare micro-batch, its own
+or one that it has borrowed, and discards the result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
-from samerun._compat.torch import reset_fsdp
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import own_copy
 from samerun.torch._comm.topology import Topology
-from samerun.torch._state.training_state import TrainingState
-
-T = TypeVar("T")
+from samerun.torch._state.sharded import ReportedError
 
 
-class _HeardError(Exception):
-    """Its cause is another rank's failure, of which every rank knows already."""
-
-
-def count_passes(topology: Topology, call: str, own: int) -> int:
-    """Return the most passes that any rank has next. It is for the work of `together`."""
-    try:
-        return max(topology.ranks.gather(call, own))
-    except Exception as error:
-        raise _HeardError from error
-
-
-def spare_batch(topology: Topology, call: str, step: Step) -> MicroBatch | None:
-    """Return a micro-batch for this rank to run when idle, or None if none would wait for it."""
+def spare_micro_batch(topology: Topology, call: str, step: Step) -> MicroBatch | None:
+    """Return a micro-batch for this rank to run when idle, or None if no rank would wait for it."""
     if topology.dp.size == 1:
         return None
-    ranks, own = topology.ranks, next(iter(step.micro_batches), None)
-    have = ranks.gather(call, own is not None)
-    if any(have) and not all(have):
-        lent = ranks.gather(call, own if ranks.rank == have.index(True) else None)
-        own = own or lent[have.index(True)]
-    return own and replace(own, batch=own_copy(own.batch))  # The loss function may edit its batch.
+    comm, spare = topology.comm, next(iter(step.micro_batches), None)
+    has_one = comm.all_gather(call, spare is not None)
+    if any(has_one) and not all(has_one):
+        lender = has_one.index(True)
+        lent = comm.all_gather(call, spare if comm.rank == lender else None)[lender]
+        spare = spare or lent
+    return None if spare is None else fresh_copy(spare)
 
 
-def together(topology: Topology, state: TrainingState, call: str, work: Callable[[], T]) -> list[T]:
-    """Do work that runs the model. Return each data-parallel share's result, or raise on all."""
-    ranks = topology.ranks
-    if not state.is_sharded:
-        return topology.one_for_each_share(ranks.each(call, work))
+def fresh_copy(micro: MicroBatch) -> MicroBatch:
+    """Copy a micro-batch that will be used again, since the user's function may edit it."""
+    return replace(micro, batch=own_copy(micro.batch))
+
+
+def padded_with_spares(topology: Topology, call: str, step: Step) -> list[MicroBatch]:
+    """Add spares to a step's micro-batches until all ranks have as many. Call it in `run_model`."""
+    own = step.micro_batches
     try:
-        try:
-            result = work()
-        except _HeardError as heard:
-            raise heard.__cause__ or heard from None
-        except Exception as error:
-            with topology.failing():
-                ranks.gather(call, None, error)
-            raise
-        return topology.one_for_each_share(ranks.gather(call, result))
-    except Exception:
-        if not ranks.all_have_failed:
-            topology.cut_off()  # Some collective lacks a rank, and would hold up the exit.
-        reset_fsdp(state.modules().values())
-        raise
+        most = max(topology.comm.all_gather(call, len(own)))
+    except Exception as error:
+        raise ReportedError from error
+    if (spare := spare_micro_batch(topology, call, step)) is None:
+        return own
+    return own + [fresh_copy(spare) for _ in range(most - len(own))]

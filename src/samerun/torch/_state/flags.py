@@ -1,50 +1,71 @@
-"""The flags that no `state_dict` holds: which parameters are frozen, and which modules train.
+"""The flags that no `state_dict` holds: `requires_grad` of parameters, and `training` of modules.
 
 A loop that unfreezes a layer in step 100 does not pass that step again after a resume at 150. So a
-checkpoint records the flags that a loop's body has changed, and a resume sets them. The others stay
-the script's to choose. So do those that it sets between two loops, but a resumed script that does
-not come to set them again gets a warning.
+checkpoint records the flags that a loop's body has changed, and a resume sets them. The script
+keeps control of all others. That includes those which it sets between two loops, but a resumed
+script that does not set them again gets a warning.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from samerun.torch._state.training_state import TrainingState
 
 
 class Flags:
+    """Follows the flags through a run. A flag is named as in `head.weight.requires_grad`."""
+
     def __init__(self, state: TrainingState) -> None:
         self._state = state
-        self._constructed = self._at_start = self._at_end = self._now()
+        self._at_construction = self._after_last_loop = self._values()
+        self._set_by_script = self._at_construction  # The flags without the changes in loop bodies.
         self._trains_in_eval_mode = False
-        self._in_body: Mapping[str, bool] = {}  # a checkpoint's
-        self._awaited: Mapping[str, bool] = {}  # a checkpoint's, until the script has set them
+        self._saved_in_body: Mapping[str, bool] = {}
+        self._still_to_set: Mapping[str, bool] = {}  # What the saved run had set between loops.
 
-    def load(self, manifest: Mapping[str, Any]) -> None:
-        self._in_body = manifest.get("flags", {})
-        self._awaited = manifest.get("flags_between_loops", {})
-
-    def record(self, *, is_loops_end: bool) -> dict[str, dict[str, bool]]:
-        """Return the keys for a checkpoint's manifest."""
-        between = {
+    def changes(self, *, is_loops_end: bool) -> tuple[dict[str, bool], dict[str, bool]]:
+        """Return the flags that were changed in a loop's body, and those changed between loops."""
+        # A model that has gone into eval mode since the last backward is only being validated.
+        with_modes = self._state.model.training or self._trains_in_eval_mode
+        in_body = {
             name: flag
-            for name, flag in sorted(self._at_start.items() - self._constructed.items())
+            for name, flag in self._values().items()
+            if flag != self._set_by_script.get(name, flag)
+            and (with_modes or name.endswith("requires_grad"))
+        }
+        between_loops = {
+            name: flag
+            for name, flag in sorted(self._set_by_script.items() - self._at_construction.items())
             # The next loop may well unfreeze what this one had frozen.
             if name.endswith("requires_grad") and (flag or not is_loops_end)
         }
-        return {"flags": self._changed(), "flags_between_loops": between}
+        return in_body, between_loops
+
+    def resume(self, in_body: Mapping[str, bool], between_loops: Mapping[str, bool]) -> None:
+        """Take note of a checkpoint's `changes`."""
+        self._saved_in_body, self._still_to_set = in_body, between_loops
+
+    def restore(self) -> None:
+        """Set the flags that a loop's body had changed before the checkpoint."""
+        for name, (owner, attribute) in self._attributes().items():
+            if name in self._saved_in_body:
+                setattr(owner, attribute, self._saved_in_body[name])
 
     def begin_loop(self) -> None:
-        now = self._now()
-        self._at_start = self._at_start | dict(now.items() - self._at_end.items())
-        self._awaited = {n: flag for n, flag in self._awaited.items() if now.get(n, flag) != flag}
+        now = self._values()
+        changed = dict(now.items() - self._after_last_loop.items())
+        self._set_by_script = self._set_by_script | changed
+        self._still_to_set = {
+            name: flag for name, flag in self._still_to_set.items() if now.get(name, flag) != flag
+        }
 
     def check_before_step(self) -> None:
-        awaited, self._awaited = self._awaited, {}
-        if lost := [f"{n} = {flag}" for n, flag in awaited.items() if n not in self._in_body]:
+        """Warn, once, of flags that the resumed script has not set as the saved run had."""
+        unset, self._still_to_set = self._still_to_set, {}
+        lost = [f"{n} = {flag}" for n, flag in unset.items() if n not in self._saved_in_body]
+        if lost:
             more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
             warnings.warn(
                 f"Before its checkpoint, this run set {lost[0]}{more} between two loops over "
@@ -54,29 +75,18 @@ class Flags:
                 stacklevel=1,
             )
 
-    def end_loop(self) -> None:
-        self._at_end = self._now()
-
     def note_backward(self) -> None:
         self._trains_in_eval_mode = not self._state.model.training
 
-    def _changed(self) -> dict[str, bool]:
-        # A model that has gone into eval mode since the last backward is only being validated.
-        has_modes = self._state.model.training or self._trains_in_eval_mode
-        kinds = ("requires_grad", "training") if has_modes else ("requires_grad",)
-        now = {name: getattr(*at) for name, at in self._places().items() if at[1] in kinds}
-        return {name: flag for name, flag in now.items() if flag != self._at_start.get(name, flag)}
+    def end_loop(self) -> None:
+        self._after_last_loop = self._values()
 
-    def restore(self) -> None:
-        for name, (owner, attribute) in self._places().items():
-            if name in self._in_body:
-                setattr(owner, attribute, self._in_body[name])
+    def _values(self) -> dict[str, bool]:
+        return {name: getattr(owner, key) for name, (owner, key) in self._attributes().items()}
 
-    def _now(self) -> dict[str, bool]:
-        return {name: getattr(*place) for name, place in self._places().items()}
-
-    def _places(self) -> dict[str, tuple[Any, str]]:
-        owners: dict[str, Mapping[str, Any]] = {
+    def _attributes(self) -> dict[str, tuple[object, str]]:
+        """Return the object that has each flag, and the flag's attribute on it."""
+        owners: dict[str, Mapping[str, object]] = {
             "requires_grad": self._state.all_parameters(),
             "training": self._state.modules(),
         }

@@ -1,7 +1,8 @@
 """Telling the user when a setting of the script, such as its learning rate, has no effect.
 
 A resume takes the optimizers' and schedulers' settings from the checkpoint. So a checkpoint records
-those that the script had constructed, and the next script's are compared with them.
+those that the script had constructed, and the next script's are compared with them. A setting is
+kept as text, under a name such as `optimizer.param_groups[0]['lr']`.
 """
 
 from __future__ import annotations
@@ -10,14 +11,14 @@ import numbers
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from samerun._compat import torch as compat
-from samerun._workers.reach import Reach, attributes
+from samerun._compat.torch.core import has_scheduler
+from samerun._workers.object_graph import ObjectGraph, attributes
 from samerun.torch._state import learning_rates
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors import digests
@@ -25,60 +26,58 @@ from samerun.torch._tensors import digests
 _NOT_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "_last_lr", "_step_count"}
 
 
-class _Known(NamedTuple):
+class _EarlierRun(NamedTuple):
     constructed: dict[str, str]
     last_seen: dict[str, str]
 
 
 # An optimizer that an earlier Run of this process has trained no longer shows how it was built.
-_known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+_earlier_runs: weakref.WeakKeyDictionary[Optimizer, _EarlierRun] = weakref.WeakKeyDictionary()
 
 
-class Settings:
-    """Make it before a checkpoint is loaded."""
+class SettingsWatch:
+    """Compares the script's settings with the run's. Make it before a checkpoint is loaded."""
 
     def __init__(self, state: TrainingState) -> None:
         self._state, now = state, _settings_of(state)
-        constructed, last_seen = _known.get(state.optimizer, (now, now))
+        constructed, last_seen = _earlier_runs.get(state.optimizer, (now, now))
         self._script = {
             name: constructed.get(name, value) if last_seen.get(name) == value else value
             for name, value in now.items()
         }
         self.record = self._script
-        """What checkpoints store. A change that had no effect stays out, to be told again."""
-        self.knows_no_past = False
-        """Whether the checkpoint records no settings. It then resumes with no advice."""
-        self._after_run: dict[str, Any] = {}  # a copy of each scheduler
-        self._loaded: dict[str, str] | None = None
-        self._doubtful: dict[str, tuple[str, str | None]] = {}
-        self._unsaved: set[str] = set()
+        """What checkpoints store. An ignored change stays out, so the next resume warns again."""
+        self.checkpoint_lacks_settings = False
+        """Whether the checkpoint has no such record. Unsaved schedulers then get no warning."""
+        self._scheduler_copies: dict[str, LRScheduler | None] = {}  # As `Run(...)` left them.
+        self._after_construction: dict[str, str] | None = None
+        # Changes to judge after the first step, each with the recorded and the loaded value.
+        self._undecided: dict[str, tuple[str, str | None]] = {}
+        self._warned_optimizers: set[str] = set()
 
     def check_resume(self, recorded: Mapping[str, str]) -> None:
         """Warn of what the script has changed, and the loaded checkpoint has overwritten."""
-        loaded = _settings_of(self._state)
-        changed = {
-            name: (recorded[name], loaded.get(name))
-            for name, value in self._script.items()
-            if name in recorded and value not in (recorded[name], loaded.get(name))
-        }
-        # Where the loop has set a value by hand before, it may now set the script's new one.
-        self._doubtful = {
-            name: (old, now)
-            for name, (old, now) in changed.items()
-            if old != now and ".param_groups[" in name
-        }
-        self._warn_of({n: old for n, (old, _) in changed.items() if n not in self._doubtful})
+        loaded, ignored = _settings_of(self._state), {}
+        for name, value in self._script.items():
+            if name not in recorded or value in (recorded[name], loaded.get(name)):
+                continue
+            if ".param_groups[" in name and recorded[name] != loaded.get(name):
+                # The loop has set this value by hand before, and may now set the script's new one.
+                self._undecided[name] = recorded[name], loaded.get(name)
+            else:
+                ignored[name] = recorded[name]
+        self._warn_of(ignored)
 
     def check_after_step(self) -> None:
-        if self._doubtful:
-            doubtful, self._doubtful, now = self._doubtful, {}, _settings_of(self._state)
-            self._warn_of(
-                {
-                    name: old
-                    for name, (old, kept) in doubtful.items()
-                    if _goes_on_from(kept, now.get(name), old, self._script[name])
-                }
-            )
+        if not self._undecided:
+            return
+        undecided, self._undecided, now = self._undecided, {}, _settings_of(self._state)
+        ignored = {
+            name: old
+            for name, (old, loaded) in undecided.items()
+            if _follows_checkpoint(loaded, now.get(name), old, self._script[name])
+        }
+        self._warn_of(ignored)
 
     def _warn_of(self, ignored: dict[str, str]) -> None:
         if not ignored:
@@ -97,13 +96,15 @@ class Settings:
         )
 
     def check_schedulers_are_saved(self) -> None:
+        if self.checkpoint_lacks_settings:
+            return
         plain = torch.nn.Module | Optimizer | torch.amp.GradScaler
         others = [extra for extra in self._state.extras.values() if not isinstance(extra, plain)]
         for name, optimizer in self._state.optimizers():
-            if self.knows_no_past or name in self._unsaved or not compat.has_scheduler(optimizer):
+            if name in self._warned_optimizers or not has_scheduler(optimizer):
                 continue
             if not any(_may_save_the_scheduler(extra, optimizer) for extra in others):
-                self._unsaved.add(name)
+                self._warned_optimizers.add(name)
                 warnings.warn(
                     f"The {name} has a learning rate scheduler that is not in extras. It is not "
                     "saved, so a resumed run would start its schedule over. Pass "
@@ -112,45 +113,49 @@ class Settings:
                 )
 
     def note_run_is_made(self) -> None:
-        self._loaded = self.remember() | _rates_of(self._state)
-        self._after_run = {
-            name: learning_rates.twin(each) for name, each in self._schedulers().items()
+        self._after_construction = self.remember() | _rates_of(self._state)
+        self._scheduler_copies = {
+            name: learning_rates.detached_copy(each) for name, each in self._schedulers().items()
         }
 
     def check_before_first_loop(self, steps: int) -> bool:
         """Warn of a rate set by hand that a scheduler will overwrite. Say if anything was set."""
-        after_run, self._after_run = self._after_run, {}
-        for name, before in after_run.items():
-            learning_rates.check_it_lasts(name, self._state.extras[name], before, steps)
-        loaded, self._loaded = self._loaded, None
-        return loaded is not None and loaded != _settings_of(self._state) | _rates_of(self._state)
+        copies, self._scheduler_copies = self._scheduler_copies, {}
+        for name, scheduler in self._schedulers().items():
+            if (copy := copies.get(name)) is not None:
+                learning_rates.check_change_lasts(name, scheduler, copy, steps)
+        before, self._after_construction = self._after_construction, None
+        return before is not None and before != _settings_of(self._state) | _rates_of(self._state)
 
-    def _schedulers(self) -> dict[str, Any]:
+    def _schedulers(self) -> dict[str, LRScheduler]:
         return {n: each for n, each in self._state.extras.items() if isinstance(each, LRScheduler)}
 
     def remember(self) -> dict[str, str]:
         """Note the settings as the run leaves them, so that a later change by hand shows."""
-        _known[self._state.optimizer] = known = _Known(self._script, _settings_of(self._state))
-        return known.last_seen
+        now = _settings_of(self._state)
+        _earlier_runs[self._state.optimizer] = _EarlierRun(self._script, now)
+        return now
 
 
-def _goes_on_from(kept: str | None, now: str | None, old: str, new: str) -> bool:
-    """Tell whether a value follows the checkpoint's, and not the script's change from old to new.
+def _follows_checkpoint(loaded: str | None, now: str | None, old: str, new: str) -> bool:
+    """Say whether a value has stayed near the loaded one, ignoring the script's change.
 
-    >>> _goes_on_from("0.5", "0.49", "1", "2"), _goes_on_from("0.5", "0.98", "1", "2")
-    (True, False)
+    >>> _follows_checkpoint("0.5", "0.49", old="1", new="2")
+    True
+    >>> _follows_checkpoint("0.5", "0.98", old="1", new="2")
+    False
     """
     try:
-        moved = float(now or "") / float(kept or "")
+        moved = float(now or "") / float(loaded or "")
         return abs(moved - 1) < 0.1 * abs(float(new) / float(old) - 1)
     except (ValueError, ZeroDivisionError):
-        return now == kept
+        return now == loaded
 
 
-def _may_save_the_scheduler(extra: Any, optimizer: Optimizer) -> bool:
+def _may_save_the_scheduler(extra: object, optimizer: Optimizer) -> bool:
     if isinstance(extra, LRScheduler) and hasattr(extra, "optimizer"):
         return extra.optimizer is optimizer
-    return any(each is optimizer for _, each in Reach(extra).found)
+    return any(each is optimizer for _, each in ObjectGraph(extra).objects)
 
 
 def _rates_of(state: TrainingState) -> dict[str, str]:
@@ -165,7 +170,7 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
     for name, optimizer in state.optimizers():
         for number, group in enumerate(optimizer.param_groups):
             group = dict(group)
-            # The script's rate, and not the schedule's share of it.
+            # The rate that the script gave, and not the one that a scheduler has made of it.
             group["lr"] = group.pop("initial_lr", group.get("lr"))
             found.update(_leaves(f"{name}.param_groups[{number}]", group))
     for name, extra in state.extras.items():
@@ -174,23 +179,24 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
     return found
 
 
-def _acts_as_a_scheduler(extra: Any) -> bool:
-    """Tell one that is written by hand, or timm's: it holds an optimizer, and steps."""
+def _acts_as_a_scheduler(extra: object) -> bool:
+    """Recognize a hand-written scheduler, or timm's: it holds an optimizer, and has `step`."""
     holds_one = any(isinstance(each, Optimizer) for each in attributes(extra).values())
     return holds_one and callable(getattr(extra, "step", 0)) and not isinstance(extra, Optimizer)
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, str]]:
+def _leaves(path: str, value: object) -> Iterator[tuple[str, str]]:
     if (text := _as_text(value)) is not None:
         yield path, text
     elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        children = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in children:
             if key not in _NOT_SETTINGS:
                 yield from _leaves(f"{path}[{key!r}]", item)
 
 
-def _as_text(value: Any) -> str | None:
-    """Return one text for equal settings, however they are typed, or None if it is not one.
+def _as_text(value: object) -> str | None:
+    """Return the same text for equal settings of any type, or None for what is no setting.
 
     >>> _as_text(1.0), _as_text((0.9, torch.tensor(2))), _as_text({30: 1}), _as_text(print)
     ('1', '[0.9, 2]', '[[30, 1]]', None)
@@ -203,7 +209,10 @@ def _as_text(value: Any) -> str | None:
         return repr(float(value)).removesuffix(".0")
     if isinstance(value, Mapping) and all(isinstance(key, int) for key in value):
         value = sorted(value.items())  # MultiStepLR's milestones
-    if isinstance(value, list | tuple) and None not in (texts := list(map(_as_text, value))):
-        text = f"[{', '.join(map(str, texts))}]"
-        return text if len(text) < 200 else f"a list with the digest {digests.of_value(text)}"
-    return None
+    if not isinstance(value, list | tuple):
+        return None
+    texts = [_as_text(item) for item in value]
+    if None in texts:
+        return None
+    text = f"[{', '.join(map(str, texts))}]"
+    return text if len(text) < 200 else f"a list with the digest {digests.of_value(text)}"

@@ -4,56 +4,90 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, TypedDict
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from samerun._compat.torch import fsdp_modules, uncompiled
+from samerun._compat.torch.core import buffers_in, non_persistent_buffers
+from samerun._compat.torch.dynamo import uncompiled
+from samerun._compat.torch.fsdp import fsdp_modules
 from samerun._errors import ResumeError
-from samerun._samples.batches import map_leaves
 from samerun._samples.global_rng import loaded_generators
-from samerun.torch._state.zero1 import Owners, parameters_of
-from samerun.torch._tensors import digests as _digests
-from samerun.torch._tensors.serialize import is_plain_tensor
-from samerun.torch._tensors.shards import is_split, local
+from samerun.torch._tensors.plain import overwrite
+from samerun.torch._tensors.shards import is_dtensor
+
+GeneratorStates = dict[str, object]
+"""The states of the global generators, by library or device type."""
+
+_BuffersByModule = dict[tuple[str, str], torch.Tensor | None]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class CapturedState(TypedDict):
+    model: dict[str, object]
+    optimizer: dict[str, Any]
+    extras: dict[str, object]
+    parameters: dict[str, torch.Tensor]
+    """Those that an optimizer holds and the model does not."""
+    gradients: dict[str, torch.Tensor]
+    """A loop that zeroes its gradients in place, or not in every step, goes on from them."""
+
+
+class SavedState(CapturedState):
+    """What a checkpoint holds. These keys are a stored format."""
+
+    outline: dict[str, str]
+    generators: GeneratorStates
 
 
 class TrainingState:
     """The user's objects, seen as one state."""
 
-    def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Any]) -> None:
+    def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Stateful]) -> None:
         self.model, self.optimizer = uncompiled(model), optimizer
         self.extras = {name: uncompiled(extra) for name, extra in extras.items()}
-        self._gathering = fsdp_modules(self.modules().values())
-        self.is_sharded = any(map(is_split, self.all_parameters().values()))
-        """Whether the model's passes and its state dict involve other ranks."""
-        self.owners: Owners | None = None
-        """Set if the optimizer's state is shared out by whole parameters."""
+        self._fsdp_modules = fsdp_modules(self.modules().values())
 
-    @property
-    def is_spread(self) -> bool:
-        """Whether no rank has all of the state."""
-        return self.is_sharded or self.owners is not None
+    def has_dtensors(self) -> bool:
+        return any(map(is_dtensor, self.all_parameters().values()))
 
     @property
     def device(self) -> torch.device:
         return next(iter(self.parameters().values())).device
 
+    def extra_modules(self) -> dict[str, Module]:
+        """Return the extras that are modules, such as a teacher, by their names in a checkpoint."""
+        return {f"extras.{name}": e for name, e in self.extras.items() if isinstance(e, Module)}
+
     def modules(self) -> dict[str, Module]:
-        """Return the modules of the model, and of extras such as a teacher, each once."""
+        """Return all submodules of the model and of the extras, each once."""
         seen: set[Module] = set()
         found = dict(self.model.named_modules(seen))
-        for name, extra in self.extras.items():
-            if isinstance(extra, Module):
-                found.update(extra.named_modules(seen, f"extras.{name}"))
+        for prefix, extra in self.extra_modules().items():
+            found.update(extra.named_modules(seen, prefix))
         return found
+
+    def optimizers(self) -> Iterator[tuple[str, Optimizer]]:
+        yield "optimizer", self.optimizer
+        for name, extra in self.extras.items():
+            if isinstance(extra, Optimizer):
+                yield f"extras.{name}", extra
+
+    def reshard(self) -> None:
+        """Free the parameters that FSDP has gathered, as a forward pass alone leaves them."""
+        for module in self._fsdp_modules:
+            module.reshard()
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """Return the model's parameters, then any others that an optimizer holds."""
-        for module in self._gathering:  # A forward pass alone leaves whole ones in their place.
-            module.reshard()
+        self.reshard()
         found: dict[str, torch.Tensor] = dict(self.model.named_parameters())
         seen = set(map(id, found.values()))
         for name, optimizer in self.optimizers():
@@ -64,14 +98,13 @@ class TrainingState:
         return found
 
     def all_parameters(self) -> dict[str, torch.Tensor]:
-        """Return those of the extras too, which no optimizer may hold."""
+        """Return `parameters`, and those of the extras even if no optimizer holds them."""
         found = self.parameters()
-        for name, extra in self.extras.items():
-            if isinstance(extra, Module):
-                found.update(extra.named_parameters(f"extras.{name}"))
+        for prefix, extra in self.extra_modules().items():
+            found.update(extra.named_parameters(prefix))
         return found
 
-    def wake_scalers(self) -> None:
+    def init_scalers(self) -> None:
         """Set up what a GradScaler would on its first loss, which an idle rank never computes."""
         for extra in self.extras.values():
             if isinstance(extra, torch.amp.GradScaler):
@@ -89,12 +122,11 @@ class TrainingState:
         outline["the optimizer"] = type(self.optimizer).__name__
         for number, group in enumerate(self.optimizer.param_groups):
             for index, parameter in enumerate(group["params"]):
-                outline[f"parameter {index} of the optimizer's group {number}"] = names[
-                    id(parameter)
-                ]
+                position = f"parameter {index} of the optimizer's group {number}"
+                outline[position] = names[id(parameter)]
         return outline | {f"extras[{name!r}]": "present" for name in self.extras}
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> CapturedState:
         """Return the state. It shares its tensors with the live objects."""
         parameters = self.parameters()
         in_model = set(map(id, self.model.parameters()))
@@ -103,11 +135,14 @@ class TrainingState:
             "optimizer": self.optimizer.state_dict(),
             "extras": {name: extra.state_dict() for name, extra in self.extras.items()},
             "parameters": {n: p.detach() for n, p in parameters.items() if id(p) not in in_model},
-            # A loop that zeroes its gradients in place, or not at every step, goes on from them.
             "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None},
         }
 
-    def apply(self, state: Mapping[str, Any]) -> None:
+    def for_checkpoint(self) -> SavedState:
+        captured, outline = self.capture(), self.outline()
+        return {**captured, "outline": outline, "generators": capture_generators(self.device)}
+
+    def apply(self, state: CapturedState) -> None:
         self.model.load_state_dict(state["model"])
         _load(self.optimizer, state["optimizer"])
         for name, extra in self.extras.items():
@@ -124,24 +159,32 @@ class TrainingState:
             gradient = state["gradients"].get(name)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
-    def digests(self) -> dict[str, str]:
-        """Return a quick digest of each part that a loop's own code might change."""
+    def named_parts(self) -> dict[str, object]:
+        """Return each part that a script's own code might change, by its name in a warning."""
         groups = [{**group, "params": None} for group in self.optimizer.param_groups]
-        parts = {"the model": self.model.state_dict(), "the optimizer": groups}
-        parts |= {f"extras[{name!r}]": extra.state_dict() for name, extra in self.extras.items()}
-        return {name: _digests.of_value(self._own(part)) for name, part in parts.items()}
+        extras = {f"extras[{name!r}]": extra.state_dict() for name, extra in self.extras.items()}
+        return {"the model": self.model.state_dict(), "the optimizer": groups, **extras}
 
-    def _own(self, part: Any) -> Any:
-        return map_leaves(local, part) if self.is_sharded else part
+    def non_persistent_buffers(self) -> _BuffersByModule:
+        """Return the buffers that no `state_dict` holds, by their module's name and their own."""
+        return {
+            (prefix, key): buffers_in(module).get(key)
+            for prefix, module in self.modules().items()
+            for key in sorted(non_persistent_buffers(module))
+        }
 
-    def optimizers(self) -> Iterator[tuple[str, Optimizer]]:
-        yield "optimizer", self.optimizer
-        for name, extra in self.extras.items():
-            if isinstance(extra, Optimizer):
-                yield f"extras.{name}", extra
+    def set_non_persistent_buffers(self, values: _BuffersByModule) -> None:
+        modules = self.modules()
+        for (prefix, key), value in values.items():
+            buffers = buffers_in(modules[prefix])
+            buffers[key] = overwrite(buffers.get(key), value)
 
 
-def capture_generators(device: torch.device) -> dict[str, Any]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def capture_generators(device: torch.device) -> GeneratorStates:
     """Return the states of the global generators, the device's included."""
     states = {generator.name: generator.get_state() for generator in loaded_generators()}
     if device.type != "cpu":
@@ -149,41 +192,32 @@ def capture_generators(device: torch.device) -> dict[str, Any]:
     return states
 
 
-def restore_generators(states: Mapping[str, Any], device: torch.device) -> None:
+def restore_generators(states: GeneratorStates, device: torch.device) -> None:
     for generator in loaded_generators():
         generator.set_state(states[generator.name])
     if device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
-def overwritten(old: Any, new: Any) -> Any:
-    """Return `new`, in the memory of `old` if that is a like tensor: the user may hold it."""
-    if not (is_plain_tensor(old) and is_plain_tensor(new)) or 0 in old.stride():
-        return new
-    if (old.shape, old.dtype) != (new.shape, new.dtype):
-        return new
-    old.detach().copy_(new)
-    return old
-
-
-def _load(target: Any, saved: Any) -> None:
+def _load(target: Stateful, saved: Any) -> None:
     if not isinstance(target, Optimizer) or not saved.keys() >= {"state", "param_groups"}:
         target.load_state_dict(saved)
         return
-    # Loading replaces the groups. A loop that sets its learning rate may hold the old ones.
+    # Loading replaces the groups, but a loop that sets its learning rate may hold the old ones.
     groups = target.param_groups
     target.load_state_dict(saved)
     uses = Counter(id(value) for group in groups for value in group.values())
     for group, loaded in zip(groups, target.param_groups, strict=True):
-        own = {key: value for key, value in group.items() if uses[id(value)] == 1}
-        values = {key: overwritten(own.get(key), value) for key, value in loaded.items()}
+        # A tensor that several groups share cannot take a different value for each.
+        unshared = {key: value for key, value in group.items() if uses[id(value)] == 1}
+        values = {key: overwrite(unshared.get(key), value) for key, value in loaded.items()}
         group.clear()
         group.update(values)
     target.param_groups = groups
-    # An optimizer casts what it loads to its parameter's type: fp32 moments of bf16 weights too.
+    # Loading casts to the parameter's dtype, which would round the fp32 moments of bf16 weights.
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     for index, parameter in zip(indices, parameters_of(target), strict=True):
         for key, value in saved["state"].get(index, {}).items():
-            cast = target.state.get(parameter, {}).get(key)
-            if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
-                target.state[parameter][key] = value.to(cast.device)
+            loaded = target.state.get(parameter, {}).get(key)
+            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
+                target.state[parameter][key] = value.to(loaded.device)

@@ -1,85 +1,151 @@
-"""Sharing an optimizer's state out among ranks, and refusing those for which that is inexact.
+"""ZeRO-1, the layout of `shard_optimizer=True`.
 
-Under FSDP an optimizer sees slices of tensors, and under `shard_optimizer` some whole tensors. What
-it then computes cannot be told from its name: a fused kernel rounds the end of a slice differently.
-So a copy of it takes a few steps on small tensors, together and apart, and the bits are compared.
+Every rank holds the whole model and its gradients, but each parameter's optimizer state lives on
+one rank, its owner. The owner updates the parameter and broadcasts it, so a step costs one more
+transfer of the model.
 """
 
 from __future__ import annotations
 
-import copy
-import warnings
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from samerun._compat import torch as compat
-from samerun.torch._comm.communicator import Ranks
-from samerun.torch._tensors.digests import as_bytes
-from samerun.torch._tensors.shards import is_split
+from samerun._compat.torch.core import register_first_step_post_hook
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.topology import Topology
+from samerun.torch._state.layout import Layout, SavedTensors, Snapshot, read_full
+from samerun.torch._state.training_state import (
+    CapturedState,
+    SavedState,
+    TrainingState,
+    parameters_of,
+)
+from samerun.torch._tensors import serialize
+from samerun.torch._tensors.serialize import Packed
 
-_MARK = "_samerun_owners"
-_TRIAL_STEPS, _TRIAL_ROWS = 8, 128
+_ATTRIBUTE = "_samerun_zero1"
+_OPTIMIZER_STATE = re.compile(r"optimizer(?:\..*)?\.state\.(\d+)\.")
 
 
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+class Zero1Layout(Layout):
+    _is_partitioned = True
+
+    def __init__(self, state: TrainingState, topology: Topology) -> None:
+        super().__init__(state, topology)
+        optimizer = state.optimizer
+        self._partition = installed_partition(optimizer) or Zero1Partition(optimizer, topology.dp)
+
+    def snapshot(self, call: str, *, copy: bool) -> Snapshot | None:
+        """Each rank writes its own optimizer state, and rank 0's structure refers to all of it."""
+        structures = self._comm.on_all(call, lambda: self._pack_optimizer_state().structure)
+        others: dict[int, object] = {}
+        for structure in structures[1:]:
+            others |= serialize.unpack_references(structure)["optimizer"]["state"]
+
+        def pack_own() -> Packed:
+            if self._comm.rank > 0:
+                return self._pack_optimizer_state()
+            saved = self.state.for_checkpoint()
+            if others:
+                merged = saved["optimizer"]["state"] | others
+                saved["optimizer"]["state"] = dict(sorted(merged.items()))
+            return serialize.pack(saved)
+
+        return self._snapshot(call, pack_own, copy)
+
+    def _pack_optimizer_state(self) -> Packed:
+        own = {"optimizer": {"state": self.state.optimizer.state_dict()["state"]}}
+        return serialize.pack(own, unnamed=f"other.rank{self._comm.rank}")
+
+    def _writes(self, tensor: torch.Tensor) -> bool:
+        return True  # A rank packs only what no other does.
+
+    def unpack(self, saved: SavedTensors) -> SavedState:
+        def read(name: str) -> torch.Tensor | None:
+            match = _OPTIMIZER_STATE.match(name)
+            if match and not self._partition.owns(int(match[1])):
+                return None
+            return read_full(saved, name)
+
+        return self._unpack(saved, read)
+
+    def apply(self, saved: SavedState) -> None:
+        by_index = saved["optimizer"]["state"].items()
+        saved["optimizer"]["state"] = {i: each for i, each in by_index if self._partition.owns(i)}
+        super().apply(saved)
+
+    def synchronize(self, *, is_resumed: bool) -> None:
+        super().synchronize(is_resumed=is_resumed)
+        self._partition.install()
+
+    def _adopt(self, received: CapturedState) -> None:
+        if installed_partition(self.state.optimizer):
+            # An earlier Run has partitioned it, so rank 0 has only the state of its own parameters.
+            received["optimizer"]["state"] = self.state.optimizer.state_dict()["state"]
+        super()._adopt(received)
 
 
-class Owners:
-    """ZeRO-1: each parameter's state and update belong to one rank, which then sends it to all.
+def installed_partition(optimizer: Optimizer) -> Zero1Partition | None:
+    """Return the partition that a `Run` has installed on this optimizer, if one has."""
+    return getattr(optimizer, _ATTRIBUTE, None)
 
-    Hooks on the user's own optimizer do it, and stay: its state is partial from then on.
+
+class Zero1Partition:
+    """Gives each of an optimizer's parameters an owner, and makes `step` update only its own.
+
+    It works through hooks on the user's optimizer. They stay when the `Run` is gone, since the
+    optimizer's state is partial from then on.
     """
 
-    def __init__(self, optimizer: Optimizer, ranks: Ranks) -> None:
-        self._optimizer, self._ranks = optimizer, ranks
-        self._parameters, loads = parameters_of(optimizer), [0] * ranks.size
+    def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
+        self._optimizer, self._comm = optimizer, comm
+        self._parameters = parameters_of(optimizer)
         self._owners = [0] * len(self._parameters)
+        loads = [0] * comm.size
         for index, parameter in sorted(enumerate(self._parameters), key=lambda p: -p[1].numel()):
-            self._owners[index] = loads.index(min(loads))
-            loads[self._owners[index]] += parameter.numel() * parameter.requires_grad
+            owner = self._owners[index] = loads.index(min(loads))
+            if parameter.requires_grad:
+                loads[owner] += parameter.numel()
         self._gradients: list[torch.Tensor | None] = []
         self._depth = 0  # A step() that calls its base class's runs the hooks twice.
 
-    @staticmethod
-    def of(optimizer: Optimizer) -> Owners | None:
-        """Return those that an earlier `Run` has put in charge."""
-        return getattr(optimizer, _MARK, None)
+    def owns(self, index: int) -> bool:
+        """Say whether this rank owns the parameter with that index in the optimizer."""
+        return index < len(self._owners) and self._owners[index] == self._comm.rank
 
-    def is_mine(self, index: int) -> bool:
-        return index < len(self._owners) and self._owners[index] == self._ranks.rank
-
-    def take_charge(self) -> None:
+    def install(self) -> None:
+        """Drop the state that other ranks own, and hook into `step`."""
         for index, parameter in enumerate(self._parameters):
-            if not self.is_mine(index):
+            if not self.owns(index):
                 self._optimizer.state.pop(parameter, None)
-        if self.of(self._optimizer) is None:
-            setattr(self._optimizer, _MARK, self)
+        if installed_partition(self._optimizer) is None:
+            setattr(self._optimizer, _ATTRIBUTE, self)
             self._optimizer.register_step_pre_hook(self._before_step)
             # The user's own hooks, such as one that averages weights, must find them all updated.
-            compat.register_first_step_post_hook(self._optimizer, self._after_step)
+            register_first_step_post_hook(self._optimizer, self._after_step)
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> None:
         if not self._depth:
-            self._hide_gradients(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+            if any(map(callable, (*args[1:], *kwargs.values()))):
+                raise ValueError(
+                    "With shard_optimizer=True, optimizer.step() cannot take a closure. Call "
+                    "run.backward() first, and then step() with no argument."
+                )
+            self._hide_others_gradients(optimizer)
         self._depth += 1
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
-            self._share_updates()
+            self._broadcast_updates()
 
-    def _hide_gradients(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if has_closure:
-            raise ValueError(
-                "With shard_optimizer=True, optimizer.step() cannot take a closure. Call "
-                "run.backward() first, and then step() with no argument."
-            )
+    def _hide_others_gradients(self, optimizer: Optimizer) -> None:
         if len(parameters_of(optimizer)) != len(self._parameters):
             raise ValueError(
                 "The optimizer has been given more parameters since shard_optimizer=True shared "
@@ -87,128 +153,25 @@ class Owners:
             )
         self._gradients = [parameter.grad for parameter in self._parameters]
         for index, parameter in enumerate(self._parameters):
-            if not self.is_mine(index):
+            if not self.owns(index):
                 parameter.grad = None
 
-    def _share_updates(self) -> None:
-        gradients, self._gradients, sending = self._gradients, [], []
+    def _broadcast_updates(self) -> None:
+        """Give the hidden gradients back, and send each updated parameter from its owner."""
+        gradients, self._gradients, works = self._gradients, [], []
         for parameter, gradient, owner in zip(
             self._parameters, gradients, self._owners, strict=False
         ):
             parameter.grad = gradient
-            if gradient is not None and self._ranks.size > 1 and parameter.numel():
-                # In the order of its memory, whatever its layout, so that nothing is copied.
-                axes = sorted(
-                    range(parameter.ndim), key=parameter.stride().__getitem__, reverse=True
-                )
-                memory = parameter.detach().permute(axes).view(-1).view(torch.uint8)
-                group = self._ranks.group_for(memory.device)
-                sending.append(dist.broadcast(memory, group=group, group_src=owner, async_op=True))
-        for work in sending:
-            self._ranks.wait("optimizer.step", work, self._parameters[0].device.type)
+            if gradient is not None and self._comm.size > 1 and parameter.numel():
+                memory = _bytes_in_memory_order(parameter)
+                group = self._comm.group_for(memory.device)
+                works.append(dist.broadcast(memory, group=group, group_src=owner, async_op=True))
+        for work in works:
+            self._comm.wait("optimizer.step", work, self._parameters[0].device.type)
 
 
-def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
-    """Refuse an optimizer whose result depends on where tensors are cut."""
-    # Tensor parallel cuts in the same places at every data-parallel size, so only using one
-    # slice for another counts there. FSDP's cuts move, and their rounding counts too.
-    # A row is shorter than a vector register, so a kernel treats all of it as a slice's end.
-    if _differs(optimizer, 1 if by_data_parallel else _TRIAL_ROWS // 2, whole=True):
-        raise ValueError(
-            f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
-            "the whole, so with a sharded model its result would depend on the number of ranks. "
-            "Use one that treats each element alike, such as SGD or AdamW on float32 parameters "
-            "without fused=True; or leave the model whole and pass shard_optimizer=True."
-        )
-
-
-def check_takes_mixed_layouts(optimizer: Optimizer) -> None:
-    """Refuse an optimizer that fails on a group whose parameters are not all on one mesh.
-
-    Tensor parallel leaves such groups, and kernels that take a list of tensors may reject them.
-    """
-    for group in optimizer.param_groups:
-        trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
-        # One of each kind. torch lets a plain tensor of one element mix with any mesh.
-        smallest = {
-            (is_split(p) and p.device_mesh, p.dtype, p.numel() > 1): p
-            for p in sorted(trainable, key=torch.numel, reverse=True)
-        }
-        if len({mesh for mesh, *_ in smallest}) < 2:
-            continue
-        chosen = set(map(id, smallest.values()))
-        series = [[torch.ones_like(p)] * 2 for p in trainable if id(p) in chosen]
-        try:
-            _step_a_copy(optimizer, group, series, 1)
-        except Exception as error:
-            raise ValueError(
-                f"The optimizer {_describe(optimizer)} cannot step a group of parameters that are "
-                "not all sharded on the same mesh, as after parallelize_module. Pass it "
-                "foreach=False (on a GPU the default is True) and no fused=True, or give the "
-                "parameters of each mesh, and the plain ones, a group of their own. "
-                f"Its error was: {error}"
-            ) from error
-
-
-def check_takes_some_tensors(optimizer: Optimizer) -> None:
-    """Refuse an optimizer that updates one parameter by what it knows of another."""
-    if _differs(optimizer, _TRIAL_ROWS // 2, whole=False):
-        raise ValueError(
-            f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
-            "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
-            "option out, or use another optimizer."
-        )
-
-
-def _describe(optimizer: Optimizer) -> str:
-    types = sorted({str(p.dtype).removeprefix("torch.") for p in parameters_of(optimizer)})
-    is_fused = any(group.get("fused") for group in optimizer.param_groups)
-    return f"{type(optimizer).__name__} ({'fused, ' * is_fused}on {' and '.join(types)})"
-
-
-def _differs(optimizer: Optimizer, rows: int, *, whole: bool) -> bool:
-    """Compare two optimizers, each with half of the slices, with one for the whole or for all."""
-    draw = torch.Generator().manual_seed(0)
-    shape = 1 + _TRIAL_STEPS, _TRIAL_ROWS, 7
-    drawn = torch.randn(shape, generator=draw, device="cpu")
-    # The last bits of an update show only in a parameter that is not much larger.
-    drawn[0] *= torch.logspace(-9, 0, _TRIAL_ROWS, device="cpu")[:, None]
-    for group in optimizer.param_groups:
-        for dtype, device in {(p.dtype, p.device) for p in group["params"] if p.requires_grad}:
-            values = drawn.to(device, dtype)
-            halves = [torch.split(half, rows, dim=1) for half in values.chunk(2, dim=1)]
-            try:
-                together = _stepped(optimizer, group, [values] if whole else sum(halves, ()))
-                apart = torch.cat([_stepped(optimizer, group, half) for half in halves])
-            except Exception:
-                return True  # It needs a closure, or knows its own parameters by heart.
-            if not torch.equal(as_bytes(together), as_bytes(apart)):
-                return True
-    return False
-
-
-def _stepped(optimizer: Any, group: dict[str, Any], series: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Return parameters after a copy's steps. A series is one's start, and then its gradients."""
-    return torch.cat(_step_a_copy(optimizer, group, series, _TRIAL_STEPS))
-
-
-def _step_a_copy(
-    optimizer: Any, group: dict[str, Any], series: Sequence[Any], steps: int
-) -> list[torch.Tensor]:
-    parameters = [torch.nn.Parameter(each[0].clone()) for each in series]
-    settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
-    if settings.get("lr") is not None:  # A warm-up starts at or near 0, which would hide it all.
-        settings["lr"] += max(0.01 - float(settings["lr"]), 0)
-    trial = object.__new__(type(optimizer))
-    own = {k: v for k, v in vars(optimizer).items() if k != "step"}  # A scheduler has wrapped it.
-    vars(trial).update(own | compat.no_hooks(optimizer), state=defaultdict(dict))
-    trial.param_groups = [{**settings, "params": parameters}]
-    if isinstance(optimizer, torch.optim.Adagrad):  # Older releases make its state in __init__.
-        start = optimizer.defaults["initial_accumulator_value"]
-        trial.state = torch.optim.Adagrad(trial.param_groups, initial_accumulator_value=start).state
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        for number in range(1, 1 + steps):
-            for parameter, each in zip(parameters, series, strict=True):
-                parameter.grad = each[number].clone()
-            trial.step()
-    return [parameter.detach() for parameter in parameters]
+def _bytes_in_memory_order(parameter: torch.Tensor) -> torch.Tensor:
+    """Return a flat view whatever the strides, so that nothing is copied."""
+    axes = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
+    return parameter.detach().permute(axes).view(-1).view(torch.uint8)

@@ -5,28 +5,29 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from samerun.torch._tensors.plain import as_bytes
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_Update = Callable[[Any], None]
+_Update = Callable[[bytes | memoryview], None]
 
 
 def of_model(model: torch.nn.Module) -> str:
-    """Return the SHA-256 of a state dict's names, types, shapes and bits."""
+    """Return the SHA-256 of a state dict's names, dtypes, shapes and bits."""
     digest = hashlib.sha256()
-    _feed(digest.update, model.state_dict())
+    _update_with(digest.update, model.state_dict())
     return digest.hexdigest()
 
 
-def of_value(value: Any) -> str:
+def of_value(value: object) -> str:
     """Return a quick digest of a tree of arrays, numbers and text. Other leaves count by type."""
     digest = xxhash.xxh3_64()
-    _feed(digest.update, value)
+    _update_with(digest.update, value)
     return digest.hexdigest()
 
 
@@ -34,28 +35,30 @@ def of_tensors(tensors: Sequence[torch.Tensor | None]) -> str:
     """Return a digest of tensors that reads them on their device.
 
     It covers each tensor's row sums and column sums, with the bits taken as integers. Such sums
-    wrap around instead of rounding, so they depend neither on the kernel nor on how rows are shared
-    out, and a change of up to three elements always shows.
+    wrap around instead of rounding, so they depend neither on the kernel nor on how a tensor is
+    sharded, and a change of up to three elements always shows.
     """
     sums = [part for tensor in tensors if tensor is not None for part in integer_sums(tensor)]
     return of_sums([tensor is not None for tensor in tensors], sums)
 
 
 def of_sums(present: Sequence[bool], sums: Sequence[torch.Tensor]) -> str:
+    """Return `of_tensors`, given which tensors are not None and their `integer_sums`."""
     digest = xxhash.xxh3_64(bytes(present))
     if sums:
         digest.update(torch.cat(list(sums)).cpu().numpy().data)
     return digest.hexdigest()
 
 
-def feed_items(update: _Update, items: Iterable[Any], count: int) -> None:
-    """Feed a list whose items need not all exist at once."""
+def update_with_list(update: _Update, items: Iterable[object], count: int) -> None:
+    """Add a list of `count` items to a hash. The items need not all exist at once."""
     update(b"list%d:" % count)
     for item in items:
-        _feed(update, item)
+        _update_with(update, item)
 
 
 def integer_sums(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
+    """Return the row sums and column sums of a tensor's bits, or a vector's bits themselves."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     integer = _INTEGERS[tensor.element_size()]
@@ -66,9 +69,9 @@ def integer_sums(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
     return rows.sum(1, dtype=integer), rows.sum(0, dtype=integer)
 
 
-def _feed(update: _Update, value: Any) -> None:
+def _update_with(update: _Update, value: object) -> None:
     if isinstance(value, torch.Tensor):
-        _feed_tensor(update, value)
+        _update_with_tensor(update, value)
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         update(f"{value.dtype.name}{tuple(value.shape)}".encode())
         update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
@@ -78,35 +81,29 @@ def _feed(update: _Update, value: Any) -> None:
     elif isinstance(value, bool | int | float | complex | None):
         update(f"{value!r};".encode())
     elif isinstance(value, Mapping):
-        _feed(update, list(value.items()))
+        _update_with(update, list(value.items()))
     elif isinstance(value, list | tuple):
-        feed_items(update, value, len(value))
+        update_with_list(update, value, len(value))
     elif isinstance(value, np.ndarray):
-        _feed(update, value.tolist())
+        _update_with(update, value.tolist())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        _feed(update, [getattr(value, field.name) for field in dataclasses.fields(value)])
+        _update_with(update, [getattr(value, field.name) for field in dataclasses.fields(value)])
     elif hasattr(type(value), "__array_interface__"):
-        _feed(update, np.asarray(value))
+        _update_with(update, np.asarray(value))
     else:
         update(f"<{type(value).__name__}>".encode())
 
 
-def _feed_tensor(update: _Update, tensor: torch.Tensor) -> None:
+def _update_with_tensor(update: _Update, tensor: torch.Tensor) -> None:
     tensor = tensor.detach()
     if tensor.is_nested:
-        _feed(update, tensor.unbind())
+        _update_with(update, tensor.unbind())
     elif tensor.is_quantized:
-        _feed(update, tensor.dequantize())
+        _update_with(update, tensor.dequantize())
     elif tensor.layout != torch.strided:
         sparse = tensor.to_sparse().coalesce()
-        _feed(update, (tuple(sparse.shape), sparse.indices(), sparse.values()))
+        _update_with(update, (tuple(sparse.shape), sparse.indices(), sparse.values()))
     else:
         update(f"{str(tensor.dtype).removeprefix('torch.')}{tuple(tensor.shape)}".encode())
         if tensor.numel():
             update(as_bytes(tensor.cpu()).numpy().data)
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor's bits in row-major order. For a contiguous tensor this is a view."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

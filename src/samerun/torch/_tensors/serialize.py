@@ -1,6 +1,6 @@
 """A state as a pickled structure, and the tensors that it refers to by name.
 
-The same pair goes into a checkpoint and from rank 0 to the others. It keeps each tensor's type and
+The same pair goes into a checkpoint and from rank 0 to the others. It keeps each tensor's dtype and
 strides, on which the bits of later steps depend, and does not say how a tensor is sharded.
 """
 
@@ -15,9 +15,13 @@ from typing import Any, NamedTuple
 import torch
 
 from samerun._compat import PortableUnpickler
-from samerun.torch._tensors.shards import is_split
+from samerun.torch._tensors.plain import is_plain_tensor
+from samerun.torch._tensors.shards import is_dtensor
 
-Reference = tuple[str, tuple[int, ...], bool]  # a name, strides, and whether on an accelerator
+# A name, strides, and whether the tensor was on an accelerator. Checkpoints store these.
+Reference = tuple[str, tuple[int, ...], bool]
+# Returns the tensor of a name, or None for one that this rank does not need.
+Fetch = Callable[[str], torch.Tensor | None]
 
 
 class Packed(NamedTuple):
@@ -26,23 +30,23 @@ class Packed(NamedTuple):
 
 
 @dataclass
-class _Elsewhere:
+class _RemoteTensor:
     """A tensor that another rank holds."""
 
     reference: Reference
 
 
-def pack(state: Mapping[str, Any], unnamed: str = "other.tensor") -> Packed:
-    """Split a state. A tensor is named by its path, as in `model.head.weight`."""
+def pack(state: Mapping[str, object], unnamed: str = "other.tensor") -> Packed:
+    """Name each tensor by its path, as in `model.head.weight`, or `unnamed` inside an object."""
     paths = {id(tensor): path for path, tensor in _tensor_paths(state, "")}
     tensors: dict[str, torch.Tensor] = {}
     known: dict[int, tuple[torch.Tensor, Reference]] = {}
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> object:
-            if type(value) is _Elsewhere:
+        def persistent_id(self, value: object) -> object:
+            if type(value) is _RemoteTensor:
                 return value.reference
-            if not is_plain_tensor(value) and not is_split(value):
+            if not is_plain_tensor(value) and not is_dtensor(value):
                 return None
             if id(value) not in known:
                 name = paths.get(id(value), unnamed)
@@ -57,54 +61,48 @@ def pack(state: Mapping[str, Any], unnamed: str = "other.tensor") -> Packed:
     return Packed(structure.getvalue(), tensors)
 
 
-def unpack(structure: bytes, fetch: Callable[[str], Any], device: torch.device) -> dict[str, Any]:
-    """Join a state again. What was on an accelerator goes to `device`."""
-    placed: dict[str, Any] = {}
+def unpack(structure: bytes, fetch: Fetch, device: torch.device) -> Any:
+    """Return the state that was packed. What was on an accelerator goes to `device`."""
+    placed: dict[str, torch.Tensor | None] = {}
 
-    def place(reference: Reference) -> Any:
+    def place(reference: Reference) -> torch.Tensor | None:
         name, strides, was_on_device = reference
         if name not in placed:
             placed[name] = tensor = fetch(name)
             if is_plain_tensor(tensor):
                 # The model copies into its own tensors, so it needs no second set on the device.
                 target = device if was_on_device and not name.startswith("model.") else "cpu"
-                room = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=target)
-                placed[name] = room.copy_(tensor)
+                copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=target)
+                placed[name] = copy.copy_(tensor)
         return placed[name]
 
     return _load(structure, place)
 
 
-def references(structure: bytes) -> dict[str, Any]:
+def unpack_references(structure: bytes) -> Any:
     """Return another rank's state without its tensors, to be packed as a part of this rank's."""
-    return _load(structure, _Elsewhere)
+    return _load(structure, _RemoteTensor)
 
 
-def _load(structure: bytes, resolve: Callable[[Reference], Any]) -> dict[str, Any]:
+def _load(structure: bytes, resolve: Callable[[Reference], object]) -> object:
     class Unpickler(PortableUnpickler):
-        def persistent_load(self, reference: Reference) -> Any:
+        def persistent_load(self, reference: Reference) -> object:
             return resolve(reference)
 
-    state: dict[str, Any] = Unpickler(io.BytesIO(structure)).load()
-    return state
+    return Unpickler(io.BytesIO(structure)).load()
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    if is_split(tensor):
+    if is_dtensor(tensor):
         return torch.empty(tensor.shape, device="meta").stride()
     return torch.empty_like(tensor, device="meta").stride()
 
 
-def _tensor_paths(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensor_paths(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path.removeprefix("."), value
     elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        children = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in children:
             if not isinstance(item, int | float):
                 yield from _tensor_paths(item, f"{path}.{key}")
-
-
-def is_plain_tensor(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return bool(value.layout == torch.strided and not value.is_quantized and not value.is_nested)

@@ -1,0 +1,135 @@
+"""Private names of torch's tensors, modules and optimizers."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from samerun._compat import TORCH
+
+_NEEDED_BY_EVERY_RUN = (
+    "torch:_foreach_copy_",
+    "torch:_foreach_mul_",
+    "torch:_foreach_norm",
+    "torch:Tensor._version",
+    "torch:Tensor._post_accumulate_grad_hooks",
+    "torch.nn.modules.batchnorm:_BatchNorm",
+    "torch._dynamo:config.automatic_dynamic_shapes",
+    "torch._dynamo:config.fail_on_recompile_limit_hit",
+    "torch._dynamo:config.recompile_limit",
+    "torch._dynamo:config.suppress_errors",
+    "torch._dynamo.exc:FailOnRecompileLimitHit",
+    "torch._dynamo.utils:counters",
+    "torch.distributed.distributed_c10d:_world.pg_map",
+    "torch.distributed:ProcessGroup._get_backend",
+    "torch.distributed:ProcessGroup._device_types",
+)
+
+
+def check_run(model: Module) -> None:
+    """Refuse a release that is too old, or that lacks a name which every `Run` uses."""
+    TORCH.check("Run", *_NEEDED_BY_EVERY_RUN)
+    TORCH.require_of(model, "Run", "_parameters", "_buffers", "_non_persistent_buffers_set")
+    if not hasattr(dist, "all_gather_single"):
+        TORCH.require("Run", "torch.distributed:all_gather_into_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a DTensor, sharing its memory, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return how often a tensor has been changed in place."""
+    return tensor._version
+
+
+def is_mean(loss: torch.Tensor) -> bool:
+    """Say whether the last operation was `mean`, or a loss of torch's with `reduction="mean"`."""
+    node = loss.grad_fn
+    if type(node).__name__.startswith("MeanBackward"):
+        # The mean of one element, which may well be a sum, divides by nothing.
+        return getattr(node, "_saved_self_sym_numel", None) != 1
+    return getattr(node, "_saved_reduction", None) == 1
+
+
+def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    """Before 2.10, a gradient always has its parameter's dtype."""
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def post_accumulate_grad_hooks(parameter: torch.Tensor) -> list[object]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def foreach_mul(tensors: Sequence[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def parameters_in(module: Module) -> Mapping[str, torch.Tensor | None]:
+    """Return the module's own table of parameters. Unlike `named_parameters`, it has the Nones."""
+    return module._parameters
+
+
+def buffers_in(module: Module) -> dict[str, torch.Tensor | None]:
+    """Return the module's own table of buffers, which may be written to."""
+    return module._buffers
+
+
+def non_persistent_buffers(module: Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def is_batch_norm(module: Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def check_shard_optimizer(optimizer: Optimizer) -> None:
+    TORCH.require_of(optimizer, "shard_optimizer=True", "_optimizer_step_post_hooks.move_to_end")
+
+
+def register_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """Register a hook that runs after `step`, but before the hooks that are there already."""
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
+
+
+def empty_hook_tables(optimizer: Optimizer) -> dict[str, object]:
+    """Return an empty table in place of each of the optimizer's attributes that holds hooks."""
+    return {name: OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")}
+
+
+def has_scheduler(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def float32_precisions() -> dict[str, str]:
+    """Return how float32 products are rounded: as "ieee", "tf32" or "bf16"."""
+    backends: Any = torch.backends
+    if TORCH.is_at_least("2.9"):  # The older getters raise once the newer setters have been used.
+        found = {
+            "cuda_matmul": backends.cuda.matmul.fp32_precision,
+            "cudnn_conv": backends.cudnn.conv.fp32_precision,
+            "cpu_matmul": backends.mkldnn.matmul.fp32_precision,
+        }
+        return {name: "ieee" if value == "none" else value for name, value in found.items()}
+    level = torch.get_float32_matmul_precision()
+    return {
+        "cuda_matmul": "ieee" if level == "highest" else "tf32",
+        "cudnn_conv": "tf32" if backends.cudnn.allow_tf32 else "ieee",
+        "cpu_matmul": {"highest": "ieee", "high": "tf32", "medium": "bf16"}[level],
+    }

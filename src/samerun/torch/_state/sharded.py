@@ -1,0 +1,174 @@
+"""The layout of a model whose parameters are DTensors, under FSDP2 or tensor parallel.
+
+Norms, digests and exports have the bits that the unsharded model gives. No rank ever holds the full
+model for that: tensors are gathered a few at a time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from samerun._compat.torch import fsdp
+from samerun._samples.batches import map_leaves
+from samerun.torch._state.layout import Layout, ListTensors, SavedTensors, WriteTensors, read_full
+from samerun.torch._state.training_state import SavedState, parameters_of
+from samerun.torch._tensors import digests, serialize
+from samerun.torch._tensors.plain import can_scale_together
+from samerun.torch._tensors.shards import box_of, gather_each, is_dtensor, local, sharded_like
+
+T = TypeVar("T")
+
+_OPTIMIZER_STATE = re.compile(r".*\.state\.\d+\.")
+
+
+class ReportedError(Exception):
+    """Raised inside `run_model` from a failure that every rank has been told of already."""
+
+
+class ShardedLayout(Layout):
+    has_collective_passes = True
+    _is_partitioned = True
+
+    def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
+        """A rank that fails leaves the others in the model's collectives, so those are aborted."""
+        try:
+            return self.topology.one_per_dp_rank(self._results_of(call, work))
+        except Exception:
+            if not self._comm.all_have_failed:
+                # Some collective lacks a rank, and would hold up the exit.
+                self.topology.abort_collectives()
+            fsdp.reset_fsdp(self.state.modules().values())
+            raise
+
+    def _results_of(self, call: str, work: Callable[[], T]) -> list[T]:
+        try:
+            result = work()
+        except ReportedError as reported:
+            raise reported.__cause__ or reported from None
+        except Exception as error:
+            with self.topology.reporting_failure():
+                self._comm.all_gather(call, None, error)
+            raise
+        return self._comm.all_gather(call, result)
+
+    def keep_gradients_alive(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._kept_gradients = fsdp.gradients_to_keep_alive(parameters)
+
+    def agree_on_name(self, call: str, found: list[str]) -> str | None:
+        return super().agree_on_name(call, max(self._comm.all_gather(call, found[:1])))
+
+    def clip_grad_norm(self, max_norm: float) -> float:
+        parameters = self.state.parameters().values()
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = self._total_norm(gradients)
+        # torch scales what it finds at `.grad`, and here that is this rank's shard.
+        holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
+        fused = can_scale_together(gradients)
+        torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
+        return float(norm)
+
+    def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A norm that is combined from shards has other bits, so each is of a full gradient."""
+        call = "Run.clip_grad_norm"
+        self._comm.all_gather(call, None)  # Gloo would abort if a rank were in another call.
+        gathered = enumerate(gather_each(self.topology, call, gradients, on_first=False))
+        own = {n: torch.linalg.vector_norm(full) for n, full in gathered if full is not None}
+        values = torch.stack([norm.double() for norm in own.values()]).tolist() if own else []
+        by_number: dict[int, float] = {}
+        for theirs in self._comm.all_gather(call, dict(zip(own, values, strict=True))):
+            by_number |= theirs
+        in_order = [by_number[number] for number in range(len(by_number))]
+        device = gradients[0].device if gradients else None
+        norms = torch.tensor(in_order, dtype=torch.float64, device=device)
+        typed = [norm.to(g.dtype.to_real()) for norm, g in zip(norms, gradients, strict=True)]
+        return torch.nn.utils.get_total_norm(typed, foreach=False)
+
+    def model_digest(self) -> str:
+        call, state, digest = "Run.digest", self.state.model.state_dict(), hashlib.sha256()
+        self._comm.all_gather(call, None)
+        dtensors = list(filter(is_dtensor, state.values()))
+        gathered = gather_each(self.topology, call, dtensors, on_first=True)
+        items = ((name, next(gathered) if is_dtensor(v) else v) for name, v in state.items())
+        digests.update_with_list(digest.update, items, len(state))
+        return self._comm.on_first(call, digest.hexdigest)
+
+    def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> str:
+        """The digest is of sums of integers, so the ranks can add up those of their shards."""
+        sums = [part for g in gradients if g is not None for part in self._own_integer_sums(g)]
+        if sums and self._comm.size > 1:
+            joined = torch.cat([part.long() for part in sums])
+            work = dist.all_reduce(joined, group=self._comm.group_for(joined.device), async_op=True)
+            self._comm.wait("Run.backward", work, joined.device.type)
+            totals = torch.split(joined, [len(part) for part in sums])
+            sums = [total.to(part.dtype) for total, part in zip(totals, sums, strict=True)]
+        return digests.of_sums([gradient is not None for gradient in gradients], sums)
+
+    def _own_integer_sums(self, gradient: torch.Tensor) -> list[torch.Tensor]:
+        """Return the full gradient's `integer_sums`, counting only the elements of this rank."""
+        box = box_of(gradient, self.topology.coordinate)
+        sums = list(digests.integer_sums(local(gradient)))
+        if not is_dtensor(gradient):
+            return [torch.zeros_like(part) for part in sums] if box.is_replica else sums
+        # The row sums lie along the first axis, and the column sums along the others.
+        axes = [slice(0, 1), slice(1, None)] if gradient.ndim > 1 else [slice(None)]
+        padded = []
+        for part, axis in zip(sums, axes, strict=True):
+            full = part.new_zeros(gradient.shape[axis])
+            if box.owned_numel:
+                full[box.slices[axis]] = part.view(box.sizes[axis])
+            padded.append(full.reshape(-1))
+        return padded
+
+    def state_digests(self) -> dict[str, str]:
+        parts = self.state.named_parts().items()
+        return {name: digests.of_value(map_leaves(local, part)) for name, part in parts}
+
+    def export(self, list_tensors: ListTensors, write: WriteTensors) -> None:
+        call, tensors = "Run.export", list_tensors(self.state.model)
+        self._comm.all_gather(call, None)
+        gathered = gather_each(self.topology, call, list(tensors.values()), on_first=True)
+
+        def write_or_send() -> None:
+            try:
+                if self._comm.rank == 0:
+                    write(tensors, (full for full in gathered if full is not None))
+            finally:
+                deque(gathered, maxlen=0)  # Every rank takes part in all the collectives.
+
+        self._comm.on_all(call, write_or_send)
+
+    def unpack(self, saved: SavedTensors) -> SavedState:
+        """Each tensor is sharded as the live one of its name is, or else as its parameter is."""
+        parameters = self.state.parameters()
+        templates = serialize.pack(self.state.capture()).tensors
+        templates |= {f"gradients.{name}": value for name, value in parameters.items()}
+        for prefix, optimizer in self.state.optimizers():
+            templates |= {f"{prefix}.state.{i}.": p for i, p in enumerate(parameters_of(optimizer))}
+
+        def read(name: str) -> torch.Tensor:
+            template = templates.get(name)
+            if template is None and (match := _OPTIMIZER_STATE.match(name)):
+                template = templates.get(match[0])
+            if template is None and name.startswith("extras."):
+                template = _parameter_named_in(name, parameters)
+            if not is_dtensor(template) or tuple(template.shape) != saved.shape(name):
+                return read_full(saved, name)
+            box = box_of(template, self.topology.coordinate)
+            shard = saved.read(name, box.offsets, box.sizes)
+            return sharded_like(template, shard.to(template.device))
+
+        return self._unpack(saved, read)
+
+
+def _parameter_named_in(name: str, parameters: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    """Return the parameter whose name ends an extra's tensor's, as in a lazily made average."""
+    endings = (name[dot.end() :] for dot in re.finditer(r"\.", name))
+    return next((parameters[ending] for ending in endings if ending in parameters), None)
