@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from samerun._storage.file import File
-from samerun._storage.remote.finding import find_all
+from samerun._storage.remote.globs import find_all
 from samerun._storage.remote.hub import HubStore
-from samerun._storage.remote.other import OtherStore
+from samerun._storage.remote.generic import OtherStore
 from samerun._storage.remote.retries import DeniedError, MissingError, with_retries
 from samerun._storage.remote.s3 import S3Store
 from samerun._storage.remote.store import RemoteFile, Store

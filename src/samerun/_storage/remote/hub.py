@@ -13,7 +13,7 @@ from typing import Any
 
 from samerun._errors import import_extra
 from samerun._storage.remote import retries
-from samerun._storage.remote.other import OtherStore, failure_of
+from samerun._storage.remote.generic import OtherStore, failure_of
 from samerun._storage.remote.retries import ChangedError
 from samerun._storage.remote.store import RemoteFile, start_and_size
 from samerun._storage.remote.urls import Url

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from samerun._errors import import_extra
-from samerun._storage.remote import loop, retries
+from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import (
     BusyError,
     ChangedError,
@@ -144,7 +144,7 @@ class S3Store(Store):
 
         async def attempt() -> T:
             opening = functools.partial(_open, s3fs, self._is_signed)
-            if (client := await loop.client(settings, opening)).is_signed:
+            if (client := await event_loop.client(settings, opening)).is_signed:
                 return await request(client)
             # The look-up of a role is brief for the sake of public data, and may have failed.
             patient = functools.partial(opening, is_patient=True)
@@ -154,14 +154,14 @@ class S3Store(Store):
                 except Exception as error:
                     if not isinstance(self._failure(error), DeniedError):
                         raise
-                    if not (await loop.client((settings, "patient"), patient)).is_signed:
+                    if not (await event_loop.client((settings, "patient"), patient)).is_signed:
                         raise
-            client = await loop.client((settings, "patient"), patient)
+            client = await event_loop.client((settings, "patient"), patient)
             self._is_signed = client.is_signed
             return await request(client)
 
         try:
-            return loop.run(attempt())
+            return event_loop.run(attempt())
         except (RequestError, MemoryError):
             raise
         except Exception as error:

@@ -20,7 +20,7 @@ from urllib.parse import quote, urljoin
 
 from samerun._errors import import_extra
 from samerun._storage.cache.store import Cache, Write, key_of
-from samerun._storage.remote import loop, retries
+from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import (
     BusyError,
     ChangedError,
@@ -127,7 +127,7 @@ class WebStore(Store):
             check_status(answer.status, answer.headers)
             yield answer
         finally:
-            loop.soon(answer.release)
+            event_loop.soon(answer.release)
 
 
 async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
@@ -140,7 +140,7 @@ async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
             trust_env=True,
         )
 
-    session = await loop.client("http", open_session)
+    session = await event_loop.client("http", open_session)
     timeout = aiohttp.ClientTimeout(
         connect=2 * retries.CONNECT_TIMEOUT_S,
         sock_connect=retries.CONNECT_TIMEOUT_S,
@@ -167,7 +167,7 @@ async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
 
 def _run(request: Coroutine[Any, Any, T]) -> T:
     try:
-        return loop.run(request)
+        return event_loop.run(request)
     except (RequestError, MemoryError):
         raise
     except Exception as error:
