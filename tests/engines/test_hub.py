@@ -124,8 +124,8 @@ def test_a_new_commit_is_an_error_until_the_next_read(hub, name):
 @pytest.mark.parametrize(
     "limits", [{"api": {"RateLimit": '"api";r=0;t=1'}}, {"datasets": {"Retry-After": "1"}}]
 )
-def test_a_rate_limit_is_waited_out(hub, limits, capsys):
+def test_a_rate_limit_is_waited_out(hub, limits, caplog):
     hub.limits, began = dict(limits), time.monotonic()
     assert numbers(sr.read(f"{REPOSITORY}/a.csv")) == [1, 2]
     assert time.monotonic() - began >= 1
-    assert "is limiting requests. Waiting 1 s" in capsys.readouterr().err
+    assert "is limiting requests. Waiting 1 s" in caplog.text

@@ -86,14 +86,14 @@ def test_retries_end(web, url, monkeypatch):
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
 def test_a_wait_that_the_server_asks_for_outlasts_the_patience(
-    web, url, headers, monkeypatch, capsys
+    web, url, headers, monkeypatch, caplog
 ):
     file, began = listed(url), time.monotonic()
     monkeypatch.setattr(retries, "PATIENCE_S", 0)
     web.faults = [(429, headers)]
     assert file.read(0, 10) == DATA[:10]
     assert time.monotonic() - began >= 1
-    assert f"{web.url} is limiting requests. Waiting 1 s" in capsys.readouterr().err
+    assert f"{web.url} is limiting requests. Waiting 1 s" in caplog.text
 
 
 def test_a_wait_of_days_is_an_error(web, url):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import codecs
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +24,7 @@ else:
 
 CHUNK_BYTES = 8 << 20
 DAMAGE = (OSError, EOFError, pa.ArrowException, zstd.ZstdError)
-"""What reading a damaged stream raises. `ReadError` is among them, but is no damage."""
+"""What reading a damaged stream raises. Catch `ReadError` first: it is an `OSError` too."""
 
 _MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
@@ -38,7 +38,7 @@ def compression_of(head: bytes) -> str | None:
 
 
 class Content:
-    """Reads a file, or a buffer that stands for it. I/O fails with `ReadError` only."""
+    """Reads a file, or a buffer with its unpacked bytes. I/O fails with `ReadError` only."""
 
     def __init__(self, file: File, buffer: memoryview | None = None) -> None:
         self.file = file
@@ -65,10 +65,10 @@ class Content:
 
     def open(self) -> io.RawIOBase:
         """Return an unbuffered, seekable file. Each read of a URL is one request."""
-        return _Reader(self)
+        return _ContentFile(self)
 
 
-class _Reader(io.RawIOBase):
+class _ContentFile(io.RawIOBase):
     def __init__(self, content: Content) -> None:
         self._content, self._position = content, 0
 
@@ -82,7 +82,8 @@ class _Reader(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._content.size)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._content.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -123,20 +124,20 @@ def unpacked_key(file: File, codec: str | None, encoding: str | None) -> str:
 def unpack(
     file: File, codec: str | None, encoding: str | None, cache: Cache, limits: Limits
 ) -> CacheEntry:
-    """Return a whole file decompressed, and changed from `encoding` to UTF-8."""
+    """Return a whole file decompressed, and converted from `encoding` to UTF-8."""
 
     def build(write: Write) -> None:
         if encoding is None:
             assert codec is not None
-            _inflate(file, codec, limits, write)
-            return
-        plain = unpack(file, codec, None, cache, limits).data if codec else None
-        _transcode(Content(file, plain), encoding, write)
+            _decompress(file, codec, limits, write)
+        else:
+            plain = unpack(file, codec, None, cache, limits).data if codec else None
+            _transcode(Content(file, plain), encoding, write)
 
     return cache.get_often(unpacked_key(file, codec, encoding), build, file.location)
 
 
-def _inflate(file: File, codec: str, limits: Limits, write: Write) -> None:
+def _decompress(file: File, codec: str, limits: Limits, write: Write) -> None:
     stream, size = decompressing(Content(file), codec), 0
     while True:
         try:
@@ -156,11 +157,11 @@ def _inflate(file: File, codec: str, limits: Limits, write: Write) -> None:
 
 
 def _transcode(content: Content, encoding: str, write: Write) -> None:
-    decode: Callable[..., str] = codecs.getincrementaldecoder(encoding)().decode
+    decode = codecs.getincrementaldecoder(encoding)().decode
     try:
         for chunk in content.chunks():
             write(decode(chunk).encode())
-        write(decode(b"", True).encode())
+        write(decode(b"", final=True).encode())
     except UnicodeError as error:
         raise ValueError(
             f"{content.file.location} is not {encoding} text ({error}). Pass its encoding=."

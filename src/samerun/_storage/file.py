@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
+from numpy.typing import NDArray
+
+BytesLike = bytes | bytearray | memoryview | NDArray[Any]
+"""Contiguous memory. Arrow's buffers will do too."""
 
 # File times move in ticks. A file this new could change again without its times showing it.
 _TICK_NS = 20_000_000
 
 
 class ReadError(OSError):
-    """A file's bytes could not be had. That says nothing about its rows, so none is skipped."""
+    """A file could not be read. Its rows may be sound, so `on_error="skip"` never skips them."""
 
 
 @dataclass(slots=True)
@@ -34,7 +36,7 @@ class File(ABC):
 
     @property
     def key(self) -> str:
-        """Identifies these very bytes, to the cache."""
+        """Identifies this version in cache keys. Users' `index=` folders depend on its form."""
         return f"{self.location}:{self.size}:{self.version}"
 
     @abstractmethod
@@ -54,44 +56,45 @@ class LocalFile(File):
 
     @classmethod
     def at(cls, path: str, status: os.stat_result) -> LocalFile:
-        if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
-            time.sleep((_TICK_NS - age) / 1e9)
+        age_ns = time.time_ns() - status.st_ctime_ns
+        if 0 <= age_ns < _TICK_NS:
+            time.sleep((_TICK_NS - age_ns) / 1e9)
         return cls(path, status.st_size, _version(status))
 
     def read(self, start: int, stop: int) -> bytes:
-        with self._reading(), open(self.location, "rb") as handle:
-            handle.seek(start)
-            data = handle.read(stop - start)
-            self._check(os.fstat(handle.fileno()))
+        try:
+            with open(self.location, "rb") as handle:
+                handle.seek(start)
+                data = handle.read(stop - start)
+                status = os.fstat(handle.fileno())
+        except OSError as error:
+            raise self._read_error(error) from error
+        self._check(status)
         return data
 
     def map(self) -> memoryview:
-        """Return the whole file, mapped. Call `check` before each use, or a cut file is fatal."""
-        with self._reading():
+        """Map the whole file. Call `check` before each use: reading a truncated map is fatal."""
+        try:
             view = map_file(self.location)
+        except OSError as error:
+            raise self._read_error(error) from error
         self.check()
         return view
 
     def check(self) -> None:
+        """Raise `ReadError` if the file has changed or is gone."""
         try:
             status = os.stat(self.location)
-        except OSError:
-            with self._reading():
-                raise
+        except OSError as error:
+            raise self._read_error(error) from error
         self._check(status)
 
     def _check(self, status: os.stat_result) -> None:
         if status.st_size != self.size or _version(status) != self.version:
             raise self.changed_error()
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except ReadError:
-            raise
-        except OSError as error:
-            raise ReadError(f"Cannot read {self.location}: {error.strerror or error}.") from error
+    def _read_error(self, error: OSError) -> ReadError:
+        return ReadError(f"Cannot read {self.location}: {error.strerror or error}.")
 
 
 class Stamp(NamedTuple):

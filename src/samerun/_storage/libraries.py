@@ -1,7 +1,7 @@
 """Which files belong to installed libraries, as opposed to the user's own code.
 
 `pip install --target`, Spack, Nix and module systems put libraries on `PYTHONPATH`, where the
-user's code may be too. The record that an installer leaves there tells them apart.
+user's code may be too. The installer's `RECORD` files tell them apart.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ import os
 import site
 import sys
 import sysconfig
+from pathlib import Path
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
 def is_installed(path: str) -> bool:
-    """Tell whether an absolute path is part of Python, of samerun or of an installed library."""
+    """Say whether an absolute path is part of Python, of samerun or of an installed library."""
     entries = tuple(entry for entry in sys.path if isinstance(entry, str))
     return (path + os.sep).startswith(_prefixes(entries))
 
@@ -43,9 +44,7 @@ def _installed_in(folder: str) -> set[str]:
         return set()
     names = set(records)
     for record in records:
-        with (
-            contextlib.suppress(OSError),
-            open(os.path.join(folder, record, "RECORD"), "rb") as file,
-        ):
+        # Each line starts with a path and a comma.
+        with contextlib.suppress(OSError), Path(folder, record, "RECORD").open("rb") as file:
             names |= {os.fsdecode(line.partition(b",")[0].partition(b"/")[0]) for line in file}
     return names - {"", ".", ".."}

@@ -1,6 +1,6 @@
-"""How large a piece of data may be. Past these, a small damaged file could use up the machine.
+"""Limits on the size of data, without which a small damaged file could use up the machine.
 
-Also what to say at the system's limit on open files.
+Also the advice to give at the system's limit on open files.
 """
 
 from __future__ import annotations
@@ -20,14 +20,16 @@ class LimitError(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
+    """Its `repr` is in the keys of users' `index=` folders, so its name and fields are fixed."""
+
     record_bytes: int = 256 << 20
     """One line, record or archive member, as stored and after its own decompression."""
     nesting: int = 100
     image_pixels: int = 128 << 20
     expansion: int = 200
-    """How many times its stored size a file or block may decompress to, ..."""
+    """How many times its stored size a file or block may decompress to."""
     expanded_bytes: int = 512 << 20
-    """... once it is past this size."""
+    """Any file or block may decompress to this size, whatever its expansion."""
 
     def most_expanded(self, stored: int) -> int:
         return max(self.expanded_bytes, self.expansion * stored)

@@ -9,15 +9,14 @@ import re
 import stat
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 import braceexpand
 
 from samerun._storage.file import File, LocalFile
-from samerun._storage.paths import Paths, absolute, as_texts, is_hidden, is_url
+from samerun._storage.paths import Paths, absolute, as_texts, is_hidden, is_url, split_glob
 
 _MOST_EXPANSIONS = 10_000_000
-_FOLDERS_BEFORE_A_WILDCARD = re.compile(r"(?:[^/*?\[]*/)*")
 
 Listing = tuple[str, list[File]]
 """What one path names (a file, a folder, or a glob's fixed folder), and its files."""
@@ -29,6 +28,7 @@ def list_files(paths: Paths) -> tuple[list[File], set[str]]:
 
 
 def list_each(paths: Paths) -> list[Listing]:
+    """Return a listing, with at least one file, for each path and each expansion of braces."""
     texts = [expanded for text in as_texts(paths) for expanded in _expand_braces(text)]
     urls = [text for text in texts if is_url(text)]
     if urls and len(urls) < len(texts):
@@ -38,7 +38,7 @@ def list_each(paths: Paths) -> list[Listing]:
         )
     if not urls:
         return [_list_local(text) for text in texts]
-    from samerun._storage.remote import list_urls
+    from samerun._storage.remote import list_urls  # Local data needs no asyncio or ssl.
 
     try:
         return list_urls(urls)
@@ -51,18 +51,19 @@ def list_each(paths: Paths) -> list[Listing]:
 
 
 def merged(listings: list[Listing]) -> tuple[list[File], set[str]]:
-    """Sort the files, which makes the order in which a rank happened to list them irrelevant."""
+    """Join listings into what `list_files` returns, and set each file's `name`."""
+    # Sorted, so that the order in which a rank happened to list them does not matter.
     files = sorted((f for _, found in listings for f in found), key=lambda f: f.location.split("/"))
-    for before, after in zip(files, islice(files, 1, None), strict=False):
+    for before, after in pairwise(files):
         if before.location == after.location:
             raise ValueError(
                 f"{after.location} is listed twice. List it once, or repeat it with samerun.concat."
             )
     named = {root for root, found in listings if root == found[0].location}
     folders = [root.rpartition("/")[0] if root in named else root for root, _ in listings]
-    skip = len(common_folder(folders))
+    top = common_folder(folders)
     for file in files:
-        file.name = file.location[skip:]
+        file.name = file.location[len(top) :]
     return files, named
 
 
@@ -95,22 +96,21 @@ def _match_glob(text: str) -> tuple[str, list[str]]:
 
     If it matches nothing, its brackets are taken as part of a name, as in "set [1]/*.csv".
     """
-    fixed = own = _FOLDERS_BEFORE_A_WILDCARD.findall(text)[0]
+    fixed = existing = split_glob(text)[0]
     for slash in re.finditer("/", text):
-        if slash.end() > len(own) and os.path.isdir(text[: slash.end()]):
-            own = text[: slash.end()]
+        if slash.end() > len(existing) and os.path.isdir(text[: slash.end()]):
+            existing = text[: slash.end()]  # A folder with wildcard characters in its name.
+    escaped, rest = glob.escape(existing), text[len(existing) :]
     matches = glob.glob(text, recursive=True)
-    if "[" in own and matches and not matches[0].startswith(own):
+    if "[" in existing and matches and not matches[0].startswith(existing):
         warnings.warn(
-            f"{text!r} matches {matches[0]} and nothing in the folder {own}, because brackets in a "
-            f"glob stand for one of their characters. For that folder, write {glob.escape(own)}.",
+            f"{text!r} matches {matches[0]} and nothing in the folder {existing}, because brackets "
+            f"in a glob stand for one of their characters. For that folder, write {escaped}.",
             stacklevel=2,
         )
     if "[" in text and not matches:
-        fixed, rest = own, text[len(own) :]
-        matches = glob.glob(glob.escape(own) + rest, recursive=True) or glob.glob(
-            glob.escape(own) + rest.replace("[", "[[]"), recursive=True
-        )
+        fixed, matches = existing, glob.glob(escaped + rest, recursive=True)
+        matches = matches or glob.glob(escaped + rest.replace("[", "[[]"), recursive=True)
     return absolute(fixed), list(map(absolute, matches))
 
 

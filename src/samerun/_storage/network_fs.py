@@ -7,6 +7,7 @@ minute that a file was absent.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import socket
@@ -25,7 +26,7 @@ def host_id(folder: PathLike) -> str:
 
 @functools.cache
 def boot_id() -> bytes:
-    """Return what tells this boot from others, or nothing on a system that does not say."""
+    """Return the kernel's id of this boot, or nothing on a system that has none."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:
@@ -33,7 +34,7 @@ def boot_id() -> bytes:
 
 
 def revalidate(path: PathLike) -> None:
-    """Have this host forget what it knows of a name that another host may have made or removed."""
+    """Drop this host's cached look-up of a name that another host may have made or removed."""
     folder = os.path.dirname(path) or "."
     # NFS asks its server about a folder that is opened, and forgets the names if it has changed.
     with contextlib.suppress(OSError):
@@ -41,3 +42,18 @@ def revalidate(path: PathLike) -> None:
     # FUSE asks about a name that is to be made. This makes nothing: a folder cannot be linked.
     with contextlib.suppress(OSError):
         os.link(os.path.join(folder, "."), path)
+
+
+def is_gone(error: OSError) -> bool:
+    """Say whether a file is absent, or was removed by another host while this one had it open."""
+    return error.errno in (errno.ENOENT, errno.ESTALE)
+
+
+def is_at(fd: int, path: str) -> bool:
+    """Say whether a path still leads to an open file."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except OSError as error:
+        if not is_gone(error):
+            raise
+        return False

@@ -1,4 +1,4 @@
-"""What users may pass as paths."""
+"""Checking the paths that users pass, and telling local ones from URLs and hidden names."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from samerun._errors import show
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
+WILDCARD = re.compile(r"[*?\[]")
+
 # Cameras start a name with an underscore to mark its colour space.
 _PHOTO = re.compile(r".*\.(jpe?g|png|tiff?|webp|bmp)", re.IGNORECASE)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -23,14 +25,15 @@ _URL_MADE_ABSOLUTE = re.compile(r"(.*?/(s3a?|gc?s|hf|https?|az|abfss?|hdfs):)/+(
 
 def as_texts(paths: Paths) -> list[str]:
     """Return one path or several as a list of text."""
-    is_one = isinstance(paths, str | bytes | bytearray) or not isinstance(paths, Iterable)
-    given = [paths] if is_one else list(paths)  # type: ignore[arg-type]
-    if not given:
+    if isinstance(paths, str | bytes | bytearray) or not isinstance(paths, Iterable):
+        return [as_text(paths)]
+    if not (texts := list(map(as_text, paths))):
         raise ValueError("The list of paths is empty. Pass a file, a folder or a glob.")
-    return list(map(as_text, given))
+    return texts
 
 
 def as_text(path: object) -> str:
+    """Return a path or a URL as text. A `file://` URL becomes a path."""
     if isinstance(path, bytes | bytearray):
         raise TypeError(f"{show(path)} is bytes. Pass a str or a Path; os.fsdecode makes a str.")
     if not isinstance(path, str | os.PathLike):
@@ -43,7 +46,7 @@ def as_text(path: object) -> str:
 
 
 def url_in(path: PathLike) -> str | None:
-    """Return the URL that a path stands for, even if `Path` or `abspath` has had it.
+    """Return the URL that a path stands for, even if `Path` or `abspath` has mangled it.
 
     >>> url_in(Path("s3://b/x")), url_in("/no/such/gs:/b/x"), url_in("runs/12:30/x")
     ('s3://b/x', 'gs://b/x', None)
@@ -82,10 +85,9 @@ def local_path(value: PathLike, what: str) -> Path:
 def absolute(path: str) -> str:
     """Return an absolute path that keeps its links, except where `..` steps back over one."""
     before, dots, after = f"{path}/".rpartition("../")
-    is_step = dots and before[-1:] in ("", "/")
-    return os.path.abspath(
-        os.path.join(os.path.realpath(before + dots), after) if is_step else path
-    )
+    if dots and before[-1:] in ("", "/"):
+        path = os.path.join(os.path.realpath(before + dots), after)
+    return os.path.abspath(path)
 
 
 def is_url(text: str) -> bool:
@@ -93,19 +95,30 @@ def is_url(text: str) -> bool:
 
 
 def is_hidden(name: str, pattern: str = "") -> bool:
-    """Say whether a relative path is, or is inside, other tools' book-keeping.
+    """Say whether a relative path has a part that starts with `.` or `_`, as tools' own files do.
 
-    A glob can ask for such names by spelling out their first character.
+    Hive partitions and photos may start with `_`. A glob `pattern` asks for hidden names by
+    spelling out their first character.
 
     >>> [is_hidden(name) for name in ("_SUCCESS", "a/.b.crc", "_temporary/0", "_day=1/a")]
     [True, True, True, False]
     >>> is_hidden("_a.csv", "data/_*.csv"), is_hidden("_DSC0001.JPG")
     (False, False)
     """
-    asked = {part[:1] for part in re.sub(r"^(?:[^/*?\[]*/)*", "", pattern).split("/")}
-    return any(
-        part[:1] in {".", "_"} - asked
-        and part != "."
-        and (part[0] == "." or not ("=" in part or _PHOTO.fullmatch(part)))
-        for part in name.split("/")
-    )
+    asked_for = {part[:1] for part in split_glob(pattern)[1].split("/")}
+    for part in name.split("/"):
+        if part in ("", ".") or part[0] in asked_for:
+            continue
+        if part[0] == "." or (part[0] == "_" and "=" not in part and not _PHOTO.fullmatch(part)):
+            return True
+    return False
+
+
+def split_glob(pattern: str) -> tuple[str, str]:
+    """Split a glob after the last folder that comes before any wildcard.
+
+    >>> split_glob("data/2024/*/a.csv")
+    ('data/2024/', '*/a.csv')
+    """
+    end = WILDCARD.split(pattern, 1)[0].rfind("/") + 1
+    return pattern[:end], pattern[end:]

@@ -21,7 +21,7 @@ def parse_size(name: str, text: str) -> int:
 
 
 def left_by_eviction(limit: int) -> int:
-    """Return how much of a full cache stays, and so how much a loader may count on."""
+    """Return the bytes that eviction leaves in a full cache. A loader can count on no more."""
     return limit - limit // 16
 
 

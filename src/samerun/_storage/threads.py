@@ -1,4 +1,7 @@
-"""Doing several reads at once, and showing how far they have got."""
+"""Reading and decoding on several threads.
+
+They are daemons, unlike an executor's, so that Ctrl-C does not wait for a slow server.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from samerun._storage.progress import progress_line  # TRANSITION
 
@@ -18,8 +21,6 @@ R = TypeVar("R")
 
 _REQUESTS_AT_ONCE = 8
 _MOST_DECODERS = 4
-
-
 _EXIT_WAIT_S = 3.0
 
 _started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -27,7 +28,6 @@ _exiting = threading.Event()
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
-    """Start a daemon, unlike an executor's threads, so that Ctrl-C does not wait for a server."""
     thread = threading.Thread(target=work, name="samerun-read", daemon=True)
     thread.start()
     _started.add(thread)
@@ -56,21 +56,21 @@ def thread_count(is_local: bool) -> int:
     return min(core_count(), _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
 
 
-@functools.lru_cache(maxsize=2)
-def _turns(process: int, is_local: bool) -> threading.Semaphore:
-    return threading.Semaphore(thread_count(is_local))  # By process: a fork must not inherit it.
-
-
 def decoding_semaphore(is_local: bool) -> threading.Semaphore:
-    """Bounds the blocks in memory, however many loaders and read-ahead threads want one."""
-    return _turns(os.getpid(), is_local)
+    """Return what bounds the blocks being decoded at once, by all loaders and threads together."""
+    return _semaphore(os.getpid(), is_local)  # By process: a forked child must not inherit it.
+
+
+@functools.lru_cache(maxsize=2)
+def _semaphore(pid: int, is_local: bool) -> threading.Semaphore:
+    return threading.Semaphore(thread_count(is_local))
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """Return the results in order, or raise the error of the first item that failed."""
     if threads < 2 or len(items) < 2 or is_exiting():
         return list(map(function, items))
-    results: list[Any] = [None] * len(items)
+    results: dict[int, R] = {}
     errors: dict[int, BaseException] = {}
     numbers = iter(range(len(items)))
 
@@ -91,7 +91,7 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
         raise
     if errors:
         raise errors[min(errors)]
-    return results
+    return [results[number] for number in range(len(items))]
 
 
 Progress = progress_line  # TRANSITION

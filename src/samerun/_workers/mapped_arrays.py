@@ -1,4 +1,7 @@
-"""Memory maps travel by file name, so the name must still lead to the file that was mapped."""
+"""Pickling a `numpy.memmap`, or a view of one, as its file's name and not its bytes.
+
+The name must still lead to the file that was mapped, which both sides check by its inode.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,10 @@ import contextlib
 import mmap
 import os
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class ReplacedFileError(ValueError):
@@ -24,38 +28,40 @@ class FileRegion(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
 
 # The inode behind each mapping that has been checked. One mapping can have any number of views.
 _inodes: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-def file_region(array: np.ndarray[Any, Any]) -> FileRegion | None:
+def file_region(array: NDArray[np.generic]) -> FileRegion | None:
     """Return where the array lies in a file, if it does."""
     root = _root(array)
     if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or not array.size:
         return None
     if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
-        return None  # the file does not hold what the array does
+        return None  # The file may not hold what the array does.
     offset = root.offset + array.ctypes.data - root.ctypes.data
     return FileRegion(
         os.path.realpath(root.filename), offset, array.shape, array.strides, array.dtype
     )
 
 
-def reduce(array: np.ndarray[Any, Any]) -> Any:
-    if (where := file_region(array)) is None:
+def reduce(array: NDArray[np.generic]) -> object:
+    """Return what `__reduce__` should for a mapped array, or None for any other."""
+    if (region := file_region(array)) is None:
         return None
-    root, inode = _root(array), os.stat(where.path).st_ino
-    if root.base not in _inodes and _is_mapped_from(root.ctypes.data, where.path):
+    root, inode = _root(array), os.stat(region.path).st_ino
+    assert isinstance(root.base, mmap.mmap)
+    if root.base not in _inodes and _is_mapped_from(root.ctypes.data, region.path):
         _inodes[root.base] = inode
     if _inodes.get(root.base) != inode:
-        raise ReplacedFileError(where.path)
-    return _map_again, (where, inode)
+        raise ReplacedFileError(region.path)
+    return _map_again, (region, inode)
 
 
-def _root(array: Any) -> Any:
+def _root(array: NDArray[np.generic]) -> NDArray[np.generic]:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
@@ -69,12 +75,12 @@ def _is_mapped_from(address: int, path: str) -> bool:
             if int(start, 16) <= address < int(stop, 16):
                 name = line.split(maxsplit=5)[-1].removesuffix(b"\n").replace(b"\\012", b"\n")
                 return os.path.exists(name) and os.path.samefile(name, path)
-    return True  # this system does not say
+    return True  # This system cannot tell.
 
 
-def _map_again(where: FileRegion, inode: int) -> Any:
-    with open(where.path, "rb") as file:
+def _map_again(region: FileRegion, inode: int) -> NDArray[np.generic]:
+    with open(region.path, "rb") as file:
         if os.fstat(file.fileno()).st_ino != inode:
-            raise ReplacedFileError(where.path)
+            raise ReplacedFileError(region.path)
         memory = np.memmap(file, np.uint8, "r")
-    return np.ndarray(where.shape, where.dtype, memory, where.offset, where.strides)
+    return np.ndarray(region.shape, region.dtype, memory, region.offset, region.strides)

@@ -1,8 +1,8 @@
 """Worker processes, seen from the training process.
 
-Jobs go round the workers in turn and results are taken in the same turn, so timing cannot reorder
-them. Jobs and results lie in shared slots and only a byte or two crosses a socket, so neither side
-can block the other. A job is a pure function, so a dead worker's jobs are simply sent again.
+Tasks go to the workers round-robin and results are taken in the same order, so timing cannot
+reorder them. Both lie in shared memory and only a byte or two crosses a socket, so neither side can
+block the other. A task is a pure function, so a dead worker's tasks are simply sent again.
 """
 
 from __future__ import annotations
@@ -24,19 +24,19 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from samerun._errors import SampleError, name_samples
 from samerun._storage.limits import open_files_advice
-from samerun._workers import batch_pickling, pickling, user_warnings
+from samerun._workers import batch_pickling, user_warnings
+from samerun._workers.messages import REQUEST, Failure, R, T, Task, Warned, Work, dump_work
 from samerun._workers.shared_memory import SharedBuffer, copy_out
-from samerun._workers.worker import REQUEST, Failure, Job, Noted, Work
 
-_JOBS_PER_WORKER = 3
-# Arrays this large stay in their slot until the user lets go of them, while there are slots to
+_TASKS_PER_WORKER = 3
+# Arrays this large stay in shared memory until the user lets go of them, while there are buffers to
 # spare. Otherwise they are copied out, so a user can keep any number of batches.
-_LENT_FROM_BYTES = 1 << 20
-_SPARE_SLOTS = 3
+_ZERO_COPY_BYTES = 1 << 20
+_SPARE_BUFFERS = 3
 _MOST_DEATHS = 3
 _LONG_WAIT_S = 120.0
 
@@ -47,152 +47,156 @@ _PROGRAM = (
 
 
 @dataclass(eq=False)
-class _Task:
-    job: Job
+class _Submission:
+    task: Task
     worker: _Worker
-    slot: int
+    buffer: int
     deaths: int = 0
-    outcome: Any = None  # a result, which is never None, or an exception
+    outcome: Any = None
+    """None until it is the result, a `Warned` or an exception."""
 
 
-class Pool:
-    def __init__(self, work: Work, size: int) -> None:
-        self._owner = os.getpid()
+class Pool(Generic[T, R]):
+    """`size` processes that each call `work`, whose results must not be None."""
+
+    def __init__(self, work: Work[T, R], size: int) -> None:
+        self._pid = os.getpid()
         self._workers: list[_Worker] = []
-        self._turn = 0
-        self.close = weakref.finalize(self, _stop_all, self._workers, self._owner)
+        self._next_worker = 0
+        self.close = weakref.finalize(self, _stop_all, self._workers, self._pid)
         self._warnings: set[str] = set()
         try:
-            payload = pickling.ship(work)
+            payload = dump_work(work)
             for _ in range(size):
                 self._workers.append(_Worker(payload))
         except BaseException as error:
-            self.close()
-            _raise_if_out_of_descriptors(error)
+            self._close_after(error)
             raise
 
     @property
     def has_warned(self) -> bool:
-        """Whether a worker has found fault with the user's code."""
+        """Whether a worker has sent a warning about the user's code."""
         return bool(self._warnings)
 
     @property
     def is_open(self) -> bool:
-        return self.close.alive and os.getpid() == self._owner
+        """False after `close`, and in a forked child."""
+        return self.close.alive and os.getpid() == self._pid
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
-        """Yield each job's result, in order, working ahead. It can be abandoned at any point."""
+    def run(self, tasks: Iterable[T]) -> Iterator[R]:
+        """Yield each task's result, in order, working ahead. It can be abandoned at any point."""
         failures: list[Exception] = []
-        jobs = _until_failure(jobs, failures)
-        tasks: deque[_Task] = deque()
+        tasks = _until_failure(tasks, failures)
+        submitted: deque[_Submission] = deque()
         while True:
             if not self.is_open:
                 raise RuntimeError(
                     "The loader's workers were closed in the middle of this loop. Start a new loop."
                 )
             try:
-                self._submit(jobs, tasks)
-                if not tasks:
+                self._submit(tasks, submitted)
+                if not submitted:
                     break
-                task = tasks.popleft()
-                while task.outcome is None:
-                    task.worker.collect()
-                self._submit(jobs, tasks)
+                oldest = submitted.popleft()
+                while oldest.outcome is None:
+                    oldest.worker.collect()
+                self._submit(tasks, submitted)
             except BaseException as error:
-                # An interrupt can come between the halves of an exchange. Start clean next time.
-                self.close()
-                _raise_if_out_of_descriptors(error)
+                # An interrupt can come between a request and its reply. Start clean next time.
+                self._close_after(error)
                 raise
-            if isinstance(task.outcome, Exception):
-                raise task.outcome
-            yield self._warn_of(task.outcome) if type(task.outcome) is Noted else task.outcome
+            if isinstance(oldest.outcome, Exception):
+                raise oldest.outcome
+            if type(oldest.outcome) is Warned:
+                oldest.outcome, messages = oldest.outcome
+                self._warn_once(messages)
+            yield oldest.outcome
         if failures:
             raise failures.pop()
 
-    def _warn_of(self, noted: Noted) -> Any:
-        for message in noted.warnings:
+    def _submit(self, tasks: Iterator[T], submitted: deque[_Submission]) -> None:
+        while len(submitted) < _TASKS_PER_WORKER * len(self._workers):
+            if (task := next(tasks, None)) is None:
+                return
+            submitted.append(self._workers[self._next_worker].submit(task))
+            self._next_worker = (self._next_worker + 1) % len(self._workers)
+
+    def _warn_once(self, messages: list[str]) -> None:
+        for message in messages:
             if message not in self._warnings:
                 self._warnings.add(message)
                 user_warnings.warn(message)
-        return noted.result
 
-    def _submit(self, jobs: Iterator[Job], tasks: deque[_Task]) -> None:
-        while (
-            len(tasks) < _JOBS_PER_WORKER * len(self._workers)
-            and (job := next(jobs, None)) is not None
-        ):
-            tasks.append(self._workers[self._turn].submit(job))
-            self._turn = (self._turn + 1) % len(self._workers)
+    def _close_after(self, error: BaseException) -> None:
+        self.close()
+        if advice := open_files_advice(error):
+            # The file that the error names was only the next in line.
+            message = f"Too many open files: each worker takes about 14 file descriptors.{advice}"
+            raise OSError(errno.EMFILE, message) from None
 
 
-def _raise_if_out_of_descriptors(error: BaseException) -> None:
-    if advice := open_files_advice(error):
-        # The file that the error names was only the next in line.
-        message = f"Too many open files: each worker takes about 14 file descriptors.{advice}"
-        raise OSError(errno.EMFILE, message) from None
-
-
-def _until_failure(jobs: Iterable[Job], failures: list[Exception]) -> Iterator[Job]:
-    """Hold back an error in making a job, so that it comes in its turn, as without workers."""
+def _until_failure(tasks: Iterable[T], failures: list[Exception]) -> Iterator[T]:
+    """Hold back an error in making a task, so that it comes in its turn, as without workers."""
     try:
-        yield from jobs
+        yield from tasks
     except Exception as error:
         failures.append(error)
 
 
-def _stop_all(workers: list[_Worker], owner: int) -> None:
-    if os.getpid() == owner:
+def _stop_all(workers: list[_Worker], pid: int) -> None:
+    if os.getpid() == pid:  # A forked child must leave its parent's workers alone.
         while workers:
             workers.pop().stop()
 
 
 class _Worker:
-    """One process, and its replacements."""
+    """One process, and those that replace it."""
 
     def __init__(self, payload: SharedBuffer) -> None:
         self._payload = payload
-        self._slots = [SharedBuffer() for _ in range(_JOBS_PER_WORKER + _SPARE_SLOTS)]
-        self._free = list(range(len(self._slots)))
-        self._tasks: deque[_Task] = deque()
+        self._buffers = [SharedBuffer() for _ in range(_TASKS_PER_WORKER + _SPARE_BUFFERS)]
+        self._free = list(range(len(self._buffers)))
+        self._queue: deque[_Submission] = deque()
         self._start()
 
-    def submit(self, job: Job) -> _Task:
-        while len(self._tasks) >= _JOBS_PER_WORKER:
-            self.collect()  # left by another loop, which may or may not come back for it
-        task = _Task(job, self, self._free.pop())
-        self._tasks.append(task)
-        self._send(task)
-        return task
+    def submit(self, task: Task) -> _Submission:
+        while len(self._queue) >= _TASKS_PER_WORKER:
+            self.collect()  # Another loop's tasks, which it may or may not come back for.
+        submission = _Submission(task, self, self._free.pop())
+        self._queue.append(submission)
+        self._send(submission)
+        return submission
 
     def collect(self) -> None:
         """Wait until the oldest task has an outcome, or the process has been replaced."""
         if not self._wait():
             self._replace()
             return
-        task = self._tasks.popleft()
-        owner, views = self._slots[task.slot].read()
-        lend = len(self._free) + len(self._tasks) >= _JOBS_PER_WORKER
-        arrays = [v if lend and len(v) >= _LENT_FROM_BYTES else copy_out(v) for v in views[1:]]
-        result = batch_pickling.loads([views[0], *arrays])
-        task.outcome = result.error() if isinstance(result, Failure) else result
+        oldest = self._queue.popleft()
+        memory, (stream, *views) = self._buffers[oldest.buffer].read()
+        has_spare = len(self._free) + len(self._queue) >= _TASKS_PER_WORKER
+        arrays = [v if has_spare and len(v) >= _ZERO_COPY_BYTES else copy_out(v) for v in views]
+        reply = batch_pickling.loads([stream, *arrays])
+        oldest.outcome = reply.error() if isinstance(reply, Failure) else reply
         if any(isinstance(array, memoryview) for array in arrays):
-            weakref.finalize(owner, self._free.append, task.slot).atexit = False
+            weakref.finalize(memory, self._free.append, oldest.buffer).atexit = False
         else:
-            self._free.append(task.slot)
+            self._free.append(oldest.buffer)
 
     def stop(self) -> int:
+        """Kill the process, and return its exit code."""
         self._process.kill()
         code = self._process.wait()
         self._channel.close()
         self._lifeline.close()
-        self._tasks.clear()
+        self._queue.clear()
         return code
 
     def _start(self) -> None:
         self._channel, channel = socket.socketpair()
-        lifeline, ours = os.pipe()
+        lifeline, ours = os.pipe()  # The worker dies when our end closes.
         self._lifeline = io.FileIO(ours, "w")  # safe to close twice, as after a failed restart
-        fds = [lifeline, channel.fileno(), self._payload.fd, *(slot.fd for slot in self._slots)]
+        fds = [lifeline, channel.fileno(), self._payload.fd, *(each.fd for each in self._buffers)]
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         channel.setblocking(True)  # whatever socket.setdefaulttimeout() says
         try:
@@ -214,10 +218,10 @@ class _Worker:
         self._poll = select.poll()
         self._poll.register(self._channel, select.POLLIN)
 
-    def _send(self, task: _Task) -> None:
-        self._slots[task.slot].write([pickle.dumps(task.job)])
-        with contextlib.suppress(ConnectionError):  # `collect` will find it dead
-            self._channel.send(REQUEST.pack(task.slot, task.deaths > 0))
+    def _send(self, submission: _Submission) -> None:
+        self._buffers[submission.buffer].write([pickle.dumps(submission.task)])
+        with contextlib.suppress(ConnectionError):  # `collect` will find it dead.
+            self._channel.send(REQUEST.pack(submission.buffer, submission.deaths > 0))
 
     def _wait(self) -> bool:
         """Return True once the oldest task is done, or False if the process has died."""
@@ -226,10 +230,10 @@ class _Worker:
             if self._process.poll() is not None:
                 return False
             if not warned and time.monotonic() - since > _LONG_WAIT_S:
-                warned = True
+                warned, ids = True, self._queue[0].task.ids.tolist()
                 warnings.warn(
                     f"Still waiting after {_LONG_WAIT_S:.0f} s for the loader worker with pid "
-                    f"{self._process.pid} to read {name_samples(self._tasks[0].job.ids.tolist())}. "
+                    f"{self._process.pid} to read {name_samples(ids)}. "
                     "If it is stuck, killing it makes a new worker try again.",
                     stacklevel=2,
                 )
@@ -239,27 +243,29 @@ class _Worker:
             return False
 
     def _replace(self) -> None:
-        task, *others = self._tasks
+        """Start a new process for the unfinished tasks. One that keeps killing workers fails."""
+        oldest, *others = self._queue
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)  # it may be on its way out, with an exit code worth reporting
+            self._process.wait(2)  # It may be on its way out, with an exit code worth reporting.
         pid, cause = self._process.pid, _describe_exit(self.stop())
-        task.deaths += 1
-        ids = task.job.ids.tolist()
-        if task.deaths == _MOST_DEATHS:
-            noted = self._slots[task.slot].noted_sample()
-            last = f", last at sample {noted}" if noted in ids else ""
-            task.outcome = SampleError(
-                f"A loader worker died {task.deaths} times on {name_samples(ids)}{last} ({cause}). "
-                "Look for a crash in native code or a lack of memory there; with workers=0 the "
-                "same code runs in this process, under your debugger.",
-                [i for i in ids if i == noted][:1] or ids,
+        oldest.deaths += 1
+        ids = oldest.task.ids.tolist()
+        if oldest.deaths == _MOST_DEATHS:
+            noted = self._buffers[oldest.buffer].noted_sample()
+            is_known = noted >= 0 and noted in ids
+            last = f", last at sample {noted}" if is_known else ""
+            oldest.outcome = SampleError(
+                f"A loader worker died {_MOST_DEATHS} times on {name_samples(ids)}{last} "
+                f"({cause}). Look for a crash in native code or a lack of memory there; with "
+                "workers=0 the same code runs in this process, under your debugger.",
+                [noted] if is_known else ids,
             )
-            self._free.append(task.slot)
+            self._free.append(oldest.buffer)
         self._start()
-        self._tasks.extend(others if task.outcome is not None else [task, *others])
-        for unfinished in self._tasks:
+        self._queue.extend([oldest, *others] if oldest.outcome is None else others)
+        for unfinished in self._queue:
             self._send(unfinished)
-        if task.outcome is None:
+        if oldest.outcome is None:
             warnings.warn(
                 f"The loader worker with pid {pid} died ({cause}). A new worker is redoing its "
                 f"work, from {name_samples(ids)}; the batches stay the same.",

@@ -1,6 +1,6 @@
 """Shared memory that has no name, so it cannot outlive the processes that hold it.
 
-A slot carries one pickled message at a time. Its arrays lie beside the pickle, not inside it, so
+A buffer carries one pickled message at a time. Its arrays lie beside the pickle, not inside it, so
 they are copied once on the way in and at most once on the way out.
 """
 
@@ -12,16 +12,13 @@ import struct
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samerun._samples.batches import ALIGNMENT
 
-Bytes = NDArray[np.uint8]
-
-# The sample being worked on, and the number of buffers. The buffers' sizes follow.
+# The sample being worked on, and the number of pieces. The pieces' sizes follow.
 _HEADER = struct.Struct("<qq")
 _FIRST_BYTES = 1 << 16  # Enough for an error. Pages that are never written take no memory.
 
@@ -47,20 +44,20 @@ class SharedBuffer:
         """Map it before its first use. That takes a file descriptor, and none may be left then."""
         self._memory = mmap.mmap(self.fd, 0)
 
-    def write(self, buffers: Sequence[Any]) -> None:
-        """Store contiguous buffers of bytes."""
-        sizes = [len(buffer) for buffer in buffers]
-        starts, end = _place(sizes)
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        """Store a message: a pickle, and then its arrays as bytes."""
+        sizes = [len(piece) for piece in pieces]
+        starts, end = _offsets(sizes)
         if self._memory is None or len(self._memory) < end:
             if os.fstat(self.fd).st_size < end:
                 os.ftruncate(self.fd, end + end // 4)
             self._memory = mmap.mmap(self.fd, 0)
         struct.pack_into(f"<qq{len(sizes)}q", self._memory, 0, -1, len(sizes), *sizes)
-        for start, size, buffer in zip(starts, sizes, buffers, strict=True):
-            self._memory[start : start + size] = buffer
+        for start, size, piece in zip(starts, sizes, pieces, strict=True):
+            self._memory[start : start + size] = piece
 
-    def read(self, *, private: bool = False) -> tuple[Bytes, list[memoryview]]:
-        """Return the buffers in place, and an array that lives as long as any of them does.
+    def read(self, *, private: bool = False) -> tuple[NDArray[np.uint8], list[memoryview]]:
+        """Return the whole memory, which lives as long as any view of it, and each piece's view.
 
         With `private`, what this process writes to them stays hidden from the others.
         """
@@ -69,20 +66,21 @@ class SharedBuffer:
             self._memory = mmap.mmap(self.fd, 0, access=access)
         _, count = _HEADER.unpack_from(self._memory)
         sizes = struct.unpack_from(f"<{count}q", self._memory, _HEADER.size)
-        owner = np.frombuffer(self._memory, np.uint8)
-        view = owner.data
-        return owner, [view[a : a + n] for a, n in zip(_place(sizes)[0], sizes, strict=True)]
+        memory = np.frombuffer(self._memory, np.uint8)
+        view, (starts, _) = memory.data, _offsets(sizes)
+        return memory, [view[at : at + size] for at, size in zip(starts, sizes, strict=True)]
 
     def note_sample(self, sample_id: int) -> None:
-        """Leave word of the current sample where it survives this process."""
+        """Record the sample being worked on, for the error message if this process dies."""
         os.pwrite(self.fd, struct.pack("<q", sample_id), 0)
 
-    def noted_sample(self) -> int | None:
-        [sample_id] = struct.unpack("<q", os.pread(self.fd, 8, 0))
-        return sample_id if sample_id >= 0 else None
+    def noted_sample(self) -> int:
+        """Return the sample that was last recorded since the last `write`, or -1."""
+        return int.from_bytes(os.pread(self.fd, 8, 0), "little", signed=True)
 
 
-def _place(sizes: Sequence[int]) -> tuple[list[int], int]:
+def _offsets(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """Return each piece's aligned start, and the end of the last."""
     starts, end = [], _HEADER.size + 8 * len(sizes)
     for size in sizes:
         starts.append(end + -end % ALIGNMENT)
@@ -90,8 +88,8 @@ def _place(sizes: Sequence[int]) -> tuple[list[int], int]:
     return starts, end
 
 
-def copy_out(buffer: memoryview) -> Bytes:
-    """Copy a buffer into this process's own memory, as well aligned as it was in the slot."""
+def copy_out(buffer: memoryview) -> NDArray[np.uint8]:
+    """Copy a buffer into this process's own memory, aligned as it was in shared memory."""
     memory = np.empty(len(buffer) + ALIGNMENT, np.uint8)
     start = -memory.__array_interface__["data"][0] % ALIGNMENT
     copy = memory[start : start + len(buffer)]

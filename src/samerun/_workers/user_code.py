@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import os
 import sys
 import types
@@ -25,6 +26,18 @@ def is_user_module(module: types.ModuleType) -> bool:
     if not isinstance(file, str) or not os.path.isabs(file) or not file.endswith(".py"):
         return False
     return is_user_file(file) and module.__name__ != "__main__"
+
+
+def is_importable(module: types.ModuleType) -> bool:
+    """Say whether importing the module's name afresh would find the same file."""
+    top, *rest = module.__name__.split(".")
+    specs = (finder.find_spec(top, None) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    for name in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        spec = importlib.machinery.PathFinder.find_spec(name, list(spec.submodule_search_locations))
+    return spec is not None and spec.origin == module.__file__
 
 
 def is_user_file(path: str) -> bool:

@@ -18,5 +18,6 @@ def warn(message: str) -> None:
 
 def take() -> list[str]:
     """Return what a worker has to send with its next result."""
-    messages, _pending[:] = _pending.copy(), []
+    messages = _pending.copy()
+    _pending.clear()
     return messages

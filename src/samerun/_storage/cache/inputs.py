@@ -1,8 +1,8 @@
-"""Which files a piece of work depended on, so that its result is reused only while they stand.
+"""The files that a user's function read, whose change makes its cached result stale.
 
-Python's audit events tell what is opened and listed. Native code raises none, so the paths that
-the work's values name are noted as well. What the work itself writes, such as a log, is no input.
-An audit hook cannot be removed: after the first watch, each event costs one idle call.
+Python's audit events report what is opened and listed. Native code raises none, so the paths found
+among the function's values are recorded as well. What it writes itself, such as a log, is no input.
+An audit hook cannot be removed: after the first `watching`, each event costs one idle call.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import inspect
 import json
 import os
 import stat
@@ -25,21 +26,22 @@ from samerun._storage.cache.store import own_folder
 from samerun._storage.file import LocalFile
 
 _MOST_FILES_IN_A_FOLDER = 200_000
-_MOST_FILES_LATELY = 1000
+_MOST_RECENT_READS = 1000
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"})
 _ABSENT = "absent"
 _OURS = libraries.PACKAGE_FOLDER + os.sep
 # Imports, tracebacks and samerun's own reading are covered by the key, or change no result.
-_NOT_THE_WORK = ("<frozen importlib", tokenize.__file__, _OURS)
+_IGNORED_CALLERS = ("<frozen importlib", tokenize.__file__, _OURS)
 
 
 @dataclass
 class Inputs:
-    """Paths, each with its state from before the work used it. A relative one stays relative."""
+    """Paths, each with its state from before it was used. A relative path stays relative."""
 
     opened: dict[str, str] = field(default_factory=dict)
     named: dict[str, str] = field(default_factory=dict)
+    """Paths among the function's values. A folder's state covers the files below it."""
     written: set[str] = field(default_factory=set)
 
     @classmethod
@@ -53,7 +55,7 @@ class Inputs:
         return taken
 
     def add(self, later: Inputs) -> Inputs:
-        """Take in what is new in `later`, and return that."""
+        """Add the paths of `later` that are new here, and return them."""
         new = Inputs(
             {path: state for path, state in later.opened.copy().items() if path not in self.opened},
             {path: state for path, state in later.named.items() if path not in self.named},
@@ -66,15 +68,20 @@ class Inputs:
 
     def are_unchanged(self) -> bool:
         outputs = set(map(os.path.abspath, self.written))
-        holders = set(outputs)  # and the folders that they are in
+        outputs_and_parents = set(outputs)
         for path in outputs:
-            while (path := os.path.dirname(path)) not in holders:
-                holders.add(path)
-        opened = (each for each in self.opened.items() if os.path.abspath(each[0]) not in outputs)
-        named = (each for each in self.named.items() if os.path.abspath(each[0]) not in holders)
-        return all(_state(path) == state for path, state in opened) and all(
-            _deep_state(path) in (state, _ABSENT) for path, state in named
-        )
+            parent = os.path.dirname(path)
+            while parent not in outputs_and_parents:
+                outputs_and_parents.add(parent)
+                parent = os.path.dirname(parent)
+        for path, state in self.opened.items():
+            if os.path.abspath(path) not in outputs and _state(path) != state:
+                return False
+        for path, state in self.named.items():
+            is_output = os.path.abspath(path) in outputs_and_parents
+            if not is_output and _deep_state(path) not in (state, _ABSENT):
+                return False
+        return True
 
     def dumps(self) -> bytes:
         return json.dumps([self.opened, self.named, sorted(self.written)]).encode()
@@ -86,13 +93,13 @@ class Inputs:
 
 
 _watches: list[Inputs] = []
-_lately = Inputs()  # what watched work has done in this very process
-_busy = threading.local()
+_recent = Inputs()  # what has been seen in this process itself, and not in its workers
+_paused = threading.local()  # `is_set` while this module's own look-ups raise events
 
 
 @contextlib.contextmanager
 def watching(named: Iterable[str] = ()) -> Iterator[Inputs]:
-    """Note what any thread opens in the block, and the present state of the `named` paths."""
+    """Record what any thread opens in the block, and the present state of the `named` paths."""
     _install()
     seen = Inputs.naming(named)
     _watches.append(seen)
@@ -103,15 +110,15 @@ def watching(named: Iterable[str] = ()) -> Iterator[Inputs]:
 
 
 def report(seen: Inputs) -> None:
-    """Count what was seen elsewhere, as in a worker, as part of the work being watched here."""
+    """Add what was seen elsewhere, as in a worker, to every `watching` block that is open here."""
     for watch in _watches:
         watch.add(seen)
 
 
 def take_recent_reads() -> Inputs | None:
-    """Return what watched work has read in this process since the last call, unless it is much."""
-    seen = _lately.take()
-    if len(seen.opened) > _MOST_FILES_LATELY:
+    """Return what watched code has read in this process since the last call. None if too much."""
+    seen = _recent.take()
+    if len(seen.opened) > _MOST_RECENT_READS:
         return None
     return Inputs({path: state for path, state in seen.opened.items() if path not in seen.written})
 
@@ -131,33 +138,42 @@ def _install() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _watches or event not in _EVENTS or getattr(_busy, "is_set", False):
+    if not _watches or event not in _EVENTS or getattr(_paused, "is_set", False):
         return
-    _busy.is_set = True
+    # An error here would come out of the user's own call to open().
+    with _pause(), contextlib.suppress(OSError, ValueError, TypeError):
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        if caller is not None and not caller.f_code.co_filename.startswith(_IGNORED_CALLERS):
+            _record(event, arguments)
+
+
+@contextlib.contextmanager
+def _pause() -> Iterator[None]:
+    was_paused, _paused.is_set = getattr(_paused, "is_set", False), True
     try:
-        # An error here would come out of the user's own call to open().
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            if not sys._getframe(1).f_code.co_filename.startswith(_NOT_THE_WORK):
-                _note(event, arguments)
+        yield
     finally:
-        _busy.is_set = False
+        _paused.is_set = was_paused
 
 
-def _note(event: str, arguments: tuple[Any, ...]) -> None:
+def _record(event: str, arguments: tuple[Any, ...]) -> None:
     is_write = arguments[2] & _WRITES if event == "open" else event in ("os.rename", "os.remove")
     for name in arguments[: 2 if event == "os.rename" else 1]:
         path = os.path.normpath(os.fsdecode("." if name is None else name))
         if not may_be_input(path):
             continue
         state = None
-        for watch in _watches if len(_lately.opened) > _MOST_FILES_LATELY else [*_watches, _lately]:
+        watches = _watches if len(_recent.opened) > _MOST_RECENT_READS else [*_watches, _recent]
+        for watch in watches:
             if is_write or (event == "os.mkdir" and not os.path.exists(path)):
                 watch.written.add(path)
             elif event != "os.mkdir" and path not in watch.opened:
-                watch.opened[path] = state = state or _state(path)
+                state = state or _state(path)
+                watch.opened[path] = state
 
 
 def _state(path: str) -> str:
+    """Return text that changes with a file's version, or with the names in a folder."""
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -168,20 +184,17 @@ def _state(path: str) -> str:
 
 
 def _deep_state(path: str) -> str:
-    """For a folder, cover the files below it. Hidden ones and compiled code come and go."""
+    """Like `_state`, but cover the files below a folder, except hidden ones and bytecode."""
     if not os.path.isdir(path):
         return _state(path)
     states: list[str] = []
-    was_busy, _busy.is_set = getattr(_busy, "is_set", False), True
-    try:
+    with _pause():
         for folder, folders, files in os.walk(path):
             shown = (name for name in folders if not name.startswith((".", "__pycache__")))
             folders[:] = sorted(name for name in shown if may_be_input(os.path.join(folder, name)))
             states += [_state(os.path.join(folder, n)) for n in sorted(files) if n[0] != "."]
             if len(states) > _MOST_FILES_IN_A_FOLDER:
                 break
-    finally:
-        _busy.is_set = was_busy
     return _digest(states)
 
 

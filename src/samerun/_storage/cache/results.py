@@ -1,38 +1,34 @@
-"""Cache entries that are written piece by piece, and continued after a kill.
+"""The stored output of `Dataset.cache()`, which is written in pieces and continued after a kill.
 
-A result is one file of *frames*, each with its size and checksum. It grows as `KEY.part`, whose
-builder holds a claim; the next builder keeps the frames that are whole. The last frame describes
-the others, and the file appears by a rename. Whoever reads it holds one descriptor, so the bytes
-stay even if the name is cleared. Eviction respects a reader's shared lock on it, and since other
-hosts may not see that, a *mark of use* which the reader touches now and then.
+A result is one file of *frames*, each with its size and checksum. It grows as `NAME.part` under a
+lease, and the next writer keeps the frames that are whole. The last frame is a summary of the
+others, and then the file is renamed. A reader holds a descriptor, so the bytes stay even if the
+cache is cleared. Its shared `flock` keeps the file from eviction. Other hosts may not see that
+lock, so the reader also touches a `.used` file every minute.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import struct
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import xxhash
 
-from samerun._storage.cache.store import Cache, seal
-from samerun._storage.file import ReadError, byte_view, map_file
-from samerun._storage.locks.flock import locked_part
+from samerun._storage.cache.store import Appender, Cache, trusted_mtime
+from samerun._storage.file import BytesLike, ReadError, byte_view, map_file
+from samerun._storage.locks.flock import locked
 from samerun._storage.locks.lease import Lease, leased
 from samerun._storage.network_fs import host_id, revalidate
-from samerun._storage.sizes import show_size
 
 ALIGNMENT = 16
-_HEADER = struct.Struct("<QQ")  # the size of what follows, and its checksum
-_END = struct.Struct("<Q8s")  # the last frame's place, and a tag that only this file has
-_BOOKED_AT_A_TIME = 1 << 20
-_MARK_EVERY_S = 60.0
+_HEADER = struct.Struct("<QQ")  # a frame's size and checksum
+_END = struct.Struct("<Q8s")  # the summary's offset, and a random tag that identifies the file
+_TOUCH_EVERY_S = 60.0
 
 
 class ResultFile:
@@ -40,26 +36,26 @@ class ResultFile:
 
     def __init__(self, fd: int, path: str) -> None:
         """Take over the descriptor. Raise `ReadError` if the file is damaged."""
-        self._fd, self._path, self._mark_at = fd, path, 0.0
+        self._fd, self._path, self._touch_at = fd, path, 0.0
         weakref.finalize(self, os.close, fd)
         self.data = map_file(f"/dev/fd/{fd}")
-        self._sound = len(self.data), seal()
+        self._verified = len(self.data), trusted_mtime()
         if len(self.data) < _HEADER.size + _END.size:
             raise self._damaged()
-        self._last, self.tag = _END.unpack(self.data[-_END.size :])
+        self._summary_offset, self.tag = _END.unpack(self.data[-_END.size :])
         self.check()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find_again, (self._path, f"/proc/{os.getpid()}/fd/{self._fd}", self.tag)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reopen, (self._path, f"/proc/{os.getpid()}/fd/{self._fd}", self.tag)
 
     def summary(self) -> memoryview:
-        return self.data[self._last + _HEADER.size : -_END.size]
+        return self.data[self._summary_offset + _HEADER.size : -_END.size]
 
     def frames(self) -> list[memoryview]:
-        return [frame for _, frame in _frames(self.data[: self._last])]
+        return [frame for _, frame in _whole_frames(self.data[: self._summary_offset])]
 
     def check(self) -> None:
-        """Call before each use. It reads the file only after a change of it, or a reboot."""
+        """Call before each use. It verifies the checksums only after a change or a reboot."""
         try:
             status = os.fstat(self._fd)
         except FileNotFoundError:  # Another host has cleared it, and FUSE still has the bytes.
@@ -70,30 +66,31 @@ class ResultFile:
                 "another host has cleared or replaced them. Restart the script, and give each "
                 "host a SAMERUN_CACHE_DIR on a disk of its own."
             ) from None
-        if time.monotonic() > self._mark_at:
-            self._leave_mark()
-        if (status.st_size, status.st_mtime_ns) == self._sound:
+        if time.monotonic() > self._touch_at:
+            self._touch_marker()
+        if (status.st_size, status.st_mtime_ns) == self._verified:
             return
         if status.st_size != len(self.data):
             raise self._damaged()
-        ends = [(place, len(frame)) for place, frame in _frames(self.data[: -_END.size])][-1:]
-        if ends != [(self._last + _HEADER.size, len(self.summary()))]:
+        spans = [(offset, len(frame)) for offset, frame in _whole_frames(self.data[: -_END.size])]
+        if not spans or spans[-1] != (self._summary_offset + _HEADER.size, len(self.summary())):
             raise self._damaged()
-        self._sound = status.st_size, status.st_mtime_ns
+        self._verified = status.st_size, status.st_mtime_ns
 
     def mark_used(self) -> None:
+        """Keep the file from eviction for as long as this object lives."""
         with contextlib.suppress(OSError):
             fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         with contextlib.suppress(OSError):
-            os.utime(self._fd, ns=(time.time_ns(), seal()))
-            self._sound = len(self.data), seal()
+            os.utime(self._fd, ns=(time.time_ns(), trusted_mtime()))
+            self._verified = len(self.data), trusted_mtime()
 
-    def _leave_mark(self) -> None:
-        self._mark_at = time.monotonic() + _MARK_EVERY_S
+    def _touch_marker(self) -> None:
+        self._touch_at = time.monotonic() + _TOUCH_EVERY_S
         with contextlib.suppress(OSError):
             host = host_id(os.path.dirname(self._path))
-            mark = f"{self._path.removesuffix('.result')}.{host}.used"
-            os.close(os.open(mark, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+            marker = f"{self._path.removesuffix('.result')}.{host}.used"
+            os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
 
     def _damaged(self) -> ReadError:
         return ReadError(
@@ -106,17 +103,19 @@ def find(cache: Cache, key: str) -> ResultFile | None:
     """Return the finished result, unless there is none or it is damaged."""
     with _explained(cache):
         cache.check_private()
-    path = os.path.join(cache.folder, key)
+    path = cache.path_of(key)
     try:
         return ResultFile(os.open(path, os.O_RDONLY), path)
     except (FileNotFoundError, ReadError):
         return None
 
 
-def _find_again(path: str, owners: str, tag: bytes) -> ResultFile:
-    for place in (path, owners):
+def _reopen(path: str, descriptor_link: str, tag: bytes) -> ResultFile:
+    """Open a result by its name, or else through the descriptor of the process that pickled it."""
+    for candidate in (path, descriptor_link):
         with contextlib.suppress(OSError):
-            if (result := ResultFile(os.open(place, os.O_RDONLY | os.O_NONBLOCK), path)).tag == tag:
+            result = ResultFile(os.open(candidate, os.O_RDONLY | os.O_NONBLOCK), path)
+            if result.tag == tag:
                 return result
     raise ReadError(
         f"The samples that cache() stored in {path} are gone or damaged, or are on another host. "
@@ -126,95 +125,94 @@ def _find_again(path: str, owners: str, tag: bytes) -> ResultFile:
 
 @contextlib.contextmanager
 def writing(cache: Cache, key: str, what: str) -> Iterator[ResultWriter]:
-    """Wait until no other process is building this result. Work that is left over is kept."""
-    path = os.path.join(cache.folder, key)
+    """Wait until no other process is writing this result. Unfinished work stays for the next."""
+    path = cache.path_of(key)
+    draft = f"{path}.part"
     with contextlib.ExitStack() as stack:
         with _explained(cache):
             cache.check_private()
-            claim = stack.enter_context(leased(f"{path.removesuffix('.result')}.claim", what))
+            lease = stack.enter_context(leased(f"{path.removesuffix('.result')}.claim", what))
             revalidate(path)
-            revalidate(f"{path}.part")
-            fd = stack.enter_context(locked_part(f"{path}.part", what))
+            revalidate(draft)
+            fd = stack.enter_context(locked(draft, what))
         try:
-            yield ResultWriter(cache, path, fd, claim)
+            yield ResultWriter(cache, path, fd, lease)
         finally:
             with contextlib.suppress(OSError):
-                if not os.fstat(fd).st_size and not claim.is_lost():
-                    os.unlink(f"{path}.part")
+                if not os.fstat(fd).st_size and not lease.is_lost():
+                    os.unlink(draft)
 
 
 class ResultWriter:
-    def __init__(self, cache: Cache, path: str, fd: int, claim: Lease) -> None:
-        self._cache, self._path, self._fd, self._claim = cache, path, fd, claim
-        self._size = self._booked = 0
+    def __init__(self, cache: Cache, path: str, fd: int, lease: Lease) -> None:
+        self._cache, self._path, self._fd, self._lease = cache, path, fd, lease
+        self._file = Appender(cache, fd)
         self.has_grown = False
 
     def left_over(self) -> list[tuple[int, memoryview]]:
-        """Return an earlier builder's whole frames, with their places. They last until `keep`."""
-        return list(_frames(map_file(f"/dev/fd/{self._fd}")))
+        """Return an earlier writer's whole frames, with their offsets. `keep` invalidates them."""
+        return list(_whole_frames(map_file(f"/dev/fd/{self._fd}")))
 
     def keep(self, size: int) -> None:
-        """Go on after this many bytes, which must be where a frame ends. Call it before `add`."""
-        self._require_claim()
-        self._size = self._booked = size
-        os.ftruncate(self._fd, size)
-        os.lseek(self._fd, size, os.SEEK_SET)
+        """Truncate the file to `size`, where a frame must end. Call it before the first `add`."""
+        self._require_lease()
+        self._file.truncate(size)
 
-    def add(self, pieces: Sequence[Any]) -> int:
-        """Append a frame, and return the place of its first piece."""
-        views, digest = [byte_view(piece) for piece in pieces], xxhash.xxh3_64()
-        views.append(memoryview(bytes(-sum(map(len, views)) % ALIGNMENT)))
+    def add(self, pieces: Sequence[BytesLike]) -> int:
+        """Append the pieces as one frame, and return the offset of the first."""
+        views, checksum = [byte_view(piece) for piece in pieces], xxhash.xxh3_64()
+        padding = -sum(map(len, views)) % ALIGNMENT
+        views.append(memoryview(bytes(padding)))
         for view in views:
-            digest.update(view)
-        place, self.has_grown = self._size + _HEADER.size, True
-        self._write([memoryview(_HEADER.pack(sum(map(len, views)), digest.intdigest())), *views])
-        return place
+            checksum.update(view)
+        offset, self.has_grown = self._file.size + _HEADER.size, True
+        self._write(memoryview(_HEADER.pack(sum(map(len, views)), checksum.intdigest())), *views)
+        return offset
 
     def finish(self, summary: bytes, *, publish: bool) -> ResultFile:
-        last = self.add([summary]) - _HEADER.size
-        self._write([memoryview(_END.pack(last, os.urandom(8)))])
-        # An earlier builder may have woken and written once more. With no seal, all is checked.
-        if not self._claim.has_taken_over:
-            os.utime(self._fd, ns=(time.time_ns(), seal()))
+        """End the file and open it for reading. Later processes find it only with `publish`."""
+        summary_offset = self.add([summary]) - _HEADER.size
+        self._write(memoryview(_END.pack(summary_offset, os.urandom(8))))
+        # After a takeover the earlier writer may have woken and written, so all must be verified.
+        if not self._lease.has_taken_over:
+            os.utime(self._fd, ns=(time.time_ns(), trusted_mtime()))
         result = ResultFile(os.open(f"/dev/fd/{self._fd}", os.O_RDONLY), self._path)
+        draft = f"{self._path}.part"
         # If the folder was removed meanwhile, this process still has its data.
         with contextlib.suppress(FileNotFoundError):
-            if not os.path.samestat(os.fstat(self._fd), os.stat(part := f"{self._path}.part")):
-                return result
-            os.rename(part, self._path) if publish else os.unlink(part)
-            self._cache.book(self._size - self._booked)
+            if os.path.samestat(os.fstat(self._fd), os.stat(draft)):
+                if publish:
+                    os.rename(draft, self._path)
+                else:
+                    os.unlink(draft)
+                self._file.record(is_final=True)
         return result
 
-    def _require_claim(self) -> None:
-        if self._claim.is_lost():
+    def _require_lease(self) -> None:
+        if self._lease.is_lost():
             raise ReadError(
                 f"This process stood still for so long that another host took over {self._path} "
                 "from it. Call cache() again, or give each host a SAMERUN_CACHE_DIR of its own."
             )
 
-    def _write(self, views: list[memoryview]) -> None:
-        self._require_claim()
+    def _write(self, *views: memoryview) -> None:
+        self._require_lease()
         with _explained(self._cache):
-            self._size += sum(map(len, views))
-            if self._size > self._cache.limit:
-                raise OSError(errno.EFBIG, f"its limit is {show_size(self._cache.limit)}")
-            for view in views:
-                self._cache.write_all(self._fd, view)
-            if self._size - self._booked >= _BOOKED_AT_A_TIME:
-                with contextlib.suppress(FileNotFoundError):
-                    self._cache.book(self._size - self._booked)
-                self._booked = self._size
+            self._file.append(*views)
+            with contextlib.suppress(FileNotFoundError):
+                self._file.record()
 
 
-def _frames(data: memoryview) -> Iterator[tuple[int, memoryview]]:
-    place = _HEADER.size
-    while place <= len(data):
-        size, checksum = _HEADER.unpack(data[place - _HEADER.size : place])
-        frame = data[place : place + size]
+def _whole_frames(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """Yield each frame with its offset, up to the first that is cut off or damaged."""
+    offset = _HEADER.size
+    while offset <= len(data):
+        size, checksum = _HEADER.unpack_from(data, offset - _HEADER.size)
+        frame = data[offset : offset + size]
         if len(frame) != size or xxhash.xxh3_64_intdigest(frame) != checksum:
             return
-        yield place, frame
-        place += size + _HEADER.size
+        yield offset, frame
+        offset += size + _HEADER.size
 
 
 @contextlib.contextmanager

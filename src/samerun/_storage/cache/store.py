@@ -1,11 +1,12 @@
 """A folder of immutable, memory-mapped entries that all of a user's processes share.
 
-An entry is a pure function of its key, so losing one costs time and nothing else. Its builder holds
-`KEY.part` locked while others wait. A host that does not see that lock builds the entry too, so
-each host writes a file of its own, and the first to finish gives it the entry's name. Nothing is
-synced to disk. Instead an entry ends with a checksum, and its modification time is a *seal* that
-only this boot of this host would set: after a crash or an edit the seal is off, and the checksum
-decides. Its access time is when it was last used, and the oldest entries are evicted first.
+An entry is a pure function of its key, so losing one costs time and nothing else. Its builder locks
+`NAME.part` while others wait. A host that does not see that lock builds the entry too, so each host
+writes a file of its own, and the first to finish gives it the entry's name.
+
+Nothing is synced to disk. Instead an entry ends with a checksum, and its mtime is set to a value
+that is particular to this boot of this host. After a crash or an edit the mtime differs, and the
+checksum is verified. A file named `ledger` counts the bytes, so that the folder is rarely listed.
 """
 
 from __future__ import annotations
@@ -16,41 +17,41 @@ import fcntl
 import functools
 import hashlib
 import os
-import re
 import shutil
+import struct
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import xxhash
 
-from samerun._storage.file import ReadError, byte_view, map_file
-from samerun._storage.locks import lease
-from samerun._storage.locks.flock import is_gone, locked_part, release, remove_if_abandoned
-from samerun._storage.network_fs import boot_id, host_id, revalidate
+from samerun._storage.cache.eviction import Usage as Usage  # TRANSITION
+from samerun._storage.cache.eviction import evict, list_usage
+from samerun._storage.file import BytesLike, ReadError, byte_view, map_file
+from samerun._storage.locks.flock import locked, release
+from samerun._storage.network_fs import boot_id, host_id, is_at, is_gone, revalidate
 from samerun._storage.paths import local_path
 from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
-Kind = Literal["index", "block", "result"]
-Write = Callable[[Any], None]
+Write = Callable[[BytesLike], None]
 Build = Callable[[Write], None]
 Check = Callable[[memoryview], bool]
 
 MOST_IN_MEMORY = 1 << 30
 
+_FORMAT = 2
+"""Raise it when stored bytes change their meaning, as when a class that entries pickle moves."""
 _CHECKSUM_BYTES = 8
-_BOOKED_AT_A_TIME = 1 << 20
-_KEPT_AHEAD_NS = 600 * 10**9
+# The bytes in use; then the `host_id` of the last eviction, above a 32-bit count of evictions.
+_LEDGER = struct.Struct("<QQ")
+_RECORD_EVERY_BYTES = 1 << 20
 _RECOUNTS = 16
+_PROTECTED_NS = 600 * 10**9
 _MOST_BUILDS = 4
-_ENTRY = re.compile(r"[0-9a-f]{40}\.([0-9a-f]{8}\.)?(index|block|result)(\.part)?")
-# Files that say who is at an entry: a host's part or mark of use, or a claim on a result.
-_SIGN = re.compile(r"([0-9a-f]{40})\.(?:claim|([0-9a-f]{8})\.(?:used|\w+\.part))")
-_SIGN_LASTS_S = 3600.0
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -61,28 +62,20 @@ class CacheEntry(NamedTuple):
     is_new: bool
 
 
-class Usage(NamedTuple):
-    """One file in the cache. The fields are in the order of eviction."""
-
-    is_index: bool
-    used_ns: int
-    size: int
-    path: str
-
-    @property
-    def kind(self) -> str:
-        return self.path.removesuffix(".part").rpartition(".")[2]
-
-
-_not_stored: dict[str, CacheEntry] = {}
+_kept_in_memory: dict[str, CacheEntry] = {}
 
 
 def own_folder() -> str:
     return f"v1-user{os.getuid()}"
 
 
-def key_of(kind: Kind, *parts: object) -> str:
-    return f"{hashlib.blake2b(ascii(parts).encode(), digest_size=20).hexdigest()}.{kind}"
+def key_of(kind: Literal["index", "block", "result"], *parts: object) -> str:
+    """Return the key for these parts. Users' `index=` folders hold such keys, so they are fixed."""
+    return f"{_digest(parts)}.{kind}"
+
+
+def _digest(parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=20).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -98,23 +91,24 @@ class Cache:
             home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
             base = local_path(home, "XDG_CACHE_HOME") / "samerun"
         # A folder of its own, so that users can share the base, and clearing touches nothing else.
-        folder = os.path.join(os.path.abspath(os.path.expanduser(base)), own_folder())
+        folder = Path(os.path.abspath(os.path.expanduser(base)), own_folder())
         if size := os.environ.get("SAMERUN_CACHE_SIZE"):
-            return cls(folder, parse_size("SAMERUN_CACHE_SIZE", size))
-        existing = next(
-            path for path in (Path(folder), *Path(folder).parents) if os.access(path, 0)
-        )
-        used = 0
-        with contextlib.suppress(OSError):
-            used = int.from_bytes(Path(folder, "ledger").read_bytes()[:8], "little")
-        return cls(folder, max((shutil.disk_usage(existing).free + used) // 2, MOST_IN_MEMORY))
+            return cls(str(folder), parse_size("SAMERUN_CACHE_SIZE", size))
+        existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+        room = shutil.disk_usage(existing).free + _read_ledger(folder)[0]
+        return cls(str(folder), max(room // 2, MOST_IN_MEMORY))
+
+    def path_of(self, key: str) -> str:
+        """Return where an entry is stored. One of another format has another name, and ages out."""
+        kind = key.rpartition(".")[2]
+        return os.path.join(self.folder, f"{_digest((_FORMAT, key))}.{kind}")
 
     def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> CacheEntry:
         """Return an entry, which `build` writes unless some process has. `what` is for messages.
 
         One that `is_valid` rejects is built again.
         """
-        path = os.path.join(self.folder, key)
+        path = self.path_of(key)
         for _ in range(_MOST_BUILDS):  # Another host may evict what this one is writing.
             try:
                 self.check_private()
@@ -125,41 +119,34 @@ class Cache:
                 problem = error.strerror or str(error)
                 if not is_gone(error):
                     break
-        return self._in_memory(build, what, problem)
+        return self._build_in_memory(build, what, problem)
 
     def get_often(self, key: str, build: Build, what: str) -> CacheEntry:
-        """`get` an entry that each of a file's blocks asks for. One in memory is kept for them."""
-        if (kept := _not_stored.get(key)) is not None:
+        """Like `get`, but an entry that the cache cannot take is kept for the next call."""
+        if (kept := _kept_in_memory.get(key)) is not None:
             return kept._replace(is_new=False)
-        if (entry := self.get(key, build, what)).path is None:
-            sizes = {older: len(each.data) for older, each in _not_stored.copy().items()}
-            while sizes and sum(sizes.values()) + len(entry.data) > MOST_IN_MEMORY:
-                del sizes[oldest := next(iter(sizes))]
-                _not_stored.pop(oldest, None)
-            _not_stored[key] = entry
+        entry = self.get(key, build, what)
+        if entry.path is None:
+            oldest_first = _kept_in_memory.copy()
+            size = len(entry.data) + sum(len(each.data) for each in oldest_first.values())
+            for old_key, old in oldest_first.items():
+                if size > MOST_IN_MEMORY:
+                    _kept_in_memory.pop(old_key, None)
+                    size -= len(old.data)
+            _kept_in_memory[key] = entry
         return entry
 
     def usage(self) -> list[Usage]:
-        found = []
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            for name in filter(_ENTRY.fullmatch, os.listdir(self.folder)):
-                with contextlib.suppress(FileNotFoundError):
-                    status = os.stat(path := os.path.join(self.folder, name))
-                    is_index = name.endswith(".index")
-                    found.append(Usage(is_index, status.st_atime_ns, status.st_size, path))
-        return found
+        return list_usage(self.folder)
 
     def clear(self) -> None:
         """Remove every entry. Running jobs keep what they have mapped, and rebuild the rest."""
         if os.path.isdir(self.folder):
-            self.book(0, keep=0)
+            self.update_ledger(0, keep=0)
 
     def evictions(self) -> int:
         """Return a number that changes whenever any process evicts."""
-        try:
-            return int.from_bytes(Path(self.folder, "ledger").read_bytes()[8:], "little")
-        except OSError:
-            return -1
+        return _read_ledger(self.folder)[1]
 
     def has_another_host_evicted(self) -> bool:
         """Say whether the last eviction was another host's."""
@@ -168,6 +155,7 @@ class Cache:
         return False
 
     def check_private(self) -> None:
+        """Create the folder if need be, and make sure that no other user can write to it."""
         try:
             status = os.lstat(self.folder)
         except FileNotFoundError:
@@ -182,115 +170,53 @@ class Cache:
         if status.st_mode & 0o077:
             os.chmod(self.folder, 0o700)
 
-    def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> CacheEntry:
-        stem, kind = os.path.splitext(path)
-        part = f"{stem}.{host_id(self.folder)}{kind}.part"
-        with locked_part(f"{path}.part", what), _removed_after(f"{path}.part"):
-            revalidate(path)
-            if found := _open(path, is_valid):
-                return found
-            with locked_part(part, what) as fd, _removed_after(part):
-                os.ftruncate(fd, 0)
-                self._fill(fd, build)
-                os.utime(fd, ns=(time.time_ns(), seal()))
-                return _publish(part, path, is_valid)
-
-    def _fill(self, fd: int, build: Build) -> None:
-        digest, size, booked = xxhash.xxh3_64(), 0, 0
-
-        def write(data: Any) -> None:
-            nonlocal size, booked
-            view = byte_view(data)
-            digest.update(view)
-            size += len(view)
-            if size > self.limit:
-                raise OSError(errno.EFBIG, f"its limit is {show_size(self.limit)}")
-            self.write_all(fd, view)
-            if size - booked >= _BOOKED_AT_A_TIME:
-                self.book(size - booked)
-                booked = size
-
-        build(write)
-        write(digest.digest())
-        self.book(size - booked)
-
-    def write_all(self, fd: int, view: memoryview) -> None:
-        has_made_room = False
-        while view:
-            try:
-                view = view[os.write(fd, view) :]
-            except OSError as error:
-                if error.errno not in _NO_ROOM or has_made_room:
-                    raise
-                has_made_room = True
-                self.book(0, keep=sum(entry.size for entry in self.usage()) // 2)
-
-    def book(self, added: int, keep: int | None = None) -> None:
-        """Count bytes just written, and evict past the limit. The folder is rarely listed."""
+    def update_ledger(self, added: int, keep: int | None = None) -> None:
+        """Count bytes just written. Evict if they pass the limit, or down to `keep` if given."""
         fd = os.open(os.path.join(self.folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
-            ledger = os.pread(fd, 16, 0)
-            used, evictions = (int.from_bytes(ledger[at : at + 8], "little") for at in (0, 8))
-            used += added
+            ledger = os.pread(fd, _LEDGER.size, 0)
+            before, evictions = _LEDGER.unpack(ledger.ljust(_LEDGER.size, b"\0"))
+            used = before + added
             # Hosts that do not see each other's locks can overwrite each other's counts.
-            stretch = max(self.limit // _RECOUNTS, _RECOUNTS * _BOOKED_AT_A_TIME)
-            if used // stretch != (used - added) // stretch:
+            recount_every = max(self.limit // _RECOUNTS, _RECOUNTS * _RECORD_EVERY_BYTES)
+            if used // recount_every != before // recount_every:
                 used = max(used, sum(entry.size for entry in self.usage()))
-            if keep is not None or used > self.limit or len(ledger) < 16:
-                used = self._evict(left_by_eviction(self.limit) if keep is None else keep)
+            if keep is not None or used > self.limit or len(ledger) < _LEDGER.size:
+                used = evict(self.folder, left_by_eviction(self.limit) if keep is None else keep)
                 evictions = int(host_id(self.folder), 16) << 32 | (evictions + 1) % 2**32
-            os.pwrite(fd, used.to_bytes(8, "little") + evictions.to_bytes(8, "little"), 0)
+            os.pwrite(fd, _LEDGER.pack(used, evictions), 0)
         finally:
             release(fd)
 
-    def _evict(self, keep: int) -> int:
-        # Listed first, or a part that another host begins in between would seem abandoned.
-        listed = sorted(self.usage())
-        entries, used, elsewhere = [], 0, self._in_use_elsewhere(is_clearing=not keep)
-        for entry in listed:
-            if os.path.basename(entry.path) in elsewhere:
-                pass
-            elif not entry.path.endswith(".part") or entry.kind == "result":
-                entries.append(entry)
-            elif remove_if_abandoned(entry.path):
-                continue
-            used += entry.size
-        for entry in entries:
-            if keep and used <= keep:
-                break
-            # Removing a result that is in use would free nothing, so only clearing does.
-            if entry.kind == "result" and (keep or entry.path.endswith(".part")):
-                used -= entry.size * remove_if_abandoned(entry.path)
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(entry.path)
-            used -= entry.size
-        return used
+    def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> CacheEntry:
+        stem, kind = os.path.splitext(path)
+        draft = f"{stem}.{host_id(self.folder)}{kind}.part"
+        with _temporary_lock(f"{path}.part", what):
+            revalidate(path)
+            if found := _open(path, is_valid):
+                return found
+            with _temporary_lock(draft, what) as fd:
+                file, checksum = Appender(self, fd), xxhash.xxh3_64()
+                file.truncate(0)
 
-    def _in_use_elsewhere(self, *, is_clearing: bool) -> set[str]:
-        """Return the names that other hosts have lately been at, and remove outdated signs."""
-        names, here = set(), host_id(self.folder)
-        for sign in filter(None, map(_SIGN.fullmatch, os.listdir(self.folder))):
-            name, digest, host = sign[0], sign[1], sign[2]
-            path, is_mark = os.path.join(self.folder, name), name.endswith(".used")
-            with contextlib.suppress(FileNotFoundError):
-                is_old = time.time() - os.stat(path).st_mtime > _SIGN_LASTS_S
-                is_ours = host == here if host else lease.is_from(path, here)
-                if is_mark and (is_old or is_clearing):
-                    os.unlink(path)
-                elif not (is_old or is_ours):
-                    names.add(f"{digest}.result" if is_mark else name)
-                    names.update(() if host else [f"{digest}.result.part"])
-                elif not host:
-                    remove_if_abandoned(path)
-        return names
+                def write(data: BytesLike) -> None:
+                    view = byte_view(data)
+                    checksum.update(view)
+                    file.append(view)
+                    file.record()
 
-    def _in_memory(self, build: Build, what: str, problem: str) -> CacheEntry:
+                build(write)
+                write(checksum.digest())
+                file.record(is_final=True)
+                os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
+                return _publish(draft, path, is_valid)
+
+    def _build_in_memory(self, build: Build, what: str, problem: str) -> CacheEntry:
         way_out = "Point SAMERUN_CACHE_DIR at a disk with room, or raise SAMERUN_CACHE_SIZE."
         sink = pa.BufferOutputStream()
 
-        def write(data: Any) -> None:
+        def write(data: BytesLike) -> None:
             sink.write(data)
             if sink.tell() > MOST_IN_MEMORY:
                 raise ReadError(
@@ -304,64 +230,110 @@ class Cache:
             f"it decodes in its own memory, up to {show_size(MOST_IN_MEMORY)}. {way_out}",
             stacklevel=1,
         )
-        return CacheEntry(byte_view(sink.getvalue()), None, True)
+        return CacheEntry(byte_view(sink.getvalue()), None, is_new=True)
+
+
+class Appender:
+    """Writes a file of the cache, within the cache's limit."""
+
+    def __init__(self, cache: Cache, fd: int) -> None:
+        self._cache, self._fd = cache, fd
+        self.size = self._recorded = 0
+
+    def truncate(self, size: int) -> None:
+        self.size = self._recorded = size
+        os.ftruncate(self._fd, size)
+        os.lseek(self._fd, size, os.SEEK_SET)
+
+    def append(self, *views: memoryview) -> None:
+        """Write all the bytes. If the disk is full, evict half the cache and try once more."""
+        self.size += sum(map(len, views))
+        if self.size > self._cache.limit:
+            raise OSError(errno.EFBIG, f"its limit is {show_size(self._cache.limit)}")
+        for view in views:
+            has_made_room = False
+            while view:
+                try:
+                    view = view[os.write(self._fd, view) :]
+                except OSError as error:
+                    if error.errno not in _NO_ROOM or has_made_room:
+                        raise
+                    has_made_room = True
+                    used = sum(entry.size for entry in self._cache.usage())
+                    self._cache.update_ledger(0, keep=used // 2)
+
+    def record(self, *, is_final: bool = False) -> None:
+        """Add the file's growth to the ledger, a megabyte at a time."""
+        added = self.size - self._recorded
+        if is_final or added >= _RECORD_EVERY_BYTES:
+            self._recorded = self.size
+            self._cache.update_ledger(added)
+
+
+def _read_ledger(folder: str | Path) -> tuple[int, int]:
+    try:
+        return _LEDGER.unpack_from(Path(folder, "ledger").read_bytes().ljust(_LEDGER.size, b"\0"))
+    except OSError:
+        return 0, -1
 
 
 @contextlib.contextmanager
-def _removed_after(path: str) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+def _temporary_lock(path: str, what: str) -> Iterator[int]:
+    with locked(path, what) as fd:
+        try:
+            yield fd
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
-def _publish(part: str, path: str, is_valid: Check | None) -> CacheEntry:
+def _publish(draft: str, path: str, is_valid: Check | None) -> CacheEntry:
     """Give a finished file the entry's name, unless another host has just put a sound one there.
 
     That host has its file mapped, and over NFS a rename would take the bytes from under it.
     """
     try:
-        os.link(part, path)
-        return CacheEntry(map_file(path)[:-_CHECKSUM_BYTES], path, True)
+        os.link(draft, path)
+        return CacheEntry(map_file(path)[:-_CHECKSUM_BYTES], path, is_new=True)
     except OSError:
         if found := _open(path, is_valid):
             return found
-    data = map_file(part)[:-_CHECKSUM_BYTES]
-    os.rename(part, path)
-    return CacheEntry(data, path, True)
+    data = map_file(draft)[:-_CHECKSUM_BYTES]
+    os.rename(draft, path)
+    return CacheEntry(data, path, is_new=True)
 
 
 def note_use(path: str, when_ns: int) -> None:
-    """Record when an entry was last used, or a later time to keep it until then."""
+    """Record when an entry was last used. A time in the future puts it last in line to go."""
     with contextlib.suppress(OSError):
         os.utime(path, ns=(when_ns, os.stat(path).st_mtime_ns))
 
 
 def protect_prefetched(entry: CacheEntry) -> int:
-    """Spare an entry that was fetched ahead until it has been used. Return its size there."""
+    """Spare an entry from eviction until it is used, and return the bytes that it takes on disk."""
     if not entry.path:
         return 0
-    note_use(entry.path, time.time_ns() + _KEPT_AHEAD_NS)
+    note_use(entry.path, time.time_ns() + _PROTECTED_NS)
     return len(entry.data)
 
 
-def _open(path: str, is_valid: Check | None = None) -> CacheEntry | None:
+def _open(path: str, is_valid: Check | None) -> CacheEntry | None:
+    """Map an entry and note its use. Return None if it is absent, damaged or not valid."""
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
     try:
         status, view = os.fstat(fd), map_file(path)
-        data = view[:-_CHECKSUM_BYTES]
-        is_sealed = status.st_mtime_ns == seal() and os.path.samestat(status, os.stat(path))
-        if not is_sealed and xxhash.xxh3_64_digest(data) != view[-_CHECKSUM_BYTES:]:
+        data, checksum = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:]
+        is_trusted = status.st_mtime_ns == trusted_mtime() and is_at(fd, path)
+        if not is_trusted and xxhash.xxh3_64_digest(data) != checksum:
             return None
         if is_valid is not None and not is_valid(data):
             return None
         with contextlib.suppress(OSError):
-            os.utime(fd, ns=(time.time_ns(), seal()))
-        return CacheEntry(data, path, False)
+            os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
+        return CacheEntry(data, path, is_new=False)
     except OSError as error:
         if not is_gone(error):
             raise
@@ -371,9 +343,12 @@ def _open(path: str, is_valid: Check | None = None) -> CacheEntry | None:
 
 
 @functools.cache
-def seal() -> int:
-    """Return a time in the past that is particular to this boot, and that any file system keeps."""
-    boot = boot_id() or os.urandom(16)  # Without one, each process checks each entry once.
+def trusted_mtime() -> int:
+    """Return the mtime that marks a file as verified since this host's boot.
+
+    It is in the past, and an even number of seconds, which any file system can store.
+    """
+    boot = boot_id() or os.urandom(16)  # Without one, each process verifies each entry once.
     return (10**9 + 2 * (xxhash.xxh32_intdigest(boot) % 2**28)) * 10**9
 
 

@@ -1,41 +1,43 @@
-"""Half-written cache entries. Each is its own lock, which the kernel frees when a builder dies.
+"""Locks on files through `flock`, which the kernel frees when their holder dies.
 
-Other hosts may not see these locks. `claims` has one that they do.
+Other hosts that mount the folder may not see them. Where that matters, use a `Lease`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
+import functools
 import os
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from samerun._storage.network_fs import revalidate
+from samerun._notices import Wait
+from samerun._storage.network_fs import is_at, is_gone, revalidate
 
-_LONG_WAIT_S = 120.0
+_FIRST_NOTICE_S = 120.0
 _MOST_OPENINGS = 8
 
 
 @contextlib.contextmanager
-def locked_part(part: str, what: str) -> Iterator[int]:
+def locked(path: str, what: str) -> Iterator[int]:
+    """Lock a file, which is created if need be, and yield its descriptor.
+
+    `what` names the work that the lock guards, for the notice of a long wait.
+    """
     while True:
-        fd = _open_or_make(part)
+        fd = _open_or_create(path)
         try:
-            for _ in pauses(what):
-                if try_lock(fd):
-                    break
-            # Whoever held it before has renamed or removed it, unless they were killed.
-            if is_at(fd, part):
+            wait_for_turn(functools.partial(try_lock, fd), what)
+            # The last holder has renamed or removed the file, unless it was killed.
+            if is_at(fd, path):
                 yield fd
                 return
         finally:
             release(fd)
 
 
-def _open_or_make(path: str) -> int:
+def _open_or_create(path: str) -> int:
     # Other hosts may remove the file just after this one has looked it up, time after time.
     for _ in range(_MOST_OPENINGS):
         try:
@@ -47,17 +49,12 @@ def _open_or_make(path: str) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def pauses(what: str) -> Iterator[None]:
-    """Pace a loop that waits for another process, and say now and then what it waits for."""
-    start, notice_s = time.monotonic(), _LONG_WAIT_S
-    while True:
-        yield
-        waited_s = time.monotonic() - start
-        if waited_s > notice_s:
-            notice_s *= 4
-            waiting = f"waited {waited_s:.0f} s for another process to finish {what}"
-            print(f"samerun: {waiting}.", file=sys.stderr, flush=True)
-        time.sleep(min(0.05 if waited_s < 10 else 0.25, 0.001 + waited_s / 20))
+def wait_for_turn(try_to_acquire: Callable[[], bool], what: str) -> None:
+    """Poll a lock until it is acquired."""
+    wait = Wait(_FIRST_NOTICE_S)
+    while not try_to_acquire():
+        wait.remind("This process", f"another process to finish {what}")
+        wait.sleep()
 
 
 def try_lock(fd: int) -> bool:
@@ -69,34 +66,22 @@ def try_lock(fd: int) -> bool:
 
 
 def release(fd: int) -> None:
+    """Unlock a descriptor and close it."""
     with contextlib.suppress(OSError):
         fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough while a forked child has a copy.
     os.close(fd)
 
 
-def is_gone(error: OSError) -> bool:
-    """Say whether a file is absent, or was removed by another host while this one had it."""
-    return error.errno in (errno.ENOENT, errno.ESTALE)
-
-
-def is_at(fd: int, path: str) -> bool:
+def remove_if_unlocked(path: str) -> bool:
+    """Remove a file that no process has locked, and say whether it is gone."""
     try:
-        return os.path.samestat(os.fstat(fd), os.stat(path))
-    except OSError as error:
-        if not is_gone(error):
-            raise
-        return False
-
-
-def remove_if_abandoned(part: str) -> bool:
-    try:
-        fd = os.open(part, os.O_RDWR)
+        fd = os.open(path, os.O_RDWR)
     except FileNotFoundError:
         return True
     try:
-        if is_abandoned := try_lock(fd) and is_at(fd, part):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(part)
-        return is_abandoned
+        is_free = try_lock(fd) and is_at(fd, path)
+        if is_free:
+            Path(path).unlink(missing_ok=True)
+        return is_free
     finally:
         release(fd)

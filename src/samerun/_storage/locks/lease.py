@@ -1,9 +1,12 @@
 """A lock that holds among hosts, even where each sees only its own `flock`.
 
-A *claim* is a file that only one process can create. Its holder keeps it under `flock`, and a
-thread counts *beats* in it. A claim whose `flock` is free and that was made on this host is dead.
-One from another host is dead once its count has stood still for a time, so no clocks are compared.
-A holder that was only frozen for that long has lost the claim, which `is_lost` tells it.
+A lease is a file that only one process can create. The holder keeps it under `flock`, and a thread
+increments a heartbeat counter in it. Another process may remove it when its holder is dead:
+
+- on the holder's host, as soon as the `flock` is free;
+- on another host, once the counter has stood still for a time. No clocks are compared.
+
+A holder that was only frozen for that long has lost the lease, and learns so from `is_lost`.
 """
 
 from __future__ import annotations
@@ -18,15 +21,16 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from samerun._storage.locks.flock import is_at, is_gone, pauses, try_lock
-from samerun._storage.network_fs import host_id, revalidate
+from samerun._storage.locks.flock import try_lock, wait_for_turn
+from samerun._storage.network_fs import host_id, is_at, is_gone, revalidate
 
-BEAT_S = 0.5
 WORK_PATIENCE_S = 20.0
 """How long a process may seem dead before another takes over its work."""
 
-_COUNT_BYTES, _NAME_BYTES, _FILE_BYTES = 16, 24, 512
-_UNSIGNED_S = 2.0
+# The file has the counter, the holder's id (which starts with its `host_id`), and a note.
+_COUNTER_BYTES, _ID_BYTES, _FILE_BYTES = 16, 24, 512
+_HEARTBEAT_S = 0.5
+_SHORT_SILENCE_S = 2.0
 _SETTLE_S = 1.5
 
 _held: weakref.WeakSet[Lease] = weakref.WeakSet()
@@ -35,30 +39,34 @@ _held: weakref.WeakSet[Lease] = weakref.WeakSet()
 class LeaseHolder(NamedTuple):
     note: str
     is_live: bool
-    """False while there has been no sign of life."""
+    """False until its `flock` or a heartbeat has been seen."""
 
 
 class Lease:
+    """A lease at `path`, which others take over after `patience_s` without a heartbeat."""
+
     def __init__(self, path: str, patience_s: float, note: str = "") -> None:
         self._path, self._patience_s, self._note = path, patience_s, os.fsencode(note)
+        self.has_taken_over = False
+        """Whether it was taken from another host's process, which may yet wake up."""
+        # Of another holder: the file's last content, and when it was first seen.
         self._seen: bytes | None = None
-        self._seen_at, self._is_rival_live = 0.0, False
-        self._name, self._count, self._beat_at, self._is_lost = b"", 0, 0.0, False
+        self._seen_at, self._is_holder_known = 0.0, False
+        # Of this holder.
+        self._id, self._beats, self._beat_at, self._is_lost = b"", 0, 0.0, False
         self._file: io.FileIO | None = None
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
-        self.has_taken_over = False
-        """Whether it was taken from another host's process, which may yet wake up."""
 
     def take(self, *, by_force: bool = False) -> LeaseHolder | None:
-        """Take the claim, or return who has it. Repeat the call to learn whether they live."""
+        """Take the lease, or return who has it. Repeat the call to learn whether they live."""
         host = host_id(os.path.dirname(self._path)).encode()
         while not self._create(host):
-            if rival := self._remove_if_dead(host, by_force):
-                return rival
-        # Hosts that found it dead at the same moment may each remove it. The last one wins.
-        was_silent = time.monotonic() - self._seen_at > _UNSIGNED_S
-        if self._seen is not None and (was_silent or not self._is_rival_live):
+            if holder := self._remove_if_dead(host, by_force):
+                return holder
+        # Hosts that find it dead at the same moment may each remove it. The last one wins.
+        was_silent = time.monotonic() - self._seen_at > _SHORT_SILENCE_S
+        if self._seen is not None and (was_silent or not self._is_holder_known):
             self.has_taken_over = True
             time.sleep(_SETTLE_S)
             self._beat()
@@ -68,8 +76,8 @@ class Lease:
         return None
 
     def is_lost(self) -> bool:
-        if self._file is not None and time.monotonic() - self._beat_at > 2 * BEAT_S:
-            self._beat()
+        if self._file is not None and time.monotonic() - self._beat_at > 2 * _HEARTBEAT_S:
+            self._beat()  # This process was frozen, and its thread has not looked since.
         return self._is_lost
 
     def release(self) -> None:
@@ -82,9 +90,10 @@ class Lease:
         if not self._is_lost:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
-        self._close()
+        self.close_file()
 
-    def _close(self) -> None:
+    def close_file(self) -> None:
+        """Drop this process's share of the `flock`, and leave the file."""
         if self._file is not None:
             self._file.close()
         self._file = None
@@ -94,36 +103,43 @@ class Lease:
             file = io.FileIO(self._path, "x+")
         except FileExistsError:
             return False
-        self._name, self._is_lost = host + os.urandom(8).hex().encode(), False
+        self._id, self._is_lost = host + os.urandom(8).hex().encode(), False
         try:
-            if not _lock_if_possible(file.fileno()):  # Then a free lock says nothing of its life.
-                self._name = os.urandom(12).hex().encode()
-            # Of one size, since other hosts may remember a size.
-            file.write((b"0" * _COUNT_BYTES + self._name + self._note).ljust(_FILE_BYTES))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError:  # Name no host, or its processes would take the free lock for a death.
+                self._id = os.urandom(12).hex().encode()
+            # The size never changes, since other hosts may cache it.
+            file.write((b"0" * _COUNTER_BYTES + self._id + self._note).ljust(_FILE_BYTES))
             os.close(os.dup(file.fileno()))  # NFS sends what was written at each close.
         except BaseException:
             file.close()
             os.unlink(self._path)
             raise
         self._file, self._beat_at, self._stop = file, time.monotonic(), threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="samerun-claim", daemon=True)
+        self._thread = threading.Thread(target=self._keep_alive, name="samerun-lease", daemon=True)
         self._thread.start()
         _held.add(self)
         return True
 
     def _remove_if_dead(self, host: bytes, by_force: bool) -> LeaseHolder | None:
+        """Remove another process's lease, or return its holder if that may be alive."""
         revalidate(self._path)
         try:
             with io.FileIO(self._path, "r+") as file:
-                is_locked, text = _is_locked(file.fileno()), file.read(_FILE_BYTES)
-                rival = self._watch(text, is_locked)
-                is_ours = text[_COUNT_BYTES:].startswith(host)
-                # One without a name was left by a kill at its very start, or by an older release.
-                patience_s = self._patience_s if text else _UNSIGNED_S
+                is_locked, content = _is_locked(file.fileno()), file.read(_FILE_BYTES)
+                if is_locked or content != self._seen:
+                    self._is_holder_known = is_locked or bool(self._seen and content)
+                    self._seen, self._seen_at = content, time.monotonic()
+                is_this_host = content[_COUNTER_BYTES:].startswith(host)
+                # An empty file was left by a kill at its very start, or by an older release.
+                patience_s = self._patience_s if content else _SHORT_SILENCE_S
                 is_silent = time.monotonic() - self._seen_at > patience_s
-                if not by_force and (is_locked or not (is_ours or is_silent)):
-                    return rival
-                self._is_rival_live = is_ours or by_force
+                is_dead = not is_locked and (is_this_host or is_silent)
+                if not is_dead and not by_force:
+                    note = content[_COUNTER_BYTES + _ID_BYTES :].decode(errors="replace").strip()
+                    return LeaseHolder(note, is_live=self._is_holder_known)
+                self._is_holder_known = is_this_host or by_force  # Then its death is no guess.
                 if is_at(file.fileno(), self._path):
                     os.unlink(self._path)
         except OSError as error:
@@ -131,58 +147,43 @@ class Lease:
                 raise
         return None
 
-    def _watch(self, text: bytes, is_locked: bool) -> LeaseHolder:
-        if is_locked or text != self._seen:
-            self._is_rival_live = is_locked or bool(self._seen and text)
-            self._seen, self._seen_at = text, time.monotonic()
-        note = text[_COUNT_BYTES + _NAME_BYTES :].decode(errors="replace").strip()
-        return LeaseHolder(note, self._is_rival_live)
-
-    def _keep(self) -> None:
-        while not self._stop.wait(BEAT_S) and not self._is_lost:
+    def _keep_alive(self) -> None:
+        while not self._stop.wait(_HEARTBEAT_S) and not self._is_lost:
             self._beat()
 
     def _beat(self) -> None:
+        """Increment the counter, or find that the lease is lost."""
         now = time.monotonic()
         try:
             with io.FileIO(self._path, "r+") as file:
-                if os.pread(file.fileno(), _NAME_BYTES, _COUNT_BYTES) != self._name:
+                if os.pread(file.fileno(), _ID_BYTES, _COUNTER_BYTES) != self._id:
                     self._is_lost = True
                     return
-                self._count += 1
-                file.write(b"%0*x" % (_COUNT_BYTES, self._count))
+                self._beats += 1
+                file.write(b"%0*x" % (_COUNTER_BYTES, self._beats))
         except OSError as error:
-            # After a silence, another may have come and gone. Otherwise a user has deleted it.
-            self._is_lost |= is_gone(error) and now - self._beat_at > self._patience_s
+            # After a freeze, another holder may have come and gone. Otherwise a user deleted it.
+            if is_gone(error) and now - self._beat_at > self._patience_s:
+                self._is_lost = True
         self._beat_at = now
 
 
 @contextlib.contextmanager
 def leased(path: str, what: str) -> Iterator[Lease]:
-    """Wait until no other process is at this work. `what` is for messages."""
-    claim = Lease(path, WORK_PATIENCE_S)
+    """Wait for a lease and hold it. `what` names the work, for the notice of a long wait."""
+    lease = Lease(path, WORK_PATIENCE_S)
     try:
-        for _ in pauses(what):
-            if claim.take() is None:
-                break
-        yield claim
+        wait_for_turn(lambda: lease.take() is None, what)
+        yield lease
     finally:
-        claim.release()
+        lease.release()
 
 
 def is_from(path: str, host: str) -> bool:
-    """Say whether a claim was made by processes with this `host_id`."""
+    """Say whether a lease was taken by a process with this `host_id`."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read()[_COUNT_BYTES:].startswith(host.encode())
+        return file.read()[_COUNTER_BYTES:].startswith(host.encode())
     return False
-
-
-def _lock_if_possible(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-    except OSError:
-        return False
-    return True
 
 
 def _is_locked(fd: int) -> bool:
@@ -192,9 +193,10 @@ def _is_locked(fd: int) -> bool:
         return False
 
 
-def _let_go_in_child() -> None:
-    for claim in list(_held):
-        claim._close()
+def _close_in_child() -> None:
+    # A forked child's copy would keep the `flock` after the holder has died.
+    for lease in list(_held):
+        lease.close_file()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_in_child)

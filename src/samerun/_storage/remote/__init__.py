@@ -1,55 +1,17 @@
-"""Files behind URLs. S3, HTTP and the Hub have stores of their own. fsspec serves the rest."""
+"""Files behind URLs. Each kind of server is a `Store`, and `access` picks one by the URL's scheme.
 
-from __future__ import annotations
+S3, HTTP and the Hugging Face Hub have stores of their own, and fsspec serves the rest. Why no
+library serves all (tried against the tests' servers):
 
-from samerun._storage.file import File
-from samerun._storage.remote.globs import find_all
-from samerun._storage.remote.hub import HubStore
-from samerun._storage.remote.generic import OtherStore
-from samerun._storage.remote.retries import DeniedError, MissingError, with_retries
-from samerun._storage.remote.s3 import S3Store
-from samerun._storage.remote.store import RemoteFile, Store
-from samerun._storage.remote.urls import Url
-from samerun._storage.remote.web import WebStore
+- obstore 0.12 hangs in a child that is forked after the first request, even with a new store, so
+  PyTorch's `DataLoader` would. It reads no AWS profile. It ignores `Retry-After`, and its errors
+  carry no headers by which we could obey it, but do quote a presigned URL.
+- The file systems of fsspec and s3fs 2026.9 return bytes without the answer's headers. So they pass
+  on a short answer, the whole file for a range that was ignored, and the new bytes of a rewritten
+  file if the server ignores `If-Match`. s3fs's retries ignore `Retry-After` and draw from the
+  global `random`, and its instances fail after a fork.
+"""
 
-__all__ = ["RemoteFile", "list_urls", "read_url", "write_url"]
+from samerun._storage.remote.access import list_urls, read_url, write_url
 
-
-def list_urls(urls: list[str]) -> list[tuple[str, list[File]]]:
-    """Return for each URL what it names (a file, a folder, or a glob's fixed folder), and files."""
-    parsed = list(map(Url.parse, urls))
-    groups: dict[tuple[str, str], list[Url]] = {}
-    for url in parsed:
-        groups.setdefault((url.scheme, url.host), []).append(url)
-    found: dict[Url, tuple[str, list[File]]] = {}
-    for group in groups.values():
-        found.update(zip(group, find_all(_store_of(group), group), strict=True))
-    return [found[url] for url in parsed]
-
-
-def read_url(url: str) -> bytes | None:
-    """Return a whole object, or None if there is none."""
-    store = _store_of([parsed := Url.parse(url)])
-
-    def get() -> bytes | None:
-        try:
-            return store.get(parsed.location)
-        except (MissingError, DeniedError):  # S3 denies, to those who may not list, what it lacks.
-            return None
-
-    return with_retries(get, f"read {parsed.location}", store.server())
-
-
-def write_url(url: str, data: memoryview) -> None:
-    store = _store_of([parsed := Url.parse(url)])
-    # The message names the folder, so that the warnings about its files count as one.
-    what = f"write to {parsed.location.rpartition('/')[0]}"
-    with_retries(lambda: store.put(parsed.location, bytes(data)), what, store.server())
-
-
-def _store_of(urls: list[Url]) -> Store:
-    if urls[0].scheme in ("s3", "s3a"):
-        return S3Store(urls)
-    if urls[0].scheme == "hf":
-        return HubStore(urls)
-    return WebStore(urls) if urls[0].is_web else OtherStore(urls)
+__all__ = ["list_urls", "read_url", "write_url"]

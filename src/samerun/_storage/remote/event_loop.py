@@ -1,4 +1,4 @@
-"""The thread on which a process makes its requests, and the clients that live there.
+"""The asyncio loop on which a process makes its requests, and the clients that live there.
 
 Unlike fsspec's loop and clients, these are never finalised. A forked child shares its parent's
 sockets and epoll set, so closing its copies would break the parent's connections. And at exit,
@@ -18,18 +18,18 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class _RequestLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__()
         self.clients: dict[Hashable, Any] = {}
         self.opening = asyncio.Lock()
         # Whoever waits for a request gets its error. The default handler would also log URLs.
         self.set_exception_handler(lambda *_: None)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # It must outlast even the exit.
         threading.Thread(target=self.run_forever, name="samerun-requests", daemon=True).start()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        """Look names up on daemon threads. An executor's would hold up the exit."""
+        """Run DNS look-ups on daemon threads. An executor's threads would hold up the exit."""
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
         def work() -> None:
@@ -43,7 +43,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return asyncio.wrap_future(future, loop=self)
 
 
-_loop: _Loop | None = None
+_loop: _RequestLoop | None = None
 _starting = threading.Lock()
 
 
@@ -56,7 +56,7 @@ def run(request: Coroutine[Any, Any, T]) -> T:
         future.cancel()  # It is still running only after Ctrl-C.
 
 
-def soon(function: Callable[[], object]) -> None:
+def call_soon(function: Callable[[], object]) -> None:
     """Call a function on the loop's thread, without waiting."""
     _own_loop().call_soon_threadsafe(function)
 
@@ -72,17 +72,17 @@ async def client(key: Hashable, open_client: Callable[[], Awaitable[T]]) -> T:
     return opened
 
 
-def _own_loop() -> _Loop:
+def _own_loop() -> _RequestLoop:
     global _loop
     with _starting:
         if _loop is None:
-            _loop = _Loop()
+            _loop = _RequestLoop()
         return _loop
 
 
-def _forget() -> None:
+def _forget_in_child() -> None:
     global _loop, _starting
     _loop, _starting = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_in_child)

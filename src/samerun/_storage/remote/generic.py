@@ -1,4 +1,4 @@
-"""Any other scheme that fsspec knows. Its settings, connections and timeouts are its own.
+"""Any scheme that fsspec knows. Its settings, connections and timeouts are its own.
 
 fsspec has no conditional read. So each read is followed by a look at the version: if that is still
 the listed one, so were the bytes.
@@ -14,11 +14,11 @@ from typing import Any
 from samerun._errors import MissingExtraError, import_extra
 from samerun._storage.remote import retries
 from samerun._storage.remote.retries import (
-    BusyError,
     ChangedError,
     DeniedError,
     MissingError,
     RequestError,
+    TransientError,
 )
 from samerun._storage.remote.store import Page, RemoteFile, Store
 from samerun._storage.remote.urls import Url
@@ -30,15 +30,12 @@ _VERSIONS = (
 )
 
 
-class OtherStore(Store):
+class FsspecStore(Store):
     def __init__(self, urls: list[Url]) -> None:
         self._urls = {url.location: url for url in urls}
-        self._server = f"{urls[0].scheme}://{urls[0].host}"
+        self.server = f"{urls[0].scheme}://{urls[0].host}"
         self._first = urls[0]
         _check_scheme(urls[0].scheme)
-
-    def server(self) -> str:
-        return self._server
 
     def stat(self, location: str) -> RemoteFile | None:
         with contextlib.suppress(MissingError), self._listing_system(location) as (system, path):
@@ -56,15 +53,17 @@ class OtherStore(Store):
                 found = system.find(path, maxdepth=None if deep else 1, withdirs=True, detail=True)
                 above = f"{path.strip('/')}/".lstrip("/")
                 for name, details in found.items():
-                    if (name := name.strip("/")).startswith(above) and name:
-                        location = f"{folder}/{name[len(above) :]}"
-                        if details["type"] == "directory":
-                            folders.append(f"{location}/")
-                        else:
-                            files.append(self._file(system, location, details))
+                    name = name.strip("/")
+                    if not name or not name.startswith(above):  # The folder itself.
+                        continue
+                    location = f"{folder}/{name.removeprefix(above)}"
+                    if details["type"] == "directory":
+                        folders.append(f"{location}/")
+                    else:
+                        files.append(self._file(system, location, details))
             return files, folders
 
-        yield self.listing(request, prefix)
+        yield self.retry(request, prefix)
 
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
         with self._system(file.location) as (system, path):
@@ -101,16 +100,16 @@ class OtherStore(Store):
 
     @contextlib.contextmanager
     def _listing_system(self, location: str) -> Iterator[tuple[Any, str]]:
-        """Give a file system that remembers no earlier listing, and a path in it."""
+        """Yield a file system that remembers no earlier listing, and a path in it."""
         with self._system(location) as (system, path):
             system.invalidate_cache()
             yield system, path
 
     @contextlib.contextmanager
     def _system(self, location: str) -> Iterator[tuple[Any, str]]:
-        """Give a file system and a path in it. fsspec keeps one for each process and thread."""
-        fsspec = import_extra("fsspec", "s3", f"Reading {self._server}")
-        path = location[len(self._server) :]
+        """Yield a file system and a path in it. fsspec keeps one for each process and thread."""
+        fsspec = import_extra("fsspec", "s3", f"Reading {self.server}")
+        path = location[len(self.server) :]
         url = self._urls.get(location) or dataclasses.replace(self._first, path=path)
         system = None
         try:
@@ -120,8 +119,8 @@ class OtherStore(Store):
             raise
         except Exception as error:
             failure = failure_of(error, url)
-            if system is not None and isinstance(failure, BusyError):
-                system.clear_instance_cache()  # Not every one connects again by itself.
+            if system is not None and isinstance(failure, TransientError):
+                system.clear_instance_cache()  # Not every file system reconnects by itself.
             raise failure from None
 
 
@@ -140,16 +139,18 @@ def _check_scheme(scheme: str) -> None:
 
 def failure_of(error: Exception, url: Url) -> RequestError:
     cause = url.scrub(f"{type(error).__name__}: {error}").rstrip(".")
+    # Libraries keep the HTTP status in a response or in the error itself, under several names.
     answer = getattr(error, "response", None)
-    answer = answer if hasattr(answer, "status_code") else error
+    if not hasattr(answer, "status_code"):
+        answer = error
     statuses = (getattr(answer, name, None) for name in ("status", "status_code", "code"))
     status = next(filter(None, statuses), None)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return MissingError("it does not exist. Restore it, or call samerun.read again.")
+        return MissingError()
     if isinstance(error, PermissionError):
         return DeniedError(f"access is denied ({cause}). Check the credentials.")
-    if isinstance(status, int) and retries.is_passing(status):
-        return BusyError(cause, getattr(answer, "headers", None))
+    if isinstance(status, int) and retries.is_transient(status):
+        return TransientError(cause, getattr(answer, "headers", None))
     is_network = isinstance(error, ConnectionError | TimeoutError | EOFError)
     is_network |= any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # httpx
     if is_network or type(error).__module__.startswith(("aiohttp", "socket")):

@@ -10,12 +10,11 @@ from fnmatch import fnmatchcase
 from itertools import islice
 
 from samerun._storage.file import File, ReadError
-from samerun._storage.paths import is_hidden
+from samerun._storage.paths import WILDCARD, is_hidden, split_glob
 from samerun._storage.remote.store import RemoteFile, Store
 from samerun._storage.remote.urls import Url
 from samerun._storage.threads import map_in_threads, thread_count
 
-_WILDCARD = re.compile(r"[*?\[]")
 # A page of a listing costs about as much as asking for this many objects one by one.
 _NAMES_WORTH_A_PAGE = 32
 
@@ -30,9 +29,10 @@ def find_all(store: Store, urls: list[Url]) -> list[tuple[str, list[File]]]:
         root, files = _find(store, url)
         if not files:
             ways = "a file, a folder with files in it, or a glob"
-            ways = ways if store.has_folders else "a file, or a brace pattern of files"
+            if not store.has_folders:
+                ways = "a file, or a brace pattern of files"
             raise FileNotFoundError(
-                f"No file matches {url.location!r} on {store.server()}. Pass the URL of {ways}."
+                f"No file matches {url.location!r} on {store.server}. Pass the URL of {ways}."
             )
         return root, list(files)
 
@@ -40,16 +40,16 @@ def find_all(store: Store, urls: list[Url]) -> list[tuple[str, list[File]]]:
 
 
 def _list_neighbours(store: Store, urls: list[Url]) -> dict[str, RemoteFile]:
-    """Find the many files of a brace pattern by listing the stretch of the folder they are in."""
+    """Find the many files of a brace pattern by listing their range of names in the folder."""
     folders: dict[str, list[str]] = {}
     for url in urls:
-        if url.path and not _WILDCARD.search(url.path):
+        if url.path and not WILDCARD.search(url.path):
             folders.setdefault(url.location.rpartition("/")[0], []).append(url.location)
     known = {}
     for locations in folders.values():
         prefix, last = os.path.commonprefix(locations), max(locations)  # noqa: RUF071
         pages = store.pages(prefix, deep=False, after=min(locations)[:-1])
-        # Some may read but not list. Any other fault comes up again with the first file.
+        # A user may be allowed to read but not to list. Other faults recur with the first file.
         with contextlib.suppress(ReadError):
             for files, _ in islice(pages, len(locations) // _NAMES_WORTH_A_PAGE):
                 known.update({file.location: file for file in files if file.size})
@@ -59,11 +59,11 @@ def _list_neighbours(store: Store, urls: list[Url]) -> dict[str, RemoteFile]:
 
 
 def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
-    location = url.location
-    wildcard = _WILDCARD.search(url.path) if store.has_folders else None
-    file = None
+    """Try a URL as a file, then as a folder, then as a glob."""
+    location, file = url.location, None
     if not store.has_folders or (url.path and not location.endswith("/")):
-        file = store.listing(lambda: store.stat(location), location)
+        file = store.retry(lambda: store.stat(location), location)
+    # An empty object may only mark a folder of its name.
     if not store.has_folders or (file and file.size):
         return location, [file] if file else []
     root, below = location.removesuffix("/"), []
@@ -72,19 +72,18 @@ def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
     except ReadError:
         if file is None:
             raise
-    # An empty object may only mark a folder of its name.
     if files := _without_markers(f for f in below if not is_hidden(f.location[len(root) + 1 :])):
         return root, files
-    if file or not wildcard:
+    if file or not WILDCARD.search(url.path):
         return location, [file] if file else _withheld(store, location)
-    root = location[: len(location) - len(url.path) + wildcard.start()].rpartition("/")[0]
-    pattern = location[len(root) + 1 :]
+    pattern = split_glob(url.path)[1]
+    root = location.removesuffix(f"/{pattern}")
     found = _candidates(store, f"{root}/", pattern.rstrip("/").split("/"))
     return root, [f for f in _without_markers(found) if _is_wanted(f, root, pattern)]
 
 
 def _withheld(store: Store, location: str) -> list[RemoteFile]:
-    """Return a file that may be listed but not read, so that it is refused and not "missing"."""
+    """Return a file that may be listed but not read, so that its error says "denied"."""
     if store.lists_by_prefix:
         with contextlib.suppress(ReadError):
             files, _ = next(store.pages(location, deep=False))
@@ -102,7 +101,7 @@ def _without_markers(found: Iterable[RemoteFile]) -> list[RemoteFile]:
     if all(file.size for file in files):
         return files
     parents = {file.location.rpartition("/")[0] for file in files}
-    folders = {f"{p}/"[: slash.start()] for p in parents for slash in re.finditer("/", f"{p}/")}
+    folders = parents | {p[: slash.start()] for p in parents for slash in re.finditer("/", p)}
     return [file for file in files if file.size or file.location not in folders]
 
 
@@ -111,14 +110,15 @@ def _candidates(store: Store, folder: str, parts: list[str]) -> list[RemoteFile]
     if not parts or parts[0] == "**":
         return _everything(store, folder)
     first, *rest = parts
-    if rest and not _WILDCARD.search(first):
+    if rest and not WILDCARD.search(first):
         return _candidates(store, f"{folder}{first}/", rest)
     found, inner = [], []
-    for files, folders in store.pages(folder + _WILDCARD.split(first)[0], deep=False):
-        found += [] if rest else files
+    for files, folders in store.pages(folder + WILDCARD.split(first)[0], deep=False):
+        if not rest:
+            found += files
         inner += [name for name in folders if fnmatchcase(name[len(folder) : -1], first)]
     # Only the last level that fans out uses threads, or they would multiply.
-    threads = 1 if any(map(_WILDCARD.search, rest[:-1])) else thread_count(is_local=False)
+    threads = 1 if any(map(WILDCARD.search, rest[:-1])) else thread_count(is_local=False)
     below = map_in_threads(lambda name: _candidates(store, name, rest), inner, threads)
     return found + [file for files in below for file in files]
 
@@ -126,11 +126,12 @@ def _candidates(store: Store, folder: str, parts: list[str]) -> list[RemoteFile]
 def _is_wanted(file: RemoteFile, root: str, pattern: str) -> bool:
     """Say whether a glob matches a file, or a folder that holds it."""
     names, parts = file.location[len(root) + 1 :].split("/"), pattern.rstrip("/").split("/")
+    deepest = len(names) - 1 if pattern.endswith("/") else len(names)  # A slash asks for folders.
     return any(
         _matches(names[:depth], parts)
         and not is_hidden("/".join(names[:depth]), pattern)
         and not is_hidden("/".join(names[depth:]))
-        for depth in range(len(names) - pattern.endswith("/"), -1, -1)
+        for depth in range(deepest, -1, -1)
     )
 
 

@@ -11,12 +11,12 @@ import os
 import re
 import socket
 import ssl
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
+from samerun._notices import notify
 from samerun._storage.file import ReadError
 from samerun._storage.threads import is_exiting
 
@@ -26,8 +26,9 @@ CONNECT_TIMEOUT_S = 5.0
 READ_TIMEOUT_S = 15.0
 """The longest silence within an answer."""
 PATIENCE_S = 60.0
+"""How long a failing request is retried."""
 FIRST_CONTACT_S = 2.0
-"""The patience with a server that has never answered, whose address is probably wrong."""
+"""How long to retry with a server that has never answered, whose address is probably wrong."""
 MOST_ASKED_WAIT_S = 3600.0
 """How long one request waits in all for a server that says when to come back."""
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 4.0
@@ -37,14 +38,15 @@ _quiet_until: dict[str, float] = {}
 
 
 class RequestError(Exception):
-    """Repeating the request would not help. The text gives the cause and the way out.
+    """A request failed. The text gives the cause and the way out.
 
-    It is no OSError, which the cache would take for a fault of its own disk.
+    It is not an `OSError`, which the cache would take for a fault of its own disk.
     """
 
 
 class MissingError(RequestError):
-    """There is no such object."""
+    def __init__(self, text: str = "") -> None:
+        super().__init__(text or "it does not exist. Restore it, or call samerun.read again.")
 
 
 class DeniedError(RequestError):
@@ -55,22 +57,22 @@ class ChangedError(RequestError):
     """The object is not the version that was listed."""
 
 
-class BusyError(RequestError):
-    """The server answered badly, and may do better. The text gives only the cause."""
+class TransientError(RequestError):
+    """The only kind that is retried. The text gives only the cause."""
 
     def __init__(self, cause: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(cause)
         self.wait_s = asked_wait_s(headers or {})
 
 
-class NoAnswerError(BusyError):
+class NoAnswerError(TransientError):
     """The connection failed."""
 
 
 def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: bool = False) -> T:
     """Return the request's result, or raise `ReadError`. A `ChangedError` passes through.
 
-    `what` follows "Cannot". `is_known` says that the server has answered, if only another process.
+    `what` completes "Cannot ...". `is_known` says that the server has answered some process before.
     """
     first_failure, pause_s, asked_s = None, _FIRST_PAUSE_S, 0.0
     while True:
@@ -79,21 +81,21 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
         except ChangedError:
             raise
         except RequestError as error:
-            kind, cause = type(error), str(error)
-            wait_s = error.wait_s if isinstance(error, BusyError) else 0.0
+            failure = error  # Handled outside this block, so that nothing is chained to it.
         else:
             _have_answered.add(server)
             return result
-        if not issubclass(kind, BusyError):
-            raise ReadError(f"Cannot {what}: {cause}")
-        is_known = is_known or kind is not NoAnswerError or server in _have_answered
-        if wait_s >= 1 and not is_exiting():
-            if (asked_s := asked_s + wait_s) > MOST_ASKED_WAIT_S:
+        if not isinstance(failure, TransientError):
+            raise ReadError(f"Cannot {what}: {failure}")
+        is_known = is_known or not isinstance(failure, NoAnswerError) or server in _have_answered
+        if failure.wait_s >= 1 and not is_exiting():
+            asked_s += failure.wait_s
+            if asked_s > MOST_ASKED_WAIT_S:
                 raise ReadError(
-                    f"Cannot {what}: {cause}, and {server} asks for {asked_s:.0f} s of waiting. "
+                    f"Cannot {what}: {failure}, and {server} asks for {asked_s:.0f} s of waiting. "
                     "Run again later, or sign in for a higher limit."
                 )
-            _wait_as_asked(wait_s, server)
+            _wait_as_asked(failure.wait_s, server)
             first_failure = None
             continue
         first_failure = first_failure or time.monotonic()
@@ -101,12 +103,16 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
         left_s = (PATIENCE_S if is_known else FIRST_CONTACT_S) - waited_s
         if left_s <= 0 or is_exiting():
             raise ReadError(
-                f"Cannot {what}: {cause}. Gave up on {server} after {waited_s:.0f} s of retries. "
+                f"Cannot {what}: {failure}. Gave up on {server} after {waited_s:.0f} s of retries. "
                 "Check the address, the network and the server, then run again."
             )
-        # Ranks must not all return at once. The jitter leaves the user's generators alone.
-        time.sleep(min(left_s, pause_s * (0.5 + os.urandom(1)[0] / 512)))
+        time.sleep(min(left_s, pause_s * (0.5 + _jitter())))
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+def _jitter() -> float:
+    """Return 0 to 0.5, so that ranks do not retry at once. The user's generators are left alone."""
+    return os.urandom(1)[0] / 512
 
 
 def asked_wait_s(headers: Mapping[str, str]) -> float:
@@ -134,15 +140,14 @@ def _wait_as_asked(wait_s: float, server: str) -> None:
     now = time.monotonic()
     if now >= _quiet_until.get(server, now):  # Of the threads that wait, one says so.
         _quiet_until[server] = now + wait_s
-        notice = f"samerun: {server} is limiting requests. Waiting {wait_s:.0f} s, as it asks."
-        print(notice, file=sys.stderr, flush=True)
-    until = now + wait_s + os.urandom(1)[0] / 512
+        notify(f"{server} is limiting requests. Waiting {wait_s:.0f} s, as it asks.")
+    until = now + wait_s + _jitter()
     while (left_s := until - time.monotonic()) > 0 and not is_exiting():
         time.sleep(min(left_s, 0.5))
 
 
-def is_passing(status: int) -> bool:
-    """Say whether an HTTP status may be another next time."""
+def is_transient(status: int) -> bool:
+    """Say whether a request that got this HTTP status is worth repeating."""
     return status in (408, 429) or (status >= 500 and status not in (501, 505))
 
 
@@ -165,7 +170,12 @@ def connection_failure(error: BaseException) -> RequestError:
     return NoAnswerError(f"the connection failed ({type(error).__name__})")
 
 
-def check_length(data: bytes, expected: int) -> bytes:
-    if len(data) != expected:
-        raise BusyError(f"the server sent {len(data):,} bytes instead of {expected:,}")
-    return data
+@contextlib.contextmanager
+def translated(describe: Callable[[Exception], RequestError]) -> Iterator[None]:
+    """Replace a library's exception by the `RequestError` that `describe` makes of it."""
+    try:
+        yield
+    except (RequestError, MemoryError):
+        raise
+    except Exception as error:
+        raise describe(error) from None

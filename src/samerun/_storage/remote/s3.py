@@ -1,29 +1,32 @@
-"""S3, and servers like it. s3fs configures the client, and the requests are ours.
+"""S3, and servers like it. s3fs configures the client, so that users' settings for it apply.
 
-s3fs's own calls would cache listings, retry by their own rules and hide an answer's ETag.
+The requests go straight to that client: s3fs's own calls would cache listings, retry by their own
+rules and hide an answer's ETag.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from samerun._errors import import_extra
 from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import (
-    BusyError,
     ChangedError,
     DeniedError,
     MissingError,
     RequestError,
+    TransientError,
 )
 from samerun._storage.remote.store import Page, RemoteFile, Store, start_and_size
 from samerun._storage.remote.urls import Url
 
 T = TypeVar("T")
+_Answer = dict[str, Any]
 
 # Some gateways give every object an ETag of zeros.
 _HASH_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
@@ -40,12 +43,16 @@ _SAFE_TO_QUOTE = (
 )
 
 
-class _Client(NamedTuple):
+class _S3Client(NamedTuple):
     api: Any
     common: dict[str, str]
     """Arguments of every request."""
     endpoint: str
     is_signed: bool
+
+    async def call(self, method: str, arguments: Mapping[str, object]) -> _Answer:
+        answer: _Answer = await getattr(self.api, method)(**arguments, **self.common)
+        return answer
 
 
 class S3Store(Store):
@@ -59,24 +66,21 @@ class S3Store(Store):
         self._bucket, self._root = urls[0].host, f"{urls[0].scheme}://{urls[0].host}/"
         # S3 Express lists only whole folders, and in no order.
         self.lists_by_prefix = not self._bucket.endswith(_DIRECTORY_BUCKETS)
-        self._endpoint, self._is_signed = f"the AWS sign-in for {urls[0].location}", False
+        self.server, self._is_signed = f"the AWS sign-in for {urls[0].location}", False
 
-        async def describe(client: _Client) -> None:
-            self._endpoint, self._is_signed = client.endpoint, client.is_signed
+        async def describe(client: _S3Client) -> None:
+            self.server, self._is_signed = client.endpoint, client.is_signed
 
-        self.listing(lambda: self._run(describe), urls[0].location)
+        self.retry(lambda: self._run(describe), urls[0].location)
 
-    def server(self) -> str:
-        return self._endpoint
-
-    def origin(self, file: RemoteFile) -> str:
-        # Where the ETag settles it, hosts that reach a bucket by different addresses share indexes.
-        return "" if _HASH_OF_CONTENT.fullmatch(file.version) else self._endpoint
+    def key_suffix(self, file: RemoteFile) -> str:
+        # With a hash for an ETag, hosts that reach a bucket by different addresses share indexes.
+        return "" if _HASH_OF_CONTENT.fullmatch(file.version) else self.server
 
     def stat(self, location: str) -> RemoteFile | None:
         try:
-            head = self._run(lambda client: client.api.head_object(**self._name(client, location)))
-        except (BusyError, ChangedError):
+            head = self._run(lambda client: client.call("head_object", self._name(location)))
+        except (TransientError, ChangedError):
             raise
         except RequestError:
             return None  # A HEAD's refusal has no reason in it. The listing that follows gets one.
@@ -86,16 +90,16 @@ class S3Store(Store):
         if not self.lists_by_prefix:
             prefix, after = prefix[: prefix.rindex("/") + 1], ""
         arguments = {"Bucket": self._bucket, "Prefix": prefix[len(self._root) :]}
-        arguments |= {} if deep else {"Delimiter": "/"}
-        arguments |= {"StartAfter": after[len(self._root) :]} if after > prefix else {}
+        if not deep:
+            arguments["Delimiter"] = "/"
+        if after > prefix:
+            arguments["StartAfter"] = after[len(self._root) :]
 
-        def request() -> Any:
-            return self._run(
-                lambda client: client.api.list_objects_v2(**arguments, **client.common)
-            )
+        def request(client: _S3Client) -> Awaitable[_Answer]:
+            return client.call("list_objects_v2", arguments)
 
         while True:
-            page = self.listing(request, prefix)
+            page = self.retry(lambda: self._run(request), prefix)
             files = [
                 RemoteFile(self._root + entry["Key"], entry["Size"], _version(entry), store=self)
                 for entry in page.get("Contents", ())
@@ -106,10 +110,11 @@ class S3Store(Store):
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
-        async def request(client: _Client) -> bytes:
-            arguments = self._name(client, file.location) | {"Range": f"bytes={start}-{stop - 1}"}
-            arguments |= {} if file.version.startswith("@") else {"IfMatch": file.version}
-            answer = await client.api.get_object(**arguments)
+        async def request(client: _S3Client) -> bytes:
+            arguments = self._name(file.location) | {"Range": f"bytes={start}-{stop - 1}"}
+            if not file.version.startswith("@"):
+                arguments["IfMatch"] = file.version
+            answer = await client.call("get_object", arguments)
             async with answer["Body"]:
                 whole = 0, answer.get("ContentLength", file.size)
                 first, size = start_and_size(answer.get("ContentRange")) or whole
@@ -124,8 +129,8 @@ class S3Store(Store):
         return self._run(request)
 
     def get(self, location: str) -> bytes:
-        async def request(client: _Client) -> bytes:
-            answer = await client.api.get_object(**self._name(client, location))
+        async def request(client: _S3Client) -> bytes:
+            answer = await client.call("get_object", self._name(location))
             async with answer["Body"]:
                 data: bytes = await answer["Body"].read()
             return data
@@ -133,41 +138,41 @@ class S3Store(Store):
         return self._run(request)
 
     def put(self, location: str, data: bytes) -> None:
-        self._run(lambda client: client.api.put_object(**self._name(client, location), Body=data))
+        self._run(lambda client: client.call("put_object", {**self._name(location), "Body": data}))
 
-    def _name(self, client: _Client, location: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": location[len(self._root) :], **client.common}
+    def _name(self, location: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": location[len(self._root) :]}
 
-    def _run(self, request: Callable[[_Client], Awaitable[T]]) -> T:
+    def _run(self, request: Callable[[_S3Client], Awaitable[T]]) -> T:
+        """Make one attempt at a request. If it is denied for lack of credentials, look again."""
         s3fs = import_extra("s3fs", "s3", "Reading from S3")
         settings = _settings()
 
+        async def client(*, is_patient: bool) -> _S3Client:
+            opening = functools.partial(_open, s3fs, self._is_signed, is_patient=is_patient)
+            return await event_loop.client((settings, is_patient), opening)
+
         async def attempt() -> T:
-            opening = functools.partial(_open, s3fs, self._is_signed)
-            if (client := await event_loop.client(settings, opening)).is_signed:
-                return await request(client)
-            # The look-up of a role is brief for the sake of public data, and may have failed.
-            patient = functools.partial(opening, is_patient=True)
+            # The first look-up of a role is brief, for the sake of public data, and may fail.
+            quick = await client(is_patient=False)
+            if quick.is_signed:
+                return await request(quick)
             if not self._is_signed:
                 try:
-                    return await request(client)
+                    return await request(quick)
                 except Exception as error:
-                    if not isinstance(self._failure(error), DeniedError):
+                    is_denied = isinstance(self._failure(error), DeniedError)
+                    if not is_denied or not (await client(is_patient=True)).is_signed:
                         raise
-                    if not (await event_loop.client((settings, "patient"), patient)).is_signed:
-                        raise
-            client = await event_loop.client((settings, "patient"), patient)
-            self._is_signed = client.is_signed
-            return await request(client)
+            patient = await client(is_patient=True)
+            self._is_signed = patient.is_signed
+            return await request(patient)
 
-        try:
+        with retries.translated(self._failure):
             return event_loop.run(attempt())
-        except (RequestError, MemoryError):
-            raise
-        except Exception as error:
-            raise self._failure(error) from None
 
     def _failure(self, error: Exception) -> RequestError:
+        # By name, since botocore and aiohttp are optional.
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if isinstance(answer := getattr(error, "response", None), dict):
             http = answer.get("ResponseMetadata", {})
@@ -175,7 +180,7 @@ class S3Store(Store):
             code = answer.get("Error", {}).get("Code") or str(status)
             return self._refusal(status, code, http.get("HTTPHeaders"))
         if kinds & {"IncompleteReadError", "ResponseParserError", "ClientPayloadError"}:
-            return BusyError("the server's answer was cut off")
+            return TransientError("the server's answer was cut off")
         if type(getattr(error, "kwargs", {}).get("error")) is ValueError:
             return RequestError(
                 f"the request cannot be sent. Look for a line break in {_HOW_TO_SIGN_IN}."
@@ -192,15 +197,15 @@ class S3Store(Store):
     def _refusal(self, status: int, code: str, headers: dict[str, str] | None) -> RequestError:
         if status in (412, 416):
             return ChangedError()
-        if retries.is_passing(status) or code in ("RequestTimeout", "SlowDown"):
-            return BusyError(f"the server answered {code}", headers)
+        if retries.is_transient(status) or code in ("RequestTimeout", "SlowDown"):
+            return TransientError(f"the server answered {code}", headers)
         if code == "NoSuchBucket":
             return MissingError(
-                f"{self._endpoint} has no bucket {self._bucket!r}. Check the name, and "
+                f"{self.server} has no bucket {self._bucket!r}. Check the name, and "
                 "AWS_ENDPOINT_URL."
             )
         if status == 404:
-            return MissingError("it does not exist. Restore it, or call samerun.read again.")
+            return MissingError()
         if code == "InvalidObjectState":
             return RequestError("it is archived. Restore it to a storage class that can be read.")
         if status in (401, 403) and not self._is_signed:
@@ -209,16 +214,17 @@ class S3Store(Store):
             )
         if status in (401, 403) or "Token" in code:
             return DeniedError(
-                f"{self._endpoint} denied access to these credentials ({code}). Check "
+                f"{self.server} denied access to these credentials ({code}). Check "
                 f"{_HOW_TO_SIGN_IN}, and their permissions."
             )
         return RequestError(
-            f"{self._endpoint} answered {code}. Check the URL, AWS_DEFAULT_REGION and "
+            f"{self.server} answered {code}. Check the URL, AWS_DEFAULT_REGION and "
             "AWS_ENDPOINT_URL."
         )
 
 
-def _version(entry: dict[str, Any]) -> str:
+def _version(entry: _Answer) -> str:
+    """Return the ETag in quotes, or else `@` and the time of the last change."""
     if etag := entry.get("ETag", "").strip('"'):
         return f'"{etag}"'
     return f"@{int(entry['LastModified'].timestamp())}"
@@ -229,10 +235,8 @@ def _settings() -> Hashable:
     settings: list[object] = [(name, os.environ[name]) for name in os.environ if name[:4] == "AWS_"]
     for variable, name in _SETTINGS_FILES.items():
         path = os.path.expanduser(os.environ.get(variable, f"~/.aws/{name}"))
-        try:
+        with contextlib.suppress(OSError):
             settings.append((path, os.stat(path).st_mtime_ns))
-        except OSError:
-            continue
     return "s3", repr(import_extra("fsspec.config", "s3", "S3").conf.get("s3")), *settings
 
 
@@ -244,7 +248,8 @@ async def _find_keys(session: Any, is_patient: bool) -> bool:
     return bool(await session.get_credentials() or await session.get_credentials())
 
 
-async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool = False) -> _Client:
+async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool) -> _S3Client:
+    """Open a client, which is anonymous if no credentials are found."""
     system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True)
     system.session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
     # botocore's pauses draw from the global `random`, as does aiohttp's queue for a full pool. The
@@ -260,7 +265,7 @@ async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool = False) -> _Cli
     has_keys = system.key or "aws_access_key_id" in system.client_kwargs
     if not (system.anon or has_keys or await _find_keys(system.session, must_sign or is_patient)):
         if must_sign:  # An instance's metadata service turns some away when many workers start.
-            raise BusyError("the credentials with which it was listed were not found again")
+            raise TransientError("the credentials with which it was listed were not found again")
         system.anon = True
     api = await system.set_session()
-    return _Client(api, system.req_kw, Url.parse(api.meta.endpoint_url).location, not system.anon)
+    return _S3Client(api, system.req_kw, Url.parse(api.meta.endpoint_url).location, not system.anon)

@@ -1,4 +1,4 @@
-"""What each kind of server provides, and the file that is read through it."""
+"""The interface of a kind of server, and the `File` that is read through it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
 from samerun._storage.file import File
-from samerun._storage.remote.retries import ChangedError, check_length, with_retries
+from samerun._storage.remote.retries import ChangedError, TransientError, with_retries
 
 T = TypeVar("T")
 
@@ -26,21 +26,20 @@ class Store(ABC):
     Objects are named by location. A method makes one attempt, and fails with a `RequestError`.
     """
 
+    server: str
+    """Its address, without credentials."""
     has_folders: ClassVar[bool] = True
     lists_by_prefix: bool = False
     """Whether listings come in order, and can start anywhere."""
 
     @abstractmethod
-    def server(self) -> str:
-        """Return the server's address, without credentials."""
-
-    @abstractmethod
     def stat(self, location: str) -> RemoteFile | None: ...
 
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
-        """Yield at least what starts with `prefix`: in its folder, or all files at any depth.
+        """Yield at least the names that start with `prefix`, from any depth if `deep`.
 
-        This method retries by itself, so that a long listing does not start over.
+        Names up to `after` may be left out. This method retries each page by itself, so that a
+        long listing does not start over.
         """
         raise NotImplementedError
 
@@ -54,12 +53,12 @@ class Store(ABC):
     @abstractmethod
     def put(self, location: str, data: bytes) -> None: ...
 
-    def origin(self, file: RemoteFile) -> str:
-        """Return what a file's key needs besides its location, size and version."""
+    def key_suffix(self, file: RemoteFile) -> str:
+        """Return what a file's cache key needs besides its location, size and version."""
         return ""
 
-    def listing(self, request: Callable[[], T], location: str) -> T:
-        return with_retries(request, f"read {location}", self.server())
+    def retry(self, request: Callable[[], T], location: str) -> T:
+        return with_retries(request, f"read {location}", self.server)
 
 
 @dataclass(slots=True)
@@ -70,7 +69,7 @@ class RemoteFile(File):
 
     @property
     def key(self) -> str:
-        return f"{self.location}:{self.size}:{self.version}:{self.store.origin(self)}"
+        return f"{self.location}:{self.size}:{self.version}:{self.store.key_suffix(self)}"
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
@@ -78,11 +77,13 @@ class RemoteFile(File):
             return b""
 
         def request() -> bytes:
-            return check_length(self.store.read(self, start, stop), stop - start)
+            data, size = self.store.read(self, start, stop), stop - start
+            if len(data) != size:
+                raise TransientError(f"the server sent {len(data):,} bytes instead of {size:,}")
+            return data
 
-        what = f"read {self.location}"
         with contextlib.suppress(ChangedError):
-            return with_retries(request, what, self.store.server(), is_known=True)
+            return with_retries(request, f"read {self.location}", self.store.server, is_known=True)
         raise self.changed_error()
 
 

@@ -26,7 +26,7 @@ class Url:
 
     @classmethod
     def parse(cls, text: str) -> Url:
-        """Split a URL. No error repeats it.
+        """Split a URL. No error quotes it, since it may hold a secret.
 
         >>> Url.parse("https://me:secret@host:8443/a/b.csv?signature=secret#top").location
         'https://host:8443/a/b.csv'
@@ -65,7 +65,7 @@ class Url:
         return f"{self.scheme}://{self.user}{self.host}{self.path}{self.query}"
 
     def scrub(self, text: str) -> str:
-        """Return another library's message without this URL's credentials.
+        """Return a library's error message without this URL's credentials.
 
         >>> Url.parse("ftp://ann:p%40ss@host/a").scrub("530 p@ss is wrong")
         '530 *** is wrong'

@@ -1,4 +1,4 @@
-"""Single files over HTTP, through aiohttp as in fsspec, whose own calls hide an answer's headers.
+"""Single files over HTTP, through aiohttp.
 
 A version is `MODE DIGEST VALIDATOR`. The validator is the ETag or else the date, and every answer
 must repeat it. The mode says how the file is read:
@@ -15,23 +15,27 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Coroutine, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urljoin
 
 from samerun._errors import import_extra
 from samerun._storage.cache.store import Cache, Write, key_of
 from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import (
-    BusyError,
     ChangedError,
     DeniedError,
     MissingError,
     RequestError,
+    TransientError,
 )
 from samerun._storage.remote.store import RemoteFile, Store, start_and_size
 from samerun._storage.remote.urls import Url
 
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse, ClientSession
+
 T = TypeVar("T")
+_Span = tuple[int, int]
 
 _PROBE_BYTES = 4096
 _CHUNK_BYTES = 4 << 20
@@ -44,11 +48,11 @@ _SIGNING = re.compile(
 )
 
 
-class WebStore(Store):
+class HttpStore(Store):
     has_folders = False
 
     def __init__(self, urls: list[Url]) -> None:
-        self._server = f"{urls[0].scheme}://{urls[0].host}"
+        self.server = f"{urls[0].scheme}://{urls[0].host}"
         self._urls: dict[str, Url] = {}
         for url in urls:
             if self._urls.setdefault(url.location, url).query != url.query:
@@ -56,9 +60,6 @@ class WebStore(Store):
                     f"Several URLs of {url.location} differ only after the '?', which is no part "
                     "of a file's name. Read each by itself, and join them with samerun.concat."
                 )
-
-    def server(self) -> str:
-        return self._server
 
     def stat(self, location: str) -> RemoteFile | None:
         pairs = self._urls[location].query[1:].split("&")
@@ -76,7 +77,7 @@ class WebStore(Store):
                     return RemoteFile(location, size, version, store=self)
         except MissingError:
             return None
-        except ChangedError:  # An empty file has no first bytes.
+        except ChangedError:  # Status 416: the file is empty.
             pass
         with self._answer(location) as answer:
             size, hashed = _copy(answer, lambda data: None)
@@ -92,14 +93,12 @@ class WebStore(Store):
             if _validator(answer) != validator or size != file.size:
                 raise ChangedError
             if first == start and (part or stop == size):
-                data: bytes = _run(answer.read())
-                return data
+                return _run(answer.read())
         return self._cached_copy(file)[start:stop].tobytes()  # Some proxies drop a range at times.
 
     def get(self, location: str) -> bytes:
         with self._answer(location) as answer:
-            data: bytes = _run(answer.read())
-        return data
+            return _run(answer.read())
 
     def put(self, location: str, data: bytes) -> None:
         raise RequestError("HTTP is read-only. Write to a folder or a bucket, and serve that.")
@@ -119,19 +118,23 @@ class WebStore(Store):
         return Cache.from_environment().get(key, download, file.location).data
 
     @contextlib.contextmanager
-    def _answer(self, location: str, span: tuple[int, int] | None = None) -> Iterator[Any]:
-        aiohttp = import_extra("aiohttp", "s3", "Reading over HTTP")
+    def _answer(self, location: str, span: _Span | None = None) -> Iterator[ClientResponse]:
+        import_extra("aiohttp", "s3", "Reading over HTTP")
         headers = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
-        answer = _run(_send(aiohttp, self._urls[location], headers))
+        answer = _run(_send(self._urls[location], headers))
         try:
             check_status(answer.status, answer.headers)
             yield answer
         finally:
-            event_loop.soon(answer.release)
+            event_loop.call_soon(answer.release)
 
 
-async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
-    async def open_session() -> Any:
+async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
+    """GET a URL and follow its redirects. A password goes only to the host it was given for."""
+    import aiohttp
+    import yarl
+
+    async def open_session() -> ClientSession:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # Its queue draws from the global `random`.
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -146,7 +149,6 @@ async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
         sock_connect=retries.CONNECT_TIMEOUT_S,
         sock_read=retries.READ_TIMEOUT_S,
     )
-    yarl = import_extra("yarl", "s3", "Reading over HTTP")
     # A signature covers the URL as it is written, so only what cannot be sent is encoded. aiohttp
     # would encode a redirect's URL anew, or else not at all.
     for _ in range(_MOST_REDIRECTS):
@@ -166,22 +168,21 @@ async def _send(aiohttp: Any, url: Url, headers: dict[str, str]) -> Any:
 
 
 def _run(request: Coroutine[Any, Any, T]) -> T:
-    try:
+    with retries.translated(_failure):
         return event_loop.run(request)
-    except (RequestError, MemoryError):
-        raise
-    except Exception as error:
-        kind = type(error).__name__
-        if kind in ("ClientPayloadError", "IncompleteReadError"):
-            raise BusyError("the server's answer was cut off") from None
-        is_misuse = isinstance(error, ValueError) and not isinstance(error, OSError)
-        if is_misuse:
-            raise RequestError(f"the URL leads nowhere ({kind}). Check it.") from None
-        raise retries.connection_failure(error) from None
 
 
-def _copy(answer: Any, write: Write) -> tuple[int, str]:
-    """Pass on a whole answer, and return its size and hash."""
+def _failure(error: Exception) -> RequestError:
+    kind = type(error).__name__
+    if kind in ("ClientPayloadError", "IncompleteReadError"):
+        return TransientError("the server's answer was cut off")
+    if isinstance(error, ValueError) and not isinstance(error, OSError):
+        return RequestError(f"the URL leads nowhere ({kind}). Check it.")
+    return retries.connection_failure(error)
+
+
+def _copy(answer: ClientResponse, write: Write) -> tuple[int, str]:
+    """Write an answer's whole body, and return its size and hash."""
     size, digest = 0, hashlib.sha256()
     while data := _run(answer.content.read(_CHUNK_BYTES)):
         write(data)
@@ -190,20 +191,21 @@ def _copy(answer: Any, write: Write) -> tuple[int, str]:
     return size, digest.hexdigest()
 
 
-def _validator(answer: Any) -> str:
-    validator: str = answer.headers.get("ETag") or answer.headers.get("Last-Modified") or ""
+def _validator(answer: ClientResponse) -> str:
+    validator = answer.headers.get("ETag") or answer.headers.get("Last-Modified") or ""
     return validator.removeprefix("W/")
 
 
 def check_status(status: int, headers: Mapping[str, str]) -> None:
+    """Raise the `RequestError` that an HTTP status stands for, unless it is a success."""
     if status in (200, 206):
         return
     if status == 416:
         raise ChangedError
-    if retries.is_passing(status):
-        raise BusyError(f"the server answered {status}", headers)
+    if retries.is_transient(status):
+        raise TransientError(f"the server answered {status}", headers)
     if status in (404, 410):
-        raise MissingError("it does not exist. Restore it, or call samerun.read again.")
+        raise MissingError
     if status in (401, 403):
         raise DeniedError(
             f"the server denied access ({status}). Check the URL's credentials, and whether its "

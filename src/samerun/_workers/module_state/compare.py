@@ -9,25 +9,27 @@ from __future__ import annotations
 import contextlib
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from samerun._samples.collate import is_tensor
-from samerun._workers import mapped_arrays, process
+from samerun._workers import mapped_arrays
+from samerun._workers.module_state import handles
 
 
-def is_same(mine: Any, parents: Any) -> bool:
+def is_same(mine: object, parents: object) -> bool:
     try:
         return _same(mine, parents, {})
     except Exception:
         return False
 
 
-def bindings(function: types.FunctionType) -> dict[Any, Any]:
-    """Return what a function holds on to: its defaults by name, and its closure by position."""
-    found: dict[Any, Any] = {n: getattr(function, n) for n in ("__defaults__", "__kwdefaults__")}
+def bindings(function: types.FunctionType) -> dict[str | int, object]:
+    """Return a function's defaults by attribute name, and its closure's values by position."""
+    names = "__defaults__", "__kwdefaults__"
+    found: dict[str | int, object] = {name: getattr(function, name) for name in names}
     for index, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # an empty cell
             found[index] = cell.cell_contents
@@ -38,15 +40,16 @@ def _same(a: Any, b: Any, seen: dict[tuple[int, int], object]) -> bool:
     if a is b or (id(a), id(b)) in seen:
         return True
     if isinstance(a, np.ndarray) and type(b) is np.ndarray and not a.dtype.hasobject:
-        if (place := mapped_arrays.file_region(a)) or mapped_arrays.file_region(b):
-            return place == mapped_arrays.file_region(b)  # without reading the files
+        first, second = mapped_arrays.file_region(a), mapped_arrays.file_region(b)
+        if first or second:
+            return first == second  # without reading the files
         return type(a) is type(b) and a.dtype == b.dtype and np.array_equal(a, b)
     if type(a) is not type(b) or isinstance(a, type | types.ModuleType):
         return False
     if type(a) in (int, str):
-        return a == b or process.is_own(a, b)
+        return a == b or handles.is_own(a, b)
     if type(a) in (float, complex):
-        return repr(a) == repr(b)
+        return repr(a) == repr(b)  # NaN equals itself, and -0.0 is not 0.0.
     if type(a) in (bool, bytes, bytearray, types.CodeType, re.Pattern):
         return bool(a == b)
     if type(a) in (set, frozenset) and a == b:
@@ -57,9 +60,10 @@ def _same(a: Any, b: Any, seen: dict[tuple[int, int], object]) -> bool:
     return all(_same(x, y, seen) for x, y in zip(_pieces(a), _pieces(b), strict=True))
 
 
-def _pieces(value: Any) -> Any:
+def _pieces(value: Any) -> Iterable[object]:
+    """Return what a value is made of, as pickling sees it."""
     if type(value) in (list, tuple, set, frozenset):
-        return value
+        return list(value)
     if type(value) is dict:
         return [*value, *value.values()]
     if isinstance(value, types.FunctionType):

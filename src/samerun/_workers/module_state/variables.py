@@ -1,9 +1,8 @@
-"""Giving a worker's modules the values that they have in the training process.
+"""Packing a module's variables one by one, and merging them into the worker's own module.
 
-A script that sets `config.SIZE = 224` expects its transforms to see that, as they do with no
-workers. A fresh import would quietly give them the default. So each variable and class attribute is
-pickled on its own, and replaces the worker's if it differs. What holds a handle goes part by part,
-and the worker keeps its own handle. The cost is one copy of those values, for all workers together.
+A value that pickles goes whole. One that does not, as when it holds a file or a lock, goes member
+by member, and the worker keeps its own for the rest. The module's classes and functions go member
+by member too, since pickling would only name them.
 """
 
 from __future__ import annotations
@@ -18,85 +17,89 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from samerun._workers import process, user_code
-from samerun._workers.module_state import modules
+from samerun._workers import user_code
+from samerun._workers.module_state import handles, imports
 from samerun._workers.module_state.compare import bindings, is_same
+from samerun._workers.user_code import Definition
 
 _ABSENT = object()
 
 
 @dataclass(eq=False)
-class Whole:
-    """A pickled value."""
-
-    buffers: list[Any]
-    has_identity: bool  # whether all that name it must get one and the same object
+class Pickled:
+    stream: bytes
+    buffers: list[pickle.PickleBuffer]
+    has_identity: bool
+    """Whether all variables that refer to it must get one and the same object."""
 
 
 @dataclass(eq=False)
-class Parts:
-    """What can be carried of a module, class, function, container or object that stays."""
+class ByMember:
+    """The members of a module, class, function, container or object that is not itself sent."""
 
     kind: str
-    parts: dict[Any, Whole | Parts] = field(default_factory=dict)
+    """What the worker's object must be, to be updated."""
+    members: dict[str | int, Pickled | ByMember] = field(default_factory=dict)
 
 
 class Packer:
-    """The training process's side. `dumps` raises for a value that cannot travel."""
+    """The training process's side. `dumps` raises for a value that cannot be sent."""
 
-    def __init__(self, dumps: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, dumps: Callable[[object], Pickled]) -> None:
         self._dumps = dumps
-        self._packed: dict[int, tuple[object, Whole | Parts]] = {}
+        self._packed: dict[int, tuple[object, Pickled | ByMember]] = {}
 
-    def parts(self, owner: Any, home: str) -> Parts:
-        packed = Parts(_kind(owner))
+    def by_member(self, owner: object, module: str) -> ByMember:
+        packed = ByMember(_kind(owner))
         self._packed[id(owner)] = owner, packed
         for key, value in list(_members(owner).items()):
             if isinstance(owner, type) and isinstance(value, property | classmethod):
                 continue
-            if _is_defined_in(value, home, owner, key):
-                packed.parts[key] = self._known(value, Parts) or self.parts(value, home)
-            elif type(key) in (str, int) and not _is_pythons(owner, key, value):
-                packed.parts[key] = self._pack(value, home)
+            if _is_defined_in(value, module, owner, key):
+                known = self._known(value)
+                if not isinstance(known, ByMember):
+                    known = self.by_member(value, module)
+                packed.members[key] = known
+            elif type(key) in (str, int) and not _is_set_by_python(owner, key, value):
+                packed.members[key] = self._pack(value, module)
         return packed
 
-    def _known(self, value: Any, kinds: Any) -> Any:
-        _, packed = self._packed.get(id(value), (None, None))
-        return packed if isinstance(packed, kinds) else None
+    def _known(self, value: object) -> Pickled | ByMember | None:
+        return self._packed[id(value)][1] if id(value) in self._packed else None
 
-    def _pack(self, value: Any, home: str) -> Whole | Parts:
-        is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
-        known: Whole | Parts | None = self._known(value, Whole if is_code else Whole | Parts)
-        if known is not None:
+    def _pack(self, value: object, module: str) -> Pickled | ByMember:
+        known = self._known(value)
+        # A class or function goes by member only where it is defined, and by name elsewhere.
+        if isinstance(known, Pickled) or (known and not isinstance(value, Definition)):
             return known
         try:
-            whole = Whole(self._dumps(value), not isinstance(value, int | str))
+            pickled = self._dumps(value)
         except Exception:
-            return self.parts(value, home) if _has_parts(value) else Parts("")
-        self._packed[id(value)] = value, whole
-        return whole
+            return self.by_member(value, module) if _has_members(value) else ByMember("")
+        self._packed[id(value)] = value, pickled
+        return pickled
 
 
 class Unpacker:
-    """A worker's side. `arrays` are those that the pickles refer to by position."""
+    """A worker's side. `mine` is its own value, and `parents` is the training process's."""
 
-    def __init__(self, arrays: list[Any]) -> None:
+    def __init__(self, arrays: list[object]) -> None:
         self._arrays = arrays
         self._handles: set[str] = set()
-        self._values: dict[Whole | Parts, Any] = {}
-        self._updated: dict[int, tuple[object, Parts]] = {}
+        self._values: dict[Pickled | ByMember, object] = {}
+        self._updated: dict[int, tuple[object, ByMember]] = {}
 
-    def update_module(self, packed: Parts, module: types.ModuleType) -> None:
-        self._handles |= process.handle_names(modules.source_of(module))
+    def update_module(self, packed: ByMember, module: types.ModuleType) -> None:
+        self._handles |= handles.handle_names(imports.source_of(module))
         self._update(module, packed, module.__name__)
 
-    def _update(self, owner: Any, packed: Parts, name: str) -> None:
+    def _update(self, owner: object, packed: ByMember, name: str) -> None:
         self._updated[id(owner)] = owner, packed
         members = _members(owner)
-        for key, part in packed.parts.items():
+        for key, member in packed.members.items():
             mine = members.get(key, _ABSENT)
             try:
-                value = self._value(mine, part, f"{name}.{key}")
+                value = self._value(mine, member, f"{name}.{key}")
                 if value is not mine and not self._is_handle(key, value):
                     _assign(owner, key, value)
             except Exception as error:
@@ -106,8 +109,9 @@ class Unpacker:
                     stacklevel=1,
                 )
 
-    def _value(self, mine: Any, packed: Whole | Parts, name: str) -> Any:
-        if isinstance(packed, Parts):
+    def _value(self, mine: object, packed: Pickled | ByMember, name: str) -> object:
+        """Return what a variable should hold, which may be `mine` with its members updated."""
+        if isinstance(packed, ByMember):
             if mine is _ABSENT or _kind(mine) != packed.kind:
                 return mine
             if id(mine) in self._updated:
@@ -117,60 +121,61 @@ class Unpacker:
             self._update(mine, packed, name)
             return mine
         if not packed.has_identity or packed not in self._values:
-            unpickler = _Unpickler(io.BytesIO(packed.buffers[0]), buffers=packed.buffers[1:])
+            unpickler = _VariableUnpickler(io.BytesIO(packed.stream), buffers=packed.buffers)
             unpickler.arrays = self._arrays
             self._values[packed] = self._merge(mine, unpickler.load(), set())
         return self._values[packed]
 
-    def _merge(self, mine: Any, parents: Any, seen: set[int]) -> Any:
-        """Return the training process's value, with the worker's own pieces where they will do."""
+    def _merge(self, mine: Any, parents: Any, seen: set[int]) -> object:
+        """Return the training process's value, keeping the worker's equal parts and handles."""
         if is_same(mine, parents):
             return mine
         if type(mine) is type(parents) is tuple and len(mine) == len(parents):
             return tuple(self._merge(a, b, seen) for a, b in zip(mine, parents, strict=True))
-        is_code = isinstance(parents, type | types.FunctionType | types.ModuleType | enum.Enum)
-        if type(mine) is type(parents) and not is_code and id(parents) not in seen:
-            seen.add(id(parents))
-            own = _members(mine)
-            for key, value in list(_members(parents).items()):
-                if key in own:
-                    is_handle = self._is_handle(key, value)
-                    kept = own[key] if is_handle else self._merge(own[key], value, seen)
-                    if kept is not value:
-                        _assign(parents, key, kept)
+        is_named = isinstance(parents, Definition | enum.Enum)
+        if type(mine) is not type(parents) or is_named or id(parents) in seen:
+            return parents
+        seen.add(id(parents))
+        own = _members(mine)
+        for key, value in list(_members(parents).items()):
+            if key in own:
+                is_handle = self._is_handle(key, value)
+                kept = own[key] if is_handle else self._merge(own[key], value, seen)
+                if kept is not value:
+                    _assign(parents, key, kept)
         return parents
 
-    def _is_handle(self, key: Any, value: Any) -> bool:
+    def _is_handle(self, key: object, value: object) -> bool:
         numbers = _members(value).values() if isinstance(value, dict | list) else [value]
         return key in self._handles and all(type(number) is int for number in numbers)
 
 
-class _Unpickler(pickle.Unpickler):
-    arrays: list[Any]
+class _VariableUnpickler(pickle.Unpickler):
+    arrays: list[object]
 
-    def persistent_load(self, index: int) -> Any:
+    def persistent_load(self, index: int) -> object:
         return self.arrays[index]
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     if isinstance(value, types.FunctionType):
         return f"{value.__code__.co_qualname}:{value.__code__.co_firstlineno}"
     return value.__qualname__ if isinstance(value, type) else type(value).__qualname__
 
 
-def _is_defined_in(value: Any, home: str, owner: Any, key: Any) -> bool:
-    """Tell a class or function that importing `home` puts in this very place."""
+def _is_defined_in(value: object, module: str, owner: object, key: object) -> bool:
+    """Say whether a value is a class or function that importing `module` puts at `owner.key`."""
     if not isinstance(value, type | types.FunctionType) or isinstance(value, enum.EnumType):
         return False
     if isinstance(owner, types.FunctionType):  # what a decorator wraps
         return vars(owner).get("__wrapped__") is value
     prefix = f"{owner.__qualname__}." if isinstance(owner, type) else ""
     is_scope = isinstance(owner, type | types.ModuleType)
-    return is_scope and (value.__module__, value.__qualname__) == (home, f"{prefix}{key}")
+    return is_scope and (value.__module__, value.__qualname__) == (module, f"{prefix}{key}")
 
 
-def _is_pythons(owner: Any, key: Any, value: Any) -> bool:
-    """Tell what Python itself puts in a module or a class: `__file__`, slots and their kin."""
+def _is_set_by_python(owner: object, key: str, value: object) -> bool:
+    """Say whether Python itself put a member in a module or class, as `__file__` or a slot."""
     if not isinstance(owner, type | types.ModuleType):
         return False
     if isinstance(value, types.FunctionType):
@@ -179,8 +184,8 @@ def _is_pythons(owner: Any, key: Any, value: Any) -> bool:
     return key.startswith("__") or (is_descriptor and isinstance(owner, type))
 
 
-def _has_parts(value: Any) -> bool:
-    if isinstance(value, type | types.FunctionType | types.ModuleType):
+def _has_members(value: object) -> bool:
+    if isinstance(value, Definition):
         return False
     if isinstance(value, dict | list) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
         return True
@@ -188,7 +193,7 @@ def _has_parts(value: Any) -> bool:
     return module is not None and user_code.is_user_module(module)
 
 
-def _members(owner: Any) -> Any:
+def _members(owner: object) -> dict[Any, object]:
     if isinstance(owner, dict):
         return owner
     if isinstance(owner, list):
@@ -198,7 +203,7 @@ def _members(owner: Any) -> Any:
     return getattr(owner, "__dict__", {})
 
 
-def _assign(owner: Any, key: Any, value: Any) -> None:
+def _assign(owner: object, key: Any, value: object) -> None:
     if isinstance(owner, list):
         owner[key : key + 1] = [value]
     elif isinstance(owner, types.FunctionType) and isinstance(key, int):
