@@ -230,7 +230,7 @@ def test_many_shards_need_few_descriptors(tmp_path):
 
 
 def test_files_alike_in_name_size_and_times_do_not_share_entries(tmp_path, monkeypatch):
-    monkeypatch.setattr("samerun._storage.file._version", lambda status: "as in two disk images")
+    monkeypatch.setattr("samerun._storage.file.version_of", lambda status: "as in two disk images")
     for name, value in ("train", 1), ("valid", 22):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.csv").write_text(f"id\n{value}\n{23 - value}\n")

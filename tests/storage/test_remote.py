@@ -36,7 +36,7 @@ def server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, Web() as web:
         isolate(patch, tmp_path_factory.mktemp("home"))
         patch.setenv("AWS_ENDPOINT_URL", web.url)
-        patch.setattr(retries, "_FIRST_PAUSE_S", 0.001)
+        patch.setattr(retries, "FIRST_PAUSE_S", 0.001)
         yield web
 
 

@@ -247,7 +247,7 @@ def test_a_worker_that_cannot_be_restarted_leaves_a_loader_that_can(make, monkey
 
 
 def test_a_long_wait_says_what_it_is_waiting_for(make, monkeypatch):
-    monkeypatch.setattr(pool, "_LONG_WAIT_S", 0)
+    monkeypatch.setattr(pool, "LONG_WAIT_S", 0)
     loader = make(sr.Dataset(range(2)).map(lambda _: signal.pause()), workers=1)
     with (
         warnings.catch_warnings(action="error"),

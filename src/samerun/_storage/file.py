@@ -59,7 +59,7 @@ class LocalFile(File):
         age_ns = time.time_ns() - status.st_ctime_ns
         if 0 <= age_ns < _TICK_NS:
             time.sleep((_TICK_NS - age_ns) / 1e9)
-        return cls(path, status.st_size, _version(status))
+        return cls(path, status.st_size, version_of(status))
 
     def read(self, start: int, stop: int) -> bytes:
         try:
@@ -90,7 +90,7 @@ class LocalFile(File):
         self._check(status)
 
     def _check(self, status: os.stat_result) -> None:
-        if status.st_size != self.size or _version(status) != self.version:
+        if status.st_size != self.size or version_of(status) != self.version:
             raise self.changed_error()
 
     def _read_error(self, error: OSError) -> ReadError:
@@ -111,7 +111,7 @@ class Stamp(NamedTuple):
         return cls(inode, mtime_ns, ctime_ns)
 
 
-def _version(status: os.stat_result) -> str:
+def version_of(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 

@@ -38,7 +38,7 @@ _TASKS_PER_WORKER = 3
 _ZERO_COPY_BYTES = 1 << 20
 _SPARE_BUFFERS = 3
 _MOST_DEATHS = 3
-_LONG_WAIT_S = 120.0
+LONG_WAIT_S = 120.0
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
@@ -229,10 +229,10 @@ class _Worker:
         while not self._poll.poll(500):
             if self._process.poll() is not None:
                 return False
-            if not warned and time.monotonic() - since > _LONG_WAIT_S:
+            if not warned and time.monotonic() - since > LONG_WAIT_S:
                 warned, ids = True, self._queue[0].task.ids.tolist()
                 warnings.warn(
-                    f"Still waiting after {_LONG_WAIT_S:.0f} s for the loader worker with pid "
+                    f"Still waiting after {LONG_WAIT_S:.0f} s for the loader worker with pid "
                     f"{self._process.pid} to read {name_samples(ids)}. "
                     "If it is stuck, killing it makes a new worker try again.",
                     stacklevel=2,

@@ -31,7 +31,7 @@ FIRST_CONTACT_S = 2.0
 """How long to retry with a server that has never answered, whose address is probably wrong."""
 MOST_ASKED_WAIT_S = 3600.0
 """How long one request waits in all for a server that says when to come back."""
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 4.0
+FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 4.0
 
 _have_answered: set[str] = set()
 _quiet_until: dict[str, float] = {}
@@ -74,7 +74,7 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
 
     `what` completes "Cannot ...". `is_known` says that the server has answered some process before.
     """
-    first_failure, pause_s, asked_s = None, _FIRST_PAUSE_S, 0.0
+    first_failure, pause_s, asked_s = None, FIRST_PAUSE_S, 0.0
     while True:
         try:
             result = request()
