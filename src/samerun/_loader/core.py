@@ -19,10 +19,10 @@ from samerun._compat import lightning
 from samerun._errors import check_choice
 from samerun._loader.cursor import Cursor
 from samerun._loader.orders import LoaderData
+from samerun._loader.reading.step_reader import ReadOptions, StepReader
 from samerun._loader.resuming import ON_CHANGE, OnChange, resume
 from samerun._loader.slots import SlotSchedule
 from samerun._loader.step import Step
-from samerun._loader.step_reader import ReadOptions, StepReader
 from samerun._loader.streaming import StreamSchedule
 from samerun._order.schedule import ENDLESS, Dealing, Order, Schedule
 from samerun._order.seeds import Ids

@@ -11,9 +11,9 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.lightning import EpochHook
 from samerun._loader.orders import data_of, order_of
 from samerun._loader.output import Output, converter
+from samerun._loader.reading.step_reader import ReadOptions, StepReader
 from samerun._loader.resuming import OnChange
 from samerun._loader.step import Step
-from samerun._loader.step_reader import ReadOptions, StepReader
 from samerun._order.epoch_order import Shuffle
 from samerun._order.schedule import LastBatch, Order, Schedule
 from samerun._samples.global_rng import check_seed

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from samerun._dataset.recipe.reader import Context, Reader, Ready
-from samerun._loader.bad_rows import read_skipping
+from samerun._loader.reading.bad_rows import read_skipping
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, turn
 from samerun._samples.values import snapshot

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from samerun._dataset.checks.trial import hiding_lazy_handles, leaving_no_handles
 from samerun._errors import name_samples
-from samerun._loader.job import Job, Piece
+from samerun._loader.reading.task import Job, Piece
 from samerun._samples.values import differ
 from samerun._workers.reach import Reach
 

@@ -16,11 +16,18 @@ from samerun._dataset.mix import Blended
 from samerun._dataset.recipe.gathering import gather_by_address
 from samerun._dataset.recipe.reader import Reader
 from samerun._errors import UndecodableError
-from samerun._loader.bad_rows import Damaged, Tally
-from samerun._loader.job import Job, Parcel, Piece, read_without_draws, run_decoding_ahead, run_job
 from samerun._loader.output import aligned, converter
-from samerun._loader.prefetch import Supply
-from samerun._loader.staleness import StalenessCheck
+from samerun._loader.reading.bad_rows import Damaged, Tally
+from samerun._loader.reading.prefetch import Supply
+from samerun._loader.reading.staleness import StalenessCheck
+from samerun._loader.reading.task import (
+    Job,
+    Parcel,
+    Piece,
+    read_without_draws,
+    run_decoding_ahead,
+    run_job,
+)
 from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
 from samerun._order.schedule import Schedule, Share, ShareLayout
 from samerun._order.seeds import Ids, micro_batch_seed, step_seed
