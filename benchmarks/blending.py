@@ -22,8 +22,8 @@ def figures():
             tokens.tofile(Path(folder, f"{name}.bin"))
         sources = [sr.tokens(Path(folder, f"{name}.bin"), length=1024) for name in WEIGHTS]
         yield from costs("tokens", sources, 64, lambda row: row[0] % 3 > 0)
-    draw = np.random.default_rng(0)
-    documents = [draw.integers(50_257, size=n, dtype="u2") for n in draw.integers(999, size=40_000)]
+    rng = np.random.default_rng(0)
+    documents = [rng.integers(50_257, size=n, dtype="u2") for n in rng.integers(999, size=40_000)]
     halves = documents[::2], documents[1::2]
     sources = [sr.Dataset(half).cache().pack(length=1024) for half in halves]
     yield from costs("packed rows", sources, 64, lambda row: row["tokens"][0] % 3 > 0)

@@ -45,7 +45,7 @@ def figures():
         yield Figure(f"test accuracy: {name}", statistics.mean(scores), "%", target, detail=detail)
 
 
-def draw(labels, seed):
+def features_of(labels, seed):
     centres = np.random.default_rng(0).normal(0, 0.65, (CLASSES, CLUSTERS, WIDTH))
     random = np.random.default_rng([1, seed])
     chosen = centres[labels, random.integers(CLUSTERS, size=len(labels))]
@@ -57,7 +57,7 @@ def sorted_by_label(stem, ids):
     import pyarrow.parquet as pq
 
     labels = ids * CLASSES // ROWS
-    features = pa.FixedSizeListArray.from_arrays(draw(labels, ids[0]).ravel(), WIDTH)
+    features = pa.FixedSizeListArray.from_arrays(features_of(labels, ids[0]).ravel(), WIDTH)
     table = pa.table({"id": ids, "label": labels, "x": features})
     pq.write_table(table, f"{stem}.parquet", row_group_size=BLOCK_ROWS)
 
@@ -87,5 +87,5 @@ def train(folder, cache, order, seed):
     if any(sorted(epoch) != list(range(ROWS)) for epoch in np.reshape(ids, (EPOCHS, -1)).tolist()):
         raise RuntimeError(f"An epoch with {order} did not hold each row once.")
     labels = np.arange(20_000) % CLASSES
-    guesses = model(torch.from_numpy(draw(labels, ROWS))).argmax(1).numpy()
+    guesses = model(torch.from_numpy(features_of(labels, ROWS))).argmax(1).numpy()
     return slices_touched(np.array(ids), ROWS), 100 * float(np.mean(guesses == labels))

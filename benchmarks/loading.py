@@ -26,7 +26,7 @@ def figures():
         # No targets: these show the best and the worst of reading without workers.
         yield per_sample("TensorDataset", TensorDataset(Labelled().features, torch.arange(ROWS)))
         yield per_sample("a bare tensor", Bare())
-        yield per_sample("a tensor and one draw", Noisy())
+        yield per_sample("a tensor and one random number", Noisy())
 
 
 def mapped(path):

@@ -29,8 +29,10 @@ def figures():
 
 def child(step):
     import samerun as sr
+    from samerun._loader.loader import core_of
 
-    state = sr.Loader(range(SAMPLES), **LOADER)._state_at(step) if step else None
+    cursor = core_of(sr.Loader(range(SAMPLES), **LOADER)).cursor
+    state = cursor.state_at(step) if step else None
     return json.loads(subprocess.check_output([sys.executable, __file__, json.dumps(state)]))
 
 

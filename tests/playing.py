@@ -43,7 +43,8 @@ def play(data, until, *, ranks=1, state=None, on_change="raise", **options):
             values, sources = _values(step.batch), step.sources or [None] * len(step.ids)
             columns = step.slots, step.mask, sources, step.ids.tolist(), values
             for slot, is_real, *row in zip(*columns, strict=True):
-                placed += [((step.number, slot), Row(step.number, step.epoch, *row))] * int(is_real)
+                if is_real:
+                    placed.append(((step.number, slot), Row(step.number, step.epoch, *row)))
         states.append((numbers, loader.state_dict()))
         loader.close()
     assert states == [states[0]] * ranks

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun._dataset.dataset import from_node
+from samerun._dataset.dataset import recipe_of
 from samerun._dataset.recipe.nodes import Leaf
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._sources.base import BatchSource
 
 from harness import TESTS
@@ -19,18 +20,18 @@ class InBlocks(BatchSource):
     """The numbers from 0, in blocks of given sizes."""
 
     def __init__(self, sizes):
-        self._cuts = np.cumsum([0, *sizes])
-        self.length, self.fingerprint = int(self._cuts[-1]), "numbers"
+        self._boundaries = np.cumsum([0, *sizes])
+        self.length, self.fingerprint = int(self._boundaries[-1]), "numbers"
 
-    def cuts(self):
-        return self._cuts
+    def boundaries(self):
+        return self._boundaries
 
     def batch(self, ids):
         return ids.copy()
 
 
 def in_blocks(sizes):
-    return from_node(Leaf(InBlocks(sizes)))
+    return sr.Dataset(Recipe(Leaf(InBlocks(sizes))))
 
 
 def loaders(data, world_size, **options):
@@ -115,7 +116,7 @@ def test_selections_and_unions_keep_their_sources_blocks(ids):
     data = sr.concat([in_blocks([10] * 10).select(ids).map(int), in_blocks([2, 3])])
     owners = [i // 10 for i in ids] + [-1, -1, -2, -2, -2]
     starts = [row for row in range(len(owners)) if not row or owners[row] != owners[row - 1]]
-    assert data._node.cuts().tolist() == [*starts, len(owners)]
+    assert recipe_of(data).node.boundaries().tolist() == [*starts, len(owners)]
 
 
 def test_a_state_refuses_other_lanes_and_other_blocks():

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
+from samerun._loader.loader import core_of
 
 seeded = settings(
     derandomize=True,
@@ -183,7 +184,7 @@ def test_a_resume_reads_only_what_it_delivers():
     reads = []
     data = sr.Dataset(range(10**7)).map(lambda i: reads.append(i) or i)
     before, after = (sr.Loader(data, global_batch_size=8, shuffle=True) for _ in range(2))
-    after.load_state_dict(before._state_at(660_000))
+    after.load_state_dict(core_of(before).cursor.state_at(660_000))
     step = next(after.steps())
     assert (step.number, reads) == (660_000, step.ids.tolist())
 

@@ -1,1 +1,11 @@
-"""Order and randomness applied to a data set: steps, their state, and worker processes."""
+"""`Loader`: an order applied to a data set, with a position that can be saved and resumed.
+
+From the top down:
+
+- `loader` is the public class, and `lightning` its hook for Lightning's Trainer.
+- `core` is its inside, for `Run` and the adapters too. `evaluation` is a pass for trainers.
+- `cursor` owns the position. `state` saves it, and `resuming` finds the order that continues it.
+- `reading` turns a range of steps into batches, and has no position.
+- `orders` makes the order from the arguments. `streaming` and `slots` are special schedules.
+- `step` and `output` are what the user gets.
+"""

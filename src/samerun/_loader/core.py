@@ -62,7 +62,7 @@ class LoaderCore:
         self.world = world or _detect_world()
         self.world_is_detected = world is None
         self.cursor = Cursor(self._own_schedule(order))
-        self.reader = StepReader(data.rows, self.schedule, options)
+        self.reader = StepReader(data.recipe, self.schedule, options)
 
     @property
     def schedule(self) -> Schedule:
@@ -84,7 +84,7 @@ class LoaderCore:
         if self.reader.maker == "default":
             self.reader.close()
             options = replace(self.reader.options, collate=collate)
-            self.reader = StepReader(self._data.rows, self.schedule, options)
+            self.reader = StepReader(self._data.recipe, self.schedule, options)
 
     # Moving.
 

@@ -208,15 +208,10 @@ class Loader:
     _order: Order = property(lambda self: self._core.order)  # type: ignore[assignment]
     _schedule: Schedule = property(lambda self: self._core.schedule)  # type: ignore[assignment]
     _feed: StepReader = property(lambda self: self._core.reader)  # type: ignore[assignment]
-    _jumps: int = property(lambda self: self._core.cursor.jumps)  # type: ignore[assignment]
-    _data = property(lambda self: self._core._data)
-    _micro_batch_size = property(lambda self: self._core.micro_batch_size)
-    _world_is_detected = property(lambda self: self._core.world_is_detected)
     _load = property(lambda self: self._core.load)
     _jump = property(lambda self: self._core.cursor.jump)
     _stop_for = property(lambda self: self._core.cursor.stop_for)
     _steps = property(lambda self: self._core.steps)
-    _check_no_rank_is_empty = property(lambda self: self._core.check_no_rank_is_empty)
     _read_epoch_without_filler = property(lambda self: self._core.read_epoch_without_padding)
     _read_first_micro_batch = property(lambda self: self._core.read_first_micro_batch)
 
@@ -226,18 +221,6 @@ class Loader:
     @property
     def _committed(self) -> int:
         return self._core.cursor.committed
-
-    @_committed.setter
-    def _committed(self, step: int) -> None:
-        self._core.cursor._committed = step
-
-    @property
-    def _delivered(self) -> int:
-        return self._core.cursor.delivered
-
-    @_delivered.setter
-    def _delivered(self, step: int) -> None:
-        self._core.cursor._delivered = step
 
 
 def core_of(loader: Loader) -> LoaderCore:
@@ -262,10 +245,3 @@ def check_loader(loader: object, *, for_run: bool = False) -> None:
 def _check_share(share: object) -> None:
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
         raise ValueError(f"max_skipped_share={show(share)} is not a share. Pass one from 0 to 1.")
-
-
-def _moved_error() -> RuntimeError:  # TRANSITION
-    return RuntimeError(
-        "set_epoch() or load_state_dict() moved the loader in the middle of a loop over it. "
-        "Leave the loop and start another, which begins at the new position."
-    )

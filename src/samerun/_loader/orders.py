@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from samerun._dataset.dataset import Dataset, from_node
-from samerun._dataset.mix import Blended, Mix
+from samerun._dataset.dataset import recipe_of
+from samerun._dataset.mix import Mix, blend_of
 from samerun._dataset.recipe.nodes import Node
-from samerun._dataset.stream import Stream
+from samerun._dataset.recipe.recipe import Recipe
+from samerun._dataset.recipe.streams import StreamRecipe
+from samerun._dataset.stream import Stream, stream_recipe_of
 from samerun._errors import show
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Shuffle
@@ -21,20 +23,22 @@ class LoaderData(NamedTuple):
     """What a loader was given."""
 
     kind: Kind
-    rows: Dataset
+    recipe: Recipe
     """What reads the ids that the order gives."""
-    sources: Mapping[str, Node]
-    """Those of a `Mix`."""
-    weights: Mapping[str, float]
-    stream: Stream | None
+    sources: Mapping[str, Node] = {}
+    """Those of a `Mix`, by name."""
+    weights: Mapping[str, float] = {}
+    stream: StreamRecipe | None = None
 
 
-def data_of(data: Any) -> LoaderData:
+def data_of(data: object) -> LoaderData:
     if isinstance(data, Mix):
-        return LoaderData("mix", from_node(Blended(data._nodes)), data._nodes, data._weights, None)
+        blend = blend_of(data)
+        return LoaderData("mix", Recipe(blend), blend.children, blend.weights)
     if isinstance(data, Stream):
-        return LoaderData("stream", from_node(data._node()), {}, {}, data)
-    return LoaderData("dataset", Dataset(data), {}, {}, None)
+        stream = stream_recipe_of(data)
+        return LoaderData("stream", stream.transforms(), stream=stream)
+    return LoaderData("dataset", recipe_of(data))
 
 
 def order_of(
@@ -45,10 +49,10 @@ def order_of(
     shuffle: Shuffle,
     seed: int,
     last_batch: LastBatch,
-    skip_steps: Any,
+    skip_steps: object,
 ) -> Order:
-    """Return the order of a run that has had no change."""
-    _check_sizes(len(data.rows), size, micro_batch_size, last_batch)
+    """Return the order of a run from step 0, whose data and options never change."""
+    _check_sizes(data.recipe.length, size, micro_batch_size, last_batch)
     if data.kind == "stream" and shuffle:
         raise ValueError(
             f"shuffle={shuffle!r} needs samples that can be read in any order, and a Stream has "
@@ -56,22 +60,21 @@ def order_of(
         )
     mixture = None
     if data.kind == "dataset":
-        course = _course(data.rows._node, shuffle, size, micro_batch_size)
-    else:
+        epoch_order = _epoch_order(data.recipe.node, shuffle, size, micro_batch_size)
+    else:  # One epoch, as long as it can be with the codes of a Mix still in 64 bits.
         steps = max(1, ENDLESS // 2 // max(1, len(data.sources)) // size)
-        course = EpochOrder(length=steps * size, fingerprint=data.kind)
+        epoch_order = EpochOrder(length=steps * size, fingerprint=data.kind)
     if data.kind == "mix":
-        # Which slots a source fills varies from step to step, so its blocks make one lane.
-        strands = (
-            MixSource(
-                name=name, weight=data.weights[name], epoch_order=_course(node, shuffle, 1, None)
-            )
+        # Which slots a source fills varies from step to step, so its blocks are shuffled as for a
+        # batch of one slot.
+        sources = [
+            MixSource(name, data.weights[name], _epoch_order(node, shuffle, 1, None))
             for name, node in data.sources.items()
-        )
-        mixture = Mixture(sources=tuple(strands))
+        ]
+        mixture = Mixture(sources=tuple(sources))
     return Order(
         kind=data.kind,
-        epoch_order=course,
+        epoch_order=epoch_order,
         global_batch_size=size,
         shuffle=shuffle,
         seed=seed,
@@ -81,8 +84,10 @@ def order_of(
     )
 
 
-def _course(node: Node, shuffle: Shuffle, size: int, micro_batch_size: int | None) -> EpochOrder:
-    blocks = Blocks(node.cuts(), size, micro_batch_size) if shuffle == "blocks" else None
+def _epoch_order(
+    node: Node, shuffle: Shuffle, size: int, micro_batch_size: int | None
+) -> EpochOrder:
+    blocks = Blocks(node.boundaries(), size, micro_batch_size) if shuffle == "blocks" else None
     return EpochOrder(length=node.length, fingerprint=node.fingerprint, blocks=blocks)
 
 
@@ -103,10 +108,11 @@ def _check_sizes(length: int, size: int, micro_batch_size: int | None, last: Las
         )
 
 
-def _checked_skips(given: Any) -> Skips:
-    ranges = list(given) if isinstance(given, Iterable) and type(given) is not range else [given]
+def _checked_skips(given: object) -> Skips:
+    items = list(given) if isinstance(given, Iterable) and type(given) is not range else [given]
+    ranges = [each for each in items if isinstance(each, range)]
     way_out = "Pass range(first, stop), or a list of such ranges."
-    if not all(isinstance(each, range) for each in ranges):
+    if len(ranges) < len(items):
         raise TypeError(f"skip_steps={show(given)} is not a range of steps. {way_out}")
     for each in ranges:
         if each.step != 1 or not 0 <= each.start <= each.stop < ENDLESS:

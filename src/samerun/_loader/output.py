@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, Literal
@@ -10,11 +11,12 @@ import numpy as np
 
 from samerun._samples.batches import ALIGNMENT, map_leaves, span
 from samerun._samples.collate import is_tensor
+from samerun._samples.types import Batch
 
 Output = Literal["numpy", "torch"]
 
 
-def converter(output: Output | None) -> Callable[[Any], Any] | None:
+def converter(output: Output | None) -> Callable[[Batch], Batch] | None:
     """Return the function that converts a batch, or None if batches stay as they are."""
     if output == "torch":
         try:
@@ -24,14 +26,11 @@ def converter(output: Output | None) -> Callable[[Any], Any] | None:
                 "output='torch' needs PyTorch, which is not installed. Install it, or samerun's "
                 "'torch' extra; or pass output='numpy'."
             ) from error
-    return {"torch": _to_torch, "numpy": _to_numpy, None: None}[output]
+        return functools.partial(map_leaves, _tensor)
+    return functools.partial(map_leaves, _array) if output == "numpy" else None
 
 
-def _to_torch(batch: Any) -> Any:
-    return map_leaves(_tensor, batch)
-
-
-def _tensor(value: Any) -> Any:
+def _tensor(value: object) -> object:
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
         return value
     import torch
@@ -42,11 +41,7 @@ def _tensor(value: Any) -> Any:
     return torch.from_numpy(value)
 
 
-def _to_numpy(batch: Any) -> Any:
-    return map_leaves(_array, batch)
-
-
-def _array(value: Any) -> Any:
+def _array(value: Any) -> object:
     if not is_tensor(value):
         return value
     try:
@@ -58,7 +53,7 @@ def _array(value: Any) -> Any:
         ) from None
 
 
-def aligned(batch: Any) -> Any:
+def aligned(batch: Batch) -> Any:
     """Put floating-point tensors on the boundary that torch's own allocations have.
 
     BLAS libraries may choose their order of summation by a buffer's alignment, and NumPy's
@@ -67,7 +62,7 @@ def aligned(batch: Any) -> Any:
     return map_leaves(_aligned, batch)
 
 
-def _aligned(value: Any) -> Any:
+def _aligned(value: Any) -> object:
     if not is_tensor(value) or not value.is_floating_point() or value.is_sparse or value.is_nested:
         return value
     if value.data_ptr() % ALIGNMENT == 0 or not value.numel():

@@ -1,7 +1,7 @@
 """From a saved state to the order that continues it, on the same data or on changed data.
 
-A state knows its data by a length and a fingerprint. That is enough to recognise appended rows:
-the new data can say what it was when it had the old length (`Node.earlier`).
+A state records only a length and a fingerprint of its data. That is enough to recognise appended
+rows: the new data can compute the fingerprint that it had at the old length (`Node.earlier`).
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from samerun._dataset.recipe.nodes import Node
 from samerun._errors import ResumeError, show
-from samerun._loader import state as states
 from samerun._loader.orders import LoaderData
+from samerun._loader.state import OPTIONS, DataState, LoaderState, SourceState, checked
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Growth
 from samerun._order.mixture import MixSource, Mixture, counts, tree_of
@@ -23,8 +23,6 @@ from samerun._sources.base import former_reading
 
 OnChange = Literal["raise", "extend", "next_epoch"]
 ON_CHANGE = ("raise", "extend", "next_epoch")
-
-Saved = Mapping[str, Any]
 
 # A selection from an object in memory could have grown from an object of any length.
 _MOST_CANDIDATES = 100_000
@@ -41,49 +39,37 @@ class Resumed(NamedTuple):
 
 def resume(state: object, order: Order, data: LoaderData, on_change: OnChange) -> Resumed:
     """Continue `state` with a loader whose order, had nothing changed, would be `order`."""
-    saved = states.checked(state)
+    saved = checked(state)
     _check_skips(saved, order)
     options = _option_differences(saved, order)
     changes = _data_differences(saved, order) + options
     if changes and on_change == "next_epoch":
         return Resumed(_from_next_epoch(saved, order), saved["step"], changes)
     if options or (changes and on_change == "raise"):
-        extend = "" if options else ", pass on_change='extend' for new rows, sources or weights"
-        raise ResumeError(
-            f"The state was saved by another loader: {'; '.join(changes)}. Resuming would repeat "
-            f"some samples and skip others. Restore what differs{extend}, or {_NEXT_EPOCH}."
-            + _former_reading(data.rows._node)
-            * (len(changes) > len(options))
-        )
-    if order.mixture is not None:
-        sources = _advanced(saved) if changes else saved["sources"]
-        strands = [
-            _strand(strand, sources.get(strand.name), data.sources[strand.name], order)
-            for strand in order.mixture.sources
+        raise _refusal(changes, options, data.recipe.node)
+    if order.mixture is None:
+        order = _continued_order(saved, order, data.recipe.node, is_changed=bool(changes))
+    else:
+        # With a change, the new weights begin at the saved step.
+        states = _sources_at_step(saved) if changes else saved["sources"]
+        active = [
+            _continued_source(source, states.get(source.name), data.sources[source.name], order)
+            for source in order.mixture.sources
         ]
-        mixture = _mixture(strands, sources, saved["step"] if changes else saved["since"])
-        return Resumed(replace(order, mixture=mixture), saved["step"], changes)
-    index = saved["offset"] // order.global_batch_size
-    is_in_line = saved["step"] == saved["epoch"] * order.steps_per_epoch + index
-    if order.kind == "dataset" and is_in_line and not (changes or saved["growths"]):
-        return Resumed(order, saved["step"], changes)
-    course = replace(order.epoch_order, first_epoch=saved["epoch"])
-    if order.kind == "dataset":
-        course = _continued(order.epoch_order, saved, data.rows._node, "the data", order)
-    first_step = saved["step"] - index
-    return Resumed(
-        replace(order, epoch_order=course, first_step=first_step), saved["step"], changes
-    )
+        first_step = saved["step"] if changes else saved["since"]
+        order = replace(order, mixture=_mixture(active, states, first_step))
+    return Resumed(order, saved["step"], changes)
 
 
 # What differs.
 
 
-def _check_skips(saved: Saved, order: Order) -> None:
-    if (ours := order.skips.before(saved["step"])) != saved["skipped"]:
+def _check_skips(saved: LoaderState, order: Order) -> None:
+    ours = order.skips.before(saved["step"])
+    if ours != saved["skipped"]:
         was, now = ([range(*pair) for pair in pairs] for pairs in (saved["skipped"], ours))
         edges = zip_longest(chain(*ours), chain(*saved["skipped"]), fillvalue=saved["step"])
-        first = next(min(pair) for pair in edges if pair[0] != pair[1])
+        first = next(min(pair) for pair in edges if pair[0] != pair[1])  # where they part
         raise ResumeError(
             f"The state is at step {saved['step']:,} of a run that has skipped "
             f"{was or 'no steps'}, and up to there skip_steps has {now or 'none'}. Keep the ranges "
@@ -92,12 +78,12 @@ def _check_skips(saved: Saved, order: Order) -> None:
         )
 
 
-def _option_differences(saved: Saved, order: Order) -> list[str]:
+def _option_differences(saved: LoaderState, order: Order) -> list[str]:
     if saved["kind"] != order.kind:
         return [f"the data was {_KINDS[saved['kind']]} and is {_KINDS[order.kind]}"]
     found = [
         f"{option} was {saved[option]!r} and is {getattr(order, option)!r}"
-        for option in states.OPTIONS
+        for option in OPTIONS
         if saved[option] != getattr(order, option)
     ]
     if not found and (blocks := order.epoch_order.blocks) is not None:
@@ -107,37 +93,48 @@ def _option_differences(saved: Saved, order: Order) -> list[str]:
     return found
 
 
-def _data_differences(saved: Saved, order: Order) -> list[str]:
+def _data_differences(saved: LoaderState, order: Order) -> list[str]:
     if saved["kind"] != order.kind or order.kind == "stream":
         return []
     if order.mixture is None:
-        return _course_differences(saved, order.epoch_order, "the data")
+        return _dataset_differences(saved, order.epoch_order, "the data")
     was = {
         name: each["weight"] for name, each in sorted(saved["sources"].items()) if each["weight"]
     }
-    now = {strand.name: strand.weight for strand in order.mixture.sources}
+    now = {source.name: source.weight for source in order.mixture.sources}
     found = [f"the source {name!r} is new" for name in now if name not in was]
     found += [f"the source {name!r} is gone" for name in was if name not in now]
     if found or tree_of(list(was.values())) != order.mixture.tree:
         before, after = (", ".join(f"{n}={w:g}" for n, w in each.items()) for each in (was, now))
         found.append(f"the weights were {before} and are {after}")
-    for strand in order.mixture.sources:
-        if (source := saved["sources"].get(strand.name)) is not None:
-            found += _course_differences(source, strand.epoch_order, f"the source {strand.name!r}")
+    for source in order.mixture.sources:
+        if (state := saved["sources"].get(source.name)) is not None:
+            found += _dataset_differences(state, source.epoch_order, f"the source {source.name!r}")
     return found
 
 
-def _course_differences(saved: Saved, course: EpochOrder, what: str) -> list[str]:
-    if saved["length"] != course.length:
-        return [f"{what} had {saved['length']:,} samples and has {course.length:,} (its length)"]
-    if saved["fingerprint"] != course.fingerprint:
+def _dataset_differences(saved: DataState, now: EpochOrder, what: str) -> list[str]:
+    if saved["length"] != now.length:
+        return [f"{what} had {saved['length']:,} samples and has {now.length:,} (its length)"]
+    if saved["fingerprint"] != now.fingerprint:
         return [
-            f"for {what}, the fingerprint was {saved['fingerprint']} and is {course.fingerprint} "
+            f"for {what}, the fingerprint was {saved['fingerprint']} and is {now.fingerprint} "
             "(other files, another selection of rows, or another fingerprint=)"
         ]
-    if course.blocks is not None and saved.get("blocks") not in (None, course.blocks.digest):
-        return [f"{what} is cut into other blocks"]
-    return []
+    return [f"{what} is cut into other blocks"] if _has_other_blocks(saved, now) else []
+
+
+def _has_other_blocks(saved: DataState, now: EpochOrder) -> bool:
+    return now.blocks is not None and saved.get("blocks") not in (None, now.blocks.digest)
+
+
+def _refusal(changes: list[str], option_changes: list[str], node: Node) -> ResumeError:
+    extend = "" if option_changes else ", pass on_change='extend' for new rows, sources or weights"
+    hint = _former_reading(node) if len(changes) > len(option_changes) else ""
+    return ResumeError(
+        f"The state was saved by another loader: {'; '.join(changes)}. Resuming would repeat "
+        f"some samples and skip others. Restore what differs{extend}, or {_NEXT_EPOCH}.{hint}"
+    )
 
 
 def _former_reading(node: Node) -> str:
@@ -149,63 +146,78 @@ def _former_reading(node: Node) -> str:
 # Going on.
 
 
-def _from_next_epoch(saved: Saved, order: Order) -> Order:
+def _continued_order(saved: LoaderState, order: Order, node: Node, is_changed: bool) -> Order:
+    """Return the order of a data set or stream that goes on in the middle of the saved epoch."""
+    index = saved["offset"] // order.global_batch_size
+    if order.kind == "stream":
+        return order.starting_at(saved["step"] - index, saved["epoch"])
+    is_unbroken = saved["step"] == saved["epoch"] * order.steps_per_epoch + index
+    if is_unbroken and not (is_changed or saved["growths"]):
+        return order
+    epoch_order = _continued(order.epoch_order, saved, node, "the data", order)
+    return replace(order, epoch_order=epoch_order, first_step=saved["step"] - index)
+
+
+def _from_next_epoch(saved: LoaderState, order: Order) -> Order:
+    """Return the order in which the saved step begins a new epoch, of every source of a `Mix`."""
     if order.mixture is None:
-        course = replace(order.epoch_order, first_epoch=_next_epoch(saved))
-        return replace(order, epoch_order=course, first_step=saved["step"])
-    sources, strands = _advanced(saved) if saved["kind"] == "mix" else {}, []
-    for strand in order.mixture.sources:
-        epoch = _next_epoch(sources[strand.name]) if strand.name in sources else 0
-        strands.append(replace(strand, epoch_order=replace(strand.epoch_order, first_epoch=epoch)))
+        return order.starting_at(saved["step"], _next_epoch(saved))
+    states = _sources_at_step(saved) if saved["kind"] == "mix" else {}
+    active = []
+    for source in order.mixture.sources:
+        epoch = _next_epoch(states[source.name]) if source.name in states else 0
+        active.append(replace(source, epoch_order=replace(source.epoch_order, first_epoch=epoch)))
     if (saved["seed"], saved["shuffle"]) != (order.seed, order.shuffle):
-        # A source that rests could not find its place in another order.
-        fresh = {"offset": 0, "growths": []}
-        sources = {name: {**s, "epoch": _next_epoch(s), **fresh} for name, s in sources.items()}
-    return replace(order, mixture=_mixture(strands, sources, saved["step"]))
+        # The offset of a dropped source means nothing in another shuffle, so its epoch ends too.
+        for name, state in states.items():
+            states[name] = {**state, "epoch": _next_epoch(state), "offset": 0, "growths": []}
+    return replace(order, mixture=_mixture(active, states, saved["step"]))
 
 
-def _next_epoch(saved: Saved) -> int:
-    """An epoch of which nothing is done has nothing to abandon."""
-    return int(saved["epoch"] + (saved["offset"] > 0))
+def _next_epoch(saved: DataState) -> int:
+    """Return the epoch after the saved one, or the saved one if none of it has been read."""
+    return saved["epoch"] + 1 if saved["offset"] > 0 else saved["epoch"]
 
 
-def _advanced(saved: Saved) -> dict[str, Saved]:
+def _sources_at_step(saved: LoaderState) -> dict[str, SourceState]:
     """Return the sources of a saved `Mix` as they stand at its step."""
     sources = dict(saved["sources"])
     names = sorted(name for name, source in sources.items() if source["weight"])
     tree = tree_of([sources[name]["weight"] for name in names])
-    places = (saved["step"] - saved["since"]) * saved["global_batch_size"]
-    for name, count in zip(names, counts(tree, places), strict=True):
+    positions = (saved["step"] - saved["since"]) * saved["global_batch_size"]
+    for name, count in zip(names, counts(tree, positions), strict=True):
         source = sources[name]
         epochs, offset = divmod(source["offset"] + count, source["length"])
         growths = [] if epochs else source["growths"]
-        sources[name] = source | {
-            "epoch": source["epoch"] + epochs,
-            "offset": offset,
-            "growths": growths,
-        }
+        epoch = source["epoch"] + epochs
+        sources[name] = {**source, "epoch": epoch, "offset": offset, "growths": growths}
     return sources
 
 
-def _mixture(strands: list[MixSource], sources: Mapping[str, Saved], first_step: int) -> Mixture:
-    active = {strand.name for strand in strands}
-    resting = {name: {**each, "weight": 0} for name, each in sources.items() if name not in active}
-    return Mixture(sources=tuple(strands), first_step=first_step, inactive=resting)
+def _mixture(active: list[MixSource], states: Mapping[str, SourceState], start: int) -> Mixture:
+    """Return a mixture that begins at a step, and keeps the states of the sources that it lacks."""
+    names = {source.name for source in active}
+    inactive = {name: {**each, "weight": 0} for name, each in states.items() if name not in names}
+    return Mixture(sources=tuple(active), first_step=start, inactive=inactive)
 
 
-def _strand(strand: MixSource, saved: Saved | None, node: Node, order: Order) -> MixSource:
+def _continued_source(
+    source: MixSource, saved: SourceState | None, node: Node, order: Order
+) -> MixSource:
     if saved is None:
-        return strand
-    course = _continued(strand.epoch_order, saved, node, f"the source {strand.name!r}", order)
-    return replace(strand, epoch_order=course, offset=saved["offset"])
+        return source
+    epoch_order = _continued(source.epoch_order, saved, node, f"the source {source.name!r}", order)
+    return replace(source, epoch_order=epoch_order, offset=saved["offset"])
 
 
-def _continued(course: EpochOrder, saved: Saved, node: Node, what: str, order: Order) -> EpochOrder:
-    """Return the course that goes on from `saved`, if the data is the same or only longer."""
+def _continued(
+    epoch_order: EpochOrder, saved: DataState, node: Node, what: str, order: Order
+) -> EpochOrder:
+    """Return the epoch order that goes on from `saved`, if the data is the same or only longer."""
     records = list(saved["growths"])
-    if differences := _course_differences(saved, course, what):
-        has_grown = saved["length"] < course.length
-        if not has_grown and not _has_the_same_rows(saved, course, node):
+    if differences := _dataset_differences(saved, epoch_order, what):
+        has_grown = saved["length"] < epoch_order.length
+        if not has_grown and not _has_the_same_rows(saved, epoch_order, node):
             reason = f"{differences[0]}, so it has not just grown"
             raise _cannot_extend(reason, "Restore it", _former_reading(node))
         before = _earlier(node, saved["length"], saved["fingerprint"], what)
@@ -214,25 +226,26 @@ def _continued(course: EpochOrder, saved: Saved, node: Node, what: str, order: O
             records.append([saved["offset"], saved["length"], saved["fingerprint"]])
     growths = []
     for offset, length, fingerprint in records:
-        if (blocks := course.blocks) is not None:
-            cuts = _earlier(node, length, fingerprint, what).cuts()
-            blocks = Blocks(cuts, blocks.batch_size, blocks.micro_batch_size)
+        if (blocks := epoch_order.blocks) is not None:
+            boundaries = _earlier(node, length, fingerprint, what).boundaries()
+            blocks = Blocks(boundaries, blocks.batch_size, blocks.micro_batch_size)
             if length == saved["length"] and blocks.digest != saved["blocks"]:
                 raise _cannot_extend(
                     f"the old rows of {what} are cut into other blocks", "Restore it"
                 )
         growths.append(Growth(offset, length, fingerprint, blocks))
-    return replace(course, first_epoch=saved["epoch"], growths=tuple(growths))
+    return replace(epoch_order, first_epoch=saved["epoch"], growths=tuple(growths))
 
 
-def _has_the_same_rows(saved: Saved, course: EpochOrder, node: Node) -> bool:
+def _has_the_same_rows(saved: DataState, now: EpochOrder, node: Node) -> bool:
     """Tell whether the data below has grown, but only by rows that a filter or a split left out."""
-    if course.blocks is not None and saved.get("blocks") not in (None, course.blocks.digest):
+    if _has_other_blocks(saved, now):
         return False
     return _find(node, saved["length"], saved["fingerprint"]) is not None
 
 
 def _find(node: Node, length: int, fingerprint: str) -> Node | None:
+    """Return the data as it was with this length and fingerprint, if it has grown from that."""
     for candidate in islice(node.earlier(length, length), _MOST_CANDIDATES):
         if (candidate.length, candidate.fingerprint) == (length, fingerprint):
             return candidate
@@ -252,8 +265,10 @@ def _earlier(node: Node, length: int, fingerprint: str, what: str) -> Node:
 
 
 def _check_types(before: Node, node: Node, what: str) -> None:
+    """Refuse appended rows whose columns have other types than the old ones."""
     was, now = ([source.column_types() for source in each.sources()] for each in (before, node))
-    if node.is_untransformed:  # A transform may well bring an appended data set into line.
+    if node.is_untransformed:  # Otherwise a transform may give a new source the old types.
+        # A new source is compared with an old one of its own types, or else with the first.
         was += [types if types in was else was[0] for types in now[len(was) :]]
     for old, new in zip(was, now, strict=False):
         if old is not None and new is not None and old != new:

@@ -7,7 +7,6 @@ want the same rows, or one may want every other group of rows.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -41,7 +40,3 @@ class SlotSchedule(Schedule):
         if width is None:
             return ShareLayout(size, slots, (MicroSpan(0, 0, len(slots)),))
         return self._layout_of_micro_batches(size, np.unique(slots // width).tolist(), width)
-
-
-def read_slots(loader: Any, slots: Ids, until: int | None) -> Any:  # TRANSITION
-    return loader._core.read_slots(slots, until)

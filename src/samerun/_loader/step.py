@@ -57,11 +57,11 @@ class Step:
     size: int
     """The real rows of the global batch, on all ranks together."""
     ids: Ids
-    """Each row's sample id. Filler has the id of the sample that it repeats."""
+    """Each row's sample id. Padding has the id of the sample that it repeats."""
     slots: Ids = field(repr=False)
-    """Each row's place in the global batch."""
+    """Each row's position in the global batch."""
     mask: NDArray[np.bool_] = field(repr=False)
-    """False on the filler of `last_batch="pad"`."""
+    """False on the padding of `last_batch="pad"`."""
     sources: list[str] | None = field(default=None, repr=False)
     """For a `Mix`, the name of each row's source. `ids` are then those within the sources."""
     micro_batches: list[MicroBatch] = field(repr=False)
@@ -90,7 +90,7 @@ def details_of(step: Step) -> StepDetails:
     return step._details  # noqa: SLF001
 
 
-def whole_batch(micro_batches: list[Any], rows: list[int], maker: Maker) -> Any:
+def whole_batch(micro_batches: list[Batch], rows: list[int], maker: Maker) -> Batch:
     """Join a rank's micro-batches."""
     if len(micro_batches) == 1:
         return micro_batches[0]

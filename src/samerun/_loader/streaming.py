@@ -1,4 +1,4 @@
-"""The steps of a `Stream`, whose epochs' lengths are found by reading to their ends.
+"""The steps of a `Stream`, where the length of an epoch is found by reading to its end.
 
 A step is reached by reading the raw items of its epoch up to it. The reader is kept between loops,
 so going on from where the last one stopped reads nothing twice.
@@ -8,23 +8,22 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator
-from typing import Any
 
-from samerun._dataset.stream import RawItems, Stream
+from samerun._dataset.recipe.streams import RawItems, StreamRecipe
 from samerun._errors import ResumeError
 from samerun._order.schedule import ENDLESS, Dealing, Order, Schedule, Share
 
 
 class StreamSchedule(Schedule):
-    def __init__(self, stream: Stream, order: Order, dealing: Dealing) -> None:
+    def __init__(self, stream: StreamRecipe, order: Order, dealing: Dealing) -> None:
         super().__init__(order, dealing)
         self._stream = stream
         self._first_steps = [order.first_step]  # of each epoch that has been reached
-        self._idle: _Cursor | None = None
+        self._idle: _BatchReader | None = None  # where the last loop left off
         self.saved_step = order.first_step
         """The stream must reach this far into its first epoch, as it did when a state was saved."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_idle": None}
 
     def locate(self, number: int) -> tuple[int, int]:
@@ -33,7 +32,8 @@ class StreamSchedule(Schedule):
         return self.order.epoch_order.first_epoch + known, number - self._first_steps[known]
 
     def epoch_stop(self, number: int) -> int:
-        return ENDLESS  # Even if it is known: that depends on how far this rank has read ahead.
+        # Even if the end is known. Ranks must agree, and have read ahead by different amounts.
+        return ENDLESS
 
     def known_epoch_stop(self, number: int) -> int:
         after = bisect.bisect_right(self._first_steps, number)
@@ -43,53 +43,54 @@ class StreamSchedule(Schedule):
         """Yield the steps in `range(start, stop)`, or with `ENDLESS` the rest of the epoch."""
         if start >= stop:
             return
-        cursor, self._idle = self._idle, None
+        reader, self._idle = self._idle, None
         epoch, index = self.locate(start)
-        if cursor is None or not start - index <= cursor.number <= start:
+        if reader is None or not start - index <= reader.number <= start:
             is_shared = self._world_size > 1
-            cursor = _Cursor(self._stream, self.order, start - index, epoch, is_shared)
-        while cursor.number < (self.known_epoch_stop(start) if stop == ENDLESS else stop):
-            if (share := self._next(cursor, start)) is not None:
+            reader = _BatchReader(self._stream, self.order, start - index, epoch, is_shared)
+        while reader.number < (self.known_epoch_stop(start) if stop == ENDLESS else stop):
+            if (share := self._next(reader, start)) is not None:
                 try:
                     yield share
                 except GeneratorExit:
-                    self._idle = cursor
+                    self._idle = reader
                     raise
-        self._idle = cursor
+        self._idle = reader
 
-    def _next(self, cursor: _Cursor, start: int) -> Share | None:
-        number, epoch, index = cursor.number, cursor.epoch, cursor.index
-        items = cursor.advance()
-        if cursor.epoch != epoch:
-            if cursor.number <= self.saved_step:
+    def _next(self, reader: _BatchReader, start: int) -> Share | None:
+        """Read one global batch. Return its share, or None if it is before `start` or skipped."""
+        number, epoch, index = reader.number, reader.epoch, reader.index
+        items = reader.advance()
+        if reader.epoch != epoch:
+            if reader.number <= self.saved_step:
                 raise ResumeError(
                     f"The stream ends after {index * self.order.global_batch_size + len(items):,} "
                     f"items in epoch {epoch}, but it went on when the state was saved. Restore the "
                     "data, or call set_epoch() with the next epoch."
                 )
-            if cursor.number > self._first_steps[-1]:
-                self._first_steps.append(cursor.number)
+            if reader.number > self._first_steps[-1]:
+                self._first_steps.append(reader.number)
         if number < start or self.order.skips.first_kept(number) != number:
             return None
         layout = self.layout(len(items))
-        ids = index * self.order.global_batch_size + layout.slots % layout.size
+        ids = layout.positions(index * self.order.global_batch_size)
         return Share(number, epoch, index, ids, layout, items)
 
 
-class _Cursor:
+class _BatchReader:
     """Reads global batches in turn, and far enough ahead to know an epoch's last one."""
 
     def __init__(
-        self, stream: Stream, order: Order, number: int, epoch: int, is_shared: bool
+        self, stream: StreamRecipe, order: Order, number: int, epoch: int, is_shared: bool
     ) -> None:
         self._stream, self._order = stream, order
         self.number, self.epoch, self.index = number, epoch, 0
         self._raw = RawItems(stream, order.seed, epoch, is_shared=is_shared)
-        self._ahead: list[Any] = []
+        self._ahead: list[object] = []
 
-    def advance(self) -> list[Any]:
+    def advance(self) -> list[object]:
         size = self._order.global_batch_size
-        least = size if self._order.last_batch == "drop" else 1
+        least = size if self._order.last_batch == "drop" else 1  # the items that make a step
         items = self._ahead + self._raw.take(size + least - len(self._ahead))
         if len(items) < least:
             raise ValueError(self._too_short(len(items)))

@@ -14,11 +14,10 @@ from __future__ import annotations
 
 import hashlib
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from samerun._order.permutation import Permutation, mix64
+from samerun._order.permutation import Permutation, Words, mix64
 from samerun._order.seeds import Ids, derive
 
 # Without micro-batches, ranks cut the batch anywhere, and two share each lane that a cut crosses.
@@ -32,15 +31,18 @@ _ROUNDS = 8
 class Blocks:
     """How the data and the global batch are divided, in every epoch."""
 
-    def __init__(self, cuts: Ids, global_batch_size: int, micro_batch_size: int | None) -> None:
-        self.cuts = np.unique(cuts)
+    def __init__(
+        self, boundaries: Ids, global_batch_size: int, micro_batch_size: int | None
+    ) -> None:
+        self.boundaries = np.unique(boundaries)
         """Each block's first id, and then the length."""
         self.batch_size, self.micro_batch_size = global_batch_size, micro_batch_size
-        used = min(global_batch_size, int(cuts[-1]))
+        used = min(global_batch_size, int(boundaries[-1]))
         if micro_batch_size is None:
             count = min(_LANES, used)
             edges = [used * lane // count for lane in range(count)]
             self.lineup = np.arange(count)
+            """The lanes, in the order in which their stretches follow each other."""
         else:
             # A lane of several micro-batches would be spread over as many ranks.
             edges = list(range(0, used, micro_batch_size))
@@ -51,7 +53,7 @@ class Blocks:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.blake2b(self.cuts.astype("<i8").tobytes(), digest_size=8).hexdigest()
+        return hashlib.blake2b(self.boundaries.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
 class BlockShuffle:
@@ -63,52 +65,58 @@ class BlockShuffle:
     """
 
     def __init__(self, blocks: Blocks, *, seed: int, epoch: int) -> None:
-        self._blocks, count = blocks, len(blocks.cuts) - 1
+        self._blocks, count = blocks, len(blocks.boundaries) - 1
         self._keys = np.frombuffer(derive("lanes", seed, epoch, size=8 * _ROUNDS + 8), "<u8")
         self._widths = np.diff(blocks.edges)
-        steps, rest = divmod(int(blocks.cuts[-1]), blocks.batch_size)
+        steps, rest = divmod(int(blocks.boundaries[-1]), blocks.batch_size)
         rows = steps * self._widths + np.clip(rest - blocks.edges[:-1], 0, self._widths)
         stops = np.cumsum(rows[blocks.lineup])
         starts = stops - rows[blocks.lineup]
         # Every other lane runs backwards, so that two that share a block need it at the same time.
-        places = np.argsort(blocks.lineup)
-        self._directions = 1 - 2 * (places % 2)
-        self._origins = np.where(self._directions > 0, starts[places], stops[places] - 1)
+        in_lineup = np.argsort(blocks.lineup)
+        self._directions = 1 - 2 * (in_lineup % 2)
+        self._origins = np.where(self._directions > 0, starts[in_lineup], stops[in_lineup] - 1)
         mixed = min(max(-(-count // 3), _FEWEST_MIXED), _MOST_MIXED)
         phases = max(1, min((count + mixed // 2) // mixed, 2 * count // len(starts) + 2))
-        self._line = _line_up(np.diff(blocks.cuts), stops.tolist(), phases, int(self._keys[-1]))
-        self._block_starts = np.cumsum([0, *np.diff(blocks.cuts)[self._line]], dtype=np.int64)
+        self._line = _line_up(
+            np.diff(blocks.boundaries), stops.tolist(), phases, int(self._keys[-1])
+        )
+        self._block_starts = np.cumsum([0, *np.diff(blocks.boundaries)[self._line]], dtype=np.int64)
         self._windows = self._cut_windows(starts, stops, phases)
 
     def __call__(self, positions: Ids) -> Ids:
         """Return the sample ids at these positions."""
-        places = self._places(positions.ravel())
-        windows = self._windows.searchsorted(places, side="right") - 1
+        offsets = self._line_offsets(positions.ravel())
+        windows = self._windows.searchsorted(offsets, side="right") - 1
         starts = self._windows[windows]
         sizes = self._windows[windows + 1] - starts
-        places = starts + _shuffle(places - starts, sizes, windows, self._keys)
-        numbers = self._block_starts.searchsorted(places, side="right") - 1
-        ids: Ids = self._blocks.cuts[self._line[numbers]] + places - self._block_starts[numbers]
+        offsets = starts + _shuffle(offsets - starts, sizes, windows, self._keys)
+        numbers = self._block_starts.searchsorted(offsets, side="right") - 1
+        ids: Ids = (
+            self._blocks.boundaries[self._line[numbers]] + offsets - self._block_starts[numbers]
+        )
         return ids.reshape(positions.shape)
 
     def blocks_in_use(self, positions: Ids) -> Ids:
-        """Return the blocks of the windows that these positions draw from."""
-        windows = np.unique(self._windows.searchsorted(self._places(positions), side="right") - 1)
+        """Return the blocks of the windows that these positions take their samples from."""
+        windows = np.unique(
+            self._windows.searchsorted(self._line_offsets(positions), side="right") - 1
+        )
         firsts = self._block_starts.searchsorted(self._windows[windows], side="right") - 1
         stops = self._block_starts.searchsorted(self._windows[windows + 1])
         parts = [self._line[first:stop] for first, stop in zip(firsts, stops, strict=True)]
         return np.unique(np.concatenate([self._line[:0], *parts]))
 
-    def _places(self, positions: Ids) -> Ids:
+    def _line_offsets(self, positions: Ids) -> Ids:
         """Return how far along the line each position's lane has got."""
         steps, slots = np.divmod(positions, self._blocks.batch_size)
         lanes = self._blocks.edges.searchsorted(slots, side="right") - 1
         taken = steps * self._widths[lanes] + slots - self._blocks.edges[lanes]
-        places: Ids = self._origins[lanes] + self._directions[lanes] * taken
-        return places
+        offsets: Ids = self._origins[lanes] + self._directions[lanes] * taken
+        return offsets
 
     def _cut_windows(self, starts: Ids, stops: Ids, per_lane: int) -> Ids:
-        """MicroSpan each lane into near-equal windows, at the nearest ends of blocks."""
+        """Cut each lane into near-equal windows, at the nearest ends of blocks."""
         whole, rest = np.divmod((stops - starts)[:, None], per_lane)
         ideal = (
             starts[:, None] + whole * np.arange(per_lane) + rest * np.arange(per_lane) // per_lane
@@ -120,29 +128,35 @@ class BlockShuffle:
 
 
 def _line_up(sizes: Ids, lane_stops: list[int], phases: int, seed: int) -> Ids:
-    """Order the blocks so that each run of `phases` neighbours has one in every phase."""
+    """Return the blocks in the order of the line.
+
+    A lane's stretch has `phases` windows, which it reads in turn. Of every `phases` neighbours in
+    the data, one block goes to a first window, one to a second, and so on.
+    """
     count, length = len(sizes), lane_stops[-1]
     padded = -(-count // phases) * phases
-    ranks = Permutation(padded, seed=seed, epoch=0)(np.arange(padded))
-    phase_of = ranks.reshape(-1, phases).argsort(axis=1).ravel().tolist()
+    shuffled = Permutation(padded, seed=seed, epoch=0)(np.arange(padded))
+    phase_of = shuffled.reshape(-1, phases).argsort(axis=1).ravel().tolist()
     waiting: list[list[int]] = [[] for _ in range(phases)]
     for block in Permutation(count, seed=seed, epoch=1)(np.arange(count)).tolist():
         waiting[phase_of[block]].append(block)
-    line, rows, cursor, lane, starts = [], sizes.tolist(), 0, 0, [0, *lane_stops]
+    rows, starts = sizes.tolist(), [0, *lane_stops]
+    line, offset, lane = [], 0, 0
     for _ in range(count):
-        middle = min(cursor + length // count // 2, length - 1)
+        middle = min(offset + length // count // 2, length - 1)
         while middle >= lane_stops[lane]:
             lane += 1
         phase = (middle - starts[lane]) * phases // (lane_stops[lane] - starts[lane])
-        phase = phases - 1 - phase if lane % 2 else phase
+        if lane % 2:  # It runs backwards.
+            phase = phases - 1 - phase
         while not waiting[phase]:
             phase = (phase + 1) % phases
         line.append(waiting[phase].pop())
-        cursor += rows[line[-1]]
+        offset += rows[line[-1]]
     return np.array(line, np.int64)
 
 
-def _shuffle(values: Ids, sizes: Ids, tweaks: Ids, keys: Any) -> Ids:
+def _shuffle(values: Ids, sizes: Ids, tweaks: Ids, keys: Words) -> Ids:
     """Send each value through the bijection on `range(its size)` that its tweak picks.
 
     It is `Permutation`'s Feistel network, for many sizes at once.
@@ -162,7 +176,7 @@ def _shuffle(values: Ids, sizes: Ids, tweaks: Ids, keys: Any) -> Ids:
     return shuffled
 
 
-def _encrypt(values: Any, limits: Any, shifts: Any, salts: Any, keys: Any) -> Any:
+def _encrypt(values: Words, limits: Words, shifts: Words, salts: Words, keys: Words) -> Words:
     mask = (np.uint64(1) << shifts) - np.uint64(1)
     high_size, top = (limits + mask) >> shifts, np.uint64(32)
     high, low = values >> shifts, values & mask
@@ -170,4 +184,5 @@ def _encrypt(values: Any, limits: Any, shifts: Any, salts: Any, keys: Any) -> An
         high += ((mix64((low + keys[number]) ^ salts) >> top) * high_size) >> top
         np.minimum(high, high - high_size, out=high)
         low ^= mix64((high + keys[number + 1]) ^ salts) & mask
-    return high << shifts | low
+    encrypted: Words = high << shifts | low
+    return encrypted

@@ -1,8 +1,8 @@
 """The order of one data set's samples in each epoch, also when it grows in the middle of one.
 
-Rows that are appended when `offset` samples of an epoch are done leave the places before `offset`
-alone. The places from there on are dealt anew, among the old order's unseen places and the new
-rows. That is one more bijection for each growth, so nothing is stored about single samples.
+If rows are appended when `offset` samples of an epoch are done, the positions before `offset` keep
+their samples. The later positions are shuffled anew, among the old order's unread positions and the
+new rows. That is one more bijection for each growth, so nothing is stored about single samples.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from samerun._order.seeds import Ids, derived_seed
 
 Shuffle = bool | Literal["blocks"]
 IdsAt = Callable[[Ids], Ids]
+"""A function from positions to the sample ids there."""
 
 
 class Growth(NamedTuple):
@@ -33,6 +34,8 @@ class Growth(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class EpochOrder:
+    """What decides the order of one data set's epochs, apart from the seed."""
+
     length: int
     fingerprint: str
     blocks: Blocks | None = None
@@ -43,36 +46,36 @@ class EpochOrder:
     """Those in `first_epoch`, oldest first. Only a shuffled order needs them."""
 
     def shuffled(self, seed: int, epoch: int) -> IdsAt:
-        """Return the function from places in an epoch to sample ids."""
+        """Return the function from positions in an epoch to sample ids."""
         growths = self.growths if epoch == self.first_epoch else ()
         stages: list[Growth | EpochOrder] = [*growths, self]
-        first = _whole(stages[0].length, stages[0].blocks, seed, epoch)
+        first = _shuffle(stages[0].length, stages[0].blocks, seed, epoch)
         if not growths:
             return first
-        deals = []
+        shuffles = []
         for number, (growth, after) in enumerate(zip(growths, stages[1:], strict=True)):
             key = derived_seed("growth", seed, number)
             if (blocks := after.blocks) is None:
-                rest = _whole(after.length - growth.offset, None, key, epoch)
-                deals.append((growth.offset, after.length, rest))
+                rest = _shuffle(after.length - growth.offset, None, key, epoch)
+                shuffles.append((growth.offset, after.length, rest))
             else:
-                # The lanes finish the blocks that they were given, and then take the new ones.
-                cuts = np.maximum(blocks.cuts - growth.length, 0)
-                added = Blocks(cuts, blocks.batch_size, blocks.micro_batch_size)
-                deals.append((growth.length, after.length, _whole(0, added, key, epoch)))
-        return functools.partial(_dealt, [(0, stages[0].length, first), *deals][::-1])
+                # The block shuffle finishes the old blocks, and then takes the new ones.
+                boundaries = np.maximum(blocks.boundaries - growth.length, 0)
+                added = Blocks(boundaries, blocks.batch_size, blocks.micro_batch_size)
+                shuffles.append((growth.length, after.length, _shuffle(0, added, key, epoch)))
+        return functools.partial(_in_turn, [(0, stages[0].length, first), *shuffles][::-1])
 
 
-def _whole(length: int, blocks: Blocks | None, seed: int, epoch: int) -> IdsAt:
+def _shuffle(length: int, blocks: Blocks | None, seed: int, epoch: int) -> IdsAt:
     if blocks is None:
         return Permutation(length, seed=seed, epoch=epoch)
     return BlockShuffle(blocks, seed=seed, epoch=epoch)
 
 
-def _dealt(deals: list[tuple[int, int, IdsAt]], places: Ids) -> Ids:
-    """Apply each bijection to its range. A row that was appended is past all the older ranges."""
-    values = places.copy()
-    for start, stop, deal in deals:
+def _in_turn(shuffles: list[tuple[int, int, IdsAt]], positions: Ids) -> Ids:
+    """Apply each bijection to its range, newest first. An appended row is past all older ranges."""
+    values = positions.copy()
+    for start, stop, shuffle in shuffles:
         if (inside := (values >= start) & (values < stop)).any():
-            values[inside] = start + deal(values[inside] - start)
+            values[inside] = start + shuffle(values[inside] - start)
     return values

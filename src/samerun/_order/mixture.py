@@ -1,10 +1,11 @@
-"""An endless blend: which source fills each place of the stream, and with which of its samples.
+"""The endless order of a `Mix`: which source fills each position, and with which of its samples.
 
-The sources, sorted by name, are halved again and again. Each halving deals its places to the two
-sides as Bresenham's line does, which is within one place of the weights over any stretch. So with k
-sources a stretch is within ceil(log2 k) samples of them, and any place follows from its number.
+The sources, sorted by name, are halved again and again, which makes a tree. Each node deals its
+positions to its two sides as Bresenham's line algorithm does, within one position of the weights
+over any stretch. So with k sources any stretch is within ceil(log2 k) samples of the weights, and
+any position is computed without the earlier ones.
 
-A sample of the stream is one integer, its *code*: `source + k * (epoch * length + id)`.
+A sample of a `Mix` is one integer, its *code*: `source + k * (epoch * length + id)`.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ FINEST = 2**31
 Tree = tuple[int, int, "Tree", "Tree"] | int
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MixSource:
-    """One source, as it stood when the blend began: `offset` samples into its first epoch."""
+    """One source, as it stood when the mixture began: `offset` samples into its first epoch."""
 
     name: str
     weight: float
@@ -46,6 +47,7 @@ class Mixture:
     sources: tuple[MixSource, ...]
     """Sorted by name."""
     first_step: int = 0
+    """The step at which these weights began."""
     inactive: Mapping[str, Any] = field(default_factory=dict)
     """The saved states of dropped sources, which go on from there if they come back."""
 
@@ -55,11 +57,11 @@ class Mixture:
 
     @cached_property
     def tree(self) -> Tree:
-        return tree_of([strand.weight for strand in self.sources])
+        return tree_of([source.weight for source in self.sources])
 
 
 def tree_of(weights: Sequence[float], first: int = 0) -> Tree:
-    """Return the halvings, which are equal for weights in equal proportions.
+    """Return the tree, which is the same for weights in equal proportions.
 
     >>> tree_of([3, 1]) == tree_of([0.3, 0.1]) == (3, 4, 0, 1)
     True
@@ -72,69 +74,69 @@ def tree_of(weights: Sequence[float], first: int = 0) -> Tree:
     return share.numerator, share.denominator, *sides
 
 
-def counts(tree: Tree, places: int) -> list[int]:
-    """Return how many of the first `places` each source fills."""
+def counts(tree: Tree, positions: int) -> list[int]:
+    """Return how many of the first `positions` each source fills."""
     if isinstance(tree, int):
-        return [places]
-    top, bottom, left, right = tree
-    on_left = (places * top + bottom // 2) // bottom
-    return counts(left, on_left) + counts(right, places - on_left)
+        return [positions]
+    numerator, denominator, left, right = tree
+    on_left = (positions * numerator + denominator // 2) // denominator
+    return counts(left, on_left) + counts(right, positions - on_left)
 
 
 class MixtureOrder:
-    """The function from places in the stream to codes. The places must not fall."""
+    """The function from positions to codes. It must be given its positions in ascending order."""
 
-    def __init__(self, mixture: Mixture, shuffle: bool, seed: int, first_place: int) -> None:
+    def __init__(self, mixture: Mixture, shuffle: bool, seed: int, first_position: int) -> None:
         self._mixture, self._shuffle, self._seed = mixture, shuffle, seed
-        self._first_place = first_place
+        self._first_position = first_position
         self._latest: dict[str, tuple[int, IdsAt]] = {}
 
-    def __call__(self, places: Ids) -> Ids:
-        strands, codes = self._mixture.sources, np.empty(places.size, np.int64)
-        since_start = places.ravel() - self._first_place
-        for number, mine, turns in _deal(self._mixture.tree, None, since_start):
-            strand = strands[number]
-            length = strand.epoch_order.length
-            turns += strand.epoch_order.first_epoch * length + strand.offset
+    def __call__(self, positions: Ids) -> Ids:
+        sources, codes = self._mixture.sources, np.empty(positions.size, np.int64)
+        since_start = positions.ravel() - self._first_position
+        for number, mine, counted in _deal(self._mixture.tree, None, since_start):
+            source = sources[number]
+            length = source.epoch_order.length
+            counted += source.epoch_order.first_epoch * length + source.offset
             if self._shuffle:
-                self._shuffle_turns(strand, turns)
-            turns *= len(strands)
-            turns += number
-            codes[mine] = turns
-        return codes.reshape(places.shape)
+                self._shuffle_in_place(source, counted)
+            counted *= len(sources)
+            counted += number
+            codes[mine] = counted
+        return codes.reshape(positions.shape)
 
-    def _shuffle_turns(self, strand: MixSource, turns: Ids) -> None:
-        """Turn `epoch * length + place` into `epoch * length + id`."""
-        length, start = strand.epoch_order.length, 0
-        while start < len(turns):
-            epoch = int(turns[start]) // length
-            stop = start + int(turns[start:].searchsorted((epoch + 1) * length))
-            ids = self._order(strand, epoch)(turns[start:stop] - epoch * length)
-            np.add(ids, epoch * length, out=turns[start:stop])
+    def _shuffle_in_place(self, source: MixSource, counted: Ids) -> None:
+        """Turn `epoch * length + position` into `epoch * length + id`."""
+        length, start = source.epoch_order.length, 0
+        while start < len(counted):
+            epoch = int(counted[start]) // length
+            stop = start + int(counted[start:].searchsorted((epoch + 1) * length))
+            ids = self._order(source, epoch)(counted[start:stop] - epoch * length)
+            np.add(ids, epoch * length, out=counted[start:stop])
             start = stop
 
-    def _order(self, strand: MixSource, epoch: int) -> IdsAt:
-        latest = self._latest.get(strand.name)
+    def _order(self, source: MixSource, epoch: int) -> IdsAt:
+        latest = self._latest.get(source.name)
         if latest is None or latest[0] != epoch:
-            latest = epoch, strand.epoch_order.shuffled(source_seed(self._seed, strand.name), epoch)
-            self._latest[strand.name] = latest
+            latest = epoch, source.epoch_order.shuffled(source_seed(self._seed, source.name), epoch)
+            self._latest[source.name] = latest
         return latest[1]
 
 
-def _deal(tree: Tree, rows: Ids | None, places: Ids) -> Iterator[tuple[int, Any, Ids]]:
-    """Yield each source's number, its rows, and how many places it has filled before each."""
-    if not len(places):
+def _deal(tree: Tree, rows: Ids | None, positions: Ids) -> Iterator[tuple[int, Ids | slice, Ids]]:
+    """Yield each source's number, its rows, and how many positions it has filled before each."""
+    if not len(positions):
         return
     if isinstance(tree, int):
-        yield tree, slice(None) if rows is None else rows, places
+        yield tree, slice(None) if rows is None else rows, positions
         return
-    top, bottom, left, right = tree
-    # Counted from a whole number of laps, the products fit. Close places can share that number.
-    laps = (places[0] if places[-1] - places[0] < FINEST else places) // bottom
-    scaled = (places - laps * bottom) * top + bottom // 2
-    before = scaled // bottom
-    is_left = scaled - before * bottom >= bottom - top
-    before += laps * top
-    for side, is_mine, counted in ((left, is_left, before), (right, ~is_left, places - before)):
+    numerator, denominator, left, right = tree
+    # Counted from a whole number of periods, the products fit in 64 bits. Near positions share it.
+    periods = (positions[0] if positions[-1] - positions[0] < FINEST else positions) // denominator
+    scaled = (positions - periods * denominator) * numerator + denominator // 2
+    before = scaled // denominator
+    is_left = scaled - before * denominator >= denominator - numerator
+    before += periods * numerator
+    for side, is_mine, counted in ((left, is_left, before), (right, ~is_left, positions - before)):
         mine = np.flatnonzero(is_mine)
         yield from _deal(side, mine if rows is None else rows.take(mine), counted.take(mine))

@@ -1,6 +1,6 @@
 """Where each document's tokens lie in rows of equal length, planned from their lengths alone.
 
-Think of the rows as one tape of slots. A plan is a table of *spans*, runs of one document's tokens
+Think of the rows as one tape of tokens. A plan is a table of *spans*, runs of one document's tokens
 on that tape, in the tape's order. A span may cross rows, so a document has at most two however
 long it is. Documents are planned a window at a time, so memory does not grow with their number.
 
@@ -21,21 +21,22 @@ from samerun._order.seeds import Ids
 ALGORITHM = "pack-1"
 WINDOW = 1 << 20  # documents; only those of one window share a row under best fit
 
-# The columns of a plan: a span's first slot, its document, its first token there, and its size.
-SLOT, DOCUMENT, START, SIZE = range(4)
+# A plan's columns: a span's offset on the tape, its document, its start there, and its size.
+OFFSET, DOCUMENT, START, SIZE = range(4)
+SLOT = OFFSET  # TRANSITION
 
 
 class Pieces(NamedTuple):
     """The parts of spans that lie in some rows, row by row and from left to right."""
 
-    rows: Ids  # places in the rows that were asked for
+    rows: Ids  # indices into the rows that were asked for
     documents: Ids
     starts: Ids
     sizes: Ids
 
 
 def plan(lengths: Ids, length: int, *, split_documents: bool) -> Iterator[Ids]:
-    """Yield the plan for rows of `length` slots, as one table for each window.
+    """Yield the plan for rows of `length` tokens, as one table for each window.
 
     >>> next(plan(np.array([3, 9, 2]), 8, split_documents=False)).tolist()
     [[0, 0, 0, 3], [3, 2, 0, 2], [5, 1, 8, 1], [8, 1, 0, 8]]
@@ -45,28 +46,28 @@ def plan(lengths: Ids, length: int, *, split_documents: bool) -> Iterator[Ids]:
         window = lengths[first : first + WINDOW].astype(np.int64)
         if not window.any():
             continue
-        spans = _running(window) if split_documents else _whole(window, length)
-        spans[:, SLOT] += end if split_documents else -(-end // length) * length
+        spans = _end_to_end(window) if split_documents else _unsplit(window, length)
+        spans[:, OFFSET] += end if split_documents else -(-end // length) * length
         spans[:, DOCUMENT] += first
-        end = int(spans[-1, SLOT] + spans[-1, SIZE])
+        end = int(spans[-1, OFFSET] + spans[-1, SIZE])
         yield spans
 
 
 def row_count(spans: Ids, length: int) -> int:
-    return -(-int(spans[-1, SLOT] + spans[-1, SIZE]) // length) if len(spans) else 0
+    return -(-int(spans[-1, OFFSET] + spans[-1, SIZE]) // length) if len(spans) else 0
 
 
 def pieces_in(spans: Ids, length: int, rows: Ids) -> Pieces:
     """Return what these rows hold. Padding, if a row has any, follows its pieces."""
-    slots, left = spans[:, SLOT], rows * length
-    first = slots.searchsorted(left, side="right") - 1
-    counts = slots.searchsorted(left + length) - first
+    offsets, left = spans[:, OFFSET], rows * length
+    first = offsets.searchsorted(left, side="right") - 1
+    counts = offsets.searchsorted(left + length) - first
     found = spans.take(ranges(first, counts), axis=0)
-    places = np.arange(len(rows)).repeat(counts)
-    before = left.take(places) - found[:, SLOT]
+    indices = np.arange(len(rows)).repeat(counts)
+    before = left.take(indices) - found[:, OFFSET]
     skipped = np.maximum(before, 0)
     sizes = np.minimum(found[:, SIZE], before + length) - skipped
-    return Pieces(places, found[:, DOCUMENT], found[:, START] + skipped, sizes)
+    return Pieces(indices, found[:, DOCUMENT], found[:, START] + skipped, sizes)
 
 
 def ranges(starts: Ids, sizes: Ids) -> Ids:
@@ -81,17 +82,18 @@ def ranges(starts: Ids, sizes: Ids) -> Ids:
 
 
 def _before(sizes: Ids) -> Ids:
+    """Return the sum of the sizes before each one."""
     ends: Ids = sizes.cumsum()
     return ends - sizes
 
 
-def _running(lengths: Ids) -> Ids:
+def _end_to_end(lengths: Ids) -> Ids:
     documents = np.flatnonzero(lengths)
     sizes = lengths[documents]
     return np.stack([_before(sizes), documents, np.zeros_like(sizes), sizes], axis=1)
 
 
-def _whole(lengths: Ids, length: int) -> Ids:
+def _unsplit(lengths: Ids, length: int) -> Ids:
     """Give an overlong document's full pieces rows of their own, and place the rest by best fit.
 
     Best fit makes rows from the longest piece down. So that a pass does not run from long to
@@ -99,28 +101,28 @@ def _whole(lengths: Ids, length: int) -> Ids:
     """
     full_rows, rests = np.divmod(lengths, length)
     documents = np.flatnonzero(rests)
-    gaps = (length - rests[documents]).astype(np.min_scalar_type(length))  # narrow keys sort faster
-    documents = documents[gaps.argsort(kind="stable")]
+    rooms_left = (length - rests[documents]).astype(np.min_scalar_type(length))  # sorts faster
+    documents = documents[rooms_left.argsort(kind="stable")]
     sizes = rests[documents]
     bins, columns = _best_fit(sizes, length)
     leaders = documents[columns == 0]  # by bin, since bins are numbered as they are opened
     led_rows = full_rows.copy()
     led_rows[leaders] += 1
     first_rows = _before(led_rows)
-    slots = (first_rows + full_rows)[leaders][bins] * length + columns
+    offsets = (first_rows + full_rows)[leaders][bins] * length + columns
     long = np.flatnonzero(full_rows)
     parts = (
-        (slots, first_rows[long] * length),
+        (offsets, first_rows[long] * length),
         (documents, long),
         (full_rows[documents] * length, np.zeros_like(long)),
         (sizes, full_rows[long] * length),
     )
     spans = np.stack([np.concatenate(part) for part in parts], axis=1)
-    return spans.take(spans[:, SLOT].argsort(), axis=0)
+    return spans.take(spans[:, OFFSET].argsort(), axis=0)
 
 
 def _best_fit(sizes: Ids, length: int) -> tuple[Ids, Ids]:
-    """Return each item's bin and its first slot there. `sizes` fall, and are below `length`.
+    """Return each item's bin and its offset there. `sizes` descend, and are below `length`.
 
     Each item goes to the fullest bin with room for it, and among equals to the oldest.
     """
@@ -145,8 +147,8 @@ def _moves(sizes: list[int], counts: list[int], length: int) -> array[int]:
     tight: list[tuple[int, int, int]] = []  # too full for this size, the most room on top
     for size, count in zip(sizes, counts, strict=True):
         while tight and -tight[0][0] >= size:
-            lack, first, bins = heapq.heappop(tight)
-            heapq.heappush(roomy, (-lack, first, bins))
+            minus_room, first, bins = heapq.heappop(tight)
+            heapq.heappush(roomy, (-minus_room, first, bins))
         while count:
             room, first, bins = heapq.heappop(roomy)
             # A bin that takes an item is the best fit for the next one too, while it has room.

@@ -1,10 +1,10 @@
 """A keyed bijection on `range(n)`, in constant memory.
 
 A large n goes through a Feistel network on a (high, low) pair. The low half is a power of two and
-the high half is just large enough, so that under 1% of the values land past n and have to walk
-their cycle back into range. A Feistel network on few bits is visibly biased, so a small n is sorted
-by distinct 64-bit hashes instead. Only integer arithmetic is used: NumPy does not freeze the
-streams of its generators.
+the high half is just large enough, so that under 1% of the values land past n. Those are encrypted
+again until they are in range (cycle walking). A Feistel network on few bits is visibly biased, so a
+small n is sorted by distinct 64-bit hashes instead. Only integer arithmetic is used: NumPy does not
+freeze the streams of its generators.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _ROUNDS = 8
 # Up to this many low bits, a round function is tabulated. That changes speed, not results.
 _TABULATED_BITS = 14
 
-_Words = NDArray[np.uint64]
+Words = NDArray[np.uint64]
 _32 = np.uint64(32)
 
 
@@ -34,7 +34,7 @@ class Permutation:
         self._length = length
         self._keys = np.frombuffer(derive("order", seed, epoch, length, size=8 * _ROUNDS), "<u8")
         self._sorted: Ids | None = None
-        self._tables: list[_Words] = []
+        self._tables: list[Words] = []
         self._low_bits = (length - 1).bit_length() // 2
         self._high_size = -(-length >> self._low_bits)
         if length <= _SORTED_UP_TO:
@@ -55,7 +55,7 @@ class Permutation:
             outside = outside[values[outside] >= np.uint64(self._length)]
         return values.view(np.int64).reshape(positions.shape)
 
-    def _encrypt(self, values: _Words) -> _Words:
+    def _encrypt(self, values: Words) -> Words:
         shift, high_size = np.uint64(self._low_bits), np.uint64(self._high_size)
         high = values >> shift
         low = values & np.uint64((1 << self._low_bits) - 1)
@@ -68,7 +68,7 @@ class Permutation:
         high |= low
         return high
 
-    def _round(self, number: int, half: _Words) -> _Words:
+    def _round(self, number: int, half: Words) -> Words:
         """Hash one half into the range of the other."""
         if self._tables:
             return self._tables[number].take(half.view(np.int64), mode="wrap")
@@ -79,8 +79,8 @@ class Permutation:
         return words
 
 
-def mix64(words: _Words) -> _Words:
-    # SplitMix64's finaliser, a bijection on 64 bits.
+def mix64(words: Words) -> Words:
+    """Hash in place with SplitMix64's finaliser, a bijection on 64 bits."""
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> np.uint64(27)

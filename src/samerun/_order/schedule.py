@@ -33,7 +33,8 @@ _IDS_AT_A_TIME = 16_384
 class Order:
     """Everything that decides the global batches.
 
-    A `Mix` is one epoch that is too long to finish. So is a `Stream`'s, until its end is read.
+    A `Mix` counts as one epoch that is too long to finish. A `Stream` has such a length here too,
+    and its schedule finds the real end of each epoch by reading.
     """
 
     kind: Kind
@@ -43,18 +44,18 @@ class Order:
     seed: int
     last_batch: LastBatch
     first_step: int = 0
-    """Where the course's first epoch begins."""
+    """The step at which `epoch_order.first_epoch` begins."""
     mixture: Mixture | None = None
     skips: Skips = field(default_factory=Skips)
 
     @cached_property
     def steps_per_epoch(self) -> int:
         full, rest = divmod(self.epoch_order.length, self.global_batch_size)
-        return full + (rest > 0 and self.last_batch != "drop")
+        return full + 1 if rest and self.last_batch != "drop" else full
 
     @property
     def earliest_step(self) -> int:
-        """The steps before it were taken before a change, which is not kept."""
+        """The first step that this order knows. Earlier ones ran on other data or options."""
         return self.mixture.first_step if self.mixture else self.first_step
 
     @property
@@ -71,13 +72,20 @@ class Order:
         epoch_order = replace(self.epoch_order, first_epoch=epoch)
         return replace(self, epoch_order=epoch_order, first_step=step)
 
+    def ids_at(self, epoch: int) -> IdsAt:
+        """Return a shuffled epoch's function from positions to ids; for a `Mix`, to codes."""
+        if self.mixture is None:
+            return self.epoch_order.shuffled(self.seed, epoch)
+        first_position = self.mixture.first_step * self.global_batch_size
+        return MixtureOrder(self.mixture, bool(self.shuffle), self.seed, first_position)
+
     def real_rows(self, index: int) -> int:
         """Return the number of samples in an epoch's `index`-th step."""
         size = self.global_batch_size
         return min(size, self.epoch_order.length - index * size)
 
     def slot_count(self, size: int) -> int:
-        """Return the number of rows in a step of `size` samples, filler included."""
+        """Return the number of rows in a step of `size` samples, padding included."""
         return self.global_batch_size if self.last_batch == "pad" else size
 
 
@@ -105,6 +113,10 @@ class ShareLayout(NamedTuple):
     slots: Ids
     spans: tuple[MicroSpan, ...]
 
+    def sizes(self) -> list[int]:
+        """Return the rows in each micro-batch."""
+        return [stop - start for _, start, stop in self.spans]
+
     def positions(self, first: int | Ids) -> Ids:
         """Return each slot's position in the epoch, given that of the global batch's first row.
 
@@ -122,6 +134,18 @@ class Share(NamedTuple):
     ids: Ids
     layout: ShareLayout
     items: list[object] | None = None  # a stream's raw items for the whole global batch
+
+
+class StepChunk(NamedTuple):
+    """One rank's part of consecutive steps of one epoch, which have the same layout."""
+
+    start: int
+    ids: Ids  # a row for each step
+    layout: ShareLayout
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.ids)
 
 
 class Schedule:
@@ -154,7 +178,7 @@ class Schedule:
         return self.order.epoch_order.first_epoch + epochs, index
 
     def epoch_stop(self, number: int) -> int:
-        """Return what `shares` takes for the end of this step's epoch."""
+        """Return the `stop` with which `shares` ends at the end of this step's epoch."""
         return self.known_epoch_stop(number)
 
     def known_epoch_stop(self, number: int) -> int:
@@ -170,13 +194,16 @@ class Schedule:
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         """Yield this rank's share of each of `numbers`."""
-        for first, chunk, layout in self.chunks(start, stop):
-            epoch, index = self.locate(first)
-            for later, ids in enumerate(chunk):
-                yield Share(first + later, epoch, index + later, ids, layout)
+        return chain.from_iterable(map(self.shares_in, self.chunks(start, stop)))
 
-    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, ShareLayout]]:
-        """Yield runs of like steps: the first one's number, a row of ids for each, their layout."""
+    def shares_in(self, chunk: StepChunk) -> Iterator[Share]:
+        first, table, layout = chunk
+        epoch, index = self.locate(first)
+        for later, ids in enumerate(table):
+            yield Share(first + later, epoch, index + later, ids, layout)
+
+    def chunks(self, start: int, stop: int) -> Iterator[StepChunk]:
+        """Yield the ids of `numbers`, thousands at a time, which is how a shuffle is fast."""
         per_epoch, size = self.order.steps_per_epoch, self.order.global_batch_size
         at_a_time = max(1, _IDS_AT_A_TIME // max(1, len(self._full.slots)))
         for steps in self.order.skips.kept(start, stop):
@@ -186,15 +213,16 @@ class Schedule:
                 layout = self._last if index == per_epoch - 1 else self._full
                 count = max(1, min(at_a_time, steps.stop - start, per_epoch - 1 - index))
                 firsts = np.arange(index, index + count, dtype=np.int64) * size
-                yield start, self._ids(epoch, layout.positions(firsts[:, None])), layout
+                yield StepChunk(start, self._ids(epoch, layout.positions(firsts[:, None])), layout)
                 start += count
 
     def positions(self, index: int) -> Ids:
-        """Return the places in an epoch of this rank's real rows of its `index`-th step."""
+        """Return the positions in an epoch of this rank's real rows of its `index`-th step."""
         slots = self._full.slots
         return slots[slots < self.order.real_rows(index)] + index * self.order.global_batch_size
 
     def rows_per_epoch(self) -> int:
+        """Return this rank's rows in an epoch, padding included."""
         return len(self._full.slots) * (self.order.steps_per_epoch - 1) + len(self._last.slots)
 
     def first_ids(self, number: int, count: int) -> Ids:
@@ -204,7 +232,7 @@ class Schedule:
         return self._ids(epoch, slots + index * self.order.global_batch_size)
 
     def micro_batch_count(self, size: int) -> int:
-        """Return the parts that a step of `size` samples hands out: micro-batches, or else rows."""
+        """Return the micro-batches in a step of `size` samples. Without any, return its rows."""
         return -(-self.order.slot_count(size) // (self.micro_batch_size or 1))
 
     def micro_indices(self, count: int) -> list[int]:
@@ -218,6 +246,7 @@ class Schedule:
         return -(-self.micro_batch_count(size) // self.per_round)
 
     def layout(self, size: int) -> ShareLayout:
+        """Return this rank's layout of a step of `size` samples."""
         return self._full if size == self._full.size else self._layout(size)
 
     def _set_rank(self, rank: int, world_size: int) -> None:
@@ -226,16 +255,12 @@ class Schedule:
         self._last = self._layout(self.order.last_rows)
 
     def _ids(self, epoch: int, positions: Ids) -> Ids:
-        order, latest = self.order, self._latest
+        order = self.order
         if not order.shuffle and order.mixture is None:
             return positions
+        latest = self._latest  # Read once, since a prefetching thread may replace it.
         if latest is None or latest[0] != epoch:
-            if order.mixture is None:
-                latest = epoch, order.epoch_order.shuffled(order.seed, epoch)
-            else:
-                first = order.mixture.first_step * order.global_batch_size
-                latest = epoch, MixtureOrder(order.mixture, bool(order.shuffle), order.seed, first)
-            self._latest = latest
+            self._latest = latest = epoch, order.ids_at(epoch)
         return latest[1](positions)
 
     def _layout(self, size: int) -> ShareLayout:

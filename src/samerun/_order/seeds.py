@@ -22,7 +22,7 @@ def derived_seed(purpose: str, *numbers: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def source_seed(seed: int, name: str) -> int:
-    """Return the seed of the order and the draws of one source of a `Mix`."""
+    """Return the seed of the order and the random numbers of one source of a `Mix`."""
     return derived_seed(f"source:{name.encode(errors='surrogatepass').hex()}", seed)
 
 
@@ -40,7 +40,8 @@ class SampleSeeds:
     """The seeds of every sample under one key, such as a seed and an epoch.
 
     The global generators take 32-bit seeds. Hashed seeds would give two of 80,000 samples the same
-    draws more often than not, so each stream is a keyed *bijection* of the id's low 32 bits.
+    random numbers more often than not, so each of the three streams (for `random`, NumPy and torch)
+    is a keyed *bijection* of the id's low 32 bits.
     """
 
     STREAMS = 3

@@ -21,11 +21,13 @@ class Skips:
         pairs: list[tuple[int, int]] = []
         for start, stop in sorted((each.start, each.stop) for each in ranges if each):
             if pairs and start <= pairs[-1][1]:
-                start, stop = pairs[-1][0], max(stop, pairs.pop()[1])
-            pairs.append((start, stop))
+                pairs[-1] = pairs[-1][0], max(stop, pairs[-1][1])
+            else:
+                pairs.append((start, stop))
         return cls(tuple(pairs))
 
     def before(self, step: int) -> list[list[int]]:
+        """Return the ranges up to `step`, as a state stores them."""
         return [[start, min(stop, step)] for start, stop in self.pairs if start < step]
 
     def first_kept(self, step: int) -> int:
@@ -36,6 +38,7 @@ class Skips:
         return step
 
     def kept(self, start: int, stop: int) -> Iterator[range]:
+        """Yield the parts of `range(start, stop)` that are not left out."""
         for first, after in (*self.pairs, (stop, stop)):
             if steps := range(start, min(first, stop)):
                 yield steps

@@ -1,44 +1,36 @@
-"""From a range of steps to their batches, in this process or in workers. It has no position."""
+"""`StepReader`: the batches or `Step`s of any range of steps. It has no position.
+
+It picks one read method when it is built, and `for batch` and `steps()` both use that. All methods
+give the same batches, so the choice changes speed only. A new one is a subclass of `InProcess`, and
+a case in `_choose_method`.
+"""
 
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, compress, starmap, tee
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.mix import Blended
-from samerun._dataset.recipe.gathering import gather_by_address
+from samerun._dataset.recipe.blend import Blended
+from samerun._dataset.recipe.nodes import Leaf
 from samerun._dataset.recipe.reader import Reader
-from samerun._errors import UndecodableError
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._loader.output import aligned, converter
-from samerun._loader.reading.bad_rows import Damaged, Tally
-from samerun._loader.reading.prefetch import Supply
+from samerun._loader.reading.bad_rows import Damaged, SkipCounter, unwrap_damaged
+from samerun._loader.reading.direct import Direct, ManySteps
+from samerun._loader.reading.methods import DecodingAhead, InProcess, InWorkers, ShortCut
+from samerun._loader.reading.prefetch import Prefetcher
 from samerun._loader.reading.staleness import StalenessCheck
-from samerun._loader.reading.task import (
-    Job,
-    Parcel,
-    Piece,
-    read_without_draws,
-    run_decoding_ahead,
-    run_job,
-)
-from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
-from samerun._order.schedule import Schedule, Share, ShareLayout
-from samerun._order.seeds import Ids, micro_batch_seed, step_seed
+from samerun._loader.reading.task import Result, TaskMaker
+from samerun._loader.step import MicroBatch, Step, StepDetails
+from samerun._order.schedule import MicroSpan, Schedule, Share
+from samerun._order.seeds import micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
-from samerun._sources.objects import is_in_memory
-from samerun._workers import process
-
-if TYPE_CHECKING:
-    from samerun._workers.pool import Pool
+from samerun._sources.objects import ObjectSource, is_in_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,42 +46,81 @@ class ReadOptions:
 
 
 class StepReader:
-    def __init__(self, data: Dataset, schedule: Schedule, options: ReadOptions) -> None:
-        self.options = options
-        workers, collate = options.workers, options.collate
-        max_skipped_share = options.max_skipped_share
-        self._workers, self._convert = workers, options.convert
-        self._node = data._node
-        self._reader = Reader(data._node, data._batch_functions, collate)
-        if collate is None and isinstance(data._node, Blended):
-            data._node.check_rows_stack()
-        maker: Maker = "map_batches" if data._batch_functions else "default"
-        self.maker: Maker = maker if collate is None else "collate"
-        self._decodes_ahead = not workers and self._reader.gains_from_reading_ahead
-        self.sources = sources = data._node.sources()
-        self.sees_batches = self._reader.sees_batches
-        is_stored = all(isinstance(source, BatchSource) for source in sources)
-        self.is_plain = is_stored and data._node.is_untransformed and not self._reader.sees_batches
-        self._supply = Supply.of(data._node, schedule)
-        self._tally = None
-        if max_skipped_share is not None:
-            self._tally = Tally(max_skipped_share, schedule.rows_per_epoch())
-        self._pool: Pool | None = None
-        self._staleness: StalenessCheck | None = None
-        if workers and (not self.is_plain or any(map(is_in_memory, sources))):
-            here = Reader(data._node, data._batch_functions, collate, is_watched=False)
-            self._staleness = StalenessCheck(functools.partial(run_job, here), here.code)
+    """Reads any schedule of one recipe. The one it is built with sizes its limits and prefetch."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pool": None}
+    def __init__(self, recipe: Recipe, schedule: Schedule, options: ReadOptions) -> None:
+        self.options, self._node = options, recipe.node
+        reader = Reader(recipe, options.collate)
+        self.maker: Maker = "map_batches" if recipe.batch_functions else "default"
+        if options.collate is not None:
+            self.maker = "collate"
+        elif isinstance(recipe.node, Blended):
+            recipe.node.check_rows_stack()
+        self.sources = recipe.node.sources()
+        self.sees_batches = reader.sees_batches
+        """Whether the user's code sees whole batches, so that it matters where they are cut."""
+        is_stored = all(isinstance(source, BatchSource) for source in self.sources)
+        self.is_plain = is_stored and recipe.node.is_untransformed and not reader.sees_batches
+        """Whether reading runs none of the user's code."""
+        self.skips_bad_rows = options.max_skipped_share is not None
+        self._counter = None
+        if options.max_skipped_share is not None:
+            self._counter = SkipCounter(options.max_skipped_share, schedule.rows_per_epoch())
+        self._prefetcher = Prefetcher.of(recipe.node, schedule)
+        self._tasks = TaskMaker(self.maker, reader.sees_batches, self.skips_bad_rows)
+        self._method = self._choose_method(recipe, reader)
 
-    @property
-    def skips_bad_rows(self) -> bool:
-        return self._tally is not None
+    skips = property(lambda self: self.skips_bad_rows)  # TRANSITION
 
-    skips = skips_bad_rows  # TRANSITION
-    _maker = property(lambda self: self.maker)  # TRANSITION
-    _is_plain = property(lambda self: self.is_plain)  # TRANSITION
+    def _choose_method(self, recipe: Recipe, reader: Reader) -> InProcess:
+        node, tasks = recipe.node, self._tasks
+        if self.options.workers:
+            staleness = None
+            if not self.is_plain or any(map(is_in_memory, self.sources)):
+                staleness = StalenessCheck(Reader(recipe, self.options.collate, is_watched=False))
+            return InWorkers(reader, tasks, self.options.workers, staleness)
+        if reader.gains_from_reading_ahead:
+            return DecodingAhead(reader, tasks)
+        if self.skips_bad_rows or self.sees_batches:
+            return InProcess(reader, tasks)
+        if reader.direct is not None and reader.rows_at_once:
+            return ManySteps(reader, tasks, node)
+        if self.is_plain:
+            return Direct(reader, tasks, node)
+        if isinstance(node, Leaf) and isinstance(node.source, ObjectSource):
+            return ShortCut(reader, tasks)
+        return InProcess(reader, tasks)
+
+    def batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
+        """Return the rank's batch of each step. Every step must have rows for the rank."""
+        if self.skips_bad_rows:
+            return (step.batch for step in self.steps(schedule, start, stop))
+        batches = self._method.batches(schedule, start, stop)
+        if self._prefetcher is not None:
+            batches = self._prefetcher.ahead_of(batches, schedule, start, stop)
+        return batches if self.options.convert is None else map(self.options.convert, batches)
+
+    def steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
+        results = self._method.micro_batches(schedule, start, stop)
+        if self._prefetcher is not None:
+            results = self._prefetcher.ahead_of(results, schedule, start, stop)
+        return (self._step(schedule, share, batches) for share, batches in results)
+
+    def peek(self, schedule: Schedule, number: int) -> Step:
+        """Return one step, and leave the count of a loop's skipped rows as it was."""
+        counter, self._counter = self._counter, copy.copy(self._counter)
+        try:
+            return next(self.steps(schedule, number, number + 1))
+        finally:
+            self._counter = counter
+
+    def first_micro_batch(self, schedule: Schedule, number: int) -> Batch:
+        """Return a step's first micro-batch, whichever rank it belongs to, unconverted."""
+        share = next(schedule.unskipped().shares(number, number + 1))
+        task = self._tasks.first_rows(schedule, share, schedule.micro_batch_size or 1)
+        [[result]] = self._method.run([task])
+        batch: Batch = result.batch if isinstance(result, Damaged) else result
+        return batch
 
     def as_tensors(self, batch: Batch) -> Batch:
         """Turn a batch's arrays into tensors, unless the loader was given an `output=`."""
@@ -97,93 +128,41 @@ class StepReader:
         return to_torch(batch) if to_torch and self.options.convert is None else batch
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
+        self._method.close()
 
-    def batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Any]:
-        if self._tally is not None:
-            return (step.batch for step in self.steps(schedule, start, stop))
-        shares = schedule.shares(start, stop)
-        batches: Iterator[Any]
-        if self.is_plain and not self._workers:
-            batches = self._plain_batches(schedule, start, stop)
-        elif not (self._workers or self._reader.sees_batches or self._decodes_ahead):
-            batches = (self._read_share(schedule, share) for share in shares)
-        else:
-            batches = (
-                whole_batch(pieces, [c.stop - c.start for c in share.layout.spans], self.maker)
-                for share, pieces in self._read(schedule, shares, self._reader.sees_batches)
-            )
-        if self._supply is not None:
-            batches = self._supply.ahead_of(batches, schedule, start, stop)
-        return batches if self._convert is None else map(self._convert, batches)
-
-    def steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
-        results = self._read(schedule, schedule.shares(start, stop), by_micro_batch=True)
-        if self._supply is not None:
-            results = self._supply.ahead_of(results, schedule, start, stop)
-        return (self._step(schedule, share, pieces) for share, pieces in results)
-
-    def peek(self, schedule: Schedule, number: int) -> Step:
-        """Return one step, and leave the count of a loop's skipped rows as it was."""
-        tally, self._tally = self._tally, copy.copy(self._tally)
-        try:
-            return next(self.steps(schedule, number, number + 1))
-        finally:
-            self._tally = tally
-
-    def first_micro_batch(self, schedule: Schedule, number: int) -> Any:
-        """Return a step's first micro-batch, whichever rank it belongs to."""
-        share = next(schedule.unskipped().shares(number, number + 1))
-        [[batch]] = self._run([self._first_rows(schedule, share, schedule.micro_batch_size)])
-        return batch.batch if isinstance(batch, Damaged) else batch
-
-    def _plain_batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Any]:
-        """Read data that runs none of the user's code, many steps at a time if that is faster."""
-        read, most = self._reader.direct, self._reader.rows_at_once
-        if read is not None and most >= 2 * len(schedule.positions(0)):
-            return _several_at_once(read, (ids for _, ids, _ in schedule.chunks(start, stop)), most)
-
-        def batches(first: int, chunk: Ids, layout: ShareLayout) -> Iterator[Any]:
-            if (found := gather_by_address(self._node, chunk)) is not None:
-                return found
-            if read is not None:
-                return map(read, chunk)
-            shares = schedule.shares(first, first + len(chunk))
-            return (self._read_share(schedule, share) for share in shares)
-
-        return chain.from_iterable(starmap(batches, schedule.chunks(start, stop)))
-
-    def _step(self, schedule: Schedule, share: Share, pieces: list[Any]) -> Step:
-        size, slots, cuts = share.layout
+    def _step(self, schedule: Schedule, share: Share, batches: list[Result]) -> Step:
+        """Build a step from a result for each micro-batch, or from one example if it has none."""
+        size, slots, spans = share.layout
         ids, slots, mask = share.ids.copy(), slots.copy(), slots < size
-        if self._tally is not None:
-            reasons: dict[int, str] = {}
-            for (_, first, last), piece in zip(cuts, pieces, strict=False):
-                if isinstance(piece, Damaged):
-                    ids[first:last] = piece.ids
-                    reasons |= {first + row: reason for row, reason in piece.reasons.items()}
-            self._tally.add(share._replace(ids=self._node.own_ids(share.ids)), reasons, mask)
+        skipped: frozenset[int] = frozenset()
+        if self._counter is not None:
+            batches, reasons = unwrap_damaged(ids, spans, batches)
+            self._counter.add(share._replace(ids=self._node.own_ids(share.ids)), reasons, mask)
             mask[list(reasons)] = False
-            pieces = [piece.batch if isinstance(piece, Damaged) else piece for piece in pieces]
-        if self._convert is not None:
-            pieces = [self._convert(piece) for piece in pieces]
+            if not (is_kept := ids >= 0).all():
+                ids, slots, mask = ids[is_kept], slots[is_kept], mask[is_kept]
+                kept_before = [0, *np.cumsum(is_kept).tolist()]
+                spans = tuple(MicroSpan(m, kept_before[a], kept_before[b]) for m, a, b in spans)
+                skipped = frozenset(index for index, first, last in spans if first == last)
+        if self.options.convert is not None:
+            batches = list(map(self.options.convert, batches))
+        sources = self._node.source_names(ids)
+        ids = self._node.own_ids(ids)
         key = schedule.order.seed, share.epoch, share.index_in_epoch
-        if (sources := self._node.source_names(ids)) is not None:
-            ids = np.where(ids < 0, ids, self._node.own_ids(ids))
         micro_batches = [
             MicroBatch(
                 index=index,
                 seed=micro_batch_seed(*key, index),
-                batch=aligned(piece) if schedule.micro_batch_size else piece,
+                batch=aligned(batch) if schedule.micro_batch_size else batch,
                 ids=ids[first:last],
                 mask=mask[first:last],
                 sources=sources and sources[first:last],
             )
-            for (index, first, last), piece in zip(cuts, pieces, strict=False)
+            for (index, first, last), batch in zip(spans, batches, strict=False)
+            if first < last
         ]
-        step = Step(
+        empty_batch = _without_rows(batches[0]) if batches and not micro_batches else None
+        return Step(
             number=share.number,
             epoch=share.epoch,
             seed=step_seed(*key),
@@ -193,113 +172,14 @@ class StepReader:
             mask=mask,
             sources=sources,
             micro_batches=micro_batches,
-            _details=StepDetails(self.maker, share.items),
+            _details=StepDetails(self.maker, share.items, skipped, empty_batch),
         )
-        if self._tally is not None and (ids < 0).any():
-            _leave_out_void_rows(step)
-        if pieces and not step.micro_batches:
-            step._details = step._details._replace(empty_batch=_without_rows(pieces[0]))
-        return step
-
-    def _read_share(self, schedule: Schedule, share: Share) -> Any:
-        batch = read_without_draws(self._reader, share.ids, schedule.order.seed, share.epoch)
-        if batch is None:
-            [batch] = run_job(self._reader, self._job(schedule, share, False))
-        return batch
-
-    def _read(
-        self, schedule: Schedule, shares: Iterator[Share], by_micro_batch: bool
-    ) -> Iterator[tuple[Share, list[Any]]]:
-        shares, ahead = tee(shares)
-        results = self._run(self._job(schedule, share, by_micro_batch) for share in ahead)
-        return zip(shares, results, strict=True)
-
-    def _run(self, jobs: Iterable[Job]) -> Iterator[list[Any]]:
-        if self._decodes_ahead:
-            return run_decoding_ahead(self._reader, jobs)
-        if not self._workers or process.is_worker:
-            return (run_job(self._reader, job) for job in jobs)
-        if self._pool is None or not self._pool.is_open:
-            from samerun._workers.pool import Pool  # A sixth of `import samerun`, if done there.
-
-            start = functools.partial(Pool, functools.partial(run_job, self._reader), self._workers)
-            jobs, again = tee(jobs)
-            self._pool = start() if self._staleness is None else self._staleness.start(start, again)
-        if self._staleness is None:
-            return self._pool.run(jobs)
-        return self._staleness.run(self._pool, jobs)
-
-    def _job(self, schedule: Schedule, share: Share, by_micro_batch: bool) -> Job:
-        cuts = share.layout.spans
-        if not cuts and self.maker != "collate":
-            return self._first_rows(schedule, share, 1)  # shows what an empty batch looks like
-        if by_micro_batch:
-            pieces = tuple(Piece(a, b, self._batch_seed(schedule, share, m)) for m, a, b in cuts)
-        else:
-            pieces = (Piece(0, len(share.ids), None),)
-        return self._job_of(schedule, share, share.ids, pieces)
-
-    def _first_rows(self, schedule: Schedule, share: Share, count: int | None) -> Job:
-        ids = schedule.first_ids(share.number, min(count or 1, share.layout.size))
-        piece = Piece(0, len(ids), self._batch_seed(schedule, share, 0))
-        return self._job_of(schedule, share, ids, (piece,))
-
-    def _job_of(self, schedule: Schedule, share: Share, ids: Ids, pieces: tuple[Piece, ...]) -> Job:
-        order, items = schedule.order, None
-        if share.items is not None:
-            items = Parcel((i, share.items[i % order.global_batch_size]) for i in ids.tolist())
-        return Job(order.seed, share.epoch, ids, pieces, self._on_damage(schedule), items)
-
-    def _on_damage(self, schedule: Schedule) -> str:
-        if self._tally is None:
-            return "raise"
-        return "pad" if schedule.order.last_batch == "pad" else "skip"
-
-    def _batch_seed(self, schedule: Schedule, share: Share, micro_index: int) -> int | None:
-        if schedule.micro_batch_size is None or not self._reader.sees_batches:
-            return None
-        return micro_batch_seed(schedule.order.seed, share.epoch, share.index_in_epoch, micro_index)
 
 
-def _several_at_once(read: Callable[[Ids], Any], chunks: Iterator[Ids], most: int) -> Iterator[Any]:
-    """Yield a batch for each row of each chunk, reading up to `most` samples at a time."""
-    count = 1  # It doubles, so that the first batch waits for no other.
-    for chunk in chunks:
-        width = chunk.shape[1]
-        while len(chunk):
-            steps, chunk = chunk[:count], chunk[count:]
-            count = max(1, min(2 * count, most // width))
-            try:
-                whole = read(steps.ravel())
-            except UndecodableError:
-                whole = None
-            if whole is None:
-                yield from map(read, steps)  # The error belongs to one step.
-            else:
-                yield from (_rows(whole, at, at + width) for at in range(0, steps.size, width))
-
-
-def _rows(batch: Any, start: int, stop: int) -> Any:
-    if type(batch) is dict:
-        return {name: _rows(column, start, stop) for name, column in batch.items()}
-    return batch[start:stop]
-
-
-def _leave_out_void_rows(step: Step) -> None:
-    holders: list[Step | MicroBatch] = [step, *step.micro_batches]
-    for each in holders:
-        each.sources = each.sources and list(compress(each.sources, each.ids >= 0))
-    for micro in step.micro_batches:
-        micro.ids, micro.mask = micro.ids[micro.ids >= 0], micro.mask[micro.ids >= 0]
-    void = frozenset(micro.index for micro in step.micro_batches if not len(micro.ids))
-    step._details = step._details._replace(skipped_micro_batches=void)
-    step.micro_batches = [micro for micro in step.micro_batches if len(micro.ids)]
-    kept = np.flatnonzero(step.ids >= 0)
-    step.ids, step.slots, step.mask = step.ids[kept], step.slots[kept], step.mask[kept]
-
-
-def _without_rows(batch: Any) -> Any:
+def _without_rows(batch: Batch) -> Batch | None:
+    """Return a batch's columns with nothing in them, or None if it has no recognisable columns."""
     try:
-        return zip_columns(lambda columns: columns[0][:0], [batch], [1])
+        empty: Batch = zip_columns(lambda columns: columns[0][:0], [batch], [1])
     except NotByRowError:
         return None
+    return empty
