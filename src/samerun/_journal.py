@@ -16,7 +16,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, TypedDict, TypeVar, Unpack, cast, get_args
 
@@ -57,8 +57,8 @@ class EventFields(TypedDict, total=False):
     at_step: int
     until: int | None
     world_size: int
-    conditions: Mapping[str, object]
-    changed: Mapping[str, list[object]]
+    conditions: dict[str, object]
+    changed: dict[str, list[object]]
     """The old and the new value of each condition that differs from the checkpoint's."""
     skipped: list[str]
     on_change: str

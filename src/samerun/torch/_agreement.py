@@ -24,7 +24,7 @@ from samerun.torch._comm.topology import Topology
 from samerun.torch._differences import Facts, differences
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors import digests
-from samerun.torch._tensors.serialize import is_plain_tensor
+from samerun.torch._tensors.plain import is_plain_tensor
 from samerun.torch._tensors.shards import box_of, is_dtensor, local
 
 _CALL = "Run()"
@@ -118,7 +118,7 @@ def model_facts(state: TrainingState) -> dict[str, object]:
         )
         for name, module in state.modules().items()
     }
-    return state.outline() | frozen | settings | modules
+    return {**state.outline(), **frozen, **settings, **modules}
 
 
 def require_same_samples(comm: Communicator, loader: LoaderCore) -> None:
@@ -144,9 +144,8 @@ def drift(topology: Topology, call: str, state: TrainingState) -> str:
     if topology.comm.size == 1:
         return ""
     tensors = state.model.state_dict() | state.parameters()
-    for name, extra in state.extras.items():
-        if isinstance(extra, torch.nn.Module):
-            tensors |= extra.state_dict(prefix=f"extras.{name}.")
+    for name, module in state.extra_modules().items():
+        tensors |= module.state_dict(prefix=f"{name}.")
     facts = {
         f"the digest of {name}": digests.of_tensors([value.detach()])
         for name, value in tensors.items()

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save
 
 from samerun._storage.atomic import replacing
-from samerun.torch._tensors.digests import as_bytes
+from samerun.torch._tensors.plain import as_bytes
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -22,7 +22,7 @@ from samerun._run_folder.manifest import FileRecord, RunFacts, record_of, write_
 from samerun.torch._tensors.shards import Piece
 
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint import ReadItem, WriteItem
+    from torch.distributed.checkpoint.planner import ReadItem, WriteItem
     from torch.distributed.checkpoint.storage import WriteResult
 
 _METADATA = ".metadata"

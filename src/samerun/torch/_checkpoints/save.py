@@ -57,7 +57,7 @@ class CheckpointWriter:
         checkpoint_format.import_dcp()
         is_small = sum(piece.data.nbytes for piece in snapshot.pieces.values()) < _SMALL_BYTES
         has_scaler = finite.is_left_to_a_scaler(self._layout.state)
-        self._pending = pending = futures.Future()
+        self._pending = pending = futures.Future[int]()
         work = snapshot, facts, has_scaler, pending
         try:
             # Not a daemon: a script that ends with its loop still open must finish the checkpoint.

@@ -129,7 +129,7 @@ class Communicator:
         self._raise_any_failure(calls, failures, error)
         return list(values)
 
-    each, first, gather = on_all, on_first, all_gather  # TRANSITION
+    gather = all_gather  # TRANSITION
 
     def _raise_any_failure(
         self, calls: Sequence[str], failures: Sequence[_Failure | None], error: Exception | None

@@ -30,9 +30,6 @@ class MeshCoordinate(NamedTuple):
     tp: int = 0
 
 
-Place = MeshCoordinate  # TRANSITION
-
-
 def world(mesh: DeviceMesh | dist.ProcessGroup) -> World:
     """Return this rank's place in a one-dimensional mesh, such as `mesh["dp"]`, or in a group.
 
@@ -107,11 +104,6 @@ class Topology:
         self.coordinate = self.coordinates[self.comm.rank]
         self.tp_size = self.comm.size // self.dp.size
         self._has_aborted = False
-        self.ranks, self.place, self.places = (
-            self.comm,
-            self.coordinate,
-            self.coordinates,
-        )  # TRANSITION
 
     def one_per_dp_rank(self, by_rank: list[T]) -> list[T]:
         """Of a value from each rank, keep those whose "tp" coordinate is 0."""
@@ -130,12 +122,6 @@ class Topology:
             for group in self.groups.values():
                 abandon_collectives(group)
         self._has_aborted = True
-
-    one_for_each_share, failing, cut_off = (
-        one_per_dp_rank,
-        reporting_failure,
-        abort_collectives,
-    )  # TRANSITION
 
 
 def _initialize_dtensor_rng(mesh: DeviceMesh) -> None:
