@@ -80,11 +80,12 @@ def usage_of(pid):
 
 def read(folder, cache, rows, batch_size, epochs):
     import samerun as sr
-    from samerun._sources.formats import FORMATS as FORMAT_MODULES
+    from samerun._sources.formats import FORMATS
 
     # Imports are off the clock, and samerun leaves these until it opens files.
     format = next(Path(folder).rglob("part-*")).suffix[1:]
-    importlib.import_module(f"samerun._sources.formats.{FORMAT_MODULES[format].module}")
+    importlib.import_module("samerun._sources.opening")
+    FORMATS[format].load()
     os.environ["SAMERUN_CACHE_DIR"] = cache
     rates, start = [], time.perf_counter()
     loader = sr.Loader(sr.read(folder), global_batch_size=batch_size, shuffle=True)

@@ -1,4 +1,4 @@
-"""What every source offers."""
+"""`Source`, the interface through which the rest of samerun reads samples by id."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
+from samerun._samples.types import Batch, Sample
 
 _BLOCKS_IN_MEMORY = 256
 
 ArraySpec = tuple[np.dtype[Any], tuple[int, ...]]
+"""The dtype of an array column, and the shape of one row."""
 ColumnSpec = ArraySpec | dict[str, "ColumnSpec"] | None
+"""What a batch holds for a column: an array, a dict of columns, or (None) a list."""
 ColumnTypes = dict[str, str] | None
 
 
@@ -35,22 +39,24 @@ def describe_array(dtype: object, shape: Iterable[int]) -> str:
     ('float32[28, 28]', 'text')
     """
     name = {"U": "text", "S": "bytes"}.get(getattr(dtype, "kind", ""), str(dtype))
-    return name + str(list(shape) or "")
+    sizes = list(shape)
+    return f"{name}{sizes}" if sizes else name
 
 
 describe_form = describe_array  # TRANSITION
 
 
 class CachePlan(NamedTuple):
-    """The pieces in which a source's rows go through the cache."""
+    """The pieces in which a source's rows are copied into the cache, for prefetching."""
 
     boundaries: Ids
     """Each piece's first id, and then the source's length."""
     sizes: Ids
-    """About how many bytes each piece takes there; 0 if it is read in place."""
+    """About how many bytes each piece takes in the cache; 0 if it is read in place."""
     fetch: Callable[[int], int]
-    """Puts a piece in the cache, and returns its size or else 0. Any thread may call it."""
+    """Puts a piece in the cache and returns its size there. Any thread may call it."""
     limit: int
+    """The cache's size in bytes."""
     is_local: bool
 
     @property  # TRANSITION
@@ -59,12 +65,12 @@ class CachePlan(NamedTuple):
 
 
 class Source:
-    """A fixed number of samples, and a fingerprint that tells them from others."""
+    """A fixed number of samples, and a fingerprint by which a saved state recognises them."""
 
     length: int
     fingerprint: str
     former_reading: str | None = None
-    """If an earlier release read other rows from these files, a sentence on how to get those."""
+    """If an earlier release read other rows from these files, a sentence on how to get them."""
 
     def boundaries(self) -> Ids:
         """Return each block's first id, and then the length. `shuffle="blocks"` depends on them."""
@@ -83,21 +89,21 @@ class Source:
         """Return None if reading needs no cache."""
         return None
 
-    def column_specs(self) -> dict[str, Any] | None:
-        """Return each column's dtype and row shape in a batch (None for a list), if known."""
+    def column_specs(self) -> dict[str, ColumnSpec] | None:
+        """Return what a batch holds for each column, if that is known."""
         return None
 
     column_forms = column_specs  # TRANSITION
 
     def float_columns(self) -> dict[str, np.dtype[Any]]:
-        """Return the columns of single floats, in which a null is NaN even after a transform."""
+        """Return the columns of scalar floats, in which a null is NaN even after a transform."""
         return {
             name: spec[0]
             for name, spec in (self.column_specs() or {}).items()
             if isinstance(spec, tuple) and spec[0].kind == "f" and not spec[1]
         }
 
-    def column_types(self) -> dict[str, str] | None:
+    def column_types(self) -> ColumnTypes:
         """Describe each column's type, if known. Equal texts mean that batches look alike.
 
         Samples that are bare arrays have one column, named "". States depend on the wording.
@@ -107,16 +113,17 @@ class Source:
     def version(self) -> object:
         """Return a value whose `repr` changes whenever the samples may have, in any process.
 
-        For files it covers the reading options and each file's place, size and times or ETag. It is
-        None for an object in memory, which can only be known by its contents.
+        For files it covers the reading options and each file's path, size and times or ETag. It is
+        None for an object in memory, which can only be identified by its contents.
         """
         return None
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        """Yield what this source was before rows were appended, if it then had `low` to `high`.
+        """Yield what this source may have been, with `low` to `high` rows, before data was added.
 
-        The shortest comes first. This one is not among them, but one as long may be: what was
-        appended need not have held a row. Ask for cuts and types only once the fingerprint matches.
+        Shorter candidates come first. The present source is not among them, but one of its length
+        may be, since what was appended need not have held a row. A candidate's boundaries and
+        types can be costly, so ask for them only once its fingerprint matches.
         """
         return iter(())
 
@@ -126,7 +133,7 @@ def former_reading(sources: Iterable[Source]) -> str | None:
 
 
 class Outline(Source):
-    """All that a saved state knows of a source. It has no rows to read."""
+    """What a saved state records of a source. It has no rows to read."""
 
     def __init__(
         self,
@@ -141,15 +148,15 @@ class Outline(Source):
     def boundaries(self) -> Ids:
         return super().boundaries() if self._boundaries is None else self._boundaries()
 
-    def column_types(self) -> dict[str, str] | None:
+    def column_types(self) -> ColumnTypes:
         return self._column_types() if callable(self._column_types) else self._column_types
 
 
 class BatchSource(Source, ABC):
-    """A source that runs none of the user's code, so it draws nothing and reads whole batches."""
+    """A source that reads whole batches. It runs no user code, so it uses no random numbers."""
 
     rows_at_once = 0
-    """Batches of up to this many rows together are read faster as one, and then cut apart."""
+    """Batches of up to this many rows in all are faster to read as one and then split."""
     decodes_images = False
     """If so, reading mostly runs outside the GIL, and can overlap the user's transforms."""
 
@@ -157,21 +164,21 @@ class BatchSource(Source, ABC):
     def batch(self, ids: Ids) -> Any:
         """Return these samples, collated, in memory that the caller owns."""
 
+    def samples(self, ids: Ids) -> list[Sample]:
+        """Return these samples one by one, in memory that the caller owns."""
+        return list(self.batch(ids))
+
     def joins(self, other: Source) -> bool:
         """Return whether `joint_batch` can take rows of `other` too."""
         return False
 
-    def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> Any:
-        """Return one batch of several (source, ids, places), faster than by joining their own."""
+    def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> Batch:
+        """Return one batch from (source, ids, positions in the batch), without a batch for each."""
         raise NotImplementedError
 
-    def row_arrays(self) -> list[Any] | None:
-        """Return contiguous arrays, none empty, whose rows are the samples in order, if it has."""
+    def row_arrays(self) -> list[NDArray[Any]] | None:
+        """Return contiguous, non-empty arrays whose rows are the samples in order, or None."""
         return None
 
     def check_files(self) -> None:
         """Raise OSError if a file behind `row_arrays` has changed. Call it before each batch."""
-
-    def samples(self, ids: Ids) -> list[Any]:
-        """Return these samples one by one, in memory that the caller owns."""
-        return list(self.batch(ids))

@@ -1,45 +1,39 @@
-"""The header of a NumPy array file, versions 1 to 3. Nothing in it is run or unpickled."""
+"""The header of a `.npy` file, versions 1 to 3, parsed by NumPy. Nothing is run or unpickled."""
 
 from __future__ import annotations
 
 import ast
 import functools
+import io
 import math
 import re
 import threading
 from collections.abc import Callable
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samerun._errors import show
 
-MAGIC = b"\x93NUMPY"
+MAGIC = np.lib.format.MAGIC_PREFIX
 
 _MOST_BYTES = 256 << 10
 _MOST_AXES = 31  # NumPy 1 allows 32.
-_PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=\s*[,)])")
-_UNREADABLE = (
-    SyntaxError,
-    ValueError,
-    TypeError,
-    LookupError,
-    RecursionError,
-    MemoryError,
-    Warning,
-)
-# Before Python 3.11.8, parsing in two threads at once can fail.
+_STRING_OR_PYTHON_2_LONG = re.compile(r"""((['"])(?:\\.|(?!\2).)*+\2?)|(?<=\d)L""")
+_UNREADABLE = (SyntaxError, TokenError, ValueError, TypeError, LookupError, OverflowError, Warning)
+# Before Python 3.11.8, `ast` can fail if two threads parse at once.
 _parsing = threading.Lock()
 
 
 class NpyHeader(NamedTuple):
-    """It is JSON, so that an index can hold it."""
+    """Its fields are JSON values, so that an index can hold it."""
 
     descr: str
     shape: list[int]
     is_fortran: bool
     size: int
-    """Of the header itself, which the values follow."""
+    """The header's length in bytes. The values follow it."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -72,35 +66,30 @@ def read_header(read: Callable[[int], bytes], what: str) -> NpyHeader:
         if length > _MOST_BYTES or len(stored := read(length)) < length:
             raise ValueError(f"it claims {length:,} bytes")
         return _parse(stored.decode("utf-8" if version == 3 else "latin-1"), 8 + width + length)
-    except (*_UNREADABLE, OverflowError) as error:
+    except (*_UNREADABLE, RecursionError, MemoryError) as error:
         raise ValueError(
             f"{what} has a damaged or cut-off header: {show(str(error))}. Copy it again."
         ) from None
 
 
 def _parse(text: str, size: int) -> NpyHeader:
-    try:
-        fields = _literal(text)
-    except SyntaxError:
-        fields = _literal(_PYTHON_2_LONG.sub("", text))
-    if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
-        raise ValueError("its keys are not descr, fortran_order and shape")
-    shape, is_fortran = fields["shape"], fields["fortran_order"]
-    if not isinstance(shape, tuple) or any(type(n) is not int or n < 0 for n in shape):
-        raise ValueError(f"{show(shape)} is not a shape")
-    header = NpyHeader(repr(fields["descr"]), list(shape), is_fortran, size)
-    if not isinstance(is_fortran, bool) or header.dtype.shape:
-        raise ValueError("numpy.save would not write it")
-    if len(shape) > _MOST_AXES or math.prod(n or 1 for n in shape) * header.dtype.itemsize >> 62:
-        raise ValueError("its shape is too large")
-    return header._replace(is_fortran=is_fortran and len(shape) > 1)
-
-
-def _literal(text: str) -> Any:
+    # NumPy has no public reader for version 3 (UTF-8), and warns of Python 2's "3L". So every
+    # header is passed to it as version 2, in ASCII and without the L.
+    plain = _STRING_OR_PYTHON_2_LONG.sub(r"\1", text).encode("ascii", "backslashreplace")
+    stream = io.BytesIO(len(plain).to_bytes(4, "little") + plain)
     with _parsing:
-        return ast.literal_eval(text)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(stream, len(plain))
+    if any(type(n) is not int or n < 0 for n in shape):
+        raise ValueError(f"{show(shape)} is not a shape")
+    if dtype.shape:
+        raise ValueError("numpy.save would not write it")
+    if len(shape) > _MOST_AXES or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:
+        raise ValueError("its shape is too large")
+    descr = dtype.str if dtype.names is None else dtype.descr
+    return NpyHeader(repr(descr), list(shape), is_fortran and len(shape) > 1, size)
 
 
 @functools.lru_cache(maxsize=256)
 def _dtype(descr: str) -> np.dtype[Any]:
-    return np.lib.format.descr_to_dtype(_literal(descr))
+    with _parsing:
+        return np.lib.format.descr_to_dtype(ast.literal_eval(descr))

@@ -1,21 +1,37 @@
-"""Sources over objects in memory: arrays, tensors, ranges, and anything with `__getitem__`."""
+"""Sources over objects in memory: arrays, tensors, ranges, and anything with `__getitem__`.
+
+torch and `datasets` are looked up in `sys.modules`: data cannot be theirs unless they are loaded.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, Outline, Source, describe_array, fingerprint_of
+from samerun._samples.types import Batch, Sample
+from samerun._sources.base import (
+    BatchSource,
+    ColumnSpec,
+    ColumnTypes,
+    Outline,
+    Source,
+    describe_array,
+    fingerprint_of,
+)
+
+if TYPE_CHECKING:
+    import torch
 
 
 class _Wrapped(Source):
-    """An object, which is known by its length and the user's name for it."""
+    """An object in memory. Its fingerprint covers only its length and the user's name for it."""
 
     name: str | None
 
@@ -25,7 +41,7 @@ class _Wrapped(Source):
 
 
 class ObjectSource(_Wrapped):
-    """The user's own data set. Reading it runs their code, which may draw random numbers."""
+    """The user's own data set. Reading it runs their code, which may use random numbers."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -33,66 +49,71 @@ class ObjectSource(_Wrapped):
 
     @property
     def may_reuse_buffers(self) -> bool:
+        """Whether reading a sample could overwrite the arrays of an earlier one."""
         return type(self.data) not in (list, tuple) and not (
             _is_hugging_face(self.data) and self.data.format["type"] != "custom"
         )
 
-    def column_types(self) -> dict[str, str] | None:
+    def column_types(self) -> ColumnTypes:
         if not _is_hugging_face(self.data):
             return None
         return {field.name: str(field.type) for field in self.data.features.arrow_schema}
 
-    def column_specs(self) -> dict[str, Any] | None:
+    def column_specs(self) -> dict[str, ColumnSpec] | None:
         """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
         if not _is_hugging_face(self.data):
             return None
-        types = {name: str(getattr(each, "dtype", "")) for name, each in self.data.features.items()}
-        is_plain = self.data.format["type"] is None
-        return {n: (np.dtype(float), ()) for n, t in types.items() if is_plain and "float" in t[:5]}
+        if self.data.format["type"] is not None:
+            return {}
+        return {
+            name: (np.dtype(float), ())
+            for name, feature in self.data.features.items()
+            if str(getattr(feature, "dtype", "")).startswith("float")
+        }
 
 
 class _ArraySource(_Wrapped, BatchSource):
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+    def __init__(self, array: NDArray[Any]) -> None:
         self._array = np.asarray(array)
 
     def column_types(self) -> dict[str, str]:
         return {"": describe_array(self._array.dtype, self._array.shape[1:])}
 
-    def batch(self, ids: Ids) -> Any:
+    def batch(self, ids: Ids) -> Batch:
         # `take` is the faster gather, but first copies the whole of any other kind of array.
         if self._array.flags.c_contiguous and self._array.flags.aligned:
             return self._array.take(ids, axis=0)
         return np.ascontiguousarray(self._array[ids])
 
-    def row_arrays(self) -> list[Any] | None:
+    def row_arrays(self) -> list[NDArray[Any]] | None:
         is_plain = self._array.flags.c_contiguous and not self._array.dtype.hasobject
         return [self._array] if is_plain and self._array.size else None
 
 
 class _TensorSource(_Wrapped, BatchSource):
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor.detach()
 
     def column_types(self) -> dict[str, str]:
         return {"": describe_array(self._tensor.dtype, self._tensor.shape[1:])}
 
-    def batch(self, ids: Ids) -> Any:
+    def batch(self, ids: Ids) -> torch.Tensor:
         index = sys.modules["torch"].from_numpy(ids).to(self._tensor.device)
         # `index_select` is the faster gather, but in one dimension it lacks uint16 and uint32.
         return self._tensor.index_select(0, index) if self._tensor.ndim > 1 else self._tensor[index]
 
 
 class _TensorDatasetSource(_Wrapped, BatchSource):
-    def __init__(self, tensors: Any) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._columns = [_TensorSource(tensor) for tensor in tensors]
 
     def column_types(self) -> dict[str, str]:
         return {str(i): column.column_types()[""] for i, column in enumerate(self._columns)}
 
-    def batch(self, ids: Ids) -> Any:
+    def batch(self, ids: Ids) -> tuple[torch.Tensor, ...]:
         return tuple(column.batch(ids) for column in self._columns)
 
-    def samples(self, ids: Ids) -> list[Any]:
+    def samples(self, ids: Ids) -> list[Sample]:
         return list(zip(*self.batch(ids), strict=True))
 
 
@@ -103,15 +124,15 @@ class _RangeSource(_Wrapped, BatchSource):
     def column_types(self) -> dict[str, str]:
         return {"": "int64"}
 
-    def batch(self, ids: Ids) -> Any:
+    def batch(self, ids: Ids) -> Ids:
         return ids * self._numbers.step + self._numbers.start
 
-    def samples(self, ids: Ids) -> list[Any]:
+    def samples(self, ids: Ids) -> list[Sample]:
         return [self._numbers[i] for i in ids.tolist()]
 
 
 def wrap(data: Any, fingerprint: str | None) -> Source:
-    """Return the fastest source for `data`. It is known by its length and `fingerprint` alone."""
+    """Return the fastest source for `data`. Only its length and `fingerprint` identify it."""
     length = _checked_length(data)
     tensor_dataset = getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
     source: _Wrapped
@@ -131,7 +152,7 @@ def wrap(data: Any, fingerprint: str | None) -> Source:
 
 
 def _reads_batches(data: Any) -> bool:
-    # A Subset always has `__getitems__`, which may be only a loop that copies nothing on the way.
+    # A Subset always has `__getitems__`, which is only a loop unless its data set has one too.
     subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
     while type(data) is subset:
         data = data.dataset
@@ -139,7 +160,7 @@ def _reads_batches(data: Any) -> bool:
 
 
 def is_in_memory(source: Source) -> bool:
-    """Tell a source that the user holds, and so could change."""
+    """Return whether a source reads an object that the user holds, and so could change."""
     return isinstance(source, _Wrapped) and not isinstance(source, _RangeSource)
 
 
@@ -147,7 +168,7 @@ def _fingerprint(length: int, name: str | None) -> str:
     return fingerprint_of("object", length, name)
 
 
-def _is_hugging_face(data: Any) -> bool:
+def _is_hugging_face(data: object) -> bool:
     return type(data) is getattr(sys.modules.get("datasets"), "Dataset", None)
 
 

@@ -11,11 +11,12 @@ import pytest
 from PIL import Image
 
 import samerun as sr
+from samerun._dataset.dataset import recipe_of
 from samerun._sources.files import index
 
 
 def source_of(data):
-    [source] = data._node.sources()
+    [source] = recipe_of(data).node.sources()
     return source
 
 

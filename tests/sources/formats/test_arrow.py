@@ -15,9 +15,9 @@ import samerun as sr
 from samerun._sources.files.options import Options
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.tables import TableSource
-from samerun._sources.formats import open_files
 from samerun._sources.formats.arrow import format as arrow
 from samerun._sources.formats.arrow.messages import BATCH, IpcLayout
+from samerun._sources.opening import open_files
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File, LocalFile, ReadError
 
@@ -278,13 +278,13 @@ def test_a_remote_block_fetches_its_own_bytes_and_its_dictionaries():
 
 def test_blocks_in_place_share_one_map_and_notice_a_rewrite(tmp_path):
     path = write(tmp_path / "a.arrow", numbered(0, 3000), size=300)
-    data = sr.read(path)
-    assert whole_batch(data)["id"].tolist() == list(range(3000))
+    source = open_files(path, None, Options())
+    assert source.batch(np.arange(3000))["id"].tolist() == list(range(3000))
     with open("/proc/self/maps") as maps:
         assert maps.read().count(str(path)) == 1
     path.write_bytes(b"")
     with pytest.raises(OSError, match="has changed"):
-        data._node.source.samples(np.array([0]))
+        source.samples(np.array([0]))
 
 
 def test_a_large_batch_is_indexed_through_a_map(tmp_path, monkeypatch):

@@ -16,16 +16,16 @@ from reading import fuzz, rows
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
-def parse(data, dialect, width, piece_bytes):
+def parse(data, dialect, width, chunk_bytes):
     """Return each row's cells, or None for a void one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(syntax, "CHUNK_BYTES", piece_bytes)
+        patch.setattr(syntax, "CHUNK_BYTES", chunk_bytes)
         return [
-            None if number in piece.bad else list(row.values())
-            for piece in syntax.pieces(
+            None if number in chunk.bad else list(row.values())
+            for chunk in syntax.parse_chunks(
                 lambda a, b: data[a:b], range(len(data)), dialect, width, 1 << 20, "file"
             )
-            for number, row in enumerate(piece.table.to_pylist())
+            for number, row in enumerate(chunk.table.to_pylist())
         ]
 
 
@@ -38,10 +38,10 @@ def parse(data, dialect, width, piece_bytes):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from([3, 40, 10_000]),
 )
-def test_what_pythons_csv_module_writes_comes_back(table, delimiter, quoting, piece_bytes):
+def test_what_pythons_csv_module_writes_comes_back(table, delimiter, quoting, chunk_bytes):
     text = io.StringIO(newline="")
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(table)
-    assert parse(text.getvalue().encode(), Dialect(delimiter), 2, piece_bytes) == table
+    assert parse(text.getvalue().encode(), Dialect(delimiter), 2, chunk_bytes) == table
 
 
 @seeded
@@ -97,7 +97,7 @@ def test_a_row_past_the_limit_is_refused_before_its_end(start):
         return data[start:stop]
 
     with pytest.raises(LimitError, match=r"a\.csv has a row past the limit"):
-        list(syntax.pieces(read, range(len(data)), Dialect(","), 2, 5000, "a.csv"))
+        list(syntax.parse_chunks(read, range(len(data)), Dialect(","), 2, 5000, "a.csv"))
     assert max(stops) == 5000
 
 

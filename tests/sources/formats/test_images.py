@@ -9,6 +9,7 @@ import zlib
 from dataclasses import dataclass
 from typing import ClassVar
 
+import cloudpickle
 import numpy as np
 import pytest
 import simplejpeg
@@ -17,10 +18,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
 import samerun as sr
+from samerun._sources.files.format import ReadRequest
 from samerun._sources.files.options import Options
-from samerun._sources.formats import open_files
-from samerun._sources.formats.images import format as images
 from samerun._sources.formats.images import jpeg, pixels
+from samerun._sources.formats.images.whole_files import Images
+from samerun._sources.opening import open_files
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File
 
@@ -168,7 +170,6 @@ def test_the_three_forms(tmp_path):
 def test_only_bytes_need_no_extra(tmp_path, monkeypatch):
     folder(tmp_path, ["a.png"])
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    pixels._library.cache_clear()
     assert sr.read(tmp_path, images="bytes")[0]["image"] == (tmp_path / "a.png").read_bytes()
     with pytest.raises(ImportError, match=r"samerun\[images\]"):
         sr.read(tmp_path)
@@ -314,7 +315,7 @@ def far_source(count):
     names = [f"{number // 1000:03}/{number:06}.png" for number in range(count)]
     files = [FarFile(f"far://b/{name}", len(FarFile.content), "1", name) for name in names]
     FarFile.requests.clear()
-    return images.open_files(files, Options(), Cache.from_environment())
+    return Images.open(ReadRequest(files, Options(), Cache.from_environment()))
 
 
 def test_a_remote_image_is_fetched_once():
@@ -333,8 +334,7 @@ def test_a_remote_image_is_fetched_once():
 def test_a_copy_of_the_listing_lives_in_shared_buffers():
     source, buffers = far_source(20_000), []
     assert np.unique(np.diff(source.boundaries())).tolist() == [4, 5]
-    source._first = None  # Its class cannot be imported by name.
-    pickled = pickle.dumps(source, protocol=5, buffer_callback=buffers.append)
+    pickled = cloudpickle.dumps(source, protocol=5, buffer_callback=buffers.append)
     tracemalloc.start()
     try:
         copy = pickle.loads(pickled, buffers=buffers)

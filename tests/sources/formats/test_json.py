@@ -10,14 +10,14 @@ import samerun as sr
 from samerun._sources.files import encodings
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import describe
-from samerun._sources.formats import open_files
 from samerun._sources.formats.json import indexing
 from samerun._sources.formats.json import values as json_values
 from samerun._sources.formats.json.filter import RecordFilter
 from samerun._sources.formats.json.spans import find_layout, find_records
-from samerun._sources.formats.json.types import JsonColumns, merged, settled
+from samerun._sources.formats.json.types import JsonColumns, merged, without_bounds
 from samerun._sources.formats.json.values import load_rows
 from samerun._sources.formats.lines import Spans
+from samerun._sources.opening import open_files
 from samerun._storage.content import Content
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import Limits
@@ -77,7 +77,7 @@ def columns_of(*parts):
 
 
 def fields_of(*parts):
-    return [full(settled(field)) for field in columns_of(*parts).schema()]
+    return [full(without_bounds(field)) for field in columns_of(*parts).schema()]
 
 
 def full(field):
@@ -183,7 +183,7 @@ def test_merged_files_have_the_types_of_one_file():
     fields = [columns_of([{"x": value}]).schema()[0] for value in VALUES]
     for a, first in zip(VALUES, fields, strict=True):
         for b, second in zip(VALUES, fields, strict=True):
-            assert [full(settled(merged(first, second)))] == fields_of([{"x": a}, {"x": b}])
+            assert [full(without_bounds(merged(first, second)))] == fields_of([{"x": a}, {"x": b}])
 
 
 @seeded
@@ -196,7 +196,7 @@ def check_sieve(known, others):
     records = [json.dumps(row).encode() for row in others]
     passed = sieved(columns_of(known), records)
     for record in passed:
-        assert not load_rows([record], Limits()).needs_care
+        assert not load_rows([record], Limits()).needs_checks
         assert (
             columns_of(known, [json.loads(record)])
             .schema()
@@ -226,7 +226,7 @@ def test_what_the_sieve_passes_of_damaged_rows_changes_no_type_and_joins_no_othe
         passed += sieved(columns, [good, *damaged.split(b"\n"), good])[1:-1]
     loaded = load_rows(passed, Limits())
     assert loaded.reasons
-    assert (fields_of(known, loaded.good), loaded.needs_care) == (wanted, False)
+    assert (fields_of(known, loaded.good), loaded.needs_checks) == (wanted, False)
     for record in passed:
         if load_rows([record], Limits()).reasons:
             assert load_rows([b'{"all": [%b,%b,%b]}' % (good, record, good)], Limits()).reasons

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import samerun as sr
+from samerun._sources.files.format import ReadRequest
 from samerun._sources.files.options import Options
-from samerun._sources.formats.numpy import npy, npz
 from samerun._sources.formats.numpy import source as npy_source
+from samerun._sources.formats.numpy.npy import Npy
+from samerun._sources.formats.numpy.npz import Npz
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File, ReadError
 
@@ -273,27 +275,27 @@ TABLE = np.arange(1000, dtype="i4").reshape(100, 10)
 
 
 @pytest.mark.parametrize(
-    ("module", "content", "blocks"),
+    ("format", "content", "blocks"),
     [
-        (npy, encoded(TABLE), 10),
-        (npy, encoded(np.asfortranarray(TABLE)), 1),
-        (npz, archived(np.savez, x=TABLE), 10),
-        (npz, archived(np.savez_compressed, x=TABLE), 1),
+        (Npy, encoded(TABLE), 10),
+        (Npy, encoded(np.asfortranarray(TABLE)), 1),
+        (Npz, archived(np.savez, x=TABLE), 10),
+        (Npz, archived(np.savez_compressed, x=TABLE), 1),
     ],
     ids=["npy", "fortran", "stored", "deflated"],
 )
-def test_remote_arrays_are_fetched_by_block(monkeypatch, module, content, blocks):
+def test_remote_arrays_are_fetched_by_block(monkeypatch, format, content, blocks):
     monkeypatch.setattr(npy_source, "BLOCK_BYTES", 400)
     file = Remote("s3://bucket/a", len(content), "1")
     file.data, file.fetched = content, 0
-    source = module.open_files([file], Options(), Cache.from_environment())
+    source = format.open(ReadRequest([file], Options(), Cache.from_environment()))
     assert len(source.boundaries()) == len(source.cache_plan().boundaries) == blocks + 1
     file.fails, file.fetched, ids = True, 0, np.array([99, 12, 17])
     with pytest.raises(ReadError):
         source.batch(ids)
     file.fails = False
     batch = source.batch(ids)
-    assert_same(batch["x"] if module is npz else batch, TABLE[ids])
+    assert_same(batch["x"] if format is Npz else batch, TABLE[ids])
     assert blocks == 1 or file.fetched == 800
     assert source.cache_plan().fetch(0) >= 400
 

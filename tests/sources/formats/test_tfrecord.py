@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import samerun as sr
 from samerun._sources.files import index
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.formats.tfrecord import examples, framing, messages, wire
+from samerun._sources.formats.tfrecord import checksums, examples, framing, messages, wire
 from samerun._sources.formats.tfrecord import format as tfrecord
 from samerun._storage.limits import Limits
 
@@ -401,9 +401,9 @@ def test_skipping_leaves_out_only_the_bad_rows(tmp_path, either_way):
 def test_one_checksum_call_notices_any_changed_byte():
     frames = [frame(example({"x": [1000 * i]})) for i in range(3)] + [frame(b"")]
     data, cuts = b"".join(frames), np.cumsum([0, *map(len, frames)])
-    assert tfrecord.checksums.all_data_matches(np.frombuffer(data, np.uint8), cuts)
+    assert checksums.all_data_matches(np.frombuffer(data, np.uint8), cuts)
     for place in range(len(data)):
-        bad = tfrecord.checksums.find_damage(np.frombuffer(flipped(data, place), np.uint8), cuts)
+        bad = checksums.find_damage(np.frombuffer(flipped(data, place), np.uint8), cuts)
         assert list(bad) == [cuts.searchsorted(place, "right") - 1]
 
 

@@ -184,7 +184,7 @@ def test_text_is_read_as_bytes_and_never_as_wider_tokens(tmp_path, name):
         (["a.bin", "*.bin"], {}, ValueError, r"a.bin is listed twice.*concat"),
         ("wide.npy", {}, ValueError, r"wide.npy holds int64.*Pass its dtype"),
         ("cut.npy", {"dtype": "int64"}, ValueError, r"cut.npy is a damaged.*Write it again"),
-        ("garbled.npy", {"dtype": "int64"}, ValueError, r"garbled.npy is a damaged"),
+        ("garbled.npy", {"dtype": "int64"}, ValueError, r"garbled.npy has a damaged"),
     ],
 )
 def test_bad_input_is_named(tmp_path, monkeypatch, paths, options, error, message):

@@ -1,6 +1,8 @@
-"""From gathered values to the column of a batch, or to one value for each sample.
+"""Converting columns between Arrow arrays, NumPy arrays and lists of Python values.
 
-The field alone decides the form. What comes out never points into a file or the cache.
+The field alone decides a column's dtype and shape, never the rows in the batch. Results own their
+memory, unless a function says otherwise. Small Arrow arrays are built from buffers, because
+`pyarrow.array` imports pandas.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ import datetime
 import re
 import zoneinfo
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,37 +20,49 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._errors import show
-from samerun._sources.files.schema import LABEL, array_spec, numpy_dtype, with_nulls
+from samerun._samples.types import Batch, Sample
+from samerun._sources.files.schema import (
+    LABEL,
+    array_spec,
+    is_dict_of_columns,
+    numpy_dtype,
+    with_nulls,
+)
 
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])?")
 
 
 class Dense(NamedTuple):
-    """A column that is already an array of its own, and where its NaNs stand for nulls."""
+    """A NumPy column that owns its memory, and which of its NaNs stand for nulls."""
 
     array: NDArray[Any]
     nulls: NDArray[np.bool_] | None = None
 
 
-Gathered = Any  # a Dense, an Arrow array of a plain type, or a list
+Gathered: TypeAlias = "Dense | pa.Array | list[Any]"
+"""A column as a source gathers it. An Arrow array has a plain type (see `plain_type`)."""
 
 
-def to_column(gathered: Gathered, field: pa.Field) -> Any:
+def to_column(gathered: Gathered, field: pa.Field) -> Batch:
+    """Return a batch's column: an array, a dict of columns, or a list."""
     if isinstance(gathered, Dense):
         return gathered.array
-    is_list = isinstance(gathered, list)
     if spec := array_spec(field):
-        return np.array(gathered, spec[0]) if is_list else to_dense(gathered, field).array
-    if types.is_struct(field.type) and field.type.num_fields and not field.nullable:
-        names = [inner.name for inner in field.type]
-        parts = (
-            [[row[name] for row in gathered] for name in names] if is_list else gathered.flatten()
-        )
-        return dict(zip(names, map(to_column, parts, field.type), strict=True))
-    return to_values(gathered, field)
+        if isinstance(gathered, list):
+            return np.array(gathered, spec[0])
+        return to_dense(gathered, field).array
+    if not is_dict_of_columns(field):
+        return to_values(gathered, field)
+    names = [inner.name for inner in field.type]
+    if isinstance(gathered, list):
+        parts = [[row[name] for row in gathered] for name in names]
+    else:
+        parts = gathered.flatten()
+    return dict(zip(names, map(to_column, parts, field.type), strict=True))
 
 
 def to_values(gathered: Gathered, field: pa.Field) -> list[Any]:
+    """Return one value for each sample, with None for nulls."""
     if isinstance(gathered, list):
         return gathered
     if isinstance(gathered, Dense):
@@ -84,20 +98,38 @@ def to_dense(array: pa.Array, field: pa.Field) -> Dense:
     return Dense(numbers, nulls)
 
 
-def view_numbers(array: pa.Array, field: pa.Field) -> NDArray[Any]:
-    """Return numbers, or fixed-size lists of them, in place. Nulls hold anything."""
-    if types.is_fixed_size_list(field.type):
-        flat = view_numbers(fixed_items(array), field.type.value_field)
-        return flat.reshape(len(array), field.type.list_size, *flat.shape[1:])
-    dtype = numpy_dtype(field.type)
+def view_numbers(array: pa.Array, field: pa.Field | None = None) -> NDArray[Any]:
+    """Return numbers, or fixed-size lists of them, without a copy. Nulls hold any value."""
+    kind = array.type if field is None else field.type
+    if types.is_fixed_size_list(kind):
+        flat = view_numbers(fixed_items(array), kind.value_field)
+        return flat.reshape(len(array), kind.list_size, *flat.shape[1:])
+    dtype = numpy_dtype(kind)
     assert dtype is not None
     data = array.buffers()[1] or b""
     if dtype.kind == "b":
         return _bits(data, array)
-    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize * bool(len(array)))
+    offset = array.offset * dtype.itemsize if len(array) else 0
+    return np.frombuffer(data, dtype, len(array), offset)
 
 
-def _bits(buffer: Any, array: pa.Array) -> NDArray[np.bool_]:
+def as_arrow(numbers: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    """Return contiguous numbers as an Arrow array, without a copy."""
+    buffers = [None if is_valid is None else bitmap(is_valid), pa.py_buffer(numbers)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+
+
+def as_indices(rows: NDArray[np.integer]) -> pa.Array:
+    """Return row numbers for Arrow's `take`."""
+    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
+
+
+def bitmap(flags: NDArray[np.bool_]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def _bits(buffer: pa.Buffer, array: pa.Array) -> NDArray[np.bool_]:
     first, skip = divmod(array.offset, 8)
     packed = np.frombuffer(buffer, np.uint8)[first : first + (skip + len(array) + 7) // 8]
     return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)].view(bool)
@@ -112,20 +144,21 @@ def fixed_items(array: pa.FixedSizeListArray) -> pa.Array:
     return array.values.slice(array.offset * size, len(array) * size)
 
 
-def _scalars(array: NDArray[Any]) -> list[Any]:
+def _scalars(array: NDArray[Any]) -> list[Sample]:
     """Return Python's numbers where they collate to the same values, and else NumPy's."""
     kind, size = array.dtype.kind, array.dtype.itemsize
     is_native = kind in "bi" or (kind == "u" and size < 8) or (kind == "f" and size == 8)
     return array.tolist() if is_native and array.ndim == 1 else list(array)
 
 
-def _set_nulls(values: list[Any], nulls: NDArray[np.bool_] | None) -> list[Any]:
-    for row in () if nulls is None else np.flatnonzero(nulls).tolist():
-        values[row] = None
+def _set_nulls(values: list[Any], nulls: NDArray[np.bool_] | None) -> list[Sample]:
+    if nulls is not None:
+        for row in np.flatnonzero(nulls).tolist():
+            values[row] = None
     return values
 
 
-def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[Any]:
+def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[Sample]:
     """Return what `to_pylist` would, but the same whether or not pandas is installed."""
     kind, convert = field.type, _objects_in_list if in_list else to_values
     if types.is_struct(kind):
@@ -138,7 +171,7 @@ def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[An
         lists = [flat[row * size : (row + 1) * size] for row in range(len(array))]
         return _set_nulls(lists, _null_mask(array))
     if (types.is_large_list(kind) or types.is_map(kind)) and len(array):
-        offsets = view_numbers(array.offsets, pa.field("", array.offsets.type))
+        offsets = view_numbers(array.offsets)
         items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
         flat = _objects_in_list(items, pa.field("", items.type))
         if types.is_map(kind):
@@ -177,7 +210,7 @@ def time_zone(name: str, what: str) -> datetime.tzinfo:
     )
 
 
-def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Any]:
+def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Sample]:
     naive = array.view(pa.timestamp(array.type.unit))
     times = _objects(naive, pa.field("", naive.type))
     for row, time in enumerate(times):
@@ -189,7 +222,7 @@ def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Any]:
     return times
 
 
-def _time(scalar: pa.Scalar) -> Any:
+def _time(scalar: pa.Scalar) -> object:
     """Return a time as NumPy's if it is outside the years that Python's classes have."""
     try:
         return scalar.as_py()

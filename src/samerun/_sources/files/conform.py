@@ -1,4 +1,7 @@
-"""Giving a file's decoded columns the data set's types, without losing a value."""
+"""Casting a file's decoded columns to the data set's plain types, without losing a value.
+
+`expanded_size` predicts the memory that this takes, since dictionaries and runs can expand a lot.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._errors import show
-from samerun._sources.files.columns import fixed_items, view_numbers
+from samerun._sources.files.columns import as_indices, bitmap, fixed_items, view_numbers
 from samerun._sources.files.schema import describe, is_list, member_names, plain_type, with_nulls
 
 Numbers = NDArray[Any]
@@ -19,7 +22,7 @@ Numbers = NDArray[Any]
 
 def conform(table: pa.Table | pa.RecordBatch, schema: pa.Schema, location: str) -> list[pa.Array]:
     """Return one array for each field. A column that the table lacks is all nulls."""
-    positions = {name: position for position, name in enumerate(table.schema.names)}
+    positions = {name: i for i, name in enumerate(table.schema.names)}
     arrays = []
     for field in schema:
         kind = with_nulls(field.type)
@@ -53,7 +56,7 @@ def as_plain(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
         return as_plain(column.storage.cast(pa.bool_()) if is_flag else column.storage, kind)
     if types.is_run_end_encoded(column.type):
         runs, lengths = _runs(column)
-        return as_plain(runs, kind).take(_arrow(np.repeat(np.arange(len(runs)), lengths)))
+        return as_plain(runs, kind).take(as_indices(np.repeat(np.arange(len(runs)), lengths)))
     if types.is_dictionary(column.type):
         return as_plain(column.dictionary, kind).take(column.indices)
     # Arrow's own casts know few of the encodings once they are nested, and misread list views.
@@ -81,7 +84,8 @@ def _as_ragged(column: pa.Array, kind: pa.DataType) -> pa.Array:
         return _like(column, kind, [items], pa.py_buffer(offsets.astype(np.int32)))
     items = as_plain(items, kind.value_type)
     if not np.array_equal(starts, offsets[:-1]):
-        items = items.take(_arrow(np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])))
+        shifts = np.repeat(starts - offsets[:-1], sizes)
+        items = items.take(as_indices(shifts + np.arange(offsets[-1])))
     return _like(column, kind, [items], pa.py_buffer(offsets))
 
 
@@ -94,25 +98,25 @@ def _nested_tensors(column: pa.Array) -> pa.Array:
         levels.append(levels[-1].value_type)
     array = as_plain(fixed_items(column.storage), levels.pop())
     if order:
-        positions = np.arange(len(array)).reshape(rows, *shape)
-        array = array.take(_arrow(positions.transpose(0, *(axis + 1 for axis in order)).ravel()))
+        stored = np.arange(len(array)).reshape(rows, *shape)
+        array = array.take(as_indices(stored.transpose(0, *(axis + 1 for axis in order)).ravel()))
     counts = np.cumprod([rows] + [level.list_size for level in levels]).tolist()
     for level, count in zip(levels[:0:-1], counts[-2:0:-1], strict=True):
         array = pa.Array.from_buffers(level, count, [None], children=[array])
     return _like(column.storage, kind, [array])
 
 
-def _like(column: pa.Array, kind: pa.DataType, parts: list[pa.Array], *buffers: Any) -> pa.Array:
+def _like(
+    column: pa.Array, kind: pa.DataType, parts: list[pa.Array], *buffers: pa.Buffer
+) -> pa.Array:
     """Return a nested array with the length and the nulls of `column`."""
-    valid = None
-    if column.null_count:
-        valid = pa.py_buffer(np.packbits(_numbers(pc.is_valid(column)), bitorder="little"))
+    valid = bitmap(_is_valid(column)) if column.null_count else None
     return pa.Array.from_buffers(kind, len(column), [valid, *buffers], children=parts)
 
 
 def _members(column: pa.StructArray) -> list[pa.Array]:
-    # Not flatten(), which cannot hand its nulls down to run-end encoded members.
-    return [column.field(position) for position in range(column.type.num_fields)]
+    # Not flatten(), which cannot hand the struct's nulls down to run-end encoded members.
+    return [column.field(i) for i in range(column.type.num_fields)]
 
 
 def _spans(column: pa.Array) -> tuple[pa.Array, Numbers, Numbers]:
@@ -120,27 +124,21 @@ def _spans(column: pa.Array) -> tuple[pa.Array, Numbers, Numbers]:
     if types.is_fixed_size_list(column.type):
         size, rows = column.type.list_size, len(column)
         return fixed_items(column), np.arange(rows) * size, np.full(rows, size)
-    offsets = _numbers(column.offsets).astype(np.int64)
+    offsets = view_numbers(column.offsets).astype(np.int64)
     if isinstance(column, pa.ListViewArray | pa.LargeListViewArray):
-        return column.values, offsets, _numbers(column.sizes) * _numbers(pc.is_valid(column))
+        return column.values, offsets, view_numbers(column.sizes) * _is_valid(column)
     items = column.values.slice(offsets[0], offsets[-1] - offsets[0])
     return items, offsets[:-1] - offsets[0], np.diff(offsets)
 
 
 def _runs(column: pa.RunEndEncodedArray) -> tuple[pa.Array, Numbers]:
     """Return the value and the length of each run."""
-    ends = _numbers(column.run_ends).astype(np.int64) - column.offset
+    ends = view_numbers(column.run_ends).astype(np.int64) - column.offset
     return column.values.slice(0, len(ends)), np.diff(ends.clip(0, len(column)), prepend=0)
 
 
-def _numbers(array: pa.Array) -> Numbers:
-    return view_numbers(array, pa.field("", array.type))
-
-
-def _arrow(positions: Numbers) -> pa.Array:
-    # Not pyarrow.array(), which imports pandas.
-    data = pa.py_buffer(np.ascontiguousarray(positions, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(positions), [None, data])
+def _is_valid(array: pa.Array) -> NDArray[np.bool_]:
+    return view_numbers(pc.is_valid(array))
 
 
 def expanded_size(table: pa.Table | pa.RecordBatch) -> int:
@@ -150,7 +148,7 @@ def expanded_size(table: pa.Table | pa.RecordBatch) -> int:
 
 
 def _size(array: pa.Array, times: Numbers | None) -> float:
-    """Return the bytes of an array whose rows are each written out so many `times`, or once."""
+    """Return an array's expanded bytes. `times` says how often each row is repeated, if at all."""
     array = getattr(array, "storage", array)
     kind, rows = array.type, len(array)
     if not rows:
@@ -173,12 +171,14 @@ def _size(array: pa.Array, times: Numbers | None) -> float:
     if types.is_string_view(kind) or types.is_binary_view(kind):
         lengths = np.frombuffer(array.buffers()[1], np.int32, 4 * rows, 16 * array.offset)[::4]
     else:
-        lengths = _numbers(pc.binary_length(array))
-    lengths = lengths * _numbers(pc.is_valid(array)) if array.null_count else lengths
+        lengths = view_numbers(pc.binary_length(array))
+    if array.null_count:
+        lengths = lengths * _is_valid(array)
     return 8 * count + float(lengths.sum(dtype=float) if times is None else (lengths * times).sum())
 
 
 def _size_of_items(array: pa.Array, times: Numbers | None) -> float:
+    """Return the expanded bytes of a list array's items, or of a dictionary array's values."""
     is_dictionary = types.is_dictionary(array.type)
     items, starts, sizes = (array.dictionary, None, None) if is_dictionary else _spans(array)
     is_view = isinstance(array, pa.ListViewArray | pa.LargeListViewArray)
@@ -189,9 +189,9 @@ def _size_of_items(array: pa.Array, times: Numbers | None) -> float:
     if len(items) > 8 * items.get_total_buffer_size() + (1 << 20):
         return _size(items, None) * float(weights.sum())
     if starts is None or sizes is None:
-        is_valid = _numbers(pc.is_valid(array.indices))
-        positions = _numbers(array.indices)[is_valid].astype(np.int64)
-        return _size(items, np.bincount(positions, weights[is_valid], len(items)))
+        is_valid = _is_valid(array.indices)
+        indices = view_numbers(array.indices)[is_valid].astype(np.int64)
+        return _size(items, np.bincount(indices, weights[is_valid], len(items)))
     starts = np.where(sizes, starts, 0)
     opened, closed = (np.bincount(at, weights, len(items) + 1) for at in (starts, starts + sizes))
     return _size(items, (opened - closed).cumsum()[:-1])

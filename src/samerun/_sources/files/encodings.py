@@ -1,24 +1,23 @@
 """Which encoding a text file has. Formats only ever see UTF-8.
 
-A byte-order mark decides, then `encoding=`, then the whole content. That last takes one pass, at
-about the speed of memory, and a second one if the file is not valid UTF-8.
+A byte-order mark decides, then `encoding=`, then `detect_encoding`, in one pass over the content.
+The rules are frozen, since rows depend on them. A detector library would not do: those that were
+tried read UTF-8 with one damaged byte as cp1252.
 """
 
 from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from samerun._sources.files.format import HEAD_BYTES
+from samerun._sources.files.index import Indexing
 from samerun._storage.content import CHUNK_BYTES, Content
-
-if TYPE_CHECKING:
-    from samerun._sources.files.index import Indexing
 
 NOT_UTF8 = "it is not valid UTF-8. If the file has another encoding, pass encoding="
 """Why a row with damaged bytes is a bad record."""
@@ -31,11 +30,42 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-# Without those that occur in text: white space, escape, and what some tools put between fields.
+# Control bytes that text lacks. White space, escape, and some tools' delimiters are not among them.
 _CONTROLS = bytes([0, *range(2, 8), *range(14, 26)])
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid \S+\s+size \d+\s*")
 _WINDOWS = "samerun_cp1252"
 _LOCAL_CHUNK_BYTES = 2 << 20  # Small enough to stay in the processor's cache.
+
+
+def detect_encoding(chunks: Iterable[bytes], *, allow_damage: bool = True) -> str:
+    """Return "utf-8" or "cp1252" for text without a byte-order mark.
+
+    With `allow_damage`, it is UTF-8 if most bytes past ASCII form UTF-8 characters, which few do
+    by chance in other encodings.
+
+    >>> [detect_encoding([text]) for text in ("é".encode(), "é".encode() + b"\\xff", b"caf\\xe9")]
+    ['utf-8', 'utf-8', 'cp1252']
+    """
+    valid = damaged = 0
+    unfinished = b""  # the start of a character that goes on in the next chunk
+    for chunk in chunks:
+        chunk = unfinished + chunk
+        if chunk.isascii():
+            continue
+        tail = chunk[-3:]
+        unfinished = tail[codecs.utf_8_decode(tail, "ignore")[1] :]
+        chunk = chunk[: len(chunk) - len(unfinished)]
+        lost = 0 if _is_utf8(chunk) else len(chunk) - len(chunk.decode(errors="ignore").encode())
+        valid += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0x80)) - lost
+        damaged += lost
+    if not damaged and not unfinished:
+        return "utf-8"
+    # One last byte, as of "café", is a letter of cp1252, unless it is one that ends few words.
+    if len(unfinished) > 1 or unfinished in (b"\xc2", b"\xc3", b"\xe2", b"\xf0"):
+        valid += len(unfinished)
+    else:
+        damaged += len(unfinished)
+    return "utf-8" if allow_damage and valid > damaged else "cp1252"
 
 
 def prepare_text(file: Indexing, encoding: str | None) -> int:
@@ -48,15 +78,15 @@ def prepare_text(file: Indexing, encoding: str | None) -> int:
         raise ValueError(
             f"{file.location} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
         )
-    encoding = _marked(head) or encoding or _guess(file, head)
+    encoding = marked_encoding(head) or encoding or _detect_or_refuse(file, head)
     if encoding not in ("utf-8", "utf-8-sig"):
         file.transcode(_WINDOWS if encoding == "cp1252" else encoding)
     return 3 if file.content.read(0, 3) == codecs.BOM_UTF8 else 0
 
 
 def head_text(head: bytes) -> str | None:
-    """Return a file's first bytes as text that is good enough to recognise, or None if binary."""
-    encoding = _marked(head) or _wide_encoding(head)
+    """Return a file's first bytes as text, good enough to tell its format, or None if binary."""
+    encoding = marked_encoding(head) or _wide_encoding(head)
     if encoding is None and _is_binary(head):
         return None
     return head.decode(encoding or "utf-8", "replace").removeprefix("\ufeff")
@@ -67,18 +97,18 @@ def chunk_bytes(content: Content) -> int:
     return _LOCAL_CHUNK_BYTES if content.file.is_local else CHUNK_BYTES
 
 
-def _marked(head: bytes) -> str | None:
+def marked_encoding(head: bytes) -> str | None:
     return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
 
 
-def _guess(file: Indexing, head: bytes) -> str:
+def _detect_or_refuse(file: Indexing, head: bytes) -> str:
     if wide := _wide_encoding(head):
         raise ValueError(
             f"{file.location} looks like {wide[:6].upper()} text, but has no byte-order mark to "
             f"say so. If it is, pass encoding={wide!r}."
         )
     if not _is_binary(head):
-        if all(map(_is_utf8, _whole_characters(file.content))) or _is_mostly_utf8(file.content):
+        if detect_encoding(file.content.chunks(size=chunk_bytes(file.content))) == "utf-8":
             return "utf-8"
         if b"\0" not in head:
             file.warnings.append(
@@ -111,43 +141,14 @@ def _is_binary(head: bytes) -> bool:
     return bool(runs > 2 + len(head) // 64 or 2 * np.count_nonzero(marks) > len(head))
 
 
-def _whole_characters(content: Content) -> Iterator[bytes]:
-    """Yield the content in chunks that do not split a UTF-8 character."""
-    rest = b""
-    for chunk in content.chunks(size=chunk_bytes(content)):
-        chunk, rest = rest + chunk, b""
-        if chunk[-1] >= 0x80:
-            leads = [at for at in range(-min(3, len(chunk)), 0) if chunk[at] >= 0xC0]
-            if leads:
-                chunk, rest = chunk[: leads[-1]], chunk[leads[-1] :]
-        yield chunk
-    yield rest
-
-
 def _is_utf8(chunk: bytes) -> bool:
-    if chunk.isascii():
-        return True
+    # Arrow checks without building a string.
     buffers = [None, pa.py_buffer(np.array([0, len(chunk)], np.int64)), pa.py_buffer(chunk)]
     try:
         pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def _is_mostly_utf8(content: Content) -> bool:
-    """Weigh the bytes past ASCII. In other encodings, few form UTF-8 characters by chance."""
-    sound = damaged = 0
-    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    for chunk in content.chunks(size=chunk_bytes(content)):
-        high = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0x80))
-        kept = len(decoder.decode(chunk).encode()) - (len(chunk) - high)
-        sound, damaged = sound + kept, damaged + high - kept
-    # One last byte, as of "café", is a letter of cp1252, unless it is one that ends few words.
-    cut_off = decoder.getstate()[0]
-    if len(cut_off) > 1 or cut_off in (b"\xc2", b"\xc3", b"\xe2", b"\xf0"):
-        sound, damaged = sound + len(cut_off), damaged - len(cut_off)
-    return sound > damaged
 
 
 class _WindowsDecoder(codecs.IncrementalDecoder):
@@ -166,5 +167,5 @@ def _find_codec(name: str) -> codecs.CodecInfo | None:
     return codecs.CodecInfo(strict.encode, strict.decode, incrementaldecoder=_WindowsDecoder)
 
 
-# A transcoded file is known by its codec's name, in the cache and in worker processes.
+# Indexes and cache keys hold this codec's name, and worker processes look it up.
 codecs.register(_find_codec)

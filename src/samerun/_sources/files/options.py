@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from samerun._storage.paths import absolute, as_text, is_url
 @dataclass(frozen=True, kw_only=True)
 class Options:
     columns: tuple[str, ...] | None = None
-    fill: Mapping[str, Any] = field(default_factory=dict)
+    fill: Mapping[str, object] = field(default_factory=dict)
     images: str = "array"
     encoding: str | None = None
     delimiter: str | None = None
@@ -37,7 +37,7 @@ class Options:
         check_choice("images", given.get("images", "array"), ("array", "bytes", "pil"))
         check_choice("decimal", given.get("decimal"), (".", ",", None))
         check_choice("header", given.get("header"), (True, False, None))
-        options = {
+        options: dict[str, Any] = {
             name: _CHECKS[name](name, value) if name in _CHECKS else value
             for name, value in given.items()
             if value is not None
@@ -49,7 +49,7 @@ class Options:
         # Pickled, because the `repr` of a long array leaves out its middle.
         fill = cloudpickle.dumps(self.fill) if self.fill else None
         version = replace(self, index=None, fill={}), fill
-        # The last two options count only if they are set, so that results stored without them stay.
+        # These two count only if they are set, so that keys from before they existed stay valid.
         later = self.split, self.image_columns
         return (*version, later) if any(later) else version
 
@@ -63,7 +63,7 @@ class Options:
         return self.columns is None or column in self.columns
 
 
-def _names(option: str, value: Any) -> tuple[str, ...]:
+def _names(option: str, value: object) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"{option}={show(value)} is not a list of names. Pass one, like ['text'].")
@@ -74,7 +74,7 @@ def _names(option: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(names)) if isinstance(value, set | frozenset) else names
 
 
-def _fill(option: str, value: Any) -> dict[str, Any]:
+def _fill(option: str, value: object) -> dict[str, object]:
     if not isinstance(value, Mapping):
         raise TypeError(f"fill={show(value)} is not a dict. Give it by column, like {{'age': -1}}.")
     return dict(value)
@@ -90,7 +90,7 @@ def _encoding(option: str, value: Any) -> str:
         ) from None
 
 
-def _delimiter(option: str, value: Any) -> str:
+def _delimiter(option: str, value: object) -> str:
     if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in '"\r\n\0':
         raise ValueError(
             f"delimiter={show(value)} cannot separate fields. Pass one ASCII character, like ';'."
@@ -98,18 +98,18 @@ def _delimiter(option: str, value: Any) -> str:
     return value
 
 
-def _split(option: str, value: Any) -> str:
+def _split(option: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise TypeError(f"split={show(value)} is not the name of a split. Pass one, like 'train'.")
     return value
 
 
-def _folder(option: str, value: Any) -> str:
+def _folder(option: str, value: object) -> str:
     text = as_text(value)
     return text if is_url(text) else absolute(os.path.expanduser(text))
 
 
-_CHECKS: dict[str, Any] = {
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "columns": _names,
     "text_columns": _names,
     "image_columns": _names,

@@ -1,6 +1,7 @@
-"""A data set's columns, as an Arrow schema in which `nullable` means that there are nulls.
+"""A data set's columns, as an Arrow schema in which `nullable` means that nulls do occur.
 
-Every file contributes, so a column's type does not depend on which rows share a batch.
+Types are *plain*: without dictionaries, views and Arrow's other encodings. Every file contributes,
+so a column's type does not depend on which rows share a batch.
 """
 
 from __future__ import annotations
@@ -12,11 +13,15 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from samerun._sources.base import ArraySpec
+
 LABEL = b"samerun.type"
 """In a field's metadata, names a type that Arrow lacks, such as "image"."""
 
 SAVED = b"samerun.saved"
 """In a field's metadata, says how `Dataset.save` stored a column in a format without its type."""
+
+Merge = Callable[[pa.Field, pa.Field], "pa.Field | None"]
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -99,19 +104,24 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     if types.is_boolean(kind):
         return np.dtype(bool)
     if is_number(kind):
-        letter = "f" if types.is_floating(kind) else "ui"[types.is_signed_integer(kind)]
+        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
         return np.dtype(f"{letter}{kind.bit_width // 8}")
     if getattr(kind, "unit", None) == "ns":
         return np.dtype("M8[ns]" if types.is_timestamp(kind) else "m8[ns]")
     return None
 
 
-def array_spec(field: pa.Field) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+def is_dict_of_columns(field: pa.Field) -> bool:
+    """Return whether a batch holds this column as a dict with a column for each member."""
+    return bool(types.is_struct(field.type) and field.type.num_fields and not field.nullable)
+
+
+def array_spec(field: pa.Field) -> ArraySpec | None:
     """Return a row's dtype and shape, if a batch holds this column as an array."""
     if types.is_fixed_size_list(field.type):
         item = field.type.value_field
         inner = None if field.nullable or item.nullable else array_spec(item)
-        return inner and (inner[0], (field.type.list_size, *inner[1]))
+        return None if inner is None else (inner[0], (field.type.list_size, *inner[1]))
     dtype = numpy_dtype(field.type)
     return None if dtype is None or (field.nullable and dtype.kind != "f") else (dtype, ())
 
@@ -126,9 +136,7 @@ def observed_field(field: pa.Field, array: pa.Array) -> pa.Field:
     return pa.field(field.name, kind, array.null_count > 0 or types.is_null(kind), field.metadata)
 
 
-def common_field(
-    a: pa.Field, b: pa.Field, inner: Callable[[pa.Field, pa.Field], Any] | None = None
-) -> pa.Field | None:
+def common_field(a: pa.Field, b: pa.Field, inner: Merge | None = None) -> pa.Field | None:
     """Return the plain field that holds the values of both, or None. `inner` merges their parts."""
     if types.is_null(a.type) or types.is_null(b.type):
         return (b if types.is_null(a.type) else a).with_nullable(True)
@@ -136,7 +144,7 @@ def common_field(
     return None if kind is None else pa.field(a.name, kind, a.nullable or b.nullable, a.metadata)
 
 
-def _common_type(a: pa.DataType, b: pa.DataType, merge: Any) -> pa.DataType | None:
+def _common_type(a: pa.DataType, b: pa.DataType, merge: Merge) -> pa.DataType | None:
     if a == b:
         return a
     if is_list(a) and is_list(b):
@@ -181,14 +189,15 @@ def describe(field: pa.Field) -> str:
 def nullable_parts(field: pa.Field) -> list[str]:
     """Name the parts of a column that have nulls. Ragged lists always allow them inside."""
     kind = field.type
-    inner = []
+    parts = [field.name] if field.nullable else []
     if types.is_struct(kind) or types.is_fixed_size_list(kind):
-        inner = [part for i in range(kind.num_fields) for part in nullable_parts(kind.field(i))]
-    return [field.name] * field.nullable + [f"{field.name}.{part}" for part in inner]
+        for i in range(kind.num_fields):
+            parts += [f"{field.name}.{part}" for part in nullable_parts(kind.field(i))]
+    return parts
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
-    """Name empty columns by their place, and number the repeats.
+    """Name unnamed columns by their position, and number the repeats.
 
     >>> unique_names(["a", "", "a", "a_2"])
     ['a', 'f1', 'a_3', 'a_2']

@@ -10,43 +10,46 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from samerun._errors import show
-from samerun._sources.base import fingerprint_of
-from samerun._sources.files import index as indexes
-from samerun._sources.files.format import Format, OpenShard
-from samerun._sources.files.index import Shard
+from samerun._sources.files.format import IndexedFormat, like_others
+from samerun._sources.files.index import OpenShard, Shard
+from samerun._sources.files.index_store import entry_of, load_shard
 from samerun._sources.files.schema import describe
+from samerun._sources.fingerprints import Files, fingerprint_files
 from samerun._storage.cache.store import Cache, CacheEntry
 from samerun._storage.content import Content, unpack
 from samerun._storage.file import File, LocalFile
-from samerun._storage.listing import common_folder
-from samerun._storage.threads import Progress, map_in_threads, thread_count
+from samerun._storage.progress import progress_line
+from samerun._storage.threads import map_in_threads, thread_count
+from samerun._storage.trailer import split_trailer
 
 # The work on smaller files is mostly Python's, where threads only queue for the GIL.
 _SMALL_FILE_BYTES = 128 << 10
 
 
 class Shards:
-    """The files that have rows. The empty ones count for the fingerprint only."""
+    """`listed` has every file, for the fingerprint. `all` has those with rows."""
 
-    def __init__(self, files: list[File], format: Format, cache: Cache) -> None:
+    def __init__(self, files: list[File], format: IndexedFormat, cache: Cache) -> None:
         self.format, self.cache, self.is_local = format, cache, files[0].is_local
         self.options, self.threads = format.options, thread_count(self.is_local)
         if self.is_local and sum(file.size for file in files) < _SMALL_FILE_BYTES * len(files):
             self.threads = 1
         in_python = self.is_local and format.indexes_in_python
-        everything = _index_all(files, format, cache, 1 if in_python else self.threads)
-        self.listed, self.all = everything, [shard for shard in everything if shard.blocks]
+        self.listed = _index_all(files, format, cache, 1 if in_python else self.threads)
+        self.all = [shard for shard in self.listed if shard.blocks]
         if not self.all:
-            which = files[0].location + f" and {len(files) - 1:,} more files" * (len(files) > 1)
-            raise ValueError(f"There are no {format.name} rows in {which}. Pass files with data.")
-        _warn(everything)
-        skip = len(common_folder([file.location.rpartition("/")[0] for file in files]))
-        parts = [
-            part for s in everything for part in (s.file.location[skip:], s.file.size, s.digest)
-        ]
-        self.fingerprint = fingerprint_of("files", *parts)
+            first = files[0].location
+            more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+            raise ValueError(
+                f"There are no {format.name} rows in {first}{more}. Pass files with data."
+            )
+        _warn(self.listed)
+        self.fingerprint = fingerprint_files(self.digests())
         self.schema = _common_schema(self.all, format)
         """The wanted columns, in the files' order."""
+
+    def digests(self) -> Files:
+        return [(shard.file.location, shard.file.size, shard.digest) for shard in self.listed]
 
     def of(self, listed: list[Shard]) -> Shards:
         """Return these files with the columns that they would have alone, and no fingerprint."""
@@ -65,8 +68,9 @@ class Shards:
         return other
 
     def index(self, shard: Shard) -> CacheEntry:
-        entry = indexes.entry_of(shard.file, self.format, self.cache)
-        return entry._replace(data=indexes.written_part(entry.data))
+        """Return what the format wrote while indexing this file."""
+        entry = entry_of(shard.file, self.format, self.cache)
+        return entry._replace(data=split_trailer(entry.data)[0])
 
     def unpack(self, shard: Shard) -> CacheEntry:
         limits = self.format.options.limits
@@ -81,16 +85,16 @@ class Shards:
         return OpenShard(shard, Content(shard.file, buffer), self.index(shard).data)
 
 
-def _index_all(files: list[File], format: Format, cache: Cache, threads: int) -> list[Shard]:
+def _index_all(files: list[File], format: IndexedFormat, cache: Cache, threads: int) -> list[Shard]:
     shards: dict[int, Shard] = {}
 
     def index(number: int) -> None:
-        shards[number] = indexes.load(files[number], format, cache)
+        shards[number] = load_shard(files[number], format, cache)
 
-    # The ranks of a host start at different files, and so share the work. A failure sends all of
-    # them through the files in order, so that they name the same one.
+    # The ranks of a host start at different files, and so share the work. After a failure, each
+    # goes through the files in order, so that all of them report the same file.
     numbers, first = list(range(len(files))), hash((os.getpid(),)) % len(files)
-    with Progress(lambda: f"indexed {len(shards):,} of {len(files):,} files"):
+    with progress_line(lambda: f"indexed {len(shards):,} of {len(files):,} files"):
         try:
             map_in_threads(index, numbers[first:] + numbers[:first], threads)
         except ValueError:
@@ -105,13 +109,13 @@ def _warn(shards: list[Shard]) -> None:
     for shard in shards:
         for text in shard.warnings:
             locations.setdefault(text, []).append(shard.file.location)
-    for text, (first, *others) in locations.items():
-        more = f" (like {len(others):,} more files)" if others else ""
-        warnings.warn(f"{first}{more} {text}", stacklevel=7)
+    for text, files in locations.items():
+        warnings.warn(f"{files[0]}{like_others(len(files))} {text}", stacklevel=7)
 
 
-def _common_schema(shards: list[Shard], format: Format) -> pa.Schema:
+def _common_schema(shards: list[Shard], format: IndexedFormat) -> pa.Schema:
     fields: dict[str, tuple[pa.Field, Shard]] = {}
+    # Equal schemas are one object, so only the first file with each needs merging.
     distinct = {id(shard.schema): shard for shard in reversed(shards)}
     examples = [shard for shard in shards if distinct[id(shard.schema)] is shard]
     for shard in examples:
@@ -119,7 +123,8 @@ def _common_schema(shards: list[Shard], format: Format) -> pa.Schema:
             if not format.options.wants(field.name):
                 continue
             known, first = fields.get(field.name, (None, shard))
-            if (common := field if known is None else format.common_field(known, field)) is None:
+            common = field if known is None else format.common_field(known, field)
+            if common is None:
                 raise ValueError(
                     f"The column {field.name!r} is {describe(known)} in {first.file.location} and "
                     f"{describe(field)} in {shard.file.location}. Leave it out with columns=, or "
@@ -136,4 +141,4 @@ def _common_schema(shards: list[Shard], format: Format) -> pa.Schema:
                     "name what you want with columns=, and what a file lacks is None."
                 )
             fields[name] = field.with_nullable(True), first
-    return format.settled(pa.schema(field for field, _ in fields.values()), shards)
+    return format.final_schema(pa.schema(field for field, _ in fields.values()), shards)

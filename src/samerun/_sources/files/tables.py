@@ -1,14 +1,16 @@
-"""Rows of formats that decode a block at a time.
+"""Formats that decode a block at a time.
 
-In the cache, a block's array columns are interleaved into rows, so that a shuffled batch costs one
+In the cache, a block's array columns are *packed* into rows, so that a shuffled batch costs one
 gather for each block instead of one for each block and column. The other columns follow as an Arrow
-batch, then the reasons for any bad rows as JSON, then that JSON's length.
+batch, and then a JSON trailer with the reasons for any bad rows.
 """
 
 from __future__ import annotations
 
 import json
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +19,17 @@ from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan
-from samerun._sources.files.columns import Dense, Gathered, to_dense, view_numbers
+from samerun._sources.files.columns import Dense, Gathered, as_indices, to_dense, view_numbers
 from samerun._sources.files.conform import conform, expanded_size
-from samerun._sources.files.format import BadRecordError, Block, Decoded, TableFormat
+from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest
+from samerun._sources.files.index import Block, OpenShard
+from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.schema import array_spec, common_field, observed_field, with_nulls
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import IndexedSource, group
+from samerun._sources.files.source import FileSource
 from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
-from samerun._storage.file import LocalFile
 from samerun._storage.threads import decoding_semaphore
+from samerun._storage.trailer import split_trailer, trailer
 
 _LAYOUT_VERSION = 1
 _PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
@@ -34,22 +38,50 @@ _GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 8192
 _EVERY_ROW = -1
 
 
+class Decoded(NamedTuple):
+    table: pa.Table | pa.RecordBatch
+    """Every row of the block. Columns are matched by name, and cast to the data set's types."""
+    bad: Mapping[int, str] = {}
+    """Why some rows, by their number in the block, are bad. They may hold anything, or nulls."""
+
+
+class TableFormat(IndexedFormat):
+    @classmethod
+    def open(cls, request: ReadRequest) -> FileSource:
+        format = cls(request.options)
+        return TableSource(Shards(request.files, format, request.cache), format)
+
+    @abstractmethod
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
+        """Decode at least those columns of `schema` that the file has.
+
+        It runs in several threads. If it raises `BadRecordError`, all the block's rows are bad.
+        """
+
+    def is_in_place(self, shards: Shards) -> bool:
+        """Return whether `decode` only points into a mapped file, so a cache would not help."""
+        return False
+
+
 class _Loaded(NamedTuple):
-    packed: NDArray[np.uint8] | None
-    rest: pa.RecordBatch | None
+    """A block in memory. `packed` or `rest` is None if it has no such columns, or is all bad."""
+
+    packed: Any
+    rest: pa.RecordBatch
     bad: Mapping[int, str]
 
 
 class TableSource(IndexedSource):
     def __init__(self, shards: Shards, format: TableFormat) -> None:
         super().__init__(shards)
-        self._format, self._blocks = format, self.blocks()
+        self._format = format
+        self._blocks = [(shard, block) for shard in shards.all for block in shard.blocks]
         self._boundaries = np.cumsum(
             [0] + [block.rows for _, block in self._blocks], dtype=np.int64
         )
         self._is_in_place = format.is_in_place(shards)
         specs = [None if self._is_in_place else array_spec(field) for field in self.schema]
-        # Each array column is field "v<place>" of a packed row, and its nulls are "g<place>".
+        # Array column number i is the field "v<i>" of a packed row, and its null flag is "g<i>".
         parts = [(f"v{i}", *spec) for i, spec in enumerate(specs) if spec]
         parts.sort(key=lambda part: -part[1].itemsize)
         nulls = [(f"g{i}", bool) for i, f in enumerate(self.schema) if specs[i] and f.nullable]
@@ -60,8 +92,8 @@ class TableSource(IndexedSource):
         # Each block that a gather touches costs the same, however few of its rows are taken.
         width = max(self._row.itemsize, sum(b.size for _, b in self._blocks) // self.length, 1)
         self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
-        how = format.name, format.version, format.index_options(), format.options.limits
-        self._how = key_of("block", _LAYOUT_VERSION, how, self.schema.serialize().to_pybytes())
+        columns = self.schema.serialize().to_pybytes()
+        self._layout_key = key_of("block", _LAYOUT_VERSION, format.key_parts(), columns)
 
     def over(self, shards: Shards) -> TableSource:
         return TableSource(shards, self._format)
@@ -74,11 +106,11 @@ class TableSource(IndexedSource):
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
         numbers, bounds, rows, positions = group(self._boundaries, ids)
-        blocks: list[_Loaded] = self.hold(numbers, self._load)
+        blocks = self.mapped(numbers, self._load)
         self._check_files(numbers)
-        wanted = [rows[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+        wanted = [rows[start:stop] for start, stop in pairwise(bounds)]
         if any(block.bad for block in blocks):
-            self._check(numbers, blocks, wanted)
+            self._check_rows(numbers, blocks, wanted)
         columns: dict[str, Gathered] = {}
         if self._packed:
             columns |= self._gather_packed(blocks, wanted, bounds, positions)
@@ -89,39 +121,39 @@ class TableSource(IndexedSource):
     def views_of_first_column(
         self, ids: Ids, view: Callable[[pa.Array], tuple[Any, ...]]
     ) -> tuple[list[Any], list[int], Ids, Ids | None] | None:
-        """Return `group`'s answer with a view of each block's first list column for its number.
+        """Return what `group` does, but in place of each block's number, `view` of its list column.
 
-        Views are kept with their blocks. If one is empty, or a block is damaged, this gives None.
+        Views are kept as long as their blocks. If a view is empty or a block has bad rows, the
+        result is None.
         """
 
-        def load(key: tuple[object, int]) -> tuple[Any, CacheEntry | None]:
+        def load(key: tuple[object, int]) -> tuple[tuple[object, ...], CacheEntry | None]:
             (_, table, bad), entry = self._load(key[1])
             return () if table is None or bad else view(table.column(0)), entry
 
         numbers, bounds, rows, positions = group(self._boundaries, ids)
         self.open_maps.start_batch()
-        views = self.hold([(view, number) for number in numbers], load)
+        views = self.mapped([(view, number) for number in numbers], load)
         self._check_files(numbers)
         return (views, bounds, rows, positions) if all(views) else None
 
     def _check_files(self, numbers: list[int]) -> None:
         if self._is_in_place:
-            for file in {id(f): f for f in (self._blocks[n][0].file for n in numbers)}.values():
-                assert isinstance(file, LocalFile)
-                file.check()
+            for shard in {id(s): s for s in (self._blocks[n][0] for n in numbers)}.values():
+                shard.check_map()
 
-    def _check(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
-        reasons = {
-            int(self._boundaries[number]) + row: reason
-            for number, block, rows in zip(numbers, blocks, wanted, strict=True)
-            for row in (rows.tolist() if block.bad else ())
-            if (reason := block.bad.get(row) or block.bad.get(_EVERY_ROW))
-        }
+    def _check_rows(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
+        reasons = {}
+        for number, block, rows in zip(numbers, blocks, wanted, strict=True):
+            if block.bad:
+                for row in rows.tolist():
+                    if reason := block.bad.get(row) or block.bad.get(_EVERY_ROW):
+                        reasons[int(self._boundaries[number]) + row] = reason
         if reasons:
             raise self.undecodable(reasons)
 
     def _gather_packed(
-        self, blocks: list[Any], wanted: list[Ids], bounds: list[int], positions: Ids | None
+        self, blocks: list[_Loaded], wanted: list[Ids], bounds: list[int], positions: Ids | None
     ) -> dict[str, Dense]:
         packed = np.empty((bounds[-1], self._row.itemsize), np.uint8)
         for block, rows, start, stop in zip(blocks, wanted, bounds, bounds[1:], strict=False):
@@ -136,17 +168,17 @@ class TableSource(IndexedSource):
         return np.ndarray(len(packed), self._row, packed)
 
     def _gather_rest(
-        self, blocks: list[Any], wanted: list[Ids], positions: Ids | None
+        self, blocks: list[_Loaded], wanted: list[Ids], positions: Ids | None
     ) -> dict[str, pa.Array]:
         parts = []
         for block, rows in zip(blocks, wanted, strict=True):
             if len(rows) > 8:
-                parts.append(block.rest.take(_indices(rows)))
+                parts.append(block.rest.take(as_indices(rows)))
             else:
                 parts += [block.rest.slice(row, 1) for row in rows.tolist()]
         table = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
         if positions is not None:
-            table = table.take(_indices(positions))
+            table = table.take(as_indices(positions))
         arrays = conform(table, self._rest, "a file") if self._is_in_place else table.columns
         return dict(zip(self._rest.names, arrays, strict=True))
 
@@ -159,7 +191,7 @@ class TableSource(IndexedSource):
             return self._size_of(self._blocks[number][1])
 
     def _size_of(self, block: Block) -> int:
-        return max(block.rows * self._row.itemsize, block.size * bool(len(self._rest)), 1)
+        return max(block.rows * self._row.itemsize, block.size if len(self._rest) else 0, 1)
 
     def _load(self, number: int) -> tuple[_Loaded, CacheEntry | None]:
         try:
@@ -167,29 +199,27 @@ class TableSource(IndexedSource):
                 return _Loaded(None, *self._decode(number)), None
             entry, rows = self._entry(number), self._blocks[number][1].rows
         except BadRecordError as error:
-            # The cache keeps no such outcome: some codecs call a lack of memory damage.
+            # This outcome is not cached: some codecs report a lack of memory as damage.
             return _Loaded(None, None, {_EVERY_ROW: str(error)}), None
-        data = entry.data
-        end = len(data) - 8 - int.from_bytes(data[-8:], "little")
-        bad = {int(row): reason for row, reason in json.loads(data[end:-8].tobytes()).items()}
+        data, reasons = split_trailer(entry.data)
+        bad = {int(row): reason for row, reason in json.loads(reasons.tobytes()).items()}
         size = rows * self._row.itemsize
         packed = np.frombuffer(data, np.uint8, size).reshape(rows, self._row.itemsize)
         rest = None
         if len(self._rest):
-            message = pa.py_buffer(data[size + -size % _ALIGNMENT : end])
+            message = pa.py_buffer(data[size + -size % _ALIGNMENT :])
             rest = pa.ipc.read_record_batch(message, self._rest_stored)
         return _Loaded(packed, rest, bad), entry
 
     def _entry(self, number: int) -> CacheEntry:
         shard, block = self._blocks[number]
-        key = key_of("block", self._how, shard.file.key, block)
-        what = f"a block of {shard.file.location}"
+        key = key_of("block", self._layout_key, shard.file.key, block)
 
         def build(write: Write) -> None:
             with decoding_semaphore(self.shards.is_local):
                 self._build(number, write)
 
-        return self.shards.cache.get(key, build, what)
+        return self.shards.cache.get(key, build, f"a block of {shard.file.location}")
 
     def _decode(self, number: int) -> Decoded:
         shard, block = self._blocks[number]
@@ -210,8 +240,7 @@ class TableSource(IndexedSource):
         if len(self._rest):
             rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
             write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
-        text = json.dumps(dict(bad)).encode()
-        write(text + len(text).to_bytes(8, "little"))
+        write(trailer(json.dumps(dict(bad)).encode()))
 
     def _check_nulls(self, arrays: list[pa.Array], bad: Mapping[int, str], where: str) -> None:
         for array, field in zip(arrays, self.schema, strict=True):
@@ -226,6 +255,8 @@ class TableSource(IndexedSource):
 
     def _write_packed(self, arrays: list[pa.Array], rows: int, write: Write) -> None:
         width = self._row.itemsize
+        if not width:
+            return
         at_a_time = max(_PACKED_AT_A_TIME // max(width, 1), min(len(self._packed), 1024), 1)
         views = {
             i: view_numbers(arrays[i], field)
@@ -233,7 +264,7 @@ class TableSource(IndexedSource):
             if not arrays[i].null_count
         }
         buffer = np.zeros((min(at_a_time, rows), width), np.uint8)
-        for start in range(0, rows if width else 0, at_a_time):
+        for start in range(0, rows, at_a_time):
             packed = buffer[: min(at_a_time, rows - start)]
             table = self._as_rows(packed)
             for i, field in self._packed:
@@ -245,9 +276,3 @@ class TableSource(IndexedSource):
                     table[f"g{i}"] = False if nulls is None else nulls
             write(packed)
         write(bytes(-(rows * width) % _ALIGNMENT))
-
-
-def _indices(rows: Ids) -> pa.Array:
-    # Not pyarrow.array(), which imports pandas.
-    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])

@@ -24,14 +24,14 @@ class DatasetCard:
         self.text = re.sub(r"\r\n?", "\n", text)
 
     def splits(self, names: Sequence[str]) -> dict[str, list[int]]:
-        """Return each split that it declares, and the places of its files in `names`."""
+        """Return each split that the card declares, and the indices of its files in `names`."""
         front = _FRONT_MATTER.match(self.text)
         if not front or "data_files" not in front[1]:
             return {}
         import yaml
 
         try:
-            # This loader makes nothing but lists, dicts and text, so a split may be called "no".
+            # BaseLoader makes only lists, dicts and strings, so a split may be called "no".
             config = self._default_config(yaml.load(front[1], yaml.BaseLoader).get("configs"))
             patterns = _patterns(config)
         except (yaml.YAMLError, AttributeError, LookupError, TypeError, RecursionError) as error:
@@ -63,18 +63,16 @@ def _patterns(config: Any) -> dict[str, list[list[str]]]:
     if isinstance(entries, dict):
         entries = [{"split": split, "path": path} for split, path in entries.items()]
     patterns: dict[str, list[list[str]]] = {}
-    for entry in _listed(entries):
-        # Files that are given without a split are the training split.
-        split, paths = (
-            ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-        )
-        patterns.setdefault(split, []).extend(
-            posixpath.normpath(posixpath.join(folder, path)).split("/") for path in _listed(paths)
-        )
+    for entry in _as_list(entries):
+        if isinstance(entry, str):  # Files that are given without a split are for training.
+            entry = {"split": "train", "path": entry}
+        globs = patterns.setdefault(entry["split"], [])
+        for path in _as_list(entry["path"]):
+            globs.append(posixpath.normpath(posixpath.join(folder, path)).split("/"))
     return patterns
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: str | list[Any]) -> list[Any]:
     return [value] if isinstance(value, str) else value
 
 

@@ -1,4 +1,4 @@
-"""The files that data tools write beside the data, told by their names."""
+"""Recognising, by their names, the files that data tools write beside the data."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LIKELY = re.compile(
 )
 _MOST_LIKELY = 32  # More of them are a corpus of such files.
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_SHARD = re.compile(r"(.*\d)(?:\.tar|\.tfrecord|(\.parquet)|(_stats\.json))")
+_IMG2DATASET = re.compile(r"(.*\d)(?:\.tar|\.tfrecord|(\.parquet)|(_stats\.json))")
 _NUMBERED = re.compile(r"-\d{5}-of-\d{5}")
 
 
@@ -48,13 +48,13 @@ def is_numbered_shard(file: File) -> bool:
 def likely_companions(files: list[File]) -> list[File]:
     """Return loading scripts, descriptions, and what img2dataset writes beside each shard."""
     likely = [file for file in files if _LIKELY.fullmatch(base_name(file))]
+    if len(likely) > _MOST_LIKELY:
+        likely = []
     shards = (f for f in files if f.location.endswith((".tar", ".tfrecord", ".parquet", ".json")))
-    matches = [(file, match) for file in shards if (match := _SHARD.fullmatch(file.location))]
-    archives = {match[1] for _, match in matches if not (match[2] or match[3])}
-    tables = {match[1] for _, match in matches if match[2]}
-    beside = [
-        file
-        for file, match in matches
-        if ((match[2] or match[3]) and match[1] in archives) or (match[3] and match[1] in tables)
-    ]
-    return likely * (len(likely) <= _MOST_LIKELY) + beside
+    found = [(f, m[1], m[2], m[3]) for f in shards if (m := _IMG2DATASET.fullmatch(f.location))]
+    archives = {stem for _, stem, is_table, is_stats in found if not (is_table or is_stats)}
+    tables = {stem for _, stem, is_table, _ in found if is_table}
+    for file, stem, is_table, is_stats in found:
+        if ((is_table or is_stats) and stem in archives) or (is_stats and stem in tables):
+            likely.append(file)
+    return likely

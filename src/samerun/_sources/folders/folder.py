@@ -19,7 +19,7 @@ from samerun._sources.folders.splits import (
     word_in,
 )
 from samerun._storage.file import File
-from samerun._storage.listing import Listing, common_folder
+from samerun._storage.listing import common_folder
 
 
 class DataFolder:
@@ -42,9 +42,9 @@ class DataFolder:
         return {split: [files[i] for i in own] for split, own in positions.items()}
 
     def mixed_splits(self, locations: set[str], *, are_samples: bool) -> list[str]:
-        """Return the splits of its files among these, if there are several."""
+        """Return the splits of the files at these locations, if there are several."""
         files = [file for file in self.files if file.location in locations]
-        with contextlib.suppress(ValueError, OSError):  # Then the names may still tell.
+        with contextlib.suppress(ValueError, OSError):  # With a bad card, the names still count.
             if len(splits := [split for split, own in self.declared(files).items() if own]) > 1:
                 return sorted(splits)
         return mixed_splits(self._names(files), are_samples=are_samples)
@@ -55,9 +55,9 @@ class DataFolder:
         splits = self.declared(files)
         if len(splits) < 2:  # A card's one glob may well take in several splits.
             within = next(iter(splits.values()), files)
-            told = splits_by_name(self._names(within))
-            if len(told) > 1 or not splits:
-                splits = {name: [within[i] for i in own] for name, own in told.items()}
+            by_name = splits_by_name(self._names(within))
+            if len(by_name) > 1 or not splits:
+                splits = {name: [within[i] for i in own] for name, own in by_name.items()}
                 if meant := meant_by(split, splits):
                     self._warn_of_held_out(split, splits[meant])
                     self._warn_of_other_words(meant, within)
@@ -102,10 +102,6 @@ class DataFolder:
         return [file.location[len(self.root) :] for file in files]
 
 
-def folders_of(listings: list[Listing], named: set[str]) -> list[DataFolder]:
-    return [DataFolder(root, files) for root, files in listings if root not in named]
-
-
 def take_split(
     split: str, folders: list[DataFolder], files: list[File], named: set[str]
 ) -> list[File]:
@@ -117,11 +113,13 @@ def take_split(
 
 
 def own_folder(split: str, files: list[File]) -> str:
-    """Return the split's own folder, which holds its classes, as the start of the files' names."""
+    """Return the prefix of the files' names that is the split's folder, above its class folders."""
     parts = common_folder([file.name.rpartition("/")[0] for file in files]).split("/")[:-1]
     pairs = list(zip(parts, accumulate(f"{part}/" for part in parts), strict=True))
-    exact = [path for part, path in pairs if part.lower() in (split.lower(), word_in(part) or None)]
-    return next(iter(exact or [path for part, path in pairs if word_in(part)]), "")
+    for part, path in pairs:
+        if part and part.lower() in (split.lower(), word_in(part)):
+            return path
+    return next((path for part, path in pairs if word_in(part)), "")
 
 
 def refuse_saved_splits(files: list[File], named: set[str]) -> None:

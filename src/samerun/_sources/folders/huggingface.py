@@ -18,8 +18,8 @@ _CACHED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _MOST_STATE_BYTES = 16 << 20
 
 
-def without_strays(files: list[File], named: set[str]) -> list[File]:
-    """Return the data. A stray file is kept if it is `named`, or if its folder gives no other."""
+def without_stale_files(files: list[File], named: set[str]) -> list[File]:
+    """Return the data. A stale file is kept if the user named it, or if it is all there is."""
     paths = [file.location.rpartition("/") for file in files]
     folders: dict[str, set[str]] = {}
     for folder, _, name in paths:

@@ -1,7 +1,8 @@
-"""The splits (train, validation, test) that the names of files and folders tell.
+"""Inferring splits (train, validation, test) from the names of files and folders.
 
 The patterns are those of Hugging Face, TFDS and TFX. Names are relative to the folder that the user
-gave, so a folder above it that happens to be called "test" tells nothing.
+gave, so a folder above it that happens to be called "test" has no effect. Each name gives at most
+one `_SplitHint`, and plain hints win over words inside longer names.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _SPELLINGS = {
 }
 _WORDS = "|".join(chain(*_SPELLINGS.values(), ["trainval", "devtest", "testa", "testb"]))
 _WORD = re.compile(rf"(?<![a-z])(?:{_WORDS})(?=(?:set|data)?(?![a-z]))")
-# mnistTrain.csv, and trainA/
+# The word boundaries in mnistTrain.csv and trainA/
 _HUMP = re.compile(r"(?<=[a-z])(?=Train|Val|Test|Dev|Eval)|(?:(?<=train)|(?<=test))(?=[A-Z])")
 _FOLDER = re.compile(rf"(?:split[-_])?({_WORDS})|split=(.+)")
 _FILE = re.compile(rf"(?:{_WORDS})(?:[-_.]?\d+)*(?:\..*)?")
@@ -33,27 +34,27 @@ _UNNAMED = "(unnamed)"
 class _SplitHint(NamedTuple):
     split: str
     is_plain: bool
-    """Whether the name is nothing but the split's or has a twin, unlike "the_train_robbery.txt"."""
+    """Whether the name is just the split's, or has a twin. Not so "the_train_robbery.txt"."""
 
 
 def splits_by_name(names: Sequence[str]) -> dict[str, list[int]]:
-    """Return each split, and the places of its files in `names`.
+    """Return each split, and the indices of its files in `names`.
 
     >>> splits_by_name(["en/train-0.csv", "en/dev.csv", "notes.csv", "val2017/a.csv"])
     {'train': [0], 'dev': [1], 'val': [3]}
     """
     splits: dict[str, list[int]] = {}
-    for i, told in enumerate(_hints(names)):
-        if told:
-            splits.setdefault(told.split, []).append(i)
+    for i, hint in enumerate(_hints(names)):
+        if hint:
+            splits.setdefault(hint.split, []).append(i)
     return splits
 
 
 def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str]:
-    """Return the splits if the names clearly tell several, and else nothing.
+    """Return the splits if the names clearly show several, and else nothing.
 
     Where the files `are_samples`, as images are, a class or a photo may well be called "train". So
-    nearly all of them must tell a split.
+    nearly all of them must name a split.
 
     >>> mixed_splits(["test.csv", "train.csv"]), mixed_splits(["en_train.csv", "de_train.csv"])
     (['test', 'train'], [])
@@ -61,17 +62,17 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
     ['test', '(unnamed)']
     """
     if not _WORD.search(_lower("\n".join(names))):
-        return []  # Most folders, and at a fraction of the cost.
+        return []  # This spares most folders the slow work below.
     by_name = _hints(names)
-    told = [each for each in by_name if each]
-    splits = sorted({each.split for each in told})
+    hints = [hint for hint in by_name if hint]
+    splits = sorted({hint.split for hint in hints})
     if not are_samples and _are_held_out_of_the_rest(dict(zip(names, by_name, strict=True))):
         return [*splits, _UNNAMED]
     if are_samples:
-        is_clear = len(told) >= 0.9 * len(names)
+        is_clear = len(hints) >= 0.9 * len(names)
     else:
-        plain = _plain_splits(told)
-        is_clear = 2 * len(told) > len(names) or len(plain) > 1 or bool(plain - {"train"})
+        plain = _plain_splits(hints)
+        is_clear = 2 * len(hints) > len(names) or len(plain) > 1 or bool(plain - {"train"})
     is_mixed = len({word_in(split) or split for split in splits}) > 1 and any(map(word_in, splits))
     return splits if is_clear and is_mixed else []
 
@@ -82,16 +83,19 @@ def split_to_suggest(splits: list[str]) -> str | None:
     return next((split for split in splits if "train" in split), other)
 
 
-def _are_held_out_of_the_rest(told: dict[str, _SplitHint | None]) -> bool:
-    """As is val/ beside data/, or corpus_test.txt beside corpus.txt. Not so repo/test/."""
-    skip = len(_common_folder(list(told)))
-    rest = {_lower(name) for name, each in told.items() if not each}
-    if not rest or any(each and "train" in each.split for each in told.values()):
+def _are_held_out_of_the_rest(hints: dict[str, _SplitHint | None]) -> bool:
+    """Return whether files without a split are the training data, and the others are held out.
+
+    That is so for data/ beside val/, or corpus.txt beside corpus_test.txt, but not for repo/test/.
+    """
+    skip = len(_common_folder(list(hints)))
+    rest = {_lower(name) for name, hint in hints.items() if not hint}
+    if not rest or any(hint and "train" in hint.split for hint in hints.values()):
         return False
     return any(
-        each.is_plain or re.sub(rf"[-_.]{each.split}|{each.split}[-_.]", "", _lower(name)) in rest
-        for name, each in told.items()
-        if each and word_in(name[skip:].partition("/")[0]) == each.split
+        hint.is_plain or re.sub(rf"[-_.]{hint.split}|{hint.split}[-_.]", "", _lower(name)) in rest
+        for name, hint in hints.items()
+        if hint and word_in(name[skip:].partition("/")[0]) == hint.split
     )
 
 
@@ -101,13 +105,13 @@ def spelled_otherwise(split: str, names: Sequence[str]) -> str | None:
     >>> spelled_otherwise("val", ["a/val.csv", "a/dev.csv", "b/dev.csv", "dev/c.csv"])
     'b/dev.csv'
     """
-    told = splits_by_name(names)
+    splits = splits_by_name(names)
     start = len(_common_folder(names))
     folders = [_WORD.split(_lower(name[start:]))[0].rpartition("/")[0] for name in names]
-    have_it = {folders[i] for i in told.get(split, ())}
+    have_it = {"", *(folders[i] for i in splits.get(split, ()))}
     words = next((words for words in _SPELLINGS.values() if split in words), ())
-    positions = (i for word in words for i in told.get(word, ()))
-    return next((names[i] for i in positions if folders[i] not in {"", *have_it}), None)
+    indices = (i for word in words for i in splits.get(word, ()))
+    return next((names[i] for i in indices if folders[i] not in have_it), None)
 
 
 def held_out_among(names: Sequence[str]) -> str | None:
@@ -116,7 +120,8 @@ def held_out_among(names: Sequence[str]) -> str | None:
     >>> held_out_among(["sft_train/a.csv", "my_eval/gsm8k/train.csv"])
     'my_eval/'
     """
-    skip = len(common := _common_folder(names))
+    common = _common_folder(names)
+    skip = len(common)
     if "train" in word_in(common):
         return None  # Those below it are classes or topics.
     folders = {name[skip:].partition("/")[0] for name in names if "/" in name[skip:]}
@@ -153,99 +158,101 @@ def _common_folder(names: Sequence[str]) -> str:
 
 def _hints(names: Sequence[str]) -> list[_SplitHint | None]:
     skip = len(_common_folder(names))
-    told = _hint_each([name[skip:] for name in names])
-    # A folder that holds them all is their split, unless what is below it plainly tells several.
-    if skip and len(_plain_splits(told)) < 2:
-        told = _hint_each(names)
-    return _with_bare_shards(_without_shared_words(told), [name[skip:] for name in names])
+    hints = _hint_each([name[skip:] for name in names])
+    # A folder that holds all files names their split, unless plain hints below it show several.
+    if skip and len(_plain_splits(hints)) < 2:
+        hints = _hint_each(names)
+    return _with_bare_shards(_without_shared_words(hints), [name[skip:] for name in names])
 
 
-def _without_shared_words(told: list[_SplitHint | None]) -> list[_SplitHint | None]:
-    """In sem_eval_train.csv beside sem_eval_test.csv, "eval" tells nothing."""
-    splits = {each.split for each in told if each}
+def _without_shared_words(hints: list[_SplitHint | None]) -> list[_SplitHint | None]:
+    """Drop words that all splits share, as "eval" in sem_eval_train.csv and sem_eval_test.csv."""
+    splits = {hint.split for hint in hints if hint}
     words = {split: set(word.split("_")) for split in splits if "_" in (word := word_in(split))}
     shared = set.intersection(*words.values()) if len(words) > 1 else set()
     own = {split: "_".join(words[split] - shared) for split in words}
     if not shared or not all(word and "_" not in word for word in own.values()):
-        return told
-    return [each and each._replace(split=own.get(each.split, each.split)) for each in told]
+        return hints
+    return [hint and hint._replace(split=own.get(hint.split, hint.split)) for hint in hints]
 
 
-def _with_bare_shards(told: list[_SplitHint | None], names: list[str]) -> list[_SplitHint | None]:
+def _with_bare_shards(hints: list[_SplitHint | None], names: list[str]) -> list[_SplitHint | None]:
     """Numbered files beside nothing but val.jsonl or test/ are the training split."""
-    rest = [name for name, each in zip(names, told, strict=True) if not each]
+    rest = [name for name, hint in zip(names, hints, strict=True) if not hint]
     is_series = len(rest) > 1 and len({re.sub(r"\d+", "0", name) for name in rest}) == 1
-    splits = {each for each in told if each}
-    if is_series and splits and all(t.is_plain and "train" not in t.split for t in splits):
-        return [each or _SplitHint("train", True) for each in told] if "/" not in rest[0] else told
-    return told
+    splits = {hint for hint in hints if hint}
+    are_held_out = splits and all(hint.is_plain and "train" not in hint.split for hint in splits)
+    if is_series and are_held_out and "/" not in rest[0]:
+        return [hint or _SplitHint("train", True) for hint in hints]
+    return hints
 
 
-def _plain_splits(told: Iterable[_SplitHint | None]) -> set[str]:
-    return {each.split for each in told if each and each.is_plain}
+def _plain_splits(hints: Iterable[_SplitHint | None]) -> set[str]:
+    return {hint.split for hint in hints if hint and hint.is_plain}
 
 
 def _hint_each(names: Sequence[str]) -> list[_SplitHint | None]:
+    """Return each name's hint: that of its folder, or that of the file's own name."""
     folders: dict[str, dict[int, str]] = {}
     for i, name in enumerate(names):
         folder, _, base = _lower(name).rpartition("/")
         folders.setdefault(folder, {})[i] = base
     by_siblings = _sibling_hints(folders)
-    told: list[_SplitHint | None] = [None] * len(names)
+    hints: list[_SplitHint | None] = [None] * len(names)
     for folder, bases in folders.items():
         above = by_siblings.get(folder) or _folder_hint(folder)
         own = _file_hints(bases.values())
-        decides = above and (above.is_plain or folder in by_siblings)
-        # But not against train.jsonl and val.jsonl side by side, unless it is plainly held out.
-        plain = [each for each in own if each and each.is_plain]
+        folder_wins = above and (above.is_plain or folder in by_siblings)
+        # But train.jsonl beside val.jsonl wins over the folder, unless that is plainly held out.
+        plain = [hint for hint in own if hint and hint.is_plain]
         holds_several = len(_plain_splits(plain)) > 1
         if above and above.is_plain:
             holds_several &= "train" in above.split and 2 * len(plain) > len(own)
-        for i, each in zip(bases, own, strict=True):
-            counts = each and (not decides or (holds_several and each.is_plain))
-            told[i] = each if counts else above
-    return told
+        for i, hint in zip(bases, own, strict=True):
+            file_wins = hint and (not folder_wins or (holds_several and hint.is_plain))
+            hints[i] = hint if file_wins else above
+    return hints
 
 
 def _file_hints(bases: Collection[str]) -> list[_SplitHint | None]:
-    """Tell the files of one folder by their own names."""
+    """Return the hints that the files of one folder give by their own names."""
     shards, twins = list(map(_shard_split, bases)), _twins(bases)
     has_several_series = len(set(filter(None, shards))) > 1
-    told: list[_SplitHint | None] = []
+    hints: list[_SplitHint | None] = []
     for base, shard in zip(bases, shards, strict=True):
         if shard and (has_several_series or word_in(shard)):
-            told.append(_SplitHint(shard, True))
+            hints.append(_SplitHint(shard, True))
         elif word := word_in(base):
-            told.append(_SplitHint(word, base in twins or bool(_FILE.fullmatch(base))))
+            hints.append(_SplitHint(word, base in twins or bool(_FILE.fullmatch(base))))
         else:
-            told.append(None)
-    return told
+            hints.append(None)
+    return hints
 
 
 def _sibling_hints(folders: Iterable[str]) -> dict[str, _SplitHint]:
     """Give each folder the split of the outermost one above it that lies beside another split.
 
-    Words further down, as in cifar_test/train/ or val2017/steam_train.png, then tell nothing. But
+    Words further down, as in cifar_test/train/ or val2017/steam_train.png, are then ignored. But
     plain names go first: in unit_test/train/ beside web_dev/, the inner one counts.
     """
-    steps = {
-        folder: [("/".join(parts[:at]), part) for at, part in enumerate(parts)]
-        for folder in folders
-        for parts in [folder.split("/")]
-    }
+    steps = {}  # for each folder, the (parent, name) of each folder on the way to it
+    for folder in folders:
+        parts = folder.split("/")
+        steps[folder] = [("/".join(parts[:at]), part) for at, part in enumerate(parts)]
     children: dict[str, dict[str, _SplitHint]] = {}
     for parent, part in {step for own in steps.values() for step in own}:
-        if told := _folder_hint(part):
-            children.setdefault(parent, {})[part] = told
+        if hint := _folder_hint(part):
+            children.setdefault(parent, {})[part] = hint
     beside_others: dict[tuple[str, str], _SplitHint] = {}
-    for parent, parts in children.items():
-        if len({told.split for told in parts.values()}) > 1:
-            twins, is_in_split = _twins(parts), bool(_plain_splits([_folder_hint(parent)]))
-            for part, told in parts.items():
-                if (is_plain := told.is_plain or part in twins) or not is_in_split:
-                    beside_others[parent, part] = _SplitHint(told.split, is_plain)
+    for parent, siblings in children.items():
+        if len({hint.split for hint in siblings.values()}) > 1:
+            twins, is_in_split = _twins(siblings), bool(_plain_splits([_folder_hint(parent)]))
+            for part, hint in siblings.items():
+                is_plain = hint.is_plain or part in twins
+                if is_plain or not is_in_split:
+                    beside_others[parent, part] = _SplitHint(hint.split, is_plain)
     return {
-        folder: max(above, key=lambda told: told.is_plain)
+        folder: max(above, key=lambda hint: hint.is_plain)
         for folder, own in steps.items()
         if (above := [beside_others[step] for step in own if step in beside_others])
     }
@@ -267,12 +274,13 @@ def _twins(names: Iterable[str]) -> set[str]:
 
 def _shard_split(base: str) -> str | None:
     match = _SHARD.match(base) if "-of-" in base else None
-    return match and (match[1] or match[2])
+    return (match[1] or match[2]) if match else None
 
 
 @functools.lru_cache(maxsize=64)
 def _folder_hint(folder: str) -> _SplitHint | None:
     parts = folder.split("/")
-    for match in filter(None, map(_FOLDER.fullmatch, parts)):
-        return _SplitHint(match[1] or match[2], True)
+    for part in parts:
+        if match := _FOLDER.fullmatch(part):
+            return _SplitHint(match[1] or match[2], True)
     return next((_SplitHint(word, False) for word in map(word_in, parts) if word), None)

@@ -1,4 +1,4 @@
-"""Where the lines of UTF-8 text lie, found a chunk at a time however long they are."""
+"""Finding the lines of UTF-8 text, a chunk at a time however long they are."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Spans(NamedTuple):
 
     chunk: bytes
     base: int
-    """Where the chunk lies in the content, as `starts` and `stops` do."""
+    """The chunk's offset in the content. `starts` and `stops` are offsets in the content too."""
     starts: Positions
     stops: Positions
 
@@ -38,7 +38,7 @@ def find_lines(content: Content, start: int) -> Iterator[Spans]:
     has_cr_lines, size = _has_cr_lines(content, start), chunk_bytes(content)
     line_start, before = start, 0
     for base in range(start, content.size, size):
-        chunk = content.read(base, base + size + 1)  # The byte more tells CR from CRLF.
+        chunk = content.read(base, base + size + 1)  # One more byte tells CR from CRLF.
         data = np.frombuffer(chunk, np.uint8)
         is_end = data == _LF
         if has_cr_lines:
@@ -55,12 +55,12 @@ def find_lines(content: Content, start: int) -> Iterator[Spans]:
 
 
 def check_index(file: Indexing, rows: int, limits: Limits) -> None:
-    """Count offsets as expansion: those of empty lines take 16 times the room of the text."""
+    """Count the index against the expansion limit: an empty line takes 16 times its size there."""
     limits.check_expanded(file.location, file.content.file.size, 16 * rows)
 
 
 def _has_cr_lines(content: Content, start: int) -> bool:
-    """Among LFs, a stray CR is part of its line: as a row of its own it would move all later."""
+    """Return whether a lone CR ends a line. Among LFs it must not shift all later rows."""
     for chunk in content.chunks(start, _STYLE_BYTES):
         if _CR in chunk:
             return chunk.count(b"\r") - chunk.count(b"\r\n") > chunk.count(b"\n")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pyarrow as pa
 
+from samerun._samples.types import Sample
 from samerun._sources.files.encodings import NOT_UTF8, head_text, prepare_text
-from samerun._sources.files.format import BadRecordError, Index, RecordFormat
-from samerun._sources.files.index import Indexing
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.index import Index, Indexing
+from samerun._sources.files.records import RecordFormat
 from samerun._sources.formats.lines import check_index, find_lines
 
 
@@ -27,9 +27,9 @@ class Text(RecordFormat):
             rows += len(lines.starts)
             check_index(file, rows, self.options.limits)
             file.add_records(lines.starts, lines.stops)
-        return Index(pa.schema([pa.field("text", pa.large_string(), False)]), file.record_blocks())
+        return Index(pa.schema([pa.field("text", pa.large_string(), False)]), file.record_blocks)
 
-    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
         try:
             return {"text": [str(record, "utf-8") for record in records]}
         except UnicodeDecodeError:

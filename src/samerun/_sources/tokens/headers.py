@@ -1,4 +1,8 @@
-"""What a token file's header, or a file beside it, says that it holds."""
+"""Other tools' records of a token file's dtype and header, in the file itself or beside it.
+
+The tools are llm.c, litgpt, Megatron, fairseq, datatrove and nanoGPT. A `TokenClaim` is what one of
+them states; `doubt_about` only weighs hints, for a warning.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 HEAD_BYTES = 4096
 
@@ -24,17 +29,17 @@ _LITGPT = struct.Struct("<7sQBQ")  # "LITPKDS", version, type, count
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _TYPE_CODE_AT = {b"MMIDIDX\0": 17, b"TNTIDX\0\0": 16}
 _DATATROVE = re.compile(rb"[^\n]*\|([1248])\r?\n")  # the tokenizer, and the bytes of a token
-_FOLDER_NOTES = ("meta.pkl", "meta.json", "metadata.json")
-_MOST_NOTE_BYTES = 16 << 20
+_FOLDER_METADATA = ("meta.pkl", "meta.json", "metadata.json")
+_MOST_METADATA_BYTES = 16 << 20
 
 
 class TokenClaim(NamedTuple):
     by: str
-    """Who says so, for messages."""
+    """What makes the claim, for messages."""
     dtype: np.dtype[Any] | None
     header: int = 0
     flaw: str | None = None
-    """How the file contradicts it."""
+    """Why the file cannot be tokens as claimed, if it cannot."""
 
 
 def claim_for(path: Path, head: bytes, size: int) -> TokenClaim | None:
@@ -45,8 +50,8 @@ def claim_for(path: Path, head: bytes, size: int) -> TokenClaim | None:
 
 def is_companion(path: Path) -> bool:
     """Return whether a file describes the token files beside it."""
-    if path.name in _FOLDER_NOTES:
-        return bool(_note(path))
+    if path.name in _FOLDER_METADATA:
+        return bool(_metadata(path))
     if path.suffix == ".idx":
         return _start(path, 8) in _TYPE_CODE_AT
     return path.name.endswith((".ds.index", ".ds.loss", ".ds.metadata"))
@@ -55,28 +60,29 @@ def is_companion(path: Path) -> bool:
 def doubt_about(path: Path, first: bytes, dtype: np.dtype[Any]) -> str | None:
     """Say why a file whose tokens start with the bytes `first` may not hold `dtype`."""
     tokens = np.frombuffer(first, dtype, len(first) // dtype.itemsize)
-    for name in (f"{path.name}.json", f"{path.stem}.json", *_FOLDER_NOTES):
-        note = _note(path.with_name(name))
-        said, vocabulary = note.get("dtype"), note.get("vocab_size")
-        bits = re.search(r"int(8|16|32|64)\b", str(said))
+    for name in (f"{path.name}.json", f"{path.stem}.json", *_FOLDER_METADATA):
+        metadata = _metadata(path.with_name(name))
+        stated, vocabulary = metadata.get("dtype"), metadata.get("vocab_size")
+        bits = re.search(r"int(8|16|32|64)\b", str(stated))
         if bits and int(bits[1]) != 8 * dtype.itemsize:
-            return f"{name} beside it says {said}"
+            return f"{name} beside it says {stated}"
         if isinstance(vocabulary, int) and not bits:
             if vocabulary > 256**dtype.itemsize:
                 return f"{name} beside it gives a vocabulary of {vocabulary:,}, too many for that"
             # A few may be special tokens, which some tokenizers do not count.
             if 2 * np.count_nonzero(tokens >= vocabulary) > len(tokens):
                 return f"most of its tokens are past the vocabulary of {vocabulary:,} in {name}"
-    # The upper halves of wider tokens are all but zero.
+    # If the tokens are twice as wide, every second value is an upper half, and so nearly zero.
     low, high = tokens[::2], tokens[1::2]
     if dtype.itemsize > 1 and len(set(low.tolist())) >= 32 and set(high.tolist()) <= {0, 1, 2, 3}:
         return "every second token is next to 0, as when the tokens are twice as wide"
     return _doubt_of_pairs(tokens) if dtype.itemsize > 2 else None
 
 
-def _doubt_of_pairs(tokens: np.ndarray[Any, Any]) -> str | None:
-    """Ids that truly reach far into their upper half also take every value in the lower one."""
-    high, low = np.divmod(tokens, limit := 16**tokens.itemsize)
+def _doubt_of_pairs(tokens: NDArray[np.integer]) -> str | None:
+    """Detect pairs of narrow tokens: real ids this large would take every lower half too."""
+    limit = 16**tokens.itemsize
+    high, low = np.divmod(tokens, limit)
     if len(tokens) >= 128 and len(set(high.tolist())) >= 32 and low.max() < 0.85 * limit:
         return f"its ids reach {tokens.max():,}, as when the tokens are half as wide"
     return None
@@ -116,7 +122,10 @@ def _safetensors(head: bytes, size: int) -> TokenClaim | None:
 
 
 def _megatron(path: Path) -> TokenClaim | None:
-    start = _start(index := path.with_suffix(".idx"), 32) if path.suffix == ".bin" else b""
+    if path.suffix != ".bin":
+        return None
+    index = path.with_suffix(".idx")
+    start = _start(index, 32)
     at = _TYPE_CODE_AT.get(start[:8])
     return _coded(index.name, start[at], 0) if at and at < len(start) else None
 
@@ -124,7 +133,7 @@ def _megatron(path: Path) -> TokenClaim | None:
 def _datatrove(path: Path) -> TokenClaim | None:
     name = f"{path.name}.metadata"
     match = _DATATROVE.match(_start(path.with_name(name), HEAD_BYTES))
-    return match and TokenClaim(name, np.dtype(f"<u{int(match[1])}"))
+    return TokenClaim(name, np.dtype(f"<u{int(match[1])}")) if match else None
 
 
 def _coded(by: str, code: int, header: int) -> TokenClaim:
@@ -144,18 +153,18 @@ def _start(path: Path, size: int) -> bytes:
         return file.read(size)
 
 
-def _note(path: Path) -> dict[str, Any]:
+def _metadata(path: Path) -> dict[str, object]:
     """Return the `dtype` and the `vocab_size` that a small JSON file or a pickle gives."""
-    if not (data := _start(path, _MOST_NOTE_BYTES)):
+    if not (data := _start(path, _MOST_METADATA_BYTES)):
         return {}
     try:
         if path.suffix == ".pkl":
             # Listing a pickle's instructions runs none of them. A key is followed by its value.
             listed = pickletools.genops(data)
             values = (v for op, v, _ in listed if v is not None and "PUT" not in op.name)
-            note = dict(pairwise(values))
+            found = dict(pairwise(values))
         else:
-            note = json.loads(data)
-        return {key: note[key] for key in ("dtype", "vocab_size") if key in note}
+            found = json.loads(data)
+        return {key: found[key] for key in ("dtype", "vocab_size") if key in found}
     except (ValueError, TypeError, RecursionError):
         return {}

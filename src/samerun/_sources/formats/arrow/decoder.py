@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
@@ -20,13 +19,15 @@ class DamageError(Exception):
 
 
 class _BufferQueue(io.RawIOBase):
+    """A stream of the buffers that are appended to `parts`."""
+
     def __init__(self) -> None:
         self.parts: deque[pa.Buffer] = deque()
 
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1) -> Any:
+    def read(self, size: int = -1) -> pa.Buffer | bytes:
         if not self.parts:
             return b""
         part = self.parts.popleft()
@@ -38,7 +39,7 @@ class _BufferQueue(io.RawIOBase):
 class BatchDecoder:
     """Decodes the messages that it is fed, without copying them. No `names` means all."""
 
-    def __init__(self, schema: Any, names: Sequence[str] | None) -> None:
+    def __init__(self, schema: bytes | memoryview, names: Sequence[str] | None) -> None:
         self._queue = _BufferQueue()
         self.feed(schema)
         try:
@@ -52,15 +53,14 @@ class BatchDecoder:
         self.names = [self.schema.names[position] for position in self.positions]
         self._order = [name for name in names or self.names if name in self.names]
 
-    def feed(self, messages: Any) -> None:
-        self._queue.parts.append(
-            messages if isinstance(messages, pa.Buffer) else pa.py_buffer(messages)
-        )
+    def feed(self, messages: pa.Buffer | bytes | memoryview) -> None:
+        buffer = messages if isinstance(messages, pa.Buffer) else pa.py_buffer(messages)
+        self._queue.parts.append(buffer)
 
     def next_batch(self) -> pa.RecordBatch:
         try:
             columns = dict(zip(self.names, self._reader.read_next_batch().columns, strict=True))
-            # Whether a type that is defined in Python is known depends on what has been imported.
+            # Drop extension types defined in Python, which are known only if they are imported.
             arrays = [columns[name] for name in self._order]
             arrays = [a.storage if isinstance(a.type, pa.ExtensionType) else a for a in arrays]
             return pa.RecordBatch.from_arrays(arrays, self._order)

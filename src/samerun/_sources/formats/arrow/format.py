@@ -1,15 +1,14 @@
 """Arrow IPC: files (Feather version 2) and streams. A block is a record batch.
 
 Indexing decodes every batch once, to check its buffers and to see which columns have nulls. The
-index keeps the schema and each message's place. A block is then decoded as a stream of its own: the
-schema, the dictionaries that are in force, and its batches.
+index keeps the schema and each message's offsets. A block is then decoded as a stream of its own:
+the schema, the dictionaries that are in force, and its batches.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,17 +19,11 @@ from samerun._sources.base import fingerprint_of
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import time_zone
 from samerun._sources.files.conform import as_plain, expanded_size
-from samerun._sources.files.format import (
-    BadRecordError,
-    Block,
-    Decoded,
-    Index,
-    OpenShard,
-    TableFormat,
-)
-from samerun._sources.files.index import Indexing
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.index import Block, Index, Indexing, OpenShard
 from samerun._sources.files.options import Options
 from samerun._sources.files.shards import Shards
+from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.arrow.decoder import BatchDecoder, DamageError, validate
 from samerun._sources.formats.arrow.messages import (
     BATCH,
@@ -44,9 +37,9 @@ from samerun._sources.formats.arrow.messages import (
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
 from samerun._storage.file import LocalFile
 
-# A block takes the next batch too while it is under both. `shuffle="blocks"` needs them frozen.
+# A block takes the next batch too while it is under both. Frozen, for `shuffle="blocks"`.
 _TINY_ROWS, _TINY_BYTES = 256, 64 << 10
-# Joining batches copies them. Up to this much of that, each process may do in its own memory.
+# Joining a block's batches copies them. Past this many bytes, that is done once, in the cache.
 _MOST_JOINED_IN_PLACE = 16 << 20
 _MOST_COPIED = 32 << 20
 _FEATHER_1 = b"FEA1"
@@ -54,7 +47,7 @@ _MESSAGE = np.dtype(
     [("start", "<i8"), ("stop", "<i8"), ("id", "<i8"), ("is_batch", "?"), ("is_delta", "?")]
 )
 
-# One map of a file serves all its blocks, for as long as one of them is held.
+# One map of a file serves all its blocks, for as long as one of them is in use.
 _maps: weakref.WeakValueDictionary[str, memoryview] = weakref.WeakValueDictionary()
 
 
@@ -93,7 +86,7 @@ class Arrow(TableFormat):
         return indexer.finish()
 
     def is_in_place(self, shards: Shards) -> bool:
-        if not shards.is_local or any(shard.is_packed for shard in shards.all):
+        if not all(shard.is_mapped for shard in shards.all):
             return False
         layouts = {shard.details["layout"] for shard in shards.all}
         joined = sum(shard.details["joined"] for shard in shards.all)
@@ -103,24 +96,23 @@ class Arrow(TableFormat):
         details = file.shard.details
         if reason := details["damaged"].get(str(block.start)):
             raise BadRecordError(reason)
-        positions = np.frombuffer(file.written[details["schema_bytes"] :], _MESSAGE, block.stop)
-        mine = positions[block.start :]
-        wanted = np.concatenate([_in_force(positions[: block.start]), mine])
+        messages = np.frombuffer(file.written[details["schema_bytes"] :], _MESSAGE, block.stop)
+        mine, is_simple = messages[block.start :], details["layout"] is not None
+        wanted = np.concatenate([_in_force(messages[: block.start]), mine])
         try:
             decoder = BatchDecoder(file.written[: details["schema_bytes"]], schema.names)
             if not decoder.names:
                 return Decoded(pa.table({"": pa.nulls(block.rows)}))
-            for part in _fetch(file.content, wanted, details["layout"] is not None):
+            for part in _fetch(file.content, wanted, is_simple):
                 decoder.feed(part)
             batches = [decoder.next_batch() for _ in range(mine["is_batch"].sum())]
-            if not file.shard.file.is_local:  # A server's word that nothing changed is weaker.
+            if not file.shard.file.is_local:  # An ETag is weaker proof that nothing changed.
                 for batch in batches:
                     validate(batch)
         except DamageError as error:
             raise BadRecordError(f"its record batch is damaged ({error})") from None
         if len(batches) == 1:
             return Decoded(batches[0])
-        is_simple = details["layout"] is not None
         return Decoded(pa.concat_batches(batches) if is_simple else pa.Table.from_batches(batches))
 
 
@@ -150,8 +142,8 @@ class _ArrowIndexer:
         self._is_compressed |= message.is_compressed
         if message.kind == BATCH and not message.rows:
             return
-        position = message.start, message.stop, message.dictionary_id, message.kind == BATCH
-        self._file.write(np.array([(*position, message.is_delta)], _MESSAGE).tobytes())
+        row = message.start, message.stop, message.dictionary_id, message.kind == BATCH
+        self._file.write(np.array([(*row, message.is_delta)], _MESSAGE).tobytes())
         self._count += 1
         if message.kind == BATCH:
             self._add_batch(message)
@@ -170,14 +162,14 @@ class _ArrowIndexer:
         fields = [
             self._fields.get(field.name, schemas.without_nulls(field)) for field in decoder.schema
         ]
-        written = [decoder.written.field(position) for position in decoder.positions]
+        written = [decoder.written.field(i) for i in decoder.positions]
         kinds = sorted(zip(decoder.names, (str(_stored(f.type)) for f in written), strict=True))
         is_simple = not self._is_compressed and all(map(_is_simple, written))
         details = {
             "schema_bytes": len(self._schema),
             "damaged": self._damaged,
             "joined": self._joined,
-            # Equal in files whose rows can be put together as they lie; None if they cannot.
+            # Equal in files whose batches can be joined as stored; None if they cannot be.
             "layout": fingerprint_of(repr(kinds)) if is_simple else None,
         }
         return Index(pa.schema(fields), self._blocks, details)
@@ -192,20 +184,20 @@ class _ArrowIndexer:
             where = f"its record batch, at byte {message.start:,},"
             self._damaged[str(number)] = f"{where} is damaged ({str(error)[:200]})"
             self._blocks.append(Block(message.rows, number, number + 1, stored))
-            self._block_bytes = _TINY_BYTES  # It must not take valid batches with it.
+            self._block_bytes = _TINY_BYTES  # Keep later batches out of the damaged block.
             return
-        block = Block(message.rows, number, number + 1, size)
-        if self._blocks and self._blocks[-1].rows < _TINY_ROWS and self._block_bytes < _TINY_BYTES:
-            last = self._blocks[-1]
-            if stored < _TINY_BYTES:
-                self._joined += stored + self._block_bytes * (last.stop - last.start == 1)
-                self._blocks[-1] = Block(
-                    last.rows + block.rows, last.start, block.stop, last.size + size
-                )
-                self._block_bytes += stored
-                return
-        self._blocks.append(block)
-        self._block_bytes = stored
+        last = self._blocks[-1] if self._blocks else None
+        if last and last.rows < _TINY_ROWS and max(self._block_bytes, stored) < _TINY_BYTES:
+            if last.stop - last.start == 1:  # Its first batch will be copied too.
+                self._joined += self._block_bytes
+            self._joined += stored
+            self._blocks[-1] = Block(
+                last.rows + message.rows, last.start, number + 1, last.size + size
+            )
+            self._block_bytes += stored
+        else:
+            self._blocks.append(Block(message.rows, number, number + 1, size))
+            self._block_bytes = stored
 
     def _examine(self, message: IpcMessage) -> int:
         """Check a batch and note its nulls. Return its size once it is decoded."""
@@ -220,7 +212,8 @@ class _ArrowIndexer:
         self._feed(message)
         batch = self._decoder.next_batch()
         validate(batch)
-        self._check_size(message, size := expanded_size(batch))
+        size = expanded_size(batch)
+        self._check_size(message, size)
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
             seen = self._observed(self._decoder.schema.field(name), array)
             self._fields[name] = schemas.common_field(self._fields.get(name, seen), seen)
@@ -265,26 +258,26 @@ class _MessageReader:
         return self._bytes[start - self._start : stop - self._start]
 
 
-def _in_force(positions: NDArray[Any]) -> NDArray[Any]:
-    """Return each dictionary's last full version, and the additions to it since."""
-    positions = positions[~positions["is_batch"]]
-    keep = np.ones(len(positions), bool)
-    for key in np.unique(positions["id"]):
-        is_mine = positions["id"] == key
-        last = np.flatnonzero(is_mine & ~positions["is_delta"]).max(initial=0)
+def _in_force(messages: NDArray[np.void]) -> NDArray[np.void]:
+    """Return each dictionary's last full version, and the deltas since."""
+    messages = messages[~messages["is_batch"]]
+    keep = np.ones(len(messages), bool)
+    for key in np.unique(messages["id"]):
+        is_mine = messages["id"] == key
+        last = np.flatnonzero(is_mine & ~messages["is_delta"]).max(initial=0)
         keep[:last] &= ~is_mine[:last]
-    return positions[keep]  # type: ignore[no-any-return]
+    return messages[keep]  # type: ignore[no-any-return]
 
 
-def _fetch(content: Content, positions: NDArray[Any], may_be_held: bool) -> Iterator[pa.Buffer]:
+def _fetch(content: Content, messages: NDArray[np.void], share_map: bool) -> Iterator[pa.Buffer]:
     """Yield the messages' bytes, with one read for neighbours."""
     file, ranges = content.file, list[list[int]]()
-    for start, stop in positions[["start", "stop"]].tolist():
+    for start, stop in messages[["start", "stop"]].tolist():
         if ranges and ranges[-1][1] == start:
             ranges[-1][1] = stop
         else:
             ranges.append([start, stop])
-    if may_be_held and isinstance(content.view(0, 1).obj, pa.Buffer):  # The content is mapped.
+    if share_map and isinstance(content.view(0, 1).obj, pa.Buffer):  # The content is mapped.
         whole = _maps.setdefault(f"{file.location}:{file.key}", content.view(0, content.size))
         return (pa.py_buffer(whole).slice(start, stop - start) for start, stop in ranges)
     return (pa.py_buffer(content.view(start, stop)) for start, stop in ranges)
@@ -297,12 +290,12 @@ def _stored(kind: pa.DataType) -> pa.DataType:
 def _all_fields(field: pa.Field) -> Iterator[pa.Field]:
     yield field
     kind = getattr(field.type, "storage_type", field.type)
-    for position in range(kind.num_fields):
-        yield from _all_fields(kind.field(position))
+    for i in range(kind.num_fields):
+        yield from _all_fields(kind.field(i))
 
 
 def _is_simple(column: pa.Field) -> bool:
-    """Return whether rows of several batches can be picked and joined quickly, as they are stored."""
+    """Return whether rows of several batches can be picked and joined quickly, as stored."""
     encodings = (
         types.is_dictionary,
         types.is_run_end_encoded,
@@ -314,7 +307,9 @@ def _is_simple(column: pa.Field) -> bool:
     )
     fields = list(_all_fields(column))
     kinds = [getattr(field.type, "storage_type", field.type) for field in fields]
-    return not any(is_encoded(kind) for kind in kinds for is_encoded in encodings) and not any(
+    if any(is_encoded(kind) for kind in kinds for is_encoded in encodings):
+        return False
+    return not any(
         isinstance(field.type, pa.ExtensionType)
         or b"ARROW:extension:name" in (field.metadata or {})
         for field in fields[1:]

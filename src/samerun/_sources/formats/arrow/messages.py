@@ -1,6 +1,6 @@
-"""Where the messages of an Arrow IPC file or stream lie, and what they claim.
+"""Finding the messages of an Arrow IPC file or stream, and the sizes that they claim.
 
-pyarrow decodes messages, but tells neither their places nor how far they will expand. This reads
+pyarrow decodes messages, but gives neither their offsets nor how far they will expand. This reads
 just that from their FlatBuffers, as Arrow's File.fbs and Message.fbs lay them out.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
@@ -17,7 +17,7 @@ SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 _VERSION_4 = 3
 _EARLY_COMPRESSION = b"ARROW:experimental_compression"
 
-Read = Callable[[int, int], Any]
+Read = Callable[[int, int], bytes | memoryview]
 
 
 class FramingError(Exception):
@@ -86,7 +86,7 @@ class IpcLayout:
     def _message(self, start: int) -> IpcMessage | None:
         """Return None for the mark that ends a stream."""
         prefix = bytes(self._read(start, start + 8))
-        skip = 4 * prefix.startswith(CONTINUATION)  # Writers before Arrow 0.15 left it out.
+        skip = 4 if prefix.startswith(CONTINUATION) else 0  # Arrow before 0.15 left it out.
         (length,) = _unpack("<I", prefix, skip)
         if not length:
             return None
@@ -106,7 +106,7 @@ class IpcLayout:
         rows = batch.number(0, "<q")
         if rows < 0 or rows != next(batch.structs(1, "<qq"), [rows])[0]:
             raise FramingError(f"the message at byte {start:,} claims {rows:,} rows")
-        if not batch.position(3) and _EARLY_COMPRESSION not in metadata.data:
+        if not batch.offset(3) and _EARLY_COMPRESSION not in metadata.data:
             return message._replace(rows=rows, expanded=stop - body)
         expanded = self._expanded(batch, body, stop)
         return message._replace(rows=rows, expanded=expanded, is_compressed=True)
@@ -130,30 +130,30 @@ class IpcLayout:
 
 
 class _FlatTable(NamedTuple):
-    """A FlatBuffers table. A *slot* is a field's number in its definition."""
+    """A FlatBuffers table. A field's id is its position in the table's definition."""
 
     data: bytes
     at: int
 
-    def position(self, field_id: int) -> int:
+    def offset(self, field_id: int) -> int:
         """Return where a field is, or 0 if it was left at its default."""
         vtable = self.at - _unpack("<i", self.data, self.at)[0]
         if 4 + 2 * field_id >= _unpack("<H", self.data, vtable)[0]:
             return 0
-        offset: int = _unpack("<H", self.data, vtable + 4 + 2 * field_id)[0]
-        return offset and self.at + offset
+        relative = _unpack("<H", self.data, vtable + 4 + 2 * field_id)[0]
+        return self.at + relative if relative else 0
 
     def number(self, field_id: int, code: str) -> int:
-        position = self.position(field_id)
-        return position and int(_unpack(code, self.data, position)[0])
+        at = self.offset(field_id)
+        return int(_unpack(code, self.data, at)[0]) if at else 0
 
     def table(self, field_id: int) -> _FlatTable:
-        if not (position := self.position(field_id)):
+        if not (at := self.offset(field_id)):
             raise FramingError("its metadata lacks a part")
-        return _FlatTable(self.data, position + _unpack("<I", self.data, position)[0])
+        return _FlatTable(self.data, at + _unpack("<I", self.data, at)[0])
 
     def structs(self, field_id: int, code: str) -> Iterator[tuple[int, ...]]:
-        if self.position(field_id):
+        if self.offset(field_id):
             start, size = self.table(field_id).at, struct.calcsize(code)
             for number in range(_unpack("<I", self.data, start)[0]):
                 yield _unpack(code, self.data, start + 4 + number * size)
@@ -172,7 +172,7 @@ def schema_metadata(file: bytes) -> list[tuple[bytes, bytes]]:
     return [(text(pair, 0), text(pair, 1)) for pair in pairs]
 
 
-def _unpack(code: str, data: Any, at: int) -> tuple[int, ...]:
+def _unpack(code: str, data: bytes | memoryview, at: int) -> tuple[int, ...]:
     if not 0 <= at <= len(data) - struct.calcsize(code):
         raise FramingError("its metadata is incomplete")
     return struct.unpack_from(code, data, at)
@@ -185,7 +185,7 @@ def _schema_message(footer: _FlatTable) -> bytes:
     would number the dictionaries differently.
     """
     version = max(footer.number(0, "<h"), _VERSION_4)  # Early writers left it out of footers.
-    # The root's offset; the places of version, header type and header; the table with those three.
+    # The root's offset, a vtable for version, header type and header, and the table itself.
     head = struct.pack("<I5H2xihBx", 16, 10, 12, 4, 6, 8, 12, version, SCHEMA)
     if (schema := footer.table(1).at) >= len(footer.data):
         raise FramingError("its footer lacks the schema")

@@ -1,16 +1,17 @@
 """A column's type, from all of its cells: the narrowest that changes none of them, or else text.
 
-A field's metadata holds what merging with other files needs and the type does not say.
+A field's metadata holds what else is needed to merge it with another file's.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from samerun._errors import show
+from samerun._sources.files.columns import view_numbers
 from samerun._sources.formats.csv import values
 
 _TEXT, _FLOAT, _SIGNED, _UNSIGNED = pa.large_string(), pa.float64(), pa.int64(), pa.uint64()
@@ -18,12 +19,12 @@ _NEGATIVE, _WIDE, _ONLY_NULLS = b"csv.negative", b"csv.wide", b"csv.only_gaps"
 
 
 def common_field(a: pa.Field, b: pa.Field) -> pa.Field:
-    """Return the column that two parts of it make together."""
-    for nulls, other in ((a, b), (b, a)):
-        if pa.types.is_null(nulls.type):
+    """Return the type of a column of which `a` and `b` describe two parts."""
+    for one, other in ((a, b), (b, a)):
+        if pa.types.is_null(one.type):
             return other.with_nullable(True)
-    for nulls, other in ((a, b), (b, a)):
-        if _ONLY_NULLS in (nulls.metadata or {}):
+    for one, other in ((a, b), (b, a)):
+        if _ONLY_NULLS in (one.metadata or {}):
             return other.with_nullable(True)
     kinds, notes = {a.type, b.type}, (a.metadata or {}) | (b.metadata or {})
     if len(kinds) == 1:
@@ -35,9 +36,8 @@ def common_field(a: pa.Field, b: pa.Field) -> pa.Field:
     return pa.field(a.name, kind, a.nullable or b.nullable, notes if kind == _SIGNED else None)
 
 
-@dataclass
-class _Reading:
-    """A column's values so far, under one decimal mark."""
+class _Reading(NamedTuple):
+    """A column's type and sum so far, if it is read with one decimal mark."""
 
     field: pa.Field
     total: float
@@ -48,10 +48,11 @@ class CsvColumn:
         """`marks` are the decimal marks to try. Without any, the column is text."""
         self.name, self._marks = name, marks
         self.readings: dict[str, _Reading] = {}
-        """Under the marks that make every cell so far a number, or every cell a boolean."""
+        """By decimal mark, for the marks that make every cell so far a number, or a boolean."""
         self.example: str | None = None
         """A cell with a point or a comma."""
         self.has_comma = self.has_bare = self.has_sure_fraction = False
+        """Whether a cell has a comma; lacks one; or has one that cannot separate a list."""
         self._has_values = self._has_empty = self._has_nulls = self._has_null_words = False
 
     def add(self, cells: pa.Array) -> None:
@@ -68,7 +69,8 @@ class CsvColumn:
         text = values.joined(cells)
         has_marks, reading = b"." in text or b"," in text, None
         for i, mark in enumerate(self._marks):
-            reading = _read(self.name, cells, mark) if has_marks or not i else reading
+            if has_marks or i == 0:  # Without points or commas, both marks read alike.
+                reading = _read(self.name, cells, mark)
             known = self.readings.pop(mark, None)
             if reading and known:
                 field = common_field(known.field, reading.field)
@@ -82,7 +84,8 @@ class CsvColumn:
 
     def _note_marks(self, cells: pa.Array, has_marks: bool, has_comma: bool) -> None:
         if has_marks and self.example is None:
-            self.example = next(c for cell in cells if {".", ","} & set(c := cell.as_py()))
+            texts = (cell.as_py() for cell in cells)
+            self.example = next(text for text in texts if "." in text or "," in text)
         self.has_comma |= has_comma
         self.has_bare = self.has_bare or not has_comma or values.matches(cells, ",") < len(cells)
         if has_comma and not self.has_sure_fraction:
@@ -102,7 +105,7 @@ def _read(name: str, cells: pa.Array, mark: str) -> _Reading | None:
     if (numbers := values.numbers(cells, mark)) is None:
         is_boolean = values.booleans(cells) is not None
         return _Reading(pa.field(name, pa.bool_()), np.nan) if is_boolean else None
-    view, kind = values.to_numpy(numbers.array), numbers.array.type
+    view, kind = view_numbers(numbers.array), numbers.array.type
     facts = {_NEGATIVE: view.min() < 0, _WIDE: numbers.is_wide} if kind == _SIGNED else {}
     notes = {note: b"" for note, is_so in facts.items() if is_so}
     with np.errstate(all="ignore"):
@@ -112,7 +115,7 @@ def _read(name: str, cells: pa.Array, mark: str) -> _Reading | None:
 def decimal_marks(
     columns: list[CsvColumn], wanted: list[bool], delimiter: str, given: str | None, location: str
 ) -> list[str | None]:
-    """Return each column's decimal mark, or None for text. Where one cannot tell, the others do."""
+    """Return each column's decimal mark, or None for text. Clear columns decide for the others."""
     if given:
         return [given] * len(columns)
     commas = [c for c in columns if list(c.readings) == [","] and c.has_comma]

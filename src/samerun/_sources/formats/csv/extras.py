@@ -1,4 +1,4 @@
-"""Rows that are not data: blank ones, the header over again, and totals or notes at the end."""
+"""Rows that are not data: blank ones, repeats of the header, and totals or notes at the end."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from samerun._errors import show
+from samerun._sources.files.columns import view_numbers
 from samerun._sources.formats.csv import header, values
 from samerun._sources.formats.csv.columns import CsvColumn
 from samerun._sources.formats.csv.layout import CsvLayout
@@ -36,7 +37,7 @@ def without_extras(chunk: CsvChunk, layout: CsvLayout, location: str) -> CsvChun
         table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
     if not table.num_rows:
         return chunk
-    is_extra = _rows_of(table, lambda i: [""], values.SPACES)
+    is_extra = _rows_of(table, lambda _: [""], values.SPACES)
     if len(names) == 1:  # There, "" is how a null is written.
         is_extra &= values.lengths(table.column(0).combine_chunks()) > 0
     if layout.is_header_clear or (len(names) > 1 and any(map(header.is_word, names))):
@@ -55,12 +56,12 @@ def without_extras(chunk: CsvChunk, layout: CsvLayout, location: str) -> CsvChun
 def _rows_of(
     table: pa.Table, allowed: Callable[[int], list[str]], around: str
 ) -> NDArray[np.bool_]:
-    """Say of each row whether each of its cells is one of those allowed in its place."""
+    """Return for each row whether each of its cells is among those `allowed` in that column."""
     flags = np.ones(table.num_rows, bool)
     for i in range(table.num_columns):
         cells = table.column(i).combine_chunks()
         cells = pc.utf8_trim(cells.filter(values.mask(flags)) if i else cells, around)
-        flags[flags.copy()] = values.to_numpy(pc.is_in(cells, values.texts(allowed(i))))
+        flags[flags.copy()] = view_numbers(pc.is_in(cells, values.texts(allowed(i))))
         if not flags.any():
             break
     return flags

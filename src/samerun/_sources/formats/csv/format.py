@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._sources.files.encodings import head_text, prepare_text
-from samerun._sources.files.format import Block, Decoded, Index, OpenShard, TableFormat
-from samerun._sources.files.index import BLOCK_BYTES, Indexing
+from samerun._sources.files.index import BLOCK_BYTES, Block, Index, Indexing, OpenShard
 from samerun._sources.files.schema import unique_names
+from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.csv import columns, extras, values
 from samerun._sources.formats.csv.columns import CsvColumn
 from samerun._sources.formats.csv.layout import CsvLayout, find_layout, has_escaped_quotes, is_table
@@ -29,7 +29,7 @@ class Csv(TableFormat):
     takes = ("encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
     grows_at_its_end = True
     delimiters: ClassVar[str] = ",;"
-    """Those that tell this format by content. The first is the usual one."""
+    """The delimiters by which this format is recognised. The first is the usual one."""
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -45,7 +45,8 @@ class Csv(TableFormat):
 
     def index(self, file: Indexing) -> Index:
         options, start = self.options, prepare_text(file, self.options.encoding)
-        if (layout := find_layout(file.content, start, options, self.delimiters[0])) is None:
+        layout = find_layout(file.content, start, options, self.delimiters[0])
+        if layout is None:
             return Index(pa.schema([]), [])
         if has_escaped_quotes(file.content, layout):
             file.warnings.append(
@@ -80,17 +81,18 @@ class Csv(TableFormat):
         layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text = file.content.read(block.start, block.stop)
         parts = self._chunks(
-            lambda start, stop: text[start:stop], range(len(text)), layout, file.shard.file.location
+            lambda a, b: text[a:b], range(len(text)), layout, file.shard.file.location
         )
         whole = _join(list(parts))
         whole = _rows(whole, 0, block.rows)  # The last block may end with a footer.
         good = _good_rows(whole)
-        table = whole.table.filter(values.mask(good)) if whole.bad else whole.table
+        table = _without_bad_rows(whole)
         kinds, arrays = {field.name: field.type for field in schema}, {}
         for i, name in enumerate(file.shard.schema.names):
             if name in kinds:
                 cells = table.column(i).combine_chunks()
-                arrays[name] = values.spread(columns.convert(cells, kinds[name], marks[i]), good)
+                converted = columns.convert(cells, kinds[name], marks[i])
+                arrays[name] = values.spread(converted, good)
         return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
 
     def row_spans(self, file: OpenShard, rows: range) -> NDArray[np.int64] | None:
@@ -114,7 +116,7 @@ class Csv(TableFormat):
             yield extras.without_extras(chunk, layout, location)
 
     def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
-        """Cut the blocks, and show each column its cells."""
+        """Return the blocks, and pass every cell to its column for type inference."""
         blocks = [Block(0, layout.start, layout.start, 0)]
         tail: list[CsvChunk] = []
         span = range(layout.start, file.content.size)
@@ -125,7 +127,7 @@ class Csv(TableFormat):
                 rows, start, size = 0, stop, 0
             size += chunk.table.nbytes
             blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
-            # The last rows wait until it is known whether they are a footer.
+            # Hold the last rows back until it is known whether they are a footer.
             both = _join([*tail, chunk])
             cut = max(0, both.table.num_rows - extras.FOOTER_ROWS)
             _add(_rows(both, 0, cut), found)
@@ -144,7 +146,7 @@ class Tsv(Csv):
 
 
 def _line_spans(text: bytes) -> NDArray[np.int64]:
-    """Return where lines lie, but for blank ones. Those are the rows, if all quotes pair up."""
+    """Return the spans of lines that are not blank. Those are the rows, if all quotes pair up."""
     data = np.frombuffer(text, np.uint8)
     ends = np.flatnonzero((data == ord("\n")) | (data == ord("\r")))
     ends = ends[np.flatnonzero(data == ord('"')).searchsorted(ends) % 2 == 0]
@@ -160,7 +162,7 @@ def _ends_with_delimiter(layout: CsvLayout, fields: list[pa.Field]) -> bool:
 
 
 def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> int:
-    """Add those that are data, and return how many are a footer."""
+    """Pass those last rows that are data to the columns, and return how many are a footer."""
     cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.table.columns]
     rows = [list(row) for row in zip(*cells, strict=True)]
     count = len(rows)
@@ -169,7 +171,7 @@ def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> in
     if any(map(extras.is_note, rows[:count])) or not count:  # Then the data itself looks like that.
         count = len(rows)
     is_called_total = count > 2 and extras.is_called_total(rows[count - 1])
-    _add(_rows(tail, 0, count - is_called_total), found)
+    _add(_rows(tail, 0, count - 1 if is_called_total else count), found)
     if is_called_total and extras.is_total(rows[count - 1], found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")
@@ -185,10 +187,13 @@ def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> in
 
 
 def _add(chunk: CsvChunk, found: list[CsvColumn]) -> None:
-    table = chunk.table.filter(values.mask(_good_rows(chunk))) if chunk.bad else chunk.table
-    for column, cells in zip(found, table.columns, strict=True):
+    for column, cells in zip(found, _without_bad_rows(chunk).columns, strict=True):
         if len(cells):
             column.add(cells.combine_chunks())
+
+
+def _without_bad_rows(chunk: CsvChunk) -> pa.Table:
+    return chunk.table.filter(values.mask(_good_rows(chunk))) if chunk.bad else chunk.table
 
 
 def _good_rows(chunk: CsvChunk) -> NDArray[np.bool_]:

@@ -31,7 +31,7 @@ def is_word(cell: str) -> bool:
 
 
 def value_columns(rows: Sequence[Row]) -> list[int]:
-    """Return the columns that hold mostly numbers, dates or booleans."""
+    """Return the indices of the columns that hold mostly numbers, dates or booleans."""
     positions = []
     for i, column in enumerate(zip(*rows, strict=True)):
         cells = [cell for cell in column if cell not in MISSING]
@@ -53,7 +53,7 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     words = sum(is_word(row[i]) for i in positions)
     own = [i for i, cell in enumerate(row) if is_value(cell)]
     if not own:
-        # Among text, only cells that come again, or that share a form, tell data from names.
+        # If all is text, only a cell that recurs below, or fits a pattern there, shows it is data.
         repeats = (sum(other[p] == cell for other in below) for p, cell in enumerate(row) if cell)
         if words or max(repeats, default=0) > 1:
             return bool(words)
@@ -78,8 +78,8 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
         if len(labels) > 1 and all(row) and not any(map(str.isdigit, under)):
             named = [i for i in range(len(row)) if i not in own]
             return None if any(other[p] == row[p] for other in below for p in named) else True
-        has_fractions = any("." in cell for cell in under)
-        if len(labels) > 3 - has_fractions and below[0][0] != str(len(labels)):
+        most_labels = 2 if any("." in cell for cell in under) else 3
+        if len(labels) > most_labels and below[0][0] != str(len(labels)):
             return None
     if not set(own) & set(positions):  # Numbers above text, as in "id,2024" over "a,high".
         return True if any(map(is_word, row)) and all(map(_YEAR.fullmatch, labels)) else None
@@ -87,9 +87,9 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
 
 
 def is_doubtful(row: Row, below: Sequence[Row]) -> bool:
-    """Return whether a row above text has nulls like a title, or sentences like those below it.
+    """Return whether a row above text has empty cells like a title, or sentences like those below.
 
-    A survey's questions are not like its answers.
+    A questionnaire's header of questions is not doubtful above its answers.
     """
     if below and all(below[0]) and not all(row[1:]):
         return True

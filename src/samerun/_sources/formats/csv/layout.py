@@ -1,4 +1,4 @@
-"""How a file is laid out, from its first rows: the delimiter, where the table starts, its names."""
+"""Guessing from a file's first rows its delimiter, where the table starts, and the header."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _QUOTED_IN_TSV = re.compile(rb'(?<![^\t\r\n])"[^"]*+(?:""[^"]*+)*+"(?![^\t\r\n])
 class CsvLayout(NamedTuple):
     dialect: Dialect
     start: int
-    """Of the first row of data."""
+    """The offset of the first row of data."""
     names: list[str]
     """One for each field, as written. Without a header, all are empty."""
     is_header_clear: bool = False
@@ -57,7 +57,7 @@ class _Line(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """The lines that are not blank, as one dialect splits them."""
+    """The first lines that are not blank, split with one delimiter."""
 
     dialect: Dialect
     lines: list[_Line]
@@ -153,7 +153,8 @@ def _after_lines(content: Content, start: int, count: int) -> int:
         whole = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         ends = [line.end() for line in itertools.islice(_LINE.finditer(chunk, 0, whole), count)]
         start, count = start + (ends[-1] if ends else len(chunk)), count - len(ends)
-        start += content.read(start - 1, start + 1) == b"\r\n"
+        if content.read(start - 1, start + 1) == b"\r\n":  # The chunk ended between the two.
+            start += 1
     return start
 
 
@@ -166,7 +167,7 @@ def _around_first_quote(content: Content, start: int) -> bytes:
 
 
 def _has_bare_quotes(text: bytes) -> bool:
-    """Return whether tab-separated text was written without quoting, so that its quotes are text."""
+    """Return whether tab-separated text was written without quoting, so its quotes are text."""
     rest, quoted = _QUOTED_IN_TSV.subn(b"", text)
     return sum(b'"' in line for line in rest.splitlines()) >= max(quoted, 1)
 
@@ -179,7 +180,8 @@ def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
         if any(cells):
             is_spaced = any(cell.startswith(b" ") for cell in record.cells[1:])
             lines.append(_Line(record.start, record.stop, cells, follows_blank, is_spaced))
-            count += len(cells) * (not lines[-1].is_comment)
+            if not lines[-1].is_comment:
+                count += len(cells)
             is_enough = count > _SAMPLE_CELLS and len(lines) >= 20
             if is_enough or (len(lines) >= _SAMPLE_LINES and count >= _SAMPLE_LINES):
                 break
@@ -188,13 +190,12 @@ def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
 
 
 def _is_padded(head: bytes, dialect: Dialect) -> bool:
-    """Return whether a space follows every delimiter outside quotes, unless a quote does."""
+    """Return whether every delimiter outside quotes is followed by a space or a quote."""
     text = re.sub(rb'"[^"]*+"|(?m:^#.*)', b'"', head[: 1 << 14])
     delimiter = re.escape(dialect.delimiter.encode())
-    is_tight = re.search(rb'%s[^ "\r\n%s]' % (delimiter, delimiter), text)
-    return (
-        dialect.delimiter not in "\t " and not is_tight and bool(re.search(delimiter + b" ", text))
-    )
+    if dialect.delimiter in "\t " or re.search(rb'%s[^ "\r\n%s]' % (delimiter, delimiter), text):
+        return False
+    return bool(re.search(delimiter + b" ", text))
 
 
 def _likeliest(head: bytes, delimiters: str, is_all: bool, options: Options) -> _Trial:
@@ -230,15 +231,14 @@ def _try_delimiter(head: bytes, delimiter: str, is_all: bool, options: Options) 
     if width == 1:
         return _Trial(dialect._replace(is_padded=False), lines, 1, (0,))
     below = [row for row in rows[titles + 1 :] if len(row) == width]
-    is_sure = titles + 1 + len(below) == len(rows) and header.is_clear_header(
-        [*rows[titles], ""][:width], below[:20]
-    )
+    names = [*rows[titles], ""][:width]
+    is_sure = titles + 1 + len(below) == len(rows) and header.is_clear_header(names, below[:20])
     share, values = fitting[width] / len(rows), len(header.value_columns(below[:20])) / width
-    return _Trial(dialect, lines, width, (1 + is_table, is_sure, not titles, share, values))
+    return _Trial(dialect, lines, width, (2 if is_table else 1, is_sure, not titles, share, values))
 
 
 def _fits(names: header.Row, width: int, rows: list[header.Row]) -> bool:
-    """Return whether a row has this width, but for a delimiter at the end of it or of the others."""
+    """Return whether a row has this width, ignoring a trailing delimiter on it or on the rest."""
     if len(names) + 1 == width > 2:
         return not any(row[-1] for row in rows if len(row) == width)
     return len(names) == width or (len(names) == width + 1 and not names[-1] and width > 1)
@@ -276,7 +276,7 @@ def _layout(trial: _Trial, options: Options, location: str) -> CsvLayout:
 
 
 def _first_of_table(trial: _Trial) -> int:
-    """Return how many lines are titles or comments."""
+    """Return how many lines above the table are titles or comments."""
     lines, width = trial.lines, trial.width
     for number, line in enumerate(lines[:-1]):
         below = trial.below(number)

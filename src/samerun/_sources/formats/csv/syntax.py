@@ -1,8 +1,8 @@
-"""Records and fields: where they end, and their text as an Arrow table.
+"""Splitting CSV text into records and fields, as an Arrow table of strings.
 
 A quote opens a field only at its start, and only if its partner ends that field. Any other quote is
 text, so one that is never closed cannot swallow the rows after it. Arrow parses what is regular.
-Other records are read by the patterns here, and written again in a form that Arrow reads alike.
+Other records are read by the patterns here, and rewritten so that Arrow reads them the same way.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from samerun._errors import counted
 from samerun._sources.files.encodings import NOT_UTF8
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 
-# Blocks are made of whole pieces, so this is frozen.
+# Blocks are made of whole chunks, so this is frozen.
 CHUNK_BYTES = 4 << 20
 MOST_COLUMNS = 100_000
 
@@ -49,6 +50,7 @@ class CsvRecord(NamedTuple):
 
 class CsvChunk(NamedTuple):
     size: int
+    """The bytes of text that it was parsed from."""
     table: pa.Table
     bad: dict[int, str]
     """Why some rows are bad. Such a row keeps its first field, and the others are empty."""
@@ -59,7 +61,7 @@ def records(
 ) -> Iterator[CsvRecord]:
     """Yield each record, and one for each run of empty lines.
 
-    Unless `data` is all, stop at a record that may go on.
+    Unless `data` is all that is left of the file, stop before a record that may be incomplete.
     """
     field, opening = _field_patterns(dialect)
     delimiter = dialect.delimiter.encode()
@@ -195,7 +197,7 @@ def _fault(record: CsvRecord, width: int, dialect: Dialect) -> str | None:
             "is text, pass a delimiter= that the file does not have"
         )
     if count != width:
-        return f"it has {count:,} field{'s' * (count > 1)} instead of {width:,}"
+        return f"it has {counted(count, 'field')} instead of {width:,}"
     return None if _is_utf8(b",".join(record.cells)) else NOT_UTF8
 
 
@@ -218,7 +220,7 @@ def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
-            quote_char=dialect.is_quoted and '"',
+            quote_char='"' if dialect.is_quoted else False,
             newlines_in_values=True,
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
@@ -233,7 +235,7 @@ def _field_patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[byt
     """Return the patterns of a field, and of an opening quote with all that it could enclose."""
     ends = re.escape(dialect.delimiter.encode()) + rb"\r\n"
     spaces = b"" if dialect.delimiter == " " else b" *+"
-    opening = spaces * dialect.is_padded + b'"'
+    opening = spaces + b'"' if dialect.is_padded else b'"'
     field = rb'%s(%s)"%s(?![^%s])|[^%s]*+' % (opening, _INSIDE, spaces, ends, ends)
     return re.compile(field), re.compile(rb'%s%s"?%s' % (opening, _INSIDE, spaces))
 
@@ -243,5 +245,5 @@ def _regular_record(dialect: Dialect, width: int) -> re.Pattern[bytes]:
     delimiter = re.escape(dialect.delimiter.encode())
     field = rb"[^%s\r\n]*+" % delimiter
     if dialect.is_quoted:
-        field = rb'(?>"%s"|(?!%s")%s)' % (_INSIDE, b" *+" * dialect.is_padded, field)
+        field = rb'(?>"%s"|(?!%s")%s)' % (_INSIDE, b" *+" if dialect.is_padded else b"", field)
     return re.compile(rb"(?![\r\n])%s(?:%s%s){%d}+[\r\n]++" % (field, delimiter, field, width - 1))

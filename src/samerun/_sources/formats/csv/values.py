@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from samerun._sources.files.columns import view_numbers
+from samerun._sources.files.columns import as_arrow, bitmap, view_numbers
 
 SPACES = " \t\u00a0"
 MISSING = frozenset(
@@ -25,10 +25,10 @@ _GROUPERS = "'\u2019\u00a0\u202f"
 
 
 def _number_pattern(mark: str) -> str:
-    other = ",."[mark == ","]
+    other = "." if mark == "," else ","
     whole = f"0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPERS}][0-9]{{3}})+"
     plain = f"(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
-    # Without a fraction, "101 202" is as likely a list.
+    # Spaces group digits only before a fraction: "101 202" is as likely a list.
     spaced = f"[1-9][0-9]{{0,2}}(?: [0-9]{{3}})+[{mark}][0-9]+"
     return f"^[-+\u2212]?(?:{plain}|{spaced}|{_NOT_FINITE})$"
 
@@ -57,12 +57,7 @@ def texts(cells: Iterable[str]) -> pa.Array:
 
 
 def mask(flags: NDArray[np.bool_]) -> pa.Array:
-    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
-    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
-
-
-def to_numpy(array: pa.Array) -> NDArray[Any]:
-    return view_numbers(array, pa.field("", array.type))
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bitmap(flags)])
 
 
 def lengths(cells: pa.Array) -> NDArray[np.int64]:
@@ -81,10 +76,10 @@ def matches(cells: pa.Array, pattern: str) -> int:
 
 
 def present(cells: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
-    """Return the cells that are not `MISSING`, without spaces around them, and which they are."""
+    """Return the cells that are not `MISSING`, trimmed, and a mask of where they were."""
     if joined(cells).translate(None, b"0123456789-+.,eE"):
         cells = pc.utf8_trim(cells, SPACES)
-        flags = ~to_numpy(pc.is_in(cells, texts(MISSING)))
+        flags = ~view_numbers(pc.is_in(cells, texts(MISSING)))
     else:
         flags = lengths(cells) > 0
     return cells if flags.all() else cells.filter(mask(flags)), flags
@@ -95,8 +90,7 @@ def spread(array: pa.Array, flags: NDArray[np.bool_]) -> pa.Array:
     if len(array) == len(flags):
         return array
     # Not replace_with_mask, which can abort the process in pyarrow 21.
-    buffers = [mask(flags).buffers()[1], pa.py_buffer(np.cumsum(flags, dtype=np.int64) - flags)]
-    return array.take(pa.Array.from_buffers(pa.int64(), len(flags), buffers))
+    return array.take(as_arrow(np.cumsum(flags, dtype=np.int64) - flags, flags))
 
 
 def booleans(cells: pa.Array) -> pa.Array | None:
@@ -107,7 +101,7 @@ def booleans(cells: pa.Array) -> pa.Array | None:
 
 
 def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> Numbers | None:
-    """Return what `present` cells say with this decimal mark, or None unless all are numbers."""
+    """Parse cells from `present` with this decimal mark. Return None unless all are numbers."""
     if not is_number(cells[0].as_py()):
         return None
     others = joined(cells).translate(None, b"0123456789-")
@@ -117,8 +111,9 @@ def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> Numbers | No
             b"+" in others and matches(cells, r"^\+[0-9]{7,}$")
         ):
             return None
-        changes = dict.fromkeys(f"+ {_GROUPERS}{',.'[mark == ',']}", "")
-        for old, new in (changes | {",": "." * (mark == ","), "\u2212": "-"}).items():
+        changes = dict.fromkeys(f"+ {_GROUPERS}", "")
+        changes |= {".": "", ",": "."} if mark == "," else {",": ""}
+        for old, new in (changes | {"\u2212": "-"}).items():
             if old.encode() in others:
                 cells = pc.replace_substring(cells, old, new)
         others = joined(cells).translate(None, b"0123456789-")
@@ -133,16 +128,17 @@ def _integers(cells: pa.Array) -> Numbers:
         array = cells.cast(pa.int64())
     except pa.ArrowInvalid:
         array = cells.cast(pa.uint64())
-    view = to_numpy(array)
+    view = view_numbers(array)
     return Numbers(array, max(-int(view.min()), int(view.max())) > 2**53)
 
 
 def _floats(cells: pa.Array) -> Numbers | None:
+    """Return None if a float would overflow, or would round an integer."""
     array = cells.cast(pa.float64())
-    is_large = np.abs(to_numpy(array)) >= 2**53
+    is_large = np.abs(view_numbers(array)) >= 2**53
     if is_large.any():
         large = cells.filter(mask(is_large))
-        is_overflow = np.isinf(to_numpy(array)).sum() > matches(large, _NOT_FINITE)
+        is_overflow = np.isinf(view_numbers(array)).sum() > matches(large, _NOT_FINITE)
         if is_overflow or matches(large, "^-?[0-9]+$") > matches(large, f"^-?{2**53}$"):
             return None
     return Numbers(array, False)
@@ -151,9 +147,8 @@ def _floats(cells: pa.Array) -> Numbers | None:
 def _has_leading_zero(cells: pa.Array) -> bool:
     codes, offsets = np.frombuffer(cells.buffers()[2], np.uint8), _offsets(cells)
     firsts = offsets[:-1] + (codes.take(offsets[:-1]) == ord("-"))
-    zeros = np.flatnonzero(
-        (codes.take(firsts, mode="clip") == ord("0")) & (firsts + 1 < offsets[1:])
-    )
+    is_zero = codes.take(firsts, mode="clip") == ord("0")
+    zeros = np.flatnonzero(is_zero & (firsts + 1 < offsets[1:]))
     return bool((codes.take(firsts[zeros] + 1) - np.uint8(ord("0")) < 10).any())
 
 

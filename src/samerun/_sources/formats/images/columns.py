@@ -8,27 +8,29 @@ from typing import Any
 
 import pyarrow as pa
 
-from samerun._errors import UndecodableError, show
+from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, ColumnTypes, Outline
+from samerun._samples.types import Sample
+from samerun._sources.base import ColumnSpec, ColumnTypes, Outline
 from samerun._sources.files.columns import Gathered, to_values
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL, describe, is_list
-from samerun._sources.files.source import FileSource
+from samerun._sources.files.source import FileSource, FileSourceWrapper
 from samerun._sources.formats.images.pixels import ImageDecoder, image_field
 from samerun._storage.threads import map_in_threads
 
+_Encoded = bytes | dict[str, Any] | list["_Encoded"] | None
+"""An image's bytes, Hugging Face's struct of `bytes` and `path`, or a list of either."""
 
-class WithImages(FileSource):
-    """The source below has the wanted columns, and fills no nulls."""
 
-    def __init__(self, below: FileSource, options: Options) -> None:
-        self._below, self._options, self._decoder = below, options, ImageDecoder(options)
-        self.length, self.fingerprint = below.length, below.fingerprint
-        self.format_name, self.former_reading = below.format_name, below.former_reading
-        self.file_count, self.stored_bytes = below.file_count, below.stored_bytes
-        fields = {field.name: field for field in below.fields}
+class WithImages(FileSourceWrapper):
+    """`inner` must have the wanted columns, with their nulls not yet filled."""
+
+    def __init__(self, inner: FileSource, options: Options) -> None:
+        super().__init__(inner)
+        self._decoder = ImageDecoder(options)
+        fields = {field.name: field for field in inner.fields}
         self._encoded = [fields[name] for name in _to_decode(fields, options.image_columns or ())]
         for field in self._encoded:
             fields[field.name] = image_field(field.name).with_nullable(field.nullable)
@@ -36,7 +38,7 @@ class WithImages(FileSource):
         self._decoder.check_installed()
 
     def gather(self, ids: Ids) -> Mapping[str, Gathered]:
-        columns, reasons = dict(self._below.gather(ids)), {}
+        columns, reasons = dict(self._inner.gather(ids)), {}
         for field in self._encoded:
             values = to_values(columns[field.name], field)
             threads = self._decoder.threads(list(map(_size, values)))
@@ -48,54 +50,45 @@ class WithImages(FileSource):
             raise self.undecodable(reasons)
         return columns
 
-    def _image_or_error(self, value: Any) -> Any:
+    def _image_or_error(self, value: _Encoded) -> Sample:
         try:
             return self._image(value)
         except BadRecordError as error:
             return error
 
-    def _image(self, value: Any) -> Any:
+    def _image(self, value: _Encoded) -> Sample:
         if isinstance(value, list):
             return list(map(self._image, value))
-        if isinstance(value, dict):
-            if value["bytes"] is None and value.get("path"):
-                raise BadRecordError(
-                    f"the image is not stored, only its path {show(value['path'])}. Leave the "
-                    "column out of image_columns=, and open the file in map()"
-                )
-            value = value["bytes"]
-        return None if value is None else self._decoder.decode(value)
+        if not isinstance(value, dict):
+            return None if value is None else self._decoder.decode(value)
+        if value["bytes"] is None and value.get("path"):
+            raise BadRecordError(
+                f"the image is not stored, only its path {show(value['path'])}. Leave the column "
+                "out of image_columns=, and open the file in map()"
+            )
+        return self._image(value["bytes"])
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
-        return WithImages(self._below.narrowed(names), self._options.narrowed(names))
+        return WithImages(self._inner.narrowed(names), self._options.narrowed(names))
 
-    def column_specs(self) -> dict[str, Any]:
-        below = self._below.column_specs()  # A NumPy archive's fields do not tell theirs.
-        specs = {name: spec or below[name] for name, spec in super().column_specs().items()}
+    def column_specs(self) -> dict[str, ColumnSpec]:
+        inner = self._inner.column_specs()  # The fields of an .npz do not give their specs.
+        specs = {name: spec or inner[name] for name, spec in super().column_specs().items()}
         return specs | {field.name: None for field in self._encoded}
 
-    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
-        return self._below.undecodable(reasons)
-
-    def boundaries(self) -> Ids:
-        return self._below.boundaries()
-
-    def cache_plan(self) -> CachePlan | None:
-        return self._below.cache_plan()
-
     def version(self) -> object:
-        return self._below.version(), self._options.version()
+        return self._inner.version(), self._options.version()
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        for old in self._below.earlier(low, high):
+        for old in self._inner.earlier(low, high):
             types = functools.partial(self._types_over, old)
             yield Outline(old.length, old.fingerprint, old.boundaries, types)
 
     def _types_over(self, old: Outline) -> ColumnTypes:
-        """Return an earlier source's types, and ours for the columns that have kept theirs."""
-        below, ours = self._below.column_types(), self.column_types()
+        """Return an earlier source's types, with ours for the columns that have not changed."""
+        inner, ours = self._inner.column_types(), self.column_types()
         types = old.column_types() or {}
-        return {name: ours[name] if below.get(name) == was else was for name, was in types.items()}
+        return {name: ours[name] if inner.get(name) == was else was for name, was in types.items()}
 
 
 def _to_decode(fields: Mapping[str, pa.Field], names: Sequence[str]) -> Iterator[str]:
@@ -124,7 +117,7 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return bool(pa.types.is_large_binary(kind) or pa.types.is_null(kind))
 
 
-def _size(value: Any) -> int:
+def _size(value: _Encoded) -> int:
     if isinstance(value, list):
         return sum(map(_size, value))
     return len((value["bytes"] if isinstance(value, dict) else value) or b"")

@@ -1,4 +1,4 @@
-"""Folders of images, one a row, labelled by their class folders.
+"""A source with one row for each file, labelled by its class folder.
 
 The listing is the whole index. It is kept in a few arrays, which workers share, because a million
 Python objects would be copied into each of them.
@@ -13,26 +13,24 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
+from samerun._samples.types import Sample
 from samerun._sources.base import CachePlan, Outline, fingerprint_of
 from samerun._sources.files.columns import Gathered
-from samerun._sources.files.format import HEAD_BYTES, BadRecordError
+from samerun._sources.files.format import BadRecordError, too_large
 from samerun._sources.files.options import Options
 from samerun._sources.files.source import FileSource, cannot_decode
-from samerun._sources.formats import FORMATS
-from samerun._sources.formats.images.pixels import ImageDecoder, image_field, is_image
+from samerun._sources.formats.images.pixels import ImageDecoder, image_field
 from samerun._storage.cache.store import Cache, CacheEntry, protect_prefetched
 from samerun._storage.content import Content, copy_range
 from samerun._storage.file import File
-from samerun._storage.limits import WAY_OUT
 from samerun._storage.paths import is_hidden
-from samerun._storage.sizes import show_size
 from samerun._storage.threads import map_in_threads, thread_count
 
 # Saved states depend on these three, so they are frozen. Each image is fetched by itself, so small
@@ -40,21 +38,9 @@ from samerun._storage.threads import map_in_threads, thread_count
 _BLOCKS = 4096
 _SAMPLED_FILES, _SAMPLED_BYTES = 32, 4096
 
-_MOST_EARLIER = 2048  # counts of files that are tried, each at the cost of a fingerprint
+_MOST_EARLIER = 2048  # former counts of files that are tried, at the cost of a fingerprint each
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
-
-
-class Images:
-    takes = ("images",)
-
-    @classmethod
-    def recognises(cls, head: bytes) -> bool:
-        return is_image(head) and head[257:262] != b"ustar"  # A tar starts with any name.
-
-
-def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
-    return ImageFolder(without_strays(files), options, cache)
 
 
 class _Texts:
@@ -79,22 +65,21 @@ class ImageFolder(FileSource):
     def __init__(
         self, files: list[File], options: Options, cache: Cache, all_classes: Iterable[str] = ()
     ) -> None:
-        """Labels count `all_classes` too, which other splits have, whether or not these do."""
+        """`all_classes` adds other splits' classes, so that all splits have the same labels."""
         self._first, self._cache, self._decoder = files[0], cache, ImageDecoder(options)
         self._root = files[0].location.removesuffix(files[0].name)
         self._file_names = _Texts(file.name for file in files)
         self._versions = _Texts(file.version for file in files)
         self._sizes = np.array([file.size for file in files], np.int64)
-        self._options, self._most_bytes = options, options.limits.record_bytes
         self.length = self.file_count = len(files)
         self.stored_bytes = int(self._sizes.sum())
         self._choose_columns(files, options)
-        self._wanted = {field.name for field in self.fields}
-        if "image" in self._wanted:
+        if "image" in self._names:
             self._decoder.check_installed()
-        # The files are sorted, so a class's are together and the classes are in order.
-        tops = (file.name.partition("/")[0] for file in files if "label" in self._wanted)
-        sizes = {name: sum(1 for _ in run) for name, run in groupby(tops)}
+        sizes = {}
+        if "label" in self._names:  # The files are sorted, so those of a class are together.
+            tops = (file.name.partition("/")[0] for file in files)
+            sizes = {name: sum(1 for _ in run) for name, run in groupby(tops)}
         classes = sorted({*sizes, *all_classes}) if sizes else []
         self._class_stops = np.cumsum([sizes.get(name, 0) for name in classes], dtype=np.int64)
         if sizes and options.split is None and self._first.is_local:
@@ -102,8 +87,9 @@ class ImageFolder(FileSource):
         self.fingerprint = self._fingerprint(self.length)
 
     def _choose_columns(self, files: list[File], options: Options) -> None:
-        usual, others = [self.content], list[pa.Field]()
-        (usual if self.shows_path else others).append(pa.field("path", pa.large_string(), False))
+        usual, others = [self.content], [pa.field("path", pa.large_string(), False)]
+        if self.shows_path:
+            usual.append(others.pop())
         if any("/" in file.name for file in files):
             usual.append(pa.field("label", pa.int64(), False))
             others.append(pa.field("class_name", pa.large_string(), False))
@@ -113,7 +99,7 @@ class ImageFolder(FileSource):
         self.set_columns(usual + others if options.columns else usual, known, options)
 
     def _fingerprint(self, count: int) -> str:
-        """Return the fingerprint of the first files."""
+        """Return the fingerprint of the first `count` files."""
 
         def middle(row: int) -> bytes:  # The starts of images are much alike.
             file = self._file(row)
@@ -139,7 +125,7 @@ class ImageFolder(FileSource):
         for texts in (self._file_names, self._versions):
             digest.update(texts.bounds.data)
             digest.update(texts.data.data)
-        if self._options.split is not None:  # Then other splits have a say in the labels.
+        if self._options.split is not None:  # Then other splits affect the labels.
             digest.update(self.fingerprint.encode())
         return self.format_name, self._root, self._options.version(), digest.hexdigest()
 
@@ -150,20 +136,18 @@ class ImageFolder(FileSource):
             yield Outline(count, self._fingerprint(count), boundaries, self.column_types)
 
     def narrowed(self, names: Sequence[str]) -> Self:
-        other = self.with_columns(names, self._options)
-        other._options, other._wanted = self._options.narrowed(names), set(names)
-        return other
+        return self.with_columns(names)
 
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         return UndecodableError(
             {row: cannot_decode(0, self._file(row).location, why) for row, why in reasons.items()}
         )
 
-    def decode(self, data: bytes | memoryview) -> Any:
+    def decode(self, data: bytes | memoryview) -> Sample:
         return self._decoder.decode(data)
 
     def cache_plan(self) -> CachePlan | None:
-        if self._first.is_local or self.content.name not in self._wanted:
+        if self._first.is_local or self.content.name not in self._names:
             return None
         boundaries = np.arange(self.length + 1, dtype=np.int64)
         return CachePlan(boundaries, self._sizes, self._fetch, self._cache.limit, False)
@@ -171,35 +155,29 @@ class ImageFolder(FileSource):
     def gather(self, ids: Ids) -> dict[str, Gathered]:
         rows = ids.tolist()
         columns: dict[str, Gathered] = {}
-        if self.content.name in self._wanted:
+        if self.content.name in self._names:
             columns[self.content.name] = self._images(rows)
-        if "label" in self._wanted:
+        if "label" in self._names:
             columns["label"] = self._class_stops.searchsorted(ids, side="right").tolist()
-        if self._wanted & {"path", "class_name"}:
-            columns["path"] = [self._file_names[row] for row in rows]
-            columns["class_name"] = [name.partition("/")[0] for name in columns["path"]]
+        if "path" in self._names or "class_name" in self._names:
+            columns["path"] = paths = [self._file_names[row] for row in rows]
+            columns["class_name"] = [path.partition("/")[0] for path in paths]
         return columns
 
-    def _images(self, rows: list[int]) -> list[Any]:
+    def _images(self, rows: list[int]) -> list[Sample]:
         is_local = self._first.is_local
         threads = self._decoder.threads(self._sizes[rows].tolist())
         images = map_in_threads(self._image, rows, threads if is_local else thread_count(False))
-        if reasons := {
-            row: str(image)
-            for row, image in zip(rows, images, strict=True)
-            if isinstance(image, BadRecordError)
-        }:
+        pairs = zip(rows, images, strict=True)
+        if reasons := {row: str(each) for row, each in pairs if isinstance(each, BadRecordError)}:
             raise self.undecodable(reasons)
         return images
 
-    def _image(self, row: int) -> Any:
+    def _image(self, row: int) -> Sample:
         """Return an image, or the error that says why it is bad."""
         file = self._file(row)
-        if file.size > self._most_bytes:
-            return BadRecordError(
-                f"it is {show_size(file.size)}, past the limit of {show_size(self._most_bytes)}. "
-                f"{WAY_OUT}"
-            )
+        if file.size > self._options.limits.record_bytes:
+            return BadRecordError(too_large(file.size, self._options.limits))
         data = file.read(0, file.size) if file.is_local else self._entry(file).data
         try:
             return self.decode(data)
@@ -219,39 +197,22 @@ class ImageFolder(FileSource):
 
     def _fetch(self, row: int) -> int:
         file = self._file(row)
-        return 0 if file.size > self._most_bytes else protect_prefetched(self._entry(file))
+        is_too_large = file.size > self._options.limits.record_bytes
+        return 0 if is_too_large else protect_prefetched(self._entry(file))
+
+
+class ByteFolder(ImageFolder):
+    format_name = "bytes"
+    content = pa.field("bytes", pa.large_binary(), False)
+    shows_path = True
+
+    def decode(self, data: bytes | memoryview) -> bytes:
+        return bytes(data)
 
 
 def _boundaries(length: int) -> Ids:
     count = min(length, _BLOCKS)
     return np.arange(count + 1, dtype=np.int64) * length // count
-
-
-def without_strays(files: list[File]) -> list[File]:
-    """Leave out files of an unknown extension, such as annotations, unless they are images too."""
-    suffixes = set(FORMATS["images"].suffixes.split())
-    unknown: dict[str, list[File]] = {}
-    for file in files:
-        _, dot, suffix = file.name.rpartition("/")[2].lower().rpartition(".")
-        if not dot or suffix not in suffixes:
-            unknown.setdefault(suffix if dot and not suffix.isdigit() else "", []).append(file)
-    strays = [
-        file
-        for group in unknown.values()
-        if not any(is_image(Content(file).read(0, HEAD_BYTES)) for file in group[:8])
-        for file in group
-    ]
-    if len(strays) in (0, len(files)):
-        return files
-    if telling := [file for file in strays if file.size]:
-        more = f" (like {len(telling) - 1:,} more files)" * (len(telling) > 1)
-        warnings.warn(
-            f"{telling[0].location}{more} is not an image of a known kind, so it is left out. To "
-            "silence this, pass a glob that matches only the images.",
-            stacklevel=6,
-        )
-    left_out = set(map(id, strays))
-    return [file for file in files if id(file) not in left_out]
 
 
 def _warn_of_other_labels(root: str, classes: list[str]) -> None:

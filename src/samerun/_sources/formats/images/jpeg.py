@@ -1,10 +1,13 @@
-"""JPEGs through simplejpeg, which gives Pillow's bits sooner and notices more damage."""
+"""JPEGs through simplejpeg, which gives the same pixels as Pillow faster, and finds more damage."""
 
 from __future__ import annotations
 
 import re
 import struct
-from typing import Any
+from types import ModuleType
+
+import numpy as np
+from numpy.typing import NDArray
 
 from samerun._sources.files.format import BadRecordError
 
@@ -16,15 +19,17 @@ _APP1, _START_OF_SCAN, _ORIENTATION = 0xE1, 0xDA, 0x0112
 _INTEGERS = {3: "H", 4: "I", 8: "h", 9: "i"}
 
 
-def decode(simplejpeg: Any, data: bytes | memoryview, most_pixels: int) -> Any:
+def decode(
+    simplejpeg: ModuleType, data: bytes | memoryview, most_pixels: int
+) -> NDArray[np.uint8] | None:
     """Return the stored pixels as RGB, or None to leave the file to Pillow."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         if height * width > most_pixels:
             return None
         if colours not in ("CMYK", "YCCK"):
-            return simplejpeg.decode_jpeg(data)
-        # The two turn ink into RGB differently, so this only looks for damage.
+            return simplejpeg.decode_jpeg(data)  # type: ignore[no-any-return]
+        # It converts CMYK to RGB differently from Pillow, so this only looks for damage.
         simplejpeg.decode_jpeg(data, "CMYK")
     except (ValueError, KeyError) as error:  # KeyError: a subsampling that it has no name for
         if _LOST_PIXELS.search(str(error)):

@@ -5,20 +5,24 @@ There is a row for each row of the table, in the order of the files' paths.
 
 from __future__ import annotations
 
+import dataclasses
 import posixpath
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from samerun._errors import UndecodableError, show
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, fingerprint_of
-from samerun._sources.files.columns import Gathered
+from samerun._sources.base import fingerprint_of
+from samerun._sources.files.columns import Gathered, to_values
+from samerun._sources.files.format import like_others
+from samerun._sources.files.indexed_source import IndexedSource
 from samerun._sources.files.options import Options
-from samerun._sources.files.source import FileSource, IndexedSource
-from samerun._sources.formats.images.format import ImageFolder
+from samerun._sources.files.source import FileSource, FileSourceWrapper
+from samerun._sources.formats import PATH_COLUMNS
 from samerun._storage.file import File
 
 KEY = "file_name"
@@ -26,14 +30,14 @@ _KEY_AS_TYPED = re.compile(r"file[ _]?name", re.IGNORECASE)
 _ROWS_AT_A_TIME = 1 << 14
 
 
-class WithMetadata(FileSource):
+class WithMetadata(FileSourceWrapper):
     def __init__(
-        self, files: ImageFolder, table: FileSource, table_rows: Ids, options: Options
+        self, files: FileSource, table: FileSource, table_rows: Ids, options: Options
     ) -> None:
-        self._files, self._table, self._table_rows = files, table, table_rows
-        self.length, self.format_name = files.length, files.format_name
-        self.file_count = files.file_count + table.file_count
-        self.stored_bytes = files.stored_bytes + table.stored_bytes
+        super().__init__(files)
+        self._table, self._table_rows = table, table_rows
+        self.file_count += table.file_count
+        self.stored_bytes += table.stored_bytes
         self.fingerprint = fingerprint_of("joined", files.fingerprint, table.fingerprint)
         own = [field.name for field in files.fields]
         fields = [*files.fields, *(field for field in table.fields if field.name not in own)]
@@ -43,52 +47,51 @@ class WithMetadata(FileSource):
                 "column of the files themselves. Rename it, or pass columns=.",
                 stacklevel=6,
             )
-        known = [field.name for field in fields]
-        self.set_columns(fields, known, options)
-        self._narrow(self._names, options)
+        self.set_columns(fields, [field.name for field in fields], options)
 
-    def _narrow(self, names: Sequence[str], options: Options) -> None:
-        own = [field.name for field in self._files.fields]
-        others = [name for name in names if name not in own]
-        self._files = self._files.narrowed([name for name in names if name in own])
-        self._options, self._reads_table = options, bool(others)
+    def set_columns(
+        self, fields: Sequence[pa.Field], known: Sequence[str], options: Options
+    ) -> None:
+        """Also narrow the files and the table to the columns that each must give."""
+        super().set_columns(fields, known, options)
+        own = [field.name for field in self._inner.fields]
+        others = [name for name in self._names if name not in own]
+        self._inner = self._inner.narrowed([name for name in self._names if name in own])
+        self._reads_table = bool(others)
         if others:
             self._table = self._table.narrowed(others)
 
     def gather(self, ids: Ids) -> Mapping[str, Gathered]:
         if not self._reads_table:
-            return self._files.gather(ids)
+            return self._inner.gather(ids)
         rows = self._table_rows[ids]
         try:
             described = self._table.gather(rows)
         except UndecodableError as error:
             raise error.renamed(rows.tolist(), ids.tolist()) from None
-        return {**described, **self._files.gather(ids)}
+        return {**described, **self._inner.gather(ids)}
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
-        other = self.with_columns(names, self._options)
-        other._narrow(names, self._options.narrowed(names))
-        return other
-
-    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
-        return self._files.undecodable(reasons)
-
-    def boundaries(self) -> Ids:
-        return self._files.boundaries()
-
-    def cache_plan(self) -> CachePlan | None:
-        return self._files.cache_plan()
+        return self.with_columns(names)
 
     def version(self) -> object:
-        return self._files.version(), self._table.version(), self._options.version()
+        return self._inner.version(), self._table.version(), self._options.version()
+
+
+def table_options(options: Options) -> Options:
+    """Return the options for a table of metadata, which may or may not have a `label` or `path`."""
+    if options.columns is None or set(options.columns) & set(PATH_COLUMNS):
+        return dataclasses.replace(options, columns=None, fill={})
+    names = [name for name in options.columns if name not in ("image", "bytes", KEY)]
+    return dataclasses.replace(options, columns=(KEY, *names), fill={})
 
 
 def match(
-    table: IndexedSource, files: list[File], samples: list[File], listed: list[File]
+    table: IndexedSource, files: list[File], samples: list[File], listed: Sequence[File]
 ) -> tuple[list[File], Ids]:
     """Return the files that the table names, and its row for each.
 
-    All `samples` should have one. Rows for other files that were `listed` are another split's.
+    `samples` without a row are warned of. Rows for other `listed` files belong to another split.
     """
     elsewhere = {file.location for file in listed}
     positions = {file.location: position for position, file in enumerate(files)}
@@ -100,19 +103,18 @@ def match(
             absent.append((location, by))
     first = table.shards.all[0].file.location
     if absent:
-        more = f" (like {len(absent) - 1:,} more)" * (len(absent) > 1)
+        location, by = absent[0]
         raise ValueError(
-            f"{absent[0][1]} names {absent[0][0]}{more}, which is not among the files. A {KEY} is "
-            "a path from the table's own folder. Mend or remove such rows."
+            f"{by} names {location}{like_others(len(absent))}, which is not among the files. A "
+            f"{KEY} is a path from the table's own folder. Mend or remove such rows."
         )
     if not pairs:
         raise ValueError(f"{first} names none of these files. Pass a glob that leaves it out.")
     described = {files[position].location for position, _ in pairs}
     if left := [file for file in samples if file.location not in described]:
-        more = f" (like {len(left) - 1:,} more files)" * (len(left) > 1)
         warnings.warn(
-            f"{left[0].location}{more} has no row in {first.rpartition('/')[2]}, so it is left "
-            "out. Give it one, or move it away.",
+            f"{left[0].location}{like_others(len(left))} has no row in {first.rpartition('/')[2]}, "
+            "so it is left out. Give it one, or move it away.",
             stacklevel=6,
         )
     pairs.sort()
@@ -135,7 +137,7 @@ def _locations(table: IndexedSource) -> list[tuple[str, str]]:
         for start in range(first, first + shard.rows, _ROWS_AT_A_TIME):
             ids = np.arange(start, min(start + _ROWS_AT_A_TIME, first + shard.rows), dtype=np.int64)
             try:
-                names = [sample[key] for sample in keys.samples(ids)]
+                names = to_values(keys.gather(ids)[key], keys.fields[0])
             except UndecodableError as error:
                 reason = next(iter(error.reasons.values()))
                 raise ValueError(f"{reason} So its file is unknown. Mend or remove it.") from None
@@ -149,7 +151,7 @@ def _locations(table: IndexedSource) -> list[tuple[str, str]]:
 
 
 def _resolved(table: str, name: str) -> str:
-    """Return the location of a file that a table names, as Windows would too.
+    """Return the location of a file that a table names, with slashes or backslashes.
 
     >>> _resolved("s3://b/set/metadata.csv", r".\\cats\\1.png")
     's3://b/set/cats/1.png'

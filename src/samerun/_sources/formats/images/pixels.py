@@ -11,13 +11,14 @@ import io
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._errors import import_extra
+from samerun._samples.types import Sample
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL
@@ -25,9 +26,12 @@ from samerun._sources.formats.images import jpeg
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.threads import thread_count
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 Pixels = NDArray[np.uint8]
 
-# By Pillow's name for the plugin. Its others are never loaded: the one for EPS runs a program.
+# The groups are Pillow's names for plugins. No others are loaded: the one for EPS runs a program.
 _SIGNATURES = re.compile(
     rb"(?P<Jpeg>\xff\xd8\xff)|(?P<Png>\x89PNG\r\n\x1a\n)|(?P<Gif>GIF8[79]a)"
     rb"|(?P<WebP>RIFF....WEBP)|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Bmp>BM.{12}[^\0]\0\0\0)"
@@ -45,7 +49,7 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
-# Smaller images spend their time in Python, where threads only get in each other's way.
+# Smaller images spend their time in Python, where threads only contend for the GIL.
 _THREADED_BYTES, _THREADED_BYTES_EACH = 128 << 10, 4 << 10
 
 
@@ -58,7 +62,7 @@ def is_image(head: bytes) -> bool:
 
 
 class ImageDecoder:
-    """Gives images in the form that `images=` asks for."""
+    """Decodes an image to what `images=` asks for: an array, a PIL image, or its bytes."""
 
     def __init__(self, options: Options) -> None:
         self._output, self._most_pixels = options.images, options.limits.image_pixels
@@ -66,8 +70,8 @@ class ImageDecoder:
 
     def check_installed(self) -> None:
         if self._output != "bytes":
-            _library("PIL.Image")
-            _library("simplejpeg")
+            _import("PIL.Image")
+            _import("simplejpeg")
 
     def threads(self, sizes: Sequence[int]) -> int:
         """Return how many threads should share images of these stored sizes."""
@@ -77,7 +81,7 @@ class ImageDecoder:
         is_large = sum(sizes) >= max(_THREADED_BYTES, _THREADED_BYTES_EACH * len(sizes))
         return thread_count(is_local=True) if is_large else 1
 
-    def decode(self, data: bytes | memoryview) -> Any:
+    def decode(self, data: bytes | memoryview) -> Sample:
         if self._output == "bytes":
             return bytes(data)
         _keep_freed_memory()
@@ -85,9 +89,11 @@ class ImageDecoder:
         return pixels if self._output == "array" else _library("PIL.Image").fromarray(pixels)
 
 
-@functools.cache
-def _library(name: str) -> Any:
+def _import(name: str) -> Any:
     return import_extra(name, "images", "Decoding images (unless you pass images='bytes')")
+
+
+_library = functools.cache(_import)
 
 
 @functools.cache
@@ -139,7 +145,7 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
         raise BadRecordError(f"the {kind.upper()} image is damaged or cut off ({cause})") from None
 
 
-def _orientation(image: Any) -> object:
+def _orientation(image: Image) -> object:
     try:
         return image.getexif().get(_ORIENTATION)
     except (MemoryError, Warning):

@@ -1,74 +1,87 @@
-"""Folders in which each file is a row: images, or the bytes of files of any kind."""
+"""The formats in which each file is a row: images, and the bytes of files of any kind."""
 
 from __future__ import annotations
 
 import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import ClassVar
 
-import pyarrow as pa
-
-from samerun._sources.files.options import Options
-from samerun._sources.files.source import FileSource, IndexedSource
+from samerun._sources.files.format import HEAD_BYTES, Format, ReadRequest, like_others
+from samerun._sources.files.indexed_source import IndexedSource
+from samerun._sources.files.source import FileSource
 from samerun._sources.folders.folder import own_folder
 from samerun._sources.folders.splits import word_in
-from samerun._sources.formats import FORMATS, FROM_PATHS
+from samerun._sources.formats import IMAGE_SUFFIXES, PATH_COLUMNS
 from samerun._sources.formats.images import metadata
-from samerun._sources.formats.images.format import ImageFolder, without_strays
-from samerun._storage.cache.store import Cache
+from samerun._sources.formats.images.format import ByteFolder, ImageFolder
+from samerun._sources.formats.images.pixels import is_image
+from samerun._storage.content import Content
 from samerun._storage.file import File
 
-_IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in FORMATS["images"].suffixes.split())
+_DOTTED_SUFFIXES = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
 
 
-class Bytes:
-    takes = ()
+class Bytes(Format):
+    source_class: ClassVar[type[ImageFolder]] = ByteFolder
+
+    @classmethod
+    def open(cls, request: ReadRequest) -> FileSource:
+        files, options, _, listed, table = request
+        kind = cls.source_class
+        if table is None:
+            return _folder(kind, files if kind is ByteFolder else _only_images(files), request)
+        assert isinstance(table, IndexedSource)
+        samples = [file for file in files if kind is ByteFolder or _is_image(file)]
+        files, rows = metadata.match(table, files, samples, listed)
+        # The table's own label or path takes precedence over that of the folders.
+        default = ["path"] if kind.shows_path else []
+        asked = set(options.columns or default) - set(table.schema.names)
+        names = kind.content.name, *(name for name in PATH_COLUMNS if name in asked)
+        own = request._replace(options=dataclasses.replace(options, columns=names, fill={}))
+        return metadata.WithMetadata(_folder(kind, files, own), table, rows, options)
+
+
+class Images(Bytes):
+    takes = ("images",)
+    source_class = ImageFolder
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        return False  # It is only ever asked for.
+        return is_image(head) and head[257:262] != b"ustar"  # A tar starts with any name.
 
 
-class ByteFolder(ImageFolder):
-    format_name = "bytes"
-    content = pa.field("bytes", pa.large_binary(), False)
-    shows_path = True
-
-    def decode(self, data: bytes | memoryview) -> bytes:
-        return bytes(data)
-
-
-def table_options(options: Options) -> Options:
-    """Return the options for a table of metadata, which may or may not have a `label` or `path`."""
-    if options.columns is None or set(options.columns) & set(FROM_PATHS):
-        return dataclasses.replace(options, columns=None, fill={})
-    names = [name for name in options.columns if name not in ("image", "bytes", metadata.KEY)]
-    return dataclasses.replace(options, columns=(metadata.KEY, *names), fill={})
-
-
-def open_folder(
-    format: str, files: list[File], table: FileSource | None, listed: list[File], options: Options
-) -> FileSource:
-    """Return `files`, joined with any table of metadata. `listed` has those of other splits too."""
-    kind, cache = ByteFolder if format == "bytes" else ImageFolder, Cache.from_environment()
-    if table is None:
-        files = files if format == "bytes" else without_strays(files)
-        return _folder(kind, files, listed, options, cache)
-    assert isinstance(table, IndexedSource)
-    samples = [file for file in files if format == "bytes" or _is_image(file)]
-    files, rows = metadata.match(table, files, samples, listed)
-    # The table's own label or path comes before that of the folders.
-    asked = set(options.columns or ["path"] * kind.shows_path) - set(table.schema.names)
-    names = kind.content.name, *(name for name in FROM_PATHS if name in asked)
-    own = dataclasses.replace(options, columns=names, fill={})
-    return metadata.WithMetadata(_folder(kind, files, listed, own, cache), table, rows, options)
+def _only_images(files: list[File]) -> list[File]:
+    """Leave out files of an unknown extension, such as annotations, unless they are images too."""
+    unknown: dict[str, list[File]] = {}
+    for file in files:
+        _, dot, suffix = file.name.rpartition("/")[2].lower().rpartition(".")
+        if not dot or suffix not in IMAGE_SUFFIXES:
+            unknown.setdefault(suffix if dot and not suffix.isdigit() else "", []).append(file)
+    strays = [
+        file
+        for group in unknown.values()
+        if not any(is_image(Content(file).read(0, HEAD_BYTES)) for file in group[:8])
+        for file in group
+    ]
+    if len(strays) in (0, len(files)):
+        return files
+    if named := [file for file in strays if file.size]:
+        warnings.warn(
+            f"{named[0].location}{like_others(len(named))} is not an image of a known kind, so it "
+            "is left out. To silence this, pass a glob that matches only the images.",
+            stacklevel=6,
+        )
+    left_out = set(map(id, strays))
+    return [file for file in files if id(file) not in left_out]
 
 
 def _is_image(file: File) -> bool:
-    return file.name.lower().endswith(_IMAGE_SUFFIXES)
+    return file.name.lower().endswith(_DOTTED_SUFFIXES)
 
 
-def _folder(
-    kind: type[ImageFolder], files: list[File], listed: list[File], options: Options, cache: Cache
-) -> ImageFolder:
+def _folder(kind: type[ImageFolder], files: list[File], request: ReadRequest) -> ImageFolder:
+    _, options, cache, listed, _ = request
     if options.split is None:
         return kind(files, options, cache)
     start = own_folder(options.split, files)
@@ -79,7 +92,7 @@ def _folder(
     return kind(files, options, cache, classes)
 
 
-def _refuse_a_class(start: str, listed: list[File], split: str) -> None:
+def _refuse_a_class(start: str, listed: Sequence[File], split: str) -> None:
     """Refuse a folder such as train/ that lies beside bus/ and car/, and beside no other split."""
     above = start[: start.rfind("/", 0, -1) + 1]
     names = (file.name.removeprefix(above) for file in listed if file.name.startswith(above))

@@ -1,0 +1,1 @@
+"""JSON: `spans` finds the records, `values` parses them, and `indexing` infers their `types`."""

@@ -1,10 +1,17 @@
-"""Passing over the JSON records that cannot change a column's type, without parsing them.
+"""Skipping the JSON records that cannot change a column's type, without parsing them.
 
 The shapes seen so far make a regular expression. A record that matches it either fits those shapes
-or is not valid JSON, and neither kind has a say in the types. So only the others are parsed, and
-the filter changes speed only. What passes has paired quotes and brackets, whether valid or not.
+or is not valid JSON, and neither affects the types. So only the others are parsed, and the filter
+changes speed only. It runs outside the GIL, and skips the inside of long strings.
 
-It runs outside the GIL, and skips the inside of long strings.
+pyarrow's JSON reader cannot replace it. It fails on one bad line or a column of mixed types, makes
+floats of large integers and timestamps of some text, and finds no fixed-size lists. Nor is it
+always as fast. These are megabytes per CPU second for 20 to 30 MB files, with pyarrow 27:
+
+    rows of          indexing   without the filter   pyarrow, parsing only
+    long text        490        340                  1,020
+    four scalars     140         42                    140
+    lists of tokens  240         48                     97
 """
 
 from __future__ import annotations
@@ -17,6 +24,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from samerun._sources.files.columns import as_indices
 from samerun._sources.formats.json.spans import find_quotes
 from samerun._sources.formats.json.types import EXACT, JsonColumns, ValueShape
 from samerun._sources.formats.lines import Positions, Spans
@@ -39,18 +47,17 @@ class RecordFilter(NamedTuple):
         if not 0 < len(shapes) <= _MOST_VALUES or sum(map(_size, shapes.values())) > _MOST_VALUES:
             return None
         keys: list[bytes] = []
-        # At the top, a missing key is the same as a null.
-        members = [
-            f"(?:{_member(key, shape, keys)}){'?' * (type(None) in shape.kinds)}"
-            for key, shape in shapes.items()
-        ]
+        members = []
+        for key, shape in shapes.items():
+            optional = "?" if type(None) in shape.kinds else ""  # A missing column is a null.
+            members.append(f"(?:{_member(key, shape, keys)}){optional}")
         # An empty key is what a long one looks like once its inside is skipped.
         if b'""' in keys or sum(map(len, keys)) > _MOST_KEY_BYTES:
             return None
         return cls(rf"^\s*\{{\s*{''.join(members)}\}}[\s,]*$", max(map(len, keys)))
 
     def passes(self, spans: Spans) -> NDArray[np.bool_]:
-        """Say which records need not be parsed."""
+        """Return a mask of the records that need not be parsed."""
         passed = np.zeros(len(spans.starts), bool)
         skip = int(spans.starts[0] < spans.base)
         # Each record is taken with the white space or the comma after it.
@@ -58,9 +65,7 @@ class RecordFilter(NamedTuple):
         data = np.frombuffer(spans.chunk, np.uint8)[bounds[0] : bounds[-1]]
         bounds -= bounds[0]
         quotes = find_quotes(data)
-        if not (
-            quotes.searchsorted(bounds) & 1
-        ).any():  # Or one record's string runs into the next.
+        if not (quotes.searchsorted(bounds) & 1).any():  # Else a string runs into the next record.
             records = _without_long_strings(data, bounds, quotes, max(self.longest_key, 24))
             matches = pc.match_substring_regex(records, self.pattern).cast(pa.uint8())
             passed[skip:] = np.frombuffer(matches.buffers()[1], bool, len(matches))
@@ -70,14 +75,11 @@ class RecordFilter(NamedTuple):
 def _without_long_strings(
     data: NDArray[np.uint8], bounds: Positions, quotes: Positions, longest: int
 ) -> pa.Array:
-    """Return the records between the cuts, with their long strings emptied."""
+    """Return the records between `bounds`, with their long strings emptied."""
     is_long = quotes[1::2] - quotes[::2] > longest
     starts, stops = quotes[::2][is_long] + 1, quotes[1::2][is_long]
     edges = np.concatenate([[0], np.stack([starts, stops], 1).ravel(), [len(data)]])
-    evens = np.arange(0, len(edges), 2)
-    kept = _slices(data, edges).take(
-        pa.Array.from_buffers(pa.int64(), len(evens), [None, pa.py_buffer(evens)])
-    )
+    kept = _slices(data, edges).take(as_indices(np.arange(0, len(edges), 2)))
     removed = np.concatenate([[0], np.cumsum(stops - starts)])
     return _slices(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
 

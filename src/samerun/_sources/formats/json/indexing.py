@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from samerun._sources.files.index import Indexing
 from samerun._sources.formats.json.filter import RecordFilter
@@ -17,8 +19,10 @@ from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 from samerun._storage.sizes import show_size
 from samerun._storage.threads import thread_count
 
-_FIRST_ROWS = 64  # They are parsed at once, to make the first filter.
+_FIRST_ROWS = 64  # They are always parsed, to make the first filter.
 _ROWS_AT_ONCE = 4096
+
+_Passed = Future[NDArray[np.bool_]] | None
 
 
 class JsonIndexer:
@@ -26,14 +30,14 @@ class JsonIndexer:
         self._file, self._limits = file, limits
         self.columns = JsonColumns()
         self.rows = 0
-        self.needs_care = False
+        self.needs_checks = False
         self.first_reason: str | None = None
-        """Why a record is bad, for the case in which all are."""
+        """Why the first bad record is bad. It is shown if all of them are."""
 
     def run(self, chunks: Iterable[Spans]) -> None:
-        """Sieve chunks in threads, a few ahead. An outdated filter only passes fewer records."""
+        """Filter chunks in threads, a few ahead. An outdated filter only skips fewer records."""
         threads = thread_count(is_local=True)
-        waiting: deque[tuple[Spans, Future[Any] | None]] = deque()
+        waiting: deque[tuple[Spans, _Passed]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for spans in chunks:
                 check_index(self._file, self.rows + len(spans.starts), self._limits)
@@ -42,17 +46,15 @@ class JsonIndexer:
                 self.rows += len(spans.starts)
                 self._parse(spans.only(slice(first)))
                 spans = spans.only(slice(first, None))
-                record_filter = RecordFilter.of(self.columns) if len(spans.starts) > 1 else None
-                waiting.append(
-                    (spans, pool.submit(record_filter.passes, spans) if record_filter else None)
-                )
+                known = RecordFilter.of(self.columns) if len(spans.starts) > 1 else None
+                waiting.append((spans, pool.submit(known.passes, spans) if known else None))
                 while len(waiting) > threads:
                     self._finish(*waiting.popleft())
             while waiting:
                 self._finish(*waiting.popleft())
 
-    def _finish(self, spans: Spans, passed: Future[Any] | None) -> None:
-        if passed is not None:  # The filter does not count values.
+    def _finish(self, spans: Spans, passed: _Passed) -> None:
+        if passed is not None:  # The filter does not count values, so long records are parsed.
             spans = spans.only(~passed.result() | (spans.stops - spans.starts > MOST_VALUES))
         self._parse(spans)
 
@@ -68,8 +70,8 @@ class JsonIndexer:
                 read(start, stop) if start < base else chunk[start - base : stop - base]
                 for start, stop in zip(part.starts.tolist(), part.stops.tolist(), strict=True)
             ]
-            good, reasons, needs_care = load_rows(records, self._limits)
-            self.needs_care |= needs_care
+            good, reasons, needs_checks = load_rows(records, self._limits)
+            self.needs_checks |= needs_checks
             self._note(*reasons[:1])
             check_width(max(map(len, good), default=0), self._file.location, self._limits)
             self.columns.add(good)

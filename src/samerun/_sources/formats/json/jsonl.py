@@ -1,6 +1,7 @@
-"""JSON Lines: each object is a row, read in place, with the values that `json.loads` gives.
+"""JSON Lines and JSON: each object is a row, read in place, with the values of `json.loads`.
 
-A file whose objects are in an array, or are spread over lines, is read too.
+The objects may be on lines, in one array, or spread over lines. Many .json files are JSON Lines, so
+both formats go by what a file holds.
 """
 
 from __future__ import annotations
@@ -13,20 +14,20 @@ import orjson
 import pyarrow as pa
 
 from samerun._errors import show
+from samerun._samples.types import Sample
 from samerun._sources.files.encodings import head_text, prepare_text
-from samerun._sources.files.format import BadRecordError, Index, RecordFormat
-from samerun._sources.files.index import Indexing, Shard
-from samerun._sources.files.options import Options
-from samerun._sources.files.records import RecordSource
+from samerun._sources.files.format import BadRecordError, ReadRequest
+from samerun._sources.files.index import Index, Indexing, Shard
+from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import FileSource
 from samerun._sources.formats.json import types
 from samerun._sources.formats.json.indexing import JsonIndexer, check_width
 from samerun._sources.formats.json.spans import AS_TEXT, JsonLayout, find_layout, find_records
 from samerun._sources.formats.json.values import load_rows
-from samerun._storage.cache.store import Cache
-from samerun._storage.file import File
 
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines|ldjson)\b[^/]*$", re.IGNORECASE)
+_FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _FLOAT = pa.float64().id
 _MAY_HOLD_FLOATS = (_FLOAT, pa.struct([]).id)
 
@@ -37,11 +38,26 @@ class JsonLines(RecordFormat):
     takes = ("encoding",)
     has_sparse_columns = True
     grows_at_its_end = True
-    needs_care = True
-    """Whether a row of the data set has what orjson alone would get wrong. It changes speed."""
+    needs_checks = True
+    """Whether orjson alone could get a row of this data set wrong. It changes only speed."""
     has_bad_rows = True
     """Whether indexing met one. If not, no record can run into the next, so a batch is parsed as
     one array, which is a third quicker."""
+
+    @classmethod
+    def open(cls, request: ReadRequest) -> FileSource:
+        format = cls(request.options)
+        shards = Shards(request.files, format, request.cache)
+        first, where = shards.all[0], _where(shards.all)
+        if not any(len(shard.schema) for shard in shards.all):
+            reason = first.details["reason"] or "it is an empty object"
+            raise ValueError(
+                f"No row of {where} is a JSON object with keys, so there are no columns. As for "
+                f"the first, {reason.rstrip('.')}. {AS_TEXT}"
+            )
+        format.needs_checks = any(shard.details["needs_care"] for shard in shards.all)
+        format.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
+        return RecordSource(shards, format)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -60,10 +76,10 @@ class JsonLines(RecordFormat):
             _refuse_wrapper(file.location, indexer.columns.shapes)
         details = {
             "has_objects": indexer.columns.has_rows,
-            "needs_care": indexer.needs_care,
+            "needs_care": indexer.needs_checks,
             "reason": indexer.first_reason,
         }
-        return Index(indexer.columns.schema(), file.record_blocks(), details)
+        return Index(indexer.columns.schema(), file.record_blocks, details)
 
     def _is_one_row(self, location: str, layout: JsonLayout) -> bool:
         """Return whether the user has made clear that a file's only object is a row."""
@@ -72,8 +88,8 @@ class JsonLines(RecordFormat):
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return types.merged(a, b)
 
-    def settled(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
-        """Merge the columns again, without the nulls that a file of only bad rows would add."""
+    def final_schema(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
+        """Decide again which columns have nulls, ignoring files in which every row is bad."""
         check_width(len(schema), _where(shards), self.options.limits)
         schemas = {id(s.schema): s.schema for s in shards if s.details["has_objects"]}.values()
         fields = []
@@ -82,11 +98,11 @@ class JsonLines(RecordFormat):
             has_nulls = any(
                 position < 0 or own.field(position).nullable for own, position in positions
             )
-            fields.append(types.settled(field).with_nullable(has_nulls))
+            fields.append(types.without_bounds(field).with_nullable(has_nulls))
         return pa.schema(fields)
 
-    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
-        if not self.needs_care:
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
+        if not self.needs_checks:
             try:
                 if self.has_bad_rows:
                     return _columns(list(map(orjson.loads, records)), schema)
@@ -98,22 +114,13 @@ class JsonLines(RecordFormat):
             raise BadRecordError(rows.reasons[0])
         return _columns(rows.good, schema)
 
-    def open(self, files: list[File], cache: Cache) -> RecordSource:
-        shards = Shards(files, self, cache)
-        first, where = shards.all[0], _where(shards.all)
-        if not any(len(shard.schema) for shard in shards.all):
-            reason = first.details["reason"] or "it is an empty object"
-            raise ValueError(
-                f"No row of {where} is a JSON object with keys, so there are no columns. As for "
-                f"the first, {reason.rstrip('.')}. {AS_TEXT}"
-            )
-        self.needs_care = any(shard.details["needs_care"] for shard in shards.all)
-        self.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
-        return RecordSource(shards, self)
 
+class Json(JsonLines):
+    name = "json"
 
-def open_files(files: list[File], options: Options, cache: Cache) -> RecordSource:
-    return JsonLines(options).open(files, cache)
+    @classmethod
+    def recognises(cls, head: bytes) -> bool:
+        return bool(_FIRST_KEY.match(head_text(head) or ""))
 
 
 def _where(shards: list[Shard]) -> str:
@@ -130,7 +137,7 @@ def _refuse_wrapper(location: str, shapes: dict[str, types.ValueShape]) -> None:
     keys = [key for key, shape in shapes.items() if holds_rows(shape)]
     if keys or (shapes and all(shape.kinds & {dict, list} for shape in shapes.values())):
         key = show((keys or list(shapes))[0])
-        as_row = "name the file .json and " * bool(_NAMED_AS_LINES.search(location))
+        as_row = "name the file .json and " if _NAMED_AS_LINES.search(location) else ""
         raise ValueError(
             f"{location} is one JSON object, and its rows could be inside it, such as under {key}. "
             f"Save them as an array or as JSON Lines, or use samerun.Dataset(json.load(file)"
@@ -138,7 +145,7 @@ def _refuse_wrapper(location: str, shapes: dict[str, types.ValueShape]) -> None:
         )
 
 
-def _columns(rows: list[Any], schema: pa.Schema) -> dict[str, list[Any]]:
+def _columns(rows: list[dict[str, Sample]], schema: pa.Schema) -> dict[str, list[Sample]]:
     columns = {}
     for field in schema:
         name = field.name

@@ -1,4 +1,4 @@
-"""Where the records of a JSON file lie: on lines, in one array, or one after another.
+"""Finding the records of a JSON file: on lines, in one array, or one after another.
 
 Nothing is parsed to find them. Quotes and brackets are counted a chunk at a time.
 """
@@ -28,7 +28,7 @@ _LAYOUT_BYTES = 1 << 16
 
 
 def find_layout(content: Content, start: int) -> JsonLayout:
-    """Tell the layout from how a file begins. A damaged first line leaves it one of lines."""
+    """Guess the layout from a file's start. A damaged first line still counts as "lines"."""
     start = _skip_space(content, start, content.size)
     text = content.read(start, start + _LAYOUT_BYTES).decode(errors="replace")
     first, *others = [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()] or [""]
@@ -44,10 +44,10 @@ def find_layout(content: Content, start: int) -> JsonLayout:
         return "sequence" if first == "{" and not is_before_row else "lines"
     if not others:
         return "sequence" if text[end:].lstrip().startswith("{") else "lines"
-    if first == "{}":  # It looks the same in both, so the next object tells.
-        spread = next((line for line in others if line != "{}"), "")
-        return "sequence" if spread == "{" else "lines"
-    # A line that breaks off before a value takes the next for it, if that is all there is to see.
+    if first == "{}":  # It looks the same in both layouts, so the next object decides.
+        following = next((line for line in others if line != "{}"), "")
+        return "sequence" if following == "{" else "lines"
+    # A line that breaks off before a value seems to go on in the next, if the text ends there.
     is_broken_off = end == len(text) and len(others) == 1 and others[0].startswith("{")
     return "lines" if is_one_line or is_broken_off else "sequence"
 
@@ -72,7 +72,7 @@ def find_records(content: Content, start: int, layout: JsonLayout) -> Iterator[S
 
 
 def find_quotes(data: NDArray[np.uint8]) -> Positions:
-    """Return the places of the quotes that no backslash escapes."""
+    """Return the offsets of the quotes that no backslash escapes."""
     quotes = np.flatnonzero(data == _QUOTE)
     suspects = np.flatnonzero((data[quotes - 1] == _BACKSLASH) & (quotes > 0))
     if not len(suspects):
@@ -111,8 +111,10 @@ def _skip_space(content: Content, start: int, stop: int) -> int:
 def _punctuation(
     content: Content, start: int
 ) -> Iterator[tuple[bytes, int, Positions, NDArray[np.uint8], Positions]]:
-    """Yield each chunk and its place; the places of its brackets and commas, they, and the depth
-    after each. Those in strings are left out."""
+    """Yield each chunk and its offset, with its brackets and commas that are outside strings.
+
+    Those come as three arrays: their offsets, their characters, and the depth after each.
+    """
     depth = in_string = is_escaped = 0
     size = chunk_bytes(content)
     for base in range(start, content.size, size):

@@ -1,7 +1,7 @@
-"""The types of JSON columns, from every value that they hold.
+"""Inferring the types of JSON columns from every value that they hold.
 
-A `ValueShape` sums up a file's values, and gives fields. Those of several files merge to the field that
-one file with all their rows would have had.
+A `ValueShape` summarises one file's values, and gives a field. Merging several files' fields gives
+the field that one file with all their rows would have had.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _BOUNDS = b"samerun.bounds"
 
 
 class ValueShape:
-    """What has been seen at one place in the rows. It only ever widens."""
+    """A summary of the values at one path in the rows. Adding values only ever widens it."""
 
     def __init__(self, depth: int = 0) -> None:
         self.depth = depth
@@ -34,12 +34,12 @@ class ValueShape:
         self.low = self.high = 0
         """Bounds on the integers."""
         self.lengths: set[int] = set()
-        """Of the lists: two at most, which is enough to tell that they differ."""
+        """The lists' lengths: two at most, which is enough to know that they differ."""
         self.item: ValueShape | None = None
         self.members: dict[str, ValueShape] | None = None
-        """Of the objects, for as long as they all have the same keys."""
+        """The objects' members, for as long as all objects have the same keys."""
         self.any_member: ValueShape | None = None
-        """Of the objects after that, whatever the key. So endless keys take no memory."""
+        """After that, the members under any key, so that endless keys take no memory."""
 
     def add(self, values: list[Any]) -> None:
         kinds = set(map(type, values))
@@ -76,7 +76,7 @@ class ValueShape:
         elif len(kinds) > 1:
             field = _as_parsed(name, "mixed")
         elif list in kinds:
-            field = _list(name, self.item and self.item.field("item"), self.lengths)
+            field = _list(name, self.item.field("item") if self.item else None, self.lengths)
         elif dict in kinds:
             field = _object(name, [shape.field(key) for key, shape in (self.members or {}).items()])
         else:
@@ -137,13 +137,14 @@ def merged(a: pa.Field, b: pa.Field) -> pa.Field:
     return field.with_nullable(a.nullable or b.nullable)
 
 
-def settled(field: pa.Field) -> pa.Field:
-    """Return a field without what only merging needs."""
-    if types.is_fixed_size_list(field.type):
-        return field.with_type(pa.list_(settled(field.type.value_field), field.type.list_size))
-    if types.is_struct(field.type):
-        return field.with_type(pa.struct(map(settled, field.type)))
-    return field.remove_metadata() if is_number(field.type) else field
+def without_bounds(field: pa.Field) -> pa.Field:
+    """Return a field without the metadata that only merging needs."""
+    kind = field.type
+    if types.is_fixed_size_list(kind):
+        return field.with_type(pa.list_(without_bounds(kind.value_field), kind.list_size))
+    if types.is_struct(kind):
+        return field.with_type(pa.struct(map(without_bounds, kind)))
+    return field.remove_metadata() if is_number(kind) else field
 
 
 def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:

@@ -1,4 +1,4 @@
-"""From a JSON record to what `json.loads` makes of it, at orjson's speed where the two agree.
+"""Parsing JSON records to what `json.loads` gives, at orjson's speed where the two agree.
 
 orjson refuses NaN, Infinity and lone surrogates, and silently rounds integers past 64 bits.
 """
@@ -21,7 +21,7 @@ from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 Record = bytes | memoryview
 
 MOST_VALUES = 1 << 23
-"""In one record. Parsed, each takes up to 30 times the bytes that it is written in."""
+"""The limit for one record. Parsed, a value takes up to 30 times the bytes of its text."""
 
 _CHUNK = 1 << 20
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
@@ -31,7 +31,7 @@ class ParsedRows(NamedTuple):
     good: list[dict[str, Any]]
     reasons: list[str]
     """Why the other records are bad."""
-    needs_care: bool
+    needs_checks: bool
     """Whether orjson alone might have let a wrong row through."""
 
 
@@ -46,30 +46,30 @@ def load_rows(records: Sequence[Record], limits: Limits) -> ParsedRows:
             return ParsedRows(values, [], False)
     except (orjson.JSONDecodeError, BadRecordError):
         pass
-    good, reasons, needs_care = [], [], False
+    good, reasons, needs_checks = [], [], False
     for record in records:
         try:
-            needs_care = needs_care or len(record) > MOST_VALUES
+            needs_checks |= len(record) > MOST_VALUES
             check_values(record, limits)
             row = _load_object(record)
             is_deep, has_huge = _examine([row], nesting)
-            needs_care = needs_care or is_deep or has_huge
+            needs_checks |= is_deep or has_huge
             if is_deep:
                 raise BadRecordError(f"it is nested past the limit of {nesting} levels. {WAY_OUT}")
             good.append(_load_slowly(record) if has_huge else row)
         except BadRecordError as error:
             reasons.append(str(error))
-    return ParsedRows(good, reasons, needs_care)
+    return ParsedRows(good, reasons, needs_checks)
 
 
 def check_values(record: Record, limits: Limits) -> None:
-    """Refuse a record of too many values unparsed, by its commas and brackets outside strings."""
+    """Refuse a record of too many values before parsing it, by counting commas and brackets."""
     if len(record) <= MOST_VALUES or limits == NO_LIMITS:
         return
     count, is_inside, escape = 0, False, b""
     for at in range(0, len(record), _CHUNK):
         text = (escape + record[at : at + _CHUNK]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * text.endswith(b"\\")
+        escape = b"\\" if text.endswith(b"\\") else b""
         codes = np.frombuffer(text, np.uint8)
         outside = codes[np.logical_xor.accumulate(codes == ord('"')) == is_inside].tobytes()
         is_inside ^= bool(text.count(b'"') % 2)
@@ -119,7 +119,7 @@ def _load_slowly(record: Record) -> Any:
 
 
 def _examine(level: list[Any], nesting: int) -> tuple[bool, bool]:
-    """Return whether values are nested too deeply, and whether a float could have been an integer."""
+    """Return whether values are nested too deeply, and whether a float may be a rounded integer."""
     has_huge = False
     for depth in range(nesting + 1):
         kinds = set(map(type, level))

@@ -6,33 +6,34 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._order.seeds import Ids
+from samerun._samples.types import Sample
 from samerun._sources.base import describe_array
-from samerun._sources.files.format import Index
-from samerun._sources.files.index import Indexing
-from samerun._sources.files.options import Options
+from samerun._sources.files.format import ReadRequest
+from samerun._sources.files.index import Index, Indexing
 from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import FileSource
 from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, StoredArray, index_of
 from samerun._sources.npy_header import MAGIC, read_header
-from samerun._storage.cache.store import Cache
-from samerun._storage.file import File
 
 _NAME = "array"
 
 
-def open_files(files: list[File], options: Options, cache: Cache) -> NpySource:
-    if options.fill:
-        raise ValueError(
-            f"fill= does not apply to npy files, such as {files[0].location}. Leave it out."
-        )
-    format = Npy(dataclasses.replace(options, columns=None))
-    return NpySource(Shards(files, format, cache), format, options.columns)
-
-
 class Npy(ArrayFormat):
     name = "npy"
+
+    @classmethod
+    def open(cls, request: ReadRequest) -> FileSource:
+        files, options = request.files, request.options
+        if options.fill:
+            raise ValueError(
+                f"fill= does not apply to npy files, such as {files[0].location}. Leave it out."
+            )
+        format = cls(dataclasses.replace(options, columns=None))
+        return NpySource(Shards(files, format, request.cache), format, options.columns)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -91,16 +92,15 @@ class NpySource(ArraySource):
     def column_types(self) -> dict[str, str]:
         return {"": describe_array(*self.row_spec)}
 
-    def batch(self, ids: Ids) -> Any:
-        self._batches += 1
-        self.open_maps.start_batch()
+    def batch(self, ids: Ids) -> NDArray[Any]:
+        self.start_batch()
         array = self.take(ids)[_NAME]
         if self._columns_asked:
             return array[list(self._columns_asked)].astype(self.row_spec[0])
         return array
 
-    def samples(self, ids: Ids) -> list[Any]:
+    def samples(self, ids: Ids) -> list[Sample]:
         return list(self.batch(ids))
 
     def column_specs(self) -> Any:
-        return None
+        return None  # A batch is a bare array.

@@ -16,23 +16,16 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from samerun._errors import show
-from samerun._sources.files.format import BadRecordError, Index
-from samerun._sources.files.index import Indexing
-from samerun._sources.files.options import Options
-from samerun._sources.files.shards import Shards
-from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, StoredArray, index_of
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.index import Index, Indexing
+from samerun._sources.formats.numpy.source import ArrayFormat, StoredArray, index_of
 from samerun._sources.npy_header import read_header
-from samerun._storage.cache.store import Cache, Write
+from samerun._storage.cache.store import Write
 from samerun._storage.content import CHUNK_BYTES, Content
-from samerun._storage.file import File, ReadError
+from samerun._storage.file import ReadError
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # up to the lengths of the name and the extra field
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, struct.error)
-
-
-def open_files(files: list[File], options: Options, cache: Cache) -> ArraySource:
-    format = Npz(options)
-    return ArraySource(Shards(files, format, cache), format)
 
 
 class Npz(ArrayFormat):
@@ -91,16 +84,17 @@ class Npz(ArrayFormat):
         if len(set(lengths.values())) > 1:
             shown = [f"{show(name)} has {rows:,}" for name, rows in lengths.items()]
             same = [name for name in names if lengths[name] == lengths[names[0]]]
+            more = ", ..." if len(shown) > 50 else ""
             raise ValueError(
                 f"The arrays of {file.location} have different lengths, so they are not columns of "
-                f"one table: {', '.join(shown[:50])}{', ...' * (len(shown) > 50)}. Name arrays of "
-                f"one length with columns=, such as {show(same)}."
+                f"one table: {', '.join(shown[:50])}{more}. Name arrays of one length with "
+                f"columns=, such as {show(same)}."
             )
         if not wanted:
             return Index(pa.schema([]), [])
         alike = list(wanted.values())
         for name in members.keys() - wanted.keys():
-            with contextlib.suppress(ValueError, *_DAMAGE):  # It is not wanted, so it cannot fail.
+            with contextlib.suppress(ValueError, *_DAMAGE):  # An unwanted array may be damaged.
                 other = self._located(archive, members[name], file)
                 if other.header.shape[:1] == [lengths[names[0]]]:
                     alike.append(other)
@@ -126,10 +120,8 @@ class Npz(ArrayFormat):
     ) -> StoredArray:
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)
         # zipfile puts no bound on what the other methods expand to in one read.
-        if (
-            info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-            or info.flag_bits & 1
-        ):
+        is_known = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if not is_known or info.flag_bits & 1:
             raise ValueError(
                 f"{what} is encrypted, or compressed in a way that NumPy does not write. Save it "
                 "again with numpy.savez or numpy.savez_compressed."
@@ -149,7 +141,7 @@ class Npz(ArrayFormat):
 
 @contextlib.contextmanager
 def _opened(content: Content) -> Iterator[zipfile.ZipFile]:
-    """Open an archive. Damage, there or in the block, becomes `BadRecordError`."""
+    """Open an archive. Damage that shows then, or inside the `with`, becomes `BadRecordError`."""
     try:
         with zipfile.ZipFile(io.BufferedReader(content.open(), 1 << 16)) as archive:
             yield archive

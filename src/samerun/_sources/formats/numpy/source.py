@@ -6,6 +6,7 @@ cache whole, and a remote one is copied there a block at a time.
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,13 +16,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, describe_array
+from samerun._samples.types import Sample
+from samerun._sources.base import ArraySpec, CachePlan, ColumnSpec, describe_array
 from samerun._sources.files.columns import Dense, Gathered
-from samerun._sources.files.format import BadRecordError, Block, Format, Index
-from samerun._sources.files.index import BLOCK_BYTES, Indexing, Shard
+from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest
+from samerun._sources.files.index import BLOCK_BYTES, Block, Index, Indexing, Shard
+from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.schema import LABEL
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import IndexedSource, group
+from samerun._sources.files.source import FileSource
 from samerun._sources.npy_header import NpyHeader
 from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
 from samerun._storage.content import Content, copy_range
@@ -29,23 +32,31 @@ from samerun._storage.file import LocalFile
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 
+_Rows = tuple[NDArray[Any], np.dtype[Any]]
+"""Mapped rows as raw bytes, and their dtype."""
+
 
 class StoredArray(NamedTuple):
     """One array of a file."""
 
     header: NpyHeader
     start: int | None
-    """Of its header in the file's content, or None if it is deflated."""
+    """The offset of its header in the file's content, or None if it is deflated."""
     damage: str | None = None
 
     @property
     def is_sliceable(self) -> bool:
-        """Whether some of its rows can be had without the rest."""
+        """Whether some of its rows can be read without the rest."""
         return self.start is not None and not self.header.is_fortran
 
 
-class ArrayFormat(Format):
-    has_sparse_columns = True  # The source compares the files, and says more about them.
+class ArrayFormat(IndexedFormat):
+    has_sparse_columns = True  # `ArraySource` compares the files itself, with better messages.
+
+    @classmethod
+    def open(cls, request: ReadRequest) -> FileSource:
+        format = cls(request.options)
+        return ArraySource(Shards(request.files, format, request.cache), format)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return a
@@ -67,8 +78,9 @@ class ArrayFormat(Format):
                 f"{what} has rows of {show_size(header.row_bytes)}, past the limit of "
                 f"{show_size(limits.record_bytes)}. {WAY_OUT}"
             )
-        empty_cells = np.prod([float(n or 1) for n in header.shape]) * (not header.row_bytes)
-        limits.check_expanded(what, file.content.file.size, int(min(empty_cells, 2.0**63)))
+        if not header.row_bytes:  # Empty rows take no bytes, so a header could claim any number.
+            cells = math.prod(n or 1 for n in header.shape)
+            limits.check_expanded(what, file.content.file.size, min(cells, 2**63))
 
     def inflate(self, content: Content, name: str, write: Write) -> None:
         """Write out a deflated array with its header, or raise `BadRecordError`."""
@@ -81,7 +93,7 @@ class ArrayFormat(Format):
 def index_of(
     wanted: dict[str, StoredArray], names: Iterable[str], alike: list[StoredArray]
 ) -> Index:
-    """Cut blocks by the arrays `alike` in length, so that `columns=` does not move them."""
+    """Size the blocks by all arrays `alike` in length, so that `columns=` does not move them."""
     rows, row_bytes = alike[0].header.shape[0], sum(array.header.row_bytes for array in alike)
     is_sliceable = row_bytes and all(array.is_sliceable for array in alike)
     step = max(1, BLOCK_BYTES // row_bytes if is_sliceable else rows)
@@ -110,13 +122,13 @@ class ArraySource(IndexedSource):
             else field
             for field in self.fields
         ]
-        self._pieces = [
-            (number, block.start, block.stop)
-            for number, shard in enumerate(shards.all)
-            for block in (
-                [Block(0, 0, shard.rows, 0)] if shards.is_local or shard.is_packed else shard.blocks
-            )
-        ]
+        self._pieces: list[tuple[int, int, int]] = []
+        """The number of each piece's shard, and the piece's first and last + 1 row in it."""
+        for number, shard in enumerate(shards.all):
+            if shards.is_local or shard.is_packed:
+                self._pieces.append((number, 0, shard.rows))
+            else:
+                self._pieces += [(number, block.start, block.stop) for block in shard.blocks]
         self._boundaries = np.cumsum([0] + [stop - start for _, start, stop in self._pieces])
 
     def over(self, shards: Shards) -> ArraySource:
@@ -128,14 +140,14 @@ class ArraySource(IndexedSource):
             for name, array in self.take(ids).items()
         }
 
-    def samples(self, ids: Ids) -> list[Any]:
+    def samples(self, ids: Ids) -> list[Sample]:
         gathered = self.gather(ids)
         names = [field.name for field in self.fields]
         # Iterating gives NumPy's scalars, so a batch has the same dtype after `map`.
         columns = [getattr(gathered[name], "array", gathered[name]) for name in names]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def column_specs(self) -> dict[str, Any]:
+    def column_specs(self) -> dict[str, ColumnSpec]:
         specs = {name: None if spec[0].kind in "SU" else spec for name, spec in self.specs.items()}
         return super().column_specs() | specs
 
@@ -144,7 +156,7 @@ class ArraySource(IndexedSource):
             sum(
                 max(1, (stop - start) * array.header.row_bytes)
                 for array in self._arrays[number].values()
-                if not _is_in_place(self.shards.all[number], array)
+                if not self.shards.all[number].is_mapped or array.start is None
             )
             for number, start, stop in self._pieces
         ]
@@ -154,30 +166,29 @@ class ArraySource(IndexedSource):
         """Return these rows of each array, contiguous and in this machine's byte order."""
         numbers, bounds, rows, positions = group(self._boundaries, ids)
         keys = [(number, name) for name in self.specs for number in numbers]
-        open_maps = dict(zip(keys, self.hold(keys, self._load), strict=True))
-        for number in numbers if self.shards.is_local else ():
-            shard = self.shards.all[self._pieces[number][0]]
-            if isinstance(shard.file, LocalFile) and not shard.is_packed:
-                shard.file.check()
+        loaded = dict(zip(keys, self.mapped(keys, self._load), strict=True))
+        for number in numbers:
+            self.shards.all[self._pieces[number][0]].check_map()
         arrays, reasons = {}, dict[int, str]()
         for name, (dtype, shape) in self.specs.items():
             out = np.empty((len(ids), *shape), dtype)
             for number, start, stop in zip(numbers, bounds, bounds[1:], strict=False):
-                if isinstance(mapped := open_maps[number, name], str):
-                    void = (rows[start:stop] + self._boundaries[number]).tolist()
-                    reasons |= dict.fromkeys(void, mapped)
+                if isinstance(mapped := loaded[number, name], str):
+                    bad = (rows[start:stop] + self._boundaries[number]).tolist()
+                    reasons |= dict.fromkeys(bad, mapped)
                 elif out.nbytes:
                     _take(mapped[0], mapped[1], rows[start:stop], out[start:stop])
             arrays[name] = out if positions is None else out.take(positions, 0)
-        for array in () if reasons else arrays.values():
-            for row in _rows_of_bad_text(array):
-                reasons[int(ids[row])] = "its text holds a number that is no character"
+        if not reasons:
+            for array in arrays.values():
+                for row in _rows_of_bad_text(array):
+                    reasons[int(ids[row])] = "its text holds a number that is no character"
         if reasons:
             raise self.undecodable(reasons)
         return arrays
 
-    def _common_spec(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        specs: dict[tuple[np.dtype[Any], tuple[int, ...]], str] = {}
+    def _common_spec(self, name: str) -> ArraySpec:
+        specs: dict[ArraySpec, str] = {}
         for shard, arrays in zip(self.shards.all, self._arrays, strict=True):
             if name not in arrays:
                 raise ValueError(
@@ -203,8 +214,8 @@ class ArraySource(IndexedSource):
         entries = [self._load((number, name))[1] for name in self.specs]
         return sum(protect_prefetched(entry) for entry in entries if entry)
 
-    def _load(self, key: tuple[int, str]) -> tuple[Any, CacheEntry | None]:
-        """Return the rows as bytes and their dtype, or else what is wrong with them."""
+    def _load(self, key: tuple[int, str]) -> tuple[_Rows | str, CacheEntry | None]:
+        """Return a piece of an array, or else why it is bad."""
         (number, start, stop), name = self._pieces[key[0]], key[1]
         array = self._arrays[number][name]
         try:
@@ -242,7 +253,7 @@ class ArraySource(IndexedSource):
 
 
 def _take(mapped: NDArray[Any], dtype: np.dtype[Any], rows: Ids, out: NDArray[Any]) -> None:
-    # Bytes, because `take` would first copy a whole array that is unaligned, as in an archive.
+    # Rows are taken as bytes, since `take` would copy all of an unaligned array, as in an archive.
     if mapped.dtype.kind == "V":
         out[...] = mapped[rows].view(dtype)
     elif dtype == out.dtype:
@@ -258,7 +269,3 @@ def _rows_of_bad_text(array: NDArray[Any]) -> list[int]:
         return []
     codes = np.ascontiguousarray(array).reshape(len(array), -1).view("u4")
     return np.flatnonzero(codes.max(axis=1) > 0x10FFFF).tolist()
-
-
-def _is_in_place(shard: Shard, array: StoredArray) -> bool:
-    return shard.file.is_local and not shard.is_packed and array.start is not None

@@ -1,4 +1,4 @@
-"""Where a Parquet file's column chunks lie, and what their statistics say, from its footer.
+"""Reading the offsets and statistics of a Parquet file's column chunks from its footer.
 
 pyarrow has this too, but its accessors abort the whole process on some damaged footers. The footer
 is Thrift's compact encoding of the structs in parquet-format's `parquet.thrift`.
@@ -6,6 +6,7 @@ is Thrift's compact encoding of the structs in parquet-format's `parquet.thrift`
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,16 @@ _ROW_GROUPS = 4
 _WIDTHS = {0: 1, 1: 4, 4: 4}  # boolean, int32 and float; the rest take at least 8 bytes a value
 _DELTA_ENCODINGS = {5, 6, 7}
 
+_Struct = dict[int, Any]
+"""A Thrift struct's values, by the fields' numbers in `parquet.thrift`."""
+_Add = Callable[[Any], None]
 
-def read_chunks(footer: bytes, leaves: int) -> NDArray[Any]:
+
+def read_chunks(footer: bytes, leaves: int) -> NDArray[np.void]:
     """Return a `CHUNK` for each row group and flat column, or raise OSError."""
-    groups: list[NDArray[Any]] = []
+    groups: list[NDArray[np.void]] = []
 
-    def add(group: Any) -> None:
+    def add(group: _Struct) -> None:
         groups.append(np.array([_chunk(column[3], group[3]) for column in group[1]], CHUNK))
 
     try:
@@ -37,7 +42,8 @@ def read_chunks(footer: bytes, leaves: int) -> NDArray[Any]:
         raise OSError("its row groups do not match its schema") from None
 
 
-def _chunk(meta: Any, rows: int) -> tuple[int, ...]:
+def _chunk(meta: _Struct, rows: int) -> tuple[int, ...]:
+    """Return a `CHUNK` from a `ColumnMetaData`."""
     values, start, dictionary = meta[5], meta[9], meta.get(11, 0)
     has_dictionary = dictionary > 0 and (dictionary < start or not start)
     start = dictionary if has_dictionary else start
@@ -48,8 +54,9 @@ def _chunk(meta: Any, rows: int) -> tuple[int, ...]:
     return rows, values, start, start + meta[7], size, nulls, repeats
 
 
-def _struct(data: bytes, at: int, on_group: Any = None) -> tuple[dict[int, Any], int]:
-    fields: dict[int, Any] = {}
+def _struct(data: bytes, at: int, on_group: _Add | None = None) -> tuple[_Struct, int]:
+    """Return a struct and where it ends. Row groups go to `on_group`, so that none is kept."""
+    fields: _Struct = {}
     number = 0
     while header := data[at]:
         kind, at = header & 15, at + 1
@@ -66,7 +73,7 @@ def _struct(data: bytes, at: int, on_group: Any = None) -> tuple[dict[int, Any],
     return fields, at + 1
 
 
-def _list(data: bytes, at: int, add: Any) -> int:
+def _list(data: bytes, at: int, add: _Add) -> int:
     count, kind, at = data[at] >> 4, data[at] & 15, at + 1
     if count == 15:
         count, at = _unsigned(data, at)
@@ -88,7 +95,7 @@ def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
         size, at = _unsigned(data, at)
         return None, at + size
     if kind in (_LIST, _SET):
-        items: list[Any] = []
+        items: list[object] = []
         return items, _list(data, at, items.append)
     if kind <= _BYTE or kind == _DOUBLE:
         return None, at + (8 if kind == _DOUBLE else 1)

@@ -1,7 +1,8 @@
 """Parquet. A block is a row group, and only the wanted columns' bytes are fetched.
 
-The index keeps the footer, after a table of its chunks. Their statistics usually tell which columns
-have nulls; where they do not and a batch's form depends on it, indexing reads that column.
+The index keeps a table of the column chunks, and the footer. The chunks' statistics usually show
+which columns have nulls. Where they do not and a batch's dtype depends on it, indexing reads that
+column.
 """
 
 from __future__ import annotations
@@ -14,19 +15,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.conform import as_plain
-from samerun._sources.files.format import (
-    BadRecordError,
-    Block,
-    Decoded,
-    Index,
-    OpenShard,
-    TableFormat,
-)
-from samerun._sources.files.index import Indexing
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.index import Block, Index, Indexing, OpenShard
+from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.parquet.chunks import CHUNK, read_chunks
 from samerun._storage.content import Content
 from samerun._storage.file import ReadError
@@ -36,7 +32,9 @@ _MAGIC = b"PAR1"
 _DAMAGE = (pa.ArrowException, OSError, UnicodeError, OverflowError)
 # As nanoseconds, the dates in 9999 that Spark and Hive tables hold would wrap around.
 _INT96 = {"coerce_int96_timestamp_unit": "us"}
-_GAP_WORTH_READING = 4096
+_GAP_WORTH_READING = 4096  # unwanted bytes between two chunks that are fetched in one request
+
+_Chunks = NDArray[np.void]
 
 
 class Parquet(TableFormat):
@@ -78,7 +76,7 @@ class Parquet(TableFormat):
         chunks = chunks.reshape(-1, footer.metadata.num_columns)
         return Decoded(footer.read(file.content, chunks, block.start, names, self.options.limits))
 
-    def _block(self, group: int, chunks: Any, wanted: list[int], file: Indexing) -> Block:
+    def _block(self, group: int, chunks: _Chunks, wanted: list[int], file: Indexing) -> Block:
         rows, chunks = int(chunks["rows"][0]) if len(chunks) else 0, chunks[wanted]
         if rows < 0 or (chunks["values"] < rows).any():
             raise OSError(f"row group {group} claims {rows:,} rows")
@@ -90,7 +88,9 @@ class Parquet(TableFormat):
         )
         return Block(rows, group, group + 1, size)
 
-    def _field(self, footer: _Footer, chunks: Any, field: pa.Field, content: Content) -> pa.Field:
+    def _field(
+        self, footer: _Footer, chunks: _Chunks, field: pa.Field, content: Content
+    ) -> pa.Field:
         """Return a field that is nullable only where this file may have nulls."""
         everywhere = pa.field(field.name, schemas.with_nulls(field.type))
         if not self.options.wants(field.name):
@@ -120,10 +120,11 @@ class _Footer:
         self.metadata, written = file.metadata, file.schema_arrow
         self.schema = schemas.schema_of(written)
         self.leaves: dict[str, range] = {}
-        """Parquet stores a nested column as several flat ones."""
+        """Parquet stores a nested column as several flat ones. These are each column's numbers."""
         first = 0
         for name, field in zip(self.schema.names, written, strict=True):
-            self.leaves[name] = range(first, first := first + _count_leaves(field.type))
+            self.leaves[name] = range(first, first + _count_leaves(field.type))
+            first = self.leaves[name].stop
         if first != self.metadata.num_columns:
             raise OSError("its columns do not match its schema")
 
@@ -134,11 +135,11 @@ class _Footer:
         return bool(self.metadata.schema.column(leaf).max_definition_level)
 
     def read(
-        self, content: Content, chunks: Any, group: int, names: list[str], limits: Limits
+        self, content: Content, chunks: _Chunks, group: int, names: list[str], limits: Limits
     ) -> pa.Table:
         leaves, chunks = self.leaves_of(names), chunks[group]
         fetched = _PrefetchedFile(content, chunks[leaves][["start", "stop"]].tolist())
-        # Left as dictionaries, long values that repeat can be measured before they are written out.
+        # Read long, repeated values as dictionaries, so their size is checked before they expand.
         most = chunks["repeats"] * chunks["size"].astype(float) * chunks["values"]
         repeating = [
             leaf
@@ -166,7 +167,7 @@ class _Footer:
 
 @dataclasses.dataclass(frozen=True)
 class _FooterBytes:
-    """A footer, known by its file: hashing a long one for each of its row groups would be slow."""
+    """A footer, compared by its file's key: hashing a long one for each row group would be slow."""
 
     key: str
     footer: memoryview = dataclasses.field(compare=False)

@@ -1,0 +1,6 @@
+"""TFRecord, without TensorFlow.
+
+`framing` and `checksums` find and check the records. `examples` finds their features, with `wire`
+or, for unusual records, protobuf (`messages`). `shapes` infers the types, and `columns` or `saved`
+builds the arrays. `raw` reads records that are not Examples.
+"""

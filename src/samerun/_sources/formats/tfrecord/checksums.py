@@ -25,17 +25,18 @@ _POLYNOMIAL, _ONES, _MASK_DELTA = 0x82F63B78, 0xFFFFFFFF, 0xA282EAD8
 _WORTH_A_CALL = 2048  # bytes in a record, past which a call costs less than a copy
 
 
-def crc(data: Any, before: int = 0) -> int:
+def crc(data: bytes | memoryview | Bytes, before: int = 0) -> int:
     return int(_library().crc32c(data, before))
 
 
 def unmask(stored: Any) -> Any:
-    """Return the CRC that a file holds, rotated and shifted. Takes an int or an array of uint32."""
+    """Return the CRC from the masked value in a file. Takes an int or an array of uint32."""
     rotated = (stored - _MASK_DELTA) & _ONES
     return (rotated >> 17 | rotated << 15) & _ONES
 
 
 def framed(record: bytes) -> tuple[bytes, ...]:
+    """Return the parts of a record's frame, for writing."""
     length = len(record).to_bytes(8, "little")
     return length, _masked_crc(length), record, _masked_crc(record)
 
@@ -46,7 +47,7 @@ def _masked_crc(data: bytes) -> bytes:
 
 
 def is_header(head: bytes) -> bool:
-    """Return whether bytes start with a length and its checksum. It needs no extra installed."""
+    """Return whether bytes start with a length and its checksum. It works without crc32c."""
     if len(head) < HEADER.size:
         return False
     length, stored = HEADER.unpack_from(head)
@@ -68,7 +69,7 @@ def check_headers(data: Bytes, starts: Ints) -> tuple[NDArray[np.uint64], NDArra
 
 
 def find_damage(data: Bytes, offsets: Ints) -> dict[int, str]:
-    """Say what is wrong with the frames that `data` holds end to end, by their place."""
+    """Return what is wrong with each damaged frame of those that `data` holds end to end."""
     sizes = np.diff(offsets)
     rows = np.flatnonzero(sizes >= FRAME_BYTES)
     bad = dict.fromkeys(np.flatnonzero(sizes < FRAME_BYTES).tolist(), "the file ends inside it")
@@ -111,7 +112,7 @@ def _library() -> Any:
 
 
 def _advance(register: Any) -> Any:
-    """Return a CRC's register after the 8 bytes that were added to it."""
+    """Return a CRC's register after it has processed the 8 bytes that were XORed into it."""
     for _ in range(64):
         register = register >> 1 ^ (register & 1) * _POLYNOMIAL
     return register

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from samerun._sources.files.columns import as_arrow, bitmap
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.schema import with_nulls
 from samerun._sources.formats.tfrecord import wire
@@ -30,7 +31,7 @@ def column(examples: Examples, field: pa.Field) -> pa.Array:
     for named, field in zip((feature, feature_list), kind, strict=True):
         children.append(_rows(named, field.type, examples.rows))
         has_either[named.rows if named else []] = True
-    return pa.Array.from_buffers(kind, examples.rows, [wire.bitmap(has_either)], children=children)
+    return pa.Array.from_buffers(kind, examples.rows, [bitmap(has_either)], children=children)
 
 
 def _rows(named: NamedFeature | None, kind: pa.DataType, rows: int) -> pa.Array:
@@ -65,11 +66,11 @@ def _lists(values: pa.Array, counts: Ints, kind: pa.DataType) -> pa.Array:
 
 
 def _spread(array: pa.Array, positions: Ints, length: int) -> pa.Array:
-    """Return an array that has these items at these rising places, and nulls between."""
+    """Return an array that has these items at these ascending positions, and nulls between."""
     if len(positions) == length:
         return array
     if not len(positions):
         return pa.nulls(length, array.type)
     sources = np.full(length, -1, np.int64)
     sources[positions] = np.arange(len(positions))
-    return array.take(wire.as_arrow(sources, sources >= 0))
+    return array.take(as_arrow(sources, sources >= 0))

@@ -1,7 +1,7 @@
 """Finding the features of many records, without copying their values.
 
-Records in the form that protobuf's own writers give are read here, a level of nesting at a time.
-Any other is handed to protobuf, which refuses it or writes it again in that form.
+*Canonical* records, laid out as protobuf's own writers do, are read here, a level of nesting at a
+time. Any other record is handed to protobuf, which refuses it or rewrites it as a canonical one.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from samerun._sources.files.columns import as_arrow
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.formats.tfrecord import wire
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
@@ -23,7 +24,7 @@ from samerun._storage.limits import WAY_OUT, Limits
 NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
 """A feature's kind is the tag of its list."""
 
-_PARSED_FIELD_BYTES = 64  # against as few as 2 in a record
+_PARSED_FIELD_BYTES = 64  # of memory for a field, which takes as few as 2 bytes in a record
 
 
 class Features(NamedTuple):
@@ -33,18 +34,18 @@ class Features(NamedTuple):
     kinds: Bytes
     counts: Ints
     packed: ByteRanges
-    """Each one's numbers."""
+    """Each one's packed numbers."""
     strings: ByteRanges
-    """The values of all lists of bytes, owned by their feature's place."""
+    """The values of all lists of bytes. Their parents are the features' indices."""
 
     def values(self, which: Ints) -> pa.Array:
         """Return the values of features that are of one kind and not empty, end to end."""
         kind = self.kinds[which[0]]
         if kind == BYTES:
-            mine = wire.ranges(self.strings.owners.searchsorted(which), self.counts[which])
+            mine = wire.ranges(self.strings.parents.searchsorted(which), self.counts[which])
             return wire.gather(self.data, self.strings.starts[mine], self.strings.stops[mine])
         packed = wire.gather_joined(self.data, self.packed.starts[which], self.packed.stops[which])
-        return wire.as_arrow(packed.view("<f4") if kind == FLOATS else wire.varints(packed))
+        return as_arrow(packed.view("<f4") if kind == FLOATS else wire.varints(packed))
 
 
 class NamedFeature(NamedTuple):
@@ -55,7 +56,7 @@ class NamedFeature(NamedTuple):
     which: Ints
     """The feature of each row, or of each of their steps."""
     steps: Ints | None
-    """For a feature list, how many each row has."""
+    """For a feature list, how many steps each row has."""
 
 
 class Examples(NamedTuple):
@@ -100,25 +101,24 @@ def _rewritten(
             parts[row] = canonical_record(bytes(parts[row]))
         except BadRecordError as error:
             parts[row], bad[row] = b"", str(error)
-    offsets = wire.offsets_of(np.array(list(map(len, parts)), np.int64))
-    return np.frombuffer(b"".join(parts), np.uint8), ByteRanges(
-        offsets[:-1], offsets[1:], records.owners
-    )
+    data, offsets = wire.joined(parts)
+    return data, ByteRanges(offsets[:-1], offsets[1:], records.parents)
 
 
 class _ExampleParser:
-    """Its results hold only if no record is `noncanonical`. Spans are owned by their row."""
+    """Its results hold only if no record is `noncanonical`. Parents are rows, unless noted."""
 
     def __init__(self, data: Bytes, records: ByteRanges, most_fields: int = 2**62) -> None:
         self._data, self._most_fields = data, most_fields
         self.noncanonical: set[int] = set()
         tags, sections, overrun = wire.fields(data, records, most_fields)
         self._flag(overrun)
-        self._flag(sections.owners[(tags != FIRST) & (tags != SECOND)])
+        self._flag(sections.parents[(tags != FIRST) & (tags != SECOND)])
         self.features = dict(self._named_features(sections.where(tags == FIRST)))
         self.feature_lists = dict(self._named_lists(sections.where(tags == SECOND)))
 
     def _flag(self, rows: Ints) -> None:
+        """Mark these rows as not canonical."""
         self.noncanonical.update(rows.tolist())
 
     def _named_features(self, sections: ByteRanges) -> Iterator[tuple[str, NamedFeature]]:
@@ -126,29 +126,29 @@ class _ExampleParser:
             keys, values = self._entries(sections)
             features = self._features(values)
             for name, which in self._by_name(keys):
-                yield name, NamedFeature(keys.owners[which], features, which, None)
+                yield name, NamedFeature(keys.parents[which], features, which, None)
 
     def _named_lists(self, sections: ByteRanges) -> Iterator[tuple[str, NamedFeature]]:
         if len(sections.starts):
             keys, values = self._entries(sections)
             steps = self._repeated(values)
-            features = self._features(steps._replace(owners=values.owners[steps.owners]))
-            counts = np.bincount(steps.owners, minlength=len(values.starts))
+            features = self._features(steps._replace(parents=values.parents[steps.parents]))
+            counts = np.bincount(steps.parents, minlength=len(values.starts))
             firsts = wire.offsets_of(counts)
             for name, lists in self._by_name(keys):
                 which = wire.ranges(firsts[lists], counts[lists])
-                yield name, NamedFeature(keys.owners[lists], features, which, counts[lists])
+                yield name, NamedFeature(keys.parents[lists], features, which, counts[lists])
 
     def _repeated(self, messages: ByteRanges) -> ByteRanges:
-        """Return the values of messages that only repeat field 1, owned by the message's place."""
+        """Return the values of messages that only repeat field 1, with the messages as parents."""
         tags, found, overrun = wire.fields(self._data, messages, self._most_fields)
-        self._flag(messages.owners[overrun])
-        self._flag(messages.owners[found.owners[tags != FIRST]])
+        self._flag(messages.parents[overrun])
+        self._flag(messages.parents[found.parents[tags != FIRST]])
         return found
 
     def _entries(self, maps: ByteRanges) -> tuple[ByteRanges, ByteRanges]:
         entries = self._repeated(maps)
-        rows = maps.owners[entries.owners]
+        rows = maps.parents[entries.parents]
         key_tags, key_starts, key_stops = wire.field_at(self._data, entries.starts)
         tags, starts, stops = wire.field_at(self._data, key_stops)
         is_canonical = (key_tags == FIRST) & (tags == SECOND) & (stops == entries.stops)
@@ -161,18 +161,18 @@ class _ExampleParser:
         tags, starts, stops = wire.field_at(self._data, messages.starts)
         is_canonical = (stops == messages.stops) & (tags != NO_KIND)
         if not is_canonical.all():
-            self._flag(messages.owners[~is_canonical & (messages.starts < messages.stops)])
+            self._flag(messages.parents[~is_canonical & (messages.starts < messages.stops)])
             tags, starts = tags * is_canonical, np.where(is_canonical, starts, messages.stops)
         return tags, messages._replace(starts=starts)
 
     def _features(self, messages: ByteRanges) -> Features:
-        rows = messages.owners
+        rows = messages.parents
         kinds, lists = self._only_field(messages)
         is_bytes, is_floats, is_ints = kinds == BYTES, kinds == FLOATS, kinds == INTS
         self._flag(rows[~(is_bytes | is_floats | is_ints) & (kinds != NO_KIND)])
         of_bytes = np.flatnonzero(is_bytes)
         strings = self._repeated(lists.pick(of_bytes))
-        strings = strings._replace(owners=of_bytes[strings.owners])
+        strings = strings._replace(parents=of_bytes[strings.parents])
         if len(of_bytes):
             lists = lists._replace(starts=np.where(is_bytes, lists.stops, lists.starts))
         tags, packed = self._only_field(lists)
@@ -180,26 +180,26 @@ class _ExampleParser:
         self._flag(rows[((tags != FIRST) & (tags != NO_KIND)) | (is_floats & (sizes & 3 != 0))])
         counts = sizes >> 2
         if len(of_bytes):
-            counts += np.bincount(strings.owners, minlength=len(counts))
+            counts += np.bincount(strings.parents, minlength=len(counts))
         if len(of_ints := np.flatnonzero(is_ints & (sizes > 0))):
             counts[of_ints] = self._count_varints(packed.pick(of_ints))
         return Features(self._data, kinds, counts, packed, strings)
 
     def _count_varints(self, lists: ByteRanges) -> Ints:
         if (lists.stops - lists.starts).max() <= 2:  # Labels, mostly: not worth a copy.
-            self._flag(lists.owners[self._data.take(lists.stops - 1) > 0x7F])
+            self._flag(lists.parents[self._data.take(lists.stops - 1) > 0x7F])
             return lists.stops - lists.starts - (self._data.take(lists.starts) >> 7)
         goes_on = wire.gather_joined(self._data, lists.starts, lists.stops) > 0x7F
         offsets = wire.offsets_of(lists.stops - lists.starts)
-        self._flag(lists.owners[goes_on[offsets[1:] - 1]])
+        self._flag(lists.parents[goes_on[offsets[1:] - 1]])
         too_long = goes_on
-        for shift in (1, 2, 4, 2):  # Then it marks where ten bytes in a row go on.
+        for shift in (1, 2, 4, 2):  # This marks each run of ten continuation bytes.
             too_long = too_long[shift:] & too_long[:-shift]
-        self._flag(lists.owners[offsets.searchsorted(np.flatnonzero(too_long), "right") - 1])
+        self._flag(lists.parents[offsets.searchsorted(np.flatnonzero(too_long), "right") - 1])
         return np.add.reduceat(~goes_on, offsets[:-1], dtype=np.int64)
 
     def _by_name(self, keys: ByteRanges) -> Iterator[tuple[str, Ints]]:
-        """Yield each name and its entries. Of a row's repeats, the last counts, as in any map."""
+        """Yield each name and its entries. If a row repeats a name, the last entry counts."""
         if not len(keys.starts):
             return
         encoded = wire.gather(self._data, keys.starts, keys.stops).dictionary_encode()
@@ -209,7 +209,7 @@ class _ExampleParser:
         bounds = pairwise(wire.offsets_of(np.bincount(codes)).tolist())
         for name, (start, stop) in zip(names, bounds, strict=True):
             entries = order[start:stop]
-            rows = keys.owners[entries]
+            rows = keys.parents[entries]
             if (is_repeated := rows[:-1] == rows[1:]).any():
                 entries = entries[np.append(~is_repeated, True)]
             try:

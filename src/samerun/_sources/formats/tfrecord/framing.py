@@ -1,7 +1,7 @@
-"""Finding where a file's records lie. Only its length says where the next record starts.
+"""Finding a file's records. Only a record's length says where the next one starts.
 
-So the rows are counted only as far as they are certain: past a damaged length, the file is refused
-unless the record's other checksum proves where it ends.
+So rows are counted only as far as they are certain: past a damaged length, the file is refused
+unless the checksum of the record's data proves where it ends.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from samerun._sources.formats.tfrecord import checksums
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, FRAME_BYTES, HEADER
 from samerun._sources.formats.tfrecord.wire import Bytes, Ints
 from samerun._storage.content import Content, compression_of
-from samerun._storage.limits import WAY_OUT, LimitError, Limits
+from samerun._storage.limits import LimitError, Limits
 from samerun._storage.sizes import show_size
 
 RUN_BYTES = 2 << 20  # Smaller runs pay for more NumPy calls, and larger ones for fresh memory.
@@ -48,7 +48,7 @@ def _is_zlib(head: bytes) -> bool:
 
 
 def find_runs(content: Content, limits: Limits) -> Iterator[FrameRun]:
-    """Yield all of a file. A cut-off tail is its last record."""
+    """Yield all frames of a file. A cut-off tail counts as its last record."""
     at = row = 0
     while at < content.size:
         size = _valid_frame_size(content, at)
@@ -64,7 +64,7 @@ def find_runs(content: Content, limits: Limits) -> Iterator[FrameRun]:
 
 
 def read_runs(content: Content, offsets: Ints, limits: Limits) -> Iterator[FrameRun]:
-    """Yield frames whose places are known."""
+    """Yield frames whose offsets are known."""
     while len(offsets) > 1:
         count = max(int(offsets.searchsorted(offsets[0] + RUN_BYTES, "right")) - 1, 1)
         yield _read(content, offsets[: count + 1], limits)
@@ -133,8 +133,3 @@ def _ends(content: Content, start: int, stop: int) -> bool:
     for at in range(start + HEADER.size, end, RUN_BYTES):
         found = checksums.crc(content.view(at, min(at + RUN_BYTES, end)), found)
     return bool(found == checksums.unmask(int.from_bytes(content.read(end, stop), "little")))
-
-
-def too_large(run: FrameRun, limits: Limits) -> str:
-    size, most = int(run.offsets[-1] - run.offsets[0]), limits.record_bytes
-    return f"it is {show_size(size)}, past the limit of {show_size(most)}. {WAY_OUT}"

@@ -1,4 +1,4 @@
-"""The general path: protobuf reads an unusual record, and writes it again in the usual form.
+"""Protobuf's own classes for Examples. They rewrite the records that the fast parser cannot read.
 
 An `Example` is a `SequenceExample` without feature lists, byte for byte, so one class reads both.
 """
@@ -24,7 +24,7 @@ _MESSAGES = {
     "Features": ["repeated FeatureEntry entry"],
     "FeatureLists": ["repeated FeatureListEntry entry"],
     "Record": ["optional Features context", "optional FeatureLists lists"],
-    "SavedNote": ["optional bytes note"],
+    "SavedNote": ["optional bytes note"],  # What `Dataset.save` adds to a record, as field 1000.
 }
 NOT_AN_EXAMPLE = "it is not an Example or a SequenceExample"
 
@@ -50,13 +50,13 @@ def canonical_record(record: bytes) -> bytes:
             raise BadRecordError(f"{NOT_AN_EXAMPLE}: a feature's name is not UTF-8") from None
         if not entry.HasField("value") and not name.isprintable():
             raise BadRecordError(f"{NOT_AN_EXAMPLE}: it has a message where a name belongs")
-        entry.key = entry.key
+        entry.key = entry.key  # Setting both makes protobuf write them even if they are empty.
         entry.value.SetInParent()
     return bytes(message.SerializeToString())
 
 
 def require_protobuf() -> None:
-    """Fail now if it is absent, and not at some late record."""
+    """Fail at once if protobuf is not installed, and not at some late record."""
     _protobuf("message")
 
 
@@ -64,8 +64,12 @@ def _protobuf(module: str) -> Any:
     return import_extra(f"google.protobuf.{module}", "tfrecord", "Reading TFRecord files")
 
 
+def message_class(name: str) -> Any:
+    return _message_classes()[name]
+
+
 @functools.cache
-def message_class(wanted: str) -> Any:
+def _message_classes() -> dict[str, Any]:
     file = _protobuf("descriptor_pb2").FileDescriptorProto(name="samerun.proto", package="samerun")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
@@ -86,5 +90,5 @@ def message_class(wanted: str) -> Any:
             message.oneof_decl.add(name="kind")
     pool = _protobuf("descriptor_pool").DescriptorPool()  # TensorFlow's are in the default one.
     pool.AddSerializedFile(file.SerializeToString())
-    descriptor = pool.FindMessageTypeByName(f"samerun.{wanted}")
-    return _protobuf("message_factory").GetMessageClass(descriptor)
+    make_class = _protobuf("message_factory").GetMessageClass
+    return {name: make_class(pool.FindMessageTypeByName(f"samerun.{name}")) for name in _MESSAGES}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import pyarrow as pa
 
-from samerun._sources.files.format import BadRecordError, Index, RecordFormat
-from samerun._sources.files.index import Indexing
+from samerun._samples.types import Sample
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.index import Index, Indexing
+from samerun._sources.files.records import RecordFormat
 from samerun._sources.formats.tfrecord import framing, wire
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
 
@@ -28,10 +27,9 @@ class RawRecords(RecordFormat):
         for run in framing.find_runs(file.content, self.options.limits):
             file.add_records(run.offsets[:-1], run.offsets[1:])
         schema = pa.schema([pa.field("record", pa.large_binary(), False)])
-        return Index(schema, file.record_blocks())
+        return Index(schema, file.record_blocks)
 
-    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
-        offsets = wire.offsets_of(np.array(list(map(len, records)), np.int64))
-        if bad := find_damage(np.frombuffer(b"".join(records), np.uint8), offsets):
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
+        if bad := find_damage(*wire.joined(records)):
             raise BadRecordError(bad[min(bad)])
         return {"record": [bytes(frame[HEADER.size : -FOOTER_BYTES]) for frame in records]}

@@ -1,20 +1,20 @@
-"""Putting together the columns that `Dataset.save` took apart into features.
+"""Rebuilding the columns that `Dataset.save` flattened into features.
 
-A saved shard's first record starts with a note of the columns' types. `docs/saving.md` gives the
-layout, which is a stored format.
+A saved shard's first record starts with a note of the columns' types. The layout is a stored
+format, which the manual's page on saving describes.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
-from samerun._sources.files.columns import view_numbers
+from samerun._sources.files.columns import as_arrow, bitmap, view_numbers
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.schema import SAVED, is_list, numpy_dtype, saved_schema, with_nulls
 from samerun._sources.formats.tfrecord import checksums, wire
@@ -40,7 +40,7 @@ def noted_schema(content: Content, limits: Limits) -> pa.Schema | None:
     frame = content.read(0, stop)
     if checksums.find_damage(np.frombuffer(frame, np.uint8), np.array([0, stop])):
         return None
-    size = sum((byte & 0x7F) << 7 * position for position, byte in enumerate(match[1]))
+    size = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(match[1]))
     return saved_schema(frame[match.end() : match.end() + size].removeprefix(b"samerun-1"))
 
 
@@ -52,32 +52,35 @@ def column(examples: Examples, field: pa.Field) -> pa.Array:
 
 
 class _Assembly:
+    """Builds one column. `wide` names the features whose numbers are stored as 8 raw bytes."""
+
     def __init__(self, examples: Examples, wide: list[str]) -> None:
         self._examples, self._wide = examples, wide
 
     def by_row(self, name: str, field: pa.Field) -> pa.Array:
-        """Return one value for each row, of something that is in no list."""
+        """Return one value for each row, of a column or a struct's member that is in no list."""
         kind, rows = with_nulls(field.type), self._examples.rows
         if types.is_null(kind):
             return pa.nulls(rows)
         if types.is_struct(kind):
             members = [self.by_row(f"{name}/{member.name}", member) for member in field.type]
-            valid = wire.bitmap(self._has(name, pa.null()))
+            valid = bitmap(self._has(name, pa.null()))
             return pa.Array.from_buffers(kind, rows, [valid], children=members)
         present = self._has(name, kind)
         values = self._items(name, kind, present.astype(np.int64), None)
         if present.all():
             return values
-        return values.take(wire.as_arrow(np.maximum(present.cumsum() - 1, 0), present))
+        return values.take(as_arrow(np.maximum(present.cumsum() - 1, 0), present))
 
-    def _has(self, name: str, kind: pa.DataType) -> Any:
-        """Say which rows have a value, by the first feature that it is written to."""
+    def _has(self, name: str, kind: pa.DataType) -> NDArray[np.bool_]:
+        """Return which rows have a value, judged by the first feature that it is written to."""
         while types.is_fixed_size_list(kind) or (types.is_struct(kind) and kind.num_fields):
-            name += f"/{kind[0].name}" if types.is_struct(kind) else ""
+            if types.is_struct(kind):
+                name += f"/{kind[0].name}"
             kind = kind.field(0).type
         if is_list(kind) and (lengths := f"{name}/lengths0") in self._examples.features:
-            return _numbers(self._lists(lengths, pa.int64()).is_valid())
-        return _numbers(self._lists(name, getattr(kind, "value_type", kind)).is_valid())
+            return view_numbers(self._lists(lengths, pa.int64()).is_valid())
+        return view_numbers(self._lists(name, getattr(kind, "value_type", kind)).is_valid())
 
     def _items(self, name: str, kind: pa.DataType, counts: Ints, depth: int | None) -> pa.Array:
         """Return the values of all rows end to end, of which each row has `counts`."""
@@ -93,7 +96,7 @@ class _Assembly:
         if depth is None and not types.is_nested(kind.value_type):
             lengths = _lengths(self._lists(name, kind.value_type))[counts > 0]
         else:
-            lengths = _numbers(self._leaves(f"{name}/lengths{depth or 0}", pa.int64(), counts))
+            lengths = view_numbers(self._leaves(f"{name}/lengths{depth or 0}", pa.int64(), counts))
         if (lengths < 0).any():
             raise BadRecordError(_UNLIKE)
         offsets = wire.offsets_of(lengths)
@@ -115,7 +118,7 @@ class _Assembly:
         elif types.is_decimal(kind):
             return values.cast(pa.large_string()).cast(kind)
         elif kind == pa.float16():
-            return wire.as_arrow(_numbers(values).astype(numpy_dtype(kind)))
+            return as_arrow(view_numbers(values).astype(numpy_dtype(kind)))
         elif kind != pa.uint64():
             return values.cast(kind)
         return values.view(kind)
@@ -128,9 +131,6 @@ class _Assembly:
         return feature_lists(self._examples, name, stored)
 
 
-def _numbers(array: pa.Array) -> Any:
-    return view_numbers(array, pa.field("", array.type))
-
-
-def _lengths(lists: pa.Array) -> Any:
-    return np.diff(_numbers(lists.offsets)) * _numbers(lists.is_valid())
+def _lengths(lists: pa.Array) -> Ints:
+    lengths: Ints = np.diff(view_numbers(lists.offsets)) * view_numbers(lists.is_valid())
+    return lengths

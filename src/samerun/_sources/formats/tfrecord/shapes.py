@@ -1,4 +1,4 @@
-"""A column's type, from how many values its feature has in every record.
+"""Inferring a column's type from how many values its feature has in every record.
 
 A field keeps enough of that for `common_field`, so the type is the same however the records are
 divided among files.
@@ -34,7 +34,7 @@ def is_steps(kind: pa.DataType) -> bool:
 
 
 class _FeatureShape(NamedTuple):
-    """What the features of one name hold. Those without values have no say in the kind."""
+    """The type and the range of counts of a feature's values. Empty features have no type."""
 
     item: pa.DataType
     least: int
@@ -109,10 +109,10 @@ class SchemaBuilder:
         self._rows = self._good_rows = self._integers = 0
 
     def add(self, examples: Examples) -> None:
-        for is_list, by_name in enumerate((examples.features, examples.feature_lists)):
+        for is_list, by_name in (False, examples.features), (True, examples.feature_lists):
             self._names.update(by_name)
             for name in filter(self._wants, by_name):
-                self._add(name, bool(is_list), by_name[name])
+                self._add(name, is_list, by_name[name])
         self._rows += examples.rows
         self._good_rows += examples.rows - len(examples.bad)
 
@@ -149,4 +149,5 @@ class SchemaBuilder:
         shapes = self._shapes.setdefault(name, {})
         shapes[is_list] = shapes.get(is_list, shape).merge(shape)
         self._rows_with[name] = self._rows_with.get(name, 0) + len(named.rows)
-        self._integers += int(counts.sum()) * (INTS in first_rows)
+        if INTS in first_rows:
+            self._integers += int(counts.sum())

@@ -8,11 +8,14 @@ steps. Nothing here raises on bad bytes: it reports which messages it did not un
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from samerun._sources.files.columns import as_arrow
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
@@ -22,7 +25,7 @@ FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A
 LONGEST_VARINT = 10
 
 _LONGEST_LENGTH = 5
-_FEW = 48  # messages, below which a step costs more than a loop over them
+_FEW = 48  # messages, below which a NumPy step costs more than a Python loop over them
 
 
 class TooManyFieldsError(Exception):
@@ -30,22 +33,22 @@ class TooManyFieldsError(Exception):
 
 
 class ByteRanges(NamedTuple):
-    """Ranges of bytes, in order and apart."""
+    """Ranges of bytes, in order and without overlap."""
 
     starts: Ints
     stops: Ints
-    owners: Ints
-    """What each belongs to."""
+    parents: Ints
+    """The row or the message that each belongs to."""
 
-    def pick(self, which: Any) -> ByteRanges:
-        return ByteRanges(self.starts[which], self.stops[which], self.owners[which])
+    def pick(self, which: Ints | list[int]) -> ByteRanges:
+        return ByteRanges(self.starts[which], self.stops[which], self.parents[which])
 
     def where(self, mask: NDArray[np.bool_]) -> ByteRanges:
         return self if mask.all() else self.pick(np.flatnonzero(mask))
 
 
 def field_at(data: Bytes, at: Ints) -> tuple[Bytes, Ints, Ints]:
-    """Return the tag, start and stop of the field at each place. A stop can be anywhere later."""
+    """Return the tag, start and stop of the field at each offset. A stop may be past the data."""
     tags, first = data.take(at, mode="clip"), data[1:].take(at, mode="clip")
     starts, lengths, goes_on = at + 2, (first & 0x7F).astype(np.int64), first >> 7
     for position in range(1, _LONGEST_LENGTH):
@@ -62,23 +65,24 @@ def field_at(data: Bytes, at: Ints) -> tuple[Bytes, Ints, Ints]:
 
 
 def fields(data: Bytes, messages: ByteRanges, most: int) -> tuple[Bytes, ByteRanges, Ints]:
-    """Return the fields of messages, owned by their message's place, and their tags.
+    """Return the tags and the ranges of these messages' fields, with the messages as parents.
 
-    The last result is the places of the messages that a field overruns. That field is left out.
+    The last result is the indices of the messages that a field overruns. That field is left out.
     Past `most` fields, it raises `TooManyFieldsError`.
     """
-    left = messages._replace(owners=np.arange(len(messages.starts)))
+    left = messages._replace(parents=np.arange(len(messages.starts)))
     left = left.where(left.starts < left.stops)
-    parts: list[tuple[Any, ...]] = []
+    parts: list[tuple[NDArray[Any], ...]] = []
     overrun = []
     while len(left.starts) >= _FEW:
         tags, starts, stops = field_at(data, left.starts)
-        part = tags, starts, stops, left.owners
+        part = tags, starts, stops, left.parents
         if not (fits := stops <= left.stops).all():
-            overrun += left.owners[~fits].tolist()
-            part = tags[fits], starts[fits], stops[fits], left.owners[fits]
+            overrun += left.parents[~fits].tolist()
+            part = tags[fits], starts[fits], stops[fits], left.parents[fits]
         parts.append(part)
-        if (most := most - len(part[0])) < 0:
+        most -= len(part[0])
+        if most < 0:
             raise TooManyFieldsError
         left = left._replace(starts=stops).where(stops < left.stops)
     if len(left.starts) or not parts:
@@ -93,9 +97,9 @@ def fields(data: Bytes, messages: ByteRanges, most: int) -> tuple[Bytes, ByteRan
 
 def _fields_in_turn(
     data: memoryview, messages: ByteRanges, overrun: list[int], most: int
-) -> tuple[Any, ...]:
+) -> tuple[NDArray[Any], ...]:
     found = array("q")
-    for at, end, owner in zip(*(column.tolist() for column in messages), strict=True):
+    for at, end, parent in zip(*(column.tolist() for column in messages), strict=True):
         while at < end:
             start, length, shift, byte = at + 1, 0, 0, 0x80
             while byte > 0x7F and start < end and shift < 7 * _LONGEST_LENGTH:
@@ -103,10 +107,11 @@ def _fields_in_turn(
                 length |= (byte & 0x7F) << shift
                 start, shift = start + 1, shift + 7
             if byte > 0x7F or start + length > end:
-                overrun.append(owner)
+                overrun.append(parent)
                 break
-            found.extend((data[at], start, start + length, owner))
-            if (most := most - 1) < 0:
+            found.extend((data[at], start, start + length, parent))
+            most -= 1
+            if most < 0:
                 raise TooManyFieldsError
             at = start + length
     tags, *spans = np.asarray(found, np.int64).reshape(-1, 4).T.copy()
@@ -131,7 +136,7 @@ def gather_joined(data: Bytes, starts: Ints, stops: Ints) -> Bytes:
 
 
 def at_every_byte(data: Bytes, dtype: str) -> NDArray[Any]:
-    """Return overlapping values, in place. Index them with brackets: `take` would copy all."""
+    """Return a view with a value at every offset. Index it with brackets: `take` would copy it."""
     count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
     return np.ndarray(count, dtype, data, strides=(1,))
 
@@ -159,6 +164,12 @@ def offsets_of(counts: Ints) -> Ints:
     return offsets
 
 
+def joined(records: Sequence[bytes | memoryview]) -> tuple[Bytes, Ints]:
+    """Return records end to end, and their offsets."""
+    offsets = offsets_of(np.array(list(map(len, records)), np.int64))
+    return np.frombuffer(b"".join(records), np.uint8), offsets
+
+
 def ranges(firsts: Ints, counts: Ints) -> Ints:
     """Return ranges of numbers, end to end.
 
@@ -167,13 +178,3 @@ def ranges(firsts: Ints, counts: Ints) -> Ints:
     """
     offsets = offsets_of(counts)
     return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1], dtype=np.int64)
-
-
-def as_arrow(numbers: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -> pa.Array:
-    # Not pyarrow.array(), which imports pandas.
-    buffers = [None if is_valid is None else bitmap(is_valid), pa.py_buffer(numbers)]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
-
-
-def bitmap(is_valid: NDArray[np.bool_]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(is_valid, bitorder="little"))

@@ -1,0 +1,1 @@
+"""WebDataset: `tar` finds the members, `format` groups them into rows, `members` decodes them."""

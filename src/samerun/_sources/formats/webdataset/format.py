@@ -1,7 +1,7 @@
-"""WebDataset: tar archives in which a run of members with one key is a row.
+"""WebDataset: tar archives in which consecutive members with one key are a row.
 
-The index holds only where each run lies. Reading a row goes over its few headers again, which
-costs microseconds and needs no table of names.
+The index holds only where each row starts and stops. Reading a row parses its few headers again,
+which costs microseconds and needs no table of names.
 """
 
 from __future__ import annotations
@@ -14,32 +14,30 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from samerun._errors import show
-from samerun._sources.files.format import BadRecordError, Index, RecordFormat
-from samerun._sources.files.index import Indexing
+from samerun._samples.types import Sample
+from samerun._sources.files.format import BadRecordError, ReadRequest
+from samerun._sources.files.index import Index, Indexing
 from samerun._sources.files.options import Options
-from samerun._sources.files.records import RecordSource
-from samerun._sources.files.schema import (
-    LABEL,
-    SAVED,
-    common_saved_field,
-    is_saved,
-    saved_schema,
-)
+from samerun._sources.files.records import RecordFormat, RecordSource
+from samerun._sources.files.schema import LABEL, SAVED, common_saved_field, is_saved, saved_schema
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.images.pixels import ImageDecoder
 from samerun._sources.formats.webdataset import tar
-from samerun._sources.formats.webdataset.members import decoder_of, field_of, kind_of, saved_decoder
+from samerun._sources.formats.webdataset.members import (
+    Decode,
+    decoder_of,
+    field_of,
+    kind_of,
+    saved_decoder,
+)
 from samerun._sources.formats.webdataset.odd_samples import ColumnSets, SampleGroup, describe_odd
-from samerun._storage.cache.store import Cache
 from samerun._storage.content import CHUNK_BYTES, Content
-from samerun._storage.file import File
 from samerun._storage.threads import map_in_threads
 
 KEY = "__key__"
@@ -82,6 +80,20 @@ class WebDataset(RecordFormat):
         self.images = ImageDecoder(options)
 
     @classmethod
+    def open(cls, request: ReadRequest) -> FileSource:
+        format = cls(request.options)
+        source = RecordSource(Shards(request.files, format, request.cache), format)
+        if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
+            format.images.check_installed()
+        shards = source.shards.all
+        groups = [
+            (s.file.location, SampleGroup(*each)) for s in shards for each in s.details["groups"]
+        ]
+        if warning := describe_odd(groups, request.options):
+            warnings.warn(warning, stacklevel=5)
+        return source
+
+    @classmethod
     def recognises(cls, head: bytes) -> bool:
         return tar.is_header(head[: tar.BLOCK])
 
@@ -100,15 +112,15 @@ class WebDataset(RecordFormat):
                 "or leave it out."
             ) from None
         details = {"groups": [] if indexer.noted else indexer.column_sets.groups()}
-        return Index(indexer.noted or indexer.schema(), file.record_blocks(), details)
+        return Index(indexer.noted or indexer.schema(), file.record_blocks, details)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         is_either_saved = is_saved(a) or is_saved(b)
         return common_saved_field(a, b) if is_either_saved else super().common_field(a, b)
 
-    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Any]]:
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
         samples = list(map(_only_sample, records))
-        columns: dict[str, list[Any]] = {}
+        columns: dict[str, list[Sample]] = {}
         for column in schema:
             name = column.name
             if is_saved(column) and json.loads(column.metadata[SAVED])[0] == "key":
@@ -133,21 +145,7 @@ class WebDataset(RecordFormat):
         return columns
 
 
-def open_files(files: list[File], options: Options, cache: Cache) -> FileSource:
-    format = WebDataset(options)
-    source = RecordSource(Shards(files, format, cache), format)
-    if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
-        format.images.check_installed()
-    shards = source.shards.all
-    groups = [
-        (s.file.location, SampleGroup(*group)) for s in shards for group in s.details["groups"]
-    ]
-    if warning := describe_odd(groups, options):
-        warnings.warn(warning, stacklevel=6)
-    return source
-
-
-def _value(column: str, decode: Any, member: tuple[str, memoryview | None]) -> Any:
+def _value(column: str, decode: Decode, member: tuple[str, memoryview | None]) -> Sample:
     key, data = member
     try:
         return None if data is None else decode(data)
@@ -203,7 +201,7 @@ def _too_many_columns(example: str) -> BadRecordError:
 
 
 class _TarIndexer:
-    """What indexing learns of one archive."""
+    """Collects an archive's columns and warnings while it is indexed."""
 
     def __init__(self, file: Indexing) -> None:
         self._file = file
@@ -216,7 +214,8 @@ class _TarIndexer:
     def members(self) -> Iterator[tar.Member]:
         content, kind = self._file.content, None
         for member in tar.members(_HeaderReader(content).read, content.size):
-            if (kind := member[0]) == "link" and _split(member[1]):
+            kind = member[0]
+            if kind == "link" and _split(member[1]):
                 self._warn(_LINKS)
             if member[:3] == ("file", _NOTE, 0) and member[4] <= min(content.size, CHUNK_BYTES):
                 self.noted = saved_schema(content.read(*member[3:]))
@@ -232,7 +231,7 @@ class _TarIndexer:
         if is_good:
             self.column_sets.add(sample.key, sample.spans)
         for column in sample.spans:
-            self._counts[column] += is_good
+            self._counts[column] += 1 if is_good else 0
             if len(self._counts) > _MOST_COLUMNS:
                 raise _too_many_columns(column)
         if (before := self._columns_by_key.get(sample.key)) and sample.spans.keys().isdisjoint(

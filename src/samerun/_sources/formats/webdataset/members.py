@@ -1,8 +1,8 @@
-"""The value of a WebDataset member, by its last extension. Nothing here can run a file's code."""
+"""Decoding a WebDataset member by its last extension. Nothing here can run a file's code."""
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import functools
 import gzip
 import io
@@ -17,23 +17,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from samerun._errors import show
+from samerun._samples.types import Sample
 from samerun._sources.files.columns import to_values
 from samerun._sources.files.conform import as_plain
+from samerun._sources.files.encodings import detect_encoding, marked_encoding
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL, SAVED, with_nulls
-from samerun._sources.formats import FORMATS
+from samerun._sources.formats import IMAGE_SUFFIXES
 from samerun._sources.formats.images.pixels import ImageDecoder, image_field
 from samerun._sources.formats.json.values import check_values
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
 
 Data = bytes | memoryview
+Decode = Callable[[Data], Sample]
 
 _KINDS = {
-    **dict.fromkeys(FORMATS["images"].suffixes.split(), "image"),
+    **dict.fromkeys(IMAGE_SUFFIXES, "image"),
     **dict.fromkeys(("cls", "cls2", "index", "inx"), "integer"),
     **dict.fromkeys(("txt", "text", "transcript", "id"), "text"),  # An id may start with 0.
     **dict.fromkeys(("json", "jsn"), "json"),
@@ -41,13 +45,6 @@ _KINDS = {
 }
 _INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,100})\s*")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # It starts with UTF-16's.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _CHUNK = 1 << 20
 
 
@@ -69,8 +66,8 @@ def field_of(column: str) -> pa.Field:
     return pa.field(column, types[kind], False)
 
 
-def decoder_of(column: str, options: Options, images: ImageDecoder) -> Callable[[Data], Any]:
-    decoders: dict[str, Callable[[Data], Any]] = {
+def decoder_of(column: str, options: Options, images: ImageDecoder) -> Decode:
+    decoders: dict[str, Decode] = {
         "image": images.decode,
         "integer": _integer,
         "text": functools.partial(_text, encoding=options.encoding),
@@ -84,14 +81,12 @@ def decoder_of(column: str, options: Options, images: ImageDecoder) -> Callable[
     return decode
 
 
-def saved_decoder(
-    field: pa.Field, options: Options, images: ImageDecoder
-) -> tuple[str, Callable[[Data], Any]]:
+def saved_decoder(field: pa.Field, options: Options, images: ImageDecoder) -> tuple[str, Decode]:
     """Return the extension under which `Dataset.save` stored a column, and how to decode it."""
     how, extension = json.loads(field.metadata[SAVED])
-    own: dict[str, Callable[[Data], Any]] = {
+    own: dict[str, Decode] = {
         "text": _exact_text,
-        "array": lambda data: _unwrapped(_array(data)),
+        "array": _array_or_scalar,
         "arrow": functools.partial(_arrow_value, field=field),
     }
     return extension, own.get(how) or decoder_of(extension, options, images)
@@ -104,11 +99,12 @@ def _exact_text(data: Data) -> str:
         raise BadRecordError(f"it is not UTF-8 text ({error})") from None
 
 
-def _unwrapped(array: Any) -> Any:
+def _array_or_scalar(data: Data) -> Sample:
+    array = _array(data)
     return array if array.ndim else array[()]
 
 
-def _arrow_value(data: Data, field: pa.Field) -> Any:
+def _arrow_value(data: Data, field: pa.Field) -> Sample:
     try:
         batch = pa.ipc.open_stream(bytes(data)).read_next_batch()
         batch.validate(full=True)
@@ -125,28 +121,26 @@ def _integer(data: Data) -> int:
 
 
 def _text(data: Data, encoding: str | None) -> str:
-    head = bytes(data[:4])
-    encoding = encoding or next((v for mark, v in _MARKS.items() if head.startswith(mark)), None)
+    if encoding is None:
+        with contextlib.suppress(UnicodeError):  # Most members are UTF-8, so try that first.
+            return str(data, "utf-8").removeprefix("\ufeff")
+    marked = None if encoding else marked_encoding(bytes(data[:4]))
+    found = encoding or marked or detect_encoding([bytes(data)], allow_damage=False)
     try:
-        try:
-            return str(data, encoding or "utf-8")
-        except UnicodeError:
-            if encoding:
-                raise
-        text = str(data, "cp1252")
+        text = str(data, found)
     except UnicodeError as error:
-        raise BadRecordError(
-            f"it is not {encoding or 'UTF-8 or cp1252'} text ({error}). Pass its encoding="
-        ) from None
-    warnings.warn(
-        "Some text members of a WebDataset are not UTF-8, so they are read as cp1252. If that is "
-        "wrong, or to silence this, pass encoding=.",
-        stacklevel=1,
-    )
-    return text
+        tried = encoding or marked or "UTF-8 or cp1252"
+        raise BadRecordError(f"it is not {tried} text ({error}). Pass its encoding=") from None
+    if found == "cp1252" and not encoding:
+        warnings.warn(
+            "Some text members of a WebDataset are not UTF-8, so they are read as cp1252. If that "
+            "is wrong, or to silence this, pass encoding=.",
+            stacklevel=1,
+        )
+    return text.removeprefix("\ufeff") if marked else text
 
 
-def _json(data: Data, options: Options) -> Any:
+def _json(data: Data, options: Options) -> Sample:
     check_values(data, options.limits)
     text, most = _text(data, options.encoding), options.limits.nesting
     if text.count("[") + text.count("{") > most and _is_deeper(text, most):
@@ -170,7 +164,7 @@ def _is_deeper(text: str, most: int) -> bool:
     return False
 
 
-def _array(data: Data) -> Any:
+def _array(data: Data) -> NDArray[Any]:
     npy, stream = np.lib.format, io.BytesIO(data)
     try:
         version = npy.read_magic(stream)

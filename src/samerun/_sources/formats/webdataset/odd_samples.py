@@ -6,6 +6,7 @@ merely optional, so that some samples have it and others lack it, is no fault.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -25,12 +26,15 @@ class SampleGroup(NamedTuple):
 
 
 class ColumnSets:
+    """Counts an archive's samples by their set of columns."""
+
     def __init__(self) -> None:
         self._rows: dict[frozenset[str], int] = {}
         self._keys: dict[frozenset[str], list[str]] = {}
 
     def add(self, key: str, columns: Iterable[str]) -> None:
-        rows = self._rows.get(own := frozenset(columns), 0)
+        own = frozenset(columns)
+        rows = self._rows.get(own, 0)
         if rows or len(self._rows) < _MOST_SETS:
             self._rows[own] = rows + 1
             if rows < _MOST_NAMED:
@@ -42,10 +46,9 @@ class ColumnSets:
 
 def describe_odd(groups: list[tuple[str, SampleGroup]], options: Options) -> str | None:
     """Return a warning that names the odd samples. Each group comes with its archive."""
-    totals: dict[frozenset[str], int] = {}
+    totals: Counter[frozenset[str]] = Counter()
     for _, group in groups:
-        own = frozenset(group.columns)
-        totals[own] = totals.get(own, 0) + group.rows
+        totals[frozenset(group.columns)] += group.rows
     usual = max(
         totals, key=lambda own: (totals[own], -"".join(own).count(".")), default=frozenset()
     )
@@ -58,7 +61,7 @@ def describe_odd(groups: list[tuple[str, SampleGroup]], options: Options) -> str
         return None
     members = [f"{key}.{extra[0]}" for _, group, extra in odd for key in group.keys]
     rows = sum(group.rows for _, group, _ in odd)
-    more = " and others" * (rows > min(len(members), _MOST_NAMED))
+    more = " and others" if rows > min(len(members), _MOST_NAMED) else ""
     return (
         f"The names of {', '.join(members[:_MOST_NAMED])}{more}, first in {odd[0][0]}, give their "
         f"samples columns such as {odd[0][2][0]!r} in place of the usual "
@@ -79,6 +82,6 @@ def _misnamed(
     if any(map(options.wants, lacked)):
         kinds = {"bytes", *map(kind_of, lacked)}  # An unknown extension could be anything.
         return dotted or [name for name in extra if is_rare and kind_of(name) in kinds]
-    # "a.1.jpg" and "a.1.cls" straight after "a.jpg" and "a.cls" vanish into that sample.
+    # "a.1.jpg" and "a.1.cls" straight after "a.jpg" and "a.cls" become columns of that sample.
     is_swallowed = all(any(name.endswith(f".{other}") for name in dotted) for other in usual)
-    return dotted * (is_swallowed and is_rare)
+    return dotted if is_swallowed and is_rare else []

@@ -1,7 +1,7 @@
 """The members of ustar, GNU and PAX archives: their names, and where their bytes lie.
 
-Python's tarfile takes ten times as long over a header, and stops without a word at a damaged one or
-at the seam of two archives. Here every byte is a header, a member's, or zero padding.
+Python's tarfile takes ten times as long over a header, and stops silently at a damaged one or where
+two archives are joined. Here every byte must belong to a header, a member, or zero padding.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def is_header(block: bytes) -> bool:
 def members(read: Read, size: int, are_checked: bool = False) -> Iterator[Member]:
     """Yield the members, and an "end" for each archive's closing zeros.
 
-    With `are_checked`, these very bytes have been through here before, and have no "end".
+    With `are_checked`, these bytes were checked at indexing and have no "end", so skip checksums.
     """
     at = first = 0
     extended: dict[bytes, bytes] = {}
@@ -107,7 +107,7 @@ def _length(header: bytes, from_pax: bytes | None, at: int) -> int:
 
 
 def _add_pax(extended: dict[bytes, bytes], text: bytes, at: int) -> None:
-    """Add what matters of lines like `19 path=a/long.jpg`, whose number is their length."""
+    """Add the path, size and sparseness from lines like `19 path=a/long.jpg` (19 bytes long)."""
     if b" path=" not in text and b" size=" not in text and b" GNU.sparse." not in text:
         return  # Most hold only times.
     start = 0

@@ -1,0 +1,161 @@
+"""The base of sources over indexed files.
+
+Subclasses gather rows from *pieces*: blocks or whole files, mapped in place or from the cache.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from samerun._errors import UndecodableError
+from samerun._order.seeds import Ids
+from samerun._sources.base import CachePlan, Outline, fingerprint_of
+from samerun._sources.files.columns import Gathered
+from samerun._sources.files.earlier import outlines
+from samerun._sources.files.partitions import partition_columns
+from samerun._sources.files.shards import Shards
+from samerun._sources.files.source import FileSource, cannot_decode
+from samerun._storage.cache.open_maps import OpenMaps
+from samerun._storage.cache.store import CacheEntry
+from samerun._storage.sizes import show_size
+from samerun._storage.threads import map_in_threads
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
+
+# A block that is rebuilt this often, each time within so many batches, is thrashing the cache.
+_REBUILDS, _SOON_BATCHES = 4, 32
+
+
+class IndexedSource(FileSource):
+    def __init__(self, shards: Shards) -> None:
+        self.shards, self.schema, self.open_maps = shards, shards.schema, OpenMaps(shards.cache)
+        self.first_ids = np.cumsum([0] + [shard.rows for shard in shards.all], dtype=np.int64)
+        self.length = int(self.first_ids[-1])
+        self.fingerprint = fingerprint_of("read", self.length, shards.fingerprint)
+        self.format_name, self.file_count = shards.format.name, len(shards.all)
+        self.stored_bytes = sum(shard.file.size for shard in shards.all)
+        schemas = {id(shard.schema): shard.schema for shard in shards.all}.values()
+        known = list(dict.fromkeys(name for schema in schemas for name in schema.names))
+        found = partition_columns([shard.file.name for shard in shards.all])
+        self._partitions = [(field, values) for field, values in found if field.name not in known]
+        added = [field for field, _ in self._partitions]
+        known += [field.name for field in added]
+        self.set_columns([*self.schema, *added], known, shards.options)
+        self._batches = 0
+        self._last_built: dict[Hashable, int] = {}
+        self._rebuilds: Counter[Hashable] = Counter()
+
+    @abstractmethod
+    def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
+        """Return the columns that the files hold, without those that come from folder names."""
+
+    @abstractmethod
+    def over(self, shards: Shards) -> IndexedSource:
+        """Return a source of this kind over other files or columns."""
+
+    def narrowed(self, names: Sequence[str]) -> FileSource:
+        return self.over(self.shards.narrowed(names))
+
+    def version(self) -> object:
+        shards = self.shards
+        files = ascii([(shard.file.key, shard.file.name) for shard in shards.listed])
+        digest = hashlib.sha256(files.encode()).hexdigest()
+        return self.format_name, shards.format.version, shards.options.version(), digest
+
+    def earlier(self, low: int, high: int) -> Iterator[Outline]:
+        return outlines(self.shards, self.over, low, high)
+
+    def start_batch(self) -> None:
+        self._batches += 1
+        self.open_maps.start_batch()
+
+    def gather(self, ids: Ids) -> Mapping[str, Gathered]:
+        self.start_batch()
+        columns = self.gather_stored(ids) if len(self.schema) else {}
+        if self._partitions:
+            files = (self.first_ids.searchsorted(ids, side="right") - 1).tolist()
+            for field, values in self._partitions:
+                columns[field.name] = [values[number] for number in files]
+        return columns
+
+    def boundaries(self) -> Ids:
+        # A compressed file can only be fetched whole, whatever blocks it has inside.
+        sizes = [[s.rows] if s.codec else [b.rows for b in s.blocks] for s in self.shards.all]
+        return np.cumsum([0] + [rows for shard in sizes for rows in shard], dtype=np.int64)
+
+    def plan(
+        self, boundaries: Ids, sizes: list[int], fetch: Callable[[int], int]
+    ) -> CachePlan | None:
+        limit, is_local = self.shards.cache.limit, self.shards.is_local
+        return (
+            CachePlan(boundaries, np.array(sizes), fetch, limit, is_local) if any(sizes) else None
+        )
+
+    def mapped(
+        self, keys: Sequence[_Key], load: Callable[[_Key], tuple[_Value, CacheEntry | None]]
+    ) -> list[_Value]:
+        """Return each key's value from this process's open maps, and `load` the missing ones."""
+        values = list(map(self.open_maps.get, keys))
+        missing = [i for i, value in enumerate(values) if value is None]
+        if missing:
+            self.open_maps.before_loading()
+            loaded = map_in_threads(load, [keys[i] for i in missing], self.shards.threads)
+            for i, (value, entry) in zip(missing, loaded, strict=True):
+                values[i] = value
+                self.open_maps.put(keys[i], value, entry)
+                if entry is not None and entry.is_new and len(keys) > 1:
+                    self._note_built(keys[i])
+        return values
+
+    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
+        sentences = {}
+        for sample_id, reason in reasons.items():
+            number = int(self.first_ids.searchsorted(sample_id, side="right")) - 1
+            row, file = sample_id - self.first_ids[number], self.shards.all[number].file
+            sentences[sample_id] = cannot_decode(int(row), file.location, reason)
+        return UndecodableError(sentences)
+
+    def _note_built(self, key: Hashable) -> None:
+        is_soon = self._batches - self._last_built.get(key, -_SOON_BATCHES) < _SOON_BATCHES
+        self._last_built[key] = self._batches
+        self._rebuilds[key] = self._rebuilds[key] + 1 if is_soon else 0
+        if self._rebuilds[key] == _REBUILDS:
+            warnings.warn(
+                f"The cache, of {show_size(self.shards.cache.limit)}, cannot keep the blocks that "
+                "are in use, so they are fetched and decoded again and again. Raise "
+                "SAMERUN_CACHE_SIZE, or pass shuffle='blocks' if you have not.",
+                stacklevel=1,
+            )
+
+
+def group(boundaries: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | None]:
+    """Sort ids by the piece that holds them.
+
+    Returns the pieces in use; where each one's rows start among the sorted rows, and where the last
+    stop; each sorted row's number within its piece; and each id's position among the sorted rows,
+    or None if the order is unchanged.
+    """
+    if len(boundaries) == 2:
+        return [0], [0, len(ids)], ids, None
+    bits = len(ids).bit_length()
+    if int(boundaries[-1]) << bits < 2**63:
+        keys = np.sort(ids << bits | np.arange(len(ids)))  # several times as fast as argsort
+        order, ordered = keys & ((1 << bits) - 1), keys >> bits
+    else:
+        order = ids.argsort()
+        ordered = ids[order]
+    pieces = boundaries.searchsorted(ordered, side="right") - 1
+    if pieces[0] == pieces[-1]:
+        return [int(pieces[0])], [0, len(ids)], ids - boundaries[pieces[0]], None
+    firsts = [0, *(np.flatnonzero(pieces[1:] != pieces[:-1]) + 1).tolist()]
+    positions = np.empty_like(order)
+    positions[order] = np.arange(len(ids))
+    return pieces[firsts].tolist(), [*firsts, len(ids)], ordered - boundaries[pieces], positions
