@@ -21,7 +21,7 @@ import samerun as sr
 from samerun._sources.files.format import ReadRequest
 from samerun._sources.files.options import Options
 from samerun._sources.formats.images import jpeg, pixels
-from samerun._sources.formats.images.whole_files import Images
+from samerun._sources.formats.images.format import Images
 from samerun._sources.opening import open_files
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File

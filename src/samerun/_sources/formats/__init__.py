@@ -34,7 +34,7 @@ FORMATS = {
     ),
     "npy": FormatEntry("numpy.npy", "Npy", ["npy"]),
     "npz": FormatEntry("numpy.npz", "Npz", ["npz"]),
-    "images": FormatEntry("images.whole_files", "Images", IMAGE_SUFFIXES),
+    "images": FormatEntry("images.format", "Images", IMAGE_SUFFIXES),
     "webdataset": FormatEntry("webdataset.format", "WebDataset", ["tar", "tgz", "tzst"]),
     "tfrecord": FormatEntry(
         "tfrecord.format", "TfRecord", ["tfrecord", "tfrecords", "tfrec", "tfr"]
@@ -44,7 +44,7 @@ FORMATS = {
     "tsv": FormatEntry("csv.format", "Tsv", ["tsv", "tab"]),
     "csv": FormatEntry("csv.format", "Csv", ["csv"]),
     "text": FormatEntry("text", "Text", ["txt", "text", "log"]),
-    "bytes": FormatEntry("images.whole_files", "Bytes", []),
+    "bytes": FormatEntry("images.format", "Bytes", []),
 }
 
 
