@@ -119,7 +119,7 @@ def test_selections_and_unions_keep_their_sources_blocks(ids):
     assert recipe_of(data).node.boundaries().tolist() == [*starts, len(owners)]
 
 
-def test_a_state_refuses_other_lanes_and_other_blocks():
+def test_a_state_refuses_another_micro_batch_size_and_other_blocks():
     def make(sizes, **options):
         return sr.Loader(
             in_blocks(sizes), **{"global_batch_size": 4, "shuffle": "blocks", **options}

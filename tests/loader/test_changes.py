@@ -47,7 +47,7 @@ def test_appended_rows_are_shuffled_in_with_the_unseen_ones():
 
 @seeded(60)
 @given(st.data(), shuffles, st.integers(1, 9), st.sampled_from(["keep", "pad"]))
-def test_any_row_of_changes_repeats_and_loses_nothing(data, shuffle, size, last_batch):
+def test_any_series_of_changes_repeats_and_loses_nothing(data, shuffle, size, last_batch):
     """Each stretch also runs in two parts, to show that the changed state itself resumes."""
     options = {"global_batch_size": size, "shuffle": shuffle, "last_batch": last_batch}
     length, step, state, rows, lengths = data.draw(st.integers(1, 30)), 0, None, [], {}

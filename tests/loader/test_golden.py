@@ -25,7 +25,7 @@ def order(*, length, seed, epoch):
     return {"first": first.ids[:8].tolist(), "last": last.ids[-1].item(), "sha256": digest}
 
 
-def raw_draws():
+def raw_random_bits():
     # Raw bits only: a library may change how it turns those into other distributions.
     return [
         random.getrandbits(32),
@@ -35,10 +35,10 @@ def raw_draws():
     ]
 
 
-def draws(*, seed, step):
-    data = sr.Dataset(range(10**12)).map(lambda _: {"sample": raw_draws()})
-    data = data.map_batches(lambda batch: {**batch, "batch": [raw_draws()]})
-    data = data.map(lambda sample: {**sample, "later sample": raw_draws()})
+def seeds_and_random_numbers(*, seed, step):
+    data = sr.Dataset(range(10**12)).map(lambda _: {"sample": raw_random_bits()})
+    data = data.map_batches(lambda batch: {**batch, "batch": [raw_random_bits()]})
+    data = data.map(lambda sample: {**sample, "later sample": raw_random_bits()})
     found = sr.Loader(data, global_batch_size=2, micro_batch_size=1, seed=seed).step(step)
     return {"step seed": found.seed, "micro seeds": [m.seed for m in found.micro_batches]} | {
         name: rows[1] for name, rows in found.batch.items()
@@ -79,8 +79,8 @@ def test_orders_never_change(case):
 
 
 @pytest.mark.parametrize("case", golden("draws"), ids=lambda case: str(case["given"]))
-def test_derived_seeds_and_draws_never_change(case):
-    assert draws(**case["given"]) == case["expected"]
+def test_derived_seeds_and_random_numbers_never_change(case):
+    assert seeds_and_random_numbers(**case["given"]) == case["expected"]
 
 
 def test_fingerprints_never_change(tmp_path):

@@ -14,17 +14,20 @@ from playing import play
 GOLDEN = TESTS / "golden/changes-v2.json"
 
 
-def drawn(item):
+def with_random_numbers(item):
     return np.array([item, random.getrandbits(32)])
 
 
 def mix(weights, length=70_000):
     sources = {"web": range(length), "code": range(9), "café": range(300)}
-    return sr.Mix({name: sr.Dataset(sources[name]).map(drawn) for name in weights}, weights=weights)
+    return sr.Mix(
+        {name: sr.Dataset(sources[name]).map(with_random_numbers) for name in weights},
+        weights=weights,
+    )
 
 
 def stream():
-    return sr.Stream(lambda: (random.getrandbits(32) for _ in range(21))).map(drawn)
+    return sr.Stream(lambda: (random.getrandbits(32) for _ in range(21))).map(with_random_numbers)
 
 
 # The data before and after step 5, the options, and `on_change`.

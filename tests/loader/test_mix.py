@@ -66,13 +66,13 @@ def noisy(length):
     )
 
 
-def test_a_sources_order_and_draws_ignore_the_rest_of_the_mix():
+def test_a_sources_order_and_random_numbers_ignore_the_rest_of_the_mix():
     one = sr.Mix({"a": noisy(7), "b": noisy(7)}, weights={"a": 1, "b": 1})
     other = sr.Mix({"0": noisy(3), "a": noisy(7)}, weights={"a": 5, "0": 2})
     rows, _ = play(one, 5, global_batch_size=8, shuffle=True)
     other_rows, _ = play(other, 7, ranks=2, global_batch_size=5, shuffle=True, workers=1)
     assert values(rows, "a") == values(other_rows, "a")[:20]
-    assert len({draw for row in rows for draw in row.value[1:]}) == 2 * len(rows)
+    assert len({number for row in rows for number in row.value[1:]}) == 2 * len(rows)
 
 
 def test_the_spelling_of_the_weights_does_not_matter():

@@ -74,8 +74,8 @@ def global_batches(ranks, until):
 
 def augment(sample):
     # Each generator is used by some samples only, so that ranks find out at different times.
-    draws = [sr.rng().random, random.random, np.random.rand, float, float]
-    return np.array([sample, draws[sample % 5]()])
+    generators = [sr.rng().random, random.random, np.random.rand, float, float]
+    return np.array([sample, generators[sample % 5]()])
 
 
 @seeded
@@ -111,13 +111,13 @@ def test_each_rank_gets_the_rows_that_the_rules_give_it(order, more):
         assert [slot for step in shares for slot in step.slots] == list(range(rows))
         assert {len(step.slots) for step in shares} <= {rows // ranks, -(-rows // ranks)}
         return
-    cuts = [list(range(rows))[i : i + micro] for i in range(0, rows, micro)]
+    parts = [list(range(rows))[i : i + micro] for i in range(0, rows, micro)]
     [alone] = loaders(range(n), ranks=1, micro_batch_size=micro, **options)
     seeds = [part.seed for part in alone.step(number).micro_batches]
     for rank, step in enumerate(shares):
-        assert step.slots.tolist() == [slot for cut in cuts[rank::ranks] for slot in cut]
+        assert step.slots.tolist() == [slot for part in parts[rank::ranks] for slot in part]
         found = [(part.index, part.seed, len(part.ids)) for part in step.micro_batches]
-        assert found == [(m, seeds[m], len(cuts[m])) for m in range(rank, len(cuts), ranks)]
+        assert found == [(m, seeds[m], len(parts[m])) for m in range(rank, len(parts), ranks)]
 
 
 @seeded
@@ -136,7 +136,7 @@ def test_a_plain_loop_gives_the_batches_of_steps_or_is_refused_on_all_ranks(orde
 
 @settings(seeded, max_examples=60)
 @given(orders(), st.data())
-def test_a_run_resumed_on_other_topologies_has_the_same_batches_and_draws(order, more):
+def test_a_run_resumed_on_other_topologies_has_the_same_batches_and_random_numbers(order, more):
     n, options = order
     data, ids = sr.Dataset(range(n)).map(augment), model(n, 2, **options)
     by_epoch = sr.Loader(data, global_batch_size=n, seed=options["seed"]).steps(until=2)

@@ -43,23 +43,24 @@ def test_a_rank_transforms_only_its_share_and_goes_on_without_rereading():
     assert read == [*range(9), *range(5), *range(9, 13)]
 
 
-def drawing():
+def random_items():
     items = list(range(10 + random.randrange(8)))
     np.random.shuffle(items)
     for item in items:
         yield item + torch.rand(()).item()
 
 
-def test_the_factorys_draws_are_seeded_by_epoch_and_leave_the_callers_alone():
+def test_the_factorys_random_numbers_are_seeded_by_epoch_and_leave_the_callers_alone():
     sr.seed_all(1)
-    whole, _ = play(sr.Stream(drawing), 15, global_batch_size=4)
+    whole, _ = play(sr.Stream(random_items), 15, global_batch_size=4)
     assert random.random() == random.Random(1).random()
-    head, state = play(sr.Stream(drawing), 6, ranks=2, global_batch_size=4)
+    head, state = play(sr.Stream(random_items), 6, ranks=2, global_batch_size=4)
     assert (
-        head + play(sr.Stream(drawing), 15, ranks=3, state=state, global_batch_size=4)[0] == whole
+        head + play(sr.Stream(random_items), 15, ranks=3, state=state, global_batch_size=4)[0]
+        == whole
     )
     assert len(set(values(whole))) == len(whole)
-    assert sr.Loader(sr.Stream(drawing), global_batch_size=4).step(14).batch.tolist() == [
+    assert sr.Loader(sr.Stream(random_items), global_batch_size=4).step(14).batch.tolist() == [
         row.value for row in whole if row.step == 14
     ]
 
@@ -79,11 +80,11 @@ def test_an_iterable_that_shards_by_worker_is_read_whole():
 
 
 def test_the_last_batch_commits_the_epoch_and_set_epoch_picks_another():
-    loader = sr.Loader(sr.Stream(drawing), global_batch_size=100)
+    loader = sr.Loader(sr.Stream(random_items), global_batch_size=100)
     first, second = next(iter(loader)), next(iter(loader))
     assert (loader.epoch, first.tolist() != second.tolist()) == (2, True)
     loader.set_epoch(1)
-    resumed = sr.Loader(sr.Stream(drawing), global_batch_size=100)
+    resumed = sr.Loader(sr.Stream(random_items), global_batch_size=100)
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
     assert next(iter(loader)).tolist() == next(iter(resumed)).tolist() == second.tolist()
 

@@ -58,11 +58,11 @@ def plain_best_fit(lengths, length, first=0):
 
 
 def random_cases():
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(200):
-        length = draw.choice([1, 2, 7, 16, 100])
-        longest = draw.choice([1, length // 3 + 1, length, 4 * length])
-        yield [draw.randint(0, longest) for _ in range(draw.randint(0, 60))], length
+        length = rng.choice([1, 2, 7, 16, 100])
+        longest = rng.choice([1, length // 3 + 1, length, 4 * length])
+        yield [rng.randint(0, longest) for _ in range(rng.randint(0, 60))], length
 
 
 def test_running_documents_fill_rows_in_order():

@@ -92,7 +92,7 @@ class Cursor:
         first_kept = schedule.order.skips.first_kept
         items = read(schedule, start, stop)
         for number, item in zip(schedule.numbers(start, stop), items, strict=False):
-            # `deliver` decides. Calling it only near the end saves a tenth of a small batch's time.
+            # `deliver` decides, but is called only where it may commit, since this loop is hot.
             if is_stream or first_kept(number + 1) >= stop:
                 is_last = self.deliver(number)
             else:
@@ -157,7 +157,7 @@ class Cursor:
             self._commit(stop)
 
     def _warn_of_restart(self) -> None:
-        """Warn once if a loop starts over, unless the last only peeked or the order is fixed."""
+        """Warn once if a shuffled loop starts over, unless the last one only took a peek."""
         order, taken = self.schedule.order, self._delivered - self._committed
         if (order.shuffle or order.mixture) and taken > 1 and not self._has_warned_of_restart:
             self._has_warned_of_restart = True

@@ -49,16 +49,18 @@ def resume(state: object, order: Order, data: LoaderData, on_change: OnChange) -
         raise _refusal(changes, options, data.recipe.node)
     if order.mixture is None:
         order = _continued_order(saved, order, data.recipe.node, is_changed=bool(changes))
-    else:
-        # With a change, the new weights begin at the saved step.
-        states = _sources_at_step(saved) if changes else saved["sources"]
-        active = [
-            _continued_source(source, states.get(source.name), data.sources[source.name], order)
-            for source in order.mixture.sources
-        ]
-        first_step = saved["step"] if changes else saved["since"]
-        order = replace(order, mixture=_mixture(active, states, first_step))
-    return Resumed(order, saved["step"], changes)
+        return Resumed(order, saved["step"], changes)
+    # With a change, the new weights begin at the saved step.
+    states = _sources_at_step(saved) if changes else saved["sources"]
+    active = []
+    for source in order.mixture.sources:
+        if (old := states.get(source.name)) is not None:
+            node, what = data.sources[source.name], f"the source {source.name!r}"
+            epoch_order = _continued(source.epoch_order, old, node, what, order)
+            source = replace(source, epoch_order=epoch_order, offset=old["offset"])
+        active.append(source)
+    mixture = _mixture(active, states, saved["step"] if changes else saved["since"])
+    return Resumed(replace(order, mixture=mixture), saved["step"], changes)
 
 
 # What differs.
@@ -69,7 +71,7 @@ def _check_skips(saved: LoaderState, order: Order) -> None:
     if ours != saved["skipped"]:
         was, now = ([range(*pair) for pair in pairs] for pairs in (saved["skipped"], ours))
         edges = zip_longest(chain(*ours), chain(*saved["skipped"]), fillvalue=saved["step"])
-        first = next(min(pair) for pair in edges if pair[0] != pair[1])  # where they part
+        first = next(min(pair) for pair in edges if pair[0] != pair[1])  # the first to differ
         raise ResumeError(
             f"The state is at step {saved['step']:,} of a run that has skipped "
             f"{was or 'no steps'}, and up to there skip_steps has {now or 'none'}. Keep the ranges "
@@ -201,15 +203,6 @@ def _mixture(active: list[MixSource], states: Mapping[str, SourceState], start: 
     return Mixture(sources=tuple(active), first_step=start, inactive=inactive)
 
 
-def _continued_source(
-    source: MixSource, saved: SourceState | None, node: Node, order: Order
-) -> MixSource:
-    if saved is None:
-        return source
-    epoch_order = _continued(source.epoch_order, saved, node, f"the source {source.name!r}", order)
-    return replace(source, epoch_order=epoch_order, offset=saved["offset"])
-
-
 def _continued(
     epoch_order: EpochOrder, saved: DataState, node: Node, what: str, order: Order
 ) -> EpochOrder:
@@ -217,7 +210,11 @@ def _continued(
     records = list(saved["growths"])
     if differences := _dataset_differences(saved, epoch_order, what):
         has_grown = saved["length"] < epoch_order.length
-        if not has_grown and not _has_the_same_rows(saved, epoch_order, node):
+        # With no more samples, the data below may have grown by rows that a filter or split drops.
+        if not has_grown and (
+            _has_other_blocks(saved, epoch_order)
+            or _find(node, saved["length"], saved["fingerprint"]) is None
+        ):
             reason = f"{differences[0]}, so it has not just grown"
             raise _cannot_extend(reason, "Restore it", _former_reading(node))
         before = _earlier(node, saved["length"], saved["fingerprint"], what)
@@ -235,13 +232,6 @@ def _continued(
                 )
         growths.append(Growth(offset, length, fingerprint, blocks))
     return replace(epoch_order, first_epoch=saved["epoch"], growths=tuple(growths))
-
-
-def _has_the_same_rows(saved: DataState, now: EpochOrder, node: Node) -> bool:
-    """Tell whether the data below has grown, but only by rows that a filter or a split left out."""
-    if _has_other_blocks(saved, now):
-        return False
-    return _find(node, saved["length"], saved["fingerprint"]) is not None
 
 
 def _find(node: Node, length: int, fingerprint: str) -> Node | None:

@@ -31,13 +31,11 @@ _ROUNDS = 8
 class Blocks:
     """How the data and the global batch are divided, in every epoch."""
 
-    def __init__(
-        self, boundaries: Ids, global_batch_size: int, micro_batch_size: int | None
-    ) -> None:
+    def __init__(self, boundaries: Ids, batch_size: int, micro_batch_size: int | None) -> None:
         self.boundaries = np.unique(boundaries)
         """Each block's first id, and then the length."""
-        self.batch_size, self.micro_batch_size = global_batch_size, micro_batch_size
-        used = min(global_batch_size, int(boundaries[-1]))
+        self.batch_size, self.micro_batch_size = batch_size, micro_batch_size
+        used = min(batch_size, int(boundaries[-1]))
         if micro_batch_size is None:
             count = min(_LANES, used)
             edges = [used * lane // count for lane in range(count)]
@@ -78,10 +76,9 @@ class BlockShuffle:
         self._origins = np.where(self._directions > 0, starts[in_lineup], stops[in_lineup] - 1)
         mixed = min(max(-(-count // 3), _FEWEST_MIXED), _MOST_MIXED)
         phases = max(1, min((count + mixed // 2) // mixed, 2 * count // len(starts) + 2))
-        self._line = _line_up(
-            np.diff(blocks.boundaries), stops.tolist(), phases, int(self._keys[-1])
-        )
-        self._block_starts = np.cumsum([0, *np.diff(blocks.boundaries)[self._line]], dtype=np.int64)
+        sizes = np.diff(blocks.boundaries)
+        self._line = _line_up(sizes, stops.tolist(), phases, int(self._keys[-1]))
+        self._block_starts = np.cumsum([0, *sizes[self._line]], dtype=np.int64)
         self._windows = self._cut_windows(starts, stops, phases)
 
     def __call__(self, positions: Ids) -> Ids:
@@ -92,16 +89,14 @@ class BlockShuffle:
         sizes = self._windows[windows + 1] - starts
         offsets = starts + _shuffle(offsets - starts, sizes, windows, self._keys)
         numbers = self._block_starts.searchsorted(offsets, side="right") - 1
-        ids: Ids = (
-            self._blocks.boundaries[self._line[numbers]] + offsets - self._block_starts[numbers]
-        )
+        first_ids = self._blocks.boundaries[self._line[numbers]]
+        ids: Ids = first_ids + offsets - self._block_starts[numbers]
         return ids.reshape(positions.shape)
 
     def blocks_in_use(self, positions: Ids) -> Ids:
         """Return the blocks of the windows that these positions take their samples from."""
-        windows = np.unique(
-            self._windows.searchsorted(self._line_offsets(positions), side="right") - 1
-        )
+        offsets = self._line_offsets(positions)
+        windows = np.unique(self._windows.searchsorted(offsets, side="right") - 1)
         firsts = self._block_starts.searchsorted(self._windows[windows], side="right") - 1
         stops = self._block_starts.searchsorted(self._windows[windows + 1])
         parts = [self._line[first:stop] for first, stop in zip(firsts, stops, strict=True)]

@@ -52,7 +52,7 @@ def test_skipping_moves_no_other_row(tmp_path, caplog, world_size, micro, last_b
     assert all("a.jsonl" in record.getMessage() for record in caplog.records)
 
 
-def test_the_other_rows_keep_their_draws_in_workers_too(tmp_path):
+def test_the_other_rows_keep_their_random_numbers_in_workers_too(tmp_path):
     def batches(data, **options):
         data = data.map(lambda row: (row["id"], np.random.rand(), sr.rng().random()))
         loader = sr.Loader(data, global_batch_size=4, **options)

@@ -59,7 +59,7 @@ def values(loader):
     return [value for batch in loader for value in batch.tolist()]
 
 
-def test_a_change_between_passes_gets_one_warning_and_closing_mends_it(make):
+def test_a_change_between_passes_gets_one_warning_and_closing_fixes_it(make):
     data = rows(lambda self, index: 100 * self.epoch + index)
     loader = make(data)
     for _ in range(60):  # more than the checks that are free

@@ -66,8 +66,8 @@ class StalenessCheck:
             if task.readings:
                 self._judge(pool, task, result)
                 continue
-            # Only a pass's first step waits for its check. A loop over several epochs learns of a
-            # new one, and acts on it, in that epoch's first step.
+            # Only a pass's first step waits for its check. In a loop over several epochs, the user
+            # sees a new epoch in its first step, and only then updates the data set for it.
             if is_first and sent and sent[0].readings:
                 self._judge(pool, sent.popleft(), next(results))
             is_first = False
@@ -75,7 +75,7 @@ class StalenessCheck:
 
     def start(self, start_pool: Callable[[], Pool], tasks: Iterator[ReadTask]) -> Pool:
         """Start the workers. If the data does not pickle, hide the files that it opens lazily."""
-        self._has_new_attributes()  # New workers get today's values, so none counts as new.
+        self._has_new_attributes()  # New workers get the present values, so none counts as new.
         with contextlib.suppress(TypeError):
             return start_pool()
         checks = [_check_of(task, _ROWS, readings=1) for task in islice(tasks, 1) if task.groups]
