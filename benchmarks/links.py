@@ -113,7 +113,8 @@ def main(folder):
     results = {}
     for count, steps in STEPS.items():
         loops = {"DDP": with_ddp(count), "a round each": with_run(count, 1)}
-        loops |= {"one round": with_run(count, count)} if count > 1 else {}
+        if count > 1:
+            loops["one round"] = with_run(count, count)
         costs = {name: [] for name in loops}
         for _ in range(1 + steps):
             for name, loop in loops.items():

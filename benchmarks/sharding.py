@@ -22,9 +22,10 @@ MODELS = {"6M": {"width": 256, "layers": 8}, "50M": {"width": 512, "layers": 16}
 def figures():
     for rounds, steps in ((1, 40), (4, 12)):
         times = launch(2, "time", "6M", rounds, steps)
+        noun = "round" if rounds == 1 else "rounds"
         for part, target in (("step", 1.10), ("clipping", None)):
             ours, theirs = (statistics.median(times[name][part]) for name in ("samerun", "stock"))
-            work = f"{part} / stock FSDP2: 6M, {rounds} round{'s' * (rounds > 1)}"
+            work = f"{part} / stock FSDP2: 6M, {rounds} {noun}"
             detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms"
             yield Figure(work, ours / theirs, "x", at_most=target, detail=detail)
     ours, theirs = (launch(4, name, "50M", 1, 4) for name in ("samerun", "stock"))

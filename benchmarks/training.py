@@ -28,7 +28,8 @@ def figures():
 
     gpus = torch.cuda.device_count()
     ranks = min(gpus or 2, 2)
-    for size, steps in (("1.7M", 200), ("86M", 30))[: 2 if gpus else 1]:
+    steps_by_size = {"1.7M": 200, "86M": 30} if gpus else {"1.7M": 200}
+    for size, steps in steps_by_size.items():
         yield compare(ranks, size, 1, steps)
         yield compare(ranks, size, 4, steps // 2)
 
@@ -41,7 +42,8 @@ def compare(ranks, size, rounds, steps):
     ours, theirs = (statistics.median(times[name]) for name in ("samerun", "DDP"))
     means = statistics.mean(times["samerun"]) / statistics.mean(times["DDP"])
     detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms; by the means, {means:.3f} x"
-    work = f"step / DDP: {size}, {rounds} round{'s' * (rounds > 1)}, {ranks} x {times['device']}"
+    noun = "round" if rounds == 1 else "rounds"
+    work = f"step / DDP: {size}, {rounds} {noun}, {ranks} x {times['device']}"
     return Figure(work, ours / theirs, "x", at_most=1.05, detail=detail)
 
 

@@ -45,16 +45,18 @@ def whole(tensor):
     """As `full_tensor()`, but without the two faults of torch's that docs/sharding.md lists."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
-    cuts = list(enumerate(tensor.placements))
-    if any(cut.is_partial() for _, cut in cuts):
+    placements = list(enumerate(tensor.placements))
+    if any(placement.is_partial() for _, placement in placements):
         return tensor.full_tensor()
     joined = tensor.detach().to_local().cpu()
-    # The last cut is undone first. A strided cut was made last, though it is listed first.
-    for axis, cut in cuts if hasattr(cuts[0][1], "split_factor") else reversed(cuts):
-        if not cut.is_replicate():
-            parts = [None] * tensor.device_mesh.size(axis)
-            torch.distributed.all_gather_object(parts, joined, tensor.device_mesh.get_group(axis))
-            joined = torch.cat(parts, cut.dim)
+    # The last sharding is undone first. A strided one was made last, though it is listed first.
+    if not hasattr(tensor.placements[0], "split_factor"):
+        placements.reverse()
+    for axis, placement in placements:
+        if not placement.is_replicate():
+            shards = [None] * tensor.device_mesh.size(axis)
+            torch.distributed.all_gather_object(shards, joined, tensor.device_mesh.get_group(axis))
+            joined = torch.cat(shards, placement.dim)
     assert joined.shape == tensor.shape
     return joined
 
@@ -86,6 +88,14 @@ def add_gradients(earlier):
         parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
 
+def on_device(batch, device):
+    if isinstance(batch, dict):
+        return {key: on_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return type(batch)(on_device(value, device) for value in batch)
+    return batch.to(device)
+
+
 def plain_loop(job, until, device="cpu"):
     """Train by the definition, with no code of `samerun.torch`. Return each step's record."""
     trace = []
@@ -94,7 +104,7 @@ def plain_loop(job, until, device="cpu"):
         count, totals, earlier = 0, 0.0, take_gradients(job.model)
         for micro in step.micro_batches:
             sr.seed_all(micro.seed)
-            result = job.loss_fn(torch.utils._pytree.tree_map(lambda t: t.to(device), micro.batch))
+            result = job.loss_fn(on_device(micro.batch, device))
             rows = len(micro.ids)
             total, n = (result * rows, rows) if torch.is_tensor(result) else result
             total.backward()

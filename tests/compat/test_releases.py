@@ -109,9 +109,9 @@ def test_an_fsdp_that_goes_around_the_hook_is_named(tmp_path):
 
 def test_the_audit_names_what_a_data_loader_lacks(tmp_path):
     def rank_main(rank):
-        from samerun._audit.probe import Probe
+        from samerun._audit.recording.probe import Probe
 
-        del torch.utils.data._utils.fetch._MapDatasetFetcher
+        pytest.MonkeyPatch().delattr("torch.utils.data._utils.fetch._MapDatasetFetcher")
         Probe(tmp_path / "draws")
 
     [error] = forked.errors(1, rank_main)

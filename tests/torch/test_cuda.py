@@ -40,9 +40,9 @@ def train(make, folder, world_size, until):
     def rank_main(rank):
         job = make(device=join(rank, world_size))
         run = job.run(folder)
-        outcome = run_loop(job, run, until), run.digest()
+        result = run_loop(job, run, until), run.digest()
         torch.distributed.destroy_process_group()
-        return outcome
+        return result
 
     first, *others = forked.values(world_size, rank_main)
     assert all(other == first for other in others)
@@ -66,14 +66,14 @@ def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, job, world_siz
 
 @pytest.mark.parametrize("seed", [0, 7, 2**64 - 1])
 def test_seed_all_seeds_the_gpu_as_torch_does(seed):
-    def draws_after(seed_with):
-        def draws():
+    def numbers_after(seed_with):
+        def numbers():
             seed_with(seed)
             return torch.rand(4, device="cuda").tolist(), torch.rand(4).tolist()
 
-        return forked.values(1, lambda rank: (draws(), draws()))  # before and after CUDA starts
+        return forked.values(1, lambda rank: (numbers(), numbers()))  # before and after CUDA starts
 
-    assert draws_after(sr.seed_all) == draws_after(torch.manual_seed)
+    assert numbers_after(sr.seed_all) == numbers_after(torch.manual_seed)
 
 
 def test_batch_norm_statistics_on_gpus_ignore_the_number_of_ranks(tmp_path):
@@ -89,9 +89,9 @@ def test_fsdp_on_gpus_has_the_unsharded_runs_bits(tmp_path, world_size):
             fully_shard(module, mesh=mesh)
         job.optimizer.param_groups[0]["params"] = list(job.model.parameters())
         run = job.run(tmp_path / "sharded", mesh=mesh)
-        outcome = run_loop(job, run, 6), run.digest()
+        result = run_loop(job, run, 6), run.digest()
         dist.destroy_process_group()
-        return outcome
+        return result
 
     train(gpt, tmp_path / "sharded", 1, 2)
     trace, digest = train(gpt, tmp_path / "whole", 1, 6)

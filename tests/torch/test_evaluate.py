@@ -1,3 +1,5 @@
+"""`Run.evaluate`: exact totals on any number of ranks, and no effect on the run."""
+
 import math
 
 import numpy as np

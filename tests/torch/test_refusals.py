@@ -250,7 +250,7 @@ def test_ranks_that_disagree_are_all_told_at_the_start(tmp_path, message):
 
 def test_ranks_with_different_folders_are_told(tmp_path):
     def rank_main(rank):
-        sr.torch._folder._VISIBLE_WITHIN_S = 0
+        pytest.MonkeyPatch().setattr("samerun.torch._loop.shared_folder._VISIBLE_WITHIN_S", 0)
         linear().run(tmp_path / str(rank))
 
     for error in forked.errors(2, rank_main):

@@ -74,7 +74,7 @@ def test_a_penalty_added_by_hand_is_not_divided_and_survives_a_failure(tmp_path)
     assert whole_gradient(job) == {4.0}
 
 
-DRAWS = {"torch": lambda: torch.rand(()), "numpy": lambda: np.random.rand(), "none": lambda: 1.0}
+NOISE = {"torch": lambda: torch.rand(()), "numpy": lambda: np.random.rand(), "none": lambda: 1.0}
 
 
 def reseeded():
@@ -100,7 +100,7 @@ def two_calls(folder, first, second):
 @pytest.mark.parametrize(("ranks", "kind"), [(1, "numpy"), (3, "torch")])
 def test_two_calls_that_draw_the_same_noise_are_warned_of_once_on_each_rank(tmp_path, ranks, kind):
     def rank_main(rank):
-        return warned(lambda: two_calls(tmp_path, DRAWS[kind], DRAWS[kind]))
+        return warned(lambda: two_calls(tmp_path, NOISE[kind], NOISE[kind]))
 
     for [message] in forked.values(ranks, rank_main):
         assert "Two calls of backward() in step 0 both draw" in message
@@ -110,10 +110,10 @@ def test_two_calls_that_draw_the_same_noise_are_warned_of_once_on_each_rank(tmp_
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        (DRAWS["torch"], DRAWS["none"]),
-        (DRAWS["none"], DRAWS["torch"]),
-        (DRAWS["torch"], DRAWS["numpy"]),
-        (DRAWS["torch"], reseeded),
+        (NOISE["torch"], NOISE["none"]),
+        (NOISE["none"], NOISE["torch"]),
+        (NOISE["torch"], NOISE["numpy"]),
+        (NOISE["torch"], reseeded),
     ],
 )
 def test_two_calls_with_other_noise_are_not(tmp_path, first, second):

@@ -63,10 +63,10 @@ def made_on_meta(shard):
     job = linear()
     values = copy.deepcopy(job.model.state_dict())
     sharded(job, shard, job.model.to("meta")[0], job.model).model.to_empty(device="cpu")
-    for name, room in job.model.state_dict().items():
-        is_split = hasattr(room, "device_mesh")
-        layout = (room.device_mesh, room.placements) if is_split else ()
-        room.copy_(distribute_tensor(values[name], *layout) if is_split else values[name])
+    for name, target in job.model.state_dict().items():
+        is_dtensor = hasattr(target, "device_mesh")
+        layout = (target.device_mesh, target.placements) if is_dtensor else ()
+        target.copy_(distribute_tensor(values[name], *layout) if is_dtensor else values[name])
     return sharded(job, shard)
 
 
@@ -159,7 +159,7 @@ def streamed(shard):
 
 class Scaled(Job):
     def update(self, step):
-        if step.number == 1:  # Only the first rank has a part of this one.
+        if step.number == 1:  # Only the first rank has a shard of this one.
             self.model[2].bias.grad.mul_(torch.inf)
         self.extras["scaler"].step(self.optimizer)
         self.extras["scaler"].update()
@@ -214,7 +214,7 @@ UNDER_FSDP = [
     streamed,
     scaled,
 ]
-WITH_A_SHARDED_OPTIMIZER = [
+UNDER_ZERO1 = [
     recomputed_attention,
     channels_last_in_groups,
     fused_on_bfloat16,
@@ -231,7 +231,7 @@ def leave_whole(part, mesh=None):
 
 @pytest.mark.parametrize("is_fsdp", [True, False], ids=["fsdp", "shard_optimizer"])
 def test_every_case_has_the_plain_loops_bits_across_resizes(tmp_path, is_fsdp):
-    cases = UNDER_FSDP if is_fsdp else WITH_A_SHARDED_OPTIMIZER
+    cases = UNDER_FSDP if is_fsdp else UNDER_ZERO1
 
     def rank_main(until, ranks):
         init()

@@ -1,4 +1,4 @@
-"""FSDP2, tensor parallel and a sharded optimizer, against the plain loop and against each other."""
+"""FSDP2, tensor parallel and ZeRO-1, against the plain loop and against each other."""
 
 import errno
 import functools
@@ -29,8 +29,7 @@ from torch.distributed.tensor.parallel import (
 import samerun as sr
 from samerun._compat import TORCH
 from samerun.torch import init
-from samerun.torch._checkpoints import format as _checkpoint
-from samerun.torch._state import optimizer_checks
+from samerun.torch._checkpoints import format as checkpoint_format
 
 import forked
 from workloads import (
@@ -87,22 +86,23 @@ def make(dp=None, tp=None, *, fsdp=True, optimizer=torch.optim.AdamW, policy=Non
         init()
         warnings.filterwarnings("ignore", "DTensor random operators")
         mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for block in model.blocks if tp else ():
-        parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
-    for part in (*model.blocks, model) if dp and fsdp else ():
-        fully_shard(part, mesh=mesh["dp"], **(policy or {}))
-    stepper = optimizer(
-        [p for p in model.parameters() if p.ndim == 2 or optimizer != MUON], lr=0.05
-    )
-    scheduler = torch.optim.lr_scheduler.StepLR(stepper, 2, 0.7)
+    if tp:
+        for block in model.blocks:
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(block, mesh["tp"], plan)
+    if dp and fsdp:
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh["dp"], **(policy or {}))
+    built = optimizer([p for p in model.parameters() if p.ndim == 2 or optimizer != MUON], lr=0.05)
+    scheduler = torch.optim.lr_scheduler.StepLR(built, 2, 0.7)
 
     def loss_fn(batch):
         logits = model(batch[:, :-1]).flatten(0, 1).float()
         targets = batch[:, 1:].flatten()
         return nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets)
 
-    job = Job(model, stepper, loader_of(data, **options), loss_fn, {"scheduler": scheduler})
-    job.zero_grad = lambda step: step.number == 2 or stepper.zero_grad()
+    job = Job(model, built, loader_of(data, **options), loss_fn, {"scheduler": scheduler})
+    job.zero_grad = lambda step: step.number == 2 or built.zero_grad()
     return job, mesh
 
 
@@ -220,7 +220,7 @@ class Attention(nn.Module):
 
 
 @pytest.mark.slow
-def test_split_heads_embeddings_and_losses_ignore_the_meshs_size_and_order(tmp_path):
+def test_sharded_heads_embeddings_and_losses_ignore_the_meshs_size_and_order(tmp_path):
     def leg(folder, until, sizes):
         def rank_main(rank):
             init()
@@ -285,13 +285,13 @@ def test_sequence_parallel_norms_are_summed_alike_at_every_size(tmp_path):
 @pytest.mark.parametrize(
     "optimizer", [torch.optim.Adafactor, pytest.param(torch.optim.Adagrad, marks=pytest.mark.slow)]
 )
-def test_a_sharded_optimizer_has_the_plain_loops_bits(tmp_path, optimizer):
+def test_zero1_has_the_plain_loops_bits(tmp_path, optimizer):
     [expected] = forked.values(1, lambda rank: plain_loop(make(optimizer=optimizer)[0], 5))
     options = {"optimizer": optimizer, "run": {"shard_optimizer": True}}
     assert train(tmp_path, 2, 3, **options)[0] + train(tmp_path, 5, 2, **options)[0] == expected
 
 
-def test_a_sharded_optimizer_keeps_each_state_on_one_rank(tmp_path):
+def test_zero1_keeps_each_state_on_one_rank(tmp_path):
     def rank_main(rank):
         job, _ = make()
         run = job.run(tmp_path, shard_optimizer=True)
@@ -382,68 +382,6 @@ def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
     forked.values(2, rank_main)
 
 
-def stepped_whole_and_in_slices(kind, options, dtype, lr):
-    values = (torch.randn(11, 300, 33, generator=torch.Generator().manual_seed(1)) / 50).to(dtype)
-
-    def stepped(slices):
-        parameters = [nn.Parameter(each[0].clone()) for each in slices]
-        optimizer = kind(parameters, lr=lr, **options)
-        for number in range(1, len(values)):
-            for parameter, each in zip(parameters, slices, strict=True):
-                parameter.grad = each[number].clone()
-            optimizer.step()
-        return optimizer, bits(torch.cat(parameters))
-
-    return *stepped([values]), stepped(values.tensor_split(29, dim=1))[1]
-
-
-class NarrowTail(torch.optim.Optimizer):
-    """As a vector kernel may, it rounds what is left after its last full register differently."""
-
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        [group] = self.param_groups
-        for p in group["params"]:
-            flat, gradient, end = p.view(-1), p.grad.view(-1), p.numel() // 16 * 16
-            flat[:end] -= gradient[:end] * group["lr"]
-            flat[end:] = flat[end:].double() - gradient[end:].double() * group["lr"]
-
-
-@pytest.mark.parametrize("lr", [1e-3, 1e-5])
-def test_an_optimizer_that_rounds_slices_differently_is_refused(lr):
-    optimizer, whole, in_slices = stepped_whole_and_in_slices(NarrowTail, {}, torch.float32, 0.3)
-    assert whole != in_slices
-    optimizer.param_groups[0]["lr"] = lr
-    with pytest.raises(ValueError, match=r"NarrowTail \(on float32\) gives other bits on slices"):
-        optimizer_checks.check_takes_slices(optimizer, by_data_parallel=True)
-
-
-@pytest.mark.parametrize("lr", [1e-3, 1e-5])
-@pytest.mark.parametrize(
-    ("kind", "options", "dtype"),
-    [
-        (torch.optim.AdamW, {}, torch.float32),
-        (torch.optim.AdamW, {"foreach": True}, torch.float32),
-        (torch.optim.AdamW, {"fused": True}, torch.float32),
-        (torch.optim.Adam, {"weight_decay": 0.1}, torch.bfloat16),
-        (torch.optim.SGD, {}, torch.bfloat16),
-        (torch.optim.SGD, {"momentum": 0.9, "fused": True}, torch.float32),
-    ],
-)
-def test_a_stock_optimizer_that_is_accepted_has_the_same_bits_on_slices(kind, options, dtype, lr):
-    """Which are refused depends on this processor's kernels."""
-    optimizer, whole, in_slices = stepped_whole_and_in_slices(kind, options, dtype, lr)
-    try:
-        optimizer_checks.check_takes_slices(optimizer, by_data_parallel=True)
-    except ValueError:
-        assert options.get("fused") or dtype == torch.bfloat16
-    else:
-        assert in_slices == whole
-
-
 FOREACH = functools.partial(torch.optim.AdamW, foreach=True)  # a GPU's default
 
 
@@ -462,7 +400,7 @@ def by_mesh(parameters, **options):
     return FOREACH([{"params": each} for each in groups.values()], **options)
 
 
-def test_foreach_on_plain_and_split_parameters_is_refused_with_ways_out_that_work(tmp_path):
+def test_foreach_on_plain_parameters_and_dtensors_is_refused_with_ways_out_that_work(tmp_path):
     def rank_main(rank):
         for optimizer in (FOREACH, functools.partial(torch.optim.AdamW, fused=True)):
             job, mesh = make(None, 2, optimizer=optimizer)
@@ -547,8 +485,8 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, sizes):
 
     def rank_main(rank):
         job, mesh = make(*sizes)
-        go_on, write = threading.Event(), _checkpoint.write_pieces
-        _checkpoint.write_pieces = lambda *arguments: go_on.wait() and write(*arguments)
+        go_on, write = threading.Event(), checkpoint_format.write_pieces
+        checkpoint_format.write_pieces = lambda *arguments: go_on.wait() and write(*arguments)
         run = job.run(tmp_path, mesh=mesh, checkpoint_every=3)
         for step in run.steps(STEPS):
             run.backward(step, job.loss_fn)
@@ -604,7 +542,7 @@ def test_a_sharded_run_outlives_what_happens_to_its_checkpoints(tmp_path):
         def rank_main(rank):
             job, mesh = make(2)
             if write and rank:
-                _checkpoint.write_pieces = write
+                checkpoint_format.write_pieces = write
             run = job.run(tmp_path, mesh=mesh, checkpoint_every=2)
             run_loop(job, run, STEPS, lambda step: after(rank, step))
 
@@ -638,8 +576,10 @@ def test_a_sharded_run_outlives_what_happens_to_its_checkpoints(tmp_path):
 
 def test_a_script_that_ends_with_its_loop_open_finishes_the_checkpoint(tmp_path):
     def rank_main(rank):
-        job, write = make()[0], _checkpoint.write_pieces
-        _checkpoint.write_pieces = lambda *args: threading.main_thread().join() or write(*args)
+        job, write = make()[0], checkpoint_format.write_pieces
+        checkpoint_format.write_pieces = lambda *args: (
+            threading.main_thread().join() or write(*args)
+        )
         sr.held_by_a_progress_bar = steps = job.run(tmp_path, checkpoint_every=1).steps(STEPS)
         next(steps), next(steps)
 

@@ -63,9 +63,14 @@ class BucketReducer(HookedReducer):
             bucket.send(senders)
 
     def finish_step(self, present: int) -> None:
-        if present:
+        if not present:
             for bucket in self._buckets:
-                bucket.start_gathering()
+                bucket.discard_sums()
+            for parameter in self._trained:
+                parameter.grad = None
+            return
+        for bucket in self._buckets:
+            bucket.start_gathering()
         for bucket in self._buckets:
             for index, total in bucket.take_sums().items():
                 self._trained[index].grad = total if present >> index & 1 else None
@@ -154,9 +159,13 @@ class Bucket:
         self._receive()
         assert self._step_sum is not None
         (full, _), self._step_sum = self._step_sum, None
-        # Detached, since a view refuses the detach_() of zero_grad(set_to_none=False).
+        # Detached, since a view refuses detach_(), which some loops call on their gradients.
         views = self._views(full).items()
         return {i: sharded_like(self.parameters[i], view.detach()) for i, view in views}
+
+    def discard_sums(self) -> None:
+        self._receive()
+        self._step_sum = None
 
     def _receive(self) -> None:
         """Wait for the transfer in flight, and add the slices that it brought."""

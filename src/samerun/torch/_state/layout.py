@@ -8,7 +8,8 @@ in which every rank holds everything. A new layout overrides what differs, and i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -70,10 +71,15 @@ class Layout:
         """Clip as `clip_grad_norm_(..., foreach=False)` does, and return the old norm."""
         parameters = self.state.parameters().values()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=False)
+        norm = self._total_norm(gradients)
+        # torch scales what it finds at `.grad`, and of a DTensor that must be this rank's shard.
+        holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
         fused = can_scale_together(gradients)
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=fused)
+        torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
         return float(norm)
+
+    def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.get_total_norm(gradients, foreach=False)
 
     def model_digest(self) -> str:
         """Return `digests.of_model` of the full model."""
@@ -106,10 +112,7 @@ class Layout:
 
     def snapshot(self, call: str, *, copy: bool) -> Snapshot | None:
         """Return this rank's part of a checkpoint, if any. With `copy` it is in new host memory."""
-        return self._snapshot(call, lambda: serialize.pack(self.state.for_checkpoint()), copy)
-
-    def _snapshot(self, call: str, pack_own: Callable[[], Packed], copy: bool) -> Snapshot | None:
-        snapshot = None
+        snapshot, pack_own = None, self._packer(call)
 
         def take() -> None:
             nonlocal snapshot
@@ -121,6 +124,10 @@ class Layout:
 
         self._comm.on_all(call, take)
         return snapshot
+
+    def _packer(self, call: str) -> Callable[[], Packed]:
+        """Return the function that packs this rank's part. All ranks call this, so it may talk."""
+        return lambda: serialize.pack(self.state.for_checkpoint())
 
     def _writes(self, tensor: torch.Tensor) -> bool:
         """Say whether this rank writes what it holds of a tensor that it has packed."""
@@ -134,11 +141,13 @@ class Layout:
 
     def unpack(self, saved: SavedTensors) -> SavedState:
         """Read this rank's part of a checkpoint. Only ranks with a checkpoint part call it."""
-        return self._unpack(saved, lambda name: read_full(saved, name))
-
-    def _unpack(self, saved: SavedTensors, read: serialize.Fetch) -> SavedState:
-        state: SavedState = serialize.unpack(saved.structure, read, self.state.device)
+        state: SavedState = serialize.unpack(
+            saved.structure, self._reader(saved), self.state.device
+        )
         return state
+
+    def _reader(self, saved: SavedTensors) -> serialize.Fetch:
+        return lambda name: read_full(saved, name)
 
     def apply(self, saved: SavedState) -> None:
         """Put what `unpack` has returned into the model, the optimizer and the extras."""

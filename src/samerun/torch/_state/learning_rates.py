@@ -37,10 +37,8 @@ def advice(scheduler: LRScheduler | None) -> str:
 def detached_copy(scheduler: LRScheduler) -> LRScheduler | None:
     """Return a copy whose steps do not touch the optimizer, or None if it cannot be copied."""
     with contextlib.suppress(Exception):
-        groups = [
-            copy.deepcopy({**g, "params": list[object]()}) for g in scheduler.optimizer.param_groups
-        ]
-        stand_in = SimpleNamespace(param_groups=groups, step=None)
+        settings = [{**group, "params": []} for group in scheduler.optimizer.param_groups]
+        stand_in = SimpleNamespace(param_groups=list(map(copy.deepcopy, settings)), step=None)
         return copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in})
     return None
 

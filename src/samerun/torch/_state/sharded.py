@@ -10,8 +10,7 @@ import hashlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,9 +18,8 @@ import torch.distributed as dist
 from samerun._compat.torch import fsdp
 from samerun._samples.batches import map_leaves
 from samerun.torch._state.layout import Layout, ListTensors, SavedTensors, WriteTensors, read_full
-from samerun.torch._state.training_state import SavedState, parameters_of
+from samerun.torch._state.training_state import parameters_of
 from samerun.torch._tensors import digests, serialize
-from samerun.torch._tensors.plain import can_scale_together
 from samerun.torch._tensors.shards import box_of, gather_each, is_dtensor, local, sharded_like
 
 T = TypeVar("T")
@@ -36,6 +34,7 @@ class ReportedError(Exception):
 class ShardedLayout(Layout):
     has_collective_passes = True
     _is_partitioned = True
+    _kept_gradients: Sequence[torch.Tensor | None] = ()
 
     def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
         """A rank that fails leaves the others in the model's collectives, so those are aborted."""
@@ -64,16 +63,6 @@ class ShardedLayout(Layout):
 
     def agree_on_name(self, call: str, found: list[str]) -> str | None:
         return super().agree_on_name(call, max(self._comm.all_gather(call, found[:1])))
-
-    def clip_grad_norm(self, max_norm: float) -> float:
-        parameters = self.state.parameters().values()
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = self._total_norm(gradients)
-        # torch scales what it finds at `.grad`, and here that is this rank's shard.
-        holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
-        fused = can_scale_together(gradients)
-        torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
-        return float(norm)
 
     def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         """A norm that is combined from shards has other bits, so each is of a full gradient."""
@@ -145,7 +134,7 @@ class ShardedLayout(Layout):
 
         self._comm.on_all(call, write_or_send)
 
-    def unpack(self, saved: SavedTensors) -> SavedState:
+    def _reader(self, saved: SavedTensors) -> serialize.Fetch:
         """Each tensor is sharded as the live one of its name is, or else as its parameter is."""
         parameters = self.state.parameters()
         templates = serialize.pack(self.state.capture()).tensors
@@ -165,7 +154,7 @@ class ShardedLayout(Layout):
             shard = saved.read(name, box.offsets, box.sizes)
             return sharded_like(template, shard.to(template.device))
 
-        return self._unpack(saved, read)
+        return read
 
 
 def _parameter_named_in(name: str, parameters: Mapping[str, torch.Tensor]) -> torch.Tensor | None:

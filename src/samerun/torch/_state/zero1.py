@@ -8,7 +8,7 @@ transfer of the model.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from samerun._compat.torch.core import register_first_step_post_hook
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
-from samerun.torch._state.layout import Layout, SavedTensors, Snapshot, read_full
+from samerun.torch._state.layout import Layout, SavedTensors, read_full
 from samerun.torch._state.training_state import (
     CapturedState,
     SavedState,
@@ -39,7 +39,7 @@ class Zero1Layout(Layout):
         optimizer = state.optimizer
         self._partition = installed_partition(optimizer) or Zero1Partition(optimizer, topology.dp)
 
-    def snapshot(self, call: str, *, copy: bool) -> Snapshot | None:
+    def _packer(self, call: str) -> Callable[[], Packed]:
         """Each rank writes its own optimizer state, and rank 0's structure refers to all of it."""
         structures = self._comm.on_all(call, lambda: self._pack_optimizer_state().structure)
         others: dict[int, object] = {}
@@ -55,7 +55,7 @@ class Zero1Layout(Layout):
                 saved["optimizer"]["state"] = dict(sorted(merged.items()))
             return serialize.pack(saved)
 
-        return self._snapshot(call, pack_own, copy)
+        return pack_own
 
     def _pack_optimizer_state(self) -> Packed:
         own = {"optimizer": {"state": self.state.optimizer.state_dict()["state"]}}
@@ -64,14 +64,14 @@ class Zero1Layout(Layout):
     def _writes(self, tensor: torch.Tensor) -> bool:
         return True  # A rank packs only what no other does.
 
-    def unpack(self, saved: SavedTensors) -> SavedState:
+    def _reader(self, saved: SavedTensors) -> serialize.Fetch:
         def read(name: str) -> torch.Tensor | None:
             match = _OPTIMIZER_STATE.match(name)
             if match and not self._partition.owns(int(match[1])):
                 return None
             return read_full(saved, name)
 
-        return self._unpack(saved, read)
+        return read
 
     def apply(self, saved: SavedState) -> None:
         by_index = saved["optimizer"]["state"].items()
