@@ -7,7 +7,7 @@ import importlib
 import os
 from types import ModuleType
 
-from samerun._launch import ENGINES, Job, Nodes, at_least
+from samerun._launch.job import ENGINES, Job, Nodes, at_least
 from samerun._storage.paths import local_path
 
 
@@ -94,9 +94,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _engine(name: str) -> ModuleType:
-    return importlib.import_module(
-        "samerun._launch." + ("local.engine" if name == "local" else name)
-    )
+    return importlib.import_module(f"samerun._launch.{name}.engine")
 
 
 def _checked_command(args: argparse.Namespace) -> list[str]:

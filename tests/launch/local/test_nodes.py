@@ -12,7 +12,7 @@ import pytest
 
 from samerun._cli import main
 from samerun._heartbeat import ATTEMPT_VARIABLE
-from samerun._launch import Nodes
+from samerun._launch.job import Nodes
 from samerun._launch.local.link import Endpoint, Link, host_store
 from samerun._launch.local.membership import Membership
 from samerun._run_folder.lock import FolderLock, require_held

@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from samerun._compat.torch import LocalAgent
-from samerun._launch import Job
+from samerun._launch.job import Job
 from samerun._launch.supervise import rank
 from samerun._launch.supervise.attempt import STOPPED, Attempt, Exit, say
 from samerun._launch.supervise.hangs import Watch

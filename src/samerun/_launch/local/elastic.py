@@ -24,13 +24,13 @@ from torch.distributed.elastic.rendezvous import (
 
 from samerun import _heartbeat
 from samerun._compat.torch import Rendezvous, TCPStore
-from samerun._launch import Job
+from samerun._launch.job import Job
 from samerun._launch.local.agent import Agent
 from samerun._launch.local.link import Endpoint, host_store, interface_for
 from samerun._launch.local.loopback import LoopbackRendezvous
 from samerun._launch.local.membership import POLL_S
 from samerun._launch.local.rendezvous import Meeting, OverError, Round, RoundBrokenError
-from samerun._launch.local.verdict import Report, Tally, Verdict, decide
+from samerun._launch.policy import Report, Tally, Verdict, decide
 from samerun._launch.supervise.attempt import say
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from samerun import _heartbeat
-from samerun._launch import Job, at_least
+from samerun._launch.job import Job, at_least
 
 if TYPE_CHECKING:
     from samerun._launch.local.agent import Agent

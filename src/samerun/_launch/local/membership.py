@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous import dynamic_rendezvous as dynamic
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
 from samerun._compat.torch import Rendezvous
-from samerun._launch import Nodes
+from samerun._launch.job import Nodes
 from samerun._launch.local.link import Link
 
 POLL_S = 0.05

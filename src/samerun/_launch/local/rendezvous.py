@@ -16,10 +16,10 @@ from typing import NamedTuple, NoReturn
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from samerun._compat.torch import TCPStore
-from samerun._launch import Nodes
+from samerun._launch.job import Nodes
 from samerun._launch.local.link import Endpoint, Link, LinkLostError, host_store, wait_for_threads
 from samerun._launch.local.membership import POLL_S, Membership, Seat, silence_s
-from samerun._launch.local.verdict import Report, Tally, Verdict
+from samerun._launch.policy import Report, Tally, Verdict
 from samerun._launch.supervise.attempt import say
 
 _CLOSING = "samerun/closing"

@@ -20,7 +20,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from samerun._launch import Job
+from samerun._launch.job import Job
 from samerun._launch.ray import worker
 from samerun._launch.ray.board import Board, News
 from samerun._launch.supervise.attempt import STOPPED, Exit, say

@@ -19,7 +19,7 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from samerun._launch import Job
+from samerun._launch.job import Job
 from samerun._launch.supervise.attempt import STOPPED, Exit
 from samerun._launch.supervise.rank_process import Keeper, Place
 

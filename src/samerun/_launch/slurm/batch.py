@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samerun._launch import Job, Nodes
+from samerun._launch.job import Job, Nodes
 
 Options = list[tuple[str, str | None]]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from samerun._launch.local.verdict import Report, Tally, decide
+from samerun._launch.policy import Report, Tally, decide
 
 DONE, STOPPED = Report("done"), Report("stopped")
 
