@@ -14,6 +14,7 @@ from harness import wait_until
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 LAUNCH = [sys.executable, "-m", "samerun", "launch", "--on", "ray"]
+HANDLES = Path(__file__).with_name("handles.py")
 
 # Not `ray start`, which reports to Ray's makers that usage statistics are off.
 CLUSTER = """
@@ -50,6 +51,15 @@ def test_a_local_ray_is_private_and_outlives_a_lost_worker(sandbox, training):
     assert not Path(home).exists()
     assert not (sandbox.folder / "ray_results").exists()
     wait_until(lambda: not any(daemon.is_running() for daemon in daemons), "Ray to end")
+
+
+def test_handles_resize_and_stop_jobs_side_by_side(sandbox, training):
+    sandbox.require(modules=["ray"])
+    output = sandbox.start(sys.executable, HANDLES, "ray", *training.arguments())(timeout_s=800)
+    training.check(output, world_size=2)
+    assert [event["at_step"] for event in training.events("stop")] == [6]
+    assert "refused: This host is too small" in output
+    assert "failed first" not in output
 
 
 @pytest.fixture(scope="module")

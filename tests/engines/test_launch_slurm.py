@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from harness import wait_until
 pytestmark = pytest.mark.engines
 
 LAUNCH = [sys.executable, "-m", "samerun", "launch", "--on", "slurm"]
+HANDLES = Path(__file__).with_name("handles.py")
 
 # Rank 0 fails too, and exits first: rank 1 is slow to shut down.
 ALWAYS_FAILS = """
@@ -155,3 +157,24 @@ def test_ranks_with_a_gpu_each_see_their_peers_gpus_too(slurm, tmp_path, options
 def test_a_refusal_by_slurm_is_passed_on(slurm, job):
     output = slurm.start(*LAUNCH, "--partition=absent", *job.arguments())(code=2)
     assert "Invalid partition" in output
+
+
+def test_handles_resize_and_stop_jobs_side_by_side(slurm, training):
+    output = slurm.run(sys.executable, HANDLES, "slurm", *training.arguments())
+    training.check(output, world_size=2)
+    assert [event["at_step"] for event in training.events("stop")] == [6]
+    assert "refused: Slurm would refuse a job of that size" in output
+    assert "failed first" not in output
+    assert "goes back into the queue" not in output
+
+
+def test_a_handle_stops_a_job_that_waits_in_the_queue(slurm, job):
+    program = """
+import sys
+from samerun._launch.job import Job
+from samerun._launch.slurm.engine import SlurmEngine, SlurmOptions
+handle = SlurmEngine(SlurmOptions(sbatch=("hold",))).submit(Job(sys.argv[1]))
+handle.stop()
+print("ended on", handle.wait(), "with", handle.ranks, "ranks")
+"""
+    assert "ended on 143 with 0 ranks" in slurm.run(sys.executable, "-c", program, job.script)

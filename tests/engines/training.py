@@ -28,6 +28,7 @@ def pause(name, value, notice):
     signal.set_wakeup_fd(told)
     sys.stdout.write(f"{notice}\n")
     sys.stdout.flush()
+    (FOLDER / "paused").touch()
     while order(name) == value and not select.select([heard], [], [], 0.05)[0]:
         pass
 

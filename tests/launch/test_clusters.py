@@ -1,5 +1,6 @@
 """What `--on slurm` and `--on ray` do before they reach an engine. tests/engines has the rest."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 from samerun._cli import main
 from samerun._launch.ray.cluster import private_variables
-from samerun._launch.slurm import task
+from samerun._launch.slurm import task, verdict
 
 
 @pytest.fixture
@@ -162,4 +163,33 @@ def test_ranks_meet_on_the_node_of_rank_0_though_it_is_not_the_first(
     for rank, node in enumerate(["n2", "n1"]):
         monkeypatch.setenv("SLURM_PROCID", str(rank))
         monkeypatch.setenv("SLURMD_NODENAME", node)
-        assert task._address_of_rank_0(str(tmp_path), "n1-ib", bool) == "n2-ib"
+        assert task.address_of_rank_0(str(tmp_path), "n1-ib", bool) == "n2-ib"
+
+
+FAILURE, STOP = [1.0, 1, 1, "a traceback"], [1.0, 0, 143, ""]
+
+
+@pytest.mark.parametrize(
+    ("exits", "arguments", "without_a_code", "with_75", "words"),
+    [
+        ([], ("0", "0", "3", ""), 0, 0, ""),
+        ([], ("0", "0", "3", "yes"), 0, 0, ""),
+        ([STOP], ("0", "0", "3", ""), 143, 143, ""),
+        ([STOP, FAILURE], ("1", "2", "3", ""), 1, 75, "(restart 3 of 3)"),
+        ([FAILURE], ("1", "3", "3", ""), 1, 1, "No restarts are left"),
+        ([FAILURE], ("1", "0", "3", "yes"), 143, 143, "The job was stopping"),
+        ([], ("9", "0", "1", ""), 1, 75, "srun failed with exit code 9"),
+        ([], ("9", "1", "1", ""), 1, 1, "(try 2 of 2)"),
+        ([], ("9", "0", "1", "yes"), 143, 143, ""),
+    ],
+)
+def test_batch_scripts_of_this_release_and_of_earlier_ones_get_their_exit_codes(
+    tmp_path, capsys, exits, arguments, without_a_code, with_75, words
+):
+    for end in exits:
+        (tmp_path / f"{end[1]}.json").write_text(json.dumps(end))
+    assert verdict.main(str(tmp_path), *arguments) == without_a_code
+    assert verdict.main(str(tmp_path), *arguments, "75") == with_75
+    said = capsys.readouterr().err
+    assert words in said
+    assert bool(said) == bool(words)

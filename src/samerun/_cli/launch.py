@@ -1,70 +1,58 @@
-"""`samerun launch`: checks the command line and hands the job to an engine."""
+"""`samerun launch`: makes a job of the command line, submits it, forwards signals, and waits."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
+import contextlib
 import os
-from types import ModuleType
+import signal
+import typing
+from collections.abc import Callable, Iterator
 
-from samerun._launch.job import ENGINES, Job, Nodes, at_least
+from samerun._launch.engines import ENGINES
+from samerun._launch.job import Handle, Job, Nodes
+from samerun._launch.options import Flag, at_least
 from samerun._storage.paths import local_path
+
+_JOB_FLAGS = {
+    "max_restarts": Flag("how often to restart all ranks after a failure", "K", at_least(0)),
+    "stop_timeout_s": Flag(
+        "seconds that ranks get to save and exit after SIGTERM", "S", at_least(0)
+    ),
+    "hang_timeout_s": Flag(
+        "seconds until a rank that holds up a Run counts as hung; 0 for never", "S", at_least(0)
+    ),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--on ENGINE] [-n N] [--nodes MIN:MAX] [options] SCRIPT [ARGUMENT ...]"
-    _add_job_arguments(parser)
-    owners: dict[argparse.Action, str] = {}
-    for name, summary in ENGINES.items():
-        group = parser.add_argument_group(f"--on {name}", summary)
-        _engine(name).add_arguments(group)
-        owners |= dict.fromkeys(group._group_actions, name)
-    parser.set_defaults(flag_owners=owners)
-
-
-def _add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--on", choices=ENGINES, help="where to run (default: local)")
     parser.add_argument(
         "-n",
         dest="ranks",
         metavar="N",
-        type=at_least(1),
+        type=_for_argparse(at_least(1)),
         help="ranks per node (default with --nodes or --on: the node's GPUs, or 1)",
     )
     parser.add_argument(
         "--nodes",
         metavar="MIN:MAX",
-        type=_nodes,
+        type=_for_argparse(_nodes),
         help="the fewest and the most nodes to run on, or one number for both",
     )
-    parser.add_argument(
-        "--max-restarts",
-        metavar="K",
-        type=at_least(0),
-        default=3,
-        help="how often to restart all ranks after a failure (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--stop-timeout-s",
-        metavar="S",
-        type=at_least(0),
-        default=600,
-        help="seconds that ranks get to save and exit after SIGTERM (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--hang-timeout-s",
-        metavar="S",
-        type=at_least(0),
-        default=1500,
-        help="seconds until a rank that holds up a Run counts as hung; 0 for never "
-        "(default: %(default)s)",
-    )
+    for field, flag in _JOB_FLAGS.items():
+        _add_flag(parser.add_argument, field, flag, getattr(Job, field))
     parser.add_argument(
         "command",
         metavar="SCRIPT",
         nargs=argparse.REMAINDER,
         help="a Python file; all that follows is passed to it unchanged",
     )
+    for name, kind in ENGINES.items():
+        group = parser.add_argument_group(f"--on {name}", kind.summary)
+        for field, flag in _flags_of(kind.options).items():
+            _add_flag(group.add_argument, field, flag, getattr(kind.options, field))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,29 +60,83 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             "Without --nodes or --on, this is required: -n. Try: samerun launch -n 2 train.py"
         )
-    engine = args.on or "local"
-    for flag, owner in args.flag_owners.items():
-        if owner != engine and getattr(args, flag.dest, flag.default) != flag.default:
-            raise ValueError(
-                f"{flag.option_strings[-1]} is an option of --on {owner}, but this job is "
-                f"--on {engine}. Remove it, or pass --on {owner}."
-            )
+    name = args.on or "local"
+    options = _engine_options(name, args)
     script, *arguments = _checked_command(args)
-    job = Job(
-        script=script,
-        arguments=tuple(arguments),
-        ranks=args.ranks,
-        nodes=args.nodes or Nodes(1, 1),
-        max_restarts=args.max_restarts,
-        stop_timeout_s=args.stop_timeout_s,
-        hang_timeout_s=args.hang_timeout_s,
-    )
-    code: int = _engine(engine).launch(job, args)
-    return code
+    limits = {field: getattr(args, field) for field in _JOB_FLAGS}
+    job = Job(script, tuple(arguments), args.ranks, args.nodes or Nodes(), **limits)
+    with ENGINES[name].make(options) as engine:
+        handle = engine.submit(job)
+        with _forwarding_signals(handle):
+            return handle.wait()
 
 
-def _engine(name: str) -> ModuleType:
-    return importlib.import_module(f"samerun._launch.{name}.engine")
+@contextlib.contextmanager
+def _forwarding_signals(handle: Handle) -> Iterator[None]:
+    """Pass the signals that would end this process to the handle, instead of dying of them."""
+
+    def forward(number: int, _: object) -> None:
+        handle.forward(signal.Signals(number))
+
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _flags_of(options: type) -> dict[str, Flag]:
+    """Return the `Flag` of each field of an engine's options."""
+    hints = typing.get_type_hints(options, include_extras=True)
+    return {field: typing.get_args(hint)[1] for field, hint in hints.items()}
+
+
+def _flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _add_flag(add: Callable[..., object], field: str, flag: Flag, default: object) -> None:
+    name, parse = _flag_name(field), _for_argparse(flag.parse)
+    if default is False:
+        add(name, action="store_true", help=flag.help)
+    elif default == ():
+        add(name, metavar=flag.metavar, type=parse, action="append", default=[], help=flag.help)
+    else:
+        help = flag.help if default is None else f"{flag.help} (default: {default})"
+        add(name, metavar=flag.metavar, type=parse, default=default, help=help)
+
+
+def _for_argparse(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Keep the message of a parser's ValueError, which argparse would replace with its own."""
+
+    def parse_argument(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_argument
+
+
+def _engine_options(engine: str, args: argparse.Namespace) -> object:
+    """Return the options of that engine. Refuse any that was given for another."""
+    values = {}
+    for owner, kind in ENGINES.items():
+        for field in _flags_of(kind.options):
+            value = getattr(args, field)
+            value = tuple(value) if isinstance(value, list) else value
+            if owner == engine:
+                values[field] = value
+            elif value != getattr(kind.options, field):
+                raise ValueError(
+                    f"{_flag_name(field)} is an option of --on {owner}, but this job is "
+                    f"--on {engine}. Remove it, or pass --on {owner}."
+                )
+    return ENGINES[engine].options(**values)
 
 
 def _checked_command(args: argparse.Namespace) -> list[str]:
@@ -117,5 +159,5 @@ def _nodes(text: str) -> Nodes:
     fewest, colon, most = text.partition(":")
     nodes = Nodes(*map(at_least(1), (fewest, most if colon else fewest)))
     if nodes.min > nodes.max:
-        raise argparse.ArgumentTypeError(f"MIN must not exceed MAX, as it does in {text!r}")
+        raise ValueError(f"MIN must not exceed MAX, as it does in {text!r}")
     return nodes

@@ -1,0 +1,11 @@
+"""Starts the ranks of a job, watches them, and restarts them after a failure.
+
+engines      the table of engines
+local/       this host, alone or as one of several elastic nodes, on torch's elastic agent
+slurm/       a Slurm batch job
+ray/         a Ray cluster
+supervise/   one rank's process, which every engine uses: signals, hangs and how it ended
+job          Job, Engine and Handle: what callers use, and what an engine implements
+policy       whether an attempt is followed by a restart, for every engine
+options, environment, output   an engine's options, the ranks' variables, lines for the user
+"""

@@ -1,45 +1,63 @@
-"""Starts and watches the ranks of a job.
+"""What to run (`Job`), where to run it (`Engine`), and a job that has been submitted (`Handle`).
 
-An engine is one line in `ENGINES` and one module here, with `add_arguments(group)` for its own
-flags and `launch(job, args) -> int`, which returns the exit code. Every engine's module is
-imported to parse a command line, so it loads torch, Ray and the like only inside `launch`.
+    with LocalEngine(LocalOptions()) as engine:
+        handle = engine.submit(Job("train.py", ranks=2))
+        handle.resize(4)
+        exit_code = handle.wait()
+
+Each job is supervised by a thread of its own, so one process can hold many handles. Engines set no
+signal handlers: the owner of the process passes its signals on with `Handle.forward`.
 """
 
 from __future__ import annotations
 
-import argparse
-from collections.abc import Callable
-from typing import NamedTuple
+import abc
+import concurrent.futures
+import dataclasses
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self, TypeVar
 
-ENGINES = {
-    "local": "this host, alone or as one of several nodes",
-    "slurm": "a Slurm batch job",
-    "ray": "a Ray cluster",
-}
+from samerun._errors import check_int, counted
+from samerun._launch import environment
+from samerun._launch.policy import STOPPED
+
+T = TypeVar("T")
 
 
 class Nodes(NamedTuple):
     """The fewest nodes that a job runs on, and the most that it uses."""
 
-    min: int
-    max: int
+    min: int = 1
+    max: int = 1
 
 
-class Job(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Job:
     """What to run, whichever engine runs it."""
 
     script: str
-    arguments: tuple[str, ...]
-    ranks: int | None
-    """Ranks per node. None leaves it to each node: see `ranks_here`."""
-    nodes: Nodes
-    max_restarts: int
-    stop_timeout_s: float
-    hang_timeout_s: float
+    arguments: tuple[str, ...] = ()
+    ranks: int | None = None
+    """Ranks per node. None is one for each GPU, or 1."""
+    nodes: Nodes = dataclasses.field(default_factory=Nodes)
+    max_restarts: int = 3
+    stop_timeout_s: float = 600
+    hang_timeout_s: float = 1500
     """0 means that no rank is ever taken for hung."""
+    variables: Mapping[str, str] = dataclasses.field(
+        default_factory=environment.snapshot, repr=False
+    )
+    """The environment that the job is launched from. By default, this process's."""
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return self.script, *self.arguments
 
     def ranks_here(self) -> int:
-        """Return the number of ranks on this node: as asked, or else one for each GPU, or 1."""
+        """Return the ranks per node, going by this host's GPUs if the job does not say."""
         if self.ranks is not None:
             return self.ranks
         import torch
@@ -47,14 +65,156 @@ class Job(NamedTuple):
         return torch.cuda.device_count() or 1
 
 
-def at_least(minimum: int) -> Callable[[str], int]:
-    """Return the parser of a flag that takes a whole number."""
+@dataclasses.dataclass
+class JobControl:
+    """What a handle shares with the thread that supervises its job. That thread polls it."""
 
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not minimum <= int(text) < 1 << 31:
-            raise argparse.ArgumentTypeError(
-                f"pass a whole number, {minimum} or more, not {text!r}"
+    wanted_ranks: int
+    running_ranks: int = 0
+    """The ranks per node of the attempt in progress, or 0. Only this is the thread's to write."""
+    is_stop_requested: bool = False
+    forwarded: signal.Signals | None = None
+    """The first signal that the launcher got, or SIGINT if that has come since."""
+
+    @property
+    def stop_signal(self) -> signal.Signals | None:
+        """The signal that ends the job, if any. A request to stop counts as SIGTERM."""
+        return self.forwarded or (signal.SIGTERM if self.is_stop_requested else None)
+
+    @property
+    def stop_code(self) -> int:
+        """The exit code of this job if it stops before its end."""
+        return 128 + self.forwarded if self.forwarded else STOPPED
+
+    def stop_notice(self, timeout_s: float) -> str:
+        cause = f"got {self.forwarded.name}" if self.forwarded else "asked to stop"
+        return f"{cause}. Ranks have {timeout_s} s to save and exit."
+
+    def resize_reason(self, ranks: int) -> str:
+        """Say why an attempt on `ranks` per node must give way to another, or return ""."""
+        wanted = self.wanted_ranks
+        if wanted == ranks:
+            return ""
+        return f"{counted(wanted, 'rank')} per node will take the place of {ranks}"
+
+
+class Handle:
+    """A submitted job. No method but `wait` waits for its ranks.
+
+    Args:
+        ranks: The job's ranks per node.
+        supervise: Runs the job to its end, as the `JobControl` asks, and returns its exit code.
+            It is called on a new thread.
+        check_size: Raises ValueError for a number of ranks that the engine cannot give.
+    """
+
+    def __init__(
+        self,
+        ranks: int,
+        supervise: Callable[[JobControl], int],
+        check_size: Callable[[int], None] | None = None,
+    ) -> None:
+        self._control, self._check_size = JobControl(ranks), check_size
+        self._exit_code = in_background(lambda: supervise(self._control))
+
+    @property
+    def has_ended(self) -> bool:
+        return self._exit_code.done()
+
+    @property
+    def ranks(self) -> int:
+        """The ranks per node that run now: 0 in a queue, between attempts and after the end."""
+        return 0 if self.has_ended else self._control.running_ranks
+
+    def poll(self) -> int | None:
+        """Return None while the job goes on, then its exit code, or raise the engine's error.
+
+        The code is 0 if the job finished, 1 if it failed, 143 if it stopped and can be continued,
+        and 128 plus the signal after `forward`.
+        """
+        return self._exit_code.result() if self.has_ended else None
+
+    def wait(self) -> int:
+        """Wait for the job's end, and return what `poll` does."""
+        # In short waits, because Python runs a signal handler only when the main thread wakes.
+        while (code := self.poll()) is None:
+            concurrent.futures.wait([self._exit_code], timeout=0.05)
+        return code
+
+    def stop(self) -> None:
+        """Ask the ranks to save and exit. They get the job's `stop_timeout_s` for that."""
+        self._control.is_stop_requested = True
+
+    def resize(self, ranks: int) -> None:
+        """Ask the ranks to save and exit, and then start `ranks` per node. No restart is used up.
+
+        Raises:
+            ValueError: The engine cannot give that many. The job goes on as it was.
+            RuntimeError: The job has ended or is stopping.
+        """
+        ranks = check_int("ranks", ranks, minimum=1)
+        if self.has_ended or self._control.stop_signal:
+            raise RuntimeError(
+                "The job has ended or is stopping, so it cannot be resized. "
+                f"Submit it again with ranks={ranks}."
             )
-        return int(text)
+        if self._check_size:
+            self._check_size(ranks)
+        self._control.wanted_ranks = ranks
 
-    return parse
+    def forward(self, number: signal.Signals) -> None:
+        """Pass on a signal that tells this process to end. A signal handler may call this.
+
+        Ranks that cannot outlive this process save and exit, or after SIGINT just exit. A job that
+        can, as under Slurm, goes on, and only the handle ends.
+        """
+        if self._control.forwarded is None or number == signal.SIGINT:
+            self._control.forwarded = number
+
+
+class Engine(abc.ABC):
+    """Runs jobs in one kind of place. Use it in a `with` block, or `close` it."""
+
+    def __init__(self) -> None:
+        self._handles: list[Handle] = []
+
+    def submit(self, job: Job) -> Handle:
+        """Start a job and return without waiting for its ranks, or raise ValueError.
+
+        An engine's first job may take seconds here, to import torch or to connect to a cluster.
+        """
+        handle = self._start(job)
+        self._handles = [each for each in self._handles if not each.has_ended] + [handle]
+        return handle
+
+    @abc.abstractmethod
+    def _start(self, job: Job) -> Handle:
+        """Check the job and start it."""
+
+    def close(self) -> None:
+        """End the handles that are still open as Ctrl-C would, and wait for that."""
+        for handle in self._handles:
+            handle.forward(signal.SIGINT)
+        while not all(handle.has_ended for handle in self._handles):
+            time.sleep(0.05)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Call `work` on a daemon thread. Unlike a pool's thread, it does not hold up Python's exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    threading.Thread(target=fulfil, args=(future, work), name="samerun-launch", daemon=True).start()
+    return future
+
+
+def fulfil(future: concurrent.futures.Future[T], work: Callable[[], T]) -> None:
+    """Call `work`, and give the future its result or its error."""
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)

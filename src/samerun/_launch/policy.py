@@ -1,81 +1,127 @@
-"""What a round of an elastic job came to, given every node's report. Nothing here does I/O."""
+"""The restart policy: what follows an attempt, given how it ended and the failures so far.
+
+An attempt is one start of all the ranks. Every engine describes its end as `AttemptOutcome`s and
+obeys `decide`. Nothing here does I/O.
+"""
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from samerun._launch.supervise.attempt import STOPPED
+STOPPED = 128 + signal.SIGTERM
+"""The exit code of a rank or a job that was asked to stop, and did."""
 
 _MOST_LOSSES = 50
 
 
-class Tally(NamedTuple):
-    """The job's failures so far. Each node keeps a copy, so it outlives the store."""
+class AttemptOutcome(NamedTuple):
+    """How an attempt ended for some of its ranks: those of one node, or a single one."""
+
+    ending: Literal["done", "stopped", "failed"]
+    resize: str = ""
+    """If the ranks were stopped so that another number can start: why."""
+    loss: str = ""
+    """If a node was lost: which."""
+    checkpoint: int = -1
+    """The step of the newest checkpoint. An engine that gives it has its restarts renewed by each
+    new checkpoint. Otherwise they are counted over the whole job."""
+    is_consequence: bool = False
+    """Whether the failure is known to have been caused by another."""
+    failed_at: float = 0.0
+    failure: str = ""
+    """Who failed and how, as in "rank 1 failed first (exit code 1)"."""
+    error: str = ""
+    """That rank's traceback."""
+
+    def last_words(self, why: str) -> str:
+        """Return the message with which a job ends on this failure."""
+        # The rank has printed its error already, but its peers' errors have come after it.
+        error = f" Its error was:\n{self.error.rstrip()}" if self.error else ""
+        return f"{self.failure}. {why}{error}"
+
+
+class RestartCounts(NamedTuple):
+    """A job's failures so far."""
 
     failures: int = 0
     in_a_row: int = 0
-    """Those with no newer checkpoint between them."""
+    """The failures with no newer checkpoint between them."""
     checkpoint: int = -1
     """The furthest that had been saved by the last failure."""
     checkpoint_at_loss: int = -1
     losses: int = 0
-    """Nodes lost with no newer checkpoint between them."""
+    """The nodes lost with no newer checkpoint between them."""
 
 
-class Report(NamedTuple):
-    """How one node's ranks ended."""
-
-    ending: Literal["done", "stopped", "failed"]
-    resize: str = ""
-    """Why this node asked for a planned stop."""
-    loss: str = ""
-    """Which node it found to be lost."""
-    checkpoint: int = -1
-    is_consequence: bool = False
-    failed_at: float = 0.0
-    failure: str = ""
-    error: str = ""
-
-
-class Verdict(NamedTuple):
+class RestartDecision(NamedTuple):
     exit_code: int | None
-    """None while the job goes on."""
+    """The job's exit code, or None if its ranks are to start again."""
     message: str
-    tally: Tally
+    """What to tell the user. It may be empty."""
+    counts: RestartCounts
 
 
-def decide(reports: Sequence[Report], tally: Tally, max_restarts: int) -> Verdict:
-    if all(report.ending == "done" for report in reports):
-        return Verdict(0, "", tally)
-    if loss := next((report.loss for report in reports if report.loss), None):
-        return _after_loss(loss, max(report.checkpoint for report in reports), tally)
-    failed = [report for report in reports if report.ending == "failed"]
+def decide(
+    outcomes: Sequence[AttemptOutcome],
+    counts: RestartCounts,
+    max_restarts: int,
+    *,
+    is_stopping: bool = False,
+) -> RestartDecision:
+    """Decide what follows an attempt. A resize or a lost node uses up no restart.
+
+    `is_stopping` says that the job was asked to stop, so that not even a failure restarts it.
+
+    >>> crash = AttemptOutcome("failed", failure="rank 1 failed first (hung)")
+    >>> decide([crash], RestartCounts(), max_restarts=3)[:2]
+    (None, 'rank 1 failed first (hung). Restarting all ranks (restart 1 of 3).')
+    """
+    if all(outcome.ending == "done" for outcome in outcomes):
+        return RestartDecision(0, "", counts)
+    failed = [outcome for outcome in outcomes if outcome.ending == "failed"]
     first = min(failed, key=lambda each: (each.is_consequence, each.failed_at), default=None)
-    # A rank that is told to stop before its loop just ends, and those ahead of it then fail.
-    if resize := next((report.resize for report in reports if report.resize), None):
+    loss = next((outcome.loss for outcome in outcomes if outcome.loss), None)
+    resize = next((outcome.resize for outcome in outcomes if outcome.resize), None)
+    checkpoint = max(outcome.checkpoint for outcome in outcomes)
+
+    if loss and not is_stopping:
+        return _after_loss(loss, checkpoint, counts)
+    if resize and not is_stopping:
+        # A rank that is told to stop before its loop just ends, and those ahead of it then fail.
         mishap = f" During the stop, {first.failure}." if first and not first.is_consequence else ""
-        return Verdict(None, f"resizing, because {resize}.{mishap}", tally)
+        return RestartDecision(None, f"resizing, because {resize}.{mishap}", counts)
     if first is None:
-        return Verdict(STOPPED, "", tally)
-
-    checkpoint = max(tally.checkpoint, *(report.checkpoint for report in reports))
-    in_a_row = 1 if checkpoint > tally.checkpoint else tally.in_a_row + 1
-    tally = tally._replace(failures=tally.failures + 1, in_a_row=in_a_row, checkpoint=checkpoint)
-    if in_a_row <= max_restarts:
-        count = f"restart {in_a_row} of {max_restarts}"
-        return Verdict(None, f"{first.failure}. Restarting all ranks ({count}).", tally)
-    error = f" Its error was:\n{first.error.rstrip()}" if first.error else ""
-    why = f"No restarts are left (--max-restarts {max_restarts})."
-    return Verdict(1, f"{first.failure}. {why}{error}", tally)
+        return RestartDecision(STOPPED, "", counts)
+    if is_stopping:
+        why = "The job was stopping, so it is not restarted."
+        return RestartDecision(1, first.last_words(why), counts)
+    return _after_failure(first, checkpoint, counts, max_restarts)
 
 
-def _after_loss(loss: str, checkpoint: int, tally: Tally) -> Verdict:
+def _after_failure(
+    first: AttemptOutcome, checkpoint: int, counts: RestartCounts, max_restarts: int
+) -> RestartDecision:
+    if checkpoint > counts.checkpoint:
+        counts = counts._replace(checkpoint=checkpoint, in_a_row=0)
+    counts = counts._replace(failures=counts.failures + 1, in_a_row=counts.in_a_row + 1)
+    if counts.in_a_row > max_restarts:
+        why = f"No restarts are left (--max-restarts {max_restarts})."
+        return RestartDecision(1, first.last_words(why), counts)
+    restart = f"Restarting all ranks (restart {counts.in_a_row} of {max_restarts})."
+    return RestartDecision(None, f"{first.failure}. {restart}", counts)
+
+
+def _after_loss(loss: str, checkpoint: int, counts: RestartCounts) -> RestartDecision:
     """A lost node is not the script's fault, but a link that flaps must not go on for ever."""
-    if checkpoint > tally.checkpoint_at_loss:
-        tally = tally._replace(checkpoint_at_loss=checkpoint, losses=0)
-    tally = tally._replace(losses=tally.losses + 1)
-    if tally.losses < _MOST_LOSSES:
-        return Verdict(None, f"{loss}. Continuing from the newest checkpoint.", tally)
-    why = f"That makes {tally.losses} losses with no new checkpoint"
-    return Verdict(1, f"{loss}. {why}. Check the links and clocks, or save more often.", tally)
+    if checkpoint > counts.checkpoint_at_loss:
+        counts = counts._replace(checkpoint_at_loss=checkpoint, losses=0)
+    counts = counts._replace(losses=counts.losses + 1)
+    if counts.losses < _MOST_LOSSES:
+        return RestartDecision(None, f"{loss}. Continuing from the newest checkpoint.", counts)
+    message = (
+        f"{loss}. That makes {counts.losses} losses with no new checkpoint. "
+        "Check the links and clocks, or save more often."
+    )
+    return RestartDecision(1, message, counts)

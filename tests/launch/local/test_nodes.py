@@ -13,7 +13,8 @@ import pytest
 from samerun._cli import main
 from samerun._heartbeat import ATTEMPT_VARIABLE
 from samerun._launch.job import Nodes
-from samerun._launch.local.link import Endpoint, Link, host_store
+from samerun._launch.local.endpoint import Endpoint
+from samerun._launch.local.link import Link, host_store
 from samerun._launch.local.membership import Membership
 from samerun._run_folder.lock import FolderLock, require_held
 
@@ -82,7 +83,7 @@ def test_nodes_wait_join_and_take_over_the_store_with_no_restart(node, tmp_path)
     assert "up on" not in late.output
 
 
-def test_the_host_never_loses_sight_of_a_spare_that_moves_up(monkeypatch):
+def test_the_host_never_loses_sight_of_a_spare_that_moves_up():
     """Else it closes the store before the spare has read that the job is over."""
     at, seen = Endpoint("127.0.0.1", free_port()), []
 
@@ -105,9 +106,6 @@ def test_the_host_never_loses_sight_of_a_spare_that_moves_up(monkeypatch):
         for link in links:
             stack.callback(link.close)
         host = Membership(links[0], "job", Nodes(1, 1))
-        monkeypatch.setattr(
-            "samerun._launch.local.membership._OWN_NUMBER", 0
-        )  # as in another process
         spare = Membership(links[1], "job", Nodes(1, 1))
         host.join(lambda *_: None)
         spare.join(leave_once)

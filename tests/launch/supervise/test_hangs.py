@@ -9,13 +9,13 @@ import types
 import pytest
 
 from samerun import _heartbeat
-from samerun._heartbeat import Pulse
+from samerun._heartbeat import Heartbeat
 from samerun._launch.supervise import hangs
-from samerun.torch._comm.communicator import Ranks
+from samerun.torch._comm.communicator import Communicator
 
 from harness import run_python, wait_until
 
-WAITING = Pulse("training", "Run.backward")
+WAITING = Heartbeat("training", "Run.backward")
 
 
 @pytest.fixture
@@ -24,52 +24,63 @@ def hung_after(tmp_path, monkeypatch):
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(hangs, "time", clock)
 
-    def watch_for(seconds, pulses, *, timeout_s=100, stopped=False, every_s=1, others_wait=False):
-        for rank, pulse in enumerate(pulses):
-            if pulse:
-                (tmp_path / str(rank)).write_text(json.dumps(pulse))
-        watch = hangs.Watch(timeout_s)
-        watch.follow({rank: str(tmp_path / str(rank)) for rank in range(len(pulses))})
+    def watch_for(
+        seconds, heartbeats, *, timeout_s=100, stopped=False, every_s=1, others_wait=False
+    ):
+        for rank, heartbeat in enumerate(heartbeats):
+            if heartbeat:
+                (tmp_path / str(rank)).write_text(json.dumps(heartbeat))
+        seen, paths = hangs.HeartbeatsSeen(), [tmp_path / str(n) for n in range(len(heartbeats))]
         with subprocess.Popen(["sleep", "100"]) as last:
             if stopped:
                 last.send_signal(signal.SIGSTOP)
                 os.waitid(os.P_PID, last.pid, os.WSTOPPED | os.WNOWAIT)
+            pids = [os.getpid()] * (len(heartbeats) - 1) + [last.pid]
+            clock.now = 0
+            watches = [
+                hangs.HangWatch(pid, str(path), timeout_s, seen)
+                for pid, path in zip(pids, paths, strict=True)
+            ]
             for clock.now in range(0, seconds + 1, every_s):
-                watch.look(
-                    dict.fromkeys(range(len(pulses)), os.getpid()) | {len(pulses) - 1: last.pid}
-                )
+                for watch in watches:
+                    watch.look(is_running=True)
             last.kill()
-        return list(watch.hung(others_wait=others_wait))
+        others_wait = others_wait or any(watch.is_kept_waiting() for watch in watches)
+        return [n for n, watch in enumerate(watches) if watch.evidence(others_wait=others_wait)]
 
     return watch_for
 
 
 def test_a_rank_is_hung_once_it_has_kept_another_waiting_for_the_timeout(hung_after):
-    assert hung_after(100, [WAITING, Pulse("training")]) == []
-    assert hung_after(101, [WAITING, Pulse("training")]) == [1]
-    assert hung_after(101, [Pulse("training")], others_wait=True) == [0]
-    assert hung_after(101, [WAITING, Pulse("training")], timeout_s=0) == []
+    assert hung_after(100, [WAITING, Heartbeat("training")]) == []
+    assert hung_after(101, [WAITING, Heartbeat("training")]) == [1]
+    assert hung_after(101, [Heartbeat("training")], others_wait=True) == [0]
+    assert hung_after(101, [WAITING, Heartbeat("training")], timeout_s=0) == []
 
 
-@pytest.mark.parametrize("slow", [None, Pulse("outside"), Pulse("starting"), Pulse("saving")])
+@pytest.mark.parametrize(
+    "slow", [None, Heartbeat("outside"), Heartbeat("starting"), Heartbeat("saving")]
+)
 def test_a_slow_start_or_checkpoint_is_no_hang(hung_after, slow):
     assert hung_after(200, [WAITING, slow]) == []
 
 
 def test_work_that_keeps_nobody_waiting_gets_ten_timeouts(hung_after):
-    assert hung_after(1000, [Pulse("training"), Pulse("training")]) == []
-    assert hung_after(1001, [Pulse("training"), Pulse("training")]) == [0, 1]
-    assert hung_after(1001, [Pulse("training")], timeout_s=0) == []
-    assert hung_after(1001, [Pulse("saving"), Pulse("starting"), Pulse("outside")]) == []
+    assert hung_after(1000, [Heartbeat("training"), Heartbeat("training")]) == []
+    assert hung_after(1001, [Heartbeat("training"), Heartbeat("training")]) == [0, 1]
+    assert hung_after(1001, [Heartbeat("training")], timeout_s=0) == []
+    assert (
+        hung_after(1001, [Heartbeat("saving"), Heartbeat("starting"), Heartbeat("outside")]) == []
+    )
 
 
 def test_a_suspended_job_is_no_hang(hung_after):
-    assert hung_after(5000, [WAITING, Pulse("training")], every_s=1000) == []
+    assert hung_after(5000, [WAITING, Heartbeat("training")], every_s=1000) == []
 
 
 def test_a_stopped_rank_is_hung_only_in_a_job_with_a_run(hung_after):
     assert hung_after(200, [None, None], stopped=True) == []
-    assert hung_after(61, [Pulse("saving"), Pulse("saving")], stopped=True) == [1]
+    assert hung_after(61, [Heartbeat("saving"), Heartbeat("saving")], stopped=True) == [1]
 
 
 SCRIPT = """
@@ -158,13 +169,18 @@ def test_a_stuck_rank_is_found_alone_and_under_fsdp(tmp_path, ranks, timeout_s, 
     assert f'{evidence}, at "{tmp_path}/train.py", line 12 in forward' in output
 
 
-def test_a_loop_that_gets_on_keeps_changing_its_pulse(tmp_path, monkeypatch):
-    monkeypatch.setenv(_heartbeat.PATH_VARIABLE, path := str(tmp_path / "pulse"))
-    monkeypatch.setattr(_heartbeat, "_now", Pulse("training"))
+def test_a_loop_that_gets_on_keeps_changing_its_heartbeat(tmp_path, monkeypatch):
+    path = str(tmp_path / "heartbeat")
+    monkeypatch.setenv(_heartbeat.PATH_VARIABLE, path)
+    _heartbeat.enter("training")
+    before = _heartbeat.read(path).changes
 
     def has_beaten_twice():
-        Ranks.alone().gather("Run.steps before step 1", None)
-        return (_heartbeat.read(path) or Pulse()).changes >= 2
+        Communicator.alone().all_gather("a call", None)
+        return _heartbeat.read(path).changes >= before + 2
 
-    wait_until(has_beaten_twice, "two beats")
-    assert _heartbeat.read(path).phase == "training"
+    try:
+        wait_until(has_beaten_twice, "two beats")
+        assert _heartbeat.read(path).phase == "training"
+    finally:
+        _heartbeat.enter("outside")

@@ -1,95 +1,118 @@
-"""torch's elastic agent, taught the difference between a rank that fails and one that stops.
+"""Starts the ranks of each attempt with torch's elastic agent.
 
-The stock agent treats every non-zero exit as a failure and signals the other ranks at once. This
-one leaves that decision to an `Attempt`. Rendezvous, rank numbers, variables and restarts are
-torch's.
+torch numbers the ranks, sets torchrun's variables and starts the processes. Its own loop is not
+used: that takes every exit code but 0 for a failure, and signals the other ranks at once, even if
+they are saving. An `Attempt` watches the ranks instead.
 """
 
 from __future__ import annotations
 
-import os
-import signal
-import sys
-from typing import Any
+import contextlib
+import subprocess
+import urllib.parse
+import uuid
+from collections.abc import Iterator
 
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo
 
-from samerun._compat.torch import LocalAgent
-from samerun._launch.job import Job
-from samerun._launch.supervise import rank
-from samerun._launch.supervise.attempt import STOPPED, Attempt, Exit, say
-from samerun._launch.supervise.hangs import Watch
+from samerun._compat.torch.elastic import LocalAgent
+from samerun._launch import environment
+from samerun._launch.job import Job, JobControl
+from samerun._launch.supervise.attempt import Attempt
+from samerun._launch.supervise.hangs import HeartbeatsSeen
+from samerun._launch.supervise.rank_process import RankProcess, rank_command
+
+POLL_S = 0.05
 
 
 class Agent(LocalAgent):
-    """Runs a job on this host. Set `request` to a signal to stop it; read `exit_code` after."""
+    """Runs a job's attempts on this host, one after another."""
 
-    def __init__(self, job: Job, rendezvous: RendezvousHandler, scratch_folder: str) -> None:
-        command = ("-u", rank.__file__, str(os.getpid()), job.script, *job.arguments)
-        spec = WorkerSpec(
+    def __init__(
+        self, job: Job, control: JobControl, run_id: str | None, scratch_folder: str
+    ) -> None:
+        self.job, self.control = job, control
+        self.variables = dict(job.variables)
+        """What the ranks of the next attempt inherit."""
+        self.heartbeats = HeartbeatsSeen()
+        self._rendezvous = _DecidedRendezvous(run_id or uuid.uuid4().hex)
+        self._ranks: list[RankProcess] = []
+        program, *arguments = rank_command(job.command)
+        self._spec = WorkerSpec(
             role="default",
-            local_world_size=job.ranks_here(),
-            rdzv_handler=rendezvous,
-            entrypoint=sys.executable,
-            # The agent expands each argument as a string.Template.
-            args=tuple(word.replace("$", "$$") for word in command),
+            local_world_size=control.wanted_ranks,
+            rdzv_handler=self._rendezvous,
+            entrypoint=program,
+            # torch expands each argument as a string.Template.
+            args=tuple(word.replace("$", "$$") for word in arguments),
             max_restarts=job.max_restarts,
-            monitor_interval=0.05,
         )
-        super().__init__(spec, DefaultLogsSpecs(scratch_folder))
-        self.request: signal.Signals | None = None
-        self.exit_code = 1
-        self._job = job
-        self._watch = Watch(job.hang_timeout_s)
+        super().__init__(self._spec, DefaultLogsSpecs(scratch_folder))
 
-    def on_start(self, processes: dict[int, Any], error_files: dict[int, str]) -> None:
-        ranks = {worker.local_rank: worker.global_rank for worker in self.group.workers}
-        files = {ranks[local]: path for local, path in error_files.items()}
-        self._attempt = Attempt(
-            {ranks[local]: process for local, process in processes.items()},
-            {number: rank.record_path(path) for number, path in files.items()},
-            self._job.stop_timeout_s,
-        )
-        self._watch.follow({number: rank.pulse_path(path) for number, path in files.items()})
+    @contextlib.contextmanager
+    def attempt(self, rendezvous: RendezvousInfo, restarts: int) -> Iterator[Attempt]:
+        """Start as many ranks as the handle asks for. Any that outlive the block are ended."""
+        self._rendezvous.info = rendezvous
+        self._spec.local_world_size = self.control.wanted_ranks
+        self.restarts_left = self.job.max_restarts - restarts
+        try:
+            self.start_ranks()
+            self.control.running_ranks = len(self._ranks)
+            yield Attempt(self._ranks, self.control, self.job.stop_timeout_s)
+        finally:
+            self.end_ranks()
+            self.control.running_ranks = 0
 
-    def _poll(self, request: signal.Signals | None, *, others_wait: bool = False) -> bool:
-        """Look after the ranks once. Return whether all have ended."""
-        have_ended = self._attempt.poll(request)
-        self._watch.look(self._attempt.running())
-        for hung, evidence in self._watch.hung(others_wait=others_wait).items():
-            self._attempt.kill_hung(hung, evidence)
-        return have_ended
+    def while_starting(self) -> contextlib.AbstractContextManager[None]:
+        return environment.replaced(self.variables)
 
-    def monitor(self) -> RunResult:
-        request = self.request
-        if not self._poll(request):
-            return RunResult(WorkerState.HEALTHY)
-        failure = self._attempt.first_failure()
-        if self._attempt.stopping:
-            self.restarts_left = 0
-            if failure and request != signal.SIGINT:
-                self._give_up(failure, "The job was stopping, so it is not restarted.")
-            else:
-                self.exit_code = 128 + request if request else STOPPED
-        elif failure is None:
-            self.exit_code = 0
-            ranks = [worker.global_rank for worker in self.group.workers]
-            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
-        elif self.restarts_left:
-            allowed = self._job.max_restarts
-            say(
-                f"rank {failure.rank} failed first ({failure.describe()}). Restarting all ranks "
-                f"(restart {allowed - self.restarts_left + 1} of {allowed})."
+    def on_start(
+        self, processes: dict[int, subprocess.Popen[bytes]], error_files: dict[int, str]
+    ) -> None:
+        self._ranks = [
+            RankProcess(
+                worker.global_rank,
+                processes[worker.local_rank],
+                error_files[worker.local_rank],
+                self.job.hang_timeout_s,
+                self.heartbeats,
             )
-        else:
-            self._give_up(
-                failure, f"No restarts are left (--max-restarts {self._job.max_restarts})."
-            )
-        return RunResult(WorkerState.FAILED)
+            for worker in self.group.workers
+        ]
 
-    def _give_up(self, failure: Exit, why: str) -> None:
-        # The rank has printed this already, but its peers' errors have come after it.
-        report = f" Its error was:\n{failure.report.rstrip()}" if failure.report else ""
-        say(f"rank {failure.rank} failed first ({failure.describe()}). {why}{report}")
+
+class _DecidedRendezvous(RendezvousHandler):
+    """Hands torch's agent the result of a rendezvous that has taken place without it."""
+
+    info: RendezvousInfo
+
+    def __init__(self, run_id: str) -> None:
+        # The agent names a folder after it.
+        self._run_id = urllib.parse.quote(run_id, "", errors="replace")[:200]
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True  # Otherwise rank 0 would open a store of its own, on every interface.
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        return self.info
+
+    def get_backend(self) -> str:
+        return "static"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        pass
+
+    def shutdown(self) -> bool:
+        return True

@@ -1,20 +1,19 @@
-"""The agent of one node among several, which may come and go.
+"""Runs a job as one node among several, which may come and go.
 
-The job is a series of rounds. In each, the nodes that torch's rendezvous has seated run their
-ranks, pass on any reason to stop, and post a report. The first to see all reports posts the
-verdict, so every node restarts, or exits, for the same reason.
+The job is a series of rounds, each with one attempt. The nodes that torch's rendezvous has admitted
+run their ranks, pass on any reason to stop, and post their outcome. The first to see all outcomes
+posts the restart policy's decision, so every node restarts, or exits, for the same reason.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
 import signal
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import cast
 
 from torch.distributed.elastic.rendezvous import (
     RendezvousConnectionError,
@@ -23,177 +22,140 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from samerun import _heartbeat
-from samerun._compat.torch import Rendezvous, TCPStore
-from samerun._launch.job import Job
-from samerun._launch.local.agent import Agent
-from samerun._launch.local.link import Endpoint, host_store, interface_for
-from samerun._launch.local.loopback import LoopbackRendezvous
-from samerun._launch.local.membership import POLL_S
-from samerun._launch.local.rendezvous import Meeting, OverError, Round, RoundBrokenError
-from samerun._launch.policy import Report, Tally, Verdict, decide
-from samerun._launch.supervise.attempt import say
+from samerun._compat.torch.distributed import Store, TCPStore
+from samerun._compat.torch.elastic import RendezvousNode
+from samerun._launch.local.agent import POLL_S, Agent
+from samerun._launch.local.endpoint import Endpoint
+from samerun._launch.local.link import host_store
+from samerun._launch.local.rendezvous import JobOverError, Rendezvous
+from samerun._launch.local.round import Hello, Round, RoundBrokenError
+from samerun._launch.output import say
+from samerun._launch.policy import AttemptOutcome, RestartCounts, RestartDecision, decide
+from samerun._launch.supervise.attempt import Attempt
+from samerun._network import interface_for
+from samerun._run_folder.checkpoints import CheckpointDirectory
 
 
-class _Hello(NamedTuple):
-    tally: Tally
-    store_port: int
-    time_ns: int
-
-
-class _Seated(LoopbackRendezvous):
-    """Hands torch's agent the round that this node has joined."""
-
-    info: RendezvousInfo
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        return self.info
-
-
-class ElasticAgent(Agent):
-    def __init__(
-        self, job: Job, at: Endpoint, run_id: str, join_timeout_s: float, scratch_folder: str
-    ) -> None:
-        Rendezvous.check()
-        self._seated = _Seated(run_id)
-        super().__init__(job, self._seated, scratch_folder)
-        self._meeting = Meeting(at, run_id, job.nodes, join_timeout_s, lambda: self.request)
-        self._key = hashlib.sha256(os.fsencode(f"{at} {run_id}")).hexdigest()[:16]
-        self._tally = Tally()
+class ElasticNode:
+    def __init__(self, agent: Agent, address: Endpoint, run_id: str, join_timeout_s: float) -> None:
+        RendezvousNode.check()
+        self._agent, self._job, self._control = agent, agent.job, agent.control
+        self._rendezvous = Rendezvous(
+            address, run_id, self._job.nodes, join_timeout_s, self._control
+        )
+        self._job_key = hashlib.sha256(os.fsencode(f"{address} {run_id}")).hexdigest()[:16]
+        self._counts = RestartCounts()  # Each node keeps a copy, so that they outlive the store.
         self._ranks_store: TCPStore | None = None
-        self._picks_interface = not os.environ.get("GLOO_SOCKET_IFNAME")
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Take part in rounds until the job is over for this node, and return its exit code."""
         try:
             while True:
                 try:
-                    self._take_part(self._meeting.next_round())
+                    self._take_part(self._rendezvous.next_round())
                 except RoundBrokenError:
                     pass
                 except RendezvousConnectionError as error:
-                    self._meeting.drop(error)
-        except OverError as over:
-            self.exit_code = over.exit_code
-            if over.message:
-                say(over.message)
+                    self._rendezvous.drop(error)
+        except JobOverError as over:
+            say(over.message)
+            return over.exit_code
         finally:
-            self.end_ranks()
-            self._meeting.close(self._job.stop_timeout_s)
+            self._rendezvous.close(self._job.stop_timeout_s)
 
     def _take_part(self, round: Round) -> None:
-        self._begin(round)
+        info = self._prepare(round)
+        with self._agent.attempt(info, self._counts.failures) as attempt:
+            first, last = attempt.ranks[0].number, attempt.ranks[-1].number
+            ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
+            world_size = self._agent.group.workers[0].world_size
+            say(f"node {round.node} of {len(round.hosts)} runs {ranks} of {world_size}.")
+            try:
+                outcome = self._supervise(attempt, round)
+            except RendezvousConnectionError:
+                # The others will go on without these ranks, which must not write beside theirs.
+                if not self._control.stop_signal:
+                    attempt.abort(at_once=True)
+                while not attempt.poll():
+                    time.sleep(POLL_S)
+                self._leave_if_asked(attempt)
+                raise
         try:
-            report = self._supervise(round)
-        except RendezvousConnectionError:
-            # The others will go on without these ranks, which must not write beside theirs.
-            if not self.request:
-                self._attempt.abort(at_once=True)
-            while not self._poll(self.request):
-                time.sleep(POLL_S)
-            self._leave_if_asked()
-            raise
+            round.post_outcome(outcome)
         finally:
-            self.end_ranks()
-        try:
-            round.post("report", report)
-        finally:
-            self._leave_if_asked()
-        verdict = self._await_verdict(round)
-        self._tally = verdict.tally
-        if verdict.exit_code is not None:
-            self._meeting.end(verdict.exit_code, verdict.message)
-        say(verdict.message)
+            self._leave_if_asked(attempt)
+        exit_code, message, self._counts = self._await_decision(attempt, round)
+        if exit_code is not None:
+            self._rendezvous.end(exit_code, message)
+        say(message)
 
-    def _begin(self, round: Round) -> None:
-        seat, own_host = round.seat, round.seat.hosts[round.seat.node]
+    def _prepare(self, round: Round) -> RendezvousInfo:
+        """Agree with the other nodes on the counts and the ranks' store, and set the variables."""
+        own_host = round.hosts[round.node]
         # A new store each round, so that no rank can read a dead peer's address.
-        self._ranks_store = host_store(Endpoint(own_host, 0)) if seat.node == 0 else None
+        self._ranks_store = host_store(Endpoint(own_host, 0)) if round.node == 0 else None
         port = self._ranks_store.port if self._ranks_store else 0
-        round.post("hello", _Hello(self._tally, port, time.time_ns()))
-        keys = [f"hello/{index}" for index in range(len(seat.hosts))]
-        hellos = [_Hello(*json.loads(each)) for each in round.multi_get(keys)]
-        self._tally = max(Tally(*hello.tally) for hello in hellos)
-        self.restarts_left = self._job.max_restarts - self._tally.failures
-        os.environ[_heartbeat.ATTEMPT_VARIABLE] = f"{self._key} {hellos[0].time_ns}"
+        hellos = round.exchange(Hello(self._counts, port, time.time_ns()))
+        self._counts = max(hello.counts for hello in hellos)
+        variables = self._agent.variables
+        variables[_heartbeat.ATTEMPT_VARIABLE] = f"{self._job_key} {hellos[0].time_ns}"
         # Gloo would go by the host's name, which often resolves to loopback.
-        if self._picks_interface and (interface := interface_for(own_host, seat.hosts)):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface
-        store: Any = round
-        address = RendezvousStoreInfo(seat.hosts[0], hellos[0].store_port)
-        self._seated.info = RendezvousInfo(store, seat.node, len(seat.hosts), address)
-        self.start_ranks()
-        workers = self.group.workers
-        first, last = workers[0].global_rank, workers[-1].global_rank
-        ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
-        say(f"node {seat.node} of {len(seat.hosts)} runs {ranks} of {workers[0].world_size}.")
+        is_chosen = self._job.variables.get("GLOO_SOCKET_IFNAME")
+        if not is_chosen and (interface := interface_for(own_host, round.hosts)):
+            variables["GLOO_SOCKET_IFNAME"] = interface
+        address = RendezvousStoreInfo(round.hosts[0], hellos[0].store_port)
+        return RendezvousInfo(cast(Store, round), round.node, len(round.hosts), address)
 
-    def _supervise(self, round: Round) -> Report:
+    def _supervise(self, attempt: Attempt, round: Round) -> AttemptOutcome:
         """Run this node's ranks to their end, in step with the other nodes."""
-        attempt, resize, loss, others_wait = self._attempt, "", "", False
-        while not self._poll(self.request, others_wait=others_wait):
+        loss, others_wait = "", False
+        while not attempt.poll(others_wait=others_wait):
             if attempt.first_failure():
                 round.announce("abort")
-            elif attempt.stopping:
+            elif attempt.is_stopping:
                 round.announce("stop")
-            news = round.news(is_kept_waiting=self._watch.is_kept_waiting())
+            news = round.news(is_kept_waiting=attempt.is_kept_waiting())
             others_wait = news.others_wait
-            if news.lost:
-                loss = loss or round.describe_loss(news.lost[0])
+            if news.loss:
+                loss = loss or news.loss
                 round.announce("abort")
                 attempt.abort(at_once=True)
             elif news.abort:
                 attempt.abort(at_once=False)
             elif news.stop:
                 attempt.stop()
-            elif news.resize and not attempt.stopping and not attempt.first_failure():
-                resize = news.resize
-                attempt.stop()
+            elif news.resize:
+                attempt.stop_for_resize(news.resize)
             time.sleep(POLL_S)
-        if self.request:
-            resize = f"{round.name(round.seat.node)} is leaving"
-        report = self._report(resize, loss)
-        if report.ending != "done":
-            round.announce("abort" if report.ending == "failed" else "stop")
-        return report
+        outcome = attempt.outcome()._replace(loss=loss, checkpoint=self._newest_checkpoint())
+        if self._control.stop_signal:
+            outcome = outcome._replace(resize=f"{round.name(round.node)} is leaving")
+        if outcome.ending != "done":
+            round.announce("abort" if outcome.ending == "failed" else "stop")
+        return outcome
 
-    def _report(self, resize: str, loss: str) -> Report:
-        attempt, checkpoint = self._attempt, _newest_checkpoint(self._watch.folders)
-        if (first := attempt.first_failure()) is None:
-            return Report(
-                "done" if attempt.has_succeeded() else "stopped", resize, loss, checkpoint
-            )
-        return Report(
-            "failed",
-            resize,
-            loss,
-            checkpoint,
-            is_consequence=attempt.is_consequence(first),
-            failed_at=time.time() - (time.monotonic() - first.time),
-            failure=f"rank {first.rank} failed first ({first.describe()})",
-            error=first.report,
-        )
-
-    def _leave_if_asked(self) -> None:
-        if self.request is None:
+    def _leave_if_asked(self, attempt: Attempt) -> None:
+        if not self._control.stop_signal:
             return
-        first = self._attempt.first_failure()
-        if first and self.request != signal.SIGINT and not self._attempt.is_consequence(first):
-            self._give_up(first, "This node was stopping, so it is not restarted.")
-            raise OverError(1)
-        raise OverError(128 + self.request)
+        outcome = attempt.outcome()
+        has_failed = outcome.ending == "failed" and not outcome.is_consequence
+        if has_failed and self._control.stop_signal != signal.SIGINT:
+            why = "This node was stopping, so it is not restarted."
+            raise JobOverError(1, outcome.last_words(why))
+        raise JobOverError(self._control.stop_code)
 
-    def _await_verdict(self, round: Round) -> Verdict:
-        while (posted := round.posted_verdict()) is None:
-            self._leave_if_asked()
-            if (reports := round.reports()) is None:
+    def _await_decision(self, attempt: Attempt, round: Round) -> RestartDecision:
+        while (decision := round.posted_decision()) is None:
+            self._leave_if_asked(attempt)
+            if (outcomes := round.outcomes()) is None:
                 time.sleep(POLL_S)
             else:
-                round.post_verdict(decide(reports, self._tally, self._job.max_restarts))
-        return posted
+                round.post_decision(decide(outcomes, self._counts, self._job.max_restarts))
+        return decision
 
-
-def _newest_checkpoint(folders: set[str]) -> int:
-    steps = [-1]
-    for folder in folders:
-        with contextlib.suppress(OSError, ValueError):
-            steps += [int(path.name[5:]) for path in Path(folder).glob("checkpoints/step-*")]
-    return max(steps)
+    def _newest_checkpoint(self) -> int:
+        steps = [-1]
+        for folder in self._agent.heartbeats.run_folders:
+            with contextlib.suppress(OSError):
+                steps += CheckpointDirectory(Path(folder)).steps()
+        return max(steps)

@@ -1,4 +1,4 @@
-"""A node's connection to the store at the rendezvous address. Whoever can bind that hosts it.
+"""Hosting a store, and a node's connection to the one at the rendezvous address.
 
 torch's store client blocks for many minutes on a link that has gone silent. So every call runs on
 a thread that can be abandoned, and a link that has failed once is never used again.
@@ -6,9 +6,6 @@ a thread that can be abandoned, and a link that has failed once is never used ag
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
-import ipaddress
 import queue
 import socket
 import threading
@@ -16,38 +13,29 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
-from samerun._compat.torch import TCPStore
+from samerun._compat.torch.distributed import TCPStore
+from samerun._launch.job import fulfil
+from samerun._launch.local.endpoint import Endpoint
+from samerun._network import is_loopback
+
+T = TypeVar("T")
 
 _CONNECT_S = 30.0  # torch asks DNS for the name of the address, which can be slow.
-_SIOCGIFADDR = 0x8915
 
 
 class LinkLostError(RendezvousConnectionError):
     """The store cannot be reached, or is about to close."""
 
 
-class Endpoint(NamedTuple):
-    host: str
-    port: int
-
-    @property
-    def is_loopback(self) -> bool:
-        """Whether it is written as one. Many hosts resolve their own name to loopback."""
-        return self.host == "localhost" or _is_loopback(self.host)
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
 def host_store(at: Endpoint) -> TCPStore:
     """Start a store on that one address. Raises OSError if it is taken or is another host's."""
     family, _, _, _, (address, *_) = socket.getaddrinfo(at.host, 0, type=socket.SOCK_STREAM)[0]
     # If this host knows its own name only as loopback, the others reach it somewhere else.
-    bound = "" if _is_loopback(str(address)) and not at.is_loopback else address
+    bound = "" if is_loopback(str(address)) and not at.is_loopback else address
     listener = socket.create_server((bound, at.port), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
     # The store takes over a bound socket: it cannot widen it, nor lose a race for the port.
@@ -69,14 +57,12 @@ class Link:
                 own, peer = probe.getsockname()[0], probe.getpeername()[0]
         except OSError as error:
             raise LinkLostError(error.strerror or str(error)) from None
-        self.own_host: str = at.host if _is_loopback(own) and not at.is_loopback else own
+        self.own_host: str = at.host if is_loopback(own) and not at.is_loopback else own
         """Where the other nodes reach this one."""
         self._patience_s = patience_s
         self._fault: str | None = None
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._calls = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="samerun-link", daemon=True)
-        self._thread.start()
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="samerun-link", daemon=True).start()
         timeout = timedelta(seconds=patience_s)
         self._store = self._call(
             lambda: TCPStore(peer, at.port, timeout=timeout, wait_for_workers=False),
@@ -94,10 +80,13 @@ class Link:
         self._calls.put(None)
 
     def _call(
-        self, work: Callable[[], Any], limit_s: float, is_cancelled: Callable[[], bool] = bool
-    ) -> Any:
-        answer: Future[Any] = Future()
-        self._calls.put((work, answer))
+        self,
+        work: Callable[[], T],
+        limit_s: float,
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> T:
+        answer: Future[T] = Future()
+        self._calls.put(lambda: fulfil(answer, work))
         # Counted in short waits, so that a suspension of this process does not use up the limit.
         for _ in range(round(limit_s / 0.1)):
             if self._fault or is_cancelled() or wait([answer], 0.1).done:
@@ -109,11 +98,7 @@ class Link:
 
     def _serve(self) -> None:
         while (call := self._calls.get()) and not self._fault:
-            work, answer = call
-            try:
-                answer.set_result(work())
-            except Exception as error:
-                answer.set_exception(error)
+            call()
 
 
 def wait_for_threads() -> None:
@@ -122,32 +107,3 @@ def wait_for_threads() -> None:
     for thread in threading.enumerate():
         if thread.name == "samerun-link":
             thread.join(max(0, deadline - time.monotonic()))
-
-
-def interface_for(own_host: str, hosts: list[str]) -> str | None:
-    """Return the network interface on which this node meets the others, on Linux with IPv4."""
-    if interface := _interface_with(own_host):
-        return interface
-    # This node goes by a name that it resolves to loopback, so see how it reaches another.
-    for host in sorted(set(hosts) - {own_host}):
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 1))  # This picks a route and sends nothing.
-            return _interface_with(probe.getsockname()[0])
-    return None
-
-
-def _interface_with(address: str) -> str | None:
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
-                if socket.inet_ntoa(answer[20:24]) == address:
-                    return name
-    return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

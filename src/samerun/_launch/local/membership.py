@@ -19,16 +19,14 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous as dynamic
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
-from samerun._compat.torch import Rendezvous
+from samerun._compat.torch.elastic import RendezvousNode
 from samerun._launch.job import Nodes
 from samerun._launch.local.link import Link
 
-POLL_S = 0.05
+_POLL_S = 0.05
 _HEARTBEATS_MISSED = 8
 _LAST_CALL = timedelta(seconds=1)
 _FOR_EVER = timedelta(days=3650)
-# Process ids repeat between containers that share an address.
-_OWN_NUMBER = secrets.randbits(48)
 
 
 def silence_s(nodes: Nodes) -> float:
@@ -36,8 +34,8 @@ def silence_s(nodes: Nodes) -> float:
     return max(4.0, nodes.max / 4)
 
 
-class Seat(NamedTuple):
-    """A node's place in a round."""
+class Admission(NamedTuple):
+    """The round that a node has joined, and its index among that round's nodes."""
 
     round: int
     node: int
@@ -53,6 +51,8 @@ class Roster(NamedTuple):
 
 
 class Membership:
+    """This node's standing in torch's rendezvous, for as long as one link lasts."""
+
     def __init__(self, link: Link, run_id: str, nodes: Nodes) -> None:
         store, self._nodes = cast(Any, link), nodes
         settings = dynamic.RendezvousSettings(
@@ -64,17 +64,18 @@ class Membership:
             keep_alive_max_attempt=_HEARTBEATS_MISSED,
         )
         backend = C10dRendezvousBackend(store, run_id)
-        self._rendezvous = Rendezvous(
-            backend, store, settings, link.own_host, os.getpid(), _OWN_NUMBER
-        )
+        # The process id alone would repeat between containers that share an address.
+        ids = os.getpid(), secrets.randbits(48)
+        self._rendezvous = RendezvousNode(backend, store, settings, link.own_host, *ids)
         self._node = self._rendezvous.node
-        self._members: list[Any] = []
+        self._members: list[object] = []
         self._round = -1
 
-    def join(self, meanwhile: Callable[[int, bool], None]) -> Seat:
-        """Leave the last round and wait for a seat in the next.
+    def join(self, meanwhile: Callable[[int, bool], None]) -> Admission:
+        """Leave the last round and wait to be admitted to the next.
 
-        `meanwhile` gets the number of live nodes and whether this one is a spare. It may raise.
+        `meanwhile` is called while it waits, with the number of live nodes and whether this one is
+        a spare. It may raise.
         """
         self._rendezvous.stop_heartbeats()
         self._rendezvous.exit_round()
@@ -82,11 +83,12 @@ class Membership:
             state = self._rendezvous.state
             is_full = len(state.participants) >= self._nodes.max
             meanwhile(len(state.last_heartbeats), is_full)
-            time.sleep(POLL_S)
+            time.sleep(_POLL_S)
         state = self._rendezvous.state
-        self._round, self._members = state.round, sorted(state.participants)
+        members = sorted(state.participants)
+        self._round, self._members = state.round, members
         self._rendezvous.start_heartbeats()
-        return Seat(self._round, self._members.index(self._node), [n.addr for n in self._members])
+        return Admission(self._round, members.index(self._node), [each.addr for each in members])
 
     def roster(self) -> Roster:
         with self._rendezvous.heartbeat_lock:

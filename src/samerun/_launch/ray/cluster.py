@@ -1,4 +1,4 @@
-"""Connects to a Ray cluster, or starts a local Ray that keeps to this host."""
+"""Connects to a Ray cluster, or starts a private Ray that keeps to this host."""
 
 from __future__ import annotations
 
@@ -6,41 +6,39 @@ import contextlib
 import logging
 import math
 import os
+import signal
 import site
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 from samerun._compat import RAY
 from samerun._errors import import_extra
+from samerun._launch import environment
 
 
 @contextlib.contextmanager
 def connected(address: str, *, local_cpus: float) -> Iterator[str]:
     """Hold a connection to Ray, and yield a scratch folder. Ray must not be imported before."""
-    saved = dict(os.environ)
+    os.environ["RAY_TRAIN_V2_ENABLED"] = "1"  # Ray reads it on import, and again for each trainer.
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
-        options: dict[str, object] = {}
-        try:
-            if address == "local":
-                os.environ.update(private_variables(scratch))
+        variables, options = environment.snapshot(), {}
+        if address == "local":
+            variables |= private_variables(scratch)
+            options = {
+                "num_cpus": math.ceil(local_cpus),
                 # No data goes through the object store, which would take a third of the memory.
-                options = {"num_cpus": math.ceil(local_cpus), "object_store_memory": 100 << 20}
-                options |= {"include_dashboard": False}
-            os.environ["RAY_TRAIN_V2_ENABLED"] = "1"
-            ray = RAY.load("--on ray")
-            try:
-                import_extra("ray.train", "ray", "--on ray")
-            except ImportError as error:  # Ray's own, for a package that only its trainers need.
+                "object_store_memory": 100 << 20,
+                "include_dashboard": False,
+            }
+        with environment.replaced(variables), _keeping_sigterm_handler():
+            ray = _load_ray()
+            if ray.is_initialized():
                 raise ValueError(
-                    f"Ray Train cannot be loaded. Run pip install 'samerun[ray]'. {error}"
-                ) from None
-            RAY.require(
-                "--on ray",
-                "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer",
-                "ray.train.backend:Backend.share_cuda_visible_devices",
-                "ray.train.backend:BackendConfig.backend_cls",
-            )
+                    "This process is connected to Ray already. Submit all jobs to one RayEngine."
+                )
             try:
                 # The ranks' output comes through the board, whole and with no prefixes.
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
@@ -49,13 +47,36 @@ def connected(address: str, *, local_cpus: float) -> Iterator[str]:
                     f"No Ray cluster answers at {address!r}. Check --address and RAY_ADDRESS, or "
                     f"pass --address local. {error}"
                 ) from None
-            try:
-                yield scratch
-            finally:
-                ray.shutdown()
+        try:
+            yield scratch
         finally:
-            os.environ.clear()
-            os.environ.update(saved)
+            ray.shutdown()
+
+
+def _load_ray() -> ModuleType:
+    ray: ModuleType = RAY.load("--on ray")
+    try:
+        import_extra("ray.train", "ray", "--on ray")
+    except ImportError as error:  # Ray's own, for a package that only its trainers need.
+        raise ValueError(
+            f"Ray Train cannot be loaded. Run pip install 'samerun[ray]'. {error}"
+        ) from None
+    RAY.require(
+        "--on ray",
+        "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer",
+        "ray.train.backend:Backend.share_cuda_visible_devices",
+        "ray.train.backend:BackendConfig.backend_cls",
+    )
+    return ray
+
+
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """On the main thread, `ray.init` sets a handler that exits the process. Undo that."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def private_variables(home: str) -> dict[str, str]:

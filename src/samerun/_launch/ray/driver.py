@@ -1,4 +1,4 @@
-"""Runs a job's attempts, each one a `fit` of Ray Train, and decides what follows each.
+"""Runs a job's attempts, each one a `fit` of Ray Train, and asks the restart policy after each.
 
 Ray's own retries would restart a job that is stopping, and report every rank's error alike.
 """
@@ -7,165 +7,158 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
 import sys
-import threading
 import time
-from typing import Any
+import uuid
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from samerun._launch.job import Job
+from samerun._launch.job import Job, JobControl, in_background
+from samerun._launch.output import say
+from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
 from samerun._launch.ray import worker
-from samerun._launch.ray.board import Board, News
-from samerun._launch.supervise.attempt import STOPPED, Exit, say
-from samerun._launch.supervise.rank_process import blame, first_failure, noting_signals
+from samerun._launch.ray.board import Board, BoardNews, Output
+from samerun._launch.supervise.exits import Exit
 
 _FIRST_NOTICE_S = 30.0
 _START_TIMEOUT_S = 1800.0
 _NEVER_S = 1e9
 
 
-class _Lost(Exit):
-    """A rank whose worker or node is gone, so that only Ray can tell of it."""
-
-    def describe(self) -> str:
-        return "its Ray worker was lost"
-
-
-class Driver:
+class RayDriver:
     """Runs a job on the Ray that this process is connected to."""
 
-    def __init__(
-        self,
-        job: Job,
-        sizes: tuple[int, int],
-        resources: dict[str, float],
-        variables: dict[str, str],
-        scratch_folder: str,
-    ) -> None:
-        self._job, self._sizes, self._variables = job, sizes, variables
-        self._scratch_folder = scratch_folder
+    def __init__(self, job: Job, resources: dict[str, float], scratch_folder: str) -> None:
         gpu = {"GPU": 1.0} if ray.cluster_resources().get("GPU") else {}
         self._resources = {name: amount for name, amount in (gpu | resources).items() if amount}
         if "GPU" not in self._resources:  # Ray would leave other jobs' GPUs in sight.
-            self._variables = variables | {"CUDA_VISIBLE_DEVICES": ""}
-        self._signals: list[int] = []
-
-    def run(self, *, is_local: bool) -> int:
-        """Return the job's exit code."""
-        if is_local and (shortage := self._shortage()):
-            raise ValueError(f"This host is too small: {shortage}. Lower -n or --resource.")
+            job = dataclasses.replace(job, variables={**job.variables, "CUDA_VISIBLE_DEVICES": ""})
+        self._job, self._cwd, self._scratch_folder = job, os.getcwd(), scratch_folder
         logging.getLogger("ray.train").setLevel(logging.ERROR)
-        with noting_signals() as self._signals:
-            restarts = 0
-            while (code := self._exit_code(self._attempt(restarts), restarts)) is None:
-                restarts += 1
-        return code
 
-    def _exit_code(self, exits: list[Exit] | None, restarts: int) -> int | None:
-        """Return what the job ends on after this attempt, or None if it is to be restarted."""
-        if signal.SIGINT in self._signals:
-            return 128 + signal.SIGINT
-        stopped = 128 + self._signals[0] if self._signals else STOPPED
-        if exits is None:
-            return stopped if self._signals else 1
-        if not (failure := first_failure(exits)):
-            return stopped if any(end.code for end in exits) else 0
-        is_stopping = bool(self._signals) or any(end.code == STOPPED for end in exits)
-        say(blame(failure, restarts, self._job.max_restarts, is_stopping=is_stopping))
-        return 1 if is_stopping or restarts == self._job.max_restarts else None
+    def shortage(self, ranks: int) -> str | None:
+        """Say what Ray lacks, even when idle, for this many ranks on the job's fewest nodes."""
+        totals, fewest = ray.cluster_resources(), self._job.nodes.min * ranks
+        for name, amount in self._resources.items():
+            needed, total = amount * fewest, totals.get(name, 0)
+            if needed > total:
+                return f"{fewest} rank(s) need {needed:g} {name}, and Ray has {total:g}"
+        return None
 
-    def _attempt(self, restarts: int) -> list[Exit] | None:
-        """Return how the ranks ended, or None if the attempt was given up before they did."""
+    def run(self, control: JobControl) -> int:
+        """Run attempts until the job ends, and return its exit code."""
+        counts = RestartCounts()
+        while not control.stop_signal:
+            outcomes = self._attempt(control, counts.failures)
+            if control.stop_signal == signal.SIGINT:
+                break
+            if outcomes is None:
+                return 1
+            has_stopped = any(each.ending == "stopped" and not each.resize for each in outcomes)
+            is_stopping = bool(control.stop_signal) or has_stopped
+            exit_code, message, counts = decide(
+                outcomes, counts, self._job.max_restarts, is_stopping=is_stopping
+            )
+            say(message)
+            if exit_code is not None:
+                return control.stop_code if exit_code == STOPPED else exit_code
+        return control.stop_code
+
+    def _attempt(self, control: JobControl, restarts: int) -> list[AttemptOutcome] | None:
+        """Return how the ranks ended, or None if Ray had no room for them in time."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         board = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote()
-        orders = worker.Orders(self._job, os.getcwd(), self._variables, restarts, board)
-        fit = _in_background(self._trainer(orders))
-        began, notice_s, is_told = time.monotonic(), _FIRST_NOTICE_S, False
+        ranks = control.wanted_ranks
+        trainer = self._trainer(worker.WorkOrder(self._job, self._cwd, restarts, board), ranks)
+        try:
+            # Off the main thread, Ray leaves the signals alone.
+            return self._follow(in_background(trainer.fit), board, ranks, control)
+        finally:
+            # A fit cannot be cancelled. Workers that run, or start later, fail without the board.
+            ray.kill(board)
+            control.running_ranks = 0
+
+    def _follow(
+        self,
+        fit: concurrent.futures.Future[object],
+        board: ray.actor.ActorHandle,
+        ranks: int,
+        control: JobControl,
+    ) -> list[AttemptOutcome] | None:
+        began, notice_s = time.monotonic(), _FIRST_NOTICE_S
+        resize, has_said_stop = "", False
         while True:
             is_done = bool(concurrent.futures.wait([fit], timeout=0.1).done)
-            news: News = ray.get(board.read.remote(bool(self._signals)))
-            _show(news)
+            must_stop = bool(control.stop_signal or resize)
+            news: BoardNews = ray.get(board.read.remote(must_stop))
+            _show(news.output)
             if is_done:
-                return _with_lost_workers(news.exits, fit.exception())
-            if signal.SIGINT in self._signals or (self._signals and not news.has_started):
-                return None
-            if self._signals and not is_told:
-                name, is_told = signal.Signals(self._signals[0]).name, True
-                say(f"got {name}. Ranks have {self._job.stop_timeout_s} s to save and exit.")
-            if not news.has_started and (waited_s := time.monotonic() - began) > notice_s:
+                outcomes = _outcomes(news.exits, fit.exception())
+                return [outcome._replace(resize=resize) for outcome in outcomes]
+            if control.stop_signal == signal.SIGINT or (must_stop and not news.has_started):
+                return [AttemptOutcome("stopped", resize)]
+            if not any(end.code for end in news.exits):  # Otherwise it is ending by itself.
+                resize = resize or control.resize_reason(ranks)
+            if news.has_started:
+                control.running_ranks = ranks
+                if control.stop_signal and not has_said_stop:
+                    say(control.stop_notice(self._job.stop_timeout_s))
+                    has_said_stop = True
+            elif (waited_s := time.monotonic() - began) > notice_s:
                 notice_s = min(2 * waited_s, _START_TIMEOUT_S)
-                why = self._shortage() or "they are starting, or other jobs hold what they need"
+                why = self.shortage(ranks) or "they are starting, or other jobs hold what they need"
                 say(f"waited {waited_s:.0f} s for Ray's workers: {why}.")
                 if waited_s > _START_TIMEOUT_S:
                     say("giving up. Free or add nodes, or lower --nodes, -n or --resource.")
                     return None
 
-    def _trainer(self, orders: worker.Orders) -> Any:
-        fewest, most = self._sizes
+    def _trainer(self, order: worker.WorkOrder, ranks: int) -> DataParallelTrainer:
+        fewest, most = self._job.nodes.min * ranks, self._job.nodes.max * ranks
         return DataParallelTrainer(
-            # Not train_loop_config, which Ray exports as text: the orders hold the environment.
-            lambda: worker.work(orders),
+            # Not train_loop_config, which Ray exports as text: the order holds the environment.
+            lambda: worker.work(order),
             backend_config=worker.NoGroup(),
             scaling_config=ScalingConfig(
-                num_workers=self._sizes if fewest < most else most,
+                num_workers=(fewest, most) if fewest < most else most,
                 use_gpu="GPU" in self._resources,
                 resources_per_worker={"CPU": 0} | self._resources,
                 # Ray resizes by killing the workers, which would lose steps.
                 elastic_resize_monitor_interval_s=_NEVER_S,
             ),
             run_config=RunConfig(
-                name=f"samerun-{orders.restarts}",
+                name=f"samerun-{uuid.uuid4().hex}",
                 storage_path=self._scratch_folder,
                 failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
             ),
         )
 
-    def _shortage(self) -> str | None:
-        totals = ray.cluster_resources()
-        for name, amount in self._resources.items():
-            if (needed := amount * self._sizes[0]) > (total := totals.get(name, 0)):
-                return f"{self._sizes[0]} rank(s) need {needed:g} {name}, and Ray has {total:g}"
-        return None
 
-
-def _in_background(trainer: Any) -> concurrent.futures.Future[None]:
-    """Fit on a daemon thread: Ray then leaves the signals alone, and an exit need not wait."""
-    future: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-    def fit() -> None:
-        try:
-            trainer.fit()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=fit, daemon=True).start()
-    return future
-
-
-def _show(news: News) -> None:
-    for number, data in news.output:
+def _show(output: Output) -> None:
+    for number, data in output:
         stream = sys.stdout if number == 1 else sys.stderr
         with contextlib.suppress(OSError):  # A terminal that has gone must not prevent a save.
             stream.buffer.write(data)
             stream.buffer.flush()
 
 
-def _with_lost_workers(exits: list[Exit], error: BaseException | None) -> list[Exit]:
-    """Add the failures that no worker could report. They come first: the rest follow from them."""
+def _outcomes(exits: list[Exit], error: BaseException | None) -> list[AttemptOutcome]:
+    """Join the exits that workers reported with the failures of which only Ray can tell."""
+    outcomes = [end.outcome() for end in sorted(exits)]
     if error is None:
-        return exits
-    reported = {end.rank for end in exits}
-    failures = getattr(error, "worker_failures", {})
-    lost = [_Lost(0.0, rank, 1, str(failures[rank])) for rank in failures if rank not in reported]
-    if not lost and not first_failure(exits):  # Ray itself has failed, or a node was reclaimed.
-        lost = [_Lost(0.0, 0, 1, str(error))]
-    return [*exits, *lost]
+        return outcomes
+    failures: dict[int, object] = getattr(error, "worker_failures", {})
+    lost = {rank: failures[rank] for rank in failures.keys() - {end.rank for end in exits}}
+    if not lost and not any(end.is_failure for end in exits):
+        lost = {0: error}  # Ray itself has failed, or a node was reclaimed.
+    # With no time of failure, they count as the first: the other failures follow from them.
+    for rank in sorted(lost):
+        failure = f"rank {rank} failed first (its Ray worker was lost)"
+        outcomes.append(AttemptOutcome("failed", failure=failure, error=str(lost[rank])))
+    return outcomes

@@ -1,73 +1,116 @@
-"""Runs a job on Ray Train, on an existing cluster or on a private Ray of this host.
-
-Ray Train places and watches one worker per rank, and each worker keeps the script as its child. The
-launcher hears from them through one actor, the board, and decides on restarts and stops.
-"""
+"""Runs jobs on Ray Train, on an existing cluster or on a private Ray of this host."""
 
 from __future__ import annotations
 
-import argparse
+import contextlib
+import dataclasses
 import os
+from typing import Annotated
 
-from samerun._launch.job import Job
+from samerun._launch import environment
+from samerun._launch.job import Engine, Handle, Job
+from samerun._launch.options import Flag
 from samerun._launch.ray.cluster import connected
 
-
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--address",
-        metavar="HOST:PORT",
-        help="the head of an existing cluster, or `auto` (default: RAY_ADDRESS, or a local Ray)",
-    )
-    group.add_argument(
-        "--resource",
-        metavar="NAME=AMOUNT",
-        type=_resource,
-        action="append",
-        default=[],
-        help="what each rank reserves; may be repeated (default: CPU=1, and GPU=1 if Ray has any)",
-    )
-    group.add_argument(
-        "--env",
-        metavar="NAME",
-        action="append",
-        default=[],
-        help="a variable of this shell to pass to ranks on a cluster; may be repeated",
-    )
-
-
-def launch(job: Job, args: argparse.Namespace) -> int:
-    """Run the job to its end and return the exit code. Call it from the main thread."""
-    address = args.address or os.environ.get("RAY_ADDRESS") or "local"
-    if "://" in address:
-        raise ValueError(
-            f"Ray Train cannot be driven through {address!r}. Run this on a node of the cluster, "
-            "by hand or with `ray job submit`, and pass --address auto."
-        )
-    for word in (job.script, *job.arguments):
-        if any("\udc80" <= character <= "\udcff" for character in word):
-            raise ValueError(
-                f"The argument {word!r} is not UTF-8, and Ray records a job's command line as "
-                "text. Rename the file, or pass the value in a variable."
-            )
-    if unset := [name for name in args.env if name not in os.environ]:
-        raise ValueError(f"--env {unset[0]!r} names no variable of this shell. Export it first.")
-    variables = dict(os.environ)
-    if address == "local":
-        variables.pop("CUDA_VISIBLE_DEVICES", None)  # Ray shows each worker its share of these.
-    else:
-        variables = {name: variables[name] for name in args.env}
-    variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or "1"
-    ranks, resources = job.ranks_here(), {"CPU": 1.0} | dict(args.resource)
-    sizes = job.nodes.min * ranks, job.nodes.max * ranks
-    with connected(address, local_cpus=sizes[1] * resources["CPU"]) as scratch:
-        from samerun._launch.ray.driver import Driver
-
-        return Driver(job, sizes, resources, variables, scratch).run(is_local=address == "local")
+# A private Ray cannot grow, yet jobs may be added or resized. So it lets ranks share its CPUs, as
+# the local engine does.
+_PRIVATE_CPU_SHARE = 0.001
 
 
 def _resource(text: str) -> tuple[str, float]:
     name, _, amount = text.rpartition("=")
     if not name or not amount.replace(".", "", 1).isdecimal():
-        raise argparse.ArgumentTypeError(f"pass a name and an amount, as in CPU=4, not {text!r}")
+        raise ValueError(f"pass a name and an amount, as in CPU=4, not {text!r}")
     return name, float(amount)
+
+
+@dataclasses.dataclass(frozen=True)
+class RayOptions:
+    address: Annotated[
+        str | None,
+        Flag(
+            "the head of an existing cluster, or `auto` (default: RAY_ADDRESS, or a local Ray)",
+            "HOST:PORT",
+        ),
+    ] = None
+    resource: Annotated[
+        tuple[tuple[str, float], ...],
+        Flag(
+            "what each rank reserves; may be repeated (default: CPU=1, and GPU=1 if Ray has any)",
+            "NAME=AMOUNT",
+            _resource,
+        ),
+    ] = ()
+    env: Annotated[
+        tuple[str, ...],
+        Flag("a variable of this shell to pass to ranks on a cluster; may be repeated", "NAME"),
+    ] = ()
+
+
+class RayEngine(Engine):
+    """Connects to Ray for its first job, and stays connected until it is closed.
+
+    A process has one connection at most, which all its jobs share. A private Ray ends with the
+    thread that submitted the first job.
+    """
+
+    def __init__(self, options: RayOptions) -> None:
+        super().__init__()
+        self._options = options
+        self._address = options.address or os.environ.get("RAY_ADDRESS") or "local"
+        self._is_private = self._address == "local"
+        self._connection = contextlib.ExitStack()
+        self._scratch_folder: str | None = None
+
+    def _start(self, job: Job) -> Handle:
+        self._check(job)
+        ranks, resources = job.ranks_here(), {"CPU": 1.0} | dict(self._options.resource)
+        if self._scratch_folder is None:
+            cpus = job.nodes.max * ranks * resources["CPU"]
+            self._scratch_folder = self._connection.enter_context(
+                connected(self._address, local_cpus=cpus)
+            )
+        from samerun._launch.ray.driver import RayDriver
+
+        if self._is_private:
+            resources["CPU"] = min(resources["CPU"], _PRIVATE_CPU_SHARE)
+        job = dataclasses.replace(job, variables=self._variables_to_send(job))
+        driver = RayDriver(job, resources, self._scratch_folder)
+
+        def check_size(ranks: int) -> None:
+            # A cluster may grow, so there the job waits for room.
+            if self._is_private and (shortage := driver.shortage(ranks)):
+                raise ValueError(f"This host is too small: {shortage}. Lower -n or --resource.")
+
+        check_size(ranks)
+        return Handle(ranks, driver.run, check_size)
+
+    def close(self) -> None:
+        with self._connection:
+            super().close()
+        self._scratch_folder = None
+
+    def _check(self, job: Job) -> None:
+        if "://" in self._address:
+            raise ValueError(
+                f"Ray Train cannot be driven through {self._address!r}. Run this on a node of the "
+                "cluster, by hand or with `ray job submit`, and pass --address auto."
+            )
+        for word in job.command:
+            if any("\udc80" <= character <= "\udcff" for character in word):
+                raise ValueError(
+                    f"The argument {word!r} is not UTF-8, and Ray records a job's command line as "
+                    "text. Rename the file, or pass the value in a variable."
+                )
+        if unset := [name for name in self._options.env if name not in job.variables]:
+            raise ValueError(
+                f"--env {unset[0]!r} names no variable of this shell. Export it first."
+            )
+
+    def _variables_to_send(self, job: Job) -> dict[str, str]:
+        if self._is_private:
+            variables = dict(job.variables)
+            variables.pop("CUDA_VISIBLE_DEVICES", None)  # Ray shows each worker its share of these.
+        else:
+            variables = {name: job.variables[name] for name in self._options.env}
+        return variables | environment.thread_count(job.variables)

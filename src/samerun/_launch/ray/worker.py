@@ -1,7 +1,7 @@
-"""The function of each Ray Train worker: keeps one rank, and relays its output and its end.
+"""The function of each Ray Train worker: runs one rank, and relays its output and its exit.
 
-Ray calls it off the main thread, where no signal handler can be set. In a child, `Run` can take
-SIGTERM as it does anywhere else.
+Ray calls it off the main thread, where no signal handler can be set. So the script runs in a child
+process, where `Run` can take SIGTERM as it does anywhere else.
 """
 
 from __future__ import annotations
@@ -13,28 +13,28 @@ import socket
 import subprocess
 import tempfile
 import time
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from samerun._launch.job import Job
-from samerun._launch.supervise.attempt import STOPPED, Exit
-from samerun._launch.supervise.rank_process import Keeper, Place
+from samerun._launch.supervise.cluster_rank import ClusterRank, RankVariables
+from samerun._launch.supervise.exits import Exit
 
 _POLL_S = 0.1
 _LONGEST_LINE = 1 << 16
 
 
-class Orders(NamedTuple):
+class WorkOrder(NamedTuple):
     """What every worker of an attempt is told."""
 
     job: Job
-    folder: str
-    variables: dict[str, str]
+    """Its variables are only those to add to the worker's own."""
+    cwd: str
     restarts: int
-    board: Any
+    board: ray.actor.ActorHandle
 
 
 class RankFailedError(RuntimeError):
@@ -46,28 +46,28 @@ class _SharedGpus(Backend):  # type: ignore[misc]
 
 
 class NoGroup(BackendConfig):  # type: ignore[misc]
-    """Leaves the group to the script. As under torchrun, a rank sees all its node's GPUs."""
+    """Leaves the process group to the script. A rank sees all its node's GPUs, as in torchrun."""
 
     backend_cls = _SharedGpus
 
 
-def work(orders: Orders) -> None:
-    place = _place(orders)
-    script = os.path.join(orders.folder, orders.job.script)
-    if os.path.isdir(orders.folder) and os.path.isfile(script):
-        end = _keep(orders, place)
+def work(order: WorkOrder) -> None:
+    own = _rank_variables(order)
+    script = os.path.join(order.cwd, order.job.script)
+    if os.path.isdir(order.cwd) and os.path.isfile(script):
+        end = _run_rank(order, own)
     else:
         report = (
-            f"The host {socket.gethostname()} does not have {script!r} or {orders.folder!r}. "
+            f"The host {socket.gethostname()} does not have {script!r} or {order.cwd!r}. "
             "Launch from a folder that all nodes share, at the same path."
         )
-        end = Exit(time.time(), place.rank, 1, report)
-        ray.get(orders.board.post.remote(place.rank, [], end, False))
-    if end.code not in (0, STOPPED):
+        end = Exit(time.time(), own.rank, 1, report)
+        ray.get(order.board.post.remote(own.rank, [], end, False))
+    if end.is_failure:
         raise RankFailedError
 
 
-def _place(orders: Orders) -> Place:
+def _rank_variables(order: WorkOrder) -> RankVariables:
     context = ray.train.get_context()
     rank, world_size = context.get_world_rank(), context.get_world_size()
     local_size = context.get_local_world_size()
@@ -75,9 +75,9 @@ def _place(orders: Orders) -> Place:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         probe.bind((host, 0))
         mine = host, probe.getsockname()[1]
-    while (first := ray.get(orders.board.meet.remote(rank, mine))) is None:
+    while (first := ray.get(order.board.exchange_address.remote(rank, mine))) is None:
         time.sleep(_POLL_S)
-    return Place(
+    return RankVariables(
         rank=rank,
         world_size=world_size,
         local_rank=context.get_local_rank(),
@@ -85,44 +85,51 @@ def _place(orders: Orders) -> Place:
         node_rank=context.get_node_rank(),
         master_addr=first[0],
         master_port=first[1],
-        torchelastic_restart_count=orders.restarts,
+        torchelastic_restart_count=order.restarts,
     )
 
 
-def _keep(orders: Orders, place: Place) -> Exit:
-    job, variables = orders.job, {**os.environ, **orders.variables}
+def _run_rank(order: WorkOrder, own: RankVariables) -> Exit:
     # Ray can be set to ignore SIGCHLD, and a killed rank would then seem to have finished.
     # Python's own function for this refuses to run off the main thread.
     ctypes.CDLL(None).signal(signal.SIGCHLD, None)
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
-        command = (job.script, *job.arguments)
-        keeper = Keeper(
-            command,
-            place,
-            variables,
+        rank = ClusterRank(
+            order.job.command,
+            own,
+            {**os.environ, **order.job.variables},
             scratch,
-            hang_timeout_s=job.hang_timeout_s,
-            folder=orders.folder,
+            hang_timeout_s=order.job.hang_timeout_s,
+            cwd=order.cwd,
             output=subprocess.PIPE,
         )
-        assert keeper.process.stdout is not None
-        assert keeper.process.stderr is not None
-        streams = {1: _Lines(keeper.process.stdout), 2: _Lines(keeper.process.stderr)}
-        has_ended = is_busy = others_wait = False
-        while not has_ended:
-            time.sleep(0 if is_busy else _POLL_S)
-            has_ended = keeper.poll(others_wait=others_wait)
-            output = [(n, data) for n, lines in streams.items() if (data := lines.read(has_ended))]
-            is_busy = bool(output)
-            news = place.rank, output, keeper.exit, keeper.is_kept_waiting()
-            must_stop, others_wait = ray.get(orders.board.post.remote(*news))
-            if must_stop:
-                keeper.stop(job.stop_timeout_s)
-    assert keeper.exit is not None
-    return keeper.exit
+        try:
+            _relay(rank, order)
+        finally:
+            rank.send(signal.SIGKILL, 0)  # It still runs if the launcher has ended the board.
+    assert rank.exit is not None
+    return rank.exit
 
 
-class _Lines:
+def _relay(rank: ClusterRank, order: WorkOrder) -> None:
+    """Until the rank ends, post its news to the board, and act on the answers."""
+    assert rank.process.stdout is not None
+    assert rank.process.stderr is not None
+    streams = {1: _LineReader(rank.process.stdout), 2: _LineReader(rank.process.stderr)}
+    others_wait = False
+    while not rank.has_ended:
+        rank.poll(others_wait=others_wait)
+        pieces = [(number, lines.read(rank.has_ended)) for number, lines in streams.items()]
+        output = [(number, data) for number, data in pieces if data]
+        news = rank.number, output, rank.exit, rank.is_kept_waiting()
+        must_stop, others_wait = ray.get(order.board.post.remote(*news))
+        if must_stop:
+            rank.send(signal.SIGTERM, order.job.stop_timeout_s)
+        if not output and not rank.has_ended:
+            time.sleep(_POLL_S)
+
+
+class _LineReader:
     """Reads a pipe without waiting, in whole lines, so that ranks do not cut into each other's."""
 
     def __init__(self, pipe: IO[bytes]) -> None:

@@ -7,15 +7,17 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from samerun._launch.job import Job, Nodes
+from samerun._launch.slurm.log import LogLocation
 
-Options = list[tuple[str, str | None]]
+SbatchOptions = list[tuple[str, str | None]]
+"""Names and values, in the order given. An option that takes no value has None."""
 
 _SAVE_S_WITHOUT_A_LIMIT = 120
 _REQUEUE_S = 10
-_RESERVED = {
+# The options that the script relies on, and what to do in their place.
+_RESERVED_OPTIONS = {
     "nodes": "Pass --nodes MIN:MAX",
     "ntasks": "Pass -n, the ranks per node",
     "ntasks-per-node": "Pass -n",
@@ -38,8 +40,10 @@ _TEMPLATE = """\
 {directives}
 
 # USR1 warns of the time limit. TERM comes with preemption and with scancel.
-stop= binding=
+# USR2 asks the job to save and end, and not to requeue itself.
+stop= binding= requeue=yes
 trap 'stop=yes' USR1 TERM
+trap 'stop=yes requeue=' USR2
 {redirection}
 cd -- {folder} || exit 1
 python={python}
@@ -93,16 +97,18 @@ for ((restarts = 0; ; restarts++)); do
     done
     wait "$step"
 
-    # Names the rank that failed first. Gives 0 if all finished, and 143 if they stopped.
-    "$python" -P -m samerun._launch.slurm.verdict "$records" $? "$restarts" "$max_restarts" "$stop"
+    # The restart policy. It gives 0 if all ranks finished, 143 if they stopped, and 75 to restart.
+    "$python" -P -m samerun._launch.slurm.verdict "$records" $? "$restarts" "$max_restarts" \\
+        "$stop" 75
     case $? in
         0) say "job $SLURM_JOB_ID finished."; exit 0 ;;
         143) break ;;
-        *) [[ $stop ]] || ((restarts < max_restarts)) || exit 1 ;;
+        75) ;;
+        *) [[ $stop ]] || exit 1 ;;
     esac
 done
 
-if is_running; then
+if [[ $requeue ]] && is_running; then
     if ((${{SLURM_RESTART_COUNT:-0}} < max_requeues)); then
         say "job $SLURM_JOB_ID has stopped, and goes back into the queue."
         scontrol requeue "$SLURM_JOB_ID"
@@ -114,7 +120,7 @@ exit 143
 """
 
 _UNBINDING = """\
-# GPUs for each task would hide its peers' from NCCL. A rank takes the GPU of its local rank.
+# Binding GPUs to a task would hide its peers' GPUs from NCCL. A rank picks one by its local rank.
 if [[ $SLURM_GPUS_PER_TASK || $SLURM_TRES_PER_TASK == *gpu* ]]; then
     binding=--gpu-bind=none
     # In these releases that shows other jobs' GPUs too. A step that asks for none gets the job's.
@@ -123,28 +129,16 @@ fi
 """
 
 
-class Log(NamedTuple):
-    """Where a job writes: `name`, or else a file named for the job, from `folder`."""
-
-    folder: str
-    name: str | None
-
-    def path(self, job_id: str) -> str:
-        return os.path.join(self.folder, self.name or f"samerun-{job_id}.log")
-
-    @property
-    def parent(self) -> str:
-        return os.path.dirname(self.path(""))
-
-
-def sbatch_options(words: Sequence[str], *, time: str | None, partition: str | None) -> Options:
+def sbatch_options(
+    words: Sequence[str], *, time: str | None, partition: str | None
+) -> SbatchOptions:
     """Return the user's options for sbatch, as names and values.
 
     >>> sbatch_options(["--exclusive", "mem=4G"], time="90", partition=None)
     [('time', '90'), ('exclusive', None), ('mem', '4G')]
     """
     flags = {"time": time, "partition": partition}
-    options: Options = [(name, value) for name, value in flags.items() if value is not None]
+    options: SbatchOptions = [(name, value) for name, value in flags.items() if value is not None]
     for word in words:
         name, equals, text = word.removeprefix("--").partition("=")
         if not re.fullmatch("[a-z][a-z0-9-]+", name):
@@ -153,8 +147,9 @@ def sbatch_options(words: Sequence[str], *, time: str | None, partition: str | N
                 "its value, as in --sbatch exclusive or --sbatch account=vision."
             )
         # sbatch takes any unambiguous beginning of a name.
-        if reserved := next((full for full in _RESERVED if full.startswith(name)), None):
-            raise ValueError(f"--sbatch {name} would break the job. {_RESERVED[reserved]}.")
+        for reserved, advice in _RESERVED_OPTIONS.items():
+            if reserved.startswith(name):
+                raise ValueError(f"--sbatch {name} would break the job. {advice}.")
         options.append((name, text if equals else None))
     for name, value in options:
         if value and not value.isprintable():
@@ -165,11 +160,14 @@ def sbatch_options(words: Sequence[str], *, time: str | None, partition: str | N
     return options
 
 
-def script(job: Job, options: Options, log: Log, max_requeues: int) -> str:
+def script(
+    job: Job, ranks: int, options: SbatchOptions, log: LogLocation, max_requeues: int
+) -> str:
     """Return the batch script. It runs the same from whichever folder it is submitted."""
     given = dict(options)
-    ranks, save_s = job.ranks or _gpus_per_node(given), _save_s(job, given.get("time"))
-    # Slurm expands % and drops \ in a log's path, its folder included. Then bash opens the log.
+    save_s = _save_s(job, given.get("time"))
+    # Slurm expands % and drops \ in a log's path, its folder included. So if the path has such a
+    # character, the script opens the log itself.
     is_plain = log.path("").isprintable() and not set("%\\") & set(log.path(""))
     own = {
         "job-name": re.sub(r"[^\w.-]", "_", os.path.basename(job.script), flags=re.ASCII),
@@ -187,7 +185,7 @@ def script(job: Job, options: Options, log: Log, max_requeues: int) -> str:
         redirection="" if is_plain else f"exec >>{target} 2>&1\n",
         folder=_for_bash(log.folder),
         python=_for_bash(sys.executable),
-        command=" ".join(map(_for_bash, (job.script, *job.arguments))),
+        command=" ".join(map(_for_bash, job.command)),
         binding="" if given.keys() & {"gpu-bind", "tres-bind"} else _UNBINDING,
         ranks=ranks,
         max_restarts=job.max_restarts,
@@ -210,19 +208,19 @@ def _size(nodes: Nodes, ranks: int, options: dict[str, str | None]) -> dict[str,
         raise ValueError(
             f"--sbatch {name} cannot go with a range of nodes. Pass --sbatch gpus-per-node."
         )
-    among_others = re.search(r"(?:^|,)cpu[=:]([^,]*)", per_task)
-    cpus = options.get("cpus-per-task") or (among_others[1] if among_others else "1")
+    cpu_entry = re.search(r"(?:^|,)cpu[=:]([^,]*)", per_task)
+    cpus = options.get("cpus-per-task") or (cpu_entry[1] if cpu_entry else "1")
     if not cpus.isdecimal():
         raise ValueError(f"--sbatch cpus-per-task={cpus!r} is not a number. Pass 1 or more.")
     return {"nodes": f"{nodes.min}-{nodes.max}", "mincpus": str(ranks * int(cpus))}
 
 
-def _gpus_per_node(options: dict[str, str | None]) -> int:
+def gpus_per_node(options: dict[str, str | None]) -> int:
     """Return how many GPUs the options ask of each node, or 1.
 
-    >>> _gpus_per_node({"gres": "tmp:9,gpu:a100:4"}), _gpus_per_node({"gpus-per-node": "8"})
+    >>> gpus_per_node({"gres": "tmp:9,gpu:a100:4"}), gpus_per_node({"gpus-per-node": "8"})
     (4, 8)
-    >>> _gpus_per_node({"gres": "gres/gpu=2"})
+    >>> gpus_per_node({"gres": "gres/gpu=2"})
     2
     """
     wanted = f"{options.get('gres')},gpu:{options.get('gpus-per-node')}"
@@ -252,7 +250,8 @@ def _seconds(time: str) -> float:
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     total = sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return int(match[1] or 0) * 86400 + total or float("inf")
+    total += int(match[1] or 0) * 86400
+    return total or float("inf")
 
 
 def _directive(name: str, value: str | None) -> str:

@@ -1,50 +1,76 @@
-"""Runs a job under Slurm: writes a batch script, submits it, and follows its log.
+"""Runs a job under Slurm: writes a batch script, submits it, and follows it.
 
 The batch script does all the rest, restarts and requeues included, so the job does not need the
-launcher once it is submitted.
+launcher once it is submitted. A resize stops it and submits another.
 """
 
 from __future__ import annotations
 
-import argparse
+import dataclasses
 import os
+from typing import Annotated
 
-from samerun._launch.job import Job, at_least
-from samerun._launch.slurm import batch, following
+from samerun._launch.job import Engine, Handle, Job, JobControl
+from samerun._launch.options import Flag, at_least
+from samerun._launch.output import say
+from samerun._launch.policy import STOPPED
+from samerun._launch.slurm import batch, commands
+from samerun._launch.slurm.following import Follower
+from samerun._launch.slurm.log import LogLocation
 from samerun._storage.paths import local_path
 
 
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--time", metavar="LIMIT", help="time limit of each allocation, as 90, 4:00:00 or 2-0"
+@dataclasses.dataclass(frozen=True)
+class SlurmOptions:
+    time: Annotated[
+        str | None, Flag("time limit of each allocation, as 90, 4:00:00 or 2-0", "LIMIT")
+    ] = None
+    partition: Annotated[str | None, Flag("the partition to submit to", "NAME")] = None
+    sbatch: Annotated[
+        tuple[str, ...],
+        Flag(
+            "any other long option of sbatch, as in --sbatch gpus-per-node=8; may be repeated",
+            "NAME[=VALUE]",
+        ),
+    ] = ()
+    log: Annotated[str | None, Flag("the job's log (default: samerun-JOBID.log)", "FILE")] = None
+    max_requeues: Annotated[int, Flag("how often the job may requeue itself", "K", at_least(0))] = (
+        100
     )
-    group.add_argument("--partition", metavar="NAME", help="the partition to submit to")
-    group.add_argument(
-        "--sbatch",
-        metavar="NAME[=VALUE]",
-        action="append",
-        default=[],
-        help="any other long option of sbatch, as in --sbatch gpus-per-node=8; may be repeated",
-    )
-    group.add_argument("--log", metavar="FILE", help="the job's log (default: samerun-JOBID.log)")
-    group.add_argument(
-        "--max-requeues",
-        metavar="K",
-        type=at_least(0),
-        default=100,
-        help="how often the job may requeue itself (default: %(default)s)",
-    )
-    group.add_argument(
-        "--dry-run", action="store_true", help="print the batch script and submit nothing"
-    )
+    dry_run: Annotated[bool, Flag("print the batch script and submit nothing")] = False
 
 
-def launch(job: Job, args: argparse.Namespace) -> int:
-    """Submit the job and return its outcome, or with `--dry-run` print its batch script."""
-    log = batch.Log(os.getcwd(), args.log and str(local_path(args.log, "--log")))
-    options = batch.sbatch_options(args.sbatch, time=args.time, partition=args.partition)
-    script = batch.script(job, options, log, args.max_requeues)
-    if args.dry_run:
-        print(script, end="")
-        return 0
-    return following.follow(following.submit(script, options, log), log)
+class SlurmEngine(Engine):
+    def __init__(self, options: SlurmOptions) -> None:
+        super().__init__()
+        self._options = options
+
+    def _start(self, job: Job) -> Handle:
+        options = self._options
+        log = LogLocation(os.getcwd(), options.log and str(local_path(options.log, "--log")))
+        given = batch.sbatch_options(options.sbatch, time=options.time, partition=options.partition)
+        variables = commands.sbatch_variables(job.variables, given)
+
+        def script(ranks: int) -> str:
+            return batch.script(job, ranks, given, log, options.max_requeues)
+
+        first_ranks = job.ranks or batch.gpus_per_node(dict(given))
+        if options.dry_run:
+            print(script(first_ranks), end="")
+            return Handle(first_ranks, lambda _: 0)
+        first = commands.submit(script(first_ranks), variables, log)
+
+        def supervise(control: JobControl) -> int:
+            follower = Follower(first, first_ranks, control)
+            while (code := follower.follow()) == STOPPED and follower.resize:
+                if control.stop_signal:
+                    break
+                say(f"resizing, because {follower.resize}.")
+                ranks = control.wanted_ranks
+                follower = Follower(commands.submit(script(ranks), variables, log), ranks, control)
+            return code
+
+        def check_size(ranks: int) -> None:
+            commands.require_acceptable(script(ranks), variables)
+
+        return Handle(first_ranks, supervise, check_size)

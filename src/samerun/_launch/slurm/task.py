@@ -1,5 +1,8 @@
-"""The program of each srun task: keeps one rank, and writes down how it ended if that was badly.
+"""The program of each srun task: runs one rank, and leaves a record unless that finishes.
 
+    python -m samerun._launch.slurm.task RECORDS ADDRESS RANKS_PER_NODE RESTARTS STOP_S HANG_S ...
+
+RECORDS is a folder that all nodes share, made anew for each attempt. The script comes last.
 It exits 0 after a stop. Any other code makes srun kill the other tasks, which may still be saving.
 """
 
@@ -18,18 +21,19 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from samerun._launch.supervise.attempt import STOPPED, Exit
-from samerun._launch.supervise.rank_process import Keeper, Place
-from samerun._storage.hosts import look_again
+from samerun._launch.supervise.cluster_rank import ClusterRank, RankVariables
+from samerun._launch.supervise.exits import Exit
+from samerun._storage.atomic import replacing
+from samerun._storage.network_fs import revalidate
 
 _PORTS = range(20000, 29000)
 _ADDRESS_WAIT_S = 60.0
 
 
-def _place(address: str, ranks_per_node: int, restarts: int) -> Place:
+def _rank_variables(address: str, ranks_per_node: int, restarts: int) -> RankVariables:
     # Every attempt is a new step, so a port that was taken costs one restart.
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    return Place(
+    return RankVariables(
         rank=int(os.environ["SLURM_PROCID"]),
         world_size=int(os.environ["SLURM_STEP_NUM_TASKS"]),
         local_rank=int(os.environ["SLURM_LOCALID"]),
@@ -41,40 +45,46 @@ def _place(address: str, ranks_per_node: int, restarts: int) -> Place:
     )
 
 
-def _address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool]) -> str:
-    """Since Slurm 26.05 tasks follow the network's topology, so rank 0 may be on any node."""
+def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool]) -> str:
+    """Have rank 0 tell the others its node's address. `default` is that of the job's first node.
+
+    Since Slurm 26.05 tasks follow the network's topology, so rank 0 may be on any node.
+    """
     path = Path(records, "address")
-    look_again(records)
+    revalidate(records)
     if not os.path.isdir(records):  # The nodes do not share it.
         return default
     if os.environ["SLURM_PROCID"] == "0":
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            command = ["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]]
-            shown = subprocess.run(command, capture_output=True, errors="replace", timeout=30)
-            default = found[1] if (found := re.search(r"NodeAddr=(\S+)", shown.stdout)) else default
-        with contextlib.suppress(OSError):
-            Path(records, "address.part").write_text(default)
-            os.replace(Path(records, "address.part"), path)
-        return default
+        address = _own_address() or default
+        with contextlib.suppress(OSError), replacing(path, durable=False) as draft:
+            draft.write_text(address)
+        return address
     deadline = time.monotonic() + _ADDRESS_WAIT_S
     while time.monotonic() < deadline and not is_stopping():
-        look_again(path)
+        revalidate(path)
         with contextlib.suppress(OSError):
             return path.read_text()
         time.sleep(0.1)
     return default
 
 
+def _own_address() -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]]
+        shown = subprocess.run(command, capture_output=True, errors="replace", timeout=30)
+        if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
+            return found[1]
+    return None
+
+
 def _publish(end: Exit, records: str) -> None:
-    look_again(records)  # Another node makes it anew for each attempt.
-    path = os.path.join(records, str(end.rank))
-    with open(path, "w") as file:
-        json.dump(end, file)
-    os.replace(path, f"{path}.json")
+    revalidate(records)  # Another node makes it anew for each attempt.
+    with replacing(Path(records, f"{end.rank}.json"), durable=False) as draft:
+        draft.write_text(json.dumps(end))
 
 
-class _Waits:
-    """Tells all ranks, through the shared folder, that one is kept waiting. It is rarely read."""
+class _WaitMarks:
+    """A file for each rank that its peers keep waiting. They are listed ten times in a timeout."""
 
     def __init__(self, records: str, rank: int, hang_timeout_s: float) -> None:
         self._mine = Path(records, f"{rank}.waits")
@@ -101,23 +111,22 @@ def _main() -> int:
     requests: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: requests.append(number))
     if int(os.environ["SLURM_STEP_NUM_TASKS"]) > int(ranks_per_node):
-        address = _address_of_rank_0(records, address, lambda: bool(requests))
-    place = _place(address, int(ranks_per_node), int(restarts))
+        address = address_of_rank_0(records, address, lambda: bool(requests))
+    own = _rank_variables(address, int(ranks_per_node), int(restarts))
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
-        keeper = Keeper(command, place, os.environ, scratch, hang_timeout_s=float(hang_s))
-        waits = _Waits(records, place.rank, float(hang_s))
-        has_ended = is_published = False
-        while not has_ended:
+        rank = ClusterRank(command, own, os.environ, scratch, hang_timeout_s=float(hang_s))
+        waits, is_published = _WaitMarks(records, own.rank, float(hang_s)), False
+        while not rank.has_ended:
             time.sleep(0.05)
             if requests:
-                keeper.stop(float(stop_s))
-            has_ended = keeper.poll(others_wait=waits.exchange(keeper.is_kept_waiting()))
+                rank.send(signal.SIGTERM, float(stop_s))
+            rank.poll(others_wait=waits.exchange(rank.is_kept_waiting()))
             # At once: a peer that fails in turn may exit first, and srun then kills this task.
-            if keeper.exit and keeper.exit.code and not is_published:
-                _publish(keeper.exit, records)
+            if rank.exit and rank.exit.code and not is_published:
+                _publish(rank.exit, records)
                 is_published = True
-    assert keeper.exit is not None
-    return 0 if keeper.exit.code in (0, STOPPED) else 1
+    assert rank.exit is not None
+    return 1 if rank.exit.is_failure else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,11 @@
-"""What an srun step came to, for the batch script: 0 finished, 143 stopped, 1 failed."""
+"""Asks the restart policy, for the batch script, what follows an srun step.
+
+    python -m samerun._launch.slurm.verdict RECORDS SRUN_STATUS RESTARTS MAX_RESTARTS STOP [CODE]
+
+It exits 0 if the job has finished, 143 if it has stopped, 1 if it has failed for good, and CODE if
+its ranks are to start again. Scripts of earlier releases pass no CODE: they get 1 for any failure,
+and count the restarts themselves.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +13,34 @@ import json
 import sys
 from pathlib import Path
 
-from samerun._launch.supervise.attempt import STOPPED, Exit, say
-from samerun._launch.supervise.rank_process import blame, first_failure
+from samerun._launch.output import say
+from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
+from samerun._launch.supervise.exits import Exit
 
 
-def _main() -> int:
-    records, status, restarts, max_restarts, stop = sys.argv[1:]
+def main(
+    records: str, status: str, restarts: str, max_restarts: str, stop: str, restart_code: str = "1"
+) -> int:
+    # A task leaves a record unless its rank finished.
     exits = [Exit(*json.loads(path.read_text())) for path in Path(records).glob("*.json")]
-    if failure := first_failure(exits):
-        say(blame(failure, int(restarts), int(max_restarts), is_stopping=bool(stop)))
-    elif status == "0":
-        return STOPPED if exits else 0
+    outcomes = [end.outcome() for end in sorted(exits)]
+    has_srun_failed = status != "0" and not any(end.is_failure for end in exits)
+    if has_srun_failed:
+        outcomes.append(AttemptOutcome("failed"))
+    counts = RestartCounts(failures=int(restarts), in_a_row=int(restarts))
+    exit_code, message, _ = decide(outcomes, counts, int(max_restarts), is_stopping=bool(stop))
+    if not has_srun_failed:
+        say(message)
     elif not stop:
         say(
             f"srun failed with exit code {status}, and no rank left an error "
             f"(try {int(restarts) + 1} of {int(max_restarts) + 1}). See srun's messages above."
         )
-    return STOPPED if stop else 1
+    if exit_code is None:
+        return int(restart_code)
+    # A save that fails at the time limit must not keep the job from being requeued.
+    return STOPPED if stop and exit_code else exit_code
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main(*sys.argv[1:]))

@@ -1,185 +1,113 @@
-"""One attempt at a job: decides, from how its ranks exit, what it came to and who failed first."""
+"""The ranks of one attempt on one host: once one fails or stops, the rest must follow it."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 import signal
-import subprocess
-import sys
-import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
 
-STOPPED = 128 + signal.SIGTERM
-"""The exit code of a rank that was asked to stop, and did."""
+from samerun._launch.job import JobControl
+from samerun._launch.output import say
+from samerun._launch.policy import STOPPED, AttemptOutcome
+from samerun._launch.supervise.exits import Exit
+from samerun._launch.supervise.rank_process import RankProcess
 
 _FAILURE_GRACE_S = 5.0
 _INTERRUPT_GRACE_S = 2.0
 _KILL_GRACE_S = 30.0
-LINGER_S = 30.0
-EXIT_LAG_S = 0.5
-
-
-class Exit(NamedTuple):
-    """How a rank ended. A negative `code` is the signal that killed it."""
-
-    time: float
-    rank: int
-    code: int
-    report: str
-
-    def describe(self) -> str:
-        if self.code == -signal.SIGKILL and self.report:
-            return "hung"
-        if self.code >= 0:
-            return f"exit code {self.code}"
-        try:
-            return f"killed by {signal.Signals(-self.code).name}"
-        except ValueError:
-            return f"killed by signal {-self.code}"
-
-
-def say(message: str) -> None:
-    """Tell the user. A terminal that has gone away must not get in the way of a save."""
-    with contextlib.suppress(OSError):
-        sys.stderr.write(f"samerun launch: {message}\n")
-        sys.stderr.flush()
 
 
 class Attempt:
-    """Watches running ranks. Once one fails or stops, the rest get a deadline to follow it."""
-
     def __init__(
-        self,
-        processes: Mapping[int, subprocess.Popen[bytes]],
-        records: Mapping[int, str],
-        stop_timeout_s: float,
+        self, ranks: Sequence[RankProcess], control: JobControl, stop_timeout_s: float
     ) -> None:
-        self.stopping = False
-        """Whether the job was asked to stop, by a signal here or by a rank's exit code."""
-        self._running = dict(processes)
-        self._pids = {rank: process.pid for rank, process in processes.items()}
-        self._records = records
-        self._stop_timeout_s = stop_timeout_s
-        self._exits: list[Exit] = []
-        self._hung: dict[int, str] = {}
-        self._followers: set[int] = set()
-        self._failing = False
-        self._signalled: dict[int, set[int]] = {}  # For each signal, the ranks that were sent it.
-        self._deadline = float("inf")
-        self._polled_at = time.monotonic()
+        self.ranks = ranks
+        self.is_stopping = False
+        """Whether the ranks are ending on request: by `stop`, a signal, or a rank's exit code."""
+        self.resize = ""
+        """If they were stopped so that another number can start: why."""
+        self._control, self._stop_timeout_s = control, stop_timeout_s
+        self._is_failing = self._has_sent_sigterm = self._has_killed_late_ranks = False
 
-    def poll(self, request: signal.Signals | None) -> bool:
-        """Act on new exits and on the launcher's signal, if any. Return whether all have ended."""
-        self._reap()
-        if request == signal.SIGINT:
-            self.stopping = True
-            self._send(signal.SIGINT, _INTERRUPT_GRACE_S)
-        elif request is not None:
-            if signal.SIGTERM not in self._signalled:
-                say(f"got {request.name}. Ranks have {self._stop_timeout_s} s to save and exit.")
-            self.stop()
-        elif not self._failing and any(end.code == STOPPED for end in self._exits):
-            # The others are on their way out too, and a signal now could cut that short.
-            self.stopping = True
-            self._deadline = min(self._deadline, time.monotonic() + self._stop_timeout_s)
-        elif self._failing or self.first_failure():
-            self.abort(at_once=False)
+    def poll(self, *, others_wait: bool = False) -> bool:
+        """Act on new exits and on the handle's requests. Return whether all ranks have ended.
 
-        overdue_s = time.monotonic() - self._deadline
-        if overdue_s > 0 and self._running and signal.SIGKILL not in self._signalled:
-            if request != signal.SIGINT and not self._failing:
-                late = ", ".join(f"rank {rank}" for rank in self._running)
-                say(f"killing {late}: not stopped in {self._stop_timeout_s} s (--stop-timeout-s).")
-            self._send(signal.SIGKILL, 0)
+        `others_wait` is whether a rank on another node is kept waiting by its peers.
+        """
+        others_wait = others_wait or self.is_kept_waiting()
+        for rank in self.ranks:
+            was_hung = bool(rank.hang)
+            rank.poll(others_wait=others_wait)
+            if rank.hang and not was_hung:
+                say(f"rank {rank.number} is hung: {rank.hang} (--hang-timeout-s). Killing it.")
+        self._react()
+        running = [rank for rank in self.ranks if not rank.has_ended]
+        if any(rank.overdue_s > 0 for rank in running):
+            self._report_late(running)
         # A process stuck in the kernel survives SIGKILL, and must not hold the launcher for ever.
-        return not self._running or overdue_s > _KILL_GRACE_S
+        return all(rank.overdue_s > _KILL_GRACE_S for rank in running)
 
     def stop(self) -> None:
         """Ask the ranks to save and exit."""
-        self.stopping = True
-        self._send(signal.SIGTERM, self._stop_timeout_s)
+        self.is_stopping = self._has_sent_sigterm = True
+        for rank in self.ranks:
+            rank.send(signal.SIGTERM, self._stop_timeout_s)
+
+    def stop_for_resize(self, reason: str) -> None:
+        """Stop the ranks so that another number can start, unless they are ending already."""
+        if not (self.is_stopping or self.first_failure()):
+            self.resize = reason
+            self.stop()
 
     def abort(self, *, at_once: bool) -> None:
         """End the ranks because of a failure, here or on another node."""
-        self._failing = True
-        self._deadline = min(self._deadline, time.monotonic() + _FAILURE_GRACE_S)
-        self._send(signal.SIGKILL if at_once else signal.SIGTERM, _FAILURE_GRACE_S)
+        self._is_failing = True
+        self._has_sent_sigterm |= not at_once
+        for rank in self.ranks:
+            rank.abort(signal.SIGKILL if at_once else signal.SIGTERM, _FAILURE_GRACE_S)
 
-    def kill_hung(self, rank: int, evidence: str) -> None:
-        if rank not in self._hung:
-            self._hung[rank] = f"Rank {rank} was hung: {evidence} (--hang-timeout-s)."
-            say(f"rank {rank} is hung: {evidence} (--hang-timeout-s). Killing it.")
-            self._signal_group(rank, signal.SIGKILL)
-
-    def running(self) -> dict[int, int]:
-        """Return the ranks that have not ended, with their process ids."""
-        return {rank: self._pids[rank] for rank in self._running}
-
-    def has_succeeded(self) -> bool:
-        return not self._running and not any(end.code for end in self._exits)
+    def is_kept_waiting(self) -> bool:
+        """Return whether a rank here has waited for its peers for the whole hang timeout."""
+        return any(rank.is_kept_waiting() for rank in self.ranks)
 
     def first_failure(self) -> Exit | None:
-        """Return the exit that set off the others, unless the job ended well or on request."""
-        failures = [end for end in self._exits if end.code not in (0, STOPPED)]
-        if not failures or (self.stopping and self._was_signalled(min(failures))):
+        """Return the exit that set off the others, unless the ranks ended well or on request."""
+        failures = [end for end in self._exits() if end.is_failure]
+        if not failures or (self.is_stopping and min(failures).was_signalled):
             return None
-        return min(failures, key=lambda e: (self._was_signalled(e), e.rank in self._followers, e))
+        return min(failures, key=lambda end: (end.was_signalled, end.follows_peer, end))
 
-    def is_consequence(self, end: Exit) -> bool:
-        """Return whether the rank ended only because of the launcher or of another rank."""
-        return self._was_signalled(end) or end.rank in self._followers
+    def outcome(self) -> AttemptOutcome:
+        if failure := self.first_failure():
+            return failure.outcome()._replace(resize=self.resize)
+        is_done = [end.code for end in self._exits()] == [0] * len(self.ranks)
+        return AttemptOutcome("done" if is_done else "stopped", self.resize)
 
-    def _was_signalled(self, end: Exit) -> bool:
-        return end.rank in self._signalled.get(-end.code, ()) and end.rank not in self._hung
+    def _exits(self) -> list[Exit]:
+        return [rank.exit for rank in self.ranks if rank.has_ended and rank.exit]
 
-    def _reap(self) -> None:
-        last_seen, self._polled_at = self._polled_at, time.monotonic()
-        for rank, process in list(self._running.items()):
-            code = process.poll()
-            recorded = self._recorded_exit(rank)
-            if code is None:
-                if recorded:
-                    self._kill_if_stuck(recorded)
-                continue
-            del self._running[rank]
-            if code:
-                self._signal_group(rank, signal.SIGKILL)  # Its children would hold on to memory.
-            # A sudden death leaves no record, and peers notice it before the kernel reports it.
-            # So it is dated early, unless it may have followed from an earlier failure.
-            from_outside = code == -signal.SIGKILL and signal.SIGKILL not in self._signalled
-            when = last_seen - EXIT_LAG_S if from_outside or not self._failing else self._polled_at
-            self._exits.append(recorded or Exit(when, rank, code, self._hung.get(rank, "")))
+    def _react(self) -> None:
+        stop_signal = self._control.stop_signal
+        if stop_signal == signal.SIGINT:
+            self.is_stopping = True
+            for rank in self.ranks:
+                rank.send(signal.SIGINT, _INTERRUPT_GRACE_S)
+        elif stop_signal:
+            if not self._has_sent_sigterm:
+                say(self._control.stop_notice(self._stop_timeout_s))
+            self.stop()
+        elif not self._is_failing and any(end.code == STOPPED for end in self._exits()):
+            # The others are on their way out too, and a signal now could cut that short.
+            self.is_stopping = True
+            for rank in self.ranks:
+                rank.expect_exit(self._stop_timeout_s)
+        elif self._is_failing or self.first_failure():
+            self.abort(at_once=False)
+        elif reason := self._control.resize_reason(len(self.ranks)):
+            self.stop_for_resize(reason)
 
-    def _recorded_exit(self, rank: int) -> Exit | None:
-        try:
-            with open(self._records[rank]) as file:
-                record = json.load(file)
-        except (OSError, ValueError):
-            return None
-        if record.pop("follows", False):
-            self._followers.add(rank)
-        return Exit(rank=rank, **record)
-
-    def _kill_if_stuck(self, end: Exit) -> None:
-        """End a rank whose script has failed, yet which a thread or an exit handler keeps alive."""
-        if end.code != STOPPED and self._polled_at - end.time > LINGER_S:
-            self._signal_group(end.rank, signal.SIGKILL)
-
-    def _send(self, number: signal.Signals, grace_s: float) -> None:
-        """Signal the running ranks, once for each kind of signal."""
-        if number in self._signalled:
-            return
-        self._signalled[number] = set(self._running)
-        self._deadline = min(self._deadline, time.monotonic() + grace_s)
-        for rank, process in self._running.items():
-            if number == signal.SIGTERM:
-                process.send_signal(number)  # Not its loader workers: it needs them to finish.
-            else:
-                self._signal_group(rank, number)
-
-    def _signal_group(self, rank: int, number: signal.Signals) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pids[rank], number)
+    def _report_late(self, running: list[RankProcess]) -> None:
+        was_saving = not self._is_failing and self._control.stop_signal != signal.SIGINT
+        if was_saving and not self._has_killed_late_ranks:
+            late = ", ".join(f"rank {rank.number}" for rank in running)
+            say(f"killing {late}: not stopped in {self._stop_timeout_s} s (--stop-timeout-s).")
+        self._has_killed_late_ranks = True

@@ -1,123 +1,127 @@
-"""Finds the ranks of this node that are hung, from their pulses and their processes' states.
+"""Tells whether a rank is hung, from its heartbeat and the state of its process.
 
-A rank is hung if it is stopped, or if it is in the midst of a step while another rank has waited
-for the whole timeout. If nobody waits for it, that is weaker evidence, and it gets ten timeouts.
-Whatever a rank does outside the loop, before its first step or in a checkpoint may take any time.
+A rank is hung if its process is stopped, or if it is in the midst of a step while another rank has
+waited for the whole timeout. If nobody waits for it, that is weaker evidence, and it gets ten
+timeouts. Whatever it does outside the loop, before its first step or in a checkpoint may take any
+time.
 
-A rank cannot report a wait inside FSDP or in a collective of the user's. So one that has gone quiet
-is asked for its stack, twenty times in a timeout.
+A rank cannot report a wait inside FSDP or in a collective of the user's. So one whose heartbeat
+stands still is asked for its stack, twenty times in a timeout.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
+import math
 import os
 import re
 import time
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from samerun import _heartbeat
 from samerun._launch.supervise.rank import STACK_SIGNAL, stack_path
 
 _STOPPED_LIMIT_S = 60.0  # A stopped process is not slow, so it needs no long timeout.
-_LONGEST_GLANCE_S = 1.0
+_LONGEST_TICK_S = 1.0
 _UNAWAITED_TIMEOUTS = 10
-_STACKS_PER_TIMEOUT = 20  # The first two delay the verdict, which must come before gloo gives up.
+_STACKS_PER_TIMEOUT = 20  # The first two delay the kill, which must come before gloo gives up.
 
 
-class _Sighting(NamedTuple):
-    pulse: _heartbeat.Pulse | None
-    is_stopped: bool
-    is_in_collective: bool
-    since_s: float
+@dataclasses.dataclass
+class HeartbeatsSeen:
+    """What the heartbeats of a job's ranks on this host have shown, over all its attempts."""
+
+    any_at_all: bool = False
+    """False for a script that does not use `samerun.torch`, whose ranks are not watched."""
+    run_folders: set[str] = dataclasses.field(default_factory=set)
+
+
+class _RankState(NamedTuple):
+    heartbeat: _heartbeat.Heartbeat = _heartbeat.Heartbeat()
+    is_stopped: bool = False
+    is_in_collective: bool = False
 
     @property
     def is_in_a_step(self) -> bool:
-        return bool(self.pulse and self.pulse.phase == "training" and not self.pulse.waits_in)
+        return self.heartbeat.phase == "training" and not self.heartbeat.waits_in
 
     @property
     def is_waiting(self) -> bool:
-        return self.is_in_collective or bool(self.pulse and self.pulse.waits_in)
+        return self.is_in_collective or bool(self.heartbeat.waits_in)
 
 
-class Watch:
-    """Follows a job's ranks through all its attempts."""
+class HangWatch:
+    """Follows one rank, which must be a child of this process. A timeout of 0 means never."""
 
-    def __init__(self, timeout_s: float) -> None:
-        self.folders: set[str] = set()
-        """The folders of the runs that the ranks have made."""
-        self._timeout_s = timeout_s or float("inf")
-        self._stopped_limit_s = min(timeout_s, _STOPPED_LIMIT_S) or float("inf")
-        self._paths: Mapping[int, str] = {}
-        self._seen: dict[int, _Sighting] = {}
-        self._stacks: dict[int, tuple[float, list[str]]] = {}  # With when each was asked for.
-        self._has_pulsed = False
-        self._clock_s, self._looked_at = 0.0, time.monotonic()
+    def __init__(
+        self, pid: int, heartbeat_path: str, timeout_s: float, seen: HeartbeatsSeen
+    ) -> None:
+        self._pid, self._path, self._seen = pid, heartbeat_path, seen
+        self._timeout_s = timeout_s or math.inf
+        self._stopped_limit_s = min(timeout_s, _STOPPED_LIMIT_S) or math.inf
+        self._state = _RankState()
+        self._unchanged_s = 0.0  # How long the rank has been in that state.
+        self._looked_at = time.monotonic()
+        self._stack: list[str] = []  # Where the rank last said it was, innermost frame first.
+        self._has_asked_for_stack = False
+        self._stack_age_s = 0.0
 
-    def follow(self, paths: Mapping[int, str]) -> None:
-        """Begin an attempt, whose ranks write their pulses to these files."""
-        self._paths, self._seen, self._stacks = paths, {}, {}
-
-    def look(self, running: Mapping[int, int]) -> None:
-        """Note the state of these ranks, given with their process ids."""
+    def look(self, *, is_running: bool) -> None:
+        """Note the rank's state."""
         # Time in which the launcher itself was suspended, with the whole job, does not count.
         before, self._looked_at = self._looked_at, time.monotonic()
-        self._clock_s += min(self._looked_at - before, _LONGEST_GLANCE_S)
-        earlier, self._seen = self._seen, {}
-        for rank, path in self._paths.items():
-            if pulse := _heartbeat.read(path):
-                self._has_pulsed = True
-                self.folders |= {pulse.folder} if pulse.folder else set()
-            if rank in running:
-                pid, last = running[rank], earlier.get(rank)
-                now = _Sighting(pulse, _is_stopped(pid), False, self._clock_s)
-                if last and last.pulse == pulse and last.is_in_a_step:
-                    stack = self._stack(rank, pid, last.since_s)
-                    now = now._replace(is_in_collective=_is_in_collective(stack))
-                else:
-                    self._stacks.pop(rank, None)
-                self._seen[rank] = last if last and last[:3] == now[:3] else now
+        tick_s = min(self._looked_at - before, _LONGEST_TICK_S)
+        if heartbeat := _heartbeat.read(self._path):
+            self._seen.any_at_all = True
+            if heartbeat.folder:
+                self._seen.run_folders.add(heartbeat.folder)
+        if is_running and heartbeat == self._state.heartbeat and self._state.is_in_a_step:
+            self._refresh_stack(tick_s)
+        else:
+            self._stack, self._has_asked_for_stack, self._stack_age_s = [], False, 0.0
+        state = _RankState()
+        if is_running:
+            heartbeat = heartbeat or _heartbeat.Heartbeat()
+            state = _RankState(heartbeat, _is_stopped(self._pid), _is_in_collective(self._stack))
+        self._unchanged_s = self._unchanged_s + tick_s if state == self._state else 0.0
+        self._state = state
 
     def is_kept_waiting(self) -> bool:
-        """Return whether a rank here has waited for the others for the whole timeout."""
-        return any(
-            seen.is_waiting and self._clock_s - seen.since_s > self._timeout_s
-            for seen in self._seen.values()
-        )
+        """Return whether the rank has waited for its peers for the whole timeout."""
+        return self._state.is_waiting and self._unchanged_s > self._timeout_s
 
-    def hung(self, *, others_wait: bool = False) -> dict[int, str]:
-        """Return the hung ranks and the evidence. `others_wait` is the news from other nodes."""
-        others_wait = others_wait or self.is_kept_waiting()
+    def evidence(self, *, others_wait: bool) -> str:
+        """Say why the rank is hung, or return "". `others_wait`: whether any is kept waiting."""
+        state, is_watched = self._state, self._seen.any_at_all or others_wait
+        if state.is_stopped and is_watched and self._unchanged_s > self._stopped_limit_s:
+            return f"its process has been stopped for {self._stopped_limit_s:.0f} s"
         limit_s = self._timeout_s * (1 if others_wait else _UNAWAITED_TIMEOUTS)
-        found = {}
-        for rank, seen in self._seen.items():
-            for_s, is_watched = self._clock_s - seen.since_s, self._has_pulsed or others_wait
-            if seen.is_stopped and is_watched and for_s > self._stopped_limit_s:
-                found[rank] = f"its process has been stopped for {self._stopped_limit_s:.0f} s"
-            elif seen.is_in_a_step and not seen.is_waiting and for_s > limit_s:
-                what = "kept the other ranks waiting" if others_wait else "been in one step"
-                _, stack = self._stacks.get(rank, (0, []))
-                place = f", at {stack[0]}" if stack else ""
-                found[rank] = f"it has {what} for {limit_s:.0f} s{place}"
-        return found
+        if state.is_in_a_step and not state.is_waiting and self._unchanged_s > limit_s:
+            what = "kept the other ranks waiting" if others_wait else "been in one step"
+            where = f", at {self._stack[0]}" if self._stack else ""
+            return f"it has {what} for {limit_s:.0f} s{where}"
+        return ""
 
-    def _stack(self, rank: int, pid: int, quiet_since_s: float) -> list[str]:
-        """Return where a quiet rank last said it was, innermost first. Now and then, ask again."""
-        asked_at_s, stack = self._stacks.get(rank, (quiet_since_s, []))
-        if self._clock_s - asked_at_s > self._timeout_s / _STACKS_PER_TIMEOUT:
-            with contextlib.suppress(OSError), open(stack_path(self._paths[rank]), "r+") as file:
-                # The first answer after a beat may be one from before it.
-                stack = re.findall("File (.*)", file.read()) if rank in self._stacks else []
-                file.truncate(0)
-                os.kill(pid, STACK_SIGNAL)
-            self._stacks[rank] = self._clock_s, stack
-        return stack
+    def _refresh_stack(self, tick_s: float) -> None:
+        """Now and then, read the rank's answer to the last request for its stack, and ask again."""
+        self._stack_age_s += tick_s
+        if self._stack_age_s <= self._timeout_s / _STACKS_PER_TIMEOUT:
+            return
+        with contextlib.suppress(OSError), open(stack_path(self._path), "r+") as file:
+            if self._has_asked_for_stack:  # Otherwise it is from before the last heartbeat.
+                self._stack = re.findall("File (.*)", file.read())
+            file.truncate(0)
+            os.kill(self._pid, STACK_SIGNAL)
+        self._has_asked_for_stack, self._stack_age_s = True, 0.0
 
 
 def _is_in_collective(stack: list[str]) -> bool:
-    """Return whether torch.distributed is at work. FSDP is also on the stack of the user's code."""
+    """Return whether the innermost frames are torch's, with torch.distributed among them.
+
+    Frames further out do not count, because FSDP is also on the stack of the user's own code.
+    """
     in_torch = itertools.takewhile(lambda frame: "/torch/" in frame, stack)
     return any("/torch/distributed/" in frame for frame in in_torch)
 

@@ -5,7 +5,8 @@ It writes down its stack when the launcher asks. And it leaves a record of when 
 failed: exit order cannot tell who failed first, because a rank's peers see its sockets close, and
 fail, while it is still shutting down.
 
-It imports only the standard library, so the script is the first to load NumPy or torch.
+This file is run by its path and imports only the standard library, so the script is the first to
+load samerun, NumPy or torch.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ import sys
 import time
 import traceback
 import types
+from typing import TypedDict
 
 STACK_SIGNAL = signal.SIGURG
 """Asks a rank for its stack. A process that has no handler ignores it."""
@@ -29,17 +31,28 @@ STACK_SIGNAL = signal.SIGURG
 _PR_SET_PDEATHSIG = 1
 
 
+class ExitRecord(TypedDict):
+    """What a rank writes down when its script raises, or exits with a code other than 0."""
+
+    time: float
+    """By this host's monotonic clock."""
+    code: int
+    report: str
+    follows: bool
+    """Whether the error only repeats that of another rank."""
+
+
 def record_path(error_file: str) -> str:
-    """Return where a rank's record goes, given the error file that the agent assigned to it."""
+    """Return where a rank's `ExitRecord` goes, given its TORCHELASTIC_ERROR_FILE."""
     return os.path.join(os.path.dirname(error_file), "exit.json")
 
 
-def pulse_path(error_file: str) -> str:
-    return os.path.join(os.path.dirname(error_file), "pulse.json")
+def heartbeat_path(error_file: str) -> str:
+    return os.path.join(os.path.dirname(error_file), "heartbeat.json")
 
 
-def stack_path(pulse_file: str) -> str:
-    return f"{pulse_file}.stack"
+def stack_path(heartbeat_file: str) -> str:
+    return f"{heartbeat_file}.stack"
 
 
 def _die_with(launcher_pid: int) -> None:
@@ -65,15 +78,16 @@ def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
 
 def _record(path: str, failed_at: float, code: int, report: str, follows: bool = False) -> None:
     with contextlib.suppress(OSError), open(path, "w") as file:
-        json.dump({"time": failed_at, "code": code, "report": report, "follows": follows}, file)
+        json.dump(ExitRecord(time=failed_at, code=code, report=report, follows=follows), file)
 
 
 def _main() -> None:
     launcher_pid, script, *arguments = sys.argv[1:]
     _die_with(int(launcher_pid))
     pid, path = os.getpid(), record_path(os.environ["TORCHELASTIC_ERROR_FILE"])
-    os.environ["SAMERUN_PULSE_FILE"] = pulse_path(path)  # See samerun._heartbeat.
-    stack = os.open(stack_path(pulse_path(path)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.environ["SAMERUN_PULSE_FILE"] = heartbeat_path(path)  # See samerun._heartbeat.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    stack = os.open(stack_path(heartbeat_path(path)), flags, 0o600)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # It works inside C calls too.
     module = _become_main(script, arguments)
     try:
@@ -94,9 +108,7 @@ def _main() -> None:
         frames = error.__traceback__ and error.__traceback__.tb_next  # Without this function.
         error = error.with_traceback(frames)
         if os.getpid() == pid:
-            follows = hasattr(
-                error, "_follows_another_rank"
-            )  # Set by samerun.torch._comm.communicator.
+            follows = getattr(error, "caused_by_another_rank", False)  # Set by samerun.torch.
             _record(path, failed_at, 1, "".join(traceback.format_exception(error)), follows)
         sys.excepthook(type(error), error, frames)
         sys.exit(1)

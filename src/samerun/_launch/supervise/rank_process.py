@@ -1,7 +1,7 @@
-"""One rank as the child of a process that a cluster started, and who failed first across hosts.
+"""One rank's process, seen from its parent: sends it signals, and finds out how it ended.
 
-Slurm and Ray each start one process per rank. That process keeps the script as its child, so the
-script has a main thread and a `__main__` of its own, and someone is left to say how it ended.
+The rank leads a process group, which holds its loader workers and other children. It is killed,
+with that group, if it hangs, misses a deadline, or stays alive long after its script has failed.
 """
 
 from __future__ import annotations
@@ -14,143 +14,125 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from samerun._launch.policy import STOPPED
 from samerun._launch.supervise import rank
-from samerun._launch.supervise.attempt import EXIT_LAG_S, LINGER_S, STOPPED, Exit
-from samerun._launch.supervise.hangs import Watch
+from samerun._launch.supervise.exits import Exit
+from samerun._launch.supervise.hangs import HangWatch, HeartbeatsSeen
 
-_OUTER_VARIABLES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_")
-
-
-class Place(NamedTuple):
-    """Where a rank stands in its attempt. Each field is the variable of that name."""
-
-    rank: int
-    world_size: int
-    local_rank: int
-    local_world_size: int
-    node_rank: int
-    master_addr: str
-    master_port: int
-    torchelastic_restart_count: int
+_LINGER_S = 30.0
+_EXIT_LAG_S = 0.5
 
 
-class Keeper:
-    """Starts a rank, which dies with the thread that made the keeper."""
+def rank_command(command: Sequence[str]) -> list[str]:
+    """Return the command line that runs a script and its arguments as a rank of this process."""
+    return [sys.executable, "-u", rank.__file__, str(os.getpid()), *command]
+
+
+class RankProcess:
+    """Watches a process that runs `rank_command` in a session of its own. Call `poll` often.
+
+    The rank writes its files beside `error_file`, which it has as TORCHELASTIC_ERROR_FILE.
+    """
 
     def __init__(
         self,
-        command: Sequence[str],
-        place: Place,
-        variables: Mapping[str, str],
-        scratch_folder: str,
-        *,
+        number: int,
+        process: subprocess.Popen[bytes],
+        error_file: str,
         hang_timeout_s: float,
-        folder: str | None = None,
-        output: int | None = None,
+        seen: HeartbeatsSeen,
     ) -> None:
+        self.number, self.process = number, process
+        self.has_ended = False
         self.exit: Exit | None = None
-        """How the script ended, dated by the wall clock. Set even while its process lingers."""
-        self._rank = place.rank
-        self._is_stopping = False
-        self._deadline = float("inf")
-        error_file = os.path.join(scratch_folder, "error.json")
-        self._record = rank.record_path(error_file)
-        self._why_killed = ""
-        self._watch = Watch(hang_timeout_s)
-        self._watch.follow({place.rank: rank.pulse_path(error_file)})
-        self.process = subprocess.Popen(
-            [sys.executable, "-u", rank.__file__, str(os.getpid()), *command],
-            env=_environment(variables, place) | {"TORCHELASTIC_ERROR_FILE": error_file},
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+        """How the script ended. It may be set while the process is still shutting down."""
+        self.hang = ""
+        """The evidence on which it was killed as hung, if it was."""
+        self.sent: set[int] = set()
+        """The signals that it was sent in order to end the attempt."""
+        self._record_path = rank.record_path(error_file)
+        self._watch = HangWatch(process.pid, rank.heartbeat_path(error_file), hang_timeout_s, seen)
+        self._deadline = self._linger_deadline = math.inf
+        self._is_aborted = False
+        self._polled_at = time.time()
 
-    def stop(self, timeout_s: float) -> None:
-        """Ask the rank, once, to save and exit."""
-        if not self._is_stopping:
-            self._is_stopping = True
-            self._deadline = min(self._deadline, time.monotonic() + timeout_s)
-            self.process.send_signal(signal.SIGTERM)
+    @property
+    def overdue_s(self) -> float:
+        """How long ago the rank should have exited. It is negative before the deadline."""
+        return time.monotonic() - self._deadline
 
     def is_kept_waiting(self) -> bool:
-        """Return whether the rank has waited for the others for the whole hang timeout."""
+        """Return whether the rank has waited for its peers for the whole hang timeout."""
         return self._watch.is_kept_waiting()
 
+    def expect_exit(self, grace_s: float) -> None:
+        """Have `poll` kill the rank unless it exits in this time."""
+        self._deadline = min(self._deadline, time.monotonic() + grace_s)
+
+    def send(self, number: signal.Signals, grace_s: float) -> None:
+        """Signal the rank, once for each kind of signal, and expect it to exit."""
+        self.expect_exit(grace_s)
+        if self.has_ended or number in self.sent:
+            return
+        self.sent.add(number)
+        if number == signal.SIGTERM:
+            self.process.send_signal(number)  # Not its loader workers: it needs them to save.
+        else:
+            self._signal_group(number)
+
+    def abort(self, number: signal.Signals, grace_s: float) -> None:
+        """Signal the rank because another has failed."""
+        self._is_aborted = True
+        self.send(number, grace_s)
+
     def poll(self, *, others_wait: bool) -> bool:
-        """Return whether the rank has ended. `others_wait` is whether any is kept waiting."""
+        """Return whether the process has ended. `others_wait`: whether any rank is kept waiting."""
+        if self.has_ended:
+            return True
+        last_seen, self._polled_at = self._polled_at, time.time()
         code = self.process.poll()
-        self._watch.look({self._rank: self.process.pid} if code is None else {})
-        if evidence := self._watch.hung(others_wait=others_wait).get(self._rank):
-            self._why_killed = f"Rank {self._rank} was hung: {evidence} (--hang-timeout-s)."
-            self._kill_group()
+        self._watch.look(is_running=code is None)
         self.exit = self.exit or self._recorded_exit()
-        if code is None and time.monotonic() > self._deadline:
-            self._kill_group()
+        if code is None:
+            self._kill_if_due(others_wait)
+            return False
         if code:
-            self._kill_group()  # Its children would hold on to memory.
-        if code is not None and self.exit is None:
-            # Before `Run` has its handler, SIGTERM simply ends the rank. Nothing is lost by that.
-            code = STOPPED if self._is_stopping and code == -signal.SIGTERM else code
-            # Peers notice a sudden death before the kernel reports it.
-            self.exit = Exit(time.time() - EXIT_LAG_S, self._rank, code, self._why_killed)
-        return code is not None
+            self._signal_group(signal.SIGKILL)  # Its children would hold on to memory.
+        self.exit = self.exit or self._unrecorded_exit(code, last_seen)
+        self.has_ended = True
+        return True
+
+    def _kill_if_due(self, others_wait: bool) -> None:
+        self.hang = self.hang or self._watch.evidence(others_wait=others_wait)
+        if self.hang or time.monotonic() > self._linger_deadline:
+            self._signal_group(signal.SIGKILL)
+        if self.overdue_s > 0:
+            self.send(signal.SIGKILL, 0)
 
     def _recorded_exit(self) -> Exit | None:
         try:
-            with open(self._record) as file:
-                record = json.load(file)
+            with open(self._record_path) as file:
+                record: rank.ExitRecord = json.load(file)
         except (OSError, ValueError):
             return None
-        if record["code"] != STOPPED:
-            self._deadline = min(self._deadline, time.monotonic() + LINGER_S)
+        if record["code"] != STOPPED:  # A thread or an exit handler may keep the process alive.
+            self._linger_deadline = record["time"] + _LINGER_S
         when = time.time() - (time.monotonic() - record["time"])
-        if record["follows"]:  # Hosts' clocks differ, but an echo never comes before its cause.
-            when = math.inf
-        return Exit(when, self._rank, record["code"], record["report"])
+        return Exit(when, self.number, record["code"], record["report"], record["follows"])
 
-    def _kill_group(self) -> None:
+    def _unrecorded_exit(self, code: int, last_seen: float) -> Exit:
+        # Peers notice a sudden death before the kernel reports it. So it is dated early, unless it
+        # may have followed from an earlier failure.
+        is_killed_by_others = code == -signal.SIGKILL and signal.SIGKILL not in self.sent
+        is_sudden = is_killed_by_others or not self._is_aborted
+        when = last_seen - _EXIT_LAG_S if is_sudden else self._polled_at
+        if self.hang:
+            report = f"Rank {self.number} was hung: {self.hang} (--hang-timeout-s)."
+            return Exit(when, self.number, code, report)
+        return Exit(when, self.number, code, "", was_signalled=-code in self.sent)
+
+    def _signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-
-
-def _environment(inherited: Mapping[str, str], place: Place) -> dict[str, str]:
-    variables = {k: v for k, v in inherited.items() if not k.startswith(_OUTER_VARIABLES)}
-    # At every number of ranks: the thread count changes the bits.
-    variables["OMP_NUM_THREADS"] = variables.get("OMP_NUM_THREADS") or "1"
-    return variables | {name.upper(): str(value) for name, value in place._asdict().items()}
-
-
-def first_failure(exits: Iterable[Exit]) -> Exit | None:
-    """Return the exit that set off the others, unless all finished or stopped."""
-    return min((end for end in exits if end.code not in (0, STOPPED)), default=None)
-
-
-def blame(failure: Exit, restarts: int, max_restarts: int, *, is_stopping: bool) -> str:
-    """Say who failed first and what follows. Unless that is a restart, repeat the rank's error."""
-    opening = f"rank {failure.rank} failed first ({failure.describe()})."
-    if not is_stopping and restarts < max_restarts:
-        return f"{opening} Restarting all ranks (restart {restarts + 1} of {max_restarts})."
-    why = f"No restarts are left (--max-restarts {max_restarts})."
-    report = f" Its error was:\n{failure.report.rstrip()}" if failure.report else ""
-    return f"{opening} {'The job was stopping.' if is_stopping else why}{report}"
-
-
-@contextlib.contextmanager
-def noting_signals() -> Iterator[list[int]]:
-    """List the signals that would end this process, instead of dying of them."""
-    signals: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has the last word.
-        numbers.append(signal.SIGHUP)
-    previous = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in numbers}
-    try:
-        yield signals
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+            os.killpg(self.process.pid, number)
