@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from samerun._cli import main
-from samerun._journal import Journal
+from samerun._journal import Journal, StepLine
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def make_run(tmp_path):
             for step in steps:
                 digests = dict.fromkeys(("samples", "data", "gradient"), f"{step:x}")
                 fields = {"epoch": 0, "loss": 1 / (step + 1), "world_size": world_size, **digests}
-                journal.step(step=step, **fields | (edits or {}).get(step, {}))
+                journal.step(StepLine(step=step, **fields | (edits or {}).get(step, {})))
             if end is not None:
                 journal.event("end", at_step=end)
         return folder

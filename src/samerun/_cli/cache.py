@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from samerun._cli.terminal import count, print_json, print_lines
-from samerun._storage.cache.store import Cache, Usage
+from samerun._cli.terminal import print_json, print_lines
+from samerun._errors import counted
+from samerun._storage.cache.eviction import Usage
+from samerun._storage.cache.store import Cache
 from samerun._storage.sizes import show_size
 
 _KINDS = {"index": "indexes", "block": "blocks", "result": "results"}
@@ -25,22 +27,24 @@ def run(args: argparse.Namespace) -> int:
         before, entries = entries, cache.usage()
         kept = {entry.path for entry in entries}
         freed = sum(entry.size for entry in before if entry.path not in kept)
-    parts = {name: _total([e for e in entries if e.kind == kind]) for kind, name in _KINDS.items()}
+    totals = {name: _total(entries, kind) for kind, name in _KINDS.items()}
     used = sum(entry.size for entry in entries)
     if args.json:
         sizes = {"bytes": used, "limit_bytes": cache.limit, "freed_bytes": freed}
-        print_json({"folder": cache.folder, **sizes, **parts})
+        print_json({"folder": cache.folder, **sizes, **totals})
         return 0
     rows = {"Folder": cache.folder}
     if freed is not None:
         rows["Freed"] = show_size(freed)
     rows["Used"] = show_size(used)
-    for name, part in parts.items():
-        rows[name.capitalize()] = f"{show_size(part['bytes'])} in {count(part['files'], 'file')}"
+    for name, total in totals.items():
+        files = counted(total["files"], "file")
+        rows[name.capitalize()] = f"{show_size(total['bytes'])} in {files}"
     rows["Limit"] = show_size(cache.limit)
     print_lines(f"{label:9}{text}" for label, text in rows.items())
     return 0
 
 
-def _total(entries: list[Usage]) -> dict[str, int]:
-    return {"files": len(entries), "bytes": sum(entry.size for entry in entries)}
+def _total(entries: list[Usage], kind: str) -> dict[str, int]:
+    sizes = [entry.size for entry in entries if entry.kind == kind]
+    return {"files": len(sizes), "bytes": sum(sizes)}

@@ -1,18 +1,19 @@
-"""Finds the first step where two journals part, in one pass and in constant memory."""
+"""Finds the first step where two journals differ, in one pass and in constant memory."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from samerun import _journal
 from samerun._journal import StepLine
 
 
 class Difference(NamedTuple):
-    """`what` is the earliest field in the chain of causes; `a` and `b` are its two values."""
+    """`what` is the first to differ of samples, data, loss and gradient, each of which feeds the
+    next, or else "backward_calls". `a` and `b` are its two values."""
 
     step: int
     what: str
@@ -22,55 +23,60 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass
 class Comparison:
-    """The steps that agree, up to the first difference, and the conditions they ran under."""
+    """The steps that agree, up to the first difference."""
 
     equal_steps: int = 0
     first_equal_step: int | None = None
     last_equal_step: int | None = None
     difference: Difference | None = None
     conditions: dict[str, list[object]] = dataclasses.field(default_factory=dict)
+    """The settings that can change the bits and that differ, each with its two values."""
     only_in_a: int = 0
     only_in_b: int = 0
 
 
-class _Step(NamedTuple):
+class _JournalStep(NamedTuple):
     number: int
     lines: list[StepLine]
-    conditions: dict[str, Any]
+    conditions: Mapping[str, object]
 
 
-class _Cursor:
+class _JournalWalker:
     """Walks a journal a step at a time. `step` is None once there are no more."""
 
     def __init__(self, path: Path) -> None:
-        self._began: int | None = None
-        self._reached = 0
+        self._first_step: int | None = None
+        self._last_step_seen = 0
         self._steps = self._group(path)
         self.step = next(self._steps, None)
+
+    def peek(self, number: int) -> _JournalStep | None:
+        """Return the current step if it has this number."""
+        return self.step if self.step and self.step.number == number else None
 
     def advance(self) -> None:
         self.step = next(self._steps, None)
 
     def has_finished(self, number: int) -> bool:
         """Say whether the journal covers all of a step, so that a line it lacks never ran."""
-        return self._began is not None and self._began <= number < self._reached
+        return self._first_step is not None and self._first_step <= number < self._last_step_seen
 
-    def _group(self, path: Path) -> Iterator[_Step]:
+    def _group(self, path: Path) -> Iterator[_JournalStep]:
         step = None
-        conditions: dict[str, Any] = {}
+        conditions: Mapping[str, object] = {}
         for entry in _journal.read(path):
             if not isinstance(entry, StepLine):
-                self._reached = entry.at_step
+                self._last_step_seen = entry.at_step
                 if entry.name == "start":
                     conditions = entry.fields.get("conditions") or {}
-                    if self._began is None or entry.at_step < self._began:
-                        self._began = entry.at_step
+                    if self._first_step is None or entry.at_step < self._first_step:
+                        self._first_step = entry.at_step
                 continue
-            self._reached = entry.step
+            self._last_step_seen = entry.step
             if step is None or step.number != entry.step:
                 if step is not None:
                     yield step
-                step = _Step(entry.step, [], conditions)
+                step = _JournalStep(entry.step, [], conditions)
             step.lines.append(entry)
         if step is not None:
             yield step
@@ -78,12 +84,11 @@ class _Cursor:
 
 def compare(path_a: Path, path_b: Path) -> Comparison:
     """Compare the steps that both journals cover, and stop at the first that differs."""
-    a, b = _Cursor(path_a), _Cursor(path_b)
+    a, b = _JournalWalker(path_a), _JournalWalker(path_b)
     result = Comparison()
     while a.step or b.step:
         number = min(step.number for step in (a.step, b.step) if step)
-        in_a = a.step if a.step and a.step.number == number else None
-        in_b = b.step if b.step and b.step.number == number else None
+        in_a, in_b = a.peek(number), b.peek(number)
         lines_a, lines_b = in_a.lines if in_a else [], in_b.lines if in_b else []
         if in_a and in_b:
             _note_conditions(in_a.conditions, in_b.conditions, result.conditions)
@@ -99,11 +104,13 @@ def compare(path_a: Path, path_b: Path) -> Comparison:
                 result.first_equal_step = number
             result.last_equal_step = number
             result.equal_steps += 1
+        elif in_a:
+            result.only_in_a += 1
+        else:
+            result.only_in_b += 1
         if in_a:
-            result.only_in_a += not in_b
             a.advance()
         if in_b:
-            result.only_in_b += not in_a
             b.advance()
     return result
 
@@ -121,7 +128,9 @@ def _compare_lines(lines_a: list[StepLine], lines_b: list[StepLine]) -> Differen
     return None
 
 
-def _note_conditions(a: dict[str, Any], b: dict[str, Any], found: dict[str, list[object]]) -> None:
+def _note_conditions(
+    a: Mapping[str, object], b: Mapping[str, object], found: dict[str, list[object]]
+) -> None:
     # A condition that only one run recorded is unknown for the other, not different.
     for name, value in a.items():
         if b.get(name, value) != value:

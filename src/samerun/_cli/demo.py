@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, TypedDict
 
 from samerun import _demo
 from samerun._cli.terminal import printable
@@ -24,8 +24,19 @@ _MOST_BYTES = 64 << 20
 _LEAST_STEPS = 4
 
 
-class _FailedError(Exception):
+class _TrainingFailedError(Exception):
     """A training process did not end as planned."""
+
+
+class _TrainingReport(TypedDict, total=False):
+    """A JSON line that the training script prints, or all of them merged."""
+
+    step: int
+    loss: float
+    digest: str
+    killed: int
+    """The step at which a rank, the process `pid`, has killed itself."""
+    pid: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +57,13 @@ def run(args: argparse.Namespace) -> int:
             raise ModuleNotFoundError(name=module)
     started = time.monotonic()
     _say(f"Training a small GPT on {printable(name)} ({len(text):,} bytes), three ways.")
-    # As Ctrl-C does, SIGTERM unwinds: the training processes and the scratch folder go too.
+    # SIGTERM raises, as Ctrl-C does, so that the training processes and the scratch folder go too.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with tempfile.TemporaryDirectory(prefix="samerun-demo-") as scratch:
             Path(scratch, "text.bin").write_bytes(text)
-            plain, exact, ddp = _three_ways(_Trainer(Path(scratch), args.steps))
-    except _FailedError as failure:
+            plain, exact, ddp = _three_ways(_DemoTrainer(Path(scratch), args.steps))
+    except _TrainingFailedError as failure:
         print(f"\n{failure}", file=sys.stderr)
         return 1
     finally:
@@ -68,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _three_ways(trainer: _Trainer) -> tuple[str, str, str]:
+def _three_ways(trainer: _DemoTrainer) -> tuple[str, str, str]:
     _say("\n1. A plain loop in one process")
     plain = trainer.train("plain", ranks=None)
     _say("\n2. samerun on 2 ranks")
@@ -94,7 +105,7 @@ def _text(path: str | None) -> tuple[str, bytes]:
     return (f"the start of {path}" if len(text) == _MOST_BYTES else path), text
 
 
-class _Trainer:
+class _DemoTrainer:
     """Starts the training script and shows what it reports."""
 
     def __init__(self, scratch: Path, steps: int) -> None:
@@ -109,14 +120,18 @@ class _Trainer:
             command += ["--kill-at", kill_at]
         with tempfile.TemporaryFile() as log:
             code, seen = self._watch([sys.executable, "-P", *map(str, command)], log)
-            if (code == 0 and "digest" in seen) if kill_at is None else "killed" in seen:
-                return str(seen.get("digest", ""))
+            if kill_at is None and code == 0 and "digest" in seen:
+                return seen["digest"]
+            if kill_at is not None and "killed" in seen:
+                return ""
             log.seek(0)
             output = log.read().decode(errors="replace")
-        raise _FailedError(f"{output}samerun demo: that run ended early, with exit code {code}.")
+        raise _TrainingFailedError(
+            f"{output}samerun demo: that run ended early, with exit code {code}."
+        )
 
-    def _watch(self, command: list[str], log: Any) -> tuple[int, dict[str, Any]]:
-        seen: dict[str, Any] = {}
+    def _watch(self, command: list[str], log: IO[bytes]) -> tuple[int, _TrainingReport]:
+        seen: _TrainingReport = {}
         # On the CPU, because the demo must run on any machine and three ranks need three GPUs.
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         with subprocess.Popen(
@@ -125,8 +140,9 @@ class _Trainer:
             try:
                 for line in process.stdout or ():
                     if line.startswith(b'{"'):
-                        self._show(report := json.loads(line), is_first="step" not in seen)
-                        seen |= report
+                        report = json.loads(line)
+                        self._show(report, is_first="step" not in seen)
+                        seen.update(report)
             except BaseException:
                 process.send_signal(signal.SIGINT)
                 process.wait()
@@ -137,7 +153,7 @@ class _Trainer:
             )
         return process.returncode, seen
 
-    def _show(self, report: dict[str, Any], *, is_first: bool) -> None:
+    def _show(self, report: _TrainingReport, *, is_first: bool) -> None:
         if "step" not in report:
             return
         done = report["step"] + 1
@@ -149,4 +165,5 @@ class _Trainer:
 
 
 def _say(line: str) -> None:
-    print("\x1b[K" * sys.stdout.isatty() + line, flush=True)
+    erase_progress = "\x1b[K" if sys.stdout.isatty() else ""
+    print(erase_progress + line, flush=True)

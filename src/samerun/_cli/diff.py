@@ -1,4 +1,4 @@
-"""`samerun diff A B`: says where two runs part, in what, and the likely cause."""
+"""`samerun diff A B`: the first step where two runs differ, in what, and the likely cause."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from pathlib import Path
 
 from samerun import _journal
 from samerun._cli.compare import Comparison, compare
-from samerun._cli.terminal import count, print_json, print_lines, step_range
+from samerun._cli.terminal import print_json, print_lines, step_range
+from samerun._errors import counted
 from samerun._storage.paths import local_path
 
-_NAMES = {
+_DIFFERENCE_NAMES = {
     "samples": "sample order",
     "data": "data",
     "loss": "loss",
@@ -27,17 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.a, args.b = local_path(args.a, "A"), local_path(args.b, "B")
-    result = compare(_journal.find(args.a), _journal.find(args.b))
+    a, b = local_path(args.a, "A"), local_path(args.b, "B")
+    result = compare(_journal.find(a), _journal.find(b))
     if result.difference is None and not result.equal_steps:
         raise ValueError(
-            f"Nothing to compare: {args.a} has {count(result.only_in_a, 'step')} and {args.b} has "
-            f"{count(result.only_in_b, 'step')}, with none in common. Run both over the same steps."
+            f"Nothing to compare: {a} has {counted(result.only_in_a, 'step')} and {b} has "
+            f"{counted(result.only_in_b, 'step')}, with none in common. "
+            "Run both over the same steps."
         )
     if args.json:
         print_json(_as_json(result))
     else:
-        print_lines(_as_text(result, args.a, args.b))
+        print_lines(_as_text(result, a, b))
     return 1 if result.difference else 0
 
 
@@ -90,7 +92,7 @@ def _as_text(result: Comparison, a: Path, b: Path) -> Iterator[str]:
     if result.first_equal_step is not None and result.last_equal_step is not None:
         agreed = step_range(result.first_equal_step, result.last_equal_step)
     if difference := result.difference:
-        yield f"The runs part at step {difference.step}, in {_NAMES[difference.what]}."
+        yield f"The runs part at step {difference.step}, in {_DIFFERENCE_NAMES[difference.what]}."
         width = max(len(str(a)), len(str(b)))
         yield f"  {a!s:{width}}  {difference.a}"
         yield f"  {b!s:{width}}  {difference.b}"
@@ -99,10 +101,10 @@ def _as_text(result: Comparison, a: Path, b: Path) -> Iterator[str]:
         yield f"Likely cause: {_likely_cause(result)}"
     else:
         uneven = result.only_in_a or result.only_in_b
-        verdict = "agree on the steps they share" if uneven else "are the same"
-        yield f"The runs {verdict}: equal sample order, data, loss and gradient at {agreed}."
+        summary = "agree on the steps they share" if uneven else "are the same"
+        yield f"The runs {summary}: equal sample order, data, loss and gradient at {agreed}."
         for path, extra in ((a, result.only_in_a), (b, result.only_in_b)):
             if extra:
-                yield f"Not compared: {count(extra, 'step')} that only {path} has."
+                yield f"Not compared: {counted(extra, 'step')} that only {path} has."
     for name, (in_a, in_b) in result.conditions.items():
         yield f"Conditions differ: {name} is {in_a} in {a} and {in_b} in {b}."

@@ -11,25 +11,26 @@ import sys
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
-from samerun._cli.terminal import count, print_json, print_lines, printable
-from samerun._errors import UndecodableError
-from samerun._sources.base import describe_form
+from samerun._cli.terminal import print_json, print_lines, printable
+from samerun._errors import UndecodableError, counted
+from samerun._sources.base import describe_array
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import describe
 from samerun._sources.files.source import FileSource
-from samerun._sources.formats import FORMATS, open_files
+from samerun._sources.formats import FORMATS
 from samerun._sources.formats.numpy.npy import NpySource
+from samerun._sources.opening import open_files
 from samerun._storage.sizes import show_size
 
 _MOST_CHARACTERS, _MOST_BYTES, _MOST_ITEMS, _MOST_KEYS, _MOST_DEPTH = 80, 16, 8, 32, 6
 _MOST_LINE = 160
 _WIDEST_NAME = 32
 
-# How to give each of `read`'s options here. Errors name them as `read` does.
+# The flag for each option of `read`, whose errors and warnings name the option.
 _FLAGS = {
     "format": "--format NAME",
     "split": "--split NAME",
@@ -48,8 +49,34 @@ _FLAGS = {
 _OPTION = re.compile(rf"(?<![\w/-])({'|'.join(_FLAGS)})=(?![^\s/]*/)")
 
 
-class _Summary(str):
+class _Unquoted(str):
     """Stands for a value that is not text, so it is printed without quotes."""
+
+
+class _ColumnReport(TypedDict):
+    name: str
+    type: str
+    gaps: bool
+    """Whether it has nulls."""
+
+
+class _RowReport(TypedDict):
+    row: int
+    value: object
+    error: str | None
+
+
+class _FilesReport(TypedDict):
+    """The fields of `--json`."""
+
+    format: str
+    files: int
+    bytes: int
+    rows: int
+    blocks: int
+    columns: list[_ColumnReport]
+    row_type: str | None
+    samples: list[_RowReport]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -106,7 +133,8 @@ def _for_a_terminal() -> Iterator[None]:
     shown: set[str] = set()
 
     def show(message: object, *_: object, **__: object) -> None:
-        if (text := _with_flags(str(message))) not in shown:
+        text = _with_flags(str(message))
+        if text not in shown:
             shown.add(text)
             print(printable(f"samerun inspect: warning: {text}"), file=sys.stderr)
 
@@ -124,24 +152,23 @@ def _with_flags(message: str) -> str:
     return f"{message} (Here, {'; '.join(flags)}.)" if flags else message
 
 
-def _report(source: FileSource, rows: int) -> dict[str, Any]:
-    """Return the fields of `--json`."""
+def _report(source: FileSource, rows: int) -> _FilesReport:
     return {
         "format": source.format_name,
         "files": source.file_count,
         "bytes": source.stored_bytes,
         "rows": source.length,
-        "blocks": len(source.cuts()) - 1,
+        "blocks": len(source.boundaries()) - 1,
         "columns": [
             {"name": field.name, "type": describe(field), "gaps": field.nullable}
             for field in source.fields
         ],
-        "row_type": describe_form(*source.row_form) if isinstance(source, NpySource) else None,
+        "row_type": describe_array(*source.row_spec) if isinstance(source, NpySource) else None,
         "samples": [_sample(source, row) for row in range(min(rows, source.length))],
     }
 
 
-def _sample(source: FileSource, row: int) -> dict[str, Any]:
+def _sample(source: FileSource, row: int) -> _RowReport:
     try:
         [sample] = source.samples(np.array([row], np.int64))
     except UndecodableError as error:
@@ -152,10 +179,10 @@ def _sample(source: FileSource, row: int) -> dict[str, Any]:
     return {"row": row, "value": _shortened(sample), "error": None}
 
 
-def _shortened(value: Any, depth: int = 0) -> Any:
-    """Return strict JSON that is like `value`, and small however large that is."""
+def _shortened(value: object, depth: int = 0) -> object:
+    """Return a short stand-in for `value` that can be written as strict JSON."""
     if isinstance(value, np.ndarray) and value.ndim > 1:
-        return _Summary(f"<{describe_form(value.dtype, value.shape)}>")
+        return _Unquoted(f"<{describe_array(value.dtype, value.shape)}>")
     if isinstance(value, np.void) and value.dtype.names:
         value = {name: value[name] for name in value.dtype.names}
     if not isinstance(value, dict | list | tuple | np.ndarray):
@@ -165,13 +192,15 @@ def _shortened(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         pairs = islice(value.items(), _MOST_KEYS)
         rest = {"...": f"{len(value) - _MOST_KEYS:,} more"} if len(value) > _MOST_KEYS else {}
-        return {_cut(str(key)): _shortened(item, depth + 1) for key, item in pairs} | rest
+        return {_truncated(str(key)): _shortened(item, depth + 1) for key, item in pairs} | rest
     most = max(_MOST_ITEMS >> depth, 2)
     items = [_shortened(item, depth + 1) for item in value[:most]]
-    return items + [f"... {len(value) - most:,} more"] * (len(value) > most)
+    if len(value) > most:
+        items.append(f"... {len(value) - most:,} more")
+    return items
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Any) -> object:
     if isinstance(value, np.floating):
         value = float(str(value))  # The shortest digits of a float32, not those of its double.
     elif isinstance(value, np.generic) and value.dtype.kind not in "mM":
@@ -181,18 +210,18 @@ def _scalar(value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, bytes):
-        more = f"... ({count(len(value), 'byte')})" * (len(value) > _MOST_BYTES)
-        return _Summary(f"{value[:_MOST_BYTES]!r}{more}")
+        more = f"... ({counted(len(value), 'byte')})" if len(value) > _MOST_BYTES else ""
+        return _Unquoted(f"{value[:_MOST_BYTES]!r}{more}")
     if type(value).__module__.startswith("PIL."):
-        return _Summary(f"<{value.mode} image, {value.width} by {value.height}>")
-    return _cut(str(value))
+        return _Unquoted(f"<{value.mode} image, {value.width} by {value.height}>")
+    return _truncated(str(value))
 
 
-def _cut(text: str, most: int = _MOST_CHARACTERS) -> str:
+def _truncated(text: str, most: int = _MOST_CHARACTERS) -> str:
     return text if len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: _FilesReport) -> Iterator[str]:
     yield f"Format   {report['format']}"
     yield f"Files    {report['files']:,}"
     yield f"Size     {show_size(report['bytes'])}"
@@ -202,24 +231,22 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     width = min(max((len(printable(c["name"])) for c in columns), default=0), _WIDEST_NAME)
 
     def line(name: str, text: str) -> str:
-        return f"  {printable(_cut(name)):{width}}  {text}"
+        return f"  {printable(_truncated(name)):{width}}  {text}"
 
     yield f"Each row {report['row_type']}" if report["row_type"] else f"Columns  {len(columns):,}"
     for column in columns:
-        yield line(
-            column["name"], _cut(column["type"], _MOST_LINE) + ", with gaps" * column["gaps"]
-        )
+        nulls = ", with gaps" if column["gaps"] else ""
+        yield line(column["name"], _truncated(column["type"], _MOST_LINE) + nulls)
     for sample in report["samples"]:
-        yield ""
-        yield f"Row {sample['row']}" + " is damaged" * bool(sample["error"])
+        row, value = sample["row"], sample["value"]
         if sample["error"]:
-            yield f"  {sample['error']}"
-        elif report["row_type"]:
-            yield f"  {_text(sample['value'])}"
+            yield from ("", f"Row {row} is damaged", f"  {sample['error']}")
+        elif isinstance(value, dict) and not report["row_type"]:
+            yield from ("", f"Row {row}", *(line(name, _text(value[name])) for name in value))
         else:
-            yield from (line(name, _text(value)) for name, value in sample["value"].items())
+            yield from ("", f"Row {row}", f"  {_text(value)}")
 
 
-def _text(value: Any) -> str:
-    text = value if isinstance(value, _Summary) else json.dumps(value, ensure_ascii=False)
+def _text(value: object) -> str:
+    text = value if isinstance(value, _Unquoted) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MOST_LINE else f"{text[:_MOST_LINE]}..."

@@ -17,13 +17,16 @@ _LABEL_WIDTH = len("-1.234e+100")
 
 
 def plot(steps: Sequence[int], losses: Sequence[float], *, width: int, encoding: str) -> list[str]:
-    """Plot `losses` against ascending `steps`, in lines of at most `width` characters."""
+    """Plot `losses` against ascending `steps`, in lines of at most `width` characters.
+
+    A `!` on the axis marks losses that are NaN or infinite.
+    """
     braille = bool(chr(_BRAILLE_BLANK).encode(encoding, "ignore"))
     across, down = (2, 4) if braille else (1, 1)
     columns = width - _LABEL_WIDTH - 2
     if not steps or columns < 2:
         return []
-    means, gaps = _average(steps, losses, columns * across)
+    means, not_finite = _average(steps, losses, columns * across)
     if not means:
         return []
     low, high = min(means.values()), max(means.values())
@@ -34,7 +37,7 @@ def plot(steps: Sequence[int], losses: Sequence[float], *, width: int, encoding:
         for x, mean in means.items()
     ]
     cells = [[0] * columns for _ in range(rows)]
-    for x, y in _join(points, gaps):
+    for x, y in _join(points, not_finite):
         cells[y // down][x // across] |= _BRAILLE_BITS[x % across][y % down]
 
     labels = {0: f"{high:.4g}", rows - 1: f"{low:.4g}"}
@@ -43,7 +46,7 @@ def plot(steps: Sequence[int], losses: Sequence[float], *, width: int, encoding:
         + "".join(_character(cell, braille=braille) for cell in cells[row]).rstrip()
         for row in range(rows)
     ]
-    marked = {x // across for x in gaps}
+    marked = {x // across for x in not_finite}
     axis = "".join("!" if column in marked else "-" for column in range(columns))
     lines.append(f"{'':{_LABEL_WIDTH}} +{axis}")
     first, last = str(steps[0]), str(steps[-1])
@@ -57,7 +60,7 @@ def _average(
 ) -> tuple[dict[int, float], set[int]]:
     """Return each column's mean finite loss, and the columns with a loss that is not finite."""
     first, span = steps[0], max(1, steps[-1] - steps[0])
-    means, gaps = {}, set()
+    means, not_finite = {}, set()
     pairs = zip(steps, losses, strict=True)
     for x, group in itertools.groupby(pairs, lambda pair: (pair[0] - first) * (dots - 1) // span):
         values = [loss for _, loss in group]
@@ -67,15 +70,15 @@ def _average(
             mean = sum(loss / len(finite) for loss in finite)
             means[x] = min(max(mean, min(finite)), max(finite))
         if len(finite) < len(values):
-            gaps.add(x)
-    return means, gaps
+            not_finite.add(x)
+    return means, not_finite
 
 
-def _join(points: list[tuple[int, int]], gaps: set[int]) -> Iterator[tuple[int, int]]:
-    """Yield the points and the straight lines between them, except across a gap."""
+def _join(points: list[tuple[int, int]], not_finite: set[int]) -> Iterator[tuple[int, int]]:
+    """Yield the points and the lines between them, except across a loss that is not finite."""
     yield from points
     for (x0, y0), (x1, y1) in itertools.pairwise(points):
-        if gaps.isdisjoint(range(x0 + 1, x1)):
+        if not_finite.isdisjoint(range(x0 + 1, x1)):
             length = max(x1 - x0, abs(y1 - y0))
             for i in range(1, length):
                 yield x0 + round((x1 - x0) * i / length), y0 + round((y1 - y0) * i / length)

@@ -6,26 +6,32 @@ import argparse
 import array
 import dataclasses
 import math
-import re
 import shutil
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from samerun import _journal
 from samerun._cli.plot import plot
-from samerun._cli.terminal import count, print_json, print_lines, step_range
+from samerun._cli.terminal import print_json, print_lines, step_range
+from samerun._errors import counted
 from samerun._journal import Event, StepLine
+from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._storage.paths import local_path
 
-_CHECKPOINT_NAME = re.compile(r"step-([0-9]{8,})")
 _STATES = {"end": "finished", "stop": "stopped"}
 
 
+class _RunNote(TypedDict):
+    at_step: int
+    kind: str
+    text: str
+
+
 @dataclasses.dataclass
-class _Summary:
+class _RunSummary:
     """The report. Its fields are those of `--json`."""
 
     state: str = "unfinished"
@@ -36,9 +42,9 @@ class _Summary:
     time: float | None = None
     restarts: int = 0
     world_sizes: list[dict[str, int]] = dataclasses.field(default_factory=list)
-    conditions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    conditions: dict[str, object] = dataclasses.field(default_factory=dict)
     checkpoints: list[int] | None = None
-    notes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    notes: list[_RunNote] = dataclasses.field(default_factory=list)
 
     def add_step(self, line: StepLine) -> None:
         self.state, self.at_step = "unfinished", line.step + 1
@@ -79,26 +85,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.path = local_path(args.path, "RUN")
-    path = _journal.find(args.path)
-    summary, steps, losses = _summarise(path)
+    path = local_path(args.path, "RUN")
+    summary, steps, losses = _summarise(_journal.find(path))
     if args.json:
         print_json(dataclasses.asdict(summary))
         return 0
-    print_lines(f"{label:13}{text}" for label, text in _rows(args.path, summary))
+    print_lines(f"{label:13}{text}" for label, text in _rows(path, summary))
     width, encoding = shutil.get_terminal_size().columns, getattr(sys.stdout, "encoding", None)
     if curve := plot(steps, losses, width=width, encoding=encoding or "ascii"):
         print_lines(["", *curve])
     return 0
 
 
-def _summarise(path: Path) -> tuple[_Summary, list[int], array.array[float]]:
-    summary, steps, losses = _Summary(), [], array.array("d")
+def _summarise(path: Path) -> tuple[_RunSummary, list[int], array.array[float]]:
+    summary, steps, losses = _RunSummary(), [], array.array("d")
     starts, diverged = 0, False
     for entry in _journal.read(path):
         summary.time = entry.time
         if isinstance(entry, Event):
-            starts += entry.name == "start"
+            if entry.name == "start":
+                starts += 1
             summary.add_event(entry)
             continue
         summary.add_step(entry)
@@ -112,22 +118,16 @@ def _summarise(path: Path) -> tuple[_Summary, list[int], array.array[float]]:
     summary.restarts = starts - 1
     # A journal under another name is a copy: the checkpoints beside it may be another run's.
     if path.name.lower() == _journal.FILE_NAME:
-        summary.checkpoints = _checkpoints(path.parent / "checkpoints")
+        summary.checkpoints = CheckpointDirectory(path.parent).steps()
     return summary, steps, losses
 
 
-def _checkpoints(folder: Path) -> list[int]:
-    entries = folder.iterdir() if folder.is_dir() else ()
-    matches = (_CHECKPOINT_NAME.fullmatch(entry.name) for entry in entries if entry.is_dir())
-    return sorted(int(match[1]) for match in matches if match)
-
-
-def _rows(path: Path, summary: _Summary) -> Iterator[tuple[str, str]]:
+def _rows(path: Path, summary: _RunSummary) -> Iterator[tuple[str, str]]:
     yield "Run", str(path)
-    done = count(summary.at_step, "step")
+    done = counted(summary.at_step, "step")
     if summary.until:
         percent = 100 * summary.at_step // summary.until
-        done = f"{summary.at_step:,} of {count(summary.until, 'step')} ({percent}%)"
+        done = f"{summary.at_step:,} of {counted(summary.until, 'step')} ({percent}%)"
     state = "running or killed" if summary.state == "unfinished" else summary.state
     yield "Progress", f"{done}, {state}"
     if summary.loss is not None:

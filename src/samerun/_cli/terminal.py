@@ -1,4 +1,4 @@
-"""Writing reports to a terminal. Text from files is data: it never reaches one as a control."""
+"""Writing reports to a terminal. Text from files is escaped, so that it cannot control it."""
 
 from __future__ import annotations
 
@@ -23,15 +23,6 @@ def print_lines(lines: Iterable[str]) -> None:
 def print_json(report: Mapping[str, object]) -> None:
     """Print strict JSON, in ASCII."""
     print(json.dumps(report, indent=2, allow_nan=False))
-
-
-def count(number: int, noun: str) -> str:
-    """Return a number with its noun.
-
-    >>> count(1, "step"), count(1200, "step")
-    ('1 step', '1,200 steps')
-    """
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def step_range(first: int, last: int) -> str:
