@@ -1,6 +1,7 @@
 """Which network interface reaches the other hosts, on Linux with IPv4. Nothing is sent.
 
-Gloo listens on the address of its host's name, which many hosts resolve to loopback.
+Gloo must be told the interface: by itself it listens on the address of its host's name, which many
+hosts resolve to loopback.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # The ioctl that gives an interface's IPv4 address.
 
 
 def is_loopback(address: str) -> bool:
-    """Say whether it is written as a loopback address. A name is not resolved."""
+    """Say whether `address` is a numeric loopback address. A name is not resolved."""
     try:
         return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from samerun._compat import JAX
+from samerun._compat import jax, ray
 from samerun._errors import check_int, show
 
 
@@ -76,23 +76,23 @@ class Placement(NamedTuple):
 
 _ALONE = Placement(None, World(rank=0, world_size=1), local_rank=0, local_size=1)
 
+# Each launcher's variables for the rank, the world size, the local rank and the local size.
+_VARIABLES: dict[Launcher, tuple[str, ...]] = {
+    "RANK": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "Horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    "Open MPI": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "PMI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    "TF_CONFIG": ("TF_CONFIG",),
+    "SageMaker": ("SM_CURRENT_HOST", "SM_HOSTS"),
+}
 
-def placement() -> Placement:
-    """Return what the innermost launcher says, whether or not a group exists yet."""
-    if worker := _ray_train():
-        return worker
-    found = _rank_variables() or _mpi() or _tf_config() or slurm() or _sagemaker() or _ALONE
-    if not (found.launcher == "RANK" and _under_torchrun()):
-        _check_for_uncounted_peers(found)
-    return found
-
-
-def _under_torchrun() -> bool:
-    """torchrun numbers its ranks afresh, so no variable from around it can contradict them."""
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-# Variables that cannot place a process, but show that it has peers.
+# Variables that do not give a rank in the job, but show that the process has peers.
 _PROCESS_RANKS = (
     "LOCAL_RANK",
     "PMIX_RANK",
@@ -109,6 +109,21 @@ _LOCAL_SIZES = (
 )
 
 
+def placement() -> Placement:
+    """Return what the innermost launcher says, whether or not a group exists yet."""
+    if worker := _ray_train():
+        return worker
+    found = _rank_variables() or _mpi() or _tf_config() or _slurm() or _sagemaker() or _ALONE
+    # torchrun numbers its ranks afresh, so no variable from around it can contradict them.
+    if not (found.launcher == "RANK" and _under_torchrun()):
+        _check_for_uncounted_peers(found)
+    return found
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def _check_for_uncounted_peers(found: Placement) -> None:
     """Refuse variables that imply more processes than `found` has."""
     size, names = found.world.world_size, []
@@ -116,8 +131,9 @@ def _check_for_uncounted_peers(found: Placement) -> None:
         # Scripts and images set LOCAL_RANK=-1 to say "not distributed".
         if os.environ.get(name, "-1") == "-1":
             continue
-        at_least = (_number(name) or 0) + (name not in _LOCAL_SIZES)
-        # Even the first of several must not run alone, while its peers raise.
+        value = _number(name) or 0
+        at_least = value if name in _LOCAL_SIZES else value + 1
+        # Local rank 0 is refused too: it must not train alone while its peers raise.
         if at_least > size or (found is _ALONE and name in _PROCESS_RANKS):
             names.append(name)
     if not names:
@@ -139,27 +155,12 @@ def _torch_group() -> World | None:
 
 
 def _jax_group() -> World | None:
-    # JAX's public functions start a backend, after which jax.distributed.initialize() fails.
-    if sys.modules.get("jax"):  # Without these, each process would take itself for the only one.
-        names = "xla_bridge:backends_are_initialized", "distributed:global_state.client"
-        JAX.require("World.detect()", *(f"jax._src.{name}" for name in names))
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge and bridge.backends_are_initialized() and bridge.process_count() > 1:
-        return World(bridge.process_index(), bridge.process_count())
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    if state is None or state.client is None:
-        return None
-    return World(state.process_id, state.num_processes)
+    found = jax.process_index_and_count()
+    return World(*found) if found else None
 
 
 def _ray_train() -> Placement | None:
-    # Outside a worker, ray.train.get_context() may import Ray Tune, warn, or answer "0 of 1".
-    module = sys.modules.get("ray.train.v2._internal.execution.train_fn_utils")
-    if module is None:
-        return None
-    try:
-        context = module.get_train_fn_utils().get_context()
-    except RuntimeError:
+    if (context := ray.train_context()) is None:
         return None
     world = World(context.get_world_rank(), context.get_world_size())
     return Placement("Ray Train", world, context.get_local_rank(), context.get_local_world_size())
@@ -172,7 +173,7 @@ def _rank_variables() -> Placement | None:
     outer = None if _under_torchrun() else _outer_launcher()
     if outer and "RANK" not in os.environ and _number("WORLD_SIZE") == outer.world.world_size:
         return outer
-    own = _read("RANK", *_VARIABLES["RANK"])
+    own = _from_variables("RANK")
     if own is None or outer is None or outer.launcher is None:
         return own
     if own.world == outer.world:
@@ -191,8 +192,9 @@ def _rank_variables() -> Placement | None:
 
 
 def _outer_launcher() -> Placement | None:
-    for reader in (_mpi, _tf_config, slurm, _sagemaker):
-        # Setting RANK and WORLD_SIZE is the way out of another launcher's broken variables.
+    """Return what a launcher that does not set RANK says, if one started this process."""
+    for reader in (_mpi, _tf_config, _slurm, _sagemaker):
+        # Errors are ignored, because RANK and WORLD_SIZE are how users override such variables.
         with contextlib.suppress(ValueError):
             if found := reader():
                 return found
@@ -204,23 +206,6 @@ def _describe(found: Placement) -> str:
     return f"{found.launcher} ({_quote(*_VARIABLES[found.launcher][:2])})"
 
 
-# Rank, world size, local rank and local size.
-_VARIABLES: dict[Launcher, tuple[str, ...]] = {
-    "RANK": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    "Horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
-    "Open MPI": (
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    "PMI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    "TF_CONFIG": ("TF_CONFIG",),
-    "SageMaker": ("SM_CURRENT_HOST", "SM_HOSTS"),
-}
-
-
 def _mpi() -> Placement | None:
     # `srun --mpi=pmi2` repeats its own numbers as PMI's, even in an interactive shell.
     from_srun = (
@@ -229,11 +214,8 @@ def _mpi() -> Placement | None:
         and os.environ.get("PMI_RANK") == os.environ.get("SLURM_PROCID")
         and os.environ.get("PMI_SIZE") == os.environ.get("SLURM_STEP_NUM_TASKS")
     )
-    return (
-        _read("Horovod", *_VARIABLES["Horovod"])
-        or _read("Open MPI", *_VARIABLES["Open MPI"])
-        or (None if from_srun else _read("PMI", *_VARIABLES["PMI"]))
-    )
+    found = _from_variables("Horovod") or _from_variables("Open MPI")
+    return found if found or from_srun else _from_variables("PMI")
 
 
 def _tf_config() -> Placement | None:
@@ -282,7 +264,7 @@ _RESERVED_STEP_IDS = 0xFFFFFFF0
 _SHELLS = frozenset({"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"})
 
 
-def slurm() -> Placement | None:
+def _slurm() -> Placement | None:
     """Read a Slurm step. A batch script or a shell is one process, whatever SLURM_NTASKS says."""
     step_id = _number("SLURM_STEP_ID", minimum=-16)
     if step_id is None:
@@ -295,7 +277,7 @@ def slurm() -> Placement | None:
     if not 0 <= step_id < _RESERVED_STEP_IDS:
         return _ALONE
     size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
-    task = _read("Slurm", "SLURM_PROCID", size, "SLURM_LOCALID")
+    task = _from_variables("Slurm", "SLURM_PROCID", size, "SLURM_LOCALID")
     if task is None:
         raise ValueError(
             f"{_quote('SLURM_STEP_ID')} is set, but SLURM_PROCID and SLURM_NTASKS are not. "
@@ -346,8 +328,9 @@ def _sagemaker() -> Placement | None:
     return Placement("SageMaker", World(hosts.index(current), len(hosts)), 0, 1)
 
 
-def _read(launcher: Launcher, *names: str) -> Placement | None:
-    """Read the variables for the rank and the world size, then any for their local kin."""
+def _from_variables(launcher: Launcher, *names: str) -> Placement | None:
+    """Read the launcher's `_VARIABLES`, or `names` in their place. The local ones may be unset."""
+    names = names or _VARIABLES[launcher]
     if not _both_set(*names[:2]):
         return None
     rank, size, local_rank, local_size = [*map(_number, names), None, None][:4]
@@ -358,7 +341,8 @@ def _read(launcher: Launcher, *names: str) -> Placement | None:
             f"{_quote(*names[:2])} contradict each other. "
             f"Ranks count from 0: set {names[0]} below {names[1]}."
         )
-    if not (local_rank or 0) < (size if local_size is None else local_size) <= size:
+    on_this_host = size if local_size is None else local_size
+    if (local_rank or 0) >= on_this_host or on_this_host > size:
         raise ValueError(
             f"{_quote(*names)} contradict each other. A local rank must be below the number of "
             "ranks on its host, and that cannot exceed the world size. Correct or unset them."
@@ -367,6 +351,7 @@ def _read(launcher: Launcher, *names: str) -> Placement | None:
 
 
 def _both_set(first: str, second: str) -> bool:
+    """Return whether both variables are set. Raise if only one is."""
     if (first in os.environ) == (second in os.environ):
         return first in os.environ
     present, absent = (first, second) if first in os.environ else (second, first)
@@ -393,7 +378,7 @@ def _json(name: str) -> Any:
 
 
 def _quote(*names: str) -> str:
-    """Spell out those of the variables that are set, for a message."""
+    """Return "A=1 and B=2" for a message, leaving out the variables that are unset."""
     values = {name: os.environ[name] for name in names if name in os.environ}
     return " and ".join(
         f"{name}={value if value.isdigit() else show(value)}" for name, value in values.items()
