@@ -191,7 +191,7 @@ def test_listings_go_past_1000_keys_and_are_never_stale(minio, bucket, proxy):
 
 def test_a_restart_in_mid_epoch_changes_nothing(minio, shards, monkeypatch):
     # Without read-ahead, the rest of the epoch is certain to need the server.
-    monkeypatch.setattr("samerun._loader.prefetch.Supply.of", lambda *_: None)
+    monkeypatch.setattr("samerun._loader.reading.prefetch.Prefetcher.of", lambda *_: None)
     batches = iter(sr.Loader(sr.read(shards), global_batch_size=10))
     head, before = [next(batches) for _ in range(5)], random.getstate()
     minio.stop()

@@ -176,8 +176,8 @@ JsonLines.index = None
 
 def test_the_launcher_finds_a_slurm_log_that_appears_after_it_first_looked(nodes):
     code = """
-from samerun._launch.slurm.following import _Tail
-tail = _Tail(os.path.abspath("job.log"), 0)
+from samerun._launch.slurm.log import LogTail
+tail = LogTail(os.path.abspath("job.log"), 0)
 tail.copy(), say("looked"), hear("written"), tail.copy()
 """
     launcher = nodes.start("a", code)

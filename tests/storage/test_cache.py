@@ -14,6 +14,7 @@ import pytest
 import samerun as sr
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.formats.parquet.format import Parquet
+from samerun._storage.cache import store
 from samerun._storage.cache.store import Cache, key_of
 
 from harness import wait_until
@@ -260,3 +261,20 @@ def test_the_cache_must_hold_the_blocks_of_all_ranks_on_the_host(table, monkeypa
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     with pytest.raises(ValueError, match="at a time on this host"):
         sr.Loader(sr.read(table), global_batch_size=800, shuffle="blocks")
+
+
+def test_keys_keep_the_values_that_index_folders_hold():
+    assert key_of("index", 1, "a.csv") == "db164c123326f2789c6b59f2730f2dc771fc09a0.index"
+
+
+@pytest.mark.parametrize("kind", ["block", "result"])
+def test_an_entry_of_another_format_is_never_read_but_is_counted_and_evicted(monkeypatch, kind):
+    monkeypatch.setenv("SAMERUN_CACHE_SIZE", "10KB")
+    cache, key = Cache.from_environment(), key_of(kind, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "FORMAT", 1)
+        old = cache.get(key, lambda write: write(b"old" * 1000), "").path
+    assert cache.get(key, lambda write: write(b"new" * 1000), "").data == b"new" * 1000
+    assert len(cache.usage()) == 2
+    cache.get(key_of("block", "b"), lambda write: write(bytes(5000)), "")
+    assert (os.path.exists(old), len(cache.usage())) == (False, 2)

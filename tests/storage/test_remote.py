@@ -62,7 +62,7 @@ def parquet(values):
     return sink.getvalue()
 
 
-def test_passing_faults_are_retried_without_the_global_generator(web, url):
+def test_transient_faults_are_retried_without_the_global_generator(web, url):
     file, before = listed(url), random.getstate()
     web.faults = [503, "cut", "short", "drop", 500, 429]
     assert file.read(100, 9_000) == DATA[100:9_000]

@@ -133,11 +133,11 @@ def test_a_worker_has_the_scripts_values_and_its_own_handles(seen, expression):
     assert seen[expression] == CASES[expression]
 
 
-def test_what_is_drawn_on_import_is_the_same_in_a_worker(seen):
+def test_random_numbers_taken_on_import_are_the_same_in_a_worker(seen):
     assert seen["drawn"] == "True"
 
 
-def test_a_module_imported_while_reading_has_its_values_and_leaves_the_samples_draws(seen):
+def test_a_module_imported_while_reading_has_its_values_and_leaves_the_samples_generators(seen):
     assert seen["late"] == "True"
 
 

@@ -8,6 +8,7 @@ import subprocess
 import threading
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -15,7 +16,8 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun._workers import pool
+from samerun._loader.loader import core_of
+from samerun._workers import pool, user_warnings
 
 from harness import is_running
 
@@ -53,15 +55,15 @@ def test_two_ranks_with_two_workers_each_give_every_sample_once(make):
     assert sorted(i for loader in ranks for batch in loader for i in batch) == list(range(12))
 
 
-def test_four_workers_persist_across_epochs_and_never_repeat_a_draw(make):
+def test_four_workers_persist_across_epochs_and_never_repeat_a_random_number(make):
     loader = make(sr.Dataset(range(16)).map(lambda _: (np.random.rand(), os.getpid())), workers=4)
-    draws, pids = (np.concatenate(c).tolist() for c in zip(*loader, *loader, strict=True))
-    assert len(set(draws)) == 32
+    numbers, pids = (np.concatenate(c).tolist() for c in zip(*loader, *loader, strict=True))
+    assert len(set(numbers)) == 32
     assert len(set(pids)) == 4
     assert os.getpid() not in pids
 
 
-def test_draws_are_the_same_with_other_ranks_and_workers_and_after_a_resume(make):
+def test_random_numbers_are_the_same_with_other_ranks_and_workers_and_after_a_resume(make):
     alone = make(noisy(10), shuffle=True)
     head = list(alone.steps(until=2))
     state = alone.state_dict()
@@ -100,7 +102,7 @@ def test_a_resume_reads_no_more_than_the_prefetch_window(make, tmp_path):
         return i
 
     loader = make(sr.Dataset(range(10**7)).map(read), size=2, workers=1)
-    loader.load_state_dict(loader._state_at(660_000))
+    loader.load_state_dict(core_of(loader).cursor.state_at(660_000))
     assert next(iter(loader)).tolist() == [1_320_000, 1_320_001]
     loader.step(660_000)  # queued behind all that was prefetched
     assert sorted(int(path.name) for path in tmp_path.iterdir()) == [*range(1_320_000, 1_320_008)]
@@ -109,10 +111,10 @@ def test_a_resume_reads_no_more_than_the_prefetch_window(make, tmp_path):
 def test_generators_that_are_captured_by_reference_are_seeded(make):
     class Transform:
         def __init__(self):
-            self.draws = [random.random, random.betavariate, np.random.rand]
+            self.samplers = [random.random, random.betavariate, np.random.rand]
 
         def __call__(self, _):
-            return np.array([self.draws[0](), self.draws[1](1, 2), self.draws[2]()])
+            return np.array([self.samplers[0](), self.samplers[1](1, 2), self.samplers[2]()])
 
     data = sr.Dataset(range(8)).map(Transform())
     assert lists(make(data, workers=1)) == lists(make(data))
@@ -130,7 +132,7 @@ def test_tensors_from_a_worker_have_the_same_bits_and_layout(make):
         def __getitem__(self, index):
             return self.pixels[index] + torch.rand(2, 3) + torch.rand(3, generator=generator)
 
-    def forms(samples):
+    def layouts(samples):
         batch = torch.stack(samples)
         odd = [batch.bfloat16(), batch > 9, batch.sum(), batch[:0], batch[:1].expand(3, 2, 3)]
         return [batch, batch.permute(2, 0, 1), batch[:, :, 1:], *odd]
@@ -138,8 +140,8 @@ def test_tensors_from_a_worker_have_the_same_bits_and_layout(make):
     def described(loader):
         return [(t.dtype, t.shape, t.stride(), t.tolist()) for batch in loader for t in batch]
 
-    assert described(make(Images(), collate=forms, workers=1)) == described(
-        make(Images(), collate=forms)
+    assert described(make(Images(), collate=layouts, workers=1)) == described(
+        make(Images(), collate=layouts)
     )
 
 
@@ -159,7 +161,7 @@ def test_arrays_and_objects_from_a_worker_are_as_they_would_be_without(make):
         def __init__(self, value):
             self.value = value
 
-    def forms(rows):
+    def layouts(rows):
         views = [rows.T, rows[:, ::2], np.asfortranarray(rows), rows[:0], rows.astype(">i4")]
         return Box([*views, rows.astype("M8[s]"), rows.astype(str), rows.astype(object)])
 
@@ -167,7 +169,7 @@ def test_arrays_and_objects_from_a_worker_are_as_they_would_be_without(make):
         assert [type(box) for box in loader] == [Box, Box]
         return [(a.dtype, a.shape, a.strides, a.tolist()) for box in loader for a in box.value]
 
-    data = sr.Dataset(np.arange(24).reshape(8, 3)).map_batches(forms)
+    data = sr.Dataset(np.arange(24).reshape(8, 3)).map_batches(layouts)
     assert described(make(data, workers=1)) == described(make(data))
 
 
@@ -335,3 +337,16 @@ def test_private_memory_stays_flat_through_a_million_file_names(make):
     assert len(list(batches)) == 496
     growth = [w.memory_full_info().uss - b for w, b in zip(workers, before, strict=True)]
     assert max(growth) < 8_000_000  # a forked worker copies the names' 80 MB as it touches them
+
+
+def test_a_pool_gives_results_in_order_and_each_warning_once():
+    def total(task, _):
+        user_warnings.warn("mind the step")
+        return int(task.ids.sum())
+
+    workers = pool.Pool(total, 1)
+    tasks = [SimpleNamespace(ids=np.arange(n)) for n in range(6)]
+    with pytest.warns(UserWarning, match="mind the step") as caught:
+        assert list(workers.run(tasks)) == [0, 0, 1, 3, 6, 10]
+    workers.close()
+    assert (len(caught), workers.has_warned, workers.is_open) == (1, True, False)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 
 from samerun._world import World
 
-_DELAY_S = 1.0
+DELAY_S = 1.0
 _REFRESH_S = 0.2
 
 
@@ -36,7 +36,7 @@ def progress_line(describe: Callable[[], str]) -> Iterator[None]:
 
 def _show(describe: Callable[[], str], done: threading.Event) -> None:
     start = time.monotonic()
-    if done.wait(_DELAY_S):
+    if done.wait(DELAY_S):
         return
     from tqdm import tqdm
 

@@ -43,7 +43,7 @@ Check = Callable[[memoryview], bool]
 
 MOST_IN_MEMORY = 1 << 30
 
-_FORMAT = 2
+FORMAT = 2
 """Raise it when stored bytes change their meaning, as when a class that entries pickle moves."""
 _CHECKSUM_BYTES = 8
 # The bytes in use; then the `host_id` of the last eviction, above a 32-bit count of evictions.
@@ -101,7 +101,7 @@ class Cache:
     def path_of(self, key: str) -> str:
         """Return where an entry is stored. One of another format has another name, and ages out."""
         kind = key.rpartition(".")[2]
-        return os.path.join(self.folder, f"{_digest((_FORMAT, key))}.{kind}")
+        return os.path.join(self.folder, f"{_digest((FORMAT, key))}.{kind}")
 
     def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> CacheEntry:
         """Return an entry, which `build` writes unless some process has. `what` is for messages.

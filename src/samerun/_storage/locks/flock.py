@@ -15,7 +15,7 @@ from pathlib import Path
 from samerun._notices import Wait
 from samerun._storage.network_fs import is_at, is_gone, revalidate
 
-_FIRST_NOTICE_S = 120.0
+FIRST_NOTICE_S = 120.0
 _MOST_OPENINGS = 8
 
 
@@ -51,7 +51,7 @@ def _open_or_create(path: str) -> int:
 
 def wait_for_turn(try_to_acquire: Callable[[], bool], what: str) -> None:
     """Poll a lock until it is acquired."""
-    wait = Wait(_FIRST_NOTICE_S)
+    wait = Wait(FIRST_NOTICE_S)
     while not try_to_acquire():
         wait.remind("This process", f"another process to finish {what}")
         wait.sleep()
