@@ -7,7 +7,7 @@ PY ?=
 TESTS ?= tests/torch tests/launch tests/compat
 OTHER := .venvs/torch-$(TORCH)$(if $(PY),-python-$(PY))
 
-.PHONY: demo test test-all test-torch lint bench
+.PHONY: demo test test-all test-torch lint docs bench
 
 demo: .venv/.torch
 	$(BIN)/samerun demo $(ARGS)
@@ -29,6 +29,9 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
