@@ -52,7 +52,7 @@ class _ExactSum:
         # Such an array may still be a sum. Counts by class are, if there are as many classes as
         # rows, and they add up to the rows. So is a float of shape (1,) from a batch of one row.
         self.may_be_sum = rows == 1 if self.is_float else bool(array.sum() == rows)
-        flat = array.reshape(-1)
+        flat = array.reshape(-1)  # A fraction cannot be NaN or infinite, so those are added apart.
         finite = np.isfinite(flat)
         self.not_finite = np.where(finite, 0.0, flat)
         self.exact = _fractions(np.where(finite, flat, 0).astype(object))
@@ -70,7 +70,7 @@ class _ExactSum:
         with np.errstate(invalid="ignore"):
             self.not_finite = self.not_finite + other.not_finite
 
-    def result(self) -> object:
+    def rounded(self) -> object:
         if self.is_float:
             values = (self.exact.astype(np.float64) + self.not_finite).tolist()
         else:
@@ -107,7 +107,7 @@ def evaluate(layout: Layout, loader: Loader, fn: Metrics) -> dict[object, object
             "this is a sum that happens to be as long as a batch, pass another batch size.",
             stacklevel=3,
         )
-    return {key: total.result() for key, total in totals.items()}
+    return {key: total.rounded() for key, total in totals.items()}
 
 
 def _own_totals(

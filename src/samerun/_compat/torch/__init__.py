@@ -13,11 +13,4 @@ before it needs them.
 - `data_loader`: `DataLoader`, for the audit.
 """
 
-# TRANSITION: all of these imports
-from samerun._compat import TORCH as TORCH
-from samerun._compat.torch.data_loader import watch_data_loaders as watch_data_loaders
-from samerun._compat.torch.distributed import TCPStore as TCPStore
-from samerun._compat.torch.elastic import LocalAgent as LocalAgent
-from samerun._compat.torch.elastic import RendezvousNode
-
-Rendezvous = RendezvousNode  # TRANSITION
+from samerun._compat.torch.data_loader import watch_data_loaders as watch_data_loaders  # TRANSITION

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from samerun._compat import TORCH
 
 if TYPE_CHECKING:
-    from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
+    from torch.distributed.elastic.agent.server.api import WorkerGroup, WorkerSpec
     from torch.distributed.elastic.multiprocessing.api import LogsSpecs
     from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
         RendezvousBackend,
@@ -31,7 +31,7 @@ class LocalAgent:
         from torch.distributed.elastic.events.api import Event
 
         feature, ours = "samerun launch", self
-        hooks = "_start_workers", "_monitor_workers", "_construct_event"
+        hooks = "_start_workers", "_construct_event"
         TORCH.require_of(LocalElasticAgent, feature, *hooks, "_initialize_workers", "_shutdown")
 
         class Hooked(LocalElasticAgent):
@@ -43,9 +43,6 @@ class LocalAgent:
                 processes = {local: h.proc for local, h in context.subprocess_handlers.items()}
                 ours.on_start(processes, context.error_files)
                 return pids
-
-            def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-                return ours.monitor()
 
             def _construct_event(self, state: str, source: Any, *_: object, **__: object) -> Event:
                 # Nothing reads torch's events, yet each makes a DNS query about this host.
@@ -62,13 +59,6 @@ class LocalAgent:
     def on_start(self, processes: dict[int, Popen[bytes]], error_files: dict[int, str]) -> None:
         """Take note of the ranks that have just been started, by local rank."""
         raise NotImplementedError
-
-    def monitor(self) -> RunResult:
-        """Poll the ranks once."""
-        raise NotImplementedError
-
-    def run(self) -> None:
-        self._agent.run()
 
     def start_ranks(self) -> None:
         self._agent._initialize_workers(self.group)

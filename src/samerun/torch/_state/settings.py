@@ -41,6 +41,7 @@ class SettingsWatch:
     def __init__(self, state: TrainingState) -> None:
         self._state, now = state, _settings_of(state)
         constructed, last_seen = _earlier_runs.get(state.optimizer, (now, now))
+        # The script's settings: as it constructed them, unless it has changed them since.
         self._script = {
             name: constructed.get(name, value) if last_seen.get(name) == value else value
             for name, value in now.items()
