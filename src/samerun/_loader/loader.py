@@ -11,11 +11,11 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.lightning import EpochHook
 from samerun._loader.orders import data_of, order_of
 from samerun._loader.output import Output, converter
-from samerun._loader.reading.step_reader import ReadOptions, StepReader
+from samerun._loader.reading.step_reader import ReadOptions
 from samerun._loader.resuming import OnChange
 from samerun._loader.step import Step
 from samerun._order.epoch_order import Shuffle
-from samerun._order.schedule import LastBatch, Order, Schedule
+from samerun._order.schedule import LastBatch
 from samerun._samples.global_rng import check_seed
 from samerun._world import World
 
@@ -202,25 +202,6 @@ class Loader:
     def close(self) -> None:
         """End the workers now rather than with the loader. They start again when needed."""
         self._core.reader.close()
-
-    # TRANSITION: from here to the end of the class.
-
-    _order: Order = property(lambda self: self._core.order)  # type: ignore[assignment]
-    _schedule: Schedule = property(lambda self: self._core.schedule)  # type: ignore[assignment]
-    _feed: StepReader = property(lambda self: self._core.reader)  # type: ignore[assignment]
-    _load = property(lambda self: self._core.load)
-    _jump = property(lambda self: self._core.cursor.jump)
-    _stop_for = property(lambda self: self._core.cursor.stop_for)
-    _steps = property(lambda self: self._core.steps)
-    _read_epoch_without_filler = property(lambda self: self._core.read_epoch_without_padding)
-    _read_first_micro_batch = property(lambda self: self._core.read_first_micro_batch)
-
-    def _state_at(self, step: int) -> dict[str, Any]:
-        return dict(self._core.cursor.state_at(step))
-
-    @property
-    def _committed(self) -> int:
-        return self._core.cursor.committed
 
 
 def core_of(loader: Loader) -> LoaderCore:

@@ -68,10 +68,6 @@ class Step:
     """This rank's. Without a `micro_batch_size`, its whole share is one, numbered by the rank."""
     _details: StepDetails = field(default=StepDetails(), repr=False)
 
-    _raw_items = property(lambda self: self._details.raw_items)  # TRANSITION
-    _void = property(lambda self: self._details.skipped_micro_batches)  # TRANSITION
-    _maker = property(lambda self: self._details.maker)  # TRANSITION
-
     @cached_property
     def batch(self) -> Any:
         """This rank's rows.

@@ -37,10 +37,6 @@ class MixSource:
     epoch_order: EpochOrder
     offset: int = 0
 
-    @property
-    def course(self) -> EpochOrder:  # TRANSITION
-        return self.epoch_order
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
@@ -50,10 +46,6 @@ class Mixture:
     """The step at which these weights began."""
     inactive: Mapping[str, Any] = field(default_factory=dict)
     """The saved states of dropped sources, which go on from there if they come back."""
-
-    @property
-    def strands(self) -> tuple[MixSource, ...]:  # TRANSITION
-        return self.sources
 
     @cached_property
     def tree(self) -> Tree:

@@ -63,10 +63,6 @@ class Order:
         """The number of samples in an epoch's last step."""
         return self.real_rows(self.steps_per_epoch - 1)
 
-    @property
-    def course(self) -> EpochOrder:  # TRANSITION
-        return self.epoch_order
-
     def starting_at(self, step: int, epoch: int) -> Order:
         """Return this order with the start of `epoch` at `step`."""
         epoch_order = replace(self.epoch_order, first_epoch=epoch)
@@ -162,9 +158,6 @@ class Schedule:
         other: Self = copy.copy(self)
         other._set_rank(rank, world_size)
         return other
-
-    def place(self, number: int) -> tuple[int, int]:  # TRANSITION
-        return self.locate(number)
 
     def unskipped(self) -> Self:
         """Return a schedule that has the skipped steps too."""

@@ -5,7 +5,7 @@ A batch is read as usual, and only if that fails read again without the rows tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ _ALWAYS_ALLOWED = 10
 class Damaged(NamedTuple):
     """A batch of which some rows could not be decoded."""
 
-    batch: Batch | None
+    batch: Any
     """If no row is left, that of another sample or None, to show what a batch looks like."""
     ids: Ids
     """One for each row that was asked for: its own, its padding's, or -1 if it is left out."""
@@ -63,16 +63,21 @@ def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool
     return Damaged(batch, used, {row: bad[i] for row, i in enumerate(ids.tolist()) if i in bad})
 
 
+def batch_of(result: Any) -> Batch:
+    batch: Batch = result.batch if isinstance(result, Damaged) else result
+    return batch
+
+
 def unwrap_damaged(
-    ids: Ids, spans: Iterable[MicroSpan], results: list[Any]
-) -> tuple[list[Any], dict[int, str]]:
+    ids: Ids, spans: Iterable[MicroSpan], results: Sequence[object]
+) -> tuple[list[Batch], dict[int, str]]:
     """Write the ids that were read into a share's `ids`. Return its batches, and reasons by row."""
     reasons: dict[int, str] = {}
     for (_, start, stop), result in zip(spans, results, strict=False):
         if isinstance(result, Damaged):
             ids[start:stop] = result.ids
             reasons |= {start + row: reason for row, reason in result.reasons.items()}
-    return [each.batch if isinstance(each, Damaged) else each for each in results], reasons
+    return list(map(batch_of, results)), reasons
 
 
 class SkipCounter:

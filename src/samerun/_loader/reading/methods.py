@@ -10,10 +10,9 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from itertools import tee
-from typing import TYPE_CHECKING
 
 from samerun._dataset.recipe.reader import Reader, Ready
-from samerun._loader.reading.staleness import StalenessCheck
+from samerun._loader.reading.staleness import ReadPool, StalenessCheck
 from samerun._loader.reading.task import ReadTask, Result, TaskMaker, run_task
 from samerun._loader.step import whole_batch
 from samerun._order.schedule import Schedule, Share
@@ -21,9 +20,6 @@ from samerun._samples.global_rng import turn
 from samerun._samples.types import Batch
 from samerun._storage.threads import start_thread
 from samerun._workers import process
-
-if TYPE_CHECKING:
-    from samerun._workers.pool import Pool
 
 ShareResults = Iterator[tuple[Share, list[Result]]]
 
@@ -116,7 +112,7 @@ class InWorkers(InProcess):
     ) -> None:
         super().__init__(reader, tasks)
         self._count, self._staleness = count, staleness
-        self._pool: Pool | None = None
+        self._pool: ReadPool | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_pool": None}

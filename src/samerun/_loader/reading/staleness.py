@@ -22,7 +22,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from samerun._dataset.checks.trial import hiding_lazy_handles, leaving_no_handles
 from samerun._dataset.recipe.reader import Reader
@@ -33,6 +33,8 @@ from samerun._workers.object_graph import ObjectGraph
 
 if TYPE_CHECKING:
     from samerun._workers.pool import Pool
+
+ReadPool: TypeAlias = "Pool[ReadTask, list[Result]]"
 
 _ROWS, _MANY_ROWS = 4, 256
 _FREE_CHECKS, _LONGEST_FREE_CHECK_S = 4, 2.0
@@ -57,7 +59,7 @@ class StalenessCheck:
         self._addresses: list[int] = []  # of the values in them
         self._is_assigned = False  # as seen before a check, which may assign things itself
 
-    def run(self, pool: Pool, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:
+    def run(self, pool: ReadPool, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:
         """Yield what `pool.run(tasks)` would."""
         sent: deque[ReadTask] = deque()
         results, is_first = pool.run(self._with_checks(tasks, sent)), True
@@ -73,7 +75,7 @@ class StalenessCheck:
             is_first = False
             yield result
 
-    def start(self, start_pool: Callable[[], Pool], tasks: Iterator[ReadTask]) -> Pool:
+    def start(self, start_pool: Callable[[], ReadPool], tasks: Iterator[ReadTask]) -> ReadPool:
         """Start the workers. If the data does not pickle, hide the files that it opens lazily."""
         self._has_new_attributes()  # New workers get the present values, so none counts as new.
         with contextlib.suppress(TypeError):
@@ -119,7 +121,7 @@ class StalenessCheck:
         self._addresses = [id(value) for each in self._namespaces for value in [*each.values()]]
         return self._addresses != before
 
-    def _judge(self, pool: Pool, task: ReadTask, readings: list[Result]) -> None:
+    def _judge(self, pool: ReadPool, task: ReadTask, readings: list[Result]) -> None:
         if not readings or self._has_stopped or pool.has_warned:
             return
         if not differ(*readings):

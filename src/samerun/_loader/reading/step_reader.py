@@ -18,7 +18,7 @@ from samerun._dataset.recipe.nodes import Leaf
 from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._loader.output import aligned, converter
-from samerun._loader.reading.bad_rows import Damaged, SkipCounter, unwrap_damaged
+from samerun._loader.reading.bad_rows import SkipCounter, batch_of, unwrap_damaged
 from samerun._loader.reading.direct import Direct, ManySteps
 from samerun._loader.reading.methods import DecodingAhead, InProcess, InWorkers, ShortCut
 from samerun._loader.reading.prefetch import Prefetcher
@@ -70,8 +70,6 @@ class StepReader:
         self._tasks = TaskMaker(self.maker, reader.sees_batches, self.skips_bad_rows)
         self._method = self._choose_method(recipe, reader)
 
-    skips = property(lambda self: self.skips_bad_rows)  # TRANSITION
-
     def _choose_method(self, recipe: Recipe, reader: Reader) -> InProcess:
         node, tasks = recipe.node, self._tasks
         if self.options.workers:
@@ -119,8 +117,7 @@ class StepReader:
         share = next(schedule.unskipped().shares(number, number + 1))
         task = self._tasks.first_rows(schedule, share, schedule.micro_batch_size or 1)
         [[result]] = self._method.run([task])
-        batch: Batch = result.batch if isinstance(result, Damaged) else result
-        return batch
+        return batch_of(result)
 
     def as_tensors(self, batch: Batch) -> Batch:
         """Turn a batch's arrays into tensors, unless the loader was given an `output=`."""
