@@ -176,7 +176,7 @@ class Dataset:
                 places it by best fit; one that is longer than a row is cut into pieces.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.operations.packing import packed
+        from samerun._dataset.operations.packing.pack import packed
 
         return packed(self, length, column, split_documents, workers)
 
@@ -191,7 +191,7 @@ class Dataset:
                 Another key computes them again. It adds to what is detected, and replaces nothing.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.operations.caching import cached
+        from samerun._dataset.operations.caching.cache import cached
 
         return cached(self, key, workers)
 
@@ -214,7 +214,7 @@ class Dataset:
             overwrite: Allows replacing what an earlier `save` wrote there.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.operations.saving import save
+        from samerun._dataset.operations.saving.save import save
 
         save(self, directory, format, overwrite, workers)
 

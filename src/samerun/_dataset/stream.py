@@ -69,7 +69,7 @@ class Stream:
             key: As in `Dataset.cache`.
             workers: Processes to use; by default the cores, for long work. Changes speed only.
         """
-        from samerun._dataset.operations.caching import cached_stream
+        from samerun._dataset.operations.caching.cache import cached_stream
 
         items = functools.partial(all_items, self._recipe)
         parts = self._recipe.factory, self._recipe.functions

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun._dataset.operations.caching import cached_stream
+from samerun._dataset.operations.caching.cache import cached_stream
 from samerun._storage.cache.store import Cache
 
 from harness import run_python, run_ranks

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import samerun as sr
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 from samerun._dataset.operations import scan as scanning
 from samerun._dataset.operations.scan import remembered, scan, scan_ids
 

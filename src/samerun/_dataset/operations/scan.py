@@ -25,7 +25,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from samerun._dataset.cache_key import Identity
+from samerun._dataset.cache_key.key import Identity
 from samerun._dataset.checks.trial import leaving_no_handles
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.operations.scan_checks import Checked

@@ -1,9 +1,9 @@
 import pytest
 
-from samerun._dataset.operations import saving
+from samerun._dataset.operations.saving import save
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(saving, "GROUP_LIMITS", (4, 1 << 20))
-    monkeypatch.setattr(saving, "SHARD_LIMITS", (8, 1 << 20))
+    monkeypatch.setattr(save, "GROUP_LIMITS", (4, 1 << 20))
+    monkeypatch.setattr(save, "SHARD_LIMITS", (8, 1 << 20))

@@ -21,9 +21,9 @@ pytestmark = pytest.mark.usefixtures("small_shards")
 SCRIPT = """
 import os, sys
 import samerun as sr
-from samerun._dataset import saving
+from samerun._dataset.operations.saving import save
 
-saving.GROUP_LIMITS, saving.SHARD_LIMITS = (4, 1 << 20), (8, 1 << 20)
+save.GROUP_LIMITS, save.SHARD_LIMITS = (4, 1 << 20), (8, 1 << 20)
 left, sync = int(sys.argv[2]), os.fsync
 
 def sync_or_die(fd):

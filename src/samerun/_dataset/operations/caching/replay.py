@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 from samerun._dataset.operations.caching.source import Stored
 from samerun._dataset.operations.scan import Chunk
 from samerun._storage.cache import inputs

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.operations.packing.flats import Finder, Flat
+from samerun._dataset.operations.packing.in_place import Finder, Flat
 from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import SampleError, UndecodableError, show
 from samerun._order.packing import Pieces

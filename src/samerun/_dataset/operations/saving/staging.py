@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from samerun._dataset.cache_key import Identity
+from samerun._dataset.cache_key.key import Identity
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.operations.saving.folder import Folder, written_whole
 from samerun._dataset.operations.saving.rows import (

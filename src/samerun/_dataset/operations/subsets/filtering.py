@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.operations.scan import check_workers, remembered, scan, scan_ids
 from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME, chunks

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.operations.scan import remembered, scan_ids
 from samerun._dataset.operations.subsets.keys import words_of

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.operations.packing.documents import Documents
 from samerun._dataset.operations.scan import check_workers, remembered, scan_ids

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samerun._dataset.cache_key import Identity, identity
+from samerun._dataset.cache_key.key import Identity, identity
 from samerun._dataset.dataset import Dataset, from_node
 from samerun._dataset.operations.caching.layouts import Encoder
 from samerun._dataset.operations.caching.replay import Items, Replay

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from samerun._dataset.cache_key import Identity, identity
+from samerun._dataset.cache_key.key import Identity, identity
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.operations.saving import staging
 from samerun._dataset.operations.saving.folder import Folder, written_whole
@@ -49,7 +49,7 @@ def save(
     check_choice("format", format, tuple(FORMATS))
     check_choice("overwrite", overwrite, (False, True))
     workers, folder = check_workers(workers), Folder(directory)
-    writer: Writer = getattr(importlib.import_module(f"{__name__}.{format}"), FORMATS[format])()
+    writer: Writer = getattr(importlib.import_module(f"{__package__}.{format}"), FORMATS[format])()
     if not len(data):
         raise ValueError(
             "The data set is empty, so its columns are unknown and read() would refuse the "

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 
 from harness import run_python
 from reading import reference_module
@@ -91,7 +91,7 @@ def test_a_column_name_is_not_taken_for_a_folder(tmp_path, monkeypatch):
 SCRIPT = """
 import dataclasses, enum, logging, pickle, random, re, sys, threading, typing
 import numpy as np, pyarrow.compute as pc, samerun as sr
-from samerun._dataset.cache_key import identity
+from samerun._dataset.cache_key.key import identity
 class Side(enum.Enum):
     A, B, C = "abc"
 @dataclasses.dataclass
