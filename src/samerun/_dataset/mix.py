@@ -1,4 +1,4 @@
-"""`Mix`, and the node that reads its rows by their codes (see `samerun._order.mixture`)."""
+"""`Mix`. It checks its arguments, and holds the `Blended` node that a loader reads."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.recipe.blend import Blended as Blended  # TRANSITION
+from samerun._dataset.dataset import recipe_of
+from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.stream import Stream
 from samerun._errors import show
@@ -19,12 +19,12 @@ class Mix:
     """An endless blend of data sets, for a `Loader`. Each runs through its own epochs.
 
     With k sources, any stretch of the stream follows the weights to within k samples. A source's
-    order and draws depend on its name, and not on the other sources or the weights.
+    order and random numbers depend on its name, not on the other sources or the weights.
 
     Args:
         sources: By name, each a `Dataset` or anything that `Dataset` wraps.
-        weights: By name, each source's share of the samples. Only the proportions matter, and a
-            source of weight 0 rests.
+        weights: By name, each source's share of the samples. Only the proportions matter. A
+            source with weight 0 is not read, and keeps its position.
 
     >>> from samerun import Loader
     >>> mix = Mix({"web": range(5), "code": [-1]}, weights={"web": 3, "code": 1})
@@ -43,12 +43,11 @@ class Mix:
             )
         if not sources:
             raise ValueError("Mix was given no sources. Pass at least one.")
-        self._weights = _checked_weights(weights, sources)
-        self._nodes = {name: _node_of(name, sources[name]) for name in self._weights}
-        self._blend = Blended(self._nodes, self._weights)
+        weights = _checked_weights(weights, sources)
+        self._blend = Blended({name: _node_of(name, sources[name]) for name in weights}, weights)
 
     def __repr__(self) -> str:
-        return f"<samerun.Mix of {show(self._weights)}>"
+        return f"<samerun.Mix of {show(self._blend.weights)}>"
 
 
 def blend_of(mix: Mix) -> Blended:
@@ -56,14 +55,14 @@ def blend_of(mix: Mix) -> Blended:
     return mix._blend  # noqa: SLF001
 
 
-def _node_of(name: str, data: Any) -> Node:
+def _node_of(name: str, data: object) -> Node:
     if isinstance(data, Mix | Stream):
         way_out = "List its sources here" if isinstance(data, Mix) else "Call its .cache() first"
         raise TypeError(
             f"The source {name!r} is a {type(data).__name__}, not a data set. {way_out}."
         )
     try:
-        node = Dataset(data)._by_sample()
+        node = recipe_of(data).by_sample()
     except TypeError as error:
         raise TypeError(f"The source {name!r} cannot be mixed. {error}") from None
     if not node.length:
@@ -71,7 +70,7 @@ def _node_of(name: str, data: Any) -> Node:
     return node
 
 
-def _checked_weights(weights: Any, sources: Mapping[str, Any]) -> dict[str, float]:
+def _checked_weights(weights: object, sources: Mapping[str, object]) -> dict[str, float]:
     """Return the weights above 0, sorted by name."""
     if not isinstance(weights, Mapping):
         raise TypeError(
@@ -92,7 +91,8 @@ def _checked_weights(weights: Any, sources: Mapping[str, Any]) -> dict[str, floa
     used = {name: float(weights[name]) for name in sorted(weights) if weights[name]}
     if not used:
         raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
-    if used[least := min(used, key=used.__getitem__)] < sum(w / FINEST for w in used.values()):
+    least = min(used, key=used.__getitem__)
+    if used[least] < sum(weight / FINEST for weight in used.values()):
         raise ValueError(
             f"The weight of {least!r}, {used[least]}, is under one in {FINEST:,} of the total, so "
             "it would never be drawn. Raise it, or pass 0."

@@ -1,12 +1,13 @@
-"""`read`: a data set of the files that people already have."""
+"""`read`: a data set of the rows of existing files, in any supported format."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from samerun._dataset.dataset import Dataset, from_node
+from samerun._dataset.dataset import Dataset
 from samerun._dataset.recipe.nodes import Leaf
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._storage.paths import PathLike, Paths
 
 
@@ -40,12 +41,12 @@ def read(
             `"tsv"`, `"webdataset"`, `"images"`, `"npy"` or `"npz"`. By default the extension says,
             and then the content. In a folder of several formats, it picks that one's files.
             `"bytes"` makes a row of each file, of any kind.
-        split: The one split to read, of a folder whose names or README tell several.
+        split: The one split to read, if a folder's file names or README define several.
         columns: The columns to read, in this order.
-        fill: What stands for a missing value, by column.
+        fill: The value that replaces a null, by column.
         images: An image is an upright RGB `"array"`, its stored `"bytes"`, or a `"pil"` image.
         image_columns: Columns of bytes, or of `{bytes, path}` structs, to decode as `images` says.
-        encoding: Of text, JSON and CSV files.
+        encoding: The text encoding of text, JSON and CSV files.
         delimiter: CSV: the character between fields.
         decimal: CSV: the decimal mark.
         header: CSV: whether the first row names the columns. If not, they are `f0`, `f1`, ...
@@ -56,7 +57,7 @@ def read(
     """
     # Imported here because pyarrow alone takes as long to import as the rest of samerun.
     from samerun._sources.files.options import Options
-    from samerun._sources.formats import open_files
+    from samerun._sources.opening import open_files
 
     options = Options.checked(
         split=split,
@@ -73,4 +74,4 @@ def read(
         index=index,
         check_limits=check_limits,
     )
-    return from_node(Leaf(open_files(paths, format, options)))
+    return Dataset(Recipe(Leaf(open_files(paths, format, options))))

@@ -1,22 +1,15 @@
-"""`Stream`: samples that can only be read in turn, and how their raw items are read.
-
-Every rank reads all raw items, in the training process, so the iterable never sees a worker and
-has nothing to shard by. Only the transforms are shared out.
-"""
+"""`Stream`: samples that can only be read in turn. Its `StreamRecipe` does the work."""
 
 from __future__ import annotations
 
 import copy
-import functools
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
-from samerun._dataset.checks.restarts import Starts
+from samerun._dataset.checks.restarts import RestartCheck
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.recipe.nodes import Node
-from samerun._dataset.recipe.streams import RawItems as RawItems  # TRANSITION
-from samerun._dataset.recipe.streams import StreamRecipe, all_items
+from samerun._dataset.recipe.streams import StreamRecipe
 from samerun._errors import check_callable, show
 
 
@@ -45,7 +38,7 @@ class Stream:
                 f"Stream cannot start {show(factory)} again for another epoch or a resume. Pass a "
                 "function that returns the iterable, uncalled: Stream(generate)."
             )
-        self._recipe = StreamRecipe(factory, Starts(factory))
+        self._recipe = StreamRecipe(factory, RestartCheck(factory))
 
     def __repr__(self) -> str:
         return f"<samerun.Stream of {show(self._recipe.factory)}>"
@@ -53,31 +46,29 @@ class Stream:
     def map(self, fn: Callable[[Any], Any]) -> Stream:
         """Return a stream of `fn(item)`, which each rank computes for its own share alone.
 
-        It may draw as in `Dataset.map`. An item's id is its place in the epoch.
+        It may use random numbers as in `Dataset.map`. An item's id is its position in the epoch.
         """
         check_callable("The argument of map()", fn)
-        mapped = copy.copy(self)
-        mapped._recipe = replace(self._recipe, functions=(*self._recipe.functions, fn))
+        mapped: Stream = copy.copy(self)
+        mapped._recipe = dataclasses.replace(self._recipe, functions=(*self._recipe.functions, fn))
         return mapped
 
     def cache(self, *, key: str | None = None, workers: int | None = None) -> Dataset:
         """Read the stream to its end, and return a `Dataset` that can be shuffled and resumed.
 
-        The items are those of epoch 0 under seed 0. A transform that draws is refused.
+        The items are those of epoch 0 under seed 0. Transforms may not use random numbers.
 
         Args:
             key: As in `Dataset.cache`.
-            workers: Processes to use; by default the cores, for long work. Changes speed only.
+            workers: Processes to use; by default one per core, for long work. Changes speed only.
         """
         from samerun._dataset.operations.caching.cache import cached_stream
 
-        items = functools.partial(all_items, self._recipe)
-        parts = self._recipe.factory, self._recipe.functions
-        return cached_stream(parts, items, self._recipe.functions, workers, key)
-
-    def _node(self) -> Node:  # TRANSITION
-        return self._recipe.transforms().node
+        stream = self._recipe
+        recipe = cached_stream(stream.factory, stream.all_items, stream.functions, key, workers)
+        return Dataset(recipe)
 
 
 def stream_recipe_of(stream: Stream) -> StreamRecipe:
+    """Return all that a stream holds."""
     return stream._recipe  # noqa: SLF001

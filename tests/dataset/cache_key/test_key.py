@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import samerun as sr
-from samerun._dataset.cache_key.key import identity
+from samerun._dataset.cache_key.key import cache_key
 
 from harness import run_python
 from reading import reference_module
@@ -54,44 +54,44 @@ def defined(program):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_key_follows_behaviour_and_not_line_numbers(program):
     one, two = (program.replace("@", n) for n in "12")
-    key = identity(defined(one))
-    assert key.obstacle is None
-    assert key == identity(defined(f"\n\nunused = 3\n{one}")) != identity(defined(two))
+    key = cache_key(defined(one))
+    assert key.failure is None
+    assert key == cache_key(defined(f"\n\nunused = 3\n{one}")) != cache_key(defined(two))
 
 
 def test_the_users_modules_count_by_what_is_read_of_them(tmp_path, monkeypatch):
     (tmp_path / "some_settings.py").write_text("SIZE = OTHER = 1\ndef size(): return SIZE")
     monkeypatch.syspath_prepend(tmp_path)
     function = defined("def f(x):\n  import some_settings\n  return some_settings.size()")
-    key = identity(function)
+    key = cache_key(function)
     settings = sys.modules.pop("some_settings")
     monkeypatch.setitem(sys.modules, "some_settings", settings)
     settings.OTHER = 2
-    assert identity(function) == key
+    assert cache_key(function) == key
     settings.SIZE = 2
-    assert identity(function) != key
+    assert cache_key(function) != key
 
 
 def test_only_the_environment_variables_that_are_named_count(monkeypatch):
     function = defined("import os\nf = lambda x: os.environ.get('SOME_SIZE')")
-    key = identity(function)
+    key = cache_key(function)
     monkeypatch.setenv("RANK", "3")
-    assert identity(function) == key
+    assert cache_key(function) == key
     monkeypatch.setenv("SOME_SIZE", "3")
-    assert identity(function) != key
+    assert cache_key(function) != key
 
 
 def test_a_column_name_is_not_taken_for_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "output").mkdir()
-    assert identity(lambda row: row["output"], {"output": threading.Lock()}).paths == ()
-    assert identity(lambda row, root="output": root).paths == ("output",)
+    assert cache_key(lambda row: row["output"], {"output": threading.Lock()}).paths == ()
+    assert cache_key(lambda row, root="output": root).paths == ("output",)
 
 
 SCRIPT = """
 import dataclasses, enum, logging, pickle, random, re, sys, threading, typing
 import numpy as np, pyarrow.compute as pc, samerun as sr
-from samerun._dataset.cache_key.key import identity
+from samerun._dataset.cache_key.key import cache_key
 class Side(enum.Enum):
     A, B, C = "abc"
 @dataclasses.dataclass
@@ -107,8 +107,8 @@ def f(x):
     return log, pattern, options, choice, x in {"p", "q", "r"}, np.sqrt, np.sum, Row
 if sys.argv[1] == "used":
     f(1), pickle.dumps(Options(set())), log.info("a"), pattern.match("a")
-key = identity(sr.Dataset(range(3)).map(f), pc.field("a").isin(["x"]) & (pc.field("b") > 1))
-print(key, key.obstacle)
+key = cache_key(sr.Dataset(range(3)).map(f), pc.field("a").isin(["x"]) & (pc.field("b") > 1))
+print(key, key.failure)
 """
 
 
@@ -132,14 +132,16 @@ def test_a_tokenizer_counts_by_vocabulary_and_settings_but_not_by_use():
             tokenizer_object=tokenizers.Tokenizer(model), pad_token="?", **settings
         )
 
-    key, used = identity(made()), made()
+    key, used = cache_key(made()), made()
     used(["a", "b"], padding=True, truncation=True, max_length=4)
-    assert identity(used) == key
+    assert cache_key(used) == key
     used.add_tokens(["c"])
-    assert len({key, *map(identity, [used, made("b"), made(padding_side="left")])}) == 4
+    assert len({key, *map(cache_key, [used, made("b"), made(padding_side="left")])}) == 4
 
 
 @pytest.mark.engines
 def test_a_hugging_face_data_set_counts_by_its_rows():
-    keys = [identity(reference_module("datasets").Dataset.from_dict({"a": [n]})) for n in (1, 1, 2)]
+    keys = [
+        cache_key(reference_module("datasets").Dataset.from_dict({"a": [n]})) for n in (1, 1, 2)
+    ]
     assert keys[0] == keys[1] != keys[2]

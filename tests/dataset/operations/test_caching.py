@@ -65,7 +65,7 @@ COLLATABLE = {
     ),
     "odd arrays": lambda i: (np.array(["a", str(i)]), np.array([i], ">i4"), np.array([i], "M8[s]")),
     "tensors": lambda i: (torch.tensor(i), torch.full((2, 2), i).bfloat16().T, torch.ones(0)),
-    "gaps": lambda i: {"f": None if i % 9 == 0 else i / 2, "i": None if i > 35 else i},
+    "nulls": lambda i: {"f": None if i % 9 == 0 else i / 2, "i": None if i > 35 else i},
     "nested": lambda i: {"a": {"b": (i, Pair(i, [{"c": i}]))}, "e": {}, "k": {1: i}},
 }
 OTHERS = {
@@ -91,7 +91,7 @@ def test_columns_keep_the_batch_types_that_files_and_batch_functions_give(tmp_pa
     table = {
         "small": pa.array(range(40), pa.int8()),
         "float": pa.array([None] * 30 + [0.5] * 10, pa.float32()),
-        "gaps": [None, *range(39)],
+        "nulls": [None, *range(39)],
         "ragged": [[1] * (i // 20) for i in range(40)],
         "fixed": pa.array([[i, i] for i in range(40)], pa.list_(pa.int16(), 2)),
     }
@@ -155,7 +155,7 @@ def test_what_cannot_be_identified_is_computed_each_time(cache_folder):
     "draw",
     [random.random, np.random.rand, lambda: torch.rand(1), lambda: sr.rng().random()],
 )
-def test_a_draw_on_any_sample_is_refused(draw):
+def test_a_random_number_on_any_sample_is_refused(draw):
     data, before = sr.Dataset(range(50)), random.getstate()
     for drawing in (
         data.map(lambda x: draw() if x == 41 else x),
@@ -257,7 +257,7 @@ def test_a_streams_work_is_reused_only_as_far_as_its_items_match(tmp_path):
         ([9, *shorter], 21),
         ([], 0),
     ):
-        cached = cached_stream((), items.__iter__, functions, 0)
+        cached = sr.Dataset(cached_stream(None, items.__iter__, functions, None, workers=0))
         assert list(cached) == list(map(str, items))
         assert calls(log) == (done := done + work)
 
@@ -269,12 +269,13 @@ def test_a_stream_that_failed_is_continued(tmp_path):
 
     functions = (logged(log := tmp_path / "log"),)
     with pytest.raises(ConnectionError):
-        cached_stream((), failing, functions, 0)
-    assert list(cached_stream((), range(30).__iter__, functions, 1)) == list(range(30))
+        cached_stream(None, failing, functions, None, workers=0)
+    continued = cached_stream(None, range(30).__iter__, functions, None, workers=1)
+    assert list(sr.Dataset(continued)) == list(range(30))
     assert calls(log) == 30
 
 
-def test_a_float_column_of_gaps_stays_floats_after_cache_and_map(tmp_path):
+def test_a_float_column_of_nulls_stays_floats_after_cache_and_map(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"x": null}\n{"x": 0.5}\n')
     data = sr.read(tmp_path / "rows.jsonl").map(dict).cache().map(dict)
     assert np.isnan(sr.Loader(data, global_batch_size=1).step(0).batch["x"]).tolist() == [True]

@@ -138,7 +138,7 @@ def test_batch_functions_run_before_the_predicate_and_stay():
     assert batch["x"].tolist() == [30, 50]
 
 
-def test_draws_are_those_of_indexing():
+def test_random_numbers_are_those_of_indexing():
     data = sr.Dataset(range(300)).map(lambda x: (x, random.random()))
     expected = [x for x, drawn in data if drawn < 0.5]
     assert [x for x, _ in data.filter(lambda pair: pair[1] < 0.5)] == expected

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import samerun as sr
+from samerun._dataset.dataset import recipe_of
 
 from harness import run_ranks
 from reading import SAMPLE_FILES, plain
@@ -340,8 +341,8 @@ def test_a_state_refuses_other_lengths_and_options():
 
 def test_released_fingerprints_and_blocks_never_change():
     for case in GOLDEN["sources"]:
-        node = pack(DOCUMENTS, case["split_documents"])._node
-        assert (node.fingerprint, node.cuts().tolist()) == (case["fingerprint"], case["cuts"])
+        node = recipe_of(pack(DOCUMENTS, case["split_documents"])).node
+        assert (node.fingerprint, node.boundaries().tolist()) == (case["fingerprint"], case["cuts"])
 
 
 @both_ways

@@ -10,24 +10,24 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from samerun._workers.module_state import modules
+from samerun._workers.user_code import is_user_file, is_user_module
 
 
-class Import(NamedTuple):
+class ImportStatement(NamedTuple):
     name: str  # with leading dots, if it is relative
     members: tuple[str, ...]
 
 
-def references(code: types.CodeType) -> tuple[list[str], list[Import]]:
+def references(code: types.CodeType) -> tuple[list[str], list[ImportStatement]]:
     """Return the globals that this code and the code inside it read, and what they import."""
     names, imports = [], []
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for at, step in enumerate(steps):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-            names.append(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            level, members = steps[at - 2].argval, steps[at - 1].argval
-            imports.append(Import("." * level + step.argval, members or ()))
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for at, each in enumerate(instructions):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            names.append(each.argval)
+        elif each.opname == "IMPORT_NAME":
+            level, members = instructions[at - 2].argval, instructions[at - 1].argval
+            imports.append(ImportStatement("." * level + each.argval, members or ()))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner_names, inner_imports = references(constant)
@@ -36,7 +36,7 @@ def references(code: types.CodeType) -> tuple[list[str], list[Import]]:
     return sorted(set(names)), imports
 
 
-def behaviour(code: types.CodeType) -> tuple[Any, ...]:
+def behaviour(code: types.CodeType) -> tuple[object, ...]:
     """Return all of the code but its constants and where it was written."""
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
@@ -44,22 +44,23 @@ def behaviour(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def is_library(name: object) -> bool:
-    """Tell whether a loaded module is known by its version, and not by what is in it."""
+    """Return whether a loaded module is a library's, so that its version stands for its code."""
     module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
-    if module is None or modules.is_the_users(module):
+    if module is None or is_user_module(module):
         return False
     top = str(name).partition(".")[0]
-    return top in sys.stdlib_module_names or not modules.is_the_users_file(_origin(top) or "/.py")
+    return top in sys.stdlib_module_names or not is_user_file(_origin(top) or "/.py")
 
 
 def is_installed(name: str) -> bool:
     """`is_library`, for a module that may not have been imported."""
     top = name.partition(".")[0]
-    return top != "__main__" and not modules.is_the_users_file(_origin(top) or "/.py")
+    return top != "__main__" and not is_user_file(_origin(top) or "/.py")
 
 
 def is_found_by_name(value: Any) -> bool:
-    found: Any = sys.modules.get(value.__module__)
+    """Return whether its module and qualified name lead to this very function or class."""
+    found: object = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return getattr(found, "__func__", found) is value

@@ -1,8 +1,8 @@
 """A digest of everything that some values can reach, which is the same in every process.
 
 A pickle would not do: it names a function without its code, and its bytes depend on addresses,
-the order of sets and which strings are shared. So this walk follows code itself, and asks only
-other objects what they would pickle. It reads every array once, at the speed of memory.
+the order of sets and which strings are shared. So this follows code itself, and asks only other
+objects what they would pickle. It reads every array once, at the speed of memory.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import functools
 import importlib
 import importlib.util
 import io
-import json
 import logging
 import marshal
 import os
@@ -26,25 +25,30 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, KeysView, ValuesView
+from collections.abc import Iterable, KeysView, Sequence, ValuesView
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from samerun._compat import hugging_face
 from samerun._dataset.cache_key import bytecode
 from samerun._samples.collate import is_tensor
 from samerun._sources.base import Source
 from samerun._storage.cache import inputs
 from samerun._storage.file import LocalFile
-from samerun._workers import maps, reach
+from samerun._workers import mapped_arrays
+from samerun._workers.object_graph import MEMOISED
+from samerun._workers.user_code import is_user_class
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
 _MARSHAL_VERSION = 2  # the last that does not record which strings are shared or interned
+# Lists of `_FEW` or more values are taken for data, and digested `_RUN` values at a time.
 _FEW, _RUN, _MOST_ATOMS, _MOST_LEVELS = 64, 256, 1 << 21, 6
 _PLAIN = _ATOMS | {dict, list, tuple}
 _BYTES_AT_A_TIME = 1 << 24
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # flags of a class
 _LIKE_A_PATH = re.compile(r"[^\n\0]*(/[^\n\0]*|\.\w{1,10})")
 _WITHOUT_CONTENT = (
     type(threading.Lock()),
@@ -63,47 +67,52 @@ _BOOKKEEPING = re.compile(
     r"_abc_impl|_value2member_map_|__(doc|module|firstlineno|slotnames|annotat\w+|dataclass_\w+"
     r"|orig_bases|parameters|classdictcell)__"
 )
-# What calling a tokenizer or loading a data set changes, without changing any result.
-_INCIDENTAL = frozenset({"deprecation_warnings", "cache", "_fingerprint"})
 
 
-class Walk:
+class Digester:
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, bytes]] = {}  # the value is kept, so its id stays
-        self._open: dict[int, int] = {}
-        self._words: set[str] = set()  # names and short texts: any may name an attribute
+        self._open: dict[int, int] = {}  # the depth of each value that is being digested
+        self._names: set[str] = set()  # names and short texts: any may name an attribute
         self.texts: set[str] = set()  # any may be a path
-        self._namespaces: dict[int, dict[str, Any]] = {}
+        self._namespaces: dict[int, dict[str, object]] = {}  # the globals of the user's modules
         self._classes: dict[str, type | None] = {}
-        self._backends: list[Any] = []
-        self.memories: list[tuple[Any, bool]] = []
-        """What may remember more than its digest shows, and whether that should count too."""
+        self._tokenizer_backends: list[Any] = []
+        self.memories: list[tuple[object, bool]] = []
+        """The objects that may hold more than their digests show, and whether that counts too."""
         self._are_labels = False
         generators: list[Any] = [random.getstate, np.random.get_state]
         self._shared = {id(method.__self__) for method in generators}
         self._shared |= {id(sys.stdout), id(sys.stderr)}
         self._shared.add(id(getattr(sys.modules.get("torch"), "default_generator", sys.stdout)))
 
-    def whole(self, value: object) -> bytes:
+    def digest_with_lookups(self, value: object) -> bytes:
         """Return the digest of a value, and of what its code may look up by name."""
         parts, done = [self.digest(value)], set[tuple[int, str]]()
-        while wanted := [
-            (number, name, namespace[name])
-            for number, namespace in enumerate(self._namespaces.values())
-            for name in sorted(namespace.keys() & self._words)
-            if (number, name) not in done and not name.startswith("__")
-        ]:
-            done.update(found[:2] for found in wanted)
-            parts += [_of((number, name, self.digest(each))) for number, name, each in wanted]
-        if self._words & {"environ", "getenv"}:
-            parts.append(_of([(n, os.environ[n]) for n in sorted(self._words & set(os.environ))]))
-        if "argv" in self._words:
+        while True:  # Digesting a module's attribute may find more modules and names.
+            wanted = [
+                (number, name, namespace[name])
+                for number, namespace in enumerate(self._namespaces.values())
+                for name in sorted(namespace.keys() & self._names)
+                if (number, name) not in done and not name.startswith("__")
+            ]
+            if not wanted:
+                break
+            for number, name, each in wanted:
+                done.add((number, name))
+                parts.append(_hash((number, name, self.digest(each))))
+        if self._names & {"environ", "getenv"}:
+            names = sorted(self._names & set(os.environ))
+            parts.append(_hash([(name, os.environ[name]) for name in names]))
+        if "argv" in self._names:
             parts.append(self.digest(sys.argv))
-        if self._words & {"backend_tokenizer", "_tokenizer"}:
-            parts.append(_of([repr((each.padding, each.truncation)) for each in self._backends]))
-        return _of(parts)
+        if self._names & hugging_face.BACKEND_ATTRIBUTES:
+            backends = self._tokenizer_backends
+            parts.append(_hash([repr((each.padding, each.truncation)) for each in backends]))
+        return _hash(parts)
 
     def paths(self) -> list[str]:
+        """Return the existing files and folders that the digested texts name."""
         named = (os.path.expanduser(text) for text in self.texts if text.strip("./~"))
         found = (os.path.normpath(path) for path in named if os.path.exists(path))
         return [path for path in found if inputs.may_be_input(path)]
@@ -115,59 +124,60 @@ class Walk:
         kind = type(value)
         if kind in _ATOMS:
             if kind is str:
-                self._note([value])
-            return _of(value)
+                self._note_texts([value])
+            return _hash(value)
         if (known := self._known.get(id(value))) is not None:
             return known[1]
         if id(value) in self._open:
-            return _of(("cycle", len(self._open) - self._open[id(value)]))
+            return _hash(("cycle", len(self._open) - self._open[id(value)]))
         if kind in (list, tuple) and len(value) < _FEW and _ATOMS.issuperset(map(type, value)):
-            self._note(value)
-            return _of(value)
+            self._note_texts(value)
+            return _hash(value)
         self._open[id(value)] = len(self._open)
-        digest = _of(self._describe(value))
+        digest = _hash(self._describe(value))
         del self._open[id(value)]
         self._known[id(value)] = value, digest
         return digest
 
-    def _each(self, values: Iterable[Any]) -> list[Any]:
+    def _each(self, values: Iterable[object]) -> list[object]:
         values = list(values)
         if _ATOMS.issuperset(map(type, values)):
-            self._note(values)
+            self._note_texts(values)
             return ["atoms", values]
         if len(values) < _FEW:
             return ["digests", *map(self.digest, values)]
         return ["runs", *(self._run(values[at : at + _RUN]) for at in range(0, len(values), _RUN))]
 
-    def _run(self, values: list[Any]) -> bytes:
+    def _run(self, values: list[object]) -> bytes:
         """Digest some of a long list's values: at once, if they are plain records."""
         if (atoms := _atoms_in(values)) is None:
-            return _of(("digests", *map(self.digest, values)))
-        self._note(atoms)
-        return _of(("plain", values))
+            return _hash(("digests", *map(self.digest, values)))
+        self._note_texts(atoms)
+        return _hash(("plain", values))
 
-    def _labels(self, values: Iterable[Any]) -> list[Any]:
+    def _each_label(self, values: Iterable[object]) -> list[object]:
         """`_each`, for keys and constants: in row["output"], no folder of that name is meant."""
         before, self._are_labels = self._are_labels, True
         parts = self._each(values)
         self._are_labels = before
         return parts
 
-    def _note(self, values: Any) -> None:
+    def _note_texts(self, values: Sequence[object]) -> None:
         texts = [value for value in values if type(value) is str and len(value) < 1024]
         if len(values) < _FEW:
-            words = [text for text in texts if text.isidentifier()]
-            self._words.update(words)
-            self.texts.update(() if self._are_labels else words)
+            names = [text for text in texts if text.isidentifier()]
+            self._names.update(names)
+            if not self._are_labels:
+                self.texts.update(names)
         self.texts.update(filter(_LIKE_A_PATH.fullmatch, set(texts)))
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: Any) -> object:
         """Return plain data that tells the value from every other."""
         kind = type(value)
         if kind in (list, tuple):
             return kind.__name__, self._each(value)
         if kind in (dict, types.MappingProxyType):
-            return "dict", self._labels(value), self._each(value.values())
+            return "dict", self._each_label(value), self._each(value.values())
         if kind in (set, frozenset):
             # Where there are cycles, a digest depends on which value was met first.
             members = sorted(value, key=lambda member: str(getattr(member, "__qualname__", "")))
@@ -176,13 +186,13 @@ class Walk:
             return "shared", kind.__name__
         return self._code(value) or self._data(value) or self._reduced(value)
 
-    def _code(self, value: Any) -> Any:
+    def _code(self, value: Any) -> object:
         kind = type(value)
         if kind is types.FunctionType:
             return self._function(value)
         if kind is types.CodeType:
-            self._words.update(value.co_names)
-            return "code", bytecode.behaviour(value), self._labels(value.co_consts)
+            self._names.update(value.co_names)
+            return "code", bytecode.behaviour(value), self._each_label(value.co_consts)
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, types.ModuleType):
@@ -199,18 +209,18 @@ class Walk:
             return kind.__name__, self.digest(value.__func__)
         if kind is functools.cached_property:
             return "cached", self.digest(value.func)
-        if kind is reach.MEMOISED:
+        if kind is MEMOISED:
             is_named = hasattr(value, "__qualname__") and bytecode.is_library(value.__module__)
             self.memories.append((value, not (is_named and bytecode.is_found_by_name(value))))
             return "cached", self.digest(value.__wrapped__)
         return None
 
-    def _named(self, value: Any) -> Any:
+    def _named(self, value: Any) -> object:
         module = str(value.__module__)
-        self._words.add(value.__name__)
+        self._names.add(value.__name__)
         return "library", module, value.__qualname__, bytecode.version(module)
 
-    def _function(self, function: Any) -> Any:
+    def _function(self, function: types.FunctionType) -> object:
         if bytecode.is_library(function.__module__) and bytecode.is_found_by_name(function):
             return self._named(function)
         cells = [_content(cell) for cell in function.__closure__ or ()]
@@ -225,7 +235,7 @@ class Walk:
         parts += [(name, self.digest(space[name])) for name in names if name in space]
         return "function", parts, [self._import(each, space.get("__package__")) for each in imports]
 
-    def _import(self, wanted: bytecode.Import, package: str | None) -> Any:
+    def _import(self, wanted: bytecode.ImportStatement, package: str | None) -> object:
         try:
             name = importlib.util.resolve_name(wanted.name, package)
             if bytecode.is_installed(name):
@@ -235,15 +245,15 @@ class Walk:
         except ImportError:
             return "missing"
 
-    def _module(self, module: Any) -> Any:
+    def _module(self, module: types.ModuleType) -> object:
         name = module.__name__
         if bytecode.is_library(name):
             return "library", name, bytecode.version(name)
         self._namespaces[id(vars(module))] = vars(module)
         return "module", name, str(vars(module).get("__version__"))
 
-    def _class(self, cls: Any) -> Any:
-        is_native = not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8)  # static or immutable
+    def _class(self, cls: type) -> object:
+        is_native = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
         if is_native or (bytecode.is_library(cls.__module__) and bytecode.is_found_by_name(cls)):
             return self._named(cls)
         name = f"{cls.__module__}:{cls.__qualname__}"
@@ -252,15 +262,15 @@ class Walk:
         values = [vars(cls)[key] for key in members]
         return "class", name, members, self._each([type(cls), *cls.__bases__, *values])
 
-    def _data(self, value: Any) -> Any:
+    def _data(self, value: Any) -> object:
         kind = type(value)
         if kind in (np.ndarray, np.memmap):
             return self._array(value)
         if is_tensor(value):
             flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
             raw = flat.view(sys.modules["torch"].uint8).numpy() if len(flat) else np.empty(0)
-            form = str(value.dtype), tuple(value.shape), value.device.type, value.requires_grad
-            return "tensor", form, self._array(raw), self._each([kind, vars(value)])
+            header = str(value.dtype), tuple(value.shape), value.device.type, value.requires_grad
+            return "tensor", header, self._array(raw), self._each([kind, vars(value)])
         if kind is memoryview:
             return "memory", value.format, self._array(np.asarray(value))
         if issubclass(kind, Source) and (version := value.version()) is not None:
@@ -273,7 +283,7 @@ class Walk:
                 self.texts.add(value.name)
             return "file", value.name, value.mode
         if value is os.environ:
-            self._words.add("environ")
+            self._names.add("environ")
             return "environment"
         if issubclass(kind, enum.Enum):
             return "member", value._name_, self._each([kind, value._value_])
@@ -285,61 +295,56 @@ class Walk:
             return "local", self.digest(vars(value))
         return self._hugging_face(value)
 
-    def _array(self, array: Any) -> Any:
-        form = "array", repr(array.dtype), array.shape
+    def _array(self, array: Any) -> object:
+        header = "array", repr(array.dtype), array.shape
         if array.dtype.hasobject or array.dtype.kind == "T":
-            return form, self.digest(array.tolist())
-        if not array.flags.writeable and (place := maps.place(array)) is not None:
-            with contextlib.suppress(maps.ReplacedFileError):
-                maps.reduce(array)
-                file = LocalFile.at(place.path, os.stat(place.path))
-                return form, file.key, place.offset, place.strides
+            return header, self.digest(array.tolist())
+        if not array.flags.writeable and (region := mapped_arrays.file_region(array)) is not None:
+            with contextlib.suppress(mapped_arrays.ReplacedFileError):
+                mapped_arrays.reduce(array)
+                file = LocalFile.at(region.path, os.stat(region.path))
+                return header, file.key, region.offset, region.strides
         digest, rows = xxhash.xxh3_128(), np.atleast_1d(array)
         step = max(1, _BYTES_AT_A_TIME * len(rows) // max(rows.nbytes, 1))
-        for start in range(0, len(rows) if rows.nbytes else 0, step):
+        count = len(rows) if rows.nbytes else 0
+        for start in range(0, count, step):
             digest.update(np.ascontiguousarray(rows[start : start + step]).view(np.uint8).data)
         if array.dtype.kind == "U":
-            self._note(array.ravel().tolist())
-        return form, digest.digest()
+            self._note_texts(array.ravel().tolist())
+        return header, digest.digest()
 
-    def _hugging_face(self, value: Any) -> Any:
-        bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(value).__mro__}
-        if not bases & {("transformers", "PreTrainedTokenizerBase"), ("datasets", "Dataset")}:
+    def _hugging_face(self, value: object) -> object:
+        if (found := hugging_face.lasting_state(value)) is None:
             return None
-        state = {key: each for key, each in sorted(vars(value).items()) if key not in _INCIDENTAL}
-        if hasattr(backend := state.get("_tokenizer"), "to_str"):
-            # Every call sets these two from its arguments, and leaves them so.
-            self._backends.append(state.pop("_tokenizer"))
-            settings = json.loads(backend.to_str()) | {"padding": None, "truncation": None}  # type: ignore[union-attr]
-            state["backend"] = json.dumps(settings, sort_keys=True).encode()
+        state, backend = found
+        if backend is not None:
+            self._tokenizer_backends.append(backend)
         return "hugging face", self._each([type(value), state])
 
-    def _reduced(self, value: Any) -> Any:
+    def _reduced(self, value: Any) -> object:
+        """Describe any other object by what it would pickle."""
         reduce = copyreg.dispatch_table.get(type(value))
         found: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(found, str):
             pickle.dumps(value)  # fails unless the name leads to this very object
             module = str(getattr(value, "__module__", None))
             state = None if bytecode.is_library(module) else getattr(value, "__dict__", None)
-            return (
-                "global",
-                found,
-                module,
-                bytecode.version(module),
-                self._each([type(value), state]),
-            )
+            digests = self._each([type(value), state])
+            return "global", found, module, bytecode.version(module), digests
         has_getstate = any("__getstate__" in vars(cls) for cls in type(value).__mro__[:-1])
-        if has_getstate and reach.is_the_users_class(type(value)):
+        if has_getstate and is_user_class(type(value)):
             self.memories.append((value, False))  # It may leave out what it loads on first use.
+        # Parts 3 and 4 are iterators over a list's or a dict's items.
         parts = [list(part) if at in (3, 4) and part else part for at, part in enumerate(found)]
         return "object", self._each([type(value), *parts])
 
 
-def _atoms_in(level: list[Any]) -> list[Any] | None:
+def _atoms_in(level: list[Any]) -> list[object] | None:
     """Return all that these dicts, lists and tuples hold, unless some of it is not plain."""
-    atoms: list[Any] = []
+    atoms: list[object] = []
     for _ in range(_MOST_LEVELS):
-        if _ATOMS.issuperset(kinds := set(map(type, level))):
+        kinds = set(map(type, level))
+        if kinds <= _ATOMS:
             return atoms + level
         containers = [value for value in level if type(value) not in _ATOMS]
         if not kinds <= _PLAIN or sum(map(len, containers)) > _MOST_ATOMS:
@@ -350,12 +355,12 @@ def _atoms_in(level: list[Any]) -> list[Any] | None:
     return None
 
 
-def _content(cell: types.CellType) -> tuple[Any, ...]:
+def _content(cell: types.CellType) -> tuple[object, ...]:
     try:
         return (cell.cell_contents,)
     except ValueError:
         return ()
 
 
-def _of(plain: Any) -> bytes:
+def _hash(plain: Any) -> bytes:
     return xxhash.xxh3_128_digest(marshal.dumps(plain, _MARSHAL_VERSION))

@@ -1,6 +1,6 @@
-"""The places where the user's code keeps variables, and putting back what they held.
+"""Finding the objects that hold the variables of the user's code, to save and restore them.
 
-A library's own are left alone. So is what lies deep inside containers, or in a very large one.
+Those of libraries are left alone. So is what lies deep inside containers, or in a very large one.
 """
 
 from __future__ import annotations
@@ -17,15 +17,11 @@ import numpy as np
 
 from samerun._samples.collate import is_tensor
 from samerun._samples.values import differ, places
-from samerun._workers.reach import (
-    MOST_ITEMS,
-    Reach,
-    attributes,
-    is_the_users_class,
-    is_the_users_function,
-)
+from samerun._workers.object_graph import MOST_ITEMS, ObjectGraph, attributes
+from samerun._workers.user_code import is_user_class, is_user_function
 
 ABSENT = object()
+"""Stands for the value of a variable that does not exist."""
 MOST_COPIED_ITEMS = 2**20
 
 _CONTAINERS = dict, OrderedDict, defaultdict, Counter, list, deque, set
@@ -33,10 +29,11 @@ _LEVELS = 2
 
 
 class Holder(NamedTuple):
-    """A namespace, a class, a closure's cell, a container or an array. Of globals, some `names`."""
+    """A namespace, a class, a closure's cell, a container or an array."""
 
     owner: Any
     names: set[str] | None = None
+    """For a module's globals, those that the code uses."""
     is_data: bool = False
     """Whether it is a container or an array."""
 
@@ -53,31 +50,35 @@ class Holder(NamedTuple):
             return {}
         if isinstance(owner, type):
             return {key: value for key, value in vars(owner).items() if not key.startswith("__")}
-        return dict(owner) if self.names is None else {n: owner[n] for n in self.names & {*owner}}
+        if self.names is None:
+            return dict(owner)
+        return {name: owner[name] for name in self.names if name in owner}
 
-    def variables(self) -> dict[Any, Any]:
+    def variables(self) -> dict[object, object]:
         return self.variables_in(self.owner if self.is_data else self.contents())
 
-    def variables_in(self, contents: Any) -> dict[Any, Any]:
-        """Return values by their key or place. An array or a long container has none."""
+    def variables_in(self, contents: object) -> dict[object, object]:
+        """Return values by their key or index. An array or a long container has none."""
         is_long = self.is_data and _size(contents) > MOST_ITEMS
         if is_long or not isinstance(contents, dict | list | deque):
             return {}
         return dict(contents) if isinstance(contents, dict) else dict(enumerate(contents.copy()))
 
-    def put_back(self, contents: Any) -> None:
+    def restore(self, contents: Any) -> None:
         owner = self.owner
         if isinstance(owner, np.ndarray) or is_tensor(owner):
             if owner.shape == contents.shape and differ(owner, contents):
                 owner[...] = contents
         elif self.is_data:
-            if not _has_same_items(owner, contents):  # A loop may be going through it.
+            if not _has_same_items(owner, contents):  # Needless edits could break a loop over it.
+                refill = owner.update if isinstance(owner, dict | set) else owner.extend
                 owner.clear()
-                (owner.update if isinstance(owner, dict | set) else owner.extend)(contents)
+                refill(contents)
         else:
             now = self.contents()
             for key in now.keys() | contents.keys():
-                if now.get(key, ABSENT) is not (value := contents.get(key, ABSENT)):
+                value = contents.get(key, ABSENT)
+                if now.get(key, ABSENT) is not value:
                     assign(owner, key, value)
 
 
@@ -88,16 +89,17 @@ def _has_same_items(a: Any, b: Any) -> bool:
     return is_same and (not isinstance(a, dict) or all(map(operator.is_, a.values(), b.values())))
 
 
-def holders_in(reach: Reach) -> Iterator[Holder]:
-    holders = [Holder(space, names) for space, names in reach.globals]
-    for _, value in reach.found:
+def holders_in(graph: ObjectGraph) -> Iterator[Holder]:
+    """Yield the namespaces in the graph, and then the small containers and arrays in them."""
+    holders = [Holder(space, names) for space, names in graph.namespaces]
+    for _, value in graph.objects:
         kind = type(value)
         if kind is types.FunctionType:
-            cells = value.__closure__ if is_the_users_function(value) else None
-            holders += map(Holder, cells or ())
+            if is_user_function(value):
+                holders += map(Holder, value.__closure__ or ())
         elif issubclass(kind, type):
-            holders += [Holder(cls) for cls in value.__mro__ if is_the_users_class(cls)]
-        elif is_the_users_class(kind) or _is_data_set(kind):
+            holders += [Holder(cls) for cls in value.__mro__ if is_user_class(cls)]
+        elif is_user_class(kind) or _is_data_set(kind):
             holders.append(Holder(attributes(value)))
     yield from holders
     room, seen = 4.0 * MOST_COPIED_ITEMS, set()
@@ -115,7 +117,7 @@ def holders_in(reach: Reach) -> Iterator[Holder]:
 
 
 def _size(value: Any) -> float:
-    """Return the items in a container or an array that can be put back, or else infinity."""
+    """Return the items in a container or an array that can be restored, or else infinity."""
     if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
         return value.size
     if is_tensor(value) and value.is_cpu and any(places(value)):

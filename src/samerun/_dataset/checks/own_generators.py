@@ -1,8 +1,8 @@
-"""Warning of random draws that samerun cannot seed: those from a generator of the user's own.
+"""Warning of random generators that the user's code owns, which samerun cannot seed.
 
-Holding a generator is no fault. Nor is seeding it for each sample, or a draw that decides nothing,
-as albumentations makes for a step of probability 1. So when one has moved during a batch, or the
-code may make its own, the batch is computed again, and only other results get the warning.
+Holding a generator is no fault. Nor is seeding it for each sample, or a random number that decides
+nothing, as in albumentations for a step of probability 1. So when one has advanced during a batch,
+or the code may make its own, the batch is computed again. Only another result gets the warning.
 """
 
 from __future__ import annotations
@@ -11,39 +11,48 @@ import contextlib
 import math
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from samerun._samples.global_rng import Guard, turn
 from samerun._samples.values import differ, snapshot
-from samerun._workers import notices
-from samerun._workers.reach import Reach
+from samerun._workers import user_warnings
+from samerun._workers.object_graph import ObjectGraph
 
 T = TypeVar("T")
 
 # The first batches are all watched, and then one in every few.
 _FIRST_BATCHES, _LATER_EVERY = 64, 32
-# Draws that have changed nothing in this many rows are tried again only in one of many batches.
+# A suspect batch is repeated for at least so many rows. Once the most have shown no difference,
+# only one batch in `_REPEAT_EVERY` is watched.
 _LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
 # Names by which code gets a generator that the system seeds.
-FRESH = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
-# Names by which code uses torch's global generator and leaves it unmoved, and so never seeded.
-_UNMOVING = {"initial_seed", "fork_rng", "set_rng_state"}
+UNSEEDED_NAMES = {
+    "default_rng",
+    "RandomState",
+    "Random",
+    "SystemRandom",
+    "Generator",
+    "seed",
+    "urandom",
+}
+# Names by which code uses torch's global generator without advancing it, so it is never seeded.
+_PEEKING_NAMES = {"initial_seed", "fork_rng", "set_rng_state"}
 
 _HARM = (
-    "samerun cannot seed it, so its draws depend on which process reads a sample, and when: "
-    "workers and ranks may repeat each other's draws, and a resume or a stored result may differ."
+    "samerun cannot seed it, so its numbers depend on which process reads a sample, and when: "
+    "workers and ranks may repeat each other's numbers, and a resume or a stored result can differ."
 )
-_MEND = (
+_ADVICE = (
     "Draw from samerun.rng() inside the transform, or seed the generator from it for each sample. "
     "Before cache() or pack(), seed it from the sample itself, or draw after the call."
 )
 _FOLLOWS_TORCH = (
     "The data set or a transform depends on torch's global generator without moving it, as with "
     "torch.initial_seed() or draws inside fork_rng(). samerun seeds only a generator that moves, "
-    f"so these samples depend on which process reads them, and when. {_MEND}"
+    f"so these samples depend on which process reads them, and when. {_ADVICE}"
 )
 _ALBUMENTATIONS = (
     " With albumentations, call transform.set_random_seed(int(samerun.rng().integers(2**32))) "
@@ -51,11 +60,11 @@ _ALBUMENTATIONS = (
 )
 
 
-class Owned(NamedTuple):
+class OwnedGenerator(NamedTuple):
     name: str
     generator: Any
 
-    def state(self) -> Any:
+    def state(self) -> object:
         generator = self.generator
         if isinstance(generator, random.Random):
             return generator.getstate()
@@ -74,48 +83,60 @@ class Owned(NamedTuple):
         else:
             generator.set_state(state)
 
-    def has_left(self, state: Any) -> bool:
+    def has_advanced(self, state: object) -> bool:
         now = self.state()
         return now != state if type(now) is tuple else differ(now, state)
 
     def __str__(self) -> str:
         kind = type(self.generator)
-        library = {"numpy": "numpy.random"}.get(top := kind.__module__.partition(".")[0], top)
+        package = kind.__module__.partition(".")[0]
+        library = "numpy.random" if package == "numpy" else package
         return f"{self.name} (a {library}.{kind.__name__})"
 
 
-def owned_generators(reach: Reach) -> list[Owned]:
-    """Return the generators within reach, other than the global ones, which samerun seeds."""
+def owned_generators(graph: ObjectGraph) -> list[OwnedGenerator]:
+    """Return the generators in the graph, other than the global ones, which samerun seeds."""
     kinds: list[type] = [random.Random, np.random.RandomState, np.random.Generator]
     methods: list[Any] = [random.getstate, np.random.get_state]
     seeded = [method.__self__ for method in methods]
-    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
-        assert torch is not None
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "default_generator"):
         kinds.append(torch.Generator)
         seeded.append(torch.default_generator)
     return [
-        Owned(name, value)
-        for name, value in reach.of_type(*kinds)
+        OwnedGenerator(name, value)
+        for name, value in graph.of_type(*kinds)
         if all(value is not each for each in seeded) and not isinstance(value, random.SystemRandom)
     ]
+
+
+@contextlib.contextmanager
+def restoring(generators: list[OwnedGenerator]) -> Iterator[list[tuple[OwnedGenerator, object]]]:
+    """Yield the generators with their states, and restore those afterwards."""
+    states = [(each, each.state()) for each in generators]
+    try:
+        yield states
+    finally:
+        for each, state in states:
+            each.restore(state)
 
 
 class GeneratorWatch:
     """Watches the batches of one loader or one scan, and warns once."""
 
     def __init__(self) -> None:
-        self._owned: list[Owned] = []
+        self._owned: list[OwnedGenerator] = []
         self._batches = self._repeated_rows = 0
-        self._next: float = 0
+        self._next_watched: float = 0
         self._next_search = 1
         self._may_follow_torch = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return GeneratorWatch, ()
 
     def skips(self, batches: int) -> bool:
-        """Say whether the next batches need not be watched, and if so count them as done."""
-        if self._batches >= self._next:
+        """Return whether the next batches need not be watched, and if so count them as done."""
+        if self._batches >= self._next_watched:
             return False
         self._batches += batches
         return True
@@ -126,77 +147,76 @@ class GeneratorWatch:
             return compute()
         is_suspect = False
         if not self._batches:
-            reach = Reach(code)
-            self._owned = owned_generators(reach)
-            is_suspect = bool(reach.words & FRESH or reach.of_type(random.SystemRandom))
-            self._may_follow_torch = "torch" in sys.modules and bool(reach.words & _UNMOVING)
+            graph = ObjectGraph(code)
+            self._owned = owned_generators(graph)
+            is_suspect = bool(
+                graph.used_names & UNSEEDED_NAMES or graph.of_type(random.SystemRandom)
+            )
+            self._may_follow_torch = "torch" in sys.modules and bool(
+                graph.used_names & _PEEKING_NAMES
+            )
         before = [(each, each.state()) for each in self._owned]
         result = compute()
         self._batches += 1
-        is_suspect |= any(each.has_left(state) for each, state in before)
+        is_suspect |= any(each.has_advanced(state) for each, state in before)
         if self._batches >= self._next_search:  # A generator may be made on first use.
             self._next_search = 16 * self._batches
             known = {id(each.generator) for each, _ in before}
-            self._owned = owned_generators(Reach(code))
+            self._owned = owned_generators(ObjectGraph(code))
             is_suspect |= any(id(each.generator) not in known for each in self._owned)
         pause = 0 if self._batches < _FIRST_BATCHES else _LATER_EVERY
-        self._next = self._batches + pause if self._owned else self._next_search - 1
+        self._next_watched = self._batches + pause if self._owned else self._next_search - 1
         if is_suspect or self._may_follow_torch:
             result = snapshot(result)
         if self._may_follow_torch and self._follows_torch(compute, result):
-            self._next = math.inf
-            notices.warn(_FOLLOWS_TORCH)
+            self._next_watched = math.inf
+            user_warnings.warn(_FOLLOWS_TORCH)
             return result
         # The first sample is always seeded, so a batch of one row may have shown nothing.
         self._may_follow_torch &= rows == 1 and not pause
         if self._may_follow_torch:
-            self._next = self._batches
+            self._next_watched = self._batches
         if is_suspect:
             self._repeat(compute, result, rows)
         return result
 
-    def _follows_torch(self, compute: Callable[[], Any], result: Any) -> bool:
-        """Say whether another seed in torch's generator gives another result, and one only."""
-        states = [(each, each.state()) for each in self._owned]
-        follows = False
-        with contextlib.suppress(Exception), turn(), Guard():
+    def _follows_torch(self, compute: Callable[[], object], result: object) -> bool:
+        """Return whether another seed in torch's generator gives another result, twice alike."""
+        with restoring(self._owned), contextlib.suppress(Exception), turn(), Guard():
             generator = sys.modules["torch"].default_generator
             generator.manual_seed(generator.initial_seed() ^ 1)
             other = snapshot(compute())
-            follows = differ(result, other) and not differ(other, compute())
-        for each, state in states:
-            each.restore(state)
-        return follows
+            return differ(result, other) and not differ(other, compute())
+        return False
 
-    def _repeat(self, compute: Callable[[], Any], result: Any, rows: int) -> None:
-        states = [(each, each.state()) for each in self._owned]
-        is_random, moving = False, []
-        # A few rows may well get the same draws twice, so those are repeated more often.
-        for _ in range(math.ceil(_LEAST_REPEATED_ROWS / max(rows, 1))):
-            with contextlib.suppress(Exception):
-                is_random = differ(result, compute())
-            self._repeated_rows += rows
-            moving = [each for each, state in states if each.has_left(state)]
-            if is_random or not moving:
-                break
-        for each, state in states:
-            each.restore(state)
+    def _repeat(self, compute: Callable[[], object], result: object, rows: int) -> None:
+        """Compute the batch again, and warn if it differs."""
+        is_random, advanced = False, []
+        with restoring(self._owned) as states:
+            # A few rows may well get the same result twice, so those are repeated more often.
+            for _ in range(math.ceil(_LEAST_REPEATED_ROWS / max(rows, 1))):
+                with contextlib.suppress(Exception):
+                    is_random = differ(result, compute())
+                self._repeated_rows += rows
+                advanced = [each for each, state in states if each.has_advanced(state)]
+                if is_random or not advanced:
+                    break
         if is_random:
-            self._next = math.inf
-            notices.warn(_message(moving))
-        elif self._owned and (not moving or self._repeated_rows >= _MOST_REPEATED_ROWS):
-            self._next = self._batches + _REPEAT_EVERY
+            self._next_watched = math.inf
+            user_warnings.warn(_message(advanced))
+        elif self._owned and (not advanced or self._repeated_rows >= _MOST_REPEATED_ROWS):
+            self._next_watched = self._batches + _REPEAT_EVERY
 
 
-def _message(moving: list[Owned]) -> str:
-    if not moving:
+def _message(advanced: list[OwnedGenerator]) -> str:
+    if not advanced:
         return (
             "The data set or a transform gave two results for the same samples. It probably draws "
-            f"from a generator that it makes with no seed, such as default_rng(). {_HARM} {_MEND}"
+            f"from a generator that it makes with no seed, such as default_rng(). {_HARM} {_ADVICE}"
         )
-    names = ", ".join(map(str, moving[:3]))
+    names = ", ".join(map(str, advanced[:3]))
     hint = _ALBUMENTATIONS if "albumentations" in sys.modules else ""
     return (
         f"The data set or a transform draws from a random generator of its own: {names}. "
-        f"{_HARM} {_MEND}{hint}"
+        f"{_HARM} {_ADVICE}{hint}"
     )

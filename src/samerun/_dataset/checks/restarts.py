@@ -1,7 +1,7 @@
 """Noticing a stream that does not give the same items each time that it starts.
 
 A factory may hold a file and rewind it, or shuffle by the epoch, so neither a shared iterator nor
-other first items prove a fault. Two starts of one epoch that give other first items do. Where ranks
+other first items prove a fault. Two starts of one epoch with other first items do. Where ranks
 must agree, or the factory has a generator of its own, a copy of it is started twice to find out.
 """
 
@@ -17,52 +17,59 @@ from typing import Any
 import numpy as np
 
 from samerun._dataset.checks.holders import MOST_COPIED_ITEMS
-from samerun._dataset.checks.own_generators import FRESH, owned_generators
+from samerun._dataset.checks.own_generators import UNSEEDED_NAMES, owned_generators
 from samerun._dataset.checks.trial import leaving_no_handles
+from samerun._samples.types import Sample
 from samerun._samples.values import differ, snapshot
-from samerun._workers import notices
-from samerun._workers.reach import Reach
+from samerun._workers import user_warnings
+from samerun._workers.object_graph import ObjectGraph
 
 FIRST_ITEMS = 8
-_COUNTERS = itertools.count, itertools.cycle  # They give a factory seeds more often than items.
-_INSIDE = "Open the file, or make the iterator, inside the factory: Stream(lambda: open(path))."
+_COUNTERS = itertools.count, itertools.cycle  # A factory mostly takes seeds from these, not items.
+_ADVICE = "Open the file, or make the iterator, inside the factory: Stream(lambda: open(path))."
 
 
-class Starts:
-    """How one factory's iterables have begun. All streams and loaders over it share this."""
+class RestartCheck:
+    """Compares the starts of one factory. All streams and loaders over it share one of these."""
 
     def __init__(self, factory: object) -> None:
         self._factory = factory
-        self._last: tuple[object, list[Any]] | None = None
-        self._iterator: str | None = None  # the name of one that the factory holds
-        self._is_searched = self._has_warned = self._is_proved = False
+        self._last: tuple[tuple[int, int], list[Sample]] | None = None
+        """The seed and epoch of the last start, and its first items."""
+        self._iterator_name: str | None = None  # of an iterator that the factory holds
+        self._is_searched = self._has_warned = self._starts_alike = False
         self._was_tried = False
         self.count = 0
         self.shares_a_file = False
         """Whether each start may move the file that an earlier one is still reading."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Starts, (self._factory,)
+    def __reduce__(self) -> tuple[object, ...]:
+        return RestartCheck, (self._factory,)
 
     def before_start(self) -> None:
-        if self.count and not self._is_searched:  # by now, what is opened on first use is open
+        if self.count and not self._is_searched:  # What is opened lazily is open by now.
             self._is_searched = True
-            held = self._inputs()
-            self._iterator = held[0][0] if held else None
+            held = self._held_iterators()
+            self._iterator_name = held[0][0] if held else None
             self.shares_a_file = any(isinstance(each, io.IOBase) for _, each in held)
         self.count += 1
 
     def check(
-        self, seed: int, epoch: int, items: list[Any], start_again: Callable[[], list[Any]]
+        self, seed: int, epoch: int, items: list[Sample], start_again: Callable[[], list[Sample]]
     ) -> None:
-        """Judge the first items of an epoch."""
+        """Warn or raise if the first items of an epoch show that the stream has lost some."""
         is_repeat = self._last is not None and self._last[0] == (seed, epoch)
-        if self._last and items and not is_repeat and (self._is_proved or not self._iterator):
-            return  # Another epoch may begin otherwise, and nothing speaks of a fault.
+        if (
+            self._last
+            and items
+            and not is_repeat
+            and (self._starts_alike or not self._iterator_name)
+        ):
+            return  # Another epoch may begin otherwise, and there is no sign of a fault.
         last, self._last = self._last, ((seed, epoch), snapshot(items[:FIRST_ITEMS]))
         if last is None or not _differ(last[1], self._last[1]):
             return
-        if self._iterator is None:
+        if self._iterator_name is None:
             if is_repeat:
                 self._warn_of_other_items()
         elif is_repeat or not items or not self._agrees(start_again):
@@ -70,63 +77,68 @@ class Starts:
             problem = "has lost its first items" if items else "is empty"
             raise ValueError(
                 f"The stream {problem} in epoch {epoch}: its factory reads on from "
-                f"{self._iterator}, whose items a peek or an earlier epoch has used up. {_INSIDE}"
+                f"{self._iterator_name}, whose items a peek or an earlier epoch has used up. "
+                f"{_ADVICE}"
             )
 
-    def _agrees(self, start_again: Callable[[], list[Any]]) -> bool:
+    def _agrees(self, start_again: Callable[[], list[Sample]]) -> bool:
         assert self._last is not None
-        self._is_proved = not _differ(self._last[1], start_again())
-        return self._is_proved
+        self._starts_alike = not _differ(self._last[1], start_again())
+        return self._starts_alike
 
-    def try_a_copy(self, first_items: Callable[[Any], list[Any]], *, is_shared: bool) -> None:
+    def try_a_copy(self, first_items: Callable[[Any], list[Sample]], *, is_shared: bool) -> None:
         """Start a copy of the factory twice, since a start may change the user's own."""
         if self._was_tried:
             return
-        self._was_tried, reach = True, Reach(self._factory, enters_libraries=False)
-        owned = owned_generators(reach)
-        is_doubtful = is_shared or owned or reach.words & (FRESH - {"seed"})
-        used = [space[name] for space, names in reach.globals for name in names & space.keys()]
-        if is_doubtful and self._can_be_tried(reach, used):
+        self._was_tried = True
+        graph = ObjectGraph(self._factory, enters_libraries=False)
+        owned = owned_generators(graph)
+        is_doubtful = is_shared or owned or graph.used_names & (UNSEEDED_NAMES - {"seed"})
+        used = [space[name] for space, names in graph.namespaces for name in names & space.keys()]
+        if is_doubtful and self._can_be_tried(graph, used):
             from samerun._workers import batch_pickling
 
             are_unequal = False
-            # The real start will tell of a failure.
+            # A connection or a queue cannot be copied. The real start reports any other failure.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                twin, _ = batch_pickling.twin(
-                    (self._factory, used)
-                )  # fails for a connection or a queue
-                # It shares modules and classes. What it sets up there once must stay, as after a
-                # peek, but not what makes one start differ from the last.
-                with leaving_no_handles(twin) as trace:
+                copy, _ = batch_pickling.local_copy((self._factory, used))
+                # The copy shares modules and classes. What it sets up there once must stay, as
+                # after a peek, but not what makes one start differ from the last.
+                with leaving_no_handles(copy) as trace:
                     trace.must_be_undone = True
-                    are_unequal = _differ(first_items(twin), first_items(twin))
+                    are_unequal = _differ(first_items(copy), first_items(copy))
                     trace.must_be_undone = are_unequal
             if are_unequal:
                 self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
 
-    def _can_be_tried(self, reach: Reach, used: list[Any]) -> bool:
-        """Say no if a copy would be large, or if its start would use up what cannot be put back."""
-        items = sum(len(each) for _, each in reach.found if type(each) in (list, tuple, dict, set))
+    def _can_be_tried(self, graph: ObjectGraph, used: list[object]) -> bool:
+        """Return False if a copy would be large, or starting it would consume an iterator."""
+        items = sum(
+            len(each) for _, each in graph.objects if type(each) in (list, tuple, dict, set)
+        )
         items += sum(each.size for each in used if type(each) is np.ndarray)
-        uses_up = "stdin" in reach.words or reach.of_type(*_COUNTERS) or self._inputs()
+        uses_up = "stdin" in graph.used_names or graph.of_type(*_COUNTERS) or self._held_iterators()
         return items <= MOST_COPIED_ITEMS and not uses_up
 
     @contextlib.contextmanager
     def first_start(self) -> Iterator[None]:
         """Warn if the very first start reads on from a file that the user has read from."""
-        reach = None if self.count else Reach(self._factory, enters_libraries=False)
-        found = reach.of_type(io.IOBase) if reach and "seek" not in reach.words else []
-        files = [(name, file, _position(file)) for name, file in found if _is_input(file)]
+        found = []
+        if not self.count:
+            graph = ObjectGraph(self._factory, enters_libraries=False)
+            found = [] if "seek" in graph.used_names else graph.of_type(io.IOBase)
+        files = [(name, file, _file_position(file)) for name, file in found if _is_consumable(file)]
         yield
         for name, file, before in files:
-            if before is None or (before and _position(file) != before):
+            if before is None or (before and _file_position(file) != before):
                 self._warn(
                     f"The stream reads on from {name}, which has been read from before. If that "
-                    f"was a peek, the stream has lost its first items. {_INSIDE}"
+                    f"was a peek, the stream has lost its first items. {_ADVICE}"
                 )
 
-    def _inputs(self) -> list[tuple[str, Any]]:
-        return [(name, each) for name, each in Reach(self._factory).found if _is_input(each)]
+    def _held_iterators(self) -> list[tuple[str, object]]:
+        objects = ObjectGraph(self._factory).objects
+        return [(name, each) for name, each in objects if _is_consumable(each)]
 
     def _warn_of_other_items(self, cause: str = "") -> None:
         self._warn(
@@ -139,23 +151,24 @@ class Starts:
     def _warn(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            notices.warn(message)
+            user_warnings.warn(message)
 
 
-def _is_input(value: Any) -> bool:
+def _is_consumable(value: Any) -> bool:
+    """Return whether this is an iterator, or a file that is open for reading."""
     if issubclass(type(value), io.IOBase):
         return not value.closed and value.readable() and "a" not in str(getattr(value, "mode", ""))
     return issubclass(type(value), Iterator) and not issubclass(type(value), _COUNTERS)
 
 
-def _position(file: Any) -> int | None:
-    """Return None for a text file that a loop has been left in, which cannot tell."""
+def _file_position(file: io.IOBase) -> int | None:
+    """Return None for a text file in the middle of a loop, whose `tell` fails."""
     with contextlib.suppress(OSError, ValueError):
         return int(file.tell()) if file.seekable() else 0
     return None
 
 
-def _differ(a: list[Any], b: list[Any]) -> bool:
+def _differ(a: list[Sample], b: list[Sample]) -> bool:
     """Compare as many items as both have."""
     count = min(len(a), len(b))
     return bool(a) != bool(b) or differ(a[:count], b[:count])

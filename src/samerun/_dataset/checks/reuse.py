@@ -19,13 +19,14 @@ import sys
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samerun._samples.collate import is_tensor
 from samerun._samples.values import differ, places, snapshot
-from samerun._workers import notices
+from samerun._workers import user_warnings
 
 _FIRST_ROWS, _FIRST_BATCHES = 256, 2
 _FEW = 4  # A batch with fewer results than this shows too little, and is checked with earlier ones.
@@ -35,13 +36,13 @@ _SMALL_BYTES, _SMALL_ITEMS = 2**16, 2**12
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-class Kept(NamedTuple):
+class CopiedResult(NamedTuple):
     result: Any
-    copy: Any
+    copy: object
 
 
-class Reuse:
-    """What is known of one function.
+class ReuseCheck:
+    """Finds out whether one function reuses memory.
 
     While `is_due`, pass its results to `keep` and `settle`. Otherwise pass them to `is_suspect`.
     """
@@ -50,11 +51,11 @@ class Reuse:
         self.is_reused = False
         self._due_at = -math.inf
         self._rows = self._batches = self._results = 0
-        self._recent: deque[tuple[Hashable, Any]] = deque(maxlen=_FEW)
-        self._constants: dict[int, Kept] = {}
-        self.small_constants: list[tuple[Callable[[], Any], Any]] = []
+        self._recent: deque[tuple[Hashable, object]] = deque(maxlen=_FEW)
+        self._constants: dict[int, CopiedResult] = {}
+        self.small_constants: list[tuple[Callable[[], object], object]] = []
         """How to read each, and what it held. If there are any, pass every result to `watch`."""
-        self._previous: Any = None  # in this batch
+        self._previous: object = None  # the last result in this batch
         self._copying_s = 0.0
 
     def is_due(self) -> bool:
@@ -66,56 +67,60 @@ class Reuse:
         return self._results < _FEW
 
     def trust(self) -> None:
+        """End all checks, for a function that is known not to reuse memory."""
         self._due_at = math.inf
 
-    def watch(self, result: Any) -> Any:
+    def watch(self, result: object) -> object:
         for read, value in self.small_constants:
             try:
                 self.is_reused |= read() != value
-            except Exception:  # It has come to hold an array.
+            except Exception:  # It holds an array by now, so `!=` gives no single answer.
                 self.is_reused = True
         return result
 
-    def is_suspect(self, results: list[Any]) -> bool:
-        """Say whether these may have overwritten each other. The next batch is then due."""
+    def is_suspect(self, results: list[object]) -> bool:
+        """Return whether these may have overwritten each other. The next batch is then due."""
         shared = _shared(results[-2], results[-1]) if len(results) > 1 else []
-        if self._due_at == math.inf or not (self.is_reused or (shared and self._has_news(shared))):
+        if self._due_at == math.inf:
             return False
-        self._due_at = -math.inf
-        return True
+        if self.is_reused or (shared and self._has_new_constant(shared)):
+            self._due_at = -math.inf
+            return True
+        return False
 
-    def _has_news(self, shared: list[Any]) -> bool:
-        """Take note of shared objects, and say whether one is new or has changed."""
+    def _has_new_constant(self, shared: list[object]) -> bool:
+        """Take note of shared objects, and return whether one is new or has changed."""
         count = len(self._constants)
         for part in shared:
             if known := self._constants.get(id(part)):
                 self.is_reused |= differ(part, known.copy)
             elif len(self._constants) < _MOST_CONSTANTS and any(places(part)):
-                self._constants[id(part)] = Kept(part, snapshot(part, objects=True))
+                self._constants[id(part)] = CopiedResult(part, snapshot(part, objects=True))
                 if read := _quick_reader(part):
                     self.small_constants.append((read, read()))
         return self.is_reused or len(self._constants) > count
 
-    def keep(self, result: Any) -> Kept:
+    def keep(self, result: object) -> CopiedResult:
         start, shared = time.monotonic(), []
         if not self.is_reused:
-            self._has_news(shared := _shared(self._previous, result))
+            shared = _shared(self._previous, result)
+            self._has_new_constant(shared)
             self._previous = result
         known = {} if self.is_reused else self._constants
         copies = {id(part): known[id(part)].copy for part in shared if id(part) in known}
-        kept = Kept(result, _copy(result, copies))
+        kept = CopiedResult(result, _copy(result, copies))
         self._copying_s += time.monotonic() - start
         return kept
 
-    def settle(self, kept: list[Kept], keys: Sequence[Hashable], rows: int) -> list[Any]:
-        """Return a batch's results. Those with equal `keys` are for the same sample."""
+    def settle(self, kept: list[CopiedResult], keys: Sequence[Hashable], rows: int) -> list[Any]:
+        """Return a batch's results, or their copies. Equal `keys` mark the same sample."""
         start, is_late = time.monotonic(), self._due_at > -math.inf
         self._previous = None
         if not self.is_reused:
             results = [each.result for each in kept]
             self.is_reused = any(differ(each.result, each.copy) for each in kept[:-1])
             if self.is_reused and is_late:
-                notices.warn(
+                user_warnings.warn(
                     "A __getitem__ or a transform has begun to return memory that it fills again "
                     "for later samples. Its results are copied from now on, but earlier batches "
                     "may have held one sample's values in place of another's. Return a copy."
@@ -126,9 +131,9 @@ class Reuse:
         return [each.copy if self.is_reused or self.knows_little else each.result for each in kept]
 
     def shares_memory(
-        self, results: list[Any], keys: Sequence[Hashable], rows: int, since: float
+        self, results: list[object], keys: Sequence[Hashable], rows: int, since: float
     ) -> bool:
-        """Tell whether many results lie in one place, even if their values are equal so far."""
+        """Return whether many results lie at one address, even if their values are equal so far."""
         by_key = dict(zip(keys, results, strict=True))
         self._rows, self._batches = self._rows + rows, self._batches + 1
         self._results += len(by_key)
@@ -136,11 +141,9 @@ class Reuse:
             earlier = dict(self._recent)
             self._recent.extend(by_key.items())
             by_key = earlier | by_key
-        counts = Counter(
-            place
-            for result in by_key.values()
-            for place in set(places(result, but=self._constants if len(results) > 1 else ()))
-        )
+        ignored = self._constants if len(results) > 1 else ()
+        addresses = (set(places(result, but=ignored)) for result in by_key.values())
+        counts = Counter(chain.from_iterable(addresses))
         if self._rows >= _FIRST_ROWS and self._batches >= _FIRST_BATCHES and self._results > _FEW:
             spent_s = time.monotonic() - since + self._copying_s
             self._due_at = since + _PAUSE_PER_SECOND_SPENT * spent_s
@@ -149,7 +152,7 @@ class Reuse:
         return max(counts.values(), default=0) >= max(2, len(by_key) // _FEW)
 
 
-def _shared(a: Any, b: Any) -> list[Any]:
+def _shared(a: Any, b: Any) -> list[object]:
     """Return the objects that two results are, or hold in the same place, and that could change."""
     kind = type(a)
     if kind is not type(b):
@@ -165,8 +168,8 @@ def _shared(a: Any, b: Any) -> list[Any]:
     return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in _IMMUTABLE]
 
 
-def _quick_reader(part: Any) -> Callable[[], Any] | None:
-    """Return a function that gives a small object's present value, in a form that `!=` compares."""
+def _quick_reader(part: Any) -> Callable[[], object] | None:
+    """Return a function that gives a small object's present value, for `!=` to compare."""
     if is_tensor(part) and part.is_cpu and part.nbytes <= _SMALL_BYTES:
         if type(part) is sys.modules["torch"].Tensor and not part.is_nested:
             return functools.partial(_contents, part)
@@ -179,13 +182,13 @@ def _quick_reader(part: Any) -> Callable[[], Any] | None:
     return None
 
 
-def _contents(tensor: Any) -> tuple[Any, bytes]:
+def _contents(tensor: Any) -> tuple[object, bytes]:
     """Read a tensor's bytes. `equal` is slower, and `numpy()` would forbid resizing it for good."""
     packed = tensor.contiguous()
     return packed.shape, ctypes.string_at(packed.data_ptr(), packed.nbytes)
 
 
-def _copy(result: Any, copies: dict[int, Any]) -> Any:
+def _copy(result: object, copies: dict[int, object]) -> object:
     """Copy a result, some of whose parts have a copy already."""
     if id(result) in copies:
         return copies[id(result)]
@@ -196,11 +199,11 @@ def _copy(result: Any, copies: dict[int, Any]) -> Any:
     return snapshot(result, objects=True)
 
 
-class Reuses(defaultdict[Hashable, Reuse]):
-    """A `Reuse` for each function of a data set. The keys are addresses, so a copy starts empty."""
+class ReuseChecks(defaultdict[Hashable, ReuseCheck]):
+    """One for each function of a data set. The keys hold `id()`s, so a copy starts empty."""
 
     def __init__(self) -> None:
-        super().__init__(Reuse)
+        super().__init__(ReuseCheck)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Reuses, ()
+    def __reduce__(self) -> tuple[object, ...]:
+        return ReuseChecks, ()

@@ -1,21 +1,12 @@
-"""One pass over a data set, a chunk at a time, here or in worker processes.
+"""One pass over a data set, a chunk at a time, in this process or in workers.
 
 A chunk's result is a pure function of its ids, so who computes it and when changes only the speed.
-A chunk is also the batch that a `map_batches` function sees, so callers cut chunks by the data
-alone. To do a pass once for a host, and keep what it found:
-
-    def build(write):
-        for kept in scan(data, work, chunks, workers=workers, what="filter()", draws="freeze"):
-            write(kept)
-
-    stored = remembered(identity("filter", data, predicate), build, "filter()")  # a memoryview
-
-Hand `identity`'s result to `remembered` as it is: it carries the paths that the values name.
+A chunk is also the batch that a `map_batches` function sees, so its size must depend on the data
+alone. `cached_bytes` runs a pass once for a host, and keeps the result.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import time
@@ -23,28 +14,35 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from samerun._dataset.cache_key.key import Identity
+import numpy as np
+
+from samerun._dataset.cache_key.key import CacheKey
+from samerun._dataset.checks.own_generators import GeneratorWatch
 from samerun._dataset.checks.trial import leaving_no_handles
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.operations.scan_checks import Checked
-from samerun._dataset.recipe.sampling import read_samples
+from samerun._dataset.recipe.sampling import Observer, observer
 from samerun._errors import check_int
 from samerun._order.seeds import Ids
+from samerun._samples.types import Sample
 from samerun._samples.values import differ, snapshot
 from samerun._storage.cache import inputs
-from samerun._storage.cache.store import Build, Cache, Write, key_of
-from samerun._storage.threads import Progress, core_count
+from samerun._storage.cache.store import Cache, Write, key_of
+from samerun._storage.progress import progress_line
+from samerun._storage.threads import core_count
+from samerun._storage.trailer import split_trailer, trailer
 from samerun._workers import process
+from samerun._workers.object_graph import MEMOISED, ObjectGraph
 from samerun._workers.pool import Pool
 
 T = TypeVar("T")
+_Outcome = tuple[Any, Exception | None, inputs.Inputs]  # the result or error, and the files used
 
 _MOST_WORKERS = 32
 # About how long workers take to start, without and with a framework to import.
 _START_S, _FRAMEWORK_START_S = 0.5, 4.0
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "transformers")
+_COMPARED_SAMPLES = 8
 _STALE_WORKERS = (
     "Workers gave other samples than this process does, so the work stays here. They do not get "
     "what functools.cache holds, such as an edited config. Pass such values to the transform."
@@ -53,10 +51,15 @@ _STALE_WORKERS = (
 
 class Chunk(NamedTuple):
     ids: Ids
-    given: tuple[Any, ...] = ()
+    arguments: tuple[Any, ...] = ()
     """What the work is called with after the ids."""
     is_check: bool = False
-    """If so, only some of its samples are wanted, and the work is not done."""
+    """If so, a worker returns its first samples instead of doing the work."""
+
+
+def chunks_of(length: int, size: int) -> Iterator[Chunk]:
+    for start in range(0, length, size):
+        yield Chunk(np.arange(start, min(start + size, length), dtype=np.int64))
 
 
 def check_workers(workers: int | None) -> int | None:
@@ -64,41 +67,6 @@ def check_workers(workers: int | None) -> int | None:
 
 
 def scan(
-    data: Dataset,
-    work: Callable[[list[Any], Ids], T],
-    chunks: Iterable[Ids],
-    *,
-    workers: int | None,
-    what: str,
-    draws: Literal["freeze", "refuse"],
-    total: int | None = None,
-) -> Iterator[T]:
-    """Yield `work(samples, ids)` for each chunk, in order. The samples are those of `data[i]`.
-
-    Args:
-        workers: 0 is this process. None starts here, and moves to the cores if the work is long.
-        what: The call, such as "cache()", for the progress line and for errors.
-        draws: What becomes of a transform that draws random numbers.
-        total: How many samples the chunks hold, by default all of the data's.
-    """
-    read = functools.partial(_read_and_work, data, work, what if draws == "refuse" else None)
-    total = len(data) if total is None else total
-    return scan_ids(read, chunks, workers=workers, what=what, total=total)
-
-
-def scan_ids(
-    work: Callable[[Ids], T],
-    chunks: Iterable[Ids],
-    *,
-    workers: int | None,
-    what: str,
-    total: int | None = None,
-) -> Iterator[T]:
-    """Yield `work(ids)` for each chunk, in order. `total` counts samples, if that is known."""
-    return scan_chunks(work, map(Chunk, chunks), workers=workers, what=what, total=total)
-
-
-def scan_chunks(
     work: Callable[..., T],
     chunks: Iterable[Chunk],
     *,
@@ -106,9 +74,15 @@ def scan_chunks(
     what: str,
     total: int | None = None,
 ) -> Generator[T]:
-    """Yield `work(chunk.ids, *chunk.given)` for each chunk, in order."""
-    run, workers = _Scan(work, iter(chunks), total), check_workers(workers)
-    with Progress(lambda: f"{what}: {run.describe()}"):
+    """Yield `work(chunk.ids, *chunk.arguments)` for each chunk, in order.
+
+    Args:
+        workers: 0 is this process. None starts here, and moves to workers if the work is long.
+        what: The call, such as "cache()", for the progress line.
+        total: How many samples the chunks hold, if that is known.
+    """
+    run = _Scan(_WatchedWork(work), iter(chunks), total)
+    with progress_line(lambda: f"{what}: {run.describe()}"):
         if workers is None and not process.is_worker:
             yield from run.here(until_long=True)
             yield from run.in_workers(min(core_count(), _MOST_WORKERS), may_give_up=True)
@@ -117,47 +91,99 @@ def scan_chunks(
         yield from run.here(until_long=False)
 
 
-def remembered(key: Identity, build: Build, what: str) -> memoryview:
-    """Return what `build` writes. It runs once for a host, and again if a file it read changes."""
+def cached_bytes(key: CacheKey, compute: Callable[[], Iterable[object]], what: str) -> memoryview:
+    """Return the bytes or arrays that `compute` yields, joined and mapped from the host's cache.
 
-    def build_and_note(write: Write) -> None:
+    It runs once for a host, and again if a file changes that it read or that the key names.
+    """
+
+    def build(write: Write) -> None:
         with inputs.watching(key.paths) as seen:
-            build(write)
-        write(note := seen.dumps())
-        write(len(note).to_bytes(8, "little"))
-        key.allow_for_effects()
-
-    def split(data: memoryview) -> tuple[memoryview, memoryview]:
-        end = len(data) - 8 - int.from_bytes(data[-8:], "little")
-        return data[:end], data[end:-8]
+            for data in compute():
+                write(data)
+        write(trailer(seen.dumps()))
+        key.note_side_effects()
 
     def is_valid(data: memoryview) -> bool:
-        return inputs.Inputs.loads(split(data)[1]).are_unchanged()
+        return inputs.Inputs.loads(split_trailer(data)[1]).are_unchanged()
 
     name = key_of("index", "remembered", str(key))
-    entry = Cache.from_environment().get(name, build_and_note, f"the result of {what}", is_valid)
-    return split(entry.data)[0]
+    entry = Cache.from_environment().get(name, build, f"the result of {what}", is_valid)
+    return split_trailer(entry.data)[0]
 
 
-def _read_and_work(
-    data: Dataset, work: Callable[[list[Any], Ids], T], refuser: str | None, ids: Ids
-) -> T:
-    return work(read_samples(data, ids, refuser), ids)
+class _EnoughError(Exception):
+    """Ends the work as soon as it has read samples, before it stores anything."""
 
 
-class _Scan:
-    def __init__(self, work: Callable[..., Any], chunks: Iterator[Chunk], total: int | None):
-        self._work, self._chunks, self._total = Checked(work), chunks, total
+class _WatchedWork(Generic[T]):
+    """A scan's work, which warns if the user's code uses a random generator of its own."""
+
+    def __init__(self, work: Callable[..., T]) -> None:
+        self._work, self._watch = work, GeneratorWatch()
+
+    def run(self, chunk: Chunk) -> T:
+        return self._observed(self._watch.run, chunk)
+
+    def uses_memoised_values(self) -> bool:
+        """Return whether the work reaches a filled `functools.cache`, which workers do not get."""
+        memoised = ObjectGraph(self._work).of_type(MEMOISED)
+        return any(function.cache_info().currsize for _, function in memoised)
+
+    def first_samples(self, chunk: Chunk) -> list[Sample]:
+        """Return the first samples that the work would read, or none if it reads none."""
+        samples: list[Sample] = []
+
+        def stop(compute: Callable[[], list[Sample]], *_: object) -> list[Sample]:
+            samples.extend(compute()[:_COMPARED_SAMPLES])
+            raise _EnoughError
+
+        try:
+            self._observed(stop, chunk)
+        except _EnoughError:
+            return samples
+        return []
+
+    def repeatable_samples(self, chunk: Chunk) -> list[Sample]:
+        """Return the first samples, or none if reading changes them."""
+        try:
+            first, again = (snapshot(self.first_samples(chunk)) for _ in range(2))
+        except Exception:  # The real work reports its own errors.
+            return []
+        return [] if differ(first, again) else first
+
+    def run_in_worker(self, chunk: Chunk, _: object) -> _Outcome:
+        with inputs.watching() as seen:
+            try:
+                result = self.repeatable_samples(chunk) if chunk.is_check else self.run(chunk)
+            except (ValueError, TypeError, KeyError, OSError) as error:
+                # The pool would make a SampleError of it, and its type would depend on `workers`.
+                error.add_note(f"Raised in the worker process with pid {os.getpid()}.")
+                return None, error, seen
+            return result, None, seen
+
+    def _observed(self, observe: Observer, chunk: Chunk) -> T:
+        token = observer.set(observe)
+        try:
+            return self._work(chunk.ids, *chunk.arguments)
+        finally:
+            observer.reset(token)
+
+
+class _Scan(Generic[T]):
+    def __init__(self, work: _WatchedWork[T], chunks: Iterator[Chunk], total: int | None) -> None:
+        self._work, self._chunks, self._total = work, chunks, total
         self._done = 0
 
     def describe(self) -> str:
-        return f"{self._done:,}{f' of {self._total:,}' if self._total else ''} samples"
+        of_total = f" of {self._total:,}" if self._total else ""
+        return f"{self._done:,}{of_total} samples"
 
-    def here(self, *, until_long: bool) -> Iterator[Any]:
+    def here(self, *, until_long: bool) -> Iterator[T]:
         spent_s = 0.0
         for chunk in self._chunks:
             start = time.monotonic()
-            result = self._work(chunk.ids, *chunk.given)
+            result = self._work.run(chunk)
             spent_s += time.monotonic() - start
             self._done += len(chunk.ids)
             yield result
@@ -167,80 +193,61 @@ class _Scan:
     def _repays_workers(self, spent_s: float) -> bool:
         torch = sys.modules.get("torch")
         if core_count() < 2 or (torch is not None and torch.cuda.is_initialized()):
-            return False  # each worker might put a copy of a model on the GPU
+            return False  # Each worker might put a copy of a model on the GPU.
         start_s = _FRAMEWORK_START_S if any(map(sys.modules.get, _FRAMEWORKS)) else _START_S
         left_s = spent_s * (self._total / max(self._done, 1) - 1) if self._total else spent_s
         return spent_s > _START_S and left_s > 3 * start_s
 
-    def in_workers(self, count: int, *, may_give_up: bool) -> Iterator[Any]:
-        """Do the rest. On giving up, what is not done is left for `here`, to do or to fail at."""
+    def in_workers(self, count: int, *, may_give_up: bool) -> Iterator[T]:
+        """Do the remaining chunks. After giving up, `here` does what is left, or fails at it."""
         if (first := next(self._chunks, None)) is None:
             return
-        sent, rest, has_failed = deque([first]), self._chunks, False
+        unfinished, rest, chunks_failed = deque([first]), self._chunks, False
 
         def jobs() -> Iterator[Chunk]:
-            nonlocal has_failed
+            nonlocal chunks_failed
             yield first
             try:
                 for chunk in rest:
-                    sent.append(chunk)
+                    unfinished.append(chunk)
                     yield chunk
             except Exception:
-                has_failed = True  # so the rest of the chunks cannot be had here either
+                chunks_failed = True  # `here` could not get the remaining chunks either.
                 raise
 
-        self._chunks = chain(sent, rest)
+        self._chunks = chain(unfinished, rest)
         try:
-            pool = Pool(functools.partial(_in_worker, self._work), count)
+            pool = Pool(self._work.run_in_worker, count)
         except (TypeError, ValueError, OSError):
             if may_give_up:
                 return
             raise
         try:
             # The real work comes first: code that edits its data in place is right only once.
-            results, has_memory = pool.run(jobs()), self._work.has_memory()
-            outcome = next(results)
-            if has_memory and not self._agrees_with(pool, first):
+            outcomes, may_be_stale = pool.run(jobs()), self._work.uses_memoised_values()
+            first_outcome = next(outcomes)
+            if may_be_stale and not self._agrees_with(pool, first):
                 if not may_give_up:
                     warnings.warn(_STALE_WORKERS, stacklevel=1)
                 return
-            for result, error, seen in chain([outcome], results):
+            for result, error, seen in chain([first_outcome], outcomes):
                 if error is not None:
                     raise error
                 inputs.report(seen)
-                self._done += len(sent.popleft().ids)
+                self._done += len(unfinished.popleft().ids)
                 yield result
         except Exception:
-            if not may_give_up or has_failed:
+            if not may_give_up or chunks_failed:
                 raise
         finally:
             pool.close()
 
-    def _agrees_with(self, pool: Pool, chunk: Chunk) -> bool:
+    def _agrees_with(self, pool: Pool[Chunk, _Outcome], chunk: Chunk) -> bool:
+        """Return whether a worker reads the same first samples as this process."""
         [(theirs, _, seen)] = pool.run([chunk._replace(is_check=True)])
-        inputs.report(seen)  # The worker may not open them again.
+        inputs.report(seen)  # The worker may not open these files again.
         if not theirs:
             return True
         with leaving_no_handles(self._work):
-            ours = self._work.first_samples(chunk.ids, *chunk.given)
+            ours = self._work.first_samples(chunk)
         return not (ours and differ(ours, theirs))
-
-
-def _repeatable_samples(work: Checked, *arguments: Any) -> list[Any]:
-    """Return the first samples, or none if reading changes them."""
-    try:
-        first, again = (snapshot(work.first_samples(*arguments)) for _ in range(2))
-    except Exception:  # The real work reports its own errors.
-        return []
-    return [] if differ(first, again) else first
-
-
-def _in_worker(work: Checked, chunk: Chunk, _: object) -> tuple[Any, Any, inputs.Inputs]:
-    with inputs.watching() as seen:
-        try:
-            call = functools.partial(_repeatable_samples, work) if chunk.is_check else work
-            return call(chunk.ids, *chunk.given), None, seen
-        except (ValueError, TypeError, KeyError, OSError) as error:
-            # The pool would make a SampleError of it, and its type would depend on `workers`.
-            error.add_note(f"Raised in the worker process with pid {os.getpid()}.")
-            return None, error, seen

@@ -1,115 +1,90 @@
-"""The node that reads the rows of a `Mix` by their codes (see `samerun._order.mixture`)."""
+"""The node of a `Mix`, which is always the root of its tree.
+
+Its ids are *codes*, from `samerun._order.mixture`. With k sources, the code of a sample is
+`(epoch * source_length + id) * k + source_number`.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from samerun._dataset.recipe import column_types
-from samerun._dataset.recipe.nodes import Node, Origin, Part
-from samerun._errors import UndecodableError
+from samerun._dataset.recipe.nodes import MixedRows, Node, Part
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource, Source
+from samerun._sources.base import Source
 
 
 class Blended(Node):
-    """The rows of a `Mix`. Every number is the code of one."""
-
     length, fingerprint = 2**62, "mix"
 
-    def __init__(self, children: Mapping[str, Node], weights: Mapping[str, float] = {}) -> None:
+    def __init__(self, children: Mapping[str, Node], weights: Mapping[str, float]) -> None:
         self.children, self.weights = children, weights
-        self._names, self._children = list(children), list(children.values())
-        self._lengths = np.array([child.length for child in self._children], np.int64)
-        self.stage = max(child.stage for child in self._children)
-        self.is_untransformed = all(child.is_untransformed for child in self._children)
-        # With nothing that could draw, a row's epoch does not matter.
-        self._is_plain = all(child.direct() for child in self._children)
+        self._names, self._nodes = list(children), list(children.values())
+        self._lengths = np.array([node.length for node in self._nodes], np.int64)
+        self.stage = max(node.stage for node in self._nodes)
+        self.is_untransformed = all(node.is_untransformed for node in self._nodes)
+        self.is_direct = all(node.is_direct for node in self._nodes)
 
     def check_rows_stack(self) -> None:
-        """Refuse arrays that would fail in the first batch that they share."""
-        known = {
-            types[""]: name
-            for name, child in zip(self._names, self._children, strict=True)
-            for source in (child.sources() if child.is_untransformed else ())
-            if (types := source.column_types()) and "[" in types.get("", "")
-        }
-        if len(known) > 1:
-            found = " and ".join(f"{form} in {name!r}" for form, name in list(known.items())[:2])
+        """Refuse sources of bare arrays that would fail in the first batch that they share."""
+        names_by_type = {}
+        for name, node in self.children.items():
+            if not node.is_untransformed:
+                continue
+            for source in node.sources():
+                row_type = (source.column_types() or {}).get("", "")
+                if "[" in row_type:  # It has a shape, as in "uint16[1024]".
+                    names_by_type[row_type] = name
+        if len(names_by_type) > 1:
+            found = [f"{row_type} in {name!r}" for row_type, name in names_by_type.items()]
             raise ValueError(
-                f"The rows of this Mix cannot share a batch: they are {found}. Give them one "
-                "type and shape, with map() if need be, or pass collate=."
+                f"The rows of this Mix cannot share a batch: they are {found[0]} and {found[1]}. "
+                "Give them one type and shape, with map() if need be, or pass collate=."
             )
 
-    def cuts(self) -> Ids:
-        raise AssertionError("each source of a Mix is cut on its own")
+    def resolve(self, ids: Ids) -> list[Part]:
+        parts: list[Part] = []
+        if self.is_direct:  # Nothing can use random numbers, so the epochs do not matter.
+            positions = ids // len(self._nodes)
+            numbers = ids - positions * len(self._nodes)
+            for number, node in enumerate(self._nodes):
+                rows = np.flatnonzero(numbers == number)
+                if len(rows):
+                    own_ids = positions.take(rows)
+                    own_ids -= own_ids // node.length * node.length  # faster than %
+                    parts += node.parts(rows, own_ids)
+            return parts
+        numbers, epochs, own_ids = self._decode(ids)
+        groups = epochs * len(self._nodes) + numbers
+        for group in np.unique(groups).tolist():
+            epoch, number = divmod(group, len(self._nodes))
+            rows = np.flatnonzero(groups == group)
+            for part in self._nodes[number].parts(rows, own_ids[rows]):
+                mixed = MixedRows(self._names[number], epoch, own_ids[part.rows])
+                parts.append(part._replace(mixed=mixed))
+        return parts
+
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        raise AssertionError("a Mix is no other node's child")
+
+    def boundaries(self) -> Ids:
+        raise AssertionError("each source of a Mix is shuffled on its own")
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         raise AssertionError("each source of a Mix grows on its own")
 
     def sources(self) -> list[Source]:
-        return list(dict.fromkeys(source for child in self._children for source in child.sources()))
+        return list(dict.fromkeys(source for node in self._nodes for source in node.sources()))
 
     def own_ids(self, ids: Ids) -> Ids:
         return self._decode(ids)[2]
 
     def source_names(self, ids: Ids) -> list[str]:
-        return [self._names[owner] for owner in (ids % len(self._names)).tolist()]
-
-    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
-        if self._is_plain:
-            return [
-                part
-                for child, mine, own in self._by_source(ids)
-                for part in child.parts(rows.take(mine), own)
-            ]
-        owners, epochs, own = self._decode(ids)
-        groups, parts = epochs * len(self._names) + owners, []
-        for group in np.unique(groups).tolist():
-            epoch, owner = divmod(group, len(self._names))
-            mine = np.flatnonzero(groups == group)
-            for part in self._children[owner].parts(mine, own[mine]):
-                origin = Origin(self._names[owner], epoch, own[part.rows])
-                parts.append(part._replace(rows=rows[part.rows], origin=origin))
-        return parts
-
-    def direct(self) -> Callable[[Ids], Any] | None:
-        sources = self.sources()
-        first, known = sources[0], [source.column_forms() for source in sources]
-        if not self._is_plain or known[0] is None or any(form != known[0] for form in known):
-            return None
-        if isinstance(first, BatchSource) and all(map(first.joins, sources)):
-            return functools.partial(self._read_jointly, first)
-        return functools.partial(self._read, {child: child.direct() for child in self._children})
-
-    def _read_jointly(self, first: BatchSource, codes: Ids) -> Any:
-        parts = self.parts(np.arange(len(codes)), codes)
-        return first.joint_batch([(part.source, part.source_ids, part.rows) for part in parts])
-
-    def _read(self, reads: dict[Node, Any], codes: Ids) -> Any:
-        pieces, places = [], []
-        for child, mine, own in self._by_source(codes):
-            try:
-                pieces.append(reads[child](own))
-            except UndecodableError as error:
-                raise error.renamed(own.tolist(), codes[mine].tolist()) from None
-            places.append(mine)
-        return column_types.merge(pieces, places)
-
-    def _by_source(self, codes: Ids) -> Iterator[tuple[Node, Ids, Ids]]:
-        """Yield each source that has rows here, their places, and its own ids for them."""
-        turns = codes // len(self._children)
-        owners = codes - turns * len(self._children)
-        for owner, child in enumerate(self._children):
-            if len(mine := np.flatnonzero(owners == owner)):
-                own = turns.take(mine)
-                own -= own // child.length * child.length
-                yield child, mine, own
+        return [self._names[number] for number in (ids % len(self._names)).tolist()]
 
     def _decode(self, codes: Ids) -> tuple[Ids, Ids, Ids]:
-        turns, owners = np.divmod(codes, len(self._names))
-        epochs, ids = np.divmod(turns, self._lengths.take(owners))
-        return owners, epochs, ids
+        """Return each sample's source number, epoch and id."""
+        positions, numbers = np.divmod(codes, len(self._names))
+        epochs, ids = np.divmod(positions, self._lengths.take(numbers))
+        return numbers, epochs, ids

@@ -1,56 +1,150 @@
-"""Reading many steps' batches when no code of the user's is involved.
+"""Fast ways to a batch of stored rows, which make no single samples and run no code of the user's.
 
-Finding which source holds each id costs tens of microseconds a call, as much as copying a batch of
-tokens. So it is done once for thousands of ids. Where the rows lie in memory as they are, a batch
-is then one gather by address, across all the arrays and maps. Joining the sources' parts instead
-would copy every row twice.
+All of them give the batch that collating the samples would.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
-from samerun._dataset.recipe.nodes import Leaf, Node, locate
+from samerun._dataset.recipe.nodes import Leaf, Node, Part, Selected, locate
+from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
-from samerun._sources.base import BatchSource
+from samerun._samples.types import Batch
+from samerun._sources.base import BatchSource, Source
 
 
-def gather_by_address(node: Node, chunk: Ids) -> Iterator[Any] | None:
-    """Return a batch for each row of `chunk`, or None unless all sources are arrays of one form."""
-    held = {s: s.row_arrays() if isinstance(s, BatchSource) else None for s in node.sources()}
-    arrays = [array for own in held.values() for array in own or ()]
-    if not all(held.values()) or len({(array.dtype, array.shape[1:]) for array in arrays}) != 1:
+def direct_reader(node: Node) -> Callable[[Ids], Batch] | None:
+    """Return a function from ids to their batch, if the node needs no interpreter for any ids."""
+    if isinstance(node, Selected):
+        read = direct_reader(node.child)
+        return read and functools.partial(_read_selected, node, read)
+    first, *others = node.sources()
+    if not node.is_direct or not isinstance(first, BatchSource):
+        return None
+    if isinstance(node, Leaf):
+        return first.batch
+    specs = first.column_specs()  # What is left is a mix.
+    if specs is None or any(source.column_specs() != specs for source in others):
+        return None
+    if all(map(first.joins, [first, *others])):
+        return functools.partial(_read_jointly, node, first)
+    return functools.partial(_read_mix, node)
+
+
+def _read_selected(node: Selected, read: Callable[[Ids], Batch], ids: Ids) -> Batch:
+    child_ids = node.child_ids(ids)
+    try:
+        return read(child_ids)
+    except UndecodableError as error:
+        raise error.renamed(child_ids.tolist(), ids.tolist()) from None
+
+
+def _read_jointly(node: Node, first: BatchSource, ids: Ids) -> Batch:
+    return first.joint_batch([(p.source, p.source_ids, p.rows) for p in node.resolve(ids)])
+
+
+def _read_mix(node: Node, ids: Ids) -> Batch:
+    parts: list[Any] = node.resolve(ids)
+    return _merge([part.read(part.source.batch, ids[part.rows]) for part in parts], parts)
+
+
+def gather_parts(parts: list[Part], ids: Ids) -> Batch | None:
+    """Return the batch, or None unless all parts are stored rows with one dtype and shape."""
+    sources = []
+    for part in parts:
+        if part.functions or not isinstance(part.source, BatchSource):
+            return None
+        sources.append(part.source)
+    if len(parts) == 1:
+        return parts[0].read(sources[0].batch, ids)
+    specs = [source.column_specs() for source in sources]
+    if not specs or any(spec != specs[0] for spec in specs):
+        return None
+    batches = [p.read(s.batch, ids[p.rows]) for p, s in zip(parts, sources, strict=True)]
+    if specs[0] is None:  # Bare arrays have no specs, so the batches themselves are compared.
+        kinds = {(b.shape[1:], b.dtype) if type(b) is np.ndarray else None for b in batches}
+        if len(kinds) > 1 or None in kinds:
+            return None
+    return _merge(batches, parts)
+
+
+def _merge(batches: list[Batch], parts: list[Part]) -> Batch:
+    """Join the parts' batches, and put their rows in the order that was asked for."""
+    if len(batches) == 1:
+        return batches[0]
+    rows = [part.rows for part in parts]
+    order = np.empty(sum(map(len, rows)), np.int64)
+    order[np.concatenate(rows)] = np.arange(len(order))
+    return _merge_columns(batches, rows, order)
+
+
+def _merge_columns(columns: list[Any], rows: list[Ids], order: Ids) -> Batch:
+    first = columns[0]
+    if isinstance(first, dict):
+        return {key: _merge_columns([each[key] for each in columns], rows, order) for key in first}
+    if isinstance(first, list):
+        values = list(chain.from_iterable(columns))
+        return list(map(values.__getitem__, order.tolist()))
+    if first.ndim == 1:  # For single numbers, two quick passes beat one scatter.
+        return np.concatenate(columns).take(order, mode="clip")
+    merged = np.empty((len(order), *first.shape[1:]), np.result_type(*columns))
+    for column, positions in zip(columns, rows, strict=True):
+        merged[positions] = column
+    return merged
+
+
+def gather_by_address(node: Node, chunk: Ids) -> Iterator[Batch] | None:
+    """Return a batch for each row of `chunk`, or None unless all sources are like arrays in memory.
+
+    Resolving ids costs tens of microseconds a call, as much as copying a batch of tokens, so it is
+    done once for many steps. A batch is then one gather by memory address, across all the arrays
+    and maps. Joining a batch of each source instead would copy every row twice.
+    """
+    sources = [source for source in node.sources() if isinstance(source, BatchSource)]
+    arrays_of: dict[Source, list[NDArray[np.generic]]] = {s: s.row_arrays() or [] for s in sources}
+    arrays = list(chain.from_iterable(arrays_of.values()))
+    if len(sources) < len(node.sources()) or not all(arrays_of.values()):
+        return None
+    if len({(array.dtype, array.shape[1:]) for array in arrays}) != 1:
         return None
     if len(arrays) == 1 and isinstance(node, Leaf):
         return None  # A plain `take` is as fast.
+    lowest = min(arrays, key=lambda array: array.ctypes.data)
+    row_bytes = lowest[0].nbytes
+    span = max(array.ctypes.data + array.nbytes for array in arrays) - lowest.ctypes.data
+    if not 0 < span * row_bytes < 2**63:  # NumPy's limit for any array
+        return None
     addresses = np.empty(chunk.size, np.int64)
     for source, rows, ids in locate(node, chunk.ravel()):
-        own: Any = held[source]
-        firsts = np.cumsum([0, *map(len, own[:-1])])
-        starts = np.array([array.ctypes.data for array in own]) - firsts * own[0][0].nbytes
-        owners = firsts.searchsorted(ids, side="right") - 1 if len(own) > 1 else 0
-        addresses[rows] = starts[owners] + ids * own[0][0].nbytes
-    lowest = min(arrays, key=lambda array: array.ctypes.data)
-    span = max(array.ctypes.data + array.nbytes for array in arrays) - lowest.ctypes.data
-    if not 0 < span * (row_bytes := lowest[0].nbytes) < 2**63:  # NumPy's limit for any array
-        return None
+        own = arrays_of[source]
+        first_ids = np.cumsum([0, *map(len, own[:-1])])
+        starts = np.array([array.ctypes.data for array in own]) - first_ids * row_bytes
+        numbers = first_ids.searchsorted(ids, side="right") - 1 if len(own) > 1 else 0
+        addresses[rows] = starts[numbers] + ids * row_bytes
     # A row at every byte from the lowest array to the end of the highest. Only true rows are read.
     shape = span - row_bytes + 1, row_bytes
     everything = as_strided(lowest.reshape(-1).view(np.uint8), shape, (1, 1), writeable=False)
     offsets = (addresses - lowest.ctypes.data).reshape(chunk.shape)
-    return _gathered(everything.view(f"V{row_bytes}")[:, 0], offsets, arrays, list(held))
+    return _gathered(everything.view(f"V{row_bytes}")[:, 0], offsets, arrays, sources)
 
 
 def _gathered(
-    everything: Any, offsets: Ids, arrays: list[Any], sources: list[Any]
-) -> Iterator[Any]:
-    """Holding `arrays` keeps the memory in place."""
+    rows: NDArray[np.void],
+    offsets: Ids,
+    arrays: list[NDArray[np.generic]],
+    sources: list[BatchSource],
+) -> Iterator[Batch]:
+    """Yield the batches. The reference to `arrays` keeps their memory alive meanwhile."""
     dtype, shape = arrays[0].dtype, (offsets.shape[1], *arrays[0].shape[1:])
     for step in offsets:
         for source in sources:
             source.check_files()
-        yield np.ndarray(shape, dtype, everything[step])
+        yield np.ndarray(shape, dtype, rows[step])

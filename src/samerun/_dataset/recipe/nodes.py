@@ -1,8 +1,8 @@
-"""A data set's recipe, as a tree.
+"""The tree that says where a data set's samples come from. It reads nothing itself.
 
-Asked for some ids, the tree answers with *parts*: which source holds them, under which ids, and
-which functions they then pass through. So a sample's whole chain runs as one call under one seed,
-and its draws do not depend on how the chain was spelled.
+It resolves ids into *parts*: which source holds them, under which ids, and which functions they
+then pass through. So all of a sample's transforms run as one call under one seed, and its random
+numbers do not depend on how the calls to `map`, `select` and `concat` were arranged.
 """
 
 from __future__ import annotations
@@ -13,69 +13,79 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
+from samerun._samples.types import BatchTransform, Transform
 from samerun._sources.base import BatchSource, Source, fingerprint_of
 
-Functions = tuple[Callable[[Any], Any], ...]
+T = TypeVar("T")
+
+
+class MixedRows(NamedTuple):
+    """What rows of a `Mix` are in their own source. Their random seeds are derived from this."""
+
+    source_name: str
+    epoch: int
+    ids: Ids
 
 
 class Part(NamedTuple):
-    rows: Ids  # places in the ids that were asked for
-    source: Source
+    """Those of some requested samples that share a source and transforms."""
+
+    rows: Ids
+    """Their positions among the requested ids."""
+    source: Source | Unbatched
     source_ids: Ids
-    functions: Functions
-    origin: Origin | None = None
+    functions: tuple[Transform, ...] = ()
+    mixed: MixedRows | None = None
 
-
-class Origin(NamedTuple):
-    """What rows of a `Mix` are to the source that they come from. Their draws are keyed by it."""
-
-    name: str
-    epoch: int
-    ids: Ids
+    def read(self, read: Callable[[Ids], T], ids: Ids) -> T:
+        """Return `read(source_ids)`. An error for a damaged row names it by its entry in `ids`."""
+        try:
+            return read(self.source_ids)
+        except UndecodableError as error:
+            raise error.renamed(self.source_ids.tolist(), ids.tolist()) from None
 
 
 class Node(ABC):
     length: int
     fingerprint: str
-    # How many `map_batches` stages lie below. Draws after one must not repeat those before it.
     stage = 0
-    # Whether samples come out as their sources have them.
+    """How many `Unbatched` nodes lie on the way down. Each stage has random seeds of its own."""
     is_untransformed = True
+    """Whether samples come out as their sources have them."""
+    is_direct = False
+    """Whether the samples are rows of a single `BatchSource`; in a mix, of one for each name."""
+
+    def resolve(self, ids: Ids) -> list[Part]:
+        return self.parts(np.arange(len(ids)), ids)
 
     @abstractmethod
-    def parts(self, rows: Ids, ids: Ids) -> list[Part]: ...
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        """Resolve `ids`, which have the positions `rows` in what the root was asked for."""
 
     @abstractmethod
-    def cuts(self) -> Ids:
+    def boundaries(self) -> Ids:
         """Return where runs of samples from one block of one source start, and then the length."""
 
     @abstractmethod
     def sources(self) -> list[Source]:
-        """Return the sources at the very bottom."""
+        """Return the sources at the leaves, each once."""
 
     @abstractmethod
     def earlier(self, low: int, high: int) -> Iterator[Node]:
-        """Yield the recipes of `low` to `high` samples that this one may have grown from.
+        """Yield the nodes of `low` to `high` samples that appending data may have turned into this.
 
-        Each one's samples are the first of this one's, which may itself be among them. They serve
-        for their fingerprints, cuts and column types, and cannot be read.
+        Each one's samples are the first of this node, which may itself be among them. A resume
+        compares their fingerprints, boundaries and column types. They cannot be read.
         """
 
-    def boundaries(self) -> Ids:  # TRANSITION
-        return self.cuts()
-
-    def direct(self) -> Callable[[Ids], Any] | None:
-        """Return a function from ids to their batch, if that runs none of the user's code."""
-        return None
-
     def own_ids(self, ids: Ids) -> Ids:
-        """Return the ids by which users know these samples."""
+        """Return the ids by which users know these samples. Only those of a `Mix` differ."""
         return ids
 
     def source_names(self, ids: Ids) -> list[str] | None:
@@ -83,16 +93,8 @@ class Node(ABC):
         return None
 
 
-class Unbatched(Source):
-    """The rows of transformed batches, so that `map` and `concat` can follow `map_batches`."""
-
-    def __init__(self, node: Node, functions: Functions) -> None:
-        self.node, self.functions = node, functions
-        self.length, self.fingerprint = node.length, node.fingerprint
-
-
-class Handed(Source):
-    """The raw items of a stream, which come with each job."""
+class StreamItems(Source):
+    """Stands for the raw items of a stream, which the loader passes along with each read."""
 
     length, fingerprint = 2**62, "stream"
 
@@ -101,71 +103,94 @@ class Leaf(Node):
     def __init__(self, source: Source) -> None:
         self.source = source
         self.length, self.fingerprint = source.length, source.fingerprint
-        self.stage = source.node.stage + 1 if isinstance(source, Unbatched) else 0
-        self.is_untransformed = not self.stage
-
-    def cuts(self) -> Ids:
-        return (self.source.node if isinstance(self.source, Unbatched) else self.source).cuts()
-
-    def sources(self) -> list[Source]:
-        return self.source.node.sources() if isinstance(self.source, Unbatched) else [self.source]
+        self.is_direct = isinstance(source, BatchSource)
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
-        return [Part(rows, self.source, ids, ())]
+        return [Part(rows, self.source, ids)]
+
+    def boundaries(self) -> Ids:
+        return self.source.boundaries()
+
+    def sources(self) -> list[Source]:
+        return [self.source]
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
-        if isinstance(self.source, Unbatched):
-            yield from self.source.node.earlier(low, high)
-            return
         if low <= self.length <= high:
             yield self
         yield from map(Leaf, self.source.earlier(low, high))
 
-    def direct(self) -> Callable[[Ids], Any] | None:
-        return self.source.batch if isinstance(self.source, BatchSource) else None
 
+class _Transformed(Node):
+    """Changes what the child's samples hold, which a fingerprint does not cover."""
 
-class Mapped(Node):
     is_untransformed = False
 
-    def __init__(self, child: Node, function: Callable[[Any], Any]) -> None:
-        self._child, self._function = child, function
+    def __init__(self, child: Node) -> None:
+        self.child = child
         self.length, self.fingerprint, self.stage = child.length, child.fingerprint, child.stage
 
-    def cuts(self) -> Ids:
-        return self._child.cuts()
+    def boundaries(self) -> Ids:
+        return self.child.boundaries()
 
     def sources(self) -> list[Source]:
-        return self._child.sources()
+        return self.child.sources()
+
+    def earlier(self, low: int, high: int) -> Iterator[Node]:
+        return self.child.earlier(low, high)
+
+
+class Mapped(_Transformed):
+    def __init__(self, child: Node, function: Transform) -> None:
+        super().__init__(child)
+        self._function = function
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         return [
             part._replace(functions=(*part.functions, self._function))
-            for part in self._child.parts(rows, ids)
+            for part in self.child.parts(rows, ids)
         ]
 
-    def earlier(self, low: int, high: int) -> Iterator[Node]:
-        return self._child.earlier(low, high)
+
+class Unbatched(_Transformed):
+    """The rows of transformed batches, so that `map` and `concat` can follow `map_batches`.
+
+    It is the source of its own parts, since the child's samples must be collated first.
+    """
+
+    def __init__(self, child: Node, functions: tuple[BatchTransform, ...]) -> None:
+        super().__init__(child)
+        self.functions, self.stage = functions, child.stage + 1
+
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        return [Part(rows, self, ids)]
 
 
 class Selected(Node):
     """Some of the child's samples. A range stays a range, so it can be of any size."""
 
-    def __init__(self, child: Node, ids: Ids | range, *, is_sieve: bool = False) -> None:
-        """A sieve's ids rise, and whether it keeps a sample does not depend on the later ones."""
+    def __init__(self, child: Node, ids: Ids | range, *, is_filter: bool = False) -> None:
+        """A filter's ids ascend, and whether it keeps a sample does not depend on later ones."""
         ids = _canonical(ids)
-        self._child, self._ids, self._is_sieve = child, ids, is_sieve
+        self.child, self._ids, self._is_filter = child, ids, is_filter
         self.length, self.stage = len(ids), child.stage
-        self.is_untransformed = child.is_untransformed
+        self.is_untransformed, self.is_direct = child.is_untransformed, child.is_direct
         if isinstance(ids, range):
             self._which = f"{ids.start}+{ids.step}"
         else:
             self._which = hashlib.sha256(ids.astype("<i8", copy=False).data).hexdigest()
         self.fingerprint = fingerprint_of("select", child.fingerprint, self.length, self._which)
 
-    def cuts(self) -> Ids:
-        ids, below = self._ids, self._child.cuts()
-        if not isinstance(ids, range) and self._is_sieve:
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        return self.child.parts(rows, self.child_ids(ids))
+
+    def child_ids(self, ids: Ids) -> Ids:
+        if isinstance(self._ids, range):
+            return ids * self._ids.step + self._ids.start
+        return self._ids[ids]
+
+    def boundaries(self) -> Ids:
+        ids, below = self._ids, self.child.boundaries()
+        if not isinstance(ids, range) and self._is_filter:
             starts = ids.searchsorted(below)
         elif not isinstance(ids, range):
             starts = np.flatnonzero(np.diff(below.searchsorted(ids, side="right"))) + 1
@@ -176,53 +201,34 @@ class Selected(Node):
         return np.unique(np.append(np.clip(starts, 0, self.length), [0, self.length]))
 
     def sources(self) -> list[Source]:
-        return self._child.sources()
-
-    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
-        return self._child.parts(rows, self._below(ids))
+        return self.child.sources()
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         ids, high = self._ids, min(high, self.length)
-        # There may be a candidate for every length of the child, so ids are hashed once for all.
-        first = functools.lru_cache(1)(lambda count: Selected(self._child, ids[:count]))
-        if self._is_sieve and max(low, 0) <= high:
+        # There may be a candidate for every length of the child, so each prefix is hashed once.
+        prefix = functools.lru_cache(1)(lambda count: Selected(self.child, ids[:count]))
+        if self._is_filter and max(low, 0) <= high:
             least = int(ids[low - 1]) + 1 if low > 0 else 0
-            most = int(ids[high]) if high < self.length else self._child.length
-            for child in self._child.earlier(least, most):
-                yield first(bisect.bisect_left(ids, child.length))._over(child)
+            most = int(ids[high]) if high < self.length else self.child.length
+            for child in self.child.earlier(least, most):
+                yield prefix(bisect.bisect_left(ids, child.length)).with_child(child)
             return
-        if low <= 0 == high == self.length:
+        if low <= 0 and high == self.length == 0:
             yield self
         for count in range(max(low, 1), high + 1):
             some = ids[:count]
             largest = max(some[0], some[-1]) if isinstance(some, range) else int(some.max())
-            for child in self._child.earlier(largest + 1, self._child.length):
-                yield first(count)._over(child)
+            for child in self.child.earlier(largest + 1, self.child.length):
+                yield prefix(count).with_child(child)
 
-    def _over(self, child: Node) -> Node:
+    def with_child(self, child: Node) -> Node:
         other = copy.copy(self)
-        other._child = child
+        other.child = child
         other.fingerprint = fingerprint_of("select", child.fingerprint, self.length, self._which)
         return other
 
-    def direct(self) -> Callable[[Ids], Any] | None:
-        read = self._child.direct()
-        return read and functools.partial(self._read, read)
 
-    def _read(self, read: Callable[[Ids], Any], ids: Ids) -> Any:
-        below = self._below(ids)
-        try:
-            return read(below)
-        except UndecodableError as error:
-            raise error.renamed(below.tolist(), ids.tolist()) from None
-
-    def _below(self, ids: Ids) -> Ids:
-        if isinstance(self._ids, range):
-            return ids * self._ids.step + self._ids.start
-        return self._ids[ids]
-
-
-class Named(Selected):
+class Fingerprinted(Selected):
     """All of the child's samples, under a `fingerprint=` of the user's."""
 
     def __init__(self, child: Node, name: str) -> None:
@@ -230,7 +236,7 @@ class Named(Selected):
         self._name, self.fingerprint = name, fingerprint_of("named", child.fingerprint, name)
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
-        return (Named(child, self._name) for child in self._child.earlier(low, high))
+        return (Fingerprinted(child, self._name) for child in self.child.earlier(low, high))
 
 
 class Concatenated(Node):
@@ -242,20 +248,20 @@ class Concatenated(Node):
         self.fingerprint = fingerprint_of("concat", *(child.fingerprint for child in children))
         self.is_untransformed = all(child.is_untransformed for child in children)
 
-    def cuts(self) -> Ids:
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
+        numbers = self._starts.searchsorted(ids, side="right") - 1
+        parts = []
+        for number in sorted(set(numbers.tolist())):
+            mask = numbers == number
+            parts += self._children[number].parts(rows[mask], ids[mask] - self._starts[number])
+        return parts
+
+    def boundaries(self) -> Ids:
         pairs = zip(self._children, self._starts, strict=False)
-        return np.unique(np.concatenate([child.cuts() + start for child, start in pairs]))
+        return np.unique(np.concatenate([child.boundaries() + start for child, start in pairs]))
 
     def sources(self) -> list[Source]:
         return list(dict.fromkeys(source for child in self._children for source in child.sources()))
-
-    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
-        owners = self._starts.searchsorted(ids, side="right") - 1
-        parts = []
-        for owner in sorted(set(owners.tolist())):
-            mine = owners == owner
-            parts += self._children[owner].parts(rows[mine], ids[mine] - self._starts[owner])
-        return parts
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         for count, (child, start) in enumerate(zip(self._children, self._starts, strict=False)):
@@ -266,19 +272,22 @@ class Concatenated(Node):
 
 
 def _canonical(ids: Ids | range) -> Ids | range:
-    """Return the ids as a range if they are evenly spaced, so that spelling does not matter."""
-    first = int(ids[0]) if len(ids) else 0
+    """Return evenly spaced ids as a range, so that equal selections have one fingerprint."""
+    if not len(ids):
+        return range(0)
+    first = int(ids[0])
     step = int(ids[1] - ids[0]) if len(ids) > 1 else 1
-    could_be = step and len(ids) and ids[-1] == first + step * (len(ids) - 1)
-    if isinstance(ids, range) or not len(ids) or (could_be and (np.diff(ids) == step).all()):
+    ends_fit = step and ids[-1] == first + step * (len(ids) - 1)
+    if isinstance(ids, range) or (ends_fit and (np.diff(ids) == step).all()):
         return range(first, first + step * len(ids), step)
     return ids
 
 
 def locate(node: Node, ids: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
-    """Yield each source at the very bottom, with places in `ids` and its own ids for them."""
-    for rows, source, source_ids, *_ in node.parts(np.arange(len(ids)), ids):
+    """Yield each source that stores some of these samples, their positions, and their ids there."""
+    for rows, source, source_ids, *_ in node.resolve(ids):
         if isinstance(source, Unbatched):
-            yield from ((s, rows[r], i) for s, r, i in locate(source.node, source_ids))
+            for inner, inner_rows, inner_ids in locate(source.child, source_ids):
+                yield inner, rows[inner_rows], inner_ids
         else:
             yield source, rows, source_ids

@@ -1,10 +1,12 @@
-"""`Recipe`: all that a `Dataset` holds. Operations take and return recipes, and readers run them."""
+"""`Recipe`: all that a `Dataset` holds. Operations take and return recipes; readers run them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from samerun._dataset.recipe.nodes import Functions, Leaf, Node, Unbatched
+from samerun._dataset.recipe.nodes import Mapped, Node, Selected, Unbatched
+from samerun._order.seeds import Ids
+from samerun._samples.types import BatchTransform, Transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,7 +14,7 @@ class Recipe:
     """How to compute the samples, and what then happens to a batch of them."""
 
     node: Node
-    batch_functions: Functions = ()
+    batch_functions: tuple[BatchTransform, ...] = ()
     """The functions given to `map_batches` that no `map` or `concat` has followed."""
 
     @property
@@ -21,6 +23,16 @@ class Recipe:
 
     def by_sample(self) -> Node:
         """Return a node whose samples have passed through the batch functions too."""
-        if not self.batch_functions:
-            return self.node
-        return Leaf(Unbatched(self.node, self.batch_functions))
+        return Unbatched(self.node, self.batch_functions) if self.batch_functions else self.node
+
+    def map(self, *functions: Transform) -> Recipe:
+        node = self.by_sample()
+        for function in functions:
+            node = Mapped(node, function)
+        return Recipe(node)
+
+    def map_batches(self, function: BatchTransform) -> Recipe:
+        return Recipe(self.node, (*self.batch_functions, function))
+
+    def select(self, ids: Ids | range, *, is_filter: bool = False) -> Recipe:
+        return Recipe(Selected(self.node, ids, is_filter=is_filter), self.batch_functions)

@@ -1,4 +1,7 @@
-"""Reading many samples at once as `data[i]` gives them, and noticing whether any of them draws."""
+"""Reading samples without a loader: `data[i]`, and many such samples at once for the operations.
+
+Their random numbers are those of epoch 0 of a loader with seed 0.
+"""
 
 from __future__ import annotations
 
@@ -6,94 +9,116 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
-from samerun._dataset.checks.reuse import Reuses
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.recipe.nodes import Functions, Node
-from samerun._dataset.recipe.reader import Collate, Context, Reader
+import numpy as np
+
+from samerun._dataset.checks.reuse import ReuseChecks
+from samerun._dataset.recipe.interpreter import Interpreter
+from samerun._dataset.recipe.nodes import Node
+from samerun._dataset.recipe.recipe import Recipe
+from samerun._dataset.recipe.seeding import Context, ReadState, SeedingInterpreter, sample_seeds
 from samerun._errors import name_samples
 from samerun._order.seeds import Ids
-from samerun._samples.global_rng import Guard, turn
-from samerun._samples.sample_rng import Draws, Scope, call_on_batch
+from samerun._samples.global_rng import Guard, loaded_generators, turn
+from samerun._samples.sample_rng import Scope, call_on_batch, inside_transform
+from samerun._samples.types import Batch, BatchTransform, Sample, Transform
+from samerun._samples.values import snapshot
 
-# Takes a function that computes samples, their count and the node that it reads. Returns them.
-Observer = Callable[[Callable[[], list[Any]], int, Node], list[Any]]
+Observer = Callable[[Callable[[], list[Sample]], int, Node], list[Sample]]
+"""Gets a function that computes samples, their count and the node that it reads. Returns them."""
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-"""Set by a scan, to check the user's code wherever its work reads samples."""
+"""Set by a scan, to check the user's code wherever its work calls `read_samples`."""
 
-_reuses: weakref.WeakKeyDictionary[Node, Reuses] = weakref.WeakKeyDictionary()
+_reuse_checks: weakref.WeakKeyDictionary[Node, ReuseChecks] = weakref.WeakKeyDictionary()
+_unseeded = Interpreter()
 
 
-def read_samples(data: Dataset, ids: Ids, refuser: str | None) -> list[Any]:
-    """Return `[data[i] for i in ids]`. If `refuser` names a call, drawing is an error."""
+def read_sample(recipe: Recipe, index: int) -> Sample:
+    """Return `data[index]`. Inside a transform, it uses the random state of the outer sample."""
+    ids = np.array([index], np.int64)
+    parts = recipe.by_sample().parts(ids, ids)  # One sample has one part, whose `rows` go unused.
+    if inside_transform():
+        return _unseeded.samples(parts, ids)[0]
+    seeds = sample_seeds("sample", 0, 0, 0)
+    values = seeds.narrow(ids)
+    with Guard() as guard:
+        while True:
+            for generator in loaded_generators():
+                generator.seed(values[generator.stream][0])
+            with Scope([], ids, seeds):
+                [sample] = _unseeded.samples(parts, ids)
+            if not guard.adopt():  # If the code imported torch, it is run again with that seeded.
+                return snapshot(sample)  # A transform may fill the same buffer again.
+
+
+def read_samples(recipe: Recipe, ids: Ids, *, no_rng_before: str | None = None) -> list[Sample]:
+    """Return `[data[i] for i in ids]`, with one call of each batch function.
+
+    `no_rng_before` names a call, such as "cache()", before which random numbers are an error.
+    """
     if not len(ids):
         return []
+    read = functools.partial(_read, recipe, ids, no_rng_before)
     if (observe := observer.get()) is None:
-        return _read(data, ids, refuser)
+        return read()
     token = observer.set(None)  # A source may read samples of its own.
     try:
-        return observe(lambda: _read(data, ids, refuser), len(ids), data._by_sample())
+        return observe(read, len(ids), recipe.by_sample())
     finally:
         observer.reset(token)
 
 
-def _read(data: Dataset, ids: Ids, refuser: str | None) -> list[Any]:
-    node = data._by_sample()
-    reader = _WatchingReader(node, _reuses.setdefault(data._node, Reuses()))
+def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
+    node = recipe.by_sample()
+    state = ReadState(node)
+    state.reuse_checks = _reuse_checks.setdefault(recipe.node, state.reuse_checks)
     with turn():
         with Guard() as guard:
-            # With a micro-batch seed, the reader leaves a batch function's draws for us to judge.
-            samples = reader.samples(ids, Context(0, 0, 0, guard))
-        if (drawn := reader.drawn()) and refuser:
+            # With a micro-batch seed, batch functions may use random numbers. They are noted.
+            interpreter = _NotingInterpreter(state, Context(0, 0, 0, guard))
+            while True:
+                known = loaded_generators()
+                samples = interpreter.samples(node.resolve(ids), ids)
+                if loaded_generators() is known:
+                    break
+                guard.adopt()  # The code imported torch, and may have used it unseeded.
+        used = interpreter.used_generators()
+        if used and no_rng_before:
             raise ValueError(
-                f"A transform before {refuser} drew from {' and '.join(drawn)}, somewhere in "
-                f"{name_samples(ids.tolist())}. Stored samples would repeat those draws in every "
-                f"epoch. Move the random map() after {refuser}. To freeze draws on purpose, seed a "
-                "generator of your own from the sample, or use save()."
+                f"A transform before {no_rng_before} drew from {' and '.join(used)}, somewhere in "
+                f"{name_samples(ids.tolist())}. Stored samples would repeat those random numbers "
+                f"in every epoch. Move the random map() after {no_rng_before}. To freeze them on "
+                "purpose, seed a generator of your own from the sample, or use save()."
             )
-        # A batch's draws would depend on where it was cut.
-        return [data[index] for index in ids.tolist()] if drawn and node.stage else samples
+        if used and node.stage:  # A batch's random numbers would depend on which rows it holds.
+            return [read_sample(recipe, index) for index in ids.tolist()]
+        return samples
 
 
-class _WatchedDraws(Draws):
-    def __init__(self) -> None:
-        super().__init__()
-        self.others: set[str] = set()
+class _NotingInterpreter(SeedingInterpreter):
+    """Notes every random generator that the user's functions use."""
 
-    def names(self) -> list[str]:
-        return sorted(self.others | {generator.name for generator in self._drawn})
+    def __init__(self, state: ReadState, context: Context) -> None:
+        super().__init__(state, context)
+        self._names: set[str] = set()
 
-    def each(self, guard: Guard, function: Callable[[Any], Any], scope: Scope) -> list[Any]:
-        results = super().each(guard, function, scope)
+    def used_generators(self) -> list[str]:
+        return sorted(self._names | {each.name for each in self._state.used_generators.used})
+
+    def _call_seeded(self, function: Transform, scope: Scope) -> list[Sample]:
+        samples = super()._call_seeded(function, scope)
         if scope.used_rng:
-            self.others.add("samerun.rng()")
-        return results
+            self._names.add("samerun.rng()")
+        return samples
 
+    def _transform_batch(
+        self, node: Node, functions: tuple[BatchTransform, ...], batch: Batch, ids: Ids
+    ) -> Batch:
+        def call_and_note(function: BatchTransform, batch: Batch) -> Batch:
+            batch, used = call_on_batch(self._context.guard, function, batch, None, ids)
+            self._names.update(used)
+            return batch
 
-class _WatchingReader(Reader):
-    def __init__(self, node: Node, reuses: Reuses) -> None:
-        super().__init__(node, (), None, is_watched=False)
-        self._reuses = reuses
-        self._draws = self._watched = _WatchedDraws()
-
-    def drawn(self) -> list[str]:
-        return self._watched.names()
-
-    def _batch(
-        self,
-        node: Node,
-        functions: Functions,
-        custom: Collate | None,
-        node_ids: Ids,
-        ids: Ids,
-        context: Context,
-    ) -> Any:
-        def watched(function: Callable[[Any], Any], batch: Any) -> Any:
-            result, drew = call_on_batch(context.guard, function, batch, None, ids)
-            self._watched.others.update(drew)
-            return result
-
-        functions = tuple(functools.partial(watched, function) for function in functions)
-        return super()._batch(node, functions, custom, node_ids, ids, context)
+        functions = tuple(functools.partial(call_and_note, function) for function in functions)
+        return super()._transform_batch(node, functions, batch, ids)

@@ -1,95 +1,106 @@
-"""`Stream`: samples that can only be read in turn, and how their raw items are read.
+"""What a `Stream` holds, and how its raw items are read.
 
 Every rank reads all raw items, in the training process, so the iterable never sees a worker and
-has nothing to shard by. Only the transforms are shared out.
+has nothing to shard by. Only the transforms are divided among ranks and workers.
 """
 
 from __future__ import annotations
 
-import functools
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from samerun._dataset.checks.restarts import FIRST_ITEMS, Starts
-from samerun._dataset.recipe.nodes import Functions, Handed, Leaf, Mapped
+from samerun._compat.hugging_face import is_split_by_node
+from samerun._dataset.checks.restarts import FIRST_ITEMS, RestartCheck
+from samerun._dataset.recipe.nodes import Leaf, StreamItems
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, show
 from samerun._order.seeds import derived_seed
-from samerun._samples.global_rng import Guard, loaded_generators, turn
+from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators, turn
+from samerun._samples.types import Sample, Transform
 from samerun._samples.values import snapshot
 
+Factory = Callable[[], Iterable[Sample]] | Iterable[Sample]
+
 _ITEMS_AT_A_TIME = 256
-_started: weakref.WeakSet[Any] = weakref.WeakSet()  # generators, which cannot start again
+_started_generators: weakref.WeakSet[Iterator[Sample]] = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
 class StreamRecipe:
-    factory: Any
-    starts: Starts
-    functions: Functions = ()
+    factory: Factory
+    restarts: RestartCheck
+    functions: tuple[Transform, ...] = ()
 
     def transforms(self) -> Recipe:
-        return Recipe(functools.reduce(Mapped, self.functions, Leaf(Handed())))  # type: ignore[arg-type]
+        """Return the recipe that turns raw items into samples."""
+        return Recipe(Leaf(StreamItems())).map(*self.functions)
+
+    def all_items(self) -> Iterator[Sample]:
+        """Yield the raw items of epoch 0 under seed 0."""
+        raw = RawItems(self, seed=0, epoch=0)
+        while items := raw.take(_ITEMS_AT_A_TIME):
+            yield from items
 
 
 class RawItems:
-    """One epoch of a stream. To the iterable, the global generators seem to be its own."""
+    """One epoch of a stream. The iterable gets states of the global generators to itself."""
 
     def __init__(
         self, stream: StreamRecipe, seed: int, epoch: int, *, is_shared: bool = False
     ) -> None:
         """`is_shared` says that other ranks read the same items."""
-        stream = getattr(stream, "_recipe", stream)  # TRANSITION
-        self._is_shared = is_shared
-        self._factory, self._seed, self._epoch = stream.factory, seed, epoch
-        self._stream, self._starts = stream, stream.starts
+        self._stream, self._restarts = stream, stream.restarts
+        self._seed, self._epoch, self._is_shared = seed, epoch, is_shared
+        self._items: Iterator[Sample] | None = None
         self._start_number = 0  # which of the factory's starts `_items` came from
-        self._items: Iterator[Any] | None = None
-        self._states: dict[Any, Any] = {}
+        self._states: dict[GlobalGenerator, object] = {}
         self.count = 0
         """The items read so far."""
 
-    def take(self, count: int) -> list[Any]:
+    def take(self, count: int) -> list[Sample]:
         """Return the next items, which are fewer only at the end."""
         if self.count:
-            return self._take(count)
-        self._starts.try_a_copy(self._first_items_of, is_shared=self._is_shared)
-        with self._starts.first_start():
-            items = self._take(count)
-        self._starts.check(self._seed, self._epoch, items, self._first_items_again)
+            return self.take_unchecked(count)
+        self._restarts.try_a_copy(self._first_items_of, is_shared=self._is_shared)
+        with self._restarts.first_start():
+            items = self.take_unchecked(count)
+        self._restarts.check(self._seed, self._epoch, items, self._first_items_again)
         return items
 
-    def _first_items_of(self, factory: Any) -> list[Any]:
-        return RawItems(StreamRecipe(factory, Starts(factory)), self._seed, self._epoch)._take(
-            FIRST_ITEMS
-        )
-
-    def _first_items_again(self) -> list[Any]:
-        items = RawItems(self._stream, self._seed, self._epoch)._take(FIRST_ITEMS)
-        self._items, self._states = None, {}  # That start may have moved what this one reads.
-        return items
-
-    def _take(self, count: int) -> list[Any]:
-        if self._starts.shares_a_file and self._start_number != self._starts.count:
-            self._items, self._states = None, {}  # A later start has rewound it, so replay.
+    def take_unchecked(self, count: int) -> list[Sample]:
+        """Return the next items, without checking that the stream starts alike each time."""
+        if self._restarts.shares_a_file and self._start_number != self._restarts.count:
+            self._start_over()  # A later start has moved the file.
         with turn(), Guard() as guard:
             while True:
-                self._lend_generators()
+                self._set_generators()
                 items = self._read(count)
                 if not guard.adopt():
                     break
-                # The iterable has imported torch, and may have drawn from it unseeded.
-                self._items, self._states = None, {}
+                self._start_over()  # The iterable imported torch, and may have used it unseeded.
             self._states = {generator: generator.get_state() for generator in loaded_generators()}
         self.count += len(items)
         return items
 
-    def _lend_generators(self) -> None:
+    def _start_over(self) -> None:
+        """Have the next read call the factory again, and skip the items read so far."""
+        self._items, self._states = None, {}
+
+    def _first_items_of(self, factory: Factory) -> list[Sample]:
+        stream = StreamRecipe(factory, RestartCheck(factory))
+        return RawItems(stream, self._seed, self._epoch).take_unchecked(FIRST_ITEMS)
+
+    def _first_items_again(self) -> list[Sample]:
+        items = RawItems(self._stream, self._seed, self._epoch).take_unchecked(FIRST_ITEMS)
+        self._start_over()  # That start may have moved what this one reads from.
+        return items
+
+    def _set_generators(self) -> None:
         for generator in loaded_generators():
             if generator in self._states:
                 generator.set_state(self._states[generator])
@@ -97,30 +108,30 @@ class RawItems:
                 seed = derived_seed("stream", self._seed, self._epoch, generator.stream)
                 generator.seed(seed & 0xFFFF_FFFF)
 
-    def _read(self, count: int) -> list[Any]:
+    def _read(self, count: int) -> list[Sample]:
         if self._items is None:
-            self._starts.before_start()
-            self._start_number = self._starts.count
-            self._items = islice(_opened(self._factory, self._epoch), self.count, None)
-        items: list[Any] = []
+            self._restarts.before_start()
+            self._start_number = self._restarts.count
+            self._items = islice(_start(self._stream.factory, self._epoch), self.count, None)
+        items: list[Sample] = []
         try:
             # A generator may fill the same array or dict again for its next item.
             items.extend(map(snapshot, islice(self._items, count)))
         except Exception as error:
-            place = self.count + len(items)
+            position = self.count + len(items)
             raise SampleError(
-                f"The stream failed at item {place:,} of epoch {self._epoch}: "
+                f"The stream failed at item {position:,} of epoch {self._epoch}: "
                 f"{type(error).__name__}: {error}",
-                [place],
+                [position],
             ) from error
         return items
 
 
-def _opened(factory: Any, epoch: int) -> Iterator[Any]:
-    is_factory = isinstance(factory, type) or not isinstance(factory, Iterable)
-    items = factory() if is_factory else factory
+def _start(factory: Factory, epoch: int) -> Iterator[Sample]:
+    is_callable = isinstance(factory, type) or not isinstance(factory, Iterable)
+    items: Any = factory() if is_callable and callable(factory) else factory
     hugging_face = getattr(sys.modules.get("datasets"), "IterableDataset", ())
-    if isinstance(items, hugging_face) and getattr(items, "_distributed", None):
+    if isinstance(items, hugging_face) and is_split_by_node(items):
         raise ValueError(
             "This Hugging Face stream has been through split_dataset_by_node, so it would be "
             "sharded twice. Remove that call: the loader gives each rank its share."
@@ -134,18 +145,12 @@ def _opened(factory: Any, epoch: int) -> Iterator[Any]:
             f"The stream's factory returned {show(items)}, which is not iterable. Return an "
             "iterable, or yield the items."
         )
-    iterator: Iterator[Any] = iter(items)
+    iterator: Iterator[Sample] = iter(items)
     if isinstance(iterator, types.GeneratorType):
-        if iterator in _started:
+        if iterator in _started_generators:
             raise ValueError(
                 "The stream's factory returned a generator that has been read before, so its first "
                 "items are used up. Make a new one in each call: Stream(generate), uncalled."
             )
-        _started.add(iterator)
+        _started_generators.add(iterator)
     return iterator
-
-
-def all_items(stream: StreamRecipe) -> Iterator[Any]:
-    raw = RawItems(stream, seed=0, epoch=0)
-    while items := raw.take(_ITEMS_AT_A_TIME):
-        yield from items

@@ -11,6 +11,7 @@ import pytest
 
 import samerun as sr
 from samerun._dataset.operations.saving import folder as folders
+from samerun._dataset.operations.saving import save as saving
 
 from reading import rows
 from saved import contents, shards
@@ -71,17 +72,17 @@ def test_a_second_save_is_refused(tmp_path, again):
 
 
 def test_a_process_that_waited_for_the_same_data_succeeds(tmp_path, monkeypatch):
-    locked = folders.Folder.locked
+    locked = folders.SaveFolder.locked
 
     def lose_the_race(folder):
-        monkeypatch.setattr(folders.Folder, "locked", locked)
+        monkeypatch.setattr(folders.SaveFolder, "locked", locked)
         save(range(3), folder.path)
         return locked(folder)
 
-    monkeypatch.setattr(folders.Folder, "locked", lose_the_race)
+    monkeypatch.setattr(folders.SaveFolder, "locked", lose_the_race)
     save(range(3), tmp_path / "same")
     assert values(tmp_path / "same") == [0, 1, 2]
-    monkeypatch.setattr(folders.Folder, "locked", lose_the_race)
+    monkeypatch.setattr(folders.SaveFolder, "locked", lose_the_race)
     with pytest.raises(FileExistsError):
         save(range(4), tmp_path / "other")
 
@@ -107,7 +108,7 @@ def test_overwriting_replaces_the_shards_and_keeps_the_rest(tmp_path, monkeypatc
     (out / "README.md").write_text("mine")
     sr.read(out).select([5, 1]).save(out, overwrite=True, workers=0)
     assert values(out) == [5, 1]
-    assert sorted(os.listdir(out)) == [folders.MARKER, "README.md", "part-00000.parquet"]
+    assert sorted(os.listdir(out)) == [folders.MANIFEST, "README.md", "part-00000.parquet"]
     assert os.listdir(tmp_path) == ["out"]
 
 
@@ -148,6 +149,12 @@ def test_bad_calls_are_refused_before_any_work(tmp_path, monkeypatch):
     assert os.listdir() == ["file"]
 
 
+def test_tfrecord_without_protobuf_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.protobuf.message", None)
+    with pytest.raises(ImportError, match=r"Saving TFRecord.*samerun\[tfrecord\]"):
+        save([1], tmp_path / "out", format="tfrecord")
+
+
 def test_a_save_that_ran_out_of_room_continues(tmp_path):
     samples, out = [b""] * 10 + [bytes(1 << 20)], tmp_path / "out"
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -170,7 +177,7 @@ def test_work_from_other_inputs_is_not_continued(tmp_path, monkeypatch, change):
         return sr.Dataset(range(20)).map(lambda i: i * factor * int(side.read_text()))
 
     with monkeypatch.context() as patch:
-        patch.setattr(folders.Folder, "publish", lambda *_: sys.exit())
+        patch.setattr(folders.SaveFolder, "publish", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             save(scaled(1), tmp_path / "out")
     if change == "file":
@@ -179,10 +186,22 @@ def test_work_from_other_inputs_is_not_continued(tmp_path, monkeypatch, change):
     assert values(tmp_path / "out") == list(range(0, 200, 10))
 
 
+def test_work_of_another_version_is_discarded_unread(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "_WORK_VERSION", 1)
+        patch.setattr(folders.SaveFolder, "publish", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            save(range(20), tmp_path / "out")
+    for staged in folders.SaveFolder(tmp_path / "out").work.glob("*.piece"):
+        staged.write_bytes(b"pickles of classes that no longer exist")
+    save(range(20), tmp_path / "out")
+    assert values(tmp_path / "out") == list(range(20))
+
+
 def test_a_kill_between_the_renames_of_an_overwrite_loses_nothing(tmp_path):
     save(range(3), out := tmp_path / "out")
     (out / "README.md").write_text("mine")
-    (work := folders.Folder(out).work).mkdir()
+    (work := folders.SaveFolder(out).work).mkdir()
     out.rename(work / "old")
     with pytest.raises(FileExistsError):
         save(range(4), out)
@@ -190,14 +209,14 @@ def test_a_kill_between_the_renames_of_an_overwrite_loses_nothing(tmp_path):
     assert (out / "README.md").read_text() == "mine"
 
 
-# The syncs: 1 note, 6 pieces, 3 shards, the marker, the new folder, and its parent.
+# The syncs: 1 header, 6 staged files, 3 shards, the manifest, the new folder, and its parent.
 @pytest.mark.slow
 @pytest.mark.parametrize(("at", "left", "kept"), [(4, 16, 0), (10, 0, 2), (12, 0, 3)])
 def test_a_killed_save_continues_to_the_same_bytes(tmp_path, at, left, kept):
     out = tmp_path / "out"
     computed(start(out, at), -signal.SIGKILL)
     assert not out.exists()
-    done = {path.name: path.stat().st_mtime_ns for path in shards(folders.Folder(out).new)}
+    done = {path.name: path.stat().st_mtime_ns for path in shards(folders.SaveFolder(out).new)}
     assert computed(start(out, 0)) == list(range(24 - left, 24))
     assert [(out / name).stat().st_mtime_ns for name in done] == list(done.values())
     assert len(done) == kept

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import samerun as sr
+from samerun._dataset.dataset import recipe_of
 
 from reading import plain, rows, whole_batch
 from saved import contents, every_format, shards, varied
@@ -26,6 +27,11 @@ def saved(samples, folder, format):
     return sr.read(folder / "out")
 
 
+def source_of(data):
+    [source] = recipe_of(data).node.sources()
+    return source
+
+
 @every_format
 def test_every_kind_of_column_comes_back(tmp_path, format):
     samples = [varied(i) for i in range(20)]
@@ -34,8 +40,8 @@ def test_every_kind_of_column_comes_back(tmp_path, format):
     assert rows(back) == plain(samples)
     assert list(back[0]) == list(samples[0])
     batch = whole_batch(back)
-    forms = {name: (batch[name].dtype, batch[name].shape) for name in ("tokens", "grid", "small")}
-    assert forms == {"tokens": ("u2", (20, 4)), "grid": ("f8", (20, 2, 3)), "small": ("f4", (20,))}
+    specs = {name: (batch[name].dtype, batch[name].shape) for name in ("tokens", "grid", "small")}
+    assert specs == {"tokens": ("u2", (20, 4)), "grid": ("f8", (20, 2, 3)), "small": ("f4", (20,))}
     assert rows(sr.read(tmp_path / "out", columns=["meta", "id"])) == [
         {"meta": sample["meta"], "id": sample["id"]} for sample in samples
     ]
@@ -46,6 +52,18 @@ def test_shards_of_the_first_release_are_read(format):
     assert rows(sr.read(GOLDEN / format)) == plain([varied(i) for i in range(5)])
 
 
+def test_tfrecord_examples_have_the_bytes_of_the_first_release(tmp_path, monkeypatch):
+    def examples(folder):
+        """Skip the first record, whose note has a schema as this pyarrow serializes it."""
+        [shard] = shards(folder)
+        data = shard.read_bytes()
+        return data[16 + int.from_bytes(data[:8], "little") :]
+
+    monkeypatch.undo()
+    saved([varied(i) for i in range(5)], tmp_path, "tfrecord")
+    assert examples(tmp_path / "out") == examples(GOLDEN / "tfrecord")
+
+
 @every_format
 def test_a_type_that_shows_late_is_that_of_every_shard(tmp_path, format):
     early = {"a": None, "b": 2**30 + 1, "c": np.zeros(2, "i1"), "d": [], "e": 1, "g": None}
@@ -53,7 +71,7 @@ def test_a_type_that_shows_late_is_that_of_every_shard(tmp_path, format):
     late["g"] = np.ones((2, 2))
     back = saved([early] * 17 + [late], tmp_path, format)
     assert rows(back) == plain([early | {"f": None}] * 17 + [late])
-    types = [sr.read(shard)._node.source.schema.types for shard in shards(tmp_path / "out")]
+    types = [source_of(sr.read(shard)).schema.types for shard in shards(tmp_path / "out")]
     assert str(types[0]) == str(types[-1])
 
 
@@ -106,7 +124,7 @@ def test_columns_from_files_keep_their_types(tmp_path, format):
     data = sr.read(tmp_path / "in.parquet")
     back = saved(data.select([2, 0, 1]), tmp_path, format)
     assert rows(back) == rows(data.select([2, 0, 1]))
-    assert back._node.source.column_types() == data._node.source.column_types()
+    assert source_of(back).column_types() == source_of(data).column_types()
 
 
 @every_format
@@ -165,7 +183,9 @@ def test_names_and_keys_stay_text(tmp_path, format):
     names = ["../up", "a/b", "A", "a", "a.txt", "x.gz", "__url__", ".", "\n", "cls", "npy"]
     samples = [{"__key__": key} | {name: name + key for name in names} for key in keys]
     assert rows(saved(samples, tmp_path, format)) == samples
-    for shard in shards(tmp_path / "out") if format == "webdataset" else ():
+    if format != "webdataset":
+        return
+    for shard in shards(tmp_path / "out"):
         with tarfile.open(shard) as archive:
             assert not any({"", ".."} & set(name.split("/")) for name in archive.getnames())
 
@@ -187,7 +207,7 @@ def test_large_rows_make_short_row_groups(tmp_path, monkeypatch):
     assert pq.ParquetFile(*shards(tmp_path / "out")).num_row_groups == 6
 
 
-def test_draws_are_those_of_indexing(tmp_path):
+def test_random_numbers_are_those_of_indexing(tmp_path):
     data = sr.Dataset(range(20)).map(lambda i: {"x": sr.rng().random(), "y": np.random.rand()})
     assert rows(saved(data, tmp_path, "parquet")) == list(data)
 

@@ -1,6 +1,6 @@
-"""The samples of a data set as documents: runs of integer tokens, checked and read by the piece.
+"""A data set's samples as documents: sequences of integer tokens, checked and read in pieces.
 
-Stored documents are taken from where they lie. Everything else is read as samples, through the
+Stored documents are read in place. Everything else is read as samples, through the
 user's transforms, once for its length and again for each batch that holds a piece of it.
 """
 
@@ -8,22 +8,23 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.operations.packing.in_place import Finder, Flat
+from samerun._dataset.operations.packing.in_place import DocumentFinder, StoredDocuments, Tokens
+from samerun._dataset.recipe.nodes import Unbatched
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import SampleError, UndecodableError, show
 from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
 from samerun._samples.collate import is_tensor
+from samerun._samples.types import Sample
 
-_CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # documents
+_CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # in documents
 # Documents that span rows are kept up to this many tokens, or each row would compute them again.
 _MOST_KEPT_TOKENS = 1 << 23
 _SEQUENCES = (list, tuple, range)
@@ -31,94 +32,96 @@ _INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are by
 
 
 class Documents:
-    def __init__(self, data: Dataset, column: str | None) -> None:
-        self.data, self.column = data, column
-        self._node = data._by_sample()
-        self._finder, self._measured = Finder(column), 0
-        self._kept: dict[int, NDArray[Any]] = {}
+    def __init__(self, recipe: Recipe, column: str | None) -> None:
+        self.recipe, self.column, self.node = recipe, column, recipe.by_sample()
+        self._finder, self._measured = DocumentFinder(column), 0
+        self._long_documents: dict[int, Tokens] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Documents, (self.data, self.column)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Documents, (self.recipe, self.column)
 
-    def chunks(self) -> Iterator[Ids]:
-        """Yield every id, in runs whose documents fit in memory together."""
-        total = self._node.length
-        middle = np.array([total // 2])
-        is_stored = total and self._node.is_untransformed and self._flats(middle)
-        size = _STORED_CHUNK if is_stored else _CHUNK
-        return (np.arange(at, min(at + size, total)) for at in range(0, total, size))
+    def chunk_size(self) -> int:
+        """Return how many documents to measure at a time, so that they fit in memory."""
+        middle = np.array([self.node.length // 2])
+        is_stored = self.node.length and self.node.is_untransformed and self._find_stored(middle)
+        return _STORED_CHUNK if is_stored else _CHUNK
 
     def lengths(self, ids: Ids) -> Ids:
         """Return how many tokens these documents have, and refuse what is not a document."""
         if self._measured >= _MAPPED_AT_ONCE:
-            # A new one lets go of the maps, which would otherwise grow to the size of the data.
-            self._finder, self._measured = Finder(self.column), 0
+            # A new finder lets go of the maps, which would otherwise grow to the size of the data.
+            self._finder, self._measured = DocumentFinder(self.column), 0
         self._measured += len(ids)
         lengths = np.empty(len(ids), np.int64)
-        flats = self._flats(ids)
-        for flat in flats or ():
-            lengths[flat.places] = flat.stops - flat.starts
-        for at in range(0, 0 if flats else len(ids), _CHUNK):
-            lengths[at : at + _CHUNK] = list(map(len, self._from_samples(ids[at : at + _CHUNK])))
+        if stored := self._find_stored(ids):
+            for group in stored:
+                lengths[group.rows] = group.stops - group.starts
+            return lengths
+        for at in range(0, len(ids), _CHUNK):
+            lengths[at : at + _CHUNK] = list(map(len, self._compute(ids[at : at + _CHUNK])))
         return lengths
 
-    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> list[NDArray[Any]]:
+    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> list[Tokens]:
         """Return each piece's tokens, uncopied. `planned` has every document's length."""
         _, ids, starts, sizes = pieces
-        if flats := self._flats(ids):
-            places = np.concatenate([flat.places for flat in flats])
-            order = places.argsort()
-            firsts = np.concatenate([flat.starts for flat in flats])[order]
-            stops = np.concatenate([flat.stops for flat in flats])[order]
+        if stored := self._find_stored(ids):
+            order = np.concatenate([group.rows for group in stored]).argsort()
+            firsts = np.concatenate([group.starts for group in stored])[order]
+            stops = np.concatenate([group.stops for group in stored])[order]
             _check_unchanged(ids, stops - firsts, planned)
-            in_turn = [flat.tokens for flat in flats for _ in range(len(flat.places))]
-            arrays, starts = map(in_turn.__getitem__, order.tolist()), firsts + starts
+            unordered = [group.tokens for group in stored for _ in range(len(group.rows))]
+            arrays, starts = map(unordered.__getitem__, order.tolist()), firsts + starts
         else:
-            found = self._whole(np.unique(ids), planned, long_from)
+            found = self._compute_or_reuse(np.unique(ids), planned, long_from)
             arrays = map(found.__getitem__, ids.tolist())
-        cuts = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [tokens[start:stop] for tokens, start, stop in cuts]
+        ranges = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return [tokens[start:stop] for tokens, start, stop in ranges]
 
-    def _whole(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, NDArray[Any]]:
-        kept = self._kept
+    def _compute_or_reuse(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, Tokens]:
+        """Return whole documents by id, and keep the newest of more than `long_from` tokens."""
+        kept = self._long_documents
         found = {number: kept[number] for number in ids.tolist() if number in kept}
         missing = np.array([number for number in ids.tolist() if number not in found], np.int64)
-        documents = self._from_samples(missing)
+        documents = self._compute(missing)
         _check_unchanged(missing, np.array([len(each) for each in documents]), planned)
         found.update(zip(missing.tolist(), documents, strict=True))
         if long := {number: each for number, each in found.items() if len(each) > long_from}:
             room, newest = _MOST_KEPT_TOKENS, {}
             for number, each in (long | kept).items():
                 if room > 0:
-                    newest[number], room = each, room - len(each)
-            self._kept = newest  # replaced whole, since another thread may be reading it
+                    newest[number] = each
+                    room -= len(each)
+            self._long_documents = newest  # replaced whole, since another thread may be reading it
         return found
 
-    def _from_samples(self, ids: Ids) -> list[Any]:
+    def _compute(self, ids: Ids) -> list[Tokens]:
         try:
-            samples = read_samples(self.data, ids, "pack()")
+            samples = read_samples(self.recipe, ids, no_rng_before="pack()")
         except UndecodableError as error:
-            # No loader may skip it: its ids are those of documents, and the plan counts on them.
+            # A loader must not skip it: the ids are of documents, not rows, and the plan needs all.
             reason = next(iter(error.reasons.values()))
             raise SampleError(
                 f"{reason} Repair the file, or leave the row out with select() before pack().",
                 error.ids,
             ) from None
-        if (arrays := _sound_arrays(samples, self.column)) is not None:
+        if (arrays := _as_integer_arrays(samples, self.column)) is not None:
             return arrays
         pairs = zip(samples, ids.tolist(), strict=True)
         return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
 
-    def _flats(self, ids: Ids) -> list[Flat] | None:
-        flats = []
-        for rows, source, source_ids, functions, _ in self._node.parts(np.arange(len(ids)), ids):
-            if functions or (found := self._finder.find(source, source_ids, rows)) is None:
+    def _find_stored(self, ids: Ids) -> list[StoredDocuments] | None:
+        """Return where the documents lie, or None if any of them must be computed."""
+        groups = []
+        for rows, source, source_ids, functions, _ in self.node.resolve(ids):
+            if functions or isinstance(source, Unbatched):
                 return None
-            flats += found
-        return flats
+            if (found := self._finder.find(source, source_ids, rows)) is None:
+                return None
+            groups += found
+        return groups
 
 
-def _sound_arrays(samples: list[Any], column: str | None) -> list[Any] | None:
+def _as_integer_arrays(samples: list[Any], column: str | None) -> list[Tokens] | None:
     """Check the usual documents all at once, which is several times as fast as one by one."""
     if column is not None:
         if set(map(type, samples)) != {dict}:
@@ -129,17 +132,17 @@ def _sound_arrays(samples: list[Any], column: str | None) -> list[Any] | None:
     return samples if all(map(_always_fits, set(map(attrgetter("dtype"), samples)))) else None
 
 
-def _always_fits(dtype: np.dtype[Any]) -> bool:
+def _always_fits(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
 
 
-def _fits(tokens: NDArray[Any]) -> bool:
+def _fits_int64(tokens: Tokens) -> bool:
     if _always_fits(tokens.dtype) or not tokens.size:
         return True
     return tokens.dtype.kind == "u" and int(tokens.max()) < 2**63
 
 
-def _document(sample: Any, column: str | None, number: int) -> Any:
+def _document(sample: Sample, column: str | None, number: int) -> object:
     if column is None and type(sample) in (np.ndarray, list):
         return sample
     if type(sample) is not dict and not isinstance(sample, Mapping):
@@ -160,10 +163,10 @@ def _document(sample: Any, column: str | None, number: int) -> Any:
     return sample[column]
 
 
-def _tokens(document: Any, number: int) -> NDArray[Any]:
+def _tokens(document: Any, number: int) -> Tokens:
     """Return a document as an array of integers that int64 holds exactly."""
     if isinstance(document, np.ndarray):
-        if document.ndim == 1 and _fits(document) and not np.ma.is_masked(document):
+        if document.ndim == 1 and _fits_int64(document) and not np.ma.is_masked(document):
             return document
         if document.ndim == 1 and document.dtype.kind == "O":
             return _tokens(document.tolist(), number)
@@ -197,7 +200,8 @@ def _refusal(document: Any, number: int) -> Exception:
 
 
 def _check_unchanged(ids: Ids, lengths: Ids, planned: Ids) -> None:
-    if len(changed := np.flatnonzero(lengths != planned[ids])):
+    changed = np.flatnonzero(lengths != planned[ids])
+    if len(changed):
         number, now = int(ids[changed[0]]), int(lengths[changed[0]])
         raise SampleError(
             f"Document {number} had {planned[number]:,} tokens when pack() planned its rows, and "

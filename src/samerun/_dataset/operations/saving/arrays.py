@@ -14,7 +14,7 @@ from samerun._dataset.operations.saving.rows import Row, UnfitError
 from samerun._errors import show
 from samerun._sources.files.schema import is_list, numpy_dtype
 
-_MOST_US = 2**63 // 1000
+_MOST_US = 2**63 // 1000  # the microseconds that int64 nanoseconds can hold
 
 
 def to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
@@ -45,7 +45,7 @@ def to_array(values: Any, kind: pa.DataType, path: str) -> pa.Array:
         numbers[present] = exactly(values, dtype, path)
         data = np.packbits(numbers, bitorder="little") if dtype.kind == "b" else numbers.view("u1")
         return pa.Array.from_buffers(kind, len(present), [valid, pa.py_buffer(data)])
-    if types.is_temporal(kind):  # Files give times past Python's years as NumPy's, in their unit.
+    if types.is_temporal(kind):  # Times outside Python's years come from files as NumPy scalars.
         values = [int(v.view("i8")) if isinstance(v, np.generic) else v for v in values]
     try:
         return pa.array(values, kind)
@@ -62,8 +62,8 @@ def _lists(values: Any, kind: pa.DataType, valid: pa.Buffer | None, path: str) -
         parts: list[Any] = [[None] * size if value is None else value for value in values]
         lengths = np.array(list(map(len, parts)), np.int64)
         filled = [part for part in parts if len(part)]
-        forms = {(p.dtype, p.shape[1:]) if isinstance(p, np.ndarray) else None for p in filled}
-        is_uniform = len(forms) == 1 and None not in forms
+        specs = {(p.dtype, p.shape[1:]) if isinstance(p, np.ndarray) else None for p in filled}
+        is_uniform = len(specs) == 1 and None not in specs
         items = np.concatenate(filled) if is_uniform else list(chain.from_iterable(filled))
     buffers = [valid]
     if not types.is_fixed_size_list(kind):
@@ -75,24 +75,23 @@ def _lists(values: Any, kind: pa.DataType, valid: pa.Buffer | None, path: str) -
     return pa.Array.from_buffers(kind, len(values), buffers, children=children)
 
 
-def exactly(values: Any, dtype: np.dtype[Any], path: str) -> NDArray[Any]:
-    """Return numbers as an array of `dtype`, which their column has as a whole."""
+def exactly(values: Any, dtype: np.dtype[np.generic], path: str) -> NDArray[np.generic]:
+    """Return numbers as an array of their column's `dtype`, or refuse if one would change."""
+    integers = []
     if isinstance(values, np.ndarray):
         if values.dtype == dtype or values.dtype.kind not in "iu":
             return values.astype(dtype, copy=False)
         integers = values.ravel().tolist()
     elif dtype.kind in "mM":
         for value in values:
-            is_coarse = not isinstance(value, np.generic)
-            if is_coarse and abs(int(np.array(value, f"{dtype.kind}8[us]").view("i8"))) > _MOST_US:
+            is_python = not isinstance(value, np.generic)
+            if is_python and abs(int(np.array(value, f"{dtype.kind}8[us]").view("i8"))) > _MOST_US:
                 raise UnfitError(path, f"its nanoseconds cannot reach {show(value)}")
-        integers = []
     elif dtype.kind == "f" or dtype == np.uint64:
         integers = [int(value) for value in values if isinstance(value, int | np.integer)]
-    else:
-        integers = []
     for integer in integers:
-        if float(integer) != integer if dtype.kind == "f" else integer < 0 and dtype.kind == "u":
+        is_rounded = dtype.kind == "f" and float(integer) != integer
+        if is_rounded or (dtype.kind == "u" and integer < 0):
             problem = f"its other values make it {dtype}, which cannot hold {show(integer)}"
             raise UnfitError(path, problem, "Give it one type in map(), or make it text")
     return np.array(values, dtype)

@@ -1,8 +1,8 @@
 """The folder that is saved to: who may write it, and how it appears in one step.
 
-The work is done in a hidden folder beside it, under a claim that all hosts respect. A hidden
-*marker* among the shards lists them and says what they were made from. Only files that a marker
-lists are ever deleted.
+The work is done in a hidden folder beside it, under a lease that all hosts respect. A hidden
+*manifest* among the shards lists them and says what they were made from. Only files that a
+manifest lists are ever deleted.
 """
 
 from __future__ import annotations
@@ -20,25 +20,26 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from samerun._errors import show
+from samerun._storage.atomic import replacing
 from samerun._storage.cache.inputs import Inputs
-from samerun._storage.claims import Claim, claimed
-from samerun._storage.hosts import look_again
+from samerun._storage.locks.lease import Lease, leased
+from samerun._storage.network_fs import revalidate
 from samerun._storage.paths import PathLike, as_text, local_path
 
-MARKER = ".samerun-save.json"
+MANIFEST = ".samerun-save.json"
 
 _SHARD = re.compile(r"part-\d+\.[a-z]+")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-class Marker(NamedTuple):
-    identity: str
+class SaveManifest(NamedTuple):
+    key: str
     inputs: str
-    sizes: dict[str, int]
+    sizes: dict[str, int]  # by the shard's name
     written_ns: int
 
 
-class Folder:
+class SaveFolder:
     def __init__(self, directory: PathLike) -> None:
         as_text(directory)  # It refuses an empty path, which `Path` takes for the working folder.
         text = local_path(directory, "The local folder of save()")
@@ -58,29 +59,30 @@ class Folder:
         self.new = self.work / "new"
         self._lock = Path(f"{self.work}.lock")
         self._old = self.work / "old"
-        self._claim: Claim | None = None
+        self._lease: Lease | None = None
 
-    def marker(self) -> Marker | None:
-        look_again(self.path)
-        look_again(self.path / MARKER)
-        return _marker(self.path)
+    def manifest(self) -> SaveManifest | None:
+        revalidate(self.path)
+        revalidate(self.path / MANIFEST)
+        return _read_manifest(self.path)
 
-    def holds(self, identity: str) -> bool:
-        """Say whether the folder has all the shards that a save of this identity would write."""
-        if (marker := self.marker()) is None or marker.identity != identity:
+    def holds(self, key: str) -> bool:
+        """Return whether the folder has all the shards that a save with this key would write."""
+        if (manifest := self.manifest()) is None or manifest.key != key:
             return False
-        for name in marker.sizes:
-            look_again(self.path / name)
+        for name in manifest.sizes:
+            revalidate(self.path / name)
         try:
-            is_whole = all((self.path / n).stat().st_size == s for n, s in marker.sizes.items())
+            sizes = {name: (self.path / name).stat().st_size for name in manifest.sizes}
         except FileNotFoundError:
             return False
-        return is_whole and Inputs.loads(marker.inputs.encode()).are_unchanged()
+        return sizes == manifest.sizes and Inputs.loads(manifest.inputs.encode()).are_unchanged()
 
     def check_replaceable(self, overwrite: bool) -> None:
-        if not (names := os.listdir(self.path) if self.path.exists() else []):
+        names = os.listdir(self.path) if self.path.exists() else []
+        if not names:
             return
-        if (marker := self.marker()) is None:
+        if (manifest := self.manifest()) is None:
             raise FileExistsError(
                 f"{self.path} is not empty: it has {show(min(names))}. Pass a new folder. Even "
                 "overwrite=True replaces only what save() wrote, and it wrote nothing there."
@@ -90,7 +92,7 @@ class Folder:
                 f"{self.path} already holds saved data. Pass overwrite=True to replace it, or "
                 "pass a new folder."
             )
-        if strays := sorted(set(filter(_SHARD.fullmatch, names)) - marker.sizes.keys()):
+        if strays := sorted(set(filter(_SHARD.fullmatch, names)) - manifest.sizes.keys()):
             raise FileExistsError(
                 f"{self.path / strays[0]} is named like a shard, but save() did not write it, so "
                 "overwrite=True does not replace it. Move it away, or pass a new folder."
@@ -105,17 +107,17 @@ class Folder:
                 f"Cannot save to {self.path}: it is built in {self.path.parent}, which is not "
                 f"writable. Pass a folder in one that is."
             )
-        with claimed(str(self._lock), f"the shards of {self.path}") as self._claim:
+        with leased(str(self._lock), f"the shards of {self.path}") as self._lease:
             for path in self.path, self.work, self.new, self._old:
-                look_again(path)
-            self._check_private()
-            self._retire_old()
+                revalidate(path)
+            self._check_work_is_ours()
+            self._remove_old()
             yield
 
-    def _require_claim(self) -> None:
-        if self._claim is not None and self._claim.is_lost():
+    def _require_lease(self) -> None:
+        if self._lease is not None and self._lease.is_lost():
             raise RuntimeError(
-                f"This process stood still for so long that another host took over the saving of "
+                f"This process was paused for so long that another host took over the saving of "
                 f"{self.path}. Call save() again, or on one rank only."
             )
 
@@ -124,33 +126,33 @@ class Folder:
         self.work.mkdir(0o700)
 
     def discard_work(self) -> None:
-        self._require_claim()
+        self._require_lease()
         if self.work.exists():
-            # Pieces go only after what vouches for them, whenever a kill comes.
-            for note in self.work.glob("*.json"):
-                note.unlink()
+            # The header goes first, so that a kill here leaves no work that could be continued.
+            for header in self.work.glob("*.json"):
+                header.unlink()
             shutil.rmtree(self.work)
 
-    def publish(self, shards: list[Path], identity: str, inputs: Inputs, overwrite: bool) -> None:
+    def publish(self, shards: list[Path], key: str, inputs: Inputs, overwrite: bool) -> None:
         """Put the finished shards, which lie in `new`, in the folder's place."""
-        self._require_claim()
+        self._require_lease()
         # Publishing changes the folder, which must not look like a change of the inputs.
         inside = (p for p in [*inputs.opened, *inputs.named] if self._contains(p))
         inputs.written |= {str(self.path), *inside}
         sizes = {shard.name: shard.stat().st_size for shard in shards}
-        marker = {"identity": identity, "inputs": inputs.dumps().decode(), "shards": sizes}
-        with written_whole(self.new / MARKER, self.work) as file:
-            file.write(json.dumps({"version": 1, **marker}, indent=1).encode())
+        saved = {"version": 1, "identity": key, "inputs": inputs.dumps().decode(), "shards": sizes}
+        with written_whole(self.new / MANIFEST, self.work) as file:
+            file.write(json.dumps(saved, indent=1).encode())
         _sync(self.new)
         self.check_replaceable(overwrite)
         if self.path.exists():
             self.new.chmod(stat.S_IMODE(self.path.stat().st_mode))
-        if self.marker() is None:
+        if self.manifest() is None:
             self.new.rename(self.path)
         else:
             self._replace()
         _sync(self.path.parent)
-        self._retire_old()
+        self._remove_old()
         self.discard_work()
 
     def _contains(self, path: str) -> bool:
@@ -163,26 +165,27 @@ class Folder:
             self.path.rename(self._old)
             self.new.rename(self.path)
 
-    def _retire_old(self) -> None:
-        """Delete the shards that were replaced, and hand the user's own files back."""
+    def _remove_old(self) -> None:
+        """Delete the shards that were replaced, and move the user's own files back."""
         if not self._old.exists():
             return
-        if not self.path.exists():  # A kill came between two renames.
+        if not self.path.exists():  # A save was killed between two renames.
             self._old.rename(self.path)
             return
-        marker = _marker(self._old)
+        manifest = _read_manifest(self._old)
         for entry in list(self._old.iterdir()):
-            if marker and entry.name in marker.sizes:
+            if manifest and entry.name in manifest.sizes:
                 entry.unlink()
-            elif entry.name != MARKER:
-                if os.path.lexists(home := self.path / entry.name):
+            elif entry.name != MANIFEST:
+                home = self.path / entry.name
+                if os.path.lexists(home):
                     raise FileExistsError(f"{entry} belongs at {home}, which is taken. Move one.")
                 entry.rename(home)
         _sync(self.path)
-        (self._old / MARKER).unlink(missing_ok=True)
+        (self._old / MANIFEST).unlink(missing_ok=True)
         self._old.rmdir()
 
-    def _check_private(self) -> None:
+    def _check_work_is_ours(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             status = self.work.lstat()
             if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
@@ -194,24 +197,18 @@ class Folder:
 
 @contextlib.contextmanager
 def written_whole(path: Path, work: Path) -> Iterator[BinaryIO]:
-    """Yield a file that gets its name only once it is complete and on the disk."""
-    # A name of its own, since a killed call's workers may outlive its claim for a moment.
-    part = work / f"{path.name}.{os.urandom(8).hex()}.part"
-    try:
-        with open(part, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        part.rename(path)
-    finally:
-        part.unlink(missing_ok=True)
+    """Yield a file in `work` that is moved to `path` once it is complete and on the disk."""
+    # Its name is unique, since a killed call's workers may outlive its lease for a moment.
+    draft = work / f"{path.name}.{os.urandom(8).hex()}.part"
+    with replacing(path, draft=draft), open(draft, "wb") as file:
+        yield file
 
 
-def _marker(folder: Path) -> Marker | None:
+def _read_manifest(folder: Path) -> SaveManifest | None:
     try:
-        with open(folder / MARKER, "rb") as file:
+        with open(folder / MANIFEST, "rb") as file:
             found, written_ns = json.load(file), os.fstat(file.fileno()).st_mtime_ns
-        return Marker(found["identity"], found["inputs"], dict(found["shards"]), written_ns)
+        return SaveManifest(found["identity"], found["inputs"], dict(found["shards"]), written_ns)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 

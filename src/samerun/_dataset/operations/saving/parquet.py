@@ -1,23 +1,27 @@
-"""Parquet shards, compressed with zstd and with page checksums. A group is a row group."""
+"""Parquet shards, compressed with zstd and with page checksums."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from samerun._dataset.operations.saving.arrays import to_batch
-from samerun._dataset.operations.saving.rows import Row, UnfitError
-from samerun._dataset.operations.saving.writer import Columns, Writer, customary
+from samerun._dataset.operations.saving.rows import UnfitError
+from samerun._dataset.operations.saving.writer import (
+    Groups,
+    SavedColumns,
+    ShardWriter,
+    portable_field,
+)
 
 
-class Parquet(Writer):
+class ParquetWriter(ShardWriter):
     suffix = "parquet"
 
-    def write(self, file: BinaryIO, groups: Iterator[list[Row]], columns: Columns, at: int) -> None:
-        schema = pa.schema(map(customary, columns.schema))
+    def write(self, file: BinaryIO, groups: Groups, columns: SavedColumns, first_id: int) -> None:
+        schema = pa.schema(map(portable_field, columns.schema))
         for field in schema:
             if _has_empty_dict(field.type):
                 problem = "Parquet cannot hold a dict that never has a key"
@@ -28,5 +32,5 @@ class Parquet(Writer):
 
 
 def _has_empty_dict(kind: pa.DataType) -> bool:
-    inner = [kind.field(place).type for place in range(kind.num_fields)]
+    inner = [kind.field(i).type for i in range(kind.num_fields)]
     return any(map(_has_empty_dict, inner)) if inner else bool(pa.types.is_struct(kind))

@@ -1,7 +1,7 @@
 """From samples to rows of named columns, and the one type of each column.
 
 Types are found for a few rows at a time and merged, so a column's type is that of all its values,
-wherever the shards are cut. An array gives fixed-size lists along the axes on which all rows agree.
+wherever the shards end. An array gives fixed-size lists along the axes on which all rows agree.
 """
 
 from __future__ import annotations
@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 from samerun._errors import show
 from samerun._samples.collate import is_tensor
 from samerun._sources.files import schema as schemas
 
-Row = dict[str, Any]
+Row = dict[str, object]
 
 _ARRAYS = {b"samerun.arrays": b""}  # marks a field whose values are all arrays
 _FLAT = frozenset({type(None), bool, int, float, str, bytes})
@@ -42,7 +43,7 @@ class UnfitError(ValueError):
         super().__init__(f"Cannot save the column {show(column)}: {problem}. {way_out}.")
         self._parts = column, problem, way_out
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return UnfitError, self._parts
 
 
@@ -53,7 +54,7 @@ def as_row(sample: Any, typed: Container[str] = ()) -> Row:
     ({'value': 3}, {'f0': 3, 'f1': 'a'})
     """
     if isinstance(sample, tuple) and not hasattr(sample, "_fields"):
-        sample = {f"f{place}": value for place, value in enumerate(sample)}
+        sample = {f"f{i}": value for i, value in enumerate(sample)}
     elif not isinstance(sample, Mapping | tuple):
         sample = {"value": sample}
     if typed:
@@ -63,6 +64,7 @@ def as_row(sample: Any, typed: Container[str] = ()) -> Row:
 
 
 def _plain(value: Any, path: str) -> Any:
+    """Convert to the built-in types and NumPy arrays that every writer takes."""
     if type(value) in _FLAT:
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -96,7 +98,7 @@ def _plain(value: Any, path: str) -> Any:
     raise UnfitError(path, f"it holds a {type(value).__name__}, which no format has")
 
 
-def _plain_array(value: Any, path: str) -> Any:
+def _plain_array(value: object, path: str) -> object:
     if isinstance(value, np.ma.MaskedArray):
         return _plain(value.tolist(), path)
     array = np.asarray(value)
@@ -113,7 +115,7 @@ def _plain_array(value: Any, path: str) -> Any:
     return array.astype(array.dtype.newbyteorder("="), copy=False)[()]
 
 
-def _fits_ns(times: Any) -> bool:
+def _fits_ns(times: NDArray[np.generic]) -> bool:
     try:
         back = times.astype(f"{times.dtype.kind}8[ns]").astype(times.dtype)
     except (OverflowError, TypeError):
@@ -121,8 +123,8 @@ def _fits_ns(times: Any) -> bool:
     return bool(np.array_equal(back, times, equal_nan=True))
 
 
-def size_of(value: Any) -> int:
-    """Return about how many bytes a plain value takes. Shards are cut by it."""
+def size_of(value: object) -> int:
+    """Return about how many bytes a plain value takes. It decides where shards end."""
     if isinstance(value, str | bytes):
         return 8 + len(value)
     if isinstance(value, np.ndarray):
@@ -160,12 +162,12 @@ def _types_of(cls: type, values: list[Any], path: str) -> list[pa.DataType]:
         return [pa.int64() if max(values) < 2**63 else pa.uint64()]
     if cls is list:
         item = field_of("item", list(chain.from_iterable(values)), path)
-        return [pa.large_list(schemas.with_gaps(item.type))]
+        return [pa.large_list(schemas.with_nulls(item.type))]
     if cls is dict:
         names = dict.fromkeys(chain.from_iterable(values))
         return [pa.struct(field_of(n, [v.get(n) for v in values], f"{path}.{n}") for n in names)]
     if cls is np.ndarray:
-        return [_array_type(*form) for form in dict.fromkeys((v.dtype, v.shape) for v in values)]
+        return [_array_type(*spec) for spec in dict.fromkeys((v.dtype, v.shape) for v in values)]
     if issubclass(cls, np.generic):
         return [pa.from_numpy_dtype(values[0].dtype)]
     if cls is decimal.Decimal and not all(value.is_finite() for value in values):
@@ -173,16 +175,16 @@ def _types_of(cls: type, values: list[Any], path: str) -> list[pa.DataType]:
     if cls is datetime.time and any(value.tzinfo for value in values):
         raise UnfitError(path, "it has a time of day with a zone")
     if issubclass(cls, datetime.datetime):
-        values = list({value.tzinfo: value for value in values}.values())
-        return [pa.infer_type([value]) for value in values]
+        one_per_zone = {value.tzinfo: value for value in values}
+        return [pa.infer_type([value]) for value in one_per_zone.values()]
     return [pa.infer_type(values)]
 
 
-def _array_type(dtype: np.dtype[Any], shape: tuple[int, ...]) -> pa.DataType:
+def _array_type(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> pa.DataType:
     kind = pa.from_numpy_dtype(dtype)
     for size in reversed(shape):
         item = pa.field("item", kind, nullable=False)
-        kind = pa.list_(item, size) if size else pa.large_list(schemas.with_gaps(kind))
+        kind = pa.list_(item, size) if size else pa.large_list(schemas.with_nulls(kind))
     return kind
 
 
@@ -201,7 +203,8 @@ def _common(a: pa.Field, b: pa.Field) -> pa.Field | None:
     kinds, is_nullable = (a.type, b.type), a.nullable or b.nullable
     if any(map(types.is_null, kinds)):
         return schemas.common_field(a, b)
-    if schemas.LABEL in (a.metadata or {}) | (b.metadata or {}) and a.metadata != b.metadata:
+    is_labelled = any(schemas.LABEL in (field.metadata or {}) for field in (a, b))
+    if is_labelled and a.metadata != b.metadata:
         return None
     if pa.uint64() in kinds and all(map(types.is_integer, kinds)):
         return pa.field(a.name, pa.uint64(), is_nullable)
@@ -217,7 +220,7 @@ def _common(a: pa.Field, b: pa.Field) -> pa.Field | None:
 
 
 def merged_schema(a: pa.Schema, b: pa.Schema) -> pa.Schema:
-    """Return the columns of both. One that either lacks has gaps."""
+    """Return the columns of both. One that either lacks becomes nullable."""
     sides = [{field.name: field for field in schema} for schema in (a, b)]
     return pa.schema(
         merged([side.get(name, pa.field(name, pa.null())) for side in sides], name)
@@ -225,9 +228,9 @@ def merged_schema(a: pa.Schema, b: pa.Schema) -> pa.Schema:
     )
 
 
-def with_inherited_gaps(field: pa.Field, is_missable: bool = False) -> pa.Field:
-    """Return a field in which a dict's members have gaps if it has, as `read` counts them."""
-    field = field.with_nullable(field.nullable or is_missable)
+def with_inherited_nulls(field: pa.Field, may_be_null: bool = False) -> pa.Field:
+    """Make the members of a nullable struct nullable too, as `read` does."""
+    field = field.with_nullable(field.nullable or may_be_null)
     if not types.is_struct(field.type):
         return field
-    return field.with_type(pa.struct(with_inherited_gaps(f, field.nullable) for f in field.type))
+    return field.with_type(pa.struct(with_inherited_nulls(f, field.nullable) for f in field.type))

@@ -1,51 +1,47 @@
 """Computing the samples once, into files from which a killed save continues.
 
-A *piece* is a file for a range of ids: *frames* of pickled rows, and then a summary of them. Pieces
-and frames are cut by the data alone. They lie in a folder that only this user can enter.
+Each file holds a range of ids: *frames* of pickled rows, and then a summary of them. The sizes of
+files and frames depend on the data alone. They lie in a folder that only this user can enter.
 """
 
 from __future__ import annotations
 
 import functools
+import mmap
 import pickle
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from samerun._dataset.cache_key.key import Identity
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.operations.saving.folder import Folder, written_whole
-from samerun._dataset.operations.saving.rows import (
-    Row,
-    as_row,
-    merged_schema,
-    size_of,
-    with_inherited_gaps,
-)
-from samerun._dataset.operations.saving.writer import Columns, Writer
-from samerun._dataset.operations.scan import scan_ids
+from samerun._dataset.cache_key.key import CacheKey
+from samerun._dataset.operations.saving.folder import SaveFolder, written_whole
+from samerun._dataset.operations.saving.rows import Row, as_row, size_of, with_inherited_nulls
+from samerun._dataset.operations.saving.writer import SavedColumns, ShardWriter
+from samerun._dataset.operations.scan import chunks_of, scan
+from samerun._dataset.recipe.nodes import Node
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
 from samerun._order.seeds import Ids
 from samerun._sources.files.schema import LABEL
 from samerun._sources.files.source import FileSource
 from samerun._storage.cache.inputs import Inputs, watching
+from samerun._storage.trailer import split_trailer, trailer
 
-_LEAST_PIECES, _MOST_PIECE_ROWS = 32, 4096
+_LEAST_FILES, _MOST_FILE_ROWS = 32, 4096
 _FIRST_FRAME_ROWS, _MOST_FRAME_ROWS, _FRAME_BYTES = 4, 256, 1 << 20
-_NAMED = "named.json"
+_HEADER = "named.json"  # the cache key of the save, and the files that the key names
 
 
 class Frame(NamedTuple):
-    piece: str
+    file_name: str
     offset: int
-    first: int
+    first_id: int
     rows: int
     size: int
 
     def load(self, work: Path) -> list[Row]:
-        with open(work / self.piece, "rb") as file:
+        with open(work / self.file_name, "rb") as file:
             file.seek(self.offset)
             rows: list[Row] = pickle.load(file)
         return rows
@@ -53,71 +49,76 @@ class Frame(NamedTuple):
 
 class Staged(NamedTuple):
     frames: list[Frame]
-    columns: Columns
+    columns: SavedColumns
     inputs: Inputs
     """The files that the transforms used."""
 
 
 def stage(
-    data: Dataset, folder: Folder, writer: Writer, key: Identity, workers: int | None
+    recipe: Recipe, folder: SaveFolder, writer: ShardWriter, key: CacheKey, workers: int | None
 ) -> Staged:
-    """Compute the pieces that an earlier call has not left, and sum up all of them."""
-    count, work = len(data), folder.work
-    step = min(_MOST_PIECE_ROWS, max(_FIRST_FRAME_ROWS, -(-count // _LEAST_PIECES)))
+    """Compute the files that an earlier call has not left, and return a summary of them all."""
+    count, work = recipe.length, folder.work
+    step = min(_MOST_FILE_ROWS, max(_FIRST_FRAME_ROWS, -(-count // _LEAST_FILES)))
     if not _can_continue(work, key):
         folder.start_work()
-        with watching(key.paths) as named, written_whole(work / _NAMED, work) as file:
-            file.write(f"{key}\n".encode() + named.dumps())
+        with written_whole(work / _HEADER, work) as file:
+            file.write(f"{key}\n".encode() + Inputs.naming(key.paths).dumps())
     starts = range(0, count, step)
-    left = [range(at, min(at + step, count)) for at in starts if not (work / _name(at)).exists()]
-    compute = functools.partial(_compute, data, writer, _declared(data), work)
-    chunks, total = (np.arange(ids.start, ids.stop) for ids in left), sum(map(len, left))
-    for _ in scan_ids(compute, chunks, workers=workers, what="save()", total=total):
+    left = {start for start in starts if not (work / _file_name(start)).exists()}
+    chunks = (chunk for chunk in chunks_of(count, step) if chunk.ids[0] in left)
+    total = sum(min(step, count - start) for start in left)
+    compute = functools.partial(_compute, recipe, writer, _declared(recipe.by_sample()), work)
+    for _ in scan(compute, chunks, workers=workers, what="save()", total=total):
         pass
-    frames, columns, inputs = [], None, _named(work)[1]
+    frames, columns, inputs = [], None, _read_header(work)[1]
     for start in starts:
-        piece = _summary(work / _name(start))
-        frames += piece.frames
-        columns = _merged(columns, piece.columns)
-        inputs.add(piece.inputs)
+        summary = _read_summary(work / _file_name(start))
+        frames += summary.frames
+        columns = summary.columns.after(columns)
+        inputs.add(summary.inputs)
     if columns is None or not columns.schema.names:
         folder.discard_work()
         raise ValueError("The samples are empty, so there is no column to save. Add one in map().")
-    schema = pa.schema(map(with_inherited_gaps, columns.schema))
+    schema = pa.schema(map(with_inherited_nulls, columns.schema))
     return Staged(frames, columns._replace(schema=schema), inputs)
 
 
-def _name(start: int) -> str:
+def _file_name(start: int) -> str:
     return f"{start}.piece"
 
 
-def _named(work: Path) -> tuple[str, Inputs]:
-    key, _, inputs = (work / _NAMED).read_bytes().partition(b"\n")
+def _read_header(work: Path) -> tuple[str, Inputs]:
+    key, _, inputs = (work / _HEADER).read_bytes().partition(b"\n")
     return key.decode(), Inputs.loads(inputs)
 
 
-def _can_continue(work: Path, key: Identity) -> bool:
+def _read_summary(path: Path) -> Staged:
+    with open(path, "rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    summary: Staged = pickle.loads(split_trailer(data)[1])
+    return summary
+
+
+def _can_continue(work: Path, key: CacheKey) -> bool:
     try:
-        earlier, inputs = _named(work)
+        earlier_key, named = _read_header(work)
     except FileNotFoundError:
         return False
-    if earlier != key:
+    if earlier_key != key:
         return False
-    # All or none: a file that a transform loads once is noted by one piece, and shapes the others.
-    pieces = [_summary(path).inputs for path in work.glob("*.piece")]
-    written = set[str]().union(*(piece.written for piece in pieces))
-    return all(
-        Inputs(each.opened, each.named, written).are_unchanged() for each in [inputs, *pieces]
-    )
+    # All or nothing: an input that a transform loads once is noted in one file, but shapes all.
+    used = [_read_summary(path).inputs for path in work.glob("*.piece")]
+    written = {path for each in used for path in each.written}
+    return all(Inputs(each.opened, each.named, written).are_unchanged() for each in [named, *used])
 
 
-def _declared(data: Dataset) -> Columns:
-    """Return the columns whose types the files give. Python's values would not tell them."""
-    node = data._by_sample()
+def _declared(node: Node) -> SavedColumns:
+    """Return the columns whose types the source files give. Python's values would not tell them."""
     sources = node.sources()
     files = [source for source in sources if isinstance(source, FileSource)]
     if not node.is_untransformed or len(files) < len(sources):
-        return Columns(pa.schema([]), frozenset())
+        return SavedColumns(pa.schema([]))
     schema = pa.schema(
         field.remove_metadata()
         for field in files[0].fields
@@ -125,45 +126,30 @@ def _declared(data: Dataset) -> Columns:
         and not pa.types.is_null(field.type)
         and all(field in file.fields for file in files)
     )
-    return Columns(schema, frozenset())
+    return SavedColumns(schema)
 
 
-def _compute(data: Dataset, writer: Writer, typed: Columns, work: Path, ids: Ids) -> None:
-    name, frames, columns = _name(int(ids[0])), [], None
+def _compute(
+    recipe: Recipe, writer: ShardWriter, typed: SavedColumns, work: Path, ids: Ids
+) -> None:
+    """Write one file. Samples are read a few at a time, and more once they prove to be small."""
+    name, frames, columns = _file_name(int(ids[0])), [], None
     count, declared = _FIRST_FRAME_ROWS, {field.name: field for field in typed.schema}
-    with watching() as inputs, written_whole(work / name, work) as file:
-        while len(some := ids[:count]):
-            rows = [as_row(sample, declared) for sample in read_samples(data, some, None)]
+    with written_whole(work / name, work) as file, watching() as inputs:
+        while len(ids):
+            some, ids = ids[:count], ids[count:]
+            rows = [as_row(sample, declared) for sample in read_samples(recipe, some)]
             schema = pa.schema(
                 declared.get(column) or writer.field_of(column, [row.get(column) for row in rows])
                 for column in dict.fromkeys(column for row in rows for column in row)
             )
-            columns = _merged(columns, Columns(schema, frozenset(writer.survey(rows, schema))))
+            columns = SavedColumns(schema, writer.inspect(rows, schema)).after(columns)
             sizes = list(map(size_of, rows))
-            fitting = max(1, _FRAME_BYTES // max(1, *sizes))
-            for at in range(0, len(rows), fitting):
-                part, size = rows[at : at + fitting], sum(sizes[at : at + fitting])
+            frame_rows = max(1, _FRAME_BYTES // max(1, *sizes))
+            for at in range(0, len(rows), frame_rows):
+                part, size = rows[at : at + frame_rows], sum(sizes[at : at + frame_rows])
                 frames.append(Frame(name, file.tell(), int(some[at]), len(part), size))
                 pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
-            ids, count = ids[count:], min(4 * count, _MOST_FRAME_ROWS, fitting)
+            count = min(4 * count, _MOST_FRAME_ROWS, frame_rows)
         assert columns is not None
-        end = file.tell()
-        pickle.dump(Staged(frames, columns, inputs), file)
-        file.write(end.to_bytes(8, "little"))
-
-
-def _summary(piece: Path) -> Staged:
-    with open(piece, "rb") as file:
-        file.seek(-8, 2)
-        file.seek(int.from_bytes(file.read(), "little"))
-        summary: Staged = pickle.load(file)
-    return summary
-
-
-def _merged(a: Columns | None, b: Columns) -> Columns:
-    if a is None:
-        return b
-    is_same = a.schema.equals(b.schema, check_metadata=True)
-    return Columns(
-        a.schema if is_same else merged_schema(a.schema, b.schema), a.remarks | b.remarks
-    )
+        file.write(trailer(pickle.dumps(Staged(frames, columns, inputs))))

@@ -4,60 +4,72 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import pyarrow as pa
 from pyarrow import types
 
-from samerun._dataset.operations.saving.rows import Row, field_of
+from samerun._dataset.operations.saving.rows import Row, field_of, merged_schema
 from samerun._sources.files.schema import is_list
 
+Groups = Iterator[list[Row]]
+"""A shard's rows, in groups that fit in memory."""
 
-class Columns(NamedTuple):
-    """What all the rows have in common. Every shard is written with it."""
+
+class SavedColumns(NamedTuple):
+    """What is known of all the rows. Every shard is written with it."""
 
     schema: pa.Schema
-    remarks: frozenset[str]
-    """All that `Writer.survey` has returned."""
+    findings: frozenset[str] = frozenset()
+    """All that `ShardWriter.inspect` has returned."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled fixed-size list forgets that its items have no gaps.
-        return _columns, (self.schema.serialize().to_pybytes(), self.remarks)
+    def __reduce__(self) -> tuple[object, ...]:
+        # A pickled fixed-size list forgets that its items are not nullable.
+        return _unpickle_columns, (self.schema.serialize().to_pybytes(), self.findings)
+
+    def after(self, earlier: SavedColumns | None) -> SavedColumns:
+        """Return the columns of some earlier rows and of these together."""
+        if earlier is None:
+            return self
+        schema = earlier.schema
+        if not schema.equals(self.schema, check_metadata=True):
+            schema = merged_schema(schema, self.schema)
+        return SavedColumns(schema, earlier.findings | self.findings)
 
 
-def _columns(schema: bytes, remarks: frozenset[str]) -> Columns:
-    return Columns(pa.ipc.read_schema(pa.py_buffer(schema)), remarks)
+def _unpickle_columns(schema: bytes, findings: frozenset[str]) -> SavedColumns:
+    return SavedColumns(pa.ipc.read_schema(pa.py_buffer(schema)), findings)
 
 
-class Writer(ABC):
-    """Made before any sample is computed, so that is where a missing extra is refused."""
+class ShardWriter(ABC):
+    """One is made before any sample is computed, so `__init__` should refuse a missing extra."""
 
     suffix: ClassVar[str]
 
-    def field_of(self, name: str, values: list[Any]) -> pa.Field:
+    def field_of(self, name: str, values: list[object]) -> pa.Field:
         """Return the type of some of a column's values."""
         return field_of(name, values, name)
 
-    def survey(self, rows: list[Row], schema: pa.Schema) -> set[str]:
-        """Refuse early what the format cannot hold, and remark on what `write` must know."""
-        return set()
+    def inspect(self, rows: list[Row], schema: pa.Schema) -> frozenset[str]:
+        """Refuse early what the format cannot hold, and return what `write` must know of it."""
+        return frozenset()
 
     @abstractmethod
-    def write(self, file: BinaryIO, groups: Iterator[list[Row]], columns: Columns, at: int) -> None:
-        """Write a shard whose first row is number `at`. The bytes depend on nothing else."""
+    def write(self, file: BinaryIO, groups: Groups, columns: SavedColumns, first_id: int) -> None:
+        """Write one shard. Its bytes must depend on the arguments alone."""
 
 
-def customary(field: pa.Field, *, is_missable: bool = False) -> pa.Field:
-    """Return a plain field as other readers expect it: with 32-bit offsets and no metadata.
+def portable_field(field: pa.Field, *, may_be_null: bool = False) -> pa.Field:
+    """Return the field as other readers expect it: with 32-bit offsets and no metadata.
 
-    Lists that may be missing lose their fixed size, as in a batch. Parquet cannot read them back.
+    Lists that may be null lose their fixed size, as in a batch, or Parquet could not read them.
     """
-    kind, is_missable = field.type, is_missable or field.nullable
+    kind, may_be_null = field.type, may_be_null or field.nullable
     if is_list(kind):
-        size = kind.list_size if types.is_fixed_size_list(kind) and not is_missable else -1
-        kind = pa.list_(customary(kind.value_field, is_missable=is_missable), size)
+        size = kind.list_size if types.is_fixed_size_list(kind) and not may_be_null else -1
+        kind = pa.list_(portable_field(kind.value_field, may_be_null=may_be_null), size)
     elif types.is_struct(kind):
-        kind = pa.struct(customary(member, is_missable=is_missable) for member in kind)
+        kind = pa.struct(portable_field(member, may_be_null=may_be_null) for member in kind)
     else:
         kind = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}.get(kind, kind)
     return pa.field(field.name, kind, field.nullable)

@@ -3,41 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import acero
 
-from samerun._dataset.dataset import Dataset
-from samerun._dataset.operations.subsets.picking import Picker
+from samerun._dataset.operations.subsets.picking import ColumnPicker, Values
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import name_samples, show
 from samerun._order.seeds import Ids
 from samerun._sources.formats.arrow.messages import schema_metadata
 
-# Where every value in a chunk is missing, its type is unknown, and some functions insist on one.
-_STAND_INS = (pa.large_string(), pa.large_list(pa.null()), pa.timestamp("us"), pa.bool_())
+# A column that is all nulls in a chunk has no type, and some functions need one. These are tried.
+_TYPES_TO_TRY = (pa.large_string(), pa.large_list(pa.null()), pa.timestamp("us"), pa.bool_())
 
 
-class Sieve:
-    """From ids to those of them for which an expression is true."""
+class ExpressionFilter:
+    """Called with ids, it returns those for which the expression is true."""
 
-    def __init__(self, data: Dataset, expression: Any) -> None:
+    def __init__(self, recipe: Recipe, expression: pc.Expression) -> None:
         self._expression = expression
         try:
             # Pickling writes an expression as an Arrow file, with its tree in the metadata.
-            self.stored: bytes = expression.__reduce__()[1][0].to_pybytes()
+            self.serialized: bytes = expression.__reduce__()[1][0].to_pybytes()
         except pa.ArrowException:
             raise ValueError(
                 f"filter() cannot tell which columns {expression} reads. Give each by its name, "
                 "as in pyarrow.compute.field('label')."
             ) from None
-        self.picker = Picker(data, _column_names(self.stored), "The expression in filter()")
+        names = _column_names(self.serialized)
+        self.picker = ColumnPicker(recipe, names, "The expression in filter()")
 
     def __call__(self, ids: Ids) -> Ids:
         keep = np.zeros(len(ids), bool)
-        for rows, columns in self.picker.pieces(ids):
+        for rows, columns in self.picker.pick(ids):
             arrays = {name: _as_arrow(name, each, ids[rows]) for name, each in columns.items()}
             keep[rows] = self._mask(arrays or {"": pa.nulls(len(rows))}, ids[rows])
         return ids[keep]
@@ -61,12 +62,13 @@ class Sieve:
         return mask
 
 
-def _column_names(stored: bytes) -> list[str]:
+def _column_names(serialized: bytes) -> list[str]:
     names, members = dict[str, None](), 0
-    pairs = iter(schema_metadata(stored))
+    pairs = iter(schema_metadata(serialized))
     for key, value in pairs:
-        if key == b"nested_field_ref":  # A column follows, and then the way into it.
-            members, (key, value) = int(value) - 1, next(pairs)
+        if key == b"nested_field_ref":  # A column's name follows, and then those of its members.
+            members = int(value) - 1
+            key, value = next(pairs)
         elif members:
             members -= 1
             continue
@@ -75,19 +77,21 @@ def _column_names(stored: bytes) -> list[str]:
     return list(names)
 
 
-def _evaluate_untyped(expression: Any, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
+def _evaluate_untyped(expression: pc.Expression, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
     try:
         return _evaluate(expression, arrays)
     except pa.ArrowException:
         unknown = {name: len(array) for name, array in arrays.items() if array.type == pa.null()}
-        for kind in _STAND_INS if unknown else ():
+        if not unknown:
+            raise
+        for kind in _TYPES_TO_TRY:
             with contextlib.suppress(pa.ArrowException):
                 typed = {name: pa.nulls(rows, kind) for name, rows in unknown.items()}
                 return _evaluate(expression, arrays | typed)
         raise
 
 
-def _evaluate(expression: Any, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
+def _evaluate(expression: pc.Expression, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
     plan = [
         acero.Declaration("table_source", acero.TableSourceNodeOptions(pa.table(arrays))),
         acero.Declaration("project", acero.ProjectNodeOptions([expression])),
@@ -95,7 +99,7 @@ def _evaluate(expression: Any, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
     return acero.Declaration.from_sequence(plan).to_table(use_threads=False).column(0)
 
 
-def _as_arrow(name: str, values: Any, ids: Ids) -> pa.Array:
+def _as_arrow(name: str, values: Values, ids: Ids) -> pa.Array:
     if not isinstance(values, list):
         return values
     try:
@@ -108,6 +112,7 @@ def _as_arrow(name: str, values: Any, ids: Ids) -> pa.Array:
         ) from None
 
 
-def _listed(value: Any) -> Any:
-    is_array = hasattr(value, "tolist") and not isinstance(value, np.generic)
-    return value.tolist() if is_array else value
+def _listed(value: object) -> object:
+    if hasattr(value, "tolist") and not isinstance(value, np.generic):
+        return value.tolist()
+    return value

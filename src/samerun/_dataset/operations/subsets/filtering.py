@@ -15,70 +15,59 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from samerun._dataset.cache_key.key import identity
-from samerun._dataset.dataset import Dataset, from_node
-from samerun._dataset.operations.scan import check_workers, remembered, scan, scan_ids
-from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME, chunks
-from samerun._dataset.recipe.nodes import Selected
+from samerun._dataset.cache_key.key import cache_key
+from samerun._dataset.operations.scan import cached_bytes, check_workers, chunks_of, scan
+from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME
+from samerun._dataset.recipe.recipe import Recipe
+from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._storage.cache.store import Write
-
-_WHAT = "filter()"
+from samerun._samples.types import Sample, Transform
 
 
-def filtered(data: Dataset, predicate: Any, workers: int | None) -> Dataset:
+def filtered(recipe: Recipe, predicate: object, workers: int | None) -> Recipe:
     workers = check_workers(workers)
+    keep: Callable[[Ids], Ids]
     if isinstance(predicate, getattr(sys.modules.get("pyarrow.compute"), "Expression", ())):
-        from samerun._dataset.operations.subsets.expressions import Sieve
+        from samerun._dataset.operations.subsets.expressions import ExpressionFilter
 
-        sieve = Sieve(data, predicate)
-        key = identity("filter by expression", data, sieve.stored)
-        run = functools.partial(scan_ids, sieve, sieve.picker.chunks(), total=len(data))
+        keep = by_expression = ExpressionFilter(recipe, predicate)
+        key = cache_key("filter by expression", recipe, by_expression.serialized)
+        chunk_size = by_expression.picker.chunk_size
     elif callable(predicate):
-        key = identity("filter", data, predicate)
-        run = functools.partial(_scan_samples, data, predicate)
+        # As the last transform, the predicate is seeded like one, and its failure names the sample.
+        keep = functools.partial(_accepted, recipe.map(functools.partial(_accepts, predicate)))
+        key, chunk_size = cache_key("filter", recipe, predicate), SAMPLES_AT_A_TIME
     else:
         raise TypeError(
             f"filter() takes a function of a sample or a pyarrow.compute expression, not "
             f"{show(predicate)}. For a mask, use select(numpy.flatnonzero(mask))."
         )
 
-    def build(write: Write) -> None:
-        for kept in run(workers=workers, what=_WHAT):
-            write(kept)
+    def kept_ids() -> Iterator[Ids]:
+        chunks = chunks_of(recipe.length, chunk_size)
+        return scan(keep, chunks, workers=workers, what="filter()", total=recipe.length)
 
-    ids = np.frombuffer(remembered(key, build, _WHAT), np.int64)
-    return from_node(Selected(data._node, ids, is_sieve=True), data._batch_functions)
-
-
-def _scan_samples(
-    data: Dataset, predicate: Callable[[Any], Any], *, workers: int | None, what: str
-) -> Iterator[Ids]:
-    # As the last transform, the predicate is seeded like one, and its failure names the sample.
-    verdicts = data.map(functools.partial(_verdict, predicate))
-    every = chunks(len(data), SAMPLES_AT_A_TIME)
-    return scan(verdicts, _accepted, every, workers=workers, what=what, draws="freeze")
+    ids = np.frombuffer(cached_bytes(key, kept_ids, "filter()"), np.int64)
+    return recipe.select(ids, is_filter=True)
 
 
-def _accepted(verdicts: list[bool], ids: Ids) -> Ids:
-    return ids.compress(verdicts)
+def _accepted(answers: Recipe, ids: Ids) -> Ids:
+    return ids.compress(np.array(read_samples(answers, ids), bool))
 
 
-def _verdict(predicate: Callable[[Any], Any], sample: Any) -> bool:
-    answer = predicate(sample)
+def _accepts(predicate: Transform, sample: Sample) -> bool:
+    answer: Any = predicate(sample)
     if answer is True or answer is False:
         return answer
     if isinstance(answer, pa.Scalar):
         answer = answer.as_py()
     if inspect.iscoroutine(answer):
-        answer.close()  # or Python would also warn that nobody awaited it
+        answer.close()  # Otherwise Python would also warn that nobody awaited it.
     # Python would call all of these true, or judge them by their length.
     is_unfinished = inspect.isawaitable(answer) or isinstance(answer, Iterator) or callable(answer)
-    is_many = isinstance(answer, pa.Array | pa.ChunkedArray) or (
-        any(size != 1 for size in getattr(answer, "shape", ()))
-    )
-    if is_unfinished or is_many:
+    is_array = isinstance(answer, pa.Array | pa.ChunkedArray)
+    if is_unfinished or is_array or any(size != 1 for size in getattr(answer, "shape", ())):
         raise TypeError(
             f"The predicate of filter() returned {show(answer)}, which is neither true nor false. "
             "Return one bool, with any() or all() if there are several."

@@ -1,7 +1,7 @@
 """From a column's values to 64-bit words, the same for equal values however they are stored.
 
 Splits by key depend on these words, so they are frozen. A whole number in int64's range is its own
-word, which costs no Python. Anything else is the XXH3 hash of a letter for its kind and its value.
+word. That of anything else is the XXH3 hash of a letter for its kind, followed by its value.
 """
 
 from __future__ import annotations
@@ -18,20 +18,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from samerun._dataset.operations.subsets.picking import Values
 from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._sources.files.columns import to_values, view_numbers
 from samerun._sources.files.schema import is_number
 
-Words = NDArray[np.uint64]
-
-_MISSING = xxh3_64_intdigest(b"m")
+_NULL = xxh3_64_intdigest(b"m")
 _EPOCH = datetime.datetime(1970, 1, 1)
 _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
-def words_of(column: Any, name: str, ids: Ids) -> Words:
-    """Return a word for each value of an Arrow array or a list. `name` and `ids` are for errors."""
+def words_of(column: Values, name: str, ids: Ids) -> NDArray[np.uint64]:
+    """Return a word for each value. `name` and `ids` are for errors."""
     if not isinstance(column, list):
         field = pa.field("", column.type)
         if is_number(column.type) and not column.null_count:
@@ -44,9 +43,9 @@ def words_of(column: Any, name: str, ids: Ids) -> Words:
         column = to_values(column, field)
     words = list(map(_word, column))
     if None in words:
-        place = words.index(None)
+        row = words.index(None)
         raise TypeError(
-            f"key={name!r} is {show(column[place])} in sample {ids[place]:,}, which has no stable "
+            f"key={name!r} is {show(column[row])} in sample {ids[row]:,}, which has no stable "
             "encoding. Use a column of numbers, text, bytes, dates or UUIDs."
         )
     return np.array(words, np.uint64)
@@ -58,10 +57,10 @@ def _word(value: Any) -> int | None:
     if isinstance(value, bytes | bytearray | uuid.UUID):
         return xxh3_64_intdigest(b"t" + (value.bytes if isinstance(value, uuid.UUID) else value))
     if value is None:
-        return _MISSING
+        return _NULL
     if isinstance(value, datetime.date | np.datetime64):
         if value != value:  # NaT
-            return _MISSING
+            return _NULL
         return xxh3_64_intdigest(b"d%x" % _nanoseconds(value))
     if isinstance(value, np.timedelta64):  # NumPy counts it among the integers.
         return None
@@ -78,7 +77,7 @@ def _fraction_word(value: Any) -> int:
     try:
         return _number_word(*value.as_integer_ratio())
     except (ValueError, OverflowError):
-        return _MISSING if math.isnan(value) else _number_word(1 if value > 0 else -1, 0)
+        return _NULL if math.isnan(value) else _number_word(1 if value > 0 else -1, 0)
 
 
 def _number_word(numerator: int, denominator: int) -> int:
@@ -87,12 +86,12 @@ def _number_word(numerator: int, denominator: int) -> int:
     return xxh3_64_intdigest(b"n%x/%x" % (numerator, denominator))
 
 
-def _nanoseconds(time: Any) -> int:
+def _nanoseconds(time: datetime.date | np.datetime64) -> int:
     """Count from 1970. A date is its midnight, and a time without a zone is in UTC."""
     if isinstance(time, np.datetime64):
-        unit, count = np.datetime_data(time.dtype)
-        if unit not in _NANOSECONDS or count != 1:
-            unit = "ns" if unit in ("ps", "fs", "as") else unit if unit in _NANOSECONDS else "s"
+        unit, _ = np.datetime_data(time.dtype)
+        if unit not in _NANOSECONDS:
+            unit = "ns" if unit in ("ps", "fs", "as") else "s"
         return int(time.astype(f"M8[{unit}]").astype(np.int64)) * _NANOSECONDS[unit]
     if not isinstance(time, datetime.datetime):
         return int((time - _EPOCH.date()).days) * _NANOSECONDS["D"]

@@ -6,86 +6,81 @@ after a transform or from an object, are computed whole, and the values are pick
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
-import numpy as np
+import pyarrow as pa
 
-from samerun._dataset.dataset import Dataset
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
-from samerun._errors import UndecodableError, show
+from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._sources.files.source import FileSource
 
+Values: TypeAlias = "pa.Array | list[object]"
+
 # Whole samples can be large. This is also the batch of a `map_batches` function, so it is fixed.
 SAMPLES_AT_A_TIME = 128
-_ROWS_AT_A_TIME = 1 << 14
+_STORED_ROWS_AT_A_TIME = 1 << 14
 
 
-def chunks(length: int, size: int) -> Iterator[Ids]:
-    return (np.arange(at, min(at + size, length), dtype=np.int64) for at in range(0, length, size))
+class ColumnPicker:
+    """Reads the columns `names`. In errors, `who` is what asks for them."""
 
-
-class Picker:
-    """Some columns of a data set. `who` names what asks for them, in errors."""
-
-    def __init__(self, data: Dataset, names: Sequence[str], who: str) -> None:
-        self._data, self._names, self._who = data, names, who
-        self._node = data._by_sample()
+    def __init__(self, recipe: Recipe, names: Sequence[str], who: str) -> None:
+        self._recipe, self._names, self._who = recipe, names, who
+        self._node = recipe.by_sample()
         self._narrowed: dict[FileSource, FileSource] = {}
+        is_stored = self._node.is_untransformed and all(map(_has_columns, self._node.sources()))
+        self.chunk_size = _STORED_ROWS_AT_A_TIME if is_stored else SAMPLES_AT_A_TIME * 8
 
-    def chunks(self) -> Iterator[Ids]:
-        is_direct = self._node.is_untransformed and all(map(_has_columns, self._node.sources()))
-        return chunks(self._node.length, _ROWS_AT_A_TIME if is_direct else SAMPLES_AT_A_TIME * 8)
-
-    def pieces(self, ids: Ids) -> Iterator[tuple[Ids, dict[str, Any]]]:
-        """Yield places in `ids`, and each column there as an Arrow array or a list."""
-        for part in self._node.parts(np.arange(len(ids)), ids):
-            mine, source = ids[part.rows], part.source
+    def pick(self, ids: Ids) -> Iterator[tuple[Ids, Mapping[str, Values]]]:
+        """Yield positions in `ids`, and the columns' values there, until all are covered."""
+        for part in self._node.resolve(ids):
             if not self._names:
                 yield part.rows, {}
-            elif isinstance(source, FileSource) and _has_columns(source) and not part.functions:
-                try:
-                    columns = self._narrow(source).arrays(part.source_ids)
-                except UndecodableError as error:
-                    raise error.renamed(part.source_ids.tolist(), mine.tolist()) from None
-                yield part.rows, columns
+            elif _has_columns(part.source) and not part.functions:
+                yield part.rows, part.read(self._narrow(part.source).arrays, ids[part.rows])
             else:
-                yield part.rows, self._from_samples(mine)
+                yield part.rows, self._from_samples(ids[part.rows])
 
     def _narrow(self, source: FileSource) -> FileSource:
         if source not in self._narrowed:
-            self._check([field.name for field in source.fields], "the data set")
+            self._check_names([field.name for field in source.fields], "the data set")
             self._narrowed[source] = source.narrowed(self._names)
         return self._narrowed[source]
 
-    def _from_samples(self, ids: Ids) -> dict[str, list[Any]]:
-        columns: dict[str, list[Any]] = {name: [] for name in self._names}
+    def _from_samples(self, ids: Ids) -> dict[str, list[object]]:
+        columns: dict[str, list[object]] = {name: [] for name in self._names}
         for start in range(0, len(ids), SAMPLES_AT_A_TIME):
             some = ids[start : start + SAMPLES_AT_A_TIME]
-            for index, sample in zip(
-                some.tolist(), read_samples(self._data, some, None), strict=True
-            ):
-                is_dict = isinstance(sample, Mapping)
-                have = sample if is_dict else getattr(getattr(sample, "dtype", 0), "names", None)
-                if have is None:
+            samples: list[Any] = read_samples(self._recipe, some)
+            for index, sample in zip(some.tolist(), samples, strict=True):
+                if (present := _column_names(sample)) is None:
                     raise TypeError(
                         f"{self._who} names the column {self._names[0]!r}, but sample {index:,} is "
                         f"{show(sample)}, which has no columns. Make dicts of them with map()."
                     )
-                self._check(have, f"sample {index:,}")
+                self._check_names(present, f"sample {index:,}")
                 for name, values in columns.items():
                     values.append(sample[name])
         return columns
 
-    def _check(self, have: Any, where: str) -> None:
+    def _check_names(self, present: Collection[str], where: str) -> None:
         for name in self._names:
-            if name not in have:
+            if name not in present:
                 raise ValueError(
                     f"{self._who} names {show(name)}, which is not a column of {where}. Choose "
-                    f"from {', '.join(map(repr, list(have)[:100]))}."
+                    f"from {', '.join(map(repr, list(present)[:100]))}."
                 )
 
 
-def _has_columns(source: object) -> bool:
+def _column_names(sample: object) -> Collection[str] | None:
+    """Return the keys of a mapping, or the fields of a row of a structured array."""
+    if isinstance(sample, Mapping):
+        return sample
+    return getattr(getattr(sample, "dtype", None), "names", None)
+
+
+def _has_columns(source: object) -> TypeGuard[FileSource]:
     return isinstance(source, FileSource) and bool(source.fields)

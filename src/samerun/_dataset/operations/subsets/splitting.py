@@ -1,7 +1,7 @@
-"""`split`: each row gets a number, and the sides divide the range of those numbers among them.
+"""`split`: each row gets a number, and the splits divide the range of those numbers among them.
 
-Without a key the number is the row's place in a keyed permutation, so the sizes are exact. With
-one it is a keyed hash of that column's value. The sides take their ranges in the order of their
+Without a key the number is the row's position in a seeded permutation, so the sizes are exact. With
+one it is a seeded hash of that column's value. The splits take their ranges in the order of their
 names. Users store runs that depend on all this, so it is integer arithmetic, and frozen.
 """
 
@@ -11,55 +11,50 @@ import decimal
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._dataset.cache_key.key import identity
-from samerun._dataset.dataset import Dataset, from_node
-from samerun._dataset.operations.scan import remembered, scan_ids
+from samerun._dataset.cache_key.key import cache_key
+from samerun._dataset.operations.scan import cached_bytes, chunks_of, scan
 from samerun._dataset.operations.subsets.keys import words_of
-from samerun._dataset.operations.subsets.picking import Picker, chunks
-from samerun._dataset.recipe.nodes import Selected
+from samerun._dataset.operations.subsets.picking import ColumnPicker
+from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import check_int, show
 from samerun._order.permutation import Permutation, mix64
 from samerun._order.seeds import Ids, derive
-from samerun._storage.cache.store import Write
 
-Owners = NDArray[Any]  # for each row, the number of its side
+Assignment = NDArray[np.unsignedinteger]  # for each row, the number of its split
 
-_MOST_ROWS = 500_000_000  # The sides' ids take 8 bytes a row.
+_MOST_ROWS = 500_000_000  # The splits' ids take 8 bytes a row.
 _POSITIONS_AT_A_TIME = 1 << 14
 _ROUNDING = Fraction(1, 10**6)  # enough for shares that were computed in float32
 _EXAMPLE = "{'train': 0.9, 'validation': 0.1}"
 
 
-def sides(
-    data: Dataset, fractions: Mapping[str, float], seed: int, key: str | None
-) -> dict[str, Dataset]:
+def split(
+    recipe: Recipe, fractions: Mapping[str, float], seed: int, key: str | None
+) -> dict[str, Recipe]:
     shares, seed = _checked_shares(fractions), check_int("seed", seed, minimum=0)
     if not isinstance(key, str | None):
         raise TypeError(f"key={show(key)} is not text. Pass the name of a column, like 'user'.")
-    if len(data) > _MOST_ROWS:
+    if recipe.length > _MOST_ROWS:
         raise ValueError(
             f"split() keeps 8 bytes for each sample, and takes at most {_MOST_ROWS:,}, not "
-            f"{len(data):,}. Split by files, or with select(range(...)), which keeps no index."
+            f"{recipe.length:,}. Split by files, or with select(range(...)), which keeps no index."
         )
     names = sorted(name for name, share in shares.items() if share)
     ordered = [shares[name] for name in names]
-    owners = (
-        _by_place(len(data), ordered, seed) if key is None else _by_key(data, ordered, seed, key)
-    )
-    ids = {name: np.flatnonzero(owners == number) for number, name in enumerate(names)}
-    nodes = {
-        name: Selected(data._node, ids.get(name, range(0)), is_sieve=key is not None)
-        for name in shares
-    }
-    return {name: from_node(node, data._batch_functions) for name, node in nodes.items()}
+    if key is None:
+        assignment = _by_position(recipe.length, ordered, seed)
+    else:
+        assignment = _by_key(recipe, ordered, seed, key)
+    ids = {name: np.flatnonzero(assignment == number) for number, name in enumerate(names)}
+    is_filter = key is not None
+    return {name: recipe.select(ids.get(name, range(0)), is_filter=is_filter) for name in shares}
 
 
 def _sizes(length: int, shares: list[Fraction]) -> list[int]:
@@ -69,50 +64,48 @@ def _sizes(length: int, shares: list[Fraction]) -> list[int]:
     [4, 3, 3]
     """
     sizes = [math.floor(share * length) for share in shares]
-    neediest = sorted(range(len(shares)), key=lambda side: sizes[side] - shares[side] * length)
-    for side in neediest[: length - sum(sizes)]:
-        sizes[side] += 1
+    by_remainder = sorted(range(len(shares)), key=lambda i: sizes[i] - shares[i] * length)
+    for i in by_remainder[: length - sum(sizes)]:
+        sizes[i] += 1
     return sizes
 
 
-def _by_place(length: int, shares: list[Fraction], seed: int) -> Owners:
-    owners = np.empty(length, np.min_scalar_type(len(shares)))
+def _by_position(length: int, shares: list[Fraction], seed: int) -> Assignment:
+    assignment = np.empty(length, np.min_scalar_type(len(shares)))
     if length:
-        # With `seed` itself, a side would be tied to the order of a loader that has the same one.
+        # With `seed` itself, a split would be tied to the order of a loader that has the same one.
         own_seed = int.from_bytes(derive("split", seed, size=16), "little")
-        place_of = Permutation(length, seed=own_seed, epoch=0)
+        position_of = Permutation(length, seed=own_seed, epoch=0)
         stops = np.cumsum(_sizes(length, shares))
-        for ids in chunks(length, _POSITIONS_AT_A_TIME):
-            owners[ids[0] : ids[-1] + 1] = stops.searchsorted(place_of(ids), side="right")
-    return owners
+        for ids, *_ in chunks_of(length, _POSITIONS_AT_A_TIME):
+            assignment[ids[0] : ids[-1] + 1] = stops.searchsorted(position_of(ids), side="right")
+    return assignment
 
 
-def _by_key(data: Dataset, shares: list[Fraction], seed: int, key: str) -> Owners:
+def _by_key(recipe: Recipe, shares: list[Fraction], seed: int, key: str) -> Assignment:
     starts = [math.floor(total * 2**64) for total in accumulate(shares[:-1])]
-    picker = Picker(data, [key], "key=")
-    work = functools.partial(_owners, picker, key, seed, starts)
+    picker = ColumnPicker(recipe, [key], "key=")
+    work = functools.partial(_assign, picker, key, seed, starts)
 
-    def build(write: Write) -> None:
-        for owners in scan_ids(
-            work, picker.chunks(), workers=None, what="split()", total=len(data)
-        ):
-            write(owners)
+    def assignments() -> Iterator[Assignment]:
+        chunks = chunks_of(recipe.length, picker.chunk_size)
+        return scan(work, chunks, workers=None, what="split()", total=recipe.length)
 
-    stored = remembered(identity("split", data, key, seed, starts), build, "split()")
+    stored = cached_bytes(cache_key("split", recipe, key, seed, starts), assignments, "split()")
     return np.frombuffer(stored, np.min_scalar_type(len(starts)))
 
 
-def _owners(picker: Picker, key: str, seed: int, starts: list[int], ids: Ids) -> Owners:
+def _assign(picker: ColumnPicker, key: str, seed: int, starts: list[int], ids: Ids) -> Assignment:
     words = np.empty(len(ids), np.uint64)
-    for rows, columns in picker.pieces(ids):
+    for rows, columns in picker.pick(ids):
         words[rows] = words_of(columns[key], key, ids[rows])
-    keys = np.frombuffer(derive("split by key", seed, size=16), "<u8")
-    hashes = mix64(mix64(words + keys[0]) ^ keys[1])
-    owners = np.array(starts, np.uint64).searchsorted(hashes, side="right")
-    return owners.astype(np.min_scalar_type(len(starts)))
+    salts = np.frombuffer(derive("split by key", seed, size=16), "<u8")
+    hashes = mix64(mix64(words + salts[0]) ^ salts[1])
+    assignment = np.array(starts, np.uint64).searchsorted(hashes, side="right")
+    return assignment.astype(np.min_scalar_type(len(starts)))
 
 
-def _checked_shares(fractions: Any) -> dict[str, Fraction]:
+def _checked_shares(fractions: object) -> dict[str, Fraction]:
     """Return the shares as they were written, in decimal, scaled to add up to exactly 1."""
     if not isinstance(fractions, Mapping) or not all(isinstance(name, str) for name in fractions):
         raise TypeError(
@@ -132,6 +125,6 @@ def _checked_shares(fractions: Any) -> dict[str, Fraction]:
     if abs(total - 1) > _ROUNDING:
         raise ValueError(
             f"The shares in {show(dict(fractions))} add up to {float(total):.7g}, not 1. Give "
-            f"every sample a side, as in {_EXAMPLE}."
+            f"every sample a split, as in {_EXAMPLE}."
         )
     return {name: share / total for name, share in shares.items()}

@@ -1,0 +1,104 @@
+"""What a recipe means: how its samples and batches are made from the parts that it resolves to.
+
+This is the only code that runs a recipe's functions. As it stands, it uses the random generators as
+it finds them and lets errors pass unchanged. `seeding` overrides its steps to add seeds and checks.
+
+Everywhere, `ids` are the samples' ids at the root of the tree, which seeds and messages use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from samerun._dataset.recipe.nodes import Node, Part, Unbatched
+from samerun._errors import SampleError
+from samerun._order.seeds import Ids
+from samerun._samples.batches import NotByRowError, own_copy, split_rows
+from samerun._samples.collate import collate
+from samerun._samples.types import Batch, BatchTransform, Sample, Transform
+from samerun._sources.base import BatchSource
+from samerun._sources.objects import ObjectSource
+
+Pending = tuple[list[Sample], tuple[Transform, ...]]
+"""Items, and the functions that they have yet to pass through to become samples."""
+
+
+class Interpreter:
+    def samples(self, parts: list[Part], ids: Ids) -> list[Sample]:
+        """Return the samples of the parts that `Node.resolve` gave, in the order of `ids`."""
+        if len(parts) == 1:
+            return self._part_samples(parts[0], ids)
+        samples: list[Sample] = [None] * len(ids)
+        for part in parts:
+            found = self._part_samples(part, ids[part.rows])
+            for row, sample in zip(part.rows.tolist(), found, strict=True):
+                samples[row] = sample
+        return samples
+
+    def batch(
+        self, node: Node, functions: tuple[BatchTransform, ...], node_ids: Ids, ids: Ids
+    ) -> Batch:
+        """Collate the samples `node_ids` of `node`, and pass the batch through `functions`."""
+        batch = self._collate(node, node.resolve(node_ids), ids, may_be_edited=bool(functions))
+        return self._transform_batch(node, functions, batch, ids) if functions else batch
+
+    def _part_samples(self, part: Part, ids: Ids) -> list[Sample]:
+        source, functions = part.source, part.functions
+        if isinstance(source, BatchSource):
+            items = self._read_stored(source, part, ids)
+        elif isinstance(source, ObjectSource):
+            items, functions = self._read_object(source, part, ids)
+        elif isinstance(source, Unbatched):
+            items = _rows_of(self.batch(source.child, source.functions, part.source_ids, ids), ids)
+        else:
+            items, functions = self._read_stream(part, ids)
+        return self._transform(functions, items, part, ids) if functions else items
+
+    def _read_stored(self, source: BatchSource, part: Part, ids: Ids) -> list[Sample]:
+        return source.samples(part.source_ids)
+
+    def _read_object(self, source: ObjectSource, part: Part, ids: Ids) -> Pending:
+        return [own_copy(source.data[i]) for i in part.source_ids.tolist()], part.functions
+
+    def _read_stream(self, part: Part, ids: Ids) -> Pending:
+        raise AssertionError("only a loader has a stream's items")
+
+    def _transform(
+        self, functions: tuple[Transform, ...], items: list[Sample], part: Part, ids: Ids
+    ) -> list[Sample]:
+        function = composed(functions)
+        return [function(item) for item in items]
+
+    def _collate(self, node: Node, parts: list[Part], ids: Ids, *, may_be_edited: bool) -> Batch:
+        return collate(self.samples(parts, ids), ids)
+
+    def _transform_batch(
+        self, node: Node, functions: tuple[BatchTransform, ...], batch: Batch, ids: Ids
+    ) -> Batch:
+        transformed: Batch = composed(functions)(batch)
+        return transformed
+
+
+def composed(functions: tuple[Transform, ...]) -> Callable[[Any], Any]:
+    """Return one function that calls these in turn."""
+    if len(functions) == 1:
+        return functions[0]
+
+    def call_in_turn(value: object) -> object:
+        for function in functions:
+            value = function(value)
+        return value
+
+    return call_in_turn
+
+
+def _rows_of(batch: Batch, ids: Ids) -> list[Sample]:
+    try:
+        return split_rows(batch, len(ids))
+    except NotByRowError as error:
+        raise SampleError(
+            f"The result of map_batches cannot be split into samples again: {error}. Keep one "
+            "entry per row in every column, or make map_batches the last step.",
+            ids.tolist(),
+        ) from None
