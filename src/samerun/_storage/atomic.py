@@ -25,10 +25,10 @@ def replacing(
     try:
         yield draft
         if durable:
-            with draft.open("rb+") as file:
+            with open(draft, "rb+") as file:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        os.replace(draft, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            os.unlink(draft)
         raise

@@ -12,7 +12,6 @@ import os
 import site
 import sys
 import sysconfig
-from pathlib import Path
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
@@ -45,6 +44,6 @@ def _installed_in(folder: str) -> set[str]:
     names = set(records)
     for record in records:
         # Each line starts with a path and a comma.
-        with contextlib.suppress(OSError), Path(folder, record, "RECORD").open("rb") as file:
+        with contextlib.suppress(OSError), open(f"{folder}/{record}/RECORD", "rb") as file:
             names |= {os.fsdecode(line.partition(b",")[0].partition(b"/")[0]) for line in file}
     return names - {"", ".", ".."}

@@ -33,7 +33,7 @@ from samerun._storage.cache.eviction import Usage as Usage  # TRANSITION
 from samerun._storage.cache.eviction import evict, list_usage
 from samerun._storage.file import BytesLike, ReadError, byte_view, map_file
 from samerun._storage.locks.flock import locked, release
-from samerun._storage.network_fs import boot_id, host_id, is_at, is_gone, revalidate
+from samerun._storage.network_fs import boot_id, host_id, is_gone, revalidate
 from samerun._storage.paths import local_path
 from samerun._storage.sizes import left_by_eviction, parse_size, show_size
 
@@ -326,7 +326,8 @@ def _open(path: str, is_valid: Check | None) -> CacheEntry | None:
     try:
         status, view = os.fstat(fd), map_file(path)
         data, checksum = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:]
-        is_trusted = status.st_mtime_ns == trusted_mtime() and is_at(fd, path)
+        is_marked = status.st_mtime_ns == trusted_mtime()
+        is_trusted = is_marked and os.path.samestat(status, os.stat(path))
         if not is_trusted and xxhash.xxh3_64_digest(data) != checksum:
             return None
         if is_valid is not None and not is_valid(data):

@@ -30,7 +30,7 @@ class _RequestLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """Run DNS look-ups on daemon threads. An executor's threads would hold up the exit."""
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        future: concurrent.futures.Future[object] = concurrent.futures.Future()
 
         def work() -> None:
             if future.set_running_or_notify_cancel():
@@ -47,7 +47,7 @@ _loop: _RequestLoop | None = None
 _starting = threading.Lock()
 
 
-def run(request: Coroutine[Any, Any, T]) -> T:
+def run(request: Coroutine[object, object, T]) -> T:
     """Wait for a coroutine's result. Any thread may call this."""
     future = asyncio.run_coroutine_threadsafe(request, _own_loop())
     try:

@@ -43,6 +43,9 @@ class RequestError(Exception):
     It is not an `OSError`, which the cache would take for a fault of its own disk.
     """
 
+    wait_s = 0.0
+    """How long the server asks its clients to stay away."""
+
 
 class MissingError(RequestError):
     def __init__(self, text: str = "") -> None:
@@ -81,21 +84,22 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
         except ChangedError:
             raise
         except RequestError as error:
-            failure = error  # Handled outside this block, so that nothing is chained to it.
+            # Handled outside this block, so that the `ReadError` has nothing chained to it.
+            kind, cause, wait_s = type(error), str(error), error.wait_s
         else:
             _have_answered.add(server)
             return result
-        if not isinstance(failure, TransientError):
-            raise ReadError(f"Cannot {what}: {failure}")
-        is_known = is_known or not isinstance(failure, NoAnswerError) or server in _have_answered
-        if failure.wait_s >= 1 and not is_exiting():
-            asked_s += failure.wait_s
+        if not issubclass(kind, TransientError):
+            raise ReadError(f"Cannot {what}: {cause}")
+        is_known = is_known or kind is not NoAnswerError or server in _have_answered
+        if wait_s >= 1 and not is_exiting():
+            asked_s += wait_s
             if asked_s > MOST_ASKED_WAIT_S:
                 raise ReadError(
-                    f"Cannot {what}: {failure}, and {server} asks for {asked_s:.0f} s of waiting. "
+                    f"Cannot {what}: {cause}, and {server} asks for {asked_s:.0f} s of waiting. "
                     "Run again later, or sign in for a higher limit."
                 )
-            _wait_as_asked(failure.wait_s, server)
+            _wait_as_asked(wait_s, server)
             first_failure = None
             continue
         first_failure = first_failure or time.monotonic()
@@ -103,7 +107,7 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
         left_s = (PATIENCE_S if is_known else FIRST_CONTACT_S) - waited_s
         if left_s <= 0 or is_exiting():
             raise ReadError(
-                f"Cannot {what}: {failure}. Gave up on {server} after {waited_s:.0f} s of retries. "
+                f"Cannot {what}: {cause}. Gave up on {server} after {waited_s:.0f} s of retries. "
                 "Check the address, the network and the server, then run again."
             )
         time.sleep(min(left_s, pause_s * (0.5 + _jitter())))

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from samerun._errors import import_extra
@@ -50,10 +50,6 @@ class _S3Client(NamedTuple):
     endpoint: str
     is_signed: bool
 
-    async def call(self, method: str, arguments: Mapping[str, object]) -> _Answer:
-        answer: _Answer = await getattr(self.api, method)(**arguments, **self.common)
-        return answer
-
 
 class S3Store(Store):
     def __init__(self, urls: list[Url]) -> None:
@@ -79,7 +75,7 @@ class S3Store(Store):
 
     def stat(self, location: str) -> RemoteFile | None:
         try:
-            head = self._run(lambda client: client.call("head_object", self._name(location)))
+            head = self._call("head_object", Key=self._key(location))
         except (TransientError, ChangedError):
             raise
         except RequestError:
@@ -89,17 +85,13 @@ class S3Store(Store):
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
         if not self.lists_by_prefix:
             prefix, after = prefix[: prefix.rindex("/") + 1], ""
-        arguments = {"Bucket": self._bucket, "Prefix": prefix[len(self._root) :]}
+        arguments = {"Prefix": self._key(prefix)}
         if not deep:
             arguments["Delimiter"] = "/"
         if after > prefix:
-            arguments["StartAfter"] = after[len(self._root) :]
-
-        def request(client: _S3Client) -> Awaitable[_Answer]:
-            return client.call("list_objects_v2", arguments)
-
+            arguments["StartAfter"] = self._key(after)
         while True:
-            page = self.retry(lambda: self._run(request), prefix)
+            page = self.retry(lambda: self._call("list_objects_v2", None, **arguments), prefix)
             files = [
                 RemoteFile(self._root + entry["Key"], entry["Size"], _version(entry), store=self)
                 for entry in page.get("Contents", ())
@@ -110,38 +102,44 @@ class S3Store(Store):
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
-        async def request(client: _S3Client) -> bytes:
-            arguments = self._name(file.location) | {"Range": f"bytes={start}-{stop - 1}"}
-            if not file.version.startswith("@"):
-                arguments["IfMatch"] = file.version
-            answer = await client.call("get_object", arguments)
-            async with answer["Body"]:
-                whole = 0, answer.get("ContentLength", file.size)
-                first, size = start_and_size(answer.get("ContentRange")) or whole
-                # Not every server heeds If-Match.
-                if _version(answer) != file.version or size != file.size:
-                    raise ChangedError
-                if first != start or answer.get("ContentLength", 0) > stop - start:
-                    raise RequestError("the server ignores ranges. Copy the files to a local disk.")
-                data: bytes = await answer["Body"].read()
-            return data
+        def check(answer: _Answer) -> None:
+            whole = 0, answer.get("ContentLength", file.size)
+            first, size = start_and_size(answer.get("ContentRange")) or whole
+            if _version(answer) != file.version or size != file.size:  # Some ignore If-Match.
+                raise ChangedError
+            if first != start or answer.get("ContentLength", 0) > stop - start:
+                raise RequestError("the server ignores ranges. Copy the files to a local disk.")
 
-        return self._run(request)
+        arguments = {"Key": self._key(file.location), "Range": f"bytes={start}-{stop - 1}"}
+        if not file.version.startswith("@"):
+            arguments["IfMatch"] = file.version
+        return bytes(self._call("get_object", check, **arguments)["Body"])
 
     def get(self, location: str) -> bytes:
-        async def request(client: _S3Client) -> bytes:
-            answer = await client.call("get_object", self._name(location))
-            async with answer["Body"]:
-                data: bytes = await answer["Body"].read()
-            return data
-
-        return self._run(request)
+        return bytes(self._call("get_object", Key=self._key(location))["Body"])
 
     def put(self, location: str, data: bytes) -> None:
-        self._run(lambda client: client.call("put_object", {**self._name(location), "Body": data}))
+        self._call("put_object", Key=self._key(location), Body=data)
 
-    def _name(self, location: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": location[len(self._root) :]}
+    def _key(self, location: str) -> str:
+        return location[len(self._root) :]
+
+    def _call(
+        self, method: str, check: Callable[[_Answer], None] | None = None, **arguments: object
+    ) -> _Answer:
+        """Call a method of the client, and download the answer's `Body` once `check` has passed."""
+
+        async def request(client: _S3Client) -> _Answer:
+            call = getattr(client.api, method)
+            answer: _Answer = await call(Bucket=self._bucket, **arguments, **client.common)
+            if (body := answer.get("Body")) is not None:
+                async with body:
+                    if check is not None:
+                        check(answer)
+                    answer["Body"] = await body.read()
+            return answer
+
+        return self._run(request)
 
     def _run(self, request: Callable[[_S3Client], Awaitable[T]]) -> T:
         """Make one attempt at a request. If it is denied for lack of credentials, look again."""
@@ -232,7 +230,7 @@ def _version(entry: _Answer) -> str:
 
 def _settings() -> Hashable:
     """Return what a client is made from, so that new keys take effect in a running process."""
-    settings: list[object] = [(name, os.environ[name]) for name in os.environ if name[:4] == "AWS_"]
+    settings: list[object] = [(n, os.environ[n]) for n in os.environ if n.startswith("AWS_")]
     for variable, name in _SETTINGS_FILES.items():
         path = os.path.expanduser(os.environ.get(variable, f"~/.aws/{name}"))
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Coroutine, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, urljoin
 
 from samerun._errors import import_extra
@@ -63,8 +63,8 @@ class HttpStore(Store):
 
     def stat(self, location: str) -> RemoteFile | None:
         pairs = self._urls[location].query[1:].split("&")
-        choice = "&".join(pair for pair in pairs if not _SIGNING.fullmatch(pair.partition("=")[0]))
-        digest = hashlib.sha256(choice.encode(errors="replace"))
+        unsigned = [pair for pair in pairs if not _SIGNING.fullmatch(pair.partition("=")[0])]
+        digest = hashlib.sha256("&".join(unsigned).encode(errors="replace"))
         try:
             # Not HEAD: a presigned URL is valid for one method.
             with self._answer(location, (0, _PROBE_BYTES)) as answer:
@@ -167,7 +167,7 @@ async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
     raise RequestError("its redirects lead nowhere. Check the URL.")
 
 
-def _run(request: Coroutine[Any, Any, T]) -> T:
+def _run(request: Coroutine[object, object, T]) -> T:
     with retries.translated(_failure):
         return event_loop.run(request)
 
