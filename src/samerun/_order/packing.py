@@ -23,7 +23,6 @@ WINDOW = 1 << 20  # documents; only those of one window share a row under best f
 
 # A plan's columns: a span's offset on the tape, its document, its start there, and its size.
 OFFSET, DOCUMENT, START, SIZE = range(4)
-SLOT = OFFSET  # TRANSITION
 
 
 class Pieces(NamedTuple):

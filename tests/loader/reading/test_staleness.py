@@ -403,13 +403,13 @@ def test_a_library_on_pythonpath_is_left_alone_and_the_users_module_beside_it_is
     (tmp_path / "mine.py").write_text("import lib\nN = 1\ndef f(x): return lib.double(x) + N")
     script = """
         import mine, samerun as sr
-        from samerun._dataset.cache_key import identity
+        from samerun._dataset.cache_key.key import cache_key
 
-        key = identity(mine.f)
+        key = cache_key(mine.f)
         mine.f(0)
-        assert identity(mine.f) == key
+        assert cache_key(mine.f) == key
         mine.N = 5
-        assert identity(mine.f) != key
+        assert cache_key(mine.f) != key
         print(*sr.Loader(sr.Dataset(range(2)).map(mine.f), global_batch_size=2, workers=1))
     """
     result = run_python("-c", textwrap.dedent(script), env={"PYTHONPATH": str(tmp_path)})

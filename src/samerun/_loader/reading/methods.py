@@ -11,7 +11,8 @@ import functools
 from collections.abc import Iterable, Iterator
 from itertools import tee
 
-from samerun._dataset.recipe.reader import Reader, Ready
+from samerun._dataset.recipe.reader import Reader
+from samerun._dataset.recipe.seeding import Ready
 from samerun._loader.reading.staleness import ReadPool, StalenessCheck
 from samerun._loader.reading.task import ReadTask, Result, TaskMaker, run_task
 from samerun._loader.step import whole_batch

@@ -6,7 +6,8 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from samerun._dataset.recipe.reader import Context, Reader, Ready
+from samerun._dataset.recipe.reader import Reader
+from samerun._dataset.recipe.seeding import Context, Ready
 from samerun._loader.reading.bad_rows import read_skipping
 from samerun._order.schedule import Schedule, Share
 from samerun._order.seeds import Ids, micro_batch_seed
