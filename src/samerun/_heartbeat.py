@@ -42,8 +42,6 @@ class Heartbeat(NamedTuple):
     """Counts the writes, so that two beats or two waits in a row differ."""
 
 
-Pulse = Heartbeat  # TRANSITION
-
 _now = Heartbeat()
 _next_beat_at = 0.0
 

@@ -86,9 +86,8 @@ class Journal:
         self._file: io.FileIO | None = None
         self._mid_line = False  # Whether the file's last line lacks its newline.
 
-    def step(self, line: StepLine | None = None, **fields: object) -> None:  # TRANSITION
+    def step(self, line: StepLine) -> None:
         """Append a step line, with the present time. On OSError the journal is as it was."""
-        line = line or StepLine(**fields)  # type: ignore[arg-type]  # TRANSITION
         self._append(line._asdict() | {"loss": encode_loss(line.loss)})
 
     def event(self, name: EventName, **fields: Unpack[EventFields]) -> None:

@@ -92,7 +92,8 @@ class Run:
                 "define your data set and so runs their top-level code. Move the training code "
                 'into a function, and call that under `if __name__ == "__main__":`.'
             )
-        path, extras = checked_path(folder), {} if extras is None else extras
+        path = checked_path(folder)
+        extras = {} if extras is None else extras
         if checkpoint_every is not None:
             checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
         keep = check_int("keep_checkpoints", keep_checkpoints, minimum=1)
@@ -114,10 +115,8 @@ class Run:
         self._share_rows_among_tp_ranks(self._loader)
         conditions.pin(self._device, self._threads)
         compiling.prepare()
-        objects = model, *extras.values()
-        at_start = conditions.current(
-            self._device, threads, self._loader, topology.tp_size, objects
-        )
+        objects, tp_size = (model, *extras.values()), topology.tp_size
+        at_start = conditions.current(self._device, threads, self._loader, tp_size, objects)
         self._comm.on_all("Run()", lambda: self._check_own_rank(loader, own_device))
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
         self._require_agreement(options, at_start)

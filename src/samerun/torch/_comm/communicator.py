@@ -129,8 +129,6 @@ class Communicator:
         self._raise_any_failure(calls, failures, error)
         return list(values)
 
-    gather = all_gather  # TRANSITION
-
     def _raise_any_failure(
         self, calls: Sequence[str], failures: Sequence[_Failure | None], error: Exception | None
     ) -> None:
@@ -216,13 +214,9 @@ class Communicator:
         return [received.read(size) for size in sizes]
 
 
-Ranks = Communicator  # TRANSITION
-
-
 def _caused_by_another_rank(error: Exception) -> Exception:
     """Mark an error, so that the launcher blames the rank that failed first and not this one."""
-    vars(error)["caused_by_another_rank"] = True
-    vars(error)["_follows_another_rank"] = True  # TRANSITION
+    error.caused_by_another_rank = True  # type: ignore[attr-defined]
     return error
 
 

@@ -91,11 +91,8 @@ def _adopt(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
         )
     # If the group has only NCCL, `Run` will add a gloo group, which needs a network interface.
     master = os.environ.get("MASTER_ADDR", "localhost")
-    if (
-        "gloo" in dist.get_backend_config()
-        or StoreAddress(master, 0).is_loopback
-        or _gloo_can_choose()
-    ):
+    has_gloo = "gloo" in dist.get_backend_config()
+    if has_gloo or StoreAddress(master, 0).is_loopback or _gloo_can_choose():
         return
     address = _network.resolve(master)
     if address is None or _network.is_loopback(address):

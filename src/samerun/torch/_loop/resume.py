@@ -26,7 +26,7 @@ from samerun.torch._state.training_state import GeneratorStates
 _CALL = "Run()"
 
 
-class Resumed(NamedTuple):
+class StartingPoint(NamedTuple):
     start: RunStart
     """For the journal. Only rank 0's is complete."""
     generators: GeneratorStates | None
@@ -37,7 +37,7 @@ class Resumed(NamedTuple):
 
 def resume(
     layout: Layout, loader: LoaderCore, folder: RunFolder, watches: Watches, on_change: OnChange
-) -> Resumed:
+) -> StartingPoint:
     """Lock the folder, and set the state and the loader's position on every rank."""
     comm = layout.topology.comm
     comm.on_first(_CALL, folder.open)
@@ -47,12 +47,12 @@ def resume(
     if checkpoint is None:
         comm.on_first(_CALL, lambda: _warn_of_lost_checkpoints(folder))
         watches.unfinished.check_start_without_checkpoint()
-        resumed = Resumed(start, generators=None, not_finite=None)
+        resumed = StartingPoint(start, generators=None, not_finite=None)
     else:
         position = comm.on_first(_CALL, lambda: _move_loader(loader, checkpoint, on_change, start))
         generators = _load_state(layout, folder, checkpoint, watches, start)
         loader.load(position, "raise")
-        resumed = Resumed(start, generators, checkpoint.manifest.get("not_finite"))
+        resumed = StartingPoint(start, generators, checkpoint.manifest.get("not_finite"))
     comm.on_first(_CALL, watches.settings.check_schedulers_are_saved)
     layout.synchronize(is_resumed=checkpoint is not None)
     _agreement.require_same_samples(comm, loader)

@@ -11,7 +11,7 @@ from samerun._run_folder.folder import make_folder
 from samerun.torch._comm.communicator import Communicator
 
 _CALL = "Run()"
-_VISIBLE_WITHIN_S = 5.0
+VISIBLE_WITHIN_S = 5.0
 
 
 def make_shared(comm: Communicator, path: Path) -> Path:
@@ -36,7 +36,7 @@ def require_shared(comm: Communicator, path: Path) -> None:
     marker = comm.on_first(_CALL, make_marker)
 
     def wait_for_marker() -> None:
-        deadline = time.monotonic() + _VISIBLE_WITHIN_S
+        deadline = time.monotonic() + VISIBLE_WITHIN_S
         while not (path / marker.name).exists():
             if time.monotonic() > deadline:
                 raise ValueError(
