@@ -59,14 +59,14 @@ def whole_batch(data):
 
 def mutations(original, count, seed=0):
     """Yield damaged copies: bytes changed, inserted, removed, repeated or cut off."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     telling = [b"\0", b"\xff", b"\x80", b"\xff" * 8, b"\n", b'"', b",", b"[", b"{", b"\\", b"\x7f"]
     for _ in range(count):
         data = bytearray(original)
-        for _ in range(draw.choice([1, 1, 2, 5])):
-            at, size = draw.randrange(len(data) + 1), draw.choice([1, 1, 2, 8, 64])
-            new = draw.choice([draw.randbytes(size), draw.choice(telling)])
-            match draw.randrange(7):
+        for _ in range(rng.choice([1, 1, 2, 5])):
+            at, size = rng.randrange(len(data) + 1), rng.choice([1, 1, 2, 8, 64])
+            new = rng.choice([rng.randbytes(size), rng.choice(telling)])
+            match rng.randrange(7):
                 case 0 | 1 | 2:
                     data[at : at + len(new)] = new
                 case 3:

@@ -78,6 +78,7 @@ class Source:
         return np.array([self.length * i // max(count, 1) for i in range(count + 1)], np.int64)
 
     def __init_subclass__(cls) -> None:  # TRANSITION
+        super().__init_subclass__()  # TRANSITION
         for names in ("cuts", "boundaries"), ("column_forms", "column_specs"):  # TRANSITION
             for a, b in names, names[::-1]:  # TRANSITION
                 if a in vars(cls) and b not in vars(cls):  # TRANSITION

@@ -11,7 +11,6 @@ import re
 from typing import NamedTuple
 
 from samerun._sources.files.format import HEAD_BYTES
-from samerun._sources.files.options import Options
 from samerun._sources.folders import companions
 from samerun._sources.folders.companions import base_name
 from samerun._sources.folders.folder import DataFolder
@@ -20,9 +19,11 @@ from samerun._sources.formats import FORMATS, PATH_COLUMNS
 from samerun._storage.content import DAMAGE, Content, decompressing
 from samerun._storage.file import File, ReadError
 
-_BY_SUFFIX = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}
+_BY_SUFFIX = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes.split()}
 _SUFFIX = re.compile(r"\.([a-z_]+)(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zst|zstd))?$")
 _UNREADABLE = re.compile(r"\.(bz2|xz|lz4|zip|7z|rar|(?P<sheet>xls[xmb]?|ods))$")
+
+_Names = tuple[str, ...] | None
 
 
 class Choice(NamedTuple):
@@ -39,14 +40,14 @@ def choose(
     named: set[str],
     folders: list[DataFolder],
     format: str | None,
-    options: Options,
+    columns: _Names,
 ) -> Choice:
     def is_data(file: File) -> bool:
         is_other = format != "bytes" and companions.is_book_keeping(file)
         return file.location in named or not (is_other or companions.is_documentation(file))
 
     files = list(filter(is_data, files)) or files
-    if tables := _tables_to_join(files, format, options):
+    if tables := _tables_to_join(files, format, columns):
         files = [file for file in files if not companions.is_metadata(file)]
         return Choice(format or "images", files, tables, [])
     passed_over = _companions([f for f in files if f.location not in named], folders, format)
@@ -66,7 +67,7 @@ def choose(
     return Choice(format, files, [], passed_over)
 
 
-def _tables_to_join(files: list[File], format: str | None, options: Options) -> list[File]:
+def _tables_to_join(files: list[File], format: str | None, columns: _Names) -> list[File]:
     """Return the tables of metadata, if they describe the other files."""
     tables = list(filter(companions.is_metadata, files))
     if not tables or len(tables) == len(files):
@@ -75,7 +76,7 @@ def _tables_to_join(files: list[File], format: str | None, options: Options) -> 
         kinds = {_by_extension(file) for file in files if not companions.is_metadata(file)}
         return tables if "images" in kinds else []
     # format="images" picks the images alone, unless a column is wanted that they lack.
-    wants_more = set(options.columns or ()) - {"image", *PATH_COLUMNS}
+    wants_more = set(columns or ()) - {"image", *PATH_COLUMNS}
     return tables if format == "bytes" or (format == "images" and wants_more) else []
 
 
@@ -157,10 +158,8 @@ def _by_content(file: File) -> str:
         if format.recognises(_inflated_head(file, codec) if codec else head):
             return name
     if unreadable:
-        way_out = "Save it as CSV" if unreadable["sheet"] else "Unpack it, or use gzip or zstd"
-        raise ValueError(
-            f"{file.location} is a {unreadable[0]} file, which is not read. {way_out}."
-        )
+        how = "Save it as CSV" if unreadable["sheet"] else "Unpack it, or use gzip or zstd"
+        raise ValueError(f"{file.location} is a {unreadable[0]} file, which is not read. {how}.")
     raise ValueError(
         f"{file.location} has no known extension, and its content does not tell its format. Pass "
         f"format= ({', '.join(FORMATS)}), or a glob that matches only the data."

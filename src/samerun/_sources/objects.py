@@ -16,15 +16,8 @@ from numpy.typing import NDArray
 from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch, Sample
-from samerun._sources.base import (
-    BatchSource,
-    ColumnSpec,
-    ColumnTypes,
-    Outline,
-    Source,
-    describe_array,
-    fingerprint_of,
-)
+from samerun._sources import base
+from samerun._sources.base import BatchSource, Outline, Source, describe_array, fingerprint_of
 
 if TYPE_CHECKING:
     import torch
@@ -50,16 +43,16 @@ class ObjectSource(_Wrapped):
     @property
     def may_reuse_buffers(self) -> bool:
         """Whether reading a sample could overwrite the arrays of an earlier one."""
-        return type(self.data) not in (list, tuple) and not (
-            _is_hugging_face(self.data) and self.data.format["type"] != "custom"
-        )
+        if _is_hugging_face(self.data):
+            return bool(self.data.format["type"] == "custom")
+        return type(self.data) not in (list, tuple)
 
-    def column_types(self) -> ColumnTypes:
+    def column_types(self) -> base.ColumnTypes:
         if not _is_hugging_face(self.data):
             return None
         return {field.name: str(field.type) for field in self.data.features.arrow_schema}
 
-    def column_specs(self) -> dict[str, ColumnSpec] | None:
+    def column_specs(self) -> dict[str, base.ColumnSpec] | None:
         """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
         if not _is_hugging_face(self.data):
             return None

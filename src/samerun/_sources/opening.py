@@ -13,20 +13,15 @@ from samerun._sources.files.source import FileSource
 from samerun._sources.folders.folder import DataFolder, refuse_saved_splits, take_split
 from samerun._sources.folders.splits import split_to_suggest
 from samerun._sources.formats import FORMATS
+from samerun._sources.formats.images.columns import WithImages
+from samerun._sources.formats.images.metadata import table_options
 from samerun._storage.cache.store import Cache
 from samerun._storage.file import File
 from samerun._storage.listing import list_each, merged
 from samerun._storage.paths import Paths
 
-_FORMAT_OPTIONS = (
-    "images",
-    "encoding",
-    "delimiter",
-    "decimal",
-    "header",
-    "skip_lines",
-    "text_columns",
-)
+# The options that a format must list in `takes` to accept them.
+_SPECIFIC = ("images", "encoding", "delimiter", "decimal", "header", "skip_lines", "text_columns")
 
 
 def open_files(paths: Paths, format: str | None, options: Options) -> FileSource:
@@ -39,7 +34,7 @@ def open_files(paths: Paths, format: str | None, options: Options) -> FileSource
         files = listed
     else:
         files = take_split(options.split, folders, listed, named)
-    choice = choose(files, named, folders, format, options)
+    choice = choose(files, named, folders, format, options.columns)
     # A user who asks for `path` sees each file's split, and so means to read all of them.
     are_samples = choice.format in ("images", "bytes")
     is_meant = options.split is not None or (are_samples and "path" in (options.columns or ()))
@@ -83,13 +78,9 @@ def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
     _check_options(choice, options, [*format.takes, *(table_format.takes if table_format else ())])
     cache, table = Cache.from_environment(), None
     if table_format:
-        from samerun._sources.formats.images.metadata import table_options
-
         table = table_format.open(ReadRequest(choice.tables, table_options(options), cache))
     if not options.image_columns:
         return format.open(ReadRequest(choice.files, options, cache, listed, table))
-    from samerun._sources.formats.images.columns import WithImages
-
     unfilled = dataclasses.replace(options, fill={})  # Nulls are filled after decoding.
     source = format.open(ReadRequest(choice.files, unfilled, cache, listed, table))
     return WithImages(source, options)
@@ -98,7 +89,7 @@ def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
 def _check_options(choice: Choice, options: Options, takes: list[str]) -> None:
     if options.image_columns:
         takes = [*takes, "images"]
-    for option in _FORMAT_OPTIONS:
+    for option in _SPECIFIC:
         if option not in takes and getattr(options, option) != getattr(Options, option):
             way_out = "name the image_columns=" if option == "images" else "pass another format="
             raise ValueError(

@@ -38,30 +38,30 @@ LEAVES = {
 }
 
 
-def random_array(draw, rows, depth):
-    """Return a slice of an array of any type and encoding, often with gaps."""
-    skip, share = draw.choice([0, 0, 1, 9]), draw.choice([0, 0, 0.3, 1])
-    size = skip + rows + draw.choice([0, 2])
-    gaps = [draw.random() < share for _ in range(size)]
-    mask = pa.array(gaps, pa.bool_())
+def random_array(rng, rows, depth):
+    """Return a slice of an array of any type and encoding, often with nulls."""
+    skip, share = rng.choice([0, 0, 1, 9]), rng.choice([0, 0, 0.3, 1])
+    size = skip + rows + rng.choice([0, 2])
+    nulls = [rng.random() < share for _ in range(size)]
+    mask = pa.array(nulls, pa.bool_())
 
     def inner(count):
-        return random_array(draw, count, depth - 1)
+        return random_array(rng, count, depth - 1)
 
     def numbers(count, most):
-        return [draw.randint(0, most) for _ in range(count)]
+        return [rng.randint(0, most) for _ in range(count)]
 
     offsets = pa.array(np.cumsum(numbers(size + 1, 2)), pa.int32())
     items = offsets[-1].as_py()
-    match draw.randrange(9) if depth else None:
+    match rng.randrange(9) if depth else None:
         case 0:
-            parts = [inner(size) for _ in range(draw.randint(1, 2))]
+            parts = [inner(size) for _ in range(rng.randint(1, 2))]
             array = pa.StructArray.from_arrays(parts, ["a", "b"][: len(parts)], mask=mask)
         case 1:
-            kind = draw.choice([pa.ListArray, pa.LargeListArray])
+            kind = rng.choice([pa.ListArray, pa.LargeListArray])
             array = kind.from_arrays(offsets, inner(items), mask=mask)
         case 2 | 3:
-            width = draw.randint(1, 3)
+            width = rng.randint(1, 3)
             array = pa.FixedSizeListArray.from_arrays(inner(size * width), width, mask=mask)
         case 4:
             starts, sizes = (pa.array(numbers(size, 2), pa.int32()) for _ in range(2))
@@ -70,21 +70,21 @@ def random_array(draw, rows, depth):
             keys = pa.array([f"k{i}" for i in range(items)], pa.string())
             array = pa.MapArray.from_arrays(offsets, keys, inner(items), mask=mask)
         case 6:
-            places = pa.array(numbers(size, 2), pa.int8(), mask=np.array(gaps, bool))
+            places = pa.array(numbers(size, 2), pa.int8(), mask=np.array(nulls, bool))
             array = pa.DictionaryArray.from_arrays(places, inner(3))
         case 7:
             ends = sorted({*numbers(3, size), size} - {0})
             array = pa.RunEndEncodedArray.from_arrays(pa.array(ends, pa.int32()), inner(len(ends)))
         case _:
-            kind = draw.choice(list(LEAVES))
-            values = [None if gap else draw.choice(LEAVES[kind]) for gap in gaps]
+            kind = rng.choice(list(LEAVES))
+            values = [None if null else rng.choice(LEAVES[kind]) for null in nulls]
             values = [v.replace(tzinfo=datetime.UTC) if v is WHEN else v for v in values]
             array = pa.array(values, kind)
     return array.slice(skip, rows)
 
 
 def rows_of(column, field):
-    """Take a batch's column apart. A gap in an array of floats is NaN there."""
+    """Take a batch's column apart. A null in an array of floats is NaN there."""
     if isinstance(column, dict):
         parts = [rows_of(column[inner.name], inner) for inner in field.type]
         return [dict(zip(column, row, strict=True)) for row in zip(*parts, strict=True)]
@@ -101,8 +101,8 @@ def with_nan(value, field):
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**32))
 def test_any_array_gives_the_values_that_pyarrow_does(seed):
-    draw = random.Random(seed)
-    array = random_array(draw, draw.choice([1, 2, 11]), depth=draw.randint(0, 3))
+    rng = random.Random(seed)
+    array = random_array(rng, rng.choice([1, 2, 11]), depth=rng.randint(0, 3))
     array.validate(full=True)
     expected = plain(array.to_pylist())
     [field] = schemas.schema_of([pa.field("x", array.type)])
@@ -110,7 +110,7 @@ def test_any_array_gives_the_values_that_pyarrow_does(seed):
     whole.validate(full=True)
     field = schemas.observed_field(field, whole)
     assert field.nullable == (None in expected)
-    start = draw.randrange(len(array))
+    start = rng.randrange(len(array))
     [part] = conform(pa.table({"x": pa.chunked_array([array[start:], array])}), [field], "a file")
     for found, wanted in ((whole[start:], expected[start:]), (part, expected[start:] + expected)):
         assert plain(to_values(found, field)) == wanted
@@ -138,11 +138,11 @@ def values(array):
 def test_times_keep_their_instant_and_their_zone():
     instant = int(WHEN.replace(tzinfo=datetime.UTC).timestamp())
     seconds = pa.array([instant, instant + 3600, None, 2**40], pa.timestamp("s", "Europe/Paris"))
-    summer, winter, gap, far = values(seconds)
+    summer, winter, null, far = values(seconds)
     assert summer.tzinfo is zoneinfo.ZoneInfo("Europe/Paris")
     assert summer.isoformat() == "2021-10-31T02:30:00+02:00"
     assert winter.isoformat() == "2021-10-31T02:30:00+01:00"
-    assert (gap, far) == (None, np.datetime64(2**40, "s"))
+    assert (null, far) == (None, np.datetime64(2**40, "s"))
     assert values(pa.array([1], pa.timestamp("ns", "Asia/Tokyo"))) == [np.datetime64(1, "ns")]
     with pytest.raises(ValueError, match=r"time zone 'Mars/Olympus'.*pip install tzdata"):
         values(pa.array([1]).view(pa.timestamp("s", "Mars/Olympus")))

@@ -148,7 +148,7 @@ def test_splits_that_names_tell_give_a_warning_and_can_be_picked(put, train, oth
         "api/index.jsonl guide/intro.jsonl guide/validation.jsonl",
     ],
 )
-def test_a_sound_folder_gives_no_warning(put, files):
+def test_a_valid_folder_gives_no_warning(put, files):
     assert names(put(own_names(files))) == files
 
 

@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
+from samerun._sources.files.format import ReadRequest
 from samerun._sources.files.options import Options
-from samerun._sources.files.shards import Shards
-from samerun._sources.files.tables import TableSource
 from samerun._sources.formats.arrow import format as arrow
 from samerun._sources.formats.arrow.messages import BATCH, IpcLayout
 from samerun._sources.opening import open_files
@@ -262,8 +261,7 @@ def test_a_remote_block_fetches_its_own_bytes_and_its_dictionaries():
     batches = [coded(words, 300) for words in (["a"], ["b"], ["b", "c"], ["d"])]
     file.data, file.requests = encoded(batches, emit_dictionary_deltas=True), []
     file.size = len(file.data)
-    format = arrow.Arrow(Options())
-    source = TableSource(Shards([file], format, Cache.from_environment()), format)
+    source = arrow.Arrow.open(ReadRequest([file], Options(), Cache.from_environment()))
     file.requests.clear()
     assert source.samples(np.array([601])) == [{"word": "c", "fixed": 7, "nested": ["c"]}]
     found = messages(file.data)

@@ -88,8 +88,12 @@ def full(field):
 def sieved(columns, records):
     stops = np.cumsum([len(record) + 1 for record in records]) - 1
     spans = Spans(b"\n".join(records), 0, np.append(0, stops[:-1] + 1), stops)
-    sieve = RecordFilter.of(columns)
-    return [] if sieve is None else [records[i] for i in np.flatnonzero(sieve.passes(spans))]
+    record_filter = RecordFilter.of(columns)
+    return (
+        []
+        if record_filter is None
+        else [records[i] for i in np.flatnonzero(record_filter.passes(spans))]
+    )
 
 
 @sample_files("jsonl")
@@ -205,19 +209,19 @@ def check_sieve(known, others):
     return len(passed)
 
 
-def test_what_the_sieve_passes_of_near_misses_changes_no_type():
+def test_what_the_filter_passes_of_near_misses_changes_no_type():
     near = [{"x": value} for value in VALUES]
     assert sum(check_sieve([row], [*near, {}, row | {"y": 1}]) for row in near) > len(VALUES)
 
 
 @seeded
 @given(st.lists(objects, min_size=1, max_size=3), st.lists(objects, max_size=5))
-def test_what_the_sieve_passes_changes_no_type(known, others):
+def test_what_the_filter_passes_changes_no_type(known, others):
     assert fields_of(known, known) == fields_of(known)
     check_sieve(known, known + others)
 
 
-def test_what_the_sieve_passes_of_damaged_rows_changes_no_type_and_joins_no_other():
+def test_what_the_filter_passes_of_damaged_rows_changes_no_type_and_joins_no_other():
     known = [row | {"text": "a long text, " * 4, "at": {"x": 0.5}, "v": [1, 2]} for row in ROWS]
     columns, wanted = columns_of(known), fields_of(known)
     good = json.dumps(known[0]).encode()
@@ -284,7 +288,7 @@ def test_two_halves_of_a_record_are_never_joined(tmp_path):
     assert caught.value.ids == (80, 81, 82, 83)
 
 
-def test_a_file_of_only_bad_rows_adds_no_gaps(tmp_path):
+def test_a_file_of_only_bad_rows_adds_no_nulls(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"id": 1}\n')
     (tmp_path / "b.jsonl").write_text('{"id": \n')
     assert whole_batch(sr.read(tmp_path).select([0]))["id"].dtype == np.int64

@@ -143,7 +143,7 @@ def test_a_compression_bomb_is_refused_and_leaves_nothing(tmp_path, cache_folder
     assert [path.name for path in cache_folder.glob("*/*")] == ["ledger"]
 
 
-def test_fill_makes_arrays_of_columns_with_gaps(tmp_path):
+def test_fill_makes_arrays_of_columns_with_nulls(tmp_path):
     columns = {"n": [1, None], "x": [float("nan"), None], "s": [None, "b"], "none": [None, None]}
     parquet(tmp_path / "a.parquet", **columns)
     write(tmp_path, {"a.jsonl": b'{"n": 1, "x": NaN, "none": null}\n{"s": "b"}'})
@@ -228,7 +228,7 @@ def test_stepping_back_over_a_link_goes_where_the_system_would(tmp_path):
     assert ids(f"{tmp_path}/link/../a.jsonl") == ids(f"{tmp_path}/link/../*.jsonl") == [2]
 
 
-def test_a_union_has_one_form_for_map_batches_and_one_set_of_columns(tmp_path):
+def test_a_union_has_one_layout_for_map_batches_and_one_set_of_columns(tmp_path):
     a, b = parquet(tmp_path / "a.parquet", x=[1]), parquet(tmp_path / "b.parquet", x=[0.5])
     named = sr.concat([a, b]).map_batches(lambda batch: [batch["x"].dtype.name]).map(str)
     assert list(sr.Loader(named, global_batch_size=1)) == [["float64"], ["float64"]]

@@ -123,9 +123,9 @@ def expected_rows(records):
 def parsed(records, **limits):
     """Return what the parser finds in each record, without giving columns a type."""
     frames = list(map(frame, records))
-    cuts = np.cumsum([0, *map(len, frames)])
+    offsets = np.cumsum([0, *map(len, frames)])
     data = np.frombuffer(b"".join(frames), np.uint8)
-    result = examples.read_examples(data, cuts, Limits(**limits))
+    result = examples.read_examples(data, offsets, Limits(**limits))
     found = [({}, {}) for _ in records]
     for part, by_name in enumerate([result.features, result.feature_lists]):
         for name, (where, features, which, steps) in by_name.items():
@@ -238,31 +238,31 @@ def test_a_feature_of_two_kinds_is_refused_unless_left_out(tmp_path, files):
         sr.read(tmp_path, columns=["z"])
 
 
-def random_records(draw, count):
+def random_records(rng, count):
     makers = [
-        lambda: draw.randbytes(draw.choice([0, 1, 5, 200])),
-        lambda: struct.unpack("<f", draw.randbytes(4))[0],
-        lambda: draw.getrandbits(draw.randint(1, 63)) * draw.choice([1, 1, -1]),
+        lambda: rng.randbytes(rng.choice([0, 1, 5, 200])),
+        lambda: struct.unpack("<f", rng.randbytes(4))[0],
+        lambda: rng.getrandbits(rng.randint(1, 63)) * rng.choice([1, 1, -1]),
     ]
 
     def column():
-        make = draw.choice(makers)
-        sizes = draw.choice([[1], [0, 1], [3], [0, 1, 2, 40], [1] * 50 + [2]])
+        make = rng.choice(makers)
+        sizes = rng.choice([[1], [0, 1], [3], [0, 1, 2, 40], [1] * 50 + [2]])
         empties = [None, "bytes", "float", "int"]
-        return lambda: [make() for _ in range(draw.choice(sizes))] or draw.choice(empties)
+        return lambda: [make() for _ in range(rng.choice(sizes))] or rng.choice(empties)
 
-    features = {name: column() for name in draw.sample(["a", "é/b", "", "n" * 130], 3)}
-    lists = {name: column() for name in draw.sample(["s", "t"], draw.randint(0, 2))}
-    absent = draw.choice([0, 0.2])
+    features = {name: column() for name in rng.sample(["a", "é/b", "", "n" * 130], 3)}
+    lists = {name: column() for name in rng.sample(["s", "t"], rng.randint(0, 2))}
+    absent = rng.choice([0, 0.2])
 
     def some(columns):
-        names = draw.sample(list(columns), len(columns))
-        return [(name, columns[name]) for name in names if draw.random() >= absent]
+        names = rng.sample(list(columns), len(columns))
+        return [(name, columns[name]) for name in names if rng.random() >= absent]
 
     return [
         (
             {name: make() for name, make in some(features)},
-            {name: [make() for _ in range(draw.randint(0, 3))] for name, make in some(lists)},
+            {name: [make() for _ in range(rng.randint(0, 3))] for name, make in some(lists)},
         )
         for _ in range(count)
     ]
@@ -270,12 +270,12 @@ def random_records(draw, count):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_records_come_back_however_they_are_cut(tmp_path, monkeypatch, either_way, seed):
-    draw = random.Random(seed)
-    monkeypatch.setattr(framing, "RUN_BYTES", draw.choice([1000, 20_000, 1 << 20]))
+    rng = random.Random(seed)
+    monkeypatch.setattr(framing, "RUN_BYTES", rng.choice([1000, 20_000, 1 << 20]))
     monkeypatch.setattr(index, "BLOCK_BYTES", 30_000)
-    records, odd = random_records(draw, 120), draw.choice([0, 0.1])
+    records, odd = random_records(rng, 120), rng.choice([0, 0.1])
     written = [
-        example(*r, packed=draw.random() >= odd, key_first=draw.random() >= odd) for r in records
+        example(*r, packed=rng.random() >= odd, key_first=rng.random() >= odd) for r in records
     ]
     for number, (start, stop) in enumerate([(0, 1), (1, 1), (1, 100), (100, 120)]):
         write(tmp_path / f"{number}.tfrecord", written[start:stop])
@@ -400,11 +400,11 @@ def test_skipping_leaves_out_only_the_bad_rows(tmp_path, either_way):
 
 def test_one_checksum_call_notices_any_changed_byte():
     frames = [frame(example({"x": [1000 * i]})) for i in range(3)] + [frame(b"")]
-    data, cuts = b"".join(frames), np.cumsum([0, *map(len, frames)])
-    assert checksums.all_data_matches(np.frombuffer(data, np.uint8), cuts)
+    data, offsets = b"".join(frames), np.cumsum([0, *map(len, frames)])
+    assert checksums.all_data_matches(np.frombuffer(data, np.uint8), offsets)
     for place in range(len(data)):
-        bad = checksums.find_damage(np.frombuffer(flipped(data, place), np.uint8), cuts)
-        assert list(bad) == [cuts.searchsorted(place, "right") - 1]
+        bad = checksums.find_damage(np.frombuffer(flipped(data, place), np.uint8), offsets)
+        assert list(bad) == [offsets.searchsorted(place, "right") - 1]
 
 
 @pytest.mark.parametrize("kept", [1, 11, 12, 15, 20, len(_LIST) - 1])
@@ -450,7 +450,7 @@ def test_a_record_of_too_many_strings_is_bad_whatever_its_neighbours(features):
     assert parsed(records, record_bytes=6400) == [[full, {}], "bad", [full, {}]]
 
 
-def test_a_table_of_mostly_gaps_is_limited(tmp_path):
+def test_a_table_of_mostly_nulls_is_limited(tmp_path):
     path = write(tmp_path / "a.tfrecord", [{f"n{i}": [1] for i in range(1000)}] + [b""] * 70_000)
     with pytest.raises(ValueError, match=r"a.tfrecord .* expands .*check_limits=False"):
         sr.read(path)

@@ -197,3 +197,10 @@ def test_bad_input_is_named(tmp_path, monkeypatch, paths, options, error, messag
     (tmp_path / "garbled.npy").write_bytes(whole.replace(b"}", b"("))
     with pytest.raises(error, match=message):
         sr.tokens(paths, **{"length": 1, **options})
+
+
+def test_a_folder_hides_every_underscore_and_a_glob_none(tmp_path):
+    for token, name in enumerate(["_day=1.bin", "a.bin"]):
+        write(tmp_path / name, [token])
+    assert windows(sr.tokens(tmp_path, length=1)) == [[1]]
+    assert windows(sr.tokens(tmp_path / "*.bin", length=1)) == [[0], [1]]

@@ -21,13 +21,8 @@ from pyarrow import types
 
 from samerun._errors import show
 from samerun._samples.types import Batch, Sample
-from samerun._sources.files.schema import (
-    LABEL,
-    array_spec,
-    is_dict_of_columns,
-    numpy_dtype,
-    with_nulls,
-)
+from samerun._sources.files import schema as schemas
+from samerun._sources.files.schema import LABEL, array_spec, numpy_dtype, with_nulls
 
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])?")
 
@@ -51,7 +46,7 @@ def to_column(gathered: Gathered, field: pa.Field) -> Batch:
         if isinstance(gathered, list):
             return np.array(gathered, spec[0])
         return to_dense(gathered, field).array
-    if not is_dict_of_columns(field):
+    if not schemas.is_dict_of_columns(field):
         return to_values(gathered, field)
     names = [inner.name for inner in field.type]
     if isinstance(gathered, list):

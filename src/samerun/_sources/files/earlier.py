@@ -14,8 +14,8 @@ from typing import ClassVar
 
 from samerun._sources.base import Outline, Source, fingerprint_of
 from samerun._sources.files.index import Shard
-from samerun._sources.files.index_store import summary_of
-from samerun._sources.files.shards import Shards
+from samerun._sources.files.index_store import load_shard
+from samerun._sources.files.shards import FormatT, Shards
 from samerun._sources.fingerprints import MAX_OLD_ENDS, digest_of_samples, fingerprints_up_to
 from samerun._storage.file import File
 
@@ -35,10 +35,25 @@ class _Head(File):
 
 
 def outlines(
-    shards: Shards, make_source: Callable[[Shards], Source], low: int, high: int
+    shards: Shards[FormatT], make_source: Callable[[Shards[FormatT]], Source], low: int, high: int
 ) -> Iterator[Outline]:
     """Yield the candidates with `low` to `high` rows, shortest first."""
-    outline = functools.partial(_outline, shards, make_source)
+
+    def outline(length: int, files: str, count: int, head: File | None = None) -> Outline:
+        """Describe the first `count` files, followed by `head`. `files` is their fingerprint."""
+
+        @functools.cache
+        def source() -> Source:
+            try:
+                last = [load_shard(head, shards.format, shards.cache, share=False)] if head else []
+                return make_source(shards.of([*shards.listed[:count], *last]))
+            except ValueError as error:
+                # These files cannot be read with today's options, so no state has these types.
+                return Outline(length, "", column_types={"": str(error)})
+
+        own = fingerprint_of("read", length, files)
+        return Outline(length, own, lambda: source().boundaries(), lambda: source().column_types())
+
     low, first, listed = max(low, 1), 0, shards.digests()
     for count, finish in enumerate(fingerprints_up_to(listed)):
         if first > high:
@@ -51,11 +66,11 @@ def outlines(
             files = finish(size, digest_of_samples(head.read, size))
             yield outline(first + rows, files, count, head)
         if low <= stop <= high and count + 1 < len(listed):
-            yield outline(stop, finish(file.size, shard.digest), count + 1, None)
+            yield outline(stop, finish(file.size, shard.digest), count + 1)
         first = stop
 
 
-def _old_ends(shards: Shards, shard: Shard, counts: range) -> Iterator[tuple[int, int]]:
+def _old_ends(shards: Shards[FormatT], shard: Shard, counts: range) -> Iterator[tuple[int, int]]:
     """Yield each of these row counts with each size that the file may have had then."""
     if not (counts and shards.format.grows_at_its_end and shard.is_mapped):
         return
@@ -72,28 +87,3 @@ def _old_ends(shards: Shards, shard: Shard, counts: range) -> Iterator[tuple[int
         if start < stop:  # A last line that is not empty may have lacked its line ending.
             sizes.insert(0, stop)
         yield from ((rows, size) for size in sizes if size < shard.size)
-
-
-def _outline(
-    shards: Shards,
-    make_source: Callable[[Shards], Source],
-    length: int,
-    files: str,
-    count: int,
-    head: File | None,
-) -> Outline:
-    """Describe the first `count` files, followed by `head`. `files` is their fingerprint."""
-
-    @functools.cache
-    def rebuilt() -> Source:
-        try:
-            last = [summary_of(head, shards.format, shards.cache)] if head else []
-            return make_source(shards.of([*shards.listed[:count], *last]))
-        except ValueError as error:
-            # These files cannot be read with today's options, so no state has these types.
-            return Outline(length, "", column_types={"": str(error)})
-
-    fingerprint = fingerprint_of("read", length, files)
-    return Outline(
-        length, fingerprint, lambda: rebuilt().boundaries(), lambda: rebuilt().column_types()
-    )

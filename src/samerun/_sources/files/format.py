@@ -86,6 +86,8 @@ class IndexedFormat(Format):
     """Whether it is normal for a file to lack columns that others have."""
     indexes_in_python: ClassVar[bool] = False
     """Whether threads that index local files would only queue for the GIL."""
+    indexes_wanted_columns: ClassVar[bool] = False
+    """Whether an index depends on `columns=`, and on no other option."""
     grows_at_its_end: ClassVar[bool] = False
     """Whether appending to a file adds rows and keeps the old ones, as it does for lines."""
 
@@ -94,6 +96,8 @@ class IndexedFormat(Format):
 
     def index_options(self) -> object:
         """Return the options that an index depends on."""
+        if self.indexes_wanted_columns:
+            return self.options.columns
         return [getattr(self.options, name) for name in self.takes if name != "images"]
 
     def key_parts(self) -> object:

@@ -63,14 +63,14 @@ class Shard:
         return sum(block.rows for block in self.blocks)
 
     @property
-    def is_packed(self) -> bool:
-        """Whether its content is a copy in the cache."""
+    def is_converted(self) -> bool:
+        """Whether its content is a decompressed or transcoded copy in the cache."""
         return bool(self.codec or self.encoding)
 
     @property
     def is_mapped(self) -> bool:
         """Whether its content is read through a map of the file itself."""
-        return self.file.is_local and not (self.codec or self.encoding)
+        return self.file.is_local and not self.is_converted
 
     def check_map(self) -> None:
         """Raise `ReadError` if the file is mapped and has changed."""

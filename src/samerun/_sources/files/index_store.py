@@ -34,20 +34,11 @@ _LAYOUT_VERSION = 1
 _STAMP_BYTES = 80
 
 
-def load_shard(file: File, format: IndexedFormat, cache: Cache) -> Shard:
-    """Return a file's summary, and leave its index in the shared folder if there is one."""
+def load_shard(file: File, format: IndexedFormat, cache: Cache, *, share: bool = True) -> Shard:
+    """Return a file's summary. With `share`, also leave its index in any `index=` folder."""
     entry = entry_of(file, format, cache)
-    if format.options.index is not None:
+    if share and format.options.index is not None:
         _publish(file, format, entry.data)
-    return _summary(file, entry)
-
-
-def summary_of(file: File, format: IndexedFormat, cache: Cache) -> Shard:
-    """Return a file's summary, and share nothing."""
-    return _summary(file, entry_of(file, format, cache))
-
-
-def _summary(file: File, entry: CacheEntry) -> Shard:
     summary = json.loads(split_trailer(entry.data)[1].tobytes())
     summary["schema"] = _schema(summary["schema"])
     summary["blocks"] = [Block(*block) for block in summary["blocks"] if block[0]]

@@ -10,7 +10,7 @@ import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Outline, fingerprint_of
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.earlier import outlines
+from samerun._sources.files.index import Block
 from samerun._sources.files.partitions import partition_columns
-from samerun._sources.files.shards import Shards
+from samerun._sources.files.shards import FormatT, Shards
 from samerun._sources.files.source import FileSource, cannot_decode
 from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import CacheEntry
@@ -34,8 +35,11 @@ _Value = TypeVar("_Value")
 _REBUILDS, _SOON_BATCHES = 4, 32
 
 
-class IndexedSource(FileSource):
-    def __init__(self, shards: Shards) -> None:
+class IndexedSource(FileSource, Generic[FormatT]):
+    maps_whole_files = True
+    """Whether a local or unpacked file is one piece. If not, the pieces are always the blocks."""
+
+    def __init__(self, shards: Shards[FormatT]) -> None:
         self.shards, self.schema, self.open_maps = shards, shards.schema, OpenMaps(shards.cache)
         self.first_ids = np.cumsum([0] + [shard.rows for shard in shards.all], dtype=np.int64)
         self.length = int(self.first_ids[-1])
@@ -49,6 +53,14 @@ class IndexedSource(FileSource):
         added = [field for field, _ in self._partitions]
         known += [field.name for field in added]
         self.set_columns([*self.schema, *added], known, shards.options)
+        self._pieces: list[tuple[int, Block]] = []
+        """Each piece, after the number of its shard."""
+        for number, shard in enumerate(shards.all):
+            if self.maps_whole_files and (shards.is_local or shard.is_converted):
+                self._pieces.append((number, Block(shard.rows, 0, shard.size, shard.size)))
+            else:
+                self._pieces += [(number, block) for block in shard.blocks]
+        self._boundaries = np.cumsum([0] + [b.rows for _, b in self._pieces], dtype=np.int64)
         self._batches = 0
         self._last_built: dict[Hashable, int] = {}
         self._rebuilds: Counter[Hashable] = Counter()
@@ -58,8 +70,16 @@ class IndexedSource(FileSource):
         """Return the columns that the files hold, without those that come from folder names."""
 
     @abstractmethod
-    def over(self, shards: Shards) -> IndexedSource:
+    def _cached_size(self, number: int) -> int:
+        """Return about how many bytes a piece takes in the cache, or 0 if it is read in place."""
+
+    @abstractmethod
+    def _fetch(self, number: int) -> int:
+        """Put a piece in the cache, and return its size there. Any thread may call it."""
+
+    def over(self, shards: Shards[FormatT]) -> FileSource:
         """Return a source of this kind over other files or columns."""
+        return type(self)(shards)
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
         return self.over(self.shards.narrowed(names))
@@ -91,12 +111,11 @@ class IndexedSource(FileSource):
         sizes = [[s.rows] if s.codec else [b.rows for b in s.blocks] for s in self.shards.all]
         return np.cumsum([0] + [rows for shard in sizes for rows in shard], dtype=np.int64)
 
-    def plan(
-        self, boundaries: Ids, sizes: list[int], fetch: Callable[[int], int]
-    ) -> CachePlan | None:
+    def cache_plan(self) -> CachePlan | None:
+        sizes = np.array(list(map(self._cached_size, range(len(self._pieces)))))
         limit, is_local = self.shards.cache.limit, self.shards.is_local
         return (
-            CachePlan(boundaries, np.array(sizes), fetch, limit, is_local) if any(sizes) else None
+            CachePlan(self._boundaries, sizes, self._fetch, limit, is_local) if any(sizes) else None
         )
 
     def mapped(

@@ -44,9 +44,8 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     if types.is_fixed_size_list(kind):
         return pa.list_(plain_field(kind.value_field).with_name("item"), kind.list_size)
     if types.is_map(kind):
-        return pa.map_(
-            with_nulls(plain_type(kind.key_type)), with_nulls(plain_type(kind.item_type))
-        )
+        key, item = plain_type(kind.key_type), plain_type(kind.item_type)
+        return pa.map_(with_nulls(key), with_nulls(item))
     if is_list(kind):
         return pa.large_list(with_nulls(plain_type(kind.value_type)))
     if types.is_struct(kind):
@@ -85,14 +84,8 @@ def without_nulls(field: pa.Field) -> pa.Field:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return not types.is_map(kind) and isinstance(
-        kind,
-        pa.ListType
-        | pa.LargeListType
-        | pa.FixedSizeListType
-        | pa.ListViewType
-        | pa.LargeListViewType,
-    )
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType
+    return isinstance(kind, (*lists, pa.LargeListViewType)) and not types.is_map(kind)
 
 
 def is_number(kind: pa.DataType) -> bool:

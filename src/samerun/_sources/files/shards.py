@@ -6,17 +6,18 @@ import copy
 import os
 import warnings
 from collections.abc import Sequence
+from typing import Generic, Self, TypeVar
 
 import pyarrow as pa
 
 from samerun._errors import show
-from samerun._sources.files.format import IndexedFormat, like_others
+from samerun._sources.files.format import IndexedFormat, ReadRequest, like_others
 from samerun._sources.files.index import OpenShard, Shard
 from samerun._sources.files.index_store import entry_of, load_shard
 from samerun._sources.files.schema import describe
 from samerun._sources.fingerprints import Files, fingerprint_files
 from samerun._storage.cache.store import Cache, CacheEntry
-from samerun._storage.content import Content, unpack
+from samerun._storage.content import Content, copy_range, unpack
 from samerun._storage.file import File, LocalFile
 from samerun._storage.progress import progress_line
 from samerun._storage.threads import map_in_threads, thread_count
@@ -25,11 +26,14 @@ from samerun._storage.trailer import split_trailer
 # The work on smaller files is mostly Python's, where threads only queue for the GIL.
 _SMALL_FILE_BYTES = 128 << 10
 
+FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)
 
-class Shards:
+
+class Shards(Generic[FormatT]):
     """`listed` has every file, for the fingerprint. `all` has those with rows."""
 
-    def __init__(self, files: list[File], format: IndexedFormat, cache: Cache) -> None:
+    def __init__(self, format_class: type[FormatT], request: ReadRequest) -> None:
+        files, cache, format = request.files, request.cache, format_class(request.options)
         self.format, self.cache, self.is_local = format, cache, files[0].is_local
         self.options, self.threads = format.options, thread_count(self.is_local)
         if self.is_local and sum(file.size for file in files) < _SMALL_FILE_BYTES * len(files):
@@ -38,11 +42,10 @@ class Shards:
         self.listed = _index_all(files, format, cache, 1 if in_python else self.threads)
         self.all = [shard for shard in self.listed if shard.blocks]
         if not self.all:
-            first = files[0].location
-            more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-            raise ValueError(
-                f"There are no {format.name} rows in {first}{more}. Pass files with data."
-            )
+            where = files[0].location
+            if len(files) > 1:
+                where += f" and {len(files) - 1:,} more files"
+            raise ValueError(f"There are no {format.name} rows in {where}. Pass files with data.")
         _warn(self.listed)
         self.fingerprint = fingerprint_files(self.digests())
         self.schema = _common_schema(self.all, format)
@@ -51,7 +54,7 @@ class Shards:
     def digests(self) -> Files:
         return [(shard.file.location, shard.file.size, shard.digest) for shard in self.listed]
 
-    def of(self, listed: list[Shard]) -> Shards:
+    def of(self, listed: list[Shard]) -> Self:
         """Return these files with the columns that they would have alone, and no fingerprint."""
         other = copy.copy(self)
         other.listed, other.all = listed, [shard for shard in listed if shard.blocks]
@@ -60,7 +63,7 @@ class Shards:
         other.fingerprint, other.schema = "", _common_schema(other.all, self.format)
         return other
 
-    def narrowed(self, names: Sequence[str]) -> Shards:
+    def narrowed(self, names: Sequence[str]) -> Self:
         """Return the same files and indexes, of which only these columns are wanted."""
         other = copy.copy(self)
         other.options = self.options.narrowed(names)
@@ -72,16 +75,20 @@ class Shards:
         entry = entry_of(shard.file, self.format, self.cache)
         return entry._replace(data=split_trailer(entry.data)[0])
 
-    def unpack(self, shard: Shard) -> CacheEntry:
-        limits = self.format.options.limits
-        return unpack(shard.file, shard.codec, shard.encoding, self.cache, limits)
+    def load(self, shard: Shard, start: int, stop: int) -> tuple[memoryview, CacheEntry | None]:
+        """Map a range of a file's content. Return it with the cache entry that holds it, if any."""
+        file = shard.file
+        if shard.is_converted:
+            entry = unpack(file, shard.codec, shard.encoding, self.cache, self.options.limits)
+            return entry.data[start:stop], entry
+        if isinstance(file, LocalFile):
+            return file.map()[start:stop], None
+        entry = copy_range(file, start, stop, self.cache, f"a block of {file.location}")
+        return entry.data, entry
 
     def open(self, shard: Shard, *, mapped: bool = False) -> OpenShard:
-        buffer = None
-        if shard.is_packed:
-            buffer = self.unpack(shard).data
-        elif mapped and isinstance(shard.file, LocalFile):
-            buffer = shard.file.map()
+        is_loaded = shard.is_converted or (mapped and self.is_local)
+        buffer = self.load(shard, 0, shard.size)[0] if is_loaded else None
         return OpenShard(shard, Content(shard.file, buffer), self.index(shard).data)
 
 

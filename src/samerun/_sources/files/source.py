@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -13,17 +12,10 @@ from samerun._errors import UndecodableError, show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch, Sample
 from samerun._sources.base import BatchSource, CachePlan, ColumnSpec
+from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import Dense, Gathered, to_arrow, to_column, to_values
 from samerun._sources.files.options import Options
-from samerun._sources.files.schema import (
-    LABEL,
-    array_spec,
-    describe,
-    is_dict_of_columns,
-    is_number,
-    nullable_parts,
-    with_nulls,
-)
+from samerun._sources.files.schema import LABEL, describe, is_number, with_nulls
 
 
 class FileSource(BatchSource):
@@ -39,8 +31,12 @@ class FileSource(BatchSource):
         """Choose among `fields`. `known` names every column, wanted or not, for messages."""
         by_name = {field.name: field for field in fields}
         names = list(by_name) if options.columns is None else options.columns
-        _check_names("columns", names, known)
-        _check_names("fill", options.fill, names)
+        for option, asked, have in ("columns", names, known), ("fill", options.fill, names):
+            if unknown := [name for name in asked if name not in have]:
+                raise ValueError(
+                    f"{option}= names {show(unknown[0])}, which is not a column. Choose from "
+                    f"{', '.join(map(repr, have[:100]))}."
+                )
         self._names, self._options = list(names), options
         self._stored = [by_name[name] for name in names]
         has_images = any((f.metadata or {}).get(LABEL) == b"image" for f in self._stored)
@@ -54,15 +50,11 @@ class FileSource(BatchSource):
         """Return the stored columns of these rows, or raise `UndecodableError`."""
 
     @abstractmethod
-    def narrowed(self, names: Sequence[str]) -> FileSource:
-        """Return the same rows with some of `fields`. It fetches and decodes no others."""
-
-    @abstractmethod
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         """Return the error for these ids, with each one's file and row."""
 
-    def with_columns(self, names: Sequence[str]) -> Self:
-        """Return a copy that gives out only these columns."""
+    def narrowed(self, names: Sequence[str]) -> FileSource:
+        """Return the same rows with some of `fields`. It must fetch and decode no others."""
         other = copy.copy(self)
         other.set_columns(self._stored, self._names, self._options.narrowed(names))
         return other
@@ -88,7 +80,7 @@ class FileSource(BatchSource):
             text = describe(field)
             if text == "image":
                 text += f" as {self._options.images}"
-            if parts := nullable_parts(field):
+            if parts := schemas.nullable_parts(field):
                 text += f", with gaps in {', '.join(parts)}"  # Saved states hold this wording.
             types[field.name] = text
         return types
@@ -124,18 +116,10 @@ def cannot_decode(row: int, location: str, reason: str) -> str:
     return f"Cannot decode row {row} (counting from 0) of {location}: {reason.rstrip('.')}."
 
 
-def _check_names(option: str, asked: Iterable[str], known: Sequence[str]) -> None:
-    if unknown := [name for name in asked if name not in known]:
-        raise ValueError(
-            f"{option}= names {show(unknown[0])}, which is not a column. Choose from "
-            f"{', '.join(map(repr, known[:100]))}."
-        )
-
-
 def _spec(field: pa.Field) -> ColumnSpec:
-    if is_dict_of_columns(field):
+    if schemas.is_dict_of_columns(field):
         return {inner.name: _spec(inner) for inner in field.type}
-    return array_spec(field)
+    return schemas.array_spec(field)
 
 
 def _fill_value(field: pa.Field, value: object) -> object:

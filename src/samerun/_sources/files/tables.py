@@ -18,11 +18,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan
 from samerun._sources.files.columns import Dense, Gathered, as_indices, to_dense, view_numbers
 from samerun._sources.files.conform import conform, expanded_size
 from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest
-from samerun._sources.files.index import Block, OpenShard
+from samerun._sources.files.index import Block, OpenShard, Shard
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.schema import array_spec, common_field, observed_field, with_nulls
 from samerun._sources.files.shards import Shards
@@ -48,8 +47,7 @@ class Decoded(NamedTuple):
 class TableFormat(IndexedFormat):
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
-        format = cls(request.options)
-        return TableSource(Shards(request.files, format, request.cache), format)
+        return TableSource(Shards(cls, request))
 
     @abstractmethod
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
@@ -58,7 +56,7 @@ class TableFormat(IndexedFormat):
         It runs in several threads. If it raises `BadRecordError`, all the block's rows are bad.
         """
 
-    def is_in_place(self, shards: Shards) -> bool:
+    def is_in_place(self, shards: list[Shard]) -> bool:
         """Return whether `decode` only points into a mapped file, so a cache would not help."""
         return False
 
@@ -71,15 +69,13 @@ class _Loaded(NamedTuple):
     bad: Mapping[int, str]
 
 
-class TableSource(IndexedSource):
-    def __init__(self, shards: Shards, format: TableFormat) -> None:
+class TableSource(IndexedSource[TableFormat]):
+    maps_whole_files = False
+
+    def __init__(self, shards: Shards[TableFormat]) -> None:
         super().__init__(shards)
-        self._format = format
-        self._blocks = [(shard, block) for shard in shards.all for block in shard.blocks]
-        self._boundaries = np.cumsum(
-            [0] + [block.rows for _, block in self._blocks], dtype=np.int64
-        )
-        self._is_in_place = format.is_in_place(shards)
+        self._blocks = [(shards.all[number], block) for number, block in self._pieces]
+        self._is_in_place = shards.format.is_in_place(shards.all)
         specs = [None if self._is_in_place else array_spec(field) for field in self.schema]
         # Array column number i is the field "v<i>" of a packed row, and its null flag is "g<i>".
         parts = [(f"v{i}", *spec) for i, spec in enumerate(specs) if spec]
@@ -93,16 +89,7 @@ class TableSource(IndexedSource):
         width = max(self._row.itemsize, sum(b.size for _, b in self._blocks) // self.length, 1)
         self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
         columns = self.schema.serialize().to_pybytes()
-        self._layout_key = key_of("block", _LAYOUT_VERSION, format.key_parts(), columns)
-
-    def over(self, shards: Shards) -> TableSource:
-        return TableSource(shards, self._format)
-
-    def cache_plan(self) -> CachePlan | None:
-        if self._is_in_place or not len(self.schema):
-            return None
-        sizes = [self._size_of(block) for _, block in self._blocks]
-        return self.plan(self._boundaries, sizes, self._fetch)
+        self._layout_key = key_of("block", _LAYOUT_VERSION, shards.format.key_parts(), columns)
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
         numbers, bounds, rows, positions = group(self._boundaries, ids)
@@ -139,8 +126,8 @@ class TableSource(IndexedSource):
 
     def _check_files(self, numbers: list[int]) -> None:
         if self._is_in_place:
-            for shard in {id(s): s for s in (self._blocks[n][0] for n in numbers)}.values():
-                shard.check_map()
+            for shard in dict.fromkeys(self._pieces[number][0] for number in numbers):
+                self.shards.all[shard].check_map()
 
     def _check_rows(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
         reasons = {}
@@ -188,9 +175,12 @@ class TableSource(IndexedSource):
         try:
             return protect_prefetched(self._entry(number))
         except BadRecordError:
-            return self._size_of(self._blocks[number][1])
+            return self._cached_size(number)
 
-    def _size_of(self, block: Block) -> int:
+    def _cached_size(self, number: int) -> int:
+        if self._is_in_place or not len(self.schema):
+            return 0
+        block = self._blocks[number][1]
         return max(block.rows * self._row.itemsize, block.size if len(self._rest) else 0, 1)
 
     def _load(self, number: int) -> tuple[_Loaded, CacheEntry | None]:
@@ -224,7 +214,7 @@ class TableSource(IndexedSource):
     def _decode(self, number: int) -> Decoded:
         shard, block = self._blocks[number]
         file = self.shards.open(shard, mapped=self._is_in_place)
-        decoded = self._format.decode(block, file, self.schema)
+        decoded = self.shards.format.decode(block, file, self.schema)
         if (rows := decoded.table.num_rows) != block.rows:
             raise BadRecordError(f"its block has {rows:,} rows instead of {block.rows:,}")
         return decoded
@@ -232,7 +222,7 @@ class TableSource(IndexedSource):
     def _build(self, number: int, write: Write) -> None:
         shard, block = self._blocks[number]
         table, bad = self._decode(number)
-        where, limits = shard.file.location, self._format.options.limits
+        where, limits = shard.file.location, self.shards.options.limits
         limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
         arrays = conform(table, self.schema, where)
         self._check_nulls(arrays, bad, where)
@@ -257,12 +247,9 @@ class TableSource(IndexedSource):
         width = self._row.itemsize
         if not width:
             return
-        at_a_time = max(_PACKED_AT_A_TIME // max(width, 1), min(len(self._packed), 1024), 1)
-        views = {
-            i: view_numbers(arrays[i], field)
-            for i, field in self._packed
-            if not arrays[i].null_count
-        }
+        at_a_time = max(_PACKED_AT_A_TIME // width, min(len(self._packed), 1024), 1)
+        whole = [(i, field) for i, field in self._packed if not arrays[i].null_count]
+        views = {i: view_numbers(arrays[i], field) for i, field in whole}
         buffer = np.zeros((min(at_a_time, rows), width), np.uint8)
         for start in range(0, rows, at_a_time):
             packed = buffer[: min(at_a_time, rows - start)]

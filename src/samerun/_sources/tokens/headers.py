@@ -58,7 +58,7 @@ def is_companion(path: Path) -> bool:
 
 
 def doubt_about(path: Path, first: bytes, dtype: np.dtype[Any]) -> str | None:
-    """Say why a file whose tokens start with the bytes `first` may not hold `dtype`."""
+    """Return why a file whose tokens start with the bytes `first` may not hold `dtype`."""
     tokens = np.frombuffer(first, dtype, len(first) // dtype.itemsize)
     for name in (f"{path.name}.json", f"{path.stem}.json", *_FOLDER_METADATA):
         metadata = _metadata(path.with_name(name))

@@ -20,9 +20,8 @@ from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import time_zone
 from samerun._sources.files.conform import as_plain, expanded_size
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.files.index import Block, Index, Indexing, OpenShard
+from samerun._sources.files.index import Block, Index, Indexing, OpenShard, Shard
 from samerun._sources.files.options import Options
-from samerun._sources.files.shards import Shards
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.arrow.decoder import BatchDecoder, DamageError, validate
 from samerun._sources.formats.arrow.messages import (
@@ -53,6 +52,7 @@ _maps: weakref.WeakValueDictionary[str, memoryview] = weakref.WeakValueDictionar
 
 class Arrow(TableFormat):
     name = "arrow"
+    indexes_wanted_columns = True
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -60,9 +60,6 @@ class Arrow(TableFormat):
             return True
         length, root = (int.from_bytes(head[at : at + 4], "little") for at in (4, 8))
         return head.startswith(CONTINUATION) and length % 8 == 0 and 0 < root < length < 1 << 28
-
-    def index_options(self) -> object:
-        return self.options.columns
 
     def index(self, file: Indexing) -> Index:
         if file.content.read(0, 4) == _FEATHER_1:
@@ -85,11 +82,11 @@ class Arrow(TableFormat):
             file.warnings.append("lacks the mark that ends an Arrow stream, so it may be cut off.")
         return indexer.finish()
 
-    def is_in_place(self, shards: Shards) -> bool:
-        if not all(shard.is_mapped for shard in shards.all):
+    def is_in_place(self, shards: list[Shard]) -> bool:
+        if not all(shard.is_mapped for shard in shards):
             return False
-        layouts = {shard.details["layout"] for shard in shards.all}
-        joined = sum(shard.details["joined"] for shard in shards.all)
+        layouts = {shard.details["layout"] for shard in shards}
+        joined = sum(shard.details["joined"] for shard in shards)
         return len(layouts) == 1 and None not in layouts and joined <= _MOST_JOINED_IN_PLACE
 
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
@@ -191,9 +188,8 @@ class _ArrowIndexer:
             if last.stop - last.start == 1:  # Its first batch will be copied too.
                 self._joined += self._block_bytes
             self._joined += stored
-            self._blocks[-1] = Block(
-                last.rows + message.rows, last.start, number + 1, last.size + size
-            )
+            rows = last.rows + message.rows
+            self._blocks[-1] = Block(rows, last.start, number + 1, last.size + size)
             self._block_bytes += stored
         else:
             self._blocks.append(Block(message.rows, number, number + 1, size))
@@ -202,10 +198,8 @@ class _ArrowIndexer:
     def _examine(self, message: IpcMessage) -> int:
         """Check a batch and note its nulls. Return its size once it is decoded."""
         if self._has_failed:  # A reader is not to be trusted after an error.
-            self._decoder, self._has_failed = (
-                BatchDecoder(self._schema, self._options.columns),
-                False,
-            )
+            self._decoder = BatchDecoder(self._schema, self._options.columns)
+            self._has_failed = False
             in_force = (each for known in self._dictionaries.values() for each in known)
             for dictionary in sorted(in_force, key=lambda each: each.start):
                 self._feed(dictionary)

@@ -59,9 +59,8 @@ class Csv(TableFormat):
                 "Pass header=False if it is data, skip_lines= if it is a title, or header=True."
             )
         names, as_text = unique_names(layout.names), options.text_columns or ()
-        found = [
-            CsvColumn(name, "" if name in as_text else options.decimal or ".,") for name in names
-        ]
+        to_try = options.decimal or ".,"
+        found = [CsvColumn(name, "" if name in as_text else to_try) for name in names]
         blocks = self._scan(file, layout, found)
         if blocks and (unknown := [name for name in as_text if name not in names]):
             raise ValueError(
@@ -79,11 +78,10 @@ class Csv(TableFormat):
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         dialect, *rest = file.shard.details["layout"]
         layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
-        text = file.content.read(block.start, block.stop)
-        parts = self._chunks(
-            lambda a, b: text[a:b], range(len(text)), layout, file.shard.file.location
+        text, location = file.content.read(block.start, block.stop), file.shard.file.location
+        whole = _join(
+            list(self._chunks(lambda a, b: text[a:b], range(len(text)), layout, location))
         )
-        whole = _join(list(parts))
         whole = _rows(whole, 0, block.rows)  # The last block may end with a footer.
         good = _good_rows(whole)
         table = _without_bad_rows(whole)
@@ -106,14 +104,10 @@ class Csv(TableFormat):
             first += block.rows
         return np.concatenate(parts)
 
-    def _chunks(
-        self, read: Read, span: range, layout: CsvLayout, location: str
-    ) -> Iterator[CsvChunk]:
-        most_bytes = self.options.limits.record_bytes
-        for chunk in parse_chunks(
-            read, span, layout.dialect, len(layout.names), most_bytes, location
-        ):
-            yield extras.without_extras(chunk, layout, location)
+    def _chunks(self, read: Read, span: range, layout: CsvLayout, where: str) -> Iterator[CsvChunk]:
+        width, most_bytes = len(layout.names), self.options.limits.record_bytes
+        for chunk in parse_chunks(read, span, layout.dialect, width, most_bytes, where):
+            yield extras.without_extras(chunk, layout, where)
 
     def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
         """Return the blocks, and pass every cell to its column for type inference."""

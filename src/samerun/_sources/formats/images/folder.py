@@ -11,9 +11,8 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -135,9 +134,6 @@ class ImageFolder(FileSource):
             boundaries = functools.partial(_boundaries, count)
             yield Outline(count, self._fingerprint(count), boundaries, self.column_types)
 
-    def narrowed(self, names: Sequence[str]) -> Self:
-        return self.with_columns(names)
-
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         return UndecodableError(
             {row: cannot_decode(0, self._file(row).location, why) for row, why in reasons.items()}
@@ -186,10 +182,9 @@ class ImageFolder(FileSource):
 
     def _file(self, row: int) -> File:
         name = self._file_names[row]
-        size, version = int(self._sizes[row]), self._versions[row]
-        location = self._root + name
+        path, size, version = self._root + name, int(self._sizes[row]), self._versions[row]
         return dataclasses.replace(
-            self._first, location=location, size=size, version=version, name=name
+            self._first, location=path, size=size, version=version, name=name
         )
 
     def _entry(self, file: File) -> CacheEntry:

@@ -19,7 +19,7 @@ from samerun._sources.formats.images.pixels import is_image
 from samerun._storage.content import Content
 from samerun._storage.file import File
 
-_DOTTED_SUFFIXES = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
+_DOTTED_SUFFIXES = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES.split())
 
 
 class Bytes(Format):
@@ -55,24 +55,22 @@ def _only_images(files: list[File]) -> list[File]:
     """Leave out files of an unknown extension, such as annotations, unless they are images too."""
     unknown: dict[str, list[File]] = {}
     for file in files:
-        _, dot, suffix = file.name.rpartition("/")[2].lower().rpartition(".")
-        if not dot or suffix not in IMAGE_SUFFIXES:
+        if not _is_image(file):
+            _, dot, suffix = file.name.rpartition("/")[2].lower().rpartition(".")
             unknown.setdefault(suffix if dot and not suffix.isdigit() else "", []).append(file)
-    strays = [
-        file
-        for group in unknown.values()
-        if not any(is_image(Content(file).read(0, HEAD_BYTES)) for file in group[:8])
-        for file in group
-    ]
-    if len(strays) in (0, len(files)):
+    others = []
+    for group in unknown.values():
+        if not any(is_image(Content(file).read(0, HEAD_BYTES)) for file in group[:8]):
+            others += group
+    if len(others) in (0, len(files)):
         return files
-    if named := [file for file in strays if file.size]:
+    if named := [file for file in others if file.size]:
         warnings.warn(
             f"{named[0].location}{like_others(len(named))} is not an image of a known kind, so it "
             "is left out. To silence this, pass a glob that matches only the images.",
             stacklevel=6,
         )
-    left_out = set(map(id, strays))
+    left_out = set(map(id, others))
     return [file for file in files if id(file) not in left_out]
 
 

@@ -18,7 +18,7 @@ from samerun._errors import UndecodableError, show
 from samerun._order.seeds import Ids
 from samerun._sources.base import fingerprint_of
 from samerun._sources.files.columns import Gathered, to_values
-from samerun._sources.files.format import like_others
+from samerun._sources.files.format import IndexedFormat, like_others
 from samerun._sources.files.indexed_source import IndexedSource
 from samerun._sources.files.options import Options
 from samerun._sources.files.source import FileSource, FileSourceWrapper
@@ -71,9 +71,6 @@ class WithMetadata(FileSourceWrapper):
             raise error.renamed(rows.tolist(), ids.tolist()) from None
         return {**described, **self._inner.gather(ids)}
 
-    def narrowed(self, names: Sequence[str]) -> FileSource:
-        return self.with_columns(names)
-
     def version(self) -> object:
         return self._inner.version(), self._table.version(), self._options.version()
 
@@ -87,7 +84,10 @@ def table_options(options: Options) -> Options:
 
 
 def match(
-    table: IndexedSource, files: list[File], samples: list[File], listed: Sequence[File]
+    table: IndexedSource[IndexedFormat],
+    files: list[File],
+    samples: list[File],
+    listed: Sequence[File],
 ) -> tuple[list[File], Ids]:
     """Return the files that the table names, and its row for each.
 
@@ -121,7 +121,7 @@ def match(
     return [files[position] for position, _ in pairs], np.array([row for _, row in pairs], np.int64)
 
 
-def _locations(table: IndexedSource) -> list[tuple[str, str]]:
+def _locations(table: IndexedSource[IndexedFormat]) -> list[tuple[str, str]]:
     """Return the file that each row names, and the table that has the row."""
     alike = [name for name in table.schema.names if _KEY_AS_TYPED.fullmatch(name)]
     key = alike[0] if len(alike) == 1 else KEY

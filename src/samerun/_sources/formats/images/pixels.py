@@ -38,6 +38,7 @@ _SIGNATURES = re.compile(
     rb"|(?P<Ppm>P[1-6]\s+(?:#[^\r\n]*+\s+)*+\d+\s+[\d#])",
     re.DOTALL,
 )
+_PURPOSE = "Decoding images (unless you pass images='bytes')"
 _ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
 # For each orientation: whether to swap the axes, and then the steps down and across.
 _TURNS = {
@@ -70,8 +71,8 @@ class ImageDecoder:
 
     def check_installed(self) -> None:
         if self._output != "bytes":
-            _import("PIL.Image")
-            _import("simplejpeg")
+            for name in "PIL.Image", "simplejpeg":
+                import_extra(name, "images", _PURPOSE)
 
     def threads(self, sizes: Sequence[int]) -> int:
         """Return how many threads should share images of these stored sizes."""
@@ -89,11 +90,9 @@ class ImageDecoder:
         return pixels if self._output == "array" else _library("PIL.Image").fromarray(pixels)
 
 
-def _import(name: str) -> Any:
-    return import_extra(name, "images", "Decoding images (unless you pass images='bytes')")
-
-
-_library = functools.cache(_import)
+@functools.cache
+def _library(name: str) -> Any:
+    return import_extra(name, "images", _PURPOSE)
 
 
 @functools.cache

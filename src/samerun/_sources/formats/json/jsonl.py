@@ -46,8 +46,7 @@ class JsonLines(RecordFormat):
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
-        format = cls(request.options)
-        shards = Shards(request.files, format, request.cache)
+        shards = Shards(cls, request)
         first, where = shards.all[0], _where(shards.all)
         if not any(len(shard.schema) for shard in shards.all):
             reason = first.details["reason"] or "it is an empty object"
@@ -55,9 +54,9 @@ class JsonLines(RecordFormat):
                 f"No row of {where} is a JSON object with keys, so there are no columns. As for "
                 f"the first, {reason.rstrip('.')}. {AS_TEXT}"
             )
-        format.needs_checks = any(shard.details["needs_care"] for shard in shards.all)
-        format.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
-        return RecordSource(shards, format)
+        shards.format.needs_checks = any(shard.details["needs_care"] for shard in shards.all)
+        shards.format.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
+        return RecordSource(shards)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -94,10 +93,8 @@ class JsonLines(RecordFormat):
         schemas = {id(s.schema): s.schema for s in shards if s.details["has_objects"]}.values()
         fields = []
         for field in schema:
-            positions = [(own, own.get_field_index(field.name)) for own in schemas]
-            has_nulls = any(
-                position < 0 or own.field(position).nullable for own, position in positions
-            )
+            found = [(own, own.get_field_index(field.name)) for own in schemas]
+            has_nulls = any(i < 0 or own.field(i).nullable for own, i in found)
             fields.append(types.without_bounds(field).with_nullable(has_nulls))
         return pa.schema(fields)
 

@@ -32,8 +32,8 @@ class Npy(ArrayFormat):
             raise ValueError(
                 f"fill= does not apply to npy files, such as {files[0].location}. Leave it out."
             )
-        format = cls(dataclasses.replace(options, columns=None))
-        return NpySource(Shards(files, format, request.cache), format, options.columns)
+        whole = request._replace(options=dataclasses.replace(options, columns=None))
+        return NpySource(Shards(cls, whole), options.columns)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -67,10 +67,8 @@ class Npy(ArrayFormat):
 class NpySource(ArraySource):
     """It has no columns. `columns=` picks fields of a structured array."""
 
-    def __init__(
-        self, shards: Shards, format: ArrayFormat, columns: tuple[str, ...] | None
-    ) -> None:
-        super().__init__(shards, format)
+    def __init__(self, shards: Shards[ArrayFormat], columns: tuple[str, ...] | None) -> None:
+        super().__init__(shards)
         self.fields, self._columns_asked = [], columns
         dtype, shape = self.specs[_NAME]
         if unknown := [name for name in columns or () if name not in (dtype.names or ())]:
@@ -83,8 +81,8 @@ class NpySource(ArraySource):
         self.row_spec = picked, shape
         self.row_form = self.row_spec  # TRANSITION
 
-    def over(self, shards: Shards) -> NpySource:
-        return NpySource(shards, self._format, self._columns_asked)
+    def over(self, shards: Shards[ArrayFormat]) -> NpySource:
+        return NpySource(shards, self._columns_asked)
 
     def version(self) -> object:
         return super().version(), self._columns_asked

@@ -12,6 +12,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from zipfile import BadZipFile, ZipFile, ZipInfo
 
 import pyarrow as pa
 
@@ -25,19 +26,17 @@ from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.file import ReadError
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # up to the lengths of the name and the extra field
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, struct.error)
+_DAMAGE = (BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, struct.error)
 
 
 class Npz(ArrayFormat):
     name = "npz"
+    indexes_wanted_columns = True
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
         name = head[_LOCAL_HEADER.size :][: int.from_bytes(head[26:28], "little")]
         return head.startswith(b"PK\x03\x04") and name.endswith(b".npy")
-
-    def index_options(self) -> object:
-        return self.options.columns
 
     def name_array(self, name: str, location: str) -> str:
         return f"The array {show(name)} of {location}"
@@ -54,20 +53,18 @@ class Npz(ArrayFormat):
 
     def inflate(self, content: Content, name: str, write: Write) -> None:
         try:
-            with (
-                _opened(content) as archive,
-                archive.open(info := _members(archive)[name]) as member,
-            ):
-                size = 0
-                while chunk := member.read(CHUNK_BYTES):
-                    write(chunk)
-                    size += len(chunk)
+            with _opened(content) as archive:
+                info, size = _members(archive)[name], 0
+                with archive.open(info) as member:
+                    while chunk := member.read(CHUNK_BYTES):
+                        write(chunk)
+                        size += len(chunk)
                 if size != info.file_size:
-                    raise zipfile.BadZipFile("it is shorter than the archive says")
+                    raise BadZipFile("it is shorter than the archive says")
         except BadRecordError as error:
             raise BadRecordError(f"its array {show(name)} is damaged ({error})") from None
 
-    def _index(self, archive: zipfile.ZipFile, file: Indexing) -> Index:
+    def _index(self, archive: ZipFile, file: Indexing) -> Index:
         members = _members(archive)
         names = [name for name in members if self.options.wants(name)]
         if not names and archive.filelist:
@@ -101,9 +98,7 @@ class Npz(ArrayFormat):
         checked = {n: _checked(array, members[n], file.content) for n, array in wanted.items()}
         return index_of(checked, members, alike)
 
-    def _array(
-        self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing
-    ) -> StoredArray:
+    def _array(self, archive: ZipFile, info: ZipInfo, file: Indexing) -> StoredArray:
         array = self._located(archive, info, file)
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)
         header = array.header
@@ -115,9 +110,7 @@ class Npz(ArrayFormat):
         self.check(header, what, file, " Or name the other arrays with columns=.")
         return array
 
-    def _located(
-        self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: Indexing
-    ) -> StoredArray:
+    def _located(self, archive: ZipFile, info: ZipInfo, file: Indexing) -> StoredArray:
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)
         # zipfile puts no bound on what the other methods expand to in one read.
         is_known = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -127,7 +120,7 @@ class Npz(ArrayFormat):
                 "again with numpy.savez or numpy.savez_compressed."
             )
         if not 0 <= info.header_offset < file.content.size:
-            raise zipfile.BadZipFile("a member lies outside it")
+            raise BadZipFile("a member lies outside it")
         with archive.open(info) as member:
             if info.compress_type == zipfile.ZIP_DEFLATED:
                 return StoredArray(read_header(member.read, what), None)
@@ -135,15 +128,15 @@ class Npz(ArrayFormat):
         stream.seek(info.header_offset)
         start = stream.seek(sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
         if info.compress_size != info.file_size or start + info.file_size > file.content.size:
-            raise zipfile.BadZipFile("a member runs past its end")
+            raise BadZipFile("a member runs past its end")
         return StoredArray(read_header(stream.read, what), start)
 
 
 @contextlib.contextmanager
-def _opened(content: Content) -> Iterator[zipfile.ZipFile]:
+def _opened(content: Content) -> Iterator[ZipFile]:
     """Open an archive. Damage that shows then, or inside the `with`, becomes `BadRecordError`."""
     try:
-        with zipfile.ZipFile(io.BufferedReader(content.open(), 1 << 16)) as archive:
+        with ZipFile(io.BufferedReader(content.open(), 1 << 16)) as archive:
             yield archive
     except (*_DAMAGE, OverflowError) as error:
         if isinstance(error.__context__, ReadError):  # zipfile takes it for a bad archive.
@@ -151,19 +144,16 @@ def _opened(content: Content) -> Iterator[zipfile.ZipFile]:
         raise BadRecordError(str(error) or "it ends too soon") from None
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    infos = [
-        info
-        for info in archive.infolist()
-        if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
-    ]
+def _members(archive: ZipFile) -> dict[str, ZipInfo]:
+    infos = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+    infos = [info for info in infos if not info.filename.startswith("__MACOSX/")]
     members = {info.filename.removesuffix(".npy"): info for info in infos}
     if len(members) < len(infos):
-        raise zipfile.BadZipFile("two arrays have the same name")
+        raise BadZipFile("two arrays have the same name")
     return members
 
 
-def _checked(array: StoredArray, info: zipfile.ZipInfo, content: Content) -> StoredArray:
+def _checked(array: StoredArray, info: ZipInfo, content: Content) -> StoredArray:
     if array.start is None:
         return array
     checksum, stop = 0, array.start + info.file_size

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
 from samerun._samples.types import Sample
-from samerun._sources.base import ArraySpec, CachePlan, ColumnSpec, describe_array
+from samerun._sources.base import ArraySpec, ColumnSpec, describe_array
 from samerun._sources.files.columns import Dense, Gathered
 from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest
 from samerun._sources.files.index import BLOCK_BYTES, Block, Index, Indexing, Shard
@@ -27,8 +27,7 @@ from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.npy_header import NpyHeader
 from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
-from samerun._storage.content import Content, copy_range
-from samerun._storage.file import LocalFile
+from samerun._storage.content import Content
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 
@@ -55,8 +54,7 @@ class ArrayFormat(IndexedFormat):
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
-        format = cls(request.options)
-        return ArraySource(Shards(request.files, format, request.cache), format)
+        return ArraySource(Shards(cls, request))
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return a
@@ -102,37 +100,16 @@ def index_of(
     return Index(pa.schema(pa.field(name, pa.binary(), False) for name in names), blocks, wanted)
 
 
-class ArraySource(IndexedSource):
+class ArraySource(IndexedSource[ArrayFormat]):
     """A sample is a dict of rows, by the arrays' names."""
 
-    def __init__(self, shards: Shards, format: ArrayFormat) -> None:
+    def __init__(self, shards: Shards[ArrayFormat]) -> None:
         super().__init__(shards)
-        self._format = format
-        self._arrays = [
-            {
-                name: StoredArray(NpyHeader(*header), *rest)
-                for name, (header, *rest) in s.details.items()
-            }
-            for s in shards.all
-        ]
+        self._arrays = list(map(_stored_arrays, shards.all))
         self.specs = {name: self._common_spec(name) for name in self.schema.names}
-        self.fields = [
-            field.with_metadata({LABEL: describe_array(*self.specs[field.name])})
-            if field.name in self.specs
-            else field
-            for field in self.fields
-        ]
-        self._pieces: list[tuple[int, int, int]] = []
-        """The number of each piece's shard, and the piece's first and last + 1 row in it."""
-        for number, shard in enumerate(shards.all):
-            if shards.is_local or shard.is_packed:
-                self._pieces.append((number, 0, shard.rows))
-            else:
-                self._pieces += [(number, block.start, block.stop) for block in shard.blocks]
-        self._boundaries = np.cumsum([0] + [stop - start for _, start, stop in self._pieces])
-
-    def over(self, shards: Shards) -> ArraySource:
-        return ArraySource(shards, self._format)
+        for i, field in enumerate(self.fields):
+            if spec := self.specs.get(field.name):
+                self.fields[i] = field.with_metadata({LABEL: describe_array(*spec)})
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
         return {
@@ -151,16 +128,13 @@ class ArraySource(IndexedSource):
         specs = {name: None if spec[0].kind in "SU" else spec for name, spec in self.specs.items()}
         return super().column_specs() | specs
 
-    def cache_plan(self) -> CachePlan | None:
-        sizes = [
-            sum(
-                max(1, (stop - start) * array.header.row_bytes)
-                for array in self._arrays[number].values()
-                if not self.shards.all[number].is_mapped or array.start is None
-            )
-            for number, start, stop in self._pieces
-        ]
-        return self.plan(self._boundaries, sizes, self._fetch)
+    def _cached_size(self, number: int) -> int:
+        shard, piece = self._pieces[number]
+        return sum(
+            max(1, piece.rows * array.header.row_bytes)
+            for array in self._arrays[shard].values()
+            if not self.shards.all[shard].is_mapped or array.start is None
+        )
 
     def take(self, ids: Ids) -> dict[str, NDArray[Any]]:
         """Return these rows of each array, contiguous and in this machine's byte order."""
@@ -197,7 +171,7 @@ class ArraySource(IndexedSource):
                 )
             header = arrays[name].header
             spec = header.dtype.newbyteorder("="), tuple(header.shape[1:])
-            specs.setdefault(spec, self._format.name_array(name, shard.file.location))
+            specs.setdefault(spec, self.shards.format.name_array(name, shard.file.location))
         widest = max(specs, key=lambda spec: spec[0].itemsize)
         for spec in specs:
             is_text = spec[0].kind == widest[0].kind and spec[0].kind in "SU"
@@ -216,40 +190,38 @@ class ArraySource(IndexedSource):
 
     def _load(self, key: tuple[int, str]) -> tuple[_Rows | str, CacheEntry | None]:
         """Return a piece of an array, or else why it is bad."""
-        (number, start, stop), name = self._pieces[key[0]], key[1]
+        (number, piece), name = self._pieces[key[0]], key[1]
         array = self._arrays[number][name]
         try:
-            values, entry = self._values(self.shards.all[number], name, array, start, stop)
+            values, entry = self._values(self.shards.all[number], name, array, piece)
         except BadRecordError as error:
             return str(error), None
         header = array.header
         if header.is_fortran and header.row_bytes:
             cells = np.ndarray(header.shape, f"V{header.dtype.itemsize}", values, order="F")
             return (cells, header.dtype), entry
-        return (np.ndarray((stop - start, header.row_bytes), "u1", values), header.dtype), entry
+        return (np.ndarray((piece.rows, header.row_bytes), "u1", values), header.dtype), entry
 
     def _values(
-        self, shard: Shard, name: str, array: StoredArray, start: int, stop: int
+        self, shard: Shard, name: str, array: StoredArray, piece: Block
     ) -> tuple[memoryview, CacheEntry | None]:
-        header, file, cache = array.header, shard.file, self.shards.cache
-        what = f"an array of {file.location}"
+        header, file, shards = array.header, shard.file, self.shards
         if array.damage:
             raise BadRecordError(array.damage)
-        if array.start is None:
-            entry = cache.get(
-                key_of("block", "inflated", file.key, name),
-                lambda write: self._format.inflate(self.shards.open(shard).content, name, write),
-                what,
-            )
-            return entry.data[header.size :], entry
-        first, last = (array.start + header.size + n * header.row_bytes for n in (start, stop))
-        if shard.is_packed:
-            entry = self.shards.unpack(shard)
-            return entry.data[first:last], entry
-        if isinstance(file, LocalFile):
-            return file.map()[first:last], None
-        entry = copy_range(file, first, last, cache, what)
-        return entry.data, entry
+        if array.start is not None:
+            first = array.start + header.size + piece.start * header.row_bytes
+            return shards.load(shard, first, first + piece.rows * header.row_bytes)
+        entry = shards.cache.get(
+            key_of("block", "inflated", file.key, name),
+            lambda write: shards.format.inflate(shards.open(shard).content, name, write),
+            f"an array of {file.location}",
+        )
+        return entry.data[header.size :], entry
+
+
+def _stored_arrays(shard: Shard) -> dict[str, StoredArray]:
+    items = shard.details.items()
+    return {name: StoredArray(NpyHeader(*header), *rest) for name, (header, *rest) in items}
 
 
 def _take(mapped: NDArray[Any], dtype: np.dtype[Any], rows: Ids, out: NDArray[Any]) -> None:

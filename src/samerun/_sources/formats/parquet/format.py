@@ -39,13 +39,11 @@ _Chunks = NDArray[np.void]
 
 class Parquet(TableFormat):
     name = "parquet"
+    indexes_wanted_columns = True
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
         return head.startswith(_MAGIC)
-
-    def index_options(self) -> object:
-        return self.options.columns
 
     def index(self, file: Indexing) -> Index:
         footer_bytes = _read_footer(file.content, self.options.limits)
@@ -88,9 +86,7 @@ class Parquet(TableFormat):
         )
         return Block(rows, group, group + 1, size)
 
-    def _field(
-        self, footer: _Footer, chunks: _Chunks, field: pa.Field, content: Content
-    ) -> pa.Field:
+    def _field(self, footer: _Footer, chunks: _Chunks, field: pa.Field, file: Content) -> pa.Field:
         """Return a field that is nullable only where this file may have nulls."""
         everywhere = pa.field(field.name, schemas.with_nulls(field.type))
         if not self.options.wants(field.name):
@@ -106,7 +102,7 @@ class Parquet(TableFormat):
         found = schemas.without_nulls(field)
         for group in range(len(chunks)):
             try:
-                table = footer.read(content, chunks, group, [field.name], self.options.limits)
+                table = footer.read(file, chunks, group, [field.name], self.options.limits)
             except BadRecordError:
                 continue  # Its rows fail when they are read.
             array = as_plain(table.column(0), everywhere.type)

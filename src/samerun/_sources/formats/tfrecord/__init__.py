@@ -2,5 +2,5 @@
 
 `framing` and `checksums` find and check the records. `examples` finds their features, with `wire`
 or, for unusual records, protobuf (`messages`). `shapes` infers the types, and `columns` or `saved`
-builds the arrays. `raw` reads records that are not Examples.
+builds the arrays.
 """

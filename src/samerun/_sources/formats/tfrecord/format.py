@@ -11,6 +11,7 @@ import bisect
 import numpy as np
 import pyarrow as pa
 
+from samerun._samples.types import Sample
 from samerun._sources.files.format import BadRecordError, ReadRequest, too_large
 from samerun._sources.files.index import Block, Index, Indexing, OpenShard, Shard
 from samerun._sources.files.records import RecordFormat, RecordSource
@@ -21,31 +22,53 @@ from samerun._sources.files.tables import Decoded, TableFormat, TableSource
 from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, shapes, wire
 from samerun._sources.formats.tfrecord.examples import Examples, read_examples
 from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, require_protobuf
-from samerun._sources.formats.tfrecord.raw import RawRecords
 
 # Records of this mean size are mostly images, which a decoded copy in the cache would only repeat.
 LARGE_RECORD_BYTES = 16 << 10
 
 
+class RawRecords(RecordFormat):
+    """Reads files whose records are not Examples. A row is one record's bytes."""
+
+    name = "tfrecord"
+    grows_at_its_end = True
+
+    @classmethod
+    def compression(cls, head: bytes) -> str | None:
+        return framing.compression(head)
+
+    def index_options(self) -> object:
+        return "raw"
+
+    def index(self, file: Indexing) -> Index:
+        for run in framing.find_runs(file.content, self.options.limits):
+            file.add_records(run.offsets[:-1], run.offsets[1:])
+        return Index(pa.schema([pa.field("record", pa.large_binary(), False)]), file.record_blocks)
+
+    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
+        if bad := checksums.find_damage(*wire.joined(records)):
+            raise BadRecordError(bad[min(bad)])
+        data = slice(checksums.HEADER.size, -checksums.FOOTER_BYTES)
+        return {"record": [bytes(frame[data]) for frame in records]}
+
+
 class TfRecord(RecordFormat, TableFormat):
     name = "tfrecord"
     has_sparse_columns = True
+    indexes_wanted_columns = True
     grows_at_its_end = True
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
         require_protobuf()
-        format = cls(request.options)
-        shards = Shards(request.files, format, request.cache)
+        shards = Shards(cls, request)
         if not any(len(shard.schema) for shard in shards.all):
             faults = [shard.details["first_fault"] or "" for shard in shards.all]
             if any(fault.startswith(NOT_AN_EXAMPLE) for fault in faults):
                 return RawRecords.open(request)
             # With no column to decode, every row would pass as an empty sample.
-            fault, others = (
-                faults[0].rstrip("."),
-                " or the other files" if request.files[1:] else "",
-            )
+            fault = faults[0].rstrip(".")
+            others = " or the other files" if len(request.files) > 1 else ""
             cause = f"Its first bad record fails as {fault}" if fault else "They are empty"
             raise ValueError(
                 f"No record of {shards.all[0].file.location}{others} has a feature. {cause}. Pass "
@@ -53,8 +76,8 @@ class TfRecord(RecordFormat, TableFormat):
             )
         rows = sum(shard.rows for shard in shards.all)
         if sum(shard.size for shard in shards.all) >= LARGE_RECORD_BYTES * rows:
-            return RecordSource(shards, format)  # The choice changes only speed.
-        return TableSource(shards, format)
+            return RecordSource(shards)  # The choice changes only speed.
+        return TableSource(shards)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -63,9 +86,6 @@ class TfRecord(RecordFormat, TableFormat):
     @classmethod
     def compression(cls, head: bytes) -> str | None:
         return framing.compression(head)
-
-    def index_options(self) -> object:
-        return self.options.columns
 
     def index(self, file: Indexing) -> Index:
         limits, size = self.options.limits, file.content.size

@@ -74,9 +74,8 @@ def read_runs(content: Content, offsets: Ints, limits: Limits) -> Iterator[Frame
 def _read(content: Content, offsets: Ints, limits: Limits) -> FrameRun:
     if len(offsets) == 2 and offsets[1] - offsets[0] > limits.record_bytes:
         return FrameRun(offsets, None)
-    return FrameRun(
-        offsets, np.frombuffer(content.view(int(offsets[0]), int(offsets[-1])), np.uint8)
-    )
+    data = content.view(int(offsets[0]), int(offsets[-1]))
+    return FrameRun(offsets, np.frombuffer(data, np.uint8))
 
 
 def _valid_frame_size(content: Content, at: int) -> int | None:

@@ -28,14 +28,7 @@ from samerun._sources.files.schema import LABEL, SAVED, common_saved_field, is_s
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.images.pixels import ImageDecoder
-from samerun._sources.formats.webdataset import tar
-from samerun._sources.formats.webdataset.members import (
-    Decode,
-    decoder_of,
-    field_of,
-    kind_of,
-    saved_decoder,
-)
+from samerun._sources.formats.webdataset import members, tar
 from samerun._sources.formats.webdataset.odd_samples import ColumnSets, SampleGroup, describe_odd
 from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.threads import map_in_threads
@@ -81,14 +74,13 @@ class WebDataset(RecordFormat):
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
-        format = cls(request.options)
-        source = RecordSource(Shards(request.files, format, request.cache), format)
+        shards = Shards(cls, request)
+        source = RecordSource(shards)
         if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
-            format.images.check_installed()
-        shards = source.shards.all
-        groups = [
-            (s.file.location, SampleGroup(*each)) for s in shards for each in s.details["groups"]
-        ]
+            shards.format.images.check_installed()
+        groups = []
+        for shard in shards.all:
+            groups += [(shard.file.location, SampleGroup(*g)) for g in shard.details["groups"]]
         if warning := describe_odd(groups, request.options):
             warnings.warn(warning, stacklevel=5)
         return source
@@ -127,25 +119,25 @@ class WebDataset(RecordFormat):
                 columns[name] = [unquote(sample.key.partition("%-")[0]) for sample in samples]
                 continue
             if is_saved(column):
-                name, decode = saved_decoder(column, self.options, self.images)
+                name, decode = members.saved_decoder(column, self.options, self.images)
             elif name == KEY:
                 columns[name] = [sample.key for sample in samples]
                 continue
             else:
-                decode = decoder_of(name, self.options, self.images)
+                decode = members.decoder_of(name, self.options, self.images)
             stored = [
                 (sample.key, record[slice(*sample.spans[name])] if name in sample.spans else None)
                 for record, sample in zip(records, samples, strict=True)
             ]
             threads = 1
-            if kind_of(name) == "image":
+            if members.kind_of(name) == "image":
                 threads = self.images.threads([len(data) for _, data in stored if data])
             value = functools.partial(_value, name, decode)
             columns[column.name] = map_in_threads(value, stored, threads)
         return columns
 
 
-def _value(column: str, decode: Decode, member: tuple[str, memoryview | None]) -> Sample:
+def _value(column: str, decode: members.Decode, member: tuple[str, memoryview | None]) -> Sample:
     key, data = member
     try:
         return None if data is None else decode(data)
@@ -154,8 +146,8 @@ def _value(column: str, decode: Decode, member: tuple[str, memoryview | None]) -
 
 
 def _only_sample(record: memoryview) -> _TarSample:
-    members = tar.members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
-    samples = list(_samples(members))
+    found = tar.members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
+    samples = list(_samples(found))
     if len(samples) != 1:
         raise BadRecordError("its tar headers are not those that were indexed")
     if samples[0].flaw:
@@ -167,9 +159,9 @@ def _split(name: bytes) -> re.Match[str] | None:
     return _NAME.fullmatch(name.decode(errors="surrogateescape"))
 
 
-def _samples(members: Iterator[tar.Member]) -> Iterator[_TarSample]:
+def _samples(found: Iterator[tar.Member]) -> Iterator[_TarSample]:
     sample = None
-    for kind, name, first, start, stop in members:
+    for kind, name, first, start, stop in found:
         if kind == "end" and sample:  # The next archive may well use the same keys.
             yield sample
             sample = None
@@ -234,9 +226,8 @@ class _TarIndexer:
             self._counts[column] += 1 if is_good else 0
             if len(self._counts) > _MOST_COLUMNS:
                 raise _too_many_columns(column)
-        if (before := self._columns_by_key.get(sample.key)) and sample.spans.keys().isdisjoint(
-            before
-        ):
+        before = self._columns_by_key.get(sample.key)
+        if before and sample.spans.keys().isdisjoint(before):
             self._warn(_SCATTERED)
         if len(self._columns_by_key) < _KEYS_REMEMBERED:
             self._columns_by_key[sample.key] = tuple(islice(sample.spans, 8))
@@ -244,7 +235,7 @@ class _TarIndexer:
 
     def schema(self) -> pa.Schema:
         fields = [
-            field_of(name).with_nullable(count < self._good_rows)
+            members.field_of(name).with_nullable(count < self._good_rows)
             for name, count in self._counts.items()
             if name != KEY
         ]

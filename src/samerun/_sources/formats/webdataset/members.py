@@ -37,7 +37,7 @@ Data = bytes | memoryview
 Decode = Callable[[Data], Sample]
 
 _KINDS = {
-    **dict.fromkeys(IMAGE_SUFFIXES, "image"),
+    **dict.fromkeys(IMAGE_SUFFIXES.split(), "image"),
     **dict.fromkeys(("cls", "cls2", "index", "inx"), "integer"),
     **dict.fromkeys(("txt", "text", "transcript", "id"), "text"),  # An id may start with 0.
     **dict.fromkeys(("json", "jsn"), "json"),
