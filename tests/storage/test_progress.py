@@ -55,3 +55,23 @@ print(threading.active_count(), multiprocessing.get_start_method(allow_none=True
 
 def test_tqdm_is_imported_late_and_leaves_no_thread_or_start_method():
     assert run_python("-c", PROGRAM) == (0, "False\n1 None\n")
+
+
+WATCHED = """
+import io, sys, time
+from samerun._storage import progress
+from samerun._storage.cache import inputs
+
+class Terminal(io.StringIO):
+    isatty = lambda self: True
+
+sys.stderr, progress.DELAY_S = Terminal(), 0
+with inputs.watching() as seen, progress.progress_line(str):
+    while not sys.stderr.getvalue():
+        time.sleep(0.01)
+print(seen.opened)
+"""
+
+
+def test_what_tqdm_reads_on_import_is_no_input_of_a_cached_result():
+    assert run_python("-c", WATCHED) == (0, "{}\n")

@@ -171,6 +171,3 @@ def _walk(
     for name in names:
         if not skip(name):
             yield from _walk(os.path.join(path, name), skip, (*parents, inode))
-
-
-match_glob = _match_glob  # TRANSITION

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from samerun._storage.cache import inputs
 from samerun._world import World
 
 DELAY_S = 1.0
@@ -34,6 +35,7 @@ def progress_line(describe: Callable[[], str]) -> Iterator[None]:
         thread.join()
 
 
+@inputs.unwatched()  # Importing tqdm lists the folders of `sys.path`.
 def _show(describe: Callable[[], str], done: threading.Event) -> None:
     start = time.monotonic()
     if done.wait(DELAY_S):

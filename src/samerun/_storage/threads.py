@@ -14,8 +14,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from samerun._storage.progress import progress_line  # TRANSITION
-
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -92,7 +90,3 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
     if errors:
         raise errors[min(errors)]
     return [results[number] for number in range(len(items))]
-
-
-Progress = progress_line  # TRANSITION
-decoding_turn = decoding_semaphore  # TRANSITION

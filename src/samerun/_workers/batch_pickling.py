@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Buffers = list[bytes | memoryview]
 """A pickle, followed by the memory of the arrays that it refers to."""
 
-# A view that covers less than this share of the memory it spans is sent packed instead.
+# A view that spans more than this many times its own size is sent as a contiguous copy.
 _SPARSEST_VIEW = 64
 _MOST_COPIED_BYTES = 2**26
 
@@ -85,8 +85,8 @@ class _LocalPickler(BatchPickler):
         return super().reducer_override(value)
 
 
-def _sent_class(token: int) -> type:
-    return sent_classes[token]
+def _sent_class(class_id: int) -> type:
+    return sent_classes[class_id]
 
 
 def _reduce_array(array: NDArray[np.generic]) -> object:
@@ -94,8 +94,8 @@ def _reduce_array(array: NDArray[np.generic]) -> object:
         return array.__reduce_ex__(5)
     strides = tuple(stride // array.itemsize for stride in array.strides)
     extent = span(array.shape, strides)
-    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if not regular or extent > _SPARSEST_VIEW * array.size:
+    is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not is_regular or extent > _SPARSEST_VIEW * array.size:
         return np.ascontiguousarray(array).__reduce_ex__(5)
     return _strided_array, (as_strided(array, (extent,), (array.itemsize,)), array.shape, strides)
 
@@ -133,7 +133,3 @@ def _strided_tensor(
     # Through NumPy, which keeps the buffer exported and so its memory in place.
     flat = torch.from_numpy(np.frombuffer(buffer, np.uint8))
     return flat.view(getattr(torch, dtype)).as_strided(shape, strides)
-
-
-twin = local_copy  # TRANSITION
-is_plain = is_plain_tensor  # TRANSITION

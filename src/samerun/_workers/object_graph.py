@@ -49,8 +49,6 @@ class ObjectGraph:
         """The names of the globals and attributes that the user's code uses."""
         self.namespaces: list[tuple[dict[str, Any], set[str]]] = []
         """For each of the user's functions, its globals and the names that it uses."""
-        self.found, self.words = self.objects, self.used_names  # TRANSITION
-        self.globals = self.namespaces  # TRANSITION
         self._queue = deque(("the data set", root) for root in roots)
         self._seen: set[int] = set()
         self._modules: dict[str, ModuleType] = {}

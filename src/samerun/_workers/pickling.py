@@ -130,6 +130,3 @@ def _reopen(path: str, position: int) -> io.BufferedReader:
     file = open(path, "rb")  # noqa: SIM115 - the data set owns it
     file.seek(position)
     return file
-
-
-obstacle = first_unpicklable  # TRANSITION

@@ -2,7 +2,7 @@
 
 A file's access time says when it was last used. Files that a process is writing, and results that
 one is reading, are spared. On this host their `flock` shows that. Another host's lock may be
-invisible, so these files in the folder speak for it, for an hour after their last change:
+invisible, so these marker files count instead, for an hour after their last change:
 
     DIGEST.HOST.KIND.part   that host is writing an entry
     DIGEST.HOST.used        that host is reading a result

@@ -94,7 +94,7 @@ class Inputs:
 
 _watches: list[Inputs] = []
 _recent = Inputs()  # what has been seen in this process itself, and not in its workers
-_paused = threading.local()  # `is_set` while this module's own look-ups raise events
+_paused = threading.local()
 
 
 @contextlib.contextmanager
@@ -141,14 +141,15 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _watches or event not in _EVENTS or getattr(_paused, "is_set", False):
         return
     # An error here would come out of the user's own call to open().
-    with _pause(), contextlib.suppress(OSError, ValueError, TypeError):
+    with unwatched(), contextlib.suppress(OSError, ValueError, TypeError):
         caller = getattr(inspect.currentframe(), "f_back", None)
         if caller is not None and not caller.f_code.co_filename.startswith(_IGNORED_CALLERS):
             _record(event, arguments)
 
 
 @contextlib.contextmanager
-def _pause() -> Iterator[None]:
+def unwatched() -> Iterator[None]:
+    """Record nothing that this thread opens in the block."""
     was_paused, _paused.is_set = getattr(_paused, "is_set", False), True
     try:
         yield
@@ -188,7 +189,7 @@ def _deep_state(path: str) -> str:
     if not os.path.isdir(path):
         return _state(path)
     states: list[str] = []
-    with _pause():
+    with unwatched():
         for folder, folders, files in os.walk(path):
             shown = (name for name in folders if not name.startswith((".", "__pycache__")))
             folders[:] = sorted(name for name in shown if may_be_input(os.path.join(folder, name)))
@@ -200,6 +201,3 @@ def _deep_state(path: str) -> str:
 
 def _digest(texts: list[str]) -> str:
     return hashlib.blake2b(json.dumps(texts).encode(), digest_size=16).hexdigest()
-
-
-take_read_here = take_recent_reads  # TRANSITION

@@ -103,6 +103,3 @@ class OpenMaps:
     def _drop(self, key: Hashable) -> None:
         if (dropped := self._maps.pop(key, None)) is not None:
             self._recently_used.discard(dropped)
-
-
-Held = OpenMaps  # TRANSITION

@@ -227,7 +227,3 @@ def _explained(cache: Cache) -> Iterator[None]:
             f"({error.strerror or error}). Point SAMERUN_CACHE_DIR at a disk with room, or make "
             "room and raise SAMERUN_CACHE_SIZE: the next call continues where this one stopped."
         ) from error
-
-
-Result = ResultFile  # TRANSITION
-Writer = ResultWriter  # TRANSITION

@@ -29,8 +29,7 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 import xxhash
 
-from samerun._storage.cache.eviction import Usage as Usage  # TRANSITION
-from samerun._storage.cache.eviction import evict, list_usage
+from samerun._storage.cache.eviction import Usage, evict, list_usage
 from samerun._storage.file import BytesLike, ReadError, byte_view, map_file
 from samerun._storage.locks.flock import locked, release
 from samerun._storage.network_fs import boot_id, host_id, is_gone, revalidate
@@ -351,7 +350,3 @@ def trusted_mtime() -> int:
     """
     boot = boot_id() or os.urandom(16)  # Without one, each process verifies each entry once.
     return (10**9 + 2 * (xxhash.xxh32_intdigest(boot) % 2**28)) * 10**9
-
-
-Entry = CacheEntry  # TRANSITION
-keep_for_now = protect_prefetched  # TRANSITION

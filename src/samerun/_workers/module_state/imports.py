@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
 from samerun._samples.global_rng import Guard
-from samerun._workers import user_code
 from samerun._workers.module_state.handles import noting_descriptors
+from samerun._workers.user_code import is_user_module
 
 
 def source_of(module: types.ModuleType) -> bytes:
@@ -26,20 +26,18 @@ def named_in(pickled: bytes) -> Iterator[types.ModuleType]:
     Searching the text also finds an import inside a function. A chance match is harmless.
     """
     loaded = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
-    rest = {
-        m: m.__name__.rpartition(".")[2].encode() for m in loaded if user_code.is_user_module(m)
-    }
+    unseen = {m: m.__name__.rpartition(".")[2].encode() for m in loaded if is_user_module(m)}
     texts = [pickled]
     while texts:
         text = texts.pop()
-        for module in [module for module, word in rest.items() if word in text]:
-            del rest[module]
+        for module in [module for module, word in unseen.items() if word in text]:
+            del unseen[module]
             texts.append(source_of(module))
             yield module
 
 
 class AfterImport:
-    """Calls each module's action once: now if it is imported, or else as soon as it is."""
+    """An import hook that calls each module's action once: now, or as soon as it is imported."""
 
     def __init__(self, actions: dict[str, Callable[[types.ModuleType], None]]) -> None:
         self._actions = actions

@@ -1,4 +1,0 @@
-# ruff: noqa  # TRANSITION
-from samerun._storage.network_fs import revalidate  # TRANSITION
-
-look_again = revalidate  # TRANSITION
