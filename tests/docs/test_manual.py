@@ -110,7 +110,7 @@ def follow(page, folder):
     return results
 
 
-@pytest.mark.parametrize("page", pages_with_python())
+@pytest.mark.parametrize("page", list(pages_with_python()))
 def test_python_snippets_print_what_is_shown(page, tmp_path):
     blocks = runnable(page, "python")
     script = "".join(f"{block.code}print({END_OF_BLOCK!r})\n" for block in blocks)
