@@ -45,8 +45,8 @@ def as_started_by(launcher, rank):
         )
         return f"{step} SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=3 SLURM_LOCALID={local_rank}"
     if launcher == "mpirun":
-        place = f"OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=3"
-        return f"{place} PMIX_NAMESPACE=7 MASTER_ADDR=first"
+        ranks = f"OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=3"
+        return f"{ranks} PMIX_NAMESPACE=7 MASTER_ADDR=first"
     return f"RANK={rank} WORLD_SIZE=3 MASTER_ADDR={ADDRESSES['first']} MASTER_PORT=29500"
 
 

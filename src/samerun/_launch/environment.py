@@ -41,7 +41,7 @@ def thread_count(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _set_exactly(variables: Mapping[str, str]) -> None:
-    # Not `clear()`: other threads may be reading the variables that stay.
+    # Only what differs is touched: other threads may be reading the rest.
     for name in os.environ.keys() - variables.keys():
         del os.environ[name]
-    os.environ.update(variables)
+    os.environ.update(variables.items() - os.environ.items())

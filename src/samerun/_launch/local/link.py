@@ -34,11 +34,11 @@ class LinkLostError(RendezvousConnectionError):
 def host_store(at: Endpoint) -> TCPStore:
     """Start a store on that one address. Raises OSError if it is taken or is another host's."""
     family, _, _, _, (address, *_) = socket.getaddrinfo(at.host, 0, type=socket.SOCK_STREAM)[0]
-    # If this host knows its own name only as loopback, the others reach it somewhere else.
+    # If this host resolves its own name to loopback, the others use another of its addresses.
     bound = "" if is_loopback(str(address)) and not at.is_loopback else address
     listener = socket.create_server((bound, at.port), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    # The store takes over a bound socket: it cannot widen it, nor lose a race for the port.
+    # Given a bound socket, the store cannot listen on more interfaces, nor lose a race for a port.
     return TCPStore(
         str(address),
         port,
@@ -102,7 +102,7 @@ class Link:
 
 
 def wait_for_threads() -> None:
-    """Let closed links end. One that returned from torch while Python exits would abort it."""
+    """Let closed links' threads end. One that leaves torch while Python exits would abort it."""
     deadline = time.monotonic() + 1
     for thread in threading.enumerate():
         if thread.name == "samerun-link":

@@ -1,8 +1,8 @@
 """Which nodes take part in a round: torch's c10d rendezvous, on a link that can be lost.
 
-torch keeps the roster, the heartbeats and the rounds. Its handler can only block, looks once a
-second, and leaves by closing the job for everyone. So this module drives it step by step, to look
-more often, to be interrupted, to say who is missing, and to leave alone.
+torch keeps the roster, the heartbeats and the rounds. But its public handler blocks, polls once
+a second, and can only leave by closing the job for all nodes. So this module drives it step by
+step: to poll more often, to be interruptible, to say who is missing, and to let one node leave.
 """
 
 from __future__ import annotations

@@ -105,15 +105,16 @@ class Rendezvous:
 
     def _connect(self) -> tuple[Link, Membership]:
         while True:
-            if self._control.stop_signal:
-                raise JobOverError(self._control.stop_code)
+            self._raise_if_asked_to_stop()
             if self._server is None:
                 with contextlib.suppress(OSError):
                     self._server = host_store(self._at)
                     say(f"this node hosts the store at {self._at}.")
             link = None
             try:
-                link = Link(self._at, silence_s(self._nodes), self._is_cancelled)
+                link = Link(
+                    self._at, silence_s(self._nodes), lambda: bool(self._control.stop_signal)
+                )
                 self._raise_if_over(link)
                 self._require_same_nodes(link)
                 return link, Membership(link, self._prefix, self._nodes)
@@ -127,18 +128,18 @@ class Rendezvous:
                 )
             time.sleep(2 * _POLL_S)
 
-    def _is_cancelled(self) -> bool:
-        return self._control.stop_signal is not None
-
     def _disconnect(self) -> None:
         if self._connection:
             (link, membership), self._connection = self._connection, None
             membership.leave()
             link.close()
 
-    def _raise_if_over(self, link: Link) -> None:
+    def _raise_if_asked_to_stop(self) -> None:
         if self._control.stop_signal:
             raise JobOverError(self._control.stop_code)
+
+    def _raise_if_over(self, link: Link) -> None:
+        self._raise_if_asked_to_stop()
         is_closing = link.check([CLOSING_KEY])  # Read first, because it is set last.
         if link.check([self._end_key]):
             raise JobOverError(*json.loads(link.get(self._end_key)))
