@@ -239,7 +239,8 @@ class LossChecks:
 def _both_used(seeded: _RngMarks, first: _RngMarks, second: _RngMarks) -> bool:
     """Say whether two calls that began at `seeded` have used one generator with the same seed."""
     marks = zip(seeded.generators, first.generators, second.generators, strict=True)
-    return first.seed == second.seed and any(start not in ends for start, *ends in marks)
+    has_moved_in_both = any(start not in (one, other) for start, one, other in marks)
+    return first.seed == second.seed and has_moved_in_both
 
 
 def _is_ours(hook: object) -> bool:
