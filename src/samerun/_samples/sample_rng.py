@@ -90,10 +90,6 @@ class Draws:
         self.used: set[GlobalGenerator] = set()
         self._probed = False
 
-    @property
-    def _drawn(self) -> set[GlobalGenerator]:  # TRANSITION
-        return self.used
-
     def __reduce__(self) -> tuple[object, ...]:
         return Draws, ()  # the generators are this process's own, so a copy learns afresh
 

@@ -39,7 +39,8 @@ class TensorType:
         if self.dtype is None:
             raise MisfitError("it holds no value in the first batches, so its type is unknown")
         if self.is_ragged or self.has_nulls:
-            return tf.RaggedTensorSpec([None] * (len(self.shape) + self.wraps_rows), self.dtype)
+            axes = len(self.shape) + 1 if self.wraps_rows else len(self.shape)
+            return tf.RaggedTensorSpec([None] * axes, self.dtype)
         return tf.TensorSpec(self.shape, self.dtype)
 
     def merged(self, other: TensorType) -> TensorType:

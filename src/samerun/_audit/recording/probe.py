@@ -80,7 +80,7 @@ class Probe:
     def _watch_torch(self) -> None:
         from torch.utils.data import get_worker_info
 
-        from samerun._compat.torch import watch_data_loaders
+        from samerun._compat.torch.data_loader import watch_data_loaders
 
         # After a timeout, the launcher looks for this name in the workers' stacks.
         def fetch_batch(
