@@ -92,7 +92,7 @@ def epoch(data, **options):
 
 
 @pytest.mark.parametrize("name", OWNERS)
-def test_a_loader_names_the_generator_and_the_mend_once(name):
+def test_a_loader_names_the_generator_and_the_fix_once(name):
     with pytest.warns(UserWarning, match=rf"{name}.*samerun\.rng\(\)") as caught:
         epoch(sr.Dataset(range(1, 13)).map(OWNERS[name]()))
     assert len(caught) == 1
@@ -105,7 +105,7 @@ def test_what_workers_find_is_said_once_in_the_training_process():
     assert len(caught) == 1
 
 
-def test_the_check_leaves_the_draws_as_they_were():
+def test_the_check_leaves_the_random_numbers_as_they_were():
     with pytest.warns(UserWarning, match="Noise.rng"):
         values = epoch(sr.Dataset(range(12)).map(Noise(np.random.default_rng(5))))
     assert values == np.random.default_rng(5).random(12).tolist()

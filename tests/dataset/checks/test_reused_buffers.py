@@ -23,7 +23,7 @@ class Plain:
         self.value = value
 
 
-def filler(buffer, wrap=lambda buffer: buffer):
+def filling(buffer, wrap=lambda buffer: buffer):
     def fill(index):
         buffer[0] = index
         return wrap(buffer)
@@ -33,7 +33,7 @@ def filler(buffer, wrap=lambda buffer: buffer):
 
 def in_a_ring():
     buffers = np.zeros((3, 1), int)
-    return lambda index: filler(buffers[index % 3])(index)
+    return lambda index: filling(buffers[index % 3])(index)
 
 
 def at_other_places():
@@ -56,18 +56,18 @@ def one_record():
     return fill
 
 
-FILLERS = {
-    "array": lambda: filler(np.zeros(1, int)),
-    "tensor": lambda: filler(torch.zeros(1, dtype=int)),
-    "view": lambda: filler(np.zeros(4, int), lambda buffer: buffer[:1]),
-    "tensor over an array": lambda: filler(np.zeros(1, int), torch.from_numpy),
-    "nested": lambda: filler(np.zeros(1, int), lambda buffer: {0: (buffer,)}),
-    "dict": lambda: filler({}),
-    "list": lambda: filler([0]),
-    "bytearray": lambda: filler(bytearray(1)),
+REUSERS = {
+    "array": lambda: filling(np.zeros(1, int)),
+    "tensor": lambda: filling(torch.zeros(1, dtype=int)),
+    "view": lambda: filling(np.zeros(4, int), lambda buffer: buffer[:1]),
+    "tensor over an array": lambda: filling(np.zeros(1, int), torch.from_numpy),
+    "nested": lambda: filling(np.zeros(1, int), lambda buffer: {0: (buffer,)}),
+    "dict": lambda: filling({}),
+    "list": lambda: filling([0]),
+    "bytearray": lambda: filling(bytearray(1)),
     "record": one_record,
-    "nested records": lambda: filler(np.zeros(1, int), lambda buffer: Record(Record(buffer))),
-    "deque": lambda: filler(deque([0])),
+    "nested records": lambda: filling(np.zeros(1, int), lambda buffer: Record(Record(buffer))),
+    "deque": lambda: filling(deque([0])),
     "ring": in_a_ring,
     "moving view": at_other_places,
 }
@@ -100,17 +100,17 @@ def epoch(data, ranks=1, size=4, **options):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("name", FILLERS)
+@pytest.mark.parametrize("name", REUSERS)
 def test_each_sample_keeps_its_values_on_any_number_of_ranks(name, ranks):
-    make = FILLERS[name]
+    make = REUSERS[name]
     for data in (Rows(make()), Subset(Rows(make()), range(12)), sr.Dataset(range(12)).map(make())):
         assert epoch(data, ranks) == list(range(12))
     assert epoch(sr.Stream(lambda: map(make(), range(12))), ranks) == list(range(12))
 
 
 @pytest.mark.parametrize("name", ["array", "dict", "list"])
-def test_stored_samples_and_looks_keep_their_values(name):
-    data = sr.Dataset(range(99)).map(FILLERS[name]())
+def test_cached_and_indexed_samples_keep_their_values(name):
+    data = sr.Dataset(range(99)).map(REUSERS[name]())
     assert numbers(list(data.cache())) == numbers(list(data)) == list(range(99))
 
 
@@ -131,11 +131,11 @@ def test_getitems_that_returns_one_buffer_for_every_sample_is_passed_over():
             return [self[index] for index in ids]
 
     for ranks in (1, 2, 4):
-        assert epoch(Batched(FILLERS["list"]()), ranks) == list(range(12))
+        assert epoch(Batched(REUSERS["list"]()), ranks) == list(range(12))
 
 
 def test_sources_that_share_a_buffer_keep_their_values():
-    rows = sr.Dataset(Rows(FILLERS["array"]()))
+    rows = sr.Dataset(Rows(REUSERS["array"]()))
     assert epoch(sr.concat([rows.select([i]) for i in range(12)])) == list(range(12))
 
 
@@ -150,20 +150,20 @@ def test_a_batch_function_may_fill_one_buffer_for_every_micro_batch():
 
 
 def test_a_buffer_whose_first_values_are_all_equal_is_found():
-    fill = FILLERS["array"]()
+    fill = REUSERS["array"]()
     assert epoch(Rows(lambda index: fill(index // 901), 1000)) == [0] * 901 + [1] * 99
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_a_buffer_inside_an_object_of_the_users_own_is_found(ranks):
-    assert epoch(Rows(filler(np.zeros(1, int), Plain)), ranks, collate=list) == list(range(12))
+    assert epoch(Rows(filling(np.zeros(1, int), Plain)), ranks, collate=list) == list(range(12))
 
 
 @pytest.mark.parametrize("collate", [None, list])
 @pytest.mark.parametrize("name", ["array", "tensor", "dict"])
 def test_a_later_part_of_the_data_may_reuse_a_buffer(name, collate, monkeypatch):
-    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 1e12)
-    fill, make = FILLERS[name](), FILLERS[name]
+    monkeypatch.setattr(reuse, "PAUSE_PER_SECOND_SPENT", 1e12)
+    fill, make = REUSERS[name](), REUSERS[name]
     data = Rows(lambda index: fill(index) if index >= 402 else make()(index), 440)
     assert epoch(data, collate=collate) == list(range(440))
 
@@ -172,8 +172,8 @@ def test_a_later_part_of_the_data_may_reuse_a_buffer(name, collate, monkeypatch)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", ["array", "tensor", "list", "dict"])
 def test_a_buffer_that_differs_in_one_late_sample_is_found(name, ranks, is_mapped, monkeypatch):
-    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 1e12)
-    fill = FILLERS[name]()
+    monkeypatch.setattr(reuse, "PAUSE_PER_SECOND_SPENT", 1e12)
+    fill = REUSERS[name]()
 
     def read(index):
         return {"mask": fill(int(index == 801))}
@@ -193,7 +193,7 @@ def test_a_buffer_that_differs_in_one_late_sample_is_found(name, ranks, is_mappe
     ids=["plain", "bfloat16", "strided", "subclass"],
 )
 def test_a_nan_in_a_shared_tensor_does_not_hide_a_change_beside_it(make, monkeypatch):
-    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 1e12)
+    monkeypatch.setattr(reuse, "PAUSE_PER_SECOND_SPENT", 1e12)
     buffer = make()
 
     def read(index):
@@ -220,9 +220,9 @@ def test_a_constant_in_every_sample_is_neither_copied_nor_computed_twice():
     assert calls == list(range(600))
 
 
-def test_late_reuse_through_a_view_is_mended_with_a_warning(monkeypatch):
-    monkeypatch.setattr(reuse, "_PAUSE_PER_SECOND_SPENT", 0)
-    fill = FILLERS["view"]()
+def test_late_reuse_through_a_view_is_repaired_with_a_warning(monkeypatch):
+    monkeypatch.setattr(reuse, "PAUSE_PER_SECOND_SPENT", 0)
+    fill = REUSERS["view"]()
     with pytest.warns(UserWarning, match="has begun to return memory"):
         found = epoch(Rows(lambda index: fill(index) if index >= 400 else np.array([index]), 440))
     assert found == list(range(440))

@@ -19,8 +19,8 @@ CHUNKS = list(chunks_of(12, 3))
 @pytest.fixture
 def impatient(monkeypatch):
     """Make any work long enough for workers."""
-    monkeypatch.setattr(scanning, "_START_S", 0)
-    monkeypatch.setattr(scanning, "_FRAMEWORK_START_S", 0)
+    monkeypatch.setattr(scanning, "START_S", 0)
+    monkeypatch.setattr(scanning, "FRAMEWORK_START_S", 0)
     monkeypatch.setattr(scanning, "core_count", lambda: 2)
 
 

@@ -11,7 +11,6 @@ import contextlib
 import copyreg
 import enum
 import functools
-import importlib
 import importlib.util
 import io
 import logging
@@ -70,11 +69,13 @@ _BOOKKEEPING = re.compile(
 
 
 class Digester:
+    """Digests values, and collects the classes, paths and memories that it meets on the way."""
+
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, bytes]] = {}  # the value is kept, so its id stays
         self._open: dict[int, int] = {}  # the depth of each value that is being digested
         self._names: set[str] = set()  # names and short texts: any may name an attribute
-        self.texts: set[str] = set()  # any may be a path
+        self._texts: set[str] = set()  # any may be a path
         self._namespaces: dict[int, dict[str, object]] = {}  # the globals of the user's modules
         self._classes: dict[str, type | None] = {}
         self._tokenizer_backends: list[Any] = []
@@ -113,7 +114,7 @@ class Digester:
 
     def paths(self) -> list[str]:
         """Return the existing files and folders that the digested texts name."""
-        named = (os.path.expanduser(text) for text in self.texts if text.strip("./~"))
+        named = (os.path.expanduser(text) for text in self._texts if text.strip("./~"))
         found = (os.path.normpath(path) for path in named if os.path.exists(path))
         return [path for path in found if inputs.may_be_input(path)]
 
@@ -146,9 +147,12 @@ class Digester:
             return ["atoms", values]
         if len(values) < _FEW:
             return ["digests", *map(self.digest, values)]
-        return ["runs", *(self._run(values[at : at + _RUN]) for at in range(0, len(values), _RUN))]
+        return [
+            "runs",
+            *(self._digest_run(values[at : at + _RUN]) for at in range(0, len(values), _RUN)),
+        ]
 
-    def _run(self, values: list[object]) -> bytes:
+    def _digest_run(self, values: list[object]) -> bytes:
         """Digest some of a long list's values: at once, if they are plain records."""
         if (atoms := _atoms_in(values)) is None:
             return _hash(("digests", *map(self.digest, values)))
@@ -168,8 +172,8 @@ class Digester:
             names = [text for text in texts if text.isidentifier()]
             self._names.update(names)
             if not self._are_labels:
-                self.texts.update(names)
-        self.texts.update(filter(_LIKE_A_PATH.fullmatch, set(texts)))
+                self._texts.update(names)
+        self._texts.update(filter(_LIKE_A_PATH.fullmatch, set(texts)))
 
     def _describe(self, value: Any) -> object:
         """Return plain data that tells the value from every other."""
@@ -184,9 +188,12 @@ class Digester:
             return kind.__name__, sorted(map(self.digest, members))
         if id(value) in self._shared or issubclass(kind, _WITHOUT_CONTENT):
             return "shared", kind.__name__
-        return self._code(value) or self._data(value) or self._reduced(value)
+        return (
+            self._describe_code(value) or self._describe_data(value) or self._describe_pickle(value)
+        )
 
-    def _code(self, value: Any) -> object:
+    def _describe_code(self, value: Any) -> object:
+        """Describe a function, a class, a module or a part of one, or return None."""
         kind = type(value)
         if kind is types.FunctionType:
             return self._function(value)
@@ -202,7 +209,7 @@ class Digester:
         if kind is types.BuiltinFunctionType:
             owner = None if isinstance(value.__self__, types.ModuleType) else value.__self__
             is_capsule = type(owner).__name__.startswith(("PyCapsule", "pybind11"))
-            return self._named(value), self.digest(None if is_capsule else owner)
+            return self._by_name(value), self.digest(None if is_capsule else owner)
         if issubclass(kind, property):
             return "property", self._each([value.fget, value.fset])
         if kind in (staticmethod, classmethod):
@@ -215,20 +222,20 @@ class Digester:
             return "cached", self.digest(value.__wrapped__)
         return None
 
-    def _named(self, value: Any) -> object:
+    def _by_name(self, value: Any) -> object:
         module = str(value.__module__)
         self._names.add(value.__name__)
         return "library", module, value.__qualname__, bytecode.version(module)
 
     def _function(self, function: types.FunctionType) -> object:
         if bytecode.is_library(function.__module__) and bytecode.is_found_by_name(function):
-            return self._named(function)
+            return self._by_name(function)
         cells = [_content(cell) for cell in function.__closure__ or ()]
         own = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)]
         parts = [function.__name__, self._each([*own, *cells])]
         space = function.__globals__
-        if bytecode.is_library(home := space.get("__name__")):
-            return "made by a library", parts, bytecode.version(home)
+        if bytecode.is_library(space.get("__name__")):
+            return "made by a library", parts, bytecode.version(space["__name__"])
         names, imports = bytecode.references(function.__code__)
         if {"globals", "eval"}.intersection(names):
             self._namespaces[id(space)] = space
@@ -255,14 +262,14 @@ class Digester:
     def _class(self, cls: type) -> object:
         is_native = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
         if is_native or (bytecode.is_library(cls.__module__) and bytecode.is_found_by_name(cls)):
-            return self._named(cls)
+            return self._by_name(cls)
         name = f"{cls.__module__}:{cls.__qualname__}"
         self._classes[name] = None if name in self._classes else cls
         members = sorted(key for key in vars(cls) if not _BOOKKEEPING.fullmatch(key))
         values = [vars(cls)[key] for key in members]
         return "class", name, members, self._each([type(cls), *cls.__bases__, *values])
 
-    def _data(self, value: Any) -> object:
+    def _describe_data(self, value: Any) -> object:
         kind = type(value)
         if kind in (np.ndarray, np.memmap):
             return self._array(value)
@@ -276,11 +283,11 @@ class Digester:
         if issubclass(kind, Source) and (version := value.version()) is not None:
             return "source", self.digest(kind), value.length, repr(version)
         if issubclass(kind, pathlib.PurePath):
-            self.texts.add(str(value))
+            self._texts.add(str(value))
             return "path", str(value)
         if kind in _FILES and isinstance(value.name, str):
             if not value.mode.startswith(("a", "w", "x")):
-                self.texts.add(value.name)
+                self._texts.add(value.name)
             return "file", value.name, value.mode
         if value is os.environ:
             self._names.add("environ")
@@ -301,7 +308,7 @@ class Digester:
             return header, self.digest(array.tolist())
         if not array.flags.writeable and (region := mapped_arrays.file_region(array)) is not None:
             with contextlib.suppress(mapped_arrays.ReplacedFileError):
-                mapped_arrays.reduce(array)
+                mapped_arrays.reduce(array)  # It raises if the path names another file by now.
                 file = LocalFile.at(region.path, os.stat(region.path))
                 return header, file.key, region.offset, region.strides
         digest, rows = xxhash.xxh3_128(), np.atleast_1d(array)
@@ -321,7 +328,7 @@ class Digester:
             self._tokenizer_backends.append(backend)
         return "hugging face", self._each([type(value), state])
 
-    def _reduced(self, value: Any) -> object:
+    def _describe_pickle(self, value: Any) -> object:
         """Describe any other object by what it would pickle."""
         reduce = copyreg.dispatch_table.get(type(value))
         found: Any = reduce(value) if reduce else value.__reduce_ex__(4)

@@ -20,8 +20,6 @@ from samerun._storage.cache.inputs import Inputs, take_recent_reads
 
 # Keys that the work itself changed, each with what it was before and the files that it read.
 _before_effects: dict[str, tuple[str, Inputs]] = {}
-# The digests under way. A source's version may be a key itself, whose paths then count too.
-_digesters: list[Digester] = []
 
 
 class CacheKey(str):
@@ -35,9 +33,6 @@ class CacheKey(str):
     """Why the values could not be digested. The key is then random, so nothing is reused."""
     values: tuple[object, ...] = ()
     memories: tuple[Memory, ...] = ()
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
 
     def note_side_effects(self) -> None:
         """Call after the work, so that what it did to its values, like counting, keeps the key."""
@@ -57,20 +52,14 @@ def cache_key(*values: object) -> CacheKey:
     """
     digester, failure = Digester(), None
     with _inspecting():
-        _digesters.append(digester)
         try:
             digest = digester.digest_with_lookups((values, _settings())).hex()
         except Exception as error:
             digest, failure = os.urandom(16).hex(), f"{type(error).__name__}: {error}"
-        finally:
-            _digesters.pop()
-        for outer in _digesters:
-            outer.texts |= digester.texts
         memories = tuple(Memory(*found) for found in digester.memories)
     if contents := sorted(memory.digest for memory in memories if memory.digest):
         digest = Digester().digest([digest.encode(), *contents]).hex()
-    inherited = [path for value in values if isinstance(value, CacheKey) for path in value.paths]
-    inherited += [path for memory in memories for path in memory.read.opened]
+    inherited = [path for memory in memories for path in memory.read.opened]
     # Once a file has changed, what the work kept of it is no longer what a fresh start would get.
     if digest in _before_effects and _before_effects[digest][1].are_unchanged():
         digest, read = _before_effects[digest]

@@ -29,15 +29,7 @@ _FIRST_BATCHES, _LATER_EVERY = 64, 32
 # only one batch in `_REPEAT_EVERY` is watched.
 _LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
 # Names by which code gets a generator that the system seeds.
-UNSEEDED_NAMES = {
-    "default_rng",
-    "RandomState",
-    "Random",
-    "SystemRandom",
-    "Generator",
-    "seed",
-    "urandom",
-}
+ENTROPY = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
 # Names by which code uses torch's global generator without advancing it, so it is never seeded.
 _PEEKING_NAMES = {"initial_seed", "fork_rng", "set_rng_state"}
 
@@ -129,7 +121,7 @@ class GeneratorWatch:
         self._batches = self._repeated_rows = 0
         self._next_watched: float = 0
         self._next_search = 1
-        self._may_follow_torch = False
+        self._may_follow_torch = False  # whether results may depend on torch's unseeded state
 
     def __reduce__(self) -> tuple[object, ...]:
         return GeneratorWatch, ()
@@ -149,12 +141,9 @@ class GeneratorWatch:
         if not self._batches:
             graph = ObjectGraph(code)
             self._owned = owned_generators(graph)
-            is_suspect = bool(
-                graph.used_names & UNSEEDED_NAMES or graph.of_type(random.SystemRandom)
-            )
-            self._may_follow_torch = "torch" in sys.modules and bool(
-                graph.used_names & _PEEKING_NAMES
-            )
+            names = graph.used_names
+            is_suspect = bool(names & ENTROPY or graph.of_type(random.SystemRandom))
+            self._may_follow_torch = "torch" in sys.modules and bool(names & _PEEKING_NAMES)
         before = [(each, each.state()) for each in self._owned]
         result = compute()
         self._batches += 1

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from samerun._dataset.checks.holders import MOST_COPIED_ITEMS
-from samerun._dataset.checks.own_generators import UNSEEDED_NAMES, owned_generators
+from samerun._dataset.checks.own_generators import ENTROPY, owned_generators
 from samerun._dataset.checks.trial import leaving_no_handles
 from samerun._samples.types import Sample
 from samerun._samples.values import differ, snapshot
@@ -37,9 +37,8 @@ class RestartCheck:
         self._last: tuple[tuple[int, int], list[Sample]] | None = None
         """The seed and epoch of the last start, and its first items."""
         self._iterator_name: str | None = None  # of an iterator that the factory holds
-        self._is_searched = self._has_warned = self._starts_alike = False
-        self._was_tried = False
-        self.count = 0
+        self._is_searched = self._has_warned = self._starts_alike = self._was_tried = False
+        self.count = 0  # of the starts so far
         self.shares_a_file = False
         """Whether each start may move the file that an earlier one is still reading."""
 
@@ -59,20 +58,19 @@ class RestartCheck:
     ) -> None:
         """Warn or raise if the first items of an epoch show that the stream has lost some."""
         is_repeat = self._last is not None and self._last[0] == (seed, epoch)
-        if (
-            self._last
-            and items
-            and not is_repeat
-            and (self._starts_alike or not self._iterator_name)
-        ):
-            return  # Another epoch may begin otherwise, and there is no sign of a fault.
+        seems_sound = items and (self._starts_alike or not self._iterator_name)
+        if self._last and not is_repeat and seems_sound:
+            return  # Another epoch may begin with other items.
         last, self._last = self._last, ((seed, epoch), snapshot(items[:FIRST_ITEMS]))
         if last is None or not _differ(last[1], self._last[1]):
             return
         if self._iterator_name is None:
             if is_repeat:
                 self._warn_of_other_items()
-        elif is_repeat or not items or not self._agrees(start_again):
+            return
+        if items and not is_repeat:
+            self._starts_alike = not _differ(self._last[1], start_again())
+        if is_repeat or not items or not self._starts_alike:
             self._last = last
             problem = "has lost its first items" if items else "is empty"
             raise ValueError(
@@ -81,11 +79,6 @@ class RestartCheck:
                 f"{_ADVICE}"
             )
 
-    def _agrees(self, start_again: Callable[[], list[Sample]]) -> bool:
-        assert self._last is not None
-        self._starts_alike = not _differ(self._last[1], start_again())
-        return self._starts_alike
-
     def try_a_copy(self, first_items: Callable[[Any], list[Sample]], *, is_shared: bool) -> None:
         """Start a copy of the factory twice, since a start may change the user's own."""
         if self._was_tried:
@@ -93,7 +86,7 @@ class RestartCheck:
         self._was_tried = True
         graph = ObjectGraph(self._factory, enters_libraries=False)
         owned = owned_generators(graph)
-        is_doubtful = is_shared or owned or graph.used_names & (UNSEEDED_NAMES - {"seed"})
+        is_doubtful = is_shared or owned or graph.used_names & (ENTROPY - {"seed"})
         used = [space[name] for space, names in graph.namespaces for name in names & space.keys()]
         if is_doubtful and self._can_be_tried(graph, used):
             from samerun._workers import batch_pickling
@@ -113,9 +106,8 @@ class RestartCheck:
 
     def _can_be_tried(self, graph: ObjectGraph, used: list[object]) -> bool:
         """Return False if a copy would be large, or starting it would consume an iterator."""
-        items = sum(
-            len(each) for _, each in graph.objects if type(each) in (list, tuple, dict, set)
-        )
+        containers = (each for _, each in graph.objects if type(each) in (list, tuple, dict, set))
+        items = sum(map(len, containers))
         items += sum(each.size for each in used if type(each) is np.ndarray)
         uses_up = "stdin" in graph.used_names or graph.of_type(*_COUNTERS) or self._held_iterators()
         return items <= MOST_COPIED_ITEMS and not uses_up

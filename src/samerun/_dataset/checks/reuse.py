@@ -30,7 +30,7 @@ from samerun._workers import user_warnings
 
 _FIRST_ROWS, _FIRST_BATCHES = 256, 2
 _FEW = 4  # A batch with fewer results than this shows too little, and is checked with earlier ones.
-_PAUSE_PER_SECOND_SPENT = 500
+PAUSE_PER_SECOND_SPENT = 500
 _MOST_CONSTANTS = 16
 _SMALL_BYTES, _SMALL_ITEMS = 2**16, 2**12
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
@@ -101,6 +101,7 @@ class ReuseCheck:
         return self.is_reused or len(self._constants) > count
 
     def keep(self, result: object) -> CopiedResult:
+        """Copy a result before the next call can overwrite it."""
         start, shared = time.monotonic(), []
         if not self.is_reused:
             shared = _shared(self._previous, result)
@@ -146,7 +147,7 @@ class ReuseCheck:
         counts = Counter(chain.from_iterable(addresses))
         if self._rows >= _FIRST_ROWS and self._batches >= _FIRST_BATCHES and self._results > _FEW:
             spent_s = time.monotonic() - since + self._copying_s
-            self._due_at = since + _PAUSE_PER_SECOND_SPENT * spent_s
+            self._due_at = since + PAUSE_PER_SECOND_SPENT * spent_s
             self._recent.clear()
         self._copying_s = 0.0
         return max(counts.values(), default=0) >= max(2, len(by_key) // _FEW)

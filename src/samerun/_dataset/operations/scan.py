@@ -28,6 +28,7 @@ from samerun._samples.types import Sample
 from samerun._samples.values import differ, snapshot
 from samerun._storage.cache import inputs
 from samerun._storage.cache.store import Cache, Write, key_of
+from samerun._storage.file import BytesLike
 from samerun._storage.progress import progress_line
 from samerun._storage.threads import core_count
 from samerun._storage.trailer import split_trailer, trailer
@@ -40,7 +41,7 @@ _Outcome = tuple[Any, Exception | None, inputs.Inputs]  # the result or error, a
 
 _MOST_WORKERS = 32
 # About how long workers take to start, without and with a framework to import.
-_START_S, _FRAMEWORK_START_S = 0.5, 4.0
+START_S, FRAMEWORK_START_S = 0.5, 4.0
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "transformers")
 _COMPARED_SAMPLES = 8
 _STALE_WORKERS = (
@@ -91,7 +92,9 @@ def scan(
         yield from run.here(until_long=False)
 
 
-def cached_bytes(key: CacheKey, compute: Callable[[], Iterable[object]], what: str) -> memoryview:
+def cached_bytes(
+    key: CacheKey, compute: Callable[[], Iterable[BytesLike]], what: str
+) -> memoryview:
     """Return the bytes or arrays that `compute` yields, joined and mapped from the host's cache.
 
     It runs once for a host, and again if a file changes that it read or that the key names.
@@ -194,9 +197,9 @@ class _Scan(Generic[T]):
         torch = sys.modules.get("torch")
         if core_count() < 2 or (torch is not None and torch.cuda.is_initialized()):
             return False  # Each worker might put a copy of a model on the GPU.
-        start_s = _FRAMEWORK_START_S if any(map(sys.modules.get, _FRAMEWORKS)) else _START_S
+        start_s = FRAMEWORK_START_S if any(map(sys.modules.get, _FRAMEWORKS)) else START_S
         left_s = spent_s * (self._total / max(self._done, 1) - 1) if self._total else spent_s
-        return spent_s > _START_S and left_s > 3 * start_s
+        return spent_s > START_S and left_s > 3 * start_s
 
     def in_workers(self, count: int, *, may_give_up: bool) -> Iterator[T]:
         """Do the remaining chunks. After giving up, `here` does what is left, or fails at it."""

@@ -58,13 +58,14 @@ def _read_mix(node: Node, ids: Ids) -> Batch:
 
 def gather_parts(parts: list[Part], ids: Ids) -> Batch | None:
     """Return the batch, or None unless all parts are stored rows with one dtype and shape."""
-    sources = []
+    sources: list[BatchSource] = []
     for part in parts:
         if part.functions or not isinstance(part.source, BatchSource):
             return None
         sources.append(part.source)
     if len(parts) == 1:
-        return parts[0].read(sources[0].batch, ids)
+        batch: Batch = parts[0].read(sources[0].batch, ids)
+        return batch
     specs = [source.column_specs() for source in sources]
     if not specs or any(spec != specs[0] for spec in specs):
         return None

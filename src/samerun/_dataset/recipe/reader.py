@@ -10,14 +10,14 @@ from samerun._dataset.checks.own_generators import GeneratorWatch
 from samerun._dataset.recipe.gathering import direct_reader
 from samerun._dataset.recipe.nodes import Leaf, Node
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.seeding import Context as Context
+from samerun._dataset.recipe.seeding import Context as Context  # TRANSITION
 from samerun._dataset.recipe.seeding import (
     ReadState,
     SeedingInterpreter,
     sample_failure,
     sample_seeds,
 )
-from samerun._dataset.recipe.seeding import Ready as Ready
+from samerun._dataset.recipe.seeding import Ready as Ready  # TRANSITION
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, loaded_generators
 from samerun._samples.sample_rng import Scope
@@ -66,7 +66,7 @@ class Reader:
             context.guard.adopt()
 
     def batch_without_rng(self, ids: Ids, seed: int, epoch: int) -> Batch | None:
-        """Return what `batch` would, or None if this short cut is not known to be safe.
+        """Return what `batch` would, or None if this shortcut is not known to be safe.
 
         It serves a wrapped object without transforms that has used no global generator so far. A
         batch of those takes 70 microseconds to read, to which `batch` would add 15.
@@ -95,7 +95,7 @@ class Reader:
             return state.collate(samples, ids)
 
     def _is_check_due(self) -> bool:
-        """Decide for several batches at once, since even asking slows the short cut down."""
+        """Decide for several batches at once, since even asking slows the shortcut down."""
         reuse = self._state.reuse_checks[self._plain_source, None]
         if reuse.is_due() or reuse.small_constants:
             return True

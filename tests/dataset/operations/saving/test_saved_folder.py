@@ -103,7 +103,7 @@ def test_a_late_rank_accepts_only_the_same_whole_data(tmp_path, monkeypatch):
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_overwriting_replaces_the_shards_and_keeps_the_rest(tmp_path, monkeypatch, can_swap):
     if not can_swap:
-        monkeypatch.setattr(folders, "_exchange", lambda a, b: False)
+        monkeypatch.setattr(folders, "swap_folders", lambda a, b: False)
     save(range(20), out := tmp_path / "out", format="arrow")
     (out / "README.md").write_text("mine")
     sr.read(out).select([5, 1]).save(out, overwrite=True, workers=0)
@@ -188,7 +188,7 @@ def test_work_from_other_inputs_is_not_continued(tmp_path, monkeypatch, change):
 
 def test_work_of_another_version_is_discarded_unread(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "_WORK_VERSION", 1)
+        patch.setattr(saving, "WORK_VERSION", 1)
         patch.setattr(folders.SaveFolder, "publish", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             save(range(20), tmp_path / "out")

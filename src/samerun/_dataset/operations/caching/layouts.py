@@ -204,9 +204,8 @@ class StoredRows(NamedTuple):
 
     def _gather(self, starts: Ids, size: int) -> NDArray[np.uint8]:
         # In this view a record of `size` bytes begins at every byte, so one index gathers them.
-        records: NDArray[np.void] = np.ndarray(
-            len(self.data) - size + 1, f"V{size}", self.data, 0, (1,)
-        )
+        count = len(self.data) - size + 1
+        records: NDArray[np.void] = np.ndarray(count, f"V{size}", self.data, 0, (1,))
         return records[starts].view(np.uint8)
 
     def _ragged(self, leaf: LeafLayout) -> Iterator[object]:

@@ -42,6 +42,8 @@ class ItemChunk:
 
 
 class StreamReplay:
+    """Reads the stream once, however many stored results are compared with it."""
+
     def __init__(self, items: Callable[[], Iterator[Sample]]) -> None:
         self._chunks = _chunks(items)
         self._matched: list[str] = []  # the digests of the chunks that some stored work has matched

@@ -1,7 +1,7 @@
 """A data set's samples as documents: sequences of integer tokens, checked and read in pieces.
 
-Stored documents are read in place. Everything else is read as samples, through the
-user's transforms, once for its length and again for each batch that holds a piece of it.
+Stored documents are read in place. Everything else is read as samples, through the user's
+transforms, once for its length and again for each batch that holds a piece of it.
 """
 
 from __future__ import annotations

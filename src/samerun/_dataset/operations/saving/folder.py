@@ -56,7 +56,7 @@ class SaveFolder:
             )
         digest = hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:8]
         self.work = self.path.with_name(f".{self.path.name[:40]}.{digest}.samerun-saving")
-        self.new = self.work / "new"
+        self.new = self.work / "new"  # where the shards are written
         self._lock = Path(f"{self.work}.lock")
         self._old = self.work / "old"
         self._lease: Lease | None = None
@@ -159,8 +159,9 @@ class SaveFolder:
         return Path(os.path.realpath(path)).is_relative_to(self.path)
 
     def _replace(self) -> None:
+        """Put `new` in the place of the saved folder, which is left at `old`."""
         self.new.rename(self._old)
-        if not _exchange(self._old, self.path):
+        if not swap_folders(self._old, self.path):
             self._old.rename(self.new)
             self.path.rename(self._old)
             self.new.rename(self.path)
@@ -221,7 +222,7 @@ def _sync(folder: Path) -> None:
         os.close(fd)
 
 
-def _exchange(a: Path, b: Path) -> bool:
+def swap_folders(a: Path, b: Path) -> bool:
     """Swap two folders in one step, if the system can. NFS, for one, cannot."""
     if (rename := getattr(ctypes.CDLL(None), "renameat2", None)) is None:
         return False

@@ -45,7 +45,7 @@ SHARD_LIMITS = 1 << 18, 128 << 20
 
 # Raise it when staged files, the classes that they pickle, or shards change. Work that a killed
 # call of another version left is then discarded unread.
-_WORK_VERSION = 2
+WORK_VERSION = 2
 
 
 def save(
@@ -60,7 +60,7 @@ def save(
             "The data set is empty, so its columns are unknown and read() would refuse the "
             "shards. Check len(data) before saving."
         )
-    versions = _WORK_VERSION, pa.__version__, GROUP_LIMITS, SHARD_LIMITS
+    versions = WORK_VERSION, pa.__version__, GROUP_LIMITS, SHARD_LIMITS
     key = cache_key("save", format, versions, recipe)
     # Finding this very data there is no error if another rank, or a call that this one waited
     # for, may have saved it.

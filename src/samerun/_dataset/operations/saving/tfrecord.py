@@ -129,10 +129,10 @@ def _would_round(values: pa.Array) -> bool:
 
 
 def _add_feature(examples: list[Any], feature: _FlatFeature, *, is_wide: bool) -> None:
-    """Add an entry to every example. That of a row without the feature holds no list."""
+    """Add an entry to every example. `is_wide` stores float64 exactly, as 8 bytes a value."""
     key = feature.name.encode()
     entries = [example.context.entry.add(key=key).value for example in examples]
-    for entry in entries:
+    for entry in entries:  # That of a row without the feature is present, but holds no list.
         entry.SetInParent()
     list_name, values = _list_values(feature.values, is_wide)
     ranges = pairwise(feature.offsets.tolist())
@@ -143,7 +143,7 @@ def _add_feature(examples: list[Any], feature: _FlatFeature, *, is_wide: bool) -
 
 
 def _list_values(values: pa.Array, is_wide: bool) -> tuple[str, Sequence[object]]:
-    """Return which of a `Feature`'s three lists holds these values, and them as it takes them."""
+    """Return the name of the list in a `Feature` that holds these values, and its items."""
     kind = values.type
     if types.is_null(kind):
         return "ints", []

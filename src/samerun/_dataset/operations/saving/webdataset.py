@@ -21,16 +21,9 @@ from pyarrow import types
 from samerun._dataset.operations.saving.arrays import exactly, to_array
 from samerun._dataset.operations.saving.rows import Row, UnfitError, holds_arrays
 from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter
+from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import to_values
-from samerun._sources.files.schema import (
-    LABEL,
-    SAVED,
-    array_spec,
-    is_list,
-    is_number,
-    numpy_dtype,
-    with_nulls,
-)
+from samerun._sources.files.schema import LABEL, SAVED, array_spec, is_list, is_number
 from samerun._sources.formats.webdataset.format import KEY
 from samerun._sources.formats.webdataset.members import kind_of
 
@@ -136,7 +129,7 @@ def _header_field(field: pa.Field, encoding: str, extension: str) -> pa.Field:
 
 
 def _encoded(values: list[object], field: pa.Field, encoding: str) -> list[bytes | None]:
-    name, kind = field.name, with_nulls(field.type)
+    name, kind = field.name, schemas.with_nulls(field.type)
     present = [value for value in values if value is not None]
     if encoding == "array":
         encoded = [_npy(value, field) for value in present]
@@ -157,7 +150,7 @@ def _npy(value: object, field: pa.Field) -> bytes:
     kind = field.type
     while is_list(kind):
         kind = kind.value_type
-    dtype, stream = numpy_dtype(kind), io.BytesIO()
+    dtype, stream = schemas.numpy_dtype(kind), io.BytesIO()
     assert dtype is not None
     if is_list(field.type):
         array = exactly(np.asarray(value), dtype, field.name)
