@@ -3,8 +3,8 @@
 A comment on the line before a code block, which readers do not see, says what the block is:
 
 - `<!-- runs -->`: a Python or shell block that is run, in one empty folder for each page. A page's
-  Python blocks share their variables. A `text` block right after it is its output, in which `...`
-  stands for anything.
+  Python blocks share their variables. A `text` block right after it is its stdout, in which a line
+  `...` stands for anything.
 - `<!-- NAME.py -->`: a file that the page's shell commands use. A later `diff` block edits it.
 
 Any other Python block is a fragment, and only has to compile.
@@ -114,7 +114,6 @@ def follow(page, folder):
 def test_python_snippets_print_what_is_shown(page, tmp_path):
     blocks = runnable(page, "python")
     script = "".join(f"{block.code}print({END_OF_BLOCK!r})\n" for block in blocks)
-    # Only stdout is compared, since progress lines and logs go to stderr.
     (tmp_path / "page.py").write_text(script)
     printed = run_shell("python -W error::UserWarning page.py", tmp_path)
     outputs = printed.split(f"{END_OF_BLOCK}\n")[:-1]
