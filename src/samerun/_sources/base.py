@@ -43,9 +43,6 @@ def describe_array(dtype: object, shape: Iterable[int]) -> str:
     return f"{name}{sizes}" if sizes else name
 
 
-describe_form = describe_array  # TRANSITION
-
-
 class CachePlan(NamedTuple):
     """The pieces in which a source's rows are copied into the cache, for prefetching."""
 
@@ -58,10 +55,6 @@ class CachePlan(NamedTuple):
     limit: int
     """The cache's size in bytes."""
     is_local: bool
-
-    @property  # TRANSITION
-    def cuts(self) -> Ids:  # TRANSITION
-        return self.boundaries  # TRANSITION
 
 
 class Source:
@@ -77,15 +70,6 @@ class Source:
         count = min(self.length, _BLOCKS_IN_MEMORY)
         return np.array([self.length * i // max(count, 1) for i in range(count + 1)], np.int64)
 
-    def __init_subclass__(cls) -> None:  # TRANSITION
-        super().__init_subclass__()  # TRANSITION
-        for names in ("cuts", "boundaries"), ("column_forms", "column_specs"):  # TRANSITION
-            for a, b in names, names[::-1]:  # TRANSITION
-                if a in vars(cls) and b not in vars(cls):  # TRANSITION
-                    setattr(cls, b, vars(cls)[a])  # TRANSITION
-
-    cuts = boundaries  # TRANSITION
-
     def cache_plan(self) -> CachePlan | None:
         """Return None if reading needs no cache."""
         return None
@@ -93,8 +77,6 @@ class Source:
     def column_specs(self) -> dict[str, ColumnSpec] | None:
         """Return what a batch holds for each column, if that is known."""
         return None
-
-    column_forms = column_specs  # TRANSITION
 
     def float_columns(self) -> dict[str, np.dtype[Any]]:
         """Return the columns of scalar floats, in which a null is NaN even after a transform."""

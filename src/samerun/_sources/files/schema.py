@@ -233,6 +233,3 @@ def schema_of(fields: Iterable[pa.Field]) -> pa.Schema:
     return pa.schema(
         plain_field(field).with_name(name) for name, field in zip(names, fields, strict=True)
     )
-
-
-with_gaps, array_form = with_nulls, array_spec  # TRANSITION

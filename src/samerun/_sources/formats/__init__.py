@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import pkgutil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from samerun._sources.files.format import Format
 
@@ -40,7 +39,3 @@ FORMATS = {
     "text": FormatEntry("text:Text", "txt text log"),
     "bytes": FormatEntry("images.format:Bytes", ""),
 }
-
-
-def open_files(*args: Any) -> Any:  # TRANSITION
-    return importlib.import_module("samerun._sources.opening").open_files(*args)  # TRANSITION

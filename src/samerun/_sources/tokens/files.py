@@ -16,7 +16,7 @@ from samerun._sources.fingerprints import digest_of_samples
 from samerun._sources.folders.splits import mixed_splits, split_to_suggest
 from samerun._sources.npy_header import MAGIC, read_header
 from samerun._sources.tokens import headers
-from samerun._storage.file import File, LocalFile, ReadError, Stamp
+from samerun._storage.file import File, LocalFile, ReadError
 from samerun._storage.listing import Listing, list_local, merged
 from samerun._storage.paths import Paths, as_texts
 
@@ -42,12 +42,8 @@ class TokenFile(LocalFile):
     skipped: int = 0
     """Equal to `header`, but 0 for NumPy's header. Only this one is part of the fingerprint."""
     digest: str = ""
-
-    @property
-    def times(self) -> tuple[int, int]:
-        """The mtime and the ctime. A replacement can be given the old mtime, but not the ctime."""
-        _, mtime_ns, ctime_ns = Stamp.of(self.version)
-        return int(mtime_ns), int(ctime_ns)
+    times: tuple[int, int] = (0, 0)
+    """The mtime and the ctime. A replacement can be given the old mtime, but not the ctime."""
 
     def open(self) -> BinaryIO:
         """Return an unbuffered handle, unless the file has changed."""
@@ -66,7 +62,7 @@ class TokenFile(LocalFile):
                 f"{status.st_size:,} now. Let it be written to its end, then call samerun.tokens "
                 "again."
             )
-        if (status.st_mtime_ns, status.st_ctime_ns) != times:
+        if _times(status) != times:
             raise self.changed_error()
 
     def changed_error(self) -> ReadError:
@@ -126,8 +122,9 @@ def examine(location: str, dtype: np.dtype[Any], header_bytes: int | None) -> To
     """Find a file's header and digest, and check that the rest is whole tokens of `dtype`."""
     path = Path(location)
     with open(path, "rb") as handle:
-        listed = LocalFile.at(location, os.fstat(handle.fileno()))
-        size, head = listed.size, os.pread(handle.fileno(), headers.HEAD_BYTES, 0)
+        status = os.fstat(handle.fileno())
+        version, times = LocalFile.at(location, status).version, _times(status)
+        size, head = status.st_size, os.pread(handle.fileno(), headers.HEAD_BYTES, 0)
         digest = sampled_digest(handle, size)
         if head.startswith(MAGIC):
             header, skipped = _npy_header_size(path, handle, size, dtype), 0
@@ -149,7 +146,11 @@ def examine(location: str, dtype: np.dtype[Any], header_bytes: int | None) -> To
             f"{path} has {size - header:,} bytes, which is not a whole number of {dtype} tokens. "
             "Pass the dtype it was written with, or check that it is a complete token file."
         )
-    return TokenFile(location, size, listed.version, header=header, skipped=skipped, digest=digest)
+    return TokenFile(location, size, version, path.name, header, skipped, digest, times)
+
+
+def _times(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_ctime_ns
 
 
 def _npy_header_size(path: Path, handle: BinaryIO, size: int, dtype: np.dtype[Any]) -> int:

@@ -79,7 +79,6 @@ class NpySource(ArraySource):
             )
         picked = np.dtype([(name, dtype[name]) for name in columns]) if columns else dtype
         self.row_spec = picked, shape
-        self.row_form = self.row_spec  # TRANSITION
 
     def over(self, shards: Shards[ArrayFormat]) -> NpySource:
         return NpySource(shards, self._columns_asked)
