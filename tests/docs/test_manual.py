@@ -100,9 +100,9 @@ def follow(page, folder):
     """Do as the page says, and return each shell block with what it printed."""
     file, results = None, []
     for block in PAGES[page]:
-        if block.mark == "runs":
+        if (block.mark, block.language) == ("runs", "sh"):
             results.append((block, run_shell(block.code, folder)))
-        elif block.mark:
+        elif block.mark not in (None, "runs"):
             file = folder / block.mark
             file.write_text(block.code)
         elif block.language == "diff":
@@ -132,7 +132,6 @@ def test_no_marked_block_goes_untested():
     for page, blocks in PAGES.items():
         marks = re.findall(r"<!-- (runs|\S+\.py) -->", (DOCS / page).read_text())
         assert marks == [block.mark for block in blocks if block.mark], page
-    assert [page for page in PAGES if runnable(page, "sh")] == ["guides/audit.md", "tutorial.md"]
 
 
 def test_the_tutorials_edits_lead_to_its_finished_script():
@@ -165,9 +164,10 @@ def test_the_tutorials_killed_run_ends_on_the_unbroken_runs_digest(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_audit_guide_finds_what_is_shown(tmp_path):
-    [(block, output)] = follow("guides/audit.md", tmp_path)
-    assert is_shown(output, block.output), output
+@pytest.mark.parametrize("page", [p for p in PAGES if runnable(p, "sh") and p != "tutorial.md"])
+def test_shell_commands_print_what_is_shown(page, tmp_path):
+    for block, output in follow(page, tmp_path):
+        assert is_shown(output, block.output or ""), f"{block.code}\nprinted:\n{output}"
 
 
 def test_the_api_page_lists_every_public_name():
