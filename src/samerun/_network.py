@@ -1,4 +1,4 @@
-"""Which network interface reaches the other hosts, on Linux with IPv4. Nothing is sent.
+"""Addresses, and which interface reaches the other hosts, on Linux with IPv4. Nothing is sent.
 
 Gloo must be told the interface: by itself it listens on the address of its host's name, which many
 hosts resolve to loopback.
@@ -12,8 +12,29 @@ import ipaddress
 import socket
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 _SIOCGIFADDR = 0x8915  # The ioctl that gives an interface's IPv4 address.
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    @staticmethod
+    def parse(text: str) -> Endpoint:
+        host, _, port = text.rpartition(":")
+        if not (host.strip("[]") and port.isdecimal() and 0 < int(port) < 65536):
+            raise ValueError(f"pass a host and a port, like node1:29400, not {text!r}")
+        return Endpoint(host.strip("[]"), int(port))
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether it is written as one. Many hosts resolve their own name to loopback."""
+        return self.host == "localhost" or is_loopback(self.host)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def is_loopback(address: str) -> bool:

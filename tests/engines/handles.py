@@ -30,9 +30,9 @@ def main(name, script, folder):
     (folder / "idle.py").write_text(IDLE)
     (folder / "orders.json").write_text(json.dumps({"pause_at": 5}))
     handler, kind = signal.getsignal(signal.SIGTERM), ENGINES[name]
-    with kind.make(kind.options()) as engine:
-        training = engine.submit(Job(script, (str(folder),), ranks=1, max_restarts=0))
-        idle = engine.submit(Job(str(folder / "idle.py"), (str(folder),), ranks=1))
+    with kind(kind.Options()) as engine:
+        training = engine.submit(Job((script, str(folder)), ranks=1, max_restarts=0))
+        idle = engine.submit(Job((str(folder / "idle.py"), str(folder)), ranks=1))
         assert signal.getsignal(signal.SIGTERM) == handler
 
         wait_until((folder / "idle").exists, training, idle)

@@ -173,7 +173,7 @@ def test_a_handle_stops_a_job_that_waits_in_the_queue(slurm, job):
 import sys
 from samerun._launch.job import Job
 from samerun._launch.slurm.engine import SlurmEngine, SlurmOptions
-handle = SlurmEngine(SlurmOptions(sbatch=("hold",))).submit(Job(sys.argv[1]))
+handle = SlurmEngine(SlurmOptions(sbatch=("hold",))).submit(Job((sys.argv[1],)))
 handle.stop()
 print("ended on", handle.wait(), "with", handle.ranks, "ranks")
 """

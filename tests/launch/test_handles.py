@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from samerun._launch.job import Handle, Job, Nodes
-from samerun._launch.local.endpoint import Endpoint
 from samerun._launch.local.engine import LocalEngine, LocalOptions
+from samerun._network import Endpoint
 
 from harness import free_port, is_running, wait_until
 
@@ -34,7 +34,7 @@ def job(tmp_path):
     def make(name, **settings):
         (tmp_path / name).mkdir(exist_ok=True)
         script, variables = str(tmp_path / "train.py"), {**os.environ, "NAME": name}
-        return Job(script, (str(tmp_path / name),), max_restarts=0, variables=variables, **settings)
+        return Job((script, str(tmp_path / name)), max_restarts=0, variables=variables, **settings)
 
     return make
 

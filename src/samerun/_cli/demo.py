@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import IO, TypedDict
+from typing import IO, Any
 
 from samerun import _demo
 from samerun._cli.terminal import printable
@@ -26,17 +26,6 @@ _LEAST_STEPS = 4
 
 class _TrainingFailedError(Exception):
     """A training process did not end as planned."""
-
-
-class _TrainingReport(TypedDict, total=False):
-    """A JSON line that the training script prints, or all of them merged."""
-
-    step: int
-    loss: float
-    digest: str
-    killed: int
-    """The step at which a rank, the process `pid`, has killed itself."""
-    pid: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +110,7 @@ class _DemoTrainer:
         with tempfile.TemporaryFile() as log:
             code, seen = self._watch([sys.executable, "-P", *map(str, command)], log)
             if kill_at is None and code == 0 and "digest" in seen:
-                return seen["digest"]
+                return str(seen["digest"])
             if kill_at is not None and "killed" in seen:
                 return ""
             log.seek(0)
@@ -130,8 +119,8 @@ class _DemoTrainer:
             f"{output}samerun demo: that run ended early, with exit code {code}."
         )
 
-    def _watch(self, command: list[str], log: IO[bytes]) -> tuple[int, _TrainingReport]:
-        seen: _TrainingReport = {}
+    def _watch(self, command: list[str], log: IO[bytes]) -> tuple[int, dict[str, Any]]:
+        seen: dict[str, Any] = {}
         # On the CPU, because the demo must run on any machine and three ranks need three GPUs.
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         with subprocess.Popen(
@@ -153,7 +142,7 @@ class _DemoTrainer:
             )
         return process.returncode, seen
 
-    def _show(self, report: _TrainingReport, *, is_first: bool) -> None:
+    def _show(self, report: dict[str, Any], *, is_first: bool) -> None:
         if "step" not in report:
             return
         done = report["step"] + 1

@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
@@ -51,32 +51,6 @@ _OPTION = re.compile(rf"(?<![\w/-])({'|'.join(_FLAGS)})=(?![^\s/]*/)")
 
 class _Unquoted(str):
     """Stands for a value that is not text, so it is printed without quotes."""
-
-
-class _ColumnReport(TypedDict):
-    name: str
-    type: str
-    gaps: bool
-    """Whether it has nulls."""
-
-
-class _RowReport(TypedDict):
-    row: int
-    value: object
-    error: str | None
-
-
-class _FilesReport(TypedDict):
-    """The fields of `--json`."""
-
-    format: str
-    files: int
-    bytes: int
-    rows: int
-    blocks: int
-    columns: list[_ColumnReport]
-    row_type: str | None
-    samples: list[_RowReport]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -152,7 +126,8 @@ def _with_flags(message: str) -> str:
     return f"{message} (Here, {'; '.join(flags)}.)" if flags else message
 
 
-def _report(source: FileSource, rows: int) -> _FilesReport:
+def _report(source: FileSource, rows: int) -> dict[str, Any]:
+    """Return the fields of `--json`. A column's "gaps" is whether it has nulls."""
     return {
         "format": source.format_name,
         "files": source.file_count,
@@ -168,12 +143,12 @@ def _report(source: FileSource, rows: int) -> _FilesReport:
     }
 
 
-def _sample(source: FileSource, row: int) -> _RowReport:
+def _sample(source: FileSource, row: int) -> dict[str, object]:
     try:
         [sample] = source.samples(np.array([row], np.int64))
     except UndecodableError as error:
         return {"row": row, "value": None, "error": _with_flags(error.reasons[row])}
-    if isinstance(sample, dict):
+    if isinstance(sample, dict):  # All of its columns are shown, however many there are.
         value = {name: _shortened(item) for name, item in sample.items()}
         return {"row": row, "value": value, "error": None}
     return {"row": row, "value": _shortened(sample), "error": None}
@@ -221,7 +196,7 @@ def _truncated(text: str, most: int = _MOST_CHARACTERS) -> str:
     return text if len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
 
 
-def _lines(report: _FilesReport) -> Iterator[str]:
+def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"Format   {report['format']}"
     yield f"Files    {report['files']:,}"
     yield f"Size     {show_size(report['bytes'])}"
@@ -241,7 +216,7 @@ def _lines(report: _FilesReport) -> Iterator[str]:
         row, value = sample["row"], sample["value"]
         if sample["error"]:
             yield from ("", f"Row {row} is damaged", f"  {sample['error']}")
-        elif isinstance(value, dict) and not report["row_type"]:
+        elif not report["row_type"]:
             yield from ("", f"Row {row}", *(line(name, _text(value[name])) for name in value))
         else:
             yield from ("", f"Row {row}", f"  {_text(value)}")

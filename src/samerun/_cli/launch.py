@@ -10,8 +10,7 @@ import typing
 from collections.abc import Callable, Iterator
 
 from samerun._launch.engines import ENGINES
-from samerun._launch.job import Handle, Job, Nodes
-from samerun._launch.options import Flag, at_least
+from samerun._launch.job import Flag, Handle, Job, Nodes, at_least
 from samerun._storage.paths import local_path
 
 _JOB_FLAGS = {
@@ -51,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, kind in ENGINES.items():
         group = parser.add_argument_group(f"--on {name}", kind.summary)
-        for field, flag in _flags_of(kind.options).items():
-            _add_flag(group.add_argument, field, flag, getattr(kind.options, field))
+        for field, flag in _flags_of(kind.Options).items():
+            _add_flag(group.add_argument, field, flag, getattr(kind.Options, field))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -62,10 +61,9 @@ def run(args: argparse.Namespace) -> int:
         )
     name = args.on or "local"
     options = _engine_options(name, args)
-    script, *arguments = _checked_command(args)
     limits = {field: getattr(args, field) for field in _JOB_FLAGS}
-    job = Job(script, tuple(arguments), args.ranks, args.nodes or Nodes(), **limits)
-    with ENGINES[name].make(options) as engine:
+    job = Job(_checked_command(args), args.ranks, args.nodes or Nodes(), **limits)
+    with ENGINES[name](options) as engine:
         handle = engine.submit(job)
         with _forwarding_signals(handle):
             return handle.wait()
@@ -95,12 +93,8 @@ def _flags_of(options: type) -> dict[str, Flag]:
     return {field: typing.get_args(hint)[1] for field, hint in hints.items()}
 
 
-def _flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
 def _add_flag(add: Callable[..., object], field: str, flag: Flag, default: object) -> None:
-    name, parse = _flag_name(field), _for_argparse(flag.parse)
+    name, parse = "--" + field.replace("_", "-"), _for_argparse(flag.parse)
     if default is False:
         add(name, action="store_true", help=flag.help)
     elif default == ():
@@ -126,20 +120,20 @@ def _engine_options(engine: str, args: argparse.Namespace) -> object:
     """Return the options of that engine. Refuse any that was given for another."""
     values = {}
     for owner, kind in ENGINES.items():
-        for field in _flags_of(kind.options):
+        for field in _flags_of(kind.Options):
             value = getattr(args, field)
             value = tuple(value) if isinstance(value, list) else value
             if owner == engine:
                 values[field] = value
-            elif value != getattr(kind.options, field):
+            elif value != getattr(kind.Options, field):
                 raise ValueError(
-                    f"{_flag_name(field)} is an option of --on {owner}, but this job is "
+                    f"--{field.replace('_', '-')} is an option of --on {owner}, but this job is "
                     f"--on {engine}. Remove it, or pass --on {owner}."
                 )
-    return ENGINES[engine].options(**values)
+    return ENGINES[engine].Options(**values)
 
 
-def _checked_command(args: argparse.Namespace) -> list[str]:
+def _checked_command(args: argparse.Namespace) -> tuple[str, ...]:
     command: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise ValueError(f"No script was given. Try: samerun launch -n {args.ranks or 2} train.py")
@@ -152,7 +146,7 @@ def _checked_command(args: argparse.Namespace) -> list[str]:
         )
     if not os.access(script, os.R_OK):
         raise ValueError(f"The script {script!r} cannot be read. Check its permissions.")
-    return command
+    return tuple(command)
 
 
 def _nodes(text: str) -> Nodes:

@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypedDict
 
 from samerun import _journal
 from samerun._cli.plot import plot
@@ -22,12 +21,6 @@ from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._storage.paths import local_path
 
 _STATES = {"end": "finished", "stop": "stopped"}
-
-
-class _RunNote(TypedDict):
-    at_step: int
-    kind: str
-    text: str
 
 
 @dataclasses.dataclass
@@ -44,7 +37,7 @@ class _RunSummary:
     world_sizes: list[dict[str, int]] = dataclasses.field(default_factory=list)
     conditions: dict[str, object] = dataclasses.field(default_factory=dict)
     checkpoints: list[int] | None = None
-    notes: list[_RunNote] = dataclasses.field(default_factory=list)
+    notes: list[dict[str, object]] = dataclasses.field(default_factory=list)
 
     def add_step(self, line: StepLine) -> None:
         self.state, self.at_step = "unfinished", line.step + 1

@@ -7,5 +7,6 @@ ray/         a Ray cluster
 supervise/   one rank's process, which every engine uses: signals, hangs and how it ended
 job          Job, Engine and Handle: what callers use, and what an engine implements
 policy       whether an attempt is followed by a restart, for every engine
-options, environment, output   an engine's options, the ranks' variables, lines for the user
+environment  the variables of several jobs in one process
+output       the launcher's own lines
 """

@@ -5,26 +5,15 @@ All of them are imported to parse a command line, so each loads torch, Ray and t
 job is submitted.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from samerun._launch.job import Engine
-from samerun._launch.local.engine import LocalEngine, LocalOptions
-from samerun._launch.ray.engine import RayEngine, RayOptions
-from samerun._launch.slurm.engine import SlurmEngine, SlurmOptions
+from samerun._launch.local.engine import LocalEngine
+from samerun._launch.ray.engine import RayEngine
+from samerun._launch.slurm.engine import SlurmEngine
 
-
-class EngineKind(NamedTuple):
-    make: Callable[[Any], Engine]
-    """Takes an instance of `options`."""
-    options: type
-    summary: str
-
-
-ENGINES = {
-    "local": EngineKind(LocalEngine, LocalOptions, "this host, alone or as one of several nodes"),
-    "slurm": EngineKind(SlurmEngine, SlurmOptions, "a Slurm batch job"),
-    "ray": EngineKind(RayEngine, RayOptions, "a Ray cluster"),
+ENGINES: dict[str, type[Engine[Any]]] = {
+    "local": LocalEngine,
+    "slurm": SlurmEngine,
+    "ray": RayEngine,
 }

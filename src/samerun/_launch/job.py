@@ -1,7 +1,7 @@
 """What to run (`Job`), where to run it (`Engine`), and a job that has been submitted (`Handle`).
 
     with LocalEngine(LocalOptions()) as engine:
-        handle = engine.submit(Job("train.py", ranks=2))
+        handle = engine.submit(Job(("train.py", "--lr=0.1"), ranks=2))
         handle.resize(4)
         exit_code = handle.wait()
 
@@ -18,11 +18,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
-from samerun._errors import check_int, counted
+from samerun._errors import check_int
 from samerun._launch import environment
-from samerun._launch.policy import STOPPED
+from samerun._launch.output import say
+from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
 
 T = TypeVar("T")
 
@@ -38,8 +39,8 @@ class Nodes(NamedTuple):
 class Job:
     """What to run, whichever engine runs it."""
 
-    script: str
-    arguments: tuple[str, ...] = ()
+    command: tuple[str, ...]
+    """A Python script and its arguments."""
     ranks: int | None = None
     """Ranks per node. None is one for each GPU, or 1."""
     nodes: Nodes = dataclasses.field(default_factory=Nodes)
@@ -51,10 +52,6 @@ class Job:
         default_factory=environment.snapshot, repr=False
     )
     """The environment that the job is launched from. By default, this process's."""
-
-    @property
-    def command(self) -> tuple[str, ...]:
-        return self.script, *self.arguments
 
     def ranks_here(self) -> int:
         """Return the ranks per node, going by this host's GPUs if the job does not say."""
@@ -92,20 +89,32 @@ class JobControl:
 
     def resize_reason(self, ranks: int) -> str:
         """Say why an attempt on `ranks` per node must give way to another, or return ""."""
-        wanted = self.wanted_ranks
-        if wanted == ranks:
-            return ""
-        return f"{counted(wanted, 'rank')} per node will take the place of {ranks}"
+        change = f"the ranks per node go from {ranks} to {self.wanted_ranks}"
+        return "" if self.wanted_ranks == ranks else change
+
+    def run_attempts(
+        self, attempt: Callable[[int], list[AttemptOutcome]], max_restarts: int
+    ) -> int:
+        """Call `attempt(restarts)` until the restart policy ends the job. Return its exit code."""
+        counts = RestartCounts()
+        while not self.stop_signal:
+            outcomes = attempt(counts.failures)
+            if self.stop_signal == signal.SIGINT:
+                break
+            has_stopped = any(each.ending == "stopped" and not each.resize for each in outcomes)
+            is_stopping = has_stopped or bool(self.stop_signal)
+            code, message, counts = decide(outcomes, counts, max_restarts, is_stopping=is_stopping)
+            say(message)
+            if code is not None:
+                return self.stop_code if code == STOPPED else code
+        return self.stop_code
 
 
 class Handle:
     """A submitted job. No method but `wait` waits for its ranks.
 
-    Args:
-        ranks: The job's ranks per node.
-        supervise: Runs the job to its end, as the `JobControl` asks, and returns its exit code.
-            It is called on a new thread.
-        check_size: Raises ValueError for a number of ranks that the engine cannot give.
+    `supervise` is called on a new thread, runs the job to its end and returns its exit code.
+    `check_size` raises ValueError for a number of ranks that the engine cannot give.
     """
 
     def __init__(
@@ -135,7 +144,6 @@ class Handle:
         return self._exit_code.result() if self.has_ended else None
 
     def wait(self) -> int:
-        """Wait for the job's end, and return what `poll` does."""
         # In short waits, because Python runs a signal handler only when the main thread wakes.
         while (code := self.poll()) is None:
             concurrent.futures.wait([self._exit_code], timeout=0.05)
@@ -172,10 +180,39 @@ class Handle:
             self._control.forwarded = number
 
 
-class Engine(abc.ABC):
+class Flag(NamedTuple):
+    """Annotates a field of an engine's options, so that the command line can offer it.
+
+    `join_timeout_s` becomes `--join-timeout-s`. A field whose default is False becomes a switch,
+    and one whose default is `()` may be repeated.
+    """
+
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], object] = str
+    """Turns the text into the field's value, or raises ValueError."""
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    """Return the parser of a flag that takes a whole number."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not minimum <= int(text) < 1 << 31:
+            raise ValueError(f"pass a whole number, {minimum} or more, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+class Engine(abc.ABC, Generic[T]):
     """Runs jobs in one kind of place. Use it in a `with` block, or `close` it."""
 
-    def __init__(self) -> None:
+    summary: ClassVar[str]
+    Options: type[T]
+    """A dataclass whose fields are each `Annotated` with a `Flag`."""
+
+    def __init__(self, options: T) -> None:
+        self.options = options
         self._handles: list[Handle] = []
 
     def submit(self, job: Job) -> Handle:

@@ -13,9 +13,9 @@ import pytest
 from samerun._cli import main
 from samerun._heartbeat import ATTEMPT_VARIABLE
 from samerun._launch.job import Nodes
-from samerun._launch.local.endpoint import Endpoint
 from samerun._launch.local.link import Link, host_store
 from samerun._launch.local.membership import Membership
+from samerun._network import Endpoint
 from samerun._run_folder.lock import FolderLock, require_held
 
 from harness import Python, free_port, wait_until

@@ -9,22 +9,29 @@ from __future__ import annotations
 
 import contextlib
 import subprocess
+import time
 import urllib.parse
 import uuid
 from collections.abc import Iterator
 
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from samerun._compat.torch.distributed import HashStore
 from samerun._compat.torch.elastic import LocalAgent
 from samerun._launch import environment
 from samerun._launch.job import Job, JobControl
+from samerun._launch.local.link import host_store
+from samerun._launch.policy import AttemptOutcome
 from samerun._launch.supervise.attempt import Attempt
 from samerun._launch.supervise.hangs import HeartbeatsSeen
 from samerun._launch.supervise.rank_process import RankProcess, rank_command
+from samerun._network import Endpoint
 
 POLL_S = 0.05
+_LOOPBACK = "127.0.0.1"
 
 
 class Agent(LocalAgent):
@@ -37,7 +44,9 @@ class Agent(LocalAgent):
         self.variables = dict(job.variables)
         """What the ranks of the next attempt inherit."""
         self.heartbeats = HeartbeatsSeen()
-        self._rendezvous = _DecidedRendezvous(run_id or uuid.uuid4().hex)
+        # torch names a folder after it.
+        run_id = urllib.parse.quote(run_id or uuid.uuid4().hex, "", errors="replace")[:200]
+        self._rendezvous = _DecidedRendezvous(_LOOPBACK, 0, 0, 1, run_id, timeout=0)
         self._ranks: list[RankProcess] = []
         program, *arguments = rank_command(job.command)
         self._spec = WorkerSpec(
@@ -65,6 +74,20 @@ class Agent(LocalAgent):
             self.end_ranks()
             self.control.running_ranks = 0
 
+    def attempt_alone(self, restarts: int) -> list[AttemptOutcome]:
+        """Run one attempt on this host only, with nothing listening beyond loopback."""
+        # A new store each time, so that no rank can read a dead peer's address.
+        store = host_store(Endpoint(_LOOPBACK, 0))
+        only_node = RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(_LOOPBACK, store.port))
+        with self.attempt(only_node, restarts) as attempt:
+            while not attempt.poll():
+                time.sleep(POLL_S)
+        outcome, stopped = attempt.outcome(), AttemptOutcome("stopped", attempt.resize)
+        if outcome.ending == "failed":
+            return [outcome, stopped] if attempt.is_stopping else [outcome]
+        # A script may answer SIGTERM by exiting 0, and has then not finished.
+        return [stopped if self.control.stop_signal else outcome]
+
     def while_starting(self) -> contextlib.AbstractContextManager[None]:
         return environment.replaced(self.variables)
 
@@ -83,36 +106,13 @@ class Agent(LocalAgent):
         ]
 
 
-class _DecidedRendezvous(RendezvousHandler):
-    """Hands torch's agent the result of a rendezvous that has taken place without it."""
+class _DecidedRendezvous(StaticTCPRendezvous):
+    """Hands torch's agent the result of a rendezvous that has taken place without it.
+
+    As with its base class, ranks use the launcher's store. Rank 0's would be on every interface.
+    """
 
     info: RendezvousInfo
 
-    def __init__(self, run_id: str) -> None:
-        # The agent names a folder after it.
-        self._run_id = urllib.parse.quote(run_id, "", errors="replace")[:200]
-
-    @property
-    def use_agent_store(self) -> bool:
-        return True  # Otherwise rank 0 would open a store of its own, on every interface.
-
     def next_rendezvous(self) -> RendezvousInfo:
         return self.info
-
-    def get_backend(self) -> str:
-        return "static"
-
-    def get_run_id(self) -> str:
-        return self._run_id
-
-    def num_nodes_waiting(self) -> int:
-        return 0
-
-    def is_closed(self) -> bool:
-        return False
-
-    def set_closed(self) -> None:
-        pass
-
-    def shutdown(self) -> bool:
-        return True

@@ -25,14 +25,13 @@ from samerun import _heartbeat
 from samerun._compat.torch.distributed import Store, TCPStore
 from samerun._compat.torch.elastic import RendezvousNode
 from samerun._launch.local.agent import POLL_S, Agent
-from samerun._launch.local.endpoint import Endpoint
 from samerun._launch.local.link import host_store
 from samerun._launch.local.rendezvous import JobOverError, Rendezvous
 from samerun._launch.local.round import Hello, Round, RoundBrokenError
 from samerun._launch.output import say
 from samerun._launch.policy import AttemptOutcome, RestartCounts, RestartDecision, decide
 from samerun._launch.supervise.attempt import Attempt
-from samerun._network import interface_for
+from samerun._network import Endpoint, interface_for
 from samerun._run_folder.checkpoints import CheckpointDirectory
 
 
@@ -108,26 +107,12 @@ class ElasticNode:
 
     def _supervise(self, attempt: Attempt, round: Round) -> AttemptOutcome:
         """Run this node's ranks to their end, in step with the other nodes."""
-        loss, others_wait = "", False
+        others_wait = False
         while not attempt.poll(others_wait=others_wait):
-            if attempt.first_failure():
-                round.announce("abort")
-            elif attempt.is_stopping:
-                round.announce("stop")
-            news = round.news(is_kept_waiting=attempt.is_kept_waiting())
-            others_wait = news.others_wait
-            if news.loss:
-                loss = loss or news.loss
-                round.announce("abort")
-                attempt.abort(at_once=True)
-            elif news.abort:
-                attempt.abort(at_once=False)
-            elif news.stop:
-                attempt.stop()
-            elif news.resize:
-                attempt.stop_for_resize(news.resize)
+            round.steer(attempt)
+            others_wait = round.others_wait(attempt.is_kept_waiting())
             time.sleep(POLL_S)
-        outcome = attempt.outcome()._replace(loss=loss, checkpoint=self._newest_checkpoint())
+        outcome = attempt.outcome()._replace(loss=round.loss, checkpoint=self._newest_checkpoint())
         if self._control.stop_signal:
             outcome = outcome._replace(resize=f"{round.name(round.node)} is leaving")
         if outcome.ending != "done":

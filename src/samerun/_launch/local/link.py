@@ -19,8 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from samerun._compat.torch.distributed import TCPStore
 from samerun._launch.job import fulfil
-from samerun._launch.local.endpoint import Endpoint
-from samerun._network import is_loopback
+from samerun._network import Endpoint, is_loopback
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from samerun._compat.torch.distributed import TCPStore
 from samerun._launch.job import JobControl, Nodes
-from samerun._launch.local.endpoint import Endpoint
 from samerun._launch.local.link import Link, LinkLostError, host_store, wait_for_threads
 from samerun._launch.local.membership import Membership, silence_s
 from samerun._launch.local.round import CLOSING_KEY, Round
 from samerun._launch.output import say
+from samerun._network import Endpoint
 
 _POLL_S = 0.05
 _FIRST_NOTICE_S = 1.0

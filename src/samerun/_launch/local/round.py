@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from samerun._launch.local.link import Link
 from samerun._launch.local.membership import Admission, Membership
 from samerun._launch.policy import AttemptOutcome, RestartCounts, RestartDecision
+from samerun._launch.supervise.attempt import Attempt
 
 CLOSING_KEY = "samerun/closing"
 """Set by the node that hosts the store, before it leaves."""
@@ -29,19 +30,6 @@ class Hello(NamedTuple):
     time_ns: int
 
 
-class RoundNews(NamedTuple):
-    """What a node must know while its ranks run."""
-
-    loss: str
-    """If a node was lost: which."""
-    abort: bool
-    stop: bool
-    resize: str
-    """If the nodes must stop and regroup: why."""
-    others_wait: bool
-    """Whether any node has a rank that its peers keep waiting."""
-
-
 class Round:
     """One round, as one node sees it. It is also the store with which torch numbers the ranks."""
 
@@ -49,6 +37,8 @@ class Round:
         self, link: Link, prefix: str, membership: Membership, admission: Admission
     ) -> None:
         self.node, self.hosts = admission.node, admission.hosts
+        self.loss = ""
+        """If a node was lost while this one's ranks ran: which."""
         self._link, self._membership = link, membership
         self._prefix = f"{prefix}/{admission.round}"
         self._announced: set[str] = set()
@@ -86,20 +76,32 @@ class Round:
             self._announced.add(flag)
             self.set(flag, "1")
 
-    def news(self, *, is_kept_waiting: bool) -> RoundNews:
-        roster = self._membership.roster()
+    def others_wait(self, is_kept_waiting: bool) -> bool:
+        """Say whether a rank here is kept waiting by its peers. Return whether any node's is."""
         # A count that keeps rising, since a flag would stay set after its wait had ended.
-        waits_before = self._waits
+        before = self._waits
         self._waits = self._link.add(self._key("complaints"), int(is_kept_waiting))
-        resize = ""
-        if self._link.check([CLOSING_KEY]):
-            resize = "the store's host is leaving"
+        return bool(self._waits > before)
+
+    def steer(self, attempt: Attempt) -> None:
+        """Tell the other nodes if this one's ranks are ending, and follow theirs if they are."""
+        if attempt.first_failure():
+            self.announce("abort")
+        elif attempt.is_stopping:
+            self.announce("stop")
+        roster = self._membership.roster()
+        if lost := [node for node in roster.gone if not self._has_outcome(node)]:
+            self.loss = self.loss or f"{self.name(lost[0])} was lost"
+            self.announce("abort")
+            attempt.abort(at_once=True)
+        elif self._has("abort"):
+            attempt.abort(at_once=False)
+        elif self._has("stop"):
+            attempt.stop()
+        elif self._link.check([CLOSING_KEY]):
+            attempt.stop_for_resize("the store's host is leaving")
         elif roster.has_newcomer and not any(map(self._has_outcome, range(len(self.hosts)))):
-            resize = "a node has joined"
-        lost = [node for node in roster.gone if not self._has_outcome(node)]
-        loss = f"{self.name(lost[0])} was lost" if lost else ""
-        others_wait = self._waits > waits_before
-        return RoundNews(loss, self._has("abort"), self._has("stop"), resize, others_wait)
+            attempt.stop_for_resize("a node has joined")
 
     def post_outcome(self, outcome: AttemptOutcome) -> None:
         self.set(f"report/{self.node}", json.dumps(outcome))

@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 import uuid
+from functools import partial
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
@@ -22,14 +23,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from samerun._launch.job import Job, JobControl, in_background
 from samerun._launch.output import say
-from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
+from samerun._launch.policy import AttemptOutcome
 from samerun._launch.ray import worker
-from samerun._launch.ray.board import Board, BoardNews, Output
-from samerun._launch.supervise.exits import Exit
+from samerun._launch.supervise.rank_process import Exit
 
 _FIRST_NOTICE_S = 30.0
 _START_TIMEOUT_S = 1800.0
 _NEVER_S = 1e9
+
+
+class _NoRoomError(Exception):
+    """Ray has not started an attempt's workers in time."""
 
 
 class RayDriver:
@@ -53,28 +57,15 @@ class RayDriver:
         return None
 
     def run(self, control: JobControl) -> int:
-        """Run attempts until the job ends, and return its exit code."""
-        counts = RestartCounts()
-        while not control.stop_signal:
-            outcomes = self._attempt(control, counts.failures)
-            if control.stop_signal == signal.SIGINT:
-                break
-            if outcomes is None:
-                return 1
-            has_stopped = any(each.ending == "stopped" and not each.resize for each in outcomes)
-            is_stopping = bool(control.stop_signal) or has_stopped
-            exit_code, message, counts = decide(
-                outcomes, counts, self._job.max_restarts, is_stopping=is_stopping
-            )
-            say(message)
-            if exit_code is not None:
-                return control.stop_code if exit_code == STOPPED else exit_code
-        return control.stop_code
+        try:
+            return control.run_attempts(partial(self._attempt, control), self._job.max_restarts)
+        except _NoRoomError:
+            say("giving up. Free or add nodes, or lower --nodes, -n or --resource.")
+            return 1
 
-    def _attempt(self, control: JobControl, restarts: int) -> list[AttemptOutcome] | None:
-        """Return how the ranks ended, or None if Ray had no room for them in time."""
+    def _attempt(self, control: JobControl, restarts: int) -> list[AttemptOutcome]:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        board = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote()
+        board = ray.remote(worker.Board).options(num_cpus=0, scheduling_strategy=here).remote()
         ranks = control.wanted_ranks
         trainer = self._trainer(worker.WorkOrder(self._job, self._cwd, restarts, board), ranks)
         try:
@@ -91,22 +82,22 @@ class RayDriver:
         board: ray.actor.ActorHandle,
         ranks: int,
         control: JobControl,
-    ) -> list[AttemptOutcome] | None:
+    ) -> list[AttemptOutcome]:
         began, notice_s = time.monotonic(), _FIRST_NOTICE_S
         resize, has_said_stop = "", False
         while True:
             is_done = bool(concurrent.futures.wait([fit], timeout=0.1).done)
             must_stop = bool(control.stop_signal or resize)
-            news: BoardNews = ray.get(board.read.remote(must_stop))
-            _show(news.output)
+            output, exits, has_started = ray.get(board.read.remote(must_stop))
+            _show(output)
             if is_done:
-                outcomes = _outcomes(news.exits, fit.exception())
+                outcomes = _outcomes(exits, fit.exception())
                 return [outcome._replace(resize=resize) for outcome in outcomes]
-            if control.stop_signal == signal.SIGINT or (must_stop and not news.has_started):
+            if control.stop_signal == signal.SIGINT or (must_stop and not has_started):
                 return [AttemptOutcome("stopped", resize)]
-            if not any(end.code for end in news.exits):  # Otherwise it is ending by itself.
+            if not any(end.code for end in exits):  # Otherwise it is ending by itself.
                 resize = resize or control.resize_reason(ranks)
-            if news.has_started:
+            if has_started:
                 control.running_ranks = ranks
                 if control.stop_signal and not has_said_stop:
                     say(control.stop_notice(self._job.stop_timeout_s))
@@ -116,8 +107,7 @@ class RayDriver:
                 why = self.shortage(ranks) or "they are starting, or other jobs hold what they need"
                 say(f"waited {waited_s:.0f} s for Ray's workers: {why}.")
                 if waited_s > _START_TIMEOUT_S:
-                    say("giving up. Free or add nodes, or lower --nodes, -n or --resource.")
-                    return None
+                    raise _NoRoomError
 
     def _trainer(self, order: worker.WorkOrder, ranks: int) -> DataParallelTrainer:
         fewest, most = self._job.nodes.min * ranks, self._job.nodes.max * ranks
@@ -140,7 +130,7 @@ class RayDriver:
         )
 
 
-def _show(output: Output) -> None:
+def _show(output: worker.Output) -> None:
     for number, data in output:
         stream = sys.stdout if number == 1 else sys.stderr
         with contextlib.suppress(OSError):  # A terminal that has gone must not prevent a save.

@@ -8,8 +8,7 @@ import os
 from typing import Annotated
 
 from samerun._launch import environment
-from samerun._launch.job import Engine, Handle, Job
-from samerun._launch.options import Flag
+from samerun._launch.job import Engine, Flag, Handle, Job
 from samerun._launch.ray.cluster import connected
 
 # A private Ray cannot grow, yet jobs may be added or resized. So it lets ranks share its CPUs, as
@@ -47,16 +46,18 @@ class RayOptions:
     ] = ()
 
 
-class RayEngine(Engine):
+class RayEngine(Engine[RayOptions]):
     """Connects to Ray for its first job, and stays connected until it is closed.
 
     A process has one connection at most, which all its jobs share. A private Ray ends with the
     thread that submitted the first job.
     """
 
+    summary = "a Ray cluster"
+    Options = RayOptions
+
     def __init__(self, options: RayOptions) -> None:
-        super().__init__()
-        self._options = options
+        super().__init__(options)
         self._address = options.address or os.environ.get("RAY_ADDRESS") or "local"
         self._is_private = self._address == "local"
         self._connection = contextlib.ExitStack()
@@ -64,7 +65,7 @@ class RayEngine(Engine):
 
     def _start(self, job: Job) -> Handle:
         self._check(job)
-        ranks, resources = job.ranks_here(), {"CPU": 1.0} | dict(self._options.resource)
+        ranks, resources = job.ranks_here(), {"CPU": 1.0} | dict(self.options.resource)
         if self._scratch_folder is None:
             cpus = job.nodes.max * ranks * resources["CPU"]
             self._scratch_folder = self._connection.enter_context(
@@ -102,7 +103,7 @@ class RayEngine(Engine):
                     f"The argument {word!r} is not UTF-8, and Ray records a job's command line as "
                     "text. Rename the file, or pass the value in a variable."
                 )
-        if unset := [name for name in self._options.env if name not in job.variables]:
+        if unset := [name for name in self.options.env if name not in job.variables]:
             raise ValueError(
                 f"--env {unset[0]!r} names no variable of this shell. Export it first."
             )
@@ -112,5 +113,5 @@ class RayEngine(Engine):
             variables = dict(job.variables)
             variables.pop("CUDA_VISIBLE_DEVICES", None)  # Ray shows each worker its share of these.
         else:
-            variables = {name: job.variables[name] for name in self._options.env}
+            variables = {name: job.variables[name] for name in self.options.env}
         return variables | environment.thread_count(job.variables)

@@ -20,11 +20,47 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from samerun._launch.job import Job
-from samerun._launch.supervise.cluster_rank import ClusterRank, RankVariables
-from samerun._launch.supervise.exits import Exit
+from samerun._launch.supervise.rank_process import ClusterRank, Exit, RankVariables
+
+Address = tuple[str, int]
+Output = list[tuple[int, bytes]]
+"""Pieces of output, each with the number of its stream: 1 for stdout, 2 for stderr."""
 
 _POLL_S = 0.1
 _LONGEST_LINE = 1 << 16
+
+
+class Board:
+    """The actor, on the launcher's node, through which it and an attempt's workers talk."""
+
+    def __init__(self) -> None:
+        self._hosts: dict[int, Address] = {}
+        self._output: Output = []
+        self._exits: dict[int, Exit] = {}
+        self._waiting: set[int] = set()
+        self._stop = False
+
+    def exchange_address(self, rank: int, address: Address) -> Address | None:
+        """Note a rank's host and a free port there. Return those of rank 0, once it has come."""
+        self._hosts[rank] = address
+        return self._hosts.get(0)
+
+    def post(self, rank: int, output: Output, end: Exit | None, waits: bool) -> tuple[bool, bool]:
+        """Take a worker's news. Return whether to stop, and whether any rank is kept waiting."""
+        if waits:
+            self._waiting.add(rank)
+        else:
+            self._waiting.discard(rank)
+        self._output += output
+        if end is not None:
+            self._exits[end.rank] = end
+        return self._stop, bool(self._waiting)
+
+    def read(self, stop: bool) -> tuple[Output, list[Exit], bool]:
+        """Set whether to stop. Return new output, all exits, and whether workers have started."""
+        self._stop = stop
+        output, self._output = self._output, []
+        return output, list(self._exits.values()), bool(self._hosts)
 
 
 class WorkOrder(NamedTuple):
@@ -53,7 +89,7 @@ class NoGroup(BackendConfig):  # type: ignore[misc]
 
 def work(order: WorkOrder) -> None:
     own = _rank_variables(order)
-    script = os.path.join(order.cwd, order.job.script)
+    script = os.path.join(order.cwd, order.job.command[0])
     if os.path.isdir(order.cwd) and os.path.isfile(script):
         end = _run_rank(order, own)
     else:

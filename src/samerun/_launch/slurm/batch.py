@@ -170,7 +170,7 @@ def script(
     # character, the script opens the log itself.
     is_plain = log.path("").isprintable() and not set("%\\") & set(log.path(""))
     own = {
-        "job-name": re.sub(r"[^\w.-]", "_", os.path.basename(job.script), flags=re.ASCII),
+        "job-name": re.sub(r"[^\w.-]", "_", os.path.basename(job.command[0]), flags=re.ASCII),
         **_size(job.nodes, ranks, given),
         "signal": f"B:USR1@{save_s + _REQUEUE_S}",
         "requeue": None,

@@ -84,7 +84,7 @@ def submit(script: str, variables: Mapping[str, str], log: LogLocation) -> Slurm
     return SlurmJob(job_id, cluster, log.path(job_id), log_start)
 
 
-def require_acceptable(script: str, variables: Mapping[str, str]) -> None:
+def test_only(script: str, variables: Mapping[str, str]) -> None:
     """Raise ValueError if Slurm would refuse the script. Nothing is submitted."""
     code, _, remarks = _sbatch("--test-only", script, variables)
     if code:

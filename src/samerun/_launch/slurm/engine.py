@@ -10,8 +10,7 @@ import dataclasses
 import os
 from typing import Annotated
 
-from samerun._launch.job import Engine, Handle, Job, JobControl
-from samerun._launch.options import Flag, at_least
+from samerun._launch.job import Engine, Flag, Handle, Job, JobControl, at_least
 from samerun._launch.output import say
 from samerun._launch.policy import STOPPED
 from samerun._launch.slurm import batch, commands
@@ -40,13 +39,12 @@ class SlurmOptions:
     dry_run: Annotated[bool, Flag("print the batch script and submit nothing")] = False
 
 
-class SlurmEngine(Engine):
-    def __init__(self, options: SlurmOptions) -> None:
-        super().__init__()
-        self._options = options
+class SlurmEngine(Engine[SlurmOptions]):
+    summary = "a Slurm batch job"
+    Options = SlurmOptions
 
     def _start(self, job: Job) -> Handle:
-        options = self._options
+        options = self.options
         log = LogLocation(os.getcwd(), options.log and str(local_path(options.log, "--log")))
         given = batch.sbatch_options(options.sbatch, time=options.time, partition=options.partition)
         variables = commands.sbatch_variables(job.variables, given)
@@ -70,7 +68,4 @@ class SlurmEngine(Engine):
                 follower = Follower(commands.submit(script(ranks), variables, log), ranks, control)
             return code
 
-        def check_size(ranks: int) -> None:
-            commands.require_acceptable(script(ranks), variables)
-
-        return Handle(first_ranks, supervise, check_size)
+        return Handle(first_ranks, supervise, lambda n: commands.test_only(script(n), variables))

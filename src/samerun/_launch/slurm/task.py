@@ -21,8 +21,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from samerun._launch.supervise.cluster_rank import ClusterRank, RankVariables
-from samerun._launch.supervise.exits import Exit
+from samerun._launch.supervise.rank_process import ClusterRank, Exit, RankVariables
 from samerun._storage.atomic import replacing
 from samerun._storage.network_fs import revalidate
 

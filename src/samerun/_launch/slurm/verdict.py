@@ -15,7 +15,7 @@ from pathlib import Path
 
 from samerun._launch.output import say
 from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
-from samerun._launch.supervise.exits import Exit
+from samerun._launch.supervise.rank_process import Exit
 
 
 def main(

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from samerun._launch.job import JobControl
 from samerun._launch.output import say
 from samerun._launch.policy import STOPPED, AttemptOutcome
-from samerun._launch.supervise.exits import Exit
-from samerun._launch.supervise.rank_process import RankProcess
+from samerun._launch.supervise.rank_process import Exit, RankProcess
 
 _FAILURE_GRACE_S = 5.0
 _INTERRUPT_GRACE_S = 2.0
@@ -26,7 +25,7 @@ class Attempt:
         self.resize = ""
         """If they were stopped so that another number can start: why."""
         self._control, self._stop_timeout_s = control, stop_timeout_s
-        self._is_failing = self._has_sent_sigterm = self._has_killed_late_ranks = False
+        self._is_failing = self._has_killed_late_ranks = False
 
     def poll(self, *, others_wait: bool = False) -> bool:
         """Act on new exits and on the handle's requests. Return whether all ranks have ended.
@@ -41,14 +40,17 @@ class Attempt:
                 say(f"rank {rank.number} is hung: {rank.hang} (--hang-timeout-s). Killing it.")
         self._react()
         running = [rank for rank in self.ranks if not rank.has_ended]
-        if any(rank.overdue_s > 0 for rank in running):
-            self._report_late(running)
+        if not self._has_killed_late_ranks and any(rank.overdue_s > 0 for rank in running):
+            self._has_killed_late_ranks = True
+            if not self._is_failing and self._control.stop_signal != signal.SIGINT:
+                late = ", ".join(f"rank {rank.number}" for rank in running)
+                say(f"killing {late}: not stopped in {self._stop_timeout_s} s (--stop-timeout-s).")
         # A process stuck in the kernel survives SIGKILL, and must not hold the launcher for ever.
         return all(rank.overdue_s > _KILL_GRACE_S for rank in running)
 
     def stop(self) -> None:
         """Ask the ranks to save and exit."""
-        self.is_stopping = self._has_sent_sigterm = True
+        self.is_stopping = True
         for rank in self.ranks:
             rank.send(signal.SIGTERM, self._stop_timeout_s)
 
@@ -61,7 +63,6 @@ class Attempt:
     def abort(self, *, at_once: bool) -> None:
         """End the ranks because of a failure, here or on another node."""
         self._is_failing = True
-        self._has_sent_sigterm |= not at_once
         for rank in self.ranks:
             rank.abort(signal.SIGKILL if at_once else signal.SIGTERM, _FAILURE_GRACE_S)
 
@@ -92,7 +93,7 @@ class Attempt:
             for rank in self.ranks:
                 rank.send(signal.SIGINT, _INTERRUPT_GRACE_S)
         elif stop_signal:
-            if not self._has_sent_sigterm:
+            if not any(signal.SIGTERM in rank.sent for rank in self.ranks):
                 say(self._control.stop_notice(self._stop_timeout_s))
             self.stop()
         elif not self._is_failing and any(end.code == STOPPED for end in self._exits()):
@@ -104,10 +105,3 @@ class Attempt:
             self.abort(at_once=False)
         elif reason := self._control.resize_reason(len(self.ranks)):
             self.stop_for_resize(reason)
-
-    def _report_late(self, running: list[RankProcess]) -> None:
-        was_saving = not self._is_failing and self._control.stop_signal != signal.SIGINT
-        if was_saving and not self._has_killed_late_ranks:
-            late = ", ".join(f"rank {rank.number}" for rank in running)
-            say(f"killing {late}: not stopped in {self._stop_timeout_s} s (--stop-timeout-s).")
-        self._has_killed_late_ranks = True

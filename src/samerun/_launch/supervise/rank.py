@@ -23,7 +23,6 @@ import sys
 import time
 import traceback
 import types
-from typing import TypedDict
 
 STACK_SIGNAL = signal.SIGURG
 """Asks a rank for its stack. A process that has no handler ignores it."""
@@ -31,19 +30,8 @@ STACK_SIGNAL = signal.SIGURG
 _PR_SET_PDEATHSIG = 1
 
 
-class ExitRecord(TypedDict):
-    """What a rank writes down when its script raises, or exits with a code other than 0."""
-
-    time: float
-    """By this host's monotonic clock."""
-    code: int
-    report: str
-    follows: bool
-    """Whether the error only repeats that of another rank."""
-
-
 def record_path(error_file: str) -> str:
-    """Return where a rank's `ExitRecord` goes, given its TORCHELASTIC_ERROR_FILE."""
+    """Return where a rank records its failure, given its TORCHELASTIC_ERROR_FILE."""
     return os.path.join(os.path.dirname(error_file), "exit.json")
 
 
@@ -78,7 +66,7 @@ def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
 
 def _record(path: str, failed_at: float, code: int, report: str, follows: bool = False) -> None:
     with contextlib.suppress(OSError), open(path, "w") as file:
-        json.dump(ExitRecord(time=failed_at, code=code, report=report, follows=follows), file)
+        json.dump({"time": failed_at, "code": code, "report": report, "follows": follows}, file)
 
 
 def _main() -> None:

@@ -14,15 +14,56 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from samerun._launch.policy import STOPPED
+from samerun._launch import environment
+from samerun._launch.policy import STOPPED, AttemptOutcome
 from samerun._launch.supervise import rank
-from samerun._launch.supervise.exits import Exit
 from samerun._launch.supervise.hangs import HangWatch, HeartbeatsSeen
 
 _LINGER_S = 30.0
 _EXIT_LAG_S = 0.5
+_OUTER_VARIABLES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_")
+
+
+class Exit(NamedTuple):
+    time: float
+    """By the wall clock, so that the exits of several hosts can be put in order."""
+    rank: int
+    code: int
+    """If it is negative, the signal that killed the rank."""
+    report: str
+    """The script's traceback, or why the rank was taken for hung."""
+    follows_peer: bool = False
+    """Whether the script's error only repeats that of another rank."""
+    was_signalled: bool = False
+    """Whether it died of a signal that the launcher sent in order to end the attempt."""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.code not in (0, STOPPED)
+
+    def outcome(self) -> AttemptOutcome:
+        if not self.is_failure:
+            return AttemptOutcome("stopped" if self.code else "done")
+        return AttemptOutcome(
+            "failed",
+            is_consequence=self.follows_peer or self.was_signalled,
+            failed_at=self.time,
+            failure=f"rank {self.rank} failed first ({self._cause()})",
+            error=self.report,
+        )
+
+    def _cause(self) -> str:
+        if self.code == -signal.SIGKILL and self.report:
+            return "hung"
+        if self.code >= 0:
+            return f"exit code {self.code}"
+        try:
+            return f"killed by {signal.Signals(-self.code).name}"
+        except ValueError:
+            return f"killed by signal {-self.code}"
 
 
 def rank_command(command: Sequence[str]) -> list[str]:
@@ -114,7 +155,7 @@ class RankProcess:
     def _recorded_exit(self) -> Exit | None:
         try:
             with open(self._record_path) as file:
-                record: rank.ExitRecord = json.load(file)
+                record = json.load(file)
         except (OSError, ValueError):
             return None
         if record["code"] != STOPPED:  # A thread or an exit handler may keep the process alive.
@@ -136,3 +177,57 @@ class RankProcess:
     def _signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
+
+
+class RankVariables(NamedTuple):
+    """Where a rank stands in its attempt. Each field sets the variable of that name."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    master_addr: str
+    master_port: int
+    torchelastic_restart_count: int
+
+
+class ClusterRank(RankProcess):
+    """Starts one rank under a Slurm task or a Ray worker. It dies with the calling thread.
+
+    As a child, the script has a main thread and a `__main__` of its own, and someone is left to say
+    how it ended.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        own: RankVariables,
+        inherited: Mapping[str, str],
+        scratch_folder: str,
+        *,
+        hang_timeout_s: float,
+        cwd: str | None = None,
+        output: int | None = None,
+    ) -> None:
+        error_file = os.path.join(scratch_folder, "error.json")
+        variables = {k: v for k, v in inherited.items() if not k.startswith(_OUTER_VARIABLES)}
+        variables |= environment.thread_count(inherited) | {"TORCHELASTIC_ERROR_FILE": error_file}
+        variables |= {name.upper(): str(value) for name, value in own._asdict().items()}
+        process = subprocess.Popen(
+            rank_command(command),
+            env=variables,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        super().__init__(own.rank, process, error_file, hang_timeout_s, HeartbeatsSeen())
+
+    def _unrecorded_exit(self, code: int, last_seen: float) -> Exit:
+        # Before `Run` has its handler, SIGTERM simply ends the rank. Nothing is lost by that.
+        if code == -signal.SIGTERM and signal.SIGTERM in self.sent:
+            code = STOPPED
+        # A rank that is killed here has missed its deadline to save, which is its own failure.
+        return super()._unrecorded_exit(code, last_seen)._replace(was_signalled=False)
