@@ -24,27 +24,17 @@ def starts_the_ranks() -> bool:
     return is_loaded and has_rank and "RANK" not in os.environ
 
 
-class FitLoop:
-    """Lightning's training loop, at the start of an epoch."""
-
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-
-    @property
-    def overfits_batches(self) -> bool:
-        return bool(self._loop.trainer.overfit_batches)
-
-    def restore_loader_states(self) -> bool:
-        """Load a checkpoint's loader states if Lightning has not. Tell whether there were any."""
-        states = self._loop._combined_loader_states_to_load
-        if states:
-            self._loop._combined_loader._load_state_dicts(states)
-            self._loop._combined_loader_states_to_load = []
-        return bool(states)
+def restore_loader_states(loop: Any) -> bool:
+    """Load a checkpoint's loader states if Lightning has not. Tell whether there were any."""
+    states = loop._combined_loader_states_to_load
+    if states:
+        loop._combined_loader._load_state_dicts(states)
+        loop._combined_loader_states_to_load = []
+    return bool(states)
 
 
-def calling_fit_loop() -> FitLoop | None:
-    """Find the training loop on the call stack. Lightning gives a loader no other way to it."""
+def calling_fit_loop() -> Any:
+    """Find the loop that is starting a training epoch, on the stack. No public way leads to it."""
     frame, library = inspect.currentframe(), None
     while frame is not None:
         if library is None:
@@ -56,7 +46,7 @@ def calling_fit_loop() -> FitLoop | None:
             loop = frame.f_locals["self"]
             names = "_combined_loader_states_to_load", "_combined_loader._load_state_dicts"
             library.require_of(loop, _FEATURE, *names)
-            return FitLoop(loop)
+            return loop
         frame = frame.f_back
     return None
 

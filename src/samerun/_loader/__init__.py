@@ -2,8 +2,8 @@
 
 From the top down:
 
-- `loader` is the public class, and `lightning` its hook for Lightning's Trainer.
-- `core` is its inside, for `Run` and the adapters too. `evaluation` is a pass for trainers.
+- `loader` is the public class. `core` is its inside, which `Run` and the adapters use too.
+- `evaluation` is a pass for trainers that gather results.
 - `cursor` owns the position. `state` saves it, and `resuming` finds the order that continues it.
 - `reading` turns a range of steps into batches, and has no position.
 - `orders` makes the order from the arguments. `streaming` and `slots` are special schedules.

@@ -16,15 +16,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from samerun._compat import lightning
+from samerun._dataset.recipe.recipe import Recipe
+from samerun._dataset.recipe.streams import StreamRecipe
 from samerun._errors import check_choice
 from samerun._loader.cursor import Cursor
-from samerun._loader.orders import LoaderData
-from samerun._loader.reading.step_reader import ReadOptions, StepReader
+from samerun._loader.reading.methods import make_reader
+from samerun._loader.reading.step_reader import ReadOptions
 from samerun._loader.resuming import ON_CHANGE, OnChange, resume
 from samerun._loader.slots import SlotSchedule
 from samerun._loader.step import Step
 from samerun._loader.streaming import StreamSchedule
-from samerun._order.schedule import ENDLESS, Dealing, Order, Schedule
+from samerun._order.schedule import ENDLESS, Order, Schedule
 from samerun._order.seeds import Ids
 from samerun._order.skips import Skips
 from samerun._samples.types import Batch, Collate
@@ -49,7 +51,8 @@ class LoaderCore:
 
     def __init__(
         self,
-        data: LoaderData,
+        recipe: Recipe,
+        stream: StreamRecipe | None,
         order: Order,
         options: ReadOptions,
         *,
@@ -57,12 +60,12 @@ class LoaderCore:
         per_round: int,
         world: World | None,
     ) -> None:
-        self._data, self._unchanged_order = data, order
+        self._recipe, self._stream, self._unchanged_order = recipe, stream, order
         self.micro_batch_size, self.per_round = micro_batch_size, per_round
         self.world = world or _detect_world()
         self.world_is_detected = world is None
         self.cursor = Cursor(self._own_schedule(order))
-        self.reader = StepReader(data.recipe, self.schedule, options)
+        self.reader = make_reader(recipe, self.schedule, options)
 
     @property
     def schedule(self) -> Schedule:
@@ -74,17 +77,17 @@ class LoaderCore:
 
     def schedule_of(self, order: Order, micro_batch_size: int | None, per_round: int) -> Schedule:
         """Return this rank's schedule for any order of the loader's data."""
-        dealing = Dealing(micro_batch_size, per_round, self.world.rank, self.world.world_size)
-        if self._data.stream is None:
-            return Schedule(order, dealing)
-        return StreamSchedule(self._data.stream, order, dealing)
+        share = per_round, self.world.rank, self.world.world_size
+        if self._stream is None:
+            return Schedule(order, micro_batch_size, *share)
+        return StreamSchedule(self._stream, order, micro_batch_size, *share)
 
     def lend_collate(self, collate: Collate) -> None:
         """Use a framework's `collate`, unless the loader has its own or a `map_batches`."""
         if self.reader.maker == "default":
             self.reader.close()
-            options = replace(self.reader.options, collate=collate)
-            self.reader = StepReader(self._data.recipe, self.schedule, options)
+            options = self.reader.options._replace(collate=collate)
+            self.reader = make_reader(self._recipe, self.schedule, options)
 
     # Moving.
 
@@ -119,7 +122,7 @@ class LoaderCore:
     def load(self, state: object, on_change: OnChange) -> list[str]:
         """Go to a saved position. Return a phrase for each change that `on_change` accepted."""
         check_choice("on_change", on_change, ON_CHANGE)
-        order, step, changes = resume(state, self._unchanged_order, self._data, on_change)
+        order, step, changes = resume(state, self._unchanged_order, self._recipe.node, on_change)
         self._follow(order, step)
         return changes
 

@@ -1,4 +1,4 @@
-"""`Loader`: the public face of a `LoaderCore`. It checks arguments, and holds nothing else."""
+"""`Loader`: the public face of a `LoaderCore`. It checks arguments, and has no other state."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
+from samerun._compat.lightning import calling_fit_loop, restore_loader_states
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader.core import LoaderCore
-from samerun._loader.lightning import EpochHook
-from samerun._loader.orders import data_of, order_of
+from samerun._loader.orders import order_of, recipe_and_stream
 from samerun._loader.output import Output, converter
 from samerun._loader.reading.step_reader import ReadOptions
 from samerun._loader.resuming import OnChange
@@ -74,7 +74,7 @@ class Loader:
         skip_steps: range | Iterable[range] = (),
         world: World | None = None,
     ) -> None:
-        given = data_of(data)
+        recipe, stream = recipe_and_stream(data)
         check_choice("shuffle", shuffle, (True, False, "blocks"))
         check_choice("last_batch", last_batch, ("keep", "pad", "drop"))
         check_choice("output", output, ("numpy", "torch", None))
@@ -86,13 +86,14 @@ class Loader:
             micro_batch_size = check_int("micro_batch_size", micro_batch_size, minimum=1)
         if not isinstance(world, World | None):
             raise TypeError(f"world={show(world)} is not a World. Pass World(rank=, world_size=).")
-        if on_error == "skip" and given.stream is not None:
+        if on_error == "skip" and stream is not None:
             raise ValueError(
                 "on_error='skip' leaves out damaged rows of files, and a Stream has none. Leave "
                 "bad items out in its factory."
             )
         order = order_of(
-            given,
+            recipe.node,
+            is_stream=stream is not None,
             size=check_int("global_batch_size", global_batch_size, minimum=1),
             micro_batch_size=micro_batch_size,
             shuffle=shuffle,
@@ -113,7 +114,8 @@ class Loader:
             max_skipped_share=max_skipped_share if on_error == "skip" else None,
         )
         self._core = LoaderCore(
-            given,
+            recipe,
+            stream,
             order,
             options,
             micro_batch_size=micro_batch_size,
@@ -153,7 +155,7 @@ class Loader:
     @property
     def batch_sampler(self) -> EpochHook:
         """Where Lightning looks for `set_epoch`. It samples nothing, and is not for other use."""
-        return EpochHook(self._core.cursor, self.set_epoch)
+        return EpochHook(self)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield this rank's batches from the committed position to the end of its epoch.
@@ -202,6 +204,42 @@ class Loader:
     def close(self) -> None:
         """End the workers now rather than with the loader. They start again when needed."""
         self._core.reader.close()
+
+
+class EpochHook:
+    """Makes each of Lightning's epochs go on from the last batch that was trained on.
+
+    Lightning saves a loader's state but does not always restore it: not at an epoch's end, and not
+    if the model has read `estimated_stepping_batches`. Its one call to a loader in those cases is
+    `batch_sampler.sampler.set_epoch`, so that call restores the state. This relies on Lightning's
+    private names, which `samerun.lightning.DataModule` does without.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def sampler(self) -> EpochHook:
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        cursor, loop = core_of(self._loader).cursor, calling_fit_loop()
+        has_length = cursor.schedule.order.kind == "dataset"
+        if loop is None:  # An evaluation, whose random numbers are to follow the trainer's epoch.
+            if has_length:
+                self._loader.set_epoch(epoch)
+            return
+        if not has_length:
+            raise TypeError(
+                "Lightning reads ahead of a loader that has no len(), so with a Mix or a Stream "
+                "each resume would lose a batch. Pass fit() a samerun.lightning.DataModule(loader)."
+            )
+        if restore_loader_states(loop):
+            return
+        if not (cursor.jumps or cursor.delivered):  # A new loader, as when loaders are reloaded.
+            self._loader.set_epoch(epoch)
+        elif epoch and not loop.trainer.overfit_batches:  # Lightning may have left a pass early.
+            cursor.jump(cursor.delivered)
 
 
 def core_of(loader: Loader) -> LoaderCore:

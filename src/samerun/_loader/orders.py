@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from samerun._dataset.dataset import recipe_of
 from samerun._dataset.mix import Mix, blend_of
+from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.streams import StreamRecipe
@@ -19,31 +19,18 @@ from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order
 from samerun._order.skips import Skips
 
 
-class LoaderData(NamedTuple):
-    """What a loader was given."""
-
-    kind: Kind
-    recipe: Recipe
-    """What reads the ids that the order gives."""
-    sources: Mapping[str, Node] = {}
-    """Those of a `Mix`, by name."""
-    weights: Mapping[str, float] = {}
-    stream: StreamRecipe | None = None
-
-
-def data_of(data: object) -> LoaderData:
-    if isinstance(data, Mix):
-        blend = blend_of(data)
-        return LoaderData("mix", Recipe(blend), blend.children, blend.weights)
+def recipe_and_stream(data: object) -> tuple[Recipe, StreamRecipe | None]:
+    """Return what reads the ids that the order gives, and for a `Stream` what gives its items."""
     if isinstance(data, Stream):
         stream = stream_recipe_of(data)
-        return LoaderData("stream", stream.transforms(), stream=stream)
-    return LoaderData("dataset", recipe_of(data))
+        return stream.transforms(), stream
+    return Recipe(blend_of(data)) if isinstance(data, Mix) else recipe_of(data), None
 
 
 def order_of(
-    data: LoaderData,
+    node: Node,
     *,
+    is_stream: bool,
     size: int,
     micro_batch_size: int | None,
     shuffle: Shuffle,
@@ -52,34 +39,34 @@ def order_of(
     skip_steps: object,
 ) -> Order:
     """Return the order of a run from step 0, whose data and options never change."""
-    _check_sizes(data.recipe.length, size, micro_batch_size, last_batch)
-    if data.kind == "stream" and shuffle:
+    _check_sizes(node.length, size, micro_batch_size, last_batch)
+    if is_stream and shuffle:
         raise ValueError(
             f"shuffle={shuffle!r} needs samples that can be read in any order, and a Stream has "
             "only its own. Call its .cache() first, which gives a Dataset; or pass shuffle=False."
         )
-    mixture = None
-    if data.kind == "dataset":
-        epoch_order = _epoch_order(data.recipe.node, shuffle, size, micro_batch_size)
-    else:  # One epoch, as long as it can be with the codes of a Mix still in 64 bits.
-        steps = max(1, ENDLESS // 2 // max(1, len(data.sources)) // size)
-        epoch_order = EpochOrder(length=steps * size, fingerprint=data.kind)
-    if data.kind == "mix":
+    kind: Kind = "stream" if is_stream else "dataset"
+    sources = []
+    if isinstance(node, Blended):
+        kind = "mix"
         # Which slots a source fills varies from step to step, so its blocks are shuffled as for a
         # batch of one slot.
-        sources = [
-            MixSource(name, data.weights[name], _epoch_order(node, shuffle, 1, None))
-            for name, node in data.sources.items()
-        ]
-        mixture = Mixture(sources=tuple(sources))
+        for name, child in node.children.items():
+            own_order = _epoch_order(child, shuffle, 1, None)
+            sources.append(MixSource(name, node.weights[name], own_order))
+    if kind == "dataset":
+        epoch_order = _epoch_order(node, shuffle, size, micro_batch_size)
+    else:  # One epoch, as long as it can be with the codes of a Mix still in 64 bits.
+        steps = max(1, ENDLESS // 2 // max(1, len(sources)) // size)
+        epoch_order = EpochOrder(length=steps * size, fingerprint=kind)
     return Order(
-        kind=data.kind,
+        kind=kind,
         epoch_order=epoch_order,
         global_batch_size=size,
         shuffle=shuffle,
         seed=seed,
         last_batch=last_batch,
-        mixture=mixture,
+        mixture=Mixture(sources=tuple(sources)) if sources else None,
         skips=_checked_skips(skip_steps),
     )
 

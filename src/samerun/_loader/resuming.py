@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._errors import ResumeError, show
-from samerun._loader.orders import LoaderData
 from samerun._loader.state import OPTIONS, DataState, LoaderState, SourceState, checked
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Growth
@@ -30,37 +30,36 @@ _KINDS = {"dataset": "a Dataset", "mix": "a Mix", "stream": "a Stream"}
 _NEXT_EPOCH = "pass on_change='next_epoch' to abandon the rest of this epoch"
 
 
-class Resumed(NamedTuple):
-    order: Order
-    step: int
-    changes: list[str]
-    """A phrase for each difference that `on_change` has accepted."""
+def resume(
+    state: object, order: Order, node: Node, on_change: OnChange
+) -> tuple[Order, int, list[str]]:
+    """Return the order that continues `state`, its step, and a phrase for each accepted change.
 
-
-def resume(state: object, order: Order, data: LoaderData, on_change: OnChange) -> Resumed:
-    """Continue `state` with a loader whose order, had nothing changed, would be `order`."""
+    `order` is the loader's, had nothing changed.
+    """
     saved = checked(state)
     _check_skips(saved, order)
     options = _option_differences(saved, order)
     changes = _data_differences(saved, order) + options
     if changes and on_change == "next_epoch":
-        return Resumed(_from_next_epoch(saved, order), saved["step"], changes)
+        return _from_next_epoch(saved, order), saved["step"], changes
     if options or (changes and on_change == "raise"):
-        raise _refusal(changes, options, data.recipe.node)
+        raise _refusal(changes, options, node)
     if order.mixture is None:
-        order = _continued_order(saved, order, data.recipe.node, is_changed=bool(changes))
-        return Resumed(order, saved["step"], changes)
+        order = _continued_order(saved, order, node, is_changed=bool(changes))
+        return order, saved["step"], changes
+    assert isinstance(node, Blended)
     # With a change, the new weights begin at the saved step.
     states = _sources_at_step(saved) if changes else saved["sources"]
     active = []
     for source in order.mixture.sources:
         if (old := states.get(source.name)) is not None:
-            node, what = data.sources[source.name], f"the source {source.name!r}"
-            epoch_order = _continued(source.epoch_order, old, node, what, order)
+            child, what = node.children[source.name], f"the source {source.name!r}"
+            epoch_order = _continued(source.epoch_order, old, child, what, order)
             source = replace(source, epoch_order=epoch_order, offset=old["offset"])
         active.append(source)
     mixture = _mixture(active, states, saved["step"] if changes else saved["since"])
-    return Resumed(replace(order, mixture=mixture), saved["step"], changes)
+    return replace(order, mixture=mixture), saved["step"], changes
 
 
 # What differs.

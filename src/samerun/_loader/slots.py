@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samerun._order.schedule import Dealing, MicroSpan, Schedule, Share, ShareLayout
+from samerun._order.schedule import MicroSpan, Schedule, Share, ShareLayout
 from samerun._order.seeds import Ids
 
 
@@ -20,7 +20,7 @@ class SlotSchedule(Schedule):
     def __init__(self, own: Schedule, slots: Ids, whole_micro_batches: bool) -> None:
         self._own, self._slots = own, slots
         micro_batch_size = own.micro_batch_size if whole_micro_batches else None
-        super().__init__(own.order, Dealing(micro_batch_size, per_round=1, rank=0, world_size=1))
+        super().__init__(own.order, micro_batch_size, per_round=1, rank=0, world_size=1)
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         if self.order.kind != "stream":

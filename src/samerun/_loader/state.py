@@ -40,12 +40,9 @@ class DataState(TypedDict):
 
     length: int
     fingerprint: str
-    blocks: NotRequired[str]
-    """Under the block shuffle, a digest of the blocks' boundaries."""
-    lane_size: NotRequired[int]
-    """Under the block shuffle, the micro-batch size, or 0."""
-    growths: list[list[Any]]
-    """The offset, length and fingerprint of each `Growth` in this epoch."""
+    blocks: NotRequired[str]  # under the block shuffle, a digest of the blocks' boundaries
+    lane_size: NotRequired[int]  # under the block shuffle, the micro-batch size or 0
+    growths: list[list[Any]]  # the offset, length and fingerprint of each `Growth` in this epoch
     epoch: int
     offset: int
 
@@ -70,8 +67,7 @@ class LoaderState(DataState):
     step: int
     skipped: list[list[int]]
     sources: NotRequired[dict[str, SourceState]]
-    since: NotRequired[int]
-    """For a `Mix`, the step at which its weights began."""
+    since: NotRequired[int]  # for a `Mix`, the step at which its weights began
     checksum: str
 
 

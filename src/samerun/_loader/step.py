@@ -17,14 +17,10 @@ from samerun._samples.types import Batch
 class StepDetails(NamedTuple):
     """What samerun's own code needs to know of a step, beyond its public fields."""
 
-    maker: Maker = "default"
-    """What made its batches, which decides how they may be cut and joined."""
-    raw_items: list[object] | None = None
-    """A stream's items of the whole global batch, before any transform."""
-    skipped_micro_batches: frozenset[int] = frozenset()
-    """The indices of this rank's micro-batches of which `on_error="skip"` has left no row."""
-    empty_batch: Batch | None = None
-    """The batch of a rank that has no rows."""
+    maker: Maker = "default"  # what made its batches, which decides how they are cut and joined
+    raw_items: list[object] | None = None  # a stream's, of the global batch, before any transform
+    skipped_micro_batches: frozenset[int] = frozenset()  # this rank's that are bad rows throughout
+    empty_batch: Batch | None = None  # the batch of a rank that has no rows
 
 
 @dataclass(eq=False, kw_only=True)

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 
 from samerun._dataset.recipe.streams import RawItems, StreamRecipe
 from samerun._errors import ResumeError
-from samerun._order.schedule import ENDLESS, Dealing, Order, Schedule, Share
+from samerun._order.schedule import ENDLESS, Order, Schedule, Share
 
 
 class StreamSchedule(Schedule):
-    def __init__(self, stream: StreamRecipe, order: Order, dealing: Dealing) -> None:
-        super().__init__(order, dealing)
+    def __init__(
+        self, stream: StreamRecipe, order: Order, micro_batch_size: int | None, *share: int
+    ) -> None:
+        super().__init__(order, micro_batch_size, *share)
         self._stream = stream
         self._first_steps = [order.first_step]  # of each epoch that has been reached
         self._idle: _BatchReader | None = None  # where the last loop left off

@@ -10,7 +10,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, starmap
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -85,15 +85,6 @@ class Order:
         return self.global_batch_size if self.last_batch == "pad" else size
 
 
-class Dealing(NamedTuple):
-    """How the rows of a global batch are dealt to the ranks, and which rank this is."""
-
-    micro_batch_size: int | None
-    per_round: int  # consecutive micro-batches that go to one rank
-    rank: int
-    world_size: int
-
-
 class MicroSpan(NamedTuple):
     """A micro-batch: its number in the global batch, and where it lies in the rank's rows."""
 
@@ -108,10 +99,6 @@ class ShareLayout(NamedTuple):
     size: int  # real rows in the global batch
     slots: Ids
     spans: tuple[MicroSpan, ...]
-
-    def sizes(self) -> list[int]:
-        """Return the rows in each micro-batch."""
-        return [stop - start for _, start, stop in self.spans]
 
     def positions(self, first: int | Ids) -> Ids:
         """Return each slot's position in the epoch, given that of the global batch's first row.
@@ -132,26 +119,16 @@ class Share(NamedTuple):
     items: list[object] | None = None  # a stream's raw items for the whole global batch
 
 
-class StepChunk(NamedTuple):
-    """One rank's part of consecutive steps of one epoch, which have the same layout."""
-
-    start: int
-    ids: Ids  # a row for each step
-    layout: ShareLayout
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.ids)
-
-
 class Schedule:
     """The steps of an `Order`, as one rank sees them."""
 
-    def __init__(self, order: Order, dealing: Dealing) -> None:
-        self.order = order
-        self.micro_batch_size, self.per_round = dealing.micro_batch_size, dealing.per_round
+    def __init__(
+        self, order: Order, micro_batch_size: int | None, per_round: int, rank: int, world_size: int
+    ) -> None:
+        self.order, self.micro_batch_size = order, micro_batch_size
+        self.per_round = per_round  # consecutive micro-batches that go to one rank
         self._latest: tuple[int, IdsAt] | None = None  # an epoch, and its shuffle
-        self._set_rank(dealing.rank, dealing.world_size)
+        self._set_rank(rank, world_size)
 
     def for_rank(self, rank: int, world_size: int) -> Self:
         """Return a copy for another rank. It keeps what this one has learnt about a stream."""
@@ -187,16 +164,15 @@ class Schedule:
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
         """Yield this rank's share of each of `numbers`."""
-        return chain.from_iterable(map(self.shares_in, self.chunks(start, stop)))
+        return chain.from_iterable(starmap(self.shares_in, self.chunks(start, stop)))
 
-    def shares_in(self, chunk: StepChunk) -> Iterator[Share]:
-        first, table, layout = chunk
+    def shares_in(self, first: int, table: Ids, layout: ShareLayout) -> Iterator[Share]:
         epoch, index = self.locate(first)
         for later, ids in enumerate(table):
             yield Share(first + later, epoch, index + later, ids, layout)
 
-    def chunks(self, start: int, stop: int) -> Iterator[StepChunk]:
-        """Yield the ids of `numbers`, thousands at a time, which is how a shuffle is fast."""
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, ShareLayout]]:
+        """Yield runs of steps of one layout: the first one's number, ids by step, the layout."""
         per_epoch, size = self.order.steps_per_epoch, self.order.global_batch_size
         at_a_time = max(1, _IDS_AT_A_TIME // max(1, len(self._full.slots)))
         for steps in self.order.skips.kept(start, stop):
@@ -206,7 +182,7 @@ class Schedule:
                 layout = self._last if index == per_epoch - 1 else self._full
                 count = max(1, min(at_a_time, steps.stop - start, per_epoch - 1 - index))
                 firsts = np.arange(index, index + count, dtype=np.int64) * size
-                yield StepChunk(start, self._ids(epoch, layout.positions(firsts[:, None])), layout)
+                yield start, self._ids(epoch, layout.positions(firsts[:, None])), layout
                 start += count
 
     def positions(self, index: int) -> Ids:
@@ -239,7 +215,6 @@ class Schedule:
         return -(-self.micro_batch_count(size) // self.per_round)
 
     def layout(self, size: int) -> ShareLayout:
-        """Return this rank's layout of a step of `size` samples."""
         return self._full if size == self._full.size else self._layout(size)
 
     def _set_rank(self, rank: int, world_size: int) -> None:

@@ -5,7 +5,7 @@ A batch is read as usual, and only if that fails read again without the rows tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from samerun._errors import SampleError, UndecodableError
 from samerun._notices import logger
-from samerun._order.schedule import MicroSpan, Share
+from samerun._order.schedule import Share
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch
 
@@ -66,18 +66,6 @@ def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool
 def batch_of(result: Any) -> Batch:
     batch: Batch = result.batch if isinstance(result, Damaged) else result
     return batch
-
-
-def unwrap_damaged(
-    ids: Ids, spans: Iterable[MicroSpan], results: Sequence[object]
-) -> tuple[list[Batch], dict[int, str]]:
-    """Write the ids that were read into a share's `ids`. Return its batches, and reasons by row."""
-    reasons: dict[int, str] = {}
-    for (_, start, stop), result in zip(spans, results, strict=False):
-        if isinstance(result, Damaged):
-            ids[start:stop] = result.ids
-            reasons |= {start + row: reason for row, reason in result.reasons.items()}
-    return list(map(batch_of, results)), reasons
 
 
 class SkipCounter:

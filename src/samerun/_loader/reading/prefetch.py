@@ -1,4 +1,4 @@
-"""Filling the disk cache ahead of a loop over a loader.
+"""Filling the disk cache ahead of a loop, and refusing an order that the cache cannot serve.
 
 The order is known, so a thread walks it ahead of the loop and fetches each piece of a file shortly
 before its first row is due. That changes speed only: whatever the thread misses or fails on, the
@@ -11,20 +11,25 @@ import contextlib
 import copy
 import threading
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samerun._dataset.recipe.nodes import Node, locate
-from samerun._loader.reading.cache_room import Plans, spare_room, total_size
+from samerun._order.block_shuffle import Blocks, BlockShuffle
+from samerun._order.mixture import Mixture
 from samerun._order.schedule import Order, Schedule
+from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Source
-from samerun._storage.sizes import left_by_eviction
+from samerun._storage.sizes import left_by_eviction, show_size
 from samerun._storage.threads import is_exiting, map_in_threads, start_thread, thread_count
+from samerun._world import placement
 
 T = TypeVar("T")
+Plans = Mapping[Source, CachePlan]
+_Due = tuple[int, CachePlan, int]  # the step that first needs a piece, its plan, and its number
 
 _MOST_BYTES_AHEAD = 2 << 30
 _MOST_ROWS_AHEAD = 1 << 22
@@ -32,14 +37,6 @@ _MOST_ROWS_AHEAD = 1 << 22
 _SPARE_PARTS = 16
 # A footer can understate a decoded size by this factor. Nearer the limit, one piece is measured.
 _WORST_ESTIMATE = 50
-
-
-class _Due(NamedTuple):
-    """A piece of a source, and the step that first needs it."""
-
-    step: int
-    plan: CachePlan
-    piece: int
 
 
 class _LoopPosition:
@@ -59,15 +56,15 @@ class _LoopPosition:
 class Prefetcher:
     def __init__(self, node: Node, plans: Plans, schedule: Schedule) -> None:
         limit = min(plan.limit for plan in plans.values())
-        if total_size(plans) * _WORST_ESTIMATE > limit:
+        if _total_size(plans) * _WORST_ESTIMATE > limit:
             plans = {source: _measured(plan) for source, plan in plans.items()}
         self._node, self._plans = node, plans
         self._threads = thread_count(all(plan.is_local for plan in plans.values()))
         self._fetched: set[Source] = set()  # those of which every piece has been due
-        self._all_fits = total_size(plans) <= left_by_eviction(limit)
+        self._all_fits = _total_size(plans) <= left_by_eviction(limit)
         self._bytes_ahead = _MOST_BYTES_AHEAD
         if not self._all_fits:
-            spare = spare_room(node, plans, schedule, limit)
+            spare = _spare_room(node, plans, schedule, limit)
             self._bytes_ahead = min(_MOST_BYTES_AHEAD, spare // _SPARE_PARTS)
 
     @classmethod
@@ -79,7 +76,7 @@ class Prefetcher:
     def ahead_of(
         self, items: Iterator[T], schedule: Schedule, start: int, stop: int
     ) -> Iterator[T]:
-        """Yield `items`, one for each step, and fetch for the steps that follow meanwhile."""
+        """Yield `items`, one for each[0], and fetch for the steps that follow meanwhile."""
         if stop - start < 2 or self._is_all_cached():
             return items
         return self._while_fetching(items, copy.copy(schedule), start, stop)
@@ -127,8 +124,8 @@ class Prefetcher:
                     is_seen[source][pieces] = True
                     steps = first + rows[is_new][first_uses] // width
                     for step, piece in zip(steps.tolist(), pieces.tolist(), strict=True):
-                        due.append(_Due(step, plan, piece))
-            yield sorted(due, key=lambda each: each.step)
+                        due.append((step, plan, piece))
+            yield sorted(due, key=lambda each: each[0])
             self._fetched = {source for source, seen in is_seen.items() if seen.all()}
             if self._is_all_cached():
                 return
@@ -176,3 +173,84 @@ def _measured(plan: CachePlan) -> CachePlan:
     if not size:
         return plan
     return plan._replace(sizes=np.ceil(plan.sizes * (size / plan.sizes[piece])).astype(np.int64))
+
+
+# How much of the cache an order needs at a time.
+
+
+def _total_size(plans: Plans) -> int:
+    return sum(int(plan.sizes.sum()) for plan in plans.values())
+
+
+def _spare_room(node: Node, plans: Plans, schedule: Schedule, limit: int) -> int:
+    """Return the bytes that the order leaves free in a cache of `limit` bytes, or raise."""
+    order, room = schedule.order, left_by_eviction(limit)
+    if order.shuffle is False:
+        return room
+    way_out = "raise SAMERUN_CACHE_SIZE, with SAMERUN_CACHE_DIR on a disk that has the room"
+    if order.shuffle is True:
+        if order.mixture is None:
+            boundaries = node.boundaries()  # A selection may leave out some of the sources' pieces.
+            need = _size_of(node, plans, boundaries[:-1], boundaries[1:] - 1)
+        else:
+            need = _total_size(plans)
+        problem = f"shuffle=True needs all the data in the cache, about {show_size(need)}"
+        way_out = f"Pass shuffle='blocks', which needs a few blocks at a time; or {way_out}"
+    else:
+        if order.mixture is None:
+            assert order.epoch_order.blocks is not None
+            need = _in_use_on_host(node, plans, schedule, order.epoch_order.blocks)
+        else:
+            need = _in_use_by_mix(node, plans, order.mixture)
+        problem = f"shuffle='blocks' mixes about {show_size(need)} at a time on this host"
+        way_out = f"Write smaller shards or row groups; or {way_out}"
+    if need > room:
+        raise ValueError(
+            f"{problem}, but the cache is limited to {show_size(limit)}, so the same "
+            f"blocks would be fetched and decoded again and again. {way_out}."
+        )
+    return room - need
+
+
+def _in_use_on_host(node: Node, plans: Plans, schedule: Schedule, blocks: Blocks) -> int:
+    """Return the most bytes that this host's ranks have in use, among eight steps of an epoch."""
+    order, boundaries = schedule.order, blocks.boundaries
+    shuffle = BlockShuffle(blocks, seed=order.seed, epoch=0)
+
+    def size_at(positions: Ids) -> int:
+        used = shuffle.blocks_in_use(positions)
+        return _size_of(node, plans, boundaries[used], boundaries[used + 1] - 1)
+
+    ranks, most = 1, 0
+    with contextlib.suppress(ValueError):  # If detection fails, the user has passed a `world=`.
+        ranks = placement().local_size or 1
+    for step in {order.steps_per_epoch * part // 8 for part in range(8)}:
+        all_ranks = np.arange(order.real_rows(step)) + step * order.global_batch_size
+        most = max(most, min(size_at(schedule.positions(step)) * ranks, size_at(all_ranks)))
+    return most
+
+
+def _in_use_by_mix(node: Node, plans: Plans, mixture: Mixture) -> int:
+    """Return the bytes in one window of each source."""
+    total, count = 0, len(mixture.sources)
+    for number, source in enumerate(mixture.sources):
+        blocks = source.epoch_order.blocks
+        assert blocks is not None
+        used = BlockShuffle(blocks, seed=0, epoch=0).blocks_in_use(np.zeros(1, np.int64))
+        firsts, lasts = blocks.boundaries[used], blocks.boundaries[used + 1] - 1
+        total += _size_of(node, plans, firsts * count + number, lasts * count + number)  # as codes
+    return total
+
+
+def _size_of(node: Node, plans: Plans, firsts: Ids, lasts: Ids) -> int:
+    """Return the bytes that some blocks take in the cache, given each one's first and last id."""
+    # Each block adds 1 at its first piece and -1 after its last, so sums above 0 are in use.
+    marks = {source: np.zeros(len(plan.boundaries), np.int64) for source, plan in plans.items()}
+    for source, rows, ids in locate(node, np.concatenate([firsts, lasts])):
+        if source in plans:
+            pieces = plans[source].boundaries.searchsorted(ids, side="right") - 1
+            ends = pieces[rows.argsort()].reshape(2, -1)
+            np.add.at(marks[source], ends.min(axis=0), 1)
+            np.add.at(marks[source], ends.max(axis=0) + 1, -1)
+    in_use = {source: mark.cumsum()[:-1] > 0 for source, mark in marks.items()}
+    return sum(int(plan.sizes[in_use[source]].sum()) for source, plan in plans.items())

@@ -170,5 +170,5 @@ class StalenessCheck:
 
 def _check_of(task: ReadTask, rows: int, *, readings: int) -> ReadTask:
     """Return a check of a task's first rows."""
-    groups = tuple(RowGroup(a, min(b, rows), seed) for a, b, seed in task.groups if a < rows)
+    groups = [RowGroup(a, min(b, rows), seed) for a, b, seed in task.groups if a < rows]
     return task._replace(ids=task.ids[:rows], groups=groups, readings=readings)

@@ -1,105 +1,82 @@
 """`StepReader`: the batches or `Step`s of any range of steps. It has no position.
 
-It picks one read method when it is built, and `for batch` and `steps()` both use that. All methods
-give the same batches, so the choice changes speed only. A new one is a subclass of `InProcess`, and
-a case in `_choose_method`.
+It makes a task of each step and runs that on the calling thread. Its subclasses in `methods` give
+the same batches faster.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from itertools import tee
+from typing import NamedTuple
 
 import numpy as np
 
 from samerun._dataset.recipe.blend import Blended
-from samerun._dataset.recipe.nodes import Leaf
+from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._loader.output import aligned, converter
-from samerun._loader.reading.bad_rows import SkipCounter, batch_of, unwrap_damaged
-from samerun._loader.reading.direct import Direct, ManySteps
-from samerun._loader.reading.methods import DecodingAhead, InProcess, InWorkers, ShortCut
+from samerun._loader.reading.bad_rows import Damaged, SkipCounter, batch_of
 from samerun._loader.reading.prefetch import Prefetcher
-from samerun._loader.reading.staleness import StalenessCheck
-from samerun._loader.reading.task import Result, TaskMaker
-from samerun._loader.step import MicroBatch, Step, StepDetails
+from samerun._loader.reading.task import ReadTask, Result, RowGroup, StreamItems, run_task
+from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
 from samerun._order.schedule import MicroSpan, Schedule, Share
-from samerun._order.seeds import micro_batch_seed, step_seed
+from samerun._order.seeds import Ids, micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
-from samerun._sources.objects import ObjectSource, is_in_memory
+
+ShareResults = Iterator[tuple[Share, list[Result]]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(NamedTuple):
     """The arguments of a `Loader` that say how rows become batches."""
 
     workers: int
     collate: Collate | None
-    convert: Callable[[Batch], Batch] | None
-    """What `output=` asks for."""
-    max_skipped_share: float | None
-    """None unless `on_error="skip"`."""
+    convert: Callable[[Batch], Batch] | None  # what `output=` asks for
+    max_skipped_share: float | None  # None unless on_error="skip"
+
+
+def is_plain(node: Node, reader: Reader) -> bool:
+    """Tell whether reading runs none of the user's code."""
+    is_stored = all(isinstance(source, BatchSource) for source in node.sources())
+    return is_stored and node.is_untransformed and not reader.sees_batches
 
 
 class StepReader:
     """Reads any schedule of one recipe. The one it is built with sizes its limits and prefetch."""
 
-    def __init__(self, recipe: Recipe, schedule: Schedule, options: ReadOptions) -> None:
-        self.options, self._node = options, recipe.node
-        reader = Reader(recipe, options.collate)
+    def __init__(
+        self, recipe: Recipe, reader: Reader, schedule: Schedule, options: ReadOptions
+    ) -> None:
+        self._node, self._reader, self.options = recipe.node, reader, options
         self.maker: Maker = "map_batches" if recipe.batch_functions else "default"
         if options.collate is not None:
             self.maker = "collate"
         elif isinstance(recipe.node, Blended):
             recipe.node.check_rows_stack()
-        self.sources = recipe.node.sources()
-        self.sees_batches = reader.sees_batches
-        """Whether the user's code sees whole batches, so that it matters where they are cut."""
-        is_stored = all(isinstance(source, BatchSource) for source in self.sources)
-        self.is_plain = is_stored and recipe.node.is_untransformed and not reader.sees_batches
-        """Whether reading runs none of the user's code."""
+        self.sources, self.is_plain = recipe.node.sources(), is_plain(recipe.node, reader)
+        self.sees_batches = reader.sees_batches  # If so, it matters where batches are cut.
         self.skips_bad_rows = options.max_skipped_share is not None
         self._counter = None
         if options.max_skipped_share is not None:
             self._counter = SkipCounter(options.max_skipped_share, schedule.rows_per_epoch())
         self._prefetcher = Prefetcher.of(recipe.node, schedule)
-        self._tasks = TaskMaker(self.maker, reader.sees_batches, self.skips_bad_rows)
-        self._method = self._choose_method(recipe, reader)
-
-    def _choose_method(self, recipe: Recipe, reader: Reader) -> InProcess:
-        node, tasks = recipe.node, self._tasks
-        if self.options.workers:
-            staleness = None
-            if not self.is_plain or any(map(is_in_memory, self.sources)):
-                staleness = StalenessCheck(Reader(recipe, self.options.collate, is_watched=False))
-            return InWorkers(reader, tasks, self.options.workers, staleness)
-        if reader.gains_from_reading_ahead:
-            return DecodingAhead(reader, tasks)
-        if self.skips_bad_rows or self.sees_batches:
-            return InProcess(reader, tasks)
-        if reader.direct is not None and reader.rows_at_once:
-            return ManySteps(reader, tasks, node)
-        if self.is_plain:
-            return Direct(reader, tasks, node)
-        if isinstance(node, Leaf) and isinstance(node.source, ObjectSource):
-            return ShortCut(reader, tasks)
-        return InProcess(reader, tasks)
 
     def batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
         """Return the rank's batch of each step. Every step must have rows for the rank."""
         if self.skips_bad_rows:
             return (step.batch for step in self.steps(schedule, start, stop))
-        batches = self._method.batches(schedule, start, stop)
+        batches = self._batches(schedule, start, stop)
         if self._prefetcher is not None:
             batches = self._prefetcher.ahead_of(batches, schedule, start, stop)
         return batches if self.options.convert is None else map(self.options.convert, batches)
 
     def steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
-        results = self._method.micro_batches(schedule, start, stop)
+        results = self._read(schedule, start, stop, whole=False)
         if self._prefetcher is not None:
             results = self._prefetcher.ahead_of(results, schedule, start, stop)
         return (self._step(schedule, share, batches) for share, batches in results)
@@ -115,8 +92,8 @@ class StepReader:
     def first_micro_batch(self, schedule: Schedule, number: int) -> Batch:
         """Return a step's first micro-batch, whichever rank it belongs to, unconverted."""
         share = next(schedule.unskipped().shares(number, number + 1))
-        task = self._tasks.first_rows(schedule, share, schedule.micro_batch_size or 1)
-        [[result]] = self._method.run([task])
+        task = self._first_rows(schedule, share, schedule.micro_batch_size or 1)
+        [[result]] = self._run([task])
         return batch_of(result)
 
     def as_tensors(self, batch: Batch) -> Batch:
@@ -125,7 +102,57 @@ class StepReader:
         return to_torch(batch) if to_torch and self.options.convert is None else batch
 
     def close(self) -> None:
-        self._method.close()
+        """End the workers, if there are any. They start again when needed."""
+
+    # What a faster method overrides.
+
+    def _run(self, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:
+        return (run_task(self._reader, task) for task in tasks)
+
+    def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
+        """Yield each step's share, with a result for each micro-batch or one for the `whole`."""
+        shares, ahead = tee(schedule.shares(start, stop))  # A stream can be read only once.
+        results = self._run(self._task(schedule, share, whole) for share in ahead)
+        return zip(shares, results, strict=True)
+
+    def _batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
+        if not self.sees_batches:  # One batch is read faster than micro-batches and their join.
+            return (batch for _, [batch] in self._read(schedule, start, stop, whole=True))
+        return (
+            whole_batch(batches, [b - a for _, a, b in share.layout.spans], self.maker)
+            for share, batches in self._read(schedule, start, stop, whole=False)
+        )
+
+    # From shares to tasks, and from their results to steps.
+
+    def _task(self, schedule: Schedule, share: Share, whole: bool) -> ReadTask:
+        spans = share.layout.spans
+        if whole:
+            return self._task_of(schedule, share, share.ids, [RowGroup(0, len(share.ids), None)])
+        if not spans and self.maker != "collate":
+            return self._first_rows(schedule, share, 1)  # It shows the columns of an empty batch.
+        groups = [RowGroup(a, b, self._seed(schedule, share, index)) for index, a, b in spans]
+        return self._task_of(schedule, share, share.ids, groups)
+
+    def _first_rows(self, schedule: Schedule, share: Share, count: int) -> ReadTask:
+        """Read up to `count` rows from the start of the global batch, whichever rank has them."""
+        ids = schedule.first_ids(share.number, min(count, share.layout.size))
+        group = RowGroup(0, len(ids), self._seed(schedule, share, 0))
+        return self._task_of(schedule, share, ids, [group])
+
+    def _task_of(
+        self, schedule: Schedule, share: Share, ids: Ids, groups: list[RowGroup]
+    ) -> ReadTask:
+        order, items = schedule.order, None
+        if share.items is not None:
+            items = StreamItems((i, share.items[i % order.global_batch_size]) for i in ids.tolist())
+        pads = order.last_batch == "pad"
+        return ReadTask(order.seed, share.epoch, ids, groups, self.skips_bad_rows, pads, items)
+
+    def _seed(self, schedule: Schedule, share: Share, micro_index: int) -> int | None:
+        if schedule.micro_batch_size is None or not self.sees_batches:
+            return None
+        return micro_batch_seed(schedule.order.seed, share.epoch, share.index_in_epoch, micro_index)
 
     def _step(self, schedule: Schedule, share: Share, batches: list[Result]) -> Step:
         """Build a step from a result for each micro-batch, or from one example if it has none."""
@@ -133,7 +160,12 @@ class StepReader:
         ids, slots, mask = share.ids.copy(), slots.copy(), slots < size
         skipped: frozenset[int] = frozenset()
         if self._counter is not None:
-            batches, reasons = unwrap_damaged(ids, spans, batches)
+            reasons: dict[int, str] = {}
+            for (_, first, last), result in zip(spans, batches, strict=False):
+                if isinstance(result, Damaged):
+                    ids[first:last] = result.ids
+                    reasons |= {first + row: reason for row, reason in result.reasons.items()}
+            batches = list(map(batch_of, batches))
             self._counter.add(share._replace(ids=self._node.own_ids(share.ids)), reasons, mask)
             mask[list(reasons)] = False
             if not (is_kept := ids >= 0).all():

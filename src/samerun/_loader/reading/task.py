@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.seeding import Context, Ready
 from samerun._loader.reading.bad_rows import read_skipping
-from samerun._order.schedule import Schedule, Share
-from samerun._order.seeds import Ids, micro_batch_seed
-from samerun._samples.batches import Maker
+from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, turn
 from samerun._samples.values import snapshot
 
@@ -33,14 +31,15 @@ class ReadTask(NamedTuple):
     seed: int
     epoch: int
     ids: Ids
-    groups: tuple[RowGroup, ...]
-    on_damage: Literal["raise", "skip", "pad"]  # "pad" puts another sample in a bad row's place
+    groups: list[RowGroup]
+    skips_bad_rows: bool = False
+    pads: bool = False  # whether another sample takes a skipped row's place
     items: Mapping[int, object] | None = None  # a stream's raw items, by id
     readings: int = 0
     """Above 0, the task checks for staleness: it is read this often, or gives [] if one fails."""
 
 
-class _StreamItems(dict[int, object]):
+class StreamItems(dict[int, object]):
     """Raw items by id. They are pickled as batches are, so that classes and strides are kept."""
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -55,48 +54,6 @@ class _StreamItems(dict[int, object]):
             ) from error
 
 
-class TaskMaker:
-    """Makes the task for a rank's share of a step."""
-
-    def __init__(self, maker: Maker, sees_batches: bool, skips_bad_rows: bool) -> None:
-        self.maker, self._sees_batches, self._skips_bad_rows = maker, sees_batches, skips_bad_rows
-
-    def whole(self, schedule: Schedule, share: Share) -> ReadTask:
-        return self._task(schedule, share, share.ids, (RowGroup(0, len(share.ids), None),))
-
-    def by_micro_batch(self, schedule: Schedule, share: Share) -> ReadTask:
-        """A share without rows reads one, to show its columns, unless `collate` would hide them."""
-        spans = share.layout.spans
-        if not spans and self.maker != "collate":
-            return self.first_rows(schedule, share, 1)
-        groups = [RowGroup(a, b, self._seed(schedule, share, index)) for index, a, b in spans]
-        return self._task(schedule, share, share.ids, tuple(groups))
-
-    def first_rows(self, schedule: Schedule, share: Share, count: int) -> ReadTask:
-        """Read up to `count` rows from the start of the global batch, whichever rank has them."""
-        ids = schedule.first_ids(share.number, min(count, share.layout.size))
-        group = RowGroup(0, len(ids), self._seed(schedule, share, 0))
-        return self._task(schedule, share, ids, (group,))
-
-    def _task(
-        self, schedule: Schedule, share: Share, ids: Ids, groups: tuple[RowGroup, ...]
-    ) -> ReadTask:
-        order, items = schedule.order, None
-        if share.items is not None:
-            items = _StreamItems(
-                (i, share.items[i % order.global_batch_size]) for i in ids.tolist()
-            )
-        on_damage: Literal["raise", "skip", "pad"] = "raise"
-        if self._skips_bad_rows:
-            on_damage = "pad" if order.last_batch == "pad" else "skip"
-        return ReadTask(order.seed, share.epoch, ids, groups, on_damage, items)
-
-    def _seed(self, schedule: Schedule, share: Share, micro_index: int) -> int | None:
-        if schedule.micro_batch_size is None or not self._sees_batches:
-            return None
-        return micro_batch_seed(schedule.order.seed, share.epoch, share.index_in_epoch, micro_index)
-
-
 def run_task(
     reader: Reader, task: ReadTask, on_sample: OnSample | None = None, ready: Ready | None = None
 ) -> list[Result]:
@@ -106,7 +63,7 @@ def run_task(
             return [_reading(reader, task, on_sample) for _ in range(task.readings)]
         except Exception:
             return []
-    if task.on_damage != "raise":
+    if task.skips_bad_rows:
         return [_run_skipping(reader, task, group, on_sample, ready) for group in task.groups]
     if reader.direct is not None:
         return [reader.direct(task.ids[start:stop]) for start, stop, _ in task.groups]
@@ -130,8 +87,8 @@ def _run_skipping(
     reader: Reader, task: ReadTask, group: RowGroup, on_sample: OnSample | None, ready: Ready | None
 ) -> Result:
     def read(ids: Ids) -> Result:
-        rows = ReadTask(task.seed, task.epoch, ids, (RowGroup(0, len(ids), group.seed),), "raise")
+        rows = ReadTask(task.seed, task.epoch, ids, [RowGroup(0, len(ids), group.seed)])
         return run_task(reader, rows, on_sample, ready)[0]
 
     ids = task.ids[group.start : group.stop]
-    return read_skipping(read, ids, reader.length, pad=task.on_damage == "pad")
+    return read_skipping(read, ids, reader.length, pad=task.pads)
