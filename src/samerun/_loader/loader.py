@@ -26,11 +26,11 @@ class Loader:
     Args:
         data: A `Dataset`, a `Mix`, a `Stream`, or anything that `Dataset` wraps.
         global_batch_size: Rows per step, on all ranks together. Changes results.
-        micro_batch_size: Cuts the global batch into consecutive micro-batches, of which number m
-            goes to rank m mod W. Without it, ranks take contiguous, near-equal slices. It leaves
-            the global batches alone, but changes what `collate`, `map_batches` and `Run` compute.
-        micro_batches_per_round: With c, micro-batch m goes to rank (m // c) mod W, and `Run` adds
-            each c on their rank before it exchanges gradients. Changes the bits of `Run`'s sums.
+        micro_batch_size: Cuts the global batch into consecutive micro-batches, which go to the
+            ranks in turn. Without it, ranks take contiguous, near-equal slices. It leaves the
+            global batches alone, but changes what `collate`, `map_batches` and `Run` compute.
+        micro_batches_per_round: How many consecutive micro-batches a rank gets in its turn. `Run`
+            adds their gradients on that rank before it exchanges them. Changes the bits of the sum.
         shuffle: True makes each epoch a new uniform permutation. `"blocks"` is for data larger than
             the local disk: it mixes a few blocks at a time, in an order that also depends on
             `micro_batch_size`. Changes results.

@@ -34,9 +34,13 @@ class MicroBatch:
     seed: int
     """For `seed_all`, so that dropout does not depend on the rank."""
     batch: Any = field(repr=False)
+    """Its rows, collated."""
     ids: Ids
+    """Each row's sample id."""
     mask: NDArray[np.bool_] = field(repr=False)
+    """False on padding."""
     sources: list[str] | None = field(default=None, repr=False)
+    """For a `Mix`, the name of each row's source."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,6 +52,7 @@ class Step:
     number: int
     """Counts from 0, across epochs."""
     epoch: int
+    """Counts from 0. For a `Mix` it is always 0."""
     seed: int
     """The same on every rank."""
     size: int

@@ -85,8 +85,8 @@ class InWorkers(StepReader):
 class DecodingAhead(StepReader):
     """Decodes the next task's images on another thread, while the user's transforms run on this.
 
-    With a core to spare, a step takes the longer of the two and not their sum. Decoding is 43% of
-    the work when JPEGs of 500 x 375 are resized to 224 x 224.
+    With a core to spare, a step takes the longer of the two and not their sum. Reading is over 40%
+    of the CPU time when JPEGs of 500 x 375 are resized to 224 x 224.
     """
 
     def _run(self, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:
@@ -117,7 +117,7 @@ class ShortCut(StepReader):
         reader, seed = self._reader, schedule.order.seed
         for share in schedule.shares(start, stop):
             batch = None
-            if whole or len(share.layout.spans) == 1:  # Several would each pay for setting up.
+            if whole or len(share.layout.spans) == 1:  # Several micro-batches share one task.
                 with turn():
                     batch = reader.batch_without_rng(share.ids, seed, share.epoch)
             if batch is None:
@@ -148,7 +148,7 @@ class Direct(StepReader):
         start = schedule.order.skips.first_kept(start)
         for first, ids, layout in schedule.chunks(start, stop):
             batches = None
-            if layout.spans and stop - start > 1:  # One step would not repay it.
+            if layout.spans and stop - start > 1:  # For one step, setting up costs too much.
                 batches = self._read_chunk(ids, layout.spans, first - start)
             if batches is None:
                 yield from super()._read(schedule, first, first + len(ids), whole)
