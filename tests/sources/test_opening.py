@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import samerun as sr
-from samerun._sources.files.index import Index
+from samerun._sources.files.format import Index
 from samerun._sources.files.records import RecordFormat
 from samerun._sources.formats import FORMATS, FormatEntry
 

@@ -43,7 +43,7 @@ def choose(
     columns: _Names,
 ) -> Choice:
     def is_data(file: File) -> bool:
-        is_other = format != "bytes" and companions.is_book_keeping(file)
+        is_other = format != "bytes" and companions.BOOK_KEEPING.fullmatch(base_name(file))
         return file.location in named or not (is_other or companions.is_documentation(file))
 
     files = list(filter(is_data, files)) or files
@@ -107,7 +107,7 @@ def _declared_data(files: list[File], named: set[str], folders: list[DataFolder]
             declared = folder.declared(own)
         found = [file for split in declared.values() for file in split]
         if not found and any(base_name(file) == "dataset_info.json" for file in folder.files):
-            found = list(filter(companions.is_numbered_shard, own))
+            found = [file for file in own if companions.NUMBERED_SHARD.search(base_name(file))]
         if not found and (card := folder.card):  # The pictures that a card shows are not data.
             shown = (f for f in own if _by_extension(f) == "images" and f.name in card.text)
             ids = set(map(id, shown))
@@ -168,9 +168,8 @@ def _by_content(file: File) -> str:
 
 def _inflated_head(file: File, codec: str) -> bytes:
     try:
-        head: bytes = decompressing(Content(file), codec, 1 << 16).read(HEAD_BYTES)
+        return bytes(decompressing(Content(file), codec, 1 << 16).read(HEAD_BYTES))
     except ReadError:
         raise
     except DAMAGE:
         return b""
-    return head

@@ -66,11 +66,9 @@ def digest_of_samples(read: Callable[[int, int], bytes], size: int) -> str:
     """Hash evenly spread bytes, the first and the last among them."""
     last = max(0, size - _SAMPLE_BYTES)
     starts = sorted({last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)})
-    if size == 0:
-        samples = []
-    elif size <= _SAMPLE_BYTES * _SAMPLES_PER_FILE:
+    if 0 < size <= _SAMPLE_BYTES * _SAMPLES_PER_FILE:
         whole = read(0, size)  # The samples overlap, so one read serves them all.
         samples = [whole[start : start + _SAMPLE_BYTES] for start in starts]
     else:
-        samples = [read(start, start + _SAMPLE_BYTES) for start in starts]
+        samples = [read(start, start + _SAMPLE_BYTES) for start in starts] if size else []
     return hashlib.sha256(b"".join(samples)).hexdigest()

@@ -75,7 +75,8 @@ def _mixed_splits(
 def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
     format = FORMATS[choice.format].load()
     table_format = FORMATS[common_format(choice.tables)].load() if choice.tables else None
-    _check_options(choice, options, [*format.takes, *(table_format.takes if table_format else ())])
+    takes = {*format.takes, *(table_format.takes if table_format else ())}
+    _check_options(choice, options, takes | {"images"} if options.image_columns else takes)
     cache, table = Cache.from_environment(), None
     if table_format:
         table = table_format.open(ReadRequest(choice.tables, table_options(options), cache))
@@ -86,9 +87,7 @@ def _open(choice: Choice, listed: list[File], options: Options) -> FileSource:
     return WithImages(source, options)
 
 
-def _check_options(choice: Choice, options: Options, takes: list[str]) -> None:
-    if options.image_columns:
-        takes = [*takes, "images"]
+def _check_options(choice: Choice, options: Options, takes: set[str]) -> None:
     for option in _SPECIFIC:
         if option not in takes and getattr(options, option) != getattr(Options, option):
             way_out = "name the image_columns=" if option == "images" else "pass another format="

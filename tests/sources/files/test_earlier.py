@@ -12,7 +12,7 @@ from PIL import Image
 
 import samerun as sr
 from samerun._dataset.dataset import recipe_of
-from samerun._sources.files import index
+from samerun._sources.files import format as file_format
 
 
 def source_of(data):
@@ -119,7 +119,7 @@ def test_a_partition_that_turns_to_text_shows_its_old_type(tmp_path):
     ],
 )
 def test_a_file_that_was_appended_to_is_recognised(tmp_path, monkeypatch, name, pieces):
-    monkeypatch.setattr(index, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(file_format, "BLOCK_BYTES", 4096)
     suffix, history = name[2:], []
     write(tmp_path / f"0.{suffix}", [1, 2])
     for piece in [b"", *pieces]:

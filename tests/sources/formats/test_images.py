@@ -20,7 +20,7 @@ from PIL import Image, ImageFile, ImageOps
 import samerun as sr
 from samerun._sources.files.format import ReadRequest
 from samerun._sources.files.options import Options
-from samerun._sources.formats.images import jpeg, pixels
+from samerun._sources.formats.images import pixels
 from samerun._sources.formats.images.format import Images
 from samerun._sources.opening import open_files
 from samerun._storage.cache.store import Cache
@@ -118,7 +118,7 @@ def test_a_palette_with_transparency_gives_no_warning():
 )
 def test_simplejpeg_has_pillows_bits(size, mode, **options):
     data = encoded(picture(mode, size), "JPEG", **options)
-    assert_is_pillows(jpeg.decode(simplejpeg, data, 10**6), data)
+    assert_is_pillows(pixels.by_simplejpeg(data, 10**6), data)
 
 
 @pytest.mark.parametrize("subsampling", ["440", "411"])

@@ -10,13 +10,13 @@ import samerun as sr
 from samerun._sources.files import encodings
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import describe
-from samerun._sources.formats.json import indexing
+from samerun._sources.formats.json import jsonl as json_format
 from samerun._sources.formats.json import values as json_values
 from samerun._sources.formats.json.filter import RecordFilter
 from samerun._sources.formats.json.spans import find_layout, find_records
 from samerun._sources.formats.json.types import JsonColumns, merged, without_bounds
 from samerun._sources.formats.json.values import load_rows
-from samerun._sources.formats.lines import Spans
+from samerun._sources.formats.text import Spans
 from samerun._sources.opening import open_files
 from samerun._storage.content import Content
 from samerun._storage.file import LocalFile
@@ -242,7 +242,7 @@ def test_late_types_are_found_while_plain_rows_go_unparsed(tmp_path, monkeypatch
     wanted[700] |= {"id": 2**70, "n": 0.5, "new": True}
     parsed = []
     monkeypatch.setattr(encodings, "_LOCAL_CHUNK_BYTES", 10_000)
-    monkeypatch.setattr(indexing, "load_rows", lambda r, n: parsed.extend(r) or load_rows(r, n))
+    monkeypatch.setattr(json_format, "load_rows", lambda r, n: parsed.extend(r) or load_rows(r, n))
     data = read(tmp_path / "a.json", LAYOUTS[layout](wanted))
     assert len(parsed) < 120
     assert rows(data) == [{"new": None} | row for row in wanted]
@@ -356,14 +356,14 @@ def test_a_record_past_the_limit_is_never_held(tmp_path, monkeypatch, layout):
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("layout", ["lines", "array", "pretty"])
 def test_damaged_copies_give_rows_or_an_error(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(indexing, "_FIRST_ROWS", 2)
+    monkeypatch.setattr(json_format, "_FIRST_ROWS", 2)
     original = LAYOUTS[layout]([row | {"text": "a long text, " * 9} for row in ROWS * 2]).encode()
     assert fuzz(original, tmp_path / "a.json", count=40) == {"read", "refused"}
 
 
 @pytest.mark.parametrize("place", [0, 100])
 def test_a_row_of_too_many_values_is_bad(tmp_path, monkeypatch, place):
-    for module in (json_values, indexing):
+    for module in (json_values, json_format):
         monkeypatch.setattr(module, "MOST_VALUES", 50)
     monkeypatch.setattr(json_values, "_CHUNK", 7)
     table = [{"x": [1] * (i % 3), "text": '\\",[{' * 60 + "\\"} for i in range(101)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import samerun as sr
 from samerun._sources.files import encodings
 from samerun._sources.files.options import Options
-from samerun._sources.formats.lines import find_lines
+from samerun._sources.formats.text import find_lines
 from samerun._sources.opening import open_files
 from samerun._storage.content import Content
 from samerun._storage.file import LocalFile

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun._sources.files import index
+from samerun._sources.files import format as file_format
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.formats.tfrecord import checksums, examples, framing, messages, wire
 from samerun._sources.formats.tfrecord import format as tfrecord
@@ -272,7 +272,7 @@ def random_records(rng, count):
 def test_any_records_come_back_however_they_are_cut(tmp_path, monkeypatch, either_way, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(framing, "RUN_BYTES", rng.choice([1000, 20_000, 1 << 20]))
-    monkeypatch.setattr(index, "BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(file_format, "BLOCK_BYTES", 30_000)
     records, odd = random_records(rng, 120), rng.choice([0, 0.1])
     written = [
         example(*r, packed=rng.random() >= odd, key_first=rng.random() >= odd) for r in records

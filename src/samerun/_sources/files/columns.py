@@ -120,6 +120,12 @@ def as_indices(rows: NDArray[np.integer]) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
 
 
+def as_binary(data: object, offsets: NDArray[np.int64], kind: pa.DataType = None) -> pa.Array:
+    """Return the bytes between offsets as `large_binary`, or as `kind`, without a copy."""
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(kind or pa.large_binary(), len(offsets) - 1, buffers)
+
+
 def bitmap(flags: NDArray[np.bool_]) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from samerun._sources.files.format import HEAD_BYTES
-from samerun._sources.files.index import Indexing
+from samerun._sources.files.columns import as_binary
+from samerun._sources.files.format import HEAD_BYTES, Indexing
 from samerun._storage.content import CHUNK_BYTES, Content
 
 NOT_UTF8 = "it is not valid UTF-8. If the file has another encoding, pass encoding="
@@ -142,10 +142,8 @@ def _is_binary(head: bytes) -> bool:
 
 
 def _is_utf8(chunk: bytes) -> bool:
-    # Arrow checks without building a string.
-    buffers = [None, pa.py_buffer(np.array([0, len(chunk)], np.int64)), pa.py_buffer(chunk)]
-    try:
-        pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
+    try:  # Arrow checks without building a string.
+        as_binary(chunk, np.array([0, len(chunk)], np.int64), pa.large_string()).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True

@@ -19,8 +19,7 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from samerun._sources.files.format import HEAD_BYTES, IndexedFormat
-from samerun._sources.files.index import Block, Index, Indexing, Shard
+from samerun._sources.files.format import HEAD_BYTES, Block, Index, IndexedFormat, Indexing, Shard
 from samerun._sources.fingerprints import digest_of_samples
 from samerun._storage.atomic import replacing
 from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of

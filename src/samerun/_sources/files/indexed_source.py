@@ -6,21 +6,23 @@ Subclasses gather rows from *pieces*: blocks or whole files, mapped in place or 
 from __future__ import annotations
 
 import hashlib
+import re
 import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
+from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 
 from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Outline, fingerprint_of
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.earlier import outlines
-from samerun._sources.files.index import Block
-from samerun._sources.files.partitions import partition_columns
+from samerun._sources.files.format import Block
 from samerun._sources.files.shards import FormatT, Shards
 from samerun._sources.files.source import FileSource, cannot_decode
 from samerun._storage.cache.open_maps import OpenMaps
@@ -33,6 +35,8 @@ _Value = TypeVar("_Value")
 
 # A block that is rebuilt this often, each time within so many batches, is thrashing the cache.
 _REBUILDS, _SOON_BATCHES = 4, 32
+_MISSING = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class IndexedSource(FileSource, Generic[FormatT]):
@@ -48,7 +52,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
         self.stored_bytes = sum(shard.file.size for shard in shards.all)
         schemas = {id(shard.schema): shard.schema for shard in shards.all}.values()
         known = list(dict.fromkeys(name for schema in schemas for name in schema.names))
-        found = partition_columns([shard.file.name for shard in shards.all])
+        found = _partition_columns([shard.file.name for shard in shards.all])
         self._partitions = [(field, values) for field, values in found if field.name not in known]
         added = [field for field, _ in self._partitions]
         known += [field.name for field in added]
@@ -113,10 +117,9 @@ class IndexedSource(FileSource, Generic[FormatT]):
 
     def cache_plan(self) -> CachePlan | None:
         sizes = np.array(list(map(self._cached_size, range(len(self._pieces)))))
-        limit, is_local = self.shards.cache.limit, self.shards.is_local
-        return (
-            CachePlan(self._boundaries, sizes, self._fetch, limit, is_local) if any(sizes) else None
-        )
+        cache, is_local = self.shards.cache, self.shards.is_local
+        plan = CachePlan(self._boundaries, sizes, self._fetch, cache.limit, is_local)
+        return plan if sizes.any() else None
 
     def mapped(
         self, keys: Sequence[_Key], load: Callable[[_Key], tuple[_Value, CacheEntry | None]]
@@ -178,3 +181,24 @@ def group(boundaries: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | N
     positions = np.empty_like(order)
     positions[order] = np.arange(len(ids))
     return pieces[firsts].tolist(), [*firsts, len(ids)], ordered - boundaries[pieces], positions
+
+
+def _partition_columns(names: list[str]) -> list[tuple[pa.Field, Sequence[int | str | None]]]:
+    """Return the columns in folder names such as `year=2024/`, with their value for each file.
+
+    It is text unless every value is an integer that would be written back the same way.
+
+    >>> [values for _, values in _partition_columns(["y=24/zip=01/a", "y=25/zip=12/a"])]
+    [[24, 25], ['01', '12']]
+    """
+    pairs = [[folder.partition("=") for folder in name.split("/")[:-1]] for name in names]
+    files = [{unquote(key): value for key, sign, value in file if key and sign} for file in pairs]
+    columns: list[tuple[pa.Field, Sequence[int | str | None]]] = []
+    for key in dict.fromkeys(key for file in files for key in file):
+        texts = [file.get(key, _MISSING) for file in files]
+        is_integer = all(text == _MISSING or _INTEGER.fullmatch(text) for text in texts)
+        parse: Callable[[str], int | str] = int if is_integer else unquote
+        values = [None if text == _MISSING else parse(text) for text in texts]
+        kind = pa.int64() if is_integer else pa.large_string()
+        columns.append((pa.field(key, kind, None in values), values))
+    return columns

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,10 +38,8 @@ class Options:
         check_choice("images", given.get("images", "array"), ("array", "bytes", "pil"))
         check_choice("decimal", given.get("decimal"), (".", ",", None))
         check_choice("header", given.get("header"), (True, False, None))
-        options: dict[str, Any] = {
-            name: _CHECKS[name](name, value) if name in _CHECKS else value
-            for name, value in given.items()
-            if value is not None
+        options = {
+            name: _checked(name, value) for name, value in given.items() if value is not None
         }
         return cls(**options, limits=Limits() if check_limits else NO_LIMITS)
 
@@ -63,6 +62,38 @@ class Options:
         return self.columns is None or column in self.columns
 
 
+def _checked(option: str, value: Any) -> Any:
+    """Return an option's value as `Options` holds it, or raise an error that says what to pass."""
+    shown = f"{option}={show(value)}"
+    match option:
+        case "columns" | "text_columns" | "image_columns":
+            return _names(option, value)
+        case "skip_lines":
+            return check_int(option, value, minimum=0)
+        case "index":
+            text = as_text(value)
+            return text if is_url(text) else absolute(os.path.expanduser(text))
+        case "fill":
+            if not isinstance(value, Mapping):
+                raise TypeError(f"{shown} is not a dict. Give it by column, like {{'age': -1}}.")
+            return dict(value)
+        case "encoding":
+            try:
+                "a".encode(value)
+                return codecs.lookup(value).name
+            except (LookupError, TypeError, ValueError):
+                way_out = "Pass one like 'utf-8' or 'cp1252'."
+                raise ValueError(f"{shown} is not a text encoding. {way_out}") from None
+        case "delimiter":
+            if not isinstance(value, str) or not re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', value):
+                raise ValueError(
+                    f"{shown} cannot separate fields. Pass one ASCII character, like ';'."
+                )
+        case "split" if not isinstance(value, str) or not value:
+            raise TypeError(f"{shown} is not the name of a split. Pass one, like 'train'.")
+    return value
+
+
 def _names(option: str, value: object) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
     if names is None or not all(isinstance(name, str) for name in names):
@@ -72,51 +103,3 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     if len(set(names)) < len(names):
         raise ValueError(f"{option}={show(value)} names a column twice. Name each once.")
     return tuple(sorted(names)) if isinstance(value, set | frozenset) else names
-
-
-def _fill(option: str, value: object) -> dict[str, object]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"fill={show(value)} is not a dict. Give it by column, like {{'age': -1}}.")
-    return dict(value)
-
-
-def _encoding(option: str, value: Any) -> str:
-    try:
-        "a".encode(value)
-        return codecs.lookup(value).name
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(
-            f"encoding={show(value)} is not a text encoding. Pass one like 'utf-8' or 'cp1252'."
-        ) from None
-
-
-def _delimiter(option: str, value: object) -> str:
-    if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in '"\r\n\0':
-        raise ValueError(
-            f"delimiter={show(value)} cannot separate fields. Pass one ASCII character, like ';'."
-        )
-    return value
-
-
-def _split(option: str, value: object) -> str:
-    if not isinstance(value, str) or not value:
-        raise TypeError(f"split={show(value)} is not the name of a split. Pass one, like 'train'.")
-    return value
-
-
-def _folder(option: str, value: object) -> str:
-    text = as_text(value)
-    return text if is_url(text) else absolute(os.path.expanduser(text))
-
-
-_CHECKS: dict[str, Callable[[str, Any], object]] = {
-    "columns": _names,
-    "text_columns": _names,
-    "image_columns": _names,
-    "split": _split,
-    "fill": _fill,
-    "encoding": _encoding,
-    "delimiter": _delimiter,
-    "skip_lines": lambda option, value: check_int(option, value, minimum=0),
-    "index": _folder,
-}

@@ -17,8 +17,13 @@ from samerun._order.seeds import Ids
 from samerun._samples.types import Sample
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.conform import conform
-from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest, too_large
-from samerun._sources.files.index import spans_in
+from samerun._sources.files.format import (
+    BadRecordError,
+    IndexedFormat,
+    ReadRequest,
+    spans_in,
+    too_large,
+)
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource

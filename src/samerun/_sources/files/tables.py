@@ -20,8 +20,14 @@ from numpy.typing import NDArray
 from samerun._order.seeds import Ids
 from samerun._sources.files.columns import Dense, Gathered, as_indices, to_dense, view_numbers
 from samerun._sources.files.conform import conform, expanded_size
-from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest
-from samerun._sources.files.index import Block, OpenShard, Shard
+from samerun._sources.files.format import (
+    BadRecordError,
+    Block,
+    IndexedFormat,
+    OpenShard,
+    ReadRequest,
+    Shard,
+)
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.schema import array_spec, common_field, observed_field, with_nulls
 from samerun._sources.files.shards import Shards

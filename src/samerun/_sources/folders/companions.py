@@ -10,7 +10,7 @@ _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|thumbs\.db|desktop\.ini|~\$.*"
     r"|(dataset_infos?|dataset_dict|state|features)\.json"
 )
-_BOOK_KEEPING = re.compile(r".*\.(md|crc|idx|md5|sha256|lock)")
+BOOK_KEEPING = re.compile(r".*\.(md|crc|idx|md5|sha256|lock)")
 # These could be the data, so they are companions only beside data of another format.
 _LIKELY = re.compile(
     r".*\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|dvc|bib|pdf|pbtxt|sha1|labels\.txt|image\.json)"
@@ -21,7 +21,7 @@ _LIKELY = re.compile(
 _MOST_LIKELY = 32  # More of them are a corpus of such files.
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _IMG2DATASET = re.compile(r"(.*\d)(?:\.tar|\.tfrecord|(\.parquet)|(_stats\.json))")
-_NUMBERED = re.compile(r"-\d{5}-of-\d{5}")
+NUMBERED_SHARD = re.compile(r"-\d{5}-of-\d{5}")
 
 
 def base_name(file: File) -> str:
@@ -33,16 +33,8 @@ def is_documentation(file: File) -> bool:
     return bool(_DOCUMENTATION.fullmatch(base_name(file)))
 
 
-def is_book_keeping(file: File) -> bool:
-    return bool(_BOOK_KEEPING.fullmatch(base_name(file)))
-
-
 def is_metadata(file: File) -> bool:
     return base_name(file) in _METADATA
-
-
-def is_numbered_shard(file: File) -> bool:
-    return bool(_NUMBERED.search(base_name(file)))
 
 
 def likely_companions(files: list[File]) -> list[File]:

@@ -8,16 +8,10 @@ import warnings
 from itertools import accumulate
 
 from samerun._errors import show
-from samerun._sources.folders.card import DatasetCard
+from samerun._sources.folders import splits as naming
 from samerun._sources.folders.companions import is_documentation, is_metadata
-from samerun._sources.folders.splits import (
-    held_out_among,
-    meant_by,
-    mixed_splits,
-    spelled_otherwise,
-    splits_by_name,
-    word_in,
-)
+from samerun._sources.folders.huggingface import DatasetCard
+from samerun._sources.folders.splits import meant_by, mixed_splits, splits_by_name, word_in
 from samerun._storage.file import File
 from samerun._storage.listing import common_folder
 
@@ -59,8 +53,7 @@ class DataFolder:
             if len(by_name) > 1 or not splits:
                 splits = {name: [within[i] for i in own] for name, own in by_name.items()}
                 if meant := meant_by(split, splits):
-                    self._warn_of_held_out(split, splits[meant])
-                    self._warn_of_other_words(meant, within)
+                    self._warn_of_doubts(split, meant, splits[meant], within)
         if (name := meant_by(split, splits)) is not None:
             found = splits[name]
         elif splits:  # Beside known splits, any name will do: unlabeled/, extra.csv.
@@ -81,19 +74,17 @@ class DataFolder:
         tables = (f for f in files if is_metadata(f) and above.startswith(f"{_parent(f)}/"))
         return found + [table for table in tables if id(table) not in own]
 
-    def _warn_of_held_out(self, split: str, files: list[File]) -> None:
-        if "train" in word_in(split) and (folder := held_out_among(self._names(files))):
+    def _warn_of_doubts(self, split: str, meant: str, own: list[File], files: list[File]) -> None:
+        if "train" in word_in(split) and (folder := naming.held_out_among(self._names(own))):
             warnings.warn(
                 f"split={show(split)} takes the training files in {self.root}{folder} too, though "
                 "that folder's name says that it is held out. To settle it, pass a list of the "
                 "folders that you mean.",
                 stacklevel=1,
             )
-
-    def _warn_of_other_words(self, split: str, files: list[File]) -> None:
-        if name := spelled_otherwise(split, self._names(files)):
+        if name := naming.spelled_otherwise(meant, self._names(files)):
             warnings.warn(
-                f"The split {show(split)} leaves out {self.root}{name}, whose folder has another "
+                f"The split {show(meant)} leaves out {self.root}{name}, whose folder has another "
                 "word for it. To settle it, pass a list of the folders or files that you mean.",
                 stacklevel=1,
             )

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 HEAD_BYTES = 4096
 
@@ -76,15 +75,12 @@ def doubt_about(path: Path, first: bytes, dtype: np.dtype[Any]) -> str | None:
     low, high = tokens[::2], tokens[1::2]
     if dtype.itemsize > 1 and len(set(low.tolist())) >= 32 and set(high.tolist()) <= {0, 1, 2, 3}:
         return "every second token is next to 0, as when the tokens are twice as wide"
-    return _doubt_of_pairs(tokens) if dtype.itemsize > 2 else None
-
-
-def _doubt_of_pairs(tokens: NDArray[np.integer]) -> str | None:
-    """Detect pairs of narrow tokens: real ids this large would take every lower half too."""
-    limit = 16**tokens.itemsize
-    high, low = np.divmod(tokens, limit)
-    if len(tokens) >= 128 and len(set(high.tolist())) >= 32 and low.max() < 0.85 * limit:
-        return f"its ids reach {tokens.max():,}, as when the tokens are half as wide"
+    if dtype.itemsize > 2 and len(tokens) >= 128:
+        # Real ids this large would take every lower half too. Pairs of narrow tokens do not.
+        limit = 16**dtype.itemsize
+        high, low = np.divmod(tokens, limit)
+        if len(set(high.tolist())) >= 32 and low.max() < 0.85 * limit:
+            return f"its ids reach {tokens.max():,}, as when the tokens are half as wide"
     return None
 
 
@@ -122,10 +118,8 @@ def _safetensors(head: bytes, size: int) -> TokenClaim | None:
 
 
 def _megatron(path: Path) -> TokenClaim | None:
-    if path.suffix != ".bin":
-        return None
     index = path.with_suffix(".idx")
-    start = _start(index, 32)
+    start = _start(index, 32) if path.suffix == ".bin" else b""
     at = _TYPE_CODE_AT.get(start[:8])
     return _coded(index.name, start[at], 0) if at and at < len(start) else None
 
@@ -155,8 +149,7 @@ def _start(path: Path, size: int) -> bytes:
 
 def _metadata(path: Path) -> dict[str, object]:
     """Return the `dtype` and the `vocab_size` that a small JSON file or a pickle gives."""
-    if not (data := _start(path, _MOST_METADATA_BYTES)):
-        return {}
+    data = _start(path, _MOST_METADATA_BYTES)
     try:
         if path.suffix == ".pkl":
             # Listing a pickle's instructions runs none of them. A key is followed by its value.

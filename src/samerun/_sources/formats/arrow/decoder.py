@@ -10,12 +10,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from samerun._sources.files import schema as schemas
+from samerun._sources.files.format import BadRecordError
 
 _DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, StopIteration)
-
-
-class DamageError(Exception):
-    """pyarrow refused bytes that were read in full."""
 
 
 class _BufferQueue(io.RawIOBase):
@@ -37,7 +34,10 @@ class _BufferQueue(io.RawIOBase):
 
 
 class BatchDecoder:
-    """Decodes the messages that it is fed, without copying them. No `names` means all."""
+    """Decodes the messages that it is fed, without copying them. No `names` means all.
+
+    Where pyarrow refuses the bytes, it raises `BadRecordError`, as `validate` does.
+    """
 
     def __init__(self, schema: bytes | memoryview, names: Sequence[str] | None) -> None:
         self._queue = _BufferQueue()
@@ -49,7 +49,7 @@ class BatchDecoder:
             options = pa.ipc.IpcReadOptions(included_fields=self.positions, use_threads=False)
             self._reader = pa.ipc.open_stream(self._queue, options=options)
         except _DAMAGE as error:
-            raise DamageError(error) from None
+            raise BadRecordError(error) from None
         self.names = [self.schema.names[position] for position in self.positions]
         self._order = [name for name in names or self.names if name in self.names]
 
@@ -67,7 +67,7 @@ class BatchDecoder:
         except MemoryError:
             raise
         except _DAMAGE as error:
-            raise DamageError(error) from None
+            raise BadRecordError(error) from None
 
 
 def validate(batch: pa.RecordBatch) -> None:
@@ -79,4 +79,4 @@ def validate(batch: pa.RecordBatch) -> None:
                 array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
             array.validate(full=True)
     except _DAMAGE as error:
-        raise DamageError(error) from None
+        raise BadRecordError(error) from None

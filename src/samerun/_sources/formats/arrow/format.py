@@ -13,26 +13,17 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import types
 
 from samerun._sources.base import fingerprint_of
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import time_zone
 from samerun._sources.files.conform import as_plain, expanded_size
-from samerun._sources.files.format import BadRecordError
-from samerun._sources.files.index import Block, Index, Indexing, OpenShard, Shard
+from samerun._sources.files.format import BadRecordError, Block, Index, Indexing, OpenShard, Shard
 from samerun._sources.files.options import Options
 from samerun._sources.files.tables import Decoded, TableFormat
-from samerun._sources.formats.arrow.decoder import BatchDecoder, DamageError, validate
-from samerun._sources.formats.arrow.messages import (
-    BATCH,
-    CONTINUATION,
-    FILE_MAGIC,
-    FramingError,
-    IpcLayout,
-    IpcMessage,
-    Read,
-)
+from samerun._sources.formats.arrow import messages as ipc
+from samerun._sources.formats.arrow.decoder import BatchDecoder, validate
+from samerun._sources.formats.arrow.messages import BATCH, FramingError, IpcLayout, IpcMessage
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
 from samerun._storage.file import LocalFile
 
@@ -42,6 +33,8 @@ _TINY_ROWS, _TINY_BYTES = 256, 64 << 10
 _MOST_JOINED_IN_PLACE = 16 << 20
 _MOST_COPIED = 32 << 20
 _FEATHER_1 = b"FEA1"
+_ENCODED = (pa.DictionaryType, pa.RunEndEncodedType, pa.UnionType)
+_VIEWS = (pa.ListViewType, pa.LargeListViewType)
 _MESSAGE = np.dtype(
     [("start", "<i8"), ("stop", "<i8"), ("id", "<i8"), ("is_batch", "?"), ("is_delta", "?")]
 )
@@ -56,10 +49,10 @@ class Arrow(TableFormat):
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        if head.startswith((FILE_MAGIC + b"\0\0", _FEATHER_1 + b"\0\0\0\0")):
+        if head.startswith((ipc.FILE_MAGIC + b"\0\0", _FEATHER_1 + b"\0\0\0\0")):
             return True
         length, root = (int.from_bytes(head[at : at + 4], "little") for at in (4, 8))
-        return head.startswith(CONTINUATION) and length % 8 == 0 and 0 < root < length < 1 << 28
+        return head.startswith(ipc.CONTINUATION) and length % 8 == 0 and 0 < root < length < 1 << 28
 
     def index(self, file: Indexing) -> Index:
         if file.content.read(0, 4) == _FEATHER_1:
@@ -106,7 +99,7 @@ class Arrow(TableFormat):
             if not file.shard.file.is_local:  # An ETag is weaker proof that nothing changed.
                 for batch in batches:
                     validate(batch)
-        except DamageError as error:
+        except BadRecordError as error:
             raise BadRecordError(f"its record batch is damaged ({error})") from None
         if len(batches) == 1:
             return Decoded(batches[0])
@@ -116,11 +109,11 @@ class Arrow(TableFormat):
 class _ArrowIndexer:
     """Builds a file's index from its messages, in order."""
 
-    def __init__(self, file: Indexing, schema: bytes, read: Read, options: Options) -> None:
+    def __init__(self, file: Indexing, schema: bytes, read: ipc.Read, options: Options) -> None:
         self._file, self._schema, self._read, self._options = file, schema, read, options
         try:
             self._decoder = BatchDecoder(schema, options.columns)
-        except DamageError as error:
+        except BadRecordError as error:
             raise FramingError(f"its schema cannot be read ({error})") from None
         for name in self._decoder.names:
             for field in _all_fields(self._decoder.schema.field(name)):
@@ -145,20 +138,18 @@ class _ArrowIndexer:
         if message.kind == BATCH:
             self._add_batch(message)
             return
-        key, stored = message.dictionary_id, self._file.content.file.size
+        key = message.dictionary_id
         if not message.is_delta:
             self._dictionaries[key], self._dictionary_bytes[key] = [], 0
         self._dictionaries.setdefault(key, []).append(message)
         self._dictionary_bytes[key] = self._dictionary_bytes.get(key, 0) + message.expanded
         what = f"{self._file.location}, with its dictionaries,"
-        self._options.limits.check_expanded(what, stored, sum(self._dictionary_bytes.values()))
+        self._file.check_expanded(what, sum(self._dictionary_bytes.values()))
         self._feed(message)
 
     def finish(self) -> Index:
         decoder = self._decoder
-        fields = [
-            self._fields.get(field.name, schemas.without_nulls(field)) for field in decoder.schema
-        ]
+        fields = [self._fields.get(f.name, schemas.without_nulls(f)) for f in decoder.schema]
         written = [decoder.written.field(i) for i in decoder.positions]
         kinds = sorted(zip(decoder.names, (str(_stored(f.type)) for f in written), strict=True))
         is_simple = not self._is_compressed and all(map(_is_simple, written))
@@ -176,7 +167,7 @@ class _ArrowIndexer:
         self._check_size(message, max(message.expanded, message.rows))
         try:
             size = self._examine(message) if self._decoder.names else 0
-        except DamageError as error:
+        except BadRecordError as error:
             self._has_failed = True
             where = f"its record batch, at byte {message.start:,},"
             self._damaged[str(number)] = f"{where} is damaged ({str(error)[:200]})"
@@ -290,21 +281,11 @@ def _all_fields(field: pa.Field) -> Iterator[pa.Field]:
 
 def _is_simple(column: pa.Field) -> bool:
     """Return whether rows of several batches can be picked and joined quickly, as stored."""
-    encodings = (
-        types.is_dictionary,
-        types.is_run_end_encoded,
-        types.is_string_view,
-        types.is_binary_view,
-        types.is_list_view,
-        types.is_large_list_view,
-        types.is_union,
-    )
-    fields = list(_all_fields(column))
-    kinds = [getattr(field.type, "storage_type", field.type) for field in fields]
-    if any(is_encoded(kind) for kind in kinds for is_encoded in encodings):
-        return False
-    return not any(
-        isinstance(field.type, pa.ExtensionType)
-        or b"ARROW:extension:name" in (field.metadata or {})
-        for field in fields[1:]
-    )
+    for field in _all_fields(column):
+        kind = getattr(field.type, "storage_type", field.type)
+        if isinstance(kind, _ENCODED + _VIEWS) or kind in (pa.string_view(), pa.binary_view()):
+            return False
+        is_marked = b"ARROW:extension:name" in (field.metadata or {})
+        if field is not column and (is_marked or isinstance(field.type, pa.ExtensionType)):
+            return False
+    return True

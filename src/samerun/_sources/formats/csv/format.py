@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._sources.files.encodings import head_text, prepare_text
-from samerun._sources.files.index import BLOCK_BYTES, Block, Index, Indexing, OpenShard
+from samerun._sources.files.format import BLOCK_BYTES, Block, Index, Indexing, OpenShard
 from samerun._sources.files.schema import unique_names
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.csv import columns, extras, values

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from samerun._sources.files.columns import as_arrow, bitmap, view_numbers
+from samerun._sources.files.columns import as_arrow, as_binary, bitmap, view_numbers
 
 SPACES = " \t\u00a0"
 MISSING = frozenset(
@@ -49,11 +49,9 @@ def is_number(cell: str) -> bool:
 
 
 def texts(cells: Iterable[str]) -> pa.Array:
-    # Not pyarrow.array(), which imports pandas.
     encoded = [cell.encode() for cell in cells]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers)
+    return as_binary(b"".join(encoded), offsets, pa.large_string())
 
 
 def mask(flags: NDArray[np.bool_]) -> pa.Array:
@@ -71,8 +69,7 @@ def joined(cells: pa.Array) -> bytes:
 
 
 def matches(cells: pa.Array, pattern: str) -> int:
-    count: int = pc.match_substring_regex(cells, pattern).true_count
-    return count
+    return int(pc.match_substring_regex(cells, pattern).true_count)
 
 
 def present(cells: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:

@@ -1,7 +1,8 @@
 """From an image file's bytes to upright RGB pixels.
 
 The bits are those of Pillow's `ImageOps.exif_transpose(image).convert("RGB")`, except that deep
-grey is scaled where Pillow would clip it. The content decides the format, never the name.
+grey is scaled where Pillow would clip it. The content decides the format, never the name. JPEGs go
+through simplejpeg, which gives the same pixels faster, and finds more damage.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import functools
 import io
 import os
 import re
+import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,6 @@ from samerun._samples.types import Sample
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL
-from samerun._sources.formats.images import jpeg
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.threads import thread_count
 
@@ -52,6 +53,12 @@ _TURNS = {
 }
 # Smaller images spend their time in Python, where threads only contend for the GIL.
 _THREADED_BYTES, _THREADED_BYTES_EACH = 128 << 10, 4 << 10
+# libjpeg's warnings that it has made up pixels. Pillow lets most of them pass.
+_LOST_PIXELS = re.compile("premature end|bad huffman code|bad arithmetic code|instead of rst", re.I)
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_INTEGERS = {3: "H", 4: "I", 8: "h", 9: "i"}
 
 
 def image_field(name: str) -> pa.Field:
@@ -113,9 +120,9 @@ def _upright(data: bytes | memoryview, most_pixels: int) -> Pixels:
     kind = str(match.lastgroup)
     if kind != "Jpeg":
         return _turned(*_by_pillow(kind, data, most_pixels))
-    if (pixels := jpeg.decode(_library("simplejpeg"), data, most_pixels)) is None:
+    if (pixels := by_simplejpeg(data, most_pixels)) is None:
         pixels = _by_pillow(kind, data, most_pixels)[0]
-    return _turned(pixels, jpeg.orientation(data))
+    return _turned(pixels, _jpeg_orientation(data))
 
 
 def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[Pixels, object]:
@@ -177,3 +184,58 @@ def _turned(pixels: Pixels, orientation: Any) -> Pixels:
     for channel in range(3):  # All at once, NumPy would loop over pixels, at four times the cost.
         turned[:, :, channel] = view[:, :, channel]
     return turned
+
+
+def by_simplejpeg(data: bytes | memoryview, most_pixels: int) -> Pixels | None:
+    """Return the stored pixels as RGB, or None to leave the file to Pillow."""
+    simplejpeg = _library("simplejpeg")
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if height * width > most_pixels:
+            return None
+        if colours not in ("CMYK", "YCCK"):
+            return simplejpeg.decode_jpeg(data)  # type: ignore[no-any-return]
+        # It converts CMYK to RGB differently from Pillow, so this only looks for damage.
+        simplejpeg.decode_jpeg(data, "CMYK")
+    except (ValueError, KeyError) as error:  # KeyError: a subsampling that it has no name for
+        if _LOST_PIXELS.search(str(error)):
+            raise BadRecordError(f"the JPEG image is damaged or cut off ({error})") from None
+    return None
+
+
+def _jpeg_orientation(data: bytes | memoryview) -> int:
+    """Return the orientation in EXIF, or else in XMP, or else 1. Damaged metadata has none."""
+    exif, xmp, at = b"", b"", 2
+    while at + 4 <= len(data):
+        marker = data[at + 1]
+        if data[at] != 0xFF or not 0xC0 <= marker < 0xFF or 0xD0 <= marker <= 0xD9:
+            at += 1  # Padding between segments, or a marker without a length.
+            continue
+        if marker == _START_OF_SCAN:
+            break
+        stop = at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if marker == _APP1:
+            segment = bytes(data[at + 4 : stop])
+            if segment.startswith(_EXIF):
+                exif = exif or segment[len(_EXIF) :]
+            elif segment.startswith(_XMP):
+                xmp = segment
+        at = stop
+    if exif and (found := _exif_orientation(exif.removeprefix(_EXIF))) is not None:
+        return found
+    return int(match[1]) if xmp and (match := _XMP_ORIENTATION.search(xmp)) else 1
+
+
+def _exif_orientation(tiff: bytes) -> int | None:
+    if (order := {b"II": "<", b"MM": ">"}.get(tiff[:2])) is None:
+        return None
+    try:
+        [start] = struct.unpack_from(f"{order}I", tiff, 4)
+        [count] = struct.unpack_from(f"{order}H", tiff, start)
+        for at in range(start + 2, start + 2 + 12 * count, 12):
+            tag, kind, values = struct.unpack_from(f"{order}HHI", tiff, at)
+            if tag == _ORIENTATION and values and kind in _INTEGERS:
+                return int(struct.unpack_from(order + _INTEGERS[kind], tiff, at + 8)[0])
+    except struct.error:
+        pass
+    return None

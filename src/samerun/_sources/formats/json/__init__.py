@@ -1,1 +1,1 @@
-"""JSON: `spans` finds the records, `values` parses them, and `indexing` infers their `types`."""
+"""JSON: `spans` finds the records, `values` parses them, and `jsonl` infers their `types`."""

@@ -24,10 +24,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from samerun._sources.files.columns import as_indices
+from samerun._sources.files.columns import as_binary, as_indices
 from samerun._sources.formats.json.spans import find_quotes
 from samerun._sources.formats.json.types import EXACT, JsonColumns, ValueShape
-from samerun._sources.formats.lines import Positions, Spans
+from samerun._sources.formats.text import Positions, Spans
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _FLOAT = r"(?:-?\d{1,15}(?:\.\d+)?(?:[eE]-\d+)?|NaN|-?Infinity)"
@@ -79,14 +79,9 @@ def _without_long_strings(
     is_long = quotes[1::2] - quotes[::2] > longest
     starts, stops = quotes[::2][is_long] + 1, quotes[1::2][is_long]
     edges = np.concatenate([[0], np.stack([starts, stops], 1).ravel(), [len(data)]])
-    kept = _slices(data, edges).take(as_indices(np.arange(0, len(edges), 2)))
+    kept = as_binary(data, edges).take(as_indices(np.arange(0, len(edges), 2)))
     removed = np.concatenate([[0], np.cumsum(stops - starts)])
-    return _slices(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
-
-
-def _slices(data: object, edges: Positions) -> pa.Array:
-    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
+    return as_binary(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
 
 
 def _member(key: str, shape: ValueShape, keys: list[bytes]) -> str:

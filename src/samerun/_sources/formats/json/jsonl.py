@@ -8,28 +8,41 @@ from __future__ import annotations
 
 import json
 import re
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from samerun._errors import show
 from samerun._samples.types import Sample
 from samerun._sources.files.encodings import head_text, prepare_text
-from samerun._sources.files.format import BadRecordError, ReadRequest
-from samerun._sources.files.index import Index, Indexing, Shard
+from samerun._sources.files.format import BadRecordError, Index, Indexing, ReadRequest, Shard
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.json import types
-from samerun._sources.formats.json.indexing import JsonIndexer, check_width
-from samerun._sources.formats.json.spans import AS_TEXT, JsonLayout, find_layout, find_records
-from samerun._sources.formats.json.values import load_rows
+from samerun._sources.formats.json.filter import RecordFilter
+from samerun._sources.formats.json.spans import AS_TEXT, find_layout, find_records
+from samerun._sources.formats.json.types import MOST_KEYS, JsonColumns
+from samerun._sources.formats.json.values import MOST_VALUES, load_rows
+from samerun._sources.formats.text import Spans
+from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
+from samerun._storage.sizes import show_size
+from samerun._storage.threads import thread_count
 
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines|ldjson)\b[^/]*$", re.IGNORECASE)
 _FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _FLOAT = pa.float64().id
 _MAY_HOLD_FLOATS = (_FLOAT, pa.struct([]).id)
+_FIRST_ROWS = 64  # They are always parsed, to make the first filter.
+_ROWS_AT_ONCE = 4096
+
+_Passed = Future[NDArray[np.bool_]] | None
 
 
 class JsonLines(RecordFormat):
@@ -69,9 +82,13 @@ class JsonLines(RecordFormat):
     def index(self, file: Indexing) -> Index:
         start = prepare_text(file, self.options.encoding)
         layout = find_layout(file.content, start)
-        indexer = JsonIndexer(file, self.options.limits)
+        indexer = _JsonIndexer(file)
         indexer.run(find_records(file.content, start, layout))
-        if indexer.rows == 1 and layout != "array" and not self._is_one_row(file.location, layout):
+        # The file's name, or else the format, can make clear that its only object is a row.
+        is_row = (
+            layout == "lines" if _NAMED_AS_LINES.search(file.location) else self.name == "jsonl"
+        )
+        if file.line_count == 1 and layout != "array" and not is_row:
             _refuse_wrapper(file.location, indexer.columns.shapes)
         details = {
             "has_objects": indexer.columns.has_rows,
@@ -80,16 +97,12 @@ class JsonLines(RecordFormat):
         }
         return Index(indexer.columns.schema(), file.record_blocks, details)
 
-    def _is_one_row(self, location: str, layout: JsonLayout) -> bool:
-        """Return whether the user has made clear that a file's only object is a row."""
-        return layout == "lines" if _NAMED_AS_LINES.search(location) else self.name == "jsonl"
-
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return types.merged(a, b)
 
     def final_schema(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
         """Decide again which columns have nulls, ignoring files in which every row is bad."""
-        check_width(len(schema), _where(shards), self.options.limits)
+        _check_width(len(schema), _where(shards), self.options.limits)
         schemas = {id(s.schema): s.schema for s in shards if s.details["has_objects"]}.values()
         fields = []
         for field in schema:
@@ -121,7 +134,8 @@ class Json(JsonLines):
 
 
 def _where(shards: list[Shard]) -> str:
-    return shards[0].file.location + " and the other files" * (len(shards) > 1)
+    first = shards[0].file.location
+    return f"{first} and the other files" if len(shards) > 1 else first
 
 
 def _refuse_wrapper(location: str, shapes: dict[str, types.ValueShape]) -> None:
@@ -167,3 +181,64 @@ def _with_floats(values: list[Any], kind: pa.DataType) -> list[Any]:
     elif kind.id == _FLOAT and int in set(map(type, values)):
         return [None if value is None else float(value) for value in values]
     return values
+
+
+class _JsonIndexer:
+    """One pass over a file's records, which indexes them and finds their columns."""
+
+    def __init__(self, file: Indexing) -> None:
+        self._file, self._limits = file, file.limits
+        self.columns = JsonColumns()
+        self.needs_checks = False
+        self.first_reason: str | None = None
+        """Why the first bad record is bad. It is shown if all of them are."""
+
+    def run(self, chunks: Iterable[Spans]) -> None:
+        """Filter chunks in threads, a few ahead. An outdated filter only skips fewer records."""
+        threads = thread_count(is_local=True)
+        waiting: deque[tuple[Spans, _Passed]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for spans in chunks:
+                first = max(0, _FIRST_ROWS - self._file.line_count)
+                self._file.add_lines(spans.starts, spans.stops)
+                self._parse(spans.only(slice(first)))
+                spans = spans.only(slice(first, None))
+                known = RecordFilter.of(self.columns) if len(spans.starts) > 1 else None
+                waiting.append((spans, pool.submit(known.passes, spans) if known else None))
+                while len(waiting) > threads:
+                    self._finish(*waiting.popleft())
+            while waiting:
+                self._finish(*waiting.popleft())
+
+    def _finish(self, spans: Spans, passed: _Passed) -> None:
+        if passed is not None:  # The filter does not count values, so long records are parsed.
+            spans = spans.only(~passed.result() | (spans.stops - spans.starts > MOST_VALUES))
+        self._parse(spans)
+
+    def _parse(self, spans: Spans) -> None:
+        chunk, base, most = spans.chunk, spans.base, self._limits.record_bytes
+        is_long = spans.stops - spans.starts > most
+        if is_long.any():
+            reason = f"it is past the limit of {show_size(most)}. {WAY_OUT}"
+            self.first_reason = self.first_reason or reason
+            spans = spans.only(~is_long)
+        for at in range(0, len(spans.starts), _ROWS_AT_ONCE):
+            part, read = spans.only(slice(at, at + _ROWS_AT_ONCE)), self._file.content.read
+            records = [
+                read(start, stop) if start < base else chunk[start - base : stop - base]
+                for start, stop in zip(part.starts.tolist(), part.stops.tolist(), strict=True)
+            ]
+            good, reasons, needs_checks = load_rows(records, self._limits)
+            self.needs_checks |= needs_checks
+            self.first_reason = self.first_reason or next(iter(reasons), None)
+            _check_width(max(map(len, good), default=0), self._file.location, self._limits)
+            self.columns.add(good)
+            _check_width(len(self.columns.shapes), self._file.location, self._limits)
+
+
+def _check_width(columns: int, where: str, limits: Limits) -> None:
+    if columns > MOST_KEYS and limits != NO_LIMITS:
+        raise ValueError(
+            f"The objects in {where} have more than the limit of {MOST_KEYS:,} different keys, and "
+            f"each would be a column. Nest those keys under one. {AS_TEXT} {WAY_OUT}"
+        )

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun._sources.files.encodings import chunk_bytes
-from samerun._sources.formats.lines import Positions, Spans, find_lines
+from samerun._sources.formats.text import Positions, Spans, find_lines
 from samerun._storage.content import Content
 
 JsonLayout = Literal["lines", "array", "sequence"]
@@ -92,9 +92,8 @@ def _without_blanks(content: Content, lines: Spans) -> Spans:
         is_doubtful |= np.frombuffer(chunk, np.uint8).take(starts - base, mode="clip") <= 32
     for row in np.flatnonzero(is_kept & is_doubtful).tolist():
         start, stop = int(starts[row]), int(stops[row])
-        is_kept[row] = bool(chunk[max(0, start - base) : max(0, stop - base)].strip(_SPACE)) or (
-            start < base and _skip_space(content, start, stop) < stop
-        )
+        has_text = bool(chunk[max(0, start - base) : max(0, stop - base)].strip(_SPACE))
+        is_kept[row] = has_text or (start < base and _skip_space(content, start, stop) < stop)
     return lines.only(is_kept)
 
 

@@ -165,11 +165,10 @@ def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:
 
 
 def _list(name: str, item: pa.Field | None, lengths: set[int]) -> pa.Field:
-    if item is None or item.nullable or len(lengths) > 1:
-        return _as_parsed(name, "list")
-    if not is_number(item.type) and not types.is_fixed_size_list(item.type):
-        return _as_parsed(name, "list")
-    return pa.field(name, pa.list_(item, min(lengths)))
+    is_dense = item is not None and (is_number(item.type) or types.is_fixed_size_list(item.type))
+    if item is not None and is_dense and not item.nullable and len(lengths) == 1:
+        return pa.field(name, pa.list_(item, min(lengths)))
+    return _as_parsed(name, "list")
 
 
 def _object(name: str, members: list[pa.Field]) -> pa.Field:

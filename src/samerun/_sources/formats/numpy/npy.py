@@ -12,8 +12,7 @@ from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Sample
 from samerun._sources.base import describe_array
-from samerun._sources.files.format import ReadRequest
-from samerun._sources.files.index import Index, Indexing
+from samerun._sources.files.format import Index, Indexing, ReadRequest
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.numpy.source import ArrayFormat, ArraySource, StoredArray, index_of
@@ -38,9 +37,6 @@ class Npy(ArrayFormat):
     @classmethod
     def recognises(cls, head: bytes) -> bool:
         return head.startswith(MAGIC)
-
-    def name_array(self, name: str, location: str) -> str:
-        return location
 
     def index(self, file: Indexing) -> Index:
         header = read_header(file.content.open().read, file.location)

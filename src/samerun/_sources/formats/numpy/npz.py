@@ -17,8 +17,7 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 import pyarrow as pa
 
 from samerun._errors import show
-from samerun._sources.files.format import BadRecordError
-from samerun._sources.files.index import Index, Indexing
+from samerun._sources.files.format import BadRecordError, Index, Indexing
 from samerun._sources.formats.numpy.source import ArrayFormat, StoredArray, index_of
 from samerun._sources.npy_header import read_header
 from samerun._storage.cache.store import Write
@@ -74,8 +73,7 @@ class Npz(ArrayFormat):
                 if members
                 else f"{file.location} is a zip archive without NumPy arrays. Unpack it first."
             )
-        expanded = sum(members[name].file_size for name in names)
-        self.options.limits.check_expanded(file.location, file.content.file.size, expanded)
+        file.check_expanded(file.location, sum(members[name].file_size for name in names))
         wanted = {name: self._array(archive, members[name], file) for name in names}
         lengths = {name: array.header.shape[0] for name, array in wanted.items()}
         if len(set(lengths.values())) > 1:

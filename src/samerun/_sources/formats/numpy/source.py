@@ -7,7 +7,6 @@ cache whole, and a remote one is copied there a block at a time.
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,8 +18,16 @@ from samerun._order.seeds import Ids
 from samerun._samples.types import Sample
 from samerun._sources.base import ArraySpec, ColumnSpec, describe_array
 from samerun._sources.files.columns import Dense, Gathered
-from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest
-from samerun._sources.files.index import BLOCK_BYTES, Block, Index, Indexing, Shard
+from samerun._sources.files.format import (
+    BLOCK_BYTES,
+    BadRecordError,
+    Block,
+    Index,
+    IndexedFormat,
+    Indexing,
+    ReadRequest,
+    Shard,
+)
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.schema import LABEL
 from samerun._sources.files.shards import Shards
@@ -42,11 +49,6 @@ class StoredArray(NamedTuple):
     start: int | None
     """The offset of its header in the file's content, or None if it is deflated."""
     damage: str | None = None
-
-    @property
-    def is_sliceable(self) -> bool:
-        """Whether some of its rows can be read without the rest."""
-        return self.start is not None and not self.header.is_fortran
 
 
 class ArrayFormat(IndexedFormat):
@@ -78,14 +80,14 @@ class ArrayFormat(IndexedFormat):
             )
         if not header.row_bytes:  # Empty rows take no bytes, so a header could claim any number.
             cells = math.prod(n or 1 for n in header.shape)
-            limits.check_expanded(what, file.content.file.size, min(cells, 2**63))
+            file.check_expanded(what, min(cells, 2**63))
 
     def inflate(self, content: Content, name: str, write: Write) -> None:
         """Write out a deflated array with its header, or raise `BadRecordError`."""
         raise NotImplementedError
 
-    @abstractmethod
-    def name_array(self, name: str, location: str) -> str: ...
+    def name_array(self, name: str, location: str) -> str:
+        return location
 
 
 def index_of(
@@ -93,7 +95,8 @@ def index_of(
 ) -> Index:
     """Size the blocks by all arrays `alike` in length, so that `columns=` does not move them."""
     rows, row_bytes = alike[0].header.shape[0], sum(array.header.row_bytes for array in alike)
-    is_sliceable = row_bytes and all(array.is_sliceable for array in alike)
+    # Rows can be read without the rest unless an array is deflated or in Fortran order.
+    is_sliceable = row_bytes and not any(a.start is None or a.header.is_fortran for a in alike)
     step = max(1, BLOCK_BYTES // row_bytes if is_sliceable else rows)
     spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
     blocks = [Block(stop - start, start, stop, (stop - start) * row_bytes) for start, stop in spans]

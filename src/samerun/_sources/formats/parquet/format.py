@@ -1,8 +1,7 @@
 """Parquet. A block is a row group, and only the wanted columns' bytes are fetched.
 
-The index keeps a table of the column chunks, and the footer. The chunks' statistics usually show
-which columns have nulls. Where they do not and a batch's dtype depends on it, indexing reads that
-column.
+The index keeps the footer and a table of its chunks. Their statistics usually show which columns
+have nulls. Where they do not and a batch's dtype depends on it, indexing reads that column.
 """
 
 from __future__ import annotations
@@ -20,8 +19,7 @@ from pyarrow import types
 
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.conform import as_plain
-from samerun._sources.files.format import BadRecordError
-from samerun._sources.files.index import Block, Index, Indexing, OpenShard
+from samerun._sources.files.format import BadRecordError, Block, Index, Indexing, OpenShard
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.parquet.chunks import CHUNK, read_chunks
 from samerun._storage.content import Content
@@ -79,11 +77,8 @@ class Parquet(TableFormat):
         if rows < 0 or (chunks["values"] < rows).any():
             raise OSError(f"row group {group} claims {rows:,} rows")
         size = sum(chunks["size"].tolist())
-        self.options.limits.check_expanded(
-            f"Row group {group} of {file.location}",
-            min(sum((chunks["stop"] - chunks["start"]).tolist()), file.content.size),
-            max(size, rows),
-        )
+        stored = min(sum((chunks["stop"] - chunks["start"]).tolist()), file.content.size)
+        file.limits.check_expanded(f"Row group {group} of {file.location}", stored, max(size, rows))
         return Block(rows, group, group + 1, size)
 
     def _field(self, footer: _Footer, chunks: _Chunks, field: pa.Field, file: Content) -> pa.Field:
@@ -91,7 +86,7 @@ class Parquet(TableFormat):
         everywhere = pa.field(field.name, schemas.with_nulls(field.type))
         if not self.options.wants(field.name):
             return everywhere
-        leaves = [leaf for leaf in footer.leaves[field.name] if footer.may_be_null(leaf)]
+        leaves = [i for i in footer.leaves[field.name] if footer.column(i).max_definition_level]
         counts = set(chunks["nulls"][:, leaves].ravel().tolist())
         if counts <= {0}:
             return schemas.without_nulls(field)
@@ -114,7 +109,7 @@ class _Footer:
     def __init__(self, stored: bytes) -> None:
         file = pq.ParquetFile(pa.BufferReader(stored), **_INT96)
         self.metadata, written = file.metadata, file.schema_arrow
-        self.schema = schemas.schema_of(written)
+        self.schema, self.column = schemas.schema_of(written), self.metadata.schema.column
         self.leaves: dict[str, range] = {}
         """Parquet stores a nested column as several flat ones. These are each column's numbers."""
         first = 0
@@ -127,9 +122,6 @@ class _Footer:
     def leaves_of(self, names: list[str]) -> list[int]:
         return [leaf for name in names for leaf in self.leaves[name]]
 
-    def may_be_null(self, leaf: int) -> bool:
-        return bool(self.metadata.schema.column(leaf).max_definition_level)
-
     def read(
         self, content: Content, chunks: _Chunks, group: int, names: list[str], limits: Limits
     ) -> pa.Table:
@@ -137,12 +129,8 @@ class _Footer:
         fetched = _PrefetchedFile(content, chunks[leaves][["start", "stop"]].tolist())
         # Read long, repeated values as dictionaries, so their size is checked before they expand.
         most = chunks["repeats"] * chunks["size"].astype(float) * chunks["values"]
-        repeating = [
-            leaf
-            for leaf in leaves
-            if most[leaf] > limits.expanded_bytes
-            and self.metadata.schema.column(leaf).physical_type == "BYTE_ARRAY"
-        ]
+        large = [leaf for leaf in leaves if most[leaf] > limits.expanded_bytes]
+        repeating = [leaf for leaf in large if self.column(leaf).physical_type == "BYTE_ARRAY"]
         try:
             reader = pq.ParquetFile(
                 fetched,

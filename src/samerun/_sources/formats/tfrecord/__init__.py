@@ -1,6 +1,5 @@
 """TFRecord, without TensorFlow.
 
 `framing` and `checksums` find and check the records. `examples` finds their features, with `wire`
-or, for unusual records, protobuf (`messages`). `shapes` infers the types, and `columns` or `saved`
-builds the arrays.
+or, for unusual records, protobuf (`messages`). `columns` or `saved` builds the arrays.
 """

@@ -18,11 +18,8 @@ from samerun._sources.files.format import BadRecordError
 from samerun._sources.formats.tfrecord import wire
 from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
 from samerun._sources.formats.tfrecord.messages import canonical_record
-from samerun._sources.formats.tfrecord.wire import FIRST, SECOND, THIRD, ByteRanges, Bytes, Ints
+from samerun._sources.formats.tfrecord.wire import FIRST, NO_KIND, SECOND, ByteRanges, Bytes, Ints
 from samerun._storage.limits import WAY_OUT, Limits
-
-NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
-"""A feature's kind is the tag of its list."""
 
 _PARSED_FIELD_BYTES = 64  # of memory for a field, which takes as few as 2 bytes in a record
 
@@ -41,11 +38,11 @@ class Features(NamedTuple):
     def values(self, which: Ints) -> pa.Array:
         """Return the values of features that are of one kind and not empty, end to end."""
         kind = self.kinds[which[0]]
-        if kind == BYTES:
+        if kind == wire.BYTES:
             mine = wire.ranges(self.strings.parents.searchsorted(which), self.counts[which])
             return wire.gather(self.data, self.strings.starts[mine], self.strings.stops[mine])
         packed = wire.gather_joined(self.data, self.packed.starts[which], self.packed.stops[which])
-        return as_arrow(packed.view("<f4") if kind == FLOATS else wire.varints(packed))
+        return as_arrow(packed.view("<f4") if kind == wire.FLOATS else wire.varints(packed))
 
 
 class NamedFeature(NamedTuple):
@@ -168,7 +165,7 @@ class _ExampleParser:
     def _features(self, messages: ByteRanges) -> Features:
         rows = messages.parents
         kinds, lists = self._only_field(messages)
-        is_bytes, is_floats, is_ints = kinds == BYTES, kinds == FLOATS, kinds == INTS
+        is_bytes, is_floats, is_ints = (kinds == k for k in (wire.BYTES, wire.FLOATS, wire.INTS))
         self._flag(rows[~(is_bytes | is_floats | is_ints) & (kinds != NO_KIND)])
         of_bytes = np.flatnonzero(is_bytes)
         strings = self._repeated(lists.pick(of_bytes))

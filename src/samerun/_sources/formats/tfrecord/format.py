@@ -12,16 +12,24 @@ import numpy as np
 import pyarrow as pa
 
 from samerun._samples.types import Sample
-from samerun._sources.files.format import BadRecordError, ReadRequest, too_large
-from samerun._sources.files.index import Block, Index, Indexing, OpenShard, Shard
+from samerun._sources.files.format import (
+    BadRecordError,
+    Block,
+    Index,
+    Indexing,
+    OpenShard,
+    ReadRequest,
+    Shard,
+    too_large,
+)
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.schema import common_saved_field, is_saved
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.files.tables import Decoded, TableFormat, TableSource
-from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, shapes, wire
+from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, wire
 from samerun._sources.formats.tfrecord.examples import Examples, read_examples
-from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, require_protobuf
+from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, protobuf
 
 # Records of this mean size are mostly images, which a decoded copy in the cache would only repeat.
 LARGE_RECORD_BYTES = 16 << 10
@@ -60,7 +68,7 @@ class TfRecord(RecordFormat, TableFormat):
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
-        require_protobuf()
+        protobuf("message")  # If it is not installed, fail now and not at some late record.
         shards = Shards(cls, request)
         if not any(len(shard.schema) for shard in shards.all):
             faults = [shard.details["first_fault"] or "" for shard in shards.all]
@@ -91,7 +99,7 @@ class TfRecord(RecordFormat, TableFormat):
         limits, size = self.options.limits, file.content.size
         noted = saved.noted_schema(file.content, limits)
         wants = self.options.wants if noted is None else lambda name: True
-        builder, first_fault = shapes.SchemaBuilder(file.location, wants), None
+        builder, first_fault = columns.SchemaBuilder(file.location, wants), None
         for run in framing.find_runs(file.content, limits):
             file.add_records(run.offsets[:-1], run.offsets[1:])
             examples = self._examples(run)
@@ -106,7 +114,7 @@ class TfRecord(RecordFormat, TableFormat):
         return Index(noted or builder.schema(), blocks, {"first_fault": first_fault})
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
-        return (common_saved_field if is_saved(a) or is_saved(b) else shapes.common_field)(a, b)
+        return (common_saved_field if is_saved(a) or is_saved(b) else columns.common_field)(a, b)
 
     def final_schema(self, schema: pa.Schema, shards: list[Shard]) -> pa.Schema:
         if all(map(is_saved, schema)):

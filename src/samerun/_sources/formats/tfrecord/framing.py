@@ -36,23 +36,21 @@ def compression(head: bytes) -> str | None:
     """Return the codec in which a whole file is wrapped."""
     if checksums.is_header(head):
         return None  # A length can look like any codec's magic.
-    return compression_of(head) or ("zlib" if _is_zlib(head) else None)
-
-
-def _is_zlib(head: bytes) -> bool:
+    if codec := compression_of(head):
+        return codec
     try:
         zlib.decompressobj().decompress(head, 1)
     except zlib.error:
-        return False
-    return len(head) > 2
+        return None
+    return "zlib" if len(head) > 2 else None
 
 
 def find_runs(content: Content, limits: Limits) -> Iterator[FrameRun]:
     """Yield all frames of a file. A cut-off tail counts as its last record."""
     at = row = 0
     while at < content.size:
-        size = _valid_frame_size(content, at)
-        if size is not None and size <= min(RUN_BYTES, content.size - at):
+        header, most = content.read(at, at + HEADER.size), min(RUN_BYTES, content.size - at)
+        if checksums.is_header(header) and HEADER.unpack(header)[0] + FRAME_BYTES <= most:
             chunk = content.view(at, at + RUN_BYTES)
             offsets = _valid_offsets(chunk)
             run = FrameRun(offsets + at, np.frombuffer(chunk, np.uint8, offsets[-1]))
@@ -76,11 +74,6 @@ def _read(content: Content, offsets: Ints, limits: Limits) -> FrameRun:
         return FrameRun(offsets, None)
     data = content.view(int(offsets[0]), int(offsets[-1]))
     return FrameRun(offsets, np.frombuffer(data, np.uint8))
-
-
-def _valid_frame_size(content: Content, at: int) -> int | None:
-    header = content.read(at, at + HEADER.size)
-    return HEADER.unpack(header)[0] + FRAME_BYTES if checksums.is_header(header) else None
 
 
 def _valid_offsets(chunk: memoryview) -> Ints:

@@ -33,7 +33,7 @@ def canonical_record(record: bytes) -> bytes:
     """Return a record with packed numbers, each key before its value, and no unknown fields."""
     try:
         message = message_class("Record").FromString(record)
-    except (_protobuf("message").DecodeError, RecursionError):
+    except (protobuf("message").DecodeError, RecursionError):
         raise BadRecordError(f"{NOT_AN_EXAMPLE}, or its protobuf is damaged") from None
     entries = [*message.context.entry, *message.lists.entry]
     sizes = message.context.ByteSize(), message.lists.ByteSize(), message.ByteSize()
@@ -55,22 +55,13 @@ def canonical_record(record: bytes) -> bytes:
     return bytes(message.SerializeToString())
 
 
-def require_protobuf() -> None:
-    """Fail at once if protobuf is not installed, and not at some late record."""
-    _protobuf("message")
-
-
-def _protobuf(module: str) -> Any:
+def protobuf(module: str) -> Any:
     return import_extra(f"google.protobuf.{module}", "tfrecord", "Reading TFRecord files")
 
 
-def message_class(name: str) -> Any:
-    return _message_classes()[name]
-
-
 @functools.cache
-def _message_classes() -> dict[str, Any]:
-    file = _protobuf("descriptor_pb2").FileDescriptorProto(name="samerun.proto", package="samerun")
+def message_class(wanted: str) -> Any:
+    file = protobuf("descriptor_pb2").FileDescriptorProto(name="samerun.proto", package="samerun")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
         for number, text in enumerate(fields, 1000 if name == "SavedNote" else 1):
@@ -88,7 +79,7 @@ def _message_classes() -> dict[str, Any]:
                 field.oneof_index = 0
         if name == "Feature":
             message.oneof_decl.add(name="kind")
-    pool = _protobuf("descriptor_pool").DescriptorPool()  # TensorFlow's are in the default one.
+    pool = protobuf("descriptor_pool").DescriptorPool()  # TensorFlow's are in the default one.
     pool.AddSerializedFile(file.SerializeToString())
-    make_class = _protobuf("message_factory").GetMessageClass
-    return {name: make_class(pool.FindMessageTypeByName(f"samerun.{name}")) for name in _MESSAGES}
+    descriptor = pool.FindMessageTypeByName(f"samerun.{wanted}")
+    return protobuf("message_factory").GetMessageClass(descriptor)

@@ -15,13 +15,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from samerun._sources.files.columns import as_arrow
+from samerun._sources.files.columns import as_arrow, as_binary
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
 FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A
 """The tags of fields 1 to 3, when they hold bytes or a message."""
+NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
+"""A feature's kind is the tag of its list."""
 LONGEST_VARINT = 10
 
 _LONGEST_LENGTH = 5
@@ -122,9 +124,7 @@ def gather(data: Bytes, starts: Ints, stops: Ints) -> pa.LargeBinaryArray:
     """Copy ranges that are in order. To Arrow, they are every other value of an array."""
     offsets = np.zeros(2 * len(starts) + 1, np.int64)
     offsets[1::2], offsets[2::2] = starts, stops
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    everything = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
-    return everything.take(as_arrow(np.arange(1, len(offsets) - 1, 2)))
+    return as_binary(data, offsets).take(as_arrow(np.arange(1, len(offsets) - 1, 2)))
 
 
 def gather_joined(data: Bytes, starts: Ints, stops: Ints) -> Bytes:

@@ -20,8 +20,7 @@ import pyarrow as pa
 
 from samerun._errors import show
 from samerun._samples.types import Sample
-from samerun._sources.files.format import BadRecordError, ReadRequest
-from samerun._sources.files.index import Index, Indexing
+from samerun._sources.files.format import BadRecordError, Index, Indexing, ReadRequest
 from samerun._sources.files.options import Options
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.schema import LABEL, SAVED, common_saved_field, is_saved, saved_schema
@@ -29,7 +28,7 @@ from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.images.pixels import ImageDecoder
 from samerun._sources.formats.webdataset import members, tar
-from samerun._sources.formats.webdataset.odd_samples import ColumnSets, SampleGroup, describe_odd
+from samerun._sources.formats.webdataset.odd_samples import SampleGroup, count_sample, describe_odd
 from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.threads import map_in_threads
 
@@ -103,7 +102,7 @@ class WebDataset(RecordFormat):
                 f"The rows of {file.location} cannot be counted: {error}. Copy or make it again, "
                 "or leave it out."
             ) from None
-        details = {"groups": [] if indexer.noted else indexer.column_sets.groups()}
+        details = {"groups": [] if indexer.noted else list(indexer.groups.values())}
         return Index(indexer.noted or indexer.schema(), file.record_blocks, details)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
@@ -198,7 +197,7 @@ class _TarIndexer:
     def __init__(self, file: Indexing) -> None:
         self._file = file
         self.noted: pa.Schema | None = None
-        self.column_sets = ColumnSets()
+        self.groups: dict[frozenset[str], SampleGroup] = {}
         self._good_rows = 0
         self._counts: Counter[str] = Counter()
         self._columns_by_key: dict[str, tuple[str, ...]] = {}
@@ -221,7 +220,7 @@ class _TarIndexer:
         is_good = sample.flaw is None
         self._good_rows += is_good
         if is_good:
-            self.column_sets.add(sample.key, sample.spans)
+            count_sample(self.groups, sample.key, frozenset(sample.spans))
         for column in sample.spans:
             self._counts[column] += 1 if is_good else 0
             if len(self._counts) > _MOST_COLUMNS:
@@ -234,12 +233,11 @@ class _TarIndexer:
         return sample.start, sample.stop
 
     def schema(self) -> pa.Schema:
-        fields = [
-            members.field_of(name).with_nullable(count < self._good_rows)
-            for name, count in self._counts.items()
-            if name != KEY
-        ]
-        return pa.schema([pa.field(KEY, pa.large_string(), False), *fields])
+        fields = [pa.field(KEY, pa.large_string(), False)]
+        for name, count in self._counts.items():
+            if name != KEY:
+                fields.append(members.field_of(name).with_nullable(count < self._good_rows))
+        return pa.schema(fields)
 
     def _warn(self, text: str) -> None:
         if text not in self._file.warnings:

@@ -7,7 +7,6 @@ merely optional, so that some samples have it and others lack it, is no fault.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from samerun._sources.files.options import Options
@@ -25,23 +24,11 @@ class SampleGroup(NamedTuple):
     """The first few."""
 
 
-class ColumnSets:
-    """Counts an archive's samples by their set of columns."""
-
-    def __init__(self) -> None:
-        self._rows: dict[frozenset[str], int] = {}
-        self._keys: dict[frozenset[str], list[str]] = {}
-
-    def add(self, key: str, columns: Iterable[str]) -> None:
-        own = frozenset(columns)
-        rows = self._rows.get(own, 0)
-        if rows or len(self._rows) < _MOST_SETS:
-            self._rows[own] = rows + 1
-            if rows < _MOST_NAMED:
-                self._keys.setdefault(own, []).append(key)
-
-    def groups(self) -> list[SampleGroup]:
-        return [SampleGroup(sorted(own), rows, self._keys[own]) for own, rows in self._rows.items()]
+def count_sample(groups: dict[frozenset[str], SampleGroup], key: str, own: frozenset[str]) -> None:
+    """Add a sample with the columns `own` to its archive's groups."""
+    if own in groups or len(groups) < _MOST_SETS:
+        columns, rows, keys = groups.get(own) or (sorted(own), 0, [])
+        groups[own] = SampleGroup(columns, rows + 1, keys if rows >= _MOST_NAMED else [*keys, key])
 
 
 def describe_odd(groups: list[tuple[str, SampleGroup]], options: Options) -> str | None:
@@ -49,9 +36,7 @@ def describe_odd(groups: list[tuple[str, SampleGroup]], options: Options) -> str
     totals: Counter[frozenset[str]] = Counter()
     for _, group in groups:
         totals[frozenset(group.columns)] += group.rows
-    usual = max(
-        totals, key=lambda own: (totals[own], -"".join(own).count(".")), default=frozenset()
-    )
+    usual = max(totals, key=lambda s: (totals[s], -"".join(s).count(".")), default=frozenset())
     odd = [
         (location, group, extra)
         for location, group in groups
