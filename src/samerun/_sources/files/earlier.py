@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from samerun._sources.base import Outline, Source, fingerprint_of
 from samerun._sources.files.format import Shard
-from samerun._sources.files.index_store import load_shard
+from samerun._sources.files.index import load_shard
 from samerun._sources.files.shards import FormatT, Shards
 from samerun._sources.fingerprints import MAX_OLD_ENDS, digest_of_samples, fingerprints_up_to
 from samerun._storage.file import File

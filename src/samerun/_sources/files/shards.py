@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from samerun._errors import show
 from samerun._sources.files.format import IndexedFormat, OpenShard, ReadRequest, Shard, like_others
-from samerun._sources.files.index_store import entry_of, load_shard
+from samerun._sources.files.index import entry_of, load_shard
 from samerun._sources.files.schema import describe
 from samerun._sources.fingerprints import Files, fingerprint_files
 from samerun._storage.cache.store import Cache, CacheEntry
