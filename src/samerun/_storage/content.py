@@ -78,9 +78,6 @@ class _ContentFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._position
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._content.size}
         self._position = max(0, origins[whence] + offset)
@@ -117,10 +114,6 @@ def copy_range(file: File, start: int, stop: int, cache: Cache, what: str) -> Ca
     return cache.get(key_of("block", "range", file.key, start, stop), copy, what)
 
 
-def unpacked_key(file: File, codec: str | None, encoding: str | None) -> str:
-    return key_of("block", "unpacked", file.key, codec, encoding)
-
-
 def unpack(
     file: File, codec: str | None, encoding: str | None, cache: Cache, limits: Limits
 ) -> CacheEntry:
@@ -134,7 +127,8 @@ def unpack(
             plain = unpack(file, codec, None, cache, limits).data if codec else None
             _transcode(Content(file, plain), encoding, write)
 
-    return cache.get_often(unpacked_key(file, codec, encoding), build, file.location)
+    key = key_of("block", "unpacked", file.key, codec, encoding)
+    return cache.get_often(key, build, file.location)
 
 
 def _decompress(file: File, codec: str, limits: Limits, write: Write) -> None:

@@ -82,7 +82,6 @@ class LocalFile(File):
         return view
 
     def check(self) -> None:
-        """Raise `ReadError` if the file has changed or is gone."""
         try:
             status = os.stat(self.location)
         except OSError as error:

@@ -129,10 +129,8 @@ def list_local(
 ) -> Listing:
     """List a local file, folder or glob. The files are in no order, and there may be none.
 
-    Args:
-        text: The path or the glob. Braces are not expanded.
-        skip: Says, from its name, whether to leave out a file or folder inside a folder.
-        keep_hidden_matches: Whether `*` also matches names such as `_SUCCESS`.
+    `skip` says, from its name, whether to leave out a file or folder inside a folder. With
+    `keep_hidden_matches`, `*` also matches names such as `_SUCCESS`. Braces are not expanded.
     """
     text = os.path.expanduser(text)
     if os.path.lexists(text):

@@ -49,12 +49,10 @@ def _show(describe: Callable[[], str], done: threading.Event) -> None:
     # method, so that its own call of `set_start_method` fails.
     Line.set_lock(threading.RLock())
 
-    def text() -> str:
-        return f"samerun: {describe()}, {time.monotonic() - start:.0f} s"
-
-    with Line(desc=text(), bar_format="{desc}", leave=False) as line:
-        while not done.wait(_REFRESH_S):
-            line.set_description_str(text())
+    with Line(bar_format="{desc}", leave=False) as line:
+        while not done.is_set():
+            line.set_description_str(f"samerun: {describe()}, {time.monotonic() - start:.0f} s")
+            done.wait(_REFRESH_S)
 
 
 def _is_rank_0() -> bool:

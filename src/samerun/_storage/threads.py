@@ -23,6 +23,7 @@ _EXIT_WAIT_S = 3.0
 
 _started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _exiting = threading.Event()
+is_exiting = _exiting.is_set
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
@@ -30,10 +31,6 @@ def start_thread(work: Callable[[], object]) -> threading.Thread:
     thread.start()
     _started.add(thread)
     return thread
-
-
-def is_exiting() -> bool:
-    return _exiting.is_set()
 
 
 @atexit.register
@@ -54,14 +51,13 @@ def thread_count(is_local: bool) -> int:
     return min(core_count(), _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
 
 
+@functools.cache
 def decoding_semaphore(is_local: bool) -> threading.Semaphore:
     """Return what bounds the blocks being decoded at once, by all loaders and threads together."""
-    return _semaphore(os.getpid(), is_local)  # By process: a forked child must not inherit it.
-
-
-@functools.lru_cache(maxsize=2)
-def _semaphore(pid: int, is_local: bool) -> threading.Semaphore:
     return threading.Semaphore(thread_count(is_local))
+
+
+os.register_at_fork(after_in_child=decoding_semaphore.cache_clear)
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

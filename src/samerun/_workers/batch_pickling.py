@@ -24,6 +24,7 @@ from samerun._samples.collate import is_tensor
 if TYPE_CHECKING:
     from torch import Tensor
 
+_Sizes = tuple[int, ...]
 Buffers = list[bytes | memoryview]
 """A pickle, followed by the memory of the arrays that it refers to."""
 
@@ -100,9 +101,7 @@ def _reduce_array(array: NDArray[np.generic]) -> object:
     return _strided_array, (as_strided(array, (extent,), (array.itemsize,)), array.shape, strides)
 
 
-def _strided_array(
-    flat: NDArray[np.generic], shape: Sequence[int], strides: Sequence[int]
-) -> object:
+def _strided_array(flat: NDArray[np.generic], shape: _Sizes, strides: _Sizes) -> object:
     return np.ndarray(shape, flat.dtype, flat, strides=[s * flat.itemsize for s in strides])
 
 
@@ -125,9 +124,7 @@ def _reduce_tensor(tensor: Tensor) -> object:
     return _strided_tensor, (pickle.PickleBuffer(flat.numpy().data), dtype, shape, strides)
 
 
-def _strided_tensor(
-    buffer: memoryview, dtype: str, shape: Sequence[int], strides: Sequence[int]
-) -> Tensor:
+def _strided_tensor(buffer: memoryview, dtype: str, shape: _Sizes, strides: _Sizes) -> Tensor:
     import torch
 
     # Through NumPy, which keeps the buffer exported and so its memory in place.

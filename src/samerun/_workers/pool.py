@@ -29,8 +29,8 @@ from typing import Any, Generic
 from samerun._errors import SampleError, name_samples
 from samerun._storage.limits import open_files_advice
 from samerun._workers import batch_pickling, user_warnings
-from samerun._workers.messages import REQUEST, Failure, R, T, Task, Warned, Work, dump_work
 from samerun._workers.shared_memory import SharedBuffer, copy_out
+from samerun._workers.worker import REQUEST, Failure, R, T, Task, Warned, Work, dump_work
 
 _TASKS_PER_WORKER = 3
 # Arrays this large stay in shared memory until the user lets go of them, while there are buffers to
@@ -52,8 +52,7 @@ class _Submission:
     worker: _Worker
     buffer: int
     deaths: int = 0
-    outcome: Any = None
-    """None until it is the result, a `Warned` or an exception."""
+    outcome: Any = None  # then the result, a `Warned` or an exception
 
 
 class Pool(Generic[T, R]):
@@ -75,7 +74,6 @@ class Pool(Generic[T, R]):
 
     @property
     def has_warned(self) -> bool:
-        """Whether a worker has sent a warning about the user's code."""
         return bool(self._warnings)
 
     @property
@@ -109,7 +107,10 @@ class Pool(Generic[T, R]):
                 raise oldest.outcome
             if type(oldest.outcome) is Warned:
                 oldest.outcome, messages = oldest.outcome
-                self._warn_once(messages)
+                for message in messages:
+                    if message not in self._warnings:
+                        self._warnings.add(message)
+                        user_warnings.warn(message)
             yield oldest.outcome
         if failures:
             raise failures.pop()
@@ -120,12 +121,6 @@ class Pool(Generic[T, R]):
                 return
             submitted.append(self._workers[self._next_worker].submit(task))
             self._next_worker = (self._next_worker + 1) % len(self._workers)
-
-    def _warn_once(self, messages: list[str]) -> None:
-        for message in messages:
-            if message not in self._warnings:
-                self._warnings.add(message)
-                user_warnings.warn(message)
 
     def _close_after(self, error: BaseException) -> None:
         self.close()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import os
 import sys
 import types
+from pathlib import Path
 
 from samerun._storage import libraries
 
@@ -38,6 +40,12 @@ def is_importable(module: types.ModuleType) -> bool:
             return False
         spec = importlib.machinery.PathFinder.find_spec(name, list(spec.submodule_search_locations))
     return spec is not None and spec.origin == module.__file__
+
+
+def source_of(module: types.ModuleType) -> bytes:
+    with contextlib.suppress(OSError):
+        return Path(module.__file__ or "").read_bytes()
+    return b""
 
 
 def is_user_file(path: str) -> bool:

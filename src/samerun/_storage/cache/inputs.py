@@ -19,6 +19,7 @@ import threading
 import tokenize
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from samerun._storage import libraries
@@ -68,18 +69,12 @@ class Inputs:
 
     def are_unchanged(self) -> bool:
         outputs = set(map(os.path.abspath, self.written))
-        outputs_and_parents = set(outputs)
-        for path in outputs:
-            parent = os.path.dirname(path)
-            while parent not in outputs_and_parents:
-                outputs_and_parents.add(parent)
-                parent = os.path.dirname(parent)
+        changing = outputs | {str(parent) for path in outputs for parent in PurePath(path).parents}
         for path, state in self.opened.items():
             if os.path.abspath(path) not in outputs and _state(path) != state:
                 return False
         for path, state in self.named.items():
-            is_output = os.path.abspath(path) in outputs_and_parents
-            if not is_output and _deep_state(path) not in (state, _ABSENT):
+            if os.path.abspath(path) not in changing and _deep_state(path) not in (state, _ABSENT):
                 return False
         return True
 

@@ -26,10 +26,8 @@ _instances: weakref.WeakSet[OpenMaps] = weakref.WeakSet()
 class _OpenMap:
     value: object
     used_ns: int
-    path: str | None = None
-    """The cache entry's file, if it has one."""
-    memory_bytes: int = 0
-    """The size of an entry that the cache could not take."""
+    path: str | None  # of the cache entry
+    memory_bytes: int  # of an entry that the cache could not take
 
 
 class OpenMaps:

@@ -24,7 +24,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import xxhash
@@ -68,13 +68,9 @@ def own_folder() -> str:
     return f"v1-user{os.getuid()}"
 
 
-def key_of(kind: Literal["index", "block", "result"], *parts: object) -> str:
-    """Return the key for these parts. Users' `index=` folders hold such keys, so they are fixed."""
-    return f"{_digest(parts)}.{kind}"
-
-
-def _digest(parts: object) -> str:
-    return hashlib.blake2b(ascii(parts).encode(), digest_size=20).hexdigest()
+def key_of(kind: str, *parts: object) -> str:
+    """Return the key of an "index", "block" or "result". Users' `index=` folders hold such keys."""
+    return f"{hashlib.blake2b(ascii(parts).encode(), digest_size=20).hexdigest()}.{kind}"
 
 
 @dataclass(frozen=True)
@@ -99,14 +95,10 @@ class Cache:
 
     def path_of(self, key: str) -> str:
         """Return where an entry is stored. One of another format has another name, and ages out."""
-        kind = key.rpartition(".")[2]
-        return os.path.join(self.folder, f"{_digest((FORMAT, key))}.{kind}")
+        return f"{self.folder}/{key_of(key.rpartition('.')[2], FORMAT, key)}"
 
     def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> CacheEntry:
-        """Return an entry, which `build` writes unless some process has. `what` is for messages.
-
-        One that `is_valid` rejects is built again.
-        """
+        """Return an entry, built if it is absent or `is_valid` rejects it. Messages name `what`."""
         path = self.path_of(key)
         for _ in range(_MOST_BUILDS):  # Another host may evict what this one is writing.
             try:
@@ -148,7 +140,6 @@ class Cache:
         return _read_ledger(self.folder)[1]
 
     def has_another_host_evicted(self) -> bool:
-        """Say whether the last eviction was another host's."""
         with contextlib.suppress(OSError):
             return self.evictions() >> 32 not in (-1, 0, int(host_id(self.folder), 16))
         return False
@@ -319,27 +310,22 @@ def protect_prefetched(entry: CacheEntry) -> int:
 def _open(path: str, is_valid: Check | None) -> CacheEntry | None:
     """Map an entry and note its use. Return None if it is absent, damaged or not valid."""
     try:
-        fd = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    try:
-        status, view = os.fstat(fd), map_file(path)
-        data, checksum = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:]
-        is_marked = status.st_mtime_ns == trusted_mtime()
-        is_trusted = is_marked and os.path.samestat(status, os.stat(path))
-        if not is_trusted and xxhash.xxh3_64_digest(data) != checksum:
-            return None
-        if is_valid is not None and not is_valid(data):
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
-        return CacheEntry(data, path, is_new=False)
+        with open(path, "rb", buffering=0) as file:
+            status, view = os.fstat(file.fileno()), map_file(path)
+            data, checksum = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:]
+            is_marked = status.st_mtime_ns == trusted_mtime()
+            is_trusted = is_marked and os.path.samestat(status, os.stat(path))
+            if not is_trusted and xxhash.xxh3_64_digest(data) != checksum:
+                return None
+            if is_valid is not None and not is_valid(data):
+                return None
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno(), ns=(time.time_ns(), trusted_mtime()))
     except OSError as error:
         if not is_gone(error):
             raise
         return None
-    finally:
-        os.close(fd)
+    return CacheEntry(data, path, is_new=False)
 
 
 @functools.cache

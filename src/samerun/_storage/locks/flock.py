@@ -10,7 +10,6 @@ import fcntl
 import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from samerun._notices import Wait
 from samerun._storage.network_fs import is_at, is_gone, revalidate
@@ -21,10 +20,7 @@ _MOST_OPENINGS = 8
 
 @contextlib.contextmanager
 def locked(path: str, what: str) -> Iterator[int]:
-    """Lock a file, which is created if need be, and yield its descriptor.
-
-    `what` names the work that the lock guards, for the notice of a long wait.
-    """
+    """Create and lock a file, and yield its descriptor. A long wait's notice names `what`."""
     while True:
         fd = _open_or_create(path)
         try:
@@ -50,7 +46,6 @@ def _open_or_create(path: str) -> int:
 
 
 def wait_for_turn(try_to_acquire: Callable[[], bool], what: str) -> None:
-    """Poll a lock until it is acquired."""
     wait = Wait(FIRST_NOTICE_S)
     while not try_to_acquire():
         wait.remind("This process", f"another process to finish {what}")
@@ -66,7 +61,6 @@ def try_lock(fd: int) -> bool:
 
 
 def release(fd: int) -> None:
-    """Unlock a descriptor and close it."""
     with contextlib.suppress(OSError):
         fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough while a forked child has a copy.
     os.close(fd)
@@ -74,14 +68,12 @@ def release(fd: int) -> None:
 
 def remove_if_unlocked(path: str) -> bool:
     """Remove a file that no process has locked, and say whether it is gone."""
-    try:
+    with contextlib.suppress(FileNotFoundError):
         fd = os.open(path, os.O_RDWR)
-    except FileNotFoundError:
-        return True
-    try:
-        is_free = try_lock(fd) and is_at(fd, path)
-        if is_free:
-            Path(path).unlink(missing_ok=True)
-        return is_free
-    finally:
-        release(fd)
+        try:
+            if not (try_lock(fd) and is_at(fd, path)):
+                return False
+            os.unlink(path)
+        finally:
+            release(fd)
+    return True

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _RequestLoop(asyncio.SelectorEventLoop):
+class RequestLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__()
         self.clients: dict[Hashable, Any] = {}
@@ -43,27 +43,22 @@ class _RequestLoop(asyncio.SelectorEventLoop):
         return asyncio.wrap_future(future, loop=self)
 
 
-_loop: _RequestLoop | None = None
+_loop: RequestLoop | None = None
 _starting = threading.Lock()
 
 
 def run(request: Coroutine[object, object, T]) -> T:
     """Wait for a coroutine's result. Any thread may call this."""
-    future = asyncio.run_coroutine_threadsafe(request, _own_loop())
+    future = asyncio.run_coroutine_threadsafe(request, own_loop())
     try:
         return future.result()
     finally:
         future.cancel()  # It is still running only after Ctrl-C.
 
 
-def call_soon(function: Callable[[], object]) -> None:
-    """Call a function on the loop's thread, without waiting."""
-    _own_loop().call_soon_threadsafe(function)
-
-
 async def client(key: Hashable, open_client: Callable[[], Awaitable[T]]) -> T:
     """Return this process's client for a key, which is opened on first use."""
-    loop = _own_loop()
+    loop = own_loop()
     if key not in loop.clients:
         async with loop.opening:
             if key not in loop.clients:
@@ -72,11 +67,11 @@ async def client(key: Hashable, open_client: Callable[[], Awaitable[T]]) -> T:
     return opened
 
 
-def _own_loop() -> _RequestLoop:
+def own_loop() -> RequestLoop:
     global _loop
     with _starting:
         if _loop is None:
-            _loop = _RequestLoop()
+            _loop = RequestLoop()
         return _loop
 
 

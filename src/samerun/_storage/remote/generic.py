@@ -13,13 +13,7 @@ from typing import Any
 
 from samerun._errors import MissingExtraError, import_extra
 from samerun._storage.remote import retries
-from samerun._storage.remote.retries import (
-    ChangedError,
-    DeniedError,
-    MissingError,
-    RequestError,
-    TransientError,
-)
+from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
 from samerun._storage.remote.store import Page, RemoteFile, Store
 from samerun._storage.remote.urls import Url
 
@@ -35,10 +29,23 @@ class FsspecStore(Store):
         self._urls = {url.location: url for url in urls}
         self.server = f"{urls[0].scheme}://{urls[0].host}"
         self._first = urls[0]
-        _check_scheme(urls[0].scheme)
+        scheme = urls[0].scheme
+        fsspec = import_extra("fsspec", "s3", f"Reading {scheme}:// URLs")
+        try:
+            fsspec.get_filesystem_class(scheme)
+        except ImportError as error:
+            raise MissingExtraError(f"Reading {scheme}:// URLs needs a package. {error}") from None
+        except ValueError:
+            raise ValueError(
+                f"fsspec knows no {scheme}:// URLs. Check the spelling, or install the package "
+                "that adds them."
+            ) from None
 
     def stat(self, location: str) -> RemoteFile | None:
-        with contextlib.suppress(MissingError), self._listing_system(location) as (system, path):
+        with (
+            contextlib.suppress(retries.MissingError),
+            self._listing_system(location) as (system, path),
+        ):
             details = system.info(path)
             return self._file(system, location, details) if details["type"] == "file" else None
         return None
@@ -49,7 +56,7 @@ class FsspecStore(Store):
         def request() -> Page:
             files, folders = [], []
             listing = self._listing_system(f"{folder}/")
-            with contextlib.suppress(MissingError), listing as (system, path):
+            with contextlib.suppress(retries.MissingError), listing as (system, path):
                 found = system.find(path, maxdepth=None if deep else 1, withdirs=True, detail=True)
                 above = f"{path.strip('/')}/".lstrip("/")
                 for name, details in found.items():
@@ -78,8 +85,7 @@ class FsspecStore(Store):
 
     def get(self, location: str) -> bytes:
         with self._system(location) as (system, path):
-            data: bytes = system.cat_file(path)
-        return data
+            return bytes(system.cat_file(path))
 
     def put(self, location: str, data: bytes) -> None:
         with self._system(location) as (system, path):
@@ -124,19 +130,6 @@ class FsspecStore(Store):
             raise failure from None
 
 
-def _check_scheme(scheme: str) -> None:
-    fsspec = import_extra("fsspec", "s3", f"Reading {scheme}:// URLs")
-    try:
-        fsspec.get_filesystem_class(scheme)
-    except ImportError as error:
-        raise MissingExtraError(f"Reading {scheme}:// URLs needs a package. {error}") from None
-    except ValueError:
-        raise ValueError(
-            f"fsspec knows no {scheme}:// URLs. Check the spelling, or install the package that "
-            "adds them."
-        ) from None
-
-
 def failure_of(error: Exception, url: Url) -> RequestError:
     cause = url.scrub(f"{type(error).__name__}: {error}").rstrip(".")
     # Libraries keep the HTTP status in a response or in the error itself, under several names.
@@ -146,9 +139,9 @@ def failure_of(error: Exception, url: Url) -> RequestError:
     statuses = (getattr(answer, name, None) for name in ("status", "status_code", "code"))
     status = next(filter(None, statuses), None)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return MissingError()
+        return retries.MissingError()
     if isinstance(error, PermissionError):
-        return DeniedError(f"access is denied ({cause}). Check the credentials.")
+        return retries.DeniedError(f"access is denied ({cause}). Check the credentials.")
     if isinstance(status, int) and retries.is_transient(status):
         return TransientError(cause, getattr(answer, "headers", None))
     is_network = isinstance(error, ConnectionError | TimeoutError | EOFError)

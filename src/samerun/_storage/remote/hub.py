@@ -23,8 +23,7 @@ from samerun._storage.remote.web import check_status
 class HubStore(FsspecStore):
     def __init__(self, urls: list[Url]) -> None:
         super().__init__(urls)
-        self._downloads: dict[str, str] = {}
-        """The URL to download from, by location."""
+        self._downloads: dict[str, str] = {}  # URLs, by location
         self._tags: set[tuple[str, str]] = set()
         """Pairs of a listed version and an ETag that stands for it."""
         self._lister: Any = None
@@ -39,7 +38,12 @@ class HubStore(FsspecStore):
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
         if file.location not in self._downloads:
             return super().read(file, start, stop)
-        answer = self._download(file.location, f"bytes={start}-{stop - 1}")
+        utils = import_extra("huggingface_hub.utils", "s3", "Reading hf:// URLs")
+        with retries.translated(lambda error: failure_of(error, self._first)):
+            headers = utils.build_hf_headers(token=self._new_system().token)
+            headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            url, timeout = self._downloads[file.location], retries.READ_TIMEOUT_S
+            answer = utils.get_session().get(url, headers=headers, timeout=timeout)
         check_status(answer.status_code, answer.headers)
         data: bytes = answer.content
         first, size = start_and_size(answer.headers.get("Content-Range")) or (0, len(data))
@@ -58,15 +62,6 @@ class HubStore(FsspecStore):
         with self._listing:
             self._lister = None
         super().require_unchanged(file)
-
-    def _download(self, location: str, span: str) -> Any:
-        utils = import_extra("huggingface_hub.utils", "s3", "Reading hf:// URLs")
-        with retries.translated(lambda error: failure_of(error, self._first)):
-            headers = utils.build_hf_headers(token=self._new_system().token)
-            headers |= {"Range": span, "Accept-Encoding": "identity"}
-            return utils.get_session().get(
-                self._downloads[location], headers=headers, timeout=retries.READ_TIMEOUT_S
-            )
 
     def _file(self, system: Any, location: str, details: dict[str, Any]) -> RemoteFile:
         file = super()._file(system, location, details)

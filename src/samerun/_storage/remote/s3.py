@@ -15,13 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from samerun._errors import import_extra
 from samerun._storage.remote import event_loop, retries
-from samerun._storage.remote.retries import (
-    ChangedError,
-    DeniedError,
-    MissingError,
-    RequestError,
-    TransientError,
-)
+from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
 from samerun._storage.remote.store import Page, RemoteFile, Store, start_and_size
 from samerun._storage.remote.urls import Url
 
@@ -159,7 +153,7 @@ class S3Store(Store):
                 try:
                     return await request(quick)
                 except Exception as error:
-                    is_denied = isinstance(self._failure(error), DeniedError)
+                    is_denied = isinstance(self._failure(error), retries.DeniedError)
                     if not is_denied or not (await client(is_patient=True)).is_signed:
                         raise
             patient = await client(is_patient=True)
@@ -198,20 +192,20 @@ class S3Store(Store):
         if retries.is_transient(status) or code in ("RequestTimeout", "SlowDown"):
             return TransientError(f"the server answered {code}", headers)
         if code == "NoSuchBucket":
-            return MissingError(
+            return retries.MissingError(
                 f"{self.server} has no bucket {self._bucket!r}. Check the name, and "
                 "AWS_ENDPOINT_URL."
             )
         if status == 404:
-            return MissingError()
+            return retries.MissingError()
         if code == "InvalidObjectState":
             return RequestError("it is archived. Restore it to a storage class that can be read.")
         if status in (401, 403) and not self._is_signed:
-            return DeniedError(
+            return retries.DeniedError(
                 f"access is denied ({code}), and no credentials were found. Set {_HOW_TO_SIGN_IN}."
             )
         if status in (401, 403) or "Token" in code:
-            return DeniedError(
+            return retries.DeniedError(
                 f"{self.server} denied access to these credentials ({code}). Check "
                 f"{_HOW_TO_SIGN_IN}, and their permissions."
             )

@@ -21,13 +21,7 @@ from urllib.parse import quote, urljoin
 from samerun._errors import import_extra
 from samerun._storage.cache.store import Cache, Write, key_of
 from samerun._storage.remote import event_loop, retries
-from samerun._storage.remote.retries import (
-    ChangedError,
-    DeniedError,
-    MissingError,
-    RequestError,
-    TransientError,
-)
+from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
 from samerun._storage.remote.store import RemoteFile, Store, start_and_size
 from samerun._storage.remote.urls import Url
 
@@ -75,7 +69,7 @@ class HttpStore(Store):
                     digest.update(_run(answer.content.readexactly(min(size, _PROBE_BYTES))))
                     version = f"{'ranges' if part else 'whole'} {digest.hexdigest()} {validator}"
                     return RemoteFile(location, size, version, store=self)
-        except MissingError:
+        except retries.MissingError:
             return None
         except ChangedError:  # Status 416: the file is empty.
             pass
@@ -126,7 +120,7 @@ class HttpStore(Store):
             check_status(answer.status, answer.headers)
             yield answer
         finally:
-            event_loop.call_soon(answer.release)
+            event_loop.own_loop().call_soon_threadsafe(answer.release)
 
 
 async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
@@ -205,9 +199,9 @@ def check_status(status: int, headers: Mapping[str, str]) -> None:
     if retries.is_transient(status):
         raise TransientError(f"the server answered {status}", headers)
     if status in (404, 410):
-        raise MissingError
+        raise retries.MissingError
     if status in (401, 403):
-        raise DeniedError(
+        raise retries.DeniedError(
             f"the server denied access ({status}). Check the URL's credentials, and whether its "
             "signature has expired."
         )

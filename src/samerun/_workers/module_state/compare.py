@@ -1,12 +1,13 @@
 """Whether a value that a worker made on import is as good as the training process's.
 
-Keeping the worker's own keeps its identity, which a sentinel needs, and its handles. When in doubt
-the answer is no, and the training process's value wins.
+Keeping the worker's own keeps its identity, which a sentinel needs, and its file descriptors.
+When in doubt the answer is no, and the training process's value wins.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import types
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,9 @@ import numpy as np
 
 from samerun._samples.collate import is_tensor
 from samerun._workers import mapped_arrays
-from samerun._workers.module_state import handles
+
+own_descriptors: set[int] = set()
+"""The file descriptors that this worker opened while it imported the user's modules."""
 
 
 def is_same(mine: object, parents: object) -> bool:
@@ -47,7 +50,9 @@ def _same(a: Any, b: Any, seen: dict[tuple[int, int], object]) -> bool:
     if type(a) is not type(b) or isinstance(a, type | types.ModuleType):
         return False
     if type(a) in (int, str):
-        return a == b or handles.is_own(a, b)
+        if a == b or a in own_descriptors:
+            return True
+        return str(a).replace(str(os.getpid()), str(os.getppid())) == str(b)  # made from the pid
     if type(a) in (float, complex):
         return repr(a) == repr(b)  # NaN equals itself, and -0.0 is not 0.0.
     if type(a) in (bool, bytes, bytearray, types.CodeType, re.Pattern):

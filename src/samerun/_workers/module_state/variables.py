@@ -11,6 +11,7 @@ import copy
 import enum
 import io
 import pickle
+import re
 import types
 import warnings
 from collections.abc import Callable
@@ -18,11 +19,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samerun._workers import user_code
-from samerun._workers.module_state import handles, imports
 from samerun._workers.module_state.compare import bindings, is_same
 from samerun._workers.user_code import Definition
 
 _ABSENT = object()
+# Code that keeps a descriptor or a pid under a name, perhaps only on first use.
+_STORES_A_HANDLE = re.compile(
+    rb"(\w+)(?:\[.*\])?(?: *:[^=\n]+)? *= *"
+    rb"(?:os\.(?:open|dup|memfd_create|getpid)\(|[\w.]+\.fileno\(\))"
+)
 
 
 @dataclass(eq=False)
@@ -56,7 +61,7 @@ class Packer:
             if isinstance(owner, type) and isinstance(value, property | classmethod):
                 continue
             if _is_defined_in(value, module, owner, key):
-                known = self._known(value)
+                _, known = self._packed.get(id(value), (None, None))
                 if not isinstance(known, ByMember):
                     known = self.by_member(value, module)
                 packed.members[key] = known
@@ -64,11 +69,8 @@ class Packer:
                 packed.members[key] = self._pack(value, module)
         return packed
 
-    def _known(self, value: object) -> Pickled | ByMember | None:
-        return self._packed[id(value)][1] if id(value) in self._packed else None
-
     def _pack(self, value: object, module: str) -> Pickled | ByMember:
-        known = self._known(value)
+        _, known = self._packed.get(id(value), (None, None))
         # A class or function goes by member only where it is defined, and by name elsewhere.
         if isinstance(known, Pickled) or (known and not isinstance(value, Definition)):
             return known
@@ -90,7 +92,8 @@ class Unpacker:
         self._updated: dict[int, tuple[object, ByMember]] = {}
 
     def update_module(self, packed: ByMember, module: types.ModuleType) -> None:
-        self._handles |= handles.handle_names(imports.source_of(module))
+        source = user_code.source_of(module)
+        self._handles |= {name.decode() for name in _STORES_A_HANDLE.findall(source)}
         self._update(module, packed, module.__name__)
 
     def _update(self, owner: object, packed: ByMember, name: str) -> None:
