@@ -1,4 +1,4 @@
-"""Measure samerun beside its peers, and exit 1 if a target is missed. See docs/benchmarks.md."""
+"""Measure samerun beside its peers, and exit 1 if a target is missed. See README.md here."""
 
 import argparse
 import importlib

@@ -42,6 +42,7 @@ class Step:
     number: int
     """Counts from 0, across epochs."""
     epoch: int
+    """The epoch that the step belongs to."""
     seed: np.uint32
     """For `jax.random.key`. Not a Python int, which `jax.jit` would refuse from 2**31 on."""
     size: int

@@ -48,8 +48,6 @@ _library.check(_FEATURE)
 
 _ACCUMULATED = "accumulated_batches"
 
-_Loaders = Loader | Sequence[Loader] | None
-
 
 class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defined]
     """Loaders for `trainer.fit(model, datamodule=...)`, `validate`, `test` and `predict`.
@@ -59,8 +57,10 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
     Args:
         train: Each of its steps is one of Lightning's batches. It resumes from `ckpt_path=` on any
             number of processes.
-        val, test, predict: A loader or a list of them. A pass holds each sample once, with no
-            padding, whatever `last_batch` says.
+        val: A loader or a list of them. A pass holds each sample once, with no padding, whatever
+            `last_batch` says.
+        test: As `val`.
+        predict: As `val`.
         on_change: What to do if `train` differs from the checkpoint's: see
             `Loader.load_state_dict`.
     """
@@ -69,9 +69,9 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         self,
         train: Loader | None = None,
         *,
-        val: _Loaders = None,
-        test: _Loaders = None,
-        predict: _Loaders = None,
+        val: Loader | Sequence[Loader] | None = None,
+        test: Loader | Sequence[Loader] | None = None,
+        predict: Loader | Sequence[Loader] | None = None,
         on_change: OnChange = "raise",
     ) -> None:
         super().__init__()
