@@ -35,7 +35,7 @@ _BEAT_S = 0.25
 class Heartbeat(NamedTuple):
     phase: Phase = "outside"
     waits_in: str | None = None
-    """The call in which the other ranks keep this one waiting. It is only shown to the user."""
+    """The call in which the other ranks keep this one waiting, if they do."""
     folder: str | None = None
     """The folder of the rank's latest `Run`."""
     changes: int = 0
@@ -46,8 +46,10 @@ _now = Heartbeat()
 _next_beat_at = 0.0
 
 
-def enter(phase: Phase) -> None:
-    _report(_now._replace(phase=phase))
+def enter(phase: Phase, *, if_in: Phase | None = None) -> None:
+    """Report a new phase. With `if_in`, do so only if that is the present one."""
+    if if_in in (None, _now.phase):
+        _report(_now._replace(phase=phase))
 
 
 @contextlib.contextmanager
@@ -59,28 +61,9 @@ def during_loop() -> Iterator[None]:
         enter("outside")
 
 
-def begin_training() -> None:
-    """Report that the loop's first step has been read, if that is news."""
-    if _now.phase == "starting":
-        enter("training")
-
-
-@contextlib.contextmanager
-def saving() -> Iterator[None]:
-    before = _now.phase
-    if before == "training":
-        enter("saving")
-    try:
-        yield
-    finally:
-        enter(before)
-
-
 def beat() -> None:
     """Report that training makes progress."""
-    global _next_beat_at
-    if _now.phase == "training" and _on_main_thread() and time.monotonic() > _next_beat_at:
-        _next_beat_at = time.monotonic() + _BEAT_S
+    if _now.phase == "training" and time.monotonic() > _next_beat_at:
         _report(_now._replace(changes=_now.changes + 1))
 
 
@@ -95,22 +78,17 @@ def use_folder(folder: os.PathLike[str]) -> None:
 
 def read(path: str) -> Heartbeat | None:
     """Return a rank's heartbeat, or None if it has not written one."""
-    try:
-        with open(path) as file:
-            return Heartbeat(*json.load(file))
-    except (OSError, ValueError):
-        return None
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+    with contextlib.suppress(OSError, ValueError):
+        return Heartbeat(*json.loads(Path(path).read_text()))
+    return None
 
 
 def _report(heartbeat: Heartbeat) -> None:
-    global _now
-    if heartbeat == _now or not _on_main_thread():
+    global _now, _next_beat_at
+    if heartbeat == _now or threading.current_thread() is not threading.main_thread():
         return
     _now = heartbeat._replace(changes=_now.changes + 1)
+    _next_beat_at = time.monotonic() + _BEAT_S
     if not (path := os.environ.get(PATH_VARIABLE)):
         return
     try:

@@ -33,7 +33,7 @@ _MAX_LINE_BYTES = 1 << 20
 _MOST_DROPPED_RETURNED = 250
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
-_TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
+_TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
 
 EventName = Literal["start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end"]
 
@@ -84,7 +84,6 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = Path(folder) / FILE_NAME
         self._file: io.FileIO | None = None
-        self._mid_line = False  # Whether the file's last line lacks its newline.
 
     def step(self, line: StepLine) -> None:
         """Append a step line, with the present time. On OSError the journal is as it was."""
@@ -97,8 +96,11 @@ class Journal:
 
     def sync(self) -> None:
         """Wait until the lines appended so far are on the disk."""
-        if self._file is not None or exists(self.path):
-            os.fsync(self._open().fileno())
+        if self._file is not None:
+            os.fsync(self._file.fileno())
+        elif exists(self.path):
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
 
     def close(self) -> None:
         """Release the file. A later write opens it again."""
@@ -147,20 +149,15 @@ class Journal:
             with contextlib.suppress(OSError):  # Some shared file systems have no modes.
                 shutil.copymode(self.path, draft)
 
-    def _open(self) -> io.FileIO:
-        if self._file is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = io.FileIO(self.path, "a+")
-            size = self._file.seek(0, os.SEEK_END)
-            self._mid_line = size > 0 and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
-        return self._file
-
     def _append(self, fields: dict[str, object]) -> None:
         fields["time"] = round(time.time(), 3)
         line = json.dumps(fields, allow_nan=False).encode() + b"\n"
-        file = self._open()
-        if self._mid_line:
-            line = b"\n" + line
+        if (file := self._file) is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            file = self._file = io.FileIO(self.path, "a+")
+            size = file.seek(0, os.SEEK_END)
+            if size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                line = b"\n" + line  # The last line lacks its newline.
         written = 0
         try:
             while written < len(line):
@@ -172,7 +169,6 @@ class Journal:
             self.close()
             error.filename = str(self.path)
             raise
-        self._mid_line = False
 
 
 def encode_loss(loss: float) -> float | str:
@@ -208,16 +204,16 @@ def read(path: Path) -> Iterator[StepLine | Event]:
                 continue
             try:
                 entry = _parse(line, path)
+                if not started and not _is_start(entry):
+                    raise _DamageError('is not a "start" event')
             except _DamageError as damage:
                 if _is_torn(line, started=started):
                     return
-                if not started:
-                    raise _not_a_journal(path, f"line {number} {damage}") from None
-                raise ValueError(
-                    f"{path}, line {number} {damage}. Repair or delete that line."
-                ) from None
-            if not started and not _is_start(entry):
-                raise _not_a_journal(path, f'line {number} is not a "start" event')
+                problem = f"line {number} {damage}"
+                if started:
+                    raise ValueError(f"{path}, {problem}. Repair or delete that line.") from None
+                advice = f"Pass a run's folder or its {FILE_NAME}."
+                raise ValueError(f"{path} is not a samerun journal: {problem}. {advice}") from None
             started = True
             if isinstance(entry, StepLine):
                 if entry.step < last_step:
@@ -280,12 +276,6 @@ def _is_torn(line: bytes, *, started: bool) -> bool:
     return started or _OPENING.startswith(written[: len(_OPENING)])
 
 
-def _not_a_journal(path: Path, reason: str) -> ValueError:
-    return ValueError(
-        f"{path} is not a samerun journal: {reason}. Pass a run's folder or its {FILE_NAME}."
-    )
-
-
 def _parse(line: bytes, path: Path) -> StepLine | Event | None:
     """Return what a line holds, or None for an event that this version does not know."""
     try:
@@ -303,30 +293,24 @@ def _parse(line: bytes, path: Path) -> StepLine | Event | None:
         return _parse_event(fields, path)
     if "step" not in fields:
         raise _DamageError('has neither "event" nor "step"')
-    return StepLine(
-        _count(fields, "step"),
-        _count(fields, "epoch"),
-        _loss(fields),
-        _count(fields, "world_size"),
-        _typed(fields, "samples", str),
-        _typed(fields, "data", str),
-        _typed(fields, "gradient", str),
-        _time(fields),
-    )
+    step, epoch, loss = _typed(fields, "step", int), _typed(fields, "epoch", int), _loss(fields)
+    world_size = _typed(fields, "world_size", int)
+    samples, data, gradient = (_typed(fields, key, str) for key in ("samples", "data", "gradient"))
+    return StepLine(step, epoch, loss, world_size, samples, data, gradient, _time(fields))
 
 
 def _parse_event(fields: dict[str, object], path: Path) -> Event | None:
     name = _typed(fields, "event", str)
     if name not in get_args(EventName):
         return None
-    if name == "start" and _count(fields, "format") > FORMAT:
+    if name == "start" and _typed(fields, "format", int) > FORMAT:
         raise ValueError(
             f"{path} has journal format {fields['format']}, but this version of samerun reads "
             f"up to format {FORMAT}. Upgrade samerun."
         )
     for key in ("until", "world_size"):
         if fields.get(key) is not None:
-            _count(fields, key)
+            _typed(fields, key, int)
     for key, kind in (("conditions", dict), ("changed", dict), ("skipped", list), ("reason", str)):
         if fields.get(key) is not None:
             _typed(fields, key, kind)
@@ -334,7 +318,7 @@ def _parse_event(fields: dict[str, object], path: Path) -> Event | None:
     for change in (checked.get("changed") or {}).values():
         if not isinstance(change, list) or len(change) != 2:
             raise _wrong(fields, "changed", "[old, new] pairs")
-    return Event(cast(EventName, name), _count(fields, "at_step"), _time(fields), checked)
+    return Event(cast(EventName, name), _typed(fields, "at_step", int), _time(fields), checked)
 
 
 def _wrong(fields: dict[str, object], key: str, expected: str) -> _DamageError:
@@ -345,23 +329,14 @@ def _wrong(fields: dict[str, object], key: str, expected: str) -> _DamageError:
 
 def _typed(fields: dict[str, object], key: str, kind: type[T]) -> T:
     value = fields.get(key)
-    if type(value) is not kind:
+    if type(value) is not kind or (isinstance(value, int) and value < 0):
         raise _wrong(fields, key, _TYPE_NAMES[kind])
-    return value
-
-
-def _count(fields: dict[str, object], key: str) -> int:
-    value = fields.get(key)
-    if type(value) is not int or value < 0:
-        raise _wrong(fields, key, "a whole number")
     return value
 
 
 def _loss(fields: dict[str, object]) -> float:
     value = fields.get("loss")
-    if type(value) is float:
-        return value
-    if type(value) is str and value in ("nan", "inf", "-inf"):
+    if type(value) is float or (type(value) is str and value in ("nan", "inf", "-inf")):
         return float(value)
     if type(value) is int and abs(value) < 1e308:  # Tools such as jq rewrite 2.0 as 2.
         return float(value)

@@ -2,16 +2,8 @@
 
 import shutil
 
-import pytest
-
 from samerun._run_folder.checkpoints import CheckpointDirectory
-from samerun._run_folder.manifest import (
-    DamagedCheckpointError,
-    find_damage,
-    read_manifest,
-    record_of,
-    write_manifest,
-)
+from samerun._run_folder.manifest import find_damage, read_manifest, record_of, write_manifest
 
 from harness import TESTS, run_python
 
@@ -50,22 +42,20 @@ def test_damage_is_named(tmp_path):
     assert find_damage(path, files) == "structure.pickle has 5 bytes instead of 9,337"
     text = (path / "manifest.json").read_text()
     (path / "manifest.json").write_text(text.replace('"seed": 7', '"seed": 8'))
-    with pytest.raises(DamagedCheckpointError, match="does not match its checksum"):
-        read_manifest(path)
+    assert read_manifest(path) == "manifest.json does not match its checksum"
 
 
-def add(directory, step, not_finite=None):
+def add(directory, step, not_finite=None, keep=9):
     draft = directory.make_draft()
     write_manifest(draft, {"step": step, "not_finite": not_finite}, {})
     assert step not in directory.steps()
-    directory.publish(draft, directory.path_of(step))
+    directory.publish(draft, step, keep)
 
 
 def test_old_checkpoints_go_but_the_newest_finite_one_stays(tmp_path):
     directory = CheckpointDirectory(tmp_path)
     for step in range(1, 6):
-        add(directory, step, not_finite="model.bias" if step > 2 else None)
-    directory.hide_old(keep=2)
+        add(directory, step, not_finite="model.bias" if step > 2 else None, keep=2)
     assert directory.steps() == [2, 4, 5]
     directory.delete_hidden()
     assert sorted(directory.path.iterdir()) == directory.paths()

@@ -15,8 +15,7 @@ from pathlib import Path
 
 from samerun._compat import exists
 from samerun._errors import ResumeError
-from samerun._run_folder.fsync import sync_folder
-from samerun._run_folder.manifest import DamagedCheckpointError, read_manifest
+from samerun._run_folder.manifest import read_manifest, sync
 
 _NAME = re.compile(r"step-([0-9]{8,})")
 
@@ -43,8 +42,9 @@ class CheckpointDirectory:
     def newest_finite(self) -> Path | None:
         """Return the newest checkpoint that is not known to hold NaN or infinity."""
         for path in reversed(self.paths()):
-            with contextlib.suppress(DamagedCheckpointError, ResumeError):
-                if not read_manifest(path).get("not_finite"):
+            with contextlib.suppress(ResumeError):
+                manifest = read_manifest(path)
+                if isinstance(manifest, dict) and not manifest.get("not_finite"):
                     return path
         return None
 
@@ -56,14 +56,11 @@ class CheckpointDirectory:
         draft.mkdir()
         return draft
 
-    def publish(self, draft: Path, path: Path) -> None:
-        """Make a complete draft visible at `path`, and wait until that is on the disk."""
-        draft.rename(path)
-        sync_folder(self.path)
-        sync_folder(self.path.parent)
-
-    def hide_old(self, keep: int) -> None:
-        """Hide all but the `keep` newest checkpoints and the newest finite one."""
+    def publish(self, draft: Path, step: int, keep: int) -> None:
+        """Make a complete draft visible. Then hide all but the `keep` newest and a finite one."""
+        draft.rename(self.path_of(step))
+        sync(self.path)
+        sync(self.path.parent)
         finite = self.newest_finite()
         for old in self.paths()[:-keep]:
             if old != finite:
@@ -78,19 +75,21 @@ class CheckpointDirectory:
         """Keep a damaged checkpoint for inspection, under a name that no run will look at."""
         (self.path / name).rename(self.path / f"damaged-{name}-{uuid.uuid4().hex[:6]}")
 
-    def advice_after_failed_write(self) -> str:
-        with contextlib.suppress(OSError):
-            if self.paths():
-                return (
-                    "Earlier checkpoints are intact. Make room or repair the folder, then start "
-                    "again to continue from them."
-                )
+    def write_error(self, what: object, error: OSError) -> OSError:
+        """Explain a failed write in the run's folder, and say how the run can continue."""
+        advice = "The folder has no checkpoint. Make room or repair it, then start the run over."
         if not os.path.exists(self.path.parent):
-            return (
+            advice = (
                 f"The run's folder {self.path.parent} was deleted or moved during training, "
                 "with its checkpoints. Put it back to continue; otherwise the run starts over."
             )
-        return "The folder has no checkpoint. Make room or repair it, then start the run over."
+        with contextlib.suppress(OSError):
+            if self.paths():
+                advice = (
+                    "Earlier checkpoints are intact. Make room or repair the folder, then start "
+                    "again to continue from them."
+                )
+        return OSError(error.errno, f"Cannot write {what}: {error.strerror or error}. {advice}")
 
     def advice_after_nan(self) -> str:
         if (finite := self.newest_finite()) is None:

@@ -1,21 +1,47 @@
-"""A run's folder as a whole: its journal, its checkpoint directory and its lock.
+"""A run's folder as a whole: its lock, its checkpoint directory and its journal.
 
-One process, rank 0 of the run, holds the lock: from `open` until the first loop over the steps
-ends, and again during each later loop. Between two loops another run may use the folder, and the
-next loop is then refused.
+Only rank 0 writes. It holds the lock from `open` until the first loop over the steps ends, and
+again during each later loop. Between two loops another run may use the folder, and the next loop is
+then refused.
+
+After a kill, the journal is ahead of the newest checkpoint, and the resumed run *replays* the steps
+in between. If they come out otherwise, some state was not saved or some kernel is not
+deterministic, so the first difference gets a warning.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from samerun._errors import show
-from samerun._journal import Event, Journal, read
+from samerun._journal import Event, EventFields, Journal, StepLine, read
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.lock import FolderLock
 from samerun._storage.paths import local_path, url_in
+
+DRIFT = "drift between ranks"
+"""The reason in a "stop" event after which steps are expected to come out otherwise."""
+
+
+class RunStart(NamedTuple):
+    """How a run has started or resumed."""
+
+    fields: EventFields
+    """What the "start" event says of the ranks and the conditions."""
+    on_change: str
+    data_changes: Sequence[str] = ()
+    """A phrase for each change of the data that `on_change` has accepted."""
+    damaged: Sequence[str] = ()
+    """The names of the newer checkpoints that were passed over."""
+    is_exact: bool = False
+    """Whether replayed steps are known to have the data and the conditions that they had before."""
 
 
 def checked_path(folder: object) -> Path:
@@ -43,8 +69,13 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal, self.checkpoints = Journal(path), CheckpointDirectory(path)
+        self.start: RunStart | None = None
+        """What the next loop, if it is the run's first, will write into the journal."""
+        self.to_replay: deque[StepLine] = deque()
+        """The earlier lines of the next steps. Clear it if those steps are expected to differ."""
         self._lock = FolderLock(path)
         self._known_journal_size: int | None = None  # Any other run's training would change it.
+        self._deferred_error: OSError | None = None
 
     def open(self) -> None:
         """Lock the folder, in order to resume from it."""
@@ -54,8 +85,8 @@ class RunFolder:
             raise _unusable(self.path, error) from error
         self._known_journal_size = self._journal_size()
 
-    def begin_training(self) -> None:
-        """Lock the folder in order to write to it, unless another run has trained here since."""
+    def begin_loop(self, step: int, until: int | None) -> None:
+        """Lock the folder for training, and drop the journal's steps from `step` on."""
         self._lock.acquire()
         if self._journal_size() != self._known_journal_size:
             self._lock.release()
@@ -64,6 +95,24 @@ class RunFolder:
                 "to continue from there, or give each run its own folder."
             )
         self._lock.is_training = True
+        dropped, start = self.journal.rewind(step), self.start
+        loop: EventFields = {"at_step": step, "until": until}
+        if start is None:
+            self.journal.event("continue", **loop)
+            return
+        # A run that has diverged or drifted is resumed in order to come out otherwise.
+        is_finite = all(math.isfinite(line.loss) for line in dropped)
+        if dropped and start.is_exact and is_finite and not self._ends_in_drift():
+            self.to_replay = deque(dropped)
+        self.journal.event("start", **(loop | start.fields))
+        self.start = None
+        if start.data_changes:
+            reason = "; ".join(start.data_changes)
+            self.journal.event("change", at_step=step, on_change=start.on_change, reason=reason)
+        if start.damaged:
+            for name in start.damaged:
+                self.checkpoints.set_aside(name)
+            self.journal.event("fallback", at_step=step, skipped=list(start.damaged))
 
     def release(self) -> None:
         self.journal.close()
@@ -71,20 +120,71 @@ class RunFolder:
             self._known_journal_size = self._journal_size()
         self._lock.release()
 
-    def last_journaled_checkpoint(self) -> int | None:
-        """Return the step of the last checkpoint that the journal names before any damage."""
+    @contextlib.contextmanager
+    def deferring_errors(self) -> Iterator[Journal]:
+        """Yield the journal, and keep a failure to write it for `raise_deferred_error`.
+
+        Raised in the middle of a step, it would leave the other ranks waiting for this one.
+        """
+        try:
+            yield self.journal
+        except OSError as error:
+            self._deferred_error = self.checkpoints.write_error(self.journal.path, error)
+
+    def raise_deferred_error(self) -> None:
+        error, self._deferred_error = self._deferred_error, None
+        if error is not None:
+            raise error
+
+    def check_replay(self, now: StepLine) -> None:
+        """Compare a new step line with the next one of `to_replay`."""
+        if not self.to_replay:
+            return
+        then = self.to_replay.popleft()
+        if (then.data, then.loss, then.gradient) == (now.data, now.loss, now.gradient):
+            return
+        self.to_replay.clear()
+        if (then.step, then.samples) != (now.step, now.samples):  # as after a change of skip_steps
+            return
+        if then.data != now.data:
+            what, cause = "batch", "a file has changed, or a transform has a generator of its own"
+        else:
+            what = "loss" if then.loss != now.loss else "gradient"
+            cause = (
+                "some state is not in the checkpoint, such as a counter or a generator of your "
+                "own: pass it in extras, or derive it from step.number. Or a kernel does not "
+                "repeat its results"
+            )
+        warnings.warn(
+            f"Step {now.step} has another {what} than it had before the restart, so this run no "
+            f"longer has an unbroken run's bits. Unless you have changed the script, {cause}.",
+            stacklevel=1,
+        )
+
+    def warn_of_lost_checkpoints(self) -> None:
+        """Call it if the folder has no checkpoint. It warns if the journal names one."""
         step = None
         with contextlib.suppress(FileNotFoundError, ValueError):
             for entry in read(self.journal.path):
                 if isinstance(entry, Event) and entry.name == "checkpoint":
                     step = entry.at_step
-        return step
+        if step is not None:
+            warnings.warn(
+                f"The journal in {self.path} tells of a checkpoint at step {step}, but the "
+                "folder has none, so the run starts over. To continue instead, put them back.",
+                stacklevel=1,
+            )
+
+    def _ends_in_drift(self) -> bool:
+        with contextlib.suppress(ValueError):  # A damaged line does not stop a run.
+            [last] = deque(read(self.journal.path), maxlen=1)
+            return isinstance(last, Event) and last.fields.get("reason") == DRIFT
+        return False
 
     def _journal_size(self) -> int | None:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             return self.journal.path.stat().st_size
-        except FileNotFoundError:
-            return None
+        return None
 
 
 def _unusable(path: Path, error: OSError) -> OSError:

@@ -54,9 +54,9 @@ class FolderLock:
     """It is released at the latest when this object is collected."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._close: weakref.finalize[..., FolderLock] | None = None
-        self._path = folder / ".lock"
+        self._folder, self._path = folder, folder / ".lock"
+        self._resources = contextlib.ExitStack()  # the locked file and the lease
+        weakref.finalize(self, self._resources.close)
         # On elastic nodes: the locked file's inode, and when to check next that it is still there.
         self._inode, self._check_at = 0, float("inf")
         self._lease = Lease(str(folder / ".claim"), _LEASE_S)
@@ -76,7 +76,7 @@ class FolderLock:
         while (note := self._try_flock(attempt)) is not None:
             who, _, theirs = note.partition("\n")
             if not _supersedes(attempt, theirs):
-                raise self._in_use(who)
+                raise self._in_use(who or "another process")
             if time.monotonic() > deadline:
                 self._path.unlink(missing_ok=True)
                 time.sleep(_CHECK_EVERY_S)  # If the holder still runs, it now sees that.
@@ -91,14 +91,13 @@ class FolderLock:
 
     def _take_lease(self, attempt: str, deadline: float) -> None:
         by_force = False
-        # A full disk must not stop a resume.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # A full disk must not stop a resume.
             while rival := self._lease.take(by_force=by_force):
                 who, _, theirs = rival.note.partition("\n")
                 if _supersedes(attempt, theirs):
                     by_force = time.monotonic() > deadline
                 elif rival.is_live:
-                    raise self._in_use(who)
+                    raise self._in_use(who or "another process")
                 time.sleep(0.05)
         if by_force:
             time.sleep(2 * _CHECK_EVERY_S)  # If the holder still runs, it now sees that.
@@ -122,10 +121,10 @@ class FolderLock:
 
     def _try_flock(self, attempt: str) -> str | None:
         """Lock the file, or return its holder's note."""
-        file = io.FileIO(self._path, "a+")
+        file = self._resources.enter_context(io.FileIO(self._path, "a+"))
         ours = f"process {os.getpid()} on {socket.gethostname()}\n{attempt}"
         self._lease = Lease(str(self._folder / ".claim"), _LEASE_S, ours)
-        self._close = weakref.finalize(self, _close_lock, self._lease, file)
+        self._resources.callback(self._lease.release)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -148,22 +147,15 @@ class FolderLock:
 
     def release(self) -> None:
         self.is_training = False
-        if self._close is not None:
-            self._close()
+        self._resources.close()
         if _held.get(self._folder) is self:
             del _held[self._folder]
 
     def _in_use(self, who: str) -> RuntimeError:
         return RuntimeError(
-            f"The folder {self._folder} is locked: it is in use by another live run "
-            f"({who or 'another process'}). Wait for that one or stop it, or give this run another "
-            "folder."
+            f"The folder {self._folder} is locked: it is in use by another live run ({who}). "
+            "Wait for that one or stop it, or give this run another folder."
         )
-
-
-def _close_lock(lease: Lease, file: io.FileIO) -> None:
-    lease.release()
-    file.close()
 
 
 def _supersedes(ours: str, theirs: str) -> bool:

@@ -6,7 +6,9 @@ other file, and one of itself. Verifying a checkpoint reads each file once and u
 
 from __future__ import annotations
 
+import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
@@ -15,7 +17,6 @@ import xxhash
 
 from samerun._compat import exists
 from samerun._errors import ResumeError
-from samerun._run_folder import fsync
 
 _FORMAT = "samerun.checkpoint"
 _VERSION = 1
@@ -53,37 +54,33 @@ class Manifest(RunFacts):
     files: dict[str, FileRecord]
 
 
-class DamagedCheckpointError(Exception):
-    """Says what is wrong with a checkpoint's manifest."""
-
-
 def write_manifest(checkpoint: Path, facts: RunFacts, files: dict[str, FileRecord]) -> None:
     """Complete a checkpoint whose `files` are on the disk, and wait until all of it is."""
     manifest = {"format": _FORMAT, "version": _VERSION, **facts, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
-    fsync.write_file(checkpoint / _FILE_NAME, text.encode())
-    fsync.sync_folder(checkpoint)
+    (checkpoint / _FILE_NAME).write_text(text)
+    sync(checkpoint / _FILE_NAME)
+    sync(checkpoint)
 
 
-def read_manifest(checkpoint: Path) -> Manifest:
-    """Return a checkpoint's manifest, if that is as it was written. Other files are not read."""
+def read_manifest(checkpoint: Path) -> Manifest | str:
+    """Return a checkpoint's manifest, or else what is wrong with it. Other files are not read."""
     try:
         manifest = json.loads((checkpoint / _FILE_NAME).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        raise DamagedCheckpointError(f"{_FILE_NAME} is missing") from None
+        return f"{_FILE_NAME} is missing"
     except (ValueError, RecursionError):
-        raise DamagedCheckpointError(f"{_FILE_NAME} is not JSON") from None
+        return f"{_FILE_NAME} is not JSON"
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-        raise DamagedCheckpointError(f"{_FILE_NAME} is not that of a samerun checkpoint")
+        return f"{_FILE_NAME} is not that of a samerun checkpoint"
     version = manifest.get("version")
     if type(version) is int and version > _VERSION:
         raise ResumeError(
-            f"The checkpoint {checkpoint} has format version {version}, which is newer than the "
-            f"version {_VERSION} that this samerun reads. Upgrade samerun, or move that checkpoint "
-            "away."
+            f"The checkpoint {checkpoint} has format version {version}, newer than the version "
+            f"{_VERSION} that this samerun reads. Upgrade samerun, or move that checkpoint away."
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
-        raise DamagedCheckpointError(f"{_FILE_NAME} does not match its checksum")
+        return f"{_FILE_NAME} does not match its checksum"
     return cast(Manifest, manifest)
 
 
@@ -100,12 +97,22 @@ def find_damage(checkpoint: Path, files: Mapping[str, FileRecord]) -> str | None
 
 
 def record_of(path: Path) -> FileRecord:
-    digest, size = xxhash.xxh3_128(), 0
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-            size += len(chunk)
-    return {"size": size, "xxh3_128": digest.hexdigest()}
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
+        return {"size": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of entries, would outlast a power cut."""
+    is_folder = path.is_dir()
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not is_folder:  # Several network file systems refuse to sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _checksum(manifest: Mapping[str, object]) -> str:

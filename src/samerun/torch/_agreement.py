@@ -6,12 +6,12 @@ All ranks must call the functions that take a communicator or a topology togethe
 
 from __future__ import annotations
 
-import datetime
-import decimal
 import os
-import uuid
 from collections.abc import Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import torch
 
@@ -21,29 +21,35 @@ from samerun._loader.step import Step, details_of
 from samerun._samples.batches import map_leaves
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
-from samerun.torch._differences import Facts, differences
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import is_plain_tensor
 from samerun.torch._tensors.shards import box_of, is_dtensor, local
 
 _CALL = "Run()"
-_DIGESTED_AS_TEXT = (
-    datetime.date,
-    datetime.time,
-    datetime.timedelta,
-    decimal.Decimal,
-    range,
-    uuid.UUID,
-)
+
+Facts = Mapping[str, object]
+
+
+def differences(ours: Facts, theirs: Facts, here: str, there: str) -> str:
+    """Name the first few facts that differ, or return "" if none does.
+
+    >>> differences({"seed": 1, "x": 0}, {"seed": 2, "x": 0}, "here", "there")
+    'seed is 1 here and 2 there'
+    """
+    found = [
+        f"{name} is {ours.get(name, 'absent')} {here} and {theirs.get(name, 'absent')} {there}"
+        for name in {**ours, **theirs}
+        if ours.get(name) != theirs.get(name)
+    ]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3:,} more" if len(found) > 3 else "")
 
 
 def disagreement(comm: Communicator, call: str, facts: Facts) -> str:
     """Say, on every rank, where the ranks' facts differ. Return "" if they do not."""
     if comm.size == 1:
         return ""
-    by_rank = comm.all_gather(call, digests.of_value(sorted(facts.items())))
-    odd = _first_odd_rank(by_rank)
+    odd = _first_odd_rank(comm.all_gather(call, digests.of_value(sorted(facts.items()))))
     if odd is None:
         return ""
     both = comm.all_gather(call, facts if comm.rank in (0, odd) else {})
@@ -100,25 +106,21 @@ def require_same_items(by_rank: list[str | None], where: str) -> None:
 
 
 def model_facts(state: TrainingState) -> dict[str, object]:
-    frozen = {
-        f"the model's parameter {name}": "trainable" if parameter.requires_grad else "frozen"
-        for name, parameter in state.parameters().items()
-    }
-    settings = {
-        f"the optimizer's {key} in group {number}": repr(value)
-        for number, group in enumerate(state.optimizer.param_groups)
-        for key, value in group.items()
-        if key != "params" and isinstance(value, int | float | tuple)
-    }
+    facts: dict[str, object] = dict(state.outline())
+    for name, tensor in state.parameters().items():
+        facts[f"the model's parameter {name}"] = "trainable" if tensor.requires_grad else "frozen"
+    for number, group in enumerate(state.optimizer.param_groups):
+        for key, value in group.items():
+            if key != "params" and isinstance(value, int | float | tuple):
+                facts[f"the optimizer's {key} in group {number}"] = repr(value)
     # Tensors do not show a dropout rate, an activation, or a module that was left in eval mode.
-    modules = {
-        f"the model's module {name}".strip(): (
-            f"{type(module).__name__}({module.extra_repr() if _is_torchs_own(module) else ''})"
-            f"{'' if module.training else ' in eval mode'}"
-        )
-        for name, module in state.modules().items()
-    }
-    return {**state.outline(), **frozen, **settings, **modules}
+    for name, module in state.modules().items():
+        # Only torch's own modules are sure to describe themselves without an address or a device.
+        is_torchs_own = type(module).extra_repr.__module__.startswith("torch.nn.modules.")
+        text = f"{type(module).__name__}({module.extra_repr() if is_torchs_own else ''})"
+        mode = "" if module.training else " in eval mode"
+        facts[f"the model's module {name}".strip()] = text + mode
+    return facts
 
 
 def require_same_samples(comm: Communicator, loader: LoaderCore) -> None:
@@ -187,7 +189,7 @@ def _contents(value: Any) -> object:
     """Return what a value holds, if `of_value` would digest only the name of its type."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, _DIGESTED_AS_TEXT):
+    if isinstance(value, date | time | timedelta | Decimal | range | UUID):
         return str(value)
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
@@ -198,8 +200,3 @@ def _contents(value: Any) -> object:
     if isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
         return value
     return getattr(value, "__dict__", None) or value
-
-
-def _is_torchs_own(module: torch.nn.Module) -> bool:
-    """Say whether a module describes itself without an address or a device index."""
-    return type(module).extra_repr.__module__.startswith("torch.nn.modules.")

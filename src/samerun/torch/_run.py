@@ -17,22 +17,19 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step, details_of
-from samerun._run_folder.folder import RunFolder, checked_path
+from samerun._run_folder.folder import checked_path
 from samerun._run_folder.manifest import Conditions
-from samerun._run_folder.recorder import RunRecorder
 from samerun._storage.paths import local_path
 from samerun._workers import process
 from samerun.torch import _agreement, _checks
 from samerun.torch._checkpoints import conditions, export
-from samerun.torch._checkpoints.save import CheckpointWriter
+from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Backward, LossFunction
-from samerun.torch._loop.checkpointing import Checkpointer
-from samerun.torch._loop.resume import resume
-from samerun.torch._loop.shared_folder import make_shared
+from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.steps import StepLoop
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state.choose import choose_layout
@@ -121,7 +118,7 @@ class Run:
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
         self._require_agreement(options, at_start)
         state.init_scalers()
-        self._folder = RunFolder(make_shared(self._comm, path))
+        self._folder = make_shared_folder(self._comm, path)
         try:
             self._start(at_start, checkpoint_every, keep, on_change)
         except BaseException:
@@ -145,7 +142,7 @@ class Run:
     def backward(self, step: Step, loss_fn: LossFunction) -> float:
         """Add the step's mean gradient to the parameters' own, and return its mean loss.
 
-        The mean has the bits that this gives on one process, starting from no gradients::
+        The mean has the bits that this gives on one process, starting from no gradients:
 
             count = 0
             for micro in step.micro_batches:
@@ -217,22 +214,16 @@ class Run:
         self._layout.export(export.tensors_of, functools.partial(export.write, target))
         return target
 
-    def _start(
-        self, at_start: Conditions, checkpoint_every: int | None, keep: int, on_change: OnChange
-    ) -> None:
+    def _start(self, at_start: Conditions, every: int | None, keep: int, change: OnChange) -> None:
         """Resume from the folder, and put together the parts that train."""
-        layout, loader, warner = self._layout, self._loader, OnceWarner()
-        writer = CheckpointWriter(layout, self._folder.checkpoints, keep)
-        self._backward = Backward(layout, loader.per_round, warner, writer.writers)
+        layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
+        checkpointer = Checkpointer(layout, folder, keep, warner)
+        self._backward = Backward(layout, loader.per_round, warner, checkpointer.writers)
         watches = Watches(layout, at_start)
-        resumed = resume(layout, loader, self._folder, watches, on_change)
-        writer.note_start(resumed.not_finite)
+        generators, not_finite = resume(layout, loader, folder, watches, change)
+        checkpointer.note_start(loader.cursor.committed, not_finite)
         watches.settings.note_run_is_made()
-        recorder = RunRecorder(self._folder, resumed.start)
-        checkpointer = Checkpointer(
-            layout, loader.cursor, writer, recorder, watches, warner, checkpoint_every
-        )
-        self._loop = StepLoop(layout, loader, recorder, checkpointer, watches, resumed.generators)
+        self._loop = StepLoop(layout, loader, folder, checkpointer, every, watches, generators)
 
     def _share_rows_among_tp_ranks(self, loader: LoaderCore) -> None:
         """Give tensor-parallel peers the same rows, unless the loader was given a world."""

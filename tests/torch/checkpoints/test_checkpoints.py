@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import samerun as sr
-from samerun._run_folder import fsync
+from samerun.torch._checkpoints import format as checkpoint_format
 
 import forked
 from harness import TESTS
@@ -213,14 +213,14 @@ def test_optimizer_state_keeps_a_type_that_is_not_its_parameters(tmp_path):
 
 def test_a_kill_in_the_middle_of_a_save_loses_only_that_checkpoint(tmp_path):
     def rank_main(rank):
-        write_file = fsync.write_file
+        write_manifest = checkpoint_format.write_manifest
 
-        def die_in_the_second_save(path, content):
-            if path.name == "manifest.json" and (tmp_path / "checkpoints/step-00000002").exists():
+        def die_in_the_second_save(*arguments):
+            if (tmp_path / "checkpoints/step-00000002").exists():
                 os.kill(os.getpid(), signal.SIGKILL)
-            write_file(path, content)
+            write_manifest(*arguments)
 
-        fsync.write_file = die_in_the_second_save
+        checkpoint_format.write_manifest = die_in_the_second_save
         train(tmp_path, 6)
 
     killed, other = forked.endings(2, rank_main)

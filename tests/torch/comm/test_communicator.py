@@ -1,5 +1,4 @@
 import pytest
-import torch.distributed as dist
 
 from samerun.torch import init
 from samerun.torch._comm.communicator import Communicator
@@ -10,7 +9,7 @@ import forked
 def test_messages_of_any_size_and_failures_reach_every_rank():
     def rank_main(rank):
         init()
-        comm = Communicator.of_group(dist.group.WORLD)
+        comm = Communicator.of_all_ranks(own_group=False)
         for size in (0, 900, 1000, 5000):
             assert comm.on_all("a call", lambda size=size: "x" * size * rank) == ["", "x" * size]
         assert comm.on_first("a call", lambda: None) is None

@@ -1,7 +1,7 @@
 import pytest
 
 from samerun._world import Placement, World
-from samerun.torch._comm.device import gpu_index, warn_of_hidden_peers
+from samerun.torch._comm.init import gpu_index, warn_of_hidden_peers
 
 
 @pytest.mark.parametrize(("visible", "index"), [(4, 2), (8, 2), (1, 0)])

@@ -40,10 +40,13 @@ def current(
     device: torch.device, threads: int, loader: LoaderCore, tp_size: int, objects: Iterable[object]
 ) -> Conditions:
     """`objects` are the model and the extras as the user passed them, compiled or not."""
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    if device.type == "cpu":
+        kind = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     roots = [each for each in objects if isinstance(each, torch.nn.Module)]
     counts = {"tensor_parallel_size": tp_size, "micro_batches_per_round": loader.per_round}
     return {
-        "device": _kind_of(device),
+        "device": f"{device.type} ({kind})" if kind else device.type,
         "torch": str(torch.__version__),
         "threads": threads,
         "micro_batch_size": loader.micro_batch_size,
@@ -64,32 +67,40 @@ class ConditionsWatch:
 
     def __init__(self, at_start: Conditions) -> None:
         self.at_start = at_start
-        self._changed: _Changes = {}
+        self.changed: _Changes = {}
+        """Those that differed from the checkpoint's in `Run(...)`."""
         self._saved_in_loop: Conditions = {}
         self._is_compiled: bool | None = None  # Unknown until the first step.
 
-    def check_resume(self, checkpoint: Path, manifest: Manifest) -> _Changes:
-        """Warn of the conditions that differ from the checkpoint's, and return them."""
+    def check_resume(self, checkpoint: Path, manifest: Manifest) -> None:
         self._saved_in_loop = manifest.get("conditions_in_loop", {})
-        self._changed = _changes(manifest["conditions"], self.at_start)
-        _warn_of(self._changed, str(checkpoint))
-        return self._changed
+        self.changed = self._warn_of_changes(manifest["conditions"], self.at_start, checkpoint)
 
     def changed_by_first_step(self, is_compiled: bool | None) -> bool:
         """After the first step, warn of any further difference and say whether there is one."""
         if self._is_compiled is not None:
             return False
         self._is_compiled = bool(is_compiled or self.at_start["compiled"])
-        changed = _changes(self._saved_in_loop, self.in_loop())
-        late = {name: pair for name, pair in changed.items() if name not in self._changed}
-        _warn_of(late, "its checkpoint")
-        return bool(late)
+        return bool(self._warn_of_changes(self._saved_in_loop, self.in_loop(), "its checkpoint"))
 
     def in_loop(self) -> Conditions:
         """Return the conditions that a script can set after `Run(...)` too, as they are now."""
         saved = self._saved_in_loop.get("compiled")
         compiled = saved if self._is_compiled is None else self._is_compiled
         return _switches() | ({} if compiled is None else {"compiled": compiled})
+
+    def _warn_of_changes(self, old: Conditions, new: Conditions, checkpoint: object) -> _Changes:
+        """Warn of new differences and return them. What `old` has not recorded is no difference."""
+        old, new = _DEFAULTS | old, _DEFAULTS | new
+        names = [name for name in new if name in old and name not in self.changed]
+        changes = {name: [old[name], new[name]] for name in names if old[name] != new[name]}
+        if named := [f"{name} was {old[name]} and is {new[name]}" for name in changes]:
+            warnings.warn(
+                f"The run continues from {checkpoint} under other conditions: {'; '.join(named)}. "
+                "It sees the same samples, but its weights may not have an unbroken run's bits.",
+                stacklevel=1,
+            )
+        return changes
 
 
 def _switches() -> Conditions:
@@ -98,26 +109,3 @@ def _switches() -> Conditions:
         "tf32": ", ".join(reduced) or "off",
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
     }
-
-
-def _changes(old: Conditions, new: Conditions) -> _Changes:
-    """A condition that an older checkpoint has not recorded counts as unchanged."""
-    old, new = _DEFAULTS | old, _DEFAULTS | new
-    return {name: [old[name], new[name]] for name in new if name in old and old[name] != new[name]}
-
-
-def _warn_of(changes: _Changes, checkpoint: str) -> None:
-    if named := [f"{name} was {old} and is {new}" for name, (old, new) in changes.items()]:
-        warnings.warn(
-            f"The run continues from {checkpoint} under other conditions: {'; '.join(named)}. It "
-            "sees the same samples, but its weights may not have an unbroken run's bits.",
-            stacklevel=1,
-        )
-
-
-def _kind_of(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
-    if device.type == "cuda":
-        return f"cuda ({torch.cuda.get_device_name(device)})"
-    return device.type

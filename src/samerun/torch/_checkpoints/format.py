@@ -11,30 +11,20 @@ from __future__ import annotations
 import pickle
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from samerun._compat import PortableUnpickler
 from samerun._compat.torch.distributed import quiet_checkpoint_writer
-from samerun._run_folder import fsync
-from samerun._run_folder.manifest import FileRecord, RunFacts, record_of, write_manifest
+from samerun._run_folder.manifest import RunFacts, record_of, sync, write_manifest
 from samerun.torch._tensors.shards import Piece
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import ReadItem, WriteItem
-    from torch.distributed.checkpoint.storage import WriteResult
 
 _METADATA = ".metadata"
 _STRUCTURE = "structure.pickle"
-
-
-class _RankNote(NamedTuple):
-    """What one rank has written. It reaches rank 0 as a file in the draft."""
-
-    items: list[WriteItem]
-    results: list[WriteResult]
-    files: dict[str, FileRecord]
 
 
 def import_dcp() -> Any:
@@ -64,29 +54,31 @@ def write_pieces(path: Path, rank: int, pieces: dict[str, Piece]) -> None:
     pieces.clear()  # Frees the copy of the state.
     files = {}
     for file in path.glob(f"__{rank}_*"):
-        fsync.sync_file(file)  # torch syncs some of its files before it has flushed them.
+        sync(file)  # torch syncs some of its files before it has flushed them.
         files[file.name] = record_of(file)
-    (path / f"{rank}.note").write_bytes(pickle.dumps(_RankNote(items, results, files)))
+    (path / f"{rank}.note").write_bytes(pickle.dumps((items, results, files)))
 
 
 def finish(path: Path, ranks: int, structure: bytes, facts: RunFacts) -> None:
     """Complete a checkpoint whose ranks have written their pieces, and wait for the disk."""
     dcp = import_dcp()
-    notes: list[_RankNote] = []
+    notes = []
     for rank in range(ranks):
-        note_path = path / f"{rank}.note"
-        notes.append(pickle.loads(note_path.read_bytes()))
-        note_path.unlink()
-    plans = [dcp.SavePlan(note.items) for note in notes]
+        note = path / f"{rank}.note"
+        notes.append(pickle.loads(note.read_bytes()))
+        note.unlink()
+    plans = [dcp.SavePlan(items) for items, _, _ in notes]
     _, metadata = dcp.default_planner.create_default_global_save_plan(plans)
     # DCP's tools then nest the tensors one level deep, as in state["model"]["head.weight"].
     metadata.planner_data = {n: tuple(n.split(".", 1)) for n in metadata.state_dict_metadata}
-    dcp.FileSystemWriter(path).finish(metadata, [note.results for note in notes])
-    fsync.sync_file(path / _METADATA)
-    fsync.write_file(path / _STRUCTURE, structure)
-    files = {name: record_of(path / name) for name in (_METADATA, _STRUCTURE)}
-    for note in notes:
-        files |= note.files
+    dcp.FileSystemWriter(path).finish(metadata, [results for _, results, _ in notes])
+    (path / _STRUCTURE).write_bytes(structure)
+    files = {}
+    for name in (_METADATA, _STRUCTURE):
+        sync(path / name)
+        files[name] = record_of(path / name)
+    for _, _, ranks_files in notes:
+        files |= ranks_files
     write_manifest(path, facts, files)
 
 

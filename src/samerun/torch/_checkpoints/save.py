@@ -10,12 +10,14 @@ from __future__ import annotations
 import threading
 from concurrent import futures
 
-from samerun._run_folder.checkpoints import CheckpointDirectory
+from samerun._run_folder.folder import DRIFT, RunFolder
 from samerun._run_folder.manifest import RunFacts
+from samerun.torch import _agreement
 from samerun.torch._checkpoints import format as checkpoint_format
 from samerun.torch._state import finite
 from samerun.torch._state.layout import Layout, Snapshot
 from samerun.torch._tensors.serialize import pack
+from samerun.torch._warnings import OnceWarner
 
 # A small state is written in less time than a step takes. Waiting for it means that a kill in the
 # next step finds it on the disk.
@@ -26,103 +28,121 @@ def call_name(step: int) -> str:
     return f"the checkpoint at step {step}"
 
 
-class CheckpointWriter:
+class Checkpointer:
     """All ranks make one together. `keep` is how many of the newest checkpoints stay."""
 
-    def __init__(self, layout: Layout, directory: CheckpointDirectory, keep: int) -> None:
-        self._layout, self._directory, self._keep = layout, directory, keep
+    def __init__(self, layout: Layout, folder: RunFolder, keep: int, warner: OnceWarner) -> None:
+        self._layout, self._comm = layout, layout.topology.comm
+        self._folder, self._keep, self._warner = folder, keep, warner
         self.writers = layout.make_writers()
         """The communicator of the threads that write."""
-        self.not_finite: str | None = None
-        """A tensor that holds NaN or infinity in the latest checkpoint, but not at the start."""
-        self._never_finite = set[str]()  # such as a causal mask
+        self.saved_step = 0
+        """The step of the newest checkpoint, finished or not, or else the run's first step."""
         # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
-        self._pending: futures.Future[int] | None = None
+        self._pending: futures.Future[RunFacts] | None = None
+        self._never_finite = set[str]()  # such as a causal mask
+        # A warning of NaN gradients covers the checkpoints after it, unless one of them was finite.
+        self._began_after_nan_warning = self._was_finite_after_nan_warning = False
 
-    def note_start(self, not_finite: str | None) -> None:
+    def note_start(self, step: int, not_finite: str | None) -> None:
         """Call once any checkpoint is loaded, with the tensor that it names as not finite."""
+        self.saved_step = step
         if self._layout.has_checkpoint_part:
             found = finite.not_finite(pack(self._layout.state.capture()).tensors)
             self._never_finite = {n for n in found if not n.startswith("gradients.")} - {not_finite}
 
-    def start(self, facts: RunFacts, *, copy: bool) -> None:
-        """Begin a checkpoint, on every rank.
-
-        Without `copy`, the state must stay as it is until `finished` has returned the step.
-        """
+    def save(self, facts: RunFacts, *, wait: bool) -> None:
+        """Begin a checkpoint, on all ranks, and with `wait` see it to its end."""
         assert self._pending is None
-        snapshot = self._layout.snapshot(call_name(facts["step"]), copy=copy)
-        if snapshot is None:
+        step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
+        if found := _agreement.drift(self._layout.topology, call, self._layout.state):
+            self._comm.on_first(call, lambda: journal.event("stop", at_step=step, reason=DRIFT))
+            raise RuntimeError(
+                f"The ranks' models have drifted apart, so no checkpoint was written: {found}. "
+                "Something outside Run.backward changes the model by rank: look for code under "
+                "`if rank == 0`, a forward pass in training mode, or a generator with no seed."
+            )
+        self._began_after_nan_warning = finite.TOPIC in self._warner.given
+        if (snapshot := self._layout.snapshot(call, copy=not wait)) is not None:
+            self._start_thread(snapshot, facts)
+        self._comm.on_all(call, lambda: self.poll(wait=wait))
+        self.saved_step = step
+
+    def poll(self, *, wait: bool) -> None:
+        """Journal the checkpoint under way if it has been published, or raise why it has failed."""
+        pending = self._pending
+        if pending is None or not (wait or pending.done()):
             return
+        futures.wait([pending])  # After Ctrl-C here, the checkpoint is still pending.
+        self._pending = None
+        facts = pending.result()
+        if self._comm.rank > 0:
+            return
+        self.saved_step = step = facts["step"]  # Ctrl-C may have ended the `save` that began it.
+        with self._folder.deferring_errors() as journal:
+            journal.event("checkpoint", at_step=step)
+        if not (name := facts["not_finite"]):
+            self._was_finite_after_nan_warning |= self._began_after_nan_warning
+        elif self._was_finite_after_nan_warning or finite.TOPIC not in self._warner.given:
+            self._warner.warn(
+                "checkpoint not finite",
+                f"The checkpoint at step {step} is not finite: {name} holds NaN or infinity. "
+                + self._folder.checkpoints.advice_after_nan(),
+            )
+
+    def _start_thread(self, snapshot: Snapshot, facts: RunFacts) -> None:
         checkpoint_format.import_dcp()
         is_small = sum(piece.data.nbytes for piece in snapshot.pieces.values()) < _SMALL_BYTES
-        has_scaler = finite.is_left_to_a_scaler(self._layout.state)
-        self._pending = pending = futures.Future[int]()
-        work = snapshot, facts, has_scaler, pending
+        # Not the extras, which may hold infinity on purpose, such as the best loss so far.
+        prefixes = ["model.", "optimizer.", "parameters."]
+        if not finite.is_left_to_a_scaler(self._layout.state):  # Its gradients overflow by design.
+            prefixes.append("gradients.")
+        call = call_name(facts["step"])
+
+        def first_not_finite() -> str | None:
+            trained = {
+                name: piece.data
+                for name, piece in snapshot.pieces.items()
+                if name.startswith(tuple(prefixes)) and name not in self._never_finite
+            }
+            return next(iter(finite.not_finite(trained)), None)
+
+        def work() -> None:
+            try:
+                by_rank = self.writers.on_all(call, first_not_finite)
+                facts["not_finite"] = next(filter(None, by_rank), None)
+                self._write(call, snapshot, facts)
+            except BaseException as error:
+                pending.set_exception(error)
+            else:
+                pending.set_result(facts)
+
+        self._pending = pending = futures.Future[RunFacts]()
         try:
             # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
-            threading.Thread(target=self._work, args=work, name="samerun-checkpoint").start()
+            threading.Thread(target=work, name="samerun-checkpoint").start()
         except RuntimeError:
             self._pending = None
             raise
         if is_small:
             futures.wait([pending], _WAIT_IF_SMALL_S)
 
-    def finished(self, *, wait: bool) -> int | None:
-        """Return the step of a checkpoint that has just been published, or raise why it has not."""
-        pending = self._pending
-        if pending is None or not (wait or pending.done()):
-            return None
-        futures.wait([pending])  # After Ctrl-C here, the checkpoint is still pending.
-        self._pending = None
-        return pending.result()
-
-    def _work(
-        self, snapshot: Snapshot, facts: RunFacts, has_scaler: bool, pending: futures.Future[int]
-    ) -> None:
-        try:
-            call = call_name(facts["step"])
-            names = self.writers.on_all(call, lambda: self._first_not_finite(snapshot, has_scaler))
-            self.not_finite = next(filter(None, names), None)
-            self._write(call, snapshot, {**facts, "not_finite": self.not_finite})
-        except BaseException as error:
-            pending.set_exception(error)
-        else:
-            pending.set_result(facts["step"])
-
     def _write(self, call: str, snapshot: Snapshot, facts: RunFacts) -> None:
         """Write and publish a checkpoint with the other writers. A failure changes nothing."""
-        writers, directory = self.writers, self._directory
-        path = directory.path_of(facts["step"])
-
-        def write_own_part() -> None:
-            checkpoint_format.write_pieces(draft, writers.rank, snapshot.pieces)
+        writers, directory, step = self.writers, self._folder.checkpoints, facts["step"]
+        rank, pieces = writers.rank, snapshot.pieces
 
         def publish() -> None:
             checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
-            directory.publish(draft, path)
-            directory.hide_old(self._keep)
+            directory.publish(draft, step, self._keep)
 
         try:
             draft = directory.path / writers.on_first(call, lambda: directory.make_draft().name)
-            writers.on_all(call, write_own_part)
+            writers.on_all(call, lambda: checkpoint_format.write_pieces(draft, rank, pieces))
             writers.on_first(call, publish)
         except OSError as error:
-            problem = f"Cannot write the checkpoint {path}: {error.strerror or error}."
-            advice = directory.advice_after_failed_write()
-            raise OSError(error.errno, f"{problem} {advice}") from error
+            what = f"the checkpoint {directory.path_of(step)}"
+            raise directory.write_error(what, error) from error
         finally:
-            if writers.rank == 0:
+            if rank == 0:
                 directory.delete_hidden()
-
-    def _first_not_finite(self, snapshot: Snapshot, has_scaler: bool) -> str | None:
-        # Not the extras, which may hold infinity on purpose, such as the best loss so far.
-        prefixes = ["model.", "optimizer.", "parameters."]
-        if not has_scaler:  # Under a GradScaler, gradients overflow now and then by design.
-            prefixes.append("gradients.")
-        trained = {
-            name: piece.data
-            for name, piece in snapshot.pieces.items()
-            if name.startswith(tuple(prefixes)) and name not in self._never_finite
-        }
-        return next(iter(finite.not_finite(trained)), None)

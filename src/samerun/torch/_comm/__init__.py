@@ -2,8 +2,7 @@
 
 - `topology`: the ranks' places in the device mesh, and a communicator for each purpose.
 - `communicator`: small messages and failures, sent from every rank to every rank.
-- `init`: joining the default process group under any launcher.
-- `device`: picking this rank's GPU.
+- `init`: joining the default process group under any launcher, and picking this rank's GPU.
 - `handshake`: checking that the ranks can form a group, before they try.
 - `address`: where the ranks' store listens.
 """

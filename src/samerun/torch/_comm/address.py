@@ -48,32 +48,24 @@ class StoreAddress(NamedTuple):
 def store_address(place: Placement) -> StoreAddress:
     """Return the address of the store that rank 0, or its agent, hosts."""
     host = os.environ.get("MASTER_ADDR", "").strip("[]") or _first_host(place)
-    job, port = "", _given_port()
+    text = os.environ.get("MASTER_PORT")
+    if text and not (text.isdecimal() and 0 < int(text) < 65536):
+        raise ValueError(f"MASTER_PORT={show(text)} is not a port. Set it between 1 and 65535.")
+    job, port = "", int(text) if text else None
     ids = [os.environ.get(name, "") for name in _JOB_IDS.get(place.launcher or "", ())]
     if port is None and ids and all(ids):
         job = ".".join(ids)
         port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
     if host is None or port is None:
-        needed = {
-            "MASTER_ADDR (the host of rank 0)": host,
-            "MASTER_PORT (a free port on the host of rank 0)": port,
-        }
-        missing = [name for name, value in needed.items() if value is None]
+        missing = ["MASTER_ADDR (the host of rank 0)"] if host is None else []
+        if port is None:
+            missing.append("MASTER_PORT (a free port on the host of rank 0)")
         raise ValueError(
             f"This process is rank {place.world.rank} of {place.world.world_size}, according to "
             f"{place.launcher}, but nothing says where to meet the others. "
             f"Set {' and '.join(missing)}, alike on every rank."
         )
     return StoreAddress(host, port, job)
-
-
-def _given_port() -> int | None:
-    text = os.environ.get("MASTER_PORT")
-    if not text:
-        return None
-    if not (text.isdecimal() and 0 < int(text) < 65536):
-        raise ValueError(f"MASTER_PORT={show(text)} is not a port. Set it between 1 and 65535.")
-    return int(text)
 
 
 def _first_host(place: Placement) -> str | None:

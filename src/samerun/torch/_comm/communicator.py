@@ -10,10 +10,8 @@ from __future__ import annotations
 import io
 import pickle
 import re
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -31,7 +29,7 @@ T = TypeVar("T")
 
 # A message travels in a frame: its length, then as much of it as fits.
 _FRAME_BYTES, _LENGTH_BYTES = 1024, 8
-_FIRST_NOTICE_S = 60.0
+_LONG_WAIT_S, _FIRST_NOTICE_S = 5.0, 60.0
 _POLL = timedelta(seconds=1)
 # A failure reaches the other ranks as the first of these that it is, so one `except` fits all.
 _ERROR_TYPES = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
@@ -45,11 +43,6 @@ class _Failure(NamedTuple):
     text: str
     is_lost_contact: bool
     """Whether the rank only lost its connection, which another rank's failure would explain."""
-
-
-class _Timeout(NamedTuple):
-    deadline: float
-    action: Callable[[], None]
 
 
 class Communicator:
@@ -69,15 +62,12 @@ class Communicator:
         self._host_group, self._device_group = host_group, device_group
         self.all_have_failed = False
         """Whether each rank brought a failure of its own to the last `all_gather`."""
-        self._timeout: _Timeout | None = None
+        self.on_long_wait: Callable[[], None] | None = None
+        """It is called about once a second while a collective takes longer than 5 s."""
 
     @classmethod
     def alone(cls) -> Communicator:
         return cls(0, 1)
-
-    @classmethod
-    def of_group(cls, group: dist.ProcessGroup) -> Communicator:
-        return cls(group.rank(), group.size(), group, group)
 
     @classmethod
     def of_all_ranks(cls, *, own_group: bool) -> Communicator:
@@ -91,15 +81,6 @@ class Communicator:
     def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
         """Return the group that carries this device's tensors. None is the default group."""
         return self._host_group if device.type == "cpu" else self._device_group
-
-    @contextmanager
-    def if_kept_waiting(self, seconds: float, action: Callable[[], None]) -> Iterator[None]:
-        """Call `action` about once a second while the block is still waiting after `seconds`."""
-        self._timeout = _Timeout(time.monotonic() + seconds, action)
-        try:
-            yield
-        finally:
-            self._timeout = None
 
     def on_all(self, call: str, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank and return all results. If it fails on one, all raise."""
@@ -119,24 +100,16 @@ class Communicator:
         """Return every rank's `value`, in rank order. If any passes an `error`, all raise."""
         if self.size == 1:
             _heartbeat.beat()
-            self.all_have_failed = False
             if error is not None:
                 raise error
             return [value]
         mine = pickle.dumps((call, value, None if error is None else _describe(error)))
         calls, values, failures = zip(*map(pickle.loads, self._exchange(call, mine)), strict=True)
         _heartbeat.beat()
-        self._raise_any_failure(calls, failures, error)
-        return list(values)
-
-    def _raise_any_failure(
-        self, calls: Sequence[str], failures: Sequence[_Failure | None], error: Exception | None
-    ) -> None:
-        """Raise this rank's own `error`, or else another rank's failure or mismatched call."""
         failed = [rank for rank, failure in enumerate(failures) if failure]
         causes = [rank for rank, each in enumerate(failures) if each and not each.is_lost_contact]
         self.all_have_failed = len(causes) == self.size
-        blamed, call = causes or failed, calls[self.rank]
+        blamed = causes or failed
         if error is not None and self.rank in blamed:
             raise error
         for rank, (their_call, failure) in enumerate(zip(calls, failures, strict=True)):
@@ -148,6 +121,7 @@ class Communicator:
                     f"Rank {self.rank} is in {call}, but rank {rank} is in {their_call}. Every "
                     "rank must make the same calls on a Run, with the same steps, in one order."
                 )
+        return list(values)
 
     def broadcast(self, call: str, data: torch.Tensor) -> None:
         """Overwrite a flat CPU tensor of bytes with rank 0's."""
@@ -159,16 +133,12 @@ class Communicator:
             work.wait()  # Orders the device's streams, and returns at once.
             return
         wait = Wait(_FIRST_NOTICE_S)
-        if self._poll(call, work):
-            return
-        _heartbeat.wait_in(call)
         try:
-            while True:
-                if self._timeout is not None and time.monotonic() > self._timeout.deadline:
-                    self._timeout.action()
+            while not self._poll(call, work):
+                _heartbeat.wait_in(call)
+                if self.on_long_wait is not None and wait.elapsed_s > _LONG_WAIT_S:
+                    self.on_long_wait()
                 wait.remind(f"rank {self.rank}", f"the others in {call}")
-                if self._poll(call, work):
-                    return
         finally:
             _heartbeat.wait_in(None)
 

@@ -64,22 +64,17 @@ def shake_hands(
     conflict, on_one_host, remote_route = json.loads(attempt.get("outcome"))
     if conflict:
         attempt.add("informed", 1)
-        if me.rank == 0:
-            _linger(attempt)
+        # The store may end with rank 0, so that rank gives the others time to read the outcome.
+        deadline = time.monotonic() + (5 if me.rank == 0 else 0)
+        with contextlib.suppress(DistError):
+            while time.monotonic() < deadline:
+                if attempt.add("informed", 0) >= attempt.add("registered", 0):
+                    break
+                time.sleep(0.02)
         raise ValueError(conflict)
     if route is None and remote_route:  # This is the store's host: reverse another host's route.
         route = remote_route[1], remote_route[0]
     return Handshake(PrefixStore("group", attempt), on_one_host, route)
-
-
-def _linger(attempt: Store) -> None:
-    """Give the others time to read the outcome, since the store may end with this process."""
-    deadline = time.monotonic() + 5
-    with contextlib.suppress(DistError):
-        while attempt.add("informed", 0) < attempt.add("registered", 0):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.02)
 
 
 class _JoinWait(Wait):
@@ -127,7 +122,17 @@ def _open_store(
 def host_store(address: StoreAddress) -> Store:
     """Start the store, once: a rank that joins again must not find one that is about to close."""
     # Left to itself, the store listens on every interface, whatever its host name.
-    listener = _listen(address)
+    host = address.host if address.is_loopback else ""
+    is_dual = not address.is_loopback and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, address.port), family=family, dualstack_ipv6=is_dual)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Rank 0 cannot listen on {address}: {os.strerror(error.errno or 0)}. "
+            "Set MASTER_PORT to a free port, and check that only one process has rank 0.",
+        ) from None
     return TCPStore(
         listener.getsockname()[0] if address.is_loopback else "localhost",
         address.port,
@@ -137,24 +142,6 @@ def host_store(address: StoreAddress) -> Store:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
-
-
-def _listen(address: StoreAddress) -> socket.socket:
-    try:
-        if address.is_loopback:
-            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-            return socket.create_server((address.host, address.port), family=family)
-        if socket.has_dualstack_ipv6():
-            return socket.create_server(
-                ("", address.port), family=socket.AF_INET6, dualstack_ipv6=True
-            )
-        return socket.create_server(("", address.port))
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"Rank 0 cannot listen on {address}: {os.strerror(error.errno or 0)}. "
-            "Set MASTER_PORT to a free port, and check that only one process has rank 0.",
-        ) from None
 
 
 def _lead(store: Store, me: Registration, wait: _JoinWait) -> Store:
@@ -172,7 +159,9 @@ def _lead(store: Store, me: Registration, wait: _JoinWait) -> Store:
             attempt.set("outcome", json.dumps(outcome))
             return attempt
         absent = sorted(set(range(me.world_size)) - {each.rank for each in seen})
-        what = f"{_name_ranks(absent)} to join"
+        noun = "ranks" if len(absent) > 1 else "rank"
+        more = f" and {len(absent) - 16:,} more" if len(absent) > 16 else ""
+        what = f"{noun} {', '.join(map(str, absent[:16]))}{more} to join"
         attempt.set("absent", what)
         wait.pause(what)
 
@@ -222,18 +211,10 @@ def _conflict(registrations: list[Registration]) -> str | None:
                 "Give every process its own RANK, and every job its own MASTER_PORT."
             )
         ranks.add(entry.rank)
-        if entry.gpu in gpus:
+        if entry.gpu and gpus.setdefault(entry.gpu, entry.rank) != entry.rank:
             return (
                 f"Ranks {gpus[entry.gpu]} and {entry.rank} would share one GPU ({entry.gpu}). "
                 "Start at most one rank per GPU and set LOCAL_RANK, or set "
                 "CUDA_VISIBLE_DEVICES='' to train on the CPU."
             )
-        if entry.gpu:
-            gpus[entry.gpu] = entry.rank
     return None
-
-
-def _name_ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 16:,} more" if len(ranks) > 16 else ""
-    noun = "ranks" if len(ranks) > 1 else "rank"
-    return f"{noun} {', '.join(map(str, ranks[:16]))}{more}"

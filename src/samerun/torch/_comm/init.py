@@ -1,4 +1,4 @@
-"""Join the default process group under any launcher, and leave it cleanly at exit."""
+"""Joining the default process group under any launcher, and picking this rank's device."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import importlib
 import os
+import socket
 import sys
 import warnings
 import weakref
@@ -18,9 +19,8 @@ from samerun import _network
 from samerun._compat.torch.distributed import HashStore
 from samerun._errors import show
 from samerun._workers import process
-from samerun._world import Placement, placement
+from samerun._world import Placement, World, placement
 from samerun.torch._comm.address import StoreAddress, store_address
-from samerun.torch._comm.device import gpu_name, take_device, take_device_in
 from samerun.torch._comm.handshake import Handshake, Registration, shake_hands
 
 _UNUSED_TAG = 2**31 - 1
@@ -56,9 +56,9 @@ def init(*, timeout_s: float | None = None) -> torch.device:
     if dist.is_available() and dist.is_initialized():
         assert dist.group.WORLD is not None
         _adopt(dist.group.WORLD, None if timeout == earlier else timeout)
-        return take_device_in(dist.group.WORLD)
+        return _take_device_in(dist.group.WORLD)
     place = placement()
-    device = take_device(place)
+    device = _take_device(place)
     if place.launcher is not None:
         _join(place, device, timeout)
     return device
@@ -77,6 +77,66 @@ def _checked_timeout(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0.001:
         raise ValueError(f"{name}={show(value)} is no duration. Pass seconds above 0, like 7200.")
     return min(value, _LONGEST_TIMEOUT_S)
+
+
+def _take_device(place: Placement) -> torch.device:
+    """Return this rank's device. If it is a GPU, it becomes the current one."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Under Ray, and with no launcher, the choice is already made: it is the current device.
+    if place.launcher not in (None, "Ray Train"):
+        torch.cuda.set_device(gpu_index(place, torch.cuda.device_count()))
+        warn_of_hidden_peers(place, torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _take_device_in(group: dist.ProcessGroup) -> torch.device:
+    """Return this rank's device when the default `group` was made without samerun."""
+    if not torch.cuda.is_available() or "nccl" not in dist.get_backend_config():
+        return torch.device("cpu")
+    if group.bound_device_id is not None:
+        torch.cuda.set_device(group.bound_device_id)
+    elif torch.cuda.current_device() == 0:
+        # Device 0 may be the user's choice or only the default. A local rank settles it.
+        place = None
+        with contextlib.suppress(ValueError):
+            place = placement()
+        if place and place.local_rank is not None and place.world == World.detect():
+            return _take_device(place)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def gpu_index(place: Placement, visible: int) -> int:
+    """Return which of the `visible` GPUs belongs to this rank."""
+    # A launcher may show each task only its own GPU. The handshake finds ranks that share one.
+    if visible == 1 or (place.local_rank is None and place.world.world_size == 1):
+        return 0
+    if place.local_rank is None:
+        raise ValueError(
+            f"Rank {place.world.rank} sees {visible} GPUs, and nothing says which is its own. "
+            "Set LOCAL_RANK, or show it one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    local_size = place.local_size or place.local_rank + 1
+    if local_size > visible:
+        raise ValueError(
+            f"This host runs {local_size} ranks or more, but they see only {visible} GPUs. Start "
+            f"at most {visible} ranks a host, or set CUDA_VISIBLE_DEVICES='' to train on the CPU."
+        )
+    return place.local_rank
+
+
+def warn_of_hidden_peers(place: Placement, visible: int) -> None:
+    """Warn once a node, from its second rank, if Slurm hides the tasks' GPUs from each other."""
+    is_per_task = "SLURM_GPUS_PER_TASK" in os.environ
+    is_per_task |= "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    is_second = place.launcher == "Slurm" and place.local_rank == 1
+    if is_per_task and is_second and visible == 1 and not os.environ.get("NCCL_P2P_DISABLE"):
+        warnings.warn(
+            "Slurm shows each task only its own GPU, so NCCL cannot reach the others on this node "
+            "directly, and may fail with 'invalid device ordinal'. Pass srun --gpus-per-node in "
+            "place of --gpus-per-task, or add --gpu-bind=none.",
+            stacklevel=1,
+        )
 
 
 def _adopt(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
@@ -116,7 +176,10 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size
-        me = Registration(rank, world_size, is_local, gpu_name(device))
+        gpu = None  # Its name is equal on two ranks only if they use the same GPU.
+        if on_gpu:
+            gpu = f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
+        me = Registration(rank, world_size, is_local, gpu)
         handshake = shake_hands(address, me, timeout.total_seconds() if timeout else None)
     if handshake.on_one_host:
         # These stay set, so that groups made later, a mesh's for example, keep to loopback too.

@@ -6,8 +6,9 @@ along "tp" are tensor parallel, and compute one micro-batch together.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -20,9 +21,6 @@ from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import abandon_collectives
 
 T = TypeVar("T")
-
-# How long a rank that has failed waits for the others to fail too, before it disconnects them.
-_FAILING_TOGETHER_S = 5.0
 
 
 class MeshCoordinate(NamedTuple):
@@ -60,12 +58,12 @@ def world(mesh: DeviceMesh | dist.ProcessGroup) -> World:
 
 
 def check_mesh(mesh: object) -> None:
-    if not isinstance(mesh, DeviceMesh | None):
+    if mesh is None:
+        return
+    if not isinstance(mesh, DeviceMesh):
         raise ValueError(
             f"mesh={show(mesh)} is not supported. Pass the DeviceMesh that the model is sharded on."
         )
-    if mesh is None:
-        return
     names = mesh.mesh_dim_names or ("dp",) * mesh.ndim
     if sorted(names) not in (["dp"], ["tp"], ["dp", "tp"]):
         raise ValueError(
@@ -95,8 +93,8 @@ class Topology:
         if mesh is not None:
             names = mesh.mesh_dim_names or ("dp",)
             self.groups = dict(zip(names, mesh.get_all_groups(), strict=True))
-            dp_group = self.groups.get("dp")
-            self.dp = Communicator.alone() if dp_group is None else Communicator.of_group(dp_group)
+            dp = self.groups.get("dp")
+            self.dp = Communicator(dp.rank(), dp.size(), dp, dp) if dp else Communicator.alone()
             indices = itertools.product(*map(range, mesh.shape))
             self.coordinates = [MeshCoordinate(**dict(zip(names, i, strict=True))) for i in indices]
             if mesh.device_type != "cpu" and "tp" in self.groups:
@@ -109,12 +107,17 @@ class Topology:
         """Of a value from each rank, keep those whose "tp" coordinate is 0."""
         return [each for each, at in zip(by_rank, self.coordinates, strict=True) if at.tp == 0]
 
-    def reporting_failure(self) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
         """Wrap the message that reports a failure, when others may be in the model's collectives.
 
         They cannot receive it there. So unless they soon fail too, those collectives are aborted.
         """
-        return self.comm.if_kept_waiting(_FAILING_TOGETHER_S, self.abort_collectives)
+        self.comm.on_long_wait = self.abort_collectives
+        try:
+            yield
+        finally:
+            self.comm.on_long_wait = None
 
     def abort_collectives(self) -> None:
         """Fail whatever is in flight on the mesh's groups, which cannot be used afterwards."""

@@ -1,122 +1,189 @@
-"""Giving every rank the run's starting state: that of the newest checkpoint, or else rank 0's.
+"""Giving every rank the run's starting state: that of the newest intact checkpoint, or rank 0's.
 
-Rank 0 locks the folder and gives the warnings. The folder's journal and checkpoints do not change
+Rank 0 locks the folder and gives the warnings. The ranks divide a checkpoint's files among
+themselves to verify them, so each file is read once. The journal and the checkpoints do not change
 here, so a resume that is refused, or that never trains, leaves the run as it was.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import time
+import uuid
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from samerun._errors import ResumeError
+from samerun._journal import EventFields
 from samerun._loader.core import LoaderCore
 from samerun._loader.resuming import OnChange
-from samerun._run_folder.folder import RunFolder
-from samerun._run_folder.recorder import RunStart
+from samerun._run_folder.checkpoints import CheckpointDirectory
+from samerun._run_folder.folder import RunFolder, RunStart, make_folder
+from samerun._run_folder.manifest import Manifest, find_damage, read_manifest
 from samerun.torch import _agreement
-from samerun.torch._checkpoints import restore
-from samerun.torch._checkpoints.restore import IntactCheckpoint
-from samerun.torch._loop.shared_folder import require_shared
+from samerun.torch._checkpoints.format import CheckpointReader
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.training_state import GeneratorStates
 
 _CALL = "Run()"
+VISIBLE_WITHIN_S = 5.0
 
 
-class StartingPoint(NamedTuple):
-    start: RunStart
-    """For the journal. Only rank 0's is complete."""
-    generators: GeneratorStates | None
-    """The checkpoint's. They are not in place yet, as the script may use them before its loop."""
-    not_finite: str | None
-    """The tensor that the checkpoint names as holding NaN or infinity."""
+class _Checkpoint(NamedTuple):
+    path: Path
+    manifest: Manifest
+    damaged: dict[str, str]
+    """The names of the newer checkpoints that were passed over, and what is wrong with each."""
+
+
+def make_shared_folder(comm: Communicator, path: Path) -> RunFolder:
+    """Have rank 0 make the folder, and return it under this rank's path, with links resolved."""
+    comm.on_first(_CALL, lambda: make_folder(path))
+    # NFS remembers for up to a minute that a name was missing. Making it asks the server again.
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    return RunFolder(path.resolve())
 
 
 def resume(
     layout: Layout, loader: LoaderCore, folder: RunFolder, watches: Watches, on_change: OnChange
-) -> StartingPoint:
-    """Lock the folder, and set the state and the loader's position on every rank."""
-    comm = layout.topology.comm
+) -> tuple[GeneratorStates | None, str | None]:
+    """Lock the folder, and set the state and the loader's position on every rank.
+
+    Returns the checkpoint's generator states, which the first loop puts in place since the script
+    may use the generators before it, and the tensor that the checkpoint names as not finite.
+    """
+    comm, conditions = layout.topology.comm, watches.conditions
     comm.on_first(_CALL, folder.open)
-    require_shared(comm, folder.path)
-    start = RunStart(comm.size, watches.conditions.at_start, on_change)
-    checkpoint = restore.find_newest(comm, folder.checkpoints)
-    if checkpoint is None:
-        comm.on_first(_CALL, lambda: _warn_of_lost_checkpoints(folder))
+    if comm.size > 1:
+        _require_shared(comm, folder.path)
+    fields: EventFields = {"world_size": comm.size, "conditions": conditions.at_start}
+    generators = not_finite = None
+    if (found := _find_newest(comm, folder.checkpoints)) is None:
+        comm.on_first(_CALL, folder.warn_of_lost_checkpoints)
         watches.unfinished.check_start_without_checkpoint()
-        resumed = StartingPoint(start, generators=None, not_finite=None)
+        folder.start = RunStart(fields | {"changed": {}}, on_change)
     else:
-        position = comm.on_first(_CALL, lambda: _move_loader(loader, checkpoint, on_change, start))
-        generators = _load_state(layout, folder, checkpoint, watches, start)
+        manifest, not_finite = found.manifest, found.manifest.get("not_finite")
+        changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
+        generators = comm.on_all(_CALL, lambda: _load(layout, folder, found, watches))[0]
+        watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
+        watches.settings.checkpoint_lacks_settings = "settings" not in manifest
         loader.load(position, "raise")
-        resumed = StartingPoint(start, generators, checkpoint.manifest.get("not_finite"))
+        # A checkpoint without "conditions_in_loop" does not tell all that its steps depended on.
+        is_exact = "conditions_in_loop" in manifest and not (conditions.changed or changes)
+        fields["changed"] = conditions.changed
+        folder.start = RunStart(fields, on_change, changes, list(found.damaged), is_exact)
     comm.on_first(_CALL, watches.settings.check_schedulers_are_saved)
-    layout.synchronize(is_resumed=checkpoint is not None)
+    layout.synchronize(is_resumed=found is not None)
     _agreement.require_same_samples(comm, loader)
-    return resumed
+    return generators, not_finite
+
+
+def _require_shared(comm: Communicator, path: Path) -> None:
+    """Refuse a folder that some rank cannot see: after a restart, any of them may be rank 0."""
+
+    def make_marker() -> Path:
+        marker = path / f".shared-{uuid.uuid4().hex}"
+        marker.touch()
+        return marker
+
+    def wait_for_marker() -> None:
+        deadline = time.monotonic() + VISIBLE_WITHIN_S
+        while not (path / marker.name).exists():
+            if time.monotonic() > deadline:
+                raise ValueError(
+                    f"The ranks disagree on the run's folder: {path} on rank {comm.rank} is not "
+                    f"the {marker.parent} of rank 0. Pass one folder, on a shared file system."
+                )
+            time.sleep(0.1)
+
+    marker = comm.on_first(_CALL, make_marker)
+    try:
+        comm.on_all(_CALL, wait_for_marker)
+    finally:
+        if comm.rank == 0:
+            marker.unlink(missing_ok=True)
+
+
+def _find_newest(comm: Communicator, directory: CheckpointDirectory) -> _Checkpoint | None:
+    """Return the newest checkpoint that passes its checksums, or None if the run has none."""
+    damaged: dict[str, str] = {}
+    for name in reversed(comm.on_first(_CALL, lambda: [path.name for path in directory.paths()])):
+        manifest = _verify(comm, directory.path / name)
+        if not isinstance(manifest, str):
+            return _Checkpoint(directory.path / name, manifest, damaged)
+        damaged[name] = f"in {name}, {manifest}"
+    if damaged:
+        raise ResumeError(
+            f"Every checkpoint in {directory.path} is damaged ({'; '.join(damaged.values())}). "
+            "Restore one from a backup, or move that folder away to train from the start."
+        )
+    return None
+
+
+def _verify(comm: Communicator, path: Path) -> Manifest | str:
+    """Return a checkpoint's manifest on every rank, or else what is wrong with the checkpoint."""
+    manifest = comm.on_first(_CALL, lambda: read_manifest(path))
+    if isinstance(manifest, str):
+        return manifest
+    largest_first = sorted(manifest["files"].items(), key=lambda item: -item[1]["size"])
+
+    def damage_in_share(rank: int) -> str | None:
+        return find_damage(path, dict(largest_first[rank :: comm.size]))
+
+    for rank, damage in enumerate(comm.on_all(_CALL, lambda: damage_in_share(comm.rank))):
+        if damage and rank > 0:  # One node's stale view must not cost the run a good checkpoint.
+            damage = comm.on_first(_CALL, functools.partial(damage_in_share, rank))
+        if damage:
+            return damage
+    return manifest
 
 
 def _move_loader(
-    loader: LoaderCore, checkpoint: IntactCheckpoint, on_change: OnChange, start: RunStart
-) -> Mapping[str, object]:
-    """Move rank 0's loader to the checkpoint. Return its state, with any change of data applied."""
+    loader: LoaderCore, found: _Checkpoint, on_change: OnChange
+) -> tuple[list[str], Mapping[str, object]]:
+    """Move rank 0's loader to the checkpoint. Return the changes of data, and the new state."""
     try:
-        start.data_changes = loader.load(checkpoint.manifest["loader"], on_change)
+        changes = loader.load(found.manifest["loader"], on_change)
     except ResumeError as error:
-        raise ResumeError(f"Cannot continue from {checkpoint.path}. {error}") from None
-    return loader.cursor.state_at(loader.cursor.delivered)
+        raise ResumeError(f"Cannot continue from {found.path}. {error}") from None
+    return changes, loader.cursor.state_at(loader.cursor.delivered)
 
 
-def _load_state(
-    layout: Layout,
-    folder: RunFolder,
-    checkpoint: IntactCheckpoint,
-    watches: Watches,
-    start: RunStart,
+def _load(
+    layout: Layout, folder: RunFolder, found: _Checkpoint, watches: Watches
 ) -> GeneratorStates | None:
-    comm, manifest, generators = layout.topology.comm, checkpoint.manifest, None
-
-    def load() -> None:
-        nonlocal generators
-        if layout.has_checkpoint_part:
-            generators = restore.load(layout, checkpoint.path)
-        if comm.rank == 0:
-            _warn_of_faults(folder, checkpoint)
-            start.changed_conditions = watches.conditions.check_resume(checkpoint.path, manifest)
-            watches.settings.check_resume(manifest.get("settings", {}))
-
-    comm.on_all(_CALL, load)
-    start.damaged = list(checkpoint.damaged)
-    # A checkpoint without "conditions_in_loop" does not tell all that its steps depended on.
-    has_changed = bool(start.changed_conditions or start.data_changes)
-    start.is_exact_resume = "conditions_in_loop" in manifest and not has_changed
-    watches.settings.checkpoint_lacks_settings = "settings" not in manifest
-    watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
-    return comm.on_first(_CALL, lambda: generators)
-
-
-def _warn_of_lost_checkpoints(folder: RunFolder) -> None:
-    if (step := folder.last_journaled_checkpoint()) is not None:
-        warnings.warn(
-            f"The journal in {folder.path} tells of a checkpoint at step {step}, but the "
-            "folder has none, so the run starts over. To continue instead, put them back.",
-            stacklevel=1,
+    """Load this rank's part of a checkpoint. On rank 0, also warn, and return its generators."""
+    if not layout.has_checkpoint_part:
+        return None
+    path, manifest, damaged = found
+    saved, outline = layout.unpack(CheckpointReader(path)), layout.state.outline()
+    if other := _agreement.differences(saved["outline"], outline, "in the checkpoint", "now"):
+        raise ResumeError(
+            f"Cannot continue from {path}, which was saved by another model, optimizer or extras: "
+            f"{other}. Restore what differs, or give this run a new folder."
         )
-
-
-def _warn_of_faults(folder: RunFolder, checkpoint: IntactCheckpoint) -> None:
-    if name := checkpoint.manifest.get("not_finite"):
+    layout.apply(saved)
+    if layout.topology.comm.rank > 0:
+        return None
+    if name := manifest.get("not_finite"):
         warnings.warn(
-            f"The run continues from {checkpoint.path}, which is not finite: {name} holds NaN or "
+            f"The run continues from {path}, which is not finite: {name} holds NaN or "
             f"infinity. {folder.checkpoints.advice_after_nan()}",
             stacklevel=1,
         )
-    if checkpoint.damaged:
+    if damaged:
         warnings.warn(
-            f"A checkpoint is corrupt or torn ({restore.describe_damage(checkpoint.damaged)}). The "
-            f"run falls back to {checkpoint.path} and computes the steps after it again.",
+            f"A checkpoint is corrupt or torn ({'; '.join(damaged.values())}). The run falls back "
+            f"to {path} and computes the steps after it again.",
             stacklevel=1,
         )
+    watches.conditions.check_resume(path, manifest)
+    watches.settings.check_resume(manifest.get("settings", {}))
+    return saved["generators"]

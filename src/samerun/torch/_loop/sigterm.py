@@ -20,8 +20,6 @@ from typing import NoReturn, Self, TypeVar
 
 T = TypeVar("T")
 
-_EXIT_CODE = 128 + signal.SIGTERM
-
 _LONG_WAIT_S, _LOOK_EVERY_S = 1.0, 0.5
 
 
@@ -73,7 +71,7 @@ class DeferredSigterm:
         """Let the user's own handler have the signal too, and leave."""
         if self.received and callable(self._users_handler):
             self._users_handler(signal.SIGTERM, None)
-        raise SystemExit(_EXIT_CODE)
+        raise SystemExit(128 + signal.SIGTERM)
 
     def _note(self, *_: object) -> None:
         self.received = True

@@ -6,9 +6,10 @@ load data or to write, so all ranks stop, save or raise at the same step.
 
 from __future__ import annotations
 
+import contextlib
 import uuid
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from samerun import _heartbeat
 from samerun._journal import StepLine
@@ -16,27 +17,18 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._notices import notify
 from samerun._order.schedule import ENDLESS
-from samerun._run_folder.recorder import RunRecorder
+from samerun._run_folder.folder import RunFolder
+from samerun._run_folder.manifest import RunFacts
 from samerun.torch import _agreement
+from samerun.torch._checkpoints.save import Checkpointer, call_name
 from samerun.torch._gradients.backward import StepResult
-from samerun.torch._loop.checkpointing import Checkpointer
 from samerun.torch._loop.sigterm import DeferredSigterm
 from samerun.torch._loop.watches import Watches
+from samerun.torch._state import training_state
 from samerun.torch._state.layout import Layout
-from samerun.torch._state.training_state import (
-    GeneratorStates,
-    capture_generators,
-    restore_generators,
-)
 from samerun.torch._tensors import digests
 
 _CALL = "Run.steps"
-
-
-class _BoundaryMessage(NamedTuple):
-    has_sigterm: bool
-    raw_digest: str | None
-    """Of the raw items that the rank has read from a `Stream` for the next step."""
 
 
 class StepLoop:
@@ -46,23 +38,23 @@ class StepLoop:
         self,
         layout: Layout,
         loader: LoaderCore,
-        recorder: RunRecorder,
+        folder: RunFolder,
         checkpointer: Checkpointer,
+        checkpoint_every: int | None,
         watches: Watches,
-        generators: GeneratorStates | None,
+        generators: training_state.GeneratorStates | None,
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._cursor = loader, loader.cursor
-        self._recorder, self._checkpointer, self._watches = recorder, checkpointer, watches
+        self._folder, self._watches = folder, watches
+        self._checkpointer, self._every = checkpointer, checkpoint_every
         self._saved_generators, self._generators_are_equal = generators, False
         self._position = self._cursor.committed  # the first step that is not done
         self._expected_cursor = self._position  # where this loop has left the loader
         self._current: int | None = None  # the step that the loop's body is working on
         self._last_stop: int | None = None  # of the latest loop that had work to do
         self._in_loop = False
-        self._stop_file = (
-            recorder.folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
-        )
+        self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
 
     def steps(self, until: int | None) -> Iterator[Step]:
         if self._in_loop:
@@ -105,32 +97,31 @@ class StepLoop:
         line = StepLine(
             step.number, step.epoch, result.loss, self._comm.size, samples, data, gradient
         )
-        self._recorder.step(line)
+        with self._folder.deferring_errors() as journal:
+            journal.step(line)
         if self._watches.conditions.changed_by_first_step(result.is_compiled):
-            self._recorder.replay.cancel()
-        self._recorder.replay.check(line)
+            self._folder.to_replay.clear()
+        self._folder.check_replay(line)
 
     def _prepare(self, until: int | None) -> int:
         """Return the step to stop at, with the loader and the generators ready for the next one."""
         self._comm.on_all(_CALL, self._move_loader_to_position)
         stop, watches = self._cursor.stop_for(until), self._watches
         _agreement.require(self._comm, _CALL, {"until": stop, "the next step": self._position})
-        is_past_stop = stop < self._position
+        is_past_stop, unfinished = stop < self._position, watches.unfinished
         if not is_past_stop:
             only_saves = stop == self._position and stop != self._last_stop
-            self._comm.on_all(
-                _CALL, lambda: watches.unfinished.check_before_loop(only_saves=only_saves)
-            )
+            self._comm.on_all(_CALL, lambda: unfinished.check_before_loop(only_saves=only_saves))
         watches.warn_of_changes_between_loops()
         watches.flags.begin_loop()
         device = self._layout.state.device
         if self._saved_generators is not None and not is_past_stop:
             watches.flags.restore()
-            restore_generators(self._saved_generators, device)
+            training_state.restore_generators(self._saved_generators, device)
             self._saved_generators = None
         elif self._comm.size > 1 and not self._generators_are_equal:
-            first_ranks = self._comm.on_first(_CALL, lambda: capture_generators(device))
-            restore_generators(first_ranks, device)
+            states = self._comm.on_first(_CALL, lambda: training_state.capture_generators(device))
+            training_state.restore_generators(states, device)
         self._generators_are_equal = True
         return stop
 
@@ -155,9 +146,9 @@ class StepLoop:
         settings.check_schedulers_are_saved()
         self._watches.flags.check_before_step()
         is_changed_by_hand = settings.check_before_first_loop(stop - self._position)
-        self._recorder.begin_loop(self._position, None if stop == ENDLESS else stop)
+        self._folder.begin_loop(self._position, None if stop == ENDLESS else stop)
         if is_changed_by_hand:
-            self._recorder.replay.cancel()
+            self._folder.to_replay.clear()
 
     def _run_until(self, stop: int, sigterm: DeferredSigterm) -> Iterator[Step]:
         source = self._loader.steps(stop)
@@ -169,60 +160,87 @@ class StepLoop:
             self._watches.unfinished.end_step()
             self._watches.settings.check_after_step()
             self._current, self._position = None, step.number + 1
-            if self._position == stop or self._checkpointer.is_due(self._position):
+            if self._position == stop or (self._every and self._position % self._every == 0):
                 self._save(wait=self._position == stop)
         self._skip_to(self._cursor.committed)
         self._save(wait=True)
-        journal = self._recorder.folder.journal
+        journal = self._folder.journal
         self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step, once every rank has its share and none has had SIGTERM."""
         step = None
 
-        def fetch() -> _BoundaryMessage:
+        def fetch() -> tuple[bool, str | None]:
             nonlocal step
-            self._checkpointer.poll(wait=False)
-            self._recorder.raise_deferred_error()
-            self._watches.unfinished.check_after_step()
+            self._raise_earlier_faults(wait=False)
             step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
-            raw_digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
-            return _BoundaryMessage(sigterm.received, raw_digest)
+            return sigterm.received, _agreement.raw_digest(step) if self._comm.size > 1 else None
 
-        messages = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
-        _heartbeat.begin_training()
-        if any(message.has_sigterm for message in messages):
+        by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
+        _heartbeat.enter("training", if_in="starting")
+        if any(has_sigterm for has_sigterm, _ in by_rank):
             self._save_and_exit(sigterm)
-        raw_digests = [message.raw_digest for message in messages]
-        _agreement.require_same_items(raw_digests, f"step {self._position}")
+        _agreement.require_same_items([digest for _, digest in by_rank], f"step {self._position}")
         return step
 
+    def _raise_earlier_faults(self, *, wait: bool) -> None:
+        """Raise for a failed write or a half-done step. Call it where all ranks learn of that."""
+        self._checkpointer.poll(wait=wait)
+        self._folder.raise_deferred_error()
+        self._watches.unfinished.check_after_step()
+
     def _skip_to(self, number: int) -> None:
-        if number > self._position:
-            if self._comm.rank == 0:
-                self._recorder.event("skip", at_step=self._position, until=number)
-            self._position = number
+        if number > self._position and self._comm.rank == 0:
+            with self._folder.deferring_errors() as journal:
+                journal.event("skip", at_step=self._position, until=number)
+        self._position = max(self._position, number)
 
     def _save(self, *, wait: bool) -> None:
-        is_loops_end = self._position == self._last_stop
-        self._checkpointer.save(self._position, wait=wait, is_loops_end=is_loops_end)
+        """Begin a checkpoint unless this step has one. With `wait`, all ranks see it to its end."""
+        step, watches = self._position, self._watches
+
+        def prepare() -> None:
+            self._raise_earlier_faults(wait=True)
+            if self._comm.rank == 0:  # A checkpoint must not outlast the lines of its steps.
+                self._folder.journal.sync()
+
+        _heartbeat.enter("saving", if_in="training")
+        self._comm.on_all(call_name(step), prepare)
+        if self._checkpointer.saved_step != step:
+            flags, flags_between_loops = watches.flags.changes(is_loops_end=step == self._last_stop)
+            facts: RunFacts = {
+                "step": step,
+                "loader": self._cursor.state_at(step),
+                "conditions": watches.conditions.at_start,
+                "conditions_in_loop": watches.conditions.in_loop(),
+                "settings": watches.settings.record,
+                "flags": flags,
+                "flags_between_loops": flags_between_loops,
+            }
+            self._checkpointer.save(facts, wait=wait)
+        _heartbeat.enter("training", if_in="saving")
 
     def _save_and_exit(self, sigterm: DeferredSigterm) -> NoReturn:
         self._cursor.jump(self._position)
-        with _heartbeat.saving():  # The user's own handler may take its time too.
-            self._save(wait=True)
-            if self._comm.rank == 0:
-                self._recorder.stop_for_sigterm(self._position)
-                notify(f"stopped by SIGTERM; start again to continue at step {self._position}.")
-            sigterm.exit()
+        self._save(wait=True)
+        _heartbeat.enter("saving", if_in="training")  # The user's own handler may take its time.
+        if self._comm.rank == 0:
+            with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.
+                self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
+            notify(f"stopped by SIGTERM; start again to continue at step {self._position}.")
+        sigterm.exit()
 
     def _leave(self) -> None:
         self._in_loop, self._current = False, None
         self._watches.settings.remember()
         try:
-            self._checkpointer.finish_without_raising()
+            try:
+                self._checkpointer.poll(wait=True)
+            except (OSError, RuntimeError) as error:  # After a `break`, nobody would see it raised.
+                notify(f"a checkpoint was not completed. {error}")
             self._watches.unfinished.end_loop()
             self._watches.flags.end_loop()
         finally:
-            self._recorder.folder.release()
+            self._folder.release()

@@ -1,15 +1,31 @@
-"""The checks for what a script changes behind the run's back, which a resume would not repeat."""
+"""The checks for what a script does behind the run's back, which a resume would not repeat.
+
+The largest one notices that a loop was left between `backward` and the end of its body, as by
+Ctrl-C. A generator cannot tell an exception in the loop from a `break`. But it can compare the
+*actions* of that step with those of complete steps: how often the body called `backward`, which
+optimizers stepped, and which schedulers and averaged models changed. It also compares whether the
+body cleared the gradients. If complete steps differ, as when gradients are accumulated, the
+interval at which each kind of step has come tells which kind was due.
+"""
 
 from __future__ import annotations
 
 import warnings
+import weakref
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from samerun._compat.torch.core import local, version_of
 from samerun._run_folder.manifest import Conditions
 from samerun.torch._checkpoints.conditions import ConditionsWatch
-from samerun.torch._loop.unfinished import UnfinishedStepWatch
 from samerun.torch._state.flags import Flags
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.settings import SettingsWatch
+from samerun.torch._state.training_state import TrainingState
 
 
 class Watches:
@@ -18,7 +34,7 @@ class Watches:
     def __init__(self, layout: Layout, conditions: Conditions) -> None:
         self.conditions = ConditionsWatch(conditions)
         self.settings = SettingsWatch(layout.state)
-        self.unfinished = UnfinishedStepWatch(layout.state)
+        self.unfinished = _UnfinishedStepWatch(layout.state)
         self.flags = Flags(layout.state)
         self._layout = layout
         self._digests_after_loop: dict[str, str] | None = None
@@ -39,3 +55,180 @@ class Watches:
                 "`if (step.number + 1) % len(loader) == 0: scheduler.step()`.",
                 stacklevel=4,  # the user's `for`
             )
+
+
+class _LeftStep(NamedTuple):
+    """A step whose body was left after `backward`, and what it had done by then."""
+
+    number: int
+    actions: frozenset[str]
+    has_cleared: bool
+
+
+@dataclass
+class _StepKind:
+    """The complete steps that had one set of actions, and how regularly they came."""
+
+    has_cleared: bool
+    count: int = 0
+    last: int = -1
+    interval: int = 0
+    due_at: int | None = None  # The next such step, unless they come irregularly.
+
+    def note(self, number: int) -> None:
+        interval = number - self.last
+        self.due_at = number + interval if self.count < 2 or interval == self.interval else None
+        self.count, self.last, self.interval = self.count + 1, number, interval
+
+
+# For each optimizer, whether its last loop was left in the middle of a step.
+_left_half_way = weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]()
+
+
+class _UnfinishedStepWatch:
+    """Learns what a complete step does, and refuses to train on from one that did less."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._state = state
+        self._extras = {
+            f"the update of extras[{name!r}]": watched
+            for name, extra in state.extras.items()
+            if (watched := _watched_part(extra)) is not None
+        }
+        self._number: int | None = None  # of a step whose body has not reached its end
+        # That body's calls of `backward`, its optimizers' actions, and the extras as it found them.
+        self._backwards, self._stepped, self._versions = 0, set[str](), self._extras_versions()
+        self._complete: dict[frozenset[str], _StepKind] = {}
+        self._unjudged: _LeftStep | None = None  # one that was left before any was complete
+        names = {id(optimizer): f"{name}.step()" for name, optimizer in state.optimizers()}
+        stepped = self._stepped  # The hook must not keep `self` alive.
+
+        def note_step(optimizer: object, *_: object) -> None:
+            if not torch.compiler.is_compiling():
+                stepped.add(names.get(id(optimizer), "another optimizer's .step()"))
+
+        # A global hook also sees the optimizer inside a wrapper, and leaves the user's unchanged.
+        weakref.finalize(self, register_optimizer_step_post_hook(note_step).remove)
+
+    def begin_step(self, number: int) -> None:
+        self._number, self._backwards, self._versions = number, 0, self._extras_versions()
+        self._stepped.clear()
+
+    def note_backward(self) -> None:
+        self._backwards += 1
+
+    def end_step(self) -> None:
+        """Take note of a body that has reached its end."""
+        assert self._number is not None
+        number, self._number = self._number, None
+        actions = self._actions()
+        if actions not in self._complete:
+            self._complete[actions] = _StepKind(self._has_cleared())
+        self._complete[actions].note(number)
+
+    def end_loop(self) -> None:
+        _left_half_way[self._state.optimizer] = self.is_half_done()
+
+    def check_start_without_checkpoint(self) -> None:
+        if _left_half_way.get(self._state.optimizer) and not self._has_cleared():
+            warnings.warn(
+                "An earlier Run left this model and optimizer in the middle of a step, and the "
+                "folder has no checkpoint to go back to. For the unbroken run, build the model, "
+                "the optimizer and the loader again before you make a new Run.",
+                stacklevel=1,
+            )
+
+    def is_half_done(self) -> bool:
+        return (left := self._left()) is not None and bool(self._lacking(left))
+
+    def check_before_loop(self, *, only_saves: bool) -> None:
+        """Refuse to go on from a step that was left half done."""
+        if (left := self._left()) is None:
+            return
+        if lacking := self._lacking(left):
+            _report(left, lacking, is_error=not only_saves)
+        elif not self._complete:
+            self._unjudged = left
+        elif not only_saves:
+            for name in sorted((self._due(left) or left.actions) - left.actions):
+                if isinstance(self._extras[name], LRScheduler):
+                    warnings.warn(
+                        f"The last loop was left in step {left.number} before {name}, which was "
+                        "due then. Training goes on without it.",
+                        stacklevel=1,
+                    )
+
+    def check_after_step(self) -> None:
+        """Judge a step that was left before any was complete, once there is one to compare with."""
+        if self._unjudged is not None and self._complete:
+            if lacking := self._lacking(self._unjudged):
+                _report(self._unjudged, lacking, is_error=True)
+            self._unjudged = None
+
+    def _left(self) -> _LeftStep | None:
+        if self._number is None or not self._backwards:
+            return None
+        return _LeftStep(self._number, self._actions(), self._has_cleared())
+
+    def _due(self, left: _LeftStep) -> frozenset[str] | None:
+        """Return the actions that a step would have had if its body had run to the end."""
+        candidates = [actions for actions in self._complete if left.actions <= actions]
+        due = [actions for actions in candidates if self._complete[actions].due_at == left.number]
+        # The commonest kind is due at every step, so a rarer one with more actions goes first.
+        return max(due, key=len) if due else min(candidates, key=len, default=None)
+
+    def _lacking(self, left: _LeftStep) -> str:
+        """Name what the step has yet to do, or return "" if it is as good as complete."""
+        due = self._due(left)
+        if due is None:  # There is no step to compare with.
+            has_stepped = any(action.endswith(".step()") for action in left.actions)
+            return "" if has_stepped or left.has_cleared else "optimizer.step()"
+        # Early stopping may skip an update of the extras that only follows each validation.
+        is_rare = left.actions in self._complete and self._complete[due].interval > 1
+        if is_rare and due - left.actions <= self._extras.keys():
+            due = left.actions
+        lacking = sorted(due - left.actions)
+        if self._complete[due].has_cleared and not left.has_cleared:
+            lacking.append("zero_grad()")
+        return ", ".join(lacking)
+
+    def _actions(self) -> frozenset[str]:
+        backwards = {f"backward() number {n + 1}" for n in range(self._backwards)}
+        now = self._extras_versions()
+        updates = {name for name in now if now[name] != self._versions[name]}
+        return frozenset(backwards | self._stepped | updates)
+
+    def _extras_versions(self) -> dict[str, object]:
+        return {
+            name: version_of(part) if isinstance(part, torch.Tensor) else part.last_epoch
+            for name, part in self._extras.items()
+        }
+
+    def _has_cleared(self) -> bool:
+        gradients = (parameter.grad for parameter in self._state.parameters().values())
+        return not any(local(each).any() for each in gradients if each is not None)
+
+
+def _watched_part(extra: object) -> torch.Tensor | LRScheduler | None:
+    """Return a scheduler, or a module's last parameter, whose changes are cheap to see."""
+    if isinstance(extra, torch.nn.Module):
+        parameters = [each for each in extra.parameters() if not each.is_inference()]
+        return parameters[-1] if parameters else None
+    return extra if isinstance(extra, LRScheduler) and hasattr(extra, "last_epoch") else None
+
+
+def _report(left: _LeftStep, lacking: str, *, is_error: bool) -> None:
+    what = (
+        f"The last loop was left in the middle of step {left.number}, after backward() and before "
+        f"{lacking}, so that step is only half done."
+    )
+    if is_error:
+        raise RuntimeError(
+            f"{what} Training on would not give the unbroken run. Build the model, the optimizer "
+            "and the loader again and make a new Run, which continues from the newest checkpoint."
+        )
+    warnings.warn(
+        f"{what} A checkpoint now counts it as done. To save a whole step, leave the loop at the "
+        "end of its body.",
+        stacklevel=1,
+    )

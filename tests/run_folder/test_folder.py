@@ -7,8 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from samerun._journal import StepLine, read
-from samerun._run_folder.folder import RunFolder
-from samerun._run_folder.recorder import RunRecorder, RunStart
+from samerun._run_folder.folder import DRIFT, RunFolder, RunStart
 
 
 def line(step, loss=1.0):
@@ -20,18 +19,18 @@ def training(path, step, **start):
     folder = RunFolder(path)
     folder.open()
     try:
-        recorder = RunRecorder(folder, RunStart(1, {}, "raise", **start))
-        recorder.begin_loop(step, until=9)
-        yield recorder
+        folder.start = RunStart({"world_size": 1}, "raise", **start)
+        folder.begin_loop(step, until=9)
+        yield folder
     finally:
         folder.release()
 
 
 def test_only_a_runs_first_loop_is_a_start(tmp_path):
-    with training(tmp_path, 0, data_changes=["it has grown"]) as recorder:
-        recorder.folder.release()
-        recorder.begin_loop(0, until=9)
-    names = [event.name for event in read(recorder.folder.journal.path)]
+    with training(tmp_path, 0, data_changes=["it has grown"]) as folder:
+        folder.release()
+        folder.begin_loop(0, until=9)
+    names = [event.name for event in read(folder.journal.path)]
     assert names == ["start", "change", "continue"]
 
 
@@ -42,23 +41,24 @@ def test_only_a_runs_first_loop_is_a_start(tmp_path):
 def test_a_step_that_comes_out_otherwise_is_warned_of_if_it_should_not(
     tmp_path, is_exact, drifted, warns
 ):
-    with training(tmp_path, 0) as recorder:
-        recorder.step(line(0))
+    with training(tmp_path, 0) as folder:
+        folder.journal.step(line(0))
         if drifted:
-            recorder.stop_for_drift(1)
+            folder.journal.event("stop", at_step=1, reason=DRIFT)
     warning = pytest.warns(UserWarning, match="Step 0 has another loss")
     with (
-        training(tmp_path, 0, is_exact_resume=is_exact) as recorder,
+        training(tmp_path, 0, is_exact=is_exact) as folder,
         warning if warns else contextlib.nullcontext(),
     ):
-        recorder.replay.check(line(0, loss=2.0))
+        folder.check_replay(line(0, loss=2.0))
 
 
 def test_a_failed_write_is_raised_only_when_asked_for_and_once(tmp_path, monkeypatch):
-    with training(tmp_path, 0) as recorder:
+    with training(tmp_path, 0) as folder:
         full = OSError(errno.ENOSPC, "No space left on device")
-        monkeypatch.setattr(recorder.folder.journal, "step", Mock(side_effect=full))
-        recorder.step(line(0))
+        monkeypatch.setattr(folder.journal, "step", Mock(side_effect=full))
+        with folder.deferring_errors() as journal:
+            journal.step(line(0))
         with pytest.raises(OSError, match=r"journal\.jsonl: No space left.*Make room"):
-            recorder.raise_deferred_error()
-        recorder.raise_deferred_error()
+            folder.raise_deferred_error()
+        folder.raise_deferred_error()
