@@ -42,7 +42,7 @@ class Job:
 
 
 def whole(tensor):
-    """As `full_tensor()`, but without the two faults of torch's that docs/sharding.md lists."""
+    """As `full_tensor()`, but without the two faults of torch in docs/reference/run.md."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
     placements = list(enumerate(tensor.placements))

@@ -1,35 +1,45 @@
-"""Refusing what a `Run` cannot make exact. Each rank checks alone, before it waits for another."""
+"""Refusing what a `Run` cannot make exact. Each rank checks alone, before it waits for another.
+
+Under FSDP an optimizer sees slices of tensors, and under ZeRO-1 only some of the tensors. Its name
+does not tell whether that is exact: a fused kernel rounds the end of a slice differently. So a copy
+of it takes a few steps on small tensors, together and apart, and the bits are compared.
+"""
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from samerun._compat.torch import core, distributed, fsdp
+from samerun._compat.torch import core, distributed
 from samerun._errors import show
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._world import World
 from samerun.torch._comm.topology import Topology
-from samerun.torch._state import optimizer_checks
 from samerun.torch._state.training_state import TrainingState, parameters_of
 from samerun.torch._state.zero1 import installed_partition
+from samerun.torch._tensors.plain import as_bytes
 from samerun.torch._tensors.serialize import pack
 from samerun.torch._tensors.shards import box_of, dimension_names, is_dtensor, local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_TRIAL_STEPS, _TRIAL_ROWS = 8, 128
+
 
 def check_objects(model: object, optimizer: object, loader: Loader, extras: object) -> None:
     """Refuse arguments of the wrong kind."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model={show(model)} is not a torch.nn.Module. Pass the model itself.")
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer={show(optimizer)} is not a torch.optim.Optimizer. Pass one; any further "
             "optimizers go in extras."
@@ -81,7 +91,14 @@ def check_state(state: TrainingState) -> None:
             "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and "
             "shard_optimizer=True."
         )
-    _check_optimizer_is_the_models(state)
+    own, held = list(state.model.parameters()), parameters_of(state.optimizer)
+    # Master weights in a wider type are the one good reason to hold none of the model's.
+    are_masters = bool(own) and all(p.itemsize <= 2 for p in own if p.requires_grad)
+    if set(map(id, own)).isdisjoint(map(id, held)) and not are_masters:
+        raise ValueError(
+            "The optimizer holds none of the model's parameters, so the model would never change. "
+            "Build it from model.parameters(), after moving the model to its device."
+        )
     parameters = state.parameters()
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
@@ -101,22 +118,13 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
     """Refuse a way of sharding whose sums or saved parts this run could not follow."""
     if topology.comm.rank == 0:  # The others may never need the writer.
         distributed.check_checkpoints()
-    groups = fsdp.fsdp_groups(state.modules().values())
+    groups = distributed.fsdp_groups(state.modules().values())
     under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
     for name, parameter in state.all_parameters().items():
         if is_dtensor(parameter):
             problem = _sharding_problem(parameter, topology, id(parameter) in under_fsdp)
             if problem is not None:
                 raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {problem}")
-    _check_fsdp_options(groups)
-    _check_zero1(state, shard_optimizer)
-    for _, optimizer in state.optimizers():
-        if any(map(is_dtensor, parameters_of(optimizer))):
-            optimizer_checks.check_takes_slices(optimizer, by_data_parallel=bool(groups))
-            optimizer_checks.check_takes_mixed_meshes(optimizer)
-
-
-def _check_fsdp_options(groups: list[fsdp.FsdpGroup]) -> None:
     for group in groups:
         if group.is_offloaded:
             raise ValueError("Run cannot sum gradients that FSDP offloads. Drop offload_policy=.")
@@ -132,9 +140,6 @@ def _check_fsdp_options(groups: list[fsdp.FsdpGroup]) -> None:
             "call, and scale or edit the gradients after run.backward().",
             stacklevel=1,
         )
-
-
-def _check_zero1(state: TrainingState, shard_optimizer: bool) -> None:
     if shard_optimizer and state.has_dtensors():
         raise ValueError(
             "shard_optimizer=True is for a model that every rank holds whole. This one is sharded, "
@@ -142,19 +147,23 @@ def _check_zero1(state: TrainingState, shard_optimizer: bool) -> None:
         )
     if shard_optimizer:
         core.check_shard_optimizer(state.optimizer)
-        optimizer_checks.check_takes_some_tensors(state.optimizer)
+        check_takes_some_tensors(state.optimizer)
     elif installed_partition(state.optimizer):
         raise ValueError(
             "An earlier Run has shared this optimizer's state out among the ranks. Pass "
             "shard_optimizer=True again, or a new optimizer."
         )
+    for _, optimizer in state.optimizers():
+        if any(map(is_dtensor, parameters_of(optimizer))):
+            check_takes_slices(optimizer, by_data_parallel=bool(groups))
+            check_takes_mixed_meshes(optimizer)
 
 
 def _sharding_problem(parameter: DTensor, topology: Topology, is_under_fsdp: bool) -> str | None:
     """Return the end of a sentence that says what is wrong with a DTensor, if anything is."""
     if topology.mesh is None:
         return "but Run was given no mesh. Pass mesh=, the DeviceMesh that the model is sharded on."
-    fsdp.check_dtensor(parameter)
+    distributed.check_dtensor(parameter)
     names = dimension_names(parameter)
     if not _is_submesh(parameter, topology) or ("dp" in names) != is_under_fsdp:
         return (
@@ -162,7 +171,7 @@ def _sharding_problem(parameter: DTensor, topology: Topology, is_under_fsdp: boo
             "parallelize_module, and their whole mesh to Run."
         )
     has_known_placements = all(
-        not placement.is_partial() and (name == "dp" or not fsdp.is_strided(placement))
+        not placement.is_partial() and (name == "dp" or not distributed.is_strided(placement))
         for name, placement in zip(names, parameter.placements, strict=True)
     )
     if (
@@ -218,17 +227,6 @@ def _problem_of(module: nn.Module) -> str | None:
     return None
 
 
-def _check_optimizer_is_the_models(state: TrainingState) -> None:
-    own, held = list(state.model.parameters()), parameters_of(state.optimizer)
-    # Master weights in a wider type are the one good reason to hold none of the model's.
-    are_masters = bool(own) and all(p.itemsize <= 2 for p in own if p.requires_grad)
-    if set(map(id, own)).isdisjoint(map(id, held)) and not are_masters:
-        raise ValueError(
-            "The optimizer holds none of the model's parameters, so the model would never change. "
-            "Build it from model.parameters(), after moving the model to its device."
-        )
-
-
 def _check_can_be_saved(state: TrainingState) -> None:
     captured = state.capture()
     parts = {name: part for name, part in captured.items() if name != "extras"}
@@ -241,3 +239,118 @@ def _check_can_be_saved(state: TrainingState) -> None:
                 f"The state of {name} cannot go into a checkpoint: {error}. Make its state_dict() "
                 "return only tensors and values that pickle."
             ) from error
+
+
+def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
+    """Refuse an optimizer whose result depends on the boundaries between shards."""
+    # The boundaries of tensor parallel are the same at every data-parallel size, so there it is
+    # enough that no slice affects another. FSDP's move, so its rounding must not depend on them
+    # either. One row is shorter than a vector register, so a kernel treats it all as a slice's end.
+    slice_rows = 1 if by_data_parallel else _TRIAL_ROWS // 2
+    if _differs_apart(optimizer, slice_rows, against_full_tensor=True):
+        raise ValueError(
+            f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
+            "the whole, so with a sharded model its result would depend on the number of ranks. "
+            "Use one that treats each element alike, such as SGD or AdamW on float32 parameters "
+            "without fused=True; or leave the model whole and pass shard_optimizer=True."
+        )
+
+
+def check_takes_mixed_meshes(optimizer: Optimizer) -> None:
+    """Refuse an optimizer that fails on a group whose parameters are not all on one mesh.
+
+    Tensor parallel leaves such groups, and kernels that take a list of tensors may reject them.
+    """
+    for group in optimizer.param_groups:
+        trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
+        # The smallest of each kind. torch lets a plain tensor of one element mix with any mesh.
+        smallest = {
+            (p.device_mesh if is_dtensor(p) else None, p.dtype, p.numel() > 1): p
+            for p in sorted(trainable, key=torch.numel, reverse=True)
+        }
+        if len({mesh for mesh, *_ in smallest}) < 2:
+            continue
+        chosen = set(map(id, smallest.values()))
+        series = [[torch.ones_like(p)] * 2 for p in trainable if id(p) in chosen]
+        try:
+            _step_a_copy(optimizer, group, series, steps=1)
+        except Exception as error:
+            raise ValueError(
+                f"The optimizer {_describe(optimizer)} cannot step a group of parameters that are "
+                "not all sharded on the same mesh, as after parallelize_module. Pass it "
+                "foreach=False (on a GPU the default is True) and no fused=True, or give the "
+                "parameters of each mesh, and the plain ones, a group of their own. "
+                f"Its error was: {error}"
+            ) from error
+
+
+def check_takes_some_tensors(optimizer: Optimizer) -> None:
+    """Refuse an optimizer that updates one parameter by what it knows of another."""
+    if _differs_apart(optimizer, _TRIAL_ROWS // 2, against_full_tensor=False):
+        raise ValueError(
+            f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
+            "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
+            "option out, or use another optimizer."
+        )
+
+
+def _describe(optimizer: Optimizer) -> str:
+    dtypes = sorted({str(p.dtype).removeprefix("torch.") for p in parameters_of(optimizer)})
+    fused = "fused, " if any(group.get("fused") for group in optimizer.param_groups) else ""
+    return f"{type(optimizer).__name__} ({fused}on {' and '.join(dtypes)})"
+
+
+def _differs_apart(optimizer: Optimizer, slice_rows: int, *, against_full_tensor: bool) -> bool:
+    """Cut a tensor into slices, and give half of them to each of two copies of the optimizer.
+
+    Say whether they end with other bits than one copy that has the full tensor, or all the slices.
+    """
+    generator = torch.Generator().manual_seed(0)
+    random = torch.randn((1 + _TRIAL_STEPS, _TRIAL_ROWS, 7), generator=generator, device="cpu")
+    # The last bits of an update show only in a parameter that is not much larger.
+    random[0] *= torch.logspace(-9, 0, _TRIAL_ROWS, device="cpu")[:, None]
+    for group in optimizer.param_groups:
+        for dtype, device in {(p.dtype, p.device) for p in group["params"] if p.requires_grad}:
+            full = random.to(device, dtype)
+            first, second = (torch.split(half, slice_rows, dim=1) for half in full.chunk(2, dim=1))
+            both = [full] if against_full_tensor else [*first, *second]
+            try:
+                together = torch.cat(_step_a_copy(optimizer, group, both))
+                apart = torch.cat(
+                    _step_a_copy(optimizer, group, first) + _step_a_copy(optimizer, group, second)
+                )
+            except Exception:
+                return True  # It needs a closure, or cannot step any parameters but its own.
+            if not torch.equal(as_bytes(together), as_bytes(apart)):
+                return True
+    return False
+
+
+def _step_a_copy(
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    series: Sequence[torch.Tensor | list[torch.Tensor]],
+    steps: int = _TRIAL_STEPS,
+) -> list[torch.Tensor]:
+    """Return new parameters, after a copy of the optimizer has stepped them as it would `group`.
+
+    Each of the `series` is a parameter's first value, followed by its gradient in each step.
+    """
+    parameters = [torch.nn.Parameter(each[0].clone()) for each in series]
+    settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
+    if settings.get("lr") is not None:  # A warm-up starts at or near 0, which would hide it all.
+        settings["lr"] += max(0.01 - float(settings["lr"]), 0)
+    trial = object.__new__(type(optimizer))
+    # A scheduler sets `step` on the instance, to a wrapper that would step the original.
+    own = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    vars(trial).update(own | core.empty_hook_tables(optimizer), state=defaultdict(dict))
+    trial.param_groups = [{**settings, "params": parameters}]
+    if isinstance(optimizer, torch.optim.Adagrad):  # Older releases make its state in __init__.
+        start = optimizer.defaults["initial_accumulator_value"]
+        trial.state = torch.optim.Adagrad(trial.param_groups, initial_accumulator_value=start).state
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        for number in range(1, 1 + steps):
+            for parameter, each in zip(parameters, series, strict=True):
+                parameter.grad = each[number].clone()
+            trial.step()
+    return [parameter.detach() for parameter in parameters]

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from samerun import _heartbeat
-from samerun._compat.torch.fsdp import fsdp_modules
 from samerun._errors import show
 from samerun._loader.loader import Loader, core_of
 from samerun._loader.step import Step
@@ -114,13 +113,10 @@ def _own_totals(
     layout: Layout, steps: Iterable[Step], fn: Metrics, device: torch.device
 ) -> tuple[dict[object, _ExactSum], str | None]:
     """Return this rank's totals, and for a stream a digest of all its raw items."""
-    needs_lockstep = bool(fsdp_modules(layout.state.modules().values()))
     totals: dict[object, _ExactSum] = {}
     items = None
     for step in steps:
-        micro_batches = step.micro_batches
-        if needs_lockstep:
-            micro_batches = padded_with_spares(layout.topology, _CALL, step)
+        micro_batches = padded_with_spares(layout, _CALL, step)
         _heartbeat.beat()
         if digest := _agreement.raw_digest(step):
             items = digests.of_value([items, digest])

@@ -10,14 +10,15 @@ from torch.distributed.fsdp import fully_shard
 
 from samerun.torch import init
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients import choose
+from samerun.torch._gradients import backward
 from samerun.torch._gradients.buckets import BucketReducer
-from samerun.torch._gradients.ordered_sum import ORDERED, AllToAllExchange, LeftFold
-from samerun.torch._gradients.reducer import Summation
+from samerun.torch._gradients.ordered_sum import LeftFold
+from samerun.torch._gradients.reducer import Exchange, Summation
 
 import forked
 from workloads import Job, bits, loader_of
 
+ORDERED = backward.SUMMATIONS["ordered"]
 TERMS = [torch.tensor([value, -0.0]) for value in (1e8, 1.0, -1e8, 1.0)]
 
 
@@ -53,15 +54,16 @@ def test_a_bucket_reducer_is_freed_at_once_and_takes_its_hooks_along():
 
 
 def test_a_step_can_be_abandoned_after_its_transfer_has_failed():
-    class Broken:
-        def __init__(self, comm):
-            pass
+    class LostContact(Communicator):
+        def wait(self, *_):
+            raise ZeroDivisionError
 
+    class Broken(Exchange):
         def scatter(self, outgoing, incoming, senders):
-            return lambda: 1 / 0
+            self._in_flight, self._arriving = [(None, "cpu")], [incoming]
 
     parameter, summation = torch.nn.Parameter(torch.ones(3)), ORDERED._replace(make_exchange=Broken)
-    reducer = BucketReducer({"p": parameter}, summation, Communicator.alone(), None)
+    reducer = BucketReducer({"p": parameter}, summation, LostContact.alone(), None)
     with reducer.round(senders=1):
         pass
     with pytest.raises(ZeroDivisionError), reducer.round(senders=1):
@@ -100,9 +102,7 @@ def test_another_summation_needs_only_its_line_in_the_table(tmp_path, world_size
         init()
         mesh = init_device_mesh("cpu", (world_size,), mesh_dim_names=("dp",))
         left = [gradient("left"), gradient("left-fsdp", mesh)]
-        choose.SUMMATIONS["ordered"] = Summation(
-            AllToAllExchange, RightFold, matches_autograd=False
-        )
+        backward.SUMMATIONS["ordered"] = Summation(RightFold)
         return left, [gradient("right"), gradient("right-fsdp", mesh)]
 
     expected = [bits(torch.zeros(2, 1))] * 2, [bits(torch.full((2, 1), 0.5))] * 2

@@ -5,12 +5,8 @@ for its names when it starts, so a release that lacks one is refused then, and n
 `samerun._compat.TORCH` holds the supported releases. No module here imports FSDP or torchelastic
 before it needs them.
 
-- `core`: tensors, modules and optimizers, and the check that every `Run` makes.
-- `distributed`: stores, collectives and the checkpoint writer.
-- `fsdp`: DTensor and FSDP2.
-- `dynamo`: `torch.compile`.
+- `core`: tensors, modules, optimizers and `torch.compile`.
+- `distributed`: stores, collectives, the checkpoint writer, DTensor and FSDP2.
 - `elastic`: torchelastic's agent and rendezvous, for the launcher.
 - `data_loader`: `DataLoader`, for the audit.
 """
-
-from samerun._compat.torch.data_loader import watch_data_loaders as watch_data_loaders  # TRANSITION

@@ -1,17 +1,22 @@
-"""Private names of torch's tensors, modules and optimizers."""
+"""Private names of torch's tensors, modules and optimizers, and of `torch.compile`."""
 
 from __future__ import annotations
 
+import contextlib
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from samerun._compat import TORCH
+
+T = TypeVar("T")
 
 _NEEDED_BY_EVERY_RUN = (
     "torch:_foreach_copy_",
@@ -133,3 +138,62 @@ def float32_precisions() -> dict[str, str]:
         "cudnn_conv": "tf32" if backends.cudnn.allow_tf32 else "ieee",
         "cpu_matmul": {"highest": "ieee", "high": "tf32", "medium": "bf16"}[level],
     }
+
+
+def uncompiled(value: T) -> T:
+    """Look through `torch.compile`, so that names and digests do not depend on it."""
+    if not isinstance(value, Module):
+        return value
+    if type(value).__module__.startswith("torch._dynamo."):
+        TORCH.require_of(value, "Run with torch.compile", "_orig_mod")
+    return getattr(value, "_orig_mod", value)
+
+
+def is_compiled(module: Module) -> bool:
+    """Say whether `torch.compile(module)` returned this, or `module.compile()` was called."""
+    return uncompiled(module) is not module or bool(getattr(module, "_compiled_call_impl", None))
+
+
+def compiled_nodes(loss: torch.Tensor) -> Iterator[Node]:
+    """Yield the parts of a loss's autograd graph that `torch.compile` has made."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if node.name() == "CompiledFunctionBackward":
+                yield node
+
+
+def has_dynamic_shapes(compiled_node: Node) -> bool:
+    saved = "_forward_cls.metadata.dynamic_saved_tensors_idxs"
+    with contextlib.suppress(AttributeError):
+        if operator.attrgetter(saved)(compiled_node):
+            return True
+    return bool(getattr(compiled_node, "symints", None))
+
+
+def compiled_graph_count() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def allow_compilations(count: int) -> None:
+    """Let `torch.compile` keep at least this many versions of a function."""
+    config: Any = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
+@contextlib.contextmanager
+def static_shapes(at_limit: Callable[[int], Exception]) -> Iterator[None]:
+    """Compile each shape apart. Past the limit of versions, raise rather than run uncompiled."""
+    config: Any = torch._dynamo.config  # Its patch() costs ten times as much as this.
+    before = config.automatic_dynamic_shapes, config.fail_on_recompile_limit_hit
+    config.automatic_dynamic_shapes = False
+    config.fail_on_recompile_limit_hit = not config.suppress_errors  # torch refuses the two at once
+    try:
+        yield
+    except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+        raise at_limit(config.recompile_limit) from error
+    finally:
+        config.automatic_dynamic_shapes, config.fail_on_recompile_limit_hit = before

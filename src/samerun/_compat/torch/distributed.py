@@ -1,15 +1,17 @@
-"""Private names of `torch.distributed`: its stores, collectives and checkpoint writer."""
+"""Private names of `torch.distributed`: stores, collectives, checkpoints, DTensor and FSDP2."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.nn import Module
 
 from samerun._compat import TORCH
 
@@ -18,17 +20,26 @@ if TYPE_CHECKING:  # torch.distributed has these too, but type checkers cannot s
     from torch._C._distributed_c10d import PrefixStore as PrefixStore
     from torch._C._distributed_c10d import Store as Store
     from torch._C._distributed_c10d import TCPStore as TCPStore
-    from torch._C._distributed_c10d import Work as Work
 elif dist.is_available():
-    from torch.distributed import HashStore, PrefixStore, Store, TCPStore, Work  # noqa: F401
+    from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # noqa: F401
+
+_FSDP = "Run with fully_shard (FSDP2)"
+_NEEDED_TO_RESET = (
+    "_training_state",
+    "_modules_to_run_forward",
+    "_comm_ctx",
+    "_device_handle",
+    "_state_ctx.iter_forward_root",
+    "_state_ctx.post_backward_final_callback_queued",
+)
 
 
 def start_all_gather(
     full: torch.Tensor, shard: torch.Tensor, group: dist.ProcessGroup | None
-) -> Work:
+) -> dist.Work:
     """Since 2.13 the collective has a new name, and the old one warns."""
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    work: Work = gather(full, shard, group, async_op=True)
+    work: dist.Work = gather(full, shard, group, async_op=True)
     return work
 
 
@@ -69,3 +80,160 @@ def quiet_checkpoint_writer() -> None:
     if not TORCH.is_at_least("2.13"):
         with warnings.catch_warnings(action="ignore"):
             torch.empty(0, device="cpu").storage().size()  # type: ignore[no-untyped-call]
+
+
+def check_dtensor(parameter: torch.Tensor) -> None:
+    feature = "Run with a sharded model"
+    TORCH.require_of(parameter, feature, "_local_tensor")
+    TORCH.require(feature, "torch.distributed.tensor.placement_types:_StridedShard")
+
+
+def gradients_to_keep_alive(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
+    """Before 2.10, the garbage collector can empty a DTensor that only `.grad` holds."""
+    if TORCH.is_at_least("2.10"):
+        return []
+    return [p.grad for p in parameters if hasattr(p.grad, "_local_tensor")]
+
+
+def is_strided(placement: object) -> bool:
+    """FSDP's placement is strided along an axis that tensor parallel has sharded before."""
+    return type(placement).__name__ == "_StridedShard"
+
+
+class FsdpParameter:
+    """One parameter, as FSDP keeps it."""
+
+    def __init__(self, wrapped: Any) -> None:
+        TORCH.require_of(type(wrapped), _FSDP, "unsharded_param", "unsharded_grad_data")
+        TORCH.require_of(
+            wrapped, _FSDP, "sharded_param", "padded_sharded_param_size", "fsdp_placement.dim"
+        )
+        self._wrapped = wrapped
+        self.axis: int = wrapped.fsdp_placement.dim
+        self.shard_size: int = wrapped.padded_sharded_param_size.numel()
+        """The elements in each rank's shard, with the padding."""
+
+    @property
+    def sharded(self) -> torch.Tensor:
+        """The parameter that the optimizer holds."""
+        parameter: torch.Tensor = self._wrapped.sharded_param
+        return parameter
+
+    @property
+    def unsharded(self) -> torch.Tensor | None:
+        """The gathered parameter, or None if it has never been gathered."""
+        return getattr(self._wrapped, "unsharded_param", None)
+
+    def unsharded_gradient(self) -> torch.Tensor:
+        """Return the gathered parameter's gradient as a plain tensor."""
+        gradient: torch.Tensor = self._wrapped.unsharded_grad_data
+        return gradient
+
+
+class FsdpGroup:
+    """The parameters that FSDP gathers and frees together."""
+
+    def __init__(self, wrapped: Any) -> None:
+        TORCH.require_of(wrapped, _FSDP, "fsdp_params", "post_backward", "unshard")
+        TORCH.require_of(wrapped, _FSDP, "offload_policy", "mp_policy.param_dtype")
+        self._wrapped = wrapped
+        self.parameters = [FsdpParameter(each) for each in wrapped.fsdp_params]
+        self.compute_dtype: torch.dtype | None = wrapped.mp_policy.param_dtype
+        self.is_offloaded = type(wrapped.offload_policy).__name__ != "OffloadPolicy"
+        self.fills_unused: bool = getattr(wrapped, "reduce_scatter_unused_params", False)
+        """Whether unused parameters get a gradient of zeros, as they can from 2.13 on."""
+        settings = {
+            "set_gradient_divide_factor()": "gradient_divide_factor",
+            "set_all_reduce_hook()": "_all_reduce_hook",
+        }
+        self.reduction_settings = [
+            call for call, name in settings.items() if getattr(wrapped, name, None) not in (None, 1)
+        ]
+        """The calls that the user has made to change the values of FSDP's own reduction."""
+
+    @contextlib.contextmanager
+    def after_backward(self, hook: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+        """Call `hook(post_backward)` in place of the function that reduces and frees the group."""
+        original, was_called = self._wrapped.post_backward, False
+
+        def instead(*_: object) -> None:
+            nonlocal was_called
+            was_called = True
+            hook(original)
+
+        self._wrapped.post_backward = instead
+        try:
+            yield
+        finally:
+            del self._wrapped.post_backward
+        has_run = any(each.unsharded is not None for each in self.parameters)
+        if not was_called and has_run and any(p.sharded.grad is not None for p in self.parameters):
+            raise TORCH.refusal(_FSDP, "does not call post_backward to reduce gradients")
+
+    @contextlib.contextmanager
+    def around_all_gather(self, hook: Callable[..., None]) -> Iterator[None]:
+        """Call `hook(all_gather, *arguments)` in place of the function that gathers the group."""
+        self._wrapped.unshard = functools.partial(hook, self._wrapped.unshard)
+        try:
+            yield
+        finally:
+            del self._wrapped.unshard
+
+
+def fsdp_modules(modules: Iterable[Module]) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [module for module in modules if isinstance(module, kind)]
+
+
+def fsdp_groups(modules: Iterable[Module]) -> list[FsdpGroup]:
+    groups = []
+    for module in fsdp_modules(modules):
+        TORCH.require_of(module, _FSDP, "_get_fsdp_state")
+        state = module._get_fsdp_state()
+        if not hasattr(state, "_fsdp_param_group"):
+            TORCH.require_of(state, _FSDP, "_fsdp_param_groups")
+        TORCH.require_of(state, _FSDP, "_is_root")
+        if not hasattr(module, "reset_iter_state"):
+            TORCH.require_of(state, _FSDP, *_NEEDED_TO_RESET)
+            for group in _groups_of(state):
+                TORCH.require_of(
+                    group, _FSDP, "_training_state", "finalize_backward", "_to_sharded"
+                )
+        groups += _groups_of(state)
+    return [FsdpGroup(group) for group in dict.fromkeys(groups)]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """Before 2.12, a module has one group at most."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def reset_fsdp(modules: Iterable[Module]) -> None:
+    """Make FSDP forget a pass that an exception has ended, so that the model can run again."""
+    for module in fsdp_modules(modules):
+        with contextlib.suppress(RuntimeError):  # Its connections to the other ranks may be closed.
+            if not hasattr(module, "reset_iter_state"):
+                _reset(module._get_fsdp_state())
+            elif module._get_fsdp_state()._is_root:  # It is None until the module has run.
+                module.reset_iter_state()
+
+
+def _reset(state: Any) -> None:
+    """Do for one module what `reset_iter_state` does for all from 2.13 on."""
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    if state._is_root is None:  # It has never run.
+        return
+    if gathering := getattr(state._comm_ctx, "all_gather_state", None):
+        state._device_handle.current_stream().wait_event(gathering.event)
+        state._comm_ctx.all_gather_state = None
+    getattr(state._comm_ctx, "post_forward_order", []).clear()
+    for group in _groups_of(state):
+        group._training_state = idle
+        group.finalize_backward()
+        group._to_sharded()

@@ -11,51 +11,70 @@ import contextlib
 import functools
 import hashlib
 import math
+import numbers
 import operator
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from samerun._compat.torch.core import foreach_mul
-from samerun._compat.torch.fsdp import fsdp_groups
-from samerun._loader.step import Step
+from samerun._compat.torch.distributed import gradients_to_keep_alive
+from samerun._errors import show
+from samerun._loader.step import MicroBatch, Step
 from samerun._samples.global_rng import seed_all
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients import compiling
-from samerun.torch._gradients.batchnorm import BatchNormReplay
-from samerun.torch._gradients.choose import Reducers
-from samerun.torch._gradients.idle_ranks import spare_micro_batch
+from samerun.torch._gradients.buckets import BucketReducer, HookedReducer, SingleRankReducer
+from samerun.torch._gradients.fsdp_sum import FsdpReducer
+from samerun.torch._gradients.idle_ranks import fresh_copy, spare_micro_batch
 from samerun.torch._gradients.loss_checks import LossChecks
 from samerun.torch._gradients.loss_checks import LossFunction as LossFunction
-from samerun.torch._gradients.micro_batches import (
-    Count,
-    MicroBatchRunner,
-    RankReport,
-    effects_in_order,
-    total_count,
-)
-from samerun.torch._gradients.reducer import Reducer
-from samerun.torch._gradients.side_effects import SideEffectWatch
+from samerun.torch._gradients.ordered_sum import LeftFold
+from samerun.torch._gradients.reducer import Reducer, Summation
+from samerun.torch._gradients.side_effects import BatchNormEffect, BatchNormReplay, SideEffectWatch
 from samerun.torch._state.layout import Layout
-from samerun.torch._tensors.plain import can_scale_together
-from samerun.torch._tensors.shards import local
+from samerun.torch._tensors import digests
+from samerun.torch._tensors.plain import can_scale_together, to_device
+from samerun.torch._tensors.shards import full_tensor, local
 from samerun.torch._warnings import OnceWarner
 
+SUMMATIONS = {
+    "ordered": Summation(LeftFold, matches_autograd=True),
+}
+
+# The number of terms in a summed loss. The bits of `1.0 / count` depend on its type.
+_Count = float | torch.Tensor
 _EarlierGradients = list[tuple[torch.Tensor, torch.Tensor | None]]  # Each with its parameter.
+
+_RETURN = "Return (the summed loss, the number of terms in it), or a mean over the rows."
+
+
+class _MicroBatchResult(NamedTuple):
+    number: int  # Its index in the step.
+    loss: float
+    terms: float  # The value of its count.
+    count_tensor: tuple[torch.dtype, bool] | None  # Its dtype, and whether on an accelerator.
+    data_digest: str
+
+
+class _RankReport(NamedTuple):
+    """What each rank tells all others at the end of a step."""
+
+    present: list[int]  # Each reducer's.
+    results: list[_MicroBatchResult]
+    effects: dict[int, BatchNormEffect]
+    faults: set[str]
 
 
 class StepResult(NamedTuple):
     loss: float
-    data: list[str]
-    """Each micro-batch's digest."""
+    data: list[str]  # Each micro-batch's digest.
+    counts: list[float]  # Each micro-batch's count.
     gradients: list[torch.Tensor | None]
-    counts: list[float]
-    """Each micro-batch's count."""
-    repeats_random_numbers: bool
-    divides_a_mean: bool
-    is_compiled: bool | None
-    """Whether this rank's first loss came through `torch.compile`, once it has computed one."""
+    faults: set[str]  # `LossChecks.faults`, of all ranks.
+    is_compiled: bool | None  # Whether this rank's first loss, if any, came from `torch.compile`.
 
 
 class Backward:
@@ -69,11 +88,11 @@ class Backward:
         writers: Communicator,
         summation: str = "ordered",
     ) -> None:
-        self._layout, self._state, self._topology = layout, layout.state, layout.topology
-        self._per_round = per_round
-        self._fsdp_groups = groups = fsdp_groups(layout.state.modules().values())
-        self._checks = checks = LossChecks(layout, groups, warner, writers)
-        self._reducers = Reducers(layout, summation, per_round, groups, checks.run_own_collective)
+        self._layout, self._topology = layout, layout.topology
+        self._per_round, self._summation = per_round, SUMMATIONS[summation]
+        self._checks = LossChecks(layout, warner, writers)
+        self._hooked: HookedReducer | None = None  # Its buckets serve many steps.
+        self._kept_gradients: list[torch.Tensor | None] = []
         self._trained: list[object] = []  # The names, shapes and dtypes of the last step.
         self._trained_digest = b""
         self._interrupted: int | None = None  # A step whose work could not be undone.
@@ -92,20 +111,22 @@ class Backward:
                 "work cannot be undone. Build the model, the optimizer and the loader again and "
                 "make a new Run, which continues from the newest checkpoint."
             )
-        parameters, modules = self._state.parameters(), self._state.modules()
+        layout, checks = self._layout, self._checks
+        parameters, modules = layout.state.parameters(), layout.state.modules()
         device = next(iter(parameters.values())).device
         trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         self._require_same_parameters(step, trainable)
-        reducers = self._reducers.for_step(trainable)
+        reducers = self._reducers_for(trainable)
         batch_norms, watch = BatchNormReplay(modules), SideEffectWatch(modules, parameters)
         self._interrupted = step.number
         earlier = [(parameter, parameter.grad) for parameter in parameters.values()]
-        self._layout.keep_gradients_alive(parameters.values())
+        self._kept_gradients = gradients_to_keep_alive(parameters.values())
         try:
             for parameter, _ in earlier:
                 parameter.grad = None
-            with self._checks.watch_backward(step.number):
-                runner = self._make_runner(step, loss_fn, batch_norms, device)
+            with checks.watch_backward(step.number):
+                spare = spare_micro_batch(layout, _call(step), step)
+                runner = _MicroBatchRunner(layout, checks, batch_norms, loss_fn, device, spare)
                 reports = self._sum_gradients(step, micro_batch_count, runner, reducers, watch)
         except BaseException as error:
             self._undo(error, batch_norms, earlier)
@@ -113,10 +134,10 @@ class Backward:
         finally:
             seed_all(step.seed)
         results = sorted(result for report in reports for result in report.results)
-        batch_norms.replay(effects_in_order(reports))
-        count = total_count(results, device)
+        batch_norms.replay({n: each for report in reports for n, each in report.effects.items()})
+        count = _total_count(results, device)
         _scale_and_add(earlier, 1.0 / count)
-        self._layout.keep_gradients_alive(parameters.values())
+        self._kept_gradients = gradients_to_keep_alive(parameters.values())
         on_done(step)
         self._interrupted = None
         # Not sum(): its rounding differs between Python versions.
@@ -124,19 +145,15 @@ class Backward:
         return StepResult(
             loss=total / float(count),
             data=[result.data_digest for result in results],
-            gradients=[parameter.grad for parameter in parameters.values()],
             counts=[result.terms for result in results],
-            repeats_random_numbers=any(report.repeats_random_numbers for report in reports),
-            divides_a_mean=any(report.divides_a_mean for report in reports),
+            gradients=[parameter.grad for parameter in parameters.values()],
+            faults={fault for report in reports for fault in report.faults},
             is_compiled=self._checks.is_compiled,
         )
 
     def warn_of_faults(self, step: Step, result: StepResult) -> None:
         """Give every rank the same warnings, once the step has been recorded."""
-        self._checks.note_step_seed()
-        self._checks.check_counts(step.number, result.counts, divide_a_mean=result.divides_a_mean)
-        if result.repeats_random_numbers:
-            self._checks.warn_of_repeated_random_numbers(step.number)
+        self._checks.warn_after_step(step.number, result.counts, result.faults)
         self._checks.check_gradients(step.number, _call(step), result.gradients)
 
     def _require_same_parameters(self, step: Step, trainable: Mapping[str, torch.Tensor]) -> None:
@@ -151,27 +168,34 @@ class Backward:
                 "parameters in the same way on every rank."
             )
 
-    def _make_runner(
-        self, step: Step, loss_fn: LossFunction, batch_norms: BatchNormReplay, device: torch.device
-    ) -> MicroBatchRunner:
-        spare = spare_micro_batch(self._topology, _call(step), step) if self._fsdp_groups else None
-        # A rank that has failed can finish the reducers' collectives, but not the model's own.
-        defers = not self._layout.has_collective_passes
-        return MicroBatchRunner(
-            loss_fn, self._checks, batch_norms, device, spare, defers_failure=defers
-        )
+    def _reducers_for(self, trainable: Mapping[str, torch.Tensor]) -> list[Reducer]:
+        """Return the reducer of the parameters that FSDP does not manage, and then any other."""
+        groups, dp, summation = self._layout.fsdp_groups, self._topology.dp, self._summation
+        under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
+        others = {name: p for name, p in trainable.items() if id(p) not in under_fsdp}
+        if self._hooked is None or not self._hooked.fits(others):
+            self._hooked = None  # Frees the old buckets before the new ones are made.
+            if dp.size == 1:
+                self._hooked = SingleRankReducer(others, summation, self._per_round)
+            else:
+                send = self._checks.run_own_collective
+                send_early = None if self._layout.has_collective_passes else send
+                self._hooked = BucketReducer(others, summation, dp, send_early)
+        if not groups:
+            return [self._hooked]
+        return [self._hooked, FsdpReducer(trainable, summation, dp, self._per_round, groups)]
 
     def _sum_gradients(
         self,
         step: Step,
         micro_batch_count: int,
-        runner: MicroBatchRunner,
+        runner: _MicroBatchRunner,
         reducers: list[Reducer],
         watch: SideEffectWatch,
-    ) -> list[RankReport]:
+    ) -> list[_RankReport]:
         """Leave the summed gradients on the parameters, which have none before."""
 
-        def compute() -> RankReport:
+        def compute() -> _RankReport:
             for reducer in reducers:
                 reducer.start_step()
             with compiling.one_kernel_for_each_shape():
@@ -185,8 +209,11 @@ class Backward:
             # The reports travel beside the last round's gradients, so they add no wait.
             reports = self._layout.run_model(_call(step), compute)
         except Exception:
-            self._reducers.abandon_step()
-            self._state.reshard()
+            if self._layout.has_collective_passes:
+                self._hooked = None  # A rank has left in mid-round, so its slices may never arrive.
+                self._layout.state.reshard()
+            else:
+                reducers[0].finish_step(present=0)
             raise
         for number, reducer in enumerate(reducers):
             by_rank = (report.present[number] for report in reports)
@@ -194,7 +221,7 @@ class Backward:
         return reports
 
     def _run_rounds(
-        self, step: Step, count: int, runner: MicroBatchRunner, reducers: list[Reducer]
+        self, step: Step, count: int, runner: _MicroBatchRunner, reducers: list[Reducer]
     ) -> None:
         """Each round deals each rank the next `per_round` of the `count` micro-batches."""
         dp, per_round = self._topology.dp, self._per_round
@@ -227,7 +254,107 @@ class Backward:
             self._interrupted = None
 
 
-def _scale_and_add(earlier: _EarlierGradients, scale: Count) -> None:
+class _MicroBatchRunner:
+    """Runs micro-batches, and keeps their results. It keeps a failure for the step's end."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        checks: LossChecks,
+        batch_norms: BatchNormReplay,
+        loss_fn: LossFunction,
+        device: torch.device,
+        spare: MicroBatch | None,
+    ) -> None:
+        self._layout, self._checks, self._batch_norms = layout, checks, batch_norms
+        self._loss_fn, self._device, self.spare = loss_fn, device, spare
+        # These stay on the device until the report, since reading one would make a GPU wait.
+        self._outputs: list[tuple[int, torch.Tensor, _Count, str]] = []
+        self.failure: Exception | None = None
+
+    def run(self, index: int | None, micro: MicroBatch | None) -> None:
+        """`index` is None if this rank is idle. `micro` is also None if its rows were skipped."""
+        if self.failure is not None:
+            return
+        try:
+            if micro is None and self.spare is not None:
+                self._forward_and_backward(fresh_copy(self.spare))
+                self._batch_norms.undo()
+            if index is not None:
+                if micro is None:
+                    self._outputs.append((index, torch.zeros(()), 0, ""))
+                else:
+                    self._outputs.append((index, *self._forward_and_backward(micro)))
+                self._batch_norms.end_micro_batch(index)
+        except Exception as error:
+            self._batch_norms.undo()
+            if self._layout.has_collective_passes:
+                raise  # A failed rank can finish the reducers' collectives, but not the model's.
+            self.failure = error
+
+    def _forward_and_backward(self, micro: MicroBatch) -> tuple[torch.Tensor, _Count, str]:
+        digest = digests.of_value(micro.batch)  # First, since the loss function may edit the batch.
+        batch = to_device(micro.batch, self._device)
+        seed_all(micro.seed)
+        returned = self._checks.call_loss(self._loss_fn, batch, micro.index)
+        total, count = _total_and_count(returned, len(micro.ids))
+        self._checks.inspect_first_loss(total)
+        if total.requires_grad or count != 0 or self.spare is not None:
+            self._checks.call_backward(total)
+        return full_tensor(total.detach()), full_tensor(count), digest
+
+    def report(self, present: list[int]) -> _RankReport:
+        results = [_result(*output) for output in self._outputs]
+        return _RankReport(present, results, self._batch_norms.effects(), self._checks.faults)
+
+
+def _total_and_count(returned: object, rows: int) -> tuple[torch.Tensor, _Count]:
+    count: Any
+    if isinstance(returned, torch.Tensor):
+        total, count = returned * rows, rows
+    elif isinstance(returned, tuple | list) and len(returned) == 2:
+        total, count = returned
+    else:
+        raise TypeError(f"The loss function returned {show(returned)}. {_RETURN}")
+    if not isinstance(total, torch.Tensor) or total.numel() != 1:
+        found = f"has shape {tuple(total.shape)}" if torch.is_tensor(total) else f"is {show(total)}"
+        raise TypeError(f"The loss must be a tensor of one element, but it {found}. {_RETURN}")
+    is_one = count.numel() == 1 if torch.is_tensor(count) else isinstance(count, numbers.Real)
+    if not is_one:
+        raise TypeError(f"The loss function's count is {show(count)}, not one number. {_RETURN}")
+    return total, count
+
+
+def _result(index: int, total: torch.Tensor, count: _Count, digest: str) -> _MicroBatchResult:
+    loss, count_tensor = float(total), None
+    if isinstance(count, torch.Tensor):
+        count_tensor = count.dtype, not count.is_cpu
+        count = count.item()
+    if not 0 <= count < math.inf:
+        raise ValueError(f"The loss function's count is {count}. It must be finite, and 0 or more.")
+    return _MicroBatchResult(index, loss, count, count_tensor, digest)
+
+
+def _total_count(results: Iterable[_MicroBatchResult], device: torch.device) -> _Count:
+    """Add up the counts as the plain loop does, each in the type that the loss function gave."""
+    total: _Count = 0
+    for result in results:
+        count: _Count = result.terms
+        if result.count_tensor is not None:
+            dtype, was_on_device = result.count_tensor
+            count = torch.tensor(count, dtype=dtype, device=device if was_on_device else "cpu")
+        total = total + count
+    if total != 0:
+        return total
+    warnings.warn(
+        "The loss function's counts add up to 0 in a step, so it has no mean. The loss and the "
+        "gradients of such a step are left as sums, as if the count were 1.",
+        stacklevel=1,
+    )
+    return 1
+
+
+def _scale_and_add(earlier: _EarlierGradients, scale: _Count) -> None:
     """Scale each parameter's new sum, and add it to the gradient that the parameter had before."""
     sums = [local(parameter.grad) for parameter, _ in earlier if parameter.grad is not None]
     if type(scale) is float and can_scale_together(sums):

@@ -1,8 +1,11 @@
-"""The reducer for several ranks that all hold the same parameters.
+"""The reducers for parameters that FSDP does not manage. Each serves many steps.
 
-Gradients lie end to end in buckets, so that one collective moves many. Each rank owns an equal
-slice of each bucket. In every round it receives that slice from all senders and adds them, and at
-the end of the step the ranks gather the slices. The buckets take twice the gradients' memory.
+A hook captures each gradient as soon as autograd has finished it, and refuses what has no ordered
+sum, on one rank just as on several. One rank has nothing to exchange.
+
+On several, gradients lie end to end in buckets, so that one collective moves many. Each rank owns
+an equal slice of each bucket. In every round it receives that slice from all senders and adds them,
+and at the end of the step the ranks gather the slices. Buckets take twice the gradients' memory.
 
 A complete bucket leaves at once, in a fixed order. Nobody waits for it until the next round needs
 it again, so the exchange overlaps both passes. With several micro-batches a round, a rank first
@@ -11,19 +14,123 @@ adds its own in the bucket.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import torch
 
 from samerun._compat.torch.core import gradient_dtype
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients.capture import HookedReducer
-from samerun.torch._gradients.reducer import Accumulator, Summation, Transfer
-from samerun.torch._tensors.shards import local, sharded_like
+from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation
+from samerun.torch._tensors.shards import is_dtensor, local, sharded_like
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
 
 BUCKET_BYTES = 8 << 20
 # A gradient starts where a tensor of its own would: kernels choose their path by the alignment.
 _ALIGNMENT_BYTES = 512
+
+
+class HookedReducer(Reducer):
+    """Its hooks stay on the parameters while it lives, and do nothing outside its rounds."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(parameters)
+        self._signature = _signature(self._trained)
+        handles = ExitStack()
+        for index, parameter in enumerate(self._trained):
+            # A weak reference, so that the model does not keep the reducer's memory alive.
+            hook = functools.partial(_call_reducer, weakref.ref(self), index)
+            handles.push(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+            if is_dtensor(parameter):
+                redistribute = functools.partial(_redistribute, parameter.placements)
+                handles.push(parameter.register_hook(redistribute))  # type: ignore[no-untyped-call]
+        weakref.finalize(self, handles.close)
+
+    def fits(self, parameters: Mapping[str, torch.Tensor]) -> bool:
+        """Say whether these are still its parameters, which freezing or a cast would change."""
+        return _signature(parameters.values()) == self._signature
+
+    def on_gradient(self, index: int, parameter: torch.Tensor) -> None:
+        gradient, name = parameter.grad, self._names[index]
+        if not self._senders or gradient is None:
+            return
+        self._note_gradient(index)
+        if gradient.layout != torch.strided:
+            raise ValueError(
+                f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. "
+                "Make it dense: pass sparse=False to the embedding."
+            )
+        if gradient.dtype != gradient_dtype(parameter):
+            raise ValueError(
+                f"The parameter {name!r} is {parameter.dtype} but its gradient is "
+                f"{gradient.dtype}. Set its grad_dtype to that type."
+            )
+        if self._is_real:
+            self._take(index, parameter, gradient)
+        else:
+            parameter.grad = None
+
+    @abstractmethod
+    def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Take in the `.grad` of a parameter after a real pass."""
+
+
+class SingleRankReducer(HookedReducer):
+    """Within a round, autograd adds into `.grad` as in the plain loop, which copies nothing."""
+
+    def __init__(
+        self, parameters: Mapping[str, torch.Tensor], summation: Summation, per_round: int
+    ) -> None:
+        super().__init__(parameters)
+        self._summation = summation
+        self._autograd_adds_all = summation.matches_autograd and per_round == 1
+        self._sums: dict[int, Accumulator] = {}
+        self._has_grad: set[int] = set()  # The parameters whose `.grad` autograd is adding to.
+        # The addresses of this step's gradients. One that is freed and reused only costs a copy.
+        self._storages: set[int] = set()
+
+    def start_step(self) -> None:
+        super().start_step()
+        self._sums, self._has_grad, self._storages = {}, set(), set()
+
+    def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Make a new gradient as separate and as aligned as those that come out of buckets.
+
+        Autograd can hand two parameters views of one tensor, and then adds to both at once.
+        """
+        if index in self._has_grad:
+            return
+        self._has_grad.add(index)
+        shard = local(gradient)
+        storage = shard.untyped_storage().data_ptr()
+        if shard.storage_offset() or storage in self._storages:
+            parameter.grad = gradient.clone()
+        self._storages.add(storage)
+
+    def _end_round(self) -> None:
+        if self._autograd_adds_all:
+            return
+        for index, parameter in enumerate(self._trained):
+            if parameter.grad is not None:
+                if index not in self._sums:
+                    self._sums[index] = self._summation.make_accumulator(None)
+                self._sums[index].add(parameter.grad)
+                parameter.grad = None
+        self._has_grad.clear()
+
+    def finish_step(self, present: int) -> None:
+        sums, self._sums = self._sums, {}
+        for index, parameter in enumerate(self._trained):
+            if not present >> index & 1:
+                parameter.grad = None
+            elif index in sums:
+                parameter.grad = sums[index].finish()
 
 
 class BucketReducer(HookedReducer):
@@ -57,10 +164,10 @@ class BucketReducer(HookedReducer):
                 self._send_early(self._buckets[self._sent].send, self._senders)
                 self._sent += 1
 
-    def _end_round(self, senders: int) -> None:
+    def _end_round(self) -> None:
         unsent, self._sent = self._buckets[self._sent :], 0
         for bucket in unsent:
-            bucket.send(senders)
+            bucket.send(self._senders)
 
     def finish_step(self, present: int) -> None:
         if not present:
@@ -119,7 +226,6 @@ class Bucket:
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
         self._absent = complex(-0.0, -0.0) if dtype.is_complex else -0.0
         self._round_sums: dict[int, Accumulator] = {}
-        self._in_flight: tuple[Transfer, int] | None = None  # With the slices that it brings.
         # Room for the step's sum, and the accumulator that fills this rank's slice of it.
         self._step_sum: tuple[torch.Tensor, Accumulator] | None = None
 
@@ -134,6 +240,7 @@ class Bucket:
         """Start the exchange of a round in which the first `senders` ranks had a micro-batch."""
         self._receive()
         round_sums, self._round_sums = self._round_sums, {}
+        outgoing = self._outgoing[:0]
         if self._rank < senders:
             outgoing = self._outgoing
             for index, view in self._outgoing_views.items():
@@ -141,10 +248,7 @@ class Bucket:
                     round_sums[index].finish()
                 else:
                     view.fill_(self._absent)
-        else:
-            outgoing = self._outgoing[:0]
-        incoming = self._incoming[: senders * self._width]
-        self._in_flight = self._exchange.scatter(outgoing, incoming, senders), senders
+        self._exchange.scatter(outgoing, self._incoming[: senders * self._width], senders)
 
     def start_gathering(self) -> None:
         """Finish this rank's slice of the sum, and start fetching the others."""
@@ -152,7 +256,7 @@ class Bucket:
         assert self._step_sum is not None
         full, own_slice = self._step_sum
         own_slice.finish()
-        self._in_flight = self._exchange.gather(full), 0
+        self._exchange.gather(full)
 
     def take_sums(self) -> dict[int, torch.Tensor]:
         """Return each parameter's sum, in memory that no later step writes to."""
@@ -169,16 +273,12 @@ class Bucket:
 
     def _receive(self) -> None:
         """Wait for the transfer in flight, and add the slices that it brought."""
-        if self._in_flight is None:
-            return
-        (wait, senders), self._in_flight = self._in_flight, None
-        wait()
-        if senders:
+        if slices := self._exchange.wait():
             if self._step_sum is None:
                 full = torch.empty_like(self._outgoing)
                 own_slice = full.narrow(0, self._rank * self._width, self._width)
                 self._step_sum = full, self._make_accumulator(own_slice)
-            self._step_sum[1].add(*torch.split(self._incoming, self._width)[:senders])
+            self._step_sum[1].add(*slices)
 
     def _views(self, flat: torch.Tensor) -> dict[int, torch.Tensor]:
         return {index: flat.as_strided(*each) for index, each in self._geometry.items()}
@@ -193,3 +293,19 @@ def _gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
 
 def _round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
+
+
+def _redistribute(placements: tuple[Placement, ...], gradient: DTensor) -> DTensor:
+    """Finish a sum across tensor-parallel peers in each micro-batch, and not once for several."""
+    if gradient.placements == placements:
+        return gradient
+    return gradient.redistribute(placements=placements)
+
+
+def _call_reducer(weak: weakref.ref[HookedReducer], index: int, parameter: torch.Tensor) -> None:
+    if (reducer := weak()) is not None:
+        reducer.on_gradient(index, parameter)
+
+
+def _signature(parameters: Iterable[torch.Tensor]) -> list[object]:
+    return [(id(p), p.shape, p.stride(), p.dtype, gradient_dtype(p), p.device) for p in parameters]

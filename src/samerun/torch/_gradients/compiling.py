@@ -9,12 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 
-import torch
-from torch.autograd.graph import Node
-
-from samerun._compat.torch import dynamo
+from samerun._compat.torch import core
 from samerun._samples.batches import map_leaves
 
 # torch's own limit of 8 assumes dynamic shapes. Training and evaluation share this one.
@@ -30,13 +26,13 @@ def prepare() -> None:
     """Call at the start of each `Run`."""
     global _allows_dynamic_shapes
     _allows_dynamic_shapes = False
-    dynamo.allow_compilations(_MAX_SHAPES)
+    core.allow_compilations(_MAX_SHAPES)
 
 
 def one_kernel_for_each_shape() -> contextlib.AbstractContextManager[None]:
     if _allows_dynamic_shapes:
         return contextlib.nullcontext()
-    return dynamo.static_shapes(_too_many_shapes)
+    return core.static_shapes(_too_many_shapes)
 
 
 class Recompilations:
@@ -65,18 +61,6 @@ class Recompilations:
                 "resume. Pass such numbers as tensors, and pad what you compute from a batch.",
                 stacklevel=1,
             )
-
-
-def compiled_nodes(loss: torch.Tensor) -> Iterator[Node]:
-    """Yield the parts of a loss's autograd graph that `torch.compile` has made."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if dynamo.is_compiled_node(node):
-                yield node
 
 
 def _too_many_shapes(limit: int) -> Exception:

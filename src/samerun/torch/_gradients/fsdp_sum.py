@@ -1,4 +1,4 @@
-"""The reducer for parameters under FSDP2.
+"""The reducer for parameters under FSDP2. Each serves one step.
 
 FSDP still gathers and frees the parameters. But when it is done with a group of them, their full
 gradients are taken before it can reduce them. The exchange sends each rank its shard of them, and
@@ -12,22 +12,20 @@ called on one rank. So this hooks into FSDP's parameter groups, which are privat
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 
-from samerun._compat.torch.fsdp import FsdpGroup, FsdpParameter
+from samerun._compat.torch.distributed import FsdpGroup, FsdpParameter
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients.capture import second_gradient_error
-from samerun.torch._gradients.reducer import Accumulator, Summation, Transfer
+from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation
 from samerun.torch._tensors.shards import local, sharded_like
 
 
 class _Member(NamedTuple):
     number: int  # Among the reducer's parameters.
-    name: str
     fsdp: FsdpParameter
     start: int  # In each rank's row of the group's buffer.
     stop: int
@@ -43,9 +41,7 @@ class _GroupSum:
         self.step_sum: Accumulator | None = None
 
 
-class FsdpReducer:
-    """A `Reducer` that serves one step."""
-
+class FsdpReducer(Reducer):
     def __init__(
         self,
         parameters: Mapping[str, torch.Tensor],
@@ -54,16 +50,14 @@ class FsdpReducer:
         per_round: int,
         groups: list[FsdpGroup],
     ) -> None:
+        super().__init__(parameters)
         self._comm, self._per_round = comm, per_round
         self._make_accumulator = summation.make_accumulator
         self._exchange = summation.make_exchange(comm)
-        known = {id(p): (number, name) for number, (name, p) in enumerate(parameters.items())}
-        members = {group: list(_members(group, known)) for group in groups}
+        numbers = {id(parameter): number for number, parameter in enumerate(self._trained)}
+        members = {group: list(_members(group, numbers)) for group in groups}
         self._groups = [_GroupSum(group, members[group]) for group in groups if members[group]]
-        self._senders, self._is_real = 0, False
-        self._arrived: set[int] = set()  # In this pass.
-        self._in_flight: tuple[Transfer, _GroupSum, torch.Tensor] | None = None
-        self.present = 0
+        self._last_sent: _GroupSum | None = None
 
     def start_step(self) -> None:
         for group in self._groups:
@@ -73,19 +67,25 @@ class FsdpReducer:
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
-        self._senders = senders
-        with ExitStack() as stack:
+        with super().round(senders), ExitStack() as stack:
             for group in self._groups:
                 hook = functools.partial(self._after_backward, group)
                 stack.enter_context(group.fsdp.after_backward(hook))
             yield
+
+    def _end_round(self) -> None:
         for group in self._groups:
-            _check_all_were_captured(group)
+            for member in group.members:
+                versions = member.fsdp.sharded, member.fsdp.unsharded
+                if any(each is not None and each.grad is not None for each in versions):
+                    raise ValueError(
+                        f"The parameter {self._names[member.number]!r} is under fully_shard, but "
+                        "the loss uses it outside its module's forward(), where its gradient "
+                        "cannot be summed. Move that use into forward(); for a penalty on the "
+                        "weights, use the optimizer's weight_decay."
+                    )
             if self._per_round > 1:
                 self._send(group)
-
-    def start_pass(self, *, is_real: bool, is_last: bool) -> None:
-        self._is_real, self._arrived = is_real, set()
 
     def finish_step(self, present: int) -> None:
         self._receive()
@@ -115,12 +115,9 @@ class FsdpReducer:
         if unsharded is None or unsharded.grad is None:
             return
         gradient, unsharded.grad = member.fsdp.unsharded_gradient(), None
-        if member.number in self._arrived:
-            raise second_gradient_error(member.name)
-        self._arrived.add(member.number)
+        self._note_gradient(member.number)
         if not self._is_real:
             return
-        self.present |= 1 << member.number
         if member.number not in group.round_sums:
             out = None  # A round's only gradient is sent as it is.
             if self._per_round > 1:
@@ -143,44 +140,29 @@ class FsdpReducer:
         else:
             outgoing = group.template.new_empty(0, dtype=dtype)
         if self._comm.size == 1:
-            self._add(group, outgoing)
-            return
-        incoming = outgoing.new_empty((self._senders, group.width))
-        transfer = self._exchange.scatter(outgoing.view(-1), incoming.view(-1), self._senders)
-        self._in_flight = transfer, group, incoming
+            self._add(group, outgoing.unbind())
+        else:
+            incoming = outgoing.new_empty(self._senders * group.width)
+            self._exchange.scatter(outgoing.view(-1), incoming, self._senders)
+            self._last_sent = group
 
     def _receive(self) -> None:
-        if self._in_flight is not None:
-            (wait, group, incoming), self._in_flight = self._in_flight, None
-            wait()
-            self._add(group, incoming)
+        if self._last_sent is not None and (shards := self._exchange.wait()):
+            self._add(self._last_sent, shards)
 
-    def _add(self, group: _GroupSum, rows: torch.Tensor) -> None:
+    def _add(self, group: _GroupSum, shards: Sequence[torch.Tensor]) -> None:
         if group.step_sum is None:
             group.step_sum = self._make_accumulator(group.template.new_empty(group.width))
-        group.step_sum.add(*rows.unbind())
+        group.step_sum.add(*shards)
 
 
-def _members(group: FsdpGroup, known: Mapping[int, tuple[int, str]]) -> Iterator[_Member]:
-    """Yield the parameters of a group whose `id` is `known`, with its number and name."""
+def _members(group: FsdpGroup, numbers: Mapping[int, int]) -> Iterator[_Member]:
+    """Yield the parameters of a group that have a number, which is looked up by their `id`."""
     start = 0
     for fsdp in group.parameters:
-        if id(fsdp.sharded) in known:
-            number, name = known[id(fsdp.sharded)]
-            yield _Member(number, name, fsdp, start, start + fsdp.shard_size)
+        if id(fsdp.sharded) in numbers:
+            yield _Member(numbers[id(fsdp.sharded)], fsdp, start, start + fsdp.shard_size)
             start += fsdp.shard_size
-
-
-def _check_all_were_captured(group: _GroupSum) -> None:
-    for member in group.members:
-        for parameter in member.fsdp.sharded, member.fsdp.unsharded:
-            if parameter is not None and parameter.grad is not None:
-                raise ValueError(
-                    f"The parameter {member.name!r} is under fully_shard, but the loss uses it "
-                    "outside its module's forward(), where its gradient cannot be summed. Move "
-                    "that use into forward(); for a penalty on the weights, use the optimizer's "
-                    "weight_decay."
-                )
 
 
 def _cut_into(rows: torch.Tensor, gradient: torch.Tensor, axis: int) -> None:

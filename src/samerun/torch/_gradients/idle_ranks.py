@@ -10,15 +10,14 @@ from dataclasses import replace
 
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.batches import own_copy
-from samerun.torch._comm.topology import Topology
-from samerun.torch._state.sharded import ReportedError
+from samerun.torch._state.layout import Layout, ReportedError
 
 
-def spare_micro_batch(topology: Topology, call: str, step: Step) -> MicroBatch | None:
+def spare_micro_batch(layout: Layout, call: str, step: Step) -> MicroBatch | None:
     """Return a micro-batch for this rank to run when idle, or None if no rank would wait for it."""
-    if topology.dp.size == 1:
+    if not layout.fsdp_groups or layout.topology.dp.size == 1:
         return None
-    comm, spare = topology.comm, next(iter(step.micro_batches), None)
+    comm, spare = layout.topology.comm, next(iter(step.micro_batches), None)
     has_one = comm.all_gather(call, spare is not None)
     if any(has_one) and not all(has_one):
         lender = has_one.index(True)
@@ -32,13 +31,15 @@ def fresh_copy(micro: MicroBatch) -> MicroBatch:
     return replace(micro, batch=own_copy(micro.batch))
 
 
-def padded_with_spares(topology: Topology, call: str, step: Step) -> list[MicroBatch]:
+def padded_with_spares(layout: Layout, call: str, step: Step) -> list[MicroBatch]:
     """Add spares to a step's micro-batches until all ranks have as many. Call it in `run_model`."""
     own = step.micro_batches
+    if not layout.fsdp_groups:
+        return own
     try:
-        most = max(topology.comm.all_gather(call, len(own)))
+        most = max(layout.topology.comm.all_gather(call, len(own)))
     except Exception as error:
         raise ReportedError from error
-    if (spare := spare_micro_batch(topology, call, step)) is None:
+    if (spare := spare_micro_batch(layout, call, step)) is None:
         return own
     return own + [fresh_copy(spare) for _ in range(most - len(own))]

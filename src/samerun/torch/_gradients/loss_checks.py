@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from samerun._compat.torch import core, distributed, dynamo
-from samerun._compat.torch.fsdp import FsdpGroup
+from samerun._compat.torch import core, distributed
 from samerun._samples.global_rng import loaded_generators
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients import compiling
@@ -24,7 +23,9 @@ from samerun.torch._warnings import OnceWarner
 
 LossFunction = Callable[[Any], object]
 
-_REPEATED = "repeated random numbers"
+# The faults that only some ranks may see, but of which all warn.
+_REPEATED = "repeated random numbers"  # Those of an earlier call of `backward` in the same step.
+_DIVIDED_MEAN = "divided mean"  # The loss function returned a mean, and a count to divide it by.
 
 
 class _RngMarks(NamedTuple):
@@ -35,16 +36,10 @@ class _RngMarks(NamedTuple):
 
 
 class LossChecks:
-    def __init__(
-        self,
-        layout: Layout,
-        fsdp_groups: list[FsdpGroup],
-        warner: OnceWarner,
-        writers: Communicator,
-    ) -> None:
+    def __init__(self, layout: Layout, warner: OnceWarner, writers: Communicator) -> None:
         """The `writers` of checkpoints may run collectives while the loss function runs."""
         self._layout, self._state, self._topology = layout, layout.state, layout.topology
-        self._fsdp_groups, self._warner, self._device = fsdp_groups, warner, layout.state.device
+        self._warner, self._device = warner, layout.state.device
         self._writers_group = writers.group_for(torch.device("cpu"))
         self._known_groups: list[dist.ProcessGroup] = []
         self._counters: list[Callable[[], int]] = []  # Of the collectives in the watched groups.
@@ -57,10 +52,8 @@ class LossChecks:
         self._after_last_call: _RngMarks | None = None
         self._before_last_call: _RngMarks | None = None  # Unless that was its step's first.
         self._recompilations = compiling.Recompilations()
-        self.repeats_random_numbers = False
-        """Whether this call has used the same random numbers as an earlier one of its step."""
-        self.divides_a_mean = False
-        """Whether this call's loss function has returned a mean, and a count to divide it by."""
+        self.faults: set[str] = set()
+        """Those that this rank has seen in this call, for `warn_after_step` on all ranks."""
         self.is_compiled: bool | None = None
         """Whether this rank's first loss came through `torch.compile`."""
 
@@ -71,10 +64,10 @@ class LossChecks:
         self._calls_twice |= step == self._step
         if step != self._step or _REPEATED in self._warner.given:
             self._step, self._earlier_calls = step, []
-        self._this_call, self.repeats_random_numbers, self.divides_a_mean = {}, False, False
+        self._this_call, self.faults = {}, set()
         self._watch_groups()
         with contextlib.ExitStack() as stack:
-            for group in self._fsdp_groups:
+            for group in self._layout.fsdp_groups:
                 stack.enter_context(group.around_all_gather(self.run_own_collective))
             yield
         self._earlier_calls.append(self._this_call)
@@ -83,19 +76,20 @@ class LossChecks:
         """Return `loss_fn(batch)` for the micro-batch of that index, whose seed has been set."""
         earlier = [call[index] for call in self._earlier_calls if index in call]
         seeded = self._marks() if earlier else None
-        collectives, graphs = self._collectives(), dynamo.compiled_graph_count()
+        collectives, graphs = self._collectives(), core.compiled_graph_count()
         result = loss_fn(batch)
         self._check_collectives(collectives, "The loss function")
-        if dynamo.compiled_graph_count() != graphs:
+        if core.compiled_graph_count() != graphs:
             self._recompilations.note(self._step, batch)
         self._this_call[index] = now = self._marks()
-        if seeded is not None:
-            self.repeats_random_numbers |= any(_both_used(seeded, then, now) for then in earlier)
+        if seeded is not None and any(_both_used(seeded, then, now) for then in earlier):
+            self.faults.add(_REPEATED)
         return result
 
     def call_backward(self, loss: torch.Tensor) -> None:
         # A mean that was returned without a count has been multiplied by its rows, and is no mean.
-        self.divides_a_mean |= core.is_mean(loss)
+        if core.is_mean(loss):
+            self.faults.add(_DIVIDED_MEAN)
         collectives = self._collectives()
         loss.backward()  # type: ignore[no-untyped-call]
         if not self._layout.has_collective_passes:  # Those cannot be told from the user's.
@@ -111,10 +105,6 @@ class LossChecks:
                 "so the weights depend on it, and a step that leaves a rank idle can hang. Compute "
                 "the loss from its micro-batch alone, and reduce metrics after backward() returns.",
             )
-
-    def note_step_seed(self) -> None:
-        """Call when `backward` has seeded the generators for the rest of the loop's body."""
-        self._after_last_call = self._marks() if self._calls_twice else None
 
     def _check_random_numbers_between_calls(self, step: int) -> None:
         if self._after_last_call is None:
@@ -133,9 +123,9 @@ class LossChecks:
         """Look once for dynamic shapes in the graph, and for the user's hooks on parameters."""
         if self.is_compiled is not None:
             return
-        nodes = list(compiling.compiled_nodes(loss))
+        nodes = list(core.compiled_nodes(loss))
         self.is_compiled = bool(nodes)
-        if any(map(dynamo.has_dynamic_shapes, nodes)):
+        if any(map(core.has_dynamic_shapes, nodes)):
             self._warner.warn(
                 "dynamic shapes",
                 "The loss comes from torch.compile with dynamic shapes. Those kernels are tuned "
@@ -152,16 +142,9 @@ class LossChecks:
                     "anything. Do its work after backward() returns, on the whole gradient.",
                 )
 
-    def warn_of_repeated_random_numbers(self, step: int) -> None:
-        self._warner.warn(
-            _REPEATED,
-            f"Two calls of backward() in step {step} both draw random numbers, such as noise or "
-            "dropout, and get the same ones: each call starts from the micro-batch's seed. If they "
-            "should differ, begin the second loss function with "
-            "samerun.seed_all(torch.initial_seed() + 1).",
-        )
-
-    def check_counts(self, step: int, counts: list[float], *, divide_a_mean: bool) -> None:
+    def warn_after_step(self, step: int, counts: list[float], faults: set[str]) -> None:
+        """Call with all ranks' counts and faults, once the step's own seed has been set."""
+        self._after_last_call = self._marks() if self._calls_twice else None
         if fractions := [count for count in counts if count % 1]:
             self._warner.warn(
                 "count",
@@ -170,13 +153,21 @@ class LossChecks:
                 "so it must be the number of terms in a summed loss, and not a metric such as "
                 "accuracy. If it is a sum of weights, all is well and you can filter this warning.",
             )
-        elif divide_a_mean and max(counts) > 1:
+        elif _DIVIDED_MEAN in faults and max(counts) > 1:
             self._warner.warn(
                 "count",
                 f"The loss function returns a mean and the count {max(counts):g} in step {step}. "
                 "The count divides the loss and the gradient, so they are averaged twice. Return "
                 'the mean alone, or a sum (reduction="sum") and the number of terms in it. If the '
                 "mean is only over each term's own values, you can filter this warning.",
+            )
+        if _REPEATED in faults:
+            self._warner.warn(
+                _REPEATED,
+                f"Two calls of backward() in step {step} both draw random numbers, such as noise "
+                "or dropout, and get the same ones: each call starts from the micro-batch's seed. "
+                "If they should differ, begin the second loss function with "
+                "samerun.seed_all(torch.initial_seed() + 1).",
             )
 
     def check_gradients(
@@ -209,10 +200,8 @@ class LossChecks:
         """Count the collectives of groups that span data-parallel ranks, except the writers'."""
         groups = distributed.process_groups()
         if groups != self._known_groups:
-            watched = filter(self._spans_dp_ranks, groups)
-            self._counters = [
-                c for group in watched for c in distributed.collective_counters(group)
-            ]
+            counters = map(distributed.collective_counters, filter(self._spans_dp_ranks, groups))
+            self._counters = [count for each in counters for count in each]
             self._known_groups = groups
 
     def _spans_dp_ranks(self, group: dist.ProcessGroup) -> bool:

@@ -2,37 +2,48 @@
 
 A resume takes the optimizers' and schedulers' settings from the checkpoint. So a checkpoint records
 those that the script had constructed, and the next script's are compared with them. A setting is
-kept as text, under a name such as `optimizer.param_groups[0]['lr']`.
+kept as text, under a name such as `optimizer.param_groups[0]['lr']`. A scheduler can also
+overwrite a learning rate that was set by hand, which shows when a copy of it is stepped.
 """
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import math
 import numbers
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from types import SimpleNamespace
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from samerun._compat.torch.core import has_scheduler
 from samerun._workers.object_graph import ObjectGraph, attributes
-from samerun.torch._state import learning_rates
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors import digests
 
 _NOT_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "_last_lr", "_step_count"}
+_MAX_SIMULATED_STEPS = 20_000
 
+_ADVICE = (
+    "To change the learning rate to `new`, do this after Run(...). For each group: "
+    '`factor = new / group["initial_lr"]`, `group["lr"] *= factor`, `group["initial_lr"] = new`. '
+    "Then set `scheduler.base_lrs = [new] * len(optimizer.param_groups)`"
+)
+_FURTHER_ADVICE = {
+    lr_scheduler.OneCycleLR: ', and multiply each group\'s "max_lr" and "min_lr" by factor',
+    lr_scheduler.CyclicLR: ", and multiply each of scheduler.max_lrs by factor",
+    lr_scheduler.SequentialLR: ", on each of the schedulers inside the SequentialLR",
+    lr_scheduler.ChainedScheduler: ", on each of the schedulers inside the ChainedScheduler",
+}
 
-class _EarlierRun(NamedTuple):
-    constructed: dict[str, str]
-    last_seen: dict[str, str]
-
-
-# An optimizer that an earlier Run of this process has trained no longer shows how it was built.
-_earlier_runs: weakref.WeakKeyDictionary[Optimizer, _EarlierRun] = weakref.WeakKeyDictionary()
+# An optimizer that an earlier Run of this process has trained no longer shows how it was built. So
+# this holds its settings as the script constructed them, and as that Run left them.
+_earlier_runs = weakref.WeakKeyDictionary[Optimizer, tuple[dict[str, str], dict[str, str]]]()
 
 
 class SettingsWatch:
@@ -88,7 +99,7 @@ class SettingsWatch:
         more = f"; and {len(named) - 4:,} more" if len(named) > 4 else ""
         advice = "To change a setting, assign it after Run(...)."
         if any(name.endswith("]['lr']") and ".param_groups[" in name for name in ignored):
-            advice = learning_rates.advice(next(iter(self._schedulers().values()), None))
+            advice = _advice(next(iter(self._schedulers().values()), None))
         warnings.warn(
             f"The script's settings have changed since this run began: {'; '.join(named[:4])}{more}"
             f". A resume takes them from the checkpoint, so that change is ignored. {advice} For a "
@@ -116,15 +127,15 @@ class SettingsWatch:
     def note_run_is_made(self) -> None:
         self._after_construction = self.remember() | _rates_of(self._state)
         self._scheduler_copies = {
-            name: learning_rates.detached_copy(each) for name, each in self._schedulers().items()
+            name: _detached_copy(each) for name, each in self._schedulers().items()
         }
 
     def check_before_first_loop(self, steps: int) -> bool:
         """Warn of a rate set by hand that a scheduler will overwrite. Say if anything was set."""
         copies, self._scheduler_copies = self._scheduler_copies, {}
         for name, scheduler in self._schedulers().items():
-            if (copy := copies.get(name)) is not None:
-                learning_rates.check_change_lasts(name, scheduler, copy, steps)
+            if (earlier := copies.get(name)) is not None:
+                _check_change_lasts(name, scheduler, earlier, steps)
         before, self._after_construction = self._after_construction, None
         return before is not None and before != _settings_of(self._state) | _rates_of(self._state)
 
@@ -134,7 +145,7 @@ class SettingsWatch:
     def remember(self) -> dict[str, str]:
         """Note the settings as the run leaves them, so that a later change by hand shows."""
         now = _settings_of(self._state)
-        _earlier_runs[self._state.optimizer] = _EarlierRun(self._script, now)
+        _earlier_runs[self._state.optimizer] = self._script, now
         return now
 
 
@@ -217,3 +228,64 @@ def _as_text(value: object) -> str | None:
         return None
     text = f"[{', '.join(map(str, texts))}]"
     return text if len(text) < 200 else f"a list with the digest {digests.of_value(text)}"
+
+
+def _advice(scheduler: LRScheduler | None) -> str:
+    """Say how to change the learning rate so that this scheduler keeps the change."""
+    if scheduler is None or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return 'To change the learning rate, set each group["lr"] after Run(...).'
+    further = (text for kind, text in _FURTHER_ADVICE.items() if isinstance(scheduler, kind))
+    return f"{_ADVICE}{next(further, '')}."
+
+
+def _detached_copy(scheduler: LRScheduler) -> LRScheduler | None:
+    """Return a copy whose steps do not touch the optimizer, or None if it cannot be copied."""
+    with contextlib.suppress(Exception):
+        settings = [{**group, "params": []} for group in scheduler.optimizer.param_groups]
+        stand_in = SimpleNamespace(param_groups=list(map(copy.deepcopy, settings)), step=None)
+        return copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in})
+    return None
+
+
+def _check_change_lasts(name: str, scheduler: LRScheduler, before: LRScheduler, steps: int) -> None:
+    """Warn if a rate was set by hand, but the scheduler will return to the old schedule.
+
+    `before` is a `_detached_copy` from before the change. Both are simulated for up to `steps`.
+    """
+    wanted, old = _rates(scheduler), _rates(before)
+    if len(wanted) != len(old) or wanted == old:
+        return
+    steps = min(max(steps, 1), _MAX_SIMULATED_STEPS)
+    with_change, without = _simulate(_detached_copy(scheduler), steps), _simulate(before, steps)
+    if not without or len(with_change) != len(without):
+        return
+    for group in (group for group, rate in enumerate(wanted) if rate != old[group]):
+        # Only the next step and the peak, since any two schedules may end on one floor.
+        old_schedule = [rates[group] for rates in without]
+        for step in 0, old_schedule.index(max(old_schedule)):
+            rate = with_change[step][group]
+            if math.isclose(rate, old_schedule[step]) and rate != wanted[group]:
+                when = f"{step + 1:,} steps from now it" if step else "its next step"
+                warnings.warn(
+                    f"The learning rate (lr) was set to {wanted[group]:g} after Run(...), but the "
+                    f"{type(scheduler).__name__} in extras[{name!r}] ignores that: {when} sets "
+                    f"{rate:g}. {_advice(scheduler)}",
+                    stacklevel=1,
+                )
+                return
+
+
+def _simulate(scheduler: LRScheduler | None, steps: int) -> list[list[float]]:
+    """Return the rates after each step that it can take. One that needs a metric takes none."""
+    if scheduler is None:
+        return []
+    rates = []
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        for _ in range(steps):
+            scheduler.step()
+            rates.append(_rates(scheduler))
+    return rates
+
+
+def _rates(scheduler: LRScheduler) -> list[float]:
+    return [float(group["lr"]) for group in scheduler.optimizer.param_groups]

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from samerun._compat.torch.core import buffers_in, non_persistent_buffers
-from samerun._compat.torch.dynamo import uncompiled
-from samerun._compat.torch.fsdp import fsdp_modules
+from samerun._compat.torch.core import buffers_in, non_persistent_buffers, uncompiled
+from samerun._compat.torch.distributed import fsdp_modules
 from samerun._errors import ResumeError
 from samerun._samples.global_rng import loaded_generators
 from samerun.torch._tensors.plain import overwrite
@@ -24,13 +23,9 @@ GeneratorStates = dict[str, object]
 _BuffersByModule = dict[tuple[str, str], torch.Tensor | None]
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
+class SavedState(TypedDict):
+    """These keys are a stored format. Only a checkpoint has the last two."""
 
-    def load_state_dict(self, state: Any, /) -> object: ...
-
-
-class CapturedState(TypedDict):
     model: dict[str, object]
     optimizer: dict[str, Any]
     extras: dict[str, object]
@@ -38,19 +33,14 @@ class CapturedState(TypedDict):
     """Those that an optimizer holds and the model does not."""
     gradients: dict[str, torch.Tensor]
     """A loop that zeroes its gradients in place, or not in every step, goes on from them."""
-
-
-class SavedState(CapturedState):
-    """What a checkpoint holds. These keys are a stored format."""
-
-    outline: dict[str, str]
-    generators: GeneratorStates
+    outline: NotRequired[dict[str, str]]
+    generators: NotRequired[GeneratorStates]
 
 
 class TrainingState:
     """The user's objects, seen as one state."""
 
-    def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Stateful]) -> None:
+    def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Any]) -> None:
         self.model, self.optimizer = uncompiled(model), optimizer
         self.extras = {name: uncompiled(extra) for name, extra in extras.items()}
         self._fsdp_modules = fsdp_modules(self.modules().values())
@@ -126,7 +116,7 @@ class TrainingState:
                 outline[position] = names[id(parameter)]
         return outline | {f"extras[{name!r}]": "present" for name in self.extras}
 
-    def capture(self) -> CapturedState:
+    def capture(self) -> SavedState:
         """Return the state. It shares its tensors with the live objects."""
         parameters = self.parameters()
         in_model = set(map(id, self.model.parameters()))
@@ -138,11 +128,7 @@ class TrainingState:
             "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None},
         }
 
-    def for_checkpoint(self) -> SavedState:
-        captured, outline = self.capture(), self.outline()
-        return {**captured, "outline": outline, "generators": capture_generators(self.device)}
-
-    def apply(self, state: CapturedState) -> None:
+    def apply(self, state: SavedState) -> None:
         self.model.load_state_dict(state["model"])
         _load(self.optimizer, state["optimizer"])
         for name, extra in self.extras.items():
@@ -199,7 +185,7 @@ def restore_generators(states: GeneratorStates, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
-def _load(target: Stateful, saved: Any) -> None:
+def _load(target: Any, saved: Any) -> None:
     if not isinstance(target, Optimizer) or not saved.keys() >= {"state", "param_groups"}:
         target.load_state_dict(saved)
         return

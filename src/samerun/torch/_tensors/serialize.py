@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from samerun._compat import PortableUnpickler
-from samerun.torch._tensors.plain import is_plain_tensor
-from samerun.torch._tensors.shards import is_dtensor
+from samerun.torch._comm.topology import Topology
+from samerun.torch._tensors.plain import as_bytes, is_plain_tensor
+from samerun.torch._tensors.shards import dimension_names, is_dtensor, local
 
 # A name, strides, and whether the tensor was on an accelerator. Checkpoints store these.
 Reference = tuple[str, tuple[int, ...], bool]
@@ -106,3 +108,40 @@ def _tensor_paths(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]
         for key, item in children:
             if not isinstance(item, int | float):
                 yield from _tensor_paths(item, f"{path}.{key}")
+
+
+def broadcast_packed(
+    topology: Topology, call: str, pack_own: Callable[[], Packed], *, has_dtensors: bool
+) -> Packed:
+    """Return what `pack_own` gives on rank 0. Of a DTensor, each rank keeps its own shard.
+
+    Plain tensors travel one at a time, through host memory.
+    """
+    comm = topology.comm
+    tensors: dict[str, torch.Tensor] = {}
+
+    def describe() -> tuple[bytes, dict[str, tuple[torch.Size, torch.dtype]]]:
+        if comm.rank == 0 or has_dtensors:
+            packed = pack_own()
+            tensors.update(packed.tensors)
+        if comm.rank > 0:
+            return b"", {}
+        plain = {name: (t.shape, t.dtype) for name, t in tensors.items() if not is_dtensor(t)}
+        return packed.structure, plain
+
+    structure, plain = comm.on_all(call, describe)[0]
+    for name, (shape, dtype) in plain.items():
+        if comm.rank > 0:
+            tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+        if tensors[name].numel():
+            comm.broadcast(call, as_bytes(tensors[name].cpu()))
+    for tensor in filter(is_dtensor, tensors.values()):
+        # Along each mesh dimension that does not shard it, copy the first rank's shard.
+        placements = dict(zip(dimension_names(tensor), tensor.placements, strict=True))
+        for name, group in topology.groups.items():
+            is_replicated = name not in placements or placements[name].is_replicate()
+            if is_replicated and group.size() > 1 and local(tensor).numel():
+                shard = local(tensor).contiguous()
+                dist.broadcast(shard, group=group, group_src=0)
+                local(tensor).copy_(shard)
+    return Packed(structure, tensors)

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from samerun._compat.torch.core import local as local
-from samerun._compat.torch.fsdp import is_strided
+from samerun._compat.torch.distributed import is_strided
 from samerun.torch._comm.topology import MeshCoordinate, Topology
 
 if TYPE_CHECKING:
