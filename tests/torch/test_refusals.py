@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import samerun as sr
 from samerun.torch import Run
-from samerun.torch._loop import shared_folder
+from samerun.torch._loop import resume
 
 import forked
 from workloads import Job, checkpoints, gradients, linear, loader_of, plain_loop, run_loop
@@ -251,7 +251,7 @@ def test_ranks_that_disagree_are_all_told_at_the_start(tmp_path, message):
 
 def test_ranks_with_different_folders_are_told(tmp_path):
     def rank_main(rank):
-        shared_folder.VISIBLE_WITHIN_S = 0
+        resume.VISIBLE_WITHIN_S = 0
         linear().run(tmp_path / str(rank))
 
     for error in forked.errors(2, rank_main):

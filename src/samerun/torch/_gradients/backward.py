@@ -104,7 +104,7 @@ class Backward:
         loss_fn: LossFunction,
         on_done: Callable[[Step], None],
     ) -> StepResult:
-        """Ctrl-C before `on_done` has returned either undoes the step or bars the next."""
+        """After Ctrl-C before `on_done` returns, the step is undone or else the next is refused."""
         if self._interrupted is not None:
             raise RuntimeError(
                 f"backward() was interrupted in step {self._interrupted}, at a point where its "
@@ -255,7 +255,7 @@ class Backward:
 
 
 class _MicroBatchRunner:
-    """Runs micro-batches, and keeps their results. It keeps a failure for the step's end."""
+    """Runs micro-batches, and keeps their results or the first failure for the step's end."""
 
     def __init__(
         self,

@@ -117,7 +117,7 @@ class Layout:
         return {name: digests.of_value(part) for name, part in self.state.named_parts().items()}
 
     def export(self, list_tensors: ListTensors, write: WriteTensors) -> None:
-        """Call `write(tensors, full_tensors)` on rank 0, for the tensors that `list_tensors` picks."""
+        """Call `write(tensors, full_tensors)` on rank 0, with `list_tensors(model)`."""
         if self._comm.rank == 0:
             tensors = list_tensors(self.state.model)
             write(tensors, tensors.values())
