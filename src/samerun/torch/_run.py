@@ -32,7 +32,7 @@ from samerun.torch._gradients.backward import Backward, LossFunction
 from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.steps import StepLoop
 from samerun.torch._loop.watches import Watches
-from samerun.torch._state.choose import choose_layout
+from samerun.torch._state.layout import choose_layout
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._warnings import OnceWarner
 

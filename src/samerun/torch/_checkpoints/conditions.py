@@ -13,8 +13,7 @@ from pathlib import Path
 
 import torch
 
-from samerun._compat.torch.core import float32_precisions
-from samerun._compat.torch.dynamo import is_compiled
+from samerun._compat.torch.core import float32_precisions, is_compiled
 from samerun._loader.core import LoaderCore
 from samerun._run_folder.manifest import Conditions, Manifest
 
