@@ -1,5 +1,1 @@
-"""Hashing code and data into the key of a stored result.
-
-`key` is the entry point. It takes `digests` of values, for which `bytecode` tells what a function
-refers to, and `memories` accounts for what memoised functions hold.
-"""
+"""Hashing code and data into a `key`, by `digests` of all that they and their `bytecode` reach."""

@@ -12,11 +12,12 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from samerun._dataset.cache_key.digests import Digester
-from samerun._dataset.cache_key.memories import Memory
 from samerun._samples.global_rng import Guard, turn
 from samerun._storage.cache.inputs import Inputs, take_recent_reads
+from samerun._workers.object_graph import MOST_ITEMS, attributes, cached_values
 
 # Keys that the work itself changed, each with what it was before and the files that it read.
 _before_effects: dict[str, tuple[str, Inputs]] = {}
@@ -81,3 +82,60 @@ def _inspecting() -> Iterator[None]:
 def _settings() -> tuple[object, ...]:
     torch = sys.modules.get("torch")
     return sys.version, str(torch.get_default_dtype()) if torch else "torch.float32"
+
+
+class _Effect(NamedTuple):
+    holder: object  # kept, so that its id stays
+    before: bytes
+    after: bytes
+    read: Inputs
+
+
+_effects: dict[int, _Effect] = {}
+
+
+class Memory:
+    """What an object such as a `functools.cache` holds beyond its digest, at the time of a key.
+
+    A function that has loaded a vocabulary does not open the file again, so later work would seem
+    not to depend on the file. If earlier work of ours filled the memory, later work inherits the
+    files that were read then, and has the key that it would have in a fresh process. A memory that
+    was filled in any other way counts by its contents, if it `is_counted` at all.
+    """
+
+    def __init__(self, holder: object, is_counted: bool) -> None:
+        self._holder, self._is_counted = holder, is_counted
+        self._found = self.digest = self._contents()
+        self.read = Inputs()
+        """The files that it may have come from."""
+        effect = _effects.get(id(holder))
+        if effect and effect.after == self._found and effect.read.are_unchanged():
+            self.digest, self.read = effect.before, effect.read
+
+    def note_work(self, read: Inputs) -> None:
+        """Call after work that has read these files, and may have added to the memory."""
+        now = self._contents()
+        if now != self._found or (read.opened and not self._is_counted):
+            both = Inputs(read.opened | self.read.opened)
+            _effects[id(self._holder)] = _Effect(self._holder, self.digest, now, both)
+
+    def _contents(self) -> bytes:
+        if not self._is_counted or not (held := cached_values(self._holder)):
+            return b""
+        # The cache's own table cannot be digested whole, so it is kept apart from the rest.
+        tables = [each for each in held if type(each) is dict]
+        others = [each for each in held if type(each) is not dict]
+        return Digester().digest([each for part in (others, *tables) for each in _digests(part)])
+
+
+def _digests(value: object, levels: int = 4) -> Iterator[bytes]:
+    """Yield a value's digest, or if it holds a handle, those of its other parts."""
+    with contextlib.suppress(Exception):
+        yield Digester().digest_with_lookups(value)
+        return
+    if not levels:
+        return
+    fields = value if isinstance(value, dict) else attributes(value)
+    parts = list(value if isinstance(value, list | tuple) else fields.values())
+    for part in parts[:MOST_ITEMS]:
+        yield from _digests(part, levels - 1)

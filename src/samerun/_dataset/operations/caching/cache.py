@@ -11,14 +11,15 @@ import functools
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
+import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
 from samerun._dataset.cache_key.key import CacheKey, cache_key
 from samerun._dataset.operations.caching.layouts import ChunkEncoder
-from samerun._dataset.operations.caching.replay import ItemChunk, StreamReplay
 from samerun._dataset.operations.caching.source import (
     DEFAULT,
     BatchSpec,
@@ -44,6 +45,7 @@ _FORMAT = 2  # Raise it when chunks change, or the names of the classes in their
 _CHUNK_BYTES, _CHUNK_S, _MOST_ROWS, _FEWEST_CHUNKS = 4 << 20, 0.25, 8192, 64
 _BATCH_ROWS = 32, 256  # the least and the most that a `map_batches` function sees
 _CHUNK_MARK = b"a chunk."
+_FEWEST_ITEMS, _MOST_ITEMS = 4, 256  # in a chunk of a stream
 
 
 class _EncodedChunk(NamedTuple):
@@ -79,7 +81,7 @@ def cached_stream(
     workers: int | None,
 ) -> Recipe:
     """Store the transformed `items` of `factory`. Earlier work is used as far as they match it."""
-    workers, replay = check_workers(workers), StreamReplay(items)
+    workers, replay = check_workers(workers), _StreamReplay(items)
     entry = _Entry(cache_key("stream", _FORMAT, functions, factory, *_key_parts(key)))
     old = entry.find()
     if old is not None and replay.matches_whole(old.chunks):
@@ -125,7 +127,7 @@ def _record_spec(specs: list[BatchSpec], batch: Batch) -> Batch:
 
 
 def _transform(
-    functions: tuple[Transform, ...], classes: dict[str, type], ids: Ids, items: ItemChunk
+    functions: tuple[Transform, ...], classes: dict[str, type], ids: Ids, items: _ItemChunk
 ) -> _EncodedChunk:
     inputs.report(Inputs.naming(items.paths))
     return _compute(Recipe(Leaf(wrap(items, None))).map(*functions), classes, ids, items.digest)
@@ -259,3 +261,70 @@ def _parse(frame: memoryview) -> tuple[memoryview, StoredChunk, Inputs]:
 
 def _moved(chunk: StoredChunk, offset: int) -> StoredChunk:
     return chunk._replace(buffers=[offset + start for start in chunk.buffers])
+
+
+class _ItemChunk:
+    """A chunk's raw items, indexed by their positions in the stream. It can be a data set."""
+
+    def __init__(self, start: int, items: list[Sample]) -> None:
+        self._start, self._items = start, items
+        key = cache_key(items)
+        self.digest, self.paths = str(key), key.paths
+
+    def __len__(self) -> int:
+        return self._start + len(self._items)
+
+    def __getitem__(self, number: int) -> Sample:
+        return self._items[number - self._start]
+
+    def __getstate__(self) -> bytes:
+        return bytes(cloudpickle.dumps(vars(self)))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+
+
+class _StreamReplay:
+    """Reads a stream once, one chunk at a time, and matches it against stored chunks.
+
+    A factory's code does not show what it will yield, so stored work is trusted only as far as the
+    items' digests agree. Chunk sizes depend on the count of items alone.
+    """
+
+    def __init__(self, items: Callable[[], Iterator[Sample]]) -> None:
+        self._chunks = _item_chunks(items)
+        self._matched: list[str] = []  # the digests of the chunks that some stored work has matched
+        self._next: Chunk | None = None
+
+    def follow(self, stored: list[StoredChunk]) -> int:
+        """Read on while the items are those of `stored`. Return how many of its chunks match."""
+        for count, chunk in enumerate(stored):
+            if count == len(self._matched):
+                ahead = self._peek()
+                if ahead is None or ahead.arguments[0].digest != chunk.items_digest:
+                    return count
+                self._matched.append(chunk.items_digest)
+                self._next = None
+            elif self._matched[count] != chunk.items_digest:
+                return count
+        return len(stored)
+
+    def matches_whole(self, stored: list[StoredChunk]) -> bool:
+        """Return whether `stored` was made from exactly the stream's items."""
+        return self.follow(stored) == len(stored) == len(self._matched) and self._peek() is None
+
+    def unmatched_chunks(self) -> Iterator[Chunk]:
+        while (chunk := self._peek()) is not None:
+            self._next = None
+            yield chunk
+
+    def _peek(self) -> Chunk | None:
+        self._next = self._next or next(self._chunks, None)
+        return self._next
+
+
+def _item_chunks(items: Callable[[], Iterator[Sample]]) -> Iterator[Chunk]:
+    rest, start = items(), 0
+    while some := list(islice(rest, min(max(start // 16, _FEWEST_ITEMS), _MOST_ITEMS))):
+        yield Chunk(np.arange(start, start + len(some), dtype=np.int64), (_ItemChunk(start, some),))
+        start += len(some)

@@ -1,1 +1,1 @@
-"""`pack`: the `documents` are measured once, and read `in_place` if they are stored."""
+"""`pack`: the `documents` are measured once, and rows are then read through a plan."""

@@ -1,7 +1,8 @@
 """A data set's samples as documents: sequences of integer tokens, checked and read in pieces.
 
-Stored documents are read in place. Everything else is read as samples, through the user's
-transforms, once for its length and again for each batch that holds a piece of it.
+Those in Arrow tables and in `cache()` are found in place, as ranges of mapped arrays, so measuring
+them reads no token. Everything else is read as samples, through the user's transforms, once for
+its length and again for each batch that holds a piece of it.
 """
 
 from __future__ import annotations
@@ -9,12 +10,16 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Mapping
+from itertools import pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-from samerun._dataset.operations.packing.in_place import DocumentFinder, StoredDocuments, Tokens
+from samerun._dataset.operations.caching.layouts import Branch, Layout, LeafLayout
+from samerun._dataset.operations.caching.source import CachedSource
 from samerun._dataset.recipe.nodes import Unbatched
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
@@ -23,18 +28,24 @@ from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
 from samerun._samples.collate import is_tensor
 from samerun._samples.types import Sample
+from samerun._sources.base import Source
+from samerun._sources.files.columns import view_numbers
+from samerun._sources.files.tables import TableSource
 
 _CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # in documents
 # Documents that span rows are kept up to this many tokens, or each row would compute them again.
 _MOST_KEPT_TOKENS = 1 << 23
 _SEQUENCES = (list, tuple, range)
 _INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are bytes."
+Tokens = NDArray[np.integer]
+
+_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 
 
 class Documents:
     def __init__(self, recipe: Recipe, column: str | None) -> None:
         self.recipe, self.column, self.node = recipe, column, recipe.by_sample()
-        self._finder, self._measured = DocumentFinder(column), 0
+        self._finder, self._measured = _DocumentFinder(column), 0
         self._long_documents: dict[int, Tokens] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -50,7 +61,7 @@ class Documents:
         """Return how many tokens these documents have, and refuse what is not a document."""
         if self._measured >= _MAPPED_AT_ONCE:
             # A new finder lets go of the maps, which would otherwise grow to the size of the data.
-            self._finder, self._measured = DocumentFinder(self.column), 0
+            self._finder, self._measured = _DocumentFinder(self.column), 0
         self._measured += len(ids)
         lengths = np.empty(len(ids), np.int64)
         if stored := self._find_stored(ids):
@@ -109,7 +120,7 @@ class Documents:
         pairs = zip(samples, ids.tolist(), strict=True)
         return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
 
-    def _find_stored(self, ids: Ids) -> list[StoredDocuments] | None:
+    def _find_stored(self, ids: Ids) -> list[_StoredDocuments] | None:
         """Return where the documents lie, or None if any of them must be computed."""
         groups = []
         for rows, source, source_ids, functions, _ in self.node.resolve(ids):
@@ -208,3 +219,99 @@ def _check_unchanged(ids: Ids, lengths: Ids, planned: Ids) -> None:
             f"has {now:,} now. The data has changed, or a transform depends on more than its own "
             "sample. Call pack() again, after cache() if the transform cannot be repeated."
         )
+
+
+class _StoredDocuments(NamedTuple):
+    """Documents that are ranges of one array."""
+
+    rows: Ids  # their positions among the requested ids
+    tokens: Tokens
+    starts: Ids
+    stops: Ids
+
+
+class _DocumentFinder:
+    """Finds one column's documents in place. Without a name, that is the sample's only one.
+
+    What is not plainly integers gives None, and is read as a sample, where an error can name it.
+    """
+
+    def __init__(self, column: str | None) -> None:
+        self._column = column
+        self._narrowed: dict[Source, Source | None] = {}
+
+    def find(self, source: Source, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
+        if isinstance(source, CachedSource):
+            return self._in_cache(source, ids, rows)
+        if source not in self._narrowed:
+            self._narrowed[source] = self._narrow(source)
+        table = self._narrowed[source]
+        return _in_table(table, ids, rows) if isinstance(table, TableSource) else None
+
+    def _narrow(self, source: Source) -> Source | None:
+        """Return the files' one column, so that no other is decoded."""
+        if not isinstance(source, TableSource) or source.decodes_images:
+            return None
+        names = list(source.column_specs())
+        name = names[0] if self._column is None and len(names) == 1 else self._column
+        if name is None or name not in names or name not in source.schema.names:
+            return None
+        return source.narrowed([name])
+
+    def _in_cache(self, source: CachedSource, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
+        groups = []
+        for layout, some, stored in source.groups(ids):
+            if (leaf := self._leaf(layout)) is None:
+                return None
+            size = np.dtype(leaf.dtype).itemsize
+            spans, misaligned = np.divmod(stored.spans(leaf), size)
+            if misaligned.any():
+                return None
+            tokens = np.frombuffer(stored.data, leaf.dtype, len(stored.data) // size)
+            groups.append(_StoredDocuments(rows if some is None else rows[some], tokens, *spans.T))
+        return groups
+
+    def _leaf(self, layout: Layout) -> LeafLayout | None:
+        if isinstance(layout, Branch) and (keys := layout.keys):
+            name = keys[0] if self._column is None and len(keys) == 1 else self._column
+            if name not in keys:
+                return None
+            layout = layout.children[keys.index(name)]
+        elif self._column is not None:
+            return None
+        if not isinstance(layout, LeafLayout) or layout.kind in ("text", "pickle"):
+            return None
+        is_tokens = layout.is_ragged and not layout.shape and layout.dtype in _DTYPES
+        return layout if is_tokens else None
+
+
+def _in_table(source: TableSource, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
+    if (found := source.views_of_first_column(ids, _tokens_and_offsets)) is None:
+        return None
+    blocks, boundaries, rows_in_block, sorted_positions = found
+    if sorted_positions is not None:
+        rows = rows[sorted_positions.argsort()]
+    groups, next_rows = [], rows_in_block + 1
+    for (tokens, offsets), (a, b) in zip(blocks, pairwise(boundaries), strict=True):
+        starts, stops = offsets[rows_in_block[a:b]], offsets[next_rows[a:b]]
+        groups.append(_StoredDocuments(rows[a:b], tokens, starts, stops))
+    return groups
+
+
+def _tokens_and_offsets(column: pa.Array) -> tuple[Tokens, ...]:
+    """Return an empty tuple unless every row is a sequence of integers."""
+    if column.null_count:
+        return ()
+    if isinstance(column, pa.ListArray | pa.LargeListArray):
+        if str(column.type.value_type) not in _DTYPES or column.values.null_count:
+            return ()
+        tokens = view_numbers(column.values, column.type.value_field)
+    elif column.type in (pa.binary(), pa.large_binary()):
+        tokens = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    else:
+        return ()
+    width = 8 if isinstance(column, pa.LargeListArray | pa.LargeBinaryArray) else 4
+    offsets = np.frombuffer(
+        column.buffers()[1], f"i{width}", len(column) + 1, column.offset * width
+    )
+    return tokens, offsets

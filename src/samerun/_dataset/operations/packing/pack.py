@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun._dataset.cache_key.key import cache_key
-from samerun._dataset.operations.packing.documents import Documents
-from samerun._dataset.operations.packing.in_place import Tokens
+from samerun._dataset.operations.packing.documents import Documents, Tokens
 from samerun._dataset.operations.scan import cached_bytes, check_workers, chunks_of, scan
 from samerun._dataset.recipe.nodes import Leaf
 from samerun._dataset.recipe.recipe import Recipe

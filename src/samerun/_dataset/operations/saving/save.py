@@ -33,8 +33,8 @@ T = TypeVar("T")
 
 # Each format's module in this package, and its class. Only the one in use is imported.
 WRITERS = {
-    "parquet": "parquet:ParquetWriter",
-    "arrow": "arrow:ArrowWriter",
+    "parquet": "tables:ParquetWriter",
+    "arrow": "tables:ArrowWriter",
     "tfrecord": "tfrecord:TfRecordWriter",
     "webdataset": "webdataset:WebDatasetWriter",
 }

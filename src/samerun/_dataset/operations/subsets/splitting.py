@@ -7,25 +7,31 @@ names. Users store runs that depend on all this, so it is integer arithmetic, an
 
 from __future__ import annotations
 
+import datetime
 import decimal
 import functools
 import math
 import numbers
+import uuid
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from samerun._dataset.cache_key.key import cache_key
 from samerun._dataset.operations.scan import cached_bytes, chunks_of, scan
-from samerun._dataset.operations.subsets.keys import words_of
-from samerun._dataset.operations.subsets.picking import ColumnPicker
+from samerun._dataset.operations.subsets.picking import ColumnPicker, Values
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import check_int, show
 from samerun._order.permutation import Permutation, mix64
 from samerun._order.seeds import Ids, derive
+from samerun._sources.files.columns import to_values, view_numbers
+from samerun._sources.files.schema import is_number
 
 Assignment = NDArray[np.unsignedinteger]  # for each row, the number of its split
 
@@ -33,6 +39,9 @@ _MOST_ROWS = 500_000_000  # The splits' ids take 8 bytes a row.
 _POSITIONS_AT_A_TIME = 1 << 14
 _ROUNDING = Fraction(1, 10**6)  # enough for shares that were computed in float32
 _EXAMPLE = "{'train': 0.9, 'validation': 0.1}"
+_NULL = xxh3_64_intdigest(b"m")
+_EPOCH = datetime.datetime(1970, 1, 1)
+_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def split(
@@ -98,7 +107,7 @@ def _by_key(recipe: Recipe, shares: list[Fraction], seed: int, key: str) -> Assi
 def _assign(picker: ColumnPicker, key: str, seed: int, starts: list[int], ids: Ids) -> Assignment:
     words = np.empty(len(ids), np.uint64)
     for rows, columns in picker.pick(ids):
-        words[rows] = words_of(columns[key], key, ids[rows])
+        words[rows] = _words_of(columns[key], key, ids[rows])
     salts = np.frombuffer(derive("split by key", seed, size=16), "<u8")
     hashes = mix64(mix64(words + salts[0]) ^ salts[1])
     assignment = np.array(starts, np.uint64).searchsorted(hashes, side="right")
@@ -128,3 +137,77 @@ def _checked_shares(fractions: object) -> dict[str, Fraction]:
             f"every sample a split, as in {_EXAMPLE}."
         )
     return {name: share / total for name, share in shares.items()}
+
+
+def _words_of(column: Values, name: str, ids: Ids) -> NDArray[np.uint64]:
+    """Return a 64-bit word for each value, the same for equal values however they are stored.
+
+    A whole number in int64's range is its own word. That of anything else is the XXH3 hash of a
+    letter for its kind, followed by its value. `name` and `ids` are for errors.
+    """
+    if not isinstance(column, list):
+        field = pa.field("", column.type)
+        if is_number(column.type) and not column.null_count:
+            values = view_numbers(column, field)
+            with np.errstate(invalid="ignore"):
+                whole = values.astype(np.int64)
+            # What does not fit is cast to one of the two ends, which can then compare as equal.
+            if ((whole == values) & (whole > -(2**63)) & (whole < 2**63 - 1)).all():
+                return whole.view(np.uint64)
+        column = to_values(column, field)
+    words = list(map(_word, column))
+    if None in words:
+        row = words.index(None)
+        raise TypeError(
+            f"key={name!r} is {show(column[row])} in sample {ids[row]:,}, which has no stable "
+            "encoding. Use a column of numbers, text, bytes, dates or UUIDs."
+        )
+    return np.array(words, np.uint64)
+
+
+def _word(value: Any) -> int | None:
+    if isinstance(value, str):  # Some formats, such as TFRecord, keep text as bytes.
+        return xxh3_64_intdigest(b"t" + value.encode(errors="surrogatepass"))
+    if isinstance(value, bytes | bytearray | uuid.UUID):
+        return xxh3_64_intdigest(b"t" + (value.bytes if isinstance(value, uuid.UUID) else value))
+    if value is None:
+        return _NULL
+    if isinstance(value, datetime.date | np.datetime64):
+        if value != value:  # NaT
+            return _NULL
+        return xxh3_64_intdigest(b"d%x" % _nanoseconds(value))
+    if isinstance(value, np.timedelta64):  # NumPy counts it among the integers.
+        return None
+    if isinstance(value, numbers.Integral | np.bool_):
+        return _number_word(int(value), 1)
+    if isinstance(value, numbers.Real | decimal.Decimal):
+        return _fraction_word(value)
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return _word(value[()] if isinstance(value, np.ndarray) else value.item())
+    return None
+
+
+def _fraction_word(value: Any) -> int:
+    try:
+        return _number_word(*value.as_integer_ratio())
+    except (ValueError, OverflowError):
+        return _NULL if math.isnan(value) else _number_word(1 if value > 0 else -1, 0)
+
+
+def _number_word(numerator: int, denominator: int) -> int:
+    if denominator == 1 and -(2**63) <= numerator < 2**63:
+        return numerator % 2**64
+    return xxh3_64_intdigest(b"n%x/%x" % (numerator, denominator))
+
+
+def _nanoseconds(time: datetime.date | np.datetime64) -> int:
+    """Count from 1970. A date is its midnight, and a time without a zone is in UTC."""
+    if isinstance(time, np.datetime64):
+        unit, _ = np.datetime_data(time.dtype)
+        if unit not in _NANOSECONDS:
+            unit = "ns" if unit in ("ps", "fs", "as") else "s"
+        return int(time.astype(f"M8[{unit}]").astype(np.int64)) * _NANOSECONDS[unit]
+    if not isinstance(time, datetime.datetime):
+        return int((time - _EPOCH.date()).days) * _NANOSECONDS["D"]
+    since = time.replace(tzinfo=None) - _EPOCH - (time.utcoffset() or datetime.timedelta())
+    return since // datetime.timedelta(microseconds=1) * 1000 + getattr(time, "nanosecond", 0)

@@ -1,4 +1,4 @@
-"""Parquet shards, compressed with zstd and with page checksums."""
+"""Parquet shards with zstd and page checksums, and uncompressed Arrow ones that are read in place."""
 
 from __future__ import annotations
 
@@ -34,3 +34,13 @@ class ParquetWriter(ShardWriter):
 def _has_empty_dict(kind: pa.DataType) -> bool:
     inner = [kind.field(i).type for i in range(kind.num_fields)]
     return any(map(_has_empty_dict, inner)) if inner else bool(pa.types.is_struct(kind))
+
+
+class ArrowWriter(ShardWriter):
+    suffix = "arrow"
+
+    def write(self, file: BinaryIO, groups: Groups, columns: SavedColumns, first_id: int) -> None:
+        schema = pa.schema(map(portable_field, columns.schema))
+        with pa.ipc.new_file(file, schema) as writer:
+            for rows in groups:
+                writer.write_batch(to_batch(rows, schema))
