@@ -18,8 +18,8 @@ def is_split_by_node(stream: object) -> bool:
     return bool(getattr(stream, "_distributed", None))
 
 
-def lasting_state(value: object) -> tuple[dict[str, object], Any] | None:
-    """Return the attributes that use does not change, and a fast tokenizer's backend or None.
+def lasting_state(value: object) -> tuple[dict[str, object], list[Any]] | None:
+    """Return the attributes that use does not change, and a fast tokenizer's backend if any.
 
     For anything but a tokenizer or a `Dataset`, return None.
     """
@@ -28,9 +28,9 @@ def lasting_state(value: object) -> tuple[dict[str, object], Any] | None:
         return None
     state = {key: each for key, each in sorted(vars(value).items()) if key not in _INCIDENTAL}
     if not hasattr(state.get("_tokenizer"), "to_str"):
-        return state, None
+        return state, []
     backend = state.pop("_tokenizer")
     # Every call sets these two from its arguments, and leaves them so.
     settings = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
     state["backend"] = json.dumps(settings, sort_keys=True).encode()
-    return state, backend
+    return state, [backend]

@@ -1,6 +1,5 @@
-"""What the samples are, as opposed to the order in which a loader reads them.
+"""What the samples are, whatever order a loader reads them in.
 
-`Dataset`, `Mix`, `Stream` and `read` are public facades. Each holds one value from `recipe`, which
-also computes samples. `operations` turn recipes into other recipes or into files, and store their
-results under a `cache_key`. `checks` watch the user's code for mistakes that would change a run.
+The public classes each hold one value from `recipe`. `operations` turn recipes into other recipes
+or into files, and store results under a `cache_key`. `checks` watch the user's code for mistakes.
 """

@@ -18,8 +18,8 @@ from samerun._order.mixture import FINEST
 class Mix:
     """An endless blend of data sets, for a `Loader`. Each runs through its own epochs.
 
-    With k sources, any stretch of the stream follows the weights to within k samples. A source's
-    order and random numbers depend on its name, not on the other sources or the weights.
+    With k sources, any stretch of the stream follows the weights to within ceil(log2 k) samples. A
+    source's order and random numbers depend on its name, not on the other sources or the weights.
 
     Args:
         sources: By name, each a `Dataset` or anything that `Dataset` wraps.

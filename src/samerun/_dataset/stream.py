@@ -64,9 +64,7 @@ class Stream:
         """
         from samerun._dataset.operations.caching.cache import cached_stream
 
-        stream = self._recipe
-        recipe = cached_stream(stream.factory, stream.all_items, stream.functions, key, workers)
-        return Dataset(recipe)
+        return Dataset(cached_stream(self._recipe, key, workers))
 
 
 def stream_recipe_of(stream: Stream) -> StreamRecipe:

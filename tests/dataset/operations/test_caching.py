@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import signal
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -246,6 +247,12 @@ def test_a_state_survives_adding_cache_and_growth_below_it():
         assert sorted(head + [x for batch in resumed for x in batch]) == list(data)
 
 
+def cache_under_one_key(items, functions, workers):
+    """Cache a stream whose factory looks the same whatever it yields, as one over a database."""
+    stream = types.SimpleNamespace(factory=None, functions=functions, all_items=items.__iter__)
+    return sr.Dataset(cached_stream(stream, None, workers))
+
+
 def test_a_streams_work_is_reused_only_as_far_as_its_items_match(tmp_path):
     functions, done = (logged(log := tmp_path / "log", str),), 0
     same, longer, shorter = list(range(40)), list(range(48)), list(range(20))
@@ -257,7 +264,7 @@ def test_a_streams_work_is_reused_only_as_far_as_its_items_match(tmp_path):
         ([9, *shorter], 21),
         ([], 0),
     ):
-        cached = sr.Dataset(cached_stream(None, items.__iter__, functions, None, workers=0))
+        cached = cache_under_one_key(items, functions, workers=0)
         assert list(cached) == list(map(str, items))
         assert calls(log) == (done := done + work)
 
@@ -269,9 +276,8 @@ def test_a_stream_that_failed_is_continued(tmp_path):
 
     functions = (logged(log := tmp_path / "log"),)
     with pytest.raises(ConnectionError):
-        cached_stream(None, failing, functions, None, workers=0)
-    continued = cached_stream(None, range(30).__iter__, functions, None, workers=1)
-    assert list(sr.Dataset(continued)) == list(range(30))
+        cache_under_one_key(failing(), functions, workers=0)
+    assert list(cache_under_one_key(range(30), functions, workers=1)) == list(range(30))
     assert calls(log) == 30
 
 

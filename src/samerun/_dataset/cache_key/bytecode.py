@@ -48,8 +48,7 @@ def is_library(name: object) -> bool:
     module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
     if module is None or is_user_module(module):
         return False
-    top = str(name).partition(".")[0]
-    return top in sys.stdlib_module_names or not is_user_file(_origin(top) or "/.py")
+    return str(name).partition(".")[0] in sys.stdlib_module_names or is_installed(str(name))
 
 
 def is_installed(name: str) -> bool:

@@ -300,7 +300,10 @@ class Digester:
             return "weak", self.digest(value())
         if kind is threading.local:
             return "local", self.digest(vars(value))
-        return self._hugging_face(value)
+        if (found := hugging_face.lasting_state(value)) is not None:
+            self._tokenizer_backends += found[1]
+            return "hugging face", self._each([kind, found[0]])
+        return None
 
     def _array(self, array: Any) -> object:
         header = "array", repr(array.dtype), array.shape
@@ -319,14 +322,6 @@ class Digester:
         if array.dtype.kind == "U":
             self._note_texts(array.ravel().tolist())
         return header, digest.digest()
-
-    def _hugging_face(self, value: object) -> object:
-        if (found := hugging_face.lasting_state(value)) is None:
-            return None
-        state, backend = found
-        if backend is not None:
-            self._tokenizer_backends.append(backend)
-        return "hugging face", self._each([type(value), state])
 
     def _describe_pickle(self, value: Any) -> object:
         """Describe any other object by what it would pickle."""

@@ -26,10 +26,8 @@ _before_effects: dict[str, tuple[str, Inputs]] = {}
 class CacheKey(str):
     """A hex digest, with what was found while computing it."""
 
-    paths: tuple[str, ...] = ()
-    """The existing files and folders that the values name."""
-    classes: dict[str, type]
-    """The user's classes, by name."""
+    paths: tuple[str, ...] = ()  # the existing files and folders that the values name
+    classes: dict[str, type]  # the user's classes, by name
     failure: str | None = None
     """Why the values could not be digested. The key is then random, so nothing is reused."""
     values: tuple[object, ...] = ()
@@ -106,8 +104,7 @@ class Memory:
     def __init__(self, holder: object, is_counted: bool) -> None:
         self._holder, self._is_counted = holder, is_counted
         self._found = self.digest = self._contents()
-        self.read = Inputs()
-        """The files that it may have come from."""
+        self.read = Inputs()  # the files that it may have come from
         effect = _effects.get(id(holder))
         if effect and effect.after == self._found and effect.read.are_unchanged():
             self.digest, self.read = effect.before, effect.read

@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from samerun._dataset.checks.holders import MOST_COPIED_ITEMS
 from samerun._dataset.checks.own_generators import ENTROPY, owned_generators
-from samerun._dataset.checks.trial import leaving_no_handles
+from samerun._dataset.checks.trial import MOST_COPIED_ITEMS, leaving_no_handles
 from samerun._samples.types import Sample
 from samerun._samples.values import differ, snapshot
 from samerun._workers import user_warnings

@@ -10,25 +10,37 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import operator
 import os
+import threading
+import types
 import warnings
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from samerun._dataset.checks.holders import ABSENT, Holder, assign, holders_in
+import numpy as np
+
 from samerun._dataset.checks.own_generators import owned_generators, restoring
-from samerun._workers.object_graph import MEMOISED, ObjectGraph
+from samerun._samples.collate import is_tensor
+from samerun._samples.values import differ, places
+from samerun._workers.object_graph import MEMOISED, MOST_ITEMS, ObjectGraph, attributes
+from samerun._workers.user_code import is_user_class, is_user_function
 
 _MOST_NAMESPACES = 8
+_ABSENT = object()  # the value of a variable that does not exist
+MOST_COPIED_ITEMS = 2**20
+
+_CONTAINERS = dict, OrderedDict, defaultdict, Counter, list, deque, set
+_LEVELS = 2
 
 
 @dataclass
 class Trace:
     """What a trial run found, and a way to ask for more of it to be undone."""
 
-    may_leak: bool = False
-    """Whether a bare file descriptor was removed, which then stays open."""
+    may_leak: bool = False  # whether a bare file descriptor was removed, which then stays open
     namespaces: list[dict[Any, Any]] = field(default_factory=list)
     """The attributes of the user's nearest objects."""
     must_be_undone: bool = False
@@ -42,7 +54,7 @@ def leaving_no_handles(*code: object) -> Iterator[Trace]:
     Any variable may record that the handle is open. Without a handle, a cache that it fills stays.
     """
     graph, trace = ObjectGraph(*code), Trace()
-    before = [(holder, holder.contents()) for holder in holders_in(graph)]
+    before = [(holder, holder.contents()) for holder in _holders_in(graph)]
     named = [holder.owner for holder, _ in before if holder.names is None and not holder.is_data]
     trace.namespaces = [owner for owner in named if type(owner) is dict][:_MOST_NAMESPACES]
     uncalled = [each for _, each in graph.of_type(MEMOISED) if not each.cache_info().currsize]
@@ -63,7 +75,7 @@ def leaving_no_handles(*code: object) -> Iterator[Trace]:
         trace.may_leak = int in kinds
 
 
-def _new_handle_types(before: list[tuple[Holder, Any]], opened: set[int]) -> set[type]:
+def _new_handle_types(before: list[tuple[_Holder, Any]], opened: set[int]) -> set[type]:
     """Return the types of the new handles, where that of a bare file descriptor is `int`.
 
     There are none if they replace an older handle, since that may be closed by now.
@@ -78,9 +90,9 @@ def _new_handle_types(before: list[tuple[Holder, Any]], opened: set[int]) -> set
     filled, replaced = [], []
     for holder, contents in before:
         old, now = holder.variables_in(contents), holder.variables()
-        new = [key for key in now if now[key] is not old.get(key, ABSENT)]
+        new = [key for key in now if now[key] is not old.get(key, _ABSENT)]
         filled += [now[key] for key in new if _is_unset(old.get(key))]
-        replaced += [old[key] for key in old if old[key] is not now.get(key, ABSENT)]
+        replaced += [old[key] for key in old if old[key] is not now.get(key, _ABSENT)]
     kinds = set(map(type, filter(is_handle, filled)))
     if kinds and any(type(value) is not int and is_handle(value) for value in replaced):
         return set()
@@ -101,16 +113,16 @@ def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[Non
     """Hide the code's open handles if `trial` then reopens them. It returns whether it worked."""
     from samerun._workers.pickling import first_unpicklable  # It is slow to import.
 
-    holders = list(holders_in(ObjectGraph(code)))
-    for empty in (None, ABSENT):  # The code tests either `is None` or `hasattr`.
+    holders = list(_holders_in(ObjectGraph(code)))
+    for empty in (None, _ABSENT):  # The code tests either `is None` or `hasattr`.
         with contextlib.ExitStack() as hidden:
             variables: list[tuple[object, object, type]] = []
             while (handle := first_unpicklable(code)) is not None:
                 if not (found := _variables_holding(holders, handle)):
                     break
                 for owner, key in found:
-                    hidden.callback(assign, owner, key, handle)
-                    assign(owner, key, empty if isinstance(owner, dict) else None)
+                    hidden.callback(_assign, owner, key, handle)
+                    _assign(owner, key, empty if isinstance(owner, dict) else None)
                     variables.append((owner, key, type(handle)))
             if handle is None and _are_reopened(variables, code, trial):
                 yield
@@ -118,7 +130,7 @@ def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[Non
     yield
 
 
-def _variables_holding(holders: list[Holder], value: object) -> list[tuple[object, object]]:
+def _variables_holding(holders: list[_Holder], value: object) -> list[tuple[object, object]]:
     found = {
         (id(holder.owner), key): (holder.owner, key)
         for holder in holders
@@ -137,6 +149,121 @@ def _are_reopened(
         filled = {
             id(owner)
             for owner, _, kind in variables
-            if kind in map(type, Holder(owner).variables().values())
+            if kind in map(type, _Holder(owner).variables().values())
         }
     return has_worked and filled == {id(owner) for owner, _, _ in variables}
+
+
+class _Holder(NamedTuple):
+    """A namespace, a class, a closure's cell, a container or an array."""
+
+    owner: Any
+    names: set[str] | None = None  # of a module's globals, those that the code uses
+    is_data: bool = False  # whether it is a container or an array
+
+    def contents(self) -> Any:
+        """Return a shallow copy."""
+        owner = self.owner
+        if is_tensor(owner):
+            return owner.clone()
+        if self.is_data or isinstance(owner, list | deque):
+            return owner.copy()
+        if isinstance(owner, types.CellType):
+            with contextlib.suppress(ValueError):  # an empty cell
+                return {"cell_contents": owner.cell_contents}
+            return {}
+        if isinstance(owner, type):
+            return {key: value for key, value in vars(owner).items() if not key.startswith("__")}
+        if self.names is None:
+            return dict(owner)
+        return {name: owner[name] for name in self.names if name in owner}
+
+    def variables(self) -> dict[object, object]:
+        return self.variables_in(self.owner if self.is_data else self.contents())
+
+    def variables_in(self, contents: object) -> dict[object, object]:
+        """Return values by their key or index. An array or a long container has none."""
+        is_long = self.is_data and _size(contents) > MOST_ITEMS
+        if is_long or not isinstance(contents, dict | list | deque):
+            return {}
+        return dict(contents) if isinstance(contents, dict) else dict(enumerate(contents.copy()))
+
+    def restore(self, contents: Any) -> None:
+        owner = self.owner
+        if isinstance(owner, np.ndarray) or is_tensor(owner):
+            if owner.shape == contents.shape and differ(owner, contents):
+                owner[...] = contents
+        elif self.is_data:
+            if not _has_same_items(owner, contents):  # Needless edits could break a loop over it.
+                refill = owner.update if isinstance(owner, dict | set) else owner.extend
+                owner.clear()
+                refill(contents)
+        else:
+            now = self.contents()
+            for key in now.keys() | contents.keys():
+                value = contents.get(key, _ABSENT)
+                if now.get(key, _ABSENT) is not value:
+                    _assign(owner, key, value)
+
+
+def _has_same_items(a: Any, b: Any) -> bool:
+    if isinstance(a, set):
+        return bool(a == b)
+    is_same = len(a) == len(b) and all(map(operator.is_, a, b))
+    return is_same and (not isinstance(a, dict) or all(map(operator.is_, a.values(), b.values())))
+
+
+def _holders_in(graph: ObjectGraph) -> Iterator[_Holder]:
+    """Yield the user's namespaces in the graph, and then the containers and arrays in them.
+
+    Libraries' variables are left out. So is what lies deep inside containers, or in a large one.
+    """
+    holders = [_Holder(space, names) for space, names in graph.namespaces]
+    for _, value in graph.objects:
+        kind = type(value)
+        if kind is types.FunctionType:
+            if is_user_function(value):
+                holders += map(_Holder, value.__closure__ or ())
+        elif issubclass(kind, type):
+            holders += [_Holder(cls) for cls in value.__mro__ if is_user_class(cls)]
+        elif is_user_class(kind) or _is_data_set(kind):
+            holders.append(_Holder(attributes(value)))
+    yield from holders
+    room, seen = 4.0 * MOST_COPIED_ITEMS, set()
+    for _ in range(_LEVELS):
+        values = [value for holder in holders for value in holder.variables().values()]
+        holders = []
+        for value in values:
+            if type(value) in (threading.local, types.SimpleNamespace):
+                holders.append(_Holder(attributes(value)))
+            elif id(value) not in seen and (size := _size(value)) <= min(room, MOST_COPIED_ITEMS):
+                seen.add(id(value))
+                room -= size
+                holders.append(_Holder(value, is_data=True))
+        yield from holders
+
+
+def _size(value: Any) -> float:
+    """Return the items in a container or an array that can be restored, or else infinity."""
+    if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
+        return value.size
+    if is_tensor(value) and value.is_cpu and any(places(value)):
+        is_fixed = value.requires_grad or value.is_inference() or value.is_shared()
+        return np.inf if is_fixed or not value.is_contiguous() else int(value.numel())
+    return len(value) if type(value) in _CONTAINERS else np.inf
+
+
+def _is_data_set(kind: type) -> bool:
+    return hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not hasattr(kind, "keys")
+
+
+def _assign(owner: Any, key: Any, value: object) -> None:
+    has_items = isinstance(owner, dict | list | deque)
+    if has_items and value is _ABSENT:
+        del owner[key]
+    elif has_items:
+        owner[key] = value
+    elif value is _ABSENT:
+        delattr(owner, key)
+    else:
+        setattr(owner, key, value)

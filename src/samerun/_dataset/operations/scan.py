@@ -52,10 +52,8 @@ _STALE_WORKERS = (
 
 class Chunk(NamedTuple):
     ids: Ids
-    arguments: tuple[Any, ...] = ()
-    """What the work is called with after the ids."""
-    is_check: bool = False
-    """If so, a worker returns its first samples instead of doing the work."""
+    arguments: tuple[Any, ...] = ()  # for the work, after the ids
+    is_check: bool = False  # If so, a worker returns its first samples instead of doing the work.
 
 
 def chunks_of(length: int, size: int) -> Iterator[Chunk]:
@@ -83,7 +81,8 @@ def scan(
         total: How many samples the chunks hold, if that is known.
     """
     run = _Scan(_WatchedWork(work), iter(chunks), total)
-    with progress_line(lambda: f"{what}: {run.describe()}"):
+    of_total = f" of {total:,}" if total else ""
+    with progress_line(lambda: f"{what}: {run.done:,}{of_total} samples"):
         if workers is None and not process.is_worker:
             yield from run.here(until_long=True)
             yield from run.in_workers(min(core_count(), _MOST_WORKERS), may_give_up=True)
@@ -92,17 +91,15 @@ def scan(
         yield from run.here(until_long=False)
 
 
-def cached_bytes(
-    key: CacheKey, compute: Callable[[], Iterable[BytesLike]], what: str
-) -> memoryview:
-    """Return the bytes or arrays that `compute` yields, joined and mapped from the host's cache.
+def cached_bytes(key: CacheKey, run: Callable[[], Iterable[BytesLike]], what: str) -> memoryview:
+    """Return the bytes or arrays that `run` yields, joined and mapped from the host's cache.
 
     It runs once for a host, and again if a file changes that it read or that the key names.
     """
 
     def build(write: Write) -> None:
         with inputs.watching(key.paths) as seen:
-            for data in compute():
+            for data in run():
                 write(data)
         write(trailer(seen.dumps()))
         key.note_side_effects()
@@ -116,7 +113,7 @@ def cached_bytes(
 
 
 class _EnoughError(Exception):
-    """Ends the work as soon as it has read samples, before it stores anything."""
+    """Ends the work as soon as it has read samples, which are its `args`, before it stores any."""
 
 
 class _WatchedWork(Generic[T]):
@@ -125,26 +122,16 @@ class _WatchedWork(Generic[T]):
     def __init__(self, work: Callable[..., T]) -> None:
         self._work, self._watch = work, GeneratorWatch()
 
-    def run(self, chunk: Chunk) -> T:
-        return self._observed(self._watch.run, chunk)
-
-    def uses_memoised_values(self) -> bool:
-        """Return whether the work reaches a filled `functools.cache`, which workers do not get."""
-        memoised = ObjectGraph(self._work).of_type(MEMOISED)
-        return any(function.cache_info().currsize for _, function in memoised)
-
     def first_samples(self, chunk: Chunk) -> list[Sample]:
         """Return the first samples that the work would read, or none if it reads none."""
-        samples: list[Sample] = []
 
         def stop(compute: Callable[[], list[Sample]], *_: object) -> list[Sample]:
-            samples.extend(compute()[:_COMPARED_SAMPLES])
-            raise _EnoughError
+            raise _EnoughError(*compute()[:_COMPARED_SAMPLES])
 
         try:
-            self._observed(stop, chunk)
-        except _EnoughError:
-            return samples
+            self.run(chunk, stop)
+        except _EnoughError as enough:
+            return list(enough.args)
         return []
 
     def repeatable_samples(self, chunk: Chunk) -> list[Sample]:
@@ -165,8 +152,8 @@ class _WatchedWork(Generic[T]):
                 return None, error, seen
             return result, None, seen
 
-    def _observed(self, observe: Observer, chunk: Chunk) -> T:
-        token = observer.set(observe)
+    def run(self, chunk: Chunk, observe: Observer | None = None) -> T:
+        token = observer.set(observe or self._watch.run)
         try:
             return self._work(chunk.ids, *chunk.arguments)
         finally:
@@ -176,11 +163,7 @@ class _WatchedWork(Generic[T]):
 class _Scan(Generic[T]):
     def __init__(self, work: _WatchedWork[T], chunks: Iterator[Chunk], total: int | None) -> None:
         self._work, self._chunks, self._total = work, chunks, total
-        self._done = 0
-
-    def describe(self) -> str:
-        of_total = f" of {self._total:,}" if self._total else ""
-        return f"{self._done:,}{of_total} samples"
+        self.done = 0
 
     def here(self, *, until_long: bool) -> Iterator[T]:
         spent_s = 0.0
@@ -188,7 +171,7 @@ class _Scan(Generic[T]):
             start = time.monotonic()
             result = self._work.run(chunk)
             spent_s += time.monotonic() - start
-            self._done += len(chunk.ids)
+            self.done += len(chunk.ids)
             yield result
             if until_long and self._repays_workers(spent_s):
                 return
@@ -198,7 +181,7 @@ class _Scan(Generic[T]):
         if core_count() < 2 or (torch is not None and torch.cuda.is_initialized()):
             return False  # Each worker might put a copy of a model on the GPU.
         start_s = FRAMEWORK_START_S if any(map(sys.modules.get, _FRAMEWORKS)) else START_S
-        left_s = spent_s * (self._total / max(self._done, 1) - 1) if self._total else spent_s
+        left_s = spent_s * (self._total / max(self.done, 1) - 1) if self._total else spent_s
         return spent_s > START_S and left_s > 3 * start_s
 
     def in_workers(self, count: int, *, may_give_up: bool) -> Iterator[T]:
@@ -227,7 +210,8 @@ class _Scan(Generic[T]):
             raise
         try:
             # The real work comes first: code that edits its data in place is right only once.
-            outcomes, may_be_stale = pool.run(jobs()), self._work.uses_memoised_values()
+            outcomes, memoised = pool.run(jobs()), ObjectGraph(self._work).of_type(MEMOISED)
+            may_be_stale = any(function.cache_info().currsize for _, function in memoised)
             first_outcome = next(outcomes)
             if may_be_stale and not self._agrees_with(pool, first):
                 if not may_give_up:
@@ -237,7 +221,7 @@ class _Scan(Generic[T]):
                 if error is not None:
                     raise error
                 inputs.report(seen)
-                self._done += len(unfinished.popleft().ids)
+                self.done += len(unfinished.popleft().ids)
                 yield result
         except Exception:
             if not may_give_up or chunks_failed:

@@ -1,12 +1,13 @@
-"""The node of a `Mix`, which is always the root of its tree.
+"""The node of a `Mix`, which is always the root of its tree, so its `rows` count up from 0.
 
 Its ids are *codes*, from `samerun._order.mixture`. With k sources, the code of a sample is
-`(epoch * source_length + id) * k + source_number`.
+`(epoch * source_length + id) * k + source_number`. Each source is shuffled and grows on its own,
+so the mix has neither `boundaries` nor `earlier`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Blended(Node):
                 "Give them one type and shape, with map() if need be, or pass collate=."
             )
 
-    def resolve(self, ids: Ids) -> list[Part]:
+    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         parts: list[Part] = []
         if self.is_direct:  # Nothing can use random numbers, so the epochs do not matter.
             positions = ids // len(self._nodes)
@@ -64,15 +65,6 @@ class Blended(Node):
                 mixed = MixedRows(self._names[number], epoch, own_ids[part.rows])
                 parts.append(part._replace(mixed=mixed))
         return parts
-
-    def parts(self, rows: Ids, ids: Ids) -> list[Part]:
-        raise AssertionError("a Mix is no other node's child")
-
-    def boundaries(self) -> Ids:
-        raise AssertionError("each source of a Mix is shuffled on its own")
-
-    def earlier(self, low: int, high: int) -> Iterator[Node]:
-        raise AssertionError("each source of a Mix grows on its own")
 
     def sources(self) -> list[Source]:
         return list(dict.fromkeys(source for node in self._nodes for source in node.sources()))

@@ -1,7 +1,4 @@
-"""Fast ways to a batch of stored rows, which make no single samples and run no code of the user's.
-
-All of them give the batch that collating the samples would.
-"""
+"""Fast ways to the batch that collating stored rows would give, without making single samples."""
 
 from __future__ import annotations
 
@@ -138,10 +135,7 @@ def gather_by_address(node: Node, chunk: Ids) -> Iterator[Batch] | None:
 
 
 def _gathered(
-    rows: NDArray[np.void],
-    offsets: Ids,
-    arrays: list[NDArray[np.generic]],
-    sources: list[BatchSource],
+    rows: NDArray[Any], offsets: Ids, arrays: list[NDArray[Any]], sources: list[BatchSource]
 ) -> Iterator[Batch]:
     """Yield the batches. The reference to `arrays` keeps their memory alive meanwhile."""
     dtype, shape = arrays[0].dtype, (offsets.shape[1], *arrays[0].shape[1:])

@@ -11,17 +11,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from samerun._dataset.recipe.nodes import Node, Part, Unbatched
+from samerun._dataset.recipe.nodes import BatchChain, Chain, Node, Part, Unbatched
 from samerun._errors import SampleError
 from samerun._order.seeds import Ids
 from samerun._samples.batches import NotByRowError, own_copy, split_rows
 from samerun._samples.collate import collate
-from samerun._samples.types import Batch, BatchTransform, Sample, Transform
+from samerun._samples.types import Batch, Sample
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 
-Pending = tuple[list[Sample], tuple[Transform, ...]]
-"""Items, and the functions that they have yet to pass through to become samples."""
+Pending = tuple[list[Sample], Chain]  # items, and the functions that make samples of them
 
 
 class Interpreter:
@@ -36,9 +35,7 @@ class Interpreter:
                 samples[row] = sample
         return samples
 
-    def batch(
-        self, node: Node, functions: tuple[BatchTransform, ...], node_ids: Ids, ids: Ids
-    ) -> Batch:
+    def batch(self, node: Node, functions: BatchChain, node_ids: Ids, ids: Ids) -> Batch:
         """Collate the samples `node_ids` of `node`, and pass the batch through `functions`."""
         batch = self._collate(node, node.resolve(node_ids), ids, may_be_edited=bool(functions))
         return self._transform_batch(node, functions, batch, ids) if functions else batch
@@ -65,7 +62,7 @@ class Interpreter:
         raise AssertionError("only a loader has a stream's items")
 
     def _transform(
-        self, functions: tuple[Transform, ...], items: list[Sample], part: Part, ids: Ids
+        self, functions: Chain, items: list[Sample], part: Part, ids: Ids
     ) -> list[Sample]:
         function = composed(functions)
         return [function(item) for item in items]
@@ -73,14 +70,13 @@ class Interpreter:
     def _collate(self, node: Node, parts: list[Part], ids: Ids, *, may_be_edited: bool) -> Batch:
         return collate(self.samples(parts, ids), ids)
 
-    def _transform_batch(
-        self, node: Node, functions: tuple[BatchTransform, ...], batch: Batch, ids: Ids
-    ) -> Batch:
-        transformed: Batch = composed(functions)(batch)
-        return transformed
+    def _transform_batch(self, node: Node, functions: BatchChain, batch: Batch, ids: Ids) -> Batch:
+        for function in functions:
+            batch = function(batch)
+        return batch
 
 
-def composed(functions: tuple[Transform, ...]) -> Callable[[Any], Any]:
+def composed(functions: Chain) -> Callable[[Any], Any]:
     """Return one function that calls these in turn."""
     if len(functions) == 1:
         return functions[0]

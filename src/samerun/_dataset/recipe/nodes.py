@@ -23,6 +23,8 @@ from samerun._samples.types import BatchTransform, Transform
 from samerun._sources.base import BatchSource, Source, fingerprint_of
 
 T = TypeVar("T")
+Chain = tuple[Transform, ...]  # functions to call in turn
+BatchChain = tuple[BatchTransform, ...]
 
 
 class MixedRows(NamedTuple):
@@ -36,11 +38,10 @@ class MixedRows(NamedTuple):
 class Part(NamedTuple):
     """Those of some requested samples that share a source and transforms."""
 
-    rows: Ids
-    """Their positions among the requested ids."""
+    rows: Ids  # their positions among the requested ids
     source: Source | Unbatched
     source_ids: Ids
-    functions: tuple[Transform, ...] = ()
+    functions: Chain = ()
     mixed: MixedRows | None = None
 
     def read(self, read: Callable[[Ids], T], ids: Ids) -> T:
@@ -54,12 +55,9 @@ class Part(NamedTuple):
 class Node(ABC):
     length: int
     fingerprint: str
-    stage = 0
-    """How many `Unbatched` nodes lie on the way down. Each stage has random seeds of its own."""
-    is_untransformed = True
-    """Whether samples come out as their sources have them."""
-    is_direct = False
-    """Whether the samples are rows of a single `BatchSource`; in a mix, of one for each name."""
+    stage = 0  # how many `Unbatched` nodes lie below. Each stage has random seeds of its own.
+    is_untransformed = True  # whether samples come out as their sources have them
+    is_direct = False  # whether they are rows of one `BatchSource`; in a mix, of one per name
 
     def resolve(self, ids: Ids) -> list[Part]:
         return self.parts(np.arange(len(ids)), ids)
@@ -68,21 +66,21 @@ class Node(ABC):
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         """Resolve `ids`, which have the positions `rows` in what the root was asked for."""
 
-    @abstractmethod
     def boundaries(self) -> Ids:
         """Return where runs of samples from one block of one source start, and then the length."""
+        raise NotImplementedError
 
     @abstractmethod
     def sources(self) -> list[Source]:
         """Return the sources at the leaves, each once."""
 
-    @abstractmethod
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         """Yield the nodes of `low` to `high` samples that appending data may have turned into this.
 
         Each one's samples are the first of this node, which may itself be among them. A resume
         compares their fingerprints, boundaries and column types. They cannot be read.
         """
+        raise NotImplementedError
 
     def own_ids(self, ids: Ids) -> Ids:
         """Return the ids by which users know these samples. Only those of a `Mix` differ."""
@@ -157,7 +155,7 @@ class Unbatched(_Transformed):
     It is the source of its own parts, since the child's samples must be collated first.
     """
 
-    def __init__(self, child: Node, functions: tuple[BatchTransform, ...]) -> None:
+    def __init__(self, child: Node, functions: BatchChain) -> None:
         super().__init__(child)
         self.functions, self.stage = functions, child.stage + 1
 

@@ -7,17 +7,11 @@ less overhead, for the recipes that allow it.
 from __future__ import annotations
 
 from samerun._dataset.checks.own_generators import GeneratorWatch
+from samerun._dataset.recipe import seeding
 from samerun._dataset.recipe.gathering import direct_reader
-from samerun._dataset.recipe.nodes import Leaf, Node
+from samerun._dataset.recipe.nodes import Leaf
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.seeding import Context as Context  # TRANSITION
-from samerun._dataset.recipe.seeding import (
-    ReadState,
-    SeedingInterpreter,
-    sample_failure,
-    sample_seeds,
-)
-from samerun._dataset.recipe.seeding import Ready as Ready  # TRANSITION
+from samerun._dataset.recipe.seeding import Context, ReadState, Ready, SeedingInterpreter
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, loaded_generators
 from samerun._samples.sample_rng import Scope
@@ -37,14 +31,14 @@ class Reader:
         self._state = ReadState(node, has_collate=bool(collate))
         self._watch = GeneratorWatch() if is_watched else None
         self.length = node.length
-        self.code = node, recipe.batch_functions, collate
-        """All the objects that may lead to code of the user's."""
+        self.code = node, recipe.batch_functions, collate  # all that may lead to the user's code
         self.sees_batches = bool(recipe.batch_functions or collate or node.stage)
         """Whether the user's code sees whole batches, so that their boundaries matter."""
         self.direct = None if self.sees_batches else direct_reader(node)
         """A function from ids to their batch, if that runs none of the user's code."""
         self.rows_at_once = min(getattr(source, "rows_at_once", 0) for source in node.sources())
-        self._plain_source = None if self.sees_batches else _plain_object_source(node)
+        source = node.source if isinstance(node, Leaf) and not self.sees_batches else None
+        self._plain_source = source if isinstance(source, ObjectSource) else None
         self._batches_until_check = 0
 
     def batch(self, ids: Ids, context: Context) -> Batch:
@@ -72,21 +66,21 @@ class Reader:
         batch of those takes 70 microseconds to read, to which `batch` would add 15.
         """
         source, state = self._plain_source, self._state
-        if source is None or not state.used_generators.are_none:
+        if source is None or source.reads_batches or not state.used_generators.are_none:
             return None
         if self._batches_until_check:
             self._batches_until_check -= 1
         elif self._is_check_due():
             return None
         getitem = source.data.__getitem__
-        scope = Scope(ids.tolist(), ids, sample_seeds("sample", seed, epoch, 0))
+        scope = Scope(ids.tolist(), ids, seeding.sample_seeds("sample", seed, epoch, 0))
         with Guard() as guard, scope:
             try:
                 samples = [getitem(index) for index in scope.items]
             except Exception as error:
                 if state.used_generators.learn(guard):
                     return None
-                raise sample_failure(int(ids[scope.row]), error) from error
+                raise seeding.sample_failure(int(ids[scope.row]), error) from error
             if state.used_generators.learn(guard):
                 return None
             if state.reuse_checks[source, None].is_suspect(samples):
@@ -117,8 +111,3 @@ class Reader:
         for _, source, source_ids, *_ in self._recipe.node.resolve(ids):
             if isinstance(source, BatchSource):
                 ready[source, source_ids.tobytes()] = source.samples(source_ids)
-
-
-def _plain_object_source(node: Node) -> ObjectSource | None:
-    source = node.source if isinstance(node, Leaf) else None
-    return source if isinstance(source, ObjectSource) and not source.reads_batches else None

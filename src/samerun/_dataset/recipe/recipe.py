@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from samerun._dataset.recipe.nodes import Mapped, Node, Selected, Unbatched
+from samerun._dataset.recipe.nodes import BatchChain, Mapped, Node, Selected, Unbatched
 from samerun._order.seeds import Ids
 from samerun._samples.types import BatchTransform, Transform
 
@@ -14,7 +14,7 @@ class Recipe:
     """How to compute the samples, and what then happens to a batch of them."""
 
     node: Node
-    batch_functions: tuple[BatchTransform, ...] = ()
+    batch_functions: BatchChain = ()
     """The functions given to `map_batches` that no `map` or `concat` has followed."""
 
     @property

@@ -14,14 +14,14 @@ import numpy as np
 
 from samerun._dataset.checks.reuse import ReuseChecks
 from samerun._dataset.recipe.interpreter import Interpreter
-from samerun._dataset.recipe.nodes import Node
+from samerun._dataset.recipe.nodes import BatchChain, Node
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.seeding import Context, ReadState, SeedingInterpreter, sample_seeds
 from samerun._errors import name_samples
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, loaded_generators, turn
 from samerun._samples.sample_rng import Scope, call_on_batch, inside_transform
-from samerun._samples.types import Batch, BatchTransform, Sample, Transform
+from samerun._samples.types import Batch, BatchTransform, Sample
 from samerun._samples.values import snapshot
 
 Observer = Callable[[Callable[[], list[Sample]], int, Node], list[Sample]]
@@ -77,19 +77,16 @@ def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
         with Guard() as guard:
             # With a micro-batch seed, batch functions may use random numbers. They are noted.
             interpreter = _NotingInterpreter(state, Context(0, 0, 0, guard))
-            while True:
-                known = loaded_generators()
-                samples = interpreter.samples(node.resolve(ids), ids)
-                if loaded_generators() is known:
-                    break
-                guard.adopt()  # The code imported torch, and may have used it unseeded.
-        used = interpreter.used_generators()
+            samples = interpreter.samples(node.resolve(ids), ids)
+        used = {each.name for each in state.used_generators.used} | interpreter.used_in_batches
+        if interpreter.used_rng:
+            used.add("samerun.rng()")
         if used and no_rng_before:
             raise ValueError(
-                f"A transform before {no_rng_before} drew from {' and '.join(used)}, somewhere in "
-                f"{name_samples(ids.tolist())}. Stored samples would repeat those random numbers "
-                f"in every epoch. Move the random map() after {no_rng_before}. To freeze them on "
-                "purpose, seed a generator of your own from the sample, or use save()."
+                f"A transform before {no_rng_before} drew from {' and '.join(sorted(used))}, "
+                f"somewhere in {name_samples(ids.tolist())}. Stored samples would repeat those "
+                f"numbers in every epoch. Move the random map() after {no_rng_before}. To freeze "
+                "them on purpose, seed a generator of your own from the sample, or use save()."
             )
         if used and node.stage:  # A batch's random numbers would depend on which rows it holds.
             return [read_sample(recipe, index) for index in ids.tolist()]
@@ -97,27 +94,14 @@ def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
 
 
 class _NotingInterpreter(SeedingInterpreter):
-    """Notes every random generator that the user's functions use."""
+    """Notes which random generators the batch functions use."""
 
-    def __init__(self, state: ReadState, context: Context) -> None:
-        super().__init__(state, context)
-        self._names: set[str] = set()
+    used_in_batches = frozenset[str]()
 
-    def used_generators(self) -> list[str]:
-        return sorted(self._names | {each.name for each in self._state.used_generators.used})
-
-    def _call_seeded(self, function: Transform, scope: Scope) -> list[Sample]:
-        samples = super()._call_seeded(function, scope)
-        if scope.used_rng:
-            self._names.add("samerun.rng()")
-        return samples
-
-    def _transform_batch(
-        self, node: Node, functions: tuple[BatchTransform, ...], batch: Batch, ids: Ids
-    ) -> Batch:
+    def _transform_batch(self, node: Node, functions: BatchChain, batch: Batch, ids: Ids) -> Batch:
         def call_and_note(function: BatchTransform, batch: Batch) -> Batch:
             batch, used = call_on_batch(self._context.guard, function, batch, None, ids)
-            self._names.update(used)
+            self.used_in_batches |= set(used)
             return batch
 
         functions = tuple(functools.partial(call_and_note, function) for function in functions)

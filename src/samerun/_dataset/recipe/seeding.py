@@ -16,7 +16,7 @@ from samerun._dataset.checks.reuse import ReuseChecks
 from samerun._dataset.recipe import column_types
 from samerun._dataset.recipe.gathering import gather_parts
 from samerun._dataset.recipe.interpreter import Interpreter, Pending, composed
-from samerun._dataset.recipe.nodes import Node, Part, Unbatched
+from samerun._dataset.recipe.nodes import BatchChain, Chain, Node, Part, Unbatched
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, UndecodableError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds, source_seed
@@ -24,7 +24,7 @@ from samerun._samples.batches import NotByRowError, own_containers, own_copy, sp
 from samerun._samples.collate import collate
 from samerun._samples.global_rng import Guard
 from samerun._samples.sample_rng import Draws, Scope, call_on_batch
-from samerun._samples.types import Batch, BatchTransform, Collate, Sample, Transform
+from samerun._samples.types import Batch, Collate, Sample
 from samerun._samples.values import snapshot
 from samerun._sources.base import BatchSource, ColumnSpec
 from samerun._sources.objects import ObjectSource
@@ -54,8 +54,7 @@ class ReadState:
     def __init__(self, node: Node, *, has_collate: bool = False) -> None:
         self.used_generators = Draws()
         self.reuse_checks = ReuseChecks()
-        self.read_singly: set[ObjectSource] = set()
-        """The objects whose `__getitems__` uses random numbers or reuses a buffer."""
+        self.read_singly: set[ObjectSource] = set()  # their `__getitems__` proved unsafe
         self._floats = column_types.float_columns(node)
         # Computed now, so that files whose columns do not fit are refused before any read.
         self._joint_specs = {} if has_collate else {node: column_types.joint_spec(node)}
@@ -73,10 +72,9 @@ class ReadState:
 
 
 class SeedingInterpreter(Interpreter):
-    """Serves one read, under the guard of its context."""
-
     def __init__(self, state: ReadState, context: Context) -> None:
         self._state, self._context = state, context
+        self.used_rng = False  # whether a transform has called `samerun.rng()`
 
     def batch_with(self, custom_collate: Collate, recipe: Recipe, ids: Ids) -> Batch:
         samples = own_containers(self.samples(recipe.node.resolve(ids), ids))
@@ -147,7 +145,7 @@ class SeedingInterpreter(Interpreter):
         return list(map(snapshot, samples)) if reuse.knows_little else samples
 
     def _transform(
-        self, functions: tuple[Transform, ...], items: list[Sample], part: Part, ids: Ids
+        self, functions: Chain, items: list[Sample], part: Part, ids: Ids
     ) -> list[Sample]:
         """Call the functions on each item, and copy the results if they share a buffer."""
         source = part.source
@@ -165,9 +163,7 @@ class SeedingInterpreter(Interpreter):
         kept = self._call_each((*functions, reuse.keep), items, ids, stage)
         return reuse.settle(kept, part.source_ids.tolist(), len(ids))
 
-    def _call_each(
-        self, functions: tuple[Transform, ...], items: list[Sample], ids: Ids, stage: int
-    ) -> list[Any]:
+    def _call_each(self, functions: Chain, items: list[Sample], ids: Ids, stage: int) -> list[Any]:
         context = self._context
         scope = Scope(items, ids, sample_seeds("sample", context.seed, context.epoch, stage))
         if (report := context.on_sample) is not None:
@@ -178,12 +174,11 @@ class SeedingInterpreter(Interpreter):
 
             functions = (announce, *functions)
         try:
-            return self._call_seeded(composed(functions), scope)
+            samples = self._state.used_generators.each(context.guard, composed(functions), scope)
         except Exception as error:
             raise sample_failure(int(ids[scope.row]), error) from error
-
-    def _call_seeded(self, function: Transform, scope: Scope) -> list[Sample]:
-        return self._state.used_generators.each(self._context.guard, function, scope)
+        self.used_rng |= scope.used_rng
+        return samples
 
     def _collate(self, node: Node, parts: list[Part], ids: Ids, *, may_be_edited: bool) -> Batch:
         if (spec := self._state.joint_spec(node)) is not None:
@@ -195,9 +190,7 @@ class SeedingInterpreter(Interpreter):
             samples = own_containers(samples)
         return self._state.collate(samples, node.own_ids(ids))
 
-    def _transform_batch(
-        self, node: Node, functions: tuple[BatchTransform, ...], batch: Batch, ids: Ids
-    ) -> Batch:
+    def _transform_batch(self, node: Node, functions: BatchChain, batch: Batch, ids: Ids) -> Batch:
         context, own_ids, seeds = self._context, node.own_ids(ids), None
         if context.micro_batch_seed is not None:
             seeds = SampleSeeds("batch", context.micro_batch_seed, node.stage)

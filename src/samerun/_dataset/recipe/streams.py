@@ -16,12 +16,12 @@ from typing import Any
 
 from samerun._compat.hugging_face import is_split_by_node
 from samerun._dataset.checks.restarts import FIRST_ITEMS, RestartCheck
-from samerun._dataset.recipe.nodes import Leaf, StreamItems
+from samerun._dataset.recipe.nodes import Chain, Leaf, StreamItems
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, show
 from samerun._order.seeds import derived_seed
 from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators, turn
-from samerun._samples.types import Sample, Transform
+from samerun._samples.types import Sample
 from samerun._samples.values import snapshot
 
 Factory = Callable[[], Iterable[Sample]] | Iterable[Sample]
@@ -34,7 +34,7 @@ _started_generators: weakref.WeakSet[Iterator[Sample]] = weakref.WeakSet()
 class StreamRecipe:
     factory: Factory
     restarts: RestartCheck
-    functions: tuple[Transform, ...] = ()
+    functions: Chain = ()
 
     def transforms(self) -> Recipe:
         """Return the recipe that turns raw items into samples."""
@@ -59,8 +59,7 @@ class RawItems:
         self._items: Iterator[Sample] | None = None
         self._start_number = 0  # which of the factory's starts `_items` came from
         self._states: dict[GlobalGenerator, object] = {}
-        self.count = 0
-        """The items read so far."""
+        self.count = 0  # of the items read so far
 
     def take(self, count: int) -> list[Sample]:
         """Return the next items, which are fewer only at the end."""
@@ -78,7 +77,12 @@ class RawItems:
             self._start_over()  # A later start has moved the file.
         with turn(), Guard() as guard:
             while True:
-                self._set_generators()
+                for generator in loaded_generators():
+                    if generator in self._states:
+                        generator.set_state(self._states[generator])
+                    else:
+                        seed = derived_seed("stream", self._seed, self._epoch, generator.stream)
+                        generator.seed(seed & 0xFFFF_FFFF)
                 items = self._read(count)
                 if not guard.adopt():
                     break
@@ -99,14 +103,6 @@ class RawItems:
         items = RawItems(self._stream, self._seed, self._epoch).take_unchecked(FIRST_ITEMS)
         self._start_over()  # That start may have moved what this one reads from.
         return items
-
-    def _set_generators(self) -> None:
-        for generator in loaded_generators():
-            if generator in self._states:
-                generator.set_state(self._states[generator])
-            else:
-                seed = derived_seed("stream", self._seed, self._epoch, generator.stream)
-                generator.seed(seed & 0xFFFF_FFFF)
 
     def _read(self, count: int) -> list[Sample]:
         if self._items is None:

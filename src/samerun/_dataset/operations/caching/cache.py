@@ -19,21 +19,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun._dataset.cache_key.key import CacheKey, cache_key
+from samerun._dataset.operations.caching import source
 from samerun._dataset.operations.caching.layouts import ChunkEncoder
-from samerun._dataset.operations.caching.source import (
-    DEFAULT,
-    BatchSpec,
-    CachedSource,
-    StoredChunk,
-    spec_of,
-)
+from samerun._dataset.operations.caching.source import CachedSource, StoredChunk
 from samerun._dataset.operations.scan import Chunk, check_workers, scan
 from samerun._dataset.recipe.nodes import Leaf, Node
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
+from samerun._dataset.recipe.streams import StreamRecipe
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._samples.types import Batch, Sample, Transform
+from samerun._samples.types import Sample, Transform
 from samerun._sources.objects import wrap
 from samerun._storage.cache import inputs, results
 from samerun._storage.cache.inputs import Inputs
@@ -57,44 +53,38 @@ class _EncodedChunk(NamedTuple):
 class _Finished(NamedTuple):
     result: results.ResultFile
     chunks: list[StoredChunk]
+    seen: Inputs
 
 
 def cached(recipe: Recipe, key: str | None, workers: int | None) -> Recipe:
     workers, node = check_workers(workers), recipe.by_sample()
     entry = _Entry(cache_key("cache", _FORMAT, recipe, *_key_parts(key)))
     if (found := entry.find()) is None:
-        with entry.building() as builder:
+        with entry.building():
             if (found := entry.find()) is None:  # Another process may have held the lock.
-                builder.keep(len(builder.chunks))
-                sizer = _ChunkSizer(node, sum(chunk.length for chunk in builder.chunks))
+                entry.keep(len(entry.chunks))
+                sizer = _ChunkSizer(node, sum(chunk.length for chunk in entry.chunks))
                 work = functools.partial(_compute, recipe, entry.key.classes)
-                builder.compute(work, sizer.chunks(), workers, sizer)
-                found = builder.finish()
+                found = entry.finish(work, sizer.chunks(), workers, sizer)
     return entry.recipe(found, node)
 
 
-def cached_stream(
-    factory: object,
-    items: Callable[[], Iterator[Sample]],
-    functions: tuple[Transform, ...],
-    key: str | None,
-    workers: int | None,
-) -> Recipe:
-    """Store the transformed `items` of `factory`. Earlier work is used as far as they match it."""
-    workers, replay = check_workers(workers), _StreamReplay(items)
-    entry = _Entry(cache_key("stream", _FORMAT, functions, factory, *_key_parts(key)))
+def cached_stream(stream: StreamRecipe, key: str | None, workers: int | None) -> Recipe:
+    """Store a stream's transformed items. Earlier work is used as far as its raw items match."""
+    workers, replay = check_workers(workers), _StreamReplay(stream.all_items())
+    parts = stream.functions, stream.factory, *_key_parts(key)
+    entry = _Entry(cache_key("stream", _FORMAT, *parts))
     old = entry.find()
     if old is not None and replay.matches_whole(old.chunks):
         return entry.recipe(old, None)
-    with entry.building() as builder:
+    with entry.building():
         found = entry.find()
         if found is None or not replay.matches_whole(found.chunks):
-            builder.keep(replay.follow(builder.chunks))
+            entry.keep(replay.follow(entry.chunks))
             for other in filter(None, (found, old)):
-                builder.copy(other, replay.follow(other.chunks))
-            work = functools.partial(_transform, functions, entry.key.classes)
-            builder.compute(work, replay.unmatched_chunks(), workers)
-            found = builder.finish()
+                entry.copy(other, replay.follow(other.chunks))
+            work = functools.partial(_transform, stream.functions, entry.key.classes)
+            found = entry.finish(work, replay.unmatched_chunks(), workers)
     return entry.recipe(found, None)
 
 
@@ -107,9 +97,9 @@ def _key_parts(key: str | None) -> tuple[bytes, ...]:
 
 def _compute(recipe: Recipe, classes: dict[str, type], ids: Ids, digest: str = "") -> _EncodedChunk:
     start = time.monotonic()
-    specs: list[BatchSpec] = [DEFAULT]
+    specs = [source.DEFAULT]
     if recipe.batch_functions:
-        recipe = recipe.map_batches(functools.partial(_record_spec, specs))
+        recipe = recipe.map_batches(functools.partial(source.record_spec, specs))
     encoder = ChunkEncoder(classes)
     layout = encoder.encode(read_samples(recipe, ids, no_rng_before="cache()"))
     joined, offsets = bytearray(), []
@@ -119,11 +109,6 @@ def _compute(recipe: Recipe, classes: dict[str, type], ids: Ids, digest: str = "
         joined += bytes(-len(joined) % results.ALIGNMENT)
     chunk = StoredChunk(len(ids), layout, offsets, sorted(encoder.used_classes), specs[-1], digest)
     return _EncodedChunk(chunk, np.frombuffer(joined, np.uint8), time.monotonic() - start)
-
-
-def _record_spec(specs: list[BatchSpec], batch: Batch) -> Batch:
-    specs.append(spec_of(batch))
-    return batch
 
 
 def _transform(
@@ -155,54 +140,48 @@ class _ChunkSizer:
 
 
 class _Entry:
-    """The result file of one key in the host's cache, which may not exist yet."""
+    """The result file of one key in the host's cache, which may not exist yet.
+
+    It has a frame for each chunk: the samples' bytes, pickled metadata, and `_CHUNK_MARK`.
+    """
 
     def __init__(self, key: CacheKey) -> None:
         self.key = key
         self._cache, self._name = Cache.from_environment(), key_of("result", str(key))
+        self.chunks: list[StoredChunk] = []  # of the file that is being built
+        self._seen = Inputs()
+        self._left_over: list[tuple[int, Inputs]] = []  # where each frame ends, and what it read
 
     def find(self) -> _Finished | None:
         if (result := results.find(self._cache, self._name)) is None:
             return None
         chunks, seen = pickle.loads(result.summary())
-        return _Finished(result, chunks) if _can_reuse(self.key, chunks, seen) else None
-
-    @contextlib.contextmanager
-    def building(self) -> Iterator[_EntryBuilder]:
-        with results.writing(self._cache, self._name, "the samples of cache()") as writer:
-            try:
-                yield _EntryBuilder(self.key, writer)
-            finally:
-                if writer.has_grown:
-                    self.key.note_side_effects()
+        return _Finished(result, chunks, seen) if self._can_reuse(chunks, seen) else None
 
     def recipe(self, found: _Finished, original: Node | None) -> Recipe:
         found.result.mark_used()
         return Recipe(Leaf(CachedSource(found.result, found.chunks, self.key.classes, original)))
 
-
-class _EntryBuilder:
-    """Appends a frame for each chunk: the samples' bytes, pickled metadata, and `_CHUNK_MARK`.
-
-    `chunks` starts with those that a killed call left. Call `keep` before adding any.
-    """
-
-    def __init__(self, key: CacheKey, writer: results.ResultWriter) -> None:
-        self._key, self._writer = key, writer
-        self._seen = Inputs()
-        self.chunks: list[StoredChunk] = []
-        self._left_over: list[tuple[int, Inputs]] = []  # where each frame ends, and what it read
-        everything = Inputs()
-        for offset, frame in writer.left_over():
-            if frame[-len(_CHUNK_MARK) :] != _CHUNK_MARK:
-                break  # This is the summary, of a builder that was killed at the very end.
-            _, chunk, seen = _parse(frame)
-            everything.add(seen)
-            self.chunks.append(_moved(chunk, offset))
-            self._left_over.append((offset + len(frame), seen))
-        # A function may have kept what it read for later chunks, so it is all or nothing.
-        if not _can_reuse(key, self.chunks, everything):
-            self.chunks.clear()
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Take the lock, and load the chunks that a killed call left. Call `keep` next."""
+        with results.writing(self._cache, self._name, "the samples of cache()") as self._writer:
+            everything = Inputs()
+            for offset, frame in self._writer.left_over():
+                if frame[-len(_CHUNK_MARK) :] != _CHUNK_MARK:
+                    break  # This is the summary, of a call that was killed at the very end.
+                _, chunk, seen = _parse(frame)
+                everything.add(seen)
+                self.chunks.append(_moved(chunk, offset))
+                self._left_over.append((offset + len(frame), seen))
+            # A function may have kept what it read for later chunks, so it is all or nothing.
+            if not self._can_reuse(self.chunks, everything):
+                self.chunks.clear()
+            try:
+                yield
+            finally:
+                if self._writer.has_grown:
+                    self.key.note_side_effects()
 
     def keep(self, count: int) -> None:
         """Continue after this many of the chunks that were left over."""
@@ -214,32 +193,29 @@ class _EntryBuilder:
     def copy(self, found: _Finished, count: int) -> None:
         """Take from a finished result what is missing here of its first `count` chunks."""
         if count > len(self.chunks):
-            seen = pickle.loads(found.result.summary())[1]
             for frame in found.result.frames()[len(self.chunks) : count]:
                 data, chunk, _ = _parse(frame)
-                self._add(chunk, data, seen)
-                seen = Inputs()
+                self._add(chunk, data, found.seen)
 
-    def compute(
+    def finish(
         self,
         work: Callable[..., _EncodedChunk],
         chunks: Iterable[Chunk],
         workers: int | None,
         sizer: _ChunkSizer | None = None,
-    ) -> None:
-        failure = self._key.failure
+    ) -> _Finished:
+        """Compute the remaining chunks, and publish the file unless its key is a random one."""
+        failure = self.key.failure
         what = f"cache(), for this call only ({failure})" if failure else "cache()"
         total = sizer.total if sizer else None
         encoded = scan(work, chunks, workers=workers, what=what, total=total)
-        with inputs.watching(self._key.paths) as seen, contextlib.closing(encoded):
+        with inputs.watching(self.key.paths) as seen, contextlib.closing(encoded):
             for done in encoded:
                 self._add(done.chunk, done.data.data, seen.take())
                 if sizer:
                     sizer.learn_from(done)
-
-    def finish(self) -> _Finished:
         summary = pickle.dumps((self.chunks, self._seen)) + bytes(len(_CHUNK_MARK))
-        return _Finished(self._writer.finish(summary, publish=not self._key.failure), self.chunks)
+        return _Finished(self._writer.finish(summary, publish=not failure), self.chunks, self._seen)
 
     def _add(self, chunk: StoredChunk, data: memoryview, seen: Inputs) -> None:
         metadata = pickle.dumps((chunk, self._seen.add(seen)))
@@ -247,10 +223,9 @@ class _EntryBuilder:
         offset = self._writer.add([data, trailer(metadata) + _CHUNK_MARK])
         self.chunks.append(_moved(chunk, offset))
 
-
-def _can_reuse(key: CacheKey, chunks: list[StoredChunk], seen: Inputs) -> bool:
-    has_classes = all(name in key.classes for chunk in chunks for name in chunk.classes)
-    return seen.are_unchanged() and has_classes
+    def _can_reuse(self, chunks: list[StoredChunk], seen: Inputs) -> bool:
+        has_classes = all(name in self.key.classes for chunk in chunks for name in chunk.classes)
+        return seen.are_unchanged() and has_classes
 
 
 def _parse(frame: memoryview) -> tuple[memoryview, StoredChunk, Inputs]:
@@ -291,7 +266,7 @@ class _StreamReplay:
     items' digests agree. Chunk sizes depend on the count of items alone.
     """
 
-    def __init__(self, items: Callable[[], Iterator[Sample]]) -> None:
+    def __init__(self, items: Iterator[Sample]) -> None:
         self._chunks = _item_chunks(items)
         self._matched: list[str] = []  # the digests of the chunks that some stored work has matched
         self._next: Chunk | None = None
@@ -323,8 +298,8 @@ class _StreamReplay:
         return self._next
 
 
-def _item_chunks(items: Callable[[], Iterator[Sample]]) -> Iterator[Chunk]:
-    rest, start = items(), 0
-    while some := list(islice(rest, min(max(start // 16, _FEWEST_ITEMS), _MOST_ITEMS))):
+def _item_chunks(items: Iterator[Sample]) -> Iterator[Chunk]:
+    start = 0
+    while some := list(islice(items, min(max(start // 16, _FEWEST_ITEMS), _MOST_ITEMS))):
         yield Chunk(np.arange(start, start + len(some), dtype=np.int64), (_ItemChunk(start, some),))
         start += len(some)

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from samerun._order.seeds import Ids
 from samerun._samples.collate import is_tensor
 from samerun._samples.types import Array, Sample
+from samerun._storage.file import BytesLike
 from samerun._workers import batch_pickling
 
 _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
@@ -52,7 +53,7 @@ class ChunkEncoder:
     """Encodes one chunk. Instances of `classes` are stored with the class's name alone."""
 
     def __init__(self, classes: dict[str, type]) -> None:
-        self.buffers: list[bytes | NDArray[np.generic]] = []
+        self.buffers: list[BytesLike] = []
         self.used_classes: set[str] = set()
         self._names = {id(cls): name for name, cls in classes.items()}
 
@@ -121,12 +122,7 @@ class ChunkEncoder:
         return self._ragged(kind, b"".join(values), list(map(len, values)), "uint8")
 
     def _ragged(
-        self,
-        kind: Kind,
-        flat: bytes | NDArray[np.generic],
-        sizes: list[int],
-        dtype: str,
-        shape: tuple[int, ...] = (),
+        self, kind: Kind, flat: BytesLike, sizes: list[int], dtype: str, shape: tuple[int, ...] = ()
     ) -> LeafLayout:
         self.buffers += [flat, np.cumsum([0, *sizes], dtype=np.int64)]
         return LeafLayout(kind, len(self.buffers) - 2, True, dtype, shape)
@@ -193,7 +189,11 @@ class StoredRows(NamedTuple):
         return list(block)
 
     def stacked(self, leaf: LeafLayout) -> Array:
-        size = math.prod(leaf.shape) * _item_size(leaf)
+        if leaf.kind == "tensor":
+            dtype = getattr(importlib.import_module("torch"), leaf.dtype)
+        else:
+            dtype = np.dtype(leaf.dtype)
+        size = math.prod(leaf.shape) * dtype.itemsize
         raw = self._gather(self.buffers[:, leaf.buffer] + self.rows * size, size)
         return _shaped(leaf, raw, (len(self.rows), *leaf.shape))
 
@@ -225,12 +225,6 @@ class StoredRows(NamedTuple):
         unpickler = _ByNameUnpickler(io.BytesIO(view))
         unpickler.classes = self.classes
         return unpickler.load()
-
-
-def _item_size(leaf: LeafLayout) -> int:
-    if leaf.kind == "tensor":
-        return int(getattr(importlib.import_module("torch"), leaf.dtype).itemsize)
-    return np.dtype(leaf.dtype).itemsize
 
 
 def _is_plain(dtype: np.dtype[np.generic]) -> bool:

@@ -18,19 +18,13 @@ from samerun._dataset.recipe.nodes import Leaf, Node
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
 from samerun._samples.types import Batch, Sample
-from samerun._sources.base import (
-    ArraySpec,
-    BatchSource,
-    ColumnSpec,
-    Outline,
-    fingerprint_of,
-    former_reading,
-)
+from samerun._sources import base
+from samerun._sources.base import BatchSource, ColumnSpec, Outline, fingerprint_of
 from samerun._storage.cache.results import ResultFile
 
-BatchSpec: TypeAlias = "ArraySpec | str | Mapping[str, BatchSpec] | list[BatchSpec] | None"
+BatchSpec: TypeAlias = "base.ArraySpec | str | Mapping[str, BatchSpec] | list[BatchSpec] | None"
 """How to collate a field: as a `ColumnSpec` says, by `DEFAULT`, or by a list into a tuple."""
-DEFAULT = "default"
+DEFAULT: BatchSpec = "default"
 
 
 class StoredChunk(NamedTuple):
@@ -68,21 +62,18 @@ class CachedSource(BatchSource):
         have_one_spec = chunks and all(chunk.spec == chunks[0].spec for chunk in chunks)
         self._spec = chunks[0].spec if have_one_spec else DEFAULT
         if original is not None:
-            self.fingerprint = original.fingerprint
-            self.former_reading = former_reading(original.sources())
+            self.fingerprint, sources = original.fingerprint, original.sources()
+            self.former_reading = base.former_reading(sources)
             self._floats = column_types.float_columns(original)
             if column_types.has_stored_rows(original):
-                spec = column_types.common_spec(
-                    [each.column_specs() for each in original.sources()]
-                )
+                spec = column_types.common_spec([each.column_specs() for each in sources])
                 self._column_specs = spec if isinstance(spec, dict) else None
                 self._spec = spec or DEFAULT
 
     def __getstate__(self) -> dict[str, object]:
         # Workers only read, and the data that the samples came from may not even pickle.
-        outline = Outline(
-            self.length, self.fingerprint, self.boundaries().copy, self.column_types()
-        )
+        boundaries = self.boundaries().copy
+        outline = Outline(self.length, self.fingerprint, boundaries, self.column_types())
         return vars(self) | {"_original": Leaf(outline)}
 
     def boundaries(self) -> Ids:
@@ -144,12 +135,17 @@ class CachedSource(BatchSource):
             yield self._layouts[number], positions, stored
 
 
-def spec_of(batch: Batch) -> BatchSpec:
+def record_spec(specs: list[BatchSpec], batch: Batch) -> Batch:
     """Record which columns of a batch are lists, which must not be stacked when it is remade."""
+    specs.append(_spec_of(batch))
+    return batch
+
+
+def _spec_of(batch: Batch) -> BatchSpec:
     if isinstance(batch, Mapping):
-        return {key: spec_of(column) for key, column in batch.items()}
+        return {key: _spec_of(column) for key, column in batch.items()}
     if type(batch) is tuple:
-        return list(map(spec_of, batch))
+        return list(map(_spec_of, batch))
     return None if isinstance(batch, list) else DEFAULT
 
 

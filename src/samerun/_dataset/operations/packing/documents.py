@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -18,9 +18,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from samerun._dataset.operations.caching.layouts import Branch, Layout, LeafLayout
+from samerun._dataset.operations.caching.layouts import Branch, LeafLayout
 from samerun._dataset.operations.caching.source import CachedSource
-from samerun._dataset.recipe.nodes import Unbatched
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import SampleError, UndecodableError, show
@@ -28,7 +27,6 @@ from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
 from samerun._samples.collate import is_tensor
 from samerun._samples.types import Sample
-from samerun._sources.base import Source
 from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.tables import TableSource
 
@@ -37,15 +35,16 @@ _CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # in documen
 _MOST_KEPT_TOKENS = 1 << 23
 _SEQUENCES = (list, tuple, range)
 _INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are bytes."
-Tokens = NDArray[np.integer]
-
 _DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+
+Tokens = NDArray[np.integer]
 
 
 class Documents:
     def __init__(self, recipe: Recipe, column: str | None) -> None:
         self.recipe, self.column, self.node = recipe, column, recipe.by_sample()
-        self._finder, self._measured = _DocumentFinder(column), 0
+        self._narrowed: dict[object, TableSource | None] = {}
+        self._measured = 0
         self._long_documents: dict[int, Tokens] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -60,8 +59,8 @@ class Documents:
     def lengths(self, ids: Ids) -> Ids:
         """Return how many tokens these documents have, and refuse what is not a document."""
         if self._measured >= _MAPPED_AT_ONCE:
-            # A new finder lets go of the maps, which would otherwise grow to the size of the data.
-            self._finder, self._measured = _DocumentFinder(self.column), 0
+            # This lets go of the maps, which would otherwise grow to the size of the data.
+            self._narrowed, self._measured = {}, 0
         self._measured += len(ids)
         lengths = np.empty(len(ids), np.int64)
         if stored := self._find_stored(ids):
@@ -121,12 +120,21 @@ class Documents:
         return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
 
     def _find_stored(self, ids: Ids) -> list[_StoredDocuments] | None:
-        """Return where the documents lie, or None if any of them must be computed."""
+        """Return where the documents lie, or None unless all are plainly stored integers.
+
+        The others are read as samples, where an error can name them.
+        """
         groups = []
         for rows, source, source_ids, functions, _ in self.node.resolve(ids):
-            if functions or isinstance(source, Unbatched):
+            if functions:
                 return None
-            if (found := self._finder.find(source, source_ids, rows)) is None:
+            if isinstance(source, CachedSource):
+                found = _in_cache(source, self.column, source_ids, rows)
+            else:
+                if source not in self._narrowed:
+                    self._narrowed[source] = _narrow(source, self.column)
+                found = _in_table(self._narrowed[source], source_ids, rows)
+            if found is None:
                 return None
             groups += found
         return groups
@@ -230,63 +238,49 @@ class _StoredDocuments(NamedTuple):
     stops: Ids
 
 
-class _DocumentFinder:
-    """Finds one column's documents in place. Without a name, that is the sample's only one.
+def _chosen(column: str | None, names: Sequence[str]) -> str | None:
+    """Return the column that holds the tokens, which is the only one if none was named."""
+    name = names[0] if column is None and len(names) == 1 else column
+    return name if name in names else None
 
-    What is not plainly integers gives None, and is read as a sample, where an error can name it.
-    """
 
-    def __init__(self, column: str | None) -> None:
-        self._column = column
-        self._narrowed: dict[Source, Source | None] = {}
+def _narrow(source: object, column: str | None) -> TableSource | None:
+    """Return a table's one column, so that no other is decoded."""
+    if not isinstance(source, TableSource) or source.decodes_images:
+        return None
+    name = _chosen(column, list(source.column_specs()))
+    if name is None or name not in source.schema.names:
+        return None
+    narrowed = source.narrowed([name])
+    return narrowed if isinstance(narrowed, TableSource) else None
 
-    def find(self, source: Source, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
-        if isinstance(source, CachedSource):
-            return self._in_cache(source, ids, rows)
-        if source not in self._narrowed:
-            self._narrowed[source] = self._narrow(source)
-        table = self._narrowed[source]
-        return _in_table(table, ids, rows) if isinstance(table, TableSource) else None
 
-    def _narrow(self, source: Source) -> Source | None:
-        """Return the files' one column, so that no other is decoded."""
-        if not isinstance(source, TableSource) or source.decodes_images:
+def _in_cache(
+    source: CachedSource, column: str | None, ids: Ids, rows: Ids
+) -> list[_StoredDocuments] | None:
+    groups = []
+    for leaf, some, stored in source.groups(ids):
+        keys = (leaf.keys or ()) if isinstance(leaf, Branch) else ()
+        if isinstance(leaf, Branch) and (name := _chosen(column, keys)) is not None:
+            leaf = leaf.children[keys.index(name)]
+        elif column is not None:
             return None
-        names = list(source.column_specs())
-        name = names[0] if self._column is None and len(names) == 1 else self._column
-        if name is None or name not in names or name not in source.schema.names:
+        if not isinstance(leaf, LeafLayout) or leaf.kind in ("text", "pickle"):
             return None
-        return source.narrowed([name])
-
-    def _in_cache(self, source: CachedSource, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
-        groups = []
-        for layout, some, stored in source.groups(ids):
-            if (leaf := self._leaf(layout)) is None:
-                return None
-            size = np.dtype(leaf.dtype).itemsize
-            spans, misaligned = np.divmod(stored.spans(leaf), size)
-            if misaligned.any():
-                return None
-            tokens = np.frombuffer(stored.data, leaf.dtype, len(stored.data) // size)
-            groups.append(_StoredDocuments(rows if some is None else rows[some], tokens, *spans.T))
-        return groups
-
-    def _leaf(self, layout: Layout) -> LeafLayout | None:
-        if isinstance(layout, Branch) and (keys := layout.keys):
-            name = keys[0] if self._column is None and len(keys) == 1 else self._column
-            if name not in keys:
-                return None
-            layout = layout.children[keys.index(name)]
-        elif self._column is not None:
+        if not leaf.is_ragged or leaf.shape or leaf.dtype not in _DTYPES:
             return None
-        if not isinstance(layout, LeafLayout) or layout.kind in ("text", "pickle"):
+        size = np.dtype(leaf.dtype).itemsize
+        spans, misaligned = np.divmod(stored.spans(leaf), size)
+        if misaligned.any():
             return None
-        is_tokens = layout.is_ragged and not layout.shape and layout.dtype in _DTYPES
-        return layout if is_tokens else None
+        tokens = np.frombuffer(stored.data, leaf.dtype, len(stored.data) // size)
+        groups.append(_StoredDocuments(rows if some is None else rows[some], tokens, *spans.T))
+    return groups
 
 
-def _in_table(source: TableSource, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
-    if (found := source.views_of_first_column(ids, _tokens_and_offsets)) is None:
+def _in_table(source: TableSource | None, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
+    found = None if source is None else source.views_of_first_column(ids, _tokens_and_offsets)
+    if found is None:
         return None
     blocks, boundaries, rows_in_block, sorted_positions = found
     if sorted_positions is not None:
@@ -311,7 +305,5 @@ def _tokens_and_offsets(column: pa.Array) -> tuple[Tokens, ...]:
     else:
         return ()
     width = 8 if isinstance(column, pa.LargeListArray | pa.LargeBinaryArray) else 4
-    offsets = np.frombuffer(
-        column.buffers()[1], f"i{width}", len(column) + 1, column.offset * width
-    )
-    return tokens, offsets
+    offsets = column.buffers()[1]
+    return tokens, np.frombuffer(offsets, f"i{width}", len(column) + 1, column.offset * width)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -44,13 +44,6 @@ def packed(
     return Recipe(Leaf(PackedSource(documents, length, split_documents, workers)))
 
 
-class _PackingPlan(NamedTuple):
-    lengths: Ids
-    """Of each document."""
-    spans: Ids
-    """Where the documents lie in the rows, from `packing.plan`."""
-
-
 class PackedSource(BatchSource):
     """The packed rows. Its transforms use no random numbers, so rows are as fixed as a file's.
 
@@ -62,8 +55,8 @@ class PackedSource(BatchSource):
         key = cache_key("document lengths", documents.recipe, documents.column)
         measured = cached_bytes(key, functools.partial(self._measure, workers), "pack()")
         self._digest = measured[-_DIGEST_BYTES:].hex()
-        self._plan = self._open_plan(lambda: measured)
-        self.length = packing.row_count(self._plan.spans, width)
+        _, spans = self._plan = self._open_plan(lambda: measured)
+        self.length = packing.row_count(spans, width)
         options = packing.ALGORITHM, documents.column, width, split, self._digest
         self.fingerprint = fingerprint_of("pack", documents.node.fingerprint, *options)
         self.former_reading = former_reading(documents.node.sources())
@@ -94,8 +87,9 @@ class PackedSource(BatchSource):
 
     def pieces(self, ids: Ids) -> tuple[Ids, Ids, list[Tokens]]:
         """Return the row among `ids`, the size and the tokens of each piece of a document."""
-        pieces = packing.pieces_in(self._plan.spans, self.width, ids)
-        runs = self._documents.read(pieces, self._plan.lengths, long_from=2 * self.width)
+        lengths, spans = self._plan
+        pieces = packing.pieces_in(spans, self.width, ids)
+        runs = self._documents.read(pieces, lengths, long_from=2 * self.width)
         return pieces.rows, pieces.sizes, runs
 
     def _assembled(self, count: int, rows: Ids, sizes: Ids, runs: list[Tokens]) -> dict[str, Ids]:
@@ -126,17 +120,19 @@ class PackedSource(BatchSource):
         """Follow the documents' blocks, unless best fit has mixed documents of many blocks."""
         if not self._split or not self.length:
             return super().boundaries()
-        spans = self._plan.spans
+        _, spans = self._plan
         firsts = spans[:, packing.DOCUMENT].searchsorted(self._documents.node.boundaries())
         offsets = spans[firsts[firsts < len(spans)], packing.OFFSET]
         return np.unique(np.append(offsets // self.width, self.length))
 
     @functools.cached_property
-    def _plan(self) -> _PackingPlan:
+    def _plan(self) -> tuple[Ids, Ids]:
         """A copy in another process maps the plan again, and remakes one that has been evicted."""
         return self._open_plan(self._measure_again)
 
-    def _open_plan(self, measure: Callable[[], memoryview]) -> _PackingPlan:
+    def _open_plan(self, measure: Callable[[], memoryview]) -> tuple[Ids, Ids]:
+        """Return the documents' lengths, and the spans of `packing.plan`."""
+
         def build(write: Write) -> None:
             lengths = np.frombuffer(measure()[:-_DIGEST_BYTES], "<i8")
             write(lengths)
@@ -146,7 +142,7 @@ class PackedSource(BatchSource):
         key = key_of("index", packing.ALGORITHM, self._digest, self.width, self._split)
         data = Cache.from_environment().get(key, build, "the plan of pack()").data
         lengths = np.frombuffer(data, "<i8", self._documents.node.length)
-        return _PackingPlan(lengths, np.frombuffer(data[lengths.nbytes :], np.int64).reshape(-1, 4))
+        return lengths, np.frombuffer(data[lengths.nbytes :], np.int64).reshape(-1, 4)
 
     def _measure(self, workers: int | None) -> Iterator[bytes]:
         """Yield every document's length, and then a digest of them."""

@@ -121,10 +121,6 @@ class SaveFolder:
                 f"{self.path}. Call save() again, or on one rank only."
             )
 
-    def start_work(self) -> None:
-        self.discard_work()
-        self.work.mkdir(0o700)
-
     def discard_work(self) -> None:
         self._require_lease()
         if self.work.exists():
@@ -137,7 +133,8 @@ class SaveFolder:
         """Put the finished shards, which lie in `new`, in the folder's place."""
         self._require_lease()
         # Publishing changes the folder, which must not look like a change of the inputs.
-        inside = (p for p in [*inputs.opened, *inputs.named] if self._contains(p))
+        used = [*inputs.opened, *inputs.named]
+        inside = (path for path in used if Path(os.path.realpath(path)).is_relative_to(self.path))
         inputs.written |= {str(self.path), *inside}
         sizes = {shard.name: shard.stat().st_size for shard in shards}
         saved = {"version": 1, "identity": key, "inputs": inputs.dumps().decode(), "shards": sizes}
@@ -154,9 +151,6 @@ class SaveFolder:
         _sync(self.path.parent)
         self._remove_old()
         self.discard_work()
-
-    def _contains(self, path: str) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(self.path)
 
     def _replace(self) -> None:
         """Put `new` in the place of the saved folder, which is left at `old`."""

@@ -20,7 +20,7 @@ import pyarrow as pa
 from samerun._dataset.cache_key.key import CacheKey, cache_key
 from samerun._dataset.operations.saving.folder import SaveFolder, written_whole
 from samerun._dataset.operations.saving.rows import UnfitError
-from samerun._dataset.operations.saving.staging import Frame, stage
+from samerun._dataset.operations.saving.staging import Frame, Staged, stage
 from samerun._dataset.operations.saving.writer import SavedColumns, ShardWriter
 from samerun._dataset.operations.scan import Chunk, check_workers, scan
 from samerun._dataset.recipe.recipe import Recipe
@@ -30,6 +30,7 @@ from samerun._storage.paths import PathLike
 from samerun._world import World
 
 T = TypeVar("T")
+_Shard = list[list[Frame]]  # its row groups
 
 # Each format's module in this package, and its class. Only the one in use is imported.
 WRITERS = {
@@ -77,7 +78,10 @@ def save(
                 error.add_note(_unlike_other_ranks(key))
             raise
         try:
-            _write(recipe, folder, writer, key, overwrite, workers)
+            staged = stage(recipe, folder, writer, key, workers)
+            key.note_side_effects()
+            shards = _write_shards(staged, folder, writer, workers)
+            folder.publish(shards, key, staged.inputs, overwrite)
         except UnfitError:
             folder.discard_work()
             raise
@@ -99,16 +103,10 @@ def _unlike_other_ranks(key: CacheKey) -> str:
     return f"If another rank has just saved it, {reason}. Call save() on one rank only."
 
 
-def _write(
-    recipe: Recipe,
-    folder: SaveFolder,
-    writer: ShardWriter,
-    key: CacheKey,
-    overwrite: bool,
-    workers: int | None,
-) -> None:
-    staged = stage(recipe, folder, writer, key, workers)
-    key.note_side_effects()
+def _write_shards(
+    staged: Staged, folder: SaveFolder, writer: ShardWriter, workers: int | None
+) -> list[Path]:
+    """Write the shards that an earlier call has not, and return the paths of all."""
     groups = _grouped(staged.frames, GROUP_LIMITS, lambda frame: [frame])
     shards = _grouped(groups, SHARD_LIMITS, lambda group: group)
     digits = max(5, len(str(len(shards))))
@@ -118,11 +116,10 @@ def _write(
     chunks = (Chunk(np.arange(*_id_range(shard)), (path, shard)) for path, shard in left)
     work = functools.partial(_write_shard, writer, staged.columns, folder.work)
     total = sum(len(range(*_id_range(shard))) for _, shard in left)
-    if len(left) < 2:
-        workers = 0
+    workers = workers if len(left) > 1 else 0
     for _ in scan(work, chunks, workers=workers, what="save(), writing", total=total):
         pass
-    folder.publish(paths, key, staged.inputs, overwrite)
+    return paths
 
 
 def _grouped(
@@ -141,18 +138,13 @@ def _grouped(
     return groups
 
 
-def _id_range(shard: list[list[Frame]]) -> tuple[int, int]:
+def _id_range(shard: _Shard) -> tuple[int, int]:
     first, last = shard[0][0], shard[-1][-1]
     return first.first_id, last.first_id + last.rows
 
 
 def _write_shard(
-    writer: ShardWriter,
-    columns: SavedColumns,
-    work: Path,
-    ids: Ids,
-    path: Path,
-    shard: list[list[Frame]],
+    writer: ShardWriter, columns: SavedColumns, work: Path, ids: Ids, path: Path, shard: _Shard
 ) -> None:
     groups = ([row for frame in group for row in frame.load(work)] for group in shard)
     with written_whole(path, work) as file:

@@ -50,8 +50,7 @@ class Frame(NamedTuple):
 class Staged(NamedTuple):
     frames: list[Frame]
     columns: SavedColumns
-    inputs: Inputs
-    """The files that the transforms used."""
+    inputs: Inputs  # the files that the transforms used
 
 
 def stage(
@@ -61,11 +60,12 @@ def stage(
     count, work = recipe.length, folder.work
     step = min(_MOST_FILE_ROWS, max(_FIRST_FRAME_ROWS, -(-count // _LEAST_FILES)))
     if not _can_continue(work, key):
-        folder.start_work()
+        folder.discard_work()
+        work.mkdir(0o700)
         with written_whole(work / _HEADER, work) as file:
             file.write(f"{key}\n".encode() + Inputs.naming(key.paths).dumps())
     starts = range(0, count, step)
-    left = {start for start in starts if not (work / _file_name(start)).exists()}
+    left = {start for start in starts if not (work / f"{start}.piece").exists()}
     chunks = (chunk for chunk in chunks_of(count, step) if chunk.ids[0] in left)
     total = sum(min(step, count - start) for start in left)
     compute = functools.partial(_compute, recipe, writer, _declared(recipe.by_sample()), work)
@@ -73,7 +73,7 @@ def stage(
         pass
     frames, columns, inputs = [], None, _read_header(work)[1]
     for start in starts:
-        summary = _read_summary(work / _file_name(start))
+        summary = _read_summary(work / f"{start}.piece")
         frames += summary.frames
         columns = summary.columns.after(columns)
         inputs.add(summary.inputs)
@@ -82,10 +82,6 @@ def stage(
         raise ValueError("The samples are empty, so there is no column to save. Add one in map().")
     schema = pa.schema(map(with_inherited_nulls, columns.schema))
     return Staged(frames, columns._replace(schema=schema), inputs)
-
-
-def _file_name(start: int) -> str:
-    return f"{start}.piece"
 
 
 def _read_header(work: Path) -> tuple[str, Inputs]:
@@ -133,7 +129,7 @@ def _compute(
     recipe: Recipe, writer: ShardWriter, typed: SavedColumns, work: Path, ids: Ids
 ) -> None:
     """Write one file. Samples are read a few at a time, and more once they prove to be small."""
-    name, frames, columns = _file_name(int(ids[0])), [], None
+    name, frames, columns = f"{ids[0]}.piece", [], None
     count, declared = _FIRST_FRAME_ROWS, {field.name: field for field in typed.schema}
     with written_whole(work / name, work) as file, watching() as inputs:
         while len(ids):

@@ -18,9 +18,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from samerun._dataset.operations.saving.arrays import to_array
 from samerun._dataset.operations.saving.rows import Row, UnfitError
-from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter
+from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter, to_array
 from samerun._errors import import_extra, show
 from samerun._order.seeds import Ids
 from samerun._sources.files.columns import view_numbers
@@ -34,10 +33,8 @@ _OTHER_FORMAT = "Convert it in map(), or pass format='parquet'"
 class _FlatFeature(NamedTuple):
     name: str
     values: pa.Array
-    rows: Ids
-    """The rows that have it."""
-    offsets: Ids
-    """Where each of those rows' values start, and where the last one's stop."""
+    rows: Ids  # those that have it
+    offsets: Ids  # where each of those rows' values start, and where the last one's stop
 
 
 class TfRecordWriter(ShardWriter):

@@ -18,9 +18,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from samerun._dataset.operations.saving.arrays import exactly, to_array
 from samerun._dataset.operations.saving.rows import Row, UnfitError, holds_arrays
-from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter
+from samerun._dataset.operations.saving.writer import (
+    Groups,
+    SavedColumns,
+    ShardWriter,
+    exactly,
+    to_array,
+)
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import to_values
 from samerun._sources.files.schema import LABEL, SAVED, array_spec, is_list, is_number

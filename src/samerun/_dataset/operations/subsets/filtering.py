@@ -6,6 +6,7 @@ takes 8 bytes for each kept row, is written as the pass goes, and is mapped rath
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -14,24 +15,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from samerun._dataset.cache_key.key import cache_key
 from samerun._dataset.operations.scan import cached_bytes, check_workers, chunks_of, scan
-from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME
+from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME, ColumnPicker, Values
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
-from samerun._errors import show
+from samerun._errors import name_samples, show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Sample, Transform
+from samerun._sources.formats.arrow.messages import schema_metadata
+
+# A column that is all nulls in a chunk has no type, and some functions need one. These are tried.
+_TYPES_TO_TRY = (pa.large_string(), pa.large_list(pa.null()), pa.timestamp("us"), pa.bool_())
 
 
 def filtered(recipe: Recipe, predicate: object, workers: int | None) -> Recipe:
     workers = check_workers(workers)
     keep: Callable[[Ids], Ids]
     if isinstance(predicate, getattr(sys.modules.get("pyarrow.compute"), "Expression", ())):
-        from samerun._dataset.operations.subsets.expressions import ExpressionFilter
-
-        keep = by_expression = ExpressionFilter(recipe, predicate)
+        keep = by_expression = _ExpressionFilter(recipe, predicate)
         key = cache_key("filter by expression", recipe, by_expression.serialized)
         chunk_size = by_expression.picker.chunk_size
     elif callable(predicate):
@@ -73,3 +77,103 @@ def _accepts(predicate: Transform, sample: Sample) -> bool:
             "Return one bool, with any() or all() if there are several."
         )
     return bool(answer)
+
+
+class _ExpressionFilter:
+    """Returns the ids for which a `pyarrow.compute` expression is true. Reads only its columns."""
+
+    def __init__(self, recipe: Recipe, expression: Any) -> None:
+        self._expression = expression
+        try:
+            # Pickling writes an expression as an Arrow file, with its tree in the metadata.
+            self.serialized: bytes = expression.__reduce__()[1][0].to_pybytes()
+        except pa.ArrowException:
+            raise ValueError(
+                f"filter() cannot tell which columns {expression} reads. Give each by its name, "
+                "as in pyarrow.compute.field('label')."
+            ) from None
+        names = _column_names(self.serialized)
+        self.picker = ColumnPicker(recipe, names, "The expression in filter()")
+
+    def __call__(self, ids: Ids) -> Ids:
+        keep = np.zeros(len(ids), bool)
+        for rows, columns in self.picker.pick(ids):
+            arrays = {name: _as_arrow(name, each, ids[rows]) for name, each in columns.items()}
+            keep[rows] = self._mask(arrays or {"": pa.nulls(len(rows))}, ids[rows])
+        return ids[keep]
+
+    def _mask(self, arrays: dict[str, pa.Array], ids: Ids) -> NDArray[np.bool_]:
+        try:
+            result = _evaluate_untyped(self._expression, arrays)
+        except pa.ArrowException as error:
+            types = ", ".join(f"{name!r} is {array.type}" for name, array in arrays.items())
+            raise ValueError(
+                f"filter() cannot evaluate {self._expression} on {name_samples(ids[:1].tolist())} "
+                f"and those after it, where {types}: {str(error).splitlines()[0]}. Change the "
+                "expression, or pass a function of a sample."
+            ) from None
+        if result.type not in (pa.bool_(), pa.null()):
+            raise TypeError(
+                f"filter() needs an expression that is true or false, but {self._expression} "
+                f"gives {result.type}. Compare it with something, as in field('x') > 0."
+            )
+        mask: NDArray[np.bool_] = result.cast(pa.bool_()).fill_null(False).to_numpy()
+        return mask
+
+
+def _column_names(serialized: bytes) -> list[str]:
+    names, members = dict[str, None](), 0
+    pairs = iter(schema_metadata(serialized))
+    for key, value in pairs:
+        if key == b"nested_field_ref":  # A column's name follows, and then those of its members.
+            members = int(value) - 1
+            key, value = next(pairs)
+        elif members:
+            members -= 1
+            continue
+        if key == b"field_ref":
+            names[value.decode()] = None
+    return list(names)
+
+
+def _evaluate_untyped(expression: object, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
+    try:
+        return _evaluate(expression, arrays)
+    except pa.ArrowException:
+        unknown = {name: len(array) for name, array in arrays.items() if array.type == pa.null()}
+        if not unknown:
+            raise
+        for kind in _TYPES_TO_TRY:
+            with contextlib.suppress(pa.ArrowException):
+                typed = {name: pa.nulls(rows, kind) for name, rows in unknown.items()}
+                return _evaluate(expression, arrays | typed)
+        raise
+
+
+def _evaluate(expression: object, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
+    from pyarrow import acero  # It is slow to import, and functions do not need it.
+
+    plan = [
+        acero.Declaration("table_source", acero.TableSourceNodeOptions(pa.table(arrays))),
+        acero.Declaration("project", acero.ProjectNodeOptions([expression])),
+    ]
+    return acero.Declaration.from_sequence(plan).to_table(use_threads=False).column(0)
+
+
+def _as_arrow(name: str, values: Values, ids: Ids) -> pa.Array:
+    if not isinstance(values, list):
+        return values
+    try:
+        # Arrow takes NumPy's scalars, but neither tensors nor arrays of several axes.
+        return pa.array([_listed(value) for value in values])
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"The column {name!r} has no one Arrow type in {name_samples(ids.tolist())}: "
+            f"{show(str(error))}. Give filter() a function of a sample instead of an expression."
+        ) from None
+
+
+def _listed(value: object) -> object:
+    if hasattr(value, "tolist") and not isinstance(value, np.generic):
+        return value.tolist()
+    return value

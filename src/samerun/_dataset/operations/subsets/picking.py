@@ -56,7 +56,10 @@ class ColumnPicker:
             some = ids[start : start + SAMPLES_AT_A_TIME]
             samples: list[Any] = read_samples(self._recipe, some)
             for index, sample in zip(some.tolist(), samples, strict=True):
-                if (present := _column_names(sample)) is None:
+                present = sample
+                if not isinstance(sample, Mapping):  # It may be a row of a structured array.
+                    present = getattr(getattr(sample, "dtype", None), "names", None)
+                if present is None:
                     raise TypeError(
                         f"{self._who} names the column {self._names[0]!r}, but sample {index:,} is "
                         f"{show(sample)}, which has no columns. Make dicts of them with map()."
@@ -73,13 +76,6 @@ class ColumnPicker:
                     f"{self._who} names {show(name)}, which is not a column of {where}. Choose "
                     f"from {', '.join(map(repr, list(present)[:100]))}."
                 )
-
-
-def _column_names(sample: object) -> Collection[str] | None:
-    """Return the keys of a mapping, or the fields of a row of a structured array."""
-    if isinstance(sample, Mapping):
-        return sample
-    return getattr(getattr(sample, "dtype", None), "names", None)
 
 
 def _has_columns(source: object) -> TypeGuard[FileSource]:
