@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice, pairwise
 
 import braceexpand
@@ -37,7 +37,7 @@ def list_each(paths: Paths) -> list[Listing]:
             "with samerun.concat."
         )
     if not urls:
-        return [_list_local(text) for text in texts]
+        return list(map(list_local, texts))
     from samerun._storage.remote import list_urls  # Local data needs no asyncio or ssl.
 
     try:
@@ -114,58 +114,57 @@ def _match_glob(text: str) -> tuple[str, list[str]]:
     return absolute(fixed), list(map(absolute, matches))
 
 
-def _list_local(text: str) -> Listing:
-    root, files = list_local(text)
-    if not files:
-        raise FileNotFoundError(
-            f"No file matches {os.path.expanduser(text)!r} (the working directory is "
-            f"{os.getcwd()}). Pass a file, a folder with files in it, a glob or a URL."
-        )
-    return root, files
-
-
 def list_local(
-    text: str, *, skip: Callable[[str], bool] = is_hidden, keep_hidden_matches: bool = False
+    text: str,
+    *,
+    for_tokens: bool = False,
+    skip: object = None,  # TRANSITION
+    keep_hidden_matches: bool = False,  # TRANSITION
 ) -> Listing:
-    """List a local file, folder or glob. The files are in no order, and there may be none.
+    """List a local file, folder or glob, in no order. Braces are not expanded.
 
-    `skip` says, from its name, whether to leave out a file or folder inside a folder. With
-    `keep_hidden_matches`, `*` also matches names such as `_SUCCESS`. Braces are not expanded.
+    `samerun.tokens` has simpler rules than `samerun.read`: a folder hides every name that starts
+    with `.` or `_`, a glob hides no match, and whatever is not a folder counts as a file.
     """
+    for_tokens |= keep_hidden_matches  # TRANSITION
     text = os.path.expanduser(text)
     if os.path.lexists(text):
-        root = absolute(text)
-        return root, list(_walk(root, skip))
-    root, matches = _match_glob(text)
-    if not keep_hidden_matches:
-        matches = [each for each in matches if not is_hidden(os.path.relpath(each, root), text)]
+        root, matches = absolute(text), [absolute(text)]
+    else:
+        root, matches = _match_glob(text)
+        if not for_tokens:
+            matches = [each for each in matches if not is_hidden(os.path.relpath(each, root), text)]
     # `**` matches a folder and also the files in it.
-    unique = {file.location: file for match in matches for file in _walk(match, skip)}
+    unique = {file.location: file for match in matches for file in _walk(match, for_tokens, ())}
+    if not unique:
+        raise FileNotFoundError(
+            f"No file matches {text!r} (the working directory is {os.getcwd()}). Pass a local "
+            f"file, a folder with files in it, {'or a glob' if for_tokens else 'a glob or a URL'}."
+        )
     return root, list(unique.values())
 
 
-def _walk(
-    path: str, skip: Callable[[str], bool], parents: tuple[tuple[int, int], ...] = ()
-) -> Iterator[File]:
+def _walk(path: str, for_tokens: bool, parents: tuple[tuple[int, int], ...]) -> Iterator[File]:
     """Yield the files at or below a path. `parents` has the inodes of the folders above it."""
-    status = os.stat(path)
-    if stat.S_ISREG(status.st_mode):
+    status = os.lstat(path) if for_tokens and not os.path.exists(path) else os.stat(path)
+    if not stat.S_ISDIR(status.st_mode):
+        if not stat.S_ISREG(status.st_mode) and not for_tokens:
+            raise ValueError(
+                f"{path} is a pipe, socket or device, which cannot be read by row number. "
+                "Save its contents to a file first."
+            )
         yield LocalFile.at(path, status)
         return
-    if not stat.S_ISDIR(status.st_mode):
-        raise ValueError(
-            f"{path} is a pipe, socket or device, which cannot be read by row number. "
-            "Save its contents to a file first."
-        )
     inode = status.st_dev, status.st_ino
     if inode in parents:
         raise OSError(errno.ELOOP, "This link leads to a folder that holds it. Remove it", path)
     names = os.listdir(path)
-    if "_delta_log" in names:
+    if "_delta_log" in names and not for_tokens:
         raise ValueError(
             f"{path} is a Delta table, whose folder can keep rows that were deleted. "
             "Pass the list of its current files, as DeltaTable.file_uris() gives it."
         )
     for name in names:
-        if not skip(name):
-            yield from _walk(os.path.join(path, name), skip, (*parents, inode))
+        is_skipped = name.startswith((".", "_")) if for_tokens else is_hidden(name)
+        if not is_skipped:
+            yield from _walk(os.path.join(path, name), for_tokens, (*parents, inode))
