@@ -91,7 +91,7 @@ class Node(ABC):
         return None
 
 
-class StreamItems(Source):
+class StreamSource(Source):
     """Stands for the raw items of a stream, which the loader passes along with each read."""
 
     length, fingerprint = 2**62, "stream"

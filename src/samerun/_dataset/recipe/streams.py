@@ -16,7 +16,7 @@ from typing import Any
 
 from samerun._compat.hugging_face import is_split_by_node
 from samerun._dataset.checks.restarts import FIRST_ITEMS, RestartCheck
-from samerun._dataset.recipe.nodes import Chain, Leaf, StreamItems
+from samerun._dataset.recipe.nodes import Chain, Leaf, StreamSource
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, show
 from samerun._order.seeds import derived_seed
@@ -38,7 +38,7 @@ class StreamRecipe:
 
     def transforms(self) -> Recipe:
         """Return the recipe that turns raw items into samples."""
-        return Recipe(Leaf(StreamItems())).map(*self.functions)
+        return Recipe(Leaf(StreamSource())).map(*self.functions)
 
     def all_items(self) -> Iterator[Sample]:
         """Yield the raw items of epoch 0 under seed 0."""
