@@ -1,1 +1,0 @@
-from samerun._compat.torch.core import is_compiled as is_compiled  # TRANSITION
