@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 
-from samerun._audit.report import as_json
 from samerun._audit.run import AuditError, audit
 from samerun._cli.terminal import print_json, print_lines, printable
 from samerun._storage.paths import local_path
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
             print(printable(line), file=sys.stderr)
         return 2
     if args.json:
-        print_json(as_json(report))
+        print_json(dataclasses.asdict(report))
     else:
         print_lines(str(report).split("\n"))
     return int(bool(report.findings))
