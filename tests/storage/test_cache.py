@@ -13,13 +13,14 @@ import pytest
 
 import samerun as sr
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.formats.parquet.format import Parquet
+from samerun._sources.formats import FORMATS
 from samerun._storage.cache import store
 from samerun._storage.cache.store import Cache, key_of
 
 from harness import wait_until
 
 ROWS, GROUP = 40_000, 200
+Parquet = FORMATS["parquet"].load()
 
 
 @pytest.fixture
