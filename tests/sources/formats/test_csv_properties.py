@@ -63,7 +63,7 @@ def test_numbers_are_pythons_or_stay_text(cells):
     if numbers is None:
         assert not all(map(values.is_number, cells)) or "e" in "".join(cells).lower()
     else:
-        assert numbers.array.to_pylist() == list(map(float, cells))
+        assert numbers.to_pylist() == list(map(float, cells))
         assert all(map(values.is_number, cells))
 
 
@@ -110,5 +110,5 @@ def test_damaged_files_give_rows_or_an_error_that_names_them(tmp_path, delimiter
 
 
 def test_a_run_of_empty_lines_is_passed_in_one_step():
-    found = syntax.records(b"a\r\n" + b"\r\n\n" * 1000 + b"b", Dialect(","))
+    found = syntax.records(b"a\r\n" + b"\r\n\n" * 1000 + b"b", Dialect(","), 0, True)
     assert [record.cells for record in found] == [[b"a"], [b""], [b"b"]]

@@ -11,11 +11,9 @@ from samerun._sources.files import encodings
 from samerun._sources.files.options import Options
 from samerun._sources.files.schema import describe
 from samerun._sources.formats.json import jsonl as json_format
-from samerun._sources.formats.json import values as json_values
-from samerun._sources.formats.json.filter import RecordFilter
-from samerun._sources.formats.json.spans import find_layout, find_records
-from samerun._sources.formats.json.types import JsonColumns, merged, without_bounds
-from samerun._sources.formats.json.values import load_rows
+from samerun._sources.formats.json import records as json_records
+from samerun._sources.formats.json.records import find_layout, find_records, load_rows
+from samerun._sources.formats.json.types import JsonColumns, RecordFilter, merged, without_bounds
 from samerun._sources.formats.text import Spans
 from samerun._sources.opening import open_files
 from samerun._storage.content import Content
@@ -363,9 +361,9 @@ def test_damaged_copies_give_rows_or_an_error(tmp_path, monkeypatch, layout):
 
 @pytest.mark.parametrize("place", [0, 100])
 def test_a_row_of_too_many_values_is_bad(tmp_path, monkeypatch, place):
-    for module in (json_values, json_format):
+    for module in (json_records, json_format):
         monkeypatch.setattr(module, "MOST_VALUES", 50)
-    monkeypatch.setattr(json_values, "_CHUNK", 7)
+    monkeypatch.setattr(json_records, "_CHUNK", 7)
     table = [{"x": [1] * (i % 3), "text": '\\",[{' * 60 + "\\"} for i in range(101)]
     table[place]["x"] = [1] * 60
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, table)))

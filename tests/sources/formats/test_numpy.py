@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 import samerun as sr
 from samerun._sources.files.format import ReadRequest
 from samerun._sources.files.options import Options
-from samerun._sources.formats.numpy import source as npy_source
+from samerun._sources.formats.numpy import npy
 from samerun._sources.formats.numpy.npy import Npy
 from samerun._sources.formats.numpy.npz import Npz
 from samerun._storage.cache.store import Cache
@@ -285,7 +285,7 @@ TABLE = np.arange(1000, dtype="i4").reshape(100, 10)
     ids=["npy", "fortran", "stored", "deflated"],
 )
 def test_remote_arrays_are_fetched_by_block(monkeypatch, format, content, blocks):
-    monkeypatch.setattr(npy_source, "BLOCK_BYTES", 400)
+    monkeypatch.setattr(npy, "BLOCK_BYTES", 400)
     file = Remote("s3://bucket/a", len(content), "1")
     file.data, file.fetched = content, 0
     source = format.open(ReadRequest([file], Options(), Cache.from_environment()))

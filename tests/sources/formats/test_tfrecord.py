@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import samerun as sr
 from samerun._sources.files import format as file_format
 from samerun._sources.files.format import BadRecordError
-from samerun._sources.formats.tfrecord import checksums, examples, framing, messages, wire
+from samerun._sources.formats.tfrecord import examples, framing, wire
 from samerun._sources.formats.tfrecord import format as tfrecord
 from samerun._storage.limits import Limits
 
@@ -145,7 +145,7 @@ def parsed(records, **limits):
 def through_protobuf(record):
     try:
         return from_message(
-            messages.message_class("Record").FromString(messages.canonical_record(record))
+            examples.message_class("Record").FromString(examples.canonical_record(record))
         )
     except BadRecordError:
         return "bad"
@@ -303,7 +303,7 @@ _RECORDS = st.builds(
 def test_usual_records_need_no_protobuf_and_agree_with_it(records, few):
     records.append(b"".join(records))  # Joined messages merge, and a later name wins.
     expected = [
-        from_message(messages.message_class("Record").FromString(record)) for record in records
+        from_message(examples.message_class("Record").FromString(record)) for record in records
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "_FEW", few)
@@ -401,9 +401,9 @@ def test_skipping_leaves_out_only_the_bad_rows(tmp_path, either_way):
 def test_one_checksum_call_notices_any_changed_byte():
     frames = [frame(example({"x": [1000 * i]})) for i in range(3)] + [frame(b"")]
     data, offsets = b"".join(frames), np.cumsum([0, *map(len, frames)])
-    assert checksums.all_data_matches(np.frombuffer(data, np.uint8), offsets)
+    assert framing.all_data_matches(np.frombuffer(data, np.uint8), offsets)
     for place in range(len(data)):
-        bad = checksums.find_damage(np.frombuffer(flipped(data, place), np.uint8), offsets)
+        bad = framing.find_damage(np.frombuffer(flipped(data, place), np.uint8), offsets)
         assert list(bad) == [offsets.searchsorted(place, "right") - 1]
 
 

@@ -1,1 +1,1 @@
-"""Arrow IPC: `messages` finds a file's messages, `decoder` decodes them, and `format` uses both."""
+"""Arrow IPC: `messages` finds a file's messages, and `format` indexes and decodes them."""

@@ -8,7 +8,8 @@ the schema, the dictionaries that are in force, and its batches.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,6 @@ from samerun._sources.files.format import BadRecordError, Block, Index, Indexing
 from samerun._sources.files.options import Options
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.arrow import messages as ipc
-from samerun._sources.formats.arrow.decoder import BatchDecoder, validate
 from samerun._sources.formats.arrow.messages import BATCH, FramingError, IpcLayout, IpcMessage
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
 from samerun._storage.file import LocalFile
@@ -33,6 +33,7 @@ _TINY_ROWS, _TINY_BYTES = 256, 64 << 10
 _MOST_JOINED_IN_PLACE = 16 << 20
 _MOST_COPIED = 32 << 20
 _FEATHER_1 = b"FEA1"
+_DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, StopIteration)
 _ENCODED = (pa.DictionaryType, pa.RunEndEncodedType, pa.UnionType)
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 _MESSAGE = np.dtype(
@@ -90,15 +91,13 @@ class Arrow(TableFormat):
         mine, is_simple = messages[block.start :], details["layout"] is not None
         wanted = np.concatenate([_in_force(messages[: block.start]), mine])
         try:
-            decoder = BatchDecoder(file.written[: details["schema_bytes"]], schema.names)
+            decoder = _BatchDecoder(file.written[: details["schema_bytes"]], schema.names)
             if not decoder.names:
                 return Decoded(pa.table({"": pa.nulls(block.rows)}))
             for part in _fetch(file.content, wanted, is_simple):
                 decoder.feed(part)
-            batches = [decoder.next_batch() for _ in range(mine["is_batch"].sum())]
-            if not file.shard.file.is_local:  # An ETag is weaker proof that nothing changed.
-                for batch in batches:
-                    validate(batch)
+            is_remote = not file.shard.file.is_local  # An ETag is weaker proof of no change.
+            batches = [decoder.next_batch(validate=is_remote) for _ in mine[mine["is_batch"]]]
         except BadRecordError as error:
             raise BadRecordError(f"its record batch is damaged ({error})") from None
         if len(batches) == 1:
@@ -112,7 +111,7 @@ class _ArrowIndexer:
     def __init__(self, file: Indexing, schema: bytes, read: ipc.Read, options: Options) -> None:
         self._file, self._schema, self._read, self._options = file, schema, read, options
         try:
-            self._decoder = BatchDecoder(schema, options.columns)
+            self._decoder = _BatchDecoder(schema, options.columns)
         except BadRecordError as error:
             raise FramingError(f"its schema cannot be read ({error})") from None
         for name in self._decoder.names:
@@ -151,14 +150,16 @@ class _ArrowIndexer:
         decoder = self._decoder
         fields = [self._fields.get(f.name, schemas.without_nulls(f)) for f in decoder.schema]
         written = [decoder.written.field(i) for i in decoder.positions]
-        kinds = sorted(zip(decoder.names, (str(_stored(f.type)) for f in written), strict=True))
+        kinds = [f.type for f in written]
+        stored = [str(k.storage_type if isinstance(k, pa.ExtensionType) else k) for k in kinds]
+        layout = fingerprint_of(repr(sorted(zip(decoder.names, stored, strict=True))))
         is_simple = not self._is_compressed and all(map(_is_simple, written))
         details = {
             "schema_bytes": len(self._schema),
             "damaged": self._damaged,
             "joined": self._joined,
             # Equal in files whose batches can be joined as stored; None if they cannot be.
-            "layout": fingerprint_of(repr(kinds)) if is_simple else None,
+            "layout": layout if is_simple else None,
         }
         return Index(pa.schema(fields), self._blocks, details)
 
@@ -189,35 +190,32 @@ class _ArrowIndexer:
     def _examine(self, message: IpcMessage) -> int:
         """Check a batch and note its nulls. Return its size once it is decoded."""
         if self._has_failed:  # A reader is not to be trusted after an error.
-            self._decoder = BatchDecoder(self._schema, self._options.columns)
+            self._decoder = _BatchDecoder(self._schema, self._options.columns)
             self._has_failed = False
             in_force = (each for known in self._dictionaries.values() for each in known)
             for dictionary in sorted(in_force, key=lambda each: each.start):
                 self._feed(dictionary)
         self._feed(message)
-        batch = self._decoder.next_batch()
-        validate(batch)
+        batch = self._decoder.next_batch(validate=True)
         size = expanded_size(batch)
         self._check_size(message, size)
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
-            seen = self._observed(self._decoder.schema.field(name), array)
+            own = self._decoder.schema.field(name)
+            try:
+                seen = schemas.observed_field(own, as_plain(array, schemas.with_nulls(own.type)))
+            except MemoryError:
+                raise
+            except pa.ArrowException as error:
+                raise ValueError(
+                    f"The column {name!r} of {self._file.location} has a type that cannot be read "
+                    f"({error}). Leave it out with columns=."
+                ) from None
             self._fields[name] = schemas.common_field(self._fields.get(name, seen), seen)
         return size
 
-    def _observed(self, field: pa.Field, array: pa.Array) -> pa.Field:
-        try:
-            return schemas.observed_field(field, as_plain(array, schemas.with_nulls(field.type)))
-        except MemoryError:
-            raise
-        except pa.ArrowException as error:
-            raise ValueError(
-                f"The column {field.name!r} of {self._file.location} has a type that cannot be "
-                f"read ({error}). Leave it out with columns=."
-            ) from None
-
     def _feed(self, message: IpcMessage) -> None:
         if self._decoder.names:
-            self._decoder.feed(self._read(message.start, message.stop))
+            self._decoder.feed(pa.py_buffer(self._read(message.start, message.stop)))
 
     def _check_size(self, message: IpcMessage, size: int) -> None:
         stored = message.stop - message.start + sum(self._dictionary_bytes.values())
@@ -268,10 +266,6 @@ def _fetch(content: Content, messages: NDArray[np.void], share_map: bool) -> Ite
     return (pa.py_buffer(content.view(start, stop)) for start, stop in ranges)
 
 
-def _stored(kind: pa.DataType) -> pa.DataType:
-    return kind.storage_type if isinstance(kind, pa.ExtensionType) else kind
-
-
 def _all_fields(field: pa.Field) -> Iterator[pa.Field]:
     yield field
     kind = getattr(field.type, "storage_type", field.type)
@@ -289,3 +283,62 @@ def _is_simple(column: pa.Field) -> bool:
         if field is not column and (is_marked or isinstance(field.type, pa.ExtensionType)):
             return False
     return True
+
+
+class _BufferQueue:
+    """A stream of the buffers that are appended to `parts`."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.parts: deque[pa.Buffer] = deque()
+
+    def read(self, size: int = -1) -> pa.Buffer | bytes:
+        if not self.parts:
+            return b""
+        part = self.parts.popleft()
+        if part.size > size:
+            self.parts.appendleft(part.slice(size))
+        return part.slice(0, min(size, part.size))
+
+
+class _BatchDecoder:
+    """Decodes the messages that it is fed, without copying them. No `names` means all."""
+
+    def __init__(self, schema: bytes | memoryview, names: Sequence[str] | None) -> None:
+        self._queue = _BufferQueue()
+        self.feed(pa.py_buffer(schema))
+        try:
+            self.written = pa.ipc.read_schema(pa.py_buffer(schema))
+            self.schema = schemas.schema_of(self.written)
+            self.positions = [i for i, n in enumerate(self.schema.names) if not names or n in names]
+            options = pa.ipc.IpcReadOptions(included_fields=self.positions, use_threads=False)
+            self._reader = pa.ipc.open_stream(self._queue, options=options)
+        except _DAMAGE as error:
+            raise BadRecordError(error) from None
+        self.names = [self.schema.names[position] for position in self.positions]
+        self._order = [name for name in names or self.names if name in self.names]
+
+    def feed(self, messages: pa.Buffer) -> None:
+        self._queue.parts.append(messages)
+
+    def next_batch(self, *, validate: bool) -> pa.RecordBatch:
+        """Raise `BadRecordError` if pyarrow refuses the bytes."""
+        try:
+            columns = dict(zip(self.names, self._reader.read_next_batch().columns, strict=True))
+            # Drop extension types defined in Python, which are known only if they are imported.
+            arrays = [columns[name] for name in self._order]
+            arrays = [a.storage if isinstance(a.type, pa.ExtensionType) else a for a in arrays]
+            batch = pa.RecordBatch.from_arrays(arrays, self._order)
+            if validate:
+                batch.validate()
+                for array in arrays:
+                    # Writers put a time of day in a date64, or 24:00 in a time. Neither is unsafe.
+                    if pa.types.is_date64(array.type) or pa.types.is_time(array.type):
+                        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+                    array.validate(full=True)
+            return batch
+        except MemoryError:
+            raise
+        except _DAMAGE as error:
+            raise BadRecordError(error) from None

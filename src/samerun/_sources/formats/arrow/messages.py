@@ -100,25 +100,21 @@ class IpcLayout:
             return message
         batch = metadata.table(2)
         if kind == DICTIONARY:
-            is_delta = batch.number(2, "?")
-            message = message._replace(dictionary_id=batch.number(0, "<q"), is_delta=bool(is_delta))
+            is_delta = bool(batch.number(2, "?"))
+            message = message._replace(dictionary_id=batch.number(0, "<q"), is_delta=is_delta)
             batch = batch.table(1)
         rows = batch.number(0, "<q")
         if rows < 0 or rows != next(batch.structs(1, "<qq"), [rows])[0]:
             raise FramingError(f"the message at byte {start:,} claims {rows:,} rows")
         if not batch.offset(3) and _EARLY_COMPRESSION not in metadata.data:
             return message._replace(rows=rows, expanded=stop - body)
-        expanded = self._expanded(batch, body, stop)
-        return message._replace(rows=rows, expanded=expanded, is_compressed=True)
-
-    def _expanded(self, batch: _FlatTable, body: int, stop: int) -> int:
-        total = 0
+        expanded = 0
         for offset, length in batch.structs(2, "<qq"):
             # pyarrow refuses the other buffers before it allocates anything.
             if length >= 8 and body <= (at := body + offset) <= stop - 8:
                 (claim,) = _unpack("<q", self._read(at, at + 8), 0)
-                total += length if claim < 0 else claim  # -1 means that it is stored as it is.
-        return total
+                expanded += length if claim < 0 else claim  # -1 means that it is stored as it is.
+        return message._replace(rows=rows, expanded=expanded, is_compressed=True)
 
     def _metadata(self, start: int, length: int) -> _FlatTable:
         if start + length > self._size:

@@ -1,26 +1,41 @@
 """CSV and TSV. A block is a range of whole records, of about `BLOCK_BYTES`.
 
-Indexing parses the whole file, because its last row can change a column's type.
+Indexing parses the whole file, because its last row can change a column's type. Rows that are not
+data are left out: blank ones, repeats of the header, and totals or notes at the end.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from samerun._errors import show
+from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.encodings import head_text, prepare_text
 from samerun._sources.files.format import BLOCK_BYTES, Block, Index, Indexing, OpenShard
 from samerun._sources.files.schema import unique_names
 from samerun._sources.files.tables import Decoded, TableFormat
-from samerun._sources.formats.csv import columns, extras, values
-from samerun._sources.formats.csv.columns import CsvColumn
+from samerun._sources.formats.csv import header, values
 from samerun._sources.formats.csv.layout import CsvLayout, find_layout, has_escaped_quotes, is_table
 from samerun._sources.formats.csv.syntax import CsvChunk, Dialect, Read, parse_chunks
+from samerun._sources.formats.csv.values import CsvColumn
+
+_FOOTER_ROWS = 8
+_AROUND_NAMES = values.SPACES + '\ufeff"'  # A byte-order mark keeps a quote after it from opening.
+_TOTAL = re.compile(
+    r"((grand )?totals?|totale?|totaal|sum|summe|gesamt|合计|合計):?", re.IGNORECASE
+)
+_NOTE = re.compile(
+    r"# |©|\(?\d+ (rows?|records?)\b|(sources?|notes?|total( \w+)?) ?:"
+    r"|(generated|exported) (on|at|by)\b|end of (file|report|data)$",
+    re.IGNORECASE,
+)
 
 
 class Csv(TableFormat):
@@ -38,7 +53,7 @@ class Csv(TableFormat):
         return not is_other and is_table(text, cls.delimiters)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
-        return columns.common_field(a, b)
+        return values.common_field(a, b)
 
     def index_options(self) -> object:
         return super().index_options(), self.options.columns
@@ -69,9 +84,10 @@ class Csv(TableFormat):
             )
         wanted = [options.wants(name) for name in names]
         delimiter = layout.dialect.delimiter
-        marks = columns.decimal_marks(found, wanted, delimiter, options.decimal, file.location)
+        marks = values.decimal_marks(found, wanted, delimiter, options.decimal, file.location)
         fields = [column.field(mark) for column, mark in zip(found, marks, strict=True)]
-        if _ends_with_delimiter(layout, fields):
+        is_bare = [not n and f.type == pa.null() for n, f in zip(layout.names, fields, strict=True)]
+        if is_bare[-2:] == [False, True]:  # Each row just ends with a delimiter.
             fields.pop()
         return Index(pa.schema(fields), blocks, {"layout": layout, "marks": marks})
 
@@ -79,25 +95,26 @@ class Csv(TableFormat):
         dialect, *rest = file.shard.details["layout"]
         layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text, location = file.content.read(block.start, block.stop), file.shard.file.location
-        whole = _join(
-            list(self._chunks(lambda a, b: text[a:b], range(len(text)), layout, location))
-        )
-        whole = _rows(whole, 0, block.rows)  # The last block may end with a footer.
-        good = _good_rows(whole)
-        table = _without_bad_rows(whole)
+        chunks = self._chunks(lambda a, b: text[a:b], range(len(text)), layout, location)
+        whole = _rows(_join(list(chunks)), 0, block.rows)  # The last block may end with a footer.
+        table, is_good = _without_bad_rows(whole)
         kinds, arrays = {field.name: field.type for field in schema}, {}
         for i, name in enumerate(file.shard.schema.names):
             if name in kinds:
                 cells = table.column(i).combine_chunks()
-                converted = columns.convert(cells, kinds[name], marks[i])
-                arrays[name] = values.spread(converted, good)
+                arrays[name] = values.spread(values.convert(cells, kinds[name], marks[i]), is_good)
         return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
 
     def row_spans(self, file: OpenShard, rows: range) -> NDArray[np.int64] | None:
         parts, first = [np.empty((0, 2), np.int64)], 0
         for block in file.shard.blocks:
             if first < rows.stop and rows.start < first + block.rows:
-                spans = _line_spans(file.content.read(block.start, block.stop)) + block.start
+                # The rows are the lines that are not empty, if all quotes pair up.
+                data = np.frombuffer(file.content.read(block.start, block.stop), np.uint8)
+                ends = np.flatnonzero((data == ord("\n")) | (data == ord("\r")))
+                ends = ends[np.flatnonzero(data == ord('"')).searchsorted(ends) % 2 == 0]
+                starts, stops = np.append(0, ends + 1), np.append(ends, len(data))
+                spans = np.stack([starts, stops], axis=1)[starts < stops] + block.start
                 if len(spans) != block.rows:
                     return None
                 parts.append(spans[max(rows.start - first, 0) : rows.stop - first])
@@ -107,7 +124,7 @@ class Csv(TableFormat):
     def _chunks(self, read: Read, span: range, layout: CsvLayout, where: str) -> Iterator[CsvChunk]:
         width, most_bytes = len(layout.names), self.options.limits.record_bytes
         for chunk in parse_chunks(read, span, layout.dialect, width, most_bytes, where):
-            yield extras.without_extras(chunk, layout, where)
+            yield _without_extras(chunk, layout, where)
 
     def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
         """Return the blocks, and pass every cell to its column for type inference."""
@@ -123,7 +140,7 @@ class Csv(TableFormat):
             blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
             # Hold the last rows back until it is known whether they are a footer.
             both = _join([*tail, chunk])
-            cut = max(0, both.table.num_rows - extras.FOOTER_ROWS)
+            cut = max(0, both.table.num_rows - _FOOTER_ROWS)
             _add(_rows(both, 0, cut), found)
             tail = [_rows(both, cut, both.table.num_rows)]
         footer = _add_last_rows(tail[0], found, file) if tail else 0
@@ -139,34 +156,19 @@ class Tsv(Csv):
     delimiters = "\t"
 
 
-def _line_spans(text: bytes) -> NDArray[np.int64]:
-    """Return the spans of lines that are not blank. Those are the rows, if all quotes pair up."""
-    data = np.frombuffer(text, np.uint8)
-    ends = np.flatnonzero((data == ord("\n")) | (data == ord("\r")))
-    ends = ends[np.flatnonzero(data == ord('"')).searchsorted(ends) % 2 == 0]
-    starts, stops = np.append(0, ends + 1), np.append(ends, len(data))
-    spans: NDArray[np.int64] = np.stack([starts, stops], axis=1)[starts < stops]
-    return spans
-
-
-def _ends_with_delimiter(layout: CsvLayout, fields: list[pa.Field]) -> bool:
-    """Return whether just the last column has neither a name nor a value."""
-    last = zip(layout.names[-2:], fields[-2:], strict=True)
-    return [not name and pa.types.is_null(field.type) for name, field in last] == [False, True]
-
-
 def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> int:
     """Pass those last rows that are data to the columns, and return how many are a footer."""
     cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.table.columns]
     rows = [list(row) for row in zip(*cells, strict=True)]
     count = len(rows)
-    while count and extras.is_note(rows[count - 1]):
+    while count and _is_note(rows[count - 1]):
         count -= 1
-    if any(map(extras.is_note, rows[:count])) or not count:  # Then the data itself looks like that.
+    if any(map(_is_note, rows[:count])) or not count:  # Then the data itself looks like that.
         count = len(rows)
-    is_called_total = count > 2 and extras.is_called_total(rows[count - 1])
+    last = rows[count - 1] if count > 2 else []
+    is_called_total = any(map(header.is_value, last)) and any(map(_TOTAL.fullmatch, last))
     _add(_rows(tail, 0, count - 1 if is_called_total else count), found)
-    if is_called_total and extras.is_total(rows[count - 1], found):
+    if is_called_total and _is_total(last, found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")
     elif is_called_total:
@@ -181,19 +183,16 @@ def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> in
 
 
 def _add(chunk: CsvChunk, found: list[CsvColumn]) -> None:
-    for column, cells in zip(found, _without_bad_rows(chunk).columns, strict=True):
+    for column, cells in zip(found, _without_bad_rows(chunk)[0].columns, strict=True):
         if len(cells):
             column.add(cells.combine_chunks())
 
 
-def _without_bad_rows(chunk: CsvChunk) -> pa.Table:
-    return chunk.table.filter(values.mask(_good_rows(chunk))) if chunk.bad else chunk.table
-
-
-def _good_rows(chunk: CsvChunk) -> NDArray[np.bool_]:
-    flags = np.ones(chunk.table.num_rows, bool)
-    flags[list(chunk.bad)] = False
-    return flags
+def _without_bad_rows(chunk: CsvChunk) -> tuple[pa.Table, NDArray[np.bool_]]:
+    """Return the good rows, and a mask of where they were."""
+    is_good = np.ones(chunk.table.num_rows, bool)
+    is_good[list(chunk.bad)] = False
+    return chunk.table.filter(values.mask(is_good)) if chunk.bad else chunk.table, is_good
 
 
 def _rows(chunk: CsvChunk, start: int, stop: int) -> CsvChunk:
@@ -202,9 +201,64 @@ def _rows(chunk: CsvChunk, start: int, stop: int) -> CsvChunk:
 
 
 def _join(parts: list[CsvChunk]) -> CsvChunk:
-    bad: dict[int, str] = {}
-    first = 0
+    bad, first = dict[int, str](), 0
     for part in parts:
         bad |= {first + row: reason for row, reason in part.bad.items()}
         first += part.table.num_rows
     return CsvChunk(0, pa.concat_tables([part.table for part in parts]), bad)
+
+
+def _without_extras(chunk: CsvChunk, layout: CsvLayout, location: str) -> CsvChunk:
+    """Leave out blank rows and repeated headers, and the spaces of a padded dialect."""
+    table, names = chunk.table, layout.names
+    if layout.dialect.is_padded:
+        table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
+    if not table.num_rows:
+        return chunk
+    is_extra = _rows_of(table, [[""]] * len(names), values.SPACES)
+    if len(names) == 1:  # There, "" is how a null is written.
+        is_extra &= values.lengths(table.column(0).combine_chunks()) > 0
+    if layout.is_header_clear or (len(names) > 1 and any(map(header.is_word, names))):
+        is_extra |= _rows_of(table, [[name] for name in names], _AROUND_NAMES)
+    if layout.is_header_clear:
+        has_only_names = _rows_of(table, [names] * len(names), _AROUND_NAMES)
+        for row in np.flatnonzero(has_only_names & ~is_extra)[:100]:
+            cells = [column[row].as_py().strip(_AROUND_NAMES) for column in table.columns]
+            if sorted(cells) == sorted(names):
+                raise ValueError(
+                    f"{location} has its header again in another order, {show(cells)}, so the rows "
+                    "after it would be misread. Read the files that it was joined from."
+                )
+    is_extra[list(chunk.bad)] = False
+    if not is_extra.any():
+        return chunk._replace(table=table)
+    before = np.cumsum(is_extra)
+    bad = {row - int(before[row]): reason for row, reason in chunk.bad.items()}
+    return CsvChunk(chunk.size, table.filter(values.mask(~is_extra)), bad)
+
+
+def _rows_of(table: pa.Table, allowed: list[list[str]], around: str) -> NDArray[np.bool_]:
+    """Return for each row whether each of its cells is among those `allowed` in that column."""
+    flags = np.ones(table.num_rows, bool)
+    for i in range(table.num_columns):
+        cells = table.column(i).combine_chunks()
+        cells = pc.utf8_trim(cells.filter(values.mask(flags)) if i else cells, around)
+        flags[flags.copy()] = view_numbers(pc.is_in(cells, values.texts(allowed[i])))
+        if not flags.any():
+            break
+    return flags
+
+
+def _is_note(cells: list[str]) -> bool:
+    return len(cells) > 1 and not any(cells[1:]) and bool(_NOTE.match(cells[0]))
+
+
+def _is_total(cells: list[str], columns: list[CsvColumn]) -> bool:
+    """Return whether a cell is the sum of its column, to the digits that it shows."""
+    for cell, column in zip(cells, columns, strict=True):
+        for mark, reading in column.readings.items():
+            if number := values.numbers(values.texts([cell]), mark):
+                value, digits = number[0].as_py(), len(cell.partition(mark)[2])
+                if value and abs(value - reading.total) <= 0.5 * 0.1**digits + 1e-9 * abs(value):
+                    return True
+    return False

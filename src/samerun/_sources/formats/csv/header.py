@@ -17,13 +17,13 @@ _SENTENCE_END = re.compile(r"(?:(?P<question>[?\uff1f\u061f])|[.!。\uff01।])[
 _YEAR = re.compile(r"(1[89]|20)[0-9][0-9]|2100")
 
 
+def is_value(cell: str) -> bool:
+    return len(cell) < 100 and _is_short_value(cell)
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_short_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in BOOLEANS or bool(_DIGITS.fullmatch(cell))
-
-
-def is_value(cell: str) -> bool:
-    return len(cell) < 100 and _is_short_value(cell)
 
 
 def is_word(cell: str) -> bool:

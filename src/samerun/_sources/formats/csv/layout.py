@@ -20,6 +20,7 @@ _NOT_A_TABLE = re.compile(
     rb'\s*+(?:(?P<page><!doctype html|<html[\s>])|(?:\[\s*+)?\{\s*+"[^"]*+"\s*+:)', re.IGNORECASE
 )
 _IS_JSON = "holds JSON. Pass format='json'"
+_IS_PAGE = "is a web page, as a failed download leaves. Download it again"
 _SAMPLE_BYTES, _SAMPLE_LINES, _SAMPLE_CELLS = 1 << 18, 200, 20_000
 _MOST_TITLES = 30
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
@@ -46,14 +47,9 @@ class _Line(NamedTuple):
     follows_blank: bool
     is_spaced: bool
     """Whether a space follows a delimiter, as in a sentence."""
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
-
-    @property
-    def is_comment(self) -> bool:
-        return self.cells[0].startswith("#")
+    filled: int
+    """How many cells are not empty."""
+    is_comment: bool
 
 
 class _Trial(NamedTuple):
@@ -106,7 +102,9 @@ def find_layout(content: Content, start: int, options: Options, usual: str) -> C
             f"{location} has more than {MOST_COLUMNS:,} columns. Pass its delimiter= or format=."
         )
     if options.delimiter is None and not hint:
-        _check_format(head, location)
+        if match := _NOT_A_TABLE.match(head):
+            cause = _IS_PAGE if match["page"] else _IS_JSON
+            raise ValueError(f"{location} {cause}. If it is really a table, pass its delimiter=.")
         _check_one_column(trial, location)
     layout = _layout(trial, options, location)
     if layout.dialect.delimiter == "\t" and b'"' not in head:
@@ -121,15 +119,6 @@ def has_escaped_quotes(content: Content, layout: CsvLayout) -> bool:
     pattern = rb'(?<![^%s])"[^"\r\n]*+(?<=\\)"[^"%s]' % (ends, ends)
     head = content.read(layout.start, layout.start + _SAMPLE_BYTES)
     return layout.dialect.is_quoted and b'\\"' in head and bool(re.search(pattern, head))
-
-
-def _check_format(head: bytes, location: str) -> None:
-    if match := _NOT_A_TABLE.match(head):
-        cause = "is a web page, as a failed download leaves. Download it again"
-        raise ValueError(
-            f"{location} {cause if match['page'] else _IS_JSON}. If it is a table after all, pass "
-            "its delimiter=."
-        )
 
 
 def _check_one_column(trial: _Trial, location: str) -> None:
@@ -175,17 +164,17 @@ def _has_bare_quotes(text: bytes) -> bool:
 def _lines(head: bytes, dialect: Dialect, is_all: bool) -> list[_Line]:
     lines: list[_Line] = []
     follows_blank, count = False, 0
-    for record in records(head, dialect, is_all=is_all):
+    for record in records(head, dialect, 0, is_all):
         cells = [cell.decode(errors="replace").strip(SPACES) for cell in record.cells]
-        if any(cells):
+        if filled := sum(map(bool, cells)):
             is_spaced = any(cell.startswith(b" ") for cell in record.cells[1:])
-            lines.append(_Line(record.start, record.stop, cells, follows_blank, is_spaced))
-            if not lines[-1].is_comment:
-                count += len(cells)
+            is_comment = cells[0].startswith("#")
+            lines.append(_Line(*record[:2], cells, follows_blank, is_spaced, filled, is_comment))
+            count += 0 if is_comment else len(cells)
             is_enough = count > _SAMPLE_CELLS and len(lines) >= 20
             if is_enough or (len(lines) >= _SAMPLE_LINES and count >= _SAMPLE_LINES):
                 break
-        follows_blank = not any(cells)
+        follows_blank = not filled
     return lines
 
 
@@ -248,18 +237,13 @@ def _layout(trial: _Trial, options: Options, location: str) -> CsvLayout:
     lines, width = trial.lines, trial.width
     number = 0 if options.skip_lines is not None else _first_of_table(trial)
     first, below = lines[number], trial.below(number)
-    fits = _fits(first.cells, width, below)
-    names = [*first.cells, ""][:width] if fits else first.cells
-    if options.header is False:
-        if number:
-            _check_titles(trial, number, location)
-        return CsvLayout(trial.dialect, first.start, [""] * width)
-    if not fits:
-        below = []
-    is_clear = header.is_clear_header(names, below)
+    names = [*first.cells, ""][:width]
+    if not _fits(first.cells, width, below):
+        names, below = first.cells, []
+    is_clear = options.header is not False and header.is_clear_header(names, below)
     if number and not is_clear:
         _check_titles(trial, number, location)
-    has_header = options.header or header.is_header(names, below)
+    has_header = header.is_header(names, below) if options.header is None else options.header
     if has_header is None:
         raise ValueError(
             f"The first row of {location}, {show(first.cells)}, could be names or data. Pass "

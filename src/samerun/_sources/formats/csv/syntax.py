@@ -7,6 +7,7 @@ Other records are read by the patterns here, and rewritten so that Arrow reads t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -56,9 +57,7 @@ class CsvChunk(NamedTuple):
     """Why some rows are bad. Such a row keeps its first field, and the others are empty."""
 
 
-def records(
-    data: bytes, dialect: Dialect, start: int = 0, is_all: bool = True
-) -> Iterator[CsvRecord]:
+def records(data: bytes, dialect: Dialect, start: int, is_all: bool) -> Iterator[CsvRecord]:
     """Yield each record, and one for each run of empty lines.
 
     Unless `data` is all that is left of the file, stop before a record that may be incomplete.
@@ -70,13 +69,10 @@ def records(
             yield CsvRecord(start, empty.end(), [b""], False)
             start = empty.end()
             continue
-        end = _REST_OF_LINE.match(data, start)
+        end, is_unclosed = _REST_OF_LINE.match(data, start), False
         assert end is not None
-        at, is_unclosed = end.start(1), False
-        if not dialect.is_quoted or data.find(b'"', start, at) < 0:
-            if at == len(data) and not is_all:
-                return
-            cells = data[start:at].split(delimiter, MOST_COLUMNS)
+        if not dialect.is_quoted or data.find(b'"', start, end.start(1)) < 0:
+            cells = data[start : end.start(1)].split(delimiter, MOST_COLUMNS)
         else:
             at, cells = start - 1, []
             while not cells or (data.startswith(delimiter, at) and len(cells) <= MOST_COLUMNS):
@@ -86,14 +82,12 @@ def records(
                     if opened.end() == len(data) and not is_all:
                         return
                     is_unclosed |= data.count(b'"', *match.span()) == 1 and delimiter != b"\t"
-                if match.end() == len(data) and not is_all:
-                    return
                 cells.append(match[0] if match[1] is None else match[1].replace(b'""', b'"'))
                 at = match.end()
             end = _REST_OF_LINE.match(data, at)
             assert end is not None
-            if end.start(1) == len(data) and not is_all:
-                return
+        if end.start(1) == len(data) and not is_all:
+            return
         yield CsvRecord(start, end.end(), cells, is_unclosed)
         start = end.end()
 
@@ -124,17 +118,14 @@ def too_long(location: str, most_bytes: int) -> LimitError:
 def _parse_chunk(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk | None:
     """Parse the whole records at the start of `data`, if there are any."""
     size = len(data) if is_all else _after_last_line(data, len(data))
-    if size and dialect.is_quoted and b'"' in data:
-        size = _regular_size(data, size, dialect)
-    elif not size:
+    if not size:
         return None
+    if dialect.is_quoted and b'"' in data:
+        size = _regular_size(data, size, dialect)
     if size:
-        try:
+        with contextlib.suppress(pa.ArrowInvalid):
             return CsvChunk(size, _parse(memoryview(data)[:size], dialect, width), {})
-        except pa.ArrowInvalid:
-            pass
-    size, mended, bad = _mend(data, dialect, width, is_all)
-    return CsvChunk(size, _parse(mended, dialect, width), bad) if size else None
+    return _mend(data, dialect, width, is_all)
 
 
 def _after_last_line(data: bytes, stop: int) -> int:
@@ -159,10 +150,8 @@ def _regular_size(data: bytes, size: int, dialect: Dialect) -> int:
     return size
 
 
-def _mend(
-    data: bytes, dialect: Dialect, width: int, is_all: bool
-) -> tuple[int, bytes, dict[int, str]]:
-    """Return the size of the whole records, their text made regular, and the bad rows."""
+def _mend(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk | None:
+    """Do what `_parse_chunk` does, after rewriting the records that are not regular."""
     regular, delimiter = _regular_record(dialect, width), dialect.delimiter.encode()
     is_text = _is_utf8(data)
     lines: list[bytes] = []
@@ -173,11 +162,10 @@ def _mend(
             lines.append(match[0])
             at = match.end()
         if (record := next(records(data, dialect, at, is_all), None)) is None:
-            return at, b"".join(lines), bad
+            return CsvChunk(at, _parse(b"".join(lines), dialect, width), bad) if at else None
         at, cells = record.stop, record.cells
-        if len(cells) != width and not any(cell.strip(b" \t") for cell in cells):
-            continue
-        if data[record.start] in b"\r\n":
+        is_blank = len(cells) != width and not any(cell.strip(b" \t") for cell in cells)
+        if is_blank or data[record.start] in b"\r\n":
             continue
         if reason := _fault(record, width, dialect):
             bad[len(lines)] = reason

@@ -1,7 +1,12 @@
-"""From a column's text to numbers and booleans, without changing what any cell says."""
+"""From a column's cells to its type and values, without changing what any cell says.
+
+The type is the narrowest that holds every cell, or else text. A field's metadata holds what else is
+needed to merge it with another file's.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from samerun._errors import show
 from samerun._sources.files.columns import as_arrow, as_binary, bitmap, view_numbers
 
 SPACES = " \t\u00a0"
@@ -22,6 +28,8 @@ MISSING = frozenset(
 BOOLEANS = ("true", "false")
 _NOT_FINITE = "nan|NaN|NAN|inf|Inf|INF|[Ii]nfinity"
 _GROUPERS = "'\u2019\u00a0\u202f"
+_TEXT, _FLOAT, _SIGNED, _UNSIGNED = pa.large_string(), pa.float64(), pa.int64(), pa.uint64()
+_NEGATIVE, _WIDE, _ONLY_NULLS = b"csv.negative", b"csv.wide", b"csv.only_gaps"
 
 
 def _number_pattern(mark: str) -> str:
@@ -35,13 +43,6 @@ def _number_pattern(mark: str) -> str:
 
 _NUMBER = {mark: _number_pattern(mark) for mark in ".,"}
 _ANY_NUMBER = re.compile("|".join(_NUMBER.values()))
-
-
-class Numbers(NamedTuple):
-    array: pa.Array
-    """Of int64, uint64 or float64."""
-    is_wide: bool
-    """Whether it has an integer that a float could not hold."""
 
 
 def is_number(cell: str) -> bool:
@@ -62,19 +63,19 @@ def lengths(cells: pa.Array) -> NDArray[np.int64]:
     return np.diff(_offsets(cells))
 
 
-def joined(cells: pa.Array) -> bytes:
+def _joined(cells: pa.Array) -> bytes:
     """Return all the cells' bytes, to look for a character in them at once."""
     offsets = _offsets(cells)
     return bytes(memoryview(cells.buffers()[2] or b"")[offsets[0] : offsets[-1]])
 
 
-def matches(cells: pa.Array, pattern: str) -> int:
+def _matches(cells: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(cells, pattern).true_count)
 
 
-def present(cells: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
+def _present(cells: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
     """Return the cells that are not `MISSING`, trimmed, and a mask of where they were."""
-    if joined(cells).translate(None, b"0123456789-+.,eE"):
+    if _joined(cells).translate(None, b"0123456789-+.,eE"):
         cells = pc.utf8_trim(cells, SPACES)
         flags = ~view_numbers(pc.is_in(cells, texts(MISSING)))
     else:
@@ -90,22 +91,21 @@ def spread(array: pa.Array, flags: NDArray[np.bool_]) -> pa.Array:
     return array.take(as_arrow(np.cumsum(flags, dtype=np.int64) - flags, flags))
 
 
-def booleans(cells: pa.Array) -> pa.Array | None:
+def _are_booleans(cells: pa.Array) -> bool:
     if lengths(cells).max(initial=0) > len("false"):
-        return None
-    is_boolean = pc.is_in(pc.ascii_lower(cells), texts(BOOLEANS)).true_count == len(cells)
-    return cells.cast(pa.bool_()) if is_boolean else None
+        return False
+    return bool(pc.is_in(pc.ascii_lower(cells), texts(BOOLEANS)).true_count == len(cells))
 
 
-def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> Numbers | None:
-    """Parse cells from `present` with this decimal mark. Return None unless all are numbers."""
+def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> pa.Array | None:
+    """Parse cells from `_present` as int64, uint64 or float64. Return None unless all fit one."""
     if not is_number(cells[0].as_py()):
         return None
-    others = joined(cells).translate(None, b"0123456789-")
+    others = _joined(cells).translate(None, b"0123456789-")
     if others.translate(None, b".eE" if mark == "." else b"") or _has_leading_zero(cells):
         # A plus before many digits starts a telephone number.
-        if matches(cells, _NUMBER[mark]) < len(cells) or (
-            b"+" in others and matches(cells, r"^\+[0-9]{7,}$")
+        if _matches(cells, _NUMBER[mark]) < len(cells) or (
+            b"+" in others and _matches(cells, r"^\+[0-9]{7,}$")
         ):
             return None
         changes = dict.fromkeys(f"+ {_GROUPERS}", "")
@@ -113,32 +113,21 @@ def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> Numbers | No
         for old, new in (changes | {"\u2212": "-"}).items():
             if old.encode() in others:
                 cells = pc.replace_substring(cells, old, new)
-        others = joined(cells).translate(None, b"0123456789-")
-    try:
-        return _floats(cells) if others or as_floats else _integers(cells)
-    except pa.ArrowInvalid:
-        return None
+        others = _joined(cells).translate(None, b"0123456789-")
+    for kind in [_FLOAT] if others or as_floats else [_SIGNED, _UNSIGNED]:
+        with contextlib.suppress(pa.ArrowInvalid):
+            parsed = cells.cast(kind)
+            return None if kind == _FLOAT and _is_lossy(cells, view_numbers(parsed)) else parsed
+    return None
 
 
-def _integers(cells: pa.Array) -> Numbers:
-    try:
-        array = cells.cast(pa.int64())
-    except pa.ArrowInvalid:
-        array = cells.cast(pa.uint64())
-    view = view_numbers(array)
-    return Numbers(array, max(-int(view.min()), int(view.max())) > 2**53)
-
-
-def _floats(cells: pa.Array) -> Numbers | None:
-    """Return None if a float would overflow, or would round an integer."""
-    array = cells.cast(pa.float64())
-    is_large = np.abs(view_numbers(array)) >= 2**53
-    if is_large.any():
-        large = cells.filter(mask(is_large))
-        is_overflow = np.isinf(view_numbers(array)).sum() > matches(large, _NOT_FINITE)
-        if is_overflow or matches(large, "^-?[0-9]+$") > matches(large, f"^-?{2**53}$"):
-            return None
-    return Numbers(array, False)
+def _is_lossy(cells: pa.Array, floats: NDArray[np.float64]) -> bool:
+    """Return whether a cell overflowed, or was an integer and got rounded."""
+    if not (is_large := np.abs(floats) >= 2**53).any():
+        return False
+    large = cells.filter(mask(is_large))
+    is_overflow = int(np.isinf(floats).sum()) > _matches(large, _NOT_FINITE)
+    return is_overflow or _matches(large, "^-?[0-9]+$") > _matches(large, f"^-?{2**53}$")
 
 
 def _has_leading_zero(cells: pa.Array) -> bool:
@@ -151,3 +140,151 @@ def _has_leading_zero(cells: pa.Array) -> bool:
 
 def _offsets(cells: pa.Array) -> NDArray[np.int64]:
     return np.frombuffer(cells.buffers()[1], np.int64, len(cells) + 1, cells.offset * 8)
+
+
+def common_field(a: pa.Field, b: pa.Field) -> pa.Field:
+    """Return the type of a column of which `a` and `b` describe two parts."""
+    if pa.types.is_null(a.type) or pa.types.is_null(b.type):
+        return (b if pa.types.is_null(a.type) else a).with_nullable(True)
+    for one, other in ((a, b), (b, a)):
+        if _ONLY_NULLS in (one.metadata or {}):
+            return other.with_nullable(True)
+    kinds, notes = {a.type, b.type}, (a.metadata or {}) | (b.metadata or {})
+    if len(kinds) == 1:
+        kind = a.type
+    elif kinds == {_SIGNED, _UNSIGNED} and _NEGATIVE not in notes:
+        kind = _UNSIGNED
+    else:
+        kind = _FLOAT if kinds == {_SIGNED, _FLOAT} and _WIDE not in notes else _TEXT
+    return pa.field(a.name, kind, a.nullable or b.nullable, notes if kind == _SIGNED else None)
+
+
+class _Reading(NamedTuple):
+    """A column's type and sum so far, if it is read with one decimal mark."""
+
+    field: pa.Field
+    total: float
+
+
+class CsvColumn:
+    def __init__(self, name: str, marks: str) -> None:
+        """`marks` are the decimal marks to try. Without any, the column is text."""
+        self.name, self._marks = name, marks
+        self.readings: dict[str, _Reading] = {}
+        """By decimal mark, for the marks that make every cell so far a number, or a boolean."""
+        self.example: str | None = None
+        """A cell with a point or a comma."""
+        self.has_comma = self.has_bare = self.has_sure_fraction = False
+        """Whether a cell has a comma; lacks one; or has one that cannot separate a list."""
+        self._has_values = self._has_empty = self._has_nulls = self._has_null_words = False
+
+    def add(self, cells: pa.Array) -> None:
+        sizes = lengths(cells)
+        self._has_empty |= not sizes.all()
+        if not self._marks:
+            return
+        cells, flags = _present(cells)
+        self._has_nulls |= len(cells) < len(flags)
+        self._has_null_words |= not len(cells) and bool(sizes.any())
+        if not len(cells):
+            return
+        self._has_values = True
+        text = _joined(cells)
+        has_marks, reading = b"." in text or b"," in text, None
+        for i, mark in enumerate(self._marks):
+            if has_marks or i == 0:  # Without points or commas, both marks read alike.
+                reading = _read(self.name, cells, mark)
+            known = self.readings.pop(mark, None)
+            if reading and known:
+                field = common_field(known.field, reading.field)
+                if field.type != _TEXT:
+                    self.readings[mark] = _Reading(field, known.total + reading.total)
+            elif reading:
+                self.readings[mark] = reading
+        self._marks = "".join(self.readings)
+        if "," not in self._marks:
+            return
+        has_comma = b"," in text
+        if has_marks and self.example is None:
+            self.example = cells.filter(pc.match_substring_regex(cells, "[.,]"))[0].as_py()
+        self.has_comma |= has_comma
+        self.has_bare = self.has_bare or not has_comma or _matches(cells, ",") < len(cells)
+        if has_comma and not self.has_sure_fraction:
+            self.has_sure_fraction = _matches(cells, ",0[0-9]|[^0-9,]") > 0
+
+    def field(self, mark: str | None) -> pa.Field:
+        if mark in self.readings:
+            return self.readings[mark].field.with_nullable(self._has_nulls)
+        if self._has_values or not self._marks:
+            return pa.field(self.name, _TEXT, self._has_empty)
+        if self._has_null_words:
+            return pa.field(self.name, _TEXT, True, {_ONLY_NULLS: b""})
+        return pa.field(self.name, pa.null())
+
+
+def _read(name: str, cells: pa.Array, mark: str) -> _Reading | None:
+    if (parsed := numbers(cells, mark)) is None:
+        return _Reading(pa.field(name, pa.bool_()), np.nan) if _are_booleans(cells) else None
+    view, notes = view_numbers(parsed), None
+    if parsed.type == _SIGNED:
+        low, high = int(view.min()), int(view.max())
+        facts = {_NEGATIVE: low < 0, _WIDE: max(-low, high) > 2**53}  # Wide: past exact floats.
+        notes = {note: b"" for note, is_so in facts.items() if is_so} or None
+    with np.errstate(all="ignore"):
+        return _Reading(pa.field(name, parsed.type, metadata=notes), float(view.sum(dtype=float)))
+
+
+def decimal_marks(
+    columns: list[CsvColumn], wanted: list[bool], delimiter: str, given: str | None, location: str
+) -> list[str | None]:
+    """Return each column's decimal mark, or None for text. Clear columns decide for the others."""
+    if given:
+        return [given] * len(columns)
+    commas = [c for c in columns if list(c.readings) == [","] and c.has_comma]
+    has_points = any(list(column.readings) == ["."] for column in columns)
+    # Between other delimiters than semicolons, "3,12" next to "7" may be a list.
+    is_sure = delimiter == ";" or (
+        not has_points and any(c.has_sure_fraction or not c.has_bare for c in commas)
+    )
+    has_commas = bool(commas) and is_sure
+    marks: list[str | None] = []
+    for column, is_wanted in zip(columns, wanted, strict=True):
+        if not is_wanted:
+            marks.append(None)
+        elif list(column.readings) == [","]:
+            if column.has_comma and not is_sure:
+                raise _ambiguous(column, "a decimal comma or a list", "decimal=','", location)
+            marks.append("," if is_sure else None)  # With only points, it may be an IP address.
+        elif len(column.readings) < 2 or column.example is None:
+            marks.append(".")
+        elif has_points != has_commas:
+            marks.append("." if has_points else ",")
+        elif not column.has_comma and delimiter != ";":
+            marks.append(".")
+        else:
+            options = "decimal='.' or decimal=','"
+            raise _ambiguous(column, "a decimal mark or a thousands separator", options, location)
+    return marks
+
+
+def _ambiguous(column: CsvColumn, readings: str, options: str, location: str) -> ValueError:
+    return ValueError(
+        f"The column {column.name!r} of {location} has values like {show(column.example)}, which "
+        f"could hold {readings}. Pass {options}, or text_columns=[{column.name!r}] to keep them "
+        "as written."
+    )
+
+
+def convert(cells: pa.Array, kind: pa.DataType, mark: str | None) -> pa.Array:
+    """Return cells as the type that indexing found for them, in all files together."""
+    if kind == _TEXT:
+        flags = lengths(cells) > 0
+        return cells if flags.all() else spread(cells.filter(mask(flags)), flags)
+    cells, flags = _present(cells)
+    if not len(cells):
+        return pa.nulls(len(flags), kind)
+    if kind == pa.bool_():
+        return spread(cells.cast(kind), flags)
+    parsed = numbers(cells, mark or ".", as_floats=kind == _FLOAT)
+    assert parsed is not None
+    return spread(parsed.cast(kind), flags)

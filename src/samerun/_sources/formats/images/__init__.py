@@ -1,1 +1,1 @@
-"""Images, as files in `folder`s, joined with `metadata`, or in another format's `columns`."""
+"""Images: files as a `format`, joined with `metadata`, or in another format's `columns`."""

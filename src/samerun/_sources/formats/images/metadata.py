@@ -28,14 +28,14 @@ from samerun._storage.file import File
 KEY = "file_name"
 _KEY_AS_TYPED = re.compile(r"file[ _]?name", re.IGNORECASE)
 _ROWS_AT_A_TIME = 1 << 14
+_Table = IndexedSource[IndexedFormat]
 
 
 class WithMetadata(FileSourceWrapper):
-    def __init__(
-        self, files: FileSource, table: FileSource, table_rows: Ids, options: Options
-    ) -> None:
+    def __init__(self, files: FileSource, table: FileSource, rows: Ids, options: Options) -> None:
+        """`rows` has the table's row for each file."""
         super().__init__(files)
-        self._table, self._table_rows = table, table_rows
+        self._table, self._table_rows = table, rows
         self.file_count += table.file_count
         self.stored_bytes += table.stored_bytes
         self.fingerprint = fingerprint_of("joined", files.fingerprint, table.fingerprint)
@@ -84,10 +84,7 @@ def table_options(options: Options) -> Options:
 
 
 def match(
-    table: IndexedSource[IndexedFormat],
-    files: list[File],
-    samples: list[File],
-    listed: Sequence[File],
+    table: _Table, files: list[File], samples: list[File], listed: Sequence[File]
 ) -> tuple[list[File], Ids]:
     """Return the files that the table names, and its row for each.
 
@@ -121,7 +118,7 @@ def match(
     return [files[position] for position, _ in pairs], np.array([row for _, row in pairs], np.int64)
 
 
-def _locations(table: IndexedSource[IndexedFormat]) -> list[tuple[str, str]]:
+def _locations(table: _Table) -> list[tuple[str, str]]:
     """Return the file that each row names, and the table that has the row."""
     alike = [name for name in table.schema.names if _KEY_AS_TYPED.fullmatch(name)]
     key = alike[0] if len(alike) == 1 else KEY

@@ -41,16 +41,8 @@ _SIGNATURES = re.compile(
 )
 _PURPOSE = "Decoding images (unless you pass images='bytes')"
 _ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
-# For each orientation: whether to swap the axes, and then the steps down and across.
-_TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
+# Each orientation's steps down and across. From 5 on, the axes are swapped first.
+_TURNS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
 # Smaller images spend their time in Python, where threads only contend for the GIL.
 _THREADED_BYTES, _THREADED_BYTES_EACH = 128 << 10, 4 << 10
 # libjpeg's warnings that it has made up pixels. Pillow lets most of them pass.
@@ -93,7 +85,14 @@ class ImageDecoder:
         if self._output == "bytes":
             return bytes(data)
         _keep_freed_memory()
-        pixels = _upright(data, self._most_pixels)
+        if (match := _SIGNATURES.match(data)) is None:
+            what = "not a JPEG, PNG, GIF, WebP, TIFF, BMP or PNM file" if len(data) else "empty"
+            raise BadRecordError(f"the image is {what}")
+        kind, most = str(match.lastgroup), self._most_pixels
+        if kind == "Jpeg" and (pixels := by_simplejpeg(data, most)) is not None:
+            pixels = _turned(pixels, _jpeg_orientation(data))
+        else:
+            pixels = _turned(*_by_pillow(kind, data, most))
         return pixels if self._output == "array" else _library("PIL.Image").fromarray(pixels)
 
 
@@ -113,18 +112,6 @@ def _keep_freed_memory() -> None:
     np.empty(31 << 20, np.uint8)
 
 
-def _upright(data: bytes | memoryview, most_pixels: int) -> Pixels:
-    if (match := _SIGNATURES.match(data)) is None:
-        what = "not a JPEG, PNG, GIF, WebP, TIFF, BMP or PNM file" if len(data) else "empty"
-        raise BadRecordError(f"the image is {what}")
-    kind = str(match.lastgroup)
-    if kind != "Jpeg":
-        return _turned(*_by_pillow(kind, data, most_pixels))
-    if (pixels := by_simplejpeg(data, most_pixels)) is None:
-        pixels = _by_pillow(kind, data, most_pixels)[0]
-    return _turned(pixels, _jpeg_orientation(data))
-
-
 def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[Pixels, object]:
     """Return the stored pixels, and the orientation."""
     # Not `Image.open`, whose limit on pixels is a global that belongs to the user.
@@ -139,7 +126,7 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
                     f"{most_pixels:,}. {WAY_OUT}"
                 )
             image.load()
-            return _rgb(image), 1 if kind == "Jpeg" else _orientation(image)
+            return _rgb(image), _jpeg_orientation(data) if kind == "Jpeg" else _orientation(image)
     except (BadRecordError, MemoryError, Warning):  # The last two say nothing about the file.
         raise
     except _library("PIL.Image").DecompressionBombError as error:
@@ -178,8 +165,8 @@ def _rgb(image: Any) -> Pixels:
 def _turned(pixels: Pixels, orientation: Any) -> Pixels:
     if orientation not in _TURNS:
         return pixels
-    swaps, down, across = _TURNS[orientation]
-    view = (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
+    down, across = _TURNS[orientation]
+    view = (pixels.swapaxes(0, 1) if orientation >= 5 else pixels)[::down, ::across]
     turned = np.empty(view.shape, np.uint8)
     for channel in range(3):  # All at once, NumPy would loop over pixels, at four times the cost.
         turned[:, :, channel] = view[:, :, channel]

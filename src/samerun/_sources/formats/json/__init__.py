@@ -1,1 +1,1 @@
-"""JSON: `spans` finds the records, `values` parses them, and `jsonl` infers their `types`."""
+"""JSON: `records` finds and parses objects, `types` infers columns, and `jsonl` uses both."""

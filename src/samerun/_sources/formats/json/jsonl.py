@@ -26,10 +26,14 @@ from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.json import types
-from samerun._sources.formats.json.filter import RecordFilter
-from samerun._sources.formats.json.spans import AS_TEXT, find_layout, find_records
-from samerun._sources.formats.json.types import MOST_KEYS, JsonColumns
-from samerun._sources.formats.json.values import MOST_VALUES, load_rows
+from samerun._sources.formats.json.records import (
+    AS_TEXT,
+    MOST_VALUES,
+    find_layout,
+    find_records,
+    load_rows,
+)
+from samerun._sources.formats.json.types import MOST_KEYS, JsonColumns, RecordFilter
 from samerun._sources.formats.text import Spans
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 from samerun._storage.sizes import show_size
@@ -37,12 +41,9 @@ from samerun._storage.threads import thread_count
 
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines|ldjson)\b[^/]*$", re.IGNORECASE)
 _FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
-_FLOAT = pa.float64().id
-_MAY_HOLD_FLOATS = (_FLOAT, pa.struct([]).id)
+_FLOAT, _STRUCT = pa.float64().id, pa.struct([]).id
 _FIRST_ROWS = 64  # They are always parsed, to make the first filter.
 _ROWS_AT_ONCE = 4096
-
-_Passed = Future[NDArray[np.bool_]] | None
 
 
 class JsonLines(RecordFormat):
@@ -84,10 +85,9 @@ class JsonLines(RecordFormat):
         layout = find_layout(file.content, start)
         indexer = _JsonIndexer(file)
         indexer.run(find_records(file.content, start, layout))
-        # The file's name, or else the format, can make clear that its only object is a row.
-        is_row = (
-            layout == "lines" if _NAMED_AS_LINES.search(file.location) else self.name == "jsonl"
-        )
+        is_row = self.name == "jsonl"  # The format can make clear that a lone object is a row.
+        if _NAMED_AS_LINES.search(file.location):  # So can the file's name.
+            is_row = layout == "lines"
         if file.line_count == 1 and layout != "array" and not is_row:
             _refuse_wrapper(file.location, indexer.columns.shapes)
         details = {
@@ -160,10 +160,8 @@ def _columns(rows: list[dict[str, Sample]], schema: pa.Schema) -> dict[str, list
     columns = {}
     for field in schema:
         name = field.name
-        if field.nullable:
-            columns[name] = _with_floats([dict.get(row, name) for row in rows], field.type)
-        else:
-            columns[name] = _with_floats([row[name] for row in rows], field.type)
+        values = [dict.get(r, name) for r in rows] if field.nullable else [r[name] for r in rows]
+        columns[name] = _with_floats(values, field.type)
     return columns
 
 
@@ -173,7 +171,7 @@ def _with_floats(values: list[Any], kind: pa.DataType) -> list[Any]:
         rows = [row for row in values if row is not None]
         for field in kind:
             name, inner = field.name, field.type
-            if inner.id in _MAY_HOLD_FLOATS:
+            if inner.id in (_FLOAT, _STRUCT):
                 old = [row[name] for row in rows]
                 if (new := _with_floats(old, inner)) is not old:
                     for row, value in zip(rows, new, strict=True):
@@ -196,7 +194,7 @@ class _JsonIndexer:
     def run(self, chunks: Iterable[Spans]) -> None:
         """Filter chunks in threads, a few ahead. An outdated filter only skips fewer records."""
         threads = thread_count(is_local=True)
-        waiting: deque[tuple[Spans, _Passed]] = deque()
+        waiting: deque[tuple[Spans, Future[NDArray[np.bool_]] | None]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for spans in chunks:
                 first = max(0, _FIRST_ROWS - self._file.line_count)
@@ -206,16 +204,13 @@ class _JsonIndexer:
                 known = RecordFilter.of(self.columns) if len(spans.starts) > 1 else None
                 waiting.append((spans, pool.submit(known.passes, spans) if known else None))
                 while len(waiting) > threads:
-                    self._finish(*waiting.popleft())
+                    self._parse(*waiting.popleft())
             while waiting:
-                self._finish(*waiting.popleft())
+                self._parse(*waiting.popleft())
 
-    def _finish(self, spans: Spans, passed: _Passed) -> None:
+    def _parse(self, spans: Spans, passed: Future[NDArray[np.bool_]] | None = None) -> None:
         if passed is not None:  # The filter does not count values, so long records are parsed.
             spans = spans.only(~passed.result() | (spans.stops - spans.starts > MOST_VALUES))
-        self._parse(spans)
-
-    def _parse(self, spans: Spans) -> None:
         chunk, base, most = spans.chunk, spans.base, self._limits.record_bytes
         is_long = spans.stops - spans.starts > most
         if is_long.any():

@@ -2,27 +2,52 @@
 
 A `ValueShape` summarises one file's values, and gives a field. Merging several files' fields gives
 the field that one file with all their rows would have had.
+
+`RecordFilter` turns the shapes seen so far into a regular expression. A record that matches either
+fits them or is not valid JSON, and neither affects the types, so it need not be parsed. The filter
+changes speed only. It runs outside the GIL, and skips the inside of long strings.
+
+pyarrow's JSON reader cannot replace it. It fails on one bad line or a column of mixed types, makes
+floats of large integers and timestamps of some text, and finds no fixed-size lists. Nor is it
+always as fast. These are megabytes per CPU second for 20 to 30 MB files, with pyarrow 27:
+
+    rows of          indexing   without the filter   pyarrow, parsing only
+    long text        490        340                  1,020
+    four scalars     140         42                    140
+    lists of tokens  240         48                     97
 """
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import types
 
+from samerun._sources.files.columns import as_binary, as_indices
 from samerun._sources.files.schema import LABEL, is_number
-from samerun._sources.formats.json.values import is_unicode, of_type
+from samerun._sources.formats.json.records import find_quotes, is_unicode, of_type
+from samerun._sources.formats.text import Positions, Spans
 
 MOST_KEYS = 10_000
 # Lists and objects below this depth are left as they are. Arrow and NumPy have limits near it.
 _DEEPEST = 16
 # Up to here, every integer is a float too.
-EXACT = 2**53
+_EXACT = 2**53
 # In an integer field's metadata, until all files are merged: bounds on its values.
 _BOUNDS = b"samerun.bounds"
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_FRACTION = r"(?:-?\d{1,15}(?:\.\d+)?(?:[eE]-\d+)?|NaN|-?Infinity)"
+_WORDS = {str: _STRING, bool: "true|false", type(None): "null"}
+_NOTHING = r"[^\x00-\xff]"
+# With more to tell apart, RE2's table of states overflows, and parsing is quicker.
+_MOST_SHAPES, _MOST_KEY_BYTES = 256, 8192
 
 
 class ValueShape:
@@ -148,12 +173,12 @@ def without_bounds(field: pa.Field) -> pa.Field:
 
 
 def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:
-    is_exact = low >= -EXACT and high <= EXACT
+    is_exact = low >= -_EXACT and high <= _EXACT
     if has_floats:
         return pa.field(name, pa.float64()) if is_exact else _as_parsed(name, "mixed")
     # Rounded outwards, so that most files have equal schemas, which are then shared.
-    lows = (0, -EXACT) if is_exact else (0, -(2**63))
-    highs = (EXACT,) if is_exact else (2**63 - 1, 2**64 - 1)
+    lows = (0, -_EXACT) if is_exact else (0, -(2**63))
+    highs = (_EXACT,) if is_exact else (2**63 - 1, 2**64 - 1)
     low = next((bound for bound in lows if bound <= low), -(2**64))
     high = next((bound for bound in highs if bound >= high), 2**64)
     metadata = {_BOUNDS: f"{low} {high}".encode()}
@@ -189,3 +214,89 @@ def _family(field: pa.Field) -> str:
     if types.is_struct(field.type):
         return "object"
     return str(metadata[LABEL].decode() if LABEL in metadata else field.type)
+
+
+class RecordFilter(NamedTuple):
+    pattern: str
+    longest_key: int
+
+    @classmethod
+    def of(cls, columns: JsonColumns) -> RecordFilter | None:
+        shapes = columns.shapes
+        if not 0 < len(shapes) <= _MOST_SHAPES or sum(map(_count, shapes.values())) > _MOST_SHAPES:
+            return None
+        keys: list[bytes] = []
+        members = []
+        for key, shape in shapes.items():
+            optional = "?" if type(None) in shape.kinds else ""  # A missing column is a null.
+            members.append(f"(?:{_member_pattern(key, shape, keys)}){optional}")
+        # An empty key is what a long one looks like once its inside is skipped.
+        if b'""' in keys or sum(map(len, keys)) > _MOST_KEY_BYTES:
+            return None
+        return cls(rf"^\s*\{{\s*{''.join(members)}\}}[\s,]*$", max(map(len, keys)))
+
+    def passes(self, spans: Spans) -> NDArray[np.bool_]:
+        """Return a mask of the records that need not be parsed."""
+        passed = np.zeros(len(spans.starts), bool)
+        skip = int(spans.starts[0] < spans.base)
+        # Each record is taken with the white space or the comma after it.
+        bounds = np.append(spans.starts[skip:], spans.stops[-1]) - spans.base
+        data = np.frombuffer(spans.chunk, np.uint8)[bounds[0] : bounds[-1]]
+        bounds -= bounds[0]
+        quotes = find_quotes(data)
+        if not (quotes.searchsorted(bounds) & 1).any():  # Else a string runs into the next record.
+            records = _without_long_strings(data, bounds, quotes, max(self.longest_key, 24))
+            matches = pc.match_substring_regex(records, self.pattern).cast(pa.uint8())
+            passed[skip:] = np.frombuffer(matches.buffers()[1], bool, len(matches))
+        return passed
+
+
+def _without_long_strings(
+    data: NDArray[np.uint8], bounds: Positions, quotes: Positions, longest: int
+) -> pa.Array:
+    """Return the records between `bounds`, with their long strings emptied."""
+    is_long = quotes[1::2] - quotes[::2] > longest
+    starts, stops = quotes[::2][is_long] + 1, quotes[1::2][is_long]
+    edges = np.concatenate([[0], np.stack([starts, stops], 1).ravel(), [len(data)]])
+    kept = as_binary(data, edges).take(as_indices(np.arange(0, len(edges), 2)))
+    removed = np.concatenate([[0], np.cumsum(stops - starts)])
+    return as_binary(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
+
+
+def _member_pattern(key: str, shape: ValueShape, keys: list[bytes]) -> str:
+    spellings = dict.fromkeys(json.dumps(key, ensure_ascii=flag).encode() for flag in (True, False))
+    keys += spellings
+    choices = "|".join("".join(rf"\x{byte:02x}" for byte in text) for text in spellings)
+    return rf"(?:{choices})\s*:\s*{_pattern(shape, keys)}"
+
+
+def _pattern(shape: ValueShape, keys: list[bytes]) -> str:
+    """Return the pattern of a value that leaves `shape` as it is, and of any comma after it."""
+    choices = [words for kind, words in _WORDS.items() if kind in shape.kinds]
+    # Commas are optional, so without \b one number could pass for two.
+    if float in shape.kinds:
+        choices.append(rf"{_FRACTION}\b")
+    elif int in shape.kinds:
+        digits = r"\d{1,15}"
+        if shape.high >= 2**63 and shape.low >= 0:
+            digits = r"(?:\d{1,19}|1[0-7]\d{18})"
+        elif shape.high > _EXACT or shape.low < -_EXACT:
+            digits = r"(?:\d{1,18}|[1-8]\d{18})"
+        choices.append(rf"{'-?' if shape.low < 0 else ''}{digits}\b")
+    if shape.item is not None:
+        count = f"{{{min(shape.lengths)}}}" if len(shape.lengths) == 1 else "*"
+        choices.append(rf"\[\s*(?:{_pattern(shape.item, keys)}){count}\]")
+    if shape.members is not None:
+        members = "".join(_member_pattern(key, each, keys) for key, each in shape.members.items())
+        choices.append(rf"\{{\s*{members}\}}")
+    if shape.any_member is not None:
+        choices.append(rf"\{{\s*(?:{_STRING}\s*:\s*{_pattern(shape.any_member, keys)})*\}}")
+    return rf"(?:{'|'.join(choices) or _NOTHING})\s*(?:,\s*)?"
+
+
+def _count(shape: ValueShape) -> int:
+    """Return how many values the pattern of a shape spells out."""
+    size = 1 + sum(map(_count, (shape.members or {}).values()))
+    if shape.item is not None:
+        size += _count(shape.item) * (max(1, *shape.lengths) if len(shape.lengths) == 1 else 1)
+    return size + (0 if shape.any_member is None else _count(shape.any_member))

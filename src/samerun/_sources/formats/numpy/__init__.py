@@ -1,1 +1,1 @@
-"""NumPy's `npy` and `npz` files, whose rows the same `source` reads."""
+"""NumPy's files: `npy` reads the rows of arrays, and `npz` finds arrays in an archive."""

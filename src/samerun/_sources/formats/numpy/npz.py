@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from samerun._errors import show
 from samerun._sources.files.format import BadRecordError, Index, Indexing
-from samerun._sources.formats.numpy.source import ArrayFormat, StoredArray, index_of
+from samerun._sources.formats.numpy.npy import ArrayFormat, StoredArray, index_of
 from samerun._sources.npy_header import read_header
 from samerun._storage.cache.store import Write
 from samerun._storage.content import CHUNK_BYTES, Content
@@ -74,7 +74,17 @@ class Npz(ArrayFormat):
                 else f"{file.location} is a zip archive without NumPy arrays. Unpack it first."
             )
         file.check_expanded(file.location, sum(members[name].file_size for name in names))
-        wanted = {name: self._array(archive, members[name], file) for name in names}
+        wanted = {}
+        for name in names:
+            wanted[name] = self._located(archive, members[name], file)
+            header, size = wanted[name].header, members[name].file_size
+            what = self.name_array(name, file.location)
+            if header.file_bytes != size and not header.dtype.hasobject:
+                raise ValueError(
+                    f"{what} is damaged or cut off: its header claims {header.file_bytes:,} bytes, "
+                    f"and it has {size:,}. Save it again."
+                )
+            self.check(header, what, file, " Or name the other arrays with columns=.")
         lengths = {name: array.header.shape[0] for name, array in wanted.items()}
         if len(set(lengths.values())) > 1:
             shown = [f"{show(name)} has {rows:,}" for name, rows in lengths.items()]
@@ -95,18 +105,6 @@ class Npz(ArrayFormat):
                     alike.append(other)
         checked = {n: _checked(array, members[n], file.content) for n, array in wanted.items()}
         return index_of(checked, members, alike)
-
-    def _array(self, archive: ZipFile, info: ZipInfo, file: Indexing) -> StoredArray:
-        array = self._located(archive, info, file)
-        what = self.name_array(info.filename.removesuffix(".npy"), file.location)
-        header = array.header
-        if header.file_bytes != info.file_size and not header.dtype.hasobject:
-            raise ValueError(
-                f"{what} is damaged or cut off: its header claims {header.file_bytes:,} bytes, and "
-                f"it has {info.file_size:,}. Save it again."
-            )
-        self.check(header, what, file, " Or name the other arrays with columns=.")
-        return array
 
     def _located(self, archive: ZipFile, info: ZipInfo, file: Indexing) -> StoredArray:
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)

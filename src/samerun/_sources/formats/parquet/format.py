@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import io
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -162,8 +160,10 @@ def _parsed(stored: _FooterBytes) -> _Footer:
     return _Footer(stored.footer.tobytes())
 
 
-class _PrefetchedFile(io.RawIOBase):
+class _PrefetchedFile:
     """A file of which some ranges are read ahead, with one request for neighbours."""
+
+    closed = False
 
     def __init__(self, content: Content, extents: list[tuple[int, int]]) -> None:
         merged: list[list[int]] = []
@@ -174,17 +174,9 @@ class _PrefetchedFile(io.RawIOBase):
                 merged.append([start, stop])
         self._ranges = [(start, memoryview(content.read(start, stop))) for start, stop in merged]
         self._file = content.open()
+        self.seek, self.tell = self._file.seek, self._file.tell
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def read(self, size: int = -1) -> Any:
+    def read(self, size: int = -1) -> bytes | memoryview | None:
         position = self._file.tell()
         for start, view in self._ranges:
             if start <= position <= position + size <= start + len(view):

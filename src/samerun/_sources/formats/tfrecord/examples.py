@@ -2,26 +2,44 @@
 
 *Canonical* records, laid out as protobuf's own writers do, are read here, a level of nesting at a
 time. Any other record is handed to protobuf, which refuses it or rewrites it as a canonical one.
+An `Example` is a `SequenceExample` without feature lists, byte for byte, so both are read alike.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from samerun._errors import import_extra
 from samerun._sources.files.columns import as_arrow
-from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.format import BadRecordError, too_large
 from samerun._sources.formats.tfrecord import wire
-from samerun._sources.formats.tfrecord.checksums import FOOTER_BYTES, HEADER, find_damage
-from samerun._sources.formats.tfrecord.messages import canonical_record
+from samerun._sources.formats.tfrecord.framing import FOOTER_BYTES, HEADER, FrameRun, find_damage
 from samerun._sources.formats.tfrecord.wire import FIRST, NO_KIND, SECOND, ByteRanges, Bytes, Ints
 from samerun._storage.limits import WAY_OUT, Limits
 
 _PARSED_FIELD_BYTES = 64  # of memory for a field, which takes as few as 2 bytes in a record
+# Each message's fields, numbered from 1. Maps are declared as the lists of entries that they are on
+# the wire, because protobuf drops a map's entry silently if it has an unknown field.
+_MESSAGES = {
+    "BytesList": ["repeated bytes value"],
+    "FloatList": ["packed fixed32 value"],  # As floats, a NaN's bits could change.
+    "Int64List": ["packed int64 value"],
+    "Feature": ["oneof BytesList bytes", "oneof FloatList floats", "oneof Int64List ints"],
+    "FeatureList": ["repeated Feature step"],
+    "FeatureEntry": ["optional bytes key", "optional Feature value"],
+    "FeatureListEntry": ["optional bytes key", "optional FeatureList value"],
+    "Features": ["repeated FeatureEntry entry"],
+    "FeatureLists": ["repeated FeatureListEntry entry"],
+    "Record": ["optional Features context", "optional FeatureLists lists"],
+    "SavedNote": ["optional bytes note"],  # What `Dataset.save` adds to a record, as field 1000.
+}
+NOT_AN_EXAMPLE = "it is not an Example or a SequenceExample"
 
 
 class Features(NamedTuple):
@@ -64,42 +82,37 @@ class Examples(NamedTuple):
     """Why some rows are bad. They have no features."""
 
 
+def examples_of(run: FrameRun, limits: Limits) -> Examples:
+    if run.data is None:
+        return Examples(1, {}, {}, {0: too_large(int(run.offsets[-1] - run.offsets[0]), limits)})
+    return read_examples(run.data, run.offsets - run.offsets[0], limits)
+
+
 def read_examples(data: Bytes, offsets: Ints, limits: Limits) -> Examples:
     """Check and parse the frames that `data` holds end to end."""
     bad, rows = find_damage(data, offsets), np.arange(len(offsets) - 1)
     records = ByteRanges(offsets[:-1] + HEADER.size, offsets[1:] - FOOTER_BYTES, rows)
-    bad = _past_the_limit(data, records, limits) | bad
-    records.starts[list(bad)] = records.stops[list(bad)] = offsets[list(bad)]
-    parser = _ExampleParser(data, records)
-    if parser.noncanonical:
-        parser = _ExampleParser(*_rewritten(data, records, parser.noncanonical, bad))
-        assert not parser.noncanonical
-    return Examples(len(rows), parser.features, parser.feature_lists, bad)
-
-
-def _past_the_limit(data: Bytes, records: ByteRanges, limits: Limits) -> dict[int, str]:
-    """Try each very large record alone, so that the outcome does not depend on its neighbours."""
-    most, bad = limits.record_bytes // _PARSED_FIELD_BYTES, {}
+    most = limits.record_bytes // _PARSED_FIELD_BYTES
+    # Try each very large record alone, so that the outcome does not depend on its neighbours.
     for row in np.flatnonzero(records.stops - records.starts > 2 * most).tolist():
         try:
             _ExampleParser(data, records.pick([row]), most)
         except wire.TooManyFieldsError:
-            bad[row] = f"it has more than {most:,} features, steps or strings. {WAY_OUT}"
-    return bad
-
-
-def _rewritten(
-    data: Bytes, records: ByteRanges, noncanonical: set[int], bad: dict[int, str]
-) -> tuple[Bytes, ByteRanges]:
-    view, spans = data.data, zip(records.starts.tolist(), records.stops.tolist(), strict=True)
-    parts: list[bytes | memoryview] = [view[start:stop] for start, stop in spans]
-    for row in sorted(noncanonical):
-        try:
-            parts[row] = canonical_record(bytes(parts[row]))
-        except BadRecordError as error:
-            parts[row], bad[row] = b"", str(error)
-    data, offsets = wire.joined(parts)
-    return data, ByteRanges(offsets[:-1], offsets[1:], records.parents)
+            bad.setdefault(row, f"it has more than {most:,} features, steps or strings. {WAY_OUT}")
+    records.starts[list(bad)] = records.stops[list(bad)] = offsets[list(bad)]
+    parser = _ExampleParser(data, records)
+    if parser.noncanonical:
+        view, spans = data.data, zip(records.starts.tolist(), records.stops.tolist(), strict=True)
+        parts: list[bytes | memoryview] = [view[start:stop] for start, stop in spans]
+        for row in sorted(parser.noncanonical):
+            try:
+                parts[row] = canonical_record(bytes(parts[row]))
+            except BadRecordError as error:
+                parts[row], bad[row] = b"", str(error)
+        data, offsets = wire.joined(parts)
+        parser = _ExampleParser(data, ByteRanges(offsets[:-1], offsets[1:], rows))
+        assert not parser.noncanonical
+    return Examples(len(rows), parser.features, parser.feature_lists, bad)
 
 
 class _ExampleParser:
@@ -115,7 +128,6 @@ class _ExampleParser:
         self.feature_lists = dict(self._named_lists(sections.where(tags == SECOND)))
 
     def _flag(self, rows: Ints) -> None:
-        """Mark these rows as not canonical."""
         self.noncanonical.update(rows.tolist())
 
     def _named_features(self, sections: ByteRanges) -> Iterator[tuple[str, NamedFeature]]:
@@ -213,3 +225,59 @@ class _ExampleParser:
                 yield name.decode(), entries
             except UnicodeError:
                 self._flag(rows)
+
+
+def canonical_record(record: bytes) -> bytes:
+    """Return a record with packed numbers, each key before its value, and no unknown fields."""
+    try:
+        message = message_class("Record").FromString(record)
+    except (protobuf("message").DecodeError, RecursionError):
+        raise BadRecordError(f"{NOT_AN_EXAMPLE}, or its protobuf is damaged") from None
+    entries = [*message.context.entry, *message.lists.entry]
+    sizes = message.context.ByteSize(), message.lists.ByteSize(), message.ByteSize()
+    message.DiscardUnknownFields()
+    # Fields may be added beside the features, as TensorFlow allows. Any others mean that this is
+    # another message, which protobuf would read as an Example with values missing.
+    is_foreign = (message.context.ByteSize(), message.lists.ByteSize()) != sizes[:2]
+    if is_foreign or (not entries and message.ByteSize() != sizes[2]):
+        raise BadRecordError(f"{NOT_AN_EXAMPLE}: it has fields that they lack")
+    for entry in entries:
+        try:
+            name = entry.key.decode()
+        except UnicodeError:
+            raise BadRecordError(f"{NOT_AN_EXAMPLE}: a feature's name is not UTF-8") from None
+        if not entry.HasField("value") and not name.isprintable():
+            raise BadRecordError(f"{NOT_AN_EXAMPLE}: it has a message where a name belongs")
+        entry.key = entry.key  # Setting both makes protobuf write them even if they are empty.
+        entry.value.SetInParent()
+    return bytes(message.SerializeToString())
+
+
+def protobuf(module: str) -> Any:
+    return import_extra(f"google.protobuf.{module}", "tfrecord", "Reading TFRecord files")
+
+
+@functools.cache
+def message_class(wanted: str) -> Any:
+    file = protobuf("descriptor_pb2").FileDescriptorProto(name="samerun.proto", package="samerun")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for number, text in enumerate(fields, 1000 if name == "SavedNote" else 1):
+            label, kind, field_name = text.split()
+            field = message.field.add(name=field_name, number=number)
+            is_repeated = label in ("repeated", "packed")
+            field.label = field.LABEL_REPEATED if is_repeated else field.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".samerun.{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+            if label == "packed":
+                field.options.packed = True
+            if label == "oneof":
+                field.oneof_index = 0
+        if name == "Feature":
+            message.oneof_decl.add(name="kind")
+    pool = protobuf("descriptor_pool").DescriptorPool()  # TensorFlow's are in the default one.
+    pool.AddSerializedFile(file.SerializeToString())
+    descriptor = pool.FindMessageTypeByName(f"samerun.{wanted}")
+    return protobuf("message_factory").GetMessageClass(descriptor)

@@ -12,24 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from samerun._samples.types import Sample
-from samerun._sources.files.format import (
-    BadRecordError,
-    Block,
-    Index,
-    Indexing,
-    OpenShard,
-    ReadRequest,
-    Shard,
-    too_large,
-)
+from samerun._sources.files.format import Block, Index, Indexing, OpenShard, ReadRequest, Shard
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.schema import common_saved_field, is_saved
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.files.tables import Decoded, TableFormat, TableSource
-from samerun._sources.formats.tfrecord import checksums, columns, framing, saved, wire
-from samerun._sources.formats.tfrecord.examples import Examples, read_examples
-from samerun._sources.formats.tfrecord.messages import NOT_AN_EXAMPLE, protobuf
+from samerun._sources.formats.tfrecord import columns, examples, framing, wire
 
 # Records of this mean size are mostly images, which a decoded copy in the cache would only repeat.
 LARGE_RECORD_BYTES = 16 << 10
@@ -40,10 +29,7 @@ class RawRecords(RecordFormat):
 
     name = "tfrecord"
     grows_at_its_end = True
-
-    @classmethod
-    def compression(cls, head: bytes) -> str | None:
-        return framing.compression(head)
+    compression = staticmethod(framing.compression)
 
     def index_options(self) -> object:
         return "raw"
@@ -54,9 +40,8 @@ class RawRecords(RecordFormat):
         return Index(pa.schema([pa.field("record", pa.large_binary(), False)]), file.record_blocks)
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
-        if bad := checksums.find_damage(*wire.joined(records)):
-            raise BadRecordError(bad[min(bad)])
-        data = slice(checksums.HEADER.size, -checksums.FOOTER_BYTES)
+        framing.raise_first(framing.find_damage(*wire.joined(records)))
+        data = slice(framing.HEADER.size, -framing.FOOTER_BYTES)
         return {"record": [bytes(frame[data]) for frame in records]}
 
 
@@ -65,14 +50,15 @@ class TfRecord(RecordFormat, TableFormat):
     has_sparse_columns = True
     indexes_wanted_columns = True
     grows_at_its_end = True
+    compression = staticmethod(framing.compression)
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
-        protobuf("message")  # If it is not installed, fail now and not at some late record.
+        examples.protobuf("message")  # If it is not installed, fail now and not at a late record.
         shards = Shards(cls, request)
         if not any(len(shard.schema) for shard in shards.all):
             faults = [shard.details["first_fault"] or "" for shard in shards.all]
-            if any(fault.startswith(NOT_AN_EXAMPLE) for fault in faults):
+            if any(fault.startswith(examples.NOT_AN_EXAMPLE) for fault in faults):
                 return RawRecords.open(request)
             # With no column to decode, every row would pass as an empty sample.
             fault = faults[0].rstrip(".")
@@ -89,28 +75,22 @@ class TfRecord(RecordFormat, TableFormat):
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        return checksums.is_header(head)
-
-    @classmethod
-    def compression(cls, head: bytes) -> str | None:
-        return framing.compression(head)
+        return framing.is_header(head)
 
     def index(self, file: Indexing) -> Index:
         limits, size = self.options.limits, file.content.size
-        noted = saved.noted_schema(file.content, limits)
+        noted = columns.noted_schema(file.content, limits)
         wants = self.options.wants if noted is None else lambda name: True
         builder, first_fault = columns.SchemaBuilder(file.location, wants), None
         for run in framing.find_runs(file.content, limits):
             file.add_records(run.offsets[:-1], run.offsets[1:])
-            examples = self._examples(run)
-            builder.add(examples)
-            if examples.bad and not first_fault:
-                first_fault = examples.bad[min(examples.bad)]
+            found = examples.examples_of(run, limits)
+            builder.add(found)
+            if found.bad and not first_fault:
+                first_fault = found.bad[min(found.bad)]
             limits.check_expanded(f"The table of {file.location}", size, builder.growth)
-        blocks = [
-            block._replace(size=block.size + block.size * builder.growth // size)
-            for block in file.record_blocks
-        ]
+        growth = builder.growth
+        blocks = [b._replace(size=b.size + b.size * growth // size) for b in file.record_blocks]
         return Index(noted or builder.schema(), blocks, {"first_fault": first_fault})
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
@@ -122,10 +102,9 @@ class TfRecord(RecordFormat, TableFormat):
         return pa.schema(sorted(schema, key=lambda field: field.name))
 
     def parse(self, records: list[memoryview], schema: pa.Schema) -> pa.RecordBatch:
-        examples = read_examples(*wire.joined(records), self.options.limits)
-        if examples.bad:
-            raise BadRecordError(examples.bad[min(examples.bad)])
-        return _to_batch(examples, schema)
+        found = examples.read_examples(*wire.joined(records), self.options.limits)
+        framing.raise_first(found.bad)
+        return columns.to_batch(found, schema)
 
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         starts = file.spans()[:, 0]
@@ -133,19 +112,8 @@ class TfRecord(RecordFormat, TableFormat):
         offsets = np.append(starts[first : first + block.rows], block.stop)
         batches, bad, rows = [], dict[int, str](), 0
         for run in framing.read_runs(file.content, offsets, self.options.limits):
-            examples = self._examples(run)
-            batches.append(_to_batch(examples, schema))
-            bad |= {rows + row: reason for row, reason in examples.bad.items()}
-            rows += examples.rows
+            found = examples.examples_of(run, self.options.limits)
+            batches.append(columns.to_batch(found, schema))
+            bad |= {rows + row: reason for row, reason in found.bad.items()}
+            rows += found.rows
         return Decoded(pa.Table.from_batches(batches), bad)
-
-    def _examples(self, run: framing.FrameRun) -> Examples:
-        if run.data is None:
-            size = int(run.offsets[-1] - run.offsets[0])
-            return Examples(1, {}, {}, {0: too_large(size, self.options.limits)})
-        return read_examples(run.data, run.offsets - run.offsets[0], self.options.limits)
-
-
-def _to_batch(examples: Examples, schema: pa.Schema) -> pa.RecordBatch:
-    arrays = [(saved if is_saved(f) else columns).column(examples, f) for f in schema]
-    return pa.RecordBatch.from_arrays(arrays, schema.names)

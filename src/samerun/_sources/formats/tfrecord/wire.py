@@ -24,9 +24,8 @@ FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A
 """The tags of fields 1 to 3, when they hold bytes or a message."""
 NO_KIND, BYTES, FLOATS, INTS = 0, FIRST, SECOND, THIRD
 """A feature's kind is the tag of its list."""
-LONGEST_VARINT = 10
 
-_LONGEST_LENGTH = 5
+_LONGEST_VARINT, _LONGEST_LENGTH = 10, 5  # bytes
 _FEW = 48  # messages, below which a NumPy step costs more than a Python loop over them
 
 
@@ -146,10 +145,10 @@ def varints(packed: Bytes) -> Ints:
     ends = np.flatnonzero(packed < 0x80)
     values = packed.take(ends).astype(np.int64)
     # From each one's last byte, which is its highest, back to its first.
-    digits = np.concatenate([np.zeros(LONGEST_VARINT, np.uint8), packed])
+    digits = np.concatenate([np.zeros(_LONGEST_VARINT, np.uint8), packed])
     goes_on = np.ones(len(ends), np.uint8)
-    for back in range(1, LONGEST_VARINT):
-        byte = digits[LONGEST_VARINT - back :].take(ends)
+    for back in range(1, _LONGEST_VARINT):
+        byte = digits[_LONGEST_VARINT - back :].take(ends)
         goes_on &= byte >> 7
         if not goes_on.any():
             break

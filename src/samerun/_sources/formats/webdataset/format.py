@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -28,7 +29,6 @@ from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
 from samerun._sources.formats.images.pixels import ImageDecoder
 from samerun._sources.formats.webdataset import members, tar
-from samerun._sources.formats.webdataset.odd_samples import SampleGroup, count_sample, describe_odd
 from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.threads import map_in_threads
 
@@ -37,7 +37,7 @@ KEY = "__key__"
 # A key and a column. Hidden files, such as macOS's `._a.jpg`, and `__meta__/` match nothing.
 _NAME = re.compile(r"(?:\./)*+(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _NOTE = b"__samerun__/columns-1"  # the first member of a shard that `Dataset.save` wrote
-_MOST_COLUMNS = 10_000
+_MOST_COLUMNS, _MOST_GROUPS, _MOST_NAMED = 10_000, 256, 5
 _ROWS_AT_A_TIME = 4096
 _KEYS_REMEMBERED = 50_000
 _LOCAL_WINDOW, _SMALL_WINDOW = 1 << 20, 32 << 10
@@ -79,8 +79,8 @@ class WebDataset(RecordFormat):
             shards.format.images.check_installed()
         groups = []
         for shard in shards.all:
-            groups += [(shard.file.location, SampleGroup(*g)) for g in shard.details["groups"]]
-        if warning := describe_odd(groups, request.options):
+            groups += [(shard.file.location, _SampleGroup(*g)) for g in shard.details["groups"]]
+        if warning := _describe_odd(groups, request.options):
             warnings.warn(warning, stacklevel=5)
         return source
 
@@ -197,7 +197,7 @@ class _TarIndexer:
     def __init__(self, file: Indexing) -> None:
         self._file = file
         self.noted: pa.Schema | None = None
-        self.groups: dict[frozenset[str], SampleGroup] = {}
+        self.groups: dict[frozenset[str], _SampleGroup] = {}
         self._good_rows = 0
         self._counts: Counter[str] = Counter()
         self._columns_by_key: dict[str, tuple[str, ...]] = {}
@@ -206,8 +206,8 @@ class _TarIndexer:
         content, kind = self._file.content, None
         for member in tar.members(_HeaderReader(content).read, content.size):
             kind = member[0]
-            if kind == "link" and _split(member[1]):
-                self._warn(_LINKS)
+            if kind == "link" and _split(member[1]) and _LINKS not in self._file.warnings:
+                self._file.warnings.append(_LINKS)
             if member[:3] == ("file", _NOTE, 0) and member[4] <= min(content.size, CHUNK_BYTES):
                 self.noted = saved_schema(content.read(*member[3:]))
             yield member
@@ -217,17 +217,19 @@ class _TarIndexer:
             )
 
     def add(self, sample: _TarSample) -> tuple[int, int]:
-        is_good = sample.flaw is None
+        is_good, own = sample.flaw is None, frozenset(sample.spans)
         self._good_rows += is_good
-        if is_good:
-            count_sample(self.groups, sample.key, frozenset(sample.spans))
+        if is_good and (own in self.groups or len(self.groups) < _MOST_GROUPS):
+            columns, rows, keys = self.groups.get(own) or (sorted(own), 0, [])
+            keys = keys if rows >= _MOST_NAMED else [*keys, sample.key]
+            self.groups[own] = _SampleGroup(columns, rows + 1, keys)
         for column in sample.spans:
             self._counts[column] += 1 if is_good else 0
             if len(self._counts) > _MOST_COLUMNS:
                 raise _too_many_columns(column)
         before = self._columns_by_key.get(sample.key)
-        if before and sample.spans.keys().isdisjoint(before):
-            self._warn(_SCATTERED)
+        if before and own.isdisjoint(before) and _SCATTERED not in self._file.warnings:
+            self._file.warnings.append(_SCATTERED)
         if len(self._columns_by_key) < _KEYS_REMEMBERED:
             self._columns_by_key[sample.key] = tuple(islice(sample.spans, 8))
         return sample.start, sample.stop
@@ -238,10 +240,6 @@ class _TarIndexer:
             if name != KEY:
                 fields.append(members.field_of(name).with_nullable(count < self._good_rows))
         return pa.schema(fields)
-
-    def _warn(self, text: str) -> None:
-        if text not in self._file.warnings:
-            self._file.warnings.append(text)
 
 
 class _HeaderReader:
@@ -257,3 +255,57 @@ class _HeaderReader:
             ahead = start + (_SMALL_WINDOW if has_leapt else self._size)
             self._start, self._data = start, self._content.read(start, max(stop, ahead))
         return self._data[start - self._start : stop - self._start]
+
+
+class _SampleGroup(NamedTuple):
+    """The samples of one archive that have the same columns."""
+
+    columns: list[str]
+    rows: int
+    keys: list[str]
+    """The first few."""
+
+
+def _describe_odd(groups: list[tuple[str, _SampleGroup]], options: Options) -> str | None:
+    """Return a warning that names the samples whose members' names give them odd columns.
+
+    "a.jpeg" among ".jpg" makes a column of its own, and so does the dot in "v1.2.jpg". A member
+    that is merely optional is no fault. Each group comes with its archive.
+    """
+    totals: Counter[frozenset[str]] = Counter()
+    for _, group in groups:
+        totals[frozenset(group.columns)] += group.rows
+    usual = max(totals, key=lambda s: (totals[s], -"".join(s).count(".")), default=frozenset())
+    odd = [
+        (location, group, extra)
+        for location, group in groups
+        if (extra := _misnamed(set(group.columns), usual, totals, options))
+    ]
+    if not odd:
+        return None
+    names = [f"{key}.{extra[0]}" for _, group, extra in odd for key in group.keys]
+    rows = sum(group.rows for _, group, _ in odd)
+    more = " and others" if rows > min(len(names), _MOST_NAMED) else ""
+    return (
+        f"The names of {', '.join(names[:_MOST_NAMED])}{more}, first in {odd[0][0]}, give their "
+        f"samples columns such as {odd[0][2][0]!r} in place of the usual "
+        f"{', '.join(map(repr, sorted(usual)[:10]))}, so some values are None. A column is all "
+        "that follows the first dot of a name. Rename them, or name both kinds in columns=."
+    )
+
+
+def _misnamed(
+    own: set[str], usual: frozenset[str], totals: dict[frozenset[str], int], options: Options
+) -> list[str]:
+    """Return the columns that seem to be usual ones under another name."""
+    extra, lacked = sorted(own - usual), usual - own
+    if options.columns is not None and any(map(options.wants, extra)):
+        return []
+    dotted = [name for name in extra if any(name.endswith(f".{other}") for other in usual)]
+    is_rare = totals[frozenset(own)] < totals[usual]
+    if any(map(options.wants, lacked)):
+        kinds = {"bytes", *map(members.kind_of, lacked)}  # An unknown extension could be anything.
+        return dotted or [name for name in extra if is_rare and members.kind_of(name) in kinds]
+    # "a.1.jpg" and "a.1.cls" straight after "a.jpg" and "a.cls" become columns of that sample.
+    is_swallowed = all(any(name.endswith(f".{other}") for name in dotted) for other in usual)
+    return dotted if is_swallowed and is_rare else []

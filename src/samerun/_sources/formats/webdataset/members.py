@@ -29,7 +29,7 @@ from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL, SAVED, with_nulls
 from samerun._sources.formats import IMAGE_SUFFIXES
 from samerun._sources.formats.images.pixels import ImageDecoder, image_field
-from samerun._sources.formats.json.values import check_values
+from samerun._sources.formats.json.records import check_values, is_deeper
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.sizes import show_size
 
@@ -44,7 +44,6 @@ _KINDS = {
     "npy": "array",
 }
 _INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,100})\s*")
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _CHUNK = 1 << 20
 
 
@@ -86,7 +85,7 @@ def saved_decoder(field: pa.Field, options: Options, images: ImageDecoder) -> tu
     how, extension = json.loads(field.metadata[SAVED])
     own: dict[str, Decode] = {
         "text": _exact_text,
-        "array": _array_or_scalar,
+        "array": lambda data: _array(data)[()],  # One without axes becomes a scalar.
         "arrow": functools.partial(_arrow_value, field=field),
     }
     return extension, own.get(how) or decoder_of(extension, options, images)
@@ -97,11 +96,6 @@ def _exact_text(data: Data) -> str:
         return str(data, "utf-8")
     except UnicodeError as error:
         raise BadRecordError(f"it is not UTF-8 text ({error})") from None
-
-
-def _array_or_scalar(data: Data) -> Sample:
-    array = _array(data)
-    return array if array.ndim else array[()]
 
 
 def _arrow_value(data: Data, field: pa.Field) -> Sample:
@@ -143,25 +137,13 @@ def _text(data: Data, encoding: str | None) -> str:
 def _json(data: Data, options: Options) -> Sample:
     check_values(data, options.limits)
     text, most = _text(data, options.encoding), options.limits.nesting
-    if text.count("[") + text.count("{") > most and _is_deeper(text, most):
+    if text.count("[") + text.count("{") > most and is_deeper(text.encode(errors="replace"), most):
         raise BadRecordError(f"its JSON is nested past the limit of {most} levels. {WAY_OUT}")
     try:
         # Not orjson, which rounds integers past 64 bits, and refuses the NaN that Python writes.
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadRecordError(f"it is not valid JSON ({error})") from None
-
-
-def _is_deeper(text: str, most: int) -> bool:
-    outside = np.frombuffer(_JSON_STRING.sub("", text).encode(errors="replace"), np.uint8)
-    depth = 0
-    for at in range(0, len(outside), _CHUNK):
-        folded = outside[at : at + _CHUNK] | 0x20  # Square brackets become braces.
-        depths = depth + np.cumsum((folded == ord("{")).astype(np.int8) - (folded == ord("}")))
-        if depths.max() > most:
-            return True
-        depth = int(depths[-1])
-    return False
 
 
 def _array(data: Data) -> NDArray[Any]:
