@@ -130,7 +130,8 @@ def test_world_refuses_what_is_not_a_mesh():
 
 IMPATIENT = """
 import os, sys, time, torch, torch.distributed as dist
-from samerun.torch._comm.init import group_timeout, init
+from samerun.torch import init
+from samerun.torch._comm.communicator import Communicator
 how = sys.argv[1]
 if how == "adopted":
     dist.init_process_group("gloo")
@@ -140,7 +141,7 @@ if how == "adopted":
     group = None
 elif how == "variable":
     os.environ["SAMERUN_TIMEOUT_S"] = "1.5"
-    group = dist.new_group(backend="gloo", timeout=group_timeout())
+    group = Communicator.of_all_ranks(own_group=True).group_for(torch.device("cpu"))
 else:
     group = init(timeout_s=1.5) and None
 if dist.get_rank():

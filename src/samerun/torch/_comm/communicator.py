@@ -24,6 +24,7 @@ from samerun._errors import ResumeError, SampleError
 from samerun._notices import Wait
 from samerun._run_folder.lock import require_held
 from samerun._world import World
+from samerun.torch._comm.init import group_timeout
 
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ class Communicator:
         if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
             return cls.alone()
         needs_group = own_group or "cpu:" not in dist.get_backend_config()
-        group = dist.new_group(backend="gloo") if needs_group else None
+        group = dist.new_group(backend="gloo", timeout=group_timeout()) if needs_group else None
         return cls(dist.get_rank(), dist.get_world_size(), group)
 
     def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
