@@ -50,10 +50,9 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> object:
         if type(value) in (np.ndarray, np.memmap):
             return _reduce_array(np.asarray(value))
-        if isinstance(value, type):
-            if value in received_classes:
-                return _sent_class, (received_classes[value],)
-        elif is_tensor(value) and is_plain_tensor(value):
+        if isinstance(value, type) and value in received_classes:
+            return _sent_class, (received_classes[value],)
+        if is_tensor(value) and is_plain_tensor(value):
             return _reduce_tensor(value)
         return super().reducer_override(value)
 

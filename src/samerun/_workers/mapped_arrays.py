@@ -42,10 +42,9 @@ def file_region(array: NDArray[np.generic]) -> FileRegion | None:
         return None
     if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
         return None  # The file may not hold what the array does.
+    path = os.path.realpath(root.filename)
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    return FileRegion(
-        os.path.realpath(root.filename), offset, array.shape, array.strides, array.dtype
-    )
+    return FileRegion(path, offset, array.shape, array.strides, array.dtype)
 
 
 def reduce(array: NDArray[np.generic]) -> object:

@@ -53,19 +53,16 @@ class ObjectGraph:
         self._seen: set[int] = set()
         self._modules: dict[str, ModuleType] = {}
         while self._queue:
-            self._search()
-            self._queue.extend(self._in_modules())
-
-    def of_type(self, *kinds: type) -> list[tuple[str, Any]]:
-        return [(name, value) for name, value in self.objects if issubclass(type(value), kinds)]
-
-    def _search(self) -> None:
-        while self._queue:
             name, value = self._queue.popleft()
             if self._is_new(value):
                 self._seen.add(id(value))
                 self.objects.append((name, value))
                 self._queue.extend(self._children(name, value))
+            if not self._queue:
+                self._queue.extend(self._in_modules())
+
+    def of_type(self, *kinds: type) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in self.objects if issubclass(type(value), kinds)]
 
     def _is_new(self, value: object) -> bool:
         is_known = type(value) in _SCALARS or id(value) in self._seen

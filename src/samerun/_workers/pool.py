@@ -22,7 +22,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -30,7 +30,7 @@ from samerun._errors import SampleError, name_samples
 from samerun._storage.limits import open_files_advice
 from samerun._workers import batch_pickling, user_warnings
 from samerun._workers.shared_memory import SharedBuffer, copy_out
-from samerun._workers.worker import REQUEST, Failure, R, T, Task, Warned, Work, dump_work
+from samerun._workers.worker import REQUEST, Failure, R, T, Task, Work, dump_work
 
 _TASKS_PER_WORKER = 3
 # Arrays this large stay in shared memory until the user lets go of them, while there are buffers to
@@ -52,7 +52,8 @@ class _Submission:
     worker: _Worker
     buffer: int
     deaths: int = 0
-    outcome: Any = None  # then the result, a `Warned` or an exception
+    outcome: Any = None  # then the result or an exception
+    warnings: Sequence[str] = ()
 
 
 class Pool(Generic[T, R]):
@@ -60,8 +61,7 @@ class Pool(Generic[T, R]):
 
     def __init__(self, work: Work[T, R], size: int) -> None:
         self._pid = os.getpid()
-        self._workers: list[_Worker] = []
-        self._next_worker = 0
+        self._workers: deque[_Worker] = deque()  # The first is next in turn.
         self.close = weakref.finalize(self, _stop_all, self._workers, self._pid)
         self._warnings: set[str] = set()
         try:
@@ -105,12 +105,10 @@ class Pool(Generic[T, R]):
                 raise
             if isinstance(oldest.outcome, Exception):
                 raise oldest.outcome
-            if type(oldest.outcome) is Warned:
-                oldest.outcome, messages = oldest.outcome
-                for message in messages:
-                    if message not in self._warnings:
-                        self._warnings.add(message)
-                        user_warnings.warn(message)
+            for message in oldest.warnings:
+                if message not in self._warnings:
+                    self._warnings.add(message)
+                    user_warnings.warn(message)
             yield oldest.outcome
         if failures:
             raise failures.pop()
@@ -119,8 +117,8 @@ class Pool(Generic[T, R]):
         while len(submitted) < _TASKS_PER_WORKER * len(self._workers):
             if (task := next(tasks, None)) is None:
                 return
-            submitted.append(self._workers[self._next_worker].submit(task))
-            self._next_worker = (self._next_worker + 1) % len(self._workers)
+            submitted.append(self._workers[0].submit(task))
+            self._workers.rotate(-1)
 
     def _close_after(self, error: BaseException) -> None:
         self.close()
@@ -138,7 +136,7 @@ def _until_failure(tasks: Iterable[T], failures: list[Exception]) -> Iterator[T]
         failures.append(error)
 
 
-def _stop_all(workers: list[_Worker], pid: int) -> None:
+def _stop_all(workers: deque[_Worker], pid: int) -> None:
     if os.getpid() == pid:  # A forked child must leave its parent's workers alone.
         while workers:
             workers.pop().stop()
@@ -172,7 +170,7 @@ class _Worker:
         has_spare = len(self._free) + len(self._queue) >= _TASKS_PER_WORKER
         arrays = [v if has_spare and len(v) >= _ZERO_COPY_BYTES else copy_out(v) for v in views]
         reply = batch_pickling.loads([stream, *arrays])
-        oldest.outcome = reply.error() if isinstance(reply, Failure) else reply
+        oldest.outcome, oldest.warnings = (reply.error(), ()) if type(reply) is Failure else reply
         if any(isinstance(array, memoryview) for array in arrays):
             weakref.finalize(memory, self._free.append, oldest.buffer).atexit = False
         else:
@@ -193,12 +191,14 @@ class _Worker:
         self._lifeline = io.FileIO(ours, "w")  # safe to close twice, as after a failed restart
         fds = [lifeline, channel.fileno(), self._payload.fd, *(each.fd for each in self._buffers)]
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
+        # The order of a set of text must not depend on which worker, of which rank, reads a sample.
+        seed = os.environ.get("PYTHONHASHSEED", "")
         channel.setblocking(True)  # whatever socket.setdefaulttimeout() says
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-uPc", _PROGRAM, path, *map(str, [os.getpid(), *fds])],
                 stdin=subprocess.DEVNULL,
-                env=_environment(),
+                env={**os.environ, "PYTHONHASHSEED": "0" if seed in ("", "random") else seed},
                 pass_fds=fds,
                 # Ctrl-C and a launcher's SIGTERM go to the group, and are the parent's to act on.
                 process_group=0,
@@ -266,12 +266,6 @@ class _Worker:
                 f"work, from {name_samples(ids)}; the batches stay the same.",
                 stacklevel=2,
             )
-
-
-def _environment() -> dict[str, str]:
-    # The order of a set of text must not depend on which worker, of which rank, reads a sample.
-    seed = os.environ.get("PYTHONHASHSEED", "")
-    return {**os.environ, "PYTHONHASHSEED": "0" if seed in ("", "random") else seed}
 
 
 def _describe_exit(code: int) -> str:

@@ -2,7 +2,7 @@
 
 1. Once, in memory that all workers share: the `Work`, and the global state that it may read.
 2. For each task: the pickled `Task` in one of the worker's buffers, and a `REQUEST` on its socket.
-3. In that same buffer: the result, `Warned` or a `Failure`. One byte on the socket announces it.
+3. In that buffer: the result with its warnings, or a `Failure`. A byte on the socket announces it.
 """
 
 from __future__ import annotations
@@ -25,9 +25,8 @@ from typing import NamedTuple, Protocol, TypeVar
 from samerun._errors import SampleError, name_samples
 from samerun._order.seeds import Ids
 from samerun._storage.limits import open_files_advice
-from samerun._workers import batch_pickling, pickling, process, user_warnings
+from samerun._workers import batch_pickling, module_state, pickling, process, user_warnings
 from samerun._workers.batch_pickling import Buffers
-from samerun._workers.module_state import transfer
 from samerun._workers.shared_memory import SharedBuffer
 
 REQUEST = struct.Struct("<B?")
@@ -45,13 +44,6 @@ T = TypeVar("T", bound=Task)
 R = TypeVar("R")
 Work = Callable[[T, Callable[[int], None] | None], R]
 """Does a task. If it is given a function too, it calls that with each id before working on it."""
-
-
-class Warned(NamedTuple):
-    """A result, with warnings for the training process to give."""
-
-    result: object
-    warnings: list[str]
 
 
 class Failure(NamedTuple):
@@ -88,25 +80,25 @@ def dump_work(work: Work[T, R]) -> SharedBuffer:
         pickler.dump_or_explain(work)
         torch = sys.modules.get("torch")
         dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else "float32"
-        module_state = transfer.pack(pickler)
-        pickler.dump((dict(pickler.classes), module_state, dtype))
+        variables = module_state.Packer(pickler)
+        pickler.dump((dict(pickler.classes), variables.modules, variables.arrays, dtype))
     buffer = SharedBuffer()
     buffer.write(pickler.buffers())
     return buffer
 
 
 def _load_work(buffer: SharedBuffer) -> Work[Task, object]:
-    _, (stream, *arrays) = buffer.read(private=True)
-    unpickler = pickle.Unpickler(io.BytesIO(stream), buffers=arrays)
+    _, (stream, *buffers) = buffer.read(private=True)
+    unpickler = pickle.Unpickler(io.BytesIO(stream), buffers=buffers)
     sys.argv = unpickler.load()
-    with transfer.noting_descriptors():
+    with module_state.noting_descriptors():
         work: Work[Task, object] = unpickler.load()
-        classes, module_state, dtype = unpickler.load()
+        classes, modules, arrays, dtype = unpickler.load()
     batch_pickling.received_classes.update(classes)
     if dtype != "float32":
         torch = importlib.import_module("torch")
         torch.set_default_dtype(getattr(torch, dtype))
-    transfer.ImportHook(module_state)
+    module_state.ImportHook(modules, arrays)
     return work
 
 
@@ -133,8 +125,7 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *buffer_fds: in
     with contextlib.suppress(ConnectionError):
         while request := os.read(channel, REQUEST.size):
             number, is_traced = REQUEST.unpack(request)
-            buffer = buffers[number]
-            buffer.write(_reply(work, buffer, is_traced))
+            buffers[number].write(_reply(work, buffers[number], is_traced))
             os.write(channel, b"\0")
 
 
@@ -153,8 +144,7 @@ def _reply(work: Work[Task, object] | Failure, buffer: SharedBuffer, is_traced: 
         message = f"Reading {name_samples(ids)} failed: {type(error).__name__}: {error}"
         return batch_pickling.dumps(Failure.of(error, message, ids))
     try:
-        warnings = user_warnings.take()
-        return batch_pickling.dumps(Warned(result, warnings) if warnings else result)
+        return batch_pickling.dumps((result, user_warnings.take()))
     except Exception as error:
         message = (
             f"The batch of {name_samples(ids)} cannot be sent back from its worker process "
