@@ -151,11 +151,9 @@ def _decompress(file: File, codec: str, limits: Limits, write: Write) -> None:
 
 
 def _transcode(content: Content, encoding: str, write: Write) -> None:
-    decode = codecs.getincrementaldecoder(encoding)().decode
     try:
-        for chunk in content.chunks():
-            write(decode(chunk).encode())
-        write(decode(b"", final=True).encode())
+        for text in codecs.iterdecode(content.chunks(), encoding):
+            write(text.encode())
     except UnicodeError as error:
         raise ValueError(
             f"{content.file.location} is not {encoding} text ({error}). Pass its encoding=."

@@ -40,14 +40,7 @@ def list_each(paths: Paths) -> list[Listing]:
         return list(map(list_local, texts))
     from samerun._storage.remote import list_urls  # Local data needs no asyncio or ssl.
 
-    try:
-        return list_urls(urls)
-    except FileNotFoundError as error:
-        if not re.search(r"://[^/]*/.*\[", str(error)):
-            raise
-        raise FileNotFoundError(
-            f"{error} In a glob, brackets are a wildcard: write a name's own [ as [[]."
-        ) from None
+    return list_urls(urls)
 
 
 def merged(listings: list[Listing]) -> tuple[list[File], set[str]]:

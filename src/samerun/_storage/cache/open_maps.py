@@ -53,7 +53,7 @@ class OpenMaps:
         if abs(self._now_ns - self._polled_ns) > _POLL_EVERY_NS:
             self._polled_ns = self._now_ns
             if self._maps and self._cache.has_another_host_evicted():
-                self.drop_evicted()
+                self._drop_evicted()
 
     def get(self, key: Hashable) -> Any:
         if (found := self._maps.get(key)) is None:
@@ -71,7 +71,7 @@ class OpenMaps:
         for each in list(used):
             if each.path:
                 note_use(each.path, each.used_ns)
-        self.drop_evicted()
+        self._drop_evicted()
         if sum(maps.count() for maps in list(_instances)) > _MOST_MAPS:
             largest = max(_instances, key=OpenMaps.count)
             largest.drop_oldest(largest.count() // 4)
@@ -84,7 +84,7 @@ class OpenMaps:
         while self._memory_bytes > MOST_IN_MEMORY:
             self.drop_oldest(1, in_memory_only=True)
 
-    def drop_evicted(self) -> None:
+    def _drop_evicted(self) -> None:
         if (evictions := self._cache.evictions()) != self._evictions:
             self._evictions = evictions
             for key, each in list(self._maps.items()):

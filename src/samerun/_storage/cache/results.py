@@ -67,7 +67,11 @@ class ResultFile:
                 "host a SAMERUN_CACHE_DIR on a disk of its own."
             ) from None
         if time.monotonic() > self._touch_at:
-            self._touch_marker()
+            self._touch_at = time.monotonic() + _TOUCH_EVERY_S
+            with contextlib.suppress(OSError):
+                host = host_id(os.path.dirname(self._path))
+                marker = f"{self._path.removesuffix('.result')}.{host}.used"
+                os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         if (status.st_size, status.st_mtime_ns) == self._verified:
             return
         if status.st_size != len(self.data):
@@ -84,13 +88,6 @@ class ResultFile:
         with contextlib.suppress(OSError):
             os.utime(self._fd, ns=(time.time_ns(), trusted_mtime()))
             self._verified = len(self.data), trusted_mtime()
-
-    def _touch_marker(self) -> None:
-        self._touch_at = time.monotonic() + _TOUCH_EVERY_S
-        with contextlib.suppress(OSError):
-            host = host_id(os.path.dirname(self._path))
-            marker = f"{self._path.removesuffix('.result')}.{host}.used"
-            os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
 
     def _damaged(self) -> ReadError:
         return ReadError(
@@ -185,7 +182,7 @@ class ResultWriter:
                     os.rename(draft, self._path)
                 else:
                     os.unlink(draft)
-                self._file.record(is_final=True)
+                self._file.record()
         return result
 
     def _require_lease(self) -> None:
@@ -199,8 +196,6 @@ class ResultWriter:
         self._require_lease()
         with _explained(self._cache):
             self._file.append(*views)
-            with contextlib.suppress(FileNotFoundError):
-                self._file.record()
 
 
 def _whole_frames(data: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -21,7 +21,7 @@ import shutil
 import struct
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -118,13 +118,11 @@ class Cache:
             return kept._replace(is_new=False)
         entry = self.get(key, build, what)
         if entry.path is None:
-            oldest_first = _kept_in_memory.copy()
-            size = len(entry.data) + sum(len(each.data) for each in oldest_first.values())
-            for old_key, old in oldest_first.items():
+            _kept_in_memory[key], size = entry, 0
+            for kept_key, kept in reversed(_kept_in_memory.copy().items()):  # newest first
+                size += len(kept.data)
                 if size > MOST_IN_MEMORY:
-                    _kept_in_memory.pop(old_key, None)
-                    size -= len(old.data)
-            _kept_in_memory[key] = entry
+                    _kept_in_memory.pop(kept_key, None)
         return entry
 
     def usage(self) -> list[Usage]:
@@ -182,11 +180,11 @@ class Cache:
     def _add(self, path: str, build: Build, what: str, is_valid: Check | None) -> CacheEntry:
         stem, kind = os.path.splitext(path)
         draft = f"{stem}.{host_id(self.folder)}{kind}.part"
-        with _temporary_lock(f"{path}.part", what):
+        with locked(f"{path}.part", what, remove_after=True):
             revalidate(path)
             if found := _open(path, is_valid):
                 return found
-            with _temporary_lock(draft, what) as fd:
+            with locked(draft, what, remove_after=True) as fd:
                 file, checksum = Appender(self, fd), xxhash.xxh3_64()
                 file.truncate(0)
 
@@ -194,11 +192,10 @@ class Cache:
                     view = byte_view(data)
                     checksum.update(view)
                     file.append(view)
-                    file.record()
 
                 build(write)
                 write(checksum.digest())
-                file.record(is_final=True)
+                file.record()
                 os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
                 return _publish(draft, path, is_valid)
 
@@ -251,13 +248,14 @@ class Appender:
                     has_made_room = True
                     used = sum(entry.size for entry in self._cache.usage())
                     self._cache.update_ledger(0, keep=used // 2)
+        if self.size - self._recorded >= _RECORD_EVERY_BYTES:
+            with contextlib.suppress(FileNotFoundError):  # The folder was removed.
+                self.record()
 
-    def record(self, *, is_final: bool = False) -> None:
-        """Add the file's growth to the ledger, a megabyte at a time."""
-        added = self.size - self._recorded
-        if is_final or added >= _RECORD_EVERY_BYTES:
-            self._recorded = self.size
-            self._cache.update_ledger(added)
+    def record(self) -> None:
+        """Add the file's growth to the ledger. Call it when the file is finished."""
+        added, self._recorded = self.size - self._recorded, self.size
+        self._cache.update_ledger(added)
 
 
 def _read_ledger(folder: str | Path) -> tuple[int, int]:
@@ -265,16 +263,6 @@ def _read_ledger(folder: str | Path) -> tuple[int, int]:
         return _LEDGER.unpack_from(Path(folder, "ledger").read_bytes().ljust(_LEDGER.size, b"\0"))
     except OSError:
         return 0, -1
-
-
-@contextlib.contextmanager
-def _temporary_lock(path: str, what: str) -> Iterator[int]:
-    with locked(path, what) as fd:
-        try:
-            yield fd
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
 
 
 def _publish(draft: str, path: str, is_valid: Check | None) -> CacheEntry:

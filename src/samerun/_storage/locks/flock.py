@@ -19,17 +19,20 @@ _MOST_OPENINGS = 8
 
 
 @contextlib.contextmanager
-def locked(path: str, what: str) -> Iterator[int]:
+def locked(path: str, what: str, *, remove_after: bool = False) -> Iterator[int]:
     """Create and lock a file, and yield its descriptor. A long wait's notice names `what`."""
-    while True:
+    is_ours = False
+    while not is_ours:
         fd = _open_or_create(path)
         try:
             wait_for_turn(functools.partial(try_lock, fd), what)
             # The last holder has renamed or removed the file, unless it was killed.
-            if is_at(fd, path):
+            if is_ours := is_at(fd, path):
                 yield fd
-                return
         finally:
+            if is_ours and remove_after:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
             release(fd)
 
 

@@ -33,7 +33,7 @@ _HEARTBEAT_S = 0.5
 _SHORT_SILENCE_S = 2.0
 _SETTLE_S = 1.5
 
-_held: weakref.WeakSet[Lease] = weakref.WeakSet()
+_locked_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 class LeaseHolder(NamedTuple):
@@ -76,12 +76,13 @@ class Lease:
         return None
 
     def is_lost(self) -> bool:
-        if self._file is not None and time.monotonic() - self._beat_at > 2 * _HEARTBEAT_S:
+        is_held = self._file is not None and not self._file.closed
+        if is_held and time.monotonic() - self._beat_at > 2 * _HEARTBEAT_S:
             self._beat()  # This process was frozen, and its thread has not looked since.
         return self._is_lost
 
     def release(self) -> None:
-        if self._file is None or self._thread is None:
+        if self._file is None or self._file.closed or self._thread is None:
             return
         self._stop.set()
         if self._thread is not threading.current_thread():  # A finalizer can run on any thread.
@@ -90,13 +91,7 @@ class Lease:
         if not self._is_lost:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
-        self.close_file()
-
-    def close_file(self) -> None:
-        """Drop this process's share of the `flock`, and leave the file."""
-        if self._file is not None:
-            self._file.close()
-        self._file = None
+        self._file.close()
 
     def _create(self, host: bytes) -> bool:
         try:
@@ -119,7 +114,7 @@ class Lease:
         self._file, self._beat_at, self._stop = file, time.monotonic(), threading.Event()
         self._thread = threading.Thread(target=self._keep_alive, name="samerun-lease", daemon=True)
         self._thread.start()
-        _held.add(self)
+        _locked_files.add(file)
         return True
 
     def _remove_if_dead(self, host: bytes, by_force: bool) -> LeaseHolder | None:
@@ -127,7 +122,10 @@ class Lease:
         revalidate(self._path)
         try:
             with io.FileIO(self._path, "r+") as file:
-                is_locked, content = _is_locked(file.fileno()), file.read(_FILE_BYTES)
+                is_locked = False
+                with contextlib.suppress(OSError):  # The file system may have no locks.
+                    is_locked = not try_lock(file.fileno())
+                content = file.read(_FILE_BYTES)
                 if is_locked or content != self._seen:
                     self._is_holder_known = is_locked or bool(self._seen and content)
                     self._seen, self._seen_at = content, time.monotonic()
@@ -186,17 +184,10 @@ def is_from(path: str, host: str) -> bool:
     return False
 
 
-def _is_locked(fd: int) -> bool:
-    try:
-        return not try_lock(fd)
-    except OSError:  # The file system has no locks.
-        return False
-
-
 def _close_in_child() -> None:
     # A forked child's copy would keep the `flock` after the holder has died.
-    for lease in list(_held):
-        lease.close_file()
+    for file in list(_locked_files):
+        file.close()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

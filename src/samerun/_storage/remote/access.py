@@ -1,19 +1,29 @@
-"""Listing, reading and writing URLs, through the store for their scheme."""
+"""Listing, reading and writing URLs, through the store for their scheme.
+
+Folders and globs are expanded by the rules that hold for local paths.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
 
-from samerun._storage.file import File
-from samerun._storage.remote.generic import FsspecStore
-from samerun._storage.remote.globs import find_all
-from samerun._storage.remote.hub import HubStore
+from samerun._storage.file import File, ReadError
+from samerun._storage.paths import WILDCARD, is_hidden, split_glob
+from samerun._storage.remote.generic import FsspecStore, HubStore
 from samerun._storage.remote.retries import DeniedError, MissingError, with_retries
 from samerun._storage.remote.s3 import S3Store
-from samerun._storage.remote.store import Store
-from samerun._storage.remote.urls import Url
+from samerun._storage.remote.store import RemoteFile, Store, Url
 from samerun._storage.remote.web import HttpStore
+from samerun._storage.threads import map_in_threads, thread_count
 
+# A page of a listing costs about as much as asking for this many objects one by one.
+_NAMES_WORTH_A_PAGE = 32
 _STORES: dict[str, Callable[[list[Url]], Store]] = {
     "s3": S3Store,
     "s3a": S3Store,
@@ -26,12 +36,15 @@ _STORES: dict[str, Callable[[list[Url]], Store]] = {
 def list_urls(urls: list[str]) -> list[tuple[str, list[File]]]:
     """Return for each URL what it names (a file, a folder, or a glob's fixed folder), and files."""
     parsed = list(map(Url.parse, urls))
-    by_server: dict[tuple[str, str], list[Url]] = {}
+    by_server: dict[str, list[Url]] = {}
     for url in parsed:
-        by_server.setdefault((url.scheme, url.host), []).append(url)
+        by_server.setdefault(url.server, []).append(url)
     found: dict[Url, tuple[str, list[File]]] = {}
     for group in by_server.values():
-        found.update(zip(group, find_all(_store_of(group), group), strict=True))
+        store = _store_of(group)
+        find = functools.partial(_listing, store, _list_neighbours(store, group))
+        listings = map_in_threads(find, group, thread_count(is_local=False))
+        found.update(zip(group, listings, strict=True))
     return [found[url] for url in parsed]
 
 
@@ -59,3 +72,121 @@ def write_url(url: str, data: memoryview) -> None:
 
 def _store_of(urls: list[Url]) -> Store:
     return _STORES.get(urls[0].scheme, FsspecStore)(urls)
+
+
+def _listing(store: Store, known: dict[str, RemoteFile], url: Url) -> tuple[str, list[File]]:
+    if url.location in known:
+        return url.location, [known[url.location]]
+    root, files = _find(store, url)
+    if files:
+        return root, list(files)
+    advice = "Pass the URL of a file, a folder with files in it, or a glob."
+    if not store.has_folders:
+        advice = "Pass the URL of a file, or a brace pattern of files."
+    if "[" in url.path:
+        advice += " In a glob, brackets are a wildcard: write a name's own [ as [[]."
+    raise FileNotFoundError(f"No file matches {url.location!r} on {store.server}. {advice}")
+
+
+def _list_neighbours(store: Store, urls: list[Url]) -> dict[str, RemoteFile]:
+    """Find the many files of a brace pattern by listing their range of names in the folder."""
+    folders: dict[str, list[str]] = {}
+    for url in urls:
+        if store.lists_by_prefix and url.path and not WILDCARD.search(url.path):
+            folders.setdefault(url.location.rpartition("/")[0], []).append(url.location)
+    known = {}
+    for locations in folders.values():
+        prefix, last = os.path.commonprefix(locations), max(locations)  # noqa: RUF071
+        pages = store.pages(prefix, deep=False, after=min(locations)[:-1])
+        # A user may be allowed to read but not to list. Other faults recur with the first file.
+        with contextlib.suppress(ReadError):
+            for files, _ in islice(pages, len(locations) // _NAMES_WORTH_A_PAGE):
+                known.update({file.location: file for file in files if file.size})
+                if files and files[-1].location >= last:
+                    break
+    return known
+
+
+def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
+    """Try a URL as a file, then as a folder, then as a glob."""
+    location, file = url.location, None
+    if not store.has_folders or (url.path and not location.endswith("/")):
+        file = store.retry(lambda: store.stat(location), location)
+    # An empty object may only mark a folder of its name.
+    if not store.has_folders or (file and file.size):
+        return location, [file] if file else []
+    root, below = location.removesuffix("/"), []
+    try:
+        below = _everything(store, f"{root}/")
+    except ReadError:
+        if file is None:
+            raise
+    if files := _without_markers(f for f in below if not is_hidden(f.location[len(root) + 1 :])):
+        return root, files
+    if file or not WILDCARD.search(url.path):
+        return location, [file] if file else _withheld(store, location)
+    pattern = split_glob(url.path)[1]
+    root = location.removesuffix(f"/{pattern}")
+    found = _candidates(store, f"{root}/", pattern.rstrip("/").split("/"))
+    return root, [f for f in _without_markers(found) if _is_wanted(f, root, pattern)]
+
+
+def _withheld(store: Store, location: str) -> list[RemoteFile]:
+    """Return a file that may be listed but not read, so that its error says "denied"."""
+    if store.lists_by_prefix:
+        with contextlib.suppress(ReadError):
+            files, _ = next(store.pages(location, deep=False))
+            return _without_markers(file for file in files if file.location == location)
+    return []
+
+
+def _everything(store: Store, folder: str) -> list[RemoteFile]:
+    return [file for files, _ in store.pages(folder, deep=True) for file in files]
+
+
+def _without_markers(found: Iterable[RemoteFile]) -> list[RemoteFile]:
+    """Leave out the objects by which consoles and Hadoop make an empty folder show."""
+    files = [file for file in found if not file.location.endswith(("/", "_$folder$"))]
+    if all(file.size for file in files):
+        return files
+    parents = {file.location.rpartition("/")[0] for file in files}
+    folders = parents | {p[: slash.start()] for p in parents for slash in re.finditer("/", p)}
+    return [file for file in files if file.size or file.location not in folders]
+
+
+def _candidates(store: Store, folder: str, parts: list[str]) -> list[RemoteFile]:
+    """Return the files that a glob could match, without listing the folders that it rules out."""
+    if not parts or parts[0] == "**":
+        return _everything(store, folder)
+    first, *rest = parts
+    if rest and not WILDCARD.search(first):
+        return _candidates(store, f"{folder}{first}/", rest)
+    found, inner = [], []
+    for files, folders in store.pages(folder + WILDCARD.split(first)[0], deep=False):
+        if not rest:
+            found += files
+        inner += [name for name in folders if fnmatchcase(name[len(folder) : -1], first)]
+    # Only the last level that fans out uses threads, or they would multiply.
+    threads = 1 if any(map(WILDCARD.search, rest[:-1])) else thread_count(is_local=False)
+    below = map_in_threads(lambda name: _candidates(store, name, rest), inner, threads)
+    return found + [file for files in below for file in files]
+
+
+def _is_wanted(file: RemoteFile, root: str, pattern: str) -> bool:
+    """Say whether a glob matches a file, or a folder that holds it."""
+    names, parts = file.location[len(root) + 1 :].split("/"), pattern.rstrip("/").split("/")
+    deepest = len(names) - 1 if pattern.endswith("/") else len(names)  # A slash asks for folders.
+    return any(
+        _matches(names[:depth], parts)
+        and not is_hidden("/".join(names[:depth]), pattern)
+        and not is_hidden("/".join(names[depth:]))
+        for depth in range(deepest, -1, -1)
+    )
+
+
+def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+    if not parts:
+        return not names
+    if parts[0] == "**":
+        return any(_matches(names[skip:], parts[1:]) for skip in range(len(names) + 1))
+    return bool(names) and fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])

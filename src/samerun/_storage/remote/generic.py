@@ -1,4 +1,4 @@
-"""Any scheme that fsspec knows. Its settings, connections and timeouts are its own.
+"""Any scheme that fsspec knows, such as `hf://`. Its settings, connections and timeouts apply.
 
 fsspec has no conditional read. So each read is followed by a look at the version: if that is still
 the listed one, so were the bytes.
@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from samerun._errors import MissingExtraError, import_extra
 from samerun._storage.remote import retries
-from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
-from samerun._storage.remote.store import Page, RemoteFile, Store
-from samerun._storage.remote.urls import Url
+from samerun._storage.remote.retries import ChangedError, MissingError, RequestError, TransientError
+from samerun._storage.remote.store import Page, RemoteFile, Store, Url, start_and_size
 
 # What file systems call a version, best first. Only one is used, since listings give fewer details.
 _VERSIONS = (
@@ -27,10 +27,8 @@ _VERSIONS = (
 class FsspecStore(Store):
     def __init__(self, urls: list[Url]) -> None:
         self._urls = {url.location: url for url in urls}
-        self.server = f"{urls[0].scheme}://{urls[0].host}"
-        self._first = urls[0]
-        scheme = urls[0].scheme
-        fsspec = import_extra("fsspec", "s3", f"Reading {scheme}:// URLs")
+        self._first, self.server, scheme = urls[0], urls[0].server, urls[0].scheme
+        fsspec = self._import("fsspec")
         try:
             fsspec.get_filesystem_class(scheme)
         except ImportError as error:
@@ -41,44 +39,41 @@ class FsspecStore(Store):
                 "that adds them."
             ) from None
 
+    def _import(self, module: str) -> Any:
+        return import_extra(module, "s3", f"Reading {self._first.scheme}:// URLs")
+
     def stat(self, location: str) -> RemoteFile | None:
-        with (
-            contextlib.suppress(retries.MissingError),
-            self._listing_system(location) as (system, path),
-        ):
+        with contextlib.suppress(MissingError), self._listing_system(location) as (system, path):
             details = system.info(path)
             return self._file(system, location, details) if details["type"] == "file" else None
         return None
 
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
-        folder = prefix.rpartition("/")[0]
+        yield self.retry(lambda: self._list(prefix.rpartition("/")[0] + "/", deep), prefix)
 
-        def request() -> Page:
-            files, folders = [], []
-            listing = self._listing_system(f"{folder}/")
-            with contextlib.suppress(retries.MissingError), listing as (system, path):
-                found = system.find(path, maxdepth=None if deep else 1, withdirs=True, detail=True)
-                above = f"{path.strip('/')}/".lstrip("/")
-                for name, details in found.items():
-                    name = name.strip("/")
-                    if not name or not name.startswith(above):  # The folder itself.
-                        continue
-                    location = f"{folder}/{name.removeprefix(above)}"
-                    if details["type"] == "directory":
-                        folders.append(f"{location}/")
-                    else:
-                        files.append(self._file(system, location, details))
-            return files, folders
-
-        yield self.retry(request, prefix)
+    def _list(self, folder: str, deep: bool) -> Page:
+        files, folders = [], []
+        with contextlib.suppress(MissingError), self._listing_system(folder) as (system, path):
+            found = system.find(path, maxdepth=None if deep else 1, withdirs=True, detail=True)
+            above = f"{path.strip('/')}/".lstrip("/")
+            for name, details in found.items():
+                name = name.strip("/")
+                if not name or not name.startswith(above):  # The folder itself.
+                    continue
+                location = folder + name.removeprefix(above)
+                if details["type"] == "directory":
+                    folders.append(f"{location}/")
+                else:
+                    files.append(self._file(system, location, details))
+        return files, folders
 
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
         with self._system(file.location) as (system, path):
             data: bytes = system.cat_file(path, start=start, end=stop)
-        self.require_unchanged(file)
+        self._require_unchanged(file)
         return data
 
-    def require_unchanged(self, file: RemoteFile) -> None:
+    def _require_unchanged(self, file: RemoteFile) -> None:
         now = self.stat(file.location)
         if now is None or (now.size, now.version) != (file.size, file.version):
             raise ChangedError
@@ -114,7 +109,7 @@ class FsspecStore(Store):
     @contextlib.contextmanager
     def _system(self, location: str) -> Iterator[tuple[Any, str]]:
         """Yield a file system and a path in it. fsspec keeps one for each process and thread."""
-        fsspec = import_extra("fsspec", "s3", f"Reading {self.server}")
+        fsspec = self._import("fsspec")
         path = location[len(self.server) :]
         url = self._urls.get(location) or dataclasses.replace(self._first, path=path)
         system = None
@@ -124,13 +119,84 @@ class FsspecStore(Store):
         except (RequestError, MemoryError):
             raise
         except Exception as error:
-            failure = failure_of(error, url)
+            failure = _failure(error, url)
             if system is not None and isinstance(failure, TransientError):
                 system.clear_instance_cache()  # Not every file system reconnects by itself.
             raise failure from None
 
 
-def failure_of(error: Exception, url: Url) -> RequestError:
+class HubStore(FsspecStore):
+    """The Hugging Face Hub, whose API allows only a few hundred calls in minutes.
+
+    So the listings of one `samerun.read` share a cache, and a read makes no API call: it downloads
+    a range, and the answer's headers say which version that was.
+    """
+
+    def __init__(self, urls: list[Url]) -> None:
+        super().__init__(urls)
+        self._downloads: dict[str, str] = {}  # URLs, by location
+        self._tags: set[tuple[str, str]] = set()  # listed versions, each with an ETag for it
+        self._lister: Any = None
+        self._listing = threading.Lock()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_lister": None, "_listing": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _listing=threading.Lock())
+
+    def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
+        if file.location not in self._downloads:
+            return super().read(file, start, stop)
+        utils = self._import("huggingface_hub.utils")
+        with retries.translated(lambda error: _failure(error, self._first)):
+            headers = utils.build_hf_headers(token=self._new_system().token)
+            headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            url, timeout = self._downloads[file.location], retries.READ_TIMEOUT_S
+            answer = utils.get_session().get(url, headers=headers, timeout=timeout)
+        retries.check_status(answer.status_code, answer.headers)
+        data: bytes = answer.content
+        first, size = start_and_size(answer.headers.get("Content-Range")) or (0, len(data))
+        # An LFS file's own ETag is on the redirect to its storage.
+        etags = [each.headers.get("X-Linked-Etag") for each in (*answer.history, answer)]
+        etags.append(answer.headers.get("ETag"))
+        tags = {(file.version, etag.removeprefix("W/").strip('"')) for etag in etags if etag}
+        if size != file.size:
+            raise ChangedError
+        if not tags & self._tags:  # It has changed, or a mirror has ETags of its own.
+            self._require_unchanged(file)
+            self._tags |= tags
+        return data[start - first : stop - first]
+
+    def _require_unchanged(self, file: RemoteFile) -> None:
+        with self._listing:
+            self._lister = None
+        super()._require_unchanged(file)
+
+    def _file(self, system: Any, location: str, details: dict[str, Any]) -> RemoteFile:
+        file = super()._file(system, location, details)
+        if details.get("blob_id"):  # A bucket's files have none, and are read as any others are.
+            path = system.resolve_path(details["name"])
+            where = {"repo_type": path.repo_type, "revision": path.revision}
+            self._downloads[location] = self._import("huggingface_hub").hf_hub_url(
+                path.repo_id, path.path_in_repo, endpoint=system.endpoint, **where
+            )
+            lfs = details.get("lfs")
+            self._tags.add((file.version, lfs.sha256 if lfs else file.version))
+        return file
+
+    @contextlib.contextmanager
+    def _listing_system(self, location: str) -> Iterator[tuple[Any, str]]:
+        with self._listing, self._system(location) as (_, path):
+            self._lister = self._lister or self._new_system()
+            yield self._lister, path
+
+    def _new_system(self) -> Any:
+        """Return a file system that has the user's settings for fsspec, and an empty cache."""
+        return self._import("fsspec").filesystem("hf", skip_instance_cache=True)
+
+
+def _failure(error: Exception, url: Url) -> RequestError:
     cause = url.scrub(f"{type(error).__name__}: {error}").rstrip(".")
     # Libraries keep the HTTP status in a response or in the error itself, under several names.
     answer = getattr(error, "response", None)
@@ -139,7 +205,7 @@ def failure_of(error: Exception, url: Url) -> RequestError:
     statuses = (getattr(answer, name, None) for name in ("status", "status_code", "code"))
     status = next(filter(None, statuses), None)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return retries.MissingError()
+        return MissingError()
     if isinstance(error, PermissionError):
         return retries.DeniedError(f"access is denied ({cause}). Check the credentials.")
     if isinstance(status, int) and retries.is_transient(status):

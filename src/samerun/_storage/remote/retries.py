@@ -155,6 +155,24 @@ def is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status not in (501, 505))
 
 
+def check_status(status: int, headers: Mapping[str, str]) -> None:
+    """Raise the `RequestError` that an HTTP status stands for, unless it is a success."""
+    if status in (200, 206):
+        return
+    if status == 416:
+        raise ChangedError
+    if is_transient(status):
+        raise TransientError(f"the server answered {status}", headers)
+    if status in (404, 410):
+        raise MissingError
+    if status in (401, 403):
+        raise DeniedError(
+            f"the server denied access ({status}). Check the URL's credentials, and whether its "
+            "signature has expired."
+        )
+    raise RequestError(f"the server answered {status}. Check the URL.")
+
+
 def connection_failure(error: BaseException) -> RequestError:
     """Describe a failed connection without quoting the exception."""
     cause: BaseException | None = error

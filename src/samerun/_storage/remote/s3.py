@@ -16,8 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from samerun._errors import import_extra
 from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
-from samerun._storage.remote.store import Page, RemoteFile, Store, start_and_size
-from samerun._storage.remote.urls import Url
+from samerun._storage.remote.store import Page, RemoteFile, Store, Url, start_and_size
 
 T = TypeVar("T")
 _Answer = dict[str, Any]
@@ -53,7 +52,7 @@ class S3Store(Store):
                     f"The URL of {url.location} has credentials or a query, which S3 URLs do not "
                     f"take. Set {_HOW_TO_SIGN_IN}. A presigned URL starts with https://."
                 )
-        self._bucket, self._root = urls[0].host, f"{urls[0].scheme}://{urls[0].host}/"
+        self._bucket, self._root = urls[0].host, f"{urls[0].server}/"
         # S3 Express lists only whole folders, and in no order.
         self.lists_by_prefix = not self._bucket.endswith(_DIRECTORY_BUCKETS)
         self.server, self._is_signed = f"the AWS sign-in for {urls[0].location}", False
@@ -232,21 +231,14 @@ def _settings() -> Hashable:
     return "s3", repr(import_extra("fsspec.config", "s3", "S3").conf.get("s3")), *settings
 
 
-async def _find_keys(session: Any, is_patient: bool) -> bool:
-    """Look for credentials twice. botocore gives a role one second, and then finds none."""
-    if is_patient:
-        timeout_s = max(session.get_config_variable("metadata_service_timeout"), _ROLE_TIMEOUT_S)
-        session.set_config_variable("metadata_service_timeout", timeout_s)
-    return bool(await session.get_credentials() or await session.get_credentials())
-
-
 async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool) -> _S3Client:
-    """Open a client, which is anonymous if no credentials are found."""
+    """Open a client, which is anonymous if two look-ups find no credentials."""
     system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True)
-    system.session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
+    session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
+    system.session = session
     # botocore's pauses draw from the global `random`, as does aiohttp's queue for a full pool. The
     # session's setting also covers the clients that fetch credentials.
-    system.session.set_config_variable("max_attempts", 1)
+    session.set_config_variable("max_attempts", 1)
     system.config_kwargs = {
         "connect_timeout": retries.CONNECT_TIMEOUT_S,
         "read_timeout": retries.READ_TIMEOUT_S,
@@ -255,9 +247,14 @@ async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool) -> _S3Client:
         "max_pool_connections": 1 << 16,
     }
     has_keys = system.key or "aws_access_key_id" in system.client_kwargs
-    if not (system.anon or has_keys or await _find_keys(system.session, must_sign or is_patient)):
-        if must_sign:  # An instance's metadata service turns some away when many workers start.
+    if not (system.anon or has_keys):
+        if must_sign or is_patient:  # botocore gives a role one second, and then finds none.
+            name = "metadata_service_timeout"
+            timeout_s = max(session.get_config_variable(name), _ROLE_TIMEOUT_S)
+            session.set_config_variable(name, timeout_s)
+        system.anon = not (await session.get_credentials() or await session.get_credentials())
+        # An instance's metadata service turns some away when many workers start.
+        if system.anon and must_sign:
             raise TransientError("the credentials with which it was listed were not found again")
-        system.anon = True
     api = await system.set_session()
     return _S3Client(api, system.req_kw, Url.parse(api.meta.endpoint_url).location, not system.anon)

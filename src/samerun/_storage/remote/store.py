@@ -1,4 +1,4 @@
-"""The interface of a kind of server, and the `File` that is read through it."""
+"""A `Url`, the interface of the `Store` behind it, and the `File` that is read through that."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
+from urllib.parse import unquote
 
 from samerun._storage.file import File
 from samerun._storage.remote.retries import ChangedError, TransientError, with_retries
@@ -17,7 +18,73 @@ T = TypeVar("T")
 Page = tuple[list["RemoteFile"], list[str]]
 """Files, and folders with their last slash."""
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+WEB_SCHEMES = ("http", "https")
+
+
+@dataclass(frozen=True, slots=True)
+class Url:
+    """A URL, split into the part that may be shown and the parts that may be credentials."""
+
+    scheme: str
+    host: str
+    path: str
+    """Empty, or with its first slash."""
+    user: str = field(repr=False)
+    """`user:password@`, or empty."""
+    query: str = field(repr=False)
+    """With its question mark, or empty."""
+
+    @classmethod
+    def parse(cls, text: str) -> Url:
+        """Split a URL. No error quotes it, since it may hold a secret.
+
+        >>> Url.parse("https://me:secret@host:8443/a/b.csv?signature=secret#top").location
+        'https://host:8443/a/b.csv'
+        >>> Url.parse("s3://bucket/day=1/part-?.csv").location
+        's3://bucket/day=1/part-?.csv'
+        """
+        scheme, _, rest = text.partition("://")
+        scheme, query = scheme.lower(), ""
+        if scheme in WEB_SCHEMES:
+            rest, mark, query = rest.partition("#")[0].partition("?")
+            query = mark + query
+        elif re.search(r"::[A-Za-z][A-Za-z0-9+.-]*://", rest):
+            raise ValueError("Chained URLs (a://::b://) cannot be read. Pass the files' own URL.")
+        elif match := re.search(r"\?(?=[\w.%-]+=)", rest):  # A `?` with no parameter is a wildcard.
+            rest, query = rest[: match.start()], rest[match.start() :]
+        authority, slash, path = rest.partition("/")
+        user, at, host = authority.rpartition("@")
+        if "@" in text and not re.fullmatch(r"(\[[^\]]*\]|[^:]*)(:\d*)?", host):
+            raise ValueError(
+                f"A {scheme}:// URL seems to hold a password with '/', '?' or '#' in it. "
+                "Percent-encode it, or give the credentials outside the URL."
+            )
+        if scheme in ("abfs", "abfss") and ":" not in user:  # container@account
+            return cls(scheme, authority, slash + path, "", query)
+        return cls(scheme, host, slash + path, user + at, query)
+
+    @property
+    def server(self) -> str:
+        return f"{self.scheme}://{self.host}"
+
+    @property
+    def location(self) -> str:
+        return self.server + self.path
+
+    def with_credentials(self) -> str:
+        return f"{self.scheme}://{self.user}{self.host}{self.path}{self.query}"
+
+    def scrub(self, text: str) -> str:
+        """Return a library's error message without this URL's credentials.
+
+        >>> Url.parse("ftp://ann:p%40ss@host/a").scrub("530 p@ss is wrong")
+        '530 *** is wrong'
+        """
+        values = [pair.partition("=")[2] for pair in self.query.split("&")]
+        secrets = {*self.user[:-1].split(":", 1), *values}
+        for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
 
 
 class Store(ABC):
@@ -93,5 +160,5 @@ def start_and_size(content_range: str | None) -> tuple[int, int] | None:
     >>> start_and_size("bytes 10-19/500"), start_and_size(None)
     ((10, 500), None)
     """
-    match = _CONTENT_RANGE.fullmatch(content_range or "")
+    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", content_range or "")
     return (int(match[1]), int(match[2])) if match else None

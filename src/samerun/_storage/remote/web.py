@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, urljoin
 
@@ -22,14 +22,12 @@ from samerun._errors import import_extra
 from samerun._storage.cache.store import Cache, Write, key_of
 from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
-from samerun._storage.remote.store import RemoteFile, Store, start_and_size
-from samerun._storage.remote.urls import Url
+from samerun._storage.remote.store import WEB_SCHEMES, RemoteFile, Store, Url, start_and_size
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
 
 T = TypeVar("T")
-_Span = tuple[int, int]
 
 _PROBE_BYTES = 4096
 _CHUNK_BYTES = 4 << 20
@@ -46,7 +44,7 @@ class HttpStore(Store):
     has_folders = False
 
     def __init__(self, urls: list[Url]) -> None:
-        self.server = f"{urls[0].scheme}://{urls[0].host}"
+        self.server = urls[0].server
         self._urls: dict[str, Url] = {}
         for url in urls:
             if self._urls.setdefault(url.location, url).query != url.query:
@@ -61,7 +59,7 @@ class HttpStore(Store):
         digest = hashlib.sha256("&".join(unsigned).encode(errors="replace"))
         try:
             # Not HEAD: a presigned URL is valid for one method.
-            with self._answer(location, (0, _PROBE_BYTES)) as answer:
+            with self._answer(location, f"0-{_PROBE_BYTES - 1}") as answer:
                 part = start_and_size(answer.headers.get("Content-Range"))
                 size, validator = part[1] if part else answer.content_length, _validator(answer)
                 if validator and size is not None and (part or answer.status == 200):
@@ -78,27 +76,15 @@ class HttpStore(Store):
         return RemoteFile(location, size, f"hashed {hashed} ", store=self)
 
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
-        mode, _, validator = file.version.split(" ", 2)
-        if mode != "ranges":
-            return self._cached_copy(file)[start:stop].tobytes()
-        with self._answer(file.location, (start, stop)) as answer:
-            part = start_and_size(answer.headers.get("Content-Range"))
-            first, size = part or (0, answer.content_length or file.size)
-            if _validator(answer) != validator or size != file.size:
-                raise ChangedError
-            if first == start and (part or stop == size):
-                return _run(answer.read())
-        return self._cached_copy(file)[start:stop].tobytes()  # Some proxies drop a range at times.
-
-    def get(self, location: str) -> bytes:
-        with self._answer(location) as answer:
-            return _run(answer.read())
-
-    def put(self, location: str, data: bytes) -> None:
-        raise RequestError("HTTP is read-only. Write to a folder or a bucket, and serve that.")
-
-    def _cached_copy(self, file: RemoteFile) -> memoryview:
         mode, digest, validator = file.version.split(" ", 2)
+        if mode == "ranges":
+            with self._answer(file.location, f"{start}-{stop - 1}") as answer:
+                part = start_and_size(answer.headers.get("Content-Range"))
+                first, size = part or (0, answer.content_length or file.size)
+                if _validator(answer) != validator or size != file.size:
+                    raise ChangedError
+                if first == start and (part or stop == size):  # Some proxies drop a range at times.
+                    return _run(answer.read())
 
         def download(write: Write) -> None:
             with self._answer(file.location) as answer:
@@ -109,15 +95,21 @@ class HttpStore(Store):
                 raise ChangedError
 
         key = key_of("block", "download", file.key)
-        return Cache.from_environment().get(key, download, file.location).data
+        return Cache.from_environment().get(key, download, file.location).data[start:stop].tobytes()
+
+    def get(self, location: str) -> bytes:
+        with self._answer(location) as answer:
+            return _run(answer.read())
+
+    def put(self, location: str, data: bytes) -> None:
+        raise RequestError("HTTP is read-only. Write to a folder or a bucket, and serve that.")
 
     @contextlib.contextmanager
-    def _answer(self, location: str, span: _Span | None = None) -> Iterator[ClientResponse]:
+    def _answer(self, location: str, span: str = "") -> Iterator[ClientResponse]:
         import_extra("aiohttp", "s3", "Reading over HTTP")
-        headers = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
-        answer = _run(_send(self._urls[location], headers))
+        answer = _run(_send(self._urls[location], {"Range": f"bytes={span}"} if span else {}))
         try:
-            check_status(answer.status, answer.headers)
+            retries.check_status(answer.status, answer.headers)
             yield answer
         finally:
             event_loop.own_loop().call_soon_threadsafe(answer.release)
@@ -154,9 +146,9 @@ async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
             return answer
         answer.release()
         before, url = url, Url.parse(urljoin(url.location, answer.headers["Location"]))
-        if not url.is_web:
+        if url.scheme not in WEB_SCHEMES:
             break
-        if (url.scheme, url.host, url.user) == (before.scheme, before.host, ""):
+        if url.server == before.server and not url.user:
             url = dataclasses.replace(url, user=before.user)
     raise RequestError("its redirects lead nowhere. Check the URL.")
 
@@ -188,21 +180,3 @@ def _copy(answer: ClientResponse, write: Write) -> tuple[int, str]:
 def _validator(answer: ClientResponse) -> str:
     validator = answer.headers.get("ETag") or answer.headers.get("Last-Modified") or ""
     return validator.removeprefix("W/")
-
-
-def check_status(status: int, headers: Mapping[str, str]) -> None:
-    """Raise the `RequestError` that an HTTP status stands for, unless it is a success."""
-    if status in (200, 206):
-        return
-    if status == 416:
-        raise ChangedError
-    if retries.is_transient(status):
-        raise TransientError(f"the server answered {status}", headers)
-    if status in (404, 410):
-        raise retries.MissingError
-    if status in (401, 403):
-        raise retries.DeniedError(
-            f"the server denied access ({status}). Check the URL's credentials, and whether its "
-            "signature has expired."
-        )
-    raise RequestError(f"the server answered {status}. Check the URL.")
