@@ -123,9 +123,14 @@ def unpack(
         if encoding is None:
             assert codec is not None
             _decompress(file, codec, limits, write)
-        else:
-            plain = unpack(file, codec, None, cache, limits).data if codec else None
-            _transcode(Content(file, plain), encoding, write)
+            return
+        plain = unpack(file, codec, None, cache, limits).data if codec else None
+        try:
+            for text in codecs.iterdecode(Content(file, plain).chunks(), encoding):
+                write(text.encode())
+        except UnicodeError as error:
+            message = f"{file.location} is not {encoding} text ({error}). Pass its encoding=."
+            raise ValueError(message) from None
 
     key = key_of("block", "unpacked", file.key, codec, encoding)
     return cache.get_often(key, build, file.location)
@@ -148,13 +153,3 @@ def _decompress(file: File, codec: str, limits: Limits, write: Write) -> None:
         size += len(chunk)
         limits.check_expanded(file.location, file.size, size)
         write(chunk)
-
-
-def _transcode(content: Content, encoding: str, write: Write) -> None:
-    try:
-        for text in codecs.iterdecode(content.chunks(), encoding):
-            write(text.encode())
-    except UnicodeError as error:
-        raise ValueError(
-            f"{content.file.location} is not {encoding} text ({error}). Pass its encoding=."
-        ) from None

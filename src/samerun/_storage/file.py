@@ -69,7 +69,7 @@ class LocalFile(File):
                 status = os.fstat(handle.fileno())
         except OSError as error:
             raise self._read_error(error) from error
-        self._check(status)
+        self.check(status)
         return data
 
     def map(self) -> memoryview:
@@ -81,14 +81,11 @@ class LocalFile(File):
         self.check()
         return view
 
-    def check(self) -> None:
+    def check(self, status: os.stat_result | None = None) -> None:
         try:
-            status = os.stat(self.location)
+            status = status or os.stat(self.location)
         except OSError as error:
             raise self._read_error(error) from error
-        self._check(status)
-
-    def _check(self, status: os.stat_result) -> None:
         if status.st_size != self.size or version_of(status) != self.version:
             raise self.changed_error()
 

@@ -89,15 +89,13 @@ class OpenMaps:
             self._evictions = evictions
             for key, each in list(self._maps.items()):
                 if each.path and not os.path.exists(each.path):
-                    self._drop(key)
+                    self._maps.pop(key, None)
+                    self._recently_used.discard(each)
 
     def drop_oldest(self, count: int, *, in_memory_only: bool = False) -> None:
         maps = self._maps.copy()  # Other threads may be adding to it.
         keys = [key for key, each in maps.items() if each.memory_bytes or not in_memory_only]
         for key in sorted(keys, key=lambda key: maps[key].used_ns)[:count]:
-            self._drop(key)
+            self._maps.pop(key, None)
+            self._recently_used.discard(maps[key])
         self._memory_bytes = sum(each.memory_bytes for each in list(self._maps.values()))
-
-    def _drop(self, key: Hashable) -> None:
-        if (dropped := self._maps.pop(key, None)) is not None:
-            self._recently_used.discard(dropped)

@@ -197,7 +197,17 @@ class Cache:
                 write(checksum.digest())
                 file.record()
                 os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
-                return _publish(draft, path, is_valid)
+                # Another host may have just put a sound entry there, and mapped it. Over NFS, a
+                # rename would take the bytes from under that host, so a link is tried first.
+                try:
+                    os.link(draft, path)
+                    data = map_file(path)
+                except OSError:
+                    if found := _open(path, is_valid):
+                        return found
+                    data = map_file(draft)
+                    os.rename(draft, path)
+                return CacheEntry(data[:-_CHECKSUM_BYTES], path, is_new=True)
 
     def _build_in_memory(self, build: Build, what: str, problem: str) -> CacheEntry:
         way_out = "Point SAMERUN_CACHE_DIR at a disk with room, or raise SAMERUN_CACHE_SIZE."
@@ -263,22 +273,6 @@ def _read_ledger(folder: str | Path) -> tuple[int, int]:
         return _LEDGER.unpack_from(Path(folder, "ledger").read_bytes().ljust(_LEDGER.size, b"\0"))
     except OSError:
         return 0, -1
-
-
-def _publish(draft: str, path: str, is_valid: Check | None) -> CacheEntry:
-    """Give a finished file the entry's name, unless another host has just put a sound one there.
-
-    That host has its file mapped, and over NFS a rename would take the bytes from under it.
-    """
-    try:
-        os.link(draft, path)
-        return CacheEntry(map_file(path)[:-_CHECKSUM_BYTES], path, is_new=True)
-    except OSError:
-        if found := _open(path, is_valid):
-            return found
-    data = map_file(draft)[:-_CHECKSUM_BYTES]
-    os.rename(draft, path)
-    return CacheEntry(data, path, is_new=True)
 
 
 def note_use(path: str, when_ns: int) -> None:

@@ -42,9 +42,9 @@ def list_urls(urls: list[str]) -> list[tuple[str, list[File]]]:
     found: dict[Url, tuple[str, list[File]]] = {}
     for group in by_server.values():
         store = _store_of(group)
-        find = functools.partial(_listing, store, _list_neighbours(store, group))
-        listings = map_in_threads(find, group, thread_count(is_local=False))
-        found.update(zip(group, listings, strict=True))
+        known = _list_neighbours(store, group) if store.lists_by_prefix else {}
+        find, threads = functools.partial(_listing, store, known), thread_count(is_local=False)
+        found.update(zip(group, map_in_threads(find, group, threads), strict=True))
     return [found[url] for url in parsed]
 
 
@@ -92,7 +92,7 @@ def _list_neighbours(store: Store, urls: list[Url]) -> dict[str, RemoteFile]:
     """Find the many files of a brace pattern by listing their range of names in the folder."""
     folders: dict[str, list[str]] = {}
     for url in urls:
-        if store.lists_by_prefix and url.path and not WILDCARD.search(url.path):
+        if url.path and not WILDCARD.search(url.path):
             folders.setdefault(url.location.rpartition("/")[0], []).append(url.location)
     known = {}
     for locations in folders.values():

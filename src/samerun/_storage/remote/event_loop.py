@@ -15,6 +15,8 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
+from samerun._storage.remote.retries import RequestError, translated
+
 T = TypeVar("T")
 
 
@@ -47,11 +49,12 @@ _loop: RequestLoop | None = None
 _starting = threading.Lock()
 
 
-def run(request: Coroutine[object, object, T]) -> T:
-    """Wait for a coroutine's result. Any thread may call this."""
+def run(request: Coroutine[object, object, T], describe: Callable[[Exception], RequestError]) -> T:
+    """Wait, on any thread, for a coroutine's result. `describe` words a library's exception."""
     future = asyncio.run_coroutine_threadsafe(request, own_loop())
     try:
-        return future.result()
+        with translated(describe):
+            return future.result()
     finally:
         future.cancel()  # It is still running only after Ctrl-C.
 

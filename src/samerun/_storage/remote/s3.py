@@ -10,15 +10,14 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Awaitable, Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 from samerun._errors import import_extra
 from samerun._storage.remote import event_loop, retries
 from samerun._storage.remote.retries import ChangedError, RequestError, TransientError
 from samerun._storage.remote.store import Page, RemoteFile, Store, Url, start_and_size
 
-T = TypeVar("T")
 _Answer = dict[str, Any]
 
 # Some gateways give every object an ETag of zeros.
@@ -56,11 +55,9 @@ class S3Store(Store):
         # S3 Express lists only whole folders, and in no order.
         self.lists_by_prefix = not self._bucket.endswith(_DIRECTORY_BUCKETS)
         self.server, self._is_signed = f"the AWS sign-in for {urls[0].location}", False
-
-        async def describe(client: _S3Client) -> None:
-            self.server, self._is_signed = client.endpoint, client.is_signed
-
-        self.retry(lambda: self._run(describe), urls[0].location)
+        opening = functools.partial(self._client, _settings())
+        client = self.retry(lambda: event_loop.run(opening(), self._failure), urls[0].location)
+        self.server, self._is_signed = client.endpoint, client.is_signed
 
     def key_suffix(self, file: RemoteFile) -> str:
         # With a hash for an ETag, hosts that reach a bucket by different addresses share indexes.
@@ -132,35 +129,28 @@ class S3Store(Store):
                     answer["Body"] = await body.read()
             return answer
 
-        return self._run(request)
-
-    def _run(self, request: Callable[[_S3Client], Awaitable[T]]) -> T:
-        """Make one attempt at a request. If it is denied for lack of credentials, look again."""
-        s3fs = import_extra("s3fs", "s3", "Reading from S3")
-        settings = _settings()
-
-        async def client(*, is_patient: bool) -> _S3Client:
-            opening = functools.partial(_open, s3fs, self._is_signed, is_patient=is_patient)
-            return await event_loop.client((settings, is_patient), opening)
-
-        async def attempt() -> T:
+        async def attempt(settings: Hashable) -> _Answer:
             # The first look-up of a role is brief, for the sake of public data, and may fail.
-            quick = await client(is_patient=False)
+            quick = await self._client(settings)
             if quick.is_signed:
                 return await request(quick)
             if not self._is_signed:
                 try:
                     return await request(quick)
                 except Exception as error:
-                    is_denied = isinstance(self._failure(error), retries.DeniedError)
-                    if not is_denied or not (await client(is_patient=True)).is_signed:
+                    if not isinstance(self._failure(error), retries.DeniedError):
                         raise
-            patient = await client(is_patient=True)
+                    if not (await self._client(settings, is_patient=True)).is_signed:
+                        raise
+            patient = await self._client(settings, is_patient=True)
             self._is_signed = patient.is_signed
             return await request(patient)
 
-        with retries.translated(self._failure):
-            return event_loop.run(attempt())
+        return event_loop.run(attempt(_settings()), self._failure)
+
+    async def _client(self, settings: Hashable, *, is_patient: bool = False) -> _S3Client:
+        key = settings, is_patient
+        return await event_loop.client(key, lambda: _open(self._is_signed, is_patient))
 
     def _failure(self, error: Exception) -> RequestError:
         # By name, since botocore and aiohttp are optional.
@@ -223,6 +213,7 @@ def _version(entry: _Answer) -> str:
 
 def _settings() -> Hashable:
     """Return what a client is made from, so that new keys take effect in a running process."""
+    import_extra("s3fs", "s3", "Reading from S3")
     settings: list[object] = [(n, os.environ[n]) for n in os.environ if n.startswith("AWS_")]
     for variable, name in _SETTINGS_FILES.items():
         path = os.path.expanduser(os.environ.get(variable, f"~/.aws/{name}"))
@@ -231,9 +222,11 @@ def _settings() -> Hashable:
     return "s3", repr(import_extra("fsspec.config", "s3", "S3").conf.get("s3")), *settings
 
 
-async def _open(s3fs: Any, must_sign: bool, *, is_patient: bool) -> _S3Client:
+async def _open(must_sign: bool, is_patient: bool) -> _S3Client:
     """Open a client, which is anonymous if two look-ups find no credentials."""
-    system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True)
+    system = import_extra("s3fs", "s3", "S3").S3FileSystem(
+        asynchronous=True, skip_instance_cache=True
+    )
     session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
     system.session = session
     # botocore's pauses draw from the global `random`, as does aiohttp's queue for a full pool. The

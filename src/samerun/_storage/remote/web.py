@@ -14,8 +14,8 @@ import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Coroutine, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urljoin
 
 from samerun._errors import import_extra
@@ -26,8 +26,6 @@ from samerun._storage.remote.store import WEB_SCHEMES, RemoteFile, Store, Url, s
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
-
-T = TypeVar("T")
 
 _PROBE_BYTES = 4096
 _CHUNK_BYTES = 4 << 20
@@ -64,7 +62,8 @@ class HttpStore(Store):
                 size, validator = part[1] if part else answer.content_length, _validator(answer)
                 if validator and size is not None and (part or answer.status == 200):
                     # A date has only seconds, so the first bytes help to tell versions apart.
-                    digest.update(_run(answer.content.readexactly(min(size, _PROBE_BYTES))))
+                    head = answer.content.readexactly(min(size, _PROBE_BYTES))
+                    digest.update(event_loop.run(head, _failure))
                     version = f"{'ranges' if part else 'whole'} {digest.hexdigest()} {validator}"
                     return RemoteFile(location, size, version, store=self)
         except retries.MissingError:
@@ -84,7 +83,7 @@ class HttpStore(Store):
                 if _validator(answer) != validator or size != file.size:
                     raise ChangedError
                 if first == start and (part or stop == size):  # Some proxies drop a range at times.
-                    return _run(answer.read())
+                    return event_loop.run(answer.read(), _failure)
 
         def download(write: Write) -> None:
             with self._answer(file.location) as answer:
@@ -99,7 +98,7 @@ class HttpStore(Store):
 
     def get(self, location: str) -> bytes:
         with self._answer(location) as answer:
-            return _run(answer.read())
+            return event_loop.run(answer.read(), _failure)
 
     def put(self, location: str, data: bytes) -> None:
         raise RequestError("HTTP is read-only. Write to a folder or a bucket, and serve that.")
@@ -107,7 +106,7 @@ class HttpStore(Store):
     @contextlib.contextmanager
     def _answer(self, location: str, span: str = "") -> Iterator[ClientResponse]:
         import_extra("aiohttp", "s3", "Reading over HTTP")
-        answer = _run(_send(self._urls[location], {"Range": f"bytes={span}"} if span else {}))
+        answer = event_loop.run(_send(self._urls[location], span), _failure)
         try:
             retries.check_status(answer.status, answer.headers)
             yield answer
@@ -115,7 +114,7 @@ class HttpStore(Store):
             event_loop.own_loop().call_soon_threadsafe(answer.release)
 
 
-async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
+async def _send(url: Url, span: str) -> ClientResponse:
     """GET a URL and follow its redirects. A password goes only to the host it was given for."""
     import aiohttp
     import yarl
@@ -130,6 +129,7 @@ async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
         )
 
     session = await event_loop.client("http", open_session)
+    headers = {"Range": f"bytes={span}"} if span else {}
     timeout = aiohttp.ClientTimeout(
         connect=2 * retries.CONNECT_TIMEOUT_S,
         sock_connect=retries.CONNECT_TIMEOUT_S,
@@ -153,11 +153,6 @@ async def _send(url: Url, headers: dict[str, str]) -> ClientResponse:
     raise RequestError("its redirects lead nowhere. Check the URL.")
 
 
-def _run(request: Coroutine[object, object, T]) -> T:
-    with retries.translated(_failure):
-        return event_loop.run(request)
-
-
 def _failure(error: Exception) -> RequestError:
     kind = type(error).__name__
     if kind in ("ClientPayloadError", "IncompleteReadError"):
@@ -170,7 +165,7 @@ def _failure(error: Exception) -> RequestError:
 def _copy(answer: ClientResponse, write: Write) -> tuple[int, str]:
     """Write an answer's whole body, and return its size and hash."""
     size, digest = 0, hashlib.sha256()
-    while data := _run(answer.content.read(_CHUNK_BYTES)):
+    while data := event_loop.run(answer.content.read(_CHUNK_BYTES), _failure):
         write(data)
         digest.update(data)
         size += len(data)
