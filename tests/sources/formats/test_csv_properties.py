@@ -21,11 +21,11 @@ def parse(data, dialect, width, chunk_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(syntax, "CHUNK_BYTES", chunk_bytes)
         return [
-            None if number in chunk.bad else list(row.values())
+            None if row.pop("reason") else list(row.values())
             for chunk in syntax.parse_chunks(
                 lambda a, b: data[a:b], range(len(data)), dialect, width, 1 << 20, "file"
             )
-            for number, row in enumerate(chunk.table.to_pylist())
+            for row in chunk.table.to_pylist()
         ]
 
 

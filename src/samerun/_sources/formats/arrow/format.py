@@ -23,7 +23,7 @@ from samerun._sources.files.format import BadRecordError, Block, Index, Indexing
 from samerun._sources.files.options import Options
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.arrow import messages as ipc
-from samerun._sources.formats.arrow.messages import BATCH, FramingError, IpcLayout, IpcMessage
+from samerun._sources.formats.arrow.messages import BATCH, IpcLayout, IpcMessage
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
 from samerun._storage.file import LocalFile
 
@@ -67,7 +67,7 @@ class Arrow(TableFormat):
             indexer = _ArrowIndexer(file, layout.schema, read, self.options)
             for message in layout.messages:
                 indexer.add(message)
-        except FramingError as error:
+        except BadRecordError as error:
             raise ValueError(
                 f"{file.location} is damaged, cut off or not an Arrow file: {error}. Copy it "
                 "again, or pass its format=."
@@ -94,8 +94,7 @@ class Arrow(TableFormat):
             decoder = _BatchDecoder(file.written[: details["schema_bytes"]], schema.names)
             if not decoder.names:
                 return Decoded(pa.table({"": pa.nulls(block.rows)}))
-            for part in _fetch(file.content, wanted, is_simple):
-                decoder.feed(part)
+            decoder.queue.extend(_fetch(file.content, wanted, is_simple))
             is_remote = not file.shard.file.is_local  # An ETag is weaker proof of no change.
             batches = [decoder.next_batch(validate=is_remote) for _ in mine[mine["is_batch"]]]
         except BadRecordError as error:
@@ -110,10 +109,7 @@ class _ArrowIndexer:
 
     def __init__(self, file: Indexing, schema: bytes, read: ipc.Read, options: Options) -> None:
         self._file, self._schema, self._read, self._options = file, schema, read, options
-        try:
-            self._decoder = _BatchDecoder(schema, options.columns)
-        except BadRecordError as error:
-            raise FramingError(f"its schema cannot be read ({error})") from None
+        self._decoder = _BatchDecoder(schema, options.columns)
         for name in self._decoder.names:
             for field in _all_fields(self._decoder.schema.field(name)):
                 if (zone := getattr(field.type, "tz", None)) and field.type.unit != "ns":
@@ -180,8 +176,9 @@ class _ArrowIndexer:
             if last.stop - last.start == 1:  # Its first batch will be copied too.
                 self._joined += self._block_bytes
             self._joined += stored
-            rows = last.rows + message.rows
-            self._blocks[-1] = Block(rows, last.start, number + 1, last.size + size)
+            self._blocks[-1] = Block(
+                last.rows + message.rows, last.start, number + 1, last.size + size
+            )
             self._block_bytes += stored
         else:
             self._blocks.append(Block(message.rows, number, number + 1, size))
@@ -215,7 +212,7 @@ class _ArrowIndexer:
 
     def _feed(self, message: IpcMessage) -> None:
         if self._decoder.names:
-            self._decoder.feed(pa.py_buffer(self._read(message.start, message.stop)))
+            self._decoder.queue.append(pa.py_buffer(self._read(message.start, message.stop)))
 
     def _check_size(self, message: IpcMessage, size: int) -> None:
         stored = message.stop - message.start + sum(self._dictionary_bytes.values())
@@ -285,42 +282,35 @@ def _is_simple(column: pa.Field) -> bool:
     return True
 
 
-class _BufferQueue:
-    """A stream of the buffers that are appended to `parts`."""
+class _BufferQueue(deque[pa.Buffer]):
+    """Buffers that pyarrow reads as one stream, without a copy."""
 
     closed = False
 
-    def __init__(self) -> None:
-        self.parts: deque[pa.Buffer] = deque()
-
-    def read(self, size: int = -1) -> pa.Buffer | bytes:
-        if not self.parts:
+    def read(self, size: int) -> pa.Buffer | bytes:
+        if not self:
             return b""
-        part = self.parts.popleft()
+        part = self.popleft()
         if part.size > size:
-            self.parts.appendleft(part.slice(size))
+            self.appendleft(part.slice(size))
         return part.slice(0, min(size, part.size))
 
 
 class _BatchDecoder:
-    """Decodes the messages that it is fed, without copying them. No `names` means all."""
+    """Decodes the messages that are added to its `queue`. No `names` means all."""
 
     def __init__(self, schema: bytes | memoryview, names: Sequence[str] | None) -> None:
-        self._queue = _BufferQueue()
-        self.feed(pa.py_buffer(schema))
+        self.queue = _BufferQueue([pa.py_buffer(schema)])
         try:
             self.written = pa.ipc.read_schema(pa.py_buffer(schema))
             self.schema = schemas.schema_of(self.written)
             self.positions = [i for i, n in enumerate(self.schema.names) if not names or n in names]
             options = pa.ipc.IpcReadOptions(included_fields=self.positions, use_threads=False)
-            self._reader = pa.ipc.open_stream(self._queue, options=options)
+            self._reader = pa.ipc.open_stream(self.queue, options=options)
         except _DAMAGE as error:
-            raise BadRecordError(error) from None
+            raise BadRecordError(f"its schema cannot be read ({error})") from None
         self.names = [self.schema.names[position] for position in self.positions]
         self._order = [name for name in names or self.names if name in self.names]
-
-    def feed(self, messages: pa.Buffer) -> None:
-        self._queue.parts.append(messages)
 
     def next_batch(self, *, validate: bool) -> pa.RecordBatch:
         """Raise `BadRecordError` if pyarrow refuses the bytes."""

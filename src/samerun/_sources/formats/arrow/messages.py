@@ -1,7 +1,8 @@
 """Finding the messages of an Arrow IPC file or stream, and the sizes that they claim.
 
 pyarrow decodes messages, but gives neither their offsets nor how far they will expand. This reads
-just that from their FlatBuffers, as Arrow's File.fbs and Message.fbs lay them out.
+just that from their FlatBuffers, as Arrow's File.fbs and Message.fbs lay them out. It raises
+`BadRecordError` if the messages cannot be told apart.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from samerun._sources.files.format import BadRecordError
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
@@ -18,10 +21,6 @@ _VERSION_4 = 3
 _EARLY_COMPRESSION = b"ARROW:experimental_compression"
 
 Read = Callable[[int, int], bytes | memoryview]
-
-
-class FramingError(Exception):
-    """The messages cannot be told apart, so the rows cannot be counted."""
 
 
 class IpcMessage(NamedTuple):
@@ -48,13 +47,13 @@ class IpcLayout:
         elif (first := self._message(0)) and first.kind == SCHEMA:
             self.schema, self.messages = bytes(read(0, first.stop)), self._following(first.stop)
         else:
-            raise FramingError("it does not start with a schema")
+            raise BadRecordError("it does not start with a schema")
 
     def footer(self) -> _FlatTable:
         tail = bytes(self._read(max(0, self._size - 10), self._size))
         length = int.from_bytes(tail[:4], "little")
         if tail[4:] != FILE_MAGIC or length + 18 > self._size:
-            raise FramingError("it does not end with a footer")
+            raise BadRecordError("it does not end with a footer")
         return self._metadata(self._size - 10 - length, length)
 
     def _listed(self, footer: _FlatTable) -> Iterator[IpcMessage]:
@@ -63,25 +62,25 @@ class IpcLayout:
             for start, head, body in footer.structs(field_id, "<qi4xq"):
                 message = self._message(start) if start > 0 else None
                 if not message or (message.kind, message.stop) != (kind, start + head + body):
-                    raise FramingError(f"its footer does not match the message at byte {start:,}")
+                    raise BadRecordError(f"its footer does not match the message at byte {start:,}")
                 if (total := total + head + body) > self._size:
-                    raise FramingError("its messages overlap")
+                    raise BadRecordError("its messages overlap")
                 if kind == DICTIONARY:
                     if message.is_delta != (message.dictionary_id in known):
-                        raise FramingError("it replaces a dictionary, which only a stream may")
+                        raise BadRecordError("it replaces a dictionary, which only a stream may")
                     known.add(message.dictionary_id)
                 yield message
 
     def _following(self, at: int) -> Iterator[IpcMessage]:
         while at < self._size and (message := self._message(at)):
             if message.kind not in (DICTIONARY, BATCH):
-                raise FramingError(f"the message at byte {at:,} is not a record batch")
+                raise BadRecordError(f"the message at byte {at:,} is not a record batch")
             yield message
             at = message.stop
         self.has_end = at < self._size
         rest = bytes(self._read(at, min(at + 4096, self._size))).removeprefix(CONTINUATION)
         if any(rest) or self._size - at > 4096:
-            raise FramingError(f"more follows the end of its stream, at byte {at:,}")
+            raise BadRecordError(f"more follows the end of its stream, at byte {at:,}")
 
     def _message(self, start: int) -> IpcMessage | None:
         """Return None for the mark that ends a stream."""
@@ -94,7 +93,7 @@ class IpcLayout:
         body = start + skip + 4 + length
         kind, stop = metadata.number(1, "B"), body + metadata.number(3, "<q")
         if not body <= stop <= self._size:
-            raise FramingError(f"the message at byte {start:,} runs past its end")
+            raise BadRecordError(f"the message at byte {start:,} runs past its end")
         message = IpcMessage(kind, start, stop)
         if kind not in (DICTIONARY, BATCH):
             return message
@@ -105,7 +104,7 @@ class IpcLayout:
             batch = batch.table(1)
         rows = batch.number(0, "<q")
         if rows < 0 or rows != next(batch.structs(1, "<qq"), [rows])[0]:
-            raise FramingError(f"the message at byte {start:,} claims {rows:,} rows")
+            raise BadRecordError(f"the message at byte {start:,} claims {rows:,} rows")
         if not batch.offset(3) and _EARLY_COMPRESSION not in metadata.data:
             return message._replace(rows=rows, expanded=stop - body)
         expanded = 0
@@ -118,9 +117,9 @@ class IpcLayout:
 
     def _metadata(self, start: int, length: int) -> _FlatTable:
         if start + length > self._size:
-            raise FramingError(f"the metadata at byte {start:,} runs past its end")
+            raise BadRecordError(f"the metadata at byte {start:,} runs past its end")
         if length > self._most_metadata:
-            raise FramingError(f"it has {length:,} bytes of metadata, past the limit")
+            raise BadRecordError(f"it has {length:,} bytes of metadata, past the limit")
         data = bytes(self._read(start, start + length))
         return _FlatTable(data, _unpack("<I", data, 0)[0])
 
@@ -145,7 +144,7 @@ class _FlatTable(NamedTuple):
 
     def table(self, field_id: int) -> _FlatTable:
         if not (at := self.offset(field_id)):
-            raise FramingError("its metadata lacks a part")
+            raise BadRecordError("its metadata lacks a part")
         return _FlatTable(self.data, at + _unpack("<I", self.data, at)[0])
 
     def structs(self, field_id: int, code: str) -> Iterator[tuple[int, ...]]:
@@ -170,7 +169,7 @@ def schema_metadata(file: bytes) -> list[tuple[bytes, bytes]]:
 
 def _unpack(code: str, data: bytes | memoryview, at: int) -> tuple[int, ...]:
     if not 0 <= at <= len(data) - struct.calcsize(code):
-        raise FramingError("its metadata is incomplete")
+        raise BadRecordError("its metadata is incomplete")
     return struct.unpack_from(code, data, at)
 
 
@@ -184,6 +183,6 @@ def _schema_message(footer: _FlatTable) -> bytes:
     # The root's offset, a vtable for version, header type and header, and the table itself.
     head = struct.pack("<I5H2xihBx", 16, 10, 12, 4, 6, 8, 12, version, SCHEMA)
     if (schema := footer.table(1).at) >= len(footer.data):
-        raise FramingError("its footer lacks the schema")
+        raise BadRecordError("its footer lacks the schema")
     metadata = head + struct.pack("<I4x", 8 + schema) + footer.data + bytes(-len(footer.data) % 8)
     return CONTINUATION + len(metadata).to_bytes(4, "little") + metadata

@@ -96,14 +96,17 @@ class Csv(TableFormat):
         layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text, location = file.content.read(block.start, block.stop), file.shard.file.location
         chunks = self._chunks(lambda a, b: text[a:b], range(len(text)), layout, location)
-        whole = _rows(_join(list(chunks)), 0, block.rows)  # The last block may end with a footer.
-        table, is_good = _without_bad_rows(whole)
+        # The last block may end with a footer.
+        whole = pa.concat_tables(chunk.table for chunk in chunks).slice(0, block.rows)
+        table, reasons = _good_rows(whole), whole["reason"].combine_chunks()
+        is_good = view_numbers(reasons.is_null())
+        bad = {row: reasons[row].as_py() for row in np.flatnonzero(~is_good).tolist()}
         kinds, arrays = {field.name: field.type for field in schema}, {}
         for i, name in enumerate(file.shard.schema.names):
             if name in kinds:
                 cells = table.column(i).combine_chunks()
                 arrays[name] = values.spread(values.convert(cells, kinds[name], marks[i]), is_good)
-        return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), whole.bad)
+        return Decoded(pa.table(arrays or {"": pa.nulls(block.rows)}), bad)
 
     def row_spans(self, file: OpenShard, rows: range) -> NDArray[np.int64] | None:
         parts, first = [np.empty((0, 2), np.int64)], 0
@@ -124,25 +127,25 @@ class Csv(TableFormat):
     def _chunks(self, read: Read, span: range, layout: CsvLayout, where: str) -> Iterator[CsvChunk]:
         width, most_bytes = len(layout.names), self.options.limits.record_bytes
         for chunk in parse_chunks(read, span, layout.dialect, width, most_bytes, where):
-            yield _without_extras(chunk, layout, where)
+            yield CsvChunk(chunk.size, _without_extras(chunk.table, layout, where))
 
     def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
         """Return the blocks, and pass every cell to its column for type inference."""
         blocks = [Block(0, layout.start, layout.start, 0)]
-        tail: list[CsvChunk] = []
+        tail: list[pa.Table] = []
         span = range(layout.start, file.content.size)
         for chunk in self._chunks(file.content.read, span, layout, file.location):
             rows, start, stop, size = blocks.pop()
             if stop - start >= BLOCK_BYTES:
                 blocks.append(Block(rows, start, stop, size))
                 rows, start, size = 0, stop, 0
-            size += chunk.table.nbytes
+            size += chunk.table.drop_columns("reason").nbytes
             blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
             # Hold the last rows back until it is known whether they are a footer.
-            both = _join([*tail, chunk])
-            cut = max(0, both.table.num_rows - _FOOTER_ROWS)
-            _add(_rows(both, 0, cut), found)
-            tail = [_rows(both, cut, both.table.num_rows)]
+            both = pa.concat_tables([*tail, chunk.table])
+            cut = max(0, both.num_rows - _FOOTER_ROWS)
+            _add(both[:cut], found)
+            tail = [both[cut:]]
         footer = _add_last_rows(tail[0], found, file) if tail else 0
         for i in reversed(range(len(blocks))):
             dropped = min(footer, blocks[i].rows)
@@ -156,9 +159,9 @@ class Tsv(Csv):
     delimiters = "\t"
 
 
-def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> int:
+def _add_last_rows(tail: pa.Table, found: list[CsvColumn], file: Indexing) -> int:
     """Pass those last rows that are data to the columns, and return how many are a footer."""
-    cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.table.columns]
+    cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.columns[:-1]]
     rows = [list(row) for row in zip(*cells, strict=True)]
     count = len(rows)
     while count and _is_note(rows[count - 1]):
@@ -167,12 +170,12 @@ def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> in
         count = len(rows)
     last = rows[count - 1] if count > 2 else []
     is_called_total = any(map(header.is_value, last)) and any(map(_TOTAL.fullmatch, last))
-    _add(_rows(tail, 0, count - 1 if is_called_total else count), found)
+    _add(tail[: count - 1 if is_called_total else count], found)
     if is_called_total and _is_total(last, found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")
     elif is_called_total:
-        _add(_rows(tail, count - 1, count), found)
+        _add(tail[count - 1 : count], found)
         file.warnings.append(
             "ends with a row that is called a total but is not the sum of a column, so it is kept. "
             "If it is not data, leave it out with select()."
@@ -182,39 +185,24 @@ def _add_last_rows(tail: CsvChunk, found: list[CsvColumn], file: Indexing) -> in
     return len(rows) - count
 
 
-def _add(chunk: CsvChunk, found: list[CsvColumn]) -> None:
-    for column, cells in zip(found, _without_bad_rows(chunk)[0].columns, strict=True):
+def _add(table: pa.Table, found: list[CsvColumn]) -> None:
+    for column, cells in zip(found, _good_rows(table).columns, strict=True):
         if len(cells):
             column.add(cells.combine_chunks())
 
 
-def _without_bad_rows(chunk: CsvChunk) -> tuple[pa.Table, NDArray[np.bool_]]:
-    """Return the good rows, and a mask of where they were."""
-    is_good = np.ones(chunk.table.num_rows, bool)
-    is_good[list(chunk.bad)] = False
-    return chunk.table.filter(values.mask(is_good)) if chunk.bad else chunk.table, is_good
+def _good_rows(table: pa.Table) -> pa.Table:
+    is_good = table["reason"].is_null()
+    return (table if pc.all(is_good).as_py() else table.filter(is_good)).drop_columns("reason")
 
 
-def _rows(chunk: CsvChunk, start: int, stop: int) -> CsvChunk:
-    bad = {row - start: reason for row, reason in chunk.bad.items() if start <= row < stop}
-    return CsvChunk(0, chunk.table.slice(start, stop - start), bad)
-
-
-def _join(parts: list[CsvChunk]) -> CsvChunk:
-    bad, first = dict[int, str](), 0
-    for part in parts:
-        bad |= {first + row: reason for row, reason in part.bad.items()}
-        first += part.table.num_rows
-    return CsvChunk(0, pa.concat_tables([part.table for part in parts]), bad)
-
-
-def _without_extras(chunk: CsvChunk, layout: CsvLayout, location: str) -> CsvChunk:
+def _without_extras(table: pa.Table, layout: CsvLayout, location: str) -> pa.Table:
     """Leave out blank rows and repeated headers, and the spaces of a padded dialect."""
-    table, names = chunk.table, layout.names
+    names = layout.names
     if layout.dialect.is_padded:
         table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
     if not table.num_rows:
-        return chunk
+        return table
     is_extra = _rows_of(table, [[""]] * len(names), values.SPACES)
     if len(names) == 1:  # There, "" is how a null is written.
         is_extra &= values.lengths(table.column(0).combine_chunks()) > 0
@@ -223,27 +211,23 @@ def _without_extras(chunk: CsvChunk, layout: CsvLayout, location: str) -> CsvChu
     if layout.is_header_clear:
         has_only_names = _rows_of(table, [names] * len(names), _AROUND_NAMES)
         for row in np.flatnonzero(has_only_names & ~is_extra)[:100]:
-            cells = [column[row].as_py().strip(_AROUND_NAMES) for column in table.columns]
+            cells = [column[row].as_py().strip(_AROUND_NAMES) for column in table.columns[:-1]]
             if sorted(cells) == sorted(names):
                 raise ValueError(
                     f"{location} has its header again in another order, {show(cells)}, so the rows "
                     "after it would be misread. Read the files that it was joined from."
                 )
-    is_extra[list(chunk.bad)] = False
-    if not is_extra.any():
-        return chunk._replace(table=table)
-    before = np.cumsum(is_extra)
-    bad = {row - int(before[row]): reason for row, reason in chunk.bad.items()}
-    return CsvChunk(chunk.size, table.filter(values.mask(~is_extra)), bad)
+    is_extra &= view_numbers(table["reason"].combine_chunks().is_null())
+    return table.filter(values.mask(~is_extra)) if is_extra.any() else table
 
 
 def _rows_of(table: pa.Table, allowed: list[list[str]], around: str) -> NDArray[np.bool_]:
     """Return for each row whether each of its cells is among those `allowed` in that column."""
     flags = np.ones(table.num_rows, bool)
-    for i in range(table.num_columns):
+    for i, texts in enumerate(allowed):
         cells = table.column(i).combine_chunks()
         cells = pc.utf8_trim(cells.filter(values.mask(flags)) if i else cells, around)
-        flags[flags.copy()] = view_numbers(pc.is_in(cells, values.texts(allowed[i])))
+        flags[flags.copy()] = view_numbers(pc.is_in(cells, values.texts(texts)))
         if not flags.any():
             break
     return flags

@@ -20,6 +20,7 @@ import pyarrow.csv
 
 from samerun._errors import counted
 from samerun._sources.files.encodings import NOT_UTF8
+from samerun._sources.formats.csv.values import spread, texts
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
 
@@ -53,8 +54,8 @@ class CsvChunk(NamedTuple):
     size: int
     """The bytes of text that it was parsed from."""
     table: pa.Table
-    bad: dict[int, str]
-    """Why some rows are bad. Such a row keeps its first field, and the others are empty."""
+    """A column for each field, and a last one that says why a row is bad, or else is null. A bad
+    row keeps its first field, and the others are empty."""
 
 
 def records(data: bytes, dialect: Dialect, start: int, is_all: bool) -> Iterator[CsvRecord]:
@@ -124,7 +125,7 @@ def _parse_chunk(data: bytes, dialect: Dialect, width: int, is_all: bool) -> Csv
         size = _regular_size(data, size, dialect)
     if size:
         with contextlib.suppress(pa.ArrowInvalid):
-            return CsvChunk(size, _parse(memoryview(data)[:size], dialect, width), {})
+            return CsvChunk(size, _parse(memoryview(data)[:size], dialect, width, {}))
     return _mend(data, dialect, width, is_all)
 
 
@@ -162,31 +163,27 @@ def _mend(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk |
             lines.append(match[0])
             at = match.end()
         if (record := next(records(data, dialect, at, is_all), None)) is None:
-            return CsvChunk(at, _parse(b"".join(lines), dialect, width), bad) if at else None
+            return CsvChunk(at, _parse(b"".join(lines), dialect, width, bad)) if at else None
         at, cells = record.stop, record.cells
         is_blank = len(cells) != width and not any(cell.strip(b" \t") for cell in cells)
         if is_blank or data[record.start] in b"\r\n":
             continue
-        if reason := _fault(record, width, dialect):
+        reason = None if _is_utf8(b",".join(cells)) else NOT_UTF8
+        if record.is_unclosed:
+            reason = "it opens a quote that is not closed"
+        elif len(cells) > 1 and width == 1:
+            reason = (
+                f"it holds {dialect.delimiter!r} outside quotes, but the table has one column. If "
+                "that is text, pass a delimiter= that the file does not have"
+            )
+        elif len(cells) != width:
+            reason = f"it has {counted(len(cells), 'field')} instead of {width:,}"
+        if reason:
             bad[len(lines)] = reason
             cells = [cells[0].decode(errors="replace").encode() or b" ", *[b""] * (width - 1)]
         if dialect.is_quoted:
             cells = [b'"%s"' % cell.replace(b'"', b'""') for cell in cells]
         lines.append(delimiter.join(cells) + b"\n")
-
-
-def _fault(record: CsvRecord, width: int, dialect: Dialect) -> str | None:
-    count = len(record.cells)
-    if record.is_unclosed:
-        return "it opens a quote that is not closed"
-    if count > 1 and width == 1:
-        return (
-            f"it holds {dialect.delimiter!r} outside quotes, but the table has one column. If that "
-            "is text, pass a delimiter= that the file does not have"
-        )
-    if count != width:
-        return f"it has {counted(count, 'field')} instead of {width:,}"
-    return None if _is_utf8(b",".join(record.cells)) else NOT_UTF8
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -196,7 +193,7 @@ def _is_utf8(data: bytes) -> bool:
         return False
 
 
-def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
+def _parse(data: bytes | memoryview, dialect: Dialect, width: int, bad: dict[int, str]) -> pa.Table:
     # The empty line keeps Arrow from dropping a byte-order mark, and from refusing an empty text.
     text, names = b"".join([b"\n", data]), list(map(str, range(width)))
     # Older releases of Arrow can miss a delimiter that follows a zero byte (GH-50481).
@@ -215,7 +212,9 @@ def _parse(data: bytes | memoryview, dialect: Dialect, width: int) -> pa.Table:
     )
     for plain, escaped in reversed(escapes):
         table = pa.table([pc.replace_substring(c, escaped, plain) for c in table.columns], names)
-    return table
+    is_bad = np.zeros(table.num_rows, bool)
+    is_bad[list(bad)] = True
+    return table.append_column("reason", spread(texts(bad.values()), is_bad))
 
 
 @functools.lru_cache(maxsize=32)

@@ -87,6 +87,8 @@ def spread(array: pa.Array, flags: NDArray[np.bool_]) -> pa.Array:
     """Return `array`'s values where `flags` are set, and nulls between them."""
     if len(array) == len(flags):
         return array
+    if not len(array):
+        return pa.nulls(len(flags), array.type)
     # Not replace_with_mask, which can abort the process in pyarrow 21.
     return array.take(as_arrow(np.cumsum(flags, dtype=np.int64) - flags, flags))
 

@@ -1,1 +1,1 @@
-"""Images: files as a `format`, joined with `metadata`, or in another format's `columns`."""
+"""Images, as a `format` of their own or with `tables`. `pixels` decodes them."""

@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -37,9 +36,9 @@ from samerun._sources.files.source import FileSource, cannot_decode
 from samerun._sources.folders.folder import own_folder
 from samerun._sources.folders.splits import word_in
 from samerun._sources.formats import IMAGE_SUFFIXES, PATH_COLUMNS
-from samerun._sources.formats.images import metadata
+from samerun._sources.formats.images import tables
 from samerun._sources.formats.images.pixels import ImageDecoder, image_field, is_image
-from samerun._storage.cache.store import Cache, CacheEntry, protect_prefetched
+from samerun._storage.cache.store import CacheEntry, protect_prefetched
 from samerun._storage.content import Content, copy_range
 from samerun._storage.file import File
 from samerun._storage.paths import is_hidden
@@ -51,6 +50,7 @@ _BLOCKS = 4096
 _SAMPLED_FILES, _SAMPLED_BYTES = 32, 4096
 
 _MOST_EARLIER = 2048  # former counts of files that are tried, at the cost of a fingerprint each
+_CONTENTS = {"images": image_field("image"), "bytes": pa.field("bytes", pa.large_binary(), False)}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _DOTTED_SUFFIXES = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES.split())
 
@@ -68,14 +68,11 @@ class _Texts:
         return self.data[start:stop].tobytes().decode(errors="surrogatepass")
 
 
-class ImageFolder(FileSource):
-    format_name = "images"
-    content = image_field("image")
-
-    def __init__(
-        self, files: list[File], options: Options, cache: Cache, all_classes: Iterable[str] = ()
-    ) -> None:
+class _FileRows(FileSource):
+    def __init__(self, format_name: str, request: ReadRequest, all_classes: Iterable[str]) -> None:
         """`all_classes` adds other splits' classes, so that all splits have the same labels."""
+        files, options, cache, _, _ = request
+        self.format_name, self.content = format_name, _CONTENTS[format_name]
         self._first, self._cache, self._decoder = files[0], cache, ImageDecoder(options)
         self._root = files[0].location.removesuffix(files[0].name)
         self._file_names = _Texts(file.name for file in files)
@@ -199,11 +196,6 @@ class ImageFolder(FileSource):
         return 0 if is_too_large else protect_prefetched(self._entry(file))
 
 
-class ByteFolder(ImageFolder):
-    format_name = "bytes"
-    content = pa.field("bytes", pa.large_binary(), False)
-
-
 def _boundaries(length: int) -> Ids:
     count = min(length, _BLOCKS)
     return np.arange(count + 1, dtype=np.int64) * length // count
@@ -257,28 +249,28 @@ def _check_classes(root: str, files: list[File], content: str, split: str | None
 
 
 class Bytes(Format):
-    source_class: ClassVar[type[ImageFolder]] = ByteFolder
+    name = "bytes"
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
         files, options, _, listed, table = request
-        kind = cls.source_class
+        kind = cls.name
         if table is None:
-            return _folder(kind, files if kind is ByteFolder else _only_images(files), request)
+            return _folder(kind, files if kind == "bytes" else _only_images(files), request)
         assert isinstance(table, IndexedSource)
-        samples = [file for file in files if kind is ByteFolder or _is_image(file)]
-        files, rows = metadata.match(table, files, samples, listed)
+        samples = [file for file in files if kind == "bytes" or _is_image(file)]
+        files, rows = tables.match(table, files, samples, listed)
         # The table's own label or path takes precedence over that of the folders.
-        default = ["path"] if kind is ByteFolder else []
+        default = ["path"] if kind == "bytes" else []
         asked = set(options.columns or default) - set(table.schema.names)
-        names = kind.content.name, *(name for name in PATH_COLUMNS if name in asked)
+        names = _CONTENTS[kind].name, *(name for name in PATH_COLUMNS if name in asked)
         own = request._replace(options=replace(options, columns=names, fill={}))
-        return metadata.WithMetadata(_folder(kind, files, own), table, rows, options)
+        return tables.WithMetadata(_folder(kind, files, own), table, rows, options)
 
 
 class Images(Bytes):
+    name = "images"
     takes = ("images",)
-    source_class = ImageFolder
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -312,11 +304,11 @@ def _is_image(file: File) -> bool:
     return file.name.lower().endswith(_DOTTED_SUFFIXES)
 
 
-def _folder(kind: type[ImageFolder], files: list[File], request: ReadRequest) -> ImageFolder:
+def _folder(kind: str, files: list[File], request: ReadRequest) -> _FileRows:
     """With `split=`, number the classes of all the splits that share some with that one."""
-    _, options, cache, listed, _ = request
+    _, options, _, listed, _ = request
     if options.split is None:
-        return kind(files, options, cache)
+        return _FileRows(kind, request._replace(files=files), ())
     start = own_folder(options.split, files)
     above = start[: start.rfind("/", 0, -1) + 1]
     files = [replace(file, name=file.name[len(start) :]) for file in files]
@@ -326,7 +318,7 @@ def _folder(kind: type[ImageFolder], files: list[File], request: ReadRequest) ->
         split, *below = parts if start else ["", *parts]
         if file.name.startswith(above) and below:
             classes = folders.setdefault(split, set())
-            if len(below) > 1 and (kind is ByteFolder or _is_image(file)):
+            if len(below) > 1 and (kind == "bytes" or _is_image(file)):
                 classes.add(below[0])
     # A folder such as train/ may lie beside bus/ and car/, and beside no other split.
     has_one_split = len(folders) > 2 and sum(bool(word_in(name)) for name in folders) == 1
@@ -337,4 +329,4 @@ def _folder(kind: type[ImageFolder], files: list[File], request: ReadRequest) ->
         )
     ours = folders.get(start[len(above) : -1], set())
     classes = ours.union(*(theirs for theirs in folders.values() if theirs & ours))
-    return kind(files, options, cache, classes)
+    return _FileRows(kind, request._replace(files=files), classes)

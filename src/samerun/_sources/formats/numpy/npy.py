@@ -63,12 +63,18 @@ class ArrayFormat(IndexedFormat):
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return a
 
-    def check(self, header: NpyHeader, what: str, file: Indexing, way_out: str = "") -> None:
-        """Refuse an array that cannot be read by rows."""
+    def check(self, header: NpyHeader, size: int, what: str, file: Indexing) -> None:
+        """Refuse an array, stored in `size` bytes, that cannot be read by rows."""
+        way_out = " Or name the other arrays with columns=." if self.name == "npz" else ""
         if header.dtype.hasobject:
             raise ValueError(
                 f"{what} holds pickled Python objects, and loading those could run any code. Save "
                 f"numbers or strings instead, or use Parquet for rows of unequal length.{way_out}"
+            )
+        if header.file_bytes != size:
+            raise ValueError(
+                f"{what} is damaged or cut off: its header claims {header.file_bytes:,} bytes, and "
+                f"it has {size:,}. Copy or save it again, or let it be written to its end."
             )
         if not header.shape:
             raise ValueError(
@@ -89,7 +95,7 @@ class ArrayFormat(IndexedFormat):
         raise NotImplementedError
 
     def name_array(self, name: str, location: str) -> str:
-        return location
+        return f"The array {show(name)} of {location}" if self.name == "npz" else location
 
 
 def index_of(
@@ -258,12 +264,7 @@ class Npy(ArrayFormat):
     def index(self, file: Indexing) -> Index:
         header = read_header(file.content.open().read, file.location)
         size, claimed = file.content.size, header.file_bytes
-        if claimed > size and not header.dtype.hasobject:
-            raise ValueError(
-                f"{file.location} is cut off: its header claims {claimed:,} bytes, and it has "
-                f"{size:,}. Copy it again, or let it be written to its end."
-            )
-        self.check(header, file.location, file)
+        self.check(header, min(size, claimed), file.location, file)
         if file.content.read(claimed, claimed + len(MAGIC)) == MAGIC:
             raise ValueError(
                 f"{file.location} holds several arrays, one after another. Save each in a file of "

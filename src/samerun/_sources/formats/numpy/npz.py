@@ -37,9 +37,6 @@ class Npz(ArrayFormat):
         name = head[_LOCAL_HEADER.size :][: int.from_bytes(head[26:28], "little")]
         return head.startswith(b"PK\x03\x04") and name.endswith(b".npy")
 
-    def name_array(self, name: str, location: str) -> str:
-        return f"The array {show(name)} of {location}"
-
     def index(self, file: Indexing) -> Index:
         try:
             with _opened(file.content) as archive:
@@ -66,25 +63,19 @@ class Npz(ArrayFormat):
     def _index(self, archive: ZipFile, file: Indexing) -> Index:
         members = _members(archive)
         names = [name for name in members if self.options.wants(name)]
-        if not names and archive.filelist:
-            have = f"Choose from {', '.join(map(repr, list(members)[:100]))}."
+        if archive.filelist and not members:
+            raise ValueError(f"{file.location} is a zip archive without NumPy arrays. Unpack it.")
+        if members and not names:
             raise ValueError(
-                f"{file.location} has none of the arrays that columns= names. {have}"
-                if members
-                else f"{file.location} is a zip archive without NumPy arrays. Unpack it first."
+                f"{file.location} has none of the arrays that columns= names. Choose from "
+                f"{', '.join(map(repr, list(members)[:100]))}."
             )
         file.check_expanded(file.location, sum(members[name].file_size for name in names))
         wanted = {}
         for name in names:
-            wanted[name] = self._located(archive, members[name], file)
-            header, size = wanted[name].header, members[name].file_size
+            wanted[name] = array = self._located(archive, members[name], file)
             what = self.name_array(name, file.location)
-            if header.file_bytes != size and not header.dtype.hasobject:
-                raise ValueError(
-                    f"{what} is damaged or cut off: its header claims {header.file_bytes:,} bytes, "
-                    f"and it has {size:,}. Save it again."
-                )
-            self.check(header, what, file, " Or name the other arrays with columns=.")
+            self.check(array.header, members[name].file_size, what, file)
         lengths = {name: array.header.shape[0] for name, array in wanted.items()}
         if len(set(lengths.values())) > 1:
             shown = [f"{show(name)} has {rows:,}" for name, rows in lengths.items()]

@@ -1,1 +1,0 @@
-"""Parquet: `chunks` reads a footer's offsets and statistics, and `format` the row groups."""
