@@ -23,7 +23,7 @@ def test_the_report_names_format_columns_and_first_rows(cli, tmp_path):
         0,
         f"Format   arrow\nFiles    1\nSize     {path.stat().st_size} bytes\n"
         "Rows     3\nBlocks   1\n"
-        "Columns  2\n  id    int64\n  name  text, with gaps\n\n"
+        "Columns  2\n  id    int64\n  name  text, with nulls\n\n"
         'Row 0\n  id    1\n  name  "é"\n\nRow 1\n  id    2\n  name  null\n',
         "",
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -170,26 +171,36 @@ FAILURE, STOP = [1.0, 1, 1, "a traceback"], [1.0, 0, 143, ""]
 
 
 @pytest.mark.parametrize(
-    ("exits", "arguments", "without_a_code", "with_75", "words"),
+    ("exits", "arguments", "code", "words"),
     [
-        ([], ("0", "0", "3", ""), 0, 0, ""),
-        ([], ("0", "0", "3", "yes"), 0, 0, ""),
-        ([STOP], ("0", "0", "3", ""), 143, 143, ""),
-        ([STOP, FAILURE], ("1", "2", "3", ""), 1, 75, "(restart 3 of 3)"),
-        ([FAILURE], ("1", "3", "3", ""), 1, 1, "No restarts are left"),
-        ([FAILURE], ("1", "0", "3", "yes"), 143, 143, "The job was stopping"),
-        ([], ("9", "0", "1", ""), 1, 75, "srun failed with exit code 9"),
-        ([], ("9", "1", "1", ""), 1, 1, "(try 2 of 2)"),
-        ([], ("9", "0", "1", "yes"), 143, 143, ""),
+        ([], ("0", "0", "3", ""), 0, ""),
+        ([], ("0", "0", "3", "yes"), 0, ""),
+        ([STOP], ("0", "0", "3", ""), 143, ""),
+        ([STOP, FAILURE], ("1", "2", "3", ""), 75, "(restart 3 of 3)"),
+        ([FAILURE], ("1", "3", "3", ""), 76, "No restarts are left"),
+        ([FAILURE], ("1", "0", "3", "yes"), 143, "The job was stopping"),
+        ([], ("9", "0", "1", ""), 75, "srun failed with exit code 9"),
+        ([], ("9", "1", "1", ""), 76, "(try 2 of 2)"),
+        ([], ("9", "0", "1", "yes"), 143, ""),
     ],
 )
-def test_batch_scripts_of_this_release_and_of_earlier_ones_get_their_exit_codes(
-    tmp_path, capsys, exits, arguments, without_a_code, with_75, words
+def test_the_batch_script_is_told_what_follows_an_attempt(
+    tmp_path, capsys, exits, arguments, code, words
 ):
     for end in exits:
         (tmp_path / f"{end[1]}.json").write_text(json.dumps(end))
-    assert verdict.main(str(tmp_path), *arguments) == without_a_code
-    assert verdict.main(str(tmp_path), *arguments, "75") == with_75
+    assert verdict.main(str(tmp_path), *arguments) == code
     said = capsys.readouterr().err
     assert words in said
     assert bool(said) == bool(words)
+
+
+def test_a_batch_script_still_restarts_if_the_policy_crashes(launch, later_slurm, tmp_path):
+    later_slurm("")
+    (srun := tmp_path / "bin" / "srun").write_text("#!/bin/sh\necho attempt; exit 1")
+    srun.chmod(0o755)
+    script = launch("--on=slurm", "--dry-run", "--max-restarts=1")[1]
+    script = script.replace(f"python={shlex.quote(sys.executable)}", "python=false")
+    variables = {**os.environ, "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1"}
+    ended = subprocess.run(["bash", "-c", script], env=variables, capture_output=True, timeout=30)
+    assert (ended.returncode, ended.stdout) == (1, b"attempt\n" * 2)

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from samerun._cli import main
 from samerun._launch.job import Handle, Job, Nodes
 from samerun._launch.local.engine import LocalEngine, LocalOptions
 from samerun._network import Endpoint
@@ -87,6 +88,22 @@ def test_one_elastic_node_resizes_and_the_other_follows(job, tmp_path):
         assert len(list(tmp_path.glob("a/saved-*-of-2"))) == 2
         (tmp_path / "a/finish").touch()
         assert [node.wait() for node in nodes] == [0, 0]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_while_the_command_submits_leaves_no_rank(job, tmp_path, monkeypatch, number):
+    submit = LocalEngine.submit
+
+    def submit_and_signal(engine, job):
+        submit(engine, job)
+        marks(tmp_path / "a", "up", 1)
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(LocalEngine, "submit", submit_and_signal)
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        main(["launch", "-n1", *job("a").command])
+    [(pid, _, _)] = marks(tmp_path / "a", "up", 1)
+    assert not is_running(pid)
 
 
 def test_an_engines_error_is_raised_by_the_handle():

@@ -210,7 +210,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
     yield f"Each row {report['row_type']}" if report["row_type"] else f"Columns  {len(columns):,}"
     for column in columns:
-        nulls = ", with gaps" if column["gaps"] else ""
+        nulls = ", with nulls" if column["gaps"] else ""
         yield line(column["name"], _truncated(column["type"], _MOST_LINE) + nulls)
     for sample in report["samples"]:
         row, value = sample["row"], sample["value"]

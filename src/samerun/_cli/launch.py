@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import signal
+import sys
 import typing
 from collections.abc import Callable, Iterator
 
@@ -63,23 +64,24 @@ def run(args: argparse.Namespace) -> int:
     options = _engine_options(name, args)
     limits = {field: getattr(args, field) for field in _JOB_FLAGS}
     job = Job(_checked_command(args), args.ranks, args.nodes or Nodes(), **limits)
-    with ENGINES[name](options) as engine:
+    handle: Handle | None = None
+
+    def on_signal(number: int, _: object) -> None:
+        if handle is None:  # Exit by an exception, so that the engine ends what it has started.
+            sys.exit(128 + number)
+        handle.forward(signal.Signals(number))
+
+    with ENGINES[name](options) as engine, _handling_signals(on_signal):
         handle = engine.submit(job)
-        with _forwarding_signals(handle):
-            return handle.wait()
+        return handle.wait()
 
 
 @contextlib.contextmanager
-def _forwarding_signals(handle: Handle) -> Iterator[None]:
-    """Pass the signals that would end this process to the handle, instead of dying of them."""
-
-    def forward(number: int, _: object) -> None:
-        handle.forward(signal.Signals(number))
-
+def _handling_signals(on_signal: Callable[[int, object], None]) -> Iterator[None]:
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, forward) for number in numbers}
+    previous = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         yield
     finally:

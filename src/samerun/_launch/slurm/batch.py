@@ -97,14 +97,14 @@ for ((restarts = 0; ; restarts++)); do
     done
     wait "$step"
 
-    # The restart policy. It gives 0 if all ranks finished, 143 if they stopped, and 75 to restart.
-    "$python" -P -m samerun._launch.slurm.verdict "$records" $? "$restarts" "$max_restarts" \\
-        "$stop" 75
+    # The restart policy. Any code but these four means that it has crashed.
+    "$python" -P -m samerun._launch.slurm.verdict "$records" $? "$restarts" "$max_restarts" "$stop"
     case $? in
         0) say "job $SLURM_JOB_ID finished."; exit 0 ;;
         143) break ;;
-        75) ;;
-        *) [[ $stop ]] || exit 1 ;;
+        75) continue ;;
+        76) exit 1 ;;
+        *) [[ $stop ]] || ((restarts < max_restarts)) || exit 1 ;;
     esac
 done
 

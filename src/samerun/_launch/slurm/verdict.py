@@ -1,10 +1,9 @@
 """Asks the restart policy, for the batch script, what follows an srun step.
 
-    python -m samerun._launch.slurm.verdict RECORDS SRUN_STATUS RESTARTS MAX_RESTARTS STOP [CODE]
+    python -m samerun._launch.slurm.verdict RECORDS SRUN_STATUS RESTARTS MAX_RESTARTS STOP
 
-It exits 0 if the job has finished, 143 if it has stopped, 1 if it has failed for good, and CODE if
-its ranks are to start again. Scripts of earlier releases pass no CODE: they get 1 for any failure,
-and count the restarts themselves.
+It exits 0 if the job has finished, 143 if it has stopped, 75 if its ranks are to start again, and
+76 if it has failed for good. Scripts of earlier releases take both for a failure, and count.
 """
 
 from __future__ import annotations
@@ -18,9 +17,7 @@ from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decid
 from samerun._launch.supervise.rank_process import Exit
 
 
-def main(
-    records: str, status: str, restarts: str, max_restarts: str, stop: str, restart_code: str = "1"
-) -> int:
+def main(records: str, status: str, restarts: str, max_restarts: str, stop: str) -> int:
     # A task leaves a record unless its rank finished.
     exits = [Exit(*json.loads(path.read_text())) for path in Path(records).glob("*.json")]
     outcomes = [end.outcome() for end in sorted(exits)]
@@ -36,10 +33,8 @@ def main(
             f"srun failed with exit code {status}, and no rank left an error "
             f"(try {int(restarts) + 1} of {int(max_restarts) + 1}). See srun's messages above."
         )
-    if exit_code is None:
-        return int(restart_code)
     # A save that fails at the time limit must not keep the job from being requeued.
-    return STOPPED if stop and exit_code else exit_code
+    return {0: 0, STOPPED: STOPPED, None: 75, 1: STOPPED if stop else 76}[exit_code]
 
 
 if __name__ == "__main__":
