@@ -57,7 +57,11 @@ class World:
         Every process counts as a data-parallel rank. Where several share one copy of the model,
         pass the loader `samerun.torch.world(mesh["dp"])` instead.
         """
-        return _torch_group() or _jax_group() or placement().world
+        dist = sys.modules.get("torch.distributed")
+        if dist is not None and dist.is_available() and dist.is_initialized():
+            return World(dist.get_rank(), dist.get_world_size())
+        in_jax = jax.process_index_and_count()
+        return World(*in_jax) if in_jax else placement().world
 
 
 Launcher = Literal[
@@ -79,13 +83,13 @@ _ALONE = Placement(None, World(rank=0, world_size=1), local_rank=0, local_size=1
 # Each launcher's variables for the rank, the world size, the local rank and the local size.
 _VARIABLES: dict[Launcher, tuple[str, ...]] = {
     "RANK": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    "Horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     "Open MPI": (
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_LOCAL_RANK",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
+    "Horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     "PMI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
     "TF_CONFIG": ("TF_CONFIG",),
@@ -93,26 +97,17 @@ _VARIABLES: dict[Launcher, tuple[str, ...]] = {
 }
 
 # Variables that do not give a rank in the job, but show that the process has peers.
-_PROCESS_RANKS = (
-    "LOCAL_RANK",
-    "PMIX_RANK",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "HOROVOD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-)
-_HOST_RANKS = ("NODE_RANK", "GROUP_RANK")
-_LOCAL_SIZES = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "HOROVOD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-)
+_LOCAL_PAIRS = [names[2:] for names in _VARIABLES.values() if len(names) == 4]
+_PROCESS_RANKS = [rank for rank, _ in _LOCAL_PAIRS] + ["PMIX_RANK"]
+_HOST_RANKS = ["NODE_RANK", "GROUP_RANK"]
+_LOCAL_SIZES = [size for _, size in _LOCAL_PAIRS]
 
 
 def placement() -> Placement:
     """Return what the innermost launcher says, whether or not a group exists yet."""
-    if worker := _ray_train():
-        return worker
+    if (train := ray.train_context()) is not None:
+        world = World(train.get_world_rank(), train.get_world_size())
+        return Placement("Ray Train", world, train.get_local_rank(), train.get_local_world_size())
     found = _rank_variables() or _mpi() or _tf_config() or _slurm() or _sagemaker() or _ALONE
     # torchrun numbers its ranks afresh, so no variable from around it can contradict them.
     if not (found.launcher == "RANK" and _under_torchrun()):
@@ -145,25 +140,6 @@ def _check_for_uncounted_peers(found: Placement) -> None:
         f"By {_quote(*names)}, this process is one of several, but {counted}, "
         f"or unset {' and '.join(names)}."
     )
-
-
-def _torch_group() -> World | None:
-    dist = sys.modules.get("torch.distributed")
-    if dist is None or not (dist.is_available() and dist.is_initialized()):
-        return None
-    return World(dist.get_rank(), dist.get_world_size())
-
-
-def _jax_group() -> World | None:
-    found = jax.process_index_and_count()
-    return World(*found) if found else None
-
-
-def _ray_train() -> Placement | None:
-    if (context := ray.train_context()) is None:
-        return None
-    world = World(context.get_world_rank(), context.get_world_size())
-    return Placement("Ray Train", world, context.get_local_rank(), context.get_local_world_size())
 
 
 def _rank_variables() -> Placement | None:

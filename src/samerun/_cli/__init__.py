@@ -77,19 +77,15 @@ def _dispatch(words: list[str]) -> int:
         args = parser.parse_args(words[1:])
     except SystemExit as request:
         return int(request.code or 0)
-    code: int = command.run(args)
-    return code
+    return int(command.run(args))
 
 
 def _explain(words: list[str]) -> NoReturn:
     """Answer a command line that names no subcommand: help, the version, or an error."""
     from importlib.metadata import version  # Slow to import, and only needed here.
 
-    parser = _Parser(
-        prog="samerun",
-        description="The same training run on any number of workers.",
-        allow_abbrev=False,
-    )
+    description = "The same training run on any number of workers."
+    parser = _Parser(prog="samerun", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"samerun {version('samerun')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -18,14 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", metavar="K", type=int, default=2, help="for each rank (default: %(default)s)")
     add("--key", metavar="COLUMN", help="the column's name or tuple's index that names a sample")
     add("--max-steps", metavar="N", type=int, help="cut each epoch short after this many steps")
-    add(
-        "--timeout-s",
-        "--timeout",
-        metavar="S",
-        type=float,
-        default=90,
-        help="seconds for each of the three launches (default: %(default)s)",
-    )
+    help = "seconds for each of the three launches (default: %(default)s)"
+    add("--timeout-s", "--timeout", metavar="S", type=float, default=90, help=help)
     add("--json", action="store_true", help="print the report as JSON")
     add("--html", metavar="PATH", help="also write the report as a page, with a picture")
 

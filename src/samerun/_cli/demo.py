@@ -7,12 +7,13 @@ import importlib.util
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from subprocess import DEVNULL, PIPE, Popen
 
 from samerun import _demo
 from samerun._cli.terminal import printable
@@ -29,12 +30,9 @@ class _TrainingFailedError(Exception):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--text", metavar="FILE", help="the text to learn (default: Python's own help pages)"
-    )
-    parser.add_argument(
-        "--steps", metavar="N", type=int, default=120, help="steps to train (default: %(default)s)"
-    )
+    add = parser.add_argument
+    add("--text", metavar="FILE", help="the text to learn (default: Python's own help pages)")
+    add("--steps", metavar="N", type=int, default=120, help="steps to train (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="samerun-demo-") as scratch:
             Path(scratch, "text.bin").write_bytes(text)
-            plain, exact, ddp = _three_ways(_DemoTrainer(Path(scratch), args.steps))
+            plain, exact, ddp = _three_ways(partial(_train, Path(scratch), args.steps))
     except _TrainingFailedError as failure:
         print(f"\n{failure}", file=sys.stderr)
         return 1
@@ -68,15 +66,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _three_ways(trainer: _DemoTrainer) -> tuple[str, str, str]:
+def _three_ways(train: Callable[..., str]) -> tuple[str, str, str]:
     _say("\n1. A plain loop in one process")
-    plain = trainer.train("plain", ranks=None)
+    plain = train("plain", ranks=None)
     _say("\n2. samerun on 2 ranks")
-    trainer.train("exact", ranks=2, kill_at=trainer.steps // 2)
+    train("exact", ranks=2, kill=True)
     _say("   Starting again, on 3 ranks, from the last checkpoint")
-    exact = trainer.train("exact", ranks=3)
+    exact = train("exact", ranks=3)
     _say("\n3. Stock DDP on 2 ranks, with the same batches and dropout")
-    return plain, exact, trainer.train("ddp", ranks=2)
+    return plain, exact, train("ddp", ranks=2)
 
 
 def _text(path: str | None) -> tuple[str, bytes]:
@@ -94,63 +92,49 @@ def _text(path: str | None) -> tuple[str, bytes]:
     return (f"the start of {path}" if len(text) == _MOST_BYTES else path), text
 
 
-class _DemoTrainer:
-    """Starts the training script and shows what it reports."""
+def _train(scratch: Path, steps: int, way: str, *, ranks: int | None, kill: bool = False) -> str:
+    """Run the training script and return the digest of its weights, or have it killed half way."""
+    command = [_SCRIPT, way, scratch / "text.bin", scratch / "run", steps]
+    if ranks is not None:
+        command = ["-m", "samerun", "launch", "-n", ranks, "--max-restarts", 0, *command]
+    if kill:
+        command += ["--kill-at", steps // 2]
+    words = [sys.executable, "-P", *map(str, command)]
+    # On the CPU, because the demo must run on any machine and three ranks need three GPUs.
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    with (
+        open(scratch / "log", "wb") as log,
+        Popen(words, env=variables, stdin=DEVNULL, stdout=PIPE, stderr=log) as process,
+    ):
+        try:
+            seen = _show_reports(process.stdout or (), steps)
+        except BaseException:
+            process.send_signal(signal.SIGINT)
+            process.wait()
+            raise
+    if kill and "killed" in seen:
+        _say(f"   Rank 1 (process {seen['pid']}) was killed by SIGKILL at step {seen['killed']}")
+        return ""
+    if not kill and process.returncode == 0 and "digest" in seen:
+        return str(seen["digest"])
+    output = (scratch / "log").read_bytes().decode(errors="replace")
+    ending = f"samerun demo: that run ended early, with exit code {process.returncode}."
+    raise _TrainingFailedError(output + ending)
 
-    def __init__(self, scratch: Path, steps: int) -> None:
-        self._scratch, self.steps = scratch, steps
 
-    def train(self, way: str, *, ranks: int | None, kill_at: int | None = None) -> str:
-        """Return the digest of the weights; with `kill_at`, nothing."""
-        command = [_SCRIPT, way, self._scratch / "text.bin", self._scratch / "run", self.steps]
-        if ranks is not None:
-            command = ["-m", "samerun", "launch", "-n", ranks, "--max-restarts", 0, *command]
-        if kill_at is not None:
-            command += ["--kill-at", kill_at]
-        with tempfile.TemporaryFile() as log:
-            code, seen = self._watch([sys.executable, "-P", *map(str, command)], log)
-            if kill_at is None and code == 0 and "digest" in seen:
-                return str(seen["digest"])
-            if kill_at is not None and "killed" in seen:
-                return ""
-            log.seek(0)
-            output = log.read().decode(errors="replace")
-        raise _TrainingFailedError(
-            f"{output}samerun demo: that run ended early, with exit code {code}."
-        )
-
-    def _watch(self, command: list[str], log: IO[bytes]) -> tuple[int, dict[str, Any]]:
-        seen: dict[str, Any] = {}
-        # On the CPU, because the demo must run on any machine and three ranks need three GPUs.
-        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        with subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
-        ) as process:
-            try:
-                for line in process.stdout or ():
-                    if line.startswith(b'{"'):
-                        report = json.loads(line)
-                        self._show(report, is_first="step" not in seen)
-                        seen.update(report)
-            except BaseException:
-                process.send_signal(signal.SIGINT)
-                process.wait()
-                raise
-        if "killed" in seen:
-            _say(
-                f"   Rank 1 (process {seen['pid']}) was killed by SIGKILL at step {seen['killed']}"
-            )
-        return process.returncode, seen
-
-    def _show(self, report: dict[str, Any], *, is_first: bool) -> None:
-        if "step" not in report:
-            return
-        done = report["step"] + 1
-        line = f"   step {done:>{len(str(self.steps))}}/{self.steps}  loss {report['loss']:.8f}"
-        if is_first or done == self.steps or done % max(1, self.steps // 6) == 0:
-            _say(line)
-        elif sys.stdout.isatty():
-            print(line, end="\r", flush=True)
+def _show_reports(lines: Iterable[bytes], steps: int) -> dict[str, object]:
+    """Show the losses that the script reports as JSON, and return the last value of each field."""
+    seen: dict[str, object] = {}
+    for report in (json.loads(line) for line in lines if line.startswith(b'{"')):
+        if "step" in report:
+            done = report["step"] + 1
+            text = f"   step {done:>{len(str(steps))}}/{steps}  loss {report['loss']:.8f}"
+            if "step" not in seen or done == steps or done % max(1, steps // 6) == 0:
+                _say(text)
+            elif sys.stdout.isatty():
+                print(text, end="\r", flush=True)
+        seen.update(report)
+    return seen
 
 
 def _say(line: str) -> None:

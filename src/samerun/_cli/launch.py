@@ -8,47 +8,32 @@ import os
 import signal
 import sys
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from samerun._launch.engines import ENGINES
 from samerun._launch.job import Flag, Handle, Job, Nodes, at_least
 from samerun._storage.paths import local_path
 
-_JOB_FLAGS = {
-    "max_restarts": Flag("how often to restart all ranks after a failure", "K", at_least(0)),
-    "stop_timeout_s": Flag(
-        "seconds that ranks get to save and exit after SIGTERM", "S", at_least(0)
-    ),
-    "hang_timeout_s": Flag(
-        "seconds until a rank that holds up a Run counts as hung; 0 for never", "S", at_least(0)
-    ),
+_RANKS_HELP = "ranks per node (default with --nodes or --on: the node's GPUs, or 1)"
+_NODES_HELP = "the fewest and the most nodes to run on, or one number for both"
+_SCRIPT_HELP = "a Python file; all that follows is passed to it unchanged"
+_LIMITS_HELP = {
+    "max_restarts": "how often to restart all ranks after a failure",
+    "stop_timeout_s": "seconds that ranks get to save and exit after SIGTERM",
+    "hang_timeout_s": "seconds until a rank that holds up a Run counts as hung; 0 for never",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--on ENGINE] [-n N] [--nodes MIN:MAX] [options] SCRIPT [ARGUMENT ...]"
-    parser.add_argument("--on", choices=ENGINES, help="where to run (default: local)")
-    parser.add_argument(
-        "-n",
-        dest="ranks",
-        metavar="N",
-        type=_for_argparse(at_least(1)),
-        help="ranks per node (default with --nodes or --on: the node's GPUs, or 1)",
-    )
-    parser.add_argument(
-        "--nodes",
-        metavar="MIN:MAX",
-        type=_for_argparse(_nodes),
-        help="the fewest and the most nodes to run on, or one number for both",
-    )
-    for field, flag in _JOB_FLAGS.items():
-        _add_flag(parser.add_argument, field, flag, getattr(Job, field))
-    parser.add_argument(
-        "command",
-        metavar="SCRIPT",
-        nargs=argparse.REMAINDER,
-        help="a Python file; all that follows is passed to it unchanged",
-    )
+    add = parser.add_argument
+    add("--on", choices=ENGINES, help="where to run (default: local)")
+    add("-n", dest="ranks", metavar="N", type=_for_argparse(at_least(1)), help=_RANKS_HELP)
+    add("--nodes", metavar="MIN:MAX", type=_for_argparse(_nodes), help=_NODES_HELP)
+    for field, help in _LIMITS_HELP.items():
+        flag = Flag(help, "S" if field.endswith("_s") else "K", at_least(0))
+        _add_flag(add, field, flag, getattr(Job, field))
+    add("command", metavar="SCRIPT", nargs=argparse.REMAINDER, help=_SCRIPT_HELP)
     for name, kind in ENGINES.items():
         group = parser.add_argument_group(f"--on {name}", kind.summary)
         for field, flag in _flags_of(kind.Options).items():
@@ -62,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         )
     name = args.on or "local"
     options = _engine_options(name, args)
-    limits = {field: getattr(args, field) for field in _JOB_FLAGS}
+    limits = {field: getattr(args, field) for field in _LIMITS_HELP}
     job = Job(_checked_command(args), args.ranks, args.nodes or Nodes(), **limits)
     handle: Handle | None = None
 
@@ -71,22 +56,13 @@ def run(args: argparse.Namespace) -> int:
             sys.exit(128 + number)
         handle.forward(signal.Signals(number))
 
-    with ENGINES[name](options) as engine, _handling_signals(on_signal):
+    with ENGINES[name](options) as engine, contextlib.ExitStack() as restore:
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
+                restore.callback(signal.signal, number, signal.signal(number, on_signal))
         handle = engine.submit(job)
         return handle.wait()
-
-
-@contextlib.contextmanager
-def _handling_signals(on_signal: Callable[[int, object], None]) -> Iterator[None]:
-    numbers = [signal.SIGTERM, signal.SIGINT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _flags_of(options: type) -> dict[str, Flag]:

@@ -8,5 +8,4 @@ supervise/   one rank's process, which every engine uses: signals, hangs and how
 job          Job, Engine and Handle: what callers use, and what an engine implements
 policy       whether an attempt is followed by a restart, for every engine
 environment  the variables of several jobs in one process
-output       the launcher's own lines
 """

@@ -12,20 +12,30 @@ signal handlers: the owner of the process passes its signals on with `Handle.for
 from __future__ import annotations
 
 import abc
-import concurrent.futures
+import contextlib
 import dataclasses
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from samerun._errors import check_int
 from samerun._launch import environment
-from samerun._launch.output import say
 from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
 
 T = TypeVar("T")
+POLL_S = 0.05
+
+
+def say(message: str) -> None:
+    """Print a line of the launcher's, if any. A terminal that has gone must not prevent a save."""
+    if message:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"samerun launch: {message}\n")
+            sys.stderr.flush()
 
 
 class Nodes(NamedTuple):
@@ -146,7 +156,7 @@ class Handle:
     def wait(self) -> int:
         # In short waits, because Python runs a signal handler only when the main thread wakes.
         while (code := self.poll()) is None:
-            concurrent.futures.wait([self._exit_code], timeout=0.05)
+            time.sleep(POLL_S)
         return code
 
     def stop(self) -> None:
@@ -233,7 +243,7 @@ class Engine(abc.ABC, Generic[T]):
         for handle in self._handles:
             handle.forward(signal.SIGINT)
         while not all(handle.has_ended for handle in self._handles):
-            time.sleep(0.05)
+            time.sleep(POLL_S)
 
     def __enter__(self) -> Self:
         return self
@@ -242,14 +252,14 @@ class Engine(abc.ABC, Generic[T]):
         self.close()
 
 
-def in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+def in_background(work: Callable[[], T]) -> Future[T]:
     """Call `work` on a daemon thread. Unlike a pool's thread, it does not hold up Python's exit."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future: Future[T] = Future()
     threading.Thread(target=fulfil, args=(future, work), name="samerun-launch", daemon=True).start()
     return future
 
 
-def fulfil(future: concurrent.futures.Future[T], work: Callable[[], T]) -> None:
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
     """Call `work`, and give the future its result or its error."""
     try:
         future.set_result(work())

@@ -97,12 +97,6 @@ def decide(
     if is_stopping:
         why = "The job was stopping, so it is not restarted."
         return RestartDecision(1, first.last_words(why), counts)
-    return _after_failure(first, checkpoint, counts, max_restarts)
-
-
-def _after_failure(
-    first: AttemptOutcome, checkpoint: int, counts: RestartCounts, max_restarts: int
-) -> RestartDecision:
     if checkpoint > counts.checkpoint:
         counts = counts._replace(checkpoint=checkpoint, in_a_row=0)
     counts = counts._replace(failures=counts.failures + 1, in_a_row=counts.in_a_row + 1)

@@ -14,7 +14,7 @@ from samerun._cli import main
 from samerun._heartbeat import ATTEMPT_VARIABLE
 from samerun._launch.job import Nodes
 from samerun._launch.local.link import Link, host_store
-from samerun._launch.local.membership import Membership
+from samerun._launch.local.rendezvous import Membership
 from samerun._network import Endpoint
 from samerun._run_folder.lock import FolderLock, require_held
 
@@ -105,8 +105,8 @@ def test_the_host_never_loses_sight_of_a_spare_that_moves_up():
         links = [kind(at, 30, lambda: False) for kind in (Link, Watched)]
         for link in links:
             stack.callback(link.close)
-        host = Membership(links[0], "job", Nodes(1, 1))
-        spare = Membership(links[1], "job", Nodes(1, 1))
+        host = Membership(links[0], "job", Nodes(1, 1), node_id=0)
+        spare = Membership(links[1], "job", Nodes(1, 1), node_id=1)
         host.join(lambda *_: None)
         spare.join(leave_once)
         stack.callback(spare.leave)

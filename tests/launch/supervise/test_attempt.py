@@ -10,8 +10,8 @@ import pytest
 from samerun._launch.job import JobControl
 from samerun._launch.policy import STOPPED
 from samerun._launch.supervise.attempt import Attempt
-from samerun._launch.supervise.hangs import HeartbeatsSeen
-from samerun._launch.supervise.rank import record_path
+from samerun._launch.supervise.hangs import HangWatch
+from samerun._launch.supervise.rank import RECORD_FILE
 from samerun._launch.supervise.rank_process import RankProcess
 
 from harness import wait_until
@@ -36,15 +36,13 @@ def attempt(ranks, tmp_path):
     watched = []
     for number, process in enumerate(ranks):
         (tmp_path / str(number)).mkdir()
-        error_file = str(tmp_path / str(number) / "error.json")
-        watched.append(RankProcess(number, process, error_file, 0, HeartbeatsSeen()))
+        watch = HangWatch(process.pid, str(tmp_path / str(number)), 0, set())
+        watched.append(RankProcess(number, process, watch))
     return Attempt(watched, JobControl(len(ranks)), 600)
 
 
 def record(folder, code, age_s=0):
-    with open(record_path(str(folder / "error.json")), "w") as file:
-        when = time.monotonic() - age_s
-        json.dump({"time": when, "code": code, "report": "why", "follows": False}, file)
+    (folder / RECORD_FILE).write_text(json.dumps([time.monotonic() - age_s, code, "why", False]))
 
 
 def finish(process, code):

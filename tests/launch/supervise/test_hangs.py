@@ -11,6 +11,7 @@ import pytest
 from samerun import _heartbeat
 from samerun._heartbeat import Heartbeat
 from samerun._launch.supervise import hangs
+from samerun._launch.supervise.rank import HEARTBEAT_FILE
 from samerun.torch._comm.communicator import Communicator
 
 from harness import run_python, wait_until
@@ -29,8 +30,9 @@ def hung_after(tmp_path, monkeypatch):
     ):
         for rank, heartbeat in enumerate(heartbeats):
             if heartbeat:
-                (tmp_path / str(rank)).write_text(json.dumps(heartbeat))
-        seen, paths = hangs.HeartbeatsSeen(), [tmp_path / str(n) for n in range(len(heartbeats))]
+                (tmp_path / str(rank)).mkdir(exist_ok=True)
+                (tmp_path / str(rank) / HEARTBEAT_FILE).write_text(json.dumps(heartbeat))
+        seen, paths = set(), [tmp_path / str(n) for n in range(len(heartbeats))]
         with subprocess.Popen(["sleep", "100"]) as last:
             if stopped:
                 last.send_signal(signal.SIGSTOP)

@@ -8,6 +8,7 @@ they are saving. An `Attempt` watches the ranks instead.
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 import time
 import urllib.parse
@@ -22,15 +23,14 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from samerun._compat.torch.distributed import HashStore
 from samerun._compat.torch.elastic import LocalAgent
 from samerun._launch import environment
-from samerun._launch.job import Job, JobControl
+from samerun._launch.job import POLL_S, Job, JobControl
 from samerun._launch.local.link import host_store
 from samerun._launch.policy import AttemptOutcome
 from samerun._launch.supervise.attempt import Attempt
-from samerun._launch.supervise.hangs import HeartbeatsSeen
+from samerun._launch.supervise.hangs import HangWatch
 from samerun._launch.supervise.rank_process import RankProcess, rank_command
 from samerun._network import Endpoint
 
-POLL_S = 0.05
 _LOOPBACK = "127.0.0.1"
 
 
@@ -43,7 +43,7 @@ class Agent(LocalAgent):
         self.job, self.control = job, control
         self.variables = dict(job.variables)
         """What the ranks of the next attempt inherit."""
-        self.heartbeats = HeartbeatsSeen()
+        self.run_folders: set[str | None] = set()
         # torch names a folder after it.
         run_id = urllib.parse.quote(run_id or uuid.uuid4().hex, "", errors="replace")[:200]
         self._rendezvous = _DecidedRendezvous(_LOOPBACK, 0, 0, 1, run_id, timeout=0)
@@ -94,16 +94,12 @@ class Agent(LocalAgent):
     def on_start(
         self, processes: dict[int, subprocess.Popen[bytes]], error_files: dict[int, str]
     ) -> None:
-        self._ranks = [
-            RankProcess(
-                worker.global_rank,
-                processes[worker.local_rank],
-                error_files[worker.local_rank],
-                self.job.hang_timeout_s,
-                self.heartbeats,
-            )
-            for worker in self.group.workers
-        ]
+        self._ranks = []
+        for worker in self.group.workers:
+            process, error_file = processes[worker.local_rank], error_files[worker.local_rank]
+            folder = os.path.dirname(error_file)
+            watch = HangWatch(process.pid, folder, self.job.hang_timeout_s, self.run_folders)
+            self._ranks.append(RankProcess(worker.global_rank, process, watch))
 
 
 class _DecidedRendezvous(StaticTCPRendezvous):

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
@@ -26,36 +27,26 @@ T = TypeVar("T")
 _CONNECT_S = 30.0  # torch asks DNS for the name of the address, which can be slow.
 
 
-class LinkLostError(RendezvousConnectionError):
-    """The store cannot be reached, or is about to close."""
-
-
 def host_store(at: Endpoint) -> TCPStore:
     """Start a store on that one address. Raises OSError if it is taken or is another host's."""
     family, _, _, _, (address, *_) = socket.getaddrinfo(at.host, 0, type=socket.SOCK_STREAM)[0]
     # If this host resolves its own name to loopback, the others use another of its addresses.
     bound = "" if is_loopback(str(address)) and not at.is_loopback else address
     listener = socket.create_server((bound, at.port), family=family, backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
     # Given a bound socket, the store cannot listen on more interfaces, nor lose a race for a port.
-    return TCPStore(
-        str(address),
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    port, fd = listener.getsockname()[1], listener.detach()
+    return TCPStore(str(address), port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
 
 
 class Link:
-    """Has the methods of a store. Each answers within `patience_s` or raises LinkLostError."""
+    """Has the methods of a store. Each answers in `patience_s` or raises a connection error."""
 
-    def __init__(self, at: Endpoint, patience_s: float, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, at: Endpoint, patience_s: float, is_cancelled: Callable[[], object]) -> None:
         try:
             with socket.create_connection(at, timeout=1) as probe:
                 own, peer = probe.getsockname()[0], probe.getpeername()[0]
         except OSError as error:
-            raise LinkLostError(error.strerror or str(error)) from None
+            raise RendezvousConnectionError(error.strerror or str(error)) from None
         self.own_host: str = at.host if is_loopback(own) and not at.is_loopback else own
         """Where the other nodes reach this one."""
         self._patience_s = patience_s
@@ -63,37 +54,30 @@ class Link:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="samerun-link", daemon=True).start()
         timeout = timedelta(seconds=patience_s)
-        self._store = self._call(
-            lambda: TCPStore(peer, at.port, timeout=timeout, wait_for_workers=False),
-            _CONNECT_S,
-            is_cancelled,
-        )
+        connect = partial(TCPStore, peer, at.port, timeout=timeout, wait_for_workers=False)
+        self._is_cancelled = is_cancelled
+        self._store = self._call(connect, _CONNECT_S)
+        self._is_cancelled = lambda: False  # A node that is stopping still has to tell the others.
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *values: self._call(
-            lambda: getattr(self._store, name)(*values), self._patience_s
-        )
+        method = getattr(self._store, name)
+        return lambda *values: self._call(partial(method, *values), self._patience_s)
 
     def close(self, fault: str = "closed") -> None:
         self._fault = self._fault or fault
         self._calls.put(None)
 
-    def _call(
-        self,
-        work: Callable[[], T],
-        limit_s: float,
-        is_cancelled: Callable[[], bool] = lambda: False,
-    ) -> T:
+    def _call(self, work: Callable[[], T], limit_s: float) -> T:
         answer: Future[T] = Future()
         self._calls.put(lambda: fulfil(answer, work))
         # Counted in short waits, so that a suspension of this process does not use up the limit.
         for _ in range(round(limit_s / 0.1)):
-            if self._fault or is_cancelled() or wait([answer], 0.1).done:
+            if self._fault or self._is_cancelled() or wait([answer], 0.1).done:
                 break
         if answer.done() and answer.exception() is None:
             return answer.result()
         self.close("the connection broke" if answer.done() else f"no answer in {limit_s:.0f} s")
-        raise LinkLostError(self._fault)
+        raise RendezvousConnectionError(self._fault)
 
     def _serve(self) -> None:
         while (call := self._calls.get()) and not self._fault:

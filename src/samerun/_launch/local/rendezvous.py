@@ -2,28 +2,40 @@
 
 Nothing in the store is needed after the round that wrote it. So when its host goes, the nodes
 start afresh with whichever of them binds the address next.
+
+torch's c10d rendezvous keeps the roster, the heartbeats and the rounds. But its public handler
+blocks, polls once a second, and can only leave by closing the job for all nodes. So it is driven
+step by step: to poll more often, be interruptible, say who is missing, and let one node leave.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
+import secrets
 import signal
 import time
-from typing import NoReturn
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn, cast
 
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous as dynamic
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
 from samerun._compat.torch.distributed import TCPStore
-from samerun._launch.job import JobControl, Nodes
-from samerun._launch.local.link import Link, LinkLostError, host_store, wait_for_threads
-from samerun._launch.local.membership import Membership, silence_s
-from samerun._launch.local.round import CLOSING_KEY, Round
-from samerun._launch.output import say
+from samerun._compat.torch.elastic import RendezvousNode
+from samerun._launch.job import POLL_S, JobControl, Nodes, say
+from samerun._launch.local.link import Link, host_store, wait_for_threads
 from samerun._network import Endpoint
 
-_POLL_S = 0.05
+CLOSING_KEY = "samerun/closing"
+"""Set by the node that hosts the store, before it leaves."""
+
 _FIRST_NOTICE_S = 1.0
+_HEARTBEATS_MISSED = 8
+_TIMEOUTS = dynamic.RendezvousTimeout(join=timedelta(days=3650), last_call=timedelta(seconds=1))
 
 
 class JobOverError(Exception):
@@ -33,36 +45,86 @@ class JobOverError(Exception):
         self.exit_code, self.message = exit_code, message
 
 
+def _silence_s(nodes: Nodes) -> float:
+    """Return how long a node may be silent. Heartbeats contend, so more nodes beat more slowly."""
+    return max(4.0, nodes.max / 4)
+
+
+class Membership:
+    """This node's standing in torch's rendezvous, for as long as one link lasts."""
+
+    def __init__(self, link: Link, prefix: str, nodes: Nodes, node_id: int) -> None:
+        self.link, self.prefix, self._nodes = link, prefix, nodes
+        store, beat = cast(Any, link), timedelta(seconds=_silence_s(nodes) / _HEARTBEATS_MISSED)
+        settings = dynamic.RendezvousSettings(prefix, *nodes, _TIMEOUTS, beat, _HEARTBEATS_MISSED)
+        backend = C10dRendezvousBackend(store, prefix)
+        self._torch = RendezvousNode(backend, store, settings, link.own_host, os.getpid(), node_id)
+
+    def join(self, meanwhile: Callable[[int, bool], None]) -> None:
+        """Wait for the next round. Set its number, its nodes' hosts, and this node's index.
+
+        `meanwhile` gets the number of live nodes and whether this one is a spare. It may raise.
+        """
+        self._torch.stop_heartbeats()
+        self._torch.exit_round()
+        while not self._torch.try_to_join():
+            state = self._torch.state
+            meanwhile(len(state.last_heartbeats), len(state.participants) >= self._nodes.max)
+            time.sleep(POLL_S)
+        self.round, self._members = self._torch.state.round, sorted(self._torch.state.participants)
+        self.hosts = [member.addr for member in self._members]
+        self.index = self._members.index(self._torch.node)
+        self._torch.start_heartbeats()
+
+    def changes(self) -> tuple[list[int], bool]:
+        """Return the round's nodes that have left or gone silent, and whether a new one fits in."""
+        with self._torch.heartbeat_lock:
+            self._torch.sync()
+            state = self._torch.state
+            present = state.participants if state.round == self.round else {}
+            gone = [index for index, node in enumerate(self._members) if node not in present]
+            waiting = state.wait_list.difference(self._members)
+            return gone, bool(waiting) and len(self._members) < self._nodes.max
+
+    def others(self) -> int:
+        """Return how many other nodes are alive, in the round or waiting. Call it after `leave`."""
+        self._torch.sync()
+        return len(self._torch.state.last_heartbeats.keys() - {self._torch.node})
+
+    def leave(self) -> None:
+        """Spare the others the wait for this node's heartbeats to lapse, if the link allows."""
+        self._torch.stop_heartbeats()
+        with contextlib.suppress(RendezvousConnectionError):
+            self._torch.withdraw()
+
+
 class Rendezvous:
     """Finds or hosts the store, and waits until this node is admitted to each round."""
 
     def __init__(
         self, at: Endpoint, run_id: str, nodes: Nodes, timeout_s: float, control: JobControl
     ) -> None:
-        self._at, self._nodes, self._timeout_s = at, nodes, timeout_s
-        self._control = control
+        self._at, self._nodes, self._timeout_s, self._control = at, nodes, timeout_s, control
         self._prefix = f"samerun/job/{json.dumps(run_id)}"
-        self._end_key = f"{self._prefix}/end"
+        # Process ids repeat between containers that share an address. This outlives a link, so
+        # that a node that connects again replaces its own entry in the roster.
+        self._node_id = secrets.randbits(48)
         self._server: TCPStore | None = None
-        self._connection: tuple[Link, Membership] | None = None
+        self._membership: Membership | None = None
         self._waiting_since: float | None = None
         self._next_notice_s: dict[str, float] = {}  # By what is waited for.
         self._is_spare = False
 
-    def next_round(self) -> Round:
-        """Wait until this node is in a round.
-
-        Raises JobOverError, or RendezvousConnectionError, after which `drop` must be called.
-        """
-        self._connection = self._connection or self._connect()
-        link, membership = self._connection
+    def next_round(self) -> Membership:
+        """Wait until this node is in a round. After a connection error, call `drop`."""
+        self._membership = self._membership or self._connect()
+        link = self._membership.link
 
         def meanwhile(alive: int, is_spare: bool) -> None:
             self._raise_if_over(link)
             if alive < self._nodes.min:
-                self._note_wait(
-                    f"more nodes at {self._at}: {alive} of at least {self._nodes.min} joined"
-                )
+                joined = f"{alive} of at least {self._nodes.min} joined"
+                self._note_wait(f"more nodes at {self._at}: {joined}")
                 return
             self._waiting_since = None
             if is_spare and not self._is_spare:
@@ -70,90 +132,82 @@ class Rendezvous:
                 say(f"the job has its {self._nodes.max} nodes. This one waits as a spare.")
 
         self._raise_if_over(link)
-        admission = membership.join(meanwhile)
+        self._membership.join(meanwhile)
         self._waiting_since, self._next_notice_s, self._is_spare = None, {}, False
-        return Round(link, self._prefix, membership, admission)
+        return self._membership
 
     def drop(self, error: Exception) -> None:
         """Give up the connection. The next round makes a new one."""
-        if self._connection:
+        if self._membership:
             say(f"lost the store at {self._at} ({error.__cause__ or error}). Looking for it again.")
             self._disconnect()
 
     def end(self, exit_code: int, message: str) -> NoReturn:
         """Tell the nodes that are in no round how the job ended, and end it here."""
-        assert self._connection is not None
+        assert self._membership is not None
         with contextlib.suppress(RendezvousConnectionError):
-            self._connection[0].set(self._end_key, json.dumps([exit_code, message]))
+            self._membership.link.set(f"{self._prefix}/end", json.dumps([exit_code, message]))
         raise JobOverError(exit_code, message)
 
     def close(self, patience_s: float) -> None:
         """Leave. The store's host first lets the other nodes save, or read how the job ended."""
-        if self._connection and self._server:
-            link, membership = self._connection
-            membership.leave()
-            deadline = time.monotonic() + patience_s + silence_s(self._nodes)
+        if self._membership and self._server:
+            self._membership.leave()
+            deadline = time.monotonic() + patience_s + _silence_s(self._nodes)
             with contextlib.suppress(RendezvousConnectionError):
-                link.set(CLOSING_KEY, "1")
-                while membership.others() and time.monotonic() < deadline:
+                self._membership.link.set(CLOSING_KEY, "1")
+                while self._membership.others() and time.monotonic() < deadline:
                     if self._control.stop_signal == signal.SIGINT:
                         break
-                    time.sleep(_POLL_S)
+                    time.sleep(POLL_S)
         self._disconnect()
         self._server = None
         wait_for_threads()
 
-    def _connect(self) -> tuple[Link, Membership]:
-        while True:
-            self._raise_if_asked_to_stop()
+    def _connect(self) -> Membership:
+        at, control = self._at, self._control
+        while not control.stop_signal:
             if self._server is None:
                 with contextlib.suppress(OSError):
-                    self._server = host_store(self._at)
-                    say(f"this node hosts the store at {self._at}.")
-            link = None
+                    self._server = host_store(at)
+                    say(f"this node hosts the store at {at}.")
             try:
-                link = Link(
-                    self._at, silence_s(self._nodes), lambda: bool(self._control.stop_signal)
+                return self._enrol(Link(at, _silence_s(self._nodes), lambda: control.stop_signal))
+            except RendezvousConnectionError as error:
+                self._note_wait(f"a node to host the store at {at} ({error.__cause__ or error})")
+            time.sleep(2 * POLL_S)
+        raise JobOverError(control.stop_code)
+
+    def _enrol(self, link: Link) -> Membership:
+        """Check that the job in the store goes on and is this one, or close the link and raise."""
+        try:
+            self._raise_if_over(link)
+            ours = f"{self._nodes.min}:{self._nodes.max}"
+            theirs = link.compare_set(f"{self._prefix}/nodes", "", ours).decode()
+            if theirs != ours:
+                raise ValueError(
+                    f"This node has --nodes {ours}, but the job at {self._at} has --nodes {theirs}."
+                    " Pass the same on every node, or another --run-id for another job."
                 )
-                self._raise_if_over(link)
-                self._require_same_nodes(link)
-                return link, Membership(link, self._prefix, self._nodes)
-            except BaseException as error:
-                if link is not None:
-                    link.close()
-                if not isinstance(error, RendezvousConnectionError):
-                    raise
-                self._note_wait(
-                    f"a node to host the store at {self._at} ({error.__cause__ or error})"
-                )
-            time.sleep(2 * _POLL_S)
+            return Membership(link, self._prefix, self._nodes, self._node_id)
+        except BaseException:
+            link.close()
+            raise
 
     def _disconnect(self) -> None:
-        if self._connection:
-            (link, membership), self._connection = self._connection, None
-            membership.leave()
-            link.close()
-
-    def _raise_if_asked_to_stop(self) -> None:
-        if self._control.stop_signal:
-            raise JobOverError(self._control.stop_code)
+        if self._membership:
+            self._membership.leave()
+            self._membership.link.close()
+            self._membership = None
 
     def _raise_if_over(self, link: Link) -> None:
-        self._raise_if_asked_to_stop()
+        if self._control.stop_signal:
+            raise JobOverError(self._control.stop_code)
         is_closing = link.check([CLOSING_KEY])  # Read first, because it is set last.
-        if link.check([self._end_key]):
-            raise JobOverError(*json.loads(link.get(self._end_key)))
+        if link.check([f"{self._prefix}/end"]):
+            raise JobOverError(*json.loads(link.get(f"{self._prefix}/end")))
         if is_closing:
-            raise LinkLostError("its host is leaving")
-
-    def _require_same_nodes(self, link: Link) -> None:
-        ours = f"{self._nodes.min}:{self._nodes.max}"
-        theirs = link.compare_set(f"{self._prefix}/nodes", "", ours).decode()
-        if theirs != ours:
-            raise ValueError(
-                f"This node has --nodes {ours}, but the job at {self._at} has --nodes {theirs}. "
-                "Pass the same on every node, or another --run-id for another job."
-            )
+            raise RendezvousConnectionError("its host is leaving")
 
     def _note_wait(self, what: str) -> None:
         """Say now and then what the job cannot go on without, and give up in the end."""

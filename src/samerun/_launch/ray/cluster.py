@@ -27,13 +27,11 @@ def connected(address: str, *, local_cpus: float) -> Iterator[str]:
         variables, options = environment.snapshot(), {}
         if address == "local":
             variables |= private_variables(scratch)
-            options = {
-                "num_cpus": math.ceil(local_cpus),
-                # No data goes through the object store, which would take a third of the memory.
-                "object_store_memory": 100 << 20,
-                "include_dashboard": False,
-            }
-        with environment.replaced(variables), _keeping_sigterm_handler():
+            options = {"num_cpus": math.ceil(local_cpus), "include_dashboard": False}
+            # No data goes through the object store, which would take a third of the memory.
+            options["object_store_memory"] = 100 << 20
+        handler = signal.getsignal(signal.SIGTERM)
+        with environment.replaced(variables):
             ray = _load_ray()
             if ray.is_initialized():
                 raise ValueError(
@@ -47,6 +45,9 @@ def connected(address: str, *, local_cpus: float) -> Iterator[str]:
                     f"No Ray cluster answers at {address!r}. Check --address and RAY_ADDRESS, or "
                     f"pass --address local. {error}"
                 ) from None
+        # On the main thread, `ray.init` has set a handler that exits the process.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
         try:
             yield scratch
         finally:
@@ -68,15 +69,6 @@ def _load_ray() -> ModuleType:
         "ray.train.backend:BackendConfig.backend_cls",
     )
     return ray
-
-
-@contextlib.contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    """On the main thread, `ray.init` sets a handler that exits the process. Undo that."""
-    handler = signal.getsignal(signal.SIGTERM)
-    yield
-    if handler is not None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)
 
 
 def private_variables(home: str) -> dict[str, str]:

@@ -5,7 +5,6 @@ Ray's own retries would restart a job that is stopping, and report every rank's 
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import logging
@@ -14,15 +13,16 @@ import signal
 import sys
 import time
 import uuid
+from concurrent.futures import Future, wait
 from functools import partial
 
 import ray
+from ray.actor import ActorHandle
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from samerun._launch.job import Job, JobControl, in_background
-from samerun._launch.output import say
+from samerun._launch.job import Job, JobControl, in_background, say
 from samerun._launch.policy import AttemptOutcome
 from samerun._launch.ray import worker
 from samerun._launch.supervise.rank_process import Exit
@@ -77,22 +77,21 @@ class RayDriver:
             control.running_ranks = 0
 
     def _follow(
-        self,
-        fit: concurrent.futures.Future[object],
-        board: ray.actor.ActorHandle,
-        ranks: int,
-        control: JobControl,
+        self, fit: Future[object], board: ActorHandle, ranks: int, control: JobControl
     ) -> list[AttemptOutcome]:
         began, notice_s = time.monotonic(), _FIRST_NOTICE_S
         resize, has_said_stop = "", False
         while True:
-            is_done = bool(concurrent.futures.wait([fit], timeout=0.1).done)
+            is_done = bool(wait([fit], timeout=0.1).done)
             must_stop = bool(control.stop_signal or resize)
             output, exits, has_started = ray.get(board.read.remote(must_stop))
-            _show(output)
+            for number, data in output:
+                stream = sys.stdout if number == 1 else sys.stderr
+                with contextlib.suppress(OSError):  # A closed terminal must not prevent a save.
+                    stream.buffer.write(data)
+                    stream.buffer.flush()
             if is_done:
-                outcomes = _outcomes(exits, fit.exception())
-                return [outcome._replace(resize=resize) for outcome in outcomes]
+                return [each._replace(resize=resize) for each in _outcomes(exits, fit.exception())]
             if control.stop_signal == signal.SIGINT or (must_stop and not has_started):
                 return [AttemptOutcome("stopped", resize)]
             if not any(end.code for end in exits):  # Otherwise it is ending by itself.
@@ -128,14 +127,6 @@ class RayDriver:
                 failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
             ),
         )
-
-
-def _show(output: worker.Output) -> None:
-    for number, data in output:
-        stream = sys.stdout if number == 1 else sys.stderr
-        with contextlib.suppress(OSError):  # A terminal that has gone must not prevent a save.
-            stream.buffer.write(data)
-            stream.buffer.flush()
 
 
 def _outcomes(exits: list[Exit], error: BaseException | None) -> list[AttemptOutcome]:

@@ -14,6 +14,10 @@ from samerun._launch.ray.cluster import connected
 # A private Ray cannot grow, yet jobs may be added or resized. So it lets ranks share its CPUs, as
 # the local engine does.
 _PRIVATE_CPU_SHARE = 0.001
+_ADDRESS_HELP = "the head of an existing cluster, or `auto` (default: RAY_ADDRESS, or a local Ray)"
+_RESOURCE_HELP = (
+    "what each rank reserves; may be repeated (default: CPU=1, and GPU=1 if Ray has any)"
+)
 
 
 def _resource(text: str) -> tuple[str, float]:
@@ -25,20 +29,9 @@ def _resource(text: str) -> tuple[str, float]:
 
 @dataclasses.dataclass(frozen=True)
 class RayOptions:
-    address: Annotated[
-        str | None,
-        Flag(
-            "the head of an existing cluster, or `auto` (default: RAY_ADDRESS, or a local Ray)",
-            "HOST:PORT",
-        ),
-    ] = None
+    address: Annotated[str | None, Flag(_ADDRESS_HELP, "HOST:PORT")] = None
     resource: Annotated[
-        tuple[tuple[str, float], ...],
-        Flag(
-            "what each rank reserves; may be repeated (default: CPU=1, and GPU=1 if Ray has any)",
-            "NAME=AMOUNT",
-            _resource,
-        ),
+        tuple[tuple[str, float], ...], Flag(_RESOURCE_HELP, "NAME=AMOUNT", _resource)
     ] = ()
     env: Annotated[
         tuple[str, ...],
@@ -67,15 +60,16 @@ class RayEngine(Engine[RayOptions]):
         self._check(job)
         ranks, resources = job.ranks_here(), {"CPU": 1.0} | dict(self.options.resource)
         if self._scratch_folder is None:
-            cpus = job.nodes.max * ranks * resources["CPU"]
-            self._scratch_folder = self._connection.enter_context(
-                connected(self._address, local_cpus=cpus)
-            )
+            ray = connected(self._address, local_cpus=job.nodes.max * ranks * resources["CPU"])
+            self._scratch_folder = self._connection.enter_context(ray)
         from samerun._launch.ray.driver import RayDriver
 
+        names = set(self.options.env)
         if self._is_private:
             resources["CPU"] = min(resources["CPU"], _PRIVATE_CPU_SHARE)
-        job = dataclasses.replace(job, variables=self._variables_to_send(job))
+            names = job.variables.keys() - {"CUDA_VISIBLE_DEVICES"}  # Ray sets each worker's own.
+        sent = {name: job.variables[name] for name in names}
+        job = dataclasses.replace(job, variables=sent | environment.thread_count(job.variables))
         driver = RayDriver(job, resources, self._scratch_folder)
 
         def check_size(ranks: int) -> None:
@@ -107,11 +101,3 @@ class RayEngine(Engine[RayOptions]):
             raise ValueError(
                 f"--env {unset[0]!r} names no variable of this shell. Export it first."
             )
-
-    def _variables_to_send(self, job: Job) -> dict[str, str]:
-        if self._is_private:
-            variables = dict(job.variables)
-            variables.pop("CUDA_VISIBLE_DEVICES", None)  # Ray shows each worker its share of these.
-        else:
-            variables = {name: job.variables[name] for name in self.options.env}
-        return variables | environment.thread_count(job.variables)

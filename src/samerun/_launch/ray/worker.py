@@ -37,7 +37,7 @@ class Board:
         self._hosts: dict[int, Address] = {}
         self._output: Output = []
         self._exits: dict[int, Exit] = {}
-        self._waiting: set[int] = set()
+        self._waits: dict[int, bool] = {}
         self._stop = False
 
     def exchange_address(self, rank: int, address: Address) -> Address | None:
@@ -47,14 +47,11 @@ class Board:
 
     def post(self, rank: int, output: Output, end: Exit | None, waits: bool) -> tuple[bool, bool]:
         """Take a worker's news. Return whether to stop, and whether any rank is kept waiting."""
-        if waits:
-            self._waiting.add(rank)
-        else:
-            self._waiting.discard(rank)
+        self._waits[rank] = waits
         self._output += output
         if end is not None:
             self._exits[end.rank] = end
-        return self._stop, bool(self._waiting)
+        return self._stop, any(self._waits.values())
 
     def read(self, stop: bool) -> tuple[Output, list[Exit], bool]:
         """Set whether to stop. Return new output, all exits, and whether workers have started."""
@@ -71,10 +68,6 @@ class WorkOrder(NamedTuple):
     cwd: str
     restarts: int
     board: ray.actor.ActorHandle
-
-
-class RankFailedError(RuntimeError):
-    """Makes Ray Train end the other workers. The board has the cause."""
 
 
 class _SharedGpus(Backend):  # type: ignore[misc]
@@ -100,7 +93,8 @@ def work(order: WorkOrder) -> None:
         end = Exit(time.time(), own.rank, 1, report)
         ray.get(order.board.post.remote(own.rank, [], end, False))
     if end.is_failure:
-        raise RankFailedError
+        # This makes Ray Train end the other workers. The board has the cause.
+        raise RuntimeError(f"Rank {own.rank} has failed.")
 
 
 def _rank_variables(order: WorkOrder) -> RankVariables:
@@ -113,16 +107,9 @@ def _rank_variables(order: WorkOrder) -> RankVariables:
         mine = host, probe.getsockname()[1]
     while (first := ray.get(order.board.exchange_address.remote(rank, mine))) is None:
         time.sleep(_POLL_S)
-    return RankVariables(
-        rank=rank,
-        world_size=world_size,
-        local_rank=context.get_local_rank(),
-        local_world_size=local_size,
-        node_rank=context.get_node_rank(),
-        master_addr=first[0],
-        master_port=first[1],
-        torchelastic_restart_count=order.restarts,
-    )
+    local_rank, node = context.get_local_rank(), context.get_node_rank()
+    host, port = first
+    return RankVariables(rank, world_size, local_rank, local_size, node, host, port, order.restarts)
 
 
 def _run_rank(order: WorkOrder, own: RankVariables) -> Exit:
@@ -140,35 +127,34 @@ def _run_rank(order: WorkOrder, own: RankVariables) -> Exit:
             output=subprocess.PIPE,
         )
         try:
-            _relay(rank, order)
+            return _relay(rank, order)
         finally:
             rank.send(signal.SIGKILL, 0)  # It still runs if the launcher has ended the board.
-    assert rank.exit is not None
-    return rank.exit
 
 
-def _relay(rank: ClusterRank, order: WorkOrder) -> None:
+def _relay(rank: ClusterRank, order: WorkOrder) -> Exit:
     """Until the rank ends, post its news to the board, and act on the answers."""
-    assert rank.process.stdout is not None
-    assert rank.process.stderr is not None
     streams = {1: _LineReader(rank.process.stdout), 2: _LineReader(rank.process.stderr)}
     others_wait = False
-    while not rank.has_ended:
-        rank.poll(others_wait=others_wait)
+    while True:
+        end = rank.poll(others_wait=others_wait)
         pieces = [(number, lines.read(rank.has_ended)) for number, lines in streams.items()]
         output = [(number, data) for number, data in pieces if data]
-        news = rank.number, output, rank.exit, rank.is_kept_waiting()
+        news = rank.number, output, rank.exit, rank.watch.is_kept_waiting()
         must_stop, others_wait = ray.get(order.board.post.remote(*news))
+        if end:
+            return end
         if must_stop:
             rank.send(signal.SIGTERM, order.job.stop_timeout_s)
-        if not output and not rank.has_ended:
+        if not output:
             time.sleep(_POLL_S)
 
 
 class _LineReader:
     """Reads a pipe without waiting, in whole lines, so that ranks do not cut into each other's."""
 
-    def __init__(self, pipe: IO[bytes]) -> None:
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        assert pipe is not None
         self._pipe, self._rest = pipe, b""
         os.set_blocking(pipe.fileno(), False)
 

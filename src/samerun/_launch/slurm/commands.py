@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from samerun._launch import environment
-from samerun._launch.output import say
+from samerun._launch.job import say
 from samerun._launch.slurm.batch import SbatchOptions
 from samerun._launch.slurm.log import LogLocation
 

@@ -21,27 +21,12 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from samerun._launch.supervise.rank_process import ClusterRank, Exit, RankVariables
+from samerun._launch.supervise.rank_process import ClusterRank, RankVariables
 from samerun._storage.atomic import replacing
 from samerun._storage.network_fs import revalidate
 
 _PORTS = range(20000, 29000)
 _ADDRESS_WAIT_S = 60.0
-
-
-def _rank_variables(address: str, ranks_per_node: int, restarts: int) -> RankVariables:
-    # Every attempt is a new step, so a port that was taken costs one restart.
-    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    return RankVariables(
-        rank=int(os.environ["SLURM_PROCID"]),
-        world_size=int(os.environ["SLURM_STEP_NUM_TASKS"]),
-        local_rank=int(os.environ["SLURM_LOCALID"]),
-        local_world_size=ranks_per_node,
-        node_rank=int(os.environ["SLURM_NODEID"]),
-        master_addr=address,
-        master_port=_PORTS[zlib.crc32(step.encode()) % len(_PORTS)],
-        torchelastic_restart_count=restarts,
-    )
 
 
 def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool]) -> str:
@@ -54,7 +39,12 @@ def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool
     if not os.path.isdir(records):  # The nodes do not share it.
         return default
     if os.environ["SLURM_PROCID"] == "0":
-        address = _own_address() or default
+        address = default
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]]
+            shown = subprocess.run(command, capture_output=True, errors="replace", timeout=30)
+            if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
+                address = found[1]
         with contextlib.suppress(OSError), replacing(path, durable=False) as draft:
             draft.write_text(address)
         return address
@@ -65,21 +55,6 @@ def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool
             return path.read_text()
         time.sleep(0.1)
     return default
-
-
-def _own_address() -> str | None:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]]
-        shown = subprocess.run(command, capture_output=True, errors="replace", timeout=30)
-        if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
-            return found[1]
-    return None
-
-
-def _publish(end: Exit, records: str) -> None:
-    revalidate(records)  # Another node makes it anew for each attempt.
-    with replacing(Path(records, f"{end.rank}.json"), durable=False) as draft:
-        draft.write_text(json.dumps(end))
 
 
 class _WaitMarks:
@@ -106,12 +81,17 @@ class _WaitMarks:
 
 
 def _main() -> int:
-    records, address, ranks_per_node, restarts, stop_s, hang_s, *command = sys.argv[1:]
+    records, address, per_node, restarts, stop_s, hang_s, *command = sys.argv[1:]
     requests: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: requests.append(number))
-    if int(os.environ["SLURM_STEP_NUM_TASKS"]) > int(ranks_per_node):
+    names = "PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID"
+    number, size, local_rank, node = (int(os.environ[f"SLURM_{name}"]) for name in names)
+    if size > int(per_node):
         address = address_of_rank_0(records, address, lambda: bool(requests))
-    own = _rank_variables(address, int(ranks_per_node), int(restarts))
+    # Every attempt is a new step, so a port that was taken costs one restart.
+    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    port = _PORTS[zlib.crc32(step.encode()) % len(_PORTS)]
+    own = RankVariables(number, size, local_rank, int(per_node), node, address, port, int(restarts))
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
         rank = ClusterRank(command, own, os.environ, scratch, hang_timeout_s=float(hang_s))
         waits, is_published = _WaitMarks(records, own.rank, float(hang_s)), False
@@ -119,13 +99,14 @@ def _main() -> int:
             time.sleep(0.05)
             if requests:
                 rank.send(signal.SIGTERM, float(stop_s))
-            rank.poll(others_wait=waits.exchange(rank.is_kept_waiting()))
+            rank.poll(others_wait=waits.exchange(rank.watch.is_kept_waiting()))
             # At once: a peer that fails in turn may exit first, and srun then kills this task.
             if rank.exit and rank.exit.code and not is_published:
-                _publish(rank.exit, records)
+                revalidate(records)  # Another node makes it anew for each attempt.
+                with replacing(Path(records, f"{own.rank}.json"), durable=False) as draft:
+                    draft.write_text(json.dumps(rank.exit))
                 is_published = True
-    assert rank.exit is not None
-    return 1 if rank.exit.is_failure else 0
+    return 1 if rank.exit and rank.exit.is_failure else 0
 
 
 if __name__ == "__main__":

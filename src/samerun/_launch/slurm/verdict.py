@@ -12,7 +12,7 @@ import json
 import sys
 from pathlib import Path
 
-from samerun._launch.output import say
+from samerun._launch.job import say
 from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
 from samerun._launch.supervise.rank_process import Exit
 

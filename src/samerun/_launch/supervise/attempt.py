@@ -5,8 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from samerun._launch.job import JobControl
-from samerun._launch.output import say
+from samerun._launch.job import JobControl, say
 from samerun._launch.policy import STOPPED, AttemptOutcome
 from samerun._launch.supervise.rank_process import Exit, RankProcess
 
@@ -64,11 +63,11 @@ class Attempt:
         """End the ranks because of a failure, here or on another node."""
         self._is_failing = True
         for rank in self.ranks:
-            rank.abort(signal.SIGKILL if at_once else signal.SIGTERM, _FAILURE_GRACE_S)
+            rank.is_aborted = True
+            rank.send(signal.SIGKILL if at_once else signal.SIGTERM, _FAILURE_GRACE_S)
 
     def is_kept_waiting(self) -> bool:
-        """Return whether a rank here has waited for its peers for the whole hang timeout."""
-        return any(rank.is_kept_waiting() for rank in self.ranks)
+        return any(rank.watch.is_kept_waiting() for rank in self.ranks)
 
     def first_failure(self) -> Exit | None:
         """Return the exit that set off the others, unless the ranks ended well or on request."""

@@ -12,7 +12,6 @@ stands still is asked for its stack, twenty times in a timeout.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import os
@@ -21,21 +20,12 @@ import time
 from typing import NamedTuple
 
 from samerun import _heartbeat
-from samerun._launch.supervise.rank import STACK_SIGNAL, stack_path
+from samerun._launch.supervise.rank import HEARTBEAT_FILE, STACK_FILE, STACK_SIGNAL
 
 _STOPPED_LIMIT_S = 60.0  # A stopped process is not slow, so it needs no long timeout.
 _LONGEST_TICK_S = 1.0
 _UNAWAITED_TIMEOUTS = 10
 _STACKS_PER_TIMEOUT = 20  # The first two delay the kill, which must come before gloo gives up.
-
-
-@dataclasses.dataclass
-class HeartbeatsSeen:
-    """What the heartbeats of a job's ranks on this host have shown, over all its attempts."""
-
-    any_at_all: bool = False
-    """False for a script that does not use `samerun.torch`, whose ranks are not watched."""
-    run_folders: set[str] = dataclasses.field(default_factory=set)
 
 
 class _RankState(NamedTuple):
@@ -53,12 +43,14 @@ class _RankState(NamedTuple):
 
 
 class HangWatch:
-    """Follows one rank, which must be a child of this process. A timeout of 0 means never."""
+    """Follows a child of this process, whose files are in `folder`. A timeout of 0 means never.
 
-    def __init__(
-        self, pid: int, heartbeat_path: str, timeout_s: float, seen: HeartbeatsSeen
-    ) -> None:
-        self._pid, self._path, self._seen = pid, heartbeat_path, seen
+    `runs` is shared by a job's watches on this host, and collects the `folder` of each heartbeat.
+    It stays empty for a script that does not use `samerun.torch`, whose ranks are not watched.
+    """
+
+    def __init__(self, pid: int, folder: str, timeout_s: float, runs: set[str | None]) -> None:
+        self._pid, self.folder, self._runs = pid, folder, runs
         self._timeout_s = timeout_s or math.inf
         self._stopped_limit_s = min(timeout_s, _STOPPED_LIMIT_S) or math.inf
         self._state = _RankState()
@@ -69,14 +61,11 @@ class HangWatch:
         self._stack_age_s = 0.0
 
     def look(self, *, is_running: bool) -> None:
-        """Note the rank's state."""
         # Time in which the launcher itself was suspended, with the whole job, does not count.
         before, self._looked_at = self._looked_at, time.monotonic()
         tick_s = min(self._looked_at - before, _LONGEST_TICK_S)
-        if heartbeat := _heartbeat.read(self._path):
-            self._seen.any_at_all = True
-            if heartbeat.folder:
-                self._seen.run_folders.add(heartbeat.folder)
+        if heartbeat := _heartbeat.read(f"{self.folder}/{HEARTBEAT_FILE}"):
+            self._runs.add(heartbeat.folder)
         if is_running and heartbeat == self._state.heartbeat and self._state.is_in_a_step:
             self._refresh_stack(tick_s)
         else:
@@ -94,7 +83,7 @@ class HangWatch:
 
     def evidence(self, *, others_wait: bool) -> str:
         """Say why the rank is hung, or return "". `others_wait`: whether any is kept waiting."""
-        state, is_watched = self._state, self._seen.any_at_all or others_wait
+        state, is_watched = self._state, self._runs or others_wait
         if state.is_stopped and is_watched and self._unchanged_s > self._stopped_limit_s:
             return f"its process has been stopped for {self._stopped_limit_s:.0f} s"
         limit_s = self._timeout_s * (1 if others_wait else _UNAWAITED_TIMEOUTS)
@@ -109,7 +98,7 @@ class HangWatch:
         self._stack_age_s += tick_s
         if self._stack_age_s <= self._timeout_s / _STACKS_PER_TIMEOUT:
             return
-        with contextlib.suppress(OSError), open(stack_path(self._path), "r+") as file:
+        with contextlib.suppress(OSError), open(f"{self.folder}/{STACK_FILE}", "r+") as file:
             if self._has_asked_for_stack:  # Otherwise it is from before the last heartbeat.
                 self._stack = re.findall("File (.*)", file.read())
             file.truncate(0)
@@ -127,9 +116,6 @@ def _is_in_collective(stack: list[str]) -> bool:
 
 
 def _is_stopped(pid: int) -> bool:
-    if not hasattr(os, "waitid"):
-        return False
-    try:
+    with contextlib.suppress(AttributeError, ChildProcessError):  # macOS may have no waitid.
         return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-    except ChildProcessError:
-        return False
+    return False

@@ -27,20 +27,10 @@ import types
 STACK_SIGNAL = signal.SIGURG
 """Asks a rank for its stack. A process that has no handler ignores it."""
 
+# A rank's files, in the folder of its TORCHELASTIC_ERROR_FILE.
+RECORD_FILE, HEARTBEAT_FILE, STACK_FILE = "exit.json", "heartbeat.json", "stack.txt"
+
 _PR_SET_PDEATHSIG = 1
-
-
-def record_path(error_file: str) -> str:
-    """Return where a rank records its failure, given its TORCHELASTIC_ERROR_FILE."""
-    return os.path.join(os.path.dirname(error_file), "exit.json")
-
-
-def heartbeat_path(error_file: str) -> str:
-    return os.path.join(os.path.dirname(error_file), "heartbeat.json")
-
-
-def stack_path(heartbeat_file: str) -> str:
-    return f"{heartbeat_file}.stack"
 
 
 def _die_with(launcher_pid: int) -> None:
@@ -64,18 +54,18 @@ def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
     return module
 
 
-def _record(path: str, failed_at: float, code: int, report: str, follows: bool = False) -> None:
-    with contextlib.suppress(OSError), open(path, "w") as file:
-        json.dump({"time": failed_at, "code": code, "report": report, "follows": follows}, file)
-
-
 def _main() -> None:
     launcher_pid, script, *arguments = sys.argv[1:]
     _die_with(int(launcher_pid))
-    pid, path = os.getpid(), record_path(os.environ["TORCHELASTIC_ERROR_FILE"])
-    os.environ["SAMERUN_PULSE_FILE"] = heartbeat_path(path)  # See samerun._heartbeat.
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    stack = os.open(stack_path(heartbeat_path(path)), flags, 0o600)
+    pid, folder = os.getpid(), os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"])
+
+    def record(when: float, code: int, report: str, follows_peer: bool = False) -> None:
+        if os.getpid() == pid:  # Not in a forked child.
+            with contextlib.suppress(OSError), open(f"{folder}/{RECORD_FILE}", "w") as file:
+                json.dump([when, code, report, follows_peer], file)
+
+    os.environ["SAMERUN_PULSE_FILE"] = f"{folder}/{HEARTBEAT_FILE}"  # See samerun._heartbeat.
+    stack = os.open(f"{folder}/{STACK_FILE}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # It works inside C calls too.
     module = _become_main(script, arguments)
     try:
@@ -85,19 +75,18 @@ def _main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except SystemExit as request:
-        if request.code not in (None, 0) and os.getpid() == pid:  # Not in a forked child.
+        if request.code not in (None, 0):
             if isinstance(request.code, int):
-                _record(path, time.monotonic(), request.code % 256, "")
+                record(time.monotonic(), request.code % 256, "")
             else:
-                _record(path, time.monotonic(), 1, str(request.code))
+                record(time.monotonic(), 1, str(request.code))
         raise
     except BaseException as error:
         failed_at = time.monotonic()
         frames = error.__traceback__ and error.__traceback__.tb_next  # Without this function.
         error = error.with_traceback(frames)
-        if os.getpid() == pid:
-            follows = getattr(error, "caused_by_another_rank", False)  # Set by samerun.torch.
-            _record(path, failed_at, 1, "".join(traceback.format_exception(error)), follows)
+        follows_peer = getattr(error, "caused_by_another_rank", False)  # Set by samerun.torch.
+        record(failed_at, 1, "".join(traceback.format_exception(error)), follows_peer)
         sys.excepthook(type(error), error, frames)
         sys.exit(1)
 

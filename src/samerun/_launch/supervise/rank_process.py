@@ -20,7 +20,7 @@ from typing import NamedTuple
 from samerun._launch import environment
 from samerun._launch.policy import STOPPED, AttemptOutcome
 from samerun._launch.supervise import rank
-from samerun._launch.supervise.hangs import HangWatch, HeartbeatsSeen
+from samerun._launch.supervise.hangs import HangWatch
 
 _LINGER_S = 30.0
 _EXIT_LAG_S = 0.5
@@ -72,20 +72,10 @@ def rank_command(command: Sequence[str]) -> list[str]:
 
 
 class RankProcess:
-    """Watches a process that runs `rank_command` in a session of its own. Call `poll` often.
+    """Watches a process that runs `rank_command` in a session of its own. Call `poll` often."""
 
-    The rank writes its files beside `error_file`, which it has as TORCHELASTIC_ERROR_FILE.
-    """
-
-    def __init__(
-        self,
-        number: int,
-        process: subprocess.Popen[bytes],
-        error_file: str,
-        hang_timeout_s: float,
-        seen: HeartbeatsSeen,
-    ) -> None:
-        self.number, self.process = number, process
+    def __init__(self, number: int, process: subprocess.Popen[bytes], watch: HangWatch) -> None:
+        self.number, self.process, self.watch = number, process, watch
         self.has_ended = False
         self.exit: Exit | None = None
         """How the script ended. It may be set while the process is still shutting down."""
@@ -93,20 +83,15 @@ class RankProcess:
         """The evidence on which it was killed as hung, if it was."""
         self.sent: set[int] = set()
         """The signals that it was sent in order to end the attempt."""
-        self._record_path = rank.record_path(error_file)
-        self._watch = HangWatch(process.pid, rank.heartbeat_path(error_file), hang_timeout_s, seen)
+        self.is_aborted = False
+        """Whether it is being ended because another rank has failed."""
         self._deadline = self._linger_deadline = math.inf
-        self._is_aborted = False
         self._polled_at = time.time()
 
     @property
     def overdue_s(self) -> float:
         """How long ago the rank should have exited. It is negative before the deadline."""
         return time.monotonic() - self._deadline
-
-    def is_kept_waiting(self) -> bool:
-        """Return whether the rank has waited for its peers for the whole hang timeout."""
-        return self._watch.is_kept_waiting()
 
     def expect_exit(self, grace_s: float) -> None:
         """Have `poll` kill the rank unless it exits in this time."""
@@ -123,51 +108,43 @@ class RankProcess:
         else:
             self._signal_group(number)
 
-    def abort(self, number: signal.Signals, grace_s: float) -> None:
-        """Signal the rank because another has failed."""
-        self._is_aborted = True
-        self.send(number, grace_s)
-
-    def poll(self, *, others_wait: bool) -> bool:
-        """Return whether the process has ended. `others_wait`: whether any rank is kept waiting."""
+    def poll(self, *, others_wait: bool) -> Exit | None:
+        """Return the exit, if the process has ended. `others_wait`: whether any is kept waiting."""
         if self.has_ended:
-            return True
+            return self.exit
         last_seen, self._polled_at = self._polled_at, time.time()
         code = self.process.poll()
-        self._watch.look(is_running=code is None)
+        self.watch.look(is_running=code is None)
         self.exit = self.exit or self._recorded_exit()
         if code is None:
-            self._kill_if_due(others_wait)
-            return False
+            self.hang = self.hang or self.watch.evidence(others_wait=others_wait)
+            if self.hang or time.monotonic() > self._linger_deadline:
+                self._signal_group(signal.SIGKILL)
+            if self.overdue_s > 0:
+                self.send(signal.SIGKILL, 0)
+            return None
         if code:
             self._signal_group(signal.SIGKILL)  # Its children would hold on to memory.
         self.exit = self.exit or self._unrecorded_exit(code, last_seen)
         self.has_ended = True
-        return True
-
-    def _kill_if_due(self, others_wait: bool) -> None:
-        self.hang = self.hang or self._watch.evidence(others_wait=others_wait)
-        if self.hang or time.monotonic() > self._linger_deadline:
-            self._signal_group(signal.SIGKILL)
-        if self.overdue_s > 0:
-            self.send(signal.SIGKILL, 0)
+        return self.exit
 
     def _recorded_exit(self) -> Exit | None:
         try:
-            with open(self._record_path) as file:
-                record = json.load(file)
+            with open(f"{self.watch.folder}/{rank.RECORD_FILE}") as file:
+                when, code, report, follows_peer = json.load(file)
         except (OSError, ValueError):
             return None
-        if record["code"] != STOPPED:  # A thread or an exit handler may keep the process alive.
-            self._linger_deadline = record["time"] + _LINGER_S
-        when = time.time() - (time.monotonic() - record["time"])
-        return Exit(when, self.number, record["code"], record["report"], record["follows"])
+        if code != STOPPED:  # A thread or an exit handler may keep the process alive.
+            self._linger_deadline = when + _LINGER_S
+        age_s = time.monotonic() - when
+        return Exit(time.time() - age_s, self.number, code, report, follows_peer)
 
     def _unrecorded_exit(self, code: int, last_seen: float) -> Exit:
         # Peers notice a sudden death before the kernel reports it. So it is dated early, unless it
         # may have followed from an earlier failure.
         is_killed_by_others = code == -signal.SIGKILL and signal.SIGKILL not in self.sent
-        is_sudden = is_killed_by_others or not self._is_aborted
+        is_sudden = is_killed_by_others or not self.is_aborted
         when = last_seen - _EXIT_LAG_S if is_sudden else self._polled_at
         if self.hang:
             report = f"Rank {self.number} was hung: {self.hang} (--hang-timeout-s)."
@@ -210,9 +187,9 @@ class ClusterRank(RankProcess):
         cwd: str | None = None,
         output: int | None = None,
     ) -> None:
-        error_file = os.path.join(scratch_folder, "error.json")
         variables = {k: v for k, v in inherited.items() if not k.startswith(_OUTER_VARIABLES)}
-        variables |= environment.thread_count(inherited) | {"TORCHELASTIC_ERROR_FILE": error_file}
+        variables |= environment.thread_count(inherited)
+        variables["TORCHELASTIC_ERROR_FILE"] = os.path.join(scratch_folder, "error.json")
         variables |= {name.upper(): str(value) for name, value in own._asdict().items()}
         process = subprocess.Popen(
             rank_command(command),
@@ -223,7 +200,8 @@ class ClusterRank(RankProcess):
             stderr=output,
             start_new_session=True,
         )
-        super().__init__(own.rank, process, error_file, hang_timeout_s, HeartbeatsSeen())
+        watch = HangWatch(process.pid, scratch_folder, hang_timeout_s, set())
+        super().__init__(own.rank, process, watch)
 
     def _unrecorded_exit(self, code: int, last_seen: float) -> Exit:
         # Before `Run` has its handler, SIGTERM simply ends the rank. Nothing is lost by that.
