@@ -8,10 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from samerun._audit.analysis.findings import Analysis, analyse, diagnose
-from samerun._audit.page import page
 from samerun._audit.recording.launch import INSIDE, launch
 from samerun._audit.recording.plan import AuditPlan, target_of
-from samerun._audit.report import Report
+from samerun._audit.report import Report, page
 from samerun._errors import check_int, show
 from samerun._storage.paths import local_path
 
@@ -60,12 +59,11 @@ def audit(
 def plans(plan: AuditPlan) -> dict[str, AuditPlan]:
     # With a batch size for each rank, one rank needs more steps to reach as many samples.
     steps = plan.max_steps and plan.max_steps * plan.ranks
+    alone = replace(plan, ranks=1, workers=0, max_steps=steps)
     return {
         "the first launch": plan,
         "the repeated launch": plan,
-        "the launch on one rank with no workers": replace(
-            plan, ranks=1, workers=0, max_steps=steps
-        ),
+        "the launch on one rank with no workers": alone,
     }
 
 

@@ -1,15 +1,17 @@
 """What a launch recorded, and the stream of events in which a rank writes it down.
 
 A rank appends an event for each step as it happens, so all that came before a hang or a crash can
-be read. A trace holds digests and short labels, not samples.
+be read. A trace holds digests and short labels, not samples. Both the recording and the analysis
+judge its orders with `looks_shuffled`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,13 +21,14 @@ from numpy.typing import NDArray
 UNKNOWN_WORKER = -1
 Ending = Literal["complete", "steps", "time", "broken"]
 Array = NDArray[Any]
-
-
 CELL = np.dtype([("digest", "<u8"), ("number", "<f8")])
 """One value of a row. `number` is what it would be sorted by, which can reveal a shuffle."""
 ENDS = np.dtype([(name, "<u8") for name in ("width", "head", "last", "tail", "first")])
 """Digests of a row that may be padded: `head` is the row without the run of equal elements at its
 end, and `last` is that element. `tail` and `first` are the same for its start."""
+MIN_SHUFFLED = 8
+"""Fewer items than this may well be shuffled into the same order twice."""
+_MAX_INTERLEAVED, _MAX_NUMBERS = 128, 20_000
 
 
 class RowDigests(NamedTuple):
@@ -44,10 +47,6 @@ class GeneratorUse(NamedTuple):
     state: int
 
 
-class EpochStart(NamedTuple):
-    number: int
-
-
 class TracedStep(NamedTuple):
     worker: int
     batches: list[dict[str, RowDigests]]
@@ -61,7 +60,7 @@ class EpochEnd(NamedTuple):
 
 @dataclass
 class RankEpoch:
-    """What one rank yielded in one epoch."""
+    """What one rank yielded in one epoch. As an event it is empty, and starts the epoch."""
 
     steps: list[TracedStep] = field(default_factory=list)
     generator_uses: list[GeneratorUse] = field(default_factory=list)
@@ -78,104 +77,48 @@ class LoaderFacts:
     notes: list[str] = field(default_factory=list)
 
 
-Event = EpochStart | TracedStep | EpochEnd | LoaderFacts
+Event = RankEpoch | TracedStep | EpochEnd | LoaderFacts
 
 
-@dataclass
-class LaunchTrace:
-    epochs: list[list[RankEpoch]]
+class LaunchTrace(NamedTuple):
+    epochs: list[tuple[RankEpoch, ...]]
     """By epoch, then by rank."""
     facts: LoaderFacts
-    failure: str | None = None
+    failure: str | None
     """Why it did not finish, with the user's traceback."""
 
-    def structures(self) -> Iterator[dict[str, RowDigests]]:
-        for shares in self.epochs:
-            for share in shares:
-                for _, parts in share.steps:
-                    yield from filter(None, parts)
+
+def read_trace(paths: list[Path], failure: str | None) -> LaunchTrace:
+    """Assemble each rank's events, up to one that a crash left half written."""
+    by_rank: list[list[RankEpoch]] = [[] for _ in paths]
+    facts, endings = LoaderFacts(), (FileNotFoundError, EOFError, pickle.UnpicklingError)
+    for path, epochs in zip(paths, by_rank, strict=True):
+        with contextlib.suppress(*endings), path.open("rb") as file:
+            while True:
+                event: Event = pickle.load(file)
+                if isinstance(event, RankEpoch):
+                    epochs.append(event)
+                elif isinstance(event, TracedStep):
+                    epochs[-1].steps.append(event)
+                elif isinstance(event, EpochEnd):
+                    epochs[-1].ending, epochs[-1].generator_uses = event
+                elif path == paths[0]:
+                    facts = event
+    return LaunchTrace(list(zip_longest(*by_rank, fillvalue=RankEpoch())), facts, failure)
 
 
-def events_in(path: Path) -> Iterator[Event]:
-    """Yield a rank's events, up to one that a crash left half written."""
-    endings = FileNotFoundError, EOFError, pickle.UnpicklingError
-    with contextlib.suppress(*endings), path.open("rb") as file:
-        while True:
-            yield pickle.load(file)
+def looks_shuffled(numbers: Sequence[int] | Array) -> bool:
+    """Return False for an order that ascends, descends, strides or interleaves, or is too short.
 
-
-def launch_from(ranks: Sequence[Iterable[Event]], failure: str | None = None) -> LaunchTrace:
-    """Assemble the events of each rank."""
-    launch = LaunchTrace([], LoaderFacts(), failure)
-    for rank, events in enumerate(ranks):
-        share = RankEpoch()
-        for event in events:
-            if isinstance(event, TracedStep):
-                share.steps.append(event)
-            elif isinstance(event, EpochStart):
-                if event.number == len(launch.epochs):
-                    launch.epochs.append([RankEpoch() for _ in ranks])
-                share = launch.epochs[event.number][rank]
-            elif isinstance(event, EpochEnd):
-                share.ending, share.generator_uses = event
-            elif rank == 0:
-                launch.facts = event
-    return launch
-
-
-@dataclass
-class EpochTable:
-    """An epoch's rows on all ranks, by step and then by rank."""
-
-    step: Array
-    rank: Array
-    worker: Array
-    labels: list[str]
-    cells: dict[str, Array]
-    ends: dict[str, Array]
-    ranks: list[RankEpoch]
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @property
-    def is_complete(self) -> bool:
-        return all(share.ending == "complete" for share in self.ranks)
-
-    def origin(self, row: int) -> str:
-        return f"{who(self.rank[row], self.worker[row])} at step {self.step[row]:,}"
-
-
-def who(rank: int, worker: int) -> str:
-    return f"rank {rank}" if worker == UNKNOWN_WORKER else f"rank {rank} worker {worker}"
-
-
-def table_of(shares: list[RankEpoch], structure: str) -> EpochTable:
-    """Tabulate an epoch under one structure. A column that a batch lacks is zero there."""
-    origins, parts = [], []
-    for step in range(max(len(share.steps) for share in shares)):
-        for rank, share in enumerate(shares):
-            if step < len(share.steps):
-                worker, structures = share.steps[step]
-                for each in filter(None, structures):
-                    origins.append((step, rank, worker))
-                    parts.append(each[structure])
-    sizes = [len(part.labels) for part in parts]
-
-    def joined(columns: list[dict[str, bytes]], dtype: np.dtype[Any]) -> dict[str, Array]:
-        return {
-            name: np.frombuffer(
-                b"".join(
-                    each.get(name) or bytes(size * dtype.itemsize)
-                    for each, size in zip(columns, sizes, strict=True)
-                ),
-                dtype,
-            )
-            for name in dict.fromkeys(name for each in columns for name in each)
-        }
-
-    steps, ranks, workers = np.array(origins, np.int64).reshape(-1, 3).repeat(sizes, axis=0).T
-    labels = [label for part in parts for label in part.labels]
-    cells = joined([part.cells for part in parts], CELL)
-    ends = joined([part.ends for part in parts], ENDS)
-    return EpochTable(steps, ranks, workers, labels, cells, ends, shares)
+    >>> looks_shuffled([0, 4, 8, 1, 5, 9, 2, 6, 10]), looks_shuffled([5, 2, 8, 0, 3, 7, 1, 6, 4])
+    (False, True)
+    """
+    ordinals = np.unique(np.asarray(numbers[:_MAX_NUMBERS]), return_inverse=True)[1]
+    if len(ordinals) < MIN_SHUFFLED or ordinals.max() < len(ordinals) / 2:
+        return False
+    for lag in range(1, min(len(ordinals) // 3, _MAX_INTERLEAVED) + 1):
+        strides = ordinals[lag:] - ordinals[:-lag]
+        # A small shuffle buffer leaves many strides equal, but not three in five.
+        if np.unique(strides, return_counts=True)[1].max() >= 0.6 * len(strides):
+            return False
+    return True

@@ -8,15 +8,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samerun._audit.analysis.evidence import Epoch, Evidence
-from samerun._audit.report import Observation, listed
-from samerun._audit.trace import Array, EpochTable, LaunchTrace, who
+from samerun._audit.analysis.evidence import Epoch, Evidence, Observation, listed, who
+from samerun._audit.trace import Array, LaunchTrace
 
 _MIN_ROWS = 16
 
 
 def uneven_steps(launch: LaunchTrace) -> Iterator[Observation]:
-    """Find an epoch that one rank has finished while another went on."""
+    """Yield each epoch that one rank has finished while another went on."""
     for epoch, shares in enumerate(launch.epochs):
         steps = [len(share.steps) for share in shares]
         # A rank that was stopped had already fetched one more batch.
@@ -34,13 +33,8 @@ def uneven_steps(launch: LaunchTrace) -> Iterator[Observation]:
                 {"epoch": epoch, "steps": steps},
                 f"At step {min(ended):,}, rank {long} has a batch and rank {short} has none, so "
                 f"rank {long} would wait for it in the next collective.",
+                "unequal shares",
             )
-            return
-
-
-def is_exact(evidence: Evidence) -> bool:
-    """Return whether it is known which samples there are, and how often the data holds each."""
-    return evidence.is_stable(evidence.key)
 
 
 def surplus(evidence: Evidence, epoch: Epoch) -> Array:
@@ -61,7 +55,7 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
             f"--key{hint}."
         )
         return
-    if not is_exact(evidence):
+    if not evidence.is_stable(evidence.key):  # Then it is unknown what the data holds.
         if evidence.is_complete:
             yield (
                 "Missing samples cannot be decided: the keys differ from one pass to the next, as "
@@ -69,10 +63,13 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
             )
         yield from _duplicates_in_part(evidence)
         return
+    # If the data has duplicates, a few repeats may be of rows that the reference dropped.
+    ids = [np.sort(epoch.values(evidence.key)) for epoch in evidence.reference]
+    drops = evidence.facts.drops_last or not np.array_equal(ids[0], ids[-1])
     duplicates, missing = [], []
     for number, epoch in enumerate(evidence.first):
         extra = surplus(evidence, epoch)
-        if _may_be_in_the_data(evidence, int(extra.sum())):
+        if drops and _repeats(ids[0]) and extra.sum() <= evidence.droppable:
             extra[:] = False
         if extra.any():
             duplicates.append(_duplicates(evidence, number, extra))
@@ -80,17 +77,6 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
         if lost > 0 and evidence.is_complete:
             missing.append(_missing(evidence, number, lost))
     yield from duplicates[:1] + missing[:1]
-
-
-def _may_be_in_the_data(evidence: Evidence, extra: int) -> bool:
-    """Return whether `extra` repeats could be duplicates in the data that the reference dropped."""
-    ids = [np.sort(epoch.values(evidence.key)) for epoch in evidence.reference]
-    drops = evidence.facts.drops_last or not np.array_equal(ids[0], ids[-1])
-    return drops and _repeats(ids[0]) > 0 and extra <= evidence.droppable
-
-
-def _is_chance(extra: int, repeats: int) -> bool:
-    return extra <= 4 * math.sqrt(extra + 2 * repeats)
 
 
 def _duplicates_in_part(evidence: Evidence) -> Iterator[Observation]:
@@ -105,40 +91,38 @@ def _duplicates_in_part(evidence: Evidence) -> Iterator[Observation]:
     is_long = fresh >= (_MIN_ROWS if len(own) else 4)
     if is_long and is_repeat[:fresh].sum() >= fresh / 3:
         yield _duplicates(evidence, 0, is_repeat & (np.arange(len(ids)) < fresh))
-    elif extra > common / 10 and not _is_chance(extra, repeats):
+    elif extra > common / 10 and extra > 4 * math.sqrt(extra + 2 * repeats):  # more than chance
         is_repeat[np.flatnonzero(is_repeat)[extra:]] = False
         yield _duplicates(evidence, 0, is_repeat)
 
 
 def _duplicates(evidence: Evidence, number: int, extra: Array) -> Observation:
     epoch = evidence.first[number]
-    table, ids, rows = epoch.table, epoch.values(evidence.key), np.flatnonzero(extra)
+    ids, rows = epoch.values(evidence.key), np.flatnonzero(extra)
     values, firsts = np.unique(ids, return_index=True)
     originals = firsts[np.searchsorted(values, ids[rows])]
-    producers = zip(
-        _ranks_and_workers(table, originals), _ranks_and_workers(table, rows), strict=True
-    )
+    producers = zip(epoch.producers(originals), epoch.producers(rows), strict=True)
     pairs = Counter((min(pair), max(pair)) for pair in producers)
     between = []
     for (a, b), count in pairs.most_common():
         where = f"within {who(*a)}" if a == b else f"between {who(*a)} and {who(*b)}"
         between.append(f"{where} ({count:,})")
-    ranks = len(table.ranks)
-    if table.is_complete and len(rows) < ranks and (table.step[rows] == table.step[-1]).all():
-        kind = "padding"
+    is_in_last_step = (epoch.step[rows] == epoch.step[-1]).all()
+    if epoch.is_complete and len(rows) < len(epoch.ranks) and is_in_last_step:
+        cause = "padding"
     elif any(a[0] != b[0] for a, b in pairs):
-        kind = "ranks"
+        cause = "copies on ranks"
     else:
-        kind = "workers" if any(a != b for a, b in pairs) else "within"
+        cause = "copies on workers" if any(a != b for a, b in pairs) else "replacement"
     samples = len(np.unique(ids[rows]))
     return Observation(
         "duplicate-samples",
         f"{len(rows):,} of the {len(ids):,} rows of epoch {number} repeat a sample more often "
         f"than the data does: {listed(between)}.",
         {"epoch": number, "rows": len(ids), "duplicates": len(rows), "samples": samples},
-        f"Sample {table.labels[rows[0]]} came from {table.origin(originals[0])}, and again from "
-        f"{table.origin(rows[0])}.",
-        kind,
+        f"Sample {epoch.labels[rows[0]]} came from {epoch.origin(originals[0])}, and again from "
+        f"{epoch.origin(rows[0])}.",
+        cause,
     )
 
 
@@ -146,20 +130,16 @@ def _missing(evidence: Evidence, number: int, lost: int) -> Observation:
     epoch, reference = evidence.first[number], evidence.reference[0]
     known = reference.values(evidence.key)
     row = int(np.argmax(_occurrence(known) >= _counts_in(epoch.values(evidence.key), known)))
-    is_tail = lost < np.bincount(epoch.table.step, minlength=1).max()
+    is_tail = lost < np.bincount(epoch.step, minlength=1).max()
     return Observation(
         "missing-samples",
         f"{lost:,} of the {len(known):,} samples that one rank delivers reach none of the "
-        f"{len(epoch.table.ranks)} ranks in epoch {number}.",
+        f"{len(epoch.ranks)} ranks in epoch {number}.",
         {"epoch": number, "samples": len(known), "missing": lost},
-        f"No rank has sample {reference.table.labels[row]}, which one rank alone delivers at step "
-        f"{reference.table.step[row]:,}.",
-        "tail" if is_tail and len(epoch) < len(known) else "shares",
+        f"No rank has sample {reference.labels[row]}, which one rank alone delivers at step "
+        f"{reference.step[row]:,}.",
+        "dropped tail" if is_tail and len(epoch) < len(known) else "split twice",
     )
-
-
-def _ranks_and_workers(table: EpochTable, rows: Array) -> Iterator[tuple[int, int]]:
-    return zip(table.rank[rows].tolist(), table.worker[rows].tolist(), strict=True)
 
 
 def _repeats(ids: Array) -> int:

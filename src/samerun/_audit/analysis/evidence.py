@@ -7,26 +7,62 @@ identify samples. If not, only a key does.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from samerun._audit.trace import Array, EpochTable, LaunchTrace, LoaderFacts, table_of
+from samerun._audit.trace import (
+    CELL,
+    ENDS,
+    UNKNOWN_WORKER,
+    Array,
+    LaunchTrace,
+    LoaderFacts,
+    RankEpoch,
+    RowDigests,
+)
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-_PAD_CANDIDATES = 3
+_PAD_CANDIDATES, _MAX_LISTED = 3, 6
 
 
-@dataclass(eq=False)
+class Observation(NamedTuple):
+    """A finding without its advice. `cause` is the key of its likely cause in `findings.py`."""
+
+    code: str
+    summary: str
+    counts: dict[str, Any]
+    example: str
+    cause: str
+
+
 class Epoch:
-    table: EpochTable
-    columns: dict[str, Array]
-    """Each row's digest, without padding."""
+    """An epoch's rows on all ranks under one structure, by step and then by rank."""
+
+    def __init__(self, ranks: Sequence[RankEpoch], structure: str) -> None:
+        self.ranks, self.is_complete = ranks, all(each.ending == "complete" for each in ranks)
+        origins, parts = [], []
+        for number, steps in enumerate(zip_longest(*(each.steps for each in ranks))):
+            for rank, step in enumerate(steps):
+                if step is not None:
+                    origins += [(number, rank, step.worker)] * len(step.batches)
+                    parts += [batch[structure] for batch in step.batches]
+        sizes = [len(part.labels) for part in parts]
+        by_row = np.array(origins, np.int64).reshape(-1, 3).repeat(sizes, axis=0)
+        self.step, self.rank, self.worker = by_row.T
+        self.labels = [label for part in parts for label in part.labels]
+        self.cells = _joined([part.cells for part in parts], sizes, CELL)
+        self.ends = _joined([part.ends for part in parts], sizes, ENDS)
+        self.columns: dict[str, Array] = {}
+        """Each row's digest, without padding. `gather` sets them, from all epochs together."""
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.labels)
 
     @cached_property
     def content(self) -> Array:
@@ -35,6 +71,22 @@ class Epoch:
     def values(self, column: str | None) -> Array:
         """Return one column, or for None whole rows."""
         return self.content if column is None else self.columns[column]
+
+    def origin(self, row: int) -> str:
+        return f"{who(self.rank[row], self.worker[row])} at step {self.step[row]:,}"
+
+    def producers(self, rows: Array | slice) -> list[tuple[int, int]]:
+        """Return the rank and the worker of each of these rows."""
+        return list(zip(self.rank[rows].tolist(), self.worker[rows].tolist(), strict=True))
+
+
+def _joined(batches: list[dict[str, bytes]], sizes: list[int], kind: DTypeLike) -> dict[str, Array]:
+    """Join the batches' columns. One that a batch lacks is zero there."""
+    columns, width = {}, np.dtype(kind).itemsize
+    for name in dict.fromkeys(name for batch in batches for name in batch):
+        parts = (b.get(name) or bytes(n * width) for b, n in zip(batches, sizes, strict=True))
+        columns[name] = np.frombuffer(b"".join(parts), kind)
+    return columns
 
 
 @dataclass
@@ -56,20 +108,20 @@ class Evidence:
 
     @cached_property
     def is_complete(self) -> bool:
-        return all(epoch.table.is_complete for epoch in self.epochs)
+        return all(epoch.is_complete for epoch in self.epochs)
 
     @cached_property
     def droppable(self) -> int:
         """How many samples the reference may itself have left out, with a short last batch."""
         reference = self.reference[0]
-        sizes = np.bincount(reference.table.step)
+        sizes = np.bincount(reference.step)
         if self.facts.drops_last:
             return int(sizes.max()) - 1
         return min(int(sizes[0]) - 1, len(reference) // 4) if sizes[-1] == sizes[0] else 0
 
     def is_stable(self, column: str | None) -> bool:
         """Return whether the reference's first epoch has shown all the values that there are."""
-        if not self.reference[0].table.is_complete:
+        if not self.reference[0].is_complete:
             return False
         known, *others = (epoch.values(column) for epoch in self.epochs)
         return len(np.setdiff1d(np.concatenate(others), known)) <= self.droppable
@@ -84,7 +136,7 @@ class Evidence:
         """Whether a sample's content is known to differ from one time to the next."""
         if self.key is not None:
             return bool(self.changing_with(self.key))
-        if self.reference[0].table.is_complete:
+        if self.reference[0].is_complete:
             return not self.is_stable(None)
         return any(self.changing_with(name) for name in self.names if self.identifies(name))
 
@@ -128,29 +180,36 @@ def gather(
 ) -> Evidence:
     """Tabulate three launches, taking their batches to have the structure that makes most sense."""
     launches = (first, again, reference)
-    fitting = {tuple(structures) for launch in launches for structures in launch.structures()}
-    names = [n for n in next(reference.structures(), ()) if all(n in each for each in fitting)]
+    fitting = {tuple(batch) for launch in launches for batch in _batches(launch)}
+    names = [n for n in next(_batches(reference), ()) if all(n in each for each in fitting)]
     candidates = []
     for name in names:
-        tables = [[table_of(shares, name) for shares in launch.epochs] for launch in launches]
-        if not len(tables[2][0]):
+        one, two, alone = ([Epoch(ranks, name) for ranks in launch.epochs] for launch in launches)
+        if not len(alone[0]):
             break
-        epochs = iter(_unpadded([table for each in tables for table in each], tables[2][0]))
-        one, two, alone = ([next(epochs) for _ in each] for each in tables)
+        _set_columns([alone[0], *one, *two, *alone[1:]])
         evidence = Evidence(one, two, alone, reference.facts, key)
         if len(names) == 1 or _makes_sense(evidence):
             return evidence
         candidates.append(evidence)
     if candidates:
         return next(filter(_has_the_same_columns, candidates), candidates[0])
-    if fitting and not names and next(reference.structures(), None):
+    if not names and any(_batches(reference)):
         raise ValueError("The loader's batches have no structure in common, so they have no rows.")
     raise ValueError("The loader yields no samples on one rank, so there is nothing to audit.")
 
 
+def _batches(launch: LaunchTrace) -> Iterator[dict[str, RowDigests]]:
+    steps = (step for ranks in launch.epochs for each in ranks for step in each.steps)
+    return (batch for step in steps for batch in step.batches)
+
+
 def _makes_sense(evidence: Evidence) -> bool:
-    if not evidence.reference[0].table.is_complete:
-        return _has_the_same_columns(evidence) and _overlaps(evidence)
+    """Return whether the launches agree on the samples, as they do under the right structure."""
+    if not evidence.reference[0].is_complete:  # Launches that were cut short share many values.
+        ours, alone = evidence.first[0].columns, evidence.reference[0].columns
+        shared = (np.isin(np.unique(ours[name]), alone[name]).mean() >= 0.25 for name in alone)
+        return _has_the_same_columns(evidence) and (not len(evidence.first[0]) or any(shared))
     if evidence.key is not None:
         return evidence.is_stable(evidence.key)
     return evidence.is_stable(None) or evidence.anchor is not None
@@ -158,31 +217,20 @@ def _makes_sense(evidence: Evidence) -> bool:
 
 def _has_the_same_columns(evidence: Evidence) -> bool:
     """Check a structure: if it mistakes rows for columns, their number follows the batch size."""
-    return len({frozenset(epoch.table.cells) for epoch in evidence.epochs if len(epoch)}) == 1
+    return len({frozenset(epoch.cells) for epoch in evidence.epochs if len(epoch)}) == 1
 
 
-def _overlaps(evidence: Evidence) -> bool:
-    """Check a structure: under the right one, launches that were cut short share many values."""
-    ours, alone = evidence.first[0].columns, evidence.reference[0].columns
-    return not len(evidence.first[0]) or any(
-        np.isin(np.unique(ours[name]), alone[name]).mean() >= 0.25 for name in alone
-    )
-
-
-def _unpadded(tables: list[EpochTable], reference: EpochTable) -> list[Epoch]:
-    epochs = [Epoch(table, {}) for table in tables]
-    starts = np.cumsum([0, *map(len, tables)])
-    position = next(number for number, table in enumerate(tables) if table is reference)
-    for name in dict.fromkeys(name for table in (reference, *tables) for name in table.cells):
-        digests = np.concatenate(
-            [t.cells[name]["digest"] if name in t.cells else np.zeros(len(t), "u8") for t in tables]
-        )
-        if all(name in table.ends for table in tables if len(table)):
-            ends = np.concatenate([table.ends[name] for table in tables if len(table)])
-            digests = _without_padding(digests, ends, slice(starts[position], starts[position + 1]))
-        for epoch, values in zip(epochs, np.split(digests, starts[1:-1]), strict=True):
+def _set_columns(epochs: list[Epoch]) -> None:
+    """Give all epochs the same columns, without padding. The first epoch is the reference."""
+    stops = np.cumsum(list(map(len, epochs)))
+    for name in dict.fromkeys(name for epoch in epochs for name in epoch.cells):
+        cells = [epoch.cells.get(name, np.zeros(len(epoch), CELL)) for epoch in epochs]
+        digests = np.concatenate([each["digest"] for each in cells])
+        if all(name in epoch.ends for epoch in epochs if len(epoch)):
+            ends = np.concatenate([epoch.ends[name] for epoch in epochs if len(epoch)])
+            digests = _without_padding(digests, ends, slice(stops[0]))
+        for epoch, values in zip(epochs, np.split(digests, stops[:-1]), strict=True):
             epoch.columns[name] = values
-    return epochs
 
 
 def _without_padding(digests: Array, ends: Array, reference: slice) -> Array:
@@ -198,3 +246,18 @@ def _without_padding(digests: Array, ends: Array, reference: slice) -> Array:
         for pad in values[np.argsort(-counts)[:_PAD_CANDIDATES]]:
             ways.append(np.where(ends[element] == pad, ends[rest], digests))
     return min(ways, key=lambda way: (int((~np.isin(way, way[reference])).sum()), len(set(way))))
+
+
+def who(rank: int, worker: int) -> str:
+    return f"rank {rank}" if worker == UNKNOWN_WORKER else f"rank {rank} worker {worker}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """Join the first few items.
+
+    >>> listed(["a", "b", "c"])
+    'a, b and c'
+    """
+    if len(items) > _MAX_LISTED:
+        items = [*items[: _MAX_LISTED - 1], f"{len(items) - _MAX_LISTED + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

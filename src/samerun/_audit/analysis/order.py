@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samerun._audit.analysis.evidence import Epoch, Evidence
-from samerun._audit.report import Observation
-from samerun._audit.shuffles import MIN_SHUFFLED, looks_shuffled
-from samerun._audit.trace import Array
+from samerun._audit.analysis.evidence import Epoch, Evidence, Observation
+from samerun._audit.trace import MIN_SHUFFLED, Array, looks_shuffled
 
 
 def same_order(evidence: Evidence) -> Iterator[Observation | str]:
@@ -30,7 +28,8 @@ def same_order(evidence: Evidence) -> Iterator[Observation | str]:
         "same-order-each-epoch",
         f"The order is shuffled, yet all {len(first):,} rows are in the same place in both epochs.",
         {"rows": len(first), "epochs": 2},
-        f"Both epochs begin with {'; '.join(first.table.labels[:3])}.",
+        f"Both epochs begin with {'; '.join(first.labels[:3])}.",
+        "seed without epoch",
     )
 
 
@@ -44,15 +43,13 @@ def _is_shuffled(evidence: Evidence, column: str | None) -> bool:
         if _differences(evidence.first[0], evidence.again[0], column).mean() > 0.9:
             return True
     # Only a column that numbers the samples shows their stored order. Features have no order.
-    numberings = [
-        cells["number"]
-        for cells in reference[0].table.cells.values()
-        if _is_numbering(cells["number"])
-    ]
+    numbers = (cells["number"] for cells in reference[0].cells.values())
+    numberings = list(filter(_is_numbering, numbers))
     return bool(numberings) and all(map(looks_shuffled, numberings))
 
 
 def _is_numbering(numbers: Array) -> bool:
+    """Return whether the numbers are distinct and mostly evenly spaced, as ids are."""
     values = np.unique(numbers)
     if len(values) < max(len(numbers), 2) or not np.isfinite(values).all():
         return False
@@ -64,18 +61,16 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
     for number, (one, two) in enumerate(zip(evidence.first, evidence.again, strict=False)):
         rows, others = _aligned(one, two)
         differs = _differences(one, two, None)
-        are_complete = one.table.is_complete and two.table.is_complete
+        are_complete = one.is_complete and two.is_complete
         if differs.any():
             row, other = rows[differs.argmax()], others[differs.argmax()]
             names = [n for n in evidence.names if one.columns[n][row] != two.columns[n][other]]
-            ours, theirs = one.table.labels[row], two.table.labels[other]
+            ours, theirs = one.labels[row], two.labels[other]
             rows_are = f"one launch has {ours} and the other {theirs}"
             if ours == theirs:
                 rows_are = f"both launches have {ours}"
-            example = (
-                f"On {one.table.origin(row)}, {rows_are}. The rows differ in "
-                f"{', '.join(map(repr, names[:5])) or 'their step'}."
-            )
+            where = ", ".join(map(repr, names[:5])) or "their step"
+            example = f"On {one.origin(row)}, {rows_are}. The rows differ in {where}."
         elif are_complete and len(one) != len(two):
             example = f"One launch has {len(one):,} rows and the other {len(two):,}."
         else:
@@ -87,7 +82,7 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
             f"Two identical launches differ in {count:,} of {len(one):,} rows of epoch {number}.",
             {"epoch": number, "rows": len(one), "different": count},
             example,
-            "values" if is_in_order else "order",
+            "unseeded values" if is_in_order else "unseeded order",
         )
         return
 
@@ -95,8 +90,8 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
 def _aligned(one: Epoch, two: Epoch) -> tuple[Array, Array]:
     """Return the rows of two epochs that have the same place in a rank's sequence."""
     rows, others = [], []
-    for rank in range(len(one.table.ranks)):
-        mine, theirs = (np.flatnonzero(epoch.table.rank == rank) for epoch in (one, two))
+    for rank in range(len(one.ranks)):
+        mine, theirs = (np.flatnonzero(epoch.rank == rank) for epoch in (one, two))
         rows.append(mine[: len(theirs)])
         others.append(theirs[: len(mine)])
     return np.concatenate(rows), np.concatenate(others)
@@ -105,7 +100,7 @@ def _aligned(one: Epoch, two: Epoch) -> tuple[Array, Array]:
 def _differences(one: Epoch, two: Epoch, column: str | None) -> Array:
     rows, others = _aligned(one, two)
     differs = one.values(column)[rows] != two.values(column)[others]
-    return np.asarray(differs | (one.table.step[rows] != two.table.step[others]))
+    return np.asarray(differs | (one.step[rows] != two.step[others]))
 
 
 def depends_on_topology(evidence: Evidence, *, values_too: bool) -> Iterator[Observation | str]:
@@ -122,7 +117,7 @@ def depends_on_topology(evidence: Evidence, *, values_too: bool) -> Iterator[Obs
             if found := _changed_steps(*epochs, column, number, kind):
                 yield found
                 return
-    ours, alone = (int((e[0].table.step == 0).sum()) for e in (evidence.first, evidence.reference))
+    ours, alone = (int((e[0].step == 0).sum()) for e in (evidence.first, evidence.reference))
     if ours != alone and alone > 1:  # Single samples have no batch size to divide.
         yield (
             f"The samples come in the same order as on one rank, but {ours:,} to a step instead of "
@@ -133,14 +128,13 @@ def depends_on_topology(evidence: Evidence, *, values_too: bool) -> Iterator[Obs
 def _changed_steps(
     epoch: Epoch, reference: Epoch, column: str | None, number: int, kind: str
 ) -> Observation | None:
-    table = epoch.table
-    steps = int(table.step[-1]) + 1 if len(epoch) else 0
-    if len(epoch) != len(reference) or not table.is_complete:
+    steps = int(epoch.step[-1]) + 1 if len(epoch) else 0
+    if len(epoch) != len(reference) or not epoch.is_complete:
         # Padding, dropping and cutting short change the last steps, and are reported as such.
-        steps = min(len(share.steps) for share in table.ranks) - table.is_complete
+        steps = min(len(share.steps) for share in epoch.ranks) - epoch.is_complete
     if len(epoch) > len(reference):
-        steps = min(steps, int(table.step[len(reference)]))
-    step = table.step[table.step < steps]
+        steps = min(steps, int(epoch.step[len(reference)]))
+    step = epoch.step[epoch.step < steps]
     ours, theirs = (each.values(column)[: len(step)] for each in (epoch, reference))
     differs = ours[np.lexsort((ours, step))] != theirs[np.lexsort((theirs, step))]
     changed = np.unique(step[differs])
@@ -154,7 +148,7 @@ def _changed_steps(
         f"{len(changed):,} of {steps:,} global batches of epoch {number} hold {what} than on one "
         "rank with no workers.",
         {"epoch": number, "steps": steps, "different": len(changed)},
-        f"Sample {table.labels[row]} comes from {table.origin(row)}. One rank alone has "
+        f"Sample {epoch.labels[row]} comes from {epoch.origin(row)}. One rank alone has "
         f"{'other values for it' if kind == 'values' else 'no such row at that point'}.",
-        kind,
+        f"{kind} by topology",
     )

@@ -17,9 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samerun._audit.analysis.evidence import Epoch, Evidence, combined
-from samerun._audit.report import Observation, listed
-from samerun._audit.trace import Array, who
+from samerun._audit.analysis.evidence import Epoch, Evidence, Observation, combined, listed, who
+from samerun._audit.trace import Array
 
 _BITS = 24
 _COMPARED_ROWS = 4096
@@ -55,7 +54,9 @@ def repeated_randomness(evidence: Evidence) -> Iterator[Observation]:
     for column in _random_columns(evidence):
         matches += [*_same_sequences(evidence, column), *_same_for_each_sample(evidence, column)]
     matches += _same_states(evidence)
-    if _is_keyed_by_sample(evidence):  # Then a repeated value is only a repeated sample.
+    # If one rank gives each sample the same values, a repeated value is only a repeated sample.
+    epochs = zip(evidence.first, evidence.reference, strict=False)
+    if all(np.isin(ours.content, alone.content).all() for ours, alone in epochs):
         matches = [match for match in matches if match.kind == "epochs"]
     if not matches:
         return
@@ -71,14 +72,14 @@ def repeated_randomness(evidence: Evidence) -> Iterator[Observation]:
         f"The same random numbers are used in different {listed(named)}: {'; '.join(shown)}.",
         {f"pairs_of_{kind}": kinds[kind] for kind in named},
         next(match.example for match in matches if match.kind == named[0]),
-        named[0],
+        f"{named[0]} alike",
     )
 
 
 def _random_columns(evidence: Evidence) -> list[str]:
     if evidence.anchor is not None:
         names = evidence.changing_with(evidence.anchor)
-    elif evidence.reference[0].table.is_complete:
+    elif evidence.reference[0].is_complete:
         names = [name for name in evidence.names if not evidence.is_stable(name)]
     else:
         names = []  # In part of an epoch, a column of ids cannot be told from a random one.
@@ -87,29 +88,19 @@ def _random_columns(evidence: Evidence) -> list[str]:
 
 def _is_counter(epoch: Epoch, column: str) -> bool:
     """Return whether a column counts rows, which makes it equal in all workers but not random."""
-    cells = epoch.table.cells.get(column)
+    cells = epoch.cells.get(column)
     if cells is None or len(cells) < 4 or not np.isfinite(cells["number"]).all():
         return False
     strides = np.diff(cells["number"])
-    return bool(
-        (strides == 1).mean() >= 0.7
-        or ((strides >= 0).all() and len(strides) >= 12 and strides.any())
-    )
-
-
-def _is_keyed_by_sample(evidence: Evidence) -> bool:
-    return all(
-        np.isin(ours.content, alone.content).all()
-        for ours, alone in zip(evidence.first, evidence.reference, strict=False)
-    )
+    ascends = len(strides) >= 12 and (strides >= 0).all() and strides.any()
+    return bool(ascends or (strides == 1).mean() >= 0.7)
 
 
 def _rows_by_worker(evidence: Evidence) -> dict[WorkerEpoch, Array]:
     by_worker = {}
     for number, epoch in enumerate(evidence.first):
-        table = epoch.table
-        for rank, worker in sorted({*zip(table.rank.tolist(), table.worker.tolist(), strict=True)}):
-            rows = np.flatnonzero((table.rank == rank) & (table.worker == worker))
+        for rank, worker in sorted(set(epoch.producers(slice(None)))):
+            rows = np.flatnonzero((epoch.rank == rank) & (epoch.worker == worker))
             by_worker[WorkerEpoch(number, rank, worker)] = rows[:_COMPARED_ROWS]
     return by_worker
 
@@ -117,7 +108,7 @@ def _rows_by_worker(evidence: Evidence) -> dict[WorkerEpoch, Array]:
 def _same_sequences(evidence: Evidence, column: str) -> Iterator[Match]:
     anchor, by_worker = evidence.anchor, _rows_by_worker(evidence)
     by_sample = _chance_by_sample(evidence, column)
-    by_value = _collisions(np.concatenate([e.columns[column] for e in evidence.reference[:1]]))
+    by_value = _collisions(evidence.reference[0].columns[column])
     is_random = _is_random(evidence, column)
     for (one, rows), (two, others) in itertools.combinations(by_worker.items(), 2):
         rows, others = rows[: len(others)], others[: len(rows)]
@@ -133,13 +124,11 @@ def _same_sequences(evidence: Evidence, column: str) -> Iterator[Match]:
         if is_random:
             bits -= same * math.log2(max(by_sample, chance))
         if bits >= _BITS:
-            yield Match(
-                one,
-                two,
+            example = (
                 f"Column {column!r} has the same {len(rows):,} values, in the same order, on {one} "
-                f"(from {ours.table.labels[rows[0]]}) and on {two} "
-                f"(from {theirs.table.labels[others[0]]}).",
+                f"(from {ours.labels[rows[0]]}) and on {two} (from {theirs.labels[others[0]]})."
             )
+            yield Match(one, two, example)
 
 
 def _same_for_each_sample(evidence: Evidence, column: str) -> Iterator[Match]:
@@ -148,12 +137,12 @@ def _same_for_each_sample(evidence: Evidence, column: str) -> Iterator[Match]:
     one, two = evidence.first
     same, compared = _agreement(one, two, evidence.anchor, column)
     if same == compared and -same * math.log2(_chance_by_sample(evidence, column)) >= _BITS:
-        rank, worker = int(one.table.rank[0]), int(one.table.worker[0])
+        rank, worker = int(one.rank[0]), int(one.worker[0])
         yield Match(
             WorkerEpoch(0, rank, worker),
             WorkerEpoch(1, rank, worker),
             f"Column {column!r} is drawn at random, yet each of {same:,} samples, such as "
-            f"{one.table.labels[0]}, has the same value in both epochs.",
+            f"{one.labels[0]}, has the same value in both epochs.",
         )
 
 
@@ -164,7 +153,7 @@ def _is_random(evidence: Evidence, column: str) -> bool:
         same, compared = _agreement(one, two, evidence.anchor, column)
         if same < compared:
             return True
-    if any(share.generator_uses for share in first.table.ranks):
+    if any(share.generator_uses for share in first.ranks):
         return True
     # A seeded sequence starts alike on one rank, whichever samples it then falls on.
     rows = next(iter(_rows_by_worker(evidence).values()), np.zeros(0, int))[: len(reference[0])]
@@ -197,7 +186,7 @@ def _collisions(values: Array, unseen: int = 1) -> float:
 def _same_states(evidence: Evidence) -> Iterator[Match]:
     states: dict[str, dict[WorkerEpoch, set[int]]] = defaultdict(lambda: defaultdict(set))
     for number, epoch in enumerate(evidence.first):
-        for rank, share in enumerate(epoch.table.ranks):
+        for rank, share in enumerate(epoch.ranks):
             for use in share.generator_uses:
                 states[use.generator][WorkerEpoch(number, rank, use.worker)].add(use.state)
     for name, by_worker in states.items():
@@ -205,9 +194,5 @@ def _same_states(evidence: Evidence) -> Iterator[Match]:
             shared = len(by_worker[one] & by_worker[two])
             # A sample that pads an epoch, and is seeded by its index, shares one state.
             if shared > max(len(by_worker[one]), len(by_worker[two])) / 2:
-                yield Match(
-                    one,
-                    two,
-                    f"Loading uses `{name}`, which is in the same state after {shared:,} of "
-                    f"the first batches on {one} and on {two}.",
-                )
+                state = f"which is in the same state after {shared:,} of the first batches"
+                yield Match(one, two, f"Loading uses `{name}`, {state} on {one} and on {two}.")

@@ -7,6 +7,7 @@ loader that is not reproducible.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
@@ -19,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from samerun._audit.recording.plan import AuditPlan
-from samerun._audit.trace import LaunchTrace, events_in, launch_from
+from samerun._audit.trace import LaunchTrace, read_trace
 
 INSIDE = "SAMERUN_INSIDE_AUDIT"
 _LAUNCHER_PREFIXES = (
@@ -44,10 +45,7 @@ def launch(plan: AuditPlan) -> list[LaunchTrace]:
         with _started(plan.ranks, folder) as ranks:
             failure = _wait(ranks, folder, plan.timeout_s)
         return [
-            launch_from(
-                [events_in(folder / f"trace-{number}-{rank}") for rank in range(plan.ranks)],
-                failure,
-            )
+            read_trace([folder / f"trace-{number}-{rank}" for rank in range(plan.ranks)], failure)
             for number in range(len(plan.targets))
         ]
 
@@ -81,21 +79,15 @@ def _started(count: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
         ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
     )
     ranks: list[subprocess.Popen[bytes]] = []
+    command = [sys.executable, "-m", "samerun._audit.recording.rank", str(folder)]
+    start = functools.partial(subprocess.Popen, command, process_group=group_leader.pid)
     variables = _environment(count)
     with group_leader:
         try:
             for rank in map(str, range(count)):
+                own = {**variables, "RANK": rank, "LOCAL_RANK": rank}
                 with (folder / f"log-{rank}").open("wb") as log:
-                    ranks.append(
-                        subprocess.Popen(
-                            [sys.executable, "-m", "samerun._audit.recording.rank", str(folder)],
-                            env={**variables, "RANK": rank, "LOCAL_RANK": rank},
-                            stdin=subprocess.DEVNULL,
-                            stdout=log,
-                            stderr=log,
-                            process_group=group_leader.pid,
-                        )
-                    )
+                    ranks.append(start(env=own, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
             yield ranks
         finally:
             os.killpg(group_leader.pid, signal.SIGKILL)

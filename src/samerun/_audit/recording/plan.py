@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -116,15 +117,10 @@ def _imported(file: Path) -> ModuleType:
 
 def _with_workers(function: Callable[..., object], workers: int) -> Callable[[], object]:
     signature = inspect.signature(function)
-    for call in (
-        functools.partial(function, workers=workers),
-        functools.partial(function, workers),
-    ):
-        try:
+    for call in functools.partial(function, workers=workers), functools.partial(function, workers):
+        with contextlib.suppress(TypeError):
             signature.bind(*call.args, **call.keywords)
-        except TypeError:
-            continue
-        return call
+            return call
     raise TypeError(
         f"The function takes {signature}, but the audit calls it with the number of loader "
         "workers alone. Give it one argument, `workers`."

@@ -1,4 +1,4 @@
-"""What batches do not show: which worker made them, and which random generators it used.
+"""What batches do not show: their worker, the generators it used, and the loader's own settings.
 
 Noise that is added to different samples gives different values, even when the random numbers are
 the same. So the first batches of each worker are also watched from the inside: each generator that
@@ -21,10 +21,21 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from samerun._audit.trace import UNKNOWN_WORKER, GeneratorUse
+from samerun._audit.trace import (
+    MIN_SHUFFLED,
+    UNKNOWN_WORKER,
+    GeneratorUse,
+    LoaderFacts,
+    looks_shuffled,
+)
+from samerun._compat import pipelines
+from samerun._loader.loader import Loader, core_of
 
 WATCHED_BATCHES = 32
 _DEPTH, _BREADTH = 4, 64
+_PARTS = ("loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "pipeline")
+_FRAMEWORKS = ("samerun", "webdataset", "datasets", "tensorflow", "torch")  # the most telling first
+_ORDERS = ("indices", "order", "perm", "permutation")
 
 
 class Probe:
@@ -55,17 +66,14 @@ class Probe:
         yield
         if self._fetches != fetches:  # A DataLoader inside the block has noted them, by worker.
             return
-        lines = [
-            json.dumps([worker, name, state]) + "\n"
-            for name, state in self._states(owners, iterator).items()
-            if before.get(name, state) != state
-        ]
+        after = self._states(owners, iterator)
+        used = [(worker, name, now) for name, now in after.items() if before.get(name, now) != now]
         with self._path.open("a") as file:
-            file.write("".join(lines))
+            file.write("".join(json.dumps(use) + "\n" for use in used))
 
     def _states(self, owners: list[object], iterator: object) -> dict[str, int]:
-        states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
-        found: dict[str, object] = dict(states)
+        found: dict[str, object] = {"random": random.getstate()}
+        found["numpy.random"] = np.random.get_state(legacy=False)
         if torch := sys.modules.get("torch"):
             found["torch"] = _state_of(torch.default_generator)
         frame = getattr(iterator, "gi_frame", None)
@@ -136,3 +144,63 @@ def _state_of(value: Any) -> object:
     if kind is getattr(sys.modules.get("torch"), "Generator", None):
         return value.get_state().numpy().tobytes()
     return None
+
+
+def _parts_of(loader: object) -> dict[str, Any]:
+    """Return the loader and the samplers, data sets and stages in it, by their paths."""
+    parts, seen, queue = {}, set(), [("loader", loader)]
+    for path, part in queue:
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        parts[path] = part
+        for name in _PARTS:
+            inner = getattr(part, "__dict__", {}).get(name)
+            if name in ("datasets", "pipeline") and isinstance(inner, list):
+                queue += [(f"{path}.{name}[{i}]", each) for i, each in enumerate(inner)]
+            elif inner is not None:
+                queue.append((f"{path}.{name}", inner))
+    return parts
+
+
+def set_epoch(loader: object, epoch: int) -> list[str]:
+    """Call every `set_epoch` that there is, and return their paths."""
+    called = []
+    for path, part in _parts_of(loader).items():
+        is_mix = isinstance(part, Loader) and core_of(part).order.kind == "mix"  # It has no epochs.
+        if callable(getattr(part, "set_epoch", None)) and not is_mix:
+            part.set_epoch(epoch)
+            called.append(path)
+    return called
+
+
+def facts_of(loader: object, indices: list[int]) -> LoaderFacts:
+    """Describe a loader. `indices` are what its sampler has asked for, if that is known."""
+    parts = list(_parts_of(loader).values())
+    packages = {kind.__module__.partition(".")[0] for p in parts for kind in type(p).__mro__}
+    framework = next((name for name in _FRAMEWORKS if name in packages), "python")
+    if isinstance(loader, Loader):
+        order = core_of(loader).order
+        return LoaderFacts(framework, bool(order.shuffle), order.last_batch == "drop")
+    stages = [stage for part in parts for stage in pipelines.stages(part)]
+    is_shuffled = looks_shuffled(indices) if indices else None
+    if any(map(_shuffles, stages)):
+        is_shuffled = True
+    return LoaderFacts(framework, is_shuffled, any(map(pipelines.drops_last, stages)))
+
+
+def _shuffles(stage: object) -> bool:
+    if pipelines.has_shuffle_buffer(stage, MIN_SHUFFLED):
+        return True
+    if permutation := pipelines.row_permutation(stage):
+        return looks_shuffled(permutation)
+    fields = getattr(stage, "__dict__", {})
+    return any(_is_whole_shuffle(fields.get(each)) for each in _ORDERS)
+
+
+def _is_whole_shuffle(order: Any) -> bool:
+    """A `Subset` of all the rows is a shuffle. One of some rows is a split, in no order."""
+    order = order.tolist() if hasattr(order, "tolist") else order
+    if not isinstance(order, list) or not all(isinstance(each, int) for each in order):
+        return False
+    return sorted(order) == list(range(len(order))) and looks_shuffled(order)

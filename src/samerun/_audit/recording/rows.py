@@ -18,6 +18,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as _digest
 
 from samerun._audit.trace import ENDS, Array, RowDigests
+from samerun._loader.step import Step
 
 _pack = struct.Struct("<Qd").pack
 _SCALARS = (int, float, str, bytes, type(None))
@@ -35,9 +36,18 @@ class BatchDigester:
         self._key = key
         self._structures: list[str] | None = None
 
-    def read(self, item: object, keep: Array | None = None) -> dict[str, RowDigests]:
-        """Return the item under each structure, the likeliest first. `keep` is false on padding."""
-        item = _plain(item)
+    def read(self, item: object) -> list[dict[str, RowDigests]]:
+        """Return the item, or each micro-batch of a `Step`, digested. Empty ones are left out."""
+        batches: list[tuple[object, Array | None]] = [(item, None)]
+        if isinstance(item, Step):
+            masked = [(micro.batch, micro.mask) for micro in item.micro_batches if micro.mask.any()]
+            batches = [(batch, None if mask.all() else mask) for batch, mask in masked]
+        return [found for batch, keep in batches if (found := self._read(_plain(batch), keep))]
+
+    def _read(self, item: object, keep: Array | None) -> dict[str, RowDigests]:
+        """Return a batch under each structure, the likeliest first. `keep` is false on padding."""
+        if item is None or (isinstance(item, list | tuple | dict) and not item):
+            return {}
         found = {}
         for name in self._structures or _likeliest_first(item):
             columns = _STRUCTURES[name](item)
@@ -47,21 +57,15 @@ class BatchDigester:
                 elif len(next(iter(columns.values()))) == len(keep):
                     found[name] = _digested(_kept(columns, keep), self._key)
         if not found and keep is not None:  # The collate function has regrouped the rows.
-            return self.read(item)
-        if not found and self._key is not None and not _is_empty(item):
+            return self._read(item, None)
+        if not found and self._key is not None:
             names = ", ".join(_listed_rows(item) or dict(_leaves(item)))[:200]
             raise LookupError(
                 f"The key {self._key!r} is not a column of this batch, which has: "
                 f"{names or 'no columns'}. Pass a column's name or a tuple's index."
             )
-        if _is_empty(item):
-            return {}
         self._structures = list(found)
         return found
-
-
-def _is_empty(item: object) -> bool:
-    return item is None or (isinstance(item, list | tuple | dict) and not item)
 
 
 def _plain(value: Any) -> Any:
@@ -71,9 +75,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.ndim == 0 or value.dtype.kind in "OSUT" else value
     if isinstance(value, Mapping):
-        return {
-            str(name): _plain(each) for name, each in value.items() if name not in _LOCATION_KEYS
-        }
+        return {str(key): _plain(each) for key, each in value.items() if key not in _LOCATION_KEYS}
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     if isinstance(value, list | range):
@@ -192,15 +194,12 @@ def _by_field(rows: list[dict[str, Any]]) -> NamedColumns:
 def _listed_rows(item: object) -> NamedColumns | None:
     if not isinstance(item, list) or not item:
         return None
-    if all(isinstance(row, dict | tuple) for row in item) or all(map(_is_record, item)):
+    has_mixed_types = (isinstance(row, list) and len(set(map(type, row))) > 1 for row in item)
+    if all(isinstance(row, dict | tuple) for row in item) or all(has_mixed_types):
         return _by_field([dict(_leaves(row)) for row in item])
     kinds = {(type(row), getattr(row, "dtype", 0), getattr(row, "ndim", 0)) for row in item}
     is_uniform = len(kinds) == 1 or all(isinstance(row, _SCALARS) for row in item)
     return {"value": item} if is_uniform else None
-
-
-def _is_record(row: object) -> bool:
-    return isinstance(row, list) and len(set(map(type, row))) > 1
 
 
 def _one_sample(item: object) -> NamedColumns | None:
@@ -242,8 +241,9 @@ def _digested(columns: NamedColumns, key: str | None) -> RowDigests:
     cells, ends = {}, {}
     shown: list[list[str]] = []
     for name, values in columns.items():
-        if isinstance(values, list) and len(values) > 1 and isinstance(values[0], list):
-            values = _stacked(values)
+        is_listed = isinstance(values, list) and len(values) > 1
+        if is_listed and all(_is_ints(row) and len(row) == len(values[0]) for row in values):
+            values = np.array(values)  # Lists of token ids may be padded, as arrays are.
         if isinstance(values, np.ndarray):
             if values.ndim == 1:
                 values = values.tolist()
@@ -257,18 +257,9 @@ def _digested(columns: NamedColumns, key: str | None) -> RowDigests:
     return RowDigests([", ".join(parts) for parts in zip(*shown, strict=True)], cells, ends)
 
 
-def _stacked(rows: list[Any]) -> Any:
-    """Stack lists of token ids that have one length, since they may be padded as arrays are."""
-    is_square = all(_is_ints(row) and len(row) == len(rows[0]) for row in rows)
-    return np.array(rows) if is_square else rows
-
-
 def _is_ints(value: object) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(type(each) is int and abs(each) < 2**63 for each in value)
-    )
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(type(each) is int and abs(each) < 2**63 for each in items)
 
 
 def _cell(value: object) -> bytes:
