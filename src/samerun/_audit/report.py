@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 import numpy as np
 
@@ -81,10 +80,6 @@ def _topology(report: Report) -> str:
 def _conclusion(report: Report) -> str:
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
     return f"{found}." if report.complete else f"{found} in the part that was run."
-
-
-def as_json(report: Report) -> dict[str, Any]:
-    return asdict(report)  # TRANSITION
 
 
 def _wrapped(text: str, lead: str) -> list[str]:

@@ -1,7 +1,4 @@
-"""Sources over objects in memory: arrays, tensors, ranges, and anything with `__getitem__`.
-
-torch and `datasets` are looked up in `sys.modules`: data cannot be theirs unless they are loaded.
-"""
+"""Sources over objects in memory: arrays, tensors, ranges, and anything with `__getitem__`."""
 
 from __future__ import annotations
 
@@ -29,32 +26,35 @@ class _Wrapped(Source):
     name: str | None
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        for length in range(max(low, 1), min(high + 1, self.length)):
-            yield Outline(length, _fingerprint(length, self.name), None, self.column_types)
+        for rows in range(max(low, 1), min(high + 1, self.length)):
+            yield Outline(rows, fingerprint_of("object", rows, self.name), None, self.column_types)
 
 
 class ObjectSource(_Wrapped):
     """The user's own data set. Reading it runs their code, which may use random numbers."""
 
     def __init__(self, data: Any) -> None:
-        self.data = data
-        self.reads_batches = _reads_batches(data)
+        self.data, self._is_hugging_face = data, type(data) is _class_in("datasets", "Dataset")
+        # A Subset always has `__getitems__`, which is only a loop unless its data set has one too.
+        while type(data) is _class_in("torch.utils.data", "Subset"):
+            data = data.dataset
+        self.reads_batches = callable(getattr(type(data), "__getitems__", None))
 
     @property
     def may_reuse_buffers(self) -> bool:
         """Whether reading a sample could overwrite the arrays of an earlier one."""
-        if _is_hugging_face(self.data):
+        if self._is_hugging_face:
             return bool(self.data.format["type"] == "custom")
         return type(self.data) not in (list, tuple)
 
     def column_types(self) -> base.ColumnTypes:
-        if not _is_hugging_face(self.data):
+        if not self._is_hugging_face:
             return None
         return {field.name: str(field.type) for field in self.data.features.arrow_schema}
 
     def column_specs(self) -> dict[str, base.ColumnSpec] | None:
         """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
-        if not _is_hugging_face(self.data):
+        if not self._is_hugging_face:
             return None
         if self.data.format["type"] is not None:
             return {}
@@ -127,7 +127,7 @@ class _RangeSource(_Wrapped, BatchSource):
 def wrap(data: Any, fingerprint: str | None) -> Source:
     """Return the fastest source for `data`. Only its length and `fingerprint` identify it."""
     length = _checked_length(data)
-    tensor_dataset = getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
+    tensor_dataset = _class_in("torch.utils.data", "TensorDataset")
     source: _Wrapped
     if type(data) in (np.ndarray, np.memmap) and data.dtype.kind not in "OSUT":
         source = _ArraySource(data)
@@ -140,16 +140,8 @@ def wrap(data: Any, fingerprint: str | None) -> Source:
     else:
         source = ObjectSource(data)
     source.length, source.name = length, fingerprint
-    source.fingerprint = _fingerprint(length, fingerprint)
+    source.fingerprint = fingerprint_of("object", length, fingerprint)
     return source
-
-
-def _reads_batches(data: Any) -> bool:
-    # A Subset always has `__getitems__`, which is only a loop unless its data set has one too.
-    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
-    while type(data) is subset:
-        data = data.dataset
-    return callable(getattr(type(data), "__getitems__", None))
 
 
 def is_in_memory(source: Source) -> bool:
@@ -157,17 +149,13 @@ def is_in_memory(source: Source) -> bool:
     return isinstance(source, _Wrapped) and not isinstance(source, _RangeSource)
 
 
-def _fingerprint(length: int, name: str | None) -> str:
-    return fingerprint_of("object", length, name)
-
-
-def _is_hugging_face(data: object) -> bool:
-    return type(data) is getattr(sys.modules.get("datasets"), "Dataset", None)
+def _class_in(module: str, name: str) -> Any:
+    """Return a class of torch or `datasets`, or `()` if that is not loaded and so made no data."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _is_dense_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and type(value) is torch.Tensor and value.layout == torch.strided
+    return type(value) is _class_in("torch", "Tensor") and str(value.layout) == "torch.strided"
 
 
 def _checked_length(data: Any) -> int:
@@ -187,7 +175,7 @@ def _checked_length(data: Any) -> int:
             f"A {kind} is indexed by label, not by sample number. "
             "Pass its .to_numpy(), or a frame's .to_dict('records')."
         )
-    if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+    if isinstance(data, _class_in("torch.utils.data", "IterableDataset")):
         raise TypeError(
             f"{kind} is an IterableDataset, which cannot be read by sample number. "
             "Pass a map-style data set, or samerun.Stream(dataset)."

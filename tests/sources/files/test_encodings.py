@@ -16,5 +16,5 @@ from samerun._sources.files.encodings import detect_encoding
 )
 def test_the_encoding_does_not_depend_on_the_chunks(text, lenient, strict, size):
     chunks = [text[at : at + size] for at in range(0, len(text), size)]
-    assert detect_encoding(chunks) == lenient
-    assert detect_encoding(chunks, allow_damage=False) == strict
+    assert detect_encoding(chunks.copy) == lenient
+    assert detect_encoding(chunks.copy, allow_damage=False) == strict

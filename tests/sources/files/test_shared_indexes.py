@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import samerun as sr
-from samerun._sources.files import index
+from samerun._sources.files import shards
 from samerun._sources.formats.json.jsonl import JsonLines
 
 LINES = [f'{{"n": {n}}}\n' for n in range(100_000, 120_000)]
@@ -52,8 +52,8 @@ def test_a_file_rewritten_between_its_sampled_bytes_is(path, read_on_a_new_host,
 
 
 def test_an_index_under_the_first_releases_name_is_used(path, read_on_a_new_host, monkeypatch):
-    names, paths_of = [], index.shared_paths
-    monkeypatch.setattr(index, "shared_paths", lambda *a: names.append(paths_of(*a)) or names[-1])
+    names, paths_of = [], shards.shared_paths
+    monkeypatch.setattr(shards, "shared_paths", lambda *a: names.append(paths_of(*a)) or names[-1])
     read_on_a_new_host(path)
     [cached] = path.parent.glob("host 0/*/*.index")
     os.unlink(names[0][0])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samerun._audit.analysis import coverage, order, randomness
 from samerun._audit.analysis.evidence import Evidence, Observation, gather

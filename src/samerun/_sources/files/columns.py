@@ -61,7 +61,11 @@ def to_values(gathered: Gathered, field: pa.Field) -> list[Any]:
     if isinstance(gathered, list):
         return gathered
     if isinstance(gathered, Dense):
-        return _set_nulls(_scalars(gathered.array), gathered.nulls)
+        # Python's numbers where they collate to the same values, and else NumPy's.
+        array, kind, size = gathered.array, gathered.array.dtype.kind, gathered.array.itemsize
+        is_native = kind in "bi" or (kind == "u" and size < 8) or (kind == "f" and size == 8)
+        values = array.tolist() if is_native and array.ndim == 1 else list(array)
+        return _set_nulls(values, gathered.nulls)
     if array_spec(field) or numpy_dtype(field.type) is not None:
         return to_values(to_dense(gathered, field), field)
     return _objects(gathered, field)
@@ -116,8 +120,7 @@ def as_arrow(numbers: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -
 
 def as_indices(rows: NDArray[np.integer]) -> pa.Array:
     """Return row numbers for Arrow's `take`."""
-    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
+    return as_arrow(np.ascontiguousarray(rows, np.int64))
 
 
 def as_binary(data: object, offsets: NDArray[np.int64], kind: pa.DataType = None) -> pa.Array:
@@ -143,13 +146,6 @@ def _null_mask(array: pa.Array) -> NDArray[np.bool_] | None:
 def fixed_items(array: pa.FixedSizeListArray) -> pa.Array:
     size = array.type.list_size
     return array.values.slice(array.offset * size, len(array) * size)
-
-
-def _scalars(array: NDArray[Any]) -> list[Sample]:
-    """Return Python's numbers where they collate to the same values, and else NumPy's."""
-    kind, size = array.dtype.kind, array.dtype.itemsize
-    is_native = kind in "bi" or (kind == "u" and size < 8) or (kind == "f" and size == 8)
-    return array.tolist() if is_native and array.ndim == 1 else list(array)
 
 
 def _set_nulls(values: list[Any], nulls: NDArray[np.bool_] | None) -> list[Sample]:

@@ -1,15 +1,14 @@
 """Which encoding a text file has. Formats only ever see UTF-8.
 
-A byte-order mark decides, then `encoding=`, then `detect_encoding`, in one pass over the content.
-The rules are frozen, since rows depend on them. A detector library would not do: those that were
-tried read UTF-8 with one damaged byte as cp1252.
+A byte-order mark decides, then `encoding=`, then `detect_encoding`. The rules are frozen, since
+rows depend on them. Detector libraries do not do: two read UTF-8 with one damaged byte as cp1252.
 """
 
 from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,8 @@ NOT_UTF8 = "it is not valid UTF-8. If the file has another encoding, pass encodi
 """Why a row with damaged bytes is a bad record."""
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_WIDE = {"utf-32-le": "<u4", "utf-32-be": ">u4", "utf-16-le": "<u2", "utf-16-be": ">u2"}
+_MARKS = {"\ufeff".encode(name): name for name in (*_WIDE, "utf-8")}
 # Control bytes that text lacks. White space, escape, and some tools' delimiters are not among them.
 _CONTROLS = bytes([0, *range(2, 8), *range(14, 26)])
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid \S+\s+size \d+\s*")
@@ -37,35 +31,38 @@ _WINDOWS = "samerun_cp1252"
 _LOCAL_CHUNK_BYTES = 2 << 20  # Small enough to stay in the processor's cache.
 
 
-def detect_encoding(chunks: Iterable[bytes], *, allow_damage: bool = True) -> str:
-    """Return "utf-8" or "cp1252" for text without a byte-order mark.
+def detect_encoding(chunks: Callable[[], Iterable[bytes]], *, allow_damage: bool = True) -> str:
+    """Return "utf-8" or "cp1252" for text without a byte-order mark. Valid UTF-8 is read once.
 
     With `allow_damage`, it is UTF-8 if most bytes past ASCII form UTF-8 characters, which few do
     by chance in other encodings.
-
-    >>> [detect_encoding([text]) for text in ("é".encode(), "é".encode() + b"\\xff", b"caf\\xe9")]
-    ['utf-8', 'utf-8', 'cp1252']
     """
-    valid = damaged = 0
+    chunks = chunks if callable(chunks) else chunks.copy  # type: ignore  # TRANSITION
+    if _is_utf8(chunks()):
+        return "utf-8"
+    decoder, valid, past_ascii = codecs.getincrementaldecoder("utf-8")("ignore"), 0, 0
+    for chunk in chunks():
+        count = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0x80))
+        valid += len(decoder.decode(chunk).encode()) - (len(chunk) - count)
+        past_ascii += count
+    # One last byte, as of "café", is a letter of cp1252, unless it is one that ends few words.
+    unfinished = decoder.getstate()[0]
+    if len(unfinished) > 1 or unfinished in (b"\xc2", b"\xc3", b"\xe2", b"\xf0"):
+        valid += len(unfinished)
+    return "utf-8" if allow_damage and 2 * valid > past_ascii else "cp1252"
+
+
+def _is_utf8(chunks: Iterable[bytes]) -> bool:
     unfinished = b""  # the start of a character that goes on in the next chunk
     for chunk in chunks:
         chunk = unfinished + chunk
-        if chunk.isascii():
-            continue
-        tail = chunk[-3:]
-        unfinished = tail[codecs.utf_8_decode(tail, "ignore")[1] :]
-        chunk = chunk[: len(chunk) - len(unfinished)]
-        lost = 0 if _is_utf8(chunk) else len(chunk) - len(chunk.decode(errors="ignore").encode())
-        valid += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0x80)) - lost
-        damaged += lost
-    if not damaged and not unfinished:
-        return "utf-8"
-    # One last byte, as of "café", is a letter of cp1252, unless it is one that ends few words.
-    if len(unfinished) > 1 or unfinished in (b"\xc2", b"\xc3", b"\xe2", b"\xf0"):
-        valid += len(unfinished)
-    else:
-        damaged += len(unfinished)
-    return "utf-8" if allow_damage and valid > damaged else "cp1252"
+        unfinished = chunk[-3:][codecs.utf_8_decode(chunk[-3:], "ignore")[1] :]
+        offsets = np.array([0, len(chunk) - len(unfinished)], np.int64)
+        try:  # Arrow builds no string, and so is 2 to 20 times as fast as `decode`.
+            as_binary(chunk, offsets, pa.large_string()).validate(full=not chunk.isascii())
+        except pa.ArrowInvalid:
+            return False
+    return not unfinished
 
 
 def prepare_text(file: Indexing, encoding: str | None) -> int:
@@ -108,7 +105,7 @@ def _detect_or_refuse(file: Indexing, head: bytes) -> str:
             f"say so. If it is, pass encoding={wide!r}."
         )
     if not _is_binary(head):
-        if detect_encoding(file.content.chunks(size=chunk_bytes(file.content))) == "utf-8":
+        if detect_encoding(lambda: file.content.chunks(size=chunk_bytes(file.content))) == "utf-8":
             return "utf-8"
         if b"\0" not in head:
             file.warnings.append(
@@ -125,9 +122,8 @@ def _detect_or_refuse(file: Indexing, head: bytes) -> str:
 
 def _wide_encoding(head: bytes) -> str | None:
     """Recognise UTF-16 and UTF-32 by the zero bytes of their ASCII characters."""
-    for name, width in ("utf-32-le", 4), ("utf-32-be", 4), ("utf-16-le", 2), ("utf-16-be", 2):
-        kind = f"{'<' if name.endswith('le') else '>'}u{width}"
-        units = np.frombuffer(head, kind, len(head) // width)
+    for name, unit in _WIDE.items():
+        units = np.frombuffer(head, unit, len(head) // np.dtype(unit).itemsize)
         is_ascii = (units < 127) & ((units >= 32) | np.isin(units, (9, 10, 13)))
         if len(units) > 1 and units.all() and 3 * np.count_nonzero(is_ascii) > len(units):
             return name
@@ -141,14 +137,6 @@ def _is_binary(head: bytes) -> bool:
     return bool(runs > 2 + len(head) // 64 or 2 * np.count_nonzero(marks) > len(head))
 
 
-def _is_utf8(chunk: bytes) -> bool:
-    try:  # Arrow checks without building a string.
-        as_binary(chunk, np.array([0, len(chunk)], np.int64), pa.large_string()).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
 class _WindowsDecoder(codecs.IncrementalDecoder):
     """As in Windows itself, the five bytes that Python's cp1252 lacks are control characters."""
 
@@ -158,12 +146,7 @@ class _WindowsDecoder(codecs.IncrementalDecoder):
         return codecs.charmap_decode(input, "strict", self.table)[0]
 
 
-def _find_codec(name: str) -> codecs.CodecInfo | None:
-    if name != _WINDOWS:
-        return None
-    strict = codecs.lookup("cp1252")
-    return codecs.CodecInfo(strict.encode, strict.decode, incrementaldecoder=_WindowsDecoder)
-
-
 # Indexes and cache keys hold this codec's name, and worker processes look it up.
-codecs.register(_find_codec)
+_CP1252 = codecs.lookup("cp1252")
+_CODEC = codecs.CodecInfo(_CP1252.encode, _CP1252.decode, incrementaldecoder=_WindowsDecoder)
+codecs.register({_WINDOWS: _CODEC}.get)

@@ -5,13 +5,15 @@ Subclasses gather rows from *pieces*: blocks or whole files, mapped in place or 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
@@ -19,14 +21,15 @@ import pyarrow as pa
 
 from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, Outline, fingerprint_of
+from samerun._sources.base import CachePlan, Outline, Source, fingerprint_of
 from samerun._sources.files.columns import Gathered
-from samerun._sources.files.earlier import outlines
-from samerun._sources.files.format import Block
+from samerun._sources.files.format import Block, Shard
 from samerun._sources.files.shards import FormatT, Shards
 from samerun._sources.files.source import FileSource, cannot_decode
+from samerun._sources.fingerprints import MAX_OLD_ENDS, digest_of_samples, fingerprints_up_to
 from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import CacheEntry
+from samerun._storage.file import File
 from samerun._storage.sizes import show_size
 from samerun._storage.threads import map_in_threads
 
@@ -35,8 +38,21 @@ _Value = TypeVar("_Value")
 
 # A block that is rebuilt this often, each time within so many batches, is thrashing the cache.
 _REBUILDS, _SOON_BATCHES = 4, 32
+_MOST_BETWEEN_ROWS = 4096  # bytes of blank lines, or of a header
 _MISSING = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@dataclass(slots=True)
+class _Head(File):
+    """The first `size` bytes of a local file."""
+
+    whole: File | None = None
+    is_local: ClassVar[bool] = True
+
+    def read(self, start: int, stop: int) -> bytes:
+        assert self.whole is not None
+        return self.whole.read(start, min(stop, self.size))
 
 
 class IndexedSource(FileSource, Generic[FormatT]):
@@ -89,13 +105,58 @@ class IndexedSource(FileSource, Generic[FormatT]):
         return self.over(self.shards.narrowed(names))
 
     def version(self) -> object:
-        shards = self.shards
-        files = ascii([(shard.file.key, shard.file.name) for shard in shards.listed])
+        files = ascii([(shard.file.key, shard.file.name) for shard in self.shards.listed])
         digest = hashlib.sha256(files.encode()).hexdigest()
-        return self.format_name, shards.format.version, shards.options.version(), digest
+        return self.format_name, self.shards.format.version, self.shards.options.version(), digest
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        return outlines(self.shards, self.over, low, high)
+        """A candidate costs one hash, and a few small reads if it ends inside a file."""
+        low, first, listed = max(low, 1), 0, self.shards.listed
+        for count, finish in enumerate(fingerprints_up_to(self.shards.digests())):
+            if first > high:
+                return
+            shard = listed[count]
+            file, stop = shard.file, first + shard.rows
+            inside = range(max(low, first) - first, min(high, stop, low + MAX_OLD_ENDS) + 1 - first)
+            for rows, size in self._old_ends(shard, inside):
+                head = _Head(file.location, size, file.version, file.name, file)
+                files = finish(size, digest_of_samples(head.read, size))
+                yield self._outline(first + rows, files, count, head)
+            if low <= stop <= high and count + 1 < len(listed):
+                yield self._outline(stop, finish(file.size, shard.digest), count + 1)
+            first = stop
+
+    def _outline(self, length: int, files: str, count: int, head: File | None = None) -> Outline:
+        """Describe the first `count` files, followed by `head`. `files` is their fingerprint."""
+
+        @functools.cache
+        def source() -> Source:
+            try:
+                return self.over(self.shards.first(count, head))
+            except ValueError as error:
+                # These files cannot be read with today's options, so no state has these types.
+                return Outline(length, "", column_types={"": str(error)})
+
+        own = fingerprint_of("read", length, files)
+        return Outline(length, own, lambda: source().boundaries(), lambda: source().column_types())
+
+    def _old_ends(self, shard: Shard, counts: range) -> Iterator[tuple[int, int]]:
+        """Yield each of these row counts with each size that the file may have had then."""
+        if not (counts and self.shards.format.grows_at_its_end and shard.is_mapped):
+            return
+        around = range(max(counts.start - 1, 0), min(counts.stop, shard.rows))
+        if (spans := self.shards.format.row_spans(self.shards.open(shard), around)) is None:
+            return
+        for rows in counts:
+            start, stop = spans[rows - 1 - around.start].tolist() if rows else (-1, 0)
+            following = int(spans[rows - around.start, 0]) if rows in around else shard.size
+            between = shard.file.read(stop, min(following, stop + _MOST_BETWEEN_ROWS))
+            if rows and between.strip():
+                continue  # A comma, say: the rows are in a JSON array, whose end was overwritten.
+            sizes = [stop + match.end() for match in re.finditer(rb"\r\n|\r|\n", between)]
+            if start < stop:  # A last line that is not empty may have lacked its line ending.
+                sizes.insert(0, stop)
+            yield from ((rows, size) for size in sizes if size < shard.size)
 
     def start_batch(self) -> None:
         self._batches += 1

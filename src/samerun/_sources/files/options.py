@@ -38,9 +38,7 @@ class Options:
         check_choice("images", given.get("images", "array"), ("array", "bytes", "pil"))
         check_choice("decimal", given.get("decimal"), (".", ",", None))
         check_choice("header", given.get("header"), (True, False, None))
-        options = {
-            name: _checked(name, value) for name, value in given.items() if value is not None
-        }
+        options = {name: _checked(name, each) for name, each in given.items() if each is not None}
         return cls(**options, limits=Limits() if check_limits else NO_LIMITS)
 
     def version(self) -> object:

@@ -101,7 +101,7 @@ class RecordSource(IndexedSource[RecordFormat]):
         for i, view in enumerate(self.mapped(numbers, self._load)):
             (shard, piece), mine = pieces[i], rows[bounds[i] : bounds[i + 1]]
             self.shards.all[shard].check_map()
-            if piece.start:
+            if piece.start:  # The index counts rows and bytes from the file's start.
                 mine = mine + (self._boundaries[numbers[i]] - self.first_ids[shard])
                 spans = indexes[i].take(mine, 0) - piece.start
             else:

@@ -228,8 +228,5 @@ def common_saved_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
 
 def schema_of(fields: Iterable[pa.Field]) -> pa.Schema:
     """Return a schema of plain types and unique names, without the writer's metadata."""
-    fields = list(fields)
-    names = unique_names([field.name for field in fields])
-    return pa.schema(
-        plain_field(field).with_name(name) for name, field in zip(names, fields, strict=True)
-    )
+    plain = list(map(plain_field, fields))
+    return pa.schema(map(pa.Field.with_name, plain, unique_names([field.name for field in plain])))

@@ -1,31 +1,57 @@
-"""A data set's files, indexed: their common columns, their fingerprint, and access to each."""
+"""A data set's files, indexed: their common columns, their fingerprint, and access to each.
+
+Each file is indexed once. The cache keeps what the format wrote, with a JSON summary as a trailer.
+Only the summary is loaded. Users keep indexes through `index=`, so names and layout are frozen.
+
+A local file's shared index is named after the file's name, size, mtime and sampled bytes. On a
+mounted bucket its inode and ctime differ by host, so those are stored before the index instead.
+"""
 
 from __future__ import annotations
 
+import base64
 import copy
+import functools
+import json
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Generic, Self, TypeVar
 
 import pyarrow as pa
+import xxhash
 
 from samerun._errors import show
-from samerun._sources.files.format import IndexedFormat, OpenShard, ReadRequest, Shard, like_others
-from samerun._sources.files.index import entry_of, load_shard
+from samerun._sources.files.format import (
+    HEAD_BYTES,
+    Block,
+    Index,
+    IndexedFormat,
+    Indexing,
+    OpenShard,
+    ReadRequest,
+    Shard,
+    like_others,
+)
 from samerun._sources.files.schema import describe
-from samerun._sources.fingerprints import Files, fingerprint_files
-from samerun._storage.cache.store import Cache, CacheEntry
+from samerun._sources.fingerprints import Files, digest_of_samples, fingerprint_files
+from samerun._storage.atomic import replacing
+from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of
 from samerun._storage.content import Content, copy_range, unpack
-from samerun._storage.file import File, LocalFile
+from samerun._storage.file import File, LocalFile, ReadError, Stamp
+from samerun._storage.network_fs import revalidate
+from samerun._storage.paths import is_url, url_in
 from samerun._storage.progress import progress_line
 from samerun._storage.threads import map_in_threads, thread_count
-from samerun._storage.trailer import split_trailer
+from samerun._storage.trailer import split_trailer, trailer
 
 # The work on smaller files is mostly Python's, where threads only queue for the GIL.
 _SMALL_FILE_BYTES = 128 << 10
 
 FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)
+_LAYOUT_VERSION = 1
+_STAMP_BYTES = 80
 
 
 class Shards(Generic[FormatT]):
@@ -41,11 +67,15 @@ class Shards(Generic[FormatT]):
         self.listed = _index_all(files, format, cache, 1 if in_python else self.threads)
         self.all = [shard for shard in self.listed if shard.blocks]
         if not self.all:
-            where = files[0].location
-            if len(files) > 1:
-                where += f" and {len(files) - 1:,} more files"
+            more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+            where = files[0].location + more
             raise ValueError(f"There are no {format.name} rows in {where}. Pass files with data.")
-        _warn(self.listed)
+        warned: dict[str, list[str]] = {}
+        for shard in self.listed:
+            for text in shard.warnings:
+                warned.setdefault(text, []).append(shard.file.location)
+        for text, locations in warned.items():
+            warnings.warn(f"{locations[0]}{like_others(len(locations))} {text}", stacklevel=6)
         self.fingerprint = fingerprint_files(self.digests())
         self.schema = _common_schema(self.all, format)
         """The wanted columns, in the files' order."""
@@ -53,10 +83,13 @@ class Shards(Generic[FormatT]):
     def digests(self) -> Files:
         return [(shard.file.location, shard.file.size, shard.digest) for shard in self.listed]
 
-    def of(self, listed: list[Shard]) -> Self:
-        """Return these files with the columns that they would have alone, and no fingerprint."""
+    def first(self, count: int, last: File | None) -> Self:
+        """Return the first files and `last`, with the columns that they alone have, to outline."""
         other = copy.copy(self)
-        other.listed, other.all = listed, [shard for shard in listed if shard.blocks]
+        other.listed = self.listed[:count]
+        if last is not None:
+            other.listed.append(_load_shard(last, self.format, self.cache, share=False))
+        other.all = [shard for shard in other.listed if shard.blocks]
         if not other.all:
             raise ValueError("The files have no rows.")
         other.fingerprint, other.schema = "", _common_schema(other.all, self.format)
@@ -71,7 +104,7 @@ class Shards(Generic[FormatT]):
 
     def index(self, shard: Shard) -> CacheEntry:
         """Return what the format wrote while indexing this file."""
-        entry = entry_of(shard.file, self.format, self.cache)
+        entry = _index_entry(shard.file, self.format, self.cache)
         return entry._replace(data=split_trailer(entry.data)[0])
 
     def load(self, shard: Shard, start: int, stop: int) -> tuple[memoryview, CacheEntry | None]:
@@ -95,7 +128,7 @@ def _index_all(files: list[File], format: IndexedFormat, cache: Cache, threads: 
     shards: dict[int, Shard] = {}
 
     def index(number: int) -> None:
-        shards[number] = load_shard(files[number], format, cache)
+        shards[number] = _load_shard(files[number], format, cache)
 
     # The ranks of a host start at different files, and so share the work. After a failure, each
     # goes through the files in order, so that all of them report the same file.
@@ -108,15 +141,6 @@ def _index_all(files: list[File], format: IndexedFormat, cache: Cache, threads: 
                 raise
         map_in_threads(index, [number for number in numbers if number not in shards], threads)
     return [shards[number] for number in numbers]
-
-
-def _warn(shards: list[Shard]) -> None:
-    locations: dict[str, list[str]] = {}
-    for shard in shards:
-        for text in shard.warnings:
-            locations.setdefault(text, []).append(shard.file.location)
-    for text, files in locations.items():
-        warnings.warn(f"{files[0]}{like_others(len(files))} {text}", stacklevel=7)
 
 
 def _common_schema(shards: list[Shard], format: IndexedFormat) -> pa.Schema:
@@ -148,3 +172,117 @@ def _common_schema(shards: list[Shard], format: IndexedFormat) -> pa.Schema:
                 )
             fields[name] = field.with_nullable(True), first
     return format.final_schema(pa.schema(field for field, _ in fields.values()), shards)
+
+
+def _load_shard(file: File, format: IndexedFormat, cache: Cache, *, share: bool = True) -> Shard:
+    """Return a file's summary. With `share`, also leave its index in any `index=` folder."""
+    entry = _index_entry(file, format, cache)
+    if share and format.options.index is not None:
+        _publish(file, format, entry.data)
+    summary = json.loads(split_trailer(entry.data)[1].tobytes())
+    summary["schema"] = _schema(summary["schema"])
+    summary["blocks"] = [Block(*block) for block in summary["blocks"] if block[0]]
+    return Shard(file, **summary)
+
+
+def _index_entry(file: File, format: IndexedFormat, cache: Cache) -> CacheEntry:
+    """Return a file's index from the cache, which takes it from `index=` or else builds it."""
+
+    def build(write: Write) -> None:
+        if format.options.index is not None and (shared := _find_shared(file, format)) is not None:
+            write(shared)
+            return
+        codec = format.compression(Content(file).read(0, HEAD_BYTES))
+        indexing = Indexing(file, codec, cache, format.options.limits, write)
+        index = format.index(indexing) if indexing.content.size else Index(pa.schema([]), [])
+        summary = {
+            "schema": base64.b64encode(index.schema.serialize()).decode(),
+            "blocks": index.blocks,
+            "details": index.details,
+            "codec": codec,
+            "encoding": indexing.encoding,
+            "size": indexing.content.size,
+            "digest": digest_of_samples(file.read, file.size),
+            "warnings": indexing.warnings,
+        }
+        write(trailer(json.dumps(summary).encode()))
+
+    return cache.get_often(_key(file.key, format), build, f"the index of {file.location}")
+
+
+def _key(file_key: str, format: IndexedFormat) -> str:
+    return key_of("index", _LAYOUT_VERSION, file_key, format.key_parts())
+
+
+@functools.lru_cache(maxsize=64)  # Equal shards then share one object, in memory and in pickles.
+def _schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def shared_paths(file: File, format: IndexedFormat) -> list[str]:
+    """Return where a file's index is shared, and then where earlier releases shared it."""
+    assert format.options.index is not None
+    folder, file_keys = format.options.index, [file.key]
+    if not is_url(folder) and (url := url_in(folder)):  # It came as an absolute `Path`.
+        folder = url
+    if file.is_local:  # Other hosts may mount it elsewhere, so its bytes stand in for its folder.
+        name, digest = os.path.basename(file.location), digest_of_samples(file.read, file.size)
+        versions = f"written {Stamp.of(file.version).mtime_ns}", file.version
+        file_keys = [f"{name}:{file.size}:{version}:{digest}" for version in versions]
+    return [f"{folder.rstrip('/')}/{_key(each, format)}" for each in file_keys]
+
+
+def _find_shared(file: File, format: IndexedFormat) -> memoryview | None:
+    path, *earlier = shared_paths(file, format)
+    if not file.is_local:
+        return _fetch(path)
+    if (stored := _fetch(path)) is not None:
+        then = Stamp.of(stored[:_STAMP_BYTES].tobytes().decode().strip())
+        now = Stamp.of(file.version)
+        # The same inode with another ctime means that it was rewritten and its mtime set back.
+        if then.inode != now.inode or then.ctime_ns == now.ctime_ns:
+            return stored[_STAMP_BYTES:]
+    return _fetch(earlier[0])
+
+
+def _fetch(path: str) -> memoryview | None:
+    """Return a shared index, unless it is absent or damaged."""
+    if is_url(path):
+        from samerun._storage.remote import read_url
+
+        stored = memoryview(read_url(path) or b"")
+    else:
+        revalidate(path)
+        try:
+            # Not mapped: over NFS, a map becomes invalid when another host replaces the file.
+            stored = memoryview(Path(path).read_bytes())
+        except OSError:
+            return None
+    return stored[:-8] if xxhash.xxh3_64_digest(stored[:-8]) == stored[-8:] else None
+
+
+def _publish(file: File, format: IndexedFormat, index: memoryview) -> None:
+    if _find_shared(file, format) is not None:
+        return
+    path = shared_paths(file, format)[0]
+    head = file.version.encode().ljust(_STAMP_BYTES) if file.is_local else b""
+    digest = xxhash.xxh3_64(head)
+    digest.update(index)
+    pieces: list[bytes | memoryview] = [head, index, digest.digest()]
+    try:
+        if is_url(path):
+            from samerun._storage.remote import write_url
+
+            write_url(path, memoryview(b"".join(pieces)))
+            return
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # Not flushed to the disk: after a crash, the checksum shows any damage.
+        with replacing(path, durable=False) as draft, draft.open("wb") as written:
+            written.writelines(pieces)
+    except OSError as error:
+        cause = error if isinstance(error, ReadError) else f"{error.strerror}."
+        warnings.warn(
+            f"An index could not be saved in the index= folder: {cause} Other hosts will build "
+            "their own.",
+            stacklevel=1,
+        )

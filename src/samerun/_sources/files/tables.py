@@ -102,8 +102,14 @@ class TableSource(IndexedSource[TableFormat]):
         blocks = self.mapped(numbers, self._load)
         self._check_files(numbers)
         wanted = [rows[start:stop] for start, stop in pairwise(bounds)]
-        if any(block.bad for block in blocks):
-            self._check_rows(numbers, blocks, wanted)
+        reasons = {}
+        for i, block in enumerate(blocks):
+            if block.bad:
+                for row in wanted[i].tolist():
+                    if reason := block.bad.get(row) or block.bad.get(_EVERY_ROW):
+                        reasons[int(self._boundaries[numbers[i]]) + row] = reason
+        if reasons:
+            raise self.undecodable(reasons)
         columns: dict[str, Gathered] = {}
         if self._packed:
             columns |= self._gather_packed(blocks, wanted, bounds, positions)
@@ -135,30 +141,18 @@ class TableSource(IndexedSource[TableFormat]):
             for shard in dict.fromkeys(self._pieces[number][0] for number in numbers):
                 self.shards.all[shard].check_map()
 
-    def _check_rows(self, numbers: list[int], blocks: list[_Loaded], wanted: list[Ids]) -> None:
-        reasons = {}
-        for number, block, rows in zip(numbers, blocks, wanted, strict=True):
-            if block.bad:
-                for row in rows.tolist():
-                    if reason := block.bad.get(row) or block.bad.get(_EVERY_ROW):
-                        reasons[int(self._boundaries[number]) + row] = reason
-        if reasons:
-            raise self.undecodable(reasons)
-
     def _gather_packed(
         self, blocks: list[_Loaded], wanted: list[Ids], bounds: list[int], positions: Ids | None
     ) -> dict[str, Dense]:
         packed = np.empty((bounds[-1], self._row.itemsize), np.uint8)
         for block, rows, start, stop in zip(blocks, wanted, bounds, bounds[1:], strict=False):
             block.packed.take(rows, 0, packed[start:stop], "clip")  # "raise" would buffer
-        table = self._as_rows(packed if positions is None else packed.take(positions, 0))
+        ordered = packed if positions is None else packed.take(positions, 0)
+        table: NDArray[np.void] = np.ndarray(len(ordered), self._row, ordered)
         return {
             field.name: Dense(table[f"v{i}"].copy(), table[f"g{i}"] if field.nullable else None)
             for i, field in self._packed
         }
-
-    def _as_rows(self, packed: NDArray[np.uint8]) -> NDArray[Any]:
-        return np.ndarray(len(packed), self._row, packed)
 
     def _gather_rest(
         self, blocks: list[_Loaded], wanted: list[Ids], positions: Ids | None
@@ -231,14 +225,6 @@ class TableSource(IndexedSource[TableFormat]):
         where, limits = shard.file.location, self.shards.options.limits
         limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
         arrays = conform(table, self.schema, where)
-        self._check_nulls(arrays, bad, where)
-        self._write_packed(arrays, block.rows, write)
-        if len(self._rest):
-            rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
-            write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
-        write(trailer(json.dumps(dict(bad)).encode()))
-
-    def _check_nulls(self, arrays: list[pa.Array], bad: Mapping[int, str], where: str) -> None:
         for array, field in zip(arrays, self.schema, strict=True):
             is_nested = field.type.num_fields and not bad
             if (not field.nullable and array.null_count > len(bad)) or (
@@ -248,6 +234,11 @@ class TableSource(IndexedSource[TableFormat]):
                     f"The column {field.name!r} of {where} has missing values, though the file's "
                     "own statistics deny it. Write the file again."
                 )
+        self._write_packed(arrays, block.rows, write)
+        if len(self._rest):
+            rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
+            write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
+        write(trailer(json.dumps(dict(bad)).encode()))
 
     def _write_packed(self, arrays: list[pa.Array], rows: int, write: Write) -> None:
         width = self._row.itemsize
@@ -259,7 +250,7 @@ class TableSource(IndexedSource[TableFormat]):
         buffer = np.zeros((min(at_a_time, rows), width), np.uint8)
         for start in range(0, rows, at_a_time):
             packed = buffer[: min(at_a_time, rows - start)]
-            table = self._as_rows(packed)
+            table: NDArray[np.void] = np.ndarray(len(packed), self._row, packed)
             for i, field in self._packed:
                 if i in views:
                     table[f"v{i}"] = views[i][start : start + len(packed)]

@@ -1,10 +1,13 @@
-"""Recognising, by their names, the files that data tools write beside the data."""
+"""Recognising the files that data tools write or leave beside the data, mostly by their names."""
 
 from __future__ import annotations
 
+import json
 import re
 
+from samerun._storage.content import Content
 from samerun._storage.file import File
+from samerun._storage.listing import list_files
 
 _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|thumbs\.db|desktop\.ini|~\$.*"
@@ -21,7 +24,9 @@ _LIKELY = re.compile(
 _MOST_LIKELY = 32  # More of them are a corpus of such files.
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _IMG2DATASET = re.compile(r"(.*\d)(?:\.tar|\.tfrecord|(\.parquet)|(_stats\.json))")
-NUMBERED_SHARD = re.compile(r"-\d{5}-of-\d{5}")
+_SAVED = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
+_CACHED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+_MOST_STATE_BYTES = 16 << 20
 
 
 def base_name(file: File) -> str:
@@ -50,3 +55,45 @@ def likely_companions(files: list[File]) -> list[File]:
         if ((is_table or is_stats) and stem in archives) or (is_stats and stem in tables):
             likely.append(file)
     return likely
+
+
+def without_stale_files(files: list[File], named: set[str]) -> list[File]:
+    """Return the Arrow files that are data. One is kept if the user named it, or has no other.
+
+    `map` and `filter` leave their results beside the data, and saving again leaves the old shards.
+    """
+    folders: dict[str, set[str]] = {}
+    for file in files:
+        folder, _, name = file.location.rpartition("/")
+        folders.setdefault(folder, set()).add(name)
+    kept = set(named)
+    for folder, names in folders.items():
+        names = {name for name in names if not _CACHED.fullmatch(name)} or names
+        series = {re.sub(r"^data-\d+-", "", name) for name in names}
+        if len(series) > 1 and any(map(_SAVED.fullmatch, names)):
+            names = names & _listed(folder) or names
+        kept.update(f"{folder}/{name}" for name in names)
+    return [file for file in files if file.location in kept]
+
+
+def _listed(folder: str) -> set[str]:
+    """Return the files that `save_to_disk` wrote last."""
+    try:
+        file = list_files(f"{folder}/state.json")[0][0]
+    except FileNotFoundError:
+        return set()
+    text = Content(file).read(0, _MOST_STATE_BYTES)
+    try:
+        state = json.loads(text)
+        listed = {entry["filename"] for entry in state["_data_files"]}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(
+            f"{file.location} does not list the data set's files, as Hugging Face's does. Copy it "
+            "again, or remove it to read every Arrow file in the folder."
+        ) from None
+    if state.get("_indices_data_files"):
+        raise ValueError(
+            f"{folder} was saved by an early version of `datasets`, which kept the choice and "
+            "order of its rows apart. Load it, call flatten_indices(), and save it again."
+        )
+    return listed

@@ -216,7 +216,8 @@ def _hint_each(names: Sequence[str]) -> list[_SplitHint | None]:
 
 def _file_hints(bases: Collection[str]) -> list[_SplitHint | None]:
     """Return the hints that the files of one folder give by their own names."""
-    shards, twins = list(map(_shard_split, bases)), _twins(bases)
+    matches = [_SHARD.match(base) if "-of-" in base else None for base in bases]
+    shards, twins = [match and (match[1] or match[2]) for match in matches], _twins(bases)
     has_several_series = len(set(filter(None, shards))) > 1
     hints: list[_SplitHint | None] = []
     for base, shard in zip(bases, shards, strict=True):
@@ -270,11 +271,6 @@ def _twins(names: Iterable[str]) -> set[str]:
             pattern = re.sub(r"\d+", "0", f"{name[: word.start()]}/{name[word.end() :]}")
             patterns.setdefault(pattern, {})[name] = word[0]
     return {name for alike in patterns.values() if len(set(alike.values())) > 1 for name in alike}
-
-
-def _shard_split(base: str) -> str | None:
-    match = _SHARD.match(base) if "-of-" in base else None
-    return (match[1] or match[2]) if match else None
 
 
 @functools.lru_cache(maxsize=64)

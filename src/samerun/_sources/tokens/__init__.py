@@ -1,1 +1,1 @@
-"""Flat token files: `files` finds and checks them, with `headers`, and `source` reads them."""
+"""Flat token files: `source` lists, checks and reads them. `headers` knows other tools' headers."""
