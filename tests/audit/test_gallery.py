@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from samerun._audit.analysis.findings import analyse
-from samerun._audit.recording.launch import launch
-from samerun._audit.recording.plan import AuditPlan, Target
+from samerun._audit.recording.launch import AuditPlan, Target, launch
 from samerun._audit.run import plans
 
 from reading import reference_module

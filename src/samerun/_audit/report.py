@@ -119,9 +119,7 @@ def _pictures(evidence: Evidence, codes: set[str]) -> Iterator[str]:
         'often &emsp; <span class="never">&#9632;</span> missing</p>'
     )
     for number, epoch in enumerate(evidence.first):
-        yield f'<figure><svg role="img" aria-label="Samples by rank in epoch {number}" '
         yield from _picture(evidence, epoch, number, codes)
-        yield "</svg></figure>"
 
 
 def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> Iterator[str]:
@@ -141,17 +139,17 @@ def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> 
         rows[f"rank {rank}"] = {"twice": seen & is_repeated, "once": seen & ~is_repeated}
     if "missing-samples" in codes:
         rows["no rank"] = {"never": np.bincount(samples, minlength=len(names)) == 0}
+    yield f'<figure><svg role="img" aria-label="Samples by rank in epoch {number}" '
     yield f'viewBox="0 0 {_MARGIN + _WIDTH} {(len(rows) + 1) * _ROW + 8}">'
-    yield (
-        f'<text y="20"><tspan font-weight="bold">Epoch {number}</tspan></text>'
-        f'<text x="{_MARGIN}" y="20">{len(epoch):,} rows, {len(names):,} samples</text>'
-    )
+    title = f'<text y="20"><tspan font-weight="bold">Epoch {number}</tspan></text>'
+    yield f'{title}<text x="{_MARGIN}" y="20">{len(epoch):,} rows, {len(names):,} samples</text>'
     for line, (name, marks) in enumerate(rows.items(), 1):
         yield f'<g data-row="{name}" transform="translate({_MARGIN} {line * _ROW})">'
         yield f'<text x="-{_MARGIN}" y="18">{name}</text>'
         yield f'<rect class="track" width="{_WIDTH}" height="{_ROW - 4}"/>'
         yield from _bars(marks, names)
         yield "</g>"
+    yield "</svg></figure>"
 
 
 def _bars(marks: dict[str, Array], names: list[str]) -> Iterator[str]:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from samerun._audit.analysis.findings import Analysis, analyse, diagnose
-from samerun._audit.recording.launch import INSIDE, launch
-from samerun._audit.recording.plan import AuditPlan, target_of
+from samerun._audit.recording.launch import INSIDE, AuditPlan, launch, target_of
 from samerun._audit.report import Report, page
 from samerun._errors import check_int, show
 from samerun._storage.paths import local_path
@@ -41,13 +40,9 @@ def audit(
     if html is not None and (html.is_dir() or not html.absolute().parent.is_dir()):
         raise ValueError(f"The page cannot be written to {str(html)!r}. Name a file in a folder.")
     target = target_of(function, None if key is None else str(key))
-    plan = AuditPlan(
-        (target,),
-        check_int("ranks", ranks, minimum=1),
-        check_int("workers", workers, minimum=0),
-        None if max_steps is None else check_int("max_steps", max_steps, minimum=1),
-        timeout_s,
-    )
+    ranks, workers = check_int("ranks", ranks, minimum=1), check_int("workers", workers, minimum=0)
+    steps = None if max_steps is None else check_int("max_steps", max_steps, minimum=1)
+    plan = AuditPlan((target,), ranks, workers, steps, timeout_s)
     findings, notes, evidence = _result(plan, progress)
     is_complete = evidence is not None and evidence.is_complete
     report = Report(str(target), plan.ranks, plan.workers, findings, notes, is_complete)

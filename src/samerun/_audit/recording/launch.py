@@ -1,26 +1,34 @@
-"""Start the ranks of one launch, bound their time, and leave no process behind.
+"""One launch: its plan, which tells the ranks where the user's function is, and its processes.
 
 Each rank is a new interpreter. Forks would share a hash seed and generator states, and so hide a
-loader that is not reproducible.
+loader that is not reproducible. The ranks' time is bounded, and no process is left behind.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
 import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+from types import ModuleType
 
-from samerun._audit.recording.plan import AuditPlan
+import cloudpickle
+
 from samerun._audit.trace import LaunchTrace, read_trace
+from samerun._errors import show
 
 INSIDE = "SAMERUN_INSIDE_AUDIT"
 _LAUNCHER_PREFIXES = (
@@ -35,6 +43,112 @@ _START_S = 180  # for the ranks to join their process group
 _EXIT_S = 5
 _DUMP_S = 0.5  # for a process to write its stack
 _LOG_BYTES = 2000
+
+
+@dataclass(frozen=True)
+class Target:
+    """A function in a file, or a pickled one that has no name there."""
+
+    name: str
+    key: str | None
+    file: Path | None = None
+    pickled: bytes = b""
+    search_path: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.file.name}:{self.name}" if self.file else self.name
+
+    def load(self, workers: int) -> tuple[Callable[[], object], ModuleType | None]:
+        """In a rank, return the call that makes the loader, and the module that it is from."""
+        sys.path += [entry for entry in self.search_path if entry not in sys.path]
+        if self.file is None:
+            return _with_workers(pickle.loads(self.pickled), workers), None
+        sys.argv[:] = [str(self.file)]
+        module = _imported(self.file)
+        function: object = module
+        for name in self.name.split("."):
+            function = getattr(function, name, None)
+        if not callable(function):
+            raise LookupError(f"{self.file} has no function named {self.name!r}.")
+        return _with_workers(function, workers), module
+
+
+@dataclass(frozen=True)
+class AuditPlan:
+    targets: tuple[Target, ...]
+    """Recorded one after another, in the same processes."""
+    ranks: int
+    workers: int
+    max_steps: int | None
+    timeout_s: float
+
+
+def target_of(function: object, key: str | None) -> Target:
+    if isinstance(function, str):
+        file, _, name = function.rpartition(":")
+        if not file or not name:
+            raise ValueError(f"{function!r} names no function. Write it as FILE.py:FUNCTION.")
+        if not os.path.isfile(file):
+            problem = "is not a file" if os.path.exists(file) else "does not exist"
+            raise ValueError(f"{file!r} {problem}. Name the function as FILE.py:FUNCTION.")
+        return Target(name, key, Path(file).absolute())
+    if not callable(function):
+        raise TypeError(
+            f"function={show(function)} is neither a function nor 'FILE.py:FUNCTION'. Pass the "
+            "function that makes the loader, not the loader."
+        )
+    name, path = getattr(function, "__name__", type(function).__name__), tuple(sys.path)
+    module = inspect.getmodule(function)
+    if module is None or module.__name__ == "__main__" or not getattr(module, "__file__", None):
+        return Target(name, key, None, cloudpickle.dumps(function), path)
+    # Importing the file again gives each launch its own module, with no generator state in common.
+    if getattr(module, name, None) is function:
+        return Target(name, key, Path(str(module.__file__)).absolute(), search_path=path)
+    return Target(name, key, None, _pickled_with(function), path)
+
+
+def _pickled_with(function: object) -> bytes:
+    """Pickle a closure with what it uses of its module, which a rank may not find by name."""
+    module = inspect.getmodule(getattr(function, "func", function))
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return bytes(cloudpickle.dumps(function))
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(function))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _imported(file: Path) -> ModuleType:
+    """Import a file under its own name, so that workers can import it too."""
+    root, names = file.parent, [file.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, names = root.parent, [root.name, *names]
+    sys.path[:0] = dict.fromkeys(map(str, (file.parent, root)))
+    name = ".".join(names)
+    if len(names) > 1:
+        return importlib.import_module(name.removesuffix(".__init__"))
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(file):
+        name = f"audited_{name}"
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        assert spec is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _with_workers(function: Callable[..., object], workers: int) -> Callable[[], object]:
+    signature = inspect.signature(function)
+    for call in functools.partial(function, workers=workers), functools.partial(function, workers):
+        with contextlib.suppress(TypeError):
+            signature.bind(*call.args, **call.keywords)
+            return call
+    raise TypeError(
+        f"The function takes {signature}, but the audit calls it with the number of loader "
+        "workers alone. Give it one argument, `workers`."
+    )
 
 
 def launch(plan: AuditPlan) -> list[LaunchTrace]:
@@ -72,31 +186,31 @@ def _environment(ranks: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _started(count: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
+def _started(count: int, folder: Path) -> Iterator[list[Popen[bytes]]]:
     # A shell leads the process group of the ranks and workers, and kills it when its stdin closes:
     # that is, even if this process is killed.
-    group_leader = subprocess.Popen(
-        ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
-    )
-    ranks: list[subprocess.Popen[bytes]] = []
+    leader = Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=PIPE, process_group=0)
+    ranks: list[Popen[bytes]] = []
     command = [sys.executable, "-m", "samerun._audit.recording.rank", str(folder)]
-    start = functools.partial(subprocess.Popen, command, process_group=group_leader.pid)
-    variables = _environment(count)
-    with group_leader:
+    group, variables = leader.pid, _environment(count)
+    with leader:
         try:
             for rank in map(str, range(count)):
                 own = {**variables, "RANK": rank, "LOCAL_RANK": rank}
                 with (folder / f"log-{rank}").open("wb") as log:
-                    ranks.append(start(env=own, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
+                    process = Popen(
+                        command, env=own, stdin=DEVNULL, stdout=log, stderr=log, process_group=group
+                    )
+                ranks.append(process)
             yield ranks
         finally:
-            os.killpg(group_leader.pid, signal.SIGKILL)
+            os.killpg(group, signal.SIGKILL)
             for process in ranks:
                 process.kill()
                 process.wait()
 
 
-def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path, timeout_s: float) -> str | None:
+def _wait(ranks: list[Popen[bytes]], folder: Path, timeout_s: float) -> str | None:
     """Return None once all ranks are done, or else why they will not be."""
     deadline, are_ready = time.monotonic() + _START_S, False
     while True:
@@ -105,7 +219,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path, timeout_s: float) 
         if not busy:
             deadline = time.monotonic() + _EXIT_S  # for the user's exit handlers
             for process in ranks:
-                with contextlib.suppress(subprocess.TimeoutExpired):
+                with contextlib.suppress(TimeoutExpired):
                     process.wait(max(deadline - time.monotonic(), 0))
             return None
         for rank in busy:
@@ -128,7 +242,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path, timeout_s: float) 
         time.sleep(0.02)
 
 
-def _stack(process: subprocess.Popen[bytes], path: Path) -> str:
+def _stack(process: Popen[bytes], path: Path) -> str:
     """Return where a rank waits, or where its torch worker does, if one is inside a batch."""
     pids = [process.pid]
     with contextlib.suppress(OSError):  # Only Linux lists them.

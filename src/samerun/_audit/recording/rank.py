@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from samerun._audit.recording.plan import AuditPlan, Target
+from samerun._audit.recording.launch import AuditPlan, Target
 from samerun._audit.recording.probe import WATCHED_BATCHES, Probe, facts_of, set_epoch
 from samerun._audit.recording.rows import BatchDigester
 from samerun._audit.trace import UNKNOWN_WORKER, Ending, EpochEnd, Event, RankEpoch, TracedStep

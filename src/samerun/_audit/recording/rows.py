@@ -11,7 +11,8 @@ import dataclasses
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from samerun._loader.step import Step
 _pack = struct.Struct("<Qd").pack
 _SCALARS = (int, float, str, bytes, type(None))
 _LOCATION_KEYS = ("__url__", "__local_path__")  # WebDataset's: where a sample lay, not what it is
-_DIGITS = re.compile(r"\d{1,15}")
+_DIGITS = re.compile(rb"\d{1,15}")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _MAX_LISTED_COLUMNS, _MAX_ZIPPED_COLUMNS = 64, 4
 _LABEL_COLUMNS, _LABEL_LENGTH = 3, 60
@@ -51,11 +52,10 @@ class BatchDigester:
         found = {}
         for name in self._structures or _likeliest_first(item):
             columns = _STRUCTURES[name](item)
-            if columns and (self._key is None or self._key in columns):
-                if keep is None:
-                    found[name] = _digested(columns, self._key)
-                elif len(next(iter(columns.values()))) == len(keep):
-                    found[name] = _digested(_kept(columns, keep), self._key)
+            if not columns or (self._key is not None and self._key not in columns):
+                continue
+            if keep is None or len(next(iter(columns.values()))) == len(keep):
+                found[name] = _digested(columns, self._key, keep)
         if not found and keep is not None:  # The collate function has regrouped the rows.
             return self._read(item, None)
         if not found and self._key is not None:
@@ -171,22 +171,21 @@ def _time_major(item: object) -> NamedColumns | None:
     is_likely = all(len(shape) <= 3 and shape[1] <= 2 * shape[0] for shape in shapes)
     if not shapes or (len(shapes) == len(columns) and not is_likely):
         return None
-    return _even(
-        {n: v.swapaxes(0, 1) if getattr(v, "ndim", 1) > 1 else v for n, v in columns.items()}
-    )
+    swapped = {n: v.swapaxes(0, 1) for n, v in columns.items() if getattr(v, "ndim", 1) > 1}
+    return _even(columns | swapped)
 
 
 def _zipped(item: object) -> NamedColumns | None:
     """`tuple(zip(*samples))` gives a tuple of rows for each field, as in object detection."""
     if not isinstance(item, list | tuple) or not 1 < len(item) <= _MAX_ZIPPED_COLUMNS:
         return None
-    if not all(isinstance(rows, tuple) for rows in item):
+    if not all(isinstance(rows, tuple) and len(rows) == len(item[0]) for rows in item):
         return None
-    samples = [dict(_leaves(sample)) for sample in zip(*item, strict=False)]
-    return _by_field(samples) if len(set(map(len, item))) == 1 else None
+    return _by_field(zip(*item, strict=True))
 
 
-def _by_field(rows: list[dict[str, Any]]) -> NamedColumns:
+def _by_field(samples: Iterable[object]) -> NamedColumns:
+    rows = [dict(_leaves(sample)) for sample in samples]
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
@@ -196,7 +195,7 @@ def _listed_rows(item: object) -> NamedColumns | None:
         return None
     has_mixed_types = (isinstance(row, list) and len(set(map(type, row))) > 1 for row in item)
     if all(isinstance(row, dict | tuple) for row in item) or all(has_mixed_types):
-        return _by_field([dict(_leaves(row)) for row in item])
+        return _by_field(item)
     kinds = {(type(row), getattr(row, "dtype", 0), getattr(row, "ndim", 0)) for row in item}
     is_uniform = len(kinds) == 1 or all(isinstance(row, _SCALARS) for row in item)
     return {"value": item} if is_uniform else None
@@ -226,21 +225,15 @@ def _likeliest_first(item: Any) -> list[str]:
     return names
 
 
-def _kept(columns: NamedColumns, keep: Array) -> NamedColumns:
-    rows = np.flatnonzero(keep)
-    return {
-        name: values[rows] if isinstance(values, np.ndarray) else [values[i] for i in rows]
-        for name, values in columns.items()
-    }
-
-
 # Digests.
 
 
-def _digested(columns: NamedColumns, key: str | None) -> RowDigests:
+def _digested(columns: NamedColumns, key: str | None, keep: Array | None) -> RowDigests:
     cells, ends = {}, {}
     shown: list[list[str]] = []
     for name, values in columns.items():
+        if keep is not None:
+            values = values[keep] if isinstance(values, np.ndarray) else [*compress(values, keep)]
         is_listed = isinstance(values, list) and len(values) > 1
         if is_listed and all(_is_ints(row) and len(row) == len(values[0]) for row in values):
             values = np.array(values)  # Lists of token ids may be padded, as arrays are.
@@ -263,6 +256,7 @@ def _is_ints(value: object) -> bool:
 
 
 def _cell(value: object) -> bytes:
+    """Return a `CELL` record. A text's number is its first digits, as in "img_17.jpg"."""
     if isinstance(value, int | float):
         return _pack(_digest(repr(value).encode()), value if abs(value) < 1e300 else math.nan)
     if _is_ints(value):
@@ -272,13 +266,12 @@ def _cell(value: object) -> bytes:
         return _pack(_digest(value.tobytes()), value.item(0) if is_number else math.nan)
     if isinstance(value, str | bytes):
         data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
-        digits = "".join(_DIGITS.findall(data[:_LABEL_LENGTH].decode("latin-1"))[:1])
-        return _pack(_digest(data), int(digits) if digits else math.nan)
+        digits = _DIGITS.search(data, 0, _LABEL_LENGTH)
+        return _pack(_digest(data), int(digits[0]) if digits else math.nan)
     if isinstance(value, dict):
         value = sorted(value.items())
-    if isinstance(value, list | tuple):
-        return _pack(_digest(b"".join(map(_cell, value))), math.nan)
-    return _pack(_digest(repr(value).encode()), math.nan)
+    data = b"".join(map(_cell, value)) if isinstance(value, list | tuple) else repr(value).encode()
+    return _pack(_digest(data), math.nan)
 
 
 def _ends(rows: Any) -> bytes:
@@ -302,5 +295,6 @@ def _label(value: object) -> str:
     if isinstance(value, np.ndarray):
         value = value.flat[:4].tolist()
     if isinstance(value, list | tuple):
-        return f"[{', '.join([*map(_label, value[:3]), '...'][: len(value)])}]"
+        more = ", ..." if len(value) > 3 else ""
+        return f"[{', '.join(map(_label, value[:3]))}{more}]"
     return "{...}" if isinstance(value, dict) else str(value)[:_LABEL_LENGTH]

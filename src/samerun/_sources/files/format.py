@@ -100,12 +100,8 @@ class OpenShard(NamedTuple):
     """What the format passed to `Indexing.write`."""
 
     def spans(self) -> NDArray[np.int64]:
-        return spans_in(self.written)
-
-
-def spans_in(written: memoryview) -> NDArray[np.int64]:
-    """Return each record's start and stop, as an array of shape (rows, 2)."""
-    return np.frombuffer(written, "<i8").reshape(-1, 2)
+        """Return each record's start and stop, as an array of shape (rows, 2)."""
+        return np.frombuffer(self.written, "<i8").reshape(-1, 2)
 
 
 class Indexing:

@@ -10,7 +10,6 @@ import hashlib
 import re
 import warnings
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
@@ -82,8 +81,8 @@ class IndexedSource(FileSource, Generic[FormatT]):
                 self._pieces += [(number, block) for block in shard.blocks]
         self._boundaries = np.cumsum([0] + [b.rows for _, b in self._pieces], dtype=np.int64)
         self._batches = 0
-        self._last_built: dict[Hashable, int] = {}
-        self._rebuilds: Counter[Hashable] = Counter()
+        self._builds: dict[Hashable, tuple[int, int]] = {}
+        """By key, the batch of its last build, and how many rebuilds in a row came soon."""
 
     @abstractmethod
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
@@ -207,10 +206,10 @@ class IndexedSource(FileSource, Generic[FormatT]):
         return UndecodableError(sentences)
 
     def _note_built(self, key: Hashable) -> None:
-        is_soon = self._batches - self._last_built.get(key, -_SOON_BATCHES) < _SOON_BATCHES
-        self._last_built[key] = self._batches
-        self._rebuilds[key] = self._rebuilds[key] + 1 if is_soon else 0
-        if self._rebuilds[key] == _REBUILDS:
+        last, rebuilds = self._builds.get(key, (-_SOON_BATCHES, 0))
+        rebuilds = rebuilds + 1 if self._batches - last < _SOON_BATCHES else 0
+        self._builds[key] = self._batches, rebuilds
+        if rebuilds == _REBUILDS:
             warnings.warn(
                 f"The cache, of {show_size(self.shards.cache.limit)}, cannot keep the blocks that "
                 "are in use, so they are fetched and decoded again and again. Raise "

@@ -17,13 +17,7 @@ from samerun._order.seeds import Ids
 from samerun._samples.types import Sample
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.conform import conform
-from samerun._sources.files.format import (
-    BadRecordError,
-    IndexedFormat,
-    ReadRequest,
-    spans_in,
-    too_large,
-)
+from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadRequest, too_large
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
@@ -111,4 +105,4 @@ class RecordSource(IndexedSource[RecordFormat]):
 
     def _load_spans(self, key: int) -> tuple[NDArray[np.int64], CacheEntry]:
         entry = self.shards.index(self.shards.all[~key])
-        return spans_in(entry.data), entry
+        return np.frombuffer(entry.data, "<i8").reshape(-1, 2), entry
