@@ -21,8 +21,7 @@ from samerun._sources.folders.companions import base_name, is_documentation, is_
 from samerun._sources.folders.folder import DataFolder, refuse_saved_splits, take_split
 from samerun._sources.folders.splits import split_to_suggest
 from samerun._sources.formats import FORMATS, PATH_COLUMNS
-from samerun._sources.formats.images.columns import WithImages
-from samerun._sources.formats.images.metadata import table_options
+from samerun._sources.formats.images.tables import WithImages, table_options
 from samerun._storage.cache.store import Cache
 from samerun._storage.content import DAMAGE, Content, decompressing
 from samerun._storage.file import File, ReadError

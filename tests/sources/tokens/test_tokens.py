@@ -204,3 +204,10 @@ def test_a_folder_hides_every_underscore_and_a_glob_none(tmp_path):
         write(tmp_path / name, [token])
     assert windows(sr.tokens(tmp_path, length=1)) == [[1]]
     assert windows(sr.tokens(tmp_path / "*.bin", length=1)) == [[0], [1]]
+
+
+def test_a_delta_log_and_a_dangling_companion_do_not_stop_a_folder_of_tokens(tmp_path):
+    np.arange(8, dtype="uint16").tofile(tmp_path / "a.ds")
+    (tmp_path / "_delta_log").mkdir()
+    (tmp_path / "a.ds.index").symlink_to("gone")
+    assert len(sr.tokens(tmp_path, length=4, dtype="uint16")) == 2
