@@ -17,7 +17,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 
 
 def parse(data, dialect, width, chunk_bytes):
-    """Return each row's cells, or None for a void one."""
+    """Return each row's cells, or None for a bad one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(syntax, "CHUNK_BYTES", chunk_bytes)
         return [

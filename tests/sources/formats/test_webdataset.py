@@ -15,7 +15,7 @@ import samerun as sr
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.options import Options
 from samerun._sources.formats.images.pixels import ImageDecoder
-from samerun._sources.formats.webdataset import members, tar
+from samerun._sources.formats.webdataset import members
 
 from reading import fuzz, mutations, plain, reference_module, rows, sample_files, whole_batch
 
@@ -126,7 +126,7 @@ def test_members_are_those_of_tarfile(dialect, entries):
             for parts, folder, size, mtime in entries
         )
     )
-    *found, end = tar.members(lambda a, b: content[a:b], len(content))
+    *found, end = members.find_members(lambda a, b: content[a:b], len(content))
     with tarfile.open(fileobj=io.BytesIO(content)) as file:
         assert found == [
             (
@@ -145,7 +145,7 @@ def test_members_are_those_of_tarfile(dialect, entries):
 def test_a_member_past_8_gib_and_a_name_past_255_bytes(dialect):
     name, size = "n" * 300 + ".bin", 9 << 30
     head = member(name, dialect=dialect, size=size)
-    found = tar.members(lambda a, b: head[a:b].ljust(b - a, b"\0"), len(head) + size)
+    found = members.find_members(lambda a, b: head[a:b].ljust(b - a, b"\0"), len(head) + size)
     assert list(found) == [("file", name.encode(), 0, len(head), len(head) + size)]
 
 

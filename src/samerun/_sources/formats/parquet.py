@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,6 @@ _DELTA_ENCODINGS = {5, 6, 7}
 _Chunks = NDArray[np.void]
 _Struct = dict[int, Any]
 """A Thrift struct's values, by the fields' numbers in `parquet.thrift`."""
-_Add = Callable[[Any], None]
 
 
 class Parquet(TableFormat):
@@ -227,32 +225,30 @@ def read_chunks(footer: bytes, leaves: int) -> _Chunks:
     pyarrow has this too, but its accessors abort the whole process on some damaged footers. A
     footer is Thrift's compact encoding of the structs in parquet-format's `parquet.thrift`.
     """
-    groups: list[_Chunks] = []
-
-    def add(group: _Struct) -> None:
-        groups.append(np.array([_chunk(column[3], group[3]) for column in group[1]], _CHUNK))
-
     try:
-        _struct(footer, 0, add)
+        groups = _struct(footer, 0, is_footer=True)[0].get(_ROW_GROUPS, [])
         return np.array(groups, _CHUNK).reshape(len(groups), leaves)
     except (LookupError, TypeError, ValueError, OverflowError, RecursionError, AttributeError):
         raise OSError("its row groups do not match its schema") from None
 
 
-def _chunk(meta: _Struct, rows: int) -> tuple[int, ...]:
-    """Return a `_CHUNK` from a `ColumnMetaData`."""
-    values, start, dictionary = meta[5], meta[9], meta.get(11, 0)
-    has_dictionary = dictionary > 0 and (dictionary < start or not start)
-    start = dictionary if has_dictionary else start
-    size = max(meta[6], values * _WIDTHS.get(meta[1], 8))
-    nulls = meta.get(12, {}).get(3, -1) if values else 0
-    # Some writers give no offset for the dictionary, but all name its encoding.
-    repeats = not {2, 8}.isdisjoint(meta[2]) and _DELTA_ENCODINGS.isdisjoint(meta[2])
-    return rows, values, start, start + meta[7], size, nulls, repeats
+def _chunks_of(group: _Struct) -> _Chunks:
+    """Return a `_CHUNK` for each `ColumnMetaData` of a `RowGroup`."""
+    chunks = []
+    for meta in (column[3] for column in group[1]):
+        values, start, dictionary = meta[5], meta[9], meta.get(11, 0)
+        if dictionary > 0 and (dictionary < start or not start):
+            start = dictionary
+        size = max(meta[6], values * _WIDTHS.get(meta[1], 8))
+        nulls = meta.get(12, {}).get(3, -1) if values else 0
+        # Some writers give no offset for the dictionary, but all name its encoding.
+        repeats = not {2, 8}.isdisjoint(meta[2]) and _DELTA_ENCODINGS.isdisjoint(meta[2])
+        chunks.append((group[3], values, start, start + meta[7], size, nulls, repeats))
+    return np.array(chunks, _CHUNK)
 
 
-def _struct(data: bytes, at: int, on_group: _Add | None = None) -> tuple[_Struct, int]:
-    """Return a struct and where it ends. Row groups go to `on_group`, so that none is kept."""
+def _struct(data: bytes, at: int, is_footer: bool = False) -> tuple[_Struct, int]:
+    """Return a struct and where it ends. Row groups become chunks at once, to save memory."""
     fields: _Struct = {}
     number = 0
     while header := data[at]:
@@ -263,23 +259,24 @@ def _struct(data: bytes, at: int, on_group: _Add | None = None) -> tuple[_Struct
             number, at = _value(data, at, 4)
         if 3 < kind < 7 and (byte := data[at]) < 128:  # Most fields are small integers.
             fields[number], at = (byte >> 1) ^ -(byte & 1), at + 1
-        elif on_group and number == _ROW_GROUPS and kind == _LIST:
-            at = _list(data, at, on_group)
+        elif is_footer and number == _ROW_GROUPS and kind == _LIST:
+            fields[number], at = _list(data, at, of_groups=True)
         elif kind > 2:  # A boolean's value is its kind.
             fields[number], at = _value(data, at, kind)
     return fields, at + 1
 
 
-def _list(data: bytes, at: int, add: _Add) -> int:
+def _list(data: bytes, at: int, of_groups: bool = False) -> tuple[list[object], int]:
     count, kind, at = data[at] >> 4, data[at] & 15, at + 1
     if count == 15:
         count, at = _unsigned(data, at)
     if count > len(data) - at:
         raise ValueError
+    items: list[object] = []
     for _ in range(count):
         value, at = _value(data, at, kind)
-        add(value)
-    return at
+        items.append(_chunks_of(value) if of_groups else value)
+    return items, at
 
 
 def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
@@ -292,8 +289,7 @@ def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
         size, at = _unsigned(data, at)
         return None, at + size
     if kind in (_LIST, _SET):
-        items: list[object] = []
-        return items, _list(data, at, items.append)
+        return _list(data, at)
     if kind <= _BYTE or kind == _DOUBLE:
         return None, at + (8 if kind == _DOUBLE else 1)
     raise ValueError

@@ -86,8 +86,8 @@ class Csv(TableFormat):
         delimiter = layout.dialect.delimiter
         marks = values.decimal_marks(found, wanted, delimiter, options.decimal, file.location)
         fields = [column.field(mark) for column, mark in zip(found, marks, strict=True)]
-        is_bare = [not n and f.type == pa.null() for n, f in zip(layout.names, fields, strict=True)]
-        if is_bare[-2:] == [False, True]:  # Each row just ends with a delimiter.
+        is_empty = [f.type == pa.null() and not layout.names[i] for i, f in enumerate(fields)]
+        if is_empty[-2:] == [False, True]:  # Every line merely ends with a delimiter.
             fields.pop()
         return Index(pa.schema(fields), blocks, {"layout": layout, "marks": marks})
 
@@ -96,8 +96,7 @@ class Csv(TableFormat):
         layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text, location = file.content.read(block.start, block.stop), file.shard.file.location
         chunks = self._chunks(lambda a, b: text[a:b], range(len(text)), layout, location)
-        # The last block may end with a footer.
-        whole = pa.concat_tables(chunk.table for chunk in chunks).slice(0, block.rows)
+        whole = pa.concat_tables(table for _, table in chunks)[: block.rows]  # without any footer
         table, reasons = _good_rows(whole), whole["reason"].combine_chunks()
         is_good = view_numbers(reasons.is_null())
         bad = {row: reasons[row].as_py() for row in np.flatnonzero(~is_good).tolist()}
@@ -126,8 +125,8 @@ class Csv(TableFormat):
 
     def _chunks(self, read: Read, span: range, layout: CsvLayout, where: str) -> Iterator[CsvChunk]:
         width, most_bytes = len(layout.names), self.options.limits.record_bytes
-        for chunk in parse_chunks(read, span, layout.dialect, width, most_bytes, where):
-            yield CsvChunk(chunk.size, _without_extras(chunk.table, layout, where))
+        for size, table in parse_chunks(read, span, layout.dialect, width, most_bytes, where):
+            yield CsvChunk(size, _without_extras(table, layout, where))
 
     def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
         """Return the blocks, and pass every cell to its column for type inference."""
@@ -198,11 +197,11 @@ def _good_rows(table: pa.Table) -> pa.Table:
 
 def _without_extras(table: pa.Table, layout: CsvLayout, location: str) -> pa.Table:
     """Leave out blank rows and repeated headers, and the spaces of a padded dialect."""
-    names = layout.names
-    if layout.dialect.is_padded:
-        table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
     if not table.num_rows:
         return table
+    if layout.dialect.is_padded:
+        table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
+    names = layout.names
     is_extra = _rows_of(table, [[""]] * len(names), values.SPACES)
     if len(names) == 1:  # There, "" is how a null is written.
         is_extra &= values.lengths(table.column(0).combine_chunks()) > 0

@@ -13,7 +13,7 @@ import os
 import re
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +26,6 @@ from samerun._sources.files.options import Options
 from samerun._sources.files.schema import LABEL
 from samerun._storage.limits import WAY_OUT
 from samerun._storage.threads import thread_count
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 Pixels = NDArray[np.uint8]
 
@@ -116,6 +113,7 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
     """Return the stored pixels, and the orientation."""
     # Not `Image.open`, whose limit on pixels is a global that belongs to the user.
     opener = getattr(_library(f"PIL.{kind}ImagePlugin"), f"{kind}ImageFile")
+    pixels = None
     try:
         if kind == "Png":
             opener(io.BytesIO(data)).verify()  # Decoding does not look at the pixels' checksums.
@@ -126,7 +124,8 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
                     f"{most_pixels:,}. {WAY_OUT}"
                 )
             image.load()
-            return _rgb(image), _jpeg_orientation(data) if kind == "Jpeg" else _orientation(image)
+            pixels, is_jpeg = _rgb(image), kind == "Jpeg"
+            return pixels, _jpeg_orientation(data) if is_jpeg else image.getexif().get(_ORIENTATION)
     except (BadRecordError, MemoryError, Warning):  # The last two say nothing about the file.
         raise
     except _library("PIL.Image").DecompressionBombError as error:
@@ -134,17 +133,10 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
             f"the image is past Pillow's own limit on pixels, PIL.Image.MAX_IMAGE_PIXELS ({error})"
         ) from None
     except Exception as error:  # Pillow's parsers raise a dozen kinds.
+        if pixels is not None:  # Only the metadata is damaged, which does not spoil the pixels.
+            return pixels, None
         cause = str(error) or type(error).__name__
         raise BadRecordError(f"the {kind.upper()} image is damaged or cut off ({cause})") from None
-
-
-def _orientation(image: Image) -> object:
-    try:
-        return image.getexif().get(_ORIENTATION)
-    except (MemoryError, Warning):
-        raise
-    except Exception:
-        return None  # Damaged metadata does not spoil the pixels.
 
 
 def _rgb(image: Any) -> Pixels:

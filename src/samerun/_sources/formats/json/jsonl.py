@@ -24,7 +24,6 @@ from samerun._sources.files.encodings import head_text, prepare_text
 from samerun._sources.files.format import BadRecordError, Index, Indexing, ReadRequest, Shard
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import FileSource
 from samerun._sources.formats.json import types
 from samerun._sources.formats.json.records import (
     AS_TEXT,
@@ -59,7 +58,7 @@ class JsonLines(RecordFormat):
     one array, which is a third quicker."""
 
     @classmethod
-    def open(cls, request: ReadRequest) -> FileSource:
+    def open(cls, request: ReadRequest) -> RecordSource:
         shards = Shards(cls, request)
         first, where = shards.all[0], _where(shards.all)
         if not any(len(shard.schema) for shard in shards.all):

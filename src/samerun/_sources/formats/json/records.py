@@ -28,13 +28,13 @@ JsonLayout = Literal["lines", "array", "sequence"]
 Record = bytes | memoryview
 
 AS_TEXT = "To get its lines as they are, pass format='text'."
+MOST_VALUES = 1 << 23
+"""The limit for one record. Parsed, a value takes up to 30 times the bytes of its text."""
 
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
 _SPACE = b" \t\r\n"
 # How much of a file shows its layout. Rows depend on it, so it is frozen.
 _LAYOUT_BYTES = 1 << 16
-MOST_VALUES = 1 << 23
-"""The limit for one record. Parsed, a value takes up to 30 times the bytes of its text."""
 _CHUNK = 1 << 20
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
@@ -149,6 +149,7 @@ def _punctuation(chunks: Iterable[bytes], base: int = 0) -> Iterator[_Punctuatio
 
 
 def _elements(content: Content, last: int, found: Iterator[_Punctuation]) -> Iterator[Spans]:
+    """Yield the elements of the array that opens at the offset `last`."""
     for chunk, base, positions, signs, depths in found:
         is_bound = (signs == _COMMA) & (depths == 1)
         closings = np.flatnonzero(depths == 0)
@@ -170,24 +171,25 @@ def _elements(content: Content, last: int, found: Iterator[_Punctuation]) -> Ite
             if _skip_space(content, last + 1, end) < end:
                 yield Spans(chunk, base, np.array([last + 1]), np.array([end]))
             return
-    raise _unbalanced(content.file.location, last)
+    raise _unbalanced(content, last)
 
 
 def _sequence(content: Content, last: int, found: Iterator[_Punctuation]) -> Iterator[Spans]:
+    """Yield the values that follow one another from the offset `last` on."""
     for chunk, base, positions, signs, depths in found:
-        if len(depths) and depths.min() < 0:
+        if depths.min(initial=0) < 0:
             break
         bounds = np.concatenate([[last], positions[(depths == 0) & (signs != _COMMA)] + 1])
         yield Spans(chunk, base, bounds[:-1], bounds[1:])
         last = int(bounds[-1])
     if _skip_space(content, last, content.size) < content.size:
-        raise _unbalanced(content.file.location, last)
+        raise _unbalanced(content, last)
 
 
-def _unbalanced(location: str, position: int) -> ValueError:
+def _unbalanced(content: Content, at: int) -> ValueError:
     return ValueError(
-        f"{location} is cut off or damaged: its JSON brackets or quotes do not pair up after byte "
-        f"{position:,}, so its rows cannot be counted. Copy or write it again. {AS_TEXT}"
+        f"{content.file.location} is cut off or damaged: its JSON brackets or quotes do not pair "
+        f"up after byte {at:,}, so its rows cannot be counted. Copy or write it again. {AS_TEXT}"
     )
 
 

@@ -30,10 +30,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from samerun._sources.files.columns import as_binary, as_indices
+from samerun._sources.files.columns import as_binary, as_indices, view_numbers
 from samerun._sources.files.schema import LABEL, is_number
 from samerun._sources.formats.json.records import find_quotes, is_unicode, of_type
-from samerun._sources.formats.text import Positions, Spans
+from samerun._sources.formats.text import Spans
 
 MOST_KEYS = 10_000
 # Lists and objects below this depth are left as they are. Arrow and NumPy have limits near it.
@@ -130,9 +130,8 @@ class JsonColumns:
             self.shapes[key].kinds.add(type(None))
         for key, values in columns.items():
             is_late = self.has_rows and key not in self.shapes
-            if key not in self.shapes:
-                self.shapes[key] = ValueShape()
-            self.shapes[key].add([*values, None] if is_late or len(values) < len(rows) else values)
+            shape = self.shapes.setdefault(key, ValueShape())
+            shape.add([*values, None] if is_late or len(values) < len(rows) else values)
         self.has_rows = True
 
     def schema(self) -> pa.Schema:
@@ -244,23 +243,17 @@ class RecordFilter(NamedTuple):
         data = np.frombuffer(spans.chunk, np.uint8)[bounds[0] : bounds[-1]]
         bounds -= bounds[0]
         quotes = find_quotes(data)
-        if not (quotes.searchsorted(bounds) & 1).any():  # Else a string runs into the next record.
-            records = _without_long_strings(data, bounds, quotes, max(self.longest_key, 24))
-            matches = pc.match_substring_regex(records, self.pattern).cast(pa.uint8())
-            passed[skip:] = np.frombuffer(matches.buffers()[1], bool, len(matches))
+        if (quotes.searchsorted(bounds) & 1).any():  # A string runs into the next record.
+            return passed
+        # Match a copy in which the long strings are empty.
+        is_long = quotes[1::2] - quotes[::2] > max(self.longest_key, 24)
+        starts, stops = quotes[::2][is_long] + 1, quotes[1::2][is_long]
+        edges = np.concatenate([[0], np.stack([starts, stops], 1).ravel(), [len(data)]])
+        kept = as_binary(data, edges).take(as_indices(np.arange(0, len(edges), 2)))
+        removed = np.concatenate([[0], np.cumsum(stops - starts)])
+        records = as_binary(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
+        passed[skip:] = view_numbers(pc.match_substring_regex(records, self.pattern))
         return passed
-
-
-def _without_long_strings(
-    data: NDArray[np.uint8], bounds: Positions, quotes: Positions, longest: int
-) -> pa.Array:
-    """Return the records between `bounds`, with their long strings emptied."""
-    is_long = quotes[1::2] - quotes[::2] > longest
-    starts, stops = quotes[::2][is_long] + 1, quotes[1::2][is_long]
-    edges = np.concatenate([[0], np.stack([starts, stops], 1).ravel(), [len(data)]])
-    kept = as_binary(data, edges).take(as_indices(np.arange(0, len(edges), 2)))
-    removed = np.concatenate([[0], np.cumsum(stops - starts)])
-    return as_binary(kept.buffers()[2], bounds - removed[stops.searchsorted(bounds)])
 
 
 def _member_pattern(key: str, shape: ValueShape, keys: list[bytes]) -> str:

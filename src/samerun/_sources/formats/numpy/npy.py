@@ -33,7 +33,6 @@ from samerun._sources.files.format import (
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.schema import LABEL
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import FileSource
 from samerun._sources.npy_header import MAGIC, NpyHeader, read_header
 from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
 from samerun._storage.content import Content
@@ -57,7 +56,7 @@ class ArrayFormat(IndexedFormat):
     has_sparse_columns = True  # `ArraySource` compares the files itself, with better messages.
 
     @classmethod
-    def open(cls, request: ReadRequest) -> FileSource:
+    def open(cls, request: ReadRequest) -> ArraySource:
         return ArraySource(Shards(cls, request))
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
@@ -248,7 +247,7 @@ class Npy(ArrayFormat):
     name = "npy"
 
     @classmethod
-    def open(cls, request: ReadRequest) -> FileSource:
+    def open(cls, request: ReadRequest) -> ArraySource:
         files, options = request.files, request.options
         if options.fill:
             raise ValueError(

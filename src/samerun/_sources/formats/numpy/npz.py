@@ -39,26 +39,20 @@ class Npz(ArrayFormat):
 
     def index(self, file: Indexing) -> Index:
         try:
-            with _opened(file.content) as archive:
+            with _opened(file.content, "is damaged, cut off or not an .npz archive") as archive:
                 return self._index(archive, file)
         except BadRecordError as error:
-            raise ValueError(
-                f"{file.location} is damaged, cut off or not an .npz archive ({error}). Copy it "
-                "again, or pass its format=."
-            ) from None
+            raise ValueError(f"{file.location} {error}. Copy it again, or pass format=.") from None
 
     def inflate(self, content: Content, name: str, write: Write) -> None:
-        try:
-            with _opened(content) as archive:
-                info, size = _members(archive)[name], 0
-                with archive.open(info) as member:
-                    while chunk := member.read(CHUNK_BYTES):
-                        write(chunk)
-                        size += len(chunk)
-                if size != info.file_size:
-                    raise BadZipFile("it is shorter than the archive says")
-        except BadRecordError as error:
-            raise BadRecordError(f"its array {show(name)} is damaged ({error})") from None
+        with _opened(content, f"its array {show(name)} is damaged") as archive:
+            info, size = _members(archive)[name], 0
+            with archive.open(info) as member:
+                while chunk := member.read(CHUNK_BYTES):
+                    write(chunk)
+                    size += len(chunk)
+            if size != info.file_size:
+                raise BadZipFile("it is shorter than the archive says")
 
     def _index(self, archive: ZipFile, file: Indexing) -> Index:
         members = _members(archive)
@@ -120,7 +114,7 @@ class Npz(ArrayFormat):
 
 
 @contextlib.contextmanager
-def _opened(content: Content) -> Iterator[ZipFile]:
+def _opened(content: Content, damage: str) -> Iterator[ZipFile]:
     """Open an archive. Damage that shows then, or inside the `with`, becomes `BadRecordError`."""
     try:
         with ZipFile(io.BufferedReader(content.open(), 1 << 16)) as archive:
@@ -128,7 +122,7 @@ def _opened(content: Content) -> Iterator[ZipFile]:
     except (*_DAMAGE, OverflowError) as error:
         if isinstance(error.__context__, ReadError):  # zipfile takes it for a bad archive.
             raise error.__context__ from None
-        raise BadRecordError(str(error) or "it ends too soon") from None
+        raise BadRecordError(f"{damage} ({str(error) or 'it ends too soon'})") from None
 
 
 def _members(archive: ZipFile) -> dict[str, ZipInfo]:

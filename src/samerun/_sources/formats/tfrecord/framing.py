@@ -129,8 +129,7 @@ def _stop_of_lone_frame(content: Content, at: int, row: int, limits: Limits) -> 
         )
     raise ValueError(
         f"The length of row {row} (counting from 0) of {location}, at byte {at:,}, does not match "
-        "its checksum, so the rows from there on cannot be counted. Copy the file again, or leave "
-        "it out."
+        "its checksum, so the later rows cannot be counted. Copy the file again, or leave it out."
     )
 
 

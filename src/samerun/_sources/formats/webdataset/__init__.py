@@ -1,1 +1,1 @@
-"""WebDataset: `tar` finds the members, `format` groups them into rows, `members` decodes them."""
+"""WebDataset: `members` finds and decodes a tar's members, and `format` groups them in rows."""

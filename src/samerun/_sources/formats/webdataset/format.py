@@ -26,9 +26,8 @@ from samerun._sources.files.options import Options
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.schema import LABEL, SAVED, common_saved_field, is_saved, saved_schema
 from samerun._sources.files.shards import Shards
-from samerun._sources.files.source import FileSource
 from samerun._sources.formats.images.pixels import ImageDecoder
-from samerun._sources.formats.webdataset import members, tar
+from samerun._sources.formats.webdataset import members
 from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.threads import map_in_threads
 
@@ -72,7 +71,7 @@ class WebDataset(RecordFormat):
         self.images = ImageDecoder(options)
 
     @classmethod
-    def open(cls, request: ReadRequest) -> FileSource:
+    def open(cls, request: ReadRequest) -> RecordSource:
         shards = Shards(cls, request)
         source = RecordSource(shards)
         if any((column.metadata or {}).get(LABEL) == b"image" for column in source.schema):
@@ -86,14 +85,14 @@ class WebDataset(RecordFormat):
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        return tar.is_header(head[: tar.BLOCK])
+        return members.is_header(head[: members.BLOCK])
 
     def index_options(self) -> object:
         return None
 
     def index(self, file: Indexing) -> Index:
         indexer = _TarIndexer(file)
-        samples = _samples(indexer.members())
+        samples = _samples(indexer.find_members())
         try:
             while some := list(islice(map(indexer.add, samples), _ROWS_AT_A_TIME)):
                 file.add_records(*zip(*some, strict=True))
@@ -117,11 +116,11 @@ class WebDataset(RecordFormat):
             if is_saved(column) and json.loads(column.metadata[SAVED])[0] == "key":
                 columns[name] = [unquote(sample.key.partition("%-")[0]) for sample in samples]
                 continue
-            if is_saved(column):
-                name, decode = members.saved_decoder(column, self.options, self.images)
-            elif name == KEY:
+            if name == KEY and not is_saved(column):
                 columns[name] = [sample.key for sample in samples]
                 continue
+            if is_saved(column):
+                name, decode = members.saved_decoder(column, self.options, self.images)
             else:
                 decode = members.decoder_of(name, self.options, self.images)
             stored = [
@@ -145,7 +144,7 @@ def _value(column: str, decode: members.Decode, member: tuple[str, memoryview | 
 
 
 def _only_sample(record: memoryview) -> _TarSample:
-    found = tar.members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
+    found = members.find_members(lambda a, b: record[a:b].tobytes(), len(record), are_checked=True)
     samples = list(_samples(found))
     if len(samples) != 1:
         raise BadRecordError("its tar headers are not those that were indexed")
@@ -158,7 +157,7 @@ def _split(name: bytes) -> re.Match[str] | None:
     return _NAME.fullmatch(name.decode(errors="surrogateescape"))
 
 
-def _samples(found: Iterator[tar.Member]) -> Iterator[_TarSample]:
+def _samples(found: Iterator[members.Member]) -> Iterator[_TarSample]:
     sample = None
     for kind, name, first, start, stop in found:
         if kind == "end" and sample:  # The next archive may well use the same keys.
@@ -202,9 +201,9 @@ class _TarIndexer:
         self._counts: Counter[str] = Counter()
         self._columns_by_key: dict[str, tuple[str, ...]] = {}
 
-    def members(self) -> Iterator[tar.Member]:
+    def find_members(self) -> Iterator[members.Member]:
         content, kind = self._file.content, None
-        for member in tar.members(_HeaderReader(content).read, content.size):
+        for member in members.find_members(_HeaderReader(content).read, content.size):
             kind = member[0]
             if kind == "link" and _split(member[1]) and _LINKS not in self._file.warnings:
                 self._file.warnings.append(_LINKS)
@@ -235,11 +234,9 @@ class _TarIndexer:
         return sample.start, sample.stop
 
     def schema(self) -> pa.Schema:
-        fields = [pa.field(KEY, pa.large_string(), False)]
-        for name, count in self._counts.items():
-            if name != KEY:
-                fields.append(members.field_of(name).with_nullable(count < self._good_rows))
-        return pa.schema(fields)
+        counts = ((name, count) for name, count in self._counts.items() if name != KEY)
+        fields = [members.field_of(name).with_nullable(n < self._good_rows) for name, n in counts]
+        return pa.schema([pa.field(KEY, pa.large_string(), False), *fields])
 
 
 class _HeaderReader:
