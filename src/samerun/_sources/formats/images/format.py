@@ -258,7 +258,7 @@ class Bytes(Format):
         if table is None:
             return _folder(kind, files if kind == "bytes" else _only_images(files), request)
         assert isinstance(table, IndexedSource)
-        samples = [file for file in files if kind == "bytes" or _is_image(file)]
+        samples = [file for file in files if kind == "bytes" or _has_image_suffix(file)]
         files, rows = tables.match(table, files, samples, listed)
         # The table's own label or path takes precedence over that of the folders.
         default = ["path"] if kind == "bytes" else []
@@ -281,7 +281,7 @@ def _only_images(files: list[File]) -> list[File]:
     """Leave out files of an unknown extension, such as annotations, unless they are images too."""
     unknown: dict[str, list[File]] = {}
     for file in files:
-        if not _is_image(file):
+        if not _has_image_suffix(file):
             _, dot, suffix = file.name.rpartition("/")[2].lower().rpartition(".")
             unknown.setdefault(suffix if dot and not suffix.isdigit() else "", []).append(file)
     others = []
@@ -300,7 +300,7 @@ def _only_images(files: list[File]) -> list[File]:
     return [file for file in files if id(file) not in left_out]
 
 
-def _is_image(file: File) -> bool:
+def _has_image_suffix(file: File) -> bool:
     return file.name.lower().endswith(_DOTTED_SUFFIXES)
 
 
@@ -318,7 +318,7 @@ def _folder(kind: str, files: list[File], request: ReadRequest) -> _FileRows:
         split, *below = parts if start else ["", *parts]
         if file.name.startswith(above) and below:
             classes = folders.setdefault(split, set())
-            if len(below) > 1 and (kind == "bytes" or _is_image(file)):
+            if len(below) > 1 and (kind == "bytes" or _has_image_suffix(file)):
                 classes.add(below[0])
     # A folder such as train/ may lie beside bus/ and car/, and beside no other split.
     has_one_split = len(folders) > 2 and sum(bool(word_in(name)) for name in folders) == 1
