@@ -36,7 +36,7 @@ class File(ABC):
 
     @property
     def key(self) -> str:
-        """Identifies this version in cache keys. Users' `index=` folders depend on its form."""
+        """Identifies this version in cache keys. Users' `index=` folders depend on its format."""
         return f"{self.location}:{self.size}:{self.version}"
 
     @abstractmethod

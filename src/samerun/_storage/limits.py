@@ -1,7 +1,4 @@
-"""Limits on the size of data, without which a small damaged file could use up the machine.
-
-Also the advice to give at the system's limit on open files.
-"""
+"""Limits on open files, and on data: a small damaged file must not use up the machine."""
 
 from __future__ import annotations
 
@@ -20,7 +17,7 @@ class LimitError(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
-    """Its `repr` is in the keys of users' `index=` folders, so its name and fields are fixed."""
+    """The `repr` is in the keys of users' `index=` folders, so the name and fields are fixed."""
 
     record_bytes: int = 256 << 20
     """One line, record or archive member, as stored and after its own decompression."""

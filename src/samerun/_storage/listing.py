@@ -85,10 +85,7 @@ def _expand_braces(text: str) -> list[str]:
 
 
 def _match_glob(text: str) -> tuple[str, list[str]]:
-    """Return a local glob's fixed folder and its matches, as absolute paths.
-
-    If it matches nothing, its brackets are taken as part of a name, as in "set [1]/*.csv".
-    """
+    """Return a local glob's fixed folder and its matches, as absolute paths."""
     fixed = existing = split_glob(text)[0]
     for slash in re.finditer("/", text):
         if slash.end() > len(existing) and os.path.isdir(text[: slash.end()]):
@@ -101,7 +98,7 @@ def _match_glob(text: str) -> tuple[str, list[str]]:
             f"in a glob stand for one of their characters. For that folder, write {escaped}.",
             stacklevel=2,
         )
-    if "[" in text and not matches:
+    if "[" in text and not matches:  # The brackets may be part of a name, as in "set [1]/*.csv".
         fixed, matches = existing, glob.glob(escaped + rest, recursive=True)
         matches = matches or glob.glob(escaped + rest.replace("[", "[[]"), recursive=True)
     return absolute(fixed), list(map(absolute, matches))

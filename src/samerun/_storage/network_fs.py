@@ -39,7 +39,7 @@ def revalidate(path: PathLike) -> None:
     # NFS asks its server about a folder that is opened, and forgets the names if it has changed.
     with contextlib.suppress(OSError):
         os.close(os.open(folder, os.O_RDONLY))
-    # FUSE asks about a name that is to be made. This makes nothing: a folder cannot be linked.
+    # FUSE looks a name up afresh before creating it. Nothing is created: folders cannot be linked.
     with contextlib.suppress(OSError):
         os.link(os.path.join(folder, "."), path)
 

@@ -1,7 +1,7 @@
 """A progress line for slow preparation, such as indexing files.
 
-It appears only on a terminal, on rank 0, once the work has lasted a second, and is erased at the
-end. Quicker work never imports tqdm.
+The line appears only on a terminal, on rank 0, once the work has lasted a second, and is erased at
+the end. Quicker work never imports tqdm.
 """
 
 from __future__ import annotations

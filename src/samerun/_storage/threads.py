@@ -1,7 +1,4 @@
-"""Reading and decoding on several threads.
-
-They are daemons, unlike an executor's, so that Ctrl-C does not wait for a slow server.
-"""
+"""Reading and decoding on several threads."""
 
 from __future__ import annotations
 
@@ -27,6 +24,7 @@ is_exiting = _exiting.is_set
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
+    """Start a daemon, unlike an executor's threads, so that Ctrl-C does not wait for a server."""
     thread = threading.Thread(target=work, name="samerun-read", daemon=True)
     thread.start()
     _started.add(thread)

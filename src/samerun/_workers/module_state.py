@@ -75,7 +75,7 @@ class Packer:
         self.arrays: list[object] = []  # and tensors, which the pickles refer to by position
         for module in filter(user_code.is_importable, _modules_named_in(work.stream.getvalue())):
             work.add_module(module)
-        with warnings.catch_warnings(action="ignore"):  # Nobody asked for these to be pickled.
+        with warnings.catch_warnings(action="ignore"):  # The user did not ask to pickle these.
             # Pickling a variable can bring up more modules.
             while names := [name for name in work.modules if name not in self.modules]:
                 self.modules |= {name: self._by_member(work.modules[name], name) for name in names}
@@ -107,9 +107,8 @@ class Packer:
             del self.arrays[count:]
             return self._by_member(value, module) if _has_members(value) else ByMember("")
         # Classes of the main script must come back as themselves. Others are found by name.
-        self._work.classes |= {
-            c: n for c, n in pickler.classes.items() if c.__module__ == "__main__"
-        }
+        from_script = [cls for cls in pickler.classes if cls.__module__ == "__main__"]
+        self._work.classes |= {cls: id(cls) for cls in from_script}
         stream, *buffers = pickler.buffers()
         has_identity = not isinstance(value, int | str)
         pickled = Pickled([bytes(stream), *map(pickle.PickleBuffer, buffers)], has_identity)
@@ -118,13 +117,11 @@ class Packer:
 
 
 def _modules_named_in(pickled: bytes) -> Iterator[ModuleType]:
-    """Yield the user's loaded modules that a pickle names, or that their sources name in turn.
-
-    Searching the text also finds an import inside a function. A chance match is harmless.
-    """
+    """Yield the user's loaded modules that a pickle names, or that their sources name in turn."""
     loaded = [m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType)]
     own = filter(user_code.is_user_module, loaded)
     unseen = {module: module.__name__.rpartition(".")[2].encode() for module in own}
+    # Searching the text also finds an import inside a function. A chance match is harmless.
     texts = [pickled]
     while texts:
         text = texts.pop()
@@ -258,10 +255,8 @@ class ImportHook:
 
 @contextlib.contextmanager
 def noting_descriptors() -> Iterator[None]:
-    """Record the file descriptors that the block opens, which the worker's variables must keep.
-
-    `SCALE = 3` must not pass for a descriptor, so the low numbers are kept occupied meanwhile.
-    """
+    """Record the file descriptors that the block opens, which the worker's variables must keep."""
+    # `SCALE = 3` must not pass for a descriptor, so the low numbers are kept occupied meanwhile.
     with contextlib.ExitStack() as occupied:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if limit == resource.RLIM_INFINITY or limit >= 2 * _FIRST_DESCRIPTOR:

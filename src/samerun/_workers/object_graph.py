@@ -26,7 +26,7 @@ from samerun._workers.user_code import is_user_class, is_user_function, is_user_
 MEMOISED: type[Any] = type(functools.cache(len))
 """The type of a function under `functools.cache` or `lru_cache`."""
 MOST_ITEMS = 256
-"""A container with more holds data, and only its first items are looked at."""
+"""A container with more items than this counts as data, and only its first few are searched."""
 
 _MOST_OBJECTS, _FIRST_ITEMS = 5000, 4
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})

@@ -66,7 +66,7 @@ class WorkPickler(batch_pickling.BatchPickler):
     def reducer_override(self, value: Any) -> object:
         self.last = value
         if id(value) in self._generators:
-            # `from random import choice` is a method of one. A copy would never be seeded.
+            # `random.choice` is a method of a global generator, whose copy would never be seeded.
             return _global_generator, (self._generators[id(value)],)
         if isinstance(value, type):
             self.classes[value] = id(value)

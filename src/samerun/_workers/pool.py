@@ -123,7 +123,7 @@ class Pool(Generic[T, R]):
     def _close_after(self, error: BaseException) -> None:
         self.close()
         if advice := open_files_advice(error):
-            # The file that the error names was only the next in line.
+            # The error is not chained, since the file that it names is not to blame.
             message = f"Too many open files: each worker takes about 14 file descriptors.{advice}"
             raise OSError(errno.EMFILE, message) from None
 
@@ -154,7 +154,7 @@ class _Worker:
 
     def submit(self, task: Task) -> _Submission:
         while len(self._queue) >= _TASKS_PER_WORKER:
-            self.collect()  # Another loop's tasks, which it may or may not come back for.
+            self.collect()  # These tasks belong to another loop, which may have been abandoned.
         submission = _Submission(task, self, self._free.pop())
         self._queue.append(submission)
         self._send(submission)
@@ -215,7 +215,7 @@ class _Worker:
 
     def _send(self, submission: _Submission) -> None:
         self._buffers[submission.buffer].write([pickle.dumps(submission.task)])
-        with contextlib.suppress(ConnectionError):  # `collect` will find it dead.
+        with contextlib.suppress(ConnectionError):  # `collect` will find the worker dead.
             self._channel.send(REQUEST.pack(submission.buffer, submission.deaths > 0))
 
     def _wait(self) -> bool:
@@ -241,7 +241,7 @@ class _Worker:
         """Start a new process for the unfinished tasks. One that keeps killing workers fails."""
         oldest, *others = self._queue
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)  # It may be on its way out, with an exit code worth reporting.
+            self._process.wait(2)  # The process may be exiting, with an exit code worth reporting.
         pid, cause = self._process.pid, _describe_exit(self.stop())
         oldest.deaths += 1
         ids = oldest.task.ids.tolist()

@@ -41,7 +41,7 @@ class SharedBuffer:
             os.ftruncate(self.fd, _FIRST_BYTES)
 
     def map(self) -> None:
-        """Map it before its first use. That takes a file descriptor, and none may be left then."""
+        """Map the memory early: mapping takes a file descriptor, and a task may leave none."""
         self._memory = mmap.mmap(self.fd, 0)
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:

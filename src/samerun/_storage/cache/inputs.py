@@ -128,7 +128,7 @@ def may_be_input(path: str) -> bool:
 
 @functools.cache
 def _install() -> None:
-    libraries.is_installed(_OURS)  # Its first call imports, which a hook should not do.
+    libraries.is_installed(_OURS)  # The first call imports modules, which a hook must not do.
     sys.addaudithook(_on_event)
 
 

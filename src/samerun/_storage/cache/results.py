@@ -58,7 +58,7 @@ class ResultFile:
         """Call before each use. It verifies the checksums only after a change or a reboot."""
         try:
             status = os.fstat(self._fd)
-        except FileNotFoundError:  # Another host has cleared it, and FUSE still has the bytes.
+        except FileNotFoundError:  # Another host has cleared the file, but FUSE keeps the bytes.
             return
         except OSError as error:
             raise ReadError(
@@ -170,7 +170,7 @@ class ResultWriter:
         """End the file and open it for reading. Later processes find it only with `publish`."""
         summary_offset = self.add([summary]) - _HEADER.size
         self._write(memoryview(_END.pack(summary_offset, os.urandom(8))))
-        # After a takeover the earlier writer may have woken and written, so all must be verified.
+        # After a takeover the earlier writer may have woken and written, so readers must verify.
         if not self._lease.has_taken_over:
             os.utime(self._fd, ns=(time.time_ns(), trusted_mtime()))
         result = ResultFile(os.open(f"/dev/fd/{self._fd}", os.O_RDONLY), self._path)

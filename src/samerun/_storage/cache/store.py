@@ -43,7 +43,7 @@ Check = Callable[[memoryview], bool]
 MOST_IN_MEMORY = 1 << 30
 
 FORMAT = 2
-"""Raise it when stored bytes change their meaning, as when a class that entries pickle moves."""
+"""Raise this when stored bytes change their meaning, as when a class that entries pickle moves."""
 _CHECKSUM_BYTES = 8
 # The bytes in use; then the `host_id` of the last eviction, above a 32-bit count of evictions.
 _LEDGER = struct.Struct("<QQ")
@@ -57,7 +57,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class CacheEntry(NamedTuple):
     data: memoryview
     path: str | None
-    """None if the cache could not take it, so that it is in this process's memory."""
+    """None if the cache could not take the entry, which is then in this process's memory."""
     is_new: bool
 
 
@@ -312,9 +312,7 @@ def _open(path: str, is_valid: Check | None) -> CacheEntry | None:
 
 @functools.cache
 def trusted_mtime() -> int:
-    """Return the mtime that marks a file as verified since this host's boot.
-
-    It is in the past, and an even number of seconds, which any file system can store.
-    """
+    """Return the mtime that marks a file as verified since this host's boot."""
     boot = boot_id() or os.urandom(16)  # Without one, each process verifies each entry once.
+    # A time in the past, and an even number of seconds, which any file system can store.
     return (10**9 + 2 * (xxhash.xxh32_intdigest(boot) % 2**28)) * 10**9

@@ -1,7 +1,4 @@
-"""Locks on files through `flock`, which the kernel frees when their holder dies.
-
-Other hosts that mount the folder may not see them. Where that matters, use a `Lease`.
-"""
+"""The kernel's locks on files, which die with their holder. Other hosts may not see them."""
 
 from __future__ import annotations
 

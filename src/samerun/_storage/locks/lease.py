@@ -39,7 +39,7 @@ _locked_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 class LeaseHolder(NamedTuple):
     note: str
     is_live: bool
-    """False until its `flock` or a heartbeat has been seen."""
+    """False until the holder's `flock` or heartbeat has been seen."""
 
 
 class Lease:
@@ -48,7 +48,7 @@ class Lease:
     def __init__(self, path: str, patience_s: float, note: str = "") -> None:
         self._path, self._patience_s, self._note = path, patience_s, os.fsencode(note)
         self.has_taken_over = False
-        """Whether it was taken from another host's process, which may yet wake up."""
+        """Whether the lease was taken from another host's process, which may yet wake up."""
         # Of another holder: the file's last content, and when it was first seen.
         self._seen: bytes | None = None
         self._seen_at, self._is_holder_known = 0.0, False
@@ -64,7 +64,7 @@ class Lease:
         while not self._create(host):
             if holder := self._remove_if_dead(host, by_force):
                 return holder
-        # Hosts that find it dead at the same moment may each remove it. The last one wins.
+        # Several hosts may remove a dead holder's lease at once. The last to create it wins.
         was_silent = time.monotonic() - self._seen_at > _SHORT_SILENCE_S
         if self._seen is not None and (was_silent or not self._is_holder_known):
             self.has_taken_over = True
@@ -78,7 +78,7 @@ class Lease:
     def is_lost(self) -> bool:
         is_held = self._file is not None and not self._file.closed
         if is_held and time.monotonic() - self._beat_at > 2 * _HEARTBEAT_S:
-            self._beat()  # This process was frozen, and its thread has not looked since.
+            self._beat()  # This process was frozen, and its heartbeat thread has not run since.
         return self._is_lost
 
     def release(self) -> None:
@@ -102,7 +102,7 @@ class Lease:
         try:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX)
-            except OSError:  # Name no host, or its processes would take the free lock for a death.
+            except OSError:  # No locks here. With our host in the id, we would seem dead on it.
                 self._id = os.urandom(12).hex().encode()
             # The size never changes, since other hosts may cache it.
             file.write((b"0" * _COUNTER_BYTES + self._id + self._note).ljust(_FILE_BYTES))
@@ -137,7 +137,7 @@ class Lease:
                 if not is_dead and not by_force:
                     note = content[_COUNTER_BYTES + _ID_BYTES :].decode(errors="replace").strip()
                     return LeaseHolder(note, is_live=self._is_holder_known)
-                self._is_holder_known = is_this_host or by_force  # Then its death is no guess.
+                self._is_holder_known = is_this_host or by_force  # Then `take` need not wait.
                 if is_at(file.fileno(), self._path):
                     os.unlink(self._path)
         except OSError as error:
@@ -160,7 +160,7 @@ class Lease:
                 self._beats += 1
                 file.write(b"%0*x" % (_COUNTER_BYTES, self._beats))
         except OSError as error:
-            # After a freeze, another holder may have come and gone. Otherwise a user deleted it.
+            # After a freeze another holder may have removed the file. Otherwise a user has.
             if is_gone(error) and now - self._beat_at > self._patience_s:
                 self._is_lost = True
         self._beat_at = now

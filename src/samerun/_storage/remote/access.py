@@ -1,7 +1,4 @@
-"""Listing, reading and writing URLs, through the store for their scheme.
-
-Folders and globs are expanded by the rules that hold for local paths.
-"""
+"""Listing, reading and writing URLs. Folders and globs follow the rules of local paths."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from itertools import islice
 
@@ -112,9 +109,8 @@ def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
     location, file = url.location, None
     if not store.has_folders or (url.path and not location.endswith("/")):
         file = store.retry(lambda: store.stat(location), location)
-    # An empty object may only mark a folder of its name.
-    if not store.has_folders or (file and file.size):
-        return location, [file] if file else []
+    if file and file.size:  # An empty object may only mark a folder of its name.
+        return location, [file]
     root, below = location.removesuffix("/"), []
     try:
         below = _everything(store, f"{root}/")
@@ -124,20 +120,17 @@ def _find(store: Store, url: Url) -> tuple[str, list[RemoteFile]]:
     if files := _without_markers(f for f in below if not is_hidden(f.location[len(root) + 1 :])):
         return root, files
     if file or not WILDCARD.search(url.path):
-        return location, [file] if file else _withheld(store, location)
+        if not file and store.lists_by_prefix:
+            # A file that may be listed but not read must fail as "denied", and not as missing.
+            with contextlib.suppress(ReadError):
+                files, _ = next(store.pages(location, deep=False))
+                return location, _without_markers(f for f in files if f.location == location)
+        return location, [file] if file else []
     pattern = split_glob(url.path)[1]
-    root = location.removesuffix(f"/{pattern}")
-    found = _candidates(store, f"{root}/", pattern.rstrip("/").split("/"))
-    return root, [f for f in _without_markers(found) if _is_wanted(f, root, pattern)]
-
-
-def _withheld(store: Store, location: str) -> list[RemoteFile]:
-    """Return a file that may be listed but not read, so that its error says "denied"."""
-    if store.lists_by_prefix:
-        with contextlib.suppress(ReadError):
-            files, _ = next(store.pages(location, deep=False))
-            return _without_markers(file for file in files if file.location == location)
-    return []
+    root, parts = location.removesuffix(f"/{pattern}"), pattern.rstrip("/").split("/")
+    files = _without_markers(_candidates(store, f"{root}/", parts))
+    start = len(root) + 1
+    return root, [f for f in files if _matches(f.location[start:].split("/"), parts, pattern)]
 
 
 def _everything(store: Store, folder: str) -> list[RemoteFile]:
@@ -172,21 +165,12 @@ def _candidates(store: Store, folder: str, parts: list[str]) -> list[RemoteFile]
     return found + [file for files in below for file in files]
 
 
-def _is_wanted(file: RemoteFile, root: str, pattern: str) -> bool:
-    """Say whether a glob matches a file, or a folder that holds it."""
-    names, parts = file.location[len(root) + 1 :].split("/"), pattern.rstrip("/").split("/")
-    deepest = len(names) - 1 if pattern.endswith("/") else len(names)  # A slash asks for folders.
-    return any(
-        _matches(names[:depth], parts)
-        and not is_hidden("/".join(names[:depth]), pattern)
-        and not is_hidden("/".join(names[depth:]))
-        for depth in range(deepest, -1, -1)
-    )
-
-
-def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
-    if not parts:
-        return not names
-    if parts[0] == "**":
-        return any(_matches(names[skip:], parts[1:]) for skip in range(len(names) + 1))
-    return bool(names) and fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
+def _matches(names: list[str], parts: list[str], pattern: str) -> bool:
+    """Say whether the parts of a glob `pattern` match a file's path, or a folder that holds it."""
+    if not parts:  # A last slash asks for folders only.
+        return not is_hidden("/".join(names)) if names else not pattern.endswith("/")
+    if parts[0] == "**" and _matches(names, parts[1:], pattern):
+        return True
+    if not names or not fnmatchcase(names[0], parts[0]) or is_hidden(names[0], pattern):
+        return False
+    return _matches(names[1:], parts if parts[0] == "**" else parts[1:], pattern)

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
-from samerun._storage.remote.retries import RequestError, translated
+from samerun._storage.remote.retries import RequestError
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class RequestLoop(asyncio.SelectorEventLoop):
         self.opening = asyncio.Lock()
         # Whoever waits for a request gets its error. The default handler would also log URLs.
         self.set_exception_handler(lambda *_: None)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # It must outlast even the exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Never freed, even at exit.
         threading.Thread(target=self.run_forever, name="samerun-requests", daemon=True).start()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
@@ -50,13 +50,16 @@ _starting = threading.Lock()
 
 
 def run(request: Coroutine[object, object, T], describe: Callable[[Exception], RequestError]) -> T:
-    """Wait, on any thread, for a coroutine's result. `describe` words a library's exception."""
+    """Wait for a coroutine, from any thread. `describe` turns a library's exception into ours."""
     future = asyncio.run_coroutine_threadsafe(request, own_loop())
     try:
-        with translated(describe):
-            return future.result()
+        return future.result()
+    except (RequestError, MemoryError):
+        raise
+    except Exception as error:
+        raise describe(error) from None
     finally:
-        future.cancel()  # It is still running only after Ctrl-C.
+        future.cancel()  # The request is still running only after Ctrl-C.
 
 
 async def client(key: Hashable, open_client: Callable[[], Awaitable[T]]) -> T:

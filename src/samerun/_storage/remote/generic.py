@@ -27,8 +27,8 @@ _VERSIONS = (
 class FsspecStore(Store):
     def __init__(self, urls: list[Url]) -> None:
         self._urls = {url.location: url for url in urls}
-        self._first, self.server, scheme = urls[0], urls[0].server, urls[0].scheme
-        fsspec = self._import("fsspec")
+        self._first, self.server = urls[0], urls[0].server
+        fsspec, scheme = self._import("fsspec"), urls[0].scheme
         try:
             fsspec.get_filesystem_class(scheme)
         except ImportError as error:
@@ -108,7 +108,7 @@ class FsspecStore(Store):
 
     @contextlib.contextmanager
     def _system(self, location: str) -> Iterator[tuple[Any, str]]:
-        """Yield a file system and a path in it. fsspec keeps one for each process and thread."""
+        """Yield this thread's file system and a path in it, and translate the block's errors."""
         fsspec = self._import("fsspec")
         path = location[len(self.server) :]
         url = self._urls.get(location) or dataclasses.replace(self._first, path=path)
@@ -149,7 +149,7 @@ class HubStore(FsspecStore):
         if file.location not in self._downloads:
             return super().read(file, start, stop)
         utils = self._import("huggingface_hub.utils")
-        with retries.translated(lambda error: _failure(error, self._first)):
+        with self._system(file.location):  # only to translate errors
             headers = utils.build_hf_headers(token=self._new_system().token)
             headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             url, timeout = self._downloads[file.location], retries.READ_TIMEOUT_S
@@ -163,7 +163,7 @@ class HubStore(FsspecStore):
         tags = {(file.version, etag.removeprefix("W/").strip('"')) for etag in etags if etag}
         if size != file.size:
             raise ChangedError
-        if not tags & self._tags:  # It has changed, or a mirror has ETags of its own.
+        if not tags & self._tags:  # The file has changed, or a mirror has ETags of its own.
             self._require_unchanged(file)
             self._tags |= tags
         return data[start - first : stop - first]
@@ -175,7 +175,7 @@ class HubStore(FsspecStore):
 
     def _file(self, system: Any, location: str, details: dict[str, Any]) -> RemoteFile:
         file = super()._file(system, location, details)
-        if details.get("blob_id"):  # A bucket's files have none, and are read as any others are.
+        if details.get("blob_id"):  # Files in Hub buckets have none, and are read through fsspec.
             path = system.resolve_path(details["name"])
             where = {"repo_type": path.repo_type, "revision": path.revision}
             self._downloads[location] = self._import("huggingface_hub").hf_hub_url(

@@ -12,7 +12,7 @@ import re
 import socket
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
@@ -37,11 +37,8 @@ _have_answered: set[str] = set()
 _quiet_until: dict[str, float] = {}
 
 
-class RequestError(Exception):
-    """A request failed. The text gives the cause and the way out.
-
-    It is not an `OSError`, which the cache would take for a fault of its own disk.
-    """
+class RequestError(Exception):  # The cache would take an `OSError` for a fault of its own disk.
+    """A request failed. The text gives the cause and the way out."""
 
     wait_s = 0.0
     """How long the server asks its clients to stay away."""
@@ -72,12 +69,13 @@ class NoAnswerError(TransientError):
     """The connection failed."""
 
 
-def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: bool = False) -> T:
+def with_retries(request: Callable[[], T], what: str, server: str, *, is_listed: bool = False) -> T:
     """Return the request's result, or raise `ReadError`. A `ChangedError` passes through.
 
-    `what` completes "Cannot ...". `is_known` says that the server has answered some process before.
+    `what` completes "Cannot ...". `is_listed` means that the server has listed the file, and so
+    gets the full patience even in a process that it has never answered.
     """
-    first_failure, pause_s, asked_s = None, FIRST_PAUSE_S, 0.0
+    first_failure, pause_s, asked_s, has_answered = None, FIRST_PAUSE_S, 0.0, is_listed
     while True:
         try:
             result = request()
@@ -91,7 +89,7 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
             return result
         if not issubclass(kind, TransientError):
             raise ReadError(f"Cannot {what}: {cause}")
-        is_known = is_known or kind is not NoAnswerError or server in _have_answered
+        has_answered = has_answered or kind is not NoAnswerError or server in _have_answered
         if wait_s >= 1 and not is_exiting():
             asked_s += wait_s
             if asked_s > MOST_ASKED_WAIT_S:
@@ -104,7 +102,7 @@ def with_retries(request: Callable[[], T], what: str, server: str, *, is_known: 
             continue
         first_failure = first_failure or time.monotonic()
         waited_s = time.monotonic() - first_failure
-        left_s = (PATIENCE_S if is_known else FIRST_CONTACT_S) - waited_s
+        left_s = (PATIENCE_S if has_answered else FIRST_CONTACT_S) - waited_s
         if left_s <= 0 or is_exiting():
             raise ReadError(
                 f"Cannot {what}: {cause}. Gave up on {server} after {waited_s:.0f} s of retries. "
@@ -142,7 +140,7 @@ def asked_wait_s(headers: Mapping[str, str]) -> float:
 
 def _wait_as_asked(wait_s: float, server: str) -> None:
     now = time.monotonic()
-    if now >= _quiet_until.get(server, now):  # Of the threads that wait, one says so.
+    if now >= _quiet_until.get(server, now):  # Only the first thread to wait gives a notice.
         _quiet_until[server] = now + wait_s
         notify(f"{server} is limiting requests. Waiting {wait_s:.0f} s, as it asks.")
     until = now + wait_s + _jitter()
@@ -190,14 +188,3 @@ def connection_failure(error: BaseException) -> RequestError:
             return NoAnswerError(os.strerror(cause.errno).lower())
         cause = cause and (cause.__cause__ or cause.__context__)
     return NoAnswerError(f"the connection failed ({type(error).__name__})")
-
-
-@contextlib.contextmanager
-def translated(describe: Callable[[Exception], RequestError]) -> Iterator[None]:
-    """Replace a library's exception by the `RequestError` that `describe` makes of it."""
-    try:
-        yield
-    except (RequestError, MemoryError):
-        raise
-    except Exception as error:
-        raise describe(error) from None

@@ -26,7 +26,7 @@ _SETTINGS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FIL
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 _ROLE_TIMEOUT_S = 5
 _HOW_TO_SIGN_IN = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-# The text of these names a profile, a variable or a file. That of others could quote a secret.
+# These errors' messages name a profile, a variable or a file. Other messages may quote a secret.
 _SAFE_TO_QUOTE = (
     "ConfigParseError",
     "PartialCredentialsError",

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 from urllib.parse import unquote
 
 from samerun._storage.file import File
@@ -87,19 +86,18 @@ class Url:
         return text
 
 
-class Store(ABC):
+class Store(Protocol):
     """A server, shared by the files of a listing. It is pickled with them, so it holds no client.
 
     Objects are named by location. A method makes one attempt, and fails with a `RequestError`.
     """
 
     server: str
-    """Its address, without credentials."""
+    """The server's address, without credentials."""
     has_folders: ClassVar[bool] = True
     lists_by_prefix: bool = False
     """Whether listings come in order, and can start anywhere."""
 
-    @abstractmethod
     def stat(self, location: str) -> RemoteFile | None: ...
 
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
@@ -108,16 +106,13 @@ class Store(ABC):
         Names up to `after` may be left out. This method retries each page by itself, so that a
         long listing does not start over.
         """
-        raise NotImplementedError
+        yield from ()
 
-    @abstractmethod
     def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
         """Return a range of the listed version, or raise `ChangedError`."""
 
-    @abstractmethod
     def get(self, location: str) -> bytes: ...
 
-    @abstractmethod
     def put(self, location: str, data: bytes) -> None: ...
 
     def key_suffix(self, file: RemoteFile) -> str:
@@ -150,7 +145,7 @@ class RemoteFile(File):
             return data
 
         with contextlib.suppress(ChangedError):
-            return with_retries(request, f"read {self.location}", self.store.server, is_known=True)
+            return with_retries(request, f"read {self.location}", self.store.server, is_listed=True)
         raise self.changed_error()
 
 

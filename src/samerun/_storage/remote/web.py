@@ -121,7 +121,7 @@ async def _send(url: Url, span: str) -> ClientResponse:
 
     async def open_session() -> ClientSession:
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),  # Its queue draws from the global `random`.
+            connector=aiohttp.TCPConnector(limit=0),  # Its queue would use the global `random`.
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"Accept-Encoding": "identity"},
             auto_decompress=False,
