@@ -2,7 +2,7 @@
 
 A rank appends an event for each step as it happens, so all that came before a hang or a crash can
 be read. A trace holds digests and short labels, not samples. Both the recording and the analysis
-judge its orders with `looks_shuffled`.
+judge orders with `looks_shuffled`.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ class RankEpoch:
 
 @dataclass
 class LoaderFacts:
-    """What the loader's objects say about it."""
+    """What the attributes of a loader, its samplers and its data sets show."""
 
     framework: str = "python"
     is_shuffled: bool | None = None
@@ -85,7 +85,7 @@ class LaunchTrace(NamedTuple):
     """By epoch, then by rank."""
     facts: LoaderFacts
     failure: str | None
-    """Why it did not finish, with the user's traceback."""
+    """Why the launch did not finish, with the user's traceback."""
 
 
 def read_trace(paths: list[Path], failure: str | None) -> LaunchTrace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -21,15 +22,12 @@ ArraySpec = tuple[np.dtype[Any], tuple[int, ...]]
 ColumnSpec = ArraySpec | dict[str, "ColumnSpec"] | None
 """What a batch holds for a column: an array, a dict of columns, or (None) a list."""
 ColumnTypes = dict[str, str] | None
+fingerprint_hash = functools.partial(hashlib.blake2b, digest_size=16)
 
 
 def fingerprint_of(*parts: str | int | None) -> str:
     """Hash the parts into a fingerprint. States store these, so the recipe is frozen."""
     return fingerprint_hash(json.dumps(parts).encode()).hexdigest()
-
-
-def fingerprint_hash(start: bytes = b"") -> hashlib.blake2b:
-    return hashlib.blake2b(start, digest_size=16)
 
 
 def describe_array(dtype: object, shape: Iterable[int]) -> str:

@@ -42,7 +42,7 @@ def fingerprints_up_to(files: Files) -> Iterator[Callable[[int, str], str]]:
     skip, state = -1, fingerprint_hash()
     for count, (location, size, digest) in enumerate(files):
         common = common_folder([each.rpartition("/")[0] for each in (files[0][0], location)])
-        # Names are relative to the common folder. It can only move up, so this is rare.
+        # Names are relative to the common folder, so the hash restarts when that moves up.
         if len(common) != skip:
             skip, state = len(common), fingerprint_hash(b'["files"')
             for older, *rest in files[:count]:

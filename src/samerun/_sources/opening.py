@@ -16,9 +16,8 @@ from samerun._errors import check_choice
 from samerun._sources.files.format import HEAD_BYTES, ReadRequest
 from samerun._sources.files.options import Options
 from samerun._sources.files.source import FileSource
-from samerun._sources.folders import companions
-from samerun._sources.folders.companions import base_name, is_documentation, is_metadata
-from samerun._sources.folders.folder import DataFolder, refuse_saved_splits, take_split
+from samerun._sources.folders import folder as folders
+from samerun._sources.folders.folder import DataFolder, base_name, is_documentation, is_metadata
 from samerun._sources.folders.splits import split_to_suggest
 from samerun._sources.formats import FORMATS, PATH_COLUMNS
 from samerun._sources.formats.images.tables import WithImages, table_options
@@ -68,17 +67,17 @@ class _ChosenFiles:
         self.files = self.listed
         self.folders = [DataFolder(root, own) for root, own in listings if root not in self.named]
         if options.split is None:
-            refuse_saved_splits(self.listed, self.named)
+            folders.refuse_saved_splits(self.listed, self.named)
         else:
-            self.files = take_split(options.split, self.folders, self.listed, self.named)
-        self.files = self._named_or(lambda file: _may_be_data(file, format)) or self.files
+            self.files = folders.take_split(options.split, self.folders, self.listed, self.named)
+        self.files = self._named_or(lambda file: not is_documentation(file, format)) or self.files
         self.tables = self._tables_to_join(format)
         self.passed_over = [] if self.tables else self._companions(format)
         if left_out := set(map(id, self.tables + self.passed_over)):
             self.files = [file for file in self.files if id(file) not in left_out]
         self.format = (format or "images") if self.tables else self._keep_one_format(format)
         if self.format == "arrow":
-            self.files = companions.without_stale_files(self.files, self.named)
+            self.files = folders.without_stale_files(self.files, self.named)
 
     def _named_or(self, is_data: Callable[[File], bool]) -> list[File]:
         return [file for file in self.files if file.location in self.named or is_data(file)]
@@ -97,11 +96,11 @@ class _ChosenFiles:
     def _companions(self, format: str | None) -> list[File]:
         """Return the scripts and descriptions that lie beside data of another format."""
         files = [file for file in self.files if file.location not in self.named]
-        if format in ("text", "bytes") or not (likely := companions.likely_companions(files)):
+        if format in ("text", "bytes") or not (likely := folders.likely_companions(files)):
             return []
         ids = set(map(id, likely))
         kinds = {_by_extension(file) for file in files if id(file) not in ids}
-        if format is not None:  # Those with a known extension are left out for their format.
+        if format is not None:  # `_keep_one_format` drops the files with other extensions.
             return [file for file in likely if format in kinds and not _by_extension(file)]
         if kinds <= {"text", None}:  # Beside text, a script is text too, except in a repository.
             scripts = [file for file in likely if base_name(file).endswith(".py")]
@@ -112,6 +111,7 @@ class _ChosenFiles:
         return [file for file in likely if (_by_extension(file) or "other") not in kinds]
 
     def _keep_one_format(self, format: str | None) -> str:
+        """Return the data's format, and drop the files of other formats if they are not data."""
         if format is not None:
             if any(_by_extension(f) == format for f in self.files if f.location not in self.named):
                 self.files = self._named_or(lambda file: _by_extension(file) in (format, None))
@@ -173,11 +173,6 @@ class _ChosenFiles:
         return WithImages(source, options) if options.image_columns else source
 
 
-def _may_be_data(file: File, format: str | None) -> bool:
-    is_book_keeping = format != "bytes" and companions.BOOK_KEEPING.fullmatch(base_name(file))
-    return not (is_book_keeping or is_documentation(file))
-
-
 def _common_format(files: list[File]) -> str:
     """Return the format of all these files, or raise ValueError."""
     examples: dict[str, File] = {}
@@ -190,7 +185,7 @@ def _common_format(files: list[File]) -> str:
     for file in unknown.values():
         examples.setdefault(_by_content(file), file)
     if examples.keys() == {"json", "jsonl"}:
-        return "json"  # It reads either.
+        return "json"  # That format reads JSON Lines too.
     if len(examples) > 1:
         found = "; ".join(f"{name}: {file.location}" for name, file in sorted(examples.items()))
         raise ValueError(

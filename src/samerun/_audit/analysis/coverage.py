@@ -55,7 +55,7 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
             f"--key{hint}."
         )
         return
-    if not evidence.is_stable(evidence.key):  # Then it is unknown what the data holds.
+    if not evidence.is_stable(evidence.key):  # The reference has not shown all the samples.
         if evidence.is_complete:
             yield (
                 "Missing samples cannot be decided: the keys differ from one pass to the next, as "
@@ -80,7 +80,7 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
 
 
 def _duplicates_in_part(evidence: Evidence) -> Iterator[Observation]:
-    """With only part of the data seen, find far more repeats than one rank has in as many rows."""
+    """With only part of the data seen, report far more repeats than the reference has."""
     ids, alone = (e[0].values(evidence.key) for e in (evidence.first, evidence.reference))
     common = min(len(ids), len(alone))
     is_repeat = _occurrence(ids) > 0

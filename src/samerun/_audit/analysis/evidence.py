@@ -8,7 +8,6 @@ identify samples. If not, only a key does.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -59,7 +58,7 @@ class Epoch:
         self.cells = _joined([part.cells for part in parts], sizes, CELL)
         self.ends = _joined([part.ends for part in parts], sizes, ENDS)
         self.columns: dict[str, Array] = {}
-        """Each row's digest, without padding. `gather` sets them, from all epochs together."""
+        """Each row's digest, without padding. `Evidence` sets them, from all epochs together."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -89,26 +88,16 @@ def _joined(batches: list[dict[str, bytes]], sizes: list[int], kind: DTypeLike) 
     return columns
 
 
-@dataclass
 class Evidence:
-    first: list[Epoch]
-    again: list[Epoch]
-    """The same launch repeated."""
-    reference: list[Epoch]
-    facts: LoaderFacts
-    key: str | None
+    """The epochs of three launches: the `first`, the same one `again`, and the `reference`."""
 
-    @property
-    def epochs(self) -> list[Epoch]:
-        return [*self.reference, *self.first, *self.again]
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.reference[0].columns)
-
-    @cached_property
-    def is_complete(self) -> bool:
-        return all(epoch.is_complete for epoch in self.epochs)
+    def __init__(self, launches: list[list[Epoch]], facts: LoaderFacts, key: str | None) -> None:
+        self.first, self.again, self.reference = launches
+        self.facts, self.key = facts, key
+        self.epochs = [self.reference[0], *self.first, *self.again, *self.reference[1:]]
+        self.is_complete = all(epoch.is_complete for epoch in self.epochs)
+        _set_columns(self.epochs)
+        self.names = list(self.reference[0].columns)
 
     @cached_property
     def droppable(self) -> int:
@@ -127,7 +116,7 @@ class Evidence:
         return len(np.setdiff1d(np.concatenate(others), known)) <= self.droppable
 
     def identifies(self, column: str | None) -> bool:
-        """Return whether a column has a value of its own for most rows, as a label has not."""
+        """Return whether most of a column's values are distinct, unlike those of a class label."""
         values = self.reference[0].values(column)
         return len(np.unique(values)) > len(values) / 2
 
@@ -184,11 +173,10 @@ def gather(
     names = [n for n in next(_batches(reference), ()) if all(n in each for each in fitting)]
     candidates = []
     for name in names:
-        one, two, alone = ([Epoch(ranks, name) for ranks in launch.epochs] for launch in launches)
-        if not len(alone[0]):
+        epochs = [[Epoch(ranks, name) for ranks in launch.epochs] for launch in launches]
+        if not len(epochs[-1][0]):
             break
-        _set_columns([alone[0], *one, *two, *alone[1:]])
-        evidence = Evidence(one, two, alone, reference.facts, key)
+        evidence = Evidence(epochs, reference.facts, key)
         if len(names) == 1 or _makes_sense(evidence):
             return evidence
         candidates.append(evidence)

@@ -167,7 +167,7 @@ def analyse(
 def diagnose(failed: LaunchTrace) -> Analysis | None:
     """Explain a launch that failed or hung by its uneven steps, if it has any."""
     for seen in coverage.uneven_steps(failed):
-        # A loader that fails at a rank's last sample is broken, however even its steps.
+        # Any other failure is the loader's own error, and the uneven steps only follow from it.
         if any(word in str(failed.failure) for word in ("timed out", "distributed", "gloo")):
             note = "A rank then hung, or failed in a collective, so nothing else was checked."
             return Analysis([_with_advice(seen, failed.facts.framework)], [note], None)

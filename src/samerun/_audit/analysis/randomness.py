@@ -155,7 +155,7 @@ def _is_random(evidence: Evidence, column: str) -> bool:
             return True
     if any(share.generator_uses for share in first.ranks):
         return True
-    # A seeded sequence starts alike on one rank, whichever samples it then falls on.
+    # A seeded generator gives the first worker and the reference the same values, on other samples.
     rows = next(iter(_rows_by_worker(evidence).values()), np.zeros(0, int))[: len(reference[0])]
     return np.array_equal(first.columns[column][rows], reference[0].columns[column][: len(rows)])
 

@@ -37,7 +37,7 @@ _LAUNCHER_PREFIXES = (
 )
 _RANK_VARIABLES = (
     *("NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME"),
-    *("WORKER", "NUM_WORKERS"),  # WebDataset believes these before it asks torch.
+    *("WORKER", "NUM_WORKERS"),  # WebDataset prefers these two to torch's worker info.
 )
 _START_S = 180  # for the ranks to join their process group
 _EXIT_S = 5
@@ -47,7 +47,7 @@ _LOG_BYTES = 2000
 
 @dataclass(frozen=True)
 class Target:
-    """A function in a file, or a pickled one that has no name there."""
+    """The user's function: by its file and name, or pickled if it cannot be imported."""
 
     name: str
     key: str | None
@@ -245,7 +245,7 @@ def _wait(ranks: list[Popen[bytes]], folder: Path, timeout_s: float) -> str | No
 def _stack(process: Popen[bytes], path: Path) -> str:
     """Return where a rank waits, or where its torch worker does, if one is inside a batch."""
     pids = [process.pid]
-    with contextlib.suppress(OSError):  # Only Linux lists them.
+    with contextlib.suppress(OSError):  # Only Linux lists a process's children.
         pids += map(int, Path(f"/proc/{pids[0]}/task/{pids[0]}/children").read_text().split())
     stacks = []
     for pid in pids:  # One at a time, since forked workers write to the rank's file.

@@ -1,4 +1,4 @@
-"""What batches do not show: their worker, the generators it used, and the loader's own settings.
+"""What batches do not show: their workers, the generators in use, and the loader's settings.
 
 Noise that is added to different samples gives different values, even when the random numbers are
 the same. So the first batches of each worker are also watched from the inside: each generator that
@@ -64,7 +64,7 @@ class Probe:
         """Note the generators that the block advances: global ones, and those of `owners`."""
         before, fetches = self._states(owners, iterator), self._fetches
         yield
-        if self._fetches != fetches:  # A DataLoader inside the block has noted them, by worker.
+        if self._fetches != fetches:  # A DataLoader in the block has noted its workers' uses.
             return
         after = self._states(owners, iterator)
         used = [(worker, name, now) for name, now in after.items() if before.get(name, now) != now]
@@ -90,7 +90,7 @@ class Probe:
 
         from samerun._compat.torch.data_loader import watch_data_loaders
 
-        # After a timeout, the launcher looks for this name in the workers' stacks.
+        # After a timeout, `launch._stack` finds a busy worker by "fetch_batch" in its stack.
         def fetch_batch(
             fetch: Callable[[], object],
             index: object,
@@ -127,7 +127,7 @@ def _generators(value: object, name: str, depth: int) -> Iterator[tuple[str, obj
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 yield from _generators(cell.cell_contents, variable, depth - 1)
     elif depth and not isinstance(value, type | ModuleType):
-        if (getter := vars(type(value)).get("__getitem__")) is not None:  # of a local class
+        if (getter := vars(type(value)).get("__getitem__")) is not None:  # for its closure
             yield from _generators(getter, name, depth - 1)
         for attribute, each in list(getattr(value, "__dict__", {}).items())[:_BREADTH]:
             yield from _generators(each, f"{name}.{attribute}", depth - 1)
@@ -164,10 +164,10 @@ def _parts_of(loader: object) -> dict[str, Any]:
 
 
 def set_epoch(loader: object, epoch: int) -> list[str]:
-    """Call every `set_epoch` that there is, and return their paths."""
+    """Call `set_epoch` on each part that has it, and return their paths. A mix has no epochs."""
     called = []
     for path, part in _parts_of(loader).items():
-        is_mix = isinstance(part, Loader) and core_of(part).order.kind == "mix"  # It has no epochs.
+        is_mix = isinstance(part, Loader) and core_of(part).order.kind == "mix"
         if callable(getattr(part, "set_epoch", None)) and not is_mix:
             part.set_epoch(epoch)
             called.append(path)
@@ -199,7 +199,7 @@ def _shuffles(stage: object) -> bool:
 
 
 def _is_whole_shuffle(order: Any) -> bool:
-    """A `Subset` of all the rows is a shuffle. One of some rows is a split, in no order."""
+    """Return whether indices shuffle all the rows. A random split has only some of them."""
     order = order.tolist() if hasattr(order, "tolist") else order
     if not isinstance(order, list) or not all(isinstance(each, int) for each in order):
         return False

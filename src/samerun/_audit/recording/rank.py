@@ -47,7 +47,7 @@ class Recorder:
         loader, note = _checked(self._make()), self._notes.append
         if isinstance(loader, Loader):
             try:
-                iter(loader)  # This checks, and reads nothing.
+                iter(loader)  # `iter` checks the loader's options, and reads nothing.
             except ValueError as error:
                 note(f"The audit read steps(). `for batch in loader` would be refused: {error}")
         self._probe.take_uses()
@@ -68,7 +68,7 @@ class Recorder:
             items = loader.steps() if isinstance(loader, Loader) else iter(loader)
             first = next(items, _END)
             if first is _END and epoch:
-                loader = self._made_again()  # It wraps an iterator, which is spent.
+                loader = self._made_again()  # The old loader wraps a spent iterator.
                 set_epoch(loader, epoch)
                 items = iter(loader)
                 first = next(items, _END)
@@ -76,7 +76,7 @@ class Recorder:
             self._emit(EpochEnd(ending, self._probe.take_uses()))
             facts = facts_of(loader, self._probe.indices)
             del items
-            # Starting an endless loader again is not its second epoch.
+            # A loader that was cut short may be endless, and would then only start again.
             is_last = ending != "complete" and not (called or _has_length(loader))
             if is_last and not epoch:
                 note("The loader may be endless, so only one epoch was run.")
@@ -136,7 +136,7 @@ def _checked(loader: object) -> Any:
 
 
 def _join(folder: Path, rank: int, ranks: int) -> None:
-    """Join the group through a file, so that no store listens. Without torch there is none."""
+    """Join a process group, if torch is installed, through a file, so that no store listens."""
     try:
         dist = importlib.import_module("torch.distributed")
     except ModuleNotFoundError:
@@ -170,7 +170,7 @@ def main(folder: Path) -> None:
         time.sleep(_LINGER_S)  # An exit would make the other ranks fail, and hide who was first.
         os._exit(1)
     (folder / f"done-{rank}").touch()
-    # An exit frees a rank that waits alone in a collective. First let the others finish theirs.
+    # Exiting frees a rank that waits alone in a collective. But first let the other ranks finish.
     patience = time.monotonic() + _LINGER_S
     while len(list(folder.glob("done-*"))) < plan.ranks and time.monotonic() < patience:
         time.sleep(0.02)

@@ -1,7 +1,7 @@
 """Which encoding a text file has. Formats only ever see UTF-8.
 
 A byte-order mark decides, then `encoding=`, then `detect_encoding`. The rules are frozen, since
-rows depend on them. Detector libraries do not do: two read UTF-8 with one damaged byte as cp1252.
+rows depend on them. Two detector libraries that were tried read slightly damaged UTF-8 as cp1252.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def detect_encoding(
         count = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0x80))
         valid += len(decoder.decode(chunk).encode()) - (len(chunk) - count)
         past_ascii += count
-    # One last byte, as of "café", is a letter of cp1252, unless it is one that ends few words.
+    # A cut-off character counts as UTF-8, unless it could be a word's last letter, as in "café".
     unfinished = decoder.getstate()[0]
     if len(unfinished) > 1 or unfinished in (b"\xc2", b"\xc3", b"\xe2", b"\xf0"):
         valid += len(unfinished)
@@ -60,7 +60,7 @@ def _is_utf8(chunks: Iterable[bytes]) -> bool:
         chunk = unfinished + chunk
         unfinished = chunk[-3:][codecs.utf_8_decode(chunk[-3:], "ignore")[1] :]
         offsets = np.array([0, len(chunk) - len(unfinished)], np.int64)
-        try:  # Arrow builds no string, and so is 2 to 20 times as fast as `decode`.
+        try:  # Arrow builds no string, so it is faster than `decode`. ASCII needs no full check.
             as_binary(chunk, offsets, pa.large_string()).validate(full=not chunk.isascii())
         except pa.ArrowInvalid:
             return False

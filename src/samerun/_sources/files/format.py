@@ -31,7 +31,7 @@ from samerun._storage.limits import WAY_OUT, Limits
 from samerun._storage.sizes import show_size
 
 HEAD_BYTES = 4096
-# Records whose first bytes lie in the same stretch of this size make a block. It is frozen.
+# Records whose first bytes lie in the same stretch of this size make a block. The size is frozen.
 BLOCK_BYTES = 16 << 20
 
 

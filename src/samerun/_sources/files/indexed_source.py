@@ -42,15 +42,14 @@ _MISSING = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class _Head(File):
     """The first `size` bytes of a local file."""
 
-    whole: File | None = None
+    whole: File
     is_local: ClassVar[bool] = True
 
     def read(self, start: int, stop: int) -> bytes:
-        assert self.whole is not None
         return self.whole.read(start, min(stop, self.size))
 
 
@@ -118,7 +117,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
             file, stop = shard.file, first + shard.rows
             inside = range(max(low, first) - first, min(high, stop, low + MAX_OLD_ENDS) + 1 - first)
             for rows, size in self._old_ends(shard, inside):
-                head = _Head(file.location, size, file.version, file.name, file)
+                head = _Head(file.location, size, file.version, file.name, whole=file)
                 files = finish(size, digest_of_samples(head.read, size))
                 yield self._outline(first + rows, files, count, head)
             if low <= stop <= high and count + 1 < len(listed):
@@ -246,7 +245,7 @@ def group(boundaries: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | N
 def _partition_columns(names: list[str]) -> list[tuple[pa.Field, Sequence[int | str | None]]]:
     """Return the columns in folder names such as `year=2024/`, with their value for each file.
 
-    It is text unless every value is an integer that would be written back the same way.
+    A column is text unless all its values are integers without leading zeros.
 
     >>> [values for _, values in _partition_columns(["y=24/zip=01/a", "y=25/zip=12/a"])]
     [[24, 25], ['01', '12']]

@@ -48,10 +48,9 @@ from samerun._storage.trailer import split_trailer, trailer
 
 # The work on smaller files is mostly Python's, where threads only queue for the GIL.
 _SMALL_FILE_BYTES = 128 << 10
-
-FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)
 _LAYOUT_VERSION = 1
 _STAMP_BYTES = 80
+FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)
 
 
 class Shards(Generic[FormatT]):
@@ -84,7 +83,7 @@ class Shards(Generic[FormatT]):
         return [(shard.file.location, shard.file.size, shard.digest) for shard in self.listed]
 
     def first(self, count: int, last: File | None) -> Self:
-        """Return the first files and `last`, with the columns that they alone have, to outline."""
+        """Return the first `count` files and `last`, with the columns that they alone have."""
         other = copy.copy(self)
         other.listed = self.listed[:count]
         if last is not None:
@@ -223,7 +222,7 @@ def shared_paths(file: File, format: IndexedFormat) -> list[str]:
     """Return where a file's index is shared, and then where earlier releases shared it."""
     assert format.options.index is not None
     folder, file_keys = format.options.index, [file.key]
-    if not is_url(folder) and (url := url_in(folder)):  # It came as an absolute `Path`.
+    if not is_url(folder) and (url := url_in(folder)):  # a URL that `Path` has mangled
         folder = url
     if file.is_local:  # Other hosts may mount it elsewhere, so its bytes stand in for its folder.
         name, digest = os.path.basename(file.location), digest_of_samples(file.read, file.size)

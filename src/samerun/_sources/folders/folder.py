@@ -1,10 +1,11 @@
-"""A folder or glob that the user gave: its card, its splits, and the files of one split."""
+"""A folder or glob that the user gave: its card, its splits, and the files that are not data."""
 
 from __future__ import annotations
 
 import contextlib
 import fnmatch
 import functools
+import json
 import posixpath
 import re
 import warnings
@@ -15,14 +16,31 @@ from typing import Any
 from samerun._errors import show
 from samerun._sources.files.encodings import head_text
 from samerun._sources.folders import splits as naming
-from samerun._sources.folders.companions import is_documentation, is_metadata
 from samerun._sources.folders.splits import meant_by, mixed_splits, splits_by_name, word_in
 from samerun._storage.content import Content
 from samerun._storage.file import File
-from samerun._storage.listing import common_folder
+from samerun._storage.listing import common_folder, list_files
 
 _MOST_CARD_BYTES = 4 << 20
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
+_DOCUMENTATION = re.compile(
+    r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|thumbs\.db|desktop\.ini|~\$.*"
+    r"|(dataset_infos?|dataset_dict|state|features)\.json"
+)
+_BOOK_KEEPING = re.compile(r".*\.(md|crc|idx|md5|sha256|lock)")
+# These could be the data, so they are companions only beside data of another format.
+_LIKELY = re.compile(
+    r".*\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|dvc|bib|pdf|pbtxt|sha1|labels\.txt|image\.json)"
+    r"|(meta|metadata|dataset-metadata|croissant|datapackage|manifest|index|shardindex|sizes|stats"
+    r"|info|config|schema)\.json|checksums\.(tsv|txt)|(md5|sha\d+)sums?(\.txt)?|requirements\.txt"
+    r"|changelog(\.txt)?|copying|makefile"
+)
+_MOST_LIKELY = 32  # A folder with more such files is a corpus of them, so they are data.
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_IMG2DATASET = re.compile(r"(.*\d)(?:\.parquet|_stats\.json)")
+_SAVED = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
+_CACHED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+_MOST_STATE_BYTES = 16 << 20
 
 
 class DataFolder:
@@ -54,9 +72,9 @@ class DataFolder:
 
     def files_of(self, split: str) -> list[File]:
         """Return a split's files, and any table of metadata that may cover them."""
-        files = [file for file in self.files if not is_documentation(file)] or self.files
+        files = [file for file in self.files if not is_documentation(file, "bytes")] or self.files
         splits = self.declared(files)
-        if len(splits) < 2:  # A card's one glob may well take in several splits.
+        if len(splits) < 2:  # The files of a card's only split may still be named for several.
             within = next(iter(splits.values()), files)
             by_name = splits_by_name(self._names(within))
             if len(by_name) > 1 or not splits:
@@ -105,7 +123,7 @@ class DataFolder:
 def take_split(
     split: str, folders: list[DataFolder], files: list[File], named: set[str]
 ) -> list[File]:
-    """Return the files of one split. Those that were named one by one count as one folder."""
+    """Return the files of one split. Files that the user named one by one count as one folder."""
     if alone := [file for file in files if file.location in named]:
         folders = [*folders, DataFolder(common_folder(list(map(_parent, alone))), alone)]
     kept = {id(file) for folder in folders for file in folder.files_of(split)}
@@ -212,3 +230,76 @@ def _starts_with(path: list[str], parts: list[str]) -> bool:
         return any(_starts_with(path[skip:], parts[1:]) for skip in range(len(path)))
     is_first = bool(path) and fnmatch.fnmatchcase(path[0], parts[0])
     return is_first and _starts_with(path[1:], parts[1:])
+
+
+def base_name(file: File) -> str:
+    return file.location.rpartition("/")[2].lower()
+
+
+def is_documentation(file: File, format: str | None) -> bool:
+    """Return whether a file is about a data set. Only as "bytes" can notes or checksums be data."""
+    name = base_name(file)
+    is_book_keeping = format != "bytes" and _BOOK_KEEPING.fullmatch(name)
+    return bool(is_book_keeping or _DOCUMENTATION.fullmatch(name))
+
+
+def is_metadata(file: File) -> bool:
+    return base_name(file) in _METADATA
+
+
+def likely_companions(files: list[File]) -> list[File]:
+    """Return loading scripts, descriptions, and what img2dataset writes beside each shard."""
+    likely = [file for file in files if _LIKELY.fullmatch(base_name(file))]
+    if len(likely) > _MOST_LIKELY:
+        likely = []
+    locations = {file.location for file in files}
+    for file in files:
+        name = file.location
+        if name.endswith((".parquet", ".json")) and (match := _IMG2DATASET.fullmatch(name)):
+            shards = {match[1] + suffix for suffix in (".tar", ".tfrecord", ".parquet")} - {name}
+            if shards & locations:
+                likely.append(file)
+    return likely
+
+
+def without_stale_files(files: list[File], named: set[str]) -> list[File]:
+    """Return the Arrow files that are data. A file that the user named always is.
+
+    Hugging Face's `map` and `filter` leave their results beside the data, and saving again leaves
+    the old shards. Such files are dropped, unless their folder holds nothing else.
+    """
+    folders: dict[str, set[str]] = {}
+    for file in files:
+        folder, _, name = file.location.rpartition("/")
+        folders.setdefault(folder, set()).add(name)
+    kept = set(named)
+    for folder, names in folders.items():
+        names = {name for name in names if not _CACHED.fullmatch(name)} or names
+        series = {re.sub(r"^data-\d+-", "", name) for name in names}
+        if len(series) > 1 and any(map(_SAVED.fullmatch, names)):
+            names = names & _saved_names(folder) or names
+        kept.update(f"{folder}/{name}" for name in names)
+    return [file for file in files if file.location in kept]
+
+
+def _saved_names(folder: str) -> set[str]:
+    """Return the files that `save_to_disk` wrote last."""
+    try:
+        file = list_files(f"{folder}/state.json")[0][0]
+    except FileNotFoundError:
+        return set()
+    text = Content(file).read(0, _MOST_STATE_BYTES)
+    try:
+        state = json.loads(text)
+        listed = {entry["filename"] for entry in state["_data_files"]}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(
+            f"{file.location} does not list the data set's files, as Hugging Face's does. Copy it "
+            "again, or remove it to read every Arrow file in the folder."
+        ) from None
+    if state.get("_indices_data_files"):
+        raise ValueError(
+            f"{folder} was saved by an early version of `datasets`, which kept the choice and "
+            "order of its rows apart. Load it, call flatten_indices(), and save it again."
+        )
+    return listed

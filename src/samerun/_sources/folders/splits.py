@@ -34,7 +34,7 @@ _UNNAMED = "(unnamed)"
 class _SplitHint(NamedTuple):
     split: str
     is_plain: bool
-    """Whether the name is just the split's, or has a twin. Not so "the_train_robbery.txt"."""
+    """True for "train.csv", or "a_train" beside "a_val". False for "the_train_robbery.txt"."""
 
 
 def splits_by_name(names: Sequence[str]) -> dict[str, list[int]]:
@@ -123,7 +123,7 @@ def held_out_among(names: Sequence[str]) -> str | None:
     common = _common_folder(names)
     skip = len(common)
     if "train" in word_in(common):
-        return None  # Those below it are classes or topics.
+        return None  # Folders inside a training folder are classes or topics.
     folders = {name[skip:].partition("/")[0] for name in names if "/" in name[skip:]}
     words = {folder: word for folder in sorted(folders) if (word := word_in(folder))}
     held_out = [folder for folder, word in words.items() if "train" not in word]

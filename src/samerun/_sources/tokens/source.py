@@ -25,14 +25,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
+from samerun._sources import fingerprints
 from samerun._sources.base import BatchSource, Outline, describe_array, fingerprint_of
-from samerun._sources.fingerprints import (
-    MAX_OLD_ENDS,
-    Files,
-    digest_of_samples,
-    fingerprint_files,
-    fingerprints_up_to,
-)
 from samerun._sources.folders.splits import mixed_splits, split_to_suggest
 from samerun._sources.npy_header import MAGIC, read_header
 from samerun._sources.tokens import headers
@@ -41,8 +35,8 @@ from samerun._storage.listing import Listing, list_local, merged
 from samerun._storage.paths import Paths, as_texts
 
 _MOST_MAPPED_FILES = 128
-# A `stat` for each batch would slow a loop that only loads. So checks are rate-limited by a token
-# bucket: one for each `_CHECK_EVERY_S` plus `_PER_FILE_S` a file. A slower loop checks every batch.
+# A `stat` for each batch would slow a loop that only loads. So on average files are checked once
+# in `_CHECK_EVERY_S` plus `_PER_FILE_S` for each file, with bursts of up to `_CHECKS_SAVED_UP`.
 _CHECK_EVERY_S, _PER_FILE_S, _CHECKS_SAVED_UP = 0.009, 0.001, 256
 _TEXT_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|[ct]sv|ya?ml|toml|xml|html|log)")
 _OTHER_SUFFIX = re.compile(
@@ -66,17 +60,21 @@ class _File(NamedTuple):
     size: int
     header: int
     skipped: int
-    """Equal to `header`, but 0 for NumPy's header. Only this one is part of the fingerprint."""
+    """The bytes of header that the fingerprint covers: `header`, or 0 for a .npy file."""
     windows: int
     times: tuple[int, int]
     """The mtime and the ctime. A replacement can be given the old mtime, but not the ctime."""
     digest: str
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with open(self.path, "rb", buffering=0) as handle:
+    def open(self) -> BinaryIO:
+        """Return an unbuffered handle, unless the file has changed."""
+        handle = open(self.path, "rb", buffering=0)  # noqa: SIM115 - the caller closes it
+        try:
             self.check(os.fstat(handle.fileno()))
-            yield handle
+        except OSError:
+            handle.close()
+            raise
+        return handle
 
     def check(self, status: os.stat_result) -> None:
         if status.st_size != self.size:
@@ -119,7 +117,8 @@ class TokenSource(BatchSource):
         self._maps: dict[int, NDArray[np.integer]] = {}
         self.length = int(self._starts[-1])
         skipped = {file.skipped for file in self._listed}
-        self.fingerprint = self._fingerprint(fingerprint_files(self._digests()), skipped)
+        self._digests = [(str(file.path), file.size, file.digest) for file in self._listed]
+        self.fingerprint = self._fingerprint(fingerprints.fingerprint_files(self._digests), skipped)
         self._next_check = 0.0
         self._after_chmod: dict[int, _File] = {}
         first = self._files[0]
@@ -138,9 +137,6 @@ class TokenSource(BatchSource):
                 "pass header_bytes=0 to samerun.tokens to go on in that way."
             )
 
-    def _digests(self) -> Files:
-        return [(str(file.path), file.size, file.digest) for file in self._listed]
-
     def _fingerprint(self, files: str, skipped: set[int]) -> str:
         header_sizes = sorted(skipped) if any(skipped) else []
         return fingerprint_of("tokens", self._width, self._dtype.str, files, *header_sizes)
@@ -155,9 +151,10 @@ class TokenSource(BatchSource):
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
         low, first, types = max(low, 1), 0, self.column_types()
         # A file can end anywhere in a window, so each token of one is tried as its old end.
-        most = min(high, low + MAX_OLD_ENDS // self._width)
+        most = min(high, low + fingerprints.MAX_OLD_ENDS // self._width)
         skipped: set[int] = set()
-        for file, finish in zip(self._listed, fingerprints_up_to(self._digests()), strict=True):
+        finishers = fingerprints.fingerprints_up_to(self._digests)
+        for file, finish in zip(self._listed, finishers, strict=True):
             if first > high:
                 return
             stop = first + file.windows
@@ -192,7 +189,7 @@ class TokenSource(BatchSource):
     def _check_mapped(self, number: int) -> None:
         file = self._after_chmod.get(number) or self._files[number]
         status, (mtime, ctime) = os.stat(file.path), file.times
-        if status.st_mtime_ns == mtime and status.st_ctime_ns != ctime:  # chmod does that.
+        if status.st_mtime_ns == mtime and status.st_ctime_ns != ctime:  # as after chmod
             with open(file.path, "rb") as handle:
                 if _sampled_digest(handle, status.st_size) == file.digest:
                     file = file._replace(times=(mtime, status.st_ctime_ns))
@@ -200,7 +197,7 @@ class TokenSource(BatchSource):
         file.check(status)
 
     def batch(self, ids: Ids) -> NDArray[np.integer]:
-        if time.monotonic() >= self._next_check:  # Even the call would slow a small batch.
+        if time.monotonic() >= self._next_check:  # inline, since a call slows a small batch
             self.check_files()
         if len(self._files) == 1:
             return (self._maps[0] if self._maps else self._map(0)).take(ids, axis=0)
@@ -250,7 +247,7 @@ def _integer_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 def _sampled_digest(handle: BinaryIO, size: int) -> str:
     """Return `digest_of_samples` of an open file, without moving its position."""
-    return digest_of_samples(lambda a, b: os.pread(handle.fileno(), b - a, a), size)
+    return fingerprints.digest_of_samples(lambda a, b: os.pread(handle.fileno(), b - a, a), size)
 
 
 def _list(text: str) -> Listing:
@@ -258,7 +255,7 @@ def _list(text: str) -> Listing:
     root, files = list_local(text, for_tokens=True)
     text = os.path.expanduser(text)
     files = [file for file in files if not headers.is_companion(Path(file.location))] or files
-    # Refuse to sweep up an index or a meta.json. A shard's number, as in train.001, is no suffix.
+    # Several suffixes suggest an index or a meta.json among the data. train.001 is like train.002.
     paths = sorted(Path(file.location) for file in files)
     kinds = {re.sub(r"\b\d+\b", "0", path.suffix.lower()): path for path in paths}
     if len(kinds) > 1:
