@@ -79,6 +79,7 @@ class Placement(NamedTuple):
 
 
 _ALONE = Placement(None, World(rank=0, world_size=1), local_rank=0, local_size=1)
+_OF_TORCHRUN = "TORCHELASTIC_RUN_ID"
 
 # Each launcher's variables for the rank, the world size, the local rank and the local size.
 _VARIABLES: dict[Launcher, tuple[str, ...]] = {
@@ -110,13 +111,9 @@ def placement() -> Placement:
         return Placement("Ray Train", world, train.get_local_rank(), train.get_local_world_size())
     found = _rank_variables() or _mpi() or _tf_config() or _slurm() or _sagemaker() or _ALONE
     # torchrun numbers its ranks afresh, so no variable from around it can contradict them.
-    if not (found.launcher == "RANK" and _under_torchrun()):
+    if not (found.launcher == "RANK" and _OF_TORCHRUN in os.environ):
         _check_for_uncounted_peers(found)
     return found
-
-
-def _under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def _check_for_uncounted_peers(found: Placement) -> None:
@@ -146,7 +143,7 @@ def _rank_variables() -> Placement | None:
     """Read RANK and WORLD_SIZE, which torchrun sets, and so do many job scripts."""
     if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
         return None
-    outer = None if _under_torchrun() else _outer_launcher()
+    outer = None if _OF_TORCHRUN in os.environ else _outer_launcher()
     if outer and "RANK" not in os.environ and _number("WORLD_SIZE") == outer.world.world_size:
         return outer
     own = _from_variables("RANK")
@@ -309,9 +306,8 @@ def _from_variables(launcher: Launcher, *names: str) -> Placement | None:
     names = names or _VARIABLES[launcher]
     if not _both_set(*names[:2]):
         return None
-    rank, size, local_rank, local_size = [*map(_number, names), None, None][:4]
-    assert rank is not None
-    assert size is not None
+    rank, size = _number(names[0]) or 0, _number(names[1]) or 0
+    local_rank, local_size = [*map(_number, names[2:]), None][:2]
     if rank >= size:
         raise ValueError(
             f"{_quote(*names[:2])} contradict each other. "

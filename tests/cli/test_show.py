@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from samerun._cli.plot import plot
+from samerun._cli.show import plot
 
 from harness import TESTS, run_python
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from samerun._cli import main
-from samerun._launch.ray.cluster import private_variables
+from samerun._launch.ray.engine import private_variables
 from samerun._launch.slurm import task, verdict
 
 

@@ -25,17 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    names = "ranks", "workers", "key", "max_steps", "timeout_s"
+    options = {name: getattr(args, name) for name in names}
+    html = None if args.html is None else local_path(args.html, "--html")
     try:
-        report = audit(
-            args.function,
-            ranks=args.ranks,
-            workers=args.workers,
-            key=args.key,
-            max_steps=args.max_steps,
-            timeout_s=args.timeout_s,
-            html=None if args.html is None else local_path(args.html, "--html"),
-            progress=_show_progress,
-        )
+        report = audit(args.function, html=html, progress=_show_progress, **options)
     except AuditError as error:
         for line in f"samerun audit: {error}".split("\n"):
             print(printable(line), file=sys.stderr)

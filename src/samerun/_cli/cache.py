@@ -6,7 +6,6 @@ import argparse
 
 from samerun._cli.terminal import print_json, print_lines
 from samerun._errors import counted
-from samerun._storage.cache.eviction import Usage
 from samerun._storage.cache.store import Cache
 from samerun._storage.sizes import show_size
 
@@ -27,7 +26,8 @@ def run(args: argparse.Namespace) -> int:
         before, entries = entries, cache.usage()
         kept = {entry.path for entry in entries}
         freed = sum(entry.size for entry in before if entry.path not in kept)
-    totals = {name: _total(entries, kind) for kind, name in _KINDS.items()}
+    by_kind = {name: [e.size for e in entries if e.kind == kind] for kind, name in _KINDS.items()}
+    totals = {name: {"files": len(each), "bytes": sum(each)} for name, each in by_kind.items()}
     used = sum(entry.size for entry in entries)
     if args.json:
         sizes = {"bytes": used, "limit_bytes": cache.limit, "freed_bytes": freed}
@@ -43,8 +43,3 @@ def run(args: argparse.Namespace) -> int:
     rows["Limit"] = show_size(cache.limit)
     print_lines(f"{label:9}{text}" for label, text in rows.items())
     return 0
-
-
-def _total(entries: list[Usage], kind: str) -> dict[str, int]:
-    sizes = [entry.size for entry in entries if entry.kind == kind]
-    return {"files": len(sizes), "bytes": sum(sizes)}

@@ -25,10 +25,6 @@ _MOST_BYTES = 64 << 20
 _LEAST_STEPS = 4
 
 
-class _TrainingFailedError(Exception):
-    """A training process did not end as planned."""
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", metavar="FILE", help="the text to learn (default: Python's own help pages)")
@@ -50,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory(prefix="samerun-demo-") as scratch:
             Path(scratch, "text.bin").write_bytes(text)
             plain, exact, ddp = _three_ways(partial(_train, Path(scratch), args.steps))
-    except _TrainingFailedError as failure:
+    except ChildProcessError as failure:
         print(f"\n{failure}", file=sys.stderr)
         return 1
     finally:
@@ -119,7 +115,7 @@ def _train(scratch: Path, steps: int, way: str, *, ranks: int | None, kill: bool
         return str(seen["digest"])
     output = (scratch / "log").read_bytes().decode(errors="replace")
     ending = f"samerun demo: that run ended early, with exit code {process.returncode}."
-    raise _TrainingFailedError(output + ending)
+    raise ChildProcessError(output + ending)
 
 
 def _show_reports(lines: Iterable[bytes], steps: int) -> dict[str, object]:

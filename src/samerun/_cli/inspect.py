@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--images", choices=["array", "bytes", "pil"], help="what an image is read as")
     add("--image-columns", **names, help="columns of bytes to decode as images")
     add("--encoding", metavar="NAME", help="of text, JSON and CSV files")
-    add("--delimiter", metavar="CHAR", type=_character, help=r"between CSV fields; \t is a tab")
+    add("--delimiter", metavar="CHAR", help=r"between CSV fields; \t is a tab")
     add("--decimal", metavar="CHAR", choices=[".", ","], help="the decimal mark in CSV")
     add("--header", action=argparse.BooleanOptionalAction, help="whether CSV names its columns")
     add("--skip-lines", metavar="N", type=_whole_number, help="the lines before a CSV table")
@@ -76,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.delimiter == r"\t":
+        args.delimiter = "\t"
     given = {name: getattr(args, name) for name in _FLAGS.keys() - {"format"}}
     with _for_a_terminal():
         options = Options.checked(**{k: v for k, v in given.items() if v is not None})
@@ -95,10 +97,6 @@ def _whole_number(text: str) -> int:
 
 def _names(text: str) -> list[str]:
     return [name.replace("\\,", ",") for name in re.split(r"(?<!\\),", text)]
-
-
-def _character(text: str) -> str:
-    return "\t" if text == "\\t" else text
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Environment variables, for a process that runs several jobs at once.
 
 Each job has variables of its own, but torch's agent and Ray take none: they read `os.environ`. So
-it is replaced while they do, under a lock that keeps one job from seeing another's.
+we replace it while they start, under a lock that keeps one job from seeing another's.
 """
 
 from __future__ import annotations

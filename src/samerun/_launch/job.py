@@ -78,7 +78,7 @@ class JobControl:
 
     wanted_ranks: int
     running_ranks: int = 0
-    """The ranks per node of the attempt in progress, or 0. Only this is the thread's to write."""
+    """The ranks per node that run, or 0. The thread writes this field, the handle the rest."""
     is_stop_requested: bool = False
     forwarded: signal.Signals | None = None
     """The first signal that the launcher got, or SIGINT if that has come since."""
@@ -215,7 +215,7 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 
 class Engine(abc.ABC, Generic[T]):
-    """Runs jobs in one kind of place. Use it in a `with` block, or `close` it."""
+    """Runs jobs on one kind of host or cluster. Use it in a `with` block, or `close` it."""
 
     summary: ClassVar[str]
     Options: type[T]

@@ -23,10 +23,9 @@ class AttemptOutcome(NamedTuple):
     resize: str = ""
     """If the ranks were stopped so that another number can start: why."""
     loss: str = ""
-    """If a node was lost: which."""
+    """If a node was lost: a message that names it."""
     checkpoint: int = -1
-    """The step of the newest checkpoint. An engine that gives it has its restarts renewed by each
-    new checkpoint. Otherwise they are counted over the whole job."""
+    """The step of the newest checkpoint, if the engine knows. A new one renews the restarts."""
     is_consequence: bool = False
     """Whether the failure is known to have been caused by another."""
     failed_at: float = 0.0
@@ -49,7 +48,7 @@ class RestartCounts(NamedTuple):
     in_a_row: int = 0
     """The failures with no newer checkpoint between them."""
     checkpoint: int = -1
-    """The furthest that had been saved by the last failure."""
+    """The newest checkpoint at the time of the last failure."""
     checkpoint_at_loss: int = -1
     losses: int = 0
     """The nodes lost with no newer checkpoint between them."""

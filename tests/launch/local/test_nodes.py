@@ -13,8 +13,7 @@ import pytest
 from samerun._cli import main
 from samerun._heartbeat import ATTEMPT_VARIABLE
 from samerun._launch.job import Nodes
-from samerun._launch.local.link import Link, host_store
-from samerun._launch.local.rendezvous import Membership
+from samerun._launch.local.rendezvous import Link, Membership, host_store
 from samerun._network import Endpoint
 from samerun._run_folder.lock import FolderLock, require_held
 

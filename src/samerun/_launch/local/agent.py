@@ -1,8 +1,8 @@
 """Starts the ranks of each attempt with torch's elastic agent.
 
-torch numbers the ranks, sets torchrun's variables and starts the processes. Its own loop is not
-used: that takes every exit code but 0 for a failure, and signals the other ranks at once, even if
-they are saving. An `Attempt` watches the ranks instead.
+torch numbers the ranks, sets torchrun's variables and starts the processes. An `Attempt` watches
+them, because torch's own loop takes every exit code but 0 for a failure, and signals the other
+ranks at once, even if they are saving.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from samerun._compat.torch.distributed import HashStore
 from samerun._compat.torch.elastic import LocalAgent
 from samerun._launch import environment
 from samerun._launch.job import POLL_S, Job, JobControl
-from samerun._launch.local.link import host_store
+from samerun._launch.local.rendezvous import host_store
 from samerun._launch.policy import AttemptOutcome
 from samerun._launch.supervise.attempt import Attempt
 from samerun._launch.supervise.hangs import HangWatch
@@ -44,7 +44,7 @@ class Agent(LocalAgent):
         self.variables = dict(job.variables)
         """What the ranks of the next attempt inherit."""
         self.run_folders: set[str | None] = set()
-        # torch names a folder after it.
+        # torch names a folder after the run id.
         run_id = urllib.parse.quote(run_id or uuid.uuid4().hex, "", errors="replace")[:200]
         self._rendezvous = _DecidedRendezvous(_LOOPBACK, 0, 0, 1, run_id, timeout=0)
         self._ranks: list[RankProcess] = []
@@ -105,7 +105,7 @@ class Agent(LocalAgent):
 class _DecidedRendezvous(StaticTCPRendezvous):
     """Hands torch's agent the result of a rendezvous that has taken place without it.
 
-    As with its base class, ranks use the launcher's store. Rank 0's would be on every interface.
+    The base class makes ranks use our store. Rank 0 would open one that listens on every interface.
     """
 
     info: RendezvousInfo

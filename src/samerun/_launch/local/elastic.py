@@ -24,8 +24,13 @@ from samerun._compat.torch.distributed import Store, TCPStore
 from samerun._compat.torch.elastic import RendezvousNode
 from samerun._launch.job import POLL_S, say
 from samerun._launch.local.agent import Agent
-from samerun._launch.local.link import host_store
-from samerun._launch.local.rendezvous import CLOSING_KEY, JobOverError, Membership, Rendezvous
+from samerun._launch.local.rendezvous import (
+    CLOSING_KEY,
+    JobOverError,
+    Membership,
+    Rendezvous,
+    host_store,
+)
 from samerun._launch.policy import AttemptOutcome, RestartCounts, RestartDecision, decide
 from samerun._launch.supervise.attempt import Attempt
 from samerun._network import Endpoint, interface_for

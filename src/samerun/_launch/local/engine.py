@@ -46,14 +46,14 @@ class LocalEngine(Engine[LocalOptions]):
                 "Nodes need both a place to meet and a name for their job. Pass --rendezvous "
                 "HOST:PORT and --run-id ID, the same on every node."
             )
-        # torch reads these as it loads. Its store would warn whenever DNS cannot name 127.0.0.1.
+        # torch reads these as it loads. TCPStore would warn if DNS cannot name 127.0.0.1.
         quiet = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         with environment.replaced(environment.snapshot() | quiet):
             TORCH.check("samerun launch")
             from samerun._launch.local.agent import Agent
             from samerun._launch.local.elastic import ElasticNode
 
-        # They would warn of signal handlers that are left out on purpose, and repeat a lost store.
+        # These loggers would warn that torch has no signal handlers, and report a lost store again.
         for name in ("multiprocessing.api", "rendezvous.dynamic_rendezvous"):
             logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.ERROR)
         # An outer launcher's attempt, port, timers and error file are not this job's.

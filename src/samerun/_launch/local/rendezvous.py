@@ -13,12 +13,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import queue
 import secrets
 import signal
+import socket
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, NoReturn, cast
+from functools import partial
+from typing import Any, NoReturn, TypeVar, cast
 
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous as dynamic
@@ -26,16 +31,78 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 
 from samerun._compat.torch.distributed import TCPStore
 from samerun._compat.torch.elastic import RendezvousNode
-from samerun._launch.job import POLL_S, JobControl, Nodes, say
-from samerun._launch.local.link import Link, host_store, wait_for_threads
-from samerun._network import Endpoint
+from samerun._launch.job import POLL_S, JobControl, Nodes, fulfil, say
+from samerun._network import Endpoint, is_loopback
 
+T = TypeVar("T")
+
+_CONNECT_S = 30.0  # torch asks DNS for the name of the address, which can be slow.
 CLOSING_KEY = "samerun/closing"
 """Set by the node that hosts the store, before it leaves."""
 
 _FIRST_NOTICE_S = 1.0
 _HEARTBEATS_MISSED = 8
 _TIMEOUTS = dynamic.RendezvousTimeout(join=timedelta(days=3650), last_call=timedelta(seconds=1))
+
+
+def host_store(at: Endpoint) -> TCPStore:
+    """Start a store on that one address. Raises OSError if it is taken or is another host's."""
+    family, _, _, _, (address, *_) = socket.getaddrinfo(at.host, 0, type=socket.SOCK_STREAM)[0]
+    # If this host resolves its own name to loopback, the others use another of its addresses.
+    bound = "" if is_loopback(str(address)) and not at.is_loopback else address
+    listener = socket.create_server((bound, at.port), family=family, backlog=socket.SOMAXCONN)
+    # Given a bound socket, the store cannot listen on more interfaces, nor lose a race for a port.
+    port, fd = listener.getsockname()[1], listener.detach()
+    return TCPStore(str(address), port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+
+
+class Link:
+    """A store's client whose methods each answer in `patience_s` or raise a connection error.
+
+    torch's client blocks for many minutes on a link that has gone silent. So every call runs on a
+    thread that can be abandoned, and a link that has failed once is never used again.
+    """
+
+    def __init__(self, at: Endpoint, patience_s: float, is_cancelled: Callable[[], object]) -> None:
+        try:
+            with socket.create_connection(at, timeout=1) as probe:
+                own, peer = probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            raise RendezvousConnectionError(error.strerror or str(error)) from None
+        self.own_host: str = at.host if is_loopback(own) and not at.is_loopback else own
+        """Where the other nodes reach this one."""
+        self._patience_s, self._is_cancelled = patience_s, is_cancelled
+        self._fault: str | None = None
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="samerun-link", daemon=True).start()
+        timeout = timedelta(seconds=patience_s)
+        connect = partial(TCPStore, peer, at.port, timeout=timeout, wait_for_workers=False)
+        self._store = self._call(connect, _CONNECT_S)
+        self._is_cancelled = lambda: False  # A node that is stopping still has to tell the others.
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._store, name)
+        return lambda *values: self._call(partial(method, *values), self._patience_s)
+
+    def close(self, fault: str = "closed") -> None:
+        self._fault = self._fault or fault
+        self._calls.put(None)
+
+    def _call(self, work: Callable[[], T], limit_s: float) -> T:
+        answer: Future[T] = Future()
+        self._calls.put(lambda: fulfil(answer, work))
+        # Counted in short waits, so that a suspension of this process does not use up the limit.
+        for _ in range(round(limit_s / 0.1)):
+            if self._fault or self._is_cancelled() or wait([answer], 0.1).done:
+                break
+        if answer.done() and answer.exception() is None:
+            return answer.result()
+        self.close("the connection broke" if answer.done() else f"no answer in {limit_s:.0f} s")
+        raise RendezvousConnectionError(self._fault)
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) and not self._fault:
+            call()
 
 
 class JobOverError(Exception):
@@ -106,7 +173,7 @@ class Rendezvous:
     ) -> None:
         self._at, self._nodes, self._timeout_s, self._control = at, nodes, timeout_s, control
         self._prefix = f"samerun/job/{json.dumps(run_id)}"
-        # Process ids repeat between containers that share an address. This outlives a link, so
+        # Process ids repeat between containers that share an address. The id outlives a link, so
         # that a node that connects again replaces its own entry in the roster.
         self._node_id = secrets.randbits(48)
         self._server: TCPStore | None = None
@@ -162,7 +229,11 @@ class Rendezvous:
                     time.sleep(POLL_S)
         self._disconnect()
         self._server = None
-        wait_for_threads()
+        # A link's thread that leaves torch while Python exits would abort it.
+        deadline = time.monotonic() + 1
+        for thread in threading.enumerate():
+            if thread.name == "samerun-link":
+                thread.join(max(0, deadline - time.monotonic()))
 
     def _connect(self) -> Membership:
         at, control = self._at, self._control
@@ -203,14 +274,14 @@ class Rendezvous:
     def _raise_if_over(self, link: Link) -> None:
         if self._control.stop_signal:
             raise JobOverError(self._control.stop_code)
-        is_closing = link.check([CLOSING_KEY])  # Read first, because it is set last.
+        is_closing = link.check([CLOSING_KEY])  # The host sets this key last, so read it first.
         if link.check([f"{self._prefix}/end"]):
             raise JobOverError(*json.loads(link.get(f"{self._prefix}/end")))
         if is_closing:
             raise RendezvousConnectionError("its host is leaving")
 
     def _note_wait(self, what: str) -> None:
-        """Say now and then what the job cannot go on without, and give up in the end."""
+        """Say once a minute what this node waits for, and give up after the join timeout."""
         self._waiting_since = self._waiting_since or time.monotonic()
         waited_s = time.monotonic() - self._waiting_since
         if waited_s > self._timeout_s:

@@ -1,5 +1,1 @@
-"""The Ray engine.
-
-`cluster` connects to Ray. Ray Train places one `worker` for each rank, and the `driver` in the
-launcher hears from them through one actor, the board.
-"""
+"""The Ray engine: `engine` connects to Ray, and `driver` runs a job there."""

@@ -1,35 +1,45 @@
 """Runs a job's attempts, each one a `fit` of Ray Train, and asks the restart policy after each.
 
-Ray's own retries would restart a job that is stopping, and report every rank's error alike.
+Ray's own retries would restart a job that is stopping, and report every rank's error alike. Ray
+Train places a worker for each rank. The launcher's `RayDriver` hears from them through an actor.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import logging
 import os
 import signal
+import socket
+import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from concurrent.futures import Future, wait
 from functools import partial
+from typing import IO, NamedTuple
 
 import ray
+import ray.train
 from ray.actor import ActorHandle
 from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from samerun._launch.job import Job, JobControl, in_background, say
 from samerun._launch.policy import AttemptOutcome
-from samerun._launch.ray import worker
-from samerun._launch.supervise.rank_process import Exit
+from samerun._launch.supervise.rank_process import ClusterRank, Exit, RankVariables
 
 _FIRST_NOTICE_S = 30.0
 _START_TIMEOUT_S = 1800.0
 _NEVER_S = 1e9
+_POLL_S = 0.1
+_LONGEST_LINE = 1 << 16
+Output = list[tuple[int, bytes]]  # Pieces of output, each with 1 for stdout or 2 for stderr.
 
 
 class _NoRoomError(Exception):
@@ -65,9 +75,9 @@ class RayDriver:
 
     def _attempt(self, control: JobControl, restarts: int) -> list[AttemptOutcome]:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        board = ray.remote(worker.Board).options(num_cpus=0, scheduling_strategy=here).remote()
+        board = ray.remote(_Board).options(num_cpus=0, scheduling_strategy=here).remote()
         ranks = control.wanted_ranks
-        trainer = self._trainer(worker.WorkOrder(self._job, self._cwd, restarts, board), ranks)
+        trainer = self._trainer(_WorkOrder(self._job, self._cwd, restarts, board), ranks)
         try:
             # Off the main thread, Ray leaves the signals alone.
             return self._follow(in_background(trainer.fit), board, ranks, control)
@@ -82,7 +92,7 @@ class RayDriver:
         began, notice_s = time.monotonic(), _FIRST_NOTICE_S
         resize, has_said_stop = "", False
         while True:
-            is_done = bool(wait([fit], timeout=0.1).done)
+            is_done = bool(wait([fit], timeout=_POLL_S).done)
             must_stop = bool(control.stop_signal or resize)
             output, exits, has_started = ray.get(board.read.remote(must_stop))
             for number, data in output:
@@ -94,7 +104,7 @@ class RayDriver:
                 return [each._replace(resize=resize) for each in _outcomes(exits, fit.exception())]
             if control.stop_signal == signal.SIGINT or (must_stop and not has_started):
                 return [AttemptOutcome("stopped", resize)]
-            if not any(end.code for end in exits):  # Otherwise it is ending by itself.
+            if not any(end.code for end in exits):  # Otherwise the attempt is ending anyway.
                 resize = resize or control.resize_reason(ranks)
             if has_started:
                 control.running_ranks = ranks
@@ -108,12 +118,12 @@ class RayDriver:
                 if waited_s > _START_TIMEOUT_S:
                     raise _NoRoomError
 
-    def _trainer(self, order: worker.WorkOrder, ranks: int) -> DataParallelTrainer:
+    def _trainer(self, order: _WorkOrder, ranks: int) -> DataParallelTrainer:
         fewest, most = self._job.nodes.min * ranks, self._job.nodes.max * ranks
         return DataParallelTrainer(
             # Not train_loop_config, which Ray exports as text: the order holds the environment.
-            lambda: worker.work(order),
-            backend_config=worker.NoGroup(),
+            lambda: _work(order),
+            backend_config=_NoGroup(),
             scaling_config=ScalingConfig(
                 num_workers=(fewest, most) if fewest < most else most,
                 use_gpu="GPU" in self._resources,
@@ -138,8 +148,146 @@ def _outcomes(exits: list[Exit], error: BaseException | None) -> list[AttemptOut
     lost = {rank: failures[rank] for rank in failures.keys() - {end.rank for end in exits}}
     if not lost and not any(end.is_failure for end in exits):
         lost = {0: error}  # Ray itself has failed, or a node was reclaimed.
-    # With no time of failure, they count as the first: the other failures follow from them.
+    # A lost worker has no time of failure, so it counts as the first to fail.
     for rank in sorted(lost):
         failure = f"rank {rank} failed first (its Ray worker was lost)"
         outcomes.append(AttemptOutcome("failed", failure=failure, error=str(lost[rank])))
     return outcomes
+
+
+class _Board:
+    """An actor on the launcher's node. It holds the messages between launcher and workers."""
+
+    def __init__(self) -> None:
+        self._hosts: dict[int, tuple[str, int]] = {}
+        self._output: Output = []
+        self._exits: dict[int, Exit] = {}
+        self._waits: dict[int, bool] = {}
+        self._stop = False
+
+    def exchange_address(self, rank: int, address: tuple[str, int]) -> tuple[str, int] | None:
+        """Note a rank's host and a free port there. Return rank 0's, once that is known."""
+        self._hosts[rank] = address
+        return self._hosts.get(0)
+
+    def post(self, rank: int, output: Output, end: Exit | None, waits: bool) -> tuple[bool, bool]:
+        """Take a worker's news. Return whether to stop, and whether any rank is kept waiting."""
+        self._waits[rank] = waits
+        self._output += output
+        if end is not None:
+            self._exits[end.rank] = end
+        return self._stop, any(self._waits.values())
+
+    def read(self, stop: bool) -> tuple[Output, list[Exit], bool]:
+        """Set whether to stop. Return new output, all exits, and whether workers have started."""
+        self._stop = stop
+        output, self._output = self._output, []
+        return output, list(self._exits.values()), bool(self._hosts)
+
+
+class _WorkOrder(NamedTuple):
+    """What every worker of an attempt is told."""
+
+    job: Job
+    """`job.variables` holds only what is to be added to the worker's own environment."""
+    cwd: str
+    restarts: int
+    board: ActorHandle
+
+
+class _SharedGpus(Backend):  # type: ignore[misc]
+    share_cuda_visible_devices = True
+
+
+class _NoGroup(BackendConfig):  # type: ignore[misc]
+    """Leaves the process group to the script. A rank sees all its node's GPUs, as in torchrun."""
+
+    backend_cls = _SharedGpus
+
+
+def _work(order: _WorkOrder) -> None:
+    """Run one rank, in a Ray Train worker, and relay its output and its exit.
+
+    Ray calls this off the main thread, where no signal handler can be set. So the script runs in a
+    child process, where `Run` can take SIGTERM as it does anywhere else.
+    """
+    own = _rank_variables(order)
+    script = os.path.join(order.cwd, order.job.command[0])
+    if os.path.isdir(order.cwd) and os.path.isfile(script):
+        end = _run_rank(order, own)
+    else:
+        report = (
+            f"The host {socket.gethostname()} does not have {script!r} or {order.cwd!r}. "
+            "Launch from a folder that all nodes share, at the same path."
+        )
+        end = Exit(time.time(), own.rank, 1, report)
+        ray.get(order.board.post.remote(own.rank, [], end, False))
+    if end.is_failure:
+        # This makes Ray Train end the other workers. The board has the cause.
+        raise RuntimeError(f"Rank {own.rank} has failed.")
+
+
+def _rank_variables(order: _WorkOrder) -> RankVariables:
+    context = ray.train.get_context()
+    rank, world_size = context.get_world_rank(), context.get_world_size()
+    local_size = context.get_local_world_size()
+    host = "127.0.0.1" if local_size == world_size else ray.util.get_node_ip_address()
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        mine = host, probe.getsockname()[1]
+    while (first := ray.get(order.board.exchange_address.remote(rank, mine))) is None:
+        time.sleep(_POLL_S)
+    local_rank, node = context.get_local_rank(), context.get_node_rank()
+    host, port = first
+    return RankVariables(rank, world_size, local_rank, local_size, node, host, port, order.restarts)
+
+
+def _run_rank(order: _WorkOrder, own: RankVariables) -> Exit:
+    # Ray can be set to ignore SIGCHLD, and a killed rank would then seem to have finished.
+    # Python's own function for this refuses to run off the main thread.
+    ctypes.CDLL(None).signal(signal.SIGCHLD, None)
+    with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
+        rank = ClusterRank(
+            order.job.command,
+            own,
+            {**os.environ, **order.job.variables},
+            scratch,
+            hang_timeout_s=order.job.hang_timeout_s,
+            cwd=order.cwd,
+            output=subprocess.PIPE,
+        )
+        streams = {1: _LineReader(rank.process.stdout), 2: _LineReader(rank.process.stderr)}
+        others_wait = False
+        try:
+            while True:
+                end = rank.poll(others_wait=others_wait)
+                pieces = [(number, lines.read(rank.has_ended)) for number, lines in streams.items()]
+                output = [(number, data) for number, data in pieces if data]
+                news = rank.number, output, rank.exit, rank.watch.is_kept_waiting()
+                must_stop, others_wait = ray.get(order.board.post.remote(*news))
+                if end:
+                    return end
+                if must_stop:
+                    rank.send(signal.SIGTERM, order.job.stop_timeout_s)
+                if not output:
+                    time.sleep(_POLL_S)
+        finally:
+            rank.send(signal.SIGKILL, 0)  # The rank still runs if the board was killed.
+
+
+class _LineReader:
+    """Reads a pipe without waiting, in whole lines, so that ranks do not cut into each other's."""
+
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        assert pipe is not None
+        self._pipe, self._rest = pipe, b""
+        os.set_blocking(pipe.fileno(), False)
+
+    def read(self, is_last: bool) -> bytes:
+        new = self._pipe.read(1 << 22) or b""
+        data = self._rest + new
+        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if is_last or not new or len(data) - cut > _LONGEST_LINE:
+            cut = len(data)
+        self._rest = data[cut:]
+        return data[:cut]

@@ -1,6 +1,5 @@
-"""The Slurm engine.
+"""The Slurm engine, which submits a `batch` script and then only follows the job and its log.
 
-The `engine` writes the `batch` script, submits it through `commands`, and then only follows the
-job and its `log`. Inside the job, the script runs `task` for each rank and `verdict` after each
-attempt. Scripts that are already queued name these two modules, so their arguments must not change.
+Inside the job, the script runs `task` for each rank and `verdict` after each attempt. Scripts that
+are already queued name these two modules, so their arguments must not change.
 """

@@ -7,9 +7,9 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from samerun._launch.job import Job, Nodes
-from samerun._launch.slurm.log import LogLocation
 
 SbatchOptions = list[tuple[str, str | None]]
 """Names and values, in the order given. An option that takes no value has None."""
@@ -127,6 +127,20 @@ if [[ $SLURM_GPUS_PER_TASK || $SLURM_TRES_PER_TASK == *gpu* ]]; then
     if [[ $(srun --version) =~ \\ 2[0-2]\\. ]]; then binding= && unset SLURM_GPUS_PER_TASK; fi
 fi
 """
+
+
+class LogLocation(NamedTuple):
+    """Where a job writes: `name`, or else a file named for the job, relative to `folder`."""
+
+    folder: str
+    name: str | None
+
+    def path(self, job_id: str) -> str:
+        return os.path.join(self.folder, self.name or f"samerun-{job_id}.log")
+
+    @property
+    def parent(self) -> str:
+        return os.path.dirname(self.path(""))
 
 
 def sbatch_options(

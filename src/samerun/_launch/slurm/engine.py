@@ -1,23 +1,29 @@
 """Runs a job under Slurm: writes a batch script, submits it, and follows it.
 
 The batch script does all the rest, restarts and requeues included, so the job does not need the
-launcher once it is submitted. A resize stops it and submits another.
+launcher once it is submitted. A resize stops it and submits another. Slurm's answers are read in
+the form of any release. squeue remembers an ended job for minutes, so no accounting is needed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
+import re
+import shutil
+import subprocess
+import sys
 import time
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from typing import Annotated, NamedTuple
 
+from samerun._launch import environment
 from samerun._launch.job import Engine, Flag, Handle, Job, JobControl, at_least, say
 from samerun._launch.policy import STOPPED
-from samerun._launch.slurm import batch, commands
-from samerun._launch.slurm.commands import FORGOTTEN, SlurmJob, SlurmStatus
-from samerun._launch.slurm.log import LogLocation, LogTail
+from samerun._launch.slurm import batch
+from samerun._storage.network_fs import revalidate
 from samerun._storage.paths import local_path
 
 _TIME_HELP = "time limit of each allocation, as 90, 4:00:00 or 2-0"
@@ -27,7 +33,17 @@ _PATIENCE_S = 600.0
 _STOP_AGAIN_S = 5.0
 _STOPPED_STATES = ("CANCELLED", "DEADLINE", "PREEMPTED", "TIMEOUT")
 _FAILED_STATES = ("FAILED", "BOOT_FAIL", "NODE_FAIL", "OUT_OF_MEMORY")
-_ENDED_STATES = ("COMPLETED", FORGOTTEN, *_STOPPED_STATES, *_FAILED_STATES)
+_FORGOTTEN = "FORGOTTEN"  # Our name for the state of a job that Slurm no longer knows.
+_ENDED_STATES = ("COMPLETED", _FORGOTTEN, *_STOPPED_STATES, *_FAILED_STATES)
+# sbatch lets variables override a script's lines. These would undo what the script relies on.
+_OVERRIDES = ("output", "error", "open-mode", "signal", "no-requeue", "array-inx", "wait")
+# A launcher inside another job has that job's variables. The new job's srun would take them for
+# options, and since Slurm 23.11 refuses those that contradict its own.
+_OF_ANOTHER_JOB = re.compile(
+    r"SLURM_(CPUS_PER_|CPU_BIND|GPUS|GPU_BIND|MEM_PER_|NPROCS|NTASKS|PTY_|RESTART_COUNT|STEP|TRES_)"
+)
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.M)
+_STATUS = re.compile(r"^ *([A-Z_]+) *(?:\|([^|\n]*)\|([^|\n]*).*)?$", re.M)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +62,9 @@ class SlurmEngine(Engine[SlurmOptions]):
 
     def _start(self, job: Job) -> Handle:
         options = self.options
-        log = LogLocation(os.getcwd(), options.log and str(local_path(options.log, "--log")))
+        log = batch.LogLocation(os.getcwd(), options.log and str(local_path(options.log, "--log")))
         given = batch.sbatch_options(options.sbatch, time=options.time, partition=options.partition)
-        variables = commands.sbatch_variables(job.variables, given)
+        variables = _sbatch_variables(job.variables, given)
 
         def script(ranks: int) -> str:
             return batch.script(job, ranks, given, log, options.max_requeues)
@@ -57,63 +73,105 @@ class SlurmEngine(Engine[SlurmOptions]):
         if options.dry_run:
             print(script(first_ranks), end="")
             return Handle(first_ranks, lambda _: 0)
-        first = commands.submit(script(first_ranks), variables, log)
+        first = _SlurmJob(script(first_ranks), variables, log)
 
         def supervise(control: JobControl) -> int:
-            follower = _Follower(first, first_ranks, control)
-            while (code := follower.follow()) == STOPPED and follower.resize:
-                if control.stop_signal:
-                    break
-                say(f"resizing, because {follower.resize}.")
+            current, ranks = first, first_ranks
+            while True:
+                code = current.follow(ranks, control)
+                if code != STOPPED or not current.resize or control.stop_signal:
+                    return code
+                say(f"resizing, because {current.resize}.")
                 ranks = control.wanted_ranks
-                follower = _Follower(commands.submit(script(ranks), variables, log), ranks, control)
-            return code
+                current = _SlurmJob(script(ranks), variables, log)
 
-        return Handle(first_ranks, supervise, lambda n: commands.test_only(script(n), variables))
+        def check_size(ranks: int) -> None:
+            code, _, why = _sbatch("--test-only", script(ranks), variables)
+            if code:
+                raise ValueError(f"Slurm would refuse a job of that size. Ask for another. {why}")
+
+        return Handle(first_ranks, supervise, check_size)
 
 
-class _Follower:
-    """Follows a submitted job to its end: copies its log, and passes on a request to stop."""
+class _Status(NamedTuple):
+    state: str
+    exit_code: int | None = None
+    """The batch script's. None if Slurm does not say, or a signal ended it."""
+    reason: str = ""
 
-    def __init__(self, job: SlurmJob, ranks: int, control: JobControl) -> None:
+
+class _SlurmJob:
+    def __init__(self, script: str, variables: Mapping[str, str], log: batch.LogLocation) -> None:
+        """Hand the script to sbatch, or raise the reason why it would not run."""
+        if missing := [name for name in ("sbatch", "squeue") if not shutil.which(name)]:
+            raise ValueError(
+                f"{missing[0]} is not on the PATH. Run this on a login node of the cluster, or "
+                "pass --dry-run to print the batch script."
+            )
+        # Slurm would fail the job with no word of why.
+        if os.path.isdir(log.path("")) or not os.access(log.parent, os.W_OK | os.X_OK):
+            raise ValueError(
+                f"The log {log.path('JOBID')!r} cannot be written. Pass --log with a file in a "
+                "folder that exists and that all nodes share."
+            )
+        # What earlier jobs wrote to the same log is not shown.
+        start = os.path.getsize(log.path("")) if log.name and os.path.exists(log.path("")) else 0
+        code, printed, remarks = _sbatch("--parsable", script, variables)
+        if code or not printed.strip():
+            raise ValueError(f"Slurm refused the job; --dry-run prints its script. {remarks}")
+        say(remarks)
+        # A site's wrapper may print lines of its own, before or after.
+        if not (found := _JOB_ID.findall(printed)):
+            raise ValueError(
+                f"sbatch gave no job id, but {' '.join(printed.split())!r}. The job may be in the "
+                "queue all the same: look with squeue --me."
+            )
+        self._id, self._cluster = found[-1]
+        self._tail, self._changed_at = LogTail(log.path(self._id), start), time.monotonic()
         self.resize = ""
         """If the job was stopped so that one with other ranks per node can be submitted: why."""
-        self._job, self._ranks, self._control = job, ranks, control
-        self._tail = LogTail(job.log_path, job.log_start)
-        self._changed_at, self._stop_sent_at = time.monotonic(), -math.inf
 
-    def follow(self) -> int:
-        """Return the job's exit code. A forwarded signal ends only the following."""
-        job_id, control = self._job.id, self._control
-        hint = f"Its log is {self._tail.path!r}, and `scancel {job_id}` ends it."
-        say(f"submitted job {job_id}. {hint}")
+    def follow(self, ranks: int, control: JobControl) -> int:
+        """Copy the job's log and return its exit code. A forwarded signal leaves it running."""
+        hint = f"Its log is {self._tail.path!r}, and `scancel {self._id}` ends it."
+        say(f"submitted job {self._id}. {hint}")
+        stop_sent_at = -math.inf
         for status in self._statuses():
             self._tail.copy()
-            if status is None and self._log_says_finished():
+            says_finished = f"job {self._id} finished.".encode() in self._tail.ending
+            if says_finished and (status is None or status.state == _FORGOTTEN):
                 return 0
-            if status and status.state in _ENDED_STATES:
-                control.running_ranks = 0
-                return self._exit_code(status)
-            self._stop_if_asked()
+            if status:
+                control.running_ranks = ranks if status.state == "RUNNING" else 0
+                if status.state in _ENDED_STATES:
+                    return self._exit_code(status, control.is_stop_requested or bool(self.resize))
+            if not control.stop_signal:
+                self.resize = self.resize or control.resize_reason(ranks)
+            is_stopping = control.is_stop_requested or self.resize
+            # Again and again, because a job that is just starting or being requeued misses it.
+            if is_stopping and time.monotonic() - stop_sent_at > _STOP_AGAIN_S:
+                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                    self._call("scancel", "--state=PENDING", self._id)
+                    # A plain scancel would leave the ranks only the cluster's KillWait to save.
+                    self._call("scancel", "--state=RUNNING", "--batch", "--signal=USR2", self._id)
+                stop_sent_at = self._changed_at = time.monotonic()
             if control.forwarded:
                 break
-        say(f"no longer following job {job_id}, which goes on. {hint}")
+        say(f"no longer following job {self._id}, which goes on. {hint}")
         return control.stop_code if control.forwarded else 1
 
-    def _statuses(self) -> Iterator[SlurmStatus | None]:
+    def _statuses(self) -> Iterator[_Status | None]:
         """Yield the status five times a second, until Slurm and the log have long been silent.
 
         squeue is asked every second for a minute after each change, and every ten otherwise.
         """
         known, silent_s = None, 0.0
         while silent_s < _PATIENCE_S:
-            asked_at, position = time.monotonic(), self._tail.position
-            status = commands.status(self._job)
+            asked_at, position, status = time.monotonic(), self._tail.position, self._ask_squeue()
             if status and status != known:
                 self._changed_at, known = asked_at, status
-                self._control.running_ranks = self._ranks if status.state == "RUNNING" else 0
                 if status.state == "PENDING" and status.reason not in ("None", ""):
-                    say(f"job {self._job.id} waits in the queue ({status.reason}).")
+                    say(f"job {self._id} waits in the queue ({status.reason}).")
             for ticks in range(1, 51):
                 yield status
                 time.sleep(0.2)
@@ -123,30 +181,39 @@ class _Follower:
             silent_s = 0 if has_news else silent_s + time.monotonic() - asked_at
         say(f"squeue has not answered for {_PATIENCE_S:.0f} s.")
 
-    @property
-    def _is_stopping(self) -> bool:
-        return self._control.is_stop_requested or bool(self.resize)
+    def _ask_squeue(self) -> _Status | None:
+        """Return the status, or None if squeue gives no answer that can be read."""
+        options = "--noheader", "--states=all", f"--jobs={self._id}"
+        # The state alone is enough to follow a job, should a release not know the other fields.
+        for fields in "--Format=State:|,exit_code:|,Reason:|", "--format=%T":
+            try:
+                answer = self._call("squeue", *options, fields)
+            except (OSError, subprocess.TimeoutExpired):
+                return None
+            if found := _STATUS.findall(answer.stdout):
+                state, code, reason = found[-1]
+                return _Status(state, _parse_exit_code(code.strip()), reason.strip())
+            if "Invalid job id" in answer.stderr:
+                return _Status(_FORGOTTEN)
+        is_empty = not re.sub(r"CLUSTER: \S+", "", answer.stdout).strip()
+        return _Status(_FORGOTTEN) if is_empty and answer.returncode == 0 else None
 
-    def _stop_if_asked(self) -> None:
-        if not self._control.stop_signal:
-            self.resize = self.resize or self._control.resize_reason(self._ranks)
-        # Again and again, because a job that is just starting or being requeued misses it.
-        if self._is_stopping and time.monotonic() - self._stop_sent_at > _STOP_AGAIN_S:
-            commands.request_stop(self._job)
-            self._stop_sent_at = self._changed_at = time.monotonic()
+    def _call(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Run a program on the job's cluster, without the variables that set its defaults."""
+        cluster = [f"--clusters={self._cluster}"] if self._cluster else []
+        command, prefix = [program, *cluster, *arguments], f"{program.upper()}_"
+        env = {k: v for k, v in environment.snapshot().items() if not k.startswith(prefix)}
+        return subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=60)
 
-    def _log_says_finished(self) -> bool:
-        return f"job {self._job.id} finished.".encode() in self._tail.ending
-
-    def _exit_code(self, status: SlurmStatus) -> int:
-        job_id, ending = self._job.id, self._tail.ending
-        if status.state == "COMPLETED" or (status.state == FORGOTTEN and self._log_says_finished()):
+    def _exit_code(self, status: _Status, is_stopping: bool) -> int:
+        job_id, ending = self._id, self._tail.ending
+        if status.state == "COMPLETED":
             return 0
-        if status.state == FORGOTTEN:
+        if status.state == _FORGOTTEN:
             say(f"Slurm no longer knows job {job_id}, and its log does not say that it finished.")
             return 1
         # Whatever the state: our signal kills a script that has not yet set its traps.
-        if self._is_stopping and status.exit_code != 1:
+        if is_stopping and status.exit_code != 1:
             return STOPPED
         has_given_up = status.exit_code is None and b"launch: no requeues are left" in ending
         if status.state in _STOPPED_STATES or status.exit_code == STOPPED or has_given_up:
@@ -159,3 +226,58 @@ class _Follower:
         elif status.exit_code != 1:  # Otherwise the log ends with the cause.
             say(f"{ended}.")
         return 1
+
+
+class LogTail:
+    """Copies what is added to a file after `position`, byte for byte."""
+
+    def __init__(self, path: str, position: int) -> None:
+        self.path, self.position = path, position
+        self.ending = b""
+        """The last 4 KiB that were copied."""
+
+    def copy(self) -> None:
+        if not self.ending:
+            revalidate(self.path)
+        # Opened anew each time: that is when NFS looks for another host's writes.
+        try:
+            file = open(self.path, "rb")  # noqa: SIM115 - errors of stdout must not be caught
+        except OSError:
+            return
+        with file:
+            file.seek(self.position)
+            while data := file.read(1 << 20):
+                self.position += len(data)
+                self.ending = (self.ending + data)[-4096:]
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+
+
+def _sbatch_variables(variables: Mapping[str, str], given: batch.SbatchOptions) -> dict[str, str]:
+    """Return the variables without those that would override the script or confuse its srun."""
+    names = [*_OVERRIDES, *("timelimit" if name == "time" else name for name, _ in given)]
+    dropped = {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
+    if "SLURM_JOB_ID" in variables:
+        dropped |= set(filter(_OF_ANOTHER_JOB.match, variables))
+    return {name: value for name, value in variables.items() if name not in dropped}
+
+
+def _sbatch(option: str, script: str, variables: Mapping[str, str]) -> tuple[int, str, str]:
+    """Return sbatch's exit code, its stdout, and its stderr as one line."""
+    answer = subprocess.run(
+        ["sbatch", option], input=os.fsencode(script), env=variables, capture_output=True
+    )
+    remarks = " ".join(answer.stderr.decode(errors="replace").split())
+    return answer.returncode, answer.stdout.decode(errors="replace"), remarks
+
+
+def _parse_exit_code(text: str) -> int | None:
+    """Read squeue's `exit_code`: a wait status up to Slurm 22.05, then `code:signal` or nothing.
+
+    >>> [_parse_exit_code(text) for text in ("36608", "143:0", "0:0", "9", "0:9", "", "-2", "N/A")]
+    [143, 143, 0, None, None, None, None, None]
+    """
+    if not (match := re.fullmatch(r"(\d{1,5})(?::(\d+))?", text)):
+        return None
+    code, signal = (int(match[1]), int(match[2])) if match[2] else divmod(int(match[1]), 256)
+    return None if signal else code

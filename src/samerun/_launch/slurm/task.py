@@ -3,7 +3,7 @@
     python -m samerun._launch.slurm.task RECORDS ADDRESS RANKS_PER_NODE RESTARTS STOP_S HANG_S ...
 
 RECORDS is a folder that all nodes share, made anew for each attempt. The script comes last.
-It exits 0 after a stop. Any other code makes srun kill the other tasks, which may still be saving.
+A task exits 0 after a stop: any other code makes srun kill its peers, which may still be saving.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool
     """
     path = Path(records, "address")
     revalidate(records)
-    if not os.path.isdir(records):  # The nodes do not share it.
+    if not os.path.isdir(records):  # The nodes do not share the folder.
         return default
     if os.environ["SLURM_PROCID"] == "0":
         address = default
@@ -58,7 +58,7 @@ def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool
 
 
 class _WaitMarks:
-    """A file for each rank that its peers keep waiting. They are listed ten times in a timeout."""
+    """A file for each rank that its peers keep waiting. Each task looks ten times in a timeout."""
 
     def __init__(self, records: str, rank: int, hang_timeout_s: float) -> None:
         self._mine = Path(records, f"{rank}.waits")
@@ -102,7 +102,7 @@ def _main() -> int:
             rank.poll(others_wait=waits.exchange(rank.watch.is_kept_waiting()))
             # At once: a peer that fails in turn may exit first, and srun then kills this task.
             if rank.exit and rank.exit.code and not is_published:
-                revalidate(records)  # Another node makes it anew for each attempt.
+                revalidate(records)  # Another node makes the folder anew for each attempt.
                 with replacing(Path(records, f"{own.rank}.json"), durable=False) as draft:
                     draft.write_text(json.dumps(rank.exit))
                 is_published = True

@@ -3,7 +3,7 @@
     python -m samerun._launch.slurm.verdict RECORDS SRUN_STATUS RESTARTS MAX_RESTARTS STOP
 
 It exits 0 if the job has finished, 143 if it has stopped, 75 if its ranks are to start again, and
-76 if it has failed for good. Scripts of earlier releases take both for a failure, and count.
+76 if it has failed for good. Scripts of earlier releases count restarts on 75 and 76 alike.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ class Attempt:
         self.is_stopping = False
         """Whether the ranks are ending on request: by `stop`, a signal, or a rank's exit code."""
         self.resize = ""
-        """If they were stopped so that another number can start: why."""
+        """If the ranks were stopped so that another number can start: why."""
         self._control, self._stop_timeout_s = control, stop_timeout_s
         self._is_failing = self._has_killed_late_ranks = False
 

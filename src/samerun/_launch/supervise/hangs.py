@@ -1,9 +1,8 @@
 """Tells whether a rank is hung, from its heartbeat and the state of its process.
 
 A rank is hung if its process is stopped, or if it is in the midst of a step while another rank has
-waited for the whole timeout. If nobody waits for it, that is weaker evidence, and it gets ten
-timeouts. Whatever it does outside the loop, before its first step or in a checkpoint may take any
-time.
+waited for the whole timeout. A rank that nobody waits for gets ten timeouts, since the evidence is
+weaker. Work outside the loop, before the first step or in a checkpoint may take any time.
 
 A rank cannot report a wait inside FSDP or in a collective of the user's. So one whose heartbeat
 stands still is asked for its stack, twenty times in a timeout.
@@ -25,7 +24,7 @@ from samerun._launch.supervise.rank import HEARTBEAT_FILE, STACK_FILE, STACK_SIG
 _STOPPED_LIMIT_S = 60.0  # A stopped process is not slow, so it needs no long timeout.
 _LONGEST_TICK_S = 1.0
 _UNAWAITED_TIMEOUTS = 10
-_STACKS_PER_TIMEOUT = 20  # The first two delay the kill, which must come before gloo gives up.
+_STACKS_PER_TIMEOUT = 20  # Two requests delay the kill, which must precede gloo's own timeout.
 
 
 class _RankState(NamedTuple):
@@ -82,7 +81,7 @@ class HangWatch:
         return self._state.is_waiting and self._unchanged_s > self._timeout_s
 
     def evidence(self, *, others_wait: bool) -> str:
-        """Say why the rank is hung, or return "". `others_wait`: whether any is kept waiting."""
+        """Say why the rank is hung, if it is. `others_wait`: whether any rank is kept waiting."""
         state, is_watched = self._state, self._runs or others_wait
         if state.is_stopped and is_watched and self._unchanged_s > self._stopped_limit_s:
             return f"its process has been stopped for {self._stopped_limit_s:.0f} s"
@@ -99,7 +98,7 @@ class HangWatch:
         if self._stack_age_s <= self._timeout_s / _STACKS_PER_TIMEOUT:
             return
         with contextlib.suppress(OSError), open(f"{self.folder}/{STACK_FILE}", "r+") as file:
-            if self._has_asked_for_stack:  # Otherwise it is from before the last heartbeat.
+            if self._has_asked_for_stack:  # Otherwise the file is older than the heartbeat.
                 self._stack = re.findall("File (.*)", file.read())
             file.truncate(0)
             os.kill(self._pid, STACK_SIGNAL)

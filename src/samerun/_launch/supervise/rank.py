@@ -33,13 +33,6 @@ RECORD_FILE, HEARTBEAT_FILE, STACK_FILE = "exit.json", "heartbeat.json", "stack.
 _PR_SET_PDEATHSIG = 1
 
 
-def _die_with(launcher_pid: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != launcher_pid:  # It died before the request above.
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
 def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
     # runpy would put this module back as __main__ when the script returns, and threads and exit
     # handlers could then no longer pickle the script's classes.
@@ -56,7 +49,10 @@ def _become_main(script: str, arguments: list[str]) -> types.ModuleType:
 
 def _main() -> None:
     launcher_pid, script, *arguments = sys.argv[1:]
-    _die_with(int(launcher_pid))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != int(launcher_pid):  # The launcher died before the request above.
+        os.kill(os.getpid(), signal.SIGKILL)
     pid, folder = os.getpid(), os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"])
 
     def record(when: float, code: int, report: str, follows_peer: bool = False) -> None:
@@ -66,7 +62,7 @@ def _main() -> None:
 
     os.environ["SAMERUN_PULSE_FILE"] = f"{folder}/{HEARTBEAT_FILE}"  # See samerun._heartbeat.
     stack = os.open(f"{folder}/{STACK_FILE}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # It works inside C calls too.
+    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # Works inside C calls too.
     module = _become_main(script, arguments)
     try:
         with open(script, "rb") as file:
@@ -75,11 +71,10 @@ def _main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except SystemExit as request:
-        if request.code not in (None, 0):
-            if isinstance(request.code, int):
-                record(time.monotonic(), request.code % 256, "")
-            else:
-                record(time.monotonic(), 1, str(request.code))
+        if isinstance(request.code, int) and request.code:
+            record(time.monotonic(), request.code % 256, "")
+        elif request.code not in (None, 0):  # Python prints such a value, and exits with 1.
+            record(time.monotonic(), 1, str(request.code))
         raise
     except BaseException as error:
         failed_at = time.monotonic()

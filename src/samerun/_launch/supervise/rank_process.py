@@ -109,7 +109,7 @@ class RankProcess:
             self._signal_group(number)
 
     def poll(self, *, others_wait: bool) -> Exit | None:
-        """Return the exit, if the process has ended. `others_wait`: whether any is kept waiting."""
+        """Return the exit, once the process has ended. `others_wait` is as in `HangWatch`."""
         if self.has_ended:
             return self.exit
         last_seen, self._polled_at = self._polled_at, time.time()
@@ -141,8 +141,8 @@ class RankProcess:
         return Exit(time.time() - age_s, self.number, code, report, follows_peer)
 
     def _unrecorded_exit(self, code: int, last_seen: float) -> Exit:
-        # Peers notice a sudden death before the kernel reports it. So it is dated early, unless it
-        # may have followed from an earlier failure.
+        # Peers notice a sudden death before the kernel reports it. So such a death is dated
+        # early, unless it may have followed from an earlier failure.
         is_killed_by_others = code == -signal.SIGKILL and signal.SIGKILL not in self.sent
         is_sudden = is_killed_by_others or not self.is_aborted
         when = last_seen - _EXIT_LAG_S if is_sudden else self._polled_at
@@ -172,8 +172,8 @@ class RankVariables(NamedTuple):
 class ClusterRank(RankProcess):
     """Starts one rank under a Slurm task or a Ray worker. It dies with the calling thread.
 
-    As a child, the script has a main thread and a `__main__` of its own, and someone is left to say
-    how it ended.
+    As a child process, the script has a main thread and a `__main__` of its own, and its parent
+    can report how it ended.
     """
 
     def __init__(
