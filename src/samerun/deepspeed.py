@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from samerun._compat import DEEPSPEED
-from samerun._compat.deepspeed import FEATURE, check_engine
 from samerun._errors import ResumeError, check_choice, check_int, import_extra, show
 from samerun._loader.core import LoaderCore
 from samerun._loader.loader import Loader, check_loader, core_of
@@ -29,11 +28,17 @@ if TYPE_CHECKING:
 
 __all__ = ["MicroBatches", "attach"]
 
-deepspeed = DEEPSPEED.load(FEATURE)
-dist = import_extra("torch.distributed", "deepspeed", FEATURE)
+_FEATURE = "samerun.deepspeed"
+deepspeed = DEEPSPEED.load(_FEATURE)
+dist = import_extra("torch.distributed", "deepspeed", _FEATURE)
 
 _KEY = "samerun"  # in `client_state`
-_WRAPPED = "step", "save_checkpoint", "load_checkpoint"
+# The engine's methods that `attach` wraps, and the arguments that the wrappers read.
+_WRAPPED = {
+    "step": set(),
+    "save_checkpoint": {"save_dir", "client_state"},
+    "load_checkpoint": {"load_dir", "load_module_only"},
+}
 
 
 def attach(
@@ -55,17 +60,16 @@ def attach(
             f"engine={show(engine)} is not a DeepSpeed engine. Pass the first of the four values "
             "that deepspeed.initialize() returns."
         )
-    check_loader(loader)
+    core = check_loader(loader)
     check_choice("on_change", on_change, ON_CHANGE)
     if isinstance(engine, deepspeed.PipelineEngine):
         raise ValueError(
             "A pipeline engine reads data on only some of its ranks, so the others would save "
             "another position. Use ZeRO without a PipelineModule."
         )
-    check_engine(engine)
+    _check_release(engine)
     group = engine.data_parallel_group
     world = World(dist.get_rank(group), dist.get_world_size(group))
-    core = core_of(loader)
     core.serve(world)
     _check_on_all_ranks(engine, loader, world)
     was_loaded = engine.loaded_checkpoint_dp_world_size is not None and engine.global_steps
@@ -89,17 +93,12 @@ class MicroBatches:
         self._core = core_of(loader)
         self._handed_out = threading.Semaphore(0)  # steps that the engine has yet to finish
         self._is_accumulating = False
-        self._originals: dict[str, Callable[..., Any]] = self._originals_of(engine)
+        self._originals: dict[str, Any] = {name: getattr(engine, name) for name in _WRAPPED}
+        if (earlier := _attached_to(engine)) is not None:  # Those would be its wrappers.
+            self._originals = earlier._originals  # noqa: SLF001
         engine.step = self._step
         engine.save_checkpoint = self._save_checkpoint
         engine.load_checkpoint = self._load_checkpoint
-
-    @staticmethod
-    def _originals_of(engine: DeepSpeedEngine) -> dict[str, Callable[..., Any]]:
-        """Return the engine's own methods, which an earlier `attach` may have replaced."""
-        if (earlier := _attached_to(engine)) is not None:
-            return earlier._originals  # noqa: SLF001
-        return {name: getattr(engine, name) for name in _WRAPPED}
 
     def __len__(self) -> int:
         """Return this rank's micro-batches in a whole epoch."""
@@ -133,19 +132,14 @@ class MicroBatches:
             raise ValueError(problem)
         self._check_is_between_steps()
         self._handed_out = threading.Semaphore(0)
-        return self._read(self._core.read_ahead(until=until, allow_empty=True), until)
+        steps = self._core.read_ahead(until=until, allow_empty=True)
+        return map(self._hand_out, self._core.cursor.step_pass_ahead(steps, until))
 
-    def _read(self, steps: Iterator[Step], until: int | None) -> Iterator[Step]:
-        cursor = self._core.cursor
-        jumps, step = cursor.jumps, None
-        for step in steps:
-            cursor.check_unmoved(jumps)
-            if problem := _too_short(self._engine, self._core, step.size):
-                raise ValueError(problem)
-            self._handed_out.release()
-            yield step
-        if step is None:
-            cursor.pass_skipped(until)
+    def _hand_out(self, step: Step) -> Step:
+        if problem := _too_short(self._engine, self._core, step.size):
+            raise ValueError(problem)
+        self._handed_out.release()
+        return step
 
     def _check_is_between_steps(self) -> None:
         if self._is_accumulating:
@@ -188,6 +182,17 @@ class MicroBatches:
         self._loader.load_state_dict(client_state[_KEY], on_change=self._on_change)
         self._handed_out = threading.Semaphore(0)
         return path, client_state
+
+
+def _check_release(engine: DeepSpeedEngine) -> None:
+    DEEPSPEED.check(_FEATURE)
+    sizes = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "data_parallel_group"
+    counters = "global_steps", "loaded_checkpoint_dp_world_size"
+    DEEPSPEED.require_of(engine, _FEATURE, *sizes, *counters, *_WRAPPED)
+    for method, names in _WRAPPED.items():
+        signature = inspect.signature(getattr(deepspeed.DeepSpeedEngine, method))
+        if missing := names - signature.parameters.keys():
+            raise DEEPSPEED.refusal(_FEATURE, f"lacks {method}({min(missing)}=)")
 
 
 def _with_local_folder(
@@ -244,9 +249,7 @@ def _mismatch(engine: DeepSpeedEngine, core: LoaderCore) -> str | None:
             "on_error='skip' could leave one rank a micro-batch short, and the others would wait "
             "for it. Pass last_batch='pad', which puts padding in place of damaged rows."
         )
-    if order.kind != "dataset":
-        return None
-    return _too_short(engine, core, order.last_rows)
+    return _too_short(engine, core, order.last_rows) if order.kind == "dataset" else None
 
 
 def _too_short(engine: DeepSpeedEngine, core: LoaderCore, rows: int) -> str | None:

@@ -8,10 +8,10 @@ JAX ahead of the loop and no collective is called, so the position is simply the
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +19,10 @@ from numpy.typing import NDArray
 from samerun._compat import JAX
 from samerun._errors import check_int, show
 from samerun._loader import step as local
-from samerun._loader.core import LoaderCore
-from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.loader import Loader, check_loader
+from samerun._loader.output import map_columns, mark_columns, native_array
 from samerun._order.seeds import Ids
-from samerun._samples.batches import NotByRowError, zip_columns
-from samerun._samples.collate import is_tensor, rebuild
+from samerun._samples.batches import NotByRowError
 from samerun._samples.types import Column
 
 if TYPE_CHECKING:
@@ -73,10 +72,9 @@ def steps(loader: Loader, sharding: NamedSharding, *, until: int | None = None) 
         until: The first step not to yield; by default, the end of this epoch.
     """
     JAX.check("samerun.jax", "jax:make_array_from_callback", "jax.sharding:NamedSharding.update")
-    check_loader(loader)
+    core = check_loader(loader)
     if until is not None:
         until = check_int("until", until, minimum=0)
-    core = core_of(loader)
     placer = _Placer(sharding, core.order.global_batch_size)
     if loader.world.world_size > 1 and jax.process_count() == 1:
         raise ValueError(
@@ -84,25 +82,14 @@ def steps(loader: Loader, sharding: NamedSharding, *, until: int | None = None) 
             "would train alone on all the data. Call jax.distributed.initialize() first, or for "
             "separate runs pass the loader world=World(rank=0, world_size=1)."
         )
-    return _steps(core, placer, until)
 
+    def generate() -> Iterator[Step]:
+        for share in core.cursor.step_pass_ahead(core.read_slots(placer.slots, until), until):
+            step = placer.step(share)
+            core.cursor.consume()
+            yield step
 
-def _steps(core: LoaderCore, placer: _Placer, until: int | None) -> Iterator[Step]:
-    cursor = core.cursor
-    jumps, step = cursor.jumps, None
-    for share in core.read_slots(placer.slots, until):
-        cursor.check_unmoved(jumps)
-        step = placer.step(share)
-        cursor.consume()
-        yield step
-    if step is None:
-        cursor.pass_skipped(until)
-
-
-class _Leaf(NamedTuple):
-    """Marks a column, so that a list of values is not mistaken for a list of columns."""
-
-    values: Column
+    return generate()
 
 
 class _Placer:
@@ -128,13 +115,9 @@ class _Placer:
         self.slots: Ids = np.flatnonzero(is_local)
 
     def step(self, share: local.Step) -> Step:
+        array = partial(self._array, share.slots)
         try:
-            columns = zip_columns(
-                lambda one: _Leaf(one[0]),
-                [share.batch],
-                [len(share.ids)],
-                local.details_of(share).maker,
-            )
+            marked = mark_columns(share.batch, len(share.ids), local.details_of(share).maker)
         except NotByRowError as error:
             raise ValueError(
                 f"The batch cannot be sharded by row: {error}. Have collate and map_batches return "
@@ -145,20 +128,12 @@ class _Placer:
             epoch=share.epoch,
             seed=np.uint32(share.seed),
             size=share.size,
-            batch=self._tree("batch", columns, share.slots),
-            mask=self._array("step.mask", share.mask, share.slots),
-            _ids=partial(self._array, "step.ids", share.ids, share.slots),
+            batch=map_columns(array, marked, "batch"),
+            mask=array("step.mask", share.mask),
+            _ids=partial(array, "step.ids", share.ids),
         )
 
-    def _tree(self, name: str, tree: Any, slots: Ids) -> object:
-        if isinstance(tree, _Leaf):
-            return self._array(name, tree.values, slots)
-        if isinstance(tree, Mapping):  # Other mappings than dicts are no pytrees.
-            return {key: self._tree(f"{name}[{key!r}]", part, slots) for key, part in tree.items()}
-        parts = [self._tree(f"{name}[{i}]", part, slots) for i, part in enumerate(tree)]
-        return rebuild(tree, parts) if isinstance(tree, tuple) else parts
-
-    def _array(self, name: str, column: Column, slots: Ids) -> Array:
+    def _array(self, slots: Ids, name: str, column: Column) -> Array:
         values = _narrowed(name, _numbers(name, column))
         shape = (self._rows, *values.shape[1:])
         kind = f"{values.dtype}{list(shape)}"
@@ -194,19 +169,15 @@ class _Placer:
         return self._sharding.update(spec=jax.sharding.PartitionSpec(*spec))
 
 
-def _numbers(name: str, column: Any) -> NDArray[Any]:
-    if is_tensor(column):
-        if str(column.dtype) == "torch.bfloat16":  # NumPy lacks it, and float32 holds it exactly.
-            return np.asarray(column.float().numpy(force=True), jax.numpy.bfloat16)
-        column = column.numpy(force=True)
+def _numbers(name: str, column: Column) -> NDArray[Any]:
     if isinstance(column, list):
         found = f"a list of values such as {show(column[0])}" if column else "a list"
     else:
-        values, dtype = np.asarray(column), column.dtype
-        is_number = jax.numpy.issubdtype(dtype, jax.numpy.number) and dtype.kind != "m"
-        if is_number or dtype.kind == "b":
-            return values.astype(dtype.newbyteorder("=")) if not dtype.isnative else values
-        found = f"an array of {dtype}"
+        values = native_array(column, jax.numpy.bfloat16)
+        is_number = jax.numpy.issubdtype(values.dtype, jax.numpy.number)
+        if values.dtype.kind == "b" or (is_number and values.dtype.kind != "m"):
+            return values
+        found = f"an array of {values.dtype}"
     raise TypeError(
         f"{name} is {found}, and JAX holds only arrays of numbers. In map(), turn it into an array "
         "of a fixed shape or leave it out; for files, read(columns=...) leaves it out too."

@@ -20,9 +20,9 @@ from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
 from samerun._errors import check_choice, import_extra
 from samerun._loader.core import LoaderCore
 from samerun._loader.evaluation import EvaluationPass
-from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.loader import Loader, check_loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
-from samerun._order.skips import Skips
+from samerun._order.schedule import Skips
 from samerun._samples.types import Batch
 from samerun._world import World
 
@@ -83,15 +83,13 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         self._training = None
         # Lightning expects data from every hook that exists, so a hook needs a loader.
         if train is not None:
-            check_loader(train)
             self._training = _TrainingBatches(train)
             self.train_dataloader = partial(self._training.prepared_for, self)
         for stage, given in {"val": val, "test": test, "predict": predict}.items():
             if given is not None:
-                loaders: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-                for loader in loaders:
-                    check_loader(loader)
-                setattr(self, f"{stage}_dataloader", partial(_evaluations, self, loaders))
+                loaders = given if isinstance(given, list | tuple) else [given]
+                cores = list(map(check_loader, loaders))
+                setattr(self, f"{stage}_dataloader", partial(_evaluations, self, cores))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of `train`, after the last batch that was trained on."""
@@ -121,11 +119,9 @@ class _TrainingBatches:
     """What Lightning trains on: the loader's batches from its position, read without moving it."""
 
     def __init__(self, loader: Loader) -> None:
-        self.loader, self.core = loader, core_of(loader)
-        self.is_abandoned = False
-        """Whether a resume with `on_change="next_epoch"` has left the checkpoint's epoch."""
-        self.accumulated = 0
-        """The batches that have been trained on since the optimizer's last step."""
+        self.loader, self.core = loader, check_loader(loader)
+        self.is_abandoned = False  # whether on_change="next_epoch" has left the checkpoint's epoch
+        self.accumulated = 0  # the batches trained on since the optimizer's last step
 
     # Without these two, Lightning warns that the loader cannot resume.
 
@@ -137,9 +133,8 @@ class _TrainingBatches:
 
     def prepared_for(self, module: DataModule) -> _TrainingBatches:
         self._trainer = trainer = module.trainer
-        _library.require_of(
-            trainer, _FEATURE, "fit_loop.batch_idx", "num_training_batches", "overfit_batches"
-        )
+        names = "fit_loop.batch_idx", "num_training_batches", "overfit_batches"
+        _library.require_of(trainer, _FEATURE, *names)
         _serve(self.core, trainer)
         if not any(isinstance(callback, _MoveLoader) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, _MoveLoader())  # Before any callback that saves.
@@ -207,8 +202,8 @@ class _MoveLoader(_lightning.Callback):  # type: ignore[misc,name-defined]
 
 
 class _EvaluationBatches:
-    def __init__(self, loader: Loader) -> None:
-        self._steps = EvaluationPass.of_busy_ranks(core_of(loader))
+    def __init__(self, core: LoaderCore) -> None:
+        self._steps = EvaluationPass.of_busy_ranks(core)
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -224,10 +219,10 @@ class _EvaluationBatches:
             yield core.reader.as_tensors(step.batch)
 
 
-def _evaluations(module: DataModule, loaders: list[Loader]) -> object:
-    for loader in loaders:
-        _serve(core_of(loader), module.trainer)
-    evaluations = [_EvaluationBatches(loader) for loader in loaders]
+def _evaluations(module: DataModule, cores: list[LoaderCore]) -> object:
+    for core in cores:
+        _serve(core, module.trainer)
+    evaluations = list(map(_EvaluationBatches, cores))
     return evaluations[0] if len(evaluations) == 1 else evaluations
 
 

@@ -26,14 +26,14 @@ from samerun._storage.paths import local_path, url_in
 if TYPE_CHECKING:
     from accelerate import Accelerator
     from torch import Tensor
-    from transformers import TrainerControl, TrainerState, TrainingArguments
+    from transformers import TrainerState, TrainingArguments
 
 __all__ = ["Trainer"]
 
 _transformers = TRANSFORMERS.load(FEATURE)
 
 # After that call, so that the error for a missing extra names transformers.
-from samerun.accelerate._prepared import PreparedEvaluation, serve  # noqa: E402
+from samerun.accelerate import PreparedEvaluation, serve  # noqa: E402
 
 _KEY = "samerun"  # in `TrainerState.stateful_callbacks`
 
@@ -60,8 +60,7 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc,name-defined]
         super().__init__(*args, **kwargs)
         TRANSFORMERS.require_of(self, FEATURE, "gather_function", "callback_handler.callbacks")
         self._samerun_served: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._samerun_position = _PositionCallback(on_change)
-        self.callback_handler.callbacks.insert(0, self._samerun_position)
+        self.callback_handler.callbacks.insert(0, _PositionCallback(on_change))
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Loader):
@@ -111,9 +110,8 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc,name-defined]
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         if not isinstance(self.train_dataset, Loader):
             return int(super().get_total_train_batch_size(args))
-        return int(
-            core_of(self.train_dataset).order.global_batch_size * args.gradient_accumulation_steps
-        )
+        size = core_of(self.train_dataset).order.global_batch_size
+        return int(size * args.gradient_accumulation_steps)
 
     def _samerun_serve(self, loader: Loader) -> Loader:
         """Give a loader this process's rank and the trainer's collator, once."""
@@ -162,14 +160,9 @@ class _PositionCallback(_transformers.TrainerCallback):  # type: ignore[misc,nam
         self._latest: Mapping[str, object] = {}
 
     def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        *,
-        train_dataloader: object,
-        **_: object,
+        self, args: TrainingArguments, state: TrainerState, control: object, **given: object
     ) -> None:
+        train_dataloader = given["train_dataloader"]
         if not isinstance(train_dataloader, _TrainerBatches):
             self._loader = None
             return
@@ -191,16 +184,12 @@ class _PositionCallback(_transformers.TrainerCallback):  # type: ignore[misc,nam
             loader.load_state_dict(state.stateful_callbacks[_KEY], on_change=self._on_change)
         state.stateful_callbacks[_KEY] = self._latest = cursor.state_at(cursor.committed)
 
-    def on_substep_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_substep_end(self, *_: object, **given: object) -> None:
         if self._loader is not None:
             core_of(self._loader).cursor.consume()
             self._latest = self._loader.state_dict()
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_step_end(self, args: object, state: TrainerState, *_: object, **given: object) -> None:
         if self._loader is not None:
-            self.on_substep_end(args, state, control)
+            self.on_substep_end()
             state.stateful_callbacks[_KEY] = self._latest

@@ -43,7 +43,7 @@ def test_delivering_each_step_of_a_pass_moves_as_a_loop_over_batches_does(skips,
     own, told = make(skips, data), make(skips, data)
     for _ in range(2):
         seen = []
-        for step in core_of(told).read_pass():
+        for step in core_of(told).cursor.epoch_pass_ahead(core_of(told).read_ahead()):
             core_of(told).cursor.deliver(step.number)
             seen.append(position(told))
         assert seen == [position(own) for _ in own]
@@ -61,7 +61,7 @@ def test_consuming_an_epochs_last_step_also_passes_the_skipped_ones_after_it():
 @pytest.mark.parametrize(("until", "expected"), [(None, 4), (3, 3), (6, 0)])
 def test_only_steps_that_are_all_skipped_are_passed(until, expected):
     loader = make(range(5))
-    core_of(loader).cursor.pass_skipped(until)
+    assert not list(core_of(loader).cursor.step_pass_ahead(iter(()), until))
     assert position(loader) == (expected, expected)
 
 

@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any
 
-from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING, Library
+from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
 
 _FEATURE = "A Loader under Lightning's Trainer"
 _EPOCH_START = "_FitLoop.on_advance_start"
@@ -35,25 +35,16 @@ def restore_loader_states(loop: Any) -> bool:
 
 def calling_fit_loop() -> Any:
     """Find the loop that is starting a training epoch, on the stack. No public way leads to it."""
-    frame, library = inspect.currentframe(), None
+    frame = inspect.currentframe()
     while frame is not None:
-        if library is None:
-            library = _library_of(frame.f_globals.get("__name__", ""))
-            if library is not None:
+        for library in (LIGHTNING, PYTORCH_LIGHTNING):
+            if frame.f_globals.get("__name__", "").startswith(f"{library.module}.loops."):
                 # If the method had been renamed, training would be mistaken for an evaluation.
                 library.require(_FEATURE, f"{library.module}.loops.fit_loop:{_EPOCH_START}")
-        if library is not None and frame.f_code.co_qualname == _EPOCH_START:
-            loop = frame.f_locals["self"]
-            names = "_combined_loader_states_to_load", "_combined_loader._load_state_dicts"
-            library.require_of(loop, _FEATURE, *names)
-            return loop
+                if frame.f_code.co_qualname == _EPOCH_START:
+                    loop = frame.f_locals["self"]
+                    names = "_combined_loader_states_to_load", "_combined_loader._load_state_dicts"
+                    library.require_of(loop, _FEATURE, *names)
+                    return loop
         frame = frame.f_back
-    return None
-
-
-def _library_of(module: str) -> Library | None:
-    """Return the package of Lightning that has this module among its loops."""
-    for library in (LIGHTNING, PYTORCH_LIGHTNING):
-        if module.startswith(f"{library.module}.loops."):
-            return library
     return None

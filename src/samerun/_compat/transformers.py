@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from samerun._compat import TRANSFORMERS
-
-if TYPE_CHECKING:
-    from transformers import Trainer
 
 FEATURE = "samerun.transformers"
 
@@ -25,6 +22,6 @@ def check_release() -> None:
     TRANSFORMERS.check(FEATURE, *(f"transformers:{name}" for name in _NAMES))
 
 
-def collator_of(trainer: Trainer) -> Any:
+def collator_of(trainer: Any) -> Any:
     """Return the trainer's collator, which first drops the columns that the model does not take."""
     return trainer._get_collator_with_removed_columns(trainer.data_collator, "samerun")

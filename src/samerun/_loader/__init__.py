@@ -6,6 +6,6 @@ From the top down:
 - `evaluation` is a pass for trainers that gather results.
 - `cursor` owns the position. `state` saves it, and `resuming` finds the order that continues it.
 - `reading` turns a range of steps into batches, and has no position.
-- `orders` makes the order from the arguments. `streaming` and `slots` are special schedules.
+- `schedules` has those of a stream and of chosen slots.
 - `step` and `output` are what the user gets.
 """

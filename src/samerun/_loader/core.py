@@ -23,12 +23,10 @@ from samerun._loader.cursor import Cursor
 from samerun._loader.reading.methods import make_reader
 from samerun._loader.reading.step_reader import ReadOptions
 from samerun._loader.resuming import ON_CHANGE, OnChange, resume
-from samerun._loader.slots import SlotSchedule
+from samerun._loader.schedules import SlotSchedule, StreamSchedule
 from samerun._loader.step import Step
-from samerun._loader.streaming import StreamSchedule
-from samerun._order.schedule import ENDLESS, Order, Schedule
+from samerun._order.schedule import ENDLESS, Order, Schedule, Skips
 from samerun._order.seeds import Ids
-from samerun._order.skips import Skips
 from samerun._samples.types import Batch, Collate
 from samerun._workers import process
 from samerun._world import World
@@ -55,7 +53,6 @@ class LoaderCore:
         stream: StreamRecipe | None,
         order: Order,
         options: ReadOptions,
-        *,
         micro_batch_size: int | None,
         per_round: int,
         world: World | None,
@@ -92,12 +89,13 @@ class LoaderCore:
     # Moving.
 
     def batches(self) -> Iterator[Batch]:
-        """Yield what `for batch in loader` does."""
+        def of_stream(schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
+            return (self._checked(step).batch for step in self.reader.steps(schedule, start, stop))
+
         self.check_world()
         self.check_no_rank_is_empty()
-        if self.order.kind == "stream":
-            return self.cursor.epoch_pass(self._stream_batches)
-        return self.cursor.epoch_pass(self.reader.batches)
+        is_stream = self.order.kind == "stream"
+        return self.cursor.epoch_pass(of_stream if is_stream else self.reader.batches)
 
     def steps(self, until: int | None) -> Iterator[Step]:
         """Yield what `loader.steps(until)` does, without its checks."""
@@ -129,7 +127,6 @@ class LoaderCore:
     # Reading without moving.
 
     def read_step(self, number: int) -> Step:
-        """Return any step, even a skipped one."""
         self.check_world()
         self._check_is_reachable(f"Step {number:,}", number)
         return self.reader.peek(self.schedule.unskipped(), number)
@@ -146,9 +143,10 @@ class LoaderCore:
         schedule = self.schedule
         start = self.cursor.committed if start is None else start
         stop = schedule.epoch_stop(start) if until is None else until
-        if not allow_empty:
-            self.check_no_rank_is_empty()
-        return self._under_lock(self.reader.steps(schedule, start, stop), allow_empty)
+        if allow_empty:
+            return _under_lock(self.reader.steps(schedule, start, stop))
+        self.check_no_rank_is_empty()
+        return map(self._checked, _under_lock(self.reader.steps(schedule, start, stop)))
 
     def read_epochs(self, stop_epoch: int = ENDLESS) -> Iterator[Step]:
         """Yield steps from the committed one, epoch after epoch, and none of `stop_epoch`."""
@@ -156,22 +154,6 @@ class LoaderCore:
         while schedule.locate(start)[0] < stop_epoch:
             yield from self.read_ahead(start=start)
             start = schedule.known_epoch_stop(start)
-
-    def read_pass(self, *, allow_empty: bool = False) -> Iterator[Step]:
-        """Yield the steps of a `for batch` loop, for a caller that calls `cursor.deliver` on each.
-
-        It commits only an epoch whose end no `deliver` could see.
-        """
-        cursor = self.cursor
-        start, jumps, is_empty = cursor.committed, cursor.jumps, True
-        cursor.begin_pass()
-        for step in self.read_ahead(allow_empty=allow_empty):
-            is_empty = False
-            yield step
-        # The epoch ended in skipped steps. No step waits for `deliver`, since the caller must not
-        # read ahead of a stream.
-        if (is_empty or self.order.kind == "stream") and cursor.jumps == jumps:
-            cursor.advance_to(self.schedule.known_epoch_stop(start))
 
     def read_slots(self, slots: Ids, until: int | None) -> Iterator[Step]:
         """Return the steps of `steps(until)` with these ascending slots, and not the rank's share.
@@ -226,8 +208,7 @@ class LoaderCore:
     def check_no_rank_is_empty(self, rows: int | None = None) -> None:
         """Raise if a step of `rows` samples, by default an epoch's last, leaves a rank without."""
         ranks, micro, order = self.world.world_size, self.micro_batch_size, self.order
-        if rows is None:
-            rows = order.last_rows
+        rows = order.last_rows if rows is None else rows
         if self.schedule.busy_ranks(rows) >= ranks:
             return
         if self.schedule.busy_ranks(order.global_batch_size) < ranks:
@@ -261,21 +242,10 @@ class LoaderCore:
         self.world = world
         self.cursor.schedule = self.schedule.for_rank(world.rank, world.world_size)
 
-    def _stream_batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
-        """Check each step's size, since that of a stream's last one is not known beforehand."""
-        for step in self.reader.steps(schedule, start, stop):
-            self.check_no_rank_is_empty(step.size)
-            yield step.batch
-
-    def _under_lock(self, steps: Iterator[Step], allow_empty: bool) -> Iterator[Step]:
-        while True:
-            with _read_lock:
-                step = next(steps, None)
-            if step is None:
-                return
-            if not allow_empty:
-                self.check_no_rank_is_empty(step.size)
-            yield step
+    def _checked(self, step: Step) -> Step:
+        """Check a step's size, since that of a stream's last one is not known beforehand."""
+        self.check_no_rank_is_empty(step.size)
+        return step
 
     def _check_is_reachable(self, what: str, step: int) -> None:
         if step < self.order.earliest_step:
@@ -284,6 +254,15 @@ class LoaderCore:
                 f"only from step {self.order.earliest_step:,} on. Ask a loader with the data and "
                 "a state of that time."
             )
+
+
+def _under_lock(steps: Iterator[Step]) -> Iterator[Step]:
+    while True:
+        with _read_lock:
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
 
 
 def _detect_world() -> World:

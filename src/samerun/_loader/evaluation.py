@@ -12,9 +12,7 @@ from itertools import chain
 
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
-from samerun._order.schedule import LastBatch
-from samerun._order.skips import Skips
-from samerun._samples.types import Batch
+from samerun._order.schedule import LastBatch, Skips
 
 
 class EvaluationPass:
@@ -74,12 +72,3 @@ class EvaluationPass:
     def __iter__(self) -> Iterator[Step]:
         stop = self.schedule.epoch_stop(self._start)
         return self.core.reader.steps(self.schedule, self._start, stop)
-
-    def is_last(self, step: Step) -> bool:
-        return step.number + 1 == self.schedule.known_epoch_stop(self._start)
-
-    def stand_in(self, step: Step) -> Batch:
-        """Return another rank's batch, for a rank that has no rows but must run the model."""
-        reader = self.core.reader
-        batch = reader.first_micro_batch(self.schedule, step.number)
-        return batch if reader.options.convert is None else reader.options.convert(batch)

@@ -1,21 +1,30 @@
-"""`Loader`: the public face of a `LoaderCore`. It checks arguments, and has no other state."""
+"""`Loader`: the public face of a `LoaderCore`. It turns the arguments into an `Order`."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from samerun._compat.lightning import calling_fit_loop, restore_loader_states
+from samerun._dataset.dataset import recipe_of
+from samerun._dataset.mix import Mix, blend_of
+from samerun._dataset.recipe.blend import Blended
+from samerun._dataset.recipe.nodes import Node
+from samerun._dataset.recipe.recipe import Recipe
+from samerun._dataset.recipe.streams import StreamRecipe
+from samerun._dataset.stream import Stream, stream_recipe_of
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader.core import LoaderCore
-from samerun._loader.orders import order_of, recipe_and_stream
 from samerun._loader.output import Output, converter
 from samerun._loader.reading.step_reader import ReadOptions
 from samerun._loader.resuming import OnChange
 from samerun._loader.step import Step
-from samerun._order.epoch_order import Shuffle
-from samerun._order.schedule import LastBatch
+from samerun._order.block_shuffle import Blocks
+from samerun._order.epoch_order import EpochOrder, Shuffle
+from samerun._order.mixture import MixSource, Mixture
+from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order, Skips
 from samerun._samples.global_rng import check_seed
 from samerun._world import World
 
@@ -74,7 +83,11 @@ class Loader:
         skip_steps: range | Iterable[range] = (),
         world: World | None = None,
     ) -> None:
-        recipe, stream = recipe_and_stream(data)
+        stream = stream_recipe_of(data) if isinstance(data, Stream) else None
+        if stream is not None:
+            recipe = stream.transforms()
+        else:
+            recipe = Recipe(blend_of(data)) if isinstance(data, Mix) else recipe_of(data)
         check_choice("shuffle", shuffle, (True, False, "blocks"))
         check_choice("last_batch", last_batch, ("keep", "pad", "drop"))
         check_choice("output", output, ("numpy", "torch", None))
@@ -91,16 +104,10 @@ class Loader:
                 "on_error='skip' leaves out damaged rows of files, and a Stream has none. Leave "
                 "bad items out in its factory."
             )
-        order = order_of(
-            recipe.node,
-            is_stream=stream is not None,
-            size=check_int("global_batch_size", global_batch_size, minimum=1),
-            micro_batch_size=micro_batch_size,
-            shuffle=shuffle,
-            seed=check_seed(seed),
-            last_batch=last_batch,
-            skip_steps=skip_steps,
-        )
+        size, seed = check_int("global_batch_size", global_batch_size, minimum=1), check_seed(seed)
+        _check_sizes(recipe.node.length, size, micro_batch_size, last_batch)
+        order = _order(recipe.node, stream, size, micro_batch_size, shuffle, seed, last_batch)
+        order = replace(order, skips=_checked_skips(skip_steps))
         per_round = check_int("micro_batches_per_round", micro_batches_per_round, minimum=1)
         if per_round > 1 and micro_batch_size is None:
             raise ValueError(
@@ -113,15 +120,7 @@ class Loader:
             convert=converter(output),
             max_skipped_share=max_skipped_share if on_error == "skip" else None,
         )
-        self._core = LoaderCore(
-            recipe,
-            stream,
-            order,
-            options,
-            micro_batch_size=micro_batch_size,
-            per_round=per_round,
-            world=world,
-        )
+        self._core = LoaderCore(recipe, stream, order, options, micro_batch_size, per_round, world)
 
     def __copy__(self) -> Self:
         """Return a loader with a position of its own, which shares this one's workers."""
@@ -247,8 +246,8 @@ def core_of(loader: Loader) -> LoaderCore:
     return loader._core  # noqa: SLF001
 
 
-def check_loader(loader: object, *, for_run: bool = False) -> None:
-    """Refuse a `loader=` that is no `Loader`, or that has an option which only `Run` can use."""
+def check_loader(loader: object, *, for_run: bool = False) -> LoaderCore:
+    """Return the core of a `loader=` argument. Refuse an option that only `Run` can use."""
     if not isinstance(loader, Loader):
         raise TypeError(
             f"loader={show(loader)} is not a samerun.Loader. Wrap the data set in one: "
@@ -259,8 +258,75 @@ def check_loader(loader: object, *, for_run: bool = False) -> None:
             "micro_batches_per_round shapes the sums of samerun.torch.Run, and would only "
             "unbalance the ranks of another framework. Leave it out."
         )
+    return core_of(loader)
 
 
 def _check_share(share: object) -> None:
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
         raise ValueError(f"max_skipped_share={show(share)} is not a share. Pass one from 0 to 1.")
+
+
+def _order(
+    node: Node,
+    stream: StreamRecipe | None,
+    size: int,
+    micro_batch_size: int | None,
+    shuffle: Shuffle,
+    seed: int,
+    last_batch: LastBatch,
+) -> Order:
+    """Return the order of a run from step 0, whose data and options never change."""
+    if stream is not None and shuffle:
+        raise ValueError(
+            f"shuffle={shuffle!r} needs samples that can be read in any order, and a Stream has "
+            "only its own. Call its .cache() first, which gives a Dataset; or pass shuffle=False."
+        )
+
+    def epochs_of(data: Node, size: int, micro_batch_size: int | None) -> EpochOrder:
+        blocks = Blocks(data.boundaries(), size, micro_batch_size) if shuffle == "blocks" else None
+        return EpochOrder(length=data.length, fingerprint=data.fingerprint, blocks=blocks)
+
+    kind: Kind = "dataset" if stream is None else "stream"
+    sources = []
+    if isinstance(node, Blended):
+        kind = "mix"
+        # Which slots a source fills varies from step to step, so its blocks are shuffled as for a
+        # batch of one slot.
+        for name, child in node.children.items():
+            sources.append(MixSource(name, node.weights[name], epochs_of(child, 1, None)))
+    if kind == "dataset":
+        epoch_order = epochs_of(node, size, micro_batch_size)
+    else:  # One epoch, as long as it can be with the codes of a Mix still in 64 bits.
+        steps = max(1, ENDLESS // 2 // max(1, len(sources)) // size)
+        epoch_order = EpochOrder(length=steps * size, fingerprint=kind)
+    mixture = Mixture(sources=tuple(sources)) if sources else None
+    return Order(kind, epoch_order, size, shuffle, seed, last_batch, mixture)
+
+
+def _check_sizes(length: int, size: int, micro_batch_size: int | None, last: LastBatch) -> None:
+    if length == 0:
+        raise ValueError("The data set is empty: it has 0 samples. Pass one with at least one.")
+    if size >= 2**63:
+        raise ValueError(f"global_batch_size={size} is too large. Pass a number below 2**63.")
+    if last == "drop" and length < size:
+        raise ValueError(
+            f"last_batch='drop' leaves no step: the data set has {length:,} samples, fewer "
+            f"than global_batch_size={size}. Lower it, or pass 'keep' or 'pad'."
+        )
+    if micro_batch_size is not None and micro_batch_size > size:
+        raise ValueError(
+            f"micro_batch_size={micro_batch_size} is larger than global_batch_size={size}. A "
+            "micro-batch is a part of the global batch: lower it."
+        )
+
+
+def _checked_skips(given: object) -> Skips:
+    items = list(given) if isinstance(given, Iterable) and type(given) is not range else [given]
+    ranges = [each for each in items if isinstance(each, range)]
+    way_out = "Pass range(first, stop), or a list of such ranges."
+    if len(ranges) < len(items):
+        raise TypeError(f"skip_steps={show(given)} is not a range of steps. {way_out}")
+    for each in ranges:
+        if each.step != 1 or not 0 <= each.start <= each.stop < ENDLESS:
+            raise ValueError(f"skip_steps has {each}, which is not a stretch of steps. {way_out}")
+    return Skips.of(ranges)

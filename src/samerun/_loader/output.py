@@ -1,16 +1,18 @@
-"""Converting a batch's arrays to what `output=` asks for, without copying where that is safe."""
+"""Converting a batch's columns for `output=` and for adapters, without copying where it is safe."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from samerun._samples.batches import ALIGNMENT, map_leaves, span
-from samerun._samples.collate import is_tensor
+from samerun._samples.batches import ALIGNMENT, Maker, map_leaves, span, zip_columns
+from samerun._samples.collate import is_tensor, rebuild
 from samerun._samples.types import Batch
 
 Output = Literal["numpy", "torch"]
@@ -69,3 +71,37 @@ def _aligned(value: Any) -> object:
         return value
     shape, strides = value.shape, value.stride()
     return value.as_strided((span(shape, strides),), (1,)).clone().as_strided(shape, strides)
+
+
+def native_array(column: Any, bfloat16: DTypeLike) -> NDArray[Any]:
+    """Return a tensor or array in native byte order. NumPy lacks bfloat16, so pass a library's."""
+    if is_tensor(column):
+        if str(column.dtype) == "torch.bfloat16":
+            return np.asarray(column.float().numpy(force=True), bfloat16)
+        column = column.numpy(force=True)
+    array = np.asarray(column)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+@dataclass
+class MarkedColumn:
+    """Marks a column in a batch, so that a list of values is not mistaken for a list of columns."""
+
+    values: Any
+
+
+def mark_columns(batch: Batch, rows: int, maker: Maker) -> object:
+    return zip_columns(lambda columns: MarkedColumn(columns[0]), [batch], [rows], maker)
+
+
+def map_columns(
+    function: Callable[[str, Any], object], tree: Any, path: str = "", list_type: type = list
+) -> object:
+    """Apply `function` to each `MarkedColumn`'s path and values. All mappings become dicts."""
+    if isinstance(tree, MarkedColumn):
+        return function(path, tree.values)
+    inside = functools.partial(map_columns, function, list_type=list_type)
+    if isinstance(tree, Mapping):
+        return {key: inside(part, f"{path}[{key!r}]") for key, part in tree.items()}
+    parts = [inside(part, f"{path}[{index}]") for index, part in enumerate(tree)]
+    return rebuild(tree, parts) if isinstance(tree, tuple) else list_type(parts)

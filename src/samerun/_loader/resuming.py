@@ -44,10 +44,14 @@ def resume(
     if changes and on_change == "next_epoch":
         return _from_next_epoch(saved, order), saved["step"], changes
     if options or (changes and on_change == "raise"):
-        raise _refusal(changes, options, node)
+        extend = "" if options else ", pass on_change='extend' for new rows, sources or weights"
+        hint = _former_reading(node) if len(changes) > len(options) else ""
+        raise ResumeError(
+            f"The state was saved by another loader: {'; '.join(changes)}. Resuming would repeat "
+            f"some samples and skip others. Restore what differs{extend}, or {_NEXT_EPOCH}.{hint}"
+        )
     if order.mixture is None:
-        order = _continued_order(saved, order, node, is_changed=bool(changes))
-        return order, saved["step"], changes
+        return _continued_order(saved, order, node, bool(changes)), saved["step"], changes
     assert isinstance(node, Blended)
     # With a change, the new weights begin at the saved step.
     states = _sources_at_step(saved) if changes else saved["sources"]
@@ -129,15 +133,6 @@ def _has_other_blocks(saved: DataState, now: EpochOrder) -> bool:
     return now.blocks is not None and saved.get("blocks") not in (None, now.blocks.digest)
 
 
-def _refusal(changes: list[str], option_changes: list[str], node: Node) -> ResumeError:
-    extend = "" if option_changes else ", pass on_change='extend' for new rows, sources or weights"
-    hint = _former_reading(node) if len(changes) > len(option_changes) else ""
-    return ResumeError(
-        f"The state was saved by another loader: {'; '.join(changes)}. Resuming would repeat "
-        f"some samples and skip others. Restore what differs{extend}, or {_NEXT_EPOCH}.{hint}"
-    )
-
-
 def _former_reading(node: Node) -> str:
     """Return how to read these files as an earlier release did, if that gave other rows."""
     hint = former_reading(node.sources())
@@ -215,7 +210,7 @@ def _continued(
             or _find(node, saved["length"], saved["fingerprint"]) is None
         ):
             reason = f"{differences[0]}, so it has not just grown"
-            raise _cannot_extend(reason, "Restore it", _former_reading(node))
+            raise _cannot_extend(reason, hint=_former_reading(node))
         before = _earlier(node, saved["length"], saved["fingerprint"], what)
         _check_types(before, node, what)
         if has_grown and order.shuffle and saved["offset"]:
@@ -226,9 +221,7 @@ def _continued(
             boundaries = _earlier(node, length, fingerprint, what).boundaries()
             blocks = Blocks(boundaries, blocks.batch_size, blocks.micro_batch_size)
             if length == saved["length"] and blocks.digest != saved["blocks"]:
-                raise _cannot_extend(
-                    f"the old rows of {what} are cut into other blocks", "Restore it"
-                )
+                raise _cannot_extend(f"the old rows of {what} are cut into other blocks")
         growths.append(Growth(offset, length, fingerprint, blocks))
     return replace(epoch_order, first_epoch=saved["epoch"], growths=tuple(growths))
 
@@ -269,7 +262,7 @@ def _check_types(before: Node, node: Node, what: str) -> None:
             )
 
 
-def _cannot_extend(reason: str, way_out: str, hint: str = "") -> ResumeError:
+def _cannot_extend(reason: str, way_out: str = "Restore it", hint: str = "") -> ResumeError:
     return ResumeError(
         f"on_change='extend' cannot go on without repeating or losing samples: {reason}. "
         f"{way_out}, or {_NEXT_EPOCH}.{hint}"

@@ -4,7 +4,7 @@ Everything here is a stored format. A state saved today must mean the same sampl
 numbers in every later release, so a change needs a new `ALGORITHM` beside the old one.
 `tests/golden` pins it. A *position* counts the samples of an epoch in the order they are read.
 
-- `schedule` cuts an order into steps and ranks' shares, without the steps in `skips`.
+- `schedule` cuts an order into steps and ranks' shares, without the skipped steps.
 - `mixture` blends the sources of a `Mix`. `epoch_order` is the order of one data set.
 - `permutation` is `shuffle=True`, and `block_shuffle` is `shuffle="blocks"`.
 - `seeds` derives all keys, and `packing` plans the rows of `pack()`.

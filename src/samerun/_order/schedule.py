@@ -7,7 +7,7 @@ computes the ids of no others, so the cost per rank does not grow with the globa
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, starmap
@@ -18,7 +18,6 @@ import numpy as np
 from samerun._order.epoch_order import EpochOrder, IdsAt, Shuffle
 from samerun._order.mixture import Mixture, MixtureOrder
 from samerun._order.seeds import Ids
-from samerun._order.skips import Skips
 
 LastBatch = Literal["keep", "pad", "drop"]
 Kind = Literal["dataset", "mix", "stream"]
@@ -29,7 +28,46 @@ ENDLESS = 2**62
 _IDS_AT_A_TIME = 16_384
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Skips:
+    """Steps that a run leaves out. The others keep their numbers, and so their batches.
+
+    >>> list(Skips.of([range(3, 5), range(2, 4)]).kept(0, 9))
+    [range(0, 2), range(5, 9)]
+    """
+
+    pairs: tuple[tuple[int, int], ...] = ()  # (start, stop), sorted; none touch or overlap
+
+    @classmethod
+    def of(cls, ranges: Iterable[range]) -> Skips:
+        pairs: list[tuple[int, int]] = []
+        for start, stop in sorted((each.start, each.stop) for each in ranges if each):
+            if pairs and start <= pairs[-1][1]:
+                pairs[-1] = pairs[-1][0], max(stop, pairs[-1][1])
+            else:
+                pairs.append((start, stop))
+        return cls(tuple(pairs))
+
+    def before(self, step: int) -> list[list[int]]:
+        """Return the ranges up to `step`, as a state stores them."""
+        return [[start, min(stop, step)] for start, stop in self.pairs if start < step]
+
+    def first_kept(self, step: int) -> int:
+        """Return `step`, or the next one that is not left out."""
+        for start, stop in self.pairs:
+            if start <= step < stop:
+                return stop
+        return step
+
+    def kept(self, start: int, stop: int) -> Iterator[range]:
+        """Yield the parts of `range(start, stop)` that are not left out."""
+        for first, after in (*self.pairs, (stop, stop)):
+            if steps := range(start, min(first, stop)):
+                yield steps
+            start = max(start, after)
+
+
+@dataclass(frozen=True)
 class Order:
     """Everything that decides the global batches.
 
@@ -43,9 +81,9 @@ class Order:
     shuffle: Shuffle
     seed: int
     last_batch: LastBatch
+    mixture: Mixture | None = None
     first_step: int = 0
     """The step at which `epoch_order.first_epoch` begins."""
-    mixture: Mixture | None = None
     skips: Skips = field(default_factory=Skips)
 
     @cached_property

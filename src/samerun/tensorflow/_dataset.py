@@ -7,13 +7,17 @@ they can read ahead without moving the position. It costs two calls into Python 
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from samerun._compat.tensorflow import WrappedDataset
-from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._compat.tensorflow import EagerPythonState, WrappedDataset
+from samerun._errors import check_choice
+from samerun._loader.core import LoaderCore
+from samerun._loader.loader import Loader, check_loader
+from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._order.seeds import Ids
 from samerun.tensorflow._elements import Elements
 
@@ -31,23 +35,44 @@ def dataset(loader: Loader, *, mask: bool = False) -> tf.data.Dataset:
         mask: Makes each element `(batch, mask)`, with `mask` false on padding.
     """
     WrappedDataset.check_release("samerun.tensorflow.dataset")
-    check_loader(loader)
-    core = core_of(loader)
+    core = check_loader(loader)
     core.read_ahead()  # Refuses ranks without rows now, and not from inside an op.
     elements = Elements(core, static_rows=True)
 
     def generate() -> Iterator[object]:
         jumps = core.cursor.jumps
-        for step in core.read_pass():
+        for step in core.cursor.epoch_pass_ahead(core.read_ahead()):
             batch = elements.of(step.batch, len(step.ids))
             ticket = tf.constant([step.number, jumps], tf.int64)
             yield ticket, ((batch, step.mask) if mask else batch)
 
     spec = (elements.spec, tf.TensorSpec([None], tf.bool)) if mask else elements.spec
     signature = tf.TensorSpec([2], tf.int64), spec
-    return _LoaderDataset(
-        loader, tf.data.Dataset.from_generator(generate, output_signature=signature)
-    )
+    source = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    return _LoaderDataset(core, source, ())
+
+
+class Position(EagerPythonState):
+    """Saves and restores `loader.state_dict()` with the variables of a `tf.train.Checkpoint`.
+
+    Args:
+        loader: The loader that `dataset` or `distribute` reads.
+        on_change: As for `Loader.load_state_dict`.
+    """
+
+    __module__ = "samerun.tensorflow"
+
+    def __init__(self, loader: Loader, *, on_change: OnChange = "raise") -> None:
+        super().__init__("samerun.tensorflow.Position")
+        check_loader(loader)
+        check_choice("on_change", on_change, ON_CHANGE)
+        self._loader, self._on_change = loader, on_change
+
+    def serialize(self) -> str:
+        return json.dumps(self._loader.state_dict())
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        self._loader.load_state_dict(json.loads(string_value), on_change=self._on_change)
 
 
 def without_optimizations(source: tf.data.Dataset) -> tf.data.Dataset:
@@ -62,32 +87,29 @@ def without_optimizations(source: tf.data.Dataset) -> tf.data.Dataset:
 class _LoaderDataset(WrappedDataset):
     """`ahead` yields tickets with batches, and may read ahead. `after` follows the last stage."""
 
-    def __init__(
-        self, loader: Loader, ahead: tf.data.Dataset, after: tuple[Stage, ...] = ()
-    ) -> None:
+    def __init__(self, core: LoaderCore, ahead: tf.data.Dataset, after: tuple[Stage, ...]) -> None:
         # TensorFlow would wrap these in copies, to look for variables in them.
-        self.__dict__.update(_loader=loader, _ahead=ahead, _after=after)
-
-        cursor = core_of(loader).cursor
+        self.__dict__.update(_core=core, _ahead=ahead, _after=after)
 
         def note(ticket: Ids) -> bool:
             number, jumps = ticket.tolist()
-            cursor.check_unmoved(jumps)
-            cursor.deliver(number)
+            core.cursor.check_unmoved(jumps)
+            core.cursor.deliver(number)
             return True
 
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
         def deliver(ticket: tf.Tensor, element: object) -> object:
             tf.numpy_function(note, [ticket], tf.bool, stateful=True)
             return element
 
-        super().__init__(self._finish(without_optimizations(ahead.map(_unconverted(deliver)))))
+        super().__init__(self._finish(without_optimizations(ahead.map(deliver))))
 
     def cardinality(self) -> tf.Tensor:
         # assert_cardinality() would fail on the shorter pass that follows a resume.
-        kind = core_of(self._loader).order.kind
+        kind = self._core.order.kind
         if kind == "stream":
             return self._inner.cardinality()
-        steps = tf.data.Dataset.range(len(self._loader) if kind == "dataset" else 1)
+        steps = tf.data.Dataset.range(self._core.order.steps_per_epoch if kind == "dataset" else 1)
         return self._finish(steps if kind == "dataset" else steps.repeat()).cardinality()
 
     def map(
@@ -106,28 +128,21 @@ class _LoaderDataset(WrappedDataset):
             return ticket, tuple(result) if isinstance(result, list) else result
 
         if num_parallel_calls is None or not self._may_read_ahead():
-            return _LoaderDataset(self._loader, self._ahead.map(apply, name=name), self._after)
-        ahead = self._ahead.map(
-            apply,
-            num_parallel_calls,
-            deterministic=True,
-            use_unbounded_threadpool=use_unbounded_threadpool,
-            name=name,
-        )
-        return _LoaderDataset(self._loader, ahead, self._after)
+            return _LoaderDataset(self._core, self._ahead.map(apply, name=name), self._after)
+        options = {"deterministic": True, "use_unbounded_threadpool": use_unbounded_threadpool}
+        ahead = self._ahead.map(apply, num_parallel_calls, name=name, **options)
+        return _LoaderDataset(self._core, ahead, self._after)
 
     def prefetch(self, buffer_size: Any, name: str | None = None) -> _LoaderDataset:
         if not self._may_read_ahead():
             return self
-        return _LoaderDataset(
-            self._loader, self._ahead.prefetch(buffer_size, name=name), self._after
-        )
+        return _LoaderDataset(self._core, self._ahead.prefetch(buffer_size, name=name), self._after)
 
     def repeat(self, count: Any = None, name: str | None = None) -> _LoaderDataset:
         # A skipped epoch is an empty pass, which ends an endless repeat but not a counted one. So
         # the endless repeat wraps a counted one, of more passes than can be skipped.
         is_endless = count is None or tf.get_static_value(count) == -1
-        skipped = sum(stop - start for start, stop in core_of(self._loader).order.skips.pairs)
+        skipped = sum(stop - start for start, stop in self._core.order.skips.pairs)
         passes = 1 + skipped if is_endless else 1
         return self._then(lambda source: source.repeat(passes).repeat(count, name=name))
 
@@ -138,7 +153,7 @@ class _LoaderDataset(WrappedDataset):
         return self._then(lambda source: source.with_options(options, name=name))
 
     def _then(self, stage: Stage) -> _LoaderDataset:
-        return _LoaderDataset(self._loader, self._ahead, (*self._after, stage))
+        return _LoaderDataset(self._core, self._ahead, (*self._after, stage))
 
     def _finish(self, source: tf.data.Dataset) -> tf.data.Dataset:
         for stage in self._after:
@@ -150,9 +165,5 @@ class _LoaderDataset(WrappedDataset):
 
         It would share the global random generators with the training loop.
         """
-        core = core_of(self._loader)
-        is_safe = core.reader.options.workers > 0 or core.reader.is_plain
-        return is_safe and core.order.kind != "stream"
-
-
-_unconverted = tf.autograph.experimental.do_not_convert
+        is_safe = self._core.reader.options.workers > 0 or self._core.reader.is_plain
+        return bool(is_safe and self._core.order.kind != "stream")

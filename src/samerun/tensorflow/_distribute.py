@@ -47,8 +47,7 @@ class _Distributed:
     def __init__(self, loader: Loader, strategy: tf.distribute.Strategy) -> None:
         self._loader, self._core, self._strategy = loader, core_of(loader), strategy
         self._replicas = len(strategy.extended.worker_devices)
-        described = strategy.distribute_datasets_from_function(self._start)
-        self.element_spec = described.element_spec
+        self.element_spec = strategy.distribute_datasets_from_function(self._start).element_spec
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -76,7 +75,7 @@ class _Distributed:
     def _pass(self) -> Iterator[object]:
         cursor = self._core.cursor
         jumps = cursor.jumps
-        for step in self._core.read_pass(allow_empty=True):
+        for step in cursor.epoch_pass_ahead(self._core.read_ahead(allow_empty=True)):
             element = self._element(step)
             cursor.check_unmoved(jumps)
             cursor.deliver(step.number)

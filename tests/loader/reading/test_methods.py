@@ -1,5 +1,7 @@
 """Every read method gives the batches of the general one, in both loops."""
 
+import contextlib
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -67,3 +69,14 @@ def test_micro_batches_that_were_read_together_have_their_own_memory(tmp_path):
     loader = sr.Loader(table(tmp_path), global_batch_size=8, micro_batch_size=3)
     columns = [micro.batch["x"] for step in loader.steps() for micro in step.micro_batches]
     assert all(column.flags.owndata for column in columns)
+
+
+@pytest.mark.parametrize("until", [None, 10])
+def test_a_file_that_is_gone_fails_the_first_step_that_needs_it(tmp_path, until):
+    for number, rows in enumerate([range(10), range(10, 40)]):
+        pq.write_table(pa.table({"x": list(rows)}), tmp_path / f"{number}.parquet")
+    loader, seen = sr.Loader(sr.read(tmp_path / "*.parquet"), global_batch_size=1), []
+    (tmp_path / "1.parquet").unlink()
+    with contextlib.nullcontext() if until else pytest.raises(Exception, match=r"1\.parquet"):
+        seen.extend(step.batch["x"].item() for step in loader.steps(until))
+    assert seen == list(range(10))

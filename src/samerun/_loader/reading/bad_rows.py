@@ -25,12 +25,9 @@ _ALWAYS_ALLOWED = 10
 class Damaged(NamedTuple):
     """A batch of which some rows could not be decoded."""
 
-    batch: Any
-    """If no row is left, that of another sample or None, to show what a batch looks like."""
-    ids: Ids
-    """One for each row that was asked for: its own, its padding's, or -1 if it is left out."""
-    reasons: dict[int, str]
-    """What is wrong with each bad row, by its index in `ids`."""
+    batch: Any  # if no row is left, another sample's or None, to show what a batch looks like
+    ids: Ids  # for each row that was asked for: its own, its padding's, or -1 if it is left out
+    reasons: dict[int, str]  # what is wrong with each bad row, by its index in `ids`
 
 
 def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool) -> object:
@@ -42,11 +39,6 @@ def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool
         others = ((sample_id + (1 << bit)) % length for bit in range(length.bit_length()))
         return next((other for other in others if other not in bad), -1)
 
-    def id_to_use(sample_id: int) -> int:
-        if sample_id not in bad:
-            return sample_id
-        return stand_in(sample_id) if pad else -1
-
     used = wanted = ids
     while True:
         try:
@@ -54,7 +46,8 @@ def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool
             break
         except UndecodableError as error:
             bad |= error.reasons
-        used = np.array(list(map(id_to_use, ids.tolist())))
+        padding = {i: stand_in(i) if pad else -1 for i in bad}
+        used = np.array([padding.get(i, i) for i in ids.tolist()])
         wanted = used[used >= 0]
         if not len(wanted) and (example := stand_in(int(ids[0]))) >= 0:
             wanted = np.array([example])
@@ -63,9 +56,8 @@ def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool
     return Damaged(batch, used, {row: bad[i] for row, i in enumerate(ids.tolist()) if i in bad})
 
 
-def batch_of(result: Any) -> Batch:
-    batch: Batch = result.batch if isinstance(result, Damaged) else result
-    return batch
+def batch_of(result: Batch | Damaged) -> Batch:
+    return result.batch if isinstance(result, Damaged) else result
 
 
 class SkipCounter:

@@ -17,7 +17,6 @@ from samerun._dataset.recipe.nodes import Leaf
 from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.seeding import Ready
-from samerun._errors import UndecodableError
 from samerun._loader.reading.staleness import ReadPool, StalenessCheck
 from samerun._loader.reading.step_reader import ReadOptions, ShareResults, StepReader, is_plain
 from samerun._loader.reading.task import ReadTask, Result, run_task
@@ -90,16 +89,16 @@ class DecodingAhead(StepReader):
     """
 
     def _run(self, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:
-        previous: tuple[ReadTask, Ready] | None = None
+        run_previous = None
         for task in tasks:
             ready: Ready = {}
             thread = start_thread(functools.partial(self._decode, task, ready))
-            if previous is not None:
-                yield run_task(self._reader, previous[0], ready=previous[1])
+            if run_previous is not None:
+                yield run_previous()
             thread.join()
-            previous = task, ready
-        if previous is not None:
-            yield run_task(self._reader, previous[0], ready=previous[1])
+            run_previous = functools.partial(run_task, self._reader, task, ready=ready)
+        if run_previous is not None:
+            yield run_previous()
 
     def _decode(self, task: ReadTask, ready: Ready) -> None:
         with contextlib.suppress(Exception):  # The task meets the error again, and reports it.
@@ -110,7 +109,7 @@ class DecodingAhead(StepReader):
 class ShortCut(StepReader):
     """For the user's own data set without transforms, while it uses no random numbers.
 
-    It needs no task and seeds nothing, which gains 25% on the rows of a mapped array.
+    It needs no task and seeds nothing, which gains 24% on pairs of an array's row and a label.
     """
 
     def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
@@ -171,29 +170,24 @@ class ManySteps(Direct):
     """Reads the rows of many steps as one batch, and cuts that apart.
 
     A table pays for each block that a read touches, however few rows it takes there. This is 8
-    times as fast on nine numeric columns of Parquet.
+    times as fast on nine numeric columns of Parquet. It reads no step past the end of the loop.
     """
 
     def _read_chunk(self, ids: Ids, spans: _Spans, steps_done: int) -> Iterator[Batch]:
         read, width = self._reader.direct, ids.shape[1]
         assert read is not None
-        most_steps = self._reader.rows_at_once // width
-        if most_steps < 2:
-            yield from _one_by_one(read, ids, spans)
-            return
         while len(ids):
             # The count doubles from 1, so that the first batch of a loop waits for no other.
-            count = min(steps_done + 1, most_steps)
+            count = max(1, min(steps_done + 1, self._reader.rows_at_once // width))
             steps, ids, steps_done = ids[:count], ids[count:], steps_done + count
-            try:
-                whole = read(steps.ravel())
-            except UndecodableError:
-                whole = None
-            if whole is None:
-                yield from _one_by_one(read, steps, spans)  # The error belongs to one batch.
-                continue
+            whole = None
+            if count > 1:
+                with contextlib.suppress(Exception):  # Reading one by one raises it at its step.
+                    whole = read(steps.ravel())
             firsts = range(0, steps.size, width)
-            if spans is None:
+            if whole is None:
+                yield from _one_by_one(read, steps, spans)
+            elif spans is None:
                 yield from (_rows(whole, slice(at, at + width)) for at in firsts)
             else:
                 yield from (_copy(whole, at + a, at + b) for at in firsts for _, a, b in spans)

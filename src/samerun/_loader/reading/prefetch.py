@@ -12,6 +12,7 @@ import copy
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import TypeVar
 
 import numpy as np
@@ -76,7 +77,7 @@ class Prefetcher:
     def ahead_of(
         self, items: Iterator[T], schedule: Schedule, start: int, stop: int
     ) -> Iterator[T]:
-        """Yield `items`, one for each[0], and fetch for the steps that follow meanwhile."""
+        """Yield `items`, one for each step, and fetch for the steps that follow meanwhile."""
         if stop - start < 2 or self._is_all_cached():
             return items
         return self._while_fetching(items, copy.copy(schedule), start, stop)
@@ -115,7 +116,7 @@ class Prefetcher:
             if not is_seen or (not self._all_fits and epoch != last_epoch):
                 last_epoch = epoch
                 is_seen = {source: plan.sizes == 0 for source, plan in self._plans.items()}
-            due = []
+            due: list[_Due] = []
             for source, rows, source_ids in locate(self._node, ids.ravel()):
                 if (plan := self._plans.get(source)) is not None:
                     piece_of_row = plan.boundaries.searchsorted(source_ids, side="right") - 1
@@ -123,8 +124,7 @@ class Prefetcher:
                     pieces, first_uses = np.unique(piece_of_row[is_new], return_index=True)
                     is_seen[source][pieces] = True
                     steps = first + rows[is_new][first_uses] // width
-                    for step, piece in zip(steps.tolist(), pieces.tolist(), strict=True):
-                        due.append((step, plan, piece))
+                    due += zip(steps.tolist(), repeat(plan), pieces.tolist())
             yield sorted(due, key=lambda each: each[0])
             self._fetched = {source for source, seen in is_seen.items() if seen.all()}
             if self._is_all_cached():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from samerun._loader.reading.prefetch import Prefetcher
 from samerun._loader.reading.task import ReadTask, Result, RowGroup, StreamItems, run_task
 from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
 from samerun._order.schedule import MicroSpan, Schedule, Share
-from samerun._order.seeds import Ids, micro_batch_seed, step_seed
+from samerun._order.seeds import micro_batch_seed, step_seed
 from samerun._samples.batches import Maker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
@@ -60,10 +60,9 @@ class StepReader:
             recipe.node.check_rows_stack()
         self.sources, self.is_plain = recipe.node.sources(), is_plain(recipe.node, reader)
         self.sees_batches = reader.sees_batches  # If so, it matters where batches are cut.
-        self.skips_bad_rows = options.max_skipped_share is not None
-        self._counter = None
-        if options.max_skipped_share is not None:
-            self._counter = SkipCounter(options.max_skipped_share, schedule.rows_per_epoch())
+        share = options.max_skipped_share
+        self.skips_bad_rows = share is not None
+        self._counter = None if share is None else SkipCounter(share, schedule.rows_per_epoch())
         self._prefetcher = Prefetcher.of(recipe.node, schedule)
 
     def batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
@@ -92,8 +91,8 @@ class StepReader:
     def first_micro_batch(self, schedule: Schedule, number: int) -> Batch:
         """Return a step's first micro-batch, whichever rank it belongs to, unconverted."""
         share = next(schedule.unskipped().shares(number, number + 1))
-        task = self._first_rows(schedule, share, schedule.micro_batch_size or 1)
-        [[result]] = self._run([task])
+        share = _first_rows(schedule, share, schedule.micro_batch_size or 1)
+        [[result]] = self._run([self._task(schedule, share, whole=False)])
         return batch_of(result)
 
     def as_tensors(self, batch: Batch) -> Batch:
@@ -126,33 +125,20 @@ class StepReader:
     # From shares to tasks, and from their results to steps.
 
     def _task(self, schedule: Schedule, share: Share, whole: bool) -> ReadTask:
-        spans = share.layout.spans
+        if not share.layout.spans and self.maker != "collate":
+            share = _first_rows(schedule, share, 1)  # It shows the columns of an empty batch.
+        order, ids, spans, items = schedule.order, share.ids, share.layout.spans, None
         if whole:
-            return self._task_of(schedule, share, share.ids, [RowGroup(0, len(share.ids), None)])
-        if not spans and self.maker != "collate":
-            return self._first_rows(schedule, share, 1)  # It shows the columns of an empty batch.
-        groups = [RowGroup(a, b, self._seed(schedule, share, index)) for index, a, b in spans]
-        return self._task_of(schedule, share, share.ids, groups)
-
-    def _first_rows(self, schedule: Schedule, share: Share, count: int) -> ReadTask:
-        """Read up to `count` rows from the start of the global batch, whichever rank has them."""
-        ids = schedule.first_ids(share.number, min(count, share.layout.size))
-        group = RowGroup(0, len(ids), self._seed(schedule, share, 0))
-        return self._task_of(schedule, share, ids, [group])
-
-    def _task_of(
-        self, schedule: Schedule, share: Share, ids: Ids, groups: list[RowGroup]
-    ) -> ReadTask:
-        order, items = schedule.order, None
+            groups = [RowGroup(0, len(ids))]
+        elif schedule.micro_batch_size and self.sees_batches:
+            key = order.seed, share.epoch, share.index_in_epoch
+            groups = [RowGroup(a, b, micro_batch_seed(*key, index)) for index, a, b in spans]
+        else:
+            groups = [RowGroup(a, b) for _, a, b in spans]
         if share.items is not None:
             items = StreamItems((i, share.items[i % order.global_batch_size]) for i in ids.tolist())
         pads = order.last_batch == "pad"
         return ReadTask(order.seed, share.epoch, ids, groups, self.skips_bad_rows, pads, items)
-
-    def _seed(self, schedule: Schedule, share: Share, micro_index: int) -> int | None:
-        if schedule.micro_batch_size is None or not self.sees_batches:
-            return None
-        return micro_batch_seed(schedule.order.seed, share.epoch, share.index_in_epoch, micro_index)
 
     def _step(self, schedule: Schedule, share: Share, batches: list[Result]) -> Step:
         """Build a step from a result for each micro-batch, or from one example if it has none."""
@@ -205,10 +191,15 @@ class StepReader:
         )
 
 
-def _without_rows(batch: Batch) -> Batch | None:
+def _first_rows(schedule: Schedule, share: Share, count: int) -> Share:
+    """Return a share of the global batch's first `count` rows, whichever rank has them."""
+    ids = schedule.first_ids(share.number, min(count, share.layout.size))
+    return share._replace(ids=ids, layout=share.layout._replace(spans=(MicroSpan(0, 0, len(ids)),)))
+
+
+def _without_rows(batch: Batch) -> Any:
     """Return a batch's columns with nothing in them, or None if it has no recognisable columns."""
     try:
-        empty: Batch = zip_columns(lambda columns: columns[0][:0], [batch], [1])
+        return zip_columns(lambda columns: columns[0][:0], [batch], [1])
     except NotByRowError:
         return None
-    return empty

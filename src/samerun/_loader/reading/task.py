@@ -15,8 +15,7 @@ from samerun._samples.values import snapshot
 
 Result: TypeAlias = Any
 """A `Batch`. Under `on_error="skip"` it can be a `Damaged`, and for a check it is a list."""
-OnSample = Callable[[int], None]
-"""Is told each id before it is worked on, so that a worker's crash can name its sample."""
+OnSample = Callable[[int], None]  # is told each id first, so that a worker's crash can name it
 
 
 class RowGroup(NamedTuple):
@@ -24,7 +23,7 @@ class RowGroup(NamedTuple):
 
     start: int
     stop: int
-    seed: int | None  # the micro-batch's, if the user's code sees the batch
+    seed: int | None = None  # the micro-batch's, if the user's code sees the batch
 
 
 class ReadTask(NamedTuple):
@@ -90,5 +89,4 @@ def _run_skipping(
         rows = ReadTask(task.seed, task.epoch, ids, [RowGroup(0, len(ids), group.seed)])
         return run_task(reader, rows, on_sample, ready)[0]
 
-    ids = task.ids[group.start : group.stop]
-    return read_skipping(read, ids, reader.length, pad=task.pads)
+    return read_skipping(read, task.ids[group.start : group.stop], reader.length, task.pads)

@@ -1,25 +1,67 @@
-"""The iterables that `prepare` returns. The Hugging Face `Trainer` evaluates through one too."""
+"""Accelerate: a loader that the accelerator treats as one of its own.
+
+`accelerator.prepare` hands a `Loader` back untouched, so it is never sharded twice. But nothing
+then moves its batches to the device, or tells `accumulate` and `gather_for_metrics` where an epoch
+ends. `prepare` adds that, and reads nothing ahead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import send_to_device
-
-from samerun._compat.accelerate import check_accelerator, step_schedulers_once
+from samerun._compat import accelerate as compat
+from samerun._errors import check_choice, show
 from samerun._loader.core import LoaderCore
 from samerun._loader.evaluation import EvaluationPass
-from samerun._loader.loader import Loader, core_of
-from samerun._loader.resuming import OnChange
+from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._samples.types import Batch
 from samerun._world import World
+
+compat.load()
+
+from accelerate import Accelerator, utils  # noqa: E402
+from accelerate.data_loader import DataLoaderStateMixin  # noqa: E402
+
+__all__ = ["prepare"]
+
+
+def prepare(
+    accelerator: Accelerator,
+    loader: Loader,
+    *,
+    training: bool = True,
+    on_change: OnChange = "raise",
+) -> Iterable[Any]:
+    """Return the loader's batches as tensors on the device, in place of `accelerator.prepare`.
+
+    The result has the loader's `len()`, if any, and each loop over it is an epoch.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`.
+        loader: Each of its steps is one batch.
+        training: If true, `save_state` and `load_state` carry the position, and prepared schedulers
+            take one step for each of the optimizer's. If false, every loop is the whole epoch in
+            equal shares, so that `gather_for_metrics` gives each sample once, in order.
+        on_change: What `load_state` does if the loader differs from the checkpoint's: see
+            `Loader.load_state_dict`.
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"accelerator={show(accelerator)} is not an Accelerator. Pass it first.")
+    core = check_loader(loader)
+    check_choice("on_change", on_change, ON_CHANGE)
+    serve(core, accelerator)
+    if not training:
+        return PreparedEvaluation(accelerator, EvaluationPass.of_equal_shares(core, "pad"))
+    prepared = _PreparedTraining(accelerator, loader, on_change)
+    accelerator.register_for_checkpointing(prepared)
+    return prepared
 
 
 def serve(core: LoaderCore, accelerator: Accelerator, *, splits_model: bool = False) -> None:
     """Make a loader serve the accelerator's process."""
-    check_accelerator(accelerator)
+    compat.check_accelerator(accelerator)
     config = accelerator.parallelism_config
     splits_model = splits_model or bool(config and config.non_data_parallel_size > 1)
     if core.world_is_detected and splits_model:
@@ -44,9 +86,8 @@ class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
             for batch in self._batches():
                 batch = self._core.reader.as_tensors(batch)
                 if accelerator.device_placement:
-                    batch = send_to_device(
-                        batch, accelerator.device, non_blocking=accelerator.non_blocking
-                    )
+                    device, non_blocking = accelerator.device, accelerator.non_blocking
+                    batch = utils.send_to_device(batch, device, non_blocking=non_blocking)
                 yield batch
         finally:
             self.end()
@@ -55,7 +96,7 @@ class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
         raise NotImplementedError
 
 
-class PreparedTraining(_Prepared):
+class _PreparedTraining(_Prepared):
     def __init__(self, accelerator: Accelerator, loader: Loader, on_change: OnChange) -> None:
         super().__init__(accelerator, core_of(loader))
         self._loader, self._on_change = loader, on_change
@@ -81,7 +122,7 @@ class PreparedTraining(_Prepared):
 
     def _batches(self) -> Iterator[Batch]:
         loader, epoch = self._loader, self._loader.epoch
-        step_schedulers_once(self._accelerator)
+        compat.step_schedulers_once(self._accelerator)
         position = self._cursor.committed
         for batch in loader:
             self.end_of_dataloader = loader.epoch != epoch
@@ -111,6 +152,12 @@ class PreparedEvaluation(_Prepared):
         return len(self.steps)
 
     def _batches(self) -> Iterator[Batch]:
+        schedule, reader = self.steps.schedule, self._core.reader
         for step in self.steps:
-            self.end_of_dataloader, self.remainder = self.steps.is_last(step), step.size
-            yield step.batch if step.micro_batches else self.steps.stand_in(step)
+            self.end_of_dataloader = step.number + 1 == schedule.known_epoch_stop(step.number)
+            self.remainder = step.size
+            if step.micro_batches:
+                yield step.batch
+            else:  # This rank has no rows but must run the model, so it takes another's.
+                batch = reader.first_micro_batch(schedule, step.number)
+                yield batch if reader.options.convert is None else reader.options.convert(batch)

@@ -1,20 +1,25 @@
-"""The steps of a `Stream`, where the length of an epoch is found by reading to its end.
-
-A step is reached by reading the raw items of its epoch up to it. The reader is kept between loops,
-so going on from where the last one stopped reads nothing twice.
-"""
+"""Two special schedules: the steps of a `Stream`, and chosen slots in place of a rank's share."""
 
 from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator
 
+import numpy as np
+
 from samerun._dataset.recipe.streams import RawItems, StreamRecipe
 from samerun._errors import ResumeError
-from samerun._order.schedule import ENDLESS, Order, Schedule, Share
+from samerun._order.schedule import ENDLESS, MicroSpan, Order, Schedule, Share, ShareLayout
+from samerun._order.seeds import Ids
 
 
 class StreamSchedule(Schedule):
+    """The steps of a `Stream`, where the length of an epoch is found by reading to its end.
+
+    A step is reached by reading the raw items of its epoch up to it. The reader is kept between
+    loops, so going on from where the last one stopped reads nothing twice.
+    """
+
     def __init__(
         self, stream: StreamRecipe, order: Order, micro_batch_size: int | None, *share: int
     ) -> None:
@@ -94,8 +99,17 @@ class _BatchReader:
         size = self._order.global_batch_size
         least = size if self._order.last_batch == "drop" else 1  # the items that make a step
         items = self._ahead + self._raw.take(size + least - len(self._ahead))
+        if not items:
+            raise ValueError(
+                f"The stream is empty in epoch {self.epoch}. Its factory must return a new "
+                "iterable with at least one item each time, and not an iterator that has been "
+                "used up."
+            )
         if len(items) < least:
-            raise ValueError(self._too_short(len(items)))
+            raise ValueError(
+                f"last_batch='drop' leaves no step: the stream has {len(items):,} items, fewer "
+                f"than global_batch_size={size}. Pass 'keep' or 'pad'."
+            )
         items, self._ahead = items[:size], items[size:]
         self.number, self.index = self.number + 1, self.index + 1
         if len(self._ahead) < least:
@@ -103,13 +117,34 @@ class _BatchReader:
             self._raw = RawItems(self._stream, self._order.seed, self.epoch)
         return items
 
-    def _too_short(self, count: int) -> str:
-        if count:
-            return (
-                f"last_batch='drop' leaves no step: the stream has {count:,} items, fewer than "
-                f"global_batch_size={self._order.global_batch_size}. Pass 'keep' or 'pad'."
-            )
-        return (
-            f"The stream is empty in epoch {self.epoch}. Its factory must return a new iterable "
-            "with at least one item each time, and not an iterator that has been used up."
-        )
+
+class SlotSchedule(Schedule):
+    """The steps of `own` with these slots, widened to `whole_micro_batches` if that is asked.
+
+    Where a framework decides which rows a process holds, they need not be any rank's: two processes
+    may want the same rows, or one may want every other group of rows.
+    """
+
+    def __init__(self, own: Schedule, slots: Ids, whole_micro_batches: bool) -> None:
+        self._own, self._slots = own, slots
+        micro_batch_size = own.micro_batch_size if whole_micro_batches else None
+        super().__init__(own.order, micro_batch_size, per_round=1, rank=0, world_size=1)
+
+    def shares(self, start: int, stop: int) -> Iterator[Share]:
+        if self.order.kind != "stream":
+            yield from super().shares(start, stop)
+            return
+        # The loader's own schedule must be the one to read a stream, and learn where epochs end.
+        for share in self._own.shares(start, stop):
+            layout = self.layout(share.layout.size)
+            ids = layout.positions(share.index_in_epoch * self.order.global_batch_size)
+            yield share._replace(ids=ids, layout=layout)
+
+    def _layout(self, size: int) -> ShareLayout:
+        rows, width = self.order.slot_count(size), self.micro_batch_size
+        slots = self._slots[self._slots < rows]
+        if not len(slots):
+            slots = np.zeros(1, np.int64)  # One row shows what the columns are.
+        if width is None:
+            return ShareLayout(size, slots, (MicroSpan(0, 0, len(slots)),))
+        return self._layout_of_micro_batches(size, np.unique(slots // width).tolist(), width)

@@ -1,0 +1,406 @@
+"""A loader as the input of Keras 3's `fit`, `evaluate` and `predict`, and mid-epoch resume.
+
+`Batches` is one of Keras's data adapters, which it takes as they are. It would shuffle, shard and
+prefetch a `PyDataset`, and keep the length of a resumed epoch for all later ones.
+
+`Backup` keeps weights, optimizer and position in one file, which one rename puts in place. That is
+Keras's own weights file, with the position as an attribute, so `load_weights` reads it too.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+
+from samerun._compat import exists
+from samerun._compat import keras as compat  # It names the extra if Keras is missing.
+from samerun._errors import ResumeError, check_choice, check_int, show
+from samerun._loader.core import LoaderCore
+from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.output import converter
+from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._loader.state import LoaderState
+from samerun._loader.step import Step, details_of
+from samerun._samples.batches import zip_columns
+from samerun._storage import atomic
+from samerun._storage.paths import local_path
+from samerun._world import World
+
+# isort: split
+import h5py  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import keras
+
+__all__ = ["Backup", "Batches"]
+
+_to_numpy: Any = converter("numpy")
+_ATTRIBUTE, _VERSION = "samerun", 1  # of a backup
+_IN_THE_BATCH = "Return (inputs, targets, weights) from the data set's map()"
+# Arguments that Keras would silently ignore, or apply to the wrong steps.
+_WAYS_OUT = {
+    "y": "Return (inputs, targets) from the data set's map()",
+    "sample_weight": _IN_THE_BATCH,
+    "class_weight": _IN_THE_BATCH,
+    "batch_size": "Pass the Loader global_batch_size=",
+    "steps_per_epoch": "Pass it to samerun.keras.Batches, which keeps epochs aligned on a resume",
+}
+
+
+@dataclass
+class _FitState:
+    """What `Batches` shares with `Backup`."""
+
+    loader: Loader
+    steps_per_epoch: int | None
+    positions: list[int] = field(default_factory=list)
+    """The loader's position after each step that `fit` has been handed in this epoch."""
+
+
+class Batches(compat.DataAdapter):  # type: ignore[misc]
+    """The `x` of `fit`, `evaluate` and `predict`, or `validation_data`, on any back end.
+
+    `fit` goes on from the loader's position and moves it at each step. `evaluate` and `predict`
+    read the current epoch from its start, and move nothing.
+
+    Args:
+        loader: Its batches are `inputs`, `(inputs, targets)` or `(inputs, targets, weights)`.
+        steps_per_epoch: Ends Keras's epochs at multiples of this step number, and not with the
+            loader's own. A `Mix` needs it. It leaves the order alone.
+    """
+
+    def __init__(self, loader: Loader, *, steps_per_epoch: int | None = None) -> None:
+        compat.check_current_call()
+        self._core = check_loader(loader)
+        if steps_per_epoch is not None:
+            steps_per_epoch = check_int("steps_per_epoch", steps_per_epoch, minimum=1)
+        elif self._core.order.kind == "mix":
+            raise ValueError("A Mix is endless, so Keras needs an epoch. Pass steps_per_epoch=.")
+        self._fit = _FitState(loader, steps_per_epoch)
+        self._method: str | None = None  # the method that the next pass is for; None for a peek
+
+    # What Keras calls.
+
+    @property
+    def num_batches(self) -> int | None:
+        """The steps of a whole epoch. Keras asks before each call, and accepts a shorter epoch."""
+        self._method = None
+        distribution = keras.distribution.distribution()
+        if hasattr(distribution, "num_data_shards"):
+            self._core.serve(World(distribution.data_shard_id, distribution.num_data_shards))
+        else:
+            self._core.serve(World.detect())
+        if (call := compat.current_call()) is not None:
+            self._check(call)
+        if self._fit.steps_per_epoch is None and self._core.order.kind == "dataset":
+            return len(self._fit.loader)
+        return self._fit.steps_per_epoch
+
+    batch_size = has_partial_batch = partial_batch_size = None
+
+    def on_epoch_begin(self) -> None:
+        call = compat.current_call()
+        self._method = None if call is None or call.is_peek else call.method
+
+    def get_numpy_iterator(self) -> Iterator[object]:
+        return (batch for batch, _ in self._pass())
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> object:
+        return compat.jax_iterator(self.get_numpy_iterator(), super_batch)
+
+    def get_torch_dataloader(self) -> Iterator[object]:
+        # Keras only iterates over it. A DataLoader would advance torch's random generator.
+        for batch in self.get_numpy_iterator():
+            yield keras.tree.map_structure(
+                lambda v: v if v is None else keras.ops.convert_to_tensor(v), batch
+            )
+
+    def get_tf_dataset(self) -> object:
+        import tensorflow as tf
+
+        from samerun.tensorflow._dataset import without_optimizations
+        from samerun.tensorflow._elements import Elements
+
+        call = compat.current_call()
+        method = call.method if call else None
+        elements = Elements(self._core, batch_of=lambda step: self._share(step, method))
+        source = tf.data.Dataset.from_generator(
+            lambda: (elements.of(*share) for share in self._pass()), output_signature=elements.spec
+        )
+        return without_optimizations(source)
+
+    # The passes.
+
+    def _check(self, call: compat.Call) -> None:
+        core, order = self._core, self._core.order
+        if call.arguments.get("x") is self and not call.arguments.get("use_cached_eval_dataset"):
+            for name, way_out in _WAYS_OUT.items():
+                if call.arguments.get(name) is not None:
+                    raise ValueError(
+                        f"{call.method}({name}=) cannot be used with a loader. {way_out}."
+                    )
+        core.check_no_rank_is_empty()
+        for rows in (order.real_rows(0), order.last_rows):
+            _check_equal_shares(core, rows)
+        is_weighted = call.method != "predict" and _keeps_padding(core)
+        if is_weighted and call.model.compiled and call.model.get_compile_config().get("metrics"):
+            raise ValueError(
+                "The loader pads its last batch, and Keras would count the padding in compile("
+                "metrics=...), which ignores weights. Pass them as weighted_metrics= instead."
+            )
+
+    def _pass(self) -> Iterator[tuple[object, int]]:
+        """Yield batches and their rows. Keras makes spare iterators, so nothing is done early."""
+        core, cursor, method = self._core, self._core.cursor, self._method
+        start, jumps = cursor.committed, cursor.jumps
+        if method == "fit":
+            self._fit.positions = []
+        elif method is not None:  # `evaluate` and `predict` read the epoch from its start.
+            start = max(start - core.schedule.locate(start)[1], core.order.earliest_step)
+        until = None
+        if size := self._fit.steps_per_epoch:
+            until = start + size - (start % size if method == "fit" else 0)
+        for step in core.read_ahead(start=start, until=until):
+            _check_equal_shares(core, step.size)
+            share = self._share(step, method)
+            if method == "fit":
+                cursor.check_unmoved(jumps)
+                cursor.consume()
+                self._fit.positions.append(cursor.committed)
+            yield share
+        if method == "fit":
+            cursor.advance_to(until or core.schedule.known_epoch_stop(start))
+
+    def _share(self, step: Step, method: str | None) -> tuple[object, int]:
+        """Return the batch and its rows: without padding, or with weights that cancel it."""
+        if _keeps_padding(self._core):
+            has_targets = keras.utils.unpack_x_y_sample_weight(step.batch)[1] is not None
+            if method in ("fit", "evaluate") or (method is None and has_targets):
+                return _weighted(self._core, step), len(step.ids)
+            if keras.distribution.distribution() is not None:
+                return step.batch, len(step.ids)  # The devices need their equal shares.
+        return _without_padding(step), int(step.mask.sum())
+
+
+def _keeps_padding(core: LoaderCore) -> bool:
+    """Return whether Keras gets padding rows, which it needs if ranks or devices share a batch."""
+    order = core.order
+    is_shared = core.world.world_size > 1 or keras.distribution.distribution() is not None
+    is_even = order.kind != "stream" and not order.epoch_order.length % order.global_batch_size
+    return is_shared and order.last_batch == "pad" and (core.reader.skips_bad_rows or not is_even)
+
+
+def _check_equal_shares(core: LoaderCore, size: int) -> None:
+    """JAX joins the processes' rows into one array, and hangs if they disagree on its shape."""
+    ranks, micro = core.world.world_size, core.micro_batch_size or 1
+    if keras.backend.backend() != "jax" or keras.distribution.distribution() is None or ranks == 1:
+        return
+    rows, order = core.order.slot_count(size), core.order
+    if rows % (ranks * micro) or (core.reader.skips_bad_rows and order.last_batch != "pad"):
+        raise ValueError(
+            f"A step of {rows} rows may give the {ranks} processes unequal shares, which JAX "
+            f"cannot join. Pass last_batch='pad' and a global_batch_size that {ranks * micro} "
+            "divides."
+        )
+
+
+def _without_padding(step: Step) -> object:
+    batch = _to_numpy(step.batch)
+    if step.mask.all():
+        return batch
+    kept = np.flatnonzero(step.mask)
+
+    def pick(columns: list[Any]) -> object:
+        return [columns[0][i] for i in kept] if isinstance(columns[0], list) else columns[0][kept]
+
+    return zip_columns(pick, [batch], [len(step.ids)], details_of(step).maker)
+
+
+def _weighted(core: LoaderCore, step: Step) -> tuple[object, object, object]:
+    """Return `(inputs, targets, weights)`, with a weight of 0 on padding."""
+    inputs, targets, weights = keras.utils.unpack_x_y_sample_weight(_to_numpy(step.batch))
+    if targets is None:
+        raise ValueError(
+            "The loader pads its last batch, and only (inputs, targets) can take the weights that "
+            "cancel the padding. Return such a tuple from map(), or pass last_batch='drop'."
+        )
+    order, scale = core.order, 1.0
+    if order.kind == "dataset":
+        # Keras divides an epoch's loss by all its rows, padding included.
+        scale = order.steps_per_epoch * order.global_batch_size / order.epoch_order.length
+    mask = (step.mask * scale).astype(keras.config.floatx())
+    if weights is None:
+        return inputs, targets, mask
+    weights = keras.tree.map_structure(lambda w: (w.T * mask).T.astype(mask.dtype), weights)
+    return inputs, targets, weights
+
+
+class _Note(TypedDict):
+    """The attribute's JSON. This is a stored format."""
+
+    version: int
+    epoch: int
+    loader: LoaderState
+
+
+class Backup(keras.callbacks.Callback):  # type: ignore[misc]
+    """Resumes `fit` at the step where it stopped, in place of `BackupAndRestore`.
+
+    It saves at the end of each epoch and when `stop_training` is set. The file stays afterwards.
+
+    Args:
+        directory: A local or mounted folder that every process can read. Rank 0 writes it.
+        batches: What `fit` is given.
+        every_steps: Also saves after this many steps.
+        on_change: As for `Loader.load_state_dict`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        batches: Batches,
+        *,
+        every_steps: int | None = None,
+        on_change: OnChange = "raise",
+    ) -> None:
+        super().__init__()
+        if not isinstance(batches, Batches):
+            raise TypeError(f"batches={show(batches)} is not a samerun.keras.Batches. Pass fit's.")
+        if every_steps is not None:
+            every_steps = check_int("every_steps", every_steps, minimum=1)
+        check_choice("on_change", on_change, ON_CHANGE)
+        self._path = local_path(directory, "directory") / "backup.weights.h5"
+        self._batches, self._fit = batches, batches._fit  # noqa: SLF001
+        self._core = core_of(self._fit.loader)
+        self._every_steps, self._on_change = every_steps, on_change
+
+    def on_train_begin(self, logs: object = None) -> None:
+        self._check()
+        _gather(0)  # Waits for rank 0, which may still be writing for an earlier fit.
+        note = self._read_note()
+        if len(set(_gather(note["loader"]["step"] if note else -1))) > 1:
+            raise ResumeError(
+                f"The processes find different backups in {self._path.parent}. Pass a folder that "
+                "they all share."
+            )
+        if note is None:
+            return
+        self._fit.loader.load_state_dict(note["loader"], on_change=self._on_change)
+        model = self.model
+        if model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        model.load_weights(self._path)
+        epoch = note["epoch"]
+        if self._fit.steps_per_epoch is None and self._core.cursor.epoch != note["loader"]["epoch"]:
+            epoch += 1  # on_change="next_epoch" has abandoned the rest of that epoch.
+        compat.set_initial_epoch(model, epoch)
+
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        core, size = self._core, self._fit.steps_per_epoch
+        self._epoch, self._trained, self._saved = epoch, 0, 0
+        self._position = start = core.cursor.committed
+        self._stop = start + size - start % size if size else core.schedule.epoch_stop(start)
+
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
+        # A device may be fed ahead, and a last group of steps_per_execution may be short.
+        positions = self._fit.positions
+        self._trained = min(batch + 1, len(positions))
+        self._position = positions[self._trained - 1]
+        is_due = self._every_steps and self._trained - self._saved >= self._every_steps
+        # The epoch's last step waits for validation, which a resume would otherwise leave out.
+        if is_due and not self._is_epoch_over():
+            self._save(self._epoch)
+            self._saved = self._trained
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        if self._is_epoch_over() or not self.model.stop_training:
+            self._position, epoch = self._core.cursor.committed, epoch + 1
+        else:
+            self._core.cursor.jump(self._position)
+        self._save(epoch)
+
+    def on_train_end(self, logs: object = None) -> None:
+        compat.set_initial_epoch(self.model, None)
+
+    def _is_epoch_over(self) -> bool:
+        return self._core.order.skips.first_kept(self._position) >= self._stop
+
+    def _check(self) -> None:
+        call, model = compat.current_call(), self.model
+        compat.check_initial_epoch(model)
+        if call is not None and call.arguments.get("x") is not self._batches:
+            raise ValueError("Backup was made with another input than fit's. Pass both the same.")
+        if not model.built:
+            raise ValueError("Backup needs a built model. Give it a keras.Input, or call build().")
+        if self._core.order.kind == "stream" and self._fit.steps_per_epoch is None:
+            raise ValueError(
+                "Keras would take the length of a Stream's resumed epoch for that of all later "
+                "ones. Pass Batches(loader, steps_per_epoch=...), or call the stream's .cache()."
+            )
+        if keras.backend.backend() == "torch" and model.steps_per_execution > 1:
+            raise ValueError(
+                "On torch, Keras fails on a resumed epoch if steps_per_execution is above 1. "
+                "Leave it unset."
+            )
+        distribution = keras.distribution.distribution()
+        is_model_parallel = isinstance(distribution, keras.distribution.ModelParallel)
+        if is_model_parallel and World.detect().world_size > 1:
+            raise ValueError(
+                "Backup is written by one process, which under ModelParallel lacks some of the "
+                "weights. Use DataParallel, or save loader.state_dict() in a sharded checkpoint."
+            )
+
+    def _read_note(self) -> _Note | None:
+        if not exists(self._path):
+            return None
+        try:
+            with h5py.File(self._path, "r") as file:
+                note: _Note = json.loads(file.attrs[_ATTRIBUTE])
+            version = note["version"]
+        except (OSError, KeyError, ValueError) as error:
+            raise ResumeError(
+                f"{self._path} is not a backup that this samerun can read ({error}). Delete it to "
+                "start over, or pass another folder."
+            ) from None
+        if version != _VERSION:
+            raise ResumeError(
+                f"{self._path} is a backup of version {version}, and this samerun reads version "
+                f"{_VERSION}. Upgrade samerun."
+            )
+        return note
+
+    def _save(self, epoch: int) -> None:
+        model = self.model
+        if World.detect().rank:
+            if keras.backend.backend() == "jax":  # There, saving runs collectives.
+                with tempfile.TemporaryDirectory() as scratch:
+                    model.save_weights(Path(scratch) / self._path.name)
+            return
+        state = self._core.cursor.state_at(self._position)
+        note: _Note = {"version": _VERSION, "epoch": epoch, "loader": state}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._path.with_name("unfinished.weights.h5")  # Keras insists on the suffix.
+        with atomic.replacing(self._path, draft=draft):
+            model.save_weights(draft)
+            with h5py.File(draft, "r+") as file:
+                file.attrs[_ATTRIBUTE] = json.dumps(note)
+
+
+def _gather(number: int) -> list[int]:
+    """Return each process's number, where Keras trains on several."""
+    backend = keras.backend.backend()
+    if backend == "torch" and (dist := sys.modules["torch"].distributed).is_initialized():
+        numbers = [0] * dist.get_world_size()
+        dist.all_gather_object(numbers, number)
+        return numbers
+    if backend == "jax" and sys.modules["jax"].process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        return list(multihost_utils.process_allgather(np.int32(number)).tolist())
+    return [number]
