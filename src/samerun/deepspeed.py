@@ -94,7 +94,7 @@ class MicroBatches:
         self._handed_out = threading.Semaphore(0)  # steps that the engine has yet to finish
         self._is_accumulating = False
         self._originals: dict[str, Any] = {name: getattr(engine, name) for name in _WRAPPED}
-        if (earlier := _attached_to(engine)) is not None:  # Those would be its wrappers.
+        if (earlier := _attached_to(engine)) is not None:  # An earlier `attach` has wrapped them.
             self._originals = earlier._originals  # noqa: SLF001
         engine.step = self._step
         engine.save_checkpoint = self._save_checkpoint
@@ -128,7 +128,7 @@ class MicroBatches:
                 "The engine has been attached to again since these batches were made, so it would "
                 "not move their loader. Use what the latest attach() returned."
             )
-        if problem := _mismatch(self._engine, self._core):  # Either may have been changed.
+        if problem := _mismatch(self._engine, self._core):  # Batch sizes can be changed later.
             raise ValueError(problem)
         self._check_is_between_steps()
         self._handed_out = threading.Semaphore(0)
@@ -153,7 +153,7 @@ class MicroBatches:
     # These replace the engine's methods.
 
     def _step(self, *args: object, **kwargs: object) -> object:
-        before = self._engine.global_steps  # It also counts a step that overflowed.
+        before = self._engine.global_steps  # This count includes steps that overflowed.
         result = self._originals["step"](*args, **kwargs)
         self._is_accumulating = self._engine.global_steps == before
         if not self._is_accumulating and self._handed_out.acquire(blocking=False):

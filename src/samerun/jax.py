@@ -59,7 +59,7 @@ class Step:
 
 
 def steps(loader: Loader, sharding: NamedSharding, *, until: int | None = None) -> Iterator[Step]:
-    """Yield the steps of `loader.steps(until)` as global arrays, committing each.
+    """Yield the steps of `loader.steps(until)` as global arrays, and move the loader past each.
 
     Shapes never change: a short last batch is filled up, with repeats under `last_batch="pad"` and
     with zeros under `"keep"`. Without `jax_enable_x64`, 64-bit floats are rounded to 32 bits, and

@@ -21,7 +21,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from samerun._compat import exists
-from samerun._compat import keras as compat  # It names the extra if Keras is missing.
+from samerun._compat import keras as compat  # before `keras`, to name the extra if it is missing
 from samerun._errors import ResumeError, check_choice, check_int, show
 from samerun._loader.core import LoaderCore
 from samerun._loader.loader import Loader, check_loader, core_of
@@ -41,7 +41,8 @@ import keras
 __all__ = ["Backup", "Batches"]
 
 _to_numpy: Any = converter("numpy")
-_ATTRIBUTE, _VERSION = "samerun", 1  # of a backup
+_ATTRIBUTE = "samerun"  # the HDF5 attribute that holds a backup's `_Note`
+_VERSION = 1
 _IN_THE_BATCH = "Return (inputs, targets, weights) from the data set's map()"
 # Arguments that Keras would silently ignore, or apply to the wrong steps.
 _WAYS_OUT = {

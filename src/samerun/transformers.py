@@ -32,7 +32,7 @@ __all__ = ["Trainer"]
 
 _transformers = TRANSFORMERS.load(FEATURE)
 
-# After that call, so that the error for a missing extra names transformers.
+# Imported after `load`, so that the error for a missing extra names transformers.
 from samerun.accelerate import PreparedEvaluation, serve  # noqa: E402
 
 _KEY = "samerun"  # in `TrainerState.stateful_callbacks`
@@ -173,7 +173,7 @@ class _PositionCallback(_transformers.TrainerCallback):  # type: ignore[misc,nam
         self._first = cursor.state_at(cursor.committed)
         if args.max_steps <= 0:  # After skipped steps or a change, Trainer's count runs over.
             train_dataloader.stop_epoch = loader.epoch + math.ceil(args.num_train_epochs)
-        if state.global_step >= state.max_steps:  # Without a len(), it would take one more step.
+        if state.global_step >= state.max_steps:  # Without a len(), Trainer takes one more step.
             train_dataloader.stop_epoch = 0
         if state.global_step and not args.ignore_data_skip:
             if _KEY not in state.stateful_callbacks:

@@ -110,7 +110,7 @@ class LoaderCore:
                 f"set_epoch({epoch}) has no meaning for a Mix, whose sources each have their own "
                 "epochs. Remove the call, and use loader.steps(until=...)."
             )
-        if order.kind == "stream":  # Where the epoch would begin is unknown, so the count goes on.
+        if order.kind == "stream":  # Its epochs' lengths are unknown, so step numbers just go on.
             self._follow(order.starting_at(cursor.committed, epoch), cursor.committed)
             return
         step = order.first_step + (epoch - order.epoch_order.first_epoch) * order.steps_per_epoch

@@ -30,12 +30,12 @@ Read = Callable[[Schedule, int, int], Iterator[T]]
 
 
 class Cursor:
-    """A position among the steps of a schedule. Other code only reads its three numbers."""
+    """A position among the steps of a schedule. Other code only reads the counters."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.committed = self.delivered = 0
-        self.jumps = 0  # counts the calls of `jump`
+        self.jumps = 0  # calls of `jump`; a loop notes the count at its start, to check it later
         self._has_warned_of_restart = False
 
     @property

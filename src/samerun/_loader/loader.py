@@ -159,12 +159,12 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Yield this rank's batches from the committed position to the end of its epoch.
 
-        Only the epoch's last batch commits, so a pass that is left early starts over.
+        Only the epoch's last batch moves that position, so a pass that is left early starts over.
         """
         return self._core.batches()
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
-        """Yield steps from the committed position, across epochs, committing each.
+        """Yield steps from the committed position, across epochs, and move past each.
 
         `until` is the first step not to yield; by default, the end of this epoch.
         """

@@ -44,7 +44,8 @@ class Blocks:
         else:
             # A lane of several micro-batches would be spread over as many ranks.
             edges = list(range(0, used, micro_batch_size))
-            # Neighbours in the line share a block. These are on one rank of 2, 4 or 8.
+            # Lanes with adjacent stretches share a block. Micro-batches i and i + 8 go to the same
+            # rank of 2, 4 or 8, so making those lanes adjacent has only one rank fetch the block.
             self.lineup = np.argsort(np.arange(len(edges)) % 8, kind="stable")
         self.edges = np.array([*edges, used], np.int64)
         """Each lane's first slot, and then the end of the last."""
@@ -75,6 +76,7 @@ class BlockShuffle:
         self._directions = 1 - 2 * (in_lineup % 2)
         self._origins = np.where(self._directions > 0, starts[in_lineup], stops[in_lineup] - 1)
         mixed = min(max(-(-count // 3), _FEWEST_MIXED), _MOST_MIXED)
+        # A lane reads one window in each phase, or part, of the epoch.
         phases = max(1, min((count + mixed // 2) // mixed, 2 * count // len(starts) + 2))
         sizes = np.diff(blocks.boundaries)
         self._line = _line_up(sizes, stops.tolist(), phases, int(self._keys[-1]))
@@ -110,12 +112,10 @@ class BlockShuffle:
         offsets: Ids = self._origins[lanes] + self._directions[lanes] * taken
         return offsets
 
-    def _cut_windows(self, starts: Ids, stops: Ids, per_lane: int) -> Ids:
-        """Cut each lane into near-equal windows, at the nearest ends of blocks."""
-        whole, rest = np.divmod((stops - starts)[:, None], per_lane)
-        ideal = (
-            starts[:, None] + whole * np.arange(per_lane) + rest * np.arange(per_lane) // per_lane
-        )
+    def _cut_windows(self, starts: Ids, stops: Ids, phases: int) -> Ids:
+        """Cut each lane into `phases` near-equal windows, at the nearest ends of blocks."""
+        whole, rest = np.divmod((stops - starts)[:, None], phases)
+        ideal = starts[:, None] + whole * np.arange(phases) + rest * np.arange(phases) // phases
         after = self._block_starts.searchsorted(ideal, side="right")
         low = np.maximum(self._block_starts[after - 1], starts[:, None])
         high = np.minimum(self._block_starts[after], stops[:, None])
@@ -142,7 +142,7 @@ def _line_up(sizes: Ids, lane_stops: list[int], phases: int, seed: int) -> Ids:
         while middle >= lane_stops[lane]:
             lane += 1
         phase = (middle - starts[lane]) * phases // (lane_stops[lane] - starts[lane])
-        if lane % 2:  # It runs backwards.
+        if lane % 2:  # Odd lanes run backwards.
             phase = phases - 1 - phase
         while not waiting[phase]:
             phase = (phase + 1) % phases

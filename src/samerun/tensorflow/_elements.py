@@ -43,7 +43,7 @@ class Elements:
         static_rows: bool = False,
         batch_of: Callable[[Step], tuple[object, int]] = lambda step: (step.batch, len(step.ids)),
     ) -> None:
-        self._maker = core.reader.maker
+        self._maker = core.reader.maker  # what made the batches, which says how to read their lists
         self._types: dict[str, TensorType] = {}
         start = core.cursor.committed
         *_, last = islice(core.schedule.numbers(start, ENDLESS), _STEPS_TO_LOOK_AT)

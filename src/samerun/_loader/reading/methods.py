@@ -182,7 +182,7 @@ class ManySteps(Direct):
             steps, ids, steps_done = ids[:count], ids[count:], steps_done + count
             whole = None
             if count > 1:
-                with contextlib.suppress(Exception):  # Reading one by one raises it at its step.
+                with contextlib.suppress(Exception):  # An error recurs below, at its own step.
                     whole = read(steps.ravel())
             firsts = range(0, steps.size, width)
             if whole is None:

@@ -47,7 +47,7 @@ def is_plain(node: Node, reader: Reader) -> bool:
 
 
 class StepReader:
-    """Reads any schedule of one recipe. The one it is built with sizes its limits and prefetch."""
+    """Reads any schedule of one recipe. The first `schedule` sizes the skip limit and prefetch."""
 
     def __init__(
         self, recipe: Recipe, reader: Reader, schedule: Schedule, options: ReadOptions
@@ -59,7 +59,7 @@ class StepReader:
         elif isinstance(recipe.node, Blended):
             recipe.node.check_rows_stack()
         self.sources, self.is_plain = recipe.node.sources(), is_plain(recipe.node, reader)
-        self.sees_batches = reader.sees_batches  # If so, it matters where batches are cut.
+        self.sees_batches = reader.sees_batches  # whether the user's code gets whole batches
         share = options.max_skipped_share
         self.skips_bad_rows = share is not None
         self._counter = None if share is None else SkipCounter(share, schedule.rows_per_epoch())
@@ -126,7 +126,7 @@ class StepReader:
 
     def _task(self, schedule: Schedule, share: Share, whole: bool) -> ReadTask:
         if not share.layout.spans and self.maker != "collate":
-            share = _first_rows(schedule, share, 1)  # It shows the columns of an empty batch.
+            share = _first_rows(schedule, share, 1)  # One row gives an empty batch its columns.
         order, ids, spans, items = schedule.order, share.ids, share.layout.spans, None
         if whole:
             groups = [RowGroup(0, len(ids))]

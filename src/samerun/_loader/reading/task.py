@@ -14,8 +14,8 @@ from samerun._samples.global_rng import Guard, turn
 from samerun._samples.values import snapshot
 
 Result: TypeAlias = Any
-"""A `Batch`. Under `on_error="skip"` it can be a `Damaged`, and for a check it is a list."""
-OnSample = Callable[[int], None]  # is told each id first, so that a worker's crash can name it
+"""A `Batch`. Under `on_error="skip"` it can be a `Damaged`, and for a staleness check a list."""
+OnSample = Callable[[int], None]  # gets each id before its work, so a crash can name the sample
 
 
 class RowGroup(NamedTuple):
