@@ -338,6 +338,13 @@ def test_other_schemes_go_through_fsspec(memory):
         file.read(0, 4)
 
 
+def test_brackets_that_match_nothing_are_explained(memory):
+    write_url(f"{memory}/set [1]/a.csv", memoryview(b"n\n1\n"))
+    with pytest.raises(FileNotFoundError, match="brackets are a wildcard"):
+        list_files(f"{memory}/set [1]/*.csv")
+    assert listed(f"{memory}/set [[]1]/*.csv").size == 4
+
+
 def test_a_url_in_a_path_object_is_still_a_url(memory, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_url(f"{memory}/a.parquet", memoryview(parquet([1])))

@@ -104,19 +104,12 @@ def _match_glob(text: str) -> tuple[str, list[str]]:
     return absolute(fixed), list(map(absolute, matches))
 
 
-def list_local(
-    text: str,
-    *,
-    for_tokens: bool = False,
-    skip: object = None,  # TRANSITION
-    keep_hidden_matches: bool = False,  # TRANSITION
-) -> Listing:
+def list_local(text: str, *, for_tokens: bool = False) -> Listing:
     """List a local file, folder or glob, in no order. Braces are not expanded.
 
     `samerun.tokens` has simpler rules than `samerun.read`: a folder hides every name that starts
     with `.` or `_`, a glob hides no match, and whatever is not a folder counts as a file.
     """
-    for_tokens |= keep_hidden_matches  # TRANSITION
     text = os.path.expanduser(text)
     if os.path.lexists(text):
         root, matches = absolute(text), [absolute(text)]
