@@ -176,7 +176,7 @@ JsonLines.index = None
 
 def test_the_launcher_finds_a_slurm_log_that_appears_after_it_first_looked(nodes):
     code = """
-from samerun._launch.slurm.log import LogTail
+from samerun._launch.slurm.engine import LogTail
 tail = LogTail(os.path.abspath("job.log"), 0)
 tail.copy(), say("looked"), hear("written"), tail.copy()
 """
