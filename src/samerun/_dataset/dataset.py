@@ -104,9 +104,13 @@ class Dataset:
                 fixed.
             workers: Processes to use; by default one per core, for long work. Changes speed only.
         """
-        from samerun._dataset.operations.subsets.filtering import filtered
+        from samerun._dataset.operations.subsets.filtering import kept_ids
 
-        return Dataset(filtered(self._recipe, predicate, workers))
+        def mapped(fn: Callable[[Any], Any]) -> Recipe:
+            return recipe_of(self.map(fn))  # A subclass may override `map`, or `__len__`.
+
+        ids = kept_ids(self._recipe, len(self), mapped, predicate, workers)
+        return Dataset(self._recipe.select(ids, is_filter=True))
 
     def split(
         self, fractions: Mapping[str, float], *, seed: int = 0, key: str | None = None
@@ -121,7 +125,7 @@ class Dataset:
         """
         from samerun._dataset.operations.subsets.splitting import split
 
-        sides = split(self._recipe, fractions, seed, key)
+        sides = split(self._recipe, len(self), fractions, seed, key)
         return {name: Dataset(recipe) for name, recipe in sides.items()}
 
     def pack(
@@ -184,7 +188,10 @@ class Dataset:
         """
         from samerun._dataset.operations.saving.save import save
 
-        save(self._recipe, directory, format, overwrite, workers)
+        recipe = self._recipe
+        if len(self) != recipe.length:  # A subclass has overridden `__len__`.
+            recipe = recipe.select(range(len(self)))
+        save(recipe, directory, format, overwrite, workers)
 
 
 def recipe_of(data: object, fingerprint: str | None = None) -> Recipe:

@@ -17,7 +17,7 @@ from samerun._samples.types import Batch, Column, Sample
 ALIGNMENT = 64
 """The alignment of torch's own allocations, in bytes. Kernels can sum differently on another."""
 
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, Mapping)
 _leaf_types: set[type] = set()  # arrays and tensors, to spare them the slow test for a mapping
 
@@ -35,12 +35,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
     if kind in _leaf_types:
         return function(tree)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return tree
     if kind is dict:
         return {key: map_leaves(function, value) for key, value in tree.items()}
     if kind is list:
-        if _IMMUTABLE.issuperset(map(type, tree)):
+        if IMMUTABLE.issuperset(map(type, tree)):
             return tree.copy()
         return [map_leaves(function, value) for value in tree]
     if kind is tuple or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
@@ -128,8 +128,10 @@ def _is_text_column(value: Any, count: int) -> bool:
 
 def _are_lists_of_fields(batches: list[Any], rows: list[int], maker: Maker) -> bool:
     """Return whether lists hold fields rather than rows. Refuse lists that could hold either."""
-    if _are_lists_of_columns(batches, rows) and not _could_be_rows(batches, rows):
-        return True
+    if _are_lists_of_columns(batches, rows):
+        kinds = {(v.dtype, v.ndim) if _is_array(v) else None for batch in batches for v in batch}
+        if len(kinds) > 1 or list(map(len, batches)) != rows:  # Then they cannot be rows.
+            return True
     if maker == "default" or not all(
         isinstance(batch, list) and len(batch) == len(batches[0]) and _are_fields(batch, count)
         for batch, count in zip(batches, rows, strict=True)
@@ -168,13 +170,7 @@ def _are_lists_of_columns(batches: list[Any], rows: list[int]) -> bool:
     )
 
 
-def _could_be_rows(lists: list[Any], rows: list[int]) -> bool:
-    kinds = {(v.dtype, v.ndim) if _is_array(v) else None for values in lists for v in values}
-    return len(kinds) == 1 and list(map(len, lists)) == rows
-
-
 def split_rows(batch: Batch, count: int) -> list[Sample]:
-    """Return the samples of a batch."""
     columns = zip_columns(lambda column: iter(column[0]), [batch], [count])
     return [map_leaves(next, columns) for _ in range(count)]
 

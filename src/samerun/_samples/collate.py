@@ -74,7 +74,7 @@ def _classify(cls: type) -> str:
     table: dict[str, type | tuple[type, ...]] = {
         "tensor": torch.Tensor if torch is not None else (),
         "array": np.ndarray,
-        "text": (str, bytes),
+        "object": (str, bytes),  # before NumPy's scalars, some of which are text
         "scalar": (np.timedelta64, complex),
         "integer": (int, np.integer, np.bool_),
         "float": (float, np.floating),
@@ -82,12 +82,13 @@ def _classify(cls: type) -> str:
         "dict": Mapping,
         "null": type(None),
     }
-    kind = next((kind for kind, bases in table.items() if issubclass(cls, bases)), None)
-    if kind is None and issubclass(cls, np.generic):
+    for kind, bases in table.items():
+        if issubclass(cls, bases):
+            return kind
+    if issubclass(cls, np.generic):
         return "scalar"
-    if kind is None and hasattr(cls, "__dlpack__") and hasattr(cls, "__array__"):
-        return "foreign array"  # JAX's, for example
-    return "object" if kind in (None, "text") else str(kind)
+    is_foreign = hasattr(cls, "__dlpack__") and hasattr(cls, "__array__")  # JAX's, for example
+    return "foreign array" if is_foreign else "object"
 
 
 _kind: Callable[[type], str] = functools.lru_cache(maxsize=256)(_classify)

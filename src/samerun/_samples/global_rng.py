@@ -14,10 +14,9 @@ import pickle
 import random
 import sys
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
-from types import ModuleType
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -26,20 +25,15 @@ from samerun._compat.generators import HAS_QUICK_MARKS, numpy_marker, python_mar
 from samerun._errors import check_int
 
 
-class GlobalGenerator(ABC):
+@dataclass(eq=False)
+class GlobalGenerator:
     name: str
     stream: int  # which of a sample's three seeds it takes
+    seed: Callable[[int], object]
+    get_state: Callable[[], object]
+    set_state: Callable[[Any], object]
     mark: Callable[[], object]  # returns a value that changes whenever the generator is used
     _saved: tuple[object, object] = (None, None)
-
-    @abstractmethod
-    def seed(self, seed: int, /) -> object: ...
-
-    @abstractmethod
-    def get_state(self) -> object: ...
-
-    @abstractmethod
-    def set_state(self, state: Any) -> None: ...
 
     def save(self) -> tuple[object, object]:
         """Return the mark and the state."""
@@ -49,56 +43,11 @@ class GlobalGenerator(ABC):
         return self._saved
 
 
-class _Python(GlobalGenerator):
-    name, stream = "random", 0
-    seed = staticmethod(random.seed)
-    _instance = random.getstate.__self__  # type: ignore[attr-defined]
-
-    def __init__(self) -> None:
-        self.mark = python_marker(self._instance) if HAS_QUICK_MARKS else self.get_state
-
-    def get_state(self) -> object:
-        return self._instance.getstate()
-
-    def set_state(self, state: Any) -> None:
-        self._instance.setstate(state)
-
-
-class _NumPy(GlobalGenerator):
-    name, stream = "numpy.random", 1
-    seed = staticmethod(np.random.seed)
-    _instance = np.random.get_state.__self__  # type: ignore[attr-defined]
-
-    def __init__(self) -> None:
-        self.mark = numpy_marker(self._instance) if HAS_QUICK_MARKS else self._exported
-
-    def _exported(self) -> bytes:
-        return pickle.dumps(self.get_state())
-
-    def get_state(self) -> object:
-        state = self._instance.get_state(legacy=False)
-        if state["bit_generator"] == "MT19937":
-            state["state"]["key"] = state["state"]["key"].tolist()  # restores three times as fast
-        return state
-
-    def set_state(self, state: Any) -> None:
-        self._instance.set_state(state)
-
-
-class _Torch(GlobalGenerator):
-    name, stream = "torch", 2
-
-    def __init__(self) -> None:
-        self.mark = _torch_mark
-
-    def seed(self, seed: int, /) -> object:
-        return sys.modules["torch"].default_generator.manual_seed(seed)
-
-    def get_state(self) -> object:
-        return sys.modules["torch"].default_generator.get_state()
-
-    def set_state(self, state: Any) -> None:
-        sys.modules["torch"].default_generator.set_state(state)
+def _numpy_state() -> object:
+    state = _NUMPY.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # restores three times as fast
+    return state
 
 
 def _torch_mark() -> object:
@@ -106,8 +55,29 @@ def _torch_mark() -> object:
     return (ctypes.c_char * state.nbytes).from_address(state.data_ptr()).raw
 
 
-_WITH_TORCH = (_Python(), _NumPy(), _Torch())
-_WITHOUT_TORCH = _WITH_TORCH[:2]
+_PYTHON = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
+_python_mark = python_marker(_PYTHON) if HAS_QUICK_MARKS else _PYTHON.getstate
+_numpy_mark = numpy_marker(_NUMPY) if HAS_QUICK_MARKS else lambda: pickle.dumps(_numpy_state())
+_WITHOUT_TORCH = (
+    GlobalGenerator("random", 0, random.seed, _PYTHON.getstate, _PYTHON.setstate, _python_mark),
+    GlobalGenerator("numpy.random", 1, np.random.seed, _numpy_state, _NUMPY.set_state, _numpy_mark),
+)
+_TORCH = GlobalGenerator(
+    name="torch",
+    stream=2,
+    seed=lambda seed: sys.modules["torch"].default_generator.manual_seed(seed),
+    get_state=lambda: sys.modules["torch"].default_generator.get_state(),
+    set_state=lambda state: sys.modules["torch"].default_generator.set_state(state),
+    mark=_torch_mark,
+)
+_WITH_TORCH = (*_WITHOUT_TORCH, _TORCH)
+
+
+def global_instances() -> list[object]:
+    """Return the libraries' own objects behind `loaded_generators`."""
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [_PYTHON, _NUMPY] if torch is None else [_PYTHON, _NUMPY, torch]
 
 
 def loaded_generators() -> tuple[GlobalGenerator, ...]:
@@ -160,7 +130,7 @@ class Guard:
         if self._known is _WITH_TORCH or loaded_generators() is not _WITH_TORCH:
             return False
         self._known = _WITH_TORCH
-        self._saved[_WITH_TORCH[-1]] = _WITH_TORCH[-1].save()
+        self._saved[_TORCH] = _TORCH.save()
         self._threads = _limit_torch_to_one_thread()
         return True
 
@@ -189,12 +159,10 @@ def seed_all(seed: int) -> None:
     seed = check_seed(seed)
     random.seed(seed)
     np.random.seed(seed if seed < 2**32 else [seed & 0xFFFF_FFFF, seed >> 32])
-    if loaded_generators() is _WITH_TORCH:
-        _seed_torch(sys.modules["torch"], seed)
-
-
-def _seed_torch(torch: ModuleType, seed: int) -> None:
-    """Do what `torch.manual_seed` does, without its slow calls for devices that the build lacks."""
+    if loaded_generators() is not _WITH_TORCH:
+        return
+    # `torch.manual_seed` would make slow calls for the devices that this build lacks.
+    torch = sys.modules["torch"]
     device = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else "unknown"
     if device == torch.device("cuda"):
         torch.cuda.manual_seed_all(seed)

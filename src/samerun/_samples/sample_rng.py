@@ -19,6 +19,7 @@ from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generator
 from samerun._samples.types import Batch, BatchTransform
 
 T = TypeVar("T")
+_UNSEEDED = SampleSeeds("unseeded")
 
 
 class Scope:
@@ -32,22 +33,25 @@ class Scope:
         self.items: Iterator[Any] = iter(items)
         self.ids = ids
         self.seeds = seeds
+        self.used_rng = False  # whether `rng()` has been called
         self._generator: tuple[int, np.random.Generator] | None = None
 
     @property
     def row(self) -> int:
         return max(0, len(self.ids) - operator.length_hint(self.items) - 1)
 
-    @property
-    def used_rng(self) -> bool:
-        return self._generator is not None
-
     def generator(self) -> np.random.Generator:
         row = self.row
         if self._generator is None or self._generator[0] != row:
             bits = np.random.PCG64(self.seeds.wide(int(self.ids[row])))
-            self._generator = row, np.random.Generator(bits)
+            self._generator, self.used_rng = (row, np.random.Generator(bits)), True
         return self._generator[1]
+
+    def seed_first_sample(self) -> None:
+        """Seed all the global generators for the first of `ids`."""
+        values = self.seeds.narrow(self.ids[:1])
+        for generator in loaded_generators():
+            generator.seed(values[generator.stream][0])
 
     def __enter__(self) -> None:
         self._outer, _current.scope = _current.scope, self
@@ -83,7 +87,7 @@ def rng() -> np.random.Generator:
     return _current.scope.generator()
 
 
-class Draws:
+class UsedGenerators:
     """Learns which global generators one data set's transforms use, and seeds those per sample."""
 
     def __init__(self) -> None:
@@ -91,7 +95,7 @@ class Draws:
         self._probed = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Draws, ()  # the generators are this process's own, so a copy learns afresh
+        return UsedGenerators, ()  # They are this process's own, so a copy learns afresh.
 
     @property
     def are_none(self) -> bool:
@@ -118,7 +122,7 @@ class Draws:
             if self.are_none:
                 return [function(item) for item in scope.items]
             seeds = scope.seeds.narrow(scope.ids)
-            results = [] if self._probed else [self._probe(guard, function, scope, seeds)]
+            results = [] if self._probed else [self._probe(guard, function, scope)]
             seeders = [(generator.seed, seeds[generator.stream]) for generator in self.used]
             for row, item in enumerate(scope.items, len(results)):
                 for seed, values in seeders:
@@ -126,14 +130,10 @@ class Draws:
                 results.append(function(item))
             return results
 
-    def _probe(
-        self, guard: Guard, function: Callable[[Any], T], scope: Scope, seeds: list[list[int]]
-    ) -> T:
+    def _probe(self, guard: Guard, function: Callable[[Any], T], scope: Scope) -> T:
         """Run the very first sample fully seeded. Most transforms then never need a second try."""
-        marks = {}
-        for generator in loaded_generators():
-            generator.seed(seeds[generator.stream][0])
-            marks[generator] = generator.mark()
+        scope.seed_first_sample()
+        marks = {generator: generator.mark() for generator in loaded_generators()}
         try:
             return function(next(scope.items))
         finally:
@@ -166,9 +166,7 @@ def call_on_batch(
     guard.is_untouched = False
     scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
     if seeds is not None:
-        values = seeds.narrow(scope.ids)
-        for generator in generators:
-            generator.seed(values[generator.stream][0])
+        scope.seed_first_sample()
     marks = {generator: generator.mark() for generator in generators if seeds is None}
     with scope:
         result = function(batch)
@@ -179,6 +177,3 @@ def call_on_batch(
     if seeds is None and scope.used_rng:
         used.append("samerun.rng()")
     return result, used
-
-
-_UNSEEDED = SampleSeeds("unseeded")

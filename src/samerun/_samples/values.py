@@ -6,6 +6,7 @@ copy stays as it is, and what they cannot compare counts as equal.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -51,18 +52,14 @@ def _copy_leaf(objects: bool, depth: int, value: Any) -> object:
         return value.copy("K")
     if is_tensor(value):
         return _copy_tensor(value)
+    if isinstance(value, np.ndarray):
+        return _copy_array(value)
     if not depth or not (_is_record(value) or (objects and _holds_arrays(value))):
-        return _copy_buffer(value)
+        return value.copy() if type(value) in (bytearray, deque) else value
     record, inner = copy.copy(value), functools.partial(_copy_leaf, False, depth - 1)
     for name, field in _fields(value).items():
         object.__setattr__(record, name, map_leaves(inner, field))
     return record
-
-
-def _copy_buffer(value: Any) -> object:
-    if isinstance(value, np.ndarray):
-        return _copy_array(value)
-    return value.copy() if type(value) in (bytearray, deque) else value
 
 
 def _copy_tensor(value: torch.Tensor) -> torch.Tensor:
@@ -111,7 +108,7 @@ def _fields(value: Any) -> dict[str, object]:
     return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
 
 
-def places(
+def addresses(
     value: Any, *, but: Container[int] = (), depth: int = _MAX_DEPTH
 ) -> Iterator[tuple[str, int]]:
     """Yield the addresses of a value's mutable parts, leaving out the objects with ids in `but`.
@@ -121,7 +118,10 @@ def places(
     if type(value) in _ATOMS or not depth or id(value) in but:
         return
     if _is_array(value):
-        yield from _address_range(value)
+        with contextlib.suppress(RuntimeError):  # A sparse tensor has no one block of memory.
+            start = value.data_ptr() if is_tensor(value) else value.__array_interface__["data"][0]
+            if value.nbytes:
+                yield from (("start", start), ("end", start + value.nbytes))
         return
     has_fields = _is_record(value) or _holds_arrays(value)
     if has_fields or isinstance(value, list | dict | bytearray | deque):
@@ -134,15 +134,7 @@ def places(
         parts = list(_fields(value).values()) if has_fields else []
     if not (_ATOMS | {float}).issuperset(map(type, parts)):
         for part in parts:
-            yield from places(part, but=but, depth=depth - 1)
-
-
-def _address_range(array: Any) -> list[tuple[str, int]]:
-    try:
-        start = array.data_ptr() if is_tensor(array) else array.__array_interface__["data"][0]
-        return [("start", start), ("end", start + array.nbytes)] if array.nbytes else []
-    except RuntimeError:  # a tensor with no one block of memory, such as a sparse one
-        return []
+            yield from addresses(part, but=but, depth=depth - 1)
 
 
 def differ(a: object, b: object) -> bool:

@@ -8,14 +8,11 @@ import importlib.util
 import os
 import sys
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
 from samerun._workers.user_code import is_user_file, is_user_module
 
-
-class ImportStatement(NamedTuple):
-    name: str  # with leading dots, if it is relative
-    members: tuple[str, ...]
+ImportStatement = tuple[str, tuple[str, ...]]  # a module, with dots if relative, and its members
 
 
 def references(code: types.CodeType) -> tuple[list[str], list[ImportStatement]]:
@@ -27,7 +24,7 @@ def references(code: types.CodeType) -> tuple[list[str], list[ImportStatement]]:
             names.append(each.argval)
         elif each.opname == "IMPORT_NAME":
             level, members = instructions[at - 2].argval, instructions[at - 1].argval
-            imports.append(ImportStatement("." * level + each.argval, members or ()))
+            imports.append(("." * level + each.argval, members or ()))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner_names, inner_imports = references(constant)
@@ -57,8 +54,10 @@ def is_installed(name: str) -> bool:
     return top != "__main__" and not is_user_file(_origin(top) or "/.py")
 
 
-def is_found_by_name(value: Any) -> bool:
-    """Return whether its module and qualified name lead to this very function or class."""
+def is_in_library(value: Any) -> bool:
+    """Return whether a library's module and a qualified name lead to this function or class."""
+    if not is_library(value.__module__):
+        return False
     found: object = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)

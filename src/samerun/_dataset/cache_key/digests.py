@@ -18,7 +18,6 @@ import marshal
 import os
 import pathlib
 import pickle
-import random
 import re
 import sys
 import threading
@@ -34,6 +33,7 @@ import xxhash
 from samerun._compat import hugging_face
 from samerun._dataset.cache_key import bytecode
 from samerun._samples.collate import is_tensor
+from samerun._samples.global_rng import global_instances
 from samerun._sources.base import Source
 from samerun._storage.cache import inputs
 from samerun._storage.file import LocalFile
@@ -82,10 +82,7 @@ class Digester:
         self.memories: list[tuple[object, bool]] = []
         """The objects that may hold more than their digests show, and whether that counts too."""
         self._are_labels = False
-        generators: list[Any] = [random.getstate, np.random.get_state]
-        self._shared = {id(method.__self__) for method in generators}
-        self._shared |= {id(sys.stdout), id(sys.stderr)}
-        self._shared.add(id(getattr(sys.modules.get("torch"), "default_generator", sys.stdout)))
+        self._shared = set(map(id, [*global_instances(), sys.stdout, sys.stderr]))
 
     def digest_with_lookups(self, value: object) -> bytes:
         """Return the digest of a value, and of what its code may look up by name."""
@@ -147,17 +144,15 @@ class Digester:
             return ["atoms", values]
         if len(values) < _FEW:
             return ["digests", *map(self.digest, values)]
-        return [
-            "runs",
-            *(self._digest_run(values[at : at + _RUN]) for at in range(0, len(values), _RUN)),
-        ]
-
-    def _digest_run(self, values: list[object]) -> bytes:
-        """Digest some of a long list's values: at once, if they are plain records."""
-        if (atoms := _atoms_in(values)) is None:
-            return _hash(("digests", *map(self.digest, values)))
-        self._note_texts(atoms)
-        return _hash(("plain", values))
+        digests: list[object] = ["runs"]
+        for at in range(0, len(values), _RUN):
+            run = values[at : at + _RUN]
+            if (atoms := _atoms_in(run)) is None:
+                digests.append(_hash(("digests", *map(self.digest, run))))
+            else:  # They are plain records, which can be hashed at once.
+                self._note_texts(atoms)
+                digests.append(_hash(("plain", run)))
+        return digests
 
     def _each_label(self, values: Iterable[object]) -> list[object]:
         """`_each`, for keys and constants: in row["output"], no folder of that name is meant."""
@@ -217,8 +212,8 @@ class Digester:
         if kind is functools.cached_property:
             return "cached", self.digest(value.func)
         if kind is MEMOISED:
-            is_named = hasattr(value, "__qualname__") and bytecode.is_library(value.__module__)
-            self.memories.append((value, not (is_named and bytecode.is_found_by_name(value))))
+            is_named = hasattr(value, "__qualname__") and bytecode.is_in_library(value)
+            self.memories.append((value, not is_named))
             return "cached", self.digest(value.__wrapped__)
         return None
 
@@ -228,27 +223,27 @@ class Digester:
         return "library", module, value.__qualname__, bytecode.version(module)
 
     def _function(self, function: types.FunctionType) -> object:
-        if bytecode.is_library(function.__module__) and bytecode.is_found_by_name(function):
+        if bytecode.is_in_library(function):
             return self._by_name(function)
         cells = [_content(cell) for cell in function.__closure__ or ()]
         own = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)]
         parts = [function.__name__, self._each([*own, *cells])]
-        space = function.__globals__
+        space, package = function.__globals__, function.__globals__.get("__package__")
         if bytecode.is_library(space.get("__name__")):
             return "made by a library", parts, bytecode.version(space["__name__"])
         names, imports = bytecode.references(function.__code__)
         if {"globals", "eval"}.intersection(names):
             self._namespaces[id(space)] = space
         parts += [(name, self.digest(space[name])) for name in names if name in space]
-        return "function", parts, [self._import(each, space.get("__package__")) for each in imports]
+        return "function", parts, [self._import(*each, package) for each in imports]
 
-    def _import(self, wanted: bytecode.ImportStatement, package: str | None) -> object:
+    def _import(self, name: str, members: tuple[str, ...], package: str | None) -> object:
         try:
-            name = importlib.util.resolve_name(wanted.name, package)
+            name = importlib.util.resolve_name(name, package)
             if bytecode.is_installed(name):
                 return bytecode.version(name)
             top = __import__(name)
-            return self._each([top, __import__(name, fromlist=wanted.members)])
+            return self._each([top, __import__(name, fromlist=members)])
         except ImportError:
             return "missing"
 
@@ -261,7 +256,7 @@ class Digester:
 
     def _class(self, cls: type) -> object:
         is_native = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
-        if is_native or (bytecode.is_library(cls.__module__) and bytecode.is_found_by_name(cls)):
+        if is_native or bytecode.is_in_library(cls):
             return self._by_name(cls)
         name = f"{cls.__module__}:{cls.__qualname__}"
         self._classes[name] = None if name in self._classes else cls

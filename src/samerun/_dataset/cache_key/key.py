@@ -49,10 +49,11 @@ def cache_key(*values: object) -> CacheKey:
     >>> cache_key(lambda x: x + 1) == cache_key(lambda x: x + 1) != cache_key(lambda x: x + 2)
     True
     """
-    digester, failure = Digester(), None
+    digester, failure, torch = Digester(), None, sys.modules.get("torch")
     with _inspecting():
         try:
-            digest = digester.digest_with_lookups((values, _settings())).hex()
+            settings = sys.version, str(torch.get_default_dtype()) if torch else "torch.float32"
+            digest = digester.digest_with_lookups((values, settings)).hex()
         except Exception as error:
             digest, failure = os.urandom(16).hex(), f"{type(error).__name__}: {error}"
         memories = tuple(Memory(*found) for found in digester.memories)
@@ -75,11 +76,6 @@ def _inspecting() -> Iterator[None]:
     """Hide the effects of digesting, which runs pickling code and the functions' imports."""
     with turn(), Guard(), warnings.catch_warnings(action="ignore"):
         yield
-
-
-def _settings() -> tuple[object, ...]:
-    torch = sys.modules.get("torch")
-    return sys.version, str(torch.get_default_dtype()) if torch else "torch.float32"
 
 
 class _Effect(NamedTuple):

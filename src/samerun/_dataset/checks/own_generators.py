@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from samerun._samples.global_rng import Guard, turn
+from samerun._samples.global_rng import Guard, global_instances, turn
 from samerun._samples.values import differ, snapshot
 from samerun._workers import user_warnings
 from samerun._workers.object_graph import ObjectGraph
@@ -46,10 +46,6 @@ _FOLLOWS_TORCH = (
     "torch.initial_seed() or draws inside fork_rng(). samerun seeds only a generator that moves, "
     f"so these samples depend on which process reads them, and when. {_ADVICE}"
 )
-_ALBUMENTATIONS = (
-    " With albumentations, call transform.set_random_seed(int(samerun.rng().integers(2**32))) "
-    "before each use."
-)
 
 
 class OwnedGenerator(NamedTuple):
@@ -57,23 +53,21 @@ class OwnedGenerator(NamedTuple):
     generator: Any
 
     def state(self) -> object:
-        generator = self.generator
-        if isinstance(generator, random.Random):
-            return generator.getstate()
-        if isinstance(generator, np.random.RandomState):
-            return generator.get_state(legacy=False)
-        if isinstance(generator, np.random.Generator):
-            return generator.bit_generator.state
-        return generator.get_state()
+        if isinstance(self.generator, random.Random):
+            return self.generator.getstate()
+        if isinstance(self.generator, np.random.RandomState):
+            return self.generator.get_state(legacy=False)
+        if isinstance(self.generator, np.random.Generator):
+            return self.generator.bit_generator.state
+        return self.generator.get_state()
 
     def restore(self, state: Any) -> None:
-        generator = self.generator
-        if isinstance(generator, random.Random):
-            generator.setstate(state)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
+        if isinstance(self.generator, random.Random):
+            self.generator.setstate(state)
+        elif isinstance(self.generator, np.random.Generator):
+            self.generator.bit_generator.state = state
         else:
-            generator.set_state(state)
+            self.generator.set_state(state)
 
     def has_advanced(self, state: object) -> bool:
         now = self.state()
@@ -89,12 +83,9 @@ class OwnedGenerator(NamedTuple):
 def owned_generators(graph: ObjectGraph) -> list[OwnedGenerator]:
     """Return the generators in the graph, other than the global ones, which samerun seeds."""
     kinds: list[type] = [random.Random, np.random.RandomState, np.random.Generator]
-    methods: list[Any] = [random.getstate, np.random.get_state]
-    seeded = [method.__self__ for method in methods]
-    torch = sys.modules.get("torch")
+    seeded, torch = global_instances(), sys.modules.get("torch")
     if torch is not None and hasattr(torch, "default_generator"):
         kinds.append(torch.Generator)
-        seeded.append(torch.default_generator)
     return [
         OwnedGenerator(name, value)
         for name, value in graph.of_type(*kinds)
@@ -204,8 +195,11 @@ def _message(advanced: list[OwnedGenerator]) -> str:
             f"from a generator that it makes with no seed, such as default_rng(). {_HARM} {_ADVICE}"
         )
     names = ", ".join(map(str, advanced[:3]))
-    hint = _ALBUMENTATIONS if "albumentations" in sys.modules else ""
-    return (
-        f"The data set or a transform draws from a random generator of its own: {names}. "
-        f"{_HARM} {_ADVICE}{hint}"
-    )
+    message = f"The data set or a transform draws from a random generator of its own: {names}. "
+    message += f"{_HARM} {_ADVICE}"
+    if "albumentations" in sys.modules:
+        message += (
+            " With albumentations, call "
+            "transform.set_random_seed(int(samerun.rng().integers(2**32))) before each use."
+        )
+    return message

@@ -87,21 +87,22 @@ class RestartCheck:
         owned = owned_generators(graph)
         is_doubtful = is_shared or owned or graph.used_names & (ENTROPY - {"seed"})
         used = [space[name] for space, names in graph.namespaces for name in names & space.keys()]
-        if is_doubtful and self._can_be_tried(graph, used):
-            from samerun._workers import batch_pickling
+        if not is_doubtful or not self._can_be_tried(graph, used):
+            return
+        from samerun._workers import batch_pickling
 
-            are_unequal = False
-            # A connection or a queue cannot be copied. The real start reports any other failure.
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                copy, _ = batch_pickling.local_copy((self._factory, used))
-                # The copy shares modules and classes. What it sets up there once must stay, as
-                # after a peek, but not what makes one start differ from the last.
-                with leaving_no_handles(copy) as trace:
-                    trace.must_be_undone = True
-                    are_unequal = _differ(first_items(copy), first_items(copy))
-                    trace.must_be_undone = are_unequal
-            if are_unequal:
-                self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
+        are_unequal = False
+        # A connection or a queue cannot be copied. The real start reports any other failure.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            copy, _ = batch_pickling.local_copy((self._factory, used))
+            # The copy shares modules and classes. What it sets up there once must stay, as after
+            # a peek, but not what makes one start differ from the last.
+            with leaving_no_handles(copy) as trace:
+                trace.must_be_undone = True
+                are_unequal = _differ(first_items(copy), first_items(copy))
+                trace.must_be_undone = are_unequal
+        if are_unequal:
+            self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
 
     def _can_be_tried(self, graph: ObjectGraph, used: list[object]) -> bool:
         """Return False if a copy would be large, or starting it would consume an iterator."""

@@ -24,8 +24,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samerun._samples.batches import IMMUTABLE
 from samerun._samples.collate import is_tensor
-from samerun._samples.values import differ, places, snapshot
+from samerun._samples.values import addresses, differ, snapshot
 from samerun._workers import user_warnings
 
 _FIRST_ROWS, _FIRST_BATCHES = 256, 2
@@ -33,7 +34,6 @@ _FEW = 4  # A batch with fewer results than this shows too little, and is checke
 PAUSE_PER_SECOND_SPENT = 500
 _MOST_CONSTANTS = 16
 _SMALL_BYTES, _SMALL_ITEMS = 2**16, 2**12
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 class CopiedResult(NamedTuple):
@@ -94,7 +94,7 @@ class ReuseCheck:
         for part in shared:
             if known := self._constants.get(id(part)):
                 self.is_reused |= differ(part, known.copy)
-            elif len(self._constants) < _MOST_CONSTANTS and any(places(part)):
+            elif len(self._constants) < _MOST_CONSTANTS and any(addresses(part)):
                 self._constants[id(part)] = CopiedResult(part, snapshot(part, objects=True))
                 if read := _quick_reader(part):
                     self.small_constants.append((read, read()))
@@ -143,8 +143,8 @@ class ReuseCheck:
             self._recent.extend(by_key.items())
             by_key = earlier | by_key
         ignored = self._constants if len(results) > 1 else ()
-        addresses = (set(places(result, but=ignored)) for result in by_key.values())
-        counts = Counter(chain.from_iterable(addresses))
+        used = (set(addresses(result, but=ignored)) for result in by_key.values())
+        counts = Counter(chain.from_iterable(used))
         if self._rows >= _FIRST_ROWS and self._batches >= _FIRST_BATCHES and self._results > _FEW:
             spent_s = time.monotonic() - since + self._copying_s
             self._due_at = since + PAUSE_PER_SECOND_SPENT * spent_s
@@ -159,14 +159,14 @@ def _shared(a: Any, b: Any) -> list[object]:
     if kind is not type(b):
         return []
     if a is b and kind is not tuple:
-        return [] if kind in _IMMUTABLE else [a]
+        return [] if kind in IMMUTABLE else [a]
     if kind is dict:
         a, b = a.values(), b.values()
     elif kind is not tuple:
         return []
     if not any(map(operator.is_, a, b)):  # The usual case, found faster.
         return []
-    return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in _IMMUTABLE]
+    return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in IMMUTABLE]
 
 
 def _quick_reader(part: Any) -> Callable[[], object] | None:
@@ -179,7 +179,7 @@ def _quick_reader(part: Any) -> Callable[[], object] | None:
         return part.tobytes if part.nbytes <= _SMALL_BYTES else None
     if type(part) in (list, dict, bytearray) and len(part) <= _SMALL_ITEMS:
         items = part.values() if type(part) is dict else part
-        return part.copy if _IMMUTABLE.issuperset(map(type, items)) else None
+        return part.copy if IMMUTABLE.issuperset(map(type, items)) else None
     return None
 
 

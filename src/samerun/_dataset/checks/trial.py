@@ -24,16 +24,15 @@ import numpy as np
 
 from samerun._dataset.checks.own_generators import owned_generators, restoring
 from samerun._samples.collate import is_tensor
-from samerun._samples.values import differ, places
+from samerun._samples.values import addresses, differ
 from samerun._workers.object_graph import MEMOISED, MOST_ITEMS, ObjectGraph, attributes
 from samerun._workers.user_code import is_user_class, is_user_function
 
 _MOST_NAMESPACES = 8
 _ABSENT = object()  # the value of a variable that does not exist
 MOST_COPIED_ITEMS = 2**20
-
 _CONTAINERS = dict, OrderedDict, defaultdict, Counter, list, deque, set
-_LEVELS = 2
+_LEVELS = 2  # of containers within containers that are restored
 
 
 @dataclass
@@ -87,20 +86,19 @@ def _new_handle_types(before: list[tuple[_Holder, Any]], opened: set[int]) -> se
             return value in opened
         return isinstance(value, io.IOBase) or first_unpicklable(value) is not None
 
+    def is_unset(value: object) -> bool:
+        return value is None or value is False or (type(value) in (int, str) and value in (-1, ""))
+
     filled, replaced = [], []
     for holder, contents in before:
         old, now = holder.variables_in(contents), holder.variables()
         new = [key for key in now if now[key] is not old.get(key, _ABSENT)]
-        filled += [now[key] for key in new if _is_unset(old.get(key))]
+        filled += [now[key] for key in new if is_unset(old.get(key))]
         replaced += [old[key] for key in old if old[key] is not now.get(key, _ABSENT)]
     kinds = set(map(type, filter(is_handle, filled)))
     if kinds and any(type(value) is not int and is_handle(value) for value in replaced):
         return set()
     return kinds
-
-
-def _is_unset(value: object) -> bool:
-    return value is None or value is False or (type(value) in (int, str) and value in (-1, ""))
 
 
 def _descriptors() -> set[int]:
@@ -116,42 +114,34 @@ def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[Non
     holders = list(_holders_in(ObjectGraph(code)))
     for empty in (None, _ABSENT):  # The code tests either `is None` or `hasattr`.
         with contextlib.ExitStack() as hidden:
-            variables: list[tuple[object, object, type]] = []
+            emptied: list[tuple[object, type]] = []  # each owner, and the type of its handle
             while (handle := first_unpicklable(code)) is not None:
-                if not (found := _variables_holding(holders, handle)):
+                count = len(emptied)
+                for holder in holders:
+                    owner = holder.owner
+                    for key in [key for key, each in holder.variables().items() if each is handle]:
+                        hidden.callback(_assign, owner, key, handle)
+                        _assign(owner, key, empty if isinstance(owner, dict) else None)
+                        emptied.append((owner, type(handle)))
+                if len(emptied) == count:
                     break
-                for owner, key in found:
-                    hidden.callback(_assign, owner, key, handle)
-                    _assign(owner, key, empty if isinstance(owner, dict) else None)
-                    variables.append((owner, key, type(handle)))
-            if handle is None and _are_reopened(variables, code, trial):
+            if handle is None and _are_reopened(emptied, code, trial):
                 yield
                 return
     yield
 
 
-def _variables_holding(holders: list[_Holder], value: object) -> list[tuple[object, object]]:
-    found = {
-        (id(holder.owner), key): (holder.owner, key)
-        for holder in holders
-        for key, each in holder.variables().items()
-        if each is value
-    }
-    return list(found.values())
-
-
 def _are_reopened(
-    variables: list[tuple[object, object, type]], code: object, trial: Callable[[], bool]
+    emptied: list[tuple[object, type]], code: object, trial: Callable[[], bool]
 ) -> bool:
     """One new handle in each holder is enough: a few rows need not open all of its files."""
     with leaving_no_handles(code):
         has_worked = trial()
-        filled = {
-            id(owner)
-            for owner, _, kind in variables
-            if kind in map(type, _Holder(owner).variables().values())
-        }
-    return has_worked and filled == {id(owner) for owner, _, _ in variables}
+        unfilled = {id(owner) for owner, _ in emptied}
+        for owner, kind in emptied:
+            if kind in map(type, _Holder(owner).variables().values()):
+                unfilled.discard(id(owner))
+    return has_worked and not unfilled
 
 
 class _Holder(NamedTuple):
@@ -247,7 +237,7 @@ def _size(value: Any) -> float:
     """Return the items in a container or an array that can be restored, or else infinity."""
     if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
         return value.size
-    if is_tensor(value) and value.is_cpu and any(places(value)):
+    if is_tensor(value) and value.is_cpu and any(addresses(value)):
         is_fixed = value.requires_grad or value.is_inference() or value.is_shared()
         return np.inf if is_fixed or not value.is_contiguous() else int(value.numel())
     return len(value) if type(value) in _CONTAINERS else np.inf

@@ -7,6 +7,7 @@ alone. `cached_bytes` runs a pass once for a host, and keeps the result.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -59,6 +60,12 @@ class Chunk(NamedTuple):
 def chunks_of(length: int, size: int) -> Iterator[Chunk]:
     for start in range(0, length, size):
         yield Chunk(np.arange(start, min(start + size, length), dtype=np.int64))
+
+
+def scan_all(
+    work: Callable[[Ids], T], length: int, chunk_size: int, workers: int | None, what: str
+) -> Iterator[T]:
+    return scan(work, chunks_of(length, chunk_size), workers=workers, what=what, total=length)
 
 
 def check_workers(workers: int | None) -> int | None:
@@ -136,11 +143,10 @@ class _WatchedWork(Generic[T]):
 
     def repeatable_samples(self, chunk: Chunk) -> list[Sample]:
         """Return the first samples, or none if reading changes them."""
-        try:
+        with contextlib.suppress(Exception):  # The real work reports its own errors.
             first, again = (snapshot(self.first_samples(chunk)) for _ in range(2))
-        except Exception:  # The real work reports its own errors.
-            return []
-        return [] if differ(first, again) else first
+            return [] if differ(first, again) else first
+        return []
 
     def run_in_worker(self, chunk: Chunk, _: object) -> _Outcome:
         with inputs.watching() as seen:

@@ -13,19 +13,16 @@ import numpy as np
 
 from samerun._dataset.recipe.nodes import MixedRows, Node, Part
 from samerun._order.seeds import Ids
-from samerun._sources.base import Source
 
 
 class Blended(Node):
     length, fingerprint = 2**62, "mix"
 
     def __init__(self, children: Mapping[str, Node], weights: Mapping[str, float]) -> None:
-        self.children, self.weights = children, weights
-        self._names, self._nodes = list(children), list(children.values())
-        self._lengths = np.array([node.length for node in self._nodes], np.int64)
-        self.stage = max(node.stage for node in self._nodes)
-        self.is_untransformed = all(node.is_untransformed for node in self._nodes)
-        self.is_direct = all(node.is_direct for node in self._nodes)
+        super().__init__(*children.values())
+        self.children, self.weights, self._names = children, weights, list(children)
+        self._lengths = np.array([node.length for node in self.inputs], np.int64)
+        self.is_direct = all(node.is_direct for node in self.inputs)
 
     def check_rows_stack(self) -> None:
         """Refuse sources of bare arrays that would fail in the first batch that they share."""
@@ -47,9 +44,9 @@ class Blended(Node):
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         parts: list[Part] = []
         if self.is_direct:  # Nothing can use random numbers, so the epochs do not matter.
-            positions = ids // len(self._nodes)
-            numbers = ids - positions * len(self._nodes)
-            for number, node in enumerate(self._nodes):
+            positions = ids // len(self.inputs)
+            numbers = ids - positions * len(self.inputs)
+            for number, node in enumerate(self.inputs):
                 rows = np.flatnonzero(numbers == number)
                 if len(rows):
                     own_ids = positions.take(rows)
@@ -57,17 +54,14 @@ class Blended(Node):
                     parts += node.parts(rows, own_ids)
             return parts
         numbers, epochs, own_ids = self._decode(ids)
-        groups = epochs * len(self._nodes) + numbers
+        groups = epochs * len(self.inputs) + numbers
         for group in np.unique(groups).tolist():
-            epoch, number = divmod(group, len(self._nodes))
+            epoch, number = divmod(group, len(self.inputs))
             rows = np.flatnonzero(groups == group)
-            for part in self._nodes[number].parts(rows, own_ids[rows]):
+            for part in self.inputs[number].parts(rows, own_ids[rows]):
                 mixed = MixedRows(self._names[number], epoch, own_ids[part.rows])
                 parts.append(part._replace(mixed=mixed))
         return parts
-
-    def sources(self) -> list[Source]:
-        return list(dict.fromkeys(source for node in self._nodes for source in node.sources()))
 
     def own_ids(self, ids: Ids) -> Ids:
         return self._decode(ids)[2]

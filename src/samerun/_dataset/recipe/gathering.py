@@ -1,4 +1,8 @@
-"""Fast ways to the batch that collating stored rows would give, without making single samples."""
+"""Batches of *stored rows*: those of files or arrays that no function has touched.
+
+Most are gathered without making single samples. Where samples must be collated one by one, a
+column still gets the type that the files fix, whichever rows the batch happens to hold.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,11 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from samerun._dataset.recipe.nodes import Leaf, Node, Part, Selected, locate
-from samerun._errors import UndecodableError
+from samerun._errors import UndecodableError, show
 from samerun._order.seeds import Ids
+from samerun._samples.collate import collate
 from samerun._samples.types import Batch
-from samerun._sources.base import BatchSource, Source
+from samerun._sources.base import BatchSource, ColumnSpec, Source
 
 
 def direct_reader(node: Node) -> Callable[[Ids], Batch] | None:
@@ -55,11 +60,9 @@ def _read_mix(node: Node, ids: Ids) -> Batch:
 
 def gather_parts(parts: list[Part], ids: Ids) -> Batch | None:
     """Return the batch, or None unless all parts are stored rows with one dtype and shape."""
-    sources: list[BatchSource] = []
-    for part in parts:
-        if part.functions or not isinstance(part.source, BatchSource):
-            return None
-        sources.append(part.source)
+    sources = [p.source for p in parts if isinstance(p.source, BatchSource) and not p.functions]
+    if len(sources) < len(parts):
+        return None
     if len(parts) == 1:
         batch: Batch = parts[0].read(sources[0].batch, ids)
         return batch
@@ -131,15 +134,77 @@ def gather_by_address(node: Node, chunk: Ids) -> Iterator[Batch] | None:
     shape = span - row_bytes + 1, row_bytes
     everything = as_strided(lowest.reshape(-1).view(np.uint8), shape, (1, 1), writeable=False)
     offsets = (addresses - lowest.ctypes.data).reshape(chunk.shape)
-    return _gathered(everything.view(f"V{row_bytes}")[:, 0], offsets, arrays, sources)
+    records = everything.view(f"V{row_bytes}")[:, 0]
+
+    def batches(arrays: list[NDArray[np.generic]]) -> Iterator[Batch]:
+        """The reference to `arrays` keeps their memory alive meanwhile."""
+        dtype, shape = lowest.dtype, (chunk.shape[1], *lowest.shape[1:])
+        for step in offsets:
+            for source in sources:
+                source.check_files()
+            yield np.ndarray(shape, dtype, records[step])
+
+    return batches(arrays)
 
 
-def _gathered(
-    rows: NDArray[Any], offsets: Ids, arrays: list[NDArray[Any]], sources: list[BatchSource]
-) -> Iterator[Batch]:
-    """Yield the batches. The reference to `arrays` keeps their memory alive meanwhile."""
-    dtype, shape = arrays[0].dtype, (offsets.shape[1], *arrays[0].shape[1:])
-    for step in offsets:
-        for source in sources:
-            source.check_files()
-        yield np.ndarray(shape, dtype, rows[step])
+def has_stored_rows(node: Node) -> bool:
+    return node.is_untransformed and all(isinstance(each, BatchSource) for each in node.sources())
+
+
+def joint_spec(node: Node) -> ColumnSpec:
+    """Return the spec of batches that join files whose columns differ in type, and else None."""
+    if not has_stored_rows(node):
+        return None
+    specs = [source.column_specs() for source in node.sources()]
+    names = [sorted(spec) for spec in specs if spec is not None]
+    if other := next((each for each in names if each != names[0]), None):
+        raise ValueError(
+            f"A concat or Mix joins files with the columns {show(names[0])} and files with "
+            f"{show(other)}, so batches would differ in their keys. Give each read() the same "
+            "columns=, or map() them to the same keys."
+        )
+    return common_spec(specs) if any(spec != specs[0] for spec in specs) else None
+
+
+def common_spec(specs: list[Any]) -> ColumnSpec:
+    """Return the spec that holds the values of all of these.
+
+    >>> small, large = (np.dtype("i1"), ()), (np.dtype("i4"), ())
+    >>> common_spec([{"a": small, "b": small}, {"a": large, "b": None}])
+    {'a': (dtype('int32'), ()), 'b': None}
+    """
+    first = specs[0]
+    if all(isinstance(spec, dict) and spec.keys() == first.keys() for spec in specs):
+        return {key: common_spec([spec[key] for spec in specs]) for key in first}
+    if not all(isinstance(spec, tuple) and spec[1] == first[1] for spec in specs):
+        return None
+    dtypes = {dtype for dtype, _ in specs}
+    if len(dtypes) > 1 and not all(dtype.kind in "iuf" for dtype in dtypes):
+        return None
+    return np.result_type(*dtypes), first[1]
+
+
+def collate_as(spec: ColumnSpec, values: list[Any], ids: Ids) -> Batch:
+    if isinstance(spec, dict):
+        return {key: collate_as(spec[key], [value[key] for value in values], ids) for key in spec}
+    if spec is None:
+        return values
+    dtype, shape = spec
+    if dtype.kind == "f" and not shape:
+        # One more row makes it a float column, so an integer that would be rounded is refused.
+        return np.asarray(collate([*values, 0.0], np.append(ids, -1)))[:-1].astype(dtype)
+    return np.array(values, dtype)
+
+
+def float_columns(node: Node) -> dict[str, np.dtype[np.generic]]:
+    return {name: dtype for each in node.sources() for name, dtype in each.float_columns().items()}
+
+
+def restore_floats(batch: Batch, dtypes: dict[str, np.dtype[np.generic]]) -> Batch:
+    """Turn a float column that holds only nulls in this batch, and so is a list, into NaNs."""
+    if type(batch) is dict:
+        for name, dtype in dtypes.items():
+            column = batch.get(name)
+            if type(column) is list and all(value is None for value in column):
+                batch[name] = np.full(len(column), np.nan, dtype)
+    return batch

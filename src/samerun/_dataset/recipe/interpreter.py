@@ -20,8 +20,6 @@ from samerun._samples.types import Batch, Sample
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 
-Pending = tuple[list[Sample], Chain]  # items, and the functions that make samples of them
-
 
 class Interpreter:
     def samples(self, parts: list[Part], ids: Ids) -> list[Sample]:
@@ -41,25 +39,19 @@ class Interpreter:
         return self._transform_batch(node, functions, batch, ids) if functions else batch
 
     def _part_samples(self, part: Part, ids: Ids) -> list[Sample]:
-        source, functions = part.source, part.functions
-        if isinstance(source, BatchSource):
-            items = self._read_stored(source, part, ids)
-        elif isinstance(source, ObjectSource):
-            items, functions = self._read_object(source, part, ids)
-        elif isinstance(source, Unbatched):
-            items = _rows_of(self.batch(source.child, source.functions, part.source_ids, ids), ids)
+        if isinstance(source := part.source, Unbatched):
+            batch = self.batch(source.child, source.functions, part.source_ids, ids)
+            items, functions = _rows_of(batch, ids), part.functions
         else:
-            items, functions = self._read_stream(part, ids)
+            items, functions = self._read(part, ids)
         return self._transform(functions, items, part, ids) if functions else items
 
-    def _read_stored(self, source: BatchSource, part: Part, ids: Ids) -> list[Sample]:
-        return source.samples(part.source_ids)
-
-    def _read_object(self, source: ObjectSource, part: Part, ids: Ids) -> Pending:
-        return [own_copy(source.data[i]) for i in part.source_ids.tolist()], part.functions
-
-    def _read_stream(self, part: Part, ids: Ids) -> Pending:
-        raise AssertionError("only a loader has a stream's items")
+    def _read(self, part: Part, ids: Ids) -> tuple[list[Sample], Chain]:
+        """Return a part's items from its source, and the functions that make samples of them."""
+        if isinstance(part.source, BatchSource):
+            return part.source.samples(part.source_ids), part.functions
+        assert isinstance(part.source, ObjectSource), "only a loader has a stream's items"
+        return [own_copy(part.source.data[i]) for i in part.source_ids.tolist()], part.functions
 
     def _transform(
         self, functions: Chain, items: list[Sample], part: Part, ids: Ids

@@ -55,9 +55,14 @@ class Part(NamedTuple):
 class Node(ABC):
     length: int
     fingerprint: str
-    stage = 0  # how many `Unbatched` nodes lie below. Each stage has random seeds of its own.
-    is_untransformed = True  # whether samples come out as their sources have them
-    is_direct = False  # whether they are rows of one `BatchSource`; in a mix, of one per name
+    is_direct = False  # whether samples are rows of one `BatchSource`; in a mix, of one per name
+
+    def __init__(self, *inputs: Node) -> None:
+        self.inputs = inputs
+        self.stage: int = max((node.stage for node in inputs), default=0)
+        """How many `Unbatched` nodes lie below. Each stage has random seeds of its own."""
+        self.is_untransformed: bool = all(node.is_untransformed for node in inputs)
+        """Whether samples come out as their sources have them."""
 
     def resolve(self, ids: Ids) -> list[Part]:
         return self.parts(np.arange(len(ids)), ids)
@@ -70,9 +75,9 @@ class Node(ABC):
         """Return where runs of samples from one block of one source start, and then the length."""
         raise NotImplementedError
 
-    @abstractmethod
     def sources(self) -> list[Source]:
         """Return the sources at the leaves, each once."""
+        return list(dict.fromkeys(source for node in self.inputs for source in node.sources()))
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         """Yield the nodes of `low` to `high` samples that appending data may have turned into this.
@@ -99,6 +104,7 @@ class StreamSource(Source):
 
 class Leaf(Node):
     def __init__(self, source: Source) -> None:
+        super().__init__()
         self.source = source
         self.length, self.fingerprint = source.length, source.fingerprint
         self.is_direct = isinstance(source, BatchSource)
@@ -121,17 +127,13 @@ class Leaf(Node):
 class _Transformed(Node):
     """Changes what the child's samples hold, which a fingerprint does not cover."""
 
-    is_untransformed = False
-
     def __init__(self, child: Node) -> None:
-        self.child = child
-        self.length, self.fingerprint, self.stage = child.length, child.fingerprint, child.stage
+        super().__init__(child)
+        self.child, self.is_untransformed = child, False
+        self.length, self.fingerprint = child.length, child.fingerprint
 
     def boundaries(self) -> Ids:
         return self.child.boundaries()
-
-    def sources(self) -> list[Source]:
-        return self.child.sources()
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         return self.child.earlier(low, high)
@@ -168,10 +170,10 @@ class Selected(Node):
 
     def __init__(self, child: Node, ids: Ids | range, *, is_filter: bool = False) -> None:
         """A filter's ids ascend, and whether it keeps a sample does not depend on later ones."""
+        super().__init__(child)
         ids = _canonical(ids)
         self.child, self._ids, self._is_filter = child, ids, is_filter
-        self.length, self.stage = len(ids), child.stage
-        self.is_untransformed, self.is_direct = child.is_untransformed, child.is_direct
+        self.length, self.is_direct = len(ids), child.is_direct
         if isinstance(ids, range):
             self._which = f"{ids.start}+{ids.step}"
         else:
@@ -198,9 +200,6 @@ class Selected(Node):
             starts = (ids.start - below) // -ids.step + 1
         return np.unique(np.append(np.clip(starts, 0, self.length), [0, self.length]))
 
-    def sources(self) -> list[Source]:
-        return self.child.sources()
-
     def earlier(self, low: int, high: int) -> Iterator[Node]:
         ids, high = self._ids, min(high, self.length)
         # There may be a candidate for every length of the child, so each prefix is hashed once.
@@ -221,7 +220,7 @@ class Selected(Node):
 
     def with_child(self, child: Node) -> Node:
         other = copy.copy(self)
-        other.child = child
+        other.child, other.inputs = child, (child,)
         other.fingerprint = fingerprint_of("select", child.fingerprint, self.length, self._which)
         return other
 
@@ -239,32 +238,27 @@ class Fingerprinted(Selected):
 
 class Concatenated(Node):
     def __init__(self, children: Sequence[Node]) -> None:
-        self._children = tuple(children)
+        super().__init__(*children)
         self._starts = np.cumsum([0] + [child.length for child in children], dtype=np.int64)
         self.length = int(self._starts[-1])
-        self.stage = max(child.stage for child in children)
         self.fingerprint = fingerprint_of("concat", *(child.fingerprint for child in children))
-        self.is_untransformed = all(child.is_untransformed for child in children)
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         numbers = self._starts.searchsorted(ids, side="right") - 1
         parts = []
         for number in sorted(set(numbers.tolist())):
             mask = numbers == number
-            parts += self._children[number].parts(rows[mask], ids[mask] - self._starts[number])
+            parts += self.inputs[number].parts(rows[mask], ids[mask] - self._starts[number])
         return parts
 
     def boundaries(self) -> Ids:
-        pairs = zip(self._children, self._starts, strict=False)
+        pairs = zip(self.inputs, self._starts, strict=False)
         return np.unique(np.concatenate([child.boundaries() + start for child, start in pairs]))
 
-    def sources(self) -> list[Source]:
-        return list(dict.fromkeys(source for child in self._children for source in child.sources()))
-
     def earlier(self, low: int, high: int) -> Iterator[Node]:
-        for count, (child, start) in enumerate(zip(self._children, self._starts, strict=False)):
+        for count, (child, start) in enumerate(zip(self.inputs, self._starts, strict=False)):
             for last in child.earlier(low - int(start), high - int(start)):
-                yield Concatenated([*self._children[:count], last])
+                yield Concatenated([*self.inputs[:count], last])
                 if not count:
                     yield last
 

@@ -19,7 +19,7 @@ from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.seeding import Context, ReadState, SeedingInterpreter, sample_seeds
 from samerun._errors import name_samples
 from samerun._order.seeds import Ids
-from samerun._samples.global_rng import Guard, loaded_generators, turn
+from samerun._samples.global_rng import Guard, turn
 from samerun._samples.sample_rng import Scope, call_on_batch, inside_transform
 from samerun._samples.types import Batch, BatchTransform, Sample
 from samerun._samples.values import snapshot
@@ -40,13 +40,11 @@ def read_sample(recipe: Recipe, index: int) -> Sample:
     parts = recipe.by_sample().parts(ids, ids)  # One sample has one part, whose `rows` go unused.
     if inside_transform():
         return _unseeded.samples(parts, ids)[0]
-    seeds = sample_seeds("sample", 0, 0, 0)
-    values = seeds.narrow(ids)
     with Guard() as guard:
         while True:
-            for generator in loaded_generators():
-                generator.seed(values[generator.stream][0])
-            with Scope([], ids, seeds):
+            scope = Scope([], ids, sample_seeds("sample", 0, 0, 0))
+            scope.seed_first_sample()
+            with scope:
                 [sample] = _unseeded.samples(parts, ids)
             if not guard.adopt():  # If the code imported torch, it is run again with that seeded.
                 return snapshot(sample)  # A transform may fill the same buffer again.

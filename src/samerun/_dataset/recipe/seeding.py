@@ -13,9 +13,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from samerun._dataset.checks.reuse import ReuseChecks
-from samerun._dataset.recipe import column_types
-from samerun._dataset.recipe.gathering import gather_parts
-from samerun._dataset.recipe.interpreter import Interpreter, Pending, composed
+from samerun._dataset.recipe import gathering
+from samerun._dataset.recipe.interpreter import Interpreter, composed
 from samerun._dataset.recipe.nodes import BatchChain, Chain, Node, Part, Unbatched
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, UndecodableError, name_samples, show
@@ -23,10 +22,10 @@ from samerun._order.seeds import Ids, SampleSeeds, source_seed
 from samerun._samples.batches import NotByRowError, own_containers, own_copy, split_rows
 from samerun._samples.collate import collate
 from samerun._samples.global_rng import Guard
-from samerun._samples.sample_rng import Draws, Scope, call_on_batch
+from samerun._samples.sample_rng import Scope, UsedGenerators, call_on_batch
 from samerun._samples.types import Batch, Collate, Sample
 from samerun._samples.values import snapshot
-from samerun._sources.base import BatchSource, ColumnSpec
+from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 from samerun._storage.limits import open_files_advice
 
@@ -52,23 +51,16 @@ class ReadState:
     """What reads of one recipe learn about its code and columns, and keep for later reads."""
 
     def __init__(self, node: Node, *, has_collate: bool = False) -> None:
-        self.used_generators = Draws()
+        self.used_generators = UsedGenerators()
         self.reuse_checks = ReuseChecks()
         self.read_singly: set[ObjectSource] = set()  # their `__getitems__` proved unsafe
-        self._floats = column_types.float_columns(node)
+        self._floats = gathering.float_columns(node)
         # Computed now, so that files whose columns do not fit are refused before any read.
-        self._joint_specs = {} if has_collate else {node: column_types.joint_spec(node)}
-
-    def joint_spec(self, node: Node) -> ColumnSpec:
-        if node not in self._joint_specs:
-            self._joint_specs[node] = column_types.joint_spec(node)
-        return self._joint_specs[node]
+        self.joint_specs = {} if has_collate else {node: gathering.joint_spec(node)}
 
     def collate(self, samples: list[Sample], ids: Ids) -> Batch:
         batch = collate(samples, ids)
-        if self._floats:
-            column_types.restore_floats(batch, self._floats)
-        return batch
+        return gathering.restore_floats(batch, self._floats) if self._floats else batch
 
 
 class SeedingInterpreter(Interpreter):
@@ -100,24 +92,20 @@ class SeedingInterpreter(Interpreter):
         finally:
             self._context = context
 
-    def _read_stored(self, source: BatchSource, part: Part, ids: Ids) -> list[Sample]:
-        ready = self._context.ready
-        decoded = ready.pop((source, part.source_ids.tobytes()), None) if ready else None
-        return decoded or part.read(source.samples, ids)
-
-    def _read_object(self, source: ObjectSource, part: Part, ids: Ids) -> Pending:
+    def _read(self, part: Part, ids: Ids) -> tuple[list[Sample], Chain]:
+        source, ready, items = part.source, self._context.ready, self._context.items
+        if isinstance(source, BatchSource):
+            decoded = ready.pop((source, part.source_ids.tobytes()), None) if ready else None
+            return decoded or part.read(source.samples, ids), part.functions
         functions = (own_copy, *part.functions) if part.functions else ()
+        if not isinstance(source, ObjectSource):
+            assert items is not None  # It is a stream.
+            return [items[i] for i in ids.tolist()], functions
         indexes = part.source_ids.tolist()
         samples = self._call_getitems(source, indexes, ids)
         if samples is None:  # `__getitem__` is the user's code too, so it runs as a transform.
             return indexes, (source.data.__getitem__, *functions)
         return samples, functions
-
-    def _read_stream(self, part: Part, ids: Ids) -> Pending:
-        items = self._context.items
-        assert items is not None
-        functions = (own_copy, *part.functions) if part.functions else ()
-        return [items[i] for i in ids.tolist()], functions
 
     def _call_getitems(
         self, source: ObjectSource, indexes: list[Any], ids: Ids
@@ -181,9 +169,12 @@ class SeedingInterpreter(Interpreter):
         return samples
 
     def _collate(self, node: Node, parts: list[Part], ids: Ids, *, may_be_edited: bool) -> Batch:
-        if (spec := self._state.joint_spec(node)) is not None:
-            return column_types.collate_as(spec, self.samples(parts, ids), node.own_ids(ids))
-        if (batch := gather_parts(parts, ids)) is not None:
+        specs = self._state.joint_specs
+        if node not in specs:
+            specs[node] = gathering.joint_spec(node)
+        if (spec := specs[node]) is not None:
+            return gathering.collate_as(spec, self.samples(parts, ids), node.own_ids(ids))
+        if (batch := gathering.gather_parts(parts, ids)) is not None:
             return batch
         samples = self.samples(parts, ids)
         if may_be_edited:

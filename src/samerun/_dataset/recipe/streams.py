@@ -26,7 +26,6 @@ from samerun._samples.values import snapshot
 
 Factory = Callable[[], Iterable[Sample]] | Iterable[Sample]
 
-_ITEMS_AT_A_TIME = 256
 _started_generators: weakref.WeakSet[Iterator[Sample]] = weakref.WeakSet()
 
 
@@ -39,12 +38,6 @@ class StreamRecipe:
     def transforms(self) -> Recipe:
         """Return the recipe that turns raw items into samples."""
         return Recipe(Leaf(StreamSource())).map(*self.functions)
-
-    def all_items(self) -> Iterator[Sample]:
-        """Yield the raw items of epoch 0 under seed 0."""
-        raw = RawItems(self, seed=0, epoch=0)
-        while items := raw.take(_ITEMS_AT_A_TIME):
-            yield from items
 
 
 class RawItems:

@@ -11,7 +11,7 @@ import functools
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import cloudpickle
@@ -19,17 +19,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun._dataset.cache_key.key import CacheKey, cache_key
-from samerun._dataset.operations.caching import source
 from samerun._dataset.operations.caching.layouts import ChunkEncoder
-from samerun._dataset.operations.caching.source import CachedSource, StoredChunk
+from samerun._dataset.operations.caching.source import DEFAULT, CachedSource, StoredChunk, spec_of
 from samerun._dataset.operations.scan import Chunk, check_workers, scan
 from samerun._dataset.recipe.nodes import Leaf, Node
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
-from samerun._dataset.recipe.streams import StreamRecipe
+from samerun._dataset.recipe.streams import RawItems, StreamRecipe
 from samerun._errors import show
 from samerun._order.seeds import Ids
-from samerun._samples.types import Sample, Transform
+from samerun._samples.types import Batch, Sample, Transform
 from samerun._sources.objects import wrap
 from samerun._storage.cache import inputs, results
 from samerun._storage.cache.inputs import Inputs
@@ -71,7 +70,7 @@ def cached(recipe: Recipe, key: str | None, workers: int | None) -> Recipe:
 
 def cached_stream(stream: StreamRecipe, key: str | None, workers: int | None) -> Recipe:
     """Store a stream's transformed items. Earlier work is used as far as its raw items match."""
-    workers, replay = check_workers(workers), _StreamReplay(stream.all_items())
+    workers, replay = check_workers(workers), _StreamReplay(stream)
     parts = stream.functions, stream.factory, *_key_parts(key)
     entry = _Entry(cache_key("stream", _FORMAT, *parts))
     old = entry.find()
@@ -97,9 +96,14 @@ def _key_parts(key: str | None) -> tuple[bytes, ...]:
 
 def _compute(recipe: Recipe, classes: dict[str, type], ids: Ids, digest: str = "") -> _EncodedChunk:
     start = time.monotonic()
-    specs = [source.DEFAULT]
+    specs = [DEFAULT]
+
+    def record_spec(batch: Batch) -> Batch:
+        specs.append(spec_of(batch))
+        return batch
+
     if recipe.batch_functions:
-        recipe = recipe.map_batches(functools.partial(source.record_spec, specs))
+        recipe = recipe.map_batches(record_spec)
     encoder = ChunkEncoder(classes)
     layout = encoder.encode(read_samples(recipe, ids, no_rng_before="cache()"))
     joined, offsets = bytearray(), []
@@ -172,7 +176,7 @@ class _Entry:
                     break  # This is the summary, of a call that was killed at the very end.
                 _, chunk, seen = _parse(frame)
                 everything.add(seen)
-                self.chunks.append(_moved(chunk, offset))
+                self._append(chunk, offset)
                 self._left_over.append((offset + len(frame), seen))
             # A function may have kept what it read for later chunks, so it is all or nothing.
             if not self._can_reuse(self.chunks, everything):
@@ -220,8 +224,10 @@ class _Entry:
     def _add(self, chunk: StoredChunk, data: memoryview, seen: Inputs) -> None:
         metadata = pickle.dumps((chunk, self._seen.add(seen)))
         metadata += bytes(-len(metadata) % results.ALIGNMENT)
-        offset = self._writer.add([data, trailer(metadata) + _CHUNK_MARK])
-        self.chunks.append(_moved(chunk, offset))
+        self._append(chunk, self._writer.add([data, trailer(metadata) + _CHUNK_MARK]))
+
+    def _append(self, chunk: StoredChunk, offset: int) -> None:
+        self.chunks.append(chunk._replace(buffers=[offset + start for start in chunk.buffers]))
 
     def _can_reuse(self, chunks: list[StoredChunk], seen: Inputs) -> bool:
         has_classes = all(name in self.key.classes for chunk in chunks for name in chunk.classes)
@@ -232,10 +238,6 @@ def _parse(frame: memoryview) -> tuple[memoryview, StoredChunk, Inputs]:
     data, metadata = split_trailer(frame[: -len(_CHUNK_MARK)])
     chunk, seen = pickle.loads(metadata)
     return data, chunk, seen
-
-
-def _moved(chunk: StoredChunk, offset: int) -> StoredChunk:
-    return chunk._replace(buffers=[offset + start for start in chunk.buffers])
 
 
 class _ItemChunk:
@@ -266,10 +268,10 @@ class _StreamReplay:
     items' digests agree. Chunk sizes depend on the count of items alone.
     """
 
-    def __init__(self, items: Iterator[Sample]) -> None:
-        self._chunks = _item_chunks(items)
+    def __init__(self, stream: StreamRecipe) -> None:
+        self._chunks = _item_chunks(stream)
         self._matched: list[str] = []  # the digests of the chunks that some stored work has matched
-        self._next: Chunk | None = None
+        self._next: Chunk | None = None  # read, but not matched yet
 
     def follow(self, stored: list[StoredChunk]) -> int:
         """Read on while the items are those of `stored`. Return how many of its chunks match."""
@@ -289,17 +291,16 @@ class _StreamReplay:
         return self.follow(stored) == len(stored) == len(self._matched) and self._peek() is None
 
     def unmatched_chunks(self) -> Iterator[Chunk]:
-        while (chunk := self._peek()) is not None:
-            self._next = None
-            yield chunk
+        return chain([self._next] if self._next else [], self._chunks)
 
     def _peek(self) -> Chunk | None:
         self._next = self._next or next(self._chunks, None)
         return self._next
 
 
-def _item_chunks(items: Iterator[Sample]) -> Iterator[Chunk]:
-    start = 0
+def _item_chunks(stream: StreamRecipe) -> Iterator[Chunk]:
+    raw, start = RawItems(stream, seed=0, epoch=0), 0
+    items = chain.from_iterable(iter(lambda: raw.take(_MOST_ITEMS), []))
     while some := list(islice(items, min(max(start // 16, _FEWEST_ITEMS), _MOST_ITEMS))):
         yield Chunk(np.arange(start, start + len(some), dtype=np.int64), (_ItemChunk(start, some),))
         start += len(some)

@@ -8,12 +8,12 @@ All chunks lie in one mapped file, so a batch costs one gather per leaf, whateve
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import math
 import pickle
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -182,17 +182,14 @@ class StoredRows(NamedTuple):
             return list(self._ragged(layout))
         block = self.stacked(layout)
         if layout.kind == "number":
-            numbers: list[Sample] = block.tolist()
-            return numbers
+            return list(block.tolist())
         if layout.kind == "array" and not layout.shape:
             return list(map(np.array, block))
         return list(block)
 
     def stacked(self, leaf: LeafLayout) -> Array:
-        if leaf.kind == "tensor":
-            dtype = getattr(importlib.import_module("torch"), leaf.dtype)
-        else:
-            dtype = np.dtype(leaf.dtype)
+        in_torch = leaf.kind == "tensor"
+        dtype = getattr(import_module("torch"), leaf.dtype) if in_torch else np.dtype(leaf.dtype)
         size = math.prod(leaf.shape) * dtype.itemsize
         raw = self._gather(self.buffers[:, leaf.buffer] + self.rows * size, size)
         return _shaped(leaf, raw, (len(self.rows), *leaf.shape))

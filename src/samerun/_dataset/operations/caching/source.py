@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from samerun._dataset.operations.caching.layouts import Branch, Layout, LeafLayout, StoredRows
-from samerun._dataset.recipe import column_types
+from samerun._dataset.recipe import gathering
 from samerun._dataset.recipe.nodes import Leaf, Node
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
@@ -64,9 +64,9 @@ class CachedSource(BatchSource):
         if original is not None:
             self.fingerprint, sources = original.fingerprint, original.sources()
             self.former_reading = base.former_reading(sources)
-            self._floats = column_types.float_columns(original)
-            if column_types.has_stored_rows(original):
-                spec = column_types.common_spec([each.column_specs() for each in sources])
+            self._floats = gathering.float_columns(original)
+            if gathering.has_stored_rows(original):
+                spec = gathering.common_spec([each.column_specs() for each in sources])
                 self._column_specs = spec if isinstance(spec, dict) else None
                 self._spec = spec or DEFAULT
 
@@ -117,9 +117,7 @@ class CachedSource(BatchSource):
             batch = _gathered(self._spec, layout, rows, ids, "")
         else:
             batch = _collated(self._spec, self.samples(ids), ids, "")
-        if self._floats:
-            column_types.restore_floats(batch, self._floats)
-        return batch
+        return gathering.restore_floats(batch, self._floats)
 
     def groups(self, ids: Ids) -> Iterator[tuple[Layout, Ids | None, StoredRows]]:
         """Yield each layout, its samples' positions in `ids` (None for all), and those samples."""
@@ -135,17 +133,12 @@ class CachedSource(BatchSource):
             yield self._layouts[number], positions, stored
 
 
-def record_spec(specs: list[BatchSpec], batch: Batch) -> Batch:
-    """Record which columns of a batch are lists, which must not be stacked when it is remade."""
-    specs.append(_spec_of(batch))
-    return batch
-
-
-def _spec_of(batch: Batch) -> BatchSpec:
+def spec_of(batch: Batch) -> BatchSpec:
+    """Say which columns of a batch are lists, which must not be stacked when it is remade."""
     if isinstance(batch, Mapping):
-        return {key: _spec_of(column) for key, column in batch.items()}
+        return {key: spec_of(column) for key, column in batch.items()}
     if type(batch) is tuple:
-        return list(map(_spec_of, batch))
+        return list(map(spec_of, batch))
     return None if isinstance(batch, list) else DEFAULT
 
 
@@ -169,7 +162,7 @@ def _gathered(spec: BatchSpec, layout: Layout, rows: StoredRows, ids: Ids, field
 def _collated(spec: BatchSpec, values: list[Any], ids: Ids, field: str) -> Batch:
     """Collate by the spec wherever the values fit it. `field` is their path, for errors."""
     if spec is None or isinstance(spec, tuple):
-        return column_types.collate_as(spec, values, ids)
+        return gathering.collate_as(spec, values, ids)
     if isinstance(spec, dict):
         if all(isinstance(value, Mapping) and value.keys() == spec.keys() for value in values):
             return {

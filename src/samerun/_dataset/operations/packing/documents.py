@@ -26,7 +26,6 @@ from samerun._errors import SampleError, UndecodableError, show
 from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
 from samerun._samples.collate import is_tensor
-from samerun._samples.types import Sample
 from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.tables import TableSource
 
@@ -161,10 +160,9 @@ def _fits_int64(tokens: Tokens) -> bool:
     return tokens.dtype.kind == "u" and int(tokens.max()) < 2**63
 
 
-def _document(sample: Sample, column: str | None, number: int) -> object:
-    if column is None and type(sample) in (np.ndarray, list):
-        return sample
-    if type(sample) is not dict and not isinstance(sample, Mapping):
+def _document(sample: Any, column: str | None, number: int) -> object:
+    kind = type(sample)  # The usual ones are spared the slow test for a mapping.
+    if kind in (np.ndarray, list) or (kind is not dict and not isinstance(sample, Mapping)):
         if column is None:
             return sample
         raise TypeError(
@@ -212,10 +210,10 @@ def _refusal(document: Any, number: int) -> Exception:
         return ValueError(f"{start}: its tokens are missing. filter() it out, or give it [].")
     if isinstance(document, str):
         return TypeError(f"{start}, the text {show(document)}. Tokenise or encode it in map().")
+    what = show(document)
     if hasattr(document, "shape"):
-        what = f"{document.dtype} values of shape {tuple(document.shape)}"
-        return TypeError(f"{start}, which has {what}. {_INTEGERS} They must fit in int64.")
-    return TypeError(f"{start}, {show(document)}. {_INTEGERS} They must fit in int64.")
+        what = f"which has {document.dtype} values of shape {tuple(document.shape)}"
+    return TypeError(f"{start}, {what}. {_INTEGERS} They must fit in int64.")
 
 
 def _check_unchanged(ids: Ids, lengths: Ids, planned: Ids) -> None:

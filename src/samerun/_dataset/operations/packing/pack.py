@@ -16,7 +16,7 @@ import numpy as np
 
 from samerun._dataset.cache_key.key import cache_key
 from samerun._dataset.operations.packing.documents import Documents, Tokens
-from samerun._dataset.operations.scan import cached_bytes, check_workers, chunks_of, scan
+from samerun._dataset.operations.scan import cached_bytes, check_workers, scan_all
 from samerun._dataset.recipe.nodes import Leaf
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import check_choice, check_int, show
@@ -147,9 +147,8 @@ class PackedSource(BatchSource):
     def _measure(self, workers: int | None) -> Iterator[bytes]:
         """Yield every document's length, and then a digest of them."""
         documents, digest = self._documents, hashlib.sha256()
-        total = documents.node.length
-        chunks = chunks_of(total, documents.chunk_size())
-        for lengths in scan(documents.lengths, chunks, workers=workers, what="pack()", total=total):
+        count, size = documents.node.length, documents.chunk_size()
+        for lengths in scan_all(documents.lengths, count, size, workers, "pack()"):
             stored = lengths.astype("<i8", copy=False).tobytes()
             digest.update(stored)
             yield stored

@@ -147,18 +147,14 @@ class SaveFolder:
         if self.manifest() is None:
             self.new.rename(self.path)
         else:
-            self._replace()
+            self.new.rename(self._old)  # The swap then leaves the saved folder at `old`.
+            if not swap_folders(self._old, self.path):
+                self._old.rename(self.new)
+                self.path.rename(self._old)
+                self.new.rename(self.path)
         _sync(self.path.parent)
         self._remove_old()
         self.discard_work()
-
-    def _replace(self) -> None:
-        """Put `new` in the place of the saved folder, which is left at `old`."""
-        self.new.rename(self._old)
-        if not swap_folders(self._old, self.path):
-            self._old.rename(self.new)
-            self.path.rename(self._old)
-            self.new.rename(self.path)
 
     def _remove_old(self) -> None:
         """Delete the shards that were replaced, and move the user's own files back."""

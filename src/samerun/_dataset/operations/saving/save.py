@@ -3,34 +3,49 @@
 No shard can be written before every column's type is known, and no sample is computed twice. So the
 samples are first *staged* on disk, and the shards written from there, both in parallel. The cost is
 room for a second, uncompressed copy until the folder appears.
+
+A killed save continues from the staged files. Each holds a range of ids: *frames* of pickled rows,
+then a summary. Their sizes depend on the data alone, and only this user can enter their folder.
 """
 
 from __future__ import annotations
 
 import errno
 import functools
+import mmap
+import pickle
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from samerun._dataset.cache_key.key import CacheKey, cache_key
 from samerun._dataset.operations.saving.folder import SaveFolder, written_whole
-from samerun._dataset.operations.saving.rows import UnfitError
-from samerun._dataset.operations.saving.staging import Frame, Staged, stage
+from samerun._dataset.operations.saving.rows import (
+    Row,
+    UnfitError,
+    as_row,
+    size_of,
+    with_inherited_nulls,
+)
 from samerun._dataset.operations.saving.writer import SavedColumns, ShardWriter
-from samerun._dataset.operations.scan import Chunk, check_workers, scan
+from samerun._dataset.operations.scan import Chunk, check_workers, chunks_of, scan
+from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.recipe.recipe import Recipe
+from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import check_choice
 from samerun._order.seeds import Ids
+from samerun._sources.files.schema import LABEL
+from samerun._sources.files.source import FileSource
+from samerun._storage.cache.inputs import Inputs, watching
 from samerun._storage.paths import PathLike
+from samerun._storage.trailer import split_trailer, trailer
 from samerun._world import World
 
 T = TypeVar("T")
-_Shard = list[list[Frame]]  # its row groups
 
 # Each format's module in this package, and its class. Only the one in use is imported.
 WRITERS = {
@@ -47,6 +62,32 @@ SHARD_LIMITS = 1 << 18, 128 << 20
 # Raise it when staged files, the classes that they pickle, or shards change. Work that a killed
 # call of another version left is then discarded unread.
 WORK_VERSION = 2
+_LEAST_FILES, _MOST_FILE_ROWS = 32, 4096
+_FIRST_FRAME_ROWS, _MOST_FRAME_ROWS, _FRAME_BYTES = 4, 256, 1 << 20
+_HEADER = "named.json"  # the cache key of the save, and the files that the key names
+
+
+class Frame(NamedTuple):
+    file_name: str
+    offset: int
+    first_id: int
+    rows: int
+    size: int
+
+    def load(self, work: Path) -> list[Row]:
+        with open(work / self.file_name, "rb") as file:
+            file.seek(self.offset)
+            rows: list[Row] = pickle.load(file)
+        return rows
+
+
+class Staged(NamedTuple):
+    frames: list[Frame]
+    columns: SavedColumns
+    inputs: Inputs  # the files that the transforms used
+
+
+_Shard = list[list[Frame]]  # its row groups
 
 
 def save(
@@ -75,10 +116,14 @@ def save(
             folder.check_replaceable(overwrite)
         except FileExistsError as error:
             if has_peers and folder.manifest():
-                error.add_note(_unlike_other_ranks(key))
+                reason = "its functions, values or input files differ from this rank's"
+                if key.failure:
+                    reason = f"this data cannot be compared with it ({key.failure})"
+                advice = "Call save() on one rank only."
+                error.add_note(f"If another rank has just saved it, {reason}. {advice}")
             raise
         try:
-            staged = stage(recipe, folder, writer, key, workers)
+            staged = _stage(recipe, folder, writer, key, workers)
             key.note_side_effects()
             shards = _write_shards(staged, folder, writer, workers)
             folder.publish(shards, key, staged.inputs, overwrite)
@@ -96,13 +141,6 @@ def save(
             ) from None
 
 
-def _unlike_other_ranks(key: CacheKey) -> str:
-    reason = "its functions, values or input files differ from this rank's"
-    if key.failure:
-        reason = f"this data cannot be compared with it ({key.failure})"
-    return f"If another rank has just saved it, {reason}. Call save() on one rank only."
-
-
 def _write_shards(
     staged: Staged, folder: SaveFolder, writer: ShardWriter, workers: int | None
 ) -> list[Path]:
@@ -112,10 +150,11 @@ def _write_shards(
     digits = max(5, len(str(len(shards))))
     paths = [folder.new / f"part-{i:0{digits}}.{writer.suffix}" for i in range(len(shards))]
     folder.new.mkdir(exist_ok=True)
-    left = [(path, shard) for path, shard in zip(paths, shards, strict=True) if not path.exists()]
-    chunks = (Chunk(np.arange(*_id_range(shard)), (path, shard)) for path, shard in left)
+    pairs = zip(paths, shards, strict=True)
+    left = [(_ids_in(shard), path, shard) for path, shard in pairs if not path.exists()]
+    chunks = (Chunk(np.arange(ids.start, ids.stop), (path, shard)) for ids, path, shard in left)
     work = functools.partial(_write_shard, writer, staged.columns, folder.work)
-    total = sum(len(range(*_id_range(shard))) for _, shard in left)
+    total = sum(len(ids) for ids, _, _ in left)
     workers = workers if len(left) > 1 else 0
     for _ in scan(work, chunks, workers=workers, what="save(), writing", total=total):
         pass
@@ -138,9 +177,9 @@ def _grouped(
     return groups
 
 
-def _id_range(shard: _Shard) -> tuple[int, int]:
+def _ids_in(shard: _Shard) -> range:
     first, last = shard[0][0], shard[-1][-1]
-    return first.first_id, last.first_id + last.rows
+    return range(first.first_id, last.first_id + last.rows)
 
 
 def _write_shard(
@@ -149,3 +188,101 @@ def _write_shard(
     groups = ([row for frame in group for row in frame.load(work)] for group in shard)
     with written_whole(path, work) as file:
         writer.write(file, groups, columns, int(ids[0]))
+
+
+def _stage(
+    recipe: Recipe, folder: SaveFolder, writer: ShardWriter, key: CacheKey, workers: int | None
+) -> Staged:
+    """Compute the files that an earlier call has not left, and return a summary of them all."""
+    count, work = recipe.length, folder.work
+    step = min(_MOST_FILE_ROWS, max(_FIRST_FRAME_ROWS, -(-count // _LEAST_FILES)))
+    if not _can_continue(work, key):
+        folder.discard_work()
+        work.mkdir(0o700)
+        with written_whole(work / _HEADER, work) as file:
+            file.write(f"{key}\n".encode() + Inputs.naming(key.paths).dumps())
+    starts = range(0, count, step)
+    left = {start for start in starts if not (work / f"{start}.piece").exists()}
+    chunks = (chunk for chunk in chunks_of(count, step) if chunk.ids[0] in left)
+    total = sum(min(step, count - start) for start in left)
+    compute = functools.partial(_compute, recipe, writer, _declared(recipe.by_sample()), work)
+    for _ in scan(compute, chunks, workers=workers, what="save()", total=total):
+        pass
+    frames, columns, inputs = [], None, _read_header(work)[1]
+    for start in starts:
+        summary = _read_summary(work / f"{start}.piece")
+        frames += summary.frames
+        columns = summary.columns.after(columns)
+        inputs.add(summary.inputs)
+    if columns is None or not columns.schema.names:
+        folder.discard_work()
+        raise ValueError("The samples are empty, so there is no column to save. Add one in map().")
+    schema = pa.schema(map(with_inherited_nulls, columns.schema))
+    return Staged(frames, columns._replace(schema=schema), inputs)
+
+
+def _read_header(work: Path) -> tuple[str, Inputs]:
+    key, _, inputs = (work / _HEADER).read_bytes().partition(b"\n")
+    return key.decode(), Inputs.loads(inputs)
+
+
+def _read_summary(path: Path) -> Staged:
+    with open(path, "rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    summary: Staged = pickle.loads(split_trailer(data)[1])
+    return summary
+
+
+def _can_continue(work: Path, key: CacheKey) -> bool:
+    try:
+        earlier_key, named = _read_header(work)
+    except FileNotFoundError:
+        return False
+    if earlier_key != key:
+        return False
+    # All or nothing: an input that a transform loads once is noted in one file, but shapes all.
+    used = [_read_summary(path).inputs for path in work.glob("*.piece")]
+    written = {path for each in used for path in each.written}
+    return all(Inputs(each.opened, each.named, written).are_unchanged() for each in [named, *used])
+
+
+def _declared(node: Node) -> SavedColumns:
+    """Return the columns whose types the source files give. Python's values would not tell them."""
+    sources = node.sources()
+    files = [source for source in sources if isinstance(source, FileSource)]
+    if not node.is_untransformed or len(files) < len(sources):
+        return SavedColumns(pa.schema([]))
+    schema = pa.schema(
+        field.remove_metadata()
+        for field in files[0].fields
+        if LABEL not in (field.metadata or {})
+        and not pa.types.is_null(field.type)
+        and all(field in file.fields for file in files)
+    )
+    return SavedColumns(schema)
+
+
+def _compute(
+    recipe: Recipe, writer: ShardWriter, typed: SavedColumns, work: Path, ids: Ids
+) -> None:
+    """Write one file. Samples are read a few at a time, and more once they prove to be small."""
+    name, frames, columns = f"{ids[0]}.piece", [], None
+    count, declared = _FIRST_FRAME_ROWS, {field.name: field for field in typed.schema}
+    with written_whole(work / name, work) as file, watching() as inputs:
+        while len(ids):
+            some, ids = ids[:count], ids[count:]
+            rows = [as_row(sample, declared) for sample in read_samples(recipe, some)]
+            schema = pa.schema(
+                declared.get(column) or writer.field_of(column, [row.get(column) for row in rows])
+                for column in dict.fromkeys(column for row in rows for column in row)
+            )
+            columns = SavedColumns(schema, writer.inspect(rows, schema)).after(columns)
+            sizes = list(map(size_of, rows))
+            frame_rows = max(1, _FRAME_BYTES // max(1, *sizes))
+            for at in range(0, len(rows), frame_rows):
+                part, size = rows[at : at + frame_rows], sum(sizes[at : at + frame_rows])
+                frames.append(Frame(name, file.tell(), int(some[at]), len(part), size))
+                pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
+            count = min(4 * count, _MOST_FRAME_ROWS, frame_rows)
+        assert columns is not None
+        file.write(trailer(pickle.dumps(Staged(frames, columns, inputs))))

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from samerun._dataset.operations.saving.rows import Row, UnfitError
-from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter, to_array
+from samerun._dataset.operations.saving.rows import Row, UnfitError, to_array
+from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter
 from samerun._sources.files.schema import is_list
 
 

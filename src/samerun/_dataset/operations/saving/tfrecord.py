@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,14 +18,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from samerun._dataset.operations.saving.rows import Row, UnfitError
-from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter, to_array
+from samerun._dataset.operations.saving.rows import Row, UnfitError, to_array
+from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter
 from samerun._errors import import_extra, show
 from samerun._order.seeds import Ids
 from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.schema import SAVED, describe, is_list, with_nulls
-from samerun._sources.formats.tfrecord.checksums import framed
-from samerun._sources.formats.tfrecord.messages import message_class
+from samerun._sources.formats.tfrecord.examples import message_class
+from samerun._sources.formats.tfrecord.framing import framed
 
 _OTHER_FORMAT = "Convert it in map(), or pass format='parquet'"
 
@@ -136,18 +136,22 @@ def _add_feature(examples: list[Any], feature: _FlatFeature, *, is_wide: bool) -
     for row, (start, stop) in zip(feature.rows.tolist(), ranges, strict=True):
         message = getattr(entries[row], list_name)
         message.SetInParent()
-        message.value.extend(values[start:stop])
+        if list_name != "floats":
+            message.value.extend(values[start:stop])
+        elif start < stop:  # Packed floats are encoded like one value of a `BytesList`.
+            packed = message_class("BytesList")(value=[values[start:stop].tobytes()])
+            message.MergeFromString(packed.SerializeToString())
 
 
-def _list_values(values: pa.Array, is_wide: bool) -> tuple[str, Sequence[object]]:
+def _list_values(values: pa.Array, is_wide: bool) -> tuple[str, Any]:
     """Return the name of the list in a `Feature` that holds these values, and its items."""
     kind = values.type
     if types.is_null(kind):
         return "ints", []
     if types.is_float64(kind) and is_wide:
         return "bytes", _numbers(values).astype("<f8").view("V8").tolist()
-    if types.is_floating(kind):  # The message takes their bits, so that a NaN's stay as they are.
-        return "floats", _numbers(values).astype(np.float32).view(np.uint32).tolist()
+    if types.is_floating(kind):
+        return "floats", _numbers(values).astype("<f4")
     if types.is_primitive(kind):
         return "ints", _numbers(values).astype(np.int64).tolist()
     texts = values.cast(pa.large_string()) if types.is_decimal(kind) else values

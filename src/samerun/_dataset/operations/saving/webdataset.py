@@ -18,14 +18,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from samerun._dataset.operations.saving.rows import Row, UnfitError, holds_arrays
-from samerun._dataset.operations.saving.writer import (
-    Groups,
-    SavedColumns,
-    ShardWriter,
-    exactly,
-    to_array,
-)
+from samerun._dataset.operations.saving.rows import Row, UnfitError, exactly, holds_arrays, to_array
+from samerun._dataset.operations.saving.writer import Groups, SavedColumns, ShardWriter
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import to_values
 from samerun._sources.files.schema import LABEL, SAVED, array_spec, is_list, is_number
@@ -167,8 +161,8 @@ def _npy(value: object, field: pa.Field) -> bytes:
 
 def _arrow_stream(array: pa.Array) -> bytes:
     batch, sink = pa.record_batch([array], ["value"]), io.BytesIO()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
     return sink.getvalue()
 
 

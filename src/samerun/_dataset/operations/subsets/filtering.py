@@ -6,7 +6,6 @@ takes 8 bytes for each kept row, is written as the pass goes, and is mapped rath
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -18,7 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from samerun._dataset.cache_key.key import cache_key
-from samerun._dataset.operations.scan import cached_bytes, check_workers, chunks_of, scan
+from samerun._dataset.operations.scan import cached_bytes, check_workers, scan_all
 from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME, ColumnPicker, Values
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.sampling import read_samples
@@ -31,29 +30,32 @@ from samerun._sources.formats.arrow.messages import schema_metadata
 _TYPES_TO_TRY = (pa.large_string(), pa.large_list(pa.null()), pa.timestamp("us"), pa.bool_())
 
 
-def filtered(recipe: Recipe, predicate: object, workers: int | None) -> Recipe:
+def kept_ids(
+    recipe: Recipe,
+    length: int,
+    mapped: Callable[[Transform], Recipe],
+    predicate: object,
+    workers: int | None,
+) -> Ids:
+    """Return the ids below `length` that pass. `mapped` adds a transform to the recipe."""
     workers = check_workers(workers)
     keep: Callable[[Ids], Ids]
     if isinstance(predicate, getattr(sys.modules.get("pyarrow.compute"), "Expression", ())):
         keep = by_expression = _ExpressionFilter(recipe, predicate)
-        key = cache_key("filter by expression", recipe, by_expression.serialized)
+        key = cache_key("filter by expression", recipe, length, by_expression.serialized)
         chunk_size = by_expression.picker.chunk_size
     elif callable(predicate):
         # As the last transform, the predicate is seeded like one, and its failure names the sample.
-        keep = functools.partial(_accepted, recipe.map(functools.partial(_accepts, predicate)))
-        key, chunk_size = cache_key("filter", recipe, predicate), SAMPLES_AT_A_TIME
+        answers = mapped(functools.partial(_accepts, predicate))
+        keep = functools.partial(_accepted, answers)
+        key, chunk_size = cache_key("filter", answers, length), SAMPLES_AT_A_TIME
     else:
         raise TypeError(
             f"filter() takes a function of a sample or a pyarrow.compute expression, not "
             f"{show(predicate)}. For a mask, use select(numpy.flatnonzero(mask))."
         )
-
-    def kept_ids() -> Iterator[Ids]:
-        chunks = chunks_of(recipe.length, chunk_size)
-        return scan(keep, chunks, workers=workers, what="filter()", total=recipe.length)
-
-    ids = np.frombuffer(cached_bytes(key, kept_ids, "filter()"), np.int64)
-    return recipe.select(ids, is_filter=True)
+    run = functools.partial(scan_all, keep, length, chunk_size, workers, "filter()")
+    return np.frombuffer(cached_bytes(key, run, "filter()"), np.int64)
 
 
 def _accepted(answers: Recipe, ids: Ids) -> Ids:
@@ -104,7 +106,7 @@ class _ExpressionFilter:
 
     def _mask(self, arrays: dict[str, pa.Array], ids: Ids) -> NDArray[np.bool_]:
         try:
-            result = _evaluate_untyped(self._expression, arrays)
+            result = _evaluate(self._expression, arrays)
         except pa.ArrowException as error:
             types = ", ".join(f"{name!r} is {array.type}" for name, array in arrays.items())
             raise ValueError(
@@ -136,28 +138,21 @@ def _column_names(serialized: bytes) -> list[str]:
     return list(names)
 
 
-def _evaluate_untyped(expression: object, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
-    try:
-        return _evaluate(expression, arrays)
-    except pa.ArrowException:
-        unknown = {name: len(array) for name, array in arrays.items() if array.type == pa.null()}
-        if not unknown:
-            raise
-        for kind in _TYPES_TO_TRY:
-            with contextlib.suppress(pa.ArrowException):
-                typed = {name: pa.nulls(rows, kind) for name, rows in unknown.items()}
-                return _evaluate(expression, arrays | typed)
-        raise
-
-
 def _evaluate(expression: object, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
+    """Return the expression's value for each row. If no type fits, raise the first error."""
     from pyarrow import acero  # It is slow to import, and functions do not need it.
 
-    plan = [
-        acero.Declaration("table_source", acero.TableSourceNodeOptions(pa.table(arrays))),
-        acero.Declaration("project", acero.ProjectNodeOptions([expression])),
-    ]
-    return acero.Declaration.from_sequence(plan).to_table(use_threads=False).column(0)
+    unknown = {name: len(array) for name, array in arrays.items() if array.type == pa.null()}
+    kinds, errors = [pa.null(), *_TYPES_TO_TRY] if unknown else [pa.null()], []
+    for kind in kinds:
+        try:
+            table = pa.table(arrays | {name: pa.nulls(n, kind) for name, n in unknown.items()})
+            source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table))
+            plan = acero.Declaration("project", acero.ProjectNodeOptions([expression]), [source])
+            return plan.to_table(use_threads=False).column(0)
+        except pa.ArrowException as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _as_arrow(name: str, values: Values, ids: Ids) -> pa.Array:
@@ -173,7 +168,6 @@ def _as_arrow(name: str, values: Values, ids: Ids) -> pa.Array:
         ) from None
 
 
-def _listed(value: object) -> object:
-    if hasattr(value, "tolist") and not isinstance(value, np.generic):
-        return value.tolist()
-    return value
+def _listed(value: Any) -> object:
+    is_array = hasattr(value, "tolist") and not isinstance(value, np.generic)
+    return value.tolist() if is_array else value

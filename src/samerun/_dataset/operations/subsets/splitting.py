@@ -13,7 +13,7 @@ import functools
 import math
 import numbers
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from samerun._dataset.cache_key.key import cache_key
-from samerun._dataset.operations.scan import cached_bytes, chunks_of, scan
+from samerun._dataset.operations.scan import cached_bytes, chunks_of, scan_all
 from samerun._dataset.operations.subsets.picking import ColumnPicker, Values
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import check_int, show
@@ -45,22 +45,22 @@ _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns":
 
 
 def split(
-    recipe: Recipe, fractions: Mapping[str, float], seed: int, key: str | None
+    recipe: Recipe, length: int, fractions: Mapping[str, float], seed: int, key: str | None
 ) -> dict[str, Recipe]:
     shares, seed = _checked_shares(fractions), check_int("seed", seed, minimum=0)
     if not isinstance(key, str | None):
         raise TypeError(f"key={show(key)} is not text. Pass the name of a column, like 'user'.")
-    if recipe.length > _MOST_ROWS:
+    if length > _MOST_ROWS:
         raise ValueError(
             f"split() keeps 8 bytes for each sample, and takes at most {_MOST_ROWS:,}, not "
-            f"{recipe.length:,}. Split by files, or with select(range(...)), which keeps no index."
+            f"{length:,}. Split by files, or with select(range(...)), which keeps no index."
         )
     names = sorted(name for name, share in shares.items() if share)
     ordered = [shares[name] for name in names]
     if key is None:
-        assignment = _by_position(recipe.length, ordered, seed)
+        assignment = _by_position(length, ordered, seed)
     else:
-        assignment = _by_key(recipe, ordered, seed, key)
+        assignment = _by_key(recipe, length, ordered, seed, key)
     ids = {name: np.flatnonzero(assignment == number) for number, name in enumerate(names)}
     is_filter = key is not None
     return {name: recipe.select(ids.get(name, range(0)), is_filter=is_filter) for name in shares}
@@ -91,16 +91,12 @@ def _by_position(length: int, shares: list[Fraction], seed: int) -> Assignment:
     return assignment
 
 
-def _by_key(recipe: Recipe, shares: list[Fraction], seed: int, key: str) -> Assignment:
+def _by_key(recipe: Recipe, length: int, shares: list[Fraction], seed: int, key: str) -> Assignment:
     starts = [math.floor(total * 2**64) for total in accumulate(shares[:-1])]
     picker = ColumnPicker(recipe, [key], "key=")
     work = functools.partial(_assign, picker, key, seed, starts)
-
-    def assignments() -> Iterator[Assignment]:
-        chunks = chunks_of(recipe.length, picker.chunk_size)
-        return scan(work, chunks, workers=None, what="split()", total=recipe.length)
-
-    stored = cached_bytes(cache_key("split", recipe, key, seed, starts), assignments, "split()")
+    run = functools.partial(scan_all, work, length, picker.chunk_size, None, "split()")
+    stored = cached_bytes(cache_key("split", recipe, length, key, seed, starts), run, "split()")
     return np.frombuffer(stored, np.min_scalar_type(len(starts)))
 
 
@@ -173,25 +169,20 @@ def _word(value: Any) -> int | None:
     if value is None:
         return _NULL
     if isinstance(value, datetime.date | np.datetime64):
-        if value != value:  # NaT
-            return _NULL
-        return xxh3_64_intdigest(b"d%x" % _nanoseconds(value))
+        is_nat = value != value
+        return _NULL if is_nat else xxh3_64_intdigest(b"d%x" % _nanoseconds(value))
     if isinstance(value, np.timedelta64):  # NumPy counts it among the integers.
         return None
     if isinstance(value, numbers.Integral | np.bool_):
         return _number_word(int(value), 1)
-    if isinstance(value, numbers.Real | decimal.Decimal):
-        return _fraction_word(value)
+    if issubclass(type(value), numbers.Real | decimal.Decimal):
+        try:
+            return _number_word(*value.as_integer_ratio())
+        except (ValueError, OverflowError):
+            return _NULL if math.isnan(value) else _number_word(1 if value > 0 else -1, 0)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         return _word(value[()] if isinstance(value, np.ndarray) else value.item())
     return None
-
-
-def _fraction_word(value: Any) -> int:
-    try:
-        return _number_word(*value.as_integer_ratio())
-    except (ValueError, OverflowError):
-        return _NULL if math.isnan(value) else _number_word(1 if value > 0 else -1, 0)
 
 
 def _number_word(numerator: int, denominator: int) -> int:
