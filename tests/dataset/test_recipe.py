@@ -9,9 +9,8 @@ import samerun as sr
 from samerun._dataset.dataset import recipe_of
 from samerun._dataset.mix import blend_of
 from samerun._dataset.recipe.nodes import locate
-from samerun._dataset.recipe.reader import Reader
+from samerun._dataset.recipe.reader import Reader, read_samples
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_samples
 from samerun._dataset.recipe.seeding import Context
 from samerun._samples.global_rng import Guard
 
@@ -73,3 +72,19 @@ def test_a_subclass_pickles_and_loads_like_any_data_set():
     data = pickle.loads(pickle.dumps(Labelled(NUMBERS.map_batches(np.negative), "mine")))
     assert (data.label, data[1]) == ("mine", -11)
     assert sr.Loader(data.select([1, 0]), global_batch_size=2).step(0).batch.tolist() == [-11, -10]
+
+
+class FirstFourDoubled(sr.Dataset):
+    def __len__(self):
+        return 4
+
+    def map(self, fn):
+        return super().map(lambda sample: fn(2 * sample))
+
+
+def test_operations_respect_a_subclasss_length_and_map(tmp_path):
+    data = FirstFourDoubled(range(10))
+    assert list(data.filter(lambda x: x > 2)) == [2, 3]
+    assert list(data.split({"all": 1})["all"]) == [0, 1, 2, 3]
+    data.save(tmp_path / "saved")
+    assert [row["value"] for row in sr.read(tmp_path / "saved")] == [0, 1, 2, 3]

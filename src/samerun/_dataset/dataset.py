@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from samerun._dataset.recipe.nodes import Concatenated, Fingerprinted, Leaf
+from samerun._dataset.recipe.reader import read_sample
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_sample
 from samerun._errors import check_callable, show
 from samerun._order.seeds import Ids
 from samerun._sources.objects import wrap

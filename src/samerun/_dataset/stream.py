@@ -7,9 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from samerun._dataset.checks.restarts import RestartCheck
 from samerun._dataset.dataset import Dataset
-from samerun._dataset.recipe.streams import StreamRecipe
+from samerun._dataset.recipe.streams import RestartCheck, StreamRecipe
 from samerun._errors import check_callable, show
 
 
@@ -68,5 +67,4 @@ class Stream:
 
 
 def stream_recipe_of(stream: Stream) -> StreamRecipe:
-    """Return all that a stream holds."""
     return stream._recipe  # noqa: SLF001

@@ -94,9 +94,6 @@ class UsedGenerators:
         self.used: set[GlobalGenerator] = set()
         self._probed = False
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return UsedGenerators, ()  # They are this process's own, so a copy learns afresh.
-
     @property
     def are_none(self) -> bool:
         """Whether the transforms have run, and have used no global generator so far."""

@@ -11,7 +11,7 @@ from samerun._dataset.cache_key.key import cache_key
 from samerun._dataset.dataset import recipe_of
 from samerun._dataset.operations import scan as scanning
 from samerun._dataset.operations.scan import cached_bytes, chunks_of, scan
-from samerun._dataset.recipe.sampling import read_samples
+from samerun._dataset.recipe.reader import read_samples
 
 CHUNKS = list(chunks_of(12, 3))
 

@@ -77,7 +77,7 @@ class Digester:
         self._names: set[str] = set()  # names and short texts: any may name an attribute
         self._texts: set[str] = set()  # any may be a path
         self._namespaces: dict[int, dict[str, object]] = {}  # the globals of the user's modules
-        self._classes: dict[str, type | None] = {}
+        self.classes: dict[str, type | None] = {}  # the user's; None if two share a name
         self._tokenizer_backends: list[Any] = []
         self.memories: list[tuple[object, bool]] = []
         """The objects that may hold more than their digests show, and whether that counts too."""
@@ -114,9 +114,6 @@ class Digester:
         named = (os.path.expanduser(text) for text in self._texts if text.strip("./~"))
         found = (os.path.normpath(path) for path in named if os.path.exists(path))
         return [path for path in found if inputs.may_be_input(path)]
-
-    def classes(self) -> dict[str, type]:
-        return {name: cls for name, cls in self._classes.items() if cls is not None}
 
     def digest(self, value: Any) -> bytes:
         kind = type(value)
@@ -259,7 +256,7 @@ class Digester:
         if is_native or bytecode.is_in_library(cls):
             return self._by_name(cls)
         name = f"{cls.__module__}:{cls.__qualname__}"
-        self._classes[name] = None if name in self._classes else cls
+        self.classes[name] = None if name in self.classes else cls
         members = sorted(key for key in vars(cls) if not _BOOKKEEPING.fullmatch(key))
         values = [vars(cls)[key] for key in members]
         return "class", name, members, self._each([type(cls), *cls.__bases__, *values])

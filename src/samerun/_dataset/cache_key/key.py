@@ -65,9 +65,9 @@ def cache_key(*values: object) -> CacheKey:
         digest, read = _before_effects[digest]
         inherited += read.opened
     key = CacheKey(digest)
-    key.memories = memories
     key.paths = tuple(sorted({*digester.paths(), *inherited}))
-    key.classes, key.failure, key.values = digester.classes(), failure, values
+    key.classes = {name: cls for name, cls in digester.classes.items() if cls is not None}
+    key.failure, key.values, key.memories = failure, values, memories
     return key
 
 

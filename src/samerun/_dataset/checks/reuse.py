@@ -200,11 +200,4 @@ def _copy(result: object, copies: dict[int, object]) -> object:
     return snapshot(result, objects=True)
 
 
-class ReuseChecks(defaultdict[Hashable, ReuseCheck]):
-    """One for each function of a data set. The keys hold `id()`s, so a copy starts empty."""
-
-    def __init__(self) -> None:
-        super().__init__(ReuseCheck)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return ReuseChecks, ()
+ReuseChecks = defaultdict[Hashable, ReuseCheck]  # one for each function of a data set

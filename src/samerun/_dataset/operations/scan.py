@@ -22,7 +22,7 @@ import numpy as np
 from samerun._dataset.cache_key.key import CacheKey
 from samerun._dataset.checks.own_generators import GeneratorWatch
 from samerun._dataset.checks.trial import leaving_no_handles
-from samerun._dataset.recipe.sampling import Observer, observer
+from samerun._dataset.recipe.reader import Observer, observer
 from samerun._errors import check_int
 from samerun._order.seeds import Ids
 from samerun._samples.types import Sample

@@ -27,7 +27,7 @@ def direct_reader(node: Node) -> Callable[[Ids], Batch] | None:
     """Return a function from ids to their batch, if the node needs no interpreter for any ids."""
     if isinstance(node, Selected):
         read = direct_reader(node.child)
-        return read and functools.partial(_read_selected, node, read)
+        return None if read is None else functools.partial(_read_selected, node, read)
     first, *others = node.sources()
     if not node.is_direct or not isinstance(first, BatchSource):
         return None

@@ -96,12 +96,6 @@ class Node(ABC):
         return None
 
 
-class StreamSource(Source):
-    """Stands for the raw items of a stream, which the loader passes along with each read."""
-
-    length, fingerprint = 2**62, "stream"
-
-
 class Leaf(Node):
     def __init__(self, source: Source) -> None:
         super().__init__()

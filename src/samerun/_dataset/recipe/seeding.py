@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from samerun._dataset.checks.reuse import ReuseChecks
+from samerun._dataset.checks.reuse import ReuseCheck, ReuseChecks
 from samerun._dataset.recipe import gathering
 from samerun._dataset.recipe.interpreter import Interpreter, composed
 from samerun._dataset.recipe.nodes import BatchChain, Chain, Node, Part, Unbatched
@@ -52,11 +53,16 @@ class ReadState:
 
     def __init__(self, node: Node, *, has_collate: bool = False) -> None:
         self.used_generators = UsedGenerators()
-        self.reuse_checks = ReuseChecks()
+        self.reuse_checks: ReuseChecks = defaultdict(ReuseCheck)
         self.read_singly: set[ObjectSource] = set()  # their `__getitems__` proved unsafe
         self._floats = gathering.float_columns(node)
         # Computed now, so that files whose columns do not fit are refused before any read.
         self.joint_specs = {} if has_collate else {node: gathering.joint_spec(node)}
+
+    def __getstate__(self) -> dict[str, object]:
+        # A copy learns afresh: the generators are this process's, and the checks' keys hold ids.
+        fresh = {"used_generators": UsedGenerators(), "reuse_checks": defaultdict(ReuseCheck)}
+        return vars(self) | fresh
 
     def collate(self, samples: list[Sample], ids: Ids) -> Batch:
         batch = collate(samples, ids)

@@ -1,4 +1,4 @@
-"""What a `Stream` holds, and how its raw items are read.
+"""What a `Stream` holds, how its raw items are read, and the check that they never differ.
 
 Every rank reads all raw items, in the training process, so the iterable never sees a worker and
 has nothing to shard by. Only the transforms are divided among ranks and workers.
@@ -6,26 +6,40 @@ has nothing to shard by. Only the transforms are divided among ranks and workers
 
 from __future__ import annotations
 
+import contextlib
+import io
+import itertools
 import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from samerun._compat.hugging_face import is_split_by_node
-from samerun._dataset.checks.restarts import FIRST_ITEMS, RestartCheck
-from samerun._dataset.recipe.nodes import Chain, Leaf, StreamSource
+from samerun._dataset.checks.own_generators import ENTROPY, owned_generators
+from samerun._dataset.checks.trial import MOST_COPIED_ITEMS, leaving_no_handles
+from samerun._dataset.recipe.nodes import Chain, Leaf
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, show
 from samerun._order.seeds import derived_seed
 from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators, turn
 from samerun._samples.types import Sample
-from samerun._samples.values import snapshot
+from samerun._samples.values import differ, snapshot
+from samerun._sources.base import Outline
+from samerun._workers import user_warnings
+from samerun._workers.object_graph import ObjectGraph
 
 Factory = Callable[[], Iterable[Sample]] | Iterable[Sample]
 
+_FIRST_ITEMS = 8  # compared between two starts
+_COUNTERS = itertools.count, itertools.cycle  # A factory mostly takes seeds from these, not items.
+_ADVICE = "Open the file, or make the iterator, inside the factory: Stream(lambda: open(path))."
+_ITEMS_AT_A_TIME = 256
 _started_generators: weakref.WeakSet[Iterator[Sample]] = weakref.WeakSet()
 
 
@@ -37,7 +51,14 @@ class StreamRecipe:
 
     def transforms(self) -> Recipe:
         """Return the recipe that turns raw items into samples."""
-        return Recipe(Leaf(StreamSource())).map(*self.functions)
+        items = Outline(2**62, "stream")  # The loader passes the items along with each read.
+        return Recipe(Leaf(items)).map(*self.functions)
+
+    def all_items(self) -> Iterator[Sample]:
+        """Yield the raw items of epoch 0 under seed 0."""
+        raw = RawItems(self, seed=0, epoch=0)
+        while items := raw.take(_ITEMS_AT_A_TIME):
+            yield from items
 
 
 class RawItems:
@@ -58,7 +79,7 @@ class RawItems:
         """Return the next items, which are fewer only at the end."""
         if self.count:
             return self.take_unchecked(count)
-        self._restarts.try_a_copy(self._first_items_of, is_shared=self._is_shared)
+        self._restarts.try_a_copy(self._seed, self._epoch, is_shared=self._is_shared)
         with self._restarts.first_start():
             items = self.take_unchecked(count)
         self._restarts.check(self._seed, self._epoch, items, self._first_items_again)
@@ -88,12 +109,8 @@ class RawItems:
         """Have the next read call the factory again, and skip the items read so far."""
         self._items, self._states = None, {}
 
-    def _first_items_of(self, factory: Factory) -> list[Sample]:
-        stream = StreamRecipe(factory, RestartCheck(factory))
-        return RawItems(stream, self._seed, self._epoch).take_unchecked(FIRST_ITEMS)
-
     def _first_items_again(self) -> list[Sample]:
-        items = RawItems(self._stream, self._seed, self._epoch).take_unchecked(FIRST_ITEMS)
+        items = _first_items(self._stream, self._seed, self._epoch)
         self._start_over()  # That start may have moved what this one reads from.
         return items
 
@@ -114,6 +131,10 @@ class RawItems:
                 [position],
             ) from error
         return items
+
+
+def _first_items(stream: StreamRecipe, seed: int, epoch: int) -> list[Sample]:
+    return RawItems(stream, seed, epoch).take_unchecked(_FIRST_ITEMS)
 
 
 def _start(factory: Factory, epoch: int) -> Iterator[Sample]:
@@ -143,3 +164,143 @@ def _start(factory: Factory, epoch: int) -> Iterator[Sample]:
             )
         _started_generators.add(iterator)
     return iterator
+
+
+class RestartCheck:
+    """Compares the starts of one factory. All streams and loaders over it share one of these.
+
+    A factory may hold a file and rewind it, or shuffle by the epoch, so neither a shared iterator
+    nor other first items prove a fault. Two starts of one epoch with other first items do. Where
+    ranks must agree, or the factory has a generator of its own, a copy is started twice to see.
+    """
+
+    def __init__(self, factory: object) -> None:
+        self._factory = factory
+        self._last: tuple[tuple[int, int], list[Sample]] | None = None
+        """The seed and epoch of the last start, and its first items."""
+        self._iterator_name: str | None = None  # of an iterator that the factory holds
+        self._is_searched = self._has_warned = self._starts_alike = self._was_tried = False
+        self.count = 0  # of the starts so far
+        self.shares_a_file = False
+        """Whether each start may move the file that an earlier one is still reading."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RestartCheck, (self._factory,)
+
+    def before_start(self) -> None:
+        if self.count and not self._is_searched:  # What is opened lazily is open by now.
+            self._is_searched = True
+            held = self._held_iterators()
+            self._iterator_name = held[0][0] if held else None
+            self.shares_a_file = any(isinstance(each, io.IOBase) for _, each in held)
+        self.count += 1
+
+    def check(
+        self, seed: int, epoch: int, items: list[Sample], start_again: Callable[[], list[Sample]]
+    ) -> None:
+        """Warn or raise if the first items of an epoch show that the stream has lost some."""
+        is_repeat = self._last is not None and self._last[0] == (seed, epoch)
+        seems_sound = items and (self._starts_alike or not self._iterator_name)
+        if self._last and not is_repeat and seems_sound:
+            return  # Another epoch may begin with other items.
+        last, self._last = self._last, ((seed, epoch), snapshot(items[:_FIRST_ITEMS]))
+        if last is None or not _differ(last[1], self._last[1]):
+            return
+        if self._iterator_name is None:
+            if is_repeat:
+                self._warn_of_other_items()
+            return
+        if items and not is_repeat:
+            self._starts_alike = not _differ(self._last[1], start_again())
+        if is_repeat or not items or not self._starts_alike:
+            self._last = last
+            problem = "has lost its first items" if items else "is empty"
+            raise ValueError(
+                f"The stream {problem} in epoch {epoch}: its factory reads on from "
+                f"{self._iterator_name}, whose items a peek or an earlier epoch has used up. "
+                f"{_ADVICE}"
+            )
+
+    def try_a_copy(self, seed: int, epoch: int, *, is_shared: bool) -> None:
+        """Start a copy of the factory twice, since a start may change the user's own."""
+        if self._was_tried:
+            return
+        self._was_tried = True
+        graph = ObjectGraph(self._factory, enters_libraries=False)
+        owned = owned_generators(graph)
+        is_doubtful = is_shared or owned or graph.used_names & (ENTROPY - {"seed"})
+        used = [space[name] for space, names in graph.namespaces for name in names & space.keys()]
+        containers = (each for _, each in graph.objects if type(each) in (list, tuple, dict, set))
+        size = sum(map(len, containers)) + sum(a.size for a in used if type(a) is np.ndarray)
+        if not is_doubtful or size > MOST_COPIED_ITEMS:
+            return
+        if "stdin" in graph.used_names or graph.of_type(*_COUNTERS) or self._held_iterators():
+            return  # Starting the copy would consume an iterator.
+        from samerun._workers import batch_pickling
+
+        are_unequal = False
+        # A connection or a queue cannot be copied. The real start reports any other failure.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            copy, _ = batch_pickling.local_copy((self._factory, used))
+            # The copy shares modules and classes. What it sets up there once must stay, as after
+            # a peek, but not what makes one start differ from the last.
+            with leaving_no_handles(copy) as trace:
+                trace.must_be_undone = True
+                streams = [StreamRecipe(copy, RestartCheck(copy)) for _ in range(2)]
+                are_unequal = _differ(*(_first_items(stream, seed, epoch) for stream in streams))
+                trace.must_be_undone = are_unequal
+        if are_unequal:
+            self._warn_of_other_items(f" It draws from {owned[0]}." if owned else "")
+
+    @contextlib.contextmanager
+    def first_start(self) -> Iterator[None]:
+        """Warn if the very first start reads on from a file that the user has read from."""
+        found = []
+        if not self.count:
+            graph = ObjectGraph(self._factory, enters_libraries=False)
+            found = [] if "seek" in graph.used_names else graph.of_type(io.IOBase)
+        files = [(name, file, _file_position(file)) for name, file in found if _is_consumable(file)]
+        yield
+        for name, file, before in files:
+            if before is None or (before and _file_position(file) != before):
+                self._warn(
+                    f"The stream reads on from {name}, which has been read from before. If that "
+                    f"was a peek, the stream has lost its first items. {_ADVICE}"
+                )
+
+    def _held_iterators(self) -> list[tuple[str, object]]:
+        objects = ObjectGraph(self._factory).objects
+        return [(name, each) for name, each in objects if _is_consumable(each)]
+
+    def _warn_of_other_items(self, cause: str = "") -> None:
+        self._warn(
+            "The stream began with other items when its epoch was started again, so ranks and "
+            f"resumes would not agree on it.{cause} Its factory must give all the items each time, "
+            "in one order for each epoch: use up no queue or list, and shuffle with random or "
+            "numpy.random, which are seeded, or with a seed that you pass."
+        )
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            user_warnings.warn(message)
+
+
+def _is_consumable(value: Any) -> bool:
+    """Return whether this is an iterator, or a file that is open for reading."""
+    if issubclass(type(value), io.IOBase):
+        return not value.closed and value.readable() and "a" not in str(getattr(value, "mode", ""))
+    return issubclass(type(value), Iterator) and not issubclass(type(value), _COUNTERS)
+
+
+def _file_position(file: io.IOBase) -> int | None:
+    """Return None for a text file in the middle of a loop, whose `tell` fails."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(file.tell()) if file.seekable() else 0
+    return None
+
+
+def _differ(a: list[Sample], b: list[Sample]) -> bool:
+    """Compare as many items as both have."""
+    count = min(len(a), len(b))
+    return bool(a) != bool(b) or differ(a[:count], b[:count])

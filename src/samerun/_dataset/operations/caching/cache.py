@@ -23,9 +23,9 @@ from samerun._dataset.operations.caching.layouts import ChunkEncoder
 from samerun._dataset.operations.caching.source import DEFAULT, CachedSource, StoredChunk, spec_of
 from samerun._dataset.operations.scan import Chunk, check_workers, scan
 from samerun._dataset.recipe.nodes import Leaf, Node
+from samerun._dataset.recipe.reader import read_samples
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_samples
-from samerun._dataset.recipe.streams import RawItems, StreamRecipe
+from samerun._dataset.recipe.streams import StreamRecipe
 from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch, Sample, Transform
@@ -70,7 +70,7 @@ def cached(recipe: Recipe, key: str | None, workers: int | None) -> Recipe:
 
 def cached_stream(stream: StreamRecipe, key: str | None, workers: int | None) -> Recipe:
     """Store a stream's transformed items. Earlier work is used as far as its raw items match."""
-    workers, replay = check_workers(workers), _StreamReplay(stream)
+    workers, replay = check_workers(workers), _StreamReplay(stream.all_items())
     parts = stream.functions, stream.factory, *_key_parts(key)
     entry = _Entry(cache_key("stream", _FORMAT, *parts))
     old = entry.find()
@@ -268,8 +268,8 @@ class _StreamReplay:
     items' digests agree. Chunk sizes depend on the count of items alone.
     """
 
-    def __init__(self, stream: StreamRecipe) -> None:
-        self._chunks = _item_chunks(stream)
+    def __init__(self, items: Iterator[Sample]) -> None:
+        self._chunks = _item_chunks(items)
         self._matched: list[str] = []  # the digests of the chunks that some stored work has matched
         self._next: Chunk | None = None  # read, but not matched yet
 
@@ -298,9 +298,8 @@ class _StreamReplay:
         return self._next
 
 
-def _item_chunks(stream: StreamRecipe) -> Iterator[Chunk]:
-    raw, start = RawItems(stream, seed=0, epoch=0), 0
-    items = chain.from_iterable(iter(lambda: raw.take(_MOST_ITEMS), []))
+def _item_chunks(items: Iterator[Sample]) -> Iterator[Chunk]:
+    start = 0
     while some := list(islice(items, min(max(start // 16, _FEWEST_ITEMS), _MOST_ITEMS))):
         yield Chunk(np.arange(start, start + len(some), dtype=np.int64), (_ItemChunk(start, some),))
         start += len(some)

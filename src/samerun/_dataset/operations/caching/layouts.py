@@ -79,11 +79,14 @@ class ChunkEncoder:
             return self._joined("bytes", values)
         if kind is list:
             return self._lists(values)
-        if issubclass(kind, np.generic) and _is_plain(values[0].dtype):
-            keeps_its_type = np.dtype(values[0].dtype.name).type is kind
+        if kind is np.ndarray or issubclass(kind, np.generic):
+            dtype = values[0].dtype
+            if dtype.kind not in "biufc" or not dtype.isnative or dtype.metadata is not None:
+                return None
+            if kind is np.ndarray:
+                return self._arrays("array", values)
+            keeps_its_type = np.dtype(dtype.name).type is kind
             return self._fixed("scalar", np.array(values)) if keeps_its_type else None
-        if kind is np.ndarray and _is_plain(values[0].dtype):
-            return self._arrays("array", values)
         if is_tensor(values[0]) and all(map(batch_pickling.is_plain_tensor, values)):
             return self._arrays("tensor", values)
         return None
@@ -182,7 +185,8 @@ class StoredRows(NamedTuple):
             return list(self._ragged(layout))
         block = self.stacked(layout)
         if layout.kind == "number":
-            return list(block.tolist())
+            numbers: list[Sample] = block.tolist()
+            return numbers
         if layout.kind == "array" and not layout.shape:
             return list(map(np.array, block))
         return list(block)
@@ -222,10 +226,6 @@ class StoredRows(NamedTuple):
         unpickler = _ByNameUnpickler(io.BytesIO(view))
         unpickler.classes = self.classes
         return unpickler.load()
-
-
-def _is_plain(dtype: np.dtype[np.generic]) -> bool:
-    return dtype.kind in "biufc" and dtype.isnative and dtype.metadata is None
 
 
 def _raw(value: Any) -> bytes:

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from samerun._dataset.operations.caching.layouts import Branch, LeafLayout
 from samerun._dataset.operations.caching.source import CachedSource
+from samerun._dataset.recipe.reader import read_samples
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import SampleError, UndecodableError, show
 from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
@@ -154,12 +154,6 @@ def _always_fits(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
 
 
-def _fits_int64(tokens: Tokens) -> bool:
-    if _always_fits(tokens.dtype) or not tokens.size:
-        return True
-    return tokens.dtype.kind == "u" and int(tokens.max()) < 2**63
-
-
 def _document(sample: Any, column: str | None, number: int) -> object:
     kind = type(sample)  # The usual ones are spared the slow test for a mapping.
     if kind in (np.ndarray, list) or (kind is not dict and not isinstance(sample, Mapping)):
@@ -183,8 +177,11 @@ def _document(sample: Any, column: str | None, number: int) -> object:
 def _tokens(document: Any, number: int) -> Tokens:
     """Return a document as an array of integers that int64 holds exactly."""
     if isinstance(document, np.ndarray):
-        if document.ndim == 1 and _fits_int64(document) and not np.ma.is_masked(document):
-            return document
+        if document.ndim == 1 and not np.ma.is_masked(document):
+            if _always_fits(document.dtype) or not document.size:
+                return document
+            if document.dtype.kind == "u" and int(document.max()) < 2**63:
+                return document
         if document.ndim == 1 and document.dtype.kind == "O":
             return _tokens(document.tolist(), number)
     elif isinstance(document, _SEQUENCES):

@@ -55,8 +55,8 @@ class PackedSource(BatchSource):
         key = cache_key("document lengths", documents.recipe, documents.column)
         measured = cached_bytes(key, functools.partial(self._measure, workers), "pack()")
         self._digest = measured[-_DIGEST_BYTES:].hex()
-        _, spans = self._plan = self._open_plan(lambda: measured)
-        self.length = packing.row_count(spans, width)
+        self._plan = self._open_plan(lambda: measured)
+        self.length = packing.row_count(self._plan[1], width)
         options = packing.ALGORITHM, documents.column, width, split, self._digest
         self.fingerprint = fingerprint_of("pack", documents.node.fingerprint, *options)
         self.former_reading = former_reading(documents.node.sources())

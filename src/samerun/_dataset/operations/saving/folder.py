@@ -36,7 +36,7 @@ class SaveManifest(NamedTuple):
     key: str
     inputs: str
     sizes: dict[str, int]  # by the shard's name
-    written_ns: int
+    written_ns: int  # tells two saves of the same data apart
 
 
 class SaveFolder:
@@ -57,7 +57,6 @@ class SaveFolder:
         digest = hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:8]
         self.work = self.path.with_name(f".{self.path.name[:40]}.{digest}.samerun-saving")
         self.new = self.work / "new"  # where the shards are written
-        self._lock = Path(f"{self.work}.lock")
         self._old = self.work / "old"
         self._lease: Lease | None = None
 
@@ -105,12 +104,18 @@ class SaveFolder:
         if not os.access(self.path.parent, os.W_OK):
             raise PermissionError(
                 f"Cannot save to {self.path}: it is built in {self.path.parent}, which is not "
-                f"writable. Pass a folder in one that is."
+                "writable. Pass a folder in one that is."
             )
-        with leased(str(self._lock), f"the shards of {self.path}") as self._lease:
+        with leased(f"{self.work}.lock", f"the shards of {self.path}") as self._lease:
             for path in self.path, self.work, self.new, self._old:
                 revalidate(path)
-            self._check_work_is_ours()
+            with contextlib.suppress(FileNotFoundError):
+                status = self.work.lstat()
+                if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+                    raise PermissionError(
+                        f"{self.work} is not a folder of yours, so this save cannot continue from "
+                        "it. Have it deleted, or pass another folder."
+                    )
             self._remove_old()
             yield
 
@@ -175,15 +180,6 @@ class SaveFolder:
         _sync(self.path)
         (self._old / MANIFEST).unlink(missing_ok=True)
         self._old.rmdir()
-
-    def _check_work_is_ours(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            status = self.work.lstat()
-            if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
-                raise PermissionError(
-                    f"{self.work} is not a folder of yours, so this save cannot continue from it. "
-                    "Have it deleted, or pass another folder."
-                )
 
 
 @contextlib.contextmanager

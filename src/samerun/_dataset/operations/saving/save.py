@@ -34,8 +34,8 @@ from samerun._dataset.operations.saving.rows import (
 from samerun._dataset.operations.saving.writer import SavedColumns, ShardWriter
 from samerun._dataset.operations.scan import Chunk, check_workers, chunks_of, scan
 from samerun._dataset.recipe.nodes import Node
+from samerun._dataset.recipe.reader import read_samples
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import check_choice
 from samerun._order.seeds import Ids
 from samerun._sources.files.schema import LABEL
@@ -49,8 +49,8 @@ T = TypeVar("T")
 
 # Each format's module in this package, and its class. Only the one in use is imported.
 WRITERS = {
-    "parquet": "tables:ParquetWriter",
-    "arrow": "tables:ArrowWriter",
+    "parquet": "writer:ParquetWriter",
+    "arrow": "writer:ArrowWriter",
     "tfrecord": "tfrecord:TfRecordWriter",
     "webdataset": "webdataset:WebDatasetWriter",
 }
@@ -166,9 +166,10 @@ def _grouped(
 ) -> list[list[T]]:
     """Group consecutive items. A group ends once its frames reach the limit of rows or bytes."""
     groups: list[list[T]] = []
-    most_rows, most_bytes = rows, size = limits
+    most_rows, most_bytes = limits
+    rows = size = 0
     for item in items:
-        if rows >= most_rows or size >= most_bytes:
+        if not groups or rows >= most_rows or size >= most_bytes:
             groups.append([])
             rows = size = 0
         groups[-1].append(item)

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from samerun._dataset.cache_key.key import cache_key
 from samerun._dataset.operations.scan import cached_bytes, check_workers, scan_all
 from samerun._dataset.operations.subsets.picking import SAMPLES_AT_A_TIME, ColumnPicker, Values
+from samerun._dataset.recipe.reader import read_samples
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import name_samples, show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Sample, Transform
@@ -41,9 +41,9 @@ def kept_ids(
     workers = check_workers(workers)
     keep: Callable[[Ids], Ids]
     if isinstance(predicate, getattr(sys.modules.get("pyarrow.compute"), "Expression", ())):
-        keep = by_expression = _ExpressionFilter(recipe, predicate)
+        by_expression = _ExpressionFilter(recipe, predicate)
         key = cache_key("filter by expression", recipe, length, by_expression.serialized)
-        chunk_size = by_expression.picker.chunk_size
+        keep, chunk_size = by_expression, by_expression.picker.chunk_size
     elif callable(predicate):
         # As the last transform, the predicate is seeded like one, and its failure names the sample.
         answers = mapped(functools.partial(_accepts, predicate))

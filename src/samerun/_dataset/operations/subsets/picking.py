@@ -11,8 +11,8 @@ from typing import Any, TypeAlias, TypeGuard
 
 import pyarrow as pa
 
+from samerun._dataset.recipe.reader import read_samples
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.sampling import read_samples
 from samerun._errors import show
 from samerun._order.seeds import Ids
 from samerun._sources.files.source import FileSource
@@ -39,16 +39,13 @@ class ColumnPicker:
         for part in self._node.resolve(ids):
             if not self._names:
                 yield part.rows, {}
-            elif _has_columns(part.source) and not part.functions:
-                yield part.rows, part.read(self._narrow(part.source).arrays, ids[part.rows])
+            elif _has_columns(source := part.source) and not part.functions:
+                if source not in self._narrowed:
+                    self._check_names([field.name for field in source.fields], "the data set")
+                    self._narrowed[source] = source.narrowed(self._names)
+                yield part.rows, part.read(self._narrowed[source].arrays, ids[part.rows])
             else:
                 yield part.rows, self._from_samples(ids[part.rows])
-
-    def _narrow(self, source: FileSource) -> FileSource:
-        if source not in self._narrowed:
-            self._check_names([field.name for field in source.fields], "the data set")
-            self._narrowed[source] = source.narrowed(self._names)
-        return self._narrowed[source]
 
     def _from_samples(self, ids: Ids) -> dict[str, list[object]]:
         columns: dict[str, list[object]] = {name: [] for name in self._names}
