@@ -104,7 +104,7 @@ def turn() -> AbstractContextManager[object]:
 
 
 class Guard:
-    """Lets the user's code run as it would in a worker, and hides that from the caller.
+    """Runs the user's code as a worker would, and leaves the caller's random state as it was.
 
     It restores the global generators on the way out. It also limits torch to one thread, as in a
     worker, because the bits of a large sum depend on the thread count.
@@ -126,7 +126,7 @@ class Guard:
             sys.modules["torch"].set_num_threads(self._threads)
 
     def adopt(self) -> bool:
-        """Guard torch's generator too if the user's code has just imported torch, and say so."""
+        """Guard torch's generator too if the user's code has just imported torch. True if so."""
         if self._known is _WITH_TORCH or loaded_generators() is not _WITH_TORCH:
             return False
         self._known = _WITH_TORCH

@@ -80,7 +80,7 @@ class Digester:
         self.classes: dict[str, type | None] = {}  # the user's; None if two share a name
         self._tokenizer_backends: list[Any] = []
         self.memories: list[tuple[object, bool]] = []
-        """The objects that may hold more than their digests show, and whether that counts too."""
+        """Objects with state that a digest misses, and whether that state belongs in the key."""
         self._are_labels = False
         self._shared = set(map(id, [*global_instances(), sys.stdout, sys.stderr]))
 

@@ -1,8 +1,8 @@
 """Warning of random generators that the user's code owns, which samerun cannot seed.
 
-Holding a generator is no fault. Nor is seeding it for each sample, or a random number that decides
-nothing, as in albumentations for a step of probability 1. So when one has advanced during a batch,
-or the code may make its own, the batch is computed again. Only another result gets the warning.
+Owning a generator can be harmless: the code may seed it for each sample, or ignore its numbers, as
+albumentations does for a step of probability 1. So when a generator has advanced during a batch, or
+the code may make its own, the batch is computed again. The warning comes if the results differ.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 # The first batches are all watched, and then one in every few.
 _FIRST_BATCHES, _LATER_EVERY = 64, 32
-# A suspect batch is repeated for at least so many rows. Once the most have shown no difference,
-# only one batch in `_REPEAT_EVERY` is watched.
+# A suspect batch is repeated until `_LEAST_REPEATED_ROWS` rows have been compared. After
+# `_MOST_REPEATED_ROWS` in all with no difference, only one batch in `_REPEAT_EVERY` is watched.
 _LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
 # Names by which code gets a generator that the system seeds.
 ENTROPY = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
@@ -161,7 +161,7 @@ class GeneratorWatch:
         return result
 
     def _follows_torch(self, compute: Callable[[], object], result: object) -> bool:
-        """Return whether another seed in torch's generator gives another result, twice alike."""
+        """Return whether another seed in torch's generator gives another, repeatable result."""
         with restoring(self._owned), contextlib.suppress(Exception), turn(), Guard():
             generator = sys.modules["torch"].default_generator
             generator.manual_seed(generator.initial_seed() ^ 1)

@@ -54,7 +54,7 @@ class ReuseCheck:
         self._recent: deque[tuple[Hashable, object]] = deque(maxlen=_FEW)
         self._constants: dict[int, CopiedResult] = {}
         self.small_constants: list[tuple[Callable[[], object], object]] = []
-        """How to read each, and what it held. If there are any, pass every result to `watch`."""
+        """Each small constant's reader and first value. If any exist, pass results to `watch`."""
         self._previous: object = None  # the last result in this batch
         self._copying_s = 0.0
 

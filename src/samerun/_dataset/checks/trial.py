@@ -37,20 +37,20 @@ _LEVELS = 2  # of containers within containers that are restored
 
 @dataclass
 class Trace:
-    """What a trial run found, and a way to ask for more of it to be undone."""
+    """What a trial run found. Its caller can also use this to have the whole run undone."""
 
     may_leak: bool = False  # whether a bare file descriptor was removed, which then stays open
     namespaces: list[dict[Any, Any]] = field(default_factory=list)
     """The attributes of the user's nearest objects."""
     must_be_undone: bool = False
-    """Set it to have the variables restored even if no handle was opened."""
+    """Whether to restore the variables even if no handle was opened."""
 
 
 @contextlib.contextmanager
 def leaving_no_handles(*code: object) -> Iterator[Trace]:
     """Restore the code's own generators, and all its variables if it opens a handle meanwhile.
 
-    Any variable may record that the handle is open. Without a handle, a cache that it fills stays.
+    All, because any may record that the handle is open. Otherwise caches that the code fills stay.
     """
     graph, trace = ObjectGraph(*code), Trace()
     before = [(holder, holder.contents()) for holder in _holders_in(graph)]
@@ -102,13 +102,13 @@ def _new_handle_types(before: list[tuple[_Holder, Any]], opened: set[int]) -> se
 
 
 def _descriptors() -> set[int]:
-    listed = map(int, os.listdir("/dev/fd"))  # The listing's own is closed again.
+    listed = map(int, os.listdir("/dev/fd"))  # It includes the listing's own, closed by now.
     return {number for number in listed if os.path.lexists(f"/dev/fd/{number}")}
 
 
 @contextlib.contextmanager
 def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[None]:
-    """Hide the code's open handles if `trial` then reopens them. It returns whether it worked."""
+    """Hide the code's open handles if `trial`, which returns True on success, reopens them."""
     from samerun._workers.pickling import first_unpicklable  # It is slow to import.
 
     holders = list(_holders_in(ObjectGraph(code)))
@@ -134,7 +134,7 @@ def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[Non
 def _are_reopened(
     emptied: list[tuple[object, type]], code: object, trial: Callable[[], bool]
 ) -> bool:
-    """One new handle in each holder is enough: a few rows need not open all of its files."""
+    """Return whether `trial` puts a new handle in each owner. It need not reopen every file."""
     with leaving_no_handles(code):
         has_worked = trial()
         unfilled = {id(owner) for owner, _ in emptied}

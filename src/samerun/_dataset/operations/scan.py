@@ -120,7 +120,7 @@ def cached_bytes(key: CacheKey, run: Callable[[], Iterable[BytesLike]], what: st
 
 
 class _EnoughError(Exception):
-    """Ends the work as soon as it has read samples, which are its `args`, before it stores any."""
+    """Stops a scan's work after its first read, before anything is stored. `args` are samples."""
 
 
 class _WatchedWork(Generic[T]):

@@ -43,7 +43,7 @@ class Blended(Node):
 
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
         parts: list[Part] = []
-        if self.is_direct:  # Nothing can use random numbers, so the epochs do not matter.
+        if self.is_direct:  # No transform can use random numbers, so the epochs do not matter.
             positions = ids // len(self.inputs)
             numbers = ids - positions * len(self.inputs)
             for number, node in enumerate(self.inputs):

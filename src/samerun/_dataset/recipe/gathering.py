@@ -33,7 +33,7 @@ def direct_reader(node: Node) -> Callable[[Ids], Batch] | None:
         return None
     if isinstance(node, Leaf):
         return first.batch
-    specs = first.column_specs()  # What is left is a mix.
+    specs = first.column_specs()  # The only other direct node is a mix.
     if specs is None or any(source.column_specs() != specs for source in others):
         return None
     if all(map(first.joins, [first, *others])):

@@ -1,7 +1,7 @@
 """What a recipe means: how its samples and batches are made from the parts that it resolves to.
 
-This is the only code that runs a recipe's functions. As it stands, it uses the random generators as
-it finds them and lets errors pass unchanged. `seeding` overrides its steps to add seeds and checks.
+This is the only code that runs a recipe's functions. The base class seeds no random generator and
+lets errors pass unchanged. The subclass in `seeding` overrides its steps to add seeds and checks.
 
 Everywhere, `ids` are the samples' ids at the root of the tree, which seeds and messages use.
 """

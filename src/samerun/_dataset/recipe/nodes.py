@@ -28,7 +28,7 @@ BatchChain = tuple[BatchTransform, ...]
 
 
 class MixedRows(NamedTuple):
-    """What rows of a `Mix` are in their own source. Their random seeds are derived from this."""
+    """The source, epoch and ids of some rows of a `Mix`, from which their seeds are derived."""
 
     source_name: str
     epoch: int
@@ -36,7 +36,7 @@ class MixedRows(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Those of some requested samples that share a source and transforms."""
+    """A group of the requested samples that share a source and transforms."""
 
     rows: Ids  # their positions among the requested ids
     source: Source | Unbatched
@@ -80,10 +80,10 @@ class Node(ABC):
         return list(dict.fromkeys(source for node in self.inputs for source in node.sources()))
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
-        """Yield the nodes of `low` to `high` samples that appending data may have turned into this.
+        """Yield what this node may have been, with `low` to `high` samples, before data was added.
 
-        Each one's samples are the first of this node, which may itself be among them. A resume
-        compares their fingerprints, boundaries and column types. They cannot be read.
+        Each candidate holds a prefix of this node's samples, or all of them. A resume compares
+        the candidates' fingerprints, boundaries and column types. They cannot be read.
         """
         raise NotImplementedError
 
@@ -119,7 +119,7 @@ class Leaf(Node):
 
 
 class _Transformed(Node):
-    """Changes what the child's samples hold, which a fingerprint does not cover."""
+    """A node that transforms its child's samples. It keeps the child's ids and fingerprint."""
 
     def __init__(self, child: Node) -> None:
         super().__init__(child)

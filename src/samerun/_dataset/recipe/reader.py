@@ -58,7 +58,7 @@ class Reader:
         self._state = ReadState(node, has_collate=bool(collate))
         self._watch = GeneratorWatch() if is_watched else None
         self.length = node.length
-        self.code = node, recipe.batch_functions, collate  # all that may lead to the user's code
+        self.code = node, recipe.batch_functions, collate  # where checks look for user code
         self.sees_batches = bool(recipe.batch_functions or collate or node.stage)
         """Whether the user's code sees whole batches, so that their boundaries matter."""
         self.direct = None if self.sees_batches else direct_reader(node)
@@ -116,7 +116,7 @@ class Reader:
             return state.collate(samples, ids)
 
     def _is_check_due(self) -> bool:
-        """Decide for several batches at once, since even asking slows the shortcut down."""
+        """Return whether a check needs `batch`. A no covers several batches, to save time."""
         reuse = self._state.reuse_checks[self._plain_source, None]
         if reuse.is_due() or reuse.small_constants:
             return True
@@ -179,7 +179,7 @@ def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
     state.reuse_checks = _reuse_checks.setdefault(recipe.node, state.reuse_checks)
     with turn():
         with Guard() as guard:
-            # With a micro-batch seed, batch functions may use random numbers. They are noted.
+            # With a micro-batch seed, a batch function's random numbers are noted, not refused.
             interpreter = _NotingInterpreter(state, Context(0, 0, 0, guard))
             samples = interpreter.samples(node.resolve(ids), ids)
         used = {each.name for each in state.used_generators.used} | interpreter.used_in_batches

@@ -1,4 +1,4 @@
-"""What a `Stream` holds, how its raw items are read, and the check that they never differ.
+"""What a `Stream` holds, how its raw items are read, and a check that each start is alike.
 
 Every rank reads all raw items, in the training process, so the iterable never sees a worker and
 has nothing to shard by. Only the transforms are divided among ranks and workers.
@@ -62,7 +62,7 @@ class StreamRecipe:
 
 
 class RawItems:
-    """One epoch of a stream. The iterable gets states of the global generators to itself."""
+    """One epoch of a stream. The iterable has its own seeded states of the global generators."""
 
     def __init__(
         self, stream: StreamRecipe, seed: int, epoch: int, *, is_shared: bool = False

@@ -90,7 +90,7 @@ def cached_stream(stream: StreamRecipe, key: str | None, workers: int | None) ->
 def _key_parts(key: str | None) -> tuple[bytes, ...]:
     if not isinstance(key, str | None):
         raise TypeError(f"key={show(key)} is not text. Pass a str, like 'vocab-3'.")
-    # As text, it would be taken for the name of a folder or an attribute if there is one.
+    # The key is passed as bytes, or `cache_key` could take it for a folder's or attribute's name.
     return () if key is None else (key.encode(errors="surrogatepass"),)
 
 
@@ -178,7 +178,7 @@ class _Entry:
                 everything.add(seen)
                 self._append(chunk, offset)
                 self._left_over.append((offset + len(frame), seen))
-            # A function may have kept what it read for later chunks, so it is all or nothing.
+            # A file read for one chunk may have shaped later ones, so keep all chunks or none.
             if not self._can_reuse(self.chunks, everything):
                 self.chunks.clear()
             try:
@@ -195,7 +195,7 @@ class _Entry:
             self._seen.add(seen)
 
     def copy(self, found: _Finished, count: int) -> None:
-        """Take from a finished result what is missing here of its first `count` chunks."""
+        """Copy chunks from a finished result until this file has `count` of them."""
         if count > len(self.chunks):
             for frame in found.result.frames()[len(self.chunks) : count]:
                 data, chunk, _ = _parse(frame)

@@ -1,8 +1,8 @@
 """A data set's samples as documents: sequences of integer tokens, checked and read in pieces.
 
-Those in Arrow tables and in `cache()` are found in place, as ranges of mapped arrays, so measuring
-them reads no token. Everything else is read as samples, through the user's transforms, once for
-its length and again for each batch that holds a piece of it.
+Documents in Arrow tables and in `cache()` are found in place, as ranges of mapped arrays, so
+measuring them reads no token. Any other is read as a sample, through the user's transforms, once
+for its length and again for each batch that holds a piece of it.
 """
 
 from __future__ import annotations

@@ -104,8 +104,8 @@ def save(
         )
     versions = WORK_VERSION, pa.__version__, GROUP_LIMITS, SHARD_LIMITS
     key = cache_key("save", format, versions, recipe)
-    # Finding this very data there is no error if another rank, or a call that this one waited
-    # for, may have saved it.
+    # The folder may already hold this very data, saved by another rank or by a call that held the
+    # lock. That is no error.
     on_arrival, has_peers = folder.manifest(), World.detect().world_size > 1
     if has_peers and folder.holds(key):
         return

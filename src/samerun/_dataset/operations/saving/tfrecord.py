@@ -104,7 +104,7 @@ def _flattened(whole: _FlatFeature, field: pa.Field, depth: int | None) -> Itera
         if is_ragged and (depth is not None or types.is_nested(kind.value_type)):
             yield _FlatFeature(f"{name}/lengths{depth or 0}", pa.array(lengths), rows, offsets)
         items = _FlatFeature(name, array.flatten(), rows, np.append(0, lengths.cumsum())[offsets])
-        yield from _flattened(items, kind.value_field, (depth or 0) + is_ragged)
+        yield from _flattened(items, kind.value_field, (depth or 0) + int(is_ragged))
     elif types.is_nested(kind) or types.is_interval(kind):
         raise UnfitError(name, f"TFRecord cannot hold {show(describe(field))}", _OTHER_FORMAT)
     else:
@@ -129,7 +129,7 @@ def _add_feature(examples: list[Any], feature: _FlatFeature, *, is_wide: bool) -
     """Add an entry to every example. `is_wide` stores float64 exactly, as 8 bytes a value."""
     key = feature.name.encode()
     entries = [example.context.entry.add(key=key).value for example in examples]
-    for entry in entries:  # That of a row without the feature is present, but holds no list.
+    for entry in entries:  # A row without the feature still gets an entry, with no list.
         entry.SetInParent()
     list_name, values = _list_values(feature.values, is_wide)
     ranges = pairwise(feature.offsets.tolist())
