@@ -120,7 +120,7 @@ class Backward:
         batch_norms, watch = BatchNormReplay(modules), SideEffectWatch(modules, parameters)
         self._interrupted = step.number
         earlier = [(parameter, parameter.grad) for parameter in parameters.values()]
-        self._kept_gradients = gradients_to_keep_alive(parameters.values())
+        self._keep_gradients_alive(parameters.values())
         try:
             for parameter, _ in earlier:
                 parameter.grad = None
@@ -137,7 +137,7 @@ class Backward:
         batch_norms.replay({n: each for report in reports for n, each in report.effects.items()})
         count = _total_count(results, device)
         _scale_and_add(earlier, 1.0 / count)
-        self._kept_gradients = gradients_to_keep_alive(parameters.values())
+        self._keep_gradients_alive(parameters.values())
         on_done(step)
         self._interrupted = None
         # Not sum(): its rounding differs between Python versions.
@@ -155,6 +155,10 @@ class Backward:
         """Give every rank the same warnings, once the step has been recorded."""
         self._checks.warn_after_step(step.number, result.counts, result.faults)
         self._checks.check_gradients(step.number, _call(step), result.gradients)
+
+    def _keep_gradients_alive(self, parameters: Iterable[torch.Tensor]) -> None:
+        if self._layout.has_collective_passes:  # Only a sharded model has DTensor gradients.
+            self._kept_gradients = gradients_to_keep_alive(parameters)
 
     def _require_same_parameters(self, step: Step, trainable: Mapping[str, torch.Tensor]) -> None:
         """Gloo aborts the process if the ranks' collectives do not match, so make sure first."""

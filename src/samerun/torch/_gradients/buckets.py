@@ -57,18 +57,18 @@ class HookedReducer(Reducer):
         return _signature(parameters.values()) == self._signature
 
     def on_gradient(self, index: int, parameter: torch.Tensor) -> None:
-        gradient, name = parameter.grad, self._names[index]
+        gradient = parameter.grad
         if not self._senders or gradient is None:
             return
         self._note_gradient(index)
         if gradient.layout != torch.strided:
             raise ValueError(
-                f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. "
-                "Make it dense: pass sparse=False to the embedding."
+                f"The parameter {self._names[index]!r} has a sparse gradient, whose sum has no "
+                "fixed order. Make it dense: pass sparse=False to the embedding."
             )
         if gradient.dtype != gradient_dtype(parameter):
             raise ValueError(
-                f"The parameter {name!r} is {parameter.dtype} but its gradient is "
+                f"The parameter {self._names[index]!r} is {parameter.dtype} but its gradient is "
                 f"{gradient.dtype}. Set its grad_dtype to that type."
             )
         if self._is_real:
@@ -225,29 +225,29 @@ class Bucket:
         self._outgoing_views = self._views(self._outgoing)
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
         self._absent = complex(-0.0, -0.0) if dtype.is_complex else -0.0
-        self._round_sums: dict[int, Accumulator] = {}
+        self._filled: set[int] = set()  # The parameters that have a gradient in this round.
         # Room for the step's sum, and the accumulator that fills this rank's slice of it.
         self._step_sum: tuple[torch.Tensor, Accumulator] | None = None
 
     def put(self, index: int, gradient: torch.Tensor) -> None:
-        self._receive()
-        if index not in self._round_sums:
-            self._round_sums[index] = self._make_accumulator(self._outgoing_views[index])
-        self._round_sums[index].add(gradient)
+        if not self._filled:  # The last round's transfer may still be reading the bucket.
+            self._receive()
+        if index in self._filled:
+            self._outgoing_views[index].add_(gradient)
+        else:
+            self._outgoing_views[index].copy_(gradient)
+            self._filled.add(index)
         self.awaited.discard(index)
 
     def send(self, senders: int) -> None:
         """Start the exchange of a round in which the first `senders` ranks had a micro-batch."""
         self._receive()
-        round_sums, self._round_sums = self._round_sums, {}
+        filled, self._filled = self._filled, set()
         outgoing = self._outgoing[:0]
         if self._rank < senders:
             outgoing = self._outgoing
-            for index, view in self._outgoing_views.items():
-                if index in round_sums:
-                    round_sums[index].finish()
-                else:
-                    view.fill_(self._absent)
+            for index in self.parameters.keys() - filled:
+                self._outgoing_views[index].fill_(self._absent)
         self._exchange.scatter(outgoing, self._incoming[: senders * self._width], senders)
 
     def start_gathering(self) -> None:

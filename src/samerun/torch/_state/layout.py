@@ -95,8 +95,9 @@ class Layout:
         parameters = self.state.parameters().values()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = self._total_norm(gradients)
-        # torch scales what it finds at `.grad`, and of a DTensor that must be this rank's shard.
-        holders: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
+        holders: Any = parameters
+        if self.has_collective_passes:  # torch scales each `.grad`, so hand it the local shards.
+            holders = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
         fused = can_scale_together(gradients)
         torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
         return float(norm)
