@@ -1,4 +1,4 @@
-"""The heartbeat: what a rank tells its launcher, so that it can tell a hang from slow work.
+"""The heartbeat, by which the launcher tells a hung rank from a slow one.
 
 The heartbeat is a small file. It is rewritten when the rank changes its phase, when other ranks
 keep it waiting, and up to four times a second while it trains. A process that `samerun launch` did
@@ -35,7 +35,7 @@ _BEAT_S = 0.25
 class Heartbeat(NamedTuple):
     phase: Phase = "outside"
     waits_in: str | None = None
-    """The call in which the other ranks keep this one waiting, if they do."""
+    """The call in which this rank is waiting for the other ranks, or None."""
     folder: str | None = None
     """The folder of the rank's latest `Run`."""
     changes: int = 0
@@ -68,7 +68,7 @@ def beat() -> None:
 
 
 def wait_in(call: str | None) -> None:
-    """Report that this rank waits for the others in `call`, or with None that it has stopped."""
+    """Report that this rank waits for the others in `call`. None means the wait is over."""
     _report(_now._replace(waits_in=call))
 
 

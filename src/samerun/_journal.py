@@ -52,7 +52,7 @@ class StepLine(NamedTuple):
 
 
 class EventFields(TypedDict, total=False):
-    """What events carry. Each has `at_step`; docs/reference/journal.md says which has the rest."""
+    """The fields of events. All have `at_step`; docs/reference/journal.md lists the others."""
 
     at_step: int
     until: int | None
@@ -146,7 +146,7 @@ class Journal:
                     for start in range(offset, offset + size, _MAX_LINE_BYTES):
                         count = min(_MAX_LINE_BYTES, offset + size - start)
                         copy.write(os.pread(file.fileno(), count, start))
-            with contextlib.suppress(OSError):  # Some shared file systems have no modes.
+            with contextlib.suppress(OSError):  # Some shared file systems refuse chmod.
                 shutil.copymode(self.path, draft)
 
     def _append(self, fields: dict[str, object]) -> None:
@@ -231,7 +231,7 @@ def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, i
     file.seek(0)
     offset, is_journal, has_content = 0, False, False
     for size, line in _lines(file):
-        # Matching is ten times faster than parsing, and a resume waits for this.
+        # The regex is ten times faster than parsing JSON, and a resume waits for this scan.
         if is_journal and line.endswith(b"}\n") and (match := _STEP_NUMBER.match(line)):
             keep = int(match[1]) < step
         else:
@@ -253,7 +253,7 @@ def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, i
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Yield each line's size and bytes. An overlong line is cut, and keeps its ending."""
+    """Yield each line's size and bytes. An overlong line is truncated, but keeps its newline."""
     while line := file.readline(_MAX_LINE_BYTES):
         size, rest = len(line), line
         while len(rest) == _MAX_LINE_BYTES and not rest.endswith(b"\n"):

@@ -1,7 +1,7 @@
-"""A run's checkpoint directory: which checkpoints it has, and how they come and go.
+"""A run's checkpoint directory: listing, publishing and deleting checkpoints.
 
-A checkpoint is written under a hidden name and appears by one rename. Old ones are deleted only
-after that, and are first hidden by a rename too. So at any instant, every visible one is complete.
+A checkpoint is written as a hidden *draft*, and published by one rename. Old checkpoints are
+deleted only after that, and are first hidden by a rename too. So every visible one is complete.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _NAME = re.compile(r"step-([0-9]{8,})")
 
 
 class CheckpointDirectory:
-    """Any process may read it. Only the one that holds the run folder's lock may change it."""
+    """Any process may read the directory. Changing it requires the run folder's lock."""
 
     def __init__(self, run_folder: Path) -> None:
         self.path = run_folder / "checkpoints"
@@ -57,7 +57,7 @@ class CheckpointDirectory:
         return draft
 
     def publish(self, draft: Path, step: int, keep: int) -> None:
-        """Make a complete draft visible. Then hide all but the `keep` newest and a finite one."""
+        """Publish a draft. Hide older checkpoints, except the `keep` newest and the last finite."""
         draft.rename(self.path_of(step))
         sync(self.path)
         sync(self.path.parent)
@@ -67,12 +67,12 @@ class CheckpointDirectory:
                 old.rename(self._hidden_path())
 
     def delete_hidden(self) -> None:
-        """Delete drafts and hidden old checkpoints, those of a killed run too."""
+        """Delete drafts and hidden old checkpoints, including any that a killed run left."""
         for path in list(self.path.glob(".partial-*")):
             shutil.rmtree(path, ignore_errors=True)
 
     def set_aside(self, name: str) -> None:
-        """Keep a damaged checkpoint for inspection, under a name that no run will look at."""
+        """Rename a damaged checkpoint, so that runs ignore it and the user can inspect it."""
         (self.path / name).rename(self.path / f"damaged-{name}-{uuid.uuid4().hex[:6]}")
 
     def write_error(self, what: object, error: OSError) -> OSError:

@@ -5,8 +5,8 @@ again during each later loop. Between two loops another run may use the folder, 
 then refused.
 
 After a kill, the journal is ahead of the newest checkpoint, and the resumed run *replays* the steps
-in between. If they come out otherwise, some state was not saved or some kernel is not
-deterministic, so the first difference gets a warning.
+in between. If a replayed step differs from its journal line, some state was not saved or some
+kernel is not deterministic, so the first difference gets a warning.
 """
 
 from __future__ import annotations
@@ -27,12 +27,10 @@ from samerun._run_folder.lock import FolderLock
 from samerun._storage.paths import local_path, url_in
 
 DRIFT = "drift between ranks"
-"""The reason in a "stop" event after which steps are expected to come out otherwise."""
+"""The reason in a "stop" event when the ranks' models differed. A replay is then not compared."""
 
 
 class RunStart(NamedTuple):
-    """How a run has started or resumed."""
-
     fields: EventFields
     """What the "start" event says of the ranks and the conditions."""
     on_change: str
@@ -45,7 +43,7 @@ class RunStart(NamedTuple):
 
 
 def checked_path(folder: object) -> Path:
-    """Return an absolute path without looking it up, since NFS would remember a failure."""
+    """Return an absolute path without touching the disk, since NFS caches a failed look-up."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise TypeError(f"The run's folder is {show(folder)}. Pass a path, like 'runs/gpt'.")
     if (url := url_in(folder)) and not url.startswith("file://"):
@@ -64,17 +62,17 @@ def make_folder(path: Path) -> None:
 
 
 class RunFolder:
-    """Making one touches nothing on the disk."""
+    """A run's lock, journal and checkpoints. The constructor does not touch the disk."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal, self.checkpoints = Journal(path), CheckpointDirectory(path)
         self.start: RunStart | None = None
-        """What the next loop, if it is the run's first, will write into the journal."""
+        """What the run's first loop writes into the journal. None once it has been written."""
         self.to_replay: deque[StepLine] = deque()
-        """The earlier lines of the next steps. Clear it if those steps are expected to differ."""
+        """The old journal lines of the steps to replay. Clear it if the steps should differ."""
         self._lock = FolderLock(path)
-        self._known_journal_size: int | None = None  # Any other run's training would change it.
+        self._known_journal_size: int | None = None  # Changes if another run trains here.
         self._deferred_error: OSError | None = None
 
     def open(self) -> None:
@@ -100,7 +98,7 @@ class RunFolder:
         if start is None:
             self.journal.event("continue", **loop)
             return
-        # A run that has diverged or drifted is resumed in order to come out otherwise.
+        # After NaN or drift, the user resumes to get other results, so do not compare the replay.
         is_finite = all(math.isfinite(line.loss) for line in dropped)
         if dropped and start.is_exact and is_finite and not self._ends_in_drift():
             self.to_replay = deque(dropped)
@@ -124,7 +122,7 @@ class RunFolder:
     def deferring_errors(self) -> Iterator[Journal]:
         """Yield the journal, and keep a failure to write it for `raise_deferred_error`.
 
-        Raised in the middle of a step, it would leave the other ranks waiting for this one.
+        Raising in the middle of a step would leave the other ranks waiting for rank 0.
         """
         try:
             yield self.journal
@@ -162,7 +160,7 @@ class RunFolder:
         )
 
     def warn_of_lost_checkpoints(self) -> None:
-        """Call it if the folder has no checkpoint. It warns if the journal names one."""
+        """Warn if the journal records a checkpoint. Call this when the folder has none."""
         step = None
         with contextlib.suppress(FileNotFoundError, ValueError):
             for entry in read(self.journal.path):

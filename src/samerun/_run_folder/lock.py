@@ -1,16 +1,16 @@
 """The lock that lets only one live run use a folder.
 
-This is `flock`, which the kernel drops with the last descriptor, and NFS honours. A POSIX record
-lock would be lost as soon as the process read the file, as a backup of the folder does. A forked
-child closes its copy of the descriptor, so that it cannot keep a dead run's lock alive.
+The lock is a `flock`, which the kernel releases when the last descriptor closes, and NFS honours. A
+POSIX record lock would be lost as soon as the process read the file, as a backup of the folder
+does. A forked child closes its copy of the descriptor, so it cannot keep a dead run's lock alive.
 
-Some mounts keep each node's locks to itself. So the holder of the lock also takes a lease, which
-other nodes see. If a run is killed, the next one on another node waits for the lease to expire.
+On some mounts, a lock is visible only on its node. So the holder also takes a *lease*: a file that
+it keeps renewing. After a kill, a run on another node waits for the lease to expire.
 
-On elastic nodes, a rank 0 that is frozen or cut off can outlast its attempt. A later attempt of the
-same job then replaces the lock's file, and the old rank finds that out before it goes on.
+In an elastic job, each restart is an *attempt*. A rank 0 that is frozen or cut off can outlive its
+attempt. A later attempt then replaces the lock file, and the old rank notices that and stops.
 
-The lock's file and the lease both hold a note: who the holder is, and on a second line its attempt.
+The lock file and the lease both hold a note: the holder's pid and host, then its attempt.
 """
 
 from __future__ import annotations
@@ -45,13 +45,13 @@ os.register_at_fork(after_in_child=_release_in_child)
 
 def require_held() -> None:
     """Raise if a later attempt has taken over a folder that this process has locked."""
-    if _held:  # It is asked at every step, and listing even an empty one takes time.
+    if _held:  # This runs in every step, and listing even an empty weak dictionary is slow.
         for lock in list(_held.values()):
             lock.require_held()
 
 
 class FolderLock:
-    """It is released at the latest when this object is collected."""
+    """The lock on one run folder. Garbage collection releases it, if `release` has not."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / ".lock"
@@ -61,7 +61,7 @@ class FolderLock:
         self._inode, self._check_at = 0, float("inf")
         self._lease = Lease(str(folder / ".claim"), _LEASE_S)
         self.is_training = False
-        """While False, a newer run in this process may take over, as when a cell is run again."""
+        """While False, a newer run in this process may take the lock, as in a notebook rerun."""
 
     def acquire(self) -> None:
         """Take the lock unless this object has it. Raise RuntimeError if a live run has it."""
@@ -79,7 +79,7 @@ class FolderLock:
                 raise self._in_use(who or "another process")
             if time.monotonic() > deadline:
                 self._path.unlink(missing_ok=True)
-                time.sleep(_CHECK_EVERY_S)  # If the holder still runs, it now sees that.
+                time.sleep(_CHECK_EVERY_S)  # Gives a live holder time to notice and stop.
             time.sleep(0.05)
         try:
             self._take_lease(attempt, deadline)
@@ -100,7 +100,7 @@ class FolderLock:
                     raise self._in_use(who or "another process")
                 time.sleep(0.05)
         if by_force:
-            time.sleep(2 * _CHECK_EVERY_S)  # If the holder still runs, it now sees that.
+            time.sleep(2 * _CHECK_EVERY_S)  # Gives a live holder time to notice and stop.
 
     def require_held(self) -> None:
         if self._lease.is_lost():
@@ -120,7 +120,7 @@ class FolderLock:
         )
 
     def _try_flock(self, attempt: str) -> str | None:
-        """Lock the file, or return its holder's note."""
+        """Lock the file and return None, or return the note of the process that has locked it."""
         file = self._resources.enter_context(io.FileIO(self._path, "a+"))
         ours = f"process {os.getpid()} on {socket.gethostname()}\n{attempt}"
         self._lease = Lease(str(self._folder / ".claim"), _LEASE_S, ours)
@@ -159,7 +159,7 @@ class FolderLock:
 
 
 def _supersedes(ours: str, theirs: str) -> bool:
-    """Return whether ours is a later attempt of the same job.
+    """Return whether `ours` is a later attempt of the same job than `theirs`.
 
     >>> _supersedes("a 10", "a 9"), _supersedes("a 9", "a 10"), _supersedes("b 10", "a 9")
     (True, False, False)

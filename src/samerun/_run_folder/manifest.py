@@ -38,9 +38,9 @@ class RunFacts(TypedDict):
     """The step at which the run continues."""
     loader: Mapping[str, object]
     conditions: Conditions
-    """As they were in `Run(...)`."""
+    """The conditions when `Run(...)` was called."""
     conditions_in_loop: NotRequired[Conditions]
-    """Those that a script can still change after `Run(...)`, as they were at the checkpoint."""
+    """The conditions that a script can change after `Run(...)`, at the time of the checkpoint."""
     settings: NotRequired[dict[str, str]]
     """The optimizers' and schedulers' settings, as the script constructed them."""
     flags: NotRequired[dict[str, bool]]
@@ -55,7 +55,7 @@ class Manifest(RunFacts):
 
 
 def write_manifest(checkpoint: Path, facts: RunFacts, files: dict[str, FileRecord]) -> None:
-    """Complete a checkpoint whose `files` are on the disk, and wait until all of it is."""
+    """Write the manifest, once `files` are on the disk, and fsync it and the folder."""
     manifest = {"format": _FORMAT, "version": _VERSION, **facts, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
     (checkpoint / _FILE_NAME).write_text(text)
@@ -103,7 +103,7 @@ def record_of(path: Path) -> FileRecord:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of entries, would outlast a power cut."""
+    """Call fsync on a file or a folder, so that it survives a power cut."""
     is_folder = path.is_dir()
     descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:

@@ -1,7 +1,8 @@
 """Checking that all ranks have the same data, model and arguments, and saying where they differ.
 
-Each rank describes itself by named facts. Only a digest of them is sent, unless the digests differ.
-All ranks must call the functions that take a communicator or a topology together.
+Each rank lists *facts*: named values, such as "the seed". The ranks compare digests of their facts,
+and send the facts themselves only if the digests differ. Every function that takes a communicator
+or a topology is a collective.
 """
 
 from __future__ import annotations
@@ -42,14 +43,15 @@ def differences(ours: Facts, theirs: Facts, here: str, there: str) -> str:
         for name in {**ours, **theirs}
         if ours.get(name) != theirs.get(name)
     ]
-    return "; ".join(found[:3]) + (f"; and {len(found) - 3:,} more" if len(found) > 3 else "")
+    more = f"; and {len(found) - 3:,} more" if len(found) > 3 else ""
+    return "; ".join(found[:3]) + more
 
 
 def disagreement(comm: Communicator, call: str, facts: Facts) -> str:
-    """Say, on every rank, where the ranks' facts differ. Return "" if they do not."""
+    """Describe, on every rank, how the ranks' facts differ. Return "" if they are equal."""
     if comm.size == 1:
         return ""
-    odd = _first_odd_rank(comm.all_gather(call, digests.of_value(sorted(facts.items()))))
+    odd = _first_differing_rank(comm.all_gather(call, digests.of_value(sorted(facts.items()))))
     if odd is None:
         return ""
     both = comm.all_gather(call, facts if comm.rank in (0, odd) else {})
@@ -96,8 +98,8 @@ def raw_digest(step: Step | None) -> str | None:
 
 
 def require_same_items(by_rank: list[str | None], where: str) -> None:
-    """Raise unless the ranks' values of `raw_digest` are equal."""
-    if (odd := _first_odd_rank(by_rank)) is not None:
+    """Raise unless `raw_digest` gave the same value on every rank."""
+    if (odd := _first_differing_rank(by_rank)) is not None:
         raise ValueError(
             f"The Stream yields other raw items on rank {odd} than on rank 0, in {where}. If it "
             "shards itself by rank, remove that: the loader shards it, and twice would lose data. "
@@ -115,25 +117,25 @@ def model_facts(state: TrainingState) -> dict[str, object]:
                 facts[f"the optimizer's {key} in group {number}"] = repr(value)
     # Tensors do not show a dropout rate, an activation, or a module that was left in eval mode.
     for name, module in state.modules().items():
-        # Only torch's own modules are sure to describe themselves without an address or a device.
-        is_torchs_own = type(module).extra_repr.__module__.startswith("torch.nn.modules.")
-        text = f"{type(module).__name__}({module.extra_repr() if is_torchs_own else ''})"
+        # A user's `extra_repr` may print an address or a device, which would differ by rank.
+        is_builtin = type(module).extra_repr.__module__.startswith("torch.nn.modules.")
+        text = f"{type(module).__name__}({module.extra_repr() if is_builtin else ''})"
         mode = "" if module.training else " in eval mode"
         facts[f"the model's module {name}".strip()] = text + mode
     return facts
 
 
 def require_same_samples(comm: Communicator, loader: LoaderCore) -> None:
-    """Compare one micro-batch. A wrapped object's fingerprint says nothing of its contents."""
-    if comm.size == 1 or loader.order.kind == "stream":  # Its items are compared in every step.
+    """Compare one micro-batch across ranks: a wrapped data set's fingerprint ignores contents."""
+    if comm.size == 1 or loader.order.kind == "stream":  # Every step compares a stream's items.
         return
     first = _first_micro_batch(loader)
     if len(set(comm.all_gather(_CALL, first))) == 1:
         return
-    # A transform with a generator of its own differs even on one rank, and is outside the promise.
+    # Read again: a transform with its own generator differs even on one rank, which is allowed.
     by_rank = comm.all_gather(_CALL, first if first == _first_micro_batch(loader) else None)
     if None not in by_rank:
-        odd = _first_odd_rank(by_rank)
+        odd = _first_differing_rank(by_rank)
         raise ValueError(
             f"The ranks disagree in {_CALL}: the same samples of the data have other contents on "
             f"rank {odd} than on rank 0. Build the same data set on every rank: seed whatever "
@@ -160,7 +162,7 @@ def _unequal_replicas(topology: Topology, call: str, tensors: Mapping[str, torch
     """Name a DTensor of which two ranks hold the same shard, with different values."""
     if "tp" not in topology.groups:
         return ""
-    last = topology.coordinates[-1]  # If any rank holds a replica, this one does.
+    last = topology.coordinates[-1]  # If a shard has copies, the last rank holds one.
     replicated = {n: t for n, t in tensors.items() if is_dtensor(t) and box_of(t, last).is_replica}
     mine = [digests.of_tensors([local(tensor).detach()]) for tensor in replicated.values()]
     seen: dict[object, tuple[int, str]] = {}
@@ -173,8 +175,7 @@ def _unequal_replicas(topology: Topology, call: str, tensors: Mapping[str, torch
     return ""
 
 
-def _first_odd_rank(by_rank: Sequence[str | None]) -> int | None:
-    """Return the first rank whose digest is not rank 0's."""
+def _first_differing_rank(by_rank: Sequence[str | None]) -> int | None:
     return next((rank for rank, digest in enumerate(by_rank) if digest != by_rank[0]), None)
 
 
@@ -182,11 +183,11 @@ def _first_micro_batch(loader: LoaderCore) -> str | None:
     try:
         return digests.of_value(loader.read_first_micro_batch())
     except SampleError:
-        return None  # The step that needs these samples will say so.
+        return None  # The step that needs these samples will raise the error.
 
 
 def _contents(value: Any) -> object:
-    """Return what a value holds, if `of_value` would digest only the name of its type."""
+    """Unwrap a value that `digests.of_value` would otherwise hash by its type's name alone."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, date | time | timedelta | Decimal | range | UUID):

@@ -1,8 +1,9 @@
 """Refusing what a `Run` cannot make exact. Each rank checks alone, before it waits for another.
 
-Under FSDP an optimizer sees slices of tensors, and under ZeRO-1 only some of the tensors. Its name
-does not tell whether that is exact: a fused kernel rounds the end of a slice differently. So a copy
-of it takes a few steps on small tensors, together and apart, and the bits are compared.
+Under FSDP an optimizer sees slices of tensors, and under ZeRO-1 only some of the tensors. The
+optimizer's class does not tell whether that changes its results: a fused kernel rounds the end of a
+slice differently. So copies of the optimizer take a few steps on small tensors, once unsplit and
+once split, and their results are compared bit for bit.
 """
 
 from __future__ import annotations
@@ -36,7 +37,6 @@ _TRIAL_STEPS, _TRIAL_ROWS = 8, 128
 
 
 def check_objects(model: object, optimizer: object, loader: Loader, extras: object) -> None:
-    """Refuse arguments of the wrong kind."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model={show(model)} is not a torch.nn.Module. Pass the model itself.")
     if not isinstance(optimizer, Optimizer):
@@ -54,16 +54,16 @@ def check_objects(model: object, optimizer: object, loader: Loader, extras: obje
                 "with state_dict() and load_state_dict()."
             )
     check_loader(loader, for_run=True)
-    inside = core_of(loader)
-    if inside.schedule.micro_batch_size is None:
+    loader_core = core_of(loader)
+    if loader_core.schedule.micro_batch_size is None:
         raise ValueError(
             "Run needs a loader with a micro_batch_size: micro-batches are what stays the same on "
             "any number of ranks. Pass micro_batch_size= to the Loader, the rows that one device "
             "takes at a time."
         )
-    order = inside.order
+    order = loader_core.order
     can_be_short = order.kind == "stream" or order.epoch_order.length % order.global_batch_size
-    if order.last_batch == "pad" and (can_be_short or inside.reader.skips_bad_rows):
+    if order.last_batch == "pad" and (can_be_short or loader_core.reader.skips_bad_rows):
         warnings.warn(
             "With last_batch='pad', the loss function also gets the padding of an epoch's last "
             "batch and of skipped rows, so those samples count twice. Run copes with a short "
@@ -91,10 +91,10 @@ def check_state(state: TrainingState) -> None:
             "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and "
             "shard_optimizer=True."
         )
-    own, held = list(state.model.parameters()), parameters_of(state.optimizer)
-    # Master weights in a wider type are the one good reason to hold none of the model's.
-    are_masters = bool(own) and all(p.itemsize <= 2 for p in own if p.requires_grad)
-    if set(map(id, own)).isdisjoint(map(id, held)) and not are_masters:
+    weights, held = list(state.model.parameters()), parameters_of(state.optimizer)
+    # Allow an optimizer that holds wider master copies of a half-precision model's weights.
+    are_masters = bool(weights) and all(p.itemsize <= 2 for p in weights if p.requires_grad)
+    if set(map(id, weights)).isdisjoint(map(id, held)) and not are_masters:
         raise ValueError(
             "The optimizer holds none of the model's parameters, so the model would never change. "
             "Build it from model.parameters(), after moving the model to its device."
@@ -115,8 +115,8 @@ def check_state(state: TrainingState) -> None:
 
 
 def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bool) -> None:
-    """Refuse a way of sharding whose sums or saved parts this run could not follow."""
-    if topology.comm.rank == 0:  # The others may never need the writer.
+    """Refuse sharding under which the run could not sum gradients exactly or save the state."""
+    if topology.comm.rank == 0:  # Other ranks may never write a checkpoint.
         distributed.check_checkpoints()
     groups = distributed.fsdp_groups(state.modules().values())
     under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
@@ -188,7 +188,7 @@ def _sharding_problem(parameter: DTensor, topology: Topology, is_under_fsdp: boo
 
 
 def _is_submesh(parameter: DTensor, topology: Topology) -> bool:
-    """Say whether a DTensor's mesh is the run's, or its one dimension that holds this rank."""
+    """Say whether a DTensor's mesh is the run's mesh, or this rank's 1-D slice of that mesh."""
     names, mesh = dimension_names(parameter), parameter.device_mesh
     sizes = {"dp": topology.dp.size, "tp": topology.tp_size}
     if tuple(sizes.get(name) for name in names) != tuple(mesh.shape):
@@ -207,7 +207,7 @@ def _problem_of(module: nn.Module) -> str | None:
             f"is wrapped in {type(module).__name__}, whose sum depends on the number of ranks. "
             "Run adds the gradients itself: remove the DDP wrapper, or pass its .module."
         )
-    # The class is not imported for this: if it is not loaded, nothing is an instance.
+    # Avoid importing FSDP: if the script has not imported it, no module is an instance.
     fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     if isinstance(module, fsdp1):
         return "is wrapped in FullyShardedDataParallel. Use fully_shard, or the unwrapped model."
@@ -243,11 +243,11 @@ def _check_can_be_saved(state: TrainingState) -> None:
 
 def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
     """Refuse an optimizer whose result depends on the boundaries between shards."""
-    # The boundaries of tensor parallel are the same at every data-parallel size, so there it is
-    # enough that no slice affects another. FSDP's move, so its rounding must not depend on them
-    # either. One row is shorter than a vector register, so a kernel treats it all as a slice's end.
+    # Tensor parallel's shard boundaries do not move with the data-parallel size, so there it is
+    # enough that no slice affects another. FSDP's boundaries move, so rounding must not depend on
+    # them. One row is shorter than a vector register, so it tests a kernel's scalar tail loop.
     slice_rows = 1 if by_data_parallel else _TRIAL_ROWS // 2
-    if _differs_apart(optimizer, slice_rows, against_full_tensor=True):
+    if _differs_if_split(optimizer, slice_rows, against_full_tensor=True):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
             "the whole, so with a sharded model its result would depend on the number of ranks. "
@@ -259,11 +259,11 @@ def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
 def check_takes_mixed_meshes(optimizer: Optimizer) -> None:
     """Refuse an optimizer that fails on a group whose parameters are not all on one mesh.
 
-    Tensor parallel leaves such groups, and kernels that take a list of tensors may reject them.
+    Tensor parallel produces such groups, and foreach or fused kernels may reject them.
     """
     for group in optimizer.param_groups:
         trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
-        # The smallest of each kind. torch lets a plain tensor of one element mix with any mesh.
+        # The smallest parameter of each mesh and dtype. One-element tensors mix with any mesh.
         smallest = {
             (p.device_mesh if is_dtensor(p) else None, p.dtype, p.numel() > 1): p
             for p in sorted(trainable, key=torch.numel, reverse=True)
@@ -285,8 +285,8 @@ def check_takes_mixed_meshes(optimizer: Optimizer) -> None:
 
 
 def check_takes_some_tensors(optimizer: Optimizer) -> None:
-    """Refuse an optimizer that updates one parameter by what it knows of another."""
-    if _differs_apart(optimizer, _TRIAL_ROWS // 2, against_full_tensor=False):
+    """Refuse an optimizer whose update of one parameter depends on another parameter."""
+    if _differs_if_split(optimizer, _TRIAL_ROWS // 2, against_full_tensor=False):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
             "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
@@ -300,10 +300,10 @@ def _describe(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__} ({fused}on {' and '.join(dtypes)})"
 
 
-def _differs_apart(optimizer: Optimizer, slice_rows: int, *, against_full_tensor: bool) -> bool:
+def _differs_if_split(optimizer: Optimizer, slice_rows: int, *, against_full_tensor: bool) -> bool:
     """Cut a tensor into slices, and give half of them to each of two copies of the optimizer.
 
-    Say whether they end with other bits than one copy that has the full tensor, or all the slices.
+    Say whether the result differs from that of one copy with the full tensor, or all the slices.
     """
     generator = torch.Generator().manual_seed(0)
     random = torch.randn((1 + _TRIAL_STEPS, _TRIAL_ROWS, 7), generator=generator, device="cpu")
@@ -320,7 +320,7 @@ def _differs_apart(optimizer: Optimizer, slice_rows: int, *, against_full_tensor
                     _step_a_copy(optimizer, group, first) + _step_a_copy(optimizer, group, second)
                 )
             except Exception:
-                return True  # It needs a closure, or cannot step any parameters but its own.
+                return True  # The optimizer needs a closure, or is tied to its real parameters.
             if not torch.equal(as_bytes(together), as_bytes(apart)):
                 return True
     return False
@@ -332,18 +332,18 @@ def _step_a_copy(
     series: Sequence[torch.Tensor | list[torch.Tensor]],
     steps: int = _TRIAL_STEPS,
 ) -> list[torch.Tensor]:
-    """Return new parameters, after a copy of the optimizer has stepped them as it would `group`.
+    """Step new parameters with a copy of the optimizer and `group`'s settings, and return them.
 
     Each of the `series` is a parameter's first value, followed by its gradient in each step.
     """
     parameters = [torch.nn.Parameter(each[0].clone()) for each in series]
     settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
-    if settings.get("lr") is not None:  # A warm-up starts at or near 0, which would hide it all.
+    if settings.get("lr") is not None:  # A warm-up's rate near 0 would hide any difference.
         settings["lr"] += max(0.01 - float(settings["lr"]), 0)
     trial = object.__new__(type(optimizer))
     # A scheduler sets `step` on the instance, to a wrapper that would step the original.
-    own = {name: value for name, value in vars(optimizer).items() if name != "step"}
-    vars(trial).update(own | core.empty_hook_tables(optimizer), state=defaultdict(dict))
+    copied = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    vars(trial).update(copied | core.empty_hook_tables(optimizer), state=defaultdict(dict))
     trial.param_groups = [{**settings, "params": parameters}]
     if isinstance(optimizer, torch.optim.Adagrad):  # Older releases make its state in __init__.
         start = optimizer.defaults["initial_accumulator_value"]

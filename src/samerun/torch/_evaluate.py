@@ -48,8 +48,8 @@ class _ExactSum:
         self._key, self.shape, self.is_float = key, array.shape, array.dtype.kind == "f"
         self.is_by_row = array.shape[:1] == (rows,)
         """Whether every term so far has had one entry for each row of its batch."""
-        # Such an array may still be a sum. Counts by class are, if there are as many classes as
-        # rows, and they add up to the rows. So is a float of shape (1,) from a batch of one row.
+        # Such an array can still be a sum: counts by class, if there are as many classes as rows
+        # (they then add up to `rows`), or a float of shape (1,) from a batch of one row.
         self.may_be_sum = rows == 1 if self.is_float else bool(array.sum() == rows)
         flat = array.reshape(-1)  # A fraction cannot be NaN or infinite, so those are added apart.
         finite = np.isfinite(flat)
@@ -87,11 +87,11 @@ def evaluate(layout: Layout, loader: Loader, fn: Metrics) -> dict[object, object
         for module in (state.model, *state.extra_modules().values()):
             module.eval()
         with torch.no_grad():
-            by_rank = layout.run_model(_CALL, lambda: _own_totals(layout, steps, fn, device))
+            by_rank = layout.run_model(_CALL, lambda: _local_totals(layout, steps, fn, device))
     finally:
         for module, was_training in modes:
             if module.training != was_training:
-                module.train(was_training)  # Parents come first, so each child has the last word.
+                module.train(was_training)  # Parents come first, so a child's mode is set last.
         restore_generators(generators, device)
         state.reshard()
     totals: dict[object, _ExactSum] = {}
@@ -109,7 +109,7 @@ def evaluate(layout: Layout, loader: Loader, fn: Metrics) -> dict[object, object
     return {key: total.rounded() for key, total in totals.items()}
 
 
-def _own_totals(
+def _local_totals(
     layout: Layout, steps: Iterable[Step], fn: Metrics, device: torch.device
 ) -> tuple[dict[object, _ExactSum], str | None]:
     """Return this rank's totals, and for a stream a digest of all its raw items."""
@@ -130,7 +130,7 @@ def _own_totals(
                     "sums, such as {'correct': hits.sum(), 'rows': len(hits)}."
                 )
             terms = {key: _ExactSum(key, value, len(micro.ids)) for key, value in sums.items()}
-            if number < len(step.micro_batches):  # The rest are spares.
+            if number < len(step.micro_batches):  # The rest only keep FSDP's ranks in step.
                 _merge(totals, terms)
     return totals, items
 

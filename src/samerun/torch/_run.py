@@ -40,9 +40,9 @@ from samerun.torch._warnings import OnceWarner
 class Run:
     """Trains with the bits of a one-process loop, on any number of ranks and across restarts.
 
-    Making one joins the process group, checks that the ranks agree, and gives them all one state:
-    that of the folder's newest checkpoint, or else rank 0's. Every rank must make the same calls,
-    apart from `digest` and `export` of a model that is not sharded.
+    The constructor joins the process group, checks that the ranks agree, and gives them all one
+    state: the folder's newest checkpoint, or else rank 0's state. Every rank must make the same
+    calls, apart from `digest` and `export` of a model that is not sharded.
 
     Args:
         folder: Holds the checkpoints and the journal. All ranks must see it.
@@ -99,12 +99,12 @@ class Run:
         check_choice("shard_optimizer", shard_optimizer, (True, False))
         check_mesh(mesh)
         _checks.check_objects(model, optimizer, loader, extras)
-        # The loader is saved anyway, and at the run's position rather than its own.
+        # Checkpoints hold the loader anyway, at the run's step, which the loader may be ahead of.
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
 
-        own_device, self._device = init(), state.device
+        rank_device, self._device = init(), state.device
         self._topology = topology = Topology(mesh)
         self._comm = topology.comm
         self._comm.on_all("Run()", lambda: _checks.check_sharding(state, topology, shard_optimizer))
@@ -114,7 +114,7 @@ class Run:
         compiling.prepare()
         objects, tp_size = (model, *extras.values()), topology.tp_size
         at_start = conditions.current(self._device, threads, self._loader, tp_size, objects)
-        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, own_device))
+        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
         self._require_agreement(options, at_start)
         state.init_scalers()
@@ -140,7 +140,7 @@ class Run:
         return self._loop.steps(until)
 
     def backward(self, step: Step, loss_fn: LossFunction) -> float:
-        """Add the step's mean gradient to the parameters' own, and return its mean loss.
+        """Add the step's mean gradient to each parameter's `.grad`, and return the mean loss.
 
         The mean has the bits that this gives on one process, starting from no gradients:
 
@@ -215,7 +215,6 @@ class Run:
         return target
 
     def _start(self, at_start: Conditions, every: int | None, keep: int, change: OnChange) -> None:
-        """Resume from the folder, and put together the parts that train."""
         layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
         checkpointer = Checkpointer(layout, folder, keep, warner)
         self._backward = Backward(layout, loader.per_round, warner, checkpointer.writers)
@@ -230,12 +229,12 @@ class Run:
         if self._topology.tp_size > 1:
             loader.serve(self._topology.dp.world)
 
-    def _check_own_rank(self, loader: Loader, own: torch.device) -> None:
+    def _check_own_rank(self, loader: Loader, expected: torch.device) -> None:
         """Refuse a loader that was made for another rank, or a model on another rank's device."""
         _checks.check_loader_world(loader, self._topology.dp.world)
-        if self._comm.size > 1 and self._device.type == own.type and self._device != own:
+        if self._comm.size > 1 and self._device.type == expected.type and self._device != expected:
             raise ValueError(
-                f"The model is on {self._device}, but this rank's device is {own}. Call "
+                f"The model is on {self._device}, but this rank's device is {expected}. Call "
                 "device = samerun.torch.init() first, and move the model there."
             )
 

@@ -8,7 +8,7 @@ import warnings
 class OnceWarner:
     def __init__(self) -> None:
         self.given: set[str] = set()
-        """The topics that have been warned of."""
+        """The topics whose warning has been issued."""
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self.given:

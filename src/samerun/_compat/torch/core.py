@@ -86,12 +86,12 @@ def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 
 def parameters_in(module: Module) -> Mapping[str, torch.Tensor | None]:
-    """Return the module's own table of parameters. Unlike `named_parameters`, it has the Nones."""
+    """Return the module's direct parameters. Unlike `named_parameters`, this includes Nones."""
     return module._parameters
 
 
 def buffers_in(module: Module) -> dict[str, torch.Tensor | None]:
-    """Return the module's own table of buffers, which may be written to."""
+    """Return the dict of the module's direct buffers. Writing to it changes the module."""
     return module._buffers
 
 
@@ -141,7 +141,7 @@ def float32_precisions() -> dict[str, str]:
 
 
 def uncompiled(value: T) -> T:
-    """Look through `torch.compile`, so that names and digests do not depend on it."""
+    """Unwrap a module from `torch.compile`, so that names and digests are the same without it."""
     if not isinstance(value, Module):
         return value
     if type(value).__module__.startswith("torch._dynamo."):
@@ -186,8 +186,8 @@ def allow_compilations(count: int) -> None:
 
 @contextlib.contextmanager
 def static_shapes(at_limit: Callable[[int], Exception]) -> Iterator[None]:
-    """Compile each shape apart. Past the limit of versions, raise rather than run uncompiled."""
-    config: Any = torch._dynamo.config  # Its patch() costs ten times as much as this.
+    """Compile each shape separately. At the recompile limit, raise instead of running eagerly."""
+    config: Any = torch._dynamo.config  # config.patch() would take ten times as long.
     before = config.automatic_dynamic_shapes, config.fail_on_recompile_limit_hit
     config.automatic_dynamic_shapes = False
     config.fail_on_recompile_limit_hit = not config.suppress_errors  # torch refuses the two at once

@@ -20,9 +20,9 @@ def watch_data_loaders(
 ) -> None:
     """Make every `DataLoader` of this process and its forks report what it does.
 
-    `on_fetch(fetch, index, owners, iterator, number)` must return `fetch()`, a process's batch of
-    that number. The owners are the data set and the collate function. The iterator is that of an
-    iterable data set, or else None. `on_delivery` gets the worker of each batch that is handed out.
+    `on_fetch(fetch, index, owners, iterator, number)` must return `fetch()`, the batch. `number`
+    counts the fetcher's batches, `owners` are the data set and the collate function, and `iterator`
+    is an iterable data set's iterator, or None. `on_delivery` gets each yielded batch's worker id.
     """
     kinds = "_MapDatasetFetcher", "_IterableDatasetFetcher"
     delivery = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data"

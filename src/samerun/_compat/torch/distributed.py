@@ -51,7 +51,7 @@ def collective_counters(group: Any) -> list[Callable[[], int]]:
     """Return, for each of a group's backends, a function that counts its collectives so far."""
     counters = []
     for backend in dict.fromkeys(map(group._get_backend, group._device_types)):
-        with contextlib.suppress(AttributeError, RuntimeError):  # Only gloo and NCCL must count.
+        with contextlib.suppress(AttributeError, RuntimeError):  # Some backends have no counter.
             backend._get_sequence_number_for_group()
             counters.append(backend._get_sequence_number_for_group)
     return counters
@@ -149,7 +149,7 @@ class FsdpGroup:
         self.reduction_settings = [
             call for call, name in settings.items() if getattr(wrapped, name, None) not in (None, 1)
         ]
-        """The calls that the user has made to change the values of FSDP's own reduction."""
+        """The FSDP setters that the user has called to change how FSDP reduces gradients."""
 
     @contextlib.contextmanager
     def after_backward(self, hook: Callable[[Callable[[], None]], None]) -> Iterator[None]:
@@ -211,7 +211,7 @@ def _groups_of(state: Any) -> list[Any]:
 
 
 def reset_fsdp(modules: Iterable[Module]) -> None:
-    """Make FSDP forget a pass that an exception has ended, so that the model can run again."""
+    """Reset FSDP's state after an exception in a pass, so that the model can run again."""
     for module in fsdp_modules(modules):
         with contextlib.suppress(RuntimeError):  # Its connections to the other ranks may be closed.
             if not hasattr(module, "reset_iter_state"):

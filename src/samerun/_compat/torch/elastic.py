@@ -76,11 +76,11 @@ class LocalAgent:
 
 
 class _WouldBlockError(Exception):
-    """Leaves torch's executor where it would wait for the other nodes."""
+    """Raised to leave torch's rendezvous loop when it would wait for the other nodes."""
 
 
 class RendezvousNode:
-    """One node in torch's dynamic rendezvous, whose public handler can only block."""
+    """One node in torch's dynamic rendezvous, without the blocking of torch's public handler."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class RendezvousNode:
 
     @property
     def state(self) -> Any:
-        """What all nodes share, as of the last `sync` or operation."""
+        """The rendezvous state that all nodes share, as of the last `sync` or operation."""
         return self._holder.state
 
     def sync(self) -> None:
@@ -140,8 +140,8 @@ class RendezvousNode:
         join, actions = self._dynamic._RendezvousJoinOp(), self._dynamic._Action
 
         def next_action(context: Any, deadline: float) -> object:
-            # torch moves a spare node to the wait list in two writes, and between them it is on no
-            # list. The store's host could then think it gone, and close. Adding it takes one write.
+            # torch moves a spare node to the wait list in two writes. In between, the node is on no
+            # list, so the store's host could think it gone and close. Adding it takes one write.
             action = join(context, deadline)
             is_moving_up = action == actions.REMOVE_FROM_REDUNDANCY_LIST
             return actions.ADD_TO_WAIT_LIST if is_moving_up else action

@@ -2,6 +2,6 @@
 
 - `save`: copying the state at a step boundary, and writing it in the background.
 - `format`: the files that hold the tensors.
-- `conditions`: what the bits depend on besides the state, which checkpoints record.
+- `conditions`: the hardware, versions and flags that affect numerics, which checkpoints record.
 - `export`: a model's weights as one safetensors file.
 """

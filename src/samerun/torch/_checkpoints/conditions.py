@@ -1,7 +1,7 @@
-"""The conditions: what a run's bits depend on besides its data and its state.
+"""The *conditions*: what a run's numerics depend on besides its data and its state.
 
-They are such things as the kind of device, torch's release and its precision switches. A run pins
-those that it can, checkpoints record them, and a resume under other conditions gets a warning.
+Examples are the kind of device, torch's version and the TF32 flags. A run fixes the conditions that
+it can control. Checkpoints record the conditions, and a resume warns if any has changed.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from samerun._loader.core import LoaderCore
 from samerun._run_folder.manifest import Conditions, Manifest
 
 _DEFAULTS: Conditions = {"tensor_parallel_size": 1, "micro_batches_per_round": 1}
-"""These are recorded only if they have another value."""
+"""A condition that has its value from this table is not recorded."""
 
 _Changes = dict[str, list[object]]  # An old and a new value for each name.
 
 
 def pin(device: torch.device, threads: int) -> None:
-    """Make this process's kernels repeat their results."""
+    """Set the number of CPU threads, and make this process's kernels deterministic."""
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
     if device.type == "cuda":
-        torch.backends.cudnn.benchmark = False  # It picks kernels by timing them.
-    # One CPU thread has nothing to race with.
+        torch.backends.cudnn.benchmark = False  # Benchmarking picks kernels by timing them.
+    # A single CPU thread has no races, so it does not need deterministic mode.
     if (device.type != "cpu" or threads > 1) and not torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -53,21 +53,21 @@ def current(
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,  # type: ignore[no-untyped-call]
         "compiled": any(is_compiled(each) for root in roots for each in root.modules()),
-        **_switches(),
+        **_backend_flags(),
     }
 
 
 class ConditionsWatch:
     """Compares a run's conditions with its checkpoint's, on rank 0.
 
-    It does so twice: in `Run(...)`, and after the first step, since a script can still flip torch's
-    switches or compile its loss function in between.
+    The comparison runs in `Run(...)` and again after the first step, since a script can still set
+    torch's flags or compile its loss function in between.
     """
 
     def __init__(self, at_start: Conditions) -> None:
         self.at_start = at_start
         self.changed: _Changes = {}
-        """Those that differed from the checkpoint's in `Run(...)`."""
+        """The conditions that differed from the checkpoint's in `Run(...)`."""
         self._saved_in_loop: Conditions = {}
         self._is_compiled: bool | None = None  # Unknown until the first step.
 
@@ -86,10 +86,10 @@ class ConditionsWatch:
         """Return the conditions that a script can set after `Run(...)` too, as they are now."""
         saved = self._saved_in_loop.get("compiled")
         compiled = saved if self._is_compiled is None else self._is_compiled
-        return _switches() | ({} if compiled is None else {"compiled": compiled})
+        return _backend_flags() | ({} if compiled is None else {"compiled": compiled})
 
     def _warn_of_changes(self, old: Conditions, new: Conditions, checkpoint: object) -> _Changes:
-        """Warn of new differences and return them. What `old` has not recorded is no difference."""
+        """Warn of changes not yet reported, and return them. Ignore what `old` did not record."""
         old, new = _DEFAULTS | old, _DEFAULTS | new
         names = [name for name in new if name in old and name not in self.changed]
         changes = {name: [old[name], new[name]] for name in names if old[name] != new[name]}
@@ -102,7 +102,7 @@ class ConditionsWatch:
         return changes
 
 
-def _switches() -> Conditions:
+def _backend_flags() -> Conditions:
     reduced = [f"{kind} in {op}" for op, kind in float32_precisions().items() if kind != "ieee"]
     return {
         "tf32": ", ".join(reduced) or "off",

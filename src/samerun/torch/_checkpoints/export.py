@@ -1,7 +1,7 @@
 """A model's weights as one safetensors file.
 
-The safetensors library writes only tensors that are all in memory at once, which a sharded model's
-never are. So it only supplies its name for each dtype, and the file is written a tensor at a time.
+The safetensors library needs all tensors in memory at once, which a sharded model never has. So
+this module writes the file one tensor at a time, and asks the library only for dtype names.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
                 f"The model's {name!r} is not a dense tensor, which is all that safetensors holds. "
                 "Use torch.save(model.state_dict(), path) for this model."
             )
-    # The widest first, so that each starts at a multiple of its element size.
+    # The widest dtype first, so that each tensor starts at a multiple of its element size.
     return dict(sorted(state.items(), key=lambda item: -item[1].itemsize))
 
 

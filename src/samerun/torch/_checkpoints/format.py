@@ -1,9 +1,9 @@
 """The files that hold a checkpoint's state, a stored format (docs/reference/stored-formats.md).
 
-The tensors are in the format of `torch.distributed.checkpoint` (DCP), so its tools open them. All
-else is in one pickle, which refers to them by name. Each rank writes one file of tensors, and then
-rank 0 adds DCP's metadata, the pickle and the manifest. Read only a checkpoint that has been
-verified against its manifest, so that nothing damaged is unpickled.
+The tensors are in the format of `torch.distributed.checkpoint` (DCP), so DCP's tools open them. The
+rest of the state is one pickle, which refers to the tensors by name. Each rank writes one file of
+tensors, and then rank 0 adds DCP's metadata, the pickle and the manifest. Verify a checkpoint
+against its manifest before reading it, so that nothing damaged is unpickled.
 """
 
 from __future__ import annotations
@@ -36,11 +36,11 @@ def import_dcp() -> Any:
 
 
 def write_pieces(path: Path, rank: int, pieces: dict[str, Piece]) -> None:
-    """Write one rank's file into the folder `path`, and a note of it for `finish`."""
+    """Write one rank's tensors into the folder `path`, and their metadata for `finish` to merge."""
     dcp = import_dcp()
     items = [_write_item(name, piece) for name, piece in pieces.items()]
     writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
-    # DCP names a file after its plan's place in this list.
+    # DCP names a rank's file after the index of the rank's plan in this list.
     plan = writer.prepare_global_plan([dcp.SavePlan(items)] * (rank + 1))[rank]
     source = SimpleNamespace(resolve_data=lambda item: pieces[item.index.fqn].data)
     try:
@@ -83,7 +83,7 @@ def finish(path: Path, ranks: int, structure: bytes, facts: RunFacts) -> None:
 
 
 class CheckpointReader:
-    """A verified checkpoint, of which any box of any tensor can be read."""
+    """Reads any box (a slice along each dimension) of any tensor of a verified checkpoint."""
 
     def __init__(self, path: Path) -> None:
         self._reader = import_dcp().FileSystemReader(path)

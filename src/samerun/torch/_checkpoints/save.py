@@ -1,8 +1,8 @@
 """Writing checkpoints while training goes on.
 
-The state is copied to host memory at a step boundary, and a thread writes the copy. If no rank has
-the whole state, each writes its own part, and their threads talk over a process group of their own.
-One checkpoint is under way at a time. It counts once it is published in the checkpoint directory.
+The state is copied to host memory between two steps, and a thread writes the copy. Under FSDP,
+tensor parallel or ZeRO-1, every rank writes a part, and the threads use a separate process group.
+One checkpoint is written at a time. A resume sees it only after its final rename.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from samerun.torch._state.layout import Layout, Snapshot
 from samerun.torch._tensors.serialize import pack
 from samerun.torch._warnings import OnceWarner
 
-# A small state is written in less time than a step takes. Waiting for it means that a kill in the
-# next step finds it on the disk.
+# A small state is written in less time than a step takes. Waiting for that write means that the
+# checkpoint survives a kill in the next step.
 _SMALL_BYTES, _WAIT_IF_SMALL_S = 16 << 20, 1.0
 
 
@@ -29,7 +29,7 @@ def call_name(step: int) -> str:
 
 
 class Checkpointer:
-    """All ranks make one together. `keep` is how many of the newest checkpoints stay."""
+    """The constructor is a collective. `keep` is how many of the newest checkpoints stay."""
 
     def __init__(self, layout: Layout, folder: RunFolder, keep: int, warner: OnceWarner) -> None:
         self._layout, self._comm = layout, layout.topology.comm
@@ -40,19 +40,19 @@ class Checkpointer:
         """The step of the newest checkpoint, finished or not, or else the run's first step."""
         # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
         self._pending: futures.Future[RunFacts] | None = None
-        self._never_finite = set[str]()  # such as a causal mask
-        # A warning of NaN gradients covers the checkpoints after it, unless one of them was finite.
+        self._never_finite = set[str]()  # Tensors with infinity by design, like a causal mask.
+        # After a warning of NaN gradients, NaN checkpoints get none until a finite one is saved.
         self._began_after_nan_warning = self._was_finite_after_nan_warning = False
 
     def note_start(self, step: int, not_finite: str | None) -> None:
-        """Call once any checkpoint is loaded, with the tensor that it names as not finite."""
+        """Call after resuming. `not_finite` is the tensor that the manifest flags, if any."""
         self.saved_step = step
         if self._layout.has_checkpoint_part:
             found = finite.not_finite(pack(self._layout.state.capture()).tensors)
             self._never_finite = {n for n in found if not n.startswith("gradients.")} - {not_finite}
 
     def save(self, facts: RunFacts, *, wait: bool) -> None:
-        """Begin a checkpoint, on all ranks, and with `wait` see it to its end."""
+        """Start a checkpoint, on all ranks. With `wait`, block until it is on the disk."""
         assert self._pending is None
         step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
         if found := _agreement.drift(self._layout.topology, call, self._layout.state):
@@ -69,7 +69,7 @@ class Checkpointer:
         self.saved_step = step
 
     def poll(self, *, wait: bool) -> None:
-        """Journal the checkpoint under way if it has been published, or raise why it has failed."""
+        """If the background write has ended, record it in the journal or raise its error."""
         pending = self._pending
         if pending is None or not (wait or pending.done()):
             return
@@ -95,7 +95,7 @@ class Checkpointer:
         is_small = sum(piece.data.nbytes for piece in snapshot.pieces.values()) < _SMALL_BYTES
         # Not the extras, which may hold infinity on purpose, such as the best loss so far.
         prefixes = ["model.", "optimizer.", "parameters."]
-        if not finite.is_left_to_a_scaler(self._layout.state):  # Its gradients overflow by design.
+        if not finite.is_left_to_a_scaler(self._layout.state):  # Scaled gradients may overflow.
             prefixes.append("gradients.")
         call = call_name(facts["step"])
 

@@ -1,8 +1,8 @@
 """How the ranks of a run find each other and talk.
 
-- `topology`: the ranks' places in the device mesh, and a communicator for each purpose.
+- `topology`: the ranks' coordinates in the device mesh, and a communicator for each purpose.
 - `communicator`: small messages and failures, sent from every rank to every rank.
 - `init`: joining the default process group under any launcher, and picking this rank's GPU.
 - `handshake`: checking that the ranks can form a group, before they try.
-- `address`: where the ranks' store listens.
+- `address`: the host and port of the `TCPStore`.
 """

@@ -1,7 +1,7 @@
-"""The address of the store through which the ranks of a job find each other.
+"""The address of the `TCPStore` through which the ranks of a job find each other.
 
-MASTER_ADDR and MASTER_PORT give it. srun and mpirun set neither. Then each is derived from the
-launcher's variables if every rank is sure to derive the same, and otherwise it is an error.
+MASTER_ADDR and MASTER_PORT give the address, but srun and mpirun set neither. A missing one is
+derived from the launcher's variables if all ranks must derive the same value, or else is an error.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class StoreAddress(NamedTuple):
     host: str
     port: int
     job: str = ""
-    """Tells apart two jobs that worked out the same port."""
+    """The launcher's job id, which tells apart two jobs that derived the same port."""
 
     @property
     def is_loopback(self) -> bool:
@@ -94,8 +94,8 @@ def first_node(nodes: str) -> str:
 
 
 def _node_address(node: str) -> str | None:
-    """Return the node's name if that leads there, and else the address that Slurm has for it."""
-    # The resolver goes first, to spare the controller a call from every rank.
+    """Return the node's name if it resolves to the node, or else Slurm's address for the node."""
+    # Try DNS first, to spare Slurm's controller a call from every rank.
     address, is_here = resolve(node), os.environ.get("SLURM_NODEID", "0") == "0"
     if address and (is_here or not is_loopback(address)):
         return node

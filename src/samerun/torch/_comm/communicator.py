@@ -32,10 +32,10 @@ T = TypeVar("T")
 _FRAME_BYTES, _LENGTH_BYTES = 1024, 8
 _LONG_WAIT_S, _FIRST_NOTICE_S = 5.0, 60.0
 _POLL = timedelta(seconds=1)
-# A failure reaches the other ranks as the first of these that it is, so one `except` fits all.
+# Other ranks raise a failure as its first matching type here, so one `except` fits all ranks.
 _ERROR_TYPES = (ResumeError, SampleError, OSError, TypeError, ValueError, RuntimeError)
-# The thread that drops a collective last frees its tensors, which takes the GIL. If that is gloo's
-# thread and Python is already exiting, the process aborts. So the latest ones are held here.
+# The thread that drops the last reference to a collective takes the GIL to free its tensors. If
+# gloo's thread does so while Python exits, the process aborts. So keep the latest ones referenced.
 _latest_collectives: deque[object] = deque(maxlen=4)
 
 
@@ -43,7 +43,7 @@ class _Failure(NamedTuple):
     error_type: type[Exception]
     text: str
     is_lost_contact: bool
-    """Whether the rank only lost its connection, which another rank's failure would explain."""
+    """Whether the error is a lost connection, which usually follows a failure elsewhere."""
 
 
 class Communicator:
@@ -62,9 +62,9 @@ class Communicator:
         self.rank, self.size, self.world = rank, size, World(rank, size)
         self._host_group, self._device_group = host_group, device_group
         self.all_have_failed = False
-        """Whether each rank brought a failure of its own to the last `all_gather`."""
+        """Whether, in the last `all_gather`, every rank had an error besides a lost connection."""
         self.on_long_wait: Callable[[], None] | None = None
-        """It is called about once a second while a collective takes longer than 5 s."""
+        """Called about once a second while a collective takes longer than 5 s."""
 
     @classmethod
     def alone(cls) -> Communicator:
@@ -72,7 +72,7 @@ class Communicator:
 
     @classmethod
     def of_all_ranks(cls, *, own_group: bool) -> Communicator:
-        """With `own_group`, messages keep off the default group. All ranks must call this."""
+        """A collective. With `own_group`, messages use a new group instead of the default one."""
         if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
             return cls.alone()
         needs_group = own_group or "cpu:" not in dist.get_backend_config()
@@ -129,7 +129,7 @@ class Communicator:
         self.wait(call, dist.broadcast(data, 0, self._host_group, async_op=True))
 
     def wait(self, call: str, work: dist.Work, device_type: str = "cpu") -> None:
-        """Wait for a collective, in a way that Ctrl-C can end and that says what it waits for."""
+        """Wait for a collective by polling, so that Ctrl-C works and a long wait is reported."""
         if device_type != "cpu":
             work.wait()  # Orders the device's streams, and returns at once.
             return
@@ -162,7 +162,7 @@ class Communicator:
         return True
 
     def _exchange(self, call: str, message: bytes) -> list[bytes]:
-        """Return every rank's message. It takes a second collective if any is too long."""
+        """Return every rank's message. One that overflows its frame costs a second collective."""
         room = _FRAME_BYTES - _LENGTH_BYTES
         frame = len(message).to_bytes(_LENGTH_BYTES, "little") + message[:room].ljust(room)
         frames = self._send_to_all(call, frame, [_FRAME_BYTES] * self.size)
@@ -172,7 +172,7 @@ class Communicator:
         return [each[_LENGTH_BYTES:][:size] for each, size in zip(frames, sizes, strict=True)]
 
     def _send_to_all(self, call: str, mine: bytes, sizes: list[int]) -> list[bytes]:
-        # Gloo's all-gather is a ring, with a latency for each rank. Its all-to-all has one.
+        # Gloo's all-gather is a ring, which takes a hop for each rank. All-to-all takes one hop.
         outgoing = torch.frombuffer(bytearray(mine) * self.size, dtype=torch.uint8)
         incoming = np.empty(sum(sizes), np.uint8)
         splits = [len(mine)] * self.size

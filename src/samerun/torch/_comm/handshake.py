@@ -35,20 +35,18 @@ class Registration(NamedTuple):
     rank: int
     world_size: int
     is_local: bool
-    """This rank knows that it shares a host with the store."""
+    """Whether this rank is known to be on the store's host."""
     gpu: str | None
     route: tuple[str, str] | None = None
-    """This rank's address and the store's, unless it reaches the store over loopback."""
+    """This rank's IP address and the store's IP address. None if they connect over loopback."""
 
 
 class Handshake(NamedTuple):
-    """What a rank knows once all have registered."""
-
     store: Store
     """An empty key space, for `init_process_group`."""
     on_one_host: bool
     route: tuple[str, str] | None = None
-    """This host's address as other hosts know it, and the address of one of them."""
+    """The IP address at which other hosts reach this host, and the IP address of one such host."""
 
 
 def shake_hands(
@@ -64,10 +62,10 @@ def shake_hands(
     conflict, on_one_host, remote_route = json.loads(attempt.get("outcome"))
     if conflict:
         attempt.add("informed", 1)
-        # The store may end with rank 0, so that rank gives the others time to read the outcome.
-        deadline = time.monotonic() + (5 if me.rank == 0 else 0)
+        # The store may exit with rank 0, so rank 0 gives the others time to read the outcome.
+        deadline = time.monotonic() + 5
         with contextlib.suppress(DistError):
-            while time.monotonic() < deadline:
+            while me.rank == 0 and time.monotonic() < deadline:
                 if attempt.add("informed", 0) >= attempt.add("registered", 0):
                     break
                 time.sleep(0.02)
@@ -78,7 +76,7 @@ def shake_hands(
 
 
 class _JoinWait(Wait):
-    """A wait that the launcher hears of, and that gives up in the end."""
+    """A wait for other ranks that shows in the heartbeat, and raises after `timeout_s`."""
 
     def __init__(self, me: Registration, timeout_s: float) -> None:
         super().__init__(FIRST_NOTICE_S)
@@ -95,7 +93,7 @@ class _JoinWait(Wait):
         if self.elapsed_s > 1:
             _heartbeat.wait_in("the handshake")
         self.remind(self._who, what)
-        time.sleep(min(0.005 + self.elapsed_s / 50, 0.5))  # One store answers every rank's polls.
+        time.sleep(min(0.005 + self.elapsed_s / 50, 0.5))  # Back off: all ranks poll one store.
 
 
 def _open_store(
@@ -120,8 +118,8 @@ def _open_store(
 
 @functools.cache
 def host_store(address: StoreAddress) -> Store:
-    """Start the store, once: a rank that joins again must not find one that is about to close."""
-    # Left to itself, the store listens on every interface, whatever its host name.
+    """Start the store. Cached, so a rank that joins again never meets a store that is closing."""
+    # Open the socket here: TCPStore would listen on every interface, whatever its host name.
     host = address.host if address.is_loopback else ""
     is_dual = not address.is_loopback and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
@@ -194,7 +192,7 @@ def _register(attempt: Store, me: Registration) -> None:
 
 
 def _conflict(registrations: list[Registration]) -> str | None:
-    """Say why these ranks cannot form a group, if they cannot."""
+    """Return why these ranks cannot form a group, or None if they can."""
     first = registrations[0]
     ranks: set[int] = set()
     gpus: dict[str, int] = {}

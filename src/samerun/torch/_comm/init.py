@@ -51,21 +51,21 @@ def init(*, timeout_s: float | None = None) -> torch.device:
     earlier, timeout = _timeout_of_default_group, group_timeout()
     _timeout_of_default_group = timeout
     if torch.cuda.is_available():
-        # cuBLAS repeats its bits only with a fixed workspace, and reads this when it starts.
+        # cuBLAS is deterministic only with a fixed workspace, and reads this variable at start.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if dist.is_available() and dist.is_initialized():
         assert dist.group.WORLD is not None
         _adopt(dist.group.WORLD, None if timeout == earlier else timeout)
-        return _take_device_in(dist.group.WORLD)
+        return _select_device_for_group(dist.group.WORLD)
     place = placement()
-    device = _take_device(place)
+    device = _select_device(place)
     if place.launcher is not None:
         _join(place, device, timeout)
     return device
 
 
 def group_timeout() -> timedelta | None:
-    """Return the timeout for a new group, or None for torch's own."""
+    """Return the timeout for a new group, or None for torch's default."""
     seconds = _timeout_s
     if seconds is None and (text := os.environ.get("SAMERUN_TIMEOUT_S")):
         is_number = text.replace(".", "", 1).isdecimal()
@@ -79,30 +79,30 @@ def _checked_timeout(name: str, value: object) -> float:
     return min(value, _LONGEST_TIMEOUT_S)
 
 
-def _take_device(place: Placement) -> torch.device:
+def _select_device(place: Placement) -> torch.device:
     """Return this rank's device. If it is a GPU, it becomes the current one."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    # Under Ray, and with no launcher, the choice is already made: it is the current device.
+    # Under Ray, or with no launcher, keep the current device: Ray or the user has set it.
     if place.launcher not in (None, "Ray Train"):
         torch.cuda.set_device(gpu_index(place, torch.cuda.device_count()))
         warn_of_hidden_peers(place, torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _take_device_in(group: dist.ProcessGroup) -> torch.device:
+def _select_device_for_group(group: dist.ProcessGroup) -> torch.device:
     """Return this rank's device when the default `group` was made without samerun."""
     if not torch.cuda.is_available() or "nccl" not in dist.get_backend_config():
         return torch.device("cpu")
     if group.bound_device_id is not None:
         torch.cuda.set_device(group.bound_device_id)
     elif torch.cuda.current_device() == 0:
-        # Device 0 may be the user's choice or only the default. A local rank settles it.
+        # Device 0 may be the user's choice or just the default. Prefer the local rank, if known.
         place = None
         with contextlib.suppress(ValueError):
             place = placement()
         if place and place.local_rank is not None and place.world == World.detect():
-            return _take_device(place)
+            return _select_device(place)
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -140,7 +140,7 @@ def warn_of_hidden_peers(place: Placement, visible: int) -> None:
 
 
 def _adopt(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
-    """Prepare to work in a group that exists already. A `timeout` replaces its own."""
+    """Prepare to use an existing process group. A `timeout` replaces the group's timeout."""
     if timeout is not None and hasattr(group, "set_timeout"):
         group.set_timeout(timeout)
     elif timeout is not None:
@@ -176,7 +176,7 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
     else:
         address = store_address(place)
         is_local = address.is_loopback or place.local_size == world_size
-        gpu = None  # Its name is equal on two ranks only if they use the same GPU.
+        gpu = None  # A name that two ranks share only if they use the same GPU.
         if on_gpu:
             gpu = f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
         me = Registration(rank, world_size, is_local, gpu)
@@ -190,8 +190,8 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
         own, other = handshake.route
         if interface := _network.interface_for(own, [other]):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
-    # This module, which any optimizer loads, binds the default group in default arguments. The
-    # group's threads would then outlive `_leave`, and abort the process if they woke during exit.
+    # Import this before the group exists. Any optimizer imports it, and its default arguments would
+    # keep the group alive past `_leave`. Gloo's threads then abort the process during exit.
     importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
@@ -218,7 +218,7 @@ def _leave(made: weakref.ref[dist.ProcessGroup], pid: int) -> None:
 
 
 def abandon_collectives(group: dist.ProcessGroup) -> None:
-    """Fail what an exception has left in flight, here and on the other ranks."""
+    """Make the group's pending collectives fail, on this rank and on the others."""
     group.abort()
     # abort() stops NCCL only. Gloo drops all its connections when a wait times out.
     for peer in range(group.size()):

@@ -82,7 +82,7 @@ class Topology:
 
     def __init__(self, mesh: DeviceMesh | None) -> None:
         self.mesh = mesh
-        # The model's own collectives may use the default group, so messages keep off it.
+        # FSDP or tensor parallel may use the default group, so samerun's messages use another.
         self.comm = Communicator.of_all_ranks(own_group=mesh is not None)
         self.dp = self.comm
         """The data-parallel group: this rank and those with the same "tp" coordinate."""
@@ -104,14 +104,14 @@ class Topology:
         self._has_aborted = False
 
     def one_per_dp_rank(self, by_rank: list[T]) -> list[T]:
-        """Of a value from each rank, keep those whose "tp" coordinate is 0."""
+        """Given one value for each rank, keep the values of the ranks with "tp" coordinate 0."""
         return [each for each, at in zip(by_rank, self.coordinates, strict=True) if at.tp == 0]
 
     @contextlib.contextmanager
     def reporting_failure(self) -> Iterator[None]:
-        """Wrap the message that reports a failure, when others may be in the model's collectives.
+        """Wrap the `all_gather` by which this rank reports a failure in a sharded model's pass.
 
-        They cannot receive it there. So unless they soon fail too, those collectives are aborted.
+        Ranks blocked in the model's collectives cannot join it, so a long wait aborts those.
         """
         self.comm.on_long_wait = self.abort_collectives
         try:
@@ -120,7 +120,7 @@ class Topology:
             self.comm.on_long_wait = None
 
     def abort_collectives(self) -> None:
-        """Fail whatever is in flight on the mesh's groups, which cannot be used afterwards."""
+        """Make all pending collectives fail on the mesh's groups, which are then unusable."""
         if not self._has_aborted:
             for group in self.groups.values():
                 abandon_collectives(group)
@@ -130,11 +130,11 @@ class Topology:
 def _initialize_dtensor_rng(mesh: DeviceMesh) -> None:
     """Make this process's first random DTensor, and leave the generators as they were.
 
-    On an accelerator, the first one copies rank 0's generator to all ranks. If that happened in a
-    dropout layer, it would replace the other micro-batches' seeds, or wait for a rank that is idle.
+    On an accelerator, the first random DTensor op copies rank 0's RNG state to all ranks. In a
+    dropout layer, that would overwrite other micro-batches' seeds, or wait for an idle rank.
     """
     from torch.distributed.tensor import DTensor
 
-    own = [torch.get_device_module(mesh.device_type).current_device()]
-    with torch.random.fork_rng(own, device_type=mesh.device_type):
+    devices = [torch.get_device_module(mesh.device_type).current_device()]
+    with torch.random.fork_rng(devices, device_type=mesh.device_type):
         DTensor.from_local(torch.empty(1, device=mesh.device_type), mesh).uniform_()

@@ -4,6 +4,6 @@
 - `buckets`, `fsdp_sum`: the reducers, without and with FSDP. `reducer` has their base and parts.
 - `ordered_sum`: the accumulator that adds from left to right.
 - `side_effects`: replaying BatchNorm's updates, and refusing other changes of the model.
-- `idle_ranks`: spare micro-batches that keep the ranks in step under FSDP.
+- `idle_ranks`: dummy passes by which idle ranks join FSDP's collectives.
 - `loss_checks`, `compiling`: warnings of faulty loss functions, and static shapes when compiling.
 """

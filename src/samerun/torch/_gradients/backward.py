@@ -52,17 +52,17 @@ _RETURN = "Return (the summed loss, the number of terms in it), or a mean over t
 
 
 class _MicroBatchResult(NamedTuple):
-    number: int  # Its index in the step.
+    number: int  # The micro-batch's index in the step.
     loss: float
-    terms: float  # The value of its count.
-    count_tensor: tuple[torch.dtype, bool] | None  # Its dtype, and whether on an accelerator.
+    terms: float  # The count that the loss function returned.
+    count_tensor: tuple[torch.dtype, bool] | None  # For a tensor count: (dtype, not on CPU).
     data_digest: str
 
 
 class _RankReport(NamedTuple):
     """What each rank tells all others at the end of a step."""
 
-    present: list[int]  # Each reducer's.
+    present: list[int]  # `Reducer.present` of each reducer.
     results: list[_MicroBatchResult]
     effects: dict[int, BatchNormEffect]
     faults: set[str]
@@ -91,7 +91,7 @@ class Backward:
         self._layout, self._topology = layout, layout.topology
         self._per_round, self._summation = per_round, SUMMATIONS[summation]
         self._checks = LossChecks(layout, warner, writers)
-        self._hooked: HookedReducer | None = None  # Its buckets serve many steps.
+        self._hooked: HookedReducer | None = None  # Kept between steps, to reuse its buckets.
         self._kept_gradients: list[torch.Tensor | None] = []
         self._trained: list[object] = []  # The names, shapes and dtypes of the last step.
         self._trained_digest = b""
@@ -104,7 +104,7 @@ class Backward:
         loss_fn: LossFunction,
         on_done: Callable[[Step], None],
     ) -> StepResult:
-        """After Ctrl-C before `on_done` returns, the step is undone or else the next is refused."""
+        """Compute a step. If Ctrl-C interrupts, the step is undone or the next call raises."""
         if self._interrupted is not None:
             raise RuntimeError(
                 f"backward() was interrupted in step {self._interrupted}, at a point where its "
@@ -161,7 +161,7 @@ class Backward:
             self._kept_gradients = gradients_to_keep_alive(parameters)
 
     def _require_same_parameters(self, step: Step, trainable: Mapping[str, torch.Tensor]) -> None:
-        """Gloo aborts the process if the ranks' collectives do not match, so make sure first."""
+        """Compare the ranks' parameters first: gloo aborts on collectives that do not match."""
         trained: list[object] = [(name, p.shape, p.dtype) for name, p in trainable.items()]
         if trained != self._trained:
             self._trained_digest = hashlib.sha256(repr(trained).encode()).digest()
@@ -173,7 +173,7 @@ class Backward:
             )
 
     def _reducers_for(self, trainable: Mapping[str, torch.Tensor]) -> list[Reducer]:
-        """Return the reducer of the parameters that FSDP does not manage, and then any other."""
+        """Return the reducer for parameters outside FSDP, then the reducer for FSDP, if any."""
         groups, dp, summation = self._layout.fsdp_groups, self._topology.dp, self._summation
         under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
         others = {name: p for name, p in trainable.items() if id(p) not in under_fsdp}
@@ -197,7 +197,7 @@ class Backward:
         reducers: list[Reducer],
         watch: SideEffectWatch,
     ) -> list[_RankReport]:
-        """Leave the summed gradients on the parameters, which have none before."""
+        """Run the micro-batches, and put the summed gradients on `.grad`, which must be None."""
 
         def compute() -> _RankReport:
             for reducer in reducers:
@@ -214,7 +214,7 @@ class Backward:
             reports = self._layout.run_model(_call(step), compute)
         except Exception:
             if self._layout.has_collective_passes:
-                self._hooked = None  # A rank has left in mid-round, so its slices may never arrive.
+                self._hooked = None  # A rank failed mid-round, so its slices may never arrive.
                 self._layout.state.reshard()
             else:
                 reducers[0].finish_step(present=0)
@@ -227,14 +227,14 @@ class Backward:
     def _run_rounds(
         self, step: Step, count: int, runner: _MicroBatchRunner, reducers: list[Reducer]
     ) -> None:
-        """Each round deals each rank the next `per_round` of the `count` micro-batches."""
+        """Run the `count` micro-batches. In each round, each rank takes the next `per_round`."""
         dp, per_round = self._topology.dp, self._per_round
         mine = {micro.index: micro for micro in step.micro_batches}
         for first in range(0, count, dp.size * per_round):
             remaining = range(first, count)
             own = remaining[dp.rank * per_round : (dp.rank + 1) * per_round]
             senders = min(dp.size, math.ceil(len(remaining) / per_round))
-            # Under FSDP, every rank runs as many passes as the first.
+            # Under FSDP, every rank runs as many passes as data-parallel rank 0.
             passes = len(own) if runner.spare is None else min(per_round, len(remaining))
             with contextlib.ExitStack() as stack:
                 for reducer in reducers:
@@ -252,7 +252,7 @@ class Backward:
         batch_norms.undo()
         for parameter, gradient in earlier:
             parameter.grad = gradient
-        # Ctrl-C leaves collectives and FSDP's state half way. One plain rank has neither.
+        # Ctrl-C can stop collectives or FSDP half way. A single unsharded rank has neither.
         is_alone = self._topology.comm.size == 1 and not self._layout.has_collective_passes
         if is_alone or isinstance(error, Exception):
             self._interrupted = None
@@ -272,7 +272,7 @@ class _MicroBatchRunner:
     ) -> None:
         self._layout, self._checks, self._batch_norms = layout, checks, batch_norms
         self._loss_fn, self._device, self.spare = loss_fn, device, spare
-        # These stay on the device until the report, since reading one would make a GPU wait.
+        # Losses stay on the device until `report`, since reading one would synchronize the GPU.
         self._outputs: list[tuple[int, torch.Tensor, _Count, str]] = []
         self.failure: Exception | None = None
 

@@ -1,15 +1,15 @@
-"""The reducers for parameters that FSDP does not manage. Each serves many steps.
+"""The reducers for parameters that FSDP does not manage. A reducer is reused between steps.
 
-A hook captures each gradient as soon as autograd has finished it, and refuses what has no ordered
-sum, on one rank just as on several. One rank has nothing to exchange.
+A hook captures each gradient as soon as autograd has finished it. The hook refuses gradients that
+cannot be summed in order, even on a single rank, which has nothing to exchange.
 
-On several, gradients lie end to end in buckets, so that one collective moves many. Each rank owns
-an equal slice of each bucket. In every round it receives that slice from all senders and adds them,
-and at the end of the step the ranks gather the slices. Buckets take twice the gradients' memory.
+On several ranks, gradients are flattened into buckets, as in DDP. Each rank owns an equal slice of
+each bucket. In every round a rank receives its slice from all senders and adds them, and at the end
+of the step the ranks all-gather the slices. Buckets take twice the gradients' memory.
 
-A complete bucket leaves at once, in a fixed order. Nobody waits for it until the next round needs
-it again, so the exchange overlaps both passes. With several micro-batches a round, a rank first
-adds its own in the bucket.
+Full buckets are sent at once, in a fixed order. A rank waits for a transfer only when the next
+round needs the bucket, so the exchange overlaps the backward and the next forward pass. With
+several micro-batches a round, a rank first adds their gradients in the bucket.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _ALIGNMENT_BYTES = 512
 
 
 class HookedReducer(Reducer):
-    """Its hooks stay on the parameters while it lives, and do nothing outside its rounds."""
+    """Captures gradients with hooks, which last as long as the reducer and act only in a round."""
 
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         super().__init__(parameters)
@@ -53,7 +53,7 @@ class HookedReducer(Reducer):
         weakref.finalize(self, handles.close)
 
     def fits(self, parameters: Mapping[str, torch.Tensor]) -> bool:
-        """Say whether these are still its parameters, which freezing or a cast would change."""
+        """Say whether the reducer was built for these parameters, with no freeze or cast since."""
         return _signature(parameters.values()) == self._signature
 
     def on_gradient(self, index: int, parameter: torch.Tensor) -> None:
@@ -78,7 +78,7 @@ class HookedReducer(Reducer):
 
     @abstractmethod
     def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Take in the `.grad` of a parameter after a real pass."""
+        """Add a parameter's `.grad` to the step's sum, after a pass that is not a spare."""
 
 
 class SingleRankReducer(HookedReducer):
@@ -92,7 +92,7 @@ class SingleRankReducer(HookedReducer):
         self._autograd_adds_all = summation.matches_autograd and per_round == 1
         self._sums: dict[int, Accumulator] = {}
         self._has_grad: set[int] = set()  # The parameters whose `.grad` autograd is adding to.
-        # The addresses of this step's gradients. One that is freed and reused only costs a copy.
+        # The addresses of this step's gradients. A freed and reused address only costs a copy.
         self._storages: set[int] = set()
 
     def start_step(self) -> None:
@@ -100,7 +100,7 @@ class SingleRankReducer(HookedReducer):
         self._sums, self._has_grad, self._storages = {}, set(), set()
 
     def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Make a new gradient as separate and as aligned as those that come out of buckets.
+        """Clone a gradient that shares memory or is unaligned, to match those from buckets.
 
         Autograd can hand two parameters views of one tensor, and then adds to both at once.
         """
@@ -141,15 +141,15 @@ class BucketReducer(HookedReducer):
         comm: Communicator,
         send_early: Callable[..., None] | None,
     ) -> None:
-        """A complete bucket leaves in mid-pass, through `send_early(function, *arguments)`.
+        """A full bucket is sent during backward, through `send_early(function, *arguments)`.
 
-        With None, buckets leave when a round ends, clear of the model's own collectives.
+        With None, buckets are sent after a round, so they never interleave with FSDP's or TP's ops.
         """
         super().__init__(parameters)
         self._send_early = send_early
         self._buckets = [Bucket(group, summation, comm) for group in _fill_buckets(self._trained)]
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.parameters}
-        self._sent = 0  # The buckets that have left in this round.
+        self._sent = 0  # How many buckets have been sent in this round.
 
     def start_pass(self, *, is_real: bool, is_last: bool) -> None:
         super().start_pass(is_real=is_real, is_last=is_last)
@@ -200,7 +200,7 @@ def _fill_buckets(parameters: Sequence[torch.Tensor]) -> list[dict[int, torch.Te
 
 
 class Bucket:
-    """Parameters of one dtype, by their index in the reducer, and room to send and receive them."""
+    """Send and receive buffers for parameters of one dtype, keyed by their index in the reducer."""
 
     def __init__(
         self, parameters: dict[int, torch.Tensor], summation: Summation, comm: Communicator
@@ -226,7 +226,7 @@ class Bucket:
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
         self._absent = complex(-0.0, -0.0) if dtype.is_complex else -0.0
         self._filled: set[int] = set()  # The parameters that have a gradient in this round.
-        # Room for the step's sum, and the accumulator that fills this rank's slice of it.
+        # The buffer for the step's sum, and the accumulator that fills this rank's slice of it.
         self._step_sum: tuple[torch.Tensor, Accumulator] | None = None
 
     def put(self, index: int, gradient: torch.Tensor) -> None:
@@ -296,7 +296,7 @@ def _round_up(number: int, unit: int) -> int:
 
 
 def _redistribute(placements: tuple[Placement, ...], gradient: DTensor) -> DTensor:
-    """Finish a sum across tensor-parallel peers in each micro-batch, and not once for several."""
+    """Reduce a gradient across tensor-parallel ranks after each micro-batch, not after several."""
     if gradient.placements == placements:
         return gradient
     return gradient.redistribute(placements=placements)

@@ -1,8 +1,8 @@
 """Keeping `torch.compile` from making the bits depend on the order in which shapes arrive.
 
-By default it compiles the first shape that it sees, and at the second switches to kernels for any
-shape. Ranks see other shapes first, and so does a resumed run. So while a `Run` calls the model,
-each shape gets kernels of its own, as with `dynamic=False`.
+By default torch compiles for the first shape that it sees, and at the second switches to dynamic
+shapes. Which shape comes first differs between ranks, and after a resume. So while a `Run` calls
+the model, each shape is compiled separately, as with `dynamic=False`.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import warnings
 from samerun._compat.torch import core
 from samerun._samples.batches import map_leaves
 
-# torch's own limit of 8 assumes dynamic shapes. Training and evaluation share this one.
+# torch's default limit of 8 assumes dynamic shapes. Training and evaluation share this limit.
 _MAX_SHAPES = 64
-# Steps that compile again for a known shape. A few are usual, as when the loss function resizes its
-# images to one of ten sizes.
+# How many steps may recompile for a known shape before static shapes are given up. A few are usual,
+# as when the loss function resizes its images to one of ten sizes.
 _MAX_REPEATS = 16
 
 _allows_dynamic_shapes = False
@@ -38,7 +38,7 @@ def one_kernel_for_each_shape() -> contextlib.AbstractContextManager[None]:
 class Recompilations:
     """Notices code that is compiled again and again for batches whose shapes are not new.
 
-    With static shapes, each new value of a Python number causes that. So it then gives them up.
+    A changing Python number causes this. After `_MAX_REPEATS` steps, dynamic shapes are allowed.
     """
 
     def __init__(self) -> None:

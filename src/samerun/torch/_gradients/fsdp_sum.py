@@ -1,9 +1,9 @@
-"""The reducer for parameters under FSDP2. Each serves one step.
+"""The reducer for parameters under FSDP2. A new one is built for each step.
 
-FSDP still gathers and frees the parameters. But when it is done with a group of them, their full
-gradients are taken before it can reduce them. The exchange sends each rank its shard of them, and
-that rank adds the shards. Every transfer of a group has the same shape, whichever gradients a
-micro-batch has: an absent one travels as -0.0. One transfer at a time is in flight.
+FSDP still gathers and frees the parameters. But after a group's backward pass, this reducer takes
+the full gradients before FSDP can reduce them. Each rank is sent its shard of every gradient, and
+adds the shards. Every transfer of a group has the same shape, whichever gradients a micro-batch
+has: an absent gradient travels as -0.0. One transfer at a time is in flight.
 
 `set_custom_reduce_scatter` would not do: it is not told which parameters a buffer holds, and is not
 called on one rank. So this hooks into FSDP's parameter groups, which are private.
@@ -25,9 +25,9 @@ from samerun.torch._tensors.shards import local, sharded_like
 
 
 class _Member(NamedTuple):
-    number: int  # Among the reducer's parameters.
+    number: int  # The parameter's index in the reducer.
     fsdp: FsdpParameter
-    start: int  # In each rank's row of the group's buffer.
+    start: int  # Where its shard lies in each rank's row of the group's buffer.
     stop: int
 
 
@@ -134,7 +134,7 @@ class FsdpReducer(Reducer):
             for member in group.members:
                 rows = outgoing[:, member.start : member.stop]
                 if member.number in group.round_sums:
-                    _cut_into(rows, group.round_sums.pop(member.number).finish(), member.fsdp.axis)
+                    _fill_rows(rows, group.round_sums.pop(member.number).finish(), member.fsdp.axis)
                 else:
                     rows.fill_(-0.0)
         else:
@@ -157,7 +157,7 @@ class FsdpReducer(Reducer):
 
 
 def _members(group: FsdpGroup, numbers: Mapping[int, int]) -> Iterator[_Member]:
-    """Yield the parameters of a group that have a number, which is looked up by their `id`."""
+    """Yield a group's trainable parameters. `numbers` maps their `id` to their reducer index."""
     start = 0
     for fsdp in group.parameters:
         if id(fsdp.sharded) in numbers:
@@ -165,8 +165,8 @@ def _members(group: FsdpGroup, numbers: Mapping[int, int]) -> Iterator[_Member]:
             start += fsdp.shard_size
 
 
-def _cut_into(rows: torch.Tensor, gradient: torch.Tensor, axis: int) -> None:
-    """Copy each rank's shard to the start of its row. Only the first axis can be cut unevenly."""
+def _fill_rows(rows: torch.Tensor, gradient: torch.Tensor, axis: int) -> None:
+    """Copy each rank's shard to the start of its row. Only axis 0 can be sharded unevenly."""
     if axis:
         gradient = torch.unflatten(gradient, axis, (len(rows), -1)).movedim(axis, 0)
     if not (flat := gradient.reshape(-1)).numel():

@@ -1,7 +1,7 @@
 """Keeping ranks in step under FSDP, where every pass of the model runs collectives.
 
-Each rank must run as many passes as the busiest. So an idle rank runs a spare micro-batch, its own
-or one that it has borrowed, and discards the result.
+Each rank must run as many passes as the busiest rank. So an idle rank runs a *spare*: a copy of its
+first micro-batch, or of one that another rank sends it. The result is discarded.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from samerun.torch._state.layout import Layout, ReportedError
 
 
 def spare_micro_batch(layout: Layout, call: str, step: Step) -> MicroBatch | None:
-    """Return a micro-batch for this rank to run when idle, or None if no rank would wait for it."""
+    """Return the micro-batch that this rank runs when idle, or None if it needs no spare."""
     if not layout.fsdp_groups or layout.topology.dp.size == 1:
         return None
     comm, spare = layout.topology.comm, next(iter(step.micro_batches), None)

@@ -1,7 +1,7 @@
-"""Warnings of a loss function that trains, but not as its author meant or not exactly.
+"""Warnings about a loss function that runs, but is probably wrong or not reproducible.
 
-These checks look at what the function leaves behind: the generators' states, the process groups'
-counts of collectives, its autograd graph, its count and its gradient. They never run it again.
+The checks never call the loss function again. They inspect the RNG states, the process groups'
+counts of collectives, and the function's autograd graph, count and gradient.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from samerun.torch._warnings import OnceWarner
 
 LossFunction = Callable[[Any], object]
 
-# The faults that only some ranks may see, but of which all warn.
-_REPEATED = "repeated random numbers"  # Those of an earlier call of `backward` in the same step.
+# Faults that only some ranks may detect. The ranks exchange them, so that all ranks warn.
+_REPEATED = "repeated random numbers"  # Two calls of `backward` in one step used the same ones.
 _DIVIDED_MEAN = "divided mean"  # The loss function returned a mean, and a count to divide it by.
 
 
-class _RngMarks(NamedTuple):
+class _RngSnapshot(NamedTuple):
     """The last seed, and for each global generator a value that changes whenever it is used."""
 
     seed: int
@@ -42,18 +42,18 @@ class LossChecks:
         self._warner, self._device = warner, layout.state.device
         self._writers_group = writers.group_for(torch.device("cpu"))
         self._known_groups: list[dist.ProcessGroup] = []
-        self._counters: list[Callable[[], int]] = []  # Of the collectives in the watched groups.
+        self._counters: list[Callable[[], int]] = []  # Each counts a watched group's collectives.
         self._own_collectives = 0
         self._step: int | None = None
         self._calls_twice = False  # Whether any step has had two calls of `Run.backward`.
-        # The marks after each micro-batch's loss, in this step's earlier calls and in this one.
-        self._earlier_calls: list[dict[int, _RngMarks]] = []
-        self._this_call: dict[int, _RngMarks] = {}
-        self._after_last_call: _RngMarks | None = None
-        self._before_last_call: _RngMarks | None = None  # Unless that was its step's first.
+        # The RNGs after each micro-batch's loss, in this step's earlier calls and in this call.
+        self._earlier_calls: list[dict[int, _RngSnapshot]] = []
+        self._this_call: dict[int, _RngSnapshot] = {}
+        self._after_last_call: _RngSnapshot | None = None
+        self._before_last_call: _RngSnapshot | None = None  # None for a step's first call.
         self._recompilations = compiling.Recompilations()
         self.faults: set[str] = set()
-        """Those that this rank has seen in this call, for `warn_after_step` on all ranks."""
+        """The faults that this rank has detected in the current call of `Run.backward`."""
         self.is_compiled: bool | None = None
         """Whether this rank's first loss came through `torch.compile`."""
 
@@ -75,24 +75,24 @@ class LossChecks:
     def call_loss(self, loss_fn: LossFunction, batch: object, index: int) -> object:
         """Return `loss_fn(batch)` for the micro-batch of that index, whose seed has been set."""
         earlier = [call[index] for call in self._earlier_calls if index in call]
-        seeded = self._marks() if earlier else None
+        seeded = self._rng_snapshot() if earlier else None
         collectives, graphs = self._collectives(), core.compiled_graph_count()
         result = loss_fn(batch)
         self._check_collectives(collectives, "The loss function")
         if core.compiled_graph_count() != graphs:
             self._recompilations.note(self._step, batch)
-        self._this_call[index] = now = self._marks()
+        self._this_call[index] = now = self._rng_snapshot()
         if seeded is not None and any(_both_used(seeded, then, now) for then in earlier):
             self.faults.add(_REPEATED)
         return result
 
     def call_backward(self, loss: torch.Tensor) -> None:
-        # A mean that was returned without a count has been multiplied by its rows, and is no mean.
+        # A bare mean has been multiplied by its rows by now, so a mean here came with a count.
         if core.is_mean(loss):
             self.faults.add(_DIVIDED_MEAN)
         collectives = self._collectives()
         loss.backward()  # type: ignore[no-untyped-call]
-        if not self._layout.has_collective_passes:  # Those cannot be told from the user's.
+        if not self._layout.has_collective_passes:  # A sharded backward has collectives anyway.
             self._check_collectives(collectives, "A gradient hook or a custom backward function")
 
     def _check_collectives(self, before: int, culprit: str) -> None:
@@ -109,7 +109,7 @@ class LossChecks:
     def _check_random_numbers_between_calls(self, step: int) -> None:
         if self._after_last_call is None:
             return
-        now, earlier = self._marks(), self._before_last_call
+        now, earlier = self._rng_snapshot(), self._before_last_call
         self._before_last_call = now if step == self._step else None
         if earlier is not None and _both_used(self._after_last_call, earlier, now):
             self._warner.warn(
@@ -143,8 +143,8 @@ class LossChecks:
                 )
 
     def warn_after_step(self, step: int, counts: list[float], faults: set[str]) -> None:
-        """Call with all ranks' counts and faults, once the step's own seed has been set."""
-        self._after_last_call = self._marks() if self._calls_twice else None
+        """Call with all ranks' counts and faults, after seeding with `step.seed`."""
+        self._after_last_call = self._rng_snapshot() if self._calls_twice else None
         if fractions := [count for count in counts if count % 1]:
             self._warner.warn(
                 "count",
@@ -189,15 +189,15 @@ class LossChecks:
                 "GradScaler that skips such steps belongs in extras.",
             )
 
-    def _marks(self) -> _RngMarks:
+    def _rng_snapshot(self) -> _RngSnapshot:
         marks = [generator.mark() for generator in loaded_generators()]
         if self._device.type != "cpu":
             state = torch.get_device_module(self._device).get_rng_state(self._device)
             marks.append(state.numpy().tobytes())
-        return _RngMarks(torch.initial_seed(), marks)
+        return _RngSnapshot(torch.initial_seed(), marks)
 
     def _watch_groups(self) -> None:
-        """Count the collectives of groups that span data-parallel ranks, except the writers'."""
+        """Watch every group that spans data-parallel ranks, except the checkpoint writers'."""
         groups = distributed.process_groups()
         if groups != self._known_groups:
             counters = map(distributed.collective_counters, filter(self._spans_dp_ranks, groups))
@@ -225,8 +225,8 @@ class LossChecks:
         self._own_collectives += self._collectives() - before
 
 
-def _both_used(seeded: _RngMarks, first: _RngMarks, second: _RngMarks) -> bool:
-    """Say whether two calls that began at `seeded` have used one generator with the same seed."""
+def _both_used(seeded: _RngSnapshot, first: _RngSnapshot, second: _RngSnapshot) -> bool:
+    """Say whether two calls, both starting at `seeded`, drew the same numbers from a generator."""
     marks = zip(seeded.generators, first.generators, second.generators, strict=True)
     has_moved_in_both = any(start not in (one, other) for start, one, other in marks)
     return first.seed == second.seed and has_moved_in_both

@@ -1,4 +1,4 @@
-"""The sum from left to right, `((g0 + g1) + g2) + ...`, which is that of the one-process loop.
+"""Adding from left to right, `((g0 + g1) + g2) + ...`, as the one-process loop does.
 
 The terms come in micro-batch order, so the result depends neither on which rank computed one nor
 on where the ranks' slices end.
@@ -12,7 +12,7 @@ from samerun._compat.torch.core import local
 
 
 class LeftFold:
-    """An `Accumulator` that adds each term to the sum of those before it."""
+    """An `Accumulator` that adds each term to the running total, in `out` if that is given."""
 
     def __init__(self, out: torch.Tensor | None) -> None:
         self._out = out

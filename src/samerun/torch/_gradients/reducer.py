@@ -4,9 +4,9 @@ A step runs in rounds. In each, the first `senders` ranks compute consecutive mi
 each unless `micro_batches_per_round` is larger. So rank order is micro-batch order.
 
 A `Reducer` captures the gradients of some parameters, and leaves their sums on `.grad`. It moves
-them between ranks with an `Exchange`, and adds them with an `Accumulator`. Those two make a
-`Summation`, which works with every reducer. A new one is a module like `ordered_sum`, and a line in
-`backward.SUMMATIONS`.
+gradients between ranks with an `Exchange`, and adds them with an `Accumulator`. A `Summation` pairs
+the two, and works with every reducer. To add a summation, write a module like `ordered_sum` and
+list it in `backward.SUMMATIONS`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _BROADCAST_UP_TO_RANKS = 4
 
 
 class Accumulator(Protocol):
-    """One sum of at least one term. Its bits must not depend on how `add` groups the terms.
+    """Sums one or more terms. The result must not depend on how calls of `add` group the terms.
 
     A gradient that is absent from a round arrives as -0.0 or, on one rank, not at all.
     """
@@ -38,7 +38,7 @@ class Accumulator(Protocol):
 
 
 class Exchange:
-    """Moves flat tensors between ranks, one at a time. Rank r owns the r-th of their equal slices.
+    """Moves flat tensors between ranks, one at a time. Rank r owns slice r of each tensor.
 
     An all-reduce adds in an order that depends on the number of ranks, so here each slice travels
     unsummed to its owner. That costs an all-to-all a round, where DDP has an all-reduce a step.
@@ -80,7 +80,7 @@ class Exchange:
         self._in_flight = [(work, full.device.type) for work in works]
 
     def wait(self) -> Sequence[torch.Tensor]:
-        """Wait, or on a GPU make the stream wait. Return a scatter's slices in rank order, once."""
+        """Wait for the transfer. After a `scatter`, the first call returns the slices by rank."""
         slices, self._arriving = self._arriving, ()
         while self._in_flight:
             self._comm.wait("Run.backward", *self._in_flight.pop())
@@ -89,11 +89,11 @@ class Exchange:
 
 class Summation(NamedTuple):
     make_accumulator: Callable[[torch.Tensor | None], Accumulator]
-    """Takes the tensor to sum into, in whose dtype it adds. With None it may keep its terms."""
+    """Takes the output tensor, which sets the dtype. Given None, it may add into its first term."""
     make_exchange: Callable[[Communicator], Exchange] = Exchange
     matches_autograd: bool = False
-    """Whether autograd's own `grad += new` gives the same sum, so that one rank may use that.
-    It always does within a round, so only such a sum suits `micro_batches_per_round` above 1."""
+    """Whether autograd's `grad += new` gives the same sum, so that a single rank may rely on it. A
+    round is always summed that way, so `micro_batches_per_round` above 1 needs this to be True."""
 
 
 class Reducer(ABC):
@@ -103,7 +103,7 @@ class Reducer(ABC):
         self._names, self._trained = list(parameters), list(parameters.values())
         self._senders = 0  # Outside a round there are none.
         self._is_real = self._is_last = False
-        self._arrived: set[int] = set()  # In this pass.
+        self._arrived: set[int] = set()  # The parameters that have a gradient in this pass.
         self.present = 0
         """Bit i is set if this rank has had a gradient of parameter i in this step."""
 
@@ -122,7 +122,7 @@ class Reducer(ABC):
             self._senders = 0
 
     def start_pass(self, *, is_real: bool, is_last: bool) -> None:
-        """Expect one backward pass. One that is not real is an idle rank's, and is discarded."""
+        """Prepare for one backward pass. Unless `is_real`, its gradients are discarded."""
         self._is_real, self._is_last, self._arrived = is_real, is_last, set()
 
     def _note_gradient(self, index: int) -> None:

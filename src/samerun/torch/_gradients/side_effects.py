@@ -1,12 +1,12 @@
 """What a forward pass may change in a model besides its gradients, and what it may not.
 
-BatchNorm's running statistics depend on the order of the micro-batches, and no rank sees all of
-those. So every micro-batch starts from the step's statistics, and its effect on them is recorded.
-All ranks then replay the effects in order, in float64. One rank does the same, so the result does
-not depend on the number of ranks; it is within rounding of the plain loop's.
+BatchNorm's running statistics depend on the order of the micro-batches, and no rank sees all
+micro-batches. So each one starts from the statistics at the step's start, and its update is
+recorded. All ranks then replay the updates in order, in float64. A single rank does the same, so
+the result does not depend on the number of ranks; it is within rounding of the plain loop's.
 
-A change of a parameter or of any other buffer would differ by rank, and is refused. Finding those
-costs one copy and one comparison of those buffers in each step.
+A change of a parameter or of any other buffer would differ by rank, and is refused. Detecting such
+changes costs one copy and one comparison of the other buffers in each step.
 """
 
 from __future__ import annotations
@@ -27,14 +27,14 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class BatchNormEffect(NamedTuple):
-    """All running statistics and batch counters, end to end, after one micro-batch."""
+    """All running statistics and batch counters, concatenated, after one micro-batch."""
 
     values: NDArray[np.floating]
     counters: NDArray[np.int64]
 
 
 class BatchNormReplay:
-    """Records and replays the updates of one step."""
+    """Records and replays the BatchNorm updates of one step."""
 
     def __init__(self, modules: Mapping[str, torch.nn.Module]) -> None:
         self._norms = {name: each for name, each in modules.items() if _tracks_statistics(each)}
@@ -113,7 +113,7 @@ class BatchNormReplay:
 
 
 class SideEffectWatch:
-    """Watches a model through one step, in which the gradients of `parameters` are summed."""
+    """Detects changes to parameters and buffers during one step. Create it before the passes."""
 
     def __init__(
         self, modules: Mapping[str, torch.nn.Module], parameters: Mapping[str, torch.Tensor]
@@ -163,7 +163,7 @@ class SideEffectWatch:
     def _changed_buffers(self) -> list[tuple[str, str]]:
         now, before = dict(self._watched_buffers()), self._copies
         alike = [k for k in now if k in before and _signature(now[k]) == _signature(before[k])]
-        # One transfer for all the answers: each would make a GPU wait.
+        # Copy all answers to the host at once, since each copy synchronizes the GPU.
         answers = [(_comparable(now[key]) == _comparable(before[key])).all() for key in alike]
         if len({answer.device for answer in answers}) > 1:
             answers = [answer.cpu() for answer in answers]
@@ -183,7 +183,7 @@ def _signature(tensor: torch.Tensor) -> object:
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the bits, in which NaN equals NaN, as the widest integers that fit."""
+    """View a tensor's bits as the widest integers that fit, so that NaN equals NaN."""
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
     raw = as_bytes(tensor.detach())

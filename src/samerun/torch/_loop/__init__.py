@@ -2,6 +2,6 @@
 
 - `steps`: the run's position, and handing out steps until the end or SIGTERM.
 - `resume`: giving every rank the run's starting state, from a checkpoint or from rank 0.
-- `watches`: the checks for what a script does behind the run's back, such as leaving a step.
-- `sigterm`: putting SIGTERM off until a step boundary.
+- `watches`: detecting what a script does that a resume would not repeat, like a half-done step.
+- `sigterm`: deferring SIGTERM until the current step has ended.
 """

@@ -1,4 +1,4 @@
-"""Giving every rank the run's starting state: that of the newest intact checkpoint, or rank 0's.
+"""Giving every rank the same starting state: the newest intact checkpoint, or rank 0's state.
 
 Rank 0 locks the folder and gives the warnings. The ranks divide a checkpoint's files among
 themselves to verify them, so each file is read once. The journal and the checkpoints do not change
@@ -44,7 +44,7 @@ class _Checkpoint(NamedTuple):
 def make_shared_folder(comm: Communicator, path: Path) -> RunFolder:
     """Have rank 0 make the folder, and return it under this rank's path, with links resolved."""
     comm.on_first(_CALL, lambda: make_folder(path))
-    # NFS remembers for up to a minute that a name was missing. Making it asks the server again.
+    # NFS caches a failed look-up for up to a minute. mkdir asks the server again.
     with contextlib.suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
     return RunFolder(path.resolve())
@@ -55,8 +55,8 @@ def resume(
 ) -> tuple[GeneratorStates | None, str | None]:
     """Lock the folder, and set the state and the loader's position on every rank.
 
-    Returns the checkpoint's generator states, which the first loop puts in place since the script
-    may use the generators before it, and the tensor that the checkpoint names as not finite.
+    Returns the checkpoint's RNG states, and the tensor that its manifest flags as not finite. The
+    first loop restores the RNG states, since the script may use random numbers before then.
     """
     comm, conditions = layout.topology.comm, watches.conditions
     comm.on_first(_CALL, folder.open)
@@ -75,7 +75,7 @@ def resume(
         watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
         watches.settings.checkpoint_lacks_settings = "settings" not in manifest
         loader.load(position, "raise")
-        # A checkpoint without "conditions_in_loop" does not tell all that its steps depended on.
+        # Without "conditions_in_loop", there is no telling whether the conditions are the same.
         is_exact = "conditions_in_loop" in manifest and not (conditions.changed or changes)
         fields["changed"] = conditions.changed
         folder.start = RunStart(fields, on_change, changes, list(found.damaged), is_exact)
@@ -138,7 +138,7 @@ def _verify(comm: Communicator, path: Path) -> Manifest | str:
         return find_damage(path, dict(largest_first[rank :: comm.size]))
 
     for rank, damage in enumerate(comm.on_all(_CALL, lambda: damage_in_share(comm.rank))):
-        if damage and rank > 0:  # One node's stale view must not cost the run a good checkpoint.
+        if damage and rank > 0:  # Recheck on rank 0: the other node's view may be stale.
             damage = comm.on_first(_CALL, functools.partial(damage_in_share, rank))
         if damage:
             return damage
@@ -159,7 +159,7 @@ def _move_loader(
 def _load(
     layout: Layout, folder: RunFolder, found: _Checkpoint, watches: Watches
 ) -> GeneratorStates | None:
-    """Load this rank's part of a checkpoint. On rank 0, also warn, and return its generators."""
+    """Load this rank's part of a checkpoint. Rank 0 also warns, and returns the RNG states."""
     if not layout.has_checkpoint_part:
         return None
     path, manifest, damaged = found

@@ -1,9 +1,9 @@
-"""Putting SIGTERM off until a step boundary, where the run can save.
+"""Deferring SIGTERM until a step boundary, where the run can save a checkpoint.
 
-A rank that waits for its next batch is at a boundary already, so there SIGTERM interrupts a long
-wait. The signal may also have gone to another rank only, whose message a rank that is stuck in its
-loader cannot receive. So a rank that gets SIGTERM leaves a stop file in the run's folder, and a
-thread on each stuck rank looks for that file.
+A rank that waits for its next batch is between steps already, so SIGTERM interrupts a long wait for
+data. The signal may also reach only some ranks, and a rank that is stuck in its loader cannot
+receive their message. So a rank that gets SIGTERM creates a stop file in the run's folder, and a
+thread on each stuck rank polls for that file.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ _LONG_WAIT_S, _LOOK_EVERY_S = 1.0, 0.5
 
 
 class _StopWaiting(BaseException):
-    """Like KeyboardInterrupt, it passes through code that catches errors."""
+    """Interrupts a wait for data. As a BaseException, it passes through `except Exception`."""
 
 
 class DeferredSigterm:
-    """A block in which SIGTERM is only noted. Python allows that on the main thread only."""
+    """Inside this context, SIGTERM only sets `received`. It works on the main thread only."""
 
     def __init__(self, stop_file: Path) -> None:
-        """`stop_file` has the same name on all ranks of this run, and on no other's."""
+        """`stop_file` must be the same on all ranks, and unique to this run."""
         self.received = False
         self._stop_file = stop_file
         self._users_handler: Callable[[int, FrameType | None], object] | int | None = None
@@ -40,7 +40,7 @@ class DeferredSigterm:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._users_handler = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+            self._users_handler = signal.signal(signal.SIGTERM, self._on_signal) or signal.SIG_DFL
             threading.Thread(target=self._watch, name="samerun-sigterm", daemon=True).start()
         return self
 
@@ -51,13 +51,13 @@ class DeferredSigterm:
                 self._stop_file.unlink()
         if self._users_handler is None or threading.current_thread() is not threading.main_thread():
             return
-        if signal.getsignal(signal.SIGTERM) == self._note:
+        if signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, self._users_handler)
         if self.received and kind in (None, GeneratorExit):
-            signal.raise_signal(signal.SIGTERM)  # It came after the last boundary: pass it on.
+            signal.raise_signal(signal.SIGTERM)  # It came after the last step, so deliver it now.
 
     def unless_received(self, load: Callable[[], T]) -> T | None:
-        """Return what `load` does, or None if SIGTERM comes before it or while it is stuck."""
+        """Return `load()`, or None if SIGTERM arrives before the call or while it is stuck."""
         try:
             try:
                 self._waiting_since = time.monotonic()
@@ -68,12 +68,12 @@ class DeferredSigterm:
             return None
 
     def exit(self) -> NoReturn:
-        """Let the user's own handler have the signal too, and leave."""
+        """Call the user's SIGTERM handler, if this rank got the signal, and exit with 143."""
         if self.received and callable(self._users_handler):
             self._users_handler(signal.SIGTERM, None)
         raise SystemExit(128 + signal.SIGTERM)
 
-    def _note(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         self.received = True
         if self._is_stuck():
             self._waiting_since = time.monotonic()  # Leaves the loader time to end its workers.
@@ -90,7 +90,7 @@ class DeferredSigterm:
         assert main is not None
         while not self._is_over:
             with contextlib.suppress(OSError):
-                # A listing, because NFS would remember that a look-up has failed.
+                # List the folder, because NFS would cache a failed look-up of the file.
                 if self._is_stuck() and (self.received or file.name in os.listdir(file.parent)):
                     signal.pthread_kill(main, signal.SIGTERM)
                 if self.received:

@@ -32,7 +32,7 @@ _CALL = "Run.steps"
 
 
 class StepLoop:
-    """Make it once the run has resumed. `generators` are the checkpoint's, if there was one."""
+    """Create it after resuming. `generators` are the checkpoint's RNG states, if any."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class StepLoop:
         self._position = self._cursor.committed  # the first step that is not done
         self._expected_cursor = self._position  # where this loop has left the loader
         self._current: int | None = None  # the step that the loop's body is working on
-        self._last_stop: int | None = None  # of the latest loop that had work to do
+        self._last_stop: int | None = None  # the end of the latest loop that had work to do
         self._in_loop = False
         self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
 
@@ -78,7 +78,7 @@ class StepLoop:
             self._leave()
 
     def count_as_done(self, step: Step) -> None:
-        """Note that `backward` has run, so that the step does not come again after a `break`."""
+        """Record that `backward` has run, so that the step is not repeated after a `break`."""
         if step.number == self._current:
             self._watches.unfinished.note_backward()
             self._watches.flags.note_backward()
@@ -86,7 +86,7 @@ class StepLoop:
             self._position = self._expected_cursor = step.number + 1
 
     def record(self, step: Step, result: StepResult) -> None:
-        """Journal a call of `backward`, if its step is the loop's. All ranks call this."""
+        """Journal a call of `backward`, if it was for the current step. All ranks call this."""
         if step.number != self._current:
             return
         gradient = self._layout.gradient_digest(result.gradients)
@@ -104,7 +104,7 @@ class StepLoop:
         self._folder.check_replay(line)
 
     def _prepare(self, until: int | None) -> int:
-        """Return the step to stop at, with the loader and the generators ready for the next one."""
+        """Prepare the loader and the RNG states for the next step. Return the step to stop at."""
         self._comm.on_all(_CALL, self._move_loader_to_position)
         stop, watches = self._cursor.stop_for(until), self._watches
         _agreement.require(self._comm, _CALL, {"until": stop, "the next step": self._position})
@@ -137,11 +137,11 @@ class StepLoop:
     def _has_work(self, stop: int) -> bool:
         """Return whether a loop until `stop` has a step to take or a checkpoint to write."""
         if stop < self._position and self._watches.unfinished.is_half_done():
-            return False  # An earlier epoch's loop, run again, must not save a half-done step.
+            return False  # Repeating an earlier epoch's loop must not save a half-done step.
         return stop > self._position or self._checkpointer.saved_step != self._position
 
     def _begin(self, stop: int) -> None:
-        """On rank 0, check the script and begin the loop in the journal."""
+        """On rank 0, check the script's settings and write the loop's start to the journal."""
         settings = self._watches.settings
         settings.check_schedulers_are_saved()
         self._watches.flags.check_before_step()
@@ -168,7 +168,7 @@ class StepLoop:
         self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
-        """Return the next step, once every rank has its share and none has had SIGTERM."""
+        """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
         step = None
 
         def fetch() -> tuple[bool, str | None]:
@@ -186,7 +186,7 @@ class StepLoop:
         return step
 
     def _raise_earlier_faults(self, *, wait: bool) -> None:
-        """Raise for a failed write or a half-done step. Call it where all ranks learn of that."""
+        """Raise for a failed write or a half-done step. Call inside `on_all`, so all raise."""
         self._checkpointer.poll(wait=wait)
         self._folder.raise_deferred_error()
         self._watches.unfinished.check_after_step()
@@ -198,12 +198,12 @@ class StepLoop:
         self._position = max(self._position, number)
 
     def _save(self, *, wait: bool) -> None:
-        """Begin a checkpoint unless this step has one. With `wait`, all ranks see it to its end."""
+        """Start a checkpoint unless this step has one. With `wait`, block until it is written."""
         step, watches = self._position, self._watches
 
         def prepare() -> None:
             self._raise_earlier_faults(wait=True)
-            if self._comm.rank == 0:  # A checkpoint must not outlast the lines of its steps.
+            if self._comm.rank == 0:  # The journal must reach the disk before the checkpoint.
                 self._folder.journal.sync()
 
         _heartbeat.enter("saving", if_in="training")
@@ -225,7 +225,7 @@ class StepLoop:
     def _save_and_exit(self, sigterm: DeferredSigterm) -> NoReturn:
         self._cursor.jump(self._position)
         self._save(wait=True)
-        _heartbeat.enter("saving", if_in="training")  # The user's own handler may take its time.
+        _heartbeat.enter("saving", if_in="training")  # The user's handler may be slow.
         if self._comm.rank == 0:
             with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.
                 self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
@@ -238,7 +238,7 @@ class StepLoop:
         try:
             try:
                 self._checkpointer.poll(wait=True)
-            except (OSError, RuntimeError) as error:  # After a `break`, nobody would see it raised.
+            except (OSError, RuntimeError) as error:  # After `break`, raising reaches no caller.
                 notify(f"a checkpoint was not completed. {error}")
             self._watches.unfinished.end_loop()
             self._watches.flags.end_loop()

@@ -1,11 +1,11 @@
-"""The checks for what a script does behind the run's back, which a resume would not repeat.
+"""Checks that detect what a script does that a resumed run would not repeat.
 
-The largest one notices that a loop was left between `backward` and the end of its body, as by
-Ctrl-C. A generator cannot tell an exception in the loop from a `break`. But it can compare the
-*actions* of that step with those of complete steps: how often the body called `backward`, which
+The largest check detects a loop that was left between `backward` and the end of its body, as by
+Ctrl-C. The generator `steps()` cannot tell an exception from a `break`. So the check compares the
+step's *actions* with the actions of complete steps: how often the body called `backward`, which
 optimizers stepped, and which schedulers and averaged models changed. It also compares whether the
-body cleared the gradients. If complete steps differ, as when gradients are accumulated, the
-interval at which each kind of step has come tells which kind was due.
+gradients were zeroed. Complete steps can be of several kinds, as with gradient accumulation. Then
+the interval at which each kind has occurred predicts the kind of the interrupted step.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from samerun.torch._state.training_state import TrainingState
 
 
 class Watches:
-    """Make them before a checkpoint is loaded, since they note the state that the script built."""
+    """All the checks. Create them before loading a checkpoint: they record the script's state."""
 
     def __init__(self, layout: Layout, conditions: Conditions) -> None:
         self.conditions = ConditionsWatch(conditions)
@@ -57,19 +57,19 @@ class Watches:
             )
 
 
-class _LeftStep(NamedTuple):
+class _InterruptedStep(NamedTuple):
     """A step whose body was left after `backward`, and what it had done by then."""
 
     number: int
     actions: frozenset[str]
-    has_cleared: bool
+    has_zeroed_grads: bool
 
 
 @dataclass
 class _StepKind:
     """The complete steps that had one set of actions, and how regularly they came."""
 
-    has_cleared: bool
+    has_zeroed_grads: bool
     count: int = 0
     last: int = -1
     interval: int = 0
@@ -82,11 +82,11 @@ class _StepKind:
 
 
 # For each optimizer, whether its last loop was left in the middle of a step.
-_left_half_way = weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]()
+_was_interrupted = weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]()
 
 
 class _UnfinishedStepWatch:
-    """Learns what a complete step does, and refuses to train on from one that did less."""
+    """Records the actions of complete steps, and refuses to continue after a step with fewer."""
 
     def __init__(self, state: TrainingState) -> None:
         self._state = state
@@ -96,10 +96,10 @@ class _UnfinishedStepWatch:
             if (watched := _watched_part(extra)) is not None
         }
         self._number: int | None = None  # of a step whose body has not reached its end
-        # That body's calls of `backward`, its optimizers' actions, and the extras as it found them.
+        # For that step: the calls of `backward`, the optimizers stepped, and the extras' versions.
         self._backwards, self._stepped, self._versions = 0, set[str](), self._extras_versions()
         self._complete: dict[frozenset[str], _StepKind] = {}
-        self._unjudged: _LeftStep | None = None  # one that was left before any was complete
+        self._unchecked: _InterruptedStep | None = None  # if no step was complete by then
         names = {id(optimizer): f"{name}.step()" for name, optimizer in state.optimizers()}
         stepped = self._stepped  # The hook must not keep `self` alive.
 
@@ -107,7 +107,7 @@ class _UnfinishedStepWatch:
             if not torch.compiler.is_compiling():
                 stepped.add(names.get(id(optimizer), "another optimizer's .step()"))
 
-        # A global hook also sees the optimizer inside a wrapper, and leaves the user's unchanged.
+        # A global hook also sees an optimizer inside a wrapper, and modifies no optimizer.
         weakref.finalize(self, register_optimizer_step_post_hook(note_step).remove)
 
     def begin_step(self, number: int) -> None:
@@ -118,19 +118,19 @@ class _UnfinishedStepWatch:
         self._backwards += 1
 
     def end_step(self) -> None:
-        """Take note of a body that has reached its end."""
+        """Record the actions of a step whose loop body ran to its end."""
         assert self._number is not None
         number, self._number = self._number, None
         actions = self._actions()
         if actions not in self._complete:
-            self._complete[actions] = _StepKind(self._has_cleared())
+            self._complete[actions] = _StepKind(self._grads_are_zero())
         self._complete[actions].note(number)
 
     def end_loop(self) -> None:
-        _left_half_way[self._state.optimizer] = self.is_half_done()
+        _was_interrupted[self._state.optimizer] = self.is_half_done()
 
     def check_start_without_checkpoint(self) -> None:
-        if _left_half_way.get(self._state.optimizer) and not self._has_cleared():
+        if _was_interrupted.get(self._state.optimizer) and not self._grads_are_zero():
             warnings.warn(
                 "An earlier Run left this model and optimizer in the middle of a step, and the "
                 "folder has no checkpoint to go back to. For the unbroken run, build the model, "
@@ -139,18 +139,19 @@ class _UnfinishedStepWatch:
             )
 
     def is_half_done(self) -> bool:
-        return (left := self._left()) is not None and bool(self._lacking(left))
+        left = self._interrupted_step()
+        return left is not None and bool(self._missing_actions(left))
 
     def check_before_loop(self, *, only_saves: bool) -> None:
         """Refuse to go on from a step that was left half done."""
-        if (left := self._left()) is None:
+        if (left := self._interrupted_step()) is None:
             return
-        if lacking := self._lacking(left):
+        if lacking := self._missing_actions(left):
             _report(left, lacking, is_error=not only_saves)
         elif not self._complete:
-            self._unjudged = left
+            self._unchecked = left
         elif not only_saves:
-            for name in sorted((self._due(left) or left.actions) - left.actions):
+            for name in sorted((self._expected_actions(left) or left.actions) - left.actions):
                 if isinstance(self._extras[name], LRScheduler):
                     warnings.warn(
                         f"The last loop was left in step {left.number} before {name}, which was "
@@ -159,36 +160,36 @@ class _UnfinishedStepWatch:
                     )
 
     def check_after_step(self) -> None:
-        """Judge a step that was left before any was complete, once there is one to compare with."""
-        if self._unjudged is not None and self._complete:
-            if lacking := self._lacking(self._unjudged):
-                _report(self._unjudged, lacking, is_error=True)
-            self._unjudged = None
+        """Check an interrupted first step, once there is a complete step to compare it with."""
+        if self._unchecked is not None and self._complete:
+            if lacking := self._missing_actions(self._unchecked):
+                _report(self._unchecked, lacking, is_error=True)
+            self._unchecked = None
 
-    def _left(self) -> _LeftStep | None:
+    def _interrupted_step(self) -> _InterruptedStep | None:
         if self._number is None or not self._backwards:
             return None
-        return _LeftStep(self._number, self._actions(), self._has_cleared())
+        return _InterruptedStep(self._number, self._actions(), self._grads_are_zero())
 
-    def _due(self, left: _LeftStep) -> frozenset[str] | None:
+    def _expected_actions(self, left: _InterruptedStep) -> frozenset[str] | None:
         """Return the actions that a step would have had if its body had run to the end."""
         candidates = [actions for actions in self._complete if left.actions <= actions]
         due = [actions for actions in candidates if self._complete[actions].due_at == left.number]
-        # The commonest kind is due at every step, so a rarer one with more actions goes first.
+        # The commonest kind of step is always due, so prefer a rarer kind with more actions.
         return max(due, key=len) if due else min(candidates, key=len, default=None)
 
-    def _lacking(self, left: _LeftStep) -> str:
+    def _missing_actions(self, left: _InterruptedStep) -> str:
         """Name what the step has yet to do, or return "" if it is as good as complete."""
-        due = self._due(left)
+        due = self._expected_actions(left)
         if due is None:  # There is no step to compare with.
             has_stepped = any(action.endswith(".step()") for action in left.actions)
-            return "" if has_stepped or left.has_cleared else "optimizer.step()"
-        # Early stopping may skip an update of the extras that only follows each validation.
+            return "" if has_stepped or left.has_zeroed_grads else "optimizer.step()"
+        # Early stopping may skip an update that only follows validation, like a scheduler's step.
         is_rare = left.actions in self._complete and self._complete[due].interval > 1
         if is_rare and due - left.actions <= self._extras.keys():
             due = left.actions
         lacking = sorted(due - left.actions)
-        if self._complete[due].has_cleared and not left.has_cleared:
+        if self._complete[due].has_zeroed_grads and not left.has_zeroed_grads:
             lacking.append("zero_grad()")
         return ", ".join(lacking)
 
@@ -204,20 +205,20 @@ class _UnfinishedStepWatch:
             for name, part in self._extras.items()
         }
 
-    def _has_cleared(self) -> bool:
+    def _grads_are_zero(self) -> bool:
         gradients = (parameter.grad for parameter in self._state.parameters().values())
         return not any(local(each).any() for each in gradients if each is not None)
 
 
 def _watched_part(extra: object) -> torch.Tensor | LRScheduler | None:
-    """Return a scheduler, or a module's last parameter, whose changes are cheap to see."""
+    """Return what cheaply shows an extra's updates: a scheduler, or a module's last parameter."""
     if isinstance(extra, torch.nn.Module):
         parameters = [each for each in extra.parameters() if not each.is_inference()]
         return parameters[-1] if parameters else None
     return extra if isinstance(extra, LRScheduler) and hasattr(extra, "last_epoch") else None
 
 
-def _report(left: _LeftStep, lacking: str, *, is_error: bool) -> None:
+def _report(left: _InterruptedStep, lacking: str, *, is_error: bool) -> None:
     what = (
         f"The last loop was left in the middle of step {left.number}, after backward() and before "
         f"{lacking}, so that step is only half done."

@@ -21,7 +21,7 @@ def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
 
 
 def look_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    """Test many tensors at once. Finite values whose total overflows also give False."""
+    """Quickly test that all tensors are finite. A total that overflows also gives False."""
     if tensors and not tensors[0].is_cpu:
         return cmath.isfinite(torch.stack(list(foreach_norm(tensors))).sum().item())
     return cmath.isfinite(sum([tensor.sum().item() for tensor in tensors]))

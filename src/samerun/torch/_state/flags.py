@@ -1,9 +1,9 @@
 """The flags that no `state_dict` holds: `requires_grad` of parameters, and `training` of modules.
 
 A loop that unfreezes a layer in step 100 does not pass that step again after a resume at 150. So a
-checkpoint records the flags that a loop's body has changed, and a resume sets them. The script
-keeps control of all others. That includes those which it sets between two loops, but a resumed
-script that does not set them again gets a warning.
+checkpoint records the flags that a loop's body has changed, and a resume sets them. A resume leaves
+all other flags to the script, even flags set between two loops. If the resumed script does not set
+such a flag again, it gets a warning.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Flags:
         return in_body, between_loops
 
     def resume(self, in_body: Mapping[str, bool], between_loops: Mapping[str, bool]) -> None:
-        """Take note of a checkpoint's `changes`."""
+        """Store the result of `changes` that a checkpoint holds, for `restore` to apply."""
         self._saved_in_body, self._still_to_set = in_body, between_loops
 
     def restore(self) -> None:

@@ -1,16 +1,14 @@
 """Which rank holds which part of the training state, and everything that depends on it.
 
-A run asks its layout to clip, digest, export, save and load, and never asks which kind it is. All
-layouts give the same bits and read each other's checkpoints. `Layout` itself is the replicated one,
-in which every rank holds everything. A new layout overrides what differs, and has a case in
-`choose_layout`.
+A `Layout` clips, digests, exports, saves and loads, so no other code depends on the sharding. All
+layouts give the same bits and read each other's checkpoints. In the base class, every rank holds
+everything, as in DDP. A new layout overrides what differs, and has a case in `choose_layout`.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -50,7 +48,7 @@ WriteTensors = Callable[[Mapping[str, torch.Tensor], Iterable[torch.Tensor]], No
 
 
 class ReportedError(Exception):
-    """Raised inside `run_model` from a failure that every rank has been told of already."""
+    """Wraps, inside `run_model`, an error that has already been sent to every rank."""
 
 
 class Snapshot(NamedTuple):
@@ -61,7 +59,7 @@ class Snapshot(NamedTuple):
 
 
 class SavedTensors(Protocol):
-    """A checkpoint, of which any box of any tensor can be read."""
+    """Reads any box (a slice along each dimension) of any tensor of a checkpoint."""
 
     structure: bytes
 
@@ -74,7 +72,7 @@ class Layout:
     """Every rank holds the whole state. Unless a method says otherwise, all ranks must call it."""
 
     has_collective_passes = False
-    """Whether the model's forward and backward passes run collectives of their own."""
+    """Whether the model's passes run collectives, as they do under FSDP or tensor parallel."""
     _is_partitioned = False  # Whether no rank holds the whole state.
 
     def __init__(self, state: TrainingState, topology: Topology) -> None:
@@ -83,11 +81,11 @@ class Layout:
         self.fsdp_groups = fsdp_groups(state.modules().values())
 
     def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
-        """Do work that runs the model. Return each data-parallel rank's result, or raise on all."""
+        """Run the model in `work`. Return each data-parallel rank's result, or raise on all."""
         return self.topology.one_per_dp_rank(self._comm.on_all(call, work))
 
     def agree_on_name(self, call: str, found: list[str]) -> str | None:
-        """Return one name on all ranks, given those that each has found in its own tensors."""
+        """Return the same tensor name on all ranks, picked from the names that each has `found`."""
         return found[0] if found else None
 
     def clip_grad_norm(self, max_norm: float) -> float:
@@ -114,7 +112,7 @@ class Layout:
         return digests.of_tensors(gradients) if self._comm.rank == 0 else ""
 
     def state_digests(self) -> dict[str, str]:
-        """Digest what this rank holds of each part that a script might change. It sends nothing."""
+        """Digest this rank's model, optimizer settings and extras. This is not a collective."""
         return {name: digests.of_value(part) for name, part in self.state.named_parts().items()}
 
     def export(self, list_tensors: ListTensors, write: WriteTensors) -> None:
@@ -162,7 +160,7 @@ class Layout:
         return serialize.pack(saved)
 
     def _writes(self, tensor: torch.Tensor) -> bool:
-        """Say whether this rank writes what it holds of a tensor that it has packed."""
+        """Say whether this rank writes its copy or shard of a tensor to the checkpoint."""
         if is_dtensor(tensor) and tensor.numel():
             return box_of(tensor, self.topology.coordinate).owned_numel > 0
         return self._comm.rank == 0
@@ -181,11 +179,11 @@ class Layout:
         return lambda name: _read_full(saved, name)
 
     def apply(self, saved: SavedState) -> None:
-        """Put what `unpack` has returned into the model, the optimizer and the extras."""
+        """Load the result of `unpack` into the model, the optimizer and the extras."""
         self.state.apply(saved)
 
     def synchronize(self, *, is_resumed: bool) -> None:
-        """Give all ranks the state of rank 0, apart from what they have read from a checkpoint."""
+        """Broadcast rank 0's state, except the parts that each rank has read from a checkpoint."""
         if self._comm.size == 1:
             return
         call, state = "Run()", self.state
@@ -200,7 +198,7 @@ class Layout:
                 received = serialize.unpack(packed.structure, packed.tensors.pop, state.device)
                 if sends_state:
                     if installed_partition(state.optimizer):
-                        # An earlier Run has used ZeRO-1, so rank 0 has only its own part of this.
+                        # After an earlier Run with ZeRO-1, rank 0 has only part of this state.
                         received["optimizer"]["state"] = state.optimizer.state_dict()["state"]
                     state.apply(received)
                 state.set_non_persistent_buffers(received["unsaved"])
@@ -235,7 +233,7 @@ class Zero1Layout(Layout):
         return serialize.pack(own, unnamed=f"other.rank{self._comm.rank}")
 
     def _writes(self, tensor: torch.Tensor) -> bool:
-        return True  # A rank packs only what no other does.
+        return True  # No two ranks pack the same tensor.
 
     def _reader(self, saved: SavedTensors) -> serialize.Fetch:
         def read(name: str) -> torch.Tensor | None:
@@ -266,12 +264,12 @@ class ShardedLayout(Layout):
     _is_partitioned = True
 
     def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
-        """A rank that fails leaves the others in the model's collectives, so those are aborted."""
+        """On a failure, also abort the model's collectives, where other ranks may be blocked."""
         try:
             return self.topology.one_per_dp_rank(self._results_of(call, work))
         except Exception:
             if not self._comm.all_have_failed:
-                # Some collective lacks a rank, and would hold up the exit.
+                # A collective still waits for the failed rank, and would block the exit.
                 self.topology.abort_collectives()
             reset_fsdp(self.state.modules().values())
             raise
@@ -291,7 +289,7 @@ class ShardedLayout(Layout):
         return super().agree_on_name(call, max(self._comm.all_gather(call, found[:1])))
 
     def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A norm that is combined from shards has other bits, so each is of a full gradient."""
+        """Take each norm of a gathered gradient: combining shards' norms rounds differently."""
         call = "Run.clip_grad_norm"
         self._comm.all_gather(call, None)  # Gloo would abort if a rank were in another call.
         gathered = enumerate(gather_each(self.topology, call, gradients, on_first=False))
@@ -356,12 +354,13 @@ class ShardedLayout(Layout):
                 if self._comm.rank == 0:
                     write(tensors, (full for full in gathered if full is not None))
             finally:
-                deque(gathered, maxlen=0)  # Every rank takes part in all the collectives.
+                for _ in gathered:  # Every rank must take part in all the collectives.
+                    pass
 
         self._comm.on_all(call, write_or_send)
 
     def _reader(self, saved: SavedTensors) -> serialize.Fetch:
-        """Each tensor is sharded as the live one of its name is, or else as its parameter is."""
+        """Shard each saved tensor like the live tensor of that name, or else like its parameter."""
         parameters = self.state.parameters()
         templates = serialize.pack(self.state.capture()).tensors
         templates |= {f"gradients.{name}": value for name, value in parameters.items()}
@@ -373,7 +372,7 @@ class ShardedLayout(Layout):
             if template is None and (match := _OPTIMIZER_STATE.match(name)):
                 template = templates.get(match[0])
             if template is None and name.startswith("extras."):
-                # The parameter whose name ends this one, as in a lazily made average.
+                # A lazily built average has no live tensor: match a parameter by name suffix.
                 endings = (name[dot.end() :] for dot in re.finditer(r"\.", name))
                 template = next((parameters[each] for each in endings if each in parameters), None)
             if not is_dtensor(template) or tuple(template.shape) != saved.shape(name):

@@ -1,9 +1,9 @@
 """Telling the user when a setting of the script, such as its learning rate, has no effect.
 
 A resume takes the optimizers' and schedulers' settings from the checkpoint. So a checkpoint records
-those that the script had constructed, and the next script's are compared with them. A setting is
-kept as text, under a name such as `optimizer.param_groups[0]['lr']`. A scheduler can also
-overwrite a learning rate that was set by hand, which shows when a copy of it is stepped.
+the settings that the script constructed, to compare with those of the resuming script. A setting is
+kept as text, under a name such as `optimizer.param_groups[0]['lr']`. A scheduler can also overwrite
+a learning rate that was set by hand; stepping a copy of the scheduler reveals that.
 """
 
 from __future__ import annotations
@@ -41,13 +41,13 @@ _FURTHER_ADVICE = {
     lr_scheduler.ChainedScheduler: ", on each of the schedulers inside the ChainedScheduler",
 }
 
-# An optimizer that an earlier Run of this process has trained no longer shows how it was built. So
-# this holds its settings as the script constructed them, and as that Run left them.
+# Once a Run has trained an optimizer, its initial settings are lost. So for a later Run in this
+# process, keep the settings as the script constructed them and as the earlier Run left them.
 _earlier_runs = weakref.WeakKeyDictionary[Optimizer, tuple[dict[str, str], dict[str, str]]]()
 
 
 class SettingsWatch:
-    """Compares the script's settings with the run's. Make it before a checkpoint is loaded."""
+    """Warns of settings that have no effect. Create it before a checkpoint is loaded."""
 
     def __init__(self, state: TrainingState) -> None:
         self._state, now = state, _settings_of(state)
@@ -60,7 +60,7 @@ class SettingsWatch:
         self.record = self._script
         """What checkpoints store. An ignored change stays out, so the next resume warns again."""
         self.checkpoint_lacks_settings = False
-        """Whether the checkpoint has no such record. Unsaved schedulers then get no warning."""
+        """Whether the checkpoint lacks `record`. If so, unsaved schedulers get no warning."""
         self._scheduler_copies: dict[str, LRScheduler | None] = {}  # As `Run(...)` left them.
         self._after_construction: dict[str, str] | None = None
         # Changes to judge after the first step, each with the recorded and the loaded value.
@@ -74,7 +74,7 @@ class SettingsWatch:
             if name not in recorded or value in (recorded[name], loaded.get(name)):
                 continue
             if ".param_groups[" in name and recorded[name] != loaded.get(name):
-                # The loop has set this value by hand before, and may now set the script's new one.
+                # The loop's body sets this value, so the next step may apply the script's change.
                 self._undecided[name] = recorded[name], loaded.get(name)
             else:
                 ignored[name] = recorded[name]
@@ -131,7 +131,7 @@ class SettingsWatch:
         }
 
     def check_before_first_loop(self, steps: int) -> bool:
-        """Warn of a rate set by hand that a scheduler will overwrite. Say if anything was set."""
+        """Warn if a scheduler will undo a manual rate. Return whether any setting was edited."""
         copies, self._scheduler_copies = self._scheduler_copies, {}
         for name, scheduler in self._schedulers().items():
             if (earlier := copies.get(name)) is not None:
@@ -182,7 +182,7 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
     for name, optimizer in state.optimizers():
         for number, group in enumerate(optimizer.param_groups):
             group = dict(group)
-            # The rate that the script gave, and not the one that a scheduler has made of it.
+            # Use the initial rate, not the rate that a scheduler has derived from it.
             group["lr"] = group.pop("initial_lr", group.get("lr"))
             found.update(_leaves(f"{name}.param_groups[{number}]", group))
     for name, extra in state.extras.items():
@@ -260,7 +260,7 @@ def _check_change_lasts(name: str, scheduler: LRScheduler, before: LRScheduler, 
     if not without or len(with_change) != len(without):
         return
     for group in (group for group, rate in enumerate(wanted) if rate != old[group]):
-        # Only the next step and the peak, since any two schedules may end on one floor.
+        # Compare only the next step and the peak, since two schedules may end at the same minimum.
         old_schedule = [rates[group] for rates in without]
         for step in 0, old_schedule.index(max(old_schedule)):
             rate = with_change[step][group]
@@ -276,7 +276,7 @@ def _check_change_lasts(name: str, scheduler: LRScheduler, before: LRScheduler, 
 
 
 def _simulate(scheduler: LRScheduler | None, steps: int) -> list[list[float]]:
-    """Return the rates after each step that it can take. One that needs a metric takes none."""
+    """Return the rates after each step, until one fails, as it does if a metric is needed."""
     if scheduler is None:
         return []
     rates = []

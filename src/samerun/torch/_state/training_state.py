@@ -24,22 +24,20 @@ _BuffersByModule = dict[tuple[str, str], torch.Tensor | None]
 
 
 class SavedState(TypedDict):
-    """These keys are a stored format. Only a checkpoint has the last two."""
+    """The keys are a stored format. Only a checkpoint has `outline` and `generators`."""
 
     model: dict[str, object]
     optimizer: dict[str, Any]
     extras: dict[str, object]
     parameters: dict[str, torch.Tensor]
-    """Those that an optimizer holds and the model does not."""
+    """The parameters that an optimizer holds and the model does not."""
     gradients: dict[str, torch.Tensor]
-    """A loop that zeroes its gradients in place, or not in every step, goes on from them."""
+    """Needed by a loop that zeroes its gradients in place, or accumulates them across steps."""
     outline: NotRequired[dict[str, str]]
     generators: NotRequired[GeneratorStates]
 
 
 class TrainingState:
-    """The user's objects, seen as one state."""
-
     def __init__(self, model: Module, optimizer: Optimizer, extras: Mapping[str, Any]) -> None:
         self.model, self.optimizer = uncompiled(model), optimizer
         self.extras = {name: uncompiled(extra) for name, extra in extras.items()}
@@ -71,7 +69,7 @@ class TrainingState:
                 yield f"extras.{name}", extra
 
     def reshard(self) -> None:
-        """Free the parameters that FSDP has gathered, as a forward pass alone leaves them."""
+        """Free FSDP's gathered parameters, which a forward pass without backward leaves behind."""
         for module in self._fsdp_modules:
             module.reshard()
 
@@ -88,20 +86,20 @@ class TrainingState:
         return found
 
     def all_parameters(self) -> dict[str, torch.Tensor]:
-        """Return `parameters`, and those of the extras even if no optimizer holds them."""
+        """Return `parameters()`, plus the extras' parameters that no optimizer holds."""
         found = self.parameters()
         for prefix, extra in self.extra_modules().items():
             found.update(extra.named_parameters(prefix))
         return found
 
     def init_scalers(self) -> None:
-        """Set up what a GradScaler would on its first loss, which an idle rank never computes."""
+        """Initialize each GradScaler now. It does so on its first loss, which idle ranks lack."""
         for extra in self.extras.values():
             if isinstance(extra, torch.amp.GradScaler):
                 extra.scale(torch.zeros((), device=self.device))
 
     def outline(self) -> dict[str, str]:
-        """Describe what must be equal in two states for one to replace the other."""
+        """Return the names, shapes and dtypes that must match for a saved state to be loaded."""
         parameters = self.parameters()
         names = {id(parameter): name for name, parameter in parameters.items()}
         outline = {
@@ -146,13 +144,13 @@ class TrainingState:
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
     def named_parts(self) -> dict[str, object]:
-        """Return each part that a script's own code might change, by its name in a warning."""
+        """Return each part that a script might change, keyed by the name that warnings use."""
         groups = [{**group, "params": None} for group in self.optimizer.param_groups]
         extras = {f"extras[{name!r}]": extra.state_dict() for name, extra in self.extras.items()}
         return {"the model": self.model.state_dict(), "the optimizer": groups, **extras}
 
     def non_persistent_buffers(self) -> _BuffersByModule:
-        """Return the buffers that no `state_dict` holds, by their module's name and their own."""
+        """Return the buffers that no `state_dict` holds, keyed by (module name, buffer name)."""
         return {
             (prefix, key): buffers_in(module).get(key)
             for prefix, module in self.modules().items()

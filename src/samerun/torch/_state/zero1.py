@@ -15,9 +15,7 @@ from torch.optim import Optimizer
 
 from samerun._compat.torch.core import register_first_step_post_hook
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._state.training_state import (
-    parameters_of,
-)
+from samerun.torch._state.training_state import parameters_of
 
 _ATTRIBUTE = "_samerun_zero1"
 
@@ -28,10 +26,10 @@ def installed_partition(optimizer: Optimizer) -> Zero1Partition | None:
 
 
 class Zero1Partition:
-    """Gives each of an optimizer's parameters an owner, and makes `step` update only its own.
+    """Assigns each parameter to a rank, and makes `step` update only this rank's parameters.
 
-    It works through hooks on the user's optimizer. They stay when the `Run` is gone, since the
-    optimizer's state is partial from then on.
+    The hooks on the user's optimizer stay when the `Run` is gone, since the optimizer's state on
+    each rank remains partial.
     """
 
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
@@ -44,7 +42,7 @@ class Zero1Partition:
             if parameter.requires_grad:
                 loads[owner] += parameter.numel()
         self._gradients: list[torch.Tensor | None] = []
-        self._depth = 0  # A step() that calls its base class's runs the hooks twice.
+        self._depth = 0  # A step() that calls super().step() runs the hooks twice.
 
     def owns(self, index: int) -> bool:
         """Say whether this rank owns the parameter with that index in the optimizer."""
@@ -58,7 +56,7 @@ class Zero1Partition:
         if installed_partition(self._optimizer) is None:
             setattr(self._optimizer, _ATTRIBUTE, self)
             self._optimizer.register_step_pre_hook(self._before_step)
-            # The user's own hooks, such as one that averages weights, must find them all updated.
+            # Run first: a user's hook, such as an EMA, must see every parameter updated.
             register_first_step_post_hook(self._optimizer, self._after_step)
 
     def _before_step(

@@ -25,7 +25,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def overwrite(old: object, new: T) -> T | torch.Tensor:
-    """Copy `new` into the tensor `old`, which the user may hold, and return that.
+    """Copy `new` into the tensor `old`, which the user may refer to, and return `old`.
 
     If they are not plain tensors of one dtype and shape, just return `new`.
     """
@@ -38,7 +38,7 @@ def overwrite(old: object, new: T) -> T | torch.Tensor:
 
 
 def can_scale_together(gradients: list[torch.Tensor]) -> bool:
-    """Say whether one fused multiplication saves kernel launches and has the bits of one each."""
+    """Say whether one foreach multiplication is faster than a loop, and gives the same bits."""
     return bool(gradients) and all(g.is_cuda and g.dtype == torch.float32 for g in gradients)
 
 

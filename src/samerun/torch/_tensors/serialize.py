@@ -1,6 +1,6 @@
 """A state as a pickled structure, and the tensors that it refers to by name.
 
-The same pair goes into a checkpoint and from rank 0 to the others. It keeps each tensor's dtype and
+Checkpoints and the broadcast from rank 0 both use this form. It keeps each tensor's dtype and
 strides, on which the bits of later steps depend, and does not say how a tensor is sharded.
 """
 
@@ -39,7 +39,7 @@ class _RemoteTensor:
 
 
 def pack(state: Mapping[str, object], unnamed: str = "other.tensor") -> Packed:
-    """Name each tensor by its path, as in `model.head.weight`, or `unnamed` inside an object."""
+    """Name each tensor by its path, like `model.head.weight`, or `unnamed` if inside an object."""
     paths = {id(tensor): path for path, tensor in _tensor_paths(state, "")}
     tensors: dict[str, torch.Tensor] = {}
     known: dict[int, tuple[torch.Tensor, Reference]] = {}
@@ -72,7 +72,7 @@ def unpack(structure: bytes, fetch: Fetch, device: torch.device) -> Any:
         if name not in placed:
             placed[name] = tensor = fetch(name)
             if is_plain_tensor(tensor):
-                # The model copies into its own tensors, so it needs no second set on the device.
+                # load_state_dict copies into the model, so its tensors can stay on the CPU.
                 target = device if was_on_device and not name.startswith("model.") else "cpu"
                 copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=target)
                 placed[name] = copy.copy_(tensor)
@@ -82,7 +82,7 @@ def unpack(structure: bytes, fetch: Fetch, device: torch.device) -> Any:
 
 
 def unpack_references(structure: bytes) -> Any:
-    """Return another rank's state without its tensors, to be packed as a part of this rank's."""
+    """Unpack a structure from another rank, with placeholders that `pack` keeps as references."""
     return _load(structure, _RemoteTensor)
 
 

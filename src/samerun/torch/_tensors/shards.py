@@ -1,8 +1,8 @@
 """DTensors: where each rank's shard lies in the full tensor, and gathering the shards.
 
-A shard is a box in the full tensor. Along a mesh dimension that does not shard a tensor, several
-ranks hold the same box. The first of them owns it, and the others hold replicas, so the owned boxes
-cover the tensor exactly once.
+A shard is a *box* in the full tensor: an offset and a size along each axis. Along a mesh dimension
+that does not shard a tensor, several ranks hold the same box. The first of these ranks owns the box
+and the others hold replicas, so the owned boxes cover the tensor exactly once.
 """
 
 from __future__ import annotations
@@ -90,8 +90,8 @@ def _box(
     shape: tuple[int, ...], mesh: tuple[tuple[str, int, Placement], ...], coordinate: MeshCoordinate
 ) -> Box:
     offsets, sizes = [0] * len(shape), list(shape)
-    indices = coordinate._asdict()  # What remains are the dimensions that replicate the tensor.
-    # A strided placement, FSDP's, divides the shards of tensor parallel, so it comes last.
+    indices = coordinate._asdict()  # The loop pops the mesh dimensions that shard the tensor.
+    # FSDP's strided placement subdivides tensor parallel's shards, so apply it last.
     for name, count, placement in sorted(mesh, key=lambda dimension: is_strided(dimension[2])):
         if (axis := getattr(placement, "dim", None)) is not None:
             width = -(-sizes[axis] // count)
@@ -106,8 +106,8 @@ def gather_each(
 ) -> Iterator[torch.Tensor | None]:
     """Yield each full tensor on one rank, and None on the others. Every rank must exhaust this.
 
-    That rank is rank 0 with `on_first`, and otherwise the one that has received least. It holds a
-    few megabytes, or one larger tensor, at a time.
+    The receiver is rank 0 with `on_first`, and otherwise the rank that has received least. A rank
+    holds a few megabytes, or one larger tensor, at a time.
     """
     loads = [0] * (1 if on_first else topology.comm.size)
     batch: list[tuple[torch.Tensor, int]] = []
