@@ -1,3 +1,0 @@
-"""TRANSITION"""
-
-from samerun._sources.formats.tfrecord.framing import framed as framed  # TRANSITION
