@@ -239,7 +239,7 @@ def _text(data: Data, encoding: str | None) -> str:
         with contextlib.suppress(UnicodeError):  # Most members are UTF-8, so try that first.
             return str(data, "utf-8").removeprefix("\ufeff")
     marked = None if encoding else marked_encoding(bytes(data[:4]))
-    found = encoding or marked or detect_encoding([bytes(data)], allow_damage=False)
+    found = encoding or marked or detect_encoding(lambda: [bytes(data)], allow_damage=False)
     try:
         text = str(data, found)
     except UnicodeError as error:
