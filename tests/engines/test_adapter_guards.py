@@ -91,7 +91,7 @@ for url in ("s3://b/run", pathlib.Path("s3://b/run")):
 
 RAY = """
 import ray
-from samerun._launch.ray.cluster import connected
+from samerun._launch.ray.engine import connected
 
 refused(connected("local", local_cpus=1).__enter__, "--on ray cannot run on ray", old=ray)
 """

@@ -1,1 +1,0 @@
-from samerun._launch.ray.engine import connected as connected  # TRANSITION

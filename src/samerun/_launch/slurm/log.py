@@ -1,1 +1,0 @@
-from samerun._launch.slurm.engine import LogTail as LogTail  # TRANSITION
