@@ -31,15 +31,12 @@ _WINDOWS = "samerun_cp1252"
 _LOCAL_CHUNK_BYTES = 2 << 20  # Small enough to stay in the processor's cache.
 
 
-def detect_encoding(
-    chunks: Callable[[], Iterable[bytes]] | list[bytes], *, allow_damage: bool = True
-) -> str:
+def detect_encoding(chunks: Callable[[], Iterable[bytes]], *, allow_damage: bool = True) -> str:
     """Return "utf-8" or "cp1252" for text without a byte-order mark. Valid UTF-8 is read once.
 
     With `allow_damage`, it is UTF-8 if most bytes past ASCII form UTF-8 characters, which few do
     by chance in other encodings.
     """
-    chunks = chunks if callable(chunks) else chunks.copy  # TRANSITION
     if _is_utf8(chunks()):
         return "utf-8"
     decoder, valid, past_ascii = codecs.getincrementaldecoder("utf-8")("ignore"), 0, 0
