@@ -5,22 +5,9 @@ import importlib
 import os
 import sys
 
-SUITES = ("starting", "loading", "training")
-SUITES += (
-    "parquet",
-    "jsonl",
-    "tfrecord",
-    "jpeg",
-    "memory",
-    "blocks",
-    "packing",
-    "blending",
-    "auditing",
-    "sharding",
-    "links",
-    "chaos",
-    "release",
-)
+PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
+SUITES = "starting", "loading", "training", *PIPELINES
+SUITES += "auditing", "sharding", "links", "chaos", "release"
 
 
 def main():
@@ -32,7 +19,8 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     missed = False
     for suite in suites:
-        for figure in importlib.import_module(suite).figures():
+        module = f"pipelines.{suite}" if suite in PIPELINES else suite
+        for figure in importlib.import_module(module).figures():
             print(figure, flush=True)
             missed |= not figure.is_met
     return int(missed)

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-import workloads
-from harness import (
+from pipelines import workloads
+from pipelines.harness import (
     FIRST,
     LATER,
     STREAMING_SETTINGS,

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from measure import Figure, new_process, slices_touched
-from workloads import files, scratch_folder, written
+from pipelines.workloads import files, scratch_folder, written
 
 ROUNDS = 3
 FIRST, LATER = EPOCHS = (0, 1)

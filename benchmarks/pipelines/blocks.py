@@ -9,8 +9,8 @@ import statistics
 
 import numpy as np
 
-import workloads
 from measure import Figure, new_process, slices_touched
+from pipelines import workloads
 
 FILES, BLOCKS_IN_EACH, BLOCK_ROWS = 20, 10, workloads.scaled(600, at_least=60)
 ROWS = FILES * BLOCKS_IN_EACH * BLOCK_ROWS

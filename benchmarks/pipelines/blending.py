@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 import samerun as sr
 
-import workloads
 from measure import Figure, batch_rates, endless
+from pipelines import workloads
 
 WEIGHTS = {"a": 3, "b": 1}
 

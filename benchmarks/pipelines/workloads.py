@@ -19,7 +19,7 @@ import numpy as np
 from measure import new_process
 
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
-SCRATCH = Path(os.environ.get("BENCH_DIR") or Path(__file__).parents[1] / "build/bench").absolute()
+SCRATCH = Path(os.environ.get("BENCH_DIR") or Path(__file__).parents[2] / "build/bench").absolute()
 SHARDS = 8
 
 

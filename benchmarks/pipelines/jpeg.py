@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-import workloads
-from harness import FIRST, LATER, Contender, Race, data_loader, samerun_epochs, tf_records
+from pipelines import workloads
+from pipelines.harness import FIRST, LATER, Contender, Race, data_loader, samerun_epochs, tf_records
 
 ROWS, BATCH, SIDE = workloads.scaled(8000), 64, 224
 BUFFER_SIZE = 1000

@@ -12,8 +12,8 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import NamedTuple
 
-import workloads
 from measure import Figure, new_process
+from pipelines import workloads
 
 FORMATS = {"parquet": "Parquet", "jsonl": "JSON Lines", "tfrecord": "TFRecord"}
 COPIES, MOST_GROWTH = 10, 1.25
@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 
 def figures():
     for format, name in FORMATS.items():
-        suite, write = importlib.import_module(format), getattr(workloads, format)
+        suite, write = importlib.import_module(f"pipelines.{format}"), getattr(workloads, format)
         yield from growth(name, workloads.written(write, suite.ROWS), suite.ROWS, suite.BATCH)
         rows = MANY_SHARDS * ROWS_IN_EACH
         yield from many_shards(name, workloads.written(write, rows, MANY_SHARDS), rows, suite.BATCH)

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from memory import usage_of
 
-import workloads
-from harness import ROUNDS, Contender
 from measure import Figure, new_process
+from pipelines import workloads
+from pipelines.harness import ROUNDS, Contender
 
 LENGTH, BATCH, WINDOW_S = 1024, 32, 1.0
 WEIGHTS = {"web": 3, "chat": 1}

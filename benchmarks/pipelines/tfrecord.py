@@ -5,8 +5,8 @@ Both contenders verify the checksums.
 
 from functools import partial
 
-import workloads
-from harness import FIRST, LATER, Contender, Race, samerun_epochs, tf_records
+from pipelines import workloads
+from pipelines.harness import FIRST, LATER, Contender, Race, samerun_epochs, tf_records
 
 ROWS, BATCH = workloads.scaled(500_000), 256
 

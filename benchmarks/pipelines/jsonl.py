@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-import workloads
-from harness import (
+from pipelines import workloads
+from pipelines.harness import (
     FIRST,
     LATER,
     STREAMING_SETTINGS,
