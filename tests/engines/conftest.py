@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 # These are scripts for the engines to run. Looking for doctests would import their frameworks.
-collect_ignore = [path.name for path in HERE.glob("*.py") if not path.name.startswith("test_")]
+collect_ignore = [path for path in HERE.rglob("*.py") if not path.name.startswith("test_")]
 
 # The first process of the namespaces. The kernel ends all the others when it ends, which it does
 # when its stdin closes: that is, even if pytest is killed.
@@ -44,7 +44,7 @@ sys.stdin.read()
 def pytest_collection_modifyitems(items):
     """A test that launches a framework twice can take 90 s, and several times that when busy."""
     for item in items:
-        if item.path.parent == HERE and not item.get_closest_marker("timeout"):
+        if HERE in item.path.parents and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(600))
 
 

@@ -1,4 +1,4 @@
-"""Faults that a real server does not produce on request. MinIO is in engines/test_s3.py."""
+"""Faults that a real server does not produce on request. MinIO is in engines/storage/test_s3.py."""
 
 import base64
 import dataclasses

@@ -50,7 +50,7 @@ report["replicas"] = [
     [tf.boolean_mask(ids, mask).numpy().tolist() for ids, mask in zip(*pieces, strict=True)]
     for pieces in ((batch["id"].values, mask.values) for batch, mask in alone)
 ]
-example = Path(__file__).parents[2] / "examples/frameworks/tensorflow_loop.py"
+example = Path(__file__).parents[3] / "examples/frameworks/tensorflow_loop.py"
 runpy.run_path(str(example))["main"](folder / "example", strategy)
 (folder / f"{rank}.json").write_text(json.dumps(report))
 

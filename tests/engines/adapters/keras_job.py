@@ -15,7 +15,7 @@ import numpy as np
 import samerun as sr
 
 ROWS = 79
-GOLDEN = Path(__file__).parents[1] / "golden/keras-backup-v1"  # of fit(..., stop=7)
+GOLDEN = Path(__file__).parents[2] / "golden/keras-backup-v1"  # of fit(..., stop=7)
 
 
 def sample(number):
@@ -190,7 +190,7 @@ if __name__ == "__main__":
     from samerun.keras import Backup, Batches
 
     FOLDER, BACKEND, MODE = Path(sys.argv[1]), keras.backend.backend(), sys.argv[2]
-    EXAMPLE = str(Path(__file__).parents[2] / "examples/frameworks/keras_fit.py")
+    EXAMPLE = str(Path(__file__).parents[3] / "examples/frameworks/keras_fit.py")
     EARLY = loader_of(rows=11)  # made before the processes have joined
     if MODE != "alone":
         RANK = int(MODE)

@@ -8,7 +8,7 @@ from harness import TESTS
 
 pytestmark = pytest.mark.engines
 
-TWO_HOSTS = [sys.executable, TESTS / "engines" / "two_hosts.py"]
+TWO_HOSTS = [sys.executable, TESTS / "engines/launch/two_hosts.py"]
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun", "mpirun", "ray"])

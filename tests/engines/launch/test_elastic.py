@@ -19,7 +19,7 @@ def test_a_run_survives_one_fault_of_each_kind(sandbox):
 def test_a_run_goes_on_without_a_node_that_is_cut_off_or_frozen_and_takes_it_back(
     sandbox, tmp_path
 ):
-    script = TESTS / "engines" / "cut_link.py"
+    script = TESTS / "engines/launch/cut_link.py"
     output = sandbox.start(sys.executable, script, tmp_path, env={"PYTHONPATH": str(BENCHMARKS)})(
         230
     )

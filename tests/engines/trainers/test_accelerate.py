@@ -1,7 +1,7 @@
 import pytest
-from engines import trainer_cases as cases
 from engines.conftest import open_sandbox
-from engines.trainer_launches import TORCHRUN, example, reports
+from engines.trainers import trainer_cases as cases
+from engines.trainers.trainer_launches import TORCHRUN, example, reports
 
 pytestmark = pytest.mark.engines
 
