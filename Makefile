@@ -28,7 +28,7 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports importlinter.toml
+	$(BIN)/lint-imports
 
 # On PATH, ruff formats the signatures of the API reference.
 docs: .venv/.docs
