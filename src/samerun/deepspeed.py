@@ -93,9 +93,9 @@ class MicroBatches:
         self._core = core_of(loader)
         self._handed_out = threading.Semaphore(0)  # steps that the engine has yet to finish
         self._is_accumulating = False
-        self._originals: dict[str, Any] = {name: getattr(engine, name) for name in _WRAPPED}
-        if (earlier := _attached_to(engine)) is not None:  # An earlier `attach` has wrapped them.
-            self._originals = earlier._originals  # noqa: SLF001
+        if _attached_to(engine) is None:  # Otherwise an earlier `attach` has replaced them already.
+            engine.samerun_originals = {name: getattr(engine, name) for name in _WRAPPED}
+        self._originals: dict[str, Any] = engine.samerun_originals
         engine.step = self._step
         engine.save_checkpoint = self._save_checkpoint
         engine.load_checkpoint = self._load_checkpoint

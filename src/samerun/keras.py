@@ -188,6 +188,9 @@ class Batches(compat.DataAdapter):  # type: ignore[misc]
                 return step.batch, len(step.ids)  # The devices need their equal shares.
         return _without_padding(step), int(step.mask.sum())
 
+    def __samerun__(self) -> _FitState:
+        return self._fit
+
 
 def _keeps_padding(core: LoaderCore) -> bool:
     """Return whether Keras gets padding rows, which it needs if ranks or devices share a batch."""
@@ -277,7 +280,7 @@ class Backup(keras.callbacks.Callback):  # type: ignore[misc]
             every_steps = check_int("every_steps", every_steps, minimum=1)
         check_choice("on_change", on_change, ON_CHANGE)
         self._path = local_path(directory, "directory") / "backup.weights.h5"
-        self._batches, self._fit = batches, batches._fit  # noqa: SLF001
+        self._batches, self._fit = batches, batches.__samerun__()
         self._core = core_of(self._fit.loader)
         self._every_steps, self._on_change = every_steps, on_change
 

@@ -193,6 +193,9 @@ class Dataset:
             recipe = recipe.select(range(len(self)))
         save(recipe, directory, format, overwrite, workers)
 
+    def __samerun__(self) -> Recipe:
+        return self._recipe
+
 
 def recipe_of(data: object, fingerprint: str | None = None) -> Recipe:
     """Return the recipe of a `Dataset`, or of anything that one wraps. `Dataset(recipe)` is the
@@ -202,7 +205,7 @@ def recipe_of(data: object, fingerprint: str | None = None) -> Recipe:
         return data
     if not isinstance(data, Dataset):
         return Recipe(Leaf(wrap(data, fingerprint)))
-    recipe = data._recipe  # noqa: SLF001
+    recipe = data.__samerun__()
     if fingerprint is None:
         return recipe
     return Recipe(Fingerprinted(recipe.node, fingerprint), recipe.batch_functions)

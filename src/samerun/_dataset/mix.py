@@ -49,10 +49,13 @@ class Mix:
     def __repr__(self) -> str:
         return f"<samerun.Mix of {show(self._blend.weights)}>"
 
+    def __samerun__(self) -> Blended:
+        return self._blend
+
 
 def blend_of(mix: Mix) -> Blended:
     """Return the node that reads a mix, which also has its sources and their weights."""
-    return mix._blend  # noqa: SLF001
+    return mix.__samerun__()
 
 
 def _node_of(name: str, data: object) -> Node:

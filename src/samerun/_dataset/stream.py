@@ -65,6 +65,9 @@ class Stream:
 
         return Dataset(cached_stream(self._recipe, key, workers))
 
+    def __samerun__(self) -> StreamRecipe:
+        return self._recipe
+
 
 def stream_recipe_of(stream: Stream) -> StreamRecipe:
-    return stream._recipe  # noqa: SLF001
+    return stream.__samerun__()

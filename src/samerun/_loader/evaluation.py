@@ -38,7 +38,7 @@ class EvaluationPass:
         """Cut so that the ranks' rows, joined in rank order, are in order with any padding last."""
         if core.reader.skips_bad_rows:
             raise ValueError(
-                "on_error='skip' leaves gaps that gathering across ranks would fill with repeats. "
+                "on_error='skip' leaves holes that gathering across ranks would fill with repeats. "
                 "Evaluate with on_error='raise', on data.select(...) of the sound rows."
             )
         ranks, micro = core.world.world_size, core.micro_batch_size

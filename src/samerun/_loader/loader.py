@@ -204,6 +204,9 @@ class Loader:
         """End the workers now rather than with the loader. They start again when needed."""
         self._core.reader.close()
 
+    def __samerun__(self) -> LoaderCore:
+        return self._core
+
 
 class EpochHook:
     """Makes each of Lightning's epochs go on from the last batch that was trained on.
@@ -243,7 +246,7 @@ class EpochHook:
 
 def core_of(loader: Loader) -> LoaderCore:
     """Return the inside of a loader, for `Run` and the framework adapters."""
-    return loader._core  # noqa: SLF001
+    return loader.__samerun__()
 
 
 def check_loader(loader: object, *, for_run: bool = False) -> LoaderCore:

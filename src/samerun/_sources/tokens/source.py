@@ -53,7 +53,7 @@ _SIGNATURES = {
 }
 
 
-class _File(NamedTuple):
+class _TokenFile(NamedTuple):
     """A token file as it was listed. Cache keys hash its `repr`, so its names are frozen."""
 
     path: Path
@@ -120,7 +120,7 @@ class TokenSource(BatchSource):
         self._digests = [(str(file.path), file.size, file.digest) for file in self._listed]
         self.fingerprint = self._fingerprint(fingerprints.fingerprint_files(self._digests), skipped)
         self._next_check = 0.0
-        self._after_chmod: dict[int, _File] = {}
+        self._after_chmod: dict[int, _TokenFile] = {}
         first = self._files[0]
         if header_bytes is None and first.header == first.skipped:  # A .npy file states its dtype.
             with first.open() as handle:
@@ -167,7 +167,7 @@ class TokenSource(BatchSource):
                 yield Outline(length, self._fingerprint(finish(size, digest), skipped), None, types)
             first = stop
 
-    def _old_ends(self, file: _File, low: int, high: int) -> Iterator[tuple[int, str]]:
+    def _old_ends(self, file: _TokenFile, low: int, high: int) -> Iterator[tuple[int, str]]:
         """Yield each size at which a raw file had `low` to `high` windows, and its digest then."""
         stop = min(file.header + (high + 1) * self._window_bytes, file.size)
         sizes = range(file.header + low * self._window_bytes, stop, self._dtype.itemsize)
@@ -274,7 +274,7 @@ def _list(text: str) -> Listing:
     return root, files
 
 
-def _examine(path: Path, width: int, dtype: np.dtype[Any], header_bytes: int | None) -> _File:
+def _examine(path: Path, width: int, dtype: np.dtype[Any], header_bytes: int | None) -> _TokenFile:
     """Find a file's header and digest, and check that the rest is whole tokens of `dtype`."""
     with open(path, "rb") as handle:
         status = os.fstat(handle.fileno())
@@ -300,7 +300,7 @@ def _examine(path: Path, width: int, dtype: np.dtype[Any], header_bytes: int | N
             "Pass the dtype it was written with, or check that it is a complete token file."
         )
     windows = (size - header) // (width * dtype.itemsize)
-    return _File(path, size, header, skipped, windows, times, digest)
+    return _TokenFile(path, size, header, skipped, windows, times, digest)
 
 
 def _npy_header_size(path: Path, handle: BinaryIO, size: int, dtype: np.dtype[Any]) -> int:

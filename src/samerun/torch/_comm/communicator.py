@@ -39,7 +39,7 @@ _ERROR_TYPES = (ResumeError, SampleError, OSError, TypeError, ValueError, Runtim
 _latest_collectives: deque[object] = deque(maxlen=4)
 
 
-class _Failure(NamedTuple):
+class _RankFailure(NamedTuple):
     error_type: type[Exception]
     text: str
     is_lost_contact: bool
@@ -191,7 +191,7 @@ def _caused_by_another_rank(error: Exception) -> Exception:
     return error
 
 
-def _describe(error: Exception) -> _Failure:
+def _describe(error: Exception) -> _RankFailure:
     error_type = next((each for each in _ERROR_TYPES if isinstance(error, each)), RuntimeError)
     lost = isinstance(error, RuntimeError) and re.search("gloo|NCCL|lost contact", str(error))
-    return _Failure(error_type, f"{type(error).__name__}: {error}", bool(lost))
+    return _RankFailure(error_type, f"{type(error).__name__}: {error}", bool(lost))
