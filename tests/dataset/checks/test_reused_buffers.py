@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 import samerun as sr
 from samerun._dataset.checks import reuse
-from samerun._samples.values import snapshot
+from samerun._samples.snapshots import snapshot
 
 
 @dataclasses.dataclass

@@ -20,7 +20,7 @@ import torch
 
 import samerun as sr
 from samerun._dataset.checks.trial import leaving_no_handles
-from samerun._samples.values import differ
+from samerun._samples.snapshots import differ
 from samerun._storage import libraries
 
 from harness import run_python

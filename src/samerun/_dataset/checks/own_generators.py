@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from samerun._samples.global_rng import Guard, global_instances, turn
-from samerun._samples.values import differ, snapshot
+from samerun._samples.snapshots import differ, snapshot
 from samerun._workers import user_warnings
 from samerun._workers.object_graph import ObjectGraph
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from samerun._samples.batches import IMMUTABLE
 from samerun._samples.collate import is_tensor
-from samerun._samples.values import addresses, differ, snapshot
+from samerun._samples.snapshots import addresses, differ, snapshot
 from samerun._workers import user_warnings
 
 _FIRST_ROWS, _FIRST_BATCHES = 256, 2

@@ -24,7 +24,7 @@ import numpy as np
 
 from samerun._dataset.checks.own_generators import owned_generators, restoring
 from samerun._samples.collate import is_tensor
-from samerun._samples.values import addresses, differ
+from samerun._samples.snapshots import addresses, differ
 from samerun._workers.object_graph import MEMOISED, MOST_ITEMS, ObjectGraph, attributes
 from samerun._workers.user_code import is_user_class, is_user_function
 

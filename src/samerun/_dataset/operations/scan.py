@@ -25,8 +25,8 @@ from samerun._dataset.checks.trial import leaving_no_handles
 from samerun._dataset.recipe.reader import Observer, observer
 from samerun._errors import check_int
 from samerun._order.seeds import Ids
+from samerun._samples.snapshots import differ, snapshot
 from samerun._samples.types import Sample
-from samerun._samples.values import differ, snapshot
 from samerun._storage.cache import inputs
 from samerun._storage.cache.store import Cache, Write, key_of
 from samerun._storage.file import BytesLike

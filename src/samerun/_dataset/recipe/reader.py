@@ -32,8 +32,8 @@ from samerun._errors import name_samples
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, loaded_generators, turn
 from samerun._samples.sample_rng import Scope, call_on_batch, inside_transform
+from samerun._samples.snapshots import snapshot
 from samerun._samples.types import Batch, BatchTransform, Collate, Sample
-from samerun._samples.values import snapshot
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 

@@ -24,8 +24,8 @@ from samerun._samples.batches import NotByRowError, own_containers, own_copy, sp
 from samerun._samples.collate import collate
 from samerun._samples.global_rng import Guard
 from samerun._samples.sample_rng import Scope, UsedGenerators, call_on_batch
+from samerun._samples.snapshots import snapshot
 from samerun._samples.types import Batch, Collate, Sample
-from samerun._samples.values import snapshot
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 from samerun._storage.limits import open_files_advice

@@ -28,8 +28,8 @@ from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, show
 from samerun._order.seeds import derived_seed
 from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators, turn
+from samerun._samples.snapshots import differ, snapshot
 from samerun._samples.types import Sample
-from samerun._samples.values import differ, snapshot
 from samerun._sources.base import Outline
 from samerun._workers import user_warnings
 from samerun._workers.object_graph import ObjectGraph

@@ -28,7 +28,7 @@ from samerun._dataset.checks.trial import hiding_lazy_handles, leaving_no_handle
 from samerun._dataset.recipe.reader import Reader
 from samerun._errors import name_samples
 from samerun._loader.reading.task import ReadTask, Result, RowGroup, run_task
-from samerun._samples.values import differ
+from samerun._samples.snapshots import differ
 from samerun._workers.object_graph import ObjectGraph
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from samerun._dataset.recipe.seeding import Context, Ready
 from samerun._loader.reading.bad_rows import read_skipping
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import Guard, turn
-from samerun._samples.values import snapshot
+from samerun._samples.snapshots import snapshot
 
 Result: TypeAlias = Any
 """A `Batch`. Under `on_error="skip"` it can be a `Damaged`, and for a staleness check a list."""
