@@ -12,7 +12,7 @@ from samerun._dataset.recipe.nodes import locate
 from samerun._dataset.recipe.reader import Reader, read_samples
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.seeding import Context
-from samerun._samples.global_rng import Guard
+from samerun._samples.global_rng import GeneratorGuard
 
 from reading import plain
 
@@ -27,7 +27,7 @@ CHAINS = {
 
 
 def batch_of(reader, ids):
-    with Guard() as guard:
+    with GeneratorGuard() as guard:
         return reader.batch(ids, Context(seed=0, epoch=0, micro_batch_seed=None, guard=guard))
 
 

@@ -2,5 +2,5 @@
 
 `recording` launches the loader three times: twice as asked, and once on one rank with no workers as
 the reference. Each launch leaves a `trace` of digests. `analysis` compares the traces, and `report`
-shows its findings.
+and `page` show its findings.
 """

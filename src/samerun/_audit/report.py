@@ -1,42 +1,15 @@
-"""The result of an audit, as text and as one HTML page with no script and nothing to fetch.
-
-The page's picture has a row for each rank and a column for each sample, in the order of the
-reference. Many samples share a column, so the page's size does not grow with the data.
-"""
+"""The result of an audit, and its text."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
 from dataclasses import dataclass
-from html import escape
 
-import numpy as np
-
-from samerun._audit.analysis import coverage
-from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.analysis.findings import Finding
-from samerun._audit.trace import Array
 from samerun._errors import counted
 
-_COLUMNS, _WIDTH, _MARGIN, _ROW = 160, 800, 80, 30
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_STYLE = """
-:root { color-scheme: light dark; --once: #3b7dd8; --twice: #e8830c; --never: #c2255c }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 880px; margin: 2em auto; padding: 0 1em;
-  overflow-wrap: anywhere }
-h1 { font-size: 1.5em; margin: 0 } h2 { font-size: 1.1em; margin: 1.6em 0 .4em }
-section { border-left: 4px solid var(--twice); background: #8881; padding: .1em 1em; margin: 1em 0 }
-section h2 { font-family: ui-monospace, monospace; margin-top: .8em }
-dl { display: grid; grid-template-columns: 7.5em 1fr; gap: .3em 1em } dt { opacity: .7 }
-dd, figure { margin: 0 } svg { width: 100% } text { fill: currentColor; font-size: 13px }
-.track { fill: #8882 } .once { fill: var(--once); color: var(--once) }
-.twice { fill: var(--twice); color: var(--twice) }
-.never { fill: var(--never); color: var(--never) }
-"""
 
-
-def _details(finding: Finding) -> dict[str, str]:
+def details(finding: Finding) -> dict[str, str]:
     """Return the paragraphs under a finding's summary, by their headings."""
     return {
         "Example": finding.example,
@@ -60,24 +33,24 @@ class Report:
     """False if an epoch was cut short."""
 
     def __str__(self) -> str:
-        lines = [f"Audit of {self.function} on {_topology(self)}", ""]
+        lines = [f"Audit of {self.function} on {topology(self)}", ""]
         for finding in self.findings:
             lines += [finding.code, *_wrapped(finding.summary, "  ")]
-            for name, text in _details(finding).items():
+            for name, text in details(finding).items():
                 lines += _wrapped(text, f"  {name:<14}")
             lines.append("")
         for note in self.notes:
             lines += _wrapped(note, "Note: ")
         if self.notes:
             lines.append("")
-        return "\n".join([*lines, _conclusion(self)])
+        return "\n".join([*lines, conclusion(self)])
 
 
-def _topology(report: Report) -> str:
+def topology(report: Report) -> str:
     return f"{counted(report.ranks, 'rank')} with {counted(report.workers, 'worker')} each"
 
 
-def _conclusion(report: Report) -> str:
+def conclusion(report: Report) -> str:
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
     return f"{found}." if report.complete else f"{found} in the part that was run."
 
@@ -87,86 +60,3 @@ def _wrapped(text: str, lead: str) -> list[str]:
     return textwrap.wrap(
         text, 100, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False
     )
-
-
-def page(report: Report, evidence: Evidence | None) -> str:
-    title = escape(f"Audit of {report.function}")
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        f"<p>{_topology(report)}. <strong>{_conclusion(report)}</strong></p>",
-        *(_pictures(evidence, {each.code for each in report.findings}) if evidence else ()),
-    ]
-    for finding in report.findings:
-        parts.append(f"<section><h2>{finding.code}</h2><p>{escape(finding.summary)}</p><dl>")
-        parts += [f"<dt>{k}</dt><dd>{escape(v)}</dd>" for k, v in _details(finding).items()]
-        parts.append("</dl></section>")
-    if report.notes:
-        parts += ["<h2>Notes</h2><ul>", *(f"<li>{escape(n)}</li>" for n in report.notes), "</ul>"]
-    return "\n".join([*parts, "</html>\n"])
-
-
-def _pictures(evidence: Evidence, codes: set[str]) -> Iterator[str]:
-    yield "<h2>Which rank saw which sample</h2>"
-    if evidence.key is None and evidence.varies:
-        yield "<p>The samples cannot be recognised without <code>--key</code>.</p>"
-        return
-    yield (
-        "<p>Samples run from left to right, in the order that one rank delivers them.<br>"
-        '<span class="once">&#9632;</span> seen &emsp; <span class="twice">&#9632;</span> seen too '
-        'often &emsp; <span class="never">&#9632;</span> missing</p>'
-    )
-    for number, epoch in enumerate(evidence.first):
-        yield from _picture(evidence, epoch, number, codes)
-
-
-def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> Iterator[str]:
-    """Mark only what was found: a sound loader that drops its last batch has no fault to show."""
-    reference, ids = evidence.reference[0], epoch.values(evidence.key)
-    labels = reference.labels + epoch.labels
-    everything = np.concatenate([reference.values(evidence.key), ids])
-    _, firsts, inverse = np.unique(everything, return_index=True, return_inverse=True)
-    samples = np.argsort(np.argsort(firsts))[inverse][len(reference) :]
-    names = [labels[row] for row in np.sort(firsts)]
-    is_repeated = np.zeros(len(names), bool)
-    if evidence.is_stable(evidence.key) and "duplicate-samples" in codes:
-        is_repeated[samples[coverage.surplus(evidence, epoch)]] = True
-    rows = {}
-    for rank in range(len(epoch.ranks)):
-        seen = np.bincount(samples[epoch.rank == rank], minlength=len(names)) > 0
-        rows[f"rank {rank}"] = {"twice": seen & is_repeated, "once": seen & ~is_repeated}
-    if "missing-samples" in codes:
-        rows["no rank"] = {"never": np.bincount(samples, minlength=len(names)) == 0}
-    yield f'<figure><svg role="img" aria-label="Samples by rank in epoch {number}" '
-    yield f'viewBox="0 0 {_MARGIN + _WIDTH} {(len(rows) + 1) * _ROW + 8}">'
-    title = f'<text y="20"><tspan font-weight="bold">Epoch {number}</tspan></text>'
-    yield f'{title}<text x="{_MARGIN}" y="20">{len(epoch):,} rows, {len(names):,} samples</text>'
-    for line, (name, marks) in enumerate(rows.items(), 1):
-        yield f'<g data-row="{name}" transform="translate({_MARGIN} {line * _ROW})">'
-        yield f'<text x="-{_MARGIN}" y="18">{name}</text>'
-        yield f'<rect class="track" width="{_WIDTH}" height="{_ROW - 4}"/>'
-        yield from _bars(marks, names)
-        yield "</g>"
-    yield "</svg></figure>"
-
-
-def _bars(marks: dict[str, Array], names: list[str]) -> Iterator[str]:
-    """Stack a bar for each mark in each column. A single fault among many samples still shows."""
-    columns = min(len(names), _COLUMNS)
-    edges, width = np.arange(columns + 1) * len(names) // columns, _WIDTH / columns
-    for column in range(columns):
-        start, stop = edges[column : column + 2]
-        floor = float(_ROW - 4)
-        for mark, is_set in marks.items():
-            if count := int(is_set[start:stop].sum()):
-                height = min(max((_ROW - 4) * count / (stop - start), 4), floor)
-                floor -= height
-                name = names[start + int(is_set[start:stop].argmax())][:80]
-                more = f" and {count - 1:,} more" if count > 1 else ""
-                yield (
-                    f'<rect class="{mark}" x="{column * width:.1f}" y="{floor:.1f}" '
-                    f'width="{width - 1:.1f}" height="{height:.1f}">'
-                    f"<title>{escape(name)}{more}</title></rect>"
-                )

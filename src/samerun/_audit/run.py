@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from samerun._audit.analysis.findings import Analysis, analyse, diagnose
+from samerun._audit.page import page
 from samerun._audit.recording.launch import INSIDE, AuditPlan, launch, target_of
-from samerun._audit.report import Report, page
+from samerun._audit.report import Report
 from samerun._errors import check_int, show
 from samerun._storage.paths import local_path
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from samerun._samples.batches import ALIGNMENT, Maker, map_leaves, span, zip_columns
+from samerun._samples.batches import ALIGNMENT, BatchMaker, map_leaves, span, zip_columns
 from samerun._samples.collate import is_tensor, rebuild
 from samerun._samples.types import Batch
 
@@ -90,7 +90,7 @@ class MarkedColumn:
     values: Any
 
 
-def mark_columns(batch: Batch, rows: int, maker: Maker) -> object:
+def mark_columns(batch: Batch, rows: int, maker: BatchMaker) -> object:
     return zip_columns(lambda columns: MarkedColumn(columns[0]), [batch], [rows], maker)
 
 

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
-from samerun._samples.batches import Maker, NotByRowError, join
+from samerun._samples.batches import BatchMaker, NotByRowError, join
 from samerun._samples.types import Batch
 
 
 class StepDetails(NamedTuple):
     """What samerun's own code needs to know of a step, beyond its public fields."""
 
-    maker: Maker = "default"  # what made its batches, which decides how they are cut and joined
+    maker: BatchMaker = (
+        "default"  # what made its batches, which decides how they are cut and joined
+    )
     raw_items: list[object] | None = None  # a stream's, of the global batch, before any transform
     skipped_micro_batches: frozenset[int] = frozenset()  # this rank's that are bad rows throughout
     empty_batch: Batch | None = None  # the batch of a rank that has no rows
@@ -90,7 +92,7 @@ def details_of(step: Step) -> StepDetails:
     return step.__samerun__()
 
 
-def whole_batch(micro_batches: list[Batch], rows: list[int], maker: Maker) -> Batch:
+def whole_batch(micro_batches: list[Batch], rows: list[int], maker: BatchMaker) -> Batch:
     """Join a rank's micro-batches."""
     if len(micro_batches) == 1:
         return micro_batches[0]

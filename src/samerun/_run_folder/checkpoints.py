@@ -15,7 +15,8 @@ from pathlib import Path
 
 from samerun._compat import exists
 from samerun._errors import ResumeError
-from samerun._run_folder.manifest import read_manifest, sync
+from samerun._run_folder.manifest import read_manifest
+from samerun._storage.atomic import sync
 
 _NAME = re.compile(r"step-([0-9]{8,})")
 

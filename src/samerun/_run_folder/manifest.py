@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
@@ -17,6 +16,7 @@ import xxhash
 
 from samerun._compat import exists
 from samerun._errors import ResumeError
+from samerun._storage.atomic import sync
 
 _FORMAT = "samerun.checkpoint"
 _VERSION = 1
@@ -100,19 +100,6 @@ def record_of(path: Path) -> FileRecord:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return {"size": file.tell(), "xxh3_128": digest.hexdigest()}
-
-
-def sync(path: Path) -> None:
-    """Call fsync on a file or a folder, so that it survives a power cut."""
-    is_folder = path.is_dir()
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not is_folder:  # Several network file systems refuse to sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(manifest: Mapping[str, object]) -> str:

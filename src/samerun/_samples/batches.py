@@ -23,7 +23,7 @@ _leaf_types: set[type] = set()  # arrays and tensors, to spare them the slow tes
 
 # What made a batch, which decides how a list in it is read. From the default collation, and inside
 # a dict or tuple from `map_batches`, a list holds rows. Any other list may hold fields instead.
-Maker = Literal["default", "map_batches", "collate"]
+BatchMaker = Literal["default", "map_batches", "collate"]
 
 
 class NotByRowError(ValueError):
@@ -64,12 +64,12 @@ def _refill(like: Mapping[Any, object], values: dict[object, object]) -> Mapping
     return refilled
 
 
-def own_copy(sample: Sample) -> Any:
+def copy_sample(sample: Sample) -> Any:
     """Copy a sample's containers and arrays, so that a transform cannot edit the data set."""
     return map_leaves(_copy_array, sample)
 
 
-def own_containers(samples: list[Any]) -> list[Any]:
+def copy_containers(samples: list[Any]) -> list[Any]:
     """Copy the samples' dicts and lists, which collate functions often pop from and pad."""
     types = set(map(type, samples))
     if types == {tuple} and _are_leaves(chain.from_iterable(samples)):
@@ -93,7 +93,7 @@ def zip_columns(
     function: Callable[[list[Any]], Any],
     batches: list[Any],
     rows: list[int],
-    maker: Maker = "default",
+    maker: BatchMaker = "default",
 ) -> Any:
     """Apply `function` to each column of several batches, which have `rows` rows each."""
 
@@ -126,7 +126,7 @@ def _is_text_column(value: Any, count: int) -> bool:
     return is_tuple and all(isinstance(entry, str | bytes) for entry in value)
 
 
-def _are_lists_of_fields(batches: list[Any], rows: list[int], maker: Maker) -> bool:
+def _are_lists_of_fields(batches: list[Any], rows: list[int], maker: BatchMaker) -> bool:
     """Return whether lists hold fields rather than rows. Refuse lists that could hold either."""
     if _are_lists_of_columns(batches, rows):
         kinds = {(v.dtype, v.ndim) if _is_array(v) else None for batch in batches for v in batch}
@@ -175,7 +175,7 @@ def split_rows(batch: Batch, count: int) -> list[Sample]:
     return [map_leaves(next, columns) for _ in range(count)]
 
 
-def join(batches: list[Batch], rows: list[int], maker: Maker = "default") -> Batch:
+def join(batches: list[Batch], rows: list[int], maker: BatchMaker = "default") -> Batch:
     """Return the rows of several batches as one batch."""
     joined: Batch = zip_columns(_concatenate, batches, rows, maker)
     return joined

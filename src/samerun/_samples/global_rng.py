@@ -1,6 +1,6 @@
 """The global random generators that transforms use: those of `random`, `numpy.random` and torch.
 
-A `Guard` wraps the reading of one batch: it tells which generators the user's code has used, and
+A `GeneratorGuard` wraps the reading of one batch: it tells which generators were used, and
 restores them afterwards. Exporting their states costs 50 microseconds, more than a cheap batch
 takes to read. So each generator also has a *mark*, a quick copy of its memory that is only ever
 compared. A state is exported only when the mark has changed, and is restored by the public API.
@@ -98,12 +98,12 @@ def _reset_lock() -> None:
 os.register_at_fork(after_in_child=_reset_lock)
 
 
-def turn() -> AbstractContextManager[object]:
-    """Return the lock to hold around a `Guard`."""
+def generator_lock() -> AbstractContextManager[object]:
+    """Return the lock to hold around a `GeneratorGuard`."""
     return _lock
 
 
-class Guard:
+class GeneratorGuard:
     """Runs the user's code as a worker would, and leaves the caller's random state as it was.
 
     It restores the global generators on the way out. It also limits torch to one thread, as in a

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from samerun._order.seeds import Ids, SampleSeeds
-from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators
+from samerun._samples.global_rng import GeneratorGuard, GlobalGenerator, loaded_generators
 from samerun._samples.types import Batch, BatchTransform
 
 T = TypeVar("T")
 _UNSEEDED = SampleSeeds("unseeded")
 
 
-class Scope:
+class SampleScope:
     """Tells `rng()` and error messages which sample a loop over `items` is working on.
 
     It works out the current sample from how far the loop's iterator has got, so the loop itself
@@ -61,7 +61,7 @@ class Scope:
 
 
 class _Current(threading.local):
-    scope: Scope | None = None
+    scope: SampleScope | None = None
 
 
 _current = _Current()
@@ -99,7 +99,7 @@ class UsedGenerators:
         """Whether the transforms have run, and have used no global generator so far."""
         return self._probed and not self.used
 
-    def settle(self, guard: Guard, attempt: Callable[[], T]) -> T:
+    def repeat_until_seeded(self, guard: GeneratorGuard, attempt: Callable[[], T]) -> T:
         """Repeat `attempt`, which calls `each`, until it has used only seeded generators."""
         while True:
             try:
@@ -112,7 +112,9 @@ class UsedGenerators:
                 if not self.learn(guard):
                     return result
 
-    def each(self, guard: Guard, function: Callable[[Any], T], scope: Scope) -> list[T]:
+    def each(
+        self, guard: GeneratorGuard, function: Callable[[Any], T], scope: SampleScope
+    ) -> list[T]:
         """Call `function` on every item of `scope`, under that sample's seeds."""
         guard.is_untouched = False
         with scope:
@@ -127,7 +129,7 @@ class UsedGenerators:
                 results.append(function(item))
             return results
 
-    def _probe(self, guard: Guard, function: Callable[[Any], T], scope: Scope) -> T:
+    def _probe(self, guard: GeneratorGuard, function: Callable[[Any], T], scope: SampleScope) -> T:
         """Run the very first sample fully seeded. Most transforms then never need a second try."""
         scope.seed_first_sample()
         marks = {generator: generator.mark() for generator in loaded_generators()}
@@ -141,7 +143,7 @@ class UsedGenerators:
                 else:
                     guard.restore(generator)
 
-    def learn(self, guard: Guard) -> bool:
+    def learn(self, guard: GeneratorGuard) -> bool:
         """Return whether the user's code used an unseeded generator, and seed it from here on."""
         imported = guard.adopt()
         unseeded = guard.moved(but=self.used)
@@ -151,7 +153,11 @@ class UsedGenerators:
 
 
 def call_on_batch(
-    guard: Guard, function: BatchTransform, batch: object, seeds: SampleSeeds | None, ids: Ids
+    guard: GeneratorGuard,
+    function: BatchTransform,
+    batch: object,
+    seeds: SampleSeeds | None,
+    ids: Ids,
 ) -> tuple[Batch, list[str]]:
     """Call `function` once for a whole batch, under `seeds`.
 
@@ -161,7 +167,7 @@ def call_on_batch(
     """
     generators = loaded_generators()
     guard.is_untouched = False
-    scope = Scope([batch], ids[:1], seeds or _UNSEEDED)
+    scope = SampleScope([batch], ids[:1], seeds or _UNSEEDED)
     if seeds is not None:
         scope.seed_first_sample()
     marks = {generator: generator.mark() for generator in generators if seeds is None}

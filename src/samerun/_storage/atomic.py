@@ -25,10 +25,22 @@ def replacing(
     try:
         yield draft
         if durable:
-            with open(draft, "rb+") as file:
-                os.fsync(file.fileno())
+            sync(draft)
         os.replace(draft, path)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def sync(path: Path) -> None:
+    """Call fsync on a file or a folder, so that it survives a power cut."""
+    is_folder = path.is_dir()
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not is_folder:  # Several network file systems refuse to sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -30,7 +30,7 @@ from typing import Any
 import numpy as np
 
 from samerun._samples.collate import is_tensor
-from samerun._samples.global_rng import Guard
+from samerun._samples.global_rng import GeneratorGuard
 from samerun._workers import batch_pickling, mapped_arrays, pickling, user_code
 from samerun._workers.user_code import Definition
 
@@ -185,7 +185,7 @@ class ImportHook:
         try:
             # The training process has these modules already, so the random numbers that their
             # import takes must not come from the current sample's.
-            with Guard():
+            with GeneratorGuard():
                 with noting_descriptors():
                     execute()
                 while ready := [name for name in self._pending if name in sys.modules]:

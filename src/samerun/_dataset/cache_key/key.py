@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from samerun._dataset.cache_key.digests import Digester
-from samerun._samples.global_rng import Guard, turn
+from samerun._samples.global_rng import GeneratorGuard, generator_lock
 from samerun._storage.cache.inputs import Inputs, take_recent_reads
 from samerun._workers.object_graph import MOST_ITEMS, attributes, cached_values
 
@@ -74,7 +74,7 @@ def cache_key(*values: object) -> CacheKey:
 @contextlib.contextmanager
 def _inspecting() -> Iterator[None]:
     """Hide the effects of digesting, which runs pickling code and the functions' imports."""
-    with turn(), Guard(), warnings.catch_warnings(action="ignore"):
+    with generator_lock(), GeneratorGuard(), warnings.catch_warnings(action="ignore"):
         yield
 
 

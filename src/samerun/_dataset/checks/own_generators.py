@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from samerun._samples.global_rng import Guard, global_instances, turn
+from samerun._samples.global_rng import GeneratorGuard, generator_lock, global_instances
 from samerun._samples.snapshots import differ, snapshot
 from samerun._workers import user_warnings
 from samerun._workers.object_graph import ObjectGraph
@@ -162,7 +162,12 @@ class GeneratorWatch:
 
     def _follows_torch(self, compute: Callable[[], object], result: object) -> bool:
         """Return whether another seed in torch's generator gives another, repeatable result."""
-        with restoring(self._owned), contextlib.suppress(Exception), turn(), Guard():
+        with (
+            restoring(self._owned),
+            contextlib.suppress(Exception),
+            generator_lock(),
+            GeneratorGuard(),
+        ):
             generator = sys.modules["torch"].default_generator
             generator.manual_seed(generator.initial_seed() ^ 1)
             other = snapshot(compute())

@@ -113,7 +113,9 @@ class ReuseCheck:
         self._copying_s += time.monotonic() - start
         return kept
 
-    def settle(self, kept: list[CopiedResult], keys: Sequence[Hashable], rows: int) -> list[Any]:
+    def repeat_until_seeded(
+        self, kept: list[CopiedResult], keys: Sequence[Hashable], rows: int
+    ) -> list[Any]:
         """Return a batch's results, or their copies. Equal `keys` mark the same sample."""
         start, is_late = time.monotonic(), self._due_at > -math.inf
         self._previous = None

@@ -14,7 +14,7 @@ from typing import Any
 from samerun._dataset.recipe.nodes import BatchChain, Chain, Node, Part, Unbatched
 from samerun._errors import SampleError
 from samerun._order.seeds import Ids
-from samerun._samples.batches import NotByRowError, own_copy, split_rows
+from samerun._samples.batches import NotByRowError, copy_sample, split_rows
 from samerun._samples.collate import collate
 from samerun._samples.types import Batch, Sample
 from samerun._sources.base import BatchSource
@@ -51,7 +51,7 @@ class Interpreter:
         if isinstance(part.source, BatchSource):
             return part.source.samples(part.source_ids), part.functions
         assert isinstance(part.source, ObjectSource), "only a loader has a stream's items"
-        return [own_copy(part.source.data[i]) for i in part.source_ids.tolist()], part.functions
+        return [copy_sample(part.source.data[i]) for i in part.source_ids.tolist()], part.functions
 
     def _transform(
         self, functions: Chain, items: list[Sample], part: Part, ids: Ids

@@ -30,8 +30,8 @@ from samerun._dataset.recipe.seeding import (
 )
 from samerun._errors import name_samples
 from samerun._order.seeds import Ids
-from samerun._samples.global_rng import Guard, loaded_generators, turn
-from samerun._samples.sample_rng import Scope, call_on_batch, inside_transform
+from samerun._samples.global_rng import GeneratorGuard, generator_lock, loaded_generators
+from samerun._samples.sample_rng import SampleScope, call_on_batch, inside_transform
 from samerun._samples.snapshots import snapshot
 from samerun._samples.types import Batch, BatchTransform, Collate, Sample
 from samerun._sources.base import BatchSource
@@ -100,8 +100,8 @@ class Reader:
         elif self._is_check_due():
             return None
         getitem = source.data.__getitem__
-        scope = Scope(ids.tolist(), ids, sample_seeds("sample", seed, epoch, 0))
-        with Guard() as guard, scope:
+        scope = SampleScope(ids.tolist(), ids, sample_seeds("sample", seed, epoch, 0))
+        with GeneratorGuard() as guard, scope:
             try:
                 samples = [getitem(index) for index in scope.items]
             except Exception as error:
@@ -146,9 +146,9 @@ def read_sample(recipe: Recipe, index: int) -> Sample:
     parts = recipe.by_sample().parts(ids, ids)  # One sample has one part, whose `rows` go unused.
     if inside_transform():
         return _unseeded.samples(parts, ids)[0]
-    with Guard() as guard:
+    with GeneratorGuard() as guard:
         while True:
-            scope = Scope([], ids, sample_seeds("sample", 0, 0, 0))
+            scope = SampleScope([], ids, sample_seeds("sample", 0, 0, 0))
             scope.seed_first_sample()
             with scope:
                 [sample] = _unseeded.samples(parts, ids)
@@ -177,8 +177,8 @@ def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
     node = recipe.by_sample()
     state = ReadState(node)
     state.reuse_checks = _reuse_checks.setdefault(recipe.node, state.reuse_checks)
-    with turn():
-        with Guard() as guard:
+    with generator_lock():
+        with GeneratorGuard() as guard:
             # With a micro-batch seed, a batch function's random numbers are noted, not refused.
             interpreter = _NotingInterpreter(state, Context(0, 0, 0, guard))
             samples = interpreter.samples(node.resolve(ids), ids)

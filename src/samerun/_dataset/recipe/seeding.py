@@ -20,10 +20,10 @@ from samerun._dataset.recipe.nodes import BatchChain, Chain, Node, Part, Unbatch
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, UndecodableError, name_samples, show
 from samerun._order.seeds import Ids, SampleSeeds, source_seed
-from samerun._samples.batches import NotByRowError, own_containers, own_copy, split_rows
+from samerun._samples.batches import NotByRowError, copy_containers, copy_sample, split_rows
 from samerun._samples.collate import collate
-from samerun._samples.global_rng import Guard
-from samerun._samples.sample_rng import Scope, UsedGenerators, call_on_batch
+from samerun._samples.global_rng import GeneratorGuard
+from samerun._samples.sample_rng import SampleScope, UsedGenerators, call_on_batch
 from samerun._samples.snapshots import snapshot
 from samerun._samples.types import Batch, Collate, Sample
 from samerun._sources.base import BatchSource
@@ -42,7 +42,7 @@ class Context(NamedTuple):
     seed: int
     epoch: int
     micro_batch_seed: int | None  # If None, batch functions may not use random numbers.
-    guard: Guard
+    guard: GeneratorGuard
     on_sample: Callable[[int], None] | None = None  # called with each id before it is worked on
     ready: Ready | None = None
     items: Mapping[int, Sample] | None = None  # a stream's raw items, by id
@@ -75,13 +75,15 @@ class SeedingInterpreter(Interpreter):
         self.used_rng = False  # whether a transform has called `samerun.rng()`
 
     def batch_with(self, custom_collate: Collate, recipe: Recipe, ids: Ids) -> Batch:
-        samples = own_containers(self.samples(recipe.node.resolve(ids), ids))
+        samples = copy_containers(self.samples(recipe.node.resolve(ids), ids))
         functions = custom_collate, *recipe.batch_functions
         return self._transform_batch(recipe.node, functions, samples, ids)
 
     def _part_samples(self, part: Part, ids: Ids) -> list[Sample]:
         read = super()._part_samples if part.mixed is None else self._mixed_samples
-        return self._state.used_generators.settle(self._context.guard, lambda: read(part, ids))
+        return self._state.used_generators.repeat_until_seeded(
+            self._context.guard, lambda: read(part, ids)
+        )
 
     def _mixed_samples(self, part: Part, codes: Ids) -> list[Sample]:
         """Read rows of a `Mix` under the seed, the epoch and the ids of their own source."""
@@ -103,7 +105,7 @@ class SeedingInterpreter(Interpreter):
         if isinstance(source, BatchSource):
             decoded = ready.pop((source, part.source_ids.tobytes()), None) if ready else None
             return decoded or part.read(source.samples, ids), part.functions
-        functions = (own_copy, *part.functions) if part.functions else ()
+        functions = (copy_sample, *part.functions) if part.functions else ()
         if not isinstance(source, ObjectSource):
             assert items is not None  # It is a stream.
             return [items[i] for i in ids.tolist()], functions
@@ -155,11 +157,11 @@ class SeedingInterpreter(Interpreter):
             reuse.trust()
             return self._call_each(functions, items, ids, stage)
         kept = self._call_each((*functions, reuse.keep), items, ids, stage)
-        return reuse.settle(kept, part.source_ids.tolist(), len(ids))
+        return reuse.repeat_until_seeded(kept, part.source_ids.tolist(), len(ids))
 
     def _call_each(self, functions: Chain, items: list[Sample], ids: Ids, stage: int) -> list[Any]:
         context = self._context
-        scope = Scope(items, ids, sample_seeds("sample", context.seed, context.epoch, stage))
+        scope = SampleScope(items, ids, sample_seeds("sample", context.seed, context.epoch, stage))
         if (report := context.on_sample) is not None:
 
             def announce(item: Sample) -> Sample:
@@ -184,7 +186,7 @@ class SeedingInterpreter(Interpreter):
             return batch
         samples = self.samples(parts, ids)
         if may_be_edited:
-            samples = own_containers(samples)
+            samples = copy_containers(samples)
         return self._state.collate(samples, node.own_ids(ids))
 
     def _transform_batch(self, node: Node, functions: BatchChain, batch: Batch, ids: Ids) -> Batch:
@@ -205,7 +207,7 @@ class SeedingInterpreter(Interpreter):
             )
         reuse = self._state.reuse_checks["batch", id(node)]
         if reuse.is_due():
-            [batch] = reuse.settle([reuse.keep(batch)], [ids.tobytes()], len(ids))
+            [batch] = reuse.repeat_until_seeded([reuse.keep(batch)], [ids.tobytes()], len(ids))
         return batch
 
 

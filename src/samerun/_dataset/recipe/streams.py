@@ -27,7 +27,12 @@ from samerun._dataset.recipe.nodes import Chain, Leaf
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, show
 from samerun._order.seeds import derived_seed
-from samerun._samples.global_rng import GlobalGenerator, Guard, loaded_generators, turn
+from samerun._samples.global_rng import (
+    GeneratorGuard,
+    GlobalGenerator,
+    generator_lock,
+    loaded_generators,
+)
 from samerun._samples.snapshots import differ, snapshot
 from samerun._samples.types import Sample
 from samerun._sources.base import Outline
@@ -89,7 +94,7 @@ class RawItems:
         """Return the next items, without checking that the stream starts alike each time."""
         if self._restarts.shares_a_file and self._start_number != self._restarts.count:
             self._start_over()  # A later start has moved the file.
-        with turn(), Guard() as guard:
+        with generator_lock(), GeneratorGuard() as guard:
             while True:
                 for generator in loaded_generators():
                     if generator in self._states:

@@ -22,7 +22,7 @@ from samerun._loader.reading.step_reader import ReadOptions, ShareResults, StepR
 from samerun._loader.reading.task import ReadTask, Result, run_task
 from samerun._order.schedule import MicroSpan, Schedule, ShareLayout
 from samerun._order.seeds import Ids
-from samerun._samples.global_rng import turn
+from samerun._samples.global_rng import generator_lock
 from samerun._samples.types import Batch
 from samerun._sources.objects import ObjectSource, is_in_memory
 from samerun._storage.threads import start_thread
@@ -117,7 +117,7 @@ class ShortCut(StepReader):
         for share in schedule.shares(start, stop):
             batch = None
             if whole or len(share.layout.spans) == 1:  # Several micro-batches share one task.
-                with turn():
+                with generator_lock():
                     batch = reader.batch_without_rng(share.ids, seed, share.epoch)
             if batch is None:
                 yield share, run_task(reader, self._task(schedule, share, whole))

@@ -24,7 +24,7 @@ from samerun._loader.reading.task import ReadTask, Result, RowGroup, StreamItems
 from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
 from samerun._order.schedule import MicroSpan, Schedule, Share
 from samerun._order.seeds import micro_batch_seed, step_seed
-from samerun._samples.batches import Maker, NotByRowError, zip_columns
+from samerun._samples.batches import BatchMaker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
 
@@ -53,7 +53,7 @@ class StepReader:
         self, recipe: Recipe, reader: Reader, schedule: Schedule, options: ReadOptions
     ) -> None:
         self._node, self._reader, self.options = recipe.node, reader, options
-        self.maker: Maker = "map_batches" if recipe.batch_functions else "default"
+        self.maker: BatchMaker = "map_batches" if recipe.batch_functions else "default"
         if options.collate is not None:
             self.maker = "collate"
         elif isinstance(recipe.node, Blended):

@@ -10,7 +10,7 @@ from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.seeding import Context, Ready
 from samerun._loader.reading.bad_rows import read_skipping
 from samerun._order.seeds import Ids
-from samerun._samples.global_rng import Guard, turn
+from samerun._samples.global_rng import GeneratorGuard, generator_lock
 from samerun._samples.snapshots import snapshot
 
 Result: TypeAlias = Any
@@ -66,7 +66,7 @@ def run_task(
         return [_run_skipping(reader, task, group, on_sample, ready) for group in task.groups]
     if reader.direct is not None:
         return [reader.direct(task.ids[start:stop]) for start, stop, _ in task.groups]
-    with turn(), Guard() as guard:
+    with generator_lock(), GeneratorGuard() as guard:
         return [
             reader.batch(
                 task.ids[start:stop],

@@ -17,7 +17,8 @@ import torch
 
 from samerun._compat import PortableUnpickler
 from samerun._compat.torch.distributed import quiet_checkpoint_writer
-from samerun._run_folder.manifest import RunFacts, record_of, sync, write_manifest
+from samerun._run_folder.manifest import RunFacts, record_of, write_manifest
+from samerun._storage.atomic import sync
 from samerun.torch._tensors.shards import Piece
 
 if TYPE_CHECKING:

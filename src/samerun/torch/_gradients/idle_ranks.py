@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from samerun._loader.step import MicroBatch, Step
-from samerun._samples.batches import own_copy
+from samerun._samples.batches import copy_sample
 from samerun.torch._state.layout import Layout, ReportedError
 
 
@@ -28,7 +28,7 @@ def spare_micro_batch(layout: Layout, call: str, step: Step) -> MicroBatch | Non
 
 def fresh_copy(micro: MicroBatch) -> MicroBatch:
     """Copy a micro-batch that will be used again, since the user's function may edit it."""
-    return replace(micro, batch=own_copy(micro.batch))
+    return replace(micro, batch=copy_sample(micro.batch))
 
 
 def padded_with_spares(layout: Layout, call: str, step: Step) -> list[MicroBatch]:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from samerun._errors import show
-from samerun._storage.atomic import replacing
+from samerun._storage.atomic import replacing, sync
 from samerun._storage.cache.inputs import Inputs
 from samerun._storage.locks.lease import Lease, leased
 from samerun._storage.network_fs import revalidate
@@ -145,7 +145,7 @@ class SaveFolder:
         saved = {"version": 1, "identity": key, "inputs": inputs.dumps().decode(), "shards": sizes}
         with written_whole(self.new / MANIFEST, self.work) as file:
             file.write(json.dumps(saved, indent=1).encode())
-        _sync(self.new)
+        sync(self.new)
         self.check_replaceable(overwrite)
         if self.path.exists():
             self.new.chmod(stat.S_IMODE(self.path.stat().st_mode))
@@ -157,7 +157,7 @@ class SaveFolder:
                 self._old.rename(self.new)
                 self.path.rename(self._old)
                 self.new.rename(self.path)
-        _sync(self.path.parent)
+        sync(self.path.parent)
         self._remove_old()
         self.discard_work()
 
@@ -177,7 +177,7 @@ class SaveFolder:
                 if os.path.lexists(home):
                     raise FileExistsError(f"{entry} belongs at {home}, which is taken. Move one.")
                 entry.rename(home)
-        _sync(self.path)
+        sync(self.path)
         (self._old / MANIFEST).unlink(missing_ok=True)
         self._old.rmdir()
 
@@ -198,14 +198,6 @@ def _read_manifest(folder: Path) -> SaveManifest | None:
         return SaveManifest(found["identity"], found["inputs"], dict(found["shards"]), written_ns)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-
-
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def swap_folders(a: Path, b: Path) -> bool:
