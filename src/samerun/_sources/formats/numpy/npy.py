@@ -53,11 +53,11 @@ class StoredArray(NamedTuple):
 
 
 class ArrayFormat(IndexedFormat):
-    has_sparse_columns = True  # `NpySource` compares the files itself, with better messages.
+    has_sparse_columns = True  # `ArrayFileSource` compares the files itself, with better messages.
 
     @classmethod
-    def open(cls, request: ReadRequest) -> NpySource:
-        return NpySource(Shards(cls, request))
+    def open(cls, request: ReadRequest) -> ArrayFileSource:
+        return ArrayFileSource(Shards(cls, request))
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field:
         return a
@@ -110,7 +110,7 @@ def index_of(
     return Index(pa.schema(pa.field(name, pa.binary(), False) for name in names), blocks, wanted)
 
 
-class NpySource(IndexedSource[ArrayFormat]):
+class ArrayFileSource(IndexedSource[ArrayFormat]):
     """A sample is a dict of rows, by the arrays' names."""
 
     def __init__(self, shards: Shards[ArrayFormat]) -> None:
@@ -247,7 +247,7 @@ class Npy(ArrayFormat):
     name = "npy"
 
     @classmethod
-    def open(cls, request: ReadRequest) -> NpySource:
+    def open(cls, request: ReadRequest) -> ArrayFileSource:
         files, options = request.files, request.options
         if options.fill:
             raise ValueError(
@@ -275,7 +275,7 @@ class Npy(ArrayFormat):
         return index_of({_NAME: array}, [_NAME], [array])
 
 
-class NpySource(NpySource):
+class NpySource(ArrayFileSource):
     """It has no columns. `columns=` picks fields of a structured array."""
 
     def __init__(self, shards: Shards[ArrayFormat], columns: tuple[str, ...] | None) -> None:
