@@ -1,8 +1,8 @@
 """Which rank of how many this process is.
 
-Launchers nest, and a process inherits the variables of every launcher around it. So the readers
-below are asked from the inside out, and the first that knows this process answers. A reader that
-finds only part of its launcher's variables raises: guessing "rank 0 of 1" would have every process
+Launchers nest, and a process inherits the variables of every launcher around it. So launchers are
+checked from the innermost outwards, and the first whose variables are set decides. If only some of
+a launcher's variables are set, detection raises: guessing "rank 0 of 1" would have every process
 train on all the data.
 
 Detection reads the environment and modules that are already loaded. It imports no framework,
@@ -110,7 +110,7 @@ def placement() -> Placement:
         world = World(train.get_world_rank(), train.get_world_size())
         return Placement("Ray Train", world, train.get_local_rank(), train.get_local_world_size())
     found = _rank_variables() or _mpi() or _tf_config() or _slurm() or _sagemaker() or _ALONE
-    # torchrun numbers its ranks afresh, so no variable from around it can contradict them.
+    # torchrun numbers its ranks afresh, so an outer launcher's variables cannot contradict it.
     if not (found.launcher == "RANK" and _OF_TORCHRUN in os.environ):
         _check_for_uncounted_peers(found)
     return found
@@ -153,7 +153,7 @@ def _rank_variables() -> Placement | None:
         if outer.launcher in ("TF_CONFIG", "SageMaker"):  # They know nothing of local ranks.
             return own
         return outer if own.local_rank is None else outer._replace(local_rank=own.local_rank)
-    # A larger world is nesting: each of the launcher's processes has started several ranks.
+    # A larger world means that each of the outer launcher's processes has started several ranks.
     if own.world.world_size <= outer.world.world_size:
         raise ValueError(
             f"{_quote('RANK', 'WORLD_SIZE')} contradict {_describe(outer)}, which started this "
@@ -266,8 +266,8 @@ def _slurm() -> Placement | None:
 def _typed_at_a_prompt(world: World) -> bool:
     """Tell a command typed into `srun --pty bash` from a task whose peers run the same program.
 
-    The variables are the same, and later steps inherit them. What differs is whether an
-    interactive shell stands between this process and the one that Slurm started.
+    Both have the same variables, which later steps inherit. Only the typed command has an
+    interactive shell between this process and the process that Slurm started.
     """
     if world.world_size == 1:
         return True

@@ -67,7 +67,7 @@ def _pictures(evidence: Evidence, codes: set[str]) -> Iterator[str]:
 
 
 def _picture(evidence: Evidence, epoch: Epoch, number: int, codes: set[str]) -> Iterator[str]:
-    """Mark only what was found: a sound loader that drops its last batch has no fault to show."""
+    """Draw an epoch. Mark only reported faults: a batch dropped on purpose is not "missing"."""
     reference, ids = evidence.reference[0], epoch.values(evidence.key)
     labels = reference.labels + epoch.labels
     everything = np.concatenate([reference.values(evidence.key), ids])

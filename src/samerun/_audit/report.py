@@ -10,7 +10,6 @@ from samerun._errors import counted
 
 
 def details(finding: Finding) -> dict[str, str]:
-    """Return the paragraphs under a finding's summary, by their headings."""
     return {
         "Example": finding.example,
         "Likely cause": finding.cause,

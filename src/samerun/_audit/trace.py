@@ -1,4 +1,4 @@
-"""What a launch recorded, and the stream of events in which a rank writes it down.
+"""The trace of a launch, and the events from which it is assembled.
 
 A rank appends an event for each step as it happens, so all that came before a hang or a crash can
 be read. A trace holds digests and short labels, not samples. Both the recording and the analysis
@@ -22,7 +22,7 @@ UNKNOWN_WORKER = -1
 Ending = Literal["complete", "steps", "time", "broken"]
 Array = NDArray[Any]
 CELL = np.dtype([("digest", "<u8"), ("number", "<f8")])
-"""One value of a row. `number` is what it would be sorted by, which can reveal a shuffle."""
+"""One value of a row. `number` is the value's sort key, which can reveal a shuffle."""
 ENDS = np.dtype([(name, "<u8") for name in ("width", "head", "last", "tail", "first")])
 """Digests of a row that may be padded: `head` is the row without the run of equal elements at its
 end, and `last` is that element. `tail` and `first` are the same for its start."""
@@ -60,7 +60,7 @@ class EpochEnd(NamedTuple):
 
 @dataclass
 class RankEpoch:
-    """What one rank yielded in one epoch. As an event it is empty, and starts the epoch."""
+    """What one rank yielded in one epoch. In the event stream, an empty one starts an epoch."""
 
     steps: list[TracedStep] = field(default_factory=list)
     generator_uses: list[GeneratorUse] = field(default_factory=list)
@@ -89,7 +89,7 @@ class LaunchTrace(NamedTuple):
 
 
 def read_trace(paths: list[Path], failure: str | None) -> LaunchTrace:
-    """Assemble each rank's events, up to one that a crash left half written."""
+    """Read each rank's events, stopping at any event that a crash left half written."""
     by_rank: list[list[RankEpoch]] = [[] for _ in paths]
     facts, endings = LoaderFacts(), (FileNotFoundError, EOFError, pickle.UnpicklingError)
     for path, epochs in zip(paths, by_rank, strict=True):

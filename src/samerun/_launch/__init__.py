@@ -6,6 +6,6 @@ slurm/       a Slurm batch job
 ray/         a Ray cluster
 supervise/   one rank's process, which every engine uses: signals, hangs and how it ended
 job          Job, Engine and Handle: what callers use, and what an engine implements
-policy       whether an attempt is followed by a restart, for every engine
-environment  the variables of several jobs in one process
+policy       decides whether to restart after an attempt (one start of all the ranks)
+environment  gives each job of one process its own environment variables
 """

@@ -1,7 +1,7 @@
 """Environment variables, for a process that runs several jobs at once.
 
-Each job has variables of its own, but torch's agent and Ray take none: they read `os.environ`. So
-we replace it while they start, under a lock that keeps one job from seeing another's.
+Each job has its own variables, but torch's agent and Ray only read `os.environ`. So we replace
+`os.environ` while they start, under a lock that keeps one job from seeing another's variables.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ _LOCK = threading.Lock()
 
 
 def snapshot() -> dict[str, str]:
-    """Return a copy of this process's own variables."""
     with _LOCK:
         return dict(os.environ)
 

@@ -31,7 +31,7 @@ POLL_S = 0.05
 
 
 def say(message: str) -> None:
-    """Print a line of the launcher's, if any. A terminal that has gone must not prevent a save."""
+    """Print a non-empty message to stderr. A closed terminal must not prevent a checkpoint."""
     if message:
         with contextlib.suppress(OSError):
             sys.stderr.write(f"samerun launch: {message}\n")
@@ -74,14 +74,14 @@ class Job:
 
 @dataclasses.dataclass
 class JobControl:
-    """What a handle shares with the thread that supervises its job. That thread polls it."""
+    """State shared between a `Handle` and its job's supervising thread, which polls it."""
 
     wanted_ranks: int
     running_ranks: int = 0
     """The ranks per node that run, or 0. The thread writes this field, the handle the rest."""
     is_stop_requested: bool = False
     forwarded: signal.Signals | None = None
-    """The first signal that the launcher got, or SIGINT if that has come since."""
+    """The first signal that the launcher received. A later SIGINT replaces it."""
 
     @property
     def stop_signal(self) -> signal.Signals | None:
@@ -98,7 +98,7 @@ class JobControl:
         return f"{cause}. Ranks have {timeout_s} s to save and exit."
 
     def resize_reason(self, ranks: int) -> str:
-        """Say why an attempt on `ranks` per node must give way to another, or return ""."""
+        """Say why an attempt with `ranks` per node must stop for a resize, or return ""."""
         change = f"the ranks per node go from {ranks} to {self.wanted_ranks}"
         return "" if self.wanted_ranks == ranks else change
 
@@ -183,8 +183,8 @@ class Handle:
     def forward(self, number: signal.Signals) -> None:
         """Pass on a signal that tells this process to end. A signal handler may call this.
 
-        Ranks that cannot outlive this process save and exit, or after SIGINT just exit. A job that
-        can, as under Slurm, goes on, and only the handle ends.
+        Ranks that cannot outlive this process save and exit, or after SIGINT just exit. A Slurm job
+        can outlive it, so the job keeps running and only the handle ends.
         """
         if self._control.forwarded is None or number == signal.SIGINT:
             self._control.forwarded = number
@@ -239,7 +239,7 @@ class Engine(abc.ABC, Generic[T]):
         """Check the job and start it."""
 
     def close(self) -> None:
-        """End the handles that are still open as Ctrl-C would, and wait for that."""
+        """Forward SIGINT to every open handle, as Ctrl-C would, and wait for them to end."""
         for handle in self._handles:
             handle.forward(signal.SIGINT)
         while not all(handle.has_ended for handle in self._handles):
@@ -260,7 +260,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:
-    """Call `work`, and give the future its result or its error."""
+    """Call `work`, and store its result or exception in `future`."""
     try:
         future.set_result(work())
     except BaseException as error:

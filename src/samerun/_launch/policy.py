@@ -21,11 +21,11 @@ class AttemptOutcome(NamedTuple):
 
     ending: Literal["done", "stopped", "failed"]
     resize: str = ""
-    """If the ranks were stopped so that another number can start: why."""
+    """Why the ranks were stopped for a resize, or "" if they were not."""
     loss: str = ""
     """If a node was lost: a message that names it."""
     checkpoint: int = -1
-    """The step of the newest checkpoint, if the engine knows. A new one renews the restarts."""
+    """The newest checkpoint's step, if the engine knows. A new one resets the restart count."""
     is_consequence: bool = False
     """Whether the failure is known to have been caused by another."""
     failed_at: float = 0.0
@@ -107,7 +107,7 @@ def decide(
 
 
 def _after_loss(loss: str, checkpoint: int, counts: RestartCounts) -> RestartDecision:
-    """A lost node is not the script's fault, but a link that flaps must not go on for ever."""
+    """A lost node uses no restart, but a flapping connection must not restart the job for ever."""
     if checkpoint > counts.checkpoint_at_loss:
         counts = counts._replace(checkpoint_at_loss=checkpoint, losses=0)
     counts = counts._replace(losses=counts.losses + 1)

@@ -1,11 +1,12 @@
 """The block shuffle: an order that needs only a few blocks of the data at a time.
 
-Each epoch lays the blocks end to end in a new random order, and cuts that line into one stretch for
-each *lane*, a group of neighbouring slots of the global batch. A lane works through its stretch a
-*window* of whole blocks at a time, and shuffles inside the window. So a rank reads only the blocks
-of its slots' lanes, each during one part of the epoch, and the order still ignores the rank count.
-The new order is stratified: neighbouring blocks go to different parts of the epoch, so the windows
-that are open at any time are spread evenly over the data, even if it is sorted.
+Each epoch concatenates the blocks in a new random order, the *line*, and splits the line into one
+stretch for each *lane*, a group of neighbouring slots of the global batch. A lane reads its stretch
+one *window* of whole blocks at a time, and shuffles inside the window. So a rank reads only its own
+lanes' blocks, each during one part of the epoch, yet the order is the same for any number of ranks.
+
+The line is stratified: neighbouring blocks go to different parts of the epoch, so the windows that
+are open at any time are spread evenly over the data, even if the data is sorted.
 
 Building an epoch costs O(blocks + lanes); any position then follows without the earlier ones.
 """
@@ -20,10 +21,10 @@ import numpy as np
 from samerun._order.permutation import Permutation, Words, mix64
 from samerun._order.seeds import Ids, derive
 
-# Without micro-batches, ranks cut the batch anywhere, and two share each lane that a cut crosses.
+# Without micro-batches, the boundary between two ranks' slots may fall in a lane, which both read.
 # With this many lanes, 8 ranks fetch at most 7/32 more than the data for that reason.
 _LANES = 32
-# How many blocks all lanes together mix at a time: a third of them, within these bounds.
+# All lanes together have a third of the blocks open at a time, within these bounds.
 _FEWEST_MIXED, _MOST_MIXED = 8, 64
 _ROUNDS = 8
 
@@ -152,7 +153,7 @@ def _line_up(sizes: Ids, lane_stops: list[int], phases: int, seed: int) -> Ids:
 
 
 def _shuffle(values: Ids, sizes: Ids, tweaks: Ids, keys: Words) -> Ids:
-    """Send each value through the bijection on `range(its size)` that its tweak picks.
+    """Permute each value within `range(size)`, by a bijection that depends on its tweak.
 
     It is `Permutation`'s Feistel network, for many sizes at once.
     """

@@ -24,7 +24,7 @@ IdsAt = Callable[[Ids], Ids]
 
 
 class Growth(NamedTuple):
-    """What a data set was until rows were appended to it, `offset` samples into an epoch."""
+    """A data set's state just before rows were appended to it, `offset` samples into an epoch."""
 
     offset: int
     length: int
@@ -41,9 +41,9 @@ class EpochOrder:
     blocks: Blocks | None = None
     """Set for the block shuffle."""
     first_epoch: int = 0
-    """Earlier epochs ran on other data."""
+    """The first epoch on this data. Earlier epochs ran on other data."""
     growths: tuple[Growth, ...] = ()
-    """Those in `first_epoch`, oldest first. Only a shuffled order needs them."""
+    """The appends during `first_epoch`, oldest first. Only a shuffled order needs them."""
 
     def shuffled(self, seed: int, epoch: int) -> IdsAt:
         """Return the function from positions in an epoch to sample ids."""

@@ -1,9 +1,9 @@
 """The endless order of a `Mix`: which source fills each position, and with which of its samples.
 
-The sources, sorted by name, are halved again and again, which makes a tree. Each node deals its
-positions to its two sides as Bresenham's line algorithm does, within one position of the weights
-over any stretch. So with k sources any stretch is within ceil(log2 k) samples of the weights, and
-any position is computed without the earlier ones.
+The sources, sorted by name, are halved recursively into a binary tree. Each node divides its
+positions between its two children by Bresenham's line algorithm, within one position of the weights
+over any range. So with k sources, any range of positions is within ceil(log2 k) samples of the
+weights, and any position is computed without the earlier ones.
 
 A sample of a `Mix` is one integer, its *code*: `source + k * (epoch * length + id)`.
 """
@@ -45,7 +45,7 @@ class Mixture:
     first_step: int = 0
     """The step at which these weights began."""
     inactive: Mapping[str, Any] = field(default_factory=dict)
-    """The saved states of dropped sources, which go on from there if they come back."""
+    """The saved states of removed sources, from which they resume if they are added again."""
 
     @cached_property
     def tree(self) -> Tree:
@@ -116,14 +116,14 @@ class MixtureOrder:
 
 
 def _deal(tree: Tree, rows: Ids | None, positions: Ids) -> Iterator[tuple[int, Ids | slice, Ids]]:
-    """Yield each source's number, its rows, and how many positions it has filled before each."""
+    """Yield each source's number, its rows, and for each row how many samples it gave before."""
     if not len(positions):
         return
     if isinstance(tree, int):
         yield tree, slice(None) if rows is None else rows, positions
         return
     numerator, denominator, left, right = tree
-    # Counted from a whole number of periods, the products fit in 64 bits. Near positions share it.
+    # Subtract whole periods, so that the products fit in 64 bits. Close positions share one count.
     periods = (positions[0] if positions[-1] - positions[0] < FINEST else positions) // denominator
     scaled = (positions - periods * denominator) * numerator + denominator // 2
     before = scaled // denominator

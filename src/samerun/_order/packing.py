@@ -1,7 +1,7 @@
 """Where each document's tokens lie in rows of equal length, planned from their lengths alone.
 
-Think of the rows as one tape of tokens. A plan is a table of *spans*, runs of one document's tokens
-on that tape, in the tape's order. A span may cross rows, so a document has at most two however
+Think of the rows, concatenated, as one tape of tokens. A plan is a table of *spans*, runs of one
+document's tokens, in tape order. A span may cross rows, so a document has at most two, however
 long it is. Documents are planned a window at a time, so memory does not grow with their number.
 
 Plans decide what a step holds, so they are frozen: tests/golden/packing-v1.json pins them.
@@ -81,7 +81,6 @@ def ranges(starts: Ids, sizes: Ids) -> Ids:
 
 
 def _before(sizes: Ids) -> Ids:
-    """Return the sum of the sizes before each one."""
     ends: Ids = sizes.cumsum()
     return ends - sizes
 
@@ -95,8 +94,8 @@ def _end_to_end(lengths: Ids) -> Ids:
 def _unsplit(lengths: Ids, length: int) -> Ids:
     """Give an overlong document's full pieces rows of their own, and place the rest by best fit.
 
-    Best fit makes rows from the longest piece down. So that a pass does not run from long to
-    short, they are then put in the order of the documents that they begin with.
+    Best fit places the longest pieces first. So that an epoch does not run from long documents to
+    short ones, the rows are then sorted by their first document.
     """
     full_rows, rests = np.divmod(lengths, length)
     documents = np.flatnonzero(rests)
@@ -136,7 +135,7 @@ def _best_fit(sizes: Ids, length: int) -> tuple[Ids, Ids]:
 
 
 def _moves(sizes: list[int], counts: list[int], length: int) -> array[int]:
-    """Run best fit on the histogram, so that its cost follows the distinct sizes, not the items.
+    """Run best fit on the histogram of sizes, so that the cost depends on distinct sizes only.
 
     Consecutive bins that have been filled alike form a group. A move is four numbers: its first
     bin, how many bins, how many items each takes, and the room that they had.

@@ -169,7 +169,7 @@ class Schedule:
         self._set_rank(rank, world_size)
 
     def for_rank(self, rank: int, world_size: int) -> Self:
-        """Return a copy for another rank. It keeps what this one has learnt about a stream."""
+        """Return a copy for another rank, which keeps what is known about a stream's epochs."""
         other: Self = copy.copy(self)
         other._set_rank(rank, world_size)
         return other
@@ -201,7 +201,7 @@ class Schedule:
         return chain.from_iterable(self.order.skips.kept(start, stop))
 
     def shares(self, start: int, stop: int) -> Iterator[Share]:
-        """Yield this rank's share of each of `numbers`."""
+        """Yield this rank's share of each step that `numbers` yields."""
         return chain.from_iterable(starmap(self.shares_in, self.chunks(start, stop)))
 
     def shares_in(self, first: int, table: Ids, layout: ShareLayout) -> Iterator[Share]:
@@ -210,7 +210,7 @@ class Schedule:
             yield Share(first + later, epoch, index + later, ids, layout)
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Ids, ShareLayout]]:
-        """Yield runs of steps of one layout: the first one's number, ids by step, the layout."""
+        """Yield runs of steps with one layout, as (first step, ids by step, layout)."""
         per_epoch, size = self.order.steps_per_epoch, self.order.global_batch_size
         at_a_time = max(1, _IDS_AT_A_TIME // max(1, len(self._full.slots)))
         for steps in self.order.skips.kept(start, stop):
@@ -233,7 +233,7 @@ class Schedule:
         return len(self._full.slots) * (self.order.steps_per_epoch - 1) + len(self._last.slots)
 
     def first_ids(self, number: int, count: int) -> Ids:
-        """Return up to `count` ids from the start of a step's global batch, whoever owns them."""
+        """Return up to `count` ids from the start of a step's global batch, of whichever rank."""
         epoch, index = self.locate(number)
         slots = np.arange(min(count, self.order.real_rows(index)), dtype=np.int64)
         return self._ids(epoch, slots + index * self.order.global_batch_size)
@@ -243,7 +243,7 @@ class Schedule:
         return -(-self.order.slot_count(size) // (self.micro_batch_size or 1))
 
     def micro_indices(self, count: int) -> list[int]:
-        """Return this rank's of `count` micro-batches: m goes to rank (m // c) mod W."""
+        """Return this rank's micro-batches: m goes to rank (m // per_round) % world_size."""
         width = self.per_round
         firsts = range(self._rank * width, count, self._world_size * width)
         return [index for first in firsts for index in range(first, min(first + width, count))]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 BytesLike = bytes | bytearray | memoryview | NDArray[Any]
 """Contiguous memory. Arrow's buffers will do too."""
 
-# File times move in ticks. A file this new could change again without its times showing it.
+# File times are coarse. A file younger than this could change again and keep the same times.
 _TICK_NS = 20_000_000
 
 
@@ -118,6 +118,5 @@ def map_file(path: str) -> memoryview:
 
 
 def byte_view(buffer: Any) -> memoryview:
-    """Return a contiguous buffer as unsigned bytes."""
     view = memoryview(buffer)
     return view.cast("B") if view.nbytes else memoryview(b"")

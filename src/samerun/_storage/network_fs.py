@@ -19,7 +19,7 @@ from samerun._storage.paths import PathLike
 
 
 def host_id(folder: PathLike) -> str:
-    """Return 8 hex digits. Processes that get the same ones see each other's locks in `folder`."""
+    """Return 8 hex digits. Processes with equal ids see each other's locks in `folder`."""
     mount = os.stat(folder).st_dev
     return xxhash.xxh32_hexdigest(boot_id() + os.fsencode(f"{socket.gethostname()} {mount}"))
 

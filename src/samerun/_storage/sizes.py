@@ -21,7 +21,7 @@ def parse_size(name: str, text: str) -> int:
 
 
 def left_by_eviction(limit: int) -> int:
-    """Return the bytes that eviction leaves in a full cache. A loader can count on no more."""
+    """Return the bytes that eviction leaves in a full cache: the most a loader can rely on."""
     return limit - limit // 16
 
 

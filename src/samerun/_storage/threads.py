@@ -24,7 +24,7 @@ is_exiting = _exiting.is_set
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
-    """Start a daemon, unlike an executor's threads, so that Ctrl-C does not wait for a server."""
+    """Start a daemon thread. Unlike with an executor, Ctrl-C then does not wait for a server."""
     thread = threading.Thread(target=work, name="samerun-read", daemon=True)
     thread.start()
     _started.add(thread)
@@ -51,7 +51,7 @@ def thread_count(is_local: bool) -> int:
 
 @functools.cache
 def decoding_semaphore(is_local: bool) -> threading.Semaphore:
-    """Return what bounds the blocks being decoded at once, by all loaders and threads together."""
+    """Return the semaphore that limits how many blocks this process decodes at once."""
     return threading.Semaphore(thread_count(is_local))
 
 

@@ -1,4 +1,4 @@
-"""Whether an epoch holds each sample once, and gives each rank the same number of steps."""
+"""Checks that an epoch holds each sample once, and gives each rank the same number of steps."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def duplicates_and_missing(evidence: Evidence) -> Iterator[Observation | str]:
 
 
 def _duplicates_in_part(evidence: Evidence) -> Iterator[Observation]:
-    """With only part of the data seen, report far more repeats than the reference has."""
+    """If the reference saw only part of the data, report a launch with far more repeats than it."""
     ids, alone = (e[0].values(evidence.key) for e in (evidence.first, evidence.reference))
     common = min(len(ids), len(alone))
     is_repeat = _occurrence(ids) > 0
@@ -152,7 +152,7 @@ def _counts_in(pool: Array, ids: Array) -> Array:
 
 
 def _occurrence(ids: Array) -> Array:
-    """Return for each row how many earlier rows are equal to it."""
+    """Return for each row how many earlier rows have the same id."""
     order = np.argsort(ids, kind="stable")
     earlier = np.empty(len(ids), np.int64)
     earlier[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])

@@ -1,8 +1,9 @@
 """What the traces say about samples: which rows are the same one, and which columns are random.
 
-One rank with no workers is the reference, and shows what the data holds. A column is *stable* if
-no other epoch of any launch brings values that the reference lacks. If whole rows are stable, they
-identify samples. If not, only a key does.
+The reference is the launch on one rank with no workers, and shows what the data holds. A column is
+*stable* if no other epoch of any launch has values that the reference lacks. If whole rows are
+stable, they identify samples; if not, only a key column does. A *structure* is one way to split a
+batch into rows and columns.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Observation(NamedTuple):
 
 
 class Epoch:
-    """An epoch's rows on all ranks under one structure, by step and then by rank."""
+    """An epoch's rows from all ranks, split by one structure, ordered by step and then by rank."""
 
     def __init__(self, ranks: Sequence[RankEpoch], structure: str) -> None:
         self.ranks, self.is_complete = ranks, all(each.ending == "complete" for each in ranks)
@@ -75,12 +76,11 @@ class Epoch:
         return f"{who(self.rank[row], self.worker[row])} at step {self.step[row]:,}"
 
     def producers(self, rows: Array | slice) -> list[tuple[int, int]]:
-        """Return the rank and the worker of each of these rows."""
         return list(zip(self.rank[rows].tolist(), self.worker[rows].tolist(), strict=True))
 
 
 def _joined(batches: list[dict[str, bytes]], sizes: list[int], kind: DTypeLike) -> dict[str, Array]:
-    """Join the batches' columns. One that a batch lacks is zero there."""
+    """Concatenate the batches' columns, with zeros where a batch lacks a column."""
     columns, width = {}, np.dtype(kind).itemsize
     for name in dict.fromkeys(name for batch in batches for name in batch):
         parts = (b.get(name) or bytes(n * width) for b, n in zip(batches, sizes, strict=True))
@@ -157,7 +157,6 @@ class Evidence:
 
 
 def combined(columns: Sequence[Array]) -> Array:
-    """Return one digest for each row of several columns."""
     total = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         total = (total ^ (total >> np.uint64(29)) ^ column) * _MIX
@@ -167,7 +166,7 @@ def combined(columns: Sequence[Array]) -> Array:
 def gather(
     first: LaunchTrace, again: LaunchTrace, reference: LaunchTrace, key: str | None
 ) -> Evidence:
-    """Tabulate three launches, taking their batches to have the structure that makes most sense."""
+    """Tabulate three launches, under the batch structure by which their samples agree best."""
     launches = (first, again, reference)
     fitting = {tuple(batch) for launch in launches for batch in _batches(launch)}
     names = [n for n in next(_batches(reference), ()) if all(n in each for each in fitting)]
@@ -177,7 +176,7 @@ def gather(
         if not len(epochs[-1][0]):
             break
         evidence = Evidence(epochs, reference.facts, key)
-        if len(names) == 1 or _makes_sense(evidence):
+        if len(names) == 1 or _launches_agree(evidence):
             return evidence
         candidates.append(evidence)
     if candidates:
@@ -192,7 +191,7 @@ def _batches(launch: LaunchTrace) -> Iterator[dict[str, RowDigests]]:
     return (batch for step in steps for batch in step.batches)
 
 
-def _makes_sense(evidence: Evidence) -> bool:
+def _launches_agree(evidence: Evidence) -> bool:
     """Return whether the launches agree on the samples, as they do under the right structure."""
     if not evidence.reference[0].is_complete:  # Launches that were cut short share many values.
         ours, alone = evidence.first[0].columns, evidence.reference[0].columns
@@ -204,7 +203,7 @@ def _makes_sense(evidence: Evidence) -> bool:
 
 
 def _has_the_same_columns(evidence: Evidence) -> bool:
-    """Check a structure: if it mistakes rows for columns, their number follows the batch size."""
+    """A structure that mistakes rows for columns fails this: its columns vary with batch size."""
     return len({frozenset(epoch.cells) for epoch in evidence.epochs if len(epoch)}) == 1
 
 
@@ -224,7 +223,7 @@ def _set_columns(epochs: list[Epoch]) -> None:
 def _without_padding(digests: Array, ends: Array, reference: slice) -> Array:
     """Return the rows' digests without padding, whose side and value are unknown.
 
-    Each likely padding is tried, and the one wins under which most rows occur in the reference.
+    Tries each likely padding, and picks the one that makes most rows occur in the reference.
     """
     if len(np.unique(ends["width"])) == 1:
         return digests

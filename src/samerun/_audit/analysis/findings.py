@@ -1,6 +1,6 @@
 """Runs all checks on three launches, and adds to each finding its likely cause and its fixes.
 
-What only follows from another finding is not reported.
+A fault that is only a consequence of another finding is not reported.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Whether the batches change when they should, and only then: by epoch, launch and topology."""
+"""Checks that batches differ between epochs, but not between launches or numbers of ranks."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def not_reproducible(evidence: Evidence) -> Iterator[Observation]:
 
 
 def _aligned(one: Epoch, two: Epoch) -> tuple[Array, Array]:
-    """Return the rows of two epochs that have the same place in a rank's sequence."""
+    """Pair up the rows of two epochs that have the same rank and the same position on that rank."""
     rows, others = [], []
     for rank in range(len(one.ranks)):
         mine, theirs = (np.flatnonzero(epoch.rank == rank) for epoch in (one, two))
@@ -104,7 +104,7 @@ def _differences(one: Epoch, two: Epoch, column: str | None) -> Array:
 
 
 def depends_on_topology(evidence: Evidence, *, values_too: bool) -> Iterator[Observation | str]:
-    """Compare each global batch, as a set, with the same stretch of the reference's samples."""
+    """Compare each global batch, as a set, with the reference's samples at the same positions."""
     views: list[tuple[str | None, str]] = [(evidence.anchor, "order")] if evidence.anchor else []
     if values_too or not views:
         views.append((None, "values" if views else "order"))

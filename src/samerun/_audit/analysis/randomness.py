@@ -1,10 +1,10 @@
-"""Whether two workers, ranks or epochs get the same random numbers.
+"""Checks whether two workers, ranks or epochs get the same random numbers.
 
-Nothing is looked for unless the samples' content varies, which clears deterministic transforms.
-There are then three signs: a generator goes through the same states twice, a random column has the
-same values in the same positions twice, or each sample has the same random value in both epochs. A
-match of values counts only if chance would give it less than once in 2^24 times, which clears
-constants and short runs of coin flips.
+Runs only if the samples' content varies, so deterministic transforms are never reported. There are
+three signs: a generator goes through the same states twice, a random column has the same values in
+the same positions twice, or each sample has the same random value in both epochs. A match of values
+counts only if its probability by chance is below 2^-24, so constants and short runs of coin flips
+are not reported.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _COMPARED_ROWS = 4096
 
 
 class WorkerEpoch(NamedTuple):
-    """What one worker of one rank makes in one epoch."""
+    """Identifies one worker of one rank in one epoch."""
 
     epoch: int
     rank: int
@@ -87,7 +87,7 @@ def _random_columns(evidence: Evidence) -> list[str]:
 
 
 def _is_counter(epoch: Epoch, column: str) -> bool:
-    """Return whether a column counts rows, which makes it equal in all workers but not random."""
+    """Return whether a column is a row counter, which is equal in all workers but not random."""
     cells = epoch.cells.get(column)
     if cells is None or len(cells) < 4 or not np.isfinite(cells["number"]).all():
         return False
@@ -161,7 +161,7 @@ def _is_random(evidence: Evidence, column: str) -> bool:
 
 
 def _agreement(one: Epoch, two: Epoch, anchor: str | None, column: str) -> tuple[int, int]:
-    """Return how many rows have a value that their sample has in the other epoch, of how many."""
+    """Return how many rows' values recur for the same sample in `two`, and the rows compared."""
     if anchor is None:
         return int(np.isin(one.columns[column], two.columns[column]).sum()), len(one)
     ours, theirs = (combined([e.columns[anchor], e.columns[column]]) for e in (one, two))
@@ -170,7 +170,7 @@ def _agreement(one: Epoch, two: Epoch, anchor: str | None, column: str) -> tuple
 
 
 def _chance_by_sample(evidence: Evidence, column: str) -> float:
-    """Return the chance that a sample gets one value twice, as it often does under a rare flip."""
+    """Return the probability that a sample gets the same value twice: high for a rare flip."""
     first, reference = evidence.first[0], evidence.reference
     pairs = ((reference[0], reference[-1]), (first, evidence.again[0]), (first, reference[0]))
     agreements = (_agreement(one, two, evidence.anchor, column) for one, two in pairs)

@@ -1,4 +1,4 @@
-"""One launch: its plan, which tells the ranks where the user's function is, and its processes.
+"""One launch of an audit: the plan that tells ranks where the user's function is, and the ranks.
 
 Each rank is a new interpreter. Forks would share a hash seed and generator states, and so hide a
 loader that is not reproducible. The ranks' time is bounded, and no process is left behind.
@@ -59,7 +59,7 @@ class Target:
         return f"{self.file.name}:{self.name}" if self.file else self.name
 
     def load(self, workers: int) -> tuple[Callable[[], object], ModuleType | None]:
-        """In a rank, return the call that makes the loader, and the module that it is from."""
+        """In a rank, return a call that makes the loader, and the user's module."""
         sys.path += [entry for entry in self.search_path if entry not in sys.path]
         if self.file is None:
             return _with_workers(pickle.loads(self.pickled), workers), None
@@ -104,11 +104,11 @@ def target_of(function: object, key: str | None) -> Target:
     # Importing the file again gives each launch its own module, with no generator state in common.
     if getattr(module, name, None) is function:
         return Target(name, key, Path(str(module.__file__)).absolute(), search_path=path)
-    return Target(name, key, None, _pickled_with(function), path)
+    return Target(name, key, None, _pickled_by_value(function), path)
 
 
-def _pickled_with(function: object) -> bytes:
-    """Pickle a closure with what it uses of its module, which a rank may not find by name."""
+def _pickled_by_value(function: object) -> bytes:
+    """Pickle a closure and its module's globals by value: a rank may fail to import the module."""
     module = inspect.getmodule(getattr(function, "func", function))
     if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
         return bytes(cloudpickle.dumps(function))
@@ -152,7 +152,6 @@ def _with_workers(function: Callable[..., object], workers: int) -> Callable[[],
 
 
 def launch(plan: AuditPlan) -> list[LaunchTrace]:
-    """Run a plan, and return what was recorded of each of its targets."""
     with tempfile.TemporaryDirectory(prefix="samerun-audit-") as name:
         folder = Path(name)
         (folder / "plan").write_bytes(pickle.dumps(plan))
@@ -211,7 +210,7 @@ def _started(count: int, folder: Path) -> Iterator[list[Popen[bytes]]]:
 
 
 def _wait(ranks: list[Popen[bytes]], folder: Path, timeout_s: float) -> str | None:
-    """Return None once all ranks are done, or else why they will not be."""
+    """Return None once all ranks are done, or a message about the first failure or timeout."""
     deadline, are_ready = time.monotonic() + _START_S, False
     while True:
         codes = [process.poll() for process in ranks]
@@ -243,7 +242,7 @@ def _wait(ranks: list[Popen[bytes]], folder: Path, timeout_s: float) -> str | No
 
 
 def _stack(process: Popen[bytes], path: Path) -> str:
-    """Return where a rank waits, or where its torch worker does, if one is inside a batch."""
+    """Return the stack of a DataLoader worker that is fetching a batch, or else the rank's."""
     pids = [process.pid]
     with contextlib.suppress(OSError):  # Only Linux lists a process's children.
         pids += map(int, Path(f"/proc/{pids[0]}/task/{pids[0]}/children").read_text().split())

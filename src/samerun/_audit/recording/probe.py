@@ -1,8 +1,8 @@
 """What batches do not show: their workers, the generators in use, and the loader's settings.
 
 Noise that is added to different samples gives different values, even when the random numbers are
-the same. So the first batches of each worker are also watched from the inside: each generator that
-loading has advanced is noted with its new state. The probe neither seeds nor uses a generator.
+the same. So during each worker's first batches, the probe records the new state of every generator
+that loading has advanced. The probe neither seeds nor uses a generator.
 torch has no public hook for this, so two private methods are wrapped, in the audit's own processes.
 """
 
@@ -39,13 +39,13 @@ _ORDERS = ("indices", "order", "perm", "permutation")
 
 
 class Probe:
-    """One for each rank. Forked workers inherit it, and append to the same file."""
+    """Records a rank's generator uses. Forked workers inherit it, and append to the same file."""
 
     def __init__(self, path: Path) -> None:
         self.worker = UNKNOWN_WORKER
         """The torch worker of the batch that was delivered last."""
         self.indices: list[int] = []
-        """What a sampler has asked for in this process."""
+        """The indices that the sampler has asked for in this process."""
         self.module: ModuleType | None = None
         self._path, self._offset, self._fetches = path, 0, 0
         path.touch()
@@ -102,7 +102,7 @@ class Probe:
             if iterator is None:
                 asked = index if isinstance(index, list) else [index]
                 self.indices += [int(i) for i in asked if isinstance(i, int | np.integer)]
-            # An iterable's first batch shuffles, which all workers rightly do alike.
+            # An iterable shuffles during its first batch, and all workers should shuffle alike.
             if number > WATCHED_BATCHES or (number == 1 and iterator is not None):
                 return fetch()
             worker = info.id if (info := get_worker_info()) else UNKNOWN_WORKER

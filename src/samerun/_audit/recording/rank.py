@@ -34,7 +34,7 @@ _END = object()
 
 
 class Recorder:
-    """Takes one target's loader through its epochs, and writes the events to a file."""
+    """Runs one target's loader for two epochs, and writes the trace events to a file."""
 
     def __init__(self, plan: AuditPlan, target: Target, probe: Probe, file: BinaryIO) -> None:
         self._make, probe.module = target.load(plan.workers)
@@ -136,7 +136,7 @@ def _checked(loader: object) -> Any:
 
 
 def _join(folder: Path, rank: int, ranks: int) -> None:
-    """Join a process group, if torch is installed, through a file, so that no store listens."""
+    """If torch is installed, join a process group. A FileStore listens on no port."""
     try:
         dist = importlib.import_module("torch.distributed")
     except ModuleNotFoundError:
@@ -170,7 +170,7 @@ def main(folder: Path) -> None:
         time.sleep(_LINGER_S)  # An exit would make the other ranks fail, and hide who was first.
         os._exit(1)
     (folder / f"done-{rank}").touch()
-    # Exiting frees a rank that waits alone in a collective. But first let the other ranks finish.
+    # Exit, so that a peer stuck in a collective gets an error, but first give peers time to finish.
     patience = time.monotonic() + _LINGER_S
     while len(list(folder.glob("done-*"))) < plan.ranks and time.monotonic() < patience:
         time.sleep(0.02)

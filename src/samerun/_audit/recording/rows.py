@@ -1,8 +1,9 @@
 """From what a loader yields to a digest for each row and column.
 
-A list of two arrays may be two columns or two rows, and a dict may be a batch or one sample. One
-batch cannot tell, so it is digested under every *structure* that fits. The analysis then picks the
-one under which every launch gives the same samples. A structure that fails is not tried again.
+A list of two arrays may be two columns or two rows, and a dict may be a batch or one sample. A
+single batch is ambiguous, so it is digested under every *structure* (way of splitting it) that
+fits. The analysis picks the structure under which all launches give the same samples. A structure
+that fails on one batch is not tried on later ones.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _LABEL_COLUMNS, _LABEL_LENGTH = 3, 60
 
 
 class BatchDigester:
-    """Reads the items of one loader."""
+    """Digests the batches of one loader."""
 
     def __init__(self, key: str | None) -> None:
         self._key = key
@@ -166,8 +167,8 @@ def _transposed_lists(item: object) -> NamedColumns | None:
 def _time_major(item: object) -> NamedColumns | None:
     columns = dict(_leaves(item))
     shapes = [values.shape for values in columns.values() if getattr(values, "ndim", 1) > 1]
-    # With no flat column to show the batch's size, most batches would fit. Images and wide rows
-    # are unlikely to be meant so, and would cost much to read twice.
+    # Without a 1-D column to give the batch size, most batches would fit. Images and wide rows are
+    # unlikely to be time-major, and are costly to digest twice.
     is_likely = all(len(shape) <= 3 and shape[1] <= 2 * shape[0] for shape in shapes)
     if not shapes or (len(shapes) == len(columns) and not is_likely):
         return None

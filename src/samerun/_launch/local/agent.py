@@ -105,7 +105,7 @@ class Agent(LocalAgent):
 class _DecidedRendezvous(StaticTCPRendezvous):
     """Hands torch's agent the result of a rendezvous that has taken place without it.
 
-    The base class makes ranks use our store. Rank 0 would open one that listens on every interface.
+    With this base class, ranks use our store. Otherwise rank 0 would open one on every interface.
     """
 
     info: RendezvousInfo

@@ -1,8 +1,8 @@
 """Runs a job as one node among several, which may come and go.
 
 The job is a series of rounds, each with one attempt. The nodes that torch's rendezvous has admitted
-run their ranks, pass on any reason to stop, and post their outcome. The first to see all outcomes
-posts the restart policy's decision, so every node restarts, or exits, for the same reason.
+run their ranks, tell each other of any reason to stop, and post their outcomes to the store. The
+first node to see all outcomes posts the restart decision, so all restart or exit for one reason.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class _RoundBrokenError(Exception):
 
 
 class _Round:
-    """One round's keys in the store. torch numbers the ranks with the first four methods."""
+    """One round's keys in the store. torch's agent assigns ranks with its get and set."""
 
     def __init__(self, membership: Membership) -> None:
         self.node, self.hosts = membership.index, membership.hosts
@@ -72,13 +72,13 @@ class _Round:
         return f"node {node} ({self.hosts[node]})"
 
     def announce(self, flag: Literal["abort", "stop"]) -> None:
-        """Tell all nodes to end their ranks: because of a failure, or with time to save."""
+        """Tell all nodes to end their ranks: "abort" after a failure, "stop" with time to save."""
         if flag not in self._announced:
             self._announced.add(flag)
             self.set(flag, "1")
 
     def supervise(self, attempt: Attempt) -> str:
-        """Run this node's ranks to their end, in step with the others. Describe any lost node."""
+        """Watch this node's ranks until they end. Return a message naming any lost node, or ""."""
         loss, waits, earlier_waits = "", 0, 0
         while not attempt.poll(others_wait=waits > earlier_waits):
             if attempt.first_failure():
@@ -98,7 +98,7 @@ class _Round:
                 attempt.stop_for_resize("the store's host is leaving")
             elif has_newcomer and len(self._without_outcome(self.nodes)) == len(self.nodes):
                 attempt.stop_for_resize("a node has joined")
-            # This count rises while any node's rank is kept waiting. A flag would stay set after.
+            # This counter rises while a rank on any node waits for its peers. A flag would stick.
             earlier_waits = waits
             waits = self._link.add(self._prefix + "complaints", int(attempt.is_kept_waiting()))
             time.sleep(POLL_S)
@@ -115,7 +115,7 @@ class _Round:
             outcomes = [AttemptOutcome(*json.loads(each)) for each in self.multi_get(keys)]
             outcomes += [AttemptOutcome("stopped", loss=f"{self.name(n)} was lost") for n in lost]
             ours = json.dumps(decide(outcomes, counts, max_restarts))
-            self._link.compare_set(self._prefix + "verdict", "", ours)  # The first one stands.
+            self._link.compare_set(self._prefix + "verdict", "", ours)  # The first writer wins.
         exit_code, message, new_counts = json.loads(self.get("verdict"))
         return RestartDecision(exit_code, message, RestartCounts(*new_counts))
 
@@ -132,7 +132,7 @@ class ElasticNode:
         self._agent, self._job, self._control = agent, agent.job, agent.control
         self._rendezvous = Rendezvous(at, run_id, agent.job.nodes, join_timeout_s, agent.control)
         self._job_key = hashlib.sha256(os.fsencode(f"{at} {run_id}")).hexdigest()[:16]
-        self._counts = RestartCounts()  # Each node keeps a copy, so that they outlive the store.
+        self._counts = RestartCounts()  # Kept on each node, to survive the loss of the store.
         self._ranks_store: TCPStore | None = None
 
     def run(self) -> int:
@@ -161,7 +161,7 @@ class ElasticNode:
             try:
                 self._post_outcome(round, attempt, round.supervise(attempt))
             except rendezvous.RendezvousConnectionError:
-                # The others will go on without these ranks, which must not write beside theirs.
+                # The other nodes will restart, and these ranks must not write to the same run.
                 if not self._control.stop_signal:
                     attempt.abort(at_once=True)
                 while not attempt.poll():
@@ -178,7 +178,7 @@ class ElasticNode:
         say(message)
 
     def _prepare(self, round: _Round) -> rendezvous.RendezvousInfo:
-        """Agree with the other nodes on the counts and the ranks' store, and set the variables."""
+        """Agree with the other nodes on restart counts and the ranks' store, and set variables."""
         own_host = round.hosts[round.node]
         # A new store each round, so that no rank can read a dead peer's address.
         self._ranks_store = host_store(Endpoint(own_host, 0)) if round.node == 0 else None

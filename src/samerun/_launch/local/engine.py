@@ -32,8 +32,8 @@ class LocalOptions:
 class LocalEngine(Engine[LocalOptions]):
     """Runs ranks as children of this process. On Linux they die with it.
 
-    With `rendezvous`, a handle stands for this node: `stop` makes it leave the job, and `resize`
-    changes its own number of ranks.
+    With `rendezvous`, a handle controls this node only: `stop` makes the node leave the job, and
+    `resize` changes the node's number of ranks.
     """
 
     summary = "this host, alone or as one of several nodes"
@@ -56,7 +56,7 @@ class LocalEngine(Engine[LocalOptions]):
         # These loggers would warn that torch has no signal handlers, and report a lost store again.
         for name in ("multiprocessing.api", "rendezvous.dynamic_rendezvous"):
             logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.ERROR)
-        # An outer launcher's attempt, port, timers and error file are not this job's.
+        # Drop an outer launcher's attempt id, port, timers and error file.
         outer = "TORCHELASTIC_", _heartbeat.ATTEMPT_VARIABLE
         variables = {k: v for k, v in job.variables.items() if not k.startswith(outer)}
         if address is None or address.is_loopback:

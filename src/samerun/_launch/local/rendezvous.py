@@ -1,11 +1,11 @@
-"""How the nodes of an elastic job find the store, or host it, and gather there for each round.
+"""How the nodes of an elastic job find or host the TCPStore, and rendezvous for each round.
 
-Nothing in the store is needed after the round that wrote it. So when its host goes, the nodes
-start afresh with whichever of them binds the address next.
+No key in the store is needed after the round that wrote it. So when the store's host leaves, the
+nodes start afresh with whichever node binds the address next.
 
-torch's c10d rendezvous keeps the roster, the heartbeats and the rounds. But its public handler
-blocks, polls once a second, and can only leave by closing the job for all nodes. So it is driven
-step by step: to poll more often, be interruptible, say who is missing, and let one node leave.
+torch's c10d rendezvous tracks members, heartbeats and rounds. But its public handler blocks, polls
+once a second, and can only leave by closing the job for all nodes. So we run its steps ourselves,
+to poll more often, be interruptible, say who is missing, and let one node leave.
 """
 
 from __future__ import annotations
@@ -46,9 +46,9 @@ _TIMEOUTS = dynamic.RendezvousTimeout(join=timedelta(days=3650), last_call=timed
 
 
 def host_store(at: Endpoint) -> TCPStore:
-    """Start a store on that one address. Raises OSError if it is taken or is another host's."""
+    """Start a store bound to `at` only. Raises OSError if `at` is taken or is another host's."""
     family, _, _, _, (address, *_) = socket.getaddrinfo(at.host, 0, type=socket.SOCK_STREAM)[0]
-    # If this host resolves its own name to loopback, the others use another of its addresses.
+    # If this host's name resolves to loopback here, other nodes use another address: bind all.
     bound = "" if is_loopback(str(address)) and not at.is_loopback else address
     listener = socket.create_server((bound, at.port), family=family, backlog=socket.SOMAXCONN)
     # Given a bound socket, the store cannot listen on more interfaces, nor lose a race for a port.
@@ -57,10 +57,10 @@ def host_store(at: Endpoint) -> TCPStore:
 
 
 class Link:
-    """A store's client whose methods each answer in `patience_s` or raise a connection error.
+    """A TCPStore client whose methods return within `patience_s` or raise a connection error.
 
-    torch's client blocks for many minutes on a link that has gone silent. So every call runs on a
-    thread that can be abandoned, and a link that has failed once is never used again.
+    torch's client blocks for many minutes on a silent connection. So every call runs on a thread
+    that can be abandoned, and a `Link` that has failed once is never used again.
     """
 
     def __init__(self, at: Endpoint, patience_s: float, is_cancelled: Callable[[], object]) -> None:
@@ -70,7 +70,7 @@ class Link:
         except OSError as error:
             raise RendezvousConnectionError(error.strerror or str(error)) from None
         self.own_host: str = at.host if is_loopback(own) and not at.is_loopback else own
-        """Where the other nodes reach this one."""
+        """The address at which the other nodes reach this node."""
         self._patience_s, self._is_cancelled = patience_s, is_cancelled
         self._fault: str | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -113,12 +113,12 @@ class JobOverError(Exception):
 
 
 def _silence_s(nodes: Nodes) -> float:
-    """Return how long a node may be silent. Heartbeats contend, so more nodes beat more slowly."""
+    """Return the heartbeat timeout. It grows with the nodes, whose heartbeats contend."""
     return max(4.0, nodes.max / 4)
 
 
 class Membership:
-    """This node's standing in torch's rendezvous, for as long as one link lasts."""
+    """This node's membership of torch's rendezvous, over one connection to the store."""
 
     def __init__(self, link: Link, prefix: str, nodes: Nodes, node_id: int) -> None:
         self.link, self.prefix, self._nodes = link, prefix, nodes
@@ -144,7 +144,7 @@ class Membership:
         self._torch.start_heartbeats()
 
     def changes(self) -> tuple[list[int], bool]:
-        """Return the round's nodes that have left or gone silent, and whether a new one fits in."""
+        """Return the round's nodes that are gone, and whether there is room for a waiting node."""
         with self._torch.heartbeat_lock:
             self._torch.sync()
             state = self._torch.state
@@ -159,7 +159,7 @@ class Membership:
         return len(self._torch.state.last_heartbeats.keys() - {self._torch.node})
 
     def leave(self) -> None:
-        """Spare the others the wait for this node's heartbeats to lapse, if the link allows."""
+        """Withdraw, if still connected, so that other nodes need not wait for a timeout."""
         self._torch.stop_heartbeats()
         with contextlib.suppress(RendezvousConnectionError):
             self._torch.withdraw()
@@ -173,8 +173,8 @@ class Rendezvous:
     ) -> None:
         self._at, self._nodes, self._timeout_s, self._control = at, nodes, timeout_s, control
         self._prefix = f"samerun/job/{json.dumps(run_id)}"
-        # Process ids repeat between containers that share an address. The id outlives a link, so
-        # that a node that connects again replaces its own entry in the roster.
+        # Random, because process ids repeat between containers that share an address. The id is
+        # kept across connections, so that a node that reconnects replaces its own entry.
         self._node_id = secrets.randbits(48)
         self._server: TCPStore | None = None
         self._membership: Membership | None = None
@@ -210,7 +210,7 @@ class Rendezvous:
             self._disconnect()
 
     def end(self, exit_code: int, message: str) -> NoReturn:
-        """Tell the nodes that are in no round how the job ended, and end it here."""
+        """Post the job's result for nodes outside the round, and raise `JobOverError`."""
         assert self._membership is not None
         with contextlib.suppress(RendezvousConnectionError):
             self._membership.link.set(f"{self._prefix}/end", json.dumps([exit_code, message]))
@@ -229,7 +229,7 @@ class Rendezvous:
                     time.sleep(POLL_S)
         self._disconnect()
         self._server = None
-        # A link's thread that leaves torch while Python exits would abort it.
+        # A `Link` thread that returns from torch's C++ during Python's exit aborts the process.
         deadline = time.monotonic() + 1
         for thread in threading.enumerate():
             if thread.name == "samerun-link":
@@ -250,7 +250,7 @@ class Rendezvous:
         raise JobOverError(control.stop_code)
 
     def _enrol(self, link: Link) -> Membership:
-        """Check that the job in the store goes on and is this one, or close the link and raise."""
+        """Join the job, or close the link and raise if the job is over or --nodes differs."""
         try:
             self._raise_if_over(link)
             ours = f"{self._nodes.min}:{self._nodes.max}"

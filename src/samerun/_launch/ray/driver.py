@@ -1,7 +1,7 @@
-"""Runs a job's attempts, each one a `fit` of Ray Train, and asks the restart policy after each.
+"""Runs each attempt of a job as one `fit` of Ray Train, and applies the restart policy after it.
 
 Ray's own retries would restart a job that is stopping, and report every rank's error alike. Ray
-Train places a worker for each rank. The launcher's `RayDriver` hears from them through an actor.
+Train places one worker for each rank. Workers and `RayDriver` talk through a `_Mailbox` actor.
 """
 
 from __future__ import annotations
@@ -52,13 +52,13 @@ class RayDriver:
     def __init__(self, job: Job, resources: dict[str, float], scratch_folder: str) -> None:
         gpu = {"GPU": 1.0} if ray.cluster_resources().get("GPU") else {}
         self._resources = {name: amount for name, amount in (gpu | resources).items() if amount}
-        if "GPU" not in self._resources:  # Ray would leave other jobs' GPUs in sight.
+        if "GPU" not in self._resources:  # Ray would leave other jobs' GPUs visible.
             job = dataclasses.replace(job, variables={**job.variables, "CUDA_VISIBLE_DEVICES": ""})
         self._job, self._cwd, self._scratch_folder = job, os.getcwd(), scratch_folder
         logging.getLogger("ray.train").setLevel(logging.ERROR)
 
     def shortage(self, ranks: int) -> str | None:
-        """Say what Ray lacks, even when idle, for this many ranks on the job's fewest nodes."""
+        """Say which resource even an idle Ray lacks for `ranks` on the job's fewest nodes."""
         totals, fewest = ray.cluster_resources(), self._job.nodes.min * ranks
         for name, amount in self._resources.items():
             needed, total = amount * fewest, totals.get(name, 0)
@@ -75,26 +75,26 @@ class RayDriver:
 
     def _attempt(self, control: JobControl, restarts: int) -> list[AttemptOutcome]:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        board = ray.remote(_Board).options(num_cpus=0, scheduling_strategy=here).remote()
+        mailbox = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         ranks = control.wanted_ranks
-        trainer = self._trainer(_WorkOrder(self._job, self._cwd, restarts, board), ranks)
+        trainer = self._trainer(_WorkOrder(self._job, self._cwd, restarts, mailbox), ranks)
         try:
-            # Off the main thread, Ray leaves the signals alone.
-            return self._follow(in_background(trainer.fit), board, ranks, control)
+            # Called off the main thread, `fit` installs no signal handlers.
+            return self._follow(in_background(trainer.fit), mailbox, ranks, control)
         finally:
-            # A fit cannot be cancelled. Workers that run, or start later, fail without the board.
-            ray.kill(board)
+            # A fit cannot be cancelled, but its workers fail once the mailbox is gone.
+            ray.kill(mailbox)
             control.running_ranks = 0
 
     def _follow(
-        self, fit: Future[object], board: ActorHandle, ranks: int, control: JobControl
+        self, fit: Future[object], mailbox: ActorHandle, ranks: int, control: JobControl
     ) -> list[AttemptOutcome]:
         began, notice_s = time.monotonic(), _FIRST_NOTICE_S
         resize, has_said_stop = "", False
         while True:
             is_done = bool(wait([fit], timeout=_POLL_S).done)
             must_stop = bool(control.stop_signal or resize)
-            output, exits, has_started = ray.get(board.read.remote(must_stop))
+            output, exits, has_started = ray.get(mailbox.read.remote(must_stop))
             for number, data in output:
                 stream = sys.stdout if number == 1 else sys.stderr
                 with contextlib.suppress(OSError):  # A closed terminal must not prevent a save.
@@ -121,7 +121,7 @@ class RayDriver:
     def _trainer(self, order: _WorkOrder, ranks: int) -> DataParallelTrainer:
         fewest, most = self._job.nodes.min * ranks, self._job.nodes.max * ranks
         return DataParallelTrainer(
-            # Not train_loop_config, which Ray exports as text: the order holds the environment.
+            # Not in train_loop_config, which Ray exports as text: `order` holds the environment.
             lambda: _work(order),
             backend_config=_NoGroup(),
             scaling_config=ScalingConfig(
@@ -140,7 +140,7 @@ class RayDriver:
 
 
 def _outcomes(exits: list[Exit], error: BaseException | None) -> list[AttemptOutcome]:
-    """Join the exits that workers reported with the failures of which only Ray can tell."""
+    """Combine the exits that workers reported with the failures that only Ray saw."""
     outcomes = [end.outcome() for end in sorted(exits)]
     if error is None:
         return outcomes
@@ -155,7 +155,7 @@ def _outcomes(exits: list[Exit], error: BaseException | None) -> list[AttemptOut
     return outcomes
 
 
-class _Board:
+class _Mailbox:
     """An actor on the launcher's node. It holds the messages between launcher and workers."""
 
     def __init__(self) -> None:
@@ -171,7 +171,7 @@ class _Board:
         return self._hosts.get(0)
 
     def post(self, rank: int, output: Output, end: Exit | None, waits: bool) -> tuple[bool, bool]:
-        """Take a worker's news. Return whether to stop, and whether any rank is kept waiting."""
+        """Store a worker's report. Return whether to stop, and whether any rank waits for peers."""
         self._waits[rank] = waits
         self._output += output
         if end is not None:
@@ -186,13 +186,11 @@ class _Board:
 
 
 class _WorkOrder(NamedTuple):
-    """What every worker of an attempt is told."""
-
     job: Job
     """`job.variables` holds only what is to be added to the worker's own environment."""
     cwd: str
     restarts: int
-    board: ActorHandle
+    mailbox: ActorHandle
 
 
 class _SharedGpus(Backend):  # type: ignore[misc]
@@ -221,9 +219,9 @@ def _work(order: _WorkOrder) -> None:
             "Launch from a folder that all nodes share, at the same path."
         )
         end = Exit(time.time(), own.rank, 1, report)
-        ray.get(order.board.post.remote(own.rank, [], end, False))
+        ray.get(order.mailbox.post.remote(own.rank, [], end, False))
     if end.is_failure:
-        # This makes Ray Train end the other workers. The board has the cause.
+        # This makes Ray Train end the other workers. The mailbox has the cause.
         raise RuntimeError(f"Rank {own.rank} has failed.")
 
 
@@ -235,7 +233,7 @@ def _rank_variables(order: _WorkOrder) -> RankVariables:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         probe.bind((host, 0))
         mine = host, probe.getsockname()[1]
-    while (first := ray.get(order.board.exchange_address.remote(rank, mine))) is None:
+    while (first := ray.get(order.mailbox.exchange_address.remote(rank, mine))) is None:
         time.sleep(_POLL_S)
     local_rank, node = context.get_local_rank(), context.get_node_rank()
     host, port = first
@@ -264,7 +262,7 @@ def _run_rank(order: _WorkOrder, own: RankVariables) -> Exit:
                 pieces = [(number, lines.read(rank.has_ended)) for number, lines in streams.items()]
                 output = [(number, data) for number, data in pieces if data]
                 news = rank.number, output, rank.exit, rank.watch.is_kept_waiting()
-                must_stop, others_wait = ray.get(order.board.post.remote(*news))
+                must_stop, others_wait = ray.get(order.mailbox.post.remote(*news))
                 if end:
                     return end
                 if must_stop:
@@ -272,11 +270,11 @@ def _run_rank(order: _WorkOrder, own: RankVariables) -> Exit:
                 if not output:
                     time.sleep(_POLL_S)
         finally:
-            rank.send(signal.SIGKILL, 0)  # The rank still runs if the board was killed.
+            rank.send(signal.SIGKILL, 0)  # The rank still runs if the mailbox was killed.
 
 
 class _LineReader:
-    """Reads a pipe without waiting, in whole lines, so that ranks do not cut into each other's."""
+    """Reads whole lines from a pipe without blocking, so that ranks' lines do not interleave."""
 
     def __init__(self, pipe: IO[bytes] | None) -> None:
         assert pipe is not None

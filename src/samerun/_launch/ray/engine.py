@@ -1,4 +1,4 @@
-"""Runs jobs on Ray Train, on an existing cluster or on a private Ray that keeps to this host."""
+"""Runs jobs on Ray Train: on an existing cluster, or on a private Ray confined to this host."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def connected(address: str, *, local_cpus: float) -> Iterator[str]:
                     "This process is connected to Ray already. Submit all jobs to one RayEngine."
                 )
             try:
-                # The ranks' output comes through the board, whole and with no prefixes.
+                # The ranks' output comes through the driver, whole and with no prefixes.
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
             except ConnectionError as error:
                 raise ConnectionError(
@@ -164,7 +164,7 @@ def _load_ray() -> ModuleType:
 
 
 def private_variables(home: str) -> dict[str, str]:
-    """Prepare a home for a local Ray, and return the variables that keep it off the network."""
+    """Prepare a home folder for a local Ray, and return variables that keep it off the network."""
     # Unless it finds this file, Ray asks cloud metadata services where it runs, even with usage
     # statistics off.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")

@@ -1,4 +1,4 @@
-"""Writes the batch script. Whatever the user typed enters it quoted, for bash or for sbatch."""
+"""Writes the batch script. All user input in it is quoted, for bash or for sbatch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SbatchOptions = list[tuple[str, str | None]]
 
 _SAVE_S_WITHOUT_A_LIMIT = 120
 _REQUEUE_S = 10
-# The options that the script relies on, and what to do in their place.
+# The sbatch options that users may not set, each with the advice for its error message.
 _RESERVED_OPTIONS = {
     "nodes": "Pass --nodes MIN:MAX",
     "ntasks": "Pass -n, the ranks per node",
@@ -130,7 +130,7 @@ fi
 
 
 class LogLocation(NamedTuple):
-    """Where a job writes: `name`, or else a file named for the job, relative to `folder`."""
+    """A job's log file: `name`, or else a name made from the job id, relative to `folder`."""
 
     folder: str
     name: str | None
@@ -214,8 +214,8 @@ def _size(nodes: Nodes, ranks: int, options: dict[str, str | None]) -> dict[str,
     """Return the options that ask for these nodes, with room for the ranks on each."""
     if nodes.min == nodes.max:
         return {"nodes": str(nodes.max), "ntasks-per-node": str(ranks)}
-    # From --ntasks-per-node, Slurm works out the tasks of the fewest nodes, and then gives no
-    # more nodes than that. So a range asks for the ranks' CPUs instead.
+    # Given --ntasks-per-node, Slurm derives the task count from the minimum of nodes, and then
+    # allocates no more nodes than that. So a range of nodes asks for the ranks' CPUs instead.
     per_task = options.get("tres-per-task") or ""
     if "gpus-per-task" in options or "gpu" in per_task:
         name = "gpus-per-task" if "gpus-per-task" in options else f"tres-per-task={per_task}"

@@ -1,8 +1,8 @@
 """Runs a job under Slurm: writes a batch script, submits it, and follows it.
 
-The batch script does all the rest, restarts and requeues included, so the job does not need the
-launcher once it is submitted. A resize stops it and submits another. Slurm's answers are read in
-the form of any release. squeue remembers an ended job for minutes, so no accounting is needed.
+The batch script handles restarts and requeues, so a submitted job does not need the launcher. A
+resize stops the job and submits another. The output of every Slurm release is understood. squeue
+remembers an ended job for minutes, so Slurm's accounting is not needed.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _STOPPED_STATES = ("CANCELLED", "DEADLINE", "PREEMPTED", "TIMEOUT")
 _FAILED_STATES = ("FAILED", "BOOT_FAIL", "NODE_FAIL", "OUT_OF_MEMORY")
 _FORGOTTEN = "FORGOTTEN"  # Our name for the state of a job that Slurm no longer knows.
 _ENDED_STATES = ("COMPLETED", _FORGOTTEN, *_STOPPED_STATES, *_FAILED_STATES)
-# sbatch lets variables override a script's lines. These would undo what the script relies on.
+# SBATCH_* variables override #SBATCH lines. The script relies on these options, so they are unset.
 _OVERRIDES = ("output", "error", "open-mode", "signal", "no-requeue", "array-inx", "wait")
 # A launcher inside another job has that job's variables. The new job's srun would take them for
 # options, and since Slurm 23.11 refuses those that contradict its own.
@@ -96,13 +96,13 @@ class SlurmEngine(Engine[SlurmOptions]):
 class _Status(NamedTuple):
     state: str
     exit_code: int | None = None
-    """The batch script's. None if Slurm does not say, or a signal ended it."""
+    """The batch script's exit code. None if Slurm does not say, or a signal ended the script."""
     reason: str = ""
 
 
 class _SlurmJob:
     def __init__(self, script: str, variables: Mapping[str, str], log: batch.LogLocation) -> None:
-        """Hand the script to sbatch, or raise the reason why it would not run."""
+        """Submit the script with sbatch, or raise ValueError with the reason why it cannot run."""
         if missing := [name for name in ("sbatch", "squeue") if not shutil.which(name)]:
             raise ValueError(
                 f"{missing[0]} is not on the PATH. Run this on a login node of the cluster, or "
@@ -129,7 +129,7 @@ class _SlurmJob:
         self._id, self._cluster = found[-1]
         self._tail, self._changed_at = LogTail(log.path(self._id), start), time.monotonic()
         self.resize = ""
-        """If the job was stopped so that one with other ranks per node can be submitted: why."""
+        """Why the job was stopped for a resize, or "" if it was not."""
 
     def follow(self, ranks: int, control: JobControl) -> int:
         """Copy the job's log and return its exit code. A forwarded signal leaves it running."""
@@ -148,7 +148,7 @@ class _SlurmJob:
             if not control.stop_signal:
                 self.resize = self.resize or control.resize_reason(ranks)
             is_stopping = control.is_stop_requested or self.resize
-            # Again and again, because a job that is just starting or being requeued misses it.
+            # Repeated, because a job that is just starting or being requeued misses the signal.
             if is_stopping and time.monotonic() - stop_sent_at > _STOP_AGAIN_S:
                 with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                     self._call("scancel", "--state=PENDING", self._id)
@@ -199,7 +199,7 @@ class _SlurmJob:
         return _Status(_FORGOTTEN) if is_empty and answer.returncode == 0 else None
 
     def _call(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-        """Run a program on the job's cluster, without the variables that set its defaults."""
+        """Run a Slurm command on the job's cluster, without variables such as SQUEUE_*."""
         cluster = [f"--clusters={self._cluster}"] if self._cluster else []
         command, prefix = [program, *cluster, *arguments], f"{program.upper()}_"
         env = {k: v for k, v in environment.snapshot().items() if not k.startswith(prefix)}
@@ -212,7 +212,7 @@ class _SlurmJob:
         if status.state == _FORGOTTEN:
             say(f"Slurm no longer knows job {job_id}, and its log does not say that it finished.")
             return 1
-        # Whatever the state: our signal kills a script that has not yet set its traps.
+        # Ignore the state, because our signal kills a script that has not yet set its traps.
         if is_stopping and status.exit_code != 1:
             return STOPPED
         has_given_up = status.exit_code is None and b"launch: no requeues are left" in ending

@@ -1,4 +1,4 @@
-"""The program of each srun task: runs one rank, and leaves a record unless that finishes.
+"""The program of each srun task: runs one rank, and records any exit other than with code 0.
 
     python -m samerun._launch.slurm.task RECORDS ADDRESS RANKS_PER_NODE RESTARTS STOP_S HANG_S ...
 
@@ -58,7 +58,7 @@ def address_of_rank_0(records: str, default: str, is_stopping: Callable[[], bool
 
 
 class _WaitMarks:
-    """A file for each rank that its peers keep waiting. Each task looks ten times in a timeout."""
+    """Marks a rank that waits for its peers with a file. Tasks poll ten times per hang timeout."""
 
     def __init__(self, records: str, rank: int, hang_timeout_s: float) -> None:
         self._mine = Path(records, f"{rank}.waits")
@@ -67,7 +67,7 @@ class _WaitMarks:
         self._is_waiting = False
 
     def exchange(self, is_waiting: bool) -> bool:
-        """Say whether this rank is kept waiting, and return whether any was just seen to be."""
+        """Publish whether this rank waits. Return True if this call polled and found a mark."""
         with contextlib.suppress(OSError):
             if is_waiting and not self._is_waiting:
                 self._mine.touch()
@@ -100,7 +100,7 @@ def _main() -> int:
             if requests:
                 rank.send(signal.SIGTERM, float(stop_s))
             rank.poll(others_wait=waits.exchange(rank.watch.is_kept_waiting()))
-            # At once: a peer that fails in turn may exit first, and srun then kills this task.
+            # Record it at once: a peer may fail in turn and exit first, and srun then kills us.
             if rank.exit and rank.exit.code and not is_published:
                 revalidate(records)  # Another node makes the folder anew for each attempt.
                 with replacing(Path(records, f"{own.rank}.json"), durable=False) as draft:

@@ -1,4 +1,4 @@
-"""The ranks of one attempt on one host: once one fails or stops, the rest must follow it."""
+"""The ranks of one attempt on one host. Once one rank fails or stops, the rest are ended too."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Attempt:
         self.is_stopping = False
         """Whether the ranks are ending on request: by `stop`, a signal, or a rank's exit code."""
         self.resize = ""
-        """If the ranks were stopped so that another number can start: why."""
+        """Why the ranks were stopped for a resize, or "" if they were not."""
         self._control, self._stop_timeout_s = control, stop_timeout_s
         self._is_failing = self._has_killed_late_ranks = False
 
@@ -54,7 +54,7 @@ class Attempt:
             rank.send(signal.SIGTERM, self._stop_timeout_s)
 
     def stop_for_resize(self, reason: str) -> None:
-        """Stop the ranks so that another number can start, unless they are ending already."""
+        """Stop the ranks for a resize, unless they are ending already."""
         if not (self.is_stopping or self.first_failure()):
             self.resize = reason
             self.stop()
@@ -70,7 +70,7 @@ class Attempt:
         return any(rank.watch.is_kept_waiting() for rank in self.ranks)
 
     def first_failure(self) -> Exit | None:
-        """Return the exit that set off the others, unless the ranks ended well or on request."""
+        """Return the failure that caused the others, or None if ranks finished or were stopped."""
         failures = [end for end in self._exits() if end.is_failure]
         if not failures or (self.is_stopping and min(failures).was_signalled):
             return None
@@ -96,7 +96,7 @@ class Attempt:
                 say(self._control.stop_notice(self._stop_timeout_s))
             self.stop()
         elif not self._is_failing and any(end.code == STOPPED for end in self._exits()):
-            # The others are on their way out too, and a signal now could cut that short.
+            # The other ranks are stopping too, and a signal could interrupt their exit.
             self.is_stopping = True
             for rank in self.ranks:
                 rank.expect_exit(self._stop_timeout_s)

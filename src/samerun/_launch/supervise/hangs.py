@@ -4,8 +4,8 @@ A rank is hung if its process is stopped, or if it is in the midst of a step whi
 waited for the whole timeout. A rank that nobody waits for gets ten timeouts, since the evidence is
 weaker. Work outside the loop, before the first step or in a checkpoint may take any time.
 
-A rank cannot report a wait inside FSDP or in a collective of the user's. So one whose heartbeat
-stands still is asked for its stack, twenty times in a timeout.
+A rank cannot report that it waits inside FSDP or in a user's collective. So a rank whose heartbeat
+has not changed is asked for its stack, twenty times per timeout.
 """
 
 from __future__ import annotations
@@ -42,9 +42,9 @@ class _RankState(NamedTuple):
 
 
 class HangWatch:
-    """Follows a child of this process, whose files are in `folder`. A timeout of 0 means never.
+    """Watches a child process, whose files are in `folder`. A timeout of 0 turns detection off.
 
-    `runs` is shared by a job's watches on this host, and collects the `folder` of each heartbeat.
+    `runs` collects each heartbeat's run folder, and is shared by all of a job's watches on a host.
     It stays empty for a script that does not use `samerun.torch`, whose ranks are not watched.
     """
 
@@ -55,7 +55,7 @@ class HangWatch:
         self._state = _RankState()
         self._unchanged_s = 0.0  # How long the rank has been in that state.
         self._looked_at = time.monotonic()
-        self._stack: list[str] = []  # Where the rank last said it was, innermost frame first.
+        self._stack: list[str] = []  # The rank's last stack dump, innermost frame first.
         self._has_asked_for_stack = False
         self._stack_age_s = 0.0
 
@@ -93,7 +93,7 @@ class HangWatch:
         return ""
 
     def _refresh_stack(self, tick_s: float) -> None:
-        """Now and then, read the rank's answer to the last request for its stack, and ask again."""
+        """Periodically read the rank's last stack dump, and request the next."""
         self._stack_age_s += tick_s
         if self._stack_age_s <= self._timeout_s / _STACKS_PER_TIMEOUT:
             return

@@ -36,9 +36,9 @@ class Exit(NamedTuple):
     report: str
     """The script's traceback, or why the rank was taken for hung."""
     follows_peer: bool = False
-    """Whether the script's error only repeats that of another rank."""
+    """Whether the script's error was caused by another rank's failure."""
     was_signalled: bool = False
-    """Whether it died of a signal that the launcher sent in order to end the attempt."""
+    """Whether the rank died of a signal that the launcher sent to end the attempt."""
 
     @property
     def is_failure(self) -> bool:
@@ -80,11 +80,11 @@ class RankProcess:
         self.exit: Exit | None = None
         """How the script ended. It may be set while the process is still shutting down."""
         self.hang = ""
-        """The evidence on which it was killed as hung, if it was."""
+        """Why the rank was killed as hung, or "" if it was not."""
         self.sent: set[int] = set()
-        """The signals that it was sent in order to end the attempt."""
+        """The signals sent to the rank to end the attempt."""
         self.is_aborted = False
-        """Whether it is being ended because another rank has failed."""
+        """Whether the rank is being ended because another rank has failed."""
         self._deadline = self._linger_deadline = math.inf
         self._polled_at = time.time()
 
@@ -104,7 +104,7 @@ class RankProcess:
             return
         self.sent.add(number)
         if number == signal.SIGTERM:
-            self.process.send_signal(number)  # Not its loader workers: it needs them to save.
+            self.process.send_signal(number)  # The rank needs its loader workers to save.
         else:
             self._signal_group(number)
 
@@ -141,8 +141,8 @@ class RankProcess:
         return Exit(time.time() - age_s, self.number, code, report, follows_peer)
 
     def _unrecorded_exit(self, code: int, last_seen: float) -> Exit:
-        # Peers notice a sudden death before the kernel reports it. So such a death is dated
-        # early, unless it may have followed from an earlier failure.
+        # Peers notice a sudden death before the kernel reports it. So the exit is backdated,
+        # unless an earlier failure may have caused it.
         is_killed_by_others = code == -signal.SIGKILL and signal.SIGKILL not in self.sent
         is_sudden = is_killed_by_others or not self.is_aborted
         when = last_seen - _EXIT_LAG_S if is_sudden else self._polled_at
@@ -157,7 +157,7 @@ class RankProcess:
 
 
 class RankVariables(NamedTuple):
-    """Where a rank stands in its attempt. Each field sets the variable of that name."""
+    """A rank's torchrun-style environment variables, by their names in lower case."""
 
     rank: int
     world_size: int

@@ -1,8 +1,8 @@
 """Which of the cache's files are removed when it is full: the least recently used, indexes last.
 
-A file's access time says when it was last used. Files that a process is writing, and results that
-one is reading, are spared. On this host their `flock` shows that. Another host's lock may be
-invisible, so these marker files count instead, for an hour after their last change:
+A file's access time says when it was last used. Files that a process is writing, and results that a
+process is reading, are not evicted. On this host, their `flock` marks them. Another host's lock
+may be invisible, so these marker files count instead, for an hour after their last change:
 
     DIGEST.HOST.KIND.part   that host is writing an entry
     DIGEST.HOST.used        that host is reading a result
@@ -53,7 +53,7 @@ def list_usage(folder: str) -> list[Usage]:
 
 
 def evict(folder: str, keep: int) -> int:
-    """Remove files until `keep` bytes are left, and return how many are. 0 clears the cache."""
+    """Evict down to `keep` bytes, and return the bytes left. `keep=0` clears the cache."""
     # Listed first, or a file that another host begins in between would seem abandoned.
     listed = sorted(list_usage(folder))
     spared = _in_use_elsewhere(folder, is_clearing=not keep)

@@ -1,7 +1,7 @@
 """The files that a user's function read, whose change makes its cached result stale.
 
-Python's audit events report what is opened and listed. Native code raises none, so the paths found
-among the function's values are recorded as well. What it writes itself, such as a log, is no input.
+Python's audit events report what is opened and listed. Native code raises none, so paths among the
+function's values are recorded too. A file that the function writes, such as a log, is no input.
 An audit hook cannot be removed: after the first `watching`, each event costs one idle call.
 """
 
@@ -32,13 +32,13 @@ _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"})
 _ABSENT = "absent"
 _OURS = libraries.PACKAGE_FOLDER + os.sep
-# Imports, tracebacks and samerun's own reading are covered by the key, or change no result.
+# The cache key covers files read by imports, tracebacks and samerun, or they change no result.
 _IGNORED_CALLERS = ("<frozen importlib", tokenize.__file__, _OURS)
 
 
 @dataclass
 class Inputs:
-    """Paths, each with its state from before it was used. A relative path stays relative."""
+    """Paths, each with its `_state` from before it was used. A relative path stays relative."""
 
     opened: dict[str, str] = field(default_factory=dict)
     named: dict[str, str] = field(default_factory=dict)
@@ -111,7 +111,7 @@ def report(seen: Inputs) -> None:
 
 
 def take_recent_reads() -> Inputs | None:
-    """Return what watched code has read in this process since the last call. None if too much."""
+    """Return the files that watched code has read here since the last call, or None if too many."""
     seen = _recent.take()
     if len(seen.opened) > _MOST_RECENT_READS:
         return None

@@ -63,7 +63,7 @@ class OpenMaps:
         return found.value
 
     def before_loading(self) -> None:
-        """Make room, once a batch. First `get` what the batch needs, so that it counts as used."""
+        """Close stale maps, once a batch. First `get` the batch's maps, so they count as used."""
         if self._has_made_room:
             return
         self._has_made_room = True

@@ -1,10 +1,10 @@
 """The stored output of `Dataset.cache()`, which is written in pieces and continued after a kill.
 
 A result is one file of *frames*, each with its size and checksum. It grows as `NAME.part` under a
-lease, and the next writer keeps the frames that are whole. The last frame is a summary of the
-others, and then the file is renamed. A reader holds a descriptor, so the bytes stay even if the
-cache is cleared. Its shared `flock` keeps the file from eviction. Other hosts may not see that
-lock, so the reader also touches a `.used` file every minute.
+lease, and the next writer keeps the complete frames. The last frame summarises the others, and then
+the file is renamed. A reader holds a descriptor, so the bytes stay even if the cache is cleared.
+The reader's shared `flock` prevents eviction. Other hosts may not see that lock, so the reader also
+touches a `.used` file every minute.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class ResultFile:
     """A finished result, mapped. A copy in another process of this host reads the same bytes."""
 
     def __init__(self, fd: int, path: str) -> None:
-        """Take over the descriptor. Raise `ReadError` if the file is damaged."""
+        """Take ownership of `fd`. Raise `ReadError` if the file is damaged."""
         self._fd, self._path, self._touch_at = fd, path, 0.0
         weakref.finalize(self, os.close, fd)
         self.data = map_file(f"/dev/fd/{fd}")
@@ -98,7 +98,7 @@ class ResultFile:
 
 def find(cache: Cache, key: str) -> ResultFile | None:
     """Return the finished result, unless there is none or it is damaged."""
-    with _explained(cache):
+    with _as_read_error(cache):
         cache.check_private()
     path = cache.path_of(key)
     try:
@@ -122,11 +122,11 @@ def _reopen(path: str, descriptor_link: str, tag: bytes) -> ResultFile:
 
 @contextlib.contextmanager
 def writing(cache: Cache, key: str, what: str) -> Iterator[ResultWriter]:
-    """Wait until no other process is writing this result. Unfinished work stays for the next."""
+    """Wait until no other process is writing this result. The next writer resumes a draft."""
     path = cache.path_of(key)
     draft = f"{path}.part"
     with contextlib.ExitStack() as stack:
-        with _explained(cache):
+        with _as_read_error(cache):
             cache.check_private()
             lease = stack.enter_context(leased(f"{path.removesuffix('.result')}.claim", what))
             revalidate(path)
@@ -170,7 +170,7 @@ class ResultWriter:
         """End the file and open it for reading. Later processes find it only with `publish`."""
         summary_offset = self.add([summary]) - _HEADER.size
         self._write(memoryview(_END.pack(summary_offset, os.urandom(8))))
-        # After a takeover the earlier writer may have woken and written, so readers must verify.
+        # After a takeover the frozen writer may have resumed and written, so readers must verify.
         if not self._lease.has_taken_over:
             os.utime(self._fd, ns=(time.time_ns(), trusted_mtime()))
         result = ResultFile(os.open(f"/dev/fd/{self._fd}", os.O_RDONLY), self._path)
@@ -194,7 +194,7 @@ class ResultWriter:
 
     def _write(self, *views: memoryview) -> None:
         self._require_lease()
-        with _explained(self._cache):
+        with _as_read_error(self._cache):
             self._file.append(*views)
 
 
@@ -211,7 +211,7 @@ def _whole_frames(data: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 @contextlib.contextmanager
-def _explained(cache: Cache) -> Iterator[None]:
+def _as_read_error(cache: Cache) -> Iterator[None]:
     try:
         yield
     except ReadError:

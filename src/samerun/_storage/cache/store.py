@@ -1,8 +1,8 @@
 """A folder of immutable, memory-mapped entries that all of a user's processes share.
 
-An entry is a pure function of its key, so losing one costs time and nothing else. Its builder locks
-`NAME.part` while others wait. A host that does not see that lock builds the entry too, so each host
-writes a file of its own, and the first to finish gives it the entry's name.
+An entry is a pure function of its key, so losing one costs only time. The process that builds it
+locks `NAME.part` while others wait. A host that cannot see that lock builds the entry too, so each
+host writes its own draft, and the first draft to be finished becomes the entry.
 
 Nothing is synced to disk. Instead an entry ends with a checksum, and its mtime is set to a value
 that is particular to this boot of this host. After a crash or an edit the mtime differs, and the
@@ -197,8 +197,8 @@ class Cache:
                 write(checksum.digest())
                 file.record()
                 os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
-                # Another host may have just put a sound entry there, and mapped it. Over NFS, a
-                # rename would take the bytes from under that host, so a link is tried first.
+                # Another host may have just written and mapped this entry. Over NFS, replacing the
+                # file by a rename would break that host's map, so a link is tried first.
                 try:
                     os.link(draft, path)
                     data = map_file(path)
@@ -276,7 +276,7 @@ def _read_ledger(folder: str | Path) -> tuple[int, int]:
 
 
 def note_use(path: str, when_ns: int) -> None:
-    """Record when an entry was last used. A time in the future puts it last in line to go."""
+    """Record when an entry was last used. An entry with a future time is evicted last."""
     with contextlib.suppress(OSError):
         os.utime(path, ns=(when_ns, os.stat(path).st_mtime_ns))
 

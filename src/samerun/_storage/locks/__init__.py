@@ -1,5 +1,5 @@
-"""Two kinds of lock, both of which a killed holder gives up.
+"""Two kinds of lock. Both are released if their holder is killed.
 
 - `flock`: the kernel's lock on a file. It is cheap, but other hosts may not see it.
-- `lease`: a file with a heartbeat in it. It holds among hosts, and costs a thread.
+- `lease`: a file with a heartbeat in it. It works across hosts, and costs a thread.
 """

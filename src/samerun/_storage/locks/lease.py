@@ -1,4 +1,4 @@
-"""A lock that holds among hosts, even where each sees only its own `flock`.
+"""A lock that works across hosts, even where each host sees only its own `flock`.
 
 A lease is a file that only one process can create. The holder keeps it under `flock`, and a thread
 increments a heartbeat counter in it. Another process may remove it when its holder is dead:
@@ -49,17 +49,17 @@ class Lease:
         self._path, self._patience_s, self._note = path, patience_s, os.fsencode(note)
         self.has_taken_over = False
         """Whether the lease was taken from another host's process, which may yet wake up."""
-        # Of another holder: the file's last content, and when it was first seen.
+        # While another process holds the lease: the file's last content, and when we first saw it.
         self._seen: bytes | None = None
         self._seen_at, self._is_holder_known = 0.0, False
-        # Of this holder.
+        # While this process holds the lease.
         self._id, self._beats, self._beat_at, self._is_lost = b"", 0, 0.0, False
         self._file: io.FileIO | None = None
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
 
     def take(self, *, by_force: bool = False) -> LeaseHolder | None:
-        """Take the lease, or return who has it. Repeat the call to learn whether they live."""
+        """Take the lease, or return its holder. Repeated calls show whether the holder is alive."""
         host = host_id(os.path.dirname(self._path)).encode()
         while not self._create(host):
             if holder := self._remove_if_dead(host, by_force):
@@ -102,7 +102,7 @@ class Lease:
         try:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX)
-            except OSError:  # No locks here. With our host in the id, we would seem dead on it.
+            except OSError:  # No flock here: omit our host id, or this host would think us dead.
                 self._id = os.urandom(12).hex().encode()
             # The size never changes, since other hosts may cache it.
             file.write((b"0" * _COUNTER_BYTES + self._id + self._note).ljust(_FILE_BYTES))
@@ -118,7 +118,7 @@ class Lease:
         return True
 
     def _remove_if_dead(self, host: bytes, by_force: bool) -> LeaseHolder | None:
-        """Remove another process's lease, or return its holder if that may be alive."""
+        """Remove another process's lease, or return the holder if it may be alive."""
         revalidate(self._path)
         try:
             with io.FileIO(self._path, "r+") as file:
@@ -130,7 +130,7 @@ class Lease:
                     self._is_holder_known = is_locked or bool(self._seen and content)
                     self._seen, self._seen_at = content, time.monotonic()
                 is_this_host = content[_COUNTER_BYTES:].startswith(host)
-                # An empty file was left by a kill at its very start, or by an older release.
+                # An empty file is from a holder killed as it began, or from an older release.
                 patience_s = self._patience_s if content else _SHORT_SILENCE_S
                 is_silent = time.monotonic() - self._seen_at > patience_s
                 is_dead = not is_locked and (is_this_host or is_silent)
@@ -160,7 +160,7 @@ class Lease:
                 self._beats += 1
                 file.write(b"%0*x" % (_COUNTER_BYTES, self._beats))
         except OSError as error:
-            # After a freeze another holder may have removed the file. Otherwise a user has.
+            # After a freeze, another process may have taken over. Otherwise a user removed it.
             if is_gone(error) and now - self._beat_at > self._patience_s:
                 self._is_lost = True
         self._beat_at = now

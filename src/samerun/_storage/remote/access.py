@@ -138,7 +138,7 @@ def _everything(store: Store, folder: str) -> list[RemoteFile]:
 
 
 def _without_markers(found: Iterable[RemoteFile]) -> list[RemoteFile]:
-    """Leave out the objects by which consoles and Hadoop make an empty folder show."""
+    """Drop the marker objects that web consoles and Hadoop create for folders."""
     files = [file for file in found if not file.location.endswith(("/", "_$folder$"))]
     if all(file.size for file in files):
         return files

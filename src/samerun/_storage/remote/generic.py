@@ -1,7 +1,7 @@
 """Any scheme that fsspec knows, such as `hf://`. Its settings, connections and timeouts apply.
 
-fsspec has no conditional read. So each read is followed by a look at the version: if that is still
-the listed one, so were the bytes.
+fsspec has no conditional read. So after each read we fetch the file's version: if it still equals
+the listed version, the bytes were that version's.
 """
 
 from __future__ import annotations
@@ -95,7 +95,7 @@ class FsspecStore(Store):
                 "its file system gives no size, or no version or date by which to notice a change. "
                 "Copy the files to a local disk."
             )
-        # Listings and single answers differ in how they write the same time or ETag.
+        # `find` and `info` format the same time or ETag differently.
         version = version.timestamp() if hasattr(version, "timestamp") else version
         return RemoteFile(location, int(details["size"]), str(version).strip('"'), store=self)
 
@@ -129,7 +129,7 @@ class HubStore(FsspecStore):
     """The Hugging Face Hub, whose API allows only a few hundred calls in minutes.
 
     So the listings of one `samerun.read` share a cache, and a read makes no API call: it downloads
-    a range, and the answer's headers say which version that was.
+    a range, and the response's headers give the version.
     """
 
     def __init__(self, urls: list[Url]) -> None:

@@ -1,7 +1,7 @@
 """How a request can fail, and how long it is repeated.
 
-Libraries put signed URLs and keys in their exceptions. So stores turn those into a `RequestError`
-in our own words, and the `ReadError` made of it has no exception chained to it.
+Libraries put signed URLs and keys in their exceptions. So stores replace each with a `RequestError`
+that quotes no secret, and the resulting `ReadError` has no exception chained to it.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ T = TypeVar("T")
 
 CONNECT_TIMEOUT_S = 5.0
 READ_TIMEOUT_S = 15.0
-"""The longest silence within an answer."""
+"""The longest pause allowed within a response."""
 PATIENCE_S = 60.0
 """How long a failing request is retried."""
 FIRST_CONTACT_S = 2.0
 """How long to retry with a server that has never answered, whose address is probably wrong."""
 MOST_ASKED_WAIT_S = 3600.0
-"""How long one request waits in all for a server that says when to come back."""
+"""The total time that one request waits on a server's `Retry-After` or rate-limit headers."""
 FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 4.0
 
 _have_answered: set[str] = set()
@@ -41,7 +41,7 @@ class RequestError(Exception):  # The cache would take an `OSError` for a fault 
     """A request failed. The text gives the cause and the way out."""
 
     wait_s = 0.0
-    """How long the server asks its clients to stay away."""
+    """How long the server asks clients to wait before retrying."""
 
 
 class MissingError(RequestError):
@@ -58,7 +58,7 @@ class ChangedError(RequestError):
 
 
 class TransientError(RequestError):
-    """The only kind that is retried. The text gives only the cause."""
+    """The only kind of error that is retried. Its text gives the cause, with no advice."""
 
     def __init__(self, cause: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(cause)
@@ -72,8 +72,8 @@ class NoAnswerError(TransientError):
 def with_retries(request: Callable[[], T], what: str, server: str, *, is_listed: bool = False) -> T:
     """Return the request's result, or raise `ReadError`. A `ChangedError` passes through.
 
-    `what` completes "Cannot ...". `is_listed` means that the server has listed the file, and so
-    gets the full patience even in a process that it has never answered.
+    `what` completes "Cannot ...". `is_listed` means that the server has listed the file, so retries
+    last `PATIENCE_S` even if this process has never reached the server.
     """
     first_failure, pause_s, asked_s, has_answered = None, FIRST_PAUSE_S, 0.0, is_listed
     while True:
@@ -118,7 +118,7 @@ def _jitter() -> float:
 
 
 def asked_wait_s(headers: Mapping[str, str]) -> float:
-    """Return how long an answer's headers ask the client to stay away, or 0.
+    """Return how many seconds a response's headers ask the client to wait, or 0.
 
     >>> asked_wait_s({"Retry-After": "7"}), asked_wait_s({"RateLimit": '"api";r=0;t=55'})
     (7.0, 55.0)

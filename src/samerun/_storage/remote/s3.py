@@ -60,7 +60,7 @@ class S3Store(Store):
         self.server, self._is_signed = client.endpoint, client.is_signed
 
     def key_suffix(self, file: RemoteFile) -> str:
-        # With a hash for an ETag, hosts that reach a bucket by different addresses share indexes.
+        # If the ETag is a content hash, hosts with different endpoints can share indexes.
         return "" if _HASH_OF_CONTENT.fullmatch(file.version) else self.server
 
     def stat(self, location: str) -> RemoteFile | None:
@@ -69,7 +69,7 @@ class S3Store(Store):
         except (TransientError, ChangedError):
             raise
         except RequestError:
-            return None  # A HEAD's refusal has no reason in it. The listing that follows gets one.
+            return None  # A refused HEAD gives no reason. The listing that follows will.
         return RemoteFile(location, head["ContentLength"], _version(head), store=self)
 
     def pages(self, prefix: str, *, deep: bool, after: str = "") -> Iterator[Page]:
@@ -130,7 +130,7 @@ class S3Store(Store):
             return answer
 
         async def attempt(settings: Hashable) -> _Answer:
-            # The first look-up of a role is brief, for the sake of public data, and may fail.
+            # The first look-up of an IAM role has a short timeout, for public data, and may fail.
             quick = await self._client(settings)
             if quick.is_signed:
                 return await request(quick)
@@ -212,7 +212,7 @@ def _version(entry: _Answer) -> str:
 
 
 def _settings() -> Hashable:
-    """Return what a client is made from, so that new keys take effect in a running process."""
+    """Return the key of a client's settings, so that new credentials take effect at once."""
     import_extra("s3fs", "s3", "Reading from S3")
     settings: list[object] = [(n, os.environ[n]) for n in os.environ if n.startswith("AWS_")]
     for variable, name in _SETTINGS_FILES.items():
@@ -229,8 +229,8 @@ async def _open(must_sign: bool, is_patient: bool) -> _S3Client:
     )
     session = import_extra("aiobotocore.session", "s3", "S3").AioSession(**system.kwargs)
     system.session = session
-    # botocore's pauses draw from the global `random`, as does aiohttp's queue for a full pool. The
-    # session's setting also covers the clients that fetch credentials.
+    # botocore's retry pauses use the global `random`, as does aiohttp's queue for a full pool. This
+    # setting also covers the clients that fetch credentials.
     session.set_config_variable("max_attempts", 1)
     system.config_kwargs = {
         "connect_timeout": retries.CONNECT_TIMEOUT_S,
@@ -246,7 +246,7 @@ async def _open(must_sign: bool, is_patient: bool) -> _S3Client:
             timeout_s = max(session.get_config_variable(name), _ROLE_TIMEOUT_S)
             session.set_config_variable(name, timeout_s)
         system.anon = not (await session.get_credentials() or await session.get_credentials())
-        # An instance's metadata service turns some away when many workers start.
+        # An instance's metadata service rejects some requests when many workers start.
         if system.anon and must_sign:
             raise TransientError("the credentials with which it was listed were not found again")
     api = await system.set_session()

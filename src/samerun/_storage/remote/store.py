@@ -1,4 +1,4 @@
-"""A `Url`, the interface of the `Store` behind it, and the `File` that is read through that."""
+"""`Url`, the `Store` interface to a server, and the `RemoteFile` that is read through a store."""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
 """Single files over HTTP, through aiohttp.
 
-A version is `MODE DIGEST VALIDATOR`. The validator is the ETag or else the date, and every answer
-must repeat it. The mode says how the file is read:
+A file's version is `MODE DIGEST VALIDATOR`. The validator is the ETag or else Last-Modified, and
+every response must match it. The mode says how the file is read:
 
-    ranges  in place
-    whole   through a copy in the cache, because the server has no ranges
-    hashed  the same, but it gives no validator or no size, so the digest covers every byte
+    ranges  by range requests
+    whole   through a copy in the cache, because the server ignores ranges
+    hashed  like whole, but the server gives no validator or size, so the digest covers every byte
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class HttpStore(Store):
                 part = start_and_size(answer.headers.get("Content-Range"))
                 size, validator = part[1] if part else answer.content_length, _validator(answer)
                 if validator and size is not None and (part or answer.status == 200):
-                    # A date has only seconds, so the first bytes help to tell versions apart.
+                    # Last-Modified counts whole seconds, so the first bytes are hashed too.
                     head = answer.content.readexactly(min(size, _PROBE_BYTES))
                     digest.update(event_loop.run(head, _failure))
                     version = f"{'ranges' if part else 'whole'} {digest.hexdigest()} {validator}"
@@ -163,7 +163,6 @@ def _failure(error: Exception) -> RequestError:
 
 
 def _copy(answer: ClientResponse, write: Write) -> tuple[int, str]:
-    """Write an answer's whole body, and return its size and hash."""
     size, digest = 0, hashlib.sha256()
     while data := event_loop.run(answer.content.read(_CHUNK_BYTES), _failure):
         write(data)
