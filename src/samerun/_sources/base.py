@@ -61,7 +61,7 @@ class Source:
     length: int
     fingerprint: str
     former_reading: str | None = None
-    """If an earlier release read other rows from these files, a sentence on how to get them."""
+    """If an earlier release read these files differently, a sentence on how to read them so."""
 
     def boundaries(self) -> Ids:
         """Return each block's first id, and then the length. `shuffle="blocks"` depends on them."""
@@ -85,7 +85,7 @@ class Source:
         }
 
     def column_types(self) -> ColumnTypes:
-        """Describe each column's type, if known. Equal texts mean that batches look alike.
+        """Describe each column's type, if known. Equal descriptions mean equally typed batches.
 
         Samples that are bare arrays have one column, named "". States depend on the wording.
         """
@@ -100,11 +100,11 @@ class Source:
         return None
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        """Yield what this source may have been, with `low` to `high` rows, before data was added.
+        """Yield the versions of `low` to `high` rows that this source may have had before appends.
 
-        Shorter candidates come first. The present source is not among them, but one of its length
-        may be, since what was appended need not have held a row. A candidate's boundaries and
-        types can be costly, so ask for them only once its fingerprint matches.
+        Shorter candidates come first. The present source is not among them, but a candidate may be
+        as long, since the appended data may have held no row. A candidate's boundaries and types
+        can be costly to compute, so ask for them only once its fingerprint matches.
         """
         return iter(())
 
@@ -114,7 +114,7 @@ def former_reading(sources: Iterable[Source]) -> str | None:
 
 
 class Outline(Source):
-    """What a saved state records of a source. It has no rows to read."""
+    """A source's length, fingerprint, blocks and types, to compare with a state. It has no rows."""
 
     def __init__(
         self,
@@ -137,9 +137,9 @@ class BatchSource(Source, ABC):
     """A source that reads whole batches. It runs no user code, so it uses no random numbers."""
 
     rows_at_once = 0
-    """Batches of up to this many rows in all are faster to read as one and then split."""
+    """Reading several batches in one call and splitting them is faster, up to this many rows."""
     decodes_images = False
-    """If so, reading mostly runs outside the GIL, and can overlap the user's transforms."""
+    """Image decoding mostly runs outside the GIL, so reads can overlap the user's transforms."""
 
     @abstractmethod
     def batch(self, ids: Ids) -> Any:
@@ -154,7 +154,7 @@ class BatchSource(Source, ABC):
         return False
 
     def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> Batch:
-        """Return one batch from (source, ids, positions in the batch), without a batch for each."""
+        """Gather one batch directly from several (source, ids, positions in the batch)."""
         raise NotImplementedError
 
     def row_arrays(self) -> list[NDArray[Any]] | None:

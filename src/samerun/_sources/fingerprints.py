@@ -1,7 +1,7 @@
 """Fingerprints of files, from their relative names, their sizes and a few of their bytes.
 
-They survive a copy to another folder, and cost eight small reads a file. Saved states hold them,
-so the recipe is frozen.
+A fingerprint stays the same when the files are copied to another folder, and costs eight small
+reads per file. Saved states hold fingerprints, so the way they are computed must never change.
 """
 
 from __future__ import annotations
@@ -33,11 +33,11 @@ def fingerprint_files(files: Files) -> str:
 
 
 def fingerprints_up_to(files: Files) -> Iterator[Callable[[int, str], str]]:
-    """For each file, yield a function that gives `fingerprint_files` of the list that ends with it.
+    """For each file, yield a function that computes `fingerprint_files` up to that file.
 
-    The function takes the size and digest that this last file had. So it finds the fingerprint
-    from before new files were added at the end, or bytes to the last file. The hash is carried
-    from file to file, so trying every count of files costs as much as one fingerprint.
+    The function takes a former size and digest of that last file, and so gives the fingerprint from
+    before files or bytes were appended. The hash state is carried from file to file, so trying
+    every count of files costs as much as one fingerprint.
     """
     skip, state = -1, fingerprint_hash()
     for count, (location, size, digest) in enumerate(files):
@@ -63,7 +63,7 @@ def _finish(state: hashlib.blake2b, size: int, digest: str) -> str:
 
 
 def digest_of_samples(read: Callable[[int, int], bytes], size: int) -> str:
-    """Hash evenly spread bytes, the first and the last among them."""
+    """Hash eight evenly spaced byte ranges of a file, including its first and last bytes."""
     last = max(0, size - _SAMPLE_BYTES)
     starts = sorted({last * i // (_SAMPLES_PER_FILE - 1) for i in range(_SAMPLES_PER_FILE)})
     if 0 < size <= _SAMPLE_BYTES * _SAMPLES_PER_FILE:

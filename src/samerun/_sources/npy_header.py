@@ -27,7 +27,7 @@ _parsing = threading.Lock()
 
 
 class NpyHeader(NamedTuple):
-    """Its fields are JSON values, so that an index can hold it."""
+    """A parsed header. The fields are JSON values, so that a file's index can store them."""
 
     descr: str
     shape: list[int]
@@ -49,7 +49,7 @@ class NpyHeader(NamedTuple):
 
 
 def read_header(read: Callable[[int], bytes], what: str) -> NpyHeader:
-    """Parse the next bytes of a stream, which messages call `what`."""
+    """Parse the header at a stream's position. `what` names the stream in error messages."""
     start = read(8)
     if start[:6] != MAGIC or len(start) < 8:
         raise ValueError(

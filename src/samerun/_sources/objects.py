@@ -34,9 +34,9 @@ class ObjectSource(_Wrapped):
     """The user's own data set. Reading it runs their code, which may use random numbers."""
 
     def __init__(self, data: Any) -> None:
-        self.data, self._is_hugging_face = data, type(data) is _class_in("datasets", "Dataset")
+        self.data, self._is_hugging_face = data, type(data) is _imported("datasets", "Dataset")
         # A Subset always has `__getitems__`, which is only a loop unless its data set has one too.
-        while type(data) is _class_in("torch.utils.data", "Subset"):
+        while type(data) is _imported("torch.utils.data", "Subset"):
             data = data.dataset
         self.reads_batches = callable(getattr(type(data), "__getitems__", None))
 
@@ -53,7 +53,7 @@ class ObjectSource(_Wrapped):
         return {field.name: str(field.type) for field in self.data.features.arrow_schema}
 
     def column_specs(self) -> dict[str, base.ColumnSpec] | None:
-        """Name the float columns of a Hugging Face data set, the one kind that has a schema."""
+        """Return a Hugging Face data set's float columns. Other objects have no schema."""
         if not self._is_hugging_face:
             return None
         if self.data.format["type"] is not None:
@@ -73,7 +73,7 @@ class _ArraySource(_Wrapped, BatchSource):
         return {"": describe_array(self._array.dtype, self._array.shape[1:])}
 
     def batch(self, ids: Ids) -> Batch:
-        # `take` is the faster gather, but first copies the whole of any other kind of array.
+        # `take` is faster than indexing, but first copies a whole strided or unaligned array.
         if self._array.flags.c_contiguous and self._array.flags.aligned:
             return self._array.take(ids, axis=0)
         return np.ascontiguousarray(self._array[ids])
@@ -127,7 +127,7 @@ class _RangeSource(_Wrapped, BatchSource):
 def wrap(data: Any, fingerprint: str | None) -> Source:
     """Return the fastest source for `data`. Only its length and `fingerprint` identify it."""
     length = _checked_length(data)
-    tensor_dataset = _class_in("torch.utils.data", "TensorDataset")
+    tensor_dataset = _imported("torch.utils.data", "TensorDataset")
     source: _Wrapped
     if type(data) in (np.ndarray, np.memmap) and data.dtype.kind not in "OSUT":
         source = _ArraySource(data)
@@ -149,13 +149,13 @@ def is_in_memory(source: Source) -> bool:
     return isinstance(source, _Wrapped) and not isinstance(source, _RangeSource)
 
 
-def _class_in(module: str, name: str) -> Any:
-    """Return a class of torch or `datasets`, or `()` if that is not loaded and so made no data."""
+def _imported(module: str, name: str) -> Any:
+    """Return a module's class, or `()` if it is not imported, so that no instance can exist."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def _is_dense_tensor(value: Any) -> bool:
-    return type(value) is _class_in("torch", "Tensor") and str(value.layout) == "torch.strided"
+    return type(value) is _imported("torch", "Tensor") and str(value.layout) == "torch.strided"
 
 
 def _checked_length(data: Any) -> int:
@@ -175,7 +175,7 @@ def _checked_length(data: Any) -> int:
             f"A {kind} is indexed by label, not by sample number. "
             "Pass its .to_numpy(), or a frame's .to_dict('records')."
         )
-    if isinstance(data, _class_in("torch.utils.data", "IterableDataset")):
+    if isinstance(data, _imported("torch.utils.data", "IterableDataset")):
         raise TypeError(
             f"{kind} is an IterableDataset, which cannot be read by sample number. "
             "Pass a map-style data set, or samerun.Stream(dataset)."

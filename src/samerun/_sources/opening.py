@@ -1,4 +1,4 @@
-"""From the paths and options of `samerun.read` to a source: list, pick a split, choose, open.
+"""Opening a source for `samerun.read`: list the files, pick a split, drop non-data, find a format.
 
 The format follows from the extension, or else from the first bytes. A file that the user `named`
 by itself is always data. Saved states depend on which files are chosen, so these rules must stay.
@@ -83,18 +83,18 @@ class _ChosenFiles:
         return [file for file in self.files if file.location in self.named or is_data(file)]
 
     def _tables_to_join(self, format: str | None) -> list[File]:
-        """Return the tables of metadata, if they describe the other files."""
+        """Return the tables such as metadata.csv, if they label the images or files beside them."""
         tables = list(filter(is_metadata, self.files))
         if not tables or len(tables) == len(self.files):
             return []
         if format is None:
             return tables if "images" in map(_by_extension, self.files) else []
-        # format="images" picks the images alone, unless a column is wanted that they lack.
+        # format="images" ignores the tables, unless `columns=` asks for more than the images give.
         wants_more = set(self.options.columns or ()) - {"image", *PATH_COLUMNS}
         return tables if format == "bytes" or (format == "images" and wants_more) else []
 
     def _companions(self, format: str | None) -> list[File]:
-        """Return the scripts and descriptions that lie beside data of another format."""
+        """Return the scripts, configs and the like that lie beside data of another format."""
         files = [file for file in self.files if file.location not in self.named]
         if format in ("text", "bytes") or not (likely := folders.likely_companions(files)):
             return []
@@ -126,7 +126,7 @@ class _ChosenFiles:
             return _common_format(self.files)
 
     def _declared(self, folder: DataFolder) -> list[File]:
-        """Return a folder's data, as a card or `dataset_info.json` marks it among other files."""
+        """Return the files that a folder's data set card or `dataset_info.json` marks as data."""
         present = {file.location for file in folder.files}
         own, found = [file for file in self.files if file.location in present], []
         with contextlib.suppress(ValueError):
@@ -138,7 +138,7 @@ class _ChosenFiles:
         return found or own
 
     def mixed_splits(self) -> tuple[str, str] | None:
-        """Return a sentence on the first folder that has several splits, and the option for one."""
+        """If a folder holds several splits, return a sentence saying so and how to pick one."""
         # A user who asks for `path` sees each file's split, and so means to read all of them.
         are_samples, columns = self.format in ("images", "bytes"), self.options.columns or ()
         if self.options.split is not None or (are_samples and "path" in columns):

@@ -1,6 +1,6 @@
 """What all file formats share.
 
-`format` is the interface that a format implements, and `source` the base of what it returns. Most
+`format` is the interface that a format implements, and `source` the base class of its result. Most
 formats describe each file in an index, which `shards` keeps and merges. `records` and `tables`
 are the two ways to gather rows from indexed files. `schema`, `conform` and `columns` take the
 values from a file's Arrow types to a batch's columns.

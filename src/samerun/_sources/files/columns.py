@@ -61,18 +61,18 @@ def to_values(gathered: Gathered, field: pa.Field) -> list[Any]:
     if isinstance(gathered, list):
         return gathered
     if isinstance(gathered, Dense):
-        # Python's numbers where they collate to the same values, and else NumPy's.
+        # Use Python numbers where they collate to the same values, and NumPy scalars otherwise.
         array, kind, size = gathered.array, gathered.array.dtype.kind, gathered.array.itemsize
         is_native = kind in "bi" or (kind == "u" and size < 8) or (kind == "f" and size == 8)
         values = array.tolist() if is_native and array.ndim == 1 else list(array)
         return _set_nulls(values, gathered.nulls)
     if array_spec(field) or numpy_dtype(field.type) is not None:
         return to_values(to_dense(gathered, field), field)
-    return _objects(gathered, field)
+    return _python_values(gathered, field)
 
 
 def to_arrow(gathered: Gathered, field: pa.Field) -> Gathered:
-    """Return an Arrow array, or the samples' values if their type is not one of Arrow's."""
+    """Return an Arrow array, or a list of the values if Arrow has no type for them."""
     if isinstance(gathered, Dense):
         if gathered.array.dtype.kind not in "biufmM":
             return list(gathered.array)
@@ -155,22 +155,22 @@ def _set_nulls(values: list[Any], nulls: NDArray[np.bool_] | None) -> list[Sampl
     return values
 
 
-def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[Sample]:
+def _python_values(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[Sample]:
     """Return what `to_pylist` would, but the same whether or not pandas is installed."""
-    kind, convert = field.type, _objects_in_list if in_list else to_values
+    kind, convert = field.type, _python_list_items if in_list else to_values
     if types.is_struct(kind):
         parts = list(map(convert, array.flatten(), kind))
         names = [inner.name for inner in kind]
         rows = zip(*parts, strict=True) if parts else [()] * len(array)
         return _set_nulls([dict(zip(names, row, strict=True)) for row in rows], _null_mask(array))
     if types.is_fixed_size_list(kind):
-        flat, size = _objects_in_list(fixed_items(array), kind.value_field), kind.list_size
+        flat, size = _python_list_items(fixed_items(array), kind.value_field), kind.list_size
         lists = [flat[row * size : (row + 1) * size] for row in range(len(array))]
         return _set_nulls(lists, _null_mask(array))
     if (types.is_large_list(kind) or types.is_map(kind)) and len(array):
         offsets = view_numbers(array.offsets)
         items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
-        flat = _objects_in_list(items, pa.field("", items.type))
+        flat = _python_list_items(items, pa.field("", items.type))
         if types.is_map(kind):
             flat = [tuple(pair.values()) for pair in flat]
         lists = [flat[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
@@ -185,15 +185,15 @@ def _objects(array: pa.Array, field: pa.Field, in_list: bool = False) -> list[Sa
     return list(map(_time, array))
 
 
-def _objects_in_list(array: pa.Array, field: pa.Field) -> list[Any]:
+def _python_list_items(array: pa.Array, field: pa.Field) -> list[Any]:
     if (dtype := numpy_dtype(field.type)) is None:
-        return _objects(array, field, in_list=True)
+        return _python_values(array, field, in_list=True)
     numbers = view_numbers(array, field)
     return _set_nulls(list(numbers) if dtype.kind in "mM" else numbers.tolist(), _null_mask(array))
 
 
 def time_zone(name: str, what: str) -> datetime.tzinfo:
-    """Return the standard library's zone. pyarrow would choose among the installed packages."""
+    """Return a standard-library time zone. pyarrow's choice varies with installed packages."""
     if name in ("UTC", "Z"):
         return datetime.UTC
     if match := _OFFSET.fullmatch(name):
@@ -209,7 +209,7 @@ def time_zone(name: str, what: str) -> datetime.tzinfo:
 
 def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Sample]:
     naive = array.view(pa.timestamp(array.type.unit))
-    times = _objects(naive, pa.field("", naive.type))
+    times = _python_values(naive, pa.field("", naive.type))
     for row, time in enumerate(times):
         if isinstance(time, datetime.datetime):
             try:
@@ -220,7 +220,7 @@ def _local_times(array: pa.Array, zone: datetime.tzinfo) -> list[Sample]:
 
 
 def _time(scalar: pa.Scalar) -> object:
-    """Return a time as NumPy's if it is outside the years that Python's classes have."""
+    """Convert to a Python time, or to a NumPy one if it is out of range for `datetime`."""
     try:
         return scalar.as_py()
     except (OverflowError, ValueError):

@@ -1,6 +1,6 @@
 """Casting a file's decoded columns to the data set's plain types, without losing a value.
 
-`expanded_size` predicts the memory that this takes, since dictionaries and runs can expand a lot.
+`expanded_size` predicts the memory needed: dictionary and run-end encodings can expand a lot.
 """
 
 from __future__ import annotations
@@ -59,15 +59,15 @@ def as_plain(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
         return as_plain(runs, kind).take(as_indices(np.repeat(np.arange(len(runs)), lengths)))
     if types.is_dictionary(column.type):
         return as_plain(column.dictionary, kind).take(column.indices)
-    # Arrow's own casts know few of the encodings once they are nested, and misread list views.
+    # Arrow's own casts support few nested encodings, and misread list views.
     if types.is_struct(column.type) and types.is_struct(kind):
         members = dict(zip(member_names(column.type), _members(column), strict=True))
         absent = pa.nulls(len(column))
         parts = [as_plain(members.get(field.name, absent), field.type) for field in kind]
-        return _like(column, kind, parts)
+        return _nested_like(column, kind, parts)
     if types.is_fixed_size_list(column.type) and types.is_fixed_size_list(kind):
         if column.type.list_size == kind.list_size:
-            return _like(column, kind, [as_plain(fixed_items(column), kind.value_type)])
+            return _nested_like(column, kind, [as_plain(fixed_items(column), kind.value_type)])
     elif (is_list(column.type) and types.is_large_list(kind)) or (
         types.is_map(column.type) and types.is_map(kind)
     ):
@@ -80,13 +80,13 @@ def _as_ragged(column: pa.Array, kind: pa.DataType) -> pa.Array:
     offsets = np.concatenate([[0], np.cumsum(sizes)])
     if types.is_map(kind):
         pair = [as_plain(items.field(0), kind.key_type), as_plain(items.field(1), kind.item_type)]
-        items = _like(items, kind.field(0).type, pair)
-        return _like(column, kind, [items], pa.py_buffer(offsets.astype(np.int32)))
+        items = _nested_like(items, kind.field(0).type, pair)
+        return _nested_like(column, kind, [items], pa.py_buffer(offsets.astype(np.int32)))
     items = as_plain(items, kind.value_type)
     if not np.array_equal(starts, offsets[:-1]):
         shifts = np.repeat(starts - offsets[:-1], sizes)
         items = items.take(as_indices(shifts + np.arange(offsets[-1])))
-    return _like(column, kind, [items], pa.py_buffer(offsets))
+    return _nested_like(column, kind, [items], pa.py_buffer(offsets))
 
 
 def _nested_tensors(column: pa.Array) -> pa.Array:
@@ -103,10 +103,10 @@ def _nested_tensors(column: pa.Array) -> pa.Array:
     counts = np.cumprod([rows] + [level.list_size for level in levels]).tolist()
     for level, count in zip(levels[:0:-1], counts[-2:0:-1], strict=True):
         array = pa.Array.from_buffers(level, count, [None], children=[array])
-    return _like(column.storage, kind, [array])
+    return _nested_like(column.storage, kind, [array])
 
 
-def _like(
+def _nested_like(
     column: pa.Array, kind: pa.DataType, parts: list[pa.Array], *buffers: pa.Buffer
 ) -> pa.Array:
     """Return a nested array with the length and the nulls of `column`."""
@@ -144,10 +144,10 @@ def _is_valid(array: pa.Array) -> NDArray[np.bool_]:
 def expanded_size(table: pa.Table | pa.RecordBatch) -> int:
     """Return about how many bytes a table takes once its encodings are written out."""
     chunks = [chunk for column in table.columns for chunk in getattr(column, "chunks", [column])]
-    return int(sum(_size(chunk, None) for chunk in chunks))
+    return int(sum(_expanded_bytes(chunk, None) for chunk in chunks))
 
 
-def _size(array: pa.Array, times: Numbers | None) -> float:
+def _expanded_bytes(array: pa.Array, times: Numbers | None) -> float:
     """Return an array's expanded bytes. `times` says how often each row is repeated, if at all."""
     array = getattr(array, "storage", array)
     kind, rows = array.type, len(array)
@@ -155,14 +155,14 @@ def _size(array: pa.Array, times: Numbers | None) -> float:
         return 0.0
     count = float(rows if times is None else times.sum())
     if types.is_fixed_size_list(kind) and times is None:
-        return count / 8 + _size(fixed_items(array), None)
+        return count / 8 + _expanded_bytes(fixed_items(array), None)
     if types.is_struct(kind):
-        return count / 8 + sum(_size(member, times) for member in _members(array))
+        return count / 8 + sum(_expanded_bytes(member, times) for member in _members(array))
     if types.is_run_end_encoded(kind):
         runs, lengths = _runs(array)
         if times is not None:
             lengths = np.diff(np.append(0, times.cumsum())[lengths.cumsum()], prepend=0)
-        return 8 * count + _size(runs, lengths.astype(float))
+        return 8 * count + _expanded_bytes(runs, lengths.astype(float))
     if types.is_dictionary(kind) or is_list(kind) or types.is_map(kind):
         return 8 * count + _size_of_items(array, times)
     if plain_type(kind) not in (pa.large_string(), pa.large_binary()):
@@ -183,15 +183,15 @@ def _size_of_items(array: pa.Array, times: Numbers | None) -> float:
     items, starts, sizes = (array.dictionary, None, None) if is_dictionary else _spans(array)
     is_view = isinstance(array, pa.ListViewArray | pa.LargeListViewArray)
     if times is None and not is_dictionary and not is_view:
-        return _size(items, None)
+        return _expanded_bytes(items, None)
     weights = np.ones(len(array)) if times is None else times
-    # Nulls and runs take no room, so there could be too many of them to count one by one.
+    # Null and run-end arrays store no bytes per item, so there may be too many items to weigh.
     if len(items) > 8 * items.get_total_buffer_size() + (1 << 20):
-        return _size(items, None) * float(weights.sum())
+        return _expanded_bytes(items, None) * float(weights.sum())
     if starts is None or sizes is None:
         is_valid = _is_valid(array.indices)
         indices = view_numbers(array.indices)[is_valid].astype(np.int64)
-        return _size(items, np.bincount(indices, weights[is_valid], len(items)))
+        return _expanded_bytes(items, np.bincount(indices, weights[is_valid], len(items)))
     starts = np.where(sizes, starts, 0)
     opened, closed = (np.bincount(at, weights, len(items) + 1) for at in (starts, starts + sizes))
-    return _size(items, (opened - closed).cumsum()[:-1])
+    return _expanded_bytes(items, (opened - closed).cumsum()[:-1])

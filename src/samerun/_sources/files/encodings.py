@@ -21,7 +21,7 @@ from samerun._storage.content import CHUNK_BYTES, Content
 NOT_UTF8 = "it is not valid UTF-8. If the file has another encoding, pass encoding="
 """Why a row with damaged bytes is a bad record."""
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+# UTF-32 comes first, because its little-endian byte-order mark starts with that of UTF-16.
 _WIDE = {"utf-32-le": "<u4", "utf-32-be": ">u4", "utf-16-le": "<u2", "utf-16-be": ">u2"}
 _MARKS = {"\ufeff".encode(name): name for name in (*_WIDE, "utf-8")}
 # Control bytes that text lacks. White space, escape, and some tools' delimiters are not among them.
@@ -34,8 +34,8 @@ _LOCAL_CHUNK_BYTES = 2 << 20  # Small enough to stay in the processor's cache.
 def detect_encoding(chunks: Callable[[], Iterable[bytes]], *, allow_damage: bool = True) -> str:
     """Return "utf-8" or "cp1252" for text without a byte-order mark. Valid UTF-8 is read once.
 
-    With `allow_damage`, it is UTF-8 if most bytes past ASCII form UTF-8 characters, which few do
-    by chance in other encodings.
+    With `allow_damage`, text counts as UTF-8 if most of its non-ASCII bytes form UTF-8 characters,
+    which rarely happens by chance in other encodings.
     """
     if _is_utf8(chunks()):
         return "utf-8"
@@ -65,9 +65,9 @@ def _is_utf8(chunks: Iterable[bytes]) -> bool:
 
 
 def prepare_text(file: Indexing, encoding: str | None) -> int:
-    """Make `file.content` UTF-8, and return where its text starts, past any mark.
+    """Convert `file.content` to UTF-8, and return the text's offset, past any byte-order mark.
 
-    A few bytes of it may still be damaged. Their rows are bad records, for the reason `NOT_UTF8`.
+    A few bytes may still be invalid. Rows that hold them are bad records, with reason `NOT_UTF8`.
     """
     head = file.content.read(0, HEAD_BYTES)
     if _LFS_POINTER.fullmatch(head):
@@ -130,7 +130,7 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _is_binary(head: bytes) -> bool:
-    # A run of zeros is what a crash leaves in a text file. Other binary data has them all over.
+    # Count runs: a crash can leave one run of zeros in text, but binary data has many short ones.
     marks = np.isin(np.frombuffer(head, np.uint8), list(_CONTROLS))
     runs = np.count_nonzero(marks[1:] & ~marks[:-1])
     return bool(runs > 2 + len(head) // 64 or 2 * np.count_nonzero(marks) > len(head))

@@ -31,22 +31,22 @@ from samerun._storage.limits import WAY_OUT, Limits
 from samerun._storage.sizes import show_size
 
 HEAD_BYTES = 4096
-# Records whose first bytes lie in the same stretch of this size make a block. The size is frozen.
+# Records that start in the same aligned range of this size make a block. The size is frozen.
 BLOCK_BYTES = 16 << 20
 
 
 class Block(NamedTuple):
     """Consecutive rows that are fetched and decoded together.
 
-    `shuffle="blocks"` depends on the boundaries, so they may depend on nothing but the file.
+    The order of `shuffle="blocks"` depends on block boundaries, so only the file may decide them.
     """
 
     rows: int
     start: int
     stop: int
-    """Where it lies, in the format's own units; for records, in bytes."""
+    """`start` and `stop` are in the format's own units: bytes for records, or row groups, say."""
     size: int
-    """About how many bytes it takes, decoded."""
+    """About how many bytes the decoded block takes."""
 
 
 class Index(NamedTuple):
@@ -54,12 +54,12 @@ class Index(NamedTuple):
     """A field is `nullable` only if this file has, or may have, nulls in it."""
     blocks: list[Block]
     details: Mapping[str, Any] = {}
-    """A little JSON that decoding needs. Bulk goes to `Indexing.write`."""
+    """Small JSON values that decoding needs. Large data goes to `Indexing.write`."""
 
 
 @dataclass(slots=True)
 class Shard:
-    """An indexed file. The fields after `file` are stored under their names."""
+    """An indexed file. The fields after `file` are keys in the stored index: do not rename them."""
 
     file: File
     schema: pa.Schema
@@ -120,7 +120,7 @@ class Indexing:
         """The blocks that `add_records` has made."""
 
     def transcode(self, encoding: str) -> None:
-        """Convert `content` to UTF-8, now and whenever the file is read. A mark is kept."""
+        """Convert `content` to UTF-8, now and on every later read. A byte-order mark is kept."""
         self.encoding = encoding
         self.content = Content(self.content.file, self._unpack(encoding).data)
 
@@ -128,7 +128,7 @@ class Indexing:
         self.limits.check_expanded(what, self.content.file.size, size)
 
     def add_lines(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> None:
-        """`add_records` for rows that can be so short that their index outgrows the limit."""
+        """Call `add_records`, but refuse rows so short and many that the index passes the limit."""
         self.line_count += len(starts)
         self.check_expanded(self.location, 16 * self.line_count)
         self.add_records(starts, stops)
@@ -153,12 +153,12 @@ class BadRecordError(Exception):
 
 
 def too_large(size: int, limits: Limits) -> str:
-    """Return why a record that is past the limit is bad."""
+    """Return the reason to report for a record that is larger than the size limit."""
     return f"it is {show_size(size)}, past the limit of {show_size(limits.record_bytes)}. {WAY_OUT}"
 
 
 def like_others(count: int) -> str:
-    """Return what follows the first of `count` files in a message about all of them."""
+    """Return " (like N more files)", for a message that names the first of `count` files."""
     return f" (like {count - 1:,} more files)" if count > 1 else ""
 
 
@@ -167,9 +167,9 @@ class ReadRequest(NamedTuple):
     options: Options
     cache: Cache
     listed: Sequence[File] = ()
-    """All that the user's paths named, including other splits' files."""
+    """Every file that the user's paths matched, including those of other splits."""
     metadata: FileSource | None = None
-    """A table to join with `files`, if each of them is a row."""
+    """A metadata table to join with `files`, for formats in which each file is a row."""
 
 
 class Format(Protocol):
@@ -201,7 +201,7 @@ class IndexedFormat(Format):
     has_sparse_columns: ClassVar[bool] = False
     """Whether it is normal for a file to lack columns that others have."""
     indexes_in_python: ClassVar[bool] = False
-    """Whether threads that index local files would only queue for the GIL."""
+    """Whether indexing holds the GIL, so that threads would not speed it up for local files."""
     indexes_wanted_columns: ClassVar[bool] = False
     """Whether an index depends on `columns=`, and on no other option."""
     grows_at_its_end: ClassVar[bool] = False
@@ -217,7 +217,7 @@ class IndexedFormat(Format):
         return [getattr(self.options, name) for name in self.takes if name != "images"]
 
     def key_parts(self) -> object:
-        """Return all but the file that an index or a decoded block depends on. Keys hash it."""
+        """Return everything except the file that an index or block depends on, for cache keys."""
         return self.name, self.version, self.index_options(), self.options.limits
 
     @abstractmethod

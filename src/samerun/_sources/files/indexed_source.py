@@ -38,12 +38,12 @@ _Value = TypeVar("_Value")
 # A block that is rebuilt this often, each time within so many batches, is thrashing the cache.
 _REBUILDS, _SOON_BATCHES = 4, 32
 _MOST_BETWEEN_ROWS = 4096  # bytes of blank lines, or of a header
-_MISSING = "__HIVE_DEFAULT_PARTITION__"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 @dataclass(slots=True, kw_only=True)
-class _Head(File):
+class _FilePrefix(File):
     """The first `size` bytes of a local file."""
 
     whole: File
@@ -72,7 +72,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
         known += [field.name for field in added]
         self.set_columns([*self.schema, *added], known, shards.options)
         self._pieces: list[tuple[int, Block]] = []
-        """Each piece, after the number of its shard."""
+        """For each piece, its shard's number and its extent in that shard."""
         for number, shard in enumerate(shards.all):
             if self.maps_whole_files and (shards.is_local or shard.is_converted):
                 self._pieces.append((number, Block(shard.rows, 0, shard.size, shard.size)))
@@ -81,7 +81,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
         self._boundaries = np.cumsum([0] + [b.rows for _, b in self._pieces], dtype=np.int64)
         self._batches = 0
         self._builds: dict[Hashable, tuple[int, int]] = {}
-        """By key, the batch of its last build, and how many rebuilds in a row came soon."""
+        """By key: the batch that last built the entry, and its count of quick rebuilds in a row."""
 
     @abstractmethod
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
@@ -96,7 +96,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
         """Put a piece in the cache, and return its size there. Any thread may call it."""
 
     def over(self, shards: Shards[FormatT]) -> FileSource:
-        """Return a source of this kind over other files or columns."""
+        """Return a source of the same class that reads other files or columns."""
         return type(self)(shards)
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
@@ -108,7 +108,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
         return self.format_name, self.shards.format.version, self.shards.options.version(), digest
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        """A candidate costs one hash, and a few small reads if it ends inside a file."""
+        """Yield former versions. Each costs a hash, and a few reads if it ends inside a file."""
         low, first, listed = max(low, 1), 0, self.shards.listed
         for count, finish in enumerate(fingerprints_up_to(self.shards.digests())):
             if first > high:
@@ -116,8 +116,8 @@ class IndexedSource(FileSource, Generic[FormatT]):
             shard = listed[count]
             file, stop = shard.file, first + shard.rows
             inside = range(max(low, first) - first, min(high, stop, low + MAX_OLD_ENDS) + 1 - first)
-            for rows, size in self._old_ends(shard, inside):
-                head = _Head(file.location, size, file.version, file.name, whole=file)
+            for rows, size in self._former_sizes(shard, inside):
+                head = _FilePrefix(file.location, size, file.version, file.name, whole=file)
                 files = finish(size, digest_of_samples(head.read, size))
                 yield self._outline(first + rows, files, count, head)
             if low <= stop <= high and count + 1 < len(listed):
@@ -138,8 +138,8 @@ class IndexedSource(FileSource, Generic[FormatT]):
         own = fingerprint_of("read", length, files)
         return Outline(length, own, lambda: source().boundaries(), lambda: source().column_types())
 
-    def _old_ends(self, shard: Shard, counts: range) -> Iterator[tuple[int, int]]:
-        """Yield each of these row counts with each size that the file may have had then."""
+    def _former_sizes(self, shard: Shard, counts: range) -> Iterator[tuple[int, int]]:
+        """Yield (rows, size) for each size the file could have had with one of `counts` rows."""
         if not (counts and self.shards.format.grows_at_its_end and shard.is_mapped):
             return
         around = range(max(counts.start - 1, 0), min(counts.stop, shard.rows))
@@ -254,10 +254,10 @@ def _partition_columns(names: list[str]) -> list[tuple[pa.Field, Sequence[int | 
     files = [{unquote(key): value for key, sign, value in file if key and sign} for file in pairs]
     columns: list[tuple[pa.Field, Sequence[int | str | None]]] = []
     for key in dict.fromkeys(key for file in files for key in file):
-        texts = [file.get(key, _MISSING) for file in files]
-        is_integer = all(text == _MISSING or _INTEGER.fullmatch(text) for text in texts)
+        texts = [file.get(key, _NULL_PARTITION) for file in files]
+        is_integer = all(text == _NULL_PARTITION or _INTEGER.fullmatch(text) for text in texts)
         parse: Callable[[str], int | str] = int if is_integer else unquote
-        values = [None if text == _MISSING else parse(text) for text in texts]
+        values = [None if text == _NULL_PARTITION else parse(text) for text in texts]
         kind = pa.int64() if is_integer else pa.large_string()
         columns.append((pa.field(key, kind, None in values), values))
     return columns

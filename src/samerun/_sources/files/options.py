@@ -42,16 +42,15 @@ class Options:
         return cls(**options, limits=Limits() if check_limits else NO_LIMITS)
 
     def version(self) -> object:
-        """Return a value whose `repr` tells these options from any that give other samples."""
+        """Return a value whose `repr` differs between options that give different samples."""
         # Pickled, because the `repr` of a long array leaves out its middle.
         fill = cloudpickle.dumps(self.fill) if self.fill else None
         version = replace(self, index=None, fill={}), fill
-        # These two count only if they are set, so that keys from before they existed stay valid.
+        # These two are included only if set, so that cache keys of earlier releases stay valid.
         later = self.split, self.image_columns
         return (*version, later) if any(later) else version
 
     def narrowed(self, names: Sequence[str]) -> Options:
-        """Return the options for some of the columns."""
         fill = {name: value for name, value in self.fill.items() if name in names}
         images = tuple(name for name in self.image_columns or () if name in names)
         return replace(self, columns=tuple(names), fill=fill, image_columns=images or None)

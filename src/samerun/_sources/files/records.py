@@ -27,7 +27,7 @@ _GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 1024
 
 
 class RecordFormat(IndexedFormat):
-    """Its `index` must call `Indexing.add_records`."""
+    """A format that parses single records. Its `index` must call `Indexing.add_records`."""
 
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
@@ -37,10 +37,10 @@ class RecordFormat(IndexedFormat):
     def parse(
         self, records: list[memoryview], schema: pa.Schema
     ) -> Mapping[str, list[Sample]] | pa.RecordBatch:
-        """Return each column of `schema`, with None for nulls, in memory of its own.
+        """Return each column of `schema`, with None for nulls, sharing no memory with `records`.
 
-        The records can be of several files. If it raises `BadRecordError`, it is called again
-        with each record alone.
+        The records can come from several files. If this method raises `BadRecordError`, the source
+        calls it again with each record alone, to find the bad ones.
         """
 
 

@@ -60,7 +60,7 @@ def member_names(kind: pa.StructType) -> list[str]:
 
 
 def plain_field(field: pa.Field) -> pa.Field:
-    # A writer's metadata could pass for a LABEL, or name an extension type that is gone now.
+    # Drop the file's metadata, which could hold a `LABEL` key or name a stripped extension type.
     return pa.field(field.name, plain_type(field.type), field.nullable)
 
 
@@ -130,7 +130,7 @@ def observed_field(field: pa.Field, array: pa.Array) -> pa.Field:
 
 
 def common_field(a: pa.Field, b: pa.Field, inner: Merge | None = None) -> pa.Field | None:
-    """Return the plain field that holds the values of both, or None. `inner` merges their parts."""
+    """Return a plain field that holds `a` and `b`, or None. `inner` merges nested fields."""
     if types.is_null(a.type) or types.is_null(b.type):
         return (b if types.is_null(a.type) else a).with_nullable(True)
     kind = _common_type(a.type, b.type, inner or common_field)
@@ -207,7 +207,7 @@ def unique_names(names: Sequence[str]) -> list[str]:
 
 
 def saved_schema(note: bytes) -> pa.Schema | None:
-    """Return the columns that `Dataset.save` noted in a shard, or None if this is no such note."""
+    """Parse the schema that `Dataset.save` stores in a shard, or return None for other bytes."""
     try:
         schema = pa.ipc.read_schema(pa.py_buffer(note))
     except (pa.ArrowException, OSError, ValueError):
@@ -220,7 +220,7 @@ def is_saved(field: pa.Field) -> bool:
 
 
 def common_saved_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
-    """Return `common_field`, if both are stored in the same way."""
+    """Return `common_field(a, b)` if `Dataset.save` stored both the same way, or else None."""
     is_alike = a.metadata == b.metadata and with_nulls(a.type) == with_nulls(b.type)
     is_either_empty = types.is_null(a.type) or types.is_null(b.type)
     return common_field(a, b) if is_alike or is_either_empty else None

@@ -1,10 +1,10 @@
 """A data set's files, indexed: their common columns, their fingerprint, and access to each.
 
 Each file is indexed once. The cache keeps what the format wrote, with a JSON summary as a trailer.
-Only the summary is loaded. Users keep indexes through `index=`, so names and layout are frozen.
+Only the summary is loaded. Users share indexes in an `index=` folder: names and layout are frozen.
 
-A local file's shared index is named after the file's name, size, mtime and sampled bytes. On a
-mounted bucket its inode and ctime differ by host, so those are stored before the index instead.
+A local file's shared index is named after the file's name, size, mtime and sampled bytes. Inode
+and ctime differ by host on a mounted bucket, so they are in the index's header, not in its name.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ from samerun._storage.progress import progress_line
 from samerun._storage.threads import map_in_threads, thread_count
 from samerun._storage.trailer import split_trailer, trailer
 
-# The work on smaller files is mostly Python's, where threads only queue for the GIL.
+# Work on smaller files is mostly Python code that holds the GIL, so threads would not help.
 _SMALL_FILE_BYTES = 128 << 10
 _LAYOUT_VERSION = 1
 _STAMP_BYTES = 80
@@ -54,7 +54,7 @@ FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)
 
 
 class Shards(Generic[FormatT]):
-    """`listed` has every file, for the fingerprint. `all` has those with rows."""
+    """Indexed files. `listed` has every file, for the fingerprint. `all` has those with rows."""
 
     def __init__(self, format_class: type[FormatT], request: ReadRequest) -> None:
         files, cache, format = request.files, request.cache, format_class(request.options)
@@ -83,7 +83,7 @@ class Shards(Generic[FormatT]):
         return [(shard.file.location, shard.file.size, shard.digest) for shard in self.listed]
 
     def first(self, count: int, last: File | None) -> Self:
-        """Return the first `count` files and `last`, with the columns that they alone have."""
+        """Return a copy with only the first `count` files and `last`, and their merged schema."""
         other = copy.copy(self)
         other.listed = self.listed[:count]
         if last is not None:
@@ -224,7 +224,7 @@ def shared_paths(file: File, format: IndexedFormat) -> list[str]:
     folder, file_keys = format.options.index, [file.key]
     if not is_url(folder) and (url := url_in(folder)):  # a URL that `Path` has mangled
         folder = url
-    if file.is_local:  # Other hosts may mount it elsewhere, so its bytes stand in for its folder.
+    if file.is_local:  # Other hosts may mount it elsewhere, so key it by content, not folder.
         name, digest = os.path.basename(file.location), digest_of_samples(file.read, file.size)
         versions = f"written {Stamp.of(file.version).mtime_ns}", file.version
         file_keys = [f"{name}:{file.size}:{version}:{digest}" for version in versions]
@@ -234,17 +234,17 @@ def shared_paths(file: File, format: IndexedFormat) -> list[str]:
 def _find_shared(file: File, format: IndexedFormat) -> memoryview | None:
     path, *earlier = shared_paths(file, format)
     if not file.is_local:
-        return _fetch(path)
-    if (stored := _fetch(path)) is not None:
+        return _read_shared_index(path)
+    if (stored := _read_shared_index(path)) is not None:
         then = Stamp.of(stored[:_STAMP_BYTES].tobytes().decode().strip())
         now = Stamp.of(file.version)
-        # The same inode with another ctime means that it was rewritten and its mtime set back.
+        # The same inode with another ctime means the file was rewritten and its mtime set back.
         if then.inode != now.inode or then.ctime_ns == now.ctime_ns:
             return stored[_STAMP_BYTES:]
-    return _fetch(earlier[0])
+    return _read_shared_index(earlier[0])
 
 
-def _fetch(path: str) -> memoryview | None:
+def _read_shared_index(path: str) -> memoryview | None:
     """Return a shared index, unless it is absent or damaged."""
     if is_url(path):
         from samerun._storage.remote import read_url

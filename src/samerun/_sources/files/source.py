@@ -28,7 +28,7 @@ class FileSource(BatchSource):
     def set_columns(
         self, fields: Sequence[pa.Field], known: Sequence[str], options: Options
     ) -> None:
-        """Choose among `fields`. `known` names every column, wanted or not, for messages."""
+        """Pick the wanted columns from `fields`. `known` names every column, for error messages."""
         by_name = {field.name: field for field in fields}
         names = list(by_name) if options.columns is None else options.columns
         for option, asked, have in ("columns", names, known), ("fill", options.fill, names):
@@ -54,7 +54,7 @@ class FileSource(BatchSource):
         """Return the error for these ids, with each one's file and row."""
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
-        """Return the same rows with some of `fields`. It must fetch and decode no others."""
+        """Return a source with only these columns, which must not fetch or decode the others."""
         other = copy.copy(self)
         other.set_columns(self._stored, self._names, self._options.narrowed(names))
         return other

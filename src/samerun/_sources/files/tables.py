@@ -47,7 +47,7 @@ class Decoded(NamedTuple):
     table: pa.Table | pa.RecordBatch
     """Every row of the block. Columns are matched by name, and cast to the data set's types."""
     bad: Mapping[int, str] = {}
-    """Why some rows, by their number in the block, are bad. They may hold anything, or nulls."""
+    """Why each bad row is bad, by its number in the block. In `table` it may hold anything."""
 
 
 class TableFormat(IndexedFormat):
@@ -59,7 +59,7 @@ class TableFormat(IndexedFormat):
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
         """Decode at least those columns of `schema` that the file has.
 
-        It runs in several threads. If it raises `BadRecordError`, all the block's rows are bad.
+        Several threads call this at once. Raising `BadRecordError` marks the whole block as bad.
         """
 
     def is_in_place(self, shards: list[Shard]) -> bool:
@@ -68,7 +68,7 @@ class TableFormat(IndexedFormat):
 
 
 class _Loaded(NamedTuple):
-    """A block in memory. `packed` or `rest` is None if it has no such columns, or is all bad."""
+    """A block in memory. `packed` or `rest` is None without such columns, or in a bad block."""
 
     packed: Any
     rest: pa.RecordBatch
@@ -120,10 +120,10 @@ class TableSource(IndexedSource[TableFormat]):
     def views_of_first_column(
         self, ids: Ids, view: Callable[[pa.Array], tuple[Any, ...]]
     ) -> tuple[list[Any], list[int], Ids, Ids | None] | None:
-        """Return what `group` does, but in place of each block's number, `view` of its list column.
+        """Return `group`'s result, with each block's number replaced by `view(its first column)`.
 
-        Views are kept as long as their blocks. If a view is empty or a block has bad rows, the
-        result is None.
+        Views are cached for as long as their blocks. Returns None if `view` returns an empty tuple
+        or a block has bad rows.
         """
 
         def load(key: tuple[object, int]) -> tuple[tuple[object, ...], CacheEntry | None]:

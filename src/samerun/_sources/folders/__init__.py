@@ -1,1 +1,1 @@
-"""What a folder's names and descriptions say: its splits, and which of its files are not data."""
+"""Finding a folder's splits and non-data files, from file names and its data set card (README)."""

@@ -1,4 +1,4 @@
-"""A folder or glob that the user gave: its card, its splits, and the files that are not data."""
+"""A folder or glob that the user gave: its data set card, its splits, and its non-data files."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ _DOCUMENTATION = re.compile(
     r"|(dataset_infos?|dataset_dict|state|features)\.json"
 )
 _BOOK_KEEPING = re.compile(r".*\.(md|crc|idx|md5|sha256|lock)")
-# These could be the data, so they are companions only beside data of another format.
-_LIKELY = re.compile(
+# Files with these names could be data, so they are left out only beside data of another format.
+_LIKELY_COMPANION = re.compile(
     r".*\.(py|pyc|ipynb|sh|ya?ml|toml|cfg|dvc|bib|pdf|pbtxt|sha1|labels\.txt|image\.json)"
     r"|(meta|metadata|dataset-metadata|croissant|datapackage|manifest|index|shardindex|sizes|stats"
     r"|info|config|schema)\.json|checksums\.(tsv|txt)|(md5|sha\d+)sums?(\.txt)?|requirements\.txt"
     r"|changelog(\.txt)?|copying|makefile"
 )
-_MOST_LIKELY = 32  # A folder with more such files is a corpus of them, so they are data.
+_MOST_COMPANIONS = 32  # A folder with more such files is a corpus of them, so they are data.
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _IMG2DATASET = re.compile(r"(.*\d)(?:\.parquet|_stats\.json)")
 _SAVED = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
@@ -53,7 +53,7 @@ class DataFolder:
         return next(map(DatasetCard, cards), None)
 
     def declared(self, files: list[File]) -> dict[str, list[File]]:
-        """Return the splits that the card or a saved `DatasetDict` gives these files."""
+        """Group `files` by the splits that the data set card or a saved `DatasetDict` declares."""
         names = self._names(files)
         positions = self.card.splits(names) if self.card else {}
         if not positions and any(f.location == f"{self.root}dataset_dict.json" for f in self.files):
@@ -71,10 +71,10 @@ class DataFolder:
         return mixed_splits(self._names(files), are_samples=are_samples)
 
     def files_of(self, split: str) -> list[File]:
-        """Return a split's files, and any table of metadata that may cover them."""
+        """Return a split's files, and any metadata table (metadata.csv) in a folder above them."""
         files = [file for file in self.files if not is_documentation(file, "bytes")] or self.files
         splits = self.declared(files)
-        if len(splits) < 2:  # The files of a card's only split may still be named for several.
+        if len(splits) < 2:  # A card may declare one split while the file names show several.
             within = next(iter(splits.values()), files)
             by_name = splits_by_name(self._names(within))
             if len(by_name) > 1 or not splits:
@@ -83,7 +83,7 @@ class DataFolder:
                     self._warn_of_doubts(split, meant, splits[meant], within)
         if (name := meant_by(split, splits)) is not None:
             found = splits[name]
-        elif splits:  # Beside known splits, any name will do: unlabeled/, extra.csv.
+        elif splits:  # Once there are splits, any top-level name is one: unlabeled/, extra.csv.
             pairs = zip(files, self._names(files), strict=True)
             found = [file for file, own in pairs if own.partition("/")[0].split(".")[0] == split]
         else:
@@ -186,7 +186,7 @@ class DatasetCard:
             ) from None
         paths = [name.split("/") for name in names]
         return {
-            split: [i for i, path in enumerate(paths) if any(_starts_with(path, g) for g in globs)]
+            split: [i for i, path in enumerate(paths) if any(_glob_matches(path, g) for g in globs)]
             for split, globs in patterns.items()
         }
 
@@ -222,14 +222,14 @@ def _as_list(value: str | list[Any]) -> list[Any]:
     return [value] if isinstance(value, str) else value
 
 
-def _starts_with(path: list[str], parts: list[str]) -> bool:
+def _glob_matches(path: list[str], parts: list[str]) -> bool:
     """Return whether a glob matches a file, or a folder that holds it."""
     if not parts:
         return True
     if parts[0] == "**":
-        return any(_starts_with(path[skip:], parts[1:]) for skip in range(len(path)))
+        return any(_glob_matches(path[skip:], parts[1:]) for skip in range(len(path)))
     is_first = bool(path) and fnmatch.fnmatchcase(path[0], parts[0])
-    return is_first and _starts_with(path[1:], parts[1:])
+    return is_first and _glob_matches(path[1:], parts[1:])
 
 
 def base_name(file: File) -> str:
@@ -237,7 +237,7 @@ def base_name(file: File) -> str:
 
 
 def is_documentation(file: File, format: str | None) -> bool:
-    """Return whether a file is about a data set. Only as "bytes" can notes or checksums be data."""
+    """Return whether a file is a README or the like. With "bytes", notes and checksums are data."""
     name = base_name(file)
     is_book_keeping = format != "bytes" and _BOOK_KEEPING.fullmatch(name)
     return bool(is_book_keeping or _DOCUMENTATION.fullmatch(name))
@@ -249,8 +249,8 @@ def is_metadata(file: File) -> bool:
 
 def likely_companions(files: list[File]) -> list[File]:
     """Return loading scripts, descriptions, and what img2dataset writes beside each shard."""
-    likely = [file for file in files if _LIKELY.fullmatch(base_name(file))]
-    if len(likely) > _MOST_LIKELY:
+    likely = [file for file in files if _LIKELY_COMPANION.fullmatch(base_name(file))]
+    if len(likely) > _MOST_COMPANIONS:
         likely = []
     locations = {file.location for file in files}
     for file in files:

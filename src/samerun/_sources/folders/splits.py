@@ -2,7 +2,7 @@
 
 The patterns are those of Hugging Face, TFDS and TFX. Names are relative to the folder that the user
 gave, so a folder above it that happens to be called "test" has no effect. Each name gives at most
-one `_SplitHint`, and plain hints win over words inside longer names.
+one `_SplitHint`. A *plain* hint, such as train.csv, wins over a split's word in a longer name.
 """
 
 from __future__ import annotations
@@ -53,8 +53,8 @@ def splits_by_name(names: Sequence[str]) -> dict[str, list[int]]:
 def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str]:
     """Return the splits if the names clearly show several, and else nothing.
 
-    Where the files `are_samples`, as images are, a class or a photo may well be called "train". So
-    nearly all of them must name a split.
+    With `are_samples`, each file is a sample, such as an image, and a class or a photo may well be
+    called "train". Nearly all files must then name a split.
 
     >>> mixed_splits(["test.csv", "train.csv"]), mixed_splits(["en_train.csv", "de_train.csv"])
     (['test', 'train'], [])
@@ -78,7 +78,7 @@ def mixed_splits(names: Sequence[str], *, are_samples: bool = False) -> list[str
 
 
 def split_to_suggest(splits: list[str]) -> str | None:
-    """Return the training split, or another. The unnamed one cannot be asked for."""
+    """Return a split to suggest in a message: the training split if any, and never "(unnamed)"."""
     other = None if _UNNAMED in splits else splits[0]
     return next((split for split in splits if "train" in split), other)
 
@@ -100,7 +100,7 @@ def _are_held_out_of_the_rest(hints: dict[str, _SplitHint | None]) -> bool:
 
 
 def spelled_otherwise(split: str, names: Sequence[str]) -> str | None:
-    """Return a file in a folder that calls this split by another word.
+    """Return a file that `split` misses because its folder uses a synonym, as "dev" for "val".
 
     >>> spelled_otherwise("val", ["a/val.csv", "a/dev.csv", "b/dev.csv", "dev/c.csv"])
     'b/dev.csv'
@@ -131,7 +131,7 @@ def held_out_among(names: Sequence[str]) -> str | None:
 
 
 def meant_by(asked: str, splits: Collection[str]) -> str | None:
-    """Return the one split that the user can mean.
+    """Return the split that `asked` names, exactly or by a synonym, or None if none or several do.
 
     >>> meant_by("validation", ["train", "dev"]), meant_by("train", ["train_a", "train_b"])
     ('dev', None)
@@ -144,7 +144,7 @@ def meant_by(asked: str, splits: Collection[str]) -> str | None:
 
 
 def word_in(name: str) -> str:
-    """Return the word for a split in a name. Several are joined, as in "train_val"."""
+    """Return the split word in a name, or "". Several words are joined, as in "train_val"."""
     return "_".join(dict.fromkeys(_WORD.findall(_lower(name))))
 
 
@@ -162,7 +162,7 @@ def _hints(names: Sequence[str]) -> list[_SplitHint | None]:
     # A folder that holds all files names their split, unless plain hints below it show several.
     if skip and len(_plain_splits(hints)) < 2:
         hints = _hint_each(names)
-    return _with_bare_shards(_without_shared_words(hints), [name[skip:] for name in names])
+    return _with_train_shards(_without_shared_words(hints), [name[skip:] for name in names])
 
 
 def _without_shared_words(hints: list[_SplitHint | None]) -> list[_SplitHint | None]:
@@ -176,8 +176,8 @@ def _without_shared_words(hints: list[_SplitHint | None]) -> list[_SplitHint | N
     return [hint and hint._replace(split=own.get(hint.split, hint.split)) for hint in hints]
 
 
-def _with_bare_shards(hints: list[_SplitHint | None], names: list[str]) -> list[_SplitHint | None]:
-    """Numbered files beside nothing but val.jsonl or test/ are the training split."""
+def _with_train_shards(hints: list[_SplitHint | None], names: list[str]) -> list[_SplitHint | None]:
+    """Treat numbered files as the training split if all other files are plainly held out."""
     rest = [name for name, hint in zip(names, hints, strict=True) if not hint]
     is_series = len(rest) > 1 and len({re.sub(r"\d+", "0", name) for name in rest}) == 1
     splits = {hint for hint in hints if hint}
@@ -231,7 +231,7 @@ def _file_hints(bases: Collection[str]) -> list[_SplitHint | None]:
 
 
 def _sibling_hints(folders: Iterable[str]) -> dict[str, _SplitHint]:
-    """Give each folder the split of the outermost one above it that lies beside another split.
+    """Give each folder the split of its outermost ancestor that has a sibling of another split.
 
     Words further down, as in cifar_test/train/ or val2017/steam_train.png, are then ignored. But
     plain names go first: in unit_test/train/ beside web_dev/, the inner one counts.
@@ -260,7 +260,7 @@ def _sibling_hints(folders: Iterable[str]) -> dict[str, _SplitHint]:
 
 
 def _twins(names: Iterable[str]) -> set[str]:
-    """Return the names that differ from another in nothing but a split's word, and numbers.
+    """Return the names that differ from another name only in the split word and in numbers.
 
     >>> sorted(_twins(["a_train1", "a_val2", "test_tube"]))
     ['a_train1', 'a_val2']

@@ -1,7 +1,7 @@
 """Parquet. A block is a row group, and only the wanted columns' bytes are fetched.
 
-The index keeps the footer and a table of its chunks. Their statistics usually show which columns
-have nulls. Where they do not and a batch's dtype depends on it, indexing reads that column.
+The index keeps the footer and a table of column chunks, whose statistics usually show which columns
+have nulls. If they do not, and a batch's dtype depends on the answer, indexing reads that column.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ _GAP_WORTH_READING = 4096  # unwanted bytes between two chunks that are fetched 
 _CHUNK = np.dtype(
     [(name, "<i8") for name in ("rows", "values", "start", "stop", "size", "nulls", "repeats")]
 )
-"""`size` is about its bytes decoded. `nulls` is -1 if unknown. `repeats` is 1 if its values can be
-read as a dictionary."""
+"""A column chunk. `size` is about its decoded bytes. `nulls` is -1 if unknown. `repeats` is 1 if
+its values can be read as a dictionary."""
 
 _STRUCT, _LIST, _SET, _BINARY, _DOUBLE, _BYTE = 12, 9, 10, 8, 7, 3
 _ROW_GROUPS = 4
@@ -122,7 +122,7 @@ class _Footer:
         self.metadata, written = file.metadata, file.schema_arrow
         self.schema, self.column = schemas.schema_of(written), self.metadata.schema.column
         self.leaves: dict[str, range] = {}
-        """Parquet stores a nested column as several flat ones. These are each column's numbers."""
+        """For each column, the numbers of the flat (leaf) columns in which Parquet stores it."""
         first = 0
         for name, field in zip(self.schema.names, written, strict=True):
             self.leaves[name] = range(first, first + _count_leaves(field.type))
@@ -174,7 +174,7 @@ def _parsed(stored: _FooterBytes) -> _Footer:
 
 
 class _PrefetchedFile:
-    """A file of which some ranges are read ahead, with one request for neighbours."""
+    """A file object that reads some ranges ahead, with one request for ranges that are close."""
 
     closed = False
 
@@ -222,11 +222,11 @@ def _count_leaves(kind: pa.DataType) -> int:
 def read_chunks(footer: bytes, leaves: int) -> _Chunks:
     """Return a `_CHUNK` for each row group and flat column, or raise OSError.
 
-    pyarrow has this too, but its accessors abort the whole process on some damaged footers. A
+    pyarrow exposes the same metadata, but aborts the whole process on some damaged footers. A
     footer is Thrift's compact encoding of the structs in parquet-format's `parquet.thrift`.
     """
     try:
-        groups = _struct(footer, 0, is_footer=True)[0].get(_ROW_GROUPS, [])
+        groups = _thrift_struct(footer, 0, is_footer=True)[0].get(_ROW_GROUPS, [])
         return np.array(groups, _CHUNK).reshape(len(groups), leaves)
     except (LookupError, TypeError, ValueError, OverflowError, RecursionError, AttributeError):
         raise OSError("its row groups do not match its schema") from None
@@ -247,7 +247,7 @@ def _chunks_of(group: _Struct) -> _Chunks:
     return np.array(chunks, _CHUNK)
 
 
-def _struct(data: bytes, at: int, is_footer: bool = False) -> tuple[_Struct, int]:
+def _thrift_struct(data: bytes, at: int, is_footer: bool = False) -> tuple[_Struct, int]:
     """Return a struct and where it ends. Row groups become chunks at once, to save memory."""
     fields: _Struct = {}
     number = 0
@@ -256,46 +256,46 @@ def _struct(data: bytes, at: int, is_footer: bool = False) -> tuple[_Struct, int
         if header > 15:
             number += header >> 4
         else:
-            number, at = _value(data, at, 4)
+            number, at = _thrift_value(data, at, 4)
         if 3 < kind < 7 and (byte := data[at]) < 128:  # Most fields are small integers.
             fields[number], at = (byte >> 1) ^ -(byte & 1), at + 1
         elif is_footer and number == _ROW_GROUPS and kind == _LIST:
-            fields[number], at = _list(data, at, of_groups=True)
+            fields[number], at = _thrift_list(data, at, of_groups=True)
         elif kind > 2:  # A boolean's value is its kind.
-            fields[number], at = _value(data, at, kind)
+            fields[number], at = _thrift_value(data, at, kind)
     return fields, at + 1
 
 
-def _list(data: bytes, at: int, of_groups: bool = False) -> tuple[list[object], int]:
+def _thrift_list(data: bytes, at: int, of_groups: bool = False) -> tuple[list[object], int]:
     count, kind, at = data[at] >> 4, data[at] & 15, at + 1
     if count == 15:
-        count, at = _unsigned(data, at)
+        count, at = _varint(data, at)
     if count > len(data) - at:
         raise ValueError
     items: list[object] = []
     for _ in range(count):
-        value, at = _value(data, at, kind)
+        value, at = _thrift_value(data, at, kind)
         items.append(_chunks_of(value) if of_groups else value)
     return items, at
 
 
-def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
+def _thrift_value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
     if 3 < kind < 7:
-        number, at = _unsigned(data, at)
+        number, at = _varint(data, at)
         return (number >> 1) ^ -(number & 1), at
     if kind == _STRUCT:
-        return _struct(data, at)
+        return _thrift_struct(data, at)
     if kind == _BINARY:
-        size, at = _unsigned(data, at)
+        size, at = _varint(data, at)
         return None, at + size
     if kind in (_LIST, _SET):
-        return _list(data, at)
+        return _thrift_list(data, at)
     if kind <= _BYTE or kind == _DOUBLE:
         return None, at + (8 if kind == _DOUBLE else 1)
     raise ValueError
 
 
-def _unsigned(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: bytes, at: int) -> tuple[int, int]:
     number = shift = 0
     while (byte := data[at]) > 127:
         number |= (byte & 127) << shift

@@ -1,4 +1,4 @@
-"""Text files, in which each line is a row, and finding lines a chunk at a time however long."""
+"""Text files, in which each line is a row. `find_lines` reads in chunks, however long a line is."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def find_lines(content: Content, start: int) -> Iterator[Spans]:
 
 
 def _has_cr_lines(content: Content, start: int) -> bool:
-    """Return whether a lone CR ends a line. Among LFs it must not shift all later rows."""
+    """Return whether lone CRs end lines. A stray CR in a file of LFs must not shift later rows."""
     for chunk in content.chunks(start, _STYLE_BYTES):
         if _CR in chunk:
             return chunk.count(b"\r") - chunk.count(b"\r\n") > chunk.count(b"\n")

@@ -1,1 +1,1 @@
-"""Flat token files: `source` lists, checks and reads them. `headers` knows other tools' headers."""
+"""Flat token files: `source` lists, checks and reads them. `headers` parses tools' headers."""

@@ -1,7 +1,7 @@
-"""Other tools' records of a token file's dtype and header, in the file itself or beside it.
+"""Reading a token file's dtype and header size from what other tools wrote in or beside the file.
 
-The tools are llm.c, litgpt, Megatron, fairseq, datatrove and nanoGPT. A `TokenClaim` is what one of
-them states; `doubt_about` only weighs hints, for a warning.
+The tools are llm.c, litgpt, Megatron, fairseq, datatrove and nanoGPT. A `TokenClaim` is what such a
+tool's header or index states. `doubt_about` uses weaker evidence, and only leads to a warning.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import numpy as np
 HEAD_BYTES = 4096
 
 _LLM_C_BYTES = 1024
-# llm.c's magic numbers are dates. Some forks keep the first for tokens of 4 bytes.
+# llm.c's magic numbers are dates. Some forks use the first one for 4-byte tokens too.
 _LLM_C_WIDTHS = {20240520: (2, 4), 20240801: (4,)}
 _LLM_C_DATES = range(20240000, 21000000)
 _LITGPT = struct.Struct("<7sQBQ")  # "LITPKDS", version, type, count
@@ -34,7 +34,7 @@ _MOST_METADATA_BYTES = 16 << 20
 
 class TokenClaim(NamedTuple):
     by: str
-    """What makes the claim, for messages."""
+    """The header or file that states this, as error messages name it."""
     dtype: np.dtype[Any] | None
     header: int = 0
     flaw: str | None = None
@@ -42,7 +42,7 @@ class TokenClaim(NamedTuple):
 
 
 def claim_for(path: Path, head: bytes, size: int) -> TokenClaim | None:
-    """Return what is known of a file that starts with `head`."""
+    """Return what a header or an index file states about a file that starts with `head`."""
     in_header = _llm_c(head, size) or _litgpt(head, size) or _safetensors(head, size)
     return in_header or _megatron(path) or _datatrove(path)
 
@@ -52,7 +52,7 @@ def is_companion(path: Path) -> bool:
     if path.name in _FOLDER_METADATA:
         return bool(_metadata(path))
     if path.suffix == ".idx":
-        return _start(path, 8) in _TYPE_CODE_AT
+        return _first_bytes(path, 8) in _TYPE_CODE_AT
     return path.name.endswith((".ds.index", ".ds.loss", ".ds.metadata"))
 
 
@@ -76,7 +76,7 @@ def doubt_about(path: Path, first: bytes, dtype: np.dtype[Any]) -> str | None:
     if dtype.itemsize > 1 and len(set(low.tolist())) >= 32 and set(high.tolist()) <= {0, 1, 2, 3}:
         return "every second token is next to 0, as when the tokens are twice as wide"
     if dtype.itemsize > 2 and len(tokens) >= 128:
-        # Real ids this large would take every lower half too. Pairs of narrow tokens do not.
+        # The low halves of real ids this large span their range. Those of paired tokens do not.
         limit = 16**dtype.itemsize
         high, low = np.divmod(tokens, limit)
         if len(set(high.tolist())) >= 32 and low.max() < 0.85 * limit:
@@ -104,7 +104,7 @@ def _litgpt(head: bytes, size: int) -> TokenClaim | None:
     if not head.startswith(b"LITPKDS") or len(head) < _LITGPT.size:
         return None
     _, _, code, count = _LITGPT.unpack_from(head)
-    claim, stored = _coded("its litgpt header", code, _LITGPT.size), size - _LITGPT.size
+    claim, stored = _claim_from_code("its litgpt header", code, _LITGPT.size), size - _LITGPT.size
     if claim.dtype is not None and count * claim.dtype.itemsize != stored:
         return claim._replace(flaw=_miscount(count, stored))
     return claim
@@ -119,18 +119,18 @@ def _safetensors(head: bytes, size: int) -> TokenClaim | None:
 
 def _megatron(path: Path) -> TokenClaim | None:
     index = path.with_suffix(".idx")
-    start = _start(index, 32) if path.suffix == ".bin" else b""
+    start = _first_bytes(index, 32) if path.suffix == ".bin" else b""
     at = _TYPE_CODE_AT.get(start[:8])
-    return _coded(index.name, start[at], 0) if at and at < len(start) else None
+    return _claim_from_code(index.name, start[at], 0) if at and at < len(start) else None
 
 
 def _datatrove(path: Path) -> TokenClaim | None:
     name = f"{path.name}.metadata"
-    match = _DATATROVE.match(_start(path.with_name(name), HEAD_BYTES))
+    match = _DATATROVE.match(_first_bytes(path.with_name(name), HEAD_BYTES))
     return TokenClaim(name, np.dtype(f"<u{int(match[1])}")) if match else None
 
 
-def _coded(by: str, code: int, header: int) -> TokenClaim:
+def _claim_from_code(by: str, code: int, header: int) -> TokenClaim:
     if code in _TYPES:
         return TokenClaim(by, np.dtype(_TYPES[code]), header)
     return TokenClaim(by, None, header, f"gives the type code {code}, which is not an integer's")
@@ -140,7 +140,7 @@ def _miscount(count: int, stored: int) -> str:
     return f"counts {count:,} tokens, which does not fit the {stored:,} bytes after it"
 
 
-def _start(path: Path, size: int) -> bytes:
+def _first_bytes(path: Path, size: int) -> bytes:
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return b""
     with open(path, "rb") as file:
@@ -149,7 +149,7 @@ def _start(path: Path, size: int) -> bytes:
 
 def _metadata(path: Path) -> dict[str, object]:
     """Return the `dtype` and the `vocab_size` that a small JSON file or a pickle gives."""
-    data = _start(path, _MOST_METADATA_BYTES)
+    data = _first_bytes(path, _MOST_METADATA_BYTES)
     try:
         if path.suffix == ".pkl":
             # Listing a pickle's instructions runs none of them. A key is followed by its value.

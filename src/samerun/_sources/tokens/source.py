@@ -159,7 +159,7 @@ class TokenSource(BatchSource):
                 return
             stop = first + file.windows
             skipped.add(file.skipped)
-            ends = self._old_ends(file, max(low, first) - first, most - first)
+            ends = self._former_sizes(file, max(low, first) - first, most - first)
             if low <= stop <= high and file is not self._listed[-1]:
                 ends = itertools.chain(ends, [(file.size, file.digest)])
             for size, digest in ends:
@@ -167,7 +167,7 @@ class TokenSource(BatchSource):
                 yield Outline(length, self._fingerprint(finish(size, digest), skipped), None, types)
             first = stop
 
-    def _old_ends(self, file: _TokenFile, low: int, high: int) -> Iterator[tuple[int, str]]:
+    def _former_sizes(self, file: _TokenFile, low: int, high: int) -> Iterator[tuple[int, str]]:
         """Yield each size at which a raw file had `low` to `high` windows, and its digest then."""
         stop = min(file.header + (high + 1) * self._window_bytes, file.size)
         sizes = range(file.header + low * self._window_bytes, stop, self._dtype.itemsize)
@@ -181,7 +181,7 @@ class TokenSource(BatchSource):
     def check_files(self) -> None:
         if (now := time.monotonic()) >= self._next_check:
             for number in list(self._maps):
-                with contextlib.suppress(FileNotFoundError):  # The map outlasts the file's name.
+                with contextlib.suppress(FileNotFoundError):  # A deleted file stays mapped.
                     self._check_mapped(number)
             cost = _CHECK_EVERY_S + len(self._maps) * _PER_FILE_S
             self._next_check = max(self._next_check, now - _CHECKS_SAVED_UP * cost) + cost
@@ -341,7 +341,7 @@ def _raw_header_size(
             f"{path} is cut off, or does not hold tokens: {claim.by} {claim.flaw}. Copy it again "
             f"or leave it out. To read it all the same, pass header_bytes={claim.header}."
         )
-    # Compare byte order and width, not the sign: no vocabulary is too large for int32.
+    # Compare byte order and width, but not signedness: no vocabulary is too large for int32.
     stated = claim.dtype
     if stated is not None and stated.str[::2] != dtype.str[::2]:
         raise ValueError(

@@ -27,9 +27,9 @@ from samerun._sources.formats.arrow.messages import BATCH, IpcLayout, IpcMessage
 from samerun._storage.content import CHUNK_BYTES, Content, compression_of
 from samerun._storage.file import LocalFile
 
-# A block takes the next batch too while it is under both. Frozen, for `shuffle="blocks"`.
+# Batches are merged into one block while it is below both sizes. Frozen, for `shuffle="blocks"`.
 _TINY_ROWS, _TINY_BYTES = 256, 64 << 10
-# Joining a block's batches copies them. Past this many bytes, that is done once, in the cache.
+# Joining a block's batches copies them. Above this total, blocks are joined once and cached.
 _MOST_JOINED_IN_PLACE = 16 << 20
 _MOST_COPIED = 32 << 20
 _FEATHER_1 = b"FEA1"
@@ -89,7 +89,7 @@ class Arrow(TableFormat):
             raise BadRecordError(reason)
         messages = np.frombuffer(file.written[details["schema_bytes"] :], _MESSAGE, block.stop)
         mine, is_simple = messages[block.start :], details["layout"] is not None
-        wanted = np.concatenate([_in_force(messages[: block.start]), mine])
+        wanted = np.concatenate([_current_dictionaries(messages[: block.start]), mine])
         try:
             decoder = _BatchDecoder(file.written[: details["schema_bytes"]], schema.names)
             if not decoder.names:
@@ -149,7 +149,7 @@ class _ArrowIndexer:
         kinds = [f.type for f in written]
         stored = [str(k.storage_type if isinstance(k, pa.ExtensionType) else k) for k in kinds]
         layout = fingerprint_of(repr(sorted(zip(decoder.names, stored, strict=True))))
-        is_simple = not self._is_compressed and all(map(_is_simple, written))
+        is_simple = not self._is_compressed and all(map(_is_cheap_to_gather, written))
         details = {
             "schema_bytes": len(self._schema),
             "damaged": self._damaged,
@@ -186,7 +186,7 @@ class _ArrowIndexer:
 
     def _examine(self, message: IpcMessage) -> int:
         """Check a batch and note its nulls. Return its size once it is decoded."""
-        if self._has_failed:  # A reader is not to be trusted after an error.
+        if self._has_failed:  # pyarrow's reader is unreliable after an error, so make a new one.
             self._decoder = _BatchDecoder(self._schema, self._options.columns)
             self._has_failed = False
             in_force = (each for known in self._dictionaries.values() for each in known)
@@ -221,7 +221,7 @@ class _ArrowIndexer:
 
 
 class _MessageReader:
-    """Reads ahead, so that small messages share a request. Large ones are mapped if they can be."""
+    """Reads ahead, so that small messages share a request, and maps large ones where possible."""
 
     def __init__(self, content: Content) -> None:
         self._content, self._start, self._bytes = content, 0, memoryview(b"")
@@ -238,7 +238,7 @@ class _MessageReader:
         return self._bytes[start - self._start : stop - self._start]
 
 
-def _in_force(messages: NDArray[np.void]) -> NDArray[np.void]:
+def _current_dictionaries(messages: NDArray[np.void]) -> NDArray[np.void]:
     """Return each dictionary's last full version, and the deltas since."""
     messages = messages[~messages["is_batch"]]
     keep = np.ones(len(messages), bool)
@@ -250,7 +250,7 @@ def _in_force(messages: NDArray[np.void]) -> NDArray[np.void]:
 
 
 def _fetch(content: Content, messages: NDArray[np.void], share_map: bool) -> Iterator[pa.Buffer]:
-    """Yield the messages' bytes, with one read for neighbours."""
+    """Yield the messages' bytes. Adjacent messages are fetched in one read."""
     file, ranges = content.file, list[list[int]]()
     for start, stop in messages[["start", "stop"]].tolist():
         if ranges and ranges[-1][1] == start:
@@ -270,7 +270,7 @@ def _all_fields(field: pa.Field) -> Iterator[pa.Field]:
         yield from _all_fields(kind.field(i))
 
 
-def _is_simple(column: pa.Field) -> bool:
+def _is_cheap_to_gather(column: pa.Field) -> bool:
     """Return whether rows of several batches can be picked and joined quickly, as stored."""
     for field in _all_fields(column):
         kind = getattr(field.type, "storage_type", field.type)
@@ -297,7 +297,7 @@ class _BufferQueue(deque[pa.Buffer]):
 
 
 class _BatchDecoder:
-    """Decodes the messages that are added to its `queue`. No `names` means all."""
+    """Decodes the columns `names` (all, if empty) of the messages added to its `queue`."""
 
     def __init__(self, schema: bytes | memoryview, names: Sequence[str] | None) -> None:
         self.queue = _BufferQueue([pa.py_buffer(schema)])

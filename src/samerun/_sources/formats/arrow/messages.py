@@ -1,8 +1,8 @@
 """Finding the messages of an Arrow IPC file or stream, and the sizes that they claim.
 
-pyarrow decodes messages, but gives neither their offsets nor how far they will expand. This reads
-just that from their FlatBuffers, as Arrow's File.fbs and Message.fbs lay them out. It raises
-`BadRecordError` if the messages cannot be told apart.
+pyarrow decodes messages, but gives neither their offsets nor their decompressed sizes. This module
+reads just those from the FlatBuffers metadata, as Arrow's File.fbs and Message.fbs lay it out. It
+raises `BadRecordError` if it cannot find where each message starts and stops.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class IpcMessage(NamedTuple):
     dictionary_id: int = 0
     is_delta: bool = False
     expanded: int = 0
-    """The bytes that its buffers say they take, decompressed."""
+    """The decompressed size of the message's buffers, as the file states it."""
     is_compressed: bool = False
 
 
@@ -43,7 +43,7 @@ class IpcLayout:
         self.has_end = True
         if bytes(read(0, len(FILE_MAGIC))) == FILE_MAGIC:
             footer = self.footer()
-            self.schema, self.messages = _schema_message(footer), self._listed(footer)
+            self.schema, self.messages = _schema_message(footer), self._from_footer(footer)
         elif (first := self._message(0)) and first.kind == SCHEMA:
             self.schema, self.messages = bytes(read(0, first.stop)), self._following(first.stop)
         else:
@@ -56,7 +56,7 @@ class IpcLayout:
             raise BadRecordError("it does not end with a footer")
         return self._metadata(self._size - 10 - length, length)
 
-    def _listed(self, footer: _FlatTable) -> Iterator[IpcMessage]:
+    def _from_footer(self, footer: _FlatTable) -> Iterator[IpcMessage]:
         total, known = 0, set()
         for field_id, kind in ((2, DICTIONARY), (3, BATCH)):
             for start, head, body in footer.structs(field_id, "<qi4xq"):
@@ -83,7 +83,7 @@ class IpcLayout:
             raise BadRecordError(f"more follows the end of its stream, at byte {at:,}")
 
     def _message(self, start: int) -> IpcMessage | None:
-        """Return None for the mark that ends a stream."""
+        """Return the message at `start`, or None at the end-of-stream marker."""
         prefix = bytes(self._read(start, start + 8))
         skip = 4 if prefix.startswith(CONTINUATION) else 0  # Arrow before 0.15 left it out.
         (length,) = _unpack("<I", prefix, skip)
@@ -155,7 +155,7 @@ class _FlatTable(NamedTuple):
 
 
 def schema_metadata(file: bytes) -> list[tuple[bytes, bytes]]:
-    """Return the pairs in a file's schema. pyarrow makes a dict of them, which loses repeats."""
+    """Return the schema's metadata as (key, value) pairs. pyarrow's dict loses repeated keys."""
     footer = IpcLayout(lambda start, stop: file[start:stop], len(file), len(file)).footer()
     data, schema = footer.data, footer.table(1)
 

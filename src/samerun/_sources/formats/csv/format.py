@@ -27,7 +27,7 @@ from samerun._sources.formats.csv.syntax import CsvChunk, Dialect, Read, parse_c
 from samerun._sources.formats.csv.values import CsvColumn
 
 _FOOTER_ROWS = 8
-_AROUND_NAMES = values.SPACES + '\ufeff"'  # A byte-order mark keeps a quote after it from opening.
+_AROUND_NAMES = values.SPACES + '\ufeff"'  # A quote after a byte-order mark is parsed as text.
 _TOTAL = re.compile(
     r"((grand )?totals?|totale?|totaal|sum|summe|gesamt|合计|合計):?", re.IGNORECASE
 )
@@ -143,7 +143,7 @@ class Csv(TableFormat):
             # Hold the last rows back until it is known whether they are a footer.
             both = pa.concat_tables([*tail, chunk.table])
             cut = max(0, both.num_rows - _FOOTER_ROWS)
-            _add(both[:cut], found)
+            _infer_types(both[:cut], found)
             tail = [both[cut:]]
         footer = _add_last_rows(tail[0], found, file) if tail else 0
         for i in reversed(range(len(blocks))):
@@ -159,22 +159,22 @@ class Tsv(Csv):
 
 
 def _add_last_rows(tail: pa.Table, found: list[CsvColumn], file: Indexing) -> int:
-    """Pass those last rows that are data to the columns, and return how many are a footer."""
+    """Pass the data rows of `tail` to type inference, and return how many rows are a footer."""
     cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.columns[:-1]]
     rows = [list(row) for row in zip(*cells, strict=True)]
     count = len(rows)
     while count and _is_note(rows[count - 1]):
         count -= 1
-    if any(map(_is_note, rows[:count])) or not count:  # Then the data itself looks like that.
+    if any(map(_is_note, rows[:count])) or not count:  # The data itself looks like notes.
         count = len(rows)
     last = rows[count - 1] if count > 2 else []
     is_called_total = any(map(header.is_value, last)) and any(map(_TOTAL.fullmatch, last))
-    _add(tail[: count - 1 if is_called_total else count], found)
+    _infer_types(tail[: count - 1 if is_called_total else count], found)
     if is_called_total and _is_total(last, found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")
     elif is_called_total:
-        _add(tail[count - 1 : count], found)
+        _infer_types(tail[count - 1 : count], found)
         file.warnings.append(
             "ends with a row that is called a total but is not the sum of a column, so it is kept. "
             "If it is not data, leave it out with select()."
@@ -184,7 +184,7 @@ def _add_last_rows(tail: pa.Table, found: list[CsvColumn], file: Indexing) -> in
     return len(rows) - count
 
 
-def _add(table: pa.Table, found: list[CsvColumn]) -> None:
+def _infer_types(table: pa.Table, found: list[CsvColumn]) -> None:
     for column, cells in zip(found, _good_rows(table).columns, strict=True):
         if len(cells):
             column.add(cells.combine_chunks())
@@ -196,19 +196,19 @@ def _good_rows(table: pa.Table) -> pa.Table:
 
 
 def _without_extras(table: pa.Table, layout: CsvLayout, location: str) -> pa.Table:
-    """Leave out blank rows and repeated headers, and the spaces of a padded dialect."""
+    """Drop blank rows and repeated headers, and strip the spaces that pad delimiters."""
     if not table.num_rows:
         return table
     if layout.dialect.is_padded:
         table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
     names = layout.names
-    is_extra = _rows_of(table, [[""]] * len(names), values.SPACES)
-    if len(names) == 1:  # There, "" is how a null is written.
+    is_extra = _rows_matching(table, [[""]] * len(names), values.SPACES)
+    if len(names) == 1:  # In a one-column file, "" is a null and not a blank row.
         is_extra &= values.lengths(table.column(0).combine_chunks()) > 0
     if layout.is_header_clear or (len(names) > 1 and any(map(header.is_word, names))):
-        is_extra |= _rows_of(table, [[name] for name in names], _AROUND_NAMES)
+        is_extra |= _rows_matching(table, [[name] for name in names], _AROUND_NAMES)
     if layout.is_header_clear:
-        has_only_names = _rows_of(table, [names] * len(names), _AROUND_NAMES)
+        has_only_names = _rows_matching(table, [names] * len(names), _AROUND_NAMES)
         for row in np.flatnonzero(has_only_names & ~is_extra)[:100]:
             cells = [column[row].as_py().strip(_AROUND_NAMES) for column in table.columns[:-1]]
             if sorted(cells) == sorted(names):
@@ -220,7 +220,7 @@ def _without_extras(table: pa.Table, layout: CsvLayout, location: str) -> pa.Tab
     return table.filter(values.mask(~is_extra)) if is_extra.any() else table
 
 
-def _rows_of(table: pa.Table, allowed: list[list[str]], around: str) -> NDArray[np.bool_]:
+def _rows_matching(table: pa.Table, allowed: list[list[str]], around: str) -> NDArray[np.bool_]:
     """Return for each row whether each of its cells is among those `allowed` in that column."""
     flags = np.ones(table.num_rows, bool)
     for i, texts in enumerate(allowed):

@@ -41,7 +41,7 @@ def value_columns(rows: Sequence[Row]) -> list[int]:
 
 
 def is_clear_header(row: Row, below: Sequence[Row]) -> bool:
-    """Return whether a row has words above values, and no value of its own but years."""
+    """Return whether a row has words above numeric columns, and no numbers except years."""
     has_values = any(is_value(cell) and not _YEAR.fullmatch(cell) for cell in row)
     return not has_values and any(is_word(row[i]) for i in value_columns(below))
 
@@ -53,7 +53,7 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     words = sum(is_word(row[i]) for i in positions)
     own = [i for i, cell in enumerate(row) if is_value(cell)]
     if not own:
-        # If all is text, only a cell that recurs below, or fits a pattern there, shows it is data.
+        # In a table of text, the row is data only if a cell recurs below or fits a pattern there.
         repeats = (sum(other[p] == cell for other in below) for p, cell in enumerate(row) if cell)
         if words or max(repeats, default=0) > 1:
             return bool(words)
@@ -65,8 +65,8 @@ def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     labels = [row[i] for i in own]
     under = [other[i] for other in below for i in own if other[i] not in MISSING]
     if words:
-        return True if words >= len(own) or _are_steps(labels) else None
-    if all(map(_YEAR.fullmatch, labels)) and _are_steps(labels) and set(own) & set(positions):
+        return True if words >= len(own) or _are_monotonic(labels) else None
+    if all(map(_YEAR.fullmatch, labels)) and _are_monotonic(labels) and set(own) & set(positions):
         is_over_years = 2 * sum(bool(_YEAR.fullmatch(cell)) for cell in under) > len(under)
         if len(labels) == 1:
             return False if is_over_years else None
@@ -99,7 +99,7 @@ def is_doubtful(row: Row, below: Sequence[Row]) -> bool:
 
 
 def _is_like_below(row: Row, below: Sequence[Row], kind: Callable[[str], str | None]) -> bool:
-    """Return whether a cell has a kind, and most of its column has the same."""
+    """Return whether `kind` puts some cell of `row` in the same class as most cells below it."""
     return any(
         2 * sum(kind(other[i]) == own for other in below) > len(below)
         for i, own in enumerate(map(kind, row))
@@ -108,7 +108,7 @@ def _is_like_below(row: Row, below: Sequence[Row], kind: Callable[[str], str | N
 
 
 def _address_kind(cell: str) -> str | None:
-    """Return what a URL, a file's name or a mail address shares with others of its kind."""
+    """Return "://" for a URL, or the suffix of a file name or email address, or else None."""
     if cell.startswith(("http://", "https://", "s3://", "gs://")):
         return "://"
     ending = _ENDING.search(cell[-6:])
@@ -116,7 +116,7 @@ def _address_kind(cell: str) -> str | None:
 
 
 def _serial_kind(cell: str) -> str | None:
-    """Return a short cell without its numbers, if it has any, as "LJ001-0002" does."""
+    """Return a short cell's pattern, as "LJ0-0" for "LJ001-0002", or None if it has no digits."""
     pattern, count = re.subn(r"[0-9]+", "0", cell) if len(cell) < 100 else ("", 0)
     return pattern if count else None
 
@@ -127,7 +127,7 @@ def _sentence_kind(cell: str) -> str | None:
     return "statement" if cell.count(" ") > 5 else None
 
 
-def _are_steps(labels: list[str]) -> bool:
+def _are_monotonic(labels: list[str]) -> bool:
     """Return whether values only rise or only fall, as years, dates and wavelengths do."""
     keys = [(len(re.split(r"[.,]", label)[0]), label) for label in labels]
     return len(set(keys)) == len(keys) and keys in (sorted(keys), sorted(keys, reverse=True))

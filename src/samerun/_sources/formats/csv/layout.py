@@ -24,7 +24,7 @@ _IS_PAGE = "is a web page, as a failed download leaves. Download it again"
 _SAMPLE_BYTES, _SAMPLE_LINES, _SAMPLE_CELLS = 1 << 18, 200, 20_000
 _MOST_TITLES = 30
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
-_HINT = re.compile(rb'"?sep=([\t -!#-~])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_SEP_LINE = re.compile(rb'"?sep=([\t -!#-~])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _QUOTED_IN_TSV = re.compile(rb'(?<![^\t\r\n])"[^"]*+(?:""[^"]*+)*+"(?![^\t\r\n])')
 
 
@@ -35,7 +35,7 @@ class CsvLayout(NamedTuple):
     names: list[str]
     """One for each field, as written. Without a header, all are empty."""
     is_header_clear: bool = False
-    """Whether the names stand above values, so that no row of data can be taken for them."""
+    """Whether the names are words above numbers or dates, so no data row can look like them."""
     is_header_doubtful: bool = False
     """Whether the names were guessed, and could well be a title or a row of data."""
 
@@ -82,7 +82,7 @@ def find_layout(content: Content, start: int, options: Options, usual: str) -> C
     """Return None for a file of blank lines. `usual` is the delimiter that the format implies."""
     location, limit = content.file.location, options.limits.record_bytes
     start = _after_lines(content, start, options.skip_lines or 0)
-    hint = _HINT.match(content.read(start, start + _SAMPLE_BYTES))
+    hint = _SEP_LINE.match(content.read(start, start + _SAMPLE_BYTES))
     start += hint.end() if hint else 0
     delimiters = options.delimiter or (hint[1].decode() if hint else usual + _DELIMITERS)
     size = _SAMPLE_BYTES
@@ -227,7 +227,7 @@ def _try_delimiter(head: bytes, delimiter: str, is_all: bool, options: Options) 
 
 
 def _fits(names: header.Row, width: int, rows: list[header.Row]) -> bool:
-    """Return whether a row has this width, ignoring a trailing delimiter on it or on the rest."""
+    """Return whether a row has this width, ignoring a trailing delimiter on it or on `rows`."""
     if len(names) + 1 == width > 2:
         return not any(row[-1] for row in rows if len(row) == width)
     return len(names) == width or (len(names) == width + 1 and not names[-1] and width > 1)
@@ -282,7 +282,7 @@ def _first_of_table(trial: _Trial) -> int:
 
 
 def _check_titles(trial: _Trial, number: int, location: str) -> None:
-    """Refuse to pass over a line that may belong to the table."""
+    """Raise if the line that would be skipped as a title may belong to the table."""
     above, first = trial.lines[number - 1 : number + 1]
     if above.is_comment or first.follows_blank:
         return

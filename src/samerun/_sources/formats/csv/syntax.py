@@ -1,8 +1,8 @@
 """Splitting CSV text into records and fields, as an Arrow table of strings.
 
-A quote opens a field only at its start, and only if its partner ends that field. Any other quote is
-text, so one that is never closed cannot swallow the rows after it. Arrow parses what is regular.
-Other records are read by the patterns here, and rewritten so that Arrow reads them the same way.
+A quote opens a field only at the field's start, and only if the matching quote ends that field. Any
+other quote is text, so an unclosed one cannot swallow later rows. Arrow parses well-formed records.
+Regular expressions here parse the others, which are then rewritten so that Arrow reads them alike.
 """
 
 from __future__ import annotations
@@ -126,7 +126,7 @@ def _parse_chunk(data: bytes, dialect: Dialect, width: int, is_all: bool) -> Csv
     if size:
         with contextlib.suppress(pa.ArrowInvalid):
             return CsvChunk(size, _parse(memoryview(data)[:size], dialect, width, {}))
-    return _mend(data, dialect, width, is_all)
+    return _parse_malformed(data, dialect, width, is_all)
 
 
 def _after_last_line(data: bytes, stop: int) -> int:
@@ -140,7 +140,7 @@ def _regular_size(data: bytes, size: int, dialect: Dialect) -> int:
     quotes = np.flatnonzero(codes == ord('"'))
     is_edge = np.zeros(256, bool)
     is_edge[list(f'"\r\n{dialect.delimiter}'.encode())] = True
-    # Clipped, a quote at either end is its own neighbour.
+    # With mode="clip", a quote at either end of the data counts as its own neighbour, and passes.
     for neighbours in (quotes[::2] - 1, quotes[1::2] + 1):
         if not is_edge[codes.take(neighbours, mode="clip")].all():
             return 0
@@ -151,8 +151,8 @@ def _regular_size(data: bytes, size: int, dialect: Dialect) -> int:
     return size
 
 
-def _mend(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk | None:
-    """Do what `_parse_chunk` does, after rewriting the records that are not regular."""
+def _parse_malformed(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk | None:
+    """Do what `_parse_chunk` does, after rewriting the malformed records."""
     regular, delimiter = _regular_record(dialect, width), dialect.delimiter.encode()
     is_text = _is_utf8(data)
     lines: list[bytes] = []

@@ -1,7 +1,7 @@
 """From a column's cells to its type and values, without changing what any cell says.
 
-The type is the narrowest that holds every cell, or else text. A field's metadata holds what else is
-needed to merge it with another file's.
+The type is the narrowest that holds every cell, or else text. A field's metadata records facts,
+such as "has negatives", that are needed to merge it with the same column of another file.
 """
 
 from __future__ import annotations
@@ -177,7 +177,7 @@ class CsvColumn:
         self.example: str | None = None
         """A cell with a point or a comma."""
         self.has_comma = self.has_bare = self.has_sure_fraction = False
-        """Whether a cell has a comma; lacks one; or has one that cannot separate a list."""
+        """Whether some cell has a comma; has none; or has one that must be decimal, as in 3,05."""
         self._has_values = self._has_empty = self._has_nulls = self._has_null_words = False
 
     def add(self, cells: pa.Array) -> None:
@@ -230,7 +230,7 @@ def _read(name: str, cells: pa.Array, mark: str) -> _Reading | None:
     view, notes = view_numbers(parsed), None
     if parsed.type == _SIGNED:
         low, high = int(view.min()), int(view.max())
-        facts = {_NEGATIVE: low < 0, _WIDE: max(-low, high) > 2**53}  # Wide: past exact floats.
+        facts = {_NEGATIVE: low < 0, _WIDE: max(-low, high) > 2**53}  # Wide: inexact as a float.
         notes = {note: b"" for note, is_so in facts.items() if is_so} or None
     with np.errstate(all="ignore"):
         return _Reading(pa.field(name, parsed.type, metadata=notes), float(view.sum(dtype=float)))
@@ -239,12 +239,12 @@ def _read(name: str, cells: pa.Array, mark: str) -> _Reading | None:
 def decimal_marks(
     columns: list[CsvColumn], wanted: list[bool], delimiter: str, given: str | None, location: str
 ) -> list[str | None]:
-    """Return each column's decimal mark, or None for text. Clear columns decide for the others."""
+    """Return each column's decimal mark, or None for text. Ambiguous columns follow clear ones."""
     if given:
         return [given] * len(columns)
     commas = [c for c in columns if list(c.readings) == [","] and c.has_comma]
     has_points = any(list(column.readings) == ["."] for column in columns)
-    # Between other delimiters than semicolons, "3,12" next to "7" may be a list.
+    # Unless the delimiter is a semicolon, "3,12" in a column with "7" may be a list.
     is_sure = delimiter == ";" or (
         not has_points and any(c.has_sure_fraction or not c.has_bare for c in commas)
     )

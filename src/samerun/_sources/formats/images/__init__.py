@@ -1,1 +1,1 @@
-"""Images, as a `format` of their own or with `tables`. `pixels` decodes them."""
+"""Images: `format` reads image files, `tables` combines them with tables, `pixels` decodes."""

@@ -1,7 +1,7 @@
 """The formats in which each file is a row, labelled by its class folder: images, and any bytes.
 
-The listing is the whole index. It is kept in a few arrays, which workers share, because a million
-Python objects would be copied into each of them.
+The file listing is the only index. It is kept in a few NumPy arrays that workers share, because a
+million Python objects would be copied into every worker.
 """
 
 from __future__ import annotations
@@ -55,8 +55,8 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "te
 _DOTTED_SUFFIXES = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES.split())
 
 
-class _Texts:
-    """A list of strings in two arrays."""
+class _StringArray:
+    """A list of strings, stored as one array of bytes and one of offsets."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         encoded = [text.encode(errors="surrogatepass") for text in texts]
@@ -75,8 +75,8 @@ class _FileRows(FileSource):
         self.format_name, self.content = format_name, _CONTENTS[format_name]
         self._first, self._cache, self._decoder = files[0], cache, ImageDecoder(options)
         self._root = files[0].location.removesuffix(files[0].name)
-        self._file_names = _Texts(file.name for file in files)
-        self._versions = _Texts(file.version for file in files)
+        self._file_names = _StringArray(file.name for file in files)
+        self._versions = _StringArray(file.version for file in files)
         self._sizes = np.array([file.size for file in files], np.int64)
         self.length = self.file_count = len(files)
         self.stored_bytes = int(self._sizes.sum())
@@ -117,7 +117,7 @@ class _FileRows(FileSource):
         digest = hashlib.sha256(self._file_names.data[: bounds[-1]].data)
         digest.update(bounds.astype("<i8").data)
         digest.update(self._sizes[:count].astype("<i8").data)
-        # A class that only other splits have moves the labels after it.
+        # A class that only other splits have shifts the labels of later classes, so hash it too.
         is_absent = np.diff(self._class_stops, prepend=0) == 0
         digest.update(np.flatnonzero(is_absent & (self._class_stops < count)).astype("<i8").data)
         for sample in map_in_threads(middle, sorted(rows), thread_count(self._first.is_local)):
@@ -137,7 +137,7 @@ class _FileRows(FileSource):
         return self.format_name, self._root, self._options.version(), digest.hexdigest()
 
     def earlier(self, low: int, high: int) -> Iterator[Outline]:
-        # Files that sort last cannot renumber a class, and any others change the fingerprint.
+        # Added files that sort last cannot renumber a class. Any others change the fingerprint.
         for count in range(max(low, 1), min(high + 1, self.length))[:_MOST_EARLIER]:
             boundaries = functools.partial(_boundaries, count)
             yield Outline(count, self._fingerprint(count), boundaries, self.column_types)
@@ -256,16 +256,16 @@ class Bytes(Format):
         files, options, _, listed, table = request
         kind = cls.name
         if table is None:
-            return _folder(kind, files if kind == "bytes" else _only_images(files), request)
+            return _open_folder(kind, files if kind == "bytes" else _only_images(files), request)
         assert isinstance(table, IndexedSource)
         samples = [file for file in files if kind == "bytes" or _has_image_suffix(file)]
         files, rows = tables.match(table, files, samples, listed)
-        # The table's own label or path takes precedence over that of the folders.
+        # A label or path column of the table takes precedence over the one made from folder names.
         default = ["path"] if kind == "bytes" else []
         asked = set(options.columns or default) - set(table.schema.names)
         names = _CONTENTS[kind].name, *(name for name in PATH_COLUMNS if name in asked)
         own = request._replace(options=replace(options, columns=names, fill={}))
-        return tables.WithMetadata(_folder(kind, files, own), table, rows, options)
+        return tables.WithMetadata(_open_folder(kind, files, own), table, rows, options)
 
 
 class Images(Bytes):
@@ -274,7 +274,7 @@ class Images(Bytes):
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        return is_image(head) and head[257:262] != b"ustar"  # A tar starts with any name.
+        return is_image(head) and head[257:262] != b"ustar"  # A tar's first name may match.
 
 
 def _only_images(files: list[File]) -> list[File]:
@@ -304,8 +304,8 @@ def _has_image_suffix(file: File) -> bool:
     return file.name.lower().endswith(_DOTTED_SUFFIXES)
 
 
-def _folder(kind: str, files: list[File], request: ReadRequest) -> _FileRows:
-    """With `split=`, number the classes of all the splits that share some with that one."""
+def _open_folder(kind: str, files: list[File], request: ReadRequest) -> _FileRows:
+    """Open `files`. With `split=`, labels count the classes of all splits that overlap with it."""
     _, options, _, listed, _ = request
     if options.split is None:
         return _FileRows(kind, request._replace(files=files), ())

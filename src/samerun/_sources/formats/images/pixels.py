@@ -1,8 +1,8 @@
 """From an image file's bytes to upright RGB pixels.
 
-The bits are those of Pillow's `ImageOps.exif_transpose(image).convert("RGB")`, except that deep
-grey is scaled where Pillow would clip it. The content decides the format, never the name. JPEGs go
-through simplejpeg, which gives the same pixels faster, and finds more damage.
+The pixels equal Pillow's `ImageOps.exif_transpose(image).convert("RGB")`, except that grey of over
+8 bits is scaled where Pillow would clip it. The content decides the format, never the file name.
+JPEGs go through simplejpeg, which gives the same pixels faster, and detects more damage.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ _SIGNATURES = re.compile(
 )
 _PURPOSE = "Decoding images (unless you pass images='bytes')"
 _ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
-# Each orientation's steps down and across. From 5 on, the axes are swapped first.
-_TURNS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
+# By EXIF orientation, the slice steps for rows and columns. From 5 on, the axes are swapped first.
+_FLIPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
 # Smaller images spend their time in Python, where threads only contend for the GIL.
 _THREADED_BYTES, _THREADED_BYTES_EACH = 128 << 10, 4 << 10
 # libjpeg's warnings that it has made up pixels. Pillow lets most of them pass.
@@ -63,7 +63,7 @@ class ImageDecoder:
 
     def __init__(self, options: Options) -> None:
         self._output, self._most_pixels = options.images, options.limits.image_pixels
-        self._home = os.getpid()
+        self._creator_pid = os.getpid()
 
     def check_installed(self) -> None:
         if self._output != "bytes":
@@ -72,8 +72,8 @@ class ImageDecoder:
 
     def threads(self, sizes: Sequence[int]) -> int:
         """Return how many threads should share images of these stored sizes."""
-        # In another process this is one of several workers, which share the cores already.
-        if self._output == "bytes" or os.getpid() != self._home:
+        # Any process but the creating one is a worker, and the workers already share the cores.
+        if self._output == "bytes" or os.getpid() != self._creator_pid:
             return 1
         is_large = sum(sizes) >= max(_THREADED_BYTES, _THREADED_BYTES_EACH * len(sizes))
         return thread_count(is_local=True) if is_large else 1
@@ -87,9 +87,9 @@ class ImageDecoder:
             raise BadRecordError(f"the image is {what}")
         kind, most = str(match.lastgroup), self._most_pixels
         if kind == "Jpeg" and (pixels := by_simplejpeg(data, most)) is not None:
-            pixels = _turned(pixels, _jpeg_orientation(data))
+            pixels = _upright(pixels, _jpeg_orientation(data))
         else:
-            pixels = _turned(*_by_pillow(kind, data, most))
+            pixels = _upright(*_by_pillow(kind, data, most))
         return pixels if self._output == "array" else _library("PIL.Image").fromarray(pixels)
 
 
@@ -100,11 +100,11 @@ def _library(name: str) -> Any:
 
 @functools.cache
 def _keep_freed_memory() -> None:
-    """Let one batch's images reuse the memory of the last one's.
+    """Make glibc keep the memory of one batch's images for the next batch.
 
-    glibc hands memory back to the kernel once it holds twice the largest block, of up to 32 MiB,
-    that it has seen freed. Faulting it in again for each batch costs half as much as decoding. This
-    block is never touched, and a program that has set glibc's thresholds itself keeps its own.
+    glibc returns free memory to the kernel once it holds twice the largest block (up to 32 MiB)
+    that was ever freed. Faulting it in again for each batch costs half as much as decoding. So free
+    one large, untouched block. A program that has set glibc's thresholds itself is not affected.
     """
     np.empty(31 << 20, np.uint8)
 
@@ -142,7 +142,7 @@ def _by_pillow(kind: str, data: bytes | memoryview, most_pixels: int) -> tuple[P
 def _rgb(image: Any) -> Pixels:
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         bits = image.tag_v2[_BITS_PER_SAMPLE][0] if image.format == "TIFF" else 16
-        # The top eight bits, as Pillow takes of deep colour.
+        # Keep the top eight bits, as Pillow does for 16-bit colour.
         grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
         return np.stack([grey] * 3, axis=-1)
     if image.mode in ("I", "F"):
@@ -154,10 +154,10 @@ def _rgb(image: Any) -> Pixels:
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _turned(pixels: Pixels, orientation: Any) -> Pixels:
-    if orientation not in _TURNS:
+def _upright(pixels: Pixels, orientation: Any) -> Pixels:
+    if orientation not in _FLIPS:
         return pixels
-    down, across = _TURNS[orientation]
+    down, across = _FLIPS[orientation]
     view = (pixels.swapaxes(0, 1) if orientation >= 5 else pixels)[::down, ::across]
     turned = np.empty(view.shape, np.uint8)
     for channel in range(3):  # All at once, NumPy would loop over pixels, at four times the cost.
@@ -174,7 +174,7 @@ def by_simplejpeg(data: bytes | memoryview, most_pixels: int) -> Pixels | None:
             return None
         if colours not in ("CMYK", "YCCK"):
             return simplejpeg.decode_jpeg(data)  # type: ignore[no-any-return]
-        # It converts CMYK to RGB differently from Pillow, so this only looks for damage.
+        # simplejpeg converts CMYK to RGB differently from Pillow, so decode only to detect damage.
         simplejpeg.decode_jpeg(data, "CMYK")
     except (ValueError, KeyError) as error:  # KeyError: a subsampling that it has no name for
         if _LOST_PIXELS.search(str(error)):

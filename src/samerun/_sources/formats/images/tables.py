@@ -1,7 +1,7 @@
 """Images together with tables.
 
 `WithImages` decodes a table's columns of encoded images, for `image_columns=`. `WithMetadata` joins
-files with a table beside them on `file_name`: a row for each of the table's, in the files' order.
+files with a metadata table on `file_name`. It has one row per table row, in the files' order.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _Table = IndexedSource[IndexedFormat]
 
 
 class WithImages(FileSourceWrapper):
-    """`inner` must have the wanted columns, with their nulls not yet filled."""
+    """Decodes the image columns of `inner`, which has the wanted columns with nulls unfilled."""
 
     def __init__(self, inner: FileSource, options: Options) -> None:
         super().__init__(inner)
@@ -101,7 +101,7 @@ class WithImages(FileSourceWrapper):
             yield Outline(old.length, old.fingerprint, old.boundaries, types)
 
     def _types_over(self, old: Outline) -> ColumnTypes:
-        """Return an earlier source's types, with ours for the columns that have not changed."""
+        """Return an earlier source's types, with the decoded type for each unchanged column."""
         inner, ours = self._inner.column_types(), self.column_types()
         types = old.column_types() or {}
         return {name: ours[name] if inner.get(name) == was else was for name, was in types.items()}
@@ -196,7 +196,7 @@ def match(
 ) -> tuple[list[File], Ids]:
     """Return the files that the table names, and its row for each.
 
-    `samples` without a row are warned of. Rows for other `listed` files belong to another split.
+    Warns of `samples` without a row. Skips rows that name `listed` files of other splits.
     """
     elsewhere = {file.location for file in listed}
     positions = {file.location: position for position, file in enumerate(files)}

@@ -41,7 +41,7 @@ from samerun._storage.threads import thread_count
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines|ldjson)\b[^/]*$", re.IGNORECASE)
 _FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _FLOAT, _STRUCT = pa.float64().id, pa.struct([]).id
-_FIRST_ROWS = 64  # They are always parsed, to make the first filter.
+_FIRST_ROWS = 64  # These rows are always parsed, to build the first `RecordFilter`.
 _ROWS_AT_ONCE = 4096
 
 
@@ -54,8 +54,8 @@ class JsonLines(RecordFormat):
     needs_checks = True
     """Whether orjson alone could get a row of this data set wrong. It changes only speed."""
     has_bad_rows = True
-    """Whether indexing met one. If not, no record can run into the next, so a batch is parsed as
-    one array, which is a third quicker."""
+    """Whether indexing found a bad row. If not, no record can run into the next, so a batch is
+    parsed as one JSON array, which is a third faster."""
 
     @classmethod
     def open(cls, request: ReadRequest) -> RecordSource:
@@ -116,7 +116,7 @@ class JsonLines(RecordFormat):
                 if self.has_bad_rows:
                     return _columns(list(map(orjson.loads, records)), schema)
                 return _columns(orjson.loads(b"[%b]" % b",".join(records)), schema)
-            except (orjson.JSONDecodeError, TypeError):  # The second: a row that is no object.
+            except (orjson.JSONDecodeError, TypeError):  # TypeError: a row is not an object.
                 pass
         rows = load_rows(records, self.options.limits)
         if rows.reasons:
@@ -138,7 +138,7 @@ def _where(shards: list[Shard]) -> str:
 
 
 def _refuse_wrapper(location: str, shapes: dict[str, types.ValueShape]) -> None:
-    """Refuse a file's only object if it seems to hold the rows, or the columns."""
+    """Refuse a file of one object that seems to wrap the rows or columns, like {"data": []}."""
 
     def holds_rows(shape: types.ValueShape) -> bool:
         inside = [shape.item] if shape.item else list((shape.members or {}).values())
@@ -191,7 +191,7 @@ class _JsonIndexer:
         """Why the first bad record is bad. It is shown if all of them are."""
 
     def run(self, chunks: Iterable[Spans]) -> None:
-        """Filter chunks in threads, a few ahead. An outdated filter only skips fewer records."""
+        """Run `RecordFilter` in threads, ahead of parsing. A stale filter only skips less."""
         threads = thread_count(is_local=True)
         waiting: deque[tuple[Spans, Future[NDArray[np.bool_]] | None]] = deque()
         with ThreadPoolExecutor(threads) as pool:

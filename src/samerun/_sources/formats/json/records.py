@@ -29,7 +29,7 @@ Record = bytes | memoryview
 
 AS_TEXT = "To get its lines as they are, pass format='text'."
 MOST_VALUES = 1 << 23
-"""The limit for one record. Parsed, a value takes up to 30 times the bytes of its text."""
+"""The most values in one record. A parsed value takes up to 30 times the bytes of its text."""
 
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
 _SPACE = b" \t\r\n"
@@ -59,13 +59,13 @@ def find_layout(content: Content, start: int) -> JsonLayout:
     if first == "{}":  # It looks the same in both layouts, so the next object decides.
         following = next((line for line in others if line != "{}"), "")
         return "sequence" if following == "{" else "lines"
-    # A line that breaks off before a value seems to go on in the next, if the text ends there.
+    # A first line cut off before a value parses as if it went on in the next, if that is the last.
     is_broken_off = end == len(text) and len(others) == 1 and others[0].startswith("{")
     return "lines" if is_one_line or is_broken_off else "sequence"
 
 
 def _end_of_value(text: str, is_cut: bool) -> int | None:
-    """Return where the first value ends, which may be with the text, or None if it is damaged."""
+    """Return where the first JSON value ends (the text's end if cut off), or None if damaged."""
     try:
         return json.JSONDecoder().raw_decode(text)[1]
     except json.JSONDecodeError as error:
@@ -128,7 +128,7 @@ class _Punctuation(NamedTuple):
     positions: Positions
     signs: NDArray[np.uint8]
     depths: Positions
-    """The depth after each."""
+    """The nesting depth after each bracket or comma."""
 
 
 def _punctuation(chunks: Iterable[bytes], base: int = 0) -> Iterator[_Punctuation]:
@@ -222,7 +222,7 @@ def load_rows(records: Sequence[Record], limits: Limits) -> ParsedRows:
             needs_checks |= is_deep or has_huge
             if is_deep:
                 raise BadRecordError(f"it is nested past the limit of {nesting} levels. {WAY_OUT}")
-            good.append(_load_slowly(record) if has_huge else row)
+            good.append(_load_with_stdlib(record) if has_huge else row)
         except BadRecordError as error:
             reasons.append(str(error))
     return ParsedRows(good, reasons, needs_checks)
@@ -261,7 +261,7 @@ def _load_object(record: Record) -> dict[str, Any]:
     try:
         value = orjson.loads(record)
     except orjson.JSONDecodeError:
-        value = _load_slowly(record)
+        value = _load_with_stdlib(record)
     if not isinstance(value, dict):
         raise BadRecordError(f"it is {_KINDS.get(type(value), 'a number')}, not a JSON object")
     if not is_unicode("".join(value)):
@@ -269,7 +269,7 @@ def _load_object(record: Record) -> dict[str, Any]:
     return value
 
 
-def _load_slowly(record: Record) -> Any:
+def _load_with_stdlib(record: Record) -> Any:
     try:
         # Files that were joined keep the byte-order mark of each.
         return json.loads(str(record, "utf-8-sig"))

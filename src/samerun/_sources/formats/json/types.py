@@ -38,7 +38,7 @@ from samerun._sources.formats.text import Spans
 MOST_KEYS = 10_000
 # Lists and objects below this depth are left as they are. Arrow and NumPy have limits near it.
 _DEEPEST = 16
-# Up to here, every integer is a float too.
+# Integers up to this size are exact as float64.
 _EXACT = 2**53
 # In an integer field's metadata, until all files are merged: bounds on its values.
 _BOUNDS = b"samerun.bounds"
@@ -46,7 +46,7 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _FRACTION = r"(?:-?\d{1,15}(?:\.\d+)?(?:[eE]-\d+)?|NaN|-?Infinity)"
 _WORDS = {str: _STRING, bool: "true|false", type(None): "null"}
 _NOTHING = r"[^\x00-\xff]"
-# With more to tell apart, RE2's table of states overflows, and parsing is quicker.
+# With larger patterns, RE2's table of states overflows, and parsing is faster than matching.
 _MOST_SHAPES, _MOST_KEY_BYTES = 256, 8192
 
 
@@ -64,7 +64,7 @@ class ValueShape:
         self.members: dict[str, ValueShape] | None = None
         """The objects' members, for as long as all objects have the same keys."""
         self.any_member: ValueShape | None = None
-        """After that, the members under any key, so that endless keys take no memory."""
+        """Once keys differ, one shape for all members, so that memory does not grow with keys."""
 
     def add(self, values: list[Any]) -> None:
         kinds = set(map(type, values))
@@ -139,7 +139,6 @@ class JsonColumns:
 
 
 def merged(a: pa.Field, b: pa.Field) -> pa.Field:
-    """Return the field that holds the values of both."""
     if types.is_null(a.type) or types.is_null(b.type):
         return (b if types.is_null(a.type) else a).with_nullable(True)
     family = _family(a)
@@ -175,7 +174,7 @@ def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:
     is_exact = low >= -_EXACT and high <= _EXACT
     if has_floats:
         return pa.field(name, pa.float64()) if is_exact else _as_parsed(name, "mixed")
-    # Rounded outwards, so that most files have equal schemas, which are then shared.
+    # Widen the bounds to a few fixed values, so that most files have equal schemas and share one.
     lows = (0, -_EXACT) if is_exact else (0, -(2**63))
     highs = (_EXACT,) if is_exact else (2**63 - 1, 2**64 - 1)
     low = next((bound for bound in lows if bound <= low), -(2**64))
@@ -229,7 +228,7 @@ class RecordFilter(NamedTuple):
         for key, shape in shapes.items():
             optional = "?" if type(None) in shape.kinds else ""  # A missing column is a null.
             members.append(f"(?:{_member_pattern(key, shape, keys)}){optional}")
-        # An empty key is what a long one looks like once its inside is skipped.
+        # `passes` empties long strings before matching, so any long key would match an empty one.
         if b'""' in keys or sum(map(len, keys)) > _MOST_KEY_BYTES:
             return None
         return cls(rf"^\s*\{{\s*{''.join(members)}\}}[\s,]*$", max(map(len, keys)))
@@ -264,7 +263,7 @@ def _member_pattern(key: str, shape: ValueShape, keys: list[bytes]) -> str:
 
 
 def _pattern(shape: ValueShape, keys: list[bytes]) -> str:
-    """Return the pattern of a value that leaves `shape` as it is, and of any comma after it."""
+    """Return a regex for a value that would not widen `shape`, and for any comma after it."""
     choices = [words for kind, words in _WORDS.items() if kind in shape.kinds]
     # Commas are optional, so without \b one number could pass for two.
     if float in shape.kinds:

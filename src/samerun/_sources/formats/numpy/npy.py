@@ -100,7 +100,7 @@ class ArrayFormat(IndexedFormat):
 def index_of(
     wanted: dict[str, StoredArray], names: Iterable[str], alike: list[StoredArray]
 ) -> Index:
-    """Size the blocks by all arrays `alike` in length, so that `columns=` does not move them."""
+    """Size blocks by `alike`, all arrays of this length, so that `columns=` does not move them."""
     rows, row_bytes = alike[0].header.shape[0], sum(array.header.row_bytes for array in alike)
     # Rows can be read without the rest unless an array is deflated or in Fortran order.
     is_sliceable = row_bytes and not any(a.start is None or a.header.is_fortran for a in alike)
@@ -276,7 +276,7 @@ class Npy(ArrayFormat):
 
 
 class NpySource(ArrayFileSource):
-    """It has no columns. `columns=` picks fields of a structured array."""
+    """Rows of .npy files, as bare arrays. `columns=` picks fields of a structured array."""
 
     def __init__(self, shards: Shards[ArrayFormat], columns: tuple[str, ...] | None) -> None:
         super().__init__(shards)

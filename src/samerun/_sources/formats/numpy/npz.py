@@ -93,7 +93,7 @@ class Npz(ArrayFormat):
 
     def _located(self, archive: ZipFile, info: ZipInfo, file: Indexing) -> StoredArray:
         what = self.name_array(info.filename.removesuffix(".npy"), file.location)
-        # zipfile puts no bound on what the other methods expand to in one read.
+        # For other compression methods, zipfile does not limit how much one read expands to.
         is_known = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
         if not is_known or info.flag_bits & 1:
             raise ValueError(
@@ -115,7 +115,7 @@ class Npz(ArrayFormat):
 
 @contextlib.contextmanager
 def _opened(content: Content, damage: str) -> Iterator[ZipFile]:
-    """Open an archive. Damage that shows then, or inside the `with`, becomes `BadRecordError`."""
+    """Open an archive. Damage found on opening or inside the `with` raises `BadRecordError`."""
     try:
         with ZipFile(io.BufferedReader(content.open(), 1 << 16)) as archive:
             yield archive

@@ -1,8 +1,8 @@
 """Inferring each column's type from the counts of its feature's values, and building its arrays.
 
-A field keeps enough of the counts for `common_field`, so the type is the same however the records
-are divided among files. In a shard that `Dataset.save` wrote, the first record starts with a note
-of the types instead. That layout is a stored format, which the manual's page on saving describes.
+A field's type keeps enough of the counts for `common_field`, so the type is the same however the
+records are divided among files. In a shard that `Dataset.save` wrote, the first record starts with
+the schema instead. That layout is a stored format, which the manual's page on saving describes.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _KINDS = {NO_KIND: pa.null(), BYTES: pa.large_binary(), FLOATS: pa.float32(), IN
 _WORDS = {BYTES: "bytes", FLOATS: "floats", INTS: "integers"}
 _STEP = "step"  # The name of a list's items, which tells a feature list from a feature.
 _NOTE = re.compile(rb"\xc2\x3e([\x80-\xff]{0,4}[\x00-\x7f])(?=samerun-1)")  # field 1000
-_UNLIKE = "its features are not those that save() wrote"
+_NOT_AS_SAVED = "its features are not those that save() wrote"
 
 
 class _FeatureShape(NamedTuple):
@@ -160,7 +160,7 @@ def _column(examples: Examples, field: pa.Field) -> pa.Array:
             wide = json.loads(field.metadata[SAVED])
             return _SavedColumn(examples, wide).by_row(field.name, field)
         except (pa.ArrowException, ValueError, TypeError):
-            raise BadRecordError(_UNLIKE) from None
+            raise BadRecordError(_NOT_AS_SAVED) from None
     name, kind = field.name, with_nulls(field.type)
     feature, feature_list = examples.features.get(name), examples.feature_lists.get(name)
     if not types.is_struct(kind):
@@ -182,7 +182,6 @@ def _rows(named: NamedFeature | None, kind: pa.DataType, rows: int) -> pa.Array:
 
 
 def _features(features: Features, which: Ints, kind: pa.DataType) -> pa.Array:
-    """Return one item for each of these features."""
     kinds, counts = features.kinds[which], features.counts[which]
     filled, item = np.flatnonzero(counts), getattr(kind, "value_type", kind)
     if any(_KINDS[found] != item for found in np.flatnonzero(np.bincount(kinds[filled])).tolist()):
@@ -259,7 +258,7 @@ class _SavedColumn:
         return view_numbers(self._lists(name, getattr(kind, "value_type", kind)).is_valid())
 
     def _items(self, name: str, kind: pa.DataType, counts: Ints, depth: int | None) -> pa.Array:
-        """Return the values of all rows end to end, of which each row has `counts`."""
+        """Return all rows' values, concatenated. `counts` has the number of values in each row."""
         total = int(counts.sum())
         if types.is_struct(kind):
             members = [self._items(f"{name}/{f.name}", f.type, counts, depth) for f in kind]
@@ -274,14 +273,14 @@ class _SavedColumn:
         else:
             lengths = view_numbers(self._leaves(f"{name}/lengths{depth or 0}", pa.int64(), counts))
         if (lengths < 0).any():
-            raise BadRecordError(_UNLIKE)
+            raise BadRecordError(_NOT_AS_SAVED)
         inner = np.diff(wire.offsets_of(lengths)[wire.offsets_of(counts)])
         return _lists(self._items(name, kind.value_type, inner, (depth or 0) + 1), lengths, kind)
 
     def _leaves(self, name: str, kind: pa.DataType, counts: Ints) -> pa.Array:
         lists = self._lists(name, kind)
         if not np.array_equal(_lengths(lists), counts):
-            raise BadRecordError(_UNLIKE)
+            raise BadRecordError(_NOT_AS_SAVED)
         values = lists.flatten()
         if not len(values):
             return pa.nulls(0, kind)

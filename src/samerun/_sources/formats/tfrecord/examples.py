@@ -49,9 +49,9 @@ class Features(NamedTuple):
     kinds: Bytes
     counts: Ints
     packed: ByteRanges
-    """Each one's packed numbers."""
+    """Where each feature's packed numbers lie in `data`."""
     strings: ByteRanges
-    """The values of all lists of bytes. Their parents are the features' indices."""
+    """Where the values of all `BytesList`s lie. `parents` holds each value's feature index."""
 
     def values(self, which: Ints) -> pa.Array:
         """Return the values of features that are of one kind and not empty, end to end."""
@@ -69,7 +69,7 @@ class NamedFeature(NamedTuple):
     rows: Ints
     features: Features
     which: Ints
-    """The feature of each row, or of each of their steps."""
+    """The index in `features` for each row, or for each step of a feature list."""
     steps: Ints | None
     """For a feature list, how many steps each row has."""
 
@@ -116,7 +116,7 @@ def read_examples(data: Bytes, offsets: Ints, limits: Limits) -> Examples:
 
 
 class _ExampleParser:
-    """Its results hold only if no record is `noncanonical`. Parents are rows, unless noted."""
+    """Finds features; valid only if `noncanonical` is empty. `parents` are rows, unless noted."""
 
     def __init__(self, data: Bytes, records: ByteRanges, most_fields: int = 2**62) -> None:
         self._data, self._most_fields = data, most_fields
@@ -277,7 +277,7 @@ def message_class(wanted: str) -> Any:
                 field.oneof_index = 0
         if name == "Feature":
             message.oneof_decl.add(name="kind")
-    pool = protobuf("descriptor_pool").DescriptorPool()  # TensorFlow's are in the default one.
+    pool = protobuf("descriptor_pool").DescriptorPool()  # TensorFlow uses the default pool.
     pool.AddSerializedFile(file.SerializeToString())
     descriptor = pool.FindMessageTypeByName(f"samerun.{wanted}")
     return protobuf("message_factory").GetMessageClass(descriptor)

@@ -20,7 +20,7 @@ from samerun._sources.files.source import FileSource
 from samerun._sources.files.tables import Decoded, TableFormat, TableSource
 from samerun._sources.formats.tfrecord import columns, examples, framing, wire
 
-# Records of this mean size are mostly images, which a decoded copy in the cache would only repeat.
+# From this mean size on, records are mostly images, so cached blocks would only duplicate them.
 LARGE_RECORD_BYTES = 16 << 10
 
 

@@ -1,8 +1,8 @@
 """Finding a file's records, and checking their checksums, many records at once.
 
-A *frame* is a length of 8 bytes, its masked CRC-32C, the data, and the data's masked CRC-32C. Only
-a length says where the next frame starts. So past a damaged length the file is refused, unless the
-checksum of the record's data proves where it ends.
+A *frame* is an 8-byte length, its masked CRC-32C, the data, and the data's masked CRC-32C. Only the
+length says where the next frame starts. So a file with a damaged length is refused, unless the
+checksum of the record's data proves where the record ends.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ HEADER = struct.Struct("<QI")
 FOOTER_BYTES = 4
 FRAME_BYTES = HEADER.size + FOOTER_BYTES
 _POLYNOMIAL, _ONES, _MASK_DELTA = 0x82F63B78, 0xFFFFFFFF, 0xA282EAD8
-_WORTH_A_CALL = 2048  # bytes in a record, past which a call costs less than a copy
+_SMALL_RECORD_BYTES = 2048  # Above this record size, one CRC call each beats copying all records.
 
 
 class FrameRun(NamedTuple):
@@ -43,7 +43,6 @@ class FrameRun(NamedTuple):
 
 
 def compression(head: bytes) -> str | None:
-    """Return the codec in which a whole file is wrapped."""
     if is_header(head):
         return None  # A length can look like any codec's magic.
     if codec := compression_of(head):
@@ -178,7 +177,7 @@ def find_damage(data: Bytes, offsets: Ints) -> dict[int, str]:
     is_whole = lengths == (sizes[rows] - FRAME_BYTES).astype(np.uint64)
     bad |= dict.fromkeys(rows[~is_whole].tolist(), "the file ends inside it")
     bad |= dict.fromkeys(rows[~is_valid].tolist(), "its length does not match its checksum")
-    if not bad and len(data) < _WORTH_A_CALL * len(rows) and all_data_matches(data, offsets):
+    if not bad and len(data) < _SMALL_RECORD_BYTES * len(rows) and all_data_matches(data, offsets):
         return bad
     view, checksum = data.data, _library().crc32c
     for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
@@ -197,9 +196,9 @@ def raise_first(bad: dict[int, str]) -> None:
 def all_data_matches(data: Bytes, offsets: Ints) -> bool:
     """Check every frame's data in one call, which misses damage as rarely as a call for each.
 
-    Four bytes that equal a CRC's register clear it. So in a copy, each footer becomes what the
-    register should hold there, and each header what takes a clear register to its starting value.
-    The register then ends clear if every record is valid, and an error is carried to the end.
+    Feeding a CRC the four bytes in its register zeroes the register. So in a copy, each footer is
+    replaced by the register expected there, and each header by bytes that turn 0 into the initial
+    value. The register ends at zero if every record is valid, and any error carries to the end.
     """
     # Arrow's allocator reuses its pages. Fresh ones would cost more than the checksum.
     copy = np.frombuffer(pa.allocate_buffer(len(data)), np.uint8)

@@ -87,7 +87,7 @@ def fields(data: Bytes, messages: ByteRanges, most: int) -> tuple[Bytes, ByteRan
             raise TooManyFieldsError
         left = left._replace(starts=stops).where(stops < left.stops)
     if len(left.starts) or not parts:
-        parts.append(_fields_in_turn(data.data, left, overrun, most))
+        parts.append(_fields_in_python(data.data, left, overrun, most))
     columns = parts[0]
     if len(parts) > 1:
         joined = [np.concatenate(column) for column in zip(*parts, strict=True)]
@@ -96,7 +96,7 @@ def fields(data: Bytes, messages: ByteRanges, most: int) -> tuple[Bytes, ByteRan
     return columns[0], ByteRanges(*columns[1:]), np.array(overrun, np.int64)
 
 
-def _fields_in_turn(
+def _fields_in_python(
     data: memoryview, messages: ByteRanges, overrun: list[int], most: int
 ) -> tuple[NDArray[Any], ...]:
     found = array("q")
@@ -120,7 +120,7 @@ def _fields_in_turn(
 
 
 def gather(data: Bytes, starts: Ints, stops: Ints) -> pa.LargeBinaryArray:
-    """Copy ranges that are in order. To Arrow, they are every other value of an array."""
+    """Copy ascending byte ranges, by taking every other value of an Arrow binary array."""
     offsets = np.zeros(2 * len(starts) + 1, np.int64)
     offsets[1::2], offsets[2::2] = starts, stops
     return as_binary(data, offsets).take(as_arrow(np.arange(1, len(offsets) - 1, 2)))
@@ -170,7 +170,7 @@ def joined(records: Sequence[bytes | memoryview]) -> tuple[Bytes, Ints]:
 
 
 def ranges(firsts: Ints, counts: Ints) -> Ints:
-    """Return ranges of numbers, end to end.
+    """Concatenate `range(first, first + count)` for each first and count.
 
     >>> ranges(np.array([5, 2, 9]), np.array([2, 0, 1])).tolist()
     [5, 6, 9]

@@ -260,14 +260,14 @@ class _SampleGroup(NamedTuple):
     columns: list[str]
     rows: int
     keys: list[str]
-    """The first few."""
+    """The keys of the first few samples."""
 
 
 def _describe_odd(groups: list[tuple[str, _SampleGroup]], options: Options) -> str | None:
-    """Return a warning that names the samples whose members' names give them odd columns.
+    """Return a warning about samples whose misnamed members make unusual columns, or None.
 
     "a.jpeg" among ".jpg" makes a column of its own, and so does the dot in "v1.2.jpg". A member
-    that is merely optional is no fault. Each group comes with its archive.
+    that is merely optional is not reported. `groups` pairs each group with its archive's location.
     """
     totals: Counter[frozenset[str]] = Counter()
     for _, group in groups:

@@ -41,7 +41,7 @@ from samerun._storage.sizes import show_size
 _Read = Callable[[int, int], bytes]
 MemberKind = Literal["file", "link", "partial", "other", "end"]
 Member = tuple[MemberKind, bytes, int, int, int]
-"""Its kind and name, where its first header starts, and where its bytes start and stop."""
+"""A tar member's kind and name, its first header's offset, and its data's start and stop."""
 
 BLOCK = 512
 _MOST_HEADER_BYTES = 16 << 20
@@ -75,7 +75,7 @@ def is_header(block: bytes) -> bool:
         stated = int(block[148:156].partition(b"\0")[0], 8)
     except ValueError:
         return False
-    # The checksum adds up the bytes, with spaces for its own. So does Adler-32's lower half, in C.
+    # A tar checksum sums the bytes, with its own field as spaces. Adler-32's low half sums in C.
     blanked = block[:148] + b"        " + block[156:]
     if (zlib.adler32(blanked, 0) & 0xFFFF) == stated % _ADLER_MODULUS:
         return len(block) == BLOCK
@@ -85,7 +85,7 @@ def is_header(block: bytes) -> bool:
 def find_members(read: _Read, size: int, are_checked: bool = False) -> Iterator[Member]:
     """Yield the members, and an "end" for each archive's closing zeros.
 
-    With `are_checked`, these bytes were checked at indexing and have no "end", so skip checksums.
+    `are_checked` skips the checksums, for bytes that indexing has checked and that hold no "end".
     """
     at = first = 0
     extended: dict[bytes, bytes] = {}
@@ -99,7 +99,7 @@ def find_members(read: _Read, size: int, are_checked: bool = False) -> Iterator[
             yield "end", b"", at, at, at
             continue
         flag, start = header[156], at + BLOCK
-        has_more_map = flag == _OLD_SPARSE and header[482]  # Its map can go on for some blocks.
+        has_more_map = flag == _OLD_SPARSE and header[482]  # A sparse map can span blocks.
         while has_more_map:
             has_more_map, start = any(read(start, start + BLOCK)[504:505]), start + BLOCK
         is_extension = flag in _EXTENSIONS
