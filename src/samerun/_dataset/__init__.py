@@ -1,5 +1,5 @@
-"""What the samples are, whatever order a loader reads them in.
+"""Data sets: they define the samples, and a loader decides the order.
 
-The public classes each hold one value from `recipe`. `operations` turn recipes into other recipes
-or into files, and store results under a `cache_key`. `checks` watch the user's code for mistakes.
+`Dataset`, `Mix` and `Stream` wrap objects from `recipe`. `operations` turn recipes into other
+recipes or files, and store results under a `cache_key`. `checks` find mistakes in the user's code.
 """

@@ -93,7 +93,7 @@ class Dataset:
         """Return the samples with these ids, in this order. An id may come more than once."""
         return Dataset(self._recipe.select(_checked_ids(ids, len(self))))
 
-    # These import their modules when called, to keep `import samerun` quick.
+    # The methods below import their modules when called, to keep `import samerun` quick.
 
     def filter(self, predicate: Any, *, workers: int | None = None) -> Dataset:
         """Return the samples that `predicate` accepts. It runs now, and the host caches the ids.
@@ -198,9 +198,7 @@ class Dataset:
 
 
 def recipe_of(data: object, fingerprint: str | None = None) -> Recipe:
-    """Return the recipe of a `Dataset`, or of anything that one wraps. `Dataset(recipe)` is the
-    way back.
-    """
+    """Return the recipe of a `Dataset` or of a raw source. `Dataset(recipe)` is the inverse."""
     if isinstance(data, Recipe):
         return data
     if not isinstance(data, Dataset):

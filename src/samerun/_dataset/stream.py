@@ -1,4 +1,4 @@
-"""`Stream`: samples that can only be read in turn. Its `StreamRecipe` does the work."""
+"""`Stream`: samples that can only be read sequentially. A `StreamRecipe` does the work."""
 
 from __future__ import annotations
 

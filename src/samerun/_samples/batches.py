@@ -15,11 +15,11 @@ from samerun._samples.collate import is_tensor, rebuild
 from samerun._samples.types import Batch, Column, Sample
 
 ALIGNMENT = 64
-"""The alignment of torch's own allocations, in bytes. Kernels can sum differently on another."""
+"""The alignment of torch's own allocations, in bytes. Alignment can change a kernel's sums."""
 
 IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, Mapping)
-_leaf_types: set[type] = set()  # arrays and tensors, to spare them the slow test for a mapping
+_leaf_types: set[type] = set()  # arrays and tensors, which skip the slow `Mapping` check
 
 # What made a batch, which decides how a list in it is read. From the default collation, and inside
 # a dict or tuple from `map_batches`, a list holds rows. Any other list may hold fields instead.
@@ -56,7 +56,7 @@ def _refill(like: Mapping[Any, object], values: dict[object, object]) -> Mapping
     """Return a mapping of the same class as `like`, with other values under the same keys."""
     if type(like) is dict or not isinstance(like, MutableMapping):
         return values
-    # A shallow copy of any other mapping would share its store with the original.
+    # A shallow copy of a non-dict mapping may share its storage with the original.
     shallow = isinstance(like, dict) or hasattr(type(like), "__copy__")
     refilled = copy.copy(like) if shallow else copy.deepcopy(like)
     for key, value in values.items():
@@ -153,7 +153,7 @@ def _could_be_field(value: Any, count: int) -> bool:
     if isinstance(value, Mapping):
         return _are_fields(value.values(), count)
     if isinstance(value, list | tuple):
-        # A tuple of unlike things, such as (image, label), is a sample.
+        # A tuple of mixed types, such as (image, label), is a sample.
         alike = isinstance(value, list) or len(set(map(type, value)) - {type(None)}) <= 1
         return (alike and len(value) == count) or _are_fields(value, count)
     return _is_array(value) and len(value) == count
@@ -176,7 +176,6 @@ def split_rows(batch: Batch, count: int) -> list[Sample]:
 
 
 def join(batches: list[Batch], rows: list[int], maker: BatchMaker = "default") -> Batch:
-    """Return the rows of several batches as one batch."""
     joined: Batch = zip_columns(_concatenate, batches, rows, maker)
     return joined
 

@@ -1,4 +1,4 @@
-"""The default way from samples to a batch.
+"""The default collate function.
 
 Numbers and arrays stack; dicts and tuples collate field by field; everything else stays a list.
 Samples that cannot share a column are an error that names them, never a quiet change of type.
@@ -61,7 +61,7 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Batch:
 
 
 def rebuild(like: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
-    """Make a tuple of `fields`, named if `like` is."""
+    """Make a tuple of `fields`: a namedtuple if `like` is one."""
     return type(like)(*fields) if hasattr(like, "_fields") else tuple(fields)
 
 

@@ -36,7 +36,6 @@ class GlobalGenerator:
     _saved: tuple[object, object] = (None, None)
 
     def save(self) -> tuple[object, object]:
-        """Return the mark and the state."""
         mark = self.mark()
         if mark != self._saved[0]:
             self._saved = mark, self.get_state()
@@ -75,7 +74,7 @@ _WITH_TORCH = (*_WITHOUT_TORCH, _TORCH)
 
 
 def global_instances() -> list[object]:
-    """Return the libraries' own objects behind `loaded_generators`."""
+    """Return the generator objects of `random`, `numpy.random` and, if imported, torch."""
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     return [_PYTHON, _NUMPY] if torch is None else [_PYTHON, _NUMPY, torch]
 
@@ -144,7 +143,7 @@ class GeneratorGuard:
 
 
 def _limit_torch_to_one_thread() -> int:
-    """Set torch's thread count to 1, and return the count that it had."""
+    """Return the previous thread count."""
     threads: int = sys.modules["torch"].get_num_threads()
     if threads != 1:
         sys.modules["torch"].set_num_threads(1)

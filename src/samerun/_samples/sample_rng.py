@@ -48,7 +48,6 @@ class SampleScope:
         return self._generator[1]
 
     def seed_first_sample(self) -> None:
-        """Seed all the global generators for the first of `ids`."""
         values = self.seeds.narrow(self.ids[:1])
         for generator in loaded_generators():
             generator.seed(values[generator.stream][0])
@@ -88,7 +87,7 @@ def rng() -> np.random.Generator:
 
 
 class UsedGenerators:
-    """Learns which global generators one data set's transforms use, and seeds those per sample."""
+    """Finds the global generators that a data set's transforms use, and seeds them per sample."""
 
     def __init__(self) -> None:
         self.used: set[GlobalGenerator] = set()
@@ -130,7 +129,7 @@ class UsedGenerators:
             return results
 
     def _probe(self, guard: GeneratorGuard, function: Callable[[Any], T], scope: SampleScope) -> T:
-        """Run the very first sample fully seeded. Most transforms then never need a second try."""
+        """Run the first sample with all generators seeded. Most transforms then need no retry."""
         scope.seed_first_sample()
         marks = {generator: generator.mark() for generator in loaded_generators()}
         try:
@@ -161,9 +160,9 @@ def call_on_batch(
 ) -> tuple[Batch, list[str]]:
     """Call `function` once for a whole batch, under `seeds`.
 
-    Without seeds it must use no random numbers, so the names of the generators that it did use are
-    returned too. If the call imports torch, the caller must discard the result and start over with
-    a fresh copy of the batch.
+    Without seeds, `function` must use no random numbers. The second result names any generators
+    that it did use. If the call imports torch, the caller must discard the result and start over
+    with a fresh copy of the batch.
     """
     generators = loaded_generators()
     guard.is_untouched = False

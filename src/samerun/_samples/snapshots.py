@@ -1,7 +1,7 @@
 """Taking a snapshot of a sample or a batch, and telling whether two of them differ.
 
-These serve checks of the user's code, which must never fail a sound program. So what they cannot
-copy stays as it is, and what they cannot compare counts as equal.
+The checks of the user's code rely on these functions, and must never fail a correct program. So a
+value that cannot be copied is returned as it is, and values that cannot be compared count as equal.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _SPARSEST_VIEW = 64  # A view that fills under 1/64 of the memory it spans is co
 
 
 def snapshot(value: object, *, objects: bool = False) -> Any:
-    """Copy a value's containers, records and arrays; with `objects`, plain holders of arrays too.
+    """Copy containers, dataclasses and arrays; with `objects`, also plain objects with arrays.
 
     Strides are kept, because kernels choose their order of summation by memory layout.
     """
@@ -73,7 +73,7 @@ def _copy_tensor(value: torch.Tensor) -> torch.Tensor:
 
 def _copy_array(array: NDArray[np.generic]) -> NDArray[np.generic]:
     if isinstance(array, np.memmap) and array.mode == "r":
-        return array  # It may be far larger than what is ever read of it.
+        return array  # A read-only map may be huge, and mostly never read.
     is_numeric = type(array) is np.ndarray and array.dtype.kind in "biufc"
     if array.flags.c_contiguous or not is_numeric:
         return array.copy(order="K")

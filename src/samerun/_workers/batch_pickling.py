@@ -1,7 +1,7 @@
 """Pickling batches between processes: arrays out of band, with their strides kept.
 
 Strides matter because kernels choose their order of summation by memory layout, and a batch from a
-worker must give the same bits as one made in place.
+worker must give the same bits as one made in the training process.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Pickling a `numpy.memmap`, or a view of one, as its file's name and not its bytes.
 
-The name must still lead to the file that was mapped, which both sides check by its inode.
+The name must still lead to the file that was mapped, so both processes check the inode.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _root(array: NDArray[np.generic]) -> NDArray[np.generic]:
 
 
 def _is_mapped_from(address: int, path: str) -> bool:
-    """Ask the kernel, which follows a mapped file through renames and marks it when deleted."""
+    """Return whether `address` is mapped from `path`. The kernel tracks renames and deletions."""
     with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as mappings:
         for line in mappings:
             start, stop = line[: line.index(b" ")].split(b"-")

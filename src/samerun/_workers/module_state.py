@@ -1,12 +1,12 @@
 """Giving a worker's modules the values that they have in the training process.
 
-A script that sets `config.SIZE = 224` expects its transforms to see that, as they do with no
+A script that sets `config.SIZE = 224` expects its transforms to see 224, as they do with no
 workers. A fresh import would quietly give them the default. So `Packer` pickles each variable on
 its own, and `ImportHook` replaces the worker's value if it differs. That costs one copy of those
-values, for all workers together. These are heuristics that programs rely on: add none.
+values, for all workers together. Programs rely on these heuristics, so do not add more.
 
-A value that does not pickle, as when it holds a file or a lock, goes member by member, and the
-worker keeps its own for the rest. So do classes and functions, which pickling would only name.
+A value that does not pickle, say because it holds a file or lock, is sent member by member, and the
+worker keeps its own unpicklable members. So are classes and functions, which pickle by name.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ _own_descriptors: set[int] = set()
 class Pickled:
     buffers: list[bytes | pickle.PickleBuffer]
     has_identity: bool
-    """Whether all variables that refer to it must get one and the same object."""
+    """Whether all variables that refer to this value must share one object in the worker."""
 
 
 @dataclass(eq=False)
@@ -61,12 +61,12 @@ class ByMember:
     """The members of a module, class, function, container or object that is not itself sent."""
 
     kind: str
-    """What the worker's object must be, to be updated."""
+    """The `_kind()` that the worker's object must have, or else it is not updated."""
     members: dict[str | int, Pickled | ByMember] = field(default_factory=dict)
 
 
 class Packer:
-    """Packs the variables of the modules that a worker may import for what `work` has pickled."""
+    """Pickles the globals of the user's modules that a worker may import to run `work`."""
 
     def __init__(self, work: pickling.WorkPickler) -> None:
         self._work = work
@@ -132,7 +132,7 @@ def _modules_named_in(pickled: bytes) -> Iterator[ModuleType]:
 
 
 class _VariablePickler(pickling.WorkPickler):
-    """Refuses handles, and leaves arrays to the work's pickle, which may hold them already."""
+    """Refuses files and locks. Arrays go in the work's pickle, which may hold them already."""
 
     def __init__(self, work: pickling.WorkPickler, arrays: list[object]) -> None:
         super().__init__(work.cleanup)
@@ -256,7 +256,7 @@ class ImportHook:
 @contextlib.contextmanager
 def noting_descriptors() -> Iterator[None]:
     """Record the file descriptors that the block opens, which the worker's variables must keep."""
-    # `SCALE = 3` must not pass for a descriptor, so the low numbers are kept occupied meanwhile.
+    # Occupy the low descriptors meanwhile, so a setting like `SCALE = 3` cannot equal a new one.
     with contextlib.ExitStack() as occupied:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if limit == resource.RLIM_INFINITY or limit >= 2 * _FIRST_DESCRIPTOR:
@@ -339,7 +339,7 @@ def _assign(owner: object, key: Any, value: object) -> None:
 
 
 def _same(a: Any, b: Any, seen: dict[tuple[int, int], object]) -> bool:
-    """Say whether the worker's value `a` is as good as the training process's `b`."""
+    """Say whether the worker's value `a` is equivalent to the training process's `b`."""
     if a is b or (id(a), id(b)) in seen:
         return True
     if isinstance(a, np.ndarray) and type(b) is np.ndarray and not a.dtype.hasobject:
@@ -366,7 +366,7 @@ def _same(a: Any, b: Any, seen: dict[tuple[int, int], object]) -> bool:
 
 
 def _pieces(value: Any) -> Iterable[object]:
-    """Return what a value is made of, as pickling sees it."""
+    """Return a value's parts, as pickling sees them."""
     if type(value) in (list, tuple, set, frozenset):
         return list(value)
     if type(value) is dict:

@@ -1,7 +1,7 @@
 """The objects that a data set and its transforms refer to, each with a name to show the user.
 
 The search runs none of the user's code and is bounded, so it takes milliseconds at most and may
-miss what lies deep in a large object. It serves checks and messages, never results.
+miss what lies deep in a large object. It is for checks and messages, never results.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def cached_values(function: Any) -> list[object]:
-    """Return the values that a function under `functools.cache` has stored."""
+    """Return the objects that a function's `functools.cache` holds."""
     held = gc.get_referents(function) if function.cache_info().currsize else []
     own = {id(function.__wrapped__), id(vars(function))}
     return [each for each in held if id(each) not in own and not isinstance(each, type)]

@@ -43,7 +43,7 @@ class WorkPickler(batch_pickling.BatchPickler):
         self.cleanup = cleanup
         libraries = [name for name in _GLOBAL_GENERATORS if name in sys.modules]
         self._generators = {id(_global_generator(name)): name for name in libraries}
-        self.last: object = None  # the value that pickling has got to
+        self.last: object = None  # the value pickled last, which is the culprit on failure
         self.classes: dict[type, int] = {}
         self.modules: dict[str, types.ModuleType] = {}  # the user's own, which workers import
 

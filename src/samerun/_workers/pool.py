@@ -1,8 +1,9 @@
 """Worker processes, seen from the training process.
 
 Tasks go to the workers round-robin and results are taken in the same order, so timing cannot
-reorder them. Both lie in shared memory and only a byte or two crosses a socket, so neither side can
-block the other. A task is a pure function, so a dead worker's tasks are simply sent again.
+reorder them. Tasks and results lie in shared memory and only a byte or two crosses a socket, so
+neither side can block the other. A task is a pure function, so a dead worker's tasks are simply
+sent again.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class _Submission:
     worker: _Worker
     buffer: int
     deaths: int = 0
-    outcome: Any = None  # then the result or an exception
+    outcome: Any = None  # the result or an exception, once the task is done
     warnings: Sequence[str] = ()
 
 
@@ -129,7 +130,7 @@ class Pool(Generic[T, R]):
 
 
 def _until_failure(tasks: Iterable[T], failures: list[Exception]) -> Iterator[T]:
-    """Hold back an error in making a task, so that it comes in its turn, as without workers."""
+    """Defer an error from `tasks` until earlier results are yielded, as happens without workers."""
     try:
         yield from tasks
     except Exception as error:
@@ -143,7 +144,7 @@ def _stop_all(workers: deque[_Worker], pid: int) -> None:
 
 
 class _Worker:
-    """One process, and those that replace it."""
+    """One worker process, which is restarted if it dies."""
 
     def __init__(self, payload: SharedBuffer) -> None:
         self._payload = payload
@@ -177,7 +178,7 @@ class _Worker:
             self._free.append(oldest.buffer)
 
     def stop(self) -> int:
-        """Kill the process, and return its exit code."""
+        """Return the killed process's exit code."""
         self._process.kill()
         code = self._process.wait()
         self._channel.close()
@@ -238,7 +239,7 @@ class _Worker:
             return False
 
     def _replace(self) -> None:
-        """Start a new process for the unfinished tasks. One that keeps killing workers fails."""
+        """Restart the process and resend its tasks. A task that keeps killing workers fails."""
         oldest, *others = self._queue
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)  # The process may be exiting, with an exit code worth reporting.

@@ -23,7 +23,7 @@ def module_of(value: object) -> types.ModuleType | None:
 
 def is_user_module(module: types.ModuleType) -> bool:
     """Say whether a module comes from a source file of the user's, other than the main script."""
-    # Any ordinary access would load a module that `LazyLoader` has put off.
+    # Any ordinary access would load a module that `LazyLoader` has deferred.
     file = object.__getattribute__(module, "__dict__").get("__file__")
     if not isinstance(file, str) or not os.path.isabs(file) or not file.endswith(".py"):
         return False

@@ -1,4 +1,4 @@
-"""Warnings about the user's code. One that arises in a worker is given in the training process."""
+"""Warnings about the user's code. Workers forward theirs to the training process."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def warn(message: str) -> None:
 
 
 def take() -> list[str]:
-    """Return what a worker has to send with its next result."""
+    """Pop the warnings that a worker must send with its next result."""
     messages = _pending.copy()
     _pending.clear()
     return messages

@@ -43,7 +43,7 @@ class Task(Protocol):
 T = TypeVar("T", bound=Task)
 R = TypeVar("R")
 Work = Callable[[T, Callable[[int], None] | None], R]
-"""Does a task. If it is given a function too, it calls that with each id before working on it."""
+"""Runs a task. The optional callback must be called with each sample's id before that sample."""
 
 
 class Failure(NamedTuple):
@@ -53,7 +53,7 @@ class Failure(NamedTuple):
     ids: tuple[int, ...]
     traceback: str
     cause: list[bytes]
-    """The user's exception. It is pickled on its own, since it may not survive that."""
+    """The user's exception. It is pickled separately, since pickling or loading may fail."""
 
     @classmethod
     def of(cls, error: BaseException, message: str, ids: tuple[int, ...]) -> Failure:
@@ -130,7 +130,6 @@ def main(parent: int, lifeline: int, channel: int, payload: int, *buffer_fds: in
 
 
 def _reply(work: Work[Task, object] | Failure, buffer: SharedBuffer, is_traced: bool) -> Buffers:
-    """Do the task that is in the buffer, and return the pickled reply."""
     if isinstance(work, Failure):
         return batch_pickling.dumps(work)
     _, [pickled] = buffer.read()

@@ -1,1 +1,1 @@
-"""Hashing code and data into a `key`, by `digests` of all that they and their `bytecode` reach."""
+"""Cache keys: hashes of the user's code and of all the data that the code refers to."""

@@ -16,7 +16,7 @@ ImportStatement = tuple[str, tuple[str, ...]]  # a module, with dots if relative
 
 
 def references(code: types.CodeType) -> tuple[list[str], list[ImportStatement]]:
-    """Return the globals that this code and the code inside it read, and what they import."""
+    """Return the globals that this code and its nested functions read, and their imports."""
     names, imports = [], []
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for at, each in enumerate(instructions):
@@ -34,7 +34,7 @@ def references(code: types.CodeType) -> tuple[list[str], list[ImportStatement]]:
 
 
 def behaviour(code: types.CodeType) -> tuple[object, ...]:
-    """Return all of the code but its constants and where it was written."""
+    """Return the code's fields, except its constants and source location."""
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     return code.co_code, code.co_exceptiontable, counts, names
@@ -55,7 +55,7 @@ def is_installed(name: str) -> bool:
 
 
 def is_in_library(value: Any) -> bool:
-    """Return whether a library's module and a qualified name lead to this function or class."""
+    """Return whether a function or class can be looked up by its name in a library's module."""
     if not is_library(value.__module__):
         return False
     found: object = sys.modules.get(value.__module__)
@@ -66,12 +66,12 @@ def is_in_library(value: Any) -> bool:
 
 @functools.cache
 def version(name: str) -> tuple[object, ...]:
-    """Return what changes when a library is installed anew, whether or not it is imported."""
+    """Return file stats that change when a library is reinstalled. It need not be imported."""
     top = name.partition(".")[0]
     origin = _origin(top) or ""
     if top in sys.stdlib_module_names or not os.path.exists(origin):
         return ()
-    # Where a package is only a folder that several libraries share, this covers them all.
+    # A namespace package is a folder shared by several libraries, so every entry counts.
     paths = [entry.path for entry in os.scandir(origin)] if os.path.isdir(origin) else [origin]
     statuses = [os.stat(path) for path in sorted(paths) if not path.endswith("__pycache__")]
     return origin, *((status.st_size, status.st_mtime_ns) for status in statuses)

@@ -1,8 +1,8 @@
 """A digest of everything that some values can reach, which is the same in every process.
 
-A pickle would not do: it names a function without its code, and its bytes depend on addresses,
-the order of sets and which strings are shared. So this follows code itself, and asks only other
-objects what they would pickle. It reads every array once, at the speed of memory.
+A pickle would not do: it names a function without its code, and its bytes depend on addresses, the
+order of sets and which strings are shared. So `Digester` walks functions and classes itself, and
+uses `__reduce_ex__` only for other objects. It reads every array once, at memory speed.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ _PLAIN = _ATOMS | {dict, list, tuple}
 _BYTES_AT_A_TIME = 1 << 24
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # flags of a class
 _LIKE_A_PATH = re.compile(r"[^\n\0]*(/[^\n\0]*|\.\w{1,10})")
-_WITHOUT_CONTENT = (
+_HASHED_BY_TYPE_ONLY = (
     type(threading.Lock()),
     type(threading.RLock()),
     threading.Condition,
@@ -69,23 +69,23 @@ _BOOKKEEPING = re.compile(
 
 
 class Digester:
-    """Digests values, and collects the classes, paths and memories that it meets on the way."""
+    """Hashes values, and collects the classes, paths and stateful objects that they refer to."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, bytes]] = {}  # the value is kept, so its id stays
-        self._open: dict[int, int] = {}  # the depth of each value that is being digested
+        self._in_progress: dict[int, int] = {}  # the depth of each value that is being digested
         self._names: set[str] = set()  # names and short texts: any may name an attribute
         self._texts: set[str] = set()  # any may be a path
         self._namespaces: dict[int, dict[str, object]] = {}  # the globals of the user's modules
         self.classes: dict[str, type | None] = {}  # the user's; None if two share a name
         self._tokenizer_backends: list[Any] = []
         self.memories: list[tuple[object, bool]] = []
-        """Objects with state that a digest misses, and whether that state belongs in the key."""
+        """Objects with state that a digest misses, each with whether that state is in the key."""
         self._are_labels = False
-        self._shared = set(map(id, [*global_instances(), sys.stdout, sys.stderr]))
+        self._process_wide_ids = set(map(id, [*global_instances(), sys.stdout, sys.stderr]))
 
     def digest_with_lookups(self, value: object) -> bytes:
-        """Return the digest of a value, and of what its code may look up by name."""
+        """Digest a value and what its code may look up by name."""
         parts, done = [self.digest(value)], set[tuple[int, str]]()
         while True:  # Digesting a module's attribute may find more modules and names.
             wanted = [
@@ -123,14 +123,14 @@ class Digester:
             return _hash(value)
         if (known := self._known.get(id(value))) is not None:
             return known[1]
-        if id(value) in self._open:
-            return _hash(("cycle", len(self._open) - self._open[id(value)]))
+        if id(value) in self._in_progress:
+            return _hash(("cycle", len(self._in_progress) - self._in_progress[id(value)]))
         if kind in (list, tuple) and len(value) < _FEW and _ATOMS.issuperset(map(type, value)):
             self._note_texts(value)
             return _hash(value)
-        self._open[id(value)] = len(self._open)
+        self._in_progress[id(value)] = len(self._in_progress)
         digest = _hash(self._describe(value))
-        del self._open[id(value)]
+        del self._in_progress[id(value)]
         self._known[id(value)] = value, digest
         return digest
 
@@ -152,7 +152,7 @@ class Digester:
         return digests
 
     def _each_label(self, values: Iterable[object]) -> list[object]:
-        """`_each`, for keys and constants: in row["output"], no folder of that name is meant."""
+        """`_each` for dict keys and code constants: a bare word such as "output" is no path."""
         before, self._are_labels = self._are_labels, True
         parts = self._each(values)
         self._are_labels = before
@@ -168,7 +168,7 @@ class Digester:
         self._texts.update(filter(_LIKE_A_PATH.fullmatch, set(texts)))
 
     def _describe(self, value: Any) -> object:
-        """Return plain data that tells the value from every other."""
+        """Return plain data that identifies the value, for hashing."""
         kind = type(value)
         if kind in (list, tuple):
             return kind.__name__, self._each(value)
@@ -178,7 +178,7 @@ class Digester:
             # Where there are cycles, a digest depends on which value was met first.
             members = sorted(value, key=lambda member: str(getattr(member, "__qualname__", "")))
             return kind.__name__, sorted(map(self.digest, members))
-        if id(value) in self._shared or issubclass(kind, _WITHOUT_CONTENT):
+        if id(value) in self._process_wide_ids or issubclass(kind, _HASHED_BY_TYPE_ONLY):
             return "shared", kind.__name__
         return (
             self._describe_code(value) or self._describe_data(value) or self._describe_pickle(value)
@@ -316,7 +316,6 @@ class Digester:
         return header, digest.digest()
 
     def _describe_pickle(self, value: Any) -> object:
-        """Describe any other object by what it would pickle."""
         reduce = copyreg.dispatch_table.get(type(value))
         found: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(found, str):
@@ -334,7 +333,7 @@ class Digester:
 
 
 def _atoms_in(level: list[Any]) -> list[object] | None:
-    """Return all that these dicts, lists and tuples hold, unless some of it is not plain."""
+    """Return the scalars and strings in nested containers, or None unless all is plain data."""
     atoms: list[object] = []
     for _ in range(_MOST_LEVELS):
         kinds = set(map(type, level))

@@ -1,8 +1,8 @@
 """The key of a stored result: equal for an unchanged script, and different after any change.
 
-Files are not in the key, because only doing the work tells an input from a log that it writes. The
-key carries the paths that its values name, and `Inputs` checks them before a result is reused.
-The manual's page on caching lists what is seen and what is not.
+File contents are not in the key, because only running the user's code shows whether a file is an
+input or an output such as a log. The key carries the paths found in the hashed values, and `Inputs`
+checks those files before a result is reused. The manual's caching page lists the limits.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from samerun._samples.global_rng import GeneratorGuard, generator_lock
 from samerun._storage.cache.inputs import Inputs, take_recent_reads
 from samerun._workers.object_graph import MOST_ITEMS, attributes, cached_values
 
-# Keys that the work itself changed, each with what it was before and the files that it read.
+# For a key changed by the user's code's side effects: the original key, and the files read.
 _before_effects: dict[str, tuple[str, Inputs]] = {}
 
 
@@ -34,7 +34,7 @@ class CacheKey(str):
     memories: tuple[Memory, ...] = ()
 
     def note_side_effects(self) -> None:
-        """Call after the work, so that what it did to its values, like counting, keeps the key."""
+        """Call after running the user's code, so its side effects (a counter) keep the key."""
         if (read := take_recent_reads()) is not None:
             with _inspecting():
                 for memory in self.memories:
@@ -60,7 +60,7 @@ def cache_key(*values: object) -> CacheKey:
     if contents := sorted(memory.digest for memory in memories if memory.digest):
         digest = Digester().digest([digest.encode(), *contents]).hex()
     inherited = [path for memory in memories for path in memory.read.opened]
-    # Once a file has changed, what the work kept of it is no longer what a fresh start would get.
+    # If a file has changed, the values loaded from it are stale, so the original key is not used.
     if digest in _before_effects and _before_effects[digest][1].are_unchanged():
         digest, read = _before_effects[digest]
         inherited += read.opened
@@ -89,24 +89,24 @@ _effects: dict[int, _Effect] = {}
 
 
 class Memory:
-    """What an object such as a `functools.cache` holds beyond its digest, at the time of a key.
+    """The hidden state of an object, such as a `functools.cache` table, when a key is computed.
 
-    A function that has loaded a vocabulary does not open the file again, so later work would seem
-    not to depend on the file. If earlier work of ours filled the memory, later work inherits the
-    files that were read then, and has the key that it would have in a fresh process. A memory that
-    was filled in any other way counts by its contents, if it `is_counted` at all.
+    A memoised function that has loaded a vocabulary does not open the file again, so a later
+    operation would seem not to depend on the file. If an earlier samerun operation filled the
+    state, the later one inherits the files read then, and gets the key that it would in a fresh
+    process. State filled in any other way is hashed by its contents, but only if `is_counted`.
     """
 
     def __init__(self, holder: object, is_counted: bool) -> None:
         self._holder, self._is_counted = holder, is_counted
         self._found = self.digest = self._contents()
-        self.read = Inputs()  # the files that it may have come from
+        self.read = Inputs()  # the files that the state may have come from
         effect = _effects.get(id(holder))
         if effect and effect.after == self._found and effect.read.are_unchanged():
             self.digest, self.read = effect.before, effect.read
 
     def note_work(self, read: Inputs) -> None:
-        """Call after work that has read these files, and may have added to the memory."""
+        """Call after an operation that read the files `read`, and may have changed the state."""
         now = self._contents()
         if now != self._found or (read.opened and not self._is_counted):
             both = Inputs(read.opened | self.read.opened)
@@ -122,7 +122,7 @@ class Memory:
 
 
 def _digests(value: object, levels: int = 4) -> Iterator[bytes]:
-    """Yield a value's digest, or if it holds a handle, those of its other parts."""
+    """Yield a value's digest. If that fails, as for an open file, yield its parts' digests."""
     with contextlib.suppress(Exception):
         yield Digester().digest_with_lookups(value)
         return

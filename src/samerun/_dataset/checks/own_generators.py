@@ -23,14 +23,14 @@ from samerun._workers.object_graph import ObjectGraph
 
 T = TypeVar("T")
 
-# The first batches are all watched, and then one in every few.
+# All of the first `_FIRST_BATCHES` are checked, and then about one in `_LATER_EVERY`.
 _FIRST_BATCHES, _LATER_EVERY = 64, 32
 # A suspect batch is repeated until `_LEAST_REPEATED_ROWS` rows have been compared. After
 # `_MOST_REPEATED_ROWS` in all with no difference, only one batch in `_REPEAT_EVERY` is watched.
 _LEAST_REPEATED_ROWS, _MOST_REPEATED_ROWS, _REPEAT_EVERY = 32, 128, 256
-# Names by which code gets a generator that the system seeds.
+# Code that uses one of these names may create a generator seeded from OS entropy.
 ENTROPY = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "seed", "urandom"}
-# Names by which code uses torch's global generator without advancing it, so it is never seeded.
+# Code with these names may read torch's global generator without advancing it, so stays unseeded.
 _PEEKING_NAMES = {"initial_seed", "fork_rng", "set_rng_state"}
 
 _HARM = (
@@ -95,7 +95,7 @@ def owned_generators(graph: ObjectGraph) -> list[OwnedGenerator]:
 
 @contextlib.contextmanager
 def restoring(generators: list[OwnedGenerator]) -> Iterator[list[tuple[OwnedGenerator, object]]]:
-    """Yield the generators with their states, and restore those afterwards."""
+    """Yield (generator, state) pairs, and restore the states on exit."""
     states = [(each, each.state()) for each in generators]
     try:
         yield states
@@ -105,7 +105,7 @@ def restoring(generators: list[OwnedGenerator]) -> Iterator[list[tuple[OwnedGene
 
 
 class GeneratorWatch:
-    """Watches the batches of one loader or one scan, and warns once."""
+    """Checks the batches of one loader or scan for unseeded randomness, and warns once."""
 
     def __init__(self) -> None:
         self._owned: list[OwnedGenerator] = []
@@ -175,7 +175,6 @@ class GeneratorWatch:
         return False
 
     def _repeat(self, compute: Callable[[], object], result: object, rows: int) -> None:
-        """Compute the batch again, and warn if it differs."""
         is_random, advanced = False, []
         with restoring(self._owned) as states:
             # A few rows may well get the same result twice, so those are repeated more often.

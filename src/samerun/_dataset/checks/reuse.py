@@ -1,12 +1,12 @@
-"""Copying what the user's function returns, if it fills the same buffer again for its next result.
+"""Detecting user functions that return a reused buffer, and copying their results.
 
 Copying everything would double the cost of a cheap sample. So a function's first results are copied
-as they come and checked at the end of their batch, and later batches as often as 0.2% of the time
-allows. Only a function that is seen to reuse memory has all of its results copied.
+as they come and checked at the end of their batch, and later batches are checked within a budget of
+0.2% of the run time. Only a function that is seen to reuse memory has all of its results copied.
 
 An object that neighbouring results share, such as one mask for all, is a *constant* until it
-changes. Every batch is checked for those, and computed again if it has a new or a changed one. A
-small one is compared after every sample, since it may change for one sample and change back.
+changes. A batch with a new or a changed constant is computed again. A small constant is compared
+after every sample, since it may change for one sample and change back.
 """
 
 from __future__ import annotations
@@ -44,7 +44,8 @@ class CopiedResult(NamedTuple):
 class ReuseCheck:
     """Finds out whether one function reuses memory.
 
-    While `is_due`, pass its results to `keep` and `settle`. Otherwise pass them to `is_suspect`.
+    While `is_due`, pass each result to `keep` and the batch's copies to `repeat_until_seeded`.
+    Otherwise pass the batch's results to `is_suspect`.
     """
 
     def __init__(self) -> None:
@@ -54,7 +55,7 @@ class ReuseCheck:
         self._recent: deque[tuple[Hashable, object]] = deque(maxlen=_FEW)
         self._constants: dict[int, CopiedResult] = {}
         self.small_constants: list[tuple[Callable[[], object], object]] = []
-        """Each small constant's reader and first value. If any exist, pass results to `watch`."""
+        """(getter, first value) of each small constant. If any exist, pass results to `watch`."""
         self._previous: object = None  # the last result in this batch
         self._copying_s = 0.0
 
@@ -74,12 +75,12 @@ class ReuseCheck:
         for read, value in self.small_constants:
             try:
                 self.is_reused |= read() != value
-            except Exception:  # It holds an array by now, so `!=` gives no single answer.
+            except Exception:  # The constant holds an array by now, so `!=` gives no single answer.
                 self.is_reused = True
         return result
 
     def is_suspect(self, results: list[object]) -> bool:
-        """Return whether these may have overwritten each other. The next batch is then due."""
+        """Return whether results may have overwritten each other. If so, `is_due` turns true."""
         shared = _shared(results[-2], results[-1]) if len(results) > 1 else []
         if self._due_at == math.inf:
             return False
@@ -89,7 +90,7 @@ class ReuseCheck:
         return False
 
     def _has_new_constant(self, shared: list[object]) -> bool:
-        """Take note of shared objects, and return whether one is new or has changed."""
+        """Record shared objects as constants, and return whether one is new or has changed."""
         count = len(self._constants)
         for part in shared:
             if known := self._constants.get(id(part)):
@@ -156,7 +157,7 @@ class ReuseCheck:
 
 
 def _shared(a: Any, b: Any) -> list[object]:
-    """Return the objects that two results are, or hold in the same place, and that could change."""
+    """Return the mutable objects that two results share: the whole, or same-position fields."""
     kind = type(a)
     if kind is not type(b):
         return []
@@ -176,7 +177,7 @@ def _quick_reader(part: Any) -> Callable[[], object] | None:
     if is_tensor(part) and part.is_cpu and part.nbytes <= _SMALL_BYTES:
         if type(part) is sys.modules["torch"].Tensor and not part.is_nested:
             return functools.partial(_contents, part)
-        return functools.partial(differ, part, snapshot(part))  # It may have no memory of its own.
+        return functools.partial(differ, part, snapshot(part))  # It may lack its own storage.
     if type(part) is np.ndarray:
         return part.tobytes if part.nbytes <= _SMALL_BYTES else None
     if type(part) in (list, dict, bytearray) and len(part) <= _SMALL_ITEMS:
@@ -192,7 +193,7 @@ def _contents(tensor: Any) -> tuple[object, bytes]:
 
 
 def _copy(result: object, copies: dict[int, object]) -> object:
-    """Copy a result, some of whose parts have a copy already."""
+    """Copy a result, reusing the `copies` of its parts (keyed by `id`)."""
     if id(result) in copies:
         return copies[id(result)]
     if copies and type(result) is dict:

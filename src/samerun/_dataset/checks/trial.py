@@ -1,7 +1,7 @@
 """Trial runs of the user's code, and the files and connections that it opens on first use.
 
 Once a data set has opened such a handle it cannot be pickled, and any fork would inherit it. So a
-trial run removes those that it opens. A handle that the user opened, say by looking at `data[0]`,
+trial run removes the handles it opens. A handle that the user opened, say by looking at `data[0]`,
 is hidden while workers start, if a trial shows that the code then opens another.
 """
 
@@ -37,11 +37,11 @@ _LEVELS = 2  # of containers within containers that are restored
 
 @dataclass
 class Trace:
-    """What a trial run found. Its caller can also use this to have the whole run undone."""
+    """The findings of a trial run, and a flag with which the caller can have the run undone."""
 
     may_leak: bool = False  # whether a bare file descriptor was removed, which then stays open
     namespaces: list[dict[Any, Any]] = field(default_factory=list)
-    """The attributes of the user's nearest objects."""
+    """The `__dict__` of each of the first few user objects that the code refers to."""
     must_be_undone: bool = False
     """Whether to restore the variables even if no handle was opened."""
 
@@ -50,11 +50,11 @@ class Trace:
 def leaving_no_handles(*code: object) -> Iterator[Trace]:
     """Restore the code's own generators, and all its variables if it opens a handle meanwhile.
 
-    All, because any may record that the handle is open. Otherwise caches that the code fills stay.
+    Any variable may record that the handle is open. If none is opened, filled caches are kept.
     """
     graph, trace = ObjectGraph(*code), Trace()
-    before = [(holder, holder.contents()) for holder in _holders_in(graph)]
-    named = [holder.owner for holder, _ in before if holder.names is None and not holder.is_data]
+    before = [(store, store.contents()) for store in _stores_in(graph)]
+    named = [store.owner for store, _ in before if store.names is None and not store.is_data]
     trace.namespaces = [owner for owner in named if type(owner) is dict][:_MOST_NAMESPACES]
     uncalled = [each for _, each in graph.of_type(MEMOISED) if not each.cache_info().currsize]
     descriptors = _descriptors()
@@ -65,19 +65,19 @@ def leaving_no_handles(*code: object) -> Iterator[Trace]:
         with warnings.catch_warnings(action="ignore", category=ResourceWarning):
             kinds = _new_handle_types(before, _descriptors() - descriptors)
             if kinds or trace.must_be_undone:
-                for holder, contents in before:
-                    holder.restore(contents)
-                for function in uncalled:  # It may have filled a variable that is empty again.
+                for store, contents in before:
+                    store.restore(contents)
+                for function in uncalled:  # A variable that it set has just been reset.
                     function.cache_clear()
             if any(kind.__module__ == "sqlite3" for kind in kinds):
                 gc.collect()  # A connection refers to itself, and would keep its locks until then.
         trace.may_leak = int in kinds
 
 
-def _new_handle_types(before: list[tuple[_Holder, Any]], opened: set[int]) -> set[type]:
-    """Return the types of the new handles, where that of a bare file descriptor is `int`.
+def _new_handle_types(before: list[tuple[_VariableStore, Any]], opened: set[int]) -> set[type]:
+    """Return the types of the newly opened handles. A bare file descriptor counts as `int`.
 
-    There are none if they replace an older handle, since that may be closed by now.
+    Return none if an older handle was replaced: it may be closed, so must not be restored.
     """
     from samerun._workers.pickling import first_unpicklable  # It is slow to import.
 
@@ -90,8 +90,8 @@ def _new_handle_types(before: list[tuple[_Holder, Any]], opened: set[int]) -> se
         return value is None or value is False or (type(value) in (int, str) and value in (-1, ""))
 
     filled, replaced = [], []
-    for holder, contents in before:
-        old, now = holder.variables_in(contents), holder.variables()
+    for store, contents in before:
+        old, now = store.variables_in(contents), store.variables()
         new = [key for key in now if now[key] is not old.get(key, _ABSENT)]
         filled += [now[key] for key in new if is_unset(old.get(key))]
         replaced += [old[key] for key in old if old[key] is not now.get(key, _ABSENT)]
@@ -102,7 +102,7 @@ def _new_handle_types(before: list[tuple[_Holder, Any]], opened: set[int]) -> se
 
 
 def _descriptors() -> set[int]:
-    listed = map(int, os.listdir("/dev/fd"))  # It includes the listing's own, closed by now.
+    listed = map(int, os.listdir("/dev/fd"))  # includes listdir's own, closed by now
     return {number for number in listed if os.path.lexists(f"/dev/fd/{number}")}
 
 
@@ -111,15 +111,15 @@ def hiding_lazy_handles(code: object, trial: Callable[[], bool]) -> Iterator[Non
     """Hide the code's open handles if `trial`, which returns True on success, reopens them."""
     from samerun._workers.pickling import first_unpicklable  # It is slow to import.
 
-    holders = list(_holders_in(ObjectGraph(code)))
+    stores = list(_stores_in(ObjectGraph(code)))
     for empty in (None, _ABSENT):  # The code tests either `is None` or `hasattr`.
         with contextlib.ExitStack() as hidden:
             emptied: list[tuple[object, type]] = []  # each owner, and the type of its handle
             while (handle := first_unpicklable(code)) is not None:
                 count = len(emptied)
-                for holder in holders:
-                    owner = holder.owner
-                    for key in [key for key, each in holder.variables().items() if each is handle]:
+                for store in stores:
+                    owner = store.owner
+                    for key in [key for key, each in store.variables().items() if each is handle]:
                         hidden.callback(_assign, owner, key, handle)
                         _assign(owner, key, empty if isinstance(owner, dict) else None)
                         emptied.append((owner, type(handle)))
@@ -139,20 +139,19 @@ def _are_reopened(
         has_worked = trial()
         unfilled = {id(owner) for owner, _ in emptied}
         for owner, kind in emptied:
-            if kind in map(type, _Holder(owner).variables().values()):
+            if kind in map(type, _VariableStore(owner).variables().values()):
                 unfilled.discard(id(owner))
     return has_worked and not unfilled
 
 
-class _Holder(NamedTuple):
-    """A namespace, a class, a closure's cell, a container or an array."""
+class _VariableStore(NamedTuple):
+    """State to save and restore: a namespace, class, closure cell, container or array."""
 
     owner: Any
     names: set[str] | None = None  # of a module's globals, those that the code uses
     is_data: bool = False  # whether it is a container or an array
 
     def contents(self) -> Any:
-        """Return a shallow copy."""
         owner = self.owner
         if is_tensor(owner):
             return owner.clone()
@@ -203,38 +202,38 @@ def _has_same_items(a: Any, b: Any) -> bool:
     return is_same and (not isinstance(a, dict) or all(map(operator.is_, a.values(), b.values())))
 
 
-def _holders_in(graph: ObjectGraph) -> Iterator[_Holder]:
+def _stores_in(graph: ObjectGraph) -> Iterator[_VariableStore]:
     """Yield the user's namespaces in the graph, and then the containers and arrays in them.
 
     Libraries' variables are left out. So is what lies deep inside containers, or in a large one.
     """
-    holders = [_Holder(space, names) for space, names in graph.namespaces]
+    stores = [_VariableStore(space, names) for space, names in graph.namespaces]
     for _, value in graph.objects:
         kind = type(value)
         if kind is types.FunctionType:
             if is_user_function(value):
-                holders += map(_Holder, value.__closure__ or ())
+                stores += map(_VariableStore, value.__closure__ or ())
         elif issubclass(kind, type):
-            holders += [_Holder(cls) for cls in value.__mro__ if is_user_class(cls)]
+            stores += [_VariableStore(cls) for cls in value.__mro__ if is_user_class(cls)]
         elif is_user_class(kind) or _is_data_set(kind):
-            holders.append(_Holder(attributes(value)))
-    yield from holders
+            stores.append(_VariableStore(attributes(value)))
+    yield from stores
     room, seen = 4.0 * MOST_COPIED_ITEMS, set()
     for _ in range(_LEVELS):
-        values = [value for holder in holders for value in holder.variables().values()]
-        holders = []
+        values = [value for store in stores for value in store.variables().values()]
+        stores = []
         for value in values:
             if type(value) in (threading.local, types.SimpleNamespace):
-                holders.append(_Holder(attributes(value)))
+                stores.append(_VariableStore(attributes(value)))
             elif id(value) not in seen and (size := _size(value)) <= min(room, MOST_COPIED_ITEMS):
                 seen.add(id(value))
                 room -= size
-                holders.append(_Holder(value, is_data=True))
-        yield from holders
+                stores.append(_VariableStore(value, is_data=True))
+        yield from stores
 
 
 def _size(value: Any) -> float:
-    """Return the items in a container or an array that can be restored, or else infinity."""
+    """Return the item count of a container or array, or infinity if it cannot be restored."""
     if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
         return value.size
     if is_tensor(value) and value.is_cpu and any(addresses(value)):

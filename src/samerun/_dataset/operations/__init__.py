@@ -1,1 +1,1 @@
-"""The methods of `Dataset` that compute something at once. All are built on `scan`."""
+"""The methods of `Dataset` that run eagerly. All are built on `scan`."""

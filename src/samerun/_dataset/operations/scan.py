@@ -1,6 +1,6 @@
 """One pass over a data set, a chunk at a time, in this process or in workers.
 
-A chunk's result is a pure function of its ids, so who computes it and when changes only the speed.
+A chunk's result is a pure function of its ids, so which process computes it changes only the speed.
 A chunk is also the batch that a `map_batches` function sees, so its size must depend on the data
 alone. `cached_bytes` runs a pass once for a host, and keeps the result.
 """
@@ -53,7 +53,7 @@ _STALE_WORKERS = (
 
 class Chunk(NamedTuple):
     ids: Ids
-    arguments: tuple[Any, ...] = ()  # for the work, after the ids
+    arguments: tuple[Any, ...] = ()  # passed to the work function after the ids
     is_check: bool = False  # If so, a worker returns its first samples instead of doing the work.
 
 
@@ -91,17 +91,17 @@ def scan(
     of_total = f" of {total:,}" if total else ""
     with progress_line(lambda: f"{what}: {run.done:,}{of_total} samples"):
         if workers is None and not process.is_worker:
-            yield from run.here(until_long=True)
+            yield from run.in_this_process(until_long=True)
             yield from run.in_workers(min(core_count(), _MOST_WORKERS), may_give_up=True)
         elif workers and not process.is_worker:
             yield from run.in_workers(workers, may_give_up=False)
-        yield from run.here(until_long=False)
+        yield from run.in_this_process(until_long=False)
 
 
 def cached_bytes(key: CacheKey, run: Callable[[], Iterable[BytesLike]], what: str) -> memoryview:
     """Return the bytes or arrays that `run` yields, joined and mapped from the host's cache.
 
-    It runs once for a host, and again if a file changes that it read or that the key names.
+    `run` is called once per host, and again if a file that it read or that the key names changes.
     """
 
     def build(write: Write) -> None:
@@ -119,7 +119,7 @@ def cached_bytes(key: CacheKey, run: Callable[[], Iterable[BytesLike]], what: st
     return split_trailer(entry.data)[0]
 
 
-class _EnoughError(Exception):
+class _StopAfterFirstReadError(Exception):
     """Stops a scan's work after its first read, before anything is stored. `args` are samples."""
 
 
@@ -133,16 +133,16 @@ class _WatchedWork(Generic[T]):
         """Return the first samples that the work would read, or none if it reads none."""
 
         def stop(compute: Callable[[], list[Sample]], *_: object) -> list[Sample]:
-            raise _EnoughError(*compute()[:_COMPARED_SAMPLES])
+            raise _StopAfterFirstReadError(*compute()[:_COMPARED_SAMPLES])
 
         try:
             self.run(chunk, stop)
-        except _EnoughError as enough:
+        except _StopAfterFirstReadError as enough:
             return list(enough.args)
         return []
 
     def repeatable_samples(self, chunk: Chunk) -> list[Sample]:
-        """Return the first samples, or none if reading changes them."""
+        """Return the first samples, or [] if two reads disagree."""
         with contextlib.suppress(Exception):  # The real work reports its own errors.
             first, again = (snapshot(self.first_samples(chunk)) for _ in range(2))
             return [] if differ(first, again) else first
@@ -171,7 +171,7 @@ class _Scan(Generic[T]):
         self._work, self._chunks, self._total = work, chunks, total
         self.done = 0
 
-    def here(self, *, until_long: bool) -> Iterator[T]:
+    def in_this_process(self, *, until_long: bool) -> Iterator[T]:
         spent_s = 0.0
         for chunk in self._chunks:
             start = time.monotonic()
@@ -179,10 +179,10 @@ class _Scan(Generic[T]):
             spent_s += time.monotonic() - start
             self.done += len(chunk.ids)
             yield result
-            if until_long and self._repays_workers(spent_s):
+            if until_long and self._is_worth_starting_workers(spent_s):
                 return
 
-    def _repays_workers(self, spent_s: float) -> bool:
+    def _is_worth_starting_workers(self, spent_s: float) -> bool:
         torch = sys.modules.get("torch")
         if core_count() < 2 or (torch is not None and torch.cuda.is_initialized()):
             return False  # Each worker might put a copy of a model on the GPU.
@@ -191,7 +191,7 @@ class _Scan(Generic[T]):
         return spent_s > START_S and left_s > 3 * start_s
 
     def in_workers(self, count: int, *, may_give_up: bool) -> Iterator[T]:
-        """Do the remaining chunks. After giving up, `here` does what is left, or fails at it."""
+        """Run the remaining chunks in workers. `may_give_up` leaves failed ones to the caller."""
         if (first := next(self._chunks, None)) is None:
             return
         unfinished, rest, chunks_failed = deque([first]), self._chunks, False
@@ -204,7 +204,7 @@ class _Scan(Generic[T]):
                     unfinished.append(chunk)
                     yield chunk
             except Exception:
-                chunks_failed = True  # `here` could not get the remaining chunks either.
+                chunks_failed = True  # The iterator is broken, so no fallback can work.
                 raise
 
         self._chunks = chain(unfinished, rest)
@@ -237,10 +237,10 @@ class _Scan(Generic[T]):
 
     def _agrees_with(self, pool: Pool[Chunk, _Outcome], chunk: Chunk) -> bool:
         """Return whether a worker reads the same first samples as this process."""
-        [(theirs, _, seen)] = pool.run([chunk._replace(is_check=True)])
+        [(worker_samples, _, seen)] = pool.run([chunk._replace(is_check=True)])
         inputs.report(seen)  # The worker may not open these files again.
-        if not theirs:
+        if not worker_samples:
             return True
         with leaving_no_handles(self._work):
-            ours = self._work.first_samples(chunk)
-        return not (ours and differ(ours, theirs))
+            local_samples = self._work.first_samples(chunk)
+        return not (local_samples and differ(local_samples, worker_samples))

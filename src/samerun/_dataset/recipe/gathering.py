@@ -1,7 +1,7 @@
-"""Batches of *stored rows*: those of files or arrays that no function has touched.
+"""Fast paths for batches of *stored rows*: untransformed rows of files or arrays.
 
-Most are gathered without making single samples. Where samples must be collated one by one, a
-column still gets the type that the files fix, whichever rows the batch happens to hold.
+Most such batches are gathered without making single samples. Where samples must be collated one by
+one, a column still gets the type that the files fix, whichever rows the batch happens to hold.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def gather_parts(parts: list[Part], ids: Ids) -> Batch | None:
 
 
 def _merge(batches: list[Batch], parts: list[Part]) -> Batch:
-    """Join the parts' batches, and put their rows in the order that was asked for."""
+    """Join the parts' batches, with rows in the requested order."""
     if len(batches) == 1:
         return batches[0]
     rows = [part.rows for part in parts]
@@ -130,7 +130,7 @@ def gather_by_address(node: Node, chunk: Ids) -> Iterator[Batch] | None:
         starts = np.array([array.ctypes.data for array in own]) - first_ids * row_bytes
         numbers = first_ids.searchsorted(ids, side="right") - 1 if len(own) > 1 else 0
         addresses[rows] = starts[numbers] + ids * row_bytes
-    # A row at every byte from the lowest array to the end of the highest. Only true rows are read.
+    # This view starts a row at every byte that the arrays span. Only real rows are read from it.
     shape = span - row_bytes + 1, row_bytes
     everything = as_strided(lowest.reshape(-1).view(np.uint8), shape, (1, 1), writeable=False)
     offsets = (addresses - lowest.ctypes.data).reshape(chunk.shape)
@@ -152,7 +152,7 @@ def has_stored_rows(node: Node) -> bool:
 
 
 def joint_spec(node: Node) -> ColumnSpec:
-    """Return the spec of batches that join files whose columns differ in type, and else None."""
+    """Return the common column spec if the node joins files with unequal types, or else None."""
     if not has_stored_rows(node):
         return None
     specs = [source.column_specs() for source in node.sources()]
@@ -167,7 +167,7 @@ def joint_spec(node: Node) -> ColumnSpec:
 
 
 def common_spec(specs: list[Any]) -> ColumnSpec:
-    """Return the spec that holds the values of all of these.
+    """Return the dtypes and shapes that can hold the values of all the given specs.
 
     >>> small, large = (np.dtype("i1"), ()), (np.dtype("i4"), ())
     >>> common_spec([{"a": small, "b": small}, {"a": large, "b": None}])

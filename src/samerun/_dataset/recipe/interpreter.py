@@ -1,4 +1,4 @@
-"""What a recipe means: how its samples and batches are made from the parts that it resolves to.
+"""Executing a recipe: reading its sources, applying its transforms and collating batches.
 
 This is the only code that runs a recipe's functions. The base class seeds no random generator and
 lets errors pass unchanged. The subclass in `seeding` overrides its steps to add seeds and checks.
@@ -69,7 +69,6 @@ class Interpreter:
 
 
 def composed(functions: Chain) -> Callable[[Any], Any]:
-    """Return one function that calls these in turn."""
     if len(functions) == 1:
         return functions[0]
 

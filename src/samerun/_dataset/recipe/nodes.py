@@ -55,28 +55,27 @@ class Part(NamedTuple):
 class Node(ABC):
     length: int
     fingerprint: str
-    is_direct = False  # whether samples are rows of one `BatchSource`; in a mix, of one per name
+    is_direct = False  # whether samples are raw rows of one `BatchSource` (per source of a mix)
 
     def __init__(self, *inputs: Node) -> None:
         self.inputs = inputs
         self.stage: int = max((node.stage for node in inputs), default=0)
         """How many `Unbatched` nodes lie below. Each stage has random seeds of its own."""
         self.is_untransformed: bool = all(node.is_untransformed for node in inputs)
-        """Whether samples come out as their sources have them."""
+        """Whether no transform lies between the sources and this node."""
 
     def resolve(self, ids: Ids) -> list[Part]:
         return self.parts(np.arange(len(ids)), ids)
 
     @abstractmethod
     def parts(self, rows: Ids, ids: Ids) -> list[Part]:
-        """Resolve `ids`, which have the positions `rows` in what the root was asked for."""
+        """Group `ids` by source and transforms. `rows` are their positions in the request."""
 
     def boundaries(self) -> Ids:
-        """Return where runs of samples from one block of one source start, and then the length."""
+        """Return the first id of each run of samples from one storage block, then the length."""
         raise NotImplementedError
 
     def sources(self) -> list[Source]:
-        """Return the sources at the leaves, each once."""
         return list(dict.fromkeys(source for node in self.inputs for source in node.sources()))
 
     def earlier(self, low: int, high: int) -> Iterator[Node]:
@@ -92,7 +91,7 @@ class Node(ABC):
         return ids
 
     def source_names(self, ids: Ids) -> list[str] | None:
-        """Return the source of a `Mix` that each sample comes from."""
+        """For a `Mix`, return the name of each sample's source."""
         return None
 
 
@@ -148,7 +147,7 @@ class Mapped(_Transformed):
 class Unbatched(_Transformed):
     """The rows of transformed batches, so that `map` and `concat` can follow `map_batches`.
 
-    It is the source of its own parts, since the child's samples must be collated first.
+    The node acts as the `source` of its parts, since the child's samples must be collated first.
     """
 
     def __init__(self, child: Node, functions: BatchChain) -> None:
@@ -163,7 +162,7 @@ class Selected(Node):
     """Some of the child's samples. A range stays a range, so it can be of any size."""
 
     def __init__(self, child: Node, ids: Ids | range, *, is_filter: bool = False) -> None:
-        """A filter's ids ascend, and whether it keeps a sample does not depend on later ones."""
+        """`is_filter` promises ascending ids, each chosen regardless of any later samples."""
         super().__init__(child)
         ids = _canonical(ids)
         self.child, self._ids, self._is_filter = child, ids, is_filter

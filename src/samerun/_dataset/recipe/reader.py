@@ -1,8 +1,8 @@
 """Running a recipe: a `Reader` for a loader's batches, and functions for `data[i]` and for scans.
 
 `Reader.batch` works for every recipe. `direct` and `batch_without_rng` give the same batches with
-less overhead, for the recipes that allow it. Without a loader, random numbers are those of epoch 0
-of one with seed 0.
+less overhead, for the recipes that allow it. Reads outside a loader use the random numbers of seed
+0, epoch 0.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ from samerun._sources.objects import ObjectSource
 _BATCHES_PER_CHECK = 8
 
 Observer = Callable[[Callable[[], list[Sample]], int, Node], list[Sample]]
-"""Gets a function that computes samples, their count and the node that it reads. Returns them."""
+"""A hook called as `(compute_samples, sample_count, node)`. It must return the samples."""
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 """Set by a scan, to check the user's code wherever its work calls `read_samples`."""
@@ -89,8 +89,8 @@ class Reader:
     def batch_without_rng(self, ids: Ids, seed: int, epoch: int) -> Batch | None:
         """Return what `batch` would, or None if this shortcut is not known to be safe.
 
-        It serves a wrapped object without transforms that has used no global generator so far. A
-        batch of those takes 70 microseconds to read, to which `batch` would add 15.
+        The shortcut is for a wrapped object without transforms that has used no global generator so
+        far. Such a batch takes 70 microseconds to read, to which `batch` would add 15.
         """
         source, state = self._plain_source, self._state
         if source is None or source.reads_batches or not state.used_generators.are_none:
@@ -116,7 +116,7 @@ class Reader:
             return state.collate(samples, ids)
 
     def _is_check_due(self) -> bool:
-        """Return whether a check needs `batch`. A no covers several batches, to save time."""
+        """Return whether a check needs the full `batch` path. False holds for several batches."""
         reuse = self._state.reuse_checks[self._plain_source, None]
         if reuse.is_due() or reuse.small_constants:
             return True
@@ -134,7 +134,7 @@ class Reader:
         return is_transformed and not node.stage and any(each.decodes_images for each in stored)
 
     def read_ahead(self, ids: Ids, ready: Ready) -> None:
-        """Decode what `batch` will ask of files. It runs none of the user's code, on any thread."""
+        """Decode the file rows for `ids` into `ready`. Runs no user code, so suits any thread."""
         for _, source, source_ids, *_ in self._recipe.node.resolve(ids):
             if isinstance(source, BatchSource):
                 ready[source, source_ids.tobytes()] = source.samples(source_ids)
@@ -180,7 +180,7 @@ def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
     with generator_lock():
         with GeneratorGuard() as guard:
             # With a micro-batch seed, a batch function's random numbers are noted, not refused.
-            interpreter = _NotingInterpreter(state, Context(0, 0, 0, guard))
+            interpreter = _RngRecordingInterpreter(state, Context(0, 0, 0, guard))
             samples = interpreter.samples(node.resolve(ids), ids)
         used = {each.name for each in state.used_generators.used} | interpreter.used_in_batches
         if interpreter.used_rng:
@@ -197,9 +197,7 @@ def _read(recipe: Recipe, ids: Ids, no_rng_before: str | None) -> list[Sample]:
         return samples
 
 
-class _NotingInterpreter(SeedingInterpreter):
-    """Notes which random generators the batch functions use."""
-
+class _RngRecordingInterpreter(SeedingInterpreter):
     used_in_batches = frozenset[str]()
 
     def _transform_batch(self, node: Node, functions: BatchChain, batch: Batch, ids: Ids) -> Batch:

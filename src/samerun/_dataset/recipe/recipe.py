@@ -1,4 +1,4 @@
-"""`Recipe`: all that a `Dataset` holds. Operations take and return recipes; readers run them."""
+"""`Recipe`: a `Dataset`'s whole state. Operations take and return recipes; readers run them."""
 
 from __future__ import annotations
 

@@ -49,18 +49,18 @@ class Context(NamedTuple):
 
 
 class ReadState:
-    """What reads of one recipe learn about its code and columns, and keep for later reads."""
+    """Facts about one recipe's code and columns, found while reading and kept for later reads."""
 
     def __init__(self, node: Node, *, has_collate: bool = False) -> None:
         self.used_generators = UsedGenerators()
         self.reuse_checks: ReuseChecks = defaultdict(ReuseCheck)
-        self.read_singly: set[ObjectSource] = set()  # their `__getitems__` proved unsafe
+        self.read_singly: set[ObjectSource] = set()  # their `__getitems__` is unsafe to use
         self._floats = gathering.float_columns(node)
         # Computed now, so that files whose columns do not fit are refused before any read.
         self.joint_specs = {} if has_collate else {node: gathering.joint_spec(node)}
 
     def __getstate__(self) -> dict[str, object]:
-        # A copy learns afresh: the generators are this process's, and the checks' keys hold ids.
+        # Generators and the `id()` keys of the checks are valid in this process only..
         fresh = {"used_generators": UsedGenerators(), "reuse_checks": defaultdict(ReuseCheck)}
         return vars(self) | fresh
 
@@ -125,7 +125,7 @@ class SeedingInterpreter(Interpreter):
         try:
             items, used = call_on_batch(context.guard, source.data.__getitems__, indexes, None, ids)
         except Exception as error:
-            # Read one at a time, the failure can name its sample.
+            # Retry sample by sample, so that the error can name the failing one.
             self._call_each((source.data.__getitem__,), indexes, ids, stage=0)
             raise _failure("__getitems__", ids.tolist(), error) from error
         if used:
@@ -226,7 +226,7 @@ def _one_for_each(items: Batch, ids: Ids) -> list[Sample]:
 
 def sample_failure(sample_id: int, error: Exception) -> SampleError:
     if isinstance(error, UndecodableError):
-        # The user's own data set has asked one of ours for a damaged row.
+        # The user's data set wraps a samerun data set, and has read a damaged row from it.
         return UndecodableError({sample_id: next(iter(error.reasons.values()))})
     return _failure("Reading or transforming", [sample_id], error)
 

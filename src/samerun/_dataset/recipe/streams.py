@@ -1,4 +1,4 @@
-"""What a `Stream` holds, how its raw items are read, and a check that each start is alike.
+"""A `Stream`'s recipe, the reader of its raw items, and a check that restarts repeat them.
 
 Every rank reads all raw items, in the training process, so the iterable never sees a worker and
 has nothing to shard by. Only the transforms are divided among ranks and workers.
@@ -81,7 +81,7 @@ class RawItems:
         self.count = 0  # of the items read so far
 
     def take(self, count: int) -> list[Sample]:
-        """Return the next items, which are fewer only at the end."""
+        """Return the next `count` items, or fewer at the end of the epoch."""
         if self.count:
             return self.take_unchecked(count)
         self._restarts.try_a_copy(self._seed, self._epoch, is_shared=self._is_shared)
@@ -93,7 +93,7 @@ class RawItems:
     def take_unchecked(self, count: int) -> list[Sample]:
         """Return the next items, without checking that the stream starts alike each time."""
         if self._restarts.shares_a_file and self._start_number != self._restarts.count:
-            self._start_over()  # A later start has moved the file.
+            self._start_over()  # A later iterator has moved the shared file's position.
         with generator_lock(), GeneratorGuard() as guard:
             while True:
                 for generator in loaded_generators():
@@ -116,7 +116,7 @@ class RawItems:
 
     def _first_items_again(self) -> list[Sample]:
         items = _first_items(self._stream, self._seed, self._epoch)
-        self._start_over()  # That start may have moved what this one reads from.
+        self._start_over()  # The extra iterator may have advanced a source that both share.
         return items
 
     def _read(self, count: int) -> list[Sample]:
@@ -172,11 +172,11 @@ def _start(factory: Factory, epoch: int) -> Iterator[Sample]:
 
 
 class RestartCheck:
-    """Compares the starts of one factory. All streams and loaders over it share one of these.
+    """Checks that each *start* (a new iterator from one factory) repeats the same items.
 
-    A factory may hold a file and rewind it, or shuffle by the epoch, so neither a shared iterator
-    nor other first items prove a fault. Two starts of one epoch with other first items do. Where
-    ranks must agree, or the factory has a generator of its own, a copy is started twice to see.
+    All streams and loaders over a factory share one check. A factory may rewind a file or shuffle
+    by epoch, so only different first items in two starts of the same epoch prove a bug. If ranks
+    must agree, or the factory owns a random generator, a copy is started twice as a test.
     """
 
     def __init__(self, factory: object) -> None:
@@ -187,7 +187,7 @@ class RestartCheck:
         self._is_searched = self._has_warned = self._starts_alike = self._was_tried = False
         self.count = 0  # of the starts so far
         self.shares_a_file = False
-        """Whether each start may move the file that an earlier one is still reading."""
+        """Whether a new iterator may move the position of a file that an older one still reads."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return RestartCheck, (self._factory,)
@@ -227,7 +227,7 @@ class RestartCheck:
             )
 
     def try_a_copy(self, seed: int, epoch: int, *, is_shared: bool) -> None:
-        """Start a copy of the factory twice, since a start may change the user's own."""
+        """Compare two starts of a copy of the factory. Starting the original could change it."""
         if self._was_tried:
             return
         self._was_tried = True
@@ -259,7 +259,7 @@ class RestartCheck:
 
     @contextlib.contextmanager
     def first_start(self) -> Iterator[None]:
-        """Warn if the very first start reads on from a file that the user has read from."""
+        """Warn if the first start continues in a file that the user has already read from."""
         found = []
         if not self.count:
             graph = ObjectGraph(self._factory, enters_libraries=False)
@@ -292,7 +292,7 @@ class RestartCheck:
 
 
 def _is_consumable(value: Any) -> bool:
-    """Return whether this is an iterator, or a file that is open for reading."""
+    """Return whether this is an iterator or a readable file."""
     if issubclass(type(value), io.IOBase):
         return not value.closed and value.readable() and "a" not in str(getattr(value, "mode", ""))
     return issubclass(type(value), Iterator) and not issubclass(type(value), _COUNTERS)
@@ -306,6 +306,6 @@ def _file_position(file: io.IOBase) -> int | None:
 
 
 def _differ(a: list[Sample], b: list[Sample]) -> bool:
-    """Compare as many items as both have."""
+    """Compare the common prefix. An empty list differs from any list that has items."""
     count = min(len(a), len(b))
     return bool(a) != bool(b) or differ(a[:count], b[:count])

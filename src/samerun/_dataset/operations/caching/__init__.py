@@ -1,1 +1,1 @@
-"""`cache`: samples are encoded by their `layouts`, and read back through a `source`."""
+"""`cache()`: `layouts` encodes samples, `cache` stores them, and `source` reads them back."""

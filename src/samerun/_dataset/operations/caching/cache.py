@@ -1,7 +1,7 @@
-"""`cache()`: compute samples once for a host, into one file that a killed call continues.
+"""`cache()`: compute samples once for a host, into one file. An interrupted call resumes.
 
-Each finished chunk is appended with the files that were read on the way to it. A result, finished
-or not, is used again only if its key is the same and none of those files has changed.
+Each finished chunk is appended with a list of the files read to compute it. A result, finished or
+not, is used again only if its key is the same and none of those files has changed.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def cached(recipe: Recipe, key: str | None, workers: int | None) -> Recipe:
 
 
 def cached_stream(stream: StreamRecipe, key: str | None, workers: int | None) -> Recipe:
-    """Store a stream's transformed items. Earlier work is used as far as its raw items match."""
+    """Store a stream's transformed items. Stored chunks are reused while the raw items match."""
     workers, replay = check_workers(workers), _StreamReplay(stream.all_items())
     parts = stream.functions, stream.factory, *_key_parts(key)
     entry = _Entry(cache_key("stream", _FORMAT, *parts))
@@ -128,7 +128,7 @@ class _ChunkSizer:
     def __init__(self, node: Node, start: int) -> None:
         self._start, self._stop, self.total = start, node.length, node.length - start
         self._most = min(max(node.length // _FEWEST_CHUNKS, 8), _MOST_ROWS)
-        # `map_batches` does see the chunks, so then their size depends on the length alone.
+        # A chunk is the batch of `map_batches`, so then its size may depend on the length alone.
         self._is_fixed = node.stage > 0
         self._rows = int(np.clip(self._most, *_BATCH_ROWS)) if self._is_fixed else 1
 
@@ -154,7 +154,7 @@ class _Entry:
         self._cache, self._name = Cache.from_environment(), key_of("result", str(key))
         self.chunks: list[StoredChunk] = []  # of the file that is being built
         self._seen = Inputs()
-        self._left_over: list[tuple[int, Inputs]] = []  # where each frame ends, and what it read
+        self._left_over: list[tuple[int, Inputs]] = []  # each frame's end and input files
 
     def find(self) -> _Finished | None:
         if (result := results.find(self._cache, self._name)) is None:
@@ -188,7 +188,7 @@ class _Entry:
                     self.key.note_side_effects()
 
     def keep(self, count: int) -> None:
-        """Continue after this many of the chunks that were left over."""
+        """Keep the first `count` chunks that a killed call left, and discard the rest."""
         del self.chunks[count:]
         self._writer.keep(self._left_over[count - 1][0] if count else 0)
         for _, seen in self._left_over[:count]:
@@ -208,7 +208,7 @@ class _Entry:
         workers: int | None,
         sizer: _ChunkSizer | None = None,
     ) -> _Finished:
-        """Compute the remaining chunks, and publish the file unless its key is a random one."""
+        """Compute the remaining chunks, and publish the file unless computing its key failed."""
         failure = self.key.failure
         what = f"cache(), for this call only ({failure})" if failure else "cache()"
         total = sizer.total if sizer else None
@@ -241,7 +241,7 @@ def _parse(frame: memoryview) -> tuple[memoryview, StoredChunk, Inputs]:
 
 
 class _ItemChunk:
-    """A chunk's raw items, indexed by their positions in the stream. It can be a data set."""
+    """A chunk's raw items, indexed by their positions in the stream. Usable as a source."""
 
     def __init__(self, start: int, items: list[Sample]) -> None:
         self._start, self._items = start, items
@@ -274,7 +274,7 @@ class _StreamReplay:
         self._next: Chunk | None = None  # read, but not matched yet
 
     def follow(self, stored: list[StoredChunk]) -> int:
-        """Read on while the items are those of `stored`. Return how many of its chunks match."""
+        """Advance the stream while it matches `stored`. Return the count of matching chunks."""
         for count, chunk in enumerate(stored):
             if count == len(self._matched):
                 ahead = self._peek()

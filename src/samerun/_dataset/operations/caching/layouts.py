@@ -1,8 +1,9 @@
 """Encoding a chunk of samples as buffers of bytes, and decoding it with every type as it was.
 
 A *layout* is the tree of dicts and tuples that a chunk's samples share. A leaf whose values have
-one dtype and shape is stored as a matrix; any other as flat bytes with offsets, pickled at worst.
-All chunks lie in one mapped file, so a batch costs one gather per leaf, whatever chunks it touches.
+one dtype and shape is stored as a matrix; any other leaf as flat bytes with offsets, pickled at
+worst. All chunks lie in one mapped file, so a batch costs one gather per leaf, whatever chunks it
+touches.
 """
 
 from __future__ import annotations
@@ -168,8 +169,6 @@ class _ByNameUnpickler(pickle.Unpickler):
 
 
 class StoredRows(NamedTuple):
-    """Some samples of one layout."""
-
     data: memoryview
     buffers: Ids  # for each sample, where each buffer of its chunk starts in `data`
     rows: Ids  # each sample's position in its chunk
@@ -204,7 +203,7 @@ class StoredRows(NamedTuple):
         return offsets.view(np.int64).reshape(-1, 2) + self.buffers[:, leaf.buffer, None]
 
     def _gather(self, starts: Ids, size: int) -> NDArray[np.uint8]:
-        # In this view a record of `size` bytes begins at every byte, so one index gathers them.
+        # This view starts a `size`-byte record at every byte, so fancy indexing gathers the rows.
         count = len(self.data) - size + 1
         records: NDArray[np.void] = np.ndarray(count, f"V{size}", self.data, 0, (1,))
         return records[starts].view(np.uint8)

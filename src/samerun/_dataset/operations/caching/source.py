@@ -1,7 +1,7 @@
 """The source that `cache()` returns: stored chunks that stand in for the data they came from.
 
-It has that data's fingerprint, boundaries and column types, so adding `cache()` changes no order,
-no batch and no saved state.
+The source keeps the original data's fingerprint, boundaries and column types, so adding `cache()`
+changes no order, no batch and no saved state.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ DEFAULT: BatchSpec = "default"
 class StoredChunk(NamedTuple):
     length: int
     layout: Layout
-    buffers: list[int]  # where each starts
+    buffers: list[int]  # the byte offset of each buffer
     classes: list[str]  # the names of the user's classes that it has instances of
     spec: BatchSpec  # of the batch that `map_batches` returned
-    items_digest: str  # for a stream, of the raw items
+    items_digest: str  # for a stream, the digest of the chunk's raw items
 
 
 class CachedSource(BatchSource):
-    """`original` is the node that the samples were computed from, and None for a stream."""
+    """Reads cached samples. `original` is the node that computed them, or None for a stream."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class CachedSource(BatchSource):
         return gathering.restore_floats(batch, self._floats)
 
     def groups(self, ids: Ids) -> Iterator[tuple[Layout, Ids | None, StoredRows]]:
-        """Yield each layout, its samples' positions in `ids` (None for all), and those samples."""
+        """Group `ids` by layout. Yield (layout, positions in `ids` or None for all, rows)."""
         self._result.check()
         chunks = self._starts.searchsorted(ids, side="right") - 1
         rows, numbers = ids - self._starts[chunks], self._layout_of[chunks]
@@ -188,7 +188,7 @@ def _specs_of_children(spec: BatchSpec, branch: Branch) -> list[BatchSpec]:
 
 
 def _column_types(node: Node) -> dict[str, str] | None:
-    """Return the types of the files below, which is all that a state knows through a `map`."""
+    """Return the source files' column types. A saved state records these even after `map`."""
     known = [source.column_types() for source in node.sources()]
     # Appended data of a new type must show, unless a transform may have converted it.
     distinct = [types for at, types in enumerate(known) if types not in known[:at]]

@@ -1,8 +1,8 @@
 """A data set's samples as documents: sequences of integer tokens, checked and read in pieces.
 
 Documents in Arrow tables and in `cache()` are found in place, as ranges of mapped arrays, so
-measuring them reads no token. Any other is read as a sample, through the user's transforms, once
-for its length and again for each batch that holds a piece of it.
+measuring them reads no token. Any other document is read as a sample, through the user's
+transforms, once for its length and again for each batch that holds a piece of it.
 """
 
 from __future__ import annotations
@@ -56,9 +56,9 @@ class Documents:
         return _STORED_CHUNK if is_stored else _CHUNK
 
     def lengths(self, ids: Ids) -> Ids:
-        """Return how many tokens these documents have, and refuse what is not a document."""
+        """Return each document's token count, and raise for invalid documents."""
         if self._measured >= _MAPPED_AT_ONCE:
-            # This lets go of the maps, which would otherwise grow to the size of the data.
+            # Release the memory maps, which would otherwise grow to the size of the data.
             self._narrowed, self._measured = {}, 0
         self._measured += len(ids)
         lengths = np.empty(len(ids), np.int64)
@@ -87,7 +87,7 @@ class Documents:
         return [tokens[start:stop] for tokens, start, stop in ranges]
 
     def _compute_or_reuse(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, Tokens]:
-        """Return whole documents by id, and keep the newest of more than `long_from` tokens."""
+        """Return whole documents by id. Recent ones over `long_from` tokens are cached."""
         kept = self._long_documents
         found = {number: kept[number] for number in ids.tolist() if number in kept}
         missing = np.array([number for number in ids.tolist() if number not in found], np.int64)
@@ -121,7 +121,7 @@ class Documents:
     def _find_stored(self, ids: Ids) -> list[_StoredDocuments] | None:
         """Return where the documents lie, or None unless all are plainly stored integers.
 
-        The others are read as samples, where an error can name them.
+        The caller then reads the documents as samples, where an error can name them.
         """
         groups = []
         for rows, source, source_ids, functions, _ in self.node.resolve(ids):
@@ -140,22 +140,22 @@ class Documents:
 
 
 def _as_integer_arrays(samples: list[Any], column: str | None) -> list[Tokens] | None:
-    """Check the usual documents all at once, which is several times as fast as one by one."""
+    """Return the documents if all are 1-D integer arrays. Several times faster than `_tokens`."""
     if column is not None:
         if set(map(type, samples)) != {dict}:
             return None
         samples = [sample.get(column) for sample in samples]
     if set(map(type, samples)) != {np.ndarray} or set(map(attrgetter("ndim"), samples)) != {1}:
         return None
-    return samples if all(map(_always_fits, set(map(attrgetter("dtype"), samples)))) else None
+    return samples if all(map(_fits_int64, set(map(attrgetter("dtype"), samples)))) else None
 
 
-def _always_fits(dtype: np.dtype[np.generic]) -> bool:
+def _fits_int64(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
 
 
 def _document(sample: Any, column: str | None, number: int) -> object:
-    kind = type(sample)  # The usual ones are spared the slow test for a mapping.
+    kind = type(sample)  # Common types skip the slow `isinstance(..., Mapping)`.
     if kind in (np.ndarray, list) or (kind is not dict and not isinstance(sample, Mapping)):
         if column is None:
             return sample
@@ -178,7 +178,7 @@ def _tokens(document: Any, number: int) -> Tokens:
     """Return a document as an array of integers that int64 holds exactly."""
     if isinstance(document, np.ndarray):
         if document.ndim == 1 and not np.ma.is_masked(document):
-            if _always_fits(document.dtype) or not document.size:
+            if _fits_int64(document.dtype) or not document.size:
                 return document
             if document.dtype.kind == "u" and int(document.max()) < 2**63:
                 return document
@@ -187,7 +187,7 @@ def _tokens(document: Any, number: int) -> Tokens:
     elif isinstance(document, _SEQUENCES):
         try:
             if not (document and isinstance(document[0], bool)):
-                # Unlike NumPy it refuses floats, and it is faster.
+                # Unlike NumPy, `struct.pack` refuses floats, and it is faster.
                 return np.frombuffer(struct.pack(f"{len(document)}q", *document), np.int64)
         except (struct.error, TypeError):
             pass
@@ -240,7 +240,7 @@ def _chosen(column: str | None, names: Sequence[str]) -> str | None:
 
 
 def _narrow(source: object, column: str | None) -> TableSource | None:
-    """Return a table's one column, so that no other is decoded."""
+    """Return a source of the token column alone, so that no other is decoded."""
     if not isinstance(source, TableSource) or source.decodes_images:
         return None
     name = _chosen(column, list(source.column_specs()))
@@ -288,7 +288,7 @@ def _in_table(source: TableSource | None, ids: Ids, rows: Ids) -> list[_StoredDo
 
 
 def _tokens_and_offsets(column: pa.Array) -> tuple[Tokens, ...]:
-    """Return an empty tuple unless every row is a sequence of integers."""
+    """Return () unless every row is a sequence of integers."""
     if column.null_count:
         return ()
     if isinstance(column, pa.ListArray | pa.LargeListArray):

@@ -47,7 +47,7 @@ def packed(
 class PackedSource(BatchSource):
     """The packed rows. Its transforms use no random numbers, so rows are as fixed as a file's.
 
-    Its `version` is None, so that a cache key looks inside, at those transforms and their files.
+    `version` is None, so a cache key hashes this object's transforms and their input files.
     """
 
     def __init__(self, documents: Documents, width: int, split: bool, workers: int | None) -> None:
@@ -73,7 +73,7 @@ class PackedSource(BatchSource):
         return isinstance(other, PackedSource) and other.width == self.width
 
     def joint_batch(self, parts: list[tuple[Any, Ids, Ids]]) -> dict[str, Ids]:
-        """Put the pieces in order, so that each token is still copied once."""
+        """Batch rows of several packed sources. Sorting the pieces first copies each token once."""
         all_rows, all_sizes, all_runs = [], [], []
         for source, ids, positions in parts:
             rows, sizes, runs = source.pieces(ids)
@@ -86,7 +86,7 @@ class PackedSource(BatchSource):
         return self._assembled(count, rows.take(order), np.concatenate(all_sizes).take(order), runs)
 
     def pieces(self, ids: Ids) -> tuple[Ids, Ids, list[Tokens]]:
-        """Return the row among `ids`, the size and the tokens of each piece of a document."""
+        """For each document piece in rows `ids`, return its batch row, its size and its tokens."""
         lengths, spans = self._plan
         pieces = packing.pieces_in(spans, self.width, ids)
         runs = self._documents.read(pieces, lengths, long_from=2 * self.width)
@@ -117,7 +117,7 @@ class PackedSource(BatchSource):
         return dict.fromkeys(_COLUMNS, f"int64[{self.width}]")
 
     def boundaries(self) -> Ids:
-        """Follow the documents' blocks, unless best fit has mixed documents of many blocks."""
+        """Derive blocks from the documents' blocks, unless best-fit packing has mixed them up."""
         if not self._split or not self.length:
             return super().boundaries()
         _, spans = self._plan
@@ -127,7 +127,7 @@ class PackedSource(BatchSource):
 
     @functools.cached_property
     def _plan(self) -> tuple[Ids, Ids]:
-        """A copy in another process maps the plan again, and remakes one that has been evicted."""
+        """After unpickling, map the plan again, or rebuild it if the cache has evicted it."""
         return self._open_plan(self._measure_again)
 
     def _open_plan(self, measure: Callable[[], memoryview]) -> tuple[Ids, Ids]:

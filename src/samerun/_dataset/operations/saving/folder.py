@@ -1,4 +1,4 @@
-"""The folder that is saved to: who may write it, and how it appears in one step.
+"""The output folder of `save()`: locking it, and publishing it atomically.
 
 The work is done in a hidden folder beside it, under a lease that all hosts respect. A hidden
 *manifest* among the shards lists them and says what they were made from. Only files that a
@@ -99,7 +99,7 @@ class SaveFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Wait for any other process that saves here, and finish what a killed one had begun."""
+        """Lock the folder against other saves, and clean up after one killed while publishing."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path.parent, os.W_OK):
             raise PermissionError(
@@ -135,7 +135,7 @@ class SaveFolder:
             shutil.rmtree(self.work)
 
     def publish(self, shards: list[Path], key: str, inputs: Inputs, overwrite: bool) -> None:
-        """Put the finished shards, which lie in `new`, in the folder's place."""
+        """Replace the output folder with `self.new`, which holds the finished shards."""
         self._require_lease()
         # Publishing changes the folder, which must not look like a change of the inputs.
         used = [*inputs.opened, *inputs.named]
@@ -185,7 +185,7 @@ class SaveFolder:
 @contextlib.contextmanager
 def written_whole(path: Path, work: Path) -> Iterator[BinaryIO]:
     """Yield a file in `work` that is moved to `path` once it is complete and on the disk."""
-    # Its name is unique, since a killed call's workers may outlive its lease for a moment.
+    # The name is unique, since a killed call's workers may outlive its lease for a moment.
     draft = work / f"{path.name}.{os.urandom(8).hex()}.part"
     with replacing(path, draft=draft), open(draft, "wb") as file:
         yield file

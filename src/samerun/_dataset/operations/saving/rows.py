@@ -1,4 +1,4 @@
-"""From samples to rows of named columns, the one type of each column, and its Arrow array.
+"""Converting samples to rows of named columns, inferring column types, and making Arrow arrays.
 
 Types are found for a few rows at a time and merged, so a column's type is that of all its values,
 wherever the shards end. An array gives fixed-size lists along the axes on which all rows agree.
@@ -38,8 +38,6 @@ _SIMPLE = {
 
 
 class UnfitError(ValueError):
-    """A column cannot be saved as it is."""
-
     def __init__(self, column: str, problem: str, way_out: str = "Convert it in map()") -> None:
         super().__init__(f"Cannot save the column {show(column)}: {problem}. {way_out}.")
         self._parts = column, problem, way_out
@@ -221,7 +219,7 @@ def _common(a: pa.Field, b: pa.Field) -> pa.Field | None:
 
 
 def merged_schema(a: pa.Schema, b: pa.Schema) -> pa.Schema:
-    """Return the columns of both. One that either lacks becomes nullable."""
+    """Return the columns of both. A column that either schema lacks becomes nullable."""
     sides = [{field.name: field for field in schema} for schema in (a, b)]
     return pa.schema(
         merged([side.get(name, pa.field(name, pa.null())) for side in sides], name)

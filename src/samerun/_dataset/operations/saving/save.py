@@ -4,8 +4,8 @@ No shard can be written before every column's type is known, and no sample is co
 samples are first *staged* on disk, and the shards written from there, both in parallel. The cost is
 room for a second, uncompressed copy until the folder appears.
 
-A killed save continues from the staged files. Each holds a range of ids: *frames* of pickled rows,
-then a summary. Their sizes depend on the data alone, and only this user can enter their folder.
+A killed save continues from the staged files. Each covers a range of ids: *frames* of pickled rows,
+then a summary. Their sizes depend on the data alone, and their folder is private to the user.
 """
 
 from __future__ import annotations
@@ -144,7 +144,7 @@ def save(
 def _write_shards(
     staged: Staged, folder: SaveFolder, writer: ShardWriter, workers: int | None
 ) -> list[Path]:
-    """Write the shards that an earlier call has not, and return the paths of all."""
+    """Write the missing shards, and return the paths of all."""
     groups = _grouped(staged.frames, GROUP_LIMITS, lambda frame: [frame])
     shards = _grouped(groups, SHARD_LIMITS, lambda group: group)
     digits = max(5, len(str(len(shards))))
@@ -194,7 +194,7 @@ def _write_shard(
 def _stage(
     recipe: Recipe, folder: SaveFolder, writer: ShardWriter, key: CacheKey, workers: int | None
 ) -> Staged:
-    """Compute the files that an earlier call has not left, and return a summary of them all."""
+    """Write the staged files that are still missing, and return a summary of all of them."""
     count, work = recipe.length, folder.work
     step = min(_MOST_FILE_ROWS, max(_FIRST_FRAME_ROWS, -(-count // _LEAST_FILES)))
     if not _can_continue(work, key):
@@ -206,7 +206,7 @@ def _stage(
     left = {start for start in starts if not (work / f"{start}.piece").exists()}
     chunks = (chunk for chunk in chunks_of(count, step) if chunk.ids[0] in left)
     total = sum(min(step, count - start) for start in left)
-    compute = functools.partial(_compute, recipe, writer, _declared(recipe.by_sample()), work)
+    compute = functools.partial(_stage_file, recipe, writer, _declared(recipe.by_sample()), work)
     for _ in scan(compute, chunks, workers=workers, what="save()", total=total):
         pass
     frames, columns, inputs = [], None, _read_header(work)[1]
@@ -241,14 +241,14 @@ def _can_continue(work: Path, key: CacheKey) -> bool:
         return False
     if earlier_key != key:
         return False
-    # All or nothing: an input that a transform loads once is noted in one file, but shapes all.
+    # Keep all staged files or none: an input loaded once is recorded in one, but affects all.
     used = [_read_summary(path).inputs for path in work.glob("*.piece")]
     written = {path for each in used for path in each.written}
     return all(Inputs(each.opened, each.named, written).are_unchanged() for each in [named, *used])
 
 
 def _declared(node: Node) -> SavedColumns:
-    """Return the columns whose types the source files give. Python's values would not tell them."""
+    """Return the column types that the source files declare, which Python values would lose."""
     sources = node.sources()
     files = [source for source in sources if isinstance(source, FileSource)]
     if not node.is_untransformed or len(files) < len(sources):
@@ -263,10 +263,10 @@ def _declared(node: Node) -> SavedColumns:
     return SavedColumns(schema)
 
 
-def _compute(
+def _stage_file(
     recipe: Recipe, writer: ShardWriter, typed: SavedColumns, work: Path, ids: Ids
 ) -> None:
-    """Write one file. Samples are read a few at a time, and more once they prove to be small."""
+    """Reads begin with a few samples, and grow if the samples are small."""
     name, frames, columns = f"{ids[0]}.piece", [], None
     count, declared = _FIRST_FRAME_ROWS, {field.name: field for field in typed.schema}
     with written_whole(work / name, work) as file, watching() as inputs:

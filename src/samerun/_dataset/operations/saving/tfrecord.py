@@ -1,8 +1,8 @@
 """TFRecord shards of `tf.train.Example`s, written without TensorFlow.
 
 A feature is a flat list of int64, float32 or bytes, so a column is flattened: a dict's members
-become `name/member`, and ragged axes add `name/lengths0` and so on. Each shard's first record has
-a *note* of the columns' types, in a field that TensorFlow skips. `read` rebuilds the columns by it.
+become `name/member`, and ragged axes add `name/lengths0` and so on. Each shard's first record has a
+*note* of the columns' types, in a field that TensorFlow skips. `read` restores the types from it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _OTHER_FORMAT = "Convert it in map(), or pass format='parquet'"
 class _FlatFeature(NamedTuple):
     name: str
     values: pa.Array
-    rows: Ids  # those that have it
+    rows: Ids  # the rows that have this feature
     offsets: Ids  # where each of those rows' values start, and where the last one's stop
 
 
@@ -45,7 +45,7 @@ class TfRecordWriter(ShardWriter):
             import_extra(module, "tfrecord", "Saving TFRecord files")
 
     def inspect(self, rows: list[Row], schema: pa.Schema) -> frozenset[str]:
-        """Name the features that float32 would round. Integers count: floats may join them."""
+        """Name the features that float32 would round. Integer columns may yet become floats."""
         features = [feature for field in schema for feature in _features(rows, field)]
         return frozenset(feature.name for feature in features if _would_round(feature.values))
 
@@ -67,7 +67,7 @@ class TfRecordWriter(ShardWriter):
 
 
 def _note(columns: SavedColumns) -> bytes:
-    """Return the columns' types, each with its features that hold float64 as bytes."""
+    """Serialize the schema. Each field lists its features that store float64 as bytes."""
     fields = []
     for field in columns.schema:
         doubles = [f.name for f in _features([], field) if types.is_float64(f.values.type)]
@@ -94,7 +94,7 @@ def _flattened(whole: _FlatFeature, field: pa.Field, depth: int | None) -> Itera
         array = pa.nulls(0) if types.is_null(kind) else array.drop_null()
         offsets = np.arange(len(rows) + 1)
     if types.is_struct(kind):
-        if depth is None:  # An empty feature tells a dict of nulls from a null dict.
+        if depth is None:  # This empty feature distinguishes a dict of nulls from a null dict.
             yield _FlatFeature(name, pa.nulls(0), rows, np.zeros_like(offsets))
         for member, values in zip(kind, array.flatten(), strict=True):
             part = _FlatFeature(f"{name}/{member.name}", values, rows, offsets)

@@ -29,7 +29,7 @@ from samerun._sources.formats.webdataset.members import kind_of
 _HEADER = "__samerun__/columns-1"
 _EXTENSIONS = {"text": "txt", "integer": "cls", "json": "json", "array": "npy", "bytes": "bin"}
 _ANY_JSON = {LABEL: b"json"}
-# What would end a key early, leave the folder, hide a member, or be taken for an escape.
+# Characters that would end a key early, leave the folder, hide a member, or be taken for an escape.
 _UNSAFE_IN_KEY = re.compile(r"[.%\\\x00-\x1f\x7f]|^[/_]|/(?=/|\Z)")
 
 
@@ -78,7 +78,7 @@ def _add_member(file: BinaryIO, name: str, data: bytes) -> None:
 
 
 def _encodings(schema: pa.Schema) -> Iterator[tuple[pa.Field, str, str]]:
-    """Yield each column, its encoding, and its members' extension, which no other has."""
+    """Yield each column, its encoding, and a unique file extension for its tar members."""
     taken = set()
     for number, field in enumerate(schema):
         encoding = _encoding_of(field)
@@ -109,7 +109,7 @@ def _encoding_of(field: pa.Field) -> str:
 
 
 def _is_json(kind: pa.DataType, *, in_list: bool) -> bool:
-    """Return whether samples hold a type as the Python values that JSON gives back."""
+    """Return whether values of this type keep their Python types through a JSON round trip."""
     if types.is_struct(kind):
         return all(_is_json(member.type, in_list=in_list) for member in kind)
     if is_list(kind):

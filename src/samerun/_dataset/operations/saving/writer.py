@@ -1,4 +1,4 @@
-"""What a format provides for `save`, and the two formats that pyarrow writes."""
+"""`ShardWriter`, the interface of `save()`'s formats, and the Parquet and Arrow writers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Groups = Iterator[list[Row]]  # a shard's rows, in groups that fit in memory
 
 
 class SavedColumns(NamedTuple):
-    """What is known of all the rows. Every shard is written with it."""
+    """The schema and format-specific findings of all rows. Every shard is written with these."""
 
     schema: pa.Schema
     findings: frozenset[str] = frozenset()  # all that `ShardWriter.inspect` has returned
@@ -32,7 +32,7 @@ class SavedColumns(NamedTuple):
         return _unpickle_columns, (self.schema.serialize().to_pybytes(), self.findings)
 
     def after(self, earlier: SavedColumns | None) -> SavedColumns:
-        """Return the columns of some earlier rows and of these together."""
+        """Return the result of merging these columns into those of `earlier` rows."""
         if earlier is None:
             return self
         schema = earlier.schema
@@ -46,7 +46,7 @@ def _unpickle_columns(schema: bytes, findings: frozenset[str]) -> SavedColumns:
 
 
 class ShardWriter(ABC):
-    """One is made before any sample is computed, so `__init__` should refuse a missing extra."""
+    """Writes one format. Built before any work, so `__init__` should check its dependencies."""
 
     suffix: ClassVar[str]
 
@@ -54,7 +54,7 @@ class ShardWriter(ABC):
         return field_of(name, values, name)
 
     def inspect(self, rows: list[Row], schema: pa.Schema) -> frozenset[str]:
-        """Refuse early what the format cannot hold, and return what `write` must know of it."""
+        """Raise for rows that the format cannot hold. The result goes into `columns.findings`."""
         return frozenset()
 
     @abstractmethod
@@ -63,8 +63,6 @@ class ShardWriter(ABC):
 
 
 class ParquetWriter(ShardWriter):
-    """Writes with zstd and page checksums."""
-
     suffix = "parquet"
 
     def write(self, file: BinaryIO, groups: Groups, columns: SavedColumns, first_id: int) -> None:

@@ -70,7 +70,7 @@ def _accepts(predicate: Transform, sample: Sample) -> bool:
         answer = answer.as_py()
     if inspect.iscoroutine(answer):
         answer.close()  # Otherwise Python would also warn that nobody awaited it.
-    # Python would call all of these true, or judge them by their length.
+    # `bool()` would treat all of these as true, or judge them by their length.
     is_unfinished = inspect.isawaitable(answer) or isinstance(answer, Iterator) or callable(answer)
     is_array = isinstance(answer, pa.Array | pa.ChunkedArray)
     if is_unfinished or is_array or any(size != 1 for size in getattr(answer, "shape", ())):
@@ -139,8 +139,8 @@ def _column_names(serialized: bytes) -> list[str]:
 
 
 def _evaluate(expression: object, arrays: dict[str, pa.Array]) -> pa.ChunkedArray:
-    """Return the expression's value for each row. If no type fits, raise the first error."""
-    from pyarrow import acero  # It is slow to import, and functions do not need it.
+    """Return the expression's value for each row. All-null columns try `_TYPES_TO_TRY`."""
+    from pyarrow import acero  # It is slow to import, and only expressions need it.
 
     unknown = {name: len(array) for name, array in arrays.items() if array.type == pa.null()}
     kinds, errors = [pa.null(), *_TYPES_TO_TRY] if unknown else [pa.null()], []

@@ -25,7 +25,7 @@ _STORED_ROWS_AT_A_TIME = 1 << 14
 
 
 class ColumnPicker:
-    """Reads the columns `names`. In errors, `who` is what asks for them."""
+    """Reads the columns `names`. `who` names the caller in error messages."""
 
     def __init__(self, recipe: Recipe, names: Sequence[str], who: str) -> None:
         self._recipe, self._names, self._who = recipe, names, who

@@ -1,7 +1,7 @@
 """`split`: each row gets a number, and the splits divide the range of those numbers among them.
 
 Without a key the number is the row's position in a seeded permutation, so the sizes are exact. With
-one it is a seeded hash of that column's value. The splits take their ranges in the order of their
+a key it is a seeded hash of that column's value. The splits take their ranges in the order of their
 names. Users store runs that depend on all this, so it is integer arithmetic, and frozen.
 """
 
@@ -138,7 +138,7 @@ def _checked_shares(fractions: object) -> dict[str, Fraction]:
 def _words_of(column: Values, name: str, ids: Ids) -> NDArray[np.uint64]:
     """Return a 64-bit word for each value, the same for equal values however they are stored.
 
-    A whole number in int64's range is its own word. That of anything else is the XXH3 hash of a
+    A whole number in int64's range is its own word. Any other value's word is the XXH3 hash of a
     letter for its kind, followed by its value. `name` and `ids` are for errors.
     """
     if not isinstance(column, list):
@@ -147,7 +147,7 @@ def _words_of(column: Values, name: str, ids: Ids) -> NDArray[np.uint64]:
             values = view_numbers(column, field)
             with np.errstate(invalid="ignore"):
                 whole = values.astype(np.int64)
-            # What does not fit is cast to one of the two ends, which can then compare as equal.
+            # An overflow is cast to int64's minimum or maximum, which can then compare as equal.
             if ((whole == values) & (whole > -(2**63)) & (whole < 2**63 - 1)).all():
                 return whole.view(np.uint64)
         column = to_values(column, field)
@@ -192,7 +192,7 @@ def _number_word(numerator: int, denominator: int) -> int:
 
 
 def _nanoseconds(time: datetime.date | np.datetime64) -> int:
-    """Count from 1970. A date is its midnight, and a time without a zone is in UTC."""
+    """Return nanoseconds since 1970. A date means midnight, and a naive time means UTC."""
     if isinstance(time, np.datetime64):
         unit, _ = np.datetime_data(time.dtype)
         if unit not in _NANOSECONDS:
