@@ -44,7 +44,7 @@ class CopiedResult(NamedTuple):
 class ReuseCheck:
     """Finds out whether one function reuses memory.
 
-    While `is_due`, pass each result to `keep` and the batch's copies to `repeat_until_seeded`.
+    While `is_due`, pass each result to `keep` and the batch's copies to `results_or_copies`.
     Otherwise pass the batch's results to `is_suspect`.
     """
 
@@ -114,7 +114,7 @@ class ReuseCheck:
         self._copying_s += time.monotonic() - start
         return kept
 
-    def repeat_until_seeded(
+    def results_or_copies(
         self, kept: list[CopiedResult], keys: Sequence[Hashable], rows: int
     ) -> list[Any]:
         """Return a batch's results, or their copies. Equal `keys` mark the same sample."""

@@ -157,7 +157,7 @@ class SeedingInterpreter(Interpreter):
             reuse.trust()
             return self._call_each(functions, items, ids, stage)
         kept = self._call_each((*functions, reuse.keep), items, ids, stage)
-        return reuse.repeat_until_seeded(kept, part.source_ids.tolist(), len(ids))
+        return reuse.results_or_copies(kept, part.source_ids.tolist(), len(ids))
 
     def _call_each(self, functions: Chain, items: list[Sample], ids: Ids, stage: int) -> list[Any]:
         context = self._context
@@ -207,7 +207,7 @@ class SeedingInterpreter(Interpreter):
             )
         reuse = self._state.reuse_checks["batch", id(node)]
         if reuse.is_due():
-            [batch] = reuse.repeat_until_seeded([reuse.keep(batch)], [ids.tobytes()], len(ids))
+            [batch] = reuse.results_or_copies([reuse.keep(batch)], [ids.tobytes()], len(ids))
         return batch
 
 
