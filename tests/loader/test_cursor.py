@@ -80,3 +80,15 @@ def test_a_shallow_copy_of_a_loader_has_its_own_position():
     other = copy.copy(loader)
     other.set_epoch(2)
     assert (loader.epoch, other.epoch) == (0, 2)
+
+
+def test_a_shallow_copy_of_a_subclass_shares_its_attributes_and_slots():
+    class Tagged(sr.Loader):
+        __slots__ = ("tags",)
+
+    loader = Tagged(range(8), global_batch_size=4)
+    loader.tags, loader.notes = ["a"], ["b"]
+    other = copy.copy(loader)
+    assert (other.tags is loader.tags, other.notes is loader.notes) == (True, True)
+    assert [batch.tolist() for batch in other] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert (loader.epoch, other.epoch) == (0, 1)

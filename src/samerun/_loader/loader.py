@@ -126,9 +126,12 @@ class Loader:
         """Return a loader with a position of its own, which shares this one's workers."""
         core = copy.copy(self._core)
         core.cursor = copy.copy(core.cursor)
-        other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__, _core=core)
-        return other
+        # `deepcopy` honours a subclass's `__slots__` and `__getstate__`. Its memo lists every
+        # attribute as copied already, which keeps the copy shallow.
+        state = self.__getstate__()
+        shared = state if isinstance(state, tuple) else (state,)
+        memo = {id(v): v for part in shared if isinstance(part, dict) for v in part.values()}
+        return copy.deepcopy(self, memo | {id(self._core): core})
 
     def __len__(self) -> int:
         """Return the steps in an epoch, which are the same on every rank."""

@@ -17,9 +17,7 @@ from samerun._samples.types import Batch
 class StepDetails(NamedTuple):
     """What samerun's own code needs to know of a step, beyond its public fields."""
 
-    maker: BatchMaker = (
-        "default"  # what made its batches, which decides how they are cut and joined
-    )
+    maker: BatchMaker = "default"  # decides how its batches are cut and joined
     raw_items: list[object] | None = None  # a stream's, of the global batch, before any transform
     skipped_micro_batches: frozenset[int] = frozenset()  # this rank's that are bad rows throughout
     empty_batch: Batch | None = None  # the batch of a rank that has no rows
@@ -83,6 +81,12 @@ class Step:
         batches = [micro.batch for micro in self.micro_batches]
         rows = [len(micro.ids) for micro in self.micro_batches]
         return whole_batch(batches, rows, self._details.maker)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_details" not in state:  # An earlier release pickled the details one by one.
+            names = "_maker", "_raw_items", "_void", "_empty"
+            state["_details"] = StepDetails(*map(state.pop, names))
+        vars(self).update(state)
 
     def __samerun__(self) -> StepDetails:
         return self._details

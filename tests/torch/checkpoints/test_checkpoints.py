@@ -4,6 +4,8 @@ import os
 import resource
 import shutil
 import signal
+import sys
+import types
 import warnings
 
 import pytest
@@ -177,6 +179,39 @@ def test_another_runs_checkpoint_is_refused_and_nothing_changes(tmp_path, make, 
         job.run(tmp_path)
     assert weights(job.model) == before
     assert train(tmp_path, 4) == plain_loop(linear(), 4)[2:]
+
+
+class Holder:
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def save_with_a_module_that_then_goes(folder, name):
+    module = types.ModuleType("samerun._gone")
+    setattr(module, name, type(name, (), {"__module__": module.__name__}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, module.__name__, module)
+        train(folder, 2, extras={"holder": Holder(getattr(module, name))})
+
+
+def test_a_checkpoint_with_the_inside_of_another_release_is_refused_and_kept(tmp_path):
+    save_with_a_module_that_then_goes(tmp_path, "Node")
+    before = checkpoints(tmp_path)
+    with pytest.raises(sr.ResumeError, match=r"another release pickled \(samerun._gone.Node\)"):
+        train(tmp_path, 4, extras={"holder": Holder()})
+    assert checkpoints(tmp_path) == before
+
+
+def test_a_public_function_in_a_checkpoint_is_found_after_its_module_has_moved(tmp_path):
+    save_with_a_module_that_then_goes(tmp_path, "seed_all")
+    train(tmp_path, 4, extras={"holder": (holder := Holder())})
+    assert holder.value is sr.seed_all
 
 
 def test_a_refused_checkpoint_is_an_error_on_every_rank(tmp_path):

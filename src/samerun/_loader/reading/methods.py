@@ -84,8 +84,8 @@ class InWorkers(StepReader):
 class DecodingAhead(StepReader):
     """Decodes the next task's images on another thread, while the user's transforms run on this.
 
-    With a core to spare, a step takes the longer of the two and not their sum. Reading is over 40%
-    of the CPU time when JPEGs of 500 x 375 are resized to 224 x 224.
+    With a core to spare, a step takes the longer of the two and not their sum. On JPEGs of
+    500 x 375 that gains 21% to 35% with a crop to 224 x 224, and 7% to 17% with a resize.
     """
 
     def _run(self, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from samerun._compat import PortableUnpickler
+from samerun._errors import ResumeError
 from samerun.torch._comm.topology import Topology
 from samerun.torch._tensors.plain import as_bytes, is_plain_tensor
 from samerun.torch._tensors.shards import dimension_names, is_dtensor, local
@@ -90,6 +91,20 @@ def _load(structure: bytes, resolve: Callable[[Reference], object]) -> object:
     class Unpickler(PortableUnpickler):
         def persistent_load(self, reference: Reference) -> object:
             return resolve(reference)
+
+        def find_class(self, module: str, name: str) -> object:
+            if not module.startswith("samerun._"):
+                return super().find_class(module, name)
+            try:  # A private module can move from one release to the next, unlike a public name.
+                is_function = name in ("concat", "read", "rng", "seed_all", "tokens")
+                return super().find_class("samerun" if is_function else module, name)
+            except (ImportError, AttributeError):
+                raise ResumeError(
+                    "The checkpoint's state holds a whole samerun object, such as a Dataset or a "
+                    f"Loader, that another release pickled ({module}.{name}). Resume with that "
+                    "release, with the object left out of state_dict() or replaced by "
+                    "loader.state_dict(), until it has written a new checkpoint."
+                ) from None
 
     return Unpickler(io.BytesIO(structure)).load()
 
