@@ -86,7 +86,7 @@ def loading(folder):
     yield batches("JSON Lines", lambda sr: sr.read(lines))
     yield batches("(tensor, label)", lambda sr: labelled)
     yield batches("(tensor, label), 2 workers", lambda sr: labelled, workers=2)
-    yield batches("a transform that draws", lambda sr: sr.Dataset(labelled).map(add_noise))
+    yield batches("a random transform", lambda sr: sr.Dataset(labelled).map(add_noise))
     masked = Masked()
     yield batches("(tensor, one shared mask)", lambda sr: masked)
 

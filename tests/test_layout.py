@@ -1,6 +1,7 @@
 """Rules of the source tree that ruff and import-linter cannot check."""
 
 import ast
+import functools
 import graphlib
 
 from harness import ROOT
@@ -15,13 +16,16 @@ def modules():
     return {name.removesuffix(".__init__"): path for path, name in names.items()}
 
 
+@functools.cache
 def imports_in(path):
-    """Yield (module, name) for every import of samerun, wherever in the file it stands."""
+    """Return (module, name) for every import of samerun, wherever in the file it stands."""
+    found = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("samerun"):
-            yield from ((node.module, alias.name) for alias in node.names)
+            found += [(node.module, alias.name) for alias in node.names]
         elif isinstance(node, ast.Import):
-            yield from ((each.name, "") for each in node.names if each.name.startswith("samerun"))
+            found += [(each.name, "") for each in node.names if each.name.startswith("samerun")]
+    return found
 
 
 def test_no_files_import_each_other_in_a_circle():
