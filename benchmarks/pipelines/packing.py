@@ -15,11 +15,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
-from memory import usage_of
 
 from measure import Figure, new_process
 from pipelines import workloads
 from pipelines.harness import ROUNDS, Contender
+from pipelines.memory import usage_of
 
 LENGTH, BATCH, WINDOW_S = 1024, 32, 1.0
 WEIGHTS = {"web": 3, "chat": 1}
