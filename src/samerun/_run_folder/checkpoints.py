@@ -2,6 +2,9 @@
 
 A checkpoint is written as a hidden *draft*, and published by one rename. Old checkpoints are
 deleted only after that, and are first hidden by a rename too. So every visible one is complete.
+
+A *numbered* checkpoint is called after its step, and runs resume from the newest. A *named* one has
+the user's name for it, and holds hard links to the files that its step's checkpoint was written to.
 """
 
 from __future__ import annotations
@@ -11,14 +14,36 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from samerun._compat import exists
-from samerun._errors import ResumeError
+from samerun._errors import ResumeError, show
 from samerun._run_folder.manifest import read_manifest
-from samerun._storage.atomic import sync
+from samerun._storage.atomic import exchange, link_or_copy, sync
 
 _NAME = re.compile(r"step-([0-9]{8,})")
+_RESERVED = re.compile(r"step-[0-9]+|damaged-.*|\..*", re.IGNORECASE)
+_REPLACED, _MAX_NAME_BYTES = ".replaced-", 200
+
+
+def check_name(name: object) -> str:
+    """Return `name` if a checkpoint can have it, and raise if not."""
+    if not isinstance(name, str):
+        raise TypeError(f"The checkpoint's name is {show(name)}. Pass a string, like 'best'.")
+    if "/" in name or "\\" in name:
+        fault = "is a path, but a checkpoint always goes into the run's own folder"
+    elif not name or not name.isprintable() or name != name.strip():
+        fault = "is empty, or has a control character or a space at one end"
+    elif _RESERVED.fullmatch(name):
+        fault = "is reserved, like all of the form 'step-NUMBER', 'damaged-*' and '.*'"
+    elif len(name.encode()) > _MAX_NAME_BYTES:
+        fault = f"is longer than {_MAX_NAME_BYTES} bytes"
+    else:
+        return name
+    raise ValueError(
+        f"The checkpoint's name {show(name)} {fault}. Pass a plain name, like 'best' or 'at-500'."
+    )
 
 
 class CheckpointDirectory:
@@ -31,7 +56,7 @@ class CheckpointDirectory:
         return self.path / f"step-{step:08d}"
 
     def paths(self) -> list[Path]:
-        """Return all that is named like a checkpoint, damaged or not, oldest first."""
+        """Return all that is called like a numbered checkpoint, damaged or not, oldest first."""
         entries = self.path.iterdir() if exists(self.path) else ()
         return sorted((path for path in entries if _NAME.fullmatch(path.name)), key=_step_of)
 
@@ -39,6 +64,16 @@ class CheckpointDirectory:
         """Return the steps that have a checkpoint, in order. None of them is verified."""
         paths = self.paths() if self.path.is_dir() else []
         return [_step_of(path) for path in paths if path.is_dir()]
+
+    def named(self) -> dict[str, int]:
+        """Return the step of each named checkpoint, by name. Only their manifests are verified."""
+        steps = {}
+        for path in sorted(self.path.iterdir() if self.path.is_dir() else ()):
+            with contextlib.suppress(ResumeError, OSError):
+                is_named = not _RESERVED.fullmatch(path.name)
+                if is_named and isinstance(manifest := read_manifest(path), dict):
+                    steps[path.name] = manifest["step"]
+        return steps
 
     def newest_finite(self) -> Path | None:
         """Return the newest checkpoint that is not known to hold NaN or infinity."""
@@ -57,18 +92,49 @@ class CheckpointDirectory:
         draft.mkdir()
         return draft
 
-    def publish(self, draft: Path, step: int, keep: int) -> None:
-        """Publish a draft. Hide older checkpoints, except the `keep` newest and the last finite."""
-        draft.rename(self.path_of(step))
-        sync(self.path)
-        sync(self.path.parent)
+    def publish(self, draft: Path, step: int, keep: int, names: Sequence[str] = ()) -> None:
+        """Publish a draft under each of `names`, and then under its step.
+
+        With `names`, a numbered checkpoint that the step has already stays as it is. Older ones are
+        hidden, except the `keep` newest and the last finite.
+        """
+        # The names come first: a run that resumes from this step does not ask for them again.
+        for name in names:
+            (twin := self._hidden_path()).mkdir()
+            for file in draft.iterdir():
+                link_or_copy(file, twin / file.name)
+            sync(twin)
+            self.put(twin, name)
+        if not (names and exists(self.path_of(step))):
+            self.put(draft, self.path_of(step).name)
         finite = self.newest_finite()
         for old in self.paths()[:-keep]:
             if old != finite:
                 old.rename(self._hidden_path())
 
+    def put(self, draft: Path, name: str) -> None:
+        """Give a draft its name. A checkpoint of that name is hidden, and all else is set aside."""
+        target = self.path / name
+        if os.path.lexists(target) and isinstance(read_manifest(target), str):
+            self.set_aside(name)
+        if not exists(target):
+            draft.rename(target)
+        elif not exchange(draft, target):
+            replaced = target.rename(self.path / f"{_REPLACED}{name}")
+            draft.rename(target)
+            replaced.rename(self._hidden_path())
+        sync(self.path)
+        sync(self.path.parent)
+
+    def recover(self) -> None:
+        """Put back a checkpoint that was being replaced, by two renames, when a run was killed."""
+        for path in list(self.path.glob(f"{_REPLACED}*")):
+            target = self.path / path.name.removeprefix(_REPLACED)
+            path.rename(self._hidden_path() if exists(target) else target)
+
     def delete_hidden(self) -> None:
         """Delete drafts and hidden old checkpoints, including any that a killed run left."""
+        self.recover()
         for path in list(self.path.glob(".partial-*")):
             shutil.rmtree(path, ignore_errors=True)
 

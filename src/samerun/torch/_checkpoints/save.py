@@ -8,6 +8,7 @@ One checkpoint is written at a time. A resume sees it only after its final renam
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from concurrent import futures
 
 from samerun._run_folder.folder import DRIFT, RunFolder
@@ -51,9 +52,14 @@ class Checkpointer:
             found = finite.not_finite(pack(self._layout.state.capture()).tensors)
             self._never_finite = {n for n in found if not n.startswith("gradients.")} - {not_finite}
 
-    def save(self, facts: RunFacts, *, wait: bool) -> None:
-        """Start a checkpoint, on all ranks. With `wait`, block until it is on the disk."""
+    def save(self, facts: RunFacts, *, names: Sequence[str] = (), wait: bool) -> None:
+        """Start a checkpoint, on all ranks. With `wait`, block until it is on the disk.
+
+        The state is written once, and becomes the step's numbered checkpoint and one for each of
+        `names`. If the step has a numbered one already, only a call without names replaces it.
+        """
         assert self._pending is None
+        names = sorted(set(names))
         step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
         if found := _agreement.drift(self._layout.topology, call, self._layout.state):
             self._comm.on_first(call, lambda: journal.event("stop", at_step=step, reason=DRIFT))
@@ -64,7 +70,7 @@ class Checkpointer:
             )
         self._began_after_nan_warning = finite.TOPIC in self._warner.given
         if (snapshot := self._layout.snapshot(call, copy=not wait)) is not None:
-            self._start_thread(snapshot, facts)
+            self._start_thread(snapshot, facts, names)
         self._comm.on_all(call, lambda: self.poll(wait=wait))
         self.saved_step = step
 
@@ -90,7 +96,7 @@ class Checkpointer:
                 + self._folder.checkpoints.advice_after_nan(),
             )
 
-    def _start_thread(self, snapshot: Snapshot, facts: RunFacts) -> None:
+    def _start_thread(self, snapshot: Snapshot, facts: RunFacts, names: Sequence[str]) -> None:
         checkpoint_format.import_dcp()
         is_small = sum(piece.data.nbytes for piece in snapshot.pieces.values()) < _SMALL_BYTES
         # Not the extras, which may hold infinity on purpose, such as the best loss so far.
@@ -111,7 +117,7 @@ class Checkpointer:
             try:
                 by_rank = self.writers.on_all(call, first_not_finite)
                 facts["not_finite"] = next(filter(None, by_rank), None)
-                self._write(call, snapshot, facts)
+                self._write(call, snapshot, facts, names)
             except BaseException as error:
                 pending.set_exception(error)
             else:
@@ -127,14 +133,14 @@ class Checkpointer:
         if is_small:
             futures.wait([pending], _WAIT_IF_SMALL_S)
 
-    def _write(self, call: str, snapshot: Snapshot, facts: RunFacts) -> None:
+    def _write(self, call: str, snapshot: Snapshot, facts: RunFacts, names: Sequence[str]) -> None:
         """Write and publish a checkpoint with the other writers. A failure changes nothing."""
         writers, directory, step = self.writers, self._folder.checkpoints, facts["step"]
         rank, pieces = writers.rank, snapshot.pieces
 
         def publish() -> None:
             checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
-            directory.publish(draft, step, self._keep)
+            directory.publish(draft, step, self._keep, names)
 
         try:
             draft = directory.path / writers.on_first(call, lambda: directory.make_draft().name)
