@@ -79,6 +79,7 @@ class RunFolder:
         """Lock the folder, in order to resume from it."""
         try:
             self._lock.acquire()
+            self.checkpoints.recover()
         except OSError as error:
             raise _unusable(self.path, error) from error
         self._known_journal_size = self._journal_size()
