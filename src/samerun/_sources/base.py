@@ -55,6 +55,15 @@ class CachePlan(NamedTuple):
     is_local: bool
 
 
+class Origin(NamedTuple):
+    """Where a sample is stored."""
+
+    file: str | None
+    """The absolute path, or the URL without credentials. None for an object in memory."""
+    row: int
+    """The sample's number in that file or object, from 0."""
+
+
 class Source:
     """A fixed number of samples, and a fingerprint by which a saved state recognises them."""
 
@@ -67,6 +76,10 @@ class Source:
         """Return each block's first id, and then the length. `shuffle="blocks"` depends on them."""
         count = min(self.length, _BLOCKS_IN_MEMORY)
         return np.array([self.length * i // max(count, 1) for i in range(count + 1)], np.int64)
+
+    def origins(self, row: int) -> list[Origin]:
+        """Return where a row is stored: one place, or one for each document of a packed row."""
+        return [Origin(None, row)]
 
     def cache_plan(self) -> CachePlan | None:
         """Return None if reading needs no cache."""
@@ -128,6 +141,12 @@ class Outline(Source):
 
     def boundaries(self) -> Ids:
         return super().boundaries() if self._boundaries is None else self._boundaries()
+
+    def origins(self, row: int) -> list[Origin]:
+        raise ValueError(
+            "A pickled or deep copy of a cached data set does not know its files. Call origin() "
+            "on the data set that cache() returned, in the process that made it."
+        )
 
     def column_types(self) -> ColumnTypes:
         return self._column_types() if callable(self._column_types) else self._column_types

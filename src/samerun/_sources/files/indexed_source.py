@@ -18,13 +18,12 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
-from samerun._sources.base import CachePlan, Outline, Source, fingerprint_of
+from samerun._sources.base import CachePlan, Origin, Outline, Source, fingerprint_of
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.format import Block, Shard
 from samerun._sources.files.shards import FormatT, Shards
-from samerun._sources.files.source import FileSource, cannot_decode
+from samerun._sources.files.source import FileSource
 from samerun._sources.fingerprints import MAX_OLD_ENDS, digest_of_samples, fingerprints_up_to
 from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import CacheEntry
@@ -196,13 +195,9 @@ class IndexedSource(FileSource, Generic[FormatT]):
                     self._note_built(keys[i])
         return values
 
-    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
-        sentences = {}
-        for sample_id, reason in reasons.items():
-            number = int(self.first_ids.searchsorted(sample_id, side="right")) - 1
-            row, file = sample_id - self.first_ids[number], self.shards.all[number].file
-            sentences[sample_id] = cannot_decode(int(row), file.location, reason)
-        return UndecodableError(sentences)
+    def origins(self, row: int) -> list[Origin]:
+        number = int(self.first_ids.searchsorted(row, side="right")) - 1
+        return [Origin(self.shards.all[number].file.location, int(row - self.first_ids[number]))]
 
     def _note_built(self, key: Hashable) -> None:
         last, rebuilds = self._builds.get(key, (-_SOON_BATCHES, 0))

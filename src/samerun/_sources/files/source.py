@@ -11,7 +11,7 @@ import pyarrow as pa
 from samerun._errors import UndecodableError, show
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch, Sample
-from samerun._sources.base import BatchSource, CachePlan, ColumnSpec
+from samerun._sources.base import BatchSource, CachePlan, ColumnSpec, Origin
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.columns import Dense, Gathered, to_arrow, to_column, to_values
 from samerun._sources.files.options import Options
@@ -19,7 +19,7 @@ from samerun._sources.files.schema import LABEL, describe, is_number, with_nulls
 
 
 class FileSource(BatchSource):
-    """Rows with named columns. A subclass calls `set_columns`, and implements `gather`."""
+    """Rows with named columns. A subclass calls `set_columns`, and implements the rest."""
 
     format_name: str
     file_count: int
@@ -50,8 +50,17 @@ class FileSource(BatchSource):
         """Return the stored columns of these rows, or raise `UndecodableError`."""
 
     @abstractmethod
+    def origins(self, row: int) -> list[Origin]:
+        """Return the one file that holds a row, and the row's number there."""
+
     def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
         """Return the error for these ids, with each one's file and row."""
+        sentences = {}
+        for sample_id, reason in reasons.items():
+            [(file, row)] = self.origins(sample_id)
+            where = f"row {row} (counting from 0) of {file}"
+            sentences[sample_id] = f"Cannot decode {where}: {reason.rstrip('.')}."
+        return UndecodableError(sentences)
 
     def narrowed(self, names: Sequence[str]) -> FileSource:
         """Return a source with only these columns, which must not fetch or decode the others."""
@@ -102,18 +111,14 @@ class FileSourceWrapper(FileSource):
         self.format_name, self.former_reading = inner.format_name, inner.former_reading
         self.file_count, self.stored_bytes = inner.file_count, inner.stored_bytes
 
-    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
-        return self._inner.undecodable(reasons)
+    def origins(self, row: int) -> list[Origin]:
+        return self._inner.origins(row)
 
     def boundaries(self) -> Ids:
         return self._inner.boundaries()
 
     def cache_plan(self) -> CachePlan | None:
         return self._inner.cache_plan()
-
-
-def cannot_decode(row: int, location: str, reason: str) -> str:
-    return f"Cannot decode row {row} (counting from 0) of {location}: {reason.rstrip('.')}."
 
 
 def _spec(field: pa.Field) -> ColumnSpec:

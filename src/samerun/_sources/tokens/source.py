@@ -26,7 +26,7 @@ from numpy.typing import DTypeLike, NDArray
 from samerun._errors import check_int, show
 from samerun._order.seeds import Ids
 from samerun._sources import fingerprints
-from samerun._sources.base import BatchSource, Outline, describe_array, fingerprint_of
+from samerun._sources.base import BatchSource, Origin, Outline, describe_array, fingerprint_of
 from samerun._sources.folders.splits import mixed_splits, split_to_suggest
 from samerun._sources.npy_header import MAGIC, read_header
 from samerun._sources.tokens import headers
@@ -140,6 +140,10 @@ class TokenSource(BatchSource):
     def _fingerprint(self, files: str, skipped: set[int]) -> str:
         header_sizes = sorted(skipped) if any(skipped) else []
         return fingerprint_of("tokens", self._width, self._dtype.str, files, *header_sizes)
+
+    def origins(self, row: int) -> list[Origin]:
+        number = int(self._starts.searchsorted(row, side="right")) - 1
+        return [Origin(str(self._files[number].path), int(row - self._starts[number]))]
 
     def column_types(self) -> dict[str, str]:
         return {"": describe_array(self._dtype, [self._width])}

@@ -15,11 +15,12 @@ import numpy as np
 from samerun._dataset.operations.caching.layouts import Branch, Layout, LeafLayout, StoredRows
 from samerun._dataset.recipe import gathering
 from samerun._dataset.recipe.nodes import Leaf, Node
+from samerun._dataset.recipe.origins import origins
 from samerun._order.seeds import Ids
 from samerun._samples.collate import collate
 from samerun._samples.types import Batch, Sample
 from samerun._sources import base
-from samerun._sources.base import BatchSource, ColumnSpec, Outline, fingerprint_of
+from samerun._sources.base import BatchSource, ColumnSpec, Origin, Outline, fingerprint_of
 from samerun._storage.cache.results import ResultFile
 
 BatchSpec: TypeAlias = "base.ArraySpec | str | Mapping[str, BatchSpec] | list[BatchSpec] | None"
@@ -78,6 +79,9 @@ class CachedSource(BatchSource):
 
     def boundaries(self) -> Ids:
         return super().boundaries() if self._original is None else self._original.boundaries()
+
+    def origins(self, row: int) -> list[Origin]:
+        return super().origins(row) if self._original is None else origins(self._original, row)
 
     def float_columns(self) -> dict[str, np.dtype[np.generic]]:
         return self._floats

@@ -10,17 +10,16 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
-from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
 from samerun._samples.types import Sample
-from samerun._sources.base import CachePlan, Outline, fingerprint_of
+from samerun._sources.base import CachePlan, Origin, Outline, fingerprint_of
 from samerun._sources.files.columns import Gathered
 from samerun._sources.files.format import (
     HEAD_BYTES,
@@ -32,7 +31,7 @@ from samerun._sources.files.format import (
 )
 from samerun._sources.files.indexed_source import IndexedSource
 from samerun._sources.files.options import Options
-from samerun._sources.files.source import FileSource, cannot_decode
+from samerun._sources.files.source import FileSource
 from samerun._sources.folders.folder import own_folder
 from samerun._sources.folders.splits import word_in
 from samerun._sources.formats import IMAGE_SUFFIXES, PATH_COLUMNS
@@ -142,10 +141,8 @@ class _FileRows(FileSource):
             boundaries = functools.partial(_boundaries, count)
             yield Outline(count, self._fingerprint(count), boundaries, self.column_types)
 
-    def undecodable(self, reasons: Mapping[int, str]) -> UndecodableError:
-        return UndecodableError(
-            {row: cannot_decode(0, self._file(row).location, why) for row, why in reasons.items()}
-        )
+    def origins(self, row: int) -> list[Origin]:
+        return [Origin(self._file(row).location, 0)]
 
     def cache_plan(self) -> CachePlan | None:
         if self._first.is_local or self.content.name not in self._names:
