@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.recipe.streams import RestartCheck, StreamRecipe
@@ -64,13 +64,6 @@ class Stream:
         from samerun._dataset.operations.caching.cache import cached_stream
 
         return Dataset(cached_stream(self._recipe, key, workers))
-
-    def origin(self, id: int) -> NoReturn:
-        """Raise TypeError, since only the factory knows where its items come from."""
-        raise TypeError(
-            f"A Stream does not know its files: the id {show(id)} is an item's position in the "
-            "epoch. Have the factory put the file and row in each item, or use samerun.read."
-        )
 
     def __samerun__(self) -> StreamRecipe:
         return self._recipe
