@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from samerun._dataset.recipe.nodes import Concatenated, Fingerprinted, Leaf
+from samerun._dataset.recipe.origins import origin
 from samerun._dataset.recipe.reader import read_sample
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import check_callable, show
 from samerun._order.seeds import Ids
+from samerun._sources.base import Origin
 from samerun._sources.objects import wrap
 from samerun._sources.tokens.source import TokenSource
 from samerun._storage.paths import PathLike, Paths
@@ -67,6 +69,22 @@ class Dataset:
         if not -length <= index < length:
             raise IndexError(f"There is no sample {index:,} in a data set of {length:,}.")
         return read_sample(self._recipe, index % length)
+
+    def origin(self, id: int, *, segment: int | None = None) -> Origin:
+        """Return the `(file, row)` that a sample came from, without reading it.
+
+        `file` is an absolute path or a URL without credentials, and `row` counts that file's
+        samples from 0. For data in memory, `file` is None and `row` indexes the wrapped object.
+
+        Args:
+            id: The sample's id in this data set, as in `step.ids`.
+            segment: Which document of a packed row, from 1 as in its `segments`. A row that holds
+                several needs it.
+
+        >>> Dataset(range(10)).select([7, 2]).origin(0)
+        Origin(file=None, row=7)
+        """
+        return origin(self._recipe.node, id, segment)
 
     def map(self, fn: Callable[[Any], Any]) -> Dataset:
         """Return a data set of `fn(sample)`, computed when a sample is read.
@@ -133,6 +151,7 @@ class Dataset:
         *,
         length: int,
         column: str | None = None,
+        carry: Mapping[str, float] | None = None,
         split_documents: bool = True,
         workers: int | None = None,
     ) -> Dataset:
@@ -143,14 +162,16 @@ class Dataset:
 
         Args:
             length: Tokens in a row, padding included.
-            column: The key of a sample's tokens. Not needed if a sample holds nothing else.
+            column: The key of a sample's tokens. Not needed if all other columns are carried.
+            carry: Columns with a number for each token, to pack beside the tokens, and the value
+                that pads each, as in `{"labels": -100}`. They keep their names and dtypes.
             split_documents: True lets documents run on across rows. False keeps each whole and
                 places it by best fit; one that is longer than a row is cut into pieces.
             workers: Processes to use; by default one per core, for long work. Changes speed only.
         """
         from samerun._dataset.operations.packing.pack import packed
 
-        return Dataset(packed(self._recipe, length, column, split_documents, workers))
+        return Dataset(packed(self._recipe, length, column, carry, split_documents, workers))
 
     def cache(self, *, key: str | None = None, workers: int | None = None) -> Dataset:
         """Compute the samples now, once for this host, and return a data set that reads them.

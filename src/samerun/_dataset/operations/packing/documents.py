@@ -9,24 +9,23 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from samerun._dataset.operations.caching.layouts import Branch, LeafLayout
 from samerun._dataset.operations.caching.source import CachedSource
+from samerun._dataset.operations.packing import stored
+from samerun._dataset.operations.packing.carry import Dtype, Values, carried_values
+from samerun._dataset.operations.packing.stored import Column, Stored
 from samerun._dataset.recipe.reader import read_samples
 from samerun._dataset.recipe.recipe import Recipe
 from samerun._errors import SampleError, UndecodableError, show
 from samerun._order.packing import Pieces
 from samerun._order.seeds import Ids
 from samerun._samples.collate import is_tensor
-from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.tables import TableSource
 
 _CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # in documents
@@ -34,20 +33,22 @@ _CHUNK, _STORED_CHUNK, _MAPPED_AT_ONCE = 1 << 10, 1 << 14, 1 << 18  # in documen
 _MOST_KEPT_TOKENS = 1 << 23
 _SEQUENCES = (list, tuple, range)
 _INTEGERS = "Tokens are integers in a flat list, array or tensor, or they are bytes."
-_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 
 Tokens = NDArray[np.integer]
+_Document = tuple[Values, ...]  # the tokens, and then each carried column
 
 
 class Documents:
-    def __init__(self, recipe: Recipe, column: str | None) -> None:
-        self.recipe, self.column, self.node = recipe, column, recipe.by_sample()
+    def __init__(self, recipe: Recipe, column: str | None, carried: tuple[str, ...]) -> None:
+        self.recipe, self.column, self.carried = recipe, column, carried
+        self.node = recipe.by_sample()
+        self._columns = [Column(column, carried, is_tokens=True), *map(Column, carried)]
         self._narrowed: dict[object, TableSource | None] = {}
         self._measured = 0
-        self._long_documents: dict[int, Tokens] = {}
+        self._long_documents: dict[int, _Document] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Documents, (self.recipe, self.column)
+        return Documents, (self.recipe, self.column, self.carried)
 
     def chunk_size(self) -> int:
         """Return how many documents to measure at a time, so that they fit in memory."""
@@ -55,55 +56,56 @@ class Documents:
         is_stored = self.node.length and self.node.is_untransformed and self._find_stored(middle)
         return _STORED_CHUNK if is_stored else _CHUNK
 
-    def lengths(self, ids: Ids) -> Ids:
-        """Return each document's token count, and raise for invalid documents."""
+    def measure(self, ids: Ids) -> tuple[Ids, list[set[Dtype]]]:
+        """Return each document's length and each carried column's dtypes. Raise for bad ones."""
         if self._measured >= _MAPPED_AT_ONCE:
             # Release the memory maps, which would otherwise grow to the size of the data.
             self._narrowed, self._measured = {}, 0
         self._measured += len(ids)
+        if found := self._find_stored(ids):
+            return stored.lengths_in(found[0], len(ids)), [
+                {group.sample_dtype() for group in groups if (group.stops > group.starts).any()}
+                for groups in found[1:]
+            ]
         lengths = np.empty(len(ids), np.int64)
-        if stored := self._find_stored(ids):
-            for group in stored:
-                lengths[group.rows] = group.stops - group.starts
-            return lengths
+        dtypes: list[set[Dtype]] = [set() for _ in self.carried]
         for at in range(0, len(ids), _CHUNK):
-            lengths[at : at + _CHUNK] = list(map(len, self._compute(ids[at : at + _CHUNK])))
-        return lengths
+            tokens, *carried = self._compute(ids[at : at + _CHUNK])
+            lengths[at : at + _CHUNK] = list(map(len, tokens))
+            for seen, column in zip(dtypes, carried, strict=True):
+                seen.update(values.dtype for values in column if len(values))
+        return lengths, dtypes
 
-    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> list[Tokens]:
-        """Return each piece's tokens, uncopied. `planned` has every document's length."""
+    def read(self, pieces: Pieces, planned: Ids, long_from: int) -> list[list[Values]]:
+        """Return each column's pieces, uncopied. `planned` has every document's length."""
         _, ids, starts, sizes = pieces
-        if stored := self._find_stored(ids):
-            order = np.concatenate([group.rows for group in stored]).argsort()
-            firsts = np.concatenate([group.starts for group in stored])[order]
-            stops = np.concatenate([group.stops for group in stored])[order]
-            _check_unchanged(ids, stops - firsts, planned)
-            unordered = [group.tokens for group in stored for _ in range(len(group.rows))]
-            arrays, starts = map(unordered.__getitem__, order.tolist()), firsts + starts
-        else:
-            found = self._compute_or_reuse(np.unique(ids), planned, long_from)
-            arrays = map(found.__getitem__, ids.tolist())
-        ranges = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [tokens[start:stop] for tokens, start, stop in ranges]
+        if found := self._find_stored(ids):
+            columns = list(map(stored.in_order, found))
+            _check_unchanged(ids, columns[0][2], planned)
+            return [_cut(arrays, firsts + starts, sizes) for arrays, firsts, _ in columns]
+        by_id = self._compute_or_reuse(np.unique(ids), planned, long_from)
+        documents = map(by_id.__getitem__, ids.tolist())
+        return [_cut(arrays, starts, sizes) for arrays in zip(*documents, strict=True)]
 
-    def _compute_or_reuse(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, Tokens]:
+    def _compute_or_reuse(self, ids: Ids, planned: Ids, long_from: int) -> dict[int, _Document]:
         """Return whole documents by id. Recent ones over `long_from` tokens are cached."""
         kept = self._long_documents
         found = {number: kept[number] for number in ids.tolist() if number in kept}
         missing = np.array([number for number in ids.tolist() if number not in found], np.int64)
-        documents = self._compute(missing)
-        _check_unchanged(missing, np.array([len(each) for each in documents]), planned)
-        found.update(zip(missing.tolist(), documents, strict=True))
-        if long := {number: each for number, each in found.items() if len(each) > long_from}:
+        columns = self._compute(missing)
+        _check_unchanged(missing, np.array([len(each) for each in columns[0]]), planned)
+        found.update(zip(missing.tolist(), zip(*columns, strict=True), strict=True))
+        if long := {number: each for number, each in found.items() if len(each[0]) > long_from}:
             room, newest = _MOST_KEPT_TOKENS, {}
             for number, each in (long | kept).items():
                 if room > 0:
                     newest[number] = each
-                    room -= len(each)
+                    room -= sum(map(len, each))
             self._long_documents = newest  # replaced whole, since another thread may be reading it
         return found
 
-    def _compute(self, ids: Ids) -> list[Tokens]:
+    def _compute(self, ids: Ids) -> list[list[Values]]:
+        """Return the documents' tokens, and then each carried column."""
         try:
             samples = read_samples(self.recipe, ids, no_rng_before="pack()")
         except UndecodableError as error:
@@ -113,30 +115,44 @@ class Documents:
                 f"{reason} Repair the file, or leave the row out with select() before pack().",
                 error.ids,
             ) from None
-        if (arrays := _as_integer_arrays(samples, self.column)) is not None:
-            return arrays
-        pairs = zip(samples, ids.tolist(), strict=True)
-        return [_tokens(_document(each, self.column, number), number) for each, number in pairs]
+        if (tokens := _as_integer_arrays(samples, self.column)) is None:
+            pairs = zip(samples, ids.tolist(), strict=True)
+            tokens = [_tokens(_document(each, self._columns[0], n), n) for each, n in pairs]
+        columns = [tokens]
+        for name in self.carried:
+            each = zip(samples, ids.tolist(), tokens, strict=True)
+            columns.append([carried_values(s, number, name, len(t)) for s, number, t in each])
+        return columns
 
-    def _find_stored(self, ids: Ids) -> list[_StoredDocuments] | None:
-        """Return where the documents lie, or None unless all are plainly stored integers.
+    def _find_stored(self, ids: Ids) -> list[list[Stored]] | None:
+        """Return where each column lies, or None unless all are plainly stored, and equally long.
 
         The caller then reads the documents as samples, where an error can name them.
         """
-        groups = []
+        columns: list[list[Stored]] = [[] for _ in self._columns]
         for rows, source, source_ids, functions, _ in self.node.resolve(ids):
-            if functions:
+            for groups, column in zip(columns, self._columns, strict=True):
+                if functions or not (found := self._find_in(source, column, source_ids, rows)):
+                    return None
+                groups.extend(found)
+        if self.carried:
+            lengths = np.stack([stored.lengths_in(groups, len(ids)) for groups in columns])
+            if (lengths != lengths[0]).any():
                 return None
-            if isinstance(source, CachedSource):
-                found = _in_cache(source, self.column, source_ids, rows)
-            else:
-                if source not in self._narrowed:
-                    self._narrowed[source] = _narrow(source, self.column)
-                found = _in_table(self._narrowed[source], source_ids, rows)
-            if found is None:
-                return None
-            groups += found
-        return groups
+        return columns
+
+    def _find_in(self, source: object, column: Column, ids: Ids, rows: Ids) -> list[Stored] | None:
+        if isinstance(source, CachedSource):
+            return stored.in_cache(source, column, ids, rows)
+        if (source, column) not in self._narrowed:
+            self._narrowed[source, column] = stored.narrow(source, column)
+        table = self._narrowed[source, column]
+        return None if table is None else stored.in_table(table, column, ids, rows)
+
+
+def _cut(arrays: Iterable[Values], starts: Ids, sizes: Ids) -> list[Values]:
+    ranges = zip(arrays, starts.tolist(), (starts + sizes).tolist(), strict=True)
+    return [values[start:stop] for values, start, stop in ranges]
 
 
 def _as_integer_arrays(samples: list[Any], column: str | None) -> list[Tokens] | None:
@@ -154,8 +170,8 @@ def _fits_int64(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8)
 
 
-def _document(sample: Any, column: str | None, number: int) -> object:
-    kind = type(sample)  # Common types skip the slow `isinstance(..., Mapping)`.
+def _document(sample: Any, tokens: Column, number: int) -> object:
+    column, kind = tokens.name, type(sample)  # Common types skip the slow `Mapping` check.
     if kind in (np.ndarray, list) or (kind is not dict and not isinstance(sample, Mapping)):
         if column is None:
             return sample
@@ -165,6 +181,8 @@ def _document(sample: Any, column: str | None, number: int) -> object:
         )
     if column is None and len(sample) == 1:
         return next(iter(sample.values()))
+    if column is None:
+        column = tokens.among(list(sample))
     if column is None or column not in sample:
         asked = "needs column=" if column is None else f"was given column={column!r}"
         raise ValueError(
@@ -222,83 +240,3 @@ def _check_unchanged(ids: Ids, lengths: Ids, planned: Ids) -> None:
             f"has {now:,} now. The data has changed, or a transform depends on more than its own "
             "sample. Call pack() again, after cache() if the transform cannot be repeated."
         )
-
-
-class _StoredDocuments(NamedTuple):
-    """Documents that are ranges of one array."""
-
-    rows: Ids  # their positions among the requested ids
-    tokens: Tokens
-    starts: Ids
-    stops: Ids
-
-
-def _chosen(column: str | None, names: Sequence[str]) -> str | None:
-    """Return the column that holds the tokens, which is the only one if none was named."""
-    name = names[0] if column is None and len(names) == 1 else column
-    return name if name in names else None
-
-
-def _narrow(source: object, column: str | None) -> TableSource | None:
-    """Return a source of the token column alone, so that no other is decoded."""
-    if not isinstance(source, TableSource) or source.decodes_images:
-        return None
-    name = _chosen(column, list(source.column_specs()))
-    if name is None or name not in source.schema.names:
-        return None
-    narrowed = source.narrowed([name])
-    return narrowed if isinstance(narrowed, TableSource) else None
-
-
-def _in_cache(
-    source: CachedSource, column: str | None, ids: Ids, rows: Ids
-) -> list[_StoredDocuments] | None:
-    groups = []
-    for leaf, some, stored in source.groups(ids):
-        keys = (leaf.keys or ()) if isinstance(leaf, Branch) else ()
-        if isinstance(leaf, Branch) and (name := _chosen(column, keys)) is not None:
-            leaf = leaf.children[keys.index(name)]
-        elif column is not None:
-            return None
-        if not isinstance(leaf, LeafLayout) or leaf.kind in ("text", "pickle"):
-            return None
-        if not leaf.is_ragged or leaf.shape or leaf.dtype not in _DTYPES:
-            return None
-        size = np.dtype(leaf.dtype).itemsize
-        spans, misaligned = np.divmod(stored.spans(leaf), size)
-        if misaligned.any():
-            return None
-        tokens = np.frombuffer(stored.data, leaf.dtype, len(stored.data) // size)
-        groups.append(_StoredDocuments(rows if some is None else rows[some], tokens, *spans.T))
-    return groups
-
-
-def _in_table(source: TableSource | None, ids: Ids, rows: Ids) -> list[_StoredDocuments] | None:
-    found = None if source is None else source.views_of_first_column(ids, _tokens_and_offsets)
-    if found is None:
-        return None
-    blocks, boundaries, rows_in_block, sorted_positions = found
-    if sorted_positions is not None:
-        rows = rows[sorted_positions.argsort()]
-    groups, next_rows = [], rows_in_block + 1
-    for (tokens, offsets), (a, b) in zip(blocks, pairwise(boundaries), strict=True):
-        starts, stops = offsets[rows_in_block[a:b]], offsets[next_rows[a:b]]
-        groups.append(_StoredDocuments(rows[a:b], tokens, starts, stops))
-    return groups
-
-
-def _tokens_and_offsets(column: pa.Array) -> tuple[Tokens, ...]:
-    """Return () unless every row is a sequence of integers."""
-    if column.null_count:
-        return ()
-    if isinstance(column, pa.ListArray | pa.LargeListArray):
-        if str(column.type.value_type) not in _DTYPES or column.values.null_count:
-            return ()
-        tokens = view_numbers(column.values, column.type.value_field)
-    elif column.type in (pa.binary(), pa.large_binary()):
-        tokens = np.frombuffer(column.buffers()[2] or b"", np.uint8)
-    else:
-        return ()
-    width = 8 if isinstance(column, pa.LargeListArray | pa.LargeBinaryArray) else 4
-    offsets = column.buffers()[1]
-    return tokens, np.frombuffer(offsets, f"i{width}", len(column) + 1, column.offset * width)
