@@ -73,6 +73,7 @@ def resume(
         changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
         generators = comm.on_all(_CALL, lambda: _load(layout, folder, found, watches))[0]
         watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
+        watches.steering.resume(manifest)
         watches.settings.checkpoint_lacks_settings = "settings" not in manifest
         loader.load(position, "raise")
         # Without "conditions_in_loop", there is no telling whether the conditions are the same.

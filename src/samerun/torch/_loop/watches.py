@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from samerun._compat.torch.core import local, version_of
 from samerun._run_folder.manifest import Conditions
 from samerun.torch._checkpoints.conditions import ConditionsWatch
+from samerun.torch._loop.steering import Steering
 from samerun.torch._state.flags import Flags
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.settings import SettingsWatch
@@ -36,6 +37,7 @@ class Watches:
         self.settings = SettingsWatch(layout.state)
         self.unfinished = _UnfinishedStepWatch(layout.state)
         self.flags = Flags(layout.state)
+        self.steering = Steering(layout)
         self._layout = layout
         self._digests_after_loop: dict[str, str] | None = None
 
@@ -158,6 +160,13 @@ class _UnfinishedStepWatch:
                         "due then. Training goes on without it.",
                         stacklevel=1,
                     )
+
+    def check_before_save(self) -> None:
+        if (left := self._interrupted_step()) and (lacking := self._missing_actions(left)):
+            raise RuntimeError(
+                f"The loop was left in the middle of step {left.number}, before {lacking}, so that "
+                "step cannot be saved. run.stop() needs no `break`: the loop ends after the step."
+            )
 
     def check_after_step(self) -> None:
         """Check an interrupted first step, once there is a complete step to compare it with."""

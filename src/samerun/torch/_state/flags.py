@@ -21,7 +21,7 @@ class Flags:
         self._state = state
         self._at_construction = self._after_last_loop = self._values()
         self._set_by_script = self._at_construction  # The flags without the changes in loop bodies.
-        self._trains_in_eval_mode = False
+        self._trains_in_eval_mode = self._is_restored = False
         self._saved_in_body: Mapping[str, bool] = {}
         self._still_to_set: Mapping[str, bool] = {}  # What the saved run had set between loops.
 
@@ -41,6 +41,8 @@ class Flags:
             # The next loop may well unfreeze what this one had frozen.
             if name.endswith("requires_grad") and (flag or not is_loops_end)
         }
+        if not self._is_restored:  # Before the first loop, the checkpoint's flags still wait.
+            return {**in_body, **self._saved_in_body}, {**between_loops, **self._still_to_set}
         return in_body, between_loops
 
     def resume(self, in_body: Mapping[str, bool], between_loops: Mapping[str, bool]) -> None:
@@ -49,6 +51,7 @@ class Flags:
 
     def restore(self) -> None:
         """Set the flags that a loop's body had changed before the checkpoint."""
+        self._is_restored = True
         for name, (owner, attribute) in self._attributes().items():
             if name in self._saved_in_body:
                 setattr(owner, attribute, self._saved_in_body[name])
