@@ -84,8 +84,8 @@ class RunFolder:
             raise _unusable(self.path, error) from error
         self._known_journal_size = self._journal_size()
 
-    def begin_loop(self, step: int, until: int | None) -> None:
-        """Lock the folder for training, and drop the journal's steps from `step` on."""
+    def lock_to_write(self) -> None:
+        """Lock the folder, unless another run has trained in it since this one last held it."""
         self._lock.acquire()
         if self._journal_size() != self._known_journal_size:
             self._lock.release()
@@ -94,6 +94,10 @@ class RunFolder:
                 "to continue from there, or give each run its own folder."
             )
         self._lock.is_training = True
+
+    def begin_loop(self, step: int, until: int | None) -> None:
+        """Lock the folder for training, and drop the journal's steps from `step` on."""
+        self.lock_to_write()
         dropped, start = self.journal.rewind(step), self.start
         loop: EventFields = {"at_step": step, "until": until}
         if start is None:

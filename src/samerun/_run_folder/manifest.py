@@ -19,7 +19,6 @@ from samerun._errors import ResumeError
 from samerun._storage.atomic import sync
 
 _FORMAT = "samerun.checkpoint"
-_VERSION = 1
 _FILE_NAME = "manifest.json"
 
 Conditions = dict[str, object]
@@ -31,7 +30,14 @@ class FileRecord(TypedDict):
     xxh3_128: str
 
 
-class RunFacts(TypedDict):
+class SteeringFacts(TypedDict, total=False):
+    stops: list[list[int]]
+    """For each `run.stop()`: its step, and the largest `until` that does not continue the run."""
+    steers_between_loops: bool
+    """Whether the script has called `run.save` or `run.stop` outside a loop."""
+
+
+class RunFacts(SteeringFacts):
     """What a manifest says of the run. Early checkpoints of version 1 lack the optional keys."""
 
     step: int
@@ -56,7 +62,7 @@ class Manifest(RunFacts):
 
 def write_manifest(checkpoint: Path, facts: RunFacts, files: dict[str, FileRecord]) -> None:
     """Write the manifest, once `files` are on the disk, and fsync it and the folder."""
-    manifest = {"format": _FORMAT, "version": _VERSION, **facts, "files": files}
+    manifest = {"format": _FORMAT, "version": _version_of(facts), **facts, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
     (checkpoint / _FILE_NAME).write_text(text)
     sync(checkpoint / _FILE_NAME)
@@ -73,11 +79,11 @@ def read_manifest(checkpoint: Path) -> Manifest | str:
         return f"{_FILE_NAME} is not JSON"
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         return f"{_FILE_NAME} is not that of a samerun checkpoint"
-    version = manifest.get("version")
-    if type(version) is int and version > _VERSION:
+    version, known = manifest.get("version"), _version_of(manifest)
+    if type(version) is int and version > known:
         raise ResumeError(
             f"The checkpoint {checkpoint} has format version {version}, newer than the version "
-            f"{_VERSION} that this samerun reads. Upgrade samerun, or move that checkpoint away."
+            f"{known} that this samerun reads. Upgrade samerun, or move that checkpoint away."
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
         return f"{_FILE_NAME} does not match its checksum"
@@ -100,6 +106,11 @@ def record_of(path: Path) -> FileRecord:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return {"size": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def _version_of(facts: Mapping[str, object]) -> int:
+    """Return the version that these facts need. A reader of version 1 would train past a stop."""
+    return 2 if "stops" in facts else 1
 
 
 def _checksum(manifest: Mapping[str, object]) -> str:

@@ -30,6 +30,7 @@ from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Backward, LossFunction
 from samerun.torch._loop.resume import make_shared_folder, resume
+from samerun.torch._loop.steering import Request
 from samerun.torch._loop.steps import StepLoop
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state.layout import choose_layout
@@ -132,8 +133,9 @@ class Run:
         do everything that changes the model, the optimizer or the extras inside the body. After
         SIGTERM to any rank, all save at the end of the step and raise `SystemExit(143)`.
 
-        Leaving the loop early saves nothing. Its last step counts as done if `backward` ran, but
-        if the body was cut short after that, as by Ctrl-C, the next loop is refused.
+        Leaving the loop early saves nothing unless `save` or `stop` was called. Its last step
+        counts as done if `backward` ran, but if the body was cut short after that, as by Ctrl-C,
+        the next loop is refused.
         """
         if until is not None:
             until = check_int("until", until, minimum=0)
@@ -195,6 +197,23 @@ class Run:
         self._comm.on_all(call, lambda: _checks.check_loader_world(loader, world))
         _agreement.require(self._comm, call, _agreement.loader_facts(core))
         return evaluate(self._layout, loader, fn)
+
+    def save(self, name: str | None = None) -> None:
+        """Write a checkpoint at the end of this step, or at once if no loop is under way.
+
+        With a `name` it is also `checkpoints/NAME`, which replaces its namesake and is never
+        rotated away. A call on any rank counts for all; but outside a loop, or before a `break`,
+        every rank must make it.
+        """
+        self._loop.ask(Request(names=() if name is None else (name,)))
+
+    def stop(self) -> None:
+        """End the loop after this step, with a checkpoint. The ranks call it as they call `save`.
+
+        Started again, the run stays finished, unless it is given a larger `until`. Between two
+        loops, it ends all the later loops of this `Run`.
+        """
+        self._loop.ask(Request(stops=True))
 
     def digest(self) -> str:
         """Return the SHA-256, in hex, of the model's whole state: its parameters and buffers.

@@ -1,13 +1,14 @@
 """The run's position, and the loop that hands out its steps.
 
-At each step boundary the ranks exchange one small message. It carries SIGTERM and any failure to
-load data or to write, so all ranks stop, save or raise at the same step.
+At each step boundary the ranks exchange one small message. It carries SIGTERM, calls of `save` and
+`stop`, and any failure to load data or to write, so all ranks stop, save or raise at the same step.
 """
 
 from __future__ import annotations
 
 import contextlib
 import uuid
+import warnings
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -23,12 +24,13 @@ from samerun.torch import _agreement
 from samerun.torch._checkpoints.save import Checkpointer, call_name
 from samerun.torch._gradients.backward import StepResult
 from samerun.torch._loop.sigterm import DeferredSigterm
+from samerun.torch._loop.steering import STOPPED, Request
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state import training_state
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors import digests
 
-_CALL = "Run.steps"
+_CALL, _ASK = "Run.steps", "Run.save or Run.stop outside a step"
 
 
 class StepLoop:
@@ -46,7 +48,7 @@ class StepLoop:
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._cursor = loader, loader.cursor
-        self._folder, self._watches = folder, watches
+        self._folder, self._watches, self._steering = folder, watches, watches.steering
         self._checkpointer, self._every = checkpointer, checkpoint_every
         self._saved_generators, self._generators_are_equal = generators, False
         self._position = self._cursor.committed  # the first step that is not done
@@ -76,6 +78,37 @@ class StepLoop:
             self._watches.note_state_after_loop()
         finally:
             self._leave()
+
+    def ask(self, request: Request) -> None:
+        """Act on `run.save` or `run.stop`: at the end of the step, or at once between loops."""
+        self._steering.ask(request)
+        if self._in_loop:
+            return
+        self._steering.receive(self._comm.on_all(_ASK, self._steering.send))
+        if self._steering.is_due_between_loops(self._position, self._folder.checkpoints):
+            if request == Request():  # The checkpoint at the last loop's end stays as it is.
+                self._watches.warn_of_changes_between_loops()
+            self.save_between_loops(is_new=self._position == 0)
+
+    def save_between_loops(self, *, is_new: bool) -> None:
+        """Write what has been asked for. With `is_new`, the position has no checkpoint yet."""
+        folder, device = self._folder, self._layout.state.device
+
+        def lock() -> None:
+            if folder.start is None:
+                folder.lock_to_write()
+            else:
+                folder.begin_loop(self._position, None)
+
+        self._comm.on_all(_ASK, self._watches.unfinished.check_before_save)
+        generators = training_state.capture_generators(device)
+        try:
+            self._comm.on_first(_ASK, lock)
+            training_state.restore_generators(self._saved_generators or generators, device)
+            self._save(wait=True, is_new=is_new)
+        finally:
+            training_state.restore_generators(generators, device)
+            folder.release()
 
     def count_as_done(self, step: Step) -> None:
         """Record that `backward` has run, so that the step is not repeated after a `break`."""
@@ -108,6 +141,7 @@ class StepLoop:
         self._comm.on_all(_CALL, self._move_loader_to_position)
         stop, watches = self._cursor.stop_for(until), self._watches
         _agreement.require(self._comm, _CALL, {"until": stop, "the next step": self._position})
+        stop = self._steering.begin_loop(self._position, stop, is_given=until is not None)
         is_past_stop, unfinished = stop < self._position, watches.unfinished
         if not is_past_stop:
             only_saves = stop == self._position and stop != self._last_stop
@@ -156,7 +190,11 @@ class StepLoop:
             self._skip_to(step.number)
             self._current, self._expected_cursor = step.number, step.number + 1
             self._watches.unfinished.begin_step(step.number)
-            yield step
+            try:
+                yield step
+            except GeneratorExit:
+                self._save_after_break()
+                raise
             self._watches.unfinished.end_step()
             self._watches.settings.check_after_step()
             self._current, self._position = None, step.number + 1
@@ -164,25 +202,45 @@ class StepLoop:
                 self._save(wait=self._position == stop)
         self._skip_to(self._cursor.committed)
         self._save(wait=True)
-        journal = self._folder.journal
-        self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
+        if not self._steering.is_stopping:
+            journal = self._folder.journal
+            self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
+
+    def _save_after_break(self) -> None:
+        if self._steering.is_asked:
+            try:
+                self._steering.receive(self._comm.on_all(_ASK, self._steering.send))
+                self._comm.on_all(_ASK, self._watches.unfinished.check_before_save)
+                self._save(wait=True)
+            except Exception as error:  # After `break`, raising reaches no caller.
+                self._steering.drop_requests()
+                warnings.warn(f"run.save() or run.stop() had no effect. {error}", stacklevel=1)
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
-        step = None
+        step, steering = None, self._steering
 
-        def fetch() -> tuple[bool, str | None]:
+        def fetch() -> tuple[bool, str | None, list[Request]]:
             nonlocal step
             self._raise_earlier_faults(wait=False)
-            step = sigterm.unless_received(lambda: next(source, None))
+            if not steering.needs_no_step:
+                step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
-            return sigterm.received, _agreement.raw_digest(step) if self._comm.size > 1 else None
+            digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
+            return sigterm.received, digest, steering.send()
 
         by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
         _heartbeat.enter("training", if_in="starting")
-        if any(has_sigterm for has_sigterm, _ in by_rank):
+        has_sigterm, items, requests = zip(*by_rank, strict=True)
+        is_asked = steering.receive(requests)
+        if any(has_sigterm):
             self._save_and_exit(sigterm)
-        _agreement.require_same_items([digest for _, digest in by_rank], f"step {self._position}")
+        if is_asked:
+            self._save(wait=False)
+        if steering.is_stopping:
+            self._cursor.jump(self._position)
+            return None
+        _agreement.require_same_items(list(items), f"step {self._position}")
         return step
 
     def _raise_earlier_faults(self, *, wait: bool) -> None:
@@ -197,18 +255,22 @@ class StepLoop:
                 journal.event("skip", at_step=self._position, until=number)
         self._position = max(self._position, number)
 
-    def _save(self, *, wait: bool) -> None:
-        """Start a checkpoint unless this step has one. With `wait`, block until it is written."""
+    def _save(self, *, wait: bool, is_new: bool = False) -> None:
+        """Start a checkpoint if this step needs one. With `wait`, block until it is written."""
         step, watches = self._position, self._watches
 
-        def prepare() -> None:
+        def prepare() -> list[Request]:
             self._raise_earlier_faults(wait=True)
             if self._comm.rank == 0:  # The journal must reach the disk before the checkpoint.
                 self._folder.journal.sync()
+            return self._steering.send()
 
         _heartbeat.enter("saving", if_in="training")
-        self._comm.on_all(call_name(step), prepare)
-        if self._checkpointer.saved_step != step:
+        self._steering.receive(self._comm.on_all(call_name(step), prepare))
+        names, stops = self._steering.grant(step)
+        if stops:
+            self._last_stop = step
+        if names or stops or is_new or self._checkpointer.saved_step != step:
             flags, flags_between_loops = watches.flags.changes(is_loops_end=step == self._last_stop)
             facts: RunFacts = {
                 "step": step,
@@ -218,8 +280,12 @@ class StepLoop:
                 "settings": watches.settings.record,
                 "flags": flags,
                 "flags_between_loops": flags_between_loops,
+                **self._steering.facts(),
             }
-            self._checkpointer.save(facts, wait=wait)
+            self._checkpointer.save(facts, names=names, wait=wait or stops)
+        if stops:
+            journal = self._folder.journal
+            self._comm.on_first(_CALL, lambda: journal.event("stop", at_step=step, reason=STOPPED))
         _heartbeat.enter("training", if_in="saving")
 
     def _save_and_exit(self, sigterm: DeferredSigterm) -> NoReturn:
