@@ -1,8 +1,8 @@
 """Writing and reading a run's `journal.jsonl`, a stored format (docs/reference/journal.md).
 
-Each line is one strict JSON object: a step or an event. The first line is a "start" event, which
-names the format, and step numbers never go down. A line costs one `write`, so a kill can tear only
-the last one. Nothing here holds the whole file in memory.
+Each line is one strict JSON object: a step, logged values or an event. The first line is a "start"
+event, which names the format, and step numbers never go down. A line costs one `write`, so a kill
+can tear only the last one. Nothing here holds the whole file in memory.
 """
 
 from __future__ import annotations
@@ -10,13 +10,14 @@ from __future__ import annotations
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import math
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, TypedDict, TypeVar, Unpack, cast, get_args
 
@@ -28,12 +29,25 @@ T = TypeVar("T")
 
 FORMAT = 1
 FILE_NAME = "journal.jsonl"
+MAX_NAME_LENGTH = 1000
 
 _MAX_LINE_BYTES = 1 << 20
+_VALUES_PER_LINE = 64  # They fit even if each character of each name takes 12 bytes of JSON.
 _MOST_DROPPED_RETURNED = 250
 _OPENING = b'{"event": "start"'
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
 _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
+_EVENT_TYPES: dict[str, type] = {
+    "until": int,
+    "world_size": int,
+    "conditions": dict,
+    "changed": dict,
+    "script": str,
+    "arguments": list,
+    "start_from": str,
+    "skipped": list,
+    "reason": str,
+}
 
 EventName = Literal["start", "continue", "checkpoint", "fallback", "change", "skip", "stop", "end"]
 
@@ -49,6 +63,16 @@ class StepLine(NamedTuple):
     data: str
     gradient: str
     time: float | None = None
+    learning_rate: float | None = None
+    gradient_norm: float | None = None
+
+
+class LogLine(NamedTuple):
+    """Numbers that belong to a step, by name. Unlike step lines, these can be out of order."""
+
+    step: int
+    values: dict[str, float]
+    time: float | None = None
 
 
 class EventFields(TypedDict, total=False):
@@ -60,6 +84,9 @@ class EventFields(TypedDict, total=False):
     conditions: dict[str, object]
     changed: dict[str, list[object]]
     """The old and the new value of each condition that differs from the checkpoint's."""
+    script: str
+    arguments: list[str]
+    start_from: str
     skipped: list[str]
     on_change: str
     reason: str
@@ -85,9 +112,27 @@ class Journal:
         self.path = Path(folder) / FILE_NAME
         self._file: io.FileIO | None = None
 
-    def step(self, line: StepLine) -> None:
-        """Append a step line, with the present time. On OSError the journal is as it was."""
-        self._append(line._asdict() | {"loss": encode_loss(line.loss)})
+    def step(self, line: StepLine, rates: Mapping[str, list[float | None]] | None = None) -> None:
+        """Append a step line, with the present time. On OSError the journal is as it was.
+
+        `rates` has the learning rate of each parameter group, by optimizer.
+        """
+        fields = {key: value for key, value in line._asdict().items() if value is not None}
+        for key in fields.keys() & ("loss", "learning_rate", "gradient_norm"):
+            fields[key] = encode_loss(fields[key])
+        if rates and sum(map(len, rates.values())) > 1:
+            fields["learning_rates"] = {
+                name: [rate and encode_loss(rate) for rate in each] for name, each in rates.items()
+            }
+        self._append(fields)
+
+    def log(self, line: LogLine) -> None:
+        """Append values, on as many lines as they need."""
+        items = ((name, encode_loss(value)) for name, value in line.values.items())
+        while values := dict(itertools.islice(items, _VALUES_PER_LINE)):
+            # A release that does not know this event ignores it when reading. But since "step"
+            # comes first, its rewind drops the line with that step, as ours does.
+            self._append({"step": line.step, "event": "log", "values": values})
 
     def event(self, name: EventName, **fields: Unpack[EventFields]) -> None:
         """Append an event. On OSError the journal is as it was."""
@@ -109,7 +154,7 @@ class Journal:
             file.close()
 
     def rewind(self, step: int) -> list[StepLine]:
-        """Drop the step lines numbered `step` or more, and a torn last line.
+        """Drop the step lines and logged values from `step` on, and a torn last line.
 
         Returns the first 250 dropped steps. Events stay, and so do damaged lines. A kill or a full
         disk leaves the old journal or the new one. Raises ValueError, with the file unchanged, if
@@ -172,7 +217,7 @@ class Journal:
 
 
 def encode_loss(loss: float) -> float | str:
-    """Return a loss as strict JSON can hold it.
+    """Return a loss, or another float, as strict JSON can hold it.
 
     >>> encode_loss(2.5), encode_loss(-math.inf)
     (2.5, '-inf')
@@ -193,7 +238,12 @@ def find(path: Path) -> Path:
 
 
 def read(path: Path) -> Iterator[StepLine | Event]:
-    """Yield a journal's steps and known events, leaving out a torn last line.
+    """Yield what `read_all` does, but for logged values."""
+    return (entry for entry in read_all(path) if not isinstance(entry, LogLine))
+
+
+def read_all(path: Path) -> Iterator[StepLine | LogLine | Event]:
+    """Yield a journal's steps, logged values and known events, leaving out a torn last line.
 
     Raises ValueError, naming the file and the line, at any other damage.
     """
@@ -240,7 +290,7 @@ def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, i
             except _DamageError:
                 keep = not _is_torn(line, started=is_journal)
             else:
-                keep = not isinstance(entry, StepLine) or entry.step < step
+                keep = not isinstance(entry, StepLine | LogLine) or entry.step < step
                 is_journal |= isinstance(entry, StepLine) or _is_start(entry)
             has_content |= keep and not line.isspace()
         yield offset, size, keep
@@ -264,7 +314,7 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
         yield size, line.removeprefix(codecs.BOM_UTF8)
 
 
-def _is_start(entry: StepLine | Event | None) -> bool:
+def _is_start(entry: object) -> bool:
     return isinstance(entry, Event) and entry.name == "start"
 
 
@@ -276,7 +326,7 @@ def _is_torn(line: bytes, *, started: bool) -> bool:
     return started or _OPENING.startswith(written[: len(_OPENING)])
 
 
-def _parse(line: bytes, path: Path) -> StepLine | Event | None:
+def _parse(line: bytes, path: Path) -> StepLine | LogLine | Event | None:
     """Return what a line holds, or None for an event that this version does not know."""
     try:
         fields = json.loads(line.decode())
@@ -289,14 +339,22 @@ def _parse(line: bytes, path: Path) -> StepLine | Event | None:
         if "}\r{" in text:
             raise _DamageError("holds several objects parted by CR, where each must end in LF")
         raise _DamageError(f"is not one JSON object: {show(text)}")
+    if fields.get("event") == "log":
+        logged = _typed(fields, "values", dict)
+        values = {name: _number(logged, name) for name in logged}
+        return LogLine(_typed(fields, "step", int), values, _time(fields))
     if "event" in fields:
         return _parse_event(fields, path)
     if "step" not in fields:
         raise _DamageError('has neither "event" nor "step"')
-    step, epoch, loss = _typed(fields, "step", int), _typed(fields, "epoch", int), _loss(fields)
-    world_size = _typed(fields, "world_size", int)
+    step, epoch = _typed(fields, "step", int), _typed(fields, "epoch", int)
+    loss, world_size = _number(fields, "loss"), _typed(fields, "world_size", int)
     samples, data, gradient = (_typed(fields, key, str) for key in ("samples", "data", "gradient"))
-    return StepLine(step, epoch, loss, world_size, samples, data, gradient, _time(fields))
+    rate = _number(fields, "learning_rate") if "learning_rate" in fields else None
+    norm = _number(fields, "gradient_norm") if "gradient_norm" in fields else None
+    return StepLine(
+        step, epoch, loss, world_size, samples, data, gradient, _time(fields), rate, norm
+    )
 
 
 def _parse_event(fields: dict[str, object], path: Path) -> Event | None:
@@ -308,10 +366,7 @@ def _parse_event(fields: dict[str, object], path: Path) -> Event | None:
             f"{path} has journal format {fields['format']}, but this version of samerun reads "
             f"up to format {FORMAT}. Upgrade samerun."
         )
-    for key in ("until", "world_size"):
-        if fields.get(key) is not None:
-            _typed(fields, key, int)
-    for key, kind in (("conditions", dict), ("changed", dict), ("skipped", list), ("reason", str)):
+    for key, kind in _EVENT_TYPES.items():
         if fields.get(key) is not None:
             _typed(fields, key, kind)
     checked = cast(EventFields, fields)
@@ -334,13 +389,13 @@ def _typed(fields: dict[str, object], key: str, kind: type[T]) -> T:
     return value
 
 
-def _loss(fields: dict[str, object]) -> float:
-    value = fields.get("loss")
+def _number(fields: dict[str, object], key: str) -> float:
+    value = fields.get(key)
     if type(value) is float or (type(value) is str and value in ("nan", "inf", "-inf")):
         return float(value)
     if type(value) is int and abs(value) < 1e308:  # Tools such as jq rewrite 2.0 as 2.
         return float(value)
-    raise _wrong(fields, "loss", 'a number, "nan", "inf" or "-inf"')
+    raise _wrong(fields, key, 'a number, "nan", "inf" or "-inf"')
 
 
 def _time(fields: dict[str, object]) -> float | None:

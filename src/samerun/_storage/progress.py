@@ -7,6 +7,7 @@ the end. Quicker work never imports tqdm.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -19,10 +20,16 @@ DELAY_S = 1.0
 _REFRESH_S = 0.2
 
 
+def is_wanted() -> bool:
+    """Say whether stderr is a terminal, and progress has not been turned off."""
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return is_terminal and os.environ.get("SAMERUN_PROGRESS") != "0"
+
+
 @contextlib.contextmanager
 def progress_line(describe: Callable[[], str]) -> Iterator[None]:
     """Show what `describe` returns while the block runs. Another thread calls it."""
-    if sys.stderr is None or not sys.stderr.isatty() or not _is_rank_0():
+    if not is_wanted() or not _is_rank_0():
         yield
         return
     done = threading.Event()

@@ -1,0 +1,244 @@
+"""`Run.log` and the history, against the plain loop, through kills and resizes."""
+
+import math
+import os
+import signal
+import warnings
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+
+import samerun as sr
+import samerun.torch
+
+import forked
+from workloads import journal, linear, plain_loop, run_loop, whole
+
+EPOCH = 3
+
+
+def scheduled():
+    job = linear()
+    job.extras["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, 0.5)
+    return job
+
+
+def score(job):
+    return whole(job.model[2].bias).item()
+
+
+def rows(folder):
+    return sr.history(folder).to_pylist()
+
+
+def epochs(folder, *, kill_at=None, shard=False):
+    """Log before the first epoch, in each step, and after each epoch."""
+
+    def script(rank):
+        job, options = scheduled(), {}
+        if shard:
+            samerun.torch.init()
+            options["mesh"] = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+            fully_shard(job.model, mesh=options["mesh"])
+            job.optimizer = torch.optim.AdamW(job.model.parameters(), lr=0.05)
+            job.extras["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, 0.5)
+        run = job.run(folder, checkpoint_every=2, **options)
+
+        def reach(place):
+            if place == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def after(step):
+            value = score(job)
+            if rank == 0:
+                run.log({"bias": value})
+            reach(step.number)
+
+        run.log({"validation": score(job)})
+        for epoch in range(3):
+            run_loop(job, run, (epoch + 1) * EPOCH, after)
+            reach(f"before validation {epoch}")
+            run.log({"validation": score(job)})
+            reach(f"after validation {epoch}")
+
+    return script
+
+
+def expected_rows():
+    job, expected = scheduled(), []
+    validation = score(job)
+    for number in range(3 * EPOCH):
+        rate = job.optimizer.param_groups[0]["lr"]
+        [record] = plain_loop(job, number + 1)
+        if number % EPOCH == EPOCH - 1:
+            validation = score(job)
+        own = {"loss": record["loss"], "learning_rate": rate, "gradient_norm": record["norm"]}
+        expected.append({"step": number, **own, "validation": validation, "bias": score(job)})
+        validation = None
+    return expected
+
+
+def test_a_killed_and_resized_run_has_the_plain_loops_history(tmp_path):
+    epochs(tmp_path / "whole")(0)
+    assert rows(tmp_path / "whole") == expected_rows()
+
+    attempts = [(1, 0), (2, "before validation 0"), (1, 4), (1, "after validation 1")]
+    for ranks, kill_at in attempts:
+        ended = forked.endings(ranks, epochs(tmp_path / "broken", kill_at=kill_at))
+        assert ended[0].code == -signal.SIGKILL, ended
+    forked.values(2, epochs(tmp_path / "broken", shard=True))
+    assert sr.history(tmp_path / "broken").equals(sr.history(tmp_path / "whole"))
+    epochs(tmp_path / "broken")(0)  # Once it has finished, too.
+    assert sr.history(tmp_path / "broken").equals(sr.history(tmp_path / "whole"))
+
+
+def test_a_log_that_is_dropped_is_told_of_once(tmp_path, caplog):
+    job = linear()
+    run_loop(job, job.run(tmp_path), 2)
+    run = linear().run(tmp_path)
+    run.log({"a": 1})
+    run.log({"a": 2})
+    assert "a" not in sr.history(tmp_path).column_names
+    [notice] = caplog.messages
+    assert "log() records nothing until a loop reaches step 2" in notice
+
+
+def test_a_log_after_an_empty_loop_mends_a_torn_line_and_keeps_the_replay_check(tmp_path):
+    job = linear()
+    run = job.run(tmp_path)
+    run_loop(job, run, 2)
+    for step in run.steps(9):
+        run.backward(step, job.loss_fn)
+        job.update(step)
+        break
+    with (tmp_path / "journal.jsonl").open("a") as file:
+        file.write('{"step": 3, "ep')
+    job = linear()
+    run = job.run(tmp_path)
+    run_loop(job, run, 2)
+    run.log({"a": 1})
+    assert sr.history(tmp_path)["a"].to_pylist() == [None, 1, None]
+    for step in run.steps(3):
+        with pytest.warns(UserWarning, match="Step 2 has another loss"):
+            run.backward(step, lambda batch: 2 * job.loss_fn(batch)[0])
+    assert sr.history(tmp_path)["a"].to_pylist() == [None, 1, None]
+
+
+def test_a_log_does_not_write_into_a_folder_that_another_run_has_used(tmp_path):
+    job, other = linear(), linear()
+    run = job.run(tmp_path)
+    run_loop(job, run, 1)
+    run_loop(other, other.run(tmp_path), 2)
+    with pytest.raises(RuntimeError, match="Another run has written"):
+        run.log({"a": 1})
+
+
+def test_every_kind_of_number_and_name_is_kept_as_a_float(tmp_path):
+    logged = {
+        "lr": (0.1, 0.1),
+        "epoch": (3, 3.0),
+        "grad_norm": (np.float32(0.1), 0.10000000149011612),
+        "bool": (True, 1.0),
+        "numpy bool": (np.False_, 0.0),
+        "array": (np.array([[7]]), 7.0),
+        "tensor": (torch.tensor(0.5, dtype=torch.bfloat16, requires_grad=True) * 2, 1.0),
+        "huge": (10**30, 1e30),
+        "fraction": (Fraction(1, 4), 0.25),
+        "nan": (math.nan, math.nan),
+        '<b>\n\0"é😀': (-math.inf, -math.inf),
+        "event": (-0.0, -0.0),
+    }
+    logged |= {f"{n:😀>1000}": (n, float(n)) for n in range(100)}  # over 1 MB of JSON
+    run = linear().run(tmp_path)
+    for _ in run.steps(1):  # No backward, so no loss.
+        run.log({"lr": 9})
+        run.log({name: value for name, (value, _) in logged.items()})
+        run.log({})
+    expected = {"step": 0, "loss": None} | {name: value for name, (_, value) in logged.items()}
+    assert repr(rows(tmp_path)) == repr([expected])
+
+
+def test_bad_values_and_names_are_refused_and_nothing_of_the_call_is_kept(tmp_path):
+    refusals = [
+        ({"a": "0.5"}, TypeError, "'0.5' for 'a', which is not a real number"),
+        ({"a": None}, TypeError, "None for 'a'"),
+        ({"a": {"b": 1}}, TypeError, "not a real number"),
+        ({"a": torch.tensor(1j)}, TypeError, "not a real number"),
+        ({"a": np.str_("1")}, TypeError, "not a real number"),
+        ({"a": torch.ones(2)}, TypeError, r"shape \(2,\) for 'a'"),
+        ({"a": np.ones(0)}, TypeError, r"shape \(0,\) for 'a'"),
+        ({"a": 10**400}, ValueError, "no float holds"),
+        ({3: 1}, TypeError, "name 3, which is not a string"),
+        *[({name: 1}, ValueError, "1 to 1,000 characters") for name in ("", "a" * 1001, "\udcff")],
+        *[
+            ({name: 1}, ValueError, f"'{name}', which the run records by itself")
+            for name in ("step", "loss", "learning_rate", "gradient_norm")
+        ],
+    ]
+    job = linear()
+    run = job.run(tmp_path)
+    for step in run.steps(1):
+        run.backward(step, job.loss_fn)
+        for values, error, message in refusals:
+            with pytest.raises(error, match=message):
+                run.log({"good": 1, **values})
+        with pytest.raises(TypeError, match="takes a dict, not 5"):
+            run.log(5)
+    assert sr.history(tmp_path).column_names == ["step", "loss", "learning_rate"]
+
+
+def test_the_rate_is_the_updates_and_the_loss_and_the_norm_are_the_first(tmp_path):
+    job = linear()
+    first, _, last = job.model
+    groups = [{"params": [first.weight]}, {"params": [first.bias], "lr": 0.25}]
+    job.optimizer = torch.optim.SGD(groups, lr=torch.tensor(0.5))
+    job.extras["head"] = torch.optim.SGD(last.parameters(), lr=0.125)
+    run, expected = job.run(tmp_path), []
+    for step in run.steps(2):
+        loss, rate = run.backward(step, job.loss_fn), 0.5
+        run.backward(step, lambda batch: 2 * job.loss_fn(batch)[0])
+        norms = [run.clip_grad_norm(0.1), run.clip_grad_norm(0.01)]
+        if step.number == 1:  # Step 0 only accumulates.
+            rate = job.optimizer.param_groups[0]["lr"] = 0.75
+            job.optimizer.step()
+        job.optimizer.param_groups[0]["lr"] = 2.0
+        expected.append([step.number, loss, rate, norms[0]])
+    assert [list(row.values()) for row in rows(tmp_path)] == expected
+    *_, second_backward, second_norm = (line for line in journal(tmp_path) if "step" in line)
+    assert second_backward["learning_rates"] == {"optimizer": [0.75, 0.25], "extras.head": [0.125]}
+    assert second_norm["values"] == {"gradient_norm": norms[1]}
+
+
+def test_ranks_that_log_differently_are_warned_of_and_never_hang(tmp_path):
+    def script(rank):
+        job = linear()
+        run = job.run(tmp_path)
+        mesh = init_device_mesh("cpu", (2,))
+        same = DTensor.from_local(torch.tensor(2.0), mesh, [Replicate()])
+        partial = torch.distributed.tensor.distribute_tensor(
+            torch.ones(4), mesh, [torch.distributed.tensor.Shard(0)]
+        ).sum()
+
+        def after(step):
+            run.log({"rank": rank, "nan": math.nan, f"only {rank}": same})
+            if rank == 0:
+                with pytest.raises(ValueError, match=r"full_tensor\(\) on every rank"):
+                    run.log({"partial": partial})
+
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            run_loop(job, run, 3, after)
+        [warning] = caught
+        assert "other values than rank 0 for ['only 1', 'rank']" in str(warning.message)
+        run_loop(job, run, 5, lambda step: run.log({"rank": "text" if rank else 0}))
+
+    first, second = forked.errors(2, script)
+    assert "lost contact" in str(first)
+    assert "'text' for 'rank'" in str(second)
+    columns = sr.history(tmp_path).to_pydict()
+    assert (columns["rank"], columns["only 0"]) == ([0] * 4, [2, 2, 2, None])
+    assert "only 1" not in columns
