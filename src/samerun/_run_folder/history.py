@@ -7,6 +7,7 @@ resized has the history of an unbroken one.
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,9 +50,13 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
 
 
 def read_curves(journal: Path) -> Curves:
+    return curves_of(_journal.read_all(journal))
+
+
+def curves_of(entries: Iterable[StepLine | LogLine | Event]) -> Curves:
     rows: dict[int, dict[str, float]] = {}
     times: dict[int, float] = {}
-    for entry in _journal.read_all(journal):
+    for entry in entries:
         if not isinstance(entry, Event):
             add_to_row(rows.setdefault(entry.step, {}), entry)
             times.setdefault(entry.step, entry.time or 0.0)
