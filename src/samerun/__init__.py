@@ -15,6 +15,7 @@ from samerun._dataset.stream import Stream
 from samerun._errors import ResumeError, SampleError
 from samerun._loader.loader import Loader
 from samerun._loader.step import MicroBatch, Step
+from samerun._run_folder.history import history
 from samerun._samples.global_rng import seed_all
 from samerun._samples.sample_rng import rng
 from samerun._world import World
@@ -40,6 +41,7 @@ __all__ = [
     "World",
     "audit",
     "concat",
+    "history",
     "read",
     "rng",
     "seed_all",

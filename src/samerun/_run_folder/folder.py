@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from typing import NamedTuple
 
 from samerun._errors import show
 from samerun._journal import Event, EventFields, Journal, StepLine, read
+from samerun._run_folder.arguments import published
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.lock import FolderLock
 from samerun._storage.paths import local_path, url_in
@@ -107,7 +109,7 @@ class RunFolder:
         is_finite = all(math.isfinite(line.loss) for line in dropped)
         if dropped and start.is_exact and is_finite and not self._ends_in_drift():
             self.to_replay = deque(dropped)
-        self.journal.event("start", **(loop | start.fields))
+        self.journal.event("start", **(loop | start.fields | published(sys.argv)))
         self.start = None
         if start.data_changes:
             reason = "; ".join(start.data_changes)
@@ -116,6 +118,17 @@ class RunFolder:
             for name in start.damaged:
                 self.checkpoints.set_aside(name)
             self.journal.event("fallback", at_step=step, skipped=list(start.damaged))
+
+    @contextlib.contextmanager
+    def between_loops(self) -> Iterator[Journal]:
+        """Lock the folder, and yield the journal to append to."""
+        self.lock_to_write()
+        try:
+            if self.start is not None:  # No loop has yet removed a line that a kill has torn.
+                self.journal.rewind(sys.maxsize)
+            yield self.journal
+        finally:
+            self.release()
 
     def release(self) -> None:
         self.journal.close()

@@ -19,6 +19,7 @@ from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step, details_of
 from samerun._run_folder.folder import checked_path
 from samerun._run_folder.manifest import Conditions
+from samerun._run_folder.tensorboard import check_installed
 from samerun._storage.paths import local_path
 from samerun._workers import process
 from samerun.torch import _agreement, _checks
@@ -29,6 +30,7 @@ from samerun.torch._comm.topology import Topology, check_mesh
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Backward, LossFunction
+from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.steering import Request
 from samerun.torch._loop.steps import StepLoop
@@ -62,6 +64,7 @@ class Run:
             through `fully_shard` or `parallelize_module`. The size of `"tp"` changes results.
         shard_optimizer: Keeps each parameter's optimizer state on one rank (ZeRO-1), for a model
             that is not sharded. Changes speed and memory only.
+        tensorboard: Keeps the history in the folder as an event file too. Changes speed only.
 
     Raises:
         ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
@@ -83,6 +86,7 @@ class Run:
         on_change: OnChange = "raise",
         mesh: DeviceMesh | None = None,
         shard_optimizer: bool = False,
+        tensorboard: bool = False,
     ) -> None:
         if process.is_worker:
             raise RuntimeError(
@@ -98,6 +102,10 @@ class Run:
         self._threads = check_int("threads", threads, minimum=1)
         check_choice("on_change", on_change, ON_CHANGE)
         check_choice("shard_optimizer", shard_optimizer, (True, False))
+        check_choice("tensorboard", tensorboard, (True, False))
+        self._tensorboard = tensorboard
+        if tensorboard:
+            check_installed()
         check_mesh(mesh)
         _checks.check_objects(model, optimizer, loader, extras)
         # Checkpoints hold the loader anyway, at the run's step, which the loader may be ahead of.
@@ -167,7 +175,7 @@ class Run:
         micro_batch_count = self._micro_batch_count(step)
         conditions.pin(self._device, self._threads)
         result = self._backward.run(step, micro_batch_count, loss_fn, self._loop.count_as_done)
-        self._loop.record(step, result)
+        self._recorder.backward(step, result)
         self._backward.warn_of_faults(step, result)
         return result.loss
 
@@ -178,7 +186,17 @@ class Run:
         """
         if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm > 0:
             raise ValueError(f"max_norm={show(max_norm)} cannot clip. Pass a number above 0.")
-        return self._layout.clip_grad_norm(max_norm)
+        norm = self._layout.clip_grad_norm(max_norm)
+        self._recorder.gradient_norm(norm)
+        return norm
+
+    def log(self, values: Mapping[str, float | torch.Tensor]) -> None:
+        """Record numbers at this step, for `samerun.history`. Outside a loop, at the last one done.
+
+        Rank 0's values count, and other ranks need not call this. A name keeps its last value in a
+        step. A resumed script logs nothing until one of its loops reaches the checkpoint's step.
+        """
+        self._recorder.log(values)
 
     def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
         """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.
@@ -241,7 +259,10 @@ class Run:
         generators, not_finite = resume(layout, loader, folder, watches, change)
         checkpointer.note_start(loader.cursor.committed, not_finite)
         watches.settings.note_run_is_made()
-        self._loop = StepLoop(layout, loader, folder, checkpointer, every, watches, generators)
+        self._recorder = Recorder(layout, loader, folder, watches.conditions, self._tensorboard)
+        self._loop = StepLoop(
+            layout, loader, folder, checkpointer, every, watches, generators, self._recorder
+        )
 
     def _share_rows_among_tp_ranks(self, loader: LoaderCore) -> None:
         """Give tensor-parallel peers the same rows, unless the loader was given a world."""

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from samerun import _heartbeat
-from samerun._journal import StepLine
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._notices import notify
@@ -22,13 +21,12 @@ from samerun._run_folder.folder import RunFolder
 from samerun._run_folder.manifest import RunFacts
 from samerun.torch import _agreement
 from samerun.torch._checkpoints.save import Checkpointer, call_name
-from samerun.torch._gradients.backward import StepResult
+from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.sigterm import DeferredSigterm
 from samerun.torch._loop.steering import STOPPED, Request
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state import training_state
 from samerun.torch._state.layout import Layout
-from samerun.torch._tensors import digests
 
 _CALL, _ASK = "Run.steps", "Run.save or Run.stop outside a step"
 
@@ -45,10 +43,12 @@ class StepLoop:
         checkpoint_every: int | None,
         watches: Watches,
         generators: training_state.GeneratorStates | None,
+        recorder: Recorder,
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._cursor = loader, loader.cursor
         self._folder, self._watches, self._steering = folder, watches, watches.steering
+        self._recorder = recorder
         self._checkpointer, self._every = checkpointer, checkpoint_every
         self._saved_generators, self._generators_are_equal = generators, False
         self._position = self._cursor.committed  # the first step that is not done
@@ -68,6 +68,7 @@ class StepLoop:
         try:
             with DeferredSigterm(self._stop_file) as sigterm, _heartbeat.during_loop():
                 stop = self._prepare(until)
+                self._recorder.begin_loop(self._position, stop)
                 if self._has_work(stop):
                     self._last_stop = stop
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
@@ -117,24 +118,6 @@ class StepLoop:
             self._watches.flags.note_backward()
         if step.number == self._position == self._cursor.committed - 1:
             self._position = self._expected_cursor = step.number + 1
-
-    def record(self, step: Step, result: StepResult) -> None:
-        """Journal a call of `backward`, if it was for the current step. All ranks call this."""
-        if step.number != self._current:
-            return
-        gradient = self._layout.gradient_digest(result.gradients)
-        if self._comm.rank > 0:
-            return
-        samples = digests.of_value(self._loader.schedule.first_ids(step.number, step.size))
-        data = digests.of_value(result.data)
-        line = StepLine(
-            step.number, step.epoch, result.loss, self._comm.size, samples, data, gradient
-        )
-        with self._folder.deferring_errors() as journal:
-            journal.step(line)
-        if self._watches.conditions.changed_by_first_step(result.is_compiled):
-            self._folder.to_replay.clear()
-        self._folder.check_replay(line)
 
     def _prepare(self, until: int | None) -> int:
         """Prepare the loader and the RNG states for the next step. Return the step to stop at."""
@@ -190,11 +173,14 @@ class StepLoop:
             self._skip_to(step.number)
             self._current, self._expected_cursor = step.number, step.number + 1
             self._watches.unfinished.begin_step(step.number)
+            self._recorder.begin_step(step.number)
             try:
                 yield step
             except GeneratorExit:
+                self._recorder.end_step(self._position)
                 self._save_after_break()
                 raise
+            self._recorder.end_step(step.number + 1)
             self._watches.unfinished.end_step()
             self._watches.settings.check_after_step()
             self._current, self._position = None, step.number + 1
@@ -220,18 +206,18 @@ class StepLoop:
         """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
         step, steering = None, self._steering
 
-        def fetch() -> tuple[bool, str | None, list[Request]]:
+        def fetch() -> tuple[bool, str | None, list[Request], dict[str, float]]:
             nonlocal step
             self._raise_earlier_faults(wait=False)
             if not steering.needs_no_step:
                 step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
             digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
-            return sigterm.received, digest, steering.send()
+            return sigterm.received, digest, steering.send(), self._recorder.ranks.logged
 
         by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
         _heartbeat.enter("training", if_in="starting")
-        has_sigterm, items, requests = zip(*by_rank, strict=True)
+        has_sigterm, items, requests, logged = zip(*by_rank, strict=True)
         is_asked = steering.receive(requests)
         if any(has_sigterm):
             self._save_and_exit(sigterm)
@@ -241,6 +227,7 @@ class StepLoop:
             self._cursor.jump(self._position)
             return None
         _agreement.require_same_items(list(items), f"step {self._position}")
+        self._recorder.ranks.compare(logged)
         return step
 
     def _raise_earlier_faults(self, *, wait: bool) -> None:
@@ -302,6 +289,7 @@ class StepLoop:
         self._in_loop, self._current = False, None
         self._watches.settings.remember()
         try:
+            self._recorder.end_loop(self._position)
             try:
                 self._checkpointer.poll(wait=True)
             except (OSError, RuntimeError) as error:  # After `break`, raising reaches no caller.
