@@ -136,11 +136,12 @@ class _PreparedTraining(_Prepared):
 def _rows_before_padding(core: LoaderCore) -> int:
     """Return how many gathered rows of the epoch's last batch are real, or 0 to keep them all."""
     order, micro = core.order, core.micro_batch_size
-    is_in_order = micro is None or micro * core.world.world_size >= order.global_batch_size
-    is_skipped = order.skips.first_kept(core.cursor.committed - 1) >= core.cursor.committed
+    last = core.cursor.committed - 1
+    is_in_order = micro is None or micro * core.world.world_size >= order.sizes.at(last)
+    is_skipped = order.skips.first_kept(last) > last
     if order.last_batch != "pad" or order.kind != "dataset" or is_skipped or not is_in_order:
         return 0
-    return order.last_rows
+    return core.schedule.real_rows(last)
 
 
 class PreparedEvaluation(_Prepared):

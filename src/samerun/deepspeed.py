@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from samerun._compat import DEEPSPEED
 from samerun._errors import ResumeError, check_choice, check_int, import_extra, show
 from samerun._loader.core import LoaderCore
-from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.loader import Loader, check_loader, check_one_size, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._loader.step import Step
 from samerun._storage.paths import local_path, url_in
@@ -61,6 +61,7 @@ def attach(
             "that deepspeed.initialize() returns."
         )
     core = check_loader(loader)
+    check_one_size(core, "A DeepSpeed engine")
     check_choice("on_change", on_change, ON_CHANGE)
     if isinstance(engine, deepspeed.PipelineEngine):
         raise ValueError(

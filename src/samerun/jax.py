@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from samerun._compat import JAX
 from samerun._errors import check_int, show
 from samerun._loader import step as local
-from samerun._loader.loader import Loader, check_loader
+from samerun._loader.loader import Loader, check_loader, check_one_size
 from samerun._loader.output import map_columns, mark_columns, native_array
 from samerun._order.seeds import Ids
 from samerun._samples.batches import NotByRowError
@@ -73,6 +73,7 @@ def steps(loader: Loader, sharding: NamedSharding, *, until: int | None = None) 
     """
     JAX.check("samerun.jax", "jax:make_array_from_callback", "jax.sharding:NamedSharding.update")
     core = check_loader(loader)
+    check_one_size(core, "samerun.jax")
     if until is not None:
         until = check_int("until", until, minimum=0)
     placer = _Placer(sharding, core.order.global_batch_size)

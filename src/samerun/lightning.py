@@ -143,11 +143,14 @@ class _TrainingBatches:
     @property
     def _is_sized(self) -> bool:
         order = self.core.order
-        return order.kind == "dataset" and order.skips == Skips()
+        return order.has_equal_epochs and order.skips == Skips()
 
     def __len__(self) -> int:
         if not self._is_sized:
-            raise TypeError("With a Mix, a Stream or skip_steps, epochs have no common length.")
+            raise TypeError(
+                "With a Mix, a Stream, skip_steps or several batch sizes, epochs have no common "
+                "length."
+            )
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Batch]:

@@ -74,7 +74,7 @@ def test_damage_to_any_value_is_refused(key):
         (json.dumps(saved()), "json.loads() it first"),
         ({**saved(), "step": "4"}, "'step' is '4'"),
         ({**saved(), "step": -1}, "step=-1"),
-        ({"format": "samerun.loader", "version": 3}, "version 3, which is newer"),
+        ({"format": "samerun.loader", "version": 4}, "version 4, which is newer"),
         ({**saved(), "algorithm": "samerun-9"}, "the algorithm 'samerun-9'"),
     ],
 )

@@ -11,7 +11,7 @@ from samerun._dataset.dataset import recipe_of
 from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.stream import Stream
-from samerun._errors import show
+from samerun._errors import check_choice, show
 from samerun._order.mixture import FINEST
 
 
@@ -25,6 +25,9 @@ class Mix:
         sources: By name, each a `Dataset` or anything that `Dataset` wraps.
         weights: By name, each source's share of the samples. Only the proportions matter. A
             source with weight 0 is not read, and keeps its position.
+        shuffle_within_step: Puts the rows of each global batch in a new random order, so that a
+            micro-batch does not keep getting the same few sources. Every global batch keeps its
+            samples and their random numbers. Changes results.
 
     >>> from samerun import Loader
     >>> mix = Mix({"web": range(5), "code": [-1]}, weights={"web": 3, "code": 1})
@@ -35,7 +38,13 @@ class Mix:
 
     __module__ = "samerun"
 
-    def __init__(self, sources: Mapping[str, Any], *, weights: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        *,
+        weights: Mapping[str, float],
+        shuffle_within_step: bool = False,
+    ) -> None:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise TypeError(
                 f"Mix takes data sets by name, not {show(sources)}. Pass a dict whose keys are "
@@ -44,7 +53,9 @@ class Mix:
         if not sources:
             raise ValueError("Mix was given no sources. Pass at least one.")
         weights = _checked_weights(weights, sources)
-        self._blend = Blended({name: _node_of(name, sources[name]) for name in weights}, weights)
+        check_choice("shuffle_within_step", shuffle_within_step, (True, False))
+        nodes = {name: _node_of(name, sources[name]) for name in weights}
+        self._blend = Blended(nodes, weights, shuffle_within_step)
 
     def __repr__(self) -> str:
         return f"<samerun.Mix of {show(self._blend.weights)}>"

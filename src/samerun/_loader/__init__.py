@@ -3,6 +3,7 @@
 From the top down:
 
 - `loader` is the public class. `core` is its inside, which `Run` and the adapters use too.
+- `arguments` checks the sizes, weights, lengths and skipped steps that a loader is given.
 - `evaluation` is a pass for trainers that gather results.
 - `cursor` owns the position. `state` saves it, and `resuming` finds the order that continues it.
 - `reading` turns a range of steps into batches, and has no position.

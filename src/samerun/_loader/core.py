@@ -113,7 +113,7 @@ class LoaderCore:
         if order.kind == "stream":  # Its epochs' lengths are unknown, so step numbers just go on.
             self._follow(order.starting_at(cursor.committed, epoch), cursor.committed)
             return
-        step = order.first_step + (epoch - order.epoch_order.first_epoch) * order.steps_per_epoch
+        step = order.epochs.start_of(epoch)
         self._check_is_reachable(f"Epoch {epoch}", step)
         cursor.jump(step)
 
@@ -164,19 +164,34 @@ class LoaderCore:
         schedule = SlotSchedule(self.schedule, slots, self.reader.sees_batches)
         return self.reader.steps(schedule, self.cursor.committed, self.cursor.stop_for(until))
 
-    def read_epoch_without_padding(self) -> Iterator[Step]:
-        """Yield the whole of the current epoch, skipped steps included."""
+    def read_epoch_without_padding(self, *, for_predict: bool = False) -> Iterator[Step]:
+        """Yield the whole of the current epoch, skipped steps included.
+
+        With `for_predict`, no last batch is dropped and nothing is sorted by length.
+        """
+        self.check_reads_each_sample("predict()" if for_predict else "evaluate()")
         epoch, index = self.schedule.locate(self.cursor.committed)
-        order, start = self.order, self.cursor.committed - index
-        if order.kind == "stream":
-            order = order.starting_at(start, epoch)
-        last_batch = "keep" if order.last_batch == "pad" else order.last_batch
-        schedule = self._own_schedule(replace(order, last_batch=last_batch, skips=Skips()))
+        order, start = replace(self.order, skips=Skips()), self.cursor.committed - index
+        if for_predict or order.last_batch == "pad":
+            order = replace(order, last_batch="keep")
+        if for_predict:
+            order = replace(order, lengths=None)
+        if epoch != order.epoch_order.first_epoch:  # The growths belong to that epoch.
+            order = replace(order, epoch_order=replace(order.epoch_order, growths=()))
+        schedule = self._own_schedule(order.starting_at(start, epoch))
         return self.reader.steps(schedule, start, schedule.epoch_stop(start))
 
     def read_first_micro_batch(self) -> Batch:
         """Return the committed step's first micro-batch, whichever rank it belongs to."""
         return self.reader.first_micro_batch(self.schedule, self.cursor.committed)
+
+    def check_reads_each_sample(self, what: str) -> None:
+        """Refuse `weights=` for an evaluation or a prediction."""
+        if self.order.weights is not None:
+            raise ValueError(
+                f"{what} takes each sample once, but a loader with weights= repeats some and "
+                "leaves out others. Pass it a Loader of the same data without weights=."
+            )
 
     # The ranks.
 
@@ -205,14 +220,23 @@ class LoaderCore:
             )
         self._become(world)
 
-    def check_no_rank_is_empty(self, rows: int | None = None) -> None:
-        """Raise if a step of `rows` samples, by default an epoch's last, leaves a rank without."""
+    def check_no_rank_is_empty(self) -> None:
+        """Raise if a step that is still to come leaves a rank without rows."""
+        schedule, start = self.schedule, self.cursor.committed
+        for number in (start, *(step for step, _ in self.order.size_changes if step > start)):
+            self._check_has_rows_for_all(self.order.sizes.at(number), number)
+            if self.order.kind == "dataset":
+                # At one size, all epochs after the one under way end alike.
+                stop = schedule.epoch_stop(number)
+                for last in (stop - 1, schedule.epoch_stop(stop) - 1):
+                    self._check_has_rows_for_all(schedule.real_rows(last), last)
+
+    def _check_has_rows_for_all(self, rows: int, number: int) -> None:
         ranks, micro, order = self.world.world_size, self.micro_batch_size, self.order
-        rows = order.last_rows if rows is None else rows
-        if self.schedule.busy_ranks(rows) >= ranks:
+        if self.schedule.busy_ranks(rows, number) >= ranks:
             return
-        if self.schedule.busy_ranks(order.global_batch_size) < ranks:
-            which, rows = "A global batch", order.global_batch_size
+        if self.schedule.busy_ranks(order.sizes.at(number), number) < ranks:
+            which, rows = "A global batch", order.sizes.at(number)
             way_out = "Raise global_batch_size"
             if micro:
                 way_out += " or lower micro_batch_size"
@@ -220,8 +244,10 @@ class LoaderCore:
                 way_out += " or micro_batches_per_round"
         else:
             which, way_out = "The epoch's last batch", "Pass last_batch='pad'"
-            if order.steps_per_epoch > 1:
+            if order.epoch_order.length >= max(order.sizes.by_step.values()):
                 way_out += " or last_batch='drop'"
+        if order.size_changes:
+            which += f", at step {number:,},"
         raise ValueError(
             f"{which} has {rows} rows{f' in micro-batches of {micro}' if micro else ''}, which "
             f"leaves some of the {ranks} ranks with none, and an ordinary loop would hang or fail "
@@ -244,7 +270,7 @@ class LoaderCore:
 
     def _checked(self, step: Step) -> Step:
         """Check a step's size, since that of a stream's last one is not known beforehand."""
-        self.check_no_rank_is_empty(step.size)
+        self._check_has_rows_for_all(step.size, step.number)
         return step
 
     def _check_is_reachable(self, what: str, step: int) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+from numpy.typing import ArrayLike
+
 from samerun._compat.lightning import calling_fit_loop, restore_loader_states
 from samerun._dataset.dataset import recipe_of
 from samerun._dataset.mix import Mix, blend_of
@@ -16,6 +18,7 @@ from samerun._dataset.recipe.recipe import Recipe
 from samerun._dataset.recipe.streams import StreamRecipe
 from samerun._dataset.stream import Stream, stream_recipe_of
 from samerun._errors import check_callable, check_choice, check_int, show
+from samerun._loader import arguments
 from samerun._loader.core import LoaderCore
 from samerun._loader.output import Output, converter
 from samerun._loader.reading.step_reader import ReadOptions
@@ -24,9 +27,15 @@ from samerun._loader.step import Step
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Shuffle
 from samerun._order.mixture import MixSource, Mixture
-from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order, Skips
+from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order
 from samerun._samples.global_rng import check_seed
 from samerun._world import World
+
+_WHY_NO_LENGTH = {
+    "dataset": "With several sizes in global_batch_size, a data set's epochs differ in steps",
+    "mix": "A Mix is endless",
+    "stream": "A Stream's length is unknown",
+}
 
 
 class Loader:
@@ -34,7 +43,8 @@ class Loader:
 
     Args:
         data: A `Dataset`, a `Mix`, a `Stream`, or anything that `Dataset` wraps.
-        global_batch_size: Rows per step, on all ranks together. Changes results.
+        global_batch_size: Rows per step, on all ranks together. A dict such as
+            `{0: 256, 1000: 512}` gives a size from each step on. Changes results.
         micro_batch_size: Cuts the global batch into consecutive micro-batches, which go to the
             ranks in turn. Without it, ranks take contiguous, near-equal slices. It leaves the
             global batches alone, but changes what `collate`, `map_batches` and `Run` compute.
@@ -43,6 +53,10 @@ class Loader:
         shuffle: True makes each epoch a new uniform permutation. `"blocks"` is for data larger than
             the local disk: it mixes a few blocks at a time, in an order that also depends on
             `micro_batch_size`. Changes results.
+        weights: A number for each sample. Each epoch then draws `len(data)` samples at random, with
+            replacement and in proportion to these, whatever `shuffle` is. Changes results.
+        lengths: A number for each sample, or for a `Mix` such an array by source. Sorts each global
+            batch by them, so that a micro-batch holds samples of like length. Changes results.
         seed: Keys the order and all random numbers. Changes results.
         last_batch: What becomes of an epoch's short last batch: `"keep"` it short, `"pad"` it with
             repeats that `step.mask` marks, or `"drop"` it. Changes results.
@@ -69,10 +83,12 @@ class Loader:
         self,
         data: Any,
         *,
-        global_batch_size: int,
+        global_batch_size: int | Mapping[int, int],
         micro_batch_size: int | None = None,
         micro_batches_per_round: int = 1,
         shuffle: Shuffle = False,
+        weights: ArrayLike | None = None,
+        lengths: ArrayLike | Mapping[str, ArrayLike] | None = None,
         seed: int = 0,
         last_batch: LastBatch = "keep",
         workers: int = 0,
@@ -92,7 +108,7 @@ class Loader:
         check_choice("last_batch", last_batch, ("keep", "pad", "drop"))
         check_choice("output", output, ("numpy", "torch", None))
         check_choice("on_error", on_error, ("raise", "skip"))
-        _check_share(max_skipped_share)
+        arguments.check_share(max_skipped_share)
         if collate is not None:
             check_callable("collate", collate)
         if micro_batch_size is not None:
@@ -104,10 +120,21 @@ class Loader:
                 "on_error='skip' leaves out damaged rows of files, and a Stream has none. Leave "
                 "bad items out in its factory."
             )
-        size, seed = check_int("global_batch_size", global_batch_size, minimum=1), check_seed(seed)
-        _check_sizes(recipe.node.length, size, micro_batch_size, last_batch)
-        order = _order(recipe.node, stream, size, micro_batch_size, shuffle, seed, last_batch)
-        order = replace(order, skips=_checked_skips(skip_steps))
+        node, sizes, seed = (
+            recipe.node,
+            arguments.checked_sizes(global_batch_size),
+            check_seed(seed),
+        )
+        arguments.check_sizes_fit(
+            node.length, [size for _, size in sizes], micro_batch_size, last_batch
+        )
+        order = _order(node, stream, sizes[0][1], micro_batch_size, shuffle, seed, last_batch)
+        skips = arguments.checked_skips(skip_steps)
+        order = replace(order, size_changes=tuple(sizes[1:]), skips=skips)
+        if weights is not None:
+            order = replace(order, weights=arguments.checked_weights(weights, order), shuffle=True)
+        if lengths is not None:
+            order = replace(order, lengths=arguments.checked_lengths(lengths, order, node))
         per_round = check_int("micro_batches_per_round", micro_batches_per_round, minimum=1)
         if per_round > 1 and micro_batch_size is None:
             raise ValueError(
@@ -136,8 +163,8 @@ class Loader:
     def __len__(self) -> int:
         """Return the steps in an epoch, which are the same on every rank."""
         order = self._core.order
-        if order.kind != "dataset":
-            why = "A Mix is endless" if order.mixture else "A Stream's length is unknown"
+        if not order.has_equal_epochs:
+            why = _WHY_NO_LENGTH[order.kind]
             raise TypeError(f"{why}, so its loader has no len(). Use loader.steps(until=...).")
         return order.steps_per_epoch
 
@@ -195,8 +222,9 @@ class Loader:
         Args:
             state: What `state_dict` returned.
             on_change: What to do if this loader differs from the state's. `"extend"` accepts
-                appended rows, and other sources or weights in a `Mix`, and repeats and loses
-                nothing. `"next_epoch"` accepts any change, and abandons the rest of the epoch.
+                appended rows, other sources in a `Mix`, other weights or lengths, and other batch
+                sizes for the steps to come, and repeats and loses nothing. `"next_epoch"` accepts
+                any change, and abandons the rest of the epoch.
 
         Raises:
             ResumeError: The state is damaged or newer, or `on_change` does not cover what differs.
@@ -229,15 +257,16 @@ class EpochHook:
 
     def set_epoch(self, epoch: int) -> None:
         cursor, loop = core_of(self._loader).cursor, calling_fit_loop()
-        has_length = cursor.schedule.order.kind == "dataset"
+        order = cursor.schedule.order
         if loop is None:  # An evaluation, whose random numbers are to follow the trainer's epoch.
-            if has_length:
+            if order.kind == "dataset":
                 self._loader.set_epoch(epoch)
             return
-        if not has_length:
+        if not order.has_equal_epochs:
             raise TypeError(
-                "Lightning reads ahead of a loader that has no len(), so with a Mix or a Stream "
-                "each resume would lose a batch. Pass fit() a samerun.lightning.DataModule(loader)."
+                "Lightning reads ahead of a loader that has no len(), so with a Mix, a Stream or "
+                "several sizes in global_batch_size, each resume would lose a batch. Pass fit() a "
+                "samerun.lightning.DataModule(loader)."
             )
         if restore_loader_states(loop):
             return
@@ -267,9 +296,13 @@ def check_loader(loader: object, *, for_run: bool = False) -> LoaderCore:
     return core_of(loader)
 
 
-def _check_share(share: object) -> None:
-    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
-        raise ValueError(f"max_skipped_share={show(share)} is not a share. Pass one from 0 to 1.")
+def check_one_size(core: LoaderCore, adapter: str) -> None:
+    """Refuse changing batch sizes, for an adapter whose framework fixes the size beforehand."""
+    if core.order.size_changes:
+        raise ValueError(
+            f"{adapter} needs one batch size for all steps, and the loader has global_batch_size="
+            f"{show(core.order.sizes.by_step)}. Pass an integer, or loop over loader.steps()."
+        )
 
 
 def _order(
@@ -306,33 +339,7 @@ def _order(
         steps = max(1, ENDLESS // 2 // max(1, len(sources)) // size)
         epoch_order = EpochOrder(length=steps * size, fingerprint=kind)
     mixture = Mixture(sources=tuple(sources)) if sources else None
-    return Order(kind, epoch_order, size, shuffle, seed, last_batch, mixture)
-
-
-def _check_sizes(length: int, size: int, micro_batch_size: int | None, last: LastBatch) -> None:
-    if length == 0:
-        raise ValueError("The data set is empty: it has 0 samples. Pass one with at least one.")
-    if size >= 2**63:
-        raise ValueError(f"global_batch_size={size} is too large. Pass a number below 2**63.")
-    if last == "drop" and length < size:
-        raise ValueError(
-            f"last_batch='drop' leaves no step: the data set has {length:,} samples, fewer "
-            f"than global_batch_size={size}. Lower it, or pass 'keep' or 'pad'."
-        )
-    if micro_batch_size is not None and micro_batch_size > size:
-        raise ValueError(
-            f"micro_batch_size={micro_batch_size} is larger than global_batch_size={size}. A "
-            "micro-batch is a part of the global batch: lower it."
-        )
-
-
-def _checked_skips(given: object) -> Skips:
-    items = list(given) if isinstance(given, Iterable) and type(given) is not range else [given]
-    ranges = [each for each in items if isinstance(each, range)]
-    way_out = "Pass range(first, stop), or a list of such ranges."
-    if len(ranges) < len(items):
-        raise TypeError(f"skip_steps={show(given)} is not a range of steps. {way_out}")
-    for each in ranges:
-        if each.step != 1 or not 0 <= each.start <= each.stop < ENDLESS:
-            raise ValueError(f"skip_steps has {each}, which is not a stretch of steps. {way_out}")
-    return Skips.of(ranges)
+    order = Order(kind, epoch_order, size, shuffle, seed, last_batch, mixture)
+    return replace(
+        order, shuffle_within_step=isinstance(node, Blended) and node.shuffle_within_step
+    )

@@ -14,11 +14,19 @@ from typing import Literal
 from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._errors import ResumeError, show
-from samerun._loader.state import OPTIONS, DataState, LoaderState, SourceState, checked
+from samerun._loader.state import (
+    OPTIONS,
+    DataState,
+    LoaderState,
+    SourceState,
+    checked,
+    sampling_options,
+)
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Growth
 from samerun._order.mixture import MixSource, Mixture, counts, tree_of
 from samerun._order.schedule import Order
+from samerun._order.sizes import Epochs, Sizes
 from samerun._sources.base import former_reading
 
 OnChange = Literal["raise", "extend", "next_epoch"]
@@ -39,22 +47,26 @@ def resume(
     """
     saved = checked(state)
     _check_skips(saved, order)
-    options = _option_differences(saved, order)
-    changes = _data_differences(saved, order) + options
+    data, options = _data_differences(saved, order), _option_differences(saved, order)
+    changes = data + options + _extensions(saved, order)
     if changes and on_change == "next_epoch":
         return _from_next_epoch(saved, order), saved["step"], changes
     if options or (changes and on_change == "raise"):
-        extend = "" if options else ", pass on_change='extend' for new rows, sources or weights"
-        hint = _former_reading(node) if len(changes) > len(options) else ""
+        if data or options:
+            harm = "repeat some samples and skip others"
+            extend = "" if options else ", pass on_change='extend' for new rows, sources or weights"
+        else:
+            harm, extend = "change the batches to come", ", pass on_change='extend' to accept that"
+        hint = _former_reading(node) if data else ""
         raise ResumeError(
-            f"The state was saved by another loader: {'; '.join(changes)}. Resuming would repeat "
-            f"some samples and skip others. Restore what differs{extend}, or {_NEXT_EPOCH}.{hint}"
+            f"The state was saved by another loader: {'; '.join(changes)}. Resuming would {harm}. "
+            f"Restore what differs{extend}, or {_NEXT_EPOCH}.{hint}"
         )
     if order.mixture is None:
-        return _continued_order(saved, order, node, bool(changes)), saved["step"], changes
+        return _continued_order(saved, order, node, bool(data)), saved["step"], changes
     assert isinstance(node, Blended)
     # With a change, the new weights begin at the saved step.
-    states = _sources_at_step(saved) if changes else saved["sources"]
+    states = _sources_at_step(saved) if data else saved["sources"]
     active = []
     for source in order.mixture.sources:
         if (old := states.get(source.name)) is not None:
@@ -62,7 +74,7 @@ def resume(
             epoch_order = _continued(source.epoch_order, old, child, what, order)
             source = replace(source, epoch_order=epoch_order, offset=old["offset"])
         active.append(source)
-    mixture = _mixture(active, states, saved["step"] if changes else saved["since"])
+    mixture = _mixture(active, states, saved["step"] if data else saved["since"])
     return replace(order, mixture=mixture), saved["step"], changes
 
 
@@ -86,15 +98,46 @@ def _check_skips(saved: LoaderState, order: Order) -> None:
 def _option_differences(saved: LoaderState, order: Order) -> list[str]:
     if saved["kind"] != order.kind:
         return [f"the data was {_KINDS[saved['kind']]} and is {_KINDS[order.kind]}"]
+    if bool(saved["weights"]) != bool(order.weights):
+        return ["weights= was passed and is not" if saved["weights"] else "weights= is new"]
     found = [
         f"{option} was {saved[option]!r} and is {getattr(order, option)!r}"
         for option in OPTIONS
         if saved[option] != getattr(order, option)
     ]
+    sizes = Sizes(saved["sizes"])
+    if (step := sizes.first_difference(order.sizes)) is not None and not _can_resize(saved, order):
+        where = f", which differ at step {step:,} already" if step else ""
+        found.append(f"global_batch_size was {sizes} and is {order.sizes}{where}")
     if not found and (blocks := order.epoch_order.blocks) is not None:
         was, now = saved["lane_size"] or None, blocks.micro_batch_size
         if was != now:
             return [f"micro_batch_size, which shuffle='blocks' depends on, was {was} and is {now}"]
+    return found
+
+
+def _can_resize(saved: LoaderState, order: Order) -> bool:
+    """Tell whether the sizes differ in steps to come alone, and are not just two integers."""
+    step = Sizes(saved["sizes"]).first_difference(order.sizes)
+    has_schedule = len(saved["sizes"]) > 1 or bool(order.size_changes)
+    return has_schedule and step is not None and step >= saved["step"]
+
+
+def _extensions(saved: LoaderState, order: Order) -> list[str]:
+    """Return the changes of options with which the epoch can go on, as "extend" allows."""
+    was: Mapping[str, object] = saved
+    found = []
+    if _can_resize(saved, order):
+        found.append(f"global_batch_size was {Sizes(saved['sizes'])} and is {order.sizes}")
+    for name, now in sampling_options(order).items():
+        if was[name] == now:
+            continue
+        if isinstance(now, bool):
+            found.append(f"{name} was {was[name]} and is {now}")
+        elif was[name] and now:
+            found.append(f"{name}= has other values (its fingerprint was {was[name]} and is {now})")
+        elif name == "lengths":  # An epoch cannot go on if weights come or go.
+            found.append("lengths= is new" if now else "lengths= was passed and is not")
     return found
 
 
@@ -144,12 +187,15 @@ def _former_reading(node: Node) -> str:
 
 def _continued_order(saved: LoaderState, order: Order, node: Node, is_changed: bool) -> Order:
     """Return the order of a data set or stream that goes on in the middle of the saved epoch."""
-    index = saved["offset"] // order.global_batch_size
+    index = saved["index"]
     if order.kind == "stream":
         return order.starting_at(saved["step"] - index, saved["epoch"])
-    is_unbroken = saved["step"] == saved["epoch"] * order.steps_per_epoch + index
-    if is_unbroken and not (is_changed or saved["growths"]):
-        return order
+    if not (is_changed or saved["growths"]):
+        # By the saved sizes: under "drop", a step's own size decides which epoch it is in.
+        sizes, drops = Sizes(saved["sizes"]), order.last_batch == "drop"
+        unbroken = Epochs(sizes, saved["length"], drops=drops, first_step=0, first_epoch=0)
+        if unbroken.locate(saved["step"]) == (saved["epoch"], index):
+            return order
     epoch_order = _continued(order.epoch_order, saved, node, "the data", order)
     return replace(order, epoch_order=epoch_order, first_step=saved["step"] - index)
 
@@ -180,7 +226,7 @@ def _sources_at_step(saved: LoaderState) -> dict[str, SourceState]:
     sources = dict(saved["sources"])
     names = sorted(name for name, source in sources.items() if source["weight"])
     tree = tree_of([sources[name]["weight"] for name in names])
-    positions = (saved["step"] - saved["since"]) * saved["global_batch_size"]
+    positions = Sizes(saved["sizes"]).rows(saved["since"], saved["step"])
     for name, count in zip(names, counts(tree, positions), strict=True):
         source = sources[name]
         epochs, offset = divmod(source["offset"] + count, source["length"])
@@ -213,7 +259,7 @@ def _continued(
             raise _cannot_extend(reason, hint=_former_reading(node))
         before = _earlier(node, saved["length"], saved["fingerprint"], what)
         _check_types(before, node, what)
-        if has_grown and order.shuffle and saved["offset"]:
+        if has_grown and order.shuffle and order.weights is None and saved["offset"]:
             records.append([saved["offset"], saved["length"], saved["fingerprint"]])
     growths = []
     for offset, length, fingerprint in records:

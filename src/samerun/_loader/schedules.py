@@ -67,21 +67,23 @@ class StreamSchedule(Schedule):
     def _next(self, reader: _BatchReader, start: int) -> Share | None:
         """Read one global batch. Return its share, or None if it is before `start` or skipped."""
         number, epoch, index = reader.number, reader.epoch, reader.index
-        items = reader.advance()
+        items, order = reader.advance(), self.order
+        offset = order.offset(number, index)
         if reader.epoch != epoch:
-            if reader.number <= self.saved_step:
+            # A size that the state did not know may be what drops the rest of the epoch.
+            is_resized = order.sizes.at(reader.number) != order.sizes.at(number)
+            if reader.number + (is_resized and order.last_batch == "drop") <= self.saved_step:
                 raise ResumeError(
-                    f"The stream ends after {index * self.order.global_batch_size + len(items):,} "
-                    f"items in epoch {epoch}, but it went on when the state was saved. Restore the "
-                    "data, or call set_epoch() with the next epoch."
+                    f"The stream ends after {offset + len(items):,} items in epoch {epoch}, but it "
+                    "went on when the state was saved. Restore the data, or call set_epoch() with "
+                    "the next epoch."
                 )
             if reader.number > self._first_steps[-1]:
                 self._first_steps.append(reader.number)
         if number < start or self.order.skips.first_kept(number) != number:
             return None
-        layout = self.layout(len(items))
-        ids = layout.positions(index * self.order.global_batch_size)
-        return Share(number, epoch, index, ids, layout, items)
+        layout = self.layout(len(items), number)
+        return Share(number, epoch, index, layout.positions(offset), layout, items)
 
 
 class _BatchReader:
@@ -96,8 +98,9 @@ class _BatchReader:
         self._ahead: list[object] = []
 
     def advance(self) -> list[object]:
-        size = self._order.global_batch_size
-        least = size if self._order.last_batch == "drop" else 1  # the items that make a step
+        sizes, drops = self._order.sizes, self._order.last_batch == "drop"
+        size = sizes.at(self.number)
+        least = sizes.at(self.number + 1) if drops else 1  # the items that make the next step
         items = self._ahead + self._raw.take(size + least - len(self._ahead))
         if not items:
             raise ValueError(
@@ -105,7 +108,7 @@ class _BatchReader:
                 "iterable with at least one item each time, and not an iterator that has been "
                 "used up."
             )
-        if len(items) < least:
+        if drops and len(items) < size:
             raise ValueError(
                 f"last_batch='drop' leaves no step: the stream has {len(items):,} items, fewer "
                 f"than global_batch_size={size}. Pass 'keep' or 'pad'."
@@ -136,15 +139,14 @@ class SlotSchedule(Schedule):
             return
         # The loader's own schedule must be the one to read a stream, and learn where epochs end.
         for share in self._own.shares(start, stop):
-            layout = self.layout(share.layout.size)
-            ids = layout.positions(share.index_in_epoch * self.order.global_batch_size)
+            layout = self.layout(share.layout.size, share.number)
+            ids = layout.positions(self.order.offset(share.number, share.index_in_epoch))
             yield share._replace(ids=ids, layout=layout)
 
-    def _layout(self, size: int) -> ShareLayout:
-        rows, width = self.order.slot_count(size), self.micro_batch_size
-        slots = self._slots[self._slots < rows]
+    def _layout(self, size: int, rows: int) -> ShareLayout:
+        slots, width = self._slots[self._slots < rows], self.micro_batch_size
         if not len(slots):
             slots = np.zeros(1, np.int64)  # One row shows what the columns are.
         if width is None:
             return ShareLayout(size, slots, (MicroSpan(0, 0, len(slots)),))
-        return self._layout_of_micro_batches(size, np.unique(slots // width).tolist(), width)
+        return self._layout_of_micro_batches(size, rows, np.unique(slots // width).tolist(), width)

@@ -1,7 +1,8 @@
 """A loader's position as a small JSON object. It is a stored format, which the manual describes.
 
-Version 2 adds a `Mix`, a `Stream`, changed data and skipped steps. A position that needs none of
-them is still written as version 1, which every release reads.
+Version 2 adds a `Mix`, a `Stream`, changed data and skipped steps. Version 3 adds weights, lengths,
+changing batch sizes and `shuffle_within_step`. A position is written in the lowest version that can
+hold it, so that an earlier release reads what it can continue, and refuses the rest.
 """
 
 from __future__ import annotations
@@ -18,11 +19,11 @@ from samerun._order.epoch_order import EpochOrder, Shuffle
 from samerun._order.mixture import MixSource
 from samerun._order.schedule import Kind, LastBatch, Order
 
-OPTIONS: Final = ("seed", "shuffle", "global_batch_size", "last_batch")
+OPTIONS: Final = ("seed", "shuffle", "last_batch")
 """The loader's arguments that a state records, and that must be the same on resume."""
 
 _FORMAT = "samerun.loader"
-_VERSION = 2
+_VERSION = 3
 _POSITION = ("step", "epoch", "offset")
 _TYPES: dict[str, type] = {
     **dict.fromkeys(("format", "algorithm", "last_batch", "checksum"), str),
@@ -31,6 +32,13 @@ _TYPES: dict[str, type] = {
 _KIND_TYPES: dict[str, dict[str, type]] = {
     "dataset": {"length": int, "fingerprint": str},
     "mix": {"sources": dict, "since": int},
+}
+_VERSION_3_TYPES: dict[str, type] = {
+    "sizes": list,
+    "index": int,
+    "weights": str,
+    "lengths": str,
+    "shuffle_within_step": bool,
 }
 _WAY_OUT = "Pass what Loader.state_dict() returned, whole and unedited."
 
@@ -62,7 +70,12 @@ class LoaderState(DataState):
     kind: Kind
     seed: int
     shuffle: Shuffle
-    global_batch_size: int
+    global_batch_size: int  # of step 0
+    sizes: list[list[int]]  # each size, after the step at which it begins
+    weights: str  # a fingerprint, or "" for none
+    lengths: str  # the same
+    shuffle_within_step: bool
+    index: int  # the steps of this epoch that are done
     last_batch: LastBatch
     step: int
     skipped: list[list[int]]
@@ -74,25 +87,40 @@ class LoaderState(DataState):
 def encode(order: Order, step: int, epoch: int, index: int) -> LoaderState:
     """Return the state from which `step`, the `index`-th of its epoch, is the next one.
 
-    A state of version 1 lacks `kind`, `growths` and `skipped`.
+    A state of an earlier version lacks the keys of the later ones.
     """
     state: dict[str, object] = {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": 2,
         "algorithm": ALGORITHM,
         "kind": order.kind,
         **_data_keys(order, epoch),
-        **{option: getattr(order, option) for option in OPTIONS},
+        "seed": order.seed,
+        "shuffle": order.shuffle,
+        "global_batch_size": order.global_batch_size,
+        "last_batch": order.last_batch,
         "step": step,
         "epoch": epoch,
-        "offset": index * order.global_batch_size,
+        "offset": order.offset(step, index),
         "skipped": order.skips.before(step),
     }
     is_unbroken = order.kind == "dataset" and step == epoch * order.steps_per_epoch + index
-    if is_unbroken and not state["growths"] and not state["skipped"]:
+    if order.size_changes or any(sampling_options(order).values()):
+        sizes = [[first, size] for first, size in order.sizes.by_step.items()]
+        state |= {"version": 3, "sizes": sizes, "index": index, **sampling_options(order)}
+    elif is_unbroken and not state["growths"] and not state["skipped"]:
         state["version"] = 1
         del state["kind"], state["growths"], state["skipped"]
     return cast("LoaderState", {**state, "checksum": _checksum(state)})
+
+
+def sampling_options(order: Order) -> dict[str, str | bool]:
+    """Return the options that draw or rearrange a step's rows, as a state records them."""
+    return {
+        "weights": order.weights.fingerprint if order.weights else "",
+        "lengths": order.lengths.fingerprint if order.lengths else "",
+        "shuffle_within_step": order.shuffle_within_step,
+    }
 
 
 def checked(state: object) -> LoaderState:
@@ -130,7 +158,11 @@ def checked(state: object) -> LoaderState:
             f"The state is damaged: its values ({position}) do not match its checksum. {_WAY_OUT}"
         )
     copied = json.loads(json.dumps(known))
-    return cast("LoaderState", {"kind": "dataset", "growths": [], "skipped": [], **copied})
+    size = copied["global_batch_size"]
+    defaults: dict[str, object] = {"kind": "dataset", "growths": [], "skipped": []}
+    defaults |= {key: kind() for key, kind in _VERSION_3_TYPES.items()}
+    defaults |= {"sizes": [[0, size]], "index": copied["offset"] // size}
+    return cast("LoaderState", defaults | copied)
 
 
 def _data_keys(order: Order, epoch: int) -> dict[str, object]:
@@ -161,12 +193,15 @@ def _epoch_order_keys(order: EpochOrder, epoch: int) -> dict[str, object]:
 
 def _types(state: Mapping[str, object]) -> dict[str, type]:
     """Return the keys that a state of this version, kind and shuffle must have, and their types."""
-    is_newest, has_blocks = state.get("version") == _VERSION, state.get("shuffle") == "blocks"
-    kind = str(state.get("kind")) if is_newest else "dataset"
+    version, has_blocks = state.get("version"), state.get("shuffle") == "blocks"
+    has_kind = version in (2, 3)
+    kind = str(state.get("kind")) if has_kind else "dataset"
     types = _TYPES | _KIND_TYPES.get(kind, {}) | {"shuffle": str if has_blocks else bool}
-    if is_newest:
+    if version == 3:
+        types |= _VERSION_3_TYPES
+    if has_kind:
         types |= {"kind": str, "skipped": list}
-    if is_newest and kind == "dataset":
+    if has_kind and kind == "dataset":
         types |= {"growths": list}
     if has_blocks and kind == "dataset":
         types |= {"blocks": str, "lane_size": int}

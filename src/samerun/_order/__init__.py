@@ -7,6 +7,8 @@ numbers in every later release, so a change needs a new `ALGORITHM` beside the o
 - `schedule` cuts an order into steps and ranks' shares, without the skipped steps.
 - `mixture` blends the sources of a `Mix`. `epoch_order` is the order of one data set.
 - `permutation` is `shuffle=True`, and `block_shuffle` is `shuffle="blocks"`.
+- `weights` draws samples in place of a shuffle, and `lengths` sorts a global batch.
+- `sizes` finds the epochs among steps whose sizes change.
 - `seeds` derives all keys, and `packing` plans the rows of `pack()`.
 """
 

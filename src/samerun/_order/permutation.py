@@ -79,6 +79,12 @@ class Permutation:
         return words
 
 
+def hashes(positions: Ids, purpose: str, *numbers: int) -> Words:
+    """Return 64 random bits for each position, under a key. No two positions get the same."""
+    first, second = np.frombuffer(derive(purpose, *numbers, size=16), "<u8")
+    return mix64(mix64(positions.astype(np.uint64) + first) ^ second)
+
+
 def mix64(words: Words) -> Words:
     """Hash in place with SplitMix64's finaliser, a bijection on 64 bits."""
     words ^= words >> np.uint64(30)

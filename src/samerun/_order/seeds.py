@@ -6,6 +6,7 @@ import functools
 import hashlib
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
@@ -14,6 +15,12 @@ Ids = NDArray[np.int64]
 def derive(purpose: str, *numbers: int, size: int) -> bytes:
     """Return `size` bytes that depend on the purpose and on each number."""
     return hashlib.shake_128(":".join([purpose, *map(str, numbers)]).encode()).digest(size)
+
+
+def array_fingerprint(values: NDArray[np.int64] | NDArray[np.float64]) -> str:
+    """Return a digest of an array's values, which is the same in either byte order."""
+    little = values.astype(values.dtype.newbyteorder("<"), copy=False)
+    return xxhash.xxh3_128_hexdigest(little.data)
 
 
 def derived_seed(purpose: str, *numbers: int) -> int:

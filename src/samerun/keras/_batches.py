@@ -16,7 +16,7 @@ import numpy as np
 from samerun._compat import keras as compat
 from samerun._errors import check_int
 from samerun._loader.core import LoaderCore
-from samerun._loader.loader import Loader, check_loader
+from samerun._loader.loader import Loader, check_loader, check_one_size
 from samerun._loader.output import converter
 from samerun._loader.step import Step, details_of
 from samerun._samples.batches import zip_columns
@@ -61,6 +61,7 @@ class Batches(compat.DataAdapter):  # type: ignore[misc]
     def __init__(self, loader: Loader, *, steps_per_epoch: int | None = None) -> None:
         compat.check_current_call()
         self._core = check_loader(loader)
+        check_one_size(self._core, "samerun.keras.Batches")
         if steps_per_epoch is not None:
             steps_per_epoch = check_int("steps_per_epoch", steps_per_epoch, minimum=1)
         elif self._core.order.kind == "mix":
@@ -128,6 +129,13 @@ class Batches(compat.DataAdapter):  # type: ignore[misc]
                     raise ValueError(
                         f"{call.method}({name}=) cannot be used with a loader. {way_out}."
                     )
+        if call.method != "fit":
+            core.check_reads_each_sample(f"{call.method}()")
+        if call.method == "predict" and order.lengths is not None:
+            raise ValueError(
+                "predict() would give its rows sorted by length within each batch, and not in the "
+                "data's order. Pass it a Loader without lengths=."
+            )
         core.check_no_rank_is_empty()
         for rows in (order.real_rows(0), order.last_rows):
             _check_equal_shares(core, rows)
@@ -178,8 +186,8 @@ def _keeps_padding(core: LoaderCore) -> bool:
     """Return whether Keras gets padding rows, which it needs if ranks or devices share a batch."""
     order = core.order
     is_shared = core.world.world_size > 1 or keras.distribution.distribution() is not None
-    is_even = order.kind != "stream" and not order.epoch_order.length % order.global_batch_size
-    return is_shared and order.last_batch == "pad" and (core.reader.skips_bad_rows or not is_even)
+    has_padding = core.reader.skips_bad_rows or order.can_be_short
+    return is_shared and order.last_batch == "pad" and has_padding
 
 
 def _check_equal_shares(core: LoaderCore, size: int) -> None:

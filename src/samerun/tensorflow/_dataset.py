@@ -16,7 +16,7 @@ import tensorflow as tf
 from samerun._compat.tensorflow import EagerPythonState, WrappedDataset
 from samerun._errors import check_choice
 from samerun._loader.core import LoaderCore
-from samerun._loader.loader import Loader, check_loader
+from samerun._loader.loader import Loader, check_loader, check_one_size
 from samerun._loader.resuming import ON_CHANGE, OnChange
 from samerun._order.seeds import Ids
 from samerun.tensorflow._elements import Elements
@@ -36,6 +36,7 @@ def dataset(loader: Loader, *, mask: bool = False) -> tf.data.Dataset:
     """
     WrappedDataset.check_release("samerun.tensorflow.dataset")
     core = check_loader(loader)
+    check_one_size(core, "samerun.tensorflow.dataset")
     core.read_ahead()  # Refuses ranks without rows now, and not from inside an op.
     elements = Elements(core, static_rows=True)
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from samerun._compat import TENSORFLOW
 from samerun._errors import show
-from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.loader import Loader, check_loader, check_one_size, core_of
 from samerun._loader.step import Step
 from samerun._world import World
 from samerun.tensorflow._elements import Elements
@@ -29,7 +29,7 @@ def distribute(loader: Loader, strategy: tf.distribute.Strategy) -> Any:
     """
     method = "tensorflow:distribute.Strategy.experimental_distribute_values_from_function"
     TENSORFLOW.check("samerun.tensorflow.distribute", method)
-    check_loader(loader)
+    check_one_size(check_loader(loader), "samerun.tensorflow.distribute")
     if not isinstance(strategy, tf.distribute.Strategy):
         raise TypeError(
             f"strategy={show(strategy)} is not a tf.distribute.Strategy. Pass the one that runs "

@@ -18,8 +18,14 @@ from samerun._order.seeds import Ids
 class Blended(Node):
     length, fingerprint = 2**62, "mix"
 
-    def __init__(self, children: Mapping[str, Node], weights: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        children: Mapping[str, Node],
+        weights: Mapping[str, float],
+        shuffle_within_step: bool = False,
+    ) -> None:
         super().__init__(*children.values())
+        self.shuffle_within_step = shuffle_within_step
         self.children, self.weights, self._names = children, weights, list(children)
         self._lengths = np.array([node.length for node in self.inputs], np.int64)
         self.is_direct = all(node.is_direct for node in self.inputs)

@@ -86,7 +86,9 @@ class Reader:
             # The user's code imported torch, and may have used its generator unseeded.
             context.guard.adopt()
 
-    def batch_without_rng(self, ids: Ids, seed: int, epoch: int) -> Batch | None:
+    def batch_without_rng(
+        self, ids: Ids, seed: int, epoch: int, keys: Ids | None = None
+    ) -> Batch | None:
         """Return what `batch` would, or None if this shortcut is not known to be safe.
 
         The shortcut is for a wrapped object without transforms that has used no global generator so
@@ -100,7 +102,8 @@ class Reader:
         elif self._is_check_due():
             return None
         getitem = source.data.__getitem__
-        scope = SampleScope(ids.tolist(), ids, sample_seeds("sample", seed, epoch, 0))
+        keys = ids if keys is None else keys
+        scope = SampleScope(ids.tolist(), keys, sample_seeds("sample", seed, epoch, 0))
         with GeneratorGuard() as guard, scope:
             try:
                 samples = [getitem(index) for index in scope.items]

@@ -46,6 +46,7 @@ class Context(NamedTuple):
     on_sample: Callable[[int], None] | None = None  # called with each id before it is worked on
     ready: Ready | None = None
     items: Mapping[int, Sample] | None = None  # a stream's raw items, by id
+    keys: Ids | None = None  # for each row, what keys its random numbers if its id does not
 
 
 class ReadState:
@@ -81,9 +82,21 @@ class SeedingInterpreter(Interpreter):
 
     def _part_samples(self, part: Part, ids: Ids) -> list[Sample]:
         read = super()._part_samples if part.mixed is None else self._mixed_samples
+        if self._context.keys is not None:
+            read = self._keyed_samples
         return self._state.used_generators.repeat_until_seeded(
             self._context.guard, lambda: read(part, ids)
         )
+
+    def _keyed_samples(self, part: Part, ids: Ids) -> list[Sample]:
+        """Read some of a batch's rows, with the context's keys narrowed to those rows."""
+        context = self._context
+        assert context.keys is not None
+        self._context = context._replace(keys=context.keys[part.rows])
+        try:
+            return super()._part_samples(part, ids)
+        finally:
+            self._context = context
 
     def _mixed_samples(self, part: Part, codes: Ids) -> list[Sample]:
         """Read rows of a `Mix` under the seed, the epoch and the ids of their own source."""
@@ -161,7 +174,8 @@ class SeedingInterpreter(Interpreter):
 
     def _call_each(self, functions: Chain, items: list[Sample], ids: Ids, stage: int) -> list[Any]:
         context = self._context
-        scope = SampleScope(items, ids, sample_seeds("sample", context.seed, context.epoch, stage))
+        keys = ids if context.keys is None else context.keys
+        scope = SampleScope(items, keys, sample_seeds("sample", context.seed, context.epoch, stage))
         if (report := context.on_sample) is not None:
 
             def announce(item: Sample) -> Sample:

@@ -30,8 +30,11 @@ class Damaged(NamedTuple):
     reasons: dict[int, str]  # what is wrong with each bad row, by its index in `ids`
 
 
-def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool) -> object:
-    """Return `read(ids)`, or else a `Damaged`. With `pad`, padding keeps the batch's shape."""
+def read_skipping(read: Callable[[Ids, Ids], Batch], ids: Ids, length: int, pad: bool) -> object:
+    """Return the batch of `ids`, or else a `Damaged`. With `pad`, padding keeps the batch's shape.
+
+    `read` takes the ids to read, and the rows of `ids` that they stand in.
+    """
     bad: dict[int, str] = {}  # by sample id
 
     def stand_in(sample_id: int) -> int:
@@ -39,18 +42,18 @@ def read_skipping(read: Callable[[Ids], Batch], ids: Ids, length: int, pad: bool
         others = ((sample_id + (1 << bit)) % length for bit in range(length.bit_length()))
         return next((other for other in others if other not in bad), -1)
 
-    used = wanted = ids
+    used, wanted, rows = ids, ids, np.arange(len(ids))
     while True:
         try:
-            batch = read(wanted) if len(wanted) else None
+            batch = read(wanted, rows) if len(wanted) else None
             break
         except UndecodableError as error:
             bad |= error.reasons
         padding = {i: stand_in(i) if pad else -1 for i in bad}
         used = np.array([padding.get(i, i) for i in ids.tolist()])
-        wanted = used[used >= 0]
+        wanted, rows = used[used >= 0], np.flatnonzero(used >= 0)
         if not len(wanted) and (example := stand_in(int(ids[0]))) >= 0:
-            wanted = np.array([example])
+            wanted, rows = np.array([example]), np.array([0])
     if not bad:
         return batch
     return Damaged(batch, used, {row: bad[i] for row, i in enumerate(ids.tolist()) if i in bad})

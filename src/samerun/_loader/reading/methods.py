@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice, starmap, tee
+from itertools import chain, islice, tee
 from typing import Any
 
 from samerun._dataset.recipe.gathering import gather_by_address
@@ -20,7 +20,7 @@ from samerun._dataset.recipe.seeding import Ready
 from samerun._loader.reading.staleness import ReadPool, StalenessCheck
 from samerun._loader.reading.step_reader import ReadOptions, ShareResults, StepReader, is_plain
 from samerun._loader.reading.task import ReadTask, Result, run_task
-from samerun._order.schedule import MicroSpan, Schedule, ShareLayout
+from samerun._order.schedule import Chunk, MicroSpan, Schedule
 from samerun._order.seeds import Ids
 from samerun._samples.global_rng import generator_lock
 from samerun._samples.types import Batch
@@ -118,7 +118,7 @@ class ShortCut(StepReader):
             batch = None
             if whole or len(share.layout.spans) == 1:  # Several micro-batches share one task.
                 with generator_lock():
-                    batch = reader.batch_without_rng(share.ids, seed, share.epoch)
+                    batch = reader.batch_without_rng(share.ids, seed, share.epoch, share.positions)
             if batch is None:
                 yield share, run_task(reader, self._task(schedule, share, whole))
             else:
@@ -135,24 +135,26 @@ class Direct(StepReader):
     def _batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
         start, by_tasks = schedule.order.skips.first_kept(start), super()._read
 
-        def of_chunk(first: int, ids: Ids, _: ShareLayout) -> Iterator[Batch]:
+        def of_chunk(chunk: Chunk) -> Iterator[Batch]:
+            first, ids = chunk.first, chunk.ids
             batches = self._read_chunk(ids, None, first - start)
             if batches is None:
                 return (batch for _, [batch] in by_tasks(schedule, first, first + len(ids), True))
             return batches
 
-        return chain.from_iterable(starmap(of_chunk, schedule.chunks(start, stop)))
+        return chain.from_iterable(map(of_chunk, schedule.chunks(start, stop)))
 
     def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
         start = schedule.order.skips.first_kept(start)
-        for first, ids, layout in schedule.chunks(start, stop):
+        for chunk in schedule.chunks(start, stop):
+            first, ids, layout, _ = chunk
             batches = None
             if layout.spans and stop - start > 1:  # For one step, setting up costs too much.
                 batches = self._read_chunk(ids, layout.spans, first - start)
             if batches is None:
                 yield from super()._read(schedule, first, first + len(ids), whole)
                 continue
-            for share in schedule.shares_in(first, ids, layout):
+            for share in schedule.shares_in(chunk):
                 yield share, list(islice(batches, len(layout.spans)))
 
     def _read_chunk(self, ids: Ids, spans: _Spans, steps_done: int) -> Iterator[Batch] | None:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from samerun._dataset.recipe.nodes import Node, locate
 from samerun._order.block_shuffle import Blocks, BlockShuffle
 from samerun._order.mixture import Mixture
-from samerun._order.schedule import Order, Schedule
+from samerun._order.schedule import Schedule
 from samerun._order.seeds import Ids
 from samerun._sources.base import CachePlan, Source
 from samerun._storage.sizes import left_by_eviction, show_size
@@ -107,12 +107,12 @@ class Prefetcher:
     ) -> Iterator[list[_Due]]:
         """Yield the pieces in the order of their first use. If not all fit, in each epoch anew."""
         is_seen: dict[Source, NDArray[np.bool_]] = {}  # for each piece
-        last_epoch, per_epoch = -1, _steps_before_repeats(schedule.order)
-        for first, ids, _ in schedule.chunks(start, stop):
+        last_epoch = -1
+        for first, ids, *_ in schedule.chunks(start, stop):
             width = ids.shape[1]
             while (first - loop.step) * width > _MOST_ROWS_AHEAD and loop.wait():
                 pass
-            epoch = (first - schedule.order.first_step) // per_epoch
+            epoch = _epoch_of(schedule, first)
             if not is_seen or (not self._all_fits and epoch != last_epoch):
                 last_epoch = epoch
                 is_seen = {source: plan.sizes == 0 for source, plan in self._plans.items()}
@@ -157,13 +157,14 @@ class Prefetcher:
             map_in_threads(fetch, due, self._threads)
 
 
-def _steps_before_repeats(order: Order) -> int:
-    """Return the steps of an epoch; for a `Mix`, of the source that runs out first."""
+def _epoch_of(schedule: Schedule, step: int) -> int:
+    """Return a step's epoch; for a `Mix`, that of the source that runs out first."""
+    order = schedule.order
     if order.mixture is None:
-        return order.steps_per_epoch
+        return schedule.locate(step)[0]
     sources = order.mixture.sources
     rows = min(s.epoch_order.length / s.weight for s in sources) * sum(s.weight for s in sources)
-    return max(1, int(rows) // order.global_batch_size)
+    return int(order.sizes.rows(0, step) // rows)
 
 
 def _measured(plan: CachePlan) -> CachePlan:
@@ -194,8 +195,12 @@ def _spare_room(node: Node, plans: Plans, schedule: Schedule, limit: int) -> int
             need = _size_of(node, plans, boundaries[:-1], boundaries[1:] - 1)
         else:
             need = _total_size(plans)
-        problem = f"shuffle=True needs all the data in the cache, about {show_size(need)}"
-        way_out = f"Pass shuffle='blocks', which needs a few blocks at a time; or {way_out}"
+        option = "shuffle=True" if order.weights is None else "weights="
+        problem = f"{option} needs all the data in the cache, about {show_size(need)}"
+        if order.weights is None and order.lengths is None:
+            way_out = f"Pass shuffle='blocks', which needs a few blocks at a time; or {way_out}"
+        else:
+            way_out = f"Select fewer rows; or {way_out}"
     else:
         if order.mixture is None:
             assert order.epoch_order.blocks is not None
@@ -225,8 +230,12 @@ def _in_use_on_host(node: Node, plans: Plans, schedule: Schedule, blocks: Blocks
     with contextlib.suppress(ValueError):  # If detection fails, the user has passed a `world=`.
         ranks = placement().local_size or 1
     for step in {order.steps_per_epoch * part // 8 for part in range(8)}:
-        all_ranks = np.arange(order.real_rows(step)) + step * order.global_batch_size
-        most = max(most, min(size_at(schedule.positions(step)) * ranks, size_at(all_ranks)))
+        rows, offset = order.real_rows(step), step * order.global_batch_size
+        need = size_at(np.arange(rows) + offset)
+        if not order.size_changes:  # Otherwise a rank's slots may come to lie in any lane.
+            slots = schedule.layout(order.real_rows(0), 0).slots
+            need = min(need, size_at(slots[slots < rows] + offset) * ranks)
+        most = max(most, need)
     return most
 
 

@@ -136,9 +136,10 @@ class StepReader:
         else:
             groups = [RowGroup(a, b) for _, a, b in spans]
         if share.items is not None:
-            items = StreamItems((i, share.items[i % order.global_batch_size]) for i in ids.tolist())
-        pads = order.last_batch == "pad"
-        return ReadTask(order.seed, share.epoch, ids, groups, self.skips_bad_rows, pads, items)
+            offset = order.offset(share.number, share.index_in_epoch)
+            items = StreamItems((i, share.items[i - offset]) for i in ids.tolist())
+        skips, pads = self.skips_bad_rows, order.last_batch == "pad"
+        return ReadTask(order.seed, share.epoch, ids, groups, skips, pads, items, share.positions)
 
     def _step(self, schedule: Schedule, share: Share, batches: list[Result]) -> Step:
         """Build a step from a result for each micro-batch, or from one example if it has none."""
@@ -193,8 +194,8 @@ class StepReader:
 
 def _first_rows(schedule: Schedule, share: Share, count: int) -> Share:
     """Return a share of the global batch's first `count` rows, whichever rank has them."""
-    ids = schedule.first_ids(share.number, min(count, share.layout.size))
-    return share._replace(ids=ids, layout=share.layout._replace(spans=(MicroSpan(0, 0, len(ids)),)))
+    first = schedule.first_rows(share.number, min(count, share.layout.size))
+    return first._replace(items=share.items)
 
 
 def _without_rows(batch: Batch) -> Any:

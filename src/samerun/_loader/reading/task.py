@@ -34,6 +34,7 @@ class ReadTask(NamedTuple):
     skips_bad_rows: bool = False
     pads: bool = False  # whether another sample takes a skipped row's place
     items: Mapping[int, object] | None = None  # a stream's raw items, by id
+    positions: Ids | None = None  # if set, they key the rows' random numbers in place of `ids`
     readings: int = 0
     """Above 0, the task checks for staleness: it is read this often, or gives [] if one fails."""
 
@@ -66,14 +67,15 @@ def run_task(
         return [_run_skipping(reader, task, group, on_sample, ready) for group in task.groups]
     if reader.direct is not None:
         return [reader.direct(task.ids[start:stop]) for start, stop, _ in task.groups]
+    results = []
     with generator_lock(), GeneratorGuard() as guard:
-        return [
-            reader.batch(
-                task.ids[start:stop],
-                Context(task.seed, task.epoch, seed, guard, on_sample, ready, task.items),
+        for start, stop, seed in task.groups:
+            keys = None if task.positions is None else task.positions[start:stop]
+            context = Context(
+                task.seed, task.epoch, seed, guard, on_sample, ready, task.items, keys
             )
-            for start, stop, seed in task.groups
-        ]
+            results.append(reader.batch(task.ids[start:stop], context))
+    return results
 
 
 def _reading(reader: Reader, check: ReadTask, on_sample: OnSample | None) -> Result:
@@ -85,8 +87,10 @@ def _reading(reader: Reader, check: ReadTask, on_sample: OnSample | None) -> Res
 def _run_skipping(
     reader: Reader, task: ReadTask, group: RowGroup, on_sample: OnSample | None, ready: Ready | None
 ) -> Result:
-    def read(ids: Ids) -> Result:
-        rows = ReadTask(task.seed, task.epoch, ids, [RowGroup(0, len(ids), group.seed)])
-        return run_task(reader, rows, on_sample, ready)[0]
+    def read(ids: Ids, rows: Ids) -> Result:
+        positions = None if task.positions is None else task.positions[group.start + rows]
+        groups = [RowGroup(0, len(ids), group.seed)]
+        again = ReadTask(task.seed, task.epoch, ids, groups, positions=positions)
+        return run_task(reader, again, on_sample, ready)[0]
 
     return read_skipping(read, task.ids[group.start : group.stop], reader.length, task.pads)
