@@ -1,4 +1,4 @@
-"""A model's weights as one safetensors file.
+"""A module's weights as one safetensors file.
 
 The safetensors library needs all tensors in memory at once, which a sharded model never has. So
 this module writes the file one tensor at a time, and asks the library only for dtype names.
@@ -13,8 +13,32 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from samerun._compat.torch.core import uncompiled
+from samerun._errors import show
 from samerun._storage.atomic import replacing
+from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors.plain import as_bytes
+
+
+def find(state: TrainingState, module: object) -> tuple[str, torch.nn.Module]:
+    """Return a module of the run, ready to be read, with its name. None stands for the model."""
+    wanted = state.model if module is None else uncompiled(module)
+    if not isinstance(wanted, torch.nn.Module):
+        raise TypeError(f"module={show(module)} cannot be exported. Pass a torch.nn.Module.")
+    owners: dict[str, object] = {"model": state.model, **state.extra_modules()}
+    for name, extra in state.extras.items():  # An averager of the user's own may hold its module.
+        owners |= {f"extras.{name}.{k}": v for k, v in getattr(extra, "__dict__", {}).items()}
+    for prefix, owner in owners.items():
+        if isinstance(owner, torch.nn.Module):
+            for name, each in owner.named_modules(prefix=prefix):
+                if each is wanted:
+                    state.reshard()
+                    return name, wanted
+    raise ValueError(
+        f"The {type(wanted).__name__} to export is not part of this run, so its weights may differ "
+        "by rank, and a resume does not restore them. Pass the model, an extra or a submodule of "
+        "either, or add this module to extras."
+    )
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -2,13 +2,16 @@
 
 The tensors are in the format of `torch.distributed.checkpoint` (DCP), so DCP's tools open them. The
 rest of the state is one pickle, which refers to the tensors by name. Each rank writes one file of
-tensors, and then rank 0 adds DCP's metadata, the pickle and the manifest. Verify a checkpoint
-against its manifest before reading it, so that nothing damaged is unpickled.
+tensors, and others for frozen weights. Then rank 0 adds DCP's metadata, the pickle and the
+manifest. Verify a checkpoint against its manifest before reading it, so that nothing damaged is
+unpickled.
 """
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -17,12 +20,21 @@ import torch
 
 from samerun._compat import PortableUnpickler
 from samerun._compat.torch.distributed import quiet_checkpoint_writer
-from samerun._run_folder.manifest import RunFacts, record_of, write_manifest
-from samerun._storage.atomic import sync
+from samerun._notices import notify
+from samerun._run_folder.manifest import (
+    FileRecord,
+    RunFacts,
+    find_damage,
+    read_manifest,
+    record_of,
+    write_manifest,
+)
+from samerun._storage.atomic import link_or_copy, sync
 from samerun.torch._tensors.shards import Piece
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import ReadItem, WriteItem
+    from torch.distributed.checkpoint.storage import WriteResult
 
 _METADATA = ".metadata"
 _STRUCTURE = "structure.pickle"
@@ -36,28 +48,90 @@ def import_dcp() -> Any:
     return dcp
 
 
-def write_pieces(path: Path, rank: int, pieces: dict[str, Piece]) -> None:
-    """Write one rank's tensors into the folder `path`, and their metadata for `finish` to merge."""
+def write_pieces(
+    path: Path,
+    rank: int,
+    pieces: dict[str, Piece],
+    frozen: Mapping[str, list[list[str]]],
+    previous: Path | None,
+) -> None:
+    """Write one rank's tensors into the folder `path`, and their metadata for `finish` to merge.
+
+    `frozen` is the result of `plan_files`. Those that `previous` has intact are linked from there.
+    """
+    items = {name: _write_item(name, piece) for name, piece in pieces.items()}
+    files, places = _link_intact(previous, path, frozen) if previous and frozen else ({}, {})
+    results: list[WriteResult] = []
+    for file_name, tensors in frozen.items():
+        if file_name not in files:
+            written = _write_file(path, rank, [items[names[0]] for names in tensors], pieces)
+            (path / written[0].storage_data.relative_path).rename(path / file_name)
+            places |= {r.index: replace(r.storage_data, relative_path=file_name) for r in written}
+            files[file_name] = _synced_record(path / file_name)
+        for names in tensors:
+            place = places[items[names[0]].index]
+            result = import_dcp().storage.WriteResult
+            results += [result(items[name].index, place.length, place) for name in names]
+    done = {result.index.fqn for result in results}
+    results += _write_file(path, rank, [items[name] for name in items if name not in done], pieces)
+    pieces.clear()  # Frees the copy of the state.
+    files |= {file.name: _synced_record(file) for file in path.glob(f"__{rank}_*")}
+    (path / f"{rank}.note").write_bytes(pickle.dumps((list(items.values()), results, files)))
+
+
+def _write_file(
+    path: Path, rank: int, items: list[WriteItem], pieces: Mapping[str, Piece]
+) -> list[WriteResult]:
     dcp = import_dcp()
-    items = [_write_item(name, piece) for name, piece in pieces.items()]
     writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
     # DCP names a rank's file after the index of the rank's plan in this list.
     plan = writer.prepare_global_plan([dcp.SavePlan(items)] * (rank + 1))[rank]
     source = SimpleNamespace(resolve_data=lambda item: pieces[item.index.fqn].data)
     try:
-        results = writer.write_data(plan, source).value()
+        return list(writer.write_data(plan, source).value())
     except RuntimeError as error:
         # torch.save reports a full disk as a RuntimeError, raised while handling the OSError.
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__context__
         raise (cause or error) from None
-    pieces.clear()  # Frees the copy of the state.
-    files = {}
-    for file in path.glob(f"__{rank}_*"):
-        sync(file)  # torch syncs some of its files before it has flushed them.
-        files[file.name] = record_of(file)
-    (path / f"{rank}.note").write_bytes(pickle.dumps((items, results, files)))
+
+
+def _link_intact(
+    previous: Path, path: Path, wanted: Iterable[str]
+) -> tuple[dict[str, FileRecord], dict[object, Any]]:
+    """Link files of another checkpoint. Return their records, and where their tensors lie."""
+    manifest = read_manifest(previous)
+    records = {} if isinstance(manifest, str) else manifest["files"]
+
+    def is_intact(name: str) -> bool:
+        try:
+            damage = find_damage(previous, {name: records[name]})
+        except OSError as error:
+            damage = f"{name} cannot be read ({error.strerror})"
+        if damage:
+            notify(
+                f"in {previous}, {damage}. Earlier checkpoints that share the file are damaged "
+                "too. The new checkpoint gets a copy of its own."
+            )
+        return not damage
+
+    linked = {name: records[name] for name in wanted if name in records and is_intact(name)}
+    if not (linked and is_intact(_METADATA)):
+        return {}, {}
+    for name in linked:
+        link_or_copy(previous / name, path / name)
+    return linked, _read_metadata(previous).storage_data
+
+
+def _read_metadata(path: Path) -> Any:
+    with (path / _METADATA).open("rb") as file:  # It holds a pickled `Path`.
+        return PortableUnpickler(file).load()
+
+
+def _synced_record(file: Path) -> FileRecord:
+    sync(file)  # torch syncs some of its files before it has flushed them.
+    return record_of(file)
 
 
 def finish(path: Path, ranks: int, structure: bytes, facts: RunFacts) -> None:
@@ -74,10 +148,7 @@ def finish(path: Path, ranks: int, structure: bytes, facts: RunFacts) -> None:
     metadata.planner_data = {n: tuple(n.split(".", 1)) for n in metadata.state_dict_metadata}
     dcp.FileSystemWriter(path).finish(metadata, [results for _, results, _ in notes])
     (path / _STRUCTURE).write_bytes(structure)
-    files = {}
-    for name in (_METADATA, _STRUCTURE):
-        sync(path / name)
-        files[name] = record_of(path / name)
+    files = {name: _synced_record(path / name) for name in (_METADATA, _STRUCTURE)}
     for _, _, ranks_files in notes:
         files |= ranks_files
     write_manifest(path, facts, files)
@@ -88,8 +159,7 @@ class CheckpointReader:
 
     def __init__(self, path: Path) -> None:
         self._reader = import_dcp().FileSystemReader(path)
-        with (path / _METADATA).open("rb") as file:  # It holds a pickled `Path`.
-            metadata = PortableUnpickler(file).load()
+        metadata = _read_metadata(path)
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self._entries = metadata.state_dict_metadata
         self.structure = (path / _STRUCTURE).read_bytes()

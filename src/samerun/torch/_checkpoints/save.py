@@ -15,6 +15,7 @@ from samerun._run_folder.folder import DRIFT, RunFolder
 from samerun._run_folder.manifest import RunFacts
 from samerun.torch import _agreement
 from samerun.torch._checkpoints import format as checkpoint_format
+from samerun.torch._checkpoints import frozen
 from samerun.torch._state import finite
 from samerun.torch._state.layout import Layout, Snapshot
 from samerun.torch._tensors.serialize import pack
@@ -103,7 +104,7 @@ class Checkpointer:
         prefixes = ["model.", "optimizer.", "parameters."]
         if not finite.is_left_to_a_scaler(self._layout.state):  # Scaled gradients may overflow.
             prefixes.append("gradients.")
-        call = call_name(facts["step"])
+        call, groups = call_name(facts["step"]), frozen.groups_of(self._layout.state)
 
         def first_not_finite() -> str | None:
             trained = {
@@ -117,7 +118,7 @@ class Checkpointer:
             try:
                 by_rank = self.writers.on_all(call, first_not_finite)
                 facts["not_finite"] = next(filter(None, by_rank), None)
-                self._write(call, snapshot, facts, names)
+                self._write(snapshot, facts, names, groups)
             except BaseException as error:
                 pending.set_exception(error)
             else:
@@ -133,18 +134,29 @@ class Checkpointer:
         if is_small:
             futures.wait([pending], _WAIT_IF_SMALL_S)
 
-    def _write(self, call: str, snapshot: Snapshot, facts: RunFacts, names: Sequence[str]) -> None:
+    def _write(
+        self, snapshot: Snapshot, facts: RunFacts, names: Sequence[str], groups: list[list[str]]
+    ) -> None:
         """Write and publish a checkpoint with the other writers. A failure changes nothing."""
         writers, directory, step = self.writers, self._folder.checkpoints, facts["step"]
-        rank, pieces = writers.rank, snapshot.pieces
+        call, rank, pieces = call_name(step), writers.rank, snapshot.pieces
+
+        def begin() -> tuple[str, list[str]]:
+            return directory.make_draft().name, [path.name for path in directory.paths()[-1:]]
+
+        def write_own() -> None:
+            previous = directory.path / newest[0] if newest else None
+            files = frozen.plan_files(groups, pieces)
+            checkpoint_format.write_pieces(draft, rank, pieces, files, previous)
 
         def publish() -> None:
             checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
             directory.publish(draft, step, self._keep, names)
 
         try:
-            draft = directory.path / writers.on_first(call, lambda: directory.make_draft().name)
-            writers.on_all(call, lambda: checkpoint_format.write_pieces(draft, rank, pieces))
+            draft_name, newest = writers.on_first(call, begin)
+            draft = directory.path / draft_name
+            writers.on_all(call, write_own)
             writers.on_first(call, publish)
         except OSError as error:
             what = f"the checkpoint {directory.path_of(step)}"
