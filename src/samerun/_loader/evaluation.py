@@ -24,8 +24,10 @@ class EvaluationPass:
         order, epoch = core.order, core.cursor.epoch
         if order.kind == "mix":
             raise ValueError("A Mix is endless, so it cannot be evaluated. Evaluate its sources.")
+        core.check_reads_each_sample("An evaluation")
         if order.kind == "stream":
             order = order.starting_at(0, epoch)
+        order = replace(order, size_changes=(), lengths=None)  # Results are gathered in order.
         order = replace(
             order, global_batch_size=size, last_batch=last_batch, first_step=0, skips=Skips()
         )
