@@ -92,8 +92,8 @@ class CheckpointDirectory:
         draft.mkdir()
         return draft
 
-    def publish(self, draft: Path, step: int, keep: int, names: Sequence[str] = ()) -> None:
-        """Publish a draft under each of `names`, and then under its step.
+    def publish(self, draft: Path, step: int | None, keep: int, names: Sequence[str] = ()) -> None:
+        """Publish a draft under each of `names`, and then under its step, unless that is None.
 
         With `names`, a numbered checkpoint that the step has already stays as it is. Older ones are
         hidden, except the `keep` newest and the last finite.
@@ -105,7 +105,7 @@ class CheckpointDirectory:
                 link_or_copy(file, twin / file.name)
             sync(twin)
             self.put(twin, name)
-        if not (names and exists(self.path_of(step))):
+        if step is not None and not (names and exists(self.path_of(step))):
             self.put(draft, self.path_of(step).name)
         finite = self.newest_finite()
         for old in self.paths()[:-keep]:

@@ -42,6 +42,7 @@ class Checkpointer:
         """The step of the newest checkpoint, finished or not, or else the run's first step."""
         # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
         self._pending: futures.Future[RunFacts] | None = None
+        self._is_numbered = True  # Whether the pending checkpoint is.
         self._never_finite = set[str]()  # Tensors with infinity by design, like a causal mask.
         # After a warning of NaN gradients, NaN checkpoints get none until a finite one is saved.
         self._began_after_nan_warning = self._was_finite_after_nan_warning = False
@@ -53,14 +54,17 @@ class Checkpointer:
             found = finite.not_finite(pack(self._layout.state.capture()).tensors)
             self._never_finite = {n for n in found if not n.startswith("gradients.")} - {not_finite}
 
-    def save(self, facts: RunFacts, *, names: Sequence[str] = (), wait: bool) -> None:
+    def save(
+        self, facts: RunFacts, *, names: Sequence[str] = (), numbered: bool = True, wait: bool
+    ) -> None:
         """Start a checkpoint, on all ranks. With `wait`, block until it is on the disk.
 
         The state is written once, and becomes the step's numbered checkpoint and one for each of
         `names`. If the step has a numbered one already, only a call without names replaces it.
+        Without `numbered` there are only the names, and no run resumes from this state.
         """
         assert self._pending is None
-        names = sorted(set(names))
+        names, self._is_numbered = sorted(set(names)), numbered
         step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
         if found := _agreement.drift(self._layout.topology, call, self._layout.state):
             self._comm.on_first(call, lambda: journal.event("stop", at_step=step, reason=DRIFT))
@@ -73,7 +77,8 @@ class Checkpointer:
         if (snapshot := self._layout.snapshot(call, copy=not wait)) is not None:
             self._start_thread(snapshot, facts, names)
         self._comm.on_all(call, lambda: self.poll(wait=wait))
-        self.saved_step = step
+        if numbered:
+            self.saved_step = step
 
     def poll(self, *, wait: bool) -> None:
         """If the background write has ended, record it in the journal or raise its error."""
@@ -85,9 +90,11 @@ class Checkpointer:
         facts = pending.result()
         if self._comm.rank > 0:
             return
-        self.saved_step = step = facts["step"]  # Ctrl-C may have ended the `save` that began it.
-        with self._folder.deferring_errors() as journal:
-            journal.event("checkpoint", at_step=step)
+        step = facts["step"]
+        if self._is_numbered:
+            self.saved_step = step  # Ctrl-C may have ended the `save` that began it.
+            with self._folder.deferring_errors() as journal:
+                journal.event("checkpoint", at_step=step)
         if not (name := facts["not_finite"]):
             self._was_finite_after_nan_warning |= self._began_after_nan_warning
         elif self._was_finite_after_nan_warning or finite.TOPIC not in self._warner.given:
@@ -151,7 +158,7 @@ class Checkpointer:
 
         def publish() -> None:
             checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
-            directory.publish(draft, step, self._keep, names)
+            directory.publish(draft, step if self._is_numbered else None, self._keep, names)
 
         try:
             draft_name, newest = writers.on_first(call, begin)
