@@ -18,6 +18,7 @@ import torch
 
 from samerun._errors import SampleError
 from samerun._loader.core import LoaderCore
+from samerun._loader.state import sampling_options
 from samerun._loader.step import Step, details_of
 from samerun._samples.batches import map_leaves
 from samerun.torch._comm.communicator import Communicator
@@ -80,7 +81,8 @@ def loader_facts(loader: LoaderCore) -> dict[str, object]:
     return facts | {
         "the seed": order.seed,
         "shuffle": order.shuffle,
-        "global_batch_size": order.global_batch_size,
+        "global_batch_size": str(order.sizes),
+        **{name: value or None for name, value in sampling_options(order).items()},
         "micro_batch_size": loader.micro_batch_size,
         "micro_batches_per_round": loader.per_round,
         "the blocks": blocks.digest if blocks else None,

@@ -294,7 +294,7 @@ class Run:
         if not isinstance(step, Step):
             raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
         schedule, skipped = self._loader.schedule, details_of(step).skipped_micro_batches
-        count = schedule.micro_batch_count(step.size)
+        count = schedule.micro_batch_count(step.size, step.number)
         mine = [index for index in schedule.micro_indices(count) if index not in skipped]
         if [micro.index for micro in step.micro_batches] != mine:
             raise ValueError(
