@@ -62,8 +62,7 @@ def check_objects(model: object, optimizer: object, loader: Loader, extras: obje
             "takes at a time."
         )
     order = loader_core.order
-    can_be_short = order.kind == "stream" or order.epoch_order.length % order.global_batch_size
-    if order.last_batch == "pad" and (can_be_short or loader_core.reader.skips_bad_rows):
+    if order.last_batch == "pad" and (order.can_be_short or loader_core.reader.skips_bad_rows):
         warnings.warn(
             "With last_batch='pad', the loss function also gets the padding of an epoch's last "
             "batch and of skipped rows, so those samples count twice. Run copes with a short "
