@@ -240,15 +240,23 @@ class Run:
         """
         return self._layout.model_digest()
 
-    def export(self, path: str | os.PathLike[str] | None = None) -> Path:
+    def export(
+        self, path: str | os.PathLike[str] | None = None, *, module: torch.nn.Module | None = None
+    ) -> Path:
         """Write the model's state as safetensors, by default to `model.safetensors` in the folder.
+
+        `module` is another module to write instead: an extra, or a submodule of the model or of an
+        extra. Its default file has its name in the run, as in `extras.ema.safetensors`.
 
         Rank 0 writes. The other ranks return the path at once, without waiting for the file; but
         with a sharded model every rank must call it, and sends its shards.
         """
-        default = self._folder.path / "model.safetensors"
+        name, found = export.find(self._layout.state, module)
+        default = self._folder.path / f"{name}.safetensors"
         target = default if path is None else local_path(path, "The path of export()").expanduser()
-        self._layout.export(export.tensors_of, functools.partial(export.write, target))
+        call = "Run.export" if module is None else f"Run.export of {name}"
+        write = functools.partial(export.write, target)
+        self._layout.export(call, lambda: export.tensors_of(found), write)
         return target
 
     def _start(self, at_start: Conditions, every: int | None, keep: int, change: OnChange) -> None:

@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 _OPTIMIZER_STATE = re.compile(r".*\.state\.(\d+)\.")  # The number is a parameter's index.
 
-ListTensors = Callable[[torch.nn.Module], Mapping[str, torch.Tensor]]
+ListTensors = Callable[[], Mapping[str, torch.Tensor]]
 WriteTensors = Callable[[Mapping[str, torch.Tensor], Iterable[torch.Tensor]], None]
 
 
@@ -115,10 +115,10 @@ class Layout:
         """Digest this rank's model, optimizer settings and extras. This is not a collective."""
         return {name: digests.of_value(part) for name, part in self.state.named_parts().items()}
 
-    def export(self, list_tensors: ListTensors, write: WriteTensors) -> None:
-        """Call `write(tensors, full_tensors)` on rank 0, with `list_tensors(model)`."""
+    def export(self, call: str, list_tensors: ListTensors, write: WriteTensors) -> None:
+        """Call `write(tensors, full_tensors)` on rank 0, with `list_tensors()`."""
         if self._comm.rank == 0:
-            tensors = list_tensors(self.state.model)
+            tensors = list_tensors()
             write(tensors, tensors.values())
 
     @property
@@ -344,8 +344,8 @@ class ShardedLayout(Layout):
         parts = self.state.named_parts().items()
         return {name: digests.of_value(map_leaves(local, part)) for name, part in parts}
 
-    def export(self, list_tensors: ListTensors, write: WriteTensors) -> None:
-        call, tensors = "Run.export", list_tensors(self.state.model)
+    def export(self, call: str, list_tensors: ListTensors, write: WriteTensors) -> None:
+        tensors = list_tensors()
         self._comm.all_gather(call, None)
         gathered = gather_each(self.topology, call, list(tensors.values()), on_first=True)
 
