@@ -1,11 +1,11 @@
-"""Totals over a data set, with every sample counted once and no rounding until the end."""
+"""Running a model over an epoch in eval mode, and totals that are not rounded until the end."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch
 from samerun import _heartbeat
 from samerun._errors import show
 from samerun._loader.loader import Loader, core_of
-from samerun._loader.step import Step
+from samerun._loader.step import MicroBatch, Step
 from samerun._samples.global_rng import seed_all
 from samerun.torch import _agreement
 from samerun.torch._gradients import compiling
@@ -24,6 +24,7 @@ from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import to_device
 from samerun.torch._tensors.shards import full_tensor
 
+T = TypeVar("T")
 Metrics = Callable[[Any], Mapping[Any, Any]]
 
 _CALL = "Run.evaluate"
@@ -43,7 +44,7 @@ class _ExactSum:
         if array.dtype.kind not in "biuf":
             raise TypeError(
                 f"The function gave {show(value)} for {show(key)}. Return sums: numbers, or "
-                "arrays of them."
+                "arrays of them. For a result for each row, use samerun.torch.predict."
             )
         self._key, self.shape, self.is_float = key, array.shape, array.dtype.kind == "f"
         self.is_by_row = array.shape[:1] == (rows,)
@@ -78,61 +79,79 @@ class _ExactSum:
 
 
 def evaluate(layout: Layout, loader: Loader, fn: Metrics) -> dict[object, object]:
-    """Return the totals of `fn` over an epoch, and leave modes and generators as they were."""
-    state, device = layout.state, layout.state.device
-    generators = capture_generators(device)
+    """Return the totals of `fn` over an epoch."""
+
+    def terms_of(batch: object, micro: MicroBatch) -> dict[object, _ExactSum]:
+        if not isinstance(sums := fn(batch), Mapping):
+            raise TypeError(
+                f"The function given to evaluate() returned {show(sums)}. Return a dict of sums, "
+                "such as {'correct': hits.sum(), 'rows': len(hits)}. For a result for each row, "
+                "use samerun.torch.predict."
+            )
+        return {key: _ExactSum(key, value, len(micro.ids)) for key, value in sums.items()}
+
+    own: dict[object, _ExactSum] = {}
+    steps, topology = core_of(loader).read_epoch_without_padding(), layout.topology
+    run_epoch(layout, _CALL, steps, layout.state.device, terms_of, lambda _, t: _merge(own, t))
+    totals: dict[object, _ExactSum] = {}
+    for theirs in topology.one_per_dp_rank(topology.comm.all_gather(_CALL, own)):
+        _merge(totals, theirs)
+    if by_row := [key for key, each in totals.items() if each.is_by_row and not each.may_be_sum]:
+        warnings.warn(
+            f"The function given to evaluate() seems to return a value for each row as "
+            f"{', '.join(map(show, by_row))}. Values are added across batches, so unrelated rows "
+            "have been added up. Return sums over the rows, such as {'correct': hits.sum()}, or "
+            "get each row's value from samerun.torch.predict. If this is a sum that happens to be "
+            "as long as a batch, pass another batch size.",
+            stacklevel=3,
+        )
+    return {key: total.rounded() for key, total in totals.items()}
+
+
+def run_epoch(
+    layout: Layout,
+    call: str,
+    steps: Iterable[Step],
+    device: torch.device,
+    compute: Callable[[object, MicroBatch], T],
+    keep: Callable[[tuple[int, int], T], None],
+) -> None:
+    """Call `keep((step, index), compute(batch, micro))` for each of this rank's micro-batches.
+
+    That is in eval mode, without gradients and under the micro-batch's seed. The modes and the
+    generators end as they were. If one rank fails, all raise.
+    """
+
+    def run_steps() -> str | None:
+        """For a stream, return a digest of all its raw items."""
+        items = None
+        for step in steps:
+            micro_batches = padded_with_spares(layout, call, step)
+            _heartbeat.beat()
+            if digest := _agreement.raw_digest(step):
+                items = digests.of_value([items, digest])
+            for number, micro in enumerate(micro_batches):
+                seed_all(micro.seed)
+                with compiling.one_kernel_for_each_shape():
+                    result = compute(to_device(micro.batch, device), micro)
+                if number < len(step.micro_batches):  # The rest only keep FSDP's ranks in step.
+                    keep((step.number, micro.index), result)
+        return items
+
+    state, generators = layout.state, capture_generators(device)
     modes = [(module, module.training) for module in state.modules().values()]
-    steps = core_of(loader).read_epoch_without_padding()
     try:
         for module in (state.model, *state.extra_modules().values()):
             module.eval()
         with torch.no_grad():
-            by_rank = layout.run_model(_CALL, lambda: _local_totals(layout, steps, fn, device))
+            items_by_rank = layout.run_model(call, run_steps)
     finally:
         for module, was_training in modes:
             if module.training != was_training:
                 module.train(was_training)  # Parents come first, so a child's mode is set last.
         restore_generators(generators, device)
         state.reshard()
-    totals: dict[object, _ExactSum] = {}
-    _agreement.require_same_items([items for _, items in by_rank], _CALL)
-    for theirs, _ in by_rank:
-        _merge(totals, theirs)
-    if by_row := [key for key, each in totals.items() if each.is_by_row and not each.may_be_sum]:
-        warnings.warn(
-            f"The function given to evaluate() seems to return a value for each row as "
-            f"{', '.join(map(show, by_row))}. Values are added across batches, so unrelated rows "
-            "have been added up. Return sums over the rows, such as {'correct': hits.sum()}. If "
-            "this is a sum that happens to be as long as a batch, pass another batch size.",
-            stacklevel=3,
-        )
-    return {key: total.rounded() for key, total in totals.items()}
-
-
-def _local_totals(
-    layout: Layout, steps: Iterable[Step], fn: Metrics, device: torch.device
-) -> tuple[dict[object, _ExactSum], str | None]:
-    """Return this rank's totals, and for a stream a digest of all its raw items."""
-    totals: dict[object, _ExactSum] = {}
-    items = None
-    for step in steps:
-        micro_batches = padded_with_spares(layout, _CALL, step)
-        _heartbeat.beat()
-        if digest := _agreement.raw_digest(step):
-            items = digests.of_value([items, digest])
-        for number, micro in enumerate(micro_batches):
-            seed_all(micro.seed)
-            with compiling.one_kernel_for_each_shape():
-                sums = fn(to_device(micro.batch, device))
-            if not isinstance(sums, Mapping):
-                raise TypeError(
-                    f"The function given to evaluate() returned {show(sums)}. Return a dict of "
-                    "sums, such as {'correct': hits.sum(), 'rows': len(hits)}."
-                )
-            terms = {key: _ExactSum(key, value, len(micro.ids)) for key, value in sums.items()}
-            if number < len(step.micro_batches):  # The rest only keep FSDP's ranks in step.
-                _merge(totals, terms)
-    return totals, items
+    _agreement.require_same_items(items_by_rank, call)
 
 
 def _merge(totals: dict[object, _ExactSum], more: Mapping[object, _ExactSum]) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -21,6 +22,10 @@ from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import abandon_collectives
 
 T = TypeVar("T")
+
+# For a default group, the latest communicator of all its ranks, and whether it has its own group.
+_latest: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Communicator, bool]]
+_latest = weakref.WeakKeyDictionary()
 
 
 class MeshCoordinate(NamedTuple):
@@ -77,13 +82,22 @@ def check_mesh(mesh: object) -> None:
         )
 
 
+def _all_ranks(*, own_group: bool, reuse: bool) -> Communicator:
+    """With `reuse`, ranks that are in a `Run`'s calls meet this one, and no group is left over."""
+    if not dist.is_available() or (default := dist.group.WORLD) is None:
+        return Communicator.alone()
+    if not reuse or default not in _latest or (own_group and not _latest[default][1]):
+        _latest[default] = Communicator.of_all_ranks(own_group=own_group), own_group
+    return _latest[default][0]
+
+
 class Topology:
     """The ranks of a run. Without a mesh, every rank is data parallel."""
 
-    def __init__(self, mesh: DeviceMesh | None) -> None:
+    def __init__(self, mesh: DeviceMesh | None, comm: Communicator | None = None) -> None:
         self.mesh = mesh
         # FSDP or tensor parallel may use the default group, so samerun's messages use another.
-        self.comm = Communicator.of_all_ranks(own_group=mesh is not None)
+        self.comm = comm or _all_ranks(own_group=mesh is not None, reuse=False)
         self.dp = self.comm
         """The data-parallel group: this rank and those with the same "tp" coordinate."""
         self.groups: dict[str, dist.ProcessGroup] = {}
@@ -102,6 +116,22 @@ class Topology:
         self.coordinate = self.coordinates[self.comm.rank]
         self.tp_size = self.comm.size // self.dp.size
         self._has_aborted = False
+
+    @classmethod
+    def of_model(cls, call: str, meshes: Collection[DeviceMesh], tp_ranks: list[int]) -> Topology:
+        """Arrange the ranks for forward passes of a model on `meshes`. `dp` can send nothing.
+
+        `tp_ranks` compute a micro-batch together with this one. It is empty for a plain model.
+        """
+        self = cls(None, _all_ranks(own_group=bool(meshes), reuse=True))
+        peers = tp_ranks or [self.comm.rank]
+        places = self.comm.all_gather(call, (peers[0], peers.index(self.comm.rank)))
+        numbers = {first: dp for dp, first in enumerate(sorted({first for first, _ in places}))}
+        self.coordinates = [MeshCoordinate(numbers[first], tp) for first, tp in places]
+        self.coordinate, self.tp_size = self.coordinates[self.comm.rank], len(peers)
+        self.dp = Communicator(self.coordinate.dp, len(numbers))
+        self.groups = {each.group_name: each for mesh in meshes for each in mesh.get_all_groups()}
+        return self
 
     def one_per_dp_rank(self, by_rank: list[T]) -> list[T]:
         """Given one value for each rank, keep the values of the ranks with "tp" coordinate 0."""

@@ -1,0 +1,261 @@
+"""`predict`: a function's result for each row of an epoch, in the loader's order, on every rank.
+
+Each rank runs its own micro-batches and keeps their results on the CPU. The ranks exchange those at
+the end, a few megabytes at a time. Joining them then takes twice the memory of the whole result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from samerun._compat.torch.distributed import fsdp_groups
+from samerun._errors import check_callable, counted, show
+from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.step import MicroBatch
+from samerun._samples.batches import map_leaves
+from samerun._samples.collate import rebuild
+from samerun.torch import _agreement, _checks
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.init import init
+from samerun.torch._comm.topology import Topology
+from samerun.torch._evaluate import run_epoch
+from samerun.torch._gradients import compiling
+from samerun.torch._state.layout import Layout, ReportedError, choose_layout
+from samerun.torch._state.training_state import TrainingState, capture_generators
+from samerun.torch._tensors import digests
+from samerun.torch._tensors.shards import full_tensor, is_dtensor
+
+_CALL = "predict()"
+_MESSAGE_BYTES = 16 << 20
+
+_Parts = dict[tuple[int, int], Any]  # a result for each (step, micro-batch)
+
+
+def predict(model: torch.nn.Module, loader: Loader, fn: Callable[[Any], Any]) -> Any:
+    """Return what `fn(batch)` gives for each row of an epoch, in the loader's order, on every rank.
+
+    It runs in eval mode without gradients, under each micro-batch's seed, takes each sample once
+    whatever `last_batch` says, and leaves the modes, the generators and `loader` as they were.
+    It needs no `Run`. Every rank must call it, and if `fn` raises on one, all raise.
+
+    Args:
+        model: The model that `fn` calls, on its device, plain or sharded.
+        loader: With a `micro_batch_size`, the result has the same bits on any number of ranks.
+        fn: Gets a micro-batch, with its tensors on the model's device. Returns a tensor, an array
+            or a list with an entry for each row, or a dict or tuple of those.
+
+    Returns:
+        The same structure, joined over the rows, with tensors on the CPU. Where batches differ in
+        width, a list of the rows takes the place of a tensor or an array.
+    """
+    _check_arguments(model, loader, fn)
+    # Nothing is trained, so the state's optimizer holds no parameter.
+    state = TrainingState(model, torch.optim.Optimizer([{"params": []}], {}), {})
+    is_alone = not core_of(loader).world_is_detected and loader.world.world_size == 1
+    topology = _topology(state, is_alone)
+    comm, loader = topology.comm, copy.copy(loader)
+    core = core_of(loader)
+    core.serve(topology.dp.world)  # Tensor-parallel peers take the same rows.
+    comm.on_all(_CALL, lambda: _checks.check_loader_world(loader, topology.dp.world))
+    _agreement.require(comm, _CALL, _agreement.loader_facts(core))
+    steps = core.read_epoch_without_padding(for_predict=True)
+    if drift := _agreement.drift(topology, _CALL, state):
+        warnings.warn(
+            f"The ranks have different models in predict(): {drift}. A row's result depends on "
+            "which rank computes it. Load the same weights on all, or seed their initialization.",
+            stacklevel=2,
+        )
+    compiling.prepare()
+    layout = choose_layout(state, topology, shard_optimizer=False)
+    rank = _RankResults(layout, fn, has_fixed_seeds=core.micro_batch_size is not None)
+    run_epoch(layout, _CALL, steps, rank.device, rank.compute, rank.keep)
+    if any(comm.all_gather(_CALL, rank.has_unfixed_randomness)):
+        warnings.warn(
+            "The function given to predict() draws random numbers, and without micro-batches "
+            "those depend on the number of ranks. Give the loader a micro_batch_size.",
+            stacklevel=2,
+        )
+    parts = rank.parts if comm.size == 1 else _exchanged(comm, rank.parts)
+    return _joined([parts[place] for place in sorted(parts)], "") if parts else []
+
+
+def _check_arguments(model: object, loader: object, fn: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model={show(model)} is not a torch.nn.Module. Pass the one fn calls.")
+    fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    for module in model.modules():
+        if isinstance(module, (torch.nn.parallel.DistributedDataParallel, fsdp1)):
+            raise ValueError(
+                f"The model is wrapped in {type(module).__name__}, which would wait for ranks that "
+                "have no rows. Pass a plain model, such as DDP's .module, or use fully_shard."
+            )
+    if check_loader(loader, for_run=True).order.mixture is not None:
+        raise ValueError("A Mix is endless, so it has no last row. Predict each of its sources.")
+    check_callable("fn", fn)
+
+
+def _topology(state: TrainingState, is_alone: bool) -> Topology:
+    """Arrange the ranks as the model's own meshes do, whatever their dimensions are called."""
+    sharded = [each for each in state.all_parameters().values() if is_dtensor(each)]
+    if is_alone and not sharded:
+        return Topology(None, Communicator.alone())
+    init()
+    groups = fsdp_groups(state.modules().values())
+    under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
+    tp_ranks: list[int] = []
+    for parameter in sharded:
+        mesh, dp_dimensions = parameter.device_mesh, 0
+        if id(parameter) in under_fsdp:  # FSDP's dimensions come first. Hybrid sharding has two.
+            dp_dimensions = 2 if parameter.placements[0].is_replicate() else 1
+        own_place = tuple(mesh.get_coordinate() or ())[:dp_dimensions]
+        tp_ranks = max(tp_ranks, mesh.mesh[own_place].flatten().tolist(), key=len)
+    return Topology.of_model(_CALL, {each.device_mesh for each in sharded}, tp_ranks)
+
+
+class _RankResults:
+    """Calls the user's function on this rank's micro-batches, and keeps the results."""
+
+    def __init__(self, layout: Layout, fn: Callable[[Any], Any], *, has_fixed_seeds: bool) -> None:
+        model, self._topology, self._fn = layout.state.model, layout.topology, fn
+        tensors = [*model.parameters(), *model.buffers()]
+        self.device = tensors[0].device if tensors else torch.device("cpu")
+        self.parts: _Parts = {}
+        """On several ranks, each is pickled."""
+        self.has_unfixed_randomness = False
+        is_shared = self._topology.dp.size > 1
+        self._watches_generators = is_shared and not has_fixed_seeds
+        self._fsdp_groups = layout.fsdp_groups if is_shared else []
+
+    def compute(self, batch: object, micro: MicroBatch) -> object:
+        seeded = self._generators()
+        with self._keeping_fsdp_in_step():
+            result = self._fn(batch)
+        self.has_unfixed_randomness |= self._generators() != seeded
+        return _checked_copy(result, len(micro.ids), "")
+
+    def keep(self, place: tuple[int, int], result: object) -> None:
+        if self._topology.comm.size == 1:
+            self.parts[place] = result
+        elif self._topology.coordinate.tp == 0:
+            try:
+                self.parts[place] = pickle.dumps(result)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise TypeError(
+                    f"The function given to predict() returned a value that cannot be sent to "
+                    f"other ranks ({error}). Return values that pickle."
+                ) from error
+
+    def _generators(self) -> str | None:
+        if not self._watches_generators:
+            return None
+        return digests.of_value(capture_generators(self.device))
+
+    @contextlib.contextmanager
+    def _keeping_fsdp_in_step(self) -> Iterator[None]:
+        """Raise on all ranks before one waits for parameters that the others will not gather."""
+
+        def gather(number: int, all_gather: Callable[..., None], *arguments: object) -> None:
+            self._agree_on_next_gather(number)
+            all_gather(*arguments)
+
+        with contextlib.ExitStack() as stack:
+            for number, group in enumerate(self._fsdp_groups):
+                stack.enter_context(group.around_all_gather(functools.partial(gather, number)))
+            yield
+        if self._fsdp_groups:
+            self._agree_on_next_gather(None)
+
+    def _agree_on_next_gather(self, number: int | None) -> None:
+        try:
+            by_rank = self._topology.comm.all_gather(_CALL, number)
+        except Exception as error:
+            raise ReportedError from error
+        if len(set(by_rank)) > 1:
+            raise ValueError(
+                "The function given to predict() runs the model more often on some ranks than on "
+                "others, or runs other layers, and under FSDP each pass needs all ranks. Make the "
+                "same passes for every batch: generate a fixed number of tokens, or pass "
+                "synced_gpus=True to transformers' generate()."
+            )
+
+
+def _checked_copy(value: Any, rows: int, path: str) -> object:
+    """Return a batch's result on the CPU, in memory of its own. `path` is its place in a tree."""
+    if isinstance(value, Mapping):
+        return {key: _checked_copy(each, rows, f"{path}[{key!r}]") for key, each in value.items()}
+    if isinstance(value, tuple):
+        fields = [_checked_copy(each, rows, f"{path}[{i}]") for i, each in enumerate(value)]
+        return _tuple_like(value, fields)
+    is_array = isinstance(value, torch.Tensor | np.ndarray)
+    if not (value.ndim if is_array else isinstance(value, list)) or len(value) != rows:
+        found = f"a list of {len(value):,}" if isinstance(value, list) else show(value)
+        found = f"the shape {tuple(value.shape)}" if is_array else found
+        raise ValueError(
+            f"The function given to predict() returned {found}{path and f' at {path}'} for a batch "
+            f"of {counted(rows, 'row')}. Return a tensor, an array or a list with an entry for "
+            "each row, or a dict or tuple of those. For totals, use Run.evaluate."
+        )
+    return map_leaves(_copy_to_cpu, value)
+
+
+def _copy_to_cpu(value: object) -> object:
+    """A view would keep all of a batch's logits alive, and a buffer may be filled again."""
+    if isinstance(value, torch.Tensor):
+        return full_tensor(value.detach()).to("cpu", copy=True)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _tuple_like(like: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
+    is_torch_s = type(like).__module__ == "torch.return_types"  # as from topk() and max()
+    return type(like)(fields) if is_torch_s else rebuild(like, fields)
+
+
+def _exchanged(comm: Communicator, pickled: _Parts) -> _Parts:
+    """Return all ranks' results. This empties `pickled`."""
+    parts: _Parts = {}
+    while True:
+        message, size = {}, 0
+        while pickled and size < _MESSAGE_BYTES:
+            place, data = pickled.popitem()
+            message[place], size = data, size + len(data)
+        messages = comm.all_gather(_CALL, message)
+        if not any(messages):
+            return parts
+        parts |= {place: pickle.loads(data) for each in messages for place, data in each.items()}
+
+
+def _joined(parts: list[Any], path: str) -> object:
+    """Join the results of `_checked_copy` over their rows."""
+    first = parts[0]
+    if len(outlines := sorted(set(map(_outline, parts)))) > 1:
+        raise ValueError(
+            f"The function given to predict() returned {outlines[0]}{path and f' at {path}'} for "
+            f"one batch, and {outlines[1]} for another. Return the same structure for all."
+        )
+    if isinstance(first, dict):
+        return {key: _joined([each[key] for each in parts], f"{path}[{key!r}]") for key in first}
+    if isinstance(first, tuple):
+        fields = enumerate(zip(*parts, strict=True))
+        return _tuple_like(first, [_joined(list(each), f"{path}[{i}]") for i, each in fields])
+    if len({getattr(each, "shape", ())[1:] for each in parts}) == 1:
+        if all(isinstance(each, torch.Tensor) for each in parts):
+            return torch.cat(parts)
+        if all(type(each) is np.ndarray for each in parts):
+            return np.concatenate(parts)
+    return [row for each in parts for row in each]
+
+
+def _outline(value: object) -> str:
+    if isinstance(value, dict):
+        return f"the keys {', '.join(sorted(map(repr, value)))}"
+    return f"a tuple of {len(value)}" if isinstance(value, tuple) else "rows"
