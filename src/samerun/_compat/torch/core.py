@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import Node
 from torch.nn import Module
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim import Optimizer
 
 from samerun._compat import TORCH
@@ -25,6 +26,7 @@ _NEEDED_BY_EVERY_RUN = (
     "torch:Tensor._version",
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch.nn.modules.batchnorm:_BatchNorm",
+    "torch.nn.utils.parametrizations:_SpectralNorm",
     "torch._dynamo:config.automatic_dynamic_shapes",
     "torch._dynamo:config.fail_on_recompile_limit_hit",
     "torch._dynamo:config.recompile_limit",
@@ -41,6 +43,7 @@ def check_run(model: Module) -> None:
     """Refuse a release that is too old, or that lacks a name which every `Run` uses."""
     TORCH.check("Run", *_NEEDED_BY_EVERY_RUN)
     TORCH.require_of(model, "Run", "_parameters", "_buffers", "_non_persistent_buffers_set")
+    TORCH.require_of(model, "Run", "_forward_pre_hooks")
     if not hasattr(dist, "all_gather_single"):
         TORCH.require("Run", "torch.distributed:all_gather_into_tensor")
 
@@ -101,6 +104,16 @@ def non_persistent_buffers(module: Module) -> set[str]:
 
 def is_batch_norm(module: Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def spectral_norm_buffers(module: Module) -> list[str]:
+    """Name the module's own buffers that either of torch's two spectral norms updates."""
+    if not module._buffers:
+        return []
+    if isinstance(module, torch.nn.utils.parametrizations._SpectralNorm):
+        return ["_u", "_v"]
+    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
+    return [f"{hook.name}_{vector}" for hook in hooks for vector in "uv"]
 
 
 def check_shard_optimizer(optimizer: Optimizer) -> None:

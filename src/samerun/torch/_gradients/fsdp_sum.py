@@ -12,15 +12,17 @@ called on one rank. So this hooks into FSDP's parameter groups, which are privat
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 
-from samerun._compat.torch.distributed import FsdpGroup, FsdpParameter
+from samerun._compat.torch.distributed import FsdpGroup, FsdpParameter, fsdp_modules
 from samerun.torch._comm.communicator import Communicator
+from samerun.torch._gradients.phases import Phase
 from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation
+from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.shards import local, sharded_like
 
 
@@ -44,37 +46,43 @@ class _GroupSum:
 class FsdpReducer(Reducer):
     def __init__(
         self,
-        parameters: Mapping[str, torch.Tensor],
+        phase: Phase,
         summation: Summation,
         comm: Communicator,
         per_round: int,
         groups: list[FsdpGroup],
     ) -> None:
-        super().__init__(parameters)
+        super().__init__(phase.trainable)
         self._comm, self._per_round = comm, per_round
         self._make_accumulator = summation.make_accumulator
         self._exchange = summation.make_exchange(comm)
         numbers = {id(parameter): number for number, parameter in enumerate(self._trained)}
         members = {group: list(_members(group, numbers)) for group in groups}
-        self._groups = [_GroupSum(group, members[group]) for group in groups if members[group]]
+        self._groups = {
+            group: _GroupSum(group, members[group]) for group in groups if members[group]
+        }
+        others = set(map(id, phase.others))
+        # Another optimizer's parameters, whose gradients are dropped before FSDP can reduce them.
+        self._others = {g: [p for p in g.parameters if id(p.sharded) in others] for g in groups}
         self._last_sent: _GroupSum | None = None
 
     def start_step(self) -> None:
-        for group in self._groups:
-            for member in group.members:
-                if member.fsdp.unsharded is not None:  # A failed pass may have left a gradient.
-                    member.fsdp.unsharded.grad = None
+        for group in self._others:  # A failed pass may have left gradients.
+            _drop_gradients(group.parameters)
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
         with super().round(senders), ExitStack() as stack:
-            for group in self._groups:
-                hook = functools.partial(self._after_backward, group)
-                stack.enter_context(group.fsdp.after_backward(hook))
+            for group, others in self._others.items():
+                if others or group in self._groups:
+                    hook = functools.partial(self._after_backward, group)
+                    stack.enter_context(group.after_backward(hook))
             yield
 
     def _end_round(self) -> None:
-        for group in self._groups:
+        for others in self._others.values():  # The loss may have used one outside its module.
+            _drop_gradients(others)
+        for group in self._groups.values():
             for member in group.members:
                 versions = member.fsdp.sharded, member.fsdp.unsharded
                 if any(each is not None and each.grad is not None for each in versions):
@@ -89,7 +97,7 @@ class FsdpReducer(Reducer):
 
     def finish_step(self, present: int) -> None:
         self._receive()
-        for group in self._groups:
+        for group in self._groups.values():
             members = [member for member in group.members if present >> member.number & 1]
             if not members:
                 continue
@@ -103,7 +111,11 @@ class FsdpReducer(Reducer):
                 shard = total[member.start : member.start + shape.numel()].view(shape)
                 parameter.grad = sharded_like(parameter, shard)
 
-    def _after_backward(self, group: _GroupSum, post_backward: Callable[[], None]) -> None:
+    def _after_backward(self, fsdp: FsdpGroup, post_backward: Callable[[], None]) -> None:
+        _drop_gradients(self._others[fsdp])
+        if (group := self._groups.get(fsdp)) is None:
+            post_backward()
+            return
         for member in group.members:
             self._capture(group, member)
         post_backward()  # It finds no gradient to reduce, and only frees the parameters.
@@ -154,6 +166,49 @@ class FsdpReducer(Reducer):
         if group.step_sum is None:
             group.step_sum = self._make_accumulator(group.template.new_empty(group.width))
         group.step_sum.add(*shards)
+
+
+@contextmanager
+def keeping_own_shards(layout: Layout) -> Iterator[None]:
+    """Wrap a pass that is the same on every rank, so that its gradients need no sum.
+
+    Each rank keeps its shard of them. The parameters that the pass uses stay gathered until it
+    ends. Those of the model's root group are gathered first, since they may be used outside it.
+    """
+    parameters = [each for group in layout.fsdp_groups for each in group.parameters]
+    _drop_gradients(parameters)
+    for root in fsdp_modules([layout.state.model]):
+        root.unshard()
+    with ExitStack() as stack:
+        for group in layout.fsdp_groups:
+            stack.enter_context(group.after_backward(lambda post_backward: None))
+        yield
+        # A gradient that has reached a shard itself, as through full_tensor(), is set aside.
+        direct = [each.sharded.grad for each in parameters]
+        for each in parameters:
+            each.sharded.grad = None
+    for each, gradient in zip(parameters, direct, strict=True):
+        if each.unsharded is not None and each.unsharded.grad is not None:
+            own = _own_shard(each, layout.topology.dp)
+            gradient = own if gradient is None else gradient + own
+        each.sharded.grad = gradient
+    _drop_gradients(parameters)
+    layout.state.reshard()
+
+
+def _own_shard(parameter: FsdpParameter, comm: Communicator) -> torch.Tensor:
+    """Return this rank's shard of a gathered parameter's gradient."""
+    gradient, shard = parameter.unsharded_gradient(), local(parameter.sharded)
+    length = gradient.shape[parameter.axis]
+    start = min(comm.rank * -(-length // comm.size), length)
+    own = gradient.narrow(parameter.axis, start, shard.shape[parameter.axis])
+    return sharded_like(parameter.sharded, torch.empty_like(shard).copy_(own))
+
+
+def _drop_gradients(parameters: Iterable[FsdpParameter]) -> None:
+    for parameter in parameters:
+        if parameter.unsharded is not None:
+            parameter.unsharded.grad = None
 
 
 def _members(group: FsdpGroup, numbers: Mapping[int, int]) -> Iterator[_Member]:

@@ -86,12 +86,16 @@ class LossChecks:
             self.faults.add(_REPEATED)
         return result
 
-    def call_backward(self, loss: torch.Tensor) -> None:
+    def note_summed_loss(self, loss: torch.Tensor) -> None:
         # A bare mean has been multiplied by its rows by now, so a mean here came with a count.
         if core.is_mean(loss):
             self.faults.add(_DIVIDED_MEAN)
+
+    def call_backward(
+        self, roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor] | None = None
+    ) -> None:
         collectives = self._collectives()
-        loss.backward()  # type: ignore[no-untyped-call]
+        torch.autograd.backward(roots, gradients)
         if not self._layout.has_collective_passes:  # A sharded backward has collectives anyway.
             self._check_collectives(collectives, "A gradient hook or a custom backward function")
 
@@ -102,8 +106,9 @@ class LossChecks:
                 "collectives",
                 f"{culprit} calls a collective, such as all_gather or all_reduce, across "
                 "data-parallel ranks. The number of ranks decides which micro-batches meet there, "
-                "so the weights depend on it, and a step that leaves a rank idle can hang. Compute "
-                "the loss from its micro-batch alone, and reduce metrics after backward() returns.",
+                "so the weights depend on it, and a step that leaves a rank idle can hang. For a "
+                "loss over the whole batch, pass global_loss= to backward(). For metrics, return a "
+                "dict of sums as the loss function's third value, and read run.sums.",
             )
 
     def _check_random_numbers_between_calls(self, step: int) -> None:
@@ -116,7 +121,7 @@ class LossChecks:
                 "random numbers between calls",
                 f"The loop draws random numbers after two calls of backward() in step {self._step}"
                 ", and gets the same ones: each call ends by seeding the generators with step.seed"
-                ". Follow the first call with samerun.seed_all(step.seed + 1).",
+                ". Pass phase=1 to the second call.",
             )
 
     def inspect_first_loss(self, loss: torch.Tensor) -> None:
@@ -166,8 +171,7 @@ class LossChecks:
                 _REPEATED,
                 f"Two calls of backward() in step {step} both draw random numbers, such as noise "
                 "or dropout, and get the same ones: each call starts from the micro-batch's seed. "
-                "If they should differ, begin the second loss function with "
-                "samerun.seed_all(torch.initial_seed() + 1).",
+                "If they should differ, pass phase=1 to the second call.",
             )
 
     def check_gradients(

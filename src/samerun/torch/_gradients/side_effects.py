@@ -5,6 +5,9 @@ micro-batches. So each one starts from the statistics at the step's start, and i
 recorded. All ranks then replay the updates in order, in float64. A single rank does the same, so
 the result does not depend on the number of ranks; it is within rounding of the plain loop's.
 
+Spectral norm's vectors depend on the weights alone. So each micro-batch starts from the step's
+values of them too, and the step keeps what the first one has left.
+
 A change of a parameter or of any other buffer would differ by rank, and is refused. Detecting such
 changes costs one copy and one comparison of the other buffers in each step.
 """
@@ -13,7 +16,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +24,7 @@ import torch
 from numpy.typing import NDArray
 
 from samerun._compat.torch import core
+from samerun.torch._gradients.portable import PortableTensor
 from samerun.torch._tensors.plain import as_bytes
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -31,6 +35,60 @@ class BatchNormEffect(NamedTuple):
 
     values: NDArray[np.floating]
     counters: NDArray[np.int64]
+
+
+class BufferEffects(NamedTuple):
+    """What one rank's passes have done to the buffers, by the index of the pass."""
+
+    batch_norm: dict[int, BatchNormEffect]
+    spectral_norm: dict[int, dict[int, PortableTensor]]  # The vectors that changed, by number.
+
+
+class BufferReplay:
+    """Lets each pass of a step start from the step's buffers, and updates them once at its end."""
+
+    def __init__(self, modules: Mapping[str, torch.nn.Module], kept: Container[int | None]) -> None:
+        """Of the `kept` passes that change one of spectral norm's vectors, the earliest sets it."""
+        self._batch_norms, self._kept = BatchNormReplay(modules), kept
+        self.vectors = {
+            (prefix, key): module.get_buffer(key)
+            for prefix, module in modules.items()
+            for key in core.spectral_norm_buffers(module)
+        }
+        """Spectral norm's, by the names of their module and buffer. It updates them in place."""
+        self._saved = [vector.clone() for vector in self.vectors.values()]
+        self._recorded: dict[int, list[torch.Tensor]] = {}
+
+    def end_pass(self, index: int) -> None:
+        """Record the effects of a pass, and undo them."""
+        self._batch_norms.record(index)
+        if index in self._kept:
+            self._recorded[index] = [vector.clone() for vector in self.vectors.values()]
+        self.undo()
+
+    def undo(self) -> None:
+        self._batch_norms.undo()
+        if self.vectors:
+            core.foreach_copy(list(self.vectors.values()), self._saved)
+
+    def effects(self) -> BufferEffects:
+        changed = {
+            index: {
+                number: PortableTensor.of(vector)
+                for number, vector in enumerate(vectors)
+                if not torch.equal(vector, self._saved[number])
+            }
+            for index, vectors in self._recorded.items()
+        }
+        return BufferEffects(self._batch_norms.effects(), changed)
+
+    def replay(self, by_rank: Sequence[BufferEffects]) -> None:
+        self._batch_norms.replay({i: e for each in by_rank for i, e in each.batch_norm.items()})
+        changed = {i: e for each in by_rank for i, e in each.spectral_norm.items()}
+        vectors = list(self.vectors.values())
+        for index in sorted(changed, reverse=True):
+            for number, value in changed[index].items():
+                vectors[number].copy_(value.on_cpu())
 
 
 class BatchNormReplay:
@@ -45,11 +103,10 @@ class BatchNormReplay:
         self._saved = [tensor.clone() for tensor in (*self._values, *self._counters)]
         self._recorded: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def end_micro_batch(self, index: int) -> None:
-        """Record the micro-batch's effect on the statistics, and undo it."""
+    def record(self, index: int) -> None:
+        """Record the statistics as a micro-batch has left them."""
         if self._values:
             self._recorded[index] = self._flat()
-        self.undo()
 
     def undo(self) -> None:
         """Put the statistics back to those at the start of the step."""
@@ -116,9 +173,14 @@ class SideEffectWatch:
     """Detects changes to parameters and buffers during one step. Create it before the passes."""
 
     def __init__(
-        self, modules: Mapping[str, torch.nn.Module], parameters: Mapping[str, torch.Tensor]
+        self,
+        modules: Mapping[str, torch.nn.Module],
+        parameters: Mapping[str, torch.Tensor],
+        trainable: Container[str],
+        replayed: BufferReplay,
     ) -> None:
-        self._modules = modules
+        self._modules, self._vectors = modules, replayed.vectors
+        self._frozen = {name: p for name, p in parameters.items() if name not in trainable}
         summed = set(map(id, parameters.values()))
         self._unsummed = {
             f"{prefix}.{key}": parameter
@@ -145,13 +207,21 @@ class SideEffectWatch:
                     "by an optimizer that the Run knows, so each rank has its own. Add its "
                     "optimizer to extras, or freeze it with requires_grad_(False)."
                 )
+        for name, parameter in self._frozen.items():
+            if parameter.grad is not None:
+                raise ValueError(
+                    f"The parameter {name!r} was frozen when backward() was called, but has got a "
+                    "gradient, which was not summed across ranks. Call requires_grad_() before "
+                    "backward(), and not inside the loss function."
+                )
         for prefix, key in self._changed_buffers():
             name = f"{prefix}.{key}".lstrip(".")
             if key not in core.non_persistent_buffers(self._modules[prefix]):
                 raise ValueError(
                     f"The buffer {name!r} changed in a forward pass. Each rank sees other rows, so "
-                    "it would drift apart; only BatchNorm's statistics can be kept equal. Update "
-                    "it between steps, outside the loss function, or put its module in eval mode."
+                    "it would drift apart; only BatchNorm's statistics and spectral norm's vectors "
+                    "can be kept equal. Update it after backward(), as from run.sums, or put its "
+                    "module in eval mode."
                 )
             warnings.warn(
                 f"The non-persistent buffer {name!r} changed in a forward pass. It is neither kept "
@@ -174,7 +244,9 @@ class SideEffectWatch:
     def _watched_buffers(self) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:
         for prefix, module in self._modules.items():
             for key, buffer in core.buffers_in(module).items():
-                if buffer is not None and not (key in _STATISTICS and _tracks_statistics(module)):
+                if buffer is None or self._vectors.get((prefix, key)) is buffer:
+                    continue
+                if not (key in _STATISTICS and _tracks_statistics(module)):
                     yield (prefix, key), buffer
 
 
