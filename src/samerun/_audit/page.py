@@ -15,9 +15,9 @@ from samerun._audit.analysis import coverage
 from samerun._audit.analysis.evidence import Epoch, Evidence
 from samerun._audit.report import Report, conclusion, details, topology
 from samerun._audit.trace import Array
+from samerun._html import document
 
 _COLUMNS, _WIDTH, _MARGIN, _ROW = 160, 800, 80, 30
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --once: #3b7dd8; --twice: #e8830c; --never: #c2255c }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 880px; margin: 2em auto; padding: 0 1em;
@@ -34,12 +34,7 @@ dd, figure { margin: 0 } svg { width: 100% } text { fill: currentColor; font-siz
 
 
 def page(report: Report, evidence: Evidence | None) -> str:
-    title = escape(f"Audit of {report.function}")
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         f"<p>{topology(report)}. <strong>{conclusion(report)}</strong></p>",
         *(_pictures(evidence, {each.code for each in report.findings}) if evidence else ()),
     ]
@@ -49,7 +44,7 @@ def page(report: Report, evidence: Evidence | None) -> str:
         parts.append("</dl></section>")
     if report.notes:
         parts += ["<h2>Notes</h2><ul>", *(f"<li>{escape(n)}</li>" for n in report.notes), "</ul>"]
-    return "\n".join([*parts, "</html>\n"])
+    return document(f"Audit of {report.function}", _STYLE, parts)
 
 
 def _pictures(evidence: Evidence, codes: set[str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from samerun._audit.page import page
 from samerun._audit.recording.launch import INSIDE, AuditPlan, launch, target_of
 from samerun._audit.report import Report
 from samerun._errors import check_int, show
-from samerun._storage.paths import local_path
+from samerun._html import page_path
 
 
 class AuditError(RuntimeError):
@@ -37,9 +37,7 @@ def audit(
         )
     if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
         raise ValueError(f"The timeout {show(timeout_s)} is no duration. Pass seconds above 0.")
-    html = None if html is None else local_path(html, "html")
-    if html is not None and (html.is_dir() or not html.absolute().parent.is_dir()):
-        raise ValueError(f"The page cannot be written to {str(html)!r}. Name a file in a folder.")
+    html = None if html is None else page_path(html, "html")
     target = target_of(function, None if key is None else str(key))
     ranks, workers = check_int("ranks", ranks, minimum=1), check_int("workers", workers, minimum=0)
     steps = None if max_steps is None else check_int("max_steps", max_steps, minimum=1)

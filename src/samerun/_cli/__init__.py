@@ -1,6 +1,6 @@
 """The `samerun` command: picks a subcommand, and turns its errors into exit codes.
 
-A subcommand is one line in `COMMANDS` and one module here, with `add_arguments(parser)` and
+A subcommand is one line in `COMMANDS` and a module or folder here, with `add_arguments(parser)` and
 `run(args) -> int`. Only the chosen module is imported. It reports bad input by raising ValueError
 or OSError, which becomes one line on stderr and exit code 2.
 """
@@ -16,14 +16,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from samerun._cli.terminal import printable
+from samerun._cli.terminal import printable, problem_of
 from samerun._errors import MissingExtraError, SampleError
 
 COMMANDS = {
     "demo": "train a small GPT three ways and compare the weights",
     "launch": "run a script on several ranks, and restart them after a failure",
     "diff": "name the first step where two runs part",
-    "show": "summarise a run and plot its loss",
+    "show": "summarise a run and plot its loss, or compare several",
     "inspect": "print the format, rows and columns of data files",
     "audit": "check any loader for repeated, lost or irreproducible samples",
     "cache": "print what the cache of indexes and blocks holds, or clear it",
@@ -58,10 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"{error.name} is not installed. Install the packages of samerun's `torch` extra: "
             f"pip install {' '.join(_TORCH_EXTRA)}"
         )
-    except OSError as error:
-        problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (ValueError, SampleError, MissingExtraError) as error:
-        problem = str(error)
+    except (OSError, ValueError, SampleError, MissingExtraError) as error:
+        problem = problem_of(error)
     print(printable(f"samerun {words[0]}: {problem}"), file=sys.stderr)
     return 2
 

@@ -25,6 +25,13 @@ def print_json(report: Mapping[str, object]) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
 
 
+def problem_of(error: Exception) -> str:
+    """Say what is wrong with the input, in one line."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
 def step_range(first: int, last: int) -> str:
     """Name the steps from `first` to `last`, both included."""
     return f"step {first}" if first == last else f"steps {first} to {last}"
