@@ -208,7 +208,8 @@ class Backward:
             self._hooked[key] = hooked
         if not groups:
             return [hooked]
-        return [hooked, FsdpReducer(phase, summation, dp, self._per_round, groups)]
+        is_in_loss = self._checks.is_in_loss
+        return [hooked, FsdpReducer(phase, summation, dp, self._per_round, groups, is_in_loss)]
 
     def _sum_gradients(
         self, call: Call, arguments: Arguments, reducers: list[Reducer], watch: SideEffectWatch

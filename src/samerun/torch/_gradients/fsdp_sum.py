@@ -51,6 +51,7 @@ class FsdpReducer(Reducer):
         comm: Communicator,
         per_round: int,
         groups: list[FsdpGroup],
+        is_in_loss: Callable[[], bool],
     ) -> None:
         super().__init__(phase.trainable)
         self._comm, self._per_round = comm, per_round
@@ -65,6 +66,11 @@ class FsdpReducer(Reducer):
         # Another optimizer's parameters, whose gradients are dropped before FSDP can reduce them.
         self._others = {g: [p for p in g.parameters if id(p.sharded) in others] for g in groups}
         self._last_sent: _GroupSum | None = None
+        # The groups that the loss function has differentiated, with their `post_backward`. A
+        # gradient penalty's graph uses their parameters where FSDP would not gather them again, so
+        # they stay gathered until the end of the pass.
+        self._is_in_loss = is_in_loss
+        self._held: dict[FsdpGroup, Callable[[], None]] = {}
 
     def start_step(self) -> None:
         for group in self._others:  # A failed pass may have left gradients.
@@ -73,11 +79,15 @@ class FsdpReducer(Reducer):
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
         with super().round(senders), ExitStack() as stack:
-            for group, others in self._others.items():
-                if others or group in self._groups:
-                    hook = functools.partial(self._after_backward, group)
-                    stack.enter_context(group.after_backward(hook))
+            for group in self._others:
+                hook = functools.partial(self._after_backward, group)
+                stack.enter_context(group.after_backward(hook))
             yield
+
+    def end_pass(self) -> None:
+        held, self._held = self._held, {}
+        for group, post_backward in held.items():
+            self._after_backward(group, post_backward)
 
     def _end_round(self) -> None:
         for others in self._others.values():  # The loss may have used one outside its module.
@@ -113,13 +123,14 @@ class FsdpReducer(Reducer):
 
     def _after_backward(self, fsdp: FsdpGroup, post_backward: Callable[[], None]) -> None:
         _drop_gradients(self._others[fsdp])
-        if (group := self._groups.get(fsdp)) is None:
-            post_backward()
+        if (group := self._groups.get(fsdp)) is not None:
+            for member in group.members:
+                self._capture(group, member)
+        if fsdp in self._held or self._is_in_loss():
+            self._held[fsdp] = post_backward
             return
-        for member in group.members:
-            self._capture(group, member)
         post_backward()  # It finds no gradient to reduce, and only frees the parameters.
-        if self._per_round == 1:
+        if group is not None and self._per_round == 1:
             self._send(group)
 
     def _capture(self, group: _GroupSum, member: _Member) -> None:

@@ -43,7 +43,7 @@ class LossChecks:
         self._writers_group = writers.group_for(torch.device("cpu"))
         self._known_groups: list[dist.ProcessGroup] = []
         self._counters: list[Callable[[], int]] = []  # Each counts a watched group's collectives.
-        self._own_collectives = 0
+        self._own_collectives, self._is_in_loss = 0, False
         self._step: int | None = None
         self._calls_twice = False  # Whether any step has had two calls of `Run.backward`.
         # The RNGs after each micro-batch's loss, in this step's earlier calls and in this call.
@@ -77,7 +77,11 @@ class LossChecks:
         earlier = [call[index] for call in self._earlier_calls if index in call]
         seeded = self._rng_snapshot() if earlier else None
         collectives, graphs = self._collectives(), core.compiled_graph_count()
-        result = loss_fn(batch)
+        self._is_in_loss = True
+        try:
+            result = loss_fn(batch)
+        finally:
+            self._is_in_loss = False
         self._check_collectives(collectives, "The loss function")
         if core.compiled_graph_count() != graphs:
             self._recompilations.note(self._step, batch)
@@ -85,6 +89,9 @@ class LossChecks:
         if seeded is not None and any(_both_used(seeded, then, now) for then in earlier):
             self.faults.add(_REPEATED)
         return result
+
+    def is_in_loss(self) -> bool:
+        return self._is_in_loss
 
     def note_summed_loss(self, loss: torch.Tensor) -> None:
         # A bare mean has been multiplied by its rows by now, so a mean here came with a count.

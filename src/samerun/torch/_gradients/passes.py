@@ -91,6 +91,8 @@ class Rounds:
                     for reducer in reducers:
                         reducer.start_pass(is_real=micro is not None, is_last=number == passes - 1)
                     self._run_one(index, micro)
+                    for reducer in reducers:
+                        reducer.end_pass()
         if self._failure is not None:
             raise self._failure
         return [sums.result_of(*output) for output in self._outputs]

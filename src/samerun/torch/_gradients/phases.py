@@ -36,7 +36,8 @@ class Phase:
         """Those whose gradients the call must leave as they are."""
         if optimizer is not None:
             held = set(map(id, self.parameters.values()))
-            self.others = [p for p in state.all_parameters().values() if id(p) not in held]
+            by_id = {id(p): p for p in state.all_parameters().values()}  # Some have two names.
+            self.others = [p for key, p in by_id.items() if key not in held]
 
     def seed(self, seed: int) -> int:
         """Return what replaces a micro-batch's or a step's seed. The recipe is a stored format."""

@@ -125,6 +125,9 @@ class Reducer(ABC):
         """Prepare for one backward pass. Unless `is_real`, its gradients are discarded."""
         self._is_real, self._is_last, self._arrived = is_real, is_last, set()
 
+    def end_pass(self) -> None:  # noqa: B027
+        """Finish what the backward pass has left."""
+
     def _note_gradient(self, index: int) -> None:
         if index in self._arrived:
             raise ValueError(
