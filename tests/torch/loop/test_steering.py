@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import warnings
 
@@ -13,6 +14,7 @@ import samerun as sr
 from samerun._run_folder.checkpoints import CheckpointDirectory
 
 import forked
+from harness import TESTS
 from workloads import checkpoints, journal, linear, loader_of, plain_loop, run_loop, weights
 
 
@@ -127,6 +129,19 @@ def test_a_save_or_a_stop_before_a_break_is_kept_unless_the_step_is_half_done(tm
     with pytest.raises(RuntimeError, match="middle of step 2"):
         run.save("best")
     assert saved_weights(tmp_path, "best") == after(2)
+
+
+def test_an_exception_after_a_save_keeps_it_and_the_step_is_repeated(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        steer(tmp_path, 4, {2: lambda run: run.save("best") or 1 / 0}, checkpoint_every=2)
+    assert saved_weights(tmp_path, "best") == after(3)
+    assert steer(tmp_path, 4, {}) == plain_loop(linear(), 4)[2:]
+
+
+@pytest.mark.filterwarnings("ignore:The run continues from.*under other conditions")
+def test_a_released_checkpoint_keeps_its_stop(tmp_path):
+    shutil.copytree(TESTS / "golden/checkpoint-v2/run", tmp_path, dirs_exist_ok=True)
+    assert [len(steer(tmp_path, until, {})) for until in (5, None, 6)] == [0, 0, 4]
 
 
 def test_a_save_before_the_first_loop_is_not_replaced_after_a_resume(tmp_path):

@@ -2,6 +2,7 @@
 
 - `steps`: the run's position, and handing out steps until the end or SIGTERM.
 - `resume`: giving every rank the run's starting state, from a checkpoint or from rank 0.
+- `finding`: finding and verifying that checkpoint, in the run's folder or in its parent's.
 - `watches`: detecting what a script does that a resume would not repeat, like a half-done step.
 - `steering`: what `run.save` and `run.stop` have asked for.
 - `sigterm`: deferring SIGTERM until the current step has ended.

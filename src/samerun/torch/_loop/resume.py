@@ -1,44 +1,36 @@
-"""Giving every rank the same starting state: the newest intact checkpoint, or rank 0's state.
+"""Giving every rank the same starting state: the run's own, or else its parent's or rank 0's.
 
-Rank 0 locks the folder and gives the warnings. The ranks divide a checkpoint's files among
-themselves to verify them, so each file is read once. The journal and the checkpoints do not change
+Rank 0 locks the folder and gives the warnings. The journal and the checkpoints do not change
 here, so a resume that is refused, or that never trains, leaves the run as it was.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from samerun._errors import ResumeError
 from samerun._journal import EventFields
 from samerun._loader.core import LoaderCore
 from samerun._loader.resuming import OnChange
+from samerun._notices import notify
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.folder import RunFolder, RunStart, make_folder
-from samerun._run_folder.manifest import Manifest, find_damage, read_manifest
 from samerun.torch import _agreement
 from samerun.torch._checkpoints.format import CheckpointReader
 from samerun.torch._comm.communicator import Communicator
+from samerun.torch._loop.finding import Checkpoint, find_newest, read_parent
 from samerun.torch._loop.watches import Watches
+from samerun.torch._state.branch import BranchSettings
 from samerun.torch._state.layout import Layout
-from samerun.torch._state.training_state import GeneratorStates
+from samerun.torch._state.training_state import GeneratorStates, SavedState
 
 _CALL = "Run()"
 VISIBLE_WITHIN_S = 5.0
-
-
-class _Checkpoint(NamedTuple):
-    path: Path
-    manifest: Manifest
-    damaged: dict[str, str]
-    """The names of the newer checkpoints that were passed over, and what is wrong with each."""
 
 
 def make_shared_folder(comm: Communicator, path: Path) -> RunFolder:
@@ -51,7 +43,12 @@ def make_shared_folder(comm: Communicator, path: Path) -> RunFolder:
 
 
 def resume(
-    layout: Layout, loader: LoaderCore, folder: RunFolder, watches: Watches, on_change: OnChange
+    layout: Layout,
+    loader: LoaderCore,
+    folder: RunFolder,
+    watches: Watches,
+    on_change: OnChange,
+    start_from: Path | None = None,
 ) -> tuple[GeneratorStates | None, str | None]:
     """Lock the folder, and set the state and the loader's position on every rank.
 
@@ -64,22 +61,28 @@ def resume(
         _require_shared(comm, folder.path)
     fields: EventFields = {"world_size": comm.size, "conditions": conditions.at_start}
     generators = not_finite = None
-    if (found := _find_newest(comm, folder.checkpoints)) is None:
+    if (found := find_newest(comm, folder.checkpoints)) is None:
         comm.on_first(_CALL, folder.warn_of_lost_checkpoints)
+        if start_from is not None:
+            found = read_parent(layout, start_from)
+    if found is None:
         watches.unfinished.check_start_without_checkpoint()
         folder.start = RunStart(fields | {"changed": {}}, on_change)
     else:
         manifest, not_finite = found.manifest, found.manifest.get("not_finite")
         changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
-        generators = comm.on_all(_CALL, lambda: _load(layout, folder, found, watches))[0]
+        generators = comm.on_all(_CALL, lambda: _load(layout, found, watches))[0]
         watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
-        watches.steering.resume(manifest)
-        watches.settings.checkpoint_lacks_settings = "settings" not in manifest
+        watches.steering.resume(manifest, is_parents=found.is_parents)
         loader.load(position, "raise")
         # Without "conditions_in_loop", there is no telling whether the conditions are the same.
         is_exact = "conditions_in_loop" in manifest and not (conditions.changed or changes)
         fields["changed"] = conditions.changed
-        folder.start = RunStart(fields, on_change, changes, list(found.damaged), is_exact)
+        if found.is_parents:
+            folder.start = RunStart(fields | {"start_from": str(found.path)}, on_change, changes)
+        else:
+            watches.settings.checkpoint_lacks_settings = "settings" not in manifest
+            folder.start = RunStart(fields, on_change, changes, list(found.damaged), is_exact)
     comm.on_first(_CALL, watches.settings.check_schedulers_are_saved)
     layout.synchronize(is_resumed=found is not None)
     _agreement.require_same_samples(comm, loader)
@@ -112,42 +115,8 @@ def _require_shared(comm: Communicator, path: Path) -> None:
             marker.unlink(missing_ok=True)
 
 
-def _find_newest(comm: Communicator, directory: CheckpointDirectory) -> _Checkpoint | None:
-    """Return the newest checkpoint that passes its checksums, or None if the run has none."""
-    damaged: dict[str, str] = {}
-    for name in reversed(comm.on_first(_CALL, lambda: [path.name for path in directory.paths()])):
-        manifest = _verify(comm, directory.path / name)
-        if not isinstance(manifest, str):
-            return _Checkpoint(directory.path / name, manifest, damaged)
-        damaged[name] = f"in {name}, {manifest}"
-    if damaged:
-        raise ResumeError(
-            f"Every checkpoint in {directory.path} is damaged ({'; '.join(damaged.values())}). "
-            "Restore one from a backup, or move that folder away to train from the start."
-        )
-    return None
-
-
-def _verify(comm: Communicator, path: Path) -> Manifest | str:
-    """Return a checkpoint's manifest on every rank, or else what is wrong with the checkpoint."""
-    manifest = comm.on_first(_CALL, lambda: read_manifest(path))
-    if isinstance(manifest, str):
-        return manifest
-    largest_first = sorted(manifest["files"].items(), key=lambda item: -item[1]["size"])
-
-    def damage_in_share(rank: int) -> str | None:
-        return find_damage(path, dict(largest_first[rank :: comm.size]))
-
-    for rank, damage in enumerate(comm.on_all(_CALL, lambda: damage_in_share(comm.rank))):
-        if damage and rank > 0:  # Recheck on rank 0: the other node's view may be stale.
-            damage = comm.on_first(_CALL, functools.partial(damage_in_share, rank))
-        if damage:
-            return damage
-    return manifest
-
-
 def _move_loader(
-    loader: LoaderCore, found: _Checkpoint, on_change: OnChange
+    loader: LoaderCore, found: Checkpoint, on_change: OnChange
 ) -> tuple[list[str], Mapping[str, object]]:
     """Move rank 0's loader to the checkpoint. Return the changes of data, and the new state."""
     try:
@@ -157,26 +126,27 @@ def _move_loader(
     return changes, loader.cursor.state_at(loader.cursor.delivered)
 
 
-def _load(
-    layout: Layout, folder: RunFolder, found: _Checkpoint, watches: Watches
-) -> GeneratorStates | None:
+def _load(layout: Layout, found: Checkpoint, watches: Watches) -> GeneratorStates | None:
     """Load this rank's part of a checkpoint. Rank 0 also warns, and returns the RNG states."""
     if not layout.has_checkpoint_part:
         return None
-    path, manifest, damaged = found
-    saved, outline = layout.unpack(CheckpointReader(path)), layout.state.outline()
+    path, manifest, damaged, is_parents, state = found
+    saved, outline = state or layout.unpack(CheckpointReader(path)), layout.state.outline()
     if other := _agreement.differences(saved["outline"], outline, "in the checkpoint", "now"):
+        way_out = "remove start_from" if is_parents else "give this run a new folder"
         raise ResumeError(
             f"Cannot continue from {path}, which was saved by another model, optimizer or extras: "
-            f"{other}. Restore what differs, or give this run a new folder."
+            f"{other}. Restore what differs, or {way_out}."
         )
+    if is_parents:
+        _take_scripts_settings(layout, found, watches, saved)
     layout.apply(saved)
     if layout.topology.comm.rank > 0:
         return None
     if name := manifest.get("not_finite"):
         warnings.warn(
             f"The run continues from {path}, which is not finite: {name} holds NaN or "
-            f"infinity. {folder.checkpoints.advice_after_nan()}",
+            f"infinity. {CheckpointDirectory(path.parent.parent).advice_after_nan()}",
             stacklevel=1,
         )
     if damaged:
@@ -186,5 +156,24 @@ def _load(
             stacklevel=1,
         )
     watches.conditions.check_resume(path, manifest)
-    watches.settings.check_resume(manifest.get("settings", {}))
+    if not is_parents:
+        watches.settings.check_resume(manifest.get("settings", {}))
     return saved["generators"]
+
+
+def _take_scripts_settings(
+    layout: Layout, parent: Checkpoint, watches: Watches, saved: SavedState
+) -> None:
+    """Write the settings that a branch's script has changed into its parent's state."""
+    is_first = layout.topology.comm.rank == 0
+    if (recorded := parent.manifest.get("settings")) is not None:
+        changes = BranchSettings(layout.state, watches.settings, recorded, saved).apply()
+        if changes and is_first:
+            notify(f"this run branches from {parent.path} with changes: {'; '.join(changes)}.")
+    elif is_first:
+        warnings.warn(
+            f"{parent.path} does not record the settings that its script constructed, so the "
+            "branch takes the checkpoint's learning rate and other settings, and ignores this "
+            "script's. To change one, assign it after Run(...).",
+            stacklevel=1,
+        )

@@ -13,18 +13,16 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from samerun._notices import notify
 from samerun._order.schedule import ENDLESS
 from samerun._run_folder.checkpoints import CheckpointDirectory, check_name
+from samerun._run_folder.manifest import SteeringFacts
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.plain import overwrite
-
-if TYPE_CHECKING:
-    from samerun._run_folder.manifest import SteeringFacts
 
 STOPPED = "run.stop()"
 """The reason in the journal's "stop" event."""
@@ -54,8 +52,8 @@ class Steering:
         self.is_stopping = False
         """Whether the ranks have agreed to end this loop."""
 
-    def resume(self, saved: SteeringFacts) -> None:
-        self._stops = list(saved.get("stops", []))
+    def resume(self, saved: SteeringFacts, *, is_parents: bool) -> None:
+        self._stops = [] if is_parents else list(saved.get("stops", []))
         self._steers_between_loops = saved.get("steers_between_loops", False)
 
     def ask(self, request: Request) -> None:
@@ -67,6 +65,10 @@ class Steering:
     @property
     def is_asked(self) -> bool:
         return bool(self._unsent)
+
+    @property
+    def asks_only_for_names(self) -> bool:
+        return all(request.names for request in self._agreed)
 
     @property
     def needs_no_step(self) -> bool:
@@ -96,13 +98,16 @@ class Steering:
         return sorted({str(name) for request in agreed for name in request.names}), is_new_stop
 
     def facts(self) -> SteeringFacts:
-        """Return what a checkpoint records, which is nothing for a run that is not steered."""
         facts: SteeringFacts = {}
+        self.add_to(facts)
+        return facts
+
+    def add_to(self, facts: SteeringFacts) -> None:
+        """Add what a checkpoint records, which is nothing for a run that is not steered."""
         if self._stops:
             facts["stops"] = list(self._stops)
         if self._steers_between_loops:
             facts["steers_between_loops"] = True
-        return facts
 
     def begin_loop(self, position: int, until: int, *, is_given: bool) -> int:
         """Return where a loop ends. `until` is the epoch's end if the script has not given one."""

@@ -57,8 +57,15 @@ class SettingsWatch:
             name: constructed.get(name, value) if last_seen.get(name) == value else value
             for name, value in now.items()
         }
-        self.record = self._script
+        self._of_extras = dict(
+            leaf
+            for name, values in numbers_of_extras(state).items()
+            for leaf in _leaves(f"extras[{name!r}]", values)
+        )
+        self.record = self._script | self._of_extras
         """What checkpoints store. An ignored change stays out, so the next resume warns again."""
+        self.is_reused = state.optimizer in _earlier_runs
+        """Whether an earlier Run has had this optimizer, and so its schedulers."""
         self.checkpoint_lacks_settings = False
         """Whether the checkpoint lacks `record`. If so, unsaved schedulers get no warning."""
         self._scheduler_copies: dict[str, LRScheduler | None] = {}  # As `Run(...)` left them.
@@ -70,6 +77,7 @@ class SettingsWatch:
     def check_resume(self, recorded: Mapping[str, str]) -> None:
         """Warn of what the script has changed, and the loaded checkpoint has overwritten."""
         loaded, ignored = _settings_of(self._state), {}
+        self.record |= {name: recorded[name] for name in self._of_extras if name in recorded}
         for name, value in self._script.items():
             if name not in recorded or value in (recorded[name], loaded.get(name)):
                 continue
@@ -103,7 +111,7 @@ class SettingsWatch:
         warnings.warn(
             f"The script's settings have changed since this run began: {'; '.join(named[:4])}{more}"
             f". A resume takes them from the checkpoint, so that change is ignored. {advice} For a "
-            "new run, pass another folder.",
+            "branch that takes the change, pass another folder, and this one as start_from=.",
             stacklevel=1,
         )
 
@@ -127,7 +135,7 @@ class SettingsWatch:
     def note_run_is_made(self) -> None:
         self._after_construction = self.remember() | _rates_of(self._state)
         self._scheduler_copies = {
-            name: _detached_copy(each) for name, each in self._schedulers().items()
+            name: detached_copy(each) for name, each in self._schedulers().items()
         }
 
     def check_before_first_loop(self, steps: int) -> bool:
@@ -172,7 +180,7 @@ def _may_save_the_scheduler(extra: object, optimizer: Optimizer) -> bool:
 
 def _rates_of(state: TrainingState) -> dict[str, str]:
     return {
-        name: str(_as_text([group.get("lr") for group in optimizer.param_groups]))
+        name: str(as_text([group.get("lr") for group in optimizer.param_groups]))
         for name, optimizer in state.optimizers()
     }
 
@@ -186,19 +194,38 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
             group["lr"] = group.pop("initial_lr", group.get("lr"))
             found.update(_leaves(f"{name}.param_groups[{number}]", group))
     for name, extra in state.extras.items():
-        if isinstance(extra, LRScheduler) or _acts_as_a_scheduler(extra):
+        if is_scheduler(extra):
             found.update(_leaves(f"extras[{name!r}]", extra.state_dict()))
     return found
 
 
-def _acts_as_a_scheduler(extra: object) -> bool:
-    """Recognize a hand-written scheduler, or timm's: it holds an optimizer, and has `step`."""
+def numbers_of_extras(state: TrainingState) -> dict[str, dict[str, object]]:
+    """Return the numbers in the states of the other extras, such as a tracker's patience.
+
+    Any of them may be a setting. Only a branch compares them, since only it can change them.
+    """
+    states = {
+        name: extra.state_dict()
+        for name, extra in state.extras.items()
+        if not isinstance(extra, torch.nn.Module | Optimizer) and not is_scheduler(extra)
+    }
+    return {
+        name: {key: value for key, value in values.items() if isinstance(value, numbers.Real)}
+        for name, values in states.items()
+        if isinstance(values, dict)
+    }
+
+
+def is_scheduler(extra: object) -> bool:
+    """Recognize torch's, timm's or a hand-written one: it holds an optimizer, and has `step`."""
+    if isinstance(extra, LRScheduler):
+        return True
     holds_one = any(isinstance(each, Optimizer) for each in attributes(extra).values())
     return holds_one and callable(getattr(extra, "step", 0)) and not isinstance(extra, Optimizer)
 
 
 def _leaves(path: str, value: object) -> Iterator[tuple[str, str]]:
-    if (text := _as_text(value)) is not None:
+    if (text := as_text(value)) is not None:
         yield path, text
     elif isinstance(value, Mapping | list | tuple):
         children = value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -207,10 +234,10 @@ def _leaves(path: str, value: object) -> Iterator[tuple[str, str]]:
                 yield from _leaves(f"{path}[{key!r}]", item)
 
 
-def _as_text(value: object) -> str | None:
+def as_text(value: object) -> str | None:
     """Return the same text for equal settings of any type, or None for what is no setting.
 
-    >>> _as_text(1.0), _as_text((0.9, torch.tensor(2))), _as_text({30: 1}), _as_text(print)
+    >>> as_text(1.0), as_text((0.9, torch.tensor(2))), as_text({30: 1}), as_text(print)
     ('1', '[0.9, 2]', '[[30, 1]]', None)
     """
     if isinstance(value, torch.Tensor) and value.numel() == 1:
@@ -223,7 +250,7 @@ def _as_text(value: object) -> str | None:
         value = sorted(value.items())  # MultiStepLR's milestones
     if not isinstance(value, list | tuple):
         return None
-    texts = [_as_text(item) for item in value]
+    texts = [as_text(item) for item in value]
     if None in texts:
         return None
     text = f"[{', '.join(map(str, texts))}]"
@@ -238,7 +265,7 @@ def _advice(scheduler: LRScheduler | None) -> str:
     return f"{_ADVICE}{next(further, '')}."
 
 
-def _detached_copy(scheduler: LRScheduler) -> LRScheduler | None:
+def detached_copy(scheduler: LRScheduler) -> LRScheduler | None:
     """Return a copy whose steps do not touch the optimizer, or None if it cannot be copied."""
     with contextlib.suppress(Exception):
         settings = [{**group, "params": []} for group in scheduler.optimizer.param_groups]
@@ -250,13 +277,13 @@ def _detached_copy(scheduler: LRScheduler) -> LRScheduler | None:
 def _check_change_lasts(name: str, scheduler: LRScheduler, before: LRScheduler, steps: int) -> None:
     """Warn if a rate was set by hand, but the scheduler will return to the old schedule.
 
-    `before` is a `_detached_copy` from before the change. Both are simulated for up to `steps`.
+    `before` is a `detached_copy` from before the change. Both are simulated for up to `steps`.
     """
     wanted, old = _rates(scheduler), _rates(before)
     if len(wanted) != len(old) or wanted == old:
         return
     steps = min(max(steps, 1), _MAX_SIMULATED_STEPS)
-    with_change, without = _simulate(_detached_copy(scheduler), steps), _simulate(before, steps)
+    with_change, without = _simulate(detached_copy(scheduler), steps), _simulate(before, steps)
     if not without or len(with_change) != len(without):
         return
     for group in (group for group, rate in enumerate(wanted) if rate != old[group]):
