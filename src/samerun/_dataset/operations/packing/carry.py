@@ -54,7 +54,7 @@ def padding_in(dtype: Dtype, name: str, padding: float) -> np.generic:
     """Return a padding value in its column's dtype. A float may be rounded, and nothing else."""
     try:
         with np.errstate(over="raise", invalid="raise"):
-            value: np.generic = np.array(padding).astype(dtype)[()]
+            value: np.generic = np.array([padding]).astype(dtype)[0]
         if dtype.kind == "f" or value.item() == padding:
             return value
     except (FloatingPointError, OverflowError):
