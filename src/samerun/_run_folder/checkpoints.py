@@ -13,6 +13,7 @@ import contextlib
 import os
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,8 @@ class CheckpointDirectory:
 
     def __init__(self, run_folder: Path) -> None:
         self.path = run_folder / "checkpoints"
+        self.changing = threading.Lock()
+        """Held around `publish`, and by another thread that must see all of it or none."""
 
     def path_of(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
@@ -58,12 +61,12 @@ class CheckpointDirectory:
     def paths(self) -> list[Path]:
         """Return all that is called like a numbered checkpoint, damaged or not, oldest first."""
         entries = self.path.iterdir() if exists(self.path) else ()
-        return sorted((path for path in entries if _NAME.fullmatch(path.name)), key=_step_of)
+        return sorted((path for path in entries if is_numbered(path.name)), key=step_of)
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, in order. None of them is verified."""
         paths = self.paths() if self.path.is_dir() else []
-        return [_step_of(path) for path in paths if path.is_dir()]
+        return [step_of(path) for path in paths if path.is_dir()]
 
     def named(self) -> dict[str, int]:
         """Return the step of each named checkpoint, by name. Only their manifests are verified."""
@@ -170,5 +173,9 @@ class CheckpointDirectory:
         return self.path / f".partial-{uuid.uuid4().hex}"
 
 
-def _step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+def is_numbered(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def step_of(numbered: str | Path) -> int:
+    return int(Path(numbered).name.removeprefix("step-"))

@@ -38,7 +38,7 @@ def list_urls(urls: list[str]) -> list[tuple[str, list[File]]]:
         by_server.setdefault(url.server, []).append(url)
     found: dict[Url, tuple[str, list[File]]] = {}
     for group in by_server.values():
-        store = _store_of(group)
+        store = store_of(group)
         known = _list_neighbours(store, group) if store.lists_by_prefix else {}
         find, threads = functools.partial(_listing, store, known), thread_count(is_local=False)
         found.update(zip(group, map_in_threads(find, group, threads), strict=True))
@@ -48,7 +48,7 @@ def list_urls(urls: list[str]) -> list[tuple[str, list[File]]]:
 def read_url(url: str) -> bytes | None:
     """Return a whole object, or None if there is none."""
     parsed = Url.parse(url)
-    store = _store_of([parsed])
+    store = store_of([parsed])
 
     def get() -> bytes | None:
         try:
@@ -61,13 +61,13 @@ def read_url(url: str) -> bytes | None:
 
 def write_url(url: str, data: memoryview) -> None:
     parsed = Url.parse(url)
-    store = _store_of([parsed])
+    store = store_of([parsed])
     # The message names the folder, so that the warnings about its files count as one.
     what = f"write to {parsed.location.rpartition('/')[0]}"
     with_retries(lambda: store.put(parsed.location, bytes(data)), what, store.server)
 
 
-def _store_of(urls: list[Url]) -> Store:
+def store_of(urls: list[Url]) -> Store:
     return _STORES.get(urls[0].scheme, FsspecStore)(urls)
 
 

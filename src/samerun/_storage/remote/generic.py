@@ -88,6 +88,10 @@ class FsspecStore(Store):
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
             system.pipe_file(path, data)
 
+    def delete(self, location: str) -> None:
+        with contextlib.suppress(MissingError), self._system(location) as (system, path):
+            system.rm_file(path)
+
     def _file(self, system: Any, location: str, details: dict[str, Any]) -> RemoteFile:
         version = next((details[name] for name in _VERSIONS if details.get(name)), None)
         if version is None or details.get("size") is None:

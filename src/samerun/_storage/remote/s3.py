@@ -111,6 +111,9 @@ class S3Store(Store):
     def put(self, location: str, data: bytes) -> None:
         self._call("put_object", Key=self._key(location), Body=data)
 
+    def delete(self, location: str) -> None:
+        self._call("delete_object", Key=self._key(location))
+
     def _key(self, location: str) -> str:
         return location[len(self._root) :]
 

@@ -115,6 +115,9 @@ class Store(Protocol):
 
     def put(self, location: str, data: bytes) -> None: ...
 
+    def delete(self, location: str) -> None:
+        """Delete an object, if it is there. Web servers are only read."""
+
     def key_suffix(self, file: RemoteFile) -> str:
         """Return what a file's cache key needs besides its location, size and version."""
         return ""

@@ -1,0 +1,291 @@
+"""What goes from a run's folder to its mirror and back, and what must not.
+
+A mirror belongs to one run, which is known by the first line of its journal, and has one writer.
+A process becomes the writer when it first has a checkpoint to send, if the mirror is not ahead of
+it. The earlier writer then stops for good.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+
+import xxhash
+
+from samerun import _journal
+from samerun._errors import ResumeError
+from samerun._notices import notify
+from samerun._run_folder.checkpoints import CheckpointDirectory, is_numbered, step_of
+from samerun._run_folder.manifest import FILE_NAME, find_damage, parse_manifest
+from samerun._run_folder.mirror.format import Header, MirrorFiles, Stored, missing_parts
+from samerun._storage.atomic import link_or_copy, replacing, sync
+from samerun._storage.paths import is_url
+from samerun._storage.remote.folders import Folder
+
+_SCRATCH = ".mirror-"
+
+_Checkpoints = dict[str, Stored]
+
+
+class Clock:
+    """Tells how long nothing has arrived, not counting the time of work on the local disk."""
+
+    def __init__(self) -> None:
+        self._since, self._is_stopped = time.monotonic(), False
+
+    def note_progress(self) -> None:
+        self._since = time.monotonic()
+
+    def stalled_s(self) -> float:
+        return 0.0 if self._is_stopped else time.monotonic() - self._since
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        start, self._is_stopped = time.monotonic(), True
+        try:
+            yield
+        finally:
+            self._since += time.monotonic() - start
+            self._is_stopped = False
+
+
+class Transfer:
+    """`keep` is how many of the newest numbered checkpoints stay in the mirror."""
+
+    def __init__(self, folder: Folder, directory: CheckpointDirectory, keep: int) -> None:
+        is_path = not is_url(folder.location)
+        if is_path and Path(folder.location).resolve().is_relative_to(directory.path.parent):
+            raise ValueError(
+                f"The mirror {folder.location} is in the run's own folder, and would be lost with "
+                "it. Pass a URL, or a path on another disk."
+            )
+        self.location, self.clock = folder.location, Clock()
+        self._folder, self._directory, self._keep = folder, directory, keep
+        self._files = MirrorFiles(folder, self.clock.note_progress)
+        self._journal = directory.path.parent / _journal.FILE_NAME
+        self._writer, self._is_writer = uuid.uuid4().hex, False
+        self._fetched_run: str | None = ""
+        self._damaged = set[bytes]()  # The manifests of checkpoints that failed their checksums.
+        self._last_sent: list[str] = []
+        self.fetched: list[str] = []
+        """The numbered checkpoints that `fetch` has put into the folder."""
+
+    def fetch(self, own_step: int | None) -> Iterator[bool]:
+        """Fetch the mirror's newest checkpoint, if it is past the folder's newest intact one.
+
+        The named checkpoints and the journal come with it. Yields True while the work goes on.
+        """
+        for path in list(self._directory.path.glob(f"{_SCRATCH}*")):  # A kill has left it.
+            shutil.rmtree(path, ignore_errors=True)
+        own, self._folder.is_patient = self._own(), own_step is None
+        try:
+            if (header := self._files.header()) is None:
+                self._files.put_header(header := Header(None, None))  # Tests the right to write.
+            theirs = self._files.checkpoints()
+        except OSError as error:
+            if own_step is not None:
+                return  # `send` makes the checks below, and reports the outage.
+            raise OSError(
+                f"The mirror {self.location} cannot be used, so there is no telling whether this "
+                f"run has begun. Repair that, or remove mirror=. {error}"
+            ) from None
+        if _numbered(own):
+            self._require_same_run(header, theirs)
+        if ahead := [n for n in _numbered(theirs) if own_step is None or step_of(n) > own_step]:
+            self._folder.is_patient, self._fetched_run = True, header.run
+            with self._scratch() as scratch:
+                yield from self._fetch(theirs, ahead, own_step, scratch)
+        self._folder.is_patient = False
+
+    def _fetch(
+        self, theirs: _Checkpoints, ahead: list[str], own_step: int | None, scratch: Path
+    ) -> Iterator[bool]:
+        named = [name for name in theirs if not is_numbered(name)]
+        intact: list[str] = []
+        damage: list[str] = []
+        copies: dict[str, Path] = {}
+        for name in [*reversed(ahead), *named]:
+            is_done = any(theirs[each].is_finite for each in _numbered(intact))
+            if (is_done and name in ahead) or (name in named and not intact):
+                continue
+            if fault := (yield from self._download(theirs[name], scratch / name, copies)):
+                self._damaged.add(theirs[name].text)
+                damage.append(f"in {name}, {fault}")
+            else:
+                intact.append(name)
+        if not intact and own_step is None:
+            raise ResumeError(
+                f"Every checkpoint in the mirror {self.location} is damaged ({'; '.join(damage)}). "
+                "Restore one from a backup, or pass another mirror to train from the start."
+            )
+        if damage:
+            _warn(f"The mirror {self.location} is damaged ({'; '.join(damage)}). That is left out.")
+        if intact:
+            yield from self._fetch_journal()
+            self.fetched = _numbered(intact)
+            # The numbered ones come last, so a fetch that is cut short is made again.
+            for name in [*(name for name in intact if name in named), *self.fetched]:
+                self._directory.put(scratch / name, name)
+            newest = self.fetched[-1]
+            if own_step is None:
+                notify(f"continuing from {newest} of the mirror {self.location}.")
+            else:
+                _warn(
+                    f"The mirror {self.location} is ahead of the run's folder, which has step "
+                    f"{own_step}. The run takes the mirror's {newest}, journal and named "
+                    "checkpoints. To go back on purpose, delete later checkpoints in both places."
+                )
+
+    def _download(
+        self, stored: Stored, draft: Path, copies: dict[str, Path]
+    ) -> Generator[bool, None, str | None]:
+        """Return what is wrong with a checkpoint, if anything. `copies` has files by checksum."""
+        if isinstance(stored.manifest, str):
+            return stored.manifest
+        draft.mkdir(parents=True)
+        for name, record in stored.files.items():
+            if (key := record["xxh3_128"]) in copies:
+                link_or_copy(copies[key], draft / name)
+            elif (yield from self._files.get_file(draft / name, record)):
+                copies[key] = draft / name
+            else:
+                return f"{name} does not match its checksum"
+        (draft / FILE_NAME).write_bytes(stored.text)
+        sync(draft / FILE_NAME)
+        sync(draft)
+        return None
+
+    def _fetch_journal(self) -> Iterator[bool]:
+        with replacing(self._journal) as draft, draft.open("wb") as file:
+            for segment in self._files.get_journal():
+                file.write(segment)
+                yield True
+        if self._run() != self._fetched_run:
+            _warn(f"The journal in the mirror {self.location} is damaged, so history is missing.")
+
+    def send(self) -> bool:
+        """Send the named checkpoints, the journal, and the newest numbered one that is missing.
+
+        Returns whether the mirror lacks further checkpoints.
+        """
+        if not self._directory.path.is_dir():
+            return False
+        header, theirs, parts = self._files.header(), self._files.checkpoints(), self._files.parts()
+        with self._scratch() as scratch:
+            with self._directory.changing, self.clock.stopped():
+                own = {n: each for n, each in self._own().items() if each.text not in self._damaged}
+                self._require_right_to_write(header, own, theirs)
+                lacking = [
+                    name
+                    for name in sorted(self._kept(theirs | own) & own.keys())
+                    if theirs.get(name) != own[name] or _unsent(own[name], parts)
+                ]
+                # Named ones first: a run that resumes from a step does not save them again.
+                names = [n for n in lacking if not is_numbered(n)] + _numbered(lacking)[-1:]
+                for name in names:
+                    self._hold(name, _unsent(own[name], parts), scratch / name)
+            if not (names or self._is_writer):
+                return False  # A script that only reads the run must not displace one that trains.
+            if (mine := Header(self._run(), self._writer)) != header:
+                self._files.put_header(mine)
+            self._is_writer = True
+            sent = [name for name in names if self._send_files(own[name], scratch / name, parts)]
+        self._require_right_to_write(self._files.header(), own, theirs)
+        with contextlib.suppress(FileNotFoundError), self._journal.open("rb") as journal:
+            self._files.put_journal(journal)
+        for name in sent:
+            self._files.put_manifest(name, own[name])
+            theirs[name] = own[name]
+        kept = self._kept(theirs)
+        self._files.prune(theirs.keys() - kept, [theirs[name] for name in kept], parts)
+        is_new, self._last_sent = names != self._last_sent, names  # A listing may lag behind.
+        return is_new and len(lacking) > len(names)
+
+    def _hold(self, name: str, files: list[str], held: Path) -> None:
+        """Link to a checkpoint's files, so that they outlast its rotation."""
+        held.mkdir(parents=True)
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):  # It is then reported as damage.
+                link_or_copy(self._directory.path / name / file, held / file)
+
+    def _send_files(self, stored: Stored, held: Path, parts: dict[str, int]) -> bool:
+        """Send what the mirror lacks of a checkpoint. Return False if that is damaged."""
+        records = {name: stored.files[name] for name in _unsent(stored, parts)}
+        with self.clock.stopped():
+            damage = find_damage(held, records)
+        if damage:
+            self._damaged.add(stored.text)
+            notify(f"the checkpoint {held.name} is not sent to the mirror, since its {damage}.")
+            return False
+        for name, record in records.items():
+            self._files.put_file(held / name, record, parts)
+        return True
+
+    def _kept(self, checkpoints: _Checkpoints) -> set[str]:
+        """Name the named checkpoints, the newest numbered ones, and the last finite one."""
+        sound = [
+            n for n, each in checkpoints.items() if each.files and each.text not in self._damaged
+        ]
+        finite = _numbered(name for name in sound if checkpoints[name].is_finite)
+        named = [name for name in checkpoints if not is_numbered(name)]
+        return {*named, *_numbered(sound)[-self._keep :], *finite[-1:]}
+
+    def _require_right_to_write(
+        self, header: Header | None, own: _Checkpoints, theirs: _Checkpoints
+    ) -> None:
+        if header is None or header.writer == self._writer:
+            return
+        self._require_same_run(header, theirs)
+        newest = max(map(step_of, _numbered(own)), default=-1)
+        is_ahead = any(step_of(name) > newest for name in _numbered(self._kept(theirs)))
+        if self._is_writer or is_ahead:
+            raise ResumeError(
+                "Another process has written this run to it since. End one of the two, and start "
+                "the other again."
+            )
+
+    def _require_same_run(self, header: Header, theirs: _Checkpoints) -> None:
+        if _numbered(theirs) and header.run not in (self._run(), self._fetched_run):
+            raise ResumeError(
+                f"The mirror {self.location} holds another run than {self._journal.parent}: their "
+                "journals begin differently. Give each run a mirror of its own, or continue the "
+                "mirror's run in an empty folder."
+            )
+
+    def _run(self) -> str | None:
+        with contextlib.suppress(FileNotFoundError), self._journal.open("rb") as journal:
+            return xxhash.xxh3_128_hexdigest(journal.readline())
+        return None
+
+    def _own(self) -> _Checkpoints:
+        found = {}
+        for name in [*self._directory.named(), *(path.name for path in self._directory.paths())]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                text = (self._directory.path / name / FILE_NAME).read_bytes()
+                found[name] = Stored(text, parse_manifest(text, self._directory.path / name))
+        return found
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        try:
+            yield (path := self._directory.path / f"{_SCRATCH}{self._writer}")
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _numbered(names: Iterable[str]) -> list[str]:
+    """Return the numbered ones among the names, oldest first."""
+    return sorted(filter(is_numbered, names), key=step_of)
+
+
+def _unsent(stored: Stored, parts: dict[str, int]) -> list[str]:
+    return [name for name, record in stored.files.items() if missing_parts(record, parts)]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
