@@ -29,7 +29,8 @@ from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
-from samerun.torch._gradients.backward import Backward, LossFunction
+from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
+from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.steering import Request
@@ -149,7 +150,15 @@ class Run:
             until = check_int("until", until, minimum=0)
         return self._loop.steps(until)
 
-    def backward(self, step: Step, loss_fn: LossFunction) -> float:
+    def backward(
+        self,
+        step: Step,
+        loss_fn: LossFunction,
+        *,
+        optimizer: torch.optim.Optimizer | None = None,
+        phase: int = 0,
+        global_loss: GlobalLossFunction | None = None,
+    ) -> float:
         """Add the step's mean gradient to each parameter's `.grad`, and return the mean loss.
 
         The mean has the bits that this gives on one process, starting from no gradients:
@@ -170,23 +179,47 @@ class Run:
         `loss_fn` gets one micro-batch, with its tensors on the model's device. If it returns a bare
         tensor, that is a mean over the rows. If it raises on any rank, all ranks raise, and the
         parameters keep the gradients that they had.
+
+        Args:
+            step: What `steps` has yielded.
+            loss_fn: May return a dict of numbers or tensors as a third value, for `sums`.
+            optimizer: One of the run's. Only its parameters get gradients. Changes results.
+            phase: Gives the call its own seeds, in place of `micro.seed` and `step.seed`, unless
+                it is 0. Changes results.
+            global_loss: A loss over the whole batch, which is divided by nothing. `loss_fn` then
+                returns a tensor or a tuple of them, with a row for each sample, and this function
+                gets those of the global batch as its arguments. Changes results.
         """
-        check_callable("loss_fn", loss_fn)
+        self._loop.sums = {}
         micro_batch_count = self._micro_batch_count(step)
         conditions.pin(self._device, self._threads)
-        result = self._backward.run(step, micro_batch_count, loss_fn, self._loop.count_as_done)
+        arguments = Arguments(loss_fn, optimizer, phase, global_loss)
+        result = self._backward.run(step, micro_batch_count, arguments, self._loop.count_as_done)
+        self._loop.sums = result.sums
         self._recorder.backward(step, result)
         self._backward.warn_of_faults(step, result)
         return result.loss
 
-    def clip_grad_norm(self, max_norm: float) -> float:
+    @property
+    def sums(self) -> dict[Any, Any]:
+        """The dicts that the loss function returned in the last `backward`, added up in order.
+
+        They are equal on all ranks. Before a step's first `backward`, there are none.
+        """
+        return self._loop.sums
+
+    def clip_grad_norm(
+        self, max_norm: float, *, optimizer: torch.optim.Optimizer | None = None
+    ) -> float:
         """Clip as `clip_grad_norm_(parameters, max_norm, foreach=False)`, and return the old norm.
 
         The parameters are the model's, in its order, then any others that the optimizers hold.
+        With an `optimizer`, they are only those among them that it holds.
         """
         if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm > 0:
             raise ValueError(f"max_norm={show(max_norm)} cannot clip. Pass a number above 0.")
-        norm = self._layout.clip_grad_norm(max_norm)
+        parameters = parameters_to_clip(self._comm, self._layout.state, optimizer)
+        norm = self._layout.clip_grad_norm(parameters, max_norm)
         self._recorder.gradient_norm(norm)
         return norm
 

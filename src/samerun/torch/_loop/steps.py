@@ -56,6 +56,7 @@ class StepLoop:
         self._current: int | None = None  # the step that the loop's body is working on
         self._last_stop: int | None = None  # the end of the latest loop that had work to do
         self._in_loop = False
+        self.sums: dict[object, object] = {}  # of the last backward; no checkpoint holds them
         self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
 
     def steps(self, until: int | None) -> Iterator[Step]:
@@ -172,6 +173,7 @@ class StepLoop:
         while (step := self._cross_boundary(source, sigterm)) is not None:
             self._skip_to(step.number)
             self._current, self._expected_cursor = step.number, step.number + 1
+            self.sums = {}
             self._watches.unfinished.begin_step(step.number)
             self._recorder.begin_step(step.number)
             try:

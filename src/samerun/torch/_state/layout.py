@@ -88,9 +88,8 @@ class Layout:
         """Return the same tensor name on all ranks, picked from the names that each has `found`."""
         return found[0] if found else None
 
-    def clip_grad_norm(self, max_norm: float) -> float:
+    def clip_grad_norm(self, parameters: Sequence[torch.Tensor], max_norm: float) -> float:
         """Clip as `clip_grad_norm_(..., foreach=False)` does, and return the old norm."""
-        parameters = self.state.parameters().values()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = self._total_norm(gradients)
         holders: Any = parameters
