@@ -79,6 +79,7 @@ nav:
       - Training:
           - Train with Run: guides/training/run.md
           - guides/training/checkpoints.md
+          - guides/training/steering.md
           - guides/training/sharding.md
           - guides/training/predict.md
           - guides/training/debugging.md

@@ -100,7 +100,9 @@ class RunFolder:
     def begin_loop(self, step: int, until: int | None) -> None:
         """Lock the folder for training, and drop the journal's steps from `step` on."""
         self.lock_to_write()
-        dropped, start = self.journal.rewind(step), self.start
+        start = self.start
+        # Any steps in a new branch's journal are those of another run, which left no checkpoint.
+        dropped = self.journal.rewind(0 if start and "start_from" in start.fields else step)
         loop: EventFields = {"at_step": step, "until": until}
         if start is None:
             self.journal.event("continue", **loop)

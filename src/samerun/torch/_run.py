@@ -46,7 +46,7 @@ class Run:
 
     The constructor joins the process group, checks that the ranks agree, and gives them all one
     state: the folder's newest checkpoint, or else rank 0's state. Every rank must make the same
-    calls, apart from `digest` and `export` of a model that is not sharded.
+    calls, unless a method says otherwise, as `save`, `stop`, `log`, `digest` and `export` do.
 
     Args:
         folder: Holds the checkpoints and the journal. All ranks must see it.
@@ -65,6 +65,9 @@ class Run:
             through `fully_shard` or `parallelize_module`. The size of `"tp"` changes results.
         shard_optimizer: Keeps each parameter's optimizer state on one rank (ZeRO-1), for a model
             that is not sharded. Changes speed and memory only.
+        start_from: Another run's checkpoint, or its folder for its newest, to branch from while
+            this run has no checkpoint of its own. The step and the loader's position go on, and a
+            setting that this script has changed wins or is refused. Changes results.
         tensorboard: Keeps the history in the folder as an event file too. Changes speed only.
 
     Raises:
@@ -87,6 +90,7 @@ class Run:
         on_change: OnChange = "raise",
         mesh: DeviceMesh | None = None,
         shard_optimizer: bool = False,
+        start_from: str | os.PathLike[str] | None = None,
         tensorboard: bool = False,
     ) -> None:
         if process.is_worker:
@@ -126,7 +130,8 @@ class Run:
         at_start = conditions.current(self._device, threads, self._loader, tp_size, objects)
         self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
-        self._require_agreement(options, at_start)
+        self._parent = parent = self._checked_parent(start_from)
+        self._require_agreement({**options, "start_from": parent and str(parent)}, at_start)
         state.init_scalers()
         self._folder = make_shared_folder(self._comm, path)
         try:
@@ -297,13 +302,21 @@ class Run:
         checkpointer = Checkpointer(layout, folder, keep, warner)
         self._backward = Backward(layout, loader.per_round, warner, checkpointer.writers)
         watches = Watches(layout, at_start)
-        generators, not_finite = resume(layout, loader, folder, watches, change)
+        generators, not_finite = resume(layout, loader, folder, watches, change, self._parent)
         checkpointer.note_start(loader.cursor.committed, not_finite)
         watches.settings.note_run_is_made()
         self._recorder = Recorder(layout, loader, folder, watches.conditions, self._tensorboard)
         self._loop = StepLoop(
             layout, loader, folder, checkpointer, every, watches, generators, self._recorder
         )
+        if folder.start is not None and "start_from" in folder.start.fields:
+            self._loop.save_between_loops(is_new=True)  # From here on it needs no parent.
+
+    def _checked_parent(self, start_from: str | os.PathLike[str] | None) -> Path | None:
+        def check() -> Path | None:
+            return None if start_from is None else local_path(start_from, "start_from").expanduser()
+
+        return self._comm.on_all("Run()", check)[self._comm.rank]
 
     def _share_rows_among_tp_ranks(self, loader: LoaderCore) -> None:
         """Give tensor-parallel peers the same rows, unless the loader was given a world."""

@@ -199,7 +199,8 @@ class StepLoop:
             try:
                 self._steering.receive(self._comm.on_all(_ASK, self._steering.send))
                 self._comm.on_all(_ASK, self._watches.unfinished.check_before_save)
-                self._save(wait=True)
+                # An exception looks like a `break`, and a resume must then repeat this step.
+                self._save(wait=True, numbered=not self._steering.asks_only_for_names)
             except Exception as error:  # After `break`, raising reaches no caller.
                 self._steering.drop_requests()
                 warnings.warn(f"run.save() or run.stop() had no effect. {error}", stacklevel=1)
@@ -244,7 +245,7 @@ class StepLoop:
                 journal.event("skip", at_step=self._position, until=number)
         self._position = max(self._position, number)
 
-    def _save(self, *, wait: bool, is_new: bool = False) -> None:
+    def _save(self, *, wait: bool, is_new: bool = False, numbered: bool = True) -> None:
         """Start a checkpoint if this step needs one. With `wait`, block until it is written."""
         step, watches = self._position, self._watches
 
@@ -260,18 +261,20 @@ class StepLoop:
         if stops:
             self._last_stop = step
         if names or stops or is_new or self._checkpointer.saved_step != step:
+            # Until its first loop, the script may still set these conditions.
+            in_loop = {} if self._last_stop is None else watches.conditions.in_loop()
             flags, flags_between_loops = watches.flags.changes(is_loops_end=step == self._last_stop)
             facts: RunFacts = {
                 "step": step,
                 "loader": self._cursor.state_at(step),
                 "conditions": watches.conditions.at_start,
-                "conditions_in_loop": watches.conditions.in_loop(),
+                "conditions_in_loop": in_loop,
                 "settings": watches.settings.record,
                 "flags": flags,
                 "flags_between_loops": flags_between_loops,
-                **self._steering.facts(),
             }
-            self._checkpointer.save(facts, names=names, wait=wait or stops)
+            self._steering.add_to(facts)
+            self._checkpointer.save(facts, names=names, numbered=numbered, wait=wait or stops)
         if stops:
             journal = self._folder.journal
             self._comm.on_first(_CALL, lambda: journal.event("stop", at_step=step, reason=STOPPED))
