@@ -117,7 +117,8 @@ class Journal:
 
         `rates` has the learning rate of each parameter group, by optimizer.
         """
-        fields = {key: value for key, value in line._asdict().items() if value is not None}
+        given = line._replace(time=None)._asdict()
+        fields = {key: value for key, value in given.items() if value is not None}
         for key in fields.keys() & ("loss", "learning_rate", "gradient_norm"):
             fields[key] = encode_loss(fields[key])
         if rates and sum(map(len, rates.values())) > 1:

@@ -44,7 +44,8 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
     """
     curves = read_curves(_journal.find(local_path(folder, "The run's folder").expanduser()))
     columns = {"step": pa.array(list(curves.times), pa.int64())}
-    for name, curve in ({"loss": {}} | curves.values).items():
+    for name in dict.fromkeys(["loss", *curves.values]):
+        curve = curves.values.get(name, {})
         columns[name] = pa.array([curve.get(step) for step in curves.times], pa.float64())
     return pa.table(columns)
 

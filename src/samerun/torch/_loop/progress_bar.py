@@ -44,10 +44,12 @@ class ProgressBar:
 
     def make_way_for(self, text: str) -> None:
         """Erase the bar, and keep it away until the line that `text` is part of has ended."""
-        if self._is_open and text:
-            if self._is_shown:
-                self._write(_ERASE)
-            self._is_shown, self._is_in_line = False, not text.endswith("\n")
+        if self._is_open and self._is_shown:
+            self._is_shown = False
+            self._write(_ERASE)
+        if text.strip("\r"):
+            is_blanked = text.startswith("\r") and text.isspace()  # as by another bar that closes
+            self._is_in_line = not (text.endswith("\n") or is_blanked)
 
     def close(self) -> None:
         """Leave the bar's last state on a line of its own."""
