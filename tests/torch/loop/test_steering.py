@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import samerun as sr
 from samerun._run_folder.checkpoints import CheckpointDirectory
+from samerun.torch._loop import steering
 
 import forked
 from harness import TESTS
@@ -219,6 +220,26 @@ def test_a_script_that_steers_between_epochs_resumes_exactly(tmp_path):
     assert stops(tmp_path) == [(15, "run.stop()")]
 
 
+@pytest.mark.filterwarnings("ignore:Code between two loops")
+def test_loops_with_no_until_remember_the_best_score_and_the_stop(tmp_path):
+    def script(losses, kill=lambda step: None):
+        job, tracker = linear(), Tracker()
+        run = job.run(tmp_path, extras={"tracker": tracker})
+        for loss in losses:
+            trace = run_loop(job, run, None, kill)
+            if tracker.improves(loss):
+                run.save("best")
+            else:
+                run.stop()
+        return trace
+
+    with pytest.raises(ZeroDivisionError):
+        script([5, 3, 4], lambda step: 1 / (step.number - 7))
+    assert script([4]) == plain_loop(linear(), 9)[6:]
+    assert script([4]) == []
+    assert saved_weights(tmp_path, "best") == after(6)
+
+
 def test_a_skipped_call_that_would_be_lost_warns(tmp_path):
     steer(tmp_path, 4, {})
     run = linear().run(tmp_path)
@@ -277,3 +298,19 @@ def test_a_call_on_one_rank_counts_for_all_and_a_bad_name_raises_on_all(tmp_path
     assert saved_weights(tmp_path, "by-0") == saved_weights(tmp_path, "by-1") == after(1)
     assert saved_weights(tmp_path, "last") == after(7)
     assert steer(tmp_path, 10, {}) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("others_call", "message"),
+    [("steps", "but rank 1 is in Run.steps"), ("barrier", "every rank must make that call")],
+)
+def test_a_save_outside_a_loop_on_rank_0_alone_is_an_error(tmp_path, others_call, message):
+    def rank_main(rank):
+        steering.OTHERS_CALL_WITHIN_S = 0
+        run = linear().run(tmp_path)
+        if rank == 0:
+            run.save("best")
+        list(run.steps(1)) if others_call == "steps" else torch.distributed.barrier()
+
+    assert message in str(forked.errors(2, rank_main)[0])

@@ -11,21 +11,25 @@ up*: its calls are skipped, and what it does to a tracker or a scheduler is undo
 from __future__ import annotations
 
 import copy
+import time
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from samerun._notices import notify
 from samerun._order.schedule import ENDLESS
 from samerun._run_folder.checkpoints import CheckpointDirectory, check_name
 from samerun._run_folder.manifest import SteeringFacts
+from samerun.torch._comm.init import abandon_collectives
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.plain import overwrite
 
 STOPPED = "run.stop()"
 """The reason in the journal's "stop" event."""
+OTHERS_CALL_WITHIN_S = 60.0
 
 
 class Request(NamedTuple):
@@ -45,12 +49,15 @@ class Steering:
         self._unsent: list[Request] = []
         self._agreed: list[Request] = []
         self._until: int | None = None  # of the latest loop
+        self._is_until_given = True
         self._has_met_stop = False  # Whether a stop has ended or emptied the latest loop.
         self._is_final = False  # After a stop between loops, no loop of this Run takes a step.
         self._is_catching_up = False
         self._before_catching_up: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
         self.is_stopping = False
         """Whether the ranks have agreed to end this loop."""
+        self.saves_first = False
+        """Whether this loop must begin by replacing the checkpoint from the last one's end."""
 
     def resume(self, saved: SteeringFacts, *, is_parents: bool) -> None:
         self._stops = [] if is_parents else list(saved.get("stops", []))
@@ -84,6 +91,31 @@ class Steering:
         self._agreed += [request for requests in by_rank for request in requests]
         return bool(self._agreed)
 
+    def exchange(self, call: str) -> None:
+        """Send the requests in a message of their own, since no step boundary follows.
+
+        A call under `if rank == 0` would wait for good if the others went into a barrier. So rank 0
+        gives up. The others do not, because rank 0 often has long work of its own to do first.
+        """
+        comm, deadline = self._comm, time.monotonic() + OTHERS_CALL_WITHIN_S
+
+        def give_up() -> None:
+            if comm.rank == 0 and time.monotonic() > deadline:
+                group = comm.group_for(torch.device("cpu")) or dist.group.WORLD
+                assert group is not None
+                abandon_collectives(group)
+                raise RuntimeError(
+                    f"Rank 0 has waited {OTHERS_CALL_WITHIN_S:.0f} s for the others in {call}. "
+                    "Outside a loop, or before a `break`, every rank must make that call. If they "
+                    "do, but later than rank 0, put a barrier before it."
+                )
+
+        comm.on_long_wait = give_up
+        try:
+            self.receive(comm.on_all(call, self.send))
+        finally:
+            comm.on_long_wait = None
+
     def drop_requests(self) -> None:
         self._unsent, self._agreed = [], []
 
@@ -96,11 +128,6 @@ class Steering:
             self._stops.append([step, until])
             self.is_stopping = self._has_met_stop = True
         return sorted({str(name) for request in agreed for name in request.names}), is_new_stop
-
-    def facts(self) -> SteeringFacts:
-        facts: SteeringFacts = {}
-        self.add_to(facts)
-        return facts
 
     def add_to(self, facts: SteeringFacts) -> None:
         """Add what a checkpoint records, which is nothing for a run that is not steered."""
@@ -125,6 +152,9 @@ class Steering:
             )
         stop = until if stopped_at is None else min(until, stopped_at)
         self._has_met_stop = stopped_at == position <= until
+        # A script whose loops have no `until` does not repeat the code between them after a resume.
+        is_repeated, self._is_until_given = is_given or self._is_until_given, is_given
+        self.saves_first = self._steers_between_loops and not is_repeated
         self._undo_catching_up(goes_on=stop < position)
         return stop
 
