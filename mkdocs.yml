@@ -80,6 +80,7 @@ nav:
           - Train with Run: guides/training/run.md
           - guides/training/checkpoints.md
           - guides/training/steering.md
+          - guides/training/mirrors.md
           - guides/training/sharding.md
           - guides/training/predict.md
           - guides/training/debugging.md

@@ -26,6 +26,7 @@ from samerun._journal import Event, EventFields, Journal, StepLine, read
 from samerun._run_folder.arguments import published
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.lock import FolderLock
+from samerun._run_folder.mirror.uploader import Uploader
 from samerun._storage.paths import local_path, url_in
 
 DRIFT = "drift between ranks"
@@ -69,6 +70,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal, self.checkpoints = Journal(path), CheckpointDirectory(path)
+        self.mirror: Uploader | None = None
         self.start: RunStart | None = None
         """What the run's first loop writes into the journal. None once it has been written."""
         self.to_replay: deque[StepLine] = deque()
@@ -131,6 +133,8 @@ class RunFolder:
             yield self.journal
         finally:
             self.release()
+        if self.mirror is not None:
+            self.mirror.wake()
 
     def release(self) -> None:
         self.journal.close()

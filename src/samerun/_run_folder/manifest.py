@@ -19,7 +19,7 @@ from samerun._errors import ResumeError
 from samerun._storage.atomic import sync
 
 _FORMAT = "samerun.checkpoint"
-_FILE_NAME = "manifest.json"
+FILE_NAME = "manifest.json"
 
 Conditions = dict[str, object]
 """What a run's bits depend on besides its data and its state, such as the kind of device."""
@@ -64,21 +64,26 @@ def write_manifest(checkpoint: Path, facts: RunFacts, files: dict[str, FileRecor
     """Write the manifest, once `files` are on the disk, and fsync it and the folder."""
     manifest = {"format": _FORMAT, "version": _version_of(facts), **facts, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
-    (checkpoint / _FILE_NAME).write_text(text)
-    sync(checkpoint / _FILE_NAME)
+    (checkpoint / FILE_NAME).write_text(text)
+    sync(checkpoint / FILE_NAME)
     sync(checkpoint)
 
 
 def read_manifest(checkpoint: Path) -> Manifest | str:
     """Return a checkpoint's manifest, or else what is wrong with it. Other files are not read."""
     try:
-        manifest = json.loads((checkpoint / _FILE_NAME).read_bytes())
+        return parse_manifest((checkpoint / FILE_NAME).read_bytes(), checkpoint)
     except (FileNotFoundError, NotADirectoryError):
-        return f"{_FILE_NAME} is missing"
+        return f"{FILE_NAME} is missing"
+
+
+def parse_manifest(text: bytes, checkpoint: Path | str) -> Manifest | str:
+    try:
+        manifest = json.loads(text)
     except (ValueError, RecursionError):
-        return f"{_FILE_NAME} is not JSON"
+        return f"{FILE_NAME} is not JSON"
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-        return f"{_FILE_NAME} is not that of a samerun checkpoint"
+        return f"{FILE_NAME} is not that of a samerun checkpoint"
     version, known = manifest.get("version"), _version_of(manifest)
     if type(version) is int and version > known:
         raise ResumeError(
@@ -86,7 +91,7 @@ def read_manifest(checkpoint: Path) -> Manifest | str:
             f"{known} that this samerun reads. Upgrade samerun, or move that checkpoint away."
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
-        return f"{_FILE_NAME} does not match its checksum"
+        return f"{FILE_NAME} does not match its checksum"
     return cast(Manifest, manifest)
 
 

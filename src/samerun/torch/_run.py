@@ -21,9 +21,10 @@ from samerun._run_folder.folder import checked_path
 from samerun._run_folder.manifest import Conditions
 from samerun._run_folder.tensorboard import check_installed
 from samerun._storage.paths import local_path
+from samerun._storage.remote.folders import open_folder
 from samerun._workers import process
 from samerun.torch import _agreement, _checks
-from samerun.torch._checkpoints import conditions, export
+from samerun.torch._checkpoints import conditions, export, mirroring
 from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
@@ -69,6 +70,8 @@ class Run:
             this run has no checkpoint of its own. The step and the loader's position go on, and a
             setting that this script has changed wins or is refused. Changes results.
         tensorboard: Keeps the history in the folder as an event file too. Changes speed only.
+        mirror: A URL, or a path on another disk, that gets each checkpoint and the journal in the
+            background. A run whose folder is empty, or behind it, resumes from there.
 
     Raises:
         ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
@@ -92,6 +95,7 @@ class Run:
         shard_optimizer: bool = False,
         start_from: str | os.PathLike[str] | None = None,
         tensorboard: bool = False,
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         if process.is_worker:
             raise RuntimeError(
@@ -100,6 +104,7 @@ class Run:
                 'into a function, and call that under `if __name__ == "__main__":`.'
             )
         path = checked_path(folder)
+        place = None if mirror is None else open_folder(mirror, "The mirror")
         extras = {} if extras is None else extras
         if checkpoint_every is not None:
             checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
@@ -131,9 +136,11 @@ class Run:
         self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
         self._parent = parent = self._checked_parent(start_from)
-        self._require_agreement({**options, "start_from": parent and str(parent)}, at_start)
+        sources = {"start_from": parent and str(parent), "the use of mirror=": place is not None}
+        self._require_agreement({**options, **sources}, at_start)
         state.init_scalers()
         self._folder = make_shared_folder(self._comm, path)
+        mirroring.attach(self._comm, self._folder, place, keep)
         try:
             self._start(at_start, checkpoint_every, keep, on_change)
         except BaseException:

@@ -20,6 +20,7 @@ from samerun._order.schedule import ENDLESS
 from samerun._run_folder.folder import RunFolder
 from samerun._run_folder.manifest import RunFacts
 from samerun.torch import _agreement
+from samerun.torch._checkpoints import mirroring
 from samerun.torch._checkpoints.save import Checkpointer, call_name
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.sigterm import DeferredSigterm
@@ -74,6 +75,7 @@ class StepLoop:
                     self._last_stop = stop
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
                     yield from self._run_until(stop, sigterm)
+                    mirroring.flush(self._comm, self._folder)
                 elif stop < self._position and self._comm.rank == 0:
                     past = f"the run is at step {self._position} already, past until={stop}"
                     notify(f"{past}, so this loop takes no step.")
@@ -108,6 +110,7 @@ class StepLoop:
             self._comm.on_first(_ASK, lock)
             training_state.restore_generators(self._saved_generators or generators, device)
             self._save(wait=True, is_new=is_new)
+            mirroring.flush(self._comm, folder)
         finally:
             training_state.restore_generators(generators, device)
             folder.release()
@@ -288,6 +291,7 @@ class StepLoop:
             with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.
                 self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
             notify(f"stopped by SIGTERM; start again to continue at step {self._position}.")
+        mirroring.flush(self._comm, self._folder)
         sigterm.exit()
 
     def _leave(self) -> None:
@@ -301,5 +305,7 @@ class StepLoop:
                 notify(f"a checkpoint was not completed. {error}")
             self._watches.unfinished.end_loop()
             self._watches.flags.end_loop()
+            if self._folder.mirror is not None:  # After `break` or an error, rank 0 waits alone.
+                list(self._folder.mirror.wait())
         finally:
             self._folder.release()
