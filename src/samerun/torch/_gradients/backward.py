@@ -100,8 +100,6 @@ class Backward:
         on_done: Callable[[Step], None],
     ) -> StepResult:
         """Compute a step. If Ctrl-C interrupts, the step is undone or the next call raises."""
-        if not isinstance(arguments, Arguments):
-            arguments = Arguments(arguments, None, 0, None)
         if self._interrupted is not None:
             raise RuntimeError(
                 f"backward() was interrupted in step {self._interrupted}, at a point where its "
@@ -240,10 +238,13 @@ class Backward:
         except Exception:
             if layout.has_collective_passes:
                 self._hooked.clear()  # A rank failed mid-round, so its slices may never arrive.
-                layout.state.reshard()
             else:
                 reducers[0].finish_step(present=0)
             raise
+        finally:
+            # A module that only ran forward is still gathered, and would hide its real parameters
+            # from the loop's requires_grad_() and zero_grad().
+            layout.state.reshard()
         for number, reducer in enumerate(reducers):
             by_rank = (report.present[number] for report in reports)
             reducer.finish_step(functools.reduce(operator.or_, by_rank))

@@ -25,7 +25,7 @@ import torch
 
 from samerun._compat.torch.core import gradient_dtype
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation
+from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation, require_dense
 from samerun.torch._tensors.shards import is_dtensor, local, sharded_like
 
 if TYPE_CHECKING:
@@ -61,11 +61,7 @@ class HookedReducer(Reducer):
         if not self._senders or gradient is None:
             return
         self._note_gradient(index)
-        if gradient.layout != torch.strided:
-            raise ValueError(
-                f"The parameter {self._names[index]!r} has a sparse gradient, whose sum has no "
-                "fixed order. Make it dense: pass sparse=False to the embedding."
-            )
+        require_dense(self._names[index], gradient)
         if gradient.dtype != gradient_dtype(parameter):
             raise ValueError(
                 f"The parameter {self._names[index]!r} is {parameter.dtype} but its gradient is "

@@ -27,6 +27,7 @@ from samerun.torch._gradients.idle_ranks import fresh_copy, padded_with_spares
 from samerun.torch._gradients.loss_checks import LossFunction
 from samerun.torch._gradients.passes import Call
 from samerun.torch._gradients.portable import PortableTensor
+from samerun.torch._gradients.reducer import require_dense
 from samerun.torch._tensors.plain import as_bytes, is_plain_tensor
 from samerun.torch._tensors.shards import full_tensor, local
 
@@ -147,14 +148,24 @@ class GlobalLoss:
             call.checks.call_backward([loss])
         self._row_gradients = [argument.grad for argument in arguments]
         call.phase.drop_other_gradients()
-        for parameter in call.phase.trainable.values():
-            if parameter.grad is not None:  # Copied: autograd can give two of them one tensor.
-                self._own_gradients.append((parameter, parameter.grad.clone()))
-                parameter.grad = None
+        self._own_gradients = _take_gradients(call.phase.trainable)
         call.buffers.end_pass(self._index)
         returned = sums.Returned(full_tensor(loss.detach()), 1, extra)
         self._result = sums.result_of(self._index, returned, "")
         return self._result.loss
+
+
+def _take_gradients(
+    parameters: Mapping[str, torch.Tensor],
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Clear the parameters' gradients. Return copies, as autograd can give two of them one."""
+    taken = []
+    for name, parameter in parameters.items():
+        if (gradient := parameter.grad) is not None:
+            require_dense(name, gradient)
+            taken.append((parameter, gradient.clone()))
+            parameter.grad = None
+    return taken
 
 
 def _joined(micro_batches: Sequence[_Encoded], device: torch.device) -> list[torch.Tensor]:

@@ -147,5 +147,13 @@ class Reducer(ABC):
         """Put the sums on `.grad` of the parameters that were `present` on any rank."""
 
 
+def require_dense(name: str, gradient: torch.Tensor) -> None:
+    if gradient.layout != torch.strided:
+        raise ValueError(
+            f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. Make it "
+            "dense: pass sparse=False to the embedding."
+        )
+
+
 def _as_real(flat: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(flat) if flat.is_complex() else flat
