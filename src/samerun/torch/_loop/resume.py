@@ -21,6 +21,7 @@ from samerun._notices import notify
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.folder import RunFolder, RunStart, make_folder
 from samerun.torch import _agreement
+from samerun.torch._checkpoints import mirroring
 from samerun.torch._checkpoints.format import CheckpointReader
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._loop.finding import Checkpoint, find_newest, read_parent
@@ -61,7 +62,8 @@ def resume(
         _require_shared(comm, folder.path)
     fields: EventFields = {"world_size": comm.size, "conditions": conditions.at_start}
     generators = not_finite = None
-    if (found := find_newest(comm, folder.checkpoints)) is None:
+    found = mirroring.newest(comm, folder, lambda: find_newest(comm, folder.checkpoints))
+    if found is None:
         comm.on_first(_CALL, folder.warn_of_lost_checkpoints)
         if start_from is not None:
             found = read_parent(layout, start_from)
