@@ -158,7 +158,10 @@ class Checkpointer:
 
         def publish() -> None:
             checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
-            directory.publish(draft, step if self._is_numbered else None, self._keep, names)
+            with directory.changing:
+                directory.publish(draft, step if self._is_numbered else None, self._keep, names)
+            if self._folder.mirror is not None:
+                self._folder.mirror.wake()
 
         try:
             draft_name, newest = writers.on_first(call, begin)
