@@ -138,6 +138,26 @@ def test_a_log_does_not_write_into_a_folder_that_another_run_has_used(tmp_path):
         run.log({"a": 1})
 
 
+def test_a_log_between_two_steps_leaves_the_folder_locked(tmp_path):
+    class Logging:
+        def load_state_dict(self, state):
+            pass
+
+        def state_dict(self):  # A checkpoint calls it, as a signal might call a handler.
+            for run in runs:
+                run.log({"a": 1})
+            return {}
+
+    job, runs = linear(), []
+    runs.append(job.run(tmp_path, extras={"logging": Logging()}, checkpoint_every=1))
+    for step in runs[0].steps(2):
+        runs[0].backward(step, job.loss_fn)
+        job.update(step)
+        with pytest.raises(RuntimeError, match="is locked"):
+            linear().run(tmp_path)
+    assert sr.history(tmp_path)["a"].to_pylist() == [1, 1]
+
+
 def test_every_kind_of_number_and_name_is_kept_as_a_float(tmp_path):
     logged = {
         "lr": (0.1, 0.1),
@@ -242,3 +262,36 @@ def test_ranks_that_log_differently_are_warned_of_and_never_hang(tmp_path):
     columns = sr.history(tmp_path).to_pydict()
     assert (columns["rank"], columns["only 0"]) == ([0] * 4, [2, 2, 2, None])
     assert "only 1" not in columns
+
+
+def test_a_stopped_run_keeps_its_history_when_it_is_started_again(tmp_path):
+    def script():
+        job = linear()
+        run = job.run(tmp_path)
+        run.log({"test": score(job)})
+        for step in run.steps(9):
+            run.backward(step, job.loss_fn)
+            job.update(step)
+            if step.number == 2:
+                run.stop()
+                break
+        run.log({"test": score(job)})
+        return score(job)
+
+    expected = [score(linear()), None, script()]
+    assert sr.history(tmp_path)["test"].to_pylist() == expected
+    script()
+    assert sr.history(tmp_path)["test"].to_pylist() == expected
+
+
+def test_a_branch_begins_with_what_was_logged_before_its_first_step(tmp_path):
+    job = linear()
+    run_loop(job, job.run(tmp_path / "parent"), 2)
+    at_branch = score(job)
+    for until in (2, 3, 4):
+        job = linear()
+        run = job.run(tmp_path / "branch", start_from=tmp_path / "parent")
+        run.log({"before": score(job)})
+        run_loop(job, run, until)
+    history = sr.history(tmp_path / "branch").to_pydict()
+    assert (history["step"], history["before"]) == ([2, 3], [at_branch, None])

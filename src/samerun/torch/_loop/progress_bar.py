@@ -12,6 +12,8 @@ import sys
 import time
 from typing import Any, TextIO
 
+from tqdm import tqdm
+
 from samerun._order.schedule import ENDLESS
 
 _REFRESH_S = 0.1
@@ -60,8 +62,6 @@ class ProgressBar:
                 setattr(sys, name, stream.wrapped)
 
     def _draw(self, end: str = "") -> None:
-        from tqdm import tqdm
-
         if self._is_in_line:
             return
         now, width = time.monotonic(), 80

@@ -53,6 +53,7 @@ class Recorder:
         self._bar: ProgressBar | None = None
         self._position, self._stop = loader.cursor.committed, 0  # of the latest loop
         self._current: int | None = None  # the step that the loop's body is working on
+        self._is_in_loop = False
         self._row: dict[str, float] = {}  # what the journal has of that step
         self._waiting: list[StepLine | LogLine] = []
         self._rates: _Rates = {}
@@ -64,7 +65,7 @@ class Recorder:
             self._watch_optimizers()
 
     def begin_loop(self, position: int, stop: int) -> None:
-        self._position, self._stop = position, stop
+        self._position, self._stop, self._is_in_loop = position, stop, True
         if self._events is not None:
             self._events.begin_loop(position)
 
@@ -112,7 +113,7 @@ class Recorder:
         elif self._early is not None:
             self._early |= values
         elif self._stop >= self._position:
-            self._log_between_loops(LogLine(max(self._position - 1, 0), values))
+            self._log_outside_step(LogLine(max(self._position - 1, 0), values))
         elif not self._has_told_of_dropping:
             self._has_told_of_dropping = True
             notify(
@@ -134,6 +135,7 @@ class Recorder:
 
     def end_loop(self, position: int) -> None:
         self.end_step(position)
+        self._is_in_loop = False
         if self._events is not None:
             self._events.close()
         bar, self._bar = self._bar, None
@@ -183,8 +185,10 @@ class Recorder:
                     journal.log(line)
                 add_to_row(self._row, line)
 
-    def _log_between_loops(self, line: LogLine) -> None:
-        with self._folder.between_loops() as journal:
+    def _log_outside_step(self, line: LogLine) -> None:
+        # A signal handler can log between two steps, and the loop must then keep its lock.
+        folder = self._folder
+        with folder.deferring_errors() if self._is_in_loop else folder.between_loops() as journal:
             journal.log(line)
             if self._events is not None:
                 self._events.add(line.step, line.values)
