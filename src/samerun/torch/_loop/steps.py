@@ -88,14 +88,14 @@ class StepLoop:
         self._steering.ask(request)
         if self._in_loop:
             return
-        self._steering.receive(self._comm.on_all(_ASK, self._steering.send))
+        self._steering.exchange(_ASK)
         if self._steering.is_due_between_loops(self._position, self._folder.checkpoints):
             if request == Request():  # The checkpoint at the last loop's end stays as it is.
                 self._watches.warn_of_changes_between_loops()
             self.save_between_loops(is_new=self._position == 0)
 
     def save_between_loops(self, *, is_new: bool) -> None:
-        """Write what has been asked for. With `is_new`, the position has no checkpoint yet."""
+        """Write what has been asked for. With `is_new`, write the numbered one in any case."""
         folder, device = self._folder, self._layout.state.device
 
         def lock() -> None:
@@ -172,6 +172,8 @@ class StepLoop:
             self._folder.to_replay.clear()
 
     def _run_until(self, stop: int, sigterm: DeferredSigterm) -> Iterator[Step]:
+        if self._steering.saves_first:
+            self._save(wait=False, is_new=True)
         source = self._loader.steps(stop)
         while (step := self._cross_boundary(source, sigterm)) is not None:
             self._skip_to(step.number)
@@ -200,7 +202,7 @@ class StepLoop:
     def _save_after_break(self) -> None:
         if self._steering.is_asked:
             try:
-                self._steering.receive(self._comm.on_all(_ASK, self._steering.send))
+                self._steering.exchange(_ASK)
                 self._comm.on_all(_ASK, self._watches.unfinished.check_before_save)
                 # An exception looks like a `break`, and a resume must then repeat this step.
                 self._save(wait=True, numbered=not self._steering.asks_only_for_names)
