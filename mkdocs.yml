@@ -78,6 +78,7 @@ nav:
           - guides/data/streams.md
       - Training:
           - Train with Run: guides/training/run.md
+          - guides/training/metrics.md
           - guides/training/checkpoints.md
           - guides/training/steering.md
           - guides/training/mirrors.md

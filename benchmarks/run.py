@@ -6,7 +6,7 @@ import os
 import sys
 
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
-SUITES = "starting", "loading", "training", *PIPELINES
+SUITES = "starting", "loading", "training", "metrics", *PIPELINES
 SUITES += "auditing", "sharding", "links", "chaos", "release"
 
 
