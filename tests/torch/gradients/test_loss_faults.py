@@ -104,7 +104,7 @@ def test_two_calls_that_draw_the_same_noise_are_warned_of_once_on_each_rank(tmp_
 
     for [message] in forked.values(ranks, rank_main):
         assert "Two calls of backward() in step 0 both draw" in message
-        assert "pass phase=1 to the second call" in message
+        assert "its own phase, as with phase=1" in message
 
 
 @pytest.mark.parametrize(
@@ -347,7 +347,7 @@ def test_noise_that_the_loop_draws_after_two_calls_is_warned_of(tmp_path, is_men
 
     messages = warned(train)
     assert are_equal == {not is_mended}
-    assert ["Pass phase=1" in message for message in messages] == [True] * (not is_mended)
+    assert ["as with phase=1" in message for message in messages] == [True] * (not is_mended)
 
 
 def test_a_checkpoint_with_nan_in_accumulated_gradients_is_not_the_one_that_stays(tmp_path):

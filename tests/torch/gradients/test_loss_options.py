@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from samerun.torch._gradients.reducer import Exchange
 
 import forked
 from harness import TESTS
-from workloads import bits, loader_of, whole
+from workloads import bits, loader_of
 
 ROWS = torch.arange(24.0).view(6, 4).sin()
 
@@ -254,7 +255,7 @@ class Clip(nn.Module):
     def __init__(self):
         super().__init__()
         self.scale = nn.Parameter(torch.ones(1))
-        self.tower = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Tanh())
+        self.tower = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
 
 
 def clip_gradients(folder, mesh=None, **options):
@@ -270,6 +271,11 @@ def clip_gradients(folder, mesh=None, **options):
     loader = loader_of(ROWS, global_batch_size=6)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
     run = Run(folder, model=model, optimizer=optimizer, loader=loader, mesh=mesh)
+
+    def with_sums(x):
+        rows = model.tower(x)
+        return rows.sum(), len(x), {"rows": rows}
+
     for step in run.steps(2):
         optimizer.zero_grad()
         run.backward(
@@ -277,14 +283,16 @@ def clip_gradients(folder, mesh=None, **options):
             model.tower,
             global_loss=lambda z: contrast(model.tower(z) * model.scale),
         )
+        run.backward(step, with_sums)
         optimizer.step()
-    return [bits(whole(p.grad)) for p in model.parameters()]
+    return [bits(p.grad) for p in model.parameters()] + [bits(run.sums["rows"])]
 
 
 @pytest.mark.slow
 def test_a_global_loss_uses_sharded_parameters_on_any_mesh(tmp_path):
     def rank_main(rank):
         init()
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         size = sr.World.detect().world_size
         narrow = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16), "reshard_after_forward": True}
         return [

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -26,9 +27,9 @@ from samerun.torch._gradients.fsdp_sum import keeping_own_shards
 from samerun.torch._gradients.idle_ranks import fresh_copy, padded_with_spares
 from samerun.torch._gradients.loss_checks import LossFunction
 from samerun.torch._gradients.passes import Call
-from samerun.torch._gradients.portable import PortableTensor
+from samerun.torch._gradients.portable import PortableTensor, is_dense
 from samerun.torch._gradients.reducer import require_dense
-from samerun.torch._tensors.plain import as_bytes, is_plain_tensor
+from samerun.torch._tensors.plain import as_bytes
 from samerun.torch._tensors.shards import full_tensor, local
 
 GlobalLossFunction = Callable[..., object]
@@ -106,7 +107,7 @@ class GlobalLoss:
             with compiling.one_kernel_for_each_shape():
                 outputs = self._outputs_of(fresh_copy(micro))
             if number < len(call.step.micro_batches):
-                self._first_outputs[micro.index] = [each.detach().clone() for each in outputs]
+                self._first_outputs[micro.index] = [each.detach() for each in outputs]
                 needs_gradient[micro.index] = [each.requires_grad for each in outputs]
             del outputs  # Frees the graph before the next one is built.
             call.buffers.undo()
@@ -117,9 +118,9 @@ class GlobalLoss:
 
     def _outputs_of(self, micro: MicroBatch) -> list[torch.Tensor]:
         returned = self._call.forward(self._encode, micro)
-        outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
-        outputs = [full_tensor(output) for output in outputs]
-        if not outputs or not all(map(is_plain_tensor, outputs)):
+        values = returned if isinstance(returned, tuple | list) else [returned]
+        outputs = [full_tensor(value).clone() for value in values if is_dense(value)]
+        if not outputs or len(outputs) != len(values):
             raise TypeError(
                 f"With global_loss=, the function that encodes returned {show(returned)}. Return "
                 "a dense tensor or a tuple of them, each with a row for each sample."
@@ -184,11 +185,12 @@ def _joined(micro_batches: Sequence[_Encoded], device: torch.device) -> list[tor
     return joined
 
 
-def _loss_and_sums(returned: object) -> tuple[torch.Tensor, sums.Sums]:
-    is_pair = isinstance(returned, tuple | list) and len(returned) == 2
-    loss, extra = returned if is_pair else (returned, {})  # type: ignore[misc]
+def _loss_and_sums(returned: Any) -> tuple[torch.Tensor, sums.Sums]:
+    loss, extra = returned, {}
+    if isinstance(returned, tuple | list) and len(returned) == 2:
+        loss, extra = returned
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not isinstance(extra, Mapping):
-        found = f"the shape {tuple(loss.shape)}" if torch.is_tensor(returned) else show(returned)
+        found = f"the shape {tuple(returned.shape)}" if is_dense(returned) else show(returned)
         raise TypeError(
             f"global_loss returned {found}. Return the loss as a tensor of one element, or (the "
             "loss, a dict for run.sums). It takes no count: the loss is divided by nothing."

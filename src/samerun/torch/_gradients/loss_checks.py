@@ -128,7 +128,7 @@ class LossChecks:
                 "random numbers between calls",
                 f"The loop draws random numbers after two calls of backward() in step {self._step}"
                 ", and gets the same ones: each call ends by seeding the generators with step.seed"
-                ". Pass phase=1 to the second call.",
+                " or its phase's seed. Give each call its own phase, as with phase=1.",
             )
 
     def inspect_first_loss(self, loss: torch.Tensor) -> None:
@@ -178,7 +178,7 @@ class LossChecks:
                 _REPEATED,
                 f"Two calls of backward() in step {step} both draw random numbers, such as noise "
                 "or dropout, and get the same ones: each call starts from the micro-batch's seed. "
-                "If they should differ, pass phase=1 to the second call.",
+                "If they should differ, give each call its own phase, as with phase=1.",
             )
 
     def check_gradients(

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 
 from samerun.torch._tensors.plain import as_bytes
+
+
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
+    """Say whether `full_tensor(value).clone()` can travel. Cloning awaits any all-reduce."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
 
 
 class PortableTensor(NamedTuple):

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 
 from samerun._errors import show
-from samerun.torch._gradients.portable import PortableTensor
-from samerun.torch._tensors.plain import is_plain_tensor
+from samerun.torch._gradients.portable import PortableTensor, is_dense
 from samerun.torch._tensors.shards import full_tensor
 
 # The number of terms in a summed loss. The bits of `1.0 / count` depend on its type.
@@ -90,13 +89,11 @@ def _checked_key(key: object) -> object:
 
 
 def _copy(key: object, value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        if is_plain_tensor(tensor := full_tensor(value.detach())):
-            return tensor.clone()
-    elif isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "biufc":
-            return value.copy()
-    elif isinstance(value, int | float | complex):
+    if is_dense(value):
+        return full_tensor(value.detach()).clone()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return value.copy()
+    if isinstance(value, int | float | complex):
         return value
     raise TypeError(
         f"The loss function gave {show(value)} for run.sums[{key!r}], which cannot be added up. "
