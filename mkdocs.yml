@@ -82,6 +82,7 @@ nav:
           - guides/training/checkpoints.md
           - guides/training/steering.md
           - guides/training/mirrors.md
+          - guides/training/losses.md
           - guides/training/sharding.md
           - guides/training/predict.md
           - guides/training/debugging.md

@@ -7,7 +7,7 @@ import sys
 
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
 SUITES = "starting", "loading", "training", "metrics", *PIPELINES
-SUITES += "auditing", "sharding", "links", "chaos", "release"
+SUITES += "auditing", "sharding", "global_loss", "links", "chaos", "release"
 
 
 def main():
