@@ -74,6 +74,7 @@ nav:
           - guides/data/packing.md
           - guides/data/saving.md
           - guides/data/mixing.md
+          - guides/data/sampling.md
           - guides/data/changing.md
           - guides/data/streams.md
       - Training:

@@ -6,8 +6,9 @@ import os
 import sys
 
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
-SUITES = "starting", "loading", "training", "metrics", *PIPELINES
-SUITES += "auditing", "sharding", "global_loss", "links", "chaos", "release"
+PIPELINES += ("sampling",)
+SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
+SUITES += "auditing", "sharding", "links", "chaos", "release"
 
 
 def main():
