@@ -222,6 +222,8 @@ class LoaderCore:
 
     def check_no_rank_is_empty(self) -> None:
         """Raise if a step that is still to come leaves a rank without rows."""
+        if self.world.world_size == 1:
+            return
         schedule, start = self.schedule, self.cursor.committed
         for number in (start, *(step for step, _ in self.order.size_changes if step > start)):
             self._check_has_rows_for_all(self.order.sizes.at(number), number)

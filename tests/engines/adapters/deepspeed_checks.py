@@ -172,6 +172,7 @@ def what_would_leave_ranks_out_of_step_is_refused_on_all():
     engine = start()
     for options, words in [
         ({"global_batch_size": 16}, "global_batch_size=8 and micro_batch_size=2,"),
+        ({"global_batch_size": {0: 8, 5: 16}}, "one batch size for all steps"),
         ({"micro_batch_size": 4}, "2 ranks x 2 accumulation steps"),
         ({"micro_batch_size": None}, "micro_batch_size=None"),
         ({"last_batch": "keep"}, "last batch has 3 rows"),
