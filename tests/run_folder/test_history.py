@@ -67,6 +67,20 @@ def test_a_rewind_drops_logged_values_with_their_steps(tmp_path, sort_keys):
     assert row == {name: values[0] for name, values in list(COLUMNS.items())[:5]} | {"late": 1}
 
 
+def test_values_that_come_late_go_to_their_own_steps(tmp_path):
+    journal = Journal(tmp_path)
+    journal.event("start", at_step=0)
+    for step, name, value in [(2, "a", 1), (5, "a", 2), (4, "a", 3), (2, "a", 4), (1, "b", 5)]:
+        journal.log(LogLine(step, {name: value}))
+    journal.close()
+    assert sr.history(tmp_path).to_pydict() == {
+        "step": [1, 2, 4, 5],
+        "loss": [None] * 4,
+        "a": [None, 4, 3, 2],
+        "b": [5, None, None, None],
+    }
+
+
 def test_a_run_with_no_step_has_no_row_and_a_bad_folder_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"holds no journal\.jsonl"):
         sr.history(tmp_path)

@@ -6,10 +6,12 @@ resized has the history of an unbroken one.
 
 from __future__ import annotations
 
+import array
+import bisect
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -21,11 +23,30 @@ OWN_NAMES = ("loss", "learning_rate", "gradient_norm")
 """What a run records by itself. These are fields of `StepLine`."""
 
 
-class Curves(NamedTuple):
-    values: dict[str, dict[int, float]]
-    """By name and then by ascending step. Our own names come first."""
-    times: dict[int, float]
-    """For every step that has a value, ascending: when its first line was written, or 0."""
+class Curve:
+    """One number for each of some steps, in ascending order."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.values = array.array("d")
+
+    def put(self, step: int, value: float, *, replaces: bool) -> None:
+        if not self.steps or step > self.steps[-1]:
+            self.steps.append(step)
+            self.values.append(value)
+        elif self.steps[place := bisect.bisect_left(self.steps, step)] != step:
+            self.steps.insert(place, step)
+            self.values.insert(place, value)
+        elif replaces:
+            self.values[place] = value
+
+    def at(self, steps: Iterable[int]) -> Iterator[float | None]:
+        """Yield the value at each of `steps`, which ascend and include all of this curve's."""
+        place = 0
+        for step in steps:
+            has_value = place < len(self.steps) and self.steps[place] == step
+            yield self.values[place] if has_value else None
+            place += has_value
 
 
 def history(folder: str | os.PathLike[str]) -> pa.Table:
@@ -42,39 +63,42 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
     Raises:
         ValueError: There is no journal, or it is damaged.
     """
-    curves = read_curves(_journal.find(local_path(folder, "The run's folder").expanduser()))
-    columns = {"step": pa.array(list(curves.times), pa.int64())}
-    for name in dict.fromkeys(["loss", *curves.values]):
-        curve = curves.values.get(name, {})
-        columns[name] = pa.array([curve.get(step) for step in curves.times], pa.float64())
+    times, curves = read_curves(_journal.find(local_path(folder, "The run's folder").expanduser()))
+    columns = {"step": pa.array(times.steps, pa.int64())}
+    for name, curve in ({"loss": Curve()} | curves).items():
+        columns[name] = pa.array(curve.at(times.steps), pa.float64())
     return pa.table(columns)
 
 
-def read_curves(journal: Path) -> Curves:
-    return curves_of(_journal.read_all(journal))
+def read_curves(journal: Path) -> tuple[Curve, dict[str, Curve]]:
+    """Return when each step's first line was written, or 0; and `curves_of` the journal."""
+    times = Curve()
+
+    def timed_lines() -> Iterator[StepLine | LogLine]:
+        for entry in _journal.read_all(journal):
+            if not isinstance(entry, Event):
+                times.put(entry.step, entry.time or 0.0, replaces=False)
+                yield entry
+
+    return times, curves_of(timed_lines())
 
 
-def curves_of(entries: Iterable[StepLine | LogLine | Event]) -> Curves:
-    rows: dict[int, dict[str, float]] = {}
-    times: dict[int, float] = {}
+def curves_of(entries: Iterable[StepLine | LogLine | Event]) -> dict[str, Curve]:
+    """Return the curves that have a point, by name. Our own names come first."""
+    curves = defaultdict(Curve, {name: Curve() for name in OWN_NAMES})
     for entry in entries:
         if not isinstance(entry, Event):
-            add_to_row(rows.setdefault(entry.step, {}), entry)
-            times.setdefault(entry.step, entry.time or 0.0)
-    times = dict(sorted(times.items()))
-    values: dict[str, dict[int, float]] = {name: {} for name in OWN_NAMES}
-    for step in times:
-        for name, value in rows.pop(step).items():
-            values.setdefault(name, {})[step] = value
-    return Curves({name: curve for name, curve in values.items() if curve}, times)
+            for name, value, replaces in points_of(entry):
+                curves[name].put(entry.step, value, replaces=replaces)
+    return {name: curve for name, curve in curves.items() if curve.steps}
 
 
-def add_to_row(row: dict[str, float], line: StepLine | LogLine) -> None:
-    """Add a line to its step's row. Our own names keep their first value, and others their last."""
+def points_of(line: StepLine | LogLine) -> Iterator[tuple[str, float, bool]]:
+    """Yield each name, its value, and whether that replaces one that the step has already."""
     if isinstance(line, LogLine):
-        values = line.values
+        for name, value in line.values.items():
+            yield name, value, name not in OWN_NAMES
     else:
-        values = {name: value for name in OWN_NAMES if (value := getattr(line, name)) is not None}
-    for name, value in values.items():
-        if name not in row or name not in OWN_NAMES:
-            row[name] = value
+        for name in OWN_NAMES:
+            if (value := getattr(line, name)) is not None:
+                yield name, value, False

@@ -18,7 +18,7 @@ from typing import BinaryIO
 from samerun._errors import import_extra
 from samerun._journal import FILE_NAME
 from samerun._notices import notify
-from samerun._run_folder.history import Curves, read_curves
+from samerun._run_folder.history import Curve, read_curves
 from samerun._sources.formats.tfrecord.framing import framed
 
 _NAME = "events.out.tfevents.{}.samerun"  # TensorBoard reads a folder's files in order of name.
@@ -66,19 +66,20 @@ class EventFile:
 
     def _rewrite(self, stop: int) -> None:
         journal = self._folder / FILE_NAME
-        curves = read_curves(journal) if journal.exists() else Curves({}, {})
+        times, curves = read_curves(journal) if journal.exists() else (Curve(), {})
         self.close()
         for old in self._folder.glob(_NAME.format("*")):
             old.unlink()
         self._path = self._folder / _NAME.format(time.time_ns())
         # A server that has read the old file forgets its points at this SessionLog.START.
-        start = min(curves.times.values(), default=0) or time.time()
+        start = min(times.values, default=0) or time.time()
         self._write(0, start, _field(3, b"brain.Event:2"))
         self._write(0, start, _field(7, b"\x08\x01"))
         self._step, self._row = -1, {}
-        for step, wall_time in curves.times.items():
+        columns = {name: curve.at(times.steps) for name, curve in curves.items()}
+        for step, wall_time in zip(times.steps, times.values, strict=True):
             if step < stop:
-                row = {name: curve[step] for name, curve in curves.values.items() if step in curve}
+                row = {name: v for name, each in columns.items() if (v := next(each)) is not None}
                 self._write(step, wall_time, _summary(row))
                 self._step, self._row = step, row
 

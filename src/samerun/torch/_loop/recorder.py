@@ -22,7 +22,7 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._notices import notify
 from samerun._run_folder.folder import RunFolder
-from samerun._run_folder.history import add_to_row
+from samerun._run_folder.history import points_of
 from samerun._run_folder.tensorboard import EventFile
 from samerun._storage.progress import is_wanted
 from samerun.torch._checkpoints.conditions import ConditionsWatch
@@ -183,7 +183,9 @@ class Recorder:
                     journal.step(line, self._rates)
                 else:
                     journal.log(line)
-                add_to_row(self._row, line)
+                for name, value, replaces in points_of(line):
+                    if replaces or name not in self._row:
+                        self._row[name] = value
 
     def _log_outside_step(self, line: LogLine) -> None:
         # A signal handler can log between two steps, and the loop must then keep its lock.
