@@ -15,7 +15,7 @@ from itertools import chain, repeat
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from samerun._order.epoch_order import EpochOrder, IdsAt, Shuffle
 from samerun._order.lengths import Lengths
@@ -158,7 +158,7 @@ class Order:
 
     def arrangement(self, positions: Ids, ids: Ids) -> Ids:
         """Return which column each slot takes, given whole global batches as a table's rows."""
-        keys: list[ArrayLike] = []  # The last key decides first, and ties keep their order.
+        keys: list[NDArray[np.generic]] = []  # The last decides first, and ties keep their order.
         if self.shuffle_within_step:
             keys.append(hashes(positions, "within step", self.seed))
         if self.lengths is not None:
