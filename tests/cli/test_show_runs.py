@@ -9,6 +9,7 @@ import pytest
 
 from samerun._cli.show.page import page
 from samerun._cli.show.summary import Summary
+from samerun._run_folder.history import Curve
 
 from harness import TESTS, run_python
 from journals import write_run
@@ -157,7 +158,8 @@ def test_any_curve_stays_inside_its_chart(cli, tmp_path, losses):
 def test_a_million_steps_make_a_small_page_that_keeps_a_spike():
     run, losses = Summary("long"), np.random.default_rng(0).uniform(1, 2, 10**6)
     losses[654_321] = 9
-    run.starts, run.curves = [0], {"loss": dict(enumerate(losses.tolist()))}
+    run.starts, run.curves = [0], {"loss": (curve := Curve())}
+    curve.steps, curve.values = list(range(len(losses))), losses
     html = page([run], [])
     assert len(html) < 40_000
     x, y = re.search(r'cx="([\d.]+)" cy="([\d.]+)" r="3"><title>step 654321: 9<', html).groups()

@@ -65,7 +65,7 @@ class _Axis:
 def curves(runs: Sequence[Summary], name: str, width: int, height: int) -> Iterator[str]:
     """Draw one metric of all the runs that have it."""
     drawn = {number: run for number, run in enumerate(runs) if name in run.curves}
-    values = {n: np.fromiter(run.curves[name].values(), np.float64) for n, run in drawn.items()}
+    values = {n: np.asarray(run.curves[name].values) for n, run in drawn.items()}
     x, y = _step_axis(runs, width), _value_axis(list(values.values()), height)
     scale = " <small>log scale</small>" if y.is_log else ""
     yield f"<figcaption>{text(name)}{scale}</figcaption>"
@@ -79,7 +79,7 @@ def curves(runs: Sequence[Summary], name: str, width: int, height: int) -> Itera
     for number, run in drawn.items():
         yield f'<g class="r{number}"><title>{text(run.name)}</title>'
         yield from _restarts(run, x, _TOP - 8, height - _BOTTOM)
-        steps = list(run.curves[name])
+        steps = run.curves[name].steps
         yield from _line(x(steps), values[number], y)
         yield from _dots(steps, x(steps), values[number], y)
         yield "</g>"
@@ -114,7 +114,7 @@ def _step_axis(runs: Sequence[Summary], width: int) -> _Axis:
     """Return an axis that holds all of all runs, so that the charts line up."""
     steps = [step for run in runs for step in run.starts]
     for curve in (curve for run in runs for curve in run.curves.values()):
-        steps += [next(iter(curve)), next(reversed(curve)) + 1]
+        steps += [curve.steps[0], curve.steps[-1] + 1]
     return _Axis(min(steps), max(steps), (_LEFT, width - _RIGHT), is_log=False)
 
 

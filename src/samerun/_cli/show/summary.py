@@ -11,7 +11,7 @@ from pathlib import Path
 from samerun import _journal
 from samerun._journal import Event, LogLine, StepLine
 from samerun._run_folder.checkpoints import CheckpointDirectory
-from samerun._run_folder.history import curves_of
+from samerun._run_folder.history import Curve, curves_of
 
 _STATES = {"end": "finished", "stop": "stopped"}
 
@@ -35,7 +35,7 @@ class Summary:
         self.notes: list[dict[str, object]] = []
         self.steps: list[int] = []  # This and `losses` have an entry for each call of `backward`.
         self.losses = array.array("d")
-        self.curves: dict[str, dict[int, float]] = {}  # the columns of `samerun.history`
+        self.curves: dict[str, Curve] = {}  # the columns of `samerun.history`
         self._has_diverged = False
 
     @property
@@ -44,7 +44,7 @@ class Summary:
 
     def last(self, name: str) -> tuple[int, float]:
         """Return the last step at which a curve has a value, and that value."""
-        return next(reversed(self.curves[name].items()))
+        return self.curves[name].steps[-1], self.curves[name].values[-1]
 
     def as_json(self) -> dict[str, object]:
         lasts = {name: self.last(name) for name in self.curves if name != "loss"}
@@ -137,7 +137,7 @@ class Summary:
 def summarise(path: Path) -> Summary:
     """Read the run in a folder or a journal. Raises ValueError or OSError if there is none."""
     journal, summary = _journal.find(path), Summary(str(path))
-    summary.curves = curves_of(summary.follow(journal)).values
+    summary.curves = curves_of(summary.follow(journal))
     if not summary.starts:
         raise ValueError(f"{journal} has no complete line. Try again once the run has started.")
     # A journal under another name is a copy: the checkpoints beside it may be another run's.
