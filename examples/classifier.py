@@ -1,7 +1,9 @@
 """Train an image classifier with augmentation and BatchNorm, on shapes that it draws itself.
 
-The data set is an ordinary PyTorch one that calls the global random generators. The digest at the
-end is the same under each of these, and after any number of kills and restarts:
+The data set is an ordinary PyTorch one that calls the global random generators. A moving average
+(EMA) of the weights is validated after each epoch, and the run stops when it no longer improves.
+The last step, `checkpoints/best`, the history and the digest are the same under each of these, and
+after any number of kills and restarts:
 
 python examples/classifier.py --folder runs/one
 samerun launch -n 3 examples/classifier.py --folder runs/three --workers 1
@@ -9,11 +11,13 @@ samerun launch -n 3 examples/classifier.py --folder runs/three --workers 1
 
 import argparse
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import samerun as sr
 from samerun.torch import Run, init
@@ -43,14 +47,31 @@ class Shapes(torch.utils.data.Dataset):
         return image, index % 4
 
 
+class Tracker:
+    """The best score so far, and the epochs since. It is in `extras`, so a resume remembers."""
+
+    best, misses = -1.0, 0
+
+    def update(self, score):
+        self.misses = 0 if score > self.best else self.misses + 1
+        self.best = max(self.best, score)
+
+    def state_dict(self):
+        return {"best": self.best, "misses": self.misses}
+
+    def load_state_dict(self, state):
+        self.best, self.misses = state["best"], state["misses"]
+
+
 def stage(inputs, outputs):
     convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--folder", default="runs/classifier")
-parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--folder", type=Path, default="runs/classifier")
+parser.add_argument("--epochs", type=int, default=30, help="at most")
+parser.add_argument("--patience", type=int, default=3, help="epochs without a better accuracy")
 parser.add_argument("--workers", type=int, default=0)
 args = parser.parse_args()
 
@@ -60,6 +81,8 @@ model = nn.Sequential(
     stage(1, 16), stage(16, 32), stage(32, 32), nn.Flatten(), nn.Dropout(0.1), nn.Linear(288, 4)
 ).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+tracker = Tracker()
 
 training = sr.Loader(
     Shapes(1003, seed=1, augment=True),
@@ -69,30 +92,52 @@ training = sr.Loader(
     workers=args.workers,
     output="torch",
 )
-validation = sr.Loader(Shapes(250, seed=2, augment=False), global_batch_size=128, output="torch")
+validation = sr.Loader(
+    Shapes(250, seed=2, augment=False), global_batch_size=128, micro_batch_size=32, output="torch"
+)
 
 
 def loss_fn(batch):
     images, labels = batch
-    return functional.cross_entropy(model(images), labels)
+    logits = model(images)
+    loss = functional.cross_entropy(logits, labels, reduction="sum")
+    return loss, len(labels), {"correct": (logits.argmax(1) == labels).sum()}
 
 
 def hits(batch):
     images, labels = batch
-    return {"correct": (model(images).argmax(1) == labels).sum(), "images": len(labels)}
+    return {"correct": (ema(images).argmax(1) == labels).sum(), "images": len(labels)}
 
 
-run = Run(args.folder, model=model, optimizer=optimizer, loader=training, checkpoint_every=20)
+run = Run(
+    args.folder,
+    model=model,
+    optimizer=optimizer,
+    loader=training,
+    extras={"ema": ema, "tracker": tracker},
+    checkpoint_every=20,
+)
 for step in run.steps(until=args.epochs * len(training)):
     loss = run.backward(step, loss_fn)
     optimizer.step()
     optimizer.zero_grad()
+    ema.update_parameters(model)
+    run.log({"accuracy": run.sums["correct"] / step.size})
     if (step.number + 1) % len(training) == 0:
         totals = run.evaluate(validation, hits)
+        accuracy = totals["correct"] / totals["images"]
+        run.log({"validation_accuracy": accuracy})
+        tracker.update(accuracy)
+        if tracker.misses == 0:
+            run.save("best")
+            run.export(args.folder / "best.safetensors", module=ema.module)
+        if tracker.misses >= args.patience:
+            run.stop()
         if training.world.rank == 0:
             print(
                 f"epoch {step.epoch}: loss {loss:.4f}, {totals['correct']}/{totals['images']} right"
             )
 
 if training.world.rank == 0:
+    print(f"best validation accuracy {tracker.best:.1%}")
     print(f"digest {run.digest()}")
