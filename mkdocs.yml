@@ -59,6 +59,7 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - Examples: examples.md
   - Guides:
       - Getting started:
           - guides/migrating.md
