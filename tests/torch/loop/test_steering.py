@@ -1,5 +1,6 @@
 """`run.save` and `run.stop`, in a loop's body, before a `break`, and between loops."""
 
+import functools
 import json
 import os
 import shutil
@@ -92,7 +93,7 @@ def test_a_stop_holds_with_no_until_at_an_epochs_end_and_in_an_endless_mix(tmp_p
     assert steer(tmp_path / "mix", 7, {}, mixed()) == plain_loop(mixed(), 7)[5:]
 
 
-def test_a_later_loop_that_undoes_a_stop_warns_and_the_stopped_one_never_goes_on(tmp_path):
+def test_a_later_loop_continues_a_stopped_run_and_the_stopped_one_never_goes_on(tmp_path, caplog):
     def script():
         job = linear()
         run = job.run(tmp_path)
@@ -101,8 +102,8 @@ def test_a_later_loop_that_undoes_a_stop_warns_and_the_stopped_one_never_goes_on
         return job, run, first
 
     job, run, _ = script()
-    with pytest.warns(UserWarning, match="larger until=9, so the run goes on from step 2"):
-        run_loop(job, run, 9, lambda step: step.number == 3 and run.stop())
+    run_loop(job, run, 9, lambda step: step.number == 3 and run.stop())
+    assert "at step 2, but the larger until=9 continues it" in caplog.text
     assert script()[2] == []
     assert saved_weights(tmp_path, "first") == after(2)
 
@@ -145,7 +146,7 @@ def test_a_released_checkpoint_keeps_its_stop(tmp_path):
     assert [len(steer(tmp_path, until, {})) for until in (5, None, 6)] == [0, 0, 4]
 
 
-def test_a_save_before_the_first_loop_is_not_replaced_after_a_resume(tmp_path):
+def test_a_save_before_the_first_loop_is_not_replaced_after_a_resume(tmp_path, caplog):
     job = linear()
     run = job.run(tmp_path)
     with pytest.raises(ValueError, match="is a path"):
@@ -153,8 +154,8 @@ def test_a_save_before_the_first_loop_is_not_replaced_after_a_resume(tmp_path):
     run.save("initial")
     run_loop(job, run, 2)
     run = (job := linear()).run(tmp_path)
-    with pytest.warns(UserWarning, match=r"run.save\('initial'\) is skipped"):
-        run.save("initial")
+    run.save("initial")
+    assert "run.save('initial') is skipped" in caplog.text
     run.save("named later")
     assert run_loop(job, run, 4) == plain_loop(linear(), 4)[2:]
     assert saved_weights(tmp_path, "initial") == weights(linear().model)
@@ -180,11 +181,11 @@ class Killed(BaseException):
     pass
 
 
-def by_epoch(folder, killed_in=None):
+def by_epoch(folder, killed_in=None, *, schedule="first", patience=2, **options):
     """Validate between loops. A model from the middle of an epoch would score best of all."""
     job, tracker = linear(), Tracker()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, 0.5)
-    run = job.run(folder, extras={"tracker": tracker, "lr": scheduler}, checkpoint_every=2)
+    run = job.run(folder, extras={"t": tracker, "lr": scheduler}, checkpoint_every=2, **options)
 
     def kill(step):
         if step.number == killed_in:
@@ -192,32 +193,40 @@ def by_epoch(folder, killed_in=None):
 
     job.before = kill
     for epoch in range(7):
+        if schedule == "assigned":
+            job.optimizer.param_groups[0]["lr"] = 0.05 * 0.5**epoch
         run_loop(job, run, 3 * (epoch + 1))
         steps = int(job.optimizer.state[job.model[0].weight]["step"])
-        scheduler.step()
-        if tracker.improves({3: 5, 6: 6, 9: 4, 12: 7, 15: 8, 18: 1}.get(steps, 0)):
+        if schedule == "first":
+            scheduler.step()
+        if tracker.improves({3: 5, 6: 6, 9: 4, 12: 7, 15: 8, 18: 9, 21: 9}.get(steps, 0)):
             run.save("best")
-        if tracker.bad >= 2:
+        if tracker.bad >= patience:
             run.stop()
+        if schedule == "last":
+            scheduler.step()
     return weights(job.model)
 
 
 @pytest.mark.filterwarnings("ignore:Code between two loops", "ignore:run.stop.. is skipped")
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-def test_a_script_that_steers_between_epochs_resumes_exactly(tmp_path):
-    job = linear()
-    for epoch in range(5):
-        trace = plain_loop(job, 3 * (epoch + 1))
+@pytest.mark.parametrize("schedule", ["first", "last", "assigned"])
+def test_a_script_that_steers_between_epochs_resumes_and_branches_exactly(tmp_path, schedule):
+    job, after_epoch = linear(), []
+    for epoch in range(7):
+        after_epoch.append(plain_loop(job, 3 * (epoch + 1))[-1]["weights"])
         job.optimizer.param_groups[0]["lr"] *= 0.5
-        if epoch == 2:
-            best = trace[-1]["weights"]
+    script = functools.partial(by_epoch, schedule=schedule)
     for killed_in in 3, 5, 9, 11, 14:
         with pytest.raises(Killed):
-            by_epoch(tmp_path, killed_in)
+            script(tmp_path, killed_in)
     for _ in range(2):
-        assert by_epoch(tmp_path) == weights(job.model)
-        assert saved_weights(tmp_path, "best") == best
+        assert script(tmp_path) == after_epoch[4]
+        assert saved_weights(tmp_path, "best") == after_epoch[2]
     assert stops(tmp_path) == [(15, "run.stop()")]
+    assert script(tmp_path / "b", start_from=tmp_path / "checkpoints/best") == after_epoch[4]
+    with pytest.warns(UserWarning, match="has not called it again, so the run goes on"):
+        assert script(tmp_path, patience=4) == after_epoch[6]
 
 
 @pytest.mark.filterwarnings("ignore:Code between two loops")
@@ -298,6 +307,39 @@ def test_a_call_on_one_rank_counts_for_all_and_a_bad_name_raises_on_all(tmp_path
     assert saved_weights(tmp_path, "by-0") == saved_weights(tmp_path, "by-1") == after(1)
     assert saved_weights(tmp_path, "last") == after(7)
     assert steer(tmp_path, 10, {}) == []
+
+
+def test_a_rank_that_leaves_the_loop_alone_after_a_call_takes_the_others_along(tmp_path):
+    def rank_main(rank):
+        for every in 2, 3:  # The next message is a checkpoint's, and then a step boundary's.
+            run = (job := linear()).run(tmp_path / f"stop-{every}", checkpoint_every=every)
+            for step in run.steps(9):
+                run.backward(step, job.loss_fn)
+                run.clip_grad_norm(job.max_norm)
+                job.update(step)
+                if step.number == 1 and rank == every % 2:
+                    run.stop()
+                    break
+            run.save("final")
+
+            fail = {1: lambda run: run.save("best") or 1 / (1 - rank)}
+            kind = ZeroDivisionError if rank else RuntimeError
+            with pytest.raises(kind, match=r"by zero|Rank 1 has left the loop before step 2"):
+                steer(tmp_path / f"error-{every}", 9, fail, checkpoint_every=every)
+
+    forked.values(2, rank_main)
+    for every in 2, 3:
+        assert saved_weights(tmp_path / f"stop-{every}", "final") == after(2)
+        assert steer(tmp_path / f"stop-{every}", 9, {}) == []
+        assert checkpoints(tmp_path / f"error-{every}") == ["best"]
+
+
+def test_a_save_between_loops_holds_the_present_state(tmp_path):
+    run = (job := linear()).run(tmp_path)
+    run_loop(job, run, 2)
+    torch.nn.init.zeros_(job.model[0].bias)
+    run.save()
+    assert saved_weights(tmp_path, "step-00000002") == weights(job.model)
 
 
 @pytest.mark.slow

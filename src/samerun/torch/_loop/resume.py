@@ -75,7 +75,6 @@ def resume(
         changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
         generators = comm.on_all(_CALL, lambda: _load(layout, found, watches))[0]
         watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
-        watches.steering.resume(manifest, is_parents=found.is_parents)
         loader.load(position, "raise")
         # Without "conditions_in_loop", there is no telling whether the conditions are the same.
         is_exact = "conditions_in_loop" in manifest and not (conditions.changed or changes)
@@ -83,10 +82,13 @@ def resume(
         if found.is_parents:
             folder.start = RunStart(fields | {"start_from": str(found.path)}, on_change, changes)
         else:
+            watches.steering.stops = manifest.get("stops", [])
             watches.settings.checkpoint_lacks_settings = "settings" not in manifest
             folder.start = RunStart(fields, on_change, changes, list(found.damaged), is_exact)
     comm.on_first(_CALL, watches.settings.check_schedulers_are_saved)
     layout.synchronize(is_resumed=found is not None)
+    if found is not None:
+        watches.between_loops.resume(found.manifest)
     _agreement.require_same_samples(comm, loader)
     return generators, not_finite
 

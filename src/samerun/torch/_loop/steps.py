@@ -18,18 +18,18 @@ from samerun._loader.step import Step
 from samerun._notices import notify
 from samerun._order.schedule import ENDLESS
 from samerun._run_folder.folder import RunFolder
-from samerun._run_folder.manifest import RunFacts
 from samerun.torch import _agreement
 from samerun.torch._checkpoints import mirroring
-from samerun.torch._checkpoints.save import Checkpointer, call_name
+from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._loop.recorder import Recorder
+from samerun.torch._loop.saving import ASK, Saver
 from samerun.torch._loop.sigterm import DeferredSigterm
-from samerun.torch._loop.steering import STOPPED, Request
+from samerun.torch._loop.steering import Request
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state import training_state
 from samerun.torch._state.layout import Layout
 
-_CALL, _ASK = "Run.steps", "Run.save or Run.stop outside a step"
+_CALL = "Run.steps"
 
 
 class StepLoop:
@@ -51,11 +51,11 @@ class StepLoop:
         self._folder, self._watches, self._steering = folder, watches, watches.steering
         self._recorder = recorder
         self._checkpointer, self._every = checkpointer, checkpoint_every
+        self._saver = Saver(layout, loader, folder, checkpointer, watches)
         self._saved_generators, self._generators_are_equal = generators, False
         self._position = self._cursor.committed  # the first step that is not done
         self._expected_cursor = self._position  # where this loop has left the loader
         self._current: int | None = None  # the step that the loop's body is working on
-        self._last_stop: int | None = None  # the end of the latest loop that had work to do
         self._in_loop = False
         self.sums: dict[object, object] = {}  # of the last backward; no checkpoint holds them
         self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
@@ -72,48 +72,29 @@ class StepLoop:
                 stop = self._prepare(until)
                 self._recorder.begin_loop(self._position, stop)
                 if self._has_work(stop):
-                    self._last_stop = stop
+                    self._saver.loops_end = stop
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
                     yield from self._run_until(stop, sigterm)
-                    mirroring.flush(self._comm, self._folder)
                 elif stop < self._position and self._comm.rank == 0:
                     past = f"the run is at step {self._position} already, past until={stop}"
                     notify(f"{past}, so this loop takes no step.")
-            self._watches.note_state_after_loop()
+            self._watches.between_loops.end_loop()
         finally:
             self._leave()
 
     def ask(self, request: Request) -> None:
         """Act on `run.save` or `run.stop`: at the end of the step, or at once between loops."""
-        self._steering.ask(request)
+        steering, named = self._steering, self._folder.checkpoints.named
+        steering.ask(request)
         if self._in_loop:
             return
-        self._steering.exchange(_ASK)
-        if self._steering.is_due_between_loops(self._position, self._folder.checkpoints):
-            if request == Request():  # The checkpoint at the last loop's end stays as it is.
-                self._watches.warn_of_changes_between_loops()
-            self.save_between_loops(is_new=self._position == 0)
+        with steering.limited_wait():
+            steering.receive(self._comm.on_all(ASK, steering.send))
+            if self._watches.between_loops.admit(self._position, named):
+                self.save_between_loops(is_new=self._position == 0 or Request() in steering.agreed)
 
     def save_between_loops(self, *, is_new: bool) -> None:
-        """Write what has been asked for. With `is_new`, write the numbered one in any case."""
-        folder, device = self._folder, self._layout.state.device
-
-        def lock() -> None:
-            if folder.start is None:
-                folder.lock_to_write()
-            else:
-                folder.begin_loop(self._position, None)
-
-        self._comm.on_all(_ASK, self._watches.unfinished.check_before_save)
-        generators = training_state.capture_generators(device)
-        try:
-            self._comm.on_first(_ASK, lock)
-            training_state.restore_generators(self._saved_generators or generators, device)
-            self._save(wait=True, is_new=is_new)
-            mirroring.flush(self._comm, folder)
-        finally:
-            training_state.restore_generators(generators, device)
-            folder.release()
+        self._saver.save_between_loops(self._position, self._saved_generators, is_new=is_new)
 
     def count_as_done(self, step: Step) -> None:
         """Record that `backward` has run, so that the step is not repeated after a `break`."""
@@ -131,9 +112,9 @@ class StepLoop:
         stop = self._steering.begin_loop(self._position, stop, is_given=until is not None)
         is_past_stop, unfinished = stop < self._position, watches.unfinished
         if not is_past_stop:
-            only_saves = stop == self._position and stop != self._last_stop
+            only_saves = stop == self._position and stop != self._saver.loops_end
             self._comm.on_all(_CALL, lambda: unfinished.check_before_loop(only_saves=only_saves))
-        watches.warn_of_changes_between_loops()
+        watches.between_loops.begin_loop(self._position, stop, has_until=until is not None)
         watches.flags.begin_loop()
         device = self._layout.state.device
         if self._saved_generators is not None and not is_past_stop:
@@ -172,8 +153,8 @@ class StepLoop:
             self._folder.to_replay.clear()
 
     def _run_until(self, stop: int, sigterm: DeferredSigterm) -> Iterator[Step]:
-        if self._steering.saves_first:
-            self._save(wait=False, is_new=True)
+        if self._watches.between_loops.saves_first:
+            self._saver.save(self._position, wait=False, is_new=True)
         source = self._loader.steps(stop)
         while (step := self._cross_boundary(source, sigterm)) is not None:
             self._skip_to(step.number)
@@ -185,30 +166,52 @@ class StepLoop:
                 yield step
             except GeneratorExit:
                 self._recorder.end_step(self._position)
-                self._save_after_break()
+                self._end_after_leaving(stop, source, sigterm)
                 raise
             self._recorder.end_step(step.number + 1)
             self._watches.unfinished.end_step()
             self._watches.settings.check_after_step()
             self._current, self._position = None, step.number + 1
-            if self._position == stop or (self._every and self._position % self._every == 0):
-                self._save(wait=self._position == stop)
-        self._skip_to(self._cursor.committed)
-        self._save(wait=True)
-        if not self._steering.is_stopping:
-            journal = self._folder.journal
-            self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
+            self._save_if_due(stop)
+        self._end()
 
-    def _save_after_break(self) -> None:
-        if self._steering.is_asked:
-            try:
-                self._steering.exchange(_ASK)
-                self._comm.on_all(_ASK, self._watches.unfinished.check_before_save)
-                # An exception looks like a `break`, and a resume must then repeat this step.
-                self._save(wait=True, numbered=not self._steering.asks_only_for_names)
-            except Exception as error:  # After `break`, raising reaches no caller.
-                self._steering.drop_requests()
-                warnings.warn(f"run.save() or run.stop() had no effect. {error}", stacklevel=1)
+    def _save_if_due(self, stop: int) -> None:
+        if self._position == stop or (self._every and self._position % self._every == 0):
+            self._saver.save(self._position, wait=self._position == stop)
+
+    def _end(self) -> None:
+        left, journal = self._steering.ranks_that_left, self._folder.journal
+        if not self._steering.ends_loop:
+            self._skip_to(self._cursor.committed)
+            self._saver.save(self._position, wait=True)
+            self._comm.on_first(_CALL, lambda: journal.event("end", at_step=self._position))
+        mirroring.flush(self._comm, self._folder)
+        if left and self._comm.rank not in left and not self._steering.is_stopping:
+            raise RuntimeError(
+                f"Rank {left[0]} has left the loop before step {self._position}, by an exception "
+                "or a `break`; its own output has the cause. To end the loop from one rank, call "
+                "run.stop()."
+            )
+
+    def _end_after_leaving(
+        self, stop: int, source: Iterator[Step], sigterm: DeferredSigterm
+    ) -> None:
+        """Grant the requests of a step that a `break` or an exception has left.
+
+        This sends the messages of a body that has run to its end, as it may have on other ranks.
+        """
+        steering = self._steering
+        if not steering.unsent:
+            return
+        steering.unsent = [request._replace(has_left=True) for request in steering.unsent]
+        try:
+            with steering.limited_wait():
+                self._watches.unfinished.check_before_save()
+                self._save_if_due(stop)
+                self._cross_boundary(source, sigterm)
+                self._end()
+        except Exception as error:  # After `break`, raising reaches no caller.
+            warnings.warn(f"run.save() or run.stop() had no effect. {error}", stacklevel=1)
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
@@ -216,8 +219,8 @@ class StepLoop:
 
         def fetch() -> tuple[bool, str | None, list[Request], dict[str, float]]:
             nonlocal step
-            self._raise_earlier_faults(wait=False)
-            if not steering.needs_no_step:
+            self._saver.raise_earlier_faults(wait=False)
+            if steering.needs_a_step:
                 step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
             digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
@@ -226,23 +229,17 @@ class StepLoop:
         by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
         _heartbeat.enter("training", if_in="starting")
         has_sigterm, items, requests, logged = zip(*by_rank, strict=True)
-        is_asked = steering.receive(requests)
-        if any(has_sigterm):
+        steering.receive(requests)
+        if any(has_sigterm) and not steering.ranks_that_left:  # Those could not raise SystemExit.
             self._save_and_exit(sigterm)
-        if is_asked:
-            self._save(wait=False)
-        if steering.is_stopping:
+        if steering.agreed:
+            self._saver.save(self._position, wait=False)
+        if steering.ends_loop:
             self._cursor.jump(self._position)
             return None
         _agreement.require_same_items(list(items), f"step {self._position}")
         self._recorder.ranks.compare(logged)
         return step
-
-    def _raise_earlier_faults(self, *, wait: bool) -> None:
-        """Raise for a failed write or a half-done step. Call inside `on_all`, so all raise."""
-        self._checkpointer.poll(wait=wait)
-        self._folder.raise_deferred_error()
-        self._watches.unfinished.check_after_step()
 
     def _skip_to(self, number: int) -> None:
         if number > self._position and self._comm.rank == 0:
@@ -250,44 +247,9 @@ class StepLoop:
                 journal.event("skip", at_step=self._position, until=number)
         self._position = max(self._position, number)
 
-    def _save(self, *, wait: bool, is_new: bool = False, numbered: bool = True) -> None:
-        """Start a checkpoint if this step needs one. With `wait`, block until it is written."""
-        step, watches = self._position, self._watches
-
-        def prepare() -> list[Request]:
-            self._raise_earlier_faults(wait=True)
-            if self._comm.rank == 0:  # The journal must reach the disk before the checkpoint.
-                self._folder.journal.sync()
-            return self._steering.send()
-
-        _heartbeat.enter("saving", if_in="training")
-        self._steering.receive(self._comm.on_all(call_name(step), prepare))
-        names, stops = self._steering.grant(step)
-        if stops:
-            self._last_stop = step
-        if names or stops or is_new or self._checkpointer.saved_step != step:
-            # Until its first loop, the script may still set these conditions.
-            in_loop = {} if self._last_stop is None else watches.conditions.in_loop()
-            flags, flags_between_loops = watches.flags.changes(is_loops_end=step == self._last_stop)
-            facts: RunFacts = {
-                "step": step,
-                "loader": self._cursor.state_at(step),
-                "conditions": watches.conditions.at_start,
-                "conditions_in_loop": in_loop,
-                "settings": watches.settings.record,
-                "flags": flags,
-                "flags_between_loops": flags_between_loops,
-            }
-            self._steering.add_to(facts)
-            self._checkpointer.save(facts, names=names, numbered=numbered, wait=wait or stops)
-        if stops:
-            journal = self._folder.journal
-            self._comm.on_first(_CALL, lambda: journal.event("stop", at_step=step, reason=STOPPED))
-        _heartbeat.enter("training", if_in="saving")
-
     def _save_and_exit(self, sigterm: DeferredSigterm) -> NoReturn:
         self._cursor.jump(self._position)
-        self._save(wait=True)
+        self._saver.save(self._position, wait=True)
         _heartbeat.enter("saving", if_in="training")  # The user's handler may be slow.
         if self._comm.rank == 0:
             with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.

@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from samerun._compat.torch.core import local, version_of
 from samerun._run_folder.manifest import Conditions
 from samerun.torch._checkpoints.conditions import ConditionsWatch
+from samerun.torch._loop.between_loops import BetweenLoops
 from samerun.torch._loop.steering import Steering
 from samerun.torch._state.flags import Flags
 from samerun.torch._state.layout import Layout
@@ -37,26 +38,8 @@ class Watches:
         self.settings = SettingsWatch(layout.state)
         self.unfinished = _UnfinishedStepWatch(layout.state)
         self.flags = Flags(layout.state)
-        self.steering = Steering(layout)
-        self._layout = layout
-        self._digests_after_loop: dict[str, str] | None = None
-
-    def note_state_after_loop(self) -> None:
-        if self._layout.topology.comm.rank == 0:
-            self._digests_after_loop = self._layout.state_digests()
-
-    def warn_of_changes_between_loops(self) -> None:
-        before, self._digests_after_loop = self._digests_after_loop, None
-        if before is None:
-            return
-        now = self._layout.state_digests()
-        if changed := [name for name in now if now[name] != before[name]]:
-            warnings.warn(
-                f"Code between two loops over steps() changed {' and '.join(changed)}. A resumed "
-                "run would skip that change or repeat it. Make it inside the loop instead, as in "
-                "`if (step.number + 1) % len(loader) == 0: scheduler.step()`.",
-                stacklevel=4,  # the user's `for`
-            )
+        self.steering = Steering(layout.topology.comm)
+        self.between_loops = BetweenLoops(layout, self.steering)
 
 
 class _InterruptedStep(NamedTuple):
