@@ -35,6 +35,9 @@ SCHEDULERS = {
     "SequentialLR": lambda o, x: schedules.SequentialLR(
         o, [warmup(o), schedules.ExponentialLR(o, x)], [2]
     ),
+    "nested LambdaLR": lambda o, x: schedules.SequentialLR(
+        o, [warmup(o), SCHEDULERS["LambdaLR"](o, x), SCHEDULERS["LambdaLR"](o, 0.1)], [2, 6]
+    ),
     "ChainedScheduler": lambda o, x: schedules.ChainedScheduler(
         [warmup(o), schedules.ExponentialLR(o, x)]
     ),
@@ -88,6 +91,66 @@ def test_another_kind_of_scheduler_wins(tmp_path):
     train(scripted("StepLR"), tmp_path / "a", AT)
     expected = plain_branch(scripted("StepLR"), scripted("ExponentialLR"))
     assert train(scripted("ExponentialLR"), tmp_path / "b", start_from=tmp_path / "a") == expected
+
+
+class Cooling:
+    """A tracker that a `LambdaLR` can read or call."""
+
+    def __init__(self, **settings):
+        self.factor, self.count = 1.0, 0
+        vars(self).update(settings)
+
+    def __call__(self, step):
+        return self.factor / (1 + step)
+
+    def state_dict(self):
+        return vars(self).copy()
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("is_extra", [True, False])
+def test_a_function_that_reads_saved_state_is_no_change(tmp_path, is_extra):
+    def make():
+        def cool(step):
+            job.optimizer.zero_grad()
+            cooling.factor *= 0.7  # after the scheduler's step
+
+        cooling = Cooling()
+        function = (lambda step: cooling(step)) if is_extra else cooling
+        job = scripted(lambda optimizer, _: schedules.LambdaLR(optimizer, function))
+        job.extras |= {"cooling": cooling} if is_extra else {}
+        job.zero_grad = cool
+        return job
+
+    train(make(), tmp_path / "a", AT)
+    assert train(make(), tmp_path / "b", start_from=tmp_path / "a") == plain_loop(make(), END)[AT:]
+
+
+def test_an_extras_settings_win_in_a_branch_and_its_progress_is_no_change(tmp_path):
+    def make(**settings):
+        job = linear()
+        job.extras["tracker"] = Cooling(**{"mode": "min", "limits": {"patience": 2}} | settings)
+        return job, job.extras["tracker"]
+
+    def progress(step):
+        tracker.factor, tracker.count = tracker.factor / 2, step.number
+        if step.number == 0:
+            run.save("best")
+
+    job, tracker = make()
+    run_loop(job, run := job.run(tmp_path / "a"), 3, progress)
+    best = {"start_from": tmp_path / "a/checkpoints/best"}
+    job.run(tmp_path / "same objects", **best)
+    assert (tracker.factor, tracker.count) == (0.5, 0)
+
+    changes = {"mode": "max", "limits": {"patience": 5}}
+    train(make(**changes, factor=3)[0], tmp_path / "a", 4)  # A resume ignores them, in silence.
+    job, tracker = make(**changes, factor=3)
+    with pytest.warns(UserWarning, match=r"\['factor'\] was 1 and is 3.*has made it 0.125"):
+        job.run(tmp_path / "b", start_from=tmp_path / "a")
+    assert vars(tracker) == changes | {"factor": 0.125, "count": 2}
 
 
 def test_a_branch_outlives_its_parent_and_leaves_it_alone(tmp_path):

@@ -10,24 +10,33 @@ was. That needs no formula for any kind of schedule, and takes time in proportio
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.optim import SGD, Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import (
+    ChainedScheduler,
+    LambdaLR,
+    LRScheduler,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
 
 from samerun._compat.torch.core import has_scheduler
 from samerun._errors import ResumeError
 from samerun._workers.object_graph import attributes
 from samerun.torch._state import settings
 from samerun.torch._state.training_state import SavedState, TrainingState
+from samerun.torch._tensors import digests
 
 _Group = dict[str, Any]
 
 
 class BranchSettings:
-    """Edits `saved`, and leaves the live objects alone. `recorded` is the parent's record."""
+    """Edits `saved`, which the caller then loads. `recorded` is the parent's record."""
 
     def __init__(
         self,
@@ -47,23 +56,52 @@ class BranchSettings:
 
     def apply(self) -> list[str]:
         """Make the script's changes win, and return a phrase for each. Raise if one cannot."""
-        extras = self._extras
+        others = settings.other_extras(self._state)
+        for name, extra in others.items():
+            self._apply_to_entries(name, extra.state_dict())
+        self._find_changed_functions(others)
         for name, optimizer in self._state.optimizers():
-            is_main = optimizer is self._state.optimizer
-            saved = self._saved["optimizer"] if is_main else extras[name.removeprefix("extras.")]
+            is_main, key = optimizer is self._state.optimizer, name.removeprefix("extras.")
+            saved = self._saved["optimizer"] if is_main else self._extras[key]
             self._apply_to_optimizer(name, optimizer, saved.get("param_groups", []))
-        for name, values in settings.numbers_of_extras(self._state).items():
-            for key in self._changed_keys(f"extras[{name!r}]", values):
-                setting = f"extras[{name!r}][{key!r}]"
-                if settings.as_text(extras[name].get(key)) == self._recorded[setting]:
-                    extras[name][key] = values[key]
-                elif extras[name].get(key) != values[key]:
-                    warnings.warn(
-                        f"{self._changed.pop(setting)}, but that is only a first value: training "
-                        f"has made it {extras[name].get(key)}, and the branch goes on from there.",
-                        stacklevel=1,
-                    )
         return list(self._changed.values())
+
+    def _apply_to_entries(self, name: str, constructed: Any) -> None:
+        """Take each changed entry of an extra's state, unless training has changed it too."""
+        saved = self._extras[name]
+        for key in saved if isinstance(saved, dict) else ():
+            if (setting := f"extras[{name!r}][{key!r}]") not in self._changed:
+                continue
+            if (text := settings.entry_as_text(saved[key])) == self._recorded[setting]:
+                saved[key] = constructed[key]
+            elif text != self._script[setting]:
+                warnings.warn(
+                    f"{self._changed.pop(setting)}, but that is only a first value: training has "
+                    f"made it {text}, and the branch goes on from there.",
+                    stacklevel=1,
+                )
+
+    def _find_changed_functions(self, others: Mapping[str, Any]) -> None:
+        """Note each scheduler with a `LambdaLR` whose function does not give the parent's rate.
+
+        A function may read `others`, such as a tracker, so this loads them. If it does, its rate
+        can differ without any change, since the tracker may have moved after the last `step()`.
+        """
+
+        def rates() -> dict[str, list[tuple[float, float]]]:
+            found = {}
+            for name, extra in self._state.extras.items():
+                with contextlib.suppress(Exception):  # as with another kind of scheduler
+                    found[name] = list(_given_and_saved_rates(extra, self._extras[name]))
+            return found
+
+        before = rates()
+        for name, extra in others.items():
+            with contextlib.suppress(Exception):  # The caller's load explains a failure.
+                extra.load_state_dict(copy.copy(self._extras[name]))
+        for name, pairs in rates().items():
+            if pairs == before.get(name) and any(given != saved for given, saved in pairs):
+                self._changed[f"extras[{name!r}]"] = f"extras[{name!r}] has another function"
 
     def _apply_to_optimizer(self, name: str, optimizer: Optimizer, saved: list[_Group]) -> None:
         schedulers = {
@@ -101,10 +139,6 @@ class BranchSettings:
             constructed = scheduler.state_dict()
             saved |= {key: constructed[key] for key in self._changed_keys(prefix, constructed)}
             return []
-        elif type(scheduler) is LambdaLR:
-            pairs = zip(saved["base_lrs"], scheduler.lr_lambdas, strict=False)
-            if [base * factor(saved["last_epoch"]) for base, factor in pairs] != saved["_last_lr"]:
-                self._changed[prefix] = f"{prefix} has another function"
         return self._changes_in(prefix)
 
     def _follow_schedule(
@@ -131,7 +165,7 @@ class BranchSettings:
         for number, (old, first, now) in enumerate(groups):
             changed = self._changed_keys(f"{prefix}.param_groups[{number}]", now)
             for key in now.keys() - {"params", "param_names"}:
-                is_of_schedule = key == "lr" or key not in optimizer.defaults
+                is_of_schedule = key in ("lr", "initial_lr") or key not in old
                 has_moved = settings.as_text(now[key]) != settings.as_text(first[key])
                 if is_of_schedule or has_moved or key in changed:
                     old[key] = now[key]
@@ -161,6 +195,19 @@ def _rebase(saved: _Group, group: _Group, old_base: float, floors: list[float]) 
         saved["initial_lr"] = base
 
 
+def _given_and_saved_rates(scheduler: Any, saved: Any) -> Iterator[tuple[float, float]]:
+    """For each `LambdaLR` in a scheduler, yield its rates at the saved place, and the saved."""
+    if isinstance(scheduler, SequentialLR | ChainedScheduler):
+        for pair in zip(attributes(scheduler)["_schedulers"], saved["_schedulers"], strict=True):
+            yield from _given_and_saved_rates(*pair)
+    elif type(scheduler) is LambdaLR and (place := saved["last_epoch"]) >= 0:
+        # The attributes of a callable object are saved. They too may have moved since the step.
+        ours, theirs = scheduler.state_dict()["lr_lambdas"], saved["lr_lambdas"]
+        if digests.of_value(ours) == digests.of_value(theirs):
+            groups = zip(scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=True)
+            yield from ((float(base * factor(place)), float(rate)) for factor, base, rate in groups)
+
+
 def _public_names(record: Mapping[str, str], prefix: str) -> set[str]:
     """Return the names that tell kinds of scheduler apart. Private ones vary by torch version."""
     names = (name for name in record if name.startswith(prefix))
@@ -169,15 +216,15 @@ def _public_names(record: Mapping[str, str], prefix: str) -> set[str]:
 
 def _stepped_copy(scheduler: object, saved: Any) -> LRScheduler:
     """Return a copy of a new scheduler, after the steps that led to the state `saved`."""
-    copy = settings.detached_copy(scheduler) if isinstance(scheduler, LRScheduler) else None
-    if copy is None:
+    stepped = settings.detached_copy(scheduler) if isinstance(scheduler, LRScheduler) else None
+    if stepped is None:
         raise TypeError("it is not an LRScheduler that can be copied")
     if isinstance(saved.get("T_cur"), float) or "num_bad_epochs" in saved:
         raise ValueError("the parent passed its step() an argument")
     with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
-        for _ in range(_place(saved) - _place(copy.state_dict())):
-            copy.step()
-    return copy
+        for _ in range(_place(saved) - _place(stepped.state_dict())):
+            stepped.step()
+    return stepped
 
 
 def _place(state: Mapping[str, Any]) -> int:

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import math
 import numbers
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch.optim import Optimizer, lr_scheduler
@@ -50,19 +52,16 @@ class SettingsWatch:
     """Warns of settings that have no effect. Create it before a checkpoint is loaded."""
 
     def __init__(self, state: TrainingState) -> None:
-        self._state, now = state, _settings_of(state)
+        self._state, settings = state, _settings_of(state)
+        now = settings | _entries_of_extras(state)
         constructed, last_seen = _earlier_runs.get(state.optimizer, (now, now))
         # The script's settings: as it constructed them, unless it has changed them since.
         self._script = {
             name: constructed.get(name, value) if last_seen.get(name) == value else value
             for name, value in now.items()
         }
-        self._of_extras = dict(
-            leaf
-            for name, values in numbers_of_extras(state).items()
-            for leaf in _leaves(f"extras[{name!r}]", values)
-        )
-        self.record = self._script | self._of_extras
+        self._of_extras = now.keys() - settings.keys()  # Only a branch compares these.
+        self.record = self._script
         """What checkpoints store. An ignored change stays out, so the next resume warns again."""
         self.is_reused = state.optimizer in _earlier_runs
         """Whether an earlier Run has had this optimizer, and so its schedulers."""
@@ -77,11 +76,12 @@ class SettingsWatch:
     def check_resume(self, recorded: Mapping[str, str]) -> None:
         """Warn of what the script has changed, and the loaded checkpoint has overwritten."""
         loaded, ignored = _settings_of(self._state), {}
-        self.record |= {name: recorded[name] for name in self._of_extras if name in recorded}
         for name, value in self._script.items():
             if name not in recorded or value in (recorded[name], loaded.get(name)):
                 continue
-            if ".param_groups[" in name and recorded[name] != loaded.get(name):
+            if name in self._of_extras:
+                self.record = self.record | {name: recorded[name]}
+            elif ".param_groups[" in name and recorded[name] != loaded.get(name):
                 # The loop's body sets this value, so the next step may apply the script's change.
                 self._undecided[name] = recorded[name], loaded.get(name)
             else:
@@ -153,7 +153,7 @@ class SettingsWatch:
     def remember(self) -> dict[str, str]:
         """Note the settings as the run leaves them, so that a later change by hand shows."""
         now = _settings_of(self._state)
-        _earlier_runs[self._state.optimizer] = self._script, now
+        _earlier_runs[self._state.optimizer] = self._script, now | _entries_of_extras(self._state)
         return now
 
 
@@ -199,21 +199,39 @@ def _settings_of(state: TrainingState) -> dict[str, str]:
     return found
 
 
-def numbers_of_extras(state: TrainingState) -> dict[str, dict[str, object]]:
-    """Return the numbers in the states of the other extras, such as a tracker's patience.
-
-    Any of them may be a setting. Only a branch compares them, since only it can change them.
-    """
-    states = {
-        name: extra.state_dict()
+def other_extras(state: TrainingState) -> dict[str, Any]:
+    """Return the extras that are no module, optimizer or scheduler, such as a tracker."""
+    return {
+        name: extra
         for name, extra in state.extras.items()
         if not isinstance(extra, torch.nn.Module | Optimizer) and not is_scheduler(extra)
     }
+
+
+def _entries_of_extras(state: TrainingState) -> dict[str, str]:
+    """Return the plain entries in the states of `other_extras`. Any of them may be a setting."""
     return {
-        name: {key: value for key, value in values.items() if isinstance(value, numbers.Real)}
-        for name, values in states.items()
-        if isinstance(values, dict)
+        f"extras[{name!r}][{key!r}]": text
+        for name, extra in other_extras(state).items()
+        if isinstance(entries := extra.state_dict(), dict)
+        for key, value in entries.items()
+        if (text := entry_as_text(value)) is not None
     }
+
+
+def entry_as_text(value: object) -> str | None:
+    """Return `as_text` of a number, and a short text for other data that JSON can hold.
+
+    >>> entry_as_text(2.0), entry_as_text({"mode": "min"}), entry_as_text([torch.ones(1)])
+    ('2', '{"mode": "min"}', None)
+    """
+    if isinstance(value, numbers.Real):
+        return as_text(value)
+    try:
+        text = json.dumps(value, sort_keys=True)
+    except (TypeError, ValueError):
+        return None
+    return text if len(text) < 200 else f"data with the digest {digests.of_value(text)}"
 
 
 def is_scheduler(extra: object) -> bool:
