@@ -3,6 +3,7 @@
 import itertools
 import json
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrizations, spectral_norm
+from torch.utils.checkpoint import checkpoint
 
 import samerun as sr
 from samerun.torch import Run, init
@@ -323,3 +325,61 @@ def test_compiled_spectral_norm_iterates_once_a_step(tmp_path, normed):
         return trained("compiled", lambda model: torch.compile(model, backend="aot_eager"))
 
     assert forked.values(1, rank_main) == [trained("eager", lambda model: model)]
+
+
+def unusual_calls(run, g, d, d_opt):
+    """Return calls whose graphs FSDP does not expect, each as a function of the step."""
+
+    def slope(x, **options):
+        return torch.autograd.grad(d(x).sum(), x, **options)[0]
+
+    def penalty(x):
+        return slope(x.requires_grad_(), create_graph=True).square().sum()
+
+    def wasserstein(x):
+        fake = g(torch.randn_like(x))
+        return (d(fake) - d(x)).mean() + penalty(torch.lerp(x, fake, 0.3))
+
+    def adversarial(x):
+        return d(x.detach() + slope(x.requires_grad_()).sign()).mean()
+
+    def recomputed(x):
+        return checkpoint(d, g(x), use_reentrant=True)
+
+    def failing(step):
+        with pytest.raises(TypeError, match="one element"):
+            run.backward(step, g, global_loss=d, phase=6)
+
+    return [
+        partial(run.backward, loss_fn=wasserstein, optimizer=d_opt),
+        partial(run.backward, loss_fn=penalty, optimizer=d_opt, phase=1),
+        partial(run.backward, loss_fn=adversarial, phase=2),
+        partial(run.backward, loss_fn=recomputed, global_loss=contrast, phase=3),
+        failing,
+        partial(run.backward, loss_fn=torch.sin, global_loss=lambda z: contrast(d(z)), phase=4),
+        partial(run.backward, loss_fn=g, global_loss=lambda z: d(z).sum() + penalty(z), phase=5),
+    ]
+
+
+@pytest.mark.slow
+def test_penalties_recomputation_and_failures_keep_the_unsharded_bits_under_fsdp(tmp_path):
+    def trained(folder, mesh=None):
+        torch.manual_seed(0)
+        g, d = (nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4), nn.Tanh()) for _ in "gd")
+        for part in (g[0], g, d[0], d) if mesh else ():
+            fully_shard(part, mesh=mesh)
+        g_opt, d_opt = torch.optim.SGD(g.parameters(), 0.1), torch.optim.SGD(d.parameters(), 0.1)
+        model, loader = nn.ModuleList([g, d]), loader_of(ROWS, global_batch_size=6)
+        extras = {"d_opt": d_opt}
+        run = Run(folder, model=model, optimizer=g_opt, loader=loader, extras=extras, mesh=mesh)
+        for step in run.steps(2):
+            for call in unusual_calls(run, g, d, d_opt):
+                call(step)
+                g_opt.step(), d_opt.step(), model.zero_grad()
+        return run.digest()
+
+    def rank_main(rank):
+        init()
+        return trained(tmp_path / "fsdp", mesh_of(2))
+
+    assert forked.values(2, rank_main) == [trained(tmp_path / "whole")] * 2

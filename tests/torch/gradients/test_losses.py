@@ -222,12 +222,11 @@ def gan(shard, *, toggles=False, penalty=False, recomputes=False, **loader):
 
     def d_loss(batch):
         x = batch["x"].requires_grad_(penalty)
-        real = d(x)
-        total = -real.sum()
+        fake, real = d(generate(batch)), d(x)  # Not detached: the generator is left out anyway.
+        total = (fake - real).sum()
         if penalty:
             (slope,) = torch.autograd.grad(real.sum(), x, create_graph=True)
             total = total + slope.square().sum()
-        total = total + d(generate(batch)).sum()  # Not detached: the generator is left out anyway.
         return total, len(x), {"real": real.sum()}
 
     def g_loss(batch):

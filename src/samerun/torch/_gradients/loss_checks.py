@@ -60,7 +60,10 @@ class LossChecks:
     @contextlib.contextmanager
     def watch_backward(self, step: int) -> Iterator[None]:
         """Wrap one call of `Run.backward`."""
+        if self._step is None:
+            self._check_hooks()
         self._check_random_numbers_between_calls(step)
+        self._after_last_call = None  # So that a call which fails leaves no older one.
         self._calls_twice |= step == self._step
         if step != self._step or _REPEATED in self._warner.given:
             self._step, self._earlier_calls = step, []
@@ -132,7 +135,7 @@ class LossChecks:
             )
 
     def inspect_first_loss(self, loss: torch.Tensor) -> None:
-        """Look once for dynamic shapes in the graph, and for the user's hooks on parameters."""
+        """Look once for dynamic shapes in the graph."""
         if self.is_compiled is not None:
             return
         nodes = list(core.compiled_nodes(loss))
@@ -145,6 +148,9 @@ class LossChecks:
                 "the bits can change with the number of ranks and with a resume. Compile with "
                 "dynamic=False, and pad the batches to a few lengths.",
             )
+
+    def _check_hooks(self) -> None:
+        """Call outside a pass: listing the parameters frees those that FSDP has gathered."""
         for name, parameter in self._state.parameters().items():
             if not all(map(_is_ours, core.post_accumulate_grad_hooks(parameter))):
                 self._warner.warn(
