@@ -20,7 +20,8 @@ from pathlib import Path
 
 from samerun._compat import exists
 from samerun._errors import ResumeError, show
-from samerun._run_folder.manifest import read_manifest
+from samerun._notices import notify
+from samerun._run_folder.manifest import find_damage, read_manifest
 from samerun._storage.atomic import exchange, link_or_copy, sync
 
 _NAME = re.compile(r"step-([0-9]{8,})")
@@ -144,6 +145,13 @@ class CheckpointDirectory:
     def set_aside(self, name: str) -> None:
         """Rename a damaged checkpoint, so that runs ignore it and the user can inspect it."""
         (self.path / name).rename(self.path / f"damaged-{name}-{uuid.uuid4().hex[:6]}")
+
+    def report_damaged_names(self) -> None:
+        """Verify the named checkpoints. Call this after other damage, since they share files."""
+        for name in self.named():
+            manifest = read_manifest(path := self.path / name)
+            if isinstance(manifest, dict) and (damage := find_damage(path, manifest["files"])):
+                notify(f"{path} is damaged too, until run.save({name!r}) replaces it: {damage}.")
 
     def write_error(self, what: object, error: OSError) -> OSError:
         """Explain a failed write in the run's folder, and say how the run can continue."""

@@ -122,6 +122,7 @@ class RunFolder:
             for name in start.damaged:
                 self.checkpoints.set_aside(name)
             self.journal.event("fallback", at_step=step, skipped=list(start.damaged))
+            self.checkpoints.report_damaged_names()
 
     @contextlib.contextmanager
     def between_loops(self) -> Iterator[Journal]:

@@ -19,7 +19,7 @@ from samerun._errors import ResumeError
 from samerun._storage.atomic import sync
 
 _FORMAT = "samerun.checkpoint"
-FILE_NAME = "manifest.json"
+FILE_NAME, MIRROR_HEADER = "manifest.json", "mirror.json"
 
 Conditions = dict[str, object]
 """What a run's bits depend on besides its data and its state, such as the kind of device."""
@@ -99,6 +99,11 @@ def find_damage(checkpoint: Path, files: Mapping[str, FileRecord]) -> str | None
     """Say how the first damaged one of `files` differs from its record, if any is damaged."""
     for name, record in files.items():
         if not exists(path := checkpoint / name):
+            if exists(checkpoint.parent.parent / MIRROR_HEADER):
+                raise ResumeError(
+                    f"{checkpoint.parent.parent} is a mirror, whose checkpoints do not open in "
+                    "place. To get them back, pass it as mirror= to a Run with an empty folder."
+                )
             return f"{name} is missing"
         if (size := path.stat().st_size) != record["size"]:
             return f"{name} has {size:,} bytes instead of {record['size']:,}"

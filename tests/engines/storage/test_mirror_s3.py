@@ -11,8 +11,7 @@ import pytest
 from torch import nn
 
 import samerun as sr
-from samerun._run_folder.mirror import uploader
-from samerun._storage.remote import retries
+from samerun._run_folder.mirror import transfer, uploader
 from samerun._storage.remote.s3 import S3Store
 
 import forked
@@ -57,7 +56,7 @@ def step_of_best(folder):
 def large(seed=0):
     """A job whose checkpoints take two parts, both of which change with each step."""
     job = linear(seed=seed)
-    job.extras = {"average": (average := nn.Embedding(3000, 1000))}
+    job.extras = {"average": (average := nn.Embedding(1500, 1000))}
     job.before = lambda step: average.weight.data.add_(1)
     return job
 
@@ -78,7 +77,7 @@ def test_a_kill_in_mid_upload_leaves_the_previous_checkpoint_and_the_previous_be
         def put_or_die(store, location, data, put=S3Store.put):
             if not location.endswith(".1"):
                 put(store, location, data)
-            if len(data) == 8 << 20:
+            if len(data) == 4 << 20:
                 os.kill(os.getpid(), signal.SIGKILL)
             if location.endswith(".1"):
                 signal.pause()
@@ -140,7 +139,7 @@ def test_only_a_folder_with_a_checkpoint_starts_without_its_mirror(
 ):
     url, job = f"s3://{bucket}/run", linear()
     run_loop(job, job.run(tmp_path / "a", mirror=url), 2)
-    monkeypatch.setattr(retries, "FIRST_CONTACT_S", 0.1)
+    monkeypatch.setattr(transfer, "FIRST_CONTACT_S", 0.1)
     monkeypatch.setattr(uploader, "PATIENCE_S", 0.1)
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     if fault == "no answer":

@@ -140,12 +140,26 @@ def test_a_cast_that_keeps_the_bytes_is_written_again(tmp_path):
 def test_damage_is_not_handed_on_to_the_next_checkpoint(tmp_path, caplog, pattern):
     job = adapted()
     run = job.run(tmp_path)
-    run_loop(job, run, 1)
-    [file] = tmp_path.glob(f"checkpoints/*/{pattern}")
+    run_loop(job, run, 1, lambda step: run.save("best"))
+    best = read_by_torch(tmp_path / "checkpoints/best")
+    [file] = tmp_path.glob(f"checkpoints/step-*/{pattern}")
     file.write_bytes(file.read_bytes()[::-1])
     run_loop(job, run, 2)
-    assert ("does not match its checksum" in caplog.text) == (pattern != "manifest.json")
     assert train(tmp_path, 3, adapted(1)) == plain_loop(adapted(), 3)[2:]
+    if pattern == "frozen-*":
+        assert "has been repaired" in caplog.text
+        assert read_by_torch(tmp_path / "checkpoints/best") == best
+
+
+def test_a_fallback_tells_of_a_named_checkpoint_that_shares_the_damage(tmp_path, caplog):
+    job = adapted()
+    run = job.run(tmp_path)
+    run_loop(job, run, 2, lambda step: run.save(f"after-{step.number}"))
+    os.truncate(tmp_path / "checkpoints/step-00000002/__0_0.distcp", 100)
+    with pytest.warns(UserWarning, match="falls back"):
+        train(tmp_path, 2)
+    assert "after-1 is damaged too" in caplog.text
+    assert "after-0" not in caplog.text
 
 
 def sharded(kind, seed=0):

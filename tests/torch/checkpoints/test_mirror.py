@@ -16,8 +16,8 @@ from torch.distributed.fsdp import fully_shard
 
 import samerun as sr
 from samerun._run_folder.mirror import format as mirror_format
-from samerun._run_folder.mirror import uploader
-from samerun._storage.remote import folders, retries
+from samerun._run_folder.mirror import transfer, uploader
+from samerun._storage.remote import folders
 from samerun.torch import init
 
 import forked
@@ -121,6 +121,17 @@ def test_what_is_saved_and_logged_after_the_loop_arrives_before_the_exit(tmp_pat
     assert sr.history(mirror)["accuracy"].to_pylist() == [None, 0.5]
 
 
+def test_what_a_new_machine_logs_for_a_finished_run_arrives(tmp_path, mirror):
+    train(tmp_path / "a", mirror, 2)
+    header, job = (mirror / "mirror.json").read_text(), linear()
+    run = job.run(tmp_path / "b", mirror=mirror)
+    run_loop(job, run, 2)
+    run.log({"accuracy": 0.5})
+    wait_until(lambda: "samerun-mirror" not in [t.name for t in threading.enumerate()], "it")
+    assert sr.history(mirror)["accuracy"].to_pylist() == [None, 0.5]
+    assert (mirror / "mirror.json").read_text() == header
+
+
 def test_frozen_weights_and_the_start_of_the_journal_are_sent_once(
     tmp_path, mirror, writes, monkeypatch
 ):
@@ -195,7 +206,7 @@ def test_a_last_upload_that_fails_is_reported_and_made_by_the_next_start(
 
     with monkeypatch.context() as patch:
         patch.setattr(uploader, "PATIENCE_S", 0.1)
-        patch.setattr(uploader, "_ONE_TRY_S", 0.1)
+        patch.setattr(uploader, "_ANSWER_S", 0.1)
         patch.setattr(writes, "before", fail)
         train(tmp_path / "a", mirror, 4)
         is_over.set()
@@ -235,12 +246,43 @@ def test_a_damaged_checkpoint_is_not_sent_and_displaces_none(tmp_path, mirror, c
     assert mirrored(mirror) == {"step-00000002": 2}
 
 
-def test_a_stale_folder_takes_the_mirrors_newer_checkpoint(tmp_path, mirror):
+def test_a_stale_folder_takes_the_mirrors_newer_checkpoint(tmp_path, mirror, caplog):
     train(tmp_path / "a", mirror, 2, best_at=[1])
     train(tmp_path / "b", mirror, 6, best_at=[5])
-    with pytest.warns(UserWarning, match="is ahead of the run's folder, which has step 2"):
-        assert train(tmp_path / "a", mirror, 8) == plain_loop(linear(), 8)[6:]
+    assert train(tmp_path / "a", mirror, 8) == plain_loop(linear(), 8)[6:]
+    assert "which is ahead of the folder's step 2" in caplog.text
     assert (steps_in(tmp_path / "a"), mirrored(mirror)["best"]) == (list(range(8)), 5)
+
+
+@pytest.mark.parametrize("folder", ["a", "fetched"])
+def test_going_back_in_the_folder_takes_the_mirror_back_too(tmp_path, mirror, folder):
+    def poison(step):
+        if step.number == 2:
+            job.model[0].weight.data.fill_(float("nan"))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(NaN|not finite)")
+        train(tmp_path / "a", mirror, 8, job := linear(), after=poison)
+        train(tmp_path / folder, mirror, 8)
+    for name in checkpoints(tmp_path / folder)[1:]:
+        shutil.rmtree(tmp_path / folder / "checkpoints" / name)
+    assert train(tmp_path / folder, mirror, 2) == []
+    assert "step-00000008" in mirrored(mirror)  # Until the run has something to put in its place.
+    assert train(tmp_path / folder, mirror, 3) == plain_loop(linear(), 3)[2:]
+    assert mirrored(mirror) == {"step-00000002": 2, "step-00000003": 3}
+    assert train(tmp_path / "c", mirror, 5) == plain_loop(linear(), 5)[3:]
+
+
+def test_a_branch_is_refused_its_parents_mirror_and_a_mirror_is_no_folder(tmp_path, mirror):
+    train(tmp_path / "a", mirror, 2, best_at=[1])
+    for parent in ("a", "a/checkpoints/best"):
+        with pytest.raises(sr.ResumeError, match="would continue and overwrite its parent"):
+            linear().run(tmp_path / "b", mirror=mirror, start_from=tmp_path / parent)
+    for parent in (mirror, mirror / "checkpoints/best"):
+        with pytest.raises(sr.ResumeError, match="is a mirror"):
+            linear().run(tmp_path / "b", start_from=parent)
+    with pytest.raises(sr.ResumeError, match="is a mirror"):
+        linear().run(mirror)
 
 
 def test_of_two_live_writers_the_earlier_stops_but_a_reader_displaces_nobody(
@@ -261,7 +303,7 @@ def test_of_two_live_writers_the_earlier_stops_but_a_reader_displaces_nobody(
 
 
 def test_a_place_that_is_not_this_runs_is_refused_and_left_alone(tmp_path, mirror, monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_CONTACT_S", 0.01)
+    monkeypatch.setattr(transfer, "FIRST_CONTACT_S", 0.01)
     train(tmp_path / "a", mirror, 2)
     train(tmp_path / "other", None, 4)
     (tmp_path / "file").touch()

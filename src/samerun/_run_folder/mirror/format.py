@@ -9,23 +9,30 @@ Only names of the forms below are ever written or deleted.
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
 from samerun._errors import ResumeError
-from samerun._run_folder.manifest import FILE_NAME, FileRecord, Manifest, parse_manifest, record_of
+from samerun._run_folder.manifest import (
+    FILE_NAME,
+    MIRROR_HEADER,
+    FileRecord,
+    Manifest,
+    parse_manifest,
+    record_of,
+)
 from samerun._storage.atomic import sync
 from samerun._storage.remote.folders import Folder
 from samerun._storage.threads import map_in_threads
 
-_FORMAT, _VERSION, _HEADER = "samerun.mirror", 1, "mirror.json"
-PART_BYTES, SEGMENT_BYTES = 8 << 20, 4 << 20
+_FORMAT, _VERSION = "samerun.mirror", 1
+PART_BYTES = SEGMENT_BYTES = 4 << 20
 _PARTS_AT_ONCE = 4
 
 _MANIFEST = re.compile(r"checkpoints/([^./][^/]*)/manifest\.json")
@@ -66,27 +73,26 @@ class MirrorFiles:
     def header(self) -> Header | None:
         """Return None for a new mirror. Refuse a place whose files a mirror would overwrite."""
         folder, version = self._folder, _VERSION
-        if (text := folder.get(_HEADER)) is None:
-            if _segment(0) not in folder.sizes("", deep=False) and not self._checkpoint_names():
-                return None
-        else:
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                fields = json.loads(text)
-                if fields["format"] == _FORMAT and (version := int(fields["version"])) <= _VERSION:
-                    return Header(fields["run"], fields["writer"])
+        text = folder.get(MIRROR_HEADER)
+        if text is None and not (self._checkpoint_names() or folder.get(_segment(0))):
+            return None
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            fields = json.loads(text or b"")
+            if fields["format"] == _FORMAT and (version := int(fields["version"])) <= _VERSION:
+                return Header(fields["run"], fields["writer"])
         if version > _VERSION:
             raise ResumeError(
                 f"The mirror {folder.location} has format version {version}, newer than the "
                 f"version {_VERSION} that this samerun reads. Upgrade samerun."
             )
         raise ResumeError(
-            f"{folder.location} is in use, but its {_HEADER} is missing or not samerun's. A run's "
-            "folder, or a copy of one, cannot be a mirror. Pass an empty place as mirror=."
+            f"{folder.location} is in use, but its {MIRROR_HEADER} is missing or not samerun's. A "
+            "run's folder, or a copy of one, cannot be a mirror. Pass an empty place as mirror=."
         )
 
     def put_header(self, header: Header) -> None:
         fields = {"format": _FORMAT, "version": _VERSION, **header._asdict()}
-        self._put(_HEADER, json.dumps(fields).encode())
+        self._put(MIRROR_HEADER, json.dumps(fields).encode())
         self._segments = None
 
     def checkpoints(self) -> dict[str, Stored]:
@@ -135,7 +141,7 @@ class MirrorFiles:
     def prune(self, names: Iterable[str], kept: Iterable[Stored], parts: Iterable[str]) -> None:
         """Delete the checkpoints `names`, and then those of `parts` that none of `kept` needs."""
         needed = {part for each in kept for r in each.files.values() for part in _parts_of(r)}
-        for name in [*map(_manifest, names), *(set(parts) - needed)]:
+        for name in [*map(_manifest, sorted(names)), *(set(parts) - needed)]:
             self._folder.delete(name)
             self._on_progress()
 
@@ -148,12 +154,16 @@ class MirrorFiles:
             if len(data) != SEGMENT_BYTES:
                 return
 
-    def put_journal(self, file: BinaryIO) -> None:
+    def journal_is_start_of(self, path: Path) -> bool:
+        pairs = itertools.zip_longest(self.get_journal(), _segments_of(path), fillvalue=b"")
+        return all(own.startswith(theirs) for theirs, own in pairs)
+
+    def put_journal(self, path: Path) -> None:
         """Send the segments that have changed. At any moment, the mirror has a journal's start."""
         if self._segments is None:
             self._segments = list(map(xxhash.xxh3_128_intdigest, self.get_journal()))
         known = self._segments
-        for number, data in enumerate(iter(functools.partial(file.read, SEGMENT_BYTES), b"")):
+        for number, data in enumerate(_segments_of(path)):
             if known[number : number + 1] != [digest := xxhash.xxh3_128_intdigest(data)]:
                 self._segments = None  # A request that fails may have taken effect.
                 while len(known) > number + 1:
@@ -161,8 +171,6 @@ class MirrorFiles:
                     self._folder.delete(_segment(len(known)))
                 self._put(_segment(number), data)
                 known[number:], self._segments = [digest], known
-            if len(data) < SEGMENT_BYTES:
-                return  # The file may have grown since.
 
     def _checkpoint_names(self) -> list[str]:
         matches = map(_MANIFEST.fullmatch, self._folder.sizes("checkpoints/", deep=True))
@@ -180,6 +188,14 @@ def missing_parts(record: FileRecord, parts: dict[str, int]) -> list[tuple[str, 
 def _parts_of(record: FileRecord) -> dict[str, int]:
     size, starts = record["size"], enumerate(range(0, record["size"], PART_BYTES))
     return {f"files/{record['xxh3_128']}.{n}": min(PART_BYTES, size - at) for n, at in starts}
+
+
+def _segments_of(journal: Path) -> Iterator[bytes]:
+    with contextlib.suppress(FileNotFoundError), journal.open("rb") as file:
+        while data := file.read(SEGMENT_BYTES):
+            yield data
+            if len(data) < SEGMENT_BYTES:
+                return  # The file may have grown since.
 
 
 def _manifest(name: str) -> str:

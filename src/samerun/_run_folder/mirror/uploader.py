@@ -15,9 +15,9 @@ from samerun._errors import ResumeError
 from samerun._notices import notify
 from samerun._run_folder.mirror.transfer import Transfer
 
-PATIENCE_S = 30.0
+PATIENCE_S = 20.0
 """A wait for the last upload ends once nothing has arrived for this long."""
-RETRY_S, _ONE_TRY_S, _NOTICE_S, _LOOK_S = 2.0, 10.0, 2.0, 0.2
+RETRY_S, _ANSWER_S, _NOTICE_S, _LOOK_S = 2.0, 2.0, 3.0, 0.2
 
 
 class Uploader:
@@ -50,7 +50,8 @@ class Uploader:
             thread.join(_LOOK_S)
             waited_s = time.monotonic() - start
             # In a long outage, each further wait, as after each epoch, lasts for one try only.
-            has_tried = self._failures > failures or waited_s > _ONE_TRY_S
+            one_try_s = PATIENCE_S if self.transfer.is_answering else _ANSWER_S
+            has_tried = self._failures > failures or waited_s > one_try_s
             if has_tried and self._clock.stalled_s() > PATIENCE_S:
                 fault = "It does not answer."
                 break

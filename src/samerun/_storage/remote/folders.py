@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -16,7 +17,7 @@ from typing import Protocol, TypeVar
 from samerun._storage.atomic import replacing, sync
 from samerun._storage.paths import PathLike, local_path, url_in
 from samerun._storage.remote.access import store_of
-from samerun._storage.remote.retries import MissingError, RequestError, with_retries
+from samerun._storage.remote.retries import MissingError, RequestError, TransientError
 from samerun._storage.remote.store import WEB_SCHEMES, Store, Url
 
 T = TypeVar("T")
@@ -25,8 +26,8 @@ T = TypeVar("T")
 class Folder(Protocol):
     location: str
     """The path or the URL, without credentials."""
-    is_patient: bool = False
-    """Whether a request is repeated for up to a minute while the server fails."""
+    patience_s: float = 0.0
+    """How long a request is repeated while the server fails."""
 
     def sizes(self, prefix: str, *, deep: bool) -> dict[str, int]:
         """Return the size of each file in the subfolder `prefix`, which is empty or ends in "/"."""
@@ -114,10 +115,12 @@ class _UrlFolder(Folder):
         self._request(lambda: self._store.delete(f"{self.location}/{name}"), "delete from")
 
     def _request(self, request: Callable[[], T], verb: str) -> T:
-        what = f"{verb} {self.location}"
-        if self.is_patient:
-            return with_retries(request, what, self._store.server)
-        try:
-            return request()
-        except RequestError as error:
-            raise OSError(f"Cannot {what}: {str(error).rstrip('.')}.") from None
+        deadline = time.monotonic() + self.patience_s
+        while True:
+            try:
+                return request()
+            except RequestError as error:  # Not chained: it hides a library's, with secrets in it.
+                cause, may_pass = str(error).rstrip("."), isinstance(error, TransientError)
+            if not may_pass or time.monotonic() >= deadline:
+                raise OSError(f"Cannot {verb} {self.location}: {cause}.")
+            time.sleep(0.5)

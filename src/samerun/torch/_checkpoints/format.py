@@ -9,8 +9,10 @@ unpickled.
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections.abc import Iterable, Mapping
+import shutil
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,7 +62,7 @@ def write_pieces(
     `frozen` is the result of `plan_files`. Those that `previous` has intact are linked from there.
     """
     items = {name: _write_item(name, piece) for name, piece in pieces.items()}
-    files, places = _link_intact(previous, path, frozen) if previous and frozen else ({}, {})
+    files, places, damaged = _link_intact(previous, path, frozen)
     results: list[WriteResult] = []
     for file_name, tensors in frozen.items():
         if file_name not in files:
@@ -68,6 +70,8 @@ def write_pieces(
             (path / written[0].storage_data.relative_path).rename(path / file_name)
             places |= {r.index: replace(r.storage_data, relative_path=file_name) for r in written}
             files[file_name] = _synced_record(path / file_name)
+        if previous and file_name in damaged:
+            _repair(previous / file_name, damaged[file_name], path / file_name)
         for names in tensors:
             place = places[items[names[0]].index]
             result = import_dcp().storage.WriteResult
@@ -98,30 +102,36 @@ def _write_file(
 
 
 def _link_intact(
-    previous: Path, path: Path, wanted: Iterable[str]
-) -> tuple[dict[str, FileRecord], dict[object, Any]]:
-    """Link files of another checkpoint. Return their records, and where their tensors lie."""
-    manifest = read_manifest(previous)
-    records = {} if isinstance(manifest, str) else manifest["files"]
+    previous: Path | None, path: Path, wanted: Collection[str]
+) -> tuple[dict[str, FileRecord], dict[object, Any], dict[str, FileRecord]]:
+    """Link files of `previous`. Return their records, their tensors' places, and damaged ones."""
+    if not (previous and wanted) or isinstance(manifest := read_manifest(previous), str):
+        return {}, {}, {}
 
     def is_intact(name: str) -> bool:
-        try:
-            damage = find_damage(previous, {name: records[name]})
-        except OSError as error:
-            damage = f"{name} cannot be read ({error.strerror})"
-        if damage:
-            notify(
-                f"in {previous}, {damage}. Earlier checkpoints that share the file are damaged "
-                "too. The new checkpoint gets a copy of its own."
-            )
-        return not damage
+        with contextlib.suppress(OSError):
+            return not find_damage(previous, {name: manifest["files"][name]})
+        return False
 
-    linked = {name: records[name] for name in wanted if name in records and is_intact(name)}
+    shared = {name: record for name, record in manifest["files"].items() if name in wanted}
+    linked = {name: record for name, record in shared.items() if is_intact(name)}
+    damaged = {name: record for name, record in shared.items() if name not in linked}
     if not (linked and is_intact(_METADATA)):
-        return {}, {}
+        return {}, {}, damaged
     for name in linked:
         link_or_copy(previous / name, path / name)
-    return linked, _read_metadata(previous).storage_data
+    return linked, _read_metadata(previous).storage_data, damaged
+
+
+def _repair(damaged: Path, record: FileRecord, fresh: Path) -> None:
+    """Overwrite a frozen file in place, which reaches every checkpoint that links to it."""
+    outcome = "So is every earlier checkpoint that shares the file, but not the new one"
+    with contextlib.suppress(OSError):
+        if record_of(fresh) == record:
+            shutil.copyfile(fresh, damaged)
+            sync(damaged)
+            outcome = "It has been repaired from the weights in memory"
+    notify(f"{damaged} was found damaged. {outcome}. Check the disk.")
 
 
 def _read_metadata(path: Path) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from samerun import _heartbeat
@@ -34,7 +35,12 @@ def attach(comm: Communicator, folder: RunFolder, place: Folder | None, keep: in
         comm.on_all(_CALL, lambda: make(place))
 
 
-def newest(comm: Communicator, folder: RunFolder, find: Callable[[], F | None]) -> F | None:
+def newest(
+    comm: Communicator,
+    folder: RunFolder,
+    find: Callable[[], F | None],
+    start_from: Path | None = None,
+) -> F | None:
     """Return `find()`, the folder's newest intact checkpoint, after fetching any newer one."""
     if (mirror := folder.mirror) is None:
         return find()
@@ -49,7 +55,8 @@ def newest(comm: Communicator, folder: RunFolder, find: Callable[[], F | None]) 
             mirror.wake()  # The last upload may not have arrived.
         return bool(mirror.transfer.fetched)
 
-    _follow(comm, mirror.transfer.fetch(None if found is None else found.manifest["step"]))
+    own_step = None if found is None else found.manifest["step"]
+    _follow(comm, mirror.transfer.fetch(own_step, start_from))
     return find() if comm.on_first(_CALL, finish) or found is None else found
 
 
