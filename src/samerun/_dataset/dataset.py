@@ -164,7 +164,8 @@ class Dataset:
             length: Tokens in a row, padding included.
             column: The key of a sample's tokens. Not needed if all other columns are carried.
             carry: Columns with a number for each token, to pack beside the tokens, and the value
-                that pads each, as in `{"labels": -100}`. They keep their names and dtypes.
+                that pads each, as in `{"labels": -100}`. They keep their names, and their
+                dtypes unless integers need int64 for that value.
             split_documents: True lets documents run on across rows. False keeps each whole and
                 places it by best fit; one that is longer than a row is cut into pieces.
             workers: Processes to use; by default one per core, for long work. Changes speed only.

@@ -1,5 +1,6 @@
 """`pack(carry=)`: each carried value stays beside its token."""
 
+import copy
 import json
 import math
 import shutil
@@ -141,15 +142,34 @@ def test_the_tokens_can_be_carried_too_and_no_document_gives_no_row():
 
 
 @pytest.mark.parametrize(
+    ("dtype", "padding"), [("uint16", -100), ("uint64", -1), ("int8", 128), ("bool", -100)]
+)
+def test_integers_become_int64_if_the_padding_value_needs_it(dtype, padding):
+    data = sr.Dataset([np.ones(1, dtype)]).map(lambda x: {"ids": [1], "labels": x.copy()})
+    for each in data, data.cache():
+        labels = each.pack(length=2, carry={"labels": padding})[0]["labels"]
+        assert (labels.dtype, labels.tolist()) == (np.int64, [1, padding])
+
+
+def test_no_integer_is_rounded_and_a_float_may_be_large():
+    def carried(*columns):
+        documents = [{"ids": [1] * len(each), "x": each} for each in columns]
+        return sr.Dataset(documents).pack(length=2, carry={"x": 0})[0]["x"].tolist()
+
+    assert carried(np.uint64([2**60 + 1]), [-1]) == [2**60 + 1, -1]
+    assert carried([math.inf], torch.tensor([1e99], dtype=torch.float64)) == [math.inf, 1e99]
+    for too_large in np.uint64([2**63]), [2**63], [-1, 2**63 + 1]:
+        with pytest.raises(ValueError, match="integers that fit in int64"):
+            carried(too_large)
+
+
+@pytest.mark.parametrize(
     ("dtype", "padding"),
     [
-        ("uint16", -100),
-        ("uint64", -1),
-        ("int8", 128),
         ("int64", 2**70),
         ("int64", 0.5),
         ("int64", math.nan),
-        ("bool", -100),
+        ("bool", 0.5),
         ("float16", 1e9),
     ],
 )
@@ -228,6 +248,17 @@ def test_a_state_knows_what_is_carried(cache_folder):
     for other in None, {"labels": -100}, CARRY | {"labels": -1}:
         with pytest.raises(sr.ResumeError):
             loader(other).load_state_dict(state)
+
+
+def test_epochs_in_order_through_a_small_cache_get_no_warning(tmp_path, monkeypatch):
+    """Each epoch decodes every block once, which is not thrashing."""
+    monkeypatch.setenv("SAMERUN_CACHE_SIZE", "200KB")
+    ids = np.arange(100_000).reshape(100, -1).tolist()
+    pq.write_table(pa.table({"ids": ids}), tmp_path / "a.parquet", row_group_size=1)
+    rows = sr.read(tmp_path / "a.parquet").pack(length=2000)
+    loader = sr.Loader(copy.deepcopy(rows), global_batch_size=1)  # The copy has mapped nothing yet.
+    totals = [sum(batch["tokens"].sum() for batch in loader) for _ in range(6)]
+    assert totals == [sum(map(sum, ids))] * 6
 
 
 def test_a_cache_of_the_rows_follows_the_padding_and_the_values():

@@ -131,7 +131,7 @@ class TableSource(IndexedSource[TableFormat]):
             return () if table is None or bad else view(table.column(0)), entry
 
         numbers, bounds, rows, positions = group(self._boundaries, ids)
-        self.open_maps.start_batch()
+        self.start_batch()
         views = self.mapped([(view, number) for number in numbers], load)
         self._check_files(numbers)
         return (views, bounds, rows, positions) if all(views) else None

@@ -6,6 +6,7 @@ not depend on which of them a batch holds.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -51,18 +52,15 @@ def checked_carry(carry: object, reserved: Collection[str]) -> dict[str, float]:
 
 
 def padding_in(dtype: Dtype, name: str, padding: float) -> np.generic:
-    """Return a padding value in its column's dtype. A float may be rounded, and nothing else."""
-    try:
-        with np.errstate(over="raise", invalid="raise"):
-            value: np.generic = np.array([padding]).astype(dtype)[0]
-        if dtype.kind == "f" or value.item() == padding:
-            return value
-    except (FloatingPointError, OverflowError):
-        pass
-    wider = "int64" if isinstance(padding, int) and dtype.kind != "f" else "float64"
+    """Return a padding value in its column's dtype, or in int64 if only that holds it exactly."""
+    for each in [dtype] if dtype.kind == "f" else [dtype, np.dtype(np.int64)]:
+        with contextlib.suppress(FloatingPointError, OverflowError), np.errstate(all="raise"):
+            value: np.generic = np.array([padding]).astype(each)[0]
+            if each.kind == "f" or value.item() == padding:
+                return value
     raise ValueError(
         f"carry= pads {name!r} with {padding}, which its {dtype} values cannot hold. Pass another "
-        f"padding value, or convert the column to {wider} in map()."
+        "padding value, or convert the column to float64 in map()."
     )
 
 
@@ -79,8 +77,8 @@ def carried_values(sample: Any, number: int, name: str, token_count: int) -> Val
         raise CarryError(
             number,
             f"its column {name!r} is {what}. A carried column is a flat list, array or tensor of "
-            "integers, floats or bools that NumPy can hold, with no nulls. Convert it in map(), or "
-            "filter() the sample out.",
+            "bools, of floats that NumPy can hold or of integers that fit in int64, with no nulls. "
+            "Convert it in map(), or filter() the sample out.",
         )
     if len(values) != token_count:
         raise CarryError(
@@ -103,4 +101,12 @@ def _flat_numbers(column: Any) -> Values | None:
             values = np.asarray(values.tolist())
     except (TypeError, ValueError):  # bfloat16, or nested lists of unequal lengths
         return None
-    return values if values.ndim == 1 and values.dtype.kind in "biuf" else None
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        return None
+    if values.dtype.kind not in "uf" or values.itemsize != 8:
+        return values
+    # Beside a signed integer, NumPy rounds a uint64, or a Python integer as large, to a float.
+    large = np.flatnonzero(values >= 2**63).tolist()
+    if values.dtype.kind == "u":
+        return None if large else values.astype(np.int64)
+    return None if any(isinstance(column[at], int) for at in large) else values
