@@ -106,12 +106,35 @@ def test_one_process_needs_no_group_and_keeps_each_structure():
     assert (pair.first.dtype, pair.first.tolist()) == (torch.bfloat16, [0, 1, 2, 3, 4])
     assert pair.second == [{"a": number} for number in range(5)]
     assert run(lambda ids: torch.eye(5)[ids].max(1)).indices.tolist() == [0, 1, 2, 3, 4]
+    assert run(lambda ids: tuple(map(str, ids.tolist()))) == list("01234")
+    assert type(run(lambda ids: collections.OrderedDict(a=ids))) is collections.OrderedDict
+    square = predict(nn.Identity(), sr.Loader(range(4), global_batch_size=2), lambda x: [x, [0, 0]])
+    assert list(map(list, square)) == [[0, 1], [0, 0], [2, 3], [0, 0]]  # A list always holds rows.
     buffer = np.zeros(2)
     assert run(lambda ids: np.add(ids.numpy(), 1, buffer[: len(ids)])).tolist() == [1, 2, 3, 4, 5]
     ragged = run(lambda ids: ids[:, None].repeat(1, int(ids[0]) // 2))
     assert [row.tolist() for row in ragged] == [[], [], [2], [3], [4, 4]]
     assert run(lambda ids: [torch.is_grad_enabled()] * len(ids)) == [False] * 5
     assert not dist.is_initialized()
+
+
+def test_the_threads_of_the_process_do_not_change_the_bits():
+    def rank_main(rank):
+        sr.seed_all(0)
+        loader = sr.Loader(torch.randn(4, 1_000_000), global_batch_size=1)
+
+        def fn(batch):
+            return batch.sum()[None], [torch.get_num_threads()]
+
+        torch.set_num_threads(1)
+        expected = [batch.sum().item() for batch in loader]
+        torch.set_num_threads(3)
+        sums, threads = predict(nn.Identity(), loader, fn)
+        assert (sums.tolist(), threads) == (expected, [1] * 4)
+        assert predict(nn.Identity(), loader, fn, threads=2)[1] == [2] * 4
+        assert (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()) == (3, False)
+
+    forked.values(1, rank_main)
 
 
 def test_a_row_that_the_loader_skips_is_left_out(tmp_path):
@@ -124,12 +147,12 @@ def test_a_row_that_the_loader_skips_is_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda ids: ids.sum(), r"returned the shape \(\) for a batch of 2 rows"),
-        (lambda ids: {"a": (ids, ids[:1])}, r"the shape \(1,\) at \['a'\]\[1\] for a batch of 2"),
-        (lambda ids: ["a"], "a list of 1 for a batch of 2"),
-        (lambda ids: "ab", "returned 'ab' for"),
-        (lambda ids: None, "returned None for"),
-        (lambda ids: {int(ids[0]): ids}, "the keys 0 for one batch, and the keys 2 for another"),
+        (lambda ids: ids.sum(), r"returned, a batch of 2 rows holds tensor"),
+        (lambda ids: {"a": (ids, ids[:1])}, r"a batch of 2 rows holds shape \(1,\)"),
+        (lambda ids: ["a"], r"a batch of 2 rows holds \['a'\]"),
+        (lambda ids: "ab", "holds 'ab'"),
+        (lambda ids: None, "holds None"),
+        (lambda ids: {int(ids[0]): ids}, "different structures for different batches"),
     ],
 )
 def test_a_result_that_is_not_by_row_is_refused(fn, message):
@@ -156,6 +179,8 @@ def test_every_rank_hears_of_a_failure_and_of_what_depends_on_the_ranks():
             predict(model, shares, lambda ids: [(lambda: 0) if rank else 0] * len(ids))
         with pytest.raises(ValueError, match="the seed is 0 on rank 0 and 1 on rank 1"):
             predict(model, loader_of(seed=rank), list)
+        with pytest.raises(ValueError, match="threads is 1 on rank 0 and 2 on rank 1"):
+            predict(model, shares, list, threads=1 + rank)
         with pytest.raises(ValueError, match="wrapped in DistributedDataParallel"):
             predict(nn.parallel.DistributedDataParallel(network()), shares, list)
         with pytest.warns(UserWarning, match="Give the loader a micro_batch_size"):

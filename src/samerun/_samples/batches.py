@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from samerun._errors import show
+from samerun._errors import counted, show
 from samerun._samples.collate import is_tensor, rebuild
 from samerun._samples.types import Batch, Column, Sample
 
@@ -22,8 +22,9 @@ _CONTAINERS = (list, tuple, Mapping)
 _leaf_types: set[type] = set()  # arrays and tensors, which skip the slow `Mapping` check
 
 # What made a batch, which decides how a list in it is read. From the default collation, and inside
-# a dict or tuple from `map_batches`, a list holds rows. Any other list may hold fields instead.
-BatchMaker = Literal["default", "map_batches", "collate"]
+# a dict or tuple from `map_batches`, a list holds rows. Any other list may hold fields instead,
+# except from `predict`, where it always holds rows.
+BatchMaker = Literal["default", "map_batches", "collate", "predict"]
 
 
 class NotByRowError(ValueError):
@@ -98,7 +99,9 @@ def zip_columns(
     """Apply `function` to each column of several batches, which have `rows` rows each."""
 
     def inside(parts: Iterable[Any]) -> Any:
-        return zip_columns(function, list(parts), rows, maker if maker == "collate" else "default")
+        return zip_columns(
+            function, list(parts), rows, "default" if maker == "map_batches" else maker
+        )
 
     first = batches[0]
     if all(isinstance(batch, Mapping) and batch.keys() == first.keys() for batch in batches):
@@ -106,13 +109,16 @@ def zip_columns(
     if all(_is_text_column(batch, count) for batch, count in zip(batches, rows, strict=True)):
         return function([list(batch) for batch in batches])
     if all(isinstance(batch, tuple) and len(batch) == len(first) for batch in batches):
-        return rebuild(first, list(map(inside, zip(*batches, strict=True))))
-    if _are_lists_of_fields(batches, rows, maker):
+        fields = list(map(inside, zip(*batches, strict=True)))
+        if maker == "predict" and type(first).__module__ == "torch.return_types":
+            return type(first)(fields)  # So that topk()'s result keeps its `.indices`.
+        return rebuild(first, fields)
+    if maker != "predict" and _are_lists_of_fields(batches, rows, maker):
         return list(map(inside, zip(*batches, strict=True)))
     for column, count in zip(batches, rows, strict=True):
         if not (_is_array(column) or isinstance(column, list)) or len(column) != count:
             found = f"shape {tuple(column.shape)}" if _is_array(column) else show(column)
-            raise NotByRowError(f"a batch of {count} rows holds {found}")
+            raise NotByRowError(f"a batch of {counted(count, 'row')} holds {found}")
     return function(batches)
 
 

@@ -12,19 +12,19 @@ import functools
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from samerun._compat.torch.distributed import fsdp_groups
-from samerun._errors import check_callable, counted, show
+from samerun._errors import check_callable, check_int, show
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.step import MicroBatch
-from samerun._samples.batches import map_leaves
-from samerun._samples.collate import rebuild
+from samerun._samples.batches import NotByRowError, map_leaves, zip_columns
 from samerun.torch import _agreement, _checks
+from samerun.torch._checkpoints import conditions
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology
@@ -38,10 +38,13 @@ from samerun.torch._tensors.shards import full_tensor, is_dtensor
 _CALL = "predict()"
 _MESSAGE_BYTES = 16 << 20
 
-_Parts = dict[tuple[int, int], Any]  # a result for each (step, micro-batch)
+_Place = tuple[int, int]  # a step, and a micro-batch of it
+_Part = tuple[Any, int]  # a micro-batch's result, and its number of rows
 
 
-def predict(model: torch.nn.Module, loader: Loader, fn: Callable[[Any], Any]) -> Any:
+def predict(
+    model: torch.nn.Module, loader: Loader, fn: Callable[[Any], Any], *, threads: int = 1
+) -> Any:
     """Return what `fn(batch)` gives for each row of an epoch, in the loader's order, on every rank.
 
     It runs in eval mode without gradients, under each micro-batch's seed, takes each sample once
@@ -53,12 +56,14 @@ def predict(model: torch.nn.Module, loader: Loader, fn: Callable[[Any], Any]) ->
         loader: With a `micro_batch_size`, the result has the same bits on any number of ranks.
         fn: Gets a micro-batch, with its tensors on the model's device. Returns a tensor, an array
             or a list with an entry for each row, or a dict or tuple of those.
+        threads: Pins torch's CPU threads during the call. Changes results.
 
     Returns:
         The same structure, joined over the rows, with tensors on the CPU. Where batches differ in
         width, a list of the rows takes the place of a tensor or an array.
     """
     _check_arguments(model, loader, fn)
+    threads = check_int("threads", threads, minimum=1)
     # Nothing is trained, so the state's optimizer holds no parameter.
     state = TrainingState(model, torch.optim.Optimizer([{"params": []}], {}), {})
     is_alone = not core_of(loader).world_is_detected and loader.world.world_size == 1
@@ -67,7 +72,7 @@ def predict(model: torch.nn.Module, loader: Loader, fn: Callable[[Any], Any]) ->
     core = core_of(loader)
     core.serve(topology.dp.world)  # Tensor-parallel peers take the same rows.
     comm.on_all(_CALL, lambda: _checks.check_loader_world(loader, topology.dp.world))
-    _agreement.require(comm, _CALL, _agreement.loader_facts(core))
+    _agreement.require(comm, _CALL, _agreement.loader_facts(core) | {"threads": threads})
     steps = core.read_epoch_without_padding(for_predict=True)
     if drift := _agreement.drift(topology, _CALL, state):
         warnings.warn(
@@ -78,15 +83,15 @@ def predict(model: torch.nn.Module, loader: Loader, fn: Callable[[Any], Any]) ->
     compiling.prepare()
     layout = choose_layout(state, topology, shard_optimizer=False)
     rank = _RankResults(layout, fn, has_fixed_seeds=core.micro_batch_size is not None)
-    run_epoch(layout, _CALL, steps, rank.device, rank.compute, rank.keep)
+    with _pinned(rank.device, threads):
+        run_epoch(layout, _CALL, steps, rank.device, rank.compute, rank.keep)
     if any(comm.all_gather(_CALL, rank.has_unfixed_randomness)):
         warnings.warn(
             "The function given to predict() draws random numbers, and without micro-batches "
             "those depend on the number of ranks. Give the loader a micro_batch_size.",
             stacklevel=2,
         )
-    parts = rank.parts if comm.size == 1 else _exchanged(comm, rank.parts)
-    return _joined([parts[place] for place in sorted(parts)], "") if parts else []
+    return _joined([part for _, part in sorted(rank.exchange().items())])
 
 
 def _check_arguments(model: object, loader: object, fn: object) -> None:
@@ -122,6 +127,21 @@ def _topology(state: TrainingState, is_alone: bool) -> Topology:
     return Topology.of_model(_CALL, {each.device_mesh for each in sharded}, tp_ranks)
 
 
+@contextlib.contextmanager
+def _pinned(device: torch.device, threads: int) -> Iterator[None]:
+    """Compute as a `Run` does. Launchers give a rank one thread, and plain Python takes all."""
+    old_threads, benchmarks = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    conditions.pin(device, threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(old_threads)
+        torch.backends.cudnn.benchmark = benchmarks
+        if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
+            torch.use_deterministic_algorithms(False)
+
+
 class _RankResults:
     """Calls the user's function on this rank's micro-batches, and keeps the results."""
 
@@ -129,31 +149,52 @@ class _RankResults:
         model, self._topology, self._fn = layout.state.model, layout.topology, fn
         tensors = [*model.parameters(), *model.buffers()]
         self.device = tensors[0].device if tensors else torch.device("cpu")
-        self.parts: _Parts = {}
-        """On several ranks, each is pickled."""
+        self._parts: dict[_Place, Any] = {}  # On several ranks, each is pickled.
         self.has_unfixed_randomness = False
         is_shared = self._topology.dp.size > 1
         self._watches_generators = is_shared and not has_fixed_seeds
         self._fsdp_groups = layout.fsdp_groups if is_shared else []
 
-    def compute(self, batch: object, micro: MicroBatch) -> object:
-        seeded = self._generators()
+    def compute(self, batch: object, micro: MicroBatch) -> _Part:
+        seeded, rows = self._generators(), len(micro.ids)
         with self._keeping_fsdp_in_step():
             result = self._fn(batch)
         self.has_unfixed_randomness |= self._generators() != seeded
-        return _checked_copy(result, len(micro.ids), "")
+        try:
+            return zip_columns(_copied_column, [result], [rows], "predict"), rows
+        except NotByRowError as error:
+            raise ValueError(
+                f"In what the function given to predict() returned, {error}. Return a tensor, an "
+                "array or a list with an entry for each row, or a dict or tuple of only those. For "
+                "totals, use Run.evaluate."
+            ) from None
 
-    def keep(self, place: tuple[int, int], result: object) -> None:
+    def keep(self, place: _Place, part: _Part) -> None:
         if self._topology.comm.size == 1:
-            self.parts[place] = result
+            self._parts[place] = part
         elif self._topology.coordinate.tp == 0:
             try:
-                self.parts[place] = pickle.dumps(result)
+                self._parts[place] = pickle.dumps(part)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise TypeError(
                     f"The function given to predict() returned a value that cannot be sent to "
                     f"other ranks ({error}). Return values that pickle."
                 ) from error
+
+    def exchange(self) -> dict[_Place, _Part]:
+        """Return all ranks' results."""
+        if self._topology.comm.size == 1:
+            return self._parts
+        parts: dict[_Place, _Part] = {}
+        while True:
+            message, size = {}, 0
+            while self._parts and size < _MESSAGE_BYTES:
+                place, data = self._parts.popitem()
+                message[place], size = data, size + len(data)
+            messages = self._topology.comm.all_gather(_CALL, message)
+            if not any(messages):
+                return parts
+            parts |= {at: pickle.loads(data) for each in messages for at, data in each.items()}
 
     def _generators(self) -> str | None:
         if not self._watches_generators:
@@ -189,73 +230,34 @@ class _RankResults:
             )
 
 
-def _checked_copy(value: Any, rows: int, path: str) -> object:
-    """Return a batch's result on the CPU, in memory of its own. `path` is its place in a tree."""
-    if isinstance(value, Mapping):
-        return {key: _checked_copy(each, rows, f"{path}[{key!r}]") for key, each in value.items()}
-    if isinstance(value, tuple):
-        fields = [_checked_copy(each, rows, f"{path}[{i}]") for i, each in enumerate(value)]
-        return _tuple_like(value, fields)
-    is_array = isinstance(value, torch.Tensor | np.ndarray)
-    if not (value.ndim if is_array else isinstance(value, list)) or len(value) != rows:
-        found = f"a list of {len(value):,}" if isinstance(value, list) else show(value)
-        found = f"the shape {tuple(value.shape)}" if is_array else found
-        raise ValueError(
-            f"The function given to predict() returned {found}{path and f' at {path}'} for a batch "
-            f"of {counted(rows, 'row')}. Return a tensor, an array or a list with an entry for "
-            "each row, or a dict or tuple of those. For totals, use Run.evaluate."
-        )
-    return map_leaves(_copy_to_cpu, value)
+def _copied_column(parts: list[Any]) -> object:
+    """A view would keep all of a batch's logits alive, and a buffer may be filled again."""
+    return map_leaves(_copy_to_cpu, parts[0])
 
 
 def _copy_to_cpu(value: object) -> object:
-    """A view would keep all of a batch's logits alive, and a buffer may be filled again."""
     if isinstance(value, torch.Tensor):
         return full_tensor(value.detach()).to("cpu", copy=True)
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _tuple_like(like: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
-    is_torch_s = type(like).__module__ == "torch.return_types"  # as from topk() and max()
-    return type(like)(fields) if is_torch_s else rebuild(like, fields)
-
-
-def _exchanged(comm: Communicator, pickled: _Parts) -> _Parts:
-    """Return all ranks' results. This empties `pickled`."""
-    parts: _Parts = {}
-    while True:
-        message, size = {}, 0
-        while pickled and size < _MESSAGE_BYTES:
-            place, data = pickled.popitem()
-            message[place], size = data, size + len(data)
-        messages = comm.all_gather(_CALL, message)
-        if not any(messages):
-            return parts
-        parts |= {place: pickle.loads(data) for each in messages for place, data in each.items()}
-
-
-def _joined(parts: list[Any], path: str) -> object:
-    """Join the results of `_checked_copy` over their rows."""
-    first = parts[0]
-    if len(outlines := sorted(set(map(_outline, parts)))) > 1:
+def _joined(parts: list[_Part]) -> object:
+    if not parts:
+        return []
+    results, rows = zip(*parts, strict=True)
+    try:
+        return zip_columns(_joined_column, list(results), list(rows), "predict")
+    except NotByRowError as error:
         raise ValueError(
-            f"The function given to predict() returned {outlines[0]}{path and f' at {path}'} for "
-            f"one batch, and {outlines[1]} for another. Return the same structure for all."
-        )
-    if isinstance(first, dict):
-        return {key: _joined([each[key] for each in parts], f"{path}[{key!r}]") for key in first}
-    if isinstance(first, tuple):
-        fields = enumerate(zip(*parts, strict=True))
-        return _tuple_like(first, [_joined(list(each), f"{path}[{i}]") for i, each in fields])
+            f"The function given to predict() returned different structures for different "
+            f"batches: {error}. Return the same keys and fields for all."
+        ) from None
+
+
+def _joined_column(parts: list[Any]) -> object:
     if len({getattr(each, "shape", ())[1:] for each in parts}) == 1:
         if all(isinstance(each, torch.Tensor) for each in parts):
             return torch.cat(parts)
         if all(type(each) is np.ndarray for each in parts):
             return np.concatenate(parts)
     return [row for each in parts for row in each]
-
-
-def _outline(value: object) -> str:
-    if isinstance(value, dict):
-        return f"the keys {', '.join(sorted(map(repr, value)))}"
-    return f"a tuple of {len(value)}" if isinstance(value, tuple) else "rows"
