@@ -4,6 +4,8 @@
 - `resume`: giving every rank the run's starting state, from a checkpoint or from rank 0.
 - `finding`: finding and verifying that checkpoint, in the run's folder or in its parent's.
 - `watches`: detecting what a script does that a resume would not repeat, like a half-done step.
+- `saving`: whether a step needs a checkpoint, and what it records.
 - `steering`: what `run.save` and `run.stop` have asked for.
+- `between_loops`: the code that a script runs between two loops, which a resume repeats.
 - `sigterm`: deferring SIGTERM until the current step has ended.
 """
