@@ -33,8 +33,8 @@ class FileRecord(TypedDict):
 class SteeringFacts(TypedDict, total=False):
     stops: list[list[int]]
     """For each `run.stop()`: its step, and the largest `until` that does not continue the run."""
-    steers_between_loops: bool
-    """Whether the script has called `run.save` or `run.stop` outside a loop."""
+    changed_between_loops: list[str]
+    """What has changed since the last loop, once the script has saved or stopped outside one."""
 
 
 class RunFacts(SteeringFacts):
