@@ -62,7 +62,9 @@ def resume(
         _require_shared(comm, folder.path)
     fields: EventFields = {"world_size": comm.size, "conditions": conditions.at_start}
     generators = not_finite = None
-    found = mirroring.newest(comm, folder, lambda: find_newest(comm, folder.checkpoints))
+    found = mirroring.newest(
+        comm, folder, lambda: find_newest(comm, folder.checkpoints), start_from
+    )
     if found is None:
         comm.on_first(_CALL, folder.warn_of_lost_checkpoints)
         if start_from is not None:
