@@ -103,6 +103,12 @@ def test_an_extended_run_is_the_one_that_had_the_sizes_from_the_start(old, new, 
     assert (head + tail, end) == play(data, 26, **options)
 
 
+def test_any_dict_extends_a_run_that_has_taken_no_step():
+    _, state = play(range(30), 0, global_batch_size=4)
+    extended = play(range(30), 5, state=state, on_change="extend", global_batch_size={0: 8})
+    assert extended == play(range(30), 5, global_batch_size=8)
+
+
 def test_a_far_step_is_reached_directly():
     loader = sr.Loader(range(1000), global_batch_size={0: 10, 150: 20, 10**11: 100})
     # Epoch 2 begins at step 175. Step 10**11 comes 25 steps into its epoch, which ends 5 later.
@@ -145,10 +151,14 @@ def test_rows_and_sizes_may_be_added_at_once_and_the_epoch_holds_each_sample_onc
     assert [row[:2] for row in rows] == [row[:2] for row in expected]
 
 
-def test_a_larger_size_may_drop_the_rest_of_a_streams_epoch():
-    stream, options = sr.Stream(lambda: range(13)), {"last_batch": "drop", "on_change": "extend"}
-    head, state = play(stream, 2, global_batch_size=4, **options)
-    options |= {"global_batch_size": {0: 4, 2: 6}}
+@pytest.mark.parametrize(
+    ("length", "before", "after"), [(13, 4, {0: 4, 2: 6}), (11, {0: 4, 2: 2}, {0: 4})]
+)
+def test_a_larger_size_may_drop_the_rest_of_a_streams_epoch(length, before, after):
+    stream = sr.Stream(lambda: range(length))
+    options = {"last_batch": "drop", "on_change": "extend"}
+    head, state = play(stream, 2, global_batch_size=before, **options)
+    options |= {"global_batch_size": after}
     assert head + play(stream, 6, state=state, **options)[0] == play(stream, 6, **options)[0]
 
 

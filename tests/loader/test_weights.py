@@ -155,6 +155,26 @@ def test_skipping_a_damaged_row_leaves_the_others_their_random_numbers(tmp_path,
     assert rows("bad.jsonl", bad) == [row for row in clean if row.id != bad]
 
 
+@pytest.mark.parametrize("last_batch", ["keep", "pad"])
+def test_no_sample_of_weight_zero_stands_in_for_a_damaged_row(tmp_path, last_batch):
+    path, weights = tmp_path / "a.jsonl", np.arange(27) % 3 == 0
+    path.write_text("\n".join('{"id": oops' if i == 6 else f'{{"id": {i}}}' for i in range(27)))
+    data = sr.read(path).map(lambda row: 1 // (row["id"] % 3 == 0) * row["id"])
+    options = {"weights": weights, "global_batch_size": 4, "micro_batch_size": 1}
+    options |= {"last_batch": last_batch, "on_error": "skip", "max_skipped_share": 1}
+
+    def rows(world):
+        micro_batches = (
+            m for s in sr.Loader(data, world=world, **options).steps() for m in s.micro_batches
+        )
+        return {m.seed: m.batch.tolist() for m in micro_batches}
+
+    damaged, whole = draws(weights.tolist(), 0, 0).count(6), rows(sr.World(0, 1))
+    assert damaged
+    assert len(whole) == (28 if last_batch == "pad" else 27 - damaged)
+    assert rows(sr.World(0, 2)) | rows(sr.World(1, 2)) == whole
+
+
 def test_an_error_names_the_sample_and_not_its_position():
     data = sr.Dataset(range(9)).map(lambda x: 1 // (x - 7))
     with pytest.raises(sr.SampleError, match="sample 7") as caught:

@@ -34,29 +34,12 @@ def checked_skips(given: object) -> Skips:
     return Skips.of(ranges)
 
 
-def checked_sizes(given: object) -> list[tuple[int, int]]:
+def checked_sizes(
+    given: object, length: int, micro_batch_size: int | None, last: LastBatch
+) -> list[tuple[int, int]]:
     """Return `global_batch_size` as (first step, size) pairs, each with a new size."""
-    if not isinstance(given, Mapping):
-        return [(0, check_int("global_batch_size", given, minimum=1))]
-    pairs = sorted(
-        (
-            check_int("global_batch_size's step", step, minimum=0),
-            check_int(f"global_batch_size[{step}]", size, minimum=1),
-        )
-        for step, size in given.items()
-    )
-    if not pairs or pairs[0][0]:
-        raise ValueError(
-            f"global_batch_size={show(given)} has no size for step 0. Pass each size by the step "
-            "at which it begins, as in {0: 256, 1000: 512}."
-        )
-    return [pair for i, pair in enumerate(pairs) if not i or pair[1] != pairs[i - 1][1]]
-
-
-def check_sizes_fit(
-    length: int, sizes: list[int], micro_batch_size: int | None, last: LastBatch
-) -> None:
-    least, most = min(sizes), max(sizes)
+    pairs = _size_pairs(given)
+    least, most = min(size for _, size in pairs), max(size for _, size in pairs)
     if length == 0:
         raise ValueError("The data set is empty: it has 0 samples. Pass one with at least one.")
     if most >= 2**63:
@@ -71,6 +54,25 @@ def check_sizes_fit(
             f"micro_batch_size={micro_batch_size} is larger than global_batch_size={least}. A "
             "micro-batch is a part of the global batch: lower it."
         )
+    return [pair for i, pair in enumerate(pairs) if not i or pair[1] != pairs[i - 1][1]]
+
+
+def _size_pairs(given: object) -> list[tuple[int, int]]:
+    if not isinstance(given, Mapping):
+        return [(0, check_int("global_batch_size", given, minimum=1))]
+    pairs = sorted(
+        (
+            check_int("global_batch_size's step", step, minimum=0),
+            check_int(f"global_batch_size[{step}]", size, minimum=1),
+        )
+        for step, size in given.items()
+    )
+    if not pairs or pairs[0][0]:
+        raise ValueError(
+            f"global_batch_size={show(given)} has no size for step 0. Pass each size by the step "
+            "at which it begins, as in {0: 256, 1000: 512}."
+        )
+    return pairs
 
 
 def checked_weights(given: object, order: Order) -> Weights:
@@ -126,7 +128,10 @@ def _number_for_each(name: str, given: Any, count: int) -> NDArray[np.float64]:
         raise TypeError(f"{name}={show(given)} is not an array of numbers. {way_out}")
     if array.shape != (count,):
         found = f"{len(array):,} numbers" if array.ndim == 1 else f"the shape {array.shape}"
-        raise ValueError(f"{name} has {found}, but there are {count:,} samples. {way_out}")
+        raise ValueError(
+            f"{name} has {found}, but there are {count:,} samples. {way_out} Compute them after "
+            "any filter(), split(), select() or pack()."
+        )
     values = array.astype(np.float64)
     if not 0 <= values.min() <= values.max() < np.inf:
         first = np.flatnonzero((values < 0) | ~np.isfinite(values))[0]

@@ -120,17 +120,13 @@ class Loader:
                 "on_error='skip' leaves out damaged rows of files, and a Stream has none. Leave "
                 "bad items out in its factory."
             )
-        node, sizes, seed = (
-            recipe.node,
-            arguments.checked_sizes(global_batch_size),
-            check_seed(seed),
+        node, seed = recipe.node, check_seed(seed)
+        (_, size), *changes = arguments.checked_sizes(
+            global_batch_size, node.length, micro_batch_size, last_batch
         )
-        arguments.check_sizes_fit(
-            node.length, [size for _, size in sizes], micro_batch_size, last_batch
-        )
-        order = _order(node, stream, sizes[0][1], micro_batch_size, shuffle, seed, last_batch)
-        skips = arguments.checked_skips(skip_steps)
-        order = replace(order, size_changes=tuple(sizes[1:]), skips=skips)
+        order = _order(node, stream, size, micro_batch_size, shuffle, seed, last_batch)
+        skips, is_dict = arguments.checked_skips(skip_steps), isinstance(global_batch_size, Mapping)
+        order = replace(order, skips=skips, size_changes=tuple(changes), has_size_dict=is_dict)
         if weights is not None:
             order = replace(order, weights=arguments.checked_weights(weights, order), shuffle=True)
         if lengths is not None:
@@ -339,7 +335,7 @@ def _order(
         steps = max(1, ENDLESS // 2 // max(1, len(sources)) // size)
         epoch_order = EpochOrder(length=steps * size, fingerprint=kind)
     mixture = Mixture(sources=tuple(sources)) if sources else None
-    order = Order(kind, epoch_order, size, shuffle, seed, last_batch, mixture)
-    return replace(
-        order, shuffle_within_step=isinstance(node, Blended) and node.shuffle_within_step
+    within = isinstance(node, Blended) and node.shuffle_within_step
+    return Order(
+        kind, epoch_order, size, shuffle, seed, last_batch, mixture, shuffle_within_step=within
     )

@@ -119,7 +119,7 @@ def _option_differences(saved: LoaderState, order: Order) -> list[str]:
 def _can_resize(saved: LoaderState, order: Order) -> bool:
     """Tell whether the sizes differ in steps to come alone, and are not just two integers."""
     step = Sizes(saved["sizes"]).first_difference(order.sizes)
-    has_schedule = len(saved["sizes"]) > 1 or bool(order.size_changes)
+    has_schedule = len(saved["sizes"]) > 1 or order.has_size_dict
     return has_schedule and step is not None and step >= saved["step"]
 
 
@@ -192,8 +192,7 @@ def _continued_order(saved: LoaderState, order: Order, node: Node, is_changed: b
         return order.starting_at(saved["step"] - index, saved["epoch"])
     if not (is_changed or saved["growths"]):
         # By the saved sizes: under "drop", a step's own size decides which epoch it is in.
-        sizes, drops = Sizes(saved["sizes"]), order.last_batch == "drop"
-        unbroken = Epochs(sizes, saved["length"], drops=drops, first_step=0, first_epoch=0)
+        unbroken = Epochs(Sizes(saved["sizes"]), saved["length"], drops=order.last_batch == "drop")
         if unbroken.locate(saved["step"]) == (saved["epoch"], index):
             return order
     epoch_order = _continued(order.epoch_order, saved, node, "the data", order)

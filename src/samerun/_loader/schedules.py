@@ -70,9 +70,10 @@ class StreamSchedule(Schedule):
         items, order = reader.advance(), self.order
         offset = order.offset(number, index)
         if reader.epoch != epoch:
-            # A size that the state did not know may be what drops the rest of the epoch.
-            is_resized = order.sizes.at(reader.number) != order.sizes.at(number)
-            if reader.number + (is_resized and order.last_batch == "drop") <= self.saved_step:
+            # The saved step may have got a larger size since, which drops the rest of the epoch.
+            may_drop = order.last_batch == "drop" and order.has_size_dict
+            earliest_end = self.saved_step if may_drop else self.saved_step + 1
+            if reader.number < earliest_end:
                 raise ResumeError(
                     f"The stream ends after {offset + len(items):,} items in epoch {epoch}, but it "
                     "went on when the state was saved. Restore the data, or call set_epoch() with "

@@ -11,7 +11,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, repeat
+from itertools import chain
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -94,6 +94,8 @@ class Order:
     skips: Skips = field(default_factory=Skips)
     size_changes: tuple[tuple[int, int], ...] = ()
     """Each later step whose size differs from the one before, with that size."""
+    has_size_dict: bool = False
+    """Whether the sizes came as a dict, even of one size. A resume is stricter with an integer."""
     weights: Weights | None = None
     """If set, epochs are drawn and not permuted, and `shuffle` is True."""
     lengths: Lengths | None = None
@@ -106,8 +108,7 @@ class Order:
     @cached_property
     def epochs(self) -> Epochs:
         data, drops = self.epoch_order, self.last_batch == "drop"
-        first = {"first_step": self.first_step, "first_epoch": data.first_epoch}
-        return Epochs(self.sizes, data.length, drops=drops, **first)
+        return Epochs(self.sizes, data.length, drops, self.first_step, data.first_epoch)
 
     @property
     def has_equal_epochs(self) -> bool:
@@ -244,7 +245,8 @@ class Schedule:
     def unskipped(self) -> Self:
         """Return a schedule that has the skipped steps too."""
         other = copy.copy(self)
-        other.order = replace(self.order, skips=Skips())
+        if self.order.skips.pairs:
+            other.order = replace(self.order, skips=Skips())
         return other
 
     def locate(self, number: int) -> tuple[int, int]:
@@ -279,9 +281,9 @@ class Schedule:
     def shares_in(self, chunk: Chunk) -> Iterator[Share]:
         first, table, layout, positions = chunk
         epoch, index = self.locate(first)
-        drawn_at = repeat(None) if positions is None else iter(positions)
         for later, ids in enumerate(table):
-            yield Share(first + later, epoch, index + later, ids, layout, None, next(drawn_at))
+            drawn_at = None if positions is None else positions[later]
+            yield Share(first + later, epoch, index + later, ids, layout, None, drawn_at)
 
     def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
         """Yield what `shares` does, many steps at a time."""
@@ -305,9 +307,10 @@ class Schedule:
         order = self.order
         number, size = max(order.sizes.by_step.items())
         full, rest = divmod(order.epoch_order.length, size)
-        rows = full and full * len(self.layout(size, number).slots)
-        is_kept = rest and order.last_batch != "drop"
-        return rows + len(self.layout(rest, number).slots) if is_kept else rows
+        rows = full * len(self.layout(size, number).slots) if full else 0
+        if rest and order.last_batch != "drop":
+            rows += len(self.layout(rest, number).slots)
+        return rows
 
     def first_rows(self, number: int, count: int) -> Share:
         """Return up to `count` rows from the start of a step's global batch, of whichever rank."""
@@ -350,9 +353,9 @@ class Schedule:
         order, (size, slots, _) = self.order, layout
         if order.rearranges_steps:
             whole = firsts + np.arange(size)
-            ids, columns = self._ids(epoch, whole), slots % size
-            arranged = order.arrangement(whole, ids).take(columns, axis=1)
-            columns = np.where(slots < size, arranged, columns)  # Padding stays as it was.
+            ids = self._ids(epoch, whole)
+            columns = order.arrangement(whole, ids).take(slots % size, axis=1)
+            columns = np.where(slots < size, columns, slots % size)  # Padding stays as it was.
             ids, positions = np.take_along_axis(ids, columns, axis=1), firsts + columns
         else:
             positions = layout.positions(firsts)

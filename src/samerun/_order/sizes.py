@@ -9,7 +9,10 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import NamedTuple
+
+_FIRST_STEP, _EPOCH = attrgetter("first_step"), attrgetter("epoch")
 
 
 class Sizes:
@@ -66,34 +69,30 @@ class Epochs:
 
     With `drops`, an epoch ends before a step that its remaining samples cannot fill.
 
-    >>> epochs = Epochs(Sizes([(0, 2), (3, 5)]), 10, drops=False, first_step=0, first_epoch=0)
+    >>> epochs = Epochs(Sizes([(0, 2), (3, 5)]), 10, drops=False)
     >>> epochs.locate(3), epochs.locate(4), epochs.start_of(2)
     ((0, 3), (1, 0), 6)
     """
 
     def __init__(
-        self, sizes: Sizes, length: int, *, drops: bool, first_step: int, first_epoch: int
+        self, sizes: Sizes, length: int, drops: bool, first_step: int = 0, first_epoch: int = 0
     ) -> None:
         def steps_in(rows: int, size: int) -> int:
             return max(0, rows // size if drops else -(-rows // size))
 
         per_epoch = steps_in(length, sizes.at(first_step))
         self._stretches = [_Stretch(first_step, first_epoch, 0, per_epoch, per_epoch)]
-        self._steps, self._epochs = [first_step], [first_epoch]
         for step, size in sizes.by_step.items():
             if step > first_step:
                 epoch, index = self.locate(step - 1)
                 left = steps_in(length - sizes.rows(step - 1 - index, step), size)
-                stretch = _Stretch(step, epoch, index + 1, left, steps_in(length, size))
-                self._stretches.append(stretch)
-                self._steps.append(step)
-                self._epochs.append(epoch)
+                per_epoch = steps_in(length, size)
+                self._stretches.append(_Stretch(step, epoch, index + 1, left, per_epoch))
 
     def locate(self, step: int) -> tuple[int, int]:
         """Return a step's epoch, and its index there."""
-        first, epoch, done, left, per_epoch = self._stretches[
-            bisect_right(self._steps, step, lo=1) - 1
-        ]
+        later = bisect_right(self._stretches, step, lo=1, key=_FIRST_STEP)
+        first, epoch, done, left, per_epoch = self._stretches[later - 1]
         if 0 <= step - first < left:
             return epoch, done + step - first
         epochs, index = divmod(step - first - left, per_epoch)
@@ -101,6 +100,6 @@ class Epochs:
 
     def start_of(self, epoch: int) -> int:
         """Return an epoch's first step. Before the first epoch, it is below `first_step`."""
-        stretch = self._stretches[bisect_left(self._epochs, epoch, lo=1) - 1]
+        stretch = self._stretches[bisect_left(self._stretches, epoch, lo=1, key=_EPOCH) - 1]
         whole_epochs = epoch - stretch.epoch - 1
         return stretch.first_step + stretch.steps_left + whole_epochs * stretch.steps_per_epoch

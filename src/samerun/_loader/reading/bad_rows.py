@@ -30,17 +30,20 @@ class Damaged(NamedTuple):
     reasons: dict[int, str]  # what is wrong with each bad row, by its index in `ids`
 
 
-def read_skipping(read: Callable[[Ids, Ids], Batch], ids: Ids, length: int, pad: bool) -> object:
+def read_skipping(
+    read: Callable[[Ids, Ids], Batch], ids: Ids, length: int, pad: bool, spares: list[int] | None
+) -> object:
     """Return the batch of `ids`, or else a `Damaged`. With `pad`, padding keeps the batch's shape.
 
-    `read` takes the ids to read, and the rows of `ids` that they stand in.
+    `read` takes the ids to read, and the rows of `ids` that they stand in. A bad row's stand-in is
+    one of `spares`, or without those a neighbour among the data's `length` samples.
     """
     bad: dict[int, str] = {}  # by sample id
 
     def stand_in(sample_id: int) -> int:
         # A near neighbour is in a block that this rank reads anyway; a far one is past the damage.
-        others = ((sample_id + (1 << bit)) % length for bit in range(length.bit_length()))
-        return next((other for other in others if other not in bad), -1)
+        neighbours = ((sample_id + (1 << bit)) % length for bit in range(length.bit_length()))
+        return next((other for other in spares or neighbours if other not in bad), -1)
 
     used, wanted, rows = ids, ids, np.arange(len(ids))
     while True:

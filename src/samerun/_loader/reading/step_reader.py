@@ -30,6 +30,8 @@ from samerun._sources.base import BatchSource
 
 ShareResults = Iterator[tuple[Share, list[Result]]]
 
+_SPARES = 32  # Under weights, this many draws from the start of a step may stand in for a bad row.
+
 
 class ReadOptions(NamedTuple):
     """The arguments of a `Loader` that say how rows become batches."""
@@ -138,8 +140,13 @@ class StepReader:
         if share.items is not None:
             offset = order.offset(share.number, share.index_in_epoch)
             items = StreamItems((i, share.items[i - offset]) for i in ids.tolist())
-        skips, pads = self.skips_bad_rows, order.last_batch == "pad"
-        return ReadTask(order.seed, share.epoch, ids, groups, skips, pads, items, share.positions)
+        skips, pads, spares = self.skips_bad_rows, order.last_batch == "pad", None
+        if skips and order.weights is not None:  # A bad row's neighbour may have weight 0.
+            positions = order.offset(share.number, share.index_in_epoch) + np.arange(_SPARES)
+            spares = order.weights.draw(order.seed, share.epoch, positions).tolist()
+        return ReadTask(
+            order.seed, share.epoch, ids, groups, skips, pads, items, share.positions, spares
+        )
 
     def _step(self, schedule: Schedule, share: Share, batches: list[Result]) -> Step:
         """Build a step from a result for each micro-batch, or from one example if it has none."""

@@ -35,6 +35,7 @@ class ReadTask(NamedTuple):
     pads: bool = False  # whether another sample takes a skipped row's place
     items: Mapping[int, object] | None = None  # a stream's raw items, by id
     positions: Ids | None = None  # if set, they key the rows' random numbers in place of `ids`
+    spares: list[int] | None = None  # if set, the only samples that may stand in for a skipped row
     readings: int = 0
     """Above 0, the task checks for staleness: it is read this often, or gives [] if one fails."""
 
@@ -93,4 +94,5 @@ def _run_skipping(
         again = ReadTask(task.seed, task.epoch, ids, groups, positions=positions)
         return run_task(reader, again, on_sample, ready)[0]
 
-    return read_skipping(read, task.ids[group.start : group.stop], reader.length, task.pads)
+    ids = task.ids[group.start : group.stop]
+    return read_skipping(read, ids, reader.length, task.pads, task.spares)
