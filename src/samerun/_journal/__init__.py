@@ -1,0 +1,32 @@
+"""Writing and reading a run's `journal.jsonl`, a stored format (docs/reference/journal.md).
+
+Each line is one strict JSON object: a step, logged values or an event. The first line is a "start"
+event, which names the format, and step numbers never go down. A line costs one `write`, so a kill
+can tear only the last one. Nothing here holds the whole file in memory.
+"""
+
+from samerun._journal.lines import (
+    FILE_NAME,
+    MAX_NAME_LENGTH,
+    Event,
+    EventFields,
+    LogLine,
+    StepLine,
+    encode_loss,
+)
+from samerun._journal.reader import find, read, read_all
+from samerun._journal.writer import Journal
+
+__all__ = [
+    "FILE_NAME",
+    "MAX_NAME_LENGTH",
+    "Event",
+    "EventFields",
+    "Journal",
+    "LogLine",
+    "StepLine",
+    "encode_loss",
+    "find",
+    "read",
+    "read_all",
+]
