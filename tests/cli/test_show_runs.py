@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from html import unescape
 
 import numpy as np
 import pytest
@@ -47,6 +48,24 @@ def test_the_table_has_last_values_and_the_arguments_that_differ(cli):
             f"{GOLDEN}|finished|7/7|1.75|?|?|2, 3|1|-|-|-",
         )
     ]
+
+
+def test_the_loss_is_the_first_backwards_everywhere(cli, make_run):
+    run = make_run([0, 1, 1], {0: {"loss": 3.0}})
+    journal = run / "journal.jsonl"
+    journal.write_text('"loss": 9'.join(journal.read_text().rsplit('"loss": 0.5', 1)))
+    assert cli("show", run)[1].count(" 0.5") == 2  # the last loss, and the plot's lowest
+    assert json.loads(cli("show", run, "--json")[1])["loss"] == 0.5
+    assert cells(cli("show", run, run)[1])[str(run)]["loss"] == "0.5"
+
+
+def test_arguments_keep_their_quotes_and_the_folder_is_not_listed_twice(cli, tmp_path):
+    for name in "ab":
+        write_run(name, [1], arguments=["--out", name, "--note", f"it's {name}"])
+    table = cells(cli("show", "a", "b")[1])
+    assert (table["a"]["--note"], "--out" in table["a"]) == ("it's a", False)
+    cli("show", "a", "--html", "a.html")
+    assert "it's a" in unescape((tmp_path / "a.html").read_text())
 
 
 def test_a_narrow_terminal_gets_every_column(cli, monkeypatch):

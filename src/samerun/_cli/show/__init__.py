@@ -17,6 +17,7 @@ from samerun._cli.show.summary import Summary, summarise
 from samerun._cli.show.terminal_plot import plot
 from samerun._cli.terminal import print_json, print_lines, printable, problem_of
 from samerun._html import page_path
+from samerun._run_folder.history import Curve
 from samerun._storage.paths import local_path
 
 __all__ = ["add_arguments", "plot", "run"]
@@ -65,5 +66,6 @@ def _print(runs: list[Summary], *, as_table: bool, as_json: bool) -> None:
     else:
         print_lines(f"{label:13}{text}" for label, text in report.rows(first))
         width, encoding = shutil.get_terminal_size().columns, getattr(sys.stdout, "encoding", None)
-        if curve := plot(first.steps, first.losses, width=width, encoding=encoding or "ascii"):
+        loss = first.curves.get("loss", Curve())
+        if curve := plot(loss.steps, loss.values, width=width, encoding=encoding or "ascii"):
             print_lines(["", *curve])

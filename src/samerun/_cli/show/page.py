@@ -38,6 +38,7 @@ main { display: grid; grid-template-columns: 1fr 1fr; column-gap: 14px }
 .wide { grid-column: 1 / -1; overflow-x: auto } .wide svg { min-width: 760px }
 @media (max-width: 760px) { main { grid-template-columns: 1fr } }
 dl { display: grid; grid-template-columns: 7.5em 1fr; gap: .2em 1em } dd { margin: 0 }
+code { background: var(--page); padding: 1px 3px; white-space: pre-wrap }
 svg { display: block; width: 100%; overflow: visible }
 text { fill: var(--dim); font-size: 12px }
 .value { text-anchor: end; dominant-baseline: middle } .step, .ranks { text-anchor: middle }
@@ -100,6 +101,9 @@ def _figures(runs: Sequence[Summary]) -> Iterator[str]:
 def _reports(runs: Sequence[Summary]) -> Iterator[str]:
     for number, run in enumerate(runs):
         (_, name), *rows = report.rows(run)
-        yield f'<details class="r{number}"><summary>{text(name)}</summary><dl>'
-        yield from (f"<dt>{label}</dt><dd>{text(value)}</dd>" for label, value in rows)
+        words = " ".join(f"<code>{text(word)}</code>" for word in run.command)
+        yield f'<details class="r{number}"{" open" * (len(runs) == 1)}>'
+        yield f"<summary>{text(name)}</summary><dl>"
+        for label, value in rows:  # A shell's quoting would change the words' text.
+            yield f"<dt>{label}</dt><dd>{words if label == 'Command' else text(value)}</dd>"
         yield "</dl></details>"

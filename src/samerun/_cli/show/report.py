@@ -22,8 +22,8 @@ def rows(run: Summary) -> Iterator[tuple[str, str]]:
         percent = 100 * run.at_step // run.until
         done = f"{run.at_step:,} of {counted(run.until, 'step')} ({percent}%)"
     yield "Progress", f"{done}, {state(run)}"
-    if run.losses:
-        yield "Last loss", f"{run.losses[-1]:.6g}, in epoch {run.epoch}"
+    if loss := run.curves.get("loss"):
+        yield "Last loss", f"{loss.values[-1]:.6g}, in epoch {run.epoch}"
     yield from _under("Metrics", (_metric(run, name) for name in run.curves if name != "loss"))
     if run.time is not None:
         yield "Last write", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.time))
@@ -48,7 +48,7 @@ def named_steps(run: Summary) -> list[str]:
 
 
 def _metric(run: Summary, name: str) -> str:
-    step, value = run.last(name)
+    step, value = run.curves[name].steps[-1], run.curves[name].values[-1]
     return f"{name} {value:.6g}" + (f", at step {step}" if step != run.at_step - 1 else "")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import math
 import shlex
 from collections.abc import Iterator
@@ -33,8 +32,6 @@ class Summary:
         self.checkpoints: list[int] | None = None
         self.named_checkpoints: dict[str, int] = {}
         self.notes: list[dict[str, object]] = []
-        self.steps: list[int] = []  # This and `losses` have an entry for each call of `backward`.
-        self.losses = array.array("d")
         self.curves: dict[str, Curve] = {}  # the columns of `samerun.history`
         self._has_diverged = False
 
@@ -42,17 +39,14 @@ class Summary:
     def restarts(self) -> list[int]:
         return self.starts[1:]
 
-    def last(self, name: str) -> tuple[int, float]:
-        """Return the last step at which a curve has a value, and that value."""
-        return self.curves[name].steps[-1], self.curves[name].values[-1]
-
     def as_json(self) -> dict[str, object]:
-        lasts = {name: self.last(name) for name in self.curves if name != "loss"}
+        metrics = {
+            name: {"step": curve.steps[-1], "value": _journal.encode_loss(curve.values[-1])}
+            for name, curve in self.curves.items()
+        }
+        loss = metrics.pop("loss", {}).get("value")
         optional = {
-            "metrics": {
-                name: {"step": step, "value": _journal.encode_loss(value)}
-                for name, (step, value) in lasts.items()
-            },
+            "metrics": metrics,
             "command": self.command,
             "start_from": self.start_from,
             "named_checkpoints": self.named_checkpoints,
@@ -62,7 +56,7 @@ class Summary:
             "at_step": self.at_step,
             "until": self.until,
             "epoch": self.epoch,
-            "loss": _journal.encode_loss(self.losses[-1]) if self.losses else None,
+            "loss": loss,
             "time": self.time,
             "restarts": len(self.restarts),
             "world_sizes": self.world_sizes,
@@ -84,8 +78,6 @@ class Summary:
 
     def _add_step(self, line: StepLine) -> None:
         self.state, self.at_step, self.epoch = "unfinished", line.step + 1, line.epoch
-        self.steps.append(line.step)
-        self.losses.append(line.loss)
         if not self.world_sizes or self.world_sizes[-1]["world_size"] != line.world_size:
             self.world_sizes.append({"world_size": line.world_size, "first_step": line.step})
         self.world_sizes[-1]["last_step"] = line.step

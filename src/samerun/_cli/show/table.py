@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from samerun._cli.show import report
 from samerun._cli.show.summary import Summary
 from samerun._cli.terminal import printable
+from samerun._run_folder.history import OWN_NAMES
 
 _OPTION = re.compile(r"--?[^\W\d][^=\s]*")  # which leaves out negative numbers
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[^\W\d][\w./-]*)=(.*)", re.DOTALL)
@@ -47,8 +47,9 @@ def columns(runs: Sequence[Summary]) -> list[Column]:
 
 
 def curve_names(runs: Sequence[Summary]) -> list[str]:
+    """Return the loss, the logged names, and then the others that a run records by itself."""
     names = dict.fromkeys(name for run in runs for name in run.curves)
-    return sorted(names, key=lambda name: name != "loss")
+    return sorted(names, key=lambda name: (name != "loss", name in OWN_NAMES))
 
 
 def lines(table: list[Column], width: int) -> Iterator[str]:
@@ -72,7 +73,7 @@ def _padded(column: Column) -> list[str]:
 
 
 def _last_values(runs: Sequence[Summary], name: str) -> Column:
-    cells = [f"{run.last(name)[1]:.6g}" if name in run.curves else "" for run in runs]
+    cells = [f"{run.curves[name].values[-1]:.6g}" if name in run.curves else "" for run in runs]
     return Column(name, cells, is_numeric=True)
 
 
@@ -87,8 +88,9 @@ def _differing_arguments(runs: Sequence[Summary]) -> Iterator[Column]:
     parsed = [_options(run.command) if run.command else None for run in runs]
     known = [each for each in parsed if each is not None]
     for name in dict.fromkeys(itertools.chain(*known)):
-        if len({each.get(name) for each in known}) > 1:
-            yield Column(name, [_UNKNOWN if p is None else p.get(name, "") for p in parsed])
+        cells = [_UNKNOWN if each is None else each.get(name, "") for each in parsed]
+        if len({each.get(name) for each in known}) > 1 and cells != [run.name for run in runs]:
+            yield Column(name, cells)
 
 
 def _options(command: list[str]) -> dict[str, str]:
@@ -107,4 +109,4 @@ def _options(command: list[str]) -> dict[str, str]:
             values.setdefault(option := word, [])
         else:
             values.setdefault(option or f"Argument {next(positions)}", []).append(word)
-    return {name: shlex.join(words) or "yes" for name, words in values.items()}
+    return {name: " ".join(words) if words else "yes" for name, words in values.items()}
