@@ -52,7 +52,7 @@ class EventFile:
         row = self._row if step == self._step else {}
         replaces = any(row[name].hex() != values[name].hex() for name in row.keys() & values)
         with self._giving_up_on_errors():
-            if replaces or step < self._step:
+            if replaces or step < self._step or self._path is None:
                 self._rewrite(step + 1)
             elif new := {name: value for name, value in values.items() if name not in row}:
                 self._write(step, time.time(), _summary(new))

@@ -1,5 +1,6 @@
 """`Run.log` and the history, against the plain loop, through kills and resizes."""
 
+import gc
 import math
 import os
 import signal
@@ -12,6 +13,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import samerun as sr
 import samerun.torch
@@ -97,15 +99,44 @@ def test_a_killed_and_resized_run_has_the_plain_loops_history(tmp_path):
     assert sr.history(tmp_path / "broken").equals(sr.history(tmp_path / "whole"))
 
 
-def test_a_log_that_is_dropped_is_told_of_once(tmp_path, caplog):
+def test_before_its_loops_a_resumed_run_skips_only_what_it_began_with(tmp_path, caplog):
     job = linear()
-    run_loop(job, job.run(tmp_path), 2)
+    run = job.run(tmp_path)
+    run.log({"baseline": 0})
+    run_loop(job, run, 2)
     run = linear().run(tmp_path)
-    run.log({"a": 1})
-    run.log({"a": 2})
-    assert "a" not in sr.history(tmp_path).column_names
+    run.log({"baseline": 1})
+    run.log({"baseline": 2})
+    run.log({"test": 3})
+    columns = sr.history(tmp_path).to_pydict()
+    assert (columns["baseline"], columns["test"]) == ([0, None], [None, 3])
     [notice] = caplog.messages
-    assert "log() records nothing until a loop reaches step 2" in notice
+    assert "log() of ['baseline'] is skipped, because the run has resumed at step 2" in notice
+
+
+def test_a_run_that_takes_no_step_keeps_what_it_logs(tmp_path):
+    job = linear()
+    run = job.run(tmp_path / "a")
+    run_loop(job, run, 0)
+    run.log({"test": 1})
+    assert rows(tmp_path / "a") == [{"step": 0, "loss": None, "test": 1}]
+    run_loop(job, run, 2)
+    assert sr.history(tmp_path / "a")["test"].to_pylist() == [1, None]
+    linear().run(tmp_path / "b", start_from=tmp_path / "a").log({"test": 2})
+    assert rows(tmp_path / "b") == [{"step": 2, "loss": None, "test": 2}]
+
+
+def test_an_earlier_run_can_be_collected_while_an_optimizer_steps(tmp_path):
+    earlier = [linear().run(tmp_path / "a")]
+
+    def collect(*_):
+        earlier.clear()
+        gc.collect()
+
+    with register_optimizer_step_pre_hook(collect):
+        job = linear()
+        run_loop(job, job.run(tmp_path / "b"), 1)
+    assert sr.history(tmp_path / "b")["learning_rate"].to_pylist() == [0.05]
 
 
 def test_a_log_after_an_empty_loop_mends_a_torn_line_and_keeps_the_replay_check(tmp_path):
@@ -233,6 +264,10 @@ def test_the_rate_is_the_updates_and_the_loss_and_the_norm_are_the_first(tmp_pat
     assert second_backward["learning_rates"] == {"optimizer": [0.75, 0.25], "extras.head": [0.125]}
     assert second_norm["values"] == {"gradient_norm": norms[1]}
 
+    for step in run.steps(3):
+        run.backward(step, job.loss_fn, optimizer=job.extras["head"])
+    assert rows(tmp_path)[2]["learning_rate"] == 0.125
+
 
 def test_ranks_that_log_differently_are_warned_of_and_never_hang(tmp_path):
     def script(rank):
@@ -254,14 +289,56 @@ def test_ranks_that_log_differently_are_warned_of_and_never_hang(tmp_path):
             run_loop(job, run, 3, after)
         [warning] = caught
         assert "other values than rank 0 for ['only 1', 'rank']" in str(warning.message)
-        run_loop(job, run, 5, lambda step: run.log({"rank": "text" if rank else 0}))
+
+    forked.values(2, script)
+    columns = sr.history(tmp_path).to_pydict()
+    assert (columns["rank"], columns["only 0"]) == ([0] * 3, [2] * 3)
+    assert "only 1" not in columns
+
+
+def test_a_bad_value_on_one_rank_is_raised_on_all(tmp_path):
+    def script(rank):
+        def train(folder, culprit, *, is_before_backward):
+            job = linear()
+            run = job.run(tmp_path / folder)
+            for step in run.steps(3):
+                run.backward(step, job.loss_fn)
+                job.update(step)
+                run.save("best")
+                run.log({"a": "text" if rank == culprit else 1})
+                if is_before_backward:
+                    run.backward(step, job.loss_fn)
+
+        for culprit, is_before_backward in (0, False), (1, True):
+            with pytest.raises(TypeError, match="'text' for 'a'"):
+                train(str(culprit), culprit, is_before_backward=is_before_backward)
+            torch.distributed.barrier()  # as in a `finally`
+
+        job = linear()
+        run = job.run(tmp_path / "caught")
+        for step in run.steps(3):
+            run.backward(step, job.loss_fn)
+            job.update(step)
+            if rank == 0 or step.number == 1:
+                with pytest.raises(TypeError):
+                    run.log({"a": None})
+            if step.number == 1:
+                run.save("best")
+                break
+
+    forked.values(2, script)
+    assert (tmp_path / "caught/checkpoints/best").is_dir()
+
+
+@pytest.mark.slow
+def test_a_rank_with_a_bad_value_does_not_wait_for_ranks_in_the_scripts_collective(tmp_path):
+    def script(rank):
+        for _ in (run := linear().run(tmp_path)).steps(1):
+            run.log({"a": "text" if rank == 0 else 1})
+            torch.distributed.barrier()
 
     first, second = forked.errors(2, script)
-    assert "lost contact" in str(first)
-    assert "'text' for 'rank'" in str(second)
-    columns = sr.history(tmp_path).to_pydict()
-    assert (columns["rank"], columns["only 0"]) == ([0] * 4, [2, 2, 2, None])
-    assert "only 1" not in columns
+    assert (type(first), isinstance(second, RuntimeError)) == (TypeError, True)
 
 
 def test_a_stopped_run_keeps_its_history_when_it_is_started_again(tmp_path):

@@ -63,6 +63,8 @@ class Communicator:
         self._host_group, self._device_group = host_group, device_group
         self.all_have_failed = False
         """Whether, in the last `all_gather`, every rank had an error besides a lost connection."""
+        self.failed_calls: list[str] = []
+        """The calls of the ranks that had an error in the last `all_gather`."""
         self.on_long_wait: Callable[[], None] | None = None
         """Called about once a second while a collective takes longer than 5 s."""
 
@@ -110,6 +112,7 @@ class Communicator:
         failed = [rank for rank, failure in enumerate(failures) if failure]
         causes = [rank for rank, each in enumerate(failures) if each and not each.is_lost_contact]
         self.all_have_failed = len(causes) == self.size
+        self.failed_calls = [calls[rank] for rank in failed]
         blamed = causes or failed
         if error is not None and self.rank in blamed:
             raise error

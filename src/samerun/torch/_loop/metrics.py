@@ -1,22 +1,86 @@
-"""Checking what is passed to `Run.log`, and noticing ranks that log different values."""
+"""Checking what is passed to `Run.log`, on one rank and across the ranks."""
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from samerun._errors import show
 from samerun._journal import MAX_NAME_LENGTH
 from samerun._run_folder.history import OWN_NAMES
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.init import abandon_collectives
 from samerun.torch._tensors.shards import is_dtensor
 
+_CALL = "Run.log"
 
-def checked(values: object) -> dict[str, float]:
-    """Return the values as floats, by name. This is never a collective."""
+
+class RankAgreement:
+    """`log` waits for no other rank. So they learn later what this one has logged or refused."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self.logged: dict[str, float] = {}
+        """What this rank has logged since the last comparison. The caller sends it to all."""
+        self.refusal: Exception | None = None
+        """What `checked` has raised in this step. The caller clears it."""
+        self._warned_of = set[str]()
+
+    def checked(self, logged: object) -> dict[str, float]:
+        """Return the values as floats, by name, and note them."""
+        try:
+            values = _floats(logged)
+        except (TypeError, ValueError) as error:
+            self.refusal = type(error)(str(error))  # a copy, without the caller's frames
+            raise
+        if self._comm.size > 1:
+            self.logged |= {name: values[name] for name in values.keys() - self._warned_of}
+        return values
+
+    def share_refusal(self) -> bool:
+        """On leaving a step early, have the other ranks raise its refusal, at their next message.
+
+        If they send none within seconds, as when they wait in a collective of the script's, the
+        connection is cut. Return whether some ranks have left for another's refusal. They may then
+        be anywhere, so no further message can follow.
+        """
+        comm = self._comm
+        if self.refusal is not None and comm.size > 1:
+            group = comm.group_for(torch.device("cpu")) or dist.group.WORLD
+            assert group is not None
+            comm.on_long_wait = lambda: abandon_collectives(group)
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # `log` has raised.
+                comm.all_gather(_CALL, None, self.refusal)
+            comm.on_long_wait = None
+        return _CALL in comm.failed_calls and not comm.all_have_failed
+
+    def compare(self, by_rank: Sequence[Mapping[str, float]]) -> None:
+        """Warn, once for each name, if another rank has logged what rank 0 has not."""
+        self.logged = {}
+        for rank, theirs in enumerate(by_rank[1:], 1):
+            if theirs == by_rank[0]:
+                continue
+            differing = {
+                name for name in theirs if repr(theirs[name]) != repr(by_rank[0].get(name))
+            }
+            if names := sorted(differing - self._warned_of):
+                self._warned_of |= differing
+                warnings.warn(
+                    f"Rank {rank} has logged other values than rank 0 for {show(names)}. Only "
+                    "rank 0's are recorded, so the history may depend on the number of ranks. Take "
+                    "totals from run.sums or run.evaluate. Log a rank's own numbers, such as "
+                    "times, on rank 0 alone.",
+                    stacklevel=1,
+                )
+
+
+def _floats(values: object) -> dict[str, float]:
     if not isinstance(values, Mapping):
         raise TypeError(f"log() takes a dict, not {show(values)}. Pass {{'accuracy': 0.9}}, say.")
     return {_name(name): _number(name, value) for name, value in values.items()}
@@ -65,33 +129,3 @@ def _number(name: str, value: object) -> float:
         raise ValueError(
             f"log() got a number for {name!r} that no float holds. Scale it."
         ) from None
-
-
-class RankComparison:
-    """Warns, once for each name, if another rank logs what rank 0 does not."""
-
-    def __init__(self) -> None:
-        self.logged: dict[str, float] = {}
-        """What this rank has logged since the last comparison. The caller sends it to all."""
-        self._warned_of = set[str]()
-
-    def note(self, values: Mapping[str, float]) -> None:
-        self.logged |= {name: values[name] for name in values.keys() - self._warned_of}
-
-    def compare(self, by_rank: Sequence[Mapping[str, float]]) -> None:
-        self.logged = {}
-        for rank, theirs in enumerate(by_rank[1:], 1):
-            if theirs == by_rank[0]:
-                continue
-            differing = {
-                name for name in theirs if repr(theirs[name]) != repr(by_rank[0].get(name))
-            }
-            if names := sorted(differing - self._warned_of):
-                self._warned_of |= differing
-                warnings.warn(
-                    f"Rank {rank} has logged other values than rank 0 for {show(names)}. Only "
-                    "rank 0's are recorded, so the history may depend on the number of ranks. Take "
-                    "totals from run.sums or run.evaluate. Log a rank's own numbers, such as "
-                    "times, on rank 0 alone.",
-                    stacklevel=1,
-                )

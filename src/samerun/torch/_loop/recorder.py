@@ -3,21 +3,23 @@
 Only rank 0 records. The line of a `backward` waits for the next `optimizer.step()`, or else for the
 step's end, so that it has the gradient's norm and the learning rate that was used.
 
-Values that are logged outside a loop belong to the last step that is done. A resumed script runs
-its earlier code again, on later weights. So until one of its loops reaches the checkpoint's step,
-what it logs is dropped: the journal has the values from the first time.
+Values that are logged outside a loop belong to the last step that is done. But a resumed script
+runs its earlier code again, on later weights. What that code logs is dropped, since the journal has
+the values from the first time.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import weakref
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from samerun._journal import LogLine, StepLine, read
+from samerun._errors import show
+from samerun._journal import Event, LogLine, StepLine, read_all
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._notices import notify
@@ -33,6 +35,7 @@ from samerun.torch._state.layout import Layout
 from samerun.torch._tensors import digests
 
 _Rates = dict[str, list[float | None]]  # of each parameter group, by optimizer
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
 
 class Recorder:
@@ -48,21 +51,24 @@ class Recorder:
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._folder, self._conditions = loader, folder, conditions
-        self.ranks = metrics.RankComparison()
+        self.ranks = metrics.RankAgreement(self._comm)
         self._events = EventFile(folder.path) if tensorboard and self._comm.rank == 0 else None
         self._bar: ProgressBar | None = None
-        self._position, self._stop = loader.cursor.committed, 0  # of the latest loop
+        self._position = loader.cursor.committed
+        self._stop: int | None = None  # of the latest loop
         self._current: int | None = None  # the step that the loop's body is working on
         self._is_in_loop = False
         self._row: dict[str, float] = {}  # what the journal has of that step
-        self._waiting: list[StepLine | LogLine] = []
+        self._waiting: list[tuple[StepLine | LogLine, str]] = []  # with an optimizer's name
         self._rates: _Rates = {}
         self._has_told_of_dropping = False
         # What was logged before the run's very first step. None once the run is past that.
         self._early: dict[str, float] | None = None
         if self._comm.rank == 0:
-            self._early = {} if self._is_at_first_step() else None
-            self._watch_optimizers()
+            first_step = self._first_step()
+            self._early = {} if first_step is None or self._position <= first_step else None
+            _recorders.add(self)
+            _watch_optimizers()
 
     def begin_loop(self, position: int, stop: int) -> None:
         self._position, self._stop, self._is_in_loop = position, stop, True
@@ -70,14 +76,15 @@ class Recorder:
             self._events.begin_loop(position)
 
     def begin_step(self, number: int) -> None:
-        self._current = number
+        self._current, self.ranks.refusal = number, None
         if self._bar is None and self._comm.rank == 0 and is_wanted():
+            assert self._stop is not None
             self._bar = ProgressBar(number, self._stop)
         if self._early:
-            self._write([LogLine(number, self._early)])
+            self._write(LogLine(number, self._early))
         self._early = None
 
-    def backward(self, step: Step, result: StepResult) -> None:
+    def backward(self, step: Step, result: StepResult, optimizer: object = None) -> None:
         """Record a call of `backward`, if it was for the current step. This is a collective."""
         if step.number != self._current:
             return
@@ -89,36 +96,44 @@ class Recorder:
         line = StepLine(
             step.number, step.epoch, result.loss, self._comm.size, samples, data, gradient
         )
-        self._waiting.append(line)
+        names = (name for name, own in self._layout.state.optimizers() if own is optimizer)
+        self._waiting.append((line, next(names, "optimizer")))
         self._read_rates()
         if self._conditions.changed_by_first_step(result.is_compiled):
             self._folder.to_replay.clear()
         self._folder.check_replay(line)
 
     def gradient_norm(self, norm: float) -> None:
-        last = self._waiting[-1] if self._waiting else None
+        last, name = self._waiting[-1] if self._waiting else (None, "")
         if isinstance(last, StepLine) and last.gradient_norm is None:
-            self._waiting[-1] = last._replace(gradient_norm=norm)
+            self._waiting[-1] = last._replace(gradient_norm=norm), name
         elif self._current is not None and self._comm.rank == 0:
-            self._waiting.append(LogLine(self._current, {"gradient_norm": norm}))
+            self._waiting.append((LogLine(self._current, {"gradient_norm": norm}), name))
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._waiting and any(optimizer is own for _, own in self._layout.state.optimizers()):
+            self._read_rates()
+            self._write_waiting()
 
     def log(self, logged: object) -> None:
-        values = metrics.checked(logged)
-        if self._comm.size > 1:
-            self.ranks.note(values)
+        values = self.ranks.checked(logged)
         if self._comm.rank > 0 or not values:
             return
         if self._current is not None:
-            self._write([LogLine(self._current, values)])
+            self._write(LogLine(self._current, values))
         elif self._early is not None:
-            self._early |= values
-        elif self._stop >= self._position:
+            self._early |= values  # The first loop rewinds the journal, and then writes them again.
+            if self._first_step() is None:
+                self._folder.begin_loop(self._position, None)
+                self._folder.release()
+            self._log_outside_step(LogLine(self._position, values))
+        elif not self._repeats_earlier_code(values):
             self._log_outside_step(LogLine(max(self._position - 1, 0), values))
         elif not self._has_told_of_dropping:
             self._has_told_of_dropping = True
             notify(
-                f"log() records nothing until a loop reaches step {self._position}, where the run "
-                "is. The history keeps what was logged before that step."
+                f"log() of {show(list(values))} is skipped, because the run has resumed at step "
+                f"{self._position}, and the script is repeating code from before that step."
             )
 
     def end_step(self, position: int) -> None:
@@ -143,27 +158,24 @@ class Recorder:
             bar.update(position, None)
             bar.close()
 
-    def _is_at_first_step(self) -> bool:
-        """Say whether the journal has nothing before this step, as in a new run or a new branch."""
+    def _first_step(self) -> int | None:
+        """Return the step at which the journal begins, or None if no loop has begun it."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            for start in read(self._folder.journal.path):
-                return not isinstance(start, StepLine) and self._position <= start.at_step
-        return True
+            if isinstance(start := next(read_all(self._folder.journal.path), None), Event):
+                return start.at_step
+        return None
 
-    def _watch_optimizers(self) -> None:
-        ours = {id(optimizer) for _, optimizer in self._layout.state.optimizers()}
-        method = weakref.WeakMethod(self._before_update)  # The hook must not keep `self` alive.
-
-        def hook(optimizer: object, *_: object) -> None:
-            if not torch.compiler.is_compiling() and id(optimizer) in ours and (call := method()):
-                call()
-
-        weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
-
-    def _before_update(self) -> None:
-        if self._waiting:
-            self._read_rates()
-            self._write_waiting()
+    def _repeats_earlier_code(self, values: dict[str, float]) -> bool:
+        if self._stop is not None:
+            return self._stop < self._position
+        # Before any loop, it does if the run began with such a value, and not for a new test score.
+        with contextlib.suppress(ValueError):
+            for entry in read_all(self._folder.journal.path):
+                if isinstance(entry, StepLine):
+                    break
+                if isinstance(entry, LogLine) and values.keys() & entry.values:
+                    return True
+        return False
 
     def _read_rates(self) -> None:
         self._rates = {
@@ -172,20 +184,21 @@ class Recorder:
         }
 
     def _write_waiting(self) -> None:
-        lines, self._waiting = self._waiting, []
-        self._write(lines)
+        waiting, self._waiting = self._waiting, []
+        for line, name in waiting:
+            if isinstance(line, StepLine):
+                line = line._replace(learning_rate=self._rates[name][0])
+            self._write(line)
 
-    def _write(self, lines: list[StepLine | LogLine]) -> None:
+    def _write(self, line: StepLine | LogLine) -> None:
         with self._folder.deferring_errors() as journal:
-            for line in lines:
-                if isinstance(line, StepLine):
-                    line = line._replace(learning_rate=self._rates["optimizer"][0])
-                    journal.step(line, self._rates)
-                else:
-                    journal.log(line)
-                for name, value, replaces in points_of(line):
-                    if replaces or name not in self._row:
-                        self._row[name] = value
+            if isinstance(line, StepLine):
+                journal.step(line, self._rates)
+            else:
+                journal.log(line)
+            for name, value, replaces in points_of(line):
+                if replaces or name not in self._row:
+                    self._row[name] = value
 
     def _log_outside_step(self, line: LogLine) -> None:
         # A signal handler can log between two steps, and the loop must then keep its lock.
@@ -195,6 +208,18 @@ class Recorder:
             if self._events is not None:
                 self._events.add(line.step, line.values)
                 self._events.close()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """Add one hook for good. Removing it could disturb an `optimizer.step` that is under way."""
+
+    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            for recorder in _recorders:
+                recorder.before_update(optimizer)
+
+    register_optimizer_step_pre_hook(hook)
 
 
 def _rate(value: object) -> float | None:
