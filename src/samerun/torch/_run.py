@@ -208,7 +208,7 @@ class Run:
         arguments = Arguments(loss_fn, optimizer, phase, global_loss)
         result = self._backward.run(step, micro_batch_count, arguments, self._loop.count_as_done)
         self._loop.sums = result.sums
-        self._recorder.backward(step, result)
+        self._recorder.backward(step, result, optimizer)
         self._backward.warn_of_faults(step, result)
         return result.loss
 
@@ -239,7 +239,7 @@ class Run:
         """Record numbers at this step, for `samerun.history`. Outside a loop, at the last one done.
 
         Rank 0's values count, and other ranks need not call this. A name keeps its last value in a
-        step. A resumed script logs nothing until one of its loops reaches the checkpoint's step.
+        step. Calls that a resumed script repeats from before its checkpoint are skipped.
         """
         self._recorder.log(values)
 
