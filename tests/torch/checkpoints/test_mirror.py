@@ -273,6 +273,15 @@ def test_going_back_in_the_folder_takes_the_mirror_back_too(tmp_path, mirror, fo
     assert train(tmp_path / "c", mirror, 5) == plain_loop(linear(), 5)[3:]
 
 
+def test_a_mirror_that_has_vanished_is_reported_and_filled_again(tmp_path, mirror, caplog):
+    train(tmp_path / "a", mirror, 2)
+    assert not caplog.text
+    shutil.rmtree(mirror)
+    train(tmp_path / "a", mirror, 3)
+    assert caplog.text.count("is empty, though this run has been mirrored before") == 1
+    assert mirrored(mirror) == {"step-00000002": 2, "step-00000003": 3}
+
+
 def test_a_branch_is_refused_its_parents_mirror_and_a_mirror_is_no_folder(tmp_path, mirror):
     train(tmp_path / "a", mirror, 2, best_at=[1])
     for parent in ("a", "a/checkpoints/best"):

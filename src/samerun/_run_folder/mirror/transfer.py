@@ -63,9 +63,8 @@ class Transfer:
 
     def __init__(self, folder: Folder, directory: CheckpointDirectory, keep: int) -> None:
         self._path = directory.path.parent
-        if not is_url(folder.location) and Path(folder.location).resolve().is_relative_to(
-            self._path
-        ):
+        is_path = not is_url(folder.location)
+        if is_path and Path(folder.location).resolve().is_relative_to(self._path):
             raise ValueError(
                 f"The mirror {folder.location} is in the run's own folder, and would be lost with "
                 "it. Pass a URL, or a path on another disk."
@@ -212,6 +211,11 @@ class Transfer:
                 return False
             if (mine := Header(_run_in(self._path), self._writer)) != header:
                 self._files.put_header(mine)
+                if not (header and header.run) and (self._path / _MARK).exists():
+                    notify(
+                        f"the mirror {self.location} is empty, though this run has been mirrored "
+                        "before, so all is sent again. If its disk is not mounted, mount it."
+                    )
             self._is_writer = True
             sent = [name for name in names if self._send_files(own[name], scratch / name, parts)]
         self._require_right_to_write(self._files.header(), own, theirs)
