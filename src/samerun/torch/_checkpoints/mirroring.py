@@ -39,7 +39,7 @@ def newest(
     comm: Communicator,
     folder: RunFolder,
     find: Callable[[], F | None],
-    start_from: Path | None = None,
+    start_from: Path | None,
 ) -> F | None:
     """Return `find()`, the folder's newest intact checkpoint, after fetching any newer one."""
     if (mirror := folder.mirror) is None:
