@@ -335,17 +335,22 @@ def test_a_rank_that_leaves_the_loop_alone_after_a_call_takes_the_others_along(t
 
 
 def test_a_save_between_loops_holds_the_present_state(tmp_path):
-    run = (job := linear()).run(tmp_path)
-    run_loop(job, run, 2)
-    torch.nn.init.zeros_(job.model[0].bias)
-    run.save()
-    assert saved_weights(tmp_path, "step-00000002") == weights(job.model)
+    def script():
+        run = (job := linear()).run(tmp_path)
+        run_loop(job, run, 2)
+        job.model[0].bias.detach().mul_(2)
+        run.save()
+        return weights(job.model)
+
+    assert script() == saved_weights(tmp_path, "step-00000002") != after(2)
+    with pytest.warns(UserWarning, match="has changed the model a second time"):
+        script()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("others_call", "message"),
-    [("steps", "but rank 1 is in Run.steps"), ("barrier", "every rank must make that call")],
+    [("steps", "but rank 1 is in Run.steps"), ("barrier", "every rank must call run.save")],
 )
 def test_a_save_outside_a_loop_on_rank_0_alone_is_an_error(tmp_path, others_call, message):
     def rank_main(rank):
@@ -356,3 +361,20 @@ def test_a_save_outside_a_loop_on_rank_0_alone_is_an_error(tmp_path, others_call
         list(run.steps(1)) if others_call == "steps" else torch.distributed.barrier()
 
     assert message in str(forked.errors(2, rank_main)[0])
+
+
+@pytest.mark.slow
+def test_an_exception_after_a_save_does_not_wait_for_ranks_in_a_barrier(tmp_path):
+    def rank_main(rank):
+        def fail(run):
+            run.save("best")
+            torch.distributed.barrier() if rank == 0 else 1 / 0
+
+        steering.OTHERS_CALL_WITHIN_S = 0
+        warnings.filterwarnings("ignore", ".*had no effect. Rank 1 has waited")
+        steer(tmp_path, 3, {0: fail})
+
+    assert [type(error) for error in forked.errors(2, rank_main)] == [
+        RuntimeError,
+        ZeroDivisionError,
+    ]

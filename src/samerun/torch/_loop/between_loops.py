@@ -58,6 +58,7 @@ class BetweenLoops:
             facts["changed_between_loops"] = sorted({*self._already_changed, *self._changed()})
 
     def begin_loop(self, position: int, stop: int, *, has_until: bool) -> None:
+        """Undo or report the changes since the last loop, and note what to undo after this one."""
         self._undo()
         changed, self._digests_after_loop = self._changed(), {}
         if changed:
@@ -98,25 +99,38 @@ class BetweenLoops:
             is_repeated = any(saved_at.get(name, position) < position for name in names)
         elif stops and self._already_changed and not steering.has_stop_at(position):
             is_repeated = True  # A tracker has counted one validation twice.
-        if not is_repeated:
-            self._undo()
-            self._steers = True
-            steering.is_final |= stops
-        elif self._comm.rank == 0:
-            call = "run.stop()" if stops else f"run.save({', '.join(map(repr, names[:1]))})"
-            skipped = (
-                f"{call} is skipped, because the run has resumed at step {position}, and the "
-                "script is repeating code from before that step."
+        if is_repeated:
+            if self._comm.rank == 0:
+                self._explain_skip(position, names, saved_at, stops=stops)
+            return False
+        self._undo()
+        self._steers = True
+        steering.is_final |= stops
+        if self._already_changed and (twice := {*self._changed()} & {*self._already_changed}):
+            warnings.warn(
+                "The run has resumed from a checkpoint that was saved after a loop, and the code "
+                f"before this call has changed {' and '.join(sorted(twice))} a second time. Save "
+                "such a state under a name, which no resume uses.",
+                stacklevel=4,  # the user's call
             )
-            if stops and not steering.has_stop_at(position):
-                advice = "Do not `break` after it: a stop that counts ends all later loops."
-                warnings.warn(f"{skipped} {advice}", stacklevel=4)  # the user's call
-            elif any(name not in saved_at for name in names):
-                advice = "To save the present state, call it in or after the loop that goes on."
-                warnings.warn(f"{skipped} {advice}", stacklevel=4)
-            else:
-                notify(skipped)
-        return not is_repeated
+        return True
+
+    def _explain_skip(
+        self, position: int, names: list[str], saved_at: dict[str, int], *, stops: bool
+    ) -> None:
+        call = "run.stop()" if stops else f"run.save({', '.join(map(repr, names[:1]))})"
+        skipped = (
+            f"{call} is skipped, because the run has resumed at step {position}, and the script "
+            "is repeating code from before that step."
+        )
+        if stops and not self._steering.has_stop_at(position):
+            advice = "Do not `break` after it: a stop that counts ends all later loops by itself."
+        elif any(name not in saved_at for name in names):
+            advice = "To save the present state, call it in or after the loop that goes on."
+        else:
+            notify(skipped)
+            return
+        warnings.warn(f"{skipped} {advice}", stacklevel=5)  # the user's call
 
     def _changed(self) -> list[str]:
         """On rank 0, return the parts that have changed since the last loop ended."""

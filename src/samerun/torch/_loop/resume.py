@@ -176,6 +176,11 @@ def _take_scripts_settings(
         changes = BranchSettings(layout.state, watches.settings, recorded, saved).apply()
         if changes and is_first:
             notify(f"this run branches from {parent.path} with changes: {'; '.join(changes)}.")
+        if is_first and (unknown := sorted(watches.settings.of_extras - recorded.keys())):
+            notify(
+                f"{parent.path} does not record what its script constructed for "
+                f"{', '.join(unknown[:8])}, so the branch takes the checkpoint's values."
+            )
     elif is_first:
         warnings.warn(
             f"{parent.path} does not record the settings that its script constructed, so the "

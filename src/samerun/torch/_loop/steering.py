@@ -87,20 +87,22 @@ class Steering:
     def limited_wait(self) -> Iterator[None]:
         """Bound the wait for the next message, where the other ranks may not be about to send it.
 
-        A call under `if rank == 0` would wait for good if the others went into a barrier. So rank 0
-        gives up. The others do not, because rank 0 often has long work of its own to do first.
+        If they are in a barrier of the script's, the wait would never end. That happens after a
+        call under `if rank == 0`, or an exception that follows a `save`. In all other cases only
+        rank 0 gives up, because it often has long work of its own to do first.
         """
         comm, deadline = self._comm, time.monotonic() + OTHERS_CALL_WITHIN_S
+        may_give_up = comm.rank == 0 or all(r.has_left and not r.stops for r in self.unsent)
 
         def give_up() -> None:
-            if comm.rank == 0 and time.monotonic() > deadline:
+            if may_give_up and time.monotonic() > deadline:
                 group = comm.group_for(torch.device("cpu")) or dist.group.WORLD
                 assert group is not None
                 abandon_collectives(group)
                 raise RuntimeError(
-                    f"Rank 0 has waited {OTHERS_CALL_WITHIN_S:.0f} s for the others in run.save() "
-                    "or run.stop(). Outside a loop, or before a `break`, every rank must make that "
-                    "call. If they do, but later than rank 0, put a barrier before it."
+                    f"Rank {comm.rank} has waited {OTHERS_CALL_WITHIN_S:.0f} s for the others. "
+                    "Outside a loop, or before a `break`, every rank must call run.save() or "
+                    "run.stop() if one does. If some rank is only late, add a barrier."
                 )
 
         comm.on_long_wait = give_up

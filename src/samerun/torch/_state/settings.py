@@ -60,7 +60,8 @@ class SettingsWatch:
             name: constructed.get(name, value) if last_seen.get(name) == value else value
             for name, value in now.items()
         }
-        self._of_extras = now.keys() - settings.keys()  # Only a branch compares these.
+        self.of_extras = now.keys() - settings.keys()
+        """The names of the other extras' entries. Only a branch can change those."""
         self.record = self._script
         """What checkpoints store. An ignored change stays out, so the next resume warns again."""
         self.is_reused = state.optimizer in _earlier_runs
@@ -79,7 +80,7 @@ class SettingsWatch:
         for name, value in self._script.items():
             if name not in recorded or value in (recorded[name], loaded.get(name)):
                 continue
-            if name in self._of_extras:
+            if name in self.of_extras:
                 self.record = self.record | {name: recorded[name]}
             elif ".param_groups[" in name and recorded[name] != loaded.get(name):
                 # The loop's body sets this value, so the next step may apply the script's change.
