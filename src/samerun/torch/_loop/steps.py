@@ -166,7 +166,8 @@ class StepLoop:
                 yield step
             except GeneratorExit:
                 self._recorder.end_step(self._position)
-                self._end_after_leaving(stop, source, sigterm)
+                if not self._recorder.ranks.share_refusal():
+                    self._end_after_leaving(stop, source, sigterm)
                 raise
             self._recorder.end_step(step.number + 1)
             self._watches.unfinished.end_step()
