@@ -84,7 +84,7 @@ class Recorder:
             self._write(LogLine(number, self._early))
         self._early = None
 
-    def backward(self, step: Step, result: StepResult, optimizer: object = None) -> None:
+    def backward(self, step: Step, result: StepResult, optimizer: object) -> None:
         """Record a call of `backward`, if it was for the current step. This is a collective."""
         if step.number != self._current:
             return
