@@ -7,13 +7,15 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils.parametrizations import spectral_norm
 
 import samerun as sr
 
 import forked
-from workloads import convnet, gpt, plain_loop, run_loop
+from workloads import bits, convnet, gpt, loader_of, plain_loop, run_loop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
@@ -96,6 +98,48 @@ def test_fsdp_on_gpus_has_the_unsharded_runs_bits(tmp_path, world_size):
     train(gpt, tmp_path / "sharded", 1, 2)
     trace, digest = train(gpt, tmp_path / "whole", 1, 6)
     assert forked.values(world_size, sharded) == [(trace[2:], digest)] * world_size
+
+
+def several_losses(folder, rank, world_size, is_sharded):
+    """Train with sums, two optimizers, spectral norm and a global loss. Return what they give."""
+    device, mesh = join(rank, world_size), None
+    torch.manual_seed(0)
+    g = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 4), nn.Tanh()).to(device)
+    d = nn.Sequential(spectral_norm(nn.Linear(4, 6)), nn.Tanh()).to(device)
+    if is_sharded:
+        mesh = init_device_mesh(device.type, (world_size,), mesh_dim_names=("dp",))
+        for module in (g[0], g, d):
+            fully_shard(module, mesh=mesh)
+    g_opt, d_opt = torch.optim.SGD(g.parameters(), 0.1), torch.optim.SGD(d.parameters(), 0.1)
+    loader, extras = loader_of(torch.randn(10, 4), global_batch_size=6), {"d": d, "d_opt": d_opt}
+    run = sr.torch.Run(folder, model=g, optimizer=g_opt, loader=loader, extras=extras, mesh=mesh)
+
+    def loss_fn(x):
+        scores = d(g(x))
+        return scores.sum(), len(x), {"scores": scores.sum(0), "on the host": torch.ones(())}
+
+    def contrast(rows):
+        return (rows @ d(rows)[:, :4].T).logsumexp(1).mean()
+
+    trace = []
+    for step in run.steps(3):
+        trace += [run.backward(step, loss_fn, optimizer=d_opt), bits(run.sums["scores"])]
+        assert [each.device.type for each in run.sums.values()] == [device.type, "cpu"]
+        trace += [run.clip_grad_norm(0.1, optimizer=d_opt)]
+        trace += [run.backward(step, g, global_loss=contrast, phase=1)]
+        for optimizer in (g_opt, d_opt):
+            optimizer.step()
+            optimizer.zero_grad()
+    trace += [bits(value) for module in (g, d) for value in module.state_dict().values()]
+    dist.destroy_process_group()
+    return trace
+
+
+def test_several_losses_on_gpus_ignore_the_ranks_and_the_sharding(tmp_path):
+    one = forked.values(1, lambda rank: several_losses(tmp_path / "one", rank, 1, False))
+    two = forked.values(2, lambda rank: several_losses(tmp_path / "two", rank, 2, False))
+    sharded = forked.values(2, lambda rank: several_losses(tmp_path / "fsdp", rank, 2, True))
+    assert two == sharded == one * 2
 
 
 def test_the_checks_of_a_loss_see_the_gpus_generator_collectives_and_gradients(tmp_path):

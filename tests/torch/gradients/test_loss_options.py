@@ -16,6 +16,7 @@ from torch.nn.utils import parametrizations, spectral_norm
 from torch.utils.checkpoint import checkpoint
 
 import samerun as sr
+from samerun._compat.torch.core import post_accumulate_grad_hooks
 from samerun.torch import Run, init
 from samerun.torch._gradients import buckets
 from samerun.torch._gradients.reducer import Exchange
@@ -161,9 +162,9 @@ def bad_calls(pair, rank):
         yield ValueError, "rank 1 passes .*d_opt", loss, {"optimizer": (None, pair.d_opt)[rank]}
         yield ValueError, "rank 1 passes .*global", encode, {"global_loss": (None, contrast)[rank]}
         yield ValueError, "different losses", encode, {"global_loss": lambda z: z[rank].sum()}
-    pair.g.bias.requires_grad_(False)
-    yield ValueError, "'bias' was frozen", unfreezing, {}
-    pair.g.bias.requires_grad_(True)
+        pair.g.bias.requires_grad_(False)
+        yield ValueError, "'bias' was frozen", unfreezing, {}
+        pair.g.bias.requires_grad_(True)
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -184,9 +185,61 @@ def test_a_bad_call_raises_on_every_rank_and_changes_nothing(tmp_path, world_siz
                 pair.run.clip_grad_norm(1.0, optimizer=(pair.g_opt, pair.d_opt)[rank])
         for each in (pair, unbroken):
             each.run.backward(step, each.encode, global_loss=contrast)
-        return pair.state() == unbroken.state()
+        is_unchanged = pair.state() == unbroken.state()
+        if world_size > 1:
+            if rank == 0:
+                pair.d(ROWS)
+            with pytest.raises(ValueError, match="vectors differ between the ranks"):
+                pair.run.backward(step, pair.loss)
+        return is_unchanged
 
     assert all(forked.values(world_size, rank_main))
+
+
+def test_one_rank_may_unfreeze_in_the_loss_function_with_a_warning(tmp_path):
+    late, early = Pair(tmp_path / "late"), Pair(tmp_path / "early")
+    early.run.backward(early.loader.step(0), early.loss)
+    late.g.requires_grad_(False)
+    with pytest.warns(UserWarning, match="'weight' was frozen .* several ranks"):
+        late.run.backward(late.loader.step(0), lambda x: late.g.requires_grad_() and late.loss(x))
+    assert late.state() == early.state()
+
+
+@pytest.mark.parametrize("normed", [spectral_norm, parametrizations.spectral_norm])
+def test_spectral_norm_in_a_module_that_the_run_was_not_given_is_refused(tmp_path, normed):
+    g, d = nn.Linear(4, 4), normed(nn.Linear(4, 1))
+    g_opt, d_opt = torch.optim.SGD(g.parameters()), torch.optim.SGD(d.parameters())
+    loader = loader_of(ROWS)
+    run = Run(tmp_path, model=g, optimizer=g_opt, loader=loader, extras={"d_opt": d_opt})
+    with pytest.raises(ValueError, match="Pass the module in extras"):
+        run.backward(loader.step(0), lambda x: d(g(x)).mean(), optimizer=d_opt)
+    d.eval()
+    run.backward(loader.step(0), lambda x: d(g(x)).mean(), optimizer=d_opt)
+    assert d.bias.grad == 1
+
+
+def test_padding_is_no_row_of_a_global_loss(tmp_path):
+    short = Pair(tmp_path / "short", global_batch_size=8, data=ROWS[:5])
+    with pytest.warns(UserWarning, match="last_batch='pad'"):
+        padded = Pair(tmp_path / "padded", global_batch_size=8, data=ROWS[:5], last_batch="pad")
+
+    def found(pair):
+        def fn(rows):
+            return contrast(rows), {"rows": len(rows)}
+
+        loss = pair.run.backward(pair.loader.step(0), lambda x: x * pair.g.bias, global_loss=fn)
+        return loss, pair.run.sums, pair.state()
+
+    assert found(padded) == found(short)
+
+
+def test_ever_new_phases_and_frozen_parameters_keep_few_reducers(tmp_path):
+    model, loader = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))), loader_of(ROWS)
+    run = Run(tmp_path, model=model, optimizer=torch.optim.SGD(model.parameters()), loader=loader)
+    for step in run.steps(8):
+        run.backward(step, lambda x: model(x).mean(), phase=step.number)
+        model[step.number].requires_grad_(False)
+    assert len(post_accumulate_grad_hooks(model[-1].bias)) == 4  # One for each reducer.
 
 
 def test_phases_keep_their_buckets_and_send_only_their_own_gradients(tmp_path):
@@ -309,11 +362,12 @@ def test_a_global_loss_uses_sharded_parameters_on_any_mesh(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("normed", [spectral_norm, parametrizations.spectral_norm])
-def test_compiled_spectral_norm_iterates_once_a_step(tmp_path, normed):
+def test_compiled_spectral_norm_iterates_once_a_step(tmp_path):
     def trained(name, wrap):
         torch.manual_seed(0)
-        model, loader = normed(nn.Linear(4, 30)), loader_of(ROWS, global_batch_size=6)
+        last = parametrizations.spectral_norm(nn.Linear(30, 30))
+        model = nn.Sequential(spectral_norm(nn.Linear(4, 30)), last)
+        loader = loader_of(ROWS, global_batch_size=6)
         optimizer, called = torch.optim.SGD(model.parameters(), 0.1), wrap(model)
         run = Run(tmp_path / name, model=model, optimizer=optimizer, loader=loader)
         for step in run.steps(2):
@@ -327,14 +381,30 @@ def test_compiled_spectral_norm_iterates_once_a_step(tmp_path, normed):
     assert forked.values(1, rank_main) == [trained("eager", lambda model: model)]
 
 
-def unusual_calls(run, g, d, d_opt):
+def unusual_calls(run, g, d, g_opt, d_opt):
     """Return calls whose graphs FSDP does not expect, each as a function of the step."""
 
     def slope(x, **options):
         return torch.autograd.grad(d(x).sum(), x, **options)[0]
 
     def penalty(x):
-        return slope(x.requires_grad_(), create_graph=True).square().sum()
+        total = slope(x.requires_grad_(), create_graph=True).square().sum()
+        with torch.no_grad():
+            d(x)  # FSDP would free parameters here that the penalty's graph needs.
+        return total
+
+    def frozen_for_a_while(x):
+        d.requires_grad_(False)
+        loss = d(g(x)).mean()
+        d.requires_grad_(True)  # Its root group is gathered now.
+        return loss
+
+    def only(trained):
+        def loss_fn(x):
+            g.requires_grad_(trained is g), d.requires_grad_(trained is d)
+            return d(g(x)).mean()
+
+        return loss_fn
 
     def wasserstein(x):
         fake = g(torch.randn_like(x))
@@ -358,6 +428,11 @@ def unusual_calls(run, g, d, d_opt):
         failing,
         partial(run.backward, loss_fn=torch.sin, global_loss=lambda z: contrast(d(z)), phase=4),
         partial(run.backward, loss_fn=g, global_loss=lambda z: d(z).sum() + penalty(z), phase=5),
+        partial(run.backward, loss_fn=frozen_for_a_while, optimizer=g_opt),
+        partial(run.backward, loss_fn=adversarial, optimizer=d_opt),
+        partial(run.backward, loss_fn=only(d), optimizer=d_opt),
+        partial(run.backward, loss_fn=only(g), optimizer=g_opt),
+        lambda step: (g.requires_grad_(), d.requires_grad_()),
     ]
 
 
@@ -373,13 +448,13 @@ def test_penalties_recomputation_and_failures_keep_the_unsharded_bits_under_fsdp
         extras = {"d_opt": d_opt}
         run = Run(folder, model=model, optimizer=g_opt, loader=loader, extras=extras, mesh=mesh)
         for step in run.steps(2):
-            for call in unusual_calls(run, g, d, d_opt):
+            for call in unusual_calls(run, g, d, g_opt, d_opt):
                 call(step)
                 g_opt.step(), d_opt.step(), model.zero_grad()
         return run.digest()
 
     def rank_main(rank):
         init()
-        return trained(tmp_path / "fsdp", mesh_of(2))
+        return trained(tmp_path / "fsdp", mesh_of(2)), trained(tmp_path / "whole")
 
-    assert forked.values(2, rank_main) == [trained(tmp_path / "whole")] * 2
+    assert forked.values(2, rank_main) == [(trained(tmp_path / "alone"),) * 2] * 2

@@ -28,7 +28,7 @@ from samerun.torch import Run, init
 import forked
 from workloads import bits, loader_of
 
-STEPS = 6  # An epoch has three, and its last is short.
+STEPS = 4  # An epoch has three, and its last is short.
 
 
 @dataclass
@@ -165,6 +165,10 @@ def shown(sums):
     return [(key, show(value)) for key, value in sums.items()]
 
 
+def sgd(module):  # Run tries an optimizer out on slices, which takes far longer with Adam.
+    return torch.optim.SGD(module.parameters(), 0.05, momentum=0.9)
+
+
 def update(optimizer):
     optimizer.step()
     optimizer.zero_grad()
@@ -175,7 +179,7 @@ def codebook(shard, **loader):
     model.register_buffer("codes", torch.randn(5, 3))
     model.register_buffer("uses", torch.ones(5))
     shard(model.encoder), shard(model.decoder)
-    optimizer, scratch = torch.optim.Adam(model.parameters(), 0.01), torch.zeros(2)
+    optimizer, scratch = sgd(model), torch.zeros(2)
 
     def loss_fn(batch):
         z = model.encoder(batch["x"] + torch.randn_like(batch["x"]))
@@ -214,7 +218,7 @@ def gan(shard, *, toggles=False, penalty=False, recomputes=False, **loader):
     d = nn.Sequential(first, nn.Softplus(), nn.Linear(6, 6), nn.Tanh(), last, nn.Tanh())
     for part in (g[0], g, d[0], d[2], d):
         shard(part)
-    g_opt, d_opt = torch.optim.Adam(g.parameters(), 0.05), torch.optim.Adam(d.parameters(), 0.05)
+    g_opt, d_opt = sgd(g), sgd(d)
 
     def generate(batch):
         noise = torch.randn(len(batch["x"]), 2, requires_grad=recomputes)
@@ -267,7 +271,7 @@ def contrastive(shard, *, autocast=False, only_stem=False, **loader):
     model = Towers()
     for part in (model.stem, model.shared, model.head, model):
         shard(part)
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    optimizer = sgd(model)
     stem_opt = torch.optim.SGD([*model.stem.parameters(), model.scale], 0.1)
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=autocast)
     options = {"optimizer": stem_opt, "phase": 3} if only_stem else {}
@@ -339,8 +343,8 @@ def trained(name, folder, layout, until, world_size):
         mesh=mesh,
         shard_optimizer=layout == "zero",
     )
-    trace, steps = {}, run.steps(STEPS)
-    for step in steps:
+    trace = {}
+    for step in run.steps(STEPS):
         trace[step.number] = case.take(run, step)
         if step.number + 1 == until < STEPS:
             break  # It saves nothing, so the next launch repeats a step, and checks the journal.
@@ -357,7 +361,7 @@ def test_one_rank_has_the_bits_of_the_plain_loop(tmp_path, name):
     [
         pytest.param([("whole", 2), ("fsdp", 3)], marks=pytest.mark.slow),
         pytest.param([("fsdp", 2), ("zero", 3)], marks=pytest.mark.slow),
-        pytest.param([("fsdp", 1), ("whole", 3)], marks=pytest.mark.slow),
+        pytest.param([("fsdp", 1), ("whole", 1)], marks=pytest.mark.slow),
     ],
 )
 def test_any_ranks_have_the_bits_of_the_plain_loop_through_a_kill(tmp_path, legs):

@@ -134,8 +134,8 @@ class FsdpGroup:
     """The parameters that FSDP gathers and frees together."""
 
     def __init__(self, wrapped: Any) -> None:
-        TORCH.require_of(wrapped, _FSDP, "fsdp_params", "post_backward", "unshard")
-        TORCH.require_of(wrapped, _FSDP, "offload_policy", "mp_policy.param_dtype")
+        TORCH.require_of(wrapped, _FSDP, "fsdp_params", "post_backward", "unshard", "reshard")
+        TORCH.require_of(wrapped, _FSDP, "is_unsharded", "offload_policy", "mp_policy.param_dtype")
         self._wrapped = wrapped
         self.parameters = [FsdpParameter(each) for each in wrapped.fsdp_params]
         self.compute_dtype: torch.dtype | None = wrapped.mp_policy.param_dtype
@@ -178,6 +178,22 @@ class FsdpGroup:
             yield
         finally:
             del self._wrapped.unshard
+
+    @contextlib.contextmanager
+    def never_freed(self) -> Iterator[None]:
+        """Keep the parameters gathered, once they are."""
+        self._wrapped.reshard = lambda: None
+        try:
+            yield
+        finally:
+            del self._wrapped.reshard
+
+    def keep_unfrozen(self) -> None:
+        """Pass `requires_grad_(True)` on from the gathered parameters, where FSDP would lose it."""
+        if self._wrapped.is_unsharded:
+            for each in self.parameters:
+                if each.unsharded is not None and each.unsharded.requires_grad:
+                    each.sharded.requires_grad_(True)
 
 
 def fsdp_modules(modules: Iterable[Module]) -> list[Any]:

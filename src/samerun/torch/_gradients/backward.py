@@ -32,7 +32,12 @@ from samerun.torch._gradients.ordered_sum import LeftFold
 from samerun.torch._gradients.passes import Call, Rounds, loss_pass
 from samerun.torch._gradients.phases import Phase
 from samerun.torch._gradients.reducer import Reducer, Summation
-from samerun.torch._gradients.side_effects import BufferEffects, BufferReplay, SideEffectWatch
+from samerun.torch._gradients.side_effects import (
+    BufferEffects,
+    BufferReplay,
+    SideEffectWatch,
+    require_one_start,
+)
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.plain import can_scale_together
 from samerun.torch._tensors.shards import local
@@ -41,6 +46,9 @@ from samerun.torch._warnings import OnceWarner
 SUMMATIONS = {
     "ordered": Summation(LeftFold, matches_autograd=True),
 }
+
+# Bounds the memory of a loop that gives every step a new phase, and freezes other parameters in it.
+_REDUCERS_PER_OPTIMIZER = 4
 
 _EarlierGradients = list[tuple[torch.Tensor, torch.Tensor | None]]  # Each with its parameter.
 
@@ -112,7 +120,7 @@ class Backward:
         phase, first = self._agree(step, arguments, parameters)
         reducers = self._reducers_for(phase)
         buffers = BufferReplay(modules, kept=(first, micro_batch_count))
-        watch = SideEffectWatch(modules, parameters, phase.trainable, buffers)
+        watch = SideEffectWatch(modules, parameters, phase, buffers)
         call = Call(_call(step), step, micro_batch_count, layout, device, phase, checks, buffers)
         self._interrupted = step.number
         earlier = [(p, p.grad) for p in (*phase.parameters.values(), *phase.others)]
@@ -120,8 +128,9 @@ class Backward:
         try:
             for parameter, _ in earlier:
                 parameter.grad = None
-            with checks.watch_backward(step.number):
+            with checks.watch_backward(step.number), watch.refusing_unknown_spectral_norm():
                 reports, whole = self._sum_gradients(call, arguments, reducers, watch)
+            require_one_start([report.effects for report in reports])
             results = sorted(result for report in reports for result in report.results)
             losses = results if whole is None else [whole]
             step_sums = sums.total_sums(losses, device)
@@ -197,6 +206,9 @@ class Backward:
         if hooked is None:
             key = phase.optimizer_name, phase.number
             self._hooked.pop(key, None)  # Frees the old buckets before the new ones are made.
+            kept = [each for each in self._hooked if each[0] == phase.optimizer_name]
+            if len(kept) == _REDUCERS_PER_OPTIMIZER:
+                del self._hooked[kept[0]]
             if dp.size == 1:
                 hooked = SingleRankReducer(plain, summation, self._per_round)
             else:
@@ -224,7 +236,7 @@ class Backward:
                 reducer.start_step()
             with compiling.one_kernel_for_each_shape():
                 results = rounds.run(reducers, self._per_round)
-            watch.check()
+            watch.check(is_alone=layout.topology.dp.size == 1)
             if whole is not None:
                 whole.check_repeated()
             present = [reducer.present for reducer in reducers]

@@ -46,10 +46,12 @@ class HookedReducer(Reducer):
         for index, parameter in enumerate(self._trained):
             # A weak reference, so that the model does not keep the reducer's memory alive.
             hook = functools.partial(_call_reducer, weakref.ref(self), index)
+            flag, parameter.requires_grad = parameter.requires_grad, True  # Frozen, it takes none.
             handles.push(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             if is_dtensor(parameter):
                 redistribute = functools.partial(_redistribute, parameter.placements)
                 handles.push(parameter.register_hook(redistribute))  # type: ignore[no-untyped-call]
+            parameter.requires_grad = flag
         weakref.finalize(self, handles.close)
 
     def fits(self, parameters: Mapping[str, torch.Tensor]) -> bool:

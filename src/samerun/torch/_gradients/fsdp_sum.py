@@ -71,6 +71,7 @@ class FsdpReducer(Reducer):
         # they stay gathered until the end of the pass.
         self._is_in_loss = is_in_loss
         self._held: dict[FsdpGroup, Callable[[], None]] = {}
+        self._holding = ExitStack()
 
     def start_step(self) -> None:
         for group in self._others:  # A failed pass may have left gradients.
@@ -78,13 +79,14 @@ class FsdpReducer(Reducer):
 
     @contextmanager
     def round(self, senders: int) -> Iterator[None]:
-        with super().round(senders), ExitStack() as stack:
+        with super().round(senders), self._holding, ExitStack() as stack:
             for group in self._others:
                 hook = functools.partial(self._after_backward, group)
                 stack.enter_context(group.after_backward(hook))
             yield
 
     def end_pass(self) -> None:
+        self._holding.close()
         held, self._held = self._held, {}
         for group, post_backward in held.items():
             self._after_backward(group, post_backward)
@@ -126,12 +128,13 @@ class FsdpReducer(Reducer):
         if (group := self._groups.get(fsdp)) is not None:
             for member in group.members:
                 self._capture(group, member)
-        if fsdp in self._held or self._is_in_loss():
+        if self._is_in_loss() and fsdp not in self._held:
             self._held[fsdp] = post_backward
-            return
-        post_backward()  # It finds no gradient to reduce, and only frees the parameters.
-        if group is not None and self._per_round == 1:
-            self._send(group)
+            self._holding.enter_context(fsdp.never_freed())
+        if fsdp not in self._held:
+            post_backward()  # It finds no gradient to reduce, and only frees the parameters.
+            if group is not None and self._per_round == 1:
+                self._send(group)
 
     def _capture(self, group: _GroupSum, member: _Member) -> None:
         unsharded = member.fsdp.unsharded
@@ -193,6 +196,7 @@ def keeping_own_shards(layout: Layout) -> Iterator[None]:
     with ExitStack() as stack:
         for group in layout.fsdp_groups:
             stack.enter_context(group.after_backward(lambda post_backward: None))
+            stack.enter_context(group.never_freed())
         yield
         # A gradient that has reached a shard itself, as through full_tensor(), is set aside.
         direct = [each.sharded.grad for each in parameters]

@@ -21,7 +21,6 @@ import torch
 
 from samerun._errors import show
 from samerun._loader.step import MicroBatch
-from samerun._samples.global_rng import seed_all
 from samerun.torch._gradients import compiling, sums
 from samerun.torch._gradients.fsdp_sum import keeping_own_shards
 from samerun.torch._gradients.idle_ranks import fresh_copy, padded_with_spares
@@ -132,7 +131,10 @@ class GlobalLoss:
                     f"{len(micro.ids)} samples. Return a row for each sample. Return two views as "
                     "two tensors, and use a parameter such as a temperature in global_loss itself."
                 )
-        return outputs
+        if micro.mask.all():
+            return outputs
+        # Padding repeats a sample, which would then be a negative of itself.
+        return [output[torch.tensor(micro.mask, device=output.device)] for output in outputs]
 
     def _differentiate(self, encoded: dict[int, _Encoded]) -> float:
         call = self._call
@@ -141,10 +143,11 @@ class GlobalLoss:
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         self._rows = dict(zip(encoded, itertools.starmap(slice, bounds), strict=True))
         with keeping_own_shards(call.layout), compiling.one_kernel_for_each_shape():
-            seed_all(call.phase.seed(call.step.seed))
             # Copies, so that the function may edit its arguments in place, as in the plain loop.
             copies = [argument.clone() for argument in arguments]
-            returned = call.checks.call_loss(lambda all_: self._fn(*all_), copies, self._index)
+            returned = call.seeded(
+                lambda rows: self._fn(*rows), copies, call.step.seed, self._index
+            )
             loss, extra = _loss_and_sums(returned)
             call.checks.call_backward([loss])
         self._row_gradients = [argument.grad for argument in arguments]

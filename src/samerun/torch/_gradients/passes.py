@@ -45,9 +45,14 @@ class Call:
 
     def forward(self, function: LossFunction, micro: MicroBatch) -> object:
         """Call the user's function on a micro-batch, on the device and under its seed."""
-        batch = to_device(micro.batch, self.device)
-        seed_all(self.phase.seed(micro.seed))
-        return self.checks.call_loss(function, batch, micro.index)
+        return self.seeded(function, to_device(micro.batch, self.device), micro.seed, micro.index)
+
+    def seeded(self, function: LossFunction, argument: object, seed: int, index: int) -> object:
+        seed_all(self.phase.seed(seed))
+        returned = self.checks.call_loss(function, argument, index)
+        for group in self.layout.fsdp_groups:
+            group.keep_unfrozen()
+        return returned
 
 
 def loss_pass(call: Call, loss_fn: LossFunction) -> OnePass:

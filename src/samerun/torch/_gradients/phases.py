@@ -35,6 +35,8 @@ class Phase:
         self.others: list[torch.Tensor] = []
         """Those whose gradients the call must leave as they are."""
         if optimizer is not None:
+            # If all are frozen, the call makes sense only if its loss function unfreezes them.
+            self.trainable = self.trainable or self.parameters
             held = set(map(id, self.parameters.values()))
             by_id = {id(p): p for p in state.all_parameters().values()}  # Some have two names.
             self.others = [p for key, p in by_id.items() if key not in held]

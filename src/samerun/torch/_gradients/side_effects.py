@@ -14,6 +14,7 @@ changes costs one copy and one comparison of the other buffers in each step.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -22,9 +23,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from samerun._compat.torch import core
+from samerun.torch._gradients.phases import Phase
 from samerun.torch._gradients.portable import PortableTensor
+from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import as_bytes
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -42,6 +46,17 @@ class BufferEffects(NamedTuple):
 
     batch_norm: dict[int, BatchNormEffect]
     spectral_norm: dict[int, dict[int, PortableTensor]]  # The vectors that changed, by number.
+    start: str  # The digest of the vectors that they started from.
+
+
+def require_one_start(by_rank: Sequence[BufferEffects]) -> None:
+    """The replay makes the ranks' vectors equal again, so no checkpoint would show such a drift."""
+    if len({each.start for each in by_rank}) > 1:
+        raise ValueError(
+            "Spectral norm's vectors differ between the ranks. A forward pass in training mode "
+            "changes them, even under no_grad, so one has run on only some ranks, as to draw "
+            "samples. Put the module in eval mode for it, or run it on every rank."
+        )
 
 
 class BufferReplay:
@@ -80,7 +95,7 @@ class BufferReplay:
             }
             for index, vectors in self._recorded.items()
         }
-        return BufferEffects(self._batch_norms.effects(), changed)
+        return BufferEffects(self._batch_norms.effects(), changed, digests.of_tensors(self._saved))
 
     def replay(self, by_rank: Sequence[BufferEffects]) -> None:
         self._batch_norms.replay({i: e for each in by_rank for i, e in each.batch_norm.items()})
@@ -176,11 +191,12 @@ class SideEffectWatch:
         self,
         modules: Mapping[str, torch.nn.Module],
         parameters: Mapping[str, torch.Tensor],
-        trainable: Container[str],
+        phase: Phase,
         replayed: BufferReplay,
     ) -> None:
         self._modules, self._vectors = modules, replayed.vectors
-        self._frozen = {name: p for name, p in parameters.items() if name not in trainable}
+        self._frozen = {name: p for name, p in parameters.items() if name not in phase.trainable}
+        self._phase = phase
         summed = set(map(id, parameters.values()))
         self._unsummed = {
             f"{prefix}.{key}": parameter
@@ -192,7 +208,27 @@ class SideEffectWatch:
         self._versions = [(name, p, core.version_of(p)) for name, p in watched.items()]
         self._copies = {key: buffer.detach().clone() for key, buffer in self._watched_buffers()}
 
-    def check(self) -> None:
+    def refusing_unknown_spectral_norm(self) -> contextlib.AbstractContextManager[object]:
+        """Wrap the passes. Catches a network of which the run was given only the optimizer."""
+        if self._phase.optimizer_name is None:
+            return contextlib.nullcontext()
+        known = set(self._modules.values())
+        owned = {id(p) for module in known for p in core.parameters_in(module).values()}
+        # A global hook slows every module, so a lone temperature or bias does not set one.
+        if all(id(p) in owned or p.ndim < 2 for p in self._phase.parameters.values()):
+            return contextlib.nullcontext()
+
+        def refuse(module: torch.nn.Module, inputs: object) -> None:
+            if module.training and core.spectral_norm_buffers(module) and module not in known:
+                raise ValueError(
+                    "The loss function runs spectral norm in a module that the Run does not know, "
+                    "so its vectors would differ between ranks and be lost in a restart. Pass the "
+                    "module in extras, beside its optimizer."
+                )
+
+        return register_module_forward_pre_hook(refuse)
+
+    def check(self, *, is_alone: bool) -> None:
         for name, parameter, version in self._versions:
             if core.version_of(parameter) != version:
                 raise ValueError(
@@ -207,13 +243,15 @@ class SideEffectWatch:
                     "by an optimizer that the Run knows, so each rank has its own. Add its "
                     "optimizer to extras, or freeze it with requires_grad_(False)."
                 )
-        for name, parameter in self._frozen.items():
-            if parameter.grad is not None:
-                raise ValueError(
-                    f"The parameter {name!r} was frozen when backward() was called, but has got a "
-                    "gradient, which was not summed across ranks. Call requires_grad_() before "
-                    "backward(), and not inside the loss function."
-                )
+        if unfrozen := [name for name, p in self._frozen.items() if p.grad is not None]:
+            problem = (
+                f"The parameter {unfrozen[0]!r} was frozen when backward() was called, but has got "
+                "a gradient, which several ranks cannot sum. Call requires_grad_() before "
+                "backward(), and not inside the loss function."
+            )
+            if not is_alone:
+                raise ValueError(problem)
+            warnings.warn(problem, stacklevel=1)
         for prefix, key in self._changed_buffers():
             name = f"{prefix}.{key}".lstrip(".")
             if key not in core.non_persistent_buffers(self._modules[prefix]):
