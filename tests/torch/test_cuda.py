@@ -116,15 +116,16 @@ def several_losses(folder, rank, world_size, is_sharded):
 
     def loss_fn(x):
         scores = d(g(x))
-        return scores.sum(), len(x), {"scores": scores.sum(0), "on the host": torch.ones(())}
+        sums = {"small": scores.sum(0), "large": scores.repeat(1 << 13, 1)}
+        return scores.sum(), len(x), {**sums, "on the host": torch.ones(1 << 16)}
 
     def contrast(rows):
         return (rows @ d(rows)[:, :4].T).logsumexp(1).mean()
 
     trace = []
     for step in run.steps(3):
-        trace += [run.backward(step, loss_fn, optimizer=d_opt), bits(run.sums["scores"])]
-        assert [each.device.type for each in run.sums.values()] == [device.type, "cpu"]
+        trace += [run.backward(step, loss_fn, optimizer=d_opt), *map(bits, run.sums.values())]
+        assert [each.device.type for each in run.sums.values()] == [device.type] * 2 + ["cpu"]
         trace += [run.clip_grad_norm(0.1, optimizer=d_opt)]
         trace += [run.backward(step, g, global_loss=contrast, phase=1)]
         for optimizer in (g_opt, d_opt):

@@ -329,7 +329,7 @@ def clip_gradients(folder, mesh=None, **options):
 
     def with_sums(x):
         rows = model.tower(x)
-        return rows.sum(), len(x), {"rows": rows}
+        return rows.sum(), len(x), {"rows": rows, "large": rows.repeat(1 << 13, 1)}
 
     for step in run.steps(2):
         optimizer.zero_grad()
@@ -340,7 +340,7 @@ def clip_gradients(folder, mesh=None, **options):
         )
         run.backward(step, with_sums)
         optimizer.step()
-    return [bits(p.grad) for p in model.parameters()] + [bits(run.sums["rows"])]
+    return [bits(p.grad) for p in model.parameters()] + list(map(bits, run.sums.values()))
 
 
 @pytest.mark.slow

@@ -195,6 +195,7 @@ def codebook(shard, **loader):
             "narrow": z.sum().bfloat16(),
             "complex": torch.complex(z[0, 0], z[0, 1]).conj(),
             "empty": z[:0],
+            ("large", int(batch["y"][0]) > 0): z[0].repeat(1 << 15, 1).T,  # It travels on its own.
             "reused": scratch.copy_(z.detach()[0, :2]),
             "numpy": np.float32(z[0, 0].item()),
             "array": z.detach().numpy()[0],

@@ -133,7 +133,7 @@ class Backward:
             require_one_start([report.effects for report in reports])
             results = sorted(result for report in reports for result in report.results)
             losses = results if whole is None else [whole]
-            step_sums = sums.total_sums(losses, device)
+            step_sums = sums.total_sums(losses, call.own_sums, self._topology.comm, device)
         except BaseException as error:
             self._undo(error, buffers, earlier)
             raise

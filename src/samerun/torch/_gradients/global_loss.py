@@ -154,8 +154,9 @@ class GlobalLoss:
         call.phase.drop_other_gradients()
         self._own_gradients = _take_gradients(call.phase.trainable)
         call.buffers.end_pass(self._index)
-        returned = sums.Returned(full_tensor(loss.detach()), 1, extra)
-        self._result = sums.result_of(self._index, returned, "")
+        self._result = self._result._replace(
+            loss=float(full_tensor(loss.detach())), terms=1, sums=extra
+        )
         return self._result.loss
 
 

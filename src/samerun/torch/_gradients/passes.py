@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -42,6 +42,7 @@ class Call:
     phase: Phase
     checks: LossChecks
     buffers: BufferReplay
+    own_sums: dict[int, sums.Sums] = field(default_factory=dict)  # Of this rank's micro-batches.
 
     def forward(self, function: LossFunction, micro: MicroBatch) -> object:
         """Call the user's function on a micro-batch, on the device and under its seed."""
@@ -100,7 +101,9 @@ class Rounds:
                         reducer.end_pass()
         if self._failure is not None:
             raise self._failure
-        return [sums.result_of(*output) for output in self._outputs]
+        self._call.own_sums = {index: returned.sums for index, returned, _ in self._outputs}
+        rank = self._call.layout.topology.comm.rank
+        return [sums.result_of(*output, rank) for output in self._outputs]
 
     def _run_one(self, index: int | None, micro: MicroBatch | None) -> None:
         """`index` is None if this rank is idle. `micro` is also None if its rows were skipped."""

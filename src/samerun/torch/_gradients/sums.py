@@ -3,6 +3,9 @@
 It returns a summed loss, a count and perhaps a dict of *sums*. They stay on the device until a rank
 has run all its micro-batches, since reading one would synchronize the GPU. Then every rank gets
 those of all micro-batches, and adds them in order, each in the type that the function gave.
+
+Small values travel in the ranks' reports. A large tensor, such as a codebook's, would be copied
+many times there, so it stays on its device and is broadcast when its turn comes to be added.
 """
 
 from __future__ import annotations
@@ -15,15 +18,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from samerun._errors import show
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients.portable import PortableTensor, is_dense
+from samerun.torch._tensors.plain import as_bytes
 from samerun.torch._tensors.shards import full_tensor
 
 # The number of terms in a summed loss. The bits of `1.0 / count` depend on its type.
 Count = float | torch.Tensor
 Sums = dict[Any, Any]
 
+_LARGE_NUMEL = 1 << 16
 _RETURN = (
     "Return (the summed loss, the number of terms in it), with a dict for run.sums as a third "
     "value if you like, or a mean over the rows."
@@ -45,6 +52,27 @@ class MicroBatchResult(NamedTuple):
     count_tensor: tuple[torch.dtype, bool] | None  # For a tensor count: (dtype, not on CPU).
     data_digest: str
     sums: Sums
+
+
+class _LargeTensor(NamedTuple):
+    """Stands in a report for a tensor that its rank has kept."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    is_cpu: bool
+    rank: int
+
+    def fetch(self, own: Any, comm: Communicator, device: torch.device) -> torch.Tensor:
+        """All ranks call it. On the rank that has the tensor, it is `own`."""
+        if comm.rank == self.rank:
+            data = as_bytes(own)
+        else:
+            size = math.prod(self.shape) * self.dtype.itemsize
+            data = torch.empty(size, dtype=torch.uint8, device="cpu" if self.is_cpu else device)
+        if comm.size > 1:
+            work = dist.broadcast(data, self.rank, comm.group_for(data.device), async_op=True)
+            comm.wait("Run.backward", work, data.device.type)
+        return data.view(self.dtype).view(self.shape)
 
 
 def checked(returned: object, rows: int) -> Returned:
@@ -101,7 +129,7 @@ def _copy(key: object, value: object) -> object:
     )
 
 
-def result_of(index: int, returned: Returned, digest: str) -> MicroBatchResult:
+def result_of(index: int, returned: Returned, digest: str, rank: int) -> MicroBatchResult:
     """Read a micro-batch's values from the device."""
     total, count, sums = returned
     loss, count_tensor = float(total), None
@@ -110,8 +138,16 @@ def result_of(index: int, returned: Returned, digest: str) -> MicroBatchResult:
         count = count.item()
     if not 0 <= count < math.inf:
         raise ValueError(f"The loss function's count is {count}. It must be finite, and 0 or more.")
-    portable = {k: PortableTensor.of(v) if torch.is_tensor(v) else v for k, v in sums.items()}
+    portable = {key: _portable(value, rank) for key, value in sums.items()}
     return MicroBatchResult(index, loss, count, count_tensor, digest, portable)
+
+
+def _portable(value: object, rank: int) -> object:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.numel() < _LARGE_NUMEL:
+        return PortableTensor.of(value)
+    return _LargeTensor(value.dtype, tuple(value.shape), value.is_cpu, rank)
 
 
 def total_loss(results: Iterable[MicroBatchResult]) -> float:
@@ -139,8 +175,13 @@ def total_count(results: Iterable[MicroBatchResult], device: torch.device) -> Co
     return 1
 
 
-def total_sums(results: Iterable[MicroBatchResult], device: torch.device) -> Sums:
-    """Add each key's values to 0, so that booleans are counted. Tensors are added on the CPU."""
+def total_sums(
+    results: Iterable[MicroBatchResult],
+    own: Mapping[int, Sums],
+    comm: Communicator,
+    device: torch.device,
+) -> Sums:
+    """Add each key's values to 0, so that booleans are counted. `own` are this rank's, by index."""
     totals: Sums = {}
     shapes: dict[object, tuple[int, ...]] = {}
     on_device = set()
@@ -157,5 +198,7 @@ def total_sums(results: Iterable[MicroBatchResult], device: torch.device) -> Sum
                 if not value.is_cpu:
                     on_device.add(key)
                 value = value.on_cpu()
+            elif isinstance(value, _LargeTensor):
+                value = value.fetch(own.get(result.number, {}).get(key), comm, device)
             totals[key] = totals.get(key, 0) + value
     return {key: total.to(device) if key in on_device else total for key, total in totals.items()}
