@@ -378,6 +378,7 @@ def test_what_would_depend_on_the_sharding_is_refused_by_name(tmp_path):
         assert "Pass mesh['dp'] to fully_shard" in refusal(2, run={"mesh": tp_only})
         unknown = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))
         assert "Name them 'dp', 'tp'" in refusal(2, run={"mesh": unknown})
+        torch.distributed.barrier()  # The other rank may still be connecting to that mesh.
 
     forked.values(2, rank_main)
 

@@ -27,7 +27,7 @@ def answers_of(kind):
     layout.synchronize(is_resumed=False)
     for parameter in job.model.parameters():
         parameter.grad = parameter.detach() * 2
-    norm = layout.clip_grad_norm(0.1)
+    norm = layout.clip_grad_norm(list(job.model.parameters()), 0.1)
     gradient = layout.gradient_digest([parameter.grad for parameter in job.model.parameters()])
     job.optimizer.step()
     snapshot = layout.snapshot("a test", copy=True)
