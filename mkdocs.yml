@@ -111,8 +111,13 @@ nav:
           - reference/api.md
           - reference/loader.md
           - reference/workers.md
-          - Run: reference/run.md
           - reference/cache.md
+      - Training:
+          - Run: reference/run.md
+          - reference/training/history.md
+          - reference/training/steering.md
+          - reference/training/mirrors.md
+          - predict: reference/training/predict.md
       - Files:
           - reference/files/overview.md
           - reference/files/folders.md
@@ -124,6 +129,7 @@ nav:
           - reference/files/tokens.md
           - reference/files/remote.md
           - reference/files/saved.md
+          - reference/files/origins.md
       - Jobs:
           - reference/cli.md
           - reference/audit.md
