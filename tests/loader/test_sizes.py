@@ -189,14 +189,15 @@ def test_the_next_epoch_takes_any_sizes_and_resumes_again():
 
 def test_there_is_no_len_but_whatever_only_asks_for_one_works():
     loader = sr.Loader(range(30), global_batch_size=SIZES)
-    with pytest.raises(TypeError, match=r"global_batch_size.*no len\(\).*steps\(until"):
-        len(loader)
+    for each in (loader, sr.Loader(range(30), global_batch_size={0: 4})):
+        with pytest.raises(TypeError, match=r"global_batch_size.*no len\(\).*steps\(until"):
+            len(each)
     assert loader
     assert [len(batch) for batch in list(loader)] == [4, 4, 4, 8, 8, 2]
     assert [len(batch) for batch in tqdm(loader, file=io.StringIO())] == [8, 5, 5, 5, 5, 2]
 
 
-def test_a_dict_of_one_size_is_that_integer_and_the_order_of_keys_does_not_matter():
+def test_a_dict_of_one_size_has_that_integers_state_and_the_order_of_keys_does_not_matter():
     def state(sizes):
         return play(range(30), 5, global_batch_size=sizes)[1]
 

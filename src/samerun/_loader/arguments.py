@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._errors import check_int, show
 from samerun._order.lengths import Lengths
-from samerun._order.schedule import ENDLESS, LastBatch, Order, Skips
+from samerun._order.order import LastBatch, Order, Skips
+from samerun._order.schedule import ENDLESS
 from samerun._order.weights import Weights
 from samerun._samples.collate import is_tensor
 
@@ -54,7 +56,9 @@ def checked_sizes(
             f"micro_batch_size={micro_batch_size} is larger than global_batch_size={least}. A "
             "micro-batch is a part of the global batch: lower it."
         )
-    return [pair for i, pair in enumerate(pairs) if not i or pair[1] != pairs[i - 1][1]]
+    return pairs[:1] + [
+        (step, size) for (_, before), (step, size) in pairwise(pairs) if size != before
+    ]
 
 
 def _size_pairs(given: object) -> list[tuple[int, int]]:

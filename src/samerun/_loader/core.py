@@ -10,8 +10,6 @@ the position that training has reached.
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,23 +23,17 @@ from samerun._loader.reading.step_reader import ReadOptions
 from samerun._loader.resuming import ON_CHANGE, OnChange, resume
 from samerun._loader.schedules import SlotSchedule, StreamSchedule
 from samerun._loader.step import Step
-from samerun._order.schedule import ENDLESS, Order, Schedule, Skips
+from samerun._order.order import Order, Skips
+from samerun._order.schedule import ENDLESS, Schedule
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch, Collate
+from samerun._storage.threads import lock_of_process
 from samerun._workers import process
 from samerun._world import World
 
 # A framework's prefetching thread can outlive its iterator. This lock keeps that thread from using
 # the workers at the same time as the thread of the next iterator.
-_read_lock = threading.RLock()
-
-
-def _reset_read_lock() -> None:
-    global _read_lock
-    _read_lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_reset_read_lock)
+_read_lock = lock_of_process()
 
 
 class LoaderCore:
@@ -172,10 +164,10 @@ class LoaderCore:
         self.check_reads_each_sample("predict()" if for_predict else "evaluate()")
         epoch, index = self.schedule.locate(self.cursor.committed)
         order, start = replace(self.order, skips=Skips()), self.cursor.committed - index
-        if for_predict or order.last_batch == "pad":
-            order = replace(order, last_batch="keep")
         if for_predict:
-            order = replace(order, lengths=None)
+            order = replace(order, last_batch="keep", lengths=None)
+        elif order.last_batch == "pad":
+            order = replace(order, last_batch="keep")
         if epoch != order.epoch_order.first_epoch:  # The growths belong to that epoch.
             order = replace(order, epoch_order=replace(order.epoch_order, growths=()))
         schedule = self._own_schedule(order.starting_at(start, epoch))
@@ -286,7 +278,7 @@ class LoaderCore:
 
 def _under_lock(steps: Iterator[Step]) -> Iterator[Step]:
     while True:
-        with _read_lock:
+        with _read_lock():
             step = next(steps, None)
         if step is None:
             return

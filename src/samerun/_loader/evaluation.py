@@ -12,7 +12,7 @@ from itertools import chain
 
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
-from samerun._order.schedule import LastBatch, Skips
+from samerun._order.order import LastBatch, Skips
 
 
 class EvaluationPass:
@@ -27,10 +27,9 @@ class EvaluationPass:
         core.check_reads_each_sample("An evaluation")
         if order.kind == "stream":
             order = order.starting_at(0, epoch)
-        order = replace(order, size_changes=(), lengths=None)  # Results are gathered in order.
-        order = replace(
-            order, global_batch_size=size, last_batch=last_batch, first_step=0, skips=Skips()
-        )
+        order = replace(order, lengths=None)  # Results are gathered in the epoch's order.
+        order = replace(order, global_batch_size=size, size_changes=(), has_size_dict=False)
+        order = replace(order, last_batch=last_batch, first_step=0, skips=Skips())
         self.core = core
         self.schedule = core.schedule_of(order, micro_batch_size, per_round=1)
         self._start = (epoch - order.epoch_order.first_epoch) * order.steps_per_epoch

@@ -27,12 +27,13 @@ from samerun._loader.step import Step
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Shuffle
 from samerun._order.mixture import MixSource, Mixture
-from samerun._order.schedule import ENDLESS, Kind, LastBatch, Order
+from samerun._order.order import Kind, LastBatch, Order
+from samerun._order.schedule import ENDLESS
 from samerun._samples.global_rng import check_seed
 from samerun._world import World
 
 _WHY_NO_LENGTH = {
-    "dataset": "With several sizes in global_batch_size, a data set's epochs differ in steps",
+    "dataset": "With a dict as global_batch_size, a data set's epochs may differ in steps",
     "mix": "A Mix is endless",
     "stream": "A Stream's length is unknown",
 }
@@ -261,7 +262,7 @@ class EpochHook:
         if not order.has_equal_epochs:
             raise TypeError(
                 "Lightning reads ahead of a loader that has no len(), so with a Mix, a Stream or "
-                "several sizes in global_batch_size, each resume would lose a batch. Pass fit() a "
+                "a dict as global_batch_size, each resume would lose a batch. Pass fit() a "
                 "samerun.lightning.DataModule(loader)."
             )
         if restore_loader_states(loop):
@@ -293,8 +294,8 @@ def check_loader(loader: object, *, for_run: bool = False) -> LoaderCore:
 
 
 def check_one_size(core: LoaderCore, adapter: str) -> None:
-    """Refuse changing batch sizes, for an adapter whose framework fixes the size beforehand."""
-    if core.order.size_changes:
+    """Refuse a dict of batch sizes, for an adapter whose framework fixes the size beforehand."""
+    if core.order.has_size_dict:
         raise ValueError(
             f"{adapter} needs one batch size for all steps, and the loader has global_batch_size="
             f"{show(core.order.sizes.by_step)}. Pass an integer, or loop over loader.steps()."

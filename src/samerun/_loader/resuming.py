@@ -25,7 +25,7 @@ from samerun._loader.state import (
 from samerun._order.block_shuffle import Blocks
 from samerun._order.epoch_order import EpochOrder, Growth
 from samerun._order.mixture import MixSource, Mixture, counts, tree_of
-from samerun._order.schedule import Order
+from samerun._order.order import Order
 from samerun._order.sizes import Epochs, Sizes
 from samerun._sources.base import former_reading
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from samerun._dataset.recipe.streams import RawItems, StreamRecipe
 from samerun._errors import ResumeError
-from samerun._order.schedule import ENDLESS, MicroSpan, Order, Schedule, Share, ShareLayout
+from samerun._order.order import Order
+from samerun._order.schedule import ENDLESS, MicroSpan, Schedule, Share, ShareLayout
 from samerun._order.seeds import Ids
 
 

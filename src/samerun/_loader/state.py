@@ -17,7 +17,7 @@ from samerun._errors import ResumeError, show
 from samerun._order import ALGORITHM
 from samerun._order.epoch_order import EpochOrder, Shuffle
 from samerun._order.mixture import MixSource
-from samerun._order.schedule import Kind, LastBatch, Order
+from samerun._order.order import Kind, LastBatch, Order
 
 OPTIONS: Final = ("seed", "shuffle", "last_batch")
 """The loader's arguments that a state records, and that must be the same on resume."""
@@ -159,10 +159,10 @@ def checked(state: object) -> LoaderState:
         )
     copied = json.loads(json.dumps(known))
     size = copied["global_batch_size"]
-    defaults: dict[str, object] = {"kind": "dataset", "growths": [], "skipped": []}
-    defaults |= {key: kind() for key, kind in _VERSION_3_TYPES.items()}
-    defaults |= {"sizes": [[0, size]], "index": copied["offset"] // size}
-    return cast("LoaderState", defaults | copied)
+    before_2 = {"kind": "dataset", "growths": [], "skipped": []}
+    before_3 = {"sizes": [[0, size]], "index": copied["offset"] // size}
+    before_3 |= {"weights": "", "lengths": "", "shuffle_within_step": False}
+    return cast("LoaderState", {**before_2, **before_3, **copied})
 
 
 def _data_keys(order: Order, epoch: int) -> dict[str, object]:

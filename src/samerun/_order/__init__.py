@@ -5,6 +5,7 @@ numbers in every later release, so a change needs a new `ALGORITHM` beside the o
 `tests/golden` pins it. A *position* counts the samples of an epoch in the order they are read.
 
 - `schedule` cuts an order into steps and ranks' shares, without the skipped steps.
+- `order` holds all that decides the global batches.
 - `mixture` blends the sources of a `Mix`. `epoch_order` is the order of one data set.
 - `permutation` is `shuffle=True`, and `block_shuffle` is `shuffle="blocks"`.
 - `weights` draws samples in place of a shuffle, and `lengths` sorts a global batch.

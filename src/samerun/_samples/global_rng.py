@@ -9,13 +9,10 @@ compared. A state is exported only when the mark has changed, and is restored by
 from __future__ import annotations
 
 import ctypes
-import os
 import pickle
 import random
 import sys
-import threading
 from collections.abc import Callable, Container
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +20,7 @@ import numpy as np
 
 from samerun._compat.generators import HAS_QUICK_MARKS, numpy_marker, python_marker
 from samerun._errors import check_int
+from samerun._storage.threads import lock_of_process
 
 
 @dataclass(eq=False)
@@ -86,20 +84,8 @@ def loaded_generators() -> tuple[GlobalGenerator, ...]:
 
 
 # The global generators are shared by all threads, so loaders in several threads take turns.
-_lock = threading.RLock()
-
-
-def _reset_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_reset_lock)
-
-
-def generator_lock() -> AbstractContextManager[object]:
-    """Return the lock to hold around a `GeneratorGuard`."""
-    return _lock
+generator_lock = lock_of_process()
+"""Returns the lock to hold around a `GeneratorGuard`."""
 
 
 class GeneratorGuard:

@@ -39,9 +39,9 @@ def replacing(
 
 def exchange(first: Path, second: Path) -> bool:
     """Swap two folders in one step. Return False where that cannot be done, as on NFS or macOS."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    arguments = _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE
-    return rename is not None and rename(*arguments) == 0
+    if (rename := getattr(ctypes.CDLL(None), "renameat2", None)) is None:
+        return False
+    return bool(rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

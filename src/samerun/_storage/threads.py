@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -38,6 +39,18 @@ def _let_threads_finish() -> None:
     deadline = time.monotonic() + _EXIT_WAIT_S
     for thread in list(_started):
         thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def lock_of_process() -> Callable[[], AbstractContextManager[object]]:
+    """Return a getter of a reentrant lock. A forked child gets a new one, which nobody holds."""
+    lock = threading.RLock()
+
+    def renew() -> None:
+        nonlocal lock
+        lock = threading.RLock()
+
+    os.register_at_fork(after_in_child=renew)
+    return lambda: lock
 
 
 def core_count() -> int:

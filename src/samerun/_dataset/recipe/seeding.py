@@ -81,9 +81,11 @@ class SeedingInterpreter(Interpreter):
         return self._transform_batch(recipe.node, functions, samples, ids)
 
     def _part_samples(self, part: Part, ids: Ids) -> list[Sample]:
-        read = super()._part_samples if part.mixed is None else self._mixed_samples
+        read: Callable[[Part, Ids], list[Sample]] = super()._part_samples
         if self._context.keys is not None:
             read = self._keyed_samples
+        elif part.mixed is not None:
+            read = self._mixed_samples
         return self._state.used_generators.repeat_until_seeded(
             self._context.guard, lambda: read(part, ids)
         )

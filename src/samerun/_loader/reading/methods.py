@@ -147,14 +147,14 @@ class Direct(StepReader):
     def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
         start = schedule.order.skips.first_kept(start)
         for chunk in schedule.chunks(start, stop):
-            first, ids, layout, _ = chunk
+            first, ids, layout = chunk.first, chunk.ids, chunk.layout
             batches = None
             if layout.spans and stop - start > 1:  # For one step, setting up costs too much.
                 batches = self._read_chunk(ids, layout.spans, first - start)
             if batches is None:
                 yield from super()._read(schedule, first, first + len(ids), whole)
                 continue
-            for share in schedule.shares_in(chunk):
+            for share in chunk.shares():
                 yield share, list(islice(batches, len(layout.spans)))
 
     def _read_chunk(self, ids: Ids, spans: _Spans, steps_done: int) -> Iterator[Batch] | None:

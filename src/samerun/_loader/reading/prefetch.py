@@ -107,12 +107,13 @@ class Prefetcher:
     ) -> Iterator[list[_Due]]:
         """Yield the pieces in the order of their first use. If not all fit, in each epoch anew."""
         is_seen: dict[Source, NDArray[np.bool_]] = {}  # for each piece
-        last_epoch = -1
-        for first, ids, *_ in schedule.chunks(start, stop):
+        order, last_epoch = schedule.order, -1
+        for first, epoch, _, ids, *_ in schedule.chunks(start, stop):
             width = ids.shape[1]
             while (first - loop.step) * width > _MOST_ROWS_AHEAD and loop.wait():
                 pass
-            epoch = _epoch_of(schedule, first)
+            if order.mixture is not None:
+                epoch = order.sizes.rows(0, first) // _rows_before_repeats(order.mixture)
             if not is_seen or (not self._all_fits and epoch != last_epoch):
                 last_epoch = epoch
                 is_seen = {source: plan.sizes == 0 for source, plan in self._plans.items()}
@@ -157,14 +158,11 @@ class Prefetcher:
             map_in_threads(fetch, due, self._threads)
 
 
-def _epoch_of(schedule: Schedule, step: int) -> int:
-    """Return a step's epoch; for a `Mix`, that of the source that runs out first."""
-    order = schedule.order
-    if order.mixture is None:
-        return schedule.locate(step)[0]
-    sources = order.mixture.sources
+def _rows_before_repeats(mixture: Mixture) -> int:
+    """Return the rows of a `Mix` that hold an epoch of the source that runs out first."""
+    sources = mixture.sources
     rows = min(s.epoch_order.length / s.weight for s in sources) * sum(s.weight for s in sources)
-    return int(order.sizes.rows(0, step) // rows)
+    return max(1, int(rows))
 
 
 def _measured(plan: CachePlan) -> CachePlan:

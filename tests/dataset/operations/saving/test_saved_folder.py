@@ -103,7 +103,7 @@ def test_a_late_rank_accepts_only_the_same_whole_data(tmp_path, monkeypatch):
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_overwriting_replaces_the_shards_and_keeps_the_rest(tmp_path, monkeypatch, can_swap):
     if not can_swap:
-        monkeypatch.setattr(folders, "swap_folders", lambda a, b: False)
+        monkeypatch.setattr(folders, "exchange", lambda a, b: False)
     save(range(20), out := tmp_path / "out", format="arrow")
     (out / "README.md").write_text("mine")
     sr.read(out).select([5, 1]).save(out, overwrite=True, workers=0)

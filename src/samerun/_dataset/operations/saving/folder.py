@@ -8,7 +8,6 @@ manifest lists are ever deleted.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import hashlib
 import json
 import os
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from samerun._errors import show
-from samerun._storage.atomic import replacing, sync
+from samerun._storage.atomic import exchange, replacing, sync
 from samerun._storage.cache.inputs import Inputs
 from samerun._storage.locks.lease import Lease, leased
 from samerun._storage.network_fs import revalidate
@@ -29,7 +28,6 @@ from samerun._storage.paths import PathLike, as_text, local_path
 MANIFEST = ".samerun-save.json"
 
 _SHARD = re.compile(r"part-\d+\.[a-z]+")
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class SaveManifest(NamedTuple):
@@ -153,7 +151,7 @@ class SaveFolder:
             self.new.rename(self.path)
         else:
             self.new.rename(self._old)  # The swap then leaves the saved folder at `old`.
-            if not swap_folders(self._old, self.path):
+            if not exchange(self._old, self.path):
                 self._old.rename(self.new)
                 self.path.rename(self._old)
                 self.new.rename(self.path)
@@ -198,10 +196,3 @@ def _read_manifest(folder: Path) -> SaveManifest | None:
         return SaveManifest(found["identity"], found["inputs"], dict(found["shards"]), written_ns)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-
-
-def swap_folders(a: Path, b: Path) -> bool:
-    """Swap two folders in one step, if the system can. NFS, for one, cannot."""
-    if (rename := getattr(ctypes.CDLL(None), "renameat2", None)) is None:
-        return False
-    return bool(rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0)
