@@ -54,7 +54,7 @@ class CheckpointDirectory:
     def __init__(self, run_folder: Path) -> None:
         self.path = run_folder / "checkpoints"
         self.changing = threading.Lock()
-        """Held around `publish`, and by another thread that must see all of it or none."""
+        """Held around `publish`, and by the mirror's thread while it looks at the checkpoints."""
 
     def path_of(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
@@ -104,7 +104,8 @@ class CheckpointDirectory:
         """
         # The names come first: a run that resumes from this step does not ask for them again.
         for name in names:
-            (twin := self._hidden_path()).mkdir()
+            twin = self._hidden_path()
+            twin.mkdir()
             for file in draft.iterdir():
                 link_or_copy(file, twin / file.name)
             sync(twin)
@@ -117,7 +118,7 @@ class CheckpointDirectory:
                 old.rename(self._hidden_path())
 
     def put(self, draft: Path, name: str) -> None:
-        """Give a draft its name. A checkpoint of that name is hidden, and all else is set aside."""
+        """Give a draft its name. It replaces a checkpoint; anything else there is set aside."""
         target = self.path / name
         if os.path.lexists(target) and isinstance(read_manifest(target), str):
             self.set_aside(name)

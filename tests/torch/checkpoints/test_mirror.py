@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import samerun as sr
+from samerun._run_folder.mirror import fetcher, uploader
 from samerun._run_folder.mirror import format as mirror_format
-from samerun._run_folder.mirror import transfer, uploader
 from samerun._storage.remote import folders
 from samerun.torch import init
 
@@ -312,7 +312,7 @@ def test_of_two_live_writers_the_earlier_stops_but_a_reader_displaces_nobody(
 
 
 def test_a_place_that_is_not_this_runs_is_refused_and_left_alone(tmp_path, mirror, monkeypatch):
-    monkeypatch.setattr(transfer, "FIRST_CONTACT_S", 0.01)
+    monkeypatch.setattr(fetcher, "FIRST_CONTACT_S", 0.01)
     train(tmp_path / "a", mirror, 2)
     train(tmp_path / "other", None, 4)
     (tmp_path / "file").touch()

@@ -61,6 +61,13 @@ class Stored(NamedTuple):
     def is_finite(self) -> bool:
         return not (isinstance(self.manifest, str) or self.manifest.get("not_finite"))
 
+    def unsent(self, parts: dict[str, int]) -> dict[str, FileRecord]:
+        """Return the files of which a mirror with these parts lacks any."""
+        return {name: each for name, each in self.files.items() if _missing_parts(each, parts)}
+
+
+Checkpoints = dict[str, Stored]
+
 
 class MirrorFiles:
     """Reads and writes a mirror. `on_progress` is called whenever a write has arrived."""
@@ -72,14 +79,16 @@ class MirrorFiles:
 
     def header(self) -> Header | None:
         """Return None for a new mirror. Refuse a place whose files a mirror would overwrite."""
-        folder, version = self._folder, _VERSION
-        text = folder.get(MIRROR_HEADER)
+        folder, text = self._folder, self._folder.get(MIRROR_HEADER)
         if text is None and not (self._checkpoint_names() or folder.get(_segment(0))):
             return None
+        version = 0
         with contextlib.suppress(ValueError, LookupError, TypeError):
             fields = json.loads(text or b"")
-            if fields["format"] == _FORMAT and (version := int(fields["version"])) <= _VERSION:
-                return Header(fields["run"], fields["writer"])
+            if fields["format"] == _FORMAT:
+                version = int(fields["version"])
+                if version <= _VERSION:
+                    return Header(fields["run"], fields["writer"])
         if version > _VERSION:
             raise ResumeError(
                 f"The mirror {folder.location} has format version {version}, newer than the "
@@ -95,7 +104,7 @@ class MirrorFiles:
         self._put(MIRROR_HEADER, json.dumps(fields).encode())
         self._segments = None
 
-    def checkpoints(self) -> dict[str, Stored]:
+    def checkpoints(self) -> Checkpoints:
         found = {}
         for name in self._checkpoint_names():
             if (text := self._folder.get(_manifest(name))) is not None:
@@ -119,7 +128,7 @@ class MirrorFiles:
             parts[name] = size
             self._damaged.discard(name)
 
-        map_in_threads(send, missing_parts(record, parts), _PARTS_AT_ONCE)
+        map_in_threads(send, _missing_parts(record, parts), _PARTS_AT_ONCE)
 
     def put_manifest(self, name: str, stored: Stored) -> None:
         self._put(_manifest(name), stored.text)
@@ -134,7 +143,8 @@ class MirrorFiles:
                     file.write(data or b"")
                 yield True
         sync(path)
-        if not (is_intact := record_of(path) == record):
+        is_intact = record_of(path) == record
+        if not is_intact:
             self._damaged.update(names)
         return is_intact
 
@@ -160,17 +170,17 @@ class MirrorFiles:
 
     def put_journal(self, path: Path) -> None:
         """Send the segments that have changed. At any moment, the mirror has a journal's start."""
-        if self._segments is None:
-            self._segments = list(map(xxhash.xxh3_128_intdigest, self.get_journal()))
-        known = self._segments
+        known, self._segments = self._segments, None  # A request that fails may have taken effect.
+        if known is None:
+            known = list(map(xxhash.xxh3_128_intdigest, self.get_journal()))
         for number, data in enumerate(_segments_of(path)):
-            if known[number : number + 1] != [digest := xxhash.xxh3_128_intdigest(data)]:
-                self._segments = None  # A request that fails may have taken effect.
-                while len(known) > number + 1:
-                    known.pop()
-                    self._folder.delete(_segment(len(known)))
+            digest = xxhash.xxh3_128_intdigest(data)
+            if number >= len(known) or known[number] != digest:
+                for later in reversed(range(number + 1, len(known))):
+                    self._folder.delete(_segment(later))
                 self._put(_segment(number), data)
-                known[number:], self._segments = [digest], known
+                known[number:] = [digest]
+        self._segments = known
 
     def _checkpoint_names(self) -> list[str]:
         matches = map(_MANIFEST.fullmatch, self._folder.sizes("checkpoints/", deep=True))
@@ -181,13 +191,14 @@ class MirrorFiles:
         self._on_progress()
 
 
-def missing_parts(record: FileRecord, parts: dict[str, int]) -> list[tuple[str, int]]:
+def _missing_parts(record: FileRecord, parts: dict[str, int]) -> list[tuple[str, int]]:
     return [(name, size) for name, size in _parts_of(record).items() if parts.get(name) != size]
 
 
 def _parts_of(record: FileRecord) -> dict[str, int]:
-    size, starts = record["size"], enumerate(range(0, record["size"], PART_BYTES))
-    return {f"files/{record['xxh3_128']}.{n}": min(PART_BYTES, size - at) for n, at in starts}
+    """Return the size of each part of a file, by name."""
+    sizes = (min(PART_BYTES, left) for left in range(record["size"], 0, -PART_BYTES))
+    return {f"files/{record['xxh3_128']}.{number}": size for number, size in enumerate(sizes)}
 
 
 def _segments_of(journal: Path) -> Iterator[bytes]:

@@ -1,8 +1,8 @@
 """Sending a run to its mirror in the background, through outages.
 
 Nothing is queued: each pass compares the folder with the mirror. So training and rotation go on
-during an outage, and the first pass after it catches up. The calls that take long are iterators,
-so that the other ranks can hear from rank 0 while they wait.
+during an outage, and the first pass after it catches up. Waiting is an iterator, so that the
+other ranks can hear from rank 0 meanwhile.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from collections.abc import Iterator
 
 from samerun._errors import ResumeError
 from samerun._notices import notify
-from samerun._run_folder.mirror.transfer import Transfer
+from samerun._run_folder.mirror.pair import Pair
+from samerun._run_folder.mirror.sender import Sender
 
 PATIENCE_S = 20.0
 """A wait for the last upload ends once nothing has arrived for this long."""
@@ -21,8 +22,8 @@ RETRY_S, _ANSWER_S, _NOTICE_S, _LOOK_S = 2.0, 2.0, 3.0, 0.2
 
 
 class Uploader:
-    def __init__(self, transfer: Transfer) -> None:
-        self.transfer, self._clock = transfer, transfer.clock
+    def __init__(self, pair: Pair, keep: int) -> None:
+        self.pair, self._sender, self._clock = pair, Sender(pair, keep), pair.clock
         self._lock = threading.Lock()  # Guards the start and the end of the thread.
         self._thread: threading.Thread | None = None
         self._has_news = threading.Event()
@@ -45,12 +46,12 @@ class Uploader:
     def wait(self) -> Iterator[bool]:
         """Wait for the uploads while they make progress. Say so, and say if they have failed."""
         start, failures, has_told = time.monotonic(), self._failures, False
-        location, fault = self.transfer.location, ""
+        location, fault = self.pair.location, ""
         while self._is_wanted and (thread := self._thread) is not None:
             thread.join(_LOOK_S)
             waited_s = time.monotonic() - start
             # In a long outage, each further wait, as after each epoch, lasts for one try only.
-            one_try_s = PATIENCE_S if self.transfer.is_answering else _ANSWER_S
+            one_try_s = PATIENCE_S if self._sender.is_answering else _ANSWER_S
             has_tried = self._failures > failures or waited_s > one_try_s
             if has_tried and self._clock.stalled_s() > PATIENCE_S:
                 fault = "It does not answer."
@@ -87,9 +88,9 @@ class Uploader:
 
     def _try_to_send(self) -> bool:
         """Make one pass. Return whether another is needed."""
-        location = self.transfer.location
+        location = self.pair.location
         try:
-            lacks_more = self.transfer.send()
+            lacks_more = self._sender.send()
         except Exception as error:
             self._failures, self._fault = self._failures + 1, f"{str(error).rstrip('.')}."
             may_pass = not isinstance(error, ResumeError)

@@ -11,7 +11,8 @@ from samerun import _heartbeat
 from samerun._errors import ResumeError
 from samerun._run_folder.folder import RunFolder
 from samerun._run_folder.manifest import Manifest
-from samerun._run_folder.mirror.transfer import Transfer
+from samerun._run_folder.mirror.fetcher import Fetcher
+from samerun._run_folder.mirror.pair import Pair
 from samerun._run_folder.mirror.uploader import Uploader
 from samerun._storage.remote.folders import Folder
 from samerun.torch._comm.communicator import Communicator
@@ -29,7 +30,7 @@ F = TypeVar("F", bound=_Found)
 
 def attach(comm: Communicator, folder: RunFolder, place: Folder | None, keep: int) -> None:
     def make(place: Folder) -> None:
-        folder.mirror = Uploader(Transfer(place, folder.checkpoints, keep))
+        folder.mirror = Uploader(Pair(place, folder.checkpoints), keep)
 
     if place is not None:
         comm.on_all(_CALL, lambda: make(place))
@@ -47,16 +48,16 @@ def newest(
     found = None
     with contextlib.suppress(ResumeError):  # It is raised below, unless the mirror helps.
         found = find()
+    fetcher = Fetcher(mirror.pair, None if found is None else found.manifest["step"])
 
     def finish() -> bool:
-        if mirror.transfer.fetched:
+        if fetcher.has_fetched:
             folder.open()  # Takes note of the new journal.
         elif found is not None:
             mirror.wake()  # The last upload may not have arrived.
-        return bool(mirror.transfer.fetched)
+        return fetcher.has_fetched
 
-    own_step = None if found is None else found.manifest["step"]
-    _follow(comm, mirror.transfer.fetch(own_step, start_from))
+    _follow(comm, fetcher.fetch(start_from))
     return find() if comm.on_first(_CALL, finish) or found is None else found
 
 
