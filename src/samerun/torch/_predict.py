@@ -82,16 +82,19 @@ def predict(
         )
     compiling.prepare()
     layout = choose_layout(state, topology, shard_optimizer=False)
-    rank = _RankResults(layout, fn, has_fixed_seeds=core.micro_batch_size is not None)
-    with _pinned(rank.device, threads):
-        run_epoch(layout, _CALL, steps, rank.device, rank.compute, rank.keep)
-    if any(comm.all_gather(_CALL, rank.has_unfixed_randomness)):
+    tensors = [*model.parameters(), *model.buffers()]
+    device = tensors[0].device if tensors else torch.device("cpu")
+    function = _Function(fn, layout, device, has_fixed_seeds=core.micro_batch_size is not None)
+    results = _Results(topology)
+    with conditions.pinned(device, threads):
+        run_epoch(layout, _CALL, steps, device, function.call, results.keep)
+    if any(comm.all_gather(_CALL, function.has_unfixed_randomness)):
         warnings.warn(
             "The function given to predict() draws random numbers, and without micro-batches "
             "those depend on the number of ranks. Give the loader a micro_batch_size.",
             stacklevel=2,
         )
-    return _joined([part for _, part in sorted(rank.exchange().items())])
+    return _joined([part for _, part in sorted(results.exchange().items())])
 
 
 def _check_arguments(model: object, loader: object, fn: object) -> None:
@@ -127,35 +130,19 @@ def _topology(state: TrainingState, is_alone: bool) -> Topology:
     return Topology.of_model(_CALL, {each.device_mesh for each in sharded}, tp_ranks)
 
 
-@contextlib.contextmanager
-def _pinned(device: torch.device, threads: int) -> Iterator[None]:
-    """Compute as a `Run` does. Launchers give a rank one thread, and plain Python takes all."""
-    old_threads, benchmarks = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    conditions.pin(device, threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(old_threads)
-        torch.backends.cudnn.benchmark = benchmarks
-        if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
-            torch.use_deterministic_algorithms(False)
+class _Function:
+    """Calls the user's function, and notes whether its random numbers depend on the ranks."""
 
-
-class _RankResults:
-    """Calls the user's function on this rank's micro-batches, and keeps the results."""
-
-    def __init__(self, layout: Layout, fn: Callable[[Any], Any], *, has_fixed_seeds: bool) -> None:
-        model, self._topology, self._fn = layout.state.model, layout.topology, fn
-        tensors = [*model.parameters(), *model.buffers()]
-        self.device = tensors[0].device if tensors else torch.device("cpu")
-        self._parts: dict[_Place, Any] = {}  # On several ranks, each is pickled.
-        self.has_unfixed_randomness = False
-        is_shared = self._topology.dp.size > 1
+    def __init__(
+        self, fn: Callable[[Any], Any], layout: Layout, device: torch.device, has_fixed_seeds: bool
+    ) -> None:
+        self._fn, self._comm, self._device = fn, layout.topology.comm, device
+        is_shared = layout.topology.dp.size > 1
         self._watches_generators = is_shared and not has_fixed_seeds
         self._fsdp_groups = layout.fsdp_groups if is_shared else []
+        self.has_unfixed_randomness = False
 
-    def compute(self, batch: object, micro: MicroBatch) -> _Part:
+    def call(self, batch: object, micro: MicroBatch) -> _Part:
         seeded, rows = self._generators(), len(micro.ids)
         with self._keeping_fsdp_in_step():
             result = self._fn(batch)
@@ -168,6 +155,47 @@ class _RankResults:
                 "array or a list with an entry for each row, or a dict or tuple of only those. For "
                 "totals, use Run.evaluate."
             ) from None
+
+    def _generators(self) -> str | None:
+        if not self._watches_generators:
+            return None
+        return digests.of_value(capture_generators(self._device))
+
+    @contextlib.contextmanager
+    def _keeping_fsdp_in_step(self) -> Iterator[None]:
+        """Raise on all ranks before one waits for parameters that the others will not gather."""
+
+        def gather(number: int, all_gather: Callable[..., None], *arguments: object) -> None:
+            self._agree_on_next_gather(number)
+            all_gather(*arguments)
+
+        with contextlib.ExitStack() as stack:
+            for number, group in enumerate(self._fsdp_groups):
+                stack.enter_context(group.around_all_gather(functools.partial(gather, number)))
+            yield
+        if self._fsdp_groups:
+            self._agree_on_next_gather(None)
+
+    def _agree_on_next_gather(self, number: int | None) -> None:
+        try:
+            by_rank = self._comm.all_gather(_CALL, number)
+        except Exception as error:
+            raise ReportedError from error
+        if len(set(by_rank)) > 1:
+            raise ValueError(
+                "The function given to predict() runs the model more often on some ranks than on "
+                "others, or runs other layers, and under FSDP each pass needs all ranks. Make the "
+                "same passes for every batch: generate a fixed number of tokens, or pass "
+                "synced_gpus=True to transformers' generate()."
+            )
+
+
+class _Results:
+    """This rank's results. On several ranks each is pickled at once, so that a failure is early."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._parts: dict[_Place, Any] = {}
 
     def keep(self, place: _Place, part: _Part) -> None:
         if self._topology.comm.size == 1:
@@ -196,42 +224,9 @@ class _RankResults:
                 return parts
             parts |= {at: pickle.loads(data) for each in messages for at, data in each.items()}
 
-    def _generators(self) -> str | None:
-        if not self._watches_generators:
-            return None
-        return digests.of_value(capture_generators(self.device))
-
-    @contextlib.contextmanager
-    def _keeping_fsdp_in_step(self) -> Iterator[None]:
-        """Raise on all ranks before one waits for parameters that the others will not gather."""
-
-        def gather(number: int, all_gather: Callable[..., None], *arguments: object) -> None:
-            self._agree_on_next_gather(number)
-            all_gather(*arguments)
-
-        with contextlib.ExitStack() as stack:
-            for number, group in enumerate(self._fsdp_groups):
-                stack.enter_context(group.around_all_gather(functools.partial(gather, number)))
-            yield
-        if self._fsdp_groups:
-            self._agree_on_next_gather(None)
-
-    def _agree_on_next_gather(self, number: int | None) -> None:
-        try:
-            by_rank = self._topology.comm.all_gather(_CALL, number)
-        except Exception as error:
-            raise ReportedError from error
-        if len(set(by_rank)) > 1:
-            raise ValueError(
-                "The function given to predict() runs the model more often on some ranks than on "
-                "others, or runs other layers, and under FSDP each pass needs all ranks. Make the "
-                "same passes for every batch: generate a fixed number of tokens, or pass "
-                "synced_gpus=True to transformers' generate()."
-            )
-
 
 def _copied_column(parts: list[Any]) -> object:
-    """A view would keep all of a batch's logits alive, and a buffer may be filled again."""
+    """Copy, since a view keeps the whole of its tensor alive and a buffer may be filled again."""
     return map_leaves(_copy_to_cpu, parts[0])
 
 

@@ -77,13 +77,15 @@ class _LocalFolder(Folder):
         return None
 
     def put(self, name: str, data: bytes) -> None:
-        (path := self._path / name).parent.mkdir(parents=True, exist_ok=True)
+        path = self._path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
             draft.write_bytes(data)
         sync(path.parent)
 
     def delete(self, name: str) -> None:
-        (path := self._path / name).unlink(missing_ok=True)
+        path = self._path / name
+        path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()  # Only if it is empty.
 

@@ -6,9 +6,10 @@ it can control. Checkpoints record the conditions, and a resume warns if any has
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -33,6 +34,21 @@ def pin(device: torch.device, threads: int) -> None:
     if (device.type != "cpu" or threads > 1) and not torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def pinned(device: torch.device, threads: int) -> Iterator[None]:
+    """Call `pin`, and undo it after the block."""
+    old_threads, benchmarks = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    pin(device, threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(old_threads)
+        torch.backends.cudnn.benchmark = benchmarks
+        if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
+            torch.use_deterministic_algorithms(False)
 
 
 def current(

@@ -61,6 +61,7 @@ def write_pieces(
 
     `frozen` is the result of `plan_files`. Those that `previous` has intact are linked from there.
     """
+    write_result = import_dcp().storage.WriteResult
     items = {name: _write_item(name, piece) for name, piece in pieces.items()}
     files, places, damaged = _link_intact(previous, path, frozen)
     results: list[WriteResult] = []
@@ -72,10 +73,9 @@ def write_pieces(
             files[file_name] = _synced_record(path / file_name)
         if previous and file_name in damaged:
             _repair(previous / file_name, damaged[file_name], path / file_name)
-        for names in tensors:
+        for names in tensors:  # All names of a tensor point to its one copy.
             place = places[items[names[0]].index]
-            result = import_dcp().storage.WriteResult
-            results += [result(items[name].index, place.length, place) for name in names]
+            results += [write_result(items[name].index, place.length, place) for name in names]
     done = {result.index.fqn for result in results}
     results += _write_file(path, rank, [items[name] for name in items if name not in done], pieces)
     pieces.clear()  # Frees the copy of the state.

@@ -35,7 +35,9 @@ def groups_of(state: TrainingState) -> list[list[str]]:
     groups: dict[tuple[str, bool, bool], list[str]] = {}
     for prefix, module in {"model": state.model, **state.extra_modules()}.items():
         frozen = set(map(_address, module.parameters())) - trained
-        for name, value in module.state_dict().items() if frozen else ():
+        if not frozen:
+            continue
+        for name, value in module.state_dict().items():
             if isinstance(value, torch.Tensor) and (address := _address(value)) not in trained:
                 is_large = value.numel() * value.itemsize >= _LARGE_BYTES
                 key = prefix, address in frozen, is_large
@@ -68,10 +70,12 @@ def plan_files(groups: list[list[str]], pieces: Mapping[str, Piece]) -> dict[str
 def _fill_files(
     by_digest: dict[str, list[str]], pieces: Mapping[str, Piece]
 ) -> Iterator[dict[str, list[str]]]:
+    """Cut `by_digest` into consecutive parts of about `_FILE_BYTES`."""
     held, size = {}, 0
     for digest, names in by_digest.items():
         held[digest] = names
-        if (size := size + pieces[names[0]].data.nbytes) >= _FILE_BYTES:
+        size += pieces[names[0]].data.nbytes
+        if size >= _FILE_BYTES:
             yield held
             held, size = {}, 0
     if held:

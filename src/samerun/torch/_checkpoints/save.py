@@ -148,11 +148,12 @@ class Checkpointer:
         writers, directory, step = self.writers, self._folder.checkpoints, facts["step"]
         call, rank, pieces = call_name(step), writers.rank, snapshot.pieces
 
-        def begin() -> tuple[str, list[str]]:
-            return directory.make_draft().name, [path.name for path in directory.paths()[-1:]]
+        def begin() -> tuple[str, str | None]:
+            name, earlier = directory.make_draft().name, directory.paths()
+            return name, earlier[-1].name if earlier else None
 
         def write_own() -> None:
-            previous = directory.path / newest[0] if newest else None
+            previous = directory.path / newest if newest else None
             files = frozen.plan_files(groups, pieces)
             checkpoint_format.write_pieces(draft, rank, pieces, files, previous)
 
