@@ -22,7 +22,6 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.evaluation import EvaluationPass
 from samerun._loader.loader import Loader, check_loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
-from samerun._order.schedule import Skips
 from samerun._samples.types import Batch
 from samerun._world import World
 
@@ -143,7 +142,7 @@ class _TrainingBatches:
     @property
     def _is_sized(self) -> bool:
         order = self.core.order
-        return order.has_equal_epochs and order.skips == Skips()
+        return order.has_equal_epochs and not order.skips.pairs
 
     def __len__(self) -> int:
         if not self._is_sized:

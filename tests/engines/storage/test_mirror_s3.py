@@ -11,7 +11,7 @@ import pytest
 from torch import nn
 
 import samerun as sr
-from samerun._run_folder.mirror import transfer, uploader
+from samerun._run_folder.mirror import fetcher, uploader
 from samerun._storage.remote.s3 import S3Store
 
 import forked
@@ -139,7 +139,7 @@ def test_only_a_folder_with_a_checkpoint_starts_without_its_mirror(
 ):
     url, job = f"s3://{bucket}/run", linear()
     run_loop(job, job.run(tmp_path / "a", mirror=url), 2)
-    monkeypatch.setattr(transfer, "FIRST_CONTACT_S", 0.1)
+    monkeypatch.setattr(fetcher, "FIRST_CONTACT_S", 0.1)
     monkeypatch.setattr(uploader, "PATIENCE_S", 0.1)
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     if fault == "no answer":
