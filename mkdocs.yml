@@ -117,6 +117,7 @@ nav:
           - reference/training/history.md
           - reference/training/steering.md
           - reference/training/mirrors.md
+          - reference/training/losses.md
           - predict: reference/training/predict.md
       - Files:
           - reference/files/overview.md
