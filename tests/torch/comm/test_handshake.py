@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from samerun._network import Endpoint
 from samerun.torch._comm import handshake
-from samerun.torch._comm.address import StoreAddress
 from samerun.torch._comm.handshake import Registration, shake_hands
 
 from harness import free_port, wait_until
@@ -14,7 +14,7 @@ from harness import free_port, wait_until
 @pytest.fixture
 def address(monkeypatch):
     monkeypatch.setattr(handshake, "TIMEOUT_S", 20.0)
-    yield StoreAddress("127.0.0.1", free_port())
+    yield Endpoint("127.0.0.1", free_port())
     handshake.host_store.cache_clear()
 
 

@@ -12,10 +12,9 @@ import os
 import re
 import subprocess
 import zlib
-from typing import NamedTuple
 
 from samerun._errors import show
-from samerun._network import is_loopback, resolve
+from samerun._network import Endpoint, is_loopback, resolve
 from samerun._world import Placement
 
 # Below the ports that Linux hands to outgoing connections, and below torch's default of 29500.
@@ -30,31 +29,23 @@ _JOB_IDS = {
 }
 
 
-class StoreAddress(NamedTuple):
-    host: str
-    port: int
-    job: str = ""
-    """The launcher's job id, which tells apart two jobs that derived the same port."""
+def job_id(place: Placement) -> str:
+    """Return the launcher's job id if the port is derived from it, or else "".
 
-    @property
-    def is_loopback(self) -> bool:
-        # Names are not resolved: many hosts map their own name to loopback, and others do not.
-        return self.host == "localhost" or is_loopback(self.host)
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+    It tells apart two jobs that have derived the same port.
+    """
+    ids = [os.environ.get(name, "") for name in _JOB_IDS.get(place.launcher or "", ())]
+    return ".".join(ids) if all(ids) and not os.environ.get("MASTER_PORT") else ""
 
 
-def store_address(place: Placement) -> StoreAddress:
+def store_address(place: Placement) -> Endpoint:
     """Return the address of the store that rank 0, or its agent, hosts."""
     host = os.environ.get("MASTER_ADDR", "").strip("[]") or _first_host(place)
     text = os.environ.get("MASTER_PORT")
     if text and not (text.isdecimal() and 0 < int(text) < 65536):
         raise ValueError(f"MASTER_PORT={show(text)} is not a port. Set it between 1 and 65535.")
-    job, port = "", int(text) if text else None
-    ids = [os.environ.get(name, "") for name in _JOB_IDS.get(place.launcher or "", ())]
-    if port is None and ids and all(ids):
-        job = ".".join(ids)
+    port = int(text) if text else None
+    if job := job_id(place):
         port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
     if host is None or port is None:
         missing = ["MASTER_ADDR (the host of rank 0)"] if host is None else []
@@ -65,7 +56,7 @@ def store_address(place: Placement) -> StoreAddress:
             f"{place.launcher}, but nothing says where to meet the others. "
             f"Set {' and '.join(missing)}, alike on every rank."
         )
-    return StoreAddress(host, port, job)
+    return Endpoint(host, port)
 
 
 def _first_host(place: Placement) -> str | None:

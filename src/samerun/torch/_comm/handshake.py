@@ -21,9 +21,8 @@ from torch.distributed import DistError
 
 from samerun import _heartbeat
 from samerun._compat.torch.distributed import PrefixStore, Store, TCPStore
-from samerun._network import is_loopback
+from samerun._network import Endpoint, is_loopback
 from samerun._notices import Wait
-from samerun.torch._comm.address import StoreAddress
 
 TIMEOUT_S = 1800.0
 FIRST_NOTICE_S = 15.0
@@ -50,13 +49,13 @@ class Handshake(NamedTuple):
 
 
 def shake_hands(
-    address: StoreAddress, me: Registration, timeout_s: float | None = None
+    address: Endpoint, me: Registration, timeout_s: float | None = None, job: str = ""
 ) -> Handshake:
     """Wait for all ranks. If they cannot form a group, every one of them raises the reason."""
     wait = _JoinWait(me, timeout_s or TIMEOUT_S)
     opened, route = _open_store(address, me, wait)
     opened.set_timeout(timedelta(seconds=wait.timeout_s))
-    store, me = PrefixStore(f"samerun/{address.job}", opened), me._replace(route=route)
+    store, me = PrefixStore(f"samerun/{job}", opened), me._replace(route=route)
     attempt = _lead(store, me, wait) if me.rank == 0 else _follow(store, me, wait)
     _heartbeat.wait_in(None)
     conflict, on_one_host, remote_route = json.loads(attempt.get("outcome"))
@@ -97,7 +96,7 @@ class _JoinWait(Wait):
 
 
 def _open_store(
-    address: StoreAddress, me: Registration, wait: _JoinWait
+    address: Endpoint, me: Registration, wait: _JoinWait
 ) -> tuple[Store, tuple[str, str] | None]:
     """Host the store or connect to it. Return it with this rank's `Registration.route`."""
     timeout = timedelta(seconds=wait.timeout_s)
@@ -117,7 +116,7 @@ def _open_store(
 
 
 @functools.cache
-def host_store(address: StoreAddress) -> Store:
+def host_store(address: Endpoint) -> Store:
     """Start the store. Cached, so a rank that joins again never meets a store that is closing."""
     # Open the socket here: TCPStore would listen on every interface, whatever its host name.
     host = address.host if address.is_loopback else ""

@@ -20,7 +20,7 @@ from samerun._compat.torch.distributed import HashStore
 from samerun._errors import show
 from samerun._workers import process
 from samerun._world import Placement, World, placement
-from samerun.torch._comm.address import StoreAddress, store_address
+from samerun.torch._comm.address import job_id, store_address
 from samerun.torch._comm.handshake import Handshake, Registration, shake_hands
 
 _UNUSED_TAG = 2**31 - 1
@@ -152,7 +152,7 @@ def _adopt(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
     # If the group has only NCCL, `Run` will add a gloo group, which needs a network interface.
     master = os.environ.get("MASTER_ADDR", "localhost")
     has_gloo = "gloo" in dist.get_backend_config()
-    if has_gloo or StoreAddress(master, 0).is_loopback or _gloo_can_choose():
+    if has_gloo or _network.Endpoint(master, 0).is_loopback or _gloo_can_choose():
         return
     address = _network.resolve(master)
     if address is None or _network.is_loopback(address):
@@ -180,7 +180,8 @@ def _join(place: Placement, device: torch.device, timeout: timedelta | None) -> 
         if on_gpu:
             gpu = f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
         me = Registration(rank, world_size, is_local, gpu)
-        handshake = shake_hands(address, me, timeout.total_seconds() if timeout else None)
+        timeout_s = timeout.total_seconds() if timeout else None
+        handshake = shake_hands(address, me, timeout_s, job_id(place))
     if handshake.on_one_host:
         # These stay set, so that groups made later, a mesh's for example, keep to loopback too.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
