@@ -67,6 +67,15 @@ def test_a_rewind_drops_logged_values_with_their_steps(tmp_path, sort_keys):
     assert row == {name: values[0] for name, values in list(COLUMNS.items())[:5]} | {"late": 1}
 
 
+def test_the_first_part_of_a_mirrored_journal_is_not_taken_for_the_whole(tmp_path):
+    whole = (GOLDEN / "journal.jsonl").read_bytes()
+    (tmp_path / "journal.jsonl").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "journal.jsonl.000001").write_bytes(whole[len(whole) // 2 :])
+    for path in (tmp_path, tmp_path / "journal.jsonl"):
+        with pytest.raises(ValueError, match=r"is a mirror.* mirror= to a Run"):
+            sr.history(path)
+
+
 def test_values_that_come_late_go_to_their_own_steps(tmp_path):
     journal = Journal(tmp_path)
     journal.event("start", at_step=0)

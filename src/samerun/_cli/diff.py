@@ -138,7 +138,7 @@ def _compare_lines(lines_a: list[StepLine], lines_b: list[StepLine]) -> _Differe
         if a.data != b.data:
             return _Difference(a.step, "data", a.data, b.data)
         if a.loss.hex() != b.loss.hex():  # NaN equals NaN here, and -0.0 is not 0.0.
-            return _Difference(a.step, "loss", *map(_journal.encode_loss, (a.loss, b.loss)))
+            return _Difference(a.step, "loss", *map(_journal.encode_float, (a.loss, b.loss)))
         if a.gradient != b.gradient:
             return _Difference(a.step, "gradient", a.gradient, b.gradient)
     return None

@@ -12,7 +12,7 @@ from samerun._journal.lines import (
     EventFields,
     LogLine,
     StepLine,
-    encode_loss,
+    encode_float,
 )
 from samerun._journal.reader import find, read, read_all
 from samerun._journal.writer import Journal
@@ -25,7 +25,7 @@ __all__ = [
     "Journal",
     "LogLine",
     "StepLine",
-    "encode_loss",
+    "encode_float",
     "find",
     "read",
     "read_all",

@@ -87,14 +87,14 @@ class DamageError(Exception):
     """Says what is wrong with one line."""
 
 
-def encode_loss(loss: float) -> float | str:
-    """Return a loss, or another float, as strict JSON can hold it.
+def encode_float(value: float) -> float | str:
+    """Return a float as strict JSON can hold it.
 
-    >>> encode_loss(2.5), encode_loss(-math.inf)
+    >>> encode_float(2.5), encode_float(-math.inf)
     (2.5, '-inf')
     """
-    loss = float(loss)
-    return loss if math.isfinite(loss) else repr(loss)
+    value = float(value)
+    return value if math.isfinite(value) else repr(value)
 
 
 def parse(line: bytes, path: Path) -> StepLine | LogLine | Event | None:

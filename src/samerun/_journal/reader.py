@@ -26,9 +26,15 @@ def find(path: Path) -> Path:
     if path.is_dir():
         if not (path / FILE_NAME).exists():
             raise ValueError(f"{path} holds no {FILE_NAME}. Pass the folder that was given to Run.")
-        return path / FILE_NAME
-    if not exists(path):
+        path = path / FILE_NAME
+    elif not exists(path):
         raise ValueError(f"{path} does not exist. Pass a run's folder or its {FILE_NAME}.")
+    if exists(path.with_name(f"{path.name}.000001")):
+        raise ValueError(
+            f"{path.parent} is a mirror, which holds a long journal in parts. To get it back, pass "
+            "the mirror as mirror= to a Run with an empty folder. Or join the parts in another "
+            f"folder, as in `cat MIRROR/{path.name}* > {path.name}`, and pass that file."
+        )
     return path
 
 

@@ -24,7 +24,7 @@ from samerun._journal.lines import (
     EventName,
     LogLine,
     StepLine,
-    encode_loss,
+    encode_float,
     parse,
 )
 from samerun._journal.reader import is_start, is_torn, sized_lines
@@ -50,16 +50,17 @@ class Journal:
         given = line._replace(time=None)._asdict()
         fields = {key: value for key, value in given.items() if value is not None}
         for key in fields.keys() & ("loss", "learning_rate", "gradient_norm"):
-            fields[key] = encode_loss(fields[key])
+            fields[key] = encode_float(fields[key])
         if rates and sum(map(len, rates.values())) > 1:
             fields["learning_rates"] = {
-                name: [rate and encode_loss(rate) for rate in each] for name, each in rates.items()
+                name: [None if rate is None else encode_float(rate) for rate in groups]
+                for name, groups in rates.items()
             }
         self._append(fields)
 
     def log(self, line: LogLine) -> None:
         """Append values, on as many lines as they need."""
-        items = ((name, encode_loss(value)) for name, value in line.values.items())
+        items = ((name, encode_float(value)) for name, value in line.values.items())
         while values := dict(itertools.islice(items, _VALUES_PER_LINE)):
             # A release that does not know this event ignores it when reading. But since "step"
             # comes first, its rewind drops the line with that step, as ours does.

@@ -61,7 +61,7 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
         folder: A run's folder, or its journal.
 
     Raises:
-        ValueError: There is no journal, or it is damaged.
+        ValueError: There is no journal, it is damaged, or a mirror holds it in several parts.
     """
     times, curves = read_curves(_journal.find(local_path(folder, "The run's folder").expanduser()))
     columns = {"step": pa.array(times.steps, pa.int64())}
@@ -71,7 +71,7 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
 
 
 def read_curves(journal: Path) -> tuple[Curve, dict[str, Curve]]:
-    """Return when each step's first line was written, or 0; and `curves_of` the journal."""
+    """Return the time of each step's first line (0 if unknown), and the curves by name."""
     times = Curve()
 
     def timed_lines() -> Iterator[StepLine | LogLine]:

@@ -41,7 +41,7 @@ class Summary:
 
     def as_json(self) -> dict[str, object]:
         metrics = {
-            name: {"step": curve.steps[-1], "value": _journal.encode_loss(curve.values[-1])}
+            name: {"step": curve.steps[-1], "value": _journal.encode_float(curve.values[-1])}
             for name, curve in self.curves.items()
         }
         loss = metrics.pop("loss", {}).get("value")
