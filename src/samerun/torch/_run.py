@@ -34,6 +34,7 @@ from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFun
 from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder, resume
+from samerun.torch._loop.saving import Saver
 from samerun.torch._loop.steering import Request
 from samerun.torch._loop.steps import StepLoop
 from samerun.torch._loop.watches import Watches
@@ -97,12 +98,7 @@ class Run:
         tensorboard: bool = False,
         mirror: str | os.PathLike[str] | None = None,
     ) -> None:
-        if process.is_worker:
-            raise RuntimeError(
-                "Run() was called in a loader's worker process, which imports the modules that "
-                "define your data set and so runs their top-level code. Move the training code "
-                'into a function, and call that under `if __name__ == "__main__":`.'
-            )
+        _refuse_in_worker()
         path = checked_path(folder)
         place = None if mirror is None else open_folder(mirror, "The mirror")
         extras = {} if extras is None else extras
@@ -113,7 +109,6 @@ class Run:
         check_choice("on_change", on_change, ON_CHANGE)
         check_choice("shard_optimizer", shard_optimizer, (True, False))
         check_choice("tensorboard", tensorboard, (True, False))
-        self._tensorboard = tensorboard
         if tensorboard:
             check_installed()
         check_mesh(mesh)
@@ -123,26 +118,19 @@ class Run:
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
 
-        rank_device, self._device = init(), state.device
-        self._topology = topology = Topology(mesh)
-        self._comm = topology.comm
-        self._comm.on_all("Run()", lambda: _checks.check_sharding(state, topology, shard_optimizer))
-        self._layout = choose_layout(state, topology, shard_optimizer)
-        self._share_rows_among_tp_ranks(self._loader)
-        conditions.pin(self._device, self._threads)
-        compiling.prepare()
-        objects, tp_size = (model, *extras.values()), topology.tp_size
-        at_start = conditions.current(self._device, threads, self._loader, tp_size, objects)
-        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
+        self._join_ranks(state, loader, mesh, shard_optimizer)
+        objects, tp_size = (model, *extras.values()), self._topology.tp_size
+        at_start = conditions.current(self._device, self._threads, self._loader, tp_size, objects)
+        parent = self._checked_parent(start_from)
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
-        self._parent = parent = self._checked_parent(start_from)
         sources = {"start_from": parent and str(parent), "the use of mirror=": place is not None}
         self._require_agreement({**options, **sources}, at_start)
         state.init_scalers()
+        self._sums: dict[Any, Any] = {}
         self._folder = make_shared_folder(self._comm, path)
         mirroring.attach(self._comm, self._folder, place, keep)
         try:
-            self._start(at_start, checkpoint_every, keep, on_change)
+            self._start(at_start, parent, on_change, checkpoint_every, keep, tensorboard)
         except BaseException:
             self._folder.release()
             raise
@@ -160,7 +148,7 @@ class Run:
         """
         if until is not None:
             until = check_int("until", until, minimum=0)
-        return self._loop.steps(until)
+        return self._loop.steps(until, before_step=self._forget_sums)
 
     def backward(
         self,
@@ -202,12 +190,12 @@ class Run:
                 returns a tensor or a tuple of them, with a row for each sample, and this function
                 gets those of the global batch as its arguments. Changes results.
         """
-        self._loop.sums = {}
+        self._forget_sums()
         micro_batch_count = self._micro_batch_count(step)
         conditions.pin(self._device, self._threads)
         arguments = Arguments(loss_fn, optimizer, phase, global_loss)
         result = self._backward.run(step, micro_batch_count, arguments, self._loop.count_as_done)
-        self._loop.sums = result.sums
+        self._sums = result.sums
         self._recorder.backward(step, result, optimizer)
         self._backward.warn_of_faults(step, result)
         return result.loss
@@ -218,7 +206,7 @@ class Run:
 
         They are equal on all ranks. Before a step's first `backward`, there are none.
         """
-        return self._loop.sums
+        return self._sums
 
     def clip_grad_norm(
         self, max_norm: float, *, optimizer: torch.optim.Optimizer | None = None
@@ -268,7 +256,7 @@ class Run:
         rotated away. A call on any rank counts for all; but outside a loop, or before a `break`,
         every rank must make it.
         """
-        self._loop.ask(Request(names=() if name is None else (name,)))
+        self._loop.ask(Request(name))
 
     def stop(self) -> None:
         """End the loop after this step, with a checkpoint. The ranks call it as they call `save`.
@@ -304,20 +292,44 @@ class Run:
         self._layout.export(call, lambda: export.tensors_of(found), write)
         return target
 
-    def _start(self, at_start: Conditions, every: int | None, keep: int, change: OnChange) -> None:
+    def _join_ranks(
+        self, state: TrainingState, loader: Loader, mesh: DeviceMesh | None, shard_optimizer: bool
+    ) -> None:
+        rank_device, self._device = init(), state.device
+        self._topology = topology = Topology(mesh)
+        self._comm = topology.comm
+        self._comm.on_all("Run()", lambda: _checks.check_sharding(state, topology, shard_optimizer))
+        self._layout = choose_layout(state, topology, shard_optimizer)
+        self._share_rows_among_tp_ranks(self._loader)
+        conditions.pin(self._device, self._threads)
+        compiling.prepare()
+        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
+
+    def _start(
+        self,
+        at_start: Conditions,
+        parent: Path | None,
+        on_change: OnChange,
+        checkpoint_every: int | None,
+        keep: int,
+        tensorboard: bool,
+    ) -> None:
+        """Resume or branch, and build what runs the steps."""
         layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
         checkpointer = Checkpointer(layout, folder, keep, warner)
         self._backward = Backward(layout, loader.per_round, warner, checkpointer.writers)
         watches = Watches(layout, at_start)
-        generators, not_finite = resume(layout, loader, folder, watches, change, self._parent)
+        generators, not_finite = resume(layout, loader, folder, watches, on_change, parent)
         checkpointer.note_start(loader.cursor.committed, not_finite)
         watches.settings.note_run_is_made()
-        self._recorder = Recorder(layout, loader, folder, watches.conditions, self._tensorboard)
-        self._loop = StepLoop(
-            layout, loader, folder, checkpointer, every, watches, generators, self._recorder
-        )
+        saver = Saver(layout, loader, folder, watches, checkpointer, checkpoint_every)
+        self._recorder = Recorder(layout, loader, folder, watches, tensorboard)
+        self._loop = StepLoop(layout, loader, folder, watches, saver, self._recorder, generators)
         if folder.start is not None and "start_from" in folder.start.fields:
             self._loop.save_between_loops(is_new=True)  # From here on it needs no parent.
+
+    def _forget_sums(self) -> None:
+        self._sums = {}
 
     def _checked_parent(self, start_from: str | os.PathLike[str] | None) -> Path | None:
         def check() -> Path | None:
@@ -363,3 +375,12 @@ class Run:
                 "this rank. Pass what steps() yields, unedited."
             )
         return count
+
+
+def _refuse_in_worker() -> None:
+    if process.is_worker:
+        raise RuntimeError(
+            "Run() was called in a loader's worker process, which imports the modules that "
+            "define your data set and so runs their top-level code. Move the training code "
+            'into a function, and call that under `if __name__ == "__main__":`.'
+        )

@@ -7,11 +7,12 @@ failure on one rank is raised on all. Messages travel on gloo, which never makes
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -24,7 +25,7 @@ from samerun._errors import ResumeError, SampleError
 from samerun._notices import Wait
 from samerun._run_folder.lock import require_held
 from samerun._world import World
-from samerun.torch._comm.init import group_timeout
+from samerun.torch._comm.init import abandon_collectives, group_timeout
 
 T = TypeVar("T")
 
@@ -65,8 +66,7 @@ class Communicator:
         """Whether, in the last `all_gather`, every rank had an error besides a lost connection."""
         self.failed_calls: list[str] = []
         """The calls of the ranks that had an error in the last `all_gather`."""
-        self.on_long_wait: Callable[[], None] | None = None
-        """Called about once a second while a collective takes longer than 5 s."""
+        self._on_long_wait: Callable[[float], None] | None = None
 
     @classmethod
     def alone(cls) -> Communicator:
@@ -108,6 +108,7 @@ class Communicator:
             return [value]
         mine = pickle.dumps((call, value, None if error is None else _describe(error)))
         calls, values, failures = zip(*map(pickle.loads, self._exchange(call, mine)), strict=True)
+        self._on_long_wait = None
         _heartbeat.beat()
         failed = [rank for rank, failure in enumerate(failures) if failure]
         causes = [rank for rank, each in enumerate(failures) if each and not each.is_lost_contact]
@@ -127,6 +128,32 @@ class Communicator:
                 )
         return list(values)
 
+    @contextlib.contextmanager
+    def if_message_is_late(self, action: Callable[[float], None]) -> Iterator[None]:
+        """Once the next message has taken 5 s, call `action(seconds waited)` every second."""
+        self._on_long_wait = action
+        try:
+            yield
+        finally:
+            self._on_long_wait = None
+
+    def limited_wait(self, limit_s: float, advice: str) -> contextlib.AbstractContextManager[None]:
+        """Cut the connections and raise if the next message takes over `limit_s`, and over 5 s.
+
+        This is for a message that the other ranks may never send, as from a script's own barrier.
+        """
+
+        def give_up(waited_s: float) -> None:
+            if waited_s > limit_s:
+                group = self._host_group or dist.group.WORLD
+                assert group is not None
+                abandon_collectives(group)
+                raise RuntimeError(
+                    f"Rank {self.rank} has waited {waited_s:.0f} s for the others. {advice}"
+                )
+
+        return self.if_message_is_late(give_up)
+
     def broadcast(self, call: str, data: torch.Tensor) -> None:
         """Overwrite a flat CPU tensor of bytes with rank 0's."""
         self.wait(call, dist.broadcast(data, 0, self._host_group, async_op=True))
@@ -140,8 +167,8 @@ class Communicator:
         try:
             while not self._poll(call, work):
                 _heartbeat.wait_in(call)
-                if self.on_long_wait is not None and wait.elapsed_s > _LONG_WAIT_S:
-                    self.on_long_wait()
+                if self._on_long_wait is not None and wait.elapsed_s > _LONG_WAIT_S:
+                    self._on_long_wait(wait.elapsed_s)
                 wait.remind(f"rank {self.rank}", f"the others in {call}")
         finally:
             _heartbeat.wait_in(None)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -137,17 +137,12 @@ class Topology:
         """Given one value for each rank, keep the values of the ranks with "tp" coordinate 0."""
         return [each for each, at in zip(by_rank, self.coordinates, strict=True) if at.tp == 0]
 
-    @contextlib.contextmanager
-    def reporting_failure(self) -> Iterator[None]:
+    def reporting_failure(self) -> contextlib.AbstractContextManager[None]:
         """Wrap the `all_gather` by which this rank reports a failure in a sharded model's pass.
 
         Ranks blocked in the model's collectives cannot join it, so a long wait aborts those.
         """
-        self.comm.on_long_wait = self.abort_collectives
-        try:
-            yield
-        finally:
-            self.comm.on_long_wait = None
+        return self.comm.if_message_is_late(lambda _: self.abort_collectives())
 
     def abort_collectives(self) -> None:
         """Make all pending collectives fail on the mesh's groups, which are then unusable."""

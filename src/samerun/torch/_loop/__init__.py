@@ -7,5 +7,6 @@
 - `saving`: whether a step needs a checkpoint, and what it records.
 - `steering`: what `run.save` and `run.stop` have asked for.
 - `between_loops`: the code that a script runs between two loops, which a resume repeats.
+- `recorder`: the journal's lines, with `metrics` for `run.log`'s checks, and the `progress_bar`.
 - `sigterm`: deferring SIGTERM until the current step has ended.
 """

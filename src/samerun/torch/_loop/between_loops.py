@@ -33,8 +33,9 @@ class BetweenLoops:
         parts = {f"extras[{name!r}]": extra for name, extra in layout.state.extras.items()}
         parts["the optimizer"] = layout.state.optimizer
         self._parts = {name: part for name, part in parts.items() if not isinstance(part, Module)}
-        self._steers = False  # Whether the script has called `save` or `stop` outside a loop.
-        self._is_catching_up = False
+        self._saves_outside_loops = False  # Whether the script ever has, by `save` or `stop`.
+        self.is_catching_up = False
+        """Whether the latest loop's end lies before the step at which the run has resumed."""
         self._has_until = True  # of the latest loop
         self._already_changed: list[str] = []  # in the checkpoint, by the code after its loop
         self._digests_in_checkpoint: dict[str, str] = {}
@@ -46,7 +47,8 @@ class BetweenLoops:
     def resume(self, saved: SteeringFacts) -> None:
         """Call this once every rank has the checkpoint's state."""
         if "changed_between_loops" in saved:
-            self._steers, self._already_changed = True, saved["changed_between_loops"]
+            self._saves_outside_loops = True
+            self._already_changed = saved["changed_between_loops"]
             self._digests_in_checkpoint = {
                 name: digests.of_value(_settings_of(part))
                 for name, part in self._parts.items()
@@ -54,7 +56,7 @@ class BetweenLoops:
             }
 
     def add_to(self, facts: SteeringFacts) -> None:
-        if self._steers:
+        if self._saves_outside_loops:
             facts["changed_between_loops"] = sorted({*self._already_changed, *self._changed()})
 
     def begin_loop(self, position: int, stop: int, *, has_until: bool) -> None:
@@ -69,8 +71,8 @@ class BetweenLoops:
                 stacklevel=4,  # the user's `for`
             )
         # A script whose loops have no `until` does not repeat the code between them after a resume.
-        self.saves_first = self._steers and not (has_until or self._has_until)
-        self._has_until, self._is_catching_up = has_until, stop < position
+        self.saves_first = self._saves_outside_loops and not (has_until or self._has_until)
+        self._has_until, self.is_catching_up = has_until, stop < position
         if stop > position:
             if self._to_restore and self._steering.has_stop_at(position) and self._comm.rank == 0:
                 warnings.warn(
@@ -80,8 +82,9 @@ class BetweenLoops:
                     stacklevel=4,
                 )
             self._already_changed = []
-        repeated = self._parts if self._steers and stop < position else self._already_changed
-        states = {name: _state_of(self._parts[name]) for name in repeated if name in self._parts}
+        undoes_all = self._saves_outside_loops and self.is_catching_up
+        to_undo = self._parts if undoes_all else self._already_changed
+        states = {name: _state_of(self._parts[name]) for name in to_undo if name in self._parts}
         self._to_restore = copy.deepcopy(states)
 
     def end_loop(self) -> None:
@@ -91,10 +94,9 @@ class BetweenLoops:
     def admit(self, position: int, named: Callable[[], dict[str, int]]) -> bool:
         """Say whether to act on the agreed requests. `named` gives the named checkpoints' steps."""
         steering = self._steering
-        names = [str(name) for request in steering.agreed for name in request.names]
-        stops = any(request.stops for request in steering.agreed)
+        names, stops = steering.agreed_names, steering.agreed_to_stop
         saved_at = self._comm.on_first("Run.save", named)
-        is_repeated = self._is_catching_up
+        is_repeated = self.is_catching_up
         if steering.until is None:  # There has been no loop, as with `run.save("initial")`.
             is_repeated = any(saved_at.get(name, position) < position for name in names)
         elif stops and self._already_changed and not steering.has_stop_at(position):
@@ -104,7 +106,7 @@ class BetweenLoops:
                 self._explain_skip(position, names, saved_at, stops=stops)
             return False
         self._undo()
-        self._steers = True
+        self._saves_outside_loops = True
         steering.is_final |= stops
         if self._already_changed and (twice := {*self._changed()} & {*self._already_changed}):
             warnings.warn(

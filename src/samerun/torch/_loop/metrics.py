@@ -9,13 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from samerun._errors import show
 from samerun._journal import MAX_NAME_LENGTH
 from samerun._run_folder.history import OWN_NAMES
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._comm.init import abandon_collectives
 from samerun.torch._tensors.shards import is_dtensor
 
 _CALL = "Run.log"
@@ -44,20 +42,17 @@ class RankAgreement:
         return values
 
     def share_refusal(self) -> bool:
-        """On leaving a step early, have the other ranks raise its refusal, at their next message.
+        """Call this when a step is left early. If `log` raised in it, the other ranks raise too.
 
-        If they send none within seconds, as when they wait in a collective of the script's, the
-        connection is cut. Return whether some ranks have left for another's refusal. They may then
-        be anywhere, so no further message can follow.
+        They do so at their next message, or lose the connection if they send none within seconds.
+        Returns whether some rank has left because of another's refusal. That rank may be anywhere
+        in the script by now, so no further message can follow.
         """
         comm = self._comm
         if self.refusal is not None and comm.size > 1:
-            group = comm.group_for(torch.device("cpu")) or dist.group.WORLD
-            assert group is not None
-            comm.on_long_wait = lambda: abandon_collectives(group)
-            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # `log` has raised.
+            # `log` has raised on this rank already, so nothing is raised again.
+            with contextlib.suppress(TypeError, ValueError, RuntimeError), comm.limited_wait(0, ""):
                 comm.all_gather(_CALL, None, self.refusal)
-            comm.on_long_wait = None
         return _CALL in comm.failed_calls and not comm.all_have_failed
 
     def compare(self, by_rank: Sequence[Mapping[str, float]]) -> None:

@@ -27,10 +27,10 @@ from samerun._run_folder.folder import RunFolder
 from samerun._run_folder.history import points_of
 from samerun._run_folder.tensorboard import EventFile
 from samerun._storage.progress import is_wanted
-from samerun.torch._checkpoints.conditions import ConditionsWatch
 from samerun.torch._gradients.backward import StepResult
 from samerun.torch._loop import metrics
 from samerun.torch._loop.progress_bar import ProgressBar
+from samerun.torch._loop.watches import Watches
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors import digests
 
@@ -46,12 +46,12 @@ class Recorder:
         layout: Layout,
         loader: LoaderCore,
         folder: RunFolder,
-        conditions: ConditionsWatch,
+        watches: Watches,
         tensorboard: bool,
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
-        self._loader, self._folder, self._conditions = loader, folder, conditions
-        self.ranks = metrics.RankAgreement(self._comm)
+        self._loader, self._folder, self._watches = loader, folder, watches
+        self.agreement = metrics.RankAgreement(self._comm)
         self._events = EventFile(folder.path) if tensorboard and self._comm.rank == 0 else None
         self._bar: ProgressBar | None = None
         self._position = loader.cursor.committed
@@ -59,9 +59,10 @@ class Recorder:
         self._current: int | None = None  # the step that the loop's body is working on
         self._is_in_loop = False
         self._row: dict[str, float] = {}  # what the journal has of that step
-        self._waiting: list[tuple[StepLine | LogLine, str]] = []  # with an optimizer's name
+        # The lines that wait for `optimizer.step()`, each with the name of its optimizer.
+        self._waiting: list[tuple[StepLine | LogLine, str]] = []
         self._rates: _Rates = {}
-        self._has_told_of_dropping = False
+        self._has_told_of_skip = False
         # What was logged before the run's very first step. None once the run is past that.
         self._early: dict[str, float] | None = None
         if self._comm.rank == 0:
@@ -76,7 +77,7 @@ class Recorder:
             self._events.begin_loop(position)
 
     def begin_step(self, number: int) -> None:
-        self._current, self.ranks.refusal = number, None
+        self._current, self.agreement.refusal = number, None
         if self._bar is None and self._comm.rank == 0 and is_wanted():
             assert self._stop is not None
             self._bar = ProgressBar(number, self._stop)
@@ -99,11 +100,12 @@ class Recorder:
         names = (name for name, own in self._layout.state.optimizers() if own is optimizer)
         self._waiting.append((line, next(names, "optimizer")))
         self._read_rates()
-        if self._conditions.changed_by_first_step(result.is_compiled):
+        if self._watches.conditions.changed_by_first_step(result.is_compiled):
             self._folder.to_replay.clear()
         self._folder.check_replay(line)
 
     def gradient_norm(self, norm: float) -> None:
+        """Put the norm on the line of the last `backward` if it can, or else on its own line."""
         last, name = self._waiting[-1] if self._waiting else (None, "")
         if isinstance(last, StepLine) and last.gradient_norm is None:
             self._waiting[-1] = last._replace(gradient_norm=norm), name
@@ -116,21 +118,21 @@ class Recorder:
             self._write_waiting()
 
     def log(self, logged: object) -> None:
-        values = self.ranks.checked(logged)
+        values = self.agreement.checked(logged)
         if self._comm.rank > 0 or not values:
             return
         if self._current is not None:
             self._write(LogLine(self._current, values))
         elif self._early is not None:
-            self._early |= values  # The first loop rewinds the journal, and then writes them again.
+            self._early |= values  # The first loop rewinds the journal, so it writes them again.
             if self._first_step() is None:
                 self._folder.begin_loop(self._position, None)
                 self._folder.release()
             self._log_outside_step(LogLine(self._position, values))
         elif not self._repeats_earlier_code(values):
             self._log_outside_step(LogLine(max(self._position - 1, 0), values))
-        elif not self._has_told_of_dropping:
-            self._has_told_of_dropping = True
+        elif not self._has_told_of_skip:
+            self._has_told_of_skip = True
             notify(
                 f"log() of {show(list(values))} is skipped, because the run has resumed at step "
                 f"{self._position}, and the script is repeating code from before that step."
@@ -166,9 +168,10 @@ class Recorder:
         return None
 
     def _repeats_earlier_code(self, values: dict[str, float]) -> bool:
+        """Say whether values logged outside a loop come from code that ran before the resume."""
         if self._stop is not None:
-            return self._stop < self._position
-        # Before any loop, it does if the run began with such a value, and not for a new test score.
+            return self._watches.between_loops.is_catching_up
+        # No loop has begun. They do if the run logged one of these names before its first step.
         with contextlib.suppress(ValueError):
             for entry in read_all(self._folder.journal.path):
                 if isinstance(entry, StepLine):

@@ -49,18 +49,18 @@ def resume(
     folder: RunFolder,
     watches: Watches,
     on_change: OnChange,
-    start_from: Path | None = None,
+    start_from: Path | None,
 ) -> tuple[GeneratorStates | None, str | None]:
     """Lock the folder, and set the state and the loader's position on every rank.
 
     Returns the checkpoint's RNG states, and the tensor that its manifest flags as not finite. The
     first loop restores the RNG states, since the script may use random numbers before then.
     """
-    comm, conditions = layout.topology.comm, watches.conditions
+    comm = layout.topology.comm
     comm.on_first(_CALL, folder.open)
     if comm.size > 1:
         _require_shared(comm, folder.path)
-    fields: EventFields = {"world_size": comm.size, "conditions": conditions.at_start}
+    fields: EventFields = {"world_size": comm.size, "conditions": watches.conditions.at_start}
     generators = not_finite = None
     found = mirroring.newest(
         comm, folder, lambda: find_newest(comm, folder.checkpoints), start_from
@@ -73,26 +73,31 @@ def resume(
         watches.unfinished.check_start_without_checkpoint()
         folder.start = RunStart(fields | {"changed": {}}, on_change)
     else:
-        manifest, not_finite = found.manifest, found.manifest.get("not_finite")
+        not_finite = found.manifest.get("not_finite")
         changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
         generators = comm.on_all(_CALL, lambda: _load(layout, found, watches))[0]
-        watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
         loader.load(position, "raise")
-        # Without "conditions_in_loop", there is no telling whether the conditions are the same.
-        is_exact = "conditions_in_loop" in manifest and not (conditions.changed or changes)
-        fields["changed"] = conditions.changed
-        if found.is_parents:
-            folder.start = RunStart(fields | {"start_from": str(found.path)}, on_change, changes)
-        else:
-            watches.steering.stops = manifest.get("stops", [])
-            watches.settings.checkpoint_lacks_settings = "settings" not in manifest
-            folder.start = RunStart(fields, on_change, changes, list(found.damaged), is_exact)
+        folder.start = _take_over(found, watches, RunStart(fields, on_change, changes))
     comm.on_first(_CALL, watches.settings.check_schedulers_are_saved)
     layout.synchronize(is_resumed=found is not None)
     if found is not None:
         watches.between_loops.resume(found.manifest)
     _agreement.require_same_samples(comm, loader)
     return generators, not_finite
+
+
+def _take_over(found: Checkpoint, watches: Watches, start: RunStart) -> RunStart:
+    """Give the watches what a loaded checkpoint records, and complete `start` with it."""
+    manifest, changed = found.manifest, watches.conditions.changed
+    watches.flags.resume(manifest.get("flags", {}), manifest.get("flags_between_loops", {}))
+    fields = start.fields | {"changed": changed}
+    if found.is_parents:
+        return start._replace(fields=fields | {"start_from": str(found.path)})
+    watches.steering.stops = manifest.get("stops", [])
+    watches.settings.checkpoint_lacks_settings = "settings" not in manifest
+    # Without "conditions_in_loop", there is no telling whether the conditions are the same.
+    is_exact = "conditions_in_loop" in manifest and not (changed or start.data_changes)
+    return start._replace(fields=fields, damaged=list(found.damaged), is_exact=is_exact)
 
 
 def _require_shared(comm: Communicator, path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from samerun import _heartbeat
 from samerun._loader.core import LoaderCore
+from samerun._notices import notify
 from samerun._run_folder.folder import RunFolder
 from samerun._run_folder.manifest import RunFacts
 from samerun.torch._checkpoints import mirroring
@@ -24,14 +25,22 @@ class Saver:
         layout: Layout,
         loader: LoaderCore,
         folder: RunFolder,
-        checkpointer: Checkpointer,
         watches: Watches,
+        checkpointer: Checkpointer,
+        checkpoint_every: int | None,
     ) -> None:
         self._layout, self._comm, self._cursor = layout, layout.topology.comm, loader.cursor
-        self._folder, self._checkpointer = folder, checkpointer
+        self._folder, self._checkpointer, self._every = folder, checkpointer, checkpoint_every
         self._watches, self._steering = watches, watches.steering
         self.loops_end: int | None = None
         """The step at which the latest loop that had work to do ends."""
+
+    def has_saved(self, step: int) -> bool:
+        return self._checkpointer.saved_step == step
+
+    def save_if_due(self, step: int, stop: int) -> None:
+        if step == stop or (self._every and step % self._every == 0):
+            self.save(step, wait=step == stop)
 
     def save(self, step: int, *, wait: bool, is_new: bool = False) -> None:
         """Start a checkpoint if `step` has none, if one is asked for, or if its state `is_new`.
@@ -51,7 +60,7 @@ class Saver:
         names, stops, is_numbered = steering.grant(step)
         if stops:
             self.loops_end = step
-        if names or stops or is_new or self._checkpointer.saved_step != step:
+        if names or stops or is_new or not self.has_saved(step):
             wait |= steering.ends_loop
             self._checkpointer.save(self._facts(step), names=names, numbered=is_numbered, wait=wait)
         if stops:
@@ -60,9 +69,9 @@ class Saver:
         _heartbeat.enter("training", if_in="saving")
 
     def save_between_loops(
-        self, step: int, waiting: training_state.GeneratorStates | None, *, is_new: bool
+        self, step: int, pending: training_state.GeneratorStates | None, *, is_new: bool
     ) -> None:
-        """Save at once. `waiting` are the checkpoint's RNG states, if no loop has restored them."""
+        """Save at once. `pending` are the checkpoint's RNG states, if no loop has restored them."""
         folder, device = self._folder, self._layout.state.device
 
         def lock() -> None:
@@ -75,12 +84,18 @@ class Saver:
         generators = training_state.capture_generators(device)
         try:
             self._comm.on_first(ASK, lock)
-            training_state.restore_generators(waiting or generators, device)
+            training_state.restore_generators(pending or generators, device)
             self.save(step, wait=True, is_new=is_new)
             mirroring.flush(self._comm, folder)
         finally:
             training_state.restore_generators(generators, device)
             folder.release()
+
+    def finish_writing(self) -> None:
+        try:
+            self._checkpointer.poll(wait=True)
+        except (OSError, RuntimeError) as error:  # After `break`, raising reaches no caller.
+            notify(f"a checkpoint was not completed. {error}")
 
     def raise_earlier_faults(self, *, wait: bool) -> None:
         """Raise for a failed write or a half-done step. Call inside `on_all`, so all raise."""

@@ -7,26 +7,26 @@ rank counts for all, and a step without one costs nothing.
 from __future__ import annotations
 
 import contextlib
-import time
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
-
-import torch
-import torch.distributed as dist
 
 from samerun._notices import notify
 from samerun._order.schedule import ENDLESS
 from samerun._run_folder.checkpoints import check_name
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._comm.init import abandon_collectives
 
 OTHERS_CALL_WITHIN_S = 20.0
+_ALL_MUST_CALL = (
+    "Outside a loop, or before a `break`, every rank must call run.save() or run.stop() if one "
+    "does. If some rank is only late, add a barrier."
+)
 
 
 class Request(NamedTuple):
-    """Asks for a checkpoint. It may also give that checkpoint names, and stop the run."""
+    """Asks for a checkpoint. It may also name that checkpoint, or stop the run."""
 
-    names: tuple[object, ...] = ()
+    name: str | None = None
     stops: bool = False
     has_left: bool = False
     """Whether a `break` or an exception has ended the loop since the call."""
@@ -38,6 +38,7 @@ class Grant(NamedTuple):
     names: list[str]
     is_new_stop: bool
     is_numbered: bool
+    """Whether it is also `step-NUMBER`, from which the run resumes."""
 
 
 class Steering:
@@ -71,13 +72,20 @@ class Steering:
     def needs_a_step(self) -> bool:
         return not (self.ends_loop or any(each.stops or each.has_left for each in self.unsent))
 
+    @property
+    def agreed_names(self) -> list[str]:
+        return [request.name for request in self.agreed if request.name is not None]
+
+    @property
+    def agreed_to_stop(self) -> bool:
+        return any(request.stops for request in self.agreed)
+
     def send(self) -> list[Request]:
         """Return this rank's requests for a message. Call this inside `on_all`."""
         unsent, self.unsent = self.unsent, []
         return [_check(request) for request in unsent]
 
     def receive(self, by_rank: Iterable[list[Request]]) -> None:
-        self._comm.on_long_wait = None  # All ranks have come, which ends `limited_wait`.
         for rank, requests in enumerate(by_rank):
             self.agreed += requests
             if any(request.has_left for request in requests):
@@ -91,51 +99,40 @@ class Steering:
         call under `if rank == 0`, or an exception that follows a `save`. In all other cases only
         rank 0 gives up, because it often has long work of its own to do first.
         """
-        comm, deadline = self._comm, time.monotonic() + OTHERS_CALL_WITHIN_S
-        may_give_up = comm.rank == 0 or all(r.has_left and not r.stops for r in self.unsent)
-
-        def give_up() -> None:
-            if may_give_up and time.monotonic() > deadline:
-                group = comm.group_for(torch.device("cpu")) or dist.group.WORLD
-                assert group is not None
-                abandon_collectives(group)
-                raise RuntimeError(
-                    f"Rank {comm.rank} has waited {OTHERS_CALL_WITHIN_S:.0f} s for the others. "
-                    "Outside a loop, or before a `break`, every rank must call run.save() or "
-                    "run.stop() if one does. If some rank is only late, add a barrier."
-                )
-
-        comm.on_long_wait = give_up
+        only_saves_and_leaves = all(each.has_left and not each.stops for each in self.unsent)
+        may_give_up = self._comm.rank == 0 or only_saves_and_leaves
+        limit_s = OTHERS_CALL_WITHIN_S if may_give_up else math.inf
         try:
-            yield
+            with self._comm.limited_wait(limit_s, _ALL_MUST_CALL):
+                yield
         finally:
-            comm.on_long_wait, self.unsent, self.agreed = None, [], []
+            self.unsent, self.agreed = [], []
 
     def grant(self, step: int) -> Grant:
         """Turn the agreed requests into the checkpoint of `step`."""
-        agreed, self.agreed = self.agreed, []
-        is_new_stop = any(request.stops for request in agreed) and not self.has_stop_at(step)
+        names, is_new_stop = self.agreed_names, self.agreed_to_stop and not self.has_stop_at(step)
         if is_new_stop:
             until = step if self.until is None or self.until == ENDLESS else self.until
             self.stops.append([step, until])
             self.is_stopping = True
-        names = sorted({str(name) for request in agreed for name in request.names})
         # An exception looks like a `break`, and a resume must then repeat this step.
-        is_numbered = not any(r.has_left for r in agreed) or not all(r.names for r in agreed)
-        return Grant(names, is_new_stop, is_numbered)
+        has_left = any(request.has_left for request in self.agreed)
+        is_numbered = not has_left or any(request.name is None for request in self.agreed)
+        self.agreed = []
+        return Grant(sorted(set(names)), is_new_stop, is_numbered)
 
     def has_stop_at(self, step: int) -> bool:
         return any(stopped_at == step for stopped_at, _ in self.stops)
 
-    def begin_loop(self, position: int, until: int, *, is_given: bool) -> int:
+    def begin_loop(self, position: int, until: int, *, has_until: bool) -> int:
         """Return where a loop ends. `until` is the epoch's end if the script has not given one."""
         self.until, self.is_stopping, self.ranks_that_left = until, False, []
-        holding = [
+        stops_that_hold = [
             step
             for step, its_until in self.stops
-            if (until <= its_until if is_given else step == position)
+            if (until <= its_until if has_until else step == position)
         ]
-        stop = min(until, *holding, position if self.is_final else until)
+        stop = min(until, *stops_that_hold, position if self.is_final else until)
         if self._comm.rank == 0 and self.has_stop_at(position) and position < until:
             ended = f"run.stop() ended this run at step {position}"
             if stop > position:
@@ -147,4 +144,6 @@ class Steering:
 
 
 def _check(request: Request) -> Request:
-    return request._replace(names=tuple(map(check_name, request.names)))
+    if request.name is not None:
+        check_name(request.name)
+    return request

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from samerun import _heartbeat
@@ -20,7 +20,6 @@ from samerun._order.schedule import ENDLESS
 from samerun._run_folder.folder import RunFolder
 from samerun.torch import _agreement
 from samerun.torch._checkpoints import mirroring
-from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.saving import ASK, Saver
 from samerun.torch._loop.sigterm import DeferredSigterm
@@ -40,27 +39,23 @@ class StepLoop:
         layout: Layout,
         loader: LoaderCore,
         folder: RunFolder,
-        checkpointer: Checkpointer,
-        checkpoint_every: int | None,
         watches: Watches,
-        generators: training_state.GeneratorStates | None,
+        saver: Saver,
         recorder: Recorder,
+        generators: training_state.GeneratorStates | None,
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._cursor = loader, loader.cursor
         self._folder, self._watches, self._steering = folder, watches, watches.steering
-        self._recorder = recorder
-        self._checkpointer, self._every = checkpointer, checkpoint_every
-        self._saver = Saver(layout, loader, folder, checkpointer, watches)
+        self._saver, self._recorder = saver, recorder
         self._saved_generators, self._generators_are_equal = generators, False
         self._position = self._cursor.committed  # the first step that is not done
         self._expected_cursor = self._position  # where this loop has left the loader
         self._current: int | None = None  # the step that the loop's body is working on
         self._in_loop = False
-        self.sums: dict[object, object] = {}  # of the last backward; no checkpoint holds them
         self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
 
-    def steps(self, until: int | None) -> Iterator[Step]:
+    def steps(self, until: int | None, before_step: Callable[[], None]) -> Iterator[Step]:
         if self._in_loop:
             raise RuntimeError(
                 "This run is already in a loop over steps(). Leave that loop, or close() its "
@@ -74,7 +69,7 @@ class StepLoop:
                 if self._has_work(stop):
                     self._saver.loops_end = stop
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
-                    yield from self._run_until(stop, sigterm)
+                    yield from self._run_until(stop, sigterm, before_step)
                 elif stop < self._position and self._comm.rank == 0:
                     past = f"the run is at step {self._position} already, past until={stop}"
                     notify(f"{past}, so this loop takes no step.")
@@ -91,7 +86,8 @@ class StepLoop:
         with steering.limited_wait():
             steering.receive(self._comm.on_all(ASK, steering.send))
             if self._watches.between_loops.admit(self._position, named):
-                self.save_between_loops(is_new=self._position == 0 or Request() in steering.agreed)
+                is_plain_save = any(r.name is None and not r.stops for r in steering.agreed)
+                self.save_between_loops(is_new=self._position == 0 or is_plain_save)
 
     def save_between_loops(self, *, is_new: bool) -> None:
         self._saver.save_between_loops(self._position, self._saved_generators, is_new=is_new)
@@ -109,7 +105,7 @@ class StepLoop:
         self._comm.on_all(_CALL, self._move_loader_to_position)
         stop, watches = self._cursor.stop_for(until), self._watches
         _agreement.require(self._comm, _CALL, {"until": stop, "the next step": self._position})
-        stop = self._steering.begin_loop(self._position, stop, is_given=until is not None)
+        stop = self._steering.begin_loop(self._position, stop, has_until=until is not None)
         is_past_stop, unfinished = stop < self._position, watches.unfinished
         if not is_past_stop:
             only_saves = stop == self._position and stop != self._saver.loops_end
@@ -140,7 +136,7 @@ class StepLoop:
         """Return whether a loop until `stop` has a step to take or a checkpoint to write."""
         if stop < self._position and self._watches.unfinished.is_half_done():
             return False  # Repeating an earlier epoch's loop must not save a half-done step.
-        return stop > self._position or self._checkpointer.saved_step != self._position
+        return stop > self._position or not self._saver.has_saved(self._position)
 
     def _begin(self, stop: int) -> None:
         """On rank 0, check the script's settings and write the loop's start to the journal."""
@@ -152,33 +148,31 @@ class StepLoop:
         if is_changed_by_hand:
             self._folder.to_replay.clear()
 
-    def _run_until(self, stop: int, sigterm: DeferredSigterm) -> Iterator[Step]:
+    def _run_until(
+        self, stop: int, sigterm: DeferredSigterm, before_step: Callable[[], None]
+    ) -> Iterator[Step]:
         if self._watches.between_loops.saves_first:
             self._saver.save(self._position, wait=False, is_new=True)
         source = self._loader.steps(stop)
         while (step := self._cross_boundary(source, sigterm)) is not None:
             self._skip_to(step.number)
             self._current, self._expected_cursor = step.number, step.number + 1
-            self.sums = {}
+            before_step()
             self._watches.unfinished.begin_step(step.number)
             self._recorder.begin_step(step.number)
             try:
                 yield step
             except GeneratorExit:
                 self._recorder.end_step(self._position)
-                if not self._recorder.ranks.share_refusal():
+                if not self._recorder.agreement.share_refusal():
                     self._end_after_leaving(stop, source, sigterm)
                 raise
             self._recorder.end_step(step.number + 1)
             self._watches.unfinished.end_step()
             self._watches.settings.check_after_step()
             self._current, self._position = None, step.number + 1
-            self._save_if_due(stop)
+            self._saver.save_if_due(self._position, stop)
         self._end()
-
-    def _save_if_due(self, stop: int) -> None:
-        if self._position == stop or (self._every and self._position % self._every == 0):
-            self._saver.save(self._position, wait=self._position == stop)
 
     def _end(self) -> None:
         left, journal = self._steering.ranks_that_left, self._folder.journal
@@ -208,7 +202,7 @@ class StepLoop:
         try:
             with steering.limited_wait():
                 self._watches.unfinished.check_before_save()
-                self._save_if_due(stop)
+                self._saver.save_if_due(self._position, stop)
                 self._cross_boundary(source, sigterm)
                 self._end()
         except Exception as error:  # After `break`, raising reaches no caller.
@@ -225,11 +219,11 @@ class StepLoop:
                 step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
             digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
-            return sigterm.received, digest, steering.send(), self._recorder.ranks.logged
+            return sigterm.received, digest, steering.send(), self._recorder.agreement.logged
 
         by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
         _heartbeat.enter("training", if_in="starting")
-        has_sigterm, items, requests, logged = zip(*by_rank, strict=True)
+        has_sigterm, digests, requests, logged = zip(*by_rank, strict=True)
         steering.receive(requests)
         if any(has_sigterm) and not steering.ranks_that_left:  # Those could not raise SystemExit.
             self._save_and_exit(sigterm)
@@ -238,8 +232,8 @@ class StepLoop:
         if steering.ends_loop:
             self._cursor.jump(self._position)
             return None
-        _agreement.require_same_items(list(items), f"step {self._position}")
-        self._recorder.ranks.compare(logged)
+        _agreement.require_same_items(list(digests), f"step {self._position}")
+        self._recorder.agreement.compare(logged)
         return step
 
     def _skip_to(self, number: int) -> None:
@@ -264,10 +258,7 @@ class StepLoop:
         self._watches.settings.remember()
         try:
             self._recorder.end_loop(self._position)
-            try:
-                self._checkpointer.poll(wait=True)
-            except (OSError, RuntimeError) as error:  # After `break`, raising reaches no caller.
-                notify(f"a checkpoint was not completed. {error}")
+            self._saver.finish_writing()
             self._watches.unfinished.end_loop()
             self._watches.flags.end_loop()
             if self._folder.mirror is not None:  # After `break` or an error, rank 0 waits alone.

@@ -61,15 +61,19 @@ class BranchSettings:
             self._apply_to_entries(name, extra.state_dict())
         self._find_changed_functions(others)
         for name, optimizer in self._state.optimizers():
-            is_main, key = optimizer is self._state.optimizer, name.removeprefix("extras.")
-            saved = self._saved["optimizer"] if is_main else self._extras[key]
+            if optimizer is self._state.optimizer:
+                saved = self._saved["optimizer"]
+            else:
+                saved = self._extras[name.removeprefix("extras.")]
             self._apply_to_optimizer(name, optimizer, saved.get("param_groups", []))
         return list(self._changed.values())
 
     def _apply_to_entries(self, name: str, constructed: Any) -> None:
         """Take each changed entry of an extra's state, unless training has changed it too."""
         saved = self._extras[name]
-        for key in saved if isinstance(saved, dict) else ():
+        if not isinstance(saved, dict):
+            return
+        for key in saved:
             if (setting := f"extras[{name!r}][{key!r}]") not in self._changed:
                 continue
             if (text := settings.entry_as_text(saved[key])) == self._recorded[setting]:
@@ -119,8 +123,8 @@ class BranchSettings:
                 setting = f"{prefix}[{key!r}]"
                 self._check_is_assignable(setting, optimizer, key, old[key], group[key])
                 has_moved = settings.as_text(old[key]) != self._recorded.get(setting)
-                is_steady = key != "lr" and key in optimizer.defaults and not has_moved
-                if (is_scheduled and not is_steady) or (key == "lr" and has_scheduler(optimizer)):
+                is_constant = key != "lr" and key in optimizer.defaults and not has_moved
+                if (is_scheduled and not is_constant) or (key == "lr" and has_scheduler(optimizer)):
                     causes += self._changes_in(setting)
                 elif key == "lr":  # Any schedulers are ReduceLROnPlateau.
                     floors = [each.min_lrs[number] for each in schedulers.values()]
@@ -196,7 +200,7 @@ def _rebase(saved: _Group, group: _Group, old_base: float, floors: list[float]) 
 
 
 def _given_and_saved_rates(scheduler: Any, saved: Any) -> Iterator[tuple[float, float]]:
-    """For each `LambdaLR` in a scheduler, yield its rates at the saved place, and the saved."""
+    """For each `LambdaLR` in a scheduler, yield each group's rate by its function, and as saved."""
     if isinstance(scheduler, SequentialLR | ChainedScheduler):
         for pair in zip(attributes(scheduler)["_schedulers"], saved["_schedulers"], strict=True):
             yield from _given_and_saved_rates(*pair)
