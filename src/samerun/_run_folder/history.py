@@ -11,7 +11,6 @@ import bisect
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -63,34 +62,23 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
     Raises:
         ValueError: There is no journal, it is damaged, or a mirror holds it in several parts.
     """
-    times, curves = read_curves(_journal.find(local_path(folder, "The run's folder").expanduser()))
+    journal = _journal.find(local_path(folder, "The run's folder").expanduser())
+    times, curves = curves_of(_journal.read_all(journal))
     columns = {"step": pa.array(times.steps, pa.int64())}
     for name, curve in ({"loss": Curve()} | curves).items():
         columns[name] = pa.array(curve.at(times.steps), pa.float64())
     return pa.table(columns)
 
 
-def read_curves(journal: Path) -> tuple[Curve, dict[str, Curve]]:
-    """Return the time of each step's first line (0 if unknown), and the curves by name."""
-    times = Curve()
-
-    def timed_lines() -> Iterator[StepLine | LogLine]:
-        for entry in _journal.read_all(journal):
-            if not isinstance(entry, Event):
-                times.put(entry.step, entry.time or 0.0, replaces=False)
-                yield entry
-
-    return times, curves_of(timed_lines())
-
-
-def curves_of(entries: Iterable[StepLine | LogLine | Event]) -> dict[str, Curve]:
-    """Return the curves that have a point, by name. Our own names come first."""
-    curves = defaultdict(Curve, {name: Curve() for name in OWN_NAMES})
+def curves_of(entries: Iterable[StepLine | LogLine | Event]) -> tuple[Curve, dict[str, Curve]]:
+    """Return the time of each step's first line, or 0, and each name's curve, `OWN_NAMES` first."""
+    times, curves = Curve(), defaultdict(Curve, {name: Curve() for name in OWN_NAMES})
     for entry in entries:
         if not isinstance(entry, Event):
+            times.put(entry.step, entry.time or 0.0, replaces=False)
             for name, value, replaces in points_of(entry):
                 curves[name].put(entry.step, value, replaces=replaces)
-    return {name: curve for name, curve in curves.items() if curve.steps}
+    return times, {name: curve for name, curve in curves.items() if curve.steps}
 
 
 def points_of(line: StepLine | LogLine) -> Iterator[tuple[str, float, bool]]:

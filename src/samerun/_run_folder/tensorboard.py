@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from samerun._errors import import_extra
-from samerun._journal import FILE_NAME
+from samerun._journal import FILE_NAME, read_all
 from samerun._notices import notify
-from samerun._run_folder.history import Curve, read_curves
+from samerun._run_folder.history import curves_of
 from samerun._sources.formats.tfrecord.framing import framed
 
 _NAME = "events.out.tfevents.{}.samerun"  # TensorBoard reads a folder's files in order of name.
@@ -50,6 +50,7 @@ class EventFile:
         if self._has_failed:
             return
         row = self._row if step == self._step else {}
+        # Compared as text, so that NaN equals itself.
         replaces = any(row[name].hex() != values[name].hex() for name in row.keys() & values)
         with self._giving_up_on_errors():
             if replaces or step < self._step or self._path is None:
@@ -66,7 +67,7 @@ class EventFile:
 
     def _rewrite(self, stop: int) -> None:
         journal = self._folder / FILE_NAME
-        times, curves = read_curves(journal) if journal.exists() else (Curve(), {})
+        times, curves = curves_of(read_all(journal) if journal.exists() else [])
         self.close()
         for old in self._folder.glob(_NAME.format("*")):
             old.unlink()

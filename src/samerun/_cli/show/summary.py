@@ -129,7 +129,7 @@ class Summary:
 def summarise(path: Path) -> Summary:
     """Read the run in a folder or a journal. Raises ValueError or OSError if there is none."""
     journal, summary = _journal.find(path), Summary(str(path))
-    summary.curves = curves_of(summary.follow(journal))
+    _, summary.curves = curves_of(summary.follow(journal))
     if not summary.starts:
         raise ValueError(f"{journal} has no complete line. Try again once the run has started.")
     # A journal under another name is a copy: the checkpoints beside it may be another run's.

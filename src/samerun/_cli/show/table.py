@@ -62,7 +62,8 @@ def lines(table: list[Column], width: int) -> Iterator[str]:
             blocks.append([names])
         blocks[-1].append(column)
     for index, block in enumerate(blocks):
-        yield from [""] if index else []
+        if index > 0:
+            yield ""
         yield from (_GAP.join(row).rstrip() for row in zip(*block, strict=True))
 
 
