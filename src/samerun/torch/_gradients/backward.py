@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 
 from samerun._compat.torch.core import foreach_mul
-from samerun._compat.torch.distributed import gradients_to_keep_alive
 from samerun._errors import check_callable
 from samerun._loader.step import Step
 from samerun._samples.global_rng import seed_all
@@ -97,7 +96,6 @@ class Backward:
         self._checks = LossChecks(layout, warner, writers)
         # Kept between steps, to reuse their buckets. The key is the optimizer's name and the phase.
         self._hooked: dict[tuple[str | None, int], HookedReducer] = {}
-        self._kept_gradients: list[torch.Tensor | None] = []
         self._interrupted: int | None = None  # A step whose work could not be undone.
 
     def run(
@@ -162,7 +160,7 @@ class Backward:
 
     def _keep_gradients_alive(self, parameters: Iterable[torch.Tensor]) -> None:
         if self._layout.has_collective_passes:  # Only a sharded model has DTensor gradients.
-            self._kept_gradients = gradients_to_keep_alive(parameters)
+            self._layout.state.keep_gradients_alive(parameters)
 
     def _agree(
         self, step: Step, arguments: Arguments, parameters: dict[str, torch.Tensor]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from samerun._compat.torch.core import buffers_in, non_persistent_buffers, uncompiled
-from samerun._compat.torch.distributed import fsdp_modules
+from samerun._compat.torch.distributed import fsdp_modules, gradients_to_keep_alive
 from samerun._errors import ResumeError
 from samerun._samples.global_rng import loaded_generators
 from samerun.torch._tensors.plain import overwrite
@@ -42,6 +42,7 @@ class TrainingState:
         self.model, self.optimizer = uncompiled(model), optimizer
         self.extras = {name: uncompiled(extra) for name, extra in extras.items()}
         self._fsdp_modules = fsdp_modules(self.modules().values())
+        self._kept_gradients: list[torch.Tensor | None] = []
 
     def has_dtensors(self) -> bool:
         return any(map(is_dtensor, self.all_parameters().values()))
@@ -142,6 +143,11 @@ class TrainingState:
                 parameter.detach().copy_(state["parameters"][name])
             gradient = state["gradients"].get(name)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        self.keep_gradients_alive(self.parameters().values())
+
+    def keep_gradients_alive(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Call this after setting `.grad` to a DTensor, which an old torch may otherwise empty."""
+        self._kept_gradients = gradients_to_keep_alive(parameters)
 
     def named_parts(self) -> dict[str, object]:
         """Return each part that a script might change, keyed by the name that warnings use."""
