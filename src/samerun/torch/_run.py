@@ -333,7 +333,15 @@ class Run:
 
     def _checked_parent(self, start_from: str | os.PathLike[str] | None) -> Path | None:
         def check() -> Path | None:
-            return None if start_from is None else local_path(start_from, "start_from").expanduser()
+            if start_from is None:
+                return None
+            try:
+                return local_path(start_from, "start_from").expanduser()
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} If it is a mirror, a copy will not open. Pass it as mirror= to a Run "
+                    "with an empty folder, and then that folder as start_from=."
+                ) from None
 
         return self._comm.on_all("Run()", check)[self._comm.rank]
 

@@ -18,6 +18,8 @@ import forked
 from harness import TESTS
 from workloads import checkpoints, gpt, journal, linear, plain_loop, run_loop
 
+pytestmark = pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.8's SequentialLR
+
 AT, END = 4, 7
 
 
@@ -305,7 +307,7 @@ def test_a_bad_start_is_an_error_on_every_rank(tmp_path):
             (linear(), tmp_path / "none", sr.ResumeError, "does not exist"),
             (linear(), torn, sr.ResumeError, "damaged.*structure.pickle has 4 bytes"),
             (linear(), exported, sr.ResumeError, "is a file.*safetensors"),
-            (linear(), "s3://bucket/a" if rank else torn, ValueError, "is a URL"),
+            (linear(), "s3://bucket/a" if rank else torn, ValueError, "is a URL.* mirror= to"),
             (linear(), 3, TypeError, "start_from must be a str or a Path"),
             (linear(), tmp_path / "a" if rank else None, ValueError, "disagree.*start_from"),
         ]:
@@ -352,3 +354,22 @@ def test_a_steered_branch_has_the_same_bits_through_a_kill_on_any_layout(tmp_pat
     for name, rest in ("best", expected[-1:]), ("final", []):
         job, start_from = scripted("OneCycleLR", lr=0.011), tmp_path / "b/checkpoints" / name
         assert train(job, tmp_path / name, start_from=start_from) == rest
+
+
+@pytest.mark.parametrize("scheduler", ["LambdaLR", "nested LambdaLR"])
+def test_a_resume_warns_of_a_changed_function_and_of_no_other(tmp_path, scheduler):
+    for until in range(1, AT + 1):
+        train(scripted(scheduler), tmp_path, until)
+    with pytest.warns(UserWarning, match=r"extras\['scheduler'\] has another function"):
+        train(scripted(scheduler, 0.3), tmp_path, AT + 1)
+    train(scripted(scheduler, 0.3), tmp_path)
+
+
+def test_a_resume_does_not_warn_of_a_function_that_reads_what_has_trained(tmp_path):
+    for until in (2, 4):
+        job = scripted()
+        bias = job.model[0].bias
+        job.extras["scheduler"] = schedules.LambdaLR(
+            job.optimizer, lambda _, bias=bias: abs(bias[0].item())
+        )
+        assert len(train(job, tmp_path, until)) == 2

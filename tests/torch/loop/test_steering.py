@@ -378,3 +378,10 @@ def test_an_exception_after_a_save_does_not_wait_for_ranks_in_a_barrier(tmp_path
         RuntimeError,
         ZeroDivisionError,
     ]
+
+
+def test_a_loop_that_a_stop_once_ended_names_the_stop(tmp_path, caplog):
+    steer(tmp_path, 4, {1: stop})
+    steer(tmp_path, 6, {})
+    assert steer(tmp_path, 4, {}) == []
+    assert "at step 6 already, past the run.stop() at step 2" in caplog.text

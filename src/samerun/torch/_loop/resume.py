@@ -7,6 +7,7 @@ here, so a resume that is refused, or that never trains, leaves the run as it wa
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import uuid
 import warnings
@@ -26,7 +27,7 @@ from samerun.torch._checkpoints.format import CheckpointReader
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._loop.finding import Checkpoint, find_newest, read_parent
 from samerun.torch._loop.watches import Watches
-from samerun.torch._state.branch import BranchSettings
+from samerun.torch._state.branch import BranchSettings, lambda_rates
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.training_state import GeneratorStates, SavedState
 
@@ -151,7 +152,9 @@ def _load(layout: Layout, found: Checkpoint, watches: Watches) -> GeneratorState
         )
     if is_parents:
         _take_scripts_settings(layout, found, watches, saved)
-    layout.apply(saved)
+        layout.apply(saved)
+    else:
+        _apply_and_check_functions(layout, saved)
     if layout.topology.comm.rank > 0:
         return None
     if name := manifest.get("not_finite"):
@@ -170,6 +173,25 @@ def _load(layout: Layout, found: Checkpoint, watches: Watches) -> GeneratorState
     if not is_parents:
         watches.settings.check_resume(manifest.get("settings", {}))
     return saved["generators"]
+
+
+def _apply_and_check_functions(layout: Layout, saved: SavedState) -> None:
+    """Load a run's own state, and warn if a `LambdaLR`'s function has changed since."""
+    before = lambda_rates(layout.state, saved["extras"])
+    layout.apply(saved)
+    for name, pairs in before.items():
+        differing = [pair for pair in pairs if not math.isclose(*pair)]
+        # If loading has changed its rates, the function reads state that may have moved since.
+        if differing and pairs == lambda_rates(layout.state, saved["extras"]).get(name):
+            given, had = differing[0]
+            if layout.topology.comm.rank == 0:
+                warnings.warn(
+                    f"The script's settings have changed: extras[{name!r}] has another function, "
+                    f"which gives the rate {given:g} where the run had {had:g}. The run keeps the "
+                    "old rate until the scheduler's next step(). For a branch that takes the new "
+                    "one at once, pass another folder, and this one as start_from=.",
+                    stacklevel=1,
+                )
 
 
 def _take_scripts_settings(

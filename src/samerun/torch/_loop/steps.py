@@ -71,7 +71,9 @@ class StepLoop:
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
                     yield from self._run_until(stop, sigterm, before_step)
                 elif stop < self._position and self._comm.rank == 0:
-                    past = f"the run is at step {self._position} already, past until={stop}"
+                    is_until = stop == self._steering.until
+                    end = f"until={stop}" if is_until else f"the run.stop() at step {stop}"
+                    past = f"the run is at step {self._position} already, past {end}"
                     notify(f"{past}, so this loop takes no step.")
             self._watches.between_loops.end_loop()
         finally:

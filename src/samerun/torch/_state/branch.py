@@ -91,19 +91,11 @@ class BranchSettings:
         A function may read `others`, such as a tracker, so this loads them. If it does, its rate
         can differ without any change, since the tracker may have moved after the last `step()`.
         """
-
-        def rates() -> dict[str, list[tuple[float, float]]]:
-            found = {}
-            for name, extra in self._state.extras.items():
-                with contextlib.suppress(Exception):  # as with another kind of scheduler
-                    found[name] = list(_given_and_saved_rates(extra, self._extras[name]))
-            return found
-
-        before = rates()
+        before = lambda_rates(self._state, self._extras)
         for name, extra in others.items():
             with contextlib.suppress(Exception):  # The caller's load explains a failure.
                 extra.load_state_dict(copy.copy(self._extras[name]))
-        for name, pairs in rates().items():
+        for name, pairs in lambda_rates(self._state, self._extras).items():
             if pairs == before.get(name) and any(given != saved for given, saved in pairs):
                 self._changed[f"extras[{name!r}]"] = f"extras[{name!r}] has another function"
 
@@ -197,6 +189,15 @@ def _rebase(saved: _Group, group: _Group, old_base: float, floors: list[float]) 
     saved["lr"] = max([base * factor, *floors])
     if "initial_lr" in saved:
         saved["initial_lr"] = base
+
+
+def lambda_rates(state: TrainingState, saved: Any) -> dict[str, list[tuple[float, float]]]:
+    """Return `_given_and_saved_rates` of each extra. `saved` holds the extras' saved states."""
+    found = {}
+    for name, extra in state.extras.items():
+        with contextlib.suppress(Exception):  # as with another kind of scheduler
+            found[name] = list(_given_and_saved_rates(extra, saved[name]))
+    return found
 
 
 def _given_and_saved_rates(scheduler: Any, saved: Any) -> Iterator[tuple[float, float]]:
