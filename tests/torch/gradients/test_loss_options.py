@@ -156,6 +156,7 @@ def bad_calls(pair, rank):
     yield ValueError, "encoded twice", lambda x: encode(x) + is_second(x) * next(noise), options
     yield TypeError, r"the shape \(4,\)", encode, {"global_loss": lambda rows: rows.sum(1)}
     yield TypeError, "takes no count", encode, {"global_loss": lambda rows: (rows.sum(), 4)}
+    yield ValueError, "has no gradient", lambda x: encode(x).detach(), options
     yield RuntimeError, "no negatives", encode, {"global_loss": failing if is_last else contrast}
     if sr.World.detect().world_size > 1:
         yield ValueError, "rank 1 passes .*phase=1", loss, {"phase": rank}

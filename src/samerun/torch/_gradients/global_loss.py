@@ -199,6 +199,11 @@ def _loss_and_sums(returned: Any) -> tuple[torch.Tensor, sums.Sums]:
             f"global_loss returned {found}. Return the loss as a tensor of one element, or (the "
             "loss, a dict for run.sums). It takes no count: the loss is divided by nothing."
         )
+    if not loss.requires_grad:
+        raise ValueError(
+            "The loss that global_loss returned has no gradient. Compute it from the encoded rows, "
+            "and encode without detach() or no_grad()."
+        )
     return loss, sums.copy_of_sums(extra)
 
 

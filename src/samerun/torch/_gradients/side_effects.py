@@ -256,10 +256,10 @@ class SideEffectWatch:
             name = f"{prefix}.{key}".lstrip(".")
             if key not in core.non_persistent_buffers(self._modules[prefix]):
                 raise ValueError(
-                    f"The buffer {name!r} changed in a forward pass. Each rank sees other rows, so "
-                    "it would drift apart; only BatchNorm's statistics and spectral norm's vectors "
-                    "can be kept equal. Update it after backward(), as from run.sums, or put its "
-                    "module in eval mode."
+                    f"The buffer {name!r} changed in a forward pass. The ranks run different "
+                    "passes, and only BatchNorm's statistics and spectral norm's vectors can be "
+                    "kept equal. Update it after backward(), as from run.sums, or put its module "
+                    "in eval mode."
                 )
             warnings.warn(
                 f"The non-persistent buffer {name!r} changed in a forward pass. It is neither kept "
