@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import threading
-import uuid
 
 import pytest
 from torch import nn
@@ -16,32 +15,10 @@ from samerun._storage.remote.s3 import S3Store
 
 import forked
 from harness import free_port, wait_until
-from servers import KEY, SECRET, Minio, everything_said, isolate
+from servers import everything_said, isolate
 from workloads import checkpoints, linear, plain_loop, run_loop
 
-pytestmark = pytest.mark.engines
-
-
-@pytest.fixture(scope="module", autouse=True)
-def minio(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        isolate(patch, tmp_path_factory.mktemp("home"))
-        server = Minio(tmp_path_factory.mktemp("minio"))
-        patch.setenv("AWS_ENDPOINT_URL", server.url)
-        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
-        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        try:
-            server.start()
-            yield server
-        finally:
-            server.stop()
-            server.client.close()
-
-
-@pytest.fixture
-def bucket(minio):
-    minio.client.create_bucket(Bucket=(name := f"b{uuid.uuid4().hex}"))
-    return name
+pytestmark = [pytest.mark.engines, pytest.mark.usefixtures("minio")]
 
 
 def mirrored(minio, bucket):

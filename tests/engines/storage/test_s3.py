@@ -22,31 +22,9 @@ from samerun._storage.remote import retries
 
 from harness import run_python, wait_until
 from reading import plain, reference_module, rows
-from servers import KEY, SECRET, Minio, Proxy, everything_said, isolate
+from servers import KEY, SECRET, Proxy, everything_said
 
-pytestmark = pytest.mark.engines
-
-
-@pytest.fixture(scope="module", autouse=True)
-def minio(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        isolate(patch, tmp_path_factory.mktemp("home"))
-        server = Minio(tmp_path_factory.mktemp("minio"))
-        patch.setenv("AWS_ENDPOINT_URL", server.url)
-        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
-        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        try:
-            server.start()
-            yield server
-        finally:
-            server.stop()
-            server.client.close()
-
-
-@pytest.fixture
-def bucket(minio):
-    minio.client.create_bucket(Bucket=(name := f"b{uuid.uuid4().hex}"))
-    return name
+pytestmark = [pytest.mark.engines, pytest.mark.usefixtures("minio")]
 
 
 @pytest.fixture(scope="module")
