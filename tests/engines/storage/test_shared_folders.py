@@ -200,6 +200,7 @@ for step in run.steps():
     run.backward(step, lambda batch: model(batch).mean())
     if step.number == 4 and node == "a":
         print("at step 4", flush=True), hear("go on")
+    run.log({"one": 1})
 """
 
 
