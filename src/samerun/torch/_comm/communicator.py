@@ -26,6 +26,7 @@ from samerun._notices import Wait
 from samerun._run_folder.lock import require_held
 from samerun._world import World
 from samerun.torch._comm.init import abandon_collectives, group_timeout
+from samerun.torch._comm.transfer import Messages, Transfer
 
 T = TypeVar("T")
 
@@ -158,7 +159,17 @@ class Communicator:
         """Overwrite a flat CPU tensor of bytes with rank 0's."""
         self.wait(call, dist.broadcast(data, 0, self._host_group, async_op=True))
 
-    def wait(self, call: str, work: dist.Work, device_type: str = "cpu") -> None:
+    def start_transfer(self, sends: Messages, receives: Messages) -> Transfer:
+        """Start moving CPU tensors, on all ranks together. Messages to oneself are left out.
+
+        A rank's tensors for another must match that one's from it, in order and in size.
+        """
+        group = self._host_group or dist.group.WORLD
+        assert group is not None
+        sends, receives = ([m for m in each if m[0] != self.rank] for each in (sends, receives))
+        return Transfer(group, sends, receives)
+
+    def wait(self, call: str, work: dist.Work | Transfer, device_type: str = "cpu") -> None:
         """Wait for a collective by polling, so that Ctrl-C works and a long wait is reported."""
         if device_type != "cpu":
             work.wait()  # Orders the device's streams, and returns at once.
@@ -173,7 +184,7 @@ class Communicator:
         finally:
             _heartbeat.wait_in(None)
 
-    def _poll(self, call: str, work: dist.Work) -> bool:
+    def _poll(self, call: str, work: dist.Work | Transfer) -> bool:
         """Wait up to a second for a collective, and return whether it has ended."""
         try:
             work.wait(_POLL)

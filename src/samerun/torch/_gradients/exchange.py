@@ -1,0 +1,83 @@
+"""Moving slices of gradients between ranks. Nothing is added here.
+
+An all-reduce adds in an order that depends on the number of ranks, so each slice travels unsummed
+to its owner, and the owners then send their sums to all. Each half costs half of an all-reduce's
+bytes. On the CPU both are point-to-point messages; NCCL's collectives are as fast as those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from samerun._compat.torch.distributed import start_all_gather
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.transfer import Transfer
+
+
+class Exchange:
+    """Moves flat tensors between ranks, one at a time. Rank r owns slice r of each tensor.
+
+    All ranks of the communicator start their exchanges in the same order.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._in_flight: list[tuple[dist.Work | Transfer, str]] = []  # Each with its device type.
+        self._arriving: Sequence[torch.Tensor] = ()
+
+    def scatter(
+        self, outgoing: torch.Tensor, incoming: torch.Tensor, senders: int | Sequence[int]
+    ) -> None:
+        """Start fetching this rank's slice of each sender's `outgoing`.
+
+        `senders` are ranks in rising order, or a number of first ranks. `incoming` has room for a
+        slice of each. On any other rank, `outgoing` is empty.
+        """
+        comm, ranks = self._comm, range(senders) if isinstance(senders, int) else senders
+        width = len(incoming) // len(ranks)
+        slices = dict(zip(ranks, incoming.view(len(ranks), width).unbind(), strict=True))
+        work: dist.Work | Transfer
+        if incoming.is_cpu:
+            rows = outgoing.view(comm.size, width).unbind() if comm.rank in slices else ()
+            work = comm.start_transfer(enumerate(rows), slices.items())
+            if rows:
+                slices[comm.rank] = rows[comm.rank]
+        else:
+            work = dist.all_to_all_single(
+                _as_real(incoming),
+                _as_real(outgoing),
+                [width if rank in slices else 0 for rank in range(comm.size)],
+                [len(outgoing) // comm.size] * comm.size,
+                comm.group_for(incoming.device),
+                async_op=True,
+            )
+        self._in_flight, self._arriving = [(work, incoming.device.type)], list(slices.values())
+
+    def gather(self, full: torch.Tensor) -> None:
+        """Start filling each slice of `full` from its owner."""
+        comm, full = self._comm, _as_real(full)
+        slices = full.chunk(comm.size)
+        own = slices[comm.rank]
+        work: dist.Work | Transfer
+        if full.is_cpu:
+            work = comm.start_transfer(enumerate([own] * comm.size), enumerate(slices))
+        else:
+            work = start_all_gather(full, own, comm.group_for(full.device))
+        self._in_flight = [(work, full.device.type)]
+
+    def wait(self) -> Sequence[torch.Tensor]:
+        """Wait for the transfer. After a `scatter`, the first call returns each sender's slice.
+
+        They are views of `incoming`, but this rank's own may be a view of `outgoing`.
+        """
+        slices, self._arriving = self._arriving, ()
+        while self._in_flight:
+            self._comm.wait("Run.backward", *self._in_flight.pop())
+        return slices
+
+
+def _as_real(flat: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(flat) if flat.is_complex() else flat
