@@ -12,18 +12,14 @@ list it in `backward.SUMMATIONS`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 
-from samerun._compat.torch.distributed import start_all_gather
 from samerun.torch._comm.communicator import Communicator
-
-# Gloo's all-gather copies twice. For few ranks, one broadcast from each takes half the time.
-_BROADCAST_UP_TO_RANKS = 4
+from samerun.torch._gradients.exchange import Exchange
 
 
 class Accumulator(Protocol):
@@ -35,56 +31,6 @@ class Accumulator(Protocol):
     def add(self, *terms: torch.Tensor) -> None: ...
 
     def finish(self) -> torch.Tensor: ...
-
-
-class Exchange:
-    """Moves flat tensors between ranks, one at a time. Rank r owns slice r of each tensor.
-
-    An all-reduce adds in an order that depends on the number of ranks, so here each slice travels
-    unsummed to its owner. That costs an all-to-all a round, where DDP has an all-reduce a step.
-    """
-
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
-        self._in_flight: list[tuple[dist.Work, str]] = []  # Each with its device type.
-        self._arriving: Sequence[torch.Tensor] = ()
-
-    def scatter(self, outgoing: torch.Tensor, incoming: torch.Tensor, senders: int) -> None:
-        """Start filling `incoming` with this rank's slice of each sender's `outgoing`.
-
-        On a rank that is not among the first `senders`, `outgoing` is empty.
-        """
-        size, width = self._comm.size, len(incoming) // senders
-        work = dist.all_to_all_single(
-            _as_real(incoming),
-            _as_real(outgoing),
-            [width] * senders + [0] * (size - senders),
-            [len(outgoing) // size] * size,
-            self._comm.group_for(incoming.device),
-            async_op=True,
-        )
-        self._in_flight = [(work, incoming.device.type)]
-        self._arriving = incoming.view(senders, width).unbind()
-
-    def gather(self, full: torch.Tensor) -> None:
-        """Start filling each slice of `full` from its owner."""
-        full, group = _as_real(full), self._comm.group_for(full.device)
-        slices = full.chunk(self._comm.size)
-        if full.is_cpu and self._comm.size <= _BROADCAST_UP_TO_RANKS:
-            works = [
-                dist.broadcast(part, group=group, group_src=owner, async_op=True)
-                for owner, part in enumerate(slices)
-            ]
-        else:
-            works = [start_all_gather(full, slices[self._comm.rank], group)]
-        self._in_flight = [(work, full.device.type) for work in works]
-
-    def wait(self) -> Sequence[torch.Tensor]:
-        """Wait for the transfer. After a `scatter`, the first call returns the slices by rank."""
-        slices, self._arriving = self._arriving, ()
-        while self._in_flight:
-            self._comm.wait("Run.backward", *self._in_flight.pop())
-        return slices
 
 
 class Summation(NamedTuple):
@@ -153,7 +99,3 @@ def require_dense(name: str, gradient: torch.Tensor) -> None:
             f"The parameter {name!r} has a sparse gradient, whose sum has no fixed order. Make it "
             "dense: pass sparse=False to the embedding."
         )
-
-
-def _as_real(flat: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(flat) if flat.is_complex() else flat
