@@ -30,7 +30,8 @@ from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology
 from samerun.torch._evaluate import run_epoch
 from samerun.torch._gradients import compiling
-from samerun.torch._state.layout import Layout, ReportedError, choose_layout
+from samerun.torch._state.layout import Layout, ReportedError
+from samerun.torch._state.sharded_layouts import choose_layout
 from samerun.torch._state.training_state import TrainingState, capture_generators
 from samerun.torch._tensors import digests
 from samerun.torch._tensors.shards import full_tensor, is_dtensor

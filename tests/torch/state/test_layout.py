@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 from samerun.torch import init
 from samerun.torch._comm.topology import Topology
-from samerun.torch._state.layout import choose_layout
+from samerun.torch._state.sharded_layouts import choose_layout
 from samerun.torch._state.training_state import TrainingState
 
 import forked
