@@ -25,6 +25,59 @@ ENDLESS = 2**62
 _IDS_AT_A_TIME = 16_384
 
 
+class Round(NamedTuple):
+    """Consecutive micro-batches of a step. Each rank in turn takes a *block* of `width` of them."""
+
+    first: int
+    stop: int
+    width: int
+
+    @property
+    def places(self) -> range:
+        """The first micro-batch of each block. The step's last block may be short."""
+        return range(self.first, self.stop, self.width)
+
+    @property
+    def senders(self) -> int:
+        """How many ranks have a block. They are the first ones."""
+        return len(self.places)
+
+    @property
+    def passes(self) -> int:
+        """The length of the longest block, which is rank 0's."""
+        return min(self.width, self.stop - self.first)
+
+    def block(self, rank: int) -> range:
+        return range(self.first, self.stop)[rank * self.width : (rank + 1) * self.width]
+
+
+class Dealing(NamedTuple):
+    """Which rank gets which micro-batches. `Run` exchanges gradients once for each round."""
+
+    block: int = 1
+    is_pairwise: bool = False
+    """If so, `block` is a power of two, and is halved where it would give a rank too many.
+
+    Each block is then a subtree of the pairwise sum. There is a round for each binary digit 1 of a
+    rank's even share, rounded up, and no rank gets more than that share.
+    """
+
+    def rounds(self, count: int, ranks: int) -> list[Round]:
+        """Cut a step of `count` micro-batches into rounds.
+
+        >>> Dealing(8, is_pairwise=True).rounds(14, ranks=3)
+        [Round(first=0, stop=12, width=4), Round(first=12, stop=14, width=1)]
+        """
+        rounds, first, width = [], 0, self.block
+        while first < count:
+            if self.is_pairwise:
+                share = -(-(count - first) // ranks)
+                width = min(width, 1 << share.bit_length() - 1)
+            rounds.append(Round(first, min(first + ranks * width, count), width))
+            first += ranks * width
+        return rounds
+
+
 class MicroSpan(NamedTuple):
     """A micro-batch: its number in the global batch, and where it lies in the rank's rows."""
 
@@ -84,7 +137,7 @@ class Schedule:
         self, order: Order, micro_batch_size: int | None, per_round: int, rank: int, world_size: int
     ) -> None:
         self.order, self.micro_batch_size = order, micro_batch_size
-        self.per_round = per_round  # consecutive micro-batches that go to one rank
+        self.dealing = Dealing(per_round)
         self._latest: tuple[int, IdsAt] | None = None  # an epoch, and its shuffle
         self._set_rank(rank, world_size)
 
@@ -92,6 +145,12 @@ class Schedule:
         """Return a copy for another rank, which keeps what is known about a stream's epochs."""
         other: Self = copy.copy(self)
         other._set_rank(rank, world_size)
+        return other
+
+    def dealt(self, dealing: Dealing) -> Self:
+        """Return a copy that deals the micro-batches in another way."""
+        other = self.for_rank(self._rank, self._world_size)
+        other.dealing = dealing
         return other
 
     def unskipped(self) -> Self:
@@ -173,14 +232,15 @@ class Schedule:
         return -(-self.order.slot_count(size, number) // (self.micro_batch_size or 1))
 
     def micro_indices(self, count: int) -> list[int]:
-        """Return this rank's micro-batches: m goes to rank (m // per_round) % world_size."""
-        width = self.per_round
-        firsts = range(self._rank * width, count, self._world_size * width)
-        return [index for first in firsts for index in range(first, min(first + width, count))]
+        """Return this rank's micro-batches in a step that has `count` of them."""
+        rounds = self.dealing.rounds(count, self._world_size)
+        return [index for each in rounds for index in each.block(self._rank)]
 
     def busy_ranks(self, size: int, number: int) -> int:
-        """Return how many ranks a step of `size` samples has rows for, at most."""
-        return -(-self.micro_batch_count(size, number) // self.per_round)
+        """Return how many ranks a step of `size` samples has rows for."""
+        count, ranks = self.micro_batch_count(size, number), self._world_size
+        first_round = self.dealing.rounds(min(count, ranks * self.dealing.block), ranks)[:1]
+        return sum(each.senders for each in first_round)
 
     def layout(self, size: int, number: int) -> ShareLayout:
         """Return this rank's part of step `number`, if that has `size` samples."""
