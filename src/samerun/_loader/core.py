@@ -24,7 +24,7 @@ from samerun._loader.resuming import ON_CHANGE, OnChange, resume
 from samerun._loader.schedules import SlotSchedule, StreamSchedule
 from samerun._loader.step import Step
 from samerun._order.order import Order, Skips
-from samerun._order.schedule import ENDLESS, Schedule
+from samerun._order.schedule import ENDLESS, Dealing, Schedule
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch, Collate
 from samerun._storage.threads import lock_of_process
@@ -51,6 +51,7 @@ class LoaderCore:
     ) -> None:
         self._recipe, self._stream, self._unchanged_order = recipe, stream, order
         self.micro_batch_size, self.per_round = micro_batch_size, per_round
+        self._dealing = Dealing(per_round)
         self.world = world or _detect_world()
         self.world_is_detected = world is None
         self.cursor = Cursor(self._own_schedule(order))
@@ -197,6 +198,11 @@ class LoaderCore:
             if world != self.world:
                 self._become(world)
 
+    def deal(self, dealing: Dealing) -> None:
+        """From the next loop on, give the ranks the micro-batches that a `Run` has them add."""
+        if dealing != self._dealing:
+            self._dealing, self.cursor.schedule = dealing, self.schedule.dealt(dealing)
+
     def check_world(self) -> None:
         """Raise if the process has become another rank, unless Lightning's launcher did that."""
         if not self.world_is_detected or process.is_worker:
@@ -249,7 +255,7 @@ class LoaderCore:
         )
 
     def _own_schedule(self, order: Order) -> Schedule:
-        return self.schedule_of(order, self.micro_batch_size, self.per_round)
+        return self.schedule_of(order, self.micro_batch_size, self.per_round).dealt(self._dealing)
 
     def _follow(self, order: Order, step: int) -> None:
         """Go to a step of another order."""
