@@ -99,18 +99,32 @@ class Cache:
 
     def get(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> CacheEntry:
         """Return an entry, built if it is absent or `is_valid` rejects it. Messages name `what`."""
-        path = self.path_of(key)
-        for _ in range(_MOST_BUILDS):  # Another host may evict what this one is writing.
+        try:
+            return self.add(key, build, what, is_valid)
+        except ReadError:
+            raise
+        except OSError as error:
+            problem = error.strerror or str(error)
+        return self._build_in_memory(build, what, problem)
+
+    def add(self, key: str, build: Build, what: str, is_valid: Check | None = None) -> CacheEntry:
+        """Like `get`, but raise OSError if the cache cannot take the entry."""
+        path, builds = self.path_of(key), 0
+        while True:
             try:
                 self.check_private()
                 return _open(path, is_valid) or self._add(path, build, what, is_valid)
-            except ReadError:
-                raise
             except OSError as error:
-                problem = error.strerror or str(error)
-                if not is_gone(error):
-                    break
-        return self._build_in_memory(build, what, problem)
+                builds += 1  # Another host may evict what this one is writing.
+                if isinstance(error, ReadError) or not is_gone(error) or builds == _MOST_BUILDS:
+                    raise
+
+    def find(self, key: str) -> CacheEntry | None:
+        """Return an entry, or None if it is absent or damaged or the cache cannot be used."""
+        with contextlib.suppress(OSError):
+            self.check_private()
+            return _open(self.path_of(key), None)
+        return None
 
     def get_often(self, key: str, build: Build, what: str) -> CacheEntry:
         """Like `get`, but an entry that the cache cannot take is kept for the next call."""
