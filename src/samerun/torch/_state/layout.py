@@ -2,46 +2,37 @@
 
 A `Layout` clips, digests, exports, saves and loads, so no other code depends on the sharding. All
 layouts give the same bits and read each other's checkpoints. In the base class, every rank holds
-everything, as in DDP. A new layout overrides what differs, and has a case in `choose_layout`.
+everything, as in DDP. The others are in `sharded_layouts`, and override what differs.
 """
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from samerun._compat.torch.distributed import fsdp_groups, reset_fsdp
-from samerun._samples.batches import map_leaves
+from samerun._compat.torch.distributed import fsdp_groups
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
 from samerun.torch._state.training_state import (
     SavedState,
     TrainingState,
     capture_generators,
-    parameters_of,
 )
-from samerun.torch._state.zero1 import Zero1Partition, installed_partition
+from samerun.torch._state.zero1 import installed_partition
 from samerun.torch._tensors import digests, serialize
 from samerun.torch._tensors.plain import can_scale_together
 from samerun.torch._tensors.serialize import Packed, broadcast_packed
 from samerun.torch._tensors.shards import (
     Piece,
     box_of,
-    gather_each,
     is_dtensor,
     local,
-    sharded_like,
 )
 
 T = TypeVar("T")
-
-_OPTIMIZER_STATE = re.compile(r".*\.state\.(\d+)\.")  # The number is a parameter's index.
 
 ListTensors = Callable[[], Mapping[str, torch.Tensor]]
 WriteTensors = Callable[[Mapping[str, torch.Tensor], Iterable[torch.Tensor]], None]
@@ -175,7 +166,7 @@ class Layout:
         return state
 
     def _reader(self, saved: SavedTensors) -> serialize.Fetch:
-        return lambda name: _read_full(saved, name)
+        return lambda name: read_full(saved, name)
 
     def apply(self, saved: SavedState) -> None:
         """Load the result of `unpack` into the model, the optimizer and the extras."""
@@ -206,192 +197,13 @@ class Layout:
         self._comm.on_all(call, adopt)
 
 
-class Zero1Layout(Layout):
-    """Every rank holds the model, but only its own part of the optimizer's state."""
-
-    _is_partitioned = True
-
-    def __init__(self, state: TrainingState, topology: Topology) -> None:
-        super().__init__(state, topology)
-        optimizer = state.optimizer
-        self._partition = installed_partition(optimizer) or Zero1Partition(optimizer, topology.dp)
-
-    def _gather_optimizer_state(self, call: str) -> dict[int, object]:
-        structures = self._comm.on_all(call, lambda: self._pack_optimizer_state().structure)
-        others_state: dict[int, object] = {}
-        for structure in structures[1:]:
-            others_state |= serialize.unpack_references(structure)["optimizer"]["state"]
-        return others_state
-
-    def _pack(self, others_state: dict[int, object]) -> Packed:
-        """Each rank writes its own optimizer state, and rank 0's structure refers to all of it."""
-        return super()._pack(others_state) if self._comm.rank == 0 else self._pack_optimizer_state()
-
-    def _pack_optimizer_state(self) -> Packed:
-        own = {"optimizer": {"state": self.state.optimizer.state_dict()["state"]}}
-        return serialize.pack(own, unnamed=f"other.rank{self._comm.rank}")
-
-    def _writes(self, tensor: torch.Tensor) -> bool:
-        return True  # No two ranks pack the same tensor.
-
-    def _reader(self, saved: SavedTensors) -> serialize.Fetch:
-        def read(name: str) -> torch.Tensor | None:
-            match = _OPTIMIZER_STATE.match(name)
-            if match and name.startswith("optimizer.") and not self._partition.owns(int(match[1])):
-                return None
-            return _read_full(saved, name)
-
-        return read
-
-    def apply(self, saved: SavedState) -> None:
-        by_index = saved["optimizer"]["state"].items()
-        saved["optimizer"]["state"] = {i: each for i, each in by_index if self._partition.owns(i)}
-        super().apply(saved)
-
-    def synchronize(self, *, is_resumed: bool) -> None:
-        super().synchronize(is_resumed=is_resumed)
-        self._partition.install()
-
-
-class ShardedLayout(Layout):
-    """The parameters are DTensors, under FSDP2 or tensor parallel.
-
-    No rank ever holds the full model: norms, digests and exports gather a few tensors at a time.
-    """
-
-    has_collective_passes = True
-    _is_partitioned = True
-
-    def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
-        """On a failure, also abort the model's collectives, where other ranks may be blocked."""
-        try:
-            return self.topology.one_per_dp_rank(self._results_of(call, work))
-        except Exception:
-            if not self._comm.all_have_failed:
-                # A collective still waits for the failed rank, and would block the exit.
-                self.topology.abort_collectives()
-            reset_fsdp(self.state.modules().values())
-            raise
-
-    def _results_of(self, call: str, work: Callable[[], T]) -> list[T]:
-        try:
-            result = work()
-        except ReportedError as reported:
-            raise reported.__cause__ or reported from None
-        except Exception as error:
-            with self.topology.reporting_failure():
-                self._comm.all_gather(call, None, error)
-            raise
-        return self._comm.all_gather(call, result)
-
-    def agree_on_name(self, call: str, found: list[str]) -> str | None:
-        return super().agree_on_name(call, max(self._comm.all_gather(call, found[:1])))
-
-    def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Take each norm of a gathered gradient: combining shards' norms rounds differently."""
-        call = "Run.clip_grad_norm"
-        self._comm.all_gather(call, None)  # Gloo would abort if a rank were in another call.
-        gathered = enumerate(gather_each(self.topology, call, gradients, on_first=False))
-        own = {n: torch.linalg.vector_norm(full) for n, full in gathered if full is not None}
-        values = torch.stack([norm.double() for norm in own.values()]).tolist() if own else []
-        by_number: dict[int, float] = {}
-        for theirs in self._comm.all_gather(call, dict(zip(own, values, strict=True))):
-            by_number |= theirs
-        in_order = [by_number[number] for number in range(len(by_number))]
-        device = gradients[0].device if gradients else None
-        norms = torch.tensor(in_order, dtype=torch.float64, device=device)
-        typed = [norm.to(g.dtype.to_real()) for norm, g in zip(norms, gradients, strict=True)]
-        return torch.nn.utils.get_total_norm(typed, foreach=False)
-
-    def model_digest(self) -> str:
-        call, state, digest = "Run.digest", self.state.model.state_dict(), hashlib.sha256()
-        self._comm.all_gather(call, None)
-        dtensors = list(filter(is_dtensor, state.values()))
-        gathered = gather_each(self.topology, call, dtensors, on_first=True)
-        items = ((name, next(gathered) if is_dtensor(v) else v) for name, v in state.items())
-        digests.update_with_list(digest.update, items, len(state))
-        return self._comm.on_first(call, digest.hexdigest)
-
-    def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> str:
-        """The digest is of sums of integers, so the ranks can add up those of their shards."""
-        sums = [part for g in gradients if g is not None for part in self._own_integer_sums(g)]
-        if sums and self._comm.size > 1:
-            joined = torch.cat([part.long() for part in sums])
-            work = dist.all_reduce(joined, group=self._comm.group_for(joined.device), async_op=True)
-            self._comm.wait("Run.backward", work, joined.device.type)
-            totals = torch.split(joined, [len(part) for part in sums])
-            sums = [total.to(part.dtype) for total, part in zip(totals, sums, strict=True)]
-        return digests.of_sums([gradient is not None for gradient in gradients], sums)
-
-    def _own_integer_sums(self, gradient: torch.Tensor) -> list[torch.Tensor]:
-        """Return the full gradient's `integer_sums`, counting only the elements of this rank."""
-        box = box_of(gradient, self.topology.coordinate)
-        sums = list(digests.integer_sums(local(gradient)))
-        if not is_dtensor(gradient):
-            return [torch.zeros_like(part) for part in sums] if box.is_replica else sums
-        # The row sums lie along the first axis, and the column sums along the others.
-        axes = [slice(0, 1), slice(1, None)] if gradient.ndim > 1 else [slice(None)]
-        padded = []
-        for part, axis in zip(sums, axes, strict=True):
-            full = part.new_zeros(gradient.shape[axis])
-            if box.owned_numel:
-                full[box.slices[axis]] = part.view(box.sizes[axis])
-            padded.append(full.reshape(-1))
-        return padded
-
-    def state_digests(self) -> dict[str, str]:
-        parts = self.state.named_parts().items()
-        return {name: digests.of_value(map_leaves(local, part)) for name, part in parts}
-
-    def export(self, call: str, list_tensors: ListTensors, write: WriteTensors) -> None:
-        tensors = list_tensors()
-        self._comm.all_gather(call, None)
-        gathered = gather_each(self.topology, call, list(tensors.values()), on_first=True)
-
-        def write_or_send() -> None:
-            try:
-                if self._comm.rank == 0:
-                    write(tensors, (full for full in gathered if full is not None))
-            finally:
-                for _ in gathered:  # Every rank must take part in all the collectives.
-                    pass
-
-        self._comm.on_all(call, write_or_send)
-
-    def _reader(self, saved: SavedTensors) -> serialize.Fetch:
-        """Shard each saved tensor like the live tensor of that name, or else like its parameter."""
-        parameters = self.state.parameters()
-        templates = serialize.pack(self.state.capture()).tensors
-        templates |= {f"gradients.{name}": value for name, value in parameters.items()}
-        for prefix, optimizer in self.state.optimizers():
-            templates |= {f"{prefix}.state.{i}.": p for i, p in enumerate(parameters_of(optimizer))}
-
-        def read(name: str) -> torch.Tensor:
-            template = templates.get(name)
-            if template is None and (match := _OPTIMIZER_STATE.match(name)):
-                template = templates.get(match[0])
-            if template is None and name.startswith("extras."):
-                # A lazily built average has no live tensor: match a parameter by name suffix.
-                endings = (name[dot.end() :] for dot in re.finditer(r"\.", name))
-                template = next((parameters[each] for each in endings if each in parameters), None)
-            if not is_dtensor(template) or tuple(template.shape) != saved.shape(name):
-                return _read_full(saved, name)
-            box = box_of(template, self.topology.coordinate)
-            shard = saved.read(name, box.offsets, box.sizes)
-            return sharded_like(template, shard.to(template.device))
-
-        return read
+def read_full(saved: SavedTensors, name: str) -> torch.Tensor:
+    shape = saved.shape(name)
+    return saved.read(name, (0,) * len(shape), shape)
 
 
 def choose_layout(state: TrainingState, topology: Topology, shard_optimizer: bool) -> Layout:
-    """Return the layout of a state that has passed `_checks.check_sharding`."""
-    if state.has_dtensors():
-        return ShardedLayout(state, topology)
-    if shard_optimizer:
-        return Zero1Layout(state, topology)
-    return Layout(state, topology)
+    """Forward to `sharded_layouts`, until `Run` imports it from there."""
+    from samerun.torch._state import sharded_layouts
 
-
-def _read_full(saved: SavedTensors, name: str) -> torch.Tensor:
-    shape = saved.shape(name)
-    return saved.read(name, (0,) * len(shape), shape)
+    return sharded_layouts.choose_layout(state, topology, shard_optimizer)
