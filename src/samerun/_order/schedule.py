@@ -122,12 +122,13 @@ class Chunk(NamedTuple):
     ids: Ids
     layout: ShareLayout
     positions: Ids | None  # as in a `Share`
+    items: list[object] | None = None  # as in a `Share`; a stream's chunk has one step
 
     def shares(self) -> Iterator[Share]:
-        first, epoch, index, table, layout, positions = self
+        first, epoch, index, table, layout, positions, items = self
         for later, ids in enumerate(table):
             drawn_at = None if positions is None else positions[later]
-            yield Share(first + later, epoch, index + later, ids, layout, None, drawn_at)
+            yield Share(first + later, epoch, index + later, ids, layout, items, drawn_at)
 
 
 class Schedule:
