@@ -96,12 +96,28 @@ def on_device(batch, device):
     return batch.to(device)
 
 
-def plain_loop(job, until, device="cpu"):
+def tree(terms):
+    """The pairwise sum, where None is an absent gradient."""
+    if len(terms) <= 1:
+        return terms[0] if terms else None
+    half = 1
+    while 2 * half < len(terms):
+        half *= 2
+    left, right = tree(terms[:half]), tree(terms[half:])
+    return right if left is None else left if right is None else left + right
+
+
+def pairwise_loop(job, until, device="cpu"):
+    return plain_loop(job, until, device, is_pairwise=True)
+
+
+def plain_loop(job, until, device="cpu", is_pairwise=False):
     """Train by the definition, with no code of `samerun.torch`. Return each step's record."""
     trace = []
     for step in job.loader.steps(until):
         job.before(step)
         count, totals, earlier = 0, 0.0, take_gradients(job.model)
+        terms = {}
         for micro in step.micro_batches:
             sr.seed_all(micro.seed)
             result = job.loss_fn(on_device(micro.batch, device))
@@ -110,7 +126,12 @@ def plain_loop(job, until, device="cpu"):
             total.backward()
             count += n
             totals += total.item()
+            if is_pairwise:
+                terms[micro.index] = {p: g.clone() for p, g in take_gradients(job.model).items()}
         for parameter in job.model.parameters():
+            if terms:
+                places = range(max(terms) + 1)
+                parameter.grad = tree([terms.get(index, {}).get(parameter) for index in places])
             if parameter.grad is not None:
                 parameter.grad.mul_(1.0 / count)
         add_gradients(earlier)

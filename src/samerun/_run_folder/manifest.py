@@ -23,6 +23,12 @@ FILE_NAME, MIRROR_HEADER = "manifest.json", "mirror.json"
 
 Conditions = dict[str, object]
 """What a run's bits depend on besides its data and its state, such as the kind of device."""
+DEFAULT_CONDITIONS: Conditions = {
+    "tensor_parallel_size": 1,
+    "micro_batches_per_round": 1,
+    "summation": "ordered",
+}
+"""A condition that has its value from this table is not recorded."""
 
 
 class FileRecord(TypedDict):
@@ -119,7 +125,13 @@ def record_of(path: Path) -> FileRecord:
 
 
 def _version_of(facts: Mapping[str, object]) -> int:
-    """Return the version that these facts need. A reader of version 1 would train past a stop."""
+    """Return the version that these facts need.
+
+    A reader of version 1 would train past a stop, and one of version 2 would add in order.
+    """
+    conditions = facts.get("conditions")
+    if isinstance(conditions, Mapping) and "summation" in conditions:
+        return 3
     return 2 if "stops" in facts else 1
 
 

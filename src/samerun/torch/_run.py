@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,17 +28,19 @@ from samerun.torch._checkpoints import conditions, export, mirroring
 from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
+from samerun.torch._dealing import choose_dealing
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
+from samerun.torch._gradients.summation import SUMMATIONS
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.saving import Saver
 from samerun.torch._loop.steering import Request
 from samerun.torch._loop.steps import StepLoop
 from samerun.torch._loop.watches import Watches
-from samerun.torch._state.layout import choose_layout
+from samerun.torch._state.sharded_layouts import choose_layout
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._warnings import OnceWarner
 
@@ -73,6 +75,8 @@ class Run:
         tensorboard: Keeps the history in the folder as an event file too. Changes speed only.
         mirror: A URL, or a path on another disk, that gets each checkpoint and the journal in the
             background. A run whose folder is empty, or behind it, resumes from there.
+        summation: The order in which `backward` adds the micro-batches' gradients. `"pairwise"`
+            sends less between ranks, so use it on several hosts. Changes results.
 
     Raises:
         ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
@@ -97,6 +101,7 @@ class Run:
         start_from: str | os.PathLike[str] | None = None,
         tensorboard: bool = False,
         mirror: str | os.PathLike[str] | None = None,
+        summation: Literal["ordered", "pairwise"] = "ordered",
     ) -> None:
         _refuse_in_worker()
         path = checked_path(folder)
@@ -117,14 +122,19 @@ class Run:
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
+        _check_summation(summation, self._loader)
+        self._summation = summation
 
         self._join_ranks(state, loader, mesh, shard_optimizer)
         objects, tp_size = (model, *extras.values()), self._topology.tp_size
-        at_start = conditions.current(self._device, self._threads, self._loader, tp_size, objects)
+        at_start = conditions.current(
+            self._device, self._threads, self._loader, tp_size, summation, objects
+        )
         parent = self._checked_parent(start_from)
         options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
         sources = {"start_from": parent and str(parent), "the use of mirror=": place is not None}
-        self._require_agreement({**options, **sources}, at_start)
+        self._require_agreement({**options, **sources, "summation": summation}, at_start)
+        self._dealing = choose_dealing(self._layout, summation, self._loader.per_round)
         state.init_scalers()
         self._sums: dict[Any, Any] = {}
         self._folder = make_shared_folder(self._comm, path)
@@ -148,6 +158,7 @@ class Run:
         """
         if until is not None:
             until = check_int("until", until, minimum=0)
+        self._loader.deal(self._dealing)  # Another run may have had the loader since.
         return self._loop.steps(until, before_step=self._forget_sums)
 
     def backward(
@@ -317,9 +328,11 @@ class Run:
         """Resume or branch, and build what runs the steps."""
         layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
         checkpointer = Checkpointer(layout, folder, keep, warner)
-        self._backward = Backward(layout, loader.per_round, warner, checkpointer.writers)
+        writers = checkpointer.writers
+        self._backward = Backward(layout, self._summation, self._dealing, warner, writers)
         watches = Watches(layout, at_start)
         generators, not_finite = resume(layout, loader, folder, watches, on_change, parent)
+        loader.deal(self._dealing)
         checkpointer.note_start(loader.cursor.committed, not_finite)
         watches.settings.note_run_is_made()
         saver = Saver(layout, loader, folder, watches, checkpointer, checkpoint_every)
@@ -383,6 +396,16 @@ class Run:
                 "this rank. Pass what steps() yields, unedited."
             )
         return count
+
+
+def _check_summation(summation: str, loader: LoaderCore) -> None:
+    check_choice("summation", summation, tuple(SUMMATIONS))
+    if summation != "ordered" and loader.per_round > 1:
+        raise ValueError(
+            f"summation={summation!r} and the loader's micro_batches_per_round={loader.per_round} "
+            "are two orders for one sum. Leave out micro_batches_per_round: the pairwise sum "
+            "chooses its own rounds from the ranks at hand."
+        )
 
 
 def _refuse_in_worker() -> None:

@@ -8,35 +8,43 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from samerun._order.schedule import Round
 from samerun.torch import init
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients import backward
+from samerun.torch._gradients import backward, buckets
 from samerun.torch._gradients.buckets import BucketReducer
-from samerun.torch._gradients.ordered_sum import LeftFold
-from samerun.torch._gradients.reducer import Exchange, Summation
+from samerun.torch._gradients.exchange import Exchange
+from samerun.torch._gradients.summation import SUMMATIONS, Accumulator, Summation
 
 import forked
 from workloads import Job, bits, loader_of
 
-ORDERED = backward.SUMMATIONS["ordered"]
+ORDERED = SUMMATIONS["ordered"]
 TERMS = [torch.tensor([value, -0.0]) for value in (1e8, 1.0, -1e8, 1.0)]
 
 
+@pytest.mark.parametrize(("summation", "total"), [("ordered", 1.0), ("pairwise", 0.0)])
 @pytest.mark.parametrize("has_out", [False, True])
-@pytest.mark.parametrize("first_call", [1, 2, 4])
-def test_the_left_fold_has_the_same_bits_however_its_terms_arrive(has_out, first_call):
+@pytest.mark.parametrize("first_call", [1, 2, 3, 4])
+def test_a_sum_has_the_same_bits_however_its_terms_arrive(summation, total, has_out, first_call):
     terms, out = [term.clone() for term in TERMS], torch.empty(2) if has_out else None
-    fold = LeftFold(out)
-    fold.add(*terms[:first_call])
-    fold.add(*terms[first_call:])
-    assert bits(fold.finish()) == bits(torch.tensor([1.0, -0.0]))
-    assert fold.finish() is (out if has_out else terms[0])
+    accumulator = Accumulator(SUMMATIONS[summation], out)
+    accumulator.add(terms[:first_call], range(first_call))
+    if has_out:
+        assert list(map(bits, terms)) == list(map(bits, TERMS))
+        for term in terms[:first_call]:
+            term.fill_(5)  # As the next transfer would.
+    accumulator.add(terms[first_call:], range(first_call, 4))
+    result = accumulator.finish()
+    assert bits(result) == bits(torch.tensor([total, -0.0]))
+    assert result is (out if has_out else terms[0])
 
 
-def test_the_left_fold_adds_narrow_terms_in_the_dtype_of_its_output():
-    fold = LeftFold(torch.empty(1))
-    fold.add(torch.tensor([256.0]).bfloat16(), torch.tensor([1.0]).bfloat16())
-    assert fold.finish().item() == 257
+@pytest.mark.parametrize("summation", SUMMATIONS)
+def test_narrow_terms_are_added_in_the_dtype_of_the_output(summation):
+    accumulator = Accumulator(SUMMATIONS[summation], torch.empty(1))
+    accumulator.add(torch.tensor([[256.0], [1.0]] * 2).bfloat16().unbind(), range(4))
+    assert accumulator.finish().item() == 514
 
 
 def test_a_bucket_reducer_is_freed_at_once_and_takes_its_hooks_along():
@@ -53,7 +61,7 @@ def test_a_bucket_reducer_is_freed_at_once_and_takes_its_hooks_along():
     assert parameter.grad.tolist() == [1, 1, 1]
 
 
-def test_a_step_can_be_abandoned_after_its_transfer_has_failed():
+def test_a_step_can_be_abandoned_after_its_transfer_has_failed(monkeypatch):
     class LostContact(Communicator):
         def wait(self, *_):
             raise ZeroDivisionError
@@ -62,48 +70,37 @@ def test_a_step_can_be_abandoned_after_its_transfer_has_failed():
         def scatter(self, outgoing, incoming, senders):
             self._in_flight, self._arriving = [(None, "cpu")], [incoming]
 
-    parameter, summation = torch.nn.Parameter(torch.ones(3)), ORDERED._replace(make_exchange=Broken)
-    reducer = BucketReducer({"p": parameter}, summation, LostContact.alone(), None)
-    with reducer.round(senders=1):
+    monkeypatch.setattr(buckets, "Exchange", Broken)
+    parameter = torch.nn.Parameter(torch.ones(3))
+    reducer = BucketReducer({"p": parameter}, ORDERED, LostContact.alone(), None)
+    with reducer.round(Round(0, 1, 1)):
         pass
-    with pytest.raises(ZeroDivisionError), reducer.round(senders=1):
+    with pytest.raises(ZeroDivisionError), reducer.round(Round(1, 2, 1)):
         pass
     reducer.finish_step(present=0)
     assert parameter.grad is None
 
 
-class RightFold:
-    """An accumulator that computes `g0 + (g1 + (g2 + ...))`."""
-
-    def __init__(self, out):
-        self.out, self.terms = out, []
-
-    def add(self, *terms):
-        self.terms += [term.clone() for term in terms]
-
-    def finish(self):
-        total = sum(reversed(self.terms))
-        return total if self.out is None else self.out.copy_(total)
-
-
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_another_summation_needs_only_its_line_in_the_table(tmp_path, world_size):
-    def gradient(name, mesh=None):
+    def gradient(name, mesh=None, **options):
         model = torch.nn.Linear(1, 2, bias=False)
         if mesh is not None:
             fully_shard(model, mesh=mesh)
         rows = torch.tensor([[1.0], [1.0], [1e8], [-1e8]])  # From the left, the ones are lost.
         loader = loader_of(rows, global_batch_size=4, micro_batch_size=1, shuffle=False)
         job = Job(model, torch.optim.SGD(model.parameters()), loader, lambda x: model(x).sum())
-        job.run(tmp_path / name, mesh=mesh).backward(loader.step(0), job.loss_fn)
+        job.run(tmp_path / name, mesh=mesh, **options).backward(loader.step(0), job.loss_fn)
         return bits(model.weight.grad)
 
     def rank_main(rank):
         init()
         mesh = init_device_mesh("cpu", (world_size,), mesh_dim_names=("dp",))
         left = [gradient("left"), gradient("left-fsdp", mesh)]
-        backward.SUMMATIONS["ordered"] = Summation(RightFold)
-        return left, [gradient("right"), gradient("right-fsdp", mesh)]
+        backward.SUMMATIONS["right"] = Summation(is_due=lambda *places: False)
+        return left, [
+            gradient(name, each, summation="right") for name, each in (("a", None), ("b", mesh))
+        ]
 
     expected = [bits(torch.zeros(2, 1))] * 2, [bits(torch.full((2, 1), 0.5))] * 2
     assert forked.values(world_size, rank_main) == [expected] * world_size

@@ -76,6 +76,10 @@ def post_accumulate_grad_hooks(parameter: torch.Tensor) -> list[object]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
+def foreach_add(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(terms))
+
+
 def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 

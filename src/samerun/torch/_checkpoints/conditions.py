@@ -16,10 +16,7 @@ import torch
 
 from samerun._compat.torch.core import float32_precisions, is_compiled
 from samerun._loader.core import LoaderCore
-from samerun._run_folder.manifest import Conditions, Manifest
-
-_DEFAULTS: Conditions = {"tensor_parallel_size": 1, "micro_batches_per_round": 1}
-"""A condition that has its value from this table is not recorded."""
+from samerun._run_folder.manifest import DEFAULT_CONDITIONS, Conditions, Manifest
 
 _Changes = dict[str, list[object]]  # An old and a new value for each name.
 
@@ -52,20 +49,29 @@ def pinned(device: torch.device, threads: int) -> Iterator[None]:
 
 
 def current(
-    device: torch.device, threads: int, loader: LoaderCore, tp_size: int, objects: Iterable[object]
+    device: torch.device,
+    threads: int,
+    loader: LoaderCore,
+    tp_size: int,
+    summation: str,
+    objects: Iterable[object],
 ) -> Conditions:
     """`objects` are the model and the extras as the user passed them, compiled or not."""
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     if device.type == "cpu":
         kind = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     roots = [each for each in objects if isinstance(each, torch.nn.Module)]
-    counts = {"tensor_parallel_size": tp_size, "micro_batches_per_round": loader.per_round}
+    chosen = {
+        "tensor_parallel_size": tp_size,
+        "micro_batches_per_round": loader.per_round,
+        "summation": summation,
+    }
     return {
         "device": f"{device.type} ({kind})" if kind else device.type,
         "torch": str(torch.__version__),
         "threads": threads,
         "micro_batch_size": loader.micro_batch_size,
-        **{name: count for name, count in counts.items() if count != _DEFAULTS[name]},
+        **{name: value for name, value in chosen.items() if value != DEFAULT_CONDITIONS[name]},
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,  # type: ignore[no-untyped-call]
         "compiled": any(is_compiled(each) for root in roots for each in root.modules()),
@@ -106,7 +112,7 @@ class ConditionsWatch:
 
     def _warn_of_changes(self, old: Conditions, new: Conditions, checkpoint: object) -> _Changes:
         """Warn of changes not yet reported, and return them. Ignore what `old` did not record."""
-        old, new = _DEFAULTS | old, _DEFAULTS | new
+        old, new = DEFAULT_CONDITIONS | old, DEFAULT_CONDITIONS | new
         names = [name for name in new if name in old and name not in self.changed]
         changes = {name: [old[name], new[name]] for name in names if old[name] != new[name]}
         if named := [f"{name} was {old[name]} and is {new[name]}" for name in changes]:

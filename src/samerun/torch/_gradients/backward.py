@@ -17,6 +17,7 @@ import torch
 from samerun._compat.torch.core import foreach_mul
 from samerun._errors import check_callable
 from samerun._loader.step import Step
+from samerun._order.schedule import Dealing
 from samerun._samples.global_rng import seed_all
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients import compiling, sums
@@ -27,24 +28,20 @@ from samerun.torch._gradients.global_loss import GlobalLossFunction as GlobalLos
 from samerun.torch._gradients.idle_ranks import spare_micro_batch
 from samerun.torch._gradients.loss_checks import LossChecks
 from samerun.torch._gradients.loss_checks import LossFunction as LossFunction
-from samerun.torch._gradients.ordered_sum import LeftFold
 from samerun.torch._gradients.passes import Call, Rounds, loss_pass
 from samerun.torch._gradients.phases import Phase
-from samerun.torch._gradients.reducer import Reducer, Summation
+from samerun.torch._gradients.reducer import Reducer
 from samerun.torch._gradients.side_effects import (
     BufferEffects,
     BufferReplay,
     SideEffectWatch,
     require_one_start,
 )
+from samerun.torch._gradients.summation import SUMMATIONS
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.plain import can_scale_together
 from samerun.torch._tensors.shards import local
 from samerun.torch._warnings import OnceWarner
-
-SUMMATIONS = {
-    "ordered": Summation(LeftFold, matches_autograd=True),
-}
 
 # Bounds the memory of a loop that gives every step a new phase, and freezes other parameters in it.
 _REDUCERS_PER_OPTIMIZER = 4
@@ -86,13 +83,13 @@ class Backward:
     def __init__(
         self,
         layout: Layout,
-        per_round: int,
+        summation: str,
+        dealing: Dealing,
         warner: OnceWarner,
         writers: Communicator,
-        summation: str = "ordered",
     ) -> None:
         self._layout, self._topology = layout, layout.topology
-        self._per_round, self._summation = per_round, SUMMATIONS[summation]
+        self._summation, self._dealing = SUMMATIONS[summation], dealing
         self._checks = LossChecks(layout, warner, writers)
         # Kept between steps, to reuse their buckets. The key is the optimizer's name and the phase.
         self._hooked: dict[tuple[str | None, int], HookedReducer] = {}
@@ -119,7 +116,10 @@ class Backward:
         reducers = self._reducers_for(phase)
         buffers = BufferReplay(modules, kept=(first, micro_batch_count))
         watch = SideEffectWatch(modules, parameters, phase, buffers)
-        call = Call(_call(step), step, micro_batch_count, layout, device, phase, checks, buffers)
+        rounds = self._dealing.rounds(micro_batch_count, self._topology.dp.size)
+        call = Call(
+            _call(step), step, micro_batch_count, rounds, layout, device, phase, checks, buffers
+        )
         self._interrupted = step.number
         earlier = [(p, p.grad) for p in (*phase.parameters.values(), *phase.others)]
         self._keep_gradients_alive(parameters.values())
@@ -208,7 +208,7 @@ class Backward:
             if len(kept) == _REDUCERS_PER_OPTIMIZER:
                 del self._hooked[kept[0]]
             if dp.size == 1:
-                hooked = SingleRankReducer(plain, summation, self._per_round)
+                hooked = SingleRankReducer(plain, summation)
             else:
                 send = self._checks.run_own_collective
                 send_early = None if self._layout.has_collective_passes else send
@@ -217,7 +217,7 @@ class Backward:
         if not groups:
             return [hooked]
         is_in_loss = self._checks.is_in_loss
-        return [hooked, FsdpReducer(phase, summation, dp, self._per_round, groups, is_in_loss)]
+        return [hooked, FsdpReducer(phase, summation, self._topology, groups, is_in_loss)]
 
     def _sum_gradients(
         self, call: Call, arguments: Arguments, reducers: list[Reducer], watch: SideEffectWatch
@@ -233,7 +233,7 @@ class Backward:
             for reducer in reducers:
                 reducer.start_step()
             with compiling.one_kernel_for_each_shape():
-                results = rounds.run(reducers, self._per_round)
+                results = rounds.run(reducers)
             watch.check(is_alone=layout.topology.dp.size == 1)
             if whole is not None:
                 whole.check_repeated()

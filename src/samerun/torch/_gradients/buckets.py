@@ -9,7 +9,9 @@ of the step the ranks all-gather the slices. Buckets take twice the gradients' m
 
 Full buckets are sent at once, in a fixed order. A rank waits for a transfer only when the next
 round needs the bucket, so the exchange overlaps the backward and the next forward pass. With
-several micro-batches a round, a rank first adds their gradients in the bucket.
+several micro-batches a round, a rank first adds their gradients: the leftmost partial sum lies in
+the bucket, and the others where autograd has left them. So a round costs one copy, and each copy
+and each addition is one call for a whole bucket.
 """
 
 from __future__ import annotations
@@ -23,9 +25,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from samerun._compat.torch.core import gradient_dtype
+from samerun._compat.torch.core import foreach_add, foreach_copy, gradient_dtype
+from samerun._order.schedule import Round
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation, require_dense
+from samerun.torch._gradients.exchange import Exchange
+from samerun.torch._gradients.reducer import Reducer, require_dense
+from samerun.torch._gradients.summation import Accumulator, PartialSums, Summation
 from samerun.torch._tensors.shards import is_dtensor, local, sharded_like
 
 if TYPE_CHECKING:
@@ -34,6 +39,8 @@ if TYPE_CHECKING:
 BUCKET_BYTES = 8 << 20
 # A gradient starts where a tensor of its own would: kernels choose their path by the alignment.
 _ALIGNMENT_BYTES = 512
+
+_Gradients = dict[int, torch.Tensor]  # By their parameters' index. An absent one has no entry.
 
 
 class HookedReducer(Reducer):
@@ -60,7 +67,7 @@ class HookedReducer(Reducer):
 
     def on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         gradient = parameter.grad
-        if not self._senders or gradient is None:
+        if self._round is None or gradient is None:
             return
         self._note_gradient(index)
         require_dense(self._names[index], gradient)
@@ -69,7 +76,7 @@ class HookedReducer(Reducer):
                 f"The parameter {self._names[index]!r} is {parameter.dtype} but its gradient is "
                 f"{gradient.dtype}. Set its grad_dtype to that type."
             )
-        if self._is_real:
+        if self._index is not None:
             self._take(index, parameter, gradient)
         else:
             parameter.grad = None
@@ -82,53 +89,40 @@ class HookedReducer(Reducer):
 class SingleRankReducer(HookedReducer):
     """Within a round, autograd adds into `.grad` as in the plain loop, which copies nothing."""
 
-    def __init__(
-        self, parameters: Mapping[str, torch.Tensor], summation: Summation, per_round: int
-    ) -> None:
+    def __init__(self, parameters: Mapping[str, torch.Tensor], summation: Summation) -> None:
         super().__init__(parameters)
         self._summation = summation
-        self._autograd_adds_all = summation.matches_autograd and per_round == 1
-        self._sums: dict[int, Accumulator] = {}
+        self._sums: PartialSums[_Gradients] = PartialSums(summation)
         self._has_grad: set[int] = set()  # The parameters whose `.grad` autograd is adding to.
-        # The addresses of this step's gradients. A freed and reused address only costs a copy.
-        self._storages: set[int] = set()
+        self._storages: set[int] = set()  # Those of these gradients.
 
     def start_step(self) -> None:
         super().start_step()
-        self._sums, self._has_grad, self._storages = {}, set(), set()
+        self._sums, self._has_grad, self._storages = PartialSums(self._summation), set(), set()
 
     def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Clone a gradient that shares memory or is unaligned, to match those from buckets.
+        if index not in self._has_grad:
+            self._has_grad.add(index)
+            if _needs_copy(gradient, self._storages):
+                parameter.grad = gradient.clone()
 
-        Autograd can hand two parameters views of one tensor, and then adds to both at once.
-        """
-        if index in self._has_grad:
+    def _end_round(self, round: Round) -> None:
+        if self._summation.matches_autograd and round.width == 1:
             return
-        self._has_grad.add(index)
-        shard = local(gradient)
-        storage = shard.untyped_storage().data_ptr()
-        if shard.storage_offset() or storage in self._storages:
-            parameter.grad = gradient.clone()
-        self._storages.add(storage)
-
-    def _end_round(self) -> None:
-        if self._autograd_adds_all:
-            return
-        for index, parameter in enumerate(self._trained):
-            if parameter.grad is not None:
-                if index not in self._sums:
-                    self._sums[index] = self._summation.make_accumulator(None)
-                self._sums[index].add(parameter.grad)
-                parameter.grad = None
-        self._has_grad.clear()
+        gradients = {i: p.grad for i, p in enumerate(self._trained) if p.grad is not None}
+        for parameter in self._trained:
+            parameter.grad = None
+        self._sums.push(gradients, range(round.first, round.stop), _add_gradients)
+        self._has_grad, self._storages = set(), set()
 
     def finish_step(self, present: int) -> None:
-        sums, self._sums = self._sums, {}
+        sums, self._sums = self._sums, PartialSums(self._summation)
+        totals = sums.finish(_add_gradients) if present and sums.waiting else {}
         for index, parameter in enumerate(self._trained):
             if not present >> index & 1:
                 parameter.grad = None
-            elif index in sums:
-                parameter.grad = sums[index].finish()
+            elif index in totals:
+                parameter.grad = totals[index]
 
 
 class BucketReducer(HookedReducer):
@@ -148,24 +142,34 @@ class BucketReducer(HookedReducer):
         self._buckets = [Bucket(group, summation, comm) for group in _fill_buckets(self._trained)]
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.parameters}
         self._sent = 0  # How many buckets have been sent in this round.
+        self._storages: set[int] = set()  # Those of this pass's gradients that are being kept.
 
-    def start_pass(self, *, is_real: bool, is_last: bool) -> None:
-        super().start_pass(is_real=is_real, is_last=is_last)
+    def end_pass(self) -> None:
         for bucket in self._buckets:
-            bucket.awaited = set(bucket.parameters)
+            if bucket.arrived:
+                self._collect(bucket)
+        self._storages.clear()
 
     def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._bucket_of[index].put(index, local(gradient).detach())
-        parameter.grad = None
-        if self._is_last and self._send_early is not None:
-            while self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
-                self._send_early(self._buckets[self._sent].send, self._senders)
+        bucket, parameter.grad = self._bucket_of[index], None
+        bucket.arrived[index] = local(gradient)
+        if len(bucket.arrived) < len(bucket.parameters):
+            return
+        self._collect(bucket)
+        bucket.is_full = self._is_last
+        if self._send_early is not None:
+            while self._sent < len(self._buckets) and self._buckets[self._sent].is_full:
+                self._send_early(self._buckets[self._sent].send, self._round)
                 self._sent += 1
 
-    def _end_round(self) -> None:
+    def _collect(self, bucket: Bucket) -> None:
+        assert self._index is not None
+        bucket.collect(self._index, self._storages)
+
+    def _end_round(self, round: Round) -> None:
         unsent, self._sent = self._buckets[self._sent :], 0
         for bucket in unsent:
-            bucket.send(self._senders)
+            bucket.send(round)
 
     def finish_step(self, present: int) -> None:
         if not present:
@@ -204,10 +208,11 @@ class Bucket:
         self, parameters: dict[int, torch.Tensor], summation: Summation, comm: Communicator
     ) -> None:
         self.parameters = parameters
-        self.awaited: set[int] = set()
-        """The parameters whose gradients this pass has not given yet."""
-        self._make_accumulator = summation.make_accumulator
-        self._exchange, self._rank = summation.make_exchange(comm), comm.rank
+        self.arrived: _Gradients = {}
+        """This pass's gradients, until `collect` takes them."""
+        self.is_full = False
+        """Whether the round's last pass has given all its gradients."""
+        self._summation, self._exchange, self._rank = summation, Exchange(comm), comm.rank
         first = next(iter(parameters.values()))
         dtype = gradient_dtype(first)
         unit = _ALIGNMENT_BYTES // dtype.itemsize
@@ -223,30 +228,32 @@ class Bucket:
         self._outgoing_views = self._views(self._outgoing)
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
         self._absent = complex(-0.0, -0.0) if dtype.is_complex else -0.0
-        self._filled: set[int] = set()  # The parameters that have a gradient in this round.
+        self._block: PartialSums[_Gradients] = PartialSums(summation)  # Of this round's passes.
+        self._places = range(0)  # Of the slices that are on their way.
         # The buffer for the step's sum, and the accumulator that fills this rank's slice of it.
         self._step_sum: tuple[torch.Tensor, Accumulator] | None = None
 
-    def put(self, index: int, gradient: torch.Tensor) -> None:
-        if not self._filled:  # The last round's transfer may still be reading the bucket.
-            self._receive()
-        if index in self._filled:
-            self._outgoing_views[index].add_(gradient)
-        else:
-            self._outgoing_views[index].copy_(gradient)
-            self._filled.add(index)
-        self.awaited.discard(index)
+    def collect(self, place: int, storages: set[int]) -> None:
+        """Add the gradients that have `arrived` from the micro-batch at `place` to the round's."""
+        gradients, self.arrived = self.arrived, {}
+        waiting = self._block.waiting
+        if not waiting:
+            gradients = self._store(gradients)
+        self._block.push(gradients, range(place, place + 1), _add_gradients)
+        if len(waiting) > 1 and waiting[-1] is gradients:
+            gradients |= {i: g.clone() for i, g in gradients.items() if _needs_copy(g, storages)}
 
-    def send(self, senders: int) -> None:
-        """Start the exchange of a round in which the first `senders` ranks had a micro-batch."""
-        self._receive()
-        filled, self._filled = self._filled, set()
-        outgoing = self._outgoing[:0]
+    def send(self, round: Round) -> None:
+        """Start the exchange of a round."""
+        self.is_full = False
+        filled = self._store(self._block.finish(_add_gradients) if self._block.waiting else {})
+        outgoing, senders = self._outgoing[:0], round.senders
         if self._rank < senders:
             outgoing = self._outgoing
-            for index in self.parameters.keys() - filled:
+            for index in self.parameters.keys() - filled.keys():
                 self._outgoing_views[index].fill_(self._absent)
         self._exchange.scatter(outgoing, self._incoming[: senders * self._width], senders)
+        self._places = round.places
 
     def start_gathering(self) -> None:
         """Finish this rank's slice of the sum, and start fetching the others."""
@@ -275,11 +282,42 @@ class Bucket:
             if self._step_sum is None:
                 full = torch.empty_like(self._outgoing)
                 own_slice = full.narrow(0, self._rank * self._width, self._width)
-                self._step_sum = full, self._make_accumulator(own_slice)
-            self._step_sum[1].add(*slices)
+                self._step_sum = full, Accumulator(self._summation, own_slice)
+            self._step_sum[1].add(slices, self._places)
+
+    def _store(self, gradients: _Gradients) -> _Gradients:
+        """Copy into the bucket those that are not there, and return its views of them all."""
+        self._receive()  # The last round's transfer may still be reading the bucket.
+        views = self._outgoing_views
+        if new := [index for index, each in gradients.items() if each is not views[index]]:
+            with torch.no_grad():
+                foreach_copy([views[i] for i in new], [gradients[i] for i in new])
+        return {index: views[index] for index in gradients}
 
     def _views(self, flat: torch.Tensor) -> dict[int, torch.Tensor]:
         return {index: flat.as_strided(*each) for index, each in self._geometry.items()}
+
+
+def _add_gradients(left: _Gradients, right: _Gradients) -> _Gradients:
+    if both := [index for index in right if index in left]:
+        with torch.no_grad():
+            foreach_add([local(left[i]) for i in both], [local(right[i]) for i in both])
+    for index in right.keys() - left.keys():
+        left[index] = right[index].clone()  # It may share its memory, and will be added to.
+    return left
+
+
+def _needs_copy(gradient: torch.Tensor, storages: set[int]) -> bool:
+    """Say whether a gradient is unlike one from a bucket, or shares one of these storages.
+
+    Autograd can hand two parameters views of one tensor, and adding to one would add to both. A
+    storage's address may have been freed and used again, which only costs a copy.
+    """
+    shard = local(gradient)
+    storage = shard.untyped_storage().data_ptr()
+    is_shared = storage in storages
+    storages.add(storage)
+    return is_shared or shard.storage_offset() > 0 or shard.is_conj()
 
 
 def _gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:

@@ -7,13 +7,13 @@ at the end of the step and none is left waiting.
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from samerun._loader.step import MicroBatch, Step
+from samerun._order.schedule import Round
 from samerun._samples.global_rng import seed_all
 from samerun.torch._gradients import sums
 from samerun.torch._gradients.idle_ranks import fresh_copy
@@ -37,6 +37,7 @@ class Call:
     name: str
     step: Step
     micro_batch_count: int  # Of all ranks together.
+    rounds: list[Round]
     layout: Layout
     device: torch.device
     phase: Phase
@@ -78,24 +79,22 @@ class Rounds:
         self._outputs: list[tuple[int, sums.Returned, str]] = []
         self._failure: Exception | None = None
 
-    def run(self, reducers: list[Reducer], per_round: int) -> list[sums.MicroBatchResult]:
-        """In each round, each rank takes the next `per_round` micro-batches."""
-        dp, count = self._call.layout.topology.dp, self._call.micro_batch_count
+    def run(self, reducers: list[Reducer]) -> list[sums.MicroBatchResult]:
+        rank = self._call.layout.topology.dp.rank
         mine = {micro.index: micro for micro in self._call.step.micro_batches}
-        for first in range(0, count, dp.size * per_round):
-            remaining = range(first, count)
-            own = remaining[dp.rank * per_round : (dp.rank + 1) * per_round]
-            senders = min(dp.size, math.ceil(len(remaining) / per_round))
+        for round in self._call.rounds:
+            own = round.block(rank)
             # Under FSDP, every rank runs as many passes as data-parallel rank 0.
-            passes = len(own) if self._spare is None else min(per_round, len(remaining))
+            passes = len(own) if self._spare is None else round.passes
             with contextlib.ExitStack() as stack:
                 for reducer in reducers:
-                    stack.enter_context(reducer.round(senders))
+                    stack.enter_context(reducer.round(round))
                 for number in range(passes):
                     index = own[number] if number < len(own) else None
                     micro = None if index is None else mine.get(index)
+                    real = None if micro is None else index
                     for reducer in reducers:
-                        reducer.start_pass(is_real=micro is not None, is_last=number == passes - 1)
+                        reducer.start_pass(real, is_last=number == passes - 1)
                     self._run_one(index, micro)
                     for reducer in reducers:
                         reducer.end_pass()

@@ -1,0 +1,64 @@
+"""How many consecutive micro-batches a rank adds alone before it sends their sum.
+
+Under `summation="pairwise"` that changes no bits. Each doubling halves the traffic, and keeps one
+more partial sum, which is as large as the unsharded gradients. So blocks are as large as a cap on
+that memory allows.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+
+import torch
+
+from samerun._compat.torch.core import gradient_dtype, local
+from samerun._order.schedule import Dealing
+from samerun._storage.sizes import parse_size
+from samerun.torch._state.layout import Layout
+from samerun.torch._state.training_state import parameters_of
+
+_CALL, _VARIABLE = "Run()", "SAMERUN_SUM_MEMORY"
+_DEFAULT_SHARE = 1 / 8  # Of a device's memory.
+_MOST_DOUBLINGS = 30
+
+
+def choose_dealing(layout: Layout, summation: str, per_round: int) -> Dealing:
+    """All ranks call it, and get the same answer."""
+    if summation != "pairwise":
+        return Dealing(per_round)
+    comm = layout.topology.comm
+    host = socket.gethostname()
+    ranks_here = comm.all_gather(_CALL, host).count(host)
+    doublings = min(comm.on_all(_CALL, lambda: _doublings(layout, ranks_here)))
+    if layout.topology.dp.size == 1:  # It sends nothing, and autograd adds a pair at no cost.
+        doublings = 0 if layout.fsdp_groups else 1
+    return Dealing(1 << doublings, is_pairwise=True)
+
+
+def _doublings(layout: Layout, ranks_here: int) -> int:
+    """Return how many partial sums fit. Outside FSDP, the first lies in the buckets for free."""
+    state, ranks = layout.state, layout.topology.dp.size
+    shard_sizes = {id(p.sharded): p.shard_size for g in layout.fsdp_groups for p in g.parameters}
+    # The script may unfreeze what an optimizer holds.
+    held = {id(p) for _, optimizer in state.optimizers() for p in parameters_of(optimizer)}
+    plain = sharded = 0
+    for parameter in state.parameters().values():
+        if parameter.requires_grad or id(parameter) in held:
+            itemsize = gradient_dtype(parameter).itemsize
+            if id(parameter) in shard_sizes:
+                sharded += shard_sizes[id(parameter)] * ranks * itemsize
+            else:
+                plain += local(parameter).numel() * itemsize
+    cap = _cap(state.device, ranks_here)
+    return min((cap + plain) // max(1, plain + sharded), _MOST_DOUBLINGS)
+
+
+def _cap(device: torch.device, ranks_here: int) -> int:
+    if text := os.environ.get(_VARIABLE):
+        return parse_size(_VARIABLE, text)
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
+    return int(memory * _DEFAULT_SHARE)
