@@ -1,12 +1,13 @@
 """A whole training step on 2 ranks, under `Run` and under DDP, taking turns step by step.
 
-Both load a batch, run a GPT of 1.7M parameters on micro-batches of 8 x 64 tokens, clip and step
-AdamW. `Run` also returns the global loss and writes its journal. DDP does neither, uses `no_sync`,
-and keeps its gradients in its buckets. On a GPU a GPT of 86M parameters on 8 x 1,024 tokens
-follows, and a host with one GPU runs one rank.
+Both load a batch with `steps()`, run a GPT of 1.7M parameters on micro-batches of 8 x 64 tokens,
+clip and step AdamW. `Run` also returns the global loss and writes its journal. DDP does neither,
+uses `no_sync`, and keeps its gradients in its buckets. On a GPU a GPT of 86M parameters on 8 x
+1,024 tokens follows, in float32 and under bfloat16 autocast. A host with one GPU runs one rank.
 """
 
 import contextlib
+import functools
 import json
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ MICRO, WARM_UP = 8, 5
 MODELS = {
     "1.7M": {"width": 256, "layers": 2, "context": 64},
     "86M": {"width": 768, "layers": 12, "context": 1024},
+    "86M in bfloat16": {"width": 768, "layers": 12, "context": 1024},
 }
 
 
@@ -28,7 +30,7 @@ def figures():
 
     gpus = torch.cuda.device_count()
     ranks = min(gpus or 2, 2)
-    steps_by_size = {"1.7M": 200, "86M": 30} if gpus else {"1.7M": 200}
+    steps_by_size = {"1.7M": 600, "86M": 20, "86M in bfloat16": 40} if gpus else {"1.7M": 200}
     for size, steps in steps_by_size.items():
         yield compare(ranks, size, 1, steps)
         yield compare(ranks, size, 4, steps // 2)
@@ -44,7 +46,9 @@ def compare(ranks, size, rounds, steps):
     detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms; by the means, {means:.3f} x"
     noun = "round" if rounds == 1 else "rounds"
     work = f"step / DDP: {size}, {rounds} {noun}, {ranks} x {times['device']}"
-    return Figure(work, ours / theirs, "x", at_most=1.05, detail=detail)
+    return Figure(
+        work, ours / theirs, "x", at_most=1.02 if times["device"] == "cpu" else 1.03, detail=detail
+    )
 
 
 def main(folder, size, rounds, steps):
@@ -66,11 +70,15 @@ def main(folder, size, rounds, steps):
         loader = sr.Loader(data, **sizes, shuffle=True, output="torch")
         return model, torch.optim.AdamW(model.parameters(), lr=1e-4), loader
 
+    def loss_of(model, batch):
+        with torch.autocast(device.type, torch.bfloat16, enabled="bfloat16" in size):
+            return model(batch)
+
     def with_run():
         model, optimizer, loader = build()
         run = Run(folder, model=model, optimizer=optimizer, loader=loader, checkpoint_every=None)
         for step in run.steps(until=10**6):
-            run.backward(step, model)
+            run.backward(step, functools.partial(loss_of, model))
             run.clip_grad_norm(1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -82,7 +90,7 @@ def main(folder, size, rounds, steps):
         for step in loader.steps(until=10**6):
             for micro in step.micro_batches:
                 with contextlib.nullcontext() if micro is step.micro_batches[-1] else ddp.no_sync():
-                    total, count = ddp(micro.batch.to(device))
+                    total, count = loss_of(ddp, micro.batch.to(device))
                     (total / (count * rounds)).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

@@ -13,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.parametrizations import spectral_norm
 
 import samerun as sr
+from samerun.torch._tensors.digests import of_tensors
 
 import forked
-from workloads import bits, convnet, gpt, loader_of, plain_loop, run_loop
+from workloads import bits, convnet, gpt, journal, loader_of, plain_loop, run_loop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
@@ -165,3 +166,95 @@ def test_the_checks_of_a_loss_see_the_gpus_generator_collectives_and_gradients(t
         assert "calls a collective" in told
         assert "both draw random numbers" in told
         assert "not finite in step 0" in told
+
+
+class Assorted(nn.Module):
+    """Has small and large parameters, one with other strides, and layers that some steps skip."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(33, 33) for _ in range(6))
+        self.turned = nn.Parameter(torch.randn(33, 1031).T)
+        self.large = nn.Parameter(torch.randn(300, 1031) / 30)
+        self.skipped = None
+
+    def forward(self, x):
+        for number, layer in enumerate(self.layers):
+            x = x if number == self.skipped else layer(x).tanh()
+        count = torch.ones(len(x), dtype=torch.int64, device=x.device).sum()
+        return (x @ self.turned.T @ self.large.T).square().sum(), count, {"x": x.sum()}
+
+
+def assorted_run(folder, **options):
+    torch.manual_seed(0)
+    model, loader = Assorted().to(sr.torch.init()), loader_of(torch.randn(28, 33))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    objects = {"model": model, "optimizer": optimizer, "loader": loader}
+    return model, optimizer, sr.torch.Run(folder, **objects, **options)
+
+
+def test_norms_and_digests_on_a_gpu_are_those_of_each_tensor_alone(tmp_path):
+    def rank_main(rank):
+        model, optimizer, run = assorted_run(tmp_path)
+        expected = []
+        for step in run.steps(16):
+            model.skipped = step.number % 7  # More sets of gradients than there are graphs.
+            run.backward(step, model)
+            found = [p.grad for p in model.parameters()]
+            expected.append(of_tensors([g if g is None else g.cpu() for g in found]))
+            if step.number % 3:
+                twins = [torch.zeros_like(g) for g in found if g is not None]
+                for twin, gradient in zip(twins, (g for g in found if g is not None), strict=True):
+                    twin.grad = gradient.clone()
+                norm = nn.utils.clip_grad_norm_(twins, 0.1, foreach=False).item()
+                assert run.clip_grad_norm(0.1) == norm
+                assert [bits(g) for g in found if g is not None] == [bits(t.grad) for t in twins]
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)  # Before the digest has been read.
+            optimizer.zero_grad()
+        return expected
+
+    [expected] = forked.values(1, rank_main)
+    assert [line["gradient"] for line in journal(tmp_path) if "gradient" in line] == expected
+
+
+@pytest.mark.parametrize("summation", ["ordered", "pairwise"])
+def test_backward_returns_its_loss_while_the_gpu_still_works(tmp_path, summation):
+    def rank_main(rank):
+        model, _, run = assorted_run(tmp_path, summation=summation)
+        for step in run.steps(2):
+            loss, sums = run.backward(step, model), bits(run.sums["x"])
+            calls = iter(range(1, len(step.micro_batches) + 1))
+
+            def slow_down_the_last(gradient, calls=calls, step=step):
+                if next(calls) == len(step.micro_batches):
+                    torch.cuda._sleep(1 << 30)  # noqa: SLF001
+
+            with model.large.register_hook(slow_down_the_last):
+                assert run.backward(step, model) == loss
+            assert not torch.cuda.current_stream().query()
+            assert bits(run.sums["x"]) == sums
+
+    forked.values(1, rank_main)
+
+
+@pytest.mark.parametrize("ending", ["clip", "end", "break", "no loop"])
+def test_a_nan_on_a_gpu_is_warned_of_within_its_step(tmp_path, ending):
+    def rank_main(rank):
+        model, optimizer, run = assorted_run(tmp_path)
+        model.turned.register_hook(lambda gradient: gradient * 0 + 1e30)  # Huge, but finite.
+        model.layers[3].bias.register_hook(lambda gradient: gradient * float("nan"))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            steps = loader_of(torch.randn(28, 33)).steps(1) if ending == "no loop" else run.steps(1)
+            for step in steps:
+                run.backward(step, model)
+                if ending == "clip":
+                    run.clip_grad_norm(1.0)
+                    assert caught
+                optimizer.zero_grad()
+                if ending == "break":
+                    break
+            steps.close()
+        assert "not finite in step 0: that of 'layers.3.bias'" in str(caught[0].message)
+
+    forked.values(1, rank_main)

@@ -159,7 +159,7 @@ class Run:
         if until is not None:
             until = check_int("until", until, minimum=0)
         self._loader.deal(self._dealing)  # Another run may have had the loader since.
-        return self._loop.steps(until, before_step=self._forget_sums)
+        return self._loop.steps(until, self._forget_sums, self._backward.finish_warning)
 
     def backward(
         self,
@@ -209,6 +209,8 @@ class Run:
         self._sums = result.sums
         self._recorder.backward(step, result, optimizer)
         self._backward.warn_of_faults(step, result)
+        if not self._recorder.is_in_step:
+            self._backward.finish_warning()
         return result.loss
 
     @property
@@ -232,6 +234,7 @@ class Run:
         parameters = parameters_to_clip(self._comm, self._layout.state, optimizer)
         norm = self._layout.clip_grad_norm(parameters, max_norm)
         self._recorder.gradient_norm(norm)
+        self._backward.finish_warning()
         return norm
 
     def log(self, values: Mapping[str, float | torch.Tensor]) -> None:

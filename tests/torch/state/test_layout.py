@@ -34,7 +34,7 @@ def answers_of(kind):
     assert (snapshot is not None) == layout.has_checkpoint_part
     pieces = snapshot.pieces if snapshot else {}
     written = Counter({name: piece.data.numel() for name, piece in pieces.items()})
-    return (norm, gradient, layout.model_digest()), written
+    return (norm, gradient(), layout.model_digest()), written
 
 
 def test_the_layouts_differ_only_in_who_writes_what():

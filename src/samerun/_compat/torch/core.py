@@ -84,12 +84,13 @@ def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor
     torch._foreach_copy_(list(targets), list(sources))
 
 
-def foreach_mul(tensors: Sequence[torch.Tensor], factor: float) -> None:
+def foreach_mul(tensors: Sequence[torch.Tensor], factor: float | torch.Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
-def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return torch._foreach_norm(list(tensors))
+def foreach_largest(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Return each tensor's largest magnitude, which is NaN if any element is."""
+    return torch._foreach_norm(list(tensors), float("inf"))
 
 
 def parameters_in(module: Module) -> Mapping[str, torch.Tensor | None]:

@@ -72,7 +72,7 @@ class StepResult(NamedTuple):
     sums: sums.Sums
     data: list[str]  # Each micro-batch's digest.
     counts: list[float]  # Each micro-batch's count.
-    gradients: list[torch.Tensor | None]  # With `optimizer=`, only that optimizer's.
+    gradients: dict[str, torch.Tensor | None]  # With `optimizer=`, only that optimizer's.
     faults: set[str]  # `LossChecks.faults`, of all ranks.
     is_compiled: bool | None  # Whether this rank's first loss, if any, came from `torch.compile`.
 
@@ -138,17 +138,17 @@ class Backward:
         finally:
             seed_all(phase.seed(step.seed))
         buffers.replay([report.effects for report in reports])
-        count = sums.total_count(losses, device)
+        count, count_value = sums.total_count(losses, device)
         _scale_and_add(earlier, 1.0 / count)
         self._keep_gradients_alive(parameters.values())
         on_done(step)
         self._interrupted = None
         return StepResult(
-            loss=sums.total_loss(losses) / float(count),
+            loss=sums.total_loss(losses) / count_value,
             sums=step_sums,
             data=[result.data_digest for result in results],
             counts=[result.terms for result in results],
-            gradients=[parameter.grad for parameter in phase.parameters.values()],
+            gradients={name: parameter.grad for name, parameter in phase.parameters.items()},
             faults={fault for report in reports for fault in report.faults},
             is_compiled=self._checks.is_compiled,
         )
@@ -157,6 +157,10 @@ class Backward:
         """Give every rank the same warnings, once the step has been recorded."""
         self._checks.warn_after_step(step.number, result.counts, result.faults)
         self._checks.check_gradients(step.number, _call(step), result.gradients)
+
+    def finish_warning(self) -> None:
+        """Give the warning that `warn_of_faults` has put off, so as not to wait for a GPU."""
+        self._checks.finish_check()
 
     def _keep_gradients_alive(self, parameters: Iterable[torch.Tensor]) -> None:
         if self._layout.has_collective_passes:  # Only a sharded model has DTensor gradients.
@@ -275,7 +279,8 @@ class Backward:
 def _scale_and_add(earlier: _EarlierGradients, scale: sums.Count) -> None:
     """Scale each parameter's new sum, and add it to the gradient that the parameter had before."""
     totals = [local(parameter.grad) for parameter, _ in earlier if parameter.grad is not None]
-    if type(scale) is float and can_scale_together(totals):
+    is_plain = type(scale) is float or (torch.is_tensor(scale) and can_scale_together([scale]))
+    if is_plain and can_scale_together(totals):
         foreach_mul(totals, scale)
     else:
         for total in totals:

@@ -31,14 +31,13 @@ from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients.exchange import Exchange
 from samerun.torch._gradients.reducer import Reducer, require_dense
 from samerun.torch._gradients.summation import Accumulator, PartialSums, Summation
+from samerun.torch._tensors.plain import ALIGNMENT_BYTES
 from samerun.torch._tensors.shards import is_dtensor, local, sharded_like
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
 
 BUCKET_BYTES = 8 << 20
-# A gradient starts where a tensor of its own would: kernels choose their path by the alignment.
-_ALIGNMENT_BYTES = 512
 
 _Gradients = dict[int, torch.Tensor]  # By their parameters' index. An absent one has no entry.
 
@@ -215,7 +214,7 @@ class Bucket:
         self._summation, self._exchange, self._rank = summation, Exchange(comm), comm.rank
         first = next(iter(parameters.values()))
         dtype = gradient_dtype(first)
-        unit = _ALIGNMENT_BYTES // dtype.itemsize
+        unit = ALIGNMENT_BYTES // dtype.itemsize  # Each starts as a tensor of its own would.
         self._geometry = {}  # The shape, strides and offset of each gradient.
         end = 0
         for index, parameter in parameters.items():

@@ -7,7 +7,7 @@ counts of collectives, and the function's autograd graph, count and gradient.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,7 @@ class LossChecks:
         self._after_last_call: _RngSnapshot | None = None
         self._before_last_call: _RngSnapshot | None = None  # None for a step's first call.
         self._recompilations = compiling.Recompilations()
+        self._search: tuple[int, str, Callable[[], list[str]]] | None = None  # for NaN
         self.faults: set[str] = set()
         """The faults that this rank has detected in the current call of `Run.backward`."""
         self.is_compiled: bool | None = None
@@ -188,15 +189,23 @@ class LossChecks:
             )
 
     def check_gradients(
-        self, step: int, call: str, gradients: Sequence[torch.Tensor | None]
+        self, step: int, call: str, gradients: Mapping[str, torch.Tensor | None]
     ) -> None:
-        """Warn on every rank of NaN or infinity in a gradient."""
-        if finite.TOPIC in self._warner.given:
+        """Warn on every rank of NaN or infinity in a gradient, now or in `finish_check`."""
+        self.finish_check()
+        if finite.TOPIC not in self._warner.given:
+            present = {name: each for name, each in gradients.items() if each is not None}
+            self._search = step, call, finite.start_search(present)
+            if self._device.type != "cuda" or self._layout.has_collective_passes:
+                self.finish_check()
+
+    def finish_check(self) -> None:
+        """Wait for the GPU's answer to `check_gradients`. Call it when the GPU has other work."""
+        if self._search is None:
             return
-        names, shards = [], [core.local(each) for each in gradients if each is not None]
-        if not finite.look_finite(shards) and not finite.is_left_to_a_scaler(self._state):
-            parameters = self._state.parameters().items()
-            names = finite.not_finite({n: p.grad for n, p in parameters if p.grad is not None})
+        (step, call, found), self._search = self._search, None
+        if (names := found()) and finite.is_left_to_a_scaler(self._state):
+            names = []
         if (name := self._layout.agree_on_name(call, names)) is not None:
             self._warner.warn(
                 finite.TOPIC,

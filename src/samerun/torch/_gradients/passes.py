@@ -22,7 +22,7 @@ from samerun.torch._gradients.phases import Phase
 from samerun.torch._gradients.reducer import Reducer
 from samerun.torch._gradients.side_effects import BufferReplay
 from samerun.torch._state.layout import Layout
-from samerun.torch._tensors import digests
+from samerun.torch._tensors import digests, gpu
 from samerun.torch._tensors.plain import to_device
 from samerun.torch._tensors.shards import full_tensor
 
@@ -44,6 +44,7 @@ class Call:
     checks: LossChecks
     buffers: BufferReplay
     own_sums: dict[int, sums.Sums] = field(default_factory=dict)  # Of this rank's micro-batches.
+    last_forward: torch.cuda.Event | None = None  # After it, all the losses can be read.
 
     def forward(self, function: LossFunction, micro: MicroBatch) -> object:
         """Call the user's function on a micro-batch, on the device and under its seed."""
@@ -62,6 +63,8 @@ def loss_pass(call: Call, loss_fn: LossFunction) -> OnePass:
 
     def run(micro: MicroBatch, is_spare: bool) -> sums.Returned:
         total, count, extra = sums.checked(call.forward(loss_fn, micro), len(micro.ids))
+        if not call.layout.has_collective_passes:  # Those gather the loss after backward.
+            call.last_forward = gpu.mark(call.device)
         call.checks.inspect_first_loss(total)
         if total.requires_grad or count != 0 or has_spares:
             call.checks.note_summed_loss(total)
@@ -102,7 +105,8 @@ class Rounds:
             raise self._failure
         self._call.own_sums = {index: returned.sums for index, returned, _ in self._outputs}
         rank = self._call.layout.topology.comm.rank
-        return [sums.result_of(*output, rank) for output in self._outputs]
+        with gpu.reading_up_to(self._call.last_forward, self._call.device):
+            return [sums.result_of(*output, rank) for output in self._outputs]
 
     def _run_one(self, index: int | None, micro: MicroBatch | None) -> None:
         """`index` is None if this rank is idle. `micro` is also None if its rows were skipped."""

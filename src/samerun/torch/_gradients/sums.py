@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,22 +157,28 @@ def total_loss(results: Iterable[MicroBatchResult]) -> float:
     return total
 
 
-def total_count(results: Iterable[MicroBatchResult], device: torch.device) -> Count:
-    total: Count = 0
-    for result in results:
-        count: Count = result.terms
-        if result.count_tensor is not None:
-            dtype, was_on_device = result.count_tensor
-            count = torch.tensor(count, dtype=dtype, device=device if was_on_device else "cpu")
-        total = total + count
-    if total != 0:
-        return total
+def total_count(results: Sequence[MicroBatchResult], device: torch.device) -> tuple[Count, float]:
+    """Return the count as the plain loop has it, and its value, which needs no wait for a GPU."""
+    if value := float(_add_counts(results, torch.device("cpu"))):
+        return _add_counts(results, device), value
     warnings.warn(
         "The loss function's counts add up to 0 in a step, so it has no mean. The loss and the "
         "gradients of such a step are left as sums, as if the count were 1.",
         stacklevel=1,
     )
-    return 1
+    return 1, 1.0
+
+
+def _add_counts(results: Iterable[MicroBatchResult], device: torch.device) -> Count:
+    total: Count = 0
+    for result in results:
+        count: Count = result.terms
+        if result.count_tensor is not None:
+            dtype, was_on_device = result.count_tensor
+            place = device if was_on_device else "cpu"
+            count = torch.full((), result.terms, dtype=dtype, device=place)
+        total = total + count
+    return total
 
 
 def total_sums(
@@ -201,4 +207,6 @@ def total_sums(
             elif isinstance(value, _LargeTensor):
                 value = value.fetch(own.get(result.number, {}).get(key), comm, device)
             totals[key] = totals.get(key, 0) + value
-    return {key: total.to(device) if key in on_device else total for key, total in totals.items()}
+    for key in on_device:
+        totals[key] = totals[key].to(device, non_blocking=True)
+    return totals

@@ -1,7 +1,8 @@
 """What a run records of its steps: the journal's lines, TensorBoard's copy, and the progress bar.
 
 Only rank 0 records. The line of a `backward` waits for the next `optimizer.step()`, or else for the
-step's end, so that it has the gradient's norm and the learning rate that was used.
+step's end, so that it has the gradient's norm and the learning rate that was used. By then a GPU
+has the update to work on, so waiting for the gradient's digest does not leave it idle.
 
 Values that are logged outside a loop belong to the last step that is done. But a resumed script
 runs its earlier code again, on later weights. What that code logs is dropped, since the journal has
@@ -14,9 +15,14 @@ import contextlib
 import functools
 import numbers
 import weakref
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from samerun._errors import show
 from samerun._journal import Event, LogLine, StepLine, read_all
@@ -36,6 +42,14 @@ from samerun.torch._tensors import digests
 
 _Rates = dict[str, list[float | None]]  # of each parameter group, by optimizer
 _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+class _Waiting(NamedTuple):
+    """A line that waits for the `step()` of the optimizer of that name."""
+
+    line: StepLine | LogLine
+    optimizer: str
+    gradient_digest: Callable[[], str] = str
 
 
 class Recorder:
@@ -59,8 +73,7 @@ class Recorder:
         self._current: int | None = None  # the step that the loop's body is working on
         self._is_in_loop = False
         self._row: dict[str, float] = {}  # what the journal has of that step
-        # The lines that wait for `optimizer.step()`, each with the name of its optimizer.
-        self._waiting: list[tuple[StepLine | LogLine, str]] = []
+        self._waiting: list[_Waiting] = []
         self._rates: _Rates = {}
         self._has_told_of_skip = False
         # What was logged before the run's very first step. None once the run is past that.
@@ -70,6 +83,10 @@ class Recorder:
             self._early = {} if first_step is None or self._position <= first_step else None
             _recorders.add(self)
             _watch_optimizers()
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._current is not None
 
     def begin_loop(self, position: int, stop: int) -> None:
         self._position, self._stop, self._is_in_loop = position, stop, True
@@ -89,32 +106,34 @@ class Recorder:
         """Record a call of `backward`, if it was for the current step. This is a collective."""
         if step.number != self._current:
             return
-        gradient = self._layout.gradient_digest(result.gradients)
+        gradient = self._layout.gradient_digest(list(result.gradients.values()))
         if self._comm.rank > 0:
             return
         samples = digests.of_value(self._loader.schedule.first_ids(step.number, step.size))
         data = digests.of_value(result.data)
-        line = StepLine(
-            step.number, step.epoch, result.loss, self._comm.size, samples, data, gradient
-        )
+        line = StepLine(step.number, step.epoch, result.loss, self._comm.size, samples, data, "")
         names = (name for name, own in self._layout.state.optimizers() if own is optimizer)
-        self._waiting.append((line, next(names, "optimizer")))
+        self._waiting.append(_Waiting(line, next(names, "optimizer"), gradient))
         self._read_rates()
         if self._watches.conditions.changed_by_first_step(result.is_compiled):
             self._folder.to_replay.clear()
-        self._folder.check_replay(line)
+        if self._folder.to_replay:
+            self._folder.check_replay(line._replace(gradient=gradient()))
 
     def gradient_norm(self, norm: float) -> None:
         """Put the norm on the line of the last `backward` if it can, or else on its own line."""
-        last, name = self._waiting[-1] if self._waiting else (None, "")
+        last, name, _ = self._waiting[-1] if self._waiting else (None, "", None)
         if isinstance(last, StepLine) and last.gradient_norm is None:
-            self._waiting[-1] = last._replace(gradient_norm=norm), name
+            self._waiting[-1] = self._waiting[-1]._replace(line=last._replace(gradient_norm=norm))
         elif self._current is not None and self._comm.rank == 0:
-            self._waiting.append((LogLine(self._current, {"gradient_norm": norm}), name))
+            self._waiting.append(_Waiting(LogLine(self._current, {"gradient_norm": norm}), name))
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._waiting and any(optimizer is own for _, own in self._layout.state.optimizers()):
+        if self._waits_for(optimizer):
             self._read_rates()
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._waits_for(optimizer):
             self._write_waiting()
 
     def log(self, logged: object) -> None:
@@ -180,6 +199,10 @@ class Recorder:
                     return True
         return False
 
+    def _waits_for(self, optimizer: torch.optim.Optimizer) -> bool:
+        own = (own for _, own in self._layout.state.optimizers())
+        return bool(self._waiting) and any(optimizer is each for each in own)
+
     def _read_rates(self) -> None:
         self._rates = {
             name: [_rate(group.get("lr")) for group in optimizer.param_groups]
@@ -188,9 +211,9 @@ class Recorder:
 
     def _write_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for line, name in waiting:
+        for line, name, digest in waiting:
             if isinstance(line, StepLine):
-                line = line._replace(learning_rate=self._rates[name][0])
+                line = line._replace(gradient=digest(), learning_rate=self._rates[name][0])
             self._write(line)
 
     def _write(self, line: StepLine | LogLine) -> None:
@@ -217,14 +240,15 @@ class Recorder:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """Add one hook for good. Removing it could disturb an `optimizer.step` that is under way."""
+    """Add two hooks for good. Removing one could disturb an `optimizer.step` that is under way."""
 
-    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def hook(method: Callable[..., None], optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
             for recorder in _recorders:
-                recorder.before_update(optimizer)
+                method(recorder, optimizer)
 
-    register_optimizer_step_pre_hook(hook)
+    register_optimizer_step_pre_hook(lambda *each: hook(Recorder.before_update, *each))
+    register_optimizer_step_post_hook(lambda *each: hook(Recorder.after_update, *each))
 
 
 def _rate(value: object) -> float | None:

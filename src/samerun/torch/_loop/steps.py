@@ -30,6 +30,8 @@ from samerun.torch._state.layout import Layout
 
 _CALL = "Run.steps"
 
+_Hook = Callable[[], None]
+
 
 class StepLoop:
     """Create it after resuming. `generators` are the checkpoint's RNG states, if any."""
@@ -55,7 +57,7 @@ class StepLoop:
         self._in_loop = False
         self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
 
-    def steps(self, until: int | None, before_step: Callable[[], None]) -> Iterator[Step]:
+    def steps(self, until: int | None, before_step: _Hook, after_step: _Hook) -> Iterator[Step]:
         if self._in_loop:
             raise RuntimeError(
                 "This run is already in a loop over steps(). Leave that loop, or close() its "
@@ -69,7 +71,7 @@ class StepLoop:
                 if self._has_work(stop):
                     self._saver.loops_end = stop
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
-                    yield from self._run_until(stop, sigterm, before_step)
+                    yield from self._run_until(stop, sigterm, before_step, after_step)
                 elif stop < self._position and self._comm.rank == 0:
                     is_until = stop == self._steering.until
                     end = f"until={stop}" if is_until else f"the run.stop() at step {stop}"
@@ -151,7 +153,7 @@ class StepLoop:
             self._folder.to_replay.clear()
 
     def _run_until(
-        self, stop: int, sigterm: DeferredSigterm, before_step: Callable[[], None]
+        self, stop: int, sigterm: DeferredSigterm, before_step: _Hook, after_step: _Hook
     ) -> Iterator[Step]:
         if self._watches.between_loops.saves_first:
             self._saver.save(self._position, wait=False, is_new=True)
@@ -166,6 +168,7 @@ class StepLoop:
                 yield step
             except GeneratorExit:
                 self._recorder.end_step(self._position)
+                after_step()
                 if not self._recorder.agreement.share_refusal():
                     self._end_after_leaving(stop, source, sigterm)
                 raise
@@ -173,6 +176,7 @@ class StepLoop:
             self._watches.unfinished.end_step()
             self._watches.settings.check_after_step()
             self._current, self._position = None, step.number + 1
+            after_step()
             self._saver.save_if_due(self._position, stop)
         self._end()
 

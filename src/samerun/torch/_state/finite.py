@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import cmath
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 
 import torch
 
-from samerun._compat.torch.core import foreach_norm, local
+from samerun._compat.torch.core import foreach_largest, local
 from samerun.torch._state.training_state import TrainingState
+from samerun.torch._tensors.gpu import fetch_later
 from samerun.torch._tensors.plain import is_plain_tensor
 
 TOPIC = "not finite"
@@ -20,11 +22,14 @@ def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
     return [name for name, tensor in tensors.items() if not _is_finite(local(tensor).detach())]
 
 
-def look_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    """Quickly test that all tensors are finite. A total that overflows also gives False."""
-    if tensors and not tensors[0].is_cpu:
-        return cmath.isfinite(torch.stack(list(foreach_norm(tensors))).sum().item())
-    return cmath.isfinite(sum([tensor.sum().item() for tensor in tensors]))
+def start_search(tensors: Mapping[str, torch.Tensor]) -> Callable[[], list[str]]:
+    """Start `not_finite` of gradients, which may then change. The result waits for the names."""
+    shards = {name: shard for name, each in tensors.items() if (shard := local(each)).numel()}
+    if not shards or next(iter(shards.values())).is_cpu:
+        found = not_finite(shards)
+        return lambda: found
+    names, fetch = list(shards), fetch_later(torch.stack(foreach_largest(list(shards.values()))))
+    return lambda: [n for n, x in zip(names, fetch().tolist(), strict=True) if not math.isfinite(x)]
 
 
 def is_left_to_a_scaler(state: TrainingState) -> bool:

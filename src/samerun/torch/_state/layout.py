@@ -23,6 +23,7 @@ from samerun.torch._state.training_state import (
 )
 from samerun.torch._state.zero1 import installed_partition
 from samerun.torch._tensors import digests, serialize
+from samerun.torch._tensors.gpu import MapOverTensors, fetch_later
 from samerun.torch._tensors.plain import can_scale_together
 from samerun.torch._tensors.serialize import Packed, broadcast_packed
 from samerun.torch._tensors.shards import (
@@ -70,6 +71,8 @@ class Layout:
         self.state, self.topology = state, topology
         self._comm = topology.comm
         self.fsdp_groups = fsdp_groups(state.modules().values())
+        self._norms: MapOverTensors[torch.Tensor] = MapOverTensors(torch.linalg.vector_norm)
+        self._integer_sums = MapOverTensors(digests.integer_sums)
 
     def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
         """Run the model in `work`. Return each data-parallel rank's result, or raise on all."""
@@ -83,23 +86,31 @@ class Layout:
         """Clip as `clip_grad_norm_(..., foreach=False)` does, and return the old norm."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = self._total_norm(gradients)
+        fetch = fetch_later(norm)
         holders: Any = parameters
         if self.has_collective_passes:  # torch scales each `.grad`, so hand it the local shards.
             holders = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
         fused = can_scale_together(gradients)
         torch.nn.utils.clip_grads_with_norm_(holders, max_norm, norm, foreach=fused)
-        return float(norm)
+        return float(fetch())
 
     def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.nn.utils.get_total_norm(gradients, foreach=False)
+        if len({(g.dtype, g.get_device()) for g in gradients}) != 1:  # torch reorders those.
+            return torch.nn.utils.get_total_norm(gradients, foreach=False)
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(self._norms(gradients)))
+        return norm
 
     def model_digest(self) -> str:
         """Return `digests.of_model` of the full model."""
         return digests.of_model(self.state.model)
 
-    def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> str:
-        """Return, on rank 0, `digests.of_tensors` of the full gradients."""
-        return digests.of_tensors(gradients) if self._comm.rank == 0 else ""
+    def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> Callable[[], str]:
+        """Start `digests.of_tensors` of the full gradients. On rank 0, the result gives it."""
+        if self._comm.rank > 0:
+            return str
+        sums = self._integer_sums([gradient for gradient in gradients if gradient is not None])
+        present = [gradient is not None for gradient in gradients]
+        return digests.of_sums(present, [part for parts in sums for part in parts])
 
     def state_digests(self) -> dict[str, str]:
         """Digest this rank's model, optimizer settings and extras. This is not a collective."""

@@ -148,7 +148,7 @@ class ShardedLayout(Layout):
         digests.update_with_list(digest.update, items, len(state))
         return self._comm.on_first(call, digest.hexdigest)
 
-    def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> str:
+    def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> Callable[[], str]:
         """The digest is of sums of integers, so the ranks can add up those of their shards."""
         sums = [part for g in gradients if g is not None for part in self._own_integer_sums(g)]
         if sums and self._comm.size > 1:

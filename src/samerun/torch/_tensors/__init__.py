@@ -3,5 +3,6 @@
 - `serialize`: a state as a pickled structure and named tensors, and broadcasting those.
 - `shards`: where a DTensor's shards lie, and gathering them.
 - `digests`: the hashes that journals store.
+- `gpu`: reading values and launching kernels without holding a GPU up.
 - `plain`: testing, moving and overwriting ordinary tensors.
 """

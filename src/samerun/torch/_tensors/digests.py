@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from samerun.torch._tensors.gpu import fetch_later
 from samerun.torch._tensors.plain import as_bytes
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,15 +40,18 @@ def of_tensors(tensors: Sequence[torch.Tensor | None]) -> str:
     sharded, and a change of up to three elements always shows.
     """
     sums = [part for tensor in tensors if tensor is not None for part in integer_sums(tensor)]
-    return of_sums([tensor is not None for tensor in tensors], sums)
+    return of_sums([tensor is not None for tensor in tensors], sums)()
 
 
-def of_sums(present: Sequence[bool], sums: Sequence[torch.Tensor]) -> str:
-    """Return `of_tensors`, given which tensors are not None and their `integer_sums`."""
-    digest = xxhash.xxh3_64(bytes(present))
-    if sums:
-        digest.update(torch.cat(list(sums)).cpu().numpy().data)
-    return digest.hexdigest()
+def of_sums(present: Sequence[bool], sums: Sequence[torch.Tensor]) -> Callable[[], str]:
+    """Start `of_tensors`, given which tensors are not None and their `integer_sums`.
+
+    The function that it returns waits for the device, and gives the digest.
+    """
+    if not sums:
+        return lambda: xxhash.xxh3_64_hexdigest(bytes(present))
+    fetch = fetch_later(torch.cat(list(sums)))
+    return lambda: xxhash.xxh3_64_hexdigest(bytes(present) + fetch().numpy().tobytes())
 
 
 def update_with_list(update: _Update, items: Iterable[object], count: int) -> None:

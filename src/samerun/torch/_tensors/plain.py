@@ -10,6 +10,9 @@ from samerun._samples.batches import map_leaves
 
 T = TypeVar("T")
 
+ALIGNMENT_BYTES = 512
+"""Where a tensor of its own starts on a GPU. Kernels choose their path by the alignment."""
+
 
 def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
     """Say whether this is a dense tensor or parameter, and not of a subclass such as DTensor."""
