@@ -19,9 +19,13 @@ from typing import NamedTuple
 import torch
 
 from samerun._compat.torch.distributed import FsdpGroup, FsdpParameter, fsdp_modules
+from samerun._order.schedule import Round
 from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.topology import Topology
+from samerun.torch._gradients.exchange import Exchange
 from samerun.torch._gradients.phases import Phase
-from samerun.torch._gradients.reducer import Accumulator, Reducer, Summation
+from samerun.torch._gradients.reducer import Reducer
+from samerun.torch._gradients.summation import Accumulator, Summation
 from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.shards import local, sharded_like
 
@@ -48,15 +52,13 @@ class FsdpReducer(Reducer):
         self,
         phase: Phase,
         summation: Summation,
-        comm: Communicator,
-        per_round: int,
+        topology: Topology,
         groups: list[FsdpGroup],
         is_in_loss: Callable[[], bool],
     ) -> None:
         super().__init__(phase.trainable)
-        self._comm, self._per_round = comm, per_round
-        self._make_accumulator = summation.make_accumulator
-        self._exchange = summation.make_exchange(comm)
+        comm = topology.dp
+        self._comm, self._summation, self._exchange = comm, summation, Exchange(comm)
         numbers = {id(parameter): number for number, parameter in enumerate(self._trained)}
         members = {group: list(_members(group, numbers)) for group in groups}
         self._groups = {
@@ -65,7 +67,7 @@ class FsdpReducer(Reducer):
         others = set(map(id, phase.others))
         # Another optimizer's parameters, whose gradients are dropped before FSDP can reduce them.
         self._others = {g: [p for p in g.parameters if id(p.sharded) in others] for g in groups}
-        self._last_sent: _GroupSum | None = None
+        self._last_sent: tuple[_GroupSum, range] | None = None
         # The groups that the loss function has differentiated, with their `post_backward`. A
         # gradient penalty's graph uses their parameters where FSDP would not gather them again, so
         # they stay gathered until the end of the pass.
@@ -78,8 +80,8 @@ class FsdpReducer(Reducer):
             _drop_gradients(group.parameters)
 
     @contextmanager
-    def round(self, senders: int) -> Iterator[None]:
-        with super().round(senders), self._holding, ExitStack() as stack:
+    def round(self, round: Round) -> Iterator[None]:
+        with super().round(round), self._holding, ExitStack() as stack:
             for group in self._others:
                 hook = functools.partial(self._after_backward, group)
                 stack.enter_context(group.after_backward(hook))
@@ -91,7 +93,7 @@ class FsdpReducer(Reducer):
         for group, post_backward in held.items():
             self._after_backward(group, post_backward)
 
-    def _end_round(self) -> None:
+    def _end_round(self, round: Round) -> None:
         for others in self._others.values():  # The loss may have used one outside its module.
             _drop_gradients(others)
         for group in self._groups.values():
@@ -104,8 +106,8 @@ class FsdpReducer(Reducer):
                         "cannot be summed. Move that use into forward(); for a penalty on the "
                         "weights, use the optimizer's weight_decay."
                     )
-            if self._per_round > 1:
-                self._send(group)
+            if round.passes > 1:
+                self._send(group, round)
 
     def finish_step(self, present: int) -> None:
         self._receive()
@@ -124,38 +126,39 @@ class FsdpReducer(Reducer):
                 parameter.grad = sharded_like(parameter, shard)
 
     def _after_backward(self, fsdp: FsdpGroup, post_backward: Callable[[], None]) -> None:
+        assert self._round is not None
         _drop_gradients(self._others[fsdp])
         if (group := self._groups.get(fsdp)) is not None:
             for member in group.members:
-                self._capture(group, member)
+                self._capture(group, member, self._round)
         if self._is_in_loss() and fsdp not in self._held:
             self._held[fsdp] = post_backward
             self._holding.enter_context(fsdp.never_freed())
         if fsdp not in self._held:
             post_backward()  # It finds no gradient to reduce, and only frees the parameters.
-            if group is not None and self._per_round == 1:
-                self._send(group)
+            if group is not None and self._round.passes == 1:
+                self._send(group, self._round)
 
-    def _capture(self, group: _GroupSum, member: _Member) -> None:
+    def _capture(self, group: _GroupSum, member: _Member, round: Round) -> None:
         unsharded = member.fsdp.unsharded
         if unsharded is None or unsharded.grad is None:
             return
         gradient, unsharded.grad = member.fsdp.unsharded_gradient(), None
         self._note_gradient(member.number)
-        if not self._is_real:
+        if self._index is None:
             return
         if member.number not in group.round_sums:
             out = None  # A round's only gradient is sent as it is.
-            if self._per_round > 1:
+            if round.passes > 1:
                 out = torch.empty_like(gradient, dtype=group.template.dtype)
-            group.round_sums[member.number] = self._make_accumulator(out)
-        group.round_sums[member.number].add(gradient)
+            group.round_sums[member.number] = Accumulator(self._summation, out)
+        group.round_sums[member.number].add([gradient], range(self._index, self._index + 1))
 
-    def _send(self, group: _GroupSum) -> None:
+    def _send(self, group: _GroupSum, round: Round) -> None:
         self._receive()
         # Under mixed precision a gradient travels in its own narrow dtype and is added in the wide.
-        dtype = group.fsdp.compute_dtype if self._per_round == 1 else None
-        if self._comm.rank < self._senders:
+        dtype = group.fsdp.compute_dtype if round.passes == 1 else None
+        if self._comm.rank < round.senders:
             outgoing = group.template.new_empty((self._comm.size, group.width), dtype=dtype)
             for member in group.members:
                 rows = outgoing[:, member.start : member.stop]
@@ -166,20 +169,20 @@ class FsdpReducer(Reducer):
         else:
             outgoing = group.template.new_empty(0, dtype=dtype)
         if self._comm.size == 1:
-            self._add(group, outgoing.unbind())
+            self._add(group, outgoing.unbind(), round.places)
         else:
-            incoming = outgoing.new_empty(self._senders * group.width)
-            self._exchange.scatter(outgoing.view(-1), incoming, self._senders)
-            self._last_sent = group
+            incoming = outgoing.new_empty(round.senders * group.width)
+            self._exchange.scatter(outgoing.view(-1), incoming, round.senders)
+            self._last_sent = group, round.places
 
     def _receive(self) -> None:
         if self._last_sent is not None and (shards := self._exchange.wait()):
-            self._add(self._last_sent, shards)
+            self._add(self._last_sent[0], shards, self._last_sent[1])
 
-    def _add(self, group: _GroupSum, shards: Sequence[torch.Tensor]) -> None:
+    def _add(self, group: _GroupSum, shards: Sequence[torch.Tensor], places: range) -> None:
         if group.step_sum is None:
-            group.step_sum = self._make_accumulator(group.template.new_empty(group.width))
-        group.step_sum.add(*shards)
+            group.step_sum = Accumulator(self._summation, group.template.new_empty(group.width))
+        group.step_sum.add(shards, places)
 
 
 @contextmanager

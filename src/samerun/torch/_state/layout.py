@@ -211,10 +211,3 @@ class Layout:
 def read_full(saved: SavedTensors, name: str) -> torch.Tensor:
     shape = saved.shape(name)
     return saved.read(name, (0,) * len(shape), shape)
-
-
-def choose_layout(state: TrainingState, topology: Topology, shard_optimizer: bool) -> Layout:
-    """Forward to `sharded_layouts`, until `Run` imports it from there."""
-    from samerun.torch._state import sharded_layouts
-
-    return sharded_layouts.choose_layout(state, topology, shard_optimizer)
