@@ -18,10 +18,11 @@ import os, sys, torch, samerun as sr
 from samerun.torch import Run, init
 
 init()
-rows = torch.tensor([[1e8], [1.0], [1.0], [-1e8]])  # In float32, the ones are lost.
+rows = torch.tensor([[1.0], [1.0], [1e8], [-1e8]])  # From the left, the ones are lost.
 loader = sr.Loader(rows, global_batch_size=4, micro_batch_size=1)
 model = torch.nn.Linear(1, 1, bias=False)
-run = Run(sys.argv[1], model=model, optimizer=torch.optim.SGD(model.parameters()), loader=loader)
+optimizer = torch.optim.SGD(model.parameters())
+run = Run(sys.argv[1], model=model, optimizer=optimizer, loader=loader, summation=sys.argv[2])
 run.backward(loader.step(0), lambda batch: model(batch).sum())
 os.write(1, f"gradient {model.weight.grad.item()}\\n".encode())
 """
@@ -73,25 +74,20 @@ def test_the_launcher_pins_ranks_and_restarts_them(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_summation_keeps_what_float32_loses_on_any_ranks(tmp_path):
-    backward = "torch/_gradients/backward.py"
-    import_line = "from samerun.torch._gradients.wide_sum import WIDE"
-    copy = add_example("Add a reducer", backward, "SUMMATIONS", import_line, tmp_path)
+def test_the_summation_keeps_what_the_ordered_one_loses_on_any_ranks(tmp_path):
+    table = "torch/_gradients/summation.py"
+    import_line = "from samerun.torch._gradients.right_sum import is_due"
+    copy = add_example("Add a reducer", table, "SUMMATIONS", import_line, tmp_path)
     (tmp_path / "train.py").write_text(TRAIN)
 
-    def gradients(ranks, folder):
-        code, output = run_python(
-            "-m", "samerun", "launch", "-n", ranks, "train.py", folder, **copy
-        )
+    def gradients(ranks, summation):
+        arguments = "train.py", f"{summation}-{ranks}", summation
+        code, output = run_python("-m", "samerun", "launch", "-n", ranks, *arguments, **copy)
         assert code == 0, output
         return re.findall(r"gradient (\S+)\n", output)
 
     assert gradients(1, "ordered") == ["0.0"]
-    path = tmp_path / "copy/samerun" / backward
-    path.write_text(
-        path.read_text().replace('summation: str = "ordered"', 'summation: str = "wide"')
-    )
-    assert (gradients(1, "one"), gradients(2, "two")) == (["0.5"], ["0.5"] * 2)
+    assert (gradients(1, "right"), gradients(2, "right")) == (["0.5"], ["0.5"] * 2)
 
 
 @pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])

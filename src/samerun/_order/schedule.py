@@ -149,7 +149,9 @@ class Schedule:
         return other
 
     def dealt(self, dealing: Dealing) -> Self:
-        """Return a copy that deals the micro-batches in another way."""
+        """Return the schedule that deals the micro-batches in this way."""
+        if dealing == self.dealing:
+            return self
         other = self.for_rank(self._rank, self._world_size)
         other.dealing = dealing
         return other

@@ -184,8 +184,10 @@ class Run:
                 p.grad.mul_(1.0 / count)
             samerun.seed_all(step.seed)
 
-        With the loader's `micro_batches_per_round=c`, each c consecutive micro-batches are summed
-        like that from no gradient, and those sums are then added in order.
+        With `summation="pairwise"`, the micro-batches' gradients `g` are added as `tree(g[:h]) +
+        tree(g[h:])`, where h is the largest power of two below `len(g)`. An absent one keeps its
+        place. With the loader's `micro_batches_per_round=c`, each c consecutive micro-batches are
+        summed from no gradient, and those sums are then added in order.
 
         `loss_fn` gets one micro-batch, with its tensors on the model's device. If it returns a bare
         tensor, that is a mean over the rows. If it raises on any rank, all ranks raise, and the
@@ -390,13 +392,16 @@ class Run:
         """Count the step's micro-batches on all ranks. Refuse a step of another loader."""
         if not isinstance(step, Step):
             raise TypeError(f"backward() takes a Step, not {show(step)}. Pass what steps() yields.")
-        schedule, skipped = self._loader.schedule, details_of(step).skipped_micro_batches
+        schedule = self._loader.schedule.dealt(self._dealing)
+        skipped = details_of(step).skipped_micro_batches
         count = schedule.micro_batch_count(step.size, step.number)
         mine = [index for index in schedule.micro_indices(count) if index not in skipped]
         if [micro.index for micro in step.micro_batches] != mine:
             raise ValueError(
                 f"Step {step.number} does not have the micro-batches that this run's loader gives "
-                "this rank. Pass what steps() yields, unedited."
+                "this rank. Pass what steps() yields, unedited. With summation='pairwise' the run "
+                "deals them in its own way, so take the step after Run(...), and share no loader "
+                "with a run of another summation."
             )
         return count
 

@@ -10,7 +10,7 @@ import hashlib
 import os
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ import samerun as sr
 from samerun.torch import Run, init
 
 import forked
-from workloads import bits, loader_of
+from workloads import bits, loader_of, tree
 
 STEPS = 4  # An epoch has three, and its last is short.
 
@@ -38,6 +38,7 @@ class Case:
     body: Callable  # Takes a Run or a Plain, and a step. Returns what to compare.
     loader: dict = field(default_factory=dict)
     extras: dict = field(default_factory=dict)
+    summation: str = "ordered"
 
     def make_loader(self):
         rows = torch.randn(23, 4, generator=torch.Generator().manual_seed(1))
@@ -59,6 +60,7 @@ class Plain:
     def __init__(self, case):
         self.model, self.per_round = case.model, case.loader.get("micro_batches_per_round", 1)
         self.vectors = [b for n, b in case.model.named_buffers() if n.endswith(("_u", "_v"))]
+        self.add_up = self.pairwise if case.summation == "pairwise" else self.in_rounds
 
     def held(self, optimizer):
         groups = optimizer.param_groups if optimizer else [{"params": self.model.parameters()}]
@@ -103,6 +105,13 @@ class Plain:
             self.move_gradients(totals)
         return totals
 
+    def pairwise(self, step, one_pass):
+        terms = []
+        for micro in step.micro_batches:
+            one_pass(micro)
+            terms.append(self.move_gradients({}))
+        return {p: tree([term.get(p) for term in terms]) for p in set().union(*terms)}
+
     def move_gradients(self, totals):
         for p in self.model.parameters():
             if p.grad is not None:
@@ -124,7 +133,7 @@ class Plain:
             loss, count = loss + total.item(), count + n
             self.add_sums(*sums or [{}])
 
-        totals = self.in_rounds(step, one_pass)
+        totals = self.add_up(step, one_pass)
         return loss / count, {p: total.mul_(1.0 / count) for p, total in totals.items()}
 
     def whole_loss(self, step, encode, fn, phase):
@@ -150,7 +159,7 @@ class Plain:
             pairs = [(output, leaf.grad) for output, leaf in outputs if leaf.grad is not None]
             torch.autograd.backward(*zip(*pairs, strict=True))
 
-        totals = self.in_rounds(step, one_pass)
+        totals = self.add_up(step, one_pass)
         for p, gradient in own.items():
             totals[p] = totals[p] + gradient if p in totals else gradient
         return loss.item(), totals
@@ -313,6 +322,9 @@ CASES = {
     "contrastive in part": functools.partial(
         contrastive, only_stem=True, micro_batches_per_round=2
     ),
+    "pairwise codebook": lambda shard: replace(codebook(shard), summation="pairwise"),
+    "pairwise gan": lambda shard: replace(gan(shard, penalty=True), summation="pairwise"),
+    "pairwise contrastive": lambda shard: replace(contrastive(shard), summation="pairwise"),
 }
 
 
@@ -343,6 +355,7 @@ def trained(name, folder, layout, until, world_size):
         checkpoint_every=2,
         mesh=mesh,
         shard_optimizer=layout == "zero",
+        summation=case.summation,
     )
     trace = {}
     for step in run.steps(STEPS):

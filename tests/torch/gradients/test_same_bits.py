@@ -12,7 +12,17 @@ import samerun as sr
 from samerun.torch._gradients import buckets
 
 import forked
-from workloads import Job, convnet, gpt, journal, linear, loader_of, plain_loop, run_loop
+from workloads import (
+    Job,
+    convnet,
+    gpt,
+    journal,
+    linear,
+    loader_of,
+    pairwise_loop,
+    plain_loop,
+    run_loop,
+)
 
 STEPS = 6
 
@@ -208,6 +218,24 @@ def test_hard_cases_keep_the_bits_through_a_resize(tmp_path, case):
     head, _ = train(3, tmp_path, make, until=3, bucket_bytes=64)
     tail, _ = train(2, tmp_path, make, bucket_bytes=1 << 20)
     assert head + tail == plain_loop(make(), STEPS)
+
+
+@pytest.mark.slow
+def test_hard_cases_keep_the_bits_of_the_pairwise_sum_through_a_resize(tmp_path):
+    def leg(world_size, until):
+        def rank_main(rank):
+            buckets.BUCKET_BYTES = 4096
+            jobs = ((case, make()) for case, make in CASES.items())
+            return {
+                case: run_loop(job, job.run(tmp_path / case, summation="pairwise"), until)
+                for case, job in jobs
+            }
+
+        return forked.values(world_size, rank_main)[-1]
+
+    head, tail = leg(2, 3), leg(1, 5)
+    for case, make in CASES.items():
+        assert head[case] + tail[case] == pairwise_loop(make(), 5), case
 
 
 def test_the_hard_cases_are_what_they_claim():

@@ -273,7 +273,7 @@ class Bucket:
 
     def discard_sums(self) -> None:
         self._receive()
-        self._step_sum = None
+        self._step_sum, self._block = None, PartialSums(self._summation)
 
     def _receive(self) -> None:
         """Wait for the transfer in flight, and add the slices that it brought."""
