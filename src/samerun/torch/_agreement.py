@@ -7,6 +7,7 @@ or a topology is a collective.
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
@@ -26,7 +27,7 @@ from samerun.torch._comm.topology import Topology
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import is_plain_tensor
-from samerun.torch._tensors.shards import box_of, is_dtensor, local
+from samerun.torch._tensors.shards import is_dtensor, local
 
 _CALL = "Run()"
 
@@ -162,16 +163,18 @@ def drift(topology: Topology, call: str, state: TrainingState) -> str:
 
 def _unequal_replicas(topology: Topology, call: str, tensors: Mapping[str, torch.Tensor]) -> str:
     """Name a DTensor of which two ranks hold the same shard, with different values."""
-    if "tp" not in topology.groups:
-        return ""
-    last = topology.coordinates[-1]  # If a shard has copies, the last rank holds one.
-    replicated = {n: t for n, t in tensors.items() if is_dtensor(t) and box_of(t, last).is_replica}
-    mine = [digests.of_tensors([local(tensor).detach()]) for tensor in replicated.values()]
+    mine = {}
+    for name, tensor in tensors.items():
+        if is_dtensor(tensor):
+            mesh = tensor.device_mesh
+            axes = [n for n, each in enumerate(tensor.placements) if not each.is_replicate()]
+            if math.prod(map(mesh.size, axes)) < topology.comm.size:
+                shard = tuple(map(mesh.get_local_rank, axes))
+                mine[name, shard] = digests.of_tensors([local(tensor).detach()])
     seen: dict[object, tuple[int, str]] = {}
     for rank, theirs in enumerate(topology.comm.all_gather(call, mine)):
-        for (name, tensor), digest in zip(replicated.items(), theirs, strict=True):
-            box = box_of(tensor, topology.coordinates[rank])
-            first, expected = seen.setdefault((name, box.offsets, box.sizes), (rank, digest))
+        for (name, shard), digest in theirs.items():
+            first, expected = seen.setdefault((name, shard), (rank, digest))
             if digest != expected:
                 return f"{name} has other values on rank {rank} than on rank {first}"
     return ""

@@ -9,6 +9,7 @@ once split, and their results are compared bit for bit.
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 import warnings
 from collections import defaultdict
@@ -23,7 +24,7 @@ from samerun._compat.torch import core, distributed
 from samerun._errors import show
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._world import World
-from samerun.torch._comm.topology import Topology
+from samerun.torch._comm.topology import Topology, has_telling_names, roles_of, unknown_dimensions
 from samerun.torch._state.training_state import TrainingState, parameters_of
 from samerun.torch._state.zero1 import installed_partition
 from samerun.torch._tensors.plain import as_bytes
@@ -119,6 +120,10 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
         distributed.check_checkpoints()
     groups = distributed.fsdp_groups(state.modules().values())
     under_fsdp = {id(each.sharded) for group in groups for each in group.parameters}
+    if topology.mesh is not None and not has_telling_names(topology.mesh):
+        count = len(set(roles_of(topology.mesh)) - {"tp"})
+        if not any(_fsdp_dimensions(p.sharded) == count for g in groups for p in g.parameters):
+            raise unknown_dimensions(topology.mesh)
     for name, parameter in state.all_parameters().items():
         if is_dtensor(parameter):
             problem = _sharding_problem(parameter, topology, id(parameter) in under_fsdp)
@@ -158,46 +163,51 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
             check_takes_mixed_meshes(optimizer)
 
 
+def _fsdp_dimensions(parameter: torch.Tensor) -> int:
+    """Return how many mesh dimensions `fully_shard` was given. Hybrid sharding replicates first."""
+    return 2 if is_dtensor(parameter) and parameter.placements[0].is_replicate() else 1
+
+
 def _sharding_problem(parameter: DTensor, topology: Topology, is_under_fsdp: bool) -> str | None:
     """Return the end of a sentence that says what is wrong with a DTensor, if anything is."""
     if topology.mesh is None:
         return "but Run was given no mesh. Pass mesh=, the DeviceMesh that the model is sharded on."
     distributed.check_dtensor(parameter)
     names = dimension_names(parameter)
-    if not _is_submesh(parameter, topology) or ("dp" in names) != is_under_fsdp:
+    if not _is_submesh(parameter, topology) or ("shard" in names) != is_under_fsdp:
         return (
             f"on {parameter.device_mesh}. Pass mesh['dp'] to fully_shard and mesh['tp'] to "
-            "parallelize_module, and their whole mesh to Run."
+            "parallelize_module, and their whole mesh to Run. For hybrid sharding, pass both "
+            "data-parallel dimensions to fully_shard."
         )
     has_known_placements = all(
-        not placement.is_partial() and (name == "dp" or not distributed.is_strided(placement))
+        not placement.is_partial() and not distributed.is_strided(placement)
+        if name == "tp"
+        else not placement.is_partial() and placement.is_replicate() == (name == "replica")
         for name, placement in zip(names, parameter.placements, strict=True)
     )
     if (
         not has_known_placements
         or box_of(parameter, topology.coordinate).sizes != local(parameter).shape
         or parameter.is_complex()
-        or (is_under_fsdp and parameter.placements[0].is_replicate())
     ):
         return (
             f"as {parameter.dtype} with the placements {parameter.placements}, which Run cannot "
-            "follow. Shard real tensors with fully_shard and the stock parallel styles."
+            "follow. Shard real tensors with fully_shard and the stock parallel styles, and name "
+            "the tensor-parallel dimension 'tp'."
         )
     return None
 
 
 def _is_submesh(parameter: DTensor, topology: Topology) -> bool:
-    """Say whether a DTensor's mesh is the run's mesh, or this rank's 1-D slice of that mesh."""
+    """Say whether a DTensor's mesh is the run's mesh, or this rank's slice of that mesh."""
     names, mesh = dimension_names(parameter), parameter.device_mesh
-    sizes = {"dp": topology.dp.size, "tp": topology.tp_size}
-    if tuple(sizes.get(name) for name in names) != tuple(mesh.shape):
+    sizes = [getattr(topology.coordinates[-1], name) + 1 for name in names]
+    if list(mesh.shape) != sizes or len(set(names)) < len(names):
         return False
-    peers = [topology.coordinates[rank] for rank in mesh.mesh.flatten().tolist()]
-    return all(
-        getattr(peer, name) == getattr(topology.coordinate, name)
-        for peer in peers
-        for name in sizes.keys() - names
-    )
+    indices = itertools.product(*map(range, sizes))
+    expected = [topology.coordinate._replace(**dict(zip(names, i, strict=True))) for i in indices]
+    return [topology.coordinates[rank] for rank in mesh.mesh.flatten().tolist()] == expected
 
 
 def _problem_of(module: nn.Module) -> str | None:

@@ -136,6 +136,7 @@ class FsdpGroup:
     def __init__(self, wrapped: Any) -> None:
         TORCH.require_of(wrapped, _FSDP, "fsdp_params", "post_backward", "unshard", "reshard")
         TORCH.require_of(wrapped, _FSDP, "is_unsharded", "offload_policy", "mp_policy.param_dtype")
+        TORCH.require_of(wrapped, _FSDP, "pre_forward")
         self._wrapped = wrapped
         self.parameters = [FsdpParameter(each) for each in wrapped.fsdp_params]
         self.compute_dtype: torch.dtype | None = wrapped.mp_policy.param_dtype
@@ -178,6 +179,21 @@ class FsdpGroup:
             yield
         finally:
             del self._wrapped.unshard
+
+    @contextlib.contextmanager
+    def before_forward(self, hook: Callable[[], None]) -> Iterator[None]:
+        """Call `hook()` whenever the group's module starts a forward pass."""
+        original = self._wrapped.pre_forward
+
+        def instead(*arguments: object) -> object:
+            hook()
+            return original(*arguments)
+
+        self._wrapped.pre_forward = instead
+        try:
+            yield
+        finally:
+            del self._wrapped.pre_forward
 
     @contextlib.contextmanager
     def never_freed(self) -> Iterator[None]:

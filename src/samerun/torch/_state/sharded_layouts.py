@@ -28,10 +28,10 @@ from samerun.torch._state.training_state import (
 )
 from samerun.torch._state.zero1 import Zero1Partition, installed_partition
 from samerun.torch._tensors import digests, serialize
+from samerun.torch._tensors.gathering import Gatherer
 from samerun.torch._tensors.serialize import Packed
 from samerun.torch._tensors.shards import (
     box_of,
-    gather_each,
     is_dtensor,
     local,
     sharded_like,
@@ -98,6 +98,10 @@ class ShardedLayout(Layout):
     has_collective_passes = True
     _is_partitioned = True
 
+    def __init__(self, state: TrainingState, topology: Topology) -> None:
+        super().__init__(state, topology)
+        self._gatherer = Gatherer(topology)
+
     def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
         """On a failure, also abort the model's collectives, where other ranks may be blocked."""
         try:
@@ -115,6 +119,8 @@ class ShardedLayout(Layout):
         except ReportedError as reported:
             raise reported.__cause__ or reported from None
         except Exception as error:
+            if hasattr(error, "caused_by_another_rank"):
+                self.topology.abort_collectives()  # At once: a ring of replicas fails one by one.
             with self.topology.reporting_failure():
                 self._comm.all_gather(call, None, error)
             raise
@@ -127,34 +133,44 @@ class ShardedLayout(Layout):
         """Take each norm of a gathered gradient: combining shards' norms rounds differently."""
         call = "Run.clip_grad_norm"
         self._comm.all_gather(call, None)  # Gloo would abort if a rank were in another call.
-        gathered = enumerate(gather_each(self.topology, call, gradients, on_first=False))
+        gathered = enumerate(self._gatherer.each(call, gradients, on_first=False))
         own = {n: torch.linalg.vector_norm(full) for n, full in gathered if full is not None}
-        values = torch.stack([norm.double() for norm in own.values()]).tolist() if own else []
+        values = torch.stack(list(own.values())).tolist() if own else []
         by_number: dict[int, float] = {}
         for theirs in self._comm.all_gather(call, dict(zip(own, values, strict=True))):
             by_number |= theirs
         in_order = [by_number[number] for number in range(len(by_number))]
+        dtypes = [gradient.dtype.to_real() for gradient in gradients]
         device = gradients[0].device if gradients else None
         norms = torch.tensor(in_order, dtype=torch.float64, device=device)
-        typed = [norm.to(g.dtype.to_real()) for norm, g in zip(norms, gradients, strict=True)]
-        return torch.nn.utils.get_total_norm(typed, foreach=False)
+        if len(set(dtypes)) == 1:
+            total: torch.Tensor = torch.linalg.vector_norm(norms.to(dtypes[0]))
+            return total
+        typed = [norm.to(dtype) for norm, dtype in zip(norms, dtypes, strict=True)]
+        return torch.nn.utils.get_total_norm(typed, foreach=False)  # It groups them by dtype.
 
     def model_digest(self) -> str:
         call, state, digest = "Run.digest", self.state.model.state_dict(), hashlib.sha256()
         self._comm.all_gather(call, None)
         dtensors = list(filter(is_dtensor, state.values()))
-        gathered = gather_each(self.topology, call, dtensors, on_first=True)
+        gathered = self._gatherer.each(call, dtensors, on_first=True)
         items = ((name, next(gathered) if is_dtensor(v) else v) for name, v in state.items())
         digests.update_with_list(digest.update, items, len(state))
         return self._comm.on_first(call, digest.hexdigest)
 
     def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> Callable[[], str]:
         """The digest is of sums of integers, so the ranks can add up those of their shards."""
+        if self.topology.coordinate.replica > 0:
+            return str
         sums = [part for g in gradients if g is not None for part in self._own_integer_sums(g)]
-        if sums and self._comm.size > 1:
-            joined = torch.cat([part.long() for part in sums])
-            work = dist.all_reduce(joined, group=self._comm.group_for(joined.device), async_op=True)
-            self._comm.wait("Run.backward", work, joined.device.type)
+        groups = [
+            g for name, g in self.topology.groups.items() if name != "replica" and g.size() > 1
+        ]
+        if sums and groups:
+            joined = torch.cat(sums).long()
+            for group in groups:
+                work = dist.all_reduce(joined, group=group, async_op=True)
+                self._comm.wait("Run.backward", work, joined.device.type)
             totals = torch.split(joined, [len(part) for part in sums])
             sums = [total.to(part.dtype) for total, part in zip(totals, sums, strict=True)]
         return digests.of_sums([gradient is not None for gradient in gradients], sums)
@@ -182,7 +198,7 @@ class ShardedLayout(Layout):
     def export(self, call: str, list_tensors: ListTensors, write: WriteTensors) -> None:
         tensors = list_tensors()
         self._comm.all_gather(call, None)
-        gathered = gather_each(self.topology, call, list(tensors.values()), on_first=True)
+        gathered = self._gatherer.each(call, list(tensors.values()), on_first=True)
 
         def write_or_send() -> None:
             try:

@@ -1,9 +1,11 @@
 """The reducer for parameters under FSDP2. A new one is built for each step.
 
 FSDP still gathers and frees the parameters. But after a group's backward pass, this reducer takes
-the full gradients before FSDP can reduce them. Each rank is sent its shard of every gradient, and
-adds the shards. Every transfer of a group has the same shape, whichever gradients a micro-batch
-has: an absent gradient travels as -0.0. One transfer at a time is in flight.
+the full gradients before FSDP can reduce them. Each rank of the replica is sent its shard of every
+gradient, and adds the shards. Every transfer of a group has the same shape, whichever gradients a
+micro-batch has: an absent gradient travels as -0.0. One such transfer at a time is in flight.
+
+Under mixed precision every addition is made in the dtype of the sharded parameters.
 
 `set_custom_reduce_scatter` would not do: it is not told which parameters a buffer holds, and is not
 called on one rank. So this hooks into FSDP's parameter groups, which are private.
@@ -12,21 +14,21 @@ called on one rank. So this hooks into FSDP's parameter groups, which are privat
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 
-from samerun._compat.torch.distributed import FsdpGroup, FsdpParameter, fsdp_modules
+from samerun._compat.torch.distributed import FsdpGroup, FsdpParameter
 from samerun._order.schedule import Round
-from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
 from samerun.torch._gradients.exchange import Exchange
+from samerun.torch._gradients.fsdp_sum.own_shards import drop_gradients
+from samerun.torch._gradients.fsdp_sum.shard_sums import ShardSum, places_of, shard_sum
 from samerun.torch._gradients.phases import Phase
 from samerun.torch._gradients.reducer import Reducer
 from samerun.torch._gradients.summation import Accumulator, Summation
-from samerun.torch._state.layout import Layout
 from samerun.torch._tensors.shards import local, sharded_like
 
 
@@ -43,8 +45,14 @@ class _GroupSum:
     def __init__(self, fsdp: FsdpGroup, members: list[_Member]) -> None:
         self.fsdp, self.members, self.width = fsdp, members, members[-1].stop
         self.template = local(members[0].fsdp.sharded)  # It has the sum's dtype and device.
+        dtypes = fsdp.compute_dtype or self.template.dtype, self.template.dtype
+        self.has_narrow_gradients = torch.promote_types(*dtypes) == self.template.dtype
         self.round_sums: dict[int, Accumulator] = {}  # Of full gradients that have not been sent.
-        self.step_sum: Accumulator | None = None
+        self.step_sum: ShardSum | None = None
+        # A module that runs twice has two backward passes, and either may bring a gradient.
+        self.backwards_to_come = 0
+        self.is_due = False  # Whether it has had a backward pass since it was last sent.
+        self.is_closed = False  # Whether this round has no place for another of its transfers.
 
 
 class FsdpReducer(Reducer):
@@ -57,8 +65,8 @@ class FsdpReducer(Reducer):
         is_in_loss: Callable[[], bool],
     ) -> None:
         super().__init__(phase.trainable)
-        comm = topology.dp
-        self._comm, self._summation, self._exchange = comm, summation, Exchange(comm)
+        self._topology, self._summation = topology, summation
+        self._exchange = Exchange(topology.shards)
         numbers = {id(parameter): number for number, parameter in enumerate(self._trained)}
         members = {group: list(_members(group, numbers)) for group in groups}
         self._groups = {
@@ -67,7 +75,8 @@ class FsdpReducer(Reducer):
         others = set(map(id, phase.others))
         # Another optimizer's parameters, whose gradients are dropped before FSDP can reduce them.
         self._others = {g: [p for p in g.parameters if id(p.sharded) in others] for g in groups}
-        self._last_sent: tuple[_GroupSum, range] | None = None
+        self._last_sent: tuple[ShardSum, Round] | None = None
+        self._last_added: ShardSum | None = None
         # The groups that the loss function has differentiated, with their `post_backward`. A
         # gradient penalty's graph uses their parameters where FSDP would not gather them again, so
         # they stay gathered until the end of the pass.
@@ -77,7 +86,7 @@ class FsdpReducer(Reducer):
 
     def start_step(self) -> None:
         for group in self._others:  # A failed pass may have left gradients.
-            _drop_gradients(group.parameters)
+            drop_gradients(group.parameters)
 
     @contextmanager
     def round(self, round: Round) -> Iterator[None]:
@@ -85,6 +94,10 @@ class FsdpReducer(Reducer):
             for group in self._others:
                 hook = functools.partial(self._after_backward, group)
                 stack.enter_context(group.after_backward(hook))
+            for summed in self._groups.values():
+                summed.is_closed = False
+                hook = functools.partial(self._before_forward, summed)
+                stack.enter_context(summed.fsdp.before_forward(hook))
             yield
 
     def end_pass(self) -> None:
@@ -92,10 +105,12 @@ class FsdpReducer(Reducer):
         held, self._held = self._held, {}
         for group, post_backward in held.items():
             self._after_backward(group, post_backward)
+        for summed in self._groups.values():
+            summed.backwards_to_come = 0
 
     def _end_round(self, round: Round) -> None:
         for others in self._others.values():  # The loss may have used one outside its module.
-            _drop_gradients(others)
+            drop_gradients(others)
         for group in self._groups.values():
             for member in group.members:
                 versions = member.fsdp.sharded, member.fsdp.unsharded
@@ -106,37 +121,43 @@ class FsdpReducer(Reducer):
                         "cannot be summed. Move that use into forward(); for a penalty on the "
                         "weights, use the optimizer's weight_decay."
                     )
-            if round.passes > 1:
+            if group.is_due:
                 self._send(group, round)
+        if self._topology.replicas.size > 1:
+            self._receive()  # The next replica has a receive waiting, which can block its device.
 
     def finish_step(self, present: int) -> None:
         self._receive()
-        for group in self._groups.values():
+        sums = {group: group.step_sum for group in self._groups.values() if group.step_sum}
+        for step_sum in sums.values():
+            step_sum.conclude()
+        for group, step_sum in sums.items():
+            total = step_sum.total()
             members = [member for member in group.members if present >> member.number & 1]
-            if not members:
-                continue
-            if group.step_sum is None:
-                total = group.template.new_full((group.width,), -0.0)
-            else:
-                total = group.step_sum.finish()
             for member in members:
                 parameter = member.fsdp.sharded
                 shape = local(parameter).shape
                 shard = total[member.start : member.start + shape.numel()].view(shape)
                 parameter.grad = sharded_like(parameter, shard)
 
+    def _before_forward(self, group: _GroupSum) -> None:
+        if self._is_in_loss() and torch.is_grad_enabled():
+            group.backwards_to_come += 1
+
     def _after_backward(self, fsdp: FsdpGroup, post_backward: Callable[[], None]) -> None:
         assert self._round is not None
-        _drop_gradients(self._others[fsdp])
+        drop_gradients(self._others[fsdp])
         if (group := self._groups.get(fsdp)) is not None:
             for member in group.members:
                 self._capture(group, member, self._round)
+            group.is_due = not group.is_closed
+            group.backwards_to_come -= 1
         if self._is_in_loss() and fsdp not in self._held:
             self._held[fsdp] = post_backward
             self._holding.enter_context(fsdp.never_freed())
         if fsdp not in self._held:
             post_backward()  # It finds no gradient to reduce, and only frees the parameters.
-            if group is not None and self._round.passes == 1:
+            if group and group.is_due and self._is_last and group.backwards_to_come <= 0:
                 self._send(group, self._round)
 
     def _capture(self, group: _GroupSum, member: _Member, round: Round) -> None:
@@ -147,6 +168,14 @@ class FsdpReducer(Reducer):
         self._note_gradient(member.number)
         if self._index is None:
             return
+        if group.is_closed:
+            raise ValueError(
+                f"The parameter {self._names[member.number]!r} received its gradient after FSDP "
+                "had ended its module's backward pass, too late for its place in the sum. Pass "
+                "use_reentrant=False to activation checkpointing."
+            )
+        if not self._summation.matches_autograd and not group.has_narrow_gradients:
+            gradient = gradient.to(group.template.dtype)  # Else only some terms would be rounded.
         if member.number not in group.round_sums:
             out = None  # A round's only gradient is sent as it is.
             if round.passes > 1:
@@ -156,10 +185,15 @@ class FsdpReducer(Reducer):
 
     def _send(self, group: _GroupSum, round: Round) -> None:
         self._receive()
+        topology, shards = self._topology, self._topology.shards
+        is_left_fold = self._summation.matches_autograd and round.passes == 1
+        group.is_due, group.is_closed = False, not is_left_fold
         # Under mixed precision a gradient travels in its own narrow dtype and is added in the wide.
-        dtype = group.fsdp.compute_dtype if round.passes == 1 else None
-        if self._comm.rank < round.senders:
-            outgoing = group.template.new_empty((self._comm.size, group.width), dtype=dtype)
+        is_as_computed = is_left_fold or (round.passes == 1 and group.has_narrow_gradients)
+        dtype = group.fsdp.compute_dtype if is_as_computed else None
+        senders = len(places_of(round, topology.replicas.rank, shards.size))
+        if shards.rank < senders:
+            outgoing = group.template.new_empty((shards.size, group.width), dtype=dtype)
             for member in group.members:
                 rows = outgoing[:, member.start : member.stop]
                 if member.number in group.round_sums:
@@ -168,65 +202,25 @@ class FsdpReducer(Reducer):
                     rows.fill_(-0.0)
         else:
             outgoing = group.template.new_empty(0, dtype=dtype)
-        if self._comm.size == 1:
-            self._add(group, outgoing.unbind(), round.places)
-        else:
-            incoming = outgoing.new_empty(round.senders * group.width)
-            self._exchange.scatter(outgoing.view(-1), incoming, round.senders)
-            self._last_sent = group, round.places
+        if group.step_sum is None:
+            group.step_sum = shard_sum(topology, self._summation, group.template, group.width)
+        group.step_sum.expect()
+        if topology.dp.size == 1:
+            group.step_sum.add(outgoing.unbind(), round)
+            return
+        if senders:
+            incoming = outgoing.new_empty(senders * group.width)
+            self._exchange.scatter(outgoing.view(-1), incoming, senders)
+        self._last_sent = group.step_sum, round
 
     def _receive(self) -> None:
-        if self._last_sent is not None and (shards := self._exchange.wait()):
-            self._add(self._last_sent[0], shards, self._last_sent[1])
-
-    def _add(self, group: _GroupSum, shards: Sequence[torch.Tensor], places: range) -> None:
-        if group.step_sum is None:
-            group.step_sum = Accumulator(self._summation, group.template.new_empty(group.width))
-        group.step_sum.add(shards, places)
-
-
-@contextmanager
-def keeping_own_shards(layout: Layout) -> Iterator[None]:
-    """Wrap a pass that is the same on every rank, so that its gradients need no sum.
-
-    Each rank keeps its shard of them. The parameters that the pass uses stay gathered until it
-    ends. Those of the model's root group are gathered first, since they may be used outside it.
-    """
-    parameters = [each for group in layout.fsdp_groups for each in group.parameters]
-    _drop_gradients(parameters)
-    for root in fsdp_modules([layout.state.model]):
-        root.unshard()
-    with ExitStack() as stack:
-        for group in layout.fsdp_groups:
-            stack.enter_context(group.after_backward(lambda post_backward: None))
-            stack.enter_context(group.never_freed())
-        yield
-        # A gradient that has reached a shard itself, as through full_tensor(), is set aside.
-        direct = [each.sharded.grad for each in parameters]
-        for each in parameters:
-            each.sharded.grad = None
-    for each, gradient in zip(parameters, direct, strict=True):
-        if each.unsharded is not None and each.unsharded.grad is not None:
-            own = _own_shard(each, layout.topology.dp)
-            gradient = own if gradient is None else gradient + own
-        each.sharded.grad = gradient
-    _drop_gradients(parameters)
-    layout.state.reshard()
-
-
-def _own_shard(parameter: FsdpParameter, comm: Communicator) -> torch.Tensor:
-    """Return this rank's shard of a gathered parameter's gradient."""
-    gradient, shard = parameter.unsharded_gradient(), local(parameter.sharded)
-    length = gradient.shape[parameter.axis]
-    start = min(comm.rank * -(-length // comm.size), length)
-    own = gradient.narrow(parameter.axis, start, shard.shape[parameter.axis])
-    return sharded_like(parameter.sharded, torch.empty_like(shard).copy_(own))
-
-
-def _drop_gradients(parameters: Iterable[FsdpParameter]) -> None:
-    for parameter in parameters:
-        if parameter.unsharded is not None:
-            parameter.unsharded.grad = None
+        if self._last_sent is not None:
+            (step_sum, round), self._last_sent = self._last_sent, None
+            terms = self._exchange.wait()
+            if self._last_added is not None:
+                self._last_added.settle()
+            step_sum.add(terms, round)
+            self._last_added = step_sum
 
 
 def _members(group: FsdpGroup, numbers: Mapping[int, int]) -> Iterator[_Member]:

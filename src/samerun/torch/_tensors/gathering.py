@@ -1,0 +1,177 @@
+"""Gathering DTensors, each on one rank and a few at a time, for norms, digests and exports.
+
+Where several ranks hold a shard, it comes from the receiver's own replica. So under hybrid sharding
+nothing crosses hosts. A rank holds a few megabytes, or one larger tensor, at a time.
+
+Small shards travel packed, in one message for each pair of ranks. On the CPU, a large one travels
+alone, from its own memory straight into its place.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from samerun.torch._comm.topology import Topology
+from samerun.torch._comm.transfer import Transfer
+from samerun.torch._tensors.shards import Box, box_of, dimension_names, is_dtensor, local
+
+_BATCH_BYTES, _ALONE_FROM_BYTES = 8 << 20, 64 << 10
+_KEPT_PLANS = 8
+
+
+class _Part(NamedTuple):
+    """A shard that this rank sends to `peer`, or receives from it."""
+
+    peer: int
+    number: int  # Its tensor's index.
+    slices: tuple[slice, ...]
+    numel: int
+
+
+class _Parts(NamedTuple):
+    alone: list[_Part]
+    packed: list[_Part]  # In the order of their peers.
+    packed_sizes: list[int]  # The elements for each rank.
+
+
+class _Batch(NamedTuple):
+    """This rank's work in gathering consecutive tensors of one dtype."""
+
+    numbers: list[int]
+    shapes: dict[int, torch.Size | None]  # Of the tensors that it gets. None is for a plain one.
+    own: list[_Part]
+    sent: _Parts
+    received: _Parts
+
+
+class Gatherer:
+    """Keeps its plans, since each step gathers tensors like the last one's."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology, self._comm = topology, topology.comm
+        self._plans: dict[object, list[_Batch]] = {}
+
+    def each(
+        self, call: str, tensors: Sequence[torch.Tensor], *, on_first: bool
+    ) -> Iterator[torch.Tensor | None]:
+        """Yield each full tensor on one rank, and None on the others. All ranks must exhaust this.
+
+        The receiver is rank 0 with `on_first`, and otherwise the rank that has received least.
+        """
+        key = on_first, *map(_outline, tensors)
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) == _KEPT_PLANS:
+                self._plans.clear()
+            batches = _cut(tensors, 1 if on_first else self._comm.size)
+            plan = self._plans[key] = [self._plan(tensors, batch) for batch in batches]
+        shards = [local(tensor).detach() for tensor in tensors]
+        for batch in plan:
+            gathered = self._gather(call, shards, batch)
+            for number in batch.numbers:
+                yield gathered.pop(number, None)
+
+    def _plan(self, tensors: Sequence[torch.Tensor], receivers: dict[int, int]) -> _Batch:
+        rank, coordinates = self._comm.rank, self._topology.coordinates
+        batch = _Batch(list(receivers), {}, [], *(self._no_parts() for _ in range(2)))
+        for number, receiver in receivers.items():
+            tensor = tensors[number]
+            if receiver == rank:
+                batch.shapes[number] = tensor.shape if is_dtensor(tensor) else None
+            if not is_dtensor(tensor):
+                continue
+            dimensions = zip(dimension_names(tensor), tensor.placements, strict=True)
+            at_start = {name: 0 for name, placement in dimensions if not placement.is_replicate()}
+            replica = coordinates[receiver]._replace(**at_start)
+            for sender in range(self._comm.size) if receiver == rank else [rank]:
+                box = box_of(tensor, coordinates[sender])
+                if coordinates[sender]._replace(**at_start) != replica or 0 in box.sizes:
+                    continue
+                peer = sender if receiver == rank else receiver
+                parts = batch.received if receiver == rank else batch.sent
+                part = _Part(peer, number, box.slices, math.prod(box.sizes))
+                if sender == receiver:
+                    batch.own.append(part)
+                elif _travels_alone(tensor, box):
+                    parts.alone.append(part)
+                else:
+                    parts.packed.append(part)
+                    parts.packed_sizes[peer] += part.numel
+        for parts in (batch.sent, batch.received):
+            parts.packed.sort(key=lambda part: part.peer)
+        return batch
+
+    def _no_parts(self) -> _Parts:
+        return _Parts([], [], [0] * self._comm.size)
+
+    def _gather(
+        self, call: str, shards: list[torch.Tensor], batch: _Batch
+    ) -> dict[int, torch.Tensor]:
+        first, sent, received = shards[batch.numbers[0]], batch.sent, batch.received
+        full = {n: shards[n] if s is None else first.new_empty(s) for n, s in batch.shapes.items()}
+        flat = (shards[part.number].reshape(-1) for part in sent.packed)
+        outgoing = torch.cat([first.new_empty(0), *flat])
+        incoming = first.new_empty(sum(received.packed_sizes))
+        work: dist.Work | Transfer | None = None
+        if self._comm.size > 1 and first.is_cpu:
+            sends = [(p.peer, shards[p.number].contiguous()) for p in sent.alone]
+            receives = [(p.peer, full[p.number][p.slices]) for p in received.alone]
+            work = self._comm.start_transfer(
+                itertools.chain(sends, _by_peer(outgoing, sent)),
+                itertools.chain(receives, _by_peer(incoming, received)),
+            )
+        elif self._comm.size > 1:
+            raw = incoming.view(torch.uint8), outgoing.view(torch.uint8)
+            sizes = ([n * first.itemsize for n in each.packed_sizes] for each in (received, sent))
+            group = self._comm.group_for(first.device)
+            work = dist.all_to_all_single(*raw, next(sizes), next(sizes), group, async_op=True)
+        for part in batch.own:
+            full[part.number][part.slices] = shards[part.number]
+        if work is not None:
+            self._comm.wait(call, work, first.device.type)
+        arrived = incoming.split_with_sizes([part.numel for part in received.packed])
+        for part, values in zip(received.packed, arrived, strict=True):
+            place = full[part.number][part.slices]
+            place.copy_(values.view_as(place))
+        return full
+
+
+def _outline(tensor: torch.Tensor) -> object:
+    """Return all that a plan knows of a tensor."""
+    sharding = (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
+    return tensor.shape, tensor.dtype, tensor.is_cpu, sharding
+
+
+def _cut(tensors: Sequence[torch.Tensor], ranks: int) -> Iterator[dict[int, int]]:
+    """Cut tensors into batches, each of which maps their indices to one of the first `ranks`."""
+    loads = [0] * ranks
+    batch: dict[int, int] = {}
+    for number, tensor in enumerate(tensors):
+        is_full = min(loads) > 0 and min(loads) + tensor.nbytes > _BATCH_BYTES
+        if batch and (is_full or _kind(tensor) != _kind(tensors[number - 1])):
+            yield batch
+            loads, batch = [0] * ranks, {}
+        batch[number] = receiver = loads.index(min(loads))
+        loads[receiver] += tensor.nbytes
+    if batch:
+        yield batch
+
+
+def _kind(tensor: torch.Tensor) -> tuple[torch.dtype, bool]:
+    return tensor.dtype, tensor.is_cpu
+
+
+def _travels_alone(tensor: torch.Tensor, box: Box) -> bool:
+    is_contiguous = box.sizes[1:] == tensor.shape[1:]
+    is_large = math.prod(box.sizes) * tensor.itemsize >= _ALONE_FROM_BYTES
+    return tensor.is_cpu and is_contiguous and is_large
+
+
+def _by_peer(packed: torch.Tensor, parts: _Parts) -> Iterator[tuple[int, torch.Tensor]]:
+    messages = enumerate(packed.split_with_sizes(parts.packed_sizes))
+    return ((peer, message) for peer, message in messages if message.numel())
