@@ -50,7 +50,7 @@ def whole(tensor):
         return tensor.full_tensor()
     joined = tensor.detach().to_local().cpu()
     # The last sharding is undone first. A strided one was made last, though it is listed first.
-    if not hasattr(tensor.placements[0], "split_factor"):
+    if not any(hasattr(each, "split_factor") for each in tensor.placements):
         placements.reverse()
     for axis, placement in placements:
         if not placement.is_replicate():

@@ -38,7 +38,7 @@ def choose_dealing(layout: Layout, summation: str, per_round: int) -> Dealing:
 
 def _doublings(layout: Layout, ranks_here: int) -> int:
     """Return how many partial sums fit. Outside FSDP, the first lies in the buckets for free."""
-    state, ranks = layout.state, layout.topology.dp.size
+    state, ranks = layout.state, layout.topology.shards.size
     shard_sizes = {id(p.sharded): p.shard_size for g in layout.fsdp_groups for p in g.parameters}
     # The script may unfreeze what an optimizer holds.
     held = {id(p) for _, optimizer in state.optimizers() for p in parameters_of(optimizer)}

@@ -65,8 +65,9 @@ class Run:
         threads: Pins torch's CPU threads. Changes results.
         on_change: What to do if the data differs from the checkpoint's, as in
             `Loader.load_state_dict`. The journal records a change. Changes results.
-        mesh: The mesh, with the dimensions `"dp"`, `"tp"` or both, on which the model has been
-            through `fully_shard` or `parallelize_module`. The size of `"tp"` changes results.
+        mesh: The whole mesh on which the model has been through `fully_shard` or
+            `parallelize_module`. `"tp"` names its tensor-parallel dimension, whose size changes
+            results. It may have one other, or two for hybrid sharding.
         shard_optimizer: Keeps each parameter's optimizer state on one rank (ZeRO-1), for a model
             that is not sharded. Changes speed and memory only.
         start_from: Another run's checkpoint, or its folder for its newest, to branch from while

@@ -252,6 +252,7 @@ class Backward:
         except Exception:
             if layout.has_collective_passes:
                 self._hooked.clear()  # A rank failed mid-round, so its slices may never arrive.
+                layout.topology.connect_replicas()
             else:
                 reducers[0].finish_step(present=0)
             raise
