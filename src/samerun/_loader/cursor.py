@@ -130,7 +130,7 @@ class Cursor:
             return schedule.known_epoch_stop(start) if stop == ENDLESS else stop
 
         for step in read(schedule, start, stop):
-            self._commit(step.number + 1)
+            self.committed = self.delivered = step.number + 1
             yield step
             if self.jumps != jumps:
                 if schedule.order.skips.first_kept(step.number + 1) >= end():

@@ -28,8 +28,33 @@ def converter(output: Output | None) -> Callable[[Batch], Batch] | None:
                 "output='torch' needs PyTorch, which is not installed. Install it, or samerun's "
                 "'torch' extra; or pass output='numpy'."
             ) from error
-        return functools.partial(map_leaves, _tensor)
+        return _to_torch
     return functools.partial(map_leaves, _array) if output == "numpy" else None
+
+
+def micro_batch_converter(
+    convert: Callable[[Batch], Batch] | None, aligns: bool
+) -> Callable[[Batch], Batch]:
+    """Return a function that applies a `converter`, and then `aligned` if it `aligns`."""
+    from_numpy = importlib.import_module("torch").from_numpy if convert is _to_torch else None
+
+    def finish(batch: Any) -> Any:
+        if type(batch) is np.ndarray:  # Tokens are read so fast that each call here shows.
+            if from_numpy is None:
+                return batch
+            if batch.dtype.kind in "iu" and batch.flags.behaved:
+                try:
+                    return from_numpy(batch)
+                except ValueError:  # Its byte order or strides need a copy.
+                    pass
+        batch = batch if convert is None else convert(batch)
+        return aligned(batch) if aligns else batch
+
+    return finish
+
+
+def _to_torch(batch: Batch) -> Any:
+    return map_leaves(_tensor, batch)
 
 
 def _tensor(value: object) -> object:

@@ -10,7 +10,7 @@ import numpy as np
 from samerun._dataset.recipe.streams import RawItems, StreamRecipe
 from samerun._errors import ResumeError
 from samerun._order.order import Order
-from samerun._order.schedule import ENDLESS, MicroSpan, Schedule, Share, ShareLayout
+from samerun._order.schedule import ENDLESS, Chunk, MicroSpan, Schedule, ShareLayout
 from samerun._order.seeds import Ids
 
 
@@ -47,8 +47,8 @@ class StreamSchedule(Schedule):
         after = bisect.bisect_right(self._first_steps, number)
         return self._first_steps[after] if after < len(self._first_steps) else ENDLESS
 
-    def shares(self, start: int, stop: int) -> Iterator[Share]:
-        """Yield the steps in `range(start, stop)`, or with `ENDLESS` the rest of the epoch."""
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
+        """Yield each step in `range(start, stop)` alone, or with `ENDLESS` the epoch's rest."""
         if start >= stop:
             return
         reader, self._idle = self._idle, None
@@ -57,16 +57,16 @@ class StreamSchedule(Schedule):
             is_shared = self._world_size > 1
             reader = _BatchReader(self._stream, self.order, start - index, epoch, is_shared)
         while reader.number < (self.known_epoch_stop(start) if stop == ENDLESS else stop):
-            if (share := self._next(reader, start)) is not None:
+            if (chunk := self._next(reader, start)) is not None:
                 try:
-                    yield share
+                    yield chunk
                 except GeneratorExit:
                     self._idle = reader
                     raise
         self._idle = reader
 
-    def _next(self, reader: _BatchReader, start: int) -> Share | None:
-        """Read one global batch. Return its share, or None if it is before `start` or skipped."""
+    def _next(self, reader: _BatchReader, start: int) -> Chunk | None:
+        """Read one global batch. Return its chunk, or None if it is before `start` or skipped."""
         number, epoch, index = reader.number, reader.epoch, reader.index
         items, order = reader.advance(), self.order
         offset = order.offset(number, index)
@@ -85,7 +85,7 @@ class StreamSchedule(Schedule):
         if number < start or self.order.skips.first_kept(number) != number:
             return None
         layout = self.layout(len(items), number)
-        return Share(number, epoch, index, layout.positions(offset), layout, items)
+        return Chunk(number, epoch, index, layout.positions(offset)[None], layout, None, items)
 
 
 class _BatchReader:
@@ -135,15 +135,15 @@ class SlotSchedule(Schedule):
         micro_batch_size = own.micro_batch_size if whole_micro_batches else None
         super().__init__(own.order, micro_batch_size, per_round=1, rank=0, world_size=1)
 
-    def shares(self, start: int, stop: int) -> Iterator[Share]:
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
         if self.order.kind != "stream":
-            yield from super().shares(start, stop)
+            yield from super().chunks(start, stop)
             return
         # The loader's own schedule must be the one to read a stream, and learn where epochs end.
-        for share in self._own.shares(start, stop):
-            layout = self.layout(share.layout.size, share.number)
-            ids = layout.positions(self.order.offset(share.number, share.index_in_epoch))
-            yield share._replace(ids=ids, layout=layout)
+        for chunk in self._own.chunks(start, stop):
+            layout = self.layout(chunk.layout.size, chunk.first)
+            ids = layout.positions(self.order.offset(chunk.first, chunk.index_in_epoch))
+            yield chunk._replace(ids=ids[None], layout=layout)
 
     def _layout(self, size: int, rows: int) -> ShareLayout:
         slots, width = self._slots[self._slots < rows], self.micro_batch_size

@@ -78,6 +78,8 @@ class Step:
         """
         if not self.micro_batches:
             return self._details.empty_batch
+        if len(self.micro_batches) == 1:
+            return self.micro_batches[0].batch
         batches = [micro.batch for micro in self.micro_batches]
         rows = [len(micro.ids) for micro in self.micro_batches]
         return whole_batch(batches, rows, self._details.maker)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+
+_SEEDS_AT_A_TIME = 256
+# NumPy takes an array as an operand twice as fast as a scalar.
+_13, _16, _FIRST, _SECOND = (np.array(n, np.uint32) for n in (13, 16, 0x85EBCA6B, 0xC2B2AE35))
 
 
 def derive(purpose: str, *numbers: int, size: int) -> bytes:
@@ -33,14 +38,25 @@ def source_seed(seed: int, name: str) -> int:
     return derived_seed(f"source:{name.encode(errors='surrogatepass').hex()}", seed)
 
 
-def step_seed(seed: int, epoch: int, index: int) -> int:
-    """Return the seed of an epoch's `index`-th step. It has 32 bits, so any library takes it."""
-    return int.from_bytes(derive("step", seed, epoch, index, size=4), "little")
+def step_seeds(
+    seed: int, epoch: int, indexes: range, micro_indexes: Sequence[int]
+) -> Iterator[list[int]]:
+    """Yield, for each of these steps of an epoch, its micro-batches' seeds and then its own.
 
+    They have 32 bits, so any library takes them. Each is what `derive` gives, but made in bulk,
+    since the hashes are the largest cost of a cheap step.
 
-def micro_batch_seed(seed: int, epoch: int, index: int, micro_index: int) -> int:
-    """Return the 32-bit seed of one micro-batch of an epoch's `index`-th step."""
-    return int.from_bytes(derive("micro", seed, epoch, index, micro_index, size=4), "little")
+    >>> keys = ("micro", 7, 0, 5, 2), ("step", 7, 0, 5)
+    >>> next(step_seeds(7, 0, range(5, 9), [2])) == [derived_seed(*key) % 2**32 for key in keys]
+    True
+    """
+    texts = [b"micro:%d:%d:%%d:%d" % (seed, epoch, micro) for micro in micro_indexes]
+    texts.append(b"step:%d:%d:%%d" % (seed, epoch))
+    shake, count = hashlib.shake_128, max(1, _SEEDS_AT_A_TIME // len(texts))
+    for first in range(0, len(indexes), count):
+        some = indexes[first : first + count]
+        digests = b"".join([shake(text % index).digest(4) for index in some for text in texts])
+        yield from np.ndarray((len(some), len(texts)), "<u4", digests).tolist()
 
 
 class SampleSeeds:
@@ -72,9 +88,9 @@ class SampleSeeds:
 
 def _mix32(words: NDArray[np.uint32]) -> NDArray[np.uint32]:
     # MurmurHash3's finaliser, a bijection on 32 bits.
-    words ^= words >> np.uint32(16)
-    words *= np.uint32(0x85EBCA6B)
-    words ^= words >> np.uint32(13)
-    words *= np.uint32(0xC2B2AE35)
-    words ^= words >> np.uint32(16)
+    words ^= words >> _16
+    words *= _FIRST
+    words ^= words >> _13
+    words *= _SECOND
+    words ^= words >> _16
     return words

@@ -27,8 +27,16 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Batch:
     >>> collate([{"x": 1.5, "y": "a"}, {"x": None, "y": "b"}], np.arange(2))
     {'x': array([1.5, nan]), 'y': ['a', 'b']}
     """
-    types = set(map(type, values))
     kind: str | None = _kind(type(values[0]))
+    if kind == "tensor":
+        # Only tensors have such a dtype, so their types need a look only if this fails.
+        try:
+            if len({value.dtype for value in values}) == 1:
+                stacked: Batch = sys.modules["torch"].stack(values)
+                return stacked
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            pass
+    types = set(map(type, values))
     kinds = {kind} if len(types) == 1 else set(map(_kind, types))
     if len(kinds) > 1:
         kind = None
@@ -48,16 +56,30 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Batch:
             _refuse("length", len, values, ids, field)
         return rebuild(values[0], [collate(c, ids, f"{field}[{i}]") for i, c in enumerate(columns)])
     if kind == "dict":
-        keys = values[0].keys()
-        if any(value.keys() != keys for value in values):
+        fields = _columns_by_key(values, types)
+        if fields is None:
             _refuse("set of keys", lambda value: set(value.keys()), values, ids, field)
-        return {key: collate([v[key] for v in values], ids, f"{field}[{key!r}]") for key in keys}
+        return {key: collate(column, ids, f"{field}[{key!r}]") for key, column in fields.items()}
     if "float" in kinds and kinds <= {"float", "integer", "null"}:
         nan = type(next(value for value in values if _kind(type(value)) == "float"))("nan")
         return collate([nan if value is None else value for value in values], ids, field)
     if "null" not in kinds and len(kinds) > 1:
         _refuse("type", _describe_type, values, ids, field)
     return values
+
+
+def _columns_by_key(values: list[Any], types: set[type]) -> dict[object, list[Any]] | None:
+    """Return the mappings' values by key, or None if their keys differ."""
+    keys = values[0].keys()
+    if types == {dict}:  # These make up no missing key, so it is enough to count theirs.
+        if sum(map(len, values)) != len(keys) * len(values):
+            return None
+    elif any(value.keys() != keys for value in values):
+        return None
+    try:
+        return {key: [value[key] for value in values] for key in keys}
+    except KeyError:
+        return None
 
 
 def rebuild(like: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ compared. A state is exported only when the mark has changed, and is restored by
 from __future__ import annotations
 
 import ctypes
+import functools
 import pickle
 import random
 import sys
@@ -33,8 +34,8 @@ class GlobalGenerator:
     mark: Callable[[], object]  # returns a value that changes whenever the generator is used
     _saved: tuple[object, object] = (None, None)
 
-    def save(self) -> tuple[object, object]:
-        mark = self.mark()
+    def save(self, mark: object) -> tuple[object, object]:
+        """Return the generator's present `mark`, and its state."""
         if mark != self._saved[0]:
             self._saved = mark, self.get_state()
         return self._saved
@@ -47,9 +48,16 @@ def _numpy_state() -> object:
     return state
 
 
-def _torch_mark() -> object:
-    state = sys.modules["torch"].default_generator.get_state()
-    return (ctypes.c_char * state.nbytes).from_address(state.data_ptr()).raw
+@functools.cache
+def _torch_marker() -> Callable[[], object]:
+    get_state = sys.modules["torch"].default_generator.get_state
+    view = (ctypes.c_char * get_state().nbytes).from_address
+
+    def mark() -> object:
+        state = get_state()
+        return view(state.data_ptr()).raw
+
+    return mark
 
 
 _PYTHON = random.getstate.__self__  # type: ignore[attr-defined]
@@ -66,7 +74,7 @@ _TORCH = GlobalGenerator(
     seed=lambda seed: sys.modules["torch"].default_generator.manual_seed(seed),
     get_state=lambda: sys.modules["torch"].default_generator.get_state(),
     set_state=lambda state: sys.modules["torch"].default_generator.set_state(state),
-    mark=_torch_mark,
+    mark=lambda: _torch_marker()(),
 )
 _WITH_TORCH = (*_WITHOUT_TORCH, _TORCH)
 
@@ -83,6 +91,13 @@ def loaded_generators() -> tuple[GlobalGenerator, ...]:
     return _WITH_TORCH if loaded else _WITHOUT_TORCH
 
 
+def _marks() -> tuple[object, ...]:
+    """Return the mark of each of the `loaded_generators`."""
+    if hasattr(sys.modules.get("torch"), "default_generator"):
+        return _python_mark(), _numpy_mark(), _torch_marker()()
+    return _python_mark(), _numpy_mark()
+
+
 # The global generators are shared by all threads, so loaders in several threads take turns.
 generator_lock = lock_of_process()
 """Returns the lock to hold around a `GeneratorGuard`."""
@@ -95,10 +110,16 @@ class GeneratorGuard:
     worker, because the bits of a large sum depend on the thread count.
     """
 
+    # The marks that a guard last found on entering, and what it saved then.
+    _latest: tuple[tuple[object, ...], dict[GlobalGenerator, tuple[object, object]]] = (), {}
+
     def __enter__(self) -> Self:
-        self._known = loaded_generators()
-        self._saved = {generator: generator.save() for generator in self._known}
-        self._threads = _limit_torch_to_one_thread() if self._known is _WITH_TORCH else 1
+        marks, (last_marks, saved) = _marks(), GeneratorGuard._latest
+        if marks != last_marks:
+            saved = {g: g.save(mark) for g, mark in zip(_WITH_TORCH, marks, strict=False)}
+            GeneratorGuard._latest = marks, saved
+        self._marks, self._saved = marks, saved
+        self._threads = _limit_torch_to_one_thread() if _TORCH in saved else 1
         self.is_untouched = False
         """True while no generator can have been used. Clear it before running the user's code."""
         return self
@@ -112,20 +133,24 @@ class GeneratorGuard:
 
     def adopt(self) -> bool:
         """Guard torch's generator too if the user's code has just imported torch. True if so."""
-        if self._known is _WITH_TORCH or loaded_generators() is not _WITH_TORCH:
+        if _TORCH in self._saved or loaded_generators() is not _WITH_TORCH:
             return False
-        self._known = _WITH_TORCH
-        self._saved[_TORCH] = _TORCH.save()
+        self._saved = self._saved | {_TORCH: _TORCH.save(_TORCH.mark())}
         self._threads = _limit_torch_to_one_thread()
         return True
+
+    def is_as_it_began(self) -> bool:
+        """Tell quickly that no generator has been used or imported. False proves nothing."""
+        return _marks() == self._marks
 
     def moved(self, *, but: Container[GlobalGenerator] = ()) -> list[GlobalGenerator]:
         """Return the generators, other than `but`, that were used since the guard saved them."""
         return [g for g, (mark, _) in self._saved.items() if g not in but and g.mark() != mark]
 
     def restore(self, generator: GlobalGenerator) -> None:
-        generator.set_state(self._saved[generator][1])
-        self._saved[generator] = generator.mark(), self._saved[generator][1]
+        _, state = self._saved[generator]
+        generator.set_state(state)
+        self._saved = self._saved | {generator: (generator.mark(), state)}
 
 
 def _limit_torch_to_one_thread() -> int:

@@ -93,11 +93,6 @@ class UsedGenerators:
         self.used: set[GlobalGenerator] = set()
         self._probed = False
 
-    @property
-    def are_none(self) -> bool:
-        """Whether the transforms have run, and have used no global generator so far."""
-        return self._probed and not self.used
-
     def repeat_until_seeded(self, guard: GeneratorGuard, attempt: Callable[[], T]) -> T:
         """Repeat `attempt`, which calls `each`, until it has used only seeded generators."""
         while True:
@@ -117,7 +112,7 @@ class UsedGenerators:
         """Call `function` on every item of `scope`, under that sample's seeds."""
         guard.is_untouched = False
         with scope:
-            if self.are_none:
+            if self._probed and not self.used:
                 return [function(item) for item in scope.items]
             seeds = scope.seeds.narrow(scope.ids)
             results = [] if self._probed else [self._probe(guard, function, scope)]
@@ -144,6 +139,9 @@ class UsedGenerators:
 
     def learn(self, guard: GeneratorGuard) -> bool:
         """Return whether the user's code used an unseeded generator, and seed it from here on."""
+        if not self.used and guard.is_as_it_began():
+            guard.is_untouched = True
+            return False
         imported = guard.adopt()
         unseeded = guard.moved(but=self.used)
         self.used.update(unseeded)

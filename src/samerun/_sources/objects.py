@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,10 +35,25 @@ class ObjectSource(_Wrapped):
 
     def __init__(self, data: Any) -> None:
         self.data, self._is_hugging_face = data, type(data) is _imported("datasets", "Dataset")
+        self._is_subset = type(data) is _imported("torch.utils.data", "Subset")
         # A Subset always has `__getitems__`, which is only a loop unless its data set has one too.
         while type(data) is _imported("torch.utils.data", "Subset"):
             data = data.dataset
         self.reads_batches = callable(getattr(type(data), "__getitems__", None))
+
+    def getitem_for(self, indexes: list[int]) -> tuple[Callable[[Any], Sample], list[Any]]:
+        """Return a function, and for each of these samples the argument with which it reads that.
+
+        As in `DataLoader`, the indexes of a `Subset` are looked up together, which saves a call.
+        """
+        data = self.data
+        if (
+            self._is_subset
+            and type(indices := data.indices) is list
+            and len(indices) >= self.length
+        ):
+            return data.dataset.__getitem__, [indices[index] for index in indexes]
+        return data.__getitem__, indexes
 
     @property
     def may_reuse_buffers(self) -> bool:

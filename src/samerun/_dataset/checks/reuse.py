@@ -54,8 +54,8 @@ class ReuseCheck:
         self._rows = self._batches = self._results = 0
         self._recent: deque[tuple[Hashable, object]] = deque(maxlen=_FEW)
         self._constants: dict[int, CopiedResult] = {}
-        self.small_constants: list[tuple[Callable[[], object], object]] = []
-        """(getter, first value) of each small constant. If any exist, pass results to `watch`."""
+        self.small_constants: list[Callable[[], bool]] = []
+        """Each tells whether a small constant has changed. If any exist, call `watching`."""
         self._previous: object = None  # the last result in this batch
         self._copying_s = 0.0
 
@@ -71,13 +71,19 @@ class ReuseCheck:
         """End all checks, for a function that is known not to reuse memory."""
         self._due_at = math.inf
 
-    def watch(self, result: object) -> object:
-        for read, value in self.small_constants:
-            try:
-                self.is_reused |= read() != value
-            except Exception:  # The constant holds an array by now, so `!=` gives no single answer.
-                self.is_reused = True
-        return result
+    def watching(self, function: Callable[[Any], object]) -> Callable[[Any], object]:
+        """Return `function`, with a look at the small constants after each call."""
+
+        def call_and_look(item: object) -> object:
+            result = function(item)
+            for has_changed in self.small_constants:
+                try:
+                    self.is_reused |= has_changed()
+                except Exception:  # It holds an array by now, so `!=` gives no single answer.
+                    self.is_reused = True
+            return result
+
+        return call_and_look
 
     def is_suspect(self, results: list[object]) -> bool:
         """Return whether results may have overwritten each other. If so, `is_due` turns true."""
@@ -97,8 +103,8 @@ class ReuseCheck:
                 self.is_reused |= differ(part, known.copy)
             elif len(self._constants) < _MOST_CONSTANTS and any(addresses(part)):
                 self._constants[id(part)] = CopiedResult(part, snapshot(part, objects=True))
-                if read := _quick_reader(part):
-                    self.small_constants.append((read, read()))
+                if has_changed := _quick_check(part):
+                    self.small_constants.append(has_changed)
         return self.is_reused or len(self._constants) > count
 
     def keep(self, result: object) -> CopiedResult:
@@ -172,24 +178,34 @@ def _shared(a: Any, b: Any) -> list[object]:
     return [x for x, y in zip(a, b, strict=False) if x is y and type(x) not in IMMUTABLE]
 
 
-def _quick_reader(part: Any) -> Callable[[], object] | None:
-    """Return a function that gives a small object's present value, for `!=` to compare."""
+def _quick_check(part: Any) -> Callable[[], bool] | None:
+    """Return a function that tells whether a small object differs from what it is now."""
     if is_tensor(part) and part.is_cpu and part.nbytes <= _SMALL_BYTES:
         if type(part) is sys.modules["torch"].Tensor and not part.is_nested:
-            return functools.partial(_contents, part)
+            return _tensor_check(part)
         return functools.partial(differ, part, snapshot(part))  # It may lack its own storage.
-    if type(part) is np.ndarray:
-        return part.tobytes if part.nbytes <= _SMALL_BYTES else None
+    if type(part) is np.ndarray and part.nbytes <= _SMALL_BYTES:
+        first = part.tobytes()
+        return lambda: part.tobytes() != first
     if type(part) in (list, dict, bytearray) and len(part) <= _SMALL_ITEMS:
-        items = part.values() if type(part) is dict else part
-        return part.copy if IMMUTABLE.issuperset(map(type, items)) else None
+        items, copy = part.values() if type(part) is dict else part, part.copy()
+        return (lambda: part != copy) if IMMUTABLE.issuperset(map(type, items)) else None
     return None
 
 
-def _contents(tensor: Any) -> tuple[object, bytes]:
-    """Read a tensor's bytes. `equal` is slower, and `numpy()` would forbid resizing it for good."""
-    packed = tensor.contiguous()
-    return packed.shape, ctypes.string_at(packed.data_ptr(), packed.nbytes)
+def _tensor_check(tensor: Any) -> Callable[[], bool]:
+    """Compare the bytes in place. `equal` is slower, and `numpy()` forbids resizing for good."""
+    packed, size = tensor.contiguous(), tensor.nbytes
+    view, shape = (ctypes.c_char * size).from_address, packed.shape
+    first = view(packed.data_ptr()).raw
+
+    def has_changed() -> bool:
+        now = tensor.contiguous()
+        return (
+            now.nbytes != size or now.shape != shape or not first.startswith(view(now.data_ptr()))
+        )
+
+    return has_changed
 
 
 def _copy(result: object, copies: dict[int, object]) -> object:

@@ -102,7 +102,7 @@ def _merge_columns(columns: list[Any], rows: list[Ids], order: Ids) -> Batch:
     return merged
 
 
-def gather_by_address(node: Node, chunk: Ids) -> Iterator[Batch] | None:
+def gather_arrays(node: Node, chunk: Ids) -> Iterator[Batch] | None:
     """Return a batch for each row of `chunk`, or None unless all sources are like arrays in memory.
 
     Resolving ids costs tens of microseconds a call, as much as copying a batch of tokens, so it is
@@ -117,7 +117,7 @@ def gather_by_address(node: Node, chunk: Ids) -> Iterator[Batch] | None:
     if len({(array.dtype, array.shape[1:]) for array in arrays}) != 1:
         return None
     if len(arrays) == 1 and isinstance(node, Leaf):
-        return None  # A plain `take` is as fast.
+        return map(sources[0].batch, chunk)  # A plain `take` is as fast.
     lowest = min(arrays, key=lambda array: array.ctypes.data)
     row_bytes = lowest[0].nbytes
     span = max(array.ctypes.data + array.nbytes for array in arrays) - lowest.ctypes.data

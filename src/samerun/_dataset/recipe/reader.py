@@ -1,6 +1,6 @@
 """Running a recipe: a `Reader` for a loader's batches, and functions for `data[i]` and for scans.
 
-`Reader.batch` works for every recipe. `direct` and `batch_without_rng` give the same batches with
+`Reader.batch` works for every recipe. `direct` and `own_batches` give the same batches with
 less overhead, for the recipes that allow it. Reads outside a loader use the random numbers of seed
 0, epoch 0.
 """
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import numpy as np
@@ -29,7 +29,7 @@ from samerun._dataset.recipe.seeding import (
     sample_seeds,
 )
 from samerun._errors import name_samples
-from samerun._order.seeds import Ids
+from samerun._order.seeds import Ids, SampleSeeds
 from samerun._samples.global_rng import GeneratorGuard, generator_lock, loaded_generators
 from samerun._samples.sample_rng import SampleScope, call_on_batch, inside_transform
 from samerun._samples.snapshots import snapshot
@@ -65,8 +65,9 @@ class Reader:
         """A function from ids to their batch, if that runs none of the user's code."""
         self.rows_at_once = min(getattr(source, "rows_at_once", 0) for source in node.sources())
         source = node.source if isinstance(node, Leaf) and not self.sees_batches else None
-        self._plain_source = source if isinstance(source, ObjectSource) else None
-        self._batches_until_check = 0
+        own = source if isinstance(source, ObjectSource) and not source.reads_batches else None
+        self.own_source = own
+        """The user's own data set, if it has no transforms and is read a sample at a time."""
 
     def batch(self, ids: Ids, context: Context) -> Batch:
         if self._watch is None or self._watch.skips(1):
@@ -86,47 +87,49 @@ class Reader:
             # The user's code imported torch, and may have used its generator unseeded.
             context.guard.adopt()
 
-    def batch_without_rng(
-        self, ids: Ids, seed: int, epoch: int, keys: Ids | None = None
-    ) -> Batch | None:
-        """Return what `batch` would, or None if this shortcut is not known to be safe.
+    def own_batches(
+        self, steps: Ids, keys: Ids | None, seeds: SampleSeeds, cuts: list[slice]
+    ) -> Iterator[list[Batch] | None]:
+        """For each row of `steps`, yield what `batch` would give for each cut of it.
 
-        The shortcut is for a wrapped object without transforms that has used no global generator so
-        far. Such a batch takes 70 microseconds to read, to which `batch` would add 15.
+        This is for an `own_source`. It yields None where a check needs `batch` itself. `keys` has
+        the shape of `steps`, and otherwise is as in a `Context`.
         """
-        source, state = self._plain_source, self._state
-        if source is None or source.reads_batches or not state.used_generators.are_none:
-            return None
-        if self._batches_until_check:
-            self._batches_until_check -= 1
-        elif self._is_check_due():
-            return None
-        getitem = source.data.__getitem__
-        keys = ids if keys is None else keys
-        scope = SampleScope(ids.tolist(), keys, sample_seeds("sample", seed, epoch, 0))
-        with GeneratorGuard() as guard, scope:
-            try:
-                samples = [getitem(index) for index in scope.items]
-            except Exception as error:
-                if state.used_generators.learn(guard):
-                    return None
-                raise seeding.sample_failure(int(ids[scope.row]), error) from error
-            if state.used_generators.learn(guard):
-                return None
-            if state.reuse_checks[source, None].is_suspect(samples):
-                self._batches_until_check = 0
-                return None
-            return state.collate(samples, ids)
+        state, source, watch = self._state, self.own_source, self._watch
+        assert source is not None
+        generators, reuse = state.used_generators, state.reuse_checks[source, None]
+        guard, unchecked = GeneratorGuard(), 0  # how many more steps need no check
+        steps_per_check = max(1, _BATCHES_PER_CHECK // len(cuts))
 
-    def _is_check_due(self) -> bool:
-        """Return whether a check needs the full `batch` path. False holds for several batches."""
-        reuse = self._state.reuse_checks[self._plain_source, None]
-        if reuse.is_due() or reuse.small_constants:
-            return True
-        if self._watch is not None and not self._watch.skips(_BATCHES_PER_CHECK):
-            return True
-        self._batches_until_check = _BATCHES_PER_CHECK - 1
-        return False
+        def read(row: int) -> list[Batch] | None:
+            batches = []
+            for cut in cuts:
+                ids = steps[row, cut]
+                getitem, indexes = source.getitem_for(ids.tolist())
+                if reuse.small_constants:
+                    getitem = reuse.watching(getitem)
+                scope = SampleScope(indexes, ids if keys is None else keys[row, cut], seeds)
+                try:
+                    samples = generators.each(guard, getitem, scope)
+                except Exception as error:
+                    if generators.learn(guard):
+                        return None
+                    raise seeding.sample_failure(int(ids[scope.row]), error) from error
+                if generators.learn(guard) or reuse.is_suspect(samples):
+                    return None
+                batches.append(state.collate(samples, ids))
+            return batches
+
+        for row in range(len(steps)):
+            if not unchecked and not reuse.is_due():
+                count = min(steps_per_check, len(steps) - row)
+                unchecked = count if watch is None or watch.skips(count * len(cuts)) else 0
+            batches = None
+            if unchecked:
+                with generator_lock(), guard:
+                    batches = read(row)
+            unchecked = unchecked - 1 if batches else 0
+            yield batches
 
     @property
     def gains_from_reading_ahead(self) -> bool:

@@ -164,7 +164,7 @@ class SeedingInterpreter(Interpreter):
         last = id(part.functions[-1]) if part.functions else None
         reuse = self._state.reuse_checks[source if type(source) is ObjectSource else None, last]
         if not reuse.is_due():
-            watched = (*functions, reuse.watch) if reuse.small_constants else functions
+            watched = (reuse.watching(composed(functions)),) if reuse.small_constants else functions
             samples = self._call_each(watched, items, ids, stage)
             if not reuse.is_suspect(samples):
                 return samples

@@ -8,27 +8,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice, tee
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, tee
+from operator import itemgetter
 from typing import Any
 
-from samerun._dataset.recipe.gathering import gather_by_address
-from samerun._dataset.recipe.nodes import Leaf
+from samerun._dataset.recipe.gathering import gather_arrays
 from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._dataset.recipe.seeding import Ready
+from samerun._dataset.recipe.seeding import Ready, sample_seeds
 from samerun._loader.reading.staleness import ReadPool, StalenessCheck
-from samerun._loader.reading.step_reader import ReadOptions, ShareResults, StepReader, is_plain
+from samerun._loader.reading.step_reader import ReadOptions, Results, StepReader, is_plain
 from samerun._loader.reading.task import ReadTask, Result, run_task
-from samerun._order.schedule import Chunk, MicroSpan, Schedule
+from samerun._order.schedule import Chunk, Schedule, Share
 from samerun._order.seeds import Ids
-from samerun._samples.global_rng import generator_lock
+from samerun._samples.batches import ALIGNMENT
 from samerun._samples.types import Batch
-from samerun._sources.objects import ObjectSource, is_in_memory
+from samerun._sources.objects import is_in_memory
 from samerun._storage.threads import start_thread
 from samerun._workers import process
 
-_Spans = Sequence[MicroSpan] | None  # the micro-batches of each step, or None to leave it whole
+_WHOLE = [slice(None)]
+_FEW_ROWS = 256  # One step of up to this many is read sooner than a gather by address is set up.
 
 
 def make_reader(recipe: Recipe, schedule: Schedule, options: ReadOptions) -> StepReader:
@@ -41,7 +42,7 @@ def make_reader(recipe: Recipe, schedule: Schedule, options: ReadOptions) -> Ste
     elif options.max_skipped_share is None and not reader.sees_batches:
         if is_plain(node, reader):
             method = ManySteps if reader.direct is not None and reader.rows_at_once else Direct
-        elif isinstance(node, Leaf) and isinstance(node.source, ObjectSource):
+        elif reader.own_source is not None:
             method = ShortCut
     return method(recipe, reader, schedule, options)
 
@@ -107,22 +108,25 @@ class DecodingAhead(StepReader):
 
 
 class ShortCut(StepReader):
-    """For the user's own data set without transforms, while it uses no random numbers.
+    """For the user's own data set without transforms, in the steps where no check is due.
 
-    It needs no task and seeds nothing, which gains 24% on pairs of an array's row and a label.
+    It needs no task and no interpreter, which gains 24% on pairs of an array's row and a label.
     """
 
-    def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
-        reader, seed = self._reader, schedule.order.seed
-        for share in schedule.shares(start, stop):
-            batch = None
-            if whole or len(share.layout.spans) == 1:  # Several micro-batches share one task.
-                with generator_lock():
-                    batch = reader.batch_without_rng(share.ids, seed, share.epoch, share.positions)
-            if batch is None:
-                yield share, run_task(reader, self._task(schedule, share, whole))
-            else:
-                yield share, [batch]
+    def _read(self, schedule: Schedule, chunks: Iterable[Chunk], whole: bool) -> Results:
+        for chunk in chunks:
+            first, epoch, index, ids, layout, positions, _ = chunk
+            seeds = sample_seeds("sample", schedule.order.seed, epoch, 0)
+            cuts = _cuts(chunk, whole)
+            if not cuts:
+                yield from super()._read(schedule, [chunk], whole)
+                continue
+            for row, batches in enumerate(self._reader.own_batches(ids, positions, seeds, cuts)):
+                if batches is None:
+                    drawn_at = None if positions is None else positions[row]
+                    share = Share(first + row, epoch, index + row, ids[row], layout, None, drawn_at)
+                    batches = run_task(self._reader, self._task(schedule, share, whole))
+                yield batches
 
 
 class Direct(StepReader):
@@ -132,40 +136,25 @@ class Direct(StepReader):
     files, it gathers them by address: 2.9 times as fast on 8 token files, 5.8 on a `Mix` of two.
     """
 
-    def _batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
-        start, by_tasks = schedule.order.skips.first_kept(start), super()._read
+    def _read(self, schedule: Schedule, chunks: Iterable[Chunk], whole: bool) -> Results:
+        by_tasks, steps_done = super()._read, 0
 
-        def of_chunk(chunk: Chunk) -> Iterator[Batch]:
-            first, ids = chunk.first, chunk.ids
-            batches = self._read_chunk(ids, None, first - start)
-            if batches is None:
-                return (batch for _, [batch] in by_tasks(schedule, first, first + len(ids), True))
-            return batches
+        def of_chunk(chunk: Chunk) -> Results:
+            nonlocal steps_done
+            cuts = _cuts(chunk, whole)
+            results = self._read_chunk(chunk.ids, cuts, steps_done) if cuts else None
+            steps_done += len(chunk.ids)
+            return results or by_tasks(schedule, [chunk], whole)
 
-        return chain.from_iterable(map(of_chunk, schedule.chunks(start, stop)))
+        return chain.from_iterable(map(of_chunk, chunks))
 
-    def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
-        start = schedule.order.skips.first_kept(start)
-        for chunk in schedule.chunks(start, stop):
-            first, ids, layout = chunk.first, chunk.ids, chunk.layout
-            batches = None
-            if layout.spans and stop - start > 1:  # For one step, setting up costs too much.
-                batches = self._read_chunk(ids, layout.spans, first - start)
-            if batches is None:
-                yield from super()._read(schedule, first, first + len(ids), whole)
-                continue
-            for share in chunk.shares():
-                yield share, list(islice(batches, len(layout.spans)))
-
-    def _read_chunk(self, ids: Ids, spans: _Spans, steps_done: int) -> Iterator[Batch] | None:
-        """Return a batch for each span of each row of `ids`, or None to leave them to tasks."""
-        batches: Iterator[Batch] | None = gather_by_address(self._node, ids)
-        if batches is None:
-            read = self._reader.direct
-            return None if read is None else _one_by_one(read, ids, spans)
-        if spans is None or len(spans) == 1:
-            return batches
-        return (_copy(batch, a, b) for batch in batches for _, a, b in spans)
+    def _read_chunk(self, ids: Ids, cuts: list[slice], steps_done: int) -> Results | None:
+        """Return a batch for each cut of each row of `ids`, or None to leave them to tasks."""
+        is_worth_it = len(ids) > 1 or ids.size > _FEW_ROWS
+        if is_worth_it and (arrays := gather_arrays(self._node, ids)) is not None:
+            return zip(arrays) if len(cuts) == 1 else _cut_apart(arrays, cuts)
+        read = self._reader.direct
+        return None if read is None else _one_by_one(read, ids, cuts)
 
 
 class ManySteps(Direct):
@@ -175,7 +164,7 @@ class ManySteps(Direct):
     times as fast on nine numeric columns of Parquet. It reads no step past the end of the loop.
     """
 
-    def _read_chunk(self, ids: Ids, spans: _Spans, steps_done: int) -> Iterator[Batch]:
+    def _read_chunk(self, ids: Ids, cuts: list[slice], steps_done: int) -> Results:
         read, width = self._reader.direct, ids.shape[1]
         assert read is not None
         while len(ids):
@@ -188,17 +177,29 @@ class ManySteps(Direct):
                     whole = read(steps.ravel())
             firsts = range(0, steps.size, width)
             if whole is None:
-                yield from _one_by_one(read, steps, spans)
-            elif spans is None:
-                yield from (_rows(whole, slice(at, at + width)) for at in firsts)
+                yield from _one_by_one(read, steps, cuts)
+            elif cuts == _WHOLE:
+                yield from ([_rows(whole, slice(at, at + width))] for at in firsts)
             else:
-                yield from (_copy(whole, at + a, at + b) for at in firsts for _, a, b in spans)
+                yield from (
+                    [_copy(whole, at + c.start, at + c.stop) for c in cuts] for at in firsts
+                )
 
 
-def _one_by_one(read: Callable[[Ids], Batch], ids: Ids, spans: _Spans) -> Iterator[Batch]:
-    if spans is None:
-        return map(read, ids)
-    return (read(step[start:stop]) for step in ids for _, start, stop in spans)
+def _cuts(chunk: Chunk, whole: bool) -> list[slice]:
+    return _WHOLE if whole else [slice(start, stop) for _, start, stop in chunk.layout.spans]
+
+
+def _one_by_one(read: Callable[[Ids], Batch], ids: Ids, cuts: list[slice]) -> Results:
+    if len(cuts) == 1:
+        return zip(map(read, ids))
+    return ([read(step[cut]) for cut in cuts] for step in ids)
+
+
+def _cut_apart(arrays: Iterator[Any], cuts: list[slice]) -> Results:
+    """Cut each array into views, or into copies if views would differ from it in alignment."""
+    for parts in map(itemgetter(*cuts), arrays):
+        yield [part.copy() for part in parts] if parts[0].nbytes % ALIGNMENT else parts
 
 
 def _rows(batch: Any, rows: slice) -> Any:

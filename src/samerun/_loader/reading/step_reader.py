@@ -7,28 +7,31 @@ the same batches faster.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from itertools import tee
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, compress, count, islice, tee
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samerun._dataset.recipe.blend import Blended
 from samerun._dataset.recipe.nodes import Node
 from samerun._dataset.recipe.reader import Reader
 from samerun._dataset.recipe.recipe import Recipe
-from samerun._loader.output import aligned, converter
+from samerun._loader.output import converter, micro_batch_converter
 from samerun._loader.reading.bad_rows import Damaged, SkipCounter, batch_of
 from samerun._loader.reading.prefetch import Prefetcher
 from samerun._loader.reading.task import ReadTask, Result, RowGroup, StreamItems, run_task
 from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
-from samerun._order.schedule import MicroSpan, Schedule, Share
-from samerun._order.seeds import micro_batch_seed, step_seed
+from samerun._order.schedule import Chunk, MicroSpan, Schedule, Share, ShareLayout
+from samerun._order.seeds import step_seeds
 from samerun._samples.batches import BatchMaker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
 
-ShareResults = Iterator[tuple[Share, list[Result]]]
+Results = Iterator[Sequence[Result]]
+"""For each step, the results of reading it."""
 
 _SPARES = 32  # Under weights, this many draws from the start of a step may stand in for a bad row.
 
@@ -71,16 +74,22 @@ class StepReader:
         """Return the rank's batch of each step. Every step must have rows for the rank."""
         if self.skips_bad_rows:
             return (step.batch for step in self.steps(schedule, start, stop))
-        batches = self._batches(schedule, start, stop)
-        if self._prefetcher is not None:
-            batches = self._prefetcher.ahead_of(batches, schedule, start, stop)
+        batches: Iterator[Batch]
+        if self.sees_batches:
+            batches = (
+                whole_batch(list(parts), [b - a for _, a, b in chunk.layout.spans], self.maker)
+                for chunk, results in self._by_chunk(schedule, start, stop)
+                for parts in results
+            )
+        else:  # One batch is read faster than micro-batches and their join.
+            results = self._read(schedule, schedule.chunks(start, stop), whole=True)
+            batches = map(itemgetter(0), self._prefetching(results, schedule, start, stop))
         return batches if self.options.convert is None else map(self.options.convert, batches)
 
     def steps(self, schedule: Schedule, start: int, stop: int) -> Iterator[Step]:
-        results = self._read(schedule, start, stop, whole=False)
-        if self._prefetcher is not None:
-            results = self._prefetcher.ahead_of(results, schedule, start, stop)
-        return (self._step(schedule, share, batches) for share, batches in results)
+        build = self._steps_of if self._counter is None else self._steps_without_bad_rows
+        chunks = self._by_chunk(schedule, start, stop)
+        return (step for chunk, results in chunks for step in build(schedule, chunk, results))
 
     def peek(self, schedule: Schedule, number: int) -> Step:
         """Return one step, and leave the count of a loop's skipped rows as it was."""
@@ -110,21 +119,25 @@ class StepReader:
     def _run(self, tasks: Iterable[ReadTask]) -> Iterator[list[Result]]:
         return (run_task(self._reader, task) for task in tasks)
 
-    def _read(self, schedule: Schedule, start: int, stop: int, whole: bool) -> ShareResults:
-        """Yield each step's share, with a result for each micro-batch or one for the `whole`."""
-        shares, ahead = tee(schedule.shares(start, stop))  # A stream can be read only once.
-        results = self._run(self._task(schedule, share, whole) for share in ahead)
-        return zip(shares, results, strict=True)
+    def _read(self, schedule: Schedule, chunks: Iterable[Chunk], whole: bool) -> Results:
+        """Yield for each step a result for each micro-batch, or one for the `whole` share."""
+        shares = chain.from_iterable(map(Chunk.shares, chunks))
+        return self._run(self._task(schedule, share, whole) for share in shares)
 
-    def _batches(self, schedule: Schedule, start: int, stop: int) -> Iterator[Batch]:
-        if not self.sees_batches:  # One batch is read faster than micro-batches and their join.
-            return (batch for _, [batch] in self._read(schedule, start, stop, whole=True))
-        return (
-            whole_batch(batches, [b - a for _, a, b in share.layout.spans], self.maker)
-            for share, batches in self._read(schedule, start, stop, whole=False)
-        )
+    # From chunks to tasks, and from their results to steps.
 
-    # From shares to tasks, and from their results to steps.
+    def _by_chunk(
+        self, schedule: Schedule, start: int, stop: int
+    ) -> Iterator[tuple[Chunk, Results]]:
+        """Return each chunk, with results that must all be taken before the next chunk is."""
+        chunks, ahead = tee(schedule.chunks(start, stop))  # A stream can be read only once.
+        results = self._prefetching(self._read(schedule, ahead, whole=False), schedule, start, stop)
+        return _paired(chunks, results)
+
+    def _prefetching(self, results: Results, schedule: Schedule, start: int, stop: int) -> Results:
+        if self._prefetcher is None:
+            return results
+        return self._prefetcher.ahead_of(results, schedule, start, stop)
 
     def _task(self, schedule: Schedule, share: Share, whole: bool) -> ReadTask:
         if not share.layout.spans and self.maker != "collate":
@@ -133,8 +146,9 @@ class StepReader:
         if whole:
             groups = [RowGroup(0, len(ids))]
         elif schedule.micro_batch_size and self.sees_batches:
-            key = order.seed, share.epoch, share.index_in_epoch
-            groups = [RowGroup(a, b, micro_batch_seed(*key, index)) for index, a, b in spans]
+            step = range(share.index_in_epoch, share.index_in_epoch + 1)
+            [seeds] = step_seeds(order.seed, share.epoch, step, [index for index, _, _ in spans])
+            groups = [RowGroup(a, b, seed) for (_, a, b), seed in zip(spans, seeds, strict=False)]
         else:
             groups = [RowGroup(a, b) for _, a, b in spans]
         if share.items is not None:
@@ -148,60 +162,83 @@ class StepReader:
             order.seed, share.epoch, ids, groups, skips, pads, items, share.positions, spares
         )
 
-    def _step(self, schedule: Schedule, share: Share, batches: list[Result]) -> Step:
-        """Build a step from a result for each micro-batch, or from one example if it has none."""
-        size, slots, spans = share.layout
-        ids, slots, mask = share.ids.copy(), slots.copy(), slots < size
-        skipped: frozenset[int] = frozenset()
-        if self._counter is not None:
+    def _steps_of(
+        self,
+        schedule: Schedule,
+        chunk: Chunk,
+        results: Iterable[Sequence[Batch]],
+        is_real: NDArray[np.bool_] | None = None,
+        skipped: frozenset[int] = frozenset(),
+    ) -> Iterator[Step]:
+        """Build steps from a batch for each micro-batch, or from one example if there are none.
+
+        This can cost as much as reading tokens. So what the steps share is worked out once, and
+        their fields are set directly, which is three times as fast as the constructors' keywords.
+        """
+        number, epoch, first, table, (size, slots, spans), _, items = chunk
+        is_real = slots < size if is_real is None else is_real
+        details = StepDetails(self.maker, items, skipped)
+        finish = micro_batch_converter(self.options.convert, bool(schedule.micro_batch_size))
+        cuts = [(place, index, slice(a, b)) for place, (index, a, b) in enumerate(spans)]
+        indexes, micro_indexes = range(first, first + len(table)), [span[0] for span in spans]
+        all_seeds = step_seeds(schedule.order.seed, epoch, indexes, micro_indexes)
+        all_sources, width = self._node.source_names(table.ravel()), len(slots)
+        new, table = object.__new__, self._node.own_ids(table)
+        for row, batches, seeds in zip(count(), results, all_seeds, strict=False):
+            step = new(Step)
+            step.number, step.epoch, step.seed = number + row, epoch, seeds[-1]
+            step.size = size
+            step.ids = ids = table[row].copy()
+            step.slots = slots.copy()
+            step.mask = mask = is_real.copy()
+            step.sources = sources = all_sources and all_sources[row * width : (row + 1) * width]
+            step.micro_batches = micro_batches = []
+            for place, index, cut in cuts:
+                micro = new(MicroBatch)
+                micro.index, micro.seed, micro.batch = index, seeds[place], finish(batches[place])
+                micro.ids, micro.mask, micro.sources = ids[cut], mask[cut], sources and sources[cut]
+                micro_batches.append(micro)
+            if not cuts and batches:
+                details = details._replace(empty_batch=_without_rows(finish(batches[0])))
+            step._details = details  # noqa: SLF001 - this is its constructor's work
+            yield step
+
+    def _steps_without_bad_rows(
+        self, schedule: Schedule, chunk: Chunk, results: Results
+    ) -> Iterator[Step]:
+        size, slots, spans = chunk.layout
+        for share, parts in zip(chunk.shares(), results, strict=True):
+            ids, is_real = share.ids.copy(), slots < size
             reasons: dict[int, str] = {}
-            for (_, first, last), result in zip(spans, batches, strict=False):
+            for (_, first, last), result in zip(spans, parts, strict=False):
                 if isinstance(result, Damaged):
                     ids[first:last] = result.ids
                     reasons |= {first + row: reason for row, reason in result.reasons.items()}
-            batches = list(map(batch_of, batches))
-            self._counter.add(share._replace(ids=self._node.own_ids(share.ids)), reasons, mask)
-            mask[list(reasons)] = False
+            assert self._counter is not None
+            self._counter.add(share._replace(ids=self._node.own_ids(share.ids)), reasons, is_real)
+            is_real[list(reasons)] = False
+            layout, batches, skipped = chunk.layout, list(map(batch_of, parts)), frozenset[int]()
             if not (is_kept := ids >= 0).all():
-                ids, slots, mask = ids[is_kept], slots[is_kept], mask[is_kept]
-                kept_before = [0, *np.cumsum(is_kept).tolist()]
-                spans = tuple(MicroSpan(m, kept_before[a], kept_before[b]) for m, a, b in spans)
-                skipped = frozenset(index for index, first, last in spans if first == last)
-        if self.options.convert is not None:
-            batches = list(map(self.options.convert, batches))
-        sources = self._node.source_names(ids)
-        ids = self._node.own_ids(ids)
-        key = schedule.order.seed, share.epoch, share.index_in_epoch
-        micro_batches = [
-            MicroBatch(
-                index=index,
-                seed=micro_batch_seed(*key, index),
-                batch=aligned(batch) if schedule.micro_batch_size else batch,
-                ids=ids[first:last],
-                mask=mask[first:last],
-                sources=sources and sources[first:last],
-            )
-            for (index, first, last), batch in zip(spans, batches, strict=False)
-            if first < last
-        ]
-        empty_batch = _without_rows(batches[0]) if batches and not micro_batches else None
-        return Step(
-            number=share.number,
-            epoch=share.epoch,
-            seed=step_seed(*key),
-            size=size,
-            ids=ids,
-            slots=slots,
-            mask=mask,
-            sources=sources,
-            micro_batches=micro_batches,
-            _details=StepDetails(self.maker, share.items, skipped, empty_batch),
-        )
+                before = [0, *np.cumsum(is_kept).tolist()]
+                left = [MicroSpan(index, before[a], before[b]) for index, a, b in spans]
+                has_rows = [first < last for _, first, last in left]
+                skipped = frozenset(index for index, first, last in left if first == last)
+                layout = ShareLayout(size, slots[is_kept], tuple(compress(left, has_rows)))
+                ids, is_real = ids[is_kept], is_real[is_kept]
+                batches = list(compress(batches, has_rows)) or batches
+            kept = Chunk(share.number, share.epoch, share.index_in_epoch, ids[None], layout, None)
+            yield from self._steps_of(schedule, kept, [batches], is_real, skipped)
 
 
-def _first_rows(schedule: Schedule, share: Share, count: int) -> Share:
-    """Return a share of the global batch's first `count` rows, whichever rank has them."""
-    first = schedule.first_rows(share.number, min(count, share.layout.size))
+def _paired(chunks: Iterator[Chunk], results: Results) -> Iterator[tuple[Chunk, Results]]:
+    for chunk in chunks:
+        yield chunk, islice(results, len(chunk.ids))
+    next(results, None)  # This lets the workers' pass end.
+
+
+def _first_rows(schedule: Schedule, share: Share, rows: int) -> Share:
+    """Return a share of the global batch's first `rows`, whichever rank has them."""
+    first = schedule.first_rows(share.number, min(rows, share.layout.size))
     return first._replace(items=share.items)
 
 
