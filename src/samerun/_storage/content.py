@@ -43,7 +43,7 @@ class Content:
     def __init__(self, file: File, buffer: memoryview | None = None) -> None:
         self.file = file
         self.size = file.size if buffer is None else len(buffer)
-        self._buffer = buffer
+        self._buffer, self.is_in_memory = buffer, buffer is not None
 
     def read(self, start: int, stop: int) -> bytes:
         """Return a range, cut short at the end of the content."""

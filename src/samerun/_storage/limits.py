@@ -28,9 +28,11 @@ class Limits:
     expanded_bytes: int = 512 << 20
     """Any file or block may decompress to this size, whatever its expansion."""
 
+    def most_expanded(self, stored: int) -> int:
+        return max(self.expanded_bytes, self.expansion * stored)
+
     def check_expanded(self, what: str, stored: int, expanded: int) -> None:
-        most = max(self.expanded_bytes, self.expansion * stored)
-        if expanded > most:
+        if expanded > (most := self.most_expanded(stored)):
             raise LimitError(
                 f"{what} is {show_size(stored)} and expands to more than the limit of "
                 f"{show_size(most)}. {WAY_OUT}"

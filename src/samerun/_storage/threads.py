@@ -63,9 +63,9 @@ def thread_count(is_local: bool) -> int:
 
 
 @functools.cache
-def decoding_semaphore(is_local: bool) -> threading.Semaphore:
+def decoding_semaphore(threads: int) -> threading.Semaphore:
     """Return the semaphore that limits how many blocks this process decodes at once."""
-    return threading.Semaphore(thread_count(is_local))
+    return threading.Semaphore(threads)
 
 
 os.register_at_fork(after_in_child=decoding_semaphore.cache_clear)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun._sources.formats.parquet import read_chunks
+from samerun._sources.formats.parquet.thrift import read_chunks
 
 from reading import fuzz, plain, rows, sample_files, whole_batch
 

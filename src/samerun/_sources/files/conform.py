@@ -40,6 +40,24 @@ def conform(table: pa.Table | pa.RecordBatch, schema: pa.Schema, location: str) 
     return arrays
 
 
+def joined(tables: list[pa.Table | pa.RecordBatch]) -> pa.Table | pa.RecordBatch:
+    """Return tables of one schema end to end. Each column is one array, unless it is encoded."""
+    if len(tables) == 1:
+        return tables[0]
+    table = pa.concat_tables(
+        each if isinstance(each, pa.Table) else pa.Table.from_batches([each]) for each in tables
+    )
+    columns = [c if _is_encoded(c.type) else c.combine_chunks() for c in table.columns]
+    return pa.table(columns, table.column_names)
+
+
+def _is_encoded(kind: pa.DataType) -> bool:
+    views = pa.ListViewType, pa.LargeListViewType
+    if isinstance(kind, (pa.DictionaryType, pa.RunEndEncodedType, pa.BaseExtensionType, *views)):
+        return True
+    return any(_is_encoded(kind.field(i).type) for i in range(kind.num_fields))
+
+
 def as_plain(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
     """Return a column as one array of a plain type."""
     if isinstance(column, pa.ChunkedArray):

@@ -55,10 +55,12 @@ def _is_utf8(chunks: Iterable[bytes]) -> bool:
     unfinished = b""  # the start of a character that goes on in the next chunk
     for chunk in chunks:
         chunk = unfinished + chunk
+        if chunk.isascii():
+            continue
         unfinished = chunk[-3:][codecs.utf_8_decode(chunk[-3:], "ignore")[1] :]
         offsets = np.array([0, len(chunk) - len(unfinished)], np.int64)
-        try:  # Arrow builds no string, so it is faster than `decode`. ASCII needs no full check.
-            as_binary(chunk, offsets, pa.large_string()).validate(full=not chunk.isascii())
+        try:  # Arrow builds no string, so it is faster than `decode`.
+            as_binary(chunk, offsets, pa.large_string()).validate(full=True)
         except pa.ArrowInvalid:
             return False
     return not unfinished
@@ -121,6 +123,8 @@ def _detect_or_refuse(file: Indexing, head: bytes) -> str:
 
 def _wide_encoding(head: bytes) -> str | None:
     """Recognise UTF-16 and UTF-32 by the zero bytes of their ASCII characters."""
+    if b"\0" not in head:
+        return None
     for name, unit in _WIDE.items():
         units = np.frombuffer(head, unit, len(head) // np.dtype(unit).itemsize)
         is_ascii = (units < 127) & ((units >= 32) | np.isin(units, (9, 10, 13)))
@@ -130,6 +134,8 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _is_binary(head: bytes) -> bool:
+    if len(head.translate(None, _CONTROLS)) == len(head):
+        return False
     # Count runs: a crash can leave one run of zeros in text, but binary data has many short ones.
     marks = np.isin(np.frombuffer(head, np.uint8), list(_CONTROLS))
     runs = np.count_nonzero(marks[1:] & ~marks[:-1])

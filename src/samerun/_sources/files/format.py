@@ -57,11 +57,23 @@ class Index(NamedTuple):
     """Small JSON values that decoding needs. Large data goes to `Indexing.write`."""
 
 
+@dataclass(slots=True, eq=False)
+class Bundle:
+    """Consecutive small local files that share cache entries, which cost more than their rows."""
+
+    files: list[File]
+    key: str
+    """The key of the entry that holds their indexes."""
+
+
 @dataclass(slots=True)
 class Shard:
-    """An indexed file. The fields after `file` are keys in the stored index: do not rename them."""
+    """An indexed file. The fields from `schema` on are keys in the stored index: keep the names."""
 
     file: File
+    bundle: Bundle | None
+    place: int
+    """Its number in the bundle."""
     schema: pa.Schema
     blocks: list[Block]
     details: Mapping[str, Any]
@@ -107,7 +119,10 @@ class OpenShard(NamedTuple):
 class Indexing:
     """The file that a format is indexing."""
 
-    def __init__(self, file: File, codec: str | None, cache: Cache, limits: Limits, write: Write):
+    def __init__(
+        self, stored: Content, codec: str | None, cache: Cache, limits: Limits, write: Write
+    ) -> None:
+        file = stored.file
         self.location, self.limits, self.line_count = file.location, limits, 0
         self.write = write
         """Adds bytes to the index. Record formats leave that to `add_records`."""
@@ -115,7 +130,7 @@ class Indexing:
         """Shown after the file's location whenever it is read: "is not UTF-8, so ..."."""
         self.encoding: str | None = None
         self._unpack = functools.partial(unpack, file, codec, cache=cache, limits=limits)
-        self.content = Content(file, self._unpack(None).data if codec else None)
+        self.content = Content(file, self._unpack(None).data) if codec else stored
         self.record_blocks: list[Block] = []
         """The blocks that `add_records` has made."""
 
@@ -135,12 +150,14 @@ class Indexing:
 
     def add_records(self, starts: ArrayLike, stops: ArrayLike) -> None:
         """Note where the next rows lie in `content`."""
-        spans = np.stack([np.asarray(starts, "<i8"), np.asarray(stops, "<i8")], axis=1)
+        spans = np.ascontiguousarray(np.array([starts, stops], "<i8").T)
         if not len(spans):
             return
         self.write(spans)
-        blocks = self.record_blocks
-        for part in np.split(spans, np.flatnonzero(np.diff(spans[:, 0] // BLOCK_BYTES)) + 1):
+        blocks, parts = self.record_blocks, [spans]
+        if spans[-1, 0] >= BLOCK_BYTES:
+            parts = np.split(spans, np.flatnonzero(np.diff(spans[:, 0] // BLOCK_BYTES)) + 1)
+        for part in parts:
             rows, start, stop = len(part), int(part[0, 0]), int(part[-1, 1])
             if blocks and blocks[-1].start // BLOCK_BYTES == start // BLOCK_BYTES:
                 last = blocks.pop()

@@ -37,6 +37,7 @@ _Value = TypeVar("_Value")
 # A block that is rebuilt this often, each time within so many batches, is thrashing the cache.
 _REBUILDS, _SOON_BATCHES = 4, 32
 _MOST_BETWEEN_ROWS = 4096  # bytes of blank lines, or of a header
+_MOST_TABULATED = 1 << 16
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -174,7 +175,7 @@ class IndexedSource(FileSource, Generic[FormatT]):
         return np.cumsum([0] + [rows for shard in sizes for rows in shard], dtype=np.int64)
 
     def cache_plan(self) -> CachePlan | None:
-        sizes = np.array(list(map(self._cached_size, range(len(self._pieces)))))
+        sizes = np.array(list(map(self._cached_size, range(len(self._boundaries) - 1))))
         cache, is_local = self.shards.cache, self.shards.is_local
         plan = CachePlan(self._boundaries, sizes, self._fetch, cache.limit, is_local)
         return plan if sizes.any() else None
@@ -210,6 +211,30 @@ class IndexedSource(FileSource, Generic[FormatT]):
                 "SAMERUN_CACHE_SIZE, or pass shuffle='blocks' if you have not.",
                 stacklevel=1,
             )
+
+
+class PieceFinder:
+    """Finds the pieces that hold ids, by a table: a binary search for each id is much slower."""
+
+    def __init__(self, boundaries: Ids) -> None:
+        self._boundaries, length = boundaries, int(boundaries[-1])
+        self._shift = (length // min(64 * len(boundaries), _MOST_TABULATED)).bit_length()
+        self._table = boundaries.searchsorted(np.arange(0, length, 1 << self._shift), "right") - 1
+
+    def find(self, ids: Ids) -> tuple[list[int], Ids, Ids]:
+        """Return the pieces in use, each id's position among those, and its row in that piece."""
+        boundaries = self._boundaries
+        pieces = self._table.take(ids >> self._shift)
+        later = (ids >= boundaries[1:].take(pieces)).nonzero()[0]
+        pieces[later] = boundaries.searchsorted(ids[later], "right") - 1
+        is_used = np.zeros(len(boundaries) - 1, bool)
+        is_used[pieces] = True
+        numbers, rows = is_used.nonzero()[0], ids - boundaries.take(pieces)
+        if len(numbers) == len(is_used):
+            return numbers.tolist(), pieces, rows
+        positions = np.empty(len(is_used), np.int64)
+        positions[numbers] = np.arange(len(numbers))
+        return numbers.tolist(), positions.take(pieces), rows
 
 
 def group(boundaries: Ids, ids: Ids) -> tuple[list[int], list[int], Ids, Ids | None]:

@@ -2,6 +2,7 @@
 
 Each file is indexed once. The cache keeps what the format wrote, with a JSON summary as a trailer.
 Only the summary is loaded. Users share indexes in an `index=` folder: names and layout are frozen.
+In the cache, the indexes of a `Bundle` lie end to end in one entry, with their spans as a trailer.
 
 A local file's shared index is named after the file's name, size, mtime and sampled bytes. Inode
 and ctime differ by host on a mounted bucket, so they are in the index's header, not in its name.
@@ -14,11 +15,14 @@ import copy
 import functools
 import json
 import os
+import struct
 import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
@@ -26,6 +30,7 @@ from samerun._errors import show
 from samerun._sources.files.format import (
     HEAD_BYTES,
     Block,
+    Bundle,
     Index,
     IndexedFormat,
     Indexing,
@@ -37,9 +42,10 @@ from samerun._sources.files.format import (
 from samerun._sources.files.schema import describe
 from samerun._sources.fingerprints import Files, digest_of_samples, fingerprint_files
 from samerun._storage.atomic import replacing
+from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of
 from samerun._storage.content import Content, copy_range, unpack
-from samerun._storage.file import File, LocalFile, ReadError, Stamp
+from samerun._storage.file import BytesLike, File, LocalFile, ReadError, Stamp, byte_view
 from samerun._storage.network_fs import revalidate
 from samerun._storage.paths import is_url, url_in
 from samerun._storage.progress import progress_line
@@ -48,6 +54,8 @@ from samerun._storage.trailer import split_trailer, trailer
 
 # Work on smaller files is mostly Python code that holds the GIL, so threads would not help.
 _SMALL_FILE_BYTES = 128 << 10
+_LARGEST_BUNDLED = 512 << 10
+_BUNDLE_FILES, _BUNDLE_BYTES = 64, 4 << 20  # on average
 _LAYOUT_VERSION = 1
 _STAMP_BYTES = 80
 FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)
@@ -62,6 +70,7 @@ class Shards(Generic[FormatT]):
         self.options, self.threads = format.options, thread_count(self.is_local)
         if self.is_local and sum(file.size for file in files) < _SMALL_FILE_BYTES * len(files):
             self.threads = 1
+        self._open_bundles = OpenMaps(cache)
         in_python = self.is_local and format.indexes_in_python
         self.listed = _index_all(files, format, cache, 1 if in_python else self.threads)
         self.all = [shard for shard in self.listed if shard.blocks]
@@ -87,7 +96,7 @@ class Shards(Generic[FormatT]):
         other = copy.copy(self)
         other.listed = self.listed[:count]
         if last is not None:
-            other.listed.append(_load_shard(last, self.format, self.cache, share=False))
+            other.listed += _load_shards([last], self.format, self.cache, share=False)
         other.all = [shard for shard in other.listed if shard.blocks]
         if not other.all:
             raise ValueError("The files have no rows.")
@@ -103,8 +112,16 @@ class Shards(Generic[FormatT]):
 
     def index(self, shard: Shard) -> CacheEntry:
         """Return what the format wrote while indexing this file."""
-        entry = _index_entry(shard.file, self.format, self.cache)
-        return entry._replace(data=split_trailer(entry.data)[0])
+        if (bundle := shard.bundle) is None:
+            entry = _index_entry(shard.file, self.format, self.cache)
+            return entry._replace(data=split_trailer(entry.data)[0])
+        self._open_bundles.start_batch()
+        if (found := self._open_bundles.get(bundle)) is None:
+            self._open_bundles.before_loading()
+            found = _bundle_entry(bundle, self.format, self.cache)
+            self._open_bundles.put(bundle, found._replace(is_new=False), found)
+        index = split_trailer(_member(found.data, shard.place))[0]
+        return CacheEntry(index, found.path, found.is_new)
 
     def load(self, shard: Shard, start: int, stop: int) -> tuple[memoryview, CacheEntry | None]:
         """Map a range of a file's content. Return it with the cache entry that holds it, if any."""
@@ -118,28 +135,56 @@ class Shards(Generic[FormatT]):
         return entry.data, entry
 
     def open(self, shard: Shard, *, mapped: bool = False) -> OpenShard:
-        is_loaded = shard.is_converted or (mapped and self.is_local)
-        buffer = self.load(shard, 0, shard.size)[0] if is_loaded else None
-        return OpenShard(shard, Content(shard.file, buffer), self.index(shard).data)
+        if shard.is_converted or (mapped and self.is_local):
+            content = Content(shard.file, self.load(shard, 0, shard.size)[0])
+        else:
+            content = _stored(shard.file, whole=shard.bundle is not None and len(shard.blocks) == 1)
+        return OpenShard(shard, content, self.index(shard).data)
+
+
+def _stored(file: File, *, whole: bool) -> Content:
+    """Return a file's bytes as they are stored. `whole` reads them at once, to open it but once."""
+    return Content(file, memoryview(file.read(0, file.size)) if whole else None)
+
+
+def _bundled(files: list[File]) -> list[list[File]]:
+    """Cut the files into bundles and single files.
+
+    Whether a file starts a bundle depends on that file, and not on how many come before it. So
+    adding or changing a file leaves the entries of most bundles as they are.
+    """
+    is_small = [file.is_local and file.size <= _LARGEST_BUNDLED for file in files]
+    if sum(is_small) < _BUNDLE_FILES:
+        return [[file] for file in files]
+    cuts = [0]
+    for i, file in enumerate(files[1:], 1):
+        draw = xxhash.xxh32_intdigest(os.fsencode(file.location)) / 2**32
+        is_cut = draw < max(1 / _BUNDLE_FILES, file.size / _BUNDLE_BYTES)
+        if is_cut or i - cuts[-1] == 4 * _BUNDLE_FILES or not (is_small[i - 1] and is_small[i]):
+            cuts.append(i)
+    return [files[start:stop] for start, stop in pairwise([*cuts, len(files)])]
 
 
 def _index_all(files: list[File], format: IndexedFormat, cache: Cache, threads: int) -> list[Shard]:
-    shards: dict[int, Shard] = {}
+    groups, shards = _bundled(files), dict[int, list[Shard]]()
 
     def index(number: int) -> None:
-        shards[number] = _load_shard(files[number], format, cache)
+        shards[number] = _load_shards(groups[number], format, cache)
+
+    def progress() -> str:
+        return f"indexed {sum(map(len, list(shards.values()))):,} of {len(files):,} files"
 
     # The ranks of a host start at different files, and so share the work. After a failure, each
     # goes through the files in order, so that all of them report the same file.
-    numbers, first = list(range(len(files))), hash((os.getpid(),)) % len(files)
-    with progress_line(lambda: f"indexed {len(shards):,} of {len(files):,} files"):
+    numbers, first = list(range(len(groups))), hash((os.getpid(),)) % len(groups)
+    with progress_line(progress):
         try:
             map_in_threads(index, numbers[first:] + numbers[:first], threads)
         except ValueError:
             if not first:
                 raise
         map_in_threads(index, [number for number in numbers if number not in shards], threads)
-    return [shards[number] for number in numbers]
+    return [shard for number in numbers for shard in shards[number]]
 
 
 def _common_schema(shards: list[Shard], format: IndexedFormat) -> pa.Schema:
@@ -173,40 +218,81 @@ def _common_schema(shards: list[Shard], format: IndexedFormat) -> pa.Schema:
     return format.final_schema(pa.schema(field for field, _ in fields.values()), shards)
 
 
-def _load_shard(file: File, format: IndexedFormat, cache: Cache, *, share: bool = True) -> Shard:
-    """Return a file's summary. With `share`, also leave its index in any `index=` folder."""
-    entry = _index_entry(file, format, cache)
-    if share and format.options.index is not None:
-        _publish(file, format, entry.data)
-    summary = json.loads(split_trailer(entry.data)[1].tobytes())
-    summary["schema"] = _schema(summary["schema"])
-    summary["blocks"] = [Block(*block) for block in summary["blocks"] if block[0]]
-    return Shard(file, **summary)
+def _load_shards(
+    files: list[File], format: IndexedFormat, cache: Cache, *, share: bool = True
+) -> list[Shard]:
+    """Return a file's summary, or a bundle's. `share` leaves each index in any `index=` folder."""
+    bundle, shards = None, []
+    if len(files) == 1:
+        indexes = [_index_entry(files[0], format, cache).data]
+    else:
+        keys = [file.key for file in files]
+        bundle = Bundle(files, key_of("index", "bundle", _LAYOUT_VERSION, keys, format.key_parts()))
+        data = _bundle_entry(bundle, format, cache).data
+        indexes = [_member(data, place) for place in range(len(files))]
+    for place, (file, index) in enumerate(zip(files, indexes, strict=True)):
+        if share and format.options.index is not None:
+            _publish(file, format, index)
+        summary = json.loads(str(split_trailer(index)[1], "ascii"))
+        summary["schema"] = _schema(summary["schema"])
+        summary["blocks"] = [Block(*block) for block in summary["blocks"] if block[0]]
+        shards.append(Shard(file, bundle, place, **summary))
+    return shards
 
 
 def _index_entry(file: File, format: IndexedFormat, cache: Cache) -> CacheEntry:
-    """Return a file's index from the cache, which takes it from `index=` or else builds it."""
-
-    def build(write: Write) -> None:
-        if format.options.index is not None and (shared := _find_shared(file, format)) is not None:
-            write(shared)
-            return
-        codec = format.compression(Content(file).read(0, HEAD_BYTES))
-        indexing = Indexing(file, codec, cache, format.options.limits, write)
-        index = format.index(indexing) if indexing.content.size else Index(pa.schema([]), [])
-        summary = {
-            "schema": base64.b64encode(index.schema.serialize()).decode(),
-            "blocks": index.blocks,
-            "details": index.details,
-            "codec": codec,
-            "encoding": indexing.encoding,
-            "size": indexing.content.size,
-            "digest": digest_of_samples(file.read, file.size),
-            "warnings": indexing.warnings,
-        }
-        write(trailer(json.dumps(summary).encode()))
-
+    build = functools.partial(_write_index, file, format, cache)
     return cache.get_often(_key(file.key, format), build, f"the index of {file.location}")
+
+
+def _bundle_entry(bundle: Bundle, format: IndexedFormat, cache: Cache) -> CacheEntry:
+    def build(write: Write) -> None:
+        spans, written, waiting = [], 0, bytearray()
+
+        def add(data: BytesLike) -> None:
+            nonlocal written
+            waiting.extend(byte_view(data))
+            if len(waiting) > _BUNDLE_BYTES:
+                written += len(waiting)
+                write(bytes(waiting))
+                waiting.clear()
+
+        for file in bundle.files:
+            add(bytes(-(written + len(waiting)) % 8))  # An index may be read as an array.
+            start = written + len(waiting)
+            _write_index(file, format, cache, add)
+            spans.append((start, written + len(waiting)))
+        write(waiting + trailer(np.array(spans, "<i8").tobytes()))
+
+    return cache.get_often(bundle.key, build, f"the index of {bundle.files[0].location}")
+
+
+def _member(bundle_entry: memoryview, place: int) -> memoryview:
+    indexes, spans = split_trailer(bundle_entry)
+    start, stop = struct.unpack_from("<qq", spans, 16 * place)
+    return indexes[start:stop]
+
+
+def _write_index(file: File, format: IndexedFormat, cache: Cache, write: Write) -> None:
+    """Copy a file's index from `index=`, or else build it."""
+    if format.options.index is not None and (shared := _find_shared(file, format)) is not None:
+        write(shared)
+        return
+    stored = _stored(file, whole=file.is_local and file.size <= _SMALL_FILE_BYTES)
+    codec = format.compression(stored.read(0, HEAD_BYTES))
+    indexing = Indexing(stored, codec, cache, format.options.limits, write)
+    index = format.index(indexing) if indexing.content.size else Index(pa.schema([]), [])
+    summary = {
+        "schema": base64.b64encode(index.schema.serialize()).decode(),
+        "blocks": index.blocks,
+        "details": index.details,
+        "codec": codec,
+        "encoding": indexing.encoding,
+        "size": indexing.content.size,
+        "digest": digest_of_samples(stored.read, file.size),
+        "warnings": indexing.warnings,
+    }
+    write(trailer(json.dumps(summary).encode()))
 
 
 def _key(file_key: str, format: IndexedFormat) -> str:

@@ -1,25 +1,27 @@
 """Formats that decode a block at a time.
 
-In the cache, a block's array columns are *packed* into rows, so that a shuffled batch costs one
-gather for each block instead of one for each block and column. The other columns follow as an Arrow
-batch, and then a JSON trailer with the reasons for any bad rows.
+A *piece* is what one cache entry holds: a block, or all the blocks of a bundle of small files. If a
+file of a bundle cannot be decoded, each block becomes a piece, so that only its own rows fail.
 """
 
 from __future__ import annotations
 
-import json
+import contextlib
+import copy
+import os
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from itertools import pairwise
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
-from samerun._sources.files.columns import Dense, Gathered, as_indices, to_dense, view_numbers
-from samerun._sources.files.conform import conform, expanded_size
+from samerun._sources.files import block_layout
+from samerun._sources.files.block_layout import BlockLayout, Loaded, Segment, gather_rest
+from samerun._sources.files.columns import Gathered
+from samerun._sources.files.conform import conform, expanded_size, joined
 from samerun._sources.files.format import (
     BadRecordError,
     Block,
@@ -28,18 +30,21 @@ from samerun._sources.files.format import (
     ReadRequest,
     Shard,
 )
-from samerun._sources.files.indexed_source import IndexedSource, group
-from samerun._sources.files.schema import array_spec, common_field, observed_field, with_nulls
+from samerun._sources.files.indexed_source import IndexedSource, PieceFinder, group
+from samerun._sources.files.schema import common_field, observed_field
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
+from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
+from samerun._storage.file import ReadError
 from samerun._storage.threads import decoding_semaphore
-from samerun._storage.trailer import split_trailer, trailer
 
-_LAYOUT_VERSION = 1
-_PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
-_ALIGNMENT = 64
+SEGMENT_BYTES = 32 << 20
+"""About how much of a block is in memory at a time, if its format can decode it in parts."""
+_DECODING_BYTES = 640 << 20  # for the large blocks that a process and its workers decode at once
 _GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 8192
+_GATHERED_FROM_A_SEGMENT, _MOST_GATHERED_BYTES = 32 << 10, 8 << 20
+_ROOM_FOR_BUNDLES = 8  # A bundle brings in rows that are not yet due, so all must fit with ease.
 _EVERY_ROW = -1
 
 
@@ -50,13 +55,20 @@ class Decoded(NamedTuple):
     """Why each bad row is bad, by its number in the block. In `table` it may hold anything."""
 
 
+class DecodedInParts(NamedTuple):
+    tables: Iterator[pa.Table | pa.RecordBatch]
+    """The block's rows in order, decoded as they are asked for."""
+    buffer_bytes: int = 0
+    """For a large block, about how much memory decoding takes beside the tables."""
+
+
 class TableFormat(IndexedFormat):
     @classmethod
     def open(cls, request: ReadRequest) -> FileSource:
         return TableSource(Shards(cls, request))
 
     @abstractmethod
-    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded | DecodedInParts:
         """Decode at least those columns of `schema` that the file has.
 
         Several threads call this at once. Raising `BadRecordError` marks the whole block as bad.
@@ -67,14 +79,6 @@ class TableFormat(IndexedFormat):
         return False
 
 
-class _Loaded(NamedTuple):
-    """A block in memory. `packed` or `rest` is None without such columns, or in a bad block."""
-
-    packed: Any
-    rest: pa.RecordBatch
-    bad: Mapping[int, str]
-
-
 class TableSource(IndexedSource[TableFormat]):
     maps_whole_files = False
 
@@ -82,94 +86,101 @@ class TableSource(IndexedSource[TableFormat]):
         super().__init__(shards)
         self._blocks = [(shards.all[number], block) for number, block in self._pieces]
         self._is_in_place = shards.format.is_in_place(shards.all)
-        specs = [None if self._is_in_place else array_spec(field) for field in self.schema]
-        # Array column number i is the field "v<i>" of a packed row, and its null flag is "g<i>".
-        parts = [(f"v{i}", *spec) for i, spec in enumerate(specs) if spec]
-        parts.sort(key=lambda part: -part[1].itemsize)
-        nulls = [(f"g{i}", bool) for i, f in enumerate(self.schema) if specs[i] and f.nullable]
-        self._row = np.dtype([*parts, *nulls], align=True)
-        self._packed = [(i, field) for i, field in enumerate(self.schema) if specs[i]]
-        self._rest = pa.schema(f for f, spec in zip(self.schema, specs, strict=True) if not spec)
-        self._rest_stored = pa.schema((field.name, with_nulls(field.type)) for field in self._rest)
-        # Each block that a gather touches costs the same, however few of its rows are taken.
-        width = max(self._row.itemsize, sum(b.size for _, b in self._blocks) // self.length, 1)
-        self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
-        columns = self.schema.serialize().to_pybytes()
-        self._layout_key = key_of("block", _LAYOUT_VERSION, shards.format.key_parts(), columns)
+        self._layout = BlockLayout(self.schema, packs=not self._is_in_place)
+        self._owner = os.getpid()
+        self._apart: TableSource | None = None
+        """The same rows without bundles, once one has failed."""
+        size = max(sum(block.size for _, block in self._blocks), self._layout.width * self.length)
+        fits = _ROOM_FOR_BUNDLES * size <= shards.cache.limit
+        self._cut_pieces(bundled=fits and not self._is_in_place)
+        # Each segment that a gather touches costs the same, however few of its rows are taken.
+        segments = len(self._starts) + size // SEGMENT_BYTES if len(self._layout.rest) else 0
+        at_once = min(_GATHERED_FROM_A_SEGMENT * segments, _MOST_GATHERED_BYTES)
+        at_once = max(at_once, _GATHERED_BYTES) // max(size // self.length, 1)
+        self.rows_at_once = min(_GATHERED_ROWS, at_once)
+        version, columns = block_layout.VERSION, self.schema.serialize().to_pybytes()
+        self._layout_key = key_of("block", version, shards.format.key_parts(), columns)
+
+    def _cut_pieces(self, *, bundled: bool) -> None:
+        bundles = [None, *(shard.bundle if bundled else None for shard, _ in self._blocks), None]
+        self._starts = [i for i, b in enumerate(bundles[1:]) if b is None or b is not bundles[i]]
+        """Each piece's first block, and then the count of blocks."""
+        first_ids = np.cumsum([0] + [block.rows for _, block in self._blocks], dtype=np.int64)
+        self._boundaries = first_ids[self._starts]
+        self._finder = PieceFinder(self._boundaries)
+
+    def _blocks_of(self, number: int) -> list[tuple[Shard, Block]]:
+        return self._blocks[self._starts[number] : self._starts[number + 1]]
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
-        numbers, bounds, rows, positions = group(self._boundaries, ids)
+        if self._apart is not None:
+            self._apart.start_batch()
+            return self._apart.gather_stored(ids)
+        numbers, which, rows = self._finder.find(ids)
         blocks = self.mapped(numbers, self._load)
         self._check_files(numbers)
-        wanted = [rows[start:stop] for start, stop in pairwise(bounds)]
         reasons = {}
         for i, block in enumerate(blocks):
+            if _EVERY_ROW in block.bad and len(self._blocks_of(numbers[i])) > 1:
+                self._give_up_bundles()
+                return self.gather_stored(ids)
             if block.bad:
-                for row in wanted[i].tolist():
+                for row in np.sort(rows[which == i]).tolist():
                     if reason := block.bad.get(row) or block.bad.get(_EVERY_ROW):
                         reasons[int(self._boundaries[numbers[i]]) + row] = reason
         if reasons:
             raise self.undecodable(reasons)
         columns: dict[str, Gathered] = {}
-        if self._packed:
-            columns |= self._gather_packed(blocks, wanted, bounds, positions)
-        if len(self._rest):
-            columns |= self._gather_rest(blocks, wanted, positions)
+        if self._layout.packed:
+            columns |= self._layout.gather_packed(blocks, which, rows)
+        if len(rest := self._layout.rest):
+            table = gather_rest(*self._group_by_segment(blocks, ids))
+            arrays = conform(table, rest, "a file") if self._is_in_place else table.columns
+            columns |= zip(rest.names, arrays, strict=True)
         return columns
 
     def views_of_first_column(
         self, ids: Ids, view: Callable[[pa.Array], tuple[Any, ...]]
     ) -> tuple[list[Any], list[int], Ids, Ids | None] | None:
-        """Return `group`'s result, with each block's number replaced by `view(its first column)`.
+        """Return `group`'s result by segment, with `view(its first column)` for each one's number.
 
         Views are cached for as long as their blocks. Returns None if `view` returns an empty tuple
         or a block has bad rows.
         """
 
-        def load(key: tuple[object, int]) -> tuple[tuple[object, ...], CacheEntry | None]:
-            (_, table, bad), entry = self._load(key[1])
-            return () if table is None or bad else view(table.column(0)), entry
+        def load(key: tuple[object, int]) -> tuple[Loaded, CacheEntry | None]:
+            block, entry = self._load(key[1])
+            views = [] if block.bad else [view(segment.column(0)) for segment in block.segments]
+            return block._replace(segments=views), entry
 
-        numbers, bounds, rows, positions = group(self._boundaries, ids)
+        numbers = self._finder.find(ids)[0]
         self.start_batch()
-        views = self.mapped([(view, number) for number in numbers], load)
+        blocks = self.mapped([(view, number) for number in numbers], load)
         self._check_files(numbers)
-        return (views, bounds, rows, positions) if all(views) else None
+        if not all(block.segments and all(block.segments) for block in blocks):
+            return None
+        return self._group_by_segment(blocks, ids)
+
+    def _group_by_segment(
+        self, blocks: list[Loaded], ids: Ids
+    ) -> tuple[list[Any], list[int], Ids, Ids | None]:
+        segments = list(chain.from_iterable(block.segments for block in blocks))
+        firsts = np.array([*chain.from_iterable(block.firsts for block in blocks), self.length])
+        numbers, bounds, rows, positions = group(firsts - firsts[0], ids - firsts[0])
+        return [segments[number] for number in numbers], bounds, rows, positions
 
     def _check_files(self, numbers: list[int]) -> None:
         if self._is_in_place:
             for shard in dict.fromkeys(self._pieces[number][0] for number in numbers):
                 self.shards.all[shard].check_map()
 
-    def _gather_packed(
-        self, blocks: list[_Loaded], wanted: list[Ids], bounds: list[int], positions: Ids | None
-    ) -> dict[str, Dense]:
-        packed = np.empty((bounds[-1], self._row.itemsize), np.uint8)
-        for block, rows, start, stop in zip(blocks, wanted, bounds, bounds[1:], strict=False):
-            block.packed.take(rows, 0, packed[start:stop], "clip")  # "raise" would buffer
-        ordered = packed if positions is None else packed.take(positions, 0)
-        table: NDArray[np.void] = np.ndarray(len(ordered), self._row, ordered)
-        return {
-            field.name: Dense(table[f"v{i}"].copy(), table[f"g{i}"] if field.nullable else None)
-            for i, field in self._packed
-        }
+    def _give_up_bundles(self) -> None:
+        apart = copy.copy(self)  # Not in this object, whose pieces other threads may be fetching.
+        apart.open_maps, apart._builds = OpenMaps(self.shards.cache), {}  # noqa: SLF001
+        apart._cut_pieces(bundled=False)  # noqa: SLF001
+        self._apart = apart
 
-    def _gather_rest(
-        self, blocks: list[_Loaded], wanted: list[Ids], positions: Ids | None
-    ) -> dict[str, pa.Array]:
-        parts = []
-        for block, rows in zip(blocks, wanted, strict=True):
-            if len(rows) > 8:
-                parts.append(block.rest.take(as_indices(rows)))
-            else:
-                parts += [block.rest.slice(row, 1) for row in rows.tolist()]
-        table = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
-        if positions is not None:
-            table = table.take(as_indices(positions))
-        arrays = conform(table, self._rest, "a file") if self._is_in_place else table.columns
-        return dict(zip(self._rest.names, arrays, strict=True))
-
-    # Loading a block. Any thread may do it.
+    # Loading a piece. Any thread may do it.
 
     def _fetch(self, number: int) -> int:
         try:
@@ -180,50 +191,88 @@ class TableSource(IndexedSource[TableFormat]):
     def _cached_size(self, number: int) -> int:
         if self._is_in_place or not len(self.schema):
             return 0
-        block = self._blocks[number][1]
-        return max(block.rows * self._row.itemsize, block.size if len(self._rest) else 0, 1)
+        width, has_rest = self._layout.width, len(self._layout.rest) > 0
+        return sum(max(b.rows * width, b.size * has_rest, 1) for _, b in self._blocks_of(number))
 
-    def _load(self, number: int) -> tuple[_Loaded, CacheEntry | None]:
+    def _load(self, number: int) -> tuple[Loaded, CacheEntry | None]:
+        first_id = int(self._boundaries[number])
         try:
             if self._is_in_place:
-                return _Loaded(None, *self._decode(number)), None
-            entry, rows = self._entry(number), self._blocks[number][1].rows
+                [(table, bad)] = self._decode(number)
+                return Loaded(bad, [table], [first_id]), None
+            entry = self._entry(number)
         except BadRecordError as error:
             # This outcome is not cached: some codecs report a lack of memory as damage.
-            return _Loaded(None, None, {_EVERY_ROW: str(error)}), None
-        data, reasons = split_trailer(entry.data)
-        bad = {int(row): reason for row, reason in json.loads(reasons.tobytes()).items()}
-        size = rows * self._row.itemsize
-        packed = np.frombuffer(data, np.uint8, size).reshape(rows, self._row.itemsize)
-        rest = None
-        if len(self._rest):
-            message = pa.py_buffer(data[size + -size % _ALIGNMENT :])
-            rest = pa.ipc.read_record_batch(message, self._rest_stored)
-        return _Loaded(packed, rest, bad), entry
+            return Loaded({_EVERY_ROW: str(error)}), None
+        return self._layout.read(entry.data, first_id), entry
+
+    def _key(self, number: int) -> str:
+        blocks = [(shard.file.key, *block) for shard, block in self._blocks_of(number)]
+        return key_of("block", self._layout_key, blocks)
 
     def _entry(self, number: int) -> CacheEntry:
-        shard, block = self._blocks[number]
-        key = key_of("block", self._layout_key, shard.file.key, block)
+        (shard, _), *others = self._blocks_of(number)
 
         def build(write: Write) -> None:
-            with decoding_semaphore(self.shards.is_local):
-                self._build(number, write)
+            try:
+                with decoding_semaphore(self.shards.threads):
+                    self._build(number, write)
+            except (ValueError, ReadError, pa.ArrowException) as error:
+                if others:  # The block at fault raises this again, when it is a piece by itself.
+                    raise BadRecordError(str(error)) from None
+                raise
 
-        return self.shards.cache.get(key, build, f"a block of {shard.file.location}")
-
-    def _decode(self, number: int) -> Decoded:
-        shard, block = self._blocks[number]
-        file = self.shards.open(shard, mapped=self._is_in_place)
-        decoded = self.shards.format.decode(block, file, self.schema)
-        if (rows := decoded.table.num_rows) != block.rows:
-            raise BadRecordError(f"its block has {rows:,} rows instead of {block.rows:,}")
-        return decoded
+        return self.shards.cache.get(self._key(number), build, f"a block of {shard.file.location}")
 
     def _build(self, number: int, write: Write) -> None:
-        shard, block = self._blocks[number]
-        table, bad = self._decode(number)
-        where, limits = shard.file.location, self.shards.options.limits
-        limits.check_expanded(f"A block of {where}", shard.file.size, expanded_size(table))
+        with contextlib.closing(self._decode(number)) as parts:
+            self._layout.write(self._segments(number, _in_larger_parts(parts)), write)
+
+    def _decode(self, number: int) -> Generator[Decoded]:
+        """Yield a piece's rows. The numbers of bad rows count from the start of their part."""
+        for shard, block in self._blocks_of(number):
+            file = self.shards.open(shard, mapped=self._is_in_place)
+            decoded, rows = self.shards.format.decode(block, file, self.schema), 0
+            if isinstance(decoded, Decoded):
+                if (rows := decoded.table.num_rows) == block.rows:
+                    yield decoded
+            else:
+                with self._turn(number, block, decoded.buffer_bytes):
+                    for table in decoded.tables:
+                        rows += table.num_rows
+                        yield Decoded(table)
+                        del table
+            if rows != block.rows:
+                raise BadRecordError(f"its block has {rows:,} rows instead of {block.rows:,}")
+
+    @contextlib.contextmanager
+    def _turn(self, number: int, block: Block, buffer_bytes: int) -> Iterator[None]:
+        """Wait until the process that opened the files, with its workers, has memory to spare."""
+        if not buffer_bytes:
+            yield
+            return
+        packed = block.rows * self._layout.width
+        waiting = min(packed, abs(block.size - packed))  # See `BlockLayout.write`.
+        at_once = max(_DECODING_BYTES // (buffer_bytes + waiting + 4 * SEGMENT_BYTES), 1)
+        with self.shards.cache.turn((self._owner, number % at_once), "decoding a large block"):
+            try:
+                yield
+            finally:
+                pa.default_memory_pool().release_unused()  # The next turn may be another process's.
+
+    def _segments(self, number: int, parts: Iterable[Decoded]) -> Iterator[Segment]:
+        file = min((shard.file for shard, _ in self._blocks_of(number)), key=lambda f: f.size)
+        where, limits, expanded = file.location, self.shards.options.limits, 0
+        for table, bad in parts:
+            size = expanded_size(table)
+            expanded += size
+            limits.check_expanded(f"A block of {where}", file.size, expanded)
+            step = -(-table.num_rows // (1 if bad else max(size // SEGMENT_BYTES, 1)))
+            for start in range(0, table.num_rows, step or 1):
+                yield self._conformed(table.slice(start, step), bad, where)
+            del table
+
+    def _conformed(self, table: pa.Table, bad: Mapping[int, str], where: str) -> Segment:
         arrays = conform(table, self.schema, where)
         for array, field in zip(arrays, self.schema, strict=True):
             is_nested = field.type.num_fields and not bad
@@ -234,29 +283,29 @@ class TableSource(IndexedSource[TableFormat]):
                     f"The column {field.name!r} of {where} has missing values, though the file's "
                     "own statistics deny it. Write the file again."
                 )
-        self._write_packed(arrays, block.rows, write)
-        if len(self._rest):
-            rest = [arrays[self.schema.get_field_index(name)] for name in self._rest.names]
-            write(pa.RecordBatch.from_arrays(rest, schema=self._rest_stored).serialize())
-        write(trailer(json.dumps(dict(bad)).encode()))
+        return Segment(table.num_rows, arrays, bad)
 
-    def _write_packed(self, arrays: list[pa.Array], rows: int, write: Write) -> None:
-        width = self._row.itemsize
-        if not width:
-            return
-        at_a_time = max(_PACKED_AT_A_TIME // width, min(len(self._packed), 1024), 1)
-        whole = [(i, field) for i, field in self._packed if not arrays[i].null_count]
-        views = {i: view_numbers(arrays[i], field) for i, field in whole}
-        buffer = np.zeros((min(at_a_time, rows), width), np.uint8)
-        for start in range(0, rows, at_a_time):
-            packed = buffer[: min(at_a_time, rows - start)]
-            table: NDArray[np.void] = np.ndarray(len(packed), self._row, packed)
-            for i, field in self._packed:
-                if i in views:
-                    table[f"v{i}"] = views[i][start : start + len(packed)]
-                    continue
-                table[f"v{i}"], nulls = to_dense(arrays[i].slice(start, len(packed)), field)
-                if field.nullable:
-                    table[f"g{i}"] = False if nulls is None else nulls
-            write(packed)
-        write(bytes(-(rows * width) % _ALIGNMENT))
+
+def _in_larger_parts(parts: Iterable[Decoded]) -> Iterator[Decoded]:
+    """Join small parts that have equal types and no bad rows, since each costs much Python."""
+    tables: list[pa.Table] = []
+    size = 0
+
+    def take() -> Decoded:
+        nonlocal tables, size
+        taken, tables, size = tables, [], 0
+        return Decoded(joined(taken))
+
+    for table, bad in parts:
+        if tables and (bad or not table.schema.equals(tables[0].schema)):
+            yield take()
+        if bad:
+            yield Decoded(table, bad)
+            continue
+        tables.append(table)
+        size += table.get_total_buffer_size()
+        del table
+        if 2 * size >= SEGMENT_BYTES:
+            yield take()
+    if tables:
+        yield take()

@@ -25,7 +25,7 @@ PATH_COLUMNS = ("path", "label", "class_name")
 
 # For a file without a known suffix, the formats are asked in this order whether they recognise it.
 FORMATS = {
-    "parquet": FormatEntry("parquet:Parquet", "parquet parq pq"),
+    "parquet": FormatEntry("parquet.format:Parquet", "parquet parq pq"),
     "arrow": FormatEntry("arrow.format:Arrow", "arrow arrows feather ipc arrow_file"),
     "npy": FormatEntry("numpy.npy:Npy", "npy"),
     "npz": FormatEntry("numpy.npz:Npz", "npz"),

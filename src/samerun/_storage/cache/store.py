@@ -21,7 +21,7 @@ import shutil
 import struct
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -138,6 +138,16 @@ class Cache:
                 if size > MOST_IN_MEMORY:
                     _kept_in_memory.pop(kept_key, None)
         return entry
+
+    @contextlib.contextmanager
+    def turn(self, name: object, what: str) -> Iterator[None]:
+        """Admit this host's threads one at a time for each name, if the cache can be used."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                # Named as a draft is, so that eviction removes it after a kill.
+                path = self.path_of(key_of("block", "turn", host_id(self.folder), name))
+                stack.enter_context(locked(f"{path}.part", what, remove_after=True))
+            yield
 
     def usage(self) -> list[Usage]:
         return list_usage(self.folder)

@@ -1,0 +1,182 @@
+"""How decoded rows lie in a cache entry, and how a batch is gathered from many entries.
+
+Array columns are *packed* into rows, so that a shuffled row costs a cache miss or two instead of
+one for each column. The other columns are Arrow batches, called *segments*, so that a large block
+is never in memory whole. A JSON trailer says where each part lies, and why any rows are bad.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from samerun._order.seeds import Ids
+from samerun._sources.files.columns import Dense, as_indices, to_dense, view_numbers
+from samerun._sources.files.schema import array_spec, with_nulls
+from samerun._storage.cache.store import Write
+from samerun._storage.file import BytesLike
+from samerun._storage.trailer import split_trailer, trailer
+
+VERSION = 2
+_PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
+_GATHERED_AT_A_TIME = 2048  # rows, likewise
+_CACHE_LINE, _ALIGNMENT = 64, 64
+_MOST_FETCHED_AHEAD = 256  # bytes of a row. The processor reads longer ones ahead by itself.
+_WIDEST_BY_ADDRESS = 1 << 14  # NumPy refuses a view of wider rows that spans the address space.
+
+_Bytes = NDArray[np.uint8]
+
+
+class Segment(NamedTuple):
+    """Consecutive rows to store: an array for each column, and why any of the rows are bad."""
+
+    rows: int
+    arrays: list[pa.Array]
+    bad: Mapping[int, str]
+
+
+class Loaded(NamedTuple):
+    """An entry's rows in memory."""
+
+    bad: Mapping[int, str]
+    segments: Sequence[pa.RecordBatch] = ()
+    firsts: Sequence[int] = ()
+    """Each segment's first id."""
+    packed: Any = None
+    """The packed rows, as a 2-D array of bytes."""
+    address: int = 0
+
+
+class BlockLayout:
+    def __init__(self, schema: pa.Schema, *, packs: bool) -> None:
+        specs = [array_spec(field) if packs else None for field in schema]
+        # Array column number i is the field "v<i>" of a packed row, and its null flag is "g<i>".
+        parts = [(f"v{i}", *spec) for i, spec in enumerate(specs) if spec]
+        parts.sort(key=lambda part: -part[1].itemsize)
+        nulls = [(f"g{i}", bool) for i, f in enumerate(schema) if specs[i] and f.nullable]
+        self._row = np.dtype([*parts, *nulls], align=True)
+        self.width = self._row.itemsize
+        self.packed = [(i, field) for i, field in enumerate(schema) if specs[i]]
+        self._others = [i for i, spec in enumerate(specs) if not spec]
+        self.rest = pa.schema(map(schema.field, self._others))
+        self._stored = pa.schema((field.name, with_nulls(field.type)) for field in self.rest)
+
+    def write(self, segments: Iterable[Segment], write: Write) -> None:
+        """Store the rows. Packed rows must be contiguous, so the smaller of the two kinds waits."""
+        rows, size, firsts, offsets, bad = 0, 0, [], [], dict[int, str]()
+        held: list[BytesLike] = []
+        packed_first = True
+        for segment in segments:
+            rest = b""
+            if self._others:
+                arrays = [segment.arrays[i] for i in self._others]
+                rest = pa.RecordBatch.from_arrays(arrays, schema=self._stored).serialize()
+                firsts.append(rows)
+                offsets.append(size)
+            if not rows:
+                packed_first = segment.rows * self.width >= len(rest)
+            (held.append if packed_first else write)(rest)
+            for packed in self._pack(segment):
+                write(packed) if packed_first else held.append(packed.copy())
+            bad |= {rows + row: reason for row, reason in segment.bad.items()}
+            rows, size = rows + segment.rows, size + len(rest)
+            del segment, rest  # Or they would stay while the next is decoded.
+        first = rows * self.width if packed_first else size
+        for data in (bytes(-first % _ALIGNMENT), *held):
+            write(data)
+        second = first + -first % _ALIGNMENT
+        starts = (0, second) if packed_first else (second, 0)
+        write(trailer(json.dumps([rows, *starts, firsts, offsets, bad]).encode()))
+
+    def _pack(self, segment: Segment) -> Iterator[_Bytes]:
+        """Yield the packed rows, a few at a time and in one buffer."""
+        if not self.width:
+            return
+        rows, arrays, _ = segment
+        at_a_time = max(_PACKED_AT_A_TIME // self.width, min(len(self.packed), 1024), 1)
+        whole = [(i, field) for i, field in self.packed if not arrays[i].null_count]
+        views = {i: view_numbers(arrays[i], field) for i, field in whole}
+        buffer = np.zeros((min(at_a_time, rows), self.width), np.uint8)
+        for start in range(0, rows, at_a_time):
+            packed = buffer[: min(at_a_time, rows - start)]
+            table: NDArray[np.void] = np.ndarray(len(packed), self._row, packed)
+            for i, field in self.packed:
+                if i in views:
+                    table[f"v{i}"] = views[i][start : start + len(packed)]
+                    continue
+                table[f"v{i}"], nulls = to_dense(arrays[i].slice(start, len(packed)), field)
+                if field.nullable:
+                    table[f"g{i}"] = False if nulls is None else nulls
+            yield packed
+
+    def read(self, entry: memoryview, first_id: int) -> Loaded:
+        data, summary = split_trailer(entry)
+        rows, packed_at, rest_at, firsts, offsets, bad = json.loads(summary.tobytes())
+        packed = np.frombuffer(data, np.uint8, rows * self.width, packed_at)
+        messages = (pa.py_buffer(data[rest_at + offset :]) for offset in offsets)
+        return Loaded(
+            {int(row): reason for row, reason in bad.items()},
+            [pa.ipc.read_record_batch(message, self._stored) for message in messages],
+            [first_id + row for row in firsts],
+            packed.reshape(rows, self.width),
+            packed.ctypes.data,
+        )
+
+    def gather_packed(self, blocks: list[Loaded], which: Ids, rows: Ids) -> dict[str, Dense]:
+        """Return the array columns of row `rows[i]` of `blocks[which[i]]`, for each i."""
+        fields = self._row.fields or {}
+        columns = {name: np.empty(len(rows), fields[name][0]) for name in fields}
+        start = 0
+        for packed in _packed_rows(blocks, which, rows, self.width):
+            stop = min(start + _GATHERED_AT_A_TIME, len(rows))
+            table: NDArray[np.void] = np.ndarray(stop - start, self._row, packed)
+            for name, column in columns.items():
+                column[start:stop] = table[name]
+            start = stop
+        return {f.name: Dense(columns[f"v{i}"], columns.get(f"g{i}")) for i, f in self.packed}
+
+
+def _packed_rows(blocks: list[Loaded], which: Ids, rows: Ids, width: int) -> Iterator[NDArray[Any]]:
+    """Yield the rows' bytes, a few at a time. The cost does not grow with the count of blocks."""
+    parts = [slice(at, at + _GATHERED_AT_A_TIME) for at in range(0, len(rows), _GATHERED_AT_A_TIME)]
+    if len(blocks) == 1 or not width:
+        yield from (blocks[0].packed.take(rows[part], 0, mode="clip") for part in parts)
+        return
+    if width > _WIDEST_BY_ADDRESS:
+        places = list(zip(which.tolist(), rows.tolist(), strict=True))
+        yield from (np.array([blocks[i].packed[row] for i, row in places[part]]) for part in parts)
+        return
+    # These views span all the blocks, and start a row at every byte. Only real rows are read.
+    addresses = np.array([block.address for block in blocks])
+    lowest, highest = blocks[addresses.argmin()], blocks[addresses.argmax()]
+    span = highest.address + highest.packed.size - lowest.address
+    memory = as_strided(lowest.packed, (span,), (1,), writeable=False)
+    records: NDArray[np.void] = np.ndarray(span - width + 1, f"V{width}", memory, strides=(1,))
+    offsets = (addresses - lowest.address).take(which) + rows * width
+    lines = [*range(0, width - 1, _CACHE_LINE), width - 1] if width <= _MOST_FETCHED_AHEAD else []
+    for part in parts:
+        # Taking single bytes is a loop so short that many of its cache misses overlap.
+        for line in lines:
+            memory[line:].take(offsets[part], mode="clip")
+        yield records[offsets[part]]
+
+
+def gather_rest(
+    segments: list[pa.RecordBatch], bounds: list[int], rows: Ids, positions: Ids | None
+) -> pa.RecordBatch:
+    """Return rows of the segments, as `group` has sorted them, in their first order."""
+    parts = []
+    for segment, (start, stop) in zip(segments, pairwise(bounds), strict=True):
+        if stop - start > 8:
+            parts.append(segment.take(as_indices(rows[start:stop])))
+        else:
+            parts += [segment.slice(row, 1) for row in rows[start:stop].tolist()]
+    table = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+    return table if positions is None else table.take(as_indices(positions))

@@ -1,0 +1,152 @@
+"""Decoding a row group, in batches of rows if it is large.
+
+pyarrow holds a page of each column while it reads, so beyond the batch, memory depends on how the
+file was written. The headers of the first pages tell that, and how far a dictionary can expand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from samerun._sources.files.encodings import chunk_bytes
+from samerun._sources.files.format import BadRecordError
+from samerun._sources.files.tables import SEGMENT_BYTES, DecodedInParts
+from samerun._sources.formats.parquet.footer import DAMAGE, Columns, open_parquet
+from samerun._sources.formats.parquet.thrift import PAGE_HEAD_BYTES, Chunks, read_page
+from samerun._storage.content import CHUNK_BYTES, Content
+from samerun._storage.file import LocalFile, ReadError
+from samerun._storage.limits import Limits
+
+_GAP_WORTH_READING = 4096  # unwanted bytes between two chunks that are fetched in one request
+_MOST_AT_ONCE = SEGMENT_BYTES * 3 // 2
+_USUAL_PAGE_BYTES, _LOCAL_READ_BYTES = 1 << 20, 1 << 16
+_MOST_COPIED_PAGES = 64 << 20  # Beyond this, a local file is mapped, which saves a copy of each.
+_LARGE_LIST_BYTES, _FEWEST_ROWS = 4 << 20, 64
+
+
+class RowGroup:
+    """Some columns of one row group. `chunks` has those of all its columns."""
+
+    def __init__(
+        self,
+        metadata: pq.FileMetaData,
+        columns: Columns,
+        number: int,
+        chunks: Chunks,
+        names: list[str],
+    ) -> None:
+        self._metadata, self._columns, self._number, self._names = metadata, columns, number, names
+        self._leaves, every = columns.leaves_of(names), chunks.tolist()
+        self._chunks = [every[leaf] for leaf in self._leaves]
+        self._rows = self._batch_rows = every[0][0]
+        self._as_dictionaries: list[int] = []
+        self._page_bytes = 0
+
+    def read(self, content: Content, limits: Limits) -> DecodedInParts:
+        extents = [(start, stop) for _, _, start, stop, *_ in self._chunks]
+        read_bytes = 0  # a whole chunk
+        if sum(stop - start for start, stop in extents) > _MOST_AT_ONCE:
+            read_bytes = _LOCAL_READ_BYTES if content.file.is_local else CHUNK_BYTES
+            extents = [(start, stop) for start, stop in extents if stop - start <= read_bytes]
+        fetched = _PrefetchedFile(content, [] if content.is_in_memory else extents)
+        is_large = self._plan(fetched, content, limits) > _MOST_AT_ONCE
+        mapped = None
+        if content.is_in_memory:
+            source, read_bytes = pa.BufferReader(content.view(0, content.size)), 0
+        elif self._page_bytes > _MOST_COPIED_PAGES and isinstance(content.file, LocalFile):
+            source, read_bytes, mapped = pa.BufferReader(content.file.map()), 0, content.file
+        else:
+            source = fetched
+        # A page is held as it is stored, decompressed, and if it is a dictionary, decoded.
+        buffer_bytes = 3 * self._page_bytes + 1 if is_large else 0
+        return DecodedInParts(self._tables(source, read_bytes, mapped), buffer_bytes)
+
+    def _plan(self, file: _PrefetchedFile, content: Content, limits: Limits) -> int:
+        """Choose the rows of a batch, and return about how many bytes all the rows take."""
+        allowed, columns = limits.most_expanded(content.file.size), self._columns
+        total, batch_bytes = 0, SEGMENT_BYTES
+        chunks = list(zip(self._leaves, self._chunks, strict=True))
+        # Batches end at the footer's count of rows, and so would hide that it is too low.
+        may_be_cut = all(columns.is_in_list[leaf] or chunk[1] == chunk[0] for leaf, chunk in chunks)
+        for leaf, (rows, values, start, stop, size, _, repeats) in chunks:
+            page, count = size, 0
+            may_expand = repeats and columns.is_text[leaf] and size * values > _MOST_AT_ONCE
+            if may_expand or size > chunk_bytes(content):
+                page, count = read_page(file.read_at(start, PAGE_HEAD_BYTES))
+            self._page_bytes += min(max(page, _USUAL_PAGE_BYTES), size)
+            if may_expand:
+                # No value is longer than the dictionary, so this many rows stay within the limit.
+                safe_rows = allowed * rows // (max(page if count else size, 1) * values)
+                likely = max(size, values * page // count if count else 0)
+                is_uneven = columns.is_in_list[leaf] and safe_rows < rows
+                is_small = stop - start < _LARGE_LIST_BYTES or safe_rows < _FEWEST_ROWS
+                if likely > allowed or not (safe_rows and may_be_cut) or (is_uneven and is_small):
+                    # Its size is then checked before it expands. Each batch copies the dictionary.
+                    self._as_dictionaries.append(leaf)
+                    batch_bytes += size
+                else:
+                    size, self._batch_rows = likely, min(self._batch_rows, safe_rows)
+            total += size
+        if total > _MOST_AT_ONCE and may_be_cut:
+            self._batch_rows = min(self._batch_rows, max(self._rows * batch_bytes // total, 1))
+        return total
+
+    def _tables(
+        self, source: object, read_bytes: int, mapped: LocalFile | None
+    ) -> Iterator[pa.Table | pa.RecordBatch]:
+        group, options = self._number, {"column_indices": self._leaves, "use_threads": False}
+        try:
+            reader = open_parquet(
+                source,
+                metadata=self._metadata,
+                read_dictionary=self._as_dictionaries,
+                buffer_size=read_bytes,
+            ).reader
+            if self._batch_rows < self._rows:
+                tables = reader.iter_batches(self._batch_rows, [group], **options)
+            else:
+                tables = [reader.read_row_group(group, **options)]
+            for table in tables:
+                table.validate(full=True)
+                yield table if self._columns.are_names_kept else table.rename_columns(self._names)
+                del table
+                if mapped:
+                    mapped.check()
+        except (ReadError, MemoryError):
+            raise
+        except DAMAGE as error:
+            if mapped:
+                mapped.check()
+            raise BadRecordError(f"its row group, number {group}, is damaged ({error})") from None
+
+
+class _PrefetchedFile:
+    """A file object that reads some ranges ahead, with one request for ranges that are close."""
+
+    closed = False
+
+    def __init__(self, content: Content, extents: list[tuple[int, int]]) -> None:
+        merged: list[list[int]] = []
+        for start, stop in sorted(extents):
+            if merged and start - merged[-1][1] <= _GAP_WORTH_READING:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        self._ranges = [(start, memoryview(content.read(start, stop))) for start, stop in merged]
+        self._file = content.open()
+        self.seek, self.tell = self._file.seek, self._file.tell
+
+    def read(self, size: int = -1) -> bytes | memoryview | None:
+        position = self._file.tell()
+        for start, view in self._ranges:
+            if start <= position <= position + size <= start + len(view):
+                self._file.seek(position + size)
+                return view[position - start : position - start + size]
+        return self._file.read(size)
+
+    def read_at(self, position: int, size: int) -> bytes:
+        self._file.seek(position)
+        return bytes(self.read(size) or b"")
