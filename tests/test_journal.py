@@ -103,6 +103,14 @@ def test_rewind_drops_later_steps_and_keeps_events(journal, step, kept):
     assert list(journal.path.parent.iterdir()) == [journal.path]
 
 
+@pytest.mark.parametrize("step", [9, 10, 11, 99, 100, 205, 990, 1000, 1099])
+def test_rewind_compares_steps_as_numbers(journal, step):
+    for number in range(4, 1100):
+        add_step(journal, number)
+    assert journal.rewind(step)[0].step == step
+    assert outline(journal.path)[4:] == list(range(2, step))
+
+
 @pytest.mark.parametrize("zeros", [b"", b"\0" * 50], ids=["cut", "zero-filled"])
 def test_a_journal_torn_at_any_byte_reads_and_resumes(journal, zeros):
     whole, entries = journal.path.read_bytes(), outline(journal.path)

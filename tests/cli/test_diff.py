@@ -49,6 +49,11 @@ def test_other_conditions_are_the_likely_cause(cli, make_run):
     assert json.loads(cli("diff", a, b, "--json")[1])["conditions"] == {"threads": [1, 4]}
 
 
+def test_a_condition_that_one_run_has_left_at_its_default_is_a_cause_too(cli, make_run):
+    a, b = make_run(range(3)), make_run(range(3), {1: {"gradient": "f"}}, summation="pairwise")
+    assert f"summation is ordered in {a} and pairwise in {b}." in cli("diff", a, b)[1]
+
+
 def test_other_conditions_alone_are_a_note(cli, make_run):
     code, out, _ = cli("diff", make_run(range(3)), make_run(range(3), threads=4))
     assert code == 0

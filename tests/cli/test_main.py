@@ -89,7 +89,7 @@ def test_ctrl_c_is_quiet(cli, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("samerun._journal.read_all", interrupt)
+    monkeypatch.setattr("samerun._journal.read_batches", interrupt)
     assert cli("show", GOLDEN) == (130, "", "")
 
 

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from samerun._journal import StepLine, read
+from samerun._heartbeat import ATTEMPT_VARIABLE
+from samerun._journal import LogLine, StepLine, read, read_all
 from samerun._run_folder.folder import DRIFT, RunFolder, RunStart
 
 
@@ -51,6 +52,40 @@ def test_a_step_that_comes_out_otherwise_is_warned_of_if_it_should_not(
         warning if warns else contextlib.nullcontext(),
     ):
         folder.check_replay(line(0, loss=2.0))
+
+
+def test_no_kind_of_line_is_written_once_the_folder_is_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setenv(ATTEMPT_VARIABLE, "job 1")
+    monkeypatch.setattr("samerun._run_folder.lock._CHECK_EVERY_S", 0)
+    with training(tmp_path, 0) as folder:
+        folder.journal.step(line(0))
+        before = folder.journal.path.read_bytes()
+        (tmp_path / ".lock").unlink()  # as a later attempt does
+        for write in (
+            lambda journal: journal.step(line(1)),
+            lambda journal: journal.log(LogLine(0, {"late": 1.0})),
+            lambda journal: journal.event("checkpoint", at_step=1),
+            lambda journal: journal.rewind(0),
+        ):
+            with folder.deferring_errors() as journal:
+                write(journal)
+            with pytest.raises(RuntimeError, match="has taken over"):
+                folder.raise_deferred_error()
+    assert folder.journal.path.read_bytes() == before
+
+
+def test_logging_before_any_loop_mends_the_journal_once(tmp_path, monkeypatch):
+    with training(tmp_path, 0) as folder:
+        folder.journal.step(line(0))
+    folder.journal.path.write_bytes(folder.journal.path.read_bytes()[:-9])
+    folder = RunFolder(tmp_path)
+    folder.open()
+    monkeypatch.setattr(folder.journal, "rewind", rewind := Mock(wraps=folder.journal.rewind))
+    for step in range(3):
+        with folder.between_loops() as journal:
+            journal.log(LogLine(step, {"a": 1.0}))
+    assert rewind.call_count == 1
+    assert [entry.step for entry in list(read_all(journal.path))[1:]] == [0, 1, 2]
 
 
 def test_a_failed_write_is_raised_only_when_asked_for_and_once(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """`samerun diff A B`: the first step where two runs differ, in what, and the likely cause.
 
-The journals are compared in one pass and in constant memory.
+The journals are compared in one pass and in constant memory. One step is judged line by line, and
+then all those after it that are sure to come out alike are passed at once.
 """
 
 from __future__ import annotations
@@ -8,14 +9,21 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from samerun import _journal
 from samerun._cli.terminal import print_json, print_lines, step_range
 from samerun._errors import counted
-from samerun._journal import StepLine
+from samerun._journal import Event, StepLine
+from samerun._journal.scanning import STEP, cut, to_numpy
+from samerun._run_folder.manifest import DEFAULT_CONDITIONS
 from samerun._storage.paths import local_path
 
 _DIFFERENCE_NAMES = {
@@ -55,44 +63,86 @@ class _JournalStep(NamedTuple):
 
 
 class _JournalWalker:
-    """Walks a journal a step at a time. `step` is None once there are no more."""
+    """Walks a journal's steps. `step` is None once there are no more.
+
+    It reads on until it has the first line of the next step, so later damage does not stop it.
+    """
 
     def __init__(self, path: Path) -> None:
+        self._batches = _journal.read_batches(path)
+        # The step lines that have been read, from those of `step` on.
+        self._rows, self._digests = np.empty(0, STEP), cut(b"", np.zeros(1, np.int64))
+        self._passed = 0  # step lines
+        self._starts: deque[tuple[int, Event]] = deque()  # each with the step lines above it
+        self._conditions: Mapping[str, object] = {}
         self._first_step = math.inf
-        self._last_step_seen = 0
-        self._steps = self._group(path)
-        self.step = next(self._steps, None)
+        self._last_step_read = self._last_step_seen = 0
+        self.step = self._load()
 
     def peek(self, number: int) -> _JournalStep | None:
         """Return the current step if it has this number."""
         return self.step if self.step and self.step.number == number else None
 
-    def move_past(self, number: int) -> None:
-        if self.peek(number):
-            self.step = next(self._steps, None)
-
     def has_finished(self, number: int) -> bool:
         """Say whether the journal covers all of a step, so that a line it lacks never ran."""
         return self._first_step <= number < self._last_step_seen
 
-    def _group(self, path: Path) -> Iterator[_JournalStep]:
-        step = None
-        conditions: Mapping[str, object] = {}
-        for entry in _journal.read(path):
-            if not isinstance(entry, StepLine):
-                self._last_step_seen = entry.at_step
-                if entry.name == "start":
-                    conditions = entry.fields.get("conditions") or {}
-                    self._first_step = min(self._first_step, entry.at_step)
-                continue
-            self._last_step_seen = entry.step
-            if step is None or step.number != entry.step:
-                if step is not None:
-                    yield step
-                step = _JournalStep(entry.step, [], conditions)
-            step.lines.append(entry)
-        if step is not None:
-            yield step
+    def end_of_stretch_with(self, other: _JournalWalker) -> float:
+        """Return a step before which the comparison finds nothing new, if this one agrees."""
+        rows, theirs = self._rows, other._rows
+        number = rows["step"][0]
+        if not other.peek(number):
+            covered_from = other._first_step if number < other._first_step else math.inf
+            return min(rows["step"][-1], covered_from, *theirs["step"][:1])
+        count = min(self._lines_before_start(), other._lines_before_start())
+        rows, theirs = rows[:count], theirs[:count]
+        is_equal = to_numpy(pc.equal(self._digests[:count], other._digests[:count]).cast("int8"))
+        is_equal = (is_equal > 0) & (rows["step"] == theirs["step"])
+        is_equal &= rows["loss"].view(np.int64) == theirs["loss"].view(np.int64)
+        # The step of the last equal line may have more lines.
+        return int(rows["step"][max(np.append(is_equal, False).argmin() - 1, 0)])
+
+    def move_to(self, number: float) -> list[int]:
+        """Move to the first step from `number` on, which is at most one past those read."""
+        count = int(self._rows["step"].searchsorted(number))
+        passed = self._rows["step"][:count]
+        if count:
+            self._rows, self._digests = self._rows[count:], self._digests[count:]
+            self._passed += count
+            self.step = self._load()
+        return list(passed[np.diff(passed, prepend=-1) > 0].tolist())
+
+    def _lines_before_start(self) -> int:
+        return self._starts[0][0] - self._passed if self._starts else len(self._rows)
+
+    def _load(self) -> _JournalStep | None:
+        while not len(self._rows) or self._rows["step"][0] == self._rows["step"][-1]:
+            if (batch := next(self._batches, None)) is None:
+                break
+            self._add(batch)
+        steps = self._rows["step"]
+        count = int(steps.searchsorted(steps[0], "right")) if len(steps) else 0
+        self._last_step_seen = steps[count] if count < len(steps) else self._last_step_read
+        for above, start in self._starts:
+            if above > self._passed + count:
+                break
+            self._first_step = min(self._first_step, start.at_step)
+        while self._starts and self._starts[0][0] <= self._passed:
+            _, start = self._starts.popleft()
+            self._conditions = DEFAULT_CONDITIONS | (start.fields.get("conditions") or {})
+        lines = [_journal.step_line(self._rows[i], self._digests[i]) for i in range(count)]
+        return _JournalStep(lines[0].step, lines, self._conditions) if lines else None
+
+    def _add(self, batch: _journal.Batch) -> None:
+        lines, before = batch.steps["line"], self._passed + len(self._rows)
+        for line, event in batch.events.items():
+            self._last_step_read = event.at_step
+            if event.name == "start":
+                self._starts.append((before + int(lines.searchsorted(line)), event))
+        if len(lines) and lines[-1] > max(batch.events, default=-1):
+            self._last_step_read = batch.steps["step"][-1]
+        self._rows = np.concatenate([self._rows, batch.steps])
+        self._digests = pa.concat_arrays([self._digests, batch.digests])
 
 
 def _compare(path_a: Path, path_b: Path) -> _Comparison:
@@ -116,17 +166,16 @@ def _compare(path_a: Path, path_b: Path) -> _Comparison:
                 result.difference = _Difference(number, "backward_calls", *calls)
         if result.difference:
             break
+        stop = max(number + 1, a.end_of_stretch_with(b) if in_a else b.end_of_stretch_with(a))
+        passed_a, passed_b = a.move_to(stop), b.move_to(stop)
         if in_a and in_b:
             if not result.equal_steps:
                 result.first_equal_step = number
-            result.last_equal_step = number
-            result.equal_steps += 1
-        elif in_a:
-            result.only_in_a += 1
+            result.last_equal_step = passed_a[-1]
+            result.equal_steps += len(passed_a)
         else:
-            result.only_in_b += 1
-        a.move_past(number)
-        b.move_past(number)
+            result.only_in_a += len(passed_a)
+            result.only_in_b += len(passed_b)
     return result
 
 

@@ -17,6 +17,8 @@ FORMAT = 1
 FILE_NAME = "journal.jsonl"
 MAX_NAME_LENGTH = 1000
 MAX_LINE_BYTES = 1 << 20
+OWN_NAMES = ("loss", "learning_rate", "gradient_norm")
+"""What a run records by itself. These are fields of `StepLine`."""
 
 _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
 _EVENT_TYPES: dict[str, type] = {
@@ -103,13 +105,13 @@ def parse(line: bytes, path: Path) -> StepLine | LogLine | Event | None:
     if fields.get("event") == "log":
         logged = _typed(fields, "values", dict)
         values = {name: _number(logged, name) for name in logged}
-        return LogLine(_typed(fields, "step", int), values, _time(fields))
+        return LogLine(_int64(fields, "step"), values, _time(fields))
     if "event" in fields:
         return _parse_event(fields, path)
     if "step" not in fields:
         raise DamageError('has neither "event" nor "step"')
-    step, epoch = _typed(fields, "step", int), _typed(fields, "epoch", int)
-    loss, world_size = _number(fields, "loss"), _typed(fields, "world_size", int)
+    step, epoch = _int64(fields, "step"), _int64(fields, "epoch")
+    loss, world_size = _number(fields, "loss"), _int64(fields, "world_size")
     samples, data = _typed(fields, "samples", str), _typed(fields, "data", str)
     gradient = _typed(fields, "gradient", str)
     rate = _number(fields, "learning_rate") if "learning_rate" in fields else None
@@ -164,6 +166,13 @@ def _typed(fields: dict[str, object], key: str, kind: type[T]) -> T:
     value = fields.get(key)
     if type(value) is not kind or (isinstance(value, int) and value < 0):
         raise _wrong(fields, key, _TYPE_NAMES[kind])
+    return value
+
+
+def _int64(fields: dict[str, object], key: str) -> int:
+    value = fields.get(key)
+    if type(value) is not int or not 0 <= value < 1 << 63:
+        raise _wrong(fields, key, _TYPE_NAMES[int])
     return value
 
 

@@ -50,43 +50,60 @@ def read_all(path: Path) -> Iterator[StepLine | LogLine | Event]:
     """
     started, last_step = False, 0
     with path.open("rb") as file:
-        for number, (_, line) in enumerate(sized_lines(file), 1):
-            if line.isspace():
-                continue
-            try:
-                entry = parse(line, path)
-                if not started and not is_start(entry):
-                    raise DamageError('is not a "start" event')
-            except DamageError as damage:
-                if is_torn(line, started=started):
-                    return
-                problem = f"line {number} {damage}"
-                if started:
-                    raise ValueError(f"{path}, {problem}. Repair or delete that line.") from None
-                advice = f"Pass a run's folder or its {FILE_NAME}."
-                raise ValueError(f"{path} is not a samerun journal: {problem}. {advice}") from None
-            started = True
+        for number, line in enumerate(iter(lambda: read_line(file), b""), 1):
+            entry = entry_of(line, number, path, started=started)
             if isinstance(entry, StepLine):
                 if entry.step < last_step:
-                    raise ValueError(
-                        f"{path}, line {number} has step {entry.step} after step {last_step}. "
-                        "A journal holds one run, in order: restore the file as the run wrote it."
-                    )
+                    raise out_of_order(path, number, entry.step, last_step)
                 last_step = entry.step
             if entry is not None:
+                started = True
                 yield entry
+            if not line.endswith(b"\n"):  # The run may be about to write the rest of it.
+                return
 
 
-def sized_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Yield each line's size and bytes. An overlong line is truncated, but keeps its newline."""
-    while line := file.readline(MAX_LINE_BYTES):
-        size, rest = len(line), line
-        while len(rest) == MAX_LINE_BYTES and not rest.endswith(b"\n"):
-            rest = file.readline(MAX_LINE_BYTES)
-            size += len(rest)
-        if size > len(line) and rest.endswith(b"\n"):
-            line += b"\n"
-        yield size, line.removeprefix(codecs.BOM_UTF8)
+def entry_of(
+    line: bytes, number: int, path: Path, *, started: bool
+) -> StepLine | LogLine | Event | None:
+    """Return what a line holds, or None if it is blank, torn or unknown. Raise if it is damaged."""
+    if (line := cleaned(line)).isspace():
+        return None
+    try:
+        entry = parse(line, path)
+        if not started and not is_start(entry):
+            raise DamageError('is not a "start" event')
+    except DamageError as damage:
+        if is_torn(line, started=started):
+            return None
+        problem = f"line {number} {damage}"
+        if started:
+            raise ValueError(f"{path}, {problem}. Repair or delete that line.") from None
+        advice = f"Pass a run's folder or its {FILE_NAME}."
+        raise ValueError(f"{path} is not a samerun journal: {problem}. {advice}") from None
+    return entry
+
+
+def out_of_order(path: Path, number: int, step: int, last_step: int) -> ValueError:
+    return ValueError(
+        f"{path}, line {number} has step {step} after step {last_step}. "
+        "A journal holds one run, in order: restore the file as the run wrote it."
+    )
+
+
+def read_line(file: BinaryIO) -> bytes:
+    """Read to the end of a line. Of an overlong one, return only the start and the newline."""
+    line = rest = file.readline(MAX_LINE_BYTES)
+    while len(rest) == MAX_LINE_BYTES and not rest.endswith(b"\n"):
+        rest = file.readline(MAX_LINE_BYTES)
+    return line + b"\n" if rest.endswith(b"\n") and not line.endswith(b"\n") else line
+
+
+def cleaned(line: bytes) -> bytes:
+    """Return a line without a byte-order mark, and shortened as by `read_line`."""
+    if len(line) > MAX_LINE_BYTES:
+        line = line[:MAX_LINE_BYTES] + b"\n" * line.endswith(b"\n")
+    return line.removeprefix(codecs.BOM_UTF8)
 
 
 def is_start(entry: object) -> bool:

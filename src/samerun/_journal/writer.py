@@ -9,8 +9,9 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Unpack
 
@@ -19,6 +20,7 @@ from samerun._journal.lines import (
     FILE_NAME,
     FORMAT,
     MAX_LINE_BYTES,
+    OWN_NAMES,
     DamageError,
     EventFields,
     EventName,
@@ -27,19 +29,23 @@ from samerun._journal.lines import (
     encode_float,
     parse,
 )
-from samerun._journal.reader import is_start, is_torn, sized_lines
+from samerun._journal.reader import cleaned, is_start, is_torn, read_line
 from samerun._storage.atomic import replacing
 
 _VALUES_PER_LINE = 64  # They fit even if each character of each name takes 12 bytes of JSON.
 _MOST_DROPPED_RETURNED = 250
+_BLOCK_BYTES = 8 << 10
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
 
 
 class Journal:
-    """Appends to the journal of one run folder. Only one process may write at a time."""
+    """Appends to the journal of one run folder. Only one process may write at a time.
 
-    def __init__(self, folder: Path) -> None:
-        self.path = Path(folder) / FILE_NAME
+    `require_lock` is called before each change, and raises if this is no longer that process.
+    """
+
+    def __init__(self, folder: Path, require_lock: Callable[[], None] = lambda: None) -> None:
+        self.path, self._require_lock = Path(folder) / FILE_NAME, require_lock
         self._file: io.FileIO | None = None
 
     def step(self, line: StepLine, rates: Mapping[str, list[float | None]] | None = None) -> None:
@@ -49,7 +55,7 @@ class Journal:
         """
         given = line._replace(time=None)._asdict()
         fields = {key: value for key, value in given.items() if value is not None}
-        for key in fields.keys() & ("loss", "learning_rate", "gradient_norm"):
+        for key in fields.keys() & OWN_NAMES:
             fields[key] = encode_float(fields[key])
         if rates and sum(map(len, rates.values())) > 1:
             fields["learning_rates"] = {
@@ -96,37 +102,37 @@ class Journal:
         if not exists(self.path):
             return []
         dropped: list[StepLine] = []
+        kept = [[0, sys.maxsize]]  # stretches of the file
         with self.path.open("rb") as file:
-            cut, keeps_later_lines = None, False  # `cut` is where the first dropped line starts.
-            for offset, size, keep in _plan_rewind(file, self.path, step):
-                if keep:
-                    keeps_later_lines = cut is not None
-                    continue
-                if cut is None:
-                    cut = offset
-                if len(dropped) < _MOST_DROPPED_RETURNED and size < MAX_LINE_BYTES:
+            for start, stop, line in _dropped_lines(file, self.path, step):
+                if kept[-1][0] == start:
+                    kept[-1][0] = stop
+                else:
+                    kept[-1:] = [kept[-1][0], start], [stop, sys.maxsize]
+                if len(dropped) < _MOST_DROPPED_RETURNED and stop - start < MAX_LINE_BYTES:
                     with contextlib.suppress(DamageError):
-                        line = parse(os.pread(file.fileno(), size, offset), self.path)
-                        if isinstance(line, StepLine):
-                            dropped.append(line)
-            if keeps_later_lines:
-                self._rewrite(file, step)
-            elif cut is not None:
-                os.truncate(self.path, cut)  # The usual case, and it needs no free space.
+                        if isinstance(entry := parse(line, self.path), StepLine):
+                            dropped.append(entry)
+            size = kept[-1][1] = file.tell()
+            kept = [[start, stop] for start, stop in kept if start < stop] or [[0, 0]]
+            self._require_lock()
+            if len(kept) > 1 or kept[0][0] > 0:
+                self._rewrite(file, kept)
+            elif kept[0][1] < size:
+                os.truncate(self.path, kept[0][1])  # The usual case, and it needs no free space.
         return dropped
 
-    def _rewrite(self, file: BinaryIO, step: int) -> None:
+    def _rewrite(self, file: BinaryIO, kept: list[list[int]]) -> None:
         draft = self.path.with_name(f".{FILE_NAME}.rewind")
         with replacing(self.path, draft=draft), draft.open("wb") as copy:
-            for offset, size, keep in _plan_rewind(file, self.path, step):
-                if keep:
-                    for start in range(offset, offset + size, MAX_LINE_BYTES):
-                        count = min(MAX_LINE_BYTES, offset + size - start)
-                        copy.write(os.pread(file.fileno(), count, start))
+            for start, stop in kept:
+                for offset in range(start, stop, _BLOCK_BYTES):
+                    copy.write(os.pread(file.fileno(), min(_BLOCK_BYTES, stop - offset), offset))
             with contextlib.suppress(OSError):  # Some shared file systems refuse chmod.
                 shutil.copymode(self.path, draft)
 
     def _append(self, fields: dict[str, object]) -> None:
+        self._require_lock()
         fields["time"] = round(time.time(), 3)
         line = json.dumps(fields, allow_nan=False).encode() + b"\n"
         if (file := self._file) is None:
@@ -148,14 +154,16 @@ class Journal:
             raise
 
 
-def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, int, bool]]:
-    """Yield each line's offset, its size, and whether a rewind to `step` keeps it."""
-    file.seek(0)
-    offset, is_journal, has_content = 0, False, False
-    for size, line in sized_lines(file):
-        # The regex is ten times faster than parsing JSON, and a resume waits for this scan.
+def _dropped_lines(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the start, the end and the bytes of each line that a rewind to `step` drops."""
+    # Regexes are ten times faster than parsing JSON, and a resume waits for this scan.
+    earlier_steps = re.compile(rb'(?:\{"step": (?:%b),.*\}\n)*' % _numbers_below(step))
+    start, is_journal, has_content = 0, False, False
+    while line := read_line(file):
+        stop, line = file.tell(), cleaned(line)
         if is_journal and line.endswith(b"}\n") and (match := _STEP_NUMBER.match(line)):
             keep = int(match[1]) < step
+            stop = _skip(file, earlier_steps) if keep else stop
         else:
             try:
                 entry = parse(line, path)
@@ -165,10 +173,35 @@ def _plan_rewind(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, i
                 keep = not isinstance(entry, StepLine | LogLine) or entry.step < step
                 is_journal |= isinstance(entry, StepLine) or is_start(entry)
             has_content |= keep and not line.isspace()
-        yield offset, size, keep
-        offset += size
+        if not keep:
+            yield start, stop, line
+        start = stop
     if has_content and not is_journal:
         raise ValueError(
             f"{path} is not a samerun journal, and the run would write to it. "
             "Move it away, or give the run another folder."
         )
+
+
+def _skip(file: BinaryIO, lines: re.Pattern[bytes]) -> int:
+    """Move past the lines that match, a block at a time, and return the new position."""
+    position = file.tell()
+    while (match := lines.match(file.read(_BLOCK_BYTES))) and match.end():
+        position = file.seek(position + match.end())
+    return file.seek(position)
+
+
+def _numbers_below(limit: int) -> bytes:
+    r"""Return a regex for the whole numbers below a positive `limit`.
+
+    >>> _numbers_below(205)
+    b'\\d{1,2}|[0-1]\\d{2}|20[0-4]\\d{0}'
+    """
+    text = str(limit)
+    shorter = [rf"\d{{1,{len(text) - 1}}}"] if len(text) > 1 else []
+    as_long = [
+        rf"{text[:place]}[0-{int(digit) - 1}]\d{{{len(text) - place - 1}}}"
+        for place, digit in enumerate(text)
+        if digit != "0"
+    ]
+    return "|".join(shorter + as_long).encode()

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samerun._errors import show
-from samerun._journal import Event, EventFields, Journal, StepLine, read
+from samerun._journal import EventFields, Journal, StepLine, read_batches
 from samerun._run_folder.arguments import published
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.lock import FolderLock
@@ -43,6 +43,11 @@ class RunStart(NamedTuple):
     """The names of the newer checkpoints that were passed over."""
     is_exact: bool = False
     """Whether replayed steps are known to have the data and the conditions that they had before."""
+
+    @property
+    def is_new_branch(self) -> bool:
+        """Whether the state is the parent's, as the run has no checkpoint of its own yet."""
+        return "start_from" in self.fields
 
 
 def checked_path(folder: object) -> Path:
@@ -69,15 +74,17 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.journal, self.checkpoints = Journal(path), CheckpointDirectory(path)
+        self._lock = FolderLock(path)
+        self.journal = Journal(path, self._lock.require_held)
+        self.checkpoints = CheckpointDirectory(path)
         self.mirror: Uploader | None = None
         self.start: RunStart | None = None
         """What the run's first loop writes into the journal. None once it has been written."""
         self.to_replay: deque[StepLine] = deque()
         """The old journal lines of the steps to replay. Clear it if the steps should differ."""
-        self._lock = FolderLock(path)
         self._known_journal_size: int | None = None  # Changes if another run trains here.
-        self._deferred_error: OSError | None = None
+        self._may_end_torn = True  # until the journal's first rewind
+        self._deferred_error: Exception | None = None
 
     def open(self) -> None:
         """Lock the folder, in order to resume from it."""
@@ -104,7 +111,8 @@ class RunFolder:
         self.lock_to_write()
         start = self.start
         # Any steps in a new branch's journal are those of another run, which left no checkpoint.
-        dropped = self.journal.rewind(0 if start and "start_from" in start.fields else step)
+        dropped = self.journal.rewind(0 if start and start.is_new_branch else step)
+        self._may_end_torn = False
         loop: EventFields = {"at_step": step, "until": until}
         if start is None:
             self.journal.event("continue", **loop)
@@ -129,8 +137,9 @@ class RunFolder:
         """Lock the folder, and yield the journal to append to."""
         self.lock_to_write()
         try:
-            if self.start is not None:  # No loop has yet removed a line that a kill has torn.
+            if self._may_end_torn:
                 self.journal.rewind(sys.maxsize)
+                self._may_end_torn = False
             yield self.journal
         finally:
             self.release()
@@ -161,6 +170,8 @@ class RunFolder:
             yield self.journal
         except OSError as error:
             self._deferred_error = self.checkpoints.write_error(self.journal.path, error)
+        except RuntimeError as error:  # Another run has taken the folder over.
+            self._deferred_error = error
 
     def raise_deferred_error(self) -> None:
         error, self._deferred_error = self._deferred_error, None
@@ -196,9 +207,9 @@ class RunFolder:
         """Warn if the journal records a checkpoint. Call this when the folder has none."""
         step = None
         with contextlib.suppress(FileNotFoundError, ValueError):
-            for entry in read(self.journal.path):
-                if isinstance(entry, Event) and entry.name == "checkpoint":
-                    step = entry.at_step
+            for batch in read_batches(self.journal.path):
+                for event in batch.events.values():
+                    step = event.at_step if event.name == "checkpoint" else step
         if step is not None:
             warnings.warn(
                 f"The journal in {self.path} tells of a checkpoint at step {step}, but the "
@@ -207,9 +218,13 @@ class RunFolder:
             )
 
     def _ends_in_drift(self) -> bool:
+        reason = None
         with contextlib.suppress(ValueError):  # A damaged line does not stop a run.
-            [last] = deque(read(self.journal.path), maxlen=1)
-            return isinstance(last, Event) and last.fields.get("reason") == DRIFT
+            for batch in read_batches(self.journal.path):
+                if lines := [*batch.steps["line"][-1:], *batch.events]:
+                    last = batch.events.get(max(lines))
+                    reason = last and last.fields.get("reason")
+            return reason == DRIFT
         return False
 
     def _journal_size(self) -> int | None:

@@ -6,46 +6,41 @@ resized has the history of an unbroken one.
 
 from __future__ import annotations
 
-import array
-import bisect
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from samerun import _journal
-from samerun._journal import Event, LogLine, StepLine
+from samerun._journal import OWN_NAMES, Batch, LogLine, StepLine
+from samerun._journal.scanning import Rows, to_arrow
 from samerun._storage.paths import local_path
 
-OWN_NAMES = ("loss", "learning_rate", "gradient_norm")
-"""What a run records by itself. These are fields of `StepLine`."""
 
-
+@dataclasses.dataclass
 class Curve:
     """One number for each of some steps, in ascending order."""
 
-    def __init__(self) -> None:
-        self.steps: list[int] = []
-        self.values = array.array("d")
+    steps: NDArray[np.int64] = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+    values: NDArray[np.float64] = dataclasses.field(default_factory=lambda: np.empty(0))
 
-    def put(self, step: int, value: float, *, replaces: bool) -> None:
-        if not self.steps or step > self.steps[-1]:
-            self.steps.append(step)
-            self.values.append(value)
-        elif self.steps[place := bisect.bisect_left(self.steps, step)] != step:
-            self.steps.insert(place, step)
-            self.values.insert(place, value)
-        elif replaces:
-            self.values[place] = value
+    def at(self, steps: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Return the value at each of `steps`, and whether there is one.
 
-    def at(self, steps: Iterable[int]) -> Iterator[float | None]:
-        """Yield the value at each of `steps`, which ascend and include all of this curve's."""
-        place = 0
-        for step in steps:
-            has_value = place < len(self.steps) and self.steps[place] == step
-            yield self.values[place] if has_value else None
-            place += has_value
+        They ascend, and include all of this curve's that lie between their ends.
+        """
+        values, has_value = np.zeros(len(steps)), np.zeros(len(steps), bool)
+        if len(steps):
+            own = slice(
+                self.steps.searchsorted(steps[0]), self.steps.searchsorted(steps[-1], "right")
+            )
+            places = steps.searchsorted(self.steps[own])
+            values[places], has_value[places] = self.values[own], True
+        return values, has_value
 
 
 def history(folder: str | os.PathLike[str]) -> pa.Table:
@@ -63,22 +58,42 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
         ValueError: There is no journal, it is damaged, or a mirror holds it in several parts.
     """
     journal = _journal.find(local_path(folder, "The run's folder").expanduser())
-    times, curves = curves_of(_journal.read_all(journal))
-    columns = {"step": pa.array(times.steps, pa.int64())}
+    times, curves = curves_of(_journal.read_batches(journal))
+    columns = {"step": to_arrow(times.steps)}
     for name, curve in ({"loss": Curve()} | curves).items():
-        columns[name] = pa.array(curve.at(times.steps), pa.float64())
+        columns[name] = to_arrow(*curve.at(times.steps))
     return pa.table(columns)
 
 
-def curves_of(entries: Iterable[StepLine | LogLine | Event]) -> tuple[Curve, dict[str, Curve]]:
-    """Return the time of each step's first line, or 0, and each name's curve, `OWN_NAMES` first."""
-    times, curves = Curve(), defaultdict(Curve, {name: Curve() for name in OWN_NAMES})
-    for entry in entries:
-        if not isinstance(entry, Event):
-            times.put(entry.step, entry.time or 0.0, replaces=False)
-            for name, value, replaces in points_of(entry):
-                curves[name].put(entry.step, value, replaces=replaces)
-    return times, {name: curve for name, curve in curves.items() if curve.steps}
+def curves_of(batches: Iterable[Batch]) -> tuple[Curve, dict[str, Curve]]:
+    """Return the time of each step's first line, or 0, and each name's curve, `OWN_NAMES` first.
+
+    A step keeps its first value of those, and its last of any other name.
+    """
+    times, parts = [Curve()], defaultdict[str, list[Curve]](list, {n: [] for n in OWN_NAMES})
+    for batch in batches:
+        times.append(_one_per_step(batch.times["step"], np.nan_to_num(batch.times["value"])))
+        for name, points in batch.points.items():
+            if name in OWN_NAMES:  # As ever in JSON, a name's last value on one line counts.
+                points = points[np.diff(points["line"], append=-1) != 0]
+            parts[name].append(Curve(points["step"].copy(), points["value"].copy()))
+    names = [name for name, found in parts.items() if found]
+    curves = {name: _joined(parts.pop(name), last=name not in OWN_NAMES) for name in names}
+    return _joined(times, last=False), curves
+
+
+def _joined(parts: list[Curve], *, last: bool) -> Curve:
+    steps = np.concatenate([part.steps for part in parts])
+    return _one_per_step(steps, np.concatenate([part.values for part in parts]), last=last)
+
+
+def _one_per_step(steps: Rows, values: Rows, *, last: bool = False) -> Curve:
+    """Keep the first of each step's values, or the last."""
+    order = steps.argsort(kind="stable")
+    ascending = steps[order]
+    gaps = np.diff(ascending, append=-1) if last else np.diff(ascending, prepend=-1)
+    kept = order[gaps != 0]
+    return Curve(steps[kept], values[kept])
 
 
 def points_of(line: StepLine | LogLine) -> Iterator[tuple[str, float, bool]]:

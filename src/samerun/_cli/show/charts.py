@@ -21,6 +21,7 @@ from samerun._cli.terminal import printable, step_range
 from samerun._errors import counted
 
 Floats = NDArray[np.float64]
+Steps = NDArray[np.int64]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM, _LANE = 68, 28, 22, 28, 44  # All lengths are in pixels.
 _COLUMN, _DOT_EVERY, _TICK_EVERY = 3, 14, 110
@@ -39,7 +40,7 @@ class _Axis:
     def __init__(self, low: float, high: float, pixels: tuple[int, int], *, is_log: bool) -> None:
         self.low, self.high, self.pixels, self.is_log = low, high, pixels, is_log
 
-    def __call__(self, values: Sequence[float] | Floats) -> Floats:
+    def __call__(self, values: Sequence[float] | Floats | Steps) -> Floats:
         scaled = np.concatenate([[self.low, self.high], np.asarray(values, np.float64)])
         # Halved, since the difference of two floats can overflow.
         scaled = np.log10(scaled) if self.is_log else scaled / 2
@@ -114,7 +115,7 @@ def _step_axis(runs: Sequence[Summary], width: int) -> _Axis:
     """Return an axis that holds all of all runs, so that the charts line up."""
     steps = [step for run in runs for step in run.starts]
     for curve in (curve for run in runs for curve in run.curves.values()):
-        steps += [curve.steps[0], curve.steps[-1] + 1]
+        steps += [int(curve.steps[0]), int(curve.steps[-1]) + 1]
     return _Axis(min(steps), max(steps), (_LEFT, width - _RIGHT), is_log=False)
 
 
@@ -184,7 +185,7 @@ def _path(points: list[tuple[float, float]]) -> str:
     return "M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
 
 
-def _dots(steps: list[int], pixels: Floats, values: Floats, y: _Axis) -> Iterator[str]:
+def _dots(steps: Steps, pixels: Floats, values: Floats, y: _Axis) -> Iterator[str]:
     """Give each stretch's highest point a tooltip, and mark values that are not finite."""
     look = ' class="few"' if np.isfinite(values).sum() <= _FEW_POINTS else ""
     for group in _groups(pixels, _DOT_EVERY):

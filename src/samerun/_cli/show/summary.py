@@ -6,9 +6,12 @@ import math
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from samerun import _journal
-from samerun._journal import Event, LogLine, StepLine
+from samerun._journal import Batch, Event
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.history import Curve, curves_of
 
@@ -41,7 +44,7 @@ class Summary:
 
     def as_json(self) -> dict[str, object]:
         metrics = {
-            name: {"step": curve.steps[-1], "value": _journal.encode_float(curve.values[-1])}
+            name: {"step": int(curve.steps[-1]), "value": _journal.encode_float(curve.values[-1])}
             for name, curve in self.curves.items()
         }
         loss = metrics.pop("loss", {}).get("value")
@@ -66,24 +69,28 @@ class Summary:
             **{key: value for key, value in optional.items() if value},
         }
 
-    def follow(self, journal: Path) -> Iterator[StepLine | LogLine | Event]:
-        """Yield the journal's entries, and take note of each."""
-        for entry in _journal.read_all(journal):
-            self.time = entry.time
-            if isinstance(entry, StepLine):
-                self._add_step(entry)
-            elif isinstance(entry, Event):
-                self._add_event(entry)
-            yield entry
+    def follow(self, journal: Path) -> Iterator[Batch]:
+        """Yield the journal's batches, and take note of each."""
+        for batch in _journal.read_batches(journal):
+            for row in sorted([*_telling_steps(batch), *batch.events.items()]):
+                if isinstance(row[1], Event):
+                    self.time = row[1].time
+                    self._add_event(row[1])
+                else:
+                    self._add_step(*row[1:])
+            for line, _, time in batch.times[-1:].tolist():
+                if line > max(batch.events, default=-1):
+                    self.time = None if math.isnan(time) else time
+            yield batch
 
-    def _add_step(self, line: StepLine) -> None:
-        self.state, self.at_step, self.epoch = "unfinished", line.step + 1, line.epoch
-        if not self.world_sizes or self.world_sizes[-1]["world_size"] != line.world_size:
-            self.world_sizes.append({"world_size": line.world_size, "first_step": line.step})
-        self.world_sizes[-1]["last_step"] = line.step
-        if not self._has_diverged and not math.isfinite(line.loss):
+    def _add_step(self, step: int, epoch: int, world_size: int, loss: float) -> None:
+        self.state, self.at_step, self.epoch = "unfinished", step + 1, epoch
+        if not self.world_sizes or self.world_sizes[-1]["world_size"] != world_size:
+            self.world_sizes.append({"world_size": world_size, "first_step": step})
+        self.world_sizes[-1]["last_step"] = step
+        if not self._has_diverged and not math.isfinite(loss):
             self._has_diverged = True
-            self._note(line.step, "loss", f"first loss that is not finite: {line.loss}")
+            self._note(step, "loss", f"first loss that is not finite: {loss}")
 
     def _add_event(self, event: Event) -> None:
         fields = event.fields
@@ -124,6 +131,19 @@ class Summary:
 
     def _note(self, at_step: int, kind: str, text: str) -> None:
         self.notes.append({"at_step": at_step, "kind": kind, "text": text})
+
+
+def _telling_steps(batch: Batch) -> list[Any]:
+    """Return the step lines that can leave a trace in a summary, as tuples.
+
+    They are those beside an event, a change of size or a batch's end, and the first to diverge.
+    """
+    steps = batch.steps
+    resized = np.flatnonzero(np.diff(steps["world_size"])) + 1
+    cuts = np.concatenate([[0, len(steps)], resized, steps["line"].searchsorted([*batch.events])])
+    diverged = np.flatnonzero(~np.isfinite(steps["loss"]))[:1]
+    places = {*cuts.tolist(), *(cuts - 1).tolist(), *diverged.tolist()} - {-1, len(steps)}
+    return list(steps[list(places)].tolist())
 
 
 def summarise(path: Path) -> Summary:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from samerun._cli.show import report
 from samerun._cli.show.summary import Summary
 from samerun._cli.terminal import printable
-from samerun._run_folder.history import OWN_NAMES
+from samerun._journal import OWN_NAMES
 
 _OPTION = re.compile(r"--?[^\W\d][^=\s]*")  # which leaves out negative numbers
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[^\W\d][\w./-]*)=(.*)", re.DOTALL)

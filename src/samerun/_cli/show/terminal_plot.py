@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
 
 _PLOT_ROWS = 12
 _BRAILLE_BLANK = 0x2800
@@ -12,7 +15,9 @@ _BRAILLE_BITS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 _LABEL_WIDTH = len("-1.234e+100")
 
 
-def plot(steps: Sequence[int], losses: Sequence[float], *, width: int, encoding: str) -> list[str]:
+def plot(
+    steps: NDArray[np.int64], losses: NDArray[np.float64], *, width: int, encoding: str
+) -> list[str]:
     """Plot `losses` against ascending `steps`, in lines of at most `width` characters.
 
     The grid has 2 by 4 dots to a character in Braille, or one in ASCII. Steps that fall in one
@@ -21,7 +26,7 @@ def plot(steps: Sequence[int], losses: Sequence[float], *, width: int, encoding:
     braille = bool(chr(_BRAILLE_BLANK).encode(encoding, "ignore"))
     across, down = (2, 4) if braille else (1, 1)
     columns = width - _LABEL_WIDTH - 2
-    if not steps or columns < 2:
+    if not len(steps) or columns < 2:
         return []
     means, not_finite = _average(steps, losses, columns * across)
     if not means:
@@ -53,19 +58,23 @@ def plot(steps: Sequence[int], losses: Sequence[float], *, width: int, encoding:
 
 
 def _average(
-    steps: Sequence[int], losses: Sequence[float], dots: int
+    steps: NDArray[np.int64], losses: NDArray[np.float64], dots: int
 ) -> tuple[dict[int, float], set[int]]:
     """Return each column's mean finite loss, and the columns with a loss that is not finite."""
-    first, span = steps[0], max(1, steps[-1] - steps[0])
+    first, span = int(steps[0]), max(1, int(steps[-1] - steps[0]))
     means, not_finite = {}, set()
-    pairs = zip(steps, losses, strict=True)
-    for x, group in itertools.groupby(pairs, lambda pair: (pair[0] - first) * (dots - 1) // span):
-        values = [loss for _, loss in group]
-        finite = [loss for loss in values if math.isfinite(loss)]
-        if finite:
+
+    def column(step: np.int64) -> int:
+        return (int(step) - first) * (dots - 1) // span
+
+    edges = [bisect.bisect_left(steps, x, key=column) for x in range(1, dots)]
+    for x, values in enumerate(np.split(np.asarray(losses, float), edges)):
+        if len(finite := values[np.isfinite(values)]):
             # Clamped, so that rounding cannot give a flat curve a shape.
-            mean = sum(loss / len(finite) for loss in finite)
-            means[x] = min(max(mean, min(finite)), max(finite))
+            mean = sum((finite / len(finite)).tolist())
+            means[x] = min(
+                max(mean, float(finite[finite.argmin()])), float(finite[finite.argmax()])
+            )
         if len(finite) < len(values):
             not_finite.add(x)
     return means, not_finite
