@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import ipaddress
+import os
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -43,6 +44,14 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return False
+
+
+def host_identity() -> tuple[str, int]:
+    """Return a value that processes share if they meet on loopback, which containers do not."""
+    namespace = 0
+    with contextlib.suppress(OSError):  # Only Linux has network namespaces.
+        namespace = os.stat("/proc/self/ns/net").st_ino
+    return socket.gethostname(), namespace
 
 
 def resolve(name: str) -> str | None:

@@ -12,7 +12,7 @@ import io
 import pickle
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -20,13 +20,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from samerun import _heartbeat
+from samerun import _heartbeat, _network
 from samerun._errors import ResumeError, SampleError
 from samerun._notices import Wait
 from samerun._run_folder.lock import require_held
 from samerun._world import World
 from samerun.torch._comm.init import abandon_collectives, group_timeout
-from samerun.torch._comm.transfer import Messages, Transfer
+from samerun.torch._comm.stopwatch import Stopwatch
+from samerun.torch._comm.transfer import Messages, Transfer, start_sharing
 
 T = TypeVar("T")
 
@@ -67,6 +68,9 @@ class Communicator:
         """Whether, in the last `all_gather`, every rank had an error besides a lost connection."""
         self.failed_calls: list[str] = []
         """The calls of the ranks that had an error in the last `all_gather`."""
+        self.stopwatch: Stopwatch | None = None
+        """If set, it times every `wait`."""
+        self._spans_hosts: bool | None = None
         self._on_long_wait: Callable[[float], None] | None = None
 
     @classmethod
@@ -146,9 +150,7 @@ class Communicator:
 
         def give_up(waited_s: float) -> None:
             if waited_s > limit_s:
-                group = self._host_group or dist.group.WORLD
-                assert group is not None
-                abandon_collectives(group)
+                abandon_collectives(self._gloo_group())
                 raise RuntimeError(
                     f"Rank {self.rank} has waited {waited_s:.0f} s for the others. {advice}"
                 )
@@ -160,20 +162,39 @@ class Communicator:
         self.wait(call, dist.broadcast(data, 0, self._host_group, async_op=True))
 
     def start_transfer(self, sends: Messages, receives: Messages) -> Transfer:
-        """Start moving CPU tensors, on all ranks together. Messages to oneself are left out.
+        """Start moving CPU tensors, on all ranks together.
 
         A rank's tensors for another must match that one's from it, in order and in size.
         """
+        return Transfer(self._gloo_group(), sends, receives)
+
+    def start_sharing(
+        self, call: str, parts: Sequence[tuple[int, torch.Tensor]]
+    ) -> Iterator[Transfer]:
+        """Start filling flat CPU tensors from the ranks that own them. `wait` for each in turn."""
+        in_waves = self.size > 2 and self.spans_hosts(call)
+        return start_sharing(self._gloo_group(), parts, in_waves=in_waves)
+
+    def spans_hosts(self, call: str) -> bool:
+        """Say whether a network lies between any two ranks. The first call is a collective."""
+        if self._spans_hosts is None:
+            self._spans_hosts = len(set(self.all_gather(call, _network.host_identity()))) > 1
+        return self._spans_hosts
+
+    def _gloo_group(self) -> dist.ProcessGroup:
         group = self._host_group or dist.group.WORLD
         assert group is not None
-        sends, receives = ([m for m in each if m[0] != self.rank] for each in (sends, receives))
-        return Transfer(group, sends, receives)
+        return group
 
     def wait(self, call: str, work: dist.Work | Transfer, device_type: str = "cpu") -> None:
         """Wait for a collective by polling, so that Ctrl-C works and a long wait is reported."""
-        if device_type != "cpu":
-            work.wait()  # Orders the device's streams, and returns at once.
-            return
+        with self.stopwatch.timing(device_type) if self.stopwatch else contextlib.nullcontext():
+            if device_type == "cpu":
+                self._wait_on_host(call, work)
+            else:
+                work.wait()  # Orders the device's streams, and returns at once.
+
+    def _wait_on_host(self, call: str, work: dist.Work | Transfer) -> None:
         wait = Wait(_FIRST_NOTICE_S)
         try:
             while not self._poll(call, work):

@@ -7,7 +7,7 @@ bytes. On the CPU both are point-to-point messages; NCCL's collectives are as fa
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,8 @@ import torch.distributed as dist
 from samerun._compat.torch.distributed import start_all_gather
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.transfer import Transfer
+
+_CALL = "Run.backward"
 
 
 class Exchange:
@@ -25,7 +27,8 @@ class Exchange:
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._in_flight: list[tuple[dist.Work | Transfer, str]] = []  # Each with its device type.
+        self._in_flight: Iterable[dist.Work | Transfer] = ()
+        self._device_type = "cpu"
         self._arriving: Sequence[torch.Tensor] = ()
 
     def scatter(
@@ -54,19 +57,23 @@ class Exchange:
                 comm.group_for(incoming.device),
                 async_op=True,
             )
-        self._in_flight, self._arriving = [(work, incoming.device.type)], list(slices.values())
+        self._in_flight, self._arriving = [work], list(slices.values())
+        self._device_type = incoming.device.type
 
-    def gather(self, full: torch.Tensor) -> None:
-        """Start filling each slice of `full` from its owner."""
-        comm, full = self._comm, _as_real(full)
-        slices = full.chunk(comm.size)
-        own = slices[comm.rank]
-        work: dist.Work | Transfer
-        if full.is_cpu:
-            work = comm.start_transfer(enumerate([own] * comm.size), enumerate(slices))
+    def gather(self, *tensors: torch.Tensor) -> None:
+        """Start filling each slice of these tensors from its owner.
+
+        Part of it may start only in `wait`, so all ranks call that in the same order too.
+        """
+        comm, device = self._comm, tensors[0].device
+        sliced = [(full, full.chunk(comm.size)) for full in map(_as_real, tensors)]
+        self._device_type = device.type
+        if device.type == "cpu":
+            parts = [(owner, s.view(-1)) for _, slices in sliced for owner, s in enumerate(slices)]
+            self._in_flight = comm.start_sharing(_CALL, parts)
         else:
-            work = start_all_gather(full, own, comm.group_for(full.device))
-        self._in_flight = [(work, full.device.type)]
+            group = comm.group_for(device)
+            self._in_flight = [start_all_gather(full, s[comm.rank], group) for full, s in sliced]
 
     def wait(self) -> Sequence[torch.Tensor]:
         """Wait for the transfer. After a `scatter`, the first call returns each sender's slice.
@@ -74,8 +81,9 @@ class Exchange:
         They are views of `incoming`, but this rank's own may be a view of `outgoing`.
         """
         slices, self._arriving = self._arriving, ()
-        while self._in_flight:
-            self._comm.wait("Run.backward", *self._in_flight.pop())
+        in_flight, self._in_flight = self._in_flight, ()
+        for work in in_flight:
+            self._comm.wait(_CALL, work, self._device_type)
         return slices
 
 

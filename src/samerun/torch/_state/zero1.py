@@ -17,7 +17,7 @@ from samerun._compat.torch.core import register_first_step_post_hook
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._state.training_state import parameters_of
 
-_ATTRIBUTE = "_samerun_zero1"
+_ATTRIBUTE, _CALL = "_samerun_zero1", "optimizer.step"
 
 
 def installed_partition(optimizer: Optimizer) -> Zero1Partition | None:
@@ -87,16 +87,26 @@ class Zero1Partition:
 
     def _broadcast_updates(self) -> None:
         """Give the hidden gradients back, and send each updated parameter from its owner."""
-        gradients, self._gradients, works = self._gradients, [], []
+        comm, (gradients, self._gradients) = self._comm, (self._gradients, [])
+        on_cpu: list[tuple[int, torch.Tensor]] = []  # Each with its owner.
+        works = []
         for parameter, gradient, owner in zip(
             self._parameters, gradients, self._owners, strict=False
         ):
             parameter.grad = gradient
-            if gradient is not None and self._comm.size > 1 and parameter.numel():
+            if gradient is not None and comm.size > 1 and parameter.numel():
                 # A flat view whatever the strides, so that nothing is copied.
                 axes = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
                 memory = parameter.detach().permute(axes).view(-1).view(torch.uint8)
-                group = self._comm.group_for(memory.device)
-                works.append(dist.broadcast(memory, group=group, group_src=owner, async_op=True))
+                if memory.is_cpu:
+                    on_cpu.append((owner, memory))
+                else:
+                    group = comm.group_for(memory.device)
+                    works.append(
+                        dist.broadcast(memory, group=group, group_src=owner, async_op=True)
+                    )
         for work in works:
-            self._comm.wait("optimizer.step", work, self._parameters[0].device.type)
+            comm.wait(_CALL, work, self._parameters[0].device.type)
+        if on_cpu:  # Gloo runs two broadcasts at a time, which would leave most links idle.
+            for transfer in comm.start_sharing(_CALL, on_cpu):
+                comm.wait(_CALL, transfer)
