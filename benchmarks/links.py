@@ -1,12 +1,18 @@
-"""The ordered sum against DDP on a slow link: a step's time, and the bytes that a rank sends.
+"""`Run` against DDP and stock FSDP2 on slow links: a step's time, and the bytes that a rank sends.
 
-Two ranks, each in a network namespace of its own, share a veth pair that `tc` limits in both
-directions. They train the 1.7M-parameter GPT under DDP with `no_sync`, under `Run`, and under
-`Run` with all of a rank's micro-batches in one round, taking turns step by step. It needs root.
+Each rank has a network namespace of its own, on a bridge, and `tc` limits its link in both
+directions. The loops train the 1.7M-parameter GPT, and take turns step by step. A timed step is a
+batch from `steps()`, its passes, the sum and AdamW's update, until the slowest rank is done. DDP
+uses `no_sync`. Bytes are those of the busiest rank's interface, with TCP's headers. It needs root.
+
+To time one case, give its ranks, micro-batches a rank, steps and loops:
+
+    python benchmarks/links.py 2 4 5 DDP pairwise
 """
 
 import contextlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -18,118 +24,176 @@ from pathlib import Path
 from measure import Figure
 
 RATE, MICRO = "200mbit", 8
-STEPS = {1: 8, 4: 5, 16: 3}  # by the micro-batches of a rank
-_SET_UP = """
-ip link set lo up
-until ip link show wire >/dev/null 2>&1; do sleep 0.05; done
-ip address add "10.0.0.$((RANK + 1))/24" dev wire
-ip link set wire up
-tc qdisc add dev wire root tbf rate "$RATE" burst 128kb latency 200ms
-exec "$@"
-"""
+# Each loop of `Run`, with its peer.
+PEERS = dict.fromkeys(["ordered", "pairwise", "4 a round"], "DDP")
+PEERS |= dict.fromkeys(["sharded ordered", "sharded pairwise"], "FSDP2")
+# The micro-batches of a rank, and the steps that each loop takes after a first.
+TIMED = [
+    (1, {"DDP": 7, "ordered": 7, "FSDP2": 2, "sharded ordered": 2}),
+    (4, {"DDP": 5, "ordered": 1, "pairwise": 5}),
+    (16, {"DDP": 3, "ordered": 1, "pairwise": 3}),
+]
+TIMED_ON_TWO = [(4, {"FSDP2": 2, "sharded ordered": 2, "sharded pairwise": 2})]
+COUNTED = [(count, {"DDP": 1, "pairwise": 1}) for count in (2, 3, 7, 12, 15)]
+DDP_BYTES = 1.01  # The step's small messages and the buckets' padding come on top of the gradient.
 
 
 def figures():
     if os.geteuid():
         print("links: left out, since network namespaces need root.")
         return
-    for count, results in launch().items():
-        seconds, sent = results["DDP"]
-        for name in [name for name in results if name != "DDP"]:
-            work, (own_seconds, own_sent) = f"{name}, {count} a rank / DDP", results[name]
-            detail = f"{own_seconds:.2f} against {seconds:.2f} s at {RATE}"
-            yield Figure(f"time: {work}", own_seconds / seconds, "x", detail=detail)
-            detail = f"{own_sent / 1e6:.1f} against {sent / 1e6:.1f} MB"
-            yield Figure(f"bytes: {work}", own_sent / sent, "x", detail=detail)
+    for ranks in (2, 3, 4):
+        yield from timed(ranks, TIMED + TIMED_ON_TWO * (ranks == 2))
+    for ranks in (3, 5, 7):
+        for count, name, (_, sent), (_, theirs) in compare(ranks, COUNTED, rate=None):
+            limit = round((math.log2(count) + 2) / 2, 2)
+            yield bytes_figure(f"{name} / DDP: {ranks} ranks x {count}", sent, theirs, limit)
 
 
-def launch():
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500", "RATE": RATE}
-    shared |= {"GLOO_SOCKET_IFNAME": "wire", "CUDA_VISIBLE_DEVICES": "", "LOCAL_RANK": "0"}
+def timed(ranks, cases):
+    for count, name, ours, theirs in compare(ranks, cases, RATE):
+        work = f"{name} / {PEERS[name]}: {ranks} ranks x {count}"
+        has_target = name == "pairwise" or (name == "ordered" and count == 1)
+        detail = f"{ours[0]:.3f} against {theirs[0]:.3f} s at {RATE}"
+        limit = 1.0 if has_target else None
+        yield Figure(f"time, {work}", ours[0] / theirs[0], "x", at_most=limit, detail=detail)
+        yield bytes_figure(work, ours[1], theirs[1], DDP_BYTES if has_target else None)
+
+
+def bytes_figure(work, sent, theirs, limit):
+    detail = f"{sent / 1e6:.2f} against {theirs / 1e6:.2f} MB"
+    return Figure(f"bytes, {work}", sent / theirs, "x", at_most=limit, detail=detail)
+
+
+def compare(ranks, cases, rate):
+    """Yield the seconds and bytes of each loop of `Run`, and those of its peer."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--rank", folder, json.dumps([cases, bool(rate)])]
+        results = json.loads(on_links(ranks, rate, command).splitlines()[-1])
+    for (count, _), costs in zip(cases, results, strict=True):
+        for name in filter(PEERS.__contains__, costs):
+            yield count, name, costs[name], costs[PEERS[name]]
+
+
+def on_links(ranks, rate, command):
+    """Run a command as each rank, on links of that rate, if any. Return rank 0's output."""
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        command = ["unshare", "--net", "sh", "-ec", _SET_UP, "sh", sys.executable, __file__, folder]
-        ranks = []
-        for rank in "01":
-            variables = os.environ | shared | {"RANK": rank}
-            process = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE)
-            ranks.append(stack.enter_context(process))
+
+        def start(*words, **options):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            process = stack.enter_context(subprocess.Popen(words, **pipes, **options))
             stack.callback(process.kill)
-            while os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
-                time.sleep(0.01)
-        pair = ["name", "wire", "type", "veth", "peer", "name", "wire", "netns", str(ranks[1].pid)]
-        subprocess.check_call(
-            ["nsenter", f"--target={ranks[0].pid}", "--net", "ip", "link", "add", *pair]
-        )
-        return json.loads(ranks[0].communicate()[0].splitlines()[-1])
+            return process
+
+        def new_namespace():
+            holder = start("unshare", "--net", "sh", "-c", "echo; exec cat")
+            holder.stdout.readline()
+            return holder.pid, ["nsenter", f"--target={holder.pid}", "--net"]
+
+        def run(inside, *lines):
+            subprocess.run([*inside, "sh", "-ec", "\n".join(lines)], check=True)
+
+        limit = f"tc qdisc add dev {{}} root tbf rate {rate} burst 128kb latency 200ms"
+        limit = limit if rate else ""
+        _, switch = new_namespace()
+        run(switch, "ip link add switch type bridge", "ip link set switch up")
+        variables = os.environ | {"WORLD_SIZE": str(ranks), "LOCAL_RANK": "0"}
+        variables |= {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1"}
+        variables |= {"GLOO_SOCKET_IFNAME": "wire", "CUDA_VISIBLE_DEVICES": ""}
+        processes = []
+        for rank in range(ranks):
+            (pid, node), port = new_namespace(), f"port{rank}"
+            cable = f"ip link add {port} type veth peer name wire netns {pid}"
+            run(switch, cable, f"ip link set {port} master switch up", limit.format(port))
+            address = f"ip address add 10.0.0.{rank + 1}/24 dev wire"
+            run(node, address, "ip link set lo up", "ip link set wire up", limit.format("wire"))
+            processes.append(start(*node, *command, env=variables | {"RANK": str(rank)}))
+        outputs = [process.communicate()[0] for process in processes]
+        if failed := [rank for rank, process in enumerate(processes) if process.returncode]:
+            raise RuntimeError(f"The ranks {failed} have failed.")
+        return outputs[0]
 
 
-def main(folder):
+def rank_main(folder, cases, is_timed):
     import numpy as np
     import torch
     import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
 
     import samerun as sr
     from samerun._demo.gpt import Gpt
-    from samerun.torch import Run
+    from samerun.torch import Run, init
 
-    dist.init_process_group("gloo")
+    init()
+    ranks = dist.get_world_size()
+    mesh = init_device_mesh("cpu", (ranks,), mesh_dim_names=("dp",))
+    micro, context = (MICRO, 64) if is_timed else (1, 2)  # Bytes do not depend on the rows.
 
-    def build(count, per_round=1):
+    def build(count, is_sharded, per_round=1):
         sr.seed_all(0)
-        model = Gpt(width=256, layers=2, context=64)
-        data = np.random.default_rng(0).integers(256, size=(1 << 14, 65), dtype=np.uint8)
-        sizes = {"global_batch_size": 2 * count * MICRO, "micro_batch_size": MICRO}
+        model = Gpt(width=256, layers=2, context=context)
+        for part in (*model.blocks, model) * is_sharded:
+            fully_shard(part, mesh=mesh)
+        data = np.random.default_rng(0).integers(256, size=(1 << 14, context + 1), dtype=np.uint8)
+        sizes = {"global_batch_size": ranks * count * micro, "micro_batch_size": micro}
         loader = sr.Loader(data, **sizes, micro_batches_per_round=per_round, output="torch")
         return model, torch.optim.AdamW(model.parameters(), lr=1e-4), loader
 
-    def with_run(count, per_round):
-        model, optimizer, loader = build(count, per_round)
-        objects = {"model": model, "optimizer": optimizer, "loader": loader}
-        run = Run(f"{folder}/{count}-{per_round}", **objects, checkpoint_every=None)
+    def with_run(name, count):
+        is_sharded = name.startswith("sharded")
+        model, optimizer, loader = build(count, is_sharded, 4 if name == "4 a round" else 1)
+        options = {"model": model, "optimizer": optimizer, "loader": loader}
+        options |= {"mesh": mesh} if is_sharded else {}
+        options |= {"summation": "pairwise"} if name.endswith("pairwise") else {}
+        run = Run(f"{folder}/{name}-{count}", **options, checkpoint_every=None)
         for step in run.steps(until=10**6):
             run.backward(step, model)
             optimizer.step()
             yield optimizer.zero_grad()
 
-    def with_ddp(count):
-        model, optimizer, loader = build(count)
-        ddp = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    def with_peer(name, count):
+        model, optimizer, loader = build(count, is_sharded=name == "FSDP2")
+        if name == "DDP":
+            model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         for step in loader.steps(until=10**6):
-            for micro in step.micro_batches:
-                with contextlib.nullcontext() if micro is step.micro_batches[-1] else ddp.no_sync():
-                    total, terms = ddp(micro.batch)
+            for each in step.micro_batches:
+                sends = name == "FSDP2" or each is step.micro_batches[-1]
+                with contextlib.nullcontext() if sends else model.no_sync():
+                    total, terms = model(each.batch)
                     (total / (terms * count)).backward()
             optimizer.step()
             yield optimizer.zero_grad()
 
     def finished():
         dist.all_reduce(torch.zeros(1))
-        [line] = [
-            each for each in Path("/proc/net/dev").read_text().splitlines() if "wire:" in each
-        ]
-        return np.array([time.perf_counter(), int(line.partition(":")[2].split()[8])])
+        lines = Path("/proc/net/dev").read_text().splitlines()
+        [sent] = [line.partition(":")[2].split()[8] for line in lines if "wire:" in line]
+        return np.array([time.perf_counter(), int(sent)])
 
-    results = {}
-    for count, steps in STEPS.items():
-        loops = {"DDP": with_ddp(count), "a round each": with_run(count, 1)}
-        if count > 1:
-            loops["one round"] = with_run(count, count)
+    def measure(count, steps):
+        loops = {name: (with_run if name in PEERS else with_peer)(name, count) for name in steps}
         costs = {name: [] for name in loops}
-        for _ in range(1 + steps):
-            for name, loop in loops.items():
+        next(loops.get("DDP", iter([None])))  # DDP makes its buckets anew in its second step.
+        for number in range(1 + max(steps.values())):
+            for name in [name for name in loops if number <= steps[name]]:
                 start = finished()
-                next(loop)
+                next(loops[name])
                 costs[name].append(finished() - start)
-        results[count] = {
-            name: list(map(statistics.median, zip(*each[1:], strict=True)))
-            for name, each in costs.items()
-        }
-        for loop in loops.values():
+        medians = {}
+        for name, loop in loops.items():
             loop.close()
-    print(json.dumps(results), flush=True)
-    dist.destroy_process_group()
+            seconds, sent = map(statistics.median, zip(*costs[name][1:], strict=True))
+            dist.all_reduce(busiest := torch.tensor(sent), dist.ReduceOp.MAX)
+            medians[name] = seconds, float(busiest)
+        return medians
+
+    print(json.dumps([measure(*case) for case in cases]), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[1] == "--rank":
+        rank_main(sys.argv[2], *json.loads(sys.argv[3]))
+    else:
+        ranks, count, steps = map(int, sys.argv[1:4])
+        print(*timed(ranks, [(count, dict.fromkeys(sys.argv[4:], steps))]), sep="\n")
