@@ -10,9 +10,10 @@ unpickled.
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,8 @@ import torch
 
 from samerun._compat import PortableUnpickler
 from samerun._compat.torch.distributed import quiet_checkpoint_writer
+from samerun._compat.torch.loading import load_tensor
+from samerun._errors import ResumeError
 from samerun._notices import notify
 from samerun._run_folder.manifest import (
     FileRecord,
@@ -35,7 +38,7 @@ from samerun._storage.atomic import link_or_copy, sync
 from samerun.torch._tensors.shards import Piece
 
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint.planner import ReadItem, WriteItem
+    from torch.distributed.checkpoint.planner import WriteItem
     from torch.distributed.checkpoint.storage import WriteResult
 
 _METADATA = ".metadata"
@@ -168,28 +171,44 @@ class CheckpointReader:
     """Reads any box (a slice along each dimension) of any tensor of a verified checkpoint."""
 
     def __init__(self, path: Path) -> None:
-        self._reader = import_dcp().FileSystemReader(path)
-        metadata = _read_metadata(path)
-        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
+        import_dcp()
+        self._path, metadata = path, _read_metadata(path)
         self._entries = metadata.state_dict_metadata
+        self._places = {(i.fqn, i.offset): place for i, place in metadata.storage_data.items()}
         self.structure = (path / _STRUCTURE).read_bytes()
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._entries[name].size)
 
     def read(self, name: str, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> torch.Tensor:
-        dcp, entry = import_dcp(), self._entries[name]
+        entry = self._entries[name]
         box = torch.empty(sizes, dtype=entry.properties.dtype, device="cpu")
-
-        def part_of_box(item: ReadItem) -> torch.Tensor:
-            pairs = zip(item.dest_offsets, item.lengths, strict=True)
-            return box[tuple(slice(start, start + length) for start, length in pairs)]
-
-        chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-        items = dcp.planner_helpers.create_read_items_for_chunk_list(name, entry, [chunk])
-        target = SimpleNamespace(resolve_tensor=part_of_box, commit_tensor=lambda *_: None)
-        self._reader.read_data(dcp.LoadPlan(items if box.numel() else []), target).wait()
+        for chunk in entry.chunks:  # what one rank wrote
+            sides = zip(offsets, sizes, chunk.offsets, chunk.sizes, strict=True)
+            shared = [(max(a, b), min(a + m, b + n)) for a, m, b, n in sides]
+            if all(start < stop for start, stop in shared):
+                stored = load_tensor(self._bytes(name, chunk.offsets), box.dtype)
+                _part(box, offsets, shared).copy_(_part(stored, chunk.offsets, shared))
         return box
+
+    def _bytes(self, name: str, offsets: torch.Size) -> bytearray:
+        place = self._places[name, offsets]
+        data = bytearray(place.length)
+        with open(os.path.join(self._path, place.relative_path), "rb") as file:
+            file.seek(place.offset)
+            if file.readinto(data) < place.length:
+                raise ResumeError(f"{file.name} was cut short while it was read. Start again.")
+        return data
+
+
+def _part(box: torch.Tensor, offsets: Sequence[int], part: list[tuple[int, int]]) -> torch.Tensor:
+    """Narrow a box that lies at `offsets` to a start and a stop in each of the tensor's axes."""
+    for axis, (offset, size, (start, stop)) in enumerate(
+        zip(offsets, box.shape, part, strict=True)
+    ):
+        if stop - start != size:
+            box = box.narrow(axis, start - offset, stop - start)
+    return box
 
 
 def _write_item(name: str, piece: Piece) -> WriteItem:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from samerun._compat.torch.core import buffers_in, non_persistent_buffers, uncompiled
 from samerun._compat.torch.distributed import fsdp_modules, gradients_to_keep_alive
+from samerun._compat.torch.loading import load_state_dict
 from samerun._errors import ResumeError
 from samerun._samples.global_rng import loaded_generators
 from samerun.torch._tensors.plain import overwrite
@@ -128,7 +129,7 @@ class TrainingState:
         }
 
     def apply(self, state: SavedState) -> None:
-        self.model.load_state_dict(state["model"])
+        load_state_dict(self.model, state["model"])
         _load(self.optimizer, state["optimizer"])
         for name, extra in self.extras.items():
             try:
@@ -190,6 +191,9 @@ def restore_generators(states: GeneratorStates, device: torch.device) -> None:
 
 
 def _load(target: Any, saved: Any) -> None:
+    if isinstance(target, Module) and isinstance(saved, Mapping):
+        load_state_dict(target, saved)
+        return
     if not isinstance(target, Optimizer) or not saved.keys() >= {"state", "param_groups"}:
         target.load_state_dict(saved)
         return

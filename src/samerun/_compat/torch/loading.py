@@ -1,0 +1,93 @@
+"""`torch.load` and `Module.load_state_dict`, for checkpoints of thousands of tensors.
+
+The first takes half a millisecond for the smallest tensor, and the second a time that grows with
+the square of a `Sequential`'s length. Each is left to torch in any but the usual case.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as modules
+
+from samerun._compat import TORCH
+
+_HEAD_BYTES = 4096
+
+
+def load_tensor(saved: bytearray, dtype: torch.dtype) -> torch.Tensor:
+    """Return the tensor of this dtype that `torch.save` wrote. It may share memory with `saved`."""
+    start = _start_of(b"data/0", saved)
+    if start and (view := _view_in(bytes(saved[:start]))):
+        count = (len(saved) - start) // dtype.itemsize
+        return torch.frombuffer(saved, dtype=dtype, count=count, offset=start).as_strided(*view)
+    tensor: torch.Tensor = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+    return tensor
+
+
+def _start_of(name: bytes, saved: bytes | bytearray) -> int:
+    """Return where an early member of torch's uncompressed zip file starts, or 0."""
+    name = b"archive/" + name
+    if (place := saved.find(name, 0, _HEAD_BYTES)) < 0:
+        return 0
+    # A member's header ends with the length of its padding, its name, and that padding.
+    return place + len(name) + int.from_bytes(saved[place - 2 : place], "little")
+
+
+class _Describer(pickle.Unpickler):
+    """Calls nothing, and gives each call as a tuple of the function's name and its arguments."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return lambda *arguments: (name, *arguments)
+
+    def persistent_load(self, storage: object) -> None:
+        return None
+
+
+@functools.lru_cache(256)
+def _view_in(head: bytes) -> tuple[tuple[int, ...], tuple[int, ...], int] | None:
+    """Return a tensor's shape, strides and offset, if it has no more than those and its bytes."""
+    if head.startswith(sys.byteorder.encode(), _start_of(b"byteorder", head)):
+        match _Describer(io.BytesIO(head[_start_of(b"data.pkl", head) :])).load():
+            case ("_rebuild_tensor_v2", None, offset, shape, strides, False, ("OrderedDict",)):
+                return shape, strides, offset
+    return None
+
+
+def load_state_dict(model: Module, state: Mapping[str, Any]) -> None:
+    """Do as `model.load_state_dict(state)`, which filters a module's keys anew for each child."""
+    if getattr(model.load_state_dict, "__func__", None) is not Module.load_state_dict:
+        model.load_state_dict(state)
+        return
+    TORCH.require("Run", "torch.nn.modules.module:_IncompatibleKeys")
+    TORCH.require_of(model, "Run", "_load_from_state_dict", "_load_state_dict_post_hooks")
+    metadata = getattr(state, "_metadata", None)
+    keys, errors = modules._IncompatibleKeys([], []), list[str]()
+
+    def load(module: Any, own: dict[str, Any], prefix: str) -> None:
+        version = (metadata or {}).get(prefix[:-1], {})
+        module._load_from_state_dict(own, prefix, version, True, *keys, errors)
+        by_child = defaultdict[str, dict[str, Any]](dict)
+        for key, value in own.items():  # Only now, since a hook may have changed them.
+            if key.startswith(prefix):
+                by_child[key[: key.find(".", len(prefix)) + 1]][key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                load(child, by_child[f"{prefix}{name}."], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    own: Any = OrderedDict(state)
+    if metadata is not None:
+        own._metadata = metadata
+    load(model, own, "")
+    if any(keys) or errors:
+        model.load_state_dict(state)  # It says what is wrong.

@@ -1,0 +1,78 @@
+"""Our shortcuts for many tensors give what `torch.load` and `load_state_dict` give."""
+
+import io
+import os
+from unittest.mock import Mock
+
+import pytest
+import torch
+from torch import nn
+
+from samerun import ResumeError
+from samerun._compat.torch.loading import load_state_dict, load_tensor
+from samerun.torch._checkpoints.format import CheckpointReader, finish, write_pieces
+from samerun.torch._tensors.shards import Piece
+
+GRID = torch.arange(120.0).reshape(2, 3, 4, 5)
+USUAL = [
+    *(GRID.to(dtype) for dtype in (torch.bfloat16, torch.float64, torch.bool, torch.complex64)),
+    GRID.contiguous(memory_format=torch.channels_last),
+    GRID[1, :, ::2].mT,
+    torch.tensor(7),
+]
+UNUSUAL = [GRID.to(torch.float8_e4m3fn), GRID.to(torch.uint16), (GRID * 1j).conj()]
+
+
+def test_a_tensor_loads_as_by_torch_which_only_unusual_ones_need(monkeypatch):
+    monkeypatch.setattr(torch, "load", slow_load := Mock(wraps=torch.load))
+    for tensor in (*USUAL, *UNUSUAL):
+        torch.save(tensor, file := io.BytesIO())
+        loaded = load_tensor(bytearray(file.getvalue()), tensor.dtype)
+        assert (loaded.dtype, loaded.stride()) == (tensor.dtype, tensor.stride())
+        assert loaded.tolist() == tensor.tolist()
+    assert slow_load.call_count == len(UNUSUAL)
+
+
+def test_any_box_is_read_across_the_pieces_of_several_ranks(tmp_path):
+    whole = torch.arange(35).reshape(5, 7)
+    for rank, (row, column) in enumerate([(0, 0), (0, 4), (3, 0), (3, 4)]):
+        piece = Piece(whole[row : row + 3, column : column + 4], (5, 7), (row, column))
+        write_pieces(tmp_path, rank, {"model.a": piece}, {}, None)
+    finish(tmp_path, 4, b"", {})
+    reader = CheckpointReader(tmp_path)
+    for row, column, height, width in [(0, 0, 5, 7), (2, 3, 2, 3), (3, 4, 2, 3), (5, 0, 0, 7)]:
+        box = reader.read("model.a", (row, column), (height, width))
+        assert torch.equal(box, whole[row : row + height, column : column + width])
+    os.truncate(tmp_path / "__3_0.distcp", 100)
+    with pytest.raises(ResumeError, match="was cut short"):
+        reader.read("model.a", (0, 0), (5, 7))
+
+
+def hooked_model(calls):
+    def rename(module, state, prefix, metadata, *_):
+        calls.append((prefix, list(state), metadata))
+        if f"{prefix}old" in state:
+            state[f"{prefix}0.bias"] = state.pop(f"{prefix}old")
+
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)) for _ in range(11)))
+    model.own, model.absent = nn.Parameter(torch.rand(1)), None
+    for name, module in model.named_modules():
+        module.register_load_state_dict_pre_hook(rename)
+        module.register_load_state_dict_post_hook(lambda _, keys, name=name: calls.append(name))
+    return model
+
+
+def test_a_state_loads_with_the_hooks_and_the_errors_of_torch():
+    state, our_calls, their_calls = hooked_model([]).state_dict(), [], []
+    state["1.old"] = state.pop("1.0.bias")
+    load_state_dict(ours := hooked_model(our_calls), state)
+    (theirs := hooked_model(their_calls)).load_state_dict(state)
+    assert our_calls == their_calls
+    assert all(map(torch.equal, ours.state_dict().values(), theirs.state_dict().values()))
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"10\.0\.new"'):
+        load_state_dict(ours, state | {"10.0.new": torch.ones(1)})
+    with pytest.raises(RuntimeError, match="size mismatch for own"):
+        load_state_dict(ours, state | {"own": torch.ones(2)})
+    ours.load_state_dict = Mock()
+    load_state_dict(ours, state)
+    ours.load_state_dict.assert_called_once_with(state)
