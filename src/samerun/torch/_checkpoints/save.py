@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from concurrent import futures
+from typing import NamedTuple
 
 from samerun._run_folder.folder import DRIFT, RunFolder
 from samerun._run_folder.manifest import RunFacts
@@ -24,6 +25,14 @@ from samerun.torch._warnings import OnceWarner
 # A small state is written in less time than a step takes. Waiting for that write means that the
 # checkpoint survives a kill in the next step.
 _SMALL_BYTES, _WAIT_IF_SMALL_S = 16 << 20, 1.0
+
+
+class _Order(NamedTuple):
+    """A checkpoint to write, as `Checkpointer.save` describes it."""
+
+    facts: RunFacts
+    names: Sequence[str]
+    is_numbered: bool
 
 
 def call_name(step: int) -> str:
@@ -41,8 +50,7 @@ class Checkpointer:
         self.saved_step = 0
         """The step of the newest checkpoint, finished or not, or else the run's first step."""
         # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
-        self._pending: futures.Future[RunFacts] | None = None
-        self._is_numbered = True  # Whether the pending checkpoint is.
+        self._pending: futures.Future[_Order] | None = None
         self._never_finite = set[str]()  # Tensors with infinity by design, like a causal mask.
         # After a warning of NaN gradients, NaN checkpoints get none until a finite one is saved.
         self._began_after_nan_warning = self._was_finite_after_nan_warning = False
@@ -64,7 +72,6 @@ class Checkpointer:
         Without `numbered` there are only the names, and no run resumes from this state.
         """
         assert self._pending is None
-        names, self._is_numbered = sorted(set(names)), numbered
         step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
         if found := _agreement.drift(self._layout.topology, call, self._layout.state):
             self._comm.on_first(call, lambda: journal.event("stop", at_step=step, reason=DRIFT))
@@ -75,7 +82,7 @@ class Checkpointer:
             )
         self._began_after_nan_warning = finite.TOPIC in self._warner.given
         if (snapshot := self._layout.snapshot(call, copy=not wait)) is not None:
-            self._start_thread(snapshot, facts, names)
+            self._start_thread(snapshot, _Order(facts, sorted(set(names)), numbered))
         self._comm.on_all(call, lambda: self.poll(wait=wait))
         if numbered:
             self.saved_step = step
@@ -87,11 +94,11 @@ class Checkpointer:
             return
         futures.wait([pending])  # After Ctrl-C here, the checkpoint is still pending.
         self._pending = None
-        facts = pending.result()
+        facts, _, is_numbered = pending.result()
         if self._comm.rank > 0:
             return
         step = facts["step"]
-        if self._is_numbered:
+        if is_numbered:
             self.saved_step = step  # Ctrl-C may have ended the `save` that began it.
             with self._folder.deferring_errors() as journal:
                 journal.event("checkpoint", at_step=step)
@@ -104,14 +111,14 @@ class Checkpointer:
                 + self._folder.checkpoints.advice_after_nan(),
             )
 
-    def _start_thread(self, snapshot: Snapshot, facts: RunFacts, names: Sequence[str]) -> None:
+    def _start_thread(self, snapshot: Snapshot, order: _Order) -> None:
         checkpoint_format.import_dcp()
         is_small = sum(piece.data.nbytes for piece in snapshot.pieces.values()) < _SMALL_BYTES
         # Not the extras, which may hold infinity on purpose, such as the best loss so far.
         prefixes = ["model.", "optimizer.", "parameters."]
         if not finite.is_left_to_a_scaler(self._layout.state):  # Scaled gradients may overflow.
             prefixes.append("gradients.")
-        call, groups = call_name(facts["step"]), frozen.groups_of(self._layout.state)
+        call, groups = call_name(order.facts["step"]), frozen.groups_of(self._layout.state)
 
         def first_not_finite() -> str | None:
             trained = {
@@ -124,14 +131,14 @@ class Checkpointer:
         def work() -> None:
             try:
                 by_rank = self.writers.on_all(call, first_not_finite)
-                facts["not_finite"] = next(filter(None, by_rank), None)
-                self._write(snapshot, facts, names, groups)
+                order.facts["not_finite"] = next(filter(None, by_rank), None)
+                self._write(snapshot, order, groups)
             except BaseException as error:
                 pending.set_exception(error)
             else:
-                pending.set_result(facts)
+                pending.set_result(order)
 
-        self._pending = pending = futures.Future[RunFacts]()
+        self._pending = pending = futures.Future[_Order]()
         try:
             # Not a daemon: a script that ends with its loop still open must finish the checkpoint.
             threading.Thread(target=work, name="samerun-checkpoint").start()
@@ -141,10 +148,9 @@ class Checkpointer:
         if is_small:
             futures.wait([pending], _WAIT_IF_SMALL_S)
 
-    def _write(
-        self, snapshot: Snapshot, facts: RunFacts, names: Sequence[str], groups: list[list[str]]
-    ) -> None:
+    def _write(self, snapshot: Snapshot, order: _Order, groups: list[list[str]]) -> None:
         """Write and publish a checkpoint with the other writers. A failure changes nothing."""
+        facts, names, is_numbered = order
         writers, directory, step = self.writers, self._folder.checkpoints, facts["step"]
         call, rank, pieces = call_name(step), writers.rank, snapshot.pieces
 
@@ -160,7 +166,7 @@ class Checkpointer:
         def publish() -> None:
             checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
             with directory.changing:
-                directory.publish(draft, step if self._is_numbered else None, self._keep, names)
+                directory.publish(draft, step if is_numbered else None, self._keep, names)
             if self._folder.mirror is not None:
                 self._folder.mirror.wake()
 
