@@ -23,10 +23,11 @@ from samerun._sources.files.schema import unique_names
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.csv import header, values
 from samerun._sources.formats.csv.layout import CsvLayout, find_layout, has_escaped_quotes, is_table
-from samerun._sources.formats.csv.syntax import CsvChunk, Dialect, Read, parse_chunks
+from samerun._sources.formats.csv.syntax import BYTES_PER_COLUMN, CsvChunk, Dialect, Read, parse_chunks
 from samerun._sources.formats.csv.values import CsvColumn
 
 _FOOTER_ROWS = 8
+_MOST_HELD_BYTES = 64 << 20
 _AROUND_NAMES = values.SPACES + '\ufeff"'  # A quote after a byte-order mark is parsed as text.
 _TOTAL = re.compile(
     r"((grand )?totals?|totale?|totaal|sum|summe|gesamt|合计|合計):?", re.IGNORECASE
@@ -131,7 +132,8 @@ class Csv(TableFormat):
     def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
         """Return the blocks, and pass every cell to its column for type inference."""
         blocks = [Block(0, layout.start, layout.start, 0)]
-        tail: list[pa.Table] = []
+        held: list[pa.Table] = []
+        held_bytes, enough = 0, min(len(found) * BYTES_PER_COLUMN, _MOST_HELD_BYTES)
         span = range(layout.start, file.content.size)
         for chunk in self._chunks(file.content.read, span, layout, file.location):
             rows, start, stop, size = blocks.pop()
@@ -140,12 +142,15 @@ class Csv(TableFormat):
                 rows, start, size = 0, stop, 0
             size += chunk.table.drop_columns("reason").nbytes
             blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
-            # Hold the last rows back until it is known whether they are a footer.
-            both = pa.concat_tables([*tail, chunk.table])
-            cut = max(0, both.num_rows - _FOOTER_ROWS)
-            _infer_types(both[:cut], found)
-            tail = [both[cut:]]
-        footer = _add_last_rows(tail[0], found, file) if tail else 0
+            held.append(chunk.table)
+            held_bytes += chunk.size
+            if held_bytes >= enough or stop + chunk.size == span.stop:
+                # Hold the last rows back until it is known whether they are a footer.
+                table = pa.concat_tables(held)
+                cut = max(0, table.num_rows - _FOOTER_ROWS)
+                _infer_types(table[:cut], found)
+                held, held_bytes = [table[cut:]], 0
+        footer = _add_last_rows(held[0], found, file) if held else 0
         for i in reversed(range(len(blocks))):
             dropped = min(footer, blocks[i].rows)
             blocks[i] = blocks[i]._replace(rows=blocks[i].rows - dropped)

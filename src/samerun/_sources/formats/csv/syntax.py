@@ -20,6 +20,7 @@ import pyarrow.csv
 
 from samerun._errors import counted
 from samerun._sources.files.encodings import NOT_UTF8
+from samerun._sources.files.format import BLOCK_BYTES
 from samerun._sources.formats.csv.values import spread, texts
 from samerun._storage.limits import WAY_OUT, LimitError
 from samerun._storage.sizes import show_size
@@ -27,6 +28,9 @@ from samerun._storage.sizes import show_size
 # Blocks are made of whole chunks, so this is frozen.
 CHUNK_BYTES = 4 << 20
 MOST_COLUMNS = 100_000
+BYTES_PER_COLUMN = 8 << 10
+"""How much text to handle at once. Each column has a fixed cost each time, so with the same amount
+for any width, the time would grow with the square of the width."""
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+(\r?\n?)")
@@ -96,13 +100,23 @@ def records(data: bytes, dialect: Dialect, start: int, is_all: bool) -> Iterator
 def parse_chunks(
     read: Read, span: range, dialect: Dialect, width: int, most_bytes: int, location: str
 ) -> Iterator[CsvChunk]:
-    """Parse a span of whole records, a few megabytes at a time. Empty lines are left out."""
-    start, size = span.start, min(CHUNK_BYTES, most_bytes)
+    """Parse a span of whole records, a few megabytes at a time. Empty lines are left out.
+
+    A wide table's well-formed chunks are joined, but never across the end of a block.
+    """
+    start = block_end = span.start
+    size = usual = min(CHUNK_BYTES, most_bytes)
     while start < span.stop:
-        stop = min(start + size, span.stop)
-        if chunk := _parse_chunk(read(start, stop), dialect, width, stop == span.stop):
+        if start >= block_end:
+            block_end, may_join = start + BLOCK_BYTES, width * BYTES_PER_COLUMN > usual
+        chunk, stop = None, min(start + size, span.stop)
+        if may_join:
+            least = min(width * BYTES_PER_COLUMN, block_end - start)
+            chunk = _parse_joined(read, range(start, span.stop), usual, least, dialect, width)
+            may_join = chunk is not None
+        if chunk := chunk or _parse_chunk(read(start, stop), dialect, width, stop == span.stop):
             yield chunk
-            start, size = start + chunk.size, min(CHUNK_BYTES, most_bytes)
+            start, size = start + chunk.size, usual
         elif size < most_bytes:
             size = min(2 * size, most_bytes)
         else:
@@ -118,15 +132,27 @@ def too_long(location: str, most_bytes: int) -> LimitError:
 
 def _parse_chunk(data: bytes, dialect: Dialect, width: int, is_all: bool) -> CsvChunk | None:
     """Parse the whole records at the start of `data`, if there are any."""
-    size = len(data) if is_all else _after_last_line(data, len(data))
-    if not size:
+    if not (is_all or _after_last_line(data, len(data))):
         return None
-    if dialect.is_quoted and b'"' in data:
-        size = _regular_size(data, size, dialect)
-    if size:
+    if size := _regular_size(data, dialect, is_all):
         with contextlib.suppress(pa.ArrowInvalid):
             return CsvChunk(size, _parse(memoryview(data)[:size], dialect, width, {}))
     return _parse_malformed(data, dialect, width, is_all)
+
+
+def _parse_joined(
+    read: Read, span: range, chunk_bytes: int, least: int, dialect: Dialect, width: int
+) -> CsvChunk | None:
+    """Parse the first chunks of a span as one, until they hold `least` bytes, if well-formed."""
+    start = span.start
+    while start < min(span.start + least, span.stop):
+        stop = min(start + chunk_bytes, span.stop)
+        if not (size := _regular_size(read(start, stop), dialect, stop == span.stop)):
+            return None
+        start += size
+    with contextlib.suppress(pa.ArrowInvalid):
+        return CsvChunk(start - span.start, _parse(read(span.start, start), dialect, width, {}))
+    return None
 
 
 def _after_last_line(data: bytes, stop: int) -> int:
@@ -134,8 +160,11 @@ def _after_last_line(data: bytes, stop: int) -> int:
     return max(newline, data.rfind(b"\r", newline + 1, stop)) + 1
 
 
-def _regular_size(data: bytes, size: int, dialect: Dialect) -> int:
-    """Return where the last whole record ends, or 0 if a quote is out of place."""
+def _regular_size(data: bytes, dialect: Dialect, is_all: bool) -> int:
+    """Return where the last whole record ends, or 0 if there is none or a quote is out of place."""
+    size = len(data) if is_all else _after_last_line(data, len(data))
+    if not (size and dialect.is_quoted and b'"' in data):
+        return size
     codes = np.frombuffer(data, np.uint8, size)
     quotes = np.flatnonzero(codes == ord('"'))
     is_edge = np.zeros(256, bool)
