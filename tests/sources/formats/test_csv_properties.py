@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun as sr
+from samerun._sources.files.options import Options
 from samerun._sources.formats.csv import format as format_module
 from samerun._sources.formats.csv import syntax, values
 from samerun._sources.formats.csv.syntax import Dialect
+from samerun._sources.opening import open_files
 from samerun._storage.limits import LimitError
 
 from reading import fuzz, rows
@@ -112,3 +114,22 @@ def test_damaged_files_give_rows_or_an_error_that_names_them(tmp_path, delimiter
 def test_a_run_of_empty_lines_is_passed_in_one_step():
     found = syntax.records(b"a\r\n" + b"\r\n\n" * 1000 + b"b", Dialect(","), 0, True)
     assert [record.cells for record in found] == [[b"a"], [b""], [b"b"]]
+
+
+@pytest.mark.parametrize("odd", ["", 'an "odd" quote', "one,more"])
+def test_a_wide_table_has_the_same_blocks_from_fewer_calls(tmp_path, monkeypatch, odd):
+    monkeypatch.setattr(syntax, "CHUNK_BYTES", 100)
+    table = [f'{n},"line\n{n}",{n}.5,{odd if n == 77 else "x"}\n' for n in range(200)]
+    found, calls, add = [], [], values.CsvColumn.add
+    monkeypatch.setattr(values.CsvColumn, "add", lambda *given: calls.append(1) or add(*given))
+    for size in 1, 250:
+        for module in syntax, format_module:
+            monkeypatch.setattr(module, "BLOCK_BYTES", 450)
+            monkeypatch.setattr(module, "BYTES_PER_COLUMN", size)
+        (path := tmp_path / f"{size}.csv").write_text("a,b,c,d\n" + "".join(table))
+        files = open_files(path, None, Options())
+        found.append((files.boundaries().tolist(), files.column_types(), len(calls)))
+        calls.clear()
+    assert found[0][:2] == found[1][:2]
+    assert len(found[0][0]) > 8
+    assert found[1][2] * 8 < found[0][2]

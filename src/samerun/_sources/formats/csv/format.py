@@ -23,7 +23,13 @@ from samerun._sources.files.schema import unique_names
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.csv import header, values
 from samerun._sources.formats.csv.layout import CsvLayout, find_layout, has_escaped_quotes, is_table
-from samerun._sources.formats.csv.syntax import BYTES_PER_COLUMN, CsvChunk, Dialect, Read, parse_chunks
+from samerun._sources.formats.csv.syntax import (
+    BYTES_PER_COLUMN,
+    CsvChunk,
+    Dialect,
+    Read,
+    parse_chunks,
+)
 from samerun._sources.formats.csv.values import CsvColumn
 
 _FOOTER_ROWS = 8
@@ -144,13 +150,13 @@ class Csv(TableFormat):
             blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
             held.append(chunk.table)
             held_bytes += chunk.size
-            if held_bytes >= enough or stop + chunk.size == span.stop:
+            if held_bytes >= enough and stop + chunk.size < span.stop:
                 # Hold the last rows back until it is known whether they are a footer.
                 table = pa.concat_tables(held)
                 cut = max(0, table.num_rows - _FOOTER_ROWS)
                 _infer_types(table[:cut], found)
                 held, held_bytes = [table[cut:]], 0
-        footer = _add_last_rows(held[0], found, file) if held else 0
+        footer = _add_last_rows(pa.concat_tables(held), found, file) if held else 0
         for i in reversed(range(len(blocks))):
             dropped = min(footer, blocks[i].rows)
             blocks[i] = blocks[i]._replace(rows=blocks[i].rows - dropped)
@@ -163,8 +169,10 @@ class Tsv(Csv):
     delimiters = "\t"
 
 
-def _add_last_rows(tail: pa.Table, found: list[CsvColumn], file: Indexing) -> int:
-    """Pass the data rows of `tail` to type inference, and return how many rows are a footer."""
+def _add_last_rows(table: pa.Table, found: list[CsvColumn], file: Indexing) -> int:
+    """Pass the data rows of `table` to type inference, and return how many rows are a footer."""
+    cut = max(0, table.num_rows - _FOOTER_ROWS)
+    tail = table[cut:]
     cells = [[cell.strip(values.SPACES) for cell in c.to_pylist()] for c in tail.columns[:-1]]
     rows = [list(row) for row in zip(*cells, strict=True)]
     count = len(rows)
@@ -174,7 +182,7 @@ def _add_last_rows(tail: pa.Table, found: list[CsvColumn], file: Indexing) -> in
         count = len(rows)
     last = rows[count - 1] if count > 2 else []
     is_called_total = any(map(header.is_value, last)) and any(map(_TOTAL.fullmatch, last))
-    _infer_types(tail[: count - 1 if is_called_total else count], found)
+    _infer_types(table[: cut + count - is_called_total], found)
     if is_called_total and _is_total(last, found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")

@@ -42,7 +42,9 @@ def _number_pattern(mark: str) -> str:
 
 
 _NUMBER = {mark: _number_pattern(mark) for mark in ".,"}
+_ONE_NUMBER = {mark: re.compile(pattern) for mark, pattern in _NUMBER.items()}
 _ANY_NUMBER = re.compile("|".join(_NUMBER.values()))
+_MARK = re.compile(b"[.,]")
 
 
 def is_number(cell: str) -> bool:
@@ -60,7 +62,8 @@ def mask(flags: NDArray[np.bool_]) -> pa.Array:
 
 
 def lengths(cells: pa.Array) -> NDArray[np.int64]:
-    return np.diff(_offsets(cells))
+    offsets = _offsets(cells)
+    return offsets[1:] - offsets[:-1]
 
 
 def _joined(cells: pa.Array) -> bytes:
@@ -101,7 +104,7 @@ def _are_booleans(cells: pa.Array) -> bool:
 
 def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> pa.Array | None:
     """Parse cells from `_present` as int64, uint64 or float64. Return None unless all fit one."""
-    if not is_number(cells[0].as_py()):
+    if not _ONE_NUMBER[mark].match(cells[0].as_py()):
         return None
     others = _joined(cells).translate(None, b"0123456789-")
     if others.translate(None, b".eE" if mark == "." else b"") or _has_leading_zero(cells):
@@ -136,7 +139,7 @@ def _has_leading_zero(cells: pa.Array) -> bool:
     codes, offsets = np.frombuffer(cells.buffers()[2], np.uint8), _offsets(cells)
     firsts = offsets[:-1] + (codes.take(offsets[:-1]) == ord("-"))
     is_zero = codes.take(firsts, mode="clip") == ord("0")
-    zeros = np.flatnonzero(is_zero & (firsts + 1 < offsets[1:]))
+    [zeros] = (is_zero & (firsts + 1 < offsets[1:])).nonzero()
     return bool((codes.take(firsts[zeros] + 1) - np.uint8(ord("0")) < 10).any())
 
 
@@ -207,8 +210,10 @@ class CsvColumn:
         if "," not in self._marks:
             return
         has_comma = b"," in text
-        if has_marks and self.example is None:
-            self.example = cells.filter(pc.match_substring_regex(cells, "[.,]"))[0].as_py()
+        if self.example is None and has_marks and (first := _MARK.search(text)):
+            offsets = _offsets(cells)
+            row = int(offsets.searchsorted(offsets[0] + first.start(), "right")) - 1
+            self.example = cells[row].as_py()
         self.has_comma |= has_comma
         self.has_bare = self.has_bare or not has_comma or _matches(cells, ",") < len(cells)
         if has_comma and not self.has_sure_fraction:
