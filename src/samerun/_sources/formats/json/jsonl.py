@@ -1,4 +1,4 @@
-"""JSON Lines and JSON: each object is a row, read in place, with the values of `json.loads`.
+"""JSON Lines and JSON: each object is a row, with the values of `json.loads`.
 
 The objects may be on lines, in one array, or spread over lines. Many .json files are JSON Lines, so
 both formats go by what a file holds.
@@ -6,11 +6,13 @@ both formats go by what a file holds.
 
 from __future__ import annotations
 
+import bisect
 import json
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,17 +23,29 @@ from numpy.typing import NDArray
 from samerun._errors import show
 from samerun._samples.types import Sample
 from samerun._sources.files.encodings import head_text, prepare_text
-from samerun._sources.files.format import BadRecordError, Index, Indexing, ReadRequest, Shard
-from samerun._sources.files.records import RecordFormat, RecordSource
+from samerun._sources.files.format import (
+    BadRecordError,
+    Block,
+    Index,
+    Indexing,
+    OpenShard,
+    ReadRequest,
+    Shard,
+    too_large,
+)
+from samerun._sources.files.records import RecordFormat
 from samerun._sources.files.shards import Shards
-from samerun._sources.formats.json import types
+from samerun._sources.files.tables import Decoded, TableFormat
+from samerun._sources.formats.json import blocks, by_arrow, types
 from samerun._sources.formats.json.records import (
     AS_TEXT,
     MOST_VALUES,
+    Record,
     find_layout,
     find_records,
     load_rows,
 )
+from samerun._sources.formats.json.source import JsonSource
 from samerun._sources.formats.json.types import MOST_KEYS, JsonColumns, RecordFilter
 from samerun._sources.formats.text import Spans
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
@@ -45,7 +59,7 @@ _FIRST_ROWS = 64  # These rows are always parsed, to build the first `RecordFilt
 _ROWS_AT_ONCE = 4096
 
 
-class JsonLines(RecordFormat):
+class JsonLines(RecordFormat, TableFormat):
     name = "jsonl"
     version = 2
     takes = ("encoding",)
@@ -58,7 +72,7 @@ class JsonLines(RecordFormat):
     parsed as one JSON array, which is a third faster."""
 
     @classmethod
-    def open(cls, request: ReadRequest) -> RecordSource:
+    def open(cls, request: ReadRequest) -> JsonSource:
         shards = Shards(cls, request)
         first, where = shards.all[0], _where(shards.all)
         if not any(len(shard.schema) for shard in shards.all):
@@ -69,7 +83,7 @@ class JsonLines(RecordFormat):
             )
         shards.format.needs_checks = any(shard.details["needs_care"] for shard in shards.all)
         shards.format.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
-        return RecordSource(shards)
+        return JsonSource(shards)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -110,7 +124,7 @@ class JsonLines(RecordFormat):
             fields.append(types.without_bounds(field).with_nullable(has_nulls))
         return pa.schema(fields)
 
-    def parse(self, records: list[memoryview], schema: pa.Schema) -> dict[str, list[Sample]]:
+    def parse(self, records: Sequence[Record], schema: pa.Schema) -> dict[str, list[Sample]]:
         if not self.needs_checks:
             try:
                 if self.has_bad_rows:
@@ -122,6 +136,18 @@ class JsonLines(RecordFormat):
         if rows.reasons:
             raise BadRecordError(rows.reasons[0])
         return _columns(rows.good, schema)
+
+    def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
+        first = bisect.bisect_left(file.spans()[:, 0], block.start)
+        starts, stops = file.spans()[first : first + block.rows].T
+        if (size := int((stops - starts).max())) > self.options.limits.record_bytes:
+            raise ValueError(too_large(size, self.options.limits))
+        if not (self.needs_checks or self.has_bad_rows or blocks.MARSHALLED in schema.types):
+            records = Spans(file.content.read(block.start, block.stop), block.start, starts, stops)
+            table = by_arrow.read_leaves(records, blocks.schema_of_rows(schema), schema)
+            if table is not None:
+                return Decoded(table)
+        return blocks.decode(file.content, starts, stops, schema, self.parse)
 
 
 class Json(JsonLines):
@@ -159,7 +185,11 @@ def _columns(rows: list[dict[str, Sample]], schema: pa.Schema) -> dict[str, list
     columns = {}
     for field in schema:
         name = field.name
-        values = [dict.get(r, name) for r in rows] if field.nullable else [r[name] for r in rows]
+        values = (
+            [dict.get(r, name) for r in rows]
+            if field.nullable
+            else list(map(itemgetter(name), rows))
+        )
         columns[name] = _with_floats(values, field.type)
     return columns
 

@@ -90,6 +90,8 @@ def find_quotes(data: NDArray[np.uint8]) -> Positions:
     suspects = np.flatnonzero((data[quotes - 1] == _BACKSLASH) & (quotes > 0))
     if not len(suspects):
         return quotes
+    if not (data[quotes[suspects] - 2] == _BACKSLASH).any():
+        return np.delete(quotes, suspects)
     slashes = np.flatnonzero(data == _BACKSLASH)
     runs = slashes[np.diff(slashes, prepend=-2) > 1]
     positions = quotes[suspects]
