@@ -355,6 +355,7 @@ def test_a_record_past_the_limit_is_never_held(tmp_path, monkeypatch, layout):
 @pytest.mark.parametrize("layout", ["lines", "array", "pretty"])
 def test_damaged_copies_give_rows_or_an_error(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(json_format, "_FIRST_ROWS", 2)
+    monkeypatch.setattr(json_format, "_FILTERED_BYTES", 0)
     original = LAYOUTS[layout]([row | {"text": "a long text, " * 9} for row in ROWS * 2]).encode()
     assert fuzz(original, tmp_path / "a.json", count=40) == {"read", "refused"}
 

@@ -11,8 +11,7 @@ import pytest
 import samerun as sr
 from samerun._sources.files import format as file_format
 from samerun._sources.files.options import Options
-from samerun._sources.formats.json import by_arrow, source
-from samerun._sources.formats.json.jsonl import JsonLines
+from samerun._sources.formats.json import by_arrow, jsonl, source
 from samerun._sources.opening import open_files
 
 SMALL = ["0", "-0", "7", "-12", "9007199254740992"]
@@ -136,6 +135,7 @@ def as_stdlib_reads(line, like):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(file_format, "BLOCK_BYTES", 8192)
     monkeypatch.setattr(source, "_LEAST_FILE_BYTES", 0)
+    monkeypatch.setattr(jsonl, "_FILTERED_BYTES", 0)
 
 
 @pytest.fixture
@@ -261,7 +261,7 @@ def test_a_cache_that_cannot_be_written_is_tried_once(path, monkeypatch):
         calls.append(1)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(JsonLines, "decode", fail)
+    monkeypatch.setattr(jsonl.JsonLines, "decode", fail)
     epoch(loader := loader_of(path))
     epoch(loader)
     assert 1 <= len(calls) <= 4  # one for each thread

@@ -56,6 +56,7 @@ _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines|ldjson)\b[^/]*$", re.IG
 _FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _FLOAT, _STRUCT = pa.float64().id, pa.struct([]).id
 _FIRST_ROWS = 64  # These rows are always parsed, to build the first `RecordFilter`.
+_FILTERED_BYTES = 64 << 10  # A smaller file is parsed in less time than a filter takes to build.
 _ROWS_AT_ONCE = 4096
 
 
@@ -222,6 +223,11 @@ class _JsonIndexer:
 
     def run(self, chunks: Iterable[Spans]) -> None:
         """Run `RecordFilter` in threads, ahead of parsing. A stale filter only skips less."""
+        if self._file.content.size < _FILTERED_BYTES:
+            for spans in chunks:
+                self._file.add_lines(spans.starts, spans.stops)
+                self._parse(spans)
+            return
         threads = thread_count(is_local=True)
         waiting: deque[tuple[Spans, Future[NDArray[np.bool_]] | None]] = deque()
         with ThreadPoolExecutor(threads) as pool:

@@ -8,7 +8,6 @@ refuses NaN, Infinity and lone surrogates, and silently rounds integers past 64 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any, Literal, NamedTuple
@@ -36,6 +35,7 @@ _SPACE = b" \t\r\n"
 # How much of a file shows its layout. Rows depend on it, so it is frozen.
 _LAYOUT_BYTES = 1 << 16
 _CHUNK = 1 << 20
+_DECODER = json.JSONDecoder()
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -43,7 +43,8 @@ def find_layout(content: Content, start: int) -> JsonLayout:
     """Guess the layout from a file's start. A damaged first line still counts as "lines"."""
     start = _skip_space(content, start, content.size)
     text = content.read(start, start + _LAYOUT_BYTES).decode(errors="replace")
-    first, *others = [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()] or [""]
+    lines = map(str.strip, text.replace("\r", "\n").split("\n"))
+    first, *others = list(filter(None, lines)) or [""]
     end = _end_of_value(text, is_cut=start + _LAYOUT_BYTES < content.size)
     is_one_line = end is not None and end <= len(first)
     is_before_row = bool(others) and others[0].startswith("{") and others[0].endswith("}")
@@ -67,7 +68,7 @@ def find_layout(content: Content, start: int) -> JsonLayout:
 def _end_of_value(text: str, is_cut: bool) -> int | None:
     """Return where the first JSON value ends (the text's end if cut off), or None if damaged."""
     try:
-        return json.JSONDecoder().raw_decode(text)[1]
+        return _DECODER.raw_decode(text)[1]
     except json.JSONDecodeError as error:
         is_at_end = len(text.rstrip()) - error.pos < 16 or error.msg.startswith("Unterminated")
         return len(text) if is_cut and is_at_end else None
@@ -105,7 +106,7 @@ def _without_blanks(content: Content, lines: Spans) -> Spans:
     is_doubtful = starts < base
     if chunk:
         is_doubtful |= np.frombuffer(chunk, np.uint8).take(starts - base, mode="clip") <= 32
-    for row in np.flatnonzero(is_kept & is_doubtful).tolist():
+    for row in (is_kept & is_doubtful).nonzero()[0].tolist():
         start, stop = int(starts[row]), int(stops[row])
         has_text = bool(chunk[max(0, start - base) : max(0, stop - base)].strip(_SPACE))
         is_kept[row] = has_text or (start < base and _skip_space(content, start, stop) < stop)

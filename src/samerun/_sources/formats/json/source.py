@@ -17,13 +17,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch
 from samerun._sources.files.columns import Gathered, to_column, to_values
+from samerun._sources.files.indexed_source import PieceFinder
 from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.schema import array_spec, is_dict_of_columns, is_number
 from samerun._sources.files.shards import Shards
@@ -104,6 +104,7 @@ class _DecodedBlocks(TableSource):
         shards.schema = stored_schema(records.schema)
         shards.options = dataclasses.replace(records.options, columns=(), fill={})
         super().__init__(shards)
+        self._files = PieceFinder(self.first_ids)
         self._absent = set(range(len(self._boundaries) - 1))
         """The blocks that this process has not seen in the cache."""
         self._tried: set[int] = set()
@@ -116,7 +117,7 @@ class _DecodedBlocks(TableSource):
         if self._absent and any(True for some in (ids[:1], ids) for _ in self._absent_of(some)):
             return None
         self.start_batch()
-        for number in np.flatnonzero(np.bincount(self.first_ids.searchsorted(ids, "right") - 1)):
+        for number in self._files.find(ids)[0]:
             self.shards.all[number].check_map()
         try:
             columns = self.gather_stored(ids)
@@ -139,7 +140,7 @@ class _DecodedBlocks(TableSource):
         self._tried.update(due)
         try:
             map_in_threads(self._add, due, self.shards.threads)
-        except (OSError, ValueError):  # Whatever is wrong, the rows can be read in place.
+        except (OSError, ValueError, pa.ArrowException):  # The rows can still be read in place.
             self._tried.update(self._absent)
 
     def _absent_of(self, ids: Ids) -> Iterator[int]:
