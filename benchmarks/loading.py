@@ -1,5 +1,11 @@
-"""Shuffled batches of 64 from 200,000 rows of 1,024 uint16, in a warm file."""
+"""Shuffled batches of 64 from 200,000 rows: windows of 1,024 uint16 in a warm file, or 64 floats.
 
+Each figure names its loop. `for batch` is `for batch in loader`. `steps()` is the loop of `Run`: it
+takes the `batch` and the `seed` of every micro-batch of `loader.steps()`.
+"""
+
+import functools
+import random
 import tempfile
 from pathlib import Path
 
@@ -13,6 +19,8 @@ import samerun as sr
 from measure import Figure, batch_rates, endless
 
 ROWS, LENGTH, BATCH = 200_000, 1024, 64
+FEATURES = torch.randn(ROWS, 64)
+SHORT_TURNS = {"windows": 10, "window_s": 0.1}
 
 
 def figures():
@@ -20,13 +28,21 @@ def figures():
         path = Path(folder, "tokens.bin")
         np.random.default_rng(0).integers(50_257, size=(ROWS, LENGTH), dtype=np.uint16).tofile(path)
         yield from token_windows(path)
-        for workers, target in ((0, 1.0), (2, 2.0)):
-            yield per_sample("token rows", TokenRows(path), workers, target)
-            yield per_sample("(tensor, label)", Labelled(), workers, target)
-        # No targets: these show the best and the worst of reading without workers.
-        yield per_sample("TensorDataset", TensorDataset(Labelled().features, torch.arange(ROWS)))
-        yield per_sample("a bare tensor", Bare())
-        yield per_sample("a tensor and one random number", Noisy())
+        for output in ("numpy", "torch"):
+            yield from steps_over_batches(path, output)
+        for name, data in ("token rows", TokenRows(path)), ("(tensor, label)", Labelled()):
+            yield per_sample(name, data)
+            yield per_sample(name, data, workers=2, target=2.0)
+    yield per_sample("a bare tensor", Bare())
+    yield per_sample("a dict", Named())
+    yield per_sample("a NumPy row", NumpyRows())
+    yield per_sample("an int", Numbers())
+    yield per_sample("TensorDataset", TensorDataset(FEATURES, torch.arange(ROWS)))
+    yield per_sample("random.random()", Drawing(random.random))
+    yield per_sample("np.random.rand()", Drawing(np.random.rand))
+    yield per_sample("torch.rand(1)", Noisy())
+    # No target: this shows how much of the gap to a peer that seeds nothing is the seeding itself.
+    yield per_sample("the same, both seeding", Noisy(), target=None, peer_data=SeededNoisy())
 
 
 def mapped(path):
@@ -34,9 +50,9 @@ def mapped(path):
 
 
 def bare_gather(rows):
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     while True:
-        for ids in random.permutation(ROWS).reshape(-1, BATCH):
+        for ids in rng.permutation(ROWS).reshape(-1, BATCH):
             yield rows.take(ids, axis=0)
 
 
@@ -54,11 +70,29 @@ def token_windows(path):
             "NumPy": bare_gather(mapped(path)),
             "Grain": grain_batches(mapped(path), threads=0),
             "Grain, 2 threads": grain_batches(mapped(path), threads=2),
-        }
+        },
+        windows=8,
     )
     rates["Grain"] = max(rates["Grain"], rates.pop("Grain, 2 threads"))
-    yield ratio("token windows / a bare NumPy gather", rates, "NumPy", 0.7)
-    yield ratio("token windows / Grain", rates, "Grain", 10)
+    yield ratio("for batch: token windows / a NumPy gather", rates, "NumPy", 0.7)
+    yield ratio("for batch: token windows / Grain", rates, "Grain", 10)
+
+
+def as_run_does(loader):
+    for step in loader.steps(until=10**9):
+        for micro in step.micro_batches:
+            _ = micro.batch, micro.seed
+        yield step
+
+
+def steps_over_batches(path, output):
+    options = {"global_batch_size": BATCH, "shuffle": True, "output": output}
+    make = functools.partial(sr.Loader, sr.tokens(path, length=LENGTH), **options)
+    loops = {count: as_run_does(make(micro_batch_size=BATCH // count)) for count in (1, 2, 4, 8)}
+    rates = batch_rates({"for batch": endless(make()), **loops}, **SHORT_TURNS)
+    for count in loops:
+        work = f"steps() / for batch: {output} tokens, {count} x {BATCH // count} rows"
+        yield ratio(work, rates | {"samerun": rates[count]}, "for batch", 0.7)
 
 
 class TokenRows(torch.utils.data.Dataset):
@@ -74,34 +108,66 @@ class TokenRows(torch.utils.data.Dataset):
         return self.rows[index]
 
 
-class Labelled(torch.utils.data.Dataset):
-    def __init__(self):
-        self.features = torch.randn(ROWS, 64)
-
+class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return ROWS
 
+
+class Labelled(Rows):
     def __getitem__(self, index):
-        return self.features[index], index % 10
+        return FEATURES[index], index % 10
 
 
-class Bare(Labelled):
+class Bare(Rows):
     def __getitem__(self, index):
-        return self.features[index]
+        return FEATURES[index]
 
 
-class Noisy(Labelled):
+class Named(Rows):
     def __getitem__(self, index):
-        return self.features[index] + torch.rand(1)
+        return {"x": FEATURES[index], "y": index % 10}
 
 
-def per_sample(name, data, workers=0, target=None):
+class NumpyRows(Rows):
+    array = FEATURES.numpy()
+
+    def __getitem__(self, index):
+        return self.array[index]
+
+
+class Numbers(Rows):
+    def __getitem__(self, index):
+        return index
+
+
+class Drawing(Rows):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __getitem__(self, index):
+        return FEATURES[index], self.draw()
+
+
+class Noisy(Rows):
+    def __getitem__(self, index):
+        return FEATURES[index] + torch.rand(1)
+
+
+class SeededNoisy(Rows):
+    def __getitem__(self, index):
+        torch.default_generator.manual_seed(index)
+        return FEATURES[index] + torch.rand(1)
+
+
+def per_sample(name, data, workers=0, target=1.0, peer_data=None):
     ours = sr.Loader(data, global_batch_size=BATCH, shuffle=True, workers=workers, output="torch")
     tuned = {"persistent_workers": True, "prefetch_factor": 8} if workers else {}
-    theirs = DataLoader(data, BATCH, shuffle=True, num_workers=workers, **tuned)
-    rates = batch_rates({"DataLoader": endless(theirs), "samerun": endless(ours)})
+    theirs = DataLoader(peer_data or data, BATCH, shuffle=True, num_workers=workers, **tuned)
+    loops = {"DataLoader": endless(theirs), "samerun": endless(ours)}
+    rates = batch_rates(loops, **({} if workers else SHORT_TURNS))
     ours.close()
-    return ratio(f"{name}, {workers} workers / DataLoader", rates, "DataLoader", target)
+    name += f", {workers} workers" if workers else ""
+    return ratio(f"for batch: {name} / DataLoader", rates, "DataLoader", target)
 
 
 def ratio(work, rates, peer, target):

@@ -1,7 +1,7 @@
 """This tree beside the last release, in one process and taking turns. It may be 2% slower.
 
 The release's source comes from git, and is imported under another name. `BENCH_RELEASE` names
-another commit, or a folder that holds its `src`.
+another commit, or a folder that holds its `src`. The loading figures time `for batch in loader`.
 """
 
 import functools

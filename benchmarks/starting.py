@@ -1,4 +1,4 @@
-"""Importing, and reaching the first batch of 10^12 samples, each in a new process."""
+"""Importing, and the first batch of `for batch` over 10^12 samples, each in a new process."""
 
 import json
 import statistics

@@ -1,4 +1,7 @@
-"""What `Mix` and `filter` add to the time for a shuffled row, over reading the sources alone."""
+"""What `Mix` and `filter` add to the time for a shuffled row, over reading the sources alone.
+
+The loop is `for batch in loader`.
+"""
 
 import tempfile
 from itertools import islice

@@ -2,7 +2,8 @@
 
 samerun and webdataset read 8 tars, tf.data 8 TFRecord files, and `DataLoader` loose files. Every
 decoder keeps its default accuracy. TensorFlow's default is the fast, inexact inverse DCT, and it
-can decode the crop alone; the others decode the whole image with the exact one.
+can decode the crop alone; the others decode the whole image with the exact one. samerun's loop
+is `for batch in loader`.
 """
 
 import random

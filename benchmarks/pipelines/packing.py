@@ -3,7 +3,8 @@
 Each library mixes and packs two sources, 3 to 1, with its own operators. samerun reads Parquet. The
 peers get the documents as arrays in memory, which is their best case. Only real tokens count, 1,024
 to a row, so padding earns nothing. A turn is a warm-up and then a window of time. The first round
-tries every setting, the other two each contender's best, and figures are medians.
+tries every setting, the other two each contender's best, and figures are medians. samerun's loop
+takes `step.batch` from `loader.steps()`.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Shuffled batches of 256 from 500,000 `Example`s of 64 floats and a label, in 8 files.
 
-Both contenders verify the checksums.
+Both contenders verify the checksums. samerun's loop is `for batch in loader`.
 """
 
 from functools import partial

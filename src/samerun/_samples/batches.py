@@ -104,6 +104,8 @@ def zip_columns(
         )
 
     first = batches[0]
+    if _is_array(first):
+        return function(_checked_columns(batches, rows))
     if all(isinstance(batch, Mapping) and batch.keys() == first.keys() for batch in batches):
         return _refill(first, {key: inside(batch[key] for batch in batches) for key in first})
     if all(_is_text_column(batch, count) for batch, count in zip(batches, rows, strict=True)):
@@ -115,11 +117,15 @@ def zip_columns(
         return rebuild(first, fields)
     if maker != "predict" and _are_lists_of_fields(batches, rows, maker):
         return list(map(inside, zip(*batches, strict=True)))
-    for column, count in zip(batches, rows, strict=True):
+    return function(_checked_columns(batches, rows))
+
+
+def _checked_columns(columns: list[Any], rows: list[int]) -> list[Any]:
+    for column, count in zip(columns, rows, strict=True):
         if not (_is_array(column) or isinstance(column, list)) or len(column) != count:
             found = f"shape {tuple(column.shape)}" if _is_array(column) else show(column)
             raise NotByRowError(f"a batch of {counted(count, 'row')} holds {found}")
-    return function(batches)
+    return columns
 
 
 def _is_array(value: Any) -> bool:
@@ -197,8 +203,8 @@ def _concatenate(columns: list[Any]) -> Column:
             return np.array(values, floats[0].dtype)
         # Any other column with a null is a list, and stays one beside batches that had none.
         return values
-    row_types = {(tuple(column.shape[1:]), str(column.dtype)) for column in columns}
-    if len({shape for shape, _ in row_types}) > 1:
+    if len({column.shape[1:] for column in columns}) > 1:
+        row_types = {(tuple(column.shape[1:]), str(column.dtype)) for column in columns}
         raise NotByRowError(f"their rows have unequal shapes: {sorted(row_types)}")
     concatenate = sys.modules["torch"].cat if is_tensor(columns[0]) else np.concatenate
     joined: Column = concatenate(columns)

@@ -29,7 +29,7 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Batch:
     """
     kind: str | None = _kind(type(values[0]))
     if kind == "tensor":
-        # Only tensors have such a dtype, so their types need a look only if this fails.
+        # Only tensors stack, so the other samples' types need a look only if this fails.
         try:
             if len({value.dtype for value in values}) == 1:
                 stacked: Batch = sys.modules["torch"].stack(values)

@@ -1,11 +1,17 @@
 """Every read method gives the batches of the general one, in both loops."""
 
 import contextlib
+import dataclasses
+import hashlib
+import pickle
+import random
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from torch.utils.data import Subset
 
 import samerun as sr
 
@@ -69,6 +75,85 @@ def test_micro_batches_that_were_read_together_have_their_own_memory(tmp_path):
     loader = sr.Loader(table(tmp_path), global_batch_size=8, micro_batch_size=3)
     columns = [micro.batch["x"] for step in loader.steps() for micro in step.micro_batches]
     assert all(column.flags.owndata for column in columns)
+
+
+def seed_of(*parts):
+    text = ":".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.shake_128(text).digest(4), "little")
+
+
+@pytest.mark.parametrize("output", [None, "torch"])
+@pytest.mark.parametrize(("dtype", "width"), [("<i2", 32), ("<i2", 3), (">i2", 32), ("<f4", 16)])
+def test_steps_built_together_are_right_and_share_nothing(output, dtype, width):
+    rows = np.arange(599 * width).reshape(599, width).astype(dtype)
+    sizes = {"global_batch_size": 6, "micro_batch_size": 2, "last_batch": "pad"}
+    loader, seen = sr.Loader(rows, seed=9, output=output, **sizes), 0
+    for seen, step in enumerate(loader.steps(until=130), 1):
+        epoch, index = divmod(seen - 1, 100)
+        size = min(6, 599 - 6 * index)
+        ids = [6 * index + slot % size for slot in range(6)]
+        assert (step.number, step.epoch, step.size) == (seen - 1, epoch, size)
+        assert step.seed == seed_of("step", 9, epoch, index)
+        assert (step.ids.tolist(), step.slots.tolist()) == (ids, list(range(6)))
+        assert step.mask.tolist() == [slot < size for slot in range(6)]
+        assert [micro.index for micro in step.micro_batches] == [0, 1, 2]
+        for micro in step.micro_batches:
+            cut = slice(2 * micro.index, 2 * micro.index + 2)
+            assert micro.seed == seed_of("micro", 9, epoch, index, micro.index)
+            assert micro.ids.tolist() == ids[cut]
+            assert micro.mask.tolist() == [slot < size for slot in range(6)][cut]
+            assert micro.batch.tolist() == rows[ids[cut]].tolist()
+            if output:
+                assert micro.batch.untyped_storage().nbytes() == micro.batch.nbytes
+                assert not (micro.batch.is_floating_point() and micro.batch.data_ptr() % 64)
+            else:
+                assert micro.batch.ctypes.data % 16 == 0
+            micro.batch[:] = micro.ids[:] = micro.mask[:] = 0
+        step.slots[:] = 0
+    assert seen == 130
+
+
+def test_a_step_and_its_micro_batches_are_whole_dataclasses():
+    step = next(sr.Loader(ARRAY, global_batch_size=8, micro_batch_size=4).steps())
+    for each in (step, *step.micro_batches):
+        assert list(vars(each)) == [field.name for field in dataclasses.fields(each)]
+        assert repr(dataclasses.replace(each)) == repr(each)
+        assert described(pickle.loads(pickle.dumps(each)).batch) == described(each.batch)
+
+
+class Drawing:
+    """Long enough to outlast the first checks, and to begin using a generator after them."""
+
+    def __init__(self, fails_at=None):
+        self.fails_at = fails_at
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, index):
+        if index == self.fails_at:
+            raise KeyError("no such row")
+        late = random.random() if index == 450 else 0
+        return np.array([index, torch.rand(1).item(), sr.rng().random(), late])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"micro_batch_size": 7}, {"micro_batch_size": 7, "weights": range(499)}]
+)
+def test_the_short_cut_draws_what_the_general_method_does(options):
+    data, before = Subset(Drawing(), [*range(1, 499), 0]), torch.get_rng_state()
+    short, general = (
+        micro_batches(sr.Loader(each, global_batch_size=32, **options))
+        for each in (data, sr.Dataset(data).map(lambda sample: sample))
+    )
+    assert short == general
+    assert torch.get_rng_state().equal(before)
+
+
+def test_the_short_cut_names_the_sample_that_failed():
+    data = Subset(Drawing(fails_at=480), list(range(20, 500)))
+    with pytest.raises(sr.SampleError, match=r"sample 460: KeyError"):
+        list(sr.Loader(data, global_batch_size=32, micro_batch_size=7).steps())
 
 
 @pytest.mark.parametrize("until", [None, 10])

@@ -37,8 +37,6 @@ from samerun._samples.types import Batch, BatchTransform, Collate, Sample
 from samerun._sources.base import BatchSource
 from samerun._sources.objects import ObjectSource
 
-_BATCHES_PER_CHECK = 8
-
 Observer = Callable[[Callable[[], list[Sample]], int, Node], list[Sample]]
 """A hook called as `(compute_samples, sample_count, node)`. It must return the samples."""
 
@@ -98,8 +96,7 @@ class Reader:
         state, source, watch = self._state, self.own_source, self._watch
         assert source is not None
         generators, reuse = state.used_generators, state.reuse_checks[source, None]
-        guard, unchecked = GeneratorGuard(), 0  # how many more steps need no check
-        steps_per_check = max(1, _BATCHES_PER_CHECK // len(cuts))
+        guard = GeneratorGuard()
 
         def read(row: int) -> list[Batch] | None:
             batches = []
@@ -121,14 +118,10 @@ class Reader:
             return batches
 
         for row in range(len(steps)):
-            if not unchecked and not reuse.is_due():
-                count = min(steps_per_check, len(steps) - row)
-                unchecked = count if watch is None or watch.skips(count * len(cuts)) else 0
             batches = None
-            if unchecked:
+            if not reuse.is_due() and (watch is None or watch.skips(len(cuts))):
                 with generator_lock(), guard:
                     batches = read(row)
-            unchecked = unchecked - 1 if batches else 0
             yield batches
 
     @property

@@ -110,7 +110,7 @@ class DecodingAhead(StepReader):
 class ShortCut(StepReader):
     """For the user's own data set without transforms, in the steps where no check is due.
 
-    It needs no task and no interpreter, which gains 24% on pairs of an array's row and a label.
+    It needs no task and no interpreter, which gains over 20% on an array's row and a label.
     """
 
     def _read(self, schedule: Schedule, chunks: Iterable[Chunk], whole: bool) -> Results:
