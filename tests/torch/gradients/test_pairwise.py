@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -117,6 +118,29 @@ def test_the_traffic_is_ddps_for_a_power_of_two_and_grows_as_the_cap_falls(tmp_p
 
     expected = [1, 1, 1.5, 1, 2, 1.5, 1, (8 + 1) / 2, (4 + 1) / 2]
     assert forked.values(ranks, rank_main) == [pytest.approx(expected)] * ranks
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [(1, [4, 4, 4]), (2, [3, 0, 1])])
+def test_a_rank_keeps_no_more_partial_sums_than_the_cap_and_the_tree_allow(
+    tmp_path, ranks, expected
+):
+    def most_copies(cap):
+        os.environ[CAP], model, storages, alive = cap, nn.Linear(100, 1, bias=False), [], []
+        model.weight.register_hook(lambda g: storages.append(weakref.ref(g.untyped_storage())))
+
+        def loss_fn(x):
+            alive.append(len({id(each()) for each in storages if each() is not None}))
+            return (model.weight * x).sum()
+
+        loader = loader_of(torch.ones(64, 100), global_batch_size=16 * ranks, micro_batch_size=1)
+        job = Job(model, torch.optim.SGD(model.parameters()), loader, loss_fn)
+        job.run(tmp_path / f"cap{cap}", summation="pairwise").backward(loader.step(0), loss_fn)
+        return max(alive)
+
+    def rank_main(rank):
+        return [most_copies(cap) for cap in ("", "399", "400")]
+
+    assert forked.values(ranks, rank_main) == [expected] * ranks
 
 
 @pytest.mark.slow
