@@ -28,6 +28,7 @@ from samerun.torch._checkpoints import conditions, export, mirroring
 from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
+from samerun.torch._comm.traffic import TrafficWatch
 from samerun.torch._dealing import choose_dealing
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
@@ -335,7 +336,8 @@ class Run:
         layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
         checkpointer = Checkpointer(layout, folder, keep, warner)
         writers = checkpointer.writers
-        self._backward = Backward(layout, self._summation, self._dealing, warner, writers)
+        traffic = TrafficWatch(self._topology, self._dealing, choose_dealing(layout, "pairwise", 1))
+        self._backward = Backward(layout, self._summation, self._dealing, warner, writers, traffic)
         watches = Watches(layout, at_start)
         generators, not_finite = resume(layout, loader, folder, watches, on_change, parent)
         loader.deal(self._dealing)

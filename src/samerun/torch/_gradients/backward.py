@@ -20,6 +20,7 @@ from samerun._loader.step import Step
 from samerun._order.schedule import Dealing
 from samerun._samples.global_rng import seed_all
 from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.traffic import TrafficWatch
 from samerun.torch._gradients import compiling, sums
 from samerun.torch._gradients.buckets import BucketReducer, HookedReducer, SingleRankReducer
 from samerun.torch._gradients.fsdp_sum import FsdpReducer
@@ -65,6 +66,7 @@ class _RankReport(NamedTuple):
     results: list[sums.MicroBatchResult]
     effects: BufferEffects
     faults: set[str]
+    waits_ms: list[int]  # `TrafficWatch.waits_ms`.
 
 
 class StepResult(NamedTuple):
@@ -87,10 +89,11 @@ class Backward:
         dealing: Dealing,
         warner: OnceWarner,
         writers: Communicator,
+        traffic: TrafficWatch,
     ) -> None:
         self._layout, self._topology = layout, layout.topology
         self._summation, self._dealing = SUMMATIONS[summation], dealing
-        self._checks = LossChecks(layout, warner, writers)
+        self._checks, self._traffic = LossChecks(layout, warner, writers), traffic
         # Kept between steps, to reuse their buckets. The key is the optimizer's name and the phase.
         self._hooked: dict[tuple[str | None, int], HookedReducer] = {}
         self._interrupted: int | None = None  # A step whose work could not be undone.
@@ -216,7 +219,8 @@ class Backward:
             else:
                 send = self._checks.run_own_collective
                 send_early = None if self._layout.has_collective_passes else send
-                hooked = BucketReducer(plain, summation, dp, send_early)
+                spans_hosts = self._topology.comm.spans_hosts("Run.backward")
+                hooked = BucketReducer(plain, summation, dp, send_early, spans_hosts)
             self._hooked[key] = hooked
         if not groups:
             return [hooked]
@@ -236,13 +240,15 @@ class Backward:
         def compute() -> _RankReport:
             for reducer in reducers:
                 reducer.start_step()
+            self._traffic.start_call(call.micro_batch_count)
             with compiling.one_kernel_for_each_shape():
-                results = rounds.run(reducers)
+                results = rounds.run(reducers, self._traffic)
             watch.check(is_alone=layout.topology.dp.size == 1)
             if whole is not None:
                 whole.check_repeated()
             present = [reducer.present for reducer in reducers]
-            return _RankReport(present, results, call.buffers.effects(), self._checks.faults)
+            faults, waits_ms = self._checks.faults, self._traffic.waits_ms()
+            return _RankReport(present, results, call.buffers.effects(), faults, waits_ms)
 
         try:
             if whole is not None:
@@ -263,6 +269,7 @@ class Backward:
         for number, reducer in enumerate(reducers):
             by_rank = (report.present[number] for report in reports)
             reducer.finish_step(functools.reduce(operator.or_, by_rank))
+        self._traffic.end_call([report.waits_ms for report in reports])
         return reports, None if whole is None else whole.finish()
 
     def _undo(

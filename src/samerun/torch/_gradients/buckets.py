@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
 
 BUCKET_BYTES = 8 << 20
+_SLICES_IN_A_BUCKET = 64  # With more ranks the buckets grow, so that messages do not shrink.
+_SMALL_BUCKETS = 3  # Across a network, they start the link early. Each is half the next.
 
 _Gradients = dict[int, torch.Tensor]  # By their parameters' index. An absent one has no entry.
 
@@ -131,14 +133,17 @@ class BucketReducer(HookedReducer):
         summation: Summation,
         comm: Communicator,
         send_early: Callable[..., None] | None,
+        spans_hosts: bool = False,
     ) -> None:
         """A full bucket is sent during backward, through `send_early(function, *arguments)`.
 
         With None, buckets are sent after a round, so they never interleave with FSDP's or TP's ops.
         """
         super().__init__(parameters)
-        self._send_early = send_early
-        self._buckets = [Bucket(group, summation, comm) for group in _fill_buckets(self._trained)]
+        self._send_early, self._gathering = send_early, Exchange(comm)
+        small = _SMALL_BUCKETS if spans_hosts and send_early else 0
+        groups = _fill_buckets(self._trained, comm.size, small)
+        self._buckets = [Bucket(group, summation, comm) for group in groups]
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.parameters}
         self._sent = 0  # How many buckets have been sent in this round.
         self._storages: set[int] = set()  # Those of this pass's gradients that are being kept.
@@ -177,23 +182,28 @@ class BucketReducer(HookedReducer):
             for parameter in self._trained:
                 parameter.grad = None
             return
-        for bucket in self._buckets:
-            bucket.start_gathering()
-        for bucket in self._buckets:
-            for index, total in bucket.take_sums().items():
+        fulls = [bucket.finish_own_slice() for bucket in self._buckets]
+        self._gathering.gather(*fulls)
+        for bucket, full in zip(self._buckets, fulls, strict=True):  # While the slices travel.
+            for index, total in bucket.gradients_in(full).items():
                 self._trained[index].grad = total if present >> index & 1 else None
+        self._gathering.wait()
 
 
-def _fill_buckets(parameters: Sequence[torch.Tensor]) -> list[dict[int, torch.Tensor]]:
+def _fill_buckets(
+    parameters: Sequence[torch.Tensor], ranks: int, small: int
+) -> list[dict[int, torch.Tensor]]:
     """Group parameters by dtype, in the order in which a backward pass usually finishes them."""
-    full = []
+    full: list[dict[int, torch.Tensor]] = []
+    limit = BUCKET_BYTES * max(1, ranks // _SLICES_IN_A_BUCKET)
     filling: dict[torch.dtype, tuple[dict[int, torch.Tensor], int]] = {}
-    for index, parameter in reversed(list(enumerate(parameters))):
+    # Vectors go last: a block often lists its norms after the layers that they feed.
+    for index, parameter in sorted(enumerate(parameters), key=lambda p: (p[1].ndim < 2, -p[0])):
         dtype = gradient_dtype(parameter)
         members, size = filling.pop(dtype, ({}, 0))
         members[index] = parameter
         size += local(parameter).numel() * dtype.itemsize
-        if size >= BUCKET_BYTES:
+        if size >= limit >> max(small - len(full), 0):
             full.append(members)
         else:
             filling[dtype] = members, size
@@ -254,19 +264,15 @@ class Bucket:
         self._exchange.scatter(outgoing, self._incoming[: senders * self._width], senders)
         self._places = round.places
 
-    def start_gathering(self) -> None:
-        """Finish this rank's slice of the sum, and start fetching the others."""
+    def finish_own_slice(self) -> torch.Tensor:
+        """Return memory that no later step writes to, with this rank's slice of the sum in it."""
         self._receive()
         assert self._step_sum is not None
-        full, own_slice = self._step_sum
+        (full, own_slice), self._step_sum = self._step_sum, None
         own_slice.finish()
-        self._exchange.gather(full)
+        return full
 
-    def take_sums(self) -> dict[int, torch.Tensor]:
-        """Return each parameter's sum, in memory that no later step writes to."""
-        self._receive()
-        assert self._step_sum is not None
-        (full, _), self._step_sum = self._step_sum, None
+    def gradients_in(self, full: torch.Tensor) -> _Gradients:
         # Detached, since a view refuses detach_(), which some loops call on their gradients.
         views = self._views(full).items()
         return {i: sharded_like(self.parameters[i], view.detach()) for i, view in views}

@@ -15,6 +15,7 @@ import torch
 from samerun._loader.step import MicroBatch, Step
 from samerun._order.schedule import Round
 from samerun._samples.global_rng import seed_all
+from samerun.torch._comm.traffic import TrafficWatch
 from samerun.torch._gradients import sums
 from samerun.torch._gradients.idle_ranks import fresh_copy
 from samerun.torch._gradients.loss_checks import LossChecks, LossFunction
@@ -82,14 +83,14 @@ class Rounds:
         self._outputs: list[tuple[int, sums.Returned, str]] = []
         self._failure: Exception | None = None
 
-    def run(self, reducers: list[Reducer]) -> list[sums.MicroBatchResult]:
+    def run(self, reducers: list[Reducer], traffic: TrafficWatch) -> list[sums.MicroBatchResult]:
         rank = self._call.layout.topology.dp.rank
         mine = {micro.index: micro for micro in self._call.step.micro_batches}
         for round in self._call.rounds:
             own = round.block(rank)
             # Under FSDP, every rank runs as many passes as data-parallel rank 0.
             passes = len(own) if self._spare is None else round.passes
-            with contextlib.ExitStack() as stack:
+            with traffic.round(), contextlib.ExitStack() as stack:
                 for reducer in reducers:
                     stack.enter_context(reducer.round(round))
                 for number in range(passes):
