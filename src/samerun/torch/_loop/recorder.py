@@ -217,8 +217,6 @@ class Recorder:
             self._write(line)
 
     def _write(self, line: StepLine | LogLine) -> None:
-        if self._folder.is_taken_over():  # This process has stood still since its last message.
-            return
         with self._folder.deferring_errors() as journal:
             if isinstance(line, StepLine):
                 journal.step(line, self._rates)
