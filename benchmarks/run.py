@@ -8,7 +8,7 @@ import sys
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
 PIPELINES += ("sampling",)
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
-SUITES += "checkpoints", "auditing", "sharding", "links", "chaos", "release"
+SUITES += "folders", "checkpoints", "auditing", "sharding", "links", "chaos", "release"
 
 
 def main():

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.parametrizations import spectral_norm
 
 import samerun as sr
+from samerun.torch._comm.stopwatch import Stopwatch
 from samerun.torch._tensors.digests import of_tensors
 
 import forked
@@ -99,6 +100,39 @@ def test_fsdp_on_gpus_has_the_unsharded_runs_bits(tmp_path, world_size):
     train(gpt, tmp_path / "sharded", 1, 2)
     trace, digest = train(gpt, tmp_path / "whole", 1, 6)
     assert forked.values(world_size, sharded) == [(trace[2:], digest)] * world_size
+
+
+@pytest.mark.parametrize("summation", ["ordered", "pairwise"])
+def test_every_layout_on_gpus_has_the_one_rank_runs_bits(tmp_path, summation):
+    def trained(rank, world_size, shape=None):
+        job, mesh = gpt(device=join(rank, world_size)), None
+        if shape is not None:
+            names = ("replicate", "shard") if len(shape) == 2 else ("dp",)
+            mesh = init_device_mesh("cuda", shape, mesh_dim_names=names)
+            for module in (*job.model.blocks, job.model):
+                fully_shard(module, mesh=mesh)
+            job.optimizer.param_groups[0]["params"] = list(job.model.parameters())
+        run = job.run(tmp_path / f"{world_size}-{shape}", mesh=mesh, summation=summation)
+        trace = run_loop(job, run, 3)
+        dist.destroy_process_group()
+        return trace
+
+    one = forked.values(1, lambda rank: trained(rank, 1))
+    for size, shape in ((3, None), (2, (2,)), (4, (2, 2))):
+        layout = functools.partial(trained, world_size=size, shape=shape)
+        assert forked.values(size, layout) == one * size
+
+
+def test_the_stopwatch_times_a_gpus_work_without_waiting_for_it():
+    def rank_main(rank):
+        stopwatch = Stopwatch()
+        with stopwatch.timing("cuda"):
+            torch.cuda._sleep(1 << 30)  # noqa: SLF001
+        assert not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        assert stopwatch.total_ms() > 100  # A billion cycles, at under 10 GHz.
+
+    forked.values(1, rank_main)
 
 
 def several_losses(folder, rank, world_size, is_sharded):
