@@ -346,7 +346,7 @@ class Run:
         saver = Saver(layout, loader, folder, watches, checkpointer, checkpoint_every)
         self._recorder = Recorder(layout, loader, folder, watches, tensorboard)
         self._loop = StepLoop(layout, loader, folder, watches, saver, self._recorder, generators)
-        if folder.start is not None and "start_from" in folder.start.fields:
+        if folder.start is not None and folder.start.is_new_branch:
             self._loop.save_between_loops(is_new=True)  # From here on it needs no parent.
 
     def _forget_sums(self) -> None:
