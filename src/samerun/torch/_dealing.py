@@ -13,14 +13,26 @@ import socket
 import torch
 
 from samerun._compat.torch.core import gradient_dtype, local
+from samerun._errors import check_choice
 from samerun._order.schedule import Dealing
 from samerun._storage.sizes import parse_size
+from samerun.torch._gradients.summation import SUMMATIONS
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.training_state import parameters_of
 
 _CALL, _VARIABLE = "Run()", "SAMERUN_SUM_MEMORY"
 _DEFAULT_SHARE = 1 / 8  # Of a device's memory.
 _MOST_DOUBLINGS = 30
+
+
+def check_summation(summation: str, per_round: int) -> None:
+    check_choice("summation", summation, tuple(SUMMATIONS))
+    if summation != "ordered" and per_round > 1:
+        raise ValueError(
+            f"summation={summation!r} and the loader's micro_batches_per_round={per_round} "
+            "are two orders for one sum. Leave out micro_batches_per_round: the pairwise sum "
+            "chooses its own rounds from the ranks at hand."
+        )
 
 
 def choose_dealing(layout: Layout, summation: str, per_round: int) -> Dealing:

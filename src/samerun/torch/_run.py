@@ -29,12 +29,11 @@ from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology, check_mesh
 from samerun.torch._comm.traffic import TrafficWatch
-from samerun.torch._dealing import choose_dealing
+from samerun.torch._dealing import check_summation, choose_dealing
 from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
-from samerun.torch._gradients.summation import SUMMATIONS
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.saving import Saver
@@ -124,7 +123,7 @@ class Run:
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
-        _check_summation(summation, self._loader)
+        check_summation(summation, self._loader.per_round)
         self._summation = summation
 
         self._join_ranks(state, loader, mesh, shard_optimizer)
@@ -407,16 +406,6 @@ class Run:
                 "with a run of another summation."
             )
         return count
-
-
-def _check_summation(summation: str, loader: LoaderCore) -> None:
-    check_choice("summation", summation, tuple(SUMMATIONS))
-    if summation != "ordered" and loader.per_round > 1:
-        raise ValueError(
-            f"summation={summation!r} and the loader's micro_batches_per_round={loader.per_round} "
-            "are two orders for one sum. Leave out micro_batches_per_round: the pairwise sum "
-            "chooses its own rounds from the ranks at hand."
-        )
 
 
 def _refuse_in_worker() -> None:

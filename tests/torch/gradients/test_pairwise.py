@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import samerun as sr
 from samerun._order.schedule import Dealing
 from samerun.torch import init, predict
-from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm import transfer
 from samerun.torch._gradients import buckets
 
 import forked
@@ -83,14 +83,14 @@ def test_blocks_are_subtrees_that_balance_the_ranks_in_few_rounds(ranks):
 
 def counting_bytes():
     """Return a list that gets the size of every large message that this rank sends."""
-    sizes, start = [], Communicator.start_transfer
+    sizes, start = [], transfer.Transfer.__init__
 
-    def counted(comm, sends, receives):
+    def counted(self, group, sends, receives):
         sends = list(sends)
-        sizes.extend(tensor.nbytes for peer, tensor in sends if peer != comm.rank)
-        return start(comm, sends, receives)
+        sizes.extend(tensor.nbytes for peer, tensor in sends if peer != group.rank())
+        start(self, group, sends, receives)
 
-    Communicator.start_transfer = counted
+    transfer.Transfer.__init__ = counted
     return sizes
 
 
