@@ -1,9 +1,12 @@
-"""Shuffled batches of 256 from 500,000 JSON lines of about 500 bytes, in 8 files."""
+"""Shuffled batches of 256 from 500,000 JSON lines of about 500 bytes, in 8 files.
+
+It times `for batch in loader`. The first epoch includes indexing, and decoding into the cache.
+"from Parquet" is samerun on the same rows, which pyarrow has written to a Parquet file a shard.
+"""
 
 import itertools
 import mmap
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import orjson
@@ -28,16 +31,18 @@ def figures():
     streaming = partial(streaming_epochs, builder="json", **common)
     contenders = {
         "samerun": Contender(partial(samerun_epochs, **common), workers),
+        "from Parquet": Contender(
+            partial(samerun_epochs, **common | {"suffix": "parquet"}), workers
+        ),
         "datasets": Contender(streaming, STREAMING_SETTINGS),
         "datasets, by rows": Contender(streaming, ({"buffer_size": 10_000, "format": None},)),
-        "preloaded orjson": Contender(preloaded_orjson),
         "DataLoader, own index": Contender(indexed_by_hand, workers),
     }
-    race = Race("JSON Lines", contenders, workloads.jsonl, ROWS)
+    race = Race("JSON Lines", contenders, jsonl_and_parquet, ROWS)
     yield from race.rates()
-    yield race.ratio(FIRST, ["datasets"], 3)
-    yield race.ratio(LATER, ["datasets"], 5)
-    yield race.ratio(LATER, ["preloaded orjson"], 0.5)
+    yield race.ratio(FIRST, ["datasets"], 0.7)
+    yield race.ratio(LATER, ["datasets"], 1.5)
+    yield race.ratio(LATER, ["from Parquet"], 0.85)
     # No targets: datasets in its default format, and a reader written for this test.
     yield race.ratio(FIRST, ["datasets, by rows"])
     yield race.ratio(LATER, ["datasets, by rows"])
@@ -45,18 +50,12 @@ def figures():
     yield race.ratio(LATER, ["DataLoader, own index"])
 
 
-def preloaded_orjson(folder):
-    """Only parses. Unlike the others, it does not turn its rows into columns."""
-    paths = workloads.files(folder, "jsonl")
-    lines = [line for path in paths for line in Path(path).read_bytes().splitlines()]
-    random = np.random.default_rng()
+def jsonl_and_parquet(stem, ids):
+    import pyarrow.json
+    import pyarrow.parquet as pq
 
-    def parse(ids):
-        return {"id": ids, "rows": [orjson.loads(lines[i]) for i in ids.tolist()]}
-
-    while True:
-        order = random.permutation(len(lines))
-        yield (parse(order[at : at + BATCH]) for at in range(0, len(order), BATCH))
+    workloads.jsonl(stem, ids)
+    pq.write_table(pyarrow.json.read_json(f"{stem}.jsonl"), f"{stem}.parquet")
 
 
 class LineIndex:

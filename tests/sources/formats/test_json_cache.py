@@ -135,6 +135,7 @@ def as_stdlib_reads(line, like):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(file_format, "BLOCK_BYTES", 8192)
     monkeypatch.setattr(source, "_LEAST_FILE_BYTES", 0)
+    monkeypatch.setattr(source, "_ROWS_A_BLOCK", 0.01)
     monkeypatch.setattr(jsonl, "_FILTERED_BYTES", 0)
 
 
@@ -232,6 +233,16 @@ def test_workers_share_the_blocks(path, parsed):
 def test_a_short_run_decodes_nothing(path, cache_folder):
     assert len(list(loader_of(path).steps(until=4))) == 4
     assert not blocks_in(cache_folder)
+
+
+def test_a_few_rows_from_many_blocks_are_read_in_place(path, cache_folder, monkeypatch):
+    monkeypatch.setattr(source, "_ROWS_A_BLOCK", 32)
+    data = sr.read(path).map(dict)
+    epoch(sr.Loader(data, global_batch_size=100, shuffle=True))
+    assert not blocks_in(cache_folder)
+    for _ in range(2):
+        epoch(sr.Loader(data, global_batch_size=200, shuffle=False))
+    assert blocks_in(cache_folder)
 
 
 def test_data_that_does_not_fit_is_read_in_place(path, cache_folder, monkeypatch):

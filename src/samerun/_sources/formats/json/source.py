@@ -1,7 +1,7 @@
 """Reading JSON rows from decoded blocks in the cache, or else in place. This changes speed only.
 
-Rows are read in place if the cache lacks one of their blocks, or if a block could not hold one of
-them. So every error comes from reading in place, whatever the cache holds.
+Rows are read in place if they are few, if the cache lacks one of their blocks, or if a block could
+not hold one of them. So every error comes from reading in place, whatever the cache holds.
 
 Reading pays for decoding. A process decodes nothing until it has read a tenth of the rows in place,
 then eight rows for each that it reads, and each block at most once. So a short run writes nothing,
@@ -35,6 +35,8 @@ from samerun._storage.threads import map_in_threads
 _SHARE_READ_FIRST, _DECODED_PER_READ = 0.1, 8
 # The cache would not speed up smaller files, or rows that lack most of the keys.
 _LEAST_FILE_BYTES, _MOST_EXPANSION = 64 << 10, 8
+# Each block that a read touches costs as much as parsing so many rows, or so many bytes.
+_ROWS_A_BLOCK, _BYTES_A_BLOCK = 32, 16 << 10
 
 
 class JsonSource(RecordSource):
@@ -49,11 +51,11 @@ class JsonSource(RecordSource):
         )
         is_worth = _is_worth_decoding(shards, self._leaves, self.length)
         self._blocks = _DecodedBlocks(shards) if is_worth else None
-        if self._blocks is not None:
+        if self._blocks and self._blocks.serves_any_order():
             self.rows_at_once = self._blocks.rows_at_once
 
     def batch(self, ids: Ids) -> Batch:
-        if self._blocks is None or self._fill or self._partitions:
+        if self._fill or self._partitions or not (self._blocks and self._blocks.is_faster(ids)):
             return super().batch(ids)
         self.start_batch()
         if (found := self._blocks.find(ids)) is None:
@@ -64,7 +66,7 @@ class JsonSource(RecordSource):
         return {name: columns[name] for name in self._names}
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
-        if self._blocks is None or not self._are_samples_stored:
+        if not (self._are_samples_stored and self._blocks and self._blocks.is_faster(ids)):
             return super().gather_stored(ids)
         if (found := self._blocks.find(ids)) is None:
             return self._parse_and_pay(ids, self._blocks)
@@ -110,6 +112,21 @@ class _DecodedBlocks(TableSource):
         self._tried: set[int] = set()
         self._credit = -_DECODED_PER_READ * int(_SHARE_READ_FIRST * self.length)
         """How many rows may be decoded now."""
+        row_bytes = sum(shard.size for shard in shards.all) / self.length
+        self._rows_a_block = min(_ROWS_A_BLOCK, _BYTES_A_BLOCK / row_bytes)
+        self._is_packed = all(map(array_spec, self.schema))  # Then blocks cost next to nothing.
+
+    def is_faster(self, ids: Ids) -> bool:
+        """Return whether there are enough rows to make up for the cost of each block."""
+        most_blocks = len(ids) / self._rows_a_block - 1
+        if most_blocks < 1:
+            return False
+        return self._is_packed or len(self._finder.find(ids)[0]) <= most_blocks
+
+    def serves_any_order(self) -> bool:
+        """Return whether `is_faster` holds for any `rows_at_once` rows."""
+        blocks = 1 if self._is_packed else len(self._boundaries) - 1
+        return self.rows_at_once >= self._rows_a_block * (blocks + 1)
 
     def find(self, ids: Ids) -> list[Gathered] | None:
         """Return each leaf's values, or None if these rows must be read in place."""
