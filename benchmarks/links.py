@@ -34,7 +34,8 @@ TIMED = [
     (16, {"DDP": 3, "ordered": 1, "pairwise": 3}),
 ]
 TIMED_ON_TWO = [(4, {"FSDP2": 2, "sharded ordered": 2, "sharded pairwise": 2})]
-COUNTED = [(count, {"DDP": 1, "pairwise": 1}) for count in (2, 3, 7, 12, 15)]
+COUNTED = [(count, {"DDP": 1, "pairwise": 1}) for count in (3, 8, 15)]
+COUNTED += [(6, {"DDP": 1, "pairwise": 1, "ordered": 1, "4 a round": 1})]
 DDP_BYTES = 1.01  # The step's small messages and the buckets' padding come on top of the gradient.
 
 
@@ -44,10 +45,16 @@ def figures():
         return
     for ranks in (2, 3, 4):
         yield from timed(ranks, TIMED + TIMED_ON_TWO * (ranks == 2))
-    for ranks in (3, 5, 7):
+    yield from counted(3, 5, 7)
+
+
+def counted(*sizes):
+    for ranks in sizes:
         for count, name, (_, sent), (_, theirs) in compare(ranks, COUNTED, rate=None):
-            limit = round((math.log2(count) + 2) / 2, 2)
-            yield bytes_figure(f"{name} / DDP: {ranks} ranks x {count}", sent, theirs, limit)
+            limit = round((math.log2(count) + 2) / 2, 2) if name == "pairwise" else None
+            figure = bytes_figure(f"{name} / DDP: {ranks} ranks x {count}", sent, theirs, limit)
+            rounds = {"ordered": count, "4 a round": -(-count // 4), "pairwise": count.bit_count()}
+            yield figure._replace(detail=f"{figure.detail}, modelled {(rounds[name] + 1) / 2} x")
 
 
 def timed(ranks, cases):
