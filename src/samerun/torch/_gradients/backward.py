@@ -287,8 +287,8 @@ class Backward:
 def _scale_and_add(earlier: _EarlierGradients, scale: sums.Count) -> None:
     """Scale each parameter's new sum, and add it to the gradient that the parameter had before."""
     totals = [local(parameter.grad) for parameter, _ in earlier if parameter.grad is not None]
-    is_plain = type(scale) is float or (torch.is_tensor(scale) and can_scale_together([scale]))
-    if is_plain and can_scale_together(totals):
+    factors = [scale] if isinstance(scale, torch.Tensor) else []
+    if totals and (factors or type(scale) is float) and can_scale_together(totals + factors):
         foreach_mul(totals, scale)
     else:
         for total in totals:

@@ -24,11 +24,15 @@ def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
 
 def start_search(tensors: Mapping[str, torch.Tensor]) -> Callable[[], list[str]]:
     """Start `not_finite` of gradients, which may then change. The result waits for the names."""
-    shards = {name: shard for name, each in tensors.items() if (shard := local(each)).numel()}
-    if not shards or next(iter(shards.values())).is_cpu:
-        found = not_finite(shards)
+    names, shards = list(tensors), list(map(local, tensors.values()))
+    if not shards or shards[0].is_cpu:
+        looks_finite = cmath.isfinite(sum([shard.sum().item() for shard in shards]))
+        found = [] if looks_finite else not_finite(tensors)
         return lambda: found
-    names, fetch = list(shards), fetch_later(torch.stack(foreach_largest(list(shards.values()))))
+    names = [name for name, shard in zip(names, shards, strict=True) if shard.numel()]
+    if not names:
+        return list
+    fetch = fetch_later(torch.stack(foreach_largest([each for each in shards if each.numel()])))
     return lambda: [n for n, x in zip(names, fetch().tolist(), strict=True) if not math.isfinite(x)]
 
 

@@ -40,9 +40,10 @@ def overwrite(old: object, new: T) -> T | torch.Tensor:
     return old
 
 
-def can_scale_together(gradients: list[torch.Tensor]) -> bool:
-    """Say whether one foreach multiplication is faster than a loop, and gives the same bits."""
-    return bool(gradients) and all(g.is_cuda and g.dtype == torch.float32 for g in gradients)
+def can_scale_together(tensors: list[torch.Tensor]) -> bool:
+    """Say whether one foreach multiplication of these gives the bits of a loop over them."""
+    kinds = {(tensor.dtype, tensor.is_cpu, tensor.is_cuda) for tensor in tensors}
+    return kinds in ({(torch.float32, True, False)}, {(torch.float32, False, True)})
 
 
 def to_device(batch: object, device: torch.device) -> object:
