@@ -118,6 +118,7 @@ nav:
           - reference/training/steering.md
           - reference/training/mirrors.md
           - reference/training/losses.md
+          - reference/training/traffic.md
           - predict: reference/training/predict.md
       - Files:
           - reference/files/overview.md
