@@ -1,8 +1,13 @@
 """A GPT under FSDP2, trained by `Run` and by a stock loop: time on 2 ranks, and memory on 4.
 
-For time, the two take turns step by step in the same processes, and clipping is timed apart. For
-memory, each has processes of its own, and builds its model without ever holding the whole. There
-`Run` also writes a checkpoint in the background and takes a digest; the stock loop does neither.
+For time, the two take turns step by step in the same processes. A step is the backward passes and
+the optimizer's update. Clipping is timed apart: once with a limit that the norm stays below, and
+once with one that it passes. Hybrid sharding has 2 replicas of 2 ranks, and its stock loop
+all-reduces once a step.
+
+For memory, each has processes of its own, and builds its model without ever holding the whole.
+There `Run` also writes a checkpoint in the background and takes a digest; the stock loop does
+neither.
 """
 
 import json
@@ -20,17 +25,23 @@ MODELS = {"6M": {"width": 256, "layers": 8}, "50M": {"width": 512, "layers": 16}
 
 
 def figures():
-    for rounds, steps in ((1, 40), (4, 12)):
-        times = launch(2, "time", "6M", rounds, steps)
+    for rounds, steps, max_norm, norm in ((1, 30, 1e3, "below"), (4, 10, 1e-3, "above")):
+        times = launch(2, "time", "6M", rounds, steps, max_norm)
         noun = "round" if rounds == 1 else "rounds"
-        for part, target in (("step", 1.10), ("clipping", None)):
-            ours, theirs = (statistics.median(times[name][part]) for name in ("samerun", "stock"))
-            work = f"{part} / stock FSDP2: 6M, {rounds} {noun}"
-            detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms"
-            yield Figure(work, ours / theirs, "x", at_most=target, detail=detail)
-    ours, theirs = (launch(4, name, "50M", 1, 4) for name in ("samerun", "stock"))
+        yield ratio(f"step / stock FSDP2: 6M, {rounds} {noun}", times, "step", 1.10)
+        yield ratio(f"clipping / stock FSDP2: 6M, norm {norm} the limit", times, "clipping", 1.5)
+    times = launch(4, "hybrid", "6M", 1, 10, 1e-3)
+    yield ratio("step / stock hybrid sharding: 6M, 2 x 2 ranks", times, "step", 1.10)
+    yield ratio("clipping / stock hybrid sharding: 6M, 2 x 2 ranks", times, "clipping", 1.5)
+    ours, theirs = (launch(4, name, "50M", 1, 4, 1.0) for name in ("samerun", "stock"))
     detail = f"{ours:.0f} against {theirs:.0f} MB, on the fullest rank"
     yield Figure("peak memory / stock FSDP2: 50M", ours / theirs, "x", at_most=1.25, detail=detail)
+
+
+def ratio(work, times, part, target):
+    ours, theirs = (statistics.median(times[name][part]) for name in ("samerun", "stock"))
+    detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms"
+    return Figure(work, ours / theirs, "x", at_most=target, detail=detail)
 
 
 def launch(ranks, *arguments):
@@ -40,7 +51,7 @@ def launch(ranks, *arguments):
     return json.loads(output.splitlines()[-1])
 
 
-def main(folder, mode, size, rounds, steps):
+def main(folder, mode, size, rounds, steps, max_norm):
     import numpy as np
     import torch
     import torch.distributed as dist
@@ -52,7 +63,9 @@ def main(folder, mode, size, rounds, steps):
     from samerun.torch import Run, init
 
     device = init()
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
+    sizes = {"replicate": 2, "shard": 2} if mode == "hybrid" else {"dp": dist.get_world_size()}
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    is_timed = mode in ("time", "hybrid")
 
     def build():
         with torch.device("meta"):
@@ -71,22 +84,22 @@ def main(folder, mode, size, rounds, steps):
     def with_run():
         model, optimizer, loader = build()
         objects = {"model": model, "optimizer": optimizer, "loader": loader, "mesh": mesh}
-        run = Run(folder, **objects, checkpoint_every=None if mode == "time" else 2)
-        for step in run.steps(until=10**6 if mode == "time" else steps):
+        run = Run(folder, **objects, checkpoint_every=None if is_timed else 2)
+        for step in run.steps(until=10**6 if is_timed else steps):
             yield run.backward(step, model)
-            yield run.clip_grad_norm(1.0)
+            yield run.clip_grad_norm(max_norm)
             optimizer.step()
             yield optimizer.zero_grad()
         run.digest()
 
     def stock():
         model, optimizer, loader = build()
-        for step in loader.steps(until=10**6 if mode == "time" else steps):
+        for step in loader.steps(until=10**6 if is_timed else steps):
             for micro in step.micro_batches:
                 total, count = model(micro.batch.to(device))
                 (total / (count * rounds)).backward()
             yield
-            yield torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            yield torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
             optimizer.step()
             yield optimizer.zero_grad()
 
@@ -102,7 +115,7 @@ def main(folder, mode, size, rounds, steps):
         return finished() - start
 
     loops = {"samerun": with_run(), "stock": stock()}
-    if mode == "time":
+    if is_timed:
         result = {name: {"step": [], "clipping": []} for name in loops}
         for number in range(WARM_UP + steps):
             for name, loop in loops.items():
@@ -121,4 +134,4 @@ def main(folder, mode, size, rounds, steps):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4], *map(int, sys.argv[4:]))
+    main(*sys.argv[1:4], *map(int, sys.argv[4:6]), float(sys.argv[6]))

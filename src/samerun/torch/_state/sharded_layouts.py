@@ -140,13 +140,13 @@ class ShardedLayout(Layout):
         for theirs in self._comm.all_gather(call, dict(zip(own, values, strict=True))):
             by_number |= theirs
         in_order = [by_number[number] for number in range(len(by_number))]
-        dtypes = [gradient.dtype.to_real() for gradient in gradients]
+        dtypes = [gradient.dtype for gradient in gradients]
         device = gradients[0].device if gradients else None
         norms = torch.tensor(in_order, dtype=torch.float64, device=device)
         if len(set(dtypes)) == 1:
-            total: torch.Tensor = torch.linalg.vector_norm(norms.to(dtypes[0]))
+            total: torch.Tensor = torch.linalg.vector_norm(norms.to(dtypes[0].to_real()))
             return total
-        typed = [norm.to(dtype) for norm, dtype in zip(norms, dtypes, strict=True)]
+        typed = [norm.to(dtype.to_real()) for norm, dtype in zip(norms, dtypes, strict=True)]
         return torch.nn.utils.get_total_norm(typed, foreach=False)  # It groups them by dtype.
 
     def model_digest(self) -> str:

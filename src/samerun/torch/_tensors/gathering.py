@@ -1,7 +1,7 @@
 """Gathering DTensors, each on one rank and a few at a time, for norms, digests and exports.
 
 Where several ranks hold a shard, it comes from the receiver's own replica. So under hybrid sharding
-nothing crosses hosts. A rank holds a few megabytes, or one larger tensor, at a time.
+nothing crosses hosts. A rank holds 16 MB, or one larger tensor, at a time.
 
 Small shards travel packed, in one message for each pair of ranks. On the CPU, a large one travels
 alone, from its own memory straight into its place.
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from samerun.torch._comm.topology import Topology
 from samerun.torch._comm.transfer import Transfer
 from samerun.torch._tensors.shards import Box, box_of, dimension_names, is_dtensor, local
 
-_BATCH_BYTES, _ALONE_FROM_BYTES = 8 << 20, 64 << 10
+_BATCH_BYTES, _ALONE_FROM_BYTES = 16 << 20, 64 << 10
 _KEPT_PLANS = 8
 
 
@@ -55,7 +56,7 @@ class Gatherer:
 
     def __init__(self, topology: Topology) -> None:
         self._topology, self._comm = topology, topology.comm
-        self._plans: dict[object, list[_Batch]] = {}
+        self._plans: deque[tuple[object, list[_Batch]]] = deque(maxlen=_KEPT_PLANS)
 
     def each(
         self, call: str, tensors: Sequence[torch.Tensor], *, on_first: bool
@@ -65,12 +66,12 @@ class Gatherer:
         The receiver is rank 0 with `on_first`, and otherwise the rank that has received least.
         """
         key = on_first, *map(_outline, tensors)
-        if (plan := self._plans.get(key)) is None:
-            if len(self._plans) == _KEPT_PLANS:
-                self._plans.clear()
+        plan = next((plan for known, plan in self._plans if known == key), None)
+        if plan is None:
             batches = _cut(tensors, 1 if on_first else self._comm.size)
-            plan = self._plans[key] = [self._plan(tensors, batch) for batch in batches]
-        shards = [local(tensor).detach() for tensor in tensors]
+            plan = [self._plan(tensors, batch) for batch in batches]
+            self._plans.appendleft((key, plan))
+        shards = list(map(local, tensors))
         for batch in plan:
             gathered = self._gather(call, shards, batch)
             for number in batch.numbers:
@@ -94,7 +95,7 @@ class Gatherer:
                     continue
                 peer = sender if receiver == rank else receiver
                 parts = batch.received if receiver == rank else batch.sent
-                part = _Part(peer, number, box.slices, math.prod(box.sizes))
+                part = _Part(peer, number, _index(tensor, box), math.prod(box.sizes))
                 if sender == receiver:
                     batch.own.append(part)
                 elif _travels_alone(tensor, box):
@@ -109,6 +110,7 @@ class Gatherer:
     def _no_parts(self) -> _Parts:
         return _Parts([], [], [0] * self._comm.size)
 
+    @torch.no_grad()
     def _gather(
         self, call: str, shards: list[torch.Tensor], batch: _Batch
     ) -> dict[int, torch.Tensor]:
@@ -131,7 +133,7 @@ class Gatherer:
             group = self._comm.group_for(first.device)
             work = dist.all_to_all_single(*raw, next(sizes), next(sizes), group, async_op=True)
         for part in batch.own:
-            full[part.number][part.slices] = shards[part.number]
+            full[part.number][part.slices].copy_(shards[part.number])
         if work is not None:
             self._comm.wait(call, work, first.device.type)
         arrived = incoming.split_with_sizes([part.numel for part in received.packed])
@@ -144,7 +146,7 @@ class Gatherer:
 def _outline(tensor: torch.Tensor) -> object:
     """Return all that a plan knows of a tensor."""
     sharding = (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
-    return tensor.shape, tensor.dtype, tensor.is_cpu, sharding
+    return tensor.shape, _kind(local(tensor)), sharding
 
 
 def _cut(tensors: Sequence[torch.Tensor], ranks: int) -> Iterator[dict[int, int]]:
@@ -166,10 +168,14 @@ def _kind(tensor: torch.Tensor) -> tuple[torch.dtype, bool]:
     return tensor.dtype, tensor.is_cpu
 
 
+def _index(tensor: torch.Tensor, box: Box) -> tuple[slice, ...]:
+    """Return the box's slices, or only the first if it has whole rows, since each costs time."""
+    return box.slices[:1] if box.sizes[1:] == tensor.shape[1:] else box.slices
+
+
 def _travels_alone(tensor: torch.Tensor, box: Box) -> bool:
-    is_contiguous = box.sizes[1:] == tensor.shape[1:]
     is_large = math.prod(box.sizes) * tensor.itemsize >= _ALONE_FROM_BYTES
-    return tensor.is_cpu and is_contiguous and is_large
+    return tensor.is_cpu and is_large and len(_index(tensor, box)) == 1
 
 
 def _by_peer(packed: torch.Tensor, parts: _Parts) -> Iterator[tuple[int, torch.Tensor]]:
