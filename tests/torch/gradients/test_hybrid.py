@@ -299,6 +299,17 @@ def test_replicas_that_fail_at_different_points_go_on_with_the_same_bits(tmp_pat
     assert agreed(forked.values(2, rank_main)) == expected
 
 
+def test_replicas_that_run_their_layers_in_other_orders_are_refused(tmp_path):
+    def rank_main(rank):
+        mesh = mesh_of((2, 1))
+        model = nn.ModuleList(fully_shard(nn.Linear(3, 3), mesh=mesh) for _ in range(2))
+        job = Job(model, torch.optim.SGD(model.parameters()), loader_of(torch.ones(4, 3)), None)
+        run = job.run(tmp_path, mesh=mesh)
+        run.backward(next(run.steps(1)), lambda x: model[rank](model[1 - rank](x)).mean())
+
+    assert all("or in another order" in str(error) for error in forked.errors(2, rank_main))
+
+
 @pytest.mark.slow
 def test_a_failure_on_one_rank_reaches_every_replica(tmp_path):
     def rank_main(rank):

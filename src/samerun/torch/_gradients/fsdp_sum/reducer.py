@@ -77,6 +77,7 @@ class FsdpReducer(Reducer):
         self._others = {g: [p for p in g.parameters if id(p.sharded) in others] for g in groups}
         self._last_sent: tuple[ShardSum, Round] | None = None
         self._last_added: ShardSum | None = None
+        self._sent: list[int] = []  # The first parameter of each group that has been sent.
         # The groups that the loss function has differentiated, with their `post_backward`. A
         # gradient penalty's graph uses their parameters where FSDP would not gather them again, so
         # they stay gathered until the end of the pass.
@@ -127,6 +128,12 @@ class FsdpReducer(Reducer):
             self._receive()  # The next replica has a receive waiting, which can block its device.
 
     def finish_step(self, present: int) -> None:
+        if len(set(self._topology.comm.all_gather("Run.backward", hash(tuple(self._sent))))) > 1:
+            raise ValueError(
+                "The ranks have run different fully_shard modules in this step, or in another "
+                "order, so their gradients cannot be matched. Call the same ones for every "
+                "micro-batch: to skip a layer, do so inside its forward()."
+            )
         self._receive()
         sums = {group: group.step_sum for group in self._groups.values() if group.step_sum}
         for step_sum in sums.values():
@@ -185,6 +192,7 @@ class FsdpReducer(Reducer):
 
     def _send(self, group: _GroupSum, round: Round) -> None:
         self._receive()
+        self._sent.append(group.members[0].number)
         topology, shards = self._topology, self._topology.shards
         is_left_fold = self._summation.matches_autograd and round.passes == 1
         group.is_due, group.is_closed = False, not is_left_fold
