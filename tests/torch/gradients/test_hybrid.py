@@ -22,7 +22,7 @@ import samerun as sr
 from samerun.torch import init, predict, world
 
 import forked
-from workloads import Job, bits, journal, loader_of, plain_loop, run_loop, tree, weights
+from workloads import Job, bits, gradients, journal, loader_of, plain_loop, run_loop, tree, weights
 
 CAP, NAMES = "SAMERUN_SUM_MEMORY", ("replicate", "shard")
 SUMMATIONS = "ordered", "pairwise"
@@ -156,6 +156,9 @@ def test_what_a_hybrid_run_writes_and_returns_is_what_a_plain_one_does(tmp_path)
         rows = loader_of(torch.arange(45).view(9, 5) % 11, global_batch_size=8)
         totals = run.evaluate(rows, lambda b: {"loss": job.loss_fn(b)[0], "rows": len(b)})
         run.export()
+        model, step = job.model, next(iter(job.loader.steps(3)))
+        run.backward(step, model, global_loss=lambda x: (x * model.head.bias).logsumexp(0).sum())
+        trace.append(gradients(model))
         results = trace, run.digest(), totals, bits(predict(job.model, rows, job.model))
         if shape:
             job.before = lambda step: job.model.head.bias.detach().to_local().add_(rank // 2)

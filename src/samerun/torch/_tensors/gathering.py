@@ -87,7 +87,7 @@ class Gatherer:
             if not is_dtensor(tensor):
                 continue
             dimensions = zip(dimension_names(tensor), tensor.placements, strict=True)
-            at_start = {name: 0 for name, placement in dimensions if not placement.is_replicate()}
+            at_start = {name: 0 for name, placement in dimensions if hasattr(placement, "dim")}
             replica = coordinates[receiver]._replace(**at_start)
             for sender in range(self._comm.size) if receiver == rank else [rank]:
                 box = box_of(tensor, coordinates[sender])
