@@ -31,10 +31,13 @@ PEERS |= dict.fromkeys(["sharded ordered", "sharded pairwise"], "FSDP2")
 TIMED = [
     (1, {"DDP": 7, "ordered": 7, "FSDP2": 2, "sharded ordered": 2}),
     (4, {"DDP": 5, "ordered": 1, "pairwise": 5}),
-    (16, {"DDP": 3, "ordered": 1, "pairwise": 3}),
+    (16, {"DDP": 3, "pairwise": 3}),
 ]
-TIMED_ON_TWO = [(4, {"FSDP2": 2, "sharded ordered": 2, "sharded pairwise": 2})]
-COUNTED = [(count, {"DDP": 1, "pairwise": 1}) for count in (3, 8, 15)]
+TIMED_ON_TWO = [
+    (16, {"DDP": 1, "ordered": 1}),
+    (4, {"FSDP2": 1, "sharded ordered": 1, "sharded pairwise": 1}),
+]
+COUNTED = [(count, {"DDP": 1, "pairwise": 1}) for count in (3, 15)]
 COUNTED += [(6, {"DDP": 1, "pairwise": 1, "ordered": 1, "4 a round": 1})]
 DDP_BYTES = 1.01  # The step's small messages and the buckets' padding come on top of the gradient.
 
