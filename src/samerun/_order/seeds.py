@@ -38,16 +38,25 @@ def source_seed(seed: int, name: str) -> int:
     return derived_seed(f"source:{name.encode(errors='surrogatepass').hex()}", seed)
 
 
+def step_seed(seed: int, epoch: int, index: int) -> int:
+    """Return the seed of an epoch's `index`-th step. It has 32 bits, so any library takes it."""
+    return int.from_bytes(derive("step", seed, epoch, index, size=4), "little")
+
+
+def micro_batch_seed(seed: int, epoch: int, index: int, micro_index: int) -> int:
+    """Return the 32-bit seed of one micro-batch of an epoch's `index`-th step."""
+    return int.from_bytes(derive("micro", seed, epoch, index, micro_index, size=4), "little")
+
+
 def step_seeds(
     seed: int, epoch: int, indexes: range, micro_indexes: Sequence[int]
 ) -> Iterator[list[int]]:
     """Yield, for each of these steps of an epoch, its micro-batches' seeds and then its own.
 
-    They have 32 bits, so any library takes them. Each is what `derive` gives, but made in bulk,
-    since the hashes are the largest cost of a cheap step.
+    In bulk they take half the time, and they are the largest cost of building a step.
 
-    >>> keys = ("micro", 7, 0, 5, 2), ("step", 7, 0, 5)
-    >>> next(step_seeds(7, 0, range(5, 9), [2])) == [derived_seed(*key) % 2**32 for key in keys]
+    >>> [seeds] = step_seeds(7, 0, range(5, 6), [2])
+    >>> seeds == [micro_batch_seed(7, 0, 5, 2), step_seed(7, 0, 5)]
     True
     """
     texts = [b"micro:%d:%d:%%d:%d" % (seed, epoch, micro) for micro in micro_indexes]
@@ -74,12 +83,11 @@ class SampleSeeds:
         self._wide = int.from_bytes(key[:16], "little")
         self._keys = np.frombuffer(key, "<u4", offset=16).reshape(3, self.STREAMS, 1)
 
-    def narrow(self, ids: Ids) -> list[list[int]]:
-        """Return, for each stream, one 32-bit seed per id."""
+    def narrow(self, ids: Ids) -> NDArray[np.uint32]:
+        """Return a row for each stream, with one 32-bit seed per id."""
         words = _mix32(ids.astype(np.uint32) ^ self._keys[0])
         words += (ids >> 32).astype(np.uint32) * (self._keys[1] | np.uint32(1)) + self._keys[2]
-        seeds: list[list[int]] = _mix32(words).tolist()
-        return seeds
+        return _mix32(words)
 
     def wide(self, sample_id: int) -> int:
         """Return a seed for NumPy's `SeedSequence` that no other sample has."""

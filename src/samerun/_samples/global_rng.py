@@ -28,7 +28,7 @@ from samerun._storage.threads import lock_of_process
 class GlobalGenerator:
     name: str
     stream: int  # which of a sample's three seeds it takes
-    seed: Callable[[int], object]
+    seeder: Callable[[], Callable[[int], object]]  # returns the function that seeds it
     get_state: Callable[[], object]
     set_state: Callable[[Any], object]
     mark: Callable[[], object]  # returns a value that changes whenever the generator is used
@@ -65,13 +65,17 @@ _NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
 _python_mark = python_marker(_PYTHON) if HAS_QUICK_MARKS else _PYTHON.getstate
 _numpy_mark = numpy_marker(_NUMPY) if HAS_QUICK_MARKS else lambda: pickle.dumps(_numpy_state())
 _WITHOUT_TORCH = (
-    GlobalGenerator("random", 0, random.seed, _PYTHON.getstate, _PYTHON.setstate, _python_mark),
-    GlobalGenerator("numpy.random", 1, np.random.seed, _numpy_state, _NUMPY.set_state, _numpy_mark),
+    GlobalGenerator(
+        "random", 0, lambda: _PYTHON.seed, _PYTHON.getstate, _PYTHON.setstate, _python_mark
+    ),
+    GlobalGenerator(
+        "numpy.random", 1, lambda: np.random.seed, _numpy_state, _NUMPY.set_state, _numpy_mark
+    ),
 )
 _TORCH = GlobalGenerator(
     name="torch",
     stream=2,
-    seed=lambda seed: sys.modules["torch"].default_generator.manual_seed(seed),
+    seeder=lambda: sys.modules["torch"].default_generator.manual_seed,
     get_state=lambda: sys.modules["torch"].default_generator.get_state(),
     set_state=lambda state: sys.modules["torch"].default_generator.set_state(state),
     mark=lambda: _torch_marker()(),
@@ -98,6 +102,9 @@ def _marks() -> tuple[object, ...]:
     return _python_mark(), _numpy_mark()
 
 
+# The marks that a guard last found on entering, and what it saved then.
+_latest: tuple[tuple[object, ...], dict[GlobalGenerator, tuple[object, object]]] = (), {}
+
 # The global generators are shared by all threads, so loaders in several threads take turns.
 generator_lock = lock_of_process()
 """Returns the lock to hold around a `GeneratorGuard`."""
@@ -110,14 +117,12 @@ class GeneratorGuard:
     worker, because the bits of a large sum depend on the thread count.
     """
 
-    # The marks that a guard last found on entering, and what it saved then.
-    _latest: tuple[tuple[object, ...], dict[GlobalGenerator, tuple[object, object]]] = (), {}
-
     def __enter__(self) -> Self:
-        marks, (last_marks, saved) = _marks(), GeneratorGuard._latest
+        global _latest
+        marks, (last_marks, saved) = _marks(), _latest
         if marks != last_marks:
             saved = {g: g.save(mark) for g, mark in zip(_WITH_TORCH, marks, strict=False)}
-            GeneratorGuard._latest = marks, saved
+            _latest = marks, saved
         self._marks, self._saved = marks, saved
         self._threads = _limit_torch_to_one_thread() if _TORCH in saved else 1
         self.is_untouched = False
@@ -140,7 +145,7 @@ class GeneratorGuard:
         return True
 
     def is_as_it_began(self) -> bool:
-        """Tell quickly that no generator has been used or imported. False proves nothing."""
+        """Return True only if no generator has been used or imported. It is faster than `moved`."""
         return _marks() == self._marks
 
     def moved(self, *, but: Container[GlobalGenerator] = ()) -> list[GlobalGenerator]:

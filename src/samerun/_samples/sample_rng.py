@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids, SampleSeeds
 from samerun._samples.global_rng import GeneratorGuard, GlobalGenerator, loaded_generators
@@ -28,6 +29,8 @@ class SampleScope:
     It works out the current sample from how far the loop's iterator has got, so the loop itself
     pays nothing for it.
     """
+
+    narrow: NDArray[np.uint32] | None = None  # `seeds.narrow(ids)`, if the caller has it already
 
     def __init__(self, items: list[Any], ids: Ids, seeds: SampleSeeds) -> None:
         self.items: Iterator[Any] = iter(items)
@@ -48,9 +51,9 @@ class SampleScope:
         return self._generator[1]
 
     def seed_first_sample(self) -> None:
-        values = self.seeds.narrow(self.ids[:1])
+        values = self.seeds.narrow(self.ids[:1]).tolist()
         for generator in loaded_generators():
-            generator.seed(values[generator.stream][0])
+            generator.seeder()(values[generator.stream][0])
 
     def __enter__(self) -> None:
         self._outer, _current.scope = _current.scope, self
@@ -114,14 +117,11 @@ class UsedGenerators:
         with scope:
             if self._probed and not self.used:
                 return [function(item) for item in scope.items]
-            seeds = scope.seeds.narrow(scope.ids)
-            results = [] if self._probed else [self._probe(guard, function, scope)]
-            seeders = [(generator.seed, seeds[generator.stream]) for generator in self.used]
-            for row, item in enumerate(scope.items, len(results)):
-                for seed, values in seeders:
-                    seed(values[row])
-                results.append(function(item))
-            return results
+            seeds = scope.seeds.narrow(scope.ids) if scope.narrow is None else scope.narrow
+            first = [] if self._probed else [self._probe(guard, function, scope)]
+            # To yield an item, `zip` advances these, and so seeds the generators for it.
+            seeding = [map(g.seeder(), seeds[g.stream, len(first) :].tolist()) for g in self.used]
+            return first + [function(each[0]) for each in zip(scope.items, *seeding, strict=True)]
 
     def _probe(self, guard: GeneratorGuard, function: Callable[[Any], T], scope: SampleScope) -> T:
         """Run the first sample with all generators seeded. Most transforms then need no retry."""

@@ -96,9 +96,10 @@ class Reader:
         state, source, watch = self._state, self.own_source, self._watch
         assert source is not None
         generators, reuse = state.used_generators, state.reuse_checks[source, None]
-        guard = GeneratorGuard()
+        guard, narrow = GeneratorGuard(), None
 
         def read(row: int) -> list[Batch] | None:
+            nonlocal narrow
             batches = []
             for cut in cuts:
                 ids = steps[row, cut]
@@ -106,6 +107,11 @@ class Reader:
                 if reuse.small_constants:
                     getitem = reuse.watching(getitem)
                 scope = SampleScope(indexes, ids if keys is None else keys[row, cut], seeds)
+                if generators.used:
+                    if narrow is None:  # For all the steps, this costs little more than for one.
+                        flat = (steps if keys is None else keys).ravel()
+                        narrow = seeds.narrow(flat).reshape(-1, *steps.shape)
+                    scope.narrow = narrow[:, row, cut]
                 try:
                     samples = generators.each(guard, getitem, scope)
                 except Exception as error:

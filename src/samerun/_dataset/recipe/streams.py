@@ -101,7 +101,7 @@ class RawItems:
                         generator.set_state(self._states[generator])
                     else:
                         seed = derived_seed("stream", self._seed, self._epoch, generator.stream)
-                        generator.seed(seed & 0xFFFF_FFFF)
+                        generator.seeder()(seed & 0xFFFF_FFFF)
                 items = self._read(count)
                 if not guard.adopt():
                     break

@@ -25,7 +25,7 @@ from samerun._loader.reading.prefetch import Prefetcher
 from samerun._loader.reading.task import ReadTask, Result, RowGroup, StreamItems, run_task
 from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
 from samerun._order.schedule import Chunk, MicroSpan, Schedule, Share, ShareLayout
-from samerun._order.seeds import step_seeds
+from samerun._order.seeds import micro_batch_seed, step_seeds
 from samerun._samples.batches import BatchMaker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
@@ -146,9 +146,8 @@ class StepReader:
         if whole:
             groups = [RowGroup(0, len(ids))]
         elif schedule.micro_batch_size and self.sees_batches:
-            step = range(share.index_in_epoch, share.index_in_epoch + 1)
-            [seeds] = step_seeds(order.seed, share.epoch, step, [index for index, _, _ in spans])
-            groups = [RowGroup(a, b, seed) for (_, a, b), seed in zip(spans, seeds, strict=False)]
+            key = order.seed, share.epoch, share.index_in_epoch
+            groups = [RowGroup(a, b, micro_batch_seed(*key, index)) for index, a, b in spans]
         else:
             groups = [RowGroup(a, b) for _, a, b in spans]
         if share.items is not None:
