@@ -163,7 +163,7 @@ def test_what_a_hybrid_run_writes_and_returns_is_what_a_plain_one_does(tmp_path)
         if shape:
             job.before = lambda step: job.model.head.bias.detach().to_local().add_(rank // 2)
             with pytest.raises(RuntimeError, match=r"drifted.*head\.bias .* rank 2 than on rank 0"):
-                run_loop(job, job.run(tmp_path / "drifting", mesh=mesh), 3)
+                run_loop(job, job.run(tmp_path / "drifting", mesh=mesh), 4)
             with pytest.warns(UserWarning, match=r"different models .* head\.bias"):
                 predict(job.model, rows, job.model)
         return results
