@@ -100,7 +100,7 @@ class _JournalWalker:
         is_equal = (is_equal > 0) & (rows["step"] == theirs["step"])
         is_equal &= rows["loss"].view(np.int64) == theirs["loss"].view(np.int64)
         # The step of the last equal line may have more lines.
-        return int(rows["step"][max(np.append(is_equal, False).argmin() - 1, 0)])
+        return int(rows["step"][max(int(np.append(is_equal, False).argmin()) - 1, 0)])
 
     def move_to(self, number: float) -> list[int]:
         """Move to the first step from `number` on, which is at most one past those read."""

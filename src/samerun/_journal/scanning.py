@@ -27,7 +27,7 @@ POINT = np.dtype([("line", np.int64), ("step", np.int64), ("value", float)])
 DIGESTS = '{}, "data": {}, "gradient": {}'
 """How a line spells its three digests."""
 
-_CACHED_BYTES = 256 << 10  # NumPy is three times as fast on what stays in the processor's cache.
+_CACHED_BYTES = 256 << 10  # NumPy's temporary arrays then stay in the processor's cache.
 _WHOLE = r"(0|[1-9]\d{0,14})"
 # Not "-0", which JSON reads as 0.
 _NUMBER = rf'(0|-?[1-9]\d{{0,14}}|-?{_WHOLE}(\.\d+|(\.\d+)?e[-+]\d\d)|"nan"|"-?inf")'
@@ -77,9 +77,7 @@ def scan(text: bytes) -> Scan:
     first_marks = np.append(0, last_marks + 1)
     columns = _Values(data, marks).columns(lines, first_marks[lines], last_marks[lines])
     others = np.flatnonzero(~is_usual)
-    spans = zip(
-        others.tolist(), offsets[others].tolist(), offsets[others + 1].tolist(), strict=True
-    )
+    spans = np.column_stack([others, offsets[others], offsets[others + 1]]).tolist()
     return Scan(columns, len(is_usual), {line: text[start:stop] for line, start, stop in spans})
 
 
@@ -112,9 +110,8 @@ class _Values:
             # Of the keys that can follow here, no two have the same length and first letter.
             key = marks[at - 1] + 3
             has = (marks[at] - key == len(name) + 1) & (data[key] == ord(name[0]))
-            points += [
-                (name, _rows(POINT, own["line"][has], own["step"][has], self._float(at[has])))
-            ]
+            values = self._float(at[has])
+            points.append((name, _rows(POINT, own["line"][has], own["step"][has], values)))
             at = at + 2 * has
         logged = self._logged(times[~is_step], first[~is_step] + 5, last[~is_step] - 1)
         return Columns(steps, digests, times, points + logged)

@@ -146,14 +146,6 @@ class RunFolder:
         if self.mirror is not None:
             self.mirror.wake()
 
-    def is_taken_over(self) -> bool:
-        """Return whether another run has the folder now. The ranks' next message then raises."""
-        try:
-            self._lock.require_held()
-        except RuntimeError:
-            return True
-        return False
-
     def release(self) -> None:
         self.journal.close()
         if self._lock.is_training:

@@ -89,6 +89,8 @@ def _joined(parts: list[Curve], *, last: bool) -> Curve:
 
 def _one_per_step(steps: Rows, values: Rows, *, last: bool = False) -> Curve:
     """Keep the first of each step's values, or the last."""
+    if (steps[1:] > steps[:-1]).all():
+        return Curve(np.ascontiguousarray(steps), values)
     order = steps.argsort(kind="stable")
     ascending = steps[order]
     gaps = np.diff(ascending, append=-1) if last else np.diff(ascending, prepend=-1)
