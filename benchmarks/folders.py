@@ -9,69 +9,85 @@ modules that it imports, but not `import torch` or building the model. Its peer 
 model and the optimizer from the same checkpoint, afterwards, which verifies nothing.
 """
 
+import itertools
 import json
 import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from measure import Figure
+from pipelines.workloads import scaled, scratch_folder
 
-STEPS = int(1_000_000 * float(os.environ.get("BENCH_SCALE", 1)))
+STEPS = scaled(1_000_000)
 TENSORS = 5_000
 
 
 def figures():
-    with tempfile.TemporaryDirectory() as scratch:
+    yield from journal_figures()
+    for ranks, kind in ((1, "plain"), (2, "FSDP2"), (1, "AdamW")):
+        yield resume_figure(ranks, kind)
+
+
+def journal_figures():
+    with scratch_folder() as scratch:
+        a, b = Path(scratch, "a.jsonl"), Path(scratch, "b.jsonl")
         for name, is_logged in (("a million steps", False), ("the same, 2 values logged", True)):
-            a, b = (write_journal(Path(scratch, str(n)), n, is_logged) for n in (2, 4))
-            peer_s = plain_parse_s(a / "journal.jsonl")
+            write_journals(a, b, is_logged)
+            peer_s = plain_parse_s(a)
             for words, target in ((("show", a), 4.75), (("diff", a, b), 13)):
                 start = time.perf_counter()
                 samerun(*words)
                 elapsed_s = time.perf_counter() - start
                 peer = f"json.loads of each line: {peer_s * (len(words) - 1):.1f} s"
                 yield Figure(f"{words[0]}: {name}", elapsed_s, "s", at_most=target, detail=peer)
-    for ranks, kind, target in ((1, "plain", 3.5), (2, "FSDP2", 3.5), (1, "AdamW", None)):
-        with tempfile.TemporaryDirectory() as folder:
-            for _ in ("train", "resume"):
-                output = samerun("launch", "-n", ranks, __file__, folder, kind)
-        ours_s, peer_s = json.loads(output.splitlines()[-1])
-        what = "parameters with AdamW's state" if kind == "AdamW" else f"tensors, {kind}"
-        work, peer = f"resume on {ranks}: 5,000 {what}", f"dcp.load: {peer_s:.1f} s"
-        yield Figure(work, ours_s, "s", at_most=target, detail=peer)
+
+
+def resume_figure(ranks, kind):
+    with scratch_folder() as folder:
+        for _ in ("train", "resume"):
+            output = samerun("launch", "-n", ranks, __file__, folder, kind)
+    ours_s, peer_s = json.loads(output.splitlines()[-1])
+    what = "parameters and AdamW's state" if kind == "AdamW" else f"tensors, {kind}"
+    work, peer = f"resume on {ranks}: 5,000 {what}", f"dcp.load: {peer_s:.1f} s"
+    return Figure(work, ours_s, "s", at_most=3.5, detail=peer)
 
 
 def samerun(*words):
     return subprocess.check_output([sys.executable, "-m", "samerun", *map(str, words)])
 
 
-def write_journal(folder, ranks, is_logged):
-    """Write the lines that `Run` would, but faster."""
-    folder.mkdir(exist_ok=True)
-    draw, clock = random.Random(0), time.time()
-    with (folder / "journal.jsonl").open("w") as file:
-        for step in range(STEPS):
-            end = f'"time": {clock + step / 7:.3f}}}\n'
-            if step % (STEPS // 10) == 0:
-                file.write(f'{{"event": "start", "format": 1, "at_step": {step}, {end}')
-            digests = f"{draw.getrandbits(192):048x}"
-            loss, norm = 2 + 9 / (step + 1) ** 0.2 + draw.random(), draw.random()
-            file.write(
-                f'{{"step": {step}, "epoch": {step // 50_000}, "loss": {loss}, '
-                f'"world_size": {ranks}, "samples": "{digests[:16]}", "data": "{digests[16:32]}", '
-                f'"gradient": "{digests[32:]}", "learning_rate": {1e-3 * (1 - step / STEPS)}, '
-                f'"gradient_norm": {norm}, {end}'
-            )
-            if is_logged:
-                values = f'{{"accuracy": {draw.random()}, "tokens": {step * 4096.0}}}'
-                file.write(f'{{"step": {step}, "event": "log", "values": {values}, {end}')
-            if step % 1000 == 999:
-                file.write(f'{{"event": "checkpoint", "at_step": {step + 1}, {end}')
-    return folder
+def write_journals(a, b, is_logged):
+    lines = made_up_lines(is_logged)
+    with a.open("w") as first, b.open("w") as second:
+        while text := "".join(itertools.islice(lines, 10_000)):
+            first.write(text)
+            text = text.replace('"world_size": 2', '"world_size": 16')
+            second.write(text.replace('"time": 17', '"time": 18'))
+
+
+def made_up_lines(is_logged):
+    """Yield the lines that `Run` would write, but faster."""
+    draw = random.Random(0)
+    for step in range(STEPS):
+        end = f'"time": {1.79e9 + step / 7:.3f}}}\n'
+        if step % (STEPS // 10) == 0:
+            yield f'{{"event": "start", "format": 1, "at_step": {step}, {end}'
+        digests = f"{draw.getrandbits(192):048x}"
+        loss, norm = 2 + 9 / (step + 1) ** 0.2 + draw.random(), draw.random()
+        yield (
+            f'{{"step": {step}, "epoch": {step // 50_000}, "loss": {loss}, '
+            f'"world_size": 2, "samples": "{digests[:16]}", "data": "{digests[16:32]}", '
+            f'"gradient": "{digests[32:]}", "learning_rate": {1e-3 * (1 - step / STEPS)}, '
+            f'"gradient_norm": {norm}, {end}'
+        )
+        if is_logged:
+            values = f'{{"accuracy": {draw.random()}, "tokens": {step * 4096.0}}}'
+            yield f'{{"step": {step}, "event": "log", "values": {values}, {end}'
+        if step % 1000 == 999:
+            yield f'{{"event": "checkpoint", "at_step": {step + 1}, {end}'
 
 
 def plain_parse_s(path):

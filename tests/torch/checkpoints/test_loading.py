@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from samerun import ResumeError
-from samerun._compat.torch.loading import load_state_dict, load_tensor
+from samerun._compat.torch.loading import load_optimizer, load_state_dict, load_tensor
 from samerun.torch._checkpoints.format import CheckpointReader, finish, write_pieces
 from samerun.torch._tensors.shards import Piece
 
@@ -76,3 +76,23 @@ def test_a_state_loads_with_the_hooks_and_the_errors_of_torch():
     ours.load_state_dict = Mock()
     load_state_dict(ours, state)
     ours.load_state_dict.assert_called_once_with(state)
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_an_optimizer_loads_as_by_torch(has_hook):
+    def make(lr):
+        groups = [
+            {"params": nn.Linear(2, 2).parameters(), "fused": fused} for fused in (None, True)
+        ]
+        return torch.optim.Adam(groups, lr=lr)
+
+    trained, ours, seen = make(0.5), make(0.1), []
+    for parameter in (p for group in trained.param_groups for p in group["params"]):
+        parameter.grad = torch.rand_like(parameter)
+    trained.step()
+    if has_hook:
+        ours.register_load_state_dict_pre_hook(lambda _, state: seen.extend(state["param_groups"]))
+    load_optimizer(ours, state := trained.state_dict())
+    assert seen == state["param_groups"] * has_hook
+    assert ours.state_dict()["param_groups"] == state["param_groups"]
+    torch.testing.assert_close(ours.state_dict()["state"], state["state"], rtol=0, atol=0)

@@ -1,7 +1,7 @@
-"""`torch.load` and `Module.load_state_dict`, for checkpoints of thousands of tensors.
+"""`torch.load` and `load_state_dict`, for checkpoints of thousands of tensors.
 
 The first takes half a millisecond for the smallest tensor, and the second a time that grows with
-the square of a `Sequential`'s length. Each is left to torch in any but the usual case.
+the square of a `Sequential`'s length or a parameter group's. Unusual cases are left to torch.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 from torch.nn.modules import module as modules
+from torch.optim import Optimizer
 
 from samerun._compat import TORCH
 
@@ -91,3 +92,15 @@ def load_state_dict(model: Module, state: Mapping[str, Any]) -> None:
     load(model, own, "")
     if any(keys) or errors:
         model.load_state_dict(state)  # It says what is wrong.
+
+
+def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Do as `optimizer.load_state_dict(state)`, which seeks each tensor's index in its group."""
+    is_stock = getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+    if is_stock and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", True):
+        groups, start = [], 0
+        for group in state["param_groups"]:
+            indices = range(start, start := start + len(group["params"]))
+            groups.append(group | {"params": indices} if group["params"] == [*indices] else group)
+        state = state | {"param_groups": groups}
+    optimizer.load_state_dict(state)

@@ -10,6 +10,7 @@ unpickled.
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import shutil
@@ -184,6 +185,8 @@ class CheckpointReader:
         entry = self._entries[name]
         box = torch.empty(sizes, dtype=entry.properties.dtype, device="cpu")
         for chunk in entry.chunks:  # what one rank wrote
+            if chunk.offsets == offsets and chunk.sizes == sizes and box.numel():
+                return box.copy_(load_tensor(self._bytes(name, offsets), box.dtype))
             sides = zip(offsets, sizes, chunk.offsets, chunk.sizes, strict=True)
             shared = [(max(a, b), min(a + m, b + n)) for a, m, b, n in sides]
             if all(start < stop for start, stop in shared):
@@ -191,24 +194,21 @@ class CheckpointReader:
                 _part(box, offsets, shared).copy_(_part(stored, chunk.offsets, shared))
         return box
 
-    def _bytes(self, name: str, offsets: torch.Size) -> bytearray:
+    def _bytes(self, name: str, offsets: tuple[int, ...]) -> bytearray:
         place = self._places[name, offsets]
-        data = bytearray(place.length)
-        with open(os.path.join(self._path, place.relative_path), "rb") as file:
-            file.seek(place.offset)
-            if file.readinto(data) < place.length:
-                raise ResumeError(f"{file.name} was cut short while it was read. Start again.")
+        data, done = bytearray(place.length), 0
+        with io.FileIO(f"{self._path}/{place.relative_path}") as file:
+            while done < place.length:
+                count = os.preadv(file.fileno(), [memoryview(data)[done:]], place.offset + done)
+                if not count:
+                    raise ResumeError(f"{file.name} was cut short while it was read. Start again.")
+                done += count
         return data
 
 
 def _part(box: torch.Tensor, offsets: Sequence[int], part: list[tuple[int, int]]) -> torch.Tensor:
     """Narrow a box that lies at `offsets` to a start and a stop in each of the tensor's axes."""
-    for axis, (offset, size, (start, stop)) in enumerate(
-        zip(offsets, box.shape, part, strict=True)
-    ):
-        if stop - start != size:
-            box = box.narrow(axis, start - offset, stop - start)
-    return box
+    return box[tuple(slice(a - at, b - at) for at, (a, b) in zip(offsets, part, strict=True))]
 
 
 def _write_item(name: str, piece: Piece) -> WriteItem:

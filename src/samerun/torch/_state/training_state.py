@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from samerun._compat.torch.core import buffers_in, non_persistent_buffers, uncompiled
 from samerun._compat.torch.distributed import fsdp_modules, gradients_to_keep_alive
-from samerun._compat.torch.loading import load_state_dict
+from samerun._compat.torch.loading import load_optimizer, load_state_dict
 from samerun._errors import ResumeError
 from samerun._samples.global_rng import loaded_generators
 from samerun.torch._tensors.plain import overwrite
@@ -50,7 +50,9 @@ class TrainingState:
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.parameters().values())).device
+        self.reshard()
+        first = next(self.model.parameters(), None)
+        return (next(iter(self.parameters().values())) if first is None else first).device
 
     def extra_modules(self) -> dict[str, Module]:
         """Return the extras that are modules, such as a teacher, by their names in a checkpoint."""
@@ -199,7 +201,7 @@ def _load(target: Any, saved: Any) -> None:
         return
     # Loading replaces the groups, but a loop that sets its learning rate may hold the old ones.
     groups = target.param_groups
-    target.load_state_dict(saved)
+    load_optimizer(target, saved)
     uses = Counter(id(value) for group in groups for value in group.values())
     for group, loaded in zip(groups, target.param_groups, strict=True):
         # A tensor that several groups share cannot take a different value for each.

@@ -23,7 +23,7 @@ from samerun.torch._tensors.shards import dimension_names, is_dtensor, local
 
 # A name, strides, and whether the tensor was on an accelerator. Checkpoints store these.
 Reference = tuple[str, tuple[int, ...], bool]
-# Returns the tensor of a name, or None for one that this rank does not need.
+# Returns the tensor of a name in new memory, or None for one that this rank does not need.
 Fetch = Callable[[str], torch.Tensor | None]
 
 
@@ -47,15 +47,15 @@ def pack(state: Mapping[str, object], unnamed: str = "other.tensor") -> Packed:
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: object) -> object:
-            if type(value) is _RemoteTensor:
-                return value.reference
+            if not isinstance(value, torch.Tensor):
+                return value.reference if type(value) is _RemoteTensor else None
             if not is_plain_tensor(value) and not is_dtensor(value):
                 return None
             if id(value) not in known:
                 name = paths.get(id(value), unnamed)
                 if name in tensors:
                     name = f"{name}#{len(tensors)}"
-                tensors[name] = value.detach()
+                tensors[name] = value.detach() if value.requires_grad else value
                 known[id(value)] = value, (name, _strides(value), value.device.type != "cpu")
             return known[id(value)][1]
 
@@ -75,8 +75,11 @@ def unpack(structure: bytes, fetch: Fetch, device: torch.device) -> Any:
             if is_plain_tensor(tensor):
                 # load_state_dict copies into the model, so its tensors can stay on the CPU.
                 target = device if was_on_device and not name.startswith("model.") else "cpu"
-                copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=target)
-                placed[name] = copy.copy_(tensor)
+                if target != "cpu" or tensor.stride() != strides:
+                    copy = torch.empty_strided(
+                        tensor.shape, strides, dtype=tensor.dtype, device=target
+                    )
+                    placed[name] = copy.copy_(tensor)
         return placed[name]
 
     return _load(structure, place)
