@@ -182,7 +182,7 @@ def _add_last_rows(table: pa.Table, found: list[CsvColumn], file: Indexing) -> i
         count = len(rows)
     last = rows[count - 1] if count > 2 else []
     is_called_total = any(map(header.is_value, last)) and any(map(_TOTAL.fullmatch, last))
-    _infer_types(table[: cut + count - is_called_total], found)
+    _infer_types(table[: cut + count - is_called_total], found, cut)
     if is_called_total and _is_total(last, found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")
@@ -197,15 +197,20 @@ def _add_last_rows(table: pa.Table, found: list[CsvColumn], file: Indexing) -> i
     return len(rows) - count
 
 
-def _infer_types(table: pa.Table, found: list[CsvColumn]) -> None:
-    for column, cells in zip(found, _good_rows(table).columns, strict=True):
-        if len(cells):
-            column.add(cells.combine_chunks())
+def _infer_types(table: pa.Table, found: list[CsvColumn], cut: int = 0) -> None:
+    """Pass on the good rows. Commas are judged apart in those before `cut` and after it."""
+    cut = table["reason"][:cut].null_count
+    for column, chunks in zip(found, _good_rows(table).columns, strict=True):
+        if len(chunks):
+            cells = chunks.combine_chunks()
+            is_apart = 0 < cut < len(cells) and values.has_comma(cells)
+            for part in (cells[:cut], cells[cut:]) if is_apart else (cells,):
+                column.add(part)
 
 
 def _good_rows(table: pa.Table) -> pa.Table:
-    is_good = table["reason"].is_null()
-    return (table if pc.all(is_good).as_py() else table.filter(is_good)).drop_columns("reason")
+    reasons, cells = table["reason"], table.drop_columns("reason")
+    return cells if reasons.null_count == len(reasons) else cells.filter(reasons.is_null())
 
 
 def _without_extras(table: pa.Table, layout: CsvLayout, location: str) -> pa.Table:
@@ -215,6 +220,8 @@ def _without_extras(table: pa.Table, layout: CsvLayout, location: str) -> pa.Tab
     if layout.dialect.is_padded:
         table = pa.table([pc.ascii_ltrim(c, " ") for c in table.columns], table.column_names)
     names = layout.names
+    if not _rows_matching(table, [["", *names]], _AROUND_NAMES).any():  # The first cells settle it.
+        return table
     is_extra = _rows_matching(table, [[""]] * len(names), values.SPACES)
     if len(names) == 1:  # In a one-column file, "" is a null and not a blank row.
         is_extra &= values.lengths(table.column(0).combine_chunks()) > 0

@@ -32,23 +32,26 @@ def is_word(cell: str) -> bool:
 
 def value_columns(rows: Sequence[Row]) -> list[int]:
     """Return the indices of the columns that hold mostly numbers, dates or booleans."""
-    positions = []
-    for i, column in enumerate(zip(*rows, strict=True)):
-        cells = [cell for cell in column if cell not in MISSING]
-        if 3 * sum(map(is_value, cells)) > 2 * len(cells):
-            positions.append(i)
-    return positions
+    return [i for i, column in enumerate(zip(*rows, strict=True)) if _has_values(column)]
+
+
+def _has_values(column: Sequence[str]) -> bool:
+    cells = [cell for cell in column if cell not in MISSING]
+    return 3 * sum(map(is_value, cells)) > 2 * len(cells)
 
 
 def is_clear_header(row: Row, below: Sequence[Row]) -> bool:
     """Return whether a row has words above numeric columns, and no numbers except years."""
     has_values = any(is_value(cell) and not _YEAR.fullmatch(cell) for cell in row)
-    return not has_values and any(is_word(row[i]) for i in value_columns(below))
+    columns = enumerate(zip(*below, strict=True))
+    return not has_values and any(_has_values(cells) and is_word(row[i]) for i, cells in columns)
 
 
 def is_header(row: Row, below: Sequence[Row]) -> bool | None:
     """Return whether a table's first row is its header, or None if it could be either."""
     below = [other for other in below if other != row]
+    if not any(map(is_value, row)) and is_clear_header(row, below):
+        return True
     positions = value_columns(below)
     words = sum(is_word(row[i]) for i in positions)
     own = [i for i, cell in enumerate(row) if is_value(cell)]

@@ -241,6 +241,8 @@ def _parse(data: bytes | memoryview, dialect: Dialect, width: int, bad: dict[int
     )
     for plain, escaped in reversed(escapes):
         table = pa.table([pc.replace_substring(c, escaped, plain) for c in table.columns], names)
+    if not bad:
+        return table.append_column("reason", pa.nulls(table.num_rows, pa.large_string()))
     is_bad = np.zeros(table.num_rows, bool)
     is_bad[list(bad)] = True
     return table.append_column("reason", spread(texts(bad.values()), is_bad))

@@ -57,6 +57,9 @@ def texts(cells: Iterable[str]) -> pa.Array:
     return as_binary(b"".join(encoded), offsets, pa.large_string())
 
 
+_MISSING, _BOOLEANS = texts(MISSING), texts(BOOLEANS)
+
+
 def mask(flags: NDArray[np.bool_]) -> pa.Array:
     return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bitmap(flags)])
 
@@ -72,6 +75,10 @@ def _joined(cells: pa.Array) -> bytes:
     return bytes(memoryview(cells.buffers()[2] or b"")[offsets[0] : offsets[-1]])
 
 
+def has_comma(cells: pa.Array) -> bool:
+    return b"," in _joined(cells)
+
+
 def _matches(cells: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(cells, pattern).true_count)
 
@@ -80,7 +87,7 @@ def _present(cells: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
     """Return the cells that are not `MISSING`, trimmed, and a mask of where they were."""
     if _joined(cells).translate(None, b"0123456789-+.,eE"):
         cells = pc.utf8_trim(cells, SPACES)
-        flags = ~view_numbers(pc.is_in(cells, texts(MISSING)))
+        flags = ~view_numbers(pc.is_in(cells, _MISSING))
     else:
         flags = lengths(cells) > 0
     return cells if flags.all() else cells.filter(mask(flags)), flags
@@ -99,7 +106,7 @@ def spread(array: pa.Array, flags: NDArray[np.bool_]) -> pa.Array:
 def _are_booleans(cells: pa.Array) -> bool:
     if lengths(cells).max(initial=0) > len("false"):
         return False
-    return bool(pc.is_in(pc.ascii_lower(cells), texts(BOOLEANS)).true_count == len(cells))
+    return bool(pc.is_in(pc.ascii_lower(cells), _BOOLEANS).true_count == len(cells))
 
 
 def numbers(cells: pa.Array, mark: str, as_floats: bool = False) -> pa.Array | None:
@@ -209,14 +216,14 @@ class CsvColumn:
         self._marks = "".join(self.readings)
         if "," not in self._marks:
             return
-        has_comma = b"," in text
+        has_commas = b"," in text
         if self.example is None and has_marks and (first := _MARK.search(text)):
             offsets = _offsets(cells)
             row = int(offsets.searchsorted(offsets[0] + first.start(), "right")) - 1
             self.example = cells[row].as_py()
-        self.has_comma |= has_comma
-        self.has_bare = self.has_bare or not has_comma or _matches(cells, ",") < len(cells)
-        if has_comma and not self.has_sure_fraction:
+        self.has_comma |= has_commas
+        self.has_bare = self.has_bare or not has_commas or _matches(cells, ",") < len(cells)
+        if has_commas and not self.has_sure_fraction:
             self.has_sure_fraction = _matches(cells, ",0[0-9]|[^0-9,]") > 0
 
     def field(self, mark: str | None) -> pa.Field:
