@@ -68,7 +68,7 @@ class LocalFile(File):
                 data = handle.read(stop - start)
                 status = os.fstat(handle.fileno())
         except OSError as error:
-            raise self._read_error(error) from error
+            raise self.read_error(error) from error
         self.check(status)
         return data
 
@@ -77,7 +77,7 @@ class LocalFile(File):
         try:
             view = map_file(self.location)
         except OSError as error:
-            raise self._read_error(error) from error
+            raise self.read_error(error) from error
         self.check()
         return view
 
@@ -85,11 +85,11 @@ class LocalFile(File):
         try:
             status = status or os.stat(self.location)
         except OSError as error:
-            raise self._read_error(error) from error
+            raise self.read_error(error) from error
         if status.st_size != self.size or version_of(status) != self.version:
             raise self.changed_error()
 
-    def _read_error(self, error: OSError) -> ReadError:
+    def read_error(self, error: OSError) -> ReadError:
         return ReadError(f"Cannot read {self.location}: {error.strerror or error}.")
 
 

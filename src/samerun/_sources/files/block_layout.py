@@ -25,8 +25,8 @@ from samerun._storage.file import BytesLike
 from samerun._storage.trailer import split_trailer, trailer
 
 VERSION = 2
-_PACKED_AT_A_TIME = 1 << 19  # bytes, which stay in the processor's cache while they are filled
-_GATHERED_AT_A_TIME = 2048  # rows, likewise
+_PACKED_AT_A_TIME = 1 << 20  # bytes, which stay in the processor's cache while they are filled
+_GATHERED_AT_A_TIME = 1024  # rows, likewise
 _CACHE_LINE, _ALIGNMENT = 64, 64
 _MOST_FETCHED_AHEAD = 256  # bytes of a row. The processor reads longer ones ahead by itself.
 _WIDEST_BY_ADDRESS = 1 << 14  # NumPy refuses a view of wider rows that spans the address space.
@@ -131,21 +131,19 @@ class BlockLayout:
 
     def gather_packed(self, blocks: list[Loaded], which: Ids, rows: Ids) -> dict[str, Dense]:
         """Return the array columns of row `rows[i]` of `blocks[which[i]]`, for each i."""
-        fields = self._row.fields or {}
-        columns = {name: np.empty(len(rows), fields[name][0]) for name in fields}
-        start = 0
-        for packed in _packed_rows(blocks, which, rows, self.width):
-            stop = min(start + _GATHERED_AT_A_TIME, len(rows))
-            table: NDArray[np.void] = np.ndarray(stop - start, self._row, packed)
+        columns = {name: np.empty(len(rows), self._row[name]) for name in self._row.names or ()}
+        starts = range(0, len(rows), _GATHERED_AT_A_TIME)
+        parts = [slice(start, start + _GATHERED_AT_A_TIME) for start in starts]
+        for part, packed in zip(parts, _packed_rows(blocks, which, rows, parts), strict=True):
+            table: NDArray[np.void] = np.ndarray(len(packed), self._row, packed)
             for name, column in columns.items():
-                column[start:stop] = table[name]
-            start = stop
+                column[part] = table[name]
         return {f.name: Dense(columns[f"v{i}"], columns.get(f"g{i}")) for i, f in self.packed}
 
 
-def _packed_rows(blocks: list[Loaded], which: Ids, rows: Ids, width: int) -> Iterator[NDArray[Any]]:
-    """Yield the rows' bytes, a few at a time. The cost does not grow with the count of blocks."""
-    parts = [slice(at, at + _GATHERED_AT_A_TIME) for at in range(0, len(rows), _GATHERED_AT_A_TIME)]
+def _packed_rows(blocks: list[Loaded], which: Ids, rows: Ids, parts: list[slice]) -> Iterator[Any]:
+    """Yield the bytes of each part's rows. The cost does not grow with the count of blocks."""
+    width = blocks[0].packed.shape[1]
     if len(blocks) == 1 or not width:
         yield from (blocks[0].packed.take(rows[part], 0, mode="clip") for part in parts)
         return
@@ -161,11 +159,12 @@ def _packed_rows(blocks: list[Loaded], which: Ids, rows: Ids, width: int) -> Ite
     records: NDArray[np.void] = np.ndarray(span - width + 1, f"V{width}", memory, strides=(1,))
     offsets = (addresses - lowest.address).take(which) + rows * width
     lines = [*range(0, width - 1, _CACHE_LINE), width - 1] if width <= _MOST_FETCHED_AHEAD else []
-    for part in parts:
+    shifted = [memory[line:] for line in lines]
+    for some in map(offsets.__getitem__, parts):
         # Taking single bytes is a loop so short that many of its cache misses overlap.
-        for line in lines:
-            memory[line:].take(offsets[part], mode="clip")
-        yield records[offsets[part]]
+        for view in shifted:
+            view.take(some, mode="clip")
+        yield records[some]
 
 
 def gather_rest(

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -122,7 +122,7 @@ class Indexing:
     def __init__(
         self, stored: Content, codec: str | None, cache: Cache, limits: Limits, write: Write
     ) -> None:
-        file = stored.file
+        file, self.stored, self.codec = stored.file, stored, codec
         self.location, self.limits, self.line_count = file.location, limits, 0
         self.write = write
         """Adds bytes to the index. Record formats leave that to `add_records`."""
@@ -240,6 +240,13 @@ class IndexedFormat(Format):
     @abstractmethod
     def index(self, file: Indexing) -> Index:
         """Count the rows of a non-empty file and find its columns, in bounded memory."""
+
+    def index_each(self, files: list[Indexing]) -> Iterator[Index]:
+        """Yield `index(file)` for each file, before writing anything for the next.
+
+        A format can override this to share its fixed costs among the small files of a bundle.
+        """
+        return map(self.index, files)
 
     def common_field(self, a: pa.Field, b: pa.Field) -> pa.Field | None:
         """Return the column that holds the values of both, or None if there is none."""

@@ -17,7 +17,7 @@ import json
 import os
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Generic, Self, TypeVar
@@ -45,7 +45,7 @@ from samerun._storage.atomic import replacing
 from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of
 from samerun._storage.content import Content, copy_range, unpack
-from samerun._storage.file import BytesLike, File, LocalFile, ReadError, Stamp, byte_view
+from samerun._storage.file import BytesLike, File, LocalFile, ReadError, Stamp
 from samerun._storage.network_fs import revalidate
 from samerun._storage.paths import is_url, url_in
 from samerun._storage.progress import progress_line
@@ -241,28 +241,26 @@ def _load_shards(
 
 
 def _index_entry(file: File, format: IndexedFormat, cache: Cache) -> CacheEntry:
-    build = functools.partial(_write_index, file, format, cache)
+    def build(write: Write) -> None:
+        next(_write_indexes([file], format, cache, write))
+
     return cache.get_often(_key(file.key, format), build, f"the index of {file.location}")
 
 
 def _bundle_entry(bundle: Bundle, format: IndexedFormat, cache: Cache) -> CacheEntry:
     def build(write: Write) -> None:
-        spans, written, waiting = [], 0, bytearray()
+        spans, start, size = [], 0, 0
 
         def add(data: BytesLike) -> None:
-            nonlocal written
-            waiting.extend(byte_view(data))
-            if len(waiting) > _BUNDLE_BYTES:
-                written += len(waiting)
-                write(bytes(waiting))
-                waiting.clear()
+            nonlocal size
+            write(data)
+            size += memoryview(data).nbytes
 
-        for file in bundle.files:
-            add(bytes(-(written + len(waiting)) % 8))  # An index may be read as an array.
-            start = written + len(waiting)
-            _write_index(file, format, cache, add)
-            spans.append((start, written + len(waiting)))
-        write(waiting + trailer(np.array(spans, "<i8").tobytes()))
+        for _ in _write_indexes(bundle.files, format, cache, add):
+            spans.append((start, size))
+            add(bytes(-size % 8))  # An index may be read as an array.
+            start = size
+        write(trailer(np.array(spans, "<i8").tobytes()))
 
     return cache.get_often(bundle.key, build, f"the index of {bundle.files[0].location}")
 
@@ -273,26 +271,38 @@ def _member(bundle_entry: memoryview, place: int) -> memoryview:
     return indexes[start:stop]
 
 
-def _write_index(file: File, format: IndexedFormat, cache: Cache, write: Write) -> None:
-    """Copy a file's index from `index=`, or else build it."""
-    if format.options.index is not None and (shared := _find_shared(file, format)) is not None:
-        write(shared)
-        return
-    stored = _stored(file, whole=file.is_local and file.size <= _SMALL_FILE_BYTES)
-    codec = format.compression(stored.read(0, HEAD_BYTES))
-    indexing = Indexing(stored, codec, cache, format.options.limits, write)
-    index = format.index(indexing) if indexing.content.size else Index(pa.schema([]), [])
-    summary = {
-        "schema": base64.b64encode(index.schema.serialize()).decode(),
-        "blocks": index.blocks,
-        "details": index.details,
-        "codec": codec,
-        "encoding": indexing.encoding,
-        "size": indexing.content.size,
-        "digest": digest_of_samples(stored.read, file.size),
-        "warnings": indexing.warnings,
-    }
-    write(trailer(json.dumps(summary).encode()))
+def _write_indexes(
+    files: list[File], format: IndexedFormat, cache: Cache, write: Write
+) -> Iterator[None]:
+    """Copy each file's index from `index=`, or else build it. Yield after each."""
+
+    def find_or_start(file: File) -> memoryview | Indexing:
+        if format.options.index is not None and (shared := _find_shared(file, format)) is not None:
+            return shared
+        stored = _stored(file, whole=len(files) > 1)
+        codec = format.compression(stored.read(0, HEAD_BYTES))
+        return Indexing(stored, codec, cache, format.options.limits, write)
+
+    every = list(map(find_or_start, files))
+    indexes = format.index_each([f for f in every if isinstance(f, Indexing) and f.content.size])
+    for file in every:
+        if not isinstance(file, Indexing):
+            write(file)
+            yield
+            continue
+        index = next(indexes) if file.content.size else Index(pa.schema([]), [])
+        summary = {
+            "schema": base64.b64encode(index.schema.serialize()).decode(),
+            "blocks": index.blocks,
+            "details": index.details,
+            "codec": file.codec,
+            "encoding": file.encoding,
+            "size": file.content.size,
+            "digest": digest_of_samples(file.stored.read, file.stored.size),
+            "warnings": file.warnings,
+        }
+        write(trailer(json.dumps(summary).encode()))
+        yield
 
 
 def _key(file_key: str, format: IndexedFormat) -> str:

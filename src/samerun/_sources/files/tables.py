@@ -42,8 +42,8 @@ from samerun._storage.threads import decoding_semaphore
 SEGMENT_BYTES = 32 << 20
 """About how much of a block is in memory at a time, if its format can decode it in parts."""
 _DECODING_BYTES = 640 << 20  # for the large blocks that a process and its workers decode at once
-_GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 8192
-_GATHERED_FROM_A_SEGMENT, _MOST_GATHERED_BYTES = 32 << 10, 8 << 20
+_GATHERED_BYTES, _GATHERED_ROWS = 3 << 19, 1 << 14
+_GATHERED_FROM_A_SEGMENT, _MOST_GATHERED_BYTES = 128 << 10, 8 << 20
 _ROOM_FOR_BUNDLES = 8  # A bundle brings in rows that are not yet due, so all must fit with ease.
 _EVERY_ROW = -1
 
@@ -73,6 +73,12 @@ class TableFormat(IndexedFormat):
 
         Several threads call this at once. Raising `BadRecordError` marks the whole block as bad.
         """
+
+    def decode_together(
+        self, blocks: Iterator[tuple[Block, OpenShard]], schema: pa.Schema
+    ) -> Decoded | None:
+        """Decode a bundle's blocks in one go, if that is faster than `decode`, or return None."""
+        return None
 
     def is_in_place(self, shards: list[Shard]) -> bool:
         """Return whether `decode` only points into a mapped file, so a cache would not help."""
@@ -230,9 +236,16 @@ class TableSource(IndexedSource[TableFormat]):
 
     def _decode(self, number: int) -> Generator[Decoded]:
         """Yield a piece's rows. The numbers of bad rows count from the start of their part."""
-        for shard, block in self._blocks_of(number):
+        blocks, format = self._blocks_of(number), self.shards.format
+        if len(blocks) > 1 and sum(block.size for _, block in blocks) <= SEGMENT_BYTES:
+            files = ((block, self.shards.open(shard)) for shard, block in blocks)
+            together = format.decode_together(files, self.schema)
+            if together and together.table.num_rows == sum(block.rows for _, block in blocks):
+                yield together
+                return
+        for shard, block in blocks:
             file = self.shards.open(shard, mapped=self._is_in_place)
-            decoded, rows = self.shards.format.decode(block, file, self.schema), 0
+            decoded, rows = format.decode(block, file, self.schema), 0
             if isinstance(decoded, Decoded):
                 if (rows := decoded.table.num_rows) == block.rows:
                     yield decoded

@@ -48,6 +48,7 @@ _CHECKSUM_BYTES = 8
 # The bytes in use; then the `host_id` of the last eviction, above a 32-bit count of evictions.
 _LEDGER = struct.Struct("<QQ")
 _RECORD_EVERY_BYTES = 1 << 20
+_LEAST_WRITE_BYTES = 1 << 16
 _RECOUNTS = 16
 _PROTECTED_NS = 600 * 10**9
 _MOST_BUILDS = 4
@@ -209,16 +210,20 @@ class Cache:
             if found := _open(path, is_valid):
                 return found
             with locked(draft, what, remove_after=True) as fd:
-                file, checksum = Appender(self, fd), xxhash.xxh3_64()
+                file, checksum, waiting = Appender(self, fd), xxhash.xxh3_64(), bytearray()
                 file.truncate(0)
 
                 def write(data: BytesLike) -> None:
                     view = byte_view(data)
                     checksum.update(view)
-                    file.append(view)
+                    if len(waiting) + len(view) < _LEAST_WRITE_BYTES:
+                        waiting.extend(view)
+                    else:
+                        file.append(memoryview(bytes(waiting)), view)
+                        waiting.clear()
 
                 build(write)
-                write(checksum.digest())
+                file.append(memoryview(waiting + checksum.digest()))
                 file.record()
                 os.utime(fd, ns=(time.time_ns(), trusted_mtime()))
                 # Another host may have just written and mapped this entry. Over NFS, replacing the
@@ -263,7 +268,8 @@ class Appender:
 
     def truncate(self, size: int) -> None:
         self.size = self._recorded = size
-        os.ftruncate(self._fd, size)
+        if os.fstat(self._fd).st_size != size:  # ext4 flushes a truncated file when it is closed.
+            os.ftruncate(self._fd, size)
         os.lseek(self._fd, size, os.SEEK_SET)
 
     def append(self, *views: memoryview) -> None:

@@ -74,7 +74,15 @@ class Columns:
 _recent: deque[Columns] = deque(maxlen=4)
 
 
-def columns_of(file: pq.ParquetFile) -> Columns:
+class Footer:
+    """Parses a footer, or with `has_rows`, a whole file that only one thread will read."""
+
+    def __init__(self, stored: bytes | memoryview, *, has_rows: bool = False) -> None:
+        self.file, self.has_rows = open_parquet(pa.BufferReader(stored)), has_rows
+        self.columns = _columns_of(self.file)
+
+
+def _columns_of(file: pq.ParquetFile) -> Columns:
     stored, written = file.metadata.schema, file.schema_arrow
     for known in list(_recent):
         if known.stored.equals(stored) and known.written.equals(written):

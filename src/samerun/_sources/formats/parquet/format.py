@@ -12,21 +12,13 @@ import functools
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import types
 
 from samerun._sources.files import schema as schemas
 from samerun._sources.files.conform import as_plain
 from samerun._sources.files.format import BadRecordError, Block, Index, Indexing, OpenShard
 from samerun._sources.files.tables import DecodedInParts, TableFormat
-from samerun._sources.formats.parquet.footer import (
-    DAMAGE,
-    MAGIC,
-    Columns,
-    columns_of,
-    open_parquet,
-    read_footer,
-)
+from samerun._sources.formats.parquet.footer import DAMAGE, MAGIC, Footer, read_footer
 from samerun._sources.formats.parquet.row_groups import RowGroup
 from samerun._sources.formats.parquet.thrift import CHUNK, Chunks, read_chunks
 from samerun._storage.content import Content
@@ -42,15 +34,16 @@ class Parquet(TableFormat):
         return head.startswith(MAGIC)
 
     def index(self, file: Indexing) -> Index:
-        footer = read_footer(file.content, self.options.limits)
+        stored = read_footer(file.content, self.options.limits)
         try:
-            metadata, columns = _parse(footer)
-            chunks = read_chunks(footer[len(MAGIC) :], metadata.num_columns)
+            footer = Footer(stored)
+            metadata, columns = footer.file.metadata, footer.columns
+            chunks = read_chunks(stored[len(MAGIC) :], metadata.num_columns)
             if len(chunks) != metadata.num_row_groups:
                 raise OSError("its row groups cannot be counted")
             wanted = columns.leaves_of(list(filter(self.options.wants, columns.leaves)))
             blocks = [self._block(number, each, wanted, file) for number, each in enumerate(chunks)]
-            fields = self._fields(metadata, columns, chunks, file.content)
+            fields = self._fields(footer, chunks, file.content)
         except ReadError:
             raise
         except DAMAGE as error:
@@ -58,18 +51,20 @@ class Parquet(TableFormat):
                 f"{file.location} has a damaged or unsupported Parquet footer ({error}). "
                 "Write it again, or leave it out."
             ) from None
-        file.write(chunks.tobytes() + footer)
+        file.write(chunks.tobytes() + stored)
         return Index(pa.schema(fields), blocks, {"chunks": chunks.size})
 
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> DecodedInParts:
         chunks = np.frombuffer(file.written, CHUNK, file.shard.details["chunks"])
-        footer = _FooterBytes(file.shard.file.key, file.written[chunks.nbytes :])
-        (metadata, columns), wanted = _parse_once(footer), set(schema.names)
-        if not (names := [name for name in columns.leaves if name in wanted]):
+        content, wanted = file.content, set(schema.names)
+        if content.is_in_memory and len(file.shard.blocks) == 1:
+            footer = Footer(content.view(0, content.size), has_rows=True)
+        else:
+            footer = _parsed(_FooterBytes(file.shard.file.key, file.written[chunks.nbytes :]))
+        if not (names := [name for name in footer.columns.leaves if name in wanted]):
             return DecodedInParts(iter([pa.table({"": pa.nulls(block.rows)})]))
-        own = chunks.reshape(-1, metadata.num_columns)[block.start]
-        group = RowGroup(metadata, columns, block.start, own, names)
-        return group.read(file.content, self.options.limits)
+        own = chunks.reshape(-1, footer.file.metadata.num_columns)[block.start]
+        return RowGroup(footer, block.start, own, names).read(content, self.options.limits)
 
     def _block(self, group: int, chunks: Chunks, wanted: list[int], file: Indexing) -> Block:
         every = chunks.tolist()
@@ -83,10 +78,9 @@ class Parquet(TableFormat):
         file.limits.check_expanded(f"Row group {group} of {file.location}", stored, max(size, rows))
         return Block(rows, group, group + 1, size)
 
-    def _fields(
-        self, metadata: pq.FileMetaData, columns: Columns, chunks: Chunks, file: Content
-    ) -> list[pa.Field]:
+    def _fields(self, footer: Footer, chunks: Chunks, file: Content) -> list[pa.Field]:
         """Return fields that are nullable only where this file may have nulls."""
+        columns = footer.columns
         fields, nulls = list(columns.with_nulls), chunks["nulls"].T.tolist()
         for i, (name, leaves) in enumerate(columns.leaves.items()):
             if not self.options.wants(name):
@@ -103,17 +97,12 @@ class Parquet(TableFormat):
             kind, fields[i] = fields[i].type, columns.without_nulls[i]
             for number, own in enumerate(chunks):
                 with contextlib.suppress(BadRecordError):  # Its rows fail when they are read.
-                    found, group = fields[i], RowGroup(metadata, columns, number, own, [name])
+                    found, group = fields[i], RowGroup(footer, number, own, [name])
                     for table in group.read(file, self.options.limits).tables:
                         observed = schemas.observed_field(field, as_plain(table.column(0), kind))
                         found = schemas.common_field(found, observed)
                     fields[i] = found
         return fields
-
-
-def _parse(footer: bytes) -> tuple[pq.FileMetaData, Columns]:
-    file = open_parquet(pa.BufferReader(footer))
-    return file.metadata, columns_of(file)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,5 +114,5 @@ class _FooterBytes:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse_once(stored: _FooterBytes) -> tuple[pq.FileMetaData, Columns]:
-    return _parse(stored.footer.tobytes())
+def _parsed(stored: _FooterBytes) -> Footer:
+    return Footer(stored.footer.tobytes())

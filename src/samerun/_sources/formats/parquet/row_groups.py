@@ -6,15 +6,15 @@ file was written. The headers of the first pages tell that, and how far a dictio
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from samerun._sources.files.encodings import chunk_bytes
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.tables import SEGMENT_BYTES, DecodedInParts
-from samerun._sources.formats.parquet.footer import DAMAGE, Columns, open_parquet
+from samerun._sources.formats.parquet.footer import DAMAGE, Footer, open_parquet
 from samerun._sources.formats.parquet.thrift import PAGE_HEAD_BYTES, Chunks, read_page
 from samerun._storage.content import CHUNK_BYTES, Content
 from samerun._storage.file import LocalFile, ReadError
@@ -26,19 +26,15 @@ _USUAL_PAGE_BYTES, _LOCAL_READ_BYTES = 1 << 20, 1 << 16
 _MOST_COPIED_PAGES = 64 << 20  # Beyond this, a local file is mapped, which saves a copy of each.
 _LARGE_LIST_BYTES, _FEWEST_ROWS = 4 << 20, 64
 
+_Read = Callable[[int, int], bytes]
+_Tables = Iterator[pa.Table | pa.RecordBatch]
+
 
 class RowGroup:
     """Some columns of one row group. `chunks` has those of all its columns."""
 
-    def __init__(
-        self,
-        metadata: pq.FileMetaData,
-        columns: Columns,
-        number: int,
-        chunks: Chunks,
-        names: list[str],
-    ) -> None:
-        self._metadata, self._columns, self._number, self._names = metadata, columns, number, names
+    def __init__(self, footer: Footer, number: int, chunks: Chunks, names: list[str]) -> None:
+        self._footer, self._number, self._names, columns = footer, number, names, footer.columns
         self._leaves, every = columns.leaves_of(names), chunks.tolist()
         self._chunks = [every[leaf] for leaf in self._leaves]
         self._rows = self._batch_rows = every[0][0]
@@ -46,27 +42,30 @@ class RowGroup:
         self._page_bytes = 0
 
     def read(self, content: Content, limits: Limits) -> DecodedInParts:
+        most = sum(values * size for _, values, _, _, size, _, _ in self._chunks)
+        if self._footer.has_rows and most <= _MOST_AT_ONCE:
+            return DecodedInParts(self._tables(None, 0))
         extents = [(start, stop) for _, _, start, stop, *_ in self._chunks]
-        read_bytes = 0  # a whole chunk
-        if sum(stop - start for start, stop in extents) > _MOST_AT_ONCE:
-            read_bytes = _LOCAL_READ_BYTES if content.file.is_local else CHUNK_BYTES
-            extents = [(start, stop) for start, stop in extents if stop - start <= read_bytes]
-        fetched = _PrefetchedFile(content, [] if content.is_in_memory else extents)
-        is_large = self._plan(fetched, content, limits) > _MOST_AT_ONCE
-        mapped = None
+        is_streamed = sum(stop - start for start, stop in extents) > _MOST_AT_ONCE
+        source: object = None
+        local, read_bytes = None, 0  # Without a size, each chunk is read whole.
         if content.is_in_memory:
-            source, read_bytes = pa.BufferReader(content.view(0, content.size)), 0
-        elif self._page_bytes > _MOST_COPIED_PAGES and isinstance(content.file, LocalFile):
-            source, read_bytes, mapped = pa.BufferReader(content.file.map()), 0, content.file
+            source = pa.BufferReader(content.view(0, content.size))
+        elif isinstance(content.file, LocalFile):
+            local, read_bytes = content.file, _LOCAL_READ_BYTES * is_streamed
         else:
-            source = fetched
+            ahead = [(a, b) for a, b in extents if b - a <= CHUNK_BYTES or not is_streamed]
+            source, read_bytes = _PrefetchedFile(content, ahead), CHUNK_BYTES * is_streamed
+        read = source.read_range if isinstance(source, _PrefetchedFile) else content.read
+        is_large = self._plan(read, content, limits) > _MOST_AT_ONCE
         # A page is held as it is stored, decompressed, and if it is a dictionary, decoded.
         buffer_bytes = 3 * self._page_bytes + 1 if is_large else 0
-        return DecodedInParts(self._tables(source, read_bytes, mapped), buffer_bytes)
+        tables = self._of_local(local, read_bytes) if local else self._tables(source, read_bytes)
+        return DecodedInParts(tables, buffer_bytes)
 
-    def _plan(self, file: _PrefetchedFile, content: Content, limits: Limits) -> int:
+    def _plan(self, read: _Read, content: Content, limits: Limits) -> int:
         """Choose the rows of a batch, and return about how many bytes all the rows take."""
-        allowed, columns = limits.most_expanded(content.file.size), self._columns
+        allowed, columns = limits.most_expanded(content.file.size), self._footer.columns
         total, batch_bytes = 0, SEGMENT_BYTES
         chunks = list(zip(self._leaves, self._chunks, strict=True))
         # Batches end at the footer's count of rows, and so would hide that it is too low.
@@ -75,7 +74,7 @@ class RowGroup:
             page, count = size, 0
             may_expand = repeats and columns.is_text[leaf] and size * values > _MOST_AT_ONCE
             if may_expand or size > chunk_bytes(content):
-                page, count = read_page(file.read_at(start, PAGE_HEAD_BYTES))
+                page, count = read_page(read(start, start + PAGE_HEAD_BYTES))
             self._page_bytes += min(max(page, _USUAL_PAGE_BYTES), size)
             if may_expand:
                 # No value is longer than the dictionary, so this many rows stay within the limit.
@@ -94,32 +93,49 @@ class RowGroup:
             self._batch_rows = min(self._batch_rows, max(self._rows * batch_bytes // total, 1))
         return total
 
-    def _tables(
-        self, source: object, read_bytes: int, mapped: LocalFile | None
-    ) -> Iterator[pa.Table | pa.RecordBatch]:
+    def _of_local(self, file: LocalFile, read_bytes: int) -> _Tables:
+        """Let pyarrow read a file itself, which needs neither the GIL nor a copy in Python."""
+        path, is_mapped = os.fsencode(file.location), self._page_bytes > _MOST_COPIED_PAGES
+        try:
+            file.check()
+            with pa.memory_map(path) if is_mapped else pa.OSFile(path) as source:
+                for table in self._tables(source, 0 if is_mapped else read_bytes):
+                    file.check()
+                    yield table
+                    del table
+                    file.check()  # Reading a map of a truncated file is fatal.
+        except BadRecordError:
+            file.check()
+            raise
+        except ReadError:
+            raise
+        except OSError as error:
+            raise file.read_error(error) from error
+
+    def _tables(self, source: object, read_bytes: int) -> _Tables:
+        """Read from `source`, or if it is None, from the file that the footer has open."""
         group, options = self._number, {"column_indices": self._leaves, "use_threads": False}
         try:
-            reader = open_parquet(
-                source,
-                metadata=self._metadata,
-                read_dictionary=self._as_dictionaries,
-                buffer_size=read_bytes,
-            ).reader
+            file, is_named = self._footer.file, self._footer.columns.are_names_kept
+            if source is not None:
+                buffers = {"read_dictionary": self._as_dictionaries, "buffer_size": read_bytes}
+                file = open_parquet(source, metadata=file.metadata, **buffers)
+            reader = file.reader
             if self._batch_rows < self._rows:
                 tables = reader.iter_batches(self._batch_rows, [group], **options)
             else:
                 tables = [reader.read_row_group(group, **options)]
             for table in tables:
                 table.validate(full=True)
-                yield table if self._columns.are_names_kept else table.rename_columns(self._names)
+                yield table if is_named else table.rename_columns(self._names)
                 del table
-                if mapped:
-                    mapped.check()
         except (ReadError, MemoryError):
             raise
         except DAMAGE as error:
-            if mapped:
-                mapped.check()
+            if getattr(
+                error, "errno", None
+            ):  # The system failed: the file may be sound.
+                raise
             raise BadRecordError(f"its row group, number {group}, is damaged ({error})") from None
 
 
@@ -147,6 +163,6 @@ class _PrefetchedFile:
                 return view[position - start : position - start + size]
         return self._file.read(size)
 
-    def read_at(self, position: int, size: int) -> bytes:
-        self._file.seek(position)
-        return bytes(self.read(size) or b"")
+    def read_range(self, start: int, stop: int) -> bytes:
+        self._file.seek(start)
+        return bytes(self.read(stop - start) or b"")

@@ -73,6 +73,14 @@ class NamedFeature(NamedTuple):
     steps: Ints | None
     """For a feature list, how many steps each row has."""
 
+    def some(self, start: int, stop: int) -> NamedFeature:
+        """Return where it occurs in a range of the rows, which are numbered anew from 0."""
+        a, b = self.rows.searchsorted((start, stop)).tolist()
+        if self.steps is None:
+            return NamedFeature(self.rows[a:b] - start, self.features, self.which[a:b], None)
+        which = self.which[self.steps[:a].sum() : self.steps[:b].sum()]
+        return NamedFeature(self.rows[a:b] - start, self.features, which, self.steps[a:b])
+
 
 class Examples(NamedTuple):
     rows: int
@@ -80,6 +88,14 @@ class Examples(NamedTuple):
     feature_lists: dict[str, NamedFeature]
     bad: dict[int, str]
     """Why some rows are bad. They have no features."""
+
+    def some(self, start: int, stop: int) -> Examples:
+        """Return a range of the rows, none of which is bad."""
+        features, lists = (
+            {name: own for name, each in named.items() if len((own := each.some(start, stop)).rows)}
+            for named in (self.features, self.feature_lists)
+        )
+        return Examples(stop - start, features, lists, {})
 
 
 def examples_of(run: FrameRun, limits: Limits) -> Examples:

@@ -7,6 +7,8 @@ span is its whole frame, so both checksums are checked again whenever it is deco
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +19,9 @@ from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.schema import common_saved_field, is_saved
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
-from samerun._sources.files.tables import Decoded, TableFormat, TableSource
+from samerun._sources.files.tables import SEGMENT_BYTES, Decoded, TableFormat, TableSource
 from samerun._sources.formats.tfrecord import columns, examples, framing, wire
+from samerun._storage.content import Content
 
 # From this mean size on, records are mostly images, so cached blocks would only duplicate them.
 LARGE_RECORD_BYTES = 16 << 10
@@ -78,13 +81,35 @@ class TfRecord(RecordFormat, TableFormat):
         return framing.is_header(head)
 
     def index(self, file: Indexing) -> Index:
+        limits = self.options.limits
+        runs = framing.find_runs(file.content, limits)
+        return self._index(file, ((run.offsets, examples.examples_of(run, limits)) for run in runs))
+
+    def index_each(self, files: list[Indexing]) -> Iterator[Index]:
+        """Parse small files as one, unless a frame is damaged or does not end with its file."""
+        limits, bounds = self.options.limits, np.cumsum([0, *(f.content.size for f in files)])
+        if len(files) > 1 and bounds[-1] <= SEGMENT_BYTES:
+            data = b"".join(file.content.view(0, file.content.size) for file in files)
+            offsets = (
+                framing.valid_offsets(memoryview(data)) if framing.is_header(data) else bounds[:1]
+            )
+            if np.isin(bounds, offsets).all():
+                found = examples.read_examples(np.frombuffer(data, np.uint8), offsets, limits)
+                if not found.bad:
+                    rows = pairwise(offsets.searchsorted(bounds).tolist())
+                    for file, (first, stop) in zip(files, rows, strict=True):
+                        own = offsets[first : stop + 1] - offsets[first]
+                        yield self._index(file, [(own, found.some(first, stop))])
+                    return
+        yield from map(self.index, files)
+
+    def _index(self, file: Indexing, runs: Iterable[tuple[wire.Ints, examples.Examples]]) -> Index:
         limits, size = self.options.limits, file.content.size
         noted = columns.noted_schema(file.content, limits)
         wants = self.options.wants if noted is None else lambda name: True
         builder, first_fault = columns.SchemaBuilder(file.location, wants), None
-        for run in framing.find_runs(file.content, limits):
-            file.add_records(run.offsets[:-1], run.offsets[1:])
-            found = examples.examples_of(run, limits)
+        for offsets, found in runs:
+            file.add_records(offsets[:-1], offsets[1:])
             builder.add(found)
             if found.bad and not first_fault:
                 first_fault = found.bad[min(found.bad)]
@@ -107,13 +132,30 @@ class TfRecord(RecordFormat, TableFormat):
         return columns.to_batch(found, schema)
 
     def decode(self, block: Block, file: OpenShard, schema: pa.Schema) -> Decoded:
-        starts = file.spans()[:, 0]
-        first = bisect.bisect_left(starts, block.start)
-        offsets = np.append(starts[first : first + block.rows], block.stop)
+        return self._decode(file.content, _offsets_of(block, file), schema)
+
+    def decode_together(
+        self, blocks: Iterator[tuple[Block, OpenShard]], schema: pa.Schema
+    ) -> Decoded:
+        views, sizes = [], []
+        for block, file in blocks:
+            views.append(file.content.view(block.start, block.stop))
+            sizes.append(np.diff(_offsets_of(block, file)))
+        content = Content(file.content.file, memoryview(b"".join(views)))
+        return self._decode(content, wire.offsets_of(np.concatenate(sizes)), schema)
+
+    def _decode(self, content: Content, offsets: wire.Ints, schema: pa.Schema) -> Decoded:
         batches, bad, rows = [], dict[int, str](), 0
-        for run in framing.read_runs(file.content, offsets, self.options.limits):
+        for run in framing.read_runs(content, offsets, self.options.limits):
             found = examples.examples_of(run, self.options.limits)
             batches.append(columns.to_batch(found, schema))
             bad |= {rows + row: reason for row, reason in found.bad.items()}
             rows += found.rows
         return Decoded(pa.Table.from_batches(batches), bad)
+
+
+def _offsets_of(block: Block, file: OpenShard) -> wire.Ints:
+    """Return where each of a block's frames starts, and where the last stops."""
+    starts = file.spans()[:, 0]
+    first = bisect.bisect_left(starts, block.start)
+    return np.append(starts[first : first + block.rows], block.stop)

@@ -61,7 +61,7 @@ def find_runs(content: Content, limits: Limits) -> Iterator[FrameRun]:
         header, most = content.read(at, at + HEADER.size), min(RUN_BYTES, content.size - at)
         if is_header(header) and HEADER.unpack(header)[0] + FRAME_BYTES <= most:
             chunk = content.view(at, at + RUN_BYTES)
-            offsets = _valid_offsets(chunk)
+            offsets = valid_offsets(chunk)
             run = FrameRun(offsets + at, np.frombuffer(chunk, np.uint8, offsets[-1]))
         else:
             stop = _stop_of_lone_frame(content, at, row, limits)
@@ -85,7 +85,7 @@ def _read(content: Content, offsets: Ints, limits: Limits) -> FrameRun:
     return FrameRun(offsets, np.frombuffer(data, np.uint8))
 
 
-def _valid_offsets(chunk: memoryview) -> Ints:
+def valid_offsets(chunk: memoryview) -> Ints:
     """Return the frames at the start of a chunk that are whole and have a valid length."""
     length_at, last = struct.Struct("<Q").unpack_from, len(chunk) - HEADER.size
     at, starts = 0, []
