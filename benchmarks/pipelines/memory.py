@@ -1,14 +1,21 @@
-"""Indexing and one shuffled epoch in a new process: with ten times the data, and in 10,000 shards.
+"""Indexing and `for batch in loader`, shuffled, in a new process with an empty cache.
 
-Private memory is the peak of the whole process's `RssAnon`, sampled from outside. Pages of mapped
-files are shown apart: processes share them, and the kernel takes them back when it needs room.
+One epoch is read of the data and of ten times as much, and the first batches of a Parquet file with
+four row groups of 250 MB, by which all four are decoded.
+
+Private memory is the peak of `RssAnon`, summed over the process and its workers and sampled from
+outside. Pages of mapped files are shown apart: processes share them, and the kernel takes them back
+when it needs room.
 """
 
+import contextlib
 import importlib
 import os
 import shutil
 import time
+from collections import Counter, deque
 from concurrent.futures import wait
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +24,7 @@ from pipelines import workloads
 
 FORMATS = {"parquet": "Parquet", "jsonl": "JSON Lines", "tfrecord": "TFRecord"}
 COPIES, MOST_GROWTH = 10, 1.25
-MANY_SHARDS, ROWS_IN_EACH, MOST_DESCRIPTORS = workloads.scaled(10_000, at_least=200), 20, 64
+GROUP_BYTES, MOST_MB = workloads.scaled(250_000_000), 1000
 
 
 class Usage(NamedTuple):
@@ -30,8 +37,8 @@ def figures():
     for format, name in FORMATS.items():
         suite, write = importlib.import_module(f"pipelines.{format}"), getattr(workloads, format)
         yield from growth(name, workloads.written(write, suite.ROWS), suite.ROWS, suite.BATCH)
-        rows = MANY_SHARDS * ROWS_IN_EACH
-        yield from many_shards(name, workloads.written(write, rows, MANY_SHARDS), rows, suite.BATCH)
+    for kind in ("numbers", "text", "binary"):
+        yield from large_groups(kind)
 
 
 def growth(name, folder, rows, batch_size):
@@ -50,20 +57,21 @@ def growth(name, folder, rows, batch_size):
     yield Figure(work, peaks[1] / peaks[0], "x", at_most=MOST_GROWTH)
 
 
-def many_shards(name, folder, rows, batch_size):
-    peak, (first, later) = watch(folder, rows, batch_size, epochs=2)
-    work = f"{name}, {MANY_SHARDS:,} shards"
-    detail = f"{ROWS_IN_EACH} rows in each; {peak.private_mb:.0f} MB private"
-    yield Figure(f"{work}: first epoch", first / 1e3, "k/s", detail=detail)
-    yield Figure(f"{work}: later epoch", later / 1e3, "k/s")
-    yield Figure(f"{work}: open descriptors", peak.descriptors, "", at_most=MOST_DESCRIPTORS)
+def large_groups(kind):
+    with workloads.scratch_folder() as folder:
+        with new_process() as process:
+            process.submit(workloads.row_groups, f"{folder}/part-0", kind, GROUP_BYTES).result()
+        for workers in (0, 2):
+            peak, _ = watch(folder, None, 32, epochs=1, workers=workers)
+            work = f"Parquet, 4 large row groups of {kind}, {workers} workers"
+            yield Figure(work, peak.private_mb, "MB", at_most=MOST_MB, detail="private memory")
 
 
-def watch(folder, rows, batch_size, epochs):
+def watch(folder, rows, batch_size, epochs, workers=0):
     """Return the peaks of a new process that reads with an empty cache, and each epoch's rate."""
     with workloads.scratch_folder() as cache, new_process() as process:
         pid = process.submit(os.getpid).result()
-        reading = process.submit(read, folder, cache, rows, batch_size, epochs)
+        reading = process.submit(read, folder, cache, rows, batch_size, epochs, workers)
         peak = usage_of(pid)
         while not wait([reading], timeout=0.005).done:
             peak = Usage(*map(max, peak, usage_of(pid)))
@@ -71,24 +79,34 @@ def watch(folder, rows, batch_size, epochs):
 
 
 def usage_of(pid):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    mb = {w[0]: int(w[1]) * 1024 / 1e6 for w in map(str.split, lines) if w[0].startswith("Rss")}
-    return Usage(
-        mb["RssAnon:"], mb["RssFile:"] + mb["RssShmem:"], len(os.listdir(f"/proc/{pid}/fd"))
-    )
+    """Return the usage of a process and its descendants, which may end at any time."""
+    try:
+        words = map(str.split, Path(f"/proc/{pid}/status").read_text().splitlines())
+        mb = Counter({w[0]: int(w[1]) * 1024 / 1e6 for w in words if w[0].startswith("Rss")})
+        descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+        children = " ".join(map(Path.read_text, Path(f"/proc/{pid}/task").glob("*/children")))
+    except (FileNotFoundError, ProcessLookupError):
+        return Usage(0, 0, 0)
+    own = mb["RssAnon:"], mb["RssFile:"] + mb["RssShmem:"], descriptors
+    return Usage(*map(sum, zip(own, *map(usage_of, children.split()), strict=True)))
 
 
-def read(folder, cache, rows, batch_size, epochs):
+def read(folder, cache, rows, batch_size, epochs, workers):
+    """Return each epoch's rate. Without a count of `rows`, read a few batches only."""
     import samerun as sr
     from samerun._sources.formats import FORMATS
 
     # Imports are off the clock, and samerun leaves these until it opens files.
     format = next(Path(folder).rglob("part-*")).suffix[1:]
     importlib.import_module("samerun._sources.opening")
-    FORMATS[format].load()
+    FORMATS["webdataset" if format == "tar" else format].load()
     os.environ["SAMERUN_CACHE_DIR"] = cache
     rates, start = [], time.perf_counter()
-    loader = sr.Loader(sr.read(folder), global_batch_size=batch_size, shuffle=True)
+    loader = sr.Loader(sr.read(folder), global_batch_size=batch_size, shuffle=True, workers=workers)
+    if rows is None:
+        with contextlib.closing(loader):
+            deque(islice(loader, 32), maxlen=0)
+        return []
     for _ in range(epochs):
         delivered = sum(len(next(iter(batch.values()))) for batch in loader)
         if delivered != rows:

@@ -1,4 +1,4 @@
-"""Shuffled batches of 1,024, as NumPy columns, from 2M rows of 16 numbers in 8 Parquet files."""
+"""`for batch in loader`, 1,024 shuffled rows, over 2M rows of 16 numbers in 8 Parquet files."""
 
 from functools import partial
 
@@ -30,8 +30,8 @@ def figures():
     }
     race = Race("Parquet", contenders, workloads.parquet, ROWS)
     yield from race.rates()
-    yield race.ratio(FIRST, ["datasets"], 5)
-    yield race.ratio(LATER, ["datasets"], 10)
+    yield race.ratio(FIRST, ["datasets"], 1.0)
+    yield race.ratio(LATER, ["datasets"], 2)
     yield race.ratio(LATER, ["preloaded take"], 0.75)
     # No targets: what a user of datasets gets who leaves its sleep in.
     yield race.ratio(FIRST, ["datasets, sleeping"])

@@ -66,6 +66,50 @@ def parquet(stem, ids):
     pq.write_table(pa.table(columns), f"{stem}.parquet", 65_536, compression="snappy")
 
 
+def row_groups(stem, kind, size):
+    """Four groups of `size` random bytes: 31 numbers a row, 1 kB of text, or 250 kB of binary."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    random, width = (
+        np.random.default_rng(0),
+        {"numbers": 248, "text": 1000, "binary": 250_000}[kind],
+    )
+    rows = max(size // width, 32)
+    if kind == "numbers":
+        columns = {f"x{i}": random.random(rows) for i in range(31)}
+    else:
+        low, high, type = (97, 123, pa.string()) if kind == "text" else (0, 256, pa.binary())
+        parts = (
+            np.arange(rows + 1, dtype="i4") * width,
+            random.integers(low, high, rows * width, "u1"),
+        )
+        columns = {kind: pa.Array.from_buffers(type, rows, [None, *map(pa.py_buffer, parts)])}
+    table = pa.table({"id": np.arange(rows), **columns})
+    with pq.ParquetWriter(f"{stem}.parquet", table.schema) as writer:
+        for _ in range(4):
+            writer.write_table(table, rows)
+
+
+def csv(stem, ids):
+    lines = (f"{number},{number % 10},{number / 7:.4f},some text {number}\n" for number in ids)
+    Path(f"{stem}.csv").write_text("id,label,x,text\n" + "".join(lines))
+
+
+def tar(stem, ids):
+    """A class and a short text for each row."""
+    with tarfile.open(f"{stem}.tar", "w") as archive:
+        for number in ids.tolist():
+            _add_members(archive, number, cls=b"%d" % number, txt=b"some text %d" % number)
+
+
+def _add_members(archive, number, **contents):
+    for suffix, content in contents.items():
+        member = tarfile.TarInfo(f"{number:07}.{suffix}")
+        member.size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+
+
 def jsonl(stem, ids):
     """Lines of about 500 bytes: an id, a label, and text with a few escapes and accents."""
     import json
@@ -105,13 +149,13 @@ def jpeg(stem, ids):
     import tensorflow as tf
 
     (loose := stem.parent / "loose").mkdir(exist_ok=True)
-    with tarfile.open(f"{stem}.tar", "w") as tar, tf.io.TFRecordWriter(f"{stem}.tfrecord") as tfr:
+    with (
+        tarfile.open(f"{stem}.tar", "w") as archive,
+        tf.io.TFRecordWriter(f"{stem}.tfrecord") as tfr,
+    ):
         for number, image in zip(ids.tolist(), _photos(ids), strict=True):
             (loose / f"{number:07}.jpg").write_bytes(image)
-            for suffix, content in (("cls", b"%d" % number), ("jpg", image)):
-                member = tarfile.TarInfo(f"{number:07}.{suffix}")
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
+            _add_members(archive, number, cls=b"%d" % number, jpg=image)
             example = tf.train.Example()
             example.features.feature["jpg"].bytes_list.value.append(image)
             example.features.feature["cls"].int64_list.value.append(number)

@@ -8,6 +8,7 @@ is never in memory whole. A JSON trailer says where each part lies, and why any 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from samerun._storage.file import BytesLike
 from samerun._storage.trailer import split_trailer, trailer
 
 VERSION = 2
-_PACKED_AT_A_TIME = 1 << 20  # bytes, which stay in the processor's cache while they are filled
+_PACKED_AT_A_TIME = 1 << 18  # bytes, which stay in the processor's cache while they are filled
 _GATHERED_AT_A_TIME = 1024  # rows, likewise
 _CACHE_LINE, _ALIGNMENT = 64, 64
 _MOST_FETCHED_AHEAD = 256  # bytes of a row. The processor reads longer ones ahead by itself.
@@ -101,20 +102,20 @@ class BlockLayout:
             return
         rows, arrays, _ = segment
         at_a_time = max(_PACKED_AT_A_TIME // self.width, min(len(self.packed), 1024), 1)
-        whole = [(i, field) for i, field in self.packed if not arrays[i].null_count]
-        views = {i: view_numbers(arrays[i], field) for i, field in whole}
         buffer = np.zeros((min(at_a_time, rows), self.width), np.uint8)
+        table: NDArray[np.void] = np.ndarray(len(buffer), self._row, buffer)
+        with_gaps = [(i, field) for i, field in self.packed if arrays[i].null_count]
+        whole = [(i, field) for i, field in self.packed if not arrays[i].null_count]
+        copies = [(table[f"v{i}"], view_numbers(arrays[i], field)) for i, field in whole]
         for start in range(0, rows, at_a_time):
-            packed = buffer[: min(at_a_time, rows - start)]
-            table: NDArray[np.void] = np.ndarray(len(packed), self._row, packed)
-            for i, field in self.packed:
-                if i in views:
-                    table[f"v{i}"] = views[i][start : start + len(packed)]
-                    continue
-                table[f"v{i}"], nulls = to_dense(arrays[i].slice(start, len(packed)), field)
+            count = min(at_a_time, rows - start)
+            for column, numbers in copies:
+                column[:count] = numbers[start : start + count]
+            for i, field in with_gaps:
+                table[f"v{i}"][:count], nulls = to_dense(arrays[i].slice(start, count), field)
                 if field.nullable:
-                    table[f"g{i}"] = False if nulls is None else nulls
-            yield packed
+                    table[f"g{i}"][:count] = False if nulls is None else nulls
+            yield buffer[:count]
 
     def read(self, entry: memoryview, first_id: int) -> Loaded:
         data, summary = split_trailer(entry)
@@ -158,8 +159,9 @@ def _packed_rows(blocks: list[Loaded], which: Ids, rows: Ids, parts: list[slice]
     memory = as_strided(lowest.packed, (span,), (1,), writeable=False)
     records: NDArray[np.void] = np.ndarray(span - width + 1, f"V{width}", memory, strides=(1,))
     offsets = (addresses - lowest.address).take(which) + rows * width
-    lines = [*range(0, width - 1, _CACHE_LINE), width - 1] if width <= _MOST_FETCHED_AHEAD else []
-    shifted = [memory[line:] for line in lines]
+    # A byte in each cache line that a row can touch.
+    lines = [*range(0, width - math.gcd(width, _CACHE_LINE), _CACHE_LINE), width - 1]
+    shifted = [memory[line:] for line in lines] if width <= _MOST_FETCHED_AHEAD else []
     for some in map(offsets.__getitem__, parts):
         # Taking single bytes is a loop so short that many of its cache misses overlap.
         for view in shifted:

@@ -228,7 +228,7 @@ class PieceFinder:
         later = (ids >= boundaries[1:].take(pieces)).nonzero()[0]
         pieces[later] = boundaries.searchsorted(ids[later], "right") - 1
         is_used = np.zeros(len(boundaries) - 1, bool)
-        is_used[pieces] = True
+        is_used[pieces if len(ids) else 0] = True
         numbers, rows = is_used.nonzero()[0], ids - boundaries.take(pieces)
         if len(numbers) == len(is_used):
             return numbers.tolist(), pieces, rows

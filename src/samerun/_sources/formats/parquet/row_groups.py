@@ -132,9 +132,7 @@ class RowGroup:
         except (ReadError, MemoryError):
             raise
         except DAMAGE as error:
-            if getattr(
-                error, "errno", None
-            ):  # The system failed: the file may be sound.
+            if getattr(error, "errno", None):  # The system failed: the file may be sound.
                 raise
             raise BadRecordError(f"its row group, number {group}, is damaged ({error})") from None
 
