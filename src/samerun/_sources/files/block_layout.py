@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +26,8 @@ from samerun._storage.file import BytesLike
 from samerun._storage.trailer import split_trailer, trailer
 
 VERSION = 2
-_PACKED_AT_A_TIME = 1 << 18  # bytes, which stay in the processor's cache while they are filled
-_GATHERED_AT_A_TIME = 1024  # rows, likewise
+_PACKED_AT_A_TIME = 1 << 20  # bytes. With fewer, threads that pack wait longer for the GIL.
+_GATHERED_AT_A_TIME = 512  # rows, which stay in the CPU's cache until they are unpacked
 _CACHE_LINE, _ALIGNMENT = 64, 64
 _MOST_FETCHED_AHEAD = 256  # bytes of a row. The processor reads longer ones ahead by itself.
 _WIDEST_BY_ADDRESS = 1 << 14  # NumPy refuses a view of wider rows that spans the address space.
@@ -64,6 +64,12 @@ class BlockLayout:
         nulls = [(f"g{i}", bool) for i, f in enumerate(schema) if specs[i] and f.nullable]
         self._row = np.dtype([*parts, *nulls], align=True)
         self.width = self._row.itemsize
+        self._spans = []
+        """Adjacent fields of one type, copied in one call: the type, their names and their place."""
+        fields = self._row.fields or {}
+        for kind, run in groupby(fields, lambda name: fields[name][0]):
+            names, strides = list(run), np.empty((1, 1), kind).strides[1:]
+            self._spans.append((kind, names, (fields[names[0]][1], (self.width, *strides))))
         self.packed = [(i, field) for i, field in enumerate(schema) if specs[i]]
         self._others = [i for i, spec in enumerate(specs) if not spec]
         self.rest = pa.schema(map(schema.field, self._others))
@@ -132,13 +138,20 @@ class BlockLayout:
 
     def gather_packed(self, blocks: list[Loaded], which: Ids, rows: Ids) -> dict[str, Dense]:
         """Return the array columns of row `rows[i]` of `blocks[which[i]]`, for each i."""
-        columns = {name: np.empty(len(rows), self._row[name]) for name in self._row.names or ()}
+        columns, copies = {}, []
+        padded = len(rows) + -len(rows) % _ALIGNMENT  # Each column is aligned as a new array is.
+        for kind, names, within in self._spans:
+            out = np.empty((len(names), padded if len(names) > 1 else len(rows)), kind)[
+                :, : len(rows)
+            ]
+            columns.update(zip(names, out, strict=True))
+            copies.append((out, within, (len(names), *kind.shape)))
         starts = range(0, len(rows), _GATHERED_AT_A_TIME)
         parts = [slice(start, start + _GATHERED_AT_A_TIME) for start in starts]
         for part, packed in zip(parts, _packed_rows(blocks, which, rows, parts), strict=True):
-            table: NDArray[np.void] = np.ndarray(len(packed), self._row, packed)
-            for name, column in columns.items():
-                column[part] = table[name]
+            for out, within, shape in copies:
+                values = np.ndarray((len(packed), *shape), out.dtype, packed, *within)
+                out[:, part] = values.swapaxes(0, 1)
         return {f.name: Dense(columns[f"v{i}"], columns.get(f"g{i}")) for i, f in self.packed}
 
 

@@ -45,7 +45,7 @@ from samerun._storage.atomic import replacing
 from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import Cache, CacheEntry, Write, key_of
 from samerun._storage.content import Content, copy_range, unpack
-from samerun._storage.file import BytesLike, File, LocalFile, ReadError, Stamp
+from samerun._storage.file import BytesLike, File, LocalFile, ReadError, Stamp, byte_view
 from samerun._storage.network_fs import revalidate
 from samerun._storage.paths import is_url, url_in
 from samerun._storage.progress import progress_line
@@ -254,7 +254,7 @@ def _bundle_entry(bundle: Bundle, format: IndexedFormat, cache: Cache) -> CacheE
         def add(data: BytesLike) -> None:
             nonlocal size
             write(data)
-            size += memoryview(data).nbytes
+            size += len(byte_view(data))
 
         for _ in _write_indexes(bundle.files, format, cache, add):
             spans.append((start, size))
