@@ -26,7 +26,7 @@ from samerun._storage.file import BytesLike
 from samerun._storage.trailer import split_trailer, trailer
 
 VERSION = 2
-_PACKED_AT_A_TIME = 1 << 20  # bytes. With fewer, threads that pack wait longer for the GIL.
+_PACKED_AT_A_TIME = 1 << 21  # bytes. With fewer, threads that pack wait longer for the GIL.
 _GATHERED_AT_A_TIME = 512  # rows, which stay in the CPU's cache until they are unpacked
 _CACHE_LINE, _ALIGNMENT = 64, 64
 _MOST_FETCHED_AHEAD = 256  # bytes of a row. The processor reads longer ones ahead by itself.
@@ -65,7 +65,7 @@ class BlockLayout:
         self._row = np.dtype([*parts, *nulls], align=True)
         self.width = self._row.itemsize
         self._spans = []
-        """Adjacent fields of one type, copied in one call: the type, their names and their place."""
+        """Adjacent fields of one type, copied in one call: the type, their names, their place."""
         fields = self._row.fields or {}
         for kind, run in groupby(fields, lambda name: fields[name][0]):
             names, strides = list(run), np.empty((1, 1), kind).strides[1:]
@@ -109,18 +109,24 @@ class BlockLayout:
         rows, arrays, _ = segment
         at_a_time = max(_PACKED_AT_A_TIME // self.width, min(len(self.packed), 1024), 1)
         buffer = np.zeros((min(at_a_time, rows), self.width), np.uint8)
-        table: NDArray[np.void] = np.ndarray(len(buffer), self._row, buffer)
-        with_gaps = [(i, field) for i, field in self.packed if arrays[i].null_count]
-        whole = [(i, field) for i, field in self.packed if not arrays[i].null_count]
-        copies = [(table[f"v{i}"], view_numbers(arrays[i], field)) for i, field in whole]
+        columns: dict[str, Any] = {}
+        for i, field in self.packed:
+            if arrays[i].null_count:
+                columns[f"v{i}"], columns[f"g{i}"] = to_dense(arrays[i], field)
+            else:
+                columns[f"v{i}"] = view_numbers(arrays[i], field)
+        no_nulls = np.zeros(rows, bool)
         for start in range(0, rows, at_a_time):
             count = min(at_a_time, rows - start)
-            for column, numbers in copies:
-                column[:count] = numbers[start : start + count]
-            for i, field in with_gaps:
-                table[f"v{i}"][:count], nulls = to_dense(arrays[i].slice(start, count), field)
-                if field.nullable:
-                    table[f"g{i}"][:count] = False if nulls is None else nulls
+            for kind, names, within in self._spans:
+                values = [columns.get(name, no_nulls)[start : start + count] for name in names]
+                out = np.ndarray((count, len(names), *kind.shape), kind.base, buffer, *within)
+                if len(names) == 1:
+                    out[:, 0] = values[0]
+                    continue
+                # Columns that lie a power of two apart would share one set of the CPU's cache.
+                stacked = np.empty((len(names), count + 16), kind)[:, :count]
+                out[...] = np.stack(values, out=stacked).swapaxes(0, 1)
             yield buffer[:count]
 
     def read(self, entry: memoryview, first_id: int) -> Loaded:
