@@ -124,11 +124,14 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
         count = len(set(roles_of(topology.mesh)) - {"tp"})
         if not any(_fsdp_dimensions(p.sharded) == count for g in groups for p in g.parameters):
             raise unknown_dimensions(topology.mesh)
-    for name, parameter in state.all_parameters().items():
-        if is_dtensor(parameter):
-            problem = _sharding_problem(parameter, topology, id(parameter) in under_fsdp)
-            if problem is not None:
-                raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {problem}")
+    first_of_kind: dict[object, tuple[str, DTensor]] = {}
+    for name, p in state.all_parameters().items():
+        if is_dtensor(p):
+            sharding = id(p.device_mesh), p.placements, id(p) in under_fsdp
+            first_of_kind.setdefault((sharding, p.dtype, p.shape, local(p).shape), (name, p))
+    for name, parameter in first_of_kind.values():
+        if problem := _sharding_problem(parameter, topology, id(parameter) in under_fsdp):
+            raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {problem}")
     for group in groups:
         if group.is_offloaded:
             raise ValueError("Run cannot sum gradients that FSDP offloads. Drop offload_policy=.")

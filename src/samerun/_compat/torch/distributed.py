@@ -61,12 +61,10 @@ def check_checkpoints() -> None:
     """Refuse a release in which the first checkpoint would fail. The imports take some time."""
     names = (
         "default_planner:create_default_global_save_plan",
-        "planner_helpers:create_read_items_for_chunk_list",
         "planner:TensorWriteData",
         "planner:WriteItemType.SHARD",
         "metadata:TensorProperties",
         "filesystem:FileSystemWriter.write_data",
-        "filesystem:FileSystemReader.read_data",
     )
     TORCH.require("Run's checkpoint", *(f"torch.distributed.checkpoint.{name}" for name in names))
 
