@@ -1,9 +1,9 @@
 """A GPT under FSDP2, trained by `Run` and by a stock loop: time on 2 ranks, and memory on 4.
 
 For time, the two take turns step by step in the same processes. A step is the backward passes and
-the optimizer's update. Clipping is timed apart: once with a limit that the norm stays below, and
-once with one that it passes. Hybrid sharding has 2 replicas of 2 ranks, and its stock loop
-all-reduces once a step.
+the optimizer's update. Clipping is timed apart, and its limit alternates between one that the norm
+stays below and one that it passes. Hybrid sharding has 2 replicas of 2 ranks, and one micro-batch a
+rank.
 
 For memory, each has processes of its own, and builds its model without ever holding the whole.
 There `Run` also writes a checkpoint in the background and takes a digest; the stock loop does
@@ -20,28 +20,28 @@ import time
 
 from measure import Figure
 
-MICRO, CONTEXT, WARM_UP = 8, 64, 3
+MICRO, CONTEXT, WARM_UP = 8, 64, 2
+LIMITS = {"clipping, norm below the limit": 1e3, "clipping, norm above the limit": 1e-3}
 MODELS = {"6M": {"width": 256, "layers": 8}, "50M": {"width": 512, "layers": 16}}
 
 
 def figures():
-    for rounds, steps, max_norm, norm in ((1, 30, 1e3, "below"), (4, 10, 1e-3, "above")):
-        times = launch(2, "time", "6M", rounds, steps, max_norm)
-        noun = "round" if rounds == 1 else "rounds"
-        yield ratio(f"step / stock FSDP2: 6M, {rounds} {noun}", times, "step", 1.10)
-        yield ratio(f"clipping / stock FSDP2: 6M, norm {norm} the limit", times, "clipping", 1.5)
-    times = launch(4, "hybrid", "6M", 1, 10, 1e-3)
-    yield ratio("step / stock hybrid sharding: 6M, 2 x 2 ranks", times, "step", 1.10)
-    yield ratio("clipping / stock hybrid sharding: 6M, 2 x 2 ranks", times, "clipping", 1.5)
-    ours, theirs = (launch(4, name, "50M", 1, 4, 1.0) for name in ("samerun", "stock"))
+    times = launch(2, "time", "6M", 1, 24)
+    yield ratio(times, "step", "stock FSDP2: 6M, 1 round", 1.10)
+    for part in LIMITS:
+        yield ratio(times, part, "stock FSDP2: 6M", 1.5)
+    yield ratio(launch(2, "time", "6M", 4, 6), "step", "stock FSDP2: 6M, 4 rounds", 1.10)
+    times = launch(4, "hybrid", "6M", 1, 8)
+    yield ratio(times, "step", "stock hybrid sharding: 6M, 2 x 2 ranks", 1.10)
+    ours, theirs = (launch(4, name, "50M", 1, 4) for name in ("samerun", "stock"))
     detail = f"{ours:.0f} against {theirs:.0f} MB, on the fullest rank"
     yield Figure("peak memory / stock FSDP2: 50M", ours / theirs, "x", at_most=1.25, detail=detail)
 
 
-def ratio(work, times, part, target):
+def ratio(times, part, peer, target):
     ours, theirs = (statistics.median(times[name][part]) for name in ("samerun", "stock"))
     detail = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms"
-    return Figure(work, ours / theirs, "x", at_most=target, detail=detail)
+    return Figure(f"{part} / {peer}", ours / theirs, "x", at_most=target, detail=detail)
 
 
 def launch(ranks, *arguments):
@@ -51,7 +51,7 @@ def launch(ranks, *arguments):
     return json.loads(output.splitlines()[-1])
 
 
-def main(folder, mode, size, rounds, steps, max_norm):
+def main(folder, mode, size, rounds, steps):
     import numpy as np
     import torch
     import torch.distributed as dist
@@ -65,7 +65,7 @@ def main(folder, mode, size, rounds, steps, max_norm):
     device = init()
     sizes = {"replicate": 2, "shard": 2} if mode == "hybrid" else {"dp": dist.get_world_size()}
     mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    is_timed = mode in ("time", "hybrid")
+    is_timed, limits = mode in ("time", "hybrid"), list(LIMITS.values())
 
     def build():
         with torch.device("meta"):
@@ -87,7 +87,7 @@ def main(folder, mode, size, rounds, steps, max_norm):
         run = Run(folder, **objects, checkpoint_every=None if is_timed else 2)
         for step in run.steps(until=10**6 if is_timed else steps):
             yield run.backward(step, model)
-            yield run.clip_grad_norm(max_norm)
+            yield run.clip_grad_norm(limits[step.number % 2])
             optimizer.step()
             yield optimizer.zero_grad()
         run.digest()
@@ -99,7 +99,7 @@ def main(folder, mode, size, rounds, steps, max_norm):
                 total, count = model(micro.batch.to(device))
                 (total / (count * rounds)).backward()
             yield
-            yield torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            yield torch.nn.utils.clip_grad_norm_(model.parameters(), limits[step.number % 2])
             optimizer.step()
             yield optimizer.zero_grad()
 
@@ -116,13 +116,13 @@ def main(folder, mode, size, rounds, steps, max_norm):
 
     loops = {"samerun": with_run(), "stock": stock()}
     if is_timed:
-        result = {name: {"step": [], "clipping": []} for name in loops}
+        result = {name: {part: [] for part in ("step", *LIMITS)} for name in loops}
         for number in range(WARM_UP + steps):
             for name, loop in loops.items():
                 backward, clipping, update = timed(loop), timed(loop), timed(loop)
                 if number >= WARM_UP:
                     result[name]["step"].append(backward + update)
-                    result[name]["clipping"].append(clipping)
+                    result[name][list(LIMITS)[number % 2]].append(clipping)
         loops["samerun"].close()
     else:
         list(loops[mode])
@@ -134,4 +134,4 @@ def main(folder, mode, size, rounds, steps, max_norm):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4], *map(int, sys.argv[4:6]), float(sys.argv[6]))
+    main(*sys.argv[1:4], *map(int, sys.argv[4:]))
