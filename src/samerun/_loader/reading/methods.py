@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, tee
+from itertools import chain, repeat, tee
 from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 from samerun._dataset.recipe.gathering import gather_arrays
 from samerun._dataset.recipe.reader import Reader
@@ -179,7 +181,7 @@ class ManySteps(Direct):
             if whole is None:
                 yield from _one_by_one(read, steps, cuts)
             elif cuts == _WHOLE:
-                yield from ([_rows(whole, slice(at, at + width))] for at in firsts)
+                yield from zip(_cut_evenly(whole, len(steps), width))
             else:
                 yield from (
                     [_copy(whole, at + c.start, at + c.stop) for c in cuts] for at in firsts
@@ -202,11 +204,15 @@ def _cut_apart(arrays: Iterator[Any], cuts: list[slice]) -> Results:
         yield [part.copy() for part in parts] if parts[0].nbytes % ALIGNMENT else parts
 
 
-def _rows(batch: Any, rows: slice) -> Any:
-    """Return a view of some rows of a source's batch: an array, a list, or a dict of such."""
+def _cut_evenly(batch: Any, count: int, rows: int) -> Iterable[Any]:
+    """Return `count` views of a source's batch: an array, a list, or a dict of such."""
     if type(batch) is dict:
-        return {name: _rows(column, rows) for name, column in batch.items()}
-    return batch[rows]
+        columns = [_cut_evenly(column, count, rows) for column in batch.values()]
+        parts = zip(*columns, strict=True) if columns else repeat((), count)
+        return map(dict, map(zip, repeat(batch), parts))
+    if type(batch) is np.ndarray:  # Iterating over an array is faster than slicing it.
+        return batch.reshape(count, rows, *batch.shape[1:])
+    return (batch[at : at + rows] for at in range(0, count * rows, rows))
 
 
 def _copy(batch: Any, start: int, stop: int) -> Any:

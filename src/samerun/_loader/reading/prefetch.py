@@ -88,7 +88,7 @@ class Prefetcher:
     def _while_fetching(
         self, items: Iterator[T], schedule: Schedule, start: int, stop: int
     ) -> Iterator[T]:
-        loop = _LoopPosition(start)
+        loop = _LoopPosition(start + 1)  # The reader is fetching for the first step already.
 
         def fetch() -> None:
             with contextlib.suppress(Exception):
