@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import filterfalse
 
 import pyarrow as pa
 
@@ -32,7 +33,7 @@ class FileSource(BatchSource):
         by_name = {field.name: field for field in fields}
         names = list(by_name) if options.columns is None else options.columns
         for option, asked, have in ("columns", names, known), ("fill", options.fill, names):
-            if unknown := [name for name in asked if name not in have]:
+            if unknown := list(filterfalse(set(have).__contains__, asked)):
                 raise ValueError(
                     f"{option}= names {show(unknown[0])}, which is not a column. Choose from "
                     f"{', '.join(map(repr, have[:100]))}."
