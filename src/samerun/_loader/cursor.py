@@ -88,11 +88,12 @@ class Cursor:
             )
         self.delivered, stop = start, schedule.epoch_stop(start)
         is_stream, first_kept = order.kind == "stream", order.skips.first_kept
-        items = read(schedule, start, stop)
+        items, has_skips = read(schedule, start, stop), bool(order.skips.pairs)
         for number, item in zip(schedule.numbers(start, stop), items, strict=False):
-            self.delivered = number + 1
+            self.delivered = after = number + 1
+            after = first_kept(after) if has_skips else after
             # `deliver` decides, but is called only where it may commit, since this loop is hot.
-            if (is_stream or first_kept(number + 1) >= stop) and self.deliver(number):
+            if (is_stream or after >= stop) and self.deliver(number):
                 yield item
                 return
             yield item
