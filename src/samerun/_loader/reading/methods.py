@@ -178,8 +178,10 @@ class ManySteps(Direct):
                 with contextlib.suppress(Exception):  # An error recurs below, at its own step.
                     whole = read(steps.ravel())
             firsts = range(0, steps.size, width)
-            if whole is None:
+            if whole is None and len(cuts) == 1:
                 yield from _one_by_one(read, steps, cuts)
+            elif whole is None:  # A table's columns may be views of one array.
+                yield from ([_copy(read(step[c]), 0, width) for c in cuts] for step in steps)
             elif cuts == _WHOLE:
                 yield from zip(_cut_evenly(whole, len(steps), width))
             else:
