@@ -6,7 +6,7 @@ import os
 import sys
 
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
-PIPELINES += "sampling", "wide"
+PIPELINES += "sampling", "wide", "shards"
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
 SUITES += "folders", "checkpoints", "auditing", "sharding", "links", "chaos", "release"
 
