@@ -66,7 +66,7 @@ class BlockLayout:
         self.width = self._row.itemsize
         self._spans = []
         """Adjacent fields of one type, copied in one call: the type, their names, their place."""
-        fields = self._row.fields or {}
+        fields: Mapping[str, Any] = self._row.fields or {}
         for kind, run in groupby(fields, lambda name: fields[name][0]):
             names, strides = list(run), np.empty((1, 1), kind).strides[1:]
             self._spans.append((kind, names, (fields[names[0]][1], (self.width, *strides))))
@@ -144,7 +144,7 @@ class BlockLayout:
 
     def gather_packed(self, blocks: list[Loaded], which: Ids, rows: Ids) -> dict[str, Dense]:
         """Return the array columns of row `rows[i]` of `blocks[which[i]]`, for each i."""
-        columns, copies = {}, []
+        columns, copies = dict[str, NDArray[Any]](), []
         padded = len(rows) + -len(rows) % _ALIGNMENT  # Each column is aligned as a new array is.
         for kind, names, within in self._spans:
             out = np.empty((len(names), padded if len(names) > 1 else len(rows)), kind)[
