@@ -213,7 +213,7 @@ def blocks_in(cache_folder):
 def test_later_epochs_and_later_runs_parse_nothing(path, parsed):
     loader = loader_of(path)
     epoch(loader)
-    assert 100 <= sum(parsed) < 1000
+    assert 60 <= sum(parsed) < 1000
     parsed.clear()
     epoch(loader)
     epoch(loader_of(path))
@@ -231,7 +231,7 @@ def test_workers_share_the_blocks(path, parsed):
 
 
 def test_a_short_run_decodes_nothing(path, cache_folder):
-    assert len(list(loader_of(path).steps(until=4))) == 4
+    assert len(list(loader_of(path).steps(until=3))) == 3
     assert not blocks_in(cache_folder)
 
 

@@ -18,17 +18,18 @@ from pyarrow import types
 
 from samerun._sources.files.columns import as_binary, view_numbers
 from samerun._sources.files.schema import is_dict_of_columns, with_nulls
-from samerun._sources.formats.text import Spans
+from samerun._sources.formats.text import Positions
 
 _CHUNK_BYTES = 1 << 20
 _INTEGER_MINUS_ZERO = re.compile(rb"-0[\s,\]}]")
 
 
-def read_leaves(records: Spans, schema: pa.Schema, stored: pa.Schema) -> pa.Table | None:
+def read_leaves(
+    text: memoryview, starts: Positions, stops: Positions, schema: pa.Schema, stored: pa.Schema
+) -> pa.Table | None:
     """Return the columns of `stored`, or None unless they are surely what `json.loads` gives."""
-    text, base, starts, stops = records
     codes, longest = np.frombuffer(text, np.uint8), int((stops - starts).max())
-    if (codes[starts - base] != ord("{")).any() or (codes[stops - base - 1] != ord("}")).any():
+    if (codes[starts] != ord("{")).any() or (codes[stops - 1] != ord("}")).any():
         return None
     asked = pa.schema((field.name, _readable(field.type)) for field in schema)
     try:

@@ -48,6 +48,8 @@ from samerun._sources.formats.json.records import (
 from samerun._sources.formats.json.source import JsonSource
 from samerun._sources.formats.json.types import MOST_KEYS, JsonColumns, RecordFilter
 from samerun._sources.formats.text import Spans
+from samerun._storage.content import Content
+from samerun._storage.file import LocalFile
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 from samerun._storage.sizes import show_size
 from samerun._storage.threads import thread_count
@@ -144,8 +146,9 @@ class JsonLines(RecordFormat, TableFormat):
         if (size := int((stops - starts).max())) > self.options.limits.record_bytes:
             raise ValueError(too_large(size, self.options.limits))
         if not (self.needs_checks or self.has_bad_rows or blocks.MARSHALLED in schema.types):
-            records = Spans(file.content.read(block.start, block.stop), block.start, starts, stops)
-            table = by_arrow.read_leaves(records, blocks.schema_of_rows(schema), schema)
+            text = _mapped(file).view(block.start, block.stop)
+            spans = starts - block.start, stops - block.start
+            table = by_arrow.read_leaves(text, *spans, blocks.schema_of_rows(schema), schema)
             if table is not None:
                 return Decoded(table)
         return blocks.decode(file.content, starts, stops, schema, self.parse)
@@ -157,6 +160,14 @@ class Json(JsonLines):
     @classmethod
     def recognises(cls, head: bytes) -> bool:
         return bool(_FIRST_KEY.match(head_text(head) or ""))
+
+
+def _mapped(file: OpenShard) -> Content:
+    """Return a file's content in a map, which saves copying a whole block."""
+    stored = file.shard.file
+    if isinstance(stored, LocalFile) and not file.shard.is_converted:
+        return Content(stored, stored.map())
+    return file.content
 
 
 def _where(shards: list[Shard]) -> str:

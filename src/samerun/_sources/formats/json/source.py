@@ -3,8 +3,8 @@
 Rows are read in place if they are few, if the cache lacks one of their blocks, or if a block could
 not hold one of them. So every error comes from reading in place, whatever the cache holds.
 
-Reading pays for decoding. A process decodes nothing until it has read a tenth of the rows in place,
-then eight rows for each that it reads, and each block at most once. So a short run writes nothing,
+Reading pays for decoding. A process decodes nothing until it has read 6% of the rows in place,
+then 16 rows for each that it reads, and each block at most once. So a short run writes nothing,
 no batch waits long, and a full cache cannot thrash.
 """
 
@@ -32,7 +32,7 @@ from samerun._sources.formats.json.blocks import leaves_of, loaded, nested, stor
 from samerun._storage.cache.store import CacheEntry
 from samerun._storage.threads import map_in_threads
 
-_SHARE_READ_FIRST, _DECODED_PER_READ = 0.1, 8
+_SHARE_READ_FIRST, _DECODED_PER_READ = 0.06, 16
 # The cache would not speed up smaller files, or rows that lack most of the keys.
 _LEAST_FILE_BYTES, _MOST_EXPANSION = 64 << 10, 8
 # Each block that a read touches costs as much as parsing so many rows, or so many bytes.
