@@ -17,7 +17,7 @@ from samerun.torch._comm.stopwatch import Stopwatch
 from samerun.torch._tensors.digests import of_tensors
 
 import forked
-from workloads import bits, convnet, gpt, journal, loader_of, plain_loop, run_loop
+from workloads import bits, convnet, gpt, journal, loader_of, pairwise_loop, plain_loop, run_loop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
@@ -66,6 +66,16 @@ def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, job, world_siz
     head, _ = train(make, tmp_path, 1, 3)
     tail, _ = train(make, tmp_path, world_size, 6)
     assert [head + tail] == forked.values(1, plain)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_pairwise_sum_on_a_gpu_has_its_plain_loops_bits(tmp_path, job):
+    def rank_main(rank):
+        ours, plain = (JOBS[job](device=sr.torch.init()) for _ in range(2))
+        trace = run_loop(ours, ours.run(tmp_path, summation="pairwise"), 3)
+        assert trace == pairwise_loop(plain, 3, device="cuda")
+
+    forked.values(1, rank_main)
 
 
 @pytest.mark.parametrize("seed", [0, 7, 2**64 - 1])
@@ -250,6 +260,20 @@ def test_norms_and_digests_on_a_gpu_are_those_of_each_tensor_alone(tmp_path):
 
     [expected] = forked.values(1, rank_main)
     assert [line["gradient"] for line in journal(tmp_path) if "gradient" in line] == expected
+
+
+def test_a_model_whose_only_small_parameters_are_vectors_gets_no_warning(tmp_path):
+    def rank_main(rank):
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4))).to(sr.torch.init())
+        optimizer, loader = torch.optim.SGD(model.parameters()), loader_of(torch.ones(14, 1024))
+        run = sr.torch.Run(tmp_path, model=model, optimizer=optimizer, loader=loader)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for step in run.steps(1):
+                run.backward(step, lambda x: model(x).mean())
+                run.clip_grad_norm(1.0)
+        return [str(each.message) for each in caught if "Graph" in str(each.message)]
+
+    assert forked.values(1, rank_main) == [[]]
 
 
 @pytest.mark.parametrize("summation", ["ordered", "pairwise"])

@@ -114,9 +114,12 @@ class Layout:
         """Start `digests.of_tensors` of the full gradients. On rank 0, the result gives it."""
         if self._comm.rank > 0:
             return str
-        sums = self._integer_sums([gradient for gradient in gradients if gradient is not None])
-        present = [gradient is not None for gradient in gradients]
-        return digests.of_sums(present, [part for parts in sums for part in parts])
+        present = [gradient for gradient in gradients if gradient is not None]
+        of_matrices = iter(self._integer_sums([g for g in present if g.ndim > 1]))
+        # A vector needs no kernel.
+        sums = [next(of_matrices) if g.ndim > 1 else digests.integer_sums(g) for g in present]
+        flags = [gradient is not None for gradient in gradients]
+        return digests.of_sums(flags, [part for parts in sums for part in parts])
 
     def state_digests(self) -> dict[str, str]:
         """Digest this rank's model, optimizer settings and extras. This is not a collective."""

@@ -104,6 +104,7 @@ class MapOverTensors(Generic[T]):
         if len(inputs) < 4:
             return None
         graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(device)  # A capture resets RNG state that queued graphs may read.
         with torch.cuda.stream(_side_stream(device)):
             # Relaxed, since another thread or the garbage collector may call CUDA meanwhile.
             graph.capture_begin(capture_error_mode="relaxed")
@@ -111,6 +112,7 @@ class MapOverTensors(Generic[T]):
                 outputs = [self._function(each) for each in inputs.values()]
             finally:
                 graph.capture_end()
+        torch.cuda.synchronize(device)
         return _Graph(list(inputs), list(inputs.values()), outputs, graph)
 
 
