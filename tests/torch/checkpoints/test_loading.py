@@ -2,7 +2,7 @@
 
 import io
 import os
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -62,7 +62,57 @@ def hooked_model(calls):
     return model
 
 
-def test_a_state_loads_with_the_hooks_and_the_errors_of_torch():
+@pytest.fixture
+def all_are_wide(monkeypatch):
+    monkeypatch.setattr("samerun._compat.torch.loading._MANY_CHILDREN", 1)
+
+
+def test_only_a_module_with_hundreds_of_children_is_not_left_to_torch():
+    def is_left_to_torch(count):
+        model = nn.Sequential(nn.ModuleList(nn.Identity() for _ in range(count)))
+        with patch.object(nn.Module, "load_state_dict", autospec=True) as stock:
+            load_state_dict(model, {})
+        return stock.called
+
+    assert is_left_to_torch(100)
+    assert not is_left_to_torch(500)
+
+
+class Counting(nn.Linear):
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, count):
+        self.count = count
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        state[f"{prefix}bias"] = state[f"{prefix}bias"] + 1
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def test_tied_parametrized_and_extra_state_load_as_by_torch(all_are_wide):
+    def make(count):
+        model = nn.Sequential(Counting(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+        model[0].count, model[1].weight = count, model[0].weight
+        nn.utils.parametrizations.weight_norm(model[2])
+        return model.append(model[1])
+
+    state, ours, theirs = make(7).state_dict(), make(0), make(0)
+    load_state_dict(ours, state)
+    theirs.load_state_dict(state)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert ours[0].count == 7
+    del state["1.bias"]
+    with pytest.raises(RuntimeError, match=r'Missing key.*"1\.bias"'):
+        load_state_dict(ours, state)
+    ours.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
+    load_state_dict(ours, state)
+    ours.register_load_state_dict_post_hook(lambda _, keys: keys)
+    with pytest.raises(AssertionError, match="not expected to return"):
+        load_state_dict(ours, state)
+
+
+def test_a_state_loads_with_the_hooks_and_the_errors_of_torch(all_are_wide):
     state, our_calls, their_calls = hooked_model([]).state_dict(), [], []
     state["1.old"] = state.pop("1.0.bias")
     load_state_dict(ours := hooked_model(our_calls), state)

@@ -1,7 +1,7 @@
 """`torch.load` and `load_state_dict`, for checkpoints of thousands of tensors.
 
-The first takes half a millisecond for the smallest tensor, and the second a time that grows with
-the square of a `Sequential`'s length or a parameter group's. Unusual cases are left to torch.
+The first takes a quarter of a millisecond for the smallest tensor. The second takes a time that
+grows with the square of a `Sequential`'s length or a parameter group's: 2 s for 2,500 layers.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ import pickle
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
-from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 
 from samerun._compat import TORCH
 
 _HEAD_BYTES = 4096
+_MANY_CHILDREN = 200
 
 
 def load_tensor(saved: bytearray, dtype: torch.dtype) -> torch.Tensor:
@@ -63,15 +63,26 @@ def _view_in(head: bytes) -> tuple[tuple[int, ...], tuple[int, ...], int] | None
     return None
 
 
+class _Keys(NamedTuple):
+    """What a hook is given after a module has loaded its state."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 def load_state_dict(model: Module, state: Mapping[str, Any]) -> None:
-    """Do as `model.load_state_dict(state)`, which filters a module's keys anew for each child."""
-    if getattr(model.load_state_dict, "__func__", None) is not Module.load_state_dict:
-        model.load_state_dict(state)
-        return
-    TORCH.require("Run", "torch.nn.modules.module:_IncompatibleKeys")
+    """Call `model.load_state_dict(state)`, unless that would be slow and can be done for it."""
+    is_stock = getattr(model.load_state_dict, "__func__", None) is Module.load_state_dict
+    is_wide = is_stock and any(len(each._modules) >= _MANY_CHILDREN for each in model.modules())
+    if not (is_wide and _load_wide(model, state)):
+        model.load_state_dict(state)  # After a failure, it says what is wrong.
+
+
+def _load_wide(model: Module, state: Mapping[str, Any]) -> bool:
+    """Load as torch does, but go through a module's keys only once. Say whether all went well."""
     TORCH.require_of(model, "Run", "_load_from_state_dict", "_load_state_dict_post_hooks")
     metadata = getattr(state, "_metadata", None)
-    keys, errors = modules._IncompatibleKeys([], []), list[str]()
+    keys, errors = _Keys([], []), list[str]()
 
     def load(module: Any, own: dict[str, Any], prefix: str) -> None:
         version = (metadata or {}).get(prefix[:-1], {})
@@ -84,14 +95,14 @@ def load_state_dict(model: Module, state: Mapping[str, Any]) -> None:
             if child is not None:
                 load(child, by_child[f"{prefix}{name}."], f"{prefix}{name}.")
         for hook in module._load_state_dict_post_hooks.values():
-            hook(module, keys)
+            if hook(module, keys) is not None:
+                errors.append("A hook has returned a value.")
 
     own: Any = OrderedDict(state)
     if metadata is not None:
         own._metadata = metadata
     load(model, own, "")
-    if any(keys) or errors:
-        model.load_state_dict(state)  # It says what is wrong.
+    return not (any(keys) or errors)
 
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
