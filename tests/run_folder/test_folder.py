@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from samerun._heartbeat import ATTEMPT_VARIABLE
-from samerun._journal import LogLine, StepLine, read, read_all
+from samerun._journal import LogLine, StepLine, read_all
 from samerun._run_folder.folder import DRIFT, RunFolder, RunStart
 
 
@@ -31,7 +31,7 @@ def test_only_a_runs_first_loop_is_a_start(tmp_path):
     with training(tmp_path, 0, data_changes=["it has grown"]) as folder:
         folder.release()
         folder.begin_loop(0, until=9)
-    names = [event.name for event in read(folder.journal.path)]
+    names = [event.name for event in read_all(folder.journal.path)]
     assert names == ["start", "change", "continue"]
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import samerun as sr
-from samerun._journal import Event, Journal, LogLine, read, read_all
+from samerun._journal import Event, Journal, LogLine, read_all
 from samerun._run_folder.arguments import published
 from samerun._run_folder.folder import RunFolder, RunStart
 
@@ -132,5 +132,5 @@ def test_any_command_line_fits_in_the_start_event(tmp_path, monkeypatch):
     folder.start = RunStart({}, "raise")
     folder.begin_loop(0, 1)
     folder.release()
-    [start] = read(folder.journal.path)
+    [start] = read_all(folder.journal.path)
     assert start.fields["arguments"] == ["run --token ***", *["😀" * 1000] * 49, "..."]

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -118,24 +117,23 @@ def _batch(parts: list[Columns], entries: _Entries) -> Batch:
 
 
 def _columns_of(entries: _Entries) -> Columns:
-    steps, digests, times, points = [], [], [], defaultdict(list)
-    for index, entry in entries.items():
-        if isinstance(entry, Event):
-            continue
-        if isinstance(entry, StepLine):
-            steps.append((index, entry.step, entry.epoch, entry.world_size, entry.loss))
-            texts = map(json.dumps, (entry.samples, entry.data, entry.gradient))
-            digests.append(scanning.DIGESTS.format(*texts).encode())
-            values = {name: getattr(entry, name) for name in OWN_NAMES}
-        else:
-            values = entry.values
-        times.append((index, entry.step, math.nan if entry.time is None else entry.time))
-        for name, value in values.items():
-            if value is not None:
-                points[name].append((index, entry.step, value))
-    joined = scanning.cut(b"".join(digests), np.cumsum([0, *map(len, digests)]))
-    named = [(name, np.array(rows, POINT)) for name, rows in points.items()]
-    return Columns(np.array(steps, STEP), joined, np.array(times, POINT), named)
+    lines = [(i, entry) for i, entry in entries.items() if isinstance(entry, StepLine)]
+    steps = np.array([(i, e.step, e.epoch, e.world_size, e.loss) for i, e in lines], STEP)
+    quote, spell = json.JSONEncoder().encode, scanning.DIGESTS.format
+    texts = [spell(quote(e.samples), quote(e.data), quote(e.gradient)) for _, e in lines]
+    digests = scanning.cut("".join(texts).encode(), np.cumsum([0, *map(len, texts)]))  # All ASCII.
+    times = [(i, e.step, e.time) for i, e in entries.items() if not isinstance(e, Event)]
+    own = {
+        name: [(i, e.step, value) for i, e in lines if (value := getattr(e, name)) is not None]
+        for name in OWN_NAMES
+    }
+    logged = defaultdict(list)
+    for i, entry in entries.items():
+        if isinstance(entry, LogLine):
+            for name, value in entry.values.items():
+                logged[name].append((i, entry.step, value))
+    points = [(name, np.array(rows, POINT)) for name, rows in [*own.items(), *logged.items()]]
+    return Columns(steps, digests, np.array(times, POINT), points)  # NumPy makes None a NaN.
 
 
 def _merged(arrays: Sequence[Rows]) -> Rows:

@@ -38,11 +38,6 @@ def find(path: Path) -> Path:
     return path
 
 
-def read(path: Path) -> Iterator[StepLine | Event]:
-    """Yield what `read_all` does, but for logged values."""
-    return (entry for entry in read_all(path) if not isinstance(entry, LogLine))
-
-
 def read_all(path: Path) -> Iterator[StepLine | LogLine | Event]:
     """Yield a journal's steps, logged values and known events, leaving out a torn last line.
 

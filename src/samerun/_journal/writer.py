@@ -156,14 +156,13 @@ class Journal:
 
 def _dropped_lines(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int, int, bytes]]:
     """Yield the start, the end and the bytes of each line that a rewind to `step` drops."""
-    # Regexes are ten times faster than parsing JSON, and a resume waits for this scan.
-    earlier_steps = re.compile(rb'(?:\{"step": (?:%b),.*\}\n)*' % _numbers_below(step))
     start, is_journal, has_content = 0, False, False
     while line := read_line(file):
-        stop, line = file.tell(), cleaned(line)
+        stop = start + len(line) if len(line) < MAX_LINE_BYTES else file.tell()
+        line = cleaned(line)
+        # The regex is ten times faster than parsing JSON, and a resume waits for this scan.
         if is_journal and line.endswith(b"}\n") and (match := _STEP_NUMBER.match(line)):
             keep = int(match[1]) < step
-            stop = _skip(file, earlier_steps) if keep else stop
         else:
             try:
                 entry = parse(line, path)
@@ -181,27 +180,3 @@ def _dropped_lines(file: BinaryIO, path: Path, step: int) -> Iterator[tuple[int,
             f"{path} is not a samerun journal, and the run would write to it. "
             "Move it away, or give the run another folder."
         )
-
-
-def _skip(file: BinaryIO, lines: re.Pattern[bytes]) -> int:
-    """Move past the lines that match, a block at a time, and return the new position."""
-    position = file.tell()
-    while (match := lines.match(file.read(_BLOCK_BYTES))) and match.end():
-        position = file.seek(position + match.end())
-    return file.seek(position)
-
-
-def _numbers_below(limit: int) -> bytes:
-    r"""Return a regex for the whole numbers below a positive `limit`.
-
-    >>> _numbers_below(205)
-    b'\\d{1,2}|[0-1]\\d{2}|20[0-4]\\d{0}'
-    """
-    text = str(limit)
-    shorter = [rf"\d{{1,{len(text) - 1}}}"] if len(text) > 1 else []
-    as_long = [
-        rf"{text[:place]}[0-{int(digit) - 1}]\d{{{len(text) - place - 1}}}"
-        for place, digit in enumerate(text)
-        if digit != "0"
-    ]
-    return "|".join(shorter + as_long).encode()

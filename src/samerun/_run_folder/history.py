@@ -28,19 +28,17 @@ class Curve:
     steps: NDArray[np.int64] = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
     values: NDArray[np.float64] = dataclasses.field(default_factory=lambda: np.empty(0))
 
-    def at(self, steps: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """Return the value at each of `steps`, and whether there is one.
+    def at(self, steps: NDArray[np.int64]) -> pa.Array:
+        """Return the value at each of `steps`, or null.
 
         They ascend, and include all of this curve's that lie between their ends.
         """
         values, has_value = np.zeros(len(steps)), np.zeros(len(steps), bool)
         if len(steps):
-            own = slice(
-                self.steps.searchsorted(steps[0]), self.steps.searchsorted(steps[-1], "right")
-            )
-            places = steps.searchsorted(self.steps[own])
-            values[places], has_value[places] = self.values[own], True
-        return values, has_value
+            start, stop = self.steps.searchsorted([steps[0] - 1, steps[-1]], "right")
+            places = steps.searchsorted(self.steps[start:stop])
+            values[places], has_value[places] = self.values[start:stop], True
+        return to_arrow(values, has_value)
 
 
 def history(folder: str | os.PathLike[str]) -> pa.Table:
@@ -61,7 +59,7 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
     times, curves = curves_of(_journal.read_batches(journal))
     columns = {"step": to_arrow(times.steps)}
     for name, curve in ({"loss": Curve()} | curves).items():
-        columns[name] = to_arrow(*curve.at(times.steps))
+        columns[name] = curve.at(times.steps)
     return pa.table(columns)
 
 

@@ -15,13 +15,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-from numpy.typing import NDArray
-
 from samerun._errors import import_extra
 from samerun._journal import FILE_NAME, read_batches
 from samerun._notices import notify
-from samerun._run_folder.history import curves_of
+from samerun._run_folder.history import Curve, curves_of
 from samerun._sources.formats.tfrecord.framing import framed
 
 _NAME = "events.out.tfevents.{}.samerun"  # TensorBoard reads a folder's files in order of name.
@@ -81,21 +78,10 @@ class EventFile:
         self._write(0, start, _field(3, b"brain.Event:2"))
         self._write(0, start, _field(7, b"\x08\x01"))
         self._step, self._row = -1, {}
-        count = int(times.steps.searchsorted(stop))
-        for first in range(0, count, _STEPS_AT_ONCE):
-            part = slice(first, min(first + _STEPS_AT_ONCE, count))
-            steps = times.steps[part]
-            columns = {name: curve.at(steps) for name, curve in curves.items()}
-            cells = [_cells(name, *column) for name, column in columns.items()] or [
-                [b""] * len(steps)
-            ]
-            rows = map(b"".join, zip(*cells, strict=True))
-            for step, at, row in zip(
-                steps.tolist(), times.values[part].tolist(), rows, strict=True
-            ):
-                self._write(step, at, _field(5, row))
-            self._step = int(steps[-1])
-            self._row = {name: float(v[-1]) for name, (v, has) in columns.items() if has[-1]}
+        for step, wall_time, row in _rows(times, curves):
+            if step < stop:
+                self._write(step, wall_time, _summary(row))
+                self._step, self._row = step, row
 
     def _write(self, step: int, wall_time: float, content: bytes) -> None:
         """Append an `Event`, whose fields 1 and 2 are the time and the step."""
@@ -118,6 +104,16 @@ class EventFile:
             notify(f"TensorBoard's event file is not kept up until the run starts again. {error}")
 
 
+def _rows(times: Curve, curves: dict[str, Curve]) -> Iterator[tuple[int, float, dict[str, float]]]:
+    """Yield each step with its time and its values."""
+    for start in range(0, len(times.steps), _STEPS_AT_ONCE):
+        steps = times.steps[start : start + _STEPS_AT_ONCE]
+        columns = {name: curve.at(steps).to_pylist() for name, curve in curves.items()}
+        for i, step in enumerate(steps.tolist()):
+            row = {name: value for name, each in columns.items() if (value := each[i]) is not None}
+            yield step, times.values[start + i], row
+
+
 def _summary(values: Mapping[str, float]) -> bytes:
     """Encode `Event.summary`: a `Value` for each name, with a `tag` and a float `simple_value`."""
     parts = []
@@ -127,20 +123,10 @@ def _summary(values: Mapping[str, float]) -> bytes:
     return _field(5, b"".join(parts))
 
 
-def _cells(name: str, values: NDArray[np.float64], has_value: NDArray[np.bool_]) -> list[bytes]:
-    """Encode a `Value` of `_summary` for each step, or nothing where the step has none."""
-    head = _field(1, _field(1, name.encode()) + b"\x15" + bytes(4))[:-4]
-    numbers = np.where(abs(values) > _FLOAT32_MAX, np.copysign(np.inf, values), values).astype(
-        "<f4"
-    )
-    pairs = zip(numbers.view("V4").tolist(), has_value.tolist(), strict=True)
-    return [head + number if has else b"" for number, has in pairs]
-
-
 def _field(number: int, content: bytes) -> bytes:
     """Encode a protobuf field that holds a string or a message."""
-    return b"%c%b%b" % (number << 3 | 2, _varint(len(content)), content)
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
 
 
 def _varint(number: int) -> bytes:
-    return b"%c" % number if number < 128 else b"%c" % (number & 127 | 128) + _varint(number >> 7)
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

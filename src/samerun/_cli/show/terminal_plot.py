@@ -72,9 +72,7 @@ def _average(
         if len(finite := values[np.isfinite(values)]):
             # Clamped, so that rounding cannot give a flat curve a shape.
             mean = sum((finite / len(finite)).tolist())
-            means[x] = min(
-                max(mean, float(finite[finite.argmin()])), float(finite[finite.argmax()])
-            )
+            means[x] = float(min(max(mean, finite.min()), finite.max()))
         if len(finite) < len(values):
             not_finite.add(x)
     return means, not_finite
