@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from samerun._errors import show
-from samerun._journal import MAX_NAME_LENGTH
-from samerun._run_folder.history import OWN_NAMES
+from samerun._journal import MAX_NAME_LENGTH, OWN_NAMES
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._tensors.shards import is_dtensor
 
