@@ -108,7 +108,7 @@ def test_tied_parametrized_and_extra_state_load_as_by_torch(all_are_wide):
     ours.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
     load_state_dict(ours, state)
     ours.register_load_state_dict_post_hook(lambda _, keys: keys)
-    with pytest.raises(AssertionError, match="not expected to return"):
+    with pytest.raises(AssertionError, match="return new values"):
         load_state_dict(ours, state)
 
 
