@@ -125,7 +125,7 @@ def test_a_wide_table_has_the_same_blocks_from_fewer_calls(tmp_path, monkeypatch
     for size in 1, 250:
         for module in syntax, format_module:
             monkeypatch.setattr(module, "BLOCK_BYTES", 450)
-            monkeypatch.setattr(module, "BYTES_PER_COLUMN", size)
+        monkeypatch.setattr(format_module, "_BYTES_PER_COLUMN", size)
         (path := tmp_path / f"{size}.csv").write_text("a,b,c,d\n" + "".join(table))
         files = open_files(path, None, Options())
         found.append((files.boundaries().tolist(), files.column_types(), len(calls)))
@@ -133,3 +133,12 @@ def test_a_wide_table_has_the_same_blocks_from_fewer_calls(tmp_path, monkeypatch
     assert found[0][:2] == found[1][:2]
     assert len(found[0][0]) > 8
     assert found[1][2] * 8 < found[0][2]
+
+
+@pytest.mark.parametrize(("row", "price"), [(1, 1234), (40, 1.234), (99, 1.234)])
+def test_a_minus_sign_makes_commas_decimal_only_in_its_chunk(tmp_path, monkeypatch, row, price):
+    monkeypatch.setattr(syntax, "CHUNK_BYTES", 200)
+    cells = ["3,12", *["7"] * 99]
+    cells[row] = "-5"
+    (path := tmp_path / "a.tsv").write_text("x\tprice\n" + "".join(f"{c}\t1.234\n" for c in cells))
+    assert sr.read(path, columns=["price"])[0] == {"price": price}

@@ -23,17 +23,13 @@ from samerun._sources.files.schema import unique_names
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.csv import header, values
 from samerun._sources.formats.csv.layout import CsvLayout, find_layout, has_escaped_quotes, is_table
-from samerun._sources.formats.csv.syntax import (
-    BYTES_PER_COLUMN,
-    CsvChunk,
-    Dialect,
-    Read,
-    parse_chunks,
-)
+from samerun._sources.formats.csv.syntax import CsvChunk, Dialect, Read, parse_chunks
 from samerun._sources.formats.csv.values import CsvColumn
 
 _FOOTER_ROWS = 8
-_MOST_HELD_BYTES = 64 << 20
+# How much text to handle at once. Each column has a fixed cost each time, so with the same amount
+# for any width, the time would grow with the square of the width.
+_BYTES_PER_COLUMN, _MOST_AT_ONCE = 8 << 10, 64 << 20
 _AROUND_NAMES = values.SPACES + '\ufeff"'  # A quote after a byte-order mark is parsed as text.
 _TOTAL = re.compile(
     r"((grand )?totals?|totale?|totaal|sum|summe|gesamt|合计|合計):?", re.IGNORECASE
@@ -81,9 +77,11 @@ class Csv(TableFormat):
                 "Pass header=False if it is data, skip_lines= if it is a title, or header=True."
             )
         names, as_text = unique_names(layout.names), options.text_columns or ()
-        to_try = options.decimal or ".,"
-        found = [CsvColumn(name, "" if name in as_text else to_try) for name in names]
-        blocks = self._scan(file, layout, found)
+        warnings = file.warnings.copy()
+        blocks, found = self._scan(file, layout, names, _at_once(layout))
+        if any(column.is_sure_by_neighbour and list(column.readings) == [","] for column in found):
+            file.warnings = warnings
+            blocks, found = self._scan(file, layout, names, 0)
         if blocks and (unknown := [name for name in as_text if name not in names]):
             raise ValueError(
                 f"text_columns= names {show(unknown[0])}, which is not a column of "
@@ -102,7 +100,8 @@ class Csv(TableFormat):
         dialect, *rest = file.shard.details["layout"]
         layout, marks = CsvLayout(Dialect(*dialect), *rest), file.shard.details["marks"]
         text, location = file.content.read(block.start, block.stop), file.shard.file.location
-        chunks = self._chunks(lambda a, b: text[a:b], range(len(text)), layout, location)
+        span, at_once = range(len(text)), _at_once(layout)
+        chunks = self._chunks(lambda a, b: text[a:b], span, layout, location, at_once)
         whole = pa.concat_tables(table for _, table in chunks)[: block.rows]  # without any footer
         table, reasons = _good_rows(whole), whole["reason"].combine_chunks()
         is_good = view_numbers(reasons.is_null())
@@ -130,18 +129,28 @@ class Csv(TableFormat):
             first += block.rows
         return np.concatenate(parts)
 
-    def _chunks(self, read: Read, span: range, layout: CsvLayout, where: str) -> Iterator[CsvChunk]:
+    def _chunks(
+        self, read: Read, span: range, layout: CsvLayout, where: str, at_once: int
+    ) -> Iterator[CsvChunk]:
         width, most_bytes = len(layout.names), self.options.limits.record_bytes
-        for size, table in parse_chunks(read, span, layout.dialect, width, most_bytes, where):
+        chunks = parse_chunks(read, span, layout.dialect, width, most_bytes, where, at_once)
+        for size, table in chunks:
             yield CsvChunk(size, _without_extras(table, layout, where))
 
-    def _scan(self, file: Indexing, layout: CsvLayout, found: list[CsvColumn]) -> list[Block]:
-        """Return the blocks, and pass every cell to its column for type inference."""
+    def _scan(
+        self, file: Indexing, layout: CsvLayout, names: list[str], at_once: int
+    ) -> tuple[list[Block], list[CsvColumn]]:
+        """Return the blocks, and the columns with what their cells show of their types.
+
+        Types are inferred from `at_once` bytes at a time, or with 0 from each chunk and then from
+        the last rows. The latter defines which cells are neighbours, so it is frozen.
+        """
+        as_text, marks = self.options.text_columns or (), self.options.decimal or ".,"
+        found = [CsvColumn(name, "" if name in as_text else marks) for name in names]
         blocks = [Block(0, layout.start, layout.start, 0)]
         held: list[pa.Table] = []
-        held_bytes, enough = 0, min(len(found) * BYTES_PER_COLUMN, _MOST_HELD_BYTES)
-        span = range(layout.start, file.content.size)
-        for chunk in self._chunks(file.content.read, span, layout, file.location):
+        held_bytes, span = 0, range(layout.start, file.content.size)
+        for chunk in self._chunks(file.content.read, span, layout, file.location, at_once):
             rows, start, stop, size = blocks.pop()
             if stop - start >= BLOCK_BYTES:
                 blocks.append(Block(rows, start, stop, size))
@@ -150,7 +159,7 @@ class Csv(TableFormat):
             blocks.append(Block(rows + chunk.table.num_rows, start, stop + chunk.size, size))
             held.append(chunk.table)
             held_bytes += chunk.size
-            if held_bytes >= enough and stop + chunk.size < span.stop:
+            if not at_once or (held_bytes >= at_once and stop + chunk.size < span.stop):
                 # Hold the last rows back until it is known whether they are a footer.
                 table = pa.concat_tables(held)
                 cut = max(0, table.num_rows - _FOOTER_ROWS)
@@ -161,12 +170,16 @@ class Csv(TableFormat):
             dropped = min(footer, blocks[i].rows)
             blocks[i] = blocks[i]._replace(rows=blocks[i].rows - dropped)
             footer -= dropped
-        return [block for block in blocks if block.rows]
+        return [block for block in blocks if block.rows], found
 
 
 class Tsv(Csv):
     name = "tsv"
     delimiters = "\t"
+
+
+def _at_once(layout: CsvLayout) -> int:
+    return min(len(layout.names) * _BYTES_PER_COLUMN, _MOST_AT_ONCE)
 
 
 def _add_last_rows(table: pa.Table, found: list[CsvColumn], file: Indexing) -> int:
@@ -182,7 +195,7 @@ def _add_last_rows(table: pa.Table, found: list[CsvColumn], file: Indexing) -> i
         count = len(rows)
     last = rows[count - 1] if count > 2 else []
     is_called_total = any(map(header.is_value, last)) and any(map(_TOTAL.fullmatch, last))
-    _infer_types(table[: cut + count - is_called_total], found, cut)
+    _infer_types(table[: cut + count - is_called_total], found)
     if is_called_total and _is_total(last, found):
         count -= 1
         file.warnings.append("ends with a row of totals, which is left out.")
@@ -197,15 +210,10 @@ def _add_last_rows(table: pa.Table, found: list[CsvColumn], file: Indexing) -> i
     return len(rows) - count
 
 
-def _infer_types(table: pa.Table, found: list[CsvColumn], cut: int = 0) -> None:
-    """Pass on the good rows. Commas are judged apart in those before `cut` and after it."""
-    cut = table["reason"][:cut].null_count
-    for column, chunks in zip(found, _good_rows(table).columns, strict=True):
-        if len(chunks):
-            cells = chunks.combine_chunks()
-            is_apart = 0 < cut < len(cells) and values.has_comma(cells)
-            for part in (cells[:cut], cells[cut:]) if is_apart else (cells,):
-                column.add(part)
+def _infer_types(table: pa.Table, found: list[CsvColumn]) -> None:
+    for column, cells in zip(found, _good_rows(table).columns, strict=True):
+        if len(cells):
+            column.add(cells.combine_chunks())
 
 
 def _good_rows(table: pa.Table) -> pa.Table:

@@ -28,9 +28,6 @@ from samerun._storage.sizes import show_size
 # Blocks are made of whole chunks, so this is frozen.
 CHUNK_BYTES = 4 << 20
 MOST_COLUMNS = 100_000
-BYTES_PER_COLUMN = 8 << 10
-"""How much text to handle at once. Each column has a fixed cost each time, so with the same amount
-for any width, the time would grow with the square of the width."""
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+(\r?\n?)")
@@ -98,20 +95,26 @@ def records(data: bytes, dialect: Dialect, start: int, is_all: bool) -> Iterator
 
 
 def parse_chunks(
-    read: Read, span: range, dialect: Dialect, width: int, most_bytes: int, location: str
+    read: Read,
+    span: range,
+    dialect: Dialect,
+    width: int,
+    most_bytes: int,
+    location: str,
+    joined_bytes: int = 0,
 ) -> Iterator[CsvChunk]:
     """Parse a span of whole records, a few megabytes at a time. Empty lines are left out.
 
-    A wide table's well-formed chunks are joined, but never across the end of a block.
+    Well-formed chunks are joined until they hold `joined_bytes`, but never across a block's end.
     """
     start = block_end = span.start
     size = usual = min(CHUNK_BYTES, most_bytes)
     while start < span.stop:
         if start >= block_end:
-            block_end, may_join = start + BLOCK_BYTES, width * BYTES_PER_COLUMN > usual
+            block_end, may_join = start + BLOCK_BYTES, joined_bytes > usual
         chunk, stop = None, min(start + size, span.stop)
         if may_join:
-            least = min(width * BYTES_PER_COLUMN, block_end - start)
+            least = min(joined_bytes, block_end - start)
             chunk = _parse_joined(read, range(start, span.stop), usual, least, dialect, width)
             may_join = chunk is not None
         if chunk := chunk or _parse_chunk(read(start, stop), dialect, width, stop == span.stop):

@@ -75,10 +75,6 @@ def _joined(cells: pa.Array) -> bytes:
     return bytes(memoryview(cells.buffers()[2] or b"")[offsets[0] : offsets[-1]])
 
 
-def has_comma(cells: pa.Array) -> bool:
-    return b"," in _joined(cells)
-
-
 def _matches(cells: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(cells, pattern).true_count)
 
@@ -188,6 +184,8 @@ class CsvColumn:
         """A cell with a point or a comma."""
         self.has_comma = self.has_bare = self.has_sure_fraction = False
         """Whether some cell has a comma; has none; or has one that must be decimal, as in 3,05."""
+        self.is_sure_by_neighbour = False
+        """Whether only a cell such as -5, in the same call of `add`, made a comma decimal."""
         self._has_values = self._has_empty = self._has_nulls = self._has_null_words = False
 
     def add(self, cells: pa.Array) -> None:
@@ -225,6 +223,8 @@ class CsvColumn:
         self.has_bare = self.has_bare or not has_commas or _matches(cells, ",") < len(cells)
         if has_commas and not self.has_sure_fraction:
             self.has_sure_fraction = _matches(cells, ",0[0-9]|[^0-9,]") > 0
+            by_itself = ",0[0-9]|,.*[^0-9,]|[^0-9,].*,"
+            self.is_sure_by_neighbour = self.has_sure_fraction and not _matches(cells, by_itself)
 
     def field(self, mark: str | None) -> pa.Field:
         if mark in self.readings:
