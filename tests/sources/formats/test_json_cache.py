@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -32,7 +33,22 @@ KINDS = [
     ["1", "-123456789012345678901234567890"],
     FLOATS,
     FLOATS[2:],
-    ["0.5", "-Infinity", "1e400"],
+    [
+        "0.5",
+        "-Infinity",
+        "Infinity",
+        "2.2250738585072011e-308",
+        "1.00000000000000011102230246251566",
+    ],
+    ["0.5", "1e400"],
+    ["null"],
+    ["[]"],
+    ["[]", "[1]", "[null, -0]", "[-9223372036854775808, 2, 3]"],
+    ["[]", "[null]", *(f"[{text}, null]" for text in TEXTS)],
+    ["[1]", "[1, 18446744073709551615]"],
+    ["[1]", "[1.0, 2]"],
+    ['{"t": ["a"], "e": {"u": []}}', '{"e": {"u": [1]}, "t": []}'],
+    ["{}"],
     ["true", "false"],
     TEXTS,
     ["[1, 2]", "[-0, 3]"],
@@ -52,6 +68,9 @@ ODD = [
     lambda line: line[:-1] + b",}",
     lambda line: line[:-1],
     lambda line: line + line,
+    lambda line: line + b" " + line,
+    lambda line: line.replace(b'"id"', rb'"\u0069d"'),
+    lambda line: line.replace(b'"id": ', b'"id": -'),
     lambda line: b"null",
     lambda line: line.replace(b", ", b" ", 1),
     lambda line: line.replace(b'"id": ', b'"id": 0'),
@@ -134,7 +153,6 @@ def as_stdlib_reads(line, like):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(file_format, "BLOCK_BYTES", 8192)
-    monkeypatch.setattr(source, "_LEAST_FILE_BYTES", 0)
     monkeypatch.setattr(source, "_ROWS_A_BLOCK", 0.01)
     monkeypatch.setattr(jsonl, "_FILTERED_BYTES", 0)
 
@@ -160,7 +178,7 @@ def test_decoded_blocks_give_what_parsing_gives(tmp_path, monkeypatch, small_blo
     for seed in range(16 * int(os.environ.get("SAMERUN_FUZZ", "1"))):
         paths, lines, options = random_case(seed, tmp_path)
         with monkeypatch.context() as patch:
-            patch.setattr(source, "_LEAST_FILE_BYTES", 1 << 30)
+            patch.setattr(source, "_MOST_EXPANSION", 0)
             expected = everything(open_files(paths, None, Options.checked(**options)))
         files = open_files(paths, None, Options.checked(**options))
         assert everything(files) == expected, seed
@@ -175,12 +193,38 @@ def test_decoded_blocks_give_what_parsing_gives(tmp_path, monkeypatch, small_blo
     assert by_arrow_results == {True, False}
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_cached"),
+    [
+        ([["a"], []], [[None, "b"], None], True),
+        ([[1, 2]], [[], [3]], True),
+        ([[]], [["2020-01-01"]], True),
+        ([None], [[1], []], True),
+        ([[1], []], [["a"]], False),
+        ([[1], []], [[1.0]], False),
+        ([[1], []], [[True], []], False),
+        ([[1] * 50, []], [[1], []], False),
+        ([[{"a": 1}], []], [[{"a": 2}]], False),
+    ],
+)
+def test_only_short_lists_of_text_or_integers_are_decoded(
+    tmp_path, small_blocks, cache_folder, first, second, is_cached
+):
+    for name, values in ("a", first), ("b", second):
+        lines = (json.dumps({"v": value, "text": "x" * 20}) + "\n" for value in values * 100)
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines))
+    files = open_files(sorted(tmp_path.glob("*.jsonl")), None, Options())
+    for _ in range(2):
+        assert exact(files.batch(np.arange(files.length))["v"]) == exact(first * 100 + second * 100)
+    assert bool(blocks_in(cache_folder)) == is_cached
+
+
 @pytest.mark.parametrize("odd", range(len(ODD)))
 def test_an_odd_last_line_is_read_as_in_place(tmp_path, monkeypatch, small_blocks, odd):
     lines = [b'{"id": %d, "text": "\xc3\xa9\xc3\xa9 %b$"}' % (i, b"y" * 30) for i in range(200)]
     (tmp_path / "a.jsonl").write_bytes(b"\n".join([*lines[:-1], ODD[odd](lines[-1])]))
     found = everything(open_files(tmp_path / "a.jsonl", None, Options()))
-    monkeypatch.setattr(source, "_LEAST_FILE_BYTES", 1 << 30)
+    monkeypatch.setattr(source, "_MOST_EXPANSION", 0)
     assert found == everything(open_files(tmp_path / "a.jsonl", None, Options()))
 
 
@@ -213,7 +257,7 @@ def blocks_in(cache_folder):
 def test_later_epochs_and_later_runs_parse_nothing(path, parsed):
     loader = loader_of(path)
     epoch(loader)
-    assert 60 <= sum(parsed) < 1000
+    assert 30 <= sum(parsed) < 1000
     parsed.clear()
     epoch(loader)
     epoch(loader_of(path))
@@ -231,7 +275,7 @@ def test_workers_share_the_blocks(path, parsed):
 
 
 def test_a_short_run_decodes_nothing(path, cache_folder):
-    assert len(list(loader_of(path).steps(until=3))) == 3
+    assert len(list(loader_of(path).steps(until=1))) == 1
     assert not blocks_in(cache_folder)
 
 
@@ -263,6 +307,18 @@ def test_evicted_and_damaged_blocks_change_no_row(path, cache_folder, at):
     epoch(loader, harm)
     epoch(loader)
     epoch(loader_of(path))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_cache_that_is_removed_midway_changes_no_row(path, cache_folder, workers):
+    def remove(step):
+        if step % 10 == 1:
+            shutil.rmtree(cache_folder, ignore_errors=True)
+
+    loader = loader_of(path, workers=workers)
+    epoch(loader, remove)
+    epoch(loader, remove)
+    loader.close()
 
 
 def test_a_cache_that_cannot_be_written_is_tried_once(path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Decoding a block of text and numbers with Arrow's JSON reader, which runs outside the GIL.
+"""Decoding a block with Arrow's JSON reader, which runs outside the GIL.
 
 It is for files in which indexing found no bad row, so that each record is one object whose values
 have the columns' types, or is not valid JSON. Arrow then differs from `json.loads` in four ways,
@@ -21,7 +21,7 @@ from samerun._sources.files.schema import is_dict_of_columns, with_nulls
 from samerun._sources.formats.text import Positions
 
 _CHUNK_BYTES = 1 << 20
-_INTEGER_MINUS_ZERO = re.compile(rb"-0[\s,\]}]")
+_INTEGER_MINUS_ZERO = re.compile(rb"-(?<=[\s,\[:]-)0[\s,\]}]")
 
 
 def read_leaves(
@@ -31,7 +31,7 @@ def read_leaves(
     codes, longest = np.frombuffer(text, np.uint8), int((stops - starts).max())
     if (codes[starts] != ord("{")).any() or (codes[stops - 1] != ord("}")).any():
         return None
-    asked = pa.schema((field.name, _readable(field.type)) for field in schema)
+    asked = pa.schema(_readable(schema, iter(stored.types)))
     try:
         as_binary(text, np.array([0, len(text)]), pa.large_string()).validate(full=True)
         table = pyarrow.json.read_json(
@@ -49,12 +49,17 @@ def read_leaves(
     return pa.table(arrays, stored.names) if table.num_rows == len(starts) else None
 
 
-def _readable(kind: pa.DataType) -> pa.DataType:
-    if types.is_fixed_size_list(kind):
-        return pa.list_(_readable(kind.value_type))
-    if types.is_struct(kind):
-        return pa.struct([(field.name, _readable(field.type)) for field in kind])
-    return kind
+def _readable(fields: Iterable[pa.Field], kinds: Iterator[pa.DataType]) -> Iterator[pa.Field]:
+    """Yield the fields to ask Arrow for, given the stored types of their leaves."""
+    for field in fields:
+        if is_dict_of_columns(field):
+            yield pa.field(field.name, pa.struct(_readable(field.type, kinds)))
+        else:
+            yield pa.field(field.name, _with_plain_lists(next(kinds)))
+
+
+def _with_plain_lists(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(_with_plain_lists(kind.value_type)) if kind.num_fields else kind
 
 
 def _leaves(

@@ -12,6 +12,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -33,7 +34,7 @@ from samerun._sources.files.format import (
     Shard,
     too_large,
 )
-from samerun._sources.files.records import RecordFormat
+from samerun._sources.files.records import RecordFormat, RecordSource
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.tables import Decoded, TableFormat
 from samerun._sources.formats.json import blocks, by_arrow, types
@@ -60,6 +61,7 @@ _FLOAT, _STRUCT = pa.float64().id, pa.struct([]).id
 _FIRST_ROWS = 64  # These rows are always parsed, to build the first `RecordFilter`.
 _FILTERED_BYTES = 64 << 10  # A smaller file is parsed in less time than a filter takes to build.
 _ROWS_AT_ONCE = 4096
+_JOINED_ROWS = 1024  # The text of more would not stay in the CPU's cache.
 
 
 class JsonLines(RecordFormat, TableFormat):
@@ -75,7 +77,7 @@ class JsonLines(RecordFormat, TableFormat):
     parsed as one JSON array, which is a third faster."""
 
     @classmethod
-    def open(cls, request: ReadRequest) -> JsonSource:
+    def open(cls, request: ReadRequest) -> RecordSource:
         shards = Shards(cls, request)
         first, where = shards.all[0], _where(shards.all)
         if not any(len(shard.schema) for shard in shards.all):
@@ -86,7 +88,8 @@ class JsonLines(RecordFormat, TableFormat):
             )
         shards.format.needs_checks = any(shard.details["needs_care"] for shard in shards.all)
         shards.format.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
-        return JsonSource(shards)
+        is_regular = not (shards.format.needs_checks or shards.format.has_bad_rows)
+        return JsonSource(shards) if is_regular else RecordSource(shards)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -132,7 +135,9 @@ class JsonLines(RecordFormat, TableFormat):
             try:
                 if self.has_bad_rows:
                     return _columns(list(map(orjson.loads, records)), schema)
-                return _columns(orjson.loads(b"[%b]" % b",".join(records)), schema)
+                starts = range(0, len(records), _JOINED_ROWS)
+                texts = (b"[%b]" % b",".join(records[at : at + _JOINED_ROWS]) for at in starts)
+                return _columns(list(chain.from_iterable(map(orjson.loads, texts))), schema)
             except (orjson.JSONDecodeError, TypeError):  # TypeError: a row is not an object.
                 pass
         rows = load_rows(records, self.options.limits)
@@ -145,13 +150,12 @@ class JsonLines(RecordFormat, TableFormat):
         starts, stops = file.spans()[first : first + block.rows].T
         if (size := int((stops - starts).max())) > self.options.limits.record_bytes:
             raise ValueError(too_large(size, self.options.limits))
-        if not (self.needs_checks or self.has_bad_rows or blocks.MARSHALLED in schema.types):
-            text = _mapped(file).view(block.start, block.stop)
-            spans = starts - block.start, stops - block.start
-            table = by_arrow.read_leaves(text, *spans, blocks.schema_of_rows(schema), schema)
-            if table is not None:
-                return Decoded(table)
-        return blocks.decode(file.content, starts, stops, schema, self.parse)
+        text = _mapped(file).view(block.start, block.stop)
+        spans = starts - block.start, stops - block.start
+        table = by_arrow.read_leaves(text, *spans, blocks.schema_of_rows(schema), schema)
+        if table is None:
+            raise ValueError("Arrow may not read these rows as Python does.")
+        return Decoded(table)
 
 
 class Json(JsonLines):

@@ -1,10 +1,10 @@
 """Reading JSON rows from decoded blocks in the cache, or else in place. This changes speed only.
 
-Rows are read in place if they are few, if the cache lacks one of their blocks, or if a block could
-not hold one of them. So every error comes from reading in place, whatever the cache holds.
+Rows are read in place if they are few, or if the cache lacks one of their blocks. A block is
+decoded only if all its rows are good, so every error comes from reading in place.
 
-Reading pays for decoding. A process decodes nothing until it has read 6% of the rows in place,
-then 16 rows for each that it reads, and each block at most once. So a short run writes nothing,
+Reading pays for decoding. A process decodes nothing until it has read 3% of the rows in place,
+then 32 rows for each that it reads, and each block at most once. So a short run writes nothing,
 no batch waits long, and a full cache cannot thrash.
 """
 
@@ -19,22 +19,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from samerun._errors import UndecodableError
 from samerun._order.seeds import Ids
 from samerun._samples.types import Batch
 from samerun._sources.files.columns import Gathered, to_column, to_values
 from samerun._sources.files.indexed_source import PieceFinder
 from samerun._sources.files.records import RecordFormat, RecordSource
-from samerun._sources.files.schema import array_spec, is_dict_of_columns, is_number
+from samerun._sources.files.schema import array_spec, is_number
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.tables import TableSource
-from samerun._sources.formats.json.blocks import leaves_of, loaded, nested, stored_schema
+from samerun._sources.formats.json.blocks import nested, sample_type, stored_schema
 from samerun._storage.cache.store import CacheEntry
 from samerun._storage.threads import map_in_threads
 
-_SHARE_READ_FIRST, _DECODED_PER_READ = 0.06, 16
-# The cache would not speed up smaller files, or rows that lack most of the keys.
-_LEAST_FILE_BYTES, _MOST_EXPANSION = 64 << 10, 8
+_SHARE_READ_FIRST, _DECODED_PER_READ = 0.03, 32
+_BLOCKS_A_THREAD = 4  # With fewer at a time, threads would often wait for the last one.
+# The cache would not speed up many smaller files, or rows that lack most of the keys.
+_LEAST_FILE_BYTES, _FEW_FILES, _MOST_EXPANSION = 64 << 10, 16, 8
 # Each block that a read touches costs as much as parsing so many rows, or so many bytes.
 _ROWS_A_BLOCK, _BYTES_A_BLOCK = 32, 16 << 10
 
@@ -42,15 +42,12 @@ _ROWS_A_BLOCK, _BYTES_A_BLOCK = 32, 16 << 10
 class JsonSource(RecordSource):
     def __init__(self, shards: Shards[RecordFormat]) -> None:
         super().__init__(shards)
-        self._leaves = list(leaves_of(self.schema))
         # A block drops what a batch does: the order of an object's keys, and which floats of an
         # array were written as integers. A sample keeps both, so one with such columns is parsed.
-        self._are_samples_stored = not any(
-            is_dict_of_columns(field) or (field.type.num_fields and array_spec(field))
-            for field in self.schema
-        )
-        is_worth = _is_worth_decoding(shards, self._leaves, self.length)
-        self._blocks = _DecodedBlocks(shards) if is_worth else None
+        self._are_samples_stored = all(sample_type(field) is not None for field in self.schema)
+        self._blocks, stored = None, stored_schema(self.schema)
+        if stored is not None and _is_worth_decoding(shards, stored, self.length):
+            self._blocks = _DecodedBlocks(shards, stored)
         if self._blocks and self._blocks.serves_any_order():
             self.rows_at_once = self._blocks.rows_at_once
 
@@ -62,7 +59,7 @@ class JsonSource(RecordSource):
             parsed = self._parse_and_pay(ids, self._blocks)
             columns = {field.name: to_column(parsed[field.name], field) for field in self.schema}
         else:
-            columns = nested(self.schema, map(to_column, found, self._leaves))
+            columns = nested(self.schema, map(to_column, found, self._blocks.schema))
         return {name: columns[name] for name in self._names}
 
     def gather_stored(self, ids: Ids) -> dict[str, Gathered]:
@@ -70,7 +67,7 @@ class JsonSource(RecordSource):
             return super().gather_stored(ids)
         if (found := self._blocks.find(ids)) is None:
             return self._parse_and_pay(ids, self._blocks)
-        return nested(self.schema, map(to_values, found, self._leaves))
+        return nested(self.schema, map(to_values, found, self._blocks.schema))
 
     def _parse_and_pay(self, ids: Ids, blocks: _DecodedBlocks) -> dict[str, Gathered]:
         parsed = super().gather_stored(ids)
@@ -78,7 +75,7 @@ class JsonSource(RecordSource):
         return parsed
 
 
-def _is_worth_decoding(shards: Shards[RecordFormat], leaves: list[pa.Field], rows: int) -> bool:
+def _is_worth_decoding(shards: Shards[RecordFormat], leaves: pa.Schema, rows: int) -> bool:
     """Return whether blocks would be faster, and all would take at most half of the cache."""
     size = sum(shard.size for shard in shards.all)
     unpacked = sum(shard.size for shard in shards.all if shard.is_converted)
@@ -88,7 +85,7 @@ def _is_worth_decoding(shards: Shards[RecordFormat], leaves: list[pa.Field], row
         decoded += size
     return (
         (shards.is_local or unpacked == size)  # Otherwise decoding would download them again.
-        and size >= _LEAST_FILE_BYTES * len(shards.all)
+        and size >= _LEAST_FILE_BYTES * (len(shards.all) - _FEW_FILES)
         and 0 < decoded <= _MOST_EXPANSION * size
         and decoded + unpacked + 16 * rows <= shards.cache.limit // 2  # The index: 16 bytes a row.
     )
@@ -101,9 +98,9 @@ class _AbsentError(Exception):
 class _DecodedBlocks(TableSource):
     """The same files as a table of leaves, whose blocks only `pay` builds."""
 
-    def __init__(self, records: Shards[RecordFormat]) -> None:
+    def __init__(self, records: Shards[RecordFormat], stored: pa.Schema) -> None:
         shards: Any = copy.copy(records)
-        shards.schema = stored_schema(records.schema)
+        shards.schema = stored
         shards.options = dataclasses.replace(records.options, columns=(), fill={})
         super().__init__(shards)
         self._files = PieceFinder(self.first_ids)
@@ -138,9 +135,9 @@ class _DecodedBlocks(TableSource):
             self.shards.all[number].check_map()
         try:
             columns = self.gather_stored(ids)
-        except (UndecodableError, _AbsentError):
+        except _AbsentError:
             return None
-        return [loaded(columns[field.name], field) for field in self.schema]
+        return [columns[name] for name in self.schema.names]
 
     def pay(self, ids: Ids) -> None:
         """Note that these rows were read in place, and decode their blocks that are due."""
@@ -148,8 +145,9 @@ class _DecodedBlocks(TableSource):
         if self._credit <= 0:
             return
         due: list[int] = []
+        least = _BLOCKS_A_THREAD * self.shards.threads
         for number in self._absent_of(ids):
-            if number in self._tried or (self._credit <= 0 and len(due) >= self.shards.threads):
+            if number in self._tried or (self._credit <= 0 and len(due) >= least):
                 break
             due.append(number)
             self._credit -= int(self._boundaries[number + 1] - self._boundaries[number])

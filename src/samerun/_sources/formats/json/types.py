@@ -32,6 +32,7 @@ from pyarrow import types
 
 from samerun._sources.files.columns import as_binary, as_indices, view_numbers
 from samerun._sources.files.schema import LABEL, is_number
+from samerun._sources.formats.json.blocks import ITEM_TYPES, ITEMS
 from samerun._sources.formats.json.records import find_quotes, is_unicode, of_type
 from samerun._sources.formats.text import Spans
 
@@ -42,6 +43,8 @@ _DEEPEST = 16
 _EXACT = 2**53
 # In an integer field's metadata, until all files are merged: bounds on its values.
 _BOUNDS = b"samerun.bounds"
+# Longer lists, such as a document's tokens, are parsed as fast as they are built from a block.
+_SHORT_LIST = 16
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _FRACTION = r"(?:-?\d{1,15}(?:\.\d+)?(?:[eE]-\d+)?|NaN|-?Infinity)"
 _WORDS = {str: _STRING, bool: "true|false", type(None): "null"}
@@ -56,6 +59,8 @@ class ValueShape:
     def __init__(self, depth: int = 0) -> None:
         self.depth = depth
         self.kinds: set[type] = set()
+        self.count = 0
+        """How many values were added. It leaves out those of records that a filter passed."""
         self.low = self.high = 0
         """Bounds on the integers."""
         self.lengths: set[int] = set()
@@ -69,6 +74,7 @@ class ValueShape:
     def add(self, values: list[Any]) -> None:
         kinds = set(map(type, values))
         self.kinds |= kinds
+        self.count += len(values)
         if integers := of_type(int, values, kinds):
             self.low, self.high = min(self.low, min(integers)), max(self.high, max(integers))
         if self.depth == _DEEPEST:
@@ -101,7 +107,9 @@ class ValueShape:
         elif len(kinds) > 1:
             field = _as_parsed(name, "mixed")
         elif list in kinds:
-            field = _list(name, self.item.field("item") if self.item else None, self.lengths)
+            item = self.item.field("item") if self.item else None
+            is_short = self.item and self.item.count <= _SHORT_LIST * self.count
+            field = _list(name, item, self.lengths, {item.type if item and is_short else None})
         elif dict in kinds:
             field = _object(name, [shape.field(key) for key, shape in (self.members or {}).items()])
         else:
@@ -150,7 +158,8 @@ def merged(a: pa.Field, b: pa.Field) -> pa.Field:
     elif family == "list":
         is_fixed = types.is_fixed_size_list(a.type) and types.is_fixed_size_list(b.type)
         item = merged(a.type.value_field, b.type.value_field) if is_fixed else None
-        field = _list(a.name, item, {getattr(f.type, "list_size", 0) for f in (a, b)})
+        lengths = {getattr(f.type, "list_size", 0) for f in (a, b)}
+        field = _list(a.name, item, lengths, {_short_item_type(a), _short_item_type(b)})
     elif family == "object":
         first, second = ({m.name: m for m in f.type} if f.type.num_fields else {} for f in (a, b))
         keys = first if first.keys() == second.keys() else {}
@@ -187,11 +196,21 @@ def _number(name: str, low: int, high: int, has_floats: bool) -> pa.Field:
     return pa.field(name, pa.large_binary(), metadata={**metadata, LABEL: b"long integer"})
 
 
-def _list(name: str, item: pa.Field | None, lengths: set[int]) -> pa.Field:
+def _list(name: str, item: pa.Field | None, lengths: set[int], items: set[Any]) -> pa.Field:
+    """Return a list's field. `items` has each part's item type, or None if its lists are long."""
     is_dense = item is not None and (is_number(item.type) or types.is_fixed_size_list(item.type))
     if item is not None and is_dense and not item.nullable and len(lengths) == 1:
         return pa.field(name, pa.list_(item, min(lengths)))
-    return _as_parsed(name, "list")
+    field, (kind, *others) = _as_parsed(name, "list"), items - {pa.null()} or items
+    if others or str(kind).encode() not in ITEM_TYPES:
+        return field
+    return field.with_metadata({**field.metadata, ITEMS: str(kind)})
+
+
+def _short_item_type(field: pa.Field) -> pa.DataType | None:
+    if types.is_fixed_size_list(field.type):
+        return field.type.value_type if field.type.list_size <= _SHORT_LIST else None
+    return ITEM_TYPES.get(field.metadata.get(ITEMS, b""))
 
 
 def _object(name: str, members: list[pa.Field]) -> pa.Field:
