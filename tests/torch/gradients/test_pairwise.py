@@ -34,6 +34,8 @@ def awkward(**options):
     model = nn.ParameterDict({name: torch.randn(6, 4) for name in names})
     model["narrow"], model["complex"] = torch.randn(6, 4).bfloat16(), torch.randn(4) * (1 + 2j)
     model["transposed"] = torch.randn(4, 6).t()
+    model["complex_zero"] = torch.zeros(5, dtype=torch.complex64)
+    zeros = torch.tensor([[-0.0, 1], [-1, -0.0], [-0.0, -0.0], [0, -0.0], [-0.0, -1]])
     rows = np.random.RandomState(0).randn(45, 5).astype(np.float32)
     rows[:, 4] = np.arange(45)
 
@@ -43,6 +45,8 @@ def awkward(**options):
         used += [model["often"]] * (key % 2) + [model["rare"]] * (key % 7 == 3)
         used += [model["twin"].view(3, 2, 4) + model["other_twin"].view(3, 2, 4)] * (key % 5 > 0)
         total = sum((each * x).abs().square().sum() for each in used)
+        if key % 11 == 2:
+            total = total + (torch.view_as_real(model["complex_zero"]) * zeros).sum()
         return total + (model["zero"] * -0.0).sum() if key % 3 == 1 else total, 1
 
     sizes = {"global_batch_size": {0: 13, 1: 21, 2: 8}, "micro_batch_size": 1}
@@ -79,6 +83,14 @@ def test_blocks_are_subtrees_that_balance_the_ranks_in_few_rounds(ranks):
                 assert len(block) in (0, width) or block.stop == count
             assert sum(each.passes for each in rounds) == math.ceil(count / ranks)
         assert len(rounds) <= math.log2(max(1, count / ranks)) + 1
+
+
+@pytest.mark.parametrize("ranks", [2, 127, 128, 1024])
+def test_buckets_grow_with_the_ranks_so_that_messages_do_not_shrink(ranks):
+    parameters = [torch.empty(512, 512, device="meta") for _ in range(1024)]
+    groups = buckets._fill_buckets(parameters, ranks, small=0)  # noqa: SLF001
+    sizes = {sum(each.nbytes for each in group.values()) for group in groups}
+    assert sizes == {{128: 16, 1024: 128}.get(ranks, 8) << 20}
 
 
 def counting_bytes():

@@ -30,7 +30,12 @@ from samerun._order.schedule import Round
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients.exchange import Exchange
 from samerun.torch._gradients.reducer import Reducer, require_dense
-from samerun.torch._gradients.summation import Accumulator, PartialSums, Summation
+from samerun.torch._gradients.summation import (
+    Accumulator,
+    ComplexAccumulator,
+    PartialSums,
+    Summation,
+)
 from samerun.torch._tensors.plain import ALIGNMENT_BYTES
 from samerun.torch._tensors.shards import is_dtensor, local, sharded_like
 
@@ -236,7 +241,7 @@ class Bucket:
         self._incoming = torch.empty_like(self._outgoing)
         self._outgoing_views = self._views(self._outgoing)
         # -0.0 is the one value that changes no sum: +0.0 would turn a sum of -0.0 into +0.0.
-        self._absent = complex(-0.0, -0.0) if dtype.is_complex else -0.0
+        self._absent = ComplexAccumulator.ABSENT if dtype.is_complex else -0.0
         self._block: PartialSums[_Gradients] = PartialSums(summation)  # Of this round's passes.
         self._places = range(0)  # Of the slices that are on their way.
         # The buffer for the step's sum, and the accumulator that fills this rank's slice of it.
@@ -287,7 +292,8 @@ class Bucket:
             if self._step_sum is None:
                 full = torch.empty_like(self._outgoing)
                 own_slice = full.narrow(0, self._rank * self._width, self._width)
-                self._step_sum = full, Accumulator(self._summation, own_slice)
+                kind = ComplexAccumulator if full.is_complex() else Accumulator
+                self._step_sum = full, kind(self._summation, own_slice)
             self._step_sum[1].add(slices, self._places)
 
     def _store(self, gradients: _Gradients) -> _Gradients:

@@ -11,6 +11,7 @@ that is absent is just left out.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -103,3 +104,25 @@ class Accumulator:
 
     def finish(self) -> torch.Tensor:
         return self._sums.finish(torch.Tensor.add_)
+
+
+class ComplexAccumulator(Accumulator):
+    """Leaves out the elements that are `ABSENT`.
+
+    No complex number could stand for them. torch computes `a + 1 * b`, and that product changes the
+    signs of zeros.
+    """
+
+    ABSENT = complex(math.nan, -1234)
+
+    def add(self, terms: Sequence[torch.Tensor], places: range) -> None:
+        for term, place in zip(terms, places, strict=True):
+            self._sums.push(term.clone(), range(place, place + places.step), self._add_present)
+
+    def finish(self) -> torch.Tensor:
+        assert self._out is not None
+        return self._out.copy_(self._sums.finish(self._add_present))
+
+    def _add_present(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        no_left, no_right = (t.real.isnan() & (t.imag == self.ABSENT.imag) for t in (left, right))
+        return left.where(no_right, right.where(no_left, left + right))
