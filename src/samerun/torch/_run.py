@@ -335,7 +335,8 @@ class Run:
         layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
         checkpointer = Checkpointer(layout, folder, keep, warner)
         writers = checkpointer.writers
-        traffic = TrafficWatch(self._topology, self._dealing, choose_dealing(layout, "pairwise", 1))
+        parameters, pairwise = layout.state.parameters(), choose_dealing(layout, "pairwise", 1)
+        traffic = TrafficWatch(self._topology, parameters.values(), self._dealing, pairwise)
         self._backward = Backward(layout, self._summation, self._dealing, warner, writers, traffic)
         watches = Watches(layout, at_start)
         generators, not_finite = resume(layout, loader, folder, watches, on_change, parent)
