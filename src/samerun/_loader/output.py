@@ -62,10 +62,12 @@ def _tensor(value: object) -> object:
         return value
     import torch
 
-    shareable = value.flags.writeable and value.flags.aligned and value.dtype.isnative
-    if not shareable or (value.ndim and min(value.strides) < 0):
-        value = value.astype(value.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(value)
+    if value.flags.behaved:  # writable and aligned
+        try:
+            return torch.from_numpy(value)
+        except ValueError:  # Its byte order or strides need a copy.
+            pass
+    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
 
 
 def _array(value: Any) -> object:

@@ -29,10 +29,11 @@ def collate(values: list[Any], ids: Ids, field: str = "") -> Batch:
     """
     kind: str | None = _kind(type(values[0]))
     if kind == "tensor":
-        # Only tensors stack, so the other samples' types need a look only if this fails.
+        # Only tensors stack, so the other samples' types need a look only if this fails. The
+        # dtypes come second, since stacking brings the tensors into the CPU's cache sooner.
         try:
-            if len({value.dtype for value in values}) == 1:
-                stacked: Batch = sys.modules["torch"].stack(values)
+            stacked: Array = sys.modules["torch"].stack(values)
+            if [value.dtype for value in values].count(stacked.dtype) == len(values):
                 return stacked
         except (AttributeError, TypeError, ValueError, RuntimeError):
             pass

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -124,11 +124,22 @@ class Reader:
             return batches
 
         for row in range(len(steps)):
-            batches = None
-            if not reuse.is_due() and (watch is None or watch.skips(len(cuts))):
+            if reuse.is_due() or (watch is not None and not watch.skips(len(cuts))):
+                batches = None
+            elif type(source.data) in (list, tuple):
+                batches = self._looked_up(source.data, steps[row], cuts)
+            else:
                 with generator_lock(), guard:
                     batches = read(row)
             yield batches
+
+    def _looked_up(self, data: Sequence[Sample], ids: Ids, cuts: list[slice]) -> list[Batch] | None:
+        """Read from a list, which runs none of the user's code and so needs no guard."""
+        try:
+            samples = [data[index] for index in ids.tolist()]
+        except IndexError:  # The list has shrunk, and `batch` names the sample.
+            return None
+        return [self._state.collate(samples[cut], ids[cut]) for cut in cuts]
 
     @property
     def gains_from_reading_ahead(self) -> bool:
