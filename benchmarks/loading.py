@@ -1,7 +1,7 @@
 """Shuffled batches of 64 from 200,000 rows: windows of 1,024 uint16 in a warm file, or 64 floats.
 
-Each figure names its loop. `for batch` is `for batch in loader`. `steps()` is the loop of `Run`: it
-takes the `batch` and the `seed` of every micro-batch of `loader.steps()`.
+Each figure names its loop. `for batch` is `for batch in loader`. `steps()` takes the `batch` of
+every micro-batch of `loader.steps()`. `steps(), seeds` also takes every `seed`, as `Run` does.
 """
 
 import functools
@@ -35,6 +35,9 @@ def figures():
             yield per_sample(name, data, workers=2, target=2.0)
     yield per_sample("a bare tensor", Bare())
     yield per_sample("a dict", Named())
+    yield per_sample("a dict of two tensors", TwoNamed())
+    yield per_sample("a string", Texts())
+    yield per_sample("a list of tensors", list(FEATURES))
     yield per_sample("a NumPy row", NumpyRows())
     yield per_sample("an int", Numbers())
     yield per_sample("TensorDataset", TensorDataset(FEATURES, torch.arange(ROWS)))
@@ -78,7 +81,14 @@ def token_windows(path):
     yield ratio("for batch: token windows / Grain", rates, "Grain", 10)
 
 
-def as_run_does(loader):
+def taking_batches(loader):
+    for step in loader.steps(until=10**9):
+        for micro in step.micro_batches:
+            _ = micro.batch
+        yield step
+
+
+def taking_seeds_too(loader):
     for step in loader.steps(until=10**9):
         for micro in step.micro_batches:
             _ = micro.batch, micro.seed
@@ -88,11 +98,14 @@ def as_run_does(loader):
 def steps_over_batches(path, output):
     options = {"global_batch_size": BATCH, "shuffle": True, "output": output}
     make = functools.partial(sr.Loader, sr.tokens(path, length=LENGTH), **options)
-    loops = {count: as_run_does(make(micro_batch_size=BATCH // count)) for count in (1, 2, 4, 8)}
+    loops = {
+        f"{name} / for batch: {output}, {BATCH // rows} x {rows}": loop(make(micro_batch_size=rows))
+        for name, loop in (("steps()", taking_batches), ("steps(), seeds", taking_seeds_too))
+        for rows in (64, 16, 8)
+    }
     rates = batch_rates({"for batch": endless(make()), **loops}, **SHORT_TURNS)
-    for count in loops:
-        work = f"steps() / for batch: {output} tokens, {count} x {BATCH // count} rows"
-        yield ratio(work, rates | {"samerun": rates[count]}, "for batch", 0.7)
+    for work in loops:
+        yield ratio(work, rates | {"samerun": rates[work]}, "for batch", 0.7)
 
 
 class TokenRows(torch.utils.data.Dataset):
@@ -126,6 +139,19 @@ class Bare(Rows):
 class Named(Rows):
     def __getitem__(self, index):
         return {"x": FEATURES[index], "y": index % 10}
+
+
+class TwoNamed(Rows):
+    def __getitem__(self, index):
+        return {"x": FEATURES[index], "y": FEATURES[index - 1]}
+
+
+class Texts(Rows):
+    def __init__(self):
+        self.texts = [f"row {index}" for index in range(ROWS)]
+
+    def __getitem__(self, index):
+        return self.texts[index]
 
 
 class NumpyRows(Rows):

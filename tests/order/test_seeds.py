@@ -1,6 +1,6 @@
 import numpy as np
 
-from samerun._order.seeds import SampleSeeds, micro_batch_seed, step_seed
+from samerun._order.seeds import SampleSeeds, seed_at, seed_pattern
 
 
 def test_no_two_samples_of_an_epoch_share_a_seed():
@@ -21,8 +21,7 @@ def test_ids_that_differ_only_above_32_bits_get_other_seeds():
 
 
 def test_steps_and_micro_batches_get_unrelated_32_bit_seeds():
-    keys = list(np.ndindex(4, 4, 12))
-    seeds = [step_seed(*key) for key in keys]
-    seeds += [micro_batch_seed(*key, index) for key in keys for index in range(3)]
+    patterns = [seed_pattern(*key, micro) for key in np.ndindex(4, 4) for micro in (None, 0, 1, 2)]
+    seeds = [seed_at(pattern, index) for pattern in patterns for index in range(12)]
     assert len(set(seeds)) == len(seeds)
     assert {seed >> 32 for seed in seeds} == {0}

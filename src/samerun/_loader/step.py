@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun._order.seeds import Ids
+from samerun._order.seeds import Ids, seed_at
 from samerun._samples.batches import BatchMaker, NotByRowError, join
 from samerun._samples.types import Batch
 
@@ -23,8 +24,47 @@ class StepDetails(NamedTuple):
     empty_batch: Batch | None = None  # the batch of a rank that has no rows
 
 
+class _OnFirstRead:
+    """A `cached_property` that takes no lock, and that a dataclass does not take for a default."""
+
+    def __init__(self, compute: Callable[[Any], object]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            raise AttributeError(self._name)
+        setattr(instance, self._name, value := self._compute(instance))
+        return value
+
+
+class _Rows:
+    """Works out the fields that the loader has left unset, from the two private ones that it sets.
+
+    To make them for every micro-batch costs as much as to read tokens, and many loops use none.
+    """
+
+    _of_step: tuple[int, Ids, NDArray[np.bool_]]  # its index in the epoch, its ids and its mask
+    _part: tuple[bytes, slice]  # the `seed_pattern`, and which of the step's rows these are
+
+    @_OnFirstRead
+    def seed(self) -> int:
+        return seed_at(self._part[0], self._of_step[0])
+
+    @_OnFirstRead
+    def ids(self) -> Ids:
+        return self._of_step[1][self._part[1]]
+
+    @_OnFirstRead
+    def mask(self) -> NDArray[np.bool_]:
+        return self._of_step[2][self._part[1]]
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        state = {each.name: getattr(self, each.name) for each in fields(self)} | vars(self)
+        return {name: state[name] for name in state if name not in ("_of_step", "_part")}
+
+
 @dataclass(eq=False, kw_only=True)
-class MicroBatch:
+class MicroBatch(_Rows):
     """Consecutive rows of a global batch, which are the same on whichever rank they land."""
 
     __module__ = "samerun"
@@ -44,7 +84,7 @@ class MicroBatch:
 
 
 @dataclass(eq=False, kw_only=True)
-class Step:
+class Step(_Rows):
     """One rank's share of one step."""
 
     __module__ = "samerun"

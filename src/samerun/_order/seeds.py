@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
 
-_SEEDS_AT_A_TIME = 256
 # NumPy takes an array as an operand twice as fast as a scalar.
 _13, _16, _FIRST, _SECOND = (np.array(n, np.uint32) for n in (13, 16, 0x85EBCA6B, 0xC2B2AE35))
 
@@ -38,34 +36,20 @@ def source_seed(seed: int, name: str) -> int:
     return derived_seed(f"source:{name.encode(errors='surrogatepass').hex()}", seed)
 
 
-def step_seed(seed: int, epoch: int, index: int) -> int:
-    """Return the seed of an epoch's `index`-th step. It has 32 bits, so any library takes it."""
-    return int.from_bytes(derive("step", seed, epoch, index, size=4), "little")
+def seed_pattern(seed: int, epoch: int, micro_index: int | None = None) -> bytes:
+    """Return what `seed_at` needs for the steps of an epoch, or for one micro-batch of each."""
+    if micro_index is None:
+        return b"step:%d:%d:%%d" % (seed, epoch)
+    return b"micro:%d:%d:%%d:%d" % (seed, epoch, micro_index)
 
 
-def micro_batch_seed(seed: int, epoch: int, index: int, micro_index: int) -> int:
-    """Return the 32-bit seed of one micro-batch of an epoch's `index`-th step."""
-    return int.from_bytes(derive("micro", seed, epoch, index, micro_index, size=4), "little")
+def seed_at(pattern: bytes, index: int) -> int:
+    """Return the seed for an epoch's `index`-th step. It has 32 bits, so any library takes it.
 
-
-def step_seeds(
-    seed: int, epoch: int, indexes: range, micro_indexes: Sequence[int]
-) -> Iterator[list[int]]:
-    """Yield, for each of these steps of an epoch, its micro-batches' seeds and then its own.
-
-    In bulk they take half the time, and they are the largest cost of building a step.
-
-    >>> [seeds] = step_seeds(7, 0, range(5, 6), [2])
-    >>> seeds == [micro_batch_seed(7, 0, 5, 2), step_seed(7, 0, 5)]
+    >>> seed_at(seed_pattern(7, 0, 2), 5).to_bytes(4, "little") == derive("micro:7:0:5:2", size=4)
     True
     """
-    texts = [b"micro:%d:%d:%%d:%d" % (seed, epoch, micro) for micro in micro_indexes]
-    texts.append(b"step:%d:%d:%%d" % (seed, epoch))
-    shake, count = hashlib.shake_128, max(1, _SEEDS_AT_A_TIME // len(texts))
-    for first in range(0, len(indexes), count):
-        some = indexes[first : first + count]
-        digests = b"".join([shake(text % index).digest(4) for index in some for text in texts])
-        yield from np.ndarray((len(some), len(texts)), "<u4", digests).tolist()
+    return int.from_bytes(hashlib.shake_128(pattern % index).digest(4), "little")
 
 
 class SampleSeeds:

@@ -1,10 +1,12 @@
 """Every read method gives the batches of the general one, in both loops."""
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import pickle
 import random
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +40,7 @@ DATA = {
     "by address": lambda folder: sr.concat([ARRAY[:40], ARRAY[40:].copy()]),
     "many steps": table,
     "short cut": lambda folder: sr.Dataset(Own()),
+    "list": lambda folder: sr.Dataset(list(ARRAY)),
 }
 
 
@@ -113,12 +116,47 @@ def test_steps_built_together_are_right_and_share_nothing(output, dtype, width):
     assert seen == 130
 
 
-def test_a_step_and_its_micro_batches_are_whole_dataclasses():
-    step = next(sr.Loader(ARRAY, global_batch_size=8, micro_batch_size=4).steps())
-    for each in (step, *step.micro_batches):
-        assert list(vars(each)) == [field.name for field in dataclasses.fields(each)]
-        assert repr(dataclasses.replace(each)) == repr(each)
-        assert described(pickle.loads(pickle.dumps(each)).batch) == described(each.batch)
+def fields_of(each):
+    values = {field.name: getattr(each, field.name) for field in dataclasses.fields(each)}
+    parts = [fields_of(micro) for micro in values.pop("micro_batches", ())]
+    return described(values), parts
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [dataclasses.replace, copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))],
+)
+@pytest.mark.parametrize("pick", [lambda step: step, lambda step: step.micro_batches[1]])
+def test_a_copy_has_the_fields_that_were_never_read(copied, pick):
+    loader = sr.Loader(ARRAY, global_batch_size=8, micro_batch_size=4, shuffle=True)
+    duplicate, original = copied(pick(loader.step(3))), pick(loader.step(3))
+    assert list(vars(duplicate)) == [field.name for field in dataclasses.fields(original)]
+    assert repr(duplicate) == repr(original)
+    assert fields_of(duplicate) == fields_of(original)
+
+
+def test_a_micro_batch_that_is_read_late_has_the_values_of_its_own_step():
+    loader = sr.Loader(ARRAY, global_batch_size=8, micro_batch_size=4, seed=2)
+    step, *_ = loader.steps(until=30)
+    micro, alive = step.micro_batches[1], weakref.ref(step)
+    step.epoch = step.ids = step.mask = micro.index = None
+    del step
+    assert alive() is None
+    assert micro.seed == seed_of("micro", 2, 0, 0, 1)
+    assert (micro.ids.tolist(), micro.mask.tolist()) == ([4, 5, 6, 7], [True] * 4)
+    micro.seed = 5
+    assert dataclasses.asdict(micro)["seed"] == 5
+    with pytest.raises(TypeError, match="'seed', 'ids', and 'mask'"):
+        sr.MicroBatch(index=0, batch=None)
+
+
+def test_a_list_that_shrinks_names_the_sample_that_is_gone():
+    rows = list(range(900))
+    batches = iter(sr.Loader(rows, global_batch_size=4))
+    assert next(batches).tolist() == [0, 1, 2, 3]
+    del rows[801:]
+    with pytest.raises(sr.SampleError, match=r"sample 801: IndexError"):
+        list(batches)
 
 
 class Drawing:

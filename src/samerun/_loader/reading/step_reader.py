@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, compress, count, islice, tee
+from itertools import chain, compress, islice, tee
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from samerun._loader.reading.prefetch import Prefetcher
 from samerun._loader.reading.task import ReadTask, Result, RowGroup, StreamItems, run_task
 from samerun._loader.step import MicroBatch, Step, StepDetails, whole_batch
 from samerun._order.schedule import Chunk, MicroSpan, Schedule, Share, ShareLayout
-from samerun._order.seeds import micro_batch_seed, step_seeds
+from samerun._order.seeds import seed_at, seed_pattern
 from samerun._samples.batches import BatchMaker, NotByRowError, zip_columns
 from samerun._samples.types import Batch, Collate
 from samerun._sources.base import BatchSource
@@ -146,8 +146,8 @@ class StepReader:
         if whole:
             groups = [RowGroup(0, len(ids))]
         elif schedule.micro_batch_size and self.sees_batches:
-            key = order.seed, share.epoch, share.index_in_epoch
-            groups = [RowGroup(a, b, micro_batch_seed(*key, index)) for index, a, b in spans]
+            key, at = (order.seed, share.epoch), share.index_in_epoch
+            groups = [RowGroup(a, b, seed_at(seed_pattern(*key, m), at)) for m, a, b in spans]
         else:
             groups = [RowGroup(a, b) for _, a, b in spans]
         if share.items is not None:
@@ -173,29 +173,33 @@ class StepReader:
 
         This can cost as much as reading tokens. So what the steps share is worked out once, and
         their fields are set directly, which is three times as fast as the constructors' keywords.
+        The seeds, and a micro-batch's `ids` and `mask`, are left until they are read.
         """
         number, epoch, first, table, (size, slots, spans), _, items = chunk
         is_real = slots < size if is_real is None else is_real
         details = StepDetails(self.maker, items, skipped)
         finish = micro_batch_converter(self.options.convert, bool(schedule.micro_batch_size))
-        cuts = [(place, index, slice(a, b)) for place, (index, a, b) in enumerate(spans)]
-        indexes, micro_indexes = range(first, first + len(table)), [span[0] for span in spans]
-        all_seeds = step_seeds(schedule.order.seed, epoch, indexes, micro_indexes)
+        key = schedule.order.seed, epoch
+        all_rows = seed_pattern(*key), slice(None)
+        cuts = [
+            (place, index, (seed_pattern(*key, index), slice(a, b)))
+            for place, (index, a, b) in enumerate(spans)
+        ]
         all_sources, width = self._node.source_names(table.ravel()), len(slots)
         new, table = object.__new__, self._node.own_ids(table)
-        for row, batches, seeds in zip(count(), results, all_seeds, strict=False):
+        for row, batches in enumerate(results):
             step = new(Step)
-            step.number, step.epoch, step.seed = number + row, epoch, seeds[-1]
-            step.size = size
-            step.ids = ids = table[row].copy()
-            step.slots = slots.copy()
-            step.mask = mask = is_real.copy()
+            step.number, step.epoch, step.size = number + row, epoch, size
+            step.ids, step.slots, step.mask = table[row].copy(), slots.copy(), is_real.copy()
+            of_step = first + row, step.ids, step.mask
+            step._of_step, step._part = of_step, all_rows  # noqa: SLF001
             step.sources = sources = all_sources and all_sources[row * width : (row + 1) * width]
             step.micro_batches = micro_batches = []
-            for place, index, cut in cuts:
+            for place, index, part in cuts:
                 micro = new(MicroBatch)
-                micro.index, micro.seed, micro.batch = index, seeds[place], finish(batches[place])
-                micro.ids, micro.mask, micro.sources = ids[cut], mask[cut], sources and sources[cut]
+                micro.index, micro.batch = index, finish(batches[place])
+                micro.sources = sources and sources[part[1]]
+                micro._of_step, micro._part = of_step, part  # noqa: SLF001
                 micro_batches.append(micro)
             if not cuts and batches:
                 details = details._replace(empty_batch=_without_rows(finish(batches[0])))
