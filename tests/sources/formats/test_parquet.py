@@ -193,11 +193,13 @@ def test_the_footers_chunks_are_those_that_pyarrow_sees(values, width, group, op
     chunks = read_chunks(data[-8 - metadata.serialized_size :], width + 1)
     assert len(chunks) == metadata.num_row_groups
     for number, leaf in np.ndindex(chunks.shape):
-        rows, count, start, stop, _, nulls, _ = chunks[number, leaf].tolist()
+        rows, count, start, stop, size, nulls, repeats = chunks[number, leaf].tolist()
         theirs = metadata.row_group(number).column(leaf)
         assert (rows, count) == (metadata.row_group(number).num_rows, theirs.num_values)
         assert start == (theirs.dictionary_page_offset or theirs.data_page_offset)
         assert stop - start == theirs.total_compressed_size
+        assert size == max(theirs.total_uncompressed_size, 8 * count)
+        assert repeats == theirs.has_dictionary_page
         assert nulls == (theirs.statistics.null_count if theirs.is_stats_set else -1)
 
 

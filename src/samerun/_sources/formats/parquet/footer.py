@@ -33,15 +33,18 @@ def read_footer(content: Content, limits: Limits) -> bytes:
     return MAGIC + content.read(content.size - 8 - size, content.size)
 
 
-def open_parquet(source: object, **options: Any) -> pq.ParquetFile:
-    return pq.ParquetFile(
+def open_parquet(source: object, **options: Any) -> pq.ParquetReader:
+    reader = pq.ParquetReader()  # `ParquetFile` takes half as long again to open a small file.
+    reader.open(
         source,
         pre_buffer=False,
+        arrow_extensions_enabled=True,
         page_checksum_verification=True,
         # As nanoseconds, the dates in 9999 that Spark and Hive tables hold would wrap around.
         coerce_int96_timestamp_unit="us",
         **options,
     )
+    return reader
 
 
 class Columns:
@@ -82,7 +85,7 @@ class Footer:
         self.columns = _columns_of(self.file)
 
 
-def _columns_of(file: pq.ParquetFile) -> Columns:
+def _columns_of(file: pq.ParquetReader) -> Columns:
     stored, written = file.metadata.schema, file.schema_arrow
     for known in list(_recent):
         if known.stored.equals(stored) and known.written.equals(written):

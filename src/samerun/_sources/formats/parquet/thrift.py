@@ -6,7 +6,9 @@ Thrift's compact encoding of the structs in parquet-format's `parquet.thrift`.
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,22 +23,44 @@ Chunks = NDArray[np.void]
 PAGE_HEAD_BYTES = 64
 
 _STRUCT, _LIST, _SET, _BINARY, _DOUBLE, _I32, _BYTE = 12, 9, 10, 8, 7, 5, 3
-_ROW_GROUPS = 4
+_ROW_GROUPS, _COLUMNS = 4, 1
 _WIDTHS = {0: 1, 1: 4, 4: 4}  # boolean, int32 and float; the rest take at least 8 bytes a value
 _DICTIONARY_ENCODINGS, _DELTA_ENCODINGS = {2, 8}, {5, 6, 7}
 _DICTIONARY_PAGE = b"\x15\x04"
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, RecursionError, AttributeError)
-# A struct of integers alone, in one of the lists that only need skipping.
-_INTEGERS = re.compile(rb"(?:[\x15\x16][\x80-\xff]{0,9}[\x00-\x7f])*+\x00")
+
+# A `ColumnChunk` as most writers store it. Small files are mostly these, and `_struct` is several
+# times slower. A field starts with a byte: the step to its number, and then its kind.
+_USUAL_COLUMN = re.compile(
+    rb"""
+    \x26 INT \x1c \x15 (INT)                    # file_offset; meta_data and its type
+    \x19 (\x15 SMALL | \x25 SMALL{2} | \x35 SMALL{3} | \x45 SMALL{4})   # encodings
+    \x19 (?: \x18 | \x38 TEXT{2}) TEXT \x15 INT # path_in_schema, codec
+    \x16 (INT) \x16 (INT) \x16 (INT) \x26 (INT) # num_values, two sizes, data_page_offset
+    (?: \x26 (INT) \x1c | \x3c)                 # dictionary_page_offset; statistics
+    (?: (?: \x18 TEXT){2} \x16 | \x36) (INT)    # max, min, null_count
+    (?: [\x18\x28] TEXT | [\x11\x12])* \x00    # max_value, min_value, whether they are exact
+    \x19 (?: \x1c | \x2c INTS | \x3c INTS{2}) INTS                      # encoding_stats
+    (?: \x3c (?: \x16 INT)?                     # size_statistics, with histograms of levels
+        (?: [\x19\x29] (?: \x06 | \x16 INT | \x26 INT{2} | \x36 INT{3} | \x46 INT{4}))* \x00
+    )? \x00 INTS                                # where the page indexes are
+    """.replace(b"INTS", rb"(?: (?: [\x15\x16] INT)* \x00)")
+    .replace(b"INT", rb"(?: [\x80-\xff]{0,9} SMALL)")
+    .replace(b"SMALL", rb"[\x00-\x7f]")
+    .replace(b"TEXT", b"(?:%b)" % b"|".join(rb"\x%02x.{%d}" % (n, n) for n in range(40))),
+    re.VERBOSE | re.DOTALL,
+)
 
 _Struct = dict[int, Any]
 """A Thrift struct's values, by the fields' numbers in `parquet.thrift`."""
+_Parse = Callable[[bytes, int], tuple[Any, int]]
+"""Returns the value that starts at an offset, and where it ends."""
 
 
 def read_chunks(footer: bytes, leaves: int) -> Chunks:
     """Return a `CHUNK` for each row group and flat column, or raise OSError."""
     try:
-        groups = _struct(footer, 0, is_footer=True)[0].get(_ROW_GROUPS, [])
+        groups = _struct(footer, 0, _ROW_GROUPS, _row_group)[0].get(_ROW_GROUPS, [])
         return np.array(groups, CHUNK).reshape(len(groups), leaves)
     except _MALFORMED:
         raise OSError("its row groups do not match its schema") from None
@@ -53,70 +77,75 @@ def read_page(head: bytes) -> tuple[int, int]:
         return 0, 0  # pyarrow reports the damage.
 
 
-def _chunks_of(group: _Struct) -> Chunks:
-    """Return a `CHUNK` for each `ColumnMetaData` of a `RowGroup`."""
-    chunks = []
-    for column in group[1]:
+def _row_group(data: bytes, at: int) -> tuple[Chunks, int]:
+    group, at = _struct(data, at, _COLUMNS, _column)
+    return np.array([(group[3], *column) for column in group[_COLUMNS]], CHUNK), at
+
+
+def _column(data: bytes, at: int) -> tuple[tuple[int, ...], int]:
+    """Parse a `ColumnChunk` into a `CHUNK` without its rows."""
+    encodings: Iterable[int]
+    if usual := _USUAL_COLUMN.match(data, at):
+        encodings, at = _encodings(usual[2]), usual.end()
+        numbers = map(_integer, usual.group(1, 3, 4, 5, 6, 7, 8))
+        kind, values, size, stored, start, dictionary, nulls = numbers
+    else:
+        column, at = _struct(data, at)
         meta = column[3]
-        values, start, dictionary = meta[5], meta[9], meta.get(11, 0)
-        if dictionary > 0 and (dictionary < start or not start):
-            start = dictionary
-        size = max(meta[6], values * _WIDTHS.get(meta[1], 8))
-        nulls = meta.get(12, {}).get(3, -1) if values else 0
-        # Some writers give no offset for the dictionary, but all name its encoding.
-        has_dictionary = not _DICTIONARY_ENCODINGS.isdisjoint(meta[2])
-        repeats = has_dictionary and _DELTA_ENCODINGS.isdisjoint(meta[2])
-        chunks.append((group[3], values, start, start + meta[7], size, nulls, repeats))
-    return np.array(chunks, CHUNK)
+        kind, encodings, values, size, stored, start = (meta[n] for n in (1, 2, 5, 6, 7, 9))
+        dictionary, nulls = meta.get(11, 0), meta.get(12, {}).get(3, -1)
+    if dictionary > 0 and (dictionary < start or not start):
+        start = dictionary
+    size = max(size, values * _WIDTHS.get(kind, 8))
+    # Some writers give no offset for the dictionary, but all name its encoding.
+    has_dictionary = not _DICTIONARY_ENCODINGS.isdisjoint(encodings)
+    repeats = has_dictionary and _DELTA_ENCODINGS.isdisjoint(encodings)
+    return (values, start, start + stored, size, nulls if values else 0, repeats), at
 
 
-def _struct(data: bytes, at: int, is_footer: bool = False) -> tuple[_Struct, int]:
-    """Return a struct and where it ends. Row groups become chunks at once, to save memory."""
+@functools.lru_cache(maxsize=4096)
+def _integer(stored: bytes | None) -> int:
+    return int(_value(stored, 0, _I32)[0]) if stored else 0
+
+
+@functools.lru_cache
+def _encodings(stored: bytes) -> list[int]:
+    return _list(stored, 0)[0]
+
+
+def _struct(
+    data: bytes, at: int, listed: int = 0, parse_item: _Parse | None = None
+) -> tuple[_Struct, int]:
+    """Parse a struct. `parse_item` parses the items of the list in its field number `listed`."""
     fields: _Struct = {}
     number = 0
     while header := data[at]:
-        kind = header & 15
+        kind, at = header & 15, at + 1
         if header > 15:
-            number, at = number + (header >> 4), at + 1
+            number += header >> 4
         else:
-            number, at = _value(data, at + 1, _I32)
-        # Most fields are small integers or short strings, and a call costs more than either.
-        if 3 < kind < 7:
-            if (value := data[at]) < 128:
-                at += 1
-            elif (high := data[at + 1]) < 128:
-                value, at = value & 127 | high << 7, at + 2
-            else:
-                value, at = _varint(data, at)
-            fields[number] = (value >> 1) ^ -(value & 1)
-        elif kind == _BINARY and data[at] < 128:
-            fields[number], at = None, at + 1 + data[at]
-        elif kind == _STRUCT:
-            fields[number], at = _struct(data, at)
-        elif kind == _LIST:
-            fields[number], at = _list(data, at, is_footer and number == _ROW_GROUPS)
+            number, at = _value(data, at, _I32)
+        if 3 < kind < 7 and (byte := data[at]) < 128:  # Most fields are small integers.
+            fields[number], at = (byte >> 1) ^ -(byte & 1), at + 1
+        elif kind == _LIST and number == listed:
+            fields[number], at = _list(data, at, parse_item)
+            if parse_item is _row_group:  # We need nothing more of a footer.
+                break
         elif kind > 2:  # A boolean's value is its kind.
             fields[number], at = _value(data, at, kind)
     return fields, at + 1
 
 
-def _list(data: bytes, at: int, of_groups: bool = False) -> tuple[list[object], int]:
+def _list(data: bytes, at: int, parse_item: _Parse | None = None) -> tuple[list[Any], int]:
     count, kind, at = data[at] >> 4, data[at] & 15, at + 1
     if count == 15:
         count, at = _varint(data, at)
     if count > len(data) - at:
         raise ValueError
-    if 3 < kind < 7 and not of_groups and (small := data[at : at + count]).isascii():
-        return [(byte >> 1) ^ -(byte & 1) for byte in small], at + count
-    items: list[object] = []
+    items = []
     for _ in range(count):
-        if kind != _STRUCT:
-            value, at = _value(data, at, kind)
-        elif skipped := _INTEGERS.match(data, at):
-            value, at = None, skipped.end()
-        else:
-            value, at = _struct(data, at)
-        items.append(_chunks_of(value) if of_groups else value)
+        item, at = parse_item(data, at) if parse_item else _value(data, at, kind)
+        items.append(item)
     return items, at
 
 
