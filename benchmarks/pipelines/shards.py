@@ -33,11 +33,10 @@ def figures():
         archive = subprocess.check_output(["git", "archive", EARLIER, "src"], cwd=root)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
         subprocess.run([sys.executable, "-m", "compileall", "-q", earlier], check=True)
+        path = [f"{earlier}/src", *sys.path]  # A spawned process copies it.
         for format, name in NAMES.items():
             _, *ours = epochs(format, FEWER)
-            with mock.patch.object(
-                sys, "path", [f"{earlier}/src", *sys.path]
-            ):  # A spawn copies it.
+            with mock.patch.object(sys, "path", path):
                 _, *theirs = epochs(format, FEWER)
             for epoch, a, b, most in zip(
                 ("first", "later"), ours, theirs, (0.33, None), strict=True

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import pickle
 
 import numpy as np
@@ -15,6 +16,7 @@ from samerun._sources.formats.parquet import row_groups
 from samerun._sources.formats.parquet.format import Parquet
 from samerun._sources.formats.tfrecord.framing import framed
 from samerun._storage.cache.store import Cache
+from samerun._storage.file import LocalFile
 
 from reading import plain, rows
 
@@ -79,12 +81,15 @@ def test_small_files_share_entries_and_keep_their_rows(tmp_path, cache_folder, s
     assert rows(sr.read(folder, index=tmp_path / "shared")) == changed
 
 
-def test_a_bad_file_fails_only_its_own_rows(tmp_path):
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_bad_file_fails_only_its_own_rows(tmp_path, is_cleared):
     folder, first = dataset(tmp_path, "parquet"), EXPECTED.index(rows_of(9)[0])
     stored = (folder / "009.parquet").read_bytes()
     (folder / "009.parquet").write_bytes(stored[:4] + b"\xff" * 20 + stored[24:])
     data = sr.read(folder)
     write(folder, "parquet", 12, rows_of(13))
+    if is_cleared:
+        Cache.from_environment().clear()
     late = EXPECTED.index(rows_of(12)[0])
     others = [i for i in range(len(EXPECTED)) if i not in (first, late)]
     assert rows(data.select(others)) == [EXPECTED[i] for i in others]
@@ -145,11 +150,8 @@ def small_parts(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("width", "most_copied"), [(1, 0), (40, 1 << 30), (4100, 1 << 30)])
-def test_a_large_row_group_is_decoded_in_parts(
-    tmp_path, small_parts, monkeypatch, width, most_copied
-):
-    monkeypatch.setattr(row_groups, "_MOST_COPIED_PAGES", most_copied)
+@pytest.mark.parametrize("width", [1, 40, 4100])
+def test_a_large_row_group_is_decoded_in_parts(tmp_path, small_parts, width):
     count = 24 if width > 1000 else 300
     vectors = np.arange(count * width, dtype="f4")
     columns = {
@@ -167,7 +169,39 @@ def test_a_large_row_group_is_decoded_in_parts(
     assert rows(next(packed)) == rows(next(packed))
 
 
-def test_a_long_value_in_a_dictionary_cannot_expand_past_the_limit_at_once(tmp_path, monkeypatch):
+def test_a_file_that_is_truncated_while_it_is_decoded_is_an_error(
+    tmp_path, small_parts, monkeypatch
+):
+    pq.write_table(pa.table({"n": range(9000)}), path := tmp_path / "a.parquet", data_page_size=1)
+    check_file = LocalFile.check
+
+    def check_and_truncate(*arguments):
+        check_file(*arguments)
+        if small_parts:
+            os.truncate(path, 0)
+
+    data = sr.read(path)
+    monkeypatch.setattr(LocalFile, "check", check_and_truncate)
+    with pytest.raises(OSError, match=r"a\.parquet has changed"):
+        data[0]
+
+
+@pytest.mark.parametrize("longest", [0, 1000])
+def test_a_list_of_repeated_text_is_decoded_in_parts_if_its_values_are_short(
+    tmp_path, small_parts, monkeypatch, longest
+):
+    monkeypatch.setattr("samerun._storage.limits.Limits.most_expanded", lambda *_: 1 << 20)
+    monkeypatch.setattr(row_groups, "SEGMENT_BYTES", 20_000)
+    words = [*[[]] * 40, ["x" * longest], *([f"word {i % 500}", "a"] for i in range(3000))]
+    pq.write_table(pa.table({"words": words}), tmp_path / "a.parquet")
+    assert [row["words"] for row in rows(sr.read(tmp_path / "a.parquet"))] == words
+    assert (max(small_parts) < 300) == (not longest)
+
+
+@pytest.mark.parametrize("is_in_one_row", [False, True])
+def test_a_long_value_in_a_dictionary_cannot_expand_past_the_limit_at_once(
+    tmp_path, monkeypatch, is_in_one_row
+):
     sizes, expanded_size = [], tables.expanded_size
     monkeypatch.setattr(
         tables, "expanded_size", lambda t: sizes.append(t.nbytes) or expanded_size(t)
@@ -177,6 +211,8 @@ def test_a_long_value_in_a_dictionary_cannot_expand_past_the_limit_at_once(tmp_p
     # The dictionary's mean is short, so only its length warns of the value that most rows have.
     codes = np.append(np.arange(1000), np.zeros(4000)).astype(np.int32)
     column = pa.DictionaryArray.from_arrays(codes, ["x" * 100_000, *map(str, range(999))])
+    if is_in_one_row:
+        column = pa.ListArray.from_arrays(np.append(0, np.full(20_000, 5000, np.int32)), column)
     pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
     with pytest.raises(ValueError, match="expands to more than the limit"):
         sr.read(tmp_path / "a.parquet")[0]

@@ -129,15 +129,16 @@ class BlockLayout:
                 out[...] = np.stack(values, out=stacked).swapaxes(0, 1)
             yield buffer[:count]
 
-    def read(self, entry: memoryview, first_id: int) -> Loaded:
+    def read(self, entry: memoryview, ids: range) -> Loaded:
         data, summary = split_trailer(entry)
         rows, packed_at, rest_at, firsts, offsets, bad = json.loads(summary.tobytes())
+        assert rows == len(ids)  # A gather by address checks no bounds.
         packed = np.frombuffer(data, np.uint8, rows * self.width, packed_at)
         messages = (pa.py_buffer(data[rest_at + offset :]) for offset in offsets)
         return Loaded(
             {int(row): reason for row, reason in bad.items()},
             [pa.ipc.read_record_batch(message, self._stored) for message in messages],
-            [first_id + row for row in firsts],
+            [ids.start + row for row in firsts],
             packed.reshape(rows, self.width),
             packed.ctypes.data,
         )
@@ -145,11 +146,9 @@ class BlockLayout:
     def gather_packed(self, blocks: list[Loaded], which: Ids, rows: Ids) -> dict[str, Dense]:
         """Return the array columns of row `rows[i]` of `blocks[which[i]]`, for each i."""
         columns, copies = dict[str, NDArray[Any]](), []
-        padded = len(rows) + -len(rows) % _ALIGNMENT  # Each column is aligned as a new array is.
         for kind, names, within in self._spans:
-            out = np.empty((len(names), padded if len(names) > 1 else len(rows)), kind)[
-                :, : len(rows)
-            ]
+            padding = -len(rows) % _ALIGNMENT if len(names) > 1 else 0  # to align each column
+            out = np.empty((len(names), len(rows) + padding), kind)[:, : len(rows)]
             columns.update(zip(names, out, strict=True))
             copies.append((out, within, (len(names), *kind.shape)))
         starts = range(0, len(rows), _GATHERED_AT_A_TIME)

@@ -11,6 +11,7 @@ and ctime differ by host on a mounted bucket, so they are in the index's header,
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
 import functools
 import json
@@ -112,16 +113,21 @@ class Shards(Generic[FormatT]):
 
     def index(self, shard: Shard) -> CacheEntry:
         """Return what the format wrote while indexing this file."""
-        if (bundle := shard.bundle) is None:
-            entry = _index_entry(shard.file, self.format, self.cache)
-            return entry._replace(data=split_trailer(entry.data)[0])
+        if shard.bundle is not None:
+            with contextlib.suppress(ReadError):  # It was evicted, and another file has changed.
+                entry = self._open_bundle(shard.bundle)
+                return entry._replace(data=split_trailer(_member(entry.data, shard.place))[0])
+        entry = _index_entry(shard.file, self.format, self.cache)
+        return entry._replace(data=split_trailer(entry.data)[0])
+
+    def _open_bundle(self, bundle: Bundle) -> CacheEntry:
         self._open_bundles.start_batch()
-        if (found := self._open_bundles.get(bundle)) is None:
+        entry: CacheEntry | None = self._open_bundles.get(bundle)
+        if entry is None:
             self._open_bundles.before_loading()
-            found = _bundle_entry(bundle, self.format, self.cache)
-            self._open_bundles.put(bundle, found._replace(is_new=False), found)
-        index = split_trailer(_member(found.data, shard.place))[0]
-        return CacheEntry(index, found.path, found.is_new)
+            entry = _bundle_entry(bundle, self.format, self.cache)
+            self._open_bundles.put(bundle, entry._replace(is_new=False), entry)
+        return entry
 
     def load(self, shard: Shard, start: int, stop: int) -> tuple[memoryview, CacheEntry | None]:
         """Map a range of a file's content. Return it with the cache entry that holds it, if any."""

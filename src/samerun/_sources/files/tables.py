@@ -210,7 +210,8 @@ class TableSource(IndexedSource[TableFormat]):
         except BadRecordError as error:
             # This outcome is not cached: some codecs report a lack of memory as damage.
             return Loaded({_EVERY_ROW: str(error)}), None
-        return self._layout.read(entry.data, first_id), entry
+        ids = range(first_id, self._boundaries[number + 1])
+        return self._layout.read(entry.data, ids), entry
 
     def _key(self, number: int) -> str:
         blocks = [(shard.file.key, *block) for shard, block in self._blocks_of(number)]

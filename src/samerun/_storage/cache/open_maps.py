@@ -69,9 +69,8 @@ class OpenMaps:
         self._has_made_room = True
         used, self._recently_used = self._recently_used, set()
         # The indexes of a bundle's files share one entry.
-        for path, used_ns in dict(
-            sorted((m.path, m.used_ns) for m in list(used) if m.path)
-        ).items():
+        latest = dict(sorted((each.path, each.used_ns) for each in list(used) if each.path))
+        for path, used_ns in latest.items():
             note_use(path, used_ns)
         self._drop_evicted()
         if sum(maps.count() for maps in list(_instances)) > _MOST_MAPS:

@@ -6,12 +6,15 @@ file was written. The headers of the first pages tell that, and how far a dictio
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from samerun._sources.files.encodings import chunk_bytes
+from samerun._sources.files.columns import view_numbers
 from samerun._sources.files.format import BadRecordError
 from samerun._sources.files.tables import SEGMENT_BYTES, DecodedInParts
 from samerun._sources.formats.parquet.footer import DAMAGE, Footer, open_parquet
@@ -23,8 +26,9 @@ from samerun._storage.limits import Limits
 _GAP_WORTH_READING = 4096  # unwanted bytes between two chunks that are fetched in one request
 _MOST_AT_ONCE = SEGMENT_BYTES * 3 // 2
 _USUAL_PAGE_BYTES, _LOCAL_READ_BYTES = 1 << 20, 1 << 16
-_MOST_COPIED_PAGES = 64 << 20  # Beyond this, a local file is mapped, which saves a copy of each.
-_LARGE_LIST_BYTES, _FEWEST_ROWS = 4 << 20, 64
+# Rows that vary in size are read in batches this much smaller, in case the long ones lie together.
+_MOST_UNEVEN = 16
+_ROWS_TO_PEEK = 32
 
 _Read = Callable[[int, int], bytes]
 _Tables = Iterator[pa.Table | pa.RecordBatch]
@@ -57,53 +61,73 @@ class RowGroup:
             ahead = [(a, b) for a, b in extents if b - a <= CHUNK_BYTES or not is_streamed]
             source, read_bytes = _PrefetchedFile(content, ahead), CHUNK_BYTES * is_streamed
         read = source.read_range if isinstance(source, _PrefetchedFile) else content.read
-        is_large = self._plan(read, content, limits) > _MOST_AT_ONCE
+        allowed = limits.most_expanded(content.file.size)
+        is_large = self._plan(read, source or content.open(), allowed) > _MOST_AT_ONCE
         # A page is held as it is stored, decompressed, and if it is a dictionary, decoded.
         buffer_bytes = 3 * self._page_bytes + 1 if is_large else 0
         tables = self._of_local(local, read_bytes) if local else self._tables(source, read_bytes)
         return DecodedInParts(tables, buffer_bytes)
 
-    def _plan(self, read: _Read, content: Content, limits: Limits) -> int:
+    def _plan(self, read: _Read, source: object, allowed: int) -> int:
         """Choose the rows of a batch, and return about how many bytes all the rows take."""
-        allowed, columns = limits.most_expanded(content.file.size), self._footer.columns
+        columns, chunks = self._footer.columns, list(zip(self._leaves, self._chunks, strict=True))
+        allowed //= max(sum(columns.is_text[leaf] for leaf in self._leaves), 1)
         total, batch_bytes = 0, SEGMENT_BYTES
-        chunks = list(zip(self._leaves, self._chunks, strict=True))
+        if any(columns.is_in_list[leaf] or columns.is_text[leaf] for leaf in self._leaves):
+            batch_bytes //= _MOST_UNEVEN
         # Batches end at the footer's count of rows, and so would hide that it is too low.
         may_be_cut = all(columns.is_in_list[leaf] or chunk[1] == chunk[0] for leaf, chunk in chunks)
         for leaf, (rows, values, start, stop, size, _, repeats) in chunks:
             page, count = size, 0
             may_expand = repeats and columns.is_text[leaf] and size * values > _MOST_AT_ONCE
-            if may_expand or size > chunk_bytes(content):
+            if may_expand or size > CHUNK_BYTES:
                 page, count = read_page(read(start, start + PAGE_HEAD_BYTES))
             self._page_bytes += min(max(page, _USUAL_PAGE_BYTES), size)
             if may_expand:
                 # No value is longer than the dictionary, so this many rows stay within the limit.
                 safe_rows = allowed * rows // (max(page if count else size, 1) * values)
+                # One row of a list may hold every value. But a dictionary that is huge even as it
+                # is stored would take several times its size to measure, or to read as it is.
+                is_huge = count and min(page, stop - start) > SEGMENT_BYTES
+                if columns.is_in_list[leaf] and safe_rows < rows and not is_huge:
+                    safe_rows = rows * (values * self._longest(source, leaf, count) <= allowed)
                 likely = max(size, values * page // count if count else 0)
-                is_uneven = columns.is_in_list[leaf] and safe_rows < rows
-                is_small = stop - start < _LARGE_LIST_BYTES or safe_rows < _FEWEST_ROWS
-                if likely > allowed or not (safe_rows and may_be_cut) or (is_uneven and is_small):
-                    # Its size is then checked before it expands. Each batch copies the dictionary.
-                    self._as_dictionaries.append(leaf)
-                    batch_bytes += size
-                else:
+                if safe_rows and may_be_cut and likely <= allowed:
                     size, self._batch_rows = likely, min(self._batch_rows, safe_rows)
+                else:  # Its size is then checked before it expands.
+                    self._as_dictionaries.append(leaf)
+                    batch_bytes += size  # Each batch copies the dictionary.
+                    self._page_bytes += size
             total += size
         if total > _MOST_AT_ONCE and may_be_cut:
             self._batch_rows = min(self._batch_rows, max(self._rows * batch_bytes // total, 1))
         return total
 
+    def _longest(self, source: object, leaf: int, count: int) -> float:
+        """Return the bytes of the longest of the `count` values in a dictionary."""
+        options = {"read_dictionary": [leaf], "buffer_size": _USUAL_PAGE_BYTES}
+        with contextlib.suppress(*DAMAGE):  # Decoding reports it.
+            file = open_parquet(source, metadata=self._footer.file.metadata, **options)
+            for batch in file.iter_batches(_ROWS_TO_PEEK, [self._number], [leaf], False):
+                array = batch.column(0)
+                while array.type.num_fields:
+                    array = array.field(0) if isinstance(array, pa.StructArray) else array.values
+                if not count or not isinstance(array, pa.DictionaryArray):
+                    break
+                if len(array.dictionary) >= count:  # It is empty until a row has a value.
+                    return int(view_numbers(pc.binary_length(array.dictionary)).max())
+        return math.inf
+
     def _of_local(self, file: LocalFile, read_bytes: int) -> _Tables:
         """Let pyarrow read a file itself, which needs neither the GIL nor a copy in Python."""
-        path, is_mapped = os.fsencode(file.location), self._page_bytes > _MOST_COPIED_PAGES
         try:
             file.check()
-            with pa.memory_map(path) if is_mapped else pa.OSFile(path) as source:
-                for table in self._tables(source, 0 if is_mapped else read_bytes):
+            # Not mapped: reading a map of a file that is being overwritten kills the process.
+            with pa.OSFile(os.fsencode(file.location)) as source:
+                for table in self._tables(source, read_bytes):
                     file.check()
                     yield table
                     del table
-                    file.check()  # Reading a map of a truncated file is fatal.
         except BadRecordError:
             file.check()
             raise
@@ -120,11 +144,10 @@ class RowGroup:
             if source is not None:
                 buffers = {"read_dictionary": self._as_dictionaries, "buffer_size": read_bytes}
                 file = open_parquet(source, metadata=file.metadata, **buffers)
-            reader = file.reader
             if self._batch_rows < self._rows:
-                tables = reader.iter_batches(self._batch_rows, [group], **options)
+                tables = file.iter_batches(self._batch_rows, [group], **options)
             else:
-                tables = [reader.read_row_group(group, **options)]
+                tables = [file.read_row_group(group, **options)]
             for table in tables:
                 table.validate(full=True)
                 yield table if is_named else table.rename_columns(self._names)
