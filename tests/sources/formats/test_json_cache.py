@@ -289,6 +289,21 @@ def test_a_few_rows_from_many_blocks_are_read_in_place(path, cache_folder, monke
     assert blocks_in(cache_folder)
 
 
+def test_an_array_is_not_even_tried(tmp_path, monkeypatch):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS))
+    monkeypatch.setattr(by_arrow, "read_leaves", lambda *_: pytest.fail("It was decoded."))
+    epoch(loader_of(tmp_path / "a.json"))
+
+
+def test_a_small_file_goes_through_the_cache(tmp_path, parsed):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"id": {i}}}\n' for i in range(500)))
+    loader = sr.Loader(sr.read(tmp_path / "a.jsonl"), global_batch_size=100, shuffle=False)
+    for _ in range(2):
+        parsed.clear()
+        assert np.concatenate([batch["id"] for batch in loader]).tolist() == list(range(500))
+    assert not parsed
+
+
 def test_data_that_does_not_fit_is_read_in_place(path, cache_folder, monkeypatch):
     monkeypatch.setenv("SAMERUN_CACHE_SIZE", str(2 * path.stat().st_size))
     epoch(loader_of(path))

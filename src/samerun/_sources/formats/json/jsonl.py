@@ -88,8 +88,11 @@ class JsonLines(RecordFormat, TableFormat):
             )
         shards.format.needs_checks = any(shard.details["needs_care"] for shard in shards.all)
         shards.format.has_bad_rows = any(shard.details["reason"] for shard in shards.all)
-        is_regular = not (shards.format.needs_checks or shards.format.has_bad_rows)
-        return JsonSource(shards) if is_regular else RecordSource(shards)
+        # Earlier releases did not record the layout. Decoding then refuses any but lines.
+        has_lines = all(shard.details.get("layout", "lines") == "lines" for shard in shards.all)
+        if not has_lines or shards.format.needs_checks or shards.format.has_bad_rows:
+            return RecordSource(shards)
+        return JsonSource(shards)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -111,6 +114,7 @@ class JsonLines(RecordFormat, TableFormat):
             _refuse_wrapper(file.location, indexer.columns.shapes)
         details = {
             "has_objects": indexer.columns.has_rows,
+            "layout": layout,
             "needs_care": indexer.needs_checks,
             "reason": indexer.first_reason,
         }
