@@ -134,7 +134,7 @@ class FsdpGroup:
     def __init__(self, wrapped: Any) -> None:
         TORCH.require_of(wrapped, _FSDP, "fsdp_params", "post_backward", "unshard", "reshard")
         TORCH.require_of(wrapped, _FSDP, "is_unsharded", "offload_policy", "mp_policy.param_dtype")
-        TORCH.require_of(wrapped, _FSDP, "pre_forward")
+        TORCH.require_of(wrapped, _FSDP, "_register_post_backward_hook")
         self._wrapped = wrapped
         self.parameters = [FsdpParameter(each) for each in wrapped.fsdp_params]
         self.compute_dtype: torch.dtype | None = wrapped.mp_policy.param_dtype
@@ -180,18 +180,18 @@ class FsdpGroup:
 
     @contextlib.contextmanager
     def before_forward(self, hook: Callable[[], None]) -> Iterator[None]:
-        """Call `hook()` whenever the group's module starts a forward pass."""
-        original = self._wrapped.pre_forward
+        """Call `hook()` as the group starts a forward pass: once, if it has several modules."""
+        original = self._wrapped._register_post_backward_hook
 
         def instead(*arguments: object) -> object:
             hook()
             return original(*arguments)
 
-        self._wrapped.pre_forward = instead
+        self._wrapped._register_post_backward_hook = instead
         try:
             yield
         finally:
-            del self._wrapped.pre_forward
+            del self._wrapped._register_post_backward_hook
 
     @contextlib.contextmanager
     def never_freed(self) -> Iterator[None]:

@@ -51,6 +51,7 @@ class _GroupSum:
         self.step_sum: ShardSum | None = None
         # A module that runs twice has two backward passes, and either may bring a gradient.
         self.backwards_to_come = 0
+        self.forwards_without_grad = 0  # They count once one of them is recomputed.
         self.is_due = False  # Whether it has had a backward pass since it was last sent.
         self.is_closed = False  # Whether this round has no place for another of its transfers.
 
@@ -107,7 +108,7 @@ class FsdpReducer(Reducer):
         for group, post_backward in held.items():
             self._after_backward(group, post_backward)
         for summed in self._groups.values():
-            summed.backwards_to_come = 0
+            summed.backwards_to_come = summed.forwards_without_grad = 0
 
     def _end_round(self, round: Round) -> None:
         for others in self._others.values():  # The loss may have used one outside its module.
@@ -120,9 +121,10 @@ class FsdpReducer(Reducer):
                         f"The parameter {self._names[member.number]!r} is under fully_shard, but "
                         "the loss uses it outside its module's forward(), where its gradient "
                         "cannot be summed. Move that use into forward(); for a penalty on the "
-                        "weights, use the optimizer's weight_decay."
+                        "weights, use the optimizer's weight_decay. If activation checkpointing "
+                        "runs the module twice, pass it use_reentrant=False."
                     )
-            if group.is_due:
+            if group.is_due or self._sends_at_end(round):
                 self._send(group, round)
         if self._topology.replicas.size > 1:
             self._receive()  # The next replica has a receive waiting, which can block its device.
@@ -131,8 +133,8 @@ class FsdpReducer(Reducer):
         if len(set(self._topology.comm.all_gather("Run.backward", hash(tuple(self._sent))))) > 1:
             raise ValueError(
                 "The ranks have run different fully_shard modules in this step, or in another "
-                "order, so their gradients cannot be matched. Call the same ones for every "
-                "micro-batch: to skip a layer, do so inside its forward()."
+                "order, so their gradients cannot be matched. Let every micro-batch's loss depend "
+                "on the same ones: skip a layer, or choose among several, inside one such module."
             )
         self._receive()
         sums = {group: group.step_sum for group in self._groups.values() if group.step_sum}
@@ -148,8 +150,17 @@ class FsdpReducer(Reducer):
                 parameter.grad = sharded_like(parameter, shard)
 
     def _before_forward(self, group: _GroupSum) -> None:
-        if self._is_in_loss() and torch.is_grad_enabled():
+        if not self._is_in_loss():  # Reentrant checkpointing ran it first under no_grad.
+            group.backwards_to_come += group.forwards_without_grad
+            group.forwards_without_grad = 0
+        elif torch.is_grad_enabled():
             group.backwards_to_come += 1
+        else:
+            group.forwards_without_grad += 1
+
+    def _sends_at_end(self, round: Round) -> bool:
+        """With `micro_batches_per_round`, the ranks' backward passes may differ in their order."""
+        return self._summation.matches_autograd and round.width > 1
 
     def _after_backward(self, fsdp: FsdpGroup, post_backward: Callable[[], None]) -> None:
         assert self._round is not None
@@ -164,7 +175,8 @@ class FsdpReducer(Reducer):
             self._holding.enter_context(fsdp.never_freed())
         if fsdp not in self._held:
             post_backward()  # It finds no gradient to reduce, and only frees the parameters.
-            if group and group.is_due and self._is_last and group.backwards_to_come <= 0:
+            may_send = self._is_last and not self._sends_at_end(self._round)
+            if may_send and group and group.is_due and group.backwards_to_come <= 0:
                 self._send(group, self._round)
 
     def _capture(self, group: _GroupSum, member: _Member, round: Round) -> None:
