@@ -1,9 +1,12 @@
 """FSDP2, tensor parallel and ZeRO-1, against the plain loop and against each other."""
 
+import copy
 import errno
 import functools
 import gc
+import itertools
 import json
+import math
 import os
 import signal
 import threading
@@ -17,7 +20,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -37,6 +40,7 @@ from workloads import (
     add_gradients,
     bits,
     checkpoints,
+    gradients,
     journal,
     loader_of,
     plain_loop,
@@ -586,3 +590,36 @@ def test_a_script_that_ends_with_its_loop_open_finishes_the_checkpoint(tmp_path)
 
     forked.values(1, rank_main)
     assert checkpoints(tmp_path) == ["step-00000001"]
+
+
+def test_clipping_has_torchs_bits_at_the_limit_and_beyond_all_numbers(tmp_path):
+    def clipped(model, clip, first, max_norm):
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        values = model.bias.grad
+        if torch.distributed.get_rank() == 0 or not isinstance(values, DTensor):
+            (values.to_local() if isinstance(values, DTensor) else values)[0] = first
+        norm = repr(float(clip(max_norm)))
+        for parameter in model.parameters():  # A kernel's last few NaNs have other payloads.
+            parameter.grad.nan_to_num_(7, math.inf, -math.inf)
+        return norm, gradients(model)
+
+    def compare(mesh, dtype):
+        sr.seed_all(0)
+        plain = nn.Linear(7, 5).to(dtype)
+        model = fully_shard(copy.deepcopy(plain), mesh=mesh)
+        job = Job(model, torch.optim.SGD(model.parameters(), 0.5), loader_of(torch.ones(14)), None)
+        ours = job.run(tmp_path / str(dtype), mesh=mesh).clip_grad_norm
+        theirs = functools.partial(
+            nn.utils.clip_grad_norm_, list(plain.parameters()), foreach=False
+        )
+        norm, eps = float(clipped(plain, theirs, -0.0, 1)[0]), torch.finfo(dtype).eps
+        near = [(-0.0, (norm + 1e-6) * (1 + n * eps / 2)) for n in range(-2, 3)]
+        for case in (*near, *itertools.product([1, math.inf, math.nan], [10**30, math.inf])):
+            assert clipped(model, ours, *case) == clipped(plain, theirs, *case), case
+
+    def rank_main(rank):
+        for dtype in (torch.float32, torch.bfloat16):
+            compare(make(2)[1], dtype)
+
+    forked.values(2, rank_main)

@@ -86,12 +86,11 @@ class Layout:
         """Clip as `clip_grad_norm_(..., foreach=False)` does, and return the old norm."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = self._total_norm(gradients)
-        if (
-            norm.is_cpu
-            and max_norm / (norm + 1e-6) >= 1
-            and not any(map(torch.is_complex, gradients))
-        ):
-            return float(norm)  # torch would multiply by 1, so that a GPU need not be waited for.
+        # Within the limit torch multiplies by 1, which changes no real number. Finding that out
+        # would make the host wait for a GPU.
+        is_within_limit = norm.is_cpu and float(max_norm) / (norm + 1e-6) >= 1
+        if is_within_limit and not any(map(torch.is_complex, gradients)):
+            return float(norm)
         fetch = fetch_later(norm)
         holders: Any = parameters
         if self.has_collective_passes:  # torch scales each `.grad`, so hand it the local shards.
