@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from samerun.torch._comm.topology import Topology
 from samerun.torch._comm.transfer import Transfer
+from samerun.torch._tensors.plain import ALIGNMENT_BYTES
 from samerun.torch._tensors.shards import Box, box_of, dimension_names, is_dtensor, local
 
 _BATCH_BYTES, _ALONE_FROM_BYTES = 16 << 20, 64 << 10
@@ -57,13 +58,16 @@ class Gatherer:
     def __init__(self, topology: Topology) -> None:
         self._topology, self._comm = topology, topology.comm
         self._plans: deque[tuple[object, list[_Batch]]] = deque(maxlen=_KEPT_PLANS)
+        # On the CPU, touching new memory costs more than the transfer into it.
+        self._scratch = torch.empty(_BATCH_BYTES, dtype=torch.uint8, device="cpu")
 
     def each(
         self, call: str, tensors: Sequence[torch.Tensor], *, on_first: bool
     ) -> Iterator[torch.Tensor | None]:
         """Yield each full tensor on one rank, and None on the others. All ranks must exhaust this.
 
-        The receiver is rank 0 with `on_first`, and otherwise the rank that has received least.
+        The receiver is rank 0 with `on_first`. Otherwise it is the rank that has received least,
+        and asking for the next tensor may overwrite this one.
         """
         key = on_first, *map(_outline, tensors)
         plan = next((plan for known, plan in self._plans if known == key), None)
@@ -73,7 +77,8 @@ class Gatherer:
             self._plans.appendleft((key, plan))
         shards = list(map(local, tensors))
         for batch in plan:
-            gathered = self._gather(call, shards, batch)
+            gathered = dict(self._destinations(shards, batch, reuse=not on_first))
+            self._gather(call, shards, batch, gathered)
             for number in batch.numbers:
                 yield gathered.pop(number, None)
 
@@ -110,12 +115,26 @@ class Gatherer:
     def _no_parts(self) -> _Parts:
         return _Parts([], [], [0] * self._comm.size)
 
+    def _destinations(
+        self, shards: list[torch.Tensor], batch: _Batch, *, reuse: bool
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield the index of each tensor that this rank gets, and the memory for it."""
+        first, start = shards[batch.numbers[0]], 0
+        scratch = self._scratch.view(first.dtype)
+        for number, shape in batch.shapes.items():
+            if shape is None:
+                yield number, shards[number]
+            elif reuse and first.is_cpu and (stop := start + shape.numel()) <= scratch.numel():
+                yield number, scratch[start:stop].view(shape)
+                start = stop + -stop % (ALIGNMENT_BYTES // first.itemsize)
+            else:
+                yield number, first.new_empty(shape)
+
     @torch.no_grad()
     def _gather(
-        self, call: str, shards: list[torch.Tensor], batch: _Batch
-    ) -> dict[int, torch.Tensor]:
+        self, call: str, shards: list[torch.Tensor], batch: _Batch, full: dict[int, torch.Tensor]
+    ) -> None:
         first, sent, received = shards[batch.numbers[0]], batch.sent, batch.received
-        full = {n: shards[n] if s is None else first.new_empty(s) for n, s in batch.shapes.items()}
         flat = (shards[part.number].reshape(-1) for part in sent.packed)
         outgoing = torch.cat([first.new_empty(0), *flat])
         incoming = first.new_empty(sum(received.packed_sizes))
@@ -140,7 +159,6 @@ class Gatherer:
         for part, values in zip(received.packed, arrived, strict=True):
             place = full[part.number][part.slices]
             place.copy_(values.view_as(place))
-        return full
 
 
 def _outline(tensor: torch.Tensor) -> object:
