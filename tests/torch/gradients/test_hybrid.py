@@ -78,7 +78,7 @@ def make(mesh=None, tp=None, *, hidden=10, policy=None, dtype=torch.float32, **o
         logits, targets = model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten()
         return nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets)
 
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     return Job(model, optimizer, loader_of(data, **{"global_batch_size": 26, **options}), loss_fn)
 
 
@@ -248,6 +248,20 @@ def test_with_tensor_parallel_the_bits_ignore_the_other_two_dimensions(tmp_path)
         for shape in ((1, 1, 2), (2, 2, 2))
     )
     assert few == many
+
+
+@pytest.mark.slow
+def test_flattened_dimensions_as_in_torchtitan_have_the_plain_loops_bits(tmp_path):
+    def rank_main(rank):
+        mesh = mesh_of((2, 2, 1), ("dp_replicate", "dp_shard", "tp"))
+        warnings.filterwarnings("ignore", "Slicing a flattened dim")
+        mesh["dp_shard"]._flatten("dp_shard_cp")  # noqa: SLF001
+        loader_world = world(mesh["dp_replicate", "dp_shard"]._flatten("dp"))  # noqa: SLF001
+        policy = {"reshard_after_forward": 2}
+        job = make(mesh["dp_replicate", "dp_shard_cp"], policy=policy, world=loader_world)
+        return run_loop(job, job.run(tmp_path, mesh=mesh), 1)
+
+    assert agreed(forked.values(4, rank_main)) == by_definition(1)
 
 
 def test_a_mesh_that_does_not_show_its_data_parallel_dimensions_is_refused(tmp_path):
