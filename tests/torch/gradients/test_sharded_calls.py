@@ -47,8 +47,13 @@ def with_a_target(a, b, x, side):
 
 
 def recomputed(a, b, x, side):
-    x = checkpoint(lambda x: b(a(x, side)).sin(), x, use_reentrant=False)
-    return checkpoint(a, x, use_reentrant=False)
+    for module, layer in (a, side), (b, 0), (a, 0):
+        x = checkpoint(module, x, layer, use_reentrant=False)
+    return x
+
+
+def recomputed_together(a, b, x, side):
+    return checkpoint(lambda x: b(a(x, side)).sin(), x, use_reentrant=False)
 
 
 def plain_then_reentrant(a, b, x, side):
@@ -82,7 +87,7 @@ def two_shards():
 @pytest.mark.slow
 def test_repeated_and_recomputed_modules_have_the_plain_loops_bits(tmp_path):
     sums = [("ordered", "0"), ("pairwise", "0"), ("pairwise", "1GB")]
-    bodies = with_a_target, recomputed, plain_then_reentrant
+    bodies = with_a_target, recomputed, recomputed_together, plain_then_reentrant
     cases = [(body, *each) for body in bodies for each in sums]
 
     def rank_main(rank):
