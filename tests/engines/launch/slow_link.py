@@ -1,6 +1,6 @@
 """Two ranks on a link of 200 Mbit/s. Rank 0 prints what each of several runs gave and said.
 
-Run it inside a sandbox, with the benchmarks on the path.
+Run it inside a sandbox, with the benchmarks on the path. Started as a rank, it makes no links.
 """
 
 import json
@@ -31,7 +31,8 @@ logging.getLogger("samerun").addHandler(said)
 
 def bytes_sent():
     dist.all_reduce(torch.zeros(1))
-    return int(Path("/proc/net/dev").read_text().partition("wire:")[2].split()[8])
+    interface = os.environ["GLOO_SOCKET_IFNAME"]
+    return int(Path("/proc/net/dev").read_text().partition(f"{interface}:")[2].split()[8])
 
 
 def train(name, count=4, width=512, per_round=1, slow=(), is_sharded=False, **options):

@@ -5,15 +5,16 @@ import sys
 
 import pytest
 
-from harness import ROOT, TESTS
+from harness import ROOT, TESTS, rank_variables
 
 pytestmark = pytest.mark.engines
+
+SCRIPT, ENV = TESTS / "engines/launch/slow_link.py", {"PYTHONPATH": str(ROOT / "benchmarks")}
 
 
 def test_run_says_once_that_traffic_holds_it_up_and_only_if_pairwise_would_help(sandbox, tmp_path):
     sandbox.require(programs=["tc"])
-    script, env = TESTS / "engines/launch/slow_link.py", {"PYTHONPATH": str(ROOT / "benchmarks")}
-    output = sandbox.run(sys.executable, script, tmp_path, env=env)
+    output = sandbox.run(sys.executable, SCRIPT, tmp_path, env=ENV)
     results = json.loads(output.strip().splitlines()[-1])
     said = {name: each["notices"] for name, each in results.items() if each["notices"]}
     assert {name: len(each) for name, each in said.items()} == dict.fromkeys(
@@ -27,3 +28,14 @@ def test_run_says_once_that_traffic_holds_it_up_and_only_if_pairwise_would_help(
     exchanges = {"ordered": 4, "two a round": 2, "one round": 1, "pairwise": 1}
     for name, count in (exchanges | {"pairwise in two rounds": 2}).items():
         assert 1 <= results[name]["gradients"] / ((count + 1) / 2) < 1.1, name  # TCP has headers.
+
+
+def test_it_says_so_on_a_slow_loopback_too(sandbox, tmp_path):
+    sandbox.require(programs=["tc"])
+    sandbox.run("sh", "-c", "tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 200ms")
+    command = sys.executable, SCRIPT, tmp_path
+    ranks = [sandbox.start(*command, env=ENV | variables) for variables in rank_variables(2)]
+    output, _ = (rank() for rank in ranks)
+    results = json.loads(output.strip().splitlines()[-1])
+    said = {name: len(each["notices"]) for name, each in results.items() if each["notices"]}
+    assert said == dict.fromkeys(["ordered", "sharded", "two a round"], 1)
