@@ -40,7 +40,7 @@ def mark(device: torch.device) -> torch.cuda.Event | None:
     """Mark the end of the work that has been queued on a GPU so far."""
     if device.type != "cuda":
         return None
-    return torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call,no-any-return]
+    return torch.cuda.current_stream(device).record_event()  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
