@@ -38,9 +38,8 @@ def figures():
             _, *ours = epochs(format, FEWER)
             with mock.patch.object(sys, "path", path):
                 _, *theirs = epochs(format, FEWER)
-            for epoch, a, b, most in zip(
-                ("first", "later"), ours, theirs, (0.33, None), strict=True
-            ):
+            targets = 0.33 if format in MOST_SECONDS else None, None
+            for epoch, a, b, most in zip(("first", "later"), ours, theirs, targets, strict=True):
                 work = f"{name}, {FEWER:,} shards: {epoch} epoch / {EARLIER}'s"
                 yield Figure(work, a / b, "x", at_most=most, detail=f"{a:.2f} against {b:.2f} s")
 

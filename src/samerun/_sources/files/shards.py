@@ -57,6 +57,7 @@ from samerun._storage.trailer import split_trailer, trailer
 _SMALL_FILE_BYTES = 128 << 10
 _LARGEST_BUNDLED = 512 << 10
 _BUNDLE_FILES, _BUNDLE_BYTES = 64, 4 << 20  # on average
+ROOM_FOR_BUNDLES = 8  # A bundle brings in rows that are not yet due, so all must fit with ease.
 _LAYOUT_VERSION = 1
 _STAMP_BYTES = 80
 FormatT = TypeVar("FormatT", bound=IndexedFormat, covariant=True)

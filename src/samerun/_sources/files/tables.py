@@ -32,7 +32,7 @@ from samerun._sources.files.format import (
 )
 from samerun._sources.files.indexed_source import IndexedSource, PieceFinder, group
 from samerun._sources.files.schema import common_field, observed_field
-from samerun._sources.files.shards import Shards
+from samerun._sources.files.shards import ROOM_FOR_BUNDLES, Shards
 from samerun._sources.files.source import FileSource
 from samerun._storage.cache.open_maps import OpenMaps
 from samerun._storage.cache.store import CacheEntry, Write, key_of, protect_prefetched
@@ -44,7 +44,6 @@ SEGMENT_BYTES = 32 << 20
 _DECODING_BYTES = 640 << 20  # for the large blocks that a process and its workers decode at once
 _GATHERED_BYTES, _GATHERED_ROWS = 3 << 19, 1 << 14
 _GATHERED_FROM_A_SEGMENT, _MOST_GATHERED_BYTES = 128 << 10, 8 << 20
-_ROOM_FOR_BUNDLES = 8  # A bundle brings in rows that are not yet due, so all must fit with ease.
 _EVERY_ROW = -1
 
 
@@ -97,7 +96,7 @@ class TableSource(IndexedSource[TableFormat]):
         self._apart: TableSource | None = None
         """The same rows without bundles, once one has failed."""
         size = max(sum(block.size for _, block in self._blocks), self._layout.width * self.length)
-        fits = _ROOM_FOR_BUNDLES * size <= shards.cache.limit
+        fits = ROOM_FOR_BUNDLES * size <= shards.cache.limit
         self._cut_pieces(bundled=fits and not self._is_in_place)
         # Each segment that a gather touches costs the same, however few of its rows are taken.
         segments = len(self._starts) + size // SEGMENT_BYTES if len(self._layout.rest) else 0
