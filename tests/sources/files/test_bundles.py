@@ -46,6 +46,8 @@ def write(folder, suffix, number, values):
         pq.write_table(table, path, row_group_size=2)
     elif suffix == "csv":
         path.write_text("id,x,text\n" + "".join("{id},{x},{text}\n".format(**v) for v in values))
+    elif suffix == "jsonl":
+        path.write_text("\ufeff" * (number % 2) + "\n\n".join(map(json.dumps, values)))
     else:
         path.write_bytes(gzip.compress("\n".join(map(json.dumps, values)).encode()))
     return path
@@ -64,7 +66,7 @@ def check(data, expected):
         assert plain(step.batch) == {name: [row[name] for row in wanted] for name in expected[0]}
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl.gz"])
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl", "jsonl.gz"])
 def test_small_files_share_entries_and_keep_their_rows(tmp_path, cache_folder, suffix):
     data = sr.read(folder := dataset(tmp_path, suffix), index=tmp_path / "shared")
     check(data, EXPECTED)
@@ -97,6 +99,19 @@ def test_a_bad_file_fails_only_its_own_rows(tmp_path, is_cleared):
         data[first]
     with pytest.raises(OSError, match=r"012\.parquet has changed"):
         data[late]
+
+
+def test_tiny_files_are_copied_until_one_has_changed(tmp_path, monkeypatch):
+    data = sr.read(folder := dataset(tmp_path, "jsonl"))
+    with monkeypatch.context() as patch:
+        patch.delattr(LocalFile, "map")
+        check(data, EXPECTED)
+    Cache.from_environment().clear()
+    data = pickle.loads(pickle.dumps(data))
+    write(folder, "jsonl", 0, rows_of(1))
+    assert rows(data.select(range(1, len(data)))) == EXPECTED[1:]
+    with pytest.raises(OSError, match=r"000\.jsonl has changed"):
+        data[0]
 
 
 @pytest.mark.parametrize("is_cut_off", [False, True])
