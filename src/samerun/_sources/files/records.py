@@ -1,7 +1,7 @@
 """Formats whose records are parsed one by one, found through the offsets in the index.
 
 A local file is mapped as it is. A compressed one is unpacked into the cache whole, and a remote one
-is copied there a block at a time.
+is copied there a block at a time. For many tiny files, see `tiny_files`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from samerun._sources.files.format import BadRecordError, IndexedFormat, ReadReq
 from samerun._sources.files.indexed_source import IndexedSource, group
 from samerun._sources.files.shards import Shards
 from samerun._sources.files.source import FileSource
+from samerun._sources.files.tiny_files import TinyFiles, are_tiny
 from samerun._storage.cache.store import CacheEntry, protect_prefetched
 
 _GATHERED_BYTES, _GATHERED_ROWS = 1 << 20, 1024
@@ -47,6 +48,7 @@ class RecordFormat(IndexedFormat):
 class RecordSource(IndexedSource[RecordFormat]):
     def __init__(self, shards: Shards[RecordFormat]) -> None:
         super().__init__(shards)
+        self._tiny = TinyFiles(shards.all) if are_tiny(shards) else None
         if not self.decodes_images:
             width = max(1, sum(shard.size for shard in shards.all) // self.length)
             self.rows_at_once = min(_GATHERED_ROWS, _GATHERED_BYTES // width)
@@ -87,6 +89,11 @@ class RecordSource(IndexedSource[RecordFormat]):
         return dict(parsed)
 
     def _records(self, ids: Ids) -> list[memoryview]:
+        if tiny := self._tiny:
+            try:
+                return tiny.records(self, ids)
+            except OSError:  # In place, a file that has changed fails only its own rows.
+                self._tiny = None
         numbers, bounds, rows, positions = group(self._boundaries, ids)
         pieces = [self._pieces[number] for number in numbers]
         # Negative keys, to tell a shard's index from the piece with the same number.
