@@ -19,7 +19,7 @@ import samerun as sr
 from samerun._compat.torch.core import post_accumulate_grad_hooks
 from samerun.torch import Run, init
 from samerun.torch._gradients import buckets
-from samerun.torch._gradients.reducer import Exchange
+from samerun.torch._gradients.exchange import Exchange
 
 import forked
 from harness import TESTS
