@@ -10,6 +10,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -102,6 +103,12 @@ def counting_bytes():
         sizes.extend(tensor.nbytes for peer, tensor in sends if peer != group.rank())
         start(self, group, sends, receives)
 
+    def counted_collective(incoming, outgoing, received, sent, *rest, **options):
+        if outgoing.is_floating_point():  # The small messages are bytes.
+            sizes.append((sum(sent) - sent[dist.get_rank()]) * outgoing.itemsize)
+        return all_to_all(incoming, outgoing, received, sent, *rest, **options)
+
+    all_to_all, dist.all_to_all_single = dist.all_to_all_single, counted_collective
     transfer.Transfer.__init__ = counted
     return sizes
 

@@ -148,7 +148,7 @@ class BucketReducer(HookedReducer):
         self._send_early, self._gathering = send_early, Exchange(comm)
         small = _SMALL_BUCKETS if spans_hosts and send_early else 0
         groups = _fill_buckets(self._trained, comm.size, small)
-        self._buckets = [Bucket(group, summation, comm) for group in groups]
+        self._buckets = [Bucket(group, summation, comm, spans_hosts) for group in groups]
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.parameters}
         self._sent = 0  # How many buckets have been sent in this round.
         self._storages: set[int] = set()  # Those of this pass's gradients that are being kept.
@@ -219,14 +219,19 @@ class Bucket:
     """Send and receive buffers for parameters of one dtype, keyed by their index in the reducer."""
 
     def __init__(
-        self, parameters: dict[int, torch.Tensor], summation: Summation, comm: Communicator
+        self,
+        parameters: dict[int, torch.Tensor],
+        summation: Summation,
+        comm: Communicator,
+        spans_hosts: bool,
     ) -> None:
         self.parameters = parameters
         self.arrived: _Gradients = {}
         """This pass's gradients, until `collect` takes them."""
         self.is_full = False
         """Whether the round's last pass has given all its gradients."""
-        self._summation, self._exchange, self._rank = summation, Exchange(comm), comm.rank
+        self._summation, self._rank = summation, comm.rank
+        self._exchange = Exchange(comm, is_within_host=not spans_hosts)
         first = next(iter(parameters.values()))
         dtype = gradient_dtype(first)
         unit = ALIGNMENT_BYTES // dtype.itemsize  # Each starts as a tensor of its own would.

@@ -3,6 +3,9 @@
 An all-reduce adds in an order that depends on the number of ranks, so each slice travels unsummed
 to its owner, and the owners then send their sums to all. Each half costs half of an all-reduce's
 bytes. On the CPU both are point-to-point messages; NCCL's collectives are as fast as those.
+
+A message is written by the thread that sends it, and a collective by one of gloo's. Within a host
+there is no link to fill, and the collective lets the next pass start sooner.
 """
 
 from __future__ import annotations
@@ -25,8 +28,8 @@ class Exchange:
     All ranks of the communicator start their exchanges in the same order.
     """
 
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, comm: Communicator, *, is_within_host: bool = False) -> None:
+        self._comm, self._is_within_host = comm, is_within_host
         self._in_flight: Iterable[dist.Work | Transfer] = ()
         self._device_type = "cpu"
         self._arriving: Sequence[torch.Tensor] = ()
@@ -43,7 +46,7 @@ class Exchange:
         width = len(incoming) // len(ranks)
         slices = dict(zip(ranks, incoming.view(len(ranks), width).unbind(), strict=True))
         work: dist.Work | Transfer
-        if incoming.is_cpu:
+        if incoming.is_cpu and not self._is_within_host:
             rows = outgoing.view(comm.size, width).unbind() if comm.rank in slices else ()
             work = comm.start_transfer(enumerate(rows), slices.items())
             if rows:
