@@ -242,7 +242,7 @@ def test_norms_and_digests_on_a_gpu_are_those_of_each_tensor_alone(tmp_path):
         model, optimizer, run = assorted_run(tmp_path)
         expected = []
         for step in run.steps(16):
-            model.skipped = step.number % 7  # More sets of gradients than there are graphs.
+            model.skipped = step.number % 7
             run.backward(step, model)
             found = [p.grad for p in model.parameters()]
             expected.append(of_tensors([g if g is None else g.cpu() for g in found]))
@@ -260,20 +260,6 @@ def test_norms_and_digests_on_a_gpu_are_those_of_each_tensor_alone(tmp_path):
 
     [expected] = forked.values(1, rank_main)
     assert [line["gradient"] for line in journal(tmp_path) if "gradient" in line] == expected
-
-
-def test_a_model_whose_only_small_parameters_are_vectors_gets_no_warning(tmp_path):
-    def rank_main(rank):
-        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4))).to(sr.torch.init())
-        optimizer, loader = torch.optim.SGD(model.parameters()), loader_of(torch.ones(14, 1024))
-        run = sr.torch.Run(tmp_path, model=model, optimizer=optimizer, loader=loader)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for step in run.steps(1):
-                run.backward(step, lambda x: model(x).mean())
-                run.clip_grad_norm(1.0)
-        return [str(each.message) for each in caught if "Graph" in str(each.message)]
-
-    assert forked.values(1, rank_main) == [[]]
 
 
 @pytest.mark.parametrize("summation", ["ordered", "pairwise"])

@@ -23,7 +23,7 @@ from samerun.torch._state.training_state import (
 )
 from samerun.torch._state.zero1 import installed_partition
 from samerun.torch._tensors import digests, serialize
-from samerun.torch._tensors.gpu import MapOverTensors, fetch_later
+from samerun.torch._tensors.gpu import fetch_later
 from samerun.torch._tensors.plain import can_scale_together
 from samerun.torch._tensors.serialize import Packed, broadcast_packed
 from samerun.torch._tensors.shards import (
@@ -71,8 +71,6 @@ class Layout:
         self.state, self.topology = state, topology
         self._comm = topology.comm
         self.fsdp_groups = fsdp_groups(state.modules().values())
-        self._norms: MapOverTensors[torch.Tensor] = MapOverTensors(torch.linalg.vector_norm)
-        self._integer_sums = MapOverTensors(digests.integer_sums)
 
     def run_model(self, call: str, work: Callable[[], T]) -> list[T]:
         """Run the model in `work`. Return each data-parallel rank's result, or raise on all."""
@@ -100,10 +98,7 @@ class Layout:
         return float(fetch())
 
     def _total_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        if len({(g.dtype, g.get_device()) for g in gradients}) != 1:  # torch reorders those.
-            return torch.nn.utils.get_total_norm(gradients, foreach=False)
-        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(self._norms(gradients)))
-        return norm
+        return torch.nn.utils.get_total_norm(gradients, foreach=False)
 
     def model_digest(self) -> str:
         """Return `digests.of_model` of the full model."""
@@ -113,12 +108,8 @@ class Layout:
         """Start `digests.of_tensors` of the full gradients. On rank 0, the result gives it."""
         if self._comm.rank > 0:
             return str
-        present = [gradient for gradient in gradients if gradient is not None]
-        of_matrices = iter(self._integer_sums([g for g in present if g.ndim > 1]))
-        # A vector needs no kernel.
-        sums = [next(of_matrices) if g.ndim > 1 else digests.integer_sums(g) for g in present]
-        flags = [gradient is not None for gradient in gradients]
-        return digests.of_sums(flags, [part for parts in sums for part in parts])
+        sums = [part for g in gradients if g is not None for part in digests.integer_sums(g)]
+        return digests.of_sums([gradient is not None for gradient in gradients], sums)
 
     def state_digests(self) -> dict[str, str]:
         """Digest this rank's model, optimizer settings and extras. This is not a collective."""
