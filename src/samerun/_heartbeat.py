@@ -17,8 +17,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from samerun._storage.atomic import replacing
-
 PATH_VARIABLE = "SAMERUN_PULSE_FILE"
 ATTEMPT_VARIABLE = "SAMERUN_ATTEMPT"
 """On elastic nodes: the job's key, a space, and a number that grows with each attempt."""
@@ -77,7 +75,7 @@ def use_folder(folder: os.PathLike[str]) -> None:
 
 
 def read(path: str) -> Heartbeat | None:
-    """Return a rank's heartbeat, or None if it has not written one."""
+    """Return a rank's heartbeat, or None if there is none or it is being written."""
     with contextlib.suppress(OSError, ValueError):
         return Heartbeat(*json.loads(Path(path).read_text()))
     return None
@@ -92,8 +90,9 @@ def _report(heartbeat: Heartbeat) -> None:
     if not (path := os.environ.get(PATH_VARIABLE)):
         return
     try:
-        with replacing(path, draft=Path(f"{path}.draft"), durable=False) as draft:
-            draft.write_text(json.dumps(_now))
+        # In place, since ext4 takes 0.5 ms of the step to rename or truncate over a file.
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(json.dumps(_now).encode().ljust(os.fstat(file.fileno()).st_size))
     except OSError:
         with contextlib.suppress(OSError):  # A stale heartbeat could get a live rank killed.
             os.unlink(path)

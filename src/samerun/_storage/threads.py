@@ -18,6 +18,7 @@ R = TypeVar("R")
 _REQUESTS_AT_ONCE = 8
 _MOST_DECODERS = 4
 _EXIT_WAIT_S = 3.0
+_NAME = "samerun-read"
 
 _started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _exiting = threading.Event()
@@ -26,7 +27,7 @@ is_exiting = _exiting.is_set
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
     """Start a daemon thread. Unlike with an executor, Ctrl-C then does not wait for a server."""
-    thread = threading.Thread(target=work, name="samerun-read", daemon=True)
+    thread = threading.Thread(target=work, name=_NAME, daemon=True)
     thread.start()
     _started.add(thread)
     return thread
@@ -60,6 +61,11 @@ def core_count() -> int:
 
 def thread_count(is_local: bool) -> int:
     return min(core_count(), _MOST_DECODERS) if is_local else _REQUESTS_AT_ONCE
+
+
+def has_spare_core() -> bool:
+    """Return whether there are more cores than threads from `start_thread`."""
+    return sum(thread.name == _NAME for thread in threading.enumerate()) < core_count()
 
 
 @functools.cache

@@ -238,9 +238,7 @@ class Communicator:
         outgoing = torch.frombuffer(bytearray(mine) * self.size, dtype=torch.uint8)
         incoming = np.empty(sum(sizes), np.uint8)
         splits = [len(mine)] * self.size
-        work = dist.all_to_all_single(
-            torch.from_numpy(incoming), outgoing, sizes, splits, self._host_group, async_op=True
-        )
+        work = self._gloo_group().alltoall_base(torch.from_numpy(incoming), outgoing, sizes, splits)
         _latest_collectives.append(work)
         self.wait(call, work)
         received = io.BytesIO(incoming.data)

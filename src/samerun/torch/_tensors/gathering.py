@@ -13,6 +13,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -42,7 +43,17 @@ class _Parts(NamedTuple):
     packed_sizes: list[int]  # The elements for each rank.
 
 
-class _Batch(NamedTuple):
+class _Room(NamedTuple):
+    """Memory for the tensors that a rank gets, by their indices, and each part's view of it."""
+
+    full: dict[int, torch.Tensor]
+    own: list[torch.Tensor]
+    alone: list[torch.Tensor]
+    packed: list[torch.Tensor]
+
+
+@dataclass
+class _Batch:
     """This rank's work in gathering consecutive tensors of one dtype."""
 
     numbers: list[int]
@@ -50,6 +61,7 @@ class _Batch(NamedTuple):
     own: list[_Part]
     sent: _Parts
     received: _Parts
+    room: _Room | None = None  # Kept if all of it is scratch memory.
 
 
 class Gatherer:
@@ -77,8 +89,10 @@ class Gatherer:
             self._plans.appendleft((key, plan))
         shards = list(map(local, tensors))
         for batch in plan:
-            gathered = dict(self._destinations(shards, batch, reuse=not on_first))
-            self._gather(call, shards, batch, gathered)
+            room = batch.room or self._make_room(shards, batch, reuse=not on_first)
+            self._gather(call, shards, batch, room)
+            plain = {n: shards[n] for n, shape in batch.shapes.items() if shape is None}
+            gathered, room = room.full | plain, None
             for number in batch.numbers:
                 yield gathered.pop(number, None)
 
@@ -115,25 +129,24 @@ class Gatherer:
     def _no_parts(self) -> _Parts:
         return _Parts([], [], [0] * self._comm.size)
 
-    def _destinations(
-        self, shards: list[torch.Tensor], batch: _Batch, *, reuse: bool
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yield the index of each tensor that this rank gets, and the memory for it."""
-        first, start = shards[batch.numbers[0]], 0
-        scratch = self._scratch.view(first.dtype)
+    def _make_room(self, shards: list[torch.Tensor], batch: _Batch, *, reuse: bool) -> _Room:
+        first, start, full = shards[batch.numbers[0]], 0, {}
+        scratch, is_all_scratch = self._scratch.view(first.dtype), True
         for number, shape in batch.shapes.items():
             if shape is None:
-                yield number, shards[number]
-            elif reuse and first.is_cpu and (stop := start + shape.numel()) <= scratch.numel():
-                yield number, scratch[start:stop].view(shape)
+                continue
+            if reuse and first.is_cpu and (stop := start + shape.numel()) <= scratch.numel():
+                full[number] = scratch[start:stop].view(shape)
                 start = stop + -stop % (ALIGNMENT_BYTES // first.itemsize)
             else:
-                yield number, first.new_empty(shape)
+                full[number], is_all_scratch = first.new_empty(shape), False
+        kinds = batch.own, batch.received.alone, batch.received.packed
+        room = _Room(full, *([full[p.number][p.slices] for p in parts] for parts in kinds))
+        batch.room = room if is_all_scratch else None
+        return room
 
     @torch.no_grad()
-    def _gather(
-        self, call: str, shards: list[torch.Tensor], batch: _Batch, full: dict[int, torch.Tensor]
-    ) -> None:
+    def _gather(self, call: str, shards: list[torch.Tensor], batch: _Batch, room: _Room) -> None:
         first, sent, received = shards[batch.numbers[0]], batch.sent, batch.received
         flat = (shards[part.number].reshape(-1) for part in sent.packed)
         outgoing = torch.cat([first.new_empty(0), *flat])
@@ -141,7 +154,7 @@ class Gatherer:
         work: dist.Work | Transfer | None = None
         if self._comm.size > 1 and first.is_cpu:
             sends = [(p.peer, shards[p.number].contiguous()) for p in sent.alone]
-            receives = [(p.peer, full[p.number][p.slices]) for p in received.alone]
+            receives = zip((p.peer for p in received.alone), room.alone, strict=True)
             work = self._comm.start_transfer(
                 itertools.chain(sends, _by_peer(outgoing, sent)),
                 itertools.chain(receives, _by_peer(incoming, received)),
@@ -151,13 +164,12 @@ class Gatherer:
             sizes = ([n * first.itemsize for n in each.packed_sizes] for each in (received, sent))
             group = self._comm.group_for(first.device)
             work = dist.all_to_all_single(*raw, next(sizes), next(sizes), group, async_op=True)
-        for part in batch.own:
-            full[part.number][part.slices].copy_(shards[part.number])
+        for part, place in zip(batch.own, room.own, strict=True):
+            place.copy_(shards[part.number])
         if work is not None:
             self._comm.wait(call, work, first.device.type)
         arrived = incoming.split_with_sizes([part.numel for part in received.packed])
-        for part, values in zip(received.packed, arrived, strict=True):
-            place = full[part.number][part.slices]
+        for place, values in zip(room.packed, arrived, strict=True):
             place.copy_(values.view_as(place))
 
 

@@ -20,7 +20,7 @@ from samerun._sources.files.columns import as_binary, view_numbers
 from samerun._sources.files.schema import is_dict_of_columns, with_nulls
 from samerun._sources.formats.text import Positions
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 19
 _INTEGER_MINUS_ZERO = re.compile(rb"-(?<=[\s,\[:]-)0[\s,\]}]")
 
 

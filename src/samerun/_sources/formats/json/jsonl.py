@@ -10,8 +10,9 @@ import bisect
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -53,7 +54,7 @@ from samerun._storage.content import Content
 from samerun._storage.file import LocalFile
 from samerun._storage.limits import NO_LIMITS, WAY_OUT, Limits
 from samerun._storage.sizes import show_size
-from samerun._storage.threads import thread_count
+from samerun._storage.threads import has_spare_core, thread_count
 
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines|ldjson)\b[^/]*$", re.IGNORECASE)
 _FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
@@ -241,14 +242,14 @@ class _JsonIndexer:
         """Why the first bad record is bad. It is shown if all of them are."""
 
     def run(self, chunks: Iterable[Spans]) -> None:
-        """Run `RecordFilter` in threads, ahead of parsing. A stale filter only skips less."""
+        """Run `RecordFilter` on spare cores, ahead of parsing. A stale filter only skips less."""
         if self._file.content.size < _FILTERED_BYTES:
             for spans in chunks:
                 self._file.add_lines(spans.starts, spans.stops)
                 self._parse(spans)
             return
         threads = thread_count(is_local=True)
-        waiting: deque[tuple[Spans, Future[NDArray[np.bool_]] | None]] = deque()
+        waiting: deque[tuple[Spans, Callable[[], NDArray[np.bool_]] | None]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for spans in chunks:
                 first = max(0, _FIRST_ROWS - self._file.line_count)
@@ -256,15 +257,17 @@ class _JsonIndexer:
                 self._parse(spans.only(slice(first)))
                 spans = spans.only(slice(first, None))
                 known = RecordFilter.of(self.columns) if len(spans.starts) > 1 else None
-                waiting.append((spans, pool.submit(known.passes, spans) if known else None))
-                while len(waiting) > threads:
+                passes = partial(known.passes, spans) if known else None
+                ahead = threads if has_spare_core() else 0  # Other files may take all the cores.
+                waiting.append((spans, pool.submit(passes).result if passes and ahead else passes))
+                while len(waiting) > ahead:
                     self._parse(*waiting.popleft())
             while waiting:
                 self._parse(*waiting.popleft())
 
-    def _parse(self, spans: Spans, passed: Future[NDArray[np.bool_]] | None = None) -> None:
-        if passed is not None:  # The filter does not count values, so long records are parsed.
-            spans = spans.only(~passed.result() | (spans.stops - spans.starts > MOST_VALUES))
+    def _parse(self, spans: Spans, passes: Callable[[], NDArray[np.bool_]] | None = None) -> None:
+        if passes is not None:  # The filter does not count values, so long records are parsed.
+            spans = spans.only(~passes() | (spans.stops - spans.starts > MOST_VALUES))
         chunk, base, most = spans.chunk, spans.base, self._limits.record_bytes
         is_long = spans.stops - spans.starts > most
         if is_long.any():
