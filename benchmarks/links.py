@@ -29,9 +29,9 @@ PEERS = dict.fromkeys(["ordered", "pairwise", "4 a round"], "DDP")
 PEERS |= dict.fromkeys(["sharded ordered", "sharded pairwise"], "FSDP2")
 # The micro-batches of a rank, and the steps that each loop takes after a first.
 TIMED = [
-    (1, {"DDP": 7, "ordered": 7, "FSDP2": 2, "sharded ordered": 2}),
-    (4, {"DDP": 5, "ordered": 1, "pairwise": 5}),
-    (16, {"DDP": 3, "pairwise": 3}),
+    (1, {"DDP": 21, "ordered": 21, "FSDP2": 2, "sharded ordered": 2}),
+    (4, {"DDP": 11, "ordered": 1, "pairwise": 11}),
+    (16, {"DDP": 5, "pairwise": 5}),
 ]
 TIMED_ON_TWO = [
     (16, {"DDP": 1, "ordered": 1}),

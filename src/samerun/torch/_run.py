@@ -335,9 +335,10 @@ class Run:
         layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
         checkpointer = Checkpointer(layout, folder, keep, warner)
         writers = checkpointer.writers
-        parameters, pairwise = layout.state.parameters(), choose_dealing(layout, "pairwise", 1)
-        traffic = TrafficWatch(self._topology, parameters.values(), self._dealing, pairwise)
-        self._backward = Backward(layout, self._summation, self._dealing, warner, writers, traffic)
+        parameters, dealing = layout.state.parameters(), self._dealing
+        pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
+        traffic = TrafficWatch(self._topology, parameters.values(), dealing, pairwise)
+        self._backward = Backward(layout, self._summation, dealing, warner, writers, traffic)
         watches = Watches(layout, at_start)
         generators, not_finite = resume(layout, loader, folder, watches, on_change, parent)
         loader.deal(self._dealing)

@@ -82,8 +82,14 @@ def quiet_checkpoint_writer() -> None:
 
 def check_dtensor(parameter: torch.Tensor) -> None:
     feature = "Run with a sharded model"
-    TORCH.require_of(parameter, feature, "_local_tensor")
+    TORCH.require_of(parameter, feature, "_local_tensor", "_spec")
     TORCH.require(feature, "torch.distributed.tensor.placement_types:_StridedShard")
+
+
+def dtensor_like(template: Any, shard: torch.Tensor) -> torch.Tensor:
+    """Wrap a shard of the template's dtype and device, as FSDP does. `from_local` is far slower."""
+    wrapped: torch.Tensor = type(template)(shard, template._spec, requires_grad=False)
+    return wrapped
 
 
 def gradients_to_keep_alive(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:

@@ -19,6 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from samerun._order.seeds import Ids
+from samerun._samples.batches import ALIGNMENT
 from samerun._sources.files.columns import Dense, as_indices, to_dense, view_numbers
 from samerun._sources.files.schema import array_spec, with_nulls
 from samerun._storage.cache.store import Write
@@ -28,7 +29,7 @@ from samerun._storage.trailer import split_trailer, trailer
 VERSION = 2
 _PACKED_AT_A_TIME = 1 << 21  # bytes. With fewer, threads that pack wait longer for the GIL.
 _GATHERED_AT_A_TIME = 512  # rows, which stay in the CPU's cache until they are unpacked
-_CACHE_LINE, _ALIGNMENT = 64, 64
+_CACHE_LINE = 64
 _MOST_FETCHED_AHEAD = 256  # bytes of a row. The processor reads longer ones ahead by itself.
 _WIDEST_BY_ADDRESS = 1 << 14  # NumPy refuses a view of wider rows that spans the address space.
 
@@ -96,9 +97,9 @@ class BlockLayout:
             rows, size = rows + segment.rows, size + len(rest)
             del segment, rest  # Or they would stay while the next is decoded.
         first = rows * self.width if packed_first else size
-        for data in (bytes(-first % _ALIGNMENT), *held):
+        for data in (bytes(-first % ALIGNMENT), *held):
             write(data)
-        second = first + -first % _ALIGNMENT
+        second = first + -first % ALIGNMENT
         starts = (0, second) if packed_first else (second, 0)
         write(trailer(json.dumps([rows, *starts, firsts, offsets, bad]).encode()))
 
@@ -147,7 +148,7 @@ class BlockLayout:
         """Return the array columns of row `rows[i]` of `blocks[which[i]]`, for each i."""
         columns, copies = dict[str, NDArray[Any]](), []
         for kind, names, within in self._spans:
-            padding = -len(rows) % _ALIGNMENT if len(names) > 1 else 0  # to align each column
+            padding = -len(rows) % ALIGNMENT if len(names) > 1 else 0  # to align each column
             out = np.empty((len(names), len(rows) + padding), kind)[:, : len(rows)]
             columns.update(zip(names, out, strict=True))
             copies.append((out, within, (len(names), *kind.shape)))

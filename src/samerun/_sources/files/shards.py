@@ -55,7 +55,7 @@ from samerun._storage.trailer import split_trailer, trailer
 
 # Work on smaller files is mostly Python code that holds the GIL, so threads would not help.
 _SMALL_FILE_BYTES = 128 << 10
-_LARGEST_BUNDLED = 512 << 10
+LARGEST_BUNDLED = 512 << 10
 _BUNDLE_FILES, _BUNDLE_BYTES = 64, 4 << 20  # on average
 ROOM_FOR_BUNDLES = 8  # A bundle brings in rows that are not yet due, so all must fit with ease.
 _LAYOUT_VERSION = 1
@@ -160,7 +160,7 @@ def _bundled(files: list[File]) -> list[list[File]]:
     Whether a file starts a bundle depends on that file, and not on how many come before it. So
     adding or changing a file leaves the entries of most bundles as they are.
     """
-    is_small = [file.is_local and file.size <= _LARGEST_BUNDLED for file in files]
+    is_small = [file.is_local and file.size <= LARGEST_BUNDLED for file in files]
     if sum(is_small) < _BUNDLE_FILES:
         return [[file] for file in files]
     cuts = [0]

@@ -14,7 +14,7 @@ import numpy as np
 from samerun._order.seeds import Ids
 from samerun._sources.files.format import Shard
 from samerun._sources.files.indexed_source import IndexedSource, group
-from samerun._sources.files.shards import ROOM_FOR_BUNDLES, Shards
+from samerun._sources.files.shards import LARGEST_BUNDLED, ROOM_FOR_BUNDLES, Shards
 from samerun._storage.cache.store import CacheEntry, Write, key_of
 
 _VERSION = 1
@@ -25,7 +25,7 @@ def are_tiny(shards: Shards[Any]) -> bool:
     size = sum(shard.size for shard in shards.all)
     return (
         any(shard.bundle for shard in shards.all)
-        and all(shard.is_mapped and shard.size <= 8 * _TINY_BYTES for shard in shards.all)
+        and all(shard.is_mapped and shard.size <= LARGEST_BUNDLED for shard in shards.all)
         and size <= min(_TINY_BYTES * len(shards.all), shards.cache.limit // ROOM_FOR_BUNDLES)
     )
 

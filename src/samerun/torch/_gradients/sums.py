@@ -159,8 +159,9 @@ def total_loss(results: Iterable[MicroBatchResult]) -> float:
 
 def total_count(results: Sequence[MicroBatchResult], device: torch.device) -> tuple[Count, float]:
     """Return the count as the plain loop has it, and its value, which needs no wait for a GPU."""
-    if value := float(_add_counts(results, torch.device("cpu"))):
-        return _add_counts(results, device), value
+    on_cpu = _add_counts(results, torch.device("cpu"))
+    if value := float(on_cpu):
+        return on_cpu if device.type == "cpu" else _add_counts(results, device), value
     warnings.warn(
         "The loss function's counts add up to 0 in a step, so it has no mean. The loss and the "
         "gradients of such a step are left as sums, as if the count were 1.",

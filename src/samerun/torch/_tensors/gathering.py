@@ -92,13 +92,14 @@ class Gatherer:
             room = batch.room or self._make_room(shards, batch, reuse=not on_first)
             self._gather(call, shards, batch, room)
             plain = {n: shards[n] for n, shape in batch.shapes.items() if shape is None}
-            gathered, room = room.full | plain, None
+            gathered = room.full | plain
+            del room  # Or it would keep tensors that the caller has dropped.
             for number in batch.numbers:
                 yield gathered.pop(number, None)
 
     def _plan(self, tensors: Sequence[torch.Tensor], receivers: dict[int, int]) -> _Batch:
         rank, coordinates = self._comm.rank, self._topology.coordinates
-        batch = _Batch(list(receivers), {}, [], *(self._no_parts() for _ in range(2)))
+        batch = _Batch(list(receivers), {}, [], self._no_parts(), self._no_parts())
         for number, receiver in receivers.items():
             tensor = tensors[number]
             if receiver == rank:

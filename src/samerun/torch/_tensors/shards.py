@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeGuard, TypeVar
 import torch
 
 from samerun._compat.torch.core import local as local
-from samerun._compat.torch.distributed import is_strided
+from samerun._compat.torch.distributed import dtensor_like, is_strided
 from samerun.torch._comm.topology import MeshCoordinate, roles_of
 
 if TYPE_CHECKING:
@@ -62,6 +62,8 @@ def sharded_like(template: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """Wrap this rank's shard in a DTensor like `template`, if that is one."""
     if not is_dtensor(template):
         return shard
+    if (shard.dtype, shard.device) == (local(template).dtype, local(template).device):
+        return dtensor_like(template, shard)
     mesh, placements = template.device_mesh, template.placements
     return type(template).from_local(
         shard, mesh, placements, shape=template.shape, stride=template.stride()
