@@ -54,6 +54,7 @@ def check(name):
     assert found == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_torch")
 def test_plain_python_and_samerun():
     check("plain.py")

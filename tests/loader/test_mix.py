@@ -117,7 +117,7 @@ def packed_rows(_):
 
 
 @pytest.mark.parametrize("make", [tables, token_files, arrays, packed_rows])
-@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("shuffle", [True, pytest.param("blocks", marks=pytest.mark.slow)])
 def test_the_plain_loop_gives_the_samples_that_steps_name(tmp_path, make, shuffle):
     a, b = make(tmp_path)
     sources = {"a": sr.Dataset(a).select(range(9, 0, -1)), "b": sr.Dataset(b), "c": sr.Dataset(a)}

@@ -72,6 +72,7 @@ class ByWorker(torch.utils.data.IterableDataset):
         return (torch.tensor([number]) for number in numbers)
 
 
+@pytest.mark.slow
 def test_an_iterable_that_shards_by_worker_is_read_whole():
     loader = sr.Loader(sr.Stream(ByWorker()).map(lambda x: -x), global_batch_size=4, workers=2)
     for epoch in (1, 2):

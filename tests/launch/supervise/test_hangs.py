@@ -171,6 +171,13 @@ def test_a_stuck_rank_is_found_alone_and_under_fsdp(tmp_path, ranks, timeout_s, 
     assert f'{evidence}, at "{tmp_path}/train.py", line 12 in forward' in output
 
 
+def test_a_shorter_heartbeat_leaves_nothing_of_the_one_before(tmp_path, monkeypatch):
+    monkeypatch.setenv(_heartbeat.PATH_VARIABLE, path := str(tmp_path / "heartbeat"))
+    for call in ("Run.backward of step 1000000", "Run()", None):
+        _heartbeat.wait_in(call)
+        assert _heartbeat.read(path).waits_in == call
+
+
 def test_a_loop_that_gets_on_keeps_changing_its_heartbeat(tmp_path, monkeypatch):
     path = str(tmp_path / "heartbeat")
     monkeypatch.setenv(_heartbeat.PATH_VARIABLE, path)

@@ -360,6 +360,17 @@ def test_damaged_copies_give_rows_or_an_error(tmp_path, monkeypatch, layout):
     assert fuzz(original, tmp_path / "a.json", count=40) == {"read", "refused"}
 
 
+@pytest.mark.parametrize("is_spare", [False, True])
+def test_late_rows_widen_the_columns_with_or_without_a_spare_core(tmp_path, monkeypatch, is_spare):
+    monkeypatch.setattr(json_format, "has_spare_core", lambda: is_spare)
+    monkeypatch.setattr(encodings, "_LOCAL_CHUNK_BYTES", 4096)
+    table = [{"n": i, "x": i, "text": "word " * 20} for i in range(1000)]
+    table[500]["x"], table[700]["text"], table[-2]["late"] = 0.5, None, "key"
+    data = read(tmp_path / "a.jsonl", LAYOUTS["lines"](table))
+    assert rows(data) == [{"late": None} | row for row in table]
+    assert (type(data[0]["n"]), type(data[0]["x"])) == (int, float)
+
+
 @pytest.mark.parametrize("place", [0, 100])
 def test_a_row_of_too_many_values_is_bad(tmp_path, monkeypatch, place):
     for module in (json_records, json_format):

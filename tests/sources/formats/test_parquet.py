@@ -203,6 +203,7 @@ def test_the_footers_chunks_are_those_that_pyarrow_sees(values, width, group, op
         assert nulls == (theirs.statistics.null_count if theirs.is_stats_set else -1)
 
 
+@pytest.mark.slow
 def test_damaged_files_are_read_or_refused_by_name(tmp_path):
     columns = {"n": [1, None, 3], "s": ["a", "b", "a"], "l": [[0.5], [], None], "b": [True] * 3}
     original = write(

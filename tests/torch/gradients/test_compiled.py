@@ -124,6 +124,7 @@ def test_compilation_is_a_condition(tmp_path, way):
     assert "compiled was True and is False" in fourth
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_step_is_compiled_once(tmp_path):
     def rank_main(rank):
         warnings.filterwarnings("ignore", module="torch")

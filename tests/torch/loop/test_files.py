@@ -23,7 +23,7 @@ def job_on(folder):
     return Job(model, torch.optim.AdamW(model.parameters(), lr=0.05), loader, loss_fn)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("world_size", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_blocks_and_skipped_rows_keep_the_plain_loops_bits(tmp_path, world_size):
     (data := tmp_path / "data").mkdir()
     draw = np.random.RandomState(0)
