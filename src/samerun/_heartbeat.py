@@ -75,7 +75,7 @@ def use_folder(folder: os.PathLike[str]) -> None:
 
 
 def read(path: str) -> Heartbeat | None:
-    """Return a rank's heartbeat, or None if there is none or it is being written."""
+    """Return a rank's heartbeat, if any. A read during a write may give None, or a mix of two."""
     with contextlib.suppress(OSError, ValueError):
         return Heartbeat(*json.loads(Path(path).read_text()))
     return None

@@ -1,4 +1,7 @@
-"""Promise 5 on GPUs. Ranks share the first GPU where there are not enough to go round."""
+"""Promise 5 on GPUs. Ranks share the first GPU where there are not enough to go round.
+
+Without a GPU, most of these run on the CPU, so that the tests themselves stay in working order.
+"""
 
 import functools
 import os
@@ -19,7 +22,9 @@ from samerun.torch._tensors.digests import of_tensors
 import forked
 from workloads import bits, convnet, gpt, journal, loader_of, pairwise_loop, plain_loop, run_loop
 
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+pytestmark = [pytest.mark.slow] if DEVICE == "cpu" else []
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 JOBS = {
     "gpt": gpt,
@@ -29,7 +34,7 @@ JOBS = {
 
 
 def join(rank, world_size):
-    if world_size <= torch.cuda.device_count():
+    if DEVICE == "cpu" or world_size <= torch.cuda.device_count():
         return sr.torch.init()
     # NCCL lets two ranks share a GPU only if it takes them for two hosts.
     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -61,7 +66,7 @@ def test_a_resumed_run_on_gpus_has_the_plain_loops_bits(tmp_path, job, world_siz
     def plain(rank):
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
-        return plain_loop(make(device="cuda"), 6, device="cuda")
+        return plain_loop(make(device=DEVICE), 6, device=DEVICE)
 
     head, _ = train(make, tmp_path, 1, 3)
     tail, _ = train(make, tmp_path, world_size, 6)
@@ -73,7 +78,7 @@ def test_the_pairwise_sum_on_a_gpu_has_its_plain_loops_bits(tmp_path, job):
     def rank_main(rank):
         ours, plain = (JOBS[job](device=sr.torch.init()) for _ in range(2))
         trace = run_loop(ours, ours.run(tmp_path, summation="pairwise"), 3)
-        assert trace == pairwise_loop(plain, 3, device="cuda")
+        assert trace == pairwise_loop(plain, 3, device=DEVICE)
 
     forked.values(1, rank_main)
 
@@ -83,7 +88,7 @@ def test_seed_all_seeds_the_gpu_as_torch_does(seed):
     def numbers_after(seed_with):
         def numbers():
             seed_with(seed)
-            return torch.rand(4, device="cuda").tolist(), torch.rand(4).tolist()
+            return torch.rand(4, device=DEVICE).tolist(), torch.rand(4).tolist()
 
         return forked.values(1, lambda rank: (numbers(), numbers()))  # before and after CUDA starts
 
@@ -98,7 +103,7 @@ def test_batch_norm_statistics_on_gpus_ignore_the_number_of_ranks(tmp_path):
 def test_fsdp_on_gpus_has_the_unsharded_runs_bits(tmp_path, world_size):
     def sharded(rank):
         job = gpt(device=join(rank, world_size))
-        mesh = init_device_mesh("cuda", (world_size,), mesh_dim_names=("dp",))
+        mesh = init_device_mesh(DEVICE, (world_size,), mesh_dim_names=("dp",))
         for module in (*job.model.blocks, job.model):
             fully_shard(module, mesh=mesh)
         job.optimizer.param_groups[0]["params"] = list(job.model.parameters())
@@ -118,7 +123,7 @@ def test_every_layout_on_gpus_has_the_one_rank_runs_bits(tmp_path, summation):
         job, mesh = gpt(device=join(rank, world_size)), None
         if shape is not None:
             names = ("replicate", "shard") if len(shape) == 2 else ("dp",)
-            mesh = init_device_mesh("cuda", shape, mesh_dim_names=names)
+            mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=names)
             for module in (*job.model.blocks, job.model):
                 fully_shard(module, mesh=mesh)
             job.optimizer.param_groups[0]["params"] = list(job.model.parameters())
@@ -129,10 +134,10 @@ def test_every_layout_on_gpus_has_the_one_rank_runs_bits(tmp_path, summation):
 
     one = forked.values(1, lambda rank: trained(rank, 1))
     for size, shape in ((3, None), (2, (2,)), (4, (2, 2))):
-        layout = functools.partial(trained, world_size=size, shape=shape)
-        assert forked.values(size, layout) == one * size
+        assert forked.values(size, lambda rank, n=size, s=shape: trained(rank, n, s)) == one * size
 
 
+@needs_gpu
 def test_the_stopwatch_times_a_gpus_work_without_waiting_for_it():
     def rank_main(rank):
         stopwatch = Stopwatch()
@@ -232,7 +237,7 @@ class Assorted(nn.Module):
 def assorted_run(folder, **options):
     torch.manual_seed(0)
     model, loader = Assorted().to(sr.torch.init()), loader_of(torch.randn(28, 33))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     objects = {"model": model, "optimizer": optimizer, "loader": loader}
     return model, optimizer, sr.torch.Run(folder, **objects, **options)
 
@@ -262,6 +267,7 @@ def test_norms_and_digests_on_a_gpu_are_those_of_each_tensor_alone(tmp_path):
     assert [line["gradient"] for line in journal(tmp_path) if "gradient" in line] == expected
 
 
+@needs_gpu
 @pytest.mark.parametrize("summation", ["ordered", "pairwise"])
 def test_backward_returns_its_loss_while_the_gpu_still_works(tmp_path, summation):
     def rank_main(rank):

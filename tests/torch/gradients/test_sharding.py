@@ -592,6 +592,23 @@ def test_a_script_that_ends_with_its_loop_open_finishes_the_checkpoint(tmp_path)
     assert checkpoints(tmp_path) == ["step-00000001"]
 
 
+def test_clipping_in_inference_mode_leaves_later_clipping_as_it_was(tmp_path):
+    def rank_main(rank):
+        sr.seed_all(0)
+        plain, mesh = nn.Linear(7, 5), make(2)[1]
+        model = fully_shard(copy.deepcopy(plain), mesh=mesh)
+        job = Job(model, torch.optim.SGD(model.parameters(), 0.5), loader_of(torch.ones(14)), None)
+        run = job.run(tmp_path, mesh=mesh)
+        for parameter in (*model.parameters(), *plain.parameters()):
+            parameter.grad = parameter.detach().clone()
+        norm = nn.utils.clip_grad_norm_(plain.parameters(), 100, foreach=False).item()
+        with torch.inference_mode():
+            assert run.clip_grad_norm(100) == norm
+        assert run.clip_grad_norm(100) == norm
+
+    forked.values(2, rank_main)
+
+
 def test_clipping_has_torchs_bits_at_the_limit_and_beyond_all_numbers(tmp_path):
     def clipped(model, clip, first, max_norm):
         for parameter in model.parameters():

@@ -130,6 +130,7 @@ class Gatherer:
     def _no_parts(self) -> _Parts:
         return _Parts([], [], [0] * self._comm.size)
 
+    @torch.inference_mode(False)  # Views that are made in that mode cannot be written outside it.
     def _make_room(self, shards: list[torch.Tensor], batch: _Batch, *, reuse: bool) -> _Room:
         first, start, full = shards[batch.numbers[0]], 0, {}
         scratch, is_all_scratch = self._scratch.view(first.dtype), True
