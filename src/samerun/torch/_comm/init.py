@@ -8,6 +8,7 @@ import importlib
 import os
 import socket
 import sys
+import time
 import warnings
 import weakref
 from datetime import timedelta
@@ -24,6 +25,7 @@ from samerun.torch._comm.address import job_id, store_address
 from samerun.torch._comm.handshake import Handshake, Registration, shake_hands
 
 _UNUSED_TAG = 2**31 - 1
+_EXIT_PAUSE_S = 0.05
 _LONGEST_TIMEOUT_S = 2_000_000  # torch's store counts milliseconds in 32 bits.
 
 _timeout_s: float | None = None
@@ -216,6 +218,9 @@ def _leave(made: weakref.ref[dist.ProcessGroup], pid: int) -> None:
     if hasattr(sys, "last_value"):
         abandon_collectives(group)
     dist.destroy_process_group()
+    # A mesh keeps gloo's threads alive. One may still need the GIL to free the tensors of the
+    # script's last collective, and would abort the process if Python were already shutting down.
+    time.sleep(_EXIT_PAUSE_S)
 
 
 def abandon_collectives(group: dist.ProcessGroup) -> None:
