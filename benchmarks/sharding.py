@@ -26,7 +26,7 @@ MODELS = {"6M": {"width": 256, "layers": 8}, "50M": {"width": 512, "layers": 16}
 
 
 def figures():
-    times = launch(2, "time", "6M", 1, 24)
+    times = launch(2, "time", "6M", 1, 60)
     yield ratio(times, "step", "stock FSDP2: 6M, 1 round", 1.10)
     for part in LIMITS:
         yield ratio(times, part, "stock FSDP2: 6M", 1.5)
