@@ -106,10 +106,7 @@ class Layout:
 
     def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> Callable[[], str]:
         """Start `digests.of_tensors` of the full gradients. On rank 0, the result gives it."""
-        if self._comm.rank > 0:
-            return str
-        sums = [part for g in gradients if g is not None for part in digests.integer_sums(g)]
-        return digests.of_sums([gradient is not None for gradient in gradients], sums)
+        return str if self._comm.rank > 0 else digests.start_of_tensors(gradients)
 
     def state_digests(self) -> dict[str, str]:
         """Digest this rank's model, optimizer settings and extras. This is not a collective."""

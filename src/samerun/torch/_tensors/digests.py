@@ -39,8 +39,13 @@ def of_tensors(tensors: Sequence[torch.Tensor | None]) -> str:
     wrap around instead of rounding, so they depend neither on the kernel nor on how a tensor is
     sharded, and a change of up to three elements always shows.
     """
+    return start_of_tensors(tensors)()
+
+
+def start_of_tensors(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
+    """Start `of_tensors`, and return a function that waits for it."""
     sums = [part for tensor in tensors if tensor is not None for part in integer_sums(tensor)]
-    return of_sums([tensor is not None for tensor in tensors], sums)()
+    return of_sums([tensor is not None for tensor in tensors], sums)
 
 
 def of_sums(present: Sequence[bool], sums: Sequence[torch.Tensor]) -> Callable[[], str]:
