@@ -90,7 +90,7 @@ def _report(heartbeat: Heartbeat) -> None:
     if not (path := os.environ.get(PATH_VARIABLE)):
         return
     try:
-        # In place, since ext4 takes 0.5 ms of the step to rename or truncate over a file.
+        # In place, since ext4 takes 0.5 ms of the step to rename over a file.
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(json.dumps(_now).encode().ljust(os.fstat(file.fileno()).st_size))
     except OSError:
