@@ -7,13 +7,22 @@ job is submitted.
 
 from typing import Any
 
+from samerun._launch.devices import SharedEngine
 from samerun._launch.job import Engine
 from samerun._launch.local.engine import LocalEngine
 from samerun._launch.ray.engine import RayEngine
 from samerun._launch.slurm.engine import SlurmEngine
+from samerun._launch.slurm.steps import StepEngine
 
 ENGINES: dict[str, type[Engine[Any]]] = {
     "local": LocalEngine,
     "slurm": SlurmEngine,
     "ray": RayEngine,
 }
+
+SHARED_ENGINES: dict[str, type[SharedEngine[Any]]] = {
+    "local": LocalEngine,
+    "slurm": StepEngine,
+    "ray": RayEngine,
+}
+"""Those that `samerun sweep --on` takes."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import contextvars
 import dataclasses
 import signal
 import sys
@@ -24,16 +25,22 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from samerun._errors import check_int
 from samerun._launch import environment
-from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
+from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide, first_failure
 
 T = TypeVar("T")
 POLL_S = 0.05
 
+_log = contextvars.ContextVar[str | None]("log", default=None)
+"""On a job's supervising thread: its `Job.log`."""
+
 
 def say(message: str) -> None:
-    """Print a non-empty message to stderr. A closed terminal must not prevent a checkpoint."""
-    if message:
-        with contextlib.suppress(OSError):
+    """Write a non-empty message to the job's log, or else to stderr."""
+    with contextlib.suppress(OSError):  # A closed terminal must not prevent a checkpoint.
+        if message and (log := _log.get()):
+            with open(log, "a", errors="backslashreplace") as file:
+                file.write(f"samerun launch: {message}\n")
+        elif message:
             sys.stderr.write(f"samerun launch: {message}\n")
             sys.stderr.flush()
 
@@ -43,6 +50,14 @@ class Nodes(NamedTuple):
 
     min: int = 1
     max: int = 1
+
+
+class Device(NamedTuple):
+    """Room for one rank: a GPU, or else a core. A job's devices are all on one host."""
+
+    host: str = ""
+    gpu: str | None = None
+    """Its name in that host's CUDA_VISIBLE_DEVICES. None for a core, or if the engine chooses."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +77,10 @@ class Job:
         default_factory=environment.snapshot, repr=False
     )
     """The environment that the job is launched from. By default, this process's."""
+    devices: tuple[Device, ...] = ()
+    """For a `SharedEngine`: where the ranks run. Such a job cannot be resized."""
+    log: str | None = None
+    """For a `SharedEngine`: a file that gets the ranks' output and the launcher's messages."""
 
     def ranks_here(self) -> int:
         """Return the ranks per node, going by this host's GPUs if the job does not say."""
@@ -82,6 +101,8 @@ class JobControl:
     is_stop_requested: bool = False
     forwarded: signal.Signals | None = None
     """The first signal that the launcher received. A later SIGINT replaces it."""
+    failure: AttemptOutcome | None = None
+    """The failure that ended the last attempt, if any. The thread writes this field too."""
 
     @property
     def stop_signal(self) -> signal.Signals | None:
@@ -114,7 +135,9 @@ class JobControl:
             has_stopped = any(each.ending == "stopped" and not each.resize for each in outcomes)
             is_stopping = has_stopped or bool(self.stop_signal)
             code, message, counts = decide(outcomes, counts, max_restarts, is_stopping=is_stopping)
-            say(message)
+            self.failure = first_failure(outcomes)
+            # In a log, the owner of the handle decides what follows, and the traceback is there.
+            say(self.failure.failure if self.failure and _log.get() else message)
             if code is not None:
                 return self.stop_code if code == STOPPED else code
         return self.stop_code
@@ -144,6 +167,11 @@ class Handle:
     def ranks(self) -> int:
         """The ranks per node that run now: 0 in a queue, between attempts and after the end."""
         return 0 if self.has_ended else self._control.running_ranks
+
+    @property
+    def failure(self) -> AttemptOutcome | None:
+        """What ended a failed job. A Slurm batch job has it only in its log."""
+        return self._control.failure
 
     def poll(self) -> int | None:
         """Return None while the job goes on, then its exit code, or raise the engine's error.
@@ -230,7 +258,9 @@ class Engine(abc.ABC, Generic[T]):
 
         An engine's first job may take seconds here, to import torch or to connect to a cluster.
         """
-        handle = self._start(job)
+        context = contextvars.copy_context()
+        context.run(_log.set, job.log)
+        handle = context.run(self._start, job)
         self._handles = [each for each in self._handles if not each.has_ended] + [handle]
         return handle
 
@@ -255,7 +285,8 @@ class Engine(abc.ABC, Generic[T]):
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Call `work` on a daemon thread. Unlike a pool's thread, it does not hold up Python's exit."""
     future: Future[T] = Future()
-    threading.Thread(target=fulfil, args=(future, work), name="samerun-launch", daemon=True).start()
+    run, arguments = contextvars.copy_context().run, (fulfil, future, work)
+    threading.Thread(target=run, args=arguments, name="samerun-launch", daemon=True).start()
     return future
 
 

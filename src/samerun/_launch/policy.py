@@ -33,6 +33,8 @@ class AttemptOutcome(NamedTuple):
     """Who failed and how, as in "rank 1 failed first (exit code 1)"."""
     error: str = ""
     """That rank's traceback."""
+    code: int | None = None
+    """That rank's exit code, or minus its signal. None if the engine failed, or lost the rank."""
 
     def last_words(self, why: str) -> str:
         """Return the message with which a job ends on this failure."""
@@ -62,6 +64,11 @@ class RestartDecision(NamedTuple):
     counts: RestartCounts
 
 
+def first_failure(outcomes: Sequence[AttemptOutcome]) -> AttemptOutcome | None:
+    failed = [outcome for outcome in outcomes if outcome.ending == "failed"]
+    return min(failed, key=lambda each: (each.is_consequence, each.failed_at), default=None)
+
+
 def decide(
     outcomes: Sequence[AttemptOutcome],
     counts: RestartCounts,
@@ -79,8 +86,7 @@ def decide(
     """
     if all(outcome.ending == "done" for outcome in outcomes):
         return RestartDecision(0, "", counts)
-    failed = [outcome for outcome in outcomes if outcome.ending == "failed"]
-    first = min(failed, key=lambda each: (each.is_consequence, each.failed_at), default=None)
+    first = first_failure(outcomes)
     loss = next((outcome.loss for outcome in outcomes if outcome.loss), None)
     resize = next((outcome.resize for outcome in outcomes if outcome.resize), None)
     checkpoint = max(outcome.checkpoint for outcome in outcomes)

@@ -11,7 +11,8 @@ from typing import Annotated
 from samerun import _heartbeat
 from samerun._compat import TORCH
 from samerun._launch import environment
-from samerun._launch.job import Engine, Flag, Handle, Job, JobControl, at_least
+from samerun._launch.devices import SharedEngine, devices_of_this_host, variables_for
+from samerun._launch.job import Device, Flag, Handle, Job, JobControl, at_least
 from samerun._network import Endpoint
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -29,7 +30,7 @@ class LocalOptions:
     ] = 600
 
 
-class LocalEngine(Engine[LocalOptions]):
+class LocalEngine(SharedEngine[LocalOptions]):
     """Runs ranks as children of this process. On Linux they die with it.
 
     With `rendezvous`, a handle controls this node only: `stop` makes the node leave the job, and
@@ -38,6 +39,9 @@ class LocalEngine(Engine[LocalOptions]):
 
     summary = "this host, alone or as one of several nodes"
     Options = LocalOptions
+
+    def devices(self, count: int | None) -> list[Device]:
+        return devices_of_this_host(count)
 
     def _start(self, job: Job) -> Handle:
         address, run_id = self.options.rendezvous, self.options.run_id
@@ -59,6 +63,7 @@ class LocalEngine(Engine[LocalOptions]):
         # Drop an outer launcher's attempt id, port, timers and error file.
         outer = "TORCHELASTIC_", _heartbeat.ATTEMPT_VARIABLE
         variables = {k: v for k, v in job.variables.items() if not k.startswith(outer)}
+        variables |= variables_for(job)
         if address is None or address.is_loopback:
             variables["GLOO_SOCKET_IFNAME"] = variables["NCCL_SOCKET_IFNAME"] = _LOOPBACK_INTERFACE
         job = dataclasses.replace(job, variables=variables | environment.thread_count(variables))

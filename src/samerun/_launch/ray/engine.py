@@ -19,7 +19,8 @@ from typing import Annotated
 from samerun._compat import RAY
 from samerun._errors import import_extra
 from samerun._launch import environment
-from samerun._launch.job import Engine, Flag, Handle, Job
+from samerun._launch.devices import SharedEngine, devices_of_this_host, variables_for
+from samerun._launch.job import Device, Flag, Handle, Job
 
 # A private Ray cannot grow, yet jobs may be added or resized. So its ranks share the CPUs, as
 # those of the local engine do.
@@ -47,7 +48,7 @@ class RayOptions:
     env: Annotated[tuple[str, ...], Flag(_ENV_HELP, "NAME")] = ()
 
 
-class RayEngine(Engine[RayOptions]):
+class RayEngine(SharedEngine[RayOptions]):
     """Connects to Ray for its first job, and stays connected until it is closed.
 
     A process has one connection at most, which all its jobs share. A private Ray ends with the
@@ -64,21 +65,42 @@ class RayEngine(Engine[RayOptions]):
         self._connection = contextlib.ExitStack()
         self._scratch_folder: str | None = None
 
+    def devices(self, count: int | None) -> list[Device]:
+        """Ray chooses each rank's node and GPU. A cluster may be asked for more, and grow."""
+        if self._is_private:
+            count = len(devices_of_this_host(count))
+        self._connect(count or 1)
+        totals = _load_ray().cluster_resources()
+        wanted = {"CPU": 1.0, "GPU": 1.0 if totals.get("GPU") else 0} | dict(self.options.resource)
+        room = min(totals.get(name, 0) // amount for name, amount in wanted.items() if amount)
+        return [Device()] * (count or max(int(room), 1))
+
+    def _connect(self, ranks: int) -> str:
+        """Return the scratch folder. A private Ray gets the CPUs for that many ranks."""
+        if "://" in self._address:
+            raise ValueError(
+                f"Ray Train cannot be driven through {self._address!r}. Run this on a node of the "
+                "cluster, by hand or with `ray job submit`, and pass --address auto."
+            )
+        if self._scratch_folder is None:
+            cpus = ranks * dict(self.options.resource).get("CPU", 1.0)
+            ray = connected(self._address, local_cpus=cpus)
+            self._scratch_folder = self._connection.enter_context(ray)
+        return self._scratch_folder
+
     def _start(self, job: Job) -> Handle:
         self._check(job)
         ranks, resources = job.ranks_here(), {"CPU": 1.0} | dict(self.options.resource)
-        if self._scratch_folder is None:
-            ray = connected(self._address, local_cpus=job.nodes.max * ranks * resources["CPU"])
-            self._scratch_folder = self._connection.enter_context(ray)
+        scratch_folder = self._connect(job.nodes.max * ranks)
         from samerun._launch.ray.driver import RayDriver
 
         names = set(self.options.env)
         if self._is_private:
             resources["CPU"] = min(resources["CPU"], _PRIVATE_CPU_SHARE)
             names = job.variables.keys() - {"CUDA_VISIBLE_DEVICES"}  # Ray sets each worker's own.
-        sent = {name: job.variables[name] for name in names}
+        sent = {name: job.variables[name] for name in names} | variables_for(job)
         job = dataclasses.replace(job, variables=sent | environment.thread_count(job.variables))
-        driver = RayDriver(job, resources, self._scratch_folder)
+        driver = RayDriver(job, resources, scratch_folder)
 
         def check_size(ranks: int) -> None:
             # A cluster may grow, so there the job waits for room.
@@ -94,11 +116,6 @@ class RayEngine(Engine[RayOptions]):
         self._scratch_folder = None
 
     def _check(self, job: Job) -> None:
-        if "://" in self._address:
-            raise ValueError(
-                f"Ray Train cannot be driven through {self._address!r}. Run this on a node of the "
-                "cluster, by hand or with `ray job submit`, and pass --address auto."
-            )
         for word in job.command:
             if any("\udc80" <= character <= "\udcff" for character in word):
                 raise ValueError(

@@ -39,7 +39,7 @@ _ENDED_STATES = ("COMPLETED", _FORGOTTEN, *_STOPPED_STATES, *_FAILED_STATES)
 _OVERRIDES = ("output", "error", "open-mode", "signal", "no-requeue", "array-inx", "wait")
 # A launcher inside another job has that job's variables. The new job's srun would take them for
 # options, and since Slurm 23.11 refuses those that contradict its own.
-_OF_ANOTHER_JOB = re.compile(
+OF_ANOTHER_JOB = re.compile(
     r"SLURM_(CPUS_PER_|CPU_BIND|GPUS|GPU_BIND|MEM_PER_|NPROCS|NTASKS|PTY_|RESTART_COUNT|STEP|TRES_)"
 )
 _JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.M)
@@ -258,7 +258,7 @@ def _sbatch_variables(variables: Mapping[str, str], given: batch.SbatchOptions) 
     names = [*_OVERRIDES, *("timelimit" if name == "time" else name for name, _ in given)]
     dropped = {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
     if "SLURM_JOB_ID" in variables:
-        dropped |= set(filter(_OF_ANOTHER_JOB.match, variables))
+        dropped |= set(filter(OF_ANOTHER_JOB.match, variables))
     return {name: value for name, value in variables.items() if name not in dropped}
 
 

@@ -4,6 +4,8 @@
 
 RECORDS is a folder that all nodes share, made anew for each attempt. The script comes last.
 A task exits 0 after a stop: any other code makes srun kill its peers, which may still be saving.
+
+With `--follow-stdin` first, any input asks the rank to stop, and the end of input kills it.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zlib
 from collections.abc import Callable
@@ -80,9 +83,18 @@ class _WaitMarks:
         return False
 
 
+def _follow_stdin(requests: list[int]) -> None:
+    while os.read(0, 1):
+        requests.append(signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGKILL)  # The rank dies with this process.
+
+
 def _main() -> int:
-    records, address, per_node, restarts, stop_s, hang_s, *command = sys.argv[1:]
     requests: list[int] = []
+    if sys.argv[1] == "--follow-stdin":
+        del sys.argv[1]
+        threading.Thread(target=_follow_stdin, args=(requests,), daemon=True).start()
+    records, address, per_node, restarts, stop_s, hang_s, *command = sys.argv[1:]
     signal.signal(signal.SIGTERM, lambda number, _: requests.append(number))
     names = "PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID"
     number, size, local_rank, node = (int(os.environ[f"SLURM_{name}"]) for name in names)

@@ -13,15 +13,19 @@ import sys
 from pathlib import Path
 
 from samerun._launch.job import say
-from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide
+from samerun._launch.policy import STOPPED, AttemptOutcome, RestartCounts, decide, first_failure
 from samerun._launch.supervise.rank_process import Exit
 
 
-def main(records: str, status: str, restarts: str, max_restarts: str, stop: str) -> int:
-    # A task leaves a record unless its rank finished.
+def recorded_outcomes(records: str) -> list[AttemptOutcome]:
+    """Read how the ranks of a step ended. A task leaves a record unless its rank finished."""
     exits = [Exit(*json.loads(path.read_text())) for path in Path(records).glob("*.json")]
-    outcomes = [end.outcome() for end in sorted(exits)]
-    has_srun_failed = status != "0" and not any(end.is_failure for end in exits)
+    return [end.outcome() for end in sorted(exits)]
+
+
+def main(records: str, status: str, restarts: str, max_restarts: str, stop: str) -> int:
+    outcomes = recorded_outcomes(records)
+    has_srun_failed = status != "0" and not first_failure(outcomes)
     if has_srun_failed:
         outcomes.append(AttemptOutcome("failed"))
     counts = RestartCounts(failures=int(restarts), in_a_row=int(restarts))

@@ -30,6 +30,9 @@ STACK_SIGNAL = signal.SIGURG
 # A rank's files, in the folder of its TORCHELASTIC_ERROR_FILE.
 RECORD_FILE, HEARTBEAT_FILE, STACK_FILE = "exit.json", "heartbeat.json", "stack.txt"
 
+LOG_VARIABLE = "SAMERUN_RANK_LOG"
+"""Names a file to which the rank appends all its output."""
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -54,6 +57,10 @@ def _main() -> None:
     if os.getppid() != int(launcher_pid):  # The launcher died before the request above.
         os.kill(os.getpid(), signal.SIGKILL)
     pid, folder = os.getpid(), os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"])
+    if log := os.environ.pop(LOG_VARIABLE, None):
+        with open(log, "ab") as file:
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(file.fileno(), stream.fileno())
 
     def record(when: float, code: int, report: str, follows_peer: bool = False) -> None:
         if os.getpid() == pid:  # Not in a forked child.
@@ -65,8 +72,8 @@ def _main() -> None:
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)  # Works inside C calls too.
     module = _become_main(script, arguments)
     try:
-        with open(script, "rb") as file:
-            source = file.read()
+        with open(script, "rb") as code:
+            source = code.read()
         exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -53,6 +53,7 @@ class Exit(NamedTuple):
             failed_at=self.time,
             failure=f"rank {self.rank} failed first ({self._cause()})",
             error=self.report,
+            code=self.code,
         )
 
     def _cause(self) -> str:

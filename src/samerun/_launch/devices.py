@@ -1,0 +1,45 @@
+"""Engines with a fixed set of devices, which their caller shares out among its jobs."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+import os
+from typing import TypeVar
+
+from samerun._launch.job import Device, Engine, Job
+from samerun._launch.supervise.rank import LOG_VARIABLE
+from samerun._storage.threads import core_count
+
+T = TypeVar("T")
+
+
+class SharedEngine(Engine[T]):
+    """It obeys `Job.devices` and `Job.log`, and its jobs die with this process."""
+
+    @abc.abstractmethod
+    def devices(self, count: int | None) -> list[Device]:
+        """Return that many devices, by default all. Raise ValueError if there are too few."""
+
+
+def variables_for(job: Job) -> dict[str, str]:
+    """Return the variables that give a job's ranks their devices and their log."""
+    gpus = ",".join(device.gpu for device in job.devices if device.gpu)
+    variables = {"CUDA_VISIBLE_DEVICES": gpus, LOG_VARIABLE: job.log}
+    return {name: value for name, value in variables.items() if value}
+
+
+def choose(gpus: list[Device], cores: list[Device], count: int | None) -> list[Device]:
+    """Return `count` of the GPUs. If there are none, return cores, which ranks may share."""
+    if gpus and count and count > len(gpus):
+        raise ValueError(f"--devices {count} is more than the {len(gpus)} GPU(s) here. Lower it.")
+    return list(itertools.islice(itertools.cycle(gpus or cores), count or len(gpus or cores)))
+
+
+def devices_of_this_host(count: int | None) -> list[Device]:
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, itertools.count())
+    gpus = [Device(gpu=name) for name in itertools.islice(names, torch.cuda.device_count())]
+    return choose(gpus, [Device()] * core_count(), count)
