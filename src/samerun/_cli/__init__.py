@@ -22,8 +22,9 @@ from samerun._errors import MissingExtraError, SampleError
 COMMANDS = {
     "demo": "train a small GPT three ways and compare the weights",
     "launch": "run a script on several ranks, and restart them after a failure",
+    "sweep": "search for the best parameters of a script, the same on any devices",
     "diff": "name the first step where two runs part",
-    "show": "summarise a run and plot its loss, or compare several",
+    "show": "summarise a run and plot its loss, compare several, or rank a sweep's trials",
     "inspect": "print the format, rows and columns of data files",
     "audit": "check any loader for repeated, lost or irreproducible samples",
     "cache": "print what the cache of indexes and blocks holds, or clear it",

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
+from samerun import _trial
 from samerun._compat.lightning import calling_fit_loop, restore_loader_states
 from samerun._dataset.dataset import recipe_of
 from samerun._dataset.mix import Mix, blend_of
@@ -37,6 +38,8 @@ _WHY_NO_LENGTH = {
     "mix": "A Mix is endless",
     "stream": "A Stream's length is unknown",
 }
+
+_OWN_LOOP = "it loops over a Loader by itself, which gives each rank only a share of the rows"
 
 
 class Loader:
@@ -188,6 +191,7 @@ class Loader:
 
         Only the epoch's last batch moves that position, so a pass that is left early starts over.
         """
+        _trial.require_one_rank(self.world.world_size, _OWN_LOOP)
         return self._core.batches()
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
@@ -198,6 +202,7 @@ class Loader:
         self._core.check_world()
         if until is not None:
             until = check_int("until", until, minimum=0)
+        _trial.require_one_rank(self.world.world_size, _OWN_LOOP)
         return self._core.steps(until)
 
     def step(self, number: int) -> Step:

@@ -143,6 +143,11 @@ class CheckpointDirectory:
         for path in list(self.path.glob(".partial-*")):
             shutil.rmtree(path, ignore_errors=True)
 
+    def delete_numbered(self) -> None:
+        for path in self.paths():
+            path.rename(self._hidden_path())
+        self.delete_hidden()
+
     def set_aside(self, name: str) -> None:
         """Rename a damaged checkpoint, so that runs ignore it and the user can inspect it."""
         (self.path / name).rename(self.path / f"damaged-{name}-{uuid.uuid4().hex[:6]}")

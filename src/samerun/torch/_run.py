@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from samerun import _trial
 from samerun._errors import check_callable, check_choice, check_int, show
 from samerun._loader.core import LoaderCore
 from samerun._loader.loader import Loader, check_loader, core_of
@@ -34,6 +35,7 @@ from samerun.torch._evaluate import Metrics, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
+from samerun.torch._loop import trial
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder, resume
 from samerun.torch._loop.saving import Saver
@@ -53,7 +55,8 @@ class Run:
     calls, unless a method says otherwise, as `save`, `stop`, `log`, `digest` and `export` do.
 
     Args:
-        folder: Holds the checkpoints and the journal. All ranks must see it.
+        folder: Holds the checkpoints and the journal. All ranks must see it. In `samerun sweep`,
+            the trial's folder takes its place.
         model: The model, on its device, plain or sharded, and not wrapped in DDP.
         optimizer: Its optimizer. The loop still calls `step` and `zero_grad`.
         loader: A `Loader` with a `micro_batch_size`. The run takes over its position.
@@ -105,8 +108,10 @@ class Run:
         summation: Literal["ordered", "pairwise"] = "ordered",
     ) -> None:
         _refuse_in_worker()
-        path = checked_path(folder)
-        place = None if mirror is None else open_folder(mirror, "The mirror")
+        path, subfolder = checked_path(folder), ""
+        if grant := _trial.grant():
+            path, subfolder = trial.folder_for(path, grant), grant.mirror_subfolder
+        place = None if mirror is None else open_folder(mirror, "The mirror", subfolder)
         extras = {} if extras is None else extras
         if checkpoint_every is not None:
             checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
@@ -159,6 +164,8 @@ class Run:
         """
         if until is not None:
             until = check_int("until", until, minimum=0)
+        if self._trial:
+            until = self._trial.until_for(until)
         self._loader.deal(self._dealing)  # Another run may have had the loader since.
         return self._loop.steps(until, self._forget_sums, self._backward.finish_warning)
 
@@ -246,7 +253,8 @@ class Run:
         Rank 0's values count, and other ranks need not call this. A name keeps its last value in a
         step. Calls that a resumed script repeats from before its checkpoint are skipped.
         """
-        self._recorder.log(values)
+        if not (self._trial and self._trial.is_exiting):
+            self._recorder.log(values)
 
     def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
         """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.
@@ -264,6 +272,8 @@ class Run:
         call, world = "Run.evaluate", self._topology.dp.world
         self._comm.on_all(call, lambda: _checks.check_loader_world(loader, world))
         _agreement.require(self._comm, call, _agreement.loader_facts(core))
+        if core.micro_batch_size is None:
+            _trial.require_one_rank(world.world_size, "evaluate()'s loader has no micro_batch_size")
         return evaluate(self._layout, loader, fn)
 
     def save(self, name: str | None = None) -> None:
@@ -304,6 +314,7 @@ class Run:
         name, found = export.find(self._layout.state, module)
         default = self._folder.path / f"{name}.safetensors"
         target = default if path is None else local_path(path, "The path of export()").expanduser()
+        target = trial.redirected(target)
         call = "Run.export" if module is None else f"Run.export of {name}"
         write = functools.partial(export.write, target)
         self._layout.export(call, lambda: export.tensors_of(found), write)
@@ -345,6 +356,9 @@ class Run:
         checkpointer.note_start(loader.cursor.committed, not_finite)
         watches.settings.note_run_is_made()
         saver = Saver(layout, loader, folder, watches, checkpointer, checkpoint_every)
+        if grant := _trial.grant():
+            watches.trial = trial.Trial(grant, self._comm, loader)
+        self._trial = watches.trial
         self._recorder = Recorder(layout, loader, folder, watches, tensorboard)
         self._loop = StepLoop(layout, loader, folder, watches, saver, self._recorder, generators)
         if folder.start is not None and folder.start.is_new_branch:

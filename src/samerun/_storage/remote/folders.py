@@ -39,20 +39,22 @@ class Folder(Protocol):
     def delete(self, name: str) -> None: ...
 
 
-def open_folder(location: PathLike, what: str) -> Folder:
-    """Return a folder without touching it. `what` names the argument in errors."""
+def open_folder(location: PathLike, what: str, subfolder: str = "") -> Folder:
+    """Return a folder, or one in it, without touching it. `what` names the argument in errors."""
     if location == "":
         raise ValueError(f"{what} is an empty string. Pass a path or a URL.")
     text = url_in(location) if isinstance(location, str | os.PathLike) else None
     if text is None or text.startswith("file://"):
-        return _LocalFolder(local_path(location, what).expanduser().absolute())
+        return _LocalFolder(local_path(location, what).expanduser().absolute() / subfolder)
     url = Url.parse(text)
     if url.scheme in WEB_SCHEMES:
         raise ValueError(
             f"{what} is {url.location}, but a web server cannot list files. Pass a path, or a URL "
             "like 's3://bucket/run' with the server's address in AWS_ENDPOINT_URL."
         )
-    return _UrlFolder(dataclasses.replace(url, path=url.path.rstrip("/")))
+    return _UrlFolder(
+        dataclasses.replace(url, path=f"{url.path.rstrip('/')}/{subfolder}".rstrip("/"))
+    )
 
 
 class _LocalFolder(Folder):

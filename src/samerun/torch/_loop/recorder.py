@@ -225,6 +225,8 @@ class Recorder:
             for name, value, replaces in points_of(line):
                 if replaces or name not in self._row:
                     self._row[name] = value
+        if trial := self._watches.trial:
+            trial.note(line.step, self._row)
 
     def _log_outside_step(self, line: LogLine) -> None:
         # A signal handler can log between two steps, and the loop must then keep its lock.
@@ -234,6 +236,8 @@ class Recorder:
             if self._events is not None:
                 self._events.add(line.step, line.values)
                 self._events.close()
+        if trial := self._watches.trial:
+            trial.note(line.step, line.values)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The run's position, and the loop that hands out its steps.
 
 At each step boundary the ranks exchange one small message. It carries SIGTERM, calls of `save` and
-`stop`, and any failure to load data or to write, so all ranks stop, save or raise at the same step.
+`stop`, a trial's pause, and any failure to load data or to write. So all ranks stop, save or raise
+at the same step.
 """
 
 from __future__ import annotations
@@ -10,9 +11,8 @@ import contextlib
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NoReturn
 
-from samerun import _heartbeat
+from samerun import _heartbeat, _trial
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._notices import notify
@@ -216,23 +216,29 @@ class StepLoop:
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
-        step, steering = None, self._steering
+        step, steering, trial = None, self._steering, self._watches.trial
 
-        def fetch() -> tuple[bool, str | None, list[Request], dict[str, float]]:
+        def fetch() -> tuple[bool, bool, str | None, list[Request], dict[str, float]]:
             nonlocal step
             self._saver.raise_earlier_faults(wait=False)
             if steering.needs_a_step:
                 step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
             digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
-            return sigterm.received, digest, steering.send(), self._recorder.agreement.logged
+            if trial and step is not None and self._comm.rank == 0:
+                trial.before_step(step, self._saver.loops_end or 0)
+            is_due, logged = bool(trial and trial.is_due), self._recorder.agreement.logged
+            return sigterm.received, is_due, digest, steering.send(), logged
 
         by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
         _heartbeat.enter("training", if_in="starting")
-        has_sigterm, digests, requests, logged = zip(*by_rank, strict=True)
+        has_sigterm, is_due, digests, requests, logged = zip(*by_rank, strict=True)
         steering.receive(requests)
+        if trial:
+            trial.compare(logged)
         if any(has_sigterm) and not steering.ranks_that_left:  # Those could not raise SystemExit.
-            self._save_and_exit(sigterm)
+            self._save_before_exit("SIGTERM")
+            sigterm.exit()
         if steering.agreed:
             self._saver.save(self._position, wait=False)
         if steering.ends_loop:
@@ -240,6 +246,9 @@ class StepLoop:
             return None
         _agreement.require_same_items(list(digests), f"step {self._position}")
         self._recorder.agreement.compare(logged)
+        if is_due[0] and step is not None:
+            self._save_before_exit(_trial.PAUSE_REASON)
+            raise SystemExit(0)
         return step
 
     def _skip_to(self, number: int) -> None:
@@ -248,16 +257,17 @@ class StepLoop:
                 journal.event("skip", at_step=self._position, until=number)
         self._position = max(self._position, number)
 
-    def _save_and_exit(self, sigterm: DeferredSigterm) -> NoReturn:
+    def _save_before_exit(self, reason: str) -> None:
+        if self._watches.trial:
+            self._watches.trial.is_exiting = True
         self._cursor.jump(self._position)
         self._saver.save(self._position, wait=True)
         _heartbeat.enter("saving", if_in="training")  # The user's handler may be slow.
         if self._comm.rank == 0:
             with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.
-                self._folder.journal.event("stop", at_step=self._position, reason="SIGTERM")
-            notify(f"stopped by SIGTERM; start again to continue at step {self._position}.")
+                self._folder.journal.event("stop", at_step=self._position, reason=reason)
+            notify(f"stopped by {reason}; start again to continue at step {self._position}.")
         mirroring.flush(self._comm, self._folder)
-        sigterm.exit()
 
     def _leave(self) -> None:
         self._in_loop, self._current = False, None

@@ -24,6 +24,7 @@ from samerun._run_folder.manifest import Conditions
 from samerun.torch._checkpoints.conditions import ConditionsWatch
 from samerun.torch._loop.between_loops import BetweenLoops
 from samerun.torch._loop.steering import Steering
+from samerun.torch._loop.trial import Trial
 from samerun.torch._state.flags import Flags
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.settings import SettingsWatch
@@ -40,6 +41,8 @@ class Watches:
         self.flags = Flags(layout.state)
         self.steering = Steering(layout.topology.comm)
         self.between_loops = BetweenLoops(layout, self.steering)
+        self.trial: Trial | None = None
+        """In a sweep, the run sets this once it has resumed."""
 
 
 class _InterruptedStep(NamedTuple):

@@ -1,0 +1,76 @@
+"""What a sweep's driver and one of its trials tell each other. None of it is a stored format.
+
+The driver passes a `Grant` in an environment variable. The trial's `Run` reports its `Progress` in
+a small file, which only serves the live table and the choice of widths. Results are in its journal.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+VARIABLE = "SAMERUN_TRIAL"
+PAUSE_REASON = "the sweep"
+"""The reason in the journal's "stop" event when a trial pauses."""
+
+_PROGRESS_FILE = ".progress.json"
+
+
+class Grant(NamedTuple):
+    """Leave to train until the first log of `metric` after `steps` steps. None is to the end."""
+
+    folder: str
+    mirror_subfolder: str
+    metric: str
+    steps: int | None
+    silence_limit: int | None
+    """The steps after which a trial that has never logged the metric stops the sweep."""
+
+
+class TrialError(ValueError):
+    """This script cannot be swept, whatever its parameters."""
+
+
+class OneRankError(RuntimeError):
+    """This script's metric would depend on the number of ranks, so its trials must have one."""
+
+
+class Progress(NamedTuple):
+    steps: int = 0
+    """Those done since the trial's first."""
+    steps_left: int = 0
+    """Until the grant's end, or without one the loop's."""
+    ranks: int = 1
+    micro_batches: int = 1
+    step_s: float = 0.0
+    """The mean time of this attempt's steps after its first, or 0 if it has taken none."""
+
+    def write(self, folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            (folder / _PROGRESS_FILE).write_text(json.dumps(self))
+
+
+def read_progress(folder: Path) -> Progress | None:
+    """Return None if there is no report yet, or if it is being written."""
+    with contextlib.suppress(OSError, ValueError):
+        return Progress(*json.loads((folder / _PROGRESS_FILE).read_text()))
+    return None
+
+
+def clear_progress(folder: Path) -> None:
+    (folder / _PROGRESS_FILE).unlink(missing_ok=True)
+
+
+def grant() -> Grant | None:
+    """Return this process's grant, if it is a trial."""
+    text = os.environ.get(VARIABLE)
+    return Grant(*json.loads(text)) if text else None
+
+
+def require_one_rank(ranks: int, cause: str) -> None:
+    """In a trial on several ranks, have the driver start it again on one."""
+    if ranks > 1 and VARIABLE in os.environ:
+        raise OneRankError(cause)

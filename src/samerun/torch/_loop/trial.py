@@ -1,0 +1,128 @@
+"""A run as a trial of a sweep: where it writes, when it pauses, and how fast it goes.
+
+A trial pauses only in place of taking another step. So the code between two loops still runs, and
+a script whose last step is the last of its grant runs to its end.
+"""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from samerun import _trial
+from samerun._loader.core import LoaderCore
+from samerun._loader.step import Step
+from samerun._run_folder.metric import read_metric
+from samerun._trial import Grant, Progress, TrialError
+from samerun.torch._comm.communicator import Communicator
+
+_REPORT_EVERY_S = 0.25
+
+_named_folder: Path | None = None
+"""The folder that this process's first `Run` named."""
+
+
+def folder_for(named: Path, grant: Grant) -> Path:
+    """Return the folder that a trial's `Run` uses in place of the one that it names."""
+    global _named_folder
+    if _named_folder is None:
+        _named_folder = named.resolve()
+        _warn_if_unseeded()
+    if named.resolve() != _named_folder:
+        raise TrialError(
+            f"The script makes a second Run, on {named}, after one on {_named_folder}. A trial is "
+            "one run in one folder. Give both the same folder, or sweep each in its own script."
+        )
+    return Path(grant.folder)
+
+
+def redirected(path: Path) -> Path:
+    """Move a path in the folder that a trial's script has named into the trial's own."""
+    if (grant := _trial.grant()) and _named_folder and path.resolve().is_relative_to(_named_folder):
+        return Path(grant.folder, path.resolve().relative_to(_named_folder))
+    return path
+
+
+def _warn_if_unseeded() -> None:
+    seed = torch.initial_seed()  # torch picks about 53 random bits, and people pick fewer than 33.
+    if seed >= 1 << 32 and not torch.equal(
+        torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()
+    ):
+        warnings.warn(
+            "The script has drawn random numbers without a seed, as for the model's first weights, "
+            "so its trials will not repeat. Call samerun.seed_all(0) before you build the model.",
+            stacklevel=4,
+        )
+
+
+class Trial:
+    """Create it after resuming. Rank 0 knows when to pause, and the step loop tells the others."""
+
+    def __init__(self, grant: Grant, comm: Communicator, loader: LoaderCore) -> None:
+        self._grant, self._comm, self._loader = grant, comm, loader
+        self.is_due = False
+        """On rank 0: whether the metric has been logged after the steps that were granted."""
+        self.is_exiting = False
+        """Whether the loop has raised SystemExit. An unbroken run would not log what follows."""
+        self._first_step = position = loader.cursor.committed
+        self._has_logged = self._has_looped = False
+        self._steps_timed, self._timed_from, self._report_at = -1, 0.0, 0.0
+        self._is_at_loops_end = comm.on_first("Run()", lambda: self._resume(position))
+
+    def _resume(self, position: int) -> bool:
+        """Read what was logged before the checkpoint. Return whether that is at a loop's end."""
+        record = read_metric(Path(self._grant.folder), self._grant.metric)
+        self._first_step = record.events[0].at_step if record.events else position
+        for steps in record.metric.steps[record.metric.steps <= position - self._first_step][-1:]:
+            self.note(self._first_step + int(steps) - 1, [self._grant.metric])
+        Progress(position - self._first_step, ranks=self._comm.size).write(Path(self._grant.folder))
+        loops = [event for event in record.events if event.name in ("start", "continue")]
+        return bool(loops) and loops[-1].fields.get("until") == position
+
+    def until_for(self, until: int | None) -> int | None:
+        """Return a loop's `until`. A finished epoch that is started again must not add another."""
+        is_first, self._has_looped = not self._has_looped, True
+        if until is None and is_first and self._is_at_loops_end:
+            return self._loader.cursor.committed
+        if until is None and not is_first:
+            warnings.warn(
+                "The script has several loops over steps() without until=. A trial that goes on "
+                "after a pause runs them all again, so it can take more steps than the script does "
+                "alone. Pass until=(epoch + 1) * len(loader).",
+                stacklevel=3,
+            )
+        return until
+
+    def note(self, step: int, names: Collection[str]) -> None:
+        """Take note of the names that the journal has got for a step."""
+        if self._grant.metric in names:
+            granted = self._grant.steps
+            self._has_logged = True
+            self.is_due |= granted is not None and step + 1 - self._first_step >= granted
+
+    def compare(self, logged_by_rank: Sequence[Mapping[str, float]]) -> None:
+        name = self._grant.metric
+        if len({repr(logged[name]) for logged in logged_by_rank if name in logged}) > 1:
+            _trial.require_one_rank(self._comm.size, f"the ranks log different values of {name!r}")
+
+    def before_step(self, step: Step, stop: int) -> None:
+        """On rank 0, report the progress, and give up on a script that never logs the metric."""
+        grant, done, now = self._grant, step.number - self._first_step, time.monotonic()
+        if not self._has_logged and grant.silence_limit and done >= grant.silence_limit:
+            raise TrialError(
+                f"The script has taken {done:,} steps, far more than --max-steps, and has not "
+                f"logged {grant.metric!r}. Pass that name to run.log(), or raise --max-steps."
+            )
+        self._steps_timed += 1
+        if self._steps_timed <= 1:  # The first step may compile, or start the loader's workers.
+            self._timed_from = now
+        if now >= self._report_at:
+            self._report_at = now + _REPORT_EVERY_S
+            left = stop - step.number if grant.steps is None else max(grant.steps - done, 1)
+            count = self._loader.schedule.micro_batch_count(step.size, step.number)
+            step_s = (now - self._timed_from) / max(self._steps_timed - 1, 1)
+            Progress(done, left, self._comm.size, count, step_s).write(Path(grant.folder))
