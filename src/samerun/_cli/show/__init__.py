@@ -31,6 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if folder := _sweep_folder(args.paths):
+        from samerun._cli.show import ranking
+        from samerun._sweep.log import read
+
+        log = read(folder)
+        print_json(ranking.as_json(log, folder)) if args.json else print_lines(
+            ranking.report(log, folder)
+        )
+        return 0
     html = None if args.html is None else _checked_page(args.html)
     runs, problems = [], []
     for path in args.paths:
@@ -45,6 +54,12 @@ def run(args: argparse.Namespace) -> int:
     for problem in problems:
         print(printable(f"samerun show: {problem}"), file=sys.stderr)
     return 2 if problems else 0
+
+
+def _sweep_folder(paths: list[str]) -> Path | None:
+    path = local_path(paths[0], "RUN")
+    folder = path.parent if path.name == "sweep.jsonl" else path
+    return folder if (folder / "sweep.jsonl").exists() else None
 
 
 def _checked_page(text: str) -> Path:
