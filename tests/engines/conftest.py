@@ -20,6 +20,7 @@ import psutil
 import pytest
 
 from harness import run_python, wait_until
+from reading import reference_module
 
 HERE = Path(__file__).parent
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
@@ -168,6 +169,18 @@ def sandbox():
 def module_sandbox():
     with open_sandbox() as opened:
         yield opened
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = reference_module("playwright.sync_api")
+    if not shutil.which("chromium") and not os.environ.get("CI"):
+        pytest.skip("needs chromium")
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        yield browser
+        browser.close()
 
 
 @pytest.fixture

@@ -2,8 +2,6 @@
 
 import io
 import math
-import os
-import shutil
 
 import numpy as np
 import pytest
@@ -12,24 +10,11 @@ from PIL import Image
 from samerun._cli import main
 
 from journals import write_run
-from reading import reference_module
 
 pytestmark = pytest.mark.engines
 
 MARKUP = "\"'></svg></style><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 FOLDER = "<img src=x onerror=alert(3)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = reference_module("playwright.sync_api")
-    if not shutil.which("chromium") and not os.environ.get("CI"):
-        pytest.skip("needs chromium")
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        yield browser
-        browser.close()
 
 
 @pytest.fixture(params=["light", "dark"])

@@ -1,11 +1,13 @@
 """`samerun show RUN...`: one run's report or a table of several, from journals and folders.
 
-`summary` reads a run. `report` and `table` put it in words, and `page` in HTML.
+`summary` reads a run. `report` and `table` put it in words, and `page` in HTML. For a
+sweep, `sweep` takes over, with `ranking` and `sweep_page`.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import shutil
 import sys
 from pathlib import Path
@@ -22,25 +24,30 @@ from samerun._storage.paths import local_path
 
 __all__ = ["add_arguments", "plot", "run"]
 
+_SWEEP_FILE = "sweep.jsonl"  # Not imported, so that showing a run loads nothing of sweeps.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", metavar="RUN", nargs="+", help="a run's folder, or its journal")
+    add(
+        "paths",
+        metavar="RUN",
+        nargs="+",
+        help="a run's folder, or its journal; or one sweep's folder",
+    )
     add("--json", action="store_true", help="print the report as JSON, no plot")
     add("--html", metavar="FILE", help="also write a page with the curves of all the runs")
+    add("--table", metavar="FILE", help="also write a sweep's trials to a .csv or .parquet file")
+    add("--optuna", metavar="FILE", help="also write a sweep's study to a SQLite file or a URL")
 
 
 def run(args: argparse.Namespace) -> int:
-    if folder := _sweep_folder(args.paths):
-        from samerun._cli.show import ranking
-        from samerun._sweep.log import read
-
-        log = read(folder)
-        print_json(ranking.as_json(log, folder)) if args.json else print_lines(
-            ranking.report(log, folder)
-        )
-        return 0
     html = None if args.html is None else _checked_page(args.html)
+    if folder := _sweep_folder(args):
+        from samerun._cli.show.sweep import show_sweep
+
+        show_sweep(folder, args)
+        return 0
     runs, problems = [], []
     for path in args.paths:
         try:
@@ -56,10 +63,26 @@ def run(args: argparse.Namespace) -> int:
     return 2 if problems else 0
 
 
-def _sweep_folder(paths: list[str]) -> Path | None:
-    path = local_path(paths[0], "RUN")
-    folder = path.parent if path.name == "sweep.jsonl" else path
-    return folder if (folder / "sweep.jsonl").exists() else None
+def _sweep_folder(args: argparse.Namespace) -> Path | None:
+    """Return the folder of the sweep that the arguments name, if they name one."""
+    sweep = None
+    for text in args.paths:
+        with contextlib.suppress(
+            ValueError, OSError
+        ):  # Reading it as a run will say what is wrong.
+            path = local_path(text, "RUN")
+            log = path / _SWEEP_FILE if path.is_dir() else path
+            sweep = log.parent if log.name == _SWEEP_FILE and log.is_file() else sweep
+    if sweep and len(args.paths) > 1:
+        raise ValueError(
+            f"{sweep} is a sweep. Show it alone, or pass folders in {sweep / 'trials'}."
+        )
+    if not sweep and (args.table, args.optuna) != (None, None):
+        raise ValueError(
+            f"--table and --optuna export a sweep, but {args.paths[0]} holds no {_SWEEP_FILE}. "
+            "Pass a sweep's folder. For a table of a run, call samerun.history."
+        )
+    return sweep
 
 
 def _checked_page(text: str) -> Path:

@@ -23,7 +23,7 @@ from samerun._errors import counted
 Floats = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
-_LEFT, _RIGHT, _TOP, _BOTTOM, _LANE = 68, 28, 22, 28, 44  # All lengths are in pixels.
+LEFT, RIGHT, _TOP, _BOTTOM, _LANE = 68, 28, 22, 28, 44  # All lengths are in pixels.
 _COLUMN, _DOT_EVERY, _TICK_EVERY = 3, 14, 110
 _MOST_EXACT = 400  # points in a curve that is drawn step by step
 _FEW_POINTS = 25
@@ -34,7 +34,7 @@ def text(value: str) -> str:
     return escape(printable(value))
 
 
-class _Axis:
+class Axis:
     """Places the values from `low` to `high` between two pixels."""
 
     def __init__(self, low: float, high: float, pixels: tuple[int, int], *, is_log: bool) -> None:
@@ -53,7 +53,10 @@ class _Axis:
         """Return at most about `count` round values on the axis."""
         if self.is_log:
             first, last = math.ceil(math.log10(self.low)), math.floor(math.log10(self.high))
-            return [float(f"1e{n}") for n in range(first, last + 1, (last - first) // count + 1)]
+            if last > first:
+                return [
+                    float(f"1e{n}") for n in range(first, last + 1, (last - first) // count + 1)
+                ]
         rough = max(self.high / count - self.low / count, least_gap)
         if rough < max(abs(self.high) * 1e-12, sys.float_info.min):
             return [self.low]
@@ -70,13 +73,9 @@ def curves(runs: Sequence[Summary], name: str, width: int, height: int) -> Itera
     x, y = _step_axis(runs, width), _value_axis(list(values.values()), height)
     scale = " <small>log scale</small>" if y.is_log else ""
     yield f"<figcaption>{text(name)}{scale}</figcaption>"
-    yield from _frame(name, x, width, height)
+    yield from frame(name, step_ticks(x, width), width, height)
     ticks = y.ticks(height // 40) if any(np.isfinite(v).any() for v in values.values()) else []
-    for tick, at in zip(ticks, y(ticks), strict=True):
-        label = _label(tick, 12 if len(ticks) > 1 else 6)
-        fit = ' textLength="66" lengthAdjust="spacingAndGlyphs"' if len(label) > 9 else ""
-        yield f'<path class="grid" d="M{_LEFT} {at:.1f}H{width - _RIGHT}"/>'
-        yield f'<text class="value" x="{_LEFT - 8}" y="{at:.1f}"{fit}>{label}</text>'
+    yield from grid(y, ticks, width)
     for number, run in drawn.items():
         yield f'<g class="r{number}"><title>{text(run.name)}</title>'
         yield from _restarts(run, x, _TOP - 8, height - _BOTTOM)
@@ -92,46 +91,46 @@ def ranks(runs: Sequence[Summary], width: int) -> Iterator[str]:
     x, height = _step_axis(runs, width), len(runs) * _LANE + _BOTTOM + 6
     most = max((span["world_size"] for run in runs for span in run.world_sizes), default=1)
     yield "<figcaption>Ranks and restarts</figcaption>"
-    yield from _frame("Ranks and restarts", x, width, height)
+    yield from frame("Ranks and restarts", step_ticks(x, width), width, height)
     for number, run in enumerate(runs):
         yield f'<g class="r{number}" transform="translate(0 {number * _LANE})">'
-        yield f'<text x="{_LEFT}" y="15">{text(run.name)}</text>'
+        yield f'<text x="{LEFT}" y="15">{text(run.name)}</text>'
         for span in run.world_sizes:
             size, first, last = span["world_size"], span["first_step"], span["last_step"]
-            (left, right), label = x([first, last + 1]), counted(size, "rank")
+            (left, right), words = x([first, last + 1]), counted(size, "rank")
             yield (
                 f'<rect x="{left:.1f}" y="21" width="{max(right - left - 1, 1):.1f}" height="20" '
                 f'rx="3" fill-opacity="{0.15 + 0.35 * size / max(most, 1):.2f}">'
-                f"<title>{label} at {step_range(first, last)}</title></rect>"
+                f"<title>{words} at {step_range(first, last)}</title></rect>"
             )
-            if fits := [each for each in (label, str(size)) if 7 * len(each) + 6 < right - left]:
+            if fits := [each for each in (words, str(size)) if 7 * len(each) + 6 < right - left]:
                 yield f'<text class="ranks" x="{(left + right) / 2:.1f}" y="35">{fits[0]}</text>'
         yield from _restarts(run, x, 19, _LANE)
         yield "</g>"
     yield "</svg>"
 
 
-def _step_axis(runs: Sequence[Summary], width: int) -> _Axis:
+def _step_axis(runs: Sequence[Summary], width: int) -> Axis:
     """Return an axis that holds all of all runs, so that the charts line up."""
     steps = [step for run in runs for step in run.starts]
     for curve in (curve for run in runs for curve in run.curves.values()):
         steps += [int(curve.steps[0]), int(curve.steps[-1]) + 1]
-    return _Axis(min(steps), max(steps), (_LEFT, width - _RIGHT), is_log=False)
+    return Axis(min(steps), max(steps), (LEFT, width - RIGHT), is_log=False)
 
 
-def _value_axis(values: list[Floats], height: int) -> _Axis:
+def _value_axis(values: list[Floats], height: int) -> Axis:
     """Return an axis for all finite values. It is logarithmic if most would lie flat otherwise."""
     joined = np.concatenate(values)
     finite = np.sort(joined[np.isfinite(joined)]) if np.isfinite(joined).any() else np.zeros(1)
     low, middle, high = finite[[0, (len(finite) - 1) // 2, -1]].tolist()
     is_log = low > 0 and high > 100 * low and high > 20 * middle
-    return _Axis(low, high, (height - _BOTTOM - 8, _TOP), is_log=is_log)
+    return Axis(low, high, (height - _BOTTOM - 8, _TOP), is_log=is_log)
 
 
-def _label(tick: float, digits: int) -> str:
+def label(tick: float, digits: int) -> str:
     """Write a tick's value in few characters.
 
-    >>> [_label(tick, 12) for tick in (0, 0.1 * 3, 100.25, 2.5e-7)]
+    >>> [label(tick, 12) for tick in (0, 0.1 * 3, 100.25, 2.5e-7)]
     ['0', '0.3', '100.25', '2.5e-7']
     """
     if tick == 0 or 1e-4 <= abs(tick) < 1e6:
@@ -139,23 +138,40 @@ def _label(tick: float, digits: int) -> str:
     return np.format_float_scientific(tick, digits - 1, trim="-", exp_digits=1).replace(".e", "e")
 
 
-def _frame(name: str, x: _Axis, width: int, height: int) -> Iterator[str]:
+def step_ticks(x: Axis, width: int) -> list[tuple[float, str]]:
+    ticks = x.ticks(width // _TICK_EVERY + 1, least_gap=1)
+    return [(at, f"{tick:,.0f}") for tick, at in zip(ticks, x(ticks), strict=True)]
+
+
+def frame(
+    name: str, ticks: list[tuple[float, str]], width: int, height: int, unit: str = "step"
+) -> Iterator[str]:
+    """Open a chart, and draw its horizontal axis. Each tick is a pixel and a text."""
     yield f'<svg role="img" aria-label="{text(name)}" viewBox="0 0 {width} {height}">'
-    floor, ticks = height - _BOTTOM, x.ticks(width // _TICK_EVERY + 1, least_gap=1)
-    yield f'<path class="axis" d="M{_LEFT} {floor}H{width - _RIGHT}"/>'
-    yield f'<text class="value" x="{_LEFT - 30}" y="{floor + 15}">step</text>'
-    for tick, at in zip(ticks, x(ticks), strict=True):
+    floor = height - _BOTTOM
+    yield f'<path class="axis" d="M{LEFT} {floor}H{width - RIGHT}"/>'
+    yield f'<text class="value" x="{LEFT - 30}" y="{floor + 15}">{unit}</text>'
+    for at, words in ticks:
         yield f'<path class="axis" d="M{at:.1f} {floor}v4"/>'
-        yield f'<text class="step" x="{at:.1f}" y="{floor + 19}">{tick:,.0f}</text>'
+        yield f'<text class="step" x="{at:.1f}" y="{floor + 19}">{text(words)}</text>'
 
 
-def _restarts(run: Summary, x: _Axis, top: int, bottom: int) -> Iterator[str]:
+def grid(y: Axis, ticks: list[float], width: int) -> Iterator[str]:
+    """Draw a chart's vertical axis."""
+    for tick, at in zip(ticks, y(ticks), strict=True):
+        shown = label(tick, 12 if len(ticks) > 1 else 6)
+        fit = ' textLength="66" lengthAdjust="spacingAndGlyphs"' if len(shown) > 9 else ""
+        yield f'<path class="grid" d="M{LEFT} {at:.1f}H{width - RIGHT}"/>'
+        yield f'<text class="value" x="{LEFT - 8}" y="{at:.1f}"{fit}>{shown}</text>'
+
+
+def _restarts(run: Summary, x: Axis, top: int, bottom: int) -> Iterator[str]:
     steps = sorted(run.restarts)
     for group in _groups(x(steps), _COLUMN):
         what = counted(group.stop - group.start, "restart")
         where = step_range(steps[group.start], steps[group.stop - 1])
-        path = f"M{x(steps[group])[0]:.1f} {top}V{bottom}"
-        yield f'<path class="restart" d="{path}"><title>{what} at {where}</title></path>'
+        line = f"M{x(steps[group])[0]:.1f} {top}V{bottom}"
+        yield f'<path class="restart" d="{line}"><title>{what} at {where}</title></path>'
 
 
 def _groups(pixels: Floats, width: int) -> list[slice]:
@@ -164,7 +180,7 @@ def _groups(pixels: Floats, width: int) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise([*starts, len(pixels)])]
 
 
-def _line(pixels: Floats, values: Floats, y: _Axis) -> Iterator[str]:
+def _line(pixels: Floats, values: Floats, y: Axis) -> Iterator[str]:
     """Draw a curve, which breaks where it has no finite value."""
     is_exact = len(values) <= _MOST_EXACT
     groups = [slice(i, i + 1) for i in range(len(values))] if is_exact else _groups(pixels, _COLUMN)
@@ -173,19 +189,19 @@ def _line(pixels: Floats, values: Floats, y: _Axis) -> Iterator[str]:
     for has_values, some in itertools.groupby(columns, lambda column: len(column[1]) > 0):
         if has_values:
             stretch = list(some)
-            line += _path([(at, ys.mean()) for at, ys in stretch]) + "h0"  # A lone point shows.
+            line += path([(at, ys.mean()) for at, ys in stretch]) + "h0"  # A lone point shows.
             tops = [(at, ys.min()) for at, ys in stretch]
-            band += _path(tops + [(at, ys.max()) for at, ys in reversed(stretch)]) + "Z"
+            band += path(tops + [(at, ys.max()) for at, ys in reversed(stretch)]) + "Z"
     if len(groups) < len(values):
         yield f'<path class="band" d="{band}"/>'
     yield f'<path class="line" d="{line}"/>'
 
 
-def _path(points: list[tuple[float, float]]) -> str:
+def path(points: list[tuple[float, float]]) -> str:
     return "M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
 
 
-def _dots(steps: Steps, pixels: Floats, values: Floats, y: _Axis) -> Iterator[str]:
+def _dots(steps: Steps, pixels: Floats, values: Floats, y: Axis) -> Iterator[str]:
     """Give each stretch's highest point a tooltip, and mark values that are not finite."""
     look = ' class="few"' if np.isfinite(values).sum() <= _FEW_POINTS else ""
     for group in _groups(pixels, _DOT_EVERY):

@@ -14,9 +14,9 @@ from samerun._cli.show.summary import Summary
 from samerun._errors import counted
 from samerun._html import document
 
-_WIDE, _NARROW = (1100, 320), (526, 240)
+WIDE, NARROW = (1100, 320), (526, 240)
 _FIRST_HUE, _GOLDEN_ANGLE = 255, 137.5  # Any number of hues this far apart stay well spread.
-_STYLE = """
+STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1c2128; --dim: #626b77;
   --rule: #e3e6ea; --light: .58 }
 @media (prefers-color-scheme: dark) { :root { --page: #111418; --card: #1a1e24; --ink: #e4e8ed;
@@ -63,7 +63,7 @@ def page(runs: Sequence[Summary], problems: Sequence[str]) -> str:
     """Return the page. `problems` says why other runs are not on it."""
     body = [f'<p class="problem">Left out: {text(problem)}</p>' for problem in problems]
     body += [*_table(runs), _KEY, "<main>", *_figures(runs), "</main>", *_reports(runs)]
-    style = _STYLE + "".join(map(_style_of, range(len(runs))))
+    style = STYLE + "".join(map(_style_of, range(len(runs))))
     return document(f"Curves of {counted(len(runs), 'run')}", style, body)
 
 
@@ -76,10 +76,13 @@ def _style_of(number: int) -> str:
     )
 
 
+def cell_class(column: table.Column) -> str:
+    return ' class="number"' if column.is_numeric else ""
+
+
 def _table(runs: Sequence[Summary]) -> Iterator[str]:
     names, *columns = table.columns(runs)
-    looks = [' class="number"' if column.is_numeric else "" for column in columns]
-    pairs = list(zip(columns, looks, strict=True))
+    pairs = [(column, cell_class(column)) for column in columns]
     yield f'<div class="table"><table><tr><th>{names.head}</th>'
     yield from (f"<th{look}>{escape(column.head)}</th>" for column, look in pairs)
     for row, name in enumerate(names.cells):
@@ -91,11 +94,11 @@ def _table(runs: Sequence[Summary]) -> Iterator[str]:
 
 def _figures(runs: Sequence[Summary]) -> Iterator[str]:
     names = table.curve_names(runs)
-    wide = [charts.curves(runs, name, *_WIDE) for name in names[:1]]
-    for lines in (*wide, charts.ranks(runs, _WIDE[0])):
+    wide = [charts.curves(runs, name, *WIDE) for name in names[:1]]
+    for lines in (*wide, charts.ranks(runs, WIDE[0])):
         yield from ('<figure class="wide">', *lines, "</figure>")
     for name in names[1:]:
-        yield from ("<figure>", *charts.curves(runs, name, *_NARROW), "</figure>")
+        yield from ("<figure>", *charts.curves(runs, name, *NARROW), "</figure>")
 
 
 def _reports(runs: Sequence[Summary]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import os
 import shlex
 import shutil
 import sys
@@ -12,53 +12,95 @@ from pathlib import Path
 from samerun._cli.show import table
 from samerun._cli.show.table import Column
 from samerun._cli.terminal import printable
-from samerun._sweep.log import DecisionLog, trial_folder
-from samerun._sweep.space import typed
+from samerun._errors import counted
+from samerun._sweep.export import row_of
+from samerun._sweep.log import DecisionLog, trial_folder, trial_log
 from samerun._sweep.state import State, Trial
 
 
 def as_json(log: DecisionLog, folder: Path) -> dict[str, object]:
     state, best = log.state, None
-    if (winner := state.best) is not None:
+    if winner := state.best:
         place = str(trial_folder(folder.absolute(), winner.number))
-        best = _row(state, winner) | {"folder": place, "command": command_for(state, winner)}
-    return {"trials": [_row(state, trial) for trial in state.trials], "best": best}
-
-
-def command_for(state: State, trial: Trial) -> list[str]:
-    """Return the command that runs a trial alone. The launcher fixes the number of threads."""
-    launch = [sys.executable, "-m", "samerun", "launch", "-n", "1"]
-    return [*launch, *state.options.command_for(trial.params)]
+        best = row_of(state, winner) | {"folder": place, "command": _command(state, winner)}
+    status = "abandoned" if log.abandoned else "finished" if log.is_finished else "unfinished"
+    return {"state": status, "trials": [row_of(state, t) for t in state.trials], "best": best}
 
 
 def report(log: DecisionLog, folder: Path, most_trials: int | None = None) -> Iterator[str]:
-    state = log.state
+    """Yield the lines of the report. The command comes last, so that it stays on the screen."""
+    state, ranked = log.state, log.state.ranking()
     width = shutil.get_terminal_size(fallback=(sys.maxsize, 0)).columns
-    yield from table.lines(columns(state, state.ranking()[:most_trials]), width)
-    if best := state.best:
-        yield shlex.join(command_for(state, best))
+    yield from (f"{label:13}{text}" for label, text in head(log, folder))
+    if ranked:
+        yield from ("", *table.lines(columns(state, ranked[:most_trials]), width))
+    if rest := len(ranked) - len(ranked[:most_trials]):
+        yield f"and {rest:,} more: samerun show {_quoted(str(folder))}"
+    if failed := failures(state, folder)[:most_trials]:
+        yield from ("", *failed)
+    if rerun := how_to_repeat(log):
+        yield from ("", *rerun)
+
+
+def head(log: DecisionLog, folder: Path) -> Iterator[tuple[str, str]]:
+    state, options = log.state, log.state.options
+    yield "Sweep", str(folder)
+    yield "Goal", f"{'maximize' if options.maximize else 'minimize'} {options.metric}"
+    yield "Search", f"{options.search}, seed {options.seed}, {options.parallel} in parallel"
+    status = "finished" if log.is_finished else "running or killed"
+    yield "State", f"abandoned. {log.abandoned}" if log.abandoned else status
+    yield "Trials", f"{len(state.trials)} started of {', then '.join(map(str, state.budgets))}"
+    best = state.best
+    place = f"trial {best.number}, in {trial_folder(folder, best.number)}" if best else "none"
+    yield "Winner" if log.is_finished else "Best so far", place
 
 
 def columns(state: State, trials: Sequence[Trial]) -> list[Column]:
+    """Return a table with a row for each trial. Its text is printable."""
+    values = [f"{trial.last.value:.6g}" if trial.last else "-" for trial in trials]
     found = [
         Column("Trial", [str(trial.number) for trial in trials], is_numeric=True),
         Column("State", list(map(state.status, trials))),
-        Column("Steps", [f"{t.last.steps:,}" if t.last else "" for t in trials], is_numeric=True),
-        Column(
-            state.options.metric, [f"{t.last.value:.6g}" if t.last else "" for t in trials], True
-        ),
+        Column("Steps", [f"{t.last.steps:,}" if t.last else "-" for t in trials], is_numeric=True),
+        Column(state.options.metric, values, is_numeric=True),
         *(Column(name, [t.params[name] for t in trials]) for name in state.options.space.ranges),
     ]
-    return [Column(printable(head), list(map(printable, cells)), n) for head, cells, n in found]
+    return [Column(printable(name), list(map(printable, cells)), n) for name, cells, n in found]
 
 
-def _row(state: State, trial: Trial) -> dict[str, object]:
-    last = trial.last
-    return {
-        "number": trial.number,
-        "params": {name: typed(text) for name, text in trial.params.items()},
-        "steps": last.steps if last else 0,
-        "value": last.value if last and math.isfinite(last.value) else None,
-        "state": state.status(trial),
-        "error": (last and last.error) or None,
-    }
+def failures(state: State, folder: Path) -> list[str]:
+    causes = {trial.number: trial.last.error for trial in state.trials if trial.last}
+    return [f"Trial {n} failed: {why} ({trial_log(folder, n)})" for n, why in causes.items() if why]
+
+
+def how_to_repeat(log: DecisionLog) -> list[str]:
+    """Return some advice and then a line for a shell, or nothing if no trial is the best."""
+    if not (best := log.state.best) or not best.last:
+        return []
+    command = " ".join(map(_quoted, _command(log.state, best)))
+    secrets = " Put your secrets in place of ***." if "***" in command else ""
+    value = f"{log.state.options.metric} = {best.last.value!r}"
+    return [
+        f"The command below logs {value} again, after {counted(best.last.steps, 'step')}.",
+        f"Run it in {log.origin.directory}. The folder that its Run names must be new.{secrets}",
+        command,
+    ]
+
+
+def _command(state: State, trial: Trial) -> list[str]:
+    """Return the command that runs a trial alone. The launcher fixes the number of threads."""
+    words = state.options.command_for(trial.params)
+    launch = [os.path.abspath(sys.executable), "-m", "samerun", "launch", "-n", "1"]
+    return [*launch, "--", *words] if words[0].startswith("-") else [*launch, *words]
+
+
+def _quoted(word: str) -> str:
+    r"""Quote a word for a shell, in printable characters.
+
+    >>> print(_quoted("a b"), _quoted("it's\n"))
+    'a b' $'it\'s\n'
+    """
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = os.fsencode(word).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + escaped.replace("'", r"\'") + "'"
