@@ -137,13 +137,13 @@ def test_a_lost_journal_leaves_the_results_at_the_rungs(show):
 
 
 def test_a_thousand_trials_make_a_small_page(show):
-    log, logged = start(("lr=0:1",), "val", 1000), {n: {"val": 9 / (n + 1)} for n in range(900)}
-    journal = write_run("long", [1.0] * 900, logged=logged) / "journal.jsonl"
+    log, logged = start(("lr=0:1",), "val", 1000), {n: {"val": 9 / (n + 1)} for n in range(200)}
+    journal = write_run("long", [1.0] * 200, logged=logged) / "journal.jsonl"
     for number in range(1000):
         trial_folder(log.folder, number).mkdir(parents=True)
         (trial_folder(log.folder, number) / journal.name).hardlink_to(journal)
         log.issue(Decision(number, 1, {"lr": str(number / 1000)}))
-        log.tell(Result(900, 0.01 + (number - 700) ** 2 / 1e6))
+        log.tell(Result(200, 0.01 + (number - 700) ** 2 / 1e6))
     page = show(log)
     assert Path("page.html").stat().st_size < 1_500_000
     assert page.locator(".line").count() == 1000

@@ -7,7 +7,7 @@ curves share a budget of points, so the page does not grow with the steps.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +26,11 @@ from samerun._sweep.state import State, Trial
 _ALL_POINTS, _FEWEST_POINTS, _LANE = 50_000, 20, 18
 _MARKS = {"failed": "m-4-4l8 8m0-8l-8 8", "diverged": "m0-5l4 8h-8z"}
 _STYLE = """
-dl, .table { max-height: 27em; overflow-y: auto } th { position: sticky; top: -10px;
-  background: var(--card) } .command { display: block; padding: 8px; user-select: all }
-.trial { --run: oklch(calc(var(--light) + .12 - .16 * var(--far)) calc(.03 + .15 * var(--far)) 255);
-  opacity: calc(.55 + .4 * var(--far)) } .trial .line { stroke-width: 1.2 }
-@media (prefers-color-scheme: dark) { .trial { --light: calc(.42 + .36 * var(--far)) } }
+.table { max-height: 27em } th { position: sticky; top: -10px; background: var(--card) }
+.command { display: block; padding: 8px; user-select: all; word-break: break-all }
+.trial { --run: oklch(calc(var(--light) + .1 - .16 * var(--far))
+  calc(.05 + .15 * var(--far)) calc(150 + 140 * var(--far))); opacity: .8 }
+.trial .line { stroke-width: 1.2 } .not-finite { --run: #d9434e }
 .best { --run: #e8730c; opacity: 1 } g.trial:hover { --run: var(--ink); opacity: 1 }
 .best .line, .trial:hover .line { stroke-width: 3 } span.trial { color: var(--run) }
 circle.few { stroke: var(--card); stroke-width: .7 }
@@ -125,6 +125,7 @@ def _curves(state: State, folder: Path, looks: list[tuple[Trial, str]]) -> Itera
 
 def _against(state: State, name: str, looks: list[tuple[Trial, str]]) -> Iterator[str]:
     each, pixels = state.options.space.ranges[name], (LEFT + 8, NARROW[0] - RIGHT)
+    place: Callable[[str], float]
     if isinstance(each, Choices):
         x, place, note = Axis(0, 1, pixels, is_log=False), each.place, ""
         shown = each.texts[:: len(each.texts) // 11 + 1]
