@@ -73,14 +73,23 @@ parser.add_argument("--folder", type=Path, default="runs/classifier")
 parser.add_argument("--epochs", type=int, default=30, help="at most")
 parser.add_argument("--patience", type=int, default=3, help="epochs without a better accuracy")
 parser.add_argument("--workers", type=int, default=0)
+parser.add_argument("--lr", type=float, default=0.03)
+parser.add_argument("--momentum", type=float, default=0.9)
+parser.add_argument("--dropout", type=float, default=0.1)
+parser.add_argument("--width", type=int, default=32, help="channels of the last two stages")
 args = parser.parse_args()
 
 device = init()
 sr.seed_all(0)
 model = nn.Sequential(
-    stage(1, 16), stage(16, 32), stage(32, 32), nn.Flatten(), nn.Dropout(0.1), nn.Linear(288, 4)
+    stage(1, args.width // 2),
+    stage(args.width // 2, args.width),
+    stage(args.width, args.width),
+    nn.Flatten(),
+    nn.Dropout(args.dropout),
+    nn.Linear(9 * args.width, 4),
 ).to(device)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=args.momentum)
 ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
 tracker = Tracker()
 
@@ -104,9 +113,11 @@ def loss_fn(batch):
     return loss, len(labels), {"correct": (logits.argmax(1) == labels).sum()}
 
 
-def hits(batch):
+def scores(batch):
     images, labels = batch
-    return {"correct": (ema(images).argmax(1) == labels).sum(), "images": len(labels)}
+    logits = ema(images)
+    loss = functional.cross_entropy(logits, labels, reduction="sum")
+    return {"loss": loss, "correct": (logits.argmax(1) == labels).sum(), "images": len(labels)}
 
 
 run = Run(
@@ -124,9 +135,11 @@ for step in run.steps(until=args.epochs * len(training)):
     ema.update_parameters(model)
     run.log({"accuracy": run.sums["correct"] / step.size})
     if (step.number + 1) % len(training) == 0:
-        totals = run.evaluate(validation, hits)
+        totals = run.evaluate(validation, scores)
         accuracy = totals["correct"] / totals["images"]
-        run.log({"validation_accuracy": accuracy})
+        run.log(
+            {"validation_accuracy": accuracy, "validation_loss": totals["loss"] / totals["images"]}
+        )
         tracker.update(accuracy)
         if tracker.misses == 0:
             run.save("best")
