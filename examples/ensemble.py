@@ -19,7 +19,7 @@ import numpy as np
 
 SAMERUN = [sys.executable, "-m", "samerun"]
 MEMBER = Path(__file__).resolve().with_name("ensemble_member.py")
-SEEDS = range(8)
+SEEDS = range(8)  # From 0 up: a member takes its seed for the number of its last trial.
 CLASSES, CLUSTERS, DIMENSIONS = 5, 60, 12
 ADDED_ROWS = 500
 LEAST_BELIEF = 0.1  # A row is removed if the ensemble gives its label a lower probability.
