@@ -18,6 +18,9 @@ PAUSE_REASON = "the sweep"
 
 _PROGRESS_FILE = ".progress.json"
 
+_named_folder: Path | None = None
+"""In a trial: the folder that the script's first `Run` has named."""
+
 
 class Grant(NamedTuple):
     """Leave to train until the first log of `metric` after `steps` steps. None is to the end."""
@@ -68,6 +71,29 @@ def grant() -> Grant | None:
     """Return this process's grant, if it is a trial."""
     text = os.environ.get(VARIABLE)
     return Grant(*json.loads(text)) if text else None
+
+
+def folder_for(named: Path) -> Path:
+    """Return the folder that a `Run` uses. In a trial, that is not the one that it names."""
+    global _named_folder
+    if VARIABLE in os.environ:
+        _named_folder = _named_folder or named.resolve()
+        if named.resolve() != _named_folder:
+            raise TrialError(
+                f"it makes a second Run, on {named}, after one on {_named_folder}. A trial is one "
+                "run in one folder. Give both the same folder, or sweep each in its own script."
+            )
+    return redirected(named)
+
+
+def redirected(path: Path) -> Path:
+    """In a trial, move a path in the folder that the script has named into the trial's own."""
+    if _named_folder is None or (given := grant()) is None:
+        return path
+    real, own = path.resolve(), Path(given.folder)
+    if real.is_relative_to(_named_folder) and not real.is_relative_to(own.resolve()):
+        return own / real.relative_to(_named_folder)
+    return path
 
 
 def require_one_rank(ranks: int, cause: str) -> None:

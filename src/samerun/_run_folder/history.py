@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from samerun import _journal
+from samerun import _journal, _trial
 from samerun._journal import OWN_NAMES, Batch, LogLine, StepLine
 from samerun._journal.scanning import Rows, to_arrow
 from samerun._storage.paths import local_path
@@ -55,7 +55,8 @@ def history(folder: str | os.PathLike[str]) -> pa.Table:
     Raises:
         ValueError: There is no journal, it is damaged, or a mirror holds it in several parts.
     """
-    journal = _journal.find(local_path(folder, "The run's folder").expanduser())
+    path = local_path(folder, "The run's folder").expanduser()
+    journal = _journal.find(_trial.redirected(path))
     times, curves = curves_of(_journal.read_batches(journal))
     columns = {"step": to_arrow(times.steps)}
     for name, curve in ({"loss": Curve()} | curves).items():

@@ -66,13 +66,19 @@ class Driver:
         self._log, self._state, self._options = log, log.state, options
         self._on_result, self._on_tick = on_result, on_tick
         self._pruned = set[int]()
-        self._has_script_changed = False
+        self._has_warned = False  # of a changed script
 
     def run(self, engine: SharedEngine[Any], device_count: int | None) -> None:
         """Finish the sweep. After SystemExit, as for a signal, the trials first save."""
         self._decide()
         if self._state.open:
-            runner = Runner(self._log, self._options, engine, engine.devices(device_count))
+            devices, options = engine.devices(device_count), self._options
+            if min(len(devices), options.trials) > options.parallel:
+                notify(
+                    f"at most {options.parallel} trials are open at a time (--parallel), so the "
+                    f"rest of the {len(devices)} devices can only widen those."
+                )
+            runner = Runner(self._log, options, engine, devices)
             try:
                 self._run_segments(runner)
             except SystemExit:
@@ -93,15 +99,17 @@ class Driver:
                 self._check_that_some_trial_works()
                 self._decide()
             runner.schedule()
-            self._check_script()
             self._on_tick(list(runner.tasks.values()))
             time.sleep(POLL_S)
 
     def _decide(self) -> None:
         """Fill the virtual workers, and delete the checkpoints that no trial can need."""
         log, state, trials = self._log, self._state, self._options.trials
+        self._check_script()
         while True:
             if not log.is_finished and (decision := tuners.ask(state)):
+                if decision.trial == len(state.trials):  # A log that was cut short leaves folders.
+                    shutil.rmtree(trial_folder(log.folder, decision.trial), ignore_errors=True)
                 log.issue(decision)
             elif not log.is_finished and not state.open:
                 log.finish()
@@ -143,16 +151,14 @@ class Driver:
 
     def _check_script(self) -> None:
         with contextlib.suppress(OSError):  # An editor may be replacing it.
-            if (
-                not self._has_script_changed
-                and _digest(self._options) != self._log.origin.script_digest
-            ):
-                self._has_script_changed = True
-                notify(
-                    f"{self._options.command[0]}, or a secret among its arguments, has changed "
-                    "since the sweep began. If that changes what it computes, earlier and later "
-                    "trials cannot be compared, and will not repeat."
-                )
+            if self._has_warned or _digest(self._options) == self._log.origin.script_digest:
+                return
+            self._has_warned, saved = True, self._state.options.command
+            secret = ", or a secret in its arguments," if saved != self._options.command else ""
+            notify(
+                f"{saved[0]}{secret} has changed since the sweep began. If that changes what it "
+                "computes, earlier and later trials cannot be compared, and will not repeat."
+            )
 
 
 def _resumed(folder: Path, options: Options, origin: Origin) -> DecisionLog | None:

@@ -25,7 +25,7 @@ _OF_MACHINE = re.compile(
     r"|in use by another live run|has taken over|Dist\w*Error|uncorrectable"
 )
 _OF_SETUP = re.compile(
-    r"(?:\w+\.)*(?:OS|FileNotFound|Permission|\w+Directory|Connection\w*|Timeout|Import"
+    r"(?:\w+\.)*(?:OS|File\w+|BrokenPipe|Permission|\w+Directory|Connection\w*|Timeout|Import"
     r"|ModuleNotFound|MissingExtra|Syntax|Indentation|Resume)Error\b"
 )
 
@@ -36,7 +36,7 @@ class Kind(enum.Enum):
     PARAMETERS = "the script raised, or exited with an error"
     REFUSAL = "it refused its arguments, made no Run, or never logged the metric"
     MACHINE = "a rank was killed, hung or ran out of memory"
-    ENGINE = "the engine could not start a rank, or lost it"
+    ENGINE = "the engine could not start a rank, or lost it, or was told to stop it"
     SETUP = "a file or a module is missing, or the like"
     UNFIT = "the script cannot be a trial"
     WIDTH = "its metric would depend on the number of ranks"
@@ -47,7 +47,7 @@ class Fault(NamedTuple):
     cause: str
 
 
-_STOPPED = Fault(Kind.MACHINE, "it was stopped from outside")
+_STOPPED = Fault(Kind.ENGINE, "it was stopped from outside")
 
 
 def paused_result(record: MetricRecord, granted: int | None) -> Result | None:
@@ -85,7 +85,8 @@ def fault_of(failure: AttemptOutcome | None, output: str, *, has_run: bool) -> F
     if failure is None:
         return _STOPPED
     if failure.code is None or failure.code < 0:
-        return Fault(Kind.ENGINE if failure.code is None else Kind.MACHINE, failure.failure)
+        cause = failure.failure.replace(" failed first", " failed")
+        return Fault(Kind.ENGINE if failure.code is None else Kind.MACHINE, cause)
     # Hydra and others catch an exception, print it, and exit with 1.
     _, is_traceback, frames = (failure.error or output).rpartition(_TRACEBACK)
     if is_traceback and (found := _EXCEPTION.search(frames)):

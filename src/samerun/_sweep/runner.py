@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from samerun._launch.devices import SharedEngine
 from samerun._launch.job import POLL_S, Device
 from samerun._notices import notify
@@ -29,6 +31,7 @@ from samerun._sweep.widths import Speeds, Work, place
 from samerun._trial import Grant, Progress
 
 _ATTEMPTS = {Kind.MACHINE: 5, Kind.ENGINE: 5, Kind.PARAMETERS: 2, Kind.SETUP: 2}
+_LOSSES_OF_A_HOST = 2  # in a row, after which it gets no more trials
 _LOOK_EVERY_S = 0.25
 _LEAST_SILENCE = 1000  # steps past --max-steps, for a script that has never logged the metric
 
@@ -68,6 +71,7 @@ class Runner:
         self._log, self._options, self._engine, self._free = log, options, engine, list(devices)
         self.tasks: dict[Segment, Task] = {}
         self._speeds, self._may_widen, self._look_at = Speeds(), True, 0.0
+        self._losses = {device.host: 0 for device in devices}
         self._typical = Progress()  # the latest report, for trials that have made none
         self._said, self._conditions = set[str](), set[str]()
         self._compare_conditions(record_of(trial_folder(log.folder, 0), options.metric))
@@ -92,7 +96,9 @@ class Runner:
         """Give the free devices to the open segments."""
         now, tasks = time.monotonic(), map(self._task, self._log.state.open)
         ready = {t.trial.number: t for t in tasks if not t.result and t.not_before <= now}
-        free = collections.Counter(device.host for device in self._free)
+        lost = {host for host, count in self._losses.items() if count >= _LOSSES_OF_A_HOST}
+        hosts = self._losses.keys() - lost or lost
+        free = collections.Counter(device.host for device in self._free if device.host in hosts)
         works = [self._work(task) for task in ready.values()]
         for number, (host, ranks) in place(works, free, self._speeds).items():
             task = ready[number]
@@ -117,7 +123,8 @@ class Runner:
         if segment not in self.tasks:
             options, trial = self._options, self._log.state.trials[segment.trial]
             folder, most = trial_folder(self._log.folder, trial.number), options.max_steps
-            mirror = f"trial-{folder.name}-{self._log.origin.id}"
+            key = xxhash.xxh32_hexdigest(ascii([self._log.origin.id, trial.params]).encode())
+            mirror = f"trial-{folder.name}-{key}"
             silence = most and most + max(most, _LEAST_SILENCE)
             grant = Grant(str(folder), mirror, options.metric, options.rungs[segment.rung], silence)
             result = trial.last if trial.last and trial.last.has_ended else None
@@ -160,6 +167,11 @@ class Runner:
         outcome, record = attempt.outcome()
         self._compare_conditions(record)
         is_resized = attempt.handle.poll() and not attempt.handle.failure
+        host, is_lost = (
+            task.devices[0].host,
+            isinstance(outcome, Fault) and outcome.kind is Kind.ENGINE,
+        )
+        self._losses[host] = self._losses[host] + 1 if is_lost and not is_resized else 0
         kept, task.next_ranks, task.attempt = task.next_ranks if is_resized else 0, 0, None
         if kept > 1 and not self._may_widen:
             kept = 1

@@ -108,9 +108,10 @@ class Run:
         summation: Literal["ordered", "pairwise"] = "ordered",
     ) -> None:
         _refuse_in_worker()
-        path, subfolder = checked_path(folder), ""
+        path, subfolder = _trial.folder_for(checked_path(folder)), ""
         if grant := _trial.grant():
-            path, subfolder = trial.folder_for(path, grant), grant.mirror_subfolder
+            subfolder = grant.mirror_subfolder
+            trial.warn_if_unseeded()
         place = None if mirror is None else open_folder(mirror, "The mirror", subfolder)
         extras = {} if extras is None else extras
         if checkpoint_every is not None:
@@ -314,7 +315,7 @@ class Run:
         name, found = export.find(self._layout.state, module)
         default = self._folder.path / f"{name}.safetensors"
         target = default if path is None else local_path(path, "The path of export()").expanduser()
-        target = trial.redirected(target)
+        target = _trial.redirected(target)
         call = "Run.export" if module is None else f"Run.export of {name}"
         write = functools.partial(export.write, target)
         self._layout.export(call, lambda: export.tensors_of(found), write)

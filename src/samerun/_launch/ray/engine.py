@@ -73,7 +73,9 @@ class RayEngine(SharedEngine[RayOptions]):
         totals = _load_ray().cluster_resources()
         wanted = {"CPU": 1.0, "GPU": 1.0 if totals.get("GPU") else 0} | dict(self.options.resource)
         room = min(totals.get(name, 0) // amount for name, amount in wanted.items() if amount)
-        return [Device()] * (count or max(int(room), 1))
+        there = [Device()] * max(int(room), 1)
+        # Each that is yet to come counts as a host, so that no job is made too wide to start.
+        return there[:count] + [Device(str(number)) for number in range(len(there), count or 0)]
 
     def _connect(self, ranks: int) -> str:
         """Return the scratch folder. A private Ray gets the CPUs for that many ranks."""

@@ -29,7 +29,10 @@ from samerun._notices import notify
 from samerun._storage.network_fs import revalidate
 
 _STEP = "--overlap", "--whole", "--overcommit", "--cpu-bind=none", "--mpi=none", "--export=ALL"
-_PROBE = 'echo "devices $SLURMD_NODENAME $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"'
+_PROBE = 'echo "devices $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"'
+_PROBED = re.compile(r"^devices (\d+) (\S*)$", re.MULTILINE)
+_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)$", re.MULTILINE)
+_GPU_COUNT = re.compile(r"\bgpu(?::[^:,(]+)?:(\d+)(?=\(|,|$)")  # as in gpu:a100:2(IDX:0-1)
 _GRACE_S = 10.0  # for srun to exit, once its tasks should have
 
 
@@ -45,26 +48,28 @@ class StepEngine(SharedEngine[StepOptions]):
     def __init__(self, options: StepOptions) -> None:
         super().__init__(options)
         self._job_id = os.environ.get("SLURM_JOB_ID", "")
+        self._gpu_counts: dict[str, int] = {}
         self._allocation = contextlib.ExitStack()
 
     def devices(self, count: int | None) -> list[Device]:
         if not shutil.which("srun"):
             raise ValueError("srun is not on the PATH. Run this on a node of a Slurm cluster.")
         self._job_id = self._job_id or self._allocate(count)
-        probe = subprocess.run(
-            self._srun("--ntasks-per-node=1", "sh", "-c", _PROBE),
-            env=_for_srun(environment.snapshot()),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
-        nodes = sorted(set(re.findall(r"^devices (\S+) (\d+) (\S*)$", probe.stdout, re.MULTILINE)))
-        if probe.returncode or not nodes:
-            raise ValueError(f"srun cannot start a step in job {self._job_id}. {probe.stderr}")
         per_rank = int(os.environ.get("SLURM_CPUS_PER_TASK") or 1)
-        cores = [Device(node) for node, cpus, _ in nodes for _ in range(int(cpus) // per_rank or 1)]
-        named = [Device(node, gpu) for node, _, gpus in nodes for gpu in gpus.split(",")]
-        return choose([each for each in named if each.gpu not in ("", "NoDevFiles")], cores, count)
+        gpus: list[Device] = []
+        cores: list[Device] = []
+        shown = _output_of("scontrol", "--details", "show", "job", self._job_id)
+        for nodes, gres in _SHARE.findall(shown):
+            for node in _output_of("scontrol", "show", "hostnames", nodes).split():
+                self._gpu_counts[node] = gpu_count = sum(map(int, _GPU_COUNT.findall(gres)))
+                # Only a step can tell what the GPUs are called, since a cgroup numbers them anew.
+                probe = _output_of(*self._srun(node, 1), "sh", "-c", _PROBE)
+                for cpus, names in _PROBED.findall(probe):
+                    gpus += [Device(node, name) for name in names.split(",")[:gpu_count] if name]
+                    cores += [Device(node)] * (int(cpus) // per_rank or 1)
+        if not cores:
+            raise ValueError(f"Slurm's job {self._job_id} has no nodes. Unset SLURM_JOB_ID.")
+        return choose(gpus, cores, count)
 
     def close(self) -> None:
         with self._allocation:
@@ -80,10 +85,11 @@ class StepEngine(SharedEngine[StepOptions]):
             f"asking Slurm for {counted(count, 'task')}. To choose GPUs, a partition or a time "
             "limit, start this with salloc or sbatch."
         )
-        command = ["salloc", f"--ntasks={count}", "sh", "-c", 'echo "job $SLURM_JOB_ID"; exec cat']
+        holder = "sh", "-c", 'echo "job $SLURM_JOB_ID"; exec cat'
+        command = "salloc", "--no-kill", f"--ntasks={count}", *holder
         pipe = subprocess.PIPE
         salloc = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        assert self._allocation.enter_context(salloc).stdout
+        self._allocation.enter_context(salloc)
         try:
             for line in salloc.stdout or ():
                 if found := re.fullmatch(rb"job (\d+)\n", line):
@@ -93,8 +99,11 @@ class StepEngine(SharedEngine[StepOptions]):
             raise
         raise ValueError("Slurm gave no allocation. See salloc's messages above.")
 
-    def _srun(self, *words: str) -> list[str]:
-        return ["srun", f"--jobid={self._job_id}", *_STEP, *words]
+    def _srun(self, node: str, tasks: int) -> list[str]:
+        # A step that asked for no GPUs would inherit the job's --gpus or --gpus-per-task.
+        gpus = [f"--gpus={self._gpu_counts[node]}"] if self._gpu_counts[node] else []
+        size = "--nodes=1", f"--nodelist={node}", f"--ntasks={tasks}"
+        return ["srun", f"--jobid={self._job_id}", *size, *gpus, *_STEP]
 
     def _start(self, job: Job) -> Handle:
         def supervise(control: JobControl) -> int:
@@ -112,10 +121,11 @@ class StepEngine(SharedEngine[StepOptions]):
             # `env` comes after Slurm, which would overwrite CUDA_VISIBLE_DEVICES.
             own = [f"{name}={value}" for name, value in variables_for(job).items()]
             limits = ranks, restarts, job.stop_timeout_s, job.hang_timeout_s
-            command = self._srun(
-                *("--nodes=1", f"--nodelist={node}", f"--ntasks={ranks}", "--kill-on-bad-exit=1"),
+            command = (
+                *self._srun(node, ranks),
+                "--kill-on-bad-exit=1",
                 *("env", *own, sys.executable, "-P", "-m", "samerun._launch.slurm.task"),
-                *("--follow-stdin", records, "127.0.0.1", *map(str, limits), *job.command),
+                *("--followed", records, "127.0.0.1", *map(str, limits), *job.command),
             )
             with subprocess.Popen(
                 command,
@@ -130,10 +140,10 @@ class StepEngine(SharedEngine[StepOptions]):
                 _follow(srun, control, job.stop_timeout_s)
             revalidate(os.path.join(records, "0.json"))
             outcomes = recorded_outcomes(records)
-        if srun.returncode and not first_failure(outcomes):
-            failure = f"srun failed on {node} with exit code {srun.returncode}"
-            outcomes.append(AttemptOutcome("failed", failure=failure))
-        return outcomes or [AttemptOutcome("stopped" if control.stop_signal else "done")]
+        # Not srun's exit code, which is 0 after a lost node if the job has --no-kill.
+        if len(outcomes) < ranks and not first_failure(outcomes):
+            outcomes.append(AttemptOutcome("failed", failure=f"Slurm lost its step on {node}"))
+        return outcomes
 
 
 def _follow(srun: subprocess.Popen[bytes], control: JobControl, stop_timeout_s: float) -> None:
@@ -151,6 +161,18 @@ def _follow(srun: subprocess.Popen[bytes], control: JobControl, stop_timeout_s: 
             deadline = time.monotonic() + stop_timeout_s + _GRACE_S
         elif deadline is not None and time.monotonic() > deadline:
             srun.kill()
+
+
+def _output_of(*command: str) -> str:
+    variables, nothing = _for_srun(environment.snapshot()), subprocess.DEVNULL
+    done = subprocess.run(
+        command, env=variables, stdin=nothing, capture_output=True, errors="replace"
+    )
+    if done.returncode:
+        raise ValueError(
+            f"{command[0]} cannot use this allocation. {' '.join(done.stderr.split())}"
+        )
+    return done.stdout
 
 
 def _for_srun(variables: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,8 @@
 RECORDS is a folder that all nodes share, made anew for each attempt. The script comes last.
 A task exits 0 after a stop: any other code makes srun kill its peers, which may still be saving.
 
-With `--follow-stdin` first, any input asks the rank to stop, and the end of input kills it.
+With `--followed` first, any input asks the rank to stop, the end of input kills it, and an exit
+with code 0 is recorded too.
 """
 
 from __future__ import annotations
@@ -91,7 +92,7 @@ def _follow_stdin(requests: list[int]) -> None:
 
 def _main() -> int:
     requests: list[int] = []
-    if sys.argv[1] == "--follow-stdin":
+    if is_followed := sys.argv[1] == "--followed":
         del sys.argv[1]
         threading.Thread(target=_follow_stdin, args=(requests,), daemon=True).start()
     records, address, per_node, restarts, stop_s, hang_s, *command = sys.argv[1:]
@@ -113,7 +114,7 @@ def _main() -> int:
                 rank.send(signal.SIGTERM, float(stop_s))
             rank.poll(others_wait=waits.exchange(rank.watch.is_kept_waiting()))
             # Record it at once: a peer may fail in turn and exit first, and srun then kills us.
-            if rank.exit and rank.exit.code and not is_published:
+            if rank.exit and (rank.exit.code or is_followed) and not is_published:
                 revalidate(records)  # Another node makes the folder anew for each attempt.
                 with replacing(Path(records, f"{own.rank}.json"), durable=False) as draft:
                     draft.write_text(json.dumps(rank.exit))

@@ -18,7 +18,7 @@ from samerun._launch.supervise.rank_process import Exit
 
 
 def recorded_outcomes(records: str) -> list[AttemptOutcome]:
-    """Read how the ranks of a step ended. A task leaves a record unless its rank finished."""
+    """Read how the ranks of a step ended. In a batch job, one that finished leaves no record."""
     exits = [Exit(*json.loads(path.read_text())) for path in Path(records).glob("*.json")]
     return [end.outcome() for end in sorted(exits)]
 

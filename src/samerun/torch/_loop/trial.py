@@ -1,4 +1,4 @@
-"""A run as a trial of a sweep: where it writes, when it pauses, and how fast it goes.
+"""A run as a trial of a sweep: when it pauses, and how fast it goes.
 
 A trial pauses only in place of taking another step. So the code between two loops still runs, and
 a script whose last step is the last of its grant runs to its end.
@@ -22,32 +22,8 @@ from samerun.torch._comm.communicator import Communicator
 
 _REPORT_EVERY_S = 0.25
 
-_named_folder: Path | None = None
-"""The folder that this process's first `Run` named."""
 
-
-def folder_for(named: Path, grant: Grant) -> Path:
-    """Return the folder that a trial's `Run` uses in place of the one that it names."""
-    global _named_folder
-    if _named_folder is None:
-        _named_folder = named.resolve()
-        _warn_if_unseeded()
-    if named.resolve() != _named_folder:
-        raise TrialError(
-            f"The script makes a second Run, on {named}, after one on {_named_folder}. A trial is "
-            "one run in one folder. Give both the same folder, or sweep each in its own script."
-        )
-    return Path(grant.folder)
-
-
-def redirected(path: Path) -> Path:
-    """Move a path in the folder that a trial's script has named into the trial's own."""
-    if (grant := _trial.grant()) and _named_folder and path.resolve().is_relative_to(_named_folder):
-        return Path(grant.folder, path.resolve().relative_to(_named_folder))
-    return path
-
-
-def _warn_if_unseeded() -> None:
+def warn_if_unseeded() -> None:
     seed = torch.initial_seed()  # torch picks about 53 random bits, and people pick fewer than 33.
     if seed >= 1 << 32 and not torch.equal(
         torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()
@@ -55,7 +31,7 @@ def _warn_if_unseeded() -> None:
         warnings.warn(
             "The script has drawn random numbers without a seed, as for the model's first weights, "
             "so its trials will not repeat. Call samerun.seed_all(0) before you build the model.",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
@@ -114,7 +90,7 @@ class Trial:
         grant, done, now = self._grant, step.number - self._first_step, time.monotonic()
         if not self._has_logged and grant.silence_limit and done >= grant.silence_limit:
             raise TrialError(
-                f"The script has taken {done:,} steps, far more than --max-steps, and has not "
+                f"it has taken {done:,} steps, far more than --max-steps, and has not "
                 f"logged {grant.metric!r}. Pass that name to run.log(), or raise --max-steps."
             )
         self._steps_timed += 1
