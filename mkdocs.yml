@@ -87,6 +87,7 @@ nav:
           - guides/training/losses.md
           - guides/training/sharding.md
           - guides/training/predict.md
+          - guides/training/sweeps.md
           - guides/training/debugging.md
       - Clusters:
           - guides/clusters/launch.md
@@ -120,6 +121,7 @@ nav:
           - reference/training/losses.md
           - reference/training/traffic.md
           - predict: reference/training/predict.md
+          - reference/training/sweeps.md
       - Files:
           - reference/files/overview.md
           - reference/files/folders.md
