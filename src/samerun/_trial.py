@@ -41,6 +41,10 @@ class OneRankError(RuntimeError):
     """This script's metric would depend on the number of ranks, so its trials must have one."""
 
 
+class RanksDifferError(OneRankError):
+    """The journal already holds a value that one rank would not have logged."""
+
+
 class Progress(NamedTuple):
     steps: int = 0
     """Those done since the trial's first."""

@@ -101,5 +101,6 @@ def test_a_script_whose_metric_depends_on_the_ranks_is_kept_on_one(tmp_path):
         assert "loops over a Loader" in driver.output
     sweeps.wait_for_no_trials()
     sweeps.run("s", *search, "--devices", 1, **options)
+    assert [each["at_step"] for each in sweeps.events("s", 0, "start")].count(0) == 1
     alone = sweeps.alone("--does=validates by hand", "--steps=1000")
     assert sweeps.show("s")["best"]["value"] == alone[400]

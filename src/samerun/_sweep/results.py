@@ -40,6 +40,7 @@ class Kind(enum.Enum):
     SETUP = "a file or a module is missing, or the like"
     UNFIT = "the script cannot be a trial"
     WIDTH = "its metric would depend on the number of ranks"
+    WRONG_VALUE = "it does, and the journal has such a value"
 
 
 class Fault(NamedTuple):
@@ -48,6 +49,11 @@ class Fault(NamedTuple):
 
 
 _STOPPED = Fault(Kind.ENGINE, "it was stopped from outside")
+_OUR_ERRORS = {
+    _trial.TrialError.__name__: Kind.UNFIT,
+    _trial.OneRankError.__name__: Kind.WIDTH,
+    _trial.RanksDifferError.__name__: Kind.WRONG_VALUE,
+}
 
 
 def paused_result(record: MetricRecord, granted: int | None) -> Result | None:
@@ -97,10 +103,9 @@ def fault_of(failure: AttemptOutcome | None, output: str, *, has_run: bool) -> F
         last_words = "".join(re.findall(r"(?m)^(?!samerun launch: ).*\S", output)[-1:])
         cause = f"it exited with code {failure.code}: {last_words}".removesuffix(": ")
         return Fault(Kind.PARAMETERS if has_run else Kind.REFUSAL, cause)
-    if _trial.OneRankError.__name__ in cause:
-        return Fault(Kind.WIDTH, cause.partition(": ")[2])
-    if _trial.TrialError.__name__ in cause:
-        return Fault(Kind.UNFIT, cause.partition(": ")[2])
+    name, _, message = cause.partition(": ")
+    if kind := _OUR_ERRORS.get(name.removeprefix(f"{_trial.__name__}.")):
+        return Fault(kind, message)
     if _OF_MACHINE.search(cause):
         return Fault(Kind.MACHINE, cause)
     return Fault(Kind.SETUP if _OF_SETUP.match(cause) else Kind.PARAMETERS, cause)

@@ -141,9 +141,8 @@ class Runner:
             return Work(number, progress.steps_left, len(task.devices), task.devices[0].host, most)
         steps = task.grant.steps or self._typical.steps + self._typical.steps_left
         done = task.trial.last.steps if task.trial.last else 0
-        return Work(
-            number, steps - done, most_ranks=self._typical.micro_batches if may_widen else 0
-        )
+        most = self._typical.micro_batches if may_widen else 0
+        return Work(number, steps - done, most_ranks=most)
 
     def _start(self, task: Task) -> None:
         folder, trial = Path(task.grant.folder), task.trial
@@ -166,15 +165,11 @@ class Runner:
     def _end(self, task: Task, attempt: Attempt) -> None:
         outcome, record = attempt.outcome()
         self._compare_conditions(record)
-        is_resized = attempt.handle.poll() and not attempt.handle.failure
-        host, is_lost = (
-            task.devices[0].host,
-            isinstance(outcome, Fault) and outcome.kind is Kind.ENGINE,
-        )
-        self._losses[host] = self._losses[host] + 1 if is_lost and not is_resized else 0
-        kept, task.next_ranks, task.attempt = task.next_ranks if is_resized else 0, 0, None
-        if kept > 1 and not self._may_widen:
-            kept = 1
+        task.attempt, host = None, task.devices[0].host
+        has_stopped = attempt.handle.poll() and not attempt.handle.failure
+        kept, task.next_ranks = task.next_ranks if has_stopped else 0, 0
+        is_lost = not kept and isinstance(outcome, Fault) and outcome.kind is Kind.ENGINE
+        self._losses[host] = self._losses[host] + 1 if is_lost else 0
         self._free += task.devices[kept:]
         del task.devices[kept:]
         if kept:
@@ -190,9 +185,10 @@ class Runner:
         folder, number, (kind, cause) = Path(task.grant.folder), task.trial.number, fault
         if ranks > 1:
             task.wide_fault = fault
-            if kind is Kind.WIDTH:
+            if kind in (Kind.WIDTH, Kind.WRONG_VALUE):
                 self._stop_widening(cause)
-                shutil.rmtree(folder)  # Its journal may have a value that one rank would not log.
+            if kind is Kind.WRONG_VALUE:
+                shutil.rmtree(folder)
             return
         if (checkpoint := max(CheckpointDirectory(folder).steps(), default=-1)) > task.checkpoint:
             task.checkpoint, task.faults = checkpoint, collections.Counter()

@@ -13,11 +13,10 @@ from pathlib import Path
 
 import torch
 
-from samerun import _trial
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._run_folder.metric import read_metric
-from samerun._trial import Grant, Progress, TrialError
+from samerun._trial import Grant, Progress, RanksDifferError, TrialError
 from samerun.torch._comm.communicator import Communicator
 
 _REPORT_EVERY_S = 0.25
@@ -83,7 +82,7 @@ class Trial:
     def compare(self, logged_by_rank: Sequence[Mapping[str, float]]) -> None:
         name = self._grant.metric
         if len({repr(logged[name]) for logged in logged_by_rank if name in logged}) > 1:
-            _trial.require_one_rank(self._comm.size, f"the ranks log different values of {name!r}")
+            raise RanksDifferError(f"the ranks log different values of {name!r}")
 
     def before_step(self, step: Step, stop: int) -> None:
         """On rank 0, report the progress, and give up on a script that never logs the metric."""
