@@ -21,7 +21,7 @@ def uniform(state: State, purpose: str, rows: int, columns: int) -> Points:
     """Return numbers in [0, 1) that depend on the seed and the decision's number alone."""
     data = derive(f"sweep:{purpose}", state.options.seed, state.decisions, size=8 * rows * columns)
     whole = np.frombuffer(data, "<u8").reshape(rows, columns) >> np.uint64(11)
-    return whole.astype(np.float64) / 2.0**53
+    return np.asarray(whole / 2.0**53, np.float64)
 
 
 def untried(state: State, proposals: Iterable[Params] = ()) -> Params:
