@@ -12,16 +12,21 @@ def promotion(state: State, *, is_delayed: bool = False) -> Decision | None:
     """From the highest rung that has one, promote a trial in the best third of its results."""
     for rung in reversed(range(state.top)):
         results = state.ranked(rung)
-        promoted = sum(state.trials[number].rung > rung for _, number in results)
-        if is_delayed and len(results) < ETA * (promoted + 1):
-            continue
-        for trial in state.waiting(rung, among=len(results) // ETA):
+        among = len(results) // ETA
+        if is_delayed and among <= sum(state.trials[number].rung > rung for _, number in results):
+            among = 0 if state.may_start_trial else min(among, 1)
+        for trial in state.waiting(rung, among):
             return Decision(trial.number, rung + 1, trial.params)
     return None
 
 
 def delayed_promotion(state: State) -> Decision | None:
-    """The same, but a rung never promotes more than a third of its results."""
+    """The same, but a rung waits for more results before it promotes more than a third of them.
+
+    Unlike in the paper, a rung's best trial does not wait once the last trial has started. Else a
+    small sweep would spend its promotions on its first trials, and those that the model has chosen
+    could not win.
+    """
     return promotion(state, is_delayed=True)
 
 
