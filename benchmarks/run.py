@@ -6,9 +6,10 @@ import os
 import sys
 
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
-PIPELINES += "sampling", "wide", "shards"
+PIPELINES += "sampling", "wide", "shards", "auditing"
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
-SUITES += "folders", "checkpoints", "auditing", "sharding", "links", "chaos", "release"
+SUITES += "folders", "checkpoints", "sharding", "links", "chaos", "release", "tuning", "sweeping"
+PACKAGES = dict.fromkeys(PIPELINES, "pipelines.") | {"sweeping": "searching."}
 
 
 def main():
@@ -20,8 +21,7 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     missed = False
     for suite in suites:
-        module = f"pipelines.{suite}" if suite in PIPELINES else suite
-        for figure in importlib.import_module(module).figures():
+        for figure in importlib.import_module(PACKAGES.get(suite, "") + suite).figures():
             print(figure, flush=True)
             missed |= not figure.is_met
     return int(missed)

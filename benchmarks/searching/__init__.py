@@ -1,0 +1,1 @@
+"""What the suites `tuning` and `sweeping` need: learning curves, searches and a simulator."""
