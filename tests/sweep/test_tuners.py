@@ -240,16 +240,10 @@ def test_a_model_beats_random_search_beside_a_region_that_diverges(search, sign)
     assert mean_log_loss(search) < mean_log_loss("random") - math.log(2)
 
 
-def has_lost_every_leader(state, rung):
-    """Whether all that got to a rung have diverged. A runner-up is then trained from step 0."""
-    statuses = {state.status(trial) for trial in state.trials if trial.rung >= rung}
-    return not state.open and statuses == {"diverged"}
-
-
 @pytest.mark.usefixtures("no_model")
 @pytest.mark.parametrize("search", ["asha", "hypertune"])
 @pytest.mark.parametrize("count", [15, pytest.param(600, marks=pytest.mark.slow)])
-def test_a_trial_without_a_checkpoint_goes_on_only_if_all_ahead_of_it_diverge(search, count):
+def test_no_trial_is_promoted_or_wins_after_its_checkpoint_was_dropped(search, count):
     dropped_early = 0
     for seed in range(count):
         draw = random.Random(seed)
@@ -262,8 +256,7 @@ def test_a_trial_without_a_checkpoint_goes_on_only_if_all_ahead_of_it_diverge(se
             if event is None:  # as the driver does
                 dropped |= set(range(len(state.trials))) - state.needs_checkpoint(trials)
                 dropped_early += len(dropped) if state.open else 0
-            elif isinstance(event, Decision) and event.trial in dropped:
-                assert has_lost_every_leader(state, event.rung), f"seed {seed}"
-                dropped.remove(event.trial)
+            elif isinstance(event, Decision):
+                assert event.trial not in dropped, f"seed {seed}"
         assert state.best is None or state.best.number not in dropped, f"seed {seed}"
     assert dropped_early
