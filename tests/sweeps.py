@@ -32,6 +32,8 @@ if args.does == "is always killed":
     os.kill(os.getpid(), signal.SIGKILL)
 if args.does == "opens a file":
     open("data.txt").close()
+if args.does == "cannot start again" and not once("start"):
+    raise RuntimeError("the server is down")
 if args.does == "nothing":
     sys.exit()
 

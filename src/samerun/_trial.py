@@ -1,7 +1,7 @@
 """What a sweep's driver and one of its trials tell each other. None of it is a stored format.
 
 The driver passes a `Grant` in an environment variable. The trial's `Run` reports its `Progress` in
-a small file, which only serves the live table and the choice of widths. Results are in its journal.
+a small file, for the live table and the choice of widths. Results are in its journal.
 """
 
 from __future__ import annotations
@@ -12,11 +12,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from samerun._storage.network_fs import revalidate
+
 VARIABLE = "SAMERUN_TRIAL"
 PAUSE_REASON = "the sweep"
 """The reason in the journal's "stop" event when a trial pauses."""
-
-_PROGRESS_FILE = ".progress.json"
+PROGRESS_FILE = ".progress.json"
 
 _named_folder: Path | None = None
 """In a trial: the folder that the script's first `Run` has named."""
@@ -41,34 +42,27 @@ class OneRankError(RuntimeError):
     """This script's metric would depend on the number of ranks, so its trials must have one."""
 
 
-class RanksDifferError(OneRankError):
-    """The journal already holds a value that one rank would not have logged."""
-
-
 class Progress(NamedTuple):
     steps: int = 0
     """Those done since the trial's first."""
     steps_left: int = 0
     """Until the grant's end, or without one the loop's."""
-    ranks: int = 1
-    micro_batches: int = 1
+    most_ranks: int = 1
+    """Its micro-batches in a step, or 0 if it must keep its width."""
     step_s: float = 0.0
     """The mean time of this attempt's steps after its first, or 0 if it has taken none."""
 
     def write(self, folder: Path) -> None:
         with contextlib.suppress(OSError):
-            (folder / _PROGRESS_FILE).write_text(json.dumps(self))
+            (folder / PROGRESS_FILE).write_text(json.dumps(self))
 
 
 def read_progress(folder: Path) -> Progress | None:
     """Return None if there is no report yet, or if it is being written."""
+    revalidate(folder / PROGRESS_FILE)  # Another host may have written it.
     with contextlib.suppress(OSError, ValueError):
-        return Progress(*json.loads((folder / _PROGRESS_FILE).read_text()))
+        return Progress(*json.loads((folder / PROGRESS_FILE).read_text()))
     return None
-
-
-def clear_progress(folder: Path) -> None:
-    (folder / _PROGRESS_FILE).unlink(missing_ok=True)
 
 
 def grant() -> Grant | None:

@@ -61,7 +61,7 @@ def test_a_script_that_cannot_work_stops_the_sweep_at_once(
 def test_a_sweep_in_which_all_fail_stops_and_a_corrected_one_takes_its_folder(sweeps):
     script = "train.py", "--does", "raises at once"
     output = sweeps.run("s", *RANGES, *SEARCH, script=script, code=2)
-    assert "No trial works: 8 of 8 have failed. In trial 0, AssertionError: width" in output
+    assert "No trial works: all 8 have failed. In trial 0, AssertionError: width" in output
     sweeps.run("s", "--param", "lr=0.03", *GRID)
     assert [trial["value"] for trial in sweeps.show("s")["trials"]] == [sweeps.alone()[20]]
 
@@ -76,6 +76,13 @@ def test_a_missing_file_stops_the_sweep_and_leaves_no_bad_result(sweeps):
     assert [trial["state"] for trial in sweeps.show("s")["trials"]] == ["finished"] * 2
     assert "train.py has changed" in output
     assert "all 2 trials have logged the same value" in output
+
+
+def test_parameters_that_have_worked_are_not_blamed_if_the_next_start_fails(sweeps):
+    search = *RANGES, *RUNGS, "--search", "asha", "--trials", 1
+    output = sweeps.run("s", *search, script=("train.py", "--does=cannot start again"), code=2)
+    assert "not for its parameters: RuntimeError: the server is down" in output
+    assert [(t["state"], t["steps"]) for t in sweeps.show("s")["trials"]] == [("open", 10)]
 
 
 def test_a_trials_warnings_reach_the_terminal_once(sweeps):

@@ -2,12 +2,15 @@
 
 import codecs
 import json
+import math
 
 import pytest
 
 from samerun._sweep import log as decision_log
 from samerun._sweep import tuners
 from samerun._sweep.log import FILE_NAME
+from samerun._sweep.options import Options
+from samerun._sweep.state import Result, State
 
 from harness import TESTS
 
@@ -67,6 +70,17 @@ def test_results_are_told_by_virtual_end_and_then_by_order_of_issue():
             assert line["trial"] == next(trial for trial, steps in left.items() if steps == 0)
             del left[line["trial"]]
     assert (len(granted), left) == (9, {})
+
+
+def test_the_runner_up_keeps_its_checkpoint_while_the_leader_may_diverge():
+    state = State(Options(("x=0:1",), "val", False, "asha", 3, 1, 3))
+    for value in 0.3, 0.1, 0.2, math.nan:
+        while decision := tuners.ask(state):
+            state.issue(decision)
+        kept = state.needs_checkpoint(3)
+        state.tell(Result(1, value))
+    assert tuners.ask(state).trial == 2
+    assert 2 in kept
 
 
 def test_an_editors_line_ends_and_byte_order_mark_change_nothing(tmp_path):

@@ -50,6 +50,11 @@ def a_loop_for_each_epoch(script):
         script.log()
 
 
+def logs_only_at_its_end(script):
+    script.train(4)
+    script.log()
+
+
 def logs_on_its_way_out(script):
     try:
         script.train(12, log_every=3)
@@ -90,6 +95,16 @@ def test_a_trial_pauses_at_the_first_log_after_its_grant_and_keeps_the_bits(tmp_
     assert attempt(tmp_path, 12, body) == alone.run.digest()
     assert sr.history(tmp_path / "trial") == sr.history(tmp_path / "alone")
     assert not (tmp_path / "named").exists()
+
+
+def test_a_value_from_before_the_loop_pauses_no_trial_before_its_first_step(tmp_path):
+    def body(script):
+        script.log()
+        script.train(3, log_every=1)
+
+    body(Script(tmp_path / "alone"))
+    assert attempt(tmp_path, 1, body) is None
+    assert sr.history(tmp_path / "trial") == sr.history(tmp_path / "alone").slice(0, 1)
 
 
 def test_a_branch_counts_its_own_steps_and_the_loss_can_be_the_metric(tmp_path):
@@ -135,8 +150,21 @@ def test_what_a_sweep_could_not_repeat_is_refused_or_warned_of(tmp_path):
     forked.values(1, main)
 
 
+def test_a_script_that_would_repeat_its_loops_asks_to_keep_its_width(tmp_path):
+    def main(_):
+        pytest.MonkeyPatch().setattr("samerun.torch._loop.trial._REPORT_EVERY_S", 0)
+        grant(tmp_path, None)
+        (script := Script(tmp_path / "named")).train()
+        assert _trial.read_progress(tmp_path / "trial").most_ranks == 2
+        with pytest.warns(UserWarning, match="several loops"):
+            script.train()
+        assert _trial.read_progress(tmp_path / "trial").most_ranks == 0
+
+    forked.values(1, main)
+
+
 def test_a_metric_that_depends_on_the_ranks_is_refused_on_several(tmp_path):
-    def main(rank):
+    def main(_):
         grant(tmp_path, None)
         script = Script(tmp_path / "named")
         whole = sr.Loader(script.rows, global_batch_size=8)
@@ -148,8 +176,20 @@ def test_a_metric_that_depends_on_the_ranks_is_refused_on_several(tmp_path):
         }.items():
             with pytest.raises(_trial.OneRankError, match=cause):
                 call()
-        script.log = lambda: script.run.log({"val": rank})
-        with pytest.raises(_trial.OneRankError, match="different values"):
-            one_loop(script)
 
     forked.values(2, main)
+
+
+@pytest.mark.parametrize("body", [one_loop, logs_only_at_its_end])
+@pytest.mark.parametrize(
+    ("ranks_that_log", "cause"), [((0, 1), "different values of 'val'"), ((0,), "Run.log of 'val'")]
+)
+def test_a_ranks_own_value_never_reaches_the_journal(tmp_path, body, ranks_that_log, cause):
+    def main(rank):
+        grant(tmp_path, None)
+        script = Script(tmp_path / "named", checkpoint_every=1)
+        script.log = lambda: rank in ranks_that_log and script.run.log({"val": rank})
+        body(script)
+
+    assert cause in str(forked.endings(2, main)[0].error)
+    assert "val" not in sr.history(tmp_path / "trial").column_names

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import math
 import signal
 import sys
 from pathlib import Path
@@ -46,14 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trials", metavar="N", type=count, help="how many to start (default for grid: all)")
     add("--min-steps", metavar="N", type=count, help="the first rung (default: --max-steps / 27)")
     add("--max-steps", metavar="N", type=count, help="the last rung (default: the script's end)")
-    add("--seed", metavar="N", type=whole, default=Options.seed, help="(default: 0)")
-    add(
-        "--parallel",
-        metavar="N",
-        type=count,
-        default=Options.parallel,
-        help="open trials (default: 8)",
-    )
+    add("--seed", metavar="N", type=whole, default=0, help="(default: 0)")
+    add("--parallel", metavar="N", type=count, default=8, help="open trials (default: 8)")
     add("--hydra", action="store_true", help="pass lr=0.1 in place of --lr=0.1")
     add = parser.add_argument_group("options that decide only the speed").add_argument
     add("--devices", metavar="N", type=count, help="GPUs, or else cores (default: all)")
@@ -96,35 +91,50 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _options(args: argparse.Namespace) -> Options:
-    space, search, fewest, most = Space(args.param), args.search, args.min_steps, args.max_steps
-    command = jobs.checked_command(args.command, "samerun sweep FOLDER [options]")
-    metric = args.maximize if args.minimize is None else args.minimize
-    if search == "grid" and space.size is None:
-        name = next(name for name, each in space.ranges.items() if not each.values())
-        raise ValueError(
-            f"A grid cannot cover the range of {name!r}. List its values: {name}=1,2,4."
-        )
-    if not (trials := args.trials or (space.size if search == "grid" else None)):
-        raise ValueError(f"--search {search} needs --trials. Pass how many to start, such as 64.")
+    return Options(
+        param=tuple(args.param),
+        metric=args.maximize if args.minimize is None else args.minimize,
+        maximize=args.minimize is None,
+        search=args.search,
+        trials=_trials(args, Space(args.param)),
+        min_steps=_min_steps(args.search, args.min_steps, args.max_steps),
+        max_steps=args.max_steps,
+        seed=args.seed,
+        parallel=args.parallel,
+        hydra=args.hydra,
+        command=jobs.checked_command(args.command, "samerun sweep FOLDER [options]"),
+    )
+
+
+def _trials(args: argparse.Namespace, space: Space) -> int:
+    trials: int | None = args.trials
+    if args.search == "grid":
+        for name, each in space.ranges.items():
+            if not each.values():
+                raise ValueError(
+                    f"A grid cannot cover the range of {name!r}. List its values, as in 1,2,4."
+                )
+        trials = trials or space.size
+    if not trials:
+        raise ValueError(f"--search {args.search} needs --trials. Pass how many, such as 64.")
     if space.size and trials > space.size:
         notify(f"the ranges hold only {space.size} settings, and each is tried once.")
+    return trials
+
+
+def _min_steps(search: str, fewest: int | None, most: int | None) -> int | None:
     if fewest and most and fewest > most:
         raise ValueError(f"--min-steps {fewest} is more than --max-steps {most}. Swap them.")
     if not SEARCHES[search].promote:
         if fewest:
             notify(f"--search {search} trains every trial to the end, so it ignores --min-steps.")
-        fewest = None
-    elif most is None:
+        return None
+    if most is None:
         raise ValueError(
             f"--search {search} needs --max-steps. Pass the steps of a whole run, or pass "
             "--search random to train every trial to the script's end."
         )
-    else:
-        fewest = fewest or -(-most // ETA**3)
-    return Options(
-        *(tuple(args.param), metric, args.minimize is None, search, trials, fewest, most),
-        *(args.seed, args.parallel, args.hydra, command),
-    )
+    return fewest or math.ceil(most / ETA**3)
 
 
 def _print_end_of(log: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from samerun._compat import exists
 from samerun._journal import FILE_NAME, Batch, Event, read_batches
 from samerun._run_folder.history import Curve, curves_of
+from samerun._storage.network_fs import revalidate
 
 
 @dataclasses.dataclass
@@ -17,6 +18,12 @@ class MetricRecord:
     curves: dict[str, Curve]
     metric: Curve
     """Its steps count those done since the trial's first, which is not step 0 in a branch."""
+
+    @property
+    def stop_reason(self) -> str:
+        """The reason of the "stop" event after which no loop has begun, or ""."""
+        events = [event for event in self.events if event.name != "checkpoint"]
+        return events[-1].fields.get("reason", "") if events and events[-1].name == "stop" else ""
 
     def first_after(self, steps: int) -> tuple[int, float] | None:
         """Return the first value that was logged once `steps` steps were done, and when."""
@@ -28,6 +35,7 @@ class MetricRecord:
 
 def read_metric(folder: Path, name: str) -> MetricRecord:
     """Read a run's journal. A folder that has none gives an empty record."""
+    revalidate(folder / FILE_NAME)  # Another host may have written it.
     events: list[Event] = []
 
     def batches() -> Iterator[Batch]:

@@ -65,20 +65,14 @@ class Driver:
     ) -> None:
         self._log, self._state, self._options = log, log.state, options
         self._on_result, self._on_tick = on_result, on_tick
-        self._pruned = set[int]()
+        self._may_have_checkpoints = set(range(len(log.state.trials)))
         self._has_warned = False  # of a changed script
 
     def run(self, engine: SharedEngine[Any], device_count: int | None) -> None:
         """Finish the sweep. After SystemExit, as for a signal, the trials first save."""
         self._decide()
         if self._state.open:
-            devices, options = engine.devices(device_count), self._options
-            if min(len(devices), options.trials) > options.parallel:
-                notify(
-                    f"at most {options.parallel} trials are open at a time (--parallel), so the "
-                    f"rest of the {len(devices)} devices can only widen those."
-                )
-            runner = Runner(self._log, options, engine, devices)
+            runner = Runner(self._log, self._options, engine, engine.devices(device_count))
             try:
                 self._run_segments(runner)
             except SystemExit:
@@ -106,39 +100,43 @@ class Driver:
         """Fill the virtual workers, and delete the checkpoints that no trial can need."""
         log, state, trials = self._log, self._state, self._options.trials
         self._check_script()
-        while True:
-            if not log.is_finished and (decision := tuners.ask(state)):
-                if decision.trial == len(state.trials):  # A log that was cut short leaves folders.
-                    shutil.rmtree(trial_folder(log.folder, decision.trial), ignore_errors=True)
-                log.issue(decision)
-            elif not log.is_finished and not state.open:
-                log.finish()
-            elif log.is_finished and state.budgets[-1] < trials:
-                log.extend(trials)
-            else:
-                break
+        if not log.is_finished:
+            self._issue_segments()
+        if log.is_finished and state.budgets[-1] < trials:
+            log.extend(trials)
+            self._issue_segments()
         needed = state.needs_checkpoint(trials)
-        for number in set(range(len(state.trials))) - needed - self._pruned:
+        for number in self._may_have_checkpoints - needed:
             CheckpointDirectory(trial_folder(log.folder, number)).delete_numbered()
-        self._pruned = set(range(len(state.trials))) - needed
+        self._may_have_checkpoints = needed
+
+    def _issue_segments(self) -> None:
+        log, state = self._log, self._state
+        while decision := tuners.ask(state):
+            if decision.trial == len(state.trials):  # A log that was cut short leaves folders.
+                shutil.rmtree(trial_folder(log.folder, decision.trial), ignore_errors=True)
+            log.issue(decision)
+        if not state.open:
+            log.finish()
 
     def _check_that_some_trial_works(self) -> None:
         """Give up if all trials fail, once no parameter's value can be to blame."""
         state = self._state
-        told = [trial for trial in state.trials if trial.last]
         if _has_value(state):
             return
+        told = [trial for trial in state.trials if trial.last]
         has_varied = all(
             len({trial.params[name] for trial in told}) > 1 or len(each.values()) == 1
             for name, each in state.options.space.ranges.items()
         )
         is_over = not state.open and not state.may_start_trial
         if is_over or (len(told) >= _FAILURES_TO_GIVE_UP and has_varied):
-            cause = told[0].last and told[0].last.error
+            first = told[0]
+            assert first.last is not None
             raise SweepError(
-                f"No trial works: {len(told)} of {len(told)} have failed. In trial 0, {cause}. "
-                "Mend the script or narrow the ranges, and run the command again.",
-                trial_log(self._log.folder, 0),
+                f"No trial works: all {len(told)} have failed. In trial {first.number}, "
+                f"{first.last.error}. Mend the script or narrow the ranges, and start again.",
+                trial_log(self._log.folder, first.number),
                 is_unfit=True,
             )
 
@@ -163,13 +161,12 @@ class Driver:
 
 def _resumed(folder: Path, options: Options, origin: Origin) -> DecisionLog | None:
     if not (folder / FILE_NAME).exists():
-        if found := [
-            name for name in (*_OWN_FOLDERS, _journal.FILE_NAME) if (folder / name).exists()
-        ]:
-            raise ValueError(
-                f"{folder} holds {found[0]!r} but no {FILE_NAME}, so it is not a sweep's folder. "
-                "Pass a new one."
-            )
+        for name in (*_OWN_FOLDERS, _journal.FILE_NAME):
+            if (folder / name).exists():
+                raise ValueError(
+                    f"{folder} holds {name!r} but no {FILE_NAME}, so it is not a sweep's folder. "
+                    "Pass a new one."
+                )
         return None
     log = read(folder)
     if log.abandoned:

@@ -1,4 +1,4 @@
-"""The decision log, `sweep.jsonl`: a stored format (docs/reference/sweeps.md).
+"""The decision log, `sweep.jsonl`: a stored format (docs/reference/training/sweeps.md).
 
 It holds each decision, written before it is acted on, and each result, in the order in which the
 tuner was told. Reading it rebuilds the state without asking the tuner again. A line costs one

@@ -1,4 +1,4 @@
-"""What an attempt of a trial has come to: a result, a fault to retry, or the end of the sweep.
+"""What an attempt of a trial has come to: a result, or a fault of some kind.
 
 Only what the parameters decide may become a result. A fault of the machine, or of the user's
 files, would make the sweep depend on when and where it ran.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import re
+import signal
 from typing import NamedTuple
 
 from samerun import _trial
@@ -22,12 +23,13 @@ _TRACEBACK = "Traceback (most recent call last):"
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([A-Za-z_][\w.]*(?::.*)?)$", re.MULTILINE)
 _OF_MACHINE = re.compile(
     r"out of memory|MemoryError|can't allocate memory|Cannot allocate memory|_ALLOC_FAILED"
-    r"|in use by another live run|has taken over|Dist\w*Error|uncorrectable"
+    r"|in use by another live run|has taken over|Dist\w*Error|uncorrectable|busy or unavailable"
 )
 _OF_SETUP = re.compile(
-    r"(?:\w+\.)*(?:OS|File\w+|BrokenPipe|Permission|\w+Directory|Connection\w*|Timeout|Import"
-    r"|ModuleNotFound|MissingExtra|Syntax|Indentation|Resume)Error\b"
+    r"(?:\w+\.)*(?:OS|File\w+|BrokenPipe|Permission|\w+Directory|Connection\w*|Timeout|URL|HTTP"
+    r"|Import|ModuleNotFound|MissingExtra|Syntax|Indentation|Resume)Error\b"
 )
+_ASKED_TO_END = -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT, 128 + signal.SIGINT
 
 
 class Kind(enum.Enum):
@@ -40,7 +42,6 @@ class Kind(enum.Enum):
     SETUP = "a file or a module is missing, or the like"
     UNFIT = "the script cannot be a trial"
     WIDTH = "its metric would depend on the number of ranks"
-    WRONG_VALUE = "it does, and the journal has such a value"
 
 
 class Fault(NamedTuple):
@@ -48,60 +49,53 @@ class Fault(NamedTuple):
     cause: str
 
 
-_STOPPED = Fault(Kind.ENGINE, "it was stopped from outside")
-_OUR_ERRORS = {
-    _trial.TrialError.__name__: Kind.UNFIT,
-    _trial.OneRankError.__name__: Kind.WIDTH,
-    _trial.RanksDifferError.__name__: Kind.WRONG_VALUE,
-}
+STOPPED = Fault(Kind.ENGINE, "it was stopped from outside")
+_OUR_ERRORS = {_trial.TrialError.__name__: Kind.UNFIT, _trial.OneRankError.__name__: Kind.WIDTH}
 
 
 def paused_result(record: MetricRecord, granted: int | None) -> Result | None:
     """Return the result of a trial that has paused after `granted` steps or more."""
     found = record.first_after(granted) if granted else None
-    return Result(*found) if found and _stop_reason(record) == _trial.PAUSE_REASON else None
+    return Result(*found) if found and record.stop_reason == _trial.PAUSE_REASON else None
 
 
-def outcome_of(
-    record: MetricRecord, granted: int | None, metric: str, *, earlier_events: int
-) -> Result | Fault:
-    """Judge an attempt that has exited 0. The journal had `earlier_events` before it."""
-    reason, steps = _stop_reason(record), record.metric.steps
-    # A script's own handler may answer SIGTERM with 0.
-    if reason == _trial.PAUSE_REASON or (reason == "SIGTERM" and record.events[earlier_events:]):
-        return paused_result(record, granted) or _STOPPED
-    if len(steps):
-        found = record.first_after(min(granted or steps[-1], steps[-1]))
-        assert found is not None
-        return Result(*found, has_ended=found[0] == int(steps[-1]))
-    if not record.events:
+def final_result(record: MetricRecord, granted: int | None, metric: str) -> Result | Fault:
+    """Judge a script that has run to its end."""
+    if record.stop_reason == _trial.PAUSE_REASON:
         return Fault(
-            Kind.REFUSAL, "it never made a samerun.torch.Run, or never looped over steps()"
+            Kind.SETUP,
+            "it has ended in place of going on from its pause. A resumed script must come back to "
+            "its loop over steps()",
         )
+    if len(record.metric.steps):
+        last = int(record.metric.steps[-1])
+        found = record.first_after(min(granted or last, last))
+        assert found is not None
+        return Result(*found, has_ended=found[0] == last)
+    if not record.events:
+        cause = "it never made a samerun.torch.Run, or never looped over steps()"
+        return Fault(Kind.REFUSAL, cause)
     logged = [name for name in record.curves if name not in OWN_NAMES]
     cause = f"it never logged {metric!r}, but {show(logged) if logged else 'nothing'}"
-    loss, until = record.curves.get("loss"), record.events[0].fields.get("until") or 0
-    if loss and (not math.isfinite(loss.values[-1]) or (not logged and loss.steps[-1] + 1 < until)):
-        return Fault(Kind.PARAMETERS, f"it ended early, and {cause}")
+    if loss := record.curves.get("loss"):
+        is_cut_short = loss.steps[-1] + 1 < (record.events[0].fields.get("until") or 0)
+        if not math.isfinite(loss.values[-1]) or (is_cut_short and not logged):
+            return Fault(Kind.PARAMETERS, f"it ended early, and {cause}")
     return Fault(Kind.REFUSAL, f"{cause}. Pass that name to run.log()")
 
 
-def fault_of(failure: AttemptOutcome | None, output: str, *, has_run: bool) -> Fault:
-    """Judge an attempt that has not exited 0. `output` is what it printed."""
-    if failure is None:
-        return _STOPPED
+def fault_of(failure: AttemptOutcome, output: str, *, has_run: bool) -> Fault:
+    """Judge a failed attempt by what it printed, and by whether it got as far as its `Run`."""
+    if failure.code in _ASKED_TO_END:
+        return STOPPED
     if failure.code is None or failure.code < 0:
         cause = failure.failure.replace(" failed first", " failed")
         return Fault(Kind.ENGINE if failure.code is None else Kind.MACHINE, cause)
     # Hydra and others catch an exception, print it, and exit with 1.
-    _, is_traceback, frames = (failure.error or output).rpartition(_TRACEBACK)
-    if is_traceback and (found := _EXCEPTION.search(frames)):
-        cause = found[1]
-    elif "Error: " in failure.error:  # as after a SyntaxError, which has no frames
-        cause = failure.error.strip().splitlines()[-1]
-    else:
-        last_words = "".join(re.findall(r"(?m)^(?!samerun launch: ).*\S", output)[-1:])
-        cause = f"it exited with code {failure.code}: {last_words}".removesuffix(": ")
+    cause = _exception_in(failure.error or output)
+    if not cause:
+        last_words = re.findall(r"(?m)^(?!samerun launch: ).*\S", output)[-1:]
+        cause = ": ".join([f"it exited with code {failure.code}", *last_words])
         return Fault(Kind.PARAMETERS if has_run else Kind.REFUSAL, cause)
     name, _, message = cause.partition(": ")
     if kind := _OUR_ERRORS.get(name.removeprefix(f"{_trial.__name__}.")):
@@ -111,6 +105,9 @@ def fault_of(failure: AttemptOutcome | None, output: str, *, has_run: bool) -> F
     return Fault(Kind.SETUP if _OF_SETUP.match(cause) else Kind.PARAMETERS, cause)
 
 
-def _stop_reason(record: MetricRecord) -> str:
-    last = [event for event in record.events if event.name != "checkpoint"][-1:]
-    return "".join(event.fields.get("reason", "") for event in last if event.name == "stop")
+def _exception_in(text: str) -> str:
+    """Return the first line of the last exception that Python has printed, or ""."""
+    _, has_heading, frames = text.rpartition(_TRACEBACK)
+    is_traceback = has_heading or text.startswith('  File "')  # A SyntaxError has no heading.
+    found = _EXCEPTION.search(frames) if is_traceback else None
+    return found[1] if found else ""

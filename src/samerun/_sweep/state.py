@@ -135,10 +135,10 @@ class State:
 
     @property
     def best(self) -> Trial | None:
-        leaders = (trial for trial in self.ranking()[:1] if trial.last)
-        return next(
-            (each for each in leaders if each.last and math.isfinite(each.last.value)), None
-        )
+        for trial in self.ranking()[:1]:
+            if trial.last and math.isfinite(trial.last.value):
+                return trial
+        return None
 
     def status(self, trial: Trial) -> str:
         if trial.is_open or trial.last is None:
@@ -153,11 +153,13 @@ class State:
         needed |= {self.best.number} if self.best else set()
         if not self.open and budget == self.budgets[-1]:
             return needed
+        # Until the last rung has a value, all that are ahead of a trial may yet diverge.
+        has_finisher = bool(self.waiting(self.top, among=1))
         to_come = budget - len(self.trials)  # at most, at the rung in hand
         for rung in range(self.top):
             to_come += sum(segment.rung == rung for segment in self.open)
-            # A trial's place at a rung can only get worse. The first may be promoted at the end.
-            hopeful = self.waiting(rung, among=(len(self._ranked[rung]) + to_come) // ETA or 1)
+            places = (len(self._ranked[rung]) + to_come) // ETA  # A trial's can only get worse.
+            hopeful = self.waiting(rung, among=places if has_finisher else None)
             needed |= {trial.number for trial in hopeful}
             to_come += len(hopeful)
         return needed

@@ -252,10 +252,10 @@ class Run:
         """Record numbers at this step, for `samerun.history`. Outside a loop, at the last one done.
 
         Rank 0's values count, and other ranks need not call this. A name keeps its last value in a
-        step. Calls that a resumed script repeats from before its checkpoint are skipped.
+        step. Calls that a resumed script repeats from before its checkpoint are skipped. A sweep
+        widens its trials only if every rank logs its metric.
         """
-        if not (self._trial and self._trial.is_exiting):
-            self._recorder.log(values)
+        self._recorder.log(values)
 
     def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
         """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.

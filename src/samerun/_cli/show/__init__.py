@@ -67,9 +67,7 @@ def _sweep_folder(args: argparse.Namespace) -> Path | None:
     """Return the folder of the sweep that the arguments name, if they name one."""
     sweep = None
     for text in args.paths:
-        with contextlib.suppress(
-            ValueError, OSError
-        ):  # Reading it as a run will say what is wrong.
+        with contextlib.suppress(ValueError, OSError):  # Reading it as a run will tell.
             path = local_path(text, "RUN")
             log = path / _SWEEP_FILE if path.is_dir() else path
             sweep = log.parent if log.name == _SWEEP_FILE and log.is_file() else sweep

@@ -137,7 +137,11 @@ class Recorder:
             self._write_waiting()
 
     def log(self, logged: object) -> None:
-        values = self.agreement.checked(logged)
+        values, trial = self.agreement.checked(logged), self._watches.trial
+        if trial:
+            if trial.is_exiting:
+                return
+            trial.compare(values)
         if self._comm.rank > 0 or not values:
             return
         if self._current is not None:
@@ -149,7 +153,9 @@ class Recorder:
                 self._folder.release()
             self._log_outside_step(LogLine(self._position, values))
         elif not self._repeats_earlier_code(values):
-            self._log_outside_step(LogLine(max(self._position - 1, 0), values))
+            self._log_outside_step(line := LogLine(max(self._position - 1, 0), values))
+            if trial:
+                trial.note(line.step, values)
         elif not self._has_told_of_skip:
             self._has_told_of_skip = True
             notify(
@@ -236,8 +242,6 @@ class Recorder:
             if self._events is not None:
                 self._events.add(line.step, line.values)
                 self._events.close()
-        if trial := self._watches.trial:
-            trial.note(line.step, line.values)
 
 
 @functools.cache

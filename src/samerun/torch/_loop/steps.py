@@ -234,8 +234,6 @@ class StepLoop:
         _heartbeat.enter("training", if_in="starting")
         has_sigterm, is_due, digests, requests, logged = zip(*by_rank, strict=True)
         steering.receive(requests)
-        if trial:
-            trial.compare(logged)
         if any(has_sigterm) and not steering.ranks_that_left:  # Those could not raise SystemExit.
             self._save_before_exit("SIGTERM")
             sigterm.exit()

@@ -6,9 +6,10 @@ a script whose last step is the last of its grant runs to its end.
 
 from __future__ import annotations
 
+import math
 import time
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -16,8 +17,9 @@ import torch
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._run_folder.metric import read_metric
-from samerun._trial import Grant, Progress, RanksDifferError, TrialError
+from samerun._trial import Grant, OneRankError, Progress, TrialError
 from samerun.torch._comm.communicator import Communicator
+from samerun.torch._loop.steering import OTHERS_CALL_WITHIN_S
 
 _REPORT_EVERY_S = 0.25
 
@@ -45,6 +47,7 @@ class Trial:
         """Whether the loop has raised SystemExit. An unbroken run would not log what follows."""
         self._first_step = position = loader.cursor.committed
         self._has_logged = self._has_looped = False
+        self._may_restart = True  # for another width
         self._steps_timed, self._timed_from, self._report_at = -1, 0.0, 0.0
         self._is_at_loops_end = comm.on_first("Run()", lambda: self._resume(position))
 
@@ -54,7 +57,7 @@ class Trial:
         self._first_step = record.events[0].at_step if record.events else position
         for steps in record.metric.steps[record.metric.steps <= position - self._first_step][-1:]:
             self.note(self._first_step + int(steps) - 1, [self._grant.metric])
-        Progress(position - self._first_step, ranks=self._comm.size).write(Path(self._grant.folder))
+        Progress(position - self._first_step).write(Path(self._grant.folder))
         loops = [event for event in record.events if event.name in ("start", "continue")]
         return bool(loops) and loops[-1].fields.get("until") == position
 
@@ -64,6 +67,7 @@ class Trial:
         if until is None and is_first and self._is_at_loops_end:
             return self._loader.cursor.committed
         if until is None and not is_first:
+            self._may_restart = False
             warnings.warn(
                 "The script has several loops over steps() without until=. A trial that goes on "
                 "after a pause runs them all again, so it can take more steps than the script does "
@@ -79,10 +83,20 @@ class Trial:
             self._has_logged = True
             self.is_due |= granted is not None and step + 1 - self._first_step >= granted
 
-    def compare(self, logged_by_rank: Sequence[Mapping[str, float]]) -> None:
+    def compare(self, values: Mapping[str, float]) -> None:
+        """Refuse a metric that the ranks do not all log alike. Call this before recording it.
+
+        It may then be that of one rank's share of the rows, which one rank alone would not log.
+        """
         name = self._grant.metric
-        if len({repr(logged[name]) for logged in logged_by_rank if name in logged}) > 1:
-            raise RanksDifferError(f"the ranks log different values of {name!r}")
+        if name not in values or self._comm.size == 1:
+            return
+        # Only rank 0 gives up, because it often has long work of its own to do first.
+        limit_s = OTHERS_CALL_WITHIN_S if self._comm.rank == 0 else math.inf
+        with self._comm.limited_wait(limit_s, f"Log {name!r} on every rank."):
+            by_rank = self._comm.all_gather(f"Run.log of {name!r}", repr(values[name]))
+        if len(set(by_rank)) > 1:
+            raise OneRankError(f"the ranks log different values of {name!r}")
 
     def before_step(self, step: Step, stop: int) -> None:
         """On rank 0, report the progress, and give up on a script that never logs the metric."""
@@ -100,4 +114,6 @@ class Trial:
             left = stop - step.number if grant.steps is None else max(grant.steps - done, 1)
             count = self._loader.schedule.micro_batch_count(step.size, step.number)
             step_s = (now - self._timed_from) / max(self._steps_timed - 1, 1)
-            Progress(done, left, self._comm.size, count, step_s).write(Path(grant.folder))
+            Progress(done, left, count if self._may_restart else 0, step_s).write(
+                Path(grant.folder)
+            )
