@@ -65,7 +65,7 @@ for step in run.steps(until=args.steps):
     optimizer.step()
     optimizer.zero_grad()
     schedule.step()
-    while step.number == 15 and os.path.exists("hold"):
+    while step.number == 15 and os.path.exists("hold") and args.does != "ends early":
         pathlib.Path(f"held-{os.getpid()}").touch()
         time.sleep(0.05)
     if step.number == 15:
@@ -76,6 +76,7 @@ for step in run.steps(until=args.steps):
         if args.does == "gets SIGTERM once" and once("fault"):
             os.kill(os.getpid(), signal.SIGTERM)
         if args.does == "ends early":
+            run.save()
             break
     if (step.number + 1) % 10 == 0:
         if args.does == "validates by hand":

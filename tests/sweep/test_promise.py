@@ -60,6 +60,19 @@ def test_a_sweep_repeats_through_kills_on_other_devices_and_takes_more_trials(tm
     assert sweeps.with_checkpoints("calm") == sorted({best["number"], more["best"]["number"]})
 
 
+def test_a_trial_that_has_ended_and_waits_for_its_turn_is_not_started_again(tmp_path):
+    sweeps = Sweeps(tmp_path)
+    search = "--param", "does=train,ends early", "--minimize", "val", "--search", "grid"
+    sweeps.hold()
+    with sweeps.start("s", *search, "--devices", 2) as driver:
+        wait_until((tmp_path / "s/trials/0001/.ended").exists, "the second trial's end")
+        driver.process.kill()
+    sweeps.wait_for_no_trials()
+    sweeps.let_go()
+    sweeps.run("s", *search)
+    assert [trial["steps"] for trial in sweeps.show("s")["trials"]] == [90, 10]
+
+
 def test_a_trial_whose_checkpoint_was_removed_is_promoted_with_the_same_bits(tmp_path):
     sweeps = Sweeps(tmp_path)
     search = "--param", "lr=0.02,0.03,0.0001,0.0002,0.0003,0.0004", "--minimize", "val", "--seed", 3

@@ -24,6 +24,17 @@ from samerun._trial import Grant, Progress
 _WARNING = re.compile(r"\S.*?:\d+: (?:User|Runtime)Warning: (.*)")
 _LAST_LINES = 500
 _FIRST_NOTICE_S = 120
+_ENDED_FILE = ".ended"  # A script that has left its loop by `break` could go on if started again.
+
+
+def earlier_result(grant: Grant) -> Result | None:
+    """Return the result that a trial's folder holds already, as after a kill of the driver."""
+    folder = Path(grant.folder)
+    record = read_metric(folder, grant.metric)
+    if (folder / _ENDED_FILE).exists():
+        outcome = final_result(record, grant.steps, grant.metric)
+        return outcome if isinstance(outcome, Result) else None
+    return paused_result(record, grant.steps)
 
 
 class Attempt:
@@ -104,4 +115,7 @@ class Attempt:
             return fault_of(failure, "".join(self._lines), has_run=self._has_run)
         if code or (record.stop_reason == "SIGTERM" and len(record.events) > self._earlier_events):
             return STOPPED
-        return final_result(record, grant.steps, grant.metric)
+        outcome = final_result(record, grant.steps, grant.metric)
+        if isinstance(outcome, Result):
+            (self._folder / _ENDED_FILE).touch()
+        return outcome

@@ -22,10 +22,10 @@ from samerun._launch.job import POLL_S, Device
 from samerun._notices import notify
 from samerun._run_folder.checkpoints import CheckpointDirectory
 from samerun._run_folder.metric import MetricRecord, read_metric
-from samerun._sweep.attempt import Attempt
+from samerun._sweep.attempt import Attempt, earlier_result
 from samerun._sweep.log import DecisionLog, trial_folder, trial_log
 from samerun._sweep.options import Options
-from samerun._sweep.results import Fault, Kind, paused_result
+from samerun._sweep.results import Fault, Kind
 from samerun._sweep.state import Result, Segment, Trial
 from samerun._sweep.widths import Speeds, Work, place
 from samerun._trial import Grant, Progress
@@ -141,11 +141,11 @@ class Runner:
         task = self.tasks[segment] = Task(trial, grant)
         if trial.last and trial.last.has_ended:
             task.result = trial.last
-        elif task.newest_checkpoint():
-            task.result = paused_result(read_metric(folder, options.metric), grant.steps)
-        elif trial.last:
+        elif trial.last and not task.newest_checkpoint():
             # It was out of the running until the sweep got more trials. Its steps repeat exactly.
             shutil.rmtree(folder, ignore_errors=True)
+        else:
+            task.result = earlier_result(grant)
         return task
 
     def _work(self, task: Task) -> Work:
