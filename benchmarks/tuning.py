@@ -26,17 +26,20 @@ SEEDS = 10
 BUDGETS = np.arange(1, 4 * FULL_TRIALS + 1) / 4  # in full trials
 
 
-def leaders_ranks(search, table, seed):
+def leaders_ranks(search, table, seed, hides_rows):
     """Return the rank of the search's leader at each of the budgets."""
-    history = by_optuna(table, seed) if search == "optuna" else by_samerun(table, search, seed)
+    if search == "optuna":
+        history = by_optuna(table, seed)
+    else:
+        history = by_samerun(table, search, seed, hides_rows)
     spent, rows = zip(*history, strict=True)
     ranks = np.array([len(table.points), *map(table.rank, rows)])  # the worst, before any result
     return ranks[np.searchsorted(spent, BUDGETS * table.steps, "right")]
 
 
-def compare(tables, seeds):
+def compare(tables, seeds, hides_rows=False):
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    runs = list(itertools.product(SEARCHES, tables, seeds))
+    runs = list(itertools.product(SEARCHES, tables, seeds, [hides_rows]))
     with ProcessPoolExecutor(core_count(), multiprocessing.get_context("spawn")) as pool:
         ranks = list(pool.map(leaders_ranks, *zip(*runs, strict=True)))
     logs = np.log(ranks).reshape(len(SEARCHES), len(tables), len(seeds), len(BUDGETS))
@@ -91,12 +94,13 @@ def main():
     add("--curve", metavar="NAME", default="valid", help="use the columns NAME_0, NAME_1, ...")
     add("--maximize", action="store_true", help="more is better in those columns")
     add("--first-seed", metavar="N", type=int, default=0, help=f"of the {SEEDS} (default: 0)")
+    add("--hide-rows", action="store_true", help="have Hyper-Tune propose points, as Optuna does")
     args = parser.parse_args()
     try:
         tables = read_tables(args.curves, args.curve, maximize=args.maximize)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    found = compare(tables, range(args.first_seed, args.first_seed + SEEDS))
+    found = compare(tables, range(args.first_seed, args.first_seed + SEEDS), args.hide_rows)
     print(json.dumps(found, indent=2) if args.json else "\n".join(map(str, figures_of(found))))
 
 

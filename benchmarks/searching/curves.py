@@ -60,6 +60,25 @@ class Rows(Space):
     def points(self, settings):
         return self._points[[int(setting["row"]) for setting in settings]]
 
+    def row_for(self, setting):
+        return int(setting["row"])
+
+
+class Ranges(Rows):
+    """Hides the rows. A search scores any points, as in a real sweep, and its choice is moved."""
+
+    size = None
+
+    def params(self, point):
+        return {"point": tuple(point)}
+
+    def points(self, settings):
+        points = [each.get("point") or self._points[self.row_for(each)] for each in settings]
+        return np.reshape(points, (len(settings), len(self.ranges)))
+
+    def row_for(self, setting):
+        return int(setting["row"]) if "row" in setting else self.nearest(setting["point"])
+
 
 def read_tables(folder, curve="valid", *, maximize=False):
     """Return the folder's tables that have this curve, or raise ValueError."""

@@ -13,21 +13,21 @@ import optuna
 from samerun._sweep import tuners
 from samerun._sweep.options import ETA, Options
 from samerun._sweep.state import Result, State
-from searching.curves import Rows
+from searching.curves import Ranges, Rows
 
 FULL_TRIALS = 40
 
 
-def options_for(table, search, seed):
+def options_for(table, search, seed, hides_rows=False):
     """Return the defaults of `samerun sweep`, with a trial for each row."""
     fewest = math.ceil(table.steps / ETA**3) if tuners.SEARCHES[search].promote else None
     options = Options((), "loss", False, search, len(table.points), fewest, table.steps, seed)
-    vars(options)["space"] = Rows(table)  # in place of the cached property
+    vars(options)["space"] = (Ranges if hides_rows else Rows)(table)  # for the cached property
     return options
 
 
-def by_samerun(table, search, seed):
-    options = options_for(table, search, seed)
+def by_samerun(table, search, seed, hides_rows):
+    options = options_for(table, search, seed, hides_rows)
     state, steps_left, spent = State(options), FULL_TRIALS * table.steps, 0
 
     def length(number, rung):
@@ -38,8 +38,9 @@ def by_samerun(table, search, seed):
         while steps_left > 0 and (decision := tuners.ask(state)):
             steps_left -= length(decision.trial, decision.rung)
             if steps_left >= 0:
-                state.issue(decision)
-                options.space.is_tried[int(decision.params["row"])] = True
+                row = options.space.row_for(decision.params)
+                state.issue(decision._replace(params=options.space.setting(row)))
+                options.space.is_tried[row] = True
         if not state.open:
             return
         _, _, number, rung = state.open[0]

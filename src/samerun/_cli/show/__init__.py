@@ -29,12 +29,7 @@ _SWEEP_FILE = "sweep.jsonl"  # Not imported, so that showing a run loads nothing
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "paths",
-        metavar="RUN",
-        nargs="+",
-        help="a run's folder, or its journal; or one sweep's folder",
-    )
+    add("paths", metavar="RUN", nargs="+", help="a run's folder or journal, or one sweep's folder")
     add("--json", action="store_true", help="print the report as JSON, no plot")
     add("--html", metavar="FILE", help="also write a page with the curves of all the runs")
     add("--table", metavar="FILE", help="also write a sweep's trials to a .csv or .parquet file")

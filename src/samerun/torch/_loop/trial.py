@@ -114,6 +114,5 @@ class Trial:
             left = stop - step.number if grant.steps is None else max(grant.steps - done, 1)
             count = self._loader.schedule.micro_batch_count(step.size, step.number)
             step_s = (now - self._timed_from) / max(self._steps_timed - 1, 1)
-            Progress(done, left, count if self._may_restart else 0, step_s).write(
-                Path(grant.folder)
-            )
+            most_ranks = count if self._may_restart else 0
+            Progress(done, left, most_ranks, step_s).write(Path(grant.folder))
