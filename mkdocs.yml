@@ -46,6 +46,7 @@ plugins:
             docstring_options: { warn_missing_types: false }
             filters: ["!^_", "^__(iter|len|getitem)__$"]
             heading_level: 3
+            inherited_members: true
             line_length: 88
             members_order: source
             merge_init_into_class: true

@@ -6,6 +6,7 @@ import pytest
 
 import samerun
 import samerun.torch
+from samerun.torch._training import Training
 
 from harness import TESTS, run_python
 
@@ -33,7 +34,10 @@ def public_lines(*modules):
             # Steps and errors are made by samerun, so how they are made is not public.
             made_by_users = value.__name__ in ("Dataset", "Loader", "Mix", "Run", "Stream", "World")
             yield call(name, value) if made_by_users else name
-            for member in sorted({*vars(value), *getattr(value, "__annotations__", ())}):
+            inherited = vars(Training) if issubclass(value, Training) else ()
+            for member in sorted(
+                {*vars(value), *inherited, *getattr(value, "__annotations__", ())}
+            ):
                 found = getattr(value, member, None)
                 if not member.startswith("_"):
                     yield call(f"{name}.{member}", found) if callable(found) else f"{name}.{member}"

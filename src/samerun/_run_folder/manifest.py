@@ -60,6 +60,8 @@ class RunFacts(SteeringFacts):
     flags_between_loops: NotRequired[dict[str, bool]]
     not_finite: NotRequired[str | None]
     """The name of a tensor that holds NaN or infinity, if any does."""
+    replicas: NotRequired[dict[str, object]]
+    """The options of `Replicas`, whose steps are rounds."""
 
 
 class Manifest(RunFacts):
@@ -127,8 +129,11 @@ def record_of(path: Path) -> FileRecord:
 def _version_of(facts: Mapping[str, object]) -> int:
     """Return the version that these facts need.
 
-    A reader of version 1 would train past a stop, and one of version 2 would add in order.
+    A reader of version 1 would train past a stop, one of version 2 would add in order, and one of
+    version 3 would take replicas for a `Run`.
     """
+    if "replicas" in facts:
+        return 4
     conditions = facts.get("conditions")
     if isinstance(conditions, Mapping) and "summation" in conditions:
         return 3

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _TRIAL_STEPS, _TRIAL_ROWS = 8, 128
 
 
-def check_objects(model: object, optimizer: object, loader: Loader, extras: object) -> None:
+def check_objects(model: object, optimizer: object, extras: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model={show(model)} is not a torch.nn.Module. Pass the model itself.")
     if not isinstance(optimizer, Optimizer):
@@ -54,6 +54,9 @@ def check_objects(model: object, optimizer: object, loader: Loader, extras: obje
                 f"extras[{name!r}] is {show(extra)}, which cannot be checkpointed. Pass an object "
                 "with state_dict() and load_state_dict()."
             )
+
+
+def check_runs_loader(loader: Loader) -> None:
     check_loader(loader, for_run=True)
     loader_core = core_of(loader)
     if loader_core.schedule.micro_batch_size is None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,43 +10,26 @@ from typing import Any, Literal
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from samerun import _pooled, _trial
-from samerun._errors import check_callable, check_choice, check_int, show
-from samerun._loader.core import LoaderCore
-from samerun._loader.loader import Loader, check_loader, core_of
-from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun import _trial
+from samerun._errors import check_choice, show
+from samerun._loader.loader import Loader, core_of
+from samerun._loader.resuming import OnChange
 from samerun._loader.step import Step, details_of
-from samerun._run_folder.folder import checked_path
-from samerun._run_folder.manifest import Conditions
-from samerun._run_folder.tensorboard import check_installed
 from samerun._storage.paths import local_path
 from samerun._storage.remote.folders import open_folder
-from samerun._workers import process
-from samerun.torch import _agreement, _checks
-from samerun.torch._checkpoints import conditions, export, mirroring
-from samerun.torch._checkpoints.save import Checkpointer
-from samerun.torch._comm.init import init
-from samerun.torch._comm.topology import Topology, check_mesh
+from samerun.torch import _checks
+from samerun.torch._checkpoints import conditions, mirroring
+from samerun.torch._comm.topology import check_mesh
 from samerun.torch._comm.traffic import TrafficWatch
 from samerun.torch._dealing import check_summation, choose_dealing
-from samerun.torch._evaluate import Metrics, evaluate
-from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
-from samerun.torch._loop import trial
-from samerun.torch._loop.pooled import PooledRun
-from samerun.torch._loop.recorder import Recorder
-from samerun.torch._loop.resume import make_shared_folder, resume
-from samerun.torch._loop.saving import Saver
-from samerun.torch._loop.steering import Request
-from samerun.torch._loop.steps import StepLoop
-from samerun.torch._loop.watches import Watches
-from samerun.torch._state.sharded_layouts import choose_layout
+from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._state.training_state import TrainingState
-from samerun.torch._warnings import OnceWarner
+from samerun.torch._training import Training
 
 
-class Run:
+class Run(Training):
     """Trains with the bits of a one-process loop, on any number of ranks and across restarts.
 
     The constructor joins the process group, checks that the ranks agree, and gives them all one
@@ -108,30 +89,21 @@ class Run:
         mirror: str | os.PathLike[str] | None = None,
         summation: Literal["ordered", "pairwise"] = "ordered",
     ) -> None:
-        _refuse_in_worker()
-        path, subfolder = _trial.folder_for(checked_path(folder)), ""
-        if grant := _trial.grant():
-            subfolder = grant.mirror_subfolder
-            trial.warn_if_unseeded()
+        super().__init__(
+            folder, checkpoint_every, keep_checkpoints, threads, on_change, tensorboard
+        )
+        subfolder = grant.mirror_subfolder if (grant := _trial.grant()) else ""
         place = None if mirror is None else open_folder(mirror, "The mirror", subfolder)
         extras = {} if extras is None else extras
-        if checkpoint_every is not None:
-            checkpoint_every = check_int("checkpoint_every", checkpoint_every, minimum=1)
-        keep = check_int("keep_checkpoints", keep_checkpoints, minimum=1)
-        self._threads = check_int("threads", threads, minimum=1)
-        check_choice("on_change", on_change, ON_CHANGE)
         check_choice("shard_optimizer", shard_optimizer, (True, False))
-        check_choice("tensorboard", tensorboard, (True, False))
-        if tensorboard:
-            check_installed()
         check_mesh(mesh)
-        _checks.check_objects(model, optimizer, loader, extras)
+        _checks.check_objects(model, optimizer, extras)
+        _checks.check_runs_loader(loader)
         # Checkpoints hold the loader anyway, at the run's step, which the loader may be ahead of.
         extras = {name: extra for name, extra in extras.items() if extra is not loader}
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
         check_summation(summation, self._loader.per_round)
-        self._summation = summation
 
         self._join_ranks(state, loader, mesh, shard_optimizer)
         objects, tp_size = (model, *extras.values()), self._topology.tp_size
@@ -139,21 +111,19 @@ class Run:
             self._device, self._threads, self._loader, tp_size, summation, objects
         )
         parent = self._checked_parent(start_from)
-        options = {"checkpoint_every": checkpoint_every, "shard_optimizer": bool(shard_optimizer)}
+        options = {"shard_optimizer": bool(shard_optimizer), "summation": summation}
         sources = {"start_from": parent and str(parent), "the use of mirror=": place is not None}
-        self._require_agreement({**options, **sources, "summation": summation}, at_start)
+        self._require_agreement(options | sources, at_start)
         self._dealing = choose_dealing(self._layout, summation, self._loader.per_round)
         state.init_scalers()
-        self._sums: dict[Any, Any] = {}
-        self._folder = make_shared_folder(self._comm, path)
-        ticket = _pooled.ticket()
-        self._pooled = ticket and PooledRun(ticket, self._layout, path, self._loader)
-        mirroring.attach(self._comm, self._folder, place, keep)
-        try:
-            self._start(at_start, parent, on_change, checkpoint_every, keep, tensorboard)
-        except BaseException:
-            self._folder.release()
-            raise
+        self._folder = make_shared_folder(self._comm, self._path)
+        mirroring.attach(self._comm, self._folder, place, self._keep)
+        self._start(at_start, parent)
+        layout, dealing = self._layout, self._dealing
+        self._loader.deal(dealing)
+        pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
+        traffic = TrafficWatch(self._topology, state.parameters().values(), dealing, pairwise)
+        self._backward = Backward(layout, summation, dealing, self._warner, self._writers, traffic)
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
         """Yield the steps from the run's position up to `until`, by default the epoch's end.
@@ -166,12 +136,7 @@ class Run:
         counts as done if `backward` ran, but if the body was cut short after that, as by Ctrl-C,
         the next loop is refused.
         """
-        if until is not None:
-            until = check_int("until", until, minimum=0)
-        if self._trial:
-            until = self._trial.until_for(until)
-        if self._pooled:
-            until = self._pooled.until_for(until)
+        until = self._checked_until(until)
         self._loader.deal(self._dealing)  # Another run may have had the loader since.
         return self._loop.steps(until, self._forget_sums, self._backward.finish_warning)
 
@@ -229,14 +194,6 @@ class Run:
             self._backward.finish_warning()
         return result.loss
 
-    @property
-    def sums(self) -> dict[Any, Any]:
-        """The dicts that the loss function returned in the last `backward`, added up in order.
-
-        They are equal on all ranks. Before a step's first `backward`, there are none.
-        """
-        return self._sums
-
     def clip_grad_norm(
         self, max_norm: float, *, optimizer: torch.optim.Optimizer | None = None
     ) -> float:
@@ -253,127 +210,6 @@ class Run:
         self._backward.finish_warning()
         return norm
 
-    def log(self, values: Mapping[str, float | torch.Tensor]) -> None:
-        """Record numbers at this step, for `samerun.history`. Outside a loop, at the last one done.
-
-        Rank 0's values count, and other ranks need not call this. A name keeps its last value in a
-        step. Calls that a resumed script repeats from before its checkpoint are skipped. A sweep
-        widens its trials only if every rank logs its metric.
-        """
-        self._recorder.log(values)
-
-    def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]:
-        """Return the totals over an epoch of `fn(batch)`, a dict of sums, on every rank.
-
-        It runs in eval mode without gradients, counts each sample once and never padding, and
-        leaves the run and `loader` as they were. The batches' sums are added exactly. Float totals
-        have the same bits on any number of ranks if `loader` has a `micro_batch_size`.
-        """
-        check_loader(loader, for_run=True)
-        check_callable("fn", fn)
-        core = core_of(loader)
-        if core.order.mixture is not None:
-            raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
-        self._share_rows_among_tp_ranks(core)
-        call, world = "Run.evaluate", self._topology.dp.world
-        self._comm.on_all(call, lambda: _checks.check_loader_world(loader, world))
-        _agreement.require(self._comm, call, _agreement.loader_facts(core))
-        if core.micro_batch_size is None:
-            cause = "evaluate()'s loader has no micro_batch_size"
-            _pooled.note_dependence_on_ranks(world.world_size, cause)
-        return evaluate(self._layout, loader, fn)
-
-    def save(self, name: str | None = None) -> None:
-        """Write a checkpoint at the end of this step, or at once if no loop is under way.
-
-        With a `name` it is also `checkpoints/NAME`, which replaces its namesake and is never
-        rotated away. A call on any rank counts for all; but outside a loop, or before a `break`,
-        every rank must make it.
-        """
-        self._loop.ask(Request(name))
-
-    def stop(self) -> None:
-        """End the loop after this step, with a checkpoint. The ranks call it as they call `save`.
-
-        Started again, the run stays finished, unless it is given a larger `until`. Between two
-        loops, it ends all the later loops of this `Run`.
-        """
-        self._loop.ask(Request(stops=True))
-
-    def digest(self) -> str:
-        """Return the SHA-256, in hex, of the model's whole state: its parameters and buffers.
-
-        It does not depend on how the model is sharded, but then every rank must call it.
-        """
-        return self._layout.model_digest()
-
-    def export(
-        self, path: str | os.PathLike[str] | None = None, *, module: torch.nn.Module | None = None
-    ) -> Path:
-        """Write the model's state as safetensors, by default to `model.safetensors` in the folder.
-
-        `module` is another module to write instead: an extra, or a submodule of the model or of an
-        extra. Its default file has its name in the run, as in `extras.ema.safetensors`.
-
-        Rank 0 writes. The other ranks return the path at once, without waiting for the file; but
-        with a sharded model every rank must call it, and sends its shards.
-        """
-        name, found = export.find(self._layout.state, module)
-        default = self._folder.path / f"{name}.safetensors"
-        target = default if path is None else local_path(path, "The path of export()").expanduser()
-        target = _trial.redirected(target)
-        call = "Run.export" if module is None else f"Run.export of {name}"
-        write = functools.partial(export.write, target)
-        self._layout.export(call, lambda: export.tensors_of(found), write)
-        return target
-
-    def _join_ranks(
-        self, state: TrainingState, loader: Loader, mesh: DeviceMesh | None, shard_optimizer: bool
-    ) -> None:
-        rank_device, self._device = init(), state.device
-        self._topology = topology = Topology(mesh)
-        self._comm = topology.comm
-        self._comm.on_all("Run()", lambda: _checks.check_sharding(state, topology, shard_optimizer))
-        self._layout = choose_layout(state, topology, shard_optimizer)
-        self._share_rows_among_tp_ranks(self._loader)
-        conditions.pin(self._device, self._threads)
-        compiling.prepare()
-        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
-
-    def _start(
-        self,
-        at_start: Conditions,
-        parent: Path | None,
-        on_change: OnChange,
-        checkpoint_every: int | None,
-        keep: int,
-        tensorboard: bool,
-    ) -> None:
-        """Resume or branch, and build what runs the steps."""
-        layout, loader, folder, warner = self._layout, self._loader, self._folder, OnceWarner()
-        checkpointer = Checkpointer(layout, folder, keep, warner)
-        writers = checkpointer.writers
-        parameters, dealing = layout.state.parameters(), self._dealing
-        pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
-        traffic = TrafficWatch(self._topology, parameters.values(), dealing, pairwise)
-        self._backward = Backward(layout, self._summation, dealing, warner, writers, traffic)
-        watches = Watches(layout, at_start)
-        generators, not_finite = resume(layout, loader, folder, watches, on_change, parent)
-        loader.deal(self._dealing)
-        checkpointer.note_start(loader.cursor.committed, not_finite)
-        watches.settings.note_run_is_made()
-        saver = Saver(layout, loader, folder, watches, checkpointer, checkpoint_every)
-        if grant := _trial.grant():
-            watches.trial = trial.Trial(grant, self._comm, loader)
-        self._trial, watches.pooled = watches.trial, self._pooled
-        self._recorder = Recorder(layout, loader, folder, watches, tensorboard)
-        self._loop = StepLoop(layout, loader, folder, watches, saver, self._recorder, generators)
-        if folder.start is not None and folder.start.is_new_branch:
-            self._loop.save_between_loops(is_new=True)  # From here on it needs no parent.
-
-    def _forget_sums(self) -> None:
-        self._sums = {}
-
     def _checked_parent(self, start_from: str | os.PathLike[str] | None) -> Path | None:
         def check() -> Path | None:
             if start_from is None:
@@ -387,31 +223,6 @@ class Run:
                 ) from None
 
         return self._comm.on_all("Run()", check)[self._comm.rank]
-
-    def _share_rows_among_tp_ranks(self, loader: LoaderCore) -> None:
-        """Give tensor-parallel peers the same rows, unless the loader was given a world."""
-        if self._topology.tp_size > 1:
-            loader.serve(self._topology.dp.world)
-
-    def _check_own_rank(self, loader: Loader, expected: torch.device) -> None:
-        """Refuse a loader that was made for another rank, or a model on another rank's device."""
-        _checks.check_loader_world(loader, self._topology.dp.world)
-        if self._comm.size > 1 and self._device.type == expected.type and self._device != expected:
-            raise ValueError(
-                f"The model is on {self._device}, but this rank's device is {expected}. Call "
-                "device = samerun.torch.init() first, and move the model there."
-            )
-
-    def _require_agreement(self, options: Mapping[str, object], at_start: Conditions) -> None:
-        facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._layout.state)
-        facts |= {"threads": self._threads, **options, "the device type": self._device.type}
-        _agreement.require(self._comm, "Run()", facts)
-        if mixed := _agreement.disagreement(self._comm, "Run()", at_start):
-            warnings.warn(
-                f"The ranks compute under different conditions: {mixed}. The weights may then "
-                "depend on the number of ranks. Use one kind of device and one PyTorch build.",
-                stacklevel=3,
-            )
 
     def _micro_batch_count(self, step: Step) -> int:
         """Count the step's micro-batches on all ranks. Refuse a step of another loader."""
@@ -429,12 +240,3 @@ class Run:
                 "with a run of another summation."
             )
         return count
-
-
-def _refuse_in_worker() -> None:
-    if process.is_worker:
-        raise RuntimeError(
-            "Run() was called in a loader's worker process, which imports the modules that "
-            "define your data set and so runs their top-level code. Move the training code "
-            'into a function, and call that under `if __name__ == "__main__":`.'
-        )

@@ -148,7 +148,9 @@ def _synced_record(file: Path) -> FileRecord:
     return record_of(file)
 
 
-def finish(path: Path, ranks: int, structure: bytes, facts: RunFacts) -> None:
+def finish(
+    path: Path, ranks: int, structure: bytes, facts: RunFacts, linked: Mapping[Path, FileRecord]
+) -> None:
     """Complete a checkpoint whose ranks have written their pieces, and wait for the disk."""
     dcp = import_dcp()
     notes = []
@@ -165,6 +167,9 @@ def finish(path: Path, ranks: int, structure: bytes, facts: RunFacts) -> None:
     files = {name: _synced_record(path / name) for name in (_METADATA, _STRUCTURE)}
     for _, _, ranks_files in notes:
         files |= ranks_files
+    for file, record in linked.items():
+        link_or_copy(file, path / file.name)
+        files[file.name] = record
     write_manifest(path, facts, files)
 
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from concurrent import futures
+from pathlib import Path
 from typing import NamedTuple
 
 from samerun._run_folder.folder import DRIFT, RunFolder
-from samerun._run_folder.manifest import RunFacts
+from samerun._run_folder.manifest import FileRecord, RunFacts
 from samerun.torch import _agreement
 from samerun.torch._checkpoints import format as checkpoint_format
 from samerun.torch._checkpoints import frozen
@@ -33,6 +34,7 @@ class _Order(NamedTuple):
     facts: RunFacts
     names: Sequence[str]
     is_numbered: bool
+    linked: dict[Path, FileRecord]
 
 
 def call_name(step: int) -> str:
@@ -73,6 +75,7 @@ class Checkpointer:
         """
         assert self._pending is None
         step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
+        linked = self._layout.state.settle(call)
         if found := _agreement.drift(self._layout.topology, call, self._layout.state):
             self._comm.on_first(call, lambda: journal.event("stop", at_step=step, reason=DRIFT))
             raise RuntimeError(
@@ -82,7 +85,7 @@ class Checkpointer:
             )
         self._began_after_nan_warning = finite.TOPIC in self._warner.given
         if (snapshot := self._layout.snapshot(call, copy=not wait)) is not None:
-            self._start_thread(snapshot, _Order(facts, sorted(set(names)), numbered))
+            self._start_thread(snapshot, _Order(facts, sorted(set(names)), numbered, linked))
         self._comm.on_all(call, lambda: self.poll(wait=wait))
         if numbered:
             self.saved_step = step
@@ -94,8 +97,8 @@ class Checkpointer:
             return
         futures.wait([pending])  # After Ctrl-C here, the checkpoint is still pending.
         self._pending = None
-        facts, _, is_numbered = pending.result()
-        if self._comm.rank > 0:
+        facts, _, is_numbered, _ = pending.result()
+        if not self._comm.is_keeper:
             return
         step = facts["step"]
         if is_numbered:
@@ -150,7 +153,7 @@ class Checkpointer:
 
     def _write(self, snapshot: Snapshot, order: _Order, groups: list[list[str]]) -> None:
         """Write and publish a checkpoint with the other writers. A failure changes nothing."""
-        facts, names, is_numbered = order
+        facts, names, is_numbered, linked = order
         writers, directory, step = self.writers, self._folder.checkpoints, facts["step"]
         call, rank, pieces = call_name(step), writers.rank, snapshot.pieces
 
@@ -164,7 +167,7 @@ class Checkpointer:
             checkpoint_format.write_pieces(draft, rank, pieces, files, previous)
 
         def publish() -> None:
-            checkpoint_format.finish(draft, writers.size, snapshot.structure, facts)
+            checkpoint_format.finish(draft, writers.size, snapshot.structure, facts, linked)
             with directory.changing:
                 directory.publish(draft, step if is_numbered else None, self._keep, names)
             if self._folder.mirror is not None:

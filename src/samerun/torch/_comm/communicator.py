@@ -64,6 +64,8 @@ class Communicator:
     ) -> None:
         self.rank, self.size, self.world = rank, size, World(rank, size)
         self._host_group, self._device_group = host_group, device_group
+        self.keepers = [0]
+        """The ranks that write a run's folder. Sites that share none have one each."""
         self.all_have_failed = False
         """Whether, in the last `all_gather`, every rank had an error besides a lost connection."""
         self.failed_calls: list[str] = []
@@ -86,6 +88,10 @@ class Communicator:
         group = dist.new_group(backend="gloo", timeout=group_timeout()) if needs_group else None
         return cls(dist.get_rank(), dist.get_world_size(), group)
 
+    @property
+    def is_keeper(self) -> bool:
+        return self.rank in self.keepers
+
     def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
         """Return the group that carries this device's tensors. None is the default group."""
         return self._host_group if device.type == "cpu" else self._device_group
@@ -101,8 +107,8 @@ class Communicator:
         return self.all_gather(call, result)
 
     def on_first(self, call: str, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0 and return its result everywhere. If it fails, all raise."""
-        return self.on_all(call, lambda: [work()] if self.rank == 0 else [])[0][0]
+        """Do `work` on the `keepers`, and return rank 0's result. If it fails, all raise."""
+        return self.on_all(call, lambda: [work()] if self.is_keeper else [])[0][0]
 
     def all_gather(self, call: str, value: T, error: Exception | None = None) -> list[T]:
         """Return every rank's `value`, in rank order. If any passes an `error`, all raise."""

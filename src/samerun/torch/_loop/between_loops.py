@@ -74,7 +74,7 @@ class BetweenLoops:
         self.saves_first = self._saves_outside_loops and not (has_until or self._has_until)
         self._has_until, self.is_catching_up = has_until, stop < position
         if stop > position:
-            if self._to_restore and self._steering.has_stop_at(position) and self._comm.rank == 0:
+            if self._to_restore and self._steering.has_stop_at(position) and self._comm.is_keeper:
                 warnings.warn(
                     f"run.stop() ended this run between two loops, at step {position}. The resumed "
                     "script has not called it again, so the run goes on. A tracker counts that "
@@ -88,7 +88,7 @@ class BetweenLoops:
         self._to_restore = copy.deepcopy(states)
 
     def end_loop(self) -> None:
-        if self._comm.rank == 0:
+        if self._comm.is_keeper:
             self._digests_after_loop = self._layout.state_digests()
 
     def admit(self, position: int, named: Callable[[], dict[str, int]]) -> bool:
@@ -102,7 +102,7 @@ class BetweenLoops:
         elif stops and self._already_changed and not steering.has_stop_at(position):
             is_repeated = True  # A tracker has counted one validation twice.
         if is_repeated:
-            if self._comm.rank == 0:
+            if self._comm.is_keeper:
                 self._explain_skip(position, names, saved_at, stops=stops)
             return False
         self._undo()

@@ -66,7 +66,7 @@ class Recorder:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._folder, self._watches = loader, folder, watches
         self.agreement = metrics.RankAgreement(self._comm)
-        self._events = EventFile(folder.path) if tensorboard and self._comm.rank == 0 else None
+        self._events = EventFile(folder.path) if tensorboard and self._comm.is_keeper else None
         self._bar: ProgressBar | None = None
         self._position = loader.cursor.committed
         self._stop: int | None = None  # of the latest loop
@@ -78,7 +78,7 @@ class Recorder:
         self._has_told_of_skip = False
         # What was logged before the run's very first step. None once the run is past that.
         self._early: dict[str, float] | None = None
-        if self._comm.rank == 0:
+        if self._comm.is_keeper:
             first_step = self._first_step()
             self._early = {} if first_step is None or self._position <= first_step else None
             _recorders.add(self)
@@ -95,21 +95,27 @@ class Recorder:
 
     def begin_step(self, number: int) -> None:
         self._current, self.agreement.refusal = number, None
-        if self._bar is None and self._comm.rank == 0 and is_wanted():
+        if self._bar is None and self._comm.is_keeper and is_wanted():
             assert self._stop is not None
             self._bar = ProgressBar(number, self._stop)
         if self._early:
             self._write(LogLine(number, self._early))
         self._early = None
 
-    def backward(self, step: Step, result: StepResult, optimizer: object) -> None:
-        """Record a call of `backward`, if it was for the current step. This is a collective."""
+    def backward(
+        self, step: Step, result: StepResult, optimizer: object, samples: str = ""
+    ) -> None:
+        """Record a call of `backward`, if it was for the current step. This is a collective.
+
+        `samples` is the digest of the rows, unless they are the step's.
+        """
         if step.number != self._current:
             return
         gradient = self._layout.gradient_digest(list(result.gradients.values()))
-        if self._comm.rank > 0:
+        if not self._comm.is_keeper:
             return
-        samples = digests.of_value(self._loader.schedule.first_ids(step.number, step.size))
+        schedule = self._loader.schedule
+        samples = samples or digests.of_value(schedule.first_ids(step.number, step.size))
         data = digests.of_value(result.data)
         line = StepLine(step.number, step.epoch, result.loss, self._comm.size, samples, data, "")
         names = (name for name, own in self._layout.state.optimizers() if own is optimizer)
@@ -125,7 +131,7 @@ class Recorder:
         last, name, _ = self._waiting[-1] if self._waiting else (None, "", None)
         if isinstance(last, StepLine) and last.gradient_norm is None:
             self._waiting[-1] = self._waiting[-1]._replace(line=last._replace(gradient_norm=norm))
-        elif self._current is not None and self._comm.rank == 0:
+        elif self._current is not None and self._comm.is_keeper:
             self._waiting.append(_Waiting(LogLine(self._current, {"gradient_norm": norm}), name))
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -142,7 +148,7 @@ class Recorder:
             if trial.is_exiting:
                 return
             trial.compare(values)
-        if self._comm.rank > 0 or not values:
+        if not self._comm.is_keeper or not values:
             return
         if self._current is not None:
             self._write(LogLine(self._current, values))

@@ -59,12 +59,14 @@ def resume(
     """
     comm = layout.topology.comm
     comm.on_first(_CALL, folder.open)
-    if comm.size > 1:
+    is_shared = len(comm.keepers) == 1
+    if comm.size > 1 and is_shared:
         _require_shared(comm, folder.path)
     fields: EventFields = {"world_size": comm.size, "conditions": watches.conditions.at_start}
     generators = not_finite = None
+    finders = comm if is_shared else Communicator.alone()
     found = mirroring.newest(
-        comm, folder, lambda: find_newest(comm, folder.checkpoints), start_from
+        comm, folder, lambda: find_newest(finders, folder.checkpoints), start_from
     )
     if found is None:
         comm.on_first(_CALL, folder.warn_of_lost_checkpoints)
@@ -74,6 +76,7 @@ def resume(
         watches.unfinished.check_start_without_checkpoint()
         folder.start = RunStart(fields | {"changed": {}}, on_change)
     else:
+        _check_options(found, layout.state.options)
         not_finite = found.manifest.get("not_finite")
         changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
         generators = comm.on_all(_CALL, lambda: _load(layout, found, watches))[0]
@@ -85,6 +88,21 @@ def resume(
         watches.between_loops.resume(found.manifest)
     _agreement.require_same_samples(comm, loader)
     return generators, not_finite
+
+
+def _check_options(found: Checkpoint, options: Mapping[str, object]) -> None:
+    """Refuse a checkpoint of `Replicas` with other options, and mixing those with `Run`."""
+    saved = found.manifest.get("replicas", {})
+    if bool(saved) != bool(options):
+        raise ResumeError(
+            f"Cannot continue from {found.path}, which {'Replicas' if saved else 'a Run'} saved. "
+            "Use another folder. To start from its weights, export() them and load that file."
+        )
+    if other := _agreement.differences(saved, options, "in the checkpoint", "now"):
+        raise ResumeError(
+            f"Cannot continue from {found.path}, which was saved with other options: {other}. "
+            "Restore what differs, or give this run a new folder."
+        )
 
 
 def _take_over(found: Checkpoint, watches: Watches, start: RunStart) -> RunStart:
@@ -155,7 +173,7 @@ def _load(layout: Layout, found: Checkpoint, watches: Watches) -> GeneratorState
         layout.apply(saved)
     else:
         _apply_and_check_functions(layout, saved)
-    if layout.topology.comm.rank > 0:
+    if not layout.topology.comm.is_keeper:
         return None
     if name := manifest.get("not_finite"):
         warnings.warn(

@@ -51,7 +51,7 @@ class Saver:
 
         def prepare() -> list[Request]:
             self.raise_earlier_faults(wait=True)
-            if self._comm.rank == 0:  # The journal must reach the disk before the checkpoint.
+            if self._comm.is_keeper:  # The journal must reach the disk before the checkpoint.
                 journal.sync()
             return steering.send()
 
@@ -116,6 +116,8 @@ class Saver:
             "flags": flags,
             "flags_between_loops": flags_between_loops,
         }
+        if options := self._layout.state.options:
+            facts["replicas"] = options
         if self._steering.stops:
             facts["stops"] = list(self._steering.stops)
         watches.between_loops.add_to(facts)

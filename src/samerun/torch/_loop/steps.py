@@ -55,6 +55,8 @@ class StepLoop:
         self._expected_cursor = self._position  # where this loop has left the loader
         self._current: int | None = None  # the step that the loop's body is working on
         self._in_loop = False
+        self.meets_every = 1
+        """The steps between two of the ranks' messages. With more, ranks can run ahead."""
         self._stop_file = folder.path / f".stop-{self._comm.on_first('Run()', uuid.uuid4).hex}"
 
     def steps(self, until: int | None, before_step: _Hook, after_step: _Hook) -> Iterator[Step]:
@@ -78,7 +80,7 @@ class StepLoop:
                     self._saver.loops_end = stop
                     self._comm.on_first(_CALL, lambda: self._begin(stop))
                     yield from self._run_until(stop, sigterm, before_step, after_step)
-                elif stop < self._position and self._comm.rank == 0:
+                elif stop < self._position and self._comm.is_keeper:
                     is_until = stop == self._steering.until
                     end = f"until={stop}" if is_until else f"the run.stop() at step {stop}"
                     past = f"the run is at step {self._position} already, past {end}"
@@ -223,6 +225,10 @@ class StepLoop:
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
         step, steering, pooled = None, self._steering, self._watches.pooled
+        is_steered = steering.unsent or steering.agreed or steering.ends_loop
+        is_end = self._position == self._saver.loops_end
+        if self._position % self.meets_every and not (is_steered or is_end):
+            return next(source)
 
         def fetch() -> tuple[bool, str, str | None, list[Request], dict[str, float]]:
             nonlocal step
@@ -231,7 +237,7 @@ class StepLoop:
                 step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
             digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
-            pause = self._pause_before(step) if step is not None and self._comm.rank == 0 else ""
+            pause = self._pause_before(step) if step is not None and self._comm.is_keeper else ""
             return sigterm.received, pause, digest, steering.send(), self._recorder.agreement.logged
 
         by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
@@ -267,7 +273,7 @@ class StepLoop:
         return ""
 
     def _skip_to(self, number: int) -> None:
-        if number > self._position and self._comm.rank == 0:
+        if number > self._position and self._comm.is_keeper:
             with self._folder.deferring_errors() as journal:
                 journal.event("skip", at_step=self._position, until=number)
         self._position = max(self._position, number)
@@ -278,7 +284,7 @@ class StepLoop:
         self._cursor.jump(self._position)
         self._saver.save(self._position, wait=True)
         _heartbeat.enter("saving", if_in="training")  # The user's handler may be slow.
-        if self._comm.rank == 0:
+        if self._comm.is_keeper:
             with contextlib.suppress(OSError):  # The checkpoint is written, and the run must exit.
                 self._folder.journal.event("stop", at_step=self._position, reason=reason)
             notify(f"stopped by {reason}; start again to continue at step {self._position}.")

@@ -32,7 +32,7 @@ def warn_if_unseeded() -> None:
         warnings.warn(
             "The script has drawn random numbers without a seed, as for the model's first weights, "
             "so its trials will not repeat. Call samerun.seed_all(0) before you build the model.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -77,7 +77,7 @@ class Trial:
                 "The script has several loops over steps() without until=. A trial that goes on "
                 "after a pause runs them all again, so it can take more steps than the script does "
                 "alone. Pass until=(epoch + 1) * len(loader).",
-                stacklevel=3,
+                stacklevel=4,
             )
         return until
 

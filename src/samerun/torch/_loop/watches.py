@@ -31,6 +31,8 @@ from samerun.torch._state.layout import Layout
 from samerun.torch._state.settings import SettingsWatch
 from samerun.torch._state.training_state import TrainingState
 
+_OTHER_UPDATE = "another optimizer's .step()"
+
 
 class Watches:
     """All the checks. Create them before loading a checkpoint: they record the script's state."""
@@ -96,7 +98,7 @@ class _UnfinishedStepWatch:
 
         def note_step(optimizer: object, *_: object) -> None:
             if not torch.compiler.is_compiling():
-                stepped.add(names.get(id(optimizer), "another optimizer's .step()"))
+                stepped.add(names.get(id(optimizer), _OTHER_UPDATE))
 
         # A global hook also sees an optimizer inside a wrapper, and modifies no optimizer.
         weakref.finalize(self, register_optimizer_step_post_hook(note_step).remove)
@@ -107,6 +109,10 @@ class _UnfinishedStepWatch:
 
     def note_backward(self) -> None:
         self._backwards += 1
+
+    def forget_updates(self) -> None:
+        """Call this after the updates of local optimizers, which differ by rank."""
+        self._stepped.discard(_OTHER_UPDATE)
 
     def end_step(self) -> None:
         """Record the actions of a step whose loop body ran to its end."""

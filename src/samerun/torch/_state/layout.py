@@ -106,7 +106,7 @@ class Layout:
 
     def gradient_digest(self, gradients: Sequence[torch.Tensor | None]) -> Callable[[], str]:
         """Start `digests.of_tensors` of the full gradients. On rank 0, the result gives it."""
-        return str if self._comm.rank > 0 else digests.start_of_tensors(gradients)
+        return digests.start_of_tensors(gradients) if self._comm.is_keeper else str
 
     def state_digests(self) -> dict[str, str]:
         """Digest this rank's model, optimizer settings and extras. This is not a collective."""
@@ -114,14 +114,14 @@ class Layout:
 
     def export(self, call: str, list_tensors: ListTensors, write: WriteTensors) -> None:
         """Call `write(tensors, full_tensors)` on rank 0, with `list_tensors()`."""
-        if self._comm.rank == 0:
+        if self._comm.is_keeper:
             tensors = list_tensors()
             write(tensors, tensors.values())
 
     @property
     def has_checkpoint_part(self) -> bool:
         """Whether this rank writes and reads checkpoints."""
-        return self._comm.rank == 0 or self._is_partitioned
+        return self._comm.is_keeper or self._is_partitioned
 
     def make_writers(self) -> Communicator:
         """Connect the ranks that write checkpoints, on a group that a background thread may use."""
@@ -160,7 +160,7 @@ class Layout:
         """Say whether this rank writes its copy or shard of a tensor to the checkpoint."""
         if is_dtensor(tensor) and tensor.numel():
             return box_of(tensor, self.topology.coordinate).owned_numel > 0
-        return self._comm.rank == 0
+        return self._comm.is_keeper
 
     def _piece(self, tensor: torch.Tensor, copy: bool) -> Piece:
         data = local(tensor).to("cpu", copy=True) if copy else local(tensor)

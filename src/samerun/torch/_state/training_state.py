@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import torch
@@ -14,6 +15,7 @@ from samerun._compat.torch.core import buffers_in, non_persistent_buffers, uncom
 from samerun._compat.torch.distributed import fsdp_modules, gradients_to_keep_alive
 from samerun._compat.torch.loading import load_optimizer, load_state_dict
 from samerun._errors import ResumeError
+from samerun._run_folder.manifest import FileRecord
 from samerun._samples.global_rng import loaded_generators
 from samerun.torch._tensors.plain import overwrite
 from samerun.torch._tensors.shards import is_dtensor
@@ -36,6 +38,7 @@ class SavedState(TypedDict):
     """Needed by a loop that zeroes its gradients in place, or accumulates them across steps."""
     outline: NotRequired[dict[str, str]]
     generators: NotRequired[GeneratorStates]
+    replicas: NotRequired[dict[str, Any]]
 
 
 class TrainingState:
@@ -44,6 +47,8 @@ class TrainingState:
         self.extras = {name: uncompiled(extra) for name, extra in extras.items()}
         self._fsdp_modules = fsdp_modules(self.modules().values())
         self._kept_gradients: list[torch.Tensor | None] = []
+        self.options: dict[str, object] = {}
+        """Those of `Replicas`, which a resume must repeat. A `Run` has none."""
 
     def has_dtensors(self) -> bool:
         return any(map(is_dtensor, self.all_parameters().values()))
@@ -117,6 +122,10 @@ class TrainingState:
                 position = f"parameter {index} of the optimizer's group {number}"
                 outline[position] = names[id(parameter)]
         return outline | {f"extras[{name!r}]": "present" for name in self.extras}
+
+    def settle(self, call: str) -> dict[Path, FileRecord]:
+        """All ranks call this before a checkpoint. It returns finished files to link into that."""
+        return {}
 
     def capture(self) -> SavedState:
         """Return the state. It shares its tensors with the live objects."""
