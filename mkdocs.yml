@@ -121,6 +121,7 @@ nav:
           - reference/training/steering.md
           - reference/training/mirrors.md
           - reference/training/losses.md
+          - reference/training/rounding.md
           - reference/training/traffic.md
           - predict: reference/training/predict.md
           - reference/training/sweeps.md

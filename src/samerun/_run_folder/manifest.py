@@ -27,6 +27,7 @@ DEFAULT_CONDITIONS: Conditions = {
     "tensor_parallel_size": 1,
     "micro_batches_per_round": 1,
     "summation": "ordered",
+    "rounding": "nearest",
 }
 """A condition that has its value from this table is not recorded."""
 
@@ -130,11 +131,11 @@ def _version_of(facts: Mapping[str, object]) -> int:
     """Return the version that these facts need.
 
     A reader of version 1 would train past a stop, one of version 2 would add in order, and one of
-    version 3 would take replicas for a `Run`.
+    version 3 would take replicas for a `Run`, or round to nearest.
     """
-    if "replicas" in facts:
-        return 4
     conditions = facts.get("conditions")
+    if "replicas" in facts or (isinstance(conditions, Mapping) and "rounding" in conditions):
+        return 4
     if isinstance(conditions, Mapping) and "summation" in conditions:
         return 3
     return 2 if "stops" in facts else 1

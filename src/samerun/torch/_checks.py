@@ -25,6 +25,7 @@ from samerun._errors import show
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._world import World
 from samerun.torch._comm.topology import Topology, has_telling_names, roles_of, unknown_dimensions
+from samerun.torch._state import stochastic_rounding
 from samerun.torch._state.training_state import TrainingState, parameters_of
 from samerun.torch._state.zero1 import installed_partition
 from samerun.torch._tensors.plain import as_bytes
@@ -157,16 +158,51 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
         )
     if shard_optimizer:
         core.check_shard_optimizer(state.optimizer)
-        check_takes_some_tensors(state.optimizer)
     elif installed_partition(state.optimizer):
         raise ValueError(
             "An earlier Run has shared this optimizer's state out among the ranks. Pass "
             "shard_optimizer=True again, or a new optimizer."
         )
-    for _, optimizer in state.optimizers():
+
+
+def check_optimizers(state: TrainingState, shard_optimizer: bool, rounding: str) -> None:
+    """Refuse optimizers that cannot work on shards, or cannot round as asked."""
+    widens = rounding == "stochastic"
+    if widens:
+        _check_takes_copies(stochastic_rounding.bfloat16_optimizers(state))
+    if shard_optimizer:
+        check_takes_some_tensors(state.optimizer, widens=widens)
+    has_fsdp = bool(distributed.fsdp_groups(state.modules().values()))
+    for name, optimizer in state.optimizers():
+        # ZeRO-1's hook would come first, and share the weights out before they are rounded.
+        adds_zero1 = shard_optimizer and name == "optimizer" and not installed_partition(optimizer)
+        if hasattr(optimizer, stochastic_rounding.ATTRIBUTE) and (adds_zero1 or not widens):
+            raise ValueError(
+                "An earlier Run has made this optimizer round stochastically. Pass the same "
+                "rounding= and shard_optimizer= as to that Run, or a new optimizer."
+            )
         if any(map(is_dtensor, parameters_of(optimizer))):
-            check_takes_slices(optimizer, by_data_parallel=bool(groups))
-            check_takes_mixed_meshes(optimizer)
+            check_takes_slices(optimizer, by_data_parallel=has_fsdp, widens=widens)
+            check_takes_mixed_meshes(optimizer, widens=widens)
+
+
+def _check_takes_copies(optimizers: Sequence[Optimizer]) -> None:
+    """Refuse an optimizer that would go past the float32 copies in its `param_groups`."""
+    if not optimizers:
+        raise ValueError(
+            "rounding='stochastic' is for bfloat16 weights, but no optimizer holds a bfloat16 "
+            "parameter. Call model.to(torch.bfloat16) first, or leave the option out."
+        )
+    for optimizer in optimizers:
+        held = set(map(id, parameters_of(optimizer)))
+        for name, value in vars(optimizer).items():
+            items = value if isinstance(value, list | tuple | set | dict) else [value]
+            if name != "state" and any(id(i) in held or isinstance(i, Optimizer) for i in items):
+                raise ValueError(
+                    f"The optimizer {_describe(optimizer)} has parameters or another optimizer in "
+                    f"its attribute {name!r}, where rounding='stochastic' cannot put float32 "
+                    "copies. Use one that works from its param_groups, such as SGD or AdamW."
+                )
 
 
 def _fsdp_dimensions(parameter: torch.Tensor) -> int:
@@ -256,22 +292,25 @@ def _check_can_be_saved(state: TrainingState) -> None:
             ) from error
 
 
-def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool) -> None:
+def check_takes_slices(
+    optimizer: Optimizer, *, by_data_parallel: bool, widens: bool = False
+) -> None:
     """Refuse an optimizer whose result depends on the boundaries between shards."""
     # Tensor parallel's shard boundaries do not move with the data-parallel size, so there it is
     # enough that no slice affects another. FSDP's boundaries move, so rounding must not depend on
     # them. One row is shorter than a vector register, so it tests a kernel's scalar tail loop.
     slice_rows = 1 if by_data_parallel else _TRIAL_ROWS // 2
-    if _differs_if_split(optimizer, slice_rows, against_full_tensor=True):
+    if _differs_if_split(optimizer, slice_rows, widens, against_full_tensor=True):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
             "the whole, so with a sharded model its result would depend on the number of ranks. "
-            "Use one that treats each element alike, such as SGD or AdamW on float32 parameters "
-            "without fused=True; or leave the model whole and pass shard_optimizer=True."
+            "Use one that treats each element alike, such as SGD or AdamW without fused=True, on "
+            "float32 parameters or on bfloat16 with rounding='stochastic'; or leave the model "
+            "whole and pass shard_optimizer=True."
         )
 
 
-def check_takes_mixed_meshes(optimizer: Optimizer) -> None:
+def check_takes_mixed_meshes(optimizer: Optimizer, *, widens: bool) -> None:
     """Refuse an optimizer that fails on a group whose parameters are not all on one mesh.
 
     Tensor parallel produces such groups, and foreach or fused kernels may reject them.
@@ -286,7 +325,11 @@ def check_takes_mixed_meshes(optimizer: Optimizer) -> None:
         if len({mesh for mesh, *_ in smallest}) < 2:
             continue
         chosen = set(map(id, smallest.values()))
-        series = [[torch.ones_like(p)] * 2 for p in trainable if id(p) in chosen]
+        series = [
+            [torch.ones_like(p, dtype=_stepped_dtype(p, widens))] * 2
+            for p in trainable
+            if id(p) in chosen
+        ]
         try:
             _step_a_copy(optimizer, group, series, steps=1)
         except Exception as error:
@@ -299,9 +342,9 @@ def check_takes_mixed_meshes(optimizer: Optimizer) -> None:
             ) from error
 
 
-def check_takes_some_tensors(optimizer: Optimizer) -> None:
+def check_takes_some_tensors(optimizer: Optimizer, *, widens: bool) -> None:
     """Refuse an optimizer whose update of one parameter depends on another parameter."""
-    if _differs_if_split(optimizer, _TRIAL_ROWS // 2, against_full_tensor=False):
+    if _differs_if_split(optimizer, _TRIAL_ROWS // 2, widens, against_full_tensor=False):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
             "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
@@ -315,7 +358,14 @@ def _describe(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__} ({fused}on {' and '.join(dtypes)})"
 
 
-def _differs_if_split(optimizer: Optimizer, slice_rows: int, *, against_full_tensor: bool) -> bool:
+def _stepped_dtype(parameter: torch.Tensor, widens: bool) -> torch.dtype:
+    """`widens` says that the optimizer steps float32 copies of its bfloat16 parameters."""
+    return torch.float32 if widens and parameter.dtype == torch.bfloat16 else parameter.dtype
+
+
+def _differs_if_split(
+    optimizer: Optimizer, slice_rows: int, widens: bool, *, against_full_tensor: bool
+) -> bool:
     """Cut a tensor into slices, and give half of them to each of two copies of the optimizer.
 
     Say whether the result differs from that of one copy with the full tensor, or all the slices.
@@ -325,7 +375,8 @@ def _differs_if_split(optimizer: Optimizer, slice_rows: int, *, against_full_ten
     # The last bits of an update show only in a parameter that is not much larger.
     random[0] *= torch.logspace(-9, 0, _TRIAL_ROWS, device="cpu")[:, None]
     for group in optimizer.param_groups:
-        for dtype, device in {(p.dtype, p.device) for p in group["params"] if p.requires_grad}:
+        trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
+        for dtype, device in {(_stepped_dtype(p, widens), p.device) for p in trainable}:
             full = random.to(device, dtype)
             first, second = (torch.split(half, slice_rows, dim=1) for half in full.chunk(2, dim=1))
             both = [full] if against_full_tensor else [*first, *second]

@@ -25,6 +25,7 @@ from samerun.torch._dealing import check_summation, choose_dealing
 from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.resume import make_shared_folder
+from samerun.torch._state.stochastic_rounding import StochasticRounding
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._training import Training
 
@@ -63,6 +64,8 @@ class Run(Training):
             background. A run whose folder is empty, or behind it, resumes from there.
         summation: The order in which `backward` adds the micro-batches' gradients. `"pairwise"`
             sends less between ranks, so use it on several hosts. Changes results.
+        rounding: With `"stochastic"`, the optimizers update bfloat16 parameters in float32 and
+            round them without bias, so that small updates are not lost. Changes results.
 
     Raises:
         ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
@@ -88,6 +91,7 @@ class Run(Training):
         tensorboard: bool = False,
         mirror: str | os.PathLike[str] | None = None,
         summation: Literal["ordered", "pairwise"] = "ordered",
+        rounding: Literal["nearest", "stochastic"] = "nearest",
     ) -> None:
         super().__init__(
             folder, checkpoint_every, keep_checkpoints, threads, on_change, tensorboard
@@ -96,6 +100,7 @@ class Run(Training):
         place = None if mirror is None else open_folder(mirror, "The mirror", subfolder)
         extras = {} if extras is None else extras
         check_choice("shard_optimizer", shard_optimizer, (True, False))
+        check_choice("rounding", rounding, ("nearest", "stochastic"))
         check_mesh(mesh)
         _checks.check_objects(model, optimizer, extras)
         _checks.check_runs_loader(loader)
@@ -106,14 +111,17 @@ class Run(Training):
         check_summation(summation, self._loader.per_round)
 
         self._join_ranks(state, loader, mesh, shard_optimizer)
+        self._comm.on_all(
+            "Run()", lambda: _checks.check_optimizers(state, shard_optimizer, rounding)
+        )
         objects, tp_size = (model, *extras.values()), self._topology.tp_size
         at_start = conditions.current(
-            self._device, self._threads, self._loader, tp_size, summation, objects
+            self._device, self._threads, self._loader, tp_size, summation, objects, rounding
         )
         parent = self._checked_parent(start_from)
         options = {"shard_optimizer": bool(shard_optimizer), "summation": summation}
         sources = {"start_from": parent and str(parent), "the use of mirror=": place is not None}
-        self._require_agreement(options | sources, at_start)
+        self._require_agreement(options | sources | {"rounding": rounding}, at_start)
         self._dealing = choose_dealing(self._layout, summation, self._loader.per_round)
         state.init_scalers()
         self._folder = make_shared_folder(self._comm, self._path)
@@ -124,6 +132,9 @@ class Run(Training):
         pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
         traffic = TrafficWatch(self._topology, state.parameters().values(), dealing, pairwise)
         self._backward = Backward(layout, summation, dealing, self._warner, self._writers, traffic)
+        cursor, coordinate = self._loader.cursor, self._topology.coordinate
+        is_stochastic = rounding == "stochastic"
+        self._rounding = StochasticRounding(state, cursor, coordinate) if is_stochastic else None
 
     def steps(self, until: int | None = None) -> Iterator[Step]:
         """Yield the steps from the run's position up to `until`, by default the epoch's end.
@@ -138,7 +149,7 @@ class Run(Training):
         """
         until = self._checked_until(until)
         self._loader.deal(self._dealing)  # Another run may have had the loader since.
-        return self._loop.steps(until, self._forget_sums, self._backward.finish_warning)
+        return self._loop.steps(until, self._begin_step, self._end_step)
 
     def backward(
         self,
@@ -209,6 +220,16 @@ class Run(Training):
         self._recorder.gradient_norm(norm)
         self._backward.finish_warning()
         return norm
+
+    def _begin_step(self) -> None:
+        self._forget_sums()
+        if self._rounding:
+            self._rounding.note_place(is_in_step=True)
+
+    def _end_step(self) -> None:
+        if self._rounding:
+            self._rounding.note_place(is_in_step=False)
+        self._backward.finish_warning()
 
     def _checked_parent(self, start_from: str | os.PathLike[str] | None) -> Path | None:
         def check() -> Path | None:

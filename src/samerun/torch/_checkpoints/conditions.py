@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from samerun._compat.torch.core import float32_precisions, is_compiled
+from samerun._errors import ResumeError
 from samerun._loader.core import LoaderCore
 from samerun._run_folder.manifest import DEFAULT_CONDITIONS, Conditions, Manifest
 
@@ -55,6 +56,7 @@ def current(
     tp_size: int,
     summation: str,
     objects: Iterable[object],
+    rounding: str = "nearest",
 ) -> Conditions:
     """`objects` are the model and the extras as the user passed them, compiled or not."""
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else None
@@ -65,6 +67,7 @@ def current(
         "tensor_parallel_size": tp_size,
         "micro_batches_per_round": loader.per_round,
         "summation": summation,
+        "rounding": rounding,
     }
     return {
         "device": f"{device.type} ({kind})" if kind else device.type,
@@ -94,6 +97,12 @@ class ConditionsWatch:
         self._is_compiled: bool | None = None  # Unknown until the first step.
 
     def check_resume(self, checkpoint: Path, manifest: Manifest) -> None:
+        if "rounding" in manifest["conditions"] and "rounding" not in self.at_start:
+            raise ResumeError(
+                f"Cannot continue from {checkpoint}, which was saved with rounding='stochastic' "
+                "and so has float32 optimizer state for its bfloat16 parameters. Pass that option "
+                "again, or export() its weights and load them into a new run."
+            )
         self._saved_in_loop = manifest.get("conditions_in_loop", {})
         self.changed = self._warn_of_changes(manifest["conditions"], self.at_start, checkpoint)
 

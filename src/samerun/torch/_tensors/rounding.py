@@ -1,7 +1,7 @@
 """Rounding without bias, by draws that depend only on a key and on an element's index.
 
 So any rank can round any part of a tensor, on any device, and gets the bits of rounding the whole.
-Stored runs depend on the recipe, which is frozen (docs/reference/training/replicas.md).
+Stored runs depend on the recipe, which is frozen (docs/reference/training/rounding.md).
 """
 
 from __future__ import annotations
