@@ -11,6 +11,7 @@ from samerun.torch._training import Training
 from harness import TESTS, run_python
 
 ADAPTERS = ["accelerate", "deepspeed", "jax", "keras", "lightning", "tensorflow", "transformers"]
+MADE_BY_USERS = ("Dataset", "Loader", "Mix", "Replicas", "Run", "Stream", "World")
 # Their methods are the framework's to name and to call.
 FRAMEWORK_SUBCLASSES = ("Backup", "Batches", "DataModule", "Position", "Trainer")
 
@@ -32,7 +33,7 @@ def public_lines(*modules):
                 yield call(name, value.__init__)
                 continue
             # Steps and errors are made by samerun, so how they are made is not public.
-            made_by_users = value.__name__ in ("Dataset", "Loader", "Mix", "Run", "Stream", "World")
+            made_by_users = value.__name__ in MADE_BY_USERS
             yield call(name, value) if made_by_users else name
             inherited = vars(Training) if issubclass(value, Training) else ()
             for member in sorted(

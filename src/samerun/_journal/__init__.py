@@ -17,7 +17,7 @@ from samerun._journal.lines import (
     StepLine,
     encode_float,
 )
-from samerun._journal.reader import find, last_steps, read_all
+from samerun._journal.reader import find, last_steps, read_all, read_rounds
 from samerun._journal.writer import Journal
 
 __all__ = [
@@ -35,5 +35,6 @@ __all__ = [
     "last_steps",
     "read_all",
     "read_batches",
+    "read_rounds",
     "step_line",
 ]

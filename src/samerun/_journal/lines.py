@@ -121,6 +121,16 @@ def parse(line: bytes, path: Path) -> StepLine | LogLine | Event | None:
     )
 
 
+def parse_round(line: bytes) -> tuple[int, int, list[str]] | None:
+    """Return a "round" line's step, the index of its first replica, and its replicas."""
+    fields = _fields(line)
+    if fields.get("event") != "round":
+        return None
+    if not all(type(name) is str for name in _typed(fields, "replicas", list)):
+        raise _wrong(fields, "replicas", "a list of names")
+    return _int64(fields, "step"), _int64(fields, "first"), _typed(fields, "replicas", list)
+
+
 def _fields(line: bytes) -> dict[str, object]:
     try:
         # orjson is five times faster. But it refuses the surrogates that an event's path may hold.

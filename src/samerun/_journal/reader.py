@@ -18,6 +18,7 @@ from samerun._journal.lines import (
     LogLine,
     StepLine,
     parse,
+    parse_round,
 )
 
 _OPENING = b'{"event": "start"'
@@ -59,6 +60,26 @@ def read_all(path: Path) -> Iterator[StepLine | LogLine | Event]:
                 yield entry
             if not line.endswith(b"\n"):  # The run may be about to write the rest of it.
                 return
+
+
+def read_rounds(path: Path) -> dict[int, list[str]]:
+    """Return who took part in each round of `Replicas`. It raises as `read_all` does."""
+    rounds: dict[int, list[str]] = {}
+    started = False
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: read_line(file), b""), 1):
+            entry = entry_of(line, number, path, started=started)
+            started |= entry is not None
+            try:
+                found = None if entry or cleaned(line).isspace() else parse_round(cleaned(line))
+            except DamageError as damage:
+                if is_torn(line, started=started):
+                    break
+                raise ValueError(f"{path}, line {number} {damage}. Repair that line.") from None
+            if found is not None:
+                step, first, names = found
+                rounds.setdefault(step, [])[first:] = names
+    return rounds
 
 
 def last_steps(path: Path) -> list[StepLine]:

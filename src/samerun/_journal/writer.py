@@ -11,7 +11,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Unpack
 
@@ -71,6 +71,12 @@ class Journal:
             # A release that does not know this event ignores it when reading. But since "step"
             # comes first, its rewind drops the line with that step, as ours does.
             self._append({"step": line.step, "event": "log", "values": values})
+
+    def round(self, step: int, replicas: Sequence[str]) -> None:
+        """Append who took part in a round of `Replicas`, on as many lines as that needs."""
+        for first in range(0, len(replicas) or 1, _VALUES_PER_LINE):
+            names = replicas[first : first + _VALUES_PER_LINE]
+            self._append({"step": step, "event": "round", "first": first, "replicas": names})
 
     def event(self, name: EventName, **fields: Unpack[EventFields]) -> None:
         """Append an event. On OSError the journal is as it was."""

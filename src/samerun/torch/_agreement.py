@@ -29,8 +29,6 @@ from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import is_plain_tensor
 from samerun.torch._tensors.shards import is_dtensor, local
 
-_CALL = "Run()"
-
 Facts = Mapping[str, object]
 
 
@@ -128,19 +126,19 @@ def model_facts(state: TrainingState) -> dict[str, object]:
     return facts
 
 
-def require_same_samples(comm: Communicator, loader: LoaderCore) -> None:
+def require_same_samples(comm: Communicator, loader: LoaderCore, call: str = "Run()") -> None:
     """Compare one micro-batch across ranks: a wrapped data set's fingerprint ignores contents."""
     if comm.size == 1 or loader.order.kind == "stream":  # Every step compares a stream's items.
         return
     first = _first_micro_batch(loader)
-    if len(set(comm.all_gather(_CALL, first))) == 1:
+    if len(set(comm.all_gather(call, first))) == 1:
         return
     # Read again: a transform with its own generator differs even on one rank, which is allowed.
-    by_rank = comm.all_gather(_CALL, first if first == _first_micro_batch(loader) else None)
+    by_rank = comm.all_gather(call, first if first == _first_micro_batch(loader) else None)
     if None not in by_rank:
         odd = _first_differing_rank(by_rank)
         raise ValueError(
-            f"The ranks disagree in {_CALL}: the same samples of the data have other contents on "
+            f"The ranks disagree in {call}: the same samples of the data have other contents on "
             f"rank {odd} than on rank 0. Build the same data set on every rank: seed whatever "
             "generates or splits it, and sort file listings."
         )

@@ -12,6 +12,7 @@ import torch
 
 from samerun import _heartbeat
 from samerun._errors import show
+from samerun._loader.core import LoaderCore
 from samerun._loader.loader import Loader, core_of
 from samerun._loader.step import MicroBatch, Step
 from samerun._samples.global_rng import seed_all
@@ -76,6 +77,11 @@ class _ExactSum:
         else:
             values = [int(value) for value in self.exact]
         return np.array(values).reshape(self.shape) if self.shape else values[0]
+
+
+def check_has_totals(loader: LoaderCore) -> None:
+    if loader.order.mixture is not None:
+        raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
 
 
 def evaluate(layout: Layout, loader: Loader, fn: Metrics) -> dict[object, object]:

@@ -27,7 +27,7 @@ from samerun.torch._checkpoints import conditions, export
 from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology
-from samerun.torch._evaluate import Metrics, evaluate
+from samerun.torch._evaluate import Metrics, check_has_totals, evaluate
 from samerun.torch._gradients import compiling
 from samerun.torch._loop import trial
 from samerun.torch._loop.pooled import PooledRun
@@ -101,8 +101,7 @@ class Training:
         check_loader(loader, for_run=True)
         check_callable("fn", fn)
         core = core_of(loader)
-        if core.order.mixture is not None:
-            raise ValueError("A Mix is endless, so it has no totals. Evaluate each of its sources.")
+        check_has_totals(core)
         self._share_rows_among_tp_ranks(core)
         call, world = "Run.evaluate", self._topology.dp.world
         self._comm.on_all(call, lambda: _checks.check_loader_world(loader, world))
@@ -157,8 +156,13 @@ class Training:
         return target
 
     def _join_ranks(
-        self, state: TrainingState, loader: Loader, mesh: DeviceMesh | None, shard_optimizer: bool
+        self,
+        state: TrainingState,
+        loader: Loader | None,
+        mesh: DeviceMesh | None,
+        shard_optimizer: bool,
     ) -> None:
+        """`loader` is the one whose rows the ranks share, if there is one."""
         rank_device, self._device = init(), state.device
         self._topology = topology = Topology(mesh)
         self._comm = topology.comm
@@ -209,9 +213,10 @@ class Training:
         if self._topology.tp_size > 1:
             loader.serve(self._topology.dp.world)
 
-    def _check_own_rank(self, loader: Loader, expected: torch.device) -> None:
+    def _check_own_rank(self, loader: Loader | None, expected: torch.device) -> None:
         """Refuse a loader that was made for another rank, or a model on another rank's device."""
-        _checks.check_loader_world(loader, self._topology.dp.world)
+        if loader is not None:
+            _checks.check_loader_world(loader, self._topology.dp.world)
         if self._comm.size > 1 and self._device.type == expected.type and self._device != expected:
             raise ValueError(
                 f"The model is on {self._device}, but this rank's device is {expected}. Call "

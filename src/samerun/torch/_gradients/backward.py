@@ -284,15 +284,18 @@ class Backward:
             self._interrupted = None
 
 
-def _scale_and_add(earlier: _EarlierGradients, scale: sums.Count) -> None:
-    """Scale each parameter's new sum, and add it to the gradient that the parameter had before."""
-    totals = [local(parameter.grad) for parameter, _ in earlier if parameter.grad is not None]
+def scale_gradients(totals: list[torch.Tensor], scale: sums.Count) -> None:
     factors = [scale] if isinstance(scale, torch.Tensor) else []
     if totals and (factors or type(scale) is float) and can_scale_together(totals + factors):
         foreach_mul(totals, scale)
     else:
         for total in totals:
             total.mul_(scale)
+
+
+def _scale_and_add(earlier: _EarlierGradients, scale: sums.Count) -> None:
+    """Scale each parameter's new sum, and add it to the gradient that the parameter had before."""
+    scale_gradients([local(p.grad) for p, _ in earlier if p.grad is not None], scale)
     for parameter, gradient in earlier:
         if gradient is not None:
             if parameter.grad is not None:

@@ -141,10 +141,10 @@ class TrainingState:
 
     def apply(self, state: SavedState) -> None:
         load_state_dict(self.model, state["model"])
-        _load(self.optimizer, state["optimizer"])
+        load_into(self.optimizer, state["optimizer"])
         for name, extra in self.extras.items():
             try:
-                _load(extra, state["extras"][name])
+                load_into(extra, state["extras"][name])
             except Exception as error:
                 raise ResumeError(
                     f"extras[{name!r}] could not load its saved state: {type(error).__name__}: "
@@ -201,7 +201,7 @@ def restore_generators(states: GeneratorStates, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
-def _load(target: Any, saved: Any) -> None:
+def load_into(target: Any, saved: Any) -> None:
     if isinstance(target, Module) and isinstance(saved, Mapping):
         load_state_dict(target, saved)
         return

@@ -1,0 +1,56 @@
+"""The thread on which a rank sends and adds changes, while it goes on with its next turn.
+
+It has a process group of its own, and does its tasks in order. After a failure it does no more, and
+each later task fails alike. So an error is raised where a round's outcome is needed, which is the
+same place on all ranks.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
+
+from samerun.torch._comm.communicator import Communicator
+
+T = TypeVar("T")
+
+_QUEUED_BYTES, _LEAST_QUEUED = 32 << 20, 2
+
+
+class Exchange:
+    """The constructor is a collective."""
+
+    def __init__(self) -> None:
+        self.comm = Communicator.of_all_ranks(own_group=True)
+        self.failure: Exception | None = None
+        self._thread = futures.ThreadPoolExecutor(1, "samerun-replicas")
+        self._holding: deque[futures.Future[None]] = deque()  # the tasks that hold a change
+
+    def submit(self, task: Callable[[], T]) -> futures.Future[T]:
+        def run() -> T:
+            try:
+                if self.failure is not None:
+                    raise self.failure
+                return task()
+            except Exception as error:
+                self.failure = error
+                raise
+
+        if self.comm.size > 1:
+            return self._thread.submit(run)
+        done = futures.Future[T]()
+        try:
+            done.set_result(run())
+        except Exception as error:
+            done.set_exception(error)
+        return done
+
+    def submit_change(self, task: Callable[[], None], change_bytes: int) -> None:
+        """Submit a task that holds a change, and wait if too many do."""
+        self._holding.append(self.submit(task))
+        if len(self._holding) > max(_LEAST_QUEUED, _QUEUED_BYTES // change_bytes):
+            futures.wait([self._holding.popleft()])
+        while self._holding and self._holding[0].done():
+            self._holding.popleft()

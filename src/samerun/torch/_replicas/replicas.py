@@ -1,0 +1,423 @@
+"""`Replicas`: federated, local and asynchronous training, the same on any number of ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+import torch
+
+from samerun import _journal
+from samerun._errors import check_callable, check_int, show
+from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._loader.resuming import OnChange
+from samerun._loader.step import Step
+from samerun._samples.global_rng import seed_all
+from samerun._storage.paths import local_path
+from samerun._world import World
+from samerun.torch import _agreement, _checks
+from samerun.torch._checkpoints import conditions
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._comm.topology import Topology
+from samerun.torch._evaluate import Metrics, check_has_totals, evaluate
+from samerun.torch._gradients.backward import StepResult
+from samerun.torch._gradients.loss_checks import LossChecks, LossFunction
+from samerun.torch._loop.resume import make_shared_folder
+from samerun.torch._replicas import sites
+from samerun.torch._replicas.exchange import Exchange
+from samerun.torch._replicas.mean import Mean, Outcome, Turn
+from samerun.torch._replicas.options import Options, sorted_names
+from samerun.torch._replicas.roster import CALL, Roster, ranks_by_name, whole_loaders
+from samerun.torch._replicas.state import ReplicasState
+from samerun.torch._replicas.store import Store
+from samerun.torch._replicas.turns import LocalStep, MakeOptimizer, Turns, Work
+from samerun.torch._replicas.weights import Weights, as_tensors, buffers_of
+from samerun.torch._state.layout import Layout
+from samerun.torch._training import Training
+
+
+@dataclass(frozen=True)
+class Round:
+    """What `Replicas.rounds` yields."""
+
+    number: int
+    """Counts from 0."""
+    replicas: tuple[str, ...]
+    """The names of those that take part, in order."""
+
+
+class Replicas(Training):
+    """Trains copies of a model apart, and averages their changes after each round.
+
+    The result has the same bits on any number of ranks and across restarts. A round counts as one
+    step, for checkpoints and the journal. Every rank must make the same calls, as with a `Run`.
+
+    Args:
+        folder: Holds the checkpoints and the journal. Each site may have its own.
+        model: The model, on its device, not sharded and not wrapped in DDP.
+        optimizer: The outer optimizer, which the loop steps. SGD at rate 1 is federated averaging.
+        loaders: A `Loader` for each replica, by name. Either every rank has them all, or each is
+            on one rank, its site, and is None on the others. A site that is down misses rounds.
+        local_optimizer: Makes a new optimizer from the model's parameters, for a replica's steps.
+        extras: Other objects to checkpoint, as for `Run`.
+        per_round: How many replicas are drawn for each round. By default all. Changes results.
+        seed: Keys that draw, the rounding and the losses. Changes results.
+        weighting: Whether a change counts by the rows that it was trained on. Changes results.
+        keep_local_state: Each replica's optimizer keeps its state between rounds. Changes results.
+        staleness: A change is applied this many rounds late, so rounds overlap. Changes results.
+        bits: Changes travel as integers of 8 or 16 bits, rounded without bias. Changes results.
+        lost_share: The chance that a block of a message is lost. Changes results.
+        replay: The folder or journal of a run with sites. The same replicas take part in each
+            round, so one machine with all the data gets that run's bits.
+        checkpoint_every: Rounds between checkpoints. Changes speed only.
+        keep_checkpoints: How many of the newest checkpoints stay.
+        threads: Pins torch's CPU threads. Changes results.
+        on_change: What to do if a replica's data differs from the checkpoint's, as for `Run`.
+        tensorboard: Keeps the history in the folder as an event file too.
+
+    Raises:
+        ResumeError: The checkpoints are damaged, or those of a run with other options or data.
+    """
+
+    __module__ = "samerun.torch"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loaders: Mapping[str, Loader | None],
+        local_optimizer: MakeOptimizer,
+        extras: Mapping[str, Any] | None = None,
+        per_round: int | None = None,
+        seed: int = 0,
+        weighting: Literal["rows", "equal"] = "rows",
+        keep_local_state: bool = False,
+        staleness: int = 0,
+        bits: Literal[8, 16] | None = None,
+        lost_share: float = 0.0,
+        replay: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = 10,
+        keep_checkpoints: int = 3,
+        threads: int = 1,
+        on_change: OnChange = "raise",
+        tensorboard: bool = False,
+    ) -> None:
+        super().__init__(
+            folder, checkpoint_every, keep_checkpoints, threads, on_change, tensorboard
+        )
+        names, extras = sorted_names(loaders), {} if extras is None else extras
+        per_round = len(names) if per_round is None else per_round
+        self._options = options = Options(
+            names, per_round, seed, weighting, keep_local_state, staleness, bits, lost_share
+        ).checked()
+        check_callable("local_optimizer", local_optimizer)
+        _checks.check_objects(model, optimizer, extras)
+        self._state = state = ReplicasState(model, optimizer, extras)
+        _checks.check_state(state)
+        _check_can_be_averaged(state, options)
+        _checks.check_optimizers(state, False, "nearest")
+        state.options = options.record()
+
+        clock = _clock(options)
+        self._loader = core_of(clock)
+        self._join_ranks(state, None, None, shard_optimizer=False)
+        comm, objects = self._comm, (model, *extras.values())
+        at_start = conditions.current(self._device, threads, self._loader, 1, "ordered", objects)
+        at_start["micro_batch_size"] = None
+        _agreement.require(comm, CALL, state.options | {"the use of replay=": replay is not None})
+        self._require_agreement({}, at_start)
+        copies: dict[str, Loader] = {}
+        comm.on_all(CALL, lambda: copies.update(whole_loaders(loaders)))
+        self._roster = roster = Roster(comm, options, copies)
+        self._replayed = None if replay is None else comm.on_first(CALL, lambda: self._read(replay))
+        make_folder = sites.make_own_folder if roster.has_sites else make_shared_folder
+        self._folder = make_folder(comm, self._path)
+        self._store, self._exchange = Store(self._folder.path), Exchange()
+        state.attach(comm, roster, self._store)
+        try:
+            sites.catch_up(comm, self._folder)
+            self._start(at_start, None)
+            self._start_replicas()
+        except BaseException:
+            self._folder.release()
+            raise
+        checks = LossChecks(self._layout, self._warner, self._writers)
+        self._turns = Turns(state, options, local_optimizer, self._store, checks)
+        self._current: tuple[Round, Step] | None = None  # The round that has yet to be trained.
+
+    def rounds(self, until: int) -> Iterator[Round]:
+        """Yield the rounds from the run's position up to `until`, as `Run.steps` yields steps."""
+        until = check_int("until", until, minimum=0)
+        steps = self._loop.steps(self._checked_until(until), self._forget_sums, lambda: None)
+        return self._rounds_of(steps)
+
+    def train(
+        self,
+        round: Round,
+        loss_fn: LossFunction,
+        *,
+        steps: int | Mapping[str, int],
+        before_update: Callable[[LocalStep], object] | None = None,
+    ) -> float:
+        """Train the round's replicas, set `.grad` to their mean change, and return the mean loss.
+
+        Each replica starts from the model's weights x, takes its loader's next steps as a `Run`
+        does, and ends on y after n rows. `.grad` is the sum of n (x - y) in the order of the names,
+        times 1 / the sum of n. The weights are then x again, and the buffers are averaged.
+
+        With `staleness`, the change, the loss and `sums` are those of that many rounds before.
+        While there is none, or if no replica took part, `.grad` is None and the loss is NaN.
+
+        Args:
+            round: What `rounds` has yielded.
+            loss_fn: As for `Run.backward`.
+            steps: How many local steps each replica takes, or a dict of that by name. For a local
+                epoch it is the loader's `len`. A site needs only its own names.
+            before_update: Called before each step of a local optimizer, to clip the gradient, add
+                to it or set the learning rate. Its argument has the replica's `name`, the `number`
+                of its loader's step, and the `optimizer`.
+        """
+        state = self._state
+        step = self._claim(round)
+        check_callable("loss_fn", loss_fn)
+        if before_update is not None:
+            check_callable("before_update", before_update)
+        conditions.pin(self._device, self._threads)
+        work = Work(round.number, Weights(state, self._warner), loss_fn, before_update)
+        self._start_round(round, work, steps)
+        self._watches.unfinished.forget_updates()
+        is_due = len(state.pending) > self._options.staleness
+        outcome = state.pending.popleft().result() if is_due else None
+        seed_all(step.seed)
+        self._apply(step, round, outcome)
+        state.unfinished_round = None
+        self._loop.count_as_done(step)
+        return math.nan if outcome is None else outcome["loss"]
+
+    @overload
+    def evaluate(self, loader: Loader, fn: Metrics) -> dict[Any, Any]: ...
+
+    @overload
+    def evaluate(
+        self, loader: Mapping[str, Loader | None], fn: Metrics, *, own_weights: bool = False
+    ) -> dict[str, dict[Any, Any]]: ...
+
+    def evaluate(
+        self,
+        loader: Loader | Mapping[str, Loader | None],
+        fn: Metrics,
+        *,
+        own_weights: bool = False,
+    ) -> dict[Any, Any]:
+        """Return the totals of `fn` over an epoch, as `Run.evaluate` does, on every rank.
+
+        Given a dict of loaders, it returns the totals of each by name. Each is computed on one rank
+        that has that loader, and sites that are down are left out. With `own_weights`, a replica is
+        scored with the blocks of its own that `lost_share` has left it.
+        """
+        if isinstance(loader, Mapping):
+            return self._evaluate_each(loader, fn, own_weights)
+        if own_weights:
+            raise TypeError("own_weights=True needs a dict of loaders, by the replicas' names.")
+        if self._roster.has_sites:
+            core = check_loader(loader, for_run=True)
+            try:
+                _agreement.require(self._comm, "evaluate()", _agreement.loader_facts(core))
+                _agreement.require_same_samples(self._comm, core, "evaluate()")
+            except ValueError as error:
+                way_out = "For each site's own data, pass a dict by name, as for loaders=."
+                raise ValueError(f"{error} {way_out}") from None
+        return super().evaluate(loader, fn)
+
+    def _read(self, replay: str | os.PathLike[str]) -> dict[int, list[str]]:
+        """Return who took part in each round of the run to replay."""
+        if self._roster.has_sites:
+            raise ValueError(
+                "replay= needs every replica's loader, and one is None. Pass them all."
+            )
+        path = _journal.find(local_path(replay, "replay").expanduser())
+        rounds = _journal.read_rounds(path)
+        if unknown := sorted(set().union(*rounds.values()) - set(self._options.names)):
+            raise ValueError(f"{path} has the replica {unknown[0]!r}. Add its loader to loaders.")
+        return rounds
+
+    def _start_replicas(self) -> None:
+        options, folder, ranks = self._options, self._folder, self._comm.size
+        assert folder.start is not None
+        if changes := self._state.hand_out(options.names, self._on_change):
+            folder.start = folder.start._replace(data_changes=changes, is_exact=False)
+        if self._roster.has_sites and not self._state.is_resumed:
+            self._loop.save_between_loops(is_new=True)  # From here on, a site may be down.
+        if options.per_round < ranks and not self._watches.trial:
+            # A rank with no turn goes on to the next round. It must meet the others again before
+            # it needs a change from one that waits for it.
+            most = options.staleness + 1
+            self._loop.meets_every = most - most % ranks or most
+
+    def _rounds_of(self, steps: Iterator[Step]) -> Iterator[Round]:
+        with contextlib.closing(steps):  # type: ignore[type-var]
+            for step in steps:
+                if self._replayed is None:
+                    drawn = self._options.sample(step.number)
+                    names = [name for name in drawn if name in self._roster.homes]
+                else:
+                    names = self._replayed.get(step.number, [])
+                self._current = Round(step.number, tuple(names)), step
+                try:
+                    yield self._current[0]
+                finally:
+                    self._current = None
+
+    def _claim(self, round: Round) -> Step:
+        self._state.check_is_whole()
+        if self._current is None or self._current[0] != round:
+            raise ValueError(
+                f"train() got {show(round)}, which is not a round that has yet to be trained. Call "
+                "it once in each pass of the loop, with what rounds() has yielded."
+            )
+        if self._replayed is not None and round.number not in self._replayed:
+            raise ValueError(
+                f"The journal in replay= does not say who took part in round {round.number}. Pass "
+                "that of the site that got furthest, or lower until=. To train on, drop replay=."
+            )
+        return self._current[1]
+
+    def _start_round(self, round: Round, work: Work, steps: int | Mapping[str, int]) -> None:
+        """Take this rank's turns, and queue the exchange that ends in the round's outcome."""
+        roster, exchange, rank = self._roster, self._exchange, self._comm.rank
+        counts = {} if roster.has_sites else {n: _steps_of(n, steps) for n in round.replicas}
+        mean = Mean(exchange.comm, self._options, round.number, work.weights, counts)
+        self._state.unfinished_round, self._current = round.number, None
+        has_failed = False
+        for wave in roster.deal(round.replicas, counts):
+            turn: Turn | Exception | None = None
+            for host, name in wave:
+                if host == rank and not has_failed and exchange.failure is None:
+                    try:
+                        loader = roster.loaders[name]
+                        turn = self._turns.take(work, name, loader, _steps_of(name, steps))
+                    except Exception as error:
+                        error.add_note(f"In round {round.number}, on the replica {name!r}.")
+                        turn, has_failed = error, True
+                    except BaseException:
+                        stopped = RuntimeError(f"The replica {name!r} was interrupted.")
+                        exchange.submit(functools.partial(mean.add, wave, stopped))
+                        raise
+                elif roster.trains_anywhere:
+                    cursor = roster.loaders[name].cursor
+                    cursor.jump(cursor.committed + counts[name])
+            task = functools.partial(mean.add, wave, turn)
+            if turn is None:
+                exchange.submit(task)
+            else:
+                exchange.submit_change(task, work.weights.start.nbytes)
+        self._state.pending.append(exchange.submit(mean.finish))
+
+    def _apply(self, step: Step, round: Round, outcome: Outcome | None) -> None:
+        """Put an outcome's change on `.grad` and its buffers into the model, and record it."""
+        parameters = self._state.parameters()
+        for parameter in parameters.values():
+            parameter.grad = None
+        if self._comm.is_keeper:
+            with self._folder.deferring_errors() as journal:
+                journal.round(round.number, round.replicas)
+        if outcome is None or outcome["change"] is None:
+            return
+        for name, change in as_tensors(outcome["change"], outcome["shapes"]).items():
+            parameters[name].grad = torch.empty_like(parameters[name]).copy_(change)
+        places = buffers_of(self._state)
+        for name, value in outcome["buffers"].items():
+            module, key = places[name]
+            module.get_buffer(key).detach().copy_(value)
+        self._sums = outcome["sums"]
+        gradients = {name: parameter.grad for name, parameter in parameters.items()}
+        loss, data, is_compiled = outcome["loss"], outcome["data"], outcome["is_compiled"]
+        result = StepResult(loss, self._sums, data, [], gradients, set(), is_compiled)
+        self._recorder.backward(step, result, None, outcome["samples"])
+
+    def _evaluate_each(
+        self, loaders: Mapping[str, Loader | None], fn: Metrics, own_weights: bool
+    ) -> dict[str, dict[Any, Any]]:
+        comm, homes, call = self._comm, self._roster.homes, "Replicas.evaluate"
+        copies: dict[str, Loader] = {}
+
+        def list_own() -> list[str]:
+            check_callable("fn", fn)
+            copies.update(whole_loaders(loaders))
+            return list(copies)
+
+        def evaluate_own() -> dict[str, dict[Any, Any]]:
+            totals, down = {}, set(self._options.names) - homes.keys()
+            if unknown := [name for name in loaders if name not in ranks and name not in down]:
+                raise ValueError(
+                    f"evaluate() got None for {unknown[0]!r} on every rank. Pass a Loader."
+                )
+            for number, (name, able) in enumerate(ranks.items()):
+                if own_weights and homes.get(name) not in able:
+                    raise ValueError(
+                        f"own_weights=True cannot score {name!r}. Name each loader after a "
+                        "replica, and pass it on the rank that trains that replica."
+                    )
+                if comm.rank == (
+                    homes[name] if homes.get(name) in able else able[number % len(able)]
+                ):
+                    totals[name] = self._evaluate_one(name, copies[name], fn, own_weights)
+            return totals
+
+        ranks = ranks_by_name(comm.on_all(call, list_own))
+        totals = {n: each for own in comm.on_all(call, evaluate_own) for n, each in own.items()}
+        return dict(sorted(totals.items()))
+
+    def _evaluate_one(
+        self, name: str, loader: Loader, fn: Metrics, own_weights: bool
+    ) -> dict[Any, Any]:
+        check_has_totals(core_of(loader))
+        alone = Layout(self._state, Topology(None, Communicator.alone()))
+        with contextlib.ExitStack() as stack:
+            if own_weights:
+                weights = Weights(self._state, self._warner)
+                stack.callback(weights.undo)
+                self._turns.set_own_weights(weights, name, self._store.get(name))
+            return evaluate(alone, loader, fn)
+
+
+def _clock(options: Options) -> Loader:
+    """Return a loader whose steps stand for the rounds, with a micro-batch for each turn.
+
+    The step loop counts by it, and sweeps and pools see from it how many ranks can be kept busy.
+    """
+    turns, alone = options.per_round, World(rank=0, world_size=1)
+    numbers = range(turns << 32)
+    return Loader(
+        numbers, global_batch_size=turns, micro_batch_size=1, seed=options.seed, world=alone
+    )
+
+
+def _steps_of(name: str, steps: int | Mapping[str, int]) -> int:
+    if not isinstance(steps, Mapping):
+        return check_int("steps", steps, minimum=1)
+    if name not in steps:
+        raise ValueError(f"steps= has no number for the replica {name!r}. Add one.")
+    return check_int(f"steps[{name!r}]", steps[name], minimum=1)
+
+
+def _check_can_be_averaged(state: ReplicasState, options: Options) -> None:
+    if state.has_dtensors():
+        raise ValueError(
+            "The model is sharded, but one rank trains all of a replica. Pass Replicas the model "
+            "without fully_shard or parallelize_module."
+        )
+    if any(isinstance(extra, torch.amp.GradScaler) for extra in state.extras.values()):
+        raise ValueError(
+            "Replicas cannot use a GradScaler, whose scale would pass from replica to replica. Use "
+            "autocast with bfloat16, which needs none."
+        )
+    if options.bits and any(map(torch.is_complex, state.parameters().values())):
+        raise ValueError("bits= cannot round complex parameters. Store them as pairs of reals.")

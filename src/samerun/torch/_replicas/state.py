@@ -1,0 +1,107 @@
+"""What a checkpoint of `Replicas` holds besides a `Run`'s state (docs/reference/stored-formats.md).
+
+That is each replica's position and the name of its local state's file, and the stale rounds.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from samerun._errors import ResumeError
+from samerun._loader.resuming import OnChange
+from samerun._run_folder.manifest import FileRecord
+from samerun.torch._comm.communicator import Communicator
+from samerun.torch._replicas.mean import Outcome
+from samerun.torch._replicas.roster import CALL, Roster
+from samerun.torch._replicas.store import SavedFile, Store
+from samerun.torch._state.training_state import SavedState, TrainingState
+
+
+class ReplicasState(TrainingState):
+    """Call `attach` before anything is loaded or saved."""
+
+    unfinished_round: int | None = None
+    """The round of a call of `train` that has not returned."""
+
+    def __init__(self, *objects: Any) -> None:
+        super().__init__(*objects)
+        self.pending: deque[Future[Outcome]] = deque()
+        """The rounds that have been started and not yet applied, oldest first."""
+        self._positions: dict[str, Any] = {}  # At the latest checkpoint, as are the files.
+        self._files: dict[str, SavedFile] = {}
+
+    def attach(self, comm: Communicator, roster: Roster, store: Store) -> None:
+        self._comm, self._roster, self._store = comm, roster, store
+
+    def check_is_whole(self) -> None:
+        if self.unfinished_round is not None:
+            raise RuntimeError(
+                f"train() failed or was interrupted in round {self.unfinished_round}, when some "
+                "replicas had trained already. Build the model and the optimizer again and make "
+                "new Replicas, which continue from the newest checkpoint."
+            )
+
+    def settle(self, call: str) -> dict[Path, FileRecord]:
+        def save_own() -> tuple[dict[str, Any], dict[str, SavedFile]]:
+            self.check_is_whole()
+            cursors = {name: loader.cursor for name, loader in self._roster.own().items()}
+            return {n: c.state_at(c.committed) for n, c in cursors.items()}, self._store.save()
+
+        for outcome in self.pending:
+            outcome.result()
+        for positions, files in self._comm.on_all(call, save_own):
+            self._positions |= positions
+            self._files |= files
+        paths = {self._store.path / name: record for name, record in self._files.values()}
+        return {path: record for path, record in paths.items() if path.exists()}
+
+    def capture(self) -> SavedState:
+        saved = super().capture()
+        saved["replicas"] = {
+            "loaders": dict(sorted(self._positions.items())),
+            "files": {name: list(file) for name, file in sorted(self._files.items())},
+            "pending": [outcome.result() for outcome in self.pending],
+        }
+        return saved
+
+    def apply(self, state: SavedState) -> None:
+        super().apply(state)
+        saved = state["replicas"]
+        self._positions = saved["loaders"]
+        self._files = {name: SavedFile(*file) for name, file in saved["files"].items()}
+        self.pending = deque(Future() for _ in saved["pending"])
+        for future, outcome in zip(self.pending, saved["pending"], strict=True):
+            future.set_result(outcome)
+
+    @property
+    def is_resumed(self) -> bool:
+        return bool(self._positions)
+
+    def hand_out(self, names: list[str], on_change: OnChange) -> list[str]:
+        """Give the replicas what was loaded. Return the changes of data that were accepted."""
+        roster = self._roster
+
+        def load_own() -> list[str]:
+            own, changes = roster.own(), []
+            self._store.resume({name: self._files[name] for name in own if name in self._files})
+            for name, loader in (roster.loaders if roster.trains_anywhere else own).items():
+                try:
+                    changes += [
+                        f"{name}: {c}" for c in loader.load(self._positions[name], on_change)
+                    ]
+                except ResumeError as error:
+                    raise ResumeError(f"The replica {name!r} cannot go on. {error}") from None
+            return changes
+
+        if not self.is_resumed and (unknown := [n for n in names if n not in roster.homes]):
+            raise ValueError(
+                f"No rank has ever hosted the replica {unknown[0]!r}: its loader is None on all. "
+                "Give it a Loader on one rank. A site may be down later, but all must be up when "
+                "the run first starts."
+            )
+        self._comm.on_first(CALL, lambda: self._store.recover(self._files.values()))
+        by_rank = self._comm.on_all(CALL, load_own) if self.is_resumed else []
+        return sorted({change for changes in by_rank for change in changes})
