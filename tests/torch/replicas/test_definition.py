@@ -1,5 +1,8 @@
+import json
 import os
+import shutil
 import signal
+import warnings
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from samerun.torch import Replicas, Run
 from samerun.torch._replicas import store
 
 import forked
-from harness import wait_until
+from harness import TESTS, wait_until
 from references.replicas import (
     ROWS,
     bits_of,
@@ -187,6 +190,7 @@ def test_rounding_to_8_bits_has_no_bias(tmp_path):
 
 def test_stale_rounds_run_side_by_side(tmp_path):
     """Each rank's turn waits for the other's to begin, so rounds taken in turn would not end."""
+
     def work(rank):
         replicas, model, outer = make_replicas(tmp_path / "run", per_round=1, staleness=1)
         trained = []
@@ -216,3 +220,50 @@ def test_streams_and_mixes_go_on_where_they_were(tmp_path):
 
     forked.values(2, lambda _: run(tmp_path / "broken", 2))
     assert run(tmp_path / "broken", 4) == run(tmp_path / "whole", 4)
+
+
+def test_evaluate_scores_each_loader_with_the_models_or_the_replicas_own_weights(tmp_path):
+    def work(_):
+        replicas, model, outer = make_replicas(tmp_path, lost_share=0.5)
+        for round in replicas.rounds(until=2):
+            replicas.train(round, loss_of(model), steps=2)
+            outer.step()
+
+        def fn(rows):
+            return {"rows": len(rows), "weights": flat(model) * len(rows) / 2}
+
+        loaders, starts = {name: make_loader(name, global_batch_size=2) for name in ROWS}, {}
+        shared = replicas.evaluate(loaders, fn)
+        own = replicas.evaluate(loaders, fn, own_weights=True)
+        x = flat(model)
+        for round in replicas.rounds(until=3):
+            note = lambda local: starts.update({local.name: flat(model)})  # noqa: E731
+            replicas.train(round, loss_of(model), steps=1, before_update=note)
+        for name, start in starts.items():
+            assert shared[name]["rows"] == 2 * ROWS[name]
+            assert shared[name]["weights"].tolist() == (x.double() * ROWS[name]).tolist()
+            assert own[name]["weights"].tolist() == (start.double() * ROWS[name]).tolist()
+        return [name for name, start in starts.items() if not torch.equal(start, x)]
+
+    def flat(model):
+        return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+    assert all(forked.values(2, work)), "no replica of some rank has missed a block"
+
+
+def test_a_checkpoint_of_version_4_goes_on_as_it_was_saved(tmp_path):
+    shutil.copytree(TESTS / "golden/checkpoint-v4", tmp_path / "run")
+    saved = json.loads((tmp_path / "run/expected.json").read_text())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*under other conditions")
+        replicas, model, _ = make_replicas(tmp_path / "run", **saved["options"])
+    assert replicas.digest() == saved["digest"]
+    seen = []
+
+    def note(local):
+        seen.append([local.name, local.number, int(local.optimizer.state[model[0].bias]["step"])])
+
+    for round in replicas.rounds(until=saved["round"] + 1):
+        loss = replicas.train(round, loss_of(model), steps=1, before_update=note)
+    assert (loss, seen) == (saved["stale_loss"], saved["local_steps"])
+    assert model[0].bias.grad.tolist() == saved["stale_change"]

@@ -29,22 +29,21 @@ class Exchange:
         self._holding: deque[futures.Future[None]] = deque()  # the tasks that hold a change
 
     def submit(self, task: Callable[[], T]) -> futures.Future[T]:
-        def run() -> T:
+        done = futures.Future[T]()
+
+        def run() -> None:
             try:
-                if self.failure is not None:
-                    raise self.failure
-                return task()
+                if self.failure is None:
+                    done.set_result(task())
             except Exception as error:
                 self.failure = error
-                raise
+            if self.failure is not None:
+                done.set_exception(self.failure)
 
         if self.comm.size > 1:
-            return self._thread.submit(run)
-        done = futures.Future[T]()
-        try:
-            done.set_result(run())
-        except Exception as error:
-            done.set_exception(error)
+            self._thread.submit(run)
+        else:
+            run()
         return done
 
     def submit_change(self, task: Callable[[], None], change_bytes: int) -> None:

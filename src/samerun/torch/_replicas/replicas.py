@@ -12,32 +12,29 @@ from typing import Any, Literal, overload
 
 import torch
 
-from samerun import _journal
 from samerun._errors import check_callable, check_int, show
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import OnChange
 from samerun._loader.step import Step
 from samerun._samples.global_rng import seed_all
-from samerun._storage.paths import local_path
 from samerun._world import World
 from samerun.torch import _agreement, _checks
 from samerun.torch._checkpoints import conditions
-from samerun.torch._comm.communicator import Communicator
-from samerun.torch._comm.topology import Topology
-from samerun.torch._evaluate import Metrics, check_has_totals, evaluate
+from samerun.torch._evaluate import Metrics
 from samerun.torch._gradients.backward import StepResult
-from samerun.torch._gradients.loss_checks import LossChecks, LossFunction
+from samerun.torch._gradients.loss_checks import LossFunction
 from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._replicas import sites
+from samerun.torch._replicas.evaluation import evaluate_each
 from samerun.torch._replicas.exchange import Exchange
 from samerun.torch._replicas.mean import Mean, Outcome, Turn
 from samerun.torch._replicas.options import Options, sorted_names
-from samerun.torch._replicas.roster import CALL, Roster, ranks_by_name, whole_loaders
+from samerun.torch._replicas.replay import Replay
+from samerun.torch._replicas.roster import CALL, Roster, whole_loaders
 from samerun.torch._replicas.state import ReplicasState
 from samerun.torch._replicas.store import Store
 from samerun.torch._replicas.turns import LocalStep, MakeOptimizer, Turns, Work
 from samerun.torch._replicas.weights import Weights, as_tensors, buffers_of
-from samerun.torch._state.layout import Layout
 from samerun.torch._training import Training
 
 
@@ -136,7 +133,13 @@ class Replicas(Training):
         copies: dict[str, Loader] = {}
         comm.on_all(CALL, lambda: copies.update(whole_loaders(loaders)))
         self._roster = roster = Roster(comm, options, copies)
-        self._replayed = None if replay is None else comm.on_first(CALL, lambda: self._read(replay))
+        if replay is not None and roster.has_sites:
+            raise ValueError(
+                "replay= needs every replica's loader, and one is None. Pass them all."
+            )
+        self._replay = (
+            None if replay is None else comm.on_first(CALL, lambda: Replay(replay, names))
+        )
         make_folder = sites.make_own_folder if roster.has_sites else make_shared_folder
         self._folder = make_folder(comm, self._path)
         self._store, self._exchange = Store(self._folder.path), Exchange()
@@ -148,8 +151,7 @@ class Replicas(Training):
         except BaseException:
             self._folder.release()
             raise
-        checks = LossChecks(self._layout, self._warner, self._writers)
-        self._turns = Turns(state, options, local_optimizer, self._store, checks)
+        self._turns = Turns(self._layout, options, local_optimizer, self._store, self._warner)
         self._current: tuple[Round, Step] | None = None  # The round that has yet to be trained.
 
     def rounds(self, until: int) -> Iterator[Round]:
@@ -223,7 +225,8 @@ class Replicas(Training):
         scored with the blocks of its own that `lost_share` has left it.
         """
         if isinstance(loader, Mapping):
-            return self._evaluate_each(loader, fn, own_weights)
+            own = self._turns.own_weights if own_weights else None
+            return evaluate_each(self._layout, self._roster, loader, fn, own)
         if own_weights:
             raise TypeError("own_weights=True needs a dict of loaders, by the replicas' names.")
         if self._roster.has_sites:
@@ -236,22 +239,10 @@ class Replicas(Training):
                 raise ValueError(f"{error} {way_out}") from None
         return super().evaluate(loader, fn)
 
-    def _read(self, replay: str | os.PathLike[str]) -> dict[int, list[str]]:
-        """Return who took part in each round of the run to replay."""
-        if self._roster.has_sites:
-            raise ValueError(
-                "replay= needs every replica's loader, and one is None. Pass them all."
-            )
-        path = _journal.find(local_path(replay, "replay").expanduser())
-        rounds = _journal.read_rounds(path)
-        if unknown := sorted(set().union(*rounds.values()) - set(self._options.names)):
-            raise ValueError(f"{path} has the replica {unknown[0]!r}. Add its loader to loaders.")
-        return rounds
-
     def _start_replicas(self) -> None:
         options, folder, ranks = self._options, self._folder, self._comm.size
         assert folder.start is not None
-        if changes := self._state.hand_out(options.names, self._on_change):
+        if changes := self._state.hand_out(self._on_change):
             folder.start = folder.start._replace(data_changes=changes, is_exact=False)
         if self._roster.has_sites and not self._state.is_resumed:
             self._loop.save_between_loops(is_new=True)  # From here on, a site may be down.
@@ -264,11 +255,11 @@ class Replicas(Training):
     def _rounds_of(self, steps: Iterator[Step]) -> Iterator[Round]:
         with contextlib.closing(steps):  # type: ignore[type-var]
             for step in steps:
-                if self._replayed is None:
+                if self._replay is None:
                     drawn = self._options.sample(step.number)
                     names = [name for name in drawn if name in self._roster.homes]
                 else:
-                    names = self._replayed.get(step.number, [])
+                    names = self._replay.rounds.get(step.number, [])
                 self._current = Round(step.number, tuple(names)), step
                 try:
                     yield self._current[0]
@@ -282,11 +273,8 @@ class Replicas(Training):
                 f"train() got {show(round)}, which is not a round that has yet to be trained. Call "
                 "it once in each pass of the loop, with what rounds() has yielded."
             )
-        if self._replayed is not None and round.number not in self._replayed:
-            raise ValueError(
-                f"The journal in replay= does not say who took part in round {round.number}. Pass "
-                "that of the site that got furthest, or lower until=. To train on, drop replay=."
-            )
+        if self._replay:
+            self._replay.check_has(round.number)
         return self._current[1]
 
     def _start_round(self, round: Round, work: Work, steps: int | Mapping[str, int]) -> None:
@@ -338,54 +326,11 @@ class Replicas(Training):
             module.get_buffer(key).detach().copy_(value)
         self._sums = outcome["sums"]
         gradients = {name: parameter.grad for name, parameter in parameters.items()}
+        if self._replay:
+            self._replay.compare(round.number, list(gradients.values()), self._warner)
         loss, data, is_compiled = outcome["loss"], outcome["data"], outcome["is_compiled"]
         result = StepResult(loss, self._sums, data, [], gradients, set(), is_compiled)
         self._recorder.backward(step, result, None, outcome["samples"])
-
-    def _evaluate_each(
-        self, loaders: Mapping[str, Loader | None], fn: Metrics, own_weights: bool
-    ) -> dict[str, dict[Any, Any]]:
-        comm, homes, call = self._comm, self._roster.homes, "Replicas.evaluate"
-        copies: dict[str, Loader] = {}
-
-        def list_own() -> list[str]:
-            check_callable("fn", fn)
-            copies.update(whole_loaders(loaders))
-            return list(copies)
-
-        def evaluate_own() -> dict[str, dict[Any, Any]]:
-            totals, down = {}, set(self._options.names) - homes.keys()
-            if unknown := [name for name in loaders if name not in ranks and name not in down]:
-                raise ValueError(
-                    f"evaluate() got None for {unknown[0]!r} on every rank. Pass a Loader."
-                )
-            for number, (name, able) in enumerate(ranks.items()):
-                if own_weights and homes.get(name) not in able:
-                    raise ValueError(
-                        f"own_weights=True cannot score {name!r}. Name each loader after a "
-                        "replica, and pass it on the rank that trains that replica."
-                    )
-                if comm.rank == (
-                    homes[name] if homes.get(name) in able else able[number % len(able)]
-                ):
-                    totals[name] = self._evaluate_one(name, copies[name], fn, own_weights)
-            return totals
-
-        ranks = ranks_by_name(comm.on_all(call, list_own))
-        totals = {n: each for own in comm.on_all(call, evaluate_own) for n, each in own.items()}
-        return dict(sorted(totals.items()))
-
-    def _evaluate_one(
-        self, name: str, loader: Loader, fn: Metrics, own_weights: bool
-    ) -> dict[Any, Any]:
-        check_has_totals(core_of(loader))
-        alone = Layout(self._state, Topology(None, Communicator.alone()))
-        with contextlib.ExitStack() as stack:
-            if own_weights:
-                weights = Weights(self._state, self._warner)
-                stack.callback(weights.undo)
-                self._turns.set_own_weights(weights, name, self._store.get(name))
-            return evaluate(alone, loader, fn)
 
 
 def _clock(options: Options) -> Loader:

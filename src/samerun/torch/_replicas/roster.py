@@ -71,6 +71,7 @@ class Roster:
             self.homes = {n: _only(n, ranks) for n, ranks in ranks_by_name(by_rank).items()}
         elif comm.size > 1:
             self._require_same_data()
+        self.down = [name for name in names if name not in self.homes]
         has_streams = any(each.order.kind == "stream" for each in self.loaders.values())
         keeps_state = options.keep_local_state or options.lost_share > 0
         self.trains_anywhere = not (self.has_sites or has_streams or keeps_state)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun._errors import ResumeError
+from samerun._loader.core import LoaderCore
 from samerun._loader.resuming import OnChange
 from samerun._run_folder.manifest import FileRecord
 from samerun.torch._comm.communicator import Communicator
@@ -46,10 +47,10 @@ class ReplicasState(TrainingState):
 
     def settle(self, call: str) -> dict[Path, FileRecord]:
         def save_own() -> tuple[dict[str, Any], dict[str, SavedFile]]:
-            self.check_is_whole()
-            cursors = {name: loader.cursor for name, loader in self._roster.own().items()}
-            return {n: c.state_at(c.committed) for n, c in cursors.items()}, self._store.save()
+            positions = {name: _position(loader) for name, loader in self._roster.own().items()}
+            return positions, self._store.save()
 
+        self._comm.on_all(call, self.check_is_whole)
         for outcome in self.pending:
             outcome.result()
         for positions, files in self._comm.on_all(call, save_own):
@@ -80,7 +81,7 @@ class ReplicasState(TrainingState):
     def is_resumed(self) -> bool:
         return bool(self._positions)
 
-    def hand_out(self, names: list[str], on_change: OnChange) -> list[str]:
+    def hand_out(self, on_change: OnChange) -> list[str]:
         """Give the replicas what was loaded. Return the changes of data that were accepted."""
         roster = self._roster
 
@@ -88,20 +89,37 @@ class ReplicasState(TrainingState):
             own, changes = roster.own(), []
             self._store.resume({name: self._files[name] for name in own if name in self._files})
             for name, loader in (roster.loaders if roster.trains_anywhere else own).items():
-                try:
-                    changes += [
-                        f"{name}: {c}" for c in loader.load(self._positions[name], on_change)
-                    ]
-                except ResumeError as error:
-                    raise ResumeError(f"The replica {name!r} cannot go on. {error}") from None
+                changes += _go_to(self._positions[name], name, loader, on_change)
             return changes
 
-        if not self.is_resumed and (unknown := [n for n in names if n not in roster.homes]):
+        if not self.is_resumed and roster.down:
             raise ValueError(
-                f"No rank has ever hosted the replica {unknown[0]!r}: its loader is None on all. "
+                f"No rank has ever hosted the replica {roster.down[0]!r}: its loader is None on all. "
                 "Give it a Loader on one rank. A site may be down later, but all must be up when "
                 "the run first starts."
             )
         self._comm.on_first(CALL, lambda: self._store.recover(self._files.values()))
         by_rank = self._comm.on_all(CALL, load_own) if self.is_resumed else []
         return sorted({change for changes in by_rank for change in changes})
+
+
+def _position(loader: LoaderCore) -> dict[str, Any]:
+    state = loader.cursor.state_at(loader.cursor.committed)
+    return {"state": state, "micro_batch_size": loader.micro_batch_size}
+
+
+def _go_to(
+    position: dict[str, Any], name: str, loader: LoaderCore, on_change: OnChange
+) -> list[str]:
+    try:
+        changes = loader.load(saved["state"], on_change)
+    except ResumeError as error:
+        raise ResumeError(f"The replica {name!r} cannot go on. {error}") from None
+    if (was := saved["micro_batch_size"]) != loader.micro_batch_size:
+        changes.append(f"micro_batch_size was {was} and is {loader.micro_batch_size}")
+        if on_change == "raise":
+            raise ResumeError(
+                f"The replica {name!r} cannot go on: its {changes[-1]}, which changes the bits. "
+                "Restore it, or pass on_change='extend' to accept that."
+            )
+    return [f"for {name!r}, {change}" for change in changes]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from samerun._errors import show
 from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._samples.global_rng import seed_all
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients import compiling, sums
 from samerun.torch._gradients.backward import scale_gradients
 from samerun.torch._gradients.buckets import needs_copy
@@ -24,10 +26,12 @@ from samerun.torch._replicas.options import Options, key
 from samerun.torch._replicas.store import LocalState, Store
 from samerun.torch._replicas.weights import Weights, as_tensors
 from samerun.torch._state import finite
+from samerun.torch._state.layout import Layout
 from samerun.torch._state.settings import as_text
-from samerun.torch._state.training_state import TrainingState, load_into, parameters_of
+from samerun.torch._state.training_state import load_into, parameters_of
 from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import to_device
+from samerun.torch._warnings import OnceWarner
 
 MakeOptimizer = Callable[[list[Any]], Optimizer]
 
@@ -76,15 +80,16 @@ def add_sums(totals: sums.Sums, more: sums.Sums) -> None:
 class Turns:
     def __init__(
         self,
-        state: TrainingState,
+        layout: Layout,
         options: Options,
         make_optimizer: MakeOptimizer,
         store: Store,
-        checks: LossChecks,
+        warner: OnceWarner,
     ) -> None:
-        self._state, self._options, self._store, self._checks = state, options, store, checks
-        self._make_optimizer, self._last_optimizer = make_optimizer, state.optimizer
-        self._device = state.device
+        self._state, self._options, self._store = layout.state, options, store
+        self._make_optimizer, self._last_optimizer = make_optimizer, layout.state.optimizer
+        self._device, self._warner = layout.state.device, warner
+        self._checks = LossChecks(layout, warner, Communicator.alone())
 
     def take(
         self, work: Work, name: str, loader: LoaderCore, steps: int
@@ -93,7 +98,7 @@ class Turns:
         weights, options, kept = work.weights, self._options, self._store.get(name)
         parameters = list(self._state.parameters().values())
         try:
-            self.set_own_weights(weights, name, kept)
+            self._set_own_weights(weights, name, kept)
             seed_all(_seed(name, loader.cursor.committed))
             optimizer, settings = self._optimizer(parameters, kept)
             with compiling.one_kernel_for_each_shape():
@@ -124,8 +129,17 @@ class Turns:
             self._store.put(name, kept, change.nbytes)
         return change, report
 
-    def set_own_weights(self, weights: Weights, name: str, kept: LocalState) -> None:
+    @contextlib.contextmanager
+    def own_weights(self, name: str) -> Iterator[None]:
         """Give the model the replica's own weights, in the blocks where it missed the new ones."""
+        weights = Weights(self._state, self._warner)
+        try:
+            self._set_own_weights(weights, name, self._store.get(name))
+            yield
+        finally:
+            weights.undo()
+
+    def _set_own_weights(self, weights: Weights, name: str, kept: LocalState) -> None:
         if "missed" not in kept:
             return
         if kept["shapes"] != weights.shapes:

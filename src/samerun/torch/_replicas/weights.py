@@ -9,7 +9,7 @@ import torch
 
 from samerun._compat.torch import core
 from samerun.torch._state.training_state import TrainingState
-from samerun.torch._tensors.plain import as_bytes, is_plain_tensor
+from samerun.torch._tensors.plain import as_bytes, is_plain_tensor, overwrite
 from samerun.torch._warnings import OnceWarner
 
 Shapes = dict[str, tuple[int, ...]]
@@ -79,10 +79,10 @@ class Weights:
         changes = {}
         for name, (module, key) in self._places.items():
             now, old = core.buffers_in(module)[key], self.buffers.get(name)
-            if old is None and now is self._live[name]:
-                continue
-            is_alike = old is not None and now is not None and now.shape == old.shape
-            if old is not None and now is not None and torch.equal(as_bytes(now), as_bytes(old)):
+            if old is None or now is None:
+                if now is self._live[name]:
+                    continue
+            elif torch.equal(as_bytes(now), as_bytes(old)):
                 continue
             if key in core.non_persistent_buffers(module):
                 self._warner.warn(
@@ -91,7 +91,7 @@ class Weights:
                     "neither averaged nor put back. That is harmless for a cache; if results "
                     "depend on its history, make it persistent.",
                 )
-            elif old is not None and now is not None and is_alike:
+            elif old is not None and now is not None and now.shape == old.shape:
                 changes[name] = (widened(old) - widened(now.detach())).cpu()
             else:
                 raise ValueError(
@@ -106,8 +106,7 @@ class Weights:
         for name, (module, key) in self._places.items():
             if key not in core.non_persistent_buffers(module):
                 core.buffers_in(module)[key] = live = self._live[name]
-                if live is not None and name in self.buffers:
-                    live.detach().copy_(self.buffers[name])
+                overwrite(live, self.buffers.get(name))
 
 
 def buffers_after(
