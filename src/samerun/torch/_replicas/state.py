@@ -94,9 +94,9 @@ class ReplicasState(TrainingState):
 
         if not self.is_resumed and roster.down:
             raise ValueError(
-                f"No rank has ever hosted the replica {roster.down[0]!r}: its loader is None on all. "
-                "Give it a Loader on one rank. A site may be down later, but all must be up when "
-                "the run first starts."
+                f"No rank has ever hosted the replica {roster.down[0]!r}: its loader is None on "
+                "all. Give it a Loader on one rank. A site may be down later, but all must be up "
+                "when the run first starts."
             )
         self._comm.on_first(CALL, lambda: self._store.recover(self._files.values()))
         by_rank = self._comm.on_all(CALL, load_own) if self.is_resumed else []
@@ -112,10 +112,10 @@ def _go_to(
     position: dict[str, Any], name: str, loader: LoaderCore, on_change: OnChange
 ) -> list[str]:
     try:
-        changes = loader.load(saved["state"], on_change)
+        changes = loader.load(position["state"], on_change)
     except ResumeError as error:
         raise ResumeError(f"The replica {name!r} cannot go on. {error}") from None
-    if (was := saved["micro_batch_size"]) != loader.micro_batch_size:
+    if (was := position["micro_batch_size"]) != loader.micro_batch_size:
         changes.append(f"micro_batch_size was {was} and is {loader.micro_batch_size}")
         if on_change == "raise":
             raise ResumeError(
