@@ -11,11 +11,18 @@ import fcntl
 import ipaddress
 import os
 import socket
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 _SIOCGIFADDR = 0x8915  # The ioctl that gives an interface's IPv4 address.
+PORTS = range(20000, 29000)
+"""For a job's store: below the ports of outgoing connections, and torch's default of 29500."""
+
+
+def port_of(job: str) -> int:
+    return PORTS[zlib.crc32(job.encode()) % len(PORTS)]
 
 
 class Endpoint(NamedTuple):

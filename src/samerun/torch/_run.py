@@ -25,6 +25,7 @@ from samerun.torch._dealing import check_summation, choose_dealing
 from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.resume import make_shared_folder
+from samerun.torch._optimizer_checks import check_optimizers
 from samerun.torch._state.stochastic_rounding import StochasticRounding
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._training import Training
@@ -111,9 +112,7 @@ class Run(Training):
         check_summation(summation, self._loader.per_round)
 
         self._join_ranks(state, loader, mesh, shard_optimizer)
-        self._comm.on_all(
-            "Run()", lambda: _checks.check_optimizers(state, shard_optimizer, rounding)
-        )
+        self._comm.on_all("Run()", lambda: check_optimizers(state, shard_optimizer, rounding))
         objects, tp_size = (model, *extras.values()), self._topology.tp_size
         at_start = conditions.current(
             self._device, self._threads, self._loader, tp_size, summation, objects, rounding

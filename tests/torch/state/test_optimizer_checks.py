@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from samerun.torch import _checks
+from samerun.torch import _optimizer_checks
 
 from workloads import bits
 
@@ -45,7 +45,7 @@ def test_an_optimizer_that_rounds_slices_differently_is_refused(lr):
     assert whole != in_slices
     optimizer.param_groups[0]["lr"] = lr
     with pytest.raises(ValueError, match=r"NarrowTail \(on float32\) gives other bits on slices"):
-        _checks.check_takes_slices(optimizer, by_data_parallel=True)
+        _optimizer_checks.check_takes_slices(optimizer, by_data_parallel=True, widens=False)
 
 
 @pytest.mark.parametrize("lr", [1e-3, 1e-5])
@@ -64,7 +64,7 @@ def test_a_stock_optimizer_that_is_accepted_has_the_same_bits_on_slices(kind, op
     """Which are refused depends on this processor's kernels."""
     optimizer, whole, in_slices = stepped_whole_and_in_slices(kind, options, dtype, lr)
     try:
-        _checks.check_takes_slices(optimizer, by_data_parallel=True)
+        _optimizer_checks.check_takes_slices(optimizer, by_data_parallel=True, widens=False)
     except ValueError:
         assert options.get("fused") or dtype == torch.bfloat16
     else:

@@ -18,9 +18,9 @@ from samerun._launch.local.engine import ON_LOOPBACK, LocalEngine
 from samerun._launch.policy import AttemptOutcome
 from samerun._launch.supervise.attempt import Attempt
 from samerun._launch.supervise.rank_process import ClusterRank, RankVariables
+from samerun._network import PORTS
 
-# Below those of outgoing connections, and taken in turn, so that one stays free until rank 0 binds.
-_PORTS = range(20000, 29000)
+# Ports are taken in turn, so that one stays free until rank 0 binds it.
 _turns = itertools.count(int.from_bytes(os.urandom(2)))
 
 
@@ -53,8 +53,8 @@ def _attempt(job: Job, control: JobControl, restarts: int) -> list[AttemptOutcom
 
 
 def _free_port() -> int:
-    for turn in itertools.islice(_turns, len(_PORTS)):
+    for turn in itertools.islice(_turns, len(PORTS)):
         with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", port := _PORTS[turn % len(_PORTS)]))
+            probe.bind(("127.0.0.1", port := PORTS[turn % len(PORTS)]))
             return port
-    raise OSError(f"All ports from {_PORTS[0]} to {_PORTS[-1]} are taken.")
+    raise OSError(f"All ports from {PORTS[0]} to {PORTS[-1]} are taken.")

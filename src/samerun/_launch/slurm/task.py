@@ -22,15 +22,14 @@ import sys
 import tempfile
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from samerun._launch.supervise.rank_process import ClusterRank, RankVariables
+from samerun._network import port_of
 from samerun._storage.atomic import replacing
 from samerun._storage.network_fs import revalidate
 
-_PORTS = range(20000, 29000)
 _ADDRESS_WAIT_S = 60.0
 
 
@@ -109,7 +108,7 @@ def _main() -> int:
         address = address_of_rank_0(records, address, lambda: bool(requests))
     # Every attempt is a new step, so a port that was taken costs one restart.
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    port = _PORTS[zlib.crc32(step.encode()) % len(_PORTS)]
+    port = port_of(step)
     own = RankVariables(number, size, local_rank, local_size, node, address, port, int(restarts))
     with tempfile.TemporaryDirectory(prefix="samerun-launch-") as scratch:
         rank = ClusterRank(command, own, os.environ, scratch, hang_timeout_s=float(hang_s))

@@ -11,14 +11,10 @@ import json
 import os
 import re
 import subprocess
-import zlib
 
 from samerun._errors import show
-from samerun._network import Endpoint, is_loopback, resolve
+from samerun._network import Endpoint, is_loopback, port_of, resolve
 from samerun._world import Placement
-
-# Below the ports that Linux hands to outgoing connections, and below torch's default of 29500.
-_PORTS = range(20000, 29000)
 
 # Variables that are equal on all ranks of a job, and differ between jobs on a host.
 _JOB_IDS = {
@@ -46,7 +42,7 @@ def store_address(place: Placement) -> Endpoint:
         raise ValueError(f"MASTER_PORT={show(text)} is not a port. Set it between 1 and 65535.")
     port = int(text) if text else None
     if job := job_id(place):
-        port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
+        port = port_of(job)
     if host is None or port is None:
         missing = ["MASTER_ADDR (the host of rank 0)"] if host is None else []
         if port is None:

@@ -24,6 +24,7 @@ from samerun.torch._evaluate import Metrics
 from samerun.torch._gradients.backward import StepResult
 from samerun.torch._gradients.loss_checks import LossFunction
 from samerun.torch._loop.resume import make_shared_folder
+from samerun.torch._optimizer_checks import check_optimizers
 from samerun.torch._replicas import sites
 from samerun.torch._replicas.evaluation import evaluate_each
 from samerun.torch._replicas.exchange import Exchange
@@ -119,7 +120,7 @@ class Replicas(Training):
         self._state = state = ReplicasState(model, optimizer, extras)
         _checks.check_state(state)
         _check_can_be_averaged(state, options)
-        _checks.check_optimizers(state, False, "nearest")
+        check_optimizers(state, False, "nearest")
         state.options = options.record()
 
         clock = _clock(options)
