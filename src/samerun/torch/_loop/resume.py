@@ -76,7 +76,7 @@ def resume(
         watches.unfinished.check_start_without_checkpoint()
         folder.start = RunStart(fields | {"changed": {}}, on_change)
     else:
-        _check_options(found, layout.state.options)
+        check_options(found, layout.state.options)
         not_finite = found.manifest.get("not_finite")
         changes, position = comm.on_first(_CALL, lambda: _move_loader(loader, found, on_change))
         generators = comm.on_all(_CALL, lambda: _load(layout, found, watches))[0]
@@ -90,7 +90,7 @@ def resume(
     return generators, not_finite
 
 
-def _check_options(found: Checkpoint, options: Mapping[str, object]) -> None:
+def check_options(found: Checkpoint, options: Mapping[str, object]) -> None:
     """Refuse a checkpoint of `Replicas` with other options, and mixing those with `Run`."""
     saved = found.manifest.get("replicas", {})
     if bool(saved) != bool(options):

@@ -146,7 +146,7 @@ class Replicas(Training):
         self._store, self._exchange = Store(self._folder.path), Exchange()
         state.attach(comm, roster, self._store)
         try:
-            sites.catch_up(comm, self._folder)
+            sites.catch_up(comm, self._folder, state.options)
             self._start(at_start, None)
             self._start_replicas()
         except BaseException:

@@ -8,10 +8,13 @@ a site that has been down is sent the newest checkpoint, without the other repli
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import uuid
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +27,21 @@ from samerun._run_folder.manifest import FileRecord, Manifest, write_manifest
 from samerun._storage.atomic import replacing
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._loop.finding import find_newest
+from samerun.torch._loop.resume import check_options
 from samerun.torch._replicas.roster import CALL
 from samerun.torch._replicas.store import PREFIX
 
 _History = dict[tuple[int, str], object]  # Who took part in each round, and its change's digest.
+
+
+class _Found(NamedTuple):
+    """A folder's newest checkpoint, and the rounds that led to it."""
+
+    manifest: Manifest | None
+    history: _History
+    unconfirmed_from: int = sys.maxsize
+    """The round of the checkpoint before, if this site has not restarted since. Whoever went on
+    otherwise from there had trained with this site, and was killed before it could save."""
 
 
 def make_own_folder(comm: Communicator, path: Path) -> RunFolder:
@@ -49,23 +63,31 @@ def make_own_folder(comm: Communicator, path: Path) -> RunFolder:
     return RunFolder(path.resolve())
 
 
-def catch_up(comm: Communicator, folder: RunFolder) -> None:
+def catch_up(comm: Communicator, folder: RunFolder, options: Mapping[str, object]) -> None:
     """Give every folder the newest checkpoint of any, and the journal that goes with it."""
     if len(comm.keepers) == 1:
         return
-    found = comm.on_all(CALL, lambda: _look(folder) if comm.is_keeper else (None, {}))
+    found = comm.on_all(
+        CALL, lambda: _look(folder, options) if comm.is_keeper else _Found(None, {})
+    )
     steps = dict.fromkeys(comm.keepers, -1)
-    steps |= {rank: newest["step"] for rank, (newest, _) in enumerate(found) if newest}
+    steps |= {rank: newest["step"] for rank, (newest, *_) in enumerate(found) if newest}
     source = max(steps, key=steps.__getitem__)
-    manifest, history = found[source]
+    manifest, history, _ = found[source]
     for rank in comm.keepers:
-        if differing := [at for at, own in found[rank][1].items() if history.get(at, own) != own]:
-            raise ResumeError(
-                f"The sites on the ranks {source} and {rank} have trained apart from round "
-                f"{min(differing)[0]} on, up to the rounds {steps[source]} and {steps[rank]}, or "
-                "their folders are those of two runs. Choose the one to go on from. At the other "
-                f"sites, move the checkpoints after round {min(differing)[0]} out of the folder."
-            )
+        differing = [at for at, own in found[rank].history.items() if history.get(at, own) != own]
+        if not differing:
+            continue
+        fork = min(differing)[0]
+        if yielding := [each for each in (rank, source) if found[each].unconfirmed_from <= fork]:
+            comm.on_all(CALL, functools.partial(_give_up, folder, comm.rank == yielding[0]))
+            return catch_up(comm, folder, options)
+        raise ResumeError(
+            f"The sites on the ranks {source} and {rank} have trained apart from round {fork} on, "
+            f"up to the rounds {steps[source]} and {steps[rank]}, or their folders are those of "
+            "two runs. Pass each site this run's folder, or choose the side to go on from, and at "
+            f"the other sites move the checkpoints after round {fork} out of the folder."
+        )
     behind = [rank for rank in comm.keepers if steps[rank] < steps[source]]
     if manifest is None or not behind:
         return
@@ -78,22 +100,38 @@ def catch_up(comm: Communicator, folder: RunFolder) -> None:
     comm.on_all(CALL, lambda: _publish(folder, draft, manifest, shared) if is_behind else None)
 
 
-def _look(folder: RunFolder) -> tuple[Manifest | None, _History]:
-    """Lock the folder, and return its newest checkpoint with the rounds that led to it."""
+def _look(folder: RunFolder, options: Mapping[str, object]) -> _Found:
+    """Lock the folder, and say what it has."""
     folder.open()
     if (found := find_newest(Communicator.alone(), folder.checkpoints)) is None:
-        return None, {}
+        return _Found(None, {})
+    check_options(found, options)  # Before another run's checkpoint can reach the other sites.
     for name, damage in found.damaged.items():
         warnings.warn(
             f"A checkpoint is corrupt or torn ({damage}), and is set aside.", stacklevel=1
         )
         folder.checkpoints.set_aside(name)
-    path, history = folder.journal.path, _History()
+    path, history, started_at = folder.journal.path, _History(), sys.maxsize
     path.touch()
     history |= {(number, "who"): who for number, who in _journal.read_rounds(path).items()}
-    steps = (line for line in _journal.read_all(path) if isinstance(line, _journal.StepLine))
-    history |= {(line.step, "change"): line.gradient for line in steps}
-    return found.manifest, {at: v for at, v in history.items() if at[0] < found.manifest["step"]}
+    for line in _journal.read_all(path):
+        if isinstance(line, _journal.StepLine):
+            history[line.step, "change"] = line.gradient
+        elif isinstance(line, _journal.Event) and line.name == "start":
+            started_at = line.at_step
+    history = {at: each for at, each in history.items() if at[0] < found.manifest["step"]}
+    earlier = [step for step in folder.checkpoints.steps()[:-1] if step > started_at]
+    return _Found(found.manifest, history, *earlier[-1:])
+
+
+def _give_up(folder: RunFolder, is_this_site: bool) -> None:
+    if is_this_site:
+        newest = folder.checkpoints.paths()[-1]
+        folder.checkpoints.set_aside(newest.name)
+        warnings.warn(
+            f"The other sites never saved {newest} and went on without it, so it is set aside.",
+            stacklevel=1,
+        )
 
 
 def _copy(comm: Communicator, source: int, file: Path, receivers: list[int], target: Path) -> None:

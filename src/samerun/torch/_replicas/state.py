@@ -96,7 +96,8 @@ class ReplicasState(TrainingState):
             raise ValueError(
                 f"No rank has ever hosted the replica {roster.down[0]!r}: its loader is None on "
                 "all. Give it a Loader on one rank. A site may be down later, but all must be up "
-                "when the run first starts."
+                "when the run first starts. With `samerun launch --nodes MIN:MAX`, start the nodes "
+                "together, or raise --max-restarts so that the job tries until the last has joined."
             )
         self._comm.on_first(CALL, lambda: self._store.recover(self._files.values()))
         by_rank = self._comm.on_all(CALL, load_own) if self.is_resumed else []

@@ -71,19 +71,18 @@ class Store:
         return self._saved
 
     def recover(self, files: Iterable[SavedFile]) -> None:
-        """Leave exactly those of a checkpoint's files that this folder has anywhere."""
+        """Bring back those of a checkpoint's files that this folder has anywhere."""
         found, places = set(), [self.path, *reversed(self._checkpoints.paths())]
         for name, record in files:
+            self.path.mkdir(exist_ok=True)  # Also for the user, who may have to restore the file.
             copies = (place / name for place in places if (place / name).exists())
             if source := next((copy for copy in copies if record_of(copy) == record), None):
                 found.add(name)
                 if source != self.path / name:
-                    self.path.mkdir(exist_ok=True)
                     (self.path / name).unlink(missing_ok=True)
                     link_or_copy(source, self.path / name)
-        for file in self.path.glob(f"{PREFIX}*.pt"):
-            if file.name not in found:
-                file.unlink()
+        # The others stay until this run saves: another site's newer checkpoint may refer to them.
+        self._outdated = list({file.name for file in self.path.glob(f"{PREFIX}*.pt")} - found)
 
     def resume(self, files: Mapping[str, SavedFile]) -> None:
         """Go on from the files of this rank's replicas, after `recover`."""
@@ -93,7 +92,7 @@ class Store:
                     f"The replica {name!r} keeps its local state where it trains, and "
                     f"{self.path.parent} lacks the file {file.name} or has it damaged. Pass the "
                     "folder with which that replica last trained, or copy the file from there "
-                    f"into {self.path}."
+                    f"into {self.path}. If it is lost, the run can go on only with that site down."
                 )
             self._files[name], self._saved[name] = file.name, file
 
