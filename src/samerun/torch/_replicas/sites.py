@@ -44,6 +44,9 @@ class _Found(NamedTuple):
     otherwise from there had trained with this site, and was killed before it could save."""
 
 
+_NOTHING = _Found(None, {})
+
+
 def make_own_folder(comm: Communicator, path: Path) -> RunFolder:
     """Make this rank's folder, and set the communicator's `keepers`."""
     token = comm.on_first(CALL, uuid.uuid4).hex
@@ -67,9 +70,7 @@ def catch_up(comm: Communicator, folder: RunFolder, options: Mapping[str, object
     """Give every folder the newest checkpoint of any, and the journal that goes with it."""
     if len(comm.keepers) == 1:
         return
-    found = comm.on_all(
-        CALL, lambda: _look(folder, options) if comm.is_keeper else _Found(None, {})
-    )
+    found = comm.on_all(CALL, lambda: _look(folder, options) if comm.is_keeper else _NOTHING)
     steps = dict.fromkeys(comm.keepers, -1)
     steps |= {rank: newest["step"] for rank, (newest, *_) in enumerate(found) if newest}
     source = max(steps, key=steps.__getitem__)
@@ -81,7 +82,8 @@ def catch_up(comm: Communicator, folder: RunFolder, options: Mapping[str, object
         fork = min(differing)[0]
         if yielding := [each for each in (rank, source) if found[each].unconfirmed_from <= fork]:
             comm.on_all(CALL, functools.partial(_give_up, folder, comm.rank == yielding[0]))
-            return catch_up(comm, folder, options)
+            catch_up(comm, folder, options)
+            return
         raise ResumeError(
             f"The sites on the ranks {source} and {rank} have trained apart from round {fork} on, "
             f"up to the rounds {steps[source]} and {steps[rank]}, or their folders are those of "
@@ -104,7 +106,7 @@ def _look(folder: RunFolder, options: Mapping[str, object]) -> _Found:
     """Lock the folder, and say what it has."""
     folder.open()
     if (found := find_newest(Communicator.alone(), folder.checkpoints)) is None:
-        return _Found(None, {})
+        return _NOTHING
     check_options(found, options)  # Before another run's checkpoint can reach the other sites.
     for name, damage in found.damaged.items():
         warnings.warn(
