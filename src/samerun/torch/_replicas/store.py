@@ -92,7 +92,7 @@ class Store:
                     f"The replica {name!r} keeps its local state where it trains, and "
                     f"{self.path.parent} lacks the file {file.name} or has it damaged. Pass the "
                     "folder with which that replica last trained, or copy the file from there "
-                    f"into {self.path}. If it is lost, that replica must stay down: pass None for it."
+                    f"into {self.path}. If it is lost, keep that replica down: pass None for it."
                 )
             self._files[name], self._saved[name] = file.name, file
 
