@@ -109,7 +109,7 @@ class SingleRankReducer(HookedReducer):
     def _take(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         if index not in self._has_grad:
             self._has_grad.add(index)
-            if needs_copy(gradient, self._storages):
+            if _needs_copy(gradient, self._storages):
                 parameter.grad = gradient.clone()
 
     def _end_round(self, round: Round) -> None:
@@ -260,7 +260,7 @@ class Bucket:
             gradients = self._store(gradients)
         self._block.push(gradients, range(place, place + 1), _add_gradients)
         if len(waiting) > 1 and waiting[-1] is gradients:
-            gradients |= {i: g.clone() for i, g in gradients.items() if needs_copy(g, storages)}
+            gradients |= {i: g.clone() for i, g in gradients.items() if _needs_copy(g, storages)}
 
     def send(self, round: Round) -> None:
         """Start the exchange of a round."""
@@ -323,7 +323,7 @@ def _add_gradients(left: _Gradients, right: _Gradients) -> _Gradients:
     return left
 
 
-def needs_copy(gradient: torch.Tensor, storages: set[int]) -> bool:
+def _needs_copy(gradient: torch.Tensor, storages: set[int]) -> bool:
     """Say whether a gradient is unlike one from a bucket, or shares one of these storages.
 
     Autograd can hand two parameters views of one tensor, and adding to one would add to both. A

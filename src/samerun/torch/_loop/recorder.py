@@ -41,7 +41,7 @@ from samerun.torch._state.layout import Layout
 from samerun.torch._tensors import digests
 
 _Rates = dict[str, list[float | None]]  # of each parameter group, by optimizer
-_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()  # those that have lines waiting
 
 
 class _Waiting(NamedTuple):
@@ -81,7 +81,6 @@ class Recorder:
         if self._comm.is_keeper:
             first_step = self._first_step()
             self._early = {} if first_step is None or self._position <= first_step else None
-            _recorders.add(self)
             _watch_optimizers()
 
     @property
@@ -120,6 +119,7 @@ class Recorder:
         line = StepLine(step.number, step.epoch, result.loss, self._comm.size, samples, data, "")
         names = (name for name, own in self._layout.state.optimizers() if own is optimizer)
         self._waiting.append(_Waiting(line, next(names, "optimizer"), gradient))
+        _recorders.add(self)
         self._read_rates()
         if self._watches.conditions.changed_by_first_step(result.is_compiled):
             self._folder.to_replay.clear()
@@ -133,6 +133,7 @@ class Recorder:
             self._waiting[-1] = self._waiting[-1]._replace(line=last._replace(gradient_norm=norm))
         elif self._current is not None and self._comm.is_keeper:
             self._waiting.append(_Waiting(LogLine(self._current, {"gradient_norm": norm}), name))
+            _recorders.add(self)
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         if self._waits_for(optimizer):
@@ -223,6 +224,7 @@ class Recorder:
 
     def _write_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
+        _recorders.discard(self)
         for line, name, digest in waiting:
             if isinstance(line, StepLine):
                 line = line._replace(gradient=digest(), learning_rate=self._rates[name][0])
@@ -255,8 +257,8 @@ def _watch_optimizers() -> None:
     """Add two hooks for good. Removing one could disturb an `optimizer.step` that is under way."""
 
     def hook(method: Callable[..., None], optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            for recorder in _recorders:
+        if not torch.compiler.is_compiling() and _recorders:
+            for recorder in list(_recorders):
                 method(recorder, optimizer)
 
     register_optimizer_step_pre_hook(lambda *each: hook(Recorder.before_update, *each))

@@ -19,7 +19,6 @@ from samerun._samples.global_rng import seed_all
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients import compiling, sums
 from samerun.torch._gradients.backward import scale_gradients
-from samerun.torch._gradients.buckets import needs_copy
 from samerun.torch._gradients.loss_checks import LossChecks, LossFunction
 from samerun.torch._gradients.side_effects import BufferReplay
 from samerun.torch._replicas.options import Options, key
@@ -96,18 +95,17 @@ class Turns:
     ) -> tuple[torch.Tensor, Report]:
         """Return the change x - y, flat and on the CPU."""
         weights, options, kept = work.weights, self._options, self._store.get(name)
-        parameters = list(self._state.parameters().values())
         try:
             self._set_own_weights(weights, name, kept)
             seed_all(_seed(name, loader.cursor.committed))
-            optimizer, settings = self._optimizer(parameters, kept)
+            optimizer, settings = self._optimizer(weights, kept)
             with compiling.one_kernel_for_each_shape():
-                report = self._train(work, name, loader, steps, parameters, optimizer)
+                report = self._train(work, name, loader, steps, optimizer)
             weights.check_frozen()
             end, report.buffers = weights.flat(), weights.changes_of_buffers()
         finally:
             weights.undo()
-            for parameter in parameters:
+            for parameter in weights.parameters:
                 parameter.grad = None
             if len(options.names) > _MOST_LOADERS_WITH_WORKERS:
                 loader.reader.close()
@@ -153,10 +151,10 @@ class Turns:
         weights.set(own)
 
     def _optimizer(
-        self, parameters: list[torch.Tensor], kept: LocalState
+        self, weights: Weights, kept: LocalState
     ) -> tuple[Optimizer, list[dict[str, str | None]]]:
         """Return the local optimizer, and its settings as `local_optimizer` has made them."""
-        optimizer = self._make_optimizer(list(parameters))
+        optimizer = self._make_optimizer(list(weights.parameters))
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"local_optimizer returned {show(optimizer)}. Return one torch optimizer. For a "
@@ -187,23 +185,17 @@ class Turns:
         return optimizer, settings
 
     def _train(
-        self,
-        work: Work,
-        name: str,
-        loader: LoaderCore,
-        steps: int,
-        parameters: list[torch.Tensor],
-        optimizer: Optimizer,
+        self, work: Work, name: str, loader: LoaderCore, steps: int, optimizer: Optimizer
     ) -> Report:
         report, ids, data = Report(), [], []
-        modules = self._state.modules() if work.weights.buffers else {}
         for step in loader.steps(loader.cursor.committed + steps):
             _heartbeat.beat()
-            for parameter in parameters:
-                parameter.grad = None
-            results = self._backward(work.loss_fn, name, step, parameters, modules)
+            # First: the user's function may edit a batch.
+            data += [digests.of_value(micro.batch) for micro in step.micro_batches]
+            outputs = self._backward(work, name, step, report.sums)
+            results = [sums.result_of(0, output, "", rank=0) for output in outputs]
             count, count_value = sums.total_count(results, self._device)
-            scale_gradients([p.grad for p in parameters if p.grad is not None], 1.0 / count)
+            scale_gradients(_unshared_gradients(work.weights.parameters), 1.0 / count)
             if work.before_update is not None:
                 work.before_update(LocalStep(name, step.number, optimizer))
             optimizer.step()
@@ -213,9 +205,6 @@ class Turns:
             report.rows += step.size
             report.loss += sums.total_loss(results)
             report.count += count_value
-            for result in results:
-                add_sums(report.sums, result.sums)
-                data.append(result.data_digest)
             ids.append(step.ids)
         if not report.rows:
             raise ValueError(
@@ -227,36 +216,42 @@ class Turns:
         return report
 
     def _backward(
-        self,
-        loss_fn: LossFunction,
-        name: str,
-        step: Step,
-        parameters: list[torch.Tensor],
-        modules: dict[str, torch.nn.Module],
-    ) -> list[sums.MicroBatchResult]:
+        self, work: Work, name: str, step: Step, totals: sums.Sums
+    ) -> list[sums.Returned]:
         """Leave the summed gradients on `.grad`, and the buffers as `Run.backward` does."""
-        micros, outputs = step.micro_batches, []
-        buffers = BufferReplay(modules, [micros[0].index]) if modules and micros[1:] else None
+        weights, micros, outputs, buffers = work.weights, step.micro_batches, [], None
+        if weights.buffers and len(micros) > 1:
+            buffers = BufferReplay(weights.modules, kept=[micros[0].index])
+        for parameter in weights.parameters:
+            parameter.grad = None
         for micro in micros:
-            digest = digests.of_value(micro.batch)  # First: the user's function may edit it.
+            if outputs:
+                _unshared_gradients(weights.parameters)
             seed_all(_seed(name, micro.seed))
-            returned = loss_fn(to_device(micro.batch, self._device))
+            returned = work.loss_fn(to_device(micro.batch, self._device))
             total, count, extra = sums.checked(returned, len(micro.ids))
             if self._checks.is_compiled is None:
                 self._checks.inspect_first_loss(total)
                 self._checks.note_summed_loss(total)
             if total.requires_grad or count != 0:
                 total.backward()  # type: ignore[no-untyped-call]
-            storages = set[int]()
-            for parameter in parameters:
-                if (gradient := parameter.grad) is not None and needs_copy(gradient, storages):
-                    parameter.grad = gradient.clone()
-            outputs.append((micro.index, sums.Returned(total.detach(), count, {}), digest, extra))
+            outputs.append(sums.Returned(total.detach(), count, {}))
+            add_sums(totals, extra)
             if buffers:
                 buffers.end_pass(micro.index)
         if buffers:
             buffers.replay([buffers.effects()])
-        return [sums.result_of(i, r, d, rank=0)._replace(sums=extra) for i, r, d, extra in outputs]
+        return outputs
+
+
+def _unshared_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Autograd can hand two parameters views of one tensor, and changing one would change both."""
+    gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+    if len({gradient.untyped_storage().data_ptr() for gradient in gradients}) == len(gradients):
+        return gradients
+    for parameter in parameters:
+        parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+    return [p.grad for p in parameters if p.grad is not None]
 
 
 def _seed(name: str, seed: int) -> int:

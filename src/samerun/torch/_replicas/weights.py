@@ -41,6 +41,7 @@ def buffers_of(state: TrainingState) -> dict[str, tuple[torch.nn.Module, str]]:
 class Weights:
     def __init__(self, state: TrainingState, warner: OnceWarner) -> None:
         parameters, self._warner = state.parameters(), warner
+        self.parameters, self.modules = list(parameters.values()), state.modules()
         self._trained = {name: p.detach() for name, p in parameters.items() if p.requires_grad}
         if not self._trained:
             raise ValueError(

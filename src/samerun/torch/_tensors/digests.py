@@ -11,9 +11,10 @@ import torch
 import xxhash
 
 from samerun.torch._tensors.gpu import fetch_later
-from samerun.torch._tensors.plain import as_bytes
+from samerun.torch._tensors.plain import as_bytes, is_plain_tensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_QUICK_DTYPES = {torch.float32: "float32", torch.int64: "int64", torch.uint8: "uint8"}
 
 _Update = Callable[[bytes | memoryview], None]
 
@@ -81,6 +82,8 @@ def integer_sums(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
 def _update_with(update: _Update, value: object) -> None:
     if isinstance(value, torch.Tensor):
         _update_with_tensor(update, value)
+    elif type(value) in (list, tuple):  # Most batches. The checks below take longer than hashing.
+        update_with_list(update, value, len(value))  # type: ignore[arg-type]
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         update(f"{value.dtype.name}{tuple(value.shape)}".encode())
         update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
@@ -104,6 +107,11 @@ def _update_with(update: _Update, value: object) -> None:
 
 
 def _update_with_tensor(update: _Update, tensor: torch.Tensor) -> None:
+    if (name := _QUICK_DTYPES.get(tensor.dtype)) and is_plain_tensor(tensor):
+        array = tensor.numpy(force=True)
+        update(f"{name}{array.shape}".encode())
+        update(array.ravel().data)
+        return
     tensor = tensor.detach()
     if tensor.is_nested:
         _update_with(update, tensor.unbind())
