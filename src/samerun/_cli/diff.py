@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from samerun import _journal
 from samerun._cli.terminal import print_json, print_lines, step_range
-from samerun._errors import counted
+from samerun._errors import counted, show
 from samerun._journal import Event, StepLine
 from samerun._journal.scanning import STEP, cut, to_numpy
 from samerun._run_folder.manifest import DEFAULT_CONDITIONS
@@ -32,6 +32,13 @@ _DIFFERENCE_NAMES = {
     "loss": "loss",
     "gradient": "gradient",
     "backward_calls": "the number of backward calls",
+}
+_CAUSES_IN_ROUNDS = {
+    "samples": "steps= differs, or a replica's loader: its seed, shuffle, batch size or length.",
+    "data": "a replica's files, transform or micro_batch_size differ.",
+    "loss": "the model, the loss, either optimizer, keep_local_state or lost_share differ.",
+    "gradient": "weighting, bits, lost_share, their seed or the local optimizer differ.",
+    "backward_calls": "staleness differs, so only one run has a change to apply in that round.",
 }
 
 
@@ -54,6 +61,7 @@ class _Comparison:
     """The settings that can change the bits and that differ, each with its two values."""
     only_in_a: int = 0
     only_in_b: int = 0
+    cause_in_rounds: str | None = None
 
 
 class _JournalStep(NamedTuple):
@@ -165,6 +173,7 @@ def _compare(path_a: Path, path_b: Path) -> _Comparison:
                 calls = len(lines_a), len(lines_b)
                 result.difference = _Difference(number, "backward_calls", *calls)
         if result.difference:
+            result.cause_in_rounds = _cause_in_rounds(result.difference, path_a, path_b)
             break
         stop = max(number + 1, a.end_of_stretch_with(b) if in_a else b.end_of_stretch_with(a))
         passed_a, passed_b = a.move_to(stop), b.move_to(stop)
@@ -215,7 +224,22 @@ def run(args: argparse.Namespace) -> int:
     return 1 if result.difference else 0
 
 
+def _cause_in_rounds(difference: _Difference, a: Path, b: Path) -> str | None:
+    """For `Replicas`, read the rounds up to the difference. A stale one shows in a later step."""
+    in_a, in_b = (_journal.read_rounds(path, difference.step) for path in (a, b))
+    if difference.what in ("samples", "backward_calls"):
+        for number in sorted(n for n in in_a.keys() & in_b if n <= difference.step):
+            if odd := sorted(set(in_a[number]) ^ set(in_b[number])):
+                return (
+                    f"other replicas took part in round {number}, where {show(odd[0])} is only in "
+                    f"{a if odd[0] in in_a[number] else b}. Look at outages, per_round and seed."
+                )
+    return _CAUSES_IN_ROUNDS[difference.what] if in_a and in_b else None
+
+
 def _likely_cause(what: str, result: _Comparison) -> str:
+    if result.cause_in_rounds and not (result.conditions and what in ("loss", "gradient")):
+        return result.cause_in_rounds
     if what == "samples":
         return "the loaders differ in seed, shuffle, global batch size or number of samples."
     if what == "backward_calls":

@@ -17,6 +17,7 @@ FORMAT = 1
 FILE_NAME = "journal.jsonl"
 MAX_NAME_LENGTH = 1000
 MAX_LINE_BYTES = 1 << 20
+NAMES_PER_LINE = 64  # They fit even if each character of each name takes 12 bytes of JSON.
 OWN_NAMES = ("loss", "learning_rate", "gradient_norm")
 """What a run records by itself. These are fields of `StepLine`."""
 
@@ -121,20 +122,23 @@ def parse(line: bytes, path: Path) -> StepLine | LogLine | Event | None:
     )
 
 
-def parse_round(line: bytes) -> tuple[int, int, list[str]] | None:
-    """Return a "round" line's step, the index of its first replica, and its replicas."""
+def parse_round(line: bytes, names_above: int) -> tuple[int, list[str]] | None:
+    """Return a "round" line's step and replicas, given how many that round has had so far."""
     fields = _fields(line)
     if fields.get("event") != "round":
         return None
     if not all(type(name) is str for name in _typed(fields, "replicas", list)):
         raise _wrong(fields, "replicas", "a list of names")
-    return _int64(fields, "step"), _int64(fields, "first"), _typed(fields, "replicas", list)
+    if _int64(fields, "first") != names_above:
+        raise _wrong(fields, "first", f"{names_above}, so a line above it may be missing")
+    return _int64(fields, "step"), _typed(fields, "replicas", list)
 
 
 def _fields(line: bytes) -> dict[str, object]:
     try:
-        # orjson is five times faster. But it refuses the surrogates that an event's path may hold.
-        fields = orjson.loads(line) if line.startswith(b'{"step"') else json.loads(line.decode())
+        # orjson is five times faster. But it refuses the surrogates that a file's name may hold.
+        is_plain = line.startswith(b'{"step"') and (rb"\ud" not in line or b'"round"' not in line)
+        fields = orjson.loads(line) if is_plain else json.loads(line.decode())
     except UnicodeDecodeError:
         raise DamageError("is not UTF-8 text") from None
     except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from samerun._compat import exists
 from samerun._journal.lines import (
     FILE_NAME,
     MAX_LINE_BYTES,
+    NAMES_PER_LINE,
     DamageError,
     Event,
     LogLine,
@@ -62,23 +64,26 @@ def read_all(path: Path) -> Iterator[StepLine | LogLine | Event]:
                 return
 
 
-def read_rounds(path: Path) -> dict[int, list[str]]:
-    """Return who took part in each round of `Replicas`. It raises as `read_all` does."""
-    rounds: dict[int, list[str]] = {}
-    started = False
+def read_rounds(path: Path, last: int = sys.maxsize) -> dict[int, list[str]]:
+    """Return who took part in each whole round up to `last`. It raises as `read_all` does."""
+    rounds, names, started = dict[int, list[str]](), list[str](), False
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: read_line(file), b""), 1):
-            entry = entry_of(line, number, path, started=started)
+            entry, line = entry_of(line, number, path, started=started), cleaned(line)
             started |= entry is not None
+            if isinstance(entry, StepLine) and (entry.step >= last or not rounds):
+                break  # A round's lines come before its step's, and a `Run` has none.
             try:
-                found = None if entry or cleaned(line).isspace() else parse_round(cleaned(line))
+                found = None if entry or line.isspace() else parse_round(line, len(names))
             except DamageError as damage:
                 if is_torn(line, started=started):
                     break
-                raise ValueError(f"{path}, line {number} {damage}. Repair that line.") from None
+                raise ValueError(f"{path}, line {number} {damage}. Repair the file.") from None
             if found is not None:
-                step, first, names = found
-                rounds.setdefault(step, [])[first:] = names
+                step, more = found
+                names += map(sys.intern, more)  # A long run has each name very many times.
+                if len(more) != NAMES_PER_LINE:
+                    rounds[step], names = names, []
     return rounds
 
 

@@ -20,6 +20,7 @@ from samerun._journal.lines import (
     FILE_NAME,
     FORMAT,
     MAX_LINE_BYTES,
+    NAMES_PER_LINE,
     OWN_NAMES,
     DamageError,
     EventFields,
@@ -32,7 +33,6 @@ from samerun._journal.lines import (
 from samerun._journal.reader import cleaned, is_start, is_torn, read_line
 from samerun._storage.atomic import replacing
 
-_VALUES_PER_LINE = 64  # They fit even if each character of each name takes 12 bytes of JSON.
 _MOST_DROPPED_RETURNED = 250
 _BLOCK_BYTES = 8 << 10
 _STEP_NUMBER = re.compile(rb'\{"step": (\d{1,30}),')
@@ -67,15 +67,15 @@ class Journal:
     def log(self, line: LogLine) -> None:
         """Append values, on as many lines as they need."""
         items = ((name, encode_float(value)) for name, value in line.values.items())
-        while values := dict(itertools.islice(items, _VALUES_PER_LINE)):
+        while values := dict(itertools.islice(items, NAMES_PER_LINE)):
             # A release that does not know this event ignores it when reading. But since "step"
             # comes first, its rewind drops the line with that step, as ours does.
             self._append({"step": line.step, "event": "log", "values": values})
 
     def round(self, step: int, replicas: Sequence[str]) -> None:
-        """Append who took part in a round of `Replicas`, on as many lines as that needs."""
-        for first in range(0, len(replicas) or 1, _VALUES_PER_LINE):
-            names = replicas[first : first + _VALUES_PER_LINE]
+        """Append who took part in a round of `Replicas`. Only its last line is not full."""
+        for first in range(0, len(replicas) + 1, NAMES_PER_LINE):
+            names = replicas[first : first + NAMES_PER_LINE]
             self._append({"step": step, "event": "round", "first": first, "replicas": names})
 
     def event(self, name: EventName, **fields: Unpack[EventFields]) -> None:

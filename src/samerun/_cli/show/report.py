@@ -17,13 +17,15 @@ def rows(run: Summary) -> Iterator[tuple[str, str]]:
     yield "Run", run.name
     if run.command:
         yield "Command", shlex.join(run.command)
-    done = counted(run.at_step, "step")
+    unit = "round" if run.has_rounds else "step"
+    done = counted(run.at_step, unit)
     if run.until:
         percent = 100 * run.at_step // run.until
-        done = f"{run.at_step:,} of {counted(run.until, 'step')} ({percent}%)"
+        done = f"{run.at_step:,} of {counted(run.until, unit)} ({percent}%)"
     yield "Progress", f"{done}, {state(run)}"
     if loss := run.curves.get("loss"):
-        yield "Last loss", f"{loss.values[-1]:.6g}, in epoch {run.epoch}"
+        epoch = "" if run.has_rounds else f", in epoch {run.epoch}"
+        yield "Last loss", f"{loss.values[-1]:.6g}{epoch}"
     yield from _under("Metrics", (_metric(run, name) for name in run.curves if name != "loss"))
     if run.time is not None:
         yield "Last write", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.time))

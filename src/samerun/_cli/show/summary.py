@@ -23,7 +23,7 @@ class Summary:
 
     def __init__(self, name: str) -> None:
         self.name, self.state, self.at_step = name, "unfinished", 0
-        self.is_stopped_by_script = False
+        self.is_stopped_by_script = self.has_rounds = False
         self.until: int | None = None
         self.epoch: int | None = None
         self.time: float | None = None
@@ -152,6 +152,9 @@ def summarise(path: Path) -> Summary:
     _, summary.curves = curves_of(summary.follow(journal))
     if not summary.starts:
         raise ValueError(f"{journal} has no complete line. Try again once the run has started.")
+    if _journal.read_rounds(journal, last=0):  # Each replica has its own epochs and batches.
+        summary.has_rounds, summary.epoch = True, None
+        summary.conditions.pop("micro_batch_size", None)
     # A journal under another name is a copy: the checkpoints beside it may be another run's.
     if journal.name.lower() == _journal.FILE_NAME:
         directory = CheckpointDirectory(journal.parent)
