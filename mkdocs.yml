@@ -87,6 +87,7 @@ nav:
           - guides/training/mirrors.md
           - guides/training/losses.md
           - guides/training/sharding.md
+          - guides/training/replicas.md
           - guides/training/predict.md
           - guides/training/sweeps.md
           - guides/training/debugging.md
@@ -123,6 +124,7 @@ nav:
           - reference/training/losses.md
           - reference/training/rounding.md
           - reference/training/traffic.md
+          - Replicas: reference/training/replicas.md
           - predict: reference/training/predict.md
           - reference/training/sweeps.md
       - Pool:
