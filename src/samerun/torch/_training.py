@@ -57,7 +57,8 @@ class Training:
         on_change: OnChange,
         tensorboard: bool,
     ) -> None:
-        _refuse_in_worker()
+        self._call = f"{type(self).__name__}()"
+        _refuse_in_worker(self._call)
         self._path = _trial.folder_for(checked_path(folder))
         if _trial.grant():
             trial.warn_if_unseeded()
@@ -166,12 +167,14 @@ class Training:
         rank_device, self._device = init(), state.device
         self._topology = topology = Topology(mesh)
         self._comm = topology.comm
-        self._comm.on_all("Run()", lambda: _checks.check_sharding(state, topology, shard_optimizer))
+        self._comm.on_all(
+            self._call, lambda: _checks.check_sharding(state, topology, shard_optimizer)
+        )
         self._layout = choose_layout(state, topology, shard_optimizer)
         self._share_rows_among_tp_ranks(self._loader)
         conditions.pin(self._device, self._threads)
         compiling.prepare()
-        self._comm.on_all("Run()", lambda: self._check_own_rank(loader, rank_device))
+        self._comm.on_all(self._call, lambda: self._check_own_rank(loader, rank_device))
 
     def _start(self, at_start: Conditions, parent: Path | None) -> None:
         """Resume or branch, and build what runs the steps."""
@@ -227,8 +230,8 @@ class Training:
         facts = _agreement.loader_facts(self._loader) | _agreement.model_facts(self._layout.state)
         facts |= {"threads": self._threads, "checkpoint_every": self._checkpoint_every}
         facts |= {**options, "the device type": self._device.type}
-        _agreement.require(self._comm, "Run()", facts)
-        if mixed := _agreement.disagreement(self._comm, "Run()", at_start):
+        _agreement.require(self._comm, self._call, facts)
+        if mixed := _agreement.disagreement(self._comm, self._call, at_start):
             warnings.warn(
                 f"The ranks compute under different conditions: {mixed}. The weights may then "
                 "depend on the number of ranks. Use one kind of device and one PyTorch build.",
@@ -236,10 +239,10 @@ class Training:
             )
 
 
-def _refuse_in_worker() -> None:
+def _refuse_in_worker(call: str) -> None:
     if process.is_worker:
         raise RuntimeError(
-            "Run() was called in a loader's worker process, which imports the modules that "
+            f"{call} was called in a loader's worker process, which imports the modules that "
             "define your data set and so runs their top-level code. Move the training code "
             'into a function, and call that under `if __name__ == "__main__":`.'
         )

@@ -16,7 +16,7 @@ from samerun.torch._warnings import OnceWarner
 class Replay:
     def __init__(self, run: str | os.PathLike[str], names: Sequence[str]) -> None:
         self._path = path = _journal.find(local_path(run, "replay").expanduser())
-        self.rounds = _journal.read_rounds(path)
+        self.rounds = {n: sorted(set(who)) for n, who in _journal.read_rounds(path).items()}
         """Who took part in each."""
         if unknown := sorted(set().union(*self.rounds.values()).difference(names)):
             raise ValueError(f"{path} has the replica {unknown[0]!r}. Add its loader to loaders.")

@@ -54,6 +54,8 @@ class Replicas(Training):
 
     The result has the same bits on any number of ranks and across restarts. A round counts as one
     step, for checkpoints and the journal. Every rank must make the same calls, as with a `Run`.
+    With `staleness`, that includes `save` and `stop`. Each site that has its own folder writes
+    there what rank 0 does.
 
     Args:
         folder: Holds the checkpoints and the journal. Each site may have its own.
