@@ -11,6 +11,7 @@ import safetensors.torch
 import samerun as sr
 from samerun import _cli
 from samerun._run_folder.checkpoints import CheckpointDirectory
+from samerun._run_folder.manifest import read_manifest
 
 import forked
 from references.replicas import (
@@ -225,7 +226,7 @@ def test_a_site_gives_up_a_checkpoint_that_the_others_never_published(tmp_path, 
     ends, (told, *others) = zip(*on_sites(ALL, work), strict=True)
     assert ends == (plain_run(9, absent=down("north", 2, others_reach), **KEPT)[0],) * 3
     assert (len(told), others) == (1, [[], []])
-    assert "step-00000004 and went on without it" in told[0]
+    assert "step-00000004 is set aside" in told[0]
 
 
 @pytest.fixture(scope="module")
@@ -292,6 +293,18 @@ def test_the_folder_of_another_run_is_refused_and_spreads_nowhere(root, tmp_path
     assert all("two runs" in message for message in refusals(root, **KEPT))
     assert all("other options" in message for message in refusals(tmp_path / "new"))
     assert contents(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_a_site_learns_of_a_stop_that_came_right_after_it_went_down(root, caplog):
+    replicas, _, _ = make_replicas(root / "west", SITES["west"], **KEPT)
+    assert "no rank hosts ['basel', 'budapest', 'zurich']" in caplog.text
+    for _ in replicas.rounds(until=4):
+        pytest.fail("The run is at round 4 already.")
+    replicas.stop()
+    on_sites(ALL, lambda site: train(root, site, 4, **KEPT))
+    manifests = [read_manifest(root / site / "checkpoints/step-00000004") for site in ALL]
+    assert [manifest["stops"] for manifest in manifests] == [[[4, 4]]] * 3
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ _History = dict[tuple[int, str], object]  # Who took part in each round, and its
 class _Found(NamedTuple):
     """A folder's newest checkpoint, and the rounds that led to it."""
 
+    progress: tuple[int, ...]
     manifest: Manifest | None
     history: _History
     unconfirmed_from: int = sys.maxsize
@@ -44,7 +45,7 @@ class _Found(NamedTuple):
     otherwise from there had trained with this site, and was killed before it could save."""
 
 
-_NOTHING = _Found(None, {})
+_NOTHING = _Found((-1,), None, {})
 
 
 def make_own_folder(comm: Communicator, path: Path) -> RunFolder:
@@ -71,10 +72,8 @@ def catch_up(comm: Communicator, folder: RunFolder, options: Mapping[str, object
     if len(comm.keepers) == 1:
         return
     found = comm.on_all(CALL, lambda: _look(folder, options) if comm.is_keeper else _NOTHING)
-    steps = dict.fromkeys(comm.keepers, -1)
-    steps |= {rank: newest["step"] for rank, (newest, *_) in enumerate(found) if newest}
-    source = max(steps, key=steps.__getitem__)
-    manifest, history, _ = found[source]
+    source = max(comm.keepers, key=lambda rank: found[rank].progress)
+    progress, manifest, history, _ = found[source]
     for rank in comm.keepers:
         differing = [at for at, own in found[rank].history.items() if history.get(at, own) != own]
         if not differing:
@@ -86,18 +85,18 @@ def catch_up(comm: Communicator, folder: RunFolder, options: Mapping[str, object
             return
         raise ResumeError(
             f"The sites on the ranks {source} and {rank} have trained apart from round {fork} on, "
-            f"up to the rounds {steps[source]} and {steps[rank]}, or their folders are those of "
-            "two runs. Pass each site this run's folder, or choose the side to go on from, and at "
-            f"the other sites move the checkpoints after round {fork} out of the folder."
+            f"up to the rounds {progress[0]} and {found[rank].progress[0]}, or their folders are "
+            "those of two runs. Pass each site this run's folder, or choose the side to go on from "
+            f"and at the other sites move the checkpoints after round {fork} out of the folder."
         )
-    behind = [rank for rank in comm.keepers if steps[rank] < steps[source]]
+    behind = [rank for rank in comm.keepers if found[rank].progress < progress]
     if manifest is None or not behind:
         return
     is_behind, directory = comm.rank in behind, folder.checkpoints
     draft = comm.on_all(CALL, lambda: directory.make_draft() if is_behind else Path())[comm.rank]
     shared = {name: each for name, each in manifest["files"].items() if not name.startswith(PREFIX)}
     for name in shared:
-        _copy(comm, source, directory.path_of(steps[source]) / name, behind, draft / name)
+        _copy(comm, source, directory.path_of(progress[0]) / name, behind, draft / name)
     _copy(comm, source, folder.journal.path, behind, folder.journal.path)
     comm.on_all(CALL, lambda: _publish(folder, draft, manifest, shared) if is_behind else None)
 
@@ -109,9 +108,7 @@ def _look(folder: RunFolder, options: Mapping[str, object]) -> _Found:
         return _NOTHING
     check_options(found, options)  # Before another run's checkpoint can reach the other sites.
     for name, damage in found.damaged.items():
-        warnings.warn(
-            f"A checkpoint is corrupt or torn ({damage}), and is set aside.", stacklevel=1
-        )
+        warnings.warn(f"A checkpoint is corrupt or torn ({damage}) and set aside.", stacklevel=1)
         folder.checkpoints.set_aside(name)
     path, history, started_at = folder.journal.path, _History(), sys.maxsize
     path.touch()
@@ -121,19 +118,19 @@ def _look(folder: RunFolder, options: Mapping[str, object]) -> _Found:
             history[line.step, "change"] = line.gradient
         elif isinstance(line, _journal.Event) and line.name == "start":
             started_at = line.at_step
-    history = {at: each for at, each in history.items() if at[0] < found.manifest["step"]}
+    manifest = found.manifest
+    history = {at: each for at, each in history.items() if at[0] < manifest["step"]}
     earlier = [step for step in folder.checkpoints.steps()[:-1] if step > started_at]
-    return _Found(found.manifest, history, *earlier[-1:])
+    # `save` or `stop` between two loops replaces the checkpoint of that round.
+    progress = manifest["step"], len(manifest.get("stops", ())), "changed_between_loops" in manifest
+    return _Found(progress, manifest, history, *earlier[-1:])
 
 
 def _give_up(folder: RunFolder, is_this_site: bool) -> None:
     if is_this_site:
         newest = folder.checkpoints.paths()[-1]
         folder.checkpoints.set_aside(newest.name)
-        warnings.warn(
-            f"The other sites never saved {newest} and went on without it, so it is set aside.",
-            stacklevel=1,
-        )
+        warnings.warn(f"{newest} is set aside: the other sites went on without it.", stacklevel=1)
 
 
 def _copy(comm: Communicator, source: int, file: Path, receivers: list[int], target: Path) -> None:

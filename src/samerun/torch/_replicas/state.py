@@ -10,9 +10,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from samerun._errors import ResumeError
+from samerun._errors import ResumeError, show
 from samerun._loader.core import LoaderCore
 from samerun._loader.resuming import OnChange
+from samerun._notices import notify
 from samerun._run_folder.manifest import FileRecord
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._replicas.mean import Outcome
@@ -99,6 +100,8 @@ class ReplicasState(TrainingState):
                 "when the run first starts. With `samerun launch --nodes MIN:MAX`, start the nodes "
                 "together, or raise --max-restarts so that the job tries until the last has joined."
             )
+        if roster.down and self._comm.is_keeper:
+            notify(f"no rank hosts {show(roster.down)}, so the rounds go on without that data.")
         self._comm.on_first(CALL, lambda: self._store.recover(self._files.values()))
         by_rank = self._comm.on_all(CALL, load_own) if self.is_resumed else []
         return sorted({change for changes in by_rank for change in changes})
