@@ -7,7 +7,7 @@ PY ?=
 TESTS ?= tests/torch tests/launch tests/compat
 OTHER := .venvs/torch-$(TORCH)$(if $(PY),-python-$(PY))
 
-.PHONY: demo test test-all test-torch lint docs bench
+.PHONY: demo test test-all install-torch test-torch lint docs bench
 
 demo: .venv/.torch
 	$(BIN)/samerun demo $(ARGS)
@@ -19,14 +19,17 @@ test-all: test .venv/.engines
 	$(BIN)/pytest -n 2 -m "slow and not engines" $(ARGS)
 	$(BIN)/pytest -n 2 --dist loadfile -m engines $(ARGS)
 
+install-torch: $(OTHER)/.test
+
 # If .venv has torch, checkpoints also go there and back.
-test-torch: $(OTHER)/.test
+test-torch: install-torch
 	$(if $(wildcard .venv/.test .venv/.engines),SAMERUN_OTHER_PYTHON="$(CURDIR)/$(BIN)/python") \
 		$(OTHER)/bin/python -m pytest -n 2 -m "not engines" $(TESTS) $(ARGS)
 
+# Outside a git checkout, ruff does not read .gitignore.
 lint: .venv/.lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(BIN)/ruff check --extend-exclude .venvs .
+	$(BIN)/ruff format --check --extend-exclude .venvs .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -60,4 +63,5 @@ $(OTHER)/.created:
 # The pin keeps pip from replacing a torch that is older than samerun supports.
 $(OTHER)/.test: pyproject.toml $(OTHER)/.created
 	$(OTHER)/bin/python -m pip install --quiet --editable ".[test]" "torch==$(TORCH).*"
+	@$(OTHER)/bin/python -m compileall -q src
 	@touch $@
