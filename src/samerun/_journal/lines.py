@@ -136,9 +136,8 @@ def parse_round(line: bytes, names_above: int) -> tuple[int, list[str]] | None:
 
 def _fields(line: bytes) -> dict[str, object]:
     try:
-        # orjson is five times faster. But it refuses the surrogates that a file's name may hold.
-        is_plain = line.startswith(b'{"step"') and (rb"\ud" not in line or b'"round"' not in line)
-        fields = orjson.loads(line) if is_plain else json.loads(line.decode())
+        # orjson is five times faster. But it refuses the surrogates that an event's path may hold.
+        fields = orjson.loads(line) if line.startswith(b'{"step"') else json.loads(line.decode())
     except UnicodeDecodeError:
         raise DamageError("is not UTF-8 text") from None
     except (ValueError, RecursionError):

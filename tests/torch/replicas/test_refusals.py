@@ -37,6 +37,7 @@ def one_round(folder, model=None, loss_fn=None, steps=1, **options):
     [
         ({"loaders": {}}, "names no replica"),
         ({"loaders": {0: None}}, "Name each replica by a string"),
+        ({"loaders": {"\udcff": None}}, "printable characters"),
         ({"loaders": {"a": [1, 2]}}, "Pass a samerun.Loader"),
         ({"loaders": {"a": None}}, "No rank has ever hosted the replica 'a'"),
         ({"loaders": {"a": make_loader("basel", world=sr.World(1, 2))}}, "was given world="),

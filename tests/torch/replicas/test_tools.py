@@ -87,7 +87,7 @@ def test_the_history_has_a_stale_loss_at_the_round_that_applies_it(whole):
 
 @pytest.mark.parametrize("count", [0, 63, 64, 65, 1000])
 def test_the_journals_readers_take_rounds_of_any_size(count, tmp_path, capsys):
-    names = [f'"client": {number:04}, \u00e9\ud800' for number in range(count)]
+    names = [f'"client": {number:04}, \u00e9\U0001f3e5' for number in range(count)]
     path = write_rounds(tmp_path / "a", [names] * 3)
     assert read_rounds(path) == dict.fromkeys(range(3), names)
     assert sr.history(path).to_pydict() == {"step": [0, 1, 2], "loss": [0.5] * 3}

@@ -21,9 +21,7 @@ from samerun.torch._tensors.rounding import uniform
 
 
 def key(purpose: str, name: str, *numbers: int) -> bytes:
-    return derive(
-        f"replica-{purpose}:{name.encode(errors='surrogatepass').hex()}", *numbers, size=8
-    )
+    return derive(f"replica-{purpose}:{name.encode().hex()}", *numbers, size=8)
 
 
 class Options(NamedTuple):
@@ -88,9 +86,9 @@ def sorted_names(loaders: object) -> list[str]:
             "{'cleveland': a, 'zurich': b}."
         )
     for name in loaders:
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
             raise TypeError(
                 f"loaders has the key {show(name)}. Name each replica by a string of 1 to "
-                f"{MAX_NAME_LENGTH:,} characters, such as f'client-{{number:03}}'."
+                f"{MAX_NAME_LENGTH:,} printable characters, such as f'client-{{number:03}}'."
             )
     return sorted(loaders)
