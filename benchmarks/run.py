@@ -8,11 +8,13 @@ import sys
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
 PIPELINES += "sampling", "wide", "shards", "auditing"
 POOLING = "pool_gains", "pool_speed", "pool_real"
+REPLICATING = "diloco", "buckwild", "rps", "clients"
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
 SUITES += "folders", "checkpoints", "sharding", "links", "chaos", "release", "tuning", "sweeping"
-SUITES += POOLING
+SUITES += POOLING + REPLICATING
 PACKAGES = dict.fromkeys(PIPELINES, "pipelines.") | {"sweeping": "searching."}
 PACKAGES |= dict.fromkeys(POOLING, "pooling.")
+PACKAGES |= dict.fromkeys(REPLICATING, "replicating.")
 
 
 def main():
