@@ -20,6 +20,7 @@ from samerun.torch._comm.stopwatch import Stopwatch
 from samerun.torch._tensors.digests import of_tensors
 
 import forked
+from references import replicas as reference
 from workloads import bits, convnet, gpt, journal, loader_of, pairwise_loop, plain_loop, run_loop
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
@@ -308,3 +309,29 @@ def test_a_nan_on_a_gpu_is_warned_of_within_its_step(tmp_path, ending):
         assert "not finite in step 0: that of 'layers.3.bias'" in str(caught[0].message)
 
     forked.values(1, rank_main)
+
+
+def test_replicas_have_the_same_bits_through_a_resize(tmp_path):
+    def digest_after(folder, world_size, until):
+        def rank_main(rank):
+            device = join(rank, world_size)
+            model = reference.make_model().to(device)
+            outer = reference.outer_optimizer(model)
+            options = {"keep_local_state": True, "staleness": 1, "bits": 8, "lost_share": 0.2}
+            replicas = sr.torch.Replicas(
+                tmp_path / folder,
+                model=model,
+                optimizer=outer,
+                loaders={n: reference.make_loader(n, micro_batch_size=4) for n in reference.ROWS},
+                local_optimizer=reference.local_optimizer,
+                **options,
+            )
+            for round in replicas.rounds(until=until):
+                replicas.train(round, reference.loss_of(model), steps=2)
+                outer.step()
+            return replicas.digest()
+
+        return forked.values(world_size, rank_main)[0]
+
+    assert digest_after("broken", 2, 3) != digest_after("broken", 1, 5)
+    assert digest_after("broken", 1, 5) == digest_after("whole", 1, 5)

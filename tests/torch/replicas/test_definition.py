@@ -62,6 +62,7 @@ def test_local_state_that_spills_to_the_disk_gives_the_same_bits(tmp_path, monke
     assert len(list((tmp_path / "replicas").iterdir())) == 2 * len(ROWS)
 
 
+@pytest.mark.slow
 def test_every_option_keeps_its_bits_on_three_ranks_and_then_on_two(tmp_path):
     def run_all(until):
         return lambda _: [real_run(tmp_path / n, until, **each) for n, each in OPTIONS.items()]
