@@ -268,3 +268,32 @@ def test_a_checkpoint_of_version_4_goes_on_as_it_was_saved(tmp_path):
         loss = replicas.train(round, loss_of(model), steps=1, before_update=note)
     assert (loss, seen) == (saved["stale_loss"], saved["local_steps"])
     assert model[0].bias.grad.tolist() == saved["stale_change"]
+
+
+def test_a_turn_may_assign_to_data_and_set_flags(tmp_path):
+    def edit(model, start, number, _):
+        model[0].weight.data = model[0].weight.data.clamp(-0.2, 0.2)
+        is_last = number % 3 == 2  # The plain loop puts no flags back, so it must not get these.
+        if is_last and start is None:
+            model.eval()
+            model[4].requires_grad_(False)
+
+    replicas, model, outer = make_replicas(tmp_path)
+    for round in replicas.rounds(until=2):
+        hook = lambda local: edit(model, None, local.number, None)  # noqa: E731
+        replicas.train(round, loss_of(model), steps=3, before_update=hook)
+        outer.step()
+    assert bits_of(model) == plain_run(2, before_update=edit)[0]
+
+
+def test_autocast_around_train_is_autocast_in_the_loss_function(tmp_path):
+    autocast = torch.autocast("cpu", torch.bfloat16)
+    replicas, inside, outer = make_replicas(tmp_path / "inside")
+    for round in replicas.rounds(until=1):
+        replicas.train(round, autocast(loss_of(inside)), steps=3)
+        outer.step()
+    replicas, around, outer = make_replicas(tmp_path / "around")
+    for round in replicas.rounds(until=1):
+        autocast(replicas.train)(round, loss_of(around), steps=3)
+        outer.step()
+    assert bits_of(inside) == bits_of(around)

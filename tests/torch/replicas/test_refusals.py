@@ -4,6 +4,7 @@ from torch import nn
 
 import samerun as sr
 from samerun.torch import Replicas, Run
+from samerun.torch._replicas import exchange
 
 import forked
 from references.replicas import (
@@ -78,12 +79,45 @@ def test_a_turn_that_changes_what_is_not_averaged_is_refused(tmp_path):
 
     model = make_model()
     model[0].bias.requires_grad_(False)
-    with pytest.raises(ValueError, match=r"'0\.bias' was frozen"):
+    with pytest.raises(ValueError, match=r"changed the untrained parameter '0\.bias'"):
         one_round(tmp_path / "frozen", model, edit_frozen)
     model.register_buffer("seen", torch.zeros(0))
     with pytest.raises(ValueError, match="'seen' got another shape"):
         one_round(tmp_path / "buffer", model, grow_buffer)
     assert model.seen.shape == (0,)
+    with pytest.raises(ValueError, match="gave no parameter of model= a gradient"):
+        one_round(tmp_path / "copy", model, loss_of(make_model()))
+
+
+def test_a_turn_may_not_step_an_extra_or_evaluate(tmp_path):
+    loader = make_loader("basel")
+    for words, call in [
+        (r"has changed extras\['rows'\]", lambda _: next(loader.steps())),
+        ("only one runs a replica's turn", lambda _: replicas.evaluate(loader, dict)),  # noqa: B023
+    ]:
+        replicas, model, _ = make_replicas(tmp_path, extras={"rows": loader})
+        with pytest.raises((ValueError, RuntimeError), match=words):  # noqa: PT012
+            for round in replicas.rounds(until=1):
+                replicas.train(round, loss_of(model), steps=1, before_update=call)
+
+
+def test_replicas_with_the_same_batches_are_pointed_out(tmp_path, caplog):
+    one_round(tmp_path / "different")
+    assert "same batches" not in caplog.text
+    one_round(tmp_path / "same", loaders=dict.fromkeys("ab", make_loader("basel")))
+    assert "two replicas have trained on the same batches" in caplog.text
+
+
+def test_with_staleness_a_save_on_one_rank_is_an_error_on_all(tmp_path):
+    def work(rank):
+        exchange._QUEUED_BYTES = 0  # noqa: SLF001 - as with a large model
+        replicas, model, _ = make_replicas(tmp_path, staleness=7, per_round=1)
+        for round in replicas.rounds(until=9):
+            replicas.train(round, loss_of(model), steps=1)
+            if rank == 0:
+                replicas.save()
+
+    assert all("staleness needs it of all" in str(error) for error in forked.errors(2, work))
 
 
 def test_buffers_that_do_not_change_keep_their_bits_and_replaced_ones_are_averaged(tmp_path):
@@ -138,6 +172,13 @@ def test_ranks_that_disagree_all_raise(tmp_path):
         ]:
             with pytest.raises(ValueError, match=words):
                 one_round(tmp_path / folder, **options)
+        replicas, *_ = make_replicas(tmp_path / "evaluate")
+        with pytest.raises(ValueError, match="other contents"):
+            replicas.evaluate({"a": sr.Loader(rows, global_batch_size=2)}, dict)
+        with pytest.raises(ValueError, match="on the replica 'b'"):
+            one_round(
+                tmp_path / "loss", loss_fn=lambda _: int("x"), loaders={"b": make_loader("basel")}
+            )
         return True
 
     assert forked.values(2, work) == [True, True]

@@ -260,4 +260,5 @@ def _caused_by_another_rank(error: Exception) -> Exception:
 def _describe(error: Exception) -> _RankFailure:
     error_type = next((each for each in _ERROR_TYPES if isinstance(error, each)), RuntimeError)
     lost = isinstance(error, RuntimeError) and re.search("gloo|NCCL|lost contact", str(error))
-    return _RankFailure(error_type, f"{type(error).__name__}: {error}", bool(lost))
+    lines = f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())
+    return _RankFailure(error_type, "\n".join(lines), bool(lost))

@@ -227,8 +227,11 @@ class StepLoop:
         step, steering, pooled = None, self._steering, self._watches.pooled
         is_steered = steering.unsent or steering.agreed or steering.ends_loop
         is_end = self._position == self._saver.loops_end
-        if self._position % self.meets_every and not (is_steered or is_end):
-            return next(source)
+        call = f"{_CALL} before step {self._position}"
+        if self._position % self.meets_every and not is_end:
+            if not is_steered:
+                return next(source)
+            call = f"a save() or stop() before round {self._position} (staleness needs it of all)"
 
         def fetch() -> tuple[bool, str, str | None, list[Request], dict[str, float]]:
             nonlocal step
@@ -240,7 +243,7 @@ class StepLoop:
             pause = self._pause_before(step) if step is not None and self._comm.is_keeper else ""
             return sigterm.received, pause, digest, steering.send(), self._recorder.agreement.logged
 
-        by_rank = self._comm.on_all(f"{_CALL} before step {self._position}", fetch)
+        by_rank = self._comm.on_all(call, fetch)
         _heartbeat.enter("training", if_in="starting")
         has_sigterm, pauses, digests, requests, logged = zip(*by_rank, strict=True)
         steering.receive(requests)

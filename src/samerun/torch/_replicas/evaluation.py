@@ -11,7 +11,7 @@ from samerun._loader.loader import Loader, core_of
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
 from samerun.torch._evaluate import Metrics, check_has_totals, evaluate
-from samerun.torch._replicas.roster import Roster, ranks_by_name, whole_loaders
+from samerun.torch._replicas.roster import Roster, ranks_by_name, require_same_data, whole_loaders
 from samerun.torch._state.layout import Layout
 
 _CALL = "Replicas.evaluate"
@@ -38,6 +38,11 @@ def evaluate_each(
             raise ValueError(f"evaluate() got None for {unknown[0]!r} on all ranks. Pass a Loader.")
         totals = {}
         for number, (name, able) in enumerate(ranks.items()):
+            if 1 < len(able) < comm.size:
+                raise ValueError(
+                    f"evaluate() got a loader for {name!r} on the ranks {able}. Pass it on one "
+                    "rank, or the same on all."
+                )
             is_at_home = roster.homes.get(name) in able
             if own_weights and not is_at_home:
                 raise ValueError(
@@ -51,5 +56,7 @@ def evaluate_each(
         return totals
 
     ranks = ranks_by_name(comm.on_all(_CALL, list_own))
+    everywhere = {n: core_of(copies[n]) for n, able in ranks.items() if len(able) == comm.size}
+    require_same_data(comm, _CALL, everywhere)
     totals = {name: each for own in comm.on_all(_CALL, evaluate_own) for name, each in own.items()}
     return dict(sorted(totals.items()))

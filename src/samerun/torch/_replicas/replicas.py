@@ -16,6 +16,7 @@ from samerun._errors import check_callable, check_int, show
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import OnChange
 from samerun._loader.step import Step
+from samerun._notices import notify
 from samerun._samples.global_rng import seed_all
 from samerun._world import World
 from samerun.torch import _agreement, _checks
@@ -31,7 +32,7 @@ from samerun.torch._replicas.exchange import Exchange
 from samerun.torch._replicas.mean import Mean, Outcome, Turn
 from samerun.torch._replicas.options import Options, sorted_names
 from samerun.torch._replicas.replay import Replay
-from samerun.torch._replicas.roster import CALL, Roster, whole_loaders
+from samerun.torch._replicas.roster import CALL, Roster, require_same_data, whole_loaders
 from samerun.torch._replicas.state import ReplicasState
 from samerun.torch._replicas.store import Store
 from samerun.torch._replicas.turns import LocalStep, MakeOptimizer, Turns, Work
@@ -155,6 +156,7 @@ class Replicas(Training):
             self._folder.release()
             raise
         self._turns = Turns(self._layout, options, local_optimizer, self._store, self._warner)
+        self._may_tell_of_twins = comm.is_keeper
         self._current: tuple[Round, Step] | None = None  # The round that has yet to be trained.
 
     def rounds(self, until: int) -> Iterator[Round]:
@@ -227,6 +229,11 @@ class Replicas(Training):
         that has that loader, and sites that are down are left out. With `own_weights`, a replica is
         scored with the blocks of its own that `lost_share` has left it.
         """
+        if self._turns.is_in_turn:
+            raise RuntimeError(
+                "evaluate() needs all ranks, and only one runs a replica's turn. Call it between "
+                "rounds. To score a turn, return sums from the loss function."
+            )
         if isinstance(loader, Mapping):
             own = self._turns.own_weights if own_weights else None
             return evaluate_each(self._layout, self._roster, loader, fn, own)
@@ -235,8 +242,7 @@ class Replicas(Training):
         if self._roster.has_sites:
             core = check_loader(loader, for_run=True)
             try:
-                _agreement.require(self._comm, "evaluate()", _agreement.loader_facts(core))
-                _agreement.require_same_samples(self._comm, core, "evaluate()")
+                require_same_data(self._comm, "evaluate()", {"its loader": core})
             except ValueError as error:
                 way_out = "For each site's own data, pass a dict by name, as for loaders=."
                 raise ValueError(f"{error} {way_out}") from None
@@ -291,25 +297,37 @@ class Replicas(Training):
             turn: Turn | Exception | None = None
             for host, name in wave:
                 if host == rank and not has_failed and exchange.failure is None:
-                    try:
-                        loader = roster.loaders[name]
-                        turn = self._turns.take(work, name, loader, _steps_of(name, steps))
-                    except Exception as error:
-                        error.add_note(f"In round {round.number}, on the replica {name!r}.")
-                        turn, has_failed = error, True
-                    except BaseException:
-                        stopped = RuntimeError(f"The replica {name!r} was interrupted.")
-                        exchange.submit(functools.partial(mean.add, wave, stopped))
-                        raise
+                    turn = self._take_turn(work, name, steps, functools.partial(mean.add, wave))
+                    has_failed = isinstance(turn, Exception)
                 elif roster.trains_anywhere:
                     cursor = roster.loaders[name].cursor
                     cursor.jump(cursor.committed + counts[name])
             task = functools.partial(mean.add, wave, turn)
-            if turn is None:
+            if turn is None or self._loop.meets_every > 1:  # The others may be at a meeting.
                 exchange.submit(task)
             else:
                 exchange.submit_change(task, work.weights.start.nbytes)
         self._state.pending.append(exchange.submit(mean.finish))
+
+    def _take_turn(
+        self,
+        work: Work,
+        name: str,
+        steps: int | Mapping[str, int],
+        send: Callable[[Exception], None],
+    ) -> Turn | Exception:
+        """Return a failure, so that all ranks raise it where the round's outcome is needed."""
+        where = f"round {work.round}, on the replica {name!r}"
+        try:
+            return self._turns.take(work, name, self._roster.loaders[name], _steps_of(name, steps))
+        except Exception as error:
+            error.add_note(f"In {where}.")
+            if self._options.staleness:
+                notify(f"{where}, has failed, and raises once its change is due: {error!r}")
+            return error
+        except BaseException:
+            self._exchange.submit(lambda: send(RuntimeError(f"It was interrupted in {where}.")))
+            raise
 
     def _apply(self, step: Step, round: Round, outcome: Outcome | None) -> None:
         """Put an outcome's change on `.grad` and its buffers into the model, and record it."""
@@ -331,6 +349,12 @@ class Replicas(Training):
         gradients = {name: parameter.grad for name, parameter in parameters.items()}
         if self._replay:
             self._replay.compare(round.number, list(gradients.values()), self._warner)
+        if self._may_tell_of_twins and len(set(outcome["data"])) < len(outcome["data"]):
+            self._may_tell_of_twins = False
+            notify(
+                "two replicas have trained on the same batches. Give each loader its own part of "
+                "the data, or its own seed= with shuffle=True."
+            )
         loss, data, is_compiled = outcome["loss"], outcome["data"], outcome["is_compiled"]
         result = StepResult(loss, self._sums, data, [], gradients, set(), is_compiled)
         self._recorder.backward(step, result, None, outcome["samples"])

@@ -55,6 +55,20 @@ def ranks_by_name(by_rank: Sequence[Sequence[str]]) -> dict[str, list[int]]:
     return ranks
 
 
+def require_same_data(comm: Communicator, call: str, loaders: Mapping[str, LoaderCore]) -> None:
+    """Compare the ranks' loaders, and the first rows of a few."""
+    if comm.size == 1 or not loaders:
+        return
+    facts = {
+        f"for {name!r}, {fact}": value
+        for name, loader in loaders.items()
+        for fact, value in _agreement.loader_facts(loader).items()
+    }
+    _agreement.require(comm, call, facts)
+    for loader in list(loaders.values())[:: -(-len(loaders) // _COMPARED_LOADERS)]:
+        _agreement.require_same_samples(comm, loader, call)
+
+
 class Roster:
     """The constructor is a collective."""
 
@@ -69,8 +83,8 @@ class Roster:
         """A replica that is down has none."""
         if self.has_sites:
             self.homes = {n: _only(n, ranks) for n, ranks in ranks_by_name(by_rank).items()}
-        elif comm.size > 1:
-            self._require_same_data()
+        else:
+            require_same_data(comm, CALL, self.loaders)
         self.down = [name for name in names if name not in self.homes]
         has_streams = any(each.order.kind == "stream" for each in self.loaders.values())
         keeps_state = options.keep_local_state or options.lost_share > 0
@@ -94,17 +108,6 @@ class Roster:
                 waves.append({})
             waves[-1][rank] = name
         return [list(wave.items()) for wave in waves]
-
-    def _require_same_data(self) -> None:
-        facts = {
-            f"for {name!r}, {fact}": value
-            for name, loader in self.loaders.items()
-            for fact, value in _agreement.loader_facts(loader).items()
-        }
-        _agreement.require(self._comm, CALL, facts)
-        loaders = list(self.loaders.values())
-        for loader in loaders[:: -(-len(loaders) // _COMPARED_LOADERS)]:
-            _agreement.require_same_samples(self._comm, loader, CALL)
 
 
 def _only(name: str, ranks: list[int]) -> int:

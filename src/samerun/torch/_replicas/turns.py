@@ -89,6 +89,7 @@ class Turns:
         self._make_optimizer, self._last_optimizer = make_optimizer, layout.state.optimizer
         self._device, self._warner = layout.state.device, warner
         self._checks = LossChecks(layout, warner, Communicator.alone())
+        self.is_in_turn = False
 
     def take(
         self, work: Work, name: str, loader: LoaderCore, steps: int
@@ -96,14 +97,16 @@ class Turns:
         """Return the change x - y, flat and on the CPU."""
         weights, options, kept = work.weights, self._options, self._store.get(name)
         try:
+            self.is_in_turn = True
             self._set_own_weights(weights, name, kept)
             seed_all(_seed(name, loader.cursor.committed))
             optimizer, settings = self._optimizer(weights, kept)
             with compiling.one_kernel_for_each_shape():
                 report = self._train(work, name, loader, steps, optimizer)
-            weights.check_frozen()
+            weights.check_the_rest()
             end, report.buffers = weights.flat(), weights.changes_of_buffers()
         finally:
+            self.is_in_turn = False
             weights.undo()
             for parameter in weights.parameters:
                 parameter.grad = None
@@ -195,10 +198,17 @@ class Turns:
             outputs = self._backward(work, name, step, report.sums)
             results = [sums.result_of(0, output, "", rank=0) for output in outputs]
             count, count_value = sums.total_count(results, self._device)
-            scale_gradients(_unshared_gradients(work.weights.parameters), 1.0 / count)
+            gradients = _unshared_gradients(work.weights.parameters)
+            if not gradients and any(result.terms for result in results):
+                raise ValueError(
+                    "The loss function gave no parameter of model= a gradient. Call that model "
+                    "itself, and not a copy: train() puts each replica's weights into it."
+                )
+            scale_gradients(gradients, 1.0 / count)
             if work.before_update is not None:
                 work.before_update(LocalStep(name, step.number, optimizer))
             optimizer.step()
+            torch.clear_autocast_cache()  # Around `train`, autocast would keep the old weights.
             if not report.rows:
                 counts = [result.terms for result in results]
                 self._checks.warn_after_step(step.number, counts, self._checks.faults)
@@ -219,7 +229,8 @@ class Turns:
         self, work: Work, name: str, step: Step, totals: sums.Sums
     ) -> list[sums.Returned]:
         """Leave the summed gradients on `.grad`, and the buffers as `Run.backward` does."""
-        weights, micros, outputs, buffers = work.weights, step.micro_batches, [], None
+        weights, micros, buffers = work.weights, step.micro_batches, None
+        outputs: list[sums.Returned] = []
         if weights.buffers and len(micros) > 1:
             buffers = BufferReplay(weights.modules, kept=[micros[0].index])
         for parameter in weights.parameters:

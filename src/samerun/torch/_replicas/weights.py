@@ -9,6 +9,7 @@ import torch
 
 from samerun._compat.torch import core
 from samerun.torch._state.training_state import TrainingState
+from samerun.torch._tensors import digests
 from samerun.torch._tensors.plain import as_bytes, is_plain_tensor, overwrite
 from samerun.torch._warnings import OnceWarner
 
@@ -40,40 +41,54 @@ def buffers_of(state: TrainingState) -> dict[str, tuple[torch.nn.Module, str]]:
 
 class Weights:
     def __init__(self, state: TrainingState, warner: OnceWarner) -> None:
-        parameters, self._warner = state.parameters(), warner
+        parameters, self._state, self._warner = state.parameters(), state, warner
         self.parameters, self.modules = list(parameters.values()), state.modules()
-        self._trained = {name: p.detach() for name, p in parameters.items() if p.requires_grad}
-        if not self._trained:
-            raise ValueError(
-                "All parameters are frozen, so there is nothing to train. Unfreeze one."
-            )
-        self.shapes = {name: tuple(p.shape) for name, p in self._trained.items()}
+        self.shapes = {name: tuple(p.shape) for name, p in parameters.items() if p.requires_grad}
+        if not self.shapes:
+            raise ValueError("All parameters are frozen, so nothing can be trained. Unfreeze one.")
+        self._trained = [parameters[name] for name in self.shapes]
+        self._memory = [parameter.detach() for parameter in self._trained]
         self.start = self.flat()
         """x: the trained parameters, laid end to end."""
         self._start_views = list(as_tensors(self.start, self.shapes).values())
-        trained = {id(parameters[name]) for name in self._trained}
-        others = {name: p for name, p in state.all_parameters().items() if id(p) not in trained}
-        self._frozen = [(name, p, core.version_of(p)) for name, p in others.items()]
+        trained = set(map(id, self._trained))
+        self._frozen = {n: p for n, p in state.all_parameters().items() if id(p) not in trained}
+        self._marks = self._marks_of_the_rest()
+        self._flags: list[tuple[object, str, bool]]
+        self._flags = [(each, "training", each.training) for each in self.modules.values()]
+        self._flags += [(each, "requires_grad", each.requires_grad) for each in self.parameters]
         self._places = buffers_of(state)
         self._live = {name: core.buffers_in(m)[key] for name, (m, key) in self._places.items()}
         self.buffers = {n: b.detach().clone() for n, b in self._live.items() if is_plain_tensor(b)}
         """Their values at the start."""
 
     def flat(self) -> torch.Tensor:
-        return widened(torch.cat([each.reshape(-1) for each in self._trained.values()]))
+        return widened(torch.cat([each.detach().reshape(-1) for each in self._trained]))
 
     def set(self, flat: torch.Tensor) -> None:
         views = self._start_views if flat is self.start else as_tensors(flat, self.shapes).values()
-        core.foreach_copy(list(self._trained.values()), list(views))
+        core.foreach_copy(self._memory, list(views))
+        torch.clear_autocast_cache()
 
-    def check_frozen(self) -> None:
-        for name, parameter, version in self._frozen:
-            if core.version_of(parameter) != version:
+    def check_the_rest(self) -> None:
+        """Refuse a change to what is neither averaged nor put back."""
+        for name, mark in self._marks_of_the_rest().items():
+            if mark != self._marks[name]:
                 raise ValueError(
-                    f"The parameter {name!r} was frozen when train() was called, or is an extra's, "
-                    "but a replica has changed it, which would reach the next replica on that "
-                    "rank. Change it, or call requires_grad_(), between two rounds."
+                    f"A replica's turn has changed {name}, and the next replica on that rank would "
+                    "see that. Change it between two rounds. What one replica must remember goes "
+                    "in its optimizer's state, with keep_local_state=True."
                 )
+
+    def _marks_of_the_rest(self) -> dict[str, object]:
+        marks: dict[str, object] = {
+            f"the untrained parameter {name!r}": (core.version_of(p), p.data_ptr())
+            for name, p in self._frozen.items()
+        }
+        for name, extra in self._state.extras.items():
+            if not isinstance(extra, torch.nn.Module | torch.optim.Optimizer):
+                marks[f"extras[{name!r}]"] = digests.of_value(extra.state_dict())
+        return marks
 
     def changes_of_buffers(self) -> dict[str, torch.Tensor]:
         """Return x - y, on the CPU, for each buffer that a turn has changed."""
@@ -103,7 +118,12 @@ class Weights:
         return changes
 
     def undo(self) -> None:
+        for parameter, memory in zip(self._trained, self._memory, strict=True):
+            parameter.data = memory  # An optimizer may have assigned to `.data`.
         self.set(self.start)
+        for owner, attribute, flag in self._flags:
+            if getattr(owner, attribute) != flag:
+                setattr(owner, attribute, flag)
         for name, (module, key) in self._places.items():
             if key not in core.non_persistent_buffers(module):
                 core.buffers_in(module)[key] = live = self._live[name]

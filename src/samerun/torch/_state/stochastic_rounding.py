@@ -77,7 +77,8 @@ class _Float32Step:
         self._pre_hook = optimizer.register_step_pre_hook(self._before_step)
         register_first_step_post_hook(optimizer, self._after_step)
         # No hook runs after an exception, so wrap `step` too, in the way that schedulers do.
-        guarded = torch.compiler.disable(self._guarded_step)  # Each new copy would recompile.
+        # Compiled, each new copy would recompile it.
+        guarded = torch.compiler.disable(self._guarded_step)  # type: ignore[no-untyped-call]
         step = functools.wraps(self._step)(lambda _, *args, **kwargs: guarded(*args, **kwargs))
         vars(optimizer)["step"] = types.MethodType(step, optimizer)
 
@@ -128,7 +129,7 @@ class _Float32Step:
 
 def _round_into(parameter: Tensor, copy: Tensor, box: Box, key: bytes) -> None:
     """Round this rank's box of `copy`, by draws for the elements' indices in the full tensor."""
-    target, source = (torch.atleast_1d(local(each).detach()) for each in (parameter, copy))
+    target, source = (local(each).detach().view(box.sizes or (1,)) for each in (parameter, copy))
     strides = [math.prod(parameter.shape[axis + 1 :]) for axis in range(source.ndim)]
     first, *others = (  # An element's index is a sum of one term for each axis.
         torch.arange(offset, offset + size, device=source.device).mul_(stride).int()
