@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import samerun as sr
+from samerun import _heartbeat
 from samerun.torch import Replicas, Run
 from samerun.torch._replicas import store
 
@@ -297,3 +298,23 @@ def test_autocast_around_train_is_autocast_in_the_loss_function(tmp_path):
         autocast(replicas.train)(round, loss_of(around), steps=3)
         outer.step()
     assert bits_of(inside) == bits_of(around)
+
+
+def test_a_rank_that_waits_for_anothers_turn_tells_its_launcher(tmp_path):
+    def work(rank):
+        os.environ[_heartbeat.PATH_VARIABLE] = str(tmp_path / f"pulse-{rank}")
+        replicas, model, _ = make_replicas(tmp_path / "run", per_round=1)
+
+        def hold(_):
+            wait_until(lambda: waits_in(1 - rank) == "Replicas.train", "its report", timeout_s=30)
+            seen.append(waits_in(rank))
+
+        seen = []
+        for round in replicas.rounds(until=1):
+            replicas.train(round, loss_of(model), steps=1, before_update=hold)
+        return seen
+
+    def waits_in(rank):
+        return (_heartbeat.read(tmp_path / f"pulse-{rank}") or _heartbeat.Heartbeat()).waits_in
+
+    assert forked.values(2, work) == [[None], []]

@@ -92,11 +92,12 @@ def test_a_turn_that_changes_what_is_not_averaged_is_refused(tmp_path):
 def test_a_turn_may_not_step_an_extra_or_evaluate(tmp_path):
     loader = make_loader("basel")
     for words, call in [
-        (r"has changed extras\['rows'\]", lambda _: next(loader.steps())),
+        (r"extras\['rows'\] has changed", lambda _: next(loader.steps())),
         ("only one runs a replica's turn", lambda _: replicas.evaluate(loader, dict)),  # noqa: B023
+        ("only one runs a replica's turn", lambda _: replicas.export()),  # noqa: B023
     ]:
         replicas, model, _ = make_replicas(tmp_path, extras={"rows": loader})
-        with pytest.raises((ValueError, RuntimeError), match=words):  # noqa: PT012
+        with pytest.raises((UserWarning, RuntimeError), match=words):  # noqa: PT012
             for round in replicas.rounds(until=1):
                 replicas.train(round, loss_of(model), steps=1, before_update=call)
 

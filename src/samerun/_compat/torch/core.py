@@ -81,7 +81,10 @@ def foreach_add(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor]) 
 
 
 def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+    # Some releases pick one CUDA kernel by the first target's dtype, and corrupt the others.
+    for dtype in {target.dtype for target in targets}:
+        alike = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
 
 
 def foreach_mul(tensors: Sequence[torch.Tensor], factor: float | torch.Tensor) -> None:

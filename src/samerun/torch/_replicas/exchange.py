@@ -12,11 +12,22 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
+from samerun import _heartbeat
 from samerun.torch._comm.communicator import Communicator
 
 T = TypeVar("T")
 
 _QUEUED_BYTES, _LEAST_QUEUED = 32 << 20, 2
+
+
+def wait_for(task: futures.Future[T]) -> futures.Future[T]:
+    """Wait, and tell the launcher so, which would otherwise take this rank for hung."""
+    try:
+        while not futures.wait([task], timeout=1).done:
+            _heartbeat.wait_in("Replicas.train")
+    finally:
+        _heartbeat.wait_in(None)
+    return task
 
 
 class Exchange:
@@ -50,6 +61,6 @@ class Exchange:
         """Submit a task that holds a change, and wait if too many do."""
         self._holding.append(self.submit(task))
         if len(self._holding) > max(_LEAST_QUEUED, _QUEUED_BYTES // change_bytes):
-            futures.wait([self._holding.popleft()])
+            wait_for(self._holding.popleft())
         while self._holding and self._holding[0].done():
             self._holding.popleft()

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
@@ -28,7 +29,7 @@ from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._optimizer_checks import check_optimizers
 from samerun.torch._replicas import sites
 from samerun.torch._replicas.evaluation import evaluate_each
-from samerun.torch._replicas.exchange import Exchange
+from samerun.torch._replicas.exchange import Exchange, wait_for
 from samerun.torch._replicas.mean import Mean, Outcome, Turn
 from samerun.torch._replicas.options import Options, sorted_names
 from samerun.torch._replicas.replay import Replay
@@ -201,7 +202,7 @@ class Replicas(Training):
         self._start_round(round, work, steps)
         self._watches.unfinished.forget_updates()
         is_due = len(state.pending) > self._options.staleness
-        outcome = state.pending.popleft().result() if is_due else None
+        outcome = wait_for(state.pending.popleft()).result() if is_due else None
         seed_all(step.seed)
         self._apply(step, round, outcome)
         state.unfinished_round = None
@@ -229,11 +230,7 @@ class Replicas(Training):
         that has that loader, and sites that are down are left out. With `own_weights`, a replica is
         scored with the blocks of its own that `lost_share` has left it.
         """
-        if self._turns.is_in_turn:
-            raise RuntimeError(
-                "evaluate() needs all ranks, and only one runs a replica's turn. Call it between "
-                "rounds. To score a turn, return sums from the loss function."
-            )
+        self._refuse_in_turn("evaluate()")
         if isinstance(loader, Mapping):
             own = self._turns.own_weights if own_weights else None
             return evaluate_each(self._layout, self._roster, loader, fn, own)
@@ -248,16 +245,36 @@ class Replicas(Training):
                 raise ValueError(f"{error} {way_out}") from None
         return super().evaluate(loader, fn)
 
+    def export(
+        self, path: str | os.PathLike[str] | None = None, *, module: torch.nn.Module | None = None
+    ) -> Path:
+        """Write the model's state as safetensors, as `Run.export` does. Each site gets the file."""
+        self._refuse_in_turn("export()")
+        return super().export(path, module=module)
+
+    def _refuse_in_turn(self, call: str) -> None:
+        if self._turns.is_in_turn:
+            raise RuntimeError(
+                f"{call} is for all ranks, and only one runs a replica's turn. Call it between "
+                "rounds. To score a turn, return sums from the loss function."
+            )
+
     def _start_replicas(self) -> None:
         options, folder, ranks = self._options, self._folder, self._comm.size
         assert folder.start is not None
         if changes := self._state.hand_out(self._on_change):
             folder.start = folder.start._replace(data_changes=changes, is_exact=False)
+        for loader in self._roster.loaders.values():
+            # What a loader first allocates in a turn would pin the freed copies of the weights in
+            # the heap, and memory would grow by half a model for each replica.
+            if loader.order.kind != "stream":
+                loader.cursor.state_at(loader.cursor.committed)
+                loader.schedule.first_ids(loader.cursor.committed, 1)
         if self._roster.has_sites and not self._state.is_resumed:
             self._loop.save_between_loops(is_new=True)  # From here on, a site may be down.
         if options.per_round < ranks and not self._watches.trial:
-            # A rank with no turn goes on to the next round. It must meet the others again before
-            # it needs a change from one that waits for it.
+            # A rank with no turn goes on to the next round. It meets the others again before it
+            # needs a change from one that has stopped for a save(), so that both get an error.
             most = options.staleness + 1
             self._loop.meets_every = most - most % ranks or most
 

@@ -16,6 +16,7 @@ from samerun._loader.resuming import OnChange
 from samerun._notices import notify
 from samerun._run_folder.manifest import FileRecord
 from samerun.torch._comm.communicator import Communicator
+from samerun.torch._replicas.exchange import wait_for
 from samerun.torch._replicas.mean import Outcome
 from samerun.torch._replicas.roster import CALL, Roster
 from samerun.torch._replicas.store import SavedFile, Store
@@ -53,12 +54,13 @@ class ReplicasState(TrainingState):
 
         self._comm.on_all(call, self.check_is_whole)
         for outcome in self.pending:
-            outcome.result()
+            wait_for(outcome).result()
         for positions, files in self._comm.on_all(call, save_own):
             self._positions |= positions
             self._files |= files
         paths = {self._store.path / name: record for name, record in self._files.values()}
-        return {path: record for path, record in paths.items() if path.exists()}
+        is_shared = not self._roster.has_sites
+        return {path: record for path, record in paths.items() if is_shared or path.exists()}
 
     def capture(self) -> SavedState:
         saved = super().capture()

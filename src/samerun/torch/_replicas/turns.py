@@ -124,7 +124,8 @@ class Turns:
             raise ValueError(
                 f"The change of the replica {name!r} in round {work.round} is not finite: that of "
                 f"{where!r} holds NaN or infinity. It has not been applied. Look at that replica's "
-                "data, lower the local learning rate, or clip in before_update=."
+                "data, lower the local learning rate, or clip in before_update=. A buffer that "
+                "changes must start finite."
             )
         if kept:
             self._store.put(name, kept, change.nbytes)

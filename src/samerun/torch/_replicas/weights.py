@@ -52,8 +52,13 @@ class Weights:
         """x: the trained parameters, laid end to end."""
         self._start_views = list(as_tensors(self.start, self.shapes).values())
         trained = set(map(id, self._trained))
-        self._frozen = {n: p for n, p in state.all_parameters().items() if id(p) not in trained}
-        self._marks = self._marks_of_the_rest()
+        others = {name: p for name, p in state.all_parameters().items() if id(p) not in trained}
+        self._frozen = [(name, p, _mark_of(p)) for name, p in others.items()]
+        self._extras = {
+            name: digests.of_value(extra.state_dict())
+            for name, extra in state.extras.items()
+            if not isinstance(extra, torch.nn.Module | torch.optim.Optimizer)
+        }
         self._flags: list[tuple[object, str, bool]]
         self._flags = [(each, "training", each.training) for each in self.modules.values()]
         self._flags += [(each, "requires_grad", each.requires_grad) for each in self.parameters]
@@ -71,24 +76,21 @@ class Weights:
         torch.clear_autocast_cache()
 
     def check_the_rest(self) -> None:
-        """Refuse a change to what is neither averaged nor put back."""
-        for name, mark in self._marks_of_the_rest().items():
-            if mark != self._marks[name]:
+        """Look for a change to what is neither averaged nor put back."""
+        for name, parameter, mark in self._frozen:
+            if _mark_of(parameter) != mark:
                 raise ValueError(
-                    f"A replica's turn has changed {name}, and the next replica on that rank would "
-                    "see that. Change it between two rounds. What one replica must remember goes "
-                    "in its optimizer's state, with keep_local_state=True."
+                    f"A replica's turn has changed the untrained parameter {name!r}, and the next "
+                    "replica on that rank would see that. Change it between two rounds."
                 )
-
-    def _marks_of_the_rest(self) -> dict[str, object]:
-        marks: dict[str, object] = {
-            f"the untrained parameter {name!r}": (core.version_of(p), p.data_ptr())
-            for name, p in self._frozen.items()
-        }
-        for name, extra in self._state.extras.items():
-            if not isinstance(extra, torch.nn.Module | torch.optim.Optimizer):
-                marks[f"extras[{name!r}]"] = digests.of_value(extra.state_dict())
-        return marks
+        extras, self._extras = self._extras, {}  # They may be large, so only after the first turn.
+        for name, digest in extras.items():
+            if digests.of_value(self._state.extras[name].state_dict()) != digest:
+                self._warner.warn(
+                    "extras",
+                    f"extras[{name!r}] has changed in a replica's turn. Each rank runs other "
+                    "turns, so its state depends on the ranks. Change it between rounds.",
+                )
 
     def changes_of_buffers(self) -> dict[str, torch.Tensor]:
         """Return x - y, on the CPU, for each buffer that a turn has changed."""
@@ -128,6 +130,10 @@ class Weights:
             if key not in core.non_persistent_buffers(module):
                 core.buffers_in(module)[key] = live = self._live[name]
                 overwrite(live, self.buffers.get(name))
+
+
+def _mark_of(parameter: torch.Tensor) -> tuple[int, int]:
+    return core.version_of(parameter), parameter.data_ptr()
 
 
 def buffers_after(

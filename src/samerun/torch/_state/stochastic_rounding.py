@@ -136,7 +136,8 @@ def _round_into(parameter: Tensor, copy: Tensor, box: Box, key: bytes) -> None:
         for offset, size, stride in zip(box.offsets or (0,), source.shape, strides, strict=True)
     )
     rows = 1 + (_CPU_CHUNK if source.is_cpu else _GPU_CHUNK) // (1 + source[:1].numel())
-    for starts, values, out in zip(*(t.split(rows) for t in (first, source, target)), strict=True):
+    chunks = (torch.split(each, rows) for each in (first, source, target))
+    for starts, values, out in zip(*chunks, strict=True):
         indices = functools.reduce(lambda sums, terms: sums[..., None] + terms, others, starts)
         noise = uniform(key, indices).mul_(1 << 16).int()
         # The carry rounds away from zero. It would turn some NaNs into zeros, so take a safe NaN.
