@@ -287,10 +287,16 @@ class Backward:
 def scale_gradients(totals: list[torch.Tensor], scale: sums.Count) -> None:
     factors = [scale] if isinstance(scale, torch.Tensor) else []
     if totals and (factors or type(scale) is float) and can_scale_together(totals + factors):
-        foreach_mul(totals, scale)
+        is_quicker_as_tensor = not factors and totals[0].is_cpu  # A float is converted for each.
+        foreach_mul(totals, _as_float32(scale) if is_quicker_as_tensor else scale)
     else:
         for total in totals:
             total.mul_(scale)
+
+
+@functools.lru_cache(maxsize=16)
+def _as_float32(value: float) -> torch.Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 def _scale_and_add(earlier: _EarlierGradients, scale: sums.Count) -> None:

@@ -23,6 +23,7 @@ from samerun._world import World
 from samerun.torch import _agreement, _checks
 from samerun.torch._checkpoints import conditions
 from samerun.torch._evaluate import Metrics
+from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import StepResult
 from samerun.torch._gradients.loss_checks import LossFunction
 from samerun.torch._loop.resume import make_shared_folder
@@ -199,7 +200,8 @@ class Replicas(Training):
             check_callable("before_update", before_update)
         conditions.pin(self._device, self._threads)
         work = Work(round.number, Weights(state, self._warner), loss_fn, before_update)
-        self._start_round(round, work, steps)
+        with compiling.one_kernel_for_each_shape():
+            self._start_round(round, work, steps)
         self._watches.unfinished.forget_updates()
         is_due = len(state.pending) > self._options.staleness
         outcome = wait_for(state.pending.popleft()).result() if is_due else None

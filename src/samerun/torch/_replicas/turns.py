@@ -17,7 +17,7 @@ from samerun._loader.core import LoaderCore
 from samerun._loader.step import Step
 from samerun._samples.global_rng import seed_all
 from samerun.torch._comm.communicator import Communicator
-from samerun.torch._gradients import compiling, sums
+from samerun.torch._gradients import sums
 from samerun.torch._gradients.backward import scale_gradients
 from samerun.torch._gradients.loss_checks import LossChecks, LossFunction
 from samerun.torch._gradients.side_effects import BufferReplay
@@ -101,8 +101,7 @@ class Turns:
             self._set_own_weights(weights, name, kept)
             seed_all(_seed(name, loader.cursor.committed))
             optimizer, settings = self._optimizer(weights, kept)
-            with compiling.one_kernel_for_each_shape():
-                report = self._train(work, name, loader, steps, optimizer)
+            report = self._train(work, name, loader, steps, optimizer)
             weights.check_the_rest()
             end, report.buffers = weights.flat(), weights.changes_of_buffers()
         finally:
@@ -191,32 +190,25 @@ class Turns:
     def _train(
         self, work: Work, name: str, loader: LoaderCore, steps: int, optimizer: Optimizer
     ) -> Report:
-        report, ids, data = Report(), [], []
+        report, ids, data, losses = Report(), [], [], []
         for step in loader.steps(loader.cursor.committed + steps):
             _heartbeat.beat()
             # First: the user's function may edit a batch.
             data += [digests.of_value(micro.batch) for micro in step.micro_batches]
             outputs = self._backward(work, name, step, report.sums)
-            results = [sums.result_of(0, output, "", rank=0) for output in outputs]
-            count, count_value = sums.total_count(results, self._device)
-            gradients = _unshared_gradients(work.weights.parameters)
-            if not gradients and any(result.terms for result in results):
-                raise ValueError(
-                    "The loss function gave no parameter of model= a gradient. Call that model "
-                    "itself, and not a copy: train() puts each replica's weights into it."
-                )
-            scale_gradients(gradients, 1.0 / count)
+            report.count += self._divide_gradients(work.weights.parameters, outputs)
             if work.before_update is not None:
                 work.before_update(LocalStep(name, step.number, optimizer))
             optimizer.step()
             torch.clear_autocast_cache()  # Around `train`, autocast would keep the old weights.
             if not report.rows:
-                counts = [result.terms for result in results]
+                counts = [float(output.terms) for output in outputs]
                 self._checks.warn_after_step(step.number, counts, self._checks.faults)
             report.rows += step.size
-            report.loss += sums.total_loss(results)
-            report.count += count_value
+            losses += [output.total for output in outputs]
             ids.append(step.ids)
+        for loss in losses:  # Only now, since reading one waits for a GPU.
+            report.loss += float(loss)
         if not report.rows:
             raise ValueError(
                 f"The replica {name!r} has no rows in round {work.round}, since its loader skips "
@@ -225,6 +217,25 @@ class Turns:
         report.samples = digests.of_value([name, np.concatenate(ids)])
         report.data, report.is_compiled = digests.of_value(data), bool(self._checks.is_compiled)
         return report
+
+    def _divide_gradients(
+        self, parameters: list[torch.Tensor], outputs: list[sums.Returned]
+    ) -> float:
+        """Divide them by the step's count, and return that."""
+        count: sums.Count = outputs[0].terms if len(outputs) == 1 else 0
+        if type(count) is int and count > 0:  # The usual case, in less time.
+            value = float(count)
+        else:
+            results = [sums.result_of(0, output, "", rank=0) for output in outputs]
+            count, value = sums.total_count(results, self._device)
+        if gradients := _unshared_gradients(parameters):
+            scale_gradients(gradients, 1.0 / count)
+        elif any(output.terms for output in outputs):
+            raise ValueError(
+                "The loss function gave no parameter of model= a gradient. Call that model itself, "
+                "and not a copy: train() puts each replica's weights into it."
+            )
+        return value
 
     def _backward(
         self, work: Work, name: str, step: Step, totals: sums.Sums
