@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -23,18 +22,18 @@ from samerun._world import World
 from samerun.torch import _agreement, _checks
 from samerun.torch._checkpoints import conditions
 from samerun.torch._evaluate import Metrics
-from samerun.torch._gradients import compiling
 from samerun.torch._gradients.backward import StepResult
 from samerun.torch._gradients.loss_checks import LossFunction
 from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._optimizer_checks import check_optimizers
 from samerun.torch._replicas import sites
 from samerun.torch._replicas.evaluation import evaluate_each
-from samerun.torch._replicas.exchange import Exchange, wait_for
-from samerun.torch._replicas.mean import Mean, Outcome, Turn
+from samerun.torch._replicas.exchange import wait_for
+from samerun.torch._replicas.mean import Outcome
 from samerun.torch._replicas.options import Options, sorted_names
 from samerun.torch._replicas.replay import Replay
 from samerun.torch._replicas.roster import CALL, Roster, require_same_data, whole_loaders
+from samerun.torch._replicas.rounds import Rounds
 from samerun.torch._replicas.state import ReplicasState
 from samerun.torch._replicas.store import Store
 from samerun.torch._replicas.turns import LocalStep, MakeOptimizer, Turns, Work
@@ -128,8 +127,7 @@ class Replicas(Training):
         check_optimizers(state, False, "nearest")
         state.options = options.record()
 
-        clock = _clock(options)
-        self._loader = core_of(clock)
+        self._loader = core_of(_clock(options))
         self._join_ranks(state, None, None, shard_optimizer=False)
         comm, objects = self._comm, (model, *extras.values())
         at_start = conditions.current(self._device, threads, self._loader, 1, "ordered", objects)
@@ -148,8 +146,8 @@ class Replicas(Training):
         )
         make_folder = sites.make_own_folder if roster.has_sites else make_shared_folder
         self._folder = make_folder(comm, self._path)
-        self._store, self._exchange = Store(self._folder.path), Exchange()
-        state.attach(comm, roster, self._store)
+        store = Store(self._folder.path)
+        state.attach(comm, roster, store)
         try:
             sites.catch_up(comm, self._folder, state.options)
             self._start(at_start, None)
@@ -157,7 +155,10 @@ class Replicas(Training):
         except BaseException:
             self._folder.release()
             raise
-        self._turns = Turns(self._layout, options, local_optimizer, self._store, self._warner)
+        self._turns = Turns(self._layout, options, local_optimizer, store, self._warner)
+        # A sweep pauses a trial after the very round in which it has logged its metric.
+        self._rounds = Rounds(options, roster, self._turns, not self._watches.trial)
+        self._loop.meets_every = self._rounds.meets_every
         self._may_tell_of_twins = comm.is_keeper
         self._current: tuple[Round, Step] | None = None  # The round that has yet to be trained.
 
@@ -200,8 +201,8 @@ class Replicas(Training):
             check_callable("before_update", before_update)
         conditions.pin(self._device, self._threads)
         work = Work(round.number, Weights(state, self._warner), loss_fn, before_update)
-        with compiling.one_kernel_for_each_shape():
-            self._start_round(round, work, steps)
+        state.unfinished_round, self._current = round.number, None
+        state.pending.append(self._rounds.start(work, round.replicas, steps))
         self._watches.unfinished.forget_updates()
         is_due = len(state.pending) > self._options.staleness
         outcome = wait_for(state.pending.popleft()).result() if is_due else None
@@ -262,23 +263,13 @@ class Replicas(Training):
             )
 
     def _start_replicas(self) -> None:
-        options, folder, ranks = self._options, self._folder, self._comm.size
+        folder = self._folder
         assert folder.start is not None
         if changes := self._state.hand_out(self._on_change):
             folder.start = folder.start._replace(data_changes=changes, is_exact=False)
-        for loader in self._roster.loaders.values():
-            # What a loader first allocates in a turn would pin the freed copies of the weights in
-            # the heap, and memory would grow by half a model for each replica.
-            if loader.order.kind != "stream":
-                loader.cursor.state_at(loader.cursor.committed)
-                loader.schedule.first_ids(loader.cursor.committed, 1)
+        self._roster.warm_up()
         if self._roster.has_sites and not self._state.is_resumed:
             self._loop.save_between_loops(is_new=True)  # From here on, a site may be down.
-        if options.per_round < ranks and not self._watches.trial:
-            # A rank with no turn goes on to the next round. It meets the others again before it
-            # needs a change from one that has stopped for a save(), so that both get an error.
-            most = options.staleness + 1
-            self._loop.meets_every = most - most % ranks or most
 
     def _rounds_of(self, steps: Iterator[Step]) -> Iterator[Round]:
         with contextlib.closing(steps):  # type: ignore[type-var]
@@ -304,49 +295,6 @@ class Replicas(Training):
         if self._replay:
             self._replay.check_has(round.number)
         return self._current[1]
-
-    def _start_round(self, round: Round, work: Work, steps: int | Mapping[str, int]) -> None:
-        """Take this rank's turns, and queue the exchange that ends in the round's outcome."""
-        roster, exchange, rank = self._roster, self._exchange, self._comm.rank
-        counts = {} if roster.has_sites else {n: _steps_of(n, steps) for n in round.replicas}
-        mean = Mean(exchange.comm, self._options, round.number, work.weights, counts)
-        self._state.unfinished_round, self._current = round.number, None
-        has_failed = False
-        for wave in roster.deal(round.replicas, counts):
-            turn: Turn | Exception | None = None
-            for host, name in wave:
-                if host == rank and not has_failed and exchange.failure is None:
-                    turn = self._take_turn(work, name, steps, functools.partial(mean.add, wave))
-                    has_failed = isinstance(turn, Exception)
-                elif roster.trains_anywhere:
-                    cursor = roster.loaders[name].cursor
-                    cursor.jump(cursor.committed + counts[name])
-            task = functools.partial(mean.add, wave, turn)
-            if turn is None or self._loop.meets_every > 1:  # The others may be at a meeting.
-                exchange.submit(task)
-            else:
-                exchange.submit_change(task, work.weights.start.nbytes)
-        self._state.pending.append(exchange.submit(mean.finish))
-
-    def _take_turn(
-        self,
-        work: Work,
-        name: str,
-        steps: int | Mapping[str, int],
-        send: Callable[[Exception], None],
-    ) -> Turn | Exception:
-        """Return a failure, so that all ranks raise it where the round's outcome is needed."""
-        where = f"round {work.round}, on the replica {name!r}"
-        try:
-            return self._turns.take(work, name, self._roster.loaders[name], _steps_of(name, steps))
-        except Exception as error:
-            error.add_note(f"In {where}.")
-            if self._options.staleness:
-                notify(f"{where}, has failed, and raises once its change is due: {error!r}")
-            return error
-        except BaseException:
-            self._exchange.submit(lambda: send(RuntimeError(f"It was interrupted in {where}.")))
-            raise
 
     def _apply(self, step: Step, round: Round, outcome: Outcome | None) -> None:
         """Put an outcome's change on `.grad` and its buffers into the model, and record it."""
@@ -389,14 +337,6 @@ def _clock(options: Options) -> Loader:
     return Loader(
         numbers, global_batch_size=turns, micro_batch_size=1, seed=options.seed, world=alone
     )
-
-
-def _steps_of(name: str, steps: int | Mapping[str, int]) -> int:
-    if not isinstance(steps, Mapping):
-        return check_int("steps", steps, minimum=1)
-    if name not in steps:
-        raise ValueError(f"steps= has no number for the replica {name!r}. Add one.")
-    return check_int(f"steps[{name!r}]", steps[name], minimum=1)
 
 
 def _check_can_be_averaged(state: ReplicasState, options: Options) -> None:

@@ -95,6 +95,17 @@ class Roster:
         """Return the loaders whose home this rank is."""
         return {n: each for n, each in self.loaders.items() if self.homes[n] == self._comm.rank}
 
+    def warm_up(self) -> None:
+        """Have the loaders allocate what they keep.
+
+        Allocated during a turn, it would pin the freed copies of the weights in the heap, and
+        memory would grow by half a model for each replica.
+        """
+        for loader in self.loaders.values():
+            if loader.order.kind != "stream":
+                loader.cursor.state_at(loader.cursor.committed)
+                loader.schedule.first_ids(loader.cursor.committed, 1)
+
     def deal(self, names: Sequence[str], steps: Mapping[str, int]) -> list[Wave]:
         """`steps` is needed only if replicas train anywhere."""
         loads = self._loads if self._overlaps else [0] * self._comm.size
