@@ -8,7 +8,7 @@ import sys
 PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing", "blending"
 PIPELINES += "sampling", "wide", "shards", "auditing"
 POOLING = "pool_gains", "pool_speed", "pool_real"
-REPLICATING = "diloco", "buckwild", "rps", "clients"
+REPLICATING = "diloco", "buckwild", "rps", "clients", "bfloat16"
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
 SUITES += "folders", "checkpoints", "sharding", "links", "chaos", "release", "tuning", "sweeping"
 SUITES += POOLING + REPLICATING

@@ -27,9 +27,8 @@ SEEDS, STEPS, RATE = (0, 1, 2), 1000, 1e-3
 def start(folder, model, rows, rounding, seed=0):
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=0)
     loader = sr.Loader(rows, global_batch_size=64, micro_batch_size=64, shuffle=True, seed=seed)
-    return Run(
-        folder, model=model, optimizer=optimizer, loader=loader, rounding=rounding
-    ), optimizer
+    run = Run(folder, model=model, optimizer=optimizer, loader=loader, rounding=rounding)
+    return run, optimizer
 
 
 def final_loss(dtype, rounding, seed):
@@ -75,7 +74,3 @@ def figures():
     for kind, times in step_times_s().items():
         work, detail = f"step() of 10M weights: {kind}", f"least {min(times) * 1e3:.0f} ms"
         yield Figure(work, statistics.median(times) * 1e3, "ms", detail=detail)
-
-
-if __name__ == "__main__":
-    print(*figures(), sep="\n")

@@ -27,6 +27,7 @@ class Job(NamedTuple):
     rounds_a_turn: int = 1
     clients: int = 100
     rows: int = 600
+    width: int = 200
     is_linear: bool = False
     staleness: int = 0
     keep_local_state: bool = False
@@ -39,6 +40,11 @@ TIMED = {
     "2NN, batch 10, 10 a round": Job(10, per_round=10, rounds_a_turn=4),
     "linear, one step of 10 rows": Job(10, rounds_a_turn=8, rows=10, is_linear=True),
 }
+MEASURED = {
+    "2NN": Job(30, rows=60, momentum=0.9),
+    "2NN, with state": Job(30, rows=60, momentum=0.9, keep_local_state=True),
+    "700 wide": Job(30, rows=60, momentum=0.9, width=700),  # Its changes can fragment the heap.
+}
 ONE_A_ROUND = Job(10, per_round=1, rounds_a_turn=34)
 _started = {}  # In a rank: the loop that `start` has built.
 
@@ -50,14 +56,13 @@ def figures():
 
 
 def memory_figures():
-    for keeps in (False, True):
+    for name, job in MEASURED.items():
         peaks = {}
         for clients in (10, 100, 1000):
-            job = Job(30, clients=clients, rows=60, keep_local_state=keeps, momentum=0.9)
             with new_ranks(1) as call:
-                peaks[clients] = call(peak_megabytes, job)
+                peaks[clients] = call(peak_megabytes, job._replace(clients=clients))
         detail = ", ".join(f"{clients}: {peak:.0f} MB" for clients, peak in peaks.items())
-        work = f"peak memory, 1,000 / 10 clients{', with state' * keeps}"
+        work = f"peak memory, 1,000 / 10 clients: {name}"
         yield Figure(work, peaks[1000] / peaks[10], "x", at_most=1.1, detail=detail)
 
 
@@ -126,8 +131,9 @@ def build(job, seed):
     from torch import nn
 
     torch.manual_seed(seed)
-    hidden = nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()
-    model = nn.Linear(784, 10) if job.is_linear else nn.Sequential(*hidden, nn.Linear(200, 10))
+    width = job.width
+    hidden = nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+    model = nn.Linear(784, 10) if job.is_linear else nn.Sequential(*hidden, nn.Linear(width, 10))
     shards = list(zip(*(part.split(job.rows) for part in training_data()), strict=True))
 
     def loss_fn(batch):

@@ -100,9 +100,8 @@ def bytes_of_a_round(folder, replicas):
     from samerun._demo.gpt import Gpt
 
     data = sr.tokens(TEXT, length=CONTEXT + 1, dtype="uint8")
-    loaders = {
-        str(n): sr.Loader(data, global_batch_size=1, output="torch") for n in range(replicas)
-    }
+    order = {"global_batch_size": 1, "shuffle": True, "output": "torch"}
+    loaders = {str(n): sr.Loader(data, seed=n, **order) for n in range(replicas)}
     sent = []
     for bits in (None, 16, 8):
         sr.seed_all(0)
