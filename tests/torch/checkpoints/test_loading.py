@@ -38,7 +38,7 @@ def test_any_box_is_read_across_the_pieces_of_several_ranks(tmp_path):
     for rank, (row, column) in enumerate([(0, 0), (0, 4), (3, 0), (3, 4)]):
         piece = Piece(whole[row : row + 3, column : column + 4], (5, 7), (row, column))
         write_pieces(tmp_path, rank, {"model.a": piece}, {}, None)
-    finish(tmp_path, 4, b"", {})
+    finish(tmp_path, 4, b"", {}, linked={})
     reader = CheckpointReader(tmp_path)
     for row, column, height, width in [(0, 0, 5, 7), (2, 3, 2, 3), (3, 4, 2, 3), (5, 0, 0, 7)]:
         box = reader.read("model.a", (row, column), (height, width))

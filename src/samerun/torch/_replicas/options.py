@@ -5,10 +5,11 @@ Stored runs depend on the recipes here, which are frozen (docs/reference/trainin
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import numbers
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 
@@ -24,7 +25,8 @@ def key(purpose: str, name: str, *numbers: int) -> bytes:
     return derive(f"replica-{purpose}:{name.encode().hex()}", *numbers, size=8)
 
 
-class Options(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Options:
     names: list[str]
     per_round: int
     seed: int
@@ -48,7 +50,8 @@ class Options(NamedTuple):
                 f"per_round={per_round} is more than the {len(self.names)} replicas in loaders. "
                 "Lower it, or leave it out to train them all."
             )
-        return self._replace(
+        return dataclasses.replace(
+            self,
             per_round=per_round,
             seed=check_seed(self.seed),
             staleness=check_int("staleness", self.staleness, minimum=0),
@@ -60,7 +63,7 @@ class Options(NamedTuple):
         names = json.dumps(self.names)
         if len(names) > 200:
             names = f"{len(self.names)} names with the digest {digests.of_value(self.names)}"
-        options = self._asdict()
+        options = dataclasses.asdict(self)
         del options["names"]
         return {"loaders": names, **options}
 
