@@ -66,7 +66,8 @@ def train(name, count=4, width=512, per_round=1, slow=(), is_sharded=False, **op
 
 results = [
     train("ordered"),
-    train("sharded", count=2, is_sharded=True),
+    # Its one wait a step is for half the gradients, and must stay above 20 ms on busy cores too.
+    train("sharded", count=2, width=1024, is_sharded=True),
     train("two a round", per_round=2),
     train("one round", count=1),
     train("pairwise", summation="pairwise"),
