@@ -35,20 +35,22 @@ def check_summation(summation: str, per_round: int) -> None:
         )
 
 
-def choose_dealing(layout: Layout, summation: str, per_round: int) -> Dealing:
-    """All ranks call it, and get the same answer."""
+def choose_dealing(
+    layout: Layout, summation: str, per_round: int, spare: int | None = None
+) -> Dealing:
+    """All ranks call it, and get the same answer. `spare` is a memory plan's cap."""
     if summation != "pairwise":
         return Dealing(per_round)
     comm = layout.topology.comm
     host = socket.gethostname()
     ranks_here = comm.all_gather(_CALL, host).count(host)
-    doublings = min(comm.on_all(_CALL, lambda: _doublings(layout, ranks_here)))
+    doublings = min(comm.on_all(_CALL, lambda: _doublings(layout, ranks_here, spare)))
     if layout.topology.dp.size == 1:  # It sends nothing, and autograd adds a pair at no cost.
         doublings = 0 if layout.fsdp_groups else 1
     return Dealing(1 << doublings, is_pairwise=True)
 
 
-def _doublings(layout: Layout, ranks_here: int) -> int:
+def _doublings(layout: Layout, ranks_here: int, spare: int | None) -> int:
     """Return how many partial sums fit. Outside FSDP, the first lies in the buckets for free."""
     state, ranks = layout.state, layout.topology.shards.size
     shard_sizes = {id(p.sharded): p.shard_size for g in layout.fsdp_groups for p in g.parameters}
@@ -63,6 +65,7 @@ def _doublings(layout: Layout, ranks_here: int) -> int:
             else:
                 plain += local(parameter).numel() * itemsize
     cap = _cap(state.device, ranks_here)
+    cap = cap if spare is None else min(cap, spare)
     return min((cap + plain) // max(1, plain + sharded), _MOST_DOUBLINGS)
 
 

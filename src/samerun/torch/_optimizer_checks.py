@@ -67,13 +67,21 @@ def _check_takes_copies(optimizers: Sequence[Optimizer]) -> None:
                 )
 
 
-def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool, widens: bool) -> None:
-    """Refuse an optimizer whose result depends on the boundaries between shards."""
+def depends_on_slices(optimizer: Optimizer, *, by_data_parallel: bool, widens: bool) -> bool:
     # Tensor parallel's shard boundaries do not move with the data-parallel size, so there it is
     # enough that no slice affects another. FSDP's boundaries move, so rounding must not depend on
     # them. One row is shorter than a vector register, so it tests a kernel's scalar tail loop.
     slice_rows = 1 if by_data_parallel else _TRIAL_ROWS // 2
-    if _differs_if_split(optimizer, slice_rows, widens, against_full_tensor=True):
+    return _differs_if_split(optimizer, slice_rows, widens, against_full_tensor=True)
+
+
+def depends_on_other_tensors(optimizer: Optimizer, *, widens: bool) -> bool:
+    return _differs_if_split(optimizer, _TRIAL_ROWS // 2, widens, against_full_tensor=False)
+
+
+def check_takes_slices(optimizer: Optimizer, *, by_data_parallel: bool, widens: bool) -> None:
+    """Refuse an optimizer whose result depends on the boundaries between shards."""
+    if depends_on_slices(optimizer, by_data_parallel=by_data_parallel, widens=widens):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} gives other bits on slices of a tensor than on "
             "the whole, so with a sharded model its result would depend on the number of ranks. "
@@ -117,7 +125,7 @@ def check_takes_mixed_meshes(optimizer: Optimizer, *, widens: bool) -> None:
 
 def check_takes_some_tensors(optimizer: Optimizer, *, widens: bool) -> None:
     """Refuse an optimizer whose update of one parameter depends on another parameter."""
-    if _differs_if_split(optimizer, _TRIAL_ROWS // 2, widens, against_full_tensor=False):
+    if depends_on_other_tensors(optimizer, widens=widens):
         raise ValueError(
             f"The optimizer {_describe(optimizer)} does not update each parameter on its own, so "
             "with shard_optimizer=True its result would depend on the number of ranks. Leave that "
@@ -179,11 +187,7 @@ def _step_a_copy(
     settings = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
     if settings.get("lr") is not None:  # A warm-up's rate near 0 would hide any difference.
         settings["lr"] += max(0.01 - float(settings["lr"]), 0)
-    trial = object.__new__(type(optimizer))
-    # A scheduler sets `step` on the instance, to a wrapper that would step the original.
-    copied = {name: value for name, value in vars(optimizer).items() if name != "step"}
-    vars(trial).update(copied | core.empty_hook_tables(optimizer), state=defaultdict(dict))
-    trial.param_groups = [{**settings, "params": parameters}]
+    trial = core.optimizer_like(optimizer, [{**settings, "params": parameters}], defaultdict(dict))
     if isinstance(optimizer, torch.optim.Adagrad):  # Older releases make its state in __init__.
         start = optimizer.defaults["initial_accumulator_value"]
         trial.state = torch.optim.Adagrad(trial.param_groups, initial_accumulator_value=start).state

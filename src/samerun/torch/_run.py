@@ -26,6 +26,9 @@ from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFun
 from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._optimizer_checks import check_optimizers
+from samerun.torch._planner.following import Following
+from samerun.torch._planner.plan import Plan
+from samerun.torch._state.offload import installed_offload
 from samerun.torch._state.stochastic_rounding import StochasticRounding
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._training import Training
@@ -67,6 +70,8 @@ class Run(Training):
             sends less between ranks, so use it on several hosts. Changes results.
         rounding: With `"stochastic"`, the optimizers update bfloat16 parameters in float32 and
             round them without bias, so that small updates are not lost. Changes results.
+        plan: What `plan_memory` has returned, if `model` is from its `build()`. It takes the place
+            of `mesh` and `shard_optimizer`. Changes speed and memory only.
 
     Raises:
         ResumeError: The folder's checkpoints are all damaged, newer, or those of another run.
@@ -93,6 +98,7 @@ class Run(Training):
         mirror: str | os.PathLike[str] | None = None,
         summation: Literal["ordered", "pairwise"] = "ordered",
         rounding: Literal["nearest", "stochastic"] = "nearest",
+        plan: Plan | None = None,
     ) -> None:
         super().__init__(
             folder, checkpoint_every, keep_checkpoints, threads, on_change, tensorboard
@@ -110,6 +116,9 @@ class Run(Training):
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
         check_summation(summation, self._loader.per_round)
+        self._plan = None if plan is None else Following(plan, state, rounding, self._warner)
+        if self._plan:
+            mesh, shard_optimizer = self._plan.options(mesh, shard_optimizer)
 
         self._join_ranks(state, loader, mesh, shard_optimizer)
         self._comm.on_all("Run()", lambda: check_optimizers(state, shard_optimizer, rounding))
@@ -119,13 +128,20 @@ class Run(Training):
         )
         parent = self._checked_parent(start_from)
         options = {"shard_optimizer": bool(shard_optimizer), "summation": summation}
+        options["the use of plan="] = plan is not None
         sources = {"start_from": parent and str(parent), "the use of mirror=": place is not None}
         self._require_agreement(options | sources | {"rounding": rounding}, at_start)
-        self._dealing = choose_dealing(self._layout, summation, self._loader.per_round)
+        spare = self._plan.sum_memory if self._plan else None
+        self._dealing = choose_dealing(self._layout, summation, self._loader.per_round, spare)
+        if self._plan:
+            self._plan.prepare(self._layout)
         state.init_scalers()
         self._folder = make_shared_folder(self._comm, self._path)
         mirroring.attach(self._comm, self._folder, place, self._keep)
-        self._start(at_start, parent)
+        waits = self._plan is not None and self._plan.waits_for_checkpoints
+        self._start(at_start, parent, waits_for_checkpoints=waits)
+        if offload := installed_offload(optimizer):
+            self._comm.on_all("Run()", offload.place_all)
         layout, dealing = self._layout, self._dealing
         self._loader.deal(dealing)
         pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
@@ -195,11 +211,15 @@ class Run(Training):
         self._forget_sums()
         micro_batch_count = self._micro_batch_count(step)
         conditions.pin(self._device, self._threads)
+        if self._plan:
+            self._plan.check_step(step, micro_batch_count, self._dealing)
         arguments = Arguments(loss_fn, optimizer, phase, global_loss)
         result = self._backward.run(step, micro_batch_count, arguments, self._loop.count_as_done)
         self._sums = result.sums
         self._recorder.backward(step, result, optimizer)
         self._backward.warn_of_faults(step, result)
+        if self._plan:
+            self._plan.check_compiled(result.is_compiled)
         if not self._recorder.is_in_step:
             self._backward.finish_warning()
         return result.loss

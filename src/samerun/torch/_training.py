@@ -176,7 +176,9 @@ class Training:
         compiling.prepare()
         self._comm.on_all(self._call, lambda: self._check_own_rank(loader, rank_device))
 
-    def _start(self, at_start: Conditions, parent: Path | None) -> None:
+    def _start(
+        self, at_start: Conditions, parent: Path | None, *, waits_for_checkpoints: bool = False
+    ) -> None:
         """Resume or branch, and build what runs the steps."""
         layout, loader, folder = self._layout, self._loader, self._folder
         watches = self._watches = Watches(layout, at_start)
@@ -184,7 +186,7 @@ class Training:
             watches.pooled = PooledRun(ticket, layout, self._path, loader)
         try:
             checkpointer = Checkpointer(layout, folder, self._keep, self._warner)
-            self._writers = checkpointer.writers
+            self._writers, checkpointer.always_waits = checkpointer.writers, waits_for_checkpoints
             states, not_finite = resume(layout, loader, folder, watches, self._on_change, parent)
             checkpointer.note_start(loader.cursor.committed, not_finite)
             watches.settings.note_run_is_made()

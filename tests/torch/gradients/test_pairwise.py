@@ -89,7 +89,7 @@ def test_blocks_are_subtrees_that_balance_the_ranks_in_few_rounds(ranks):
 @pytest.mark.parametrize("ranks", [2, 127, 128, 1024])
 def test_buckets_grow_with_the_ranks_so_that_messages_do_not_shrink(ranks):
     parameters = [torch.empty(512, 512, device="meta") for _ in range(1024)]
-    groups = buckets._fill_buckets(parameters, ranks, small=0)  # noqa: SLF001
+    groups = buckets.fill_buckets(parameters, ranks, small=0)
     sizes = {sum(each.nbytes for each in group.values()) for group in groups}
     assert sizes == {{128: 16, 1024: 128}.get(ranks, 8) << 20}
 

@@ -8,6 +8,7 @@ before it needs them.
 - `core`: tensors, modules, optimizers and `torch.compile`.
 - `distributed`: stores, collectives, the checkpoint writer, DTensor and FSDP2.
 - `loading`: what `torch.load` and `load_state_dict` do, for thousands of tensors.
+- `tracing`: watching operators, and tensors without storage, for the memory planner.
 - `elastic`: torchelastic's agent and rendezvous, for the launcher.
 - `data_loader`: `DataLoader`, for the audit.
 """

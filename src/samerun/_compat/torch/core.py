@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from samerun._compat import TORCH
 
@@ -128,15 +129,24 @@ def check_shard_optimizer(optimizer: Optimizer) -> None:
     TORCH.require_of(optimizer, "shard_optimizer=True", "_optimizer_step_post_hooks.move_to_end")
 
 
-def register_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+def register_first_step_post_hook(
+    optimizer: Optimizer, hook: Callable[..., None]
+) -> RemovableHandle:
     """Register a hook that runs after `step`, but before the hooks that are there already."""
     hooks: Any = optimizer._optimizer_step_post_hooks
-    hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
+    handle = optimizer.register_step_post_hook(hook)
+    hooks.move_to_end(handle.id, last=False)
+    return handle
 
 
-def empty_hook_tables(optimizer: Optimizer) -> dict[str, object]:
-    """Return an empty table in place of each of the optimizer's attributes that holds hooks."""
-    return {name: OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")}
+def optimizer_like(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> Optimizer:
+    """Return a shallow copy of the optimizer with these groups and this state, and no hooks."""
+    twin = object.__new__(type(optimizer))
+    # A scheduler sets `step` on the instance, to a wrapper that would step the original.
+    copied = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    copied |= {name: OrderedDict() for name in copied if name.endswith("_hooks")}
+    vars(twin).update(copied, state=state, param_groups=groups)
+    return twin
 
 
 def has_scheduler(optimizer: Optimizer) -> bool:

@@ -221,6 +221,11 @@ def fsdp_modules(modules: Iterable[Module]) -> list[Any]:
     return [module for module in modules if isinstance(module, kind)]
 
 
+def stay_gathered(unit: Any) -> None:
+    """Keep a unit that is not freed after its forward pass gathered after its backward pass too."""
+    unit.set_reshard_after_backward(False, recurse=False)
+
+
 def fsdp_groups(modules: Iterable[Module]) -> list[FsdpGroup]:
     groups = []
     for module in fsdp_modules(modules):

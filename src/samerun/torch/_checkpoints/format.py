@@ -36,6 +36,7 @@ from samerun._run_folder.manifest import (
     write_manifest,
 )
 from samerun._storage.atomic import link_or_copy, sync
+from samerun.torch._tensors import mapped
 from samerun.torch._tensors.shards import Piece
 
 if TYPE_CHECKING:
@@ -94,9 +95,16 @@ def _write_file(
     writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
     # DCP names a rank's file after the index of the rank's plan in this list.
     plan = writer.prepare_global_plan([dcp.SavePlan(items)] * (rank + 1))[rank]
-    source = SimpleNamespace(resolve_data=lambda item: pieces[item.index.fqn].data)
+    written = contextlib.ExitStack()  # Offloaded state is in memory one tensor at a time.
+
+    def resolve_data(item: WriteItem) -> torch.Tensor:
+        written.close()
+        written.callback(mapped.release, data := pieces[item.index.fqn].data)
+        return data
+
     try:
-        return list(writer.write_data(plan, source).value())
+        with written:
+            return list(writer.write_data(plan, SimpleNamespace(resolve_data=resolve_data)).value())
     except RuntimeError as error:
         # torch.save reports a full disk as a RuntimeError, raised while handling the OSError.
         cause: BaseException | None = error

@@ -49,6 +49,8 @@ class Checkpointer:
         self._folder, self._keep, self._warner = folder, keep, warner
         self.writers = layout.make_writers()
         """The communicator of the threads that write."""
+        self.always_waits = False
+        """Whether a memory plan has no room for the copy."""
         self.saved_step = 0
         """The step of the newest checkpoint, finished or not, or else the run's first step."""
         # Not `Thread.join`: after Ctrl-C there, Python 3.11 takes a live thread for ended.
@@ -74,6 +76,7 @@ class Checkpointer:
         Without `numbered` there are only the names, and no run resumes from this state.
         """
         assert self._pending is None
+        wait |= self.always_waits
         step, call, journal = facts["step"], call_name(facts["step"]), self._folder.journal
         linked = self._layout.state.settle(call)
         if found := _agreement.drift(self._layout.topology, call, self._layout.state):

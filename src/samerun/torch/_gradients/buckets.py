@@ -147,7 +147,7 @@ class BucketReducer(HookedReducer):
         super().__init__(parameters)
         self._send_early, self._gathering = send_early, Exchange(comm)
         small = _SMALL_BUCKETS if spans_hosts and send_early else 0
-        groups = _fill_buckets(self._trained, comm.size, small)
+        groups = fill_buckets(self._trained, comm.size, small)
         self._buckets = [Bucket(group, summation, comm, spans_hosts) for group in groups]
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.parameters}
         self._sent = 0  # How many buckets have been sent in this round.
@@ -195,7 +195,7 @@ class BucketReducer(HookedReducer):
         self._gathering.wait()
 
 
-def _fill_buckets(
+def fill_buckets(
     parameters: Sequence[torch.Tensor], ranks: int, small: int
 ) -> list[dict[int, torch.Tensor]]:
     """Group parameters by dtype, in the order in which a backward pass usually finishes them."""

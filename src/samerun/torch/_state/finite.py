@@ -10,6 +10,7 @@ import torch
 
 from samerun._compat.torch.core import foreach_largest, local
 from samerun.torch._state.training_state import TrainingState
+from samerun.torch._tensors import mapped
 from samerun.torch._tensors.gpu import fetch_later
 from samerun.torch._tensors.plain import is_plain_tensor
 
@@ -50,4 +51,6 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     is_inexact = tensor.is_floating_point() or tensor.is_complex()
     if not (is_plain_tensor(tensor) and is_inexact and tensor.itemsize > 1):
         return True  # It cannot hold NaN, or cannot be tested.
-    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+    is_finite = cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+    mapped.release(tensor)
+    return is_finite

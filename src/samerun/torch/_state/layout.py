@@ -16,6 +16,7 @@ import torch
 from samerun._compat.torch.distributed import fsdp_groups
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.topology import Topology
+from samerun.torch._state.offload import installed_offload
 from samerun.torch._state.training_state import (
     SavedState,
     TrainingState,
@@ -168,8 +169,15 @@ class Layout:
 
     def unpack(self, saved: SavedTensors) -> SavedState:
         """Read this rank's part of a checkpoint. Only ranks with a checkpoint part call it."""
-        fetch = self._reader(saved)
-        state: SavedState = serialize.unpack(saved.structure, fetch, self.state.device)
+        fetch, device = self._reader(saved), self.state.device
+        if offload := installed_offload(self.state.optimizer):
+            offload.forget_places()
+
+        def move(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+            is_state = name.startswith("optimizer.state.")
+            return offload.place(tensor) if offload and is_state else tensor
+
+        state: SavedState = serialize.unpack(saved.structure, fetch, device, move)
         return state
 
     def _reader(self, saved: SavedTensors) -> serialize.Fetch:

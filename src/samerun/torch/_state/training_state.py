@@ -17,6 +17,7 @@ from samerun._compat.torch.loading import load_optimizer, load_state_dict
 from samerun._errors import ResumeError
 from samerun._run_folder.manifest import FileRecord
 from samerun._samples.global_rng import loaded_generators
+from samerun.torch._state.offload import installed_offload
 from samerun.torch._tensors.plain import overwrite
 from samerun.torch._tensors.shards import is_dtensor
 
@@ -141,7 +142,10 @@ class TrainingState:
 
     def apply(self, state: SavedState) -> None:
         load_state_dict(self.model, state["model"])
-        load_into(self.optimizer, state["optimizer"])
+        if offload := installed_offload(self.optimizer):
+            offload.load(state["optimizer"], lambda saved: load_into(self.optimizer, saved))
+        else:
+            load_into(self.optimizer, state["optimizer"])
         for name, extra in self.extras.items():
             try:
                 load_into(extra, state["extras"][name])

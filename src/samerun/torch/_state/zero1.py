@@ -7,7 +7,7 @@ transfer of the model.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,16 @@ def installed_partition(optimizer: Optimizer) -> Zero1Partition | None:
     return getattr(optimizer, _ATTRIBUTE, None)
 
 
+def owners_of(parameters: Sequence[torch.Tensor], ranks: int) -> list[int]:
+    """Give each parameter, the largest first, to the rank that trains least so far."""
+    owners, loads = [0] * len(parameters), [0] * ranks
+    for index, parameter in sorted(enumerate(parameters), key=lambda p: -p[1].numel()):
+        owner = owners[index] = loads.index(min(loads))
+        if parameter.requires_grad:
+            loads[owner] += parameter.numel()
+    return owners
+
+
 class Zero1Partition:
     """Assigns each parameter to a rank, and makes `step` update only this rank's parameters.
 
@@ -35,12 +45,7 @@ class Zero1Partition:
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
         self._optimizer, self._comm = optimizer, comm
         self._parameters = parameters_of(optimizer)
-        self._owners = [0] * len(self._parameters)
-        loads = [0] * comm.size
-        for index, parameter in sorted(enumerate(self._parameters), key=lambda p: -p[1].numel()):
-            owner = self._owners[index] = loads.index(min(loads))
-            if parameter.requires_grad:
-                loads[owner] += parameter.numel()
+        self._owners = owners_of(self._parameters, comm.size)
         self._gradients: list[torch.Tensor | None] = []
         self._depth = 0  # A step() that calls super().step() runs the hooks twice.
 

@@ -24,7 +24,7 @@ from samerun.torch._comm.transfer import Transfer
 from samerun.torch._tensors.plain import ALIGNMENT_BYTES
 from samerun.torch._tensors.shards import Box, box_of, dimension_names, is_dtensor, local
 
-_BATCH_BYTES, _ALONE_FROM_BYTES = 16 << 20, 64 << 10
+BATCH_BYTES, _ALONE_FROM_BYTES = 16 << 20, 64 << 10
 _KEPT_PLANS = 8
 
 
@@ -71,7 +71,7 @@ class Gatherer:
         self._topology, self._comm = topology, topology.comm
         self._plans: deque[tuple[object, list[_Batch]]] = deque(maxlen=_KEPT_PLANS)
         # On the CPU, touching new memory costs more than the transfer into it.
-        self._scratch = torch.empty(_BATCH_BYTES, dtype=torch.uint8, device="cpu")
+        self._scratch = torch.empty(BATCH_BYTES, dtype=torch.uint8, device="cpu")
 
     def each(
         self, call: str, tensors: Sequence[torch.Tensor], *, on_first: bool
@@ -186,7 +186,7 @@ def _cut(tensors: Sequence[torch.Tensor], ranks: int) -> Iterator[dict[int, int]
     loads = [0] * ranks
     batch: dict[int, int] = {}
     for number, tensor in enumerate(tensors):
-        is_full = min(loads) > 0 and min(loads) + tensor.nbytes > _BATCH_BYTES
+        is_full = min(loads) > 0 and min(loads) + tensor.nbytes > BATCH_BYTES
         if batch and (is_full or _kind(tensor) != _kind(tensors[number - 1])):
             yield batch
             loads, batch = [0] * ranks, {}

@@ -25,6 +25,7 @@ from samerun.torch._tensors.shards import dimension_names, is_dtensor, local
 Reference = tuple[str, tuple[int, ...], bool]
 # Returns the tensor of a name in new memory, or None for one that this rank does not need.
 Fetch = Callable[[str], torch.Tensor | None]
+Move = Callable[[str, torch.Tensor | None], torch.Tensor | None]
 
 
 class Packed(NamedTuple):
@@ -64,8 +65,13 @@ def pack(state: Mapping[str, object], unnamed: str = "other.tensor") -> Packed:
     return Packed(structure.getvalue(), tensors)
 
 
-def unpack(structure: bytes, fetch: Fetch, device: torch.device) -> Any:
-    """Return the state that was packed. What was on an accelerator goes to `device`."""
+def unpack(
+    structure: bytes, fetch: Fetch, device: torch.device, move: Move = lambda _, tensor: tensor
+) -> Any:
+    """Return the state that was packed. What was on an accelerator goes to `device`.
+
+    Each tensor then goes through `move`, before the next is fetched.
+    """
     placed: dict[str, torch.Tensor | None] = {}
 
     def place(reference: Reference) -> torch.Tensor | None:
@@ -80,6 +86,7 @@ def unpack(structure: bytes, fetch: Fetch, device: torch.device) -> Any:
                         tensor.shape, strides, dtype=tensor.dtype, device=target
                     )
                     placed[name] = copy.copy_(tensor)
+            placed[name] = move(name, placed[name])
         return placed[name]
 
     return _load(structure, place)
