@@ -9,12 +9,14 @@ PIPELINES = "parquet", "jsonl", "tfrecord", "jpeg", "memory", "blocks", "packing
 PIPELINES += "sampling", "wide", "shards", "auditing"
 POOLING = "pool_gains", "pool_speed", "pool_real"
 REPLICATING = "diloco", "buckwild", "rps", "clients", "bfloat16"
+PLANNING = "planner", "largest"
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
 SUITES += "folders", "checkpoints", "sharding", "links", "chaos", "release", "tuning", "sweeping"
-SUITES += POOLING + REPLICATING
+SUITES += POOLING + REPLICATING + PLANNING
 PACKAGES = dict.fromkeys(PIPELINES, "pipelines.") | {"sweeping": "searching."}
 PACKAGES |= dict.fromkeys(POOLING, "pooling.")
 PACKAGES |= dict.fromkeys(REPLICATING, "replicating.")
+PACKAGES |= dict.fromkeys(PLANNING, "planning.")
 
 
 def main():

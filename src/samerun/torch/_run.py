@@ -26,7 +26,7 @@ from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFun
 from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._optimizer_checks import check_optimizers
-from samerun.torch._planner.following import Following
+from samerun.torch._planner.following import follow
 from samerun.torch._planner.plan import Plan
 from samerun.torch._state.offload import installed_offload
 from samerun.torch._state.stochastic_rounding import StochasticRounding
@@ -116,7 +116,7 @@ class Run(Training):
         state, self._loader = TrainingState(model, optimizer, extras), core_of(loader)
         _checks.check_state(state)
         check_summation(summation, self._loader.per_round)
-        self._plan = None if plan is None else Following(plan, state, rounding, self._warner)
+        self._plan = follow(plan, state, rounding, self._warner)
         if self._plan:
             mesh, shard_optimizer = self._plan.options(mesh, shard_optimizer)
 

@@ -30,7 +30,8 @@ SHARES = 16
 MARGIN = "margin"
 
 # What a process takes besides its tensors (docs/reference/training/planner.md has the method).
-_CPU_MARGIN, _CPU_MARGIN_SHARE, _HEAP_MARGIN_SHARE = 64_000_000, 0.03, 1.0
+_CPU_MARGIN, _CPU_MARGIN_SHARE, _HEAP_MARGIN_SHARE = 128_000_000, 0.03, 2.5
+_GLOO_MARGIN = 80_000_000  # Its threads' stacks, which a limit on the address space counts.
 _GPU_MARGIN, _GPU_MARGIN_SHARE = 2 << 30, 0.05
 # Python's time for an operator, for a parameter in one of FSDP2's hooks, and for a collective.
 _OPERATOR_S, _SHARDED_PARAMETER_S, _COLLECTIVE_S = 5e-6, 1e-4, 1e-3
@@ -148,7 +149,8 @@ class Costs:
         if not is_cpu:
             return parts | {MARGIN: _GPU_MARGIN + int(_GPU_MARGIN_SHARE * total)}
         holes = 0 if choice.trims_heap else _HEAP_MARGIN_SHARE * churned
-        return parts | {MARGIN: _CPU_MARGIN + int(_CPU_MARGIN_SHARE * total + holes)}
+        fixed = _CPU_MARGIN + (_GLOO_MARGIN if self._machine.ranks > 1 else 0)
+        return parts | {MARGIN: fixed + int(_CPU_MARGIN_SHARE * total + holes)}
 
     def peak(self, choice: Choice) -> int:
         return sum(self.parts(choice).values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,7 +16,7 @@ from samerun._storage.sizes import show_size
 from samerun.torch._optimizer_checks import depends_on_other_tensors
 from samerun.torch._planner.blocks import ROOT
 from samerun.torch._planner.costs import Costs
-from samerun.torch._planner.plan import Plan, basis_of
+from samerun.torch._planner.plan import BUILT, Plan, basis_of
 from samerun.torch._planner.profile import numel_of
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.offload import Offload, Room, installed_offload
@@ -27,6 +28,20 @@ _CALL = "Run()"
 _UNNOTICED_SHARE = 0.01  # Of the memory. The margin takes that.
 
 
+def follow(
+    plan: object, state: TrainingState, rounding: str, warner: OnceWarner
+) -> Following | None:
+    if plan is not None:
+        return Following(plan, state, rounding, warner)
+    if state.model in BUILT:
+        warnings.warn(
+            "A memory plan has built this model, but Run was not given it, and may need more "
+            "memory than planned. Pass plan= too.",
+            stacklevel=3,
+        )
+    return None
+
+
 class Following:
     def __init__(
         self, plan: object, state: TrainingState, rounding: str, warner: OnceWarner
@@ -35,7 +50,7 @@ class Following:
             raise TypeError(f"plan={show(plan)} is not a plan. Pass what plan_memory returns.")
         self._basis = basis = basis_of(plan)
         self._state, self._warner, self._choice = state, warner, basis.choice
-        if state.model not in basis.built:
+        if BUILT.get(state.model, [None])[0] is not basis:
             raise ValueError("The model is not one that this plan has built. Pass plan.build().")
         if basis.machine.widens != (rounding == "stochastic"):
             raise ValueError(f"The plan is for another rounding. Plan with rounding={rounding!r}.")
@@ -55,7 +70,7 @@ class Following:
         """Return the plan's values of these two arguments of `Run`."""
         if mesh is not None or shard_optimizer:
             raise ValueError("The plan decides the sharding. Leave out mesh= and shard_optimizer=.")
-        return self._basis.built[self._state.model], self._choice.sharding == "ZeRO-1"
+        return BUILT[self._state.model][1], self._choice.sharding == "ZeRO-1"
 
     def prepare(self, layout: Layout) -> None:
         """Call on all ranks, before the state is loaded."""

@@ -127,7 +127,7 @@ def _share_of_host(comm: Communicator, device: torch.device) -> int:
 
 
 class Basis:
-    """All that a plan is made from, and the models that it has built, each with its mesh."""
+    """All that a plan is made from."""
 
     def __init__(
         self, folder: Path, profile: Profile, machine: Machine, choice: Choice, memory: int
@@ -135,8 +135,11 @@ class Basis:
         self.folder, self.profile, self.machine = folder, profile, machine
         self.choice, self.memory = choice, memory
         self.costs = Costs(profile, machine, choice.sharding)
-        self.built: weakref.WeakKeyDictionary[Module, DeviceMesh | None]
-        self.built = weakref.WeakKeyDictionary()
+
+
+BUILT: weakref.WeakKeyDictionary[Module, tuple[Basis, DeviceMesh | None]]
+BUILT = weakref.WeakKeyDictionary()
+"""The models that plans have built, each with the mesh that it is sharded on."""
 
 
 def basis_of(plan: Plan) -> Basis:
@@ -174,7 +177,7 @@ class Plan:
             states = comm.on_first(_BUILD, lambda: capture_generators(device))
             restore_generators(states, device)
         comm.on_all(_BUILD, lambda: made.append(self._make(device, mesh)))
-        basis.built[made[0]] = mesh
+        BUILT[made[0]] = basis, mesh
         return made[0]
 
     def _make(self, device: torch.device, mesh: DeviceMesh | None) -> Module:

@@ -191,10 +191,17 @@ class Profiler:
                 raise ValueError("make_optimizer must use the parameters that it is given.")
             for parameter in copies.values():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-            with _StepTracer() as tracer:
-                optimizer.step()
-                tracer.cut("start", "", None)
-                optimizer.step()
+            try:
+                with _StepTracer() as tracer:
+                    optimizer.step()
+                    tracer.cut("start", "", None)
+                    optimizer.step()
+            except Exception as error:
+                raise ValueError(
+                    f"plan_memory could not step the optimizer {type(optimizer).__name__} without "
+                    f"data: {error}. Use one whose step() takes no closure and runs torch's own "
+                    "operators."
+                ) from error
         parameters = {}
         for name, p in named.items():
             state = tracing.tensors_in(optimizer.state.get(copies[name], {}))

@@ -37,15 +37,17 @@ def candidates(profile: Profile, machine: Machine) -> Iterator[tuple[Costs, Choi
         if "slices" not in profile.refusals and any(profile.passes.units.values()):
             shardings.append("FSDP2")
     recomputed = _first_few(_worth_recomputing(profile))
-    heaps = (False, True) if machine.device_type == "cpu" else (False,)
+    is_cpu = machine.device_type == "cpu"
     for sharding in shardings:
         costs = Costs(profile, machine, sharding)
         gathered = _first_few([unit for unit in reversed(costs.units) if unit != ROOT])
         # Replicas do not offload: ZeRO-1 has the same conditions, and less to move.
         may_offload = takes_parts and (machine.ranks == 1 or sharding != "replicated")
         shares = range(SHARES + 1 if may_offload and costs.movable else 1)
-        for blocks, units, trims in itertools.product(recomputed, gathered, heaps):
-            yield costs, Choice(sharding, blocks, units, trims_heap=trims), shares
+        for blocks, units in itertools.product(recomputed, gathered):
+            yield costs, Choice(sharding, blocks, units, trims_heap=is_cpu), shares
+        if is_cpu:  # A heap that is left alone has holes, which nothing but room makes safe.
+            yield costs, Choice(sharding, gathered=gathered[-1]), range(1)
 
 
 def _first_few(names: Sequence[str]) -> list[tuple[str, ...]]:

@@ -123,8 +123,8 @@ class PassTracer(Tracer):
         result = super().run(op, args, kwargs)
         # Many models test `torch.rand([]) < layerdrop` before each block, even if that rate is 0.
         if op is _aten.rand.default and not result.ndim:
-            self._drawn = result
-        elif op is _aten.lt.Scalar and args[0] is self._drawn and args[1] <= 0:
+            self._drawn = result.untyped_storage()
+        elif op is _aten.lt.Scalar and args[0].untyped_storage() is self._drawn and args[1] <= 0:
             self._never = result
         return result
 
