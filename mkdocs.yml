@@ -87,6 +87,7 @@ nav:
           - guides/training/mirrors.md
           - guides/training/losses.md
           - guides/training/sharding.md
+          - Plan the memory: guides/training/planner.md
           - guides/training/replicas.md
           - guides/training/predict.md
           - guides/training/sweeps.md
@@ -124,6 +125,7 @@ nav:
           - reference/training/losses.md
           - reference/training/rounding.md
           - reference/training/traffic.md
+          - plan_memory: reference/training/planner.md
           - Replicas: reference/training/replicas.md
           - predict: reference/training/predict.md
           - reference/training/sweeps.md

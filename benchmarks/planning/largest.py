@@ -1,8 +1,8 @@
 """The largest GPT that 2 ranks train when the kernel lets each allocate 1 GB more than its imports.
 
 The GPT has a width of 768, so 7.1 million parameters a layer. Each system takes two steps of AdamW
-in float32, with three micro-batches a rank, and the layers are found by bisection. `peers` has their
-settings. The limit (RLIMIT_DATA) does not count mapped files.
+in float32, with three micro-batches a rank, and the layers are found by bisection. `peers` has
+their settings. The limit (RLIMIT_DATA) does not count mapped files.
 """
 
 import bisect

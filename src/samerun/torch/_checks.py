@@ -126,7 +126,10 @@ def check_sharding(state: TrainingState, topology: Topology, shard_optimizer: bo
             raise ValueError(f"The parameter {name!r} is sharded (a DTensor), {problem}")
     for group in groups:
         if group.is_offloaded:
-            raise ValueError("Run cannot sum gradients that FSDP offloads. Drop offload_policy=.")
+            raise ValueError(
+                "Run cannot sum gradients that FSDP offloads. Drop offload_policy=. To offload the "
+                "optimizer's state, use samerun.torch.plan_memory."
+            )
         if group.fills_unused:
             raise ValueError(
                 "set_reduce_scatter_unused_params() gives unused parameters a gradient that the "

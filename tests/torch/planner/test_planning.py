@@ -78,6 +78,23 @@ def test_each_way_out_of_the_error_fits_and_is_the_nearest():
             large(**{"memory": memory, **nearer})
 
 
+@pytest.mark.parametrize("recomputed", [0, 2, 4])
+def test_the_activations_are_those_that_torchs_allocator_reports(recomputed):
+    def make_model():
+        return nn.Sequential(*(nn.TransformerEncoderLayer(64, 2, 512) for _ in range(4)))
+
+    batch = torch.randn(64, 32, 64)
+    plan = Case(make_model).forced("replicated", recomputed=recomputed, batch=batch)
+    model, basis = plan.build(), basis_of(plan)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        model(batch.clone()).square().mean().backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    peak = max(np.cumsum([each.nbytes() for each in events if each.name() == "[memory]"]))
+    assert basis.costs.activation_bytes(basis.choice) == pytest.approx(peak, rel=0.02)
+
+
 def test_a_model_of_terabytes_is_planned_without_its_memory():
     assert large("100TB", width=2**18).peak_bytes > 4 * 4 * 12 * 4 * 2**36
 

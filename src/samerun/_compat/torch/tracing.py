@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd.graph import Node
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from samerun._compat import TORCH
+
+if TYPE_CHECKING:  # torch's class has no annotations.
+    TorchDispatchMode = Any
+else:
+    from torch.utils._python_dispatch import TorchDispatchMode
 
 READS_A_VALUE = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default
 """The operators behind `.item()`, `if tensor:` and `torch.equal`."""
@@ -24,11 +28,8 @@ def check_planner() -> None:
     TORCH.require("plan_memory", *names, "torch.utils.flop_counter:flop_registry")
 
 
-class Interceptor(TorchDispatchMode):
+class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     """Inside `with`, each operator of this thread and of its backward passes goes to `run`."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, op: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "prim":  # A fake tensor's device is read through an operator.
@@ -73,7 +74,7 @@ def flops_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: ob
 
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes, in order."""
-    number: int = torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    number: int = torch._C._autograd._get_sequence_nr()
     return number
 
 

@@ -37,9 +37,8 @@ class Buffers:
         self._sizes, self._units, self._ranks = sizes, units, ranks
         self._kept = {ROOT, *gathered}
         self._copies = 2 if is_cpu else 1  # Gloo gathers into a buffer of its own first.
-        groups: dict[object, Group] = {**units, **dict(enumerate(buckets))}
-        self._groups = groups
-        self._key_of = {name: key for key, group in groups.items() for name in group.names}
+        self._groups = dict[object, Group]([*units.items(), *enumerate(buckets)])
+        self._key_of = {name: key for key, group in self._groups.items() for name in group.names}
         self._arrived: Counter[object] = Counter()  # The bytes that wait, by group.
         self._sums: dict[object, int] = {}
         self._unsharded: dict[str, int] = {}
@@ -99,7 +98,9 @@ class Buffers:
             self._count_transfer(size)
             moments.append(self._now())
         if is_backward:
-            self._gathering, self._prefetched, self._order = 0, None, self._order[:-1]
+            self._gathering, self._prefetched = 0, None
+            while unit in self._order and self._order.pop() != unit:
+                pass
             if self._order and self._order[-1] not in self._unsharded:
                 self._prefetched = self._order[-1]
                 self._gathering = self._units[self._prefetched].weights

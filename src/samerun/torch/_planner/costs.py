@@ -163,9 +163,9 @@ class Costs:
         passes, chosen = self._profile.passes, set(recomputed)
         pairs = zip(passes.stored, passes.recomputed, strict=True)
         segments = [again if again.block in chosen else stored for stored, again in pairs]
-        rises, changes = np.array([(each.rise, each.change) for each in segments]).T
-        starts = changes.cumsum() - changes
-        return np.stack([starts, starts + rises], 1).ravel().clip(0), _work(segments)
+        # If a segment was taken for another block's, no mix may come out below the second trace.
+        least = _levels(passes.recomputed) if chosen else 0
+        return np.maximum(_levels(segments), least), _work(segments)
 
     def _count_update(self, is_offloaded: bool) -> dict[str, int]:
         """Return what the optimizer's step, or clipping before it, holds."""
@@ -217,6 +217,12 @@ class Costs:
             len(self._trained) - len(self._plain)
         )  # The optimizer's operators on DTensors.
         return float(seconds + collectives * _COLLECTIVE_S + hooked * _SHARDED_PARAMETER_S)
+
+
+def _levels(segments: list[Segment]) -> _Bytes:
+    rises, changes = np.array([(each.rise, each.change) for each in segments]).T
+    starts = changes.cumsum() - changes
+    return np.stack([starts, starts + rises], 1).ravel()
 
 
 def _work(segments: list[Segment]) -> _Bytes:

@@ -158,7 +158,8 @@ class PassTracer(Tracer):
         if self._is_forward:
             for reasons in (self.borders.not_units, self.borders.not_recomputed):
                 self.borders.rule_out(reasons, "loss_fn takes a gradient through it")
-        elif (block := self.segments[-1].block) != name:
+        elif (block := self.segments[-1].block) != name and not (block and name == ROOT):
+            # The root's result may be its last block's, whose hook has come first.
             self._end_backward(block)
             self.cut("backward", name, name)
 

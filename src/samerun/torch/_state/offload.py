@@ -55,7 +55,7 @@ class Offload:
     def __init__(self, optimizer: Optimizer, room: Room) -> None:
         self._optimizer, self._step = optimizer, optimizer.step
         self._room = self._left = room
-        self._away: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._away: Any = WeakIdKeyDictionary()
         self._depth = 0  # A step() that calls super().step() runs the hooks twice.
         self._ending = contextlib.ExitStack()
         guarded = torch.compiler.disable(self._guarded_step)  # type: ignore[no-untyped-call]

@@ -12,6 +12,7 @@ import os
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 
@@ -26,7 +27,7 @@ def new_storage(size: int, folder: Path) -> torch.UntypedStorage:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, prefix="samerun-") as file:
             os.posix_fallocate(file.fileno(), 0, size)
-            storage: torch.UntypedStorage = torch.UntypedStorage.from_file(file.name, True, size)
+            storage: Any = torch.UntypedStorage.from_file(file.name, True, size)
     except OSError as error:
         raise OSError(
             error.errno,
@@ -34,7 +35,7 @@ def new_storage(size: int, folder: Path) -> torch.UntypedStorage:
             "or pass plan_memory an offload_folder= on another disk. No checkpoint has changed.",
         ) from error
     _mapped.add(storage)
-    return storage
+    return cast(torch.UntypedStorage, storage)
 
 
 def empty_like(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
