@@ -20,6 +20,7 @@ from samerun.torch._comm.stopwatch import Stopwatch
 from samerun.torch._tensors.digests import of_tensors
 
 import forked
+from references import planned
 from references import replicas as reference
 from workloads import bits, convnet, gpt, journal, loader_of, pairwise_loop, plain_loop, run_loop
 
@@ -335,3 +336,28 @@ def test_replicas_have_the_same_bits_through_a_resize(tmp_path):
 
     assert digest_after("broken", 2, 3) != digest_after("broken", 1, 5)
     assert digest_after("broken", 1, 5) == digest_after("whole", 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sharding", "host_memory"),
+    [(1, "replicated", "1GB"), (2, "ZeRO-1", 0), (2, "FSDP2", 9000)],
+)
+def test_a_memory_plan_keeps_the_bits_through_a_resume(tmp_path, ranks, sharding, host_memory):
+    def train_until(until):
+        def rank_main(rank):
+            join(rank, ranks)
+            options = {"recomputed": 2, "offloaded": 12, "host_memory": host_memory}
+            plan = planned.GPT.forced(sharding, **options)
+            job = planned.GPT.job(plan)
+            trace = run_loop(job, job.run(tmp_path, plan=plan), until)
+            torch.distributed.destroy_process_group()
+            return trace
+
+        return forked.values(ranks, rank_main)[0]
+
+    def plain(rank):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        return plain_loop(planned.GPT.job(device=DEVICE), 4, device=DEVICE)
+
+    assert [train_until(2) + train_until(4)] == forked.values(1, plain)

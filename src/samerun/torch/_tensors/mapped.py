@@ -10,7 +10,6 @@ import ctypes
 import mmap
 import os
 import tempfile
-import weakref
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,8 +17,7 @@ import torch
 
 from samerun._compat.torch.core import local
 from samerun._storage.sizes import show_size
-
-_mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+from samerun.torch._tensors.plain import is_plain_tensor
 
 
 def new_storage(size: int, folder: Path) -> torch.UntypedStorage:
@@ -34,7 +32,6 @@ def new_storage(size: int, folder: Path) -> torch.UntypedStorage:
             f"Cannot keep {show_size(size)} of tensors in {folder}: {error.strerror}. Make room, "
             "or pass plan_memory an offload_folder= on another disk. No checkpoint has changed.",
         ) from error
-    _mapped.add(storage)
     return cast(torch.UntypedStorage, storage)
 
 
@@ -46,12 +43,13 @@ def empty_like(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
 
 
 def is_mapped(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and local(tensor).untyped_storage() in _mapped
+    shard = local(tensor)
+    return is_plain_tensor(shard) and shard.untyped_storage().filename is not None
 
 
 def release(tensor: torch.Tensor) -> None:
     """Give back the memory that using a mapped tensor has taken. Its values stay in its file."""
-    if _mapped and is_mapped(tensor):
+    if is_mapped(tensor):
         storage = local(tensor).untyped_storage()
         start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
