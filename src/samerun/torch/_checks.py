@@ -72,12 +72,16 @@ def check_loader_world(loader: Loader, world: World) -> None:
         )
 
 
-def check_state(state: TrainingState) -> None:
-    """Refuse a model or optimizer whose results would depend on the number of ranks."""
-    for name, module in state.modules().items():
+def check_modules(modules: Mapping[str, nn.Module]) -> None:
+    for name, module in modules.items():
         if (problem := _problem_of(module)) is not None:
             subject = f"The module {name!r}" if name else "The model"
             raise ValueError(f"{subject} {problem}")
+
+
+def check_state(state: TrainingState) -> None:
+    """Refuse a model or optimizer whose results would depend on the number of ranks."""
+    check_modules(state.modules())
     if type(state.optimizer).__name__ == "ZeroRedundancyOptimizer":
         raise ValueError(
             "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and "

@@ -213,13 +213,14 @@ class Run(Training):
         conditions.pin(self._device, self._threads)
         if self._plan:
             self._plan.check_step(step, micro_batch_count, self._dealing)
+            loss_fn = self._plan.guarded(loss_fn)
         arguments = Arguments(loss_fn, optimizer, phase, global_loss)
         result = self._backward.run(step, micro_batch_count, arguments, self._loop.count_as_done)
         self._sums = result.sums
         self._recorder.backward(step, result, optimizer)
         self._backward.warn_of_faults(step, result)
         if self._plan:
-            self._plan.check_compiled(result.is_compiled)
+            self._plan.note_backward(result.is_compiled)
         if not self._recorder.is_in_step:
             self._backward.finish_warning()
         return result.loss
@@ -237,6 +238,8 @@ class Run(Training):
         parameters = parameters_to_clip(self._comm, self._layout.state, optimizer)
         norm = self._layout.clip_grad_norm(parameters, max_norm)
         self._recorder.gradient_norm(norm)
+        if self._plan:
+            self._plan.note_gradients()
         self._backward.finish_warning()
         return norm
 

@@ -95,6 +95,17 @@ def test_the_activations_are_those_that_torchs_allocator_reports(recomputed):
     assert basis.costs.activation_bytes(basis.choice) == pytest.approx(peak, rel=0.02)
 
 
+def test_a_model_is_sized_in_training_mode_and_left_in_its_own():
+    model = Net().eval()
+    assert Case(lambda: model).plan().peak_bytes == NET.plan().peak_bytes
+    assert not any(module.training for module in model.modules())
+
+
+def test_a_pass_that_changes_a_parameter_is_not_sharded_where_run_could_not_refuse_it():
+    case = Case(lambda: nn.Sequential(nn.Embedding(50, 8, max_norm=1)), data=GPT.data)
+    assert "a pass changes a parameter" in str(case.plan(ranks=2))
+
+
 def test_a_model_of_terabytes_is_planned_without_its_memory():
     assert large("100TB", width=2**18).peak_bytes > 4 * 4 * 12 * 4 * 2**36
 
@@ -156,6 +167,7 @@ def test_a_bad_size_of_memory_is_refused(memory):
         (NET, {"bandwidths": {"nic": 1}}, "some of the keys"),
         (NET, {"bandwidths": {"disk": 0}}, "is no rate"),
         (Case(nn.Identity()), {}, "make_model is a model"),
+        (Case(lambda: nn.Embedding(3, 3, sparse=True)), {}, "sparse=False"),
         (Case(dict), {}, "Return a torch.nn.Module"),
         (Case(lambda: nn.LazyLinear(3)), {}, "lazy module"),
         (Case(lambda: Net().requires_grad_(False)), {}, "no parameter to train"),

@@ -1,6 +1,7 @@
 """Every kind of plan has the bits of the plain loop, and a run may resume under another."""
 
 import copy
+import random
 import re
 import warnings
 
@@ -111,6 +112,7 @@ class Counting(torch.optim.Optimizer):
     [
         Counting,
         torch.optim.Adagrad,
+        torch.optim.NAdam,
         torch.optim.Adafactor,
         lambda parameters: torch.optim.AdamW(parameters, fused=True),
         lambda parameters: torch.optim.Adam(parameters, amsgrad=True, foreach=True),
@@ -206,6 +208,29 @@ def with_side_losses(model, batch):
     return model(batch).square().mean() + sum(block.side for block in model.blocks)
 
 
+class Scaled(Block):
+    scale = 1.0
+
+    def forward(self, x):
+        return (self.scale * super().forward(x)).tanh()
+
+
+def at_two_scales(model, batch):
+    total = 0
+    for scale in (0.5, 2.0):
+        model.blocks[0].scale = scale * len(batch)
+        total += model(batch).square().mean()
+    return total
+
+
+class Shallow(Net):
+    def forward(self, x):
+        depth, x = self.through(x), self.stem(x)
+        for block in self.blocks[:depth]:
+            x = block(x)
+        return x
+
+
 ALL, ROOT = ["blocks.0", "blocks.1", "blocks.2"], [""]
 # Each with the modules that may be units, and the blocks that may be recomputed.
 AWKWARD = {
@@ -221,6 +246,9 @@ AWKWARD = {
     "twice": (Case(Net, lambda m, x: (m(x) - m(2 * x)).square().mean()), ALL + ROOT, ALL),
     "cache": (Case(lambda: Net(lambda b, x: b(x, Cache()), WithCache)), ALL + ROOT, ALL),
     "spectral norm": (Case(with_spectral_norm), ALL + ROOT, ALL[1:]),
+    "in eval mode": (Case(lambda: with_spectral_norm().eval()), ALL + ROOT, ALL[1:]),
+    "attribute": (Case(lambda: Net(block=Scaled), at_two_scales), ALL + ROOT, ALL[1:]),
+    "random depth": (Case(lambda: Shallow(lambda x: random.randint(2, 3))), ROOT, ALL),
     "branches": (Case(lambda: Net(lambda b, x: b(x) if x[0, 0] > -0.9 else x)), ROOT, ALL),
     "drops no layer": (
         Case(lambda: Net(lambda b, x: x if torch.rand([]) < 0.0 else b(x))),
@@ -266,6 +294,39 @@ def test_a_pass_of_ones_own_leaves_no_stale_weights_gathered(tmp_path):
 
     for planned, plain in forked.values(2, rank_main):
         assert planned == plain
+
+
+@pytest.mark.slow
+def test_a_micro_batch_that_skips_a_unit_is_an_error_and_no_hang(tmp_path):
+    case = Case(lambda: Shallow(lambda x: 3 if x[0, 0] > -1 else 2))
+
+    def rank_main(rank):
+        plan = case.forced("FSDP2", gathered=1, batch=ROWS[:2].abs())
+        job = case.job(plan)
+        run_loop(job, job.run(tmp_path, plan=plan), 5)
+
+    assert any("skips 'blocks.2'" in str(error) for error in forked.errors(2, rank_main))
+
+
+def test_what_gives_other_bits_only_on_shards_gets_a_warning(tmp_path):
+    def rank_main(rank):
+        plan = NET.forced("FSDP2")
+        job = NET.job(plan)
+        job.model.stem.weight.data.add_(1)
+        with pytest.warns(UserWarning, match="changed since plan.build"):
+            run = job.run(tmp_path, plan=plan)
+        for step in run.steps(1):  # Each of these is harmless.
+            run.backward(step, job.loss_fn)
+            torch.distributed.barrier()
+            run.clip_grad_norm(1e-3)
+            job.update(step)
+        for step in run.steps(2):
+            run.backward(step, job.loss_fn)
+            nn.utils.clip_grad_norm_(job.model.parameters(), 1e-3)
+            with pytest.warns(UserWarning, match=r"Call run\.clip_grad_norm"):
+                job.update(step)
+
+    forked.values(2, rank_main)
 
 
 @pytest.mark.slow

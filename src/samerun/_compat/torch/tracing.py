@@ -51,6 +51,10 @@ def fake_tensors() -> Iterator[None]:
         mode.allow_non_fake_inputs = False  # One that a cache has kept must not spread.
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def leaves_of(tree: object) -> list[object]:
     """Look into the containers that torch knows, as FSDP does."""
     return _pytree.tree_leaves(tree)

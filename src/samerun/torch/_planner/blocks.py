@@ -19,8 +19,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 from samerun._compat.torch import core, tracing
 
 ROOT = ""
+_BRANCHES = "a value may decide which blocks run"
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _Edge = tuple[Node, int]  # A node of the autograd graph, and one of its results.
+_Attributes = tuple[list[object], list[object]]
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -49,7 +51,9 @@ class _Call:
     name: str
     first_node: int
     arguments: list[_Edge]
-    before: object
+    versions: object  # Of the arguments.
+    attributes: _Attributes
+    has_graph: bool
     stop_node: int = 0
     results: list[_Edge] = field(default_factory=list)
 
@@ -66,7 +70,10 @@ class Borders:
         self._users: dict[str, set[str]] = {}  # The blocks that all uses of a parameter are in.
         self._open: list[_Call] = []
         self._calls: list[_Call] = []
-        self._has_branched = False
+        self._weights = _versions(list(model.parameters()))
+        self._has_branched = self.may_branch = False
+        """Whether a value was read before the first block."""
+        self.order: list[str] = []
         self.not_units: dict[str, str] = {}
         """For each block that cannot be a unit, why."""
         self.not_recomputed: dict[str, str] = {}
@@ -78,18 +85,19 @@ class Borders:
 
     def enter(self, name: str, arguments: object) -> None:
         if self._has_branched and name != ROOT:
-            self.rule_out(self.not_units, "a value decides which blocks run")
+            self.rule_out(self.not_units, _BRANCHES)
         if name != ROOT and not self._open:
             self.not_units[ROOT] = "loss_fn calls a part of it"
-        before = _versions(arguments), _attributes(self._modules[name])
-        self._open.append(_Call(name, tracing.next_node_number(), _edges(arguments), before))
+        before = _versions(arguments), _attributes(self._modules[name]), torch.is_grad_enabled()
+        self._open.append(_Call(name, tracing.next_node_number(), _edges(arguments), *before))
+        self.order.append(name)
 
     def leave(self, name: str, arguments: object, result: object) -> None:
         call = self._open.pop()
         call.stop_node, call.results = tracing.next_node_number(), _edges(result)
         self._calls.append(call)
-        if call.before != (_versions(arguments), _attributes(self._modules[name])):
-            self.not_recomputed[name] = "its forward changes its arguments or its attributes"
+        if call.versions != _versions(arguments):
+            self.not_recomputed[name] = "it changes an argument in place"
         if not set(call.arguments) <= set(_edges(arguments)):
             self.not_units[name] = "it changes an argument in place"
         elif len(set(call.arguments)) < len(call.arguments):
@@ -103,9 +111,14 @@ class Borders:
             elif name := self._names.get(id(leaf)):
                 self._users[name] = self._users.get(name, running) & running
 
-    def note_branch(self) -> None:
-        """Call when Python has got a value that may differ between micro-batches."""
-        self._has_branched |= bool(self._calls) and not self.block
+    def note_value(self, *, is_random: bool) -> None:
+        """Call when Python has got a value that may differ between micro-batches.
+
+        Many models check their input before their first block. That alone rules nothing out.
+        """
+        if not self.block:
+            self.may_branch |= not self._calls
+            self._has_branched |= bool(self._calls) or is_random
 
     def rule_out(self, reasons: dict[str, str], reason: str) -> None:
         """Give the reason for all blocks but the root."""
@@ -115,13 +128,19 @@ class Borders:
         """Look at the autograd graph, before the backward pass."""
         users = _users_of_edges(loss)
         for call in self._calls:
+            if call.has_graph and call.attributes[0] != _attributes(self._modules[call.name])[0]:
+                self.not_recomputed[call.name] = "its attributes change during a pass"
             if any(not call.has(node) for edge in call.arguments for node in users.get(edge, ())):
                 self.not_units[call.name] = "a tensor bypasses it"
             inner = (edge for edge in users if call.has(edge[0]) and edge not in call.results)
             if any(not call.has(node) for edge in inner for node in users[edge]):
                 self.not_units[call.name] = "a tensor leaves it other than as its result"
-        for name in self._modules.keys() - {call.name for call in self._calls}:
+        for name in self._modules.keys() - self.order:
+            if self.may_branch and name != ROOT:
+                self.rule_out(self.not_units, _BRANCHES)
             self.not_units[name] = self.not_recomputed[name] = "loss_fn does not call it"
+        if self._weights != _versions(list(self._modules[ROOT].parameters())):
+            self.not_units = dict.fromkeys(self._modules, "a pass changes a parameter")
         self._calls.clear()
 
     def units(self) -> dict[str, list[str]]:
@@ -171,13 +190,17 @@ def _versions(tree: object) -> list[tuple[int, int]]:
     return [(id(tensor), core.version_of(tensor)) for tensor in tracing.tensors_in(tree)]
 
 
-def _attributes(block: nn.Module) -> list[object]:
-    """Return what differs if `forward` has changed the block, apart from BatchNorm's statistics."""
+def _attributes(block: nn.Module) -> _Attributes:
+    """Return what differs once a block has changed, apart from BatchNorm's statistics.
+
+    The values come with it, so that no other object takes their ids.
+    """
     found: list[object] = []
+    values = [value for module in block.modules() for value in vars(module).values()]
     for module in block.modules():
         found += [] if core.is_batch_norm(module) else _versions(core.buffers_in(module))
-        for value in vars(module).values():
-            found.append(id(value))
-            found += _versions([value]) if isinstance(value, torch.Tensor) else []
-            found += [len(value)] if isinstance(value, list | dict | set) else []
-    return found
+    for value in values:
+        found.append(id(value))
+        found += _versions([value]) if isinstance(value, torch.Tensor) else []
+        found += [len(value)] if isinstance(value, list | dict | set) else []
+    return found, values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 
@@ -13,10 +14,12 @@ from samerun._errors import show
 from samerun._loader.step import Step
 from samerun._order.schedule import Dealing
 from samerun._storage.sizes import show_size
+from samerun.torch._gradients.backward import LossFunction
 from samerun.torch._optimizer_checks import depends_on_other_tensors
 from samerun.torch._planner.blocks import ROOT
 from samerun.torch._planner.costs import Costs
-from samerun.torch._planner.plan import BUILT, Plan, basis_of
+from samerun.torch._planner.guards import ClippingWatch, OrderGuard
+from samerun.torch._planner.plan import BUILT, Plan, basis_of, shards_digest
 from samerun.torch._planner.profile import numel_of
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.offload import Offload, Room, installed_offload
@@ -50,7 +53,7 @@ class Following:
             raise TypeError(f"plan={show(plan)} is not a plan. Pass what plan_memory returns.")
         self._basis = basis = basis_of(plan)
         self._state, self._warner, self._choice = state, warner, basis.choice
-        if BUILT.get(state.model, [None])[0] is not basis:
+        if state.model not in BUILT or BUILT[state.model].basis is not basis:
             raise ValueError("The model is not one that this plan has built. Pass plan.build().")
         if basis.machine.widens != (rounding == "stochastic"):
             raise ValueError(f"The plan is for another rounding. Plan with rounding={rounding!r}.")
@@ -63,6 +66,8 @@ class Following:
         self.sum_memory = max(0, self._unused - self._extras) // 2
         """The most that the pairwise sum may take to save rounds."""
         self._checked: object = None
+        self._order: OrderGuard | None = None
+        self._clipping: ClippingWatch | None = None
 
     def options(
         self, mesh: DeviceMesh | None, shard_optimizer: bool
@@ -70,17 +75,14 @@ class Following:
         """Return the plan's values of these two arguments of `Run`."""
         if mesh is not None or shard_optimizer:
             raise ValueError("The plan decides the sharding. Leave out mesh= and shard_optimizer=.")
-        return BUILT[self._state.model][1], self._choice.sharding == "ZeRO-1"
+        return BUILT[self._state.model].mesh, self._choice.sharding == "ZeRO-1"
 
     def prepare(self, layout: Layout) -> None:
         """Call on all ranks, before the state is loaded."""
         basis, state = self._basis, self._state
         on_device, in_host, in_files = basis.costs.places(self._choice)
-        if basis.costs.units:
-            # The user's own passes leave units gathered, and an update would not reach those.
-            state.optimizer.register_step_pre_hook(lambda *_: state.reshard())
-            for unit in {ROOT, *self._choice.gathered} & basis.costs.units.keys():
-                distributed.stay_gathered(state.model.get_submodule(unit))
+        if (mesh := BUILT[state.model].mesh) is not None:
+            self._prepare_sharded(layout, mesh)
         if not self._choice.offloaded:
             return
         reserved = []  # All ranks hold their room at once, since they may share a disk.
@@ -98,6 +100,29 @@ class Following:
         layout.topology.comm.on_all(_CALL, check)
         if installed_offload(state.optimizer) is None:
             Offload(state.optimizer, Room(on_device, in_host, basis.folder))
+
+    def _prepare_sharded(self, layout: Layout, mesh: DeviceMesh) -> None:
+        basis, state, built = self._basis, self._state, BUILT[self._state.model]
+        BUILT[state.model] = built._replace(digest=None)
+        state.reshard()
+        has_changed = built.digest is not None and built.digest != shards_digest(state.model)
+        if any(layout.topology.comm.all_gather(_CALL, has_changed)):
+            self._warner.warn(
+                "changed after build",
+                "The weights have changed since plan.build(), which has sharded them. Random "
+                "values for shards depend on the plan and on the number of ranks. Initialise and "
+                "load the weights inside make_model.",
+            )
+        # The user's own passes leave units gathered, and an update would not reach those.
+        state.optimizer.register_step_pre_hook(lambda *_: state.reshard())
+        for unit in {ROOT, *self._choice.gathered} & basis.costs.units.keys():
+            distributed.stay_gathered(state.model.get_submodule(unit))
+        self._clipping = ClippingWatch(state, mesh, self._warner)
+        if order := basis.profile.passes.doubtful_order:
+            self._order = OrderGuard(state, order)
+
+    def guarded(self, loss_fn: LossFunction) -> LossFunction:
+        return loss_fn if self._order is None else functools.partial(self._order.call, loss_fn)
 
     def check_step(self, step: Step, count: int, dealing: Dealing) -> None:
         """Warn before a `backward` of `count` micro-batches that may exceed the plan's memory."""
@@ -137,7 +162,12 @@ class Following:
                 "as much.",
             )
 
-    def check_compiled(self, is_compiled: bool | None) -> None:
+    def note_gradients(self) -> None:
+        if self._clipping:
+            self._clipping.note_gradients()
+
+    def note_backward(self, is_compiled: bool | None) -> None:
+        self.note_gradients()
         if is_compiled and (self._choice.recomputed or self._basis.costs.units):
             self._warner.warn(
                 "compiled under a plan",

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -32,6 +32,8 @@ from samerun.torch._planner.costs import Choice, Costs, Machine
 from samerun.torch._planner.profile import Profile, Profiler, Workload
 from samerun.torch._planner.recompute import Recomputed
 from samerun.torch._state.training_state import capture_generators, restore_generators
+from samerun.torch._tensors import digests
+from samerun.torch._tensors.shards import local
 
 _CALL, _BUILD = "plan_memory()", "plan.build()"
 _M_MMAP_THRESHOLD, _TRIMMED_BYTES = -3, 64 << 10
@@ -137,9 +139,17 @@ class Basis:
         self.costs = Costs(profile, machine, choice.sharding)
 
 
-BUILT: weakref.WeakKeyDictionary[Module, tuple[Basis, DeviceMesh | None]]
-BUILT = weakref.WeakKeyDictionary()
-"""The models that plans have built, each with the mesh that it is sharded on."""
+class Built(NamedTuple):
+    basis: Basis
+    mesh: DeviceMesh | None
+    digest: str | None  # Of a sharded model's shards, until a run has it.
+
+
+BUILT: weakref.WeakKeyDictionary[Module, Built] = weakref.WeakKeyDictionary()
+
+
+def shards_digest(model: Module) -> str:
+    return digests.of_tensors([local(parameter).detach() for parameter in model.parameters()])
 
 
 def basis_of(plan: Plan) -> Basis:
@@ -177,7 +187,7 @@ class Plan:
             states = comm.on_first(_BUILD, lambda: capture_generators(device))
             restore_generators(states, device)
         comm.on_all(_BUILD, lambda: made.append(self._make(device, mesh)))
-        BUILT[made[0]] = basis, mesh
+        BUILT[made[0]] = Built(basis, mesh, None if mesh is None else shards_digest(made[0]))
         return made[0]
 
     def _make(self, device: torch.device, mesh: DeviceMesh | None) -> Module:
@@ -206,8 +216,9 @@ class Plan:
         ]
         if units:
             lines.append(f"{len(choice.gathered)} of {counted(units, 'unit')} stay gathered.")
-        recomputed = ", ".join(choice.recomputed[:3]) + ", ..." * (len(choice.recomputed) > 3)
-        lines.append(f"Recomputed blocks: {len(choice.recomputed)} ({recomputed or 'none'}).")
+        if blocks := choice.recomputed:
+            names = ", ".join(map(repr, blocks[:3])) + ", ..." * (len(blocks) > 3)
+            lines.append(f"It recomputes {counted(len(blocks), 'block')}: {names}")
         if in_host:
             lines.append(f"Offloaded optimizer state: {show_size(in_host)} in host memory.")
         if in_files:

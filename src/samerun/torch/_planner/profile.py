@@ -25,6 +25,7 @@ from samerun._errors import show
 from samerun._notices import notify
 from samerun._samples.batches import copy_sample, map_leaves
 from samerun.torch import _optimizer_checks
+from samerun.torch._checks import check_modules
 from samerun.torch._gradients import sums
 from samerun.torch._planner.blocks import find_blocks
 from samerun.torch._planner.building import InFiles, WithoutStorage, checked_model
@@ -69,6 +70,7 @@ class Passes(NamedTuple):
     recomputable: list[str]
     units: dict[str, list[str]]
     limits: dict[str, dict[str, str]]  # For "sharded" and "recomputed": why a block is not.
+    doubtful_order: list[str]  # The units' calls, if a value was read before them.
 
 
 @dataclass
@@ -127,8 +129,9 @@ class Profiler:
         tensors = [*model.named_parameters(), *model.named_buffers()]
         if not any(tensor.requires_grad for _, tensor in tensors):
             raise ValueError("The model has no parameter to train. Unfreeze some in make_model.")
+        check_modules(dict(model.named_modules()))
         # The stand-ins leave the model as it was, which matters if it is not a new one.
-        with InFiles(work.folder) if self._is_real else tracing.fake_tensors():
+        with _training(model), InFiles(work.folder) if self._is_real else tracing.fake_tensors():
             stand_ins = {f"model.{name}": self._stand_in(tensor) for name, tensor in tensors}
             call = _Call(model, lambda: self._trace_twice(batch))
             passes: Passes = torch.func.functional_call(call, stand_ins, ())
@@ -173,7 +176,8 @@ class Profiler:
         units = borders.units()
         borders.not_recomputed.pop("", None)
         limits = {"sharded": borders.not_units, "recomputed": borders.not_recomputed}
-        return Passes(stored.segments, again, names, units, limits)
+        order = [name for name in borders.order if name in units and borders.may_branch]
+        return Passes(stored.segments, again, names, units, limits, order)
 
     def _trace_optimizer(self) -> tuple[dict[str, Parameter], Segment, Optimizer]:
         work, named = self._work, dict(self._model.named_parameters())
@@ -227,10 +231,12 @@ class _Call(nn.Module):
 
 
 class _StepTracer(Tracer):
-    """An optimizer's sizes do not depend on the values that it reads, so it is told 1."""
+    """An optimizer's sizes do not depend on the values that it reads, so it is told any."""
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return 1 if op in tracing.READS_A_VALUE else super().run(op, args, kwargs)
+        if op in tracing.READS_A_VALUE:
+            return 0.5 if args[0].is_floating_point() else 1
+        return super().run(op, args, kwargs)
 
 
 def _refusals(optimizer: Optimizer, *, widens: bool) -> dict[str, str]:
@@ -262,6 +268,18 @@ def _recomputing(blocks: list[nn.Module]) -> Iterator[None]:
         for block, forward in zip(blocks, own, strict=True):
             del block.forward
             vars(block).update({"forward": forward} if forward else {})
+
+
+@contextlib.contextmanager
+def _training(model: nn.Module) -> Iterator[None]:
+    """A pretrained model comes in eval mode, where it needs less memory and changes no buffer."""
+    modes = {module: module.training for module in model.modules()}
+    model.train()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from samerun.torch._planner.blocks import ROOT, Borders
 
 Event = Literal["start", "forward", "after forward", "backward", "after backward", "gradient"]
 _aten = torch.ops.aten
+_HIDING = "aten::mkldnn_rnn_layer", "aten::_cudnn_rnn"
 
 
 @dataclass
@@ -76,12 +78,21 @@ def _dense_tensors(tree: object) -> list[torch.Tensor]:
 
 
 def _workspace(op: Any, operands: list[torch.Tensor], results: list[torch.Tensor]) -> int:
-    """A convolution works on copies in another layout, which no operator shows."""
-    if op.overloadpacket is _aten.convolution:
-        return max(operands[0].nbytes + operands[1].nbytes, results[0].nbytes) + results[0].nbytes
-    if op.overloadpacket is _aten.convolution_backward:
-        return sum(tensor.nbytes for tensor in operands[:3])
-    return 0
+    """Return what a kernel takes for itself, which no operator shows."""
+    if op.overloadpacket is _aten.convolution:  # It works on copies in another layout.
+        (inputs, weight), outputs = operands[:2], results[0]
+        copies = max(inputs.nbytes + weight.nbytes, outputs.nbytes) + outputs.nbytes
+    elif op.overloadpacket is _aten.convolution_backward:
+        outputs, inputs, weight = operands[:3]
+        copies = outputs.nbytes + inputs.nbytes + weight.nbytes
+    elif op.name().startswith("aten::mkldnn_rnn_layer"):
+        return max(tensor.nbytes for tensor in operands + results)
+    else:
+        return 0
+    if inputs.is_cpu and inputs.dtype != torch.float32:  # It may unfold its input into columns.
+        columns = outputs.nbytes // outputs.shape[1] * inputs.shape[1] * math.prod(weight.shape[2:])
+        return max(copies, columns)
+    return copies
 
 
 class PassTracer(Tracer):
@@ -106,6 +117,7 @@ class PassTracer(Tracer):
                 arrive = functools.partial(self._drop_gradient, name)
                 hooks.push(parameter.register_post_accumulate_grad_hook(arrive))  # type: ignore[no-untyped-call]
             seed_all(0)
+            self._marks = _python_marks()
             with self:
                 total = loss()
                 self._is_forward = False
@@ -118,7 +130,9 @@ class PassTracer(Tracer):
         if op in tracing.READS_A_VALUE:
             if args[0] is self._never:
                 return False
-            self.borders.note_branch()
+            self.borders.note_value(is_random=False)
+        if op.name() in _HIDING and tracing.is_fake(args[0]):
+            raise NotImplementedError("an LSTM's or a GRU's kernel tells its sizes only by running")
         args, kwargs = tracing.map_tensors(self._off_meta, (args, kwargs))
         result = super().run(op, args, kwargs)
         # Many models test `torch.rand([]) < layerdrop` before each block, even if that rate is 0.
@@ -137,7 +151,7 @@ class PassTracer(Tracer):
             self.borders.not_recomputed[name] = "the model recomputes it already"
             return
         if self._marks != _python_marks():
-            self.borders.note_branch()
+            self.borders.note_value(is_random=True)
         self.borders.enter(name, (args, kwargs))
         self.cut("forward", name, name)
         self._on_gradient((args, kwargs), lambda: self._end_backward(name))
