@@ -33,6 +33,7 @@ def figures():
 
 def most_layers(system):
     def fails(layers):
-        return not launch(2, capped, may_fail=True, system=system, layers=layers, memory=MEMORY)
+        may_fail = system != "planned"  # A plan must be refused, or else fit.
+        return not launch(2, capped, may_fail=may_fail, system=system, layers=layers, memory=MEMORY)
 
     return bisect.bisect_left(range(1, MOST_LAYERS + 1), True, key=fails)

@@ -1,7 +1,9 @@
 """`plan_memory`: its predictions against measured memory, and its picks against all other plans.
 
 Tensors are counted by `counting.c`, and the process by its peak of resident memory, from before
-planning. Every run clips its gradients and writes checkpoints.
+planning. Every run clips its gradients and writes checkpoints. A plan with a checkpoint's copy counts
+it beside the peak of a pass, which it meets only if the write lasts that long. So that plan runs twice:
+with each write held up for 3 s, and with this disk as it is.
 
 The exhaustive search times, on 2 ranks, each choice that fits a budget with the least offload that
 lets it. The least of many noisy times is too low, so its three fastest and the planner's pick are
@@ -36,16 +38,23 @@ def figures():
 
 
 def memory(model, counter):
-    errors, uses = [], []
+    errors, uses, on_fast_disk = [], [], []
+
+    def error_of(ranks, **options):
+        found = launch(ranks, memory_of, preload=counter, model=model, **options)
+        uses.append(found["growth"] / found["peak"])
+        return 100 * (found["predicted"] / found["tensors"] - 1)
+
     for ranks in (1, 2):
-        budgets = [memory for memory, *_ in launch(ranks, choices_at, model=model)]
-        for budget in (*budgets, 10**12):
-            found = launch(ranks, memory_of, preload=counter, model=model, memory=budget)
-            errors.append(100 * (found["predicted"] / found["tensors"] - 1))
-            uses.append(found["growth"] / found["peak"])
+        for budget, *_ in launch(ranks, choices_at, model=model):
+            errors.append(error_of(ranks, memory=budget))
+        errors.append(error_of(ranks, memory="1TB", write_s=3))
+        on_fast_disk.append(error_of(ranks, memory="1TB", steps=20))
     detail = f"{min(errors):+.1f} to {max(errors):+.1f}, in {len(errors)} plans"
     worst = max(map(abs, errors))
     yield Figure(f"{model}: error of the tensors' peak", worst, "%", at_most=5, detail=detail)
+    work = f"{model}: the same, if checkpoints end early"
+    yield Figure(work, max(on_fast_disk, key=abs), "%", at_most=5)
     detail = f"{min(uses):.2f} at the least"
     yield Figure(f"{model}: memory taken / peak_bytes", max(uses), "x", at_most=1, detail=detail)
 

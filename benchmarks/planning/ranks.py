@@ -94,12 +94,15 @@ def train(model, plan, steps, folder, **options):
     run.digest()
 
 
-def memory_of(model, memory, folder, steps=5, **sizes):
+def memory_of(model, memory, folder, steps=5, write_s=0, **sizes):
     """Train, with checkpoints, and return the predictions beside what the fullest rank took."""
     from models import MODELS
 
+    from samerun.torch._checkpoints import format as checkpoint_format
     from samerun.torch._planner.plan import basis_of
 
+    write = checkpoint_format.write_pieces
+    checkpoint_format.write_pieces = lambda *arguments: (time.sleep(write_s), write(*arguments))
     MODELS[model](**sizes)  # Importing the model's library is no part of a plan.
     Path("/proc/self/clear_refs").write_text("5")  # The peak of resident memory starts anew.
     resident = status("VmRSS")

@@ -78,20 +78,22 @@ def _dense_tensors(tree: object) -> list[torch.Tensor]:
 
 
 def _workspace(op: Any, operands: list[torch.Tensor], results: list[torch.Tensor]) -> int:
-    """Return what a kernel takes for itself, which no operator shows."""
+    """Return what a kernel takes for itself, which no operator shows. These are oneDNN's."""
     if op.overloadpacket is _aten.convolution:  # It works on copies in another layout.
         (inputs, weight), outputs = operands[:2], results[0]
-        copies = max(inputs.nbytes + weight.nbytes, outputs.nbytes) + outputs.nbytes
+        copies = max(inputs.nbytes + weight.nbytes, outputs.nbytes)
     elif op.overloadpacket is _aten.convolution_backward:
         outputs, inputs, weight = operands[:3]
-        copies = outputs.nbytes + inputs.nbytes + weight.nbytes
+        is_strided = 2 * outputs.shape[-1] <= inputs.shape[-1] + 1
+        other = max(outputs.nbytes, (inputs.nbytes - weight.nbytes) * is_strided)
+        copies = max(inputs.nbytes + other, weight.nbytes)
     elif op.name().startswith("aten::mkldnn_rnn_layer"):
         return max(tensor.nbytes for tensor in operands + results)
     else:
         return 0
     if inputs.is_cpu and inputs.dtype != torch.float32:  # It may unfold its input into columns.
         columns = outputs.nbytes // outputs.shape[1] * inputs.shape[1] * math.prod(weight.shape[2:])
-        return max(copies, columns)
+        return copies + columns
     return copies
 
 
