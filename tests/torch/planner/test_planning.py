@@ -233,6 +233,15 @@ def test_a_run_warns_of_memory_that_the_plan_has_not_counted(tmp_path, cause):
         run_loop(job, job.run(tmp_path, plan=plan), 1)
 
 
+def test_a_reserve_is_part_of_the_peak_and_covers_the_extras(tmp_path):
+    memory = NET.plan().peak_bytes + 4_100_000
+    plan = NET.plan(memory, reserve="4.1MB")
+    job = NET.job(plan)
+    job.extras["teacher"] = nn.Linear(1000, 1000).requires_grad_(False)
+    assert plan.peak_bytes == memory
+    assert run_loop(job, job.run(tmp_path, plan=plan), 1) == NET.plain(1)
+
+
 def test_a_full_disk_is_an_error_on_all_ranks_and_loses_nothing(tmp_path):
     def make_plan(case):
         return case.forced("ZeRO-1", offloaded=16)

@@ -43,6 +43,7 @@ class Machine(NamedTuple):
     device_type: str
     ranks: int
     micro_batches: int | None  # Of a step.
+    reserve: int
     host_memory: int
     bandwidths: Bandwidths
     widens: bool  # Whether stochastic rounding steps float32 copies.
@@ -145,7 +146,7 @@ class Costs:
         churned = sum(parts.values()) - sum(always.values())
         if choice.saves_in_background and is_cpu:
             parts["a checkpoint's copy"] = self.checkpoint_bytes
-        total = sum(parts.values())
+        total, parts["reserve"] = sum(parts.values()), self._machine.reserve
         if not is_cpu:
             return parts | {MARGIN: _GPU_MARGIN + int(_GPU_MARGIN_SHARE * total)}
         holes = 0 if choice.trims_heap else _HEAP_MARGIN_SHARE * churned

@@ -62,7 +62,7 @@ class Following:
         in_model = {core.local(p).data_ptr() for p in state.model.parameters()}
         held = tensors_in([extra.state_dict() for extra in state.extras.values()])
         self._extras = _bytes_of([t for t in held if core.local(t).data_ptr() not in in_model])
-        self._unused = basis.memory - plan.peak_bytes
+        self._unused = basis.memory - plan.peak_bytes + basis.machine.reserve
         self.sum_memory = max(0, self._unused - self._extras) // 2
         """The most that the pairwise sum may take to save rounds."""
         self._checked: object = None
@@ -158,8 +158,8 @@ class Following:
             self._warner.warn(
                 "over the plan",
                 f"This run may need more than the plan's {show_size(basis.memory)}, which does not "
-                f"count {causes}. Plan with what the run uses, or with a memory= that is lower by "
-                "as much.",
+                f"count {causes}. Plan with what the run uses, or pass plan_memory as much for "
+                "reserve=.",
             )
 
     def note_gradients(self) -> None:

@@ -49,6 +49,7 @@ def plan_memory(
     ranks: int | None = None,
     micro_batches: int | None = None,
     rounding: Literal["nearest", "stochastic"] = "nearest",
+    reserve: str | int = 0,
     host_memory: str | int | None = None,
     offload_folder: str | os.PathLike[str] | None = None,
     bandwidths: Mapping[str, str | float] | None = None,
@@ -69,6 +70,7 @@ def plan_memory(
         ranks: By default this job's. Any other number plans ahead.
         micro_batches: How many make up a step, on all ranks together. By default 4 for each rank.
         rounding: As for `Run`.
+        reserve: The part of `memory` for what else a rank holds, such as a teacher in `extras`.
         host_memory: What a rank may keep in its host's memory, besides `memory`. By default its
             share of half the host's with a GPU, and nothing on a CPU.
         offload_folder: For mapped files, on a fast local disk. By default TMPDIR, or /var/tmp.
@@ -100,7 +102,8 @@ def plan_memory(
         in_host = _bytes("host_memory", host_memory, minimum=0)
     known = rates.measure(comm, device, folder) | given
     speeds, widens = rates.Bandwidths(**known), rounding == "stochastic"
-    machine = Machine(device.type, ranks, micro_batches, in_host, speeds, widens)
+    reserve = _bytes("reserve", reserve, minimum=0)
+    machine = Machine(device.type, ranks, micro_batches, reserve, in_host, speeds, widens)
 
     def choose() -> tuple[Profile, Machine, Choice, int]:
         work = Workload(make_model, make_optimizer, loss_fn, batch, rounding, device, folder)
