@@ -1,9 +1,9 @@
 """`plan_memory`: its predictions against measured memory, and its picks against all other plans.
 
 Tensors are counted by `counting.c`, and the process by its peak of resident memory, from before
-planning. Every run clips its gradients and writes checkpoints. A plan with a checkpoint's copy counts
-it beside the peak of a pass, which it meets only if the write lasts that long. So that plan runs twice:
-with each write held up for 3 s, and with this disk as it is.
+planning. Every run clips its gradients and writes checkpoints. A plan counts a checkpoint's copy
+beside the peak of a pass, which it meets only if the write lasts that long. So such a plan runs
+twice: with each write held up for 3 s, and with this disk as it is.
 
 The exhaustive search times, on 2 ranks, each choice that fits a budget with the least offload that
 lets it. The least of many noisy times is too low, so its three fastest and the planner's pick are

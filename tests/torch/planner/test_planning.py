@@ -234,8 +234,8 @@ def test_a_run_warns_of_memory_that_the_plan_has_not_counted(tmp_path, cause):
 
 
 def test_a_reserve_is_part_of_the_peak_and_covers_the_extras(tmp_path):
-    memory = NET.plan().peak_bytes + 4_100_000
-    plan = NET.plan(memory, reserve="4.1MB")
+    memory = NET.plan().peak_bytes + 5_000_000
+    plan = NET.plan(memory, reserve="5MB")
     job = NET.job(plan)
     job.extras["teacher"] = nn.Linear(1000, 1000).requires_grad_(False)
     assert plan.peak_bytes == memory

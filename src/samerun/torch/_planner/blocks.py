@@ -71,7 +71,8 @@ class Borders:
         self._open: list[_Call] = []
         self._calls: list[_Call] = []
         self._weights = _versions(list(model.parameters()))
-        self._has_branched = self.may_branch = False
+        self._has_branched = False
+        self.may_branch = False
         """Whether a value was read before the first block."""
         self.order: list[str] = []
         self.not_units: dict[str, str] = {}

@@ -214,9 +214,8 @@ class Costs:
         sent += self._total(self._plain) * (2 if self._sharding == "ZeRO-1" else 1)
         seconds += sent * ((1 - 1 / machine.ranks) / rates.network + 4 / rates.memory)
         seconds += sent * page_s * (2.5 if self.units else 0.25)
-        hooked += 4 * (
-            len(self._trained) - len(self._plain)
-        )  # The optimizer's operators on DTensors.
+        # The optimizer's operators on DTensors.
+        hooked += 4 * (len(self._trained) - len(self._plain))
         return float(seconds + collectives * _COLLECTIVE_S + hooked * _SHARDED_PARAMETER_S)
 
 

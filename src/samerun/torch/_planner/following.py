@@ -65,7 +65,8 @@ class Following:
         self._unused = basis.memory - plan.peak_bytes + basis.machine.reserve
         self.sum_memory = max(0, self._unused - self._extras) // 2
         """The most that the pairwise sum may take to save rounds."""
-        self._checked: object = None
+        self._checked: set[object] = set()
+        self._largest_batch = 0
         self._order: OrderGuard | None = None
         self._clipping: ClippingWatch | None = None
 
@@ -127,11 +128,12 @@ class Following:
     def check_step(self, step: Step, count: int, dealing: Dealing) -> None:
         """Warn before a `backward` of `count` micro-batches that may exceed the plan's memory."""
         basis, state = self._basis, self._state
-        numel = max((numel_of(micro.batch) for micro in step.micro_batches), default=0)
+        sizes = [numel_of(micro.batch) for micro in step.micro_batches]
+        numel = self._largest_batch = max([self._largest_batch, *sizes])
         gradients = _bytes_of([parameter.grad for parameter in state.parameters().values()])
-        if self._checked == (facts := (numel, gradients, count, len(state.optimizer.state))):
+        if (facts := (numel, gradients, count, len(state.optimizer.state))) in self._checked:
             return
-        self._checked = facts
+        self._checked.add(facts)
         machine, profile = basis.machine._replace(micro_batches=count), basis.profile
         parts = Costs(profile, machine, self._choice.sharding).parts(self._choice)
         trained = sum(p.nbytes for p in state.parameters().values() if p.requires_grad)
