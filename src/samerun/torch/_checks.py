@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from samerun._compat.torch import core, distributed
 from samerun._errors import show
 from samerun._loader.loader import Loader, check_loader, core_of
+from samerun._workers import process
 from samerun._world import World
 from samerun.torch._comm.topology import Topology, has_telling_names, roles_of, unknown_dimensions
 from samerun.torch._state.training_state import TrainingState, parameters_of
@@ -24,6 +25,15 @@ from samerun.torch._tensors.shards import box_of, dimension_names, is_dtensor, l
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+
+def refuse_in_worker(call: str) -> None:
+    if process.is_worker:
+        raise RuntimeError(
+            f"{call} was called in a loader's worker process, which imports the modules that "
+            "define your data set and so runs their top-level code. Move the training code "
+            'into a function, and call that under `if __name__ == "__main__":`.'
+        )
 
 
 def check_objects(model: object, optimizer: object, extras: object) -> None:

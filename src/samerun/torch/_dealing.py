@@ -16,6 +16,7 @@ from samerun._compat.torch.core import gradient_dtype, local
 from samerun._errors import check_choice
 from samerun._order.schedule import Dealing
 from samerun._storage.sizes import parse_size
+from samerun.torch._comm.communicator import Communicator
 from samerun.torch._gradients.summation import SUMMATIONS
 from samerun.torch._state.layout import Layout
 from samerun.torch._state.training_state import parameters_of
@@ -42,15 +43,21 @@ def choose_dealing(
     if summation != "pairwise":
         return Dealing(per_round)
     comm = layout.topology.comm
-    host = socket.gethostname()
-    ranks_here = comm.all_gather(_CALL, host).count(host)
-    doublings = min(comm.on_all(_CALL, lambda: _doublings(layout, ranks_here, spare)))
+    in_host = share_of_host(comm, _CALL)
+    doublings = min(comm.on_all(_CALL, lambda: _doublings(layout, in_host, spare)))
     if layout.topology.dp.size == 1:  # It sends nothing, and autograd adds a pair at no cost.
         doublings = 0 if layout.fsdp_groups else 1
     return Dealing(1 << doublings, is_pairwise=True)
 
 
-def _doublings(layout: Layout, ranks_here: int, spare: int | None) -> int:
+def share_of_host(comm: Communicator, call: str) -> int:
+    """Return this host's memory, divided among its ranks. All ranks call it."""
+    host = socket.gethostname()
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory // comm.all_gather(call, host).count(host)
+
+
+def _doublings(layout: Layout, in_host: int, spare: int | None) -> int:
     """Return how many partial sums fit. Outside FSDP, the first lies in the buckets for free."""
     state, ranks = layout.state, layout.topology.shards.size
     shard_sizes = {id(p.sharded): p.shard_size for g in layout.fsdp_groups for p in g.parameters}
@@ -64,16 +71,16 @@ def _doublings(layout: Layout, ranks_here: int, spare: int | None) -> int:
                 sharded += shard_sizes[id(parameter)] * ranks * itemsize
             else:
                 plain += local(parameter).numel() * itemsize
-    cap = _cap(state.device, ranks_here)
+    cap = _cap(state.device, in_host)
     cap = cap if spare is None else min(cap, spare)
     return min((cap + plain) // max(1, plain + sharded), _MOST_DOUBLINGS)
 
 
-def _cap(device: torch.device, ranks_here: int) -> int:
+def _cap(device: torch.device, in_host: int) -> int:
     if text := os.environ.get(_VARIABLE):
         return parse_size(_VARIABLE, text)
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
+        memory = in_host
     return int(memory * _DEFAULT_SHARE)

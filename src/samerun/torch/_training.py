@@ -21,7 +21,6 @@ from samerun._run_folder.folder import RunFolder, checked_path
 from samerun._run_folder.manifest import Conditions
 from samerun._run_folder.tensorboard import check_installed
 from samerun._storage.paths import local_path
-from samerun._workers import process
 from samerun.torch import _agreement, _checks
 from samerun.torch._checkpoints import conditions, export
 from samerun.torch._checkpoints.save import Checkpointer
@@ -58,7 +57,7 @@ class Training:
         tensorboard: bool,
     ) -> None:
         self._call = f"{type(self).__name__}()"
-        _refuse_in_worker(self._call)
+        _checks.refuse_in_worker(self._call)
         self._path = _trial.folder_for(checked_path(folder))
         if _trial.grant():
             trial.warn_if_unseeded()
@@ -239,12 +238,3 @@ class Training:
                 "depend on the number of ranks. Use one kind of device and one PyTorch build.",
                 stacklevel=3,
             )
-
-
-def _refuse_in_worker(call: str) -> None:
-    if process.is_worker:
-        raise RuntimeError(
-            f"{call} was called in a loader's worker process, which imports the modules that "
-            "define your data set and so runs their top-level code. Move the training code "
-            'into a function, and call that under `if __name__ == "__main__":`.'
-        )

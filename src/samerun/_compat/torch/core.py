@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -147,6 +149,13 @@ def optimizer_like(optimizer: Optimizer, groups: list[dict[str, Any]], state: An
     copied |= {name: OrderedDict() for name in copied if name.endswith("_hooks")}
     vars(twin).update(copied, state=state, param_groups=groups)
     return twin
+
+
+def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> None:
+    """Set `step` on the instance, in the way that schedulers do and expect. It is not compiled."""
+    eager = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
+    method = functools.wraps(optimizer.step)(lambda _, *args, **kwargs: eager(*args, **kwargs))
+    vars(optimizer)["step"] = types.MethodType(method, optimizer)
 
 
 def has_scheduler(optimizer: Optimizer) -> bool:

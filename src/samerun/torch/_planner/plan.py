@@ -1,4 +1,4 @@
-"""`plan_memory`, the plan that it returns, and what a `Run` does with that."""
+"""`plan_memory`, and the plan that it returns."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import ctypes
 import math
 import numbers
 import os
-import socket
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -22,10 +21,11 @@ from torch.optim import Optimizer
 from samerun._errors import check_callable, check_choice, check_int, counted, show
 from samerun._storage.paths import local_path
 from samerun._storage.sizes import parse_size, show_size
-from samerun._workers import process
 from samerun.torch._agreement import differences
+from samerun.torch._checks import refuse_in_worker
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import init
+from samerun.torch._dealing import share_of_host
 from samerun.torch._planner import bandwidths as rates
 from samerun.torch._planner import building, search
 from samerun.torch._planner.costs import Choice, Costs, Machine
@@ -79,11 +79,7 @@ def plan_memory(
     Raises:
         ValueError: No plan fits. It gives the memory, ranks or micro-batch with which one would.
     """
-    if process.is_worker:
-        raise RuntimeError(
-            f"{_CALL} was called in a loader's worker process. Move the training code into a "
-            'function, and call that under `if __name__ == "__main__":`.'
-        )
+    refuse_in_worker(_CALL)
     if isinstance(make_model, Module):
         raise TypeError("make_model is a model. Pass a function that makes it, like lambda: Net().")
     check_callable("make_model", make_model)
@@ -97,7 +93,7 @@ def plan_memory(
     ranks = comm.size if ranks is None else check_int("ranks", ranks, minimum=1)
     if micro_batches is not None:
         micro_batches = check_int("micro_batches", micro_batches, minimum=1)
-    in_host = _share_of_host(comm, device)
+    in_host = 0 if device.type == "cpu" else share_of_host(comm, _CALL) // 2
     if host_memory is not None:
         in_host = _bytes("host_memory", host_memory, minimum=0)
     known = rates.measure(comm, device, folder) | given
@@ -121,14 +117,6 @@ def _bytes(name: str, size: object, *, minimum: int) -> int:
     if not (is_number and minimum <= number < math.inf):  # type: ignore[operator]
         raise ValueError(f"{name}={show(size)} is not a size. Pass text like '24GB', or bytes.")
     return int(number)  # type: ignore[call-overload, no-any-return]
-
-
-def _share_of_host(comm: Communicator, device: torch.device) -> int:
-    if device.type == "cpu":
-        return 0
-    host = socket.gethostname()
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return memory // 2 // comm.all_gather(_CALL, host).count(host)
 
 
 class Basis:

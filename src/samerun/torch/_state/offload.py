@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +19,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun._compat.torch.core import local, optimizer_like, register_first_step_post_hook
+from samerun._compat.torch.core import (
+    local,
+    optimizer_like,
+    register_first_step_post_hook,
+    replace_step,
+)
 from samerun._compat.torch.distributed import dtensor_like
 from samerun.torch._tensors import mapped
 from samerun.torch._tensors.plain import is_plain_tensor
@@ -58,9 +61,8 @@ class Offload:
         self._away: Any = WeakIdKeyDictionary()
         self._depth = 0  # A step() that calls super().step() runs the hooks twice.
         self._ending = contextlib.ExitStack()
-        guarded = torch.compiler.disable(self._guarded_step)  # type: ignore[no-untyped-call]
-        step = functools.wraps(self._step)(lambda _, *args, **kwargs: guarded(*args, **kwargs))
-        vars(optimizer).update({"step": types.MethodType(step, optimizer), _ATTRIBUTE: self})
+        replace_step(optimizer, self._guarded_step)
+        setattr(optimizer, _ATTRIBUTE, self)
 
     def place(self, value: Any) -> Any:
         """Return a new value of the state, in the nearest place that has room for it."""

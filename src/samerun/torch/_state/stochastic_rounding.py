@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import math
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from samerun._compat.torch.core import local, register_first_step_post_hook
+from samerun._compat.torch.core import local, register_first_step_post_hook, replace_step
 from samerun._loader.cursor import Cursor
 from samerun._order.seeds import derive
 from samerun.torch._comm.topology import MeshCoordinate
@@ -76,11 +75,9 @@ class _Float32Step:
         self._depth = 0  # A step() that calls super().step() runs the hooks twice.
         self._pre_hook = optimizer.register_step_pre_hook(self._before_step)
         register_first_step_post_hook(optimizer, self._after_step)
-        # No hook runs after an exception, so wrap `step` too, in the way that schedulers do.
-        # Compiled, each new copy would recompile it.
-        guarded = torch.compiler.disable(self._guarded_step)  # type: ignore[no-untyped-call]
-        step = functools.wraps(self._step)(lambda _, *args, **kwargs: guarded(*args, **kwargs))
-        vars(optimizer)["step"] = types.MethodType(step, optimizer)
+        # No hook runs after an exception, so wrap `step` too. Compiled, each new copy would
+        # recompile it.
+        replace_step(optimizer, self._guarded_step)
 
     def _guarded_step(self, *args: Any, **kwargs: Any) -> Any:
         self._pre_hook.remove()  # Run last: a newer hook may still change the gradients.
