@@ -56,7 +56,8 @@ class _ExactSum:
         flat = array.reshape(-1)  # A fraction cannot be NaN or infinite, so those are added apart.
         finite = np.isfinite(flat)
         self.not_finite = np.where(finite, 0.0, flat)
-        self.exact = _fractions(np.where(finite, flat, 0).astype(object))
+        terms = np.where(finite, flat, 0).astype(object)  # Python's integers cannot overflow.
+        self.exact = _fractions(terms) if self.is_float else terms
 
     def add(self, other: _ExactSum) -> None:
         if other.shape != self.shape:
