@@ -60,7 +60,12 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Examples: examples.md
+  - Examples:
+      - examples.md
+      - examples/augmentation.md
+      - examples/fairness.md
+      - examples/eeg.md
+      - examples/correlator.md
   - Guides:
       - Getting started:
           - guides/migrating.md

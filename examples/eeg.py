@@ -28,7 +28,7 @@ CHANNELS = 8
 RATE = 250  # samples a second, so a one-second trial has a Fourier coefficient for each hertz
 HUM, NOISE_FROM = 50, 100  # Hz
 BANDS = (1, 4), (4, 8), (8, 13), (13, 20), (20, 30), (30, 45)  # Hz, for the baseline
-FOLDS = 3
+FOLDS, EPOCHS = 3, 40
 EXPECTED = (
     f"Pass a folder with CLASS/TRIAL.npy files, each of {CHANNELS} channels by {RATE} samples."
 )
@@ -130,7 +130,8 @@ def train(folder, model, training, held_out, *, seed, epochs):
     # BatchNorm sees a micro-batch, on any number of ranks.
     options = {"global_batch_size": 32, "micro_batch_size": 16, "output": "torch"}
     loader = sr.Loader(training, **options, shuffle=True, seed=seed, last_batch="drop")
-    rate = 0.03 if isinstance(model, BandPower) else 0.005
+    # The baseline is cheap, so even `--quick` trains it in full.
+    rate, epochs = (0.03, EPOCHS) if isinstance(model, BandPower) else (0.005, epochs)
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
 
@@ -190,7 +191,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="one seed and a few epochs")
     args = parser.parse_args()
     folder = args.folder / ("quick" if args.quick else "full")
-    seeds, epochs = (1, 3) if args.quick else (FOLDS, 40)
+    seeds, epochs = (1, 3) if args.quick else (FOLDS, EPOCHS)
 
     trials, names = read(args.data)
     device = init()

@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import re
 
 from harness import ROOT
 
@@ -58,3 +59,10 @@ def test_a_folder_is_short_enough_to_show_its_parts():
     folders |= {path.parent for path in ROOT.glob("docs/**/*.md")}
     counts = {folder: sum(path.is_file() for path in folder.iterdir()) for folder in folders}
     assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
+
+
+def test_the_examples_index_lists_every_script_and_its_links_lead_somewhere():
+    folder = ROOT / "examples"
+    links = set(re.findall(r"\]\(([^)#]+)", (folder / "README.md").read_text()))
+    assert {path.name for path in folder.glob("*.py")} <= links
+    assert [link for link in links if not (folder / link).exists()] == []
