@@ -28,7 +28,8 @@ import samerun as sr
 from samerun.torch import Run, init
 
 LENGTH, DISCOUNT, DIVERSITY = 10, 0.5, 1e-4  # as in the paper
-# `network(outputs)` makes a model. A transformation is `fn(batch, strength)`: 1 is its small step.
+# `network(outputs)` makes a model. A transformation is `fn(batch, strength)`, where `strength` has
+# a value for each row, and 1 is a small step.
 Task = collections.namedtuple("Task", "unlabelled labelled test network harmless harmful")
 
 
@@ -54,12 +55,12 @@ def disc():
 
 def read_idx(folder, name, shape):
     """Return the array in one of Fashion-MNIST's files, whose rows must have this shape."""
-    path = next(folder.glob(f"{name}*ubyte.gz"), None)
-    advice = "Pass the folder with Fashion-MNIST's four *-ubyte.gz files."
+    path = max([*folder.glob(f"{name}*ubyte"), *folder.glob(f"{name}*ubyte.gz")], default=None)
+    advice = "Pass the folder with Fashion-MNIST's four *-ubyte files, gzipped or not."
     if path is None:
-        sys.exit(f"There is no {folder / name}-idx*-ubyte.gz. {advice}")
+        sys.exit(f"There is no {folder / name}-idx*-ubyte. {advice}")
     try:
-        content = gzip.decompress(path.read_bytes())
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         header = np.frombuffer(content, ">u4", count=2 + len(shape))
         array = np.frombuffer(content, np.uint8, offset=header.nbytes).reshape(header[1], *shape)
     except (OSError, EOFError, ValueError, zlib.error) as error:
@@ -74,6 +75,9 @@ def fashion_mnist(folder):
         matrix = torch.eye(2, 3, device=images.device) + strength[:, 0] * images.new_tensor(by)
         grid = functional.affine_grid(matrix, images.shape, align_corners=False)
         return functional.grid_sample(images, grid, align_corners=False)
+
+    def gamma(images, strength, *, sign):
+        return images.clamp(min=0) ** (1.1 ** (sign * strength))
 
     def blend(images, strength, *, other):
         return images.lerp(other(images), strength.clamp(max=1))
@@ -98,7 +102,7 @@ def fashion_mnist(folder):
         harmless[f"turn {mark}"] = partial(warp, by=[[0, turn, 0], [-turn, 0, 0]])
         harmless[f"zoom {mark}"] = partial(warp, by=[[zoom, 0, 0], [0, zoom, 0]])
         harmless[f"shift {mark}"] = partial(warp, by=[[0, 0, pixel], [0, 0, 0]])
-        harmless[f"gamma {mark}"] = lambda x, strength, sign=sign: x ** (1.1 ** (sign * strength))
+        harmless[f"gamma {mark}"] = partial(gamma, sign=sign)
     harmful = {
         "upside down": lambda images, _: images.flip(-2),
         "on its side": lambda images, _: images.mT,
@@ -134,15 +138,12 @@ def sequences(samples, *, transformations, logits):
 def trivial_augment(samples, *, transformations):
     """Apply one transformation, at a strength of up to 5 small steps."""
     choices = torch.randint(len(transformations), (len(samples),), device=samples.device)
-    return transform(
-        samples, transformations, choices, 5 * samples.new_empty(len(samples)).uniform_()
-    )
+    strengths = 5 * torch.rand(len(samples), device=samples.device)
+    return transform(samples, transformations, choices, strengths)
 
 
 def loader_of(*tensors, seed=0):
-    # A resume knows tensors only by their length, unless they have a fingerprint.
-    fingerprint = hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()
-    data = sr.Dataset(torch.utils.data.TensorDataset(*tensors), fingerprint=fingerprint)
+    data = torch.utils.data.TensorDataset(*tensors)
     return sr.Loader(data, global_batch_size=64, micro_batch_size=32, shuffle=True, seed=seed)
 
 
@@ -152,7 +153,7 @@ def learn_policy(folder, task, transformations, *, seed, steps):
     model = nn.ParameterDict({"logits": torch.zeros(len(transformations))})
     model.discriminator = task.network(1)
     model.to(init())
-    # A logit can move by about 3 in all. Further on, the policy settles on one transformation.
+    # A logit can move by about 3 in all. Further on, a few transformations crowd out the rest.
     p_optimizer = torch.optim.Adam([model.logits], lr=3 / steps)
     d_optimizer = torch.optim.Adam(model.discriminator.parameters(), lr=1e-3)
 
@@ -177,15 +178,9 @@ def learn_policy(folder, task, transformations, *, seed, steps):
         # This mean is over a micro-batch, which has the same rows on any number of ranks.
         return ((returns - returns.mean(dim=0)) * policy.log_prob(choices)).sum(dim=1).mean()
 
-    loader, extras = loader_of(task.unlabelled, seed=seed), {"d_optimizer": d_optimizer}
-    run = Run(
-        folder,
-        model=model,
-        optimizer=p_optimizer,
-        loader=loader,
-        extras=extras,
-        checkpoint_every=50,
-    )
+    options = {"extras": {"d_optimizer": d_optimizer}, "checkpoint_every": 50}
+    loader = loader_of(task.unlabelled, seed=seed)
+    run = Run(folder, model=model, optimizer=p_optimizer, loader=loader, **options)
     for step in run.steps(until=steps):
         turns = (d_optimizer, discriminator_loss), (p_optimizer, policy_loss)
         for phase, (optimizer, loss_fn) in enumerate(turns):  # Each phase has its own seeds.
@@ -210,10 +205,9 @@ def classify(folder, task, augment, *, seed, steps):
         samples, labels = batch
         return {"right": (model(samples).argmax(dim=1) == labels).sum(), "rows": len(labels)}
 
-    loader, extras = loader_of(*task.labelled, seed=seed), {"schedule": schedule}
-    run = Run(
-        folder, model=model, optimizer=optimizer, loader=loader, extras=extras, checkpoint_every=250
-    )
+    options = {"extras": {"schedule": schedule}, "checkpoint_every": 250}
+    loader = loader_of(*task.labelled, seed=seed)
+    run = Run(folder, model=model, optimizer=optimizer, loader=loader, **options)
     for step in run.steps(until=steps):
         run.backward(step, loss_fn)
         optimizer.step()
@@ -249,14 +243,20 @@ def main():
     parser.add_argument("--quick", action="store_true", help="one seed and a few steps")
     args = parser.parse_args()
     task = fashion_mnist(args.data) if args.data else disc()
-    # A resume does not compare code. So once you edit a transformation, the runs get a new folder.
-    version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
-    folder = args.folder / f"{'fashion' if args.data else 'disc'}-{version}"
-    folder /= "quick" if args.quick else "full"
     seeds, policy_steps, steps = (1, 100, 50) if args.quick else (3, 300, 1500)
 
     by_name = task.harmless | task.harmful  # The policy is not told which are which.
     every, digest = list(by_name.values()), hashlib.sha256()
+
+    # A resume compares neither code nor data in memory, so each version of them has a folder.
+    version = hashlib.sha256(Path(__file__).read_bytes())
+    sr.seed_all(0)
+    few = task.unlabelled[:16]  # A transformation may be in another file, so see what it does.
+    effects = [transform(few, [fn], torch.zeros(len(few)), torch.ones(len(few))) for fn in every]
+    for tensor in (task.unlabelled, *task.labelled, *effects):
+        version.update(tensor.contiguous().numpy())
+    folder = args.folder / f"{'quick' if args.quick else 'full'}-{version.hexdigest()[:8]}"
+
     shares, accuracies = collections.defaultdict(list), collections.defaultdict(list)
     inside = collections.defaultdict(list)
     for seed in range(seeds):

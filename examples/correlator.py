@@ -14,6 +14,7 @@ samerun launch -n 2 examples/correlator.py --quick
 
 import argparse
 import hashlib
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -80,7 +81,10 @@ def integrate(loader, checkpoint):
     # int32 holds the sums of 21 million spectra.
     visibilities = torch.zeros(CHANNELS, len(PAIRS[0]), 2, dtype=torch.int32)
     if checkpoint.exists():
-        saved = torch.load(checkpoint)
+        try:
+            saved = torch.load(checkpoint)
+        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
+            sys.exit(f"{checkpoint} cannot be read. Delete it to start again.")
         loader.load_state_dict(saved["loader"])  # It fits any number of ranks.
         visibilities = saved["visibilities"]
     new_blocks = 0
@@ -140,14 +144,15 @@ def main():
     parser.add_argument("--folder", type=Path, default="runs/correlator")
     parser.add_argument("--quick", action="store_true", help="6 blocks in place of 24")
     args = parser.parse_args()
-    folder = args.folder / ("quick" if args.quick else "full")
+    # A resume does not compare code, so each version of this script has a folder.
+    version = hashlib.sha256(Path(__file__).read_bytes())
+    folder = args.folder / f"{'quick' if args.quick else 'full'}-{version.hexdigest()[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
     blocks = 6 if args.quick else 24
 
     init()
     torch.set_num_threads(1)  # A rank is one core. The sums do not depend on it.
-    sky = f"{SOURCE} {NOISE} {DELAYS.tolist()}"  # A checkpoint of another sky is refused.
-    data = sr.Dataset(range(blocks), fingerprint=sky).map(observe).map(filter_bank)
+    data = sr.Dataset(range(blocks)).map(observe).map(filter_bank)
     loader = sr.Loader(data, global_batch_size=blocks // 3, micro_batch_size=1, output="torch")
     start = time.perf_counter()
     visibilities, new_blocks = integrate(loader, folder / "visibilities.pt")
@@ -162,7 +167,7 @@ def main():
     if differences := count_differences(visibilities, data):
         sys.exit(
             f"{differences:,} visibilities differ from a direct NumPy sum. If the checkpoint is "
-            f"damaged or from an earlier version of this script, delete {folder}."
+            f"damaged, delete {folder}."
         )
     print(f"All {visibilities[..., 0].size:,} visibilities equal a direct NumPy sum.")
     lags = lags_of(visibilities)

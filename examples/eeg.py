@@ -98,7 +98,7 @@ def decode(row):
         sys.exit(f"{row['path']} has NaN or infinity. Remove that trial.")
     spectrum = np.fft.rfft(trial)
     spectrum[:, [0, HUM]] = 0
-    return (np.fft.irfft(spectrum) / 10).astype(np.float32), row["label"]
+    return (np.fft.irfft(spectrum, RATE) / 10).astype(np.float32), row["label"]
 
 
 def swap_noise(sample, *, donors):
@@ -107,7 +107,7 @@ def swap_noise(sample, *, donors):
     donor, _ = donors[sr.rng().integers(len(donors))]  # samerun seeds this for each sample.
     spectrum = np.fft.rfft(trial)
     spectrum[:, NOISE_FROM + 1 :] = np.fft.rfft(donor)[:, NOISE_FROM + 1 :]
-    return np.fft.irfft(spectrum).astype(np.float32), label
+    return np.fft.irfft(spectrum, RATE).astype(np.float32), label
 
 
 def read(folder):
@@ -116,22 +116,31 @@ def read(folder):
         files = sr.read(folder, format="bytes", columns=["bytes", "path", "label", "class_name"])
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n{EXPECTED}")
-    for row in files:  # A bad file ends the script now, and not in the middle of training.
-        decode(row)
+    trials = [decode(row) for row in files]  # They are few. `files.map(decode)` would be lazy.
+    if not 1 < (spread := 10 * np.median([trial.std() for trial, _ in trials])) < 1000:
+        sys.exit(f"The trials vary by about {spread:.2g}. Convert them to microvolts.")
     counts = collections.Counter(row["class_name"] for row in files)
     if len(counts) < 2 or min(counts.values()) < 24:
         sys.exit(f"{folder} has the trials {dict(counts)}. It needs 24 each of 2 or more classes.")
-    return files.map(decode), list(counts)
+    return sr.Dataset(trials), list(counts)
 
 
-def train(folder, model, training, held_out, *, seed, epochs):
+def split(trials, fold):
+    """Hold out a stretch of each class. Trials that were recorded one after another are alike."""
+    labels = np.array([label for _, label in trials])
+    stretches = [
+        np.array_split(np.flatnonzero(labels == each), FOLDS) for each in np.unique(labels)
+    ]
+    held_out = np.concatenate([of_class[fold] for of_class in stretches])
+    return trials.select(np.setdiff1d(range(len(trials)), held_out)), trials.select(held_out)
+
+
+def train(folder, model, training, held_out, *, seed, epochs, rate=0.005):
     """Return the last model's confusion matrix on `held_out`, and its digest."""
     classes = model.head.out_features
     # BatchNorm sees a micro-batch, on any number of ranks.
     options = {"global_batch_size": 32, "micro_batch_size": 16, "output": "torch"}
     loader = sr.Loader(training, **options, shuffle=True, seed=seed, last_batch="drop")
-    # The baseline is cheap, so even `--quick` trains it in full.
-    rate, epochs = (0.03, EPOCHS) if isinstance(model, BandPower) else (0.005, epochs)
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
 
@@ -190,10 +199,19 @@ def main():
     parser.add_argument("--folder", type=Path, default="runs/eeg")
     parser.add_argument("--quick", action="store_true", help="one seed and a few epochs")
     args = parser.parse_args()
-    folder = args.folder / ("quick" if args.quick else "full")
     seeds, epochs = (1, 3) if args.quick else (FOLDS, EPOCHS)
 
+    if RATE <= 2 * NOISE_FROM:
+        sys.exit(
+            f"At {RATE} samples a second, nothing lies above {NOISE_FROM} Hz. Lower NOISE_FROM."
+        )
     trials, names = read(args.data)
+    # A resume compares neither code nor data in memory, so each version of them has a folder.
+    version = hashlib.sha256(Path(__file__).read_bytes())
+    for trial, label in trials:
+        version.update(trial.tobytes() + str(label).encode())
+    folder = args.folder / f"{'quick' if args.quick else 'full'}-{version.hexdigest()[:8]}"
+
     device = init()
     is_first = sr.World.detect().rank == 0
     show = print if is_first else lambda *_: None
@@ -201,24 +219,24 @@ def main():
     for title, model in ("published", published), ("trained", EEGInception(CHANNELS, len(names))):
         show(f"The {title} network has {sum(p.numel() for p in model.parameters()):,} parameters.")
 
-    methods = {"band-power": BandPower, "inception": EEGInception, "noise-swapping": EEGInception}
     confusions, digest = collections.defaultdict(list), hashlib.sha256()
     for seed in range(seeds):
-        held_out = trials.select(range(seed, len(trials), FOLDS))
-        training = trials.select([i for i in range(len(trials)) if i % FOLDS != seed])
+        training, held_out = split(trials, fold=seed)
         augmented = training.map(functools.partial(swap_noise, donors=list(training)))
-        for name, network in methods.items():
+        methods = {
+            "band-power": (BandPower, training, {"epochs": EPOCHS, "rate": 0.03}),  # always in full
+            "inception": (EEGInception, training, {"epochs": epochs}),
+            "noise-swapping": (EEGInception, augmented, {"epochs": epochs}),
+        }
+        for name, (network, data, settings) in methods.items():
             sr.seed_all(seed)
-            model = network(CHANNELS, len(names)).to(device)
-            data = augmented if name == "noise-swapping" else training
-            confusion, weights = train(
-                folder / f"{name}-{seed}", model, data, held_out, seed=seed, epochs=epochs
-            )
+            model, at = network(CHANNELS, len(names)).to(device), folder / f"{name}-{seed}"
+            confusion, weights = train(at, model, data, held_out, seed=seed, **settings)
             confusions[name].append(confusion)
             digest.update(weights.encode() + confusion.tobytes())
 
     accuracies = {name: [c.trace() / c.sum() for c in each] for name, each in confusions.items()}
-    show(f"\n{'Held-out accuracy':<20}{'all':>6}  by seed")
+    show(f"\n{'Held-out accuracy':<20}{'all':>6}  by seed and fold")
     show(f"{'chance':<20}{1 / len(names):>6.1%}")
     for name, by_seed in accuracies.items():
         total = sum(confusions[name])

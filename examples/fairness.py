@@ -38,7 +38,7 @@ LOSSES = {
 }
 RISK = 0.05  # the chance that sampling has misled a bound "with sampling error"
 MIXTURES = 3000
-SHIFTS, TILTS = ("shares", "people"), (0, 10)
+TILTS = {"shares": 0, "people": 10}  # of the mixtures for each kind of shift
 CORNERS = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
 
 
@@ -48,24 +48,19 @@ def read(folder, name):
     if not paths:
         raise ValueError(f"There is no {folder / name}, gzipped or not.")
     lines = sr.read(path := paths[0], format="text")
-    has_comment = len(lines) and lines[0]["text"].startswith("|")  # UCI's adult.test has one.
+    has_comment = lines[0]["text"].startswith("|")  # UCI's adult.test has one.
     table = sr.read(path, format="csv", skip_lines=1 if has_comment else None)
     whole = sr.Loader(table, global_batch_size=len(table), world=sr.World(0, 1)).step(0).batch
     columns = [np.array(column) for column in whole.values()]
     if len(columns) != 15:
         raise ValueError(f"{path} has {len(columns)} columns, and Adult has 15.")
     for at in NUMBERS:
-        if (
-            columns[at].dtype.kind not in "if"
-            or not np.isfinite(columns[at]).all()
-            or min(columns[at]) < 0
-        ):
+        if columns[at].dtype.kind not in "if" or not all(0 <= x < math.inf for x in columns[at]):
             raise ValueError(f"Column {at + 1} of {path} must have a number from 0 in every row.")
     for at in CATEGORIES:
         columns[at] = np.char.strip(columns[at].astype(str))
-    cells = [
-        f"{s}, {str(y).strip(' .')}" for s, y in zip(columns[SEX], columns[INCOME], strict=True)
-    ]
+    incomes = np.char.strip(columns[INCOME].astype(str), " .")  # adult.test has a full stop.
+    cells = [f"{sex}, {income}" for sex, income in zip(columns[SEX], incomes, strict=True)]
     if unknown := set(cells) - set(CELLS):
         raise ValueError(f"{path} has the sex and income {min(unknown)!r}, and not one of {CELLS}.")
     if scarce := [cell for cell in CELLS if cells.count(cell) < 2]:
@@ -82,19 +77,14 @@ def encode(columns, cells, *, training):
         known = np.log1p(training[at])
         parts.append((np.log1p(columns[at]) - known.mean()) / (known.std() or 1))
     features = torch.tensor(np.column_stack(parts), dtype=torch.float32)
-    # A resume knows tensors only by their length, unless they have a fingerprint.
-    fingerprint = hashlib.sha256(features.numpy().tobytes() + cells.tobytes()).hexdigest()
-    return sr.Dataset(
-        torch.utils.data.TensorDataset(features, torch.tensor(cells)), fingerprint=fingerprint
-    )
+    return torch.utils.data.TensorDataset(features, torch.tensor(cells))
 
 
 def train(folder, training, test, loss, *, seed, epochs):
     """Return each cell's totals on the test set, each row's loss, and the weights' digest."""
     sr.seed_all(seed)
-    model = nn.Sequential(nn.Linear(len(training[0][0]), 32), nn.ReLU(), nn.Linear(32, 2)).to(
-        init()
-    )
+    inputs = len(training[0][0])
+    model = nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, 2)).to(init())
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     options = {"global_batch_size": 256, "micro_batch_size": 64}
     loader = sr.Loader(training, **options, shuffle=True, seed=seed)
@@ -135,6 +125,7 @@ def nearest_fair(shares):
 def shifts(mean, deviation, most):
     """Return each cell's worst mean loss after shifts of growing size, and their overlaps with it.
 
+    The loss is the paper's E + 2 sqrt(x (1 - x) V) + (1 - x) C with x = cos(angle)², as a square.
     A shift stands for a range: it has the loss of its far end and the overlap of its near end.
     """
     angles = np.linspace(0, np.pi / 2, 1001)
@@ -156,7 +147,7 @@ def bound_box(box, shares, losses, overlaps, rho):
     for stride in 8 / 2 ** np.arange(14):
         values = gains + math.exp(log_price) * closeness
         corner = values.max(axis=2).sum(axis=1).argmax()
-        worst = corner, range(len(CELLS)), values[corner].argmax(axis=1)
+        worst = corner, range(len(CELLS)), values[corner].argmax(axis=1)  # a shift for each cell
         best = min(best, values[worst].sum() - math.exp(log_price) * (1 - rho**2))
         log_price += stride if closeness[worst].sum() < 1 - rho**2 else -stride
     return best
@@ -178,24 +169,21 @@ def certify(shares, losses, overlaps, rho):
 
 
 def certificates(totals, most, rho):
-    """Return the two bounds, each for the test set's own distribution and for its population."""
+    """Return, for each kind of shift, the bound and the bound with sampling error."""
     rows, mean = totals["rows"], totals["loss"] / totals["rows"]
     shares, deviation = rows / rows.sum(), np.sqrt(np.maximum(totals["square"] / rows - mean**2, 0))
     # Nine estimates share the risk: four means (Hoeffding), four deviations (Maurer and Pontil),
     # and the distance between the sample's shares and the population's (the method of types).
     log_risk = math.log(9 / RISK)
     high_mean = np.minimum(mean + most * np.sqrt(log_risk / (2 * rows)), most)
-    high_deviation = (deviation * np.sqrt(rows) + most * math.sqrt(2 * log_risk)) / np.sqrt(
-        rows - 1
-    )
+    high_deviation = deviation * np.sqrt(rows / (rows - 1))
+    high_deviation += most * np.sqrt(2 * log_risk / (rows - 1))
     far = rho + math.sqrt((3 * math.log(rows.sum() + 1) + log_risk) / (2 * rows.sum()))
-    return [
-        [certify(shares, m[:, None], 1, r) for m, r in [(mean, rho), (high_mean, far)]],
-        [
-            certify(shares, *shifts(mean, deviation, most), rho),
-            certify(shares, *shifts(high_mean, high_deviation, most), far),
-        ],
-    ]
+    cases = (mean, deviation, rho), (high_mean, high_deviation, far)
+    return {
+        "shares": [certify(shares, m[:, None], 1, distance) for m, _, distance in cases],
+        "people": [certify(shares, *shifts(m, d, most), distance) for m, d, distance in cases],
+    }
 
 
 def mixtures(losses, cells, rho, *, tilt):
@@ -230,13 +218,13 @@ def plot(path, totals, most, losses, cells, rho):
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     least, _ = nearest_fair(totals["rows"] / len(cells))
     rhos = least + (rho - least) * np.linspace(0, 1, 16) ** 2  # The bounds are steepest at first.
-    curves = np.array([certificates(totals, most, each) for each in rhos])
-    for number, axes in enumerate(figure.subplots(1, 2, sharey=True)):
-        axes.plot(rhos, curves[:, number, 1], "k--", label="with sampling error")
-        axes.plot(rhos, curves[:, number, 0], "k", label="bound")
-        points = mixtures(losses, cells, rho, tilt=TILTS[number])
-        axes.plot(*points, ".", markersize=1.5, label="random fair mixtures")
-        axes.set(xlabel="Hellinger distance", ylabel="Loss", title=f"The {SHIFTS[number]} shift")
+    curves = [certificates(totals, most, each) for each in rhos]
+    for (name, tilt), axes in zip(TILTS.items(), figure.subplots(1, 2, sharey=True), strict=True):
+        bound, with_error = np.transpose([each[name] for each in curves])
+        axes.plot(rhos, with_error, "k--", label="with sampling error")
+        axes.plot(rhos, bound, "k", label="bound")
+        axes.plot(*mixtures(losses, cells, rho, tilt=tilt), ".", ms=1.5, label="fair mixtures")
+        axes.set(xlabel="Hellinger distance", ylabel="Loss", title=f"The {name} shift")
     axes.legend()
     figure.savefig(path)
     print(f"The plot, of the last seed, is {path}")
@@ -250,7 +238,6 @@ def main():
     parser.add_argument("--loss", choices=LOSSES, default="error", help="the loss to certify")
     parser.add_argument("--rho", type=float, nargs="+", default=[0.1, 0.3, 0.5], help="distances")
     args = parser.parse_args()
-    folder = args.folder / ("quick" if args.quick else "full")
     seeds, epochs = (1, 1) if args.quick else (3, 10)
 
     loss, most = LOSSES[args.loss]
@@ -273,6 +260,11 @@ def main():
 
     training = encode(known, known_cells, training=known)
     test, digest = encode(columns, cells, training=known), hashlib.sha256()
+    # A resume compares neither code nor data in memory, so each version of them has a folder.
+    version = hashlib.sha256(Path(__file__).read_bytes())
+    version.update(training.tensors[0].numpy().tobytes() + known_cells.tobytes())
+    folder = args.folder / f"{'quick' if args.quick else 'full'}-{version.hexdigest()[:8]}"
+
     for seed in range(seeds):
         at = folder / f"seed-{seed}"
         totals, losses, weights = train(at, training, test, loss, seed=seed, epochs=epochs)
@@ -284,10 +276,8 @@ def main():
             print(f"  {cell:<14}{rows:>7,} rows  {total / rows:.4f}")
         print("  What shifts   rho  Mixtures   Worst   Bound  With sampling error")
         for rho in args.rho:
-            for name, tilt, bounds in zip(
-                SHIFTS, TILTS, certificates(totals, most, rho), strict=True
-            ):
-                _, tried = mixtures(losses, cells, rho, tilt=tilt)
+            for name, bounds in certificates(totals, most, rho).items():
+                _, tried = mixtures(losses, cells, rho, tilt=TILTS[name])
                 figures = "".join(f"{each:>8.4f}" for each in (tried.max(), *bounds))
                 print(f"  {name:<11}{rho:>6}{len(tried):>10,}{figures}")
                 if tried.max() > bounds[0] + 1e-12:  # The two round differently.
@@ -295,9 +285,7 @@ def main():
                 digest.update(np.array(bounds).tobytes())
         print()
     if sr.World.detect().rank == 0:
-        print(
-            f"Every mixture lies under its bound. The nearest fair distribution is at {least:.4f}."
-        )
+        print(f"All mixtures lie under their bounds. No fair distribution is within {least:.4f}.")
         plot(folder / "certificate.png", totals, most, losses, cells, max(args.rho))
         print(f"digest {digest.hexdigest()}")
 

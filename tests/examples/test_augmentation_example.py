@@ -2,11 +2,14 @@
 
 import gzip
 import re
-import shutil
+import runpy
+import types
 
 import numpy as np
 import pytest
 import torch
+
+import forked
 
 SCRIPT = "augmentation"
 
@@ -44,7 +47,7 @@ def test_the_policy_drops_the_large_moves_alike_after_a_kill_and_a_resize(exampl
     assert tables["Points in the disc"]["random"] < 30
     assert tables["Points in the disc"]["learned"] > 75
     assert tables["Test accuracy"]["learned"] > tables["Test accuracy"]["random"] + 15
-    midway = "*/quick/policy-0/checkpoints/step-00000050"
+    midway = "quick-*/policy-0/checkpoints/step-00000050"
     assert example.killed_and_resumed(once_there_is=midway, ranks=3) == output
 
 
@@ -55,19 +58,46 @@ def test_the_policy_drops_what_ruins_a_picture_alike_after_a_kill_and_a_resize(e
     assert list(tables["Test accuracy"]) == [
         *("none", "random", "trivial", "trivial-harmless", "learned")
     ]
-    midway = "*/quick/random-0/journal.jsonl"
+    midway = "quick-*/random-0/journal.jsonl"
     assert example.killed_and_resumed(pictures, once_there_is=midway, ranks=2) == output
 
 
 @pytest.mark.slow
 def test_an_edited_transformation_is_learned_anew_in_the_same_folder(example, tmp_path):
-    before = example.quick()
-    next(tmp_path.rglob("*.png")).unlink()
-    example.path = shutil.copy(example.path, tmp_path)
-    script = tmp_path / "augmentation.py"
-    script.write_text(script.read_text().replace("distance=1.0", "distance=0.06"))
-    shares = [means(each)["Share of the policy"] for each in (before, example.quick())]
-    assert shares[0]["all harmful ones"] < 3 < 20 < shares[1]["all harmful ones"]
+    own = example.path.read_text().replace("distance=1.0", "distance=__import__('mine').DISTANCE")
+    example.path = tmp_path / "augmentation.py"
+    example.path.write_text(own)
+    shares = []
+    for distance in (1.0, 0.06):
+        (tmp_path / "mine.py").write_text(f"DISTANCE = {distance}")
+        shares.append(means(example.quick())["Share of the policy"]["all harmful ones"])
+        next(tmp_path.rglob("*.png")).unlink()
+    assert shares[0] < 3 < 20 < shares[1]
+
+
+@pytest.mark.slow
+def test_the_policy_avoids_doing_nothing_and_the_test_set_alone_is_scored(example, tmp_path):
+    def main(_rank, path=str(example.path)):
+        script = types.SimpleNamespace(**runpy.run_path(path))
+        task = script.disc()
+        moves = [lambda points, _: points, *task.harmless.values()]
+        logits = script.learn_policy(tmp_path / "policy", task, moves, seed=0, steps=100)
+        points, labels = task.test
+        opposite = task._replace(test=(-points, labels))
+        accuracy, _ = script.classify(tmp_path / "a", opposite, lambda x: x, seed=0, steps=50)
+        return logits.softmax(0)[0].item(), accuracy
+
+    [(share_of_nothing, accuracy)] = forked.values(1, main)
+    assert share_of_nothing < 0.03  # It starts at 0.09, and would fool the discriminator best.
+    assert accuracy < 0.05
+
+
+def test_unzipped_files_give_the_same_pictures(example, pictures):
+    expected = example.module.fashion_mnist(pictures)[:3]
+    for path in list(pictures.iterdir()):
+        path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
+        path.unlink()
+    torch.testing.assert_close(example.module.fashion_mnist(pictures)[:3], expected, rtol=0, atol=0)
 
 
 def test_each_sample_goes_through_its_own_sequence_in_order(example):

@@ -22,11 +22,12 @@ def test_the_sums_are_those_of_plain_integers_also_after_a_kill_and_a_resize(exa
     assert "All 18,972,672 visibilities equal a direct NumPy sum." in output
     assert "192 of 192 delays are recovered." in output
     # A step has two blocks, so the third rank has none.
-    resumed = example.killed_and_resumed(once_there_is="quick/visibilities.pt", ranks=3)
+    resumed = example.killed_and_resumed(once_there_is="quick-*/visibilities.pt", ranks=3)
     assert re.search(r"[24] new blocks on 3 rank", resumed)
     assert results(resumed) == results(output)
 
-    saved = torch.load(example.folder / "resumed/quick/visibilities.pt")["visibilities"].numpy()
+    [checkpoint] = example.folder.glob("resumed/*/visibilities.pt")
+    saved = torch.load(checkpoint)["visibilities"].numpy()
     assert output.endswith(f"digest {hashlib.sha256(saved.tobytes()).hexdigest()}\n")
     channels, (i, j) = [0, 15, 16, 500, 1023], np.triu_indices(192)
     data = sr.Dataset(range(6)).map(example.module.observe).map(example.module.filter_bank)
@@ -52,3 +53,10 @@ def test_the_direct_sum_notices_one_wrong_value(example):
     assert example.module.count_differences(visibilities.numpy(), [spectra]) == 0
     visibilities[1, 5, 1] += 1
     assert example.module.count_differences(visibilities.numpy(), [spectra]) == 1
+
+
+@pytest.mark.parametrize("content", [b"", b"PK\x03\x04 cut short", b"other bytes"])
+def test_a_damaged_checkpoint_is_named(example, content):
+    (checkpoint := example.folder / "visibilities.pt").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"visibilities\.pt cannot be read\. Delete it"):
+        example.module.integrate(sr.Loader(range(2), global_batch_size=2), checkpoint)

@@ -40,8 +40,19 @@ def test_it_learns_the_same_after_a_kill_and_a_resize(example, trials):
     assert list(accuracy) == ["chance", "band-power", "inception", "noise-swapping"]
     assert accuracy.pop("chance") == 50
     assert min(accuracy.values()) > 85
-    midway = "quick/noise-swapping-0/checkpoints/step-*2"
+    [plain], [swapping] = (example.folder.glob(f"*/*/{name}-0") for name in ("inception", "noise*"))
+    assert sr.history(plain)["loss"] != sr.history(swapping)["loss"]
+    midway = "quick-*/noise-swapping-0/checkpoints/step-*2"
     assert example.killed_and_resumed(trials, once_there_is=midway, ranks=2) == output
+
+
+def test_each_trial_is_held_out_once_with_its_neighbours_and_then_not_trained_on(example):
+    trials = sr.Dataset([(number, number // 7) for number in range(13)])
+    folds = [example.module.split(trials, fold) for fold in range(3)]
+    held_out = [[number for number, _ in each] for _, each in folds]
+    assert held_out == [[0, 1, 2, 7, 8], [3, 4, 9, 10], [5, 6, 11, 12]]
+    for training, each in folds:
+        assert sorted([*training, *each]) == list(trials)
 
 
 def test_a_trial_loses_its_offset_and_hum_and_nothing_else(example):
@@ -88,3 +99,14 @@ def test_a_wrong_folder_is_refused(example, trials):
     assert "'feet': 5" in example.refusal(trials)
     shutil.rmtree(trials / "feet")
     assert "2 or more classes" in example.refusal(trials)
+
+
+def test_trials_in_volts_are_refused(example, trials):
+    for path in trials.rglob("*.npy"):
+        np.save(path, np.load(path) / 1e6)
+    assert "Convert them to microvolts" in example.refusal(trials)
+
+
+def test_a_rate_that_leaves_nothing_to_swap_is_refused(example, trials):
+    example.module.RATE = 160
+    assert "nothing lies above 100 Hz" in example.refusal(trials)

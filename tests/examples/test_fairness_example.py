@@ -46,7 +46,7 @@ def test_it_counts_each_row_and_certifies_the_same_after_a_kill_and_a_resize(exa
     assert len(table(output)) == 6
     for worst, bound, with_sampling_error in table(output).values():
         assert 0.9 * bound < worst <= bound < with_sampling_error
-    midway = "quick/seed-0/checkpoints/step-00000050"
+    midway = "quick-*/seed-0/checkpoints/step-00000050"
     assert example.killed_and_resumed(census, once_there_is=midway, ranks=3) == output
 
 
@@ -55,7 +55,7 @@ def test_it_counts_each_row_and_certifies_the_same_after_a_kill_and_a_resize(exa
 def test_it_reads_ucis_own_files(example):
     output = example.quick(SAMPLE_FILES / "adult", "--loss", "brier")
     assert re.findall(r"([\d,]+) rows", output) == ["4,831", "590", "7,604", "3,256"]
-    assert "The nearest fair distribution is at 0.0809." in output
+    assert "No fair distribution is within 0.0809." in output
 
 
 def fair_grid():
@@ -111,7 +111,7 @@ def test_a_shift_bounds_the_papers_formula_for_any_loss(example):
 def test_only_the_bounds_with_sampling_error_hold_for_the_population(example):
     def bounds(rows, wrong):
         totals = {"rows": rows, "loss": wrong, "square": wrong}
-        return np.array(example.module.certificates(totals, 1, 0.2))
+        return np.array([*example.module.certificates(totals, 1, 0.2).values()])
 
     rng, truth = np.random.default_rng(0), bounds(1e9 * SHARES, 1e9 * SHARES * ERRORS)
     assert (truth[:, 1] - truth[:, 0] < 2e-3).all()  # The error goes to 0 with more rows.
@@ -121,10 +121,23 @@ def test_only_the_bounds_with_sampling_error_hold_for_the_population(example):
     assert not holds[..., 0].all(axis=0).any()
 
 
+def test_the_sampling_error_is_that_of_a_case_worked_out_apart(example):
+    """Four cells of 1,000 rows with an error of 0.1, where ln(9 / 0.05) = 5.193.
+
+    The mean rises by sqrt(5.193 / 2000) to 0.151, the deviation from 0.3002 by sqrt(10.386 / 999)
+    to 0.4021, and the distance from 0.1 by sqrt((3 ln 4001 + 5.193) / 8000) to 0.1613. The cells
+    are alike, so all shift by that distance: x = (1 - 0.1613²)², which gives 0.3623.
+    """
+    totals = {"rows": np.full(4, 1000), "loss": np.full(4, 100), "square": np.full(4, 100)}
+    bounds = example.module.certificates(totals, 1, 0.1)
+    assert bounds["shares"][1] == pytest.approx(0.151, abs=1e-4)
+    assert 0.3623 <= bounds["people"][1] < 0.3623 + 2e-3
+
+
 @pytest.mark.parametrize("rate", [0.0, 0.5, 1.0])
 def test_a_loss_that_is_the_same_in_every_cell_is_its_own_first_bound(example, rate):
     totals = {"rows": 100 * SHARES, "loss": 100 * SHARES * rate, "square": 100 * SHARES * rate}
-    [first, _], [second, _] = example.module.certificates(totals, 1, 0.3)
+    [first, _], [second, _] = example.module.certificates(totals, 1, 0.3).values()
     assert first == rate <= second <= 1
 
 
