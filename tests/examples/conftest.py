@@ -25,6 +25,7 @@ class Example:
         """Return what `--quick` prints. It must warn of nothing, plot, and end on a digest."""
         launch = ("-m", "samerun", "launch", "-n", ranks) if ranks > 1 else ()
         code, output = run_python(*launch, *self._command(arguments, into), **OPTIONS)
+        output = re.sub("Matplotlib is building the font cache.*\n", "", output)  # once a machine
         assert (code, "Warning" in output) == (0, False), output
         assert re.fullmatch("digest [0-9a-f]{64}", output.splitlines()[-1]), output
         [plot] = (self.folder / into).rglob("*.png")
