@@ -153,12 +153,11 @@ class PreparedEvaluation(_Prepared):
         return len(self.steps)
 
     def _batches(self) -> Iterator[Batch]:
-        schedule, reader = self.steps.schedule, self._core.reader
+        schedule = self.steps.schedule
         for step in self.steps:
             self.end_of_dataloader = step.number + 1 == schedule.known_epoch_stop(step.number)
             self.remainder = step.size
             if step.micro_batches:
                 yield step.batch
             else:  # This rank has no rows but must run the model, so it takes another's.
-                batch = reader.first_micro_batch(schedule, step.number)
-                yield batch if reader.options.convert is None else reader.options.convert(batch)
+                yield self._core.read_spare(schedule, step.number)

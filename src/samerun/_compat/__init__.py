@@ -6,11 +6,13 @@ tried: it is refused only for a feature that uses a name which it no longer has.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import operator
 import os
 import pickle
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from samerun._errors import MissingExtraError, import_extra
@@ -85,6 +87,19 @@ PYTORCH_LIGHTNING = LIGHTNING._replace(package="pytorch-lightning", module="pyto
 RAY = Library("ray", "ray", oldest="2.60", newest="2.61")
 TENSORFLOW = Library("tensorflow", "tensorflow", oldest="2.21", newest="2.22")
 TRANSFORMERS = Library("transformers", "transformers", oldest="5.27", newest="5.27")
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give one object another attribute or method during the block. Its class stays as it is."""
+    own = vars(owner)
+    earlier = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(earlier)
 
 
 class PortableUnpickler(pickle.Unpickler):

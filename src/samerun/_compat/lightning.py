@@ -1,4 +1,4 @@
-"""What a bare `Loader` must know of Lightning's insides. This module never imports Lightning.
+"""What samerun must know of Lightning's insides. This module never imports Lightning.
 
 It works on whichever of `lightning` and `pytorch_lightning` the program has loaded, and refuses a
 release that lacks one of the private names that it uses.
@@ -6,15 +6,38 @@ release that lacks one of the private names that it uses.
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
+from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING, Library
 
 _FEATURE = "A Loader under Lightning's Trainer"
 _EPOCH_START = "_FitLoop.on_advance_start"
+_STRATEGY = "samerun.lightning.Strategy"
+_OF_TRAINER = (
+    *("fit_loop._data_fetcher", "fit_loop._restart_stage", "fit_loop.on_advance_end"),
+    *("fit_loop.on_iteration_done", "fit_loop.epoch_loop._restarting"),
+    *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop.on_advance_end"),
+    *("fit_loop.epoch_loop.update_lr_schedulers", "_default_root_dir", "_logger_connector"),
+    "lightning_module._on_before_batch_transfer",
+)
+
+
+class Place(NamedTuple):
+    """Where `fit` is. Checkpoints store it."""
+
+    epoch: int
+    batches: int
+    """Those that have been trained on in that epoch."""
+    total_batches: int
+    is_epoch_over: bool
+    rest: Literal["validation", "step schedulers", "epoch schedulers", ""]
+    """The first of Lightning's tasks after a batch that is still to do. The hooks of the epoch's
+    end come between the two kinds of schedulers, which are those that watch a metric."""
 
 
 def starts_the_ranks() -> bool:
@@ -48,3 +71,77 @@ def calling_fit_loop() -> Any:
                     return loop
         frame = frame.f_back
     return None
+
+
+def check_loops(library: Library, trainer: Any) -> None:
+    library.require_of(trainer, _STRATEGY, *_OF_TRAINER)
+
+
+def continue_from(trainer: Any, place: Place) -> None:
+    """Do the rest of the tasks at a place, and leave the loops as an unbroken `fit` has them."""
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    for loop in (fit, epoch, epoch.val_loop):
+        loop.on_iteration_done()  # They no longer know of the resume.
+    for count in (fit.epoch_progress.total, fit.epoch_progress.current):
+        count.ready = count.started = place.epoch + 1
+        count.processed = count.completed = place.epoch
+    progress = epoch.batch_progress
+    for count, done in ((progress.total, place.total_batches), (progress.current, place.batches)):
+        count.ready = count.started = count.processed = count.completed = done
+    progress.is_last_batch = place.is_epoch_over
+    epoch._batches_that_stepped = trainer.global_step - (place.rest == "validation")
+    if place.rest == "validation":
+        epoch.on_advance_end(fit._data_fetcher)
+    elif place.rest == "step schedulers":
+        epoch.update_lr_schedulers("step", update_plateau_schedulers=True)
+    if not place.is_epoch_over:
+        # With these, neither loop begins the epoch anew. The inner one adds 1 to its count.
+        fit._restart_stage, epoch._restarting = "restarted_mid_epoch", True
+        epoch._batches_that_stepped -= 1
+    elif place.rest in ("validation", "step schedulers"):
+        fit.on_advance_end()
+    else:
+        fit.epoch_progress.increment_processed()
+        if place.rest == "epoch schedulers":
+            epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        fit.epoch_progress.increment_completed()
+
+
+def read_again(trainer: Any) -> None:
+    """Drop the training batch that Lightning has fetched ahead, if any."""
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def metrics_of_loop(trainer: Any) -> Any:
+    """Return the part of `callback_metrics` that the running loop has just computed."""
+    return trainer._logger_connector.metrics["callback"]
+
+
+def move_root(trainer: Any, folder: Path) -> None:
+    trainer._default_root_dir = os.fspath(folder)
+
+
+def before_transfer(module: Any, batch: object, loader: int) -> object:
+    """Call `on_before_batch_transfer` on the module or the data module, whichever has it."""
+    return module._on_before_batch_transfer(batch, dataloader_idx=loader)
+
+
+def broadcast_weights(library: Library, module: object) -> None:
+    name = f"{library.module}.overrides.distributed"
+    library.require(_STRATEGY, f"{name}:_sync_module_states")
+    importlib.import_module(name)._sync_module_states(module)
+
+
+def value_on_batch(metric: Any) -> Any:
+    """Return what a torchmetrics metric has last returned. Lightning logs that for a step."""
+    return metric._forward_cache
+
+
+def set_value_on_batch(metric: Any, value: object) -> None:
+    metric._forward_cache = value
+
+
+def has_only_counts(metric: Any) -> bool:
+    """Say whether a torchmetrics metric's state is whole numbers, which add up in any order."""
+    states = metric.metric_state.values()
+    return not any(isinstance(state, list) or state.is_floating_point() for state in states)

@@ -1,10 +1,14 @@
-"""The methods of the Hugging Face `Trainer` that samerun overrides or calls."""
+"""The methods of the Hugging Face `Trainer` that samerun overrides or calls, and TRL's metrics."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from samerun._compat import TRANSFORMERS
+from samerun._compat import TRANSFORMERS, replaced
 
 FEATURE = "samerun.transformers"
 
@@ -25,3 +29,62 @@ def check_release() -> None:
 def collator_of(trainer: Any) -> Any:
     """Return the trainer's collator, which first drops the columns that the model does not take."""
     return trainer._get_collator_with_removed_columns(trainer.data_collator, "samerun")
+
+
+def check_exact(trainer: Any) -> None:
+    names = "_save_checkpoint", "_load_rng_state", "get_batch_samples", "loss_is_scaled_for_ga"
+    TRANSFORMERS.require_of(trainer, FEATURE, *names, "args.average_tokens_across_devices")
+
+
+def save_whole_checkpoint(trainer: Any) -> str:
+    """Write a checkpoint that can be resumed, whatever the arguments say. Return its path."""
+    args, state = trainer.args, trainer.state
+    with replaced(args, "save_only_model", False):
+        trainer._save_checkpoint(trainer.model_wrapped, None)
+    trainer.control = trainer.callback_handler.on_save(args, state, trainer.control)
+    return os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def without_saved_generators(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Keep a resume from loading each rank's generators, which other ranks may not have saved."""
+    return replaced(trainer, "_load_rng_state", lambda checkpoint: None)
+
+
+class TrlMetrics:
+    """Collects what a trainer of TRL's measures in each micro-batch, and gives it to all ranks.
+
+    It appends to lists in `_metrics`, by mode and name, and logs their means. But the one entry of
+    "num_tokens" is the total of `_total_train_tokens`.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._applies = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+        self._applies &= isinstance(getattr(trainer, "_metrics", None), dict)
+        self._own: list[tuple[Any, dict[str, Any], int]] = []
+
+    @contextlib.contextmanager
+    def set_aside(self, place: object) -> Iterator[None]:
+        """Wrap a micro-batch. Its `place` orders it among all. With None, it does not count."""
+        if not self._applies:
+            yield
+            return
+        trainer = self._trainer
+        fresh: dict[str, Any] = {mode: defaultdict(list) for mode in trainer._metrics}
+        with replaced(trainer, "_metrics", fresh), replaced(trainer, "_total_train_tokens", 0):
+            yield
+            if place is not None:
+                self._own.append((place, fresh, trainer._total_train_tokens))
+
+    def merge(self, gather: Callable[[list[Any]], list[Any]]) -> None:
+        """`gather` joins all ranks' lists."""
+        if not self._applies:
+            return
+        trainer, own, self._own = self._trainer, self._own, []
+        for _, by_mode, tokens in sorted(gather(own), key=lambda each: each[0]):
+            trainer._total_train_tokens = getattr(trainer, "_total_train_tokens", 0) + tokens
+            for mode, metrics in by_mode.items():
+                for name, values in metrics.items():
+                    trainer._metrics[mode][name] += values
+                if "num_tokens" in metrics:
+                    trainer._metrics[mode]["num_tokens"] = [trainer._total_train_tokens]

@@ -65,6 +65,10 @@ class LoaderCore:
     def order(self) -> Order:
         return self.cursor.schedule.order
 
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
     def schedule_of(self, order: Order, micro_batch_size: int | None, per_round: int) -> Schedule:
         """Return this rank's schedule for any order of the loader's data."""
         share = per_round, self.world.rank, self.world.world_size
@@ -141,11 +145,13 @@ class LoaderCore:
         self.check_no_rank_is_empty()
         return map(self._checked, _under_lock(self.reader.steps(schedule, start, stop)))
 
-    def read_epochs(self, stop_epoch: int = ENDLESS) -> Iterator[Step]:
+    def read_epochs(
+        self, stop_epoch: int = ENDLESS, *, allow_empty: bool = False
+    ) -> Iterator[Step]:
         """Yield steps from the committed one, epoch after epoch, and none of `stop_epoch`."""
         schedule, start = self.schedule, self.cursor.committed
         while schedule.locate(start)[0] < stop_epoch:
-            yield from self.read_ahead(start=start)
+            yield from self.read_ahead(start=start, allow_empty=allow_empty)
             start = schedule.known_epoch_stop(start)
 
     def read_slots(self, slots: Ids, until: int | None) -> Iterator[Step]:
@@ -177,6 +183,20 @@ class LoaderCore:
     def read_first_micro_batch(self) -> Batch:
         """Return the committed step's first micro-batch, whichever rank it belongs to."""
         return self.reader.first_micro_batch(self.schedule, self.cursor.committed)
+
+    def read_first_row(self) -> object:
+        """Return the committed step's first sample, as `collate` would get it."""
+        options = self.reader.options._replace(workers=0, collate=list, convert=None)
+        reader = make_reader(self._recipe, self.schedule, options)
+        return reader.first_micro_batch(self.schedule, self.cursor.committed)[0]
+
+    def read_spare(self, schedule: Schedule, number: int) -> Batch:
+        """Return a step's first micro-batch as tensors, for a rank that has none of its own."""
+        batch, convert = (
+            self.reader.first_micro_batch(schedule, number),
+            self.reader.options.convert,
+        )
+        return self.reader.as_tensors(batch) if convert is None else convert(batch)
 
     def check_reads_each_sample(self, what: str) -> None:
         """Refuse `weights=` for an evaluation or a prediction."""

@@ -37,16 +37,18 @@ class EvaluationPass:
     @classmethod
     def of_equal_shares(cls, core: LoaderCore, last_batch: LastBatch) -> EvaluationPass:
         """Cut so that the ranks' rows, joined in rank order, are in order with any padding last."""
-        if core.reader.skips_bad_rows:
-            raise ValueError(
-                "on_error='skip' leaves holes that gathering across ranks would fill with repeats. "
-                "Evaluate with on_error='raise', on data.select(...) of the sound rows."
-            )
+        check_has_no_holes(core)
         ranks, micro = core.world.world_size, core.micro_batch_size
         rows = micro or -(-core.order.global_batch_size // ranks)
         if last_batch == "keep":
             micro = rows  # A short last batch then fills the first ranks, and leaves others empty.
         return cls(core, rows * ranks, micro, last_batch)
+
+    @classmethod
+    def of_micro_batches(cls, core: LoaderCore, usual_rows: int | None) -> EvaluationPass:
+        """Cut alike for any number of ranks. `usual_rows` serves if there is no micro-batch size."""
+        size = core.order.global_batch_size
+        return cls(core, size, core.micro_batch_size or min(usual_rows or size, size), "keep")
 
     @classmethod
     def of_busy_ranks(cls, core: LoaderCore) -> EvaluationPass:
@@ -73,3 +75,11 @@ class EvaluationPass:
     def __iter__(self) -> Iterator[Step]:
         stop = self.schedule.epoch_stop(self._start)
         return self.core.reader.steps(self.schedule, self._start, stop)
+
+
+def check_has_no_holes(core: LoaderCore) -> None:
+    if core.reader.skips_bad_rows:
+        raise ValueError(
+            "on_error='skip' leaves holes that gathering across ranks would fill with repeats. "
+            "Evaluate with on_error='raise', on data.select(...) of the sound rows."
+        )

@@ -21,6 +21,7 @@ from pathlib import Path
 from samerun._compat import exists
 from samerun._errors import ResumeError, show
 from samerun._notices import notify
+from samerun._run_folder import trainer_checkpoints
 from samerun._run_folder.manifest import find_damage, read_manifest
 from samerun._storage.atomic import exchange, link_or_copy, sync
 
@@ -65,9 +66,10 @@ class CheckpointDirectory:
         return sorted((path for path in entries if is_numbered(path.name)), key=step_of)
 
     def steps(self) -> list[int]:
-        """Return the steps that have a checkpoint, in order. None of them is verified."""
+        """Return the steps that have a checkpoint, or a trainer's, in order. None is verified."""
         paths = self.paths() if self.path.is_dir() else []
-        return [step_of(path) for path in paths if path.is_dir()]
+        own = [step_of(path) for path in paths if path.is_dir()]
+        return own or sorted(set(trainer_checkpoints.steps(self.path.parent)))
 
     def named(self) -> dict[str, int]:
         """Return the step of each named checkpoint, by name. Only their manifests are verified."""
@@ -147,6 +149,7 @@ class CheckpointDirectory:
         for path in self.paths():
             path.rename(self._hidden_path())
         self.delete_hidden()
+        trainer_checkpoints.delete(self.path.parent)
 
     def set_aside(self, name: str) -> None:
         """Rename a damaged checkpoint, so that runs ignore it and the user can inspect it."""

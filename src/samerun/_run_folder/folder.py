@@ -95,6 +95,12 @@ class RunFolder:
             raise _unusable(self.path, error) from error
         self._known_journal_size = self._journal_size()
 
+    def set_journal_aside(self, name: str) -> None:
+        """Give the journal of an earlier run another name. Call this after `open`."""
+        with contextlib.suppress(FileNotFoundError):
+            self.journal.path.replace(self.path / name)
+        self._known_journal_size = None
+
     def lock_to_write(self) -> None:
         """Lock the folder, unless another run has trained in it since this one last held it."""
         self._lock.acquire()

@@ -55,20 +55,20 @@ def check_objects(model: object, optimizer: object, extras: object) -> None:
             )
 
 
-def check_runs_loader(loader: Loader) -> None:
+def check_runs_loader(loader: Loader, who: str = "Run") -> None:
     check_loader(loader, for_run=True)
     loader_core = core_of(loader)
     if loader_core.schedule.micro_batch_size is None:
         raise ValueError(
-            "Run needs a loader with a micro_batch_size: micro-batches are what stays the same on "
-            "any number of ranks. Pass micro_batch_size= to the Loader, the rows that one device "
-            "takes at a time."
+            f"{who} needs a loader with a micro_batch_size: micro-batches are what stays the same "
+            "on any number of ranks. Pass micro_batch_size= to the Loader, the rows that one "
+            "device takes at a time."
         )
     order = loader_core.order
     if order.last_batch == "pad" and (order.can_be_short or loader_core.reader.skips_bad_rows):
         warnings.warn(
             "With last_batch='pad', the loss function also gets the padding of an epoch's last "
-            "batch and of skipped rows, so those samples count twice. Run copes with a short "
+            f"batch and of skipped rows, so those samples count twice. {who} copes with a short "
             "batch: pass 'keep'.",
             stacklevel=3,
         )

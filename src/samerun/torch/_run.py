@@ -20,9 +20,8 @@ from samerun._storage.remote.folders import open_folder
 from samerun.torch import _checks
 from samerun.torch._checkpoints import conditions, mirroring
 from samerun.torch._comm.topology import check_mesh
-from samerun.torch._comm.traffic import TrafficWatch
 from samerun.torch._dealing import check_summation, choose_dealing
-from samerun.torch._gradients.backward import Arguments, Backward, GlobalLossFunction, LossFunction
+from samerun.torch._gradients.backward import Arguments, GlobalLossFunction, LossFunction
 from samerun.torch._gradients.phases import parameters_to_clip
 from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._optimizer_checks import check_optimizers
@@ -142,11 +141,7 @@ class Run(Training):
         self._start(at_start, parent, waits_for_checkpoints=waits)
         if offload := installed_offload(optimizer):
             self._comm.on_all("Run()", offload.place_all)
-        layout, dealing = self._layout, self._dealing
-        self._loader.deal(dealing)
-        pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
-        traffic = TrafficWatch(self._topology, state.parameters().values(), dealing, pairwise)
-        self._backward = Backward(layout, summation, dealing, self._warner, self._writers, traffic)
+        self._backward = self._make_backward(summation, self._dealing)
         cursor, coordinate = self._loader.cursor, self._topology.coordinate
         is_stochastic = rounding == "stochastic"
         self._rounding = StochasticRounding(state, cursor, coordinate) if is_stochastic else None

@@ -1,4 +1,4 @@
-"""What `Run` and `Replicas` share: joining the ranks, resuming, and the calls on a run."""
+"""What all kinds of run share: joining the ranks, resuming, and the calls on a run."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from samerun._errors import check_callable, check_choice, check_int
 from samerun._loader.core import LoaderCore
 from samerun._loader.loader import Loader, check_loader, core_of
 from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._order.schedule import Dealing
 from samerun._run_folder.folder import RunFolder, checked_path
 from samerun._run_folder.manifest import Conditions
 from samerun._run_folder.tensorboard import check_installed
@@ -26,8 +27,11 @@ from samerun.torch._checkpoints import conditions, export
 from samerun.torch._checkpoints.save import Checkpointer
 from samerun.torch._comm.init import init
 from samerun.torch._comm.topology import Topology
+from samerun.torch._comm.traffic import TrafficWatch
+from samerun.torch._dealing import choose_dealing
 from samerun.torch._evaluate import Metrics, check_has_totals, evaluate
 from samerun.torch._gradients import compiling
+from samerun.torch._gradients.backward import Backward
 from samerun.torch._loop import trial
 from samerun.torch._loop.pooled import PooledRun
 from samerun.torch._loop.recorder import Recorder
@@ -199,6 +203,15 @@ class Training:
         except BaseException:
             folder.release()
             raise
+
+    def _make_backward(self, summation: str, dealing: Dealing) -> Backward:
+        """Have the loader deal its micro-batches for a summation, and build what adds them."""
+        layout = self._layout
+        self._loader.deal(dealing)
+        pairwise = dealing if dealing.is_pairwise else choose_dealing(layout, "pairwise", 1)
+        parameters = layout.state.parameters().values()
+        traffic = TrafficWatch(self._topology, parameters, dealing, pairwise)
+        return Backward(layout, summation, dealing, self._warner, self._writers, traffic)
 
     def _checked_until(self, until: int | None) -> int | None:
         if until is not None:

@@ -62,12 +62,15 @@ class Recorder:
         folder: RunFolder,
         watches: Watches,
         tensorboard: bool,
+        *,
+        shows_bar: bool = True,
     ) -> None:
         self._layout, self._comm = layout, layout.topology.comm
         self._loader, self._folder, self._watches = loader, folder, watches
         self.agreement = metrics.RankAgreement(self._comm)
         self._events = EventFile(folder.path) if tensorboard and self._comm.is_keeper else None
         self._bar: ProgressBar | None = None
+        self._shows_bar = shows_bar and self._comm.is_keeper
         self._position = loader.cursor.committed
         self._stop: int | None = None  # of the latest loop
         self._current: int | None = None  # the step that the loop's body is working on
@@ -94,7 +97,7 @@ class Recorder:
 
     def begin_step(self, number: int) -> None:
         self._current, self.agreement.refusal = number, None
-        if self._bar is None and self._comm.is_keeper and is_wanted():
+        if self._bar is None and self._shows_bar and is_wanted():
             assert self._stop is not None
             self._bar = ProgressBar(number, self._stop)
         if self._early:

@@ -240,7 +240,9 @@ class StepLoop:
                 step = sigterm.unless_received(lambda: next(source, None))
             self._expected_cursor = self._cursor.committed
             digest = _agreement.raw_digest(step) if self._comm.size > 1 else None
-            pause = self._pause_before(step) if step is not None and self._comm.is_keeper else ""
+            pause = ""
+            if step is not None and self._comm.is_keeper:
+                pause = pause_reason(self._watches, step, self._saver.loops_end or 0)
             return sigterm.received, pause, digest, steering.send(), self._recorder.agreement.logged
 
         by_rank = self._comm.on_all(call, fetch)
@@ -263,17 +265,6 @@ class StepLoop:
                 pooled.exit()
             raise SystemExit(0)
         return step
-
-    def _pause_before(self, step: Step) -> str:
-        """On rank 0, say who wants the run to pause in place of this step, if anyone does."""
-        trial, pooled, end = self._watches.trial, self._watches.pooled, self._saver.loops_end or 0
-        if trial:
-            trial.before_step(step, end)
-            if trial.is_due:
-                return _trial.PAUSE_REASON
-        if pooled and pooled.must_pause_before(step, end, trial.end if trial else None):
-            return _pooled.PAUSE_REASON
-        return ""
 
     def _skip_to(self, number: int) -> None:
         if number > self._position and self._comm.is_keeper:
@@ -305,3 +296,15 @@ class StepLoop:
                 list(self._folder.mirror.wait())
         finally:
             self._folder.release()
+
+
+def pause_reason(watches: Watches, step: Step, loops_end: int) -> str:
+    """On rank 0, say who wants the run to pause in place of this step, if anyone does."""
+    trial, pooled = watches.trial, watches.pooled
+    if trial:
+        trial.before_step(step, loops_end)
+        if trial.is_due:
+            return _trial.PAUSE_REASON
+    if pooled and pooled.must_pause_before(step, loops_end, trial.end if trial else None):
+        return _pooled.PAUSE_REASON
+    return ""

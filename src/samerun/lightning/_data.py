@@ -1,4 +1,4 @@
-"""PyTorch Lightning: a data module whose checkpoints hold the position that training has reached.
+"""A data module whose checkpoints hold the position that training has reached.
 
 Lightning reads ahead of a loader without a length, and restores a loader's own state only at times.
 A data module's state is always restored. So the batches are read without moving the loader, and a
@@ -8,47 +8,36 @@ callback moves it when a training step has ended.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
-import sys
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from samerun._compat import LIGHTNING, PYTORCH_LIGHTNING
-from samerun._errors import check_choice, import_extra
+from samerun._errors import check_choice
 from samerun._loader.core import LoaderCore
 from samerun._loader.evaluation import EvaluationPass
 from samerun._loader.loader import Loader, check_loader
 from samerun._loader.resuming import ON_CHANGE, OnChange
+from samerun._loader.step import Step
+from samerun._order.schedule import Schedule
+from samerun._samples.batches import copy_sample
 from samerun._samples.types import Batch
 from samerun._world import World
+from samerun.lightning._package import FEATURE, library, pl
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-__all__ = ["DataModule"]
-
-
-def _package() -> Any:
-    """Import the copy of Lightning that is in use. The two copies' classes do not mix."""
-    names = "lightning.pytorch", "pytorch_lightning"
-    for name in sorted(names, key=lambda name: name not in sys.modules):
-        with contextlib.suppress(ModuleNotFoundError):
-            return importlib.import_module(name)
-    return import_extra(names[0], "lightning", "samerun.lightning")
-
-
-_FEATURE = "samerun.lightning"
-_lightning = _package()
-_library = LIGHTNING if _lightning.__name__ == LIGHTNING.module else PYTORCH_LIGHTNING
-_library.check(_FEATURE)
-
 _ACCUMULATED = "accumulated_batches"
 
 
-class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defined]
+class TakesSteps:
+    """Marks a strategy that takes a step's micro-batches one by one, from the batches' `steps`."""
+
+
+class DataModule(pl.LightningDataModule):  # type: ignore[misc,name-defined]
     """Loaders for `trainer.fit(model, datamodule=...)`, `validate`, `test` and `predict`.
 
     The loaders may be made before Lightning starts its processes. Arrays arrive as tensors.
@@ -64,6 +53,8 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
             `Loader.load_state_dict`.
     """
 
+    __module__ = "samerun.lightning"
+
     def __init__(
         self,
         train: Loader | None = None,
@@ -74,21 +65,22 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
         on_change: OnChange = "raise",
     ) -> None:
         super().__init__()
-        _library.check(_FEATURE)
-        _library.require_of(_lightning.Callback, _FEATURE, "on_train_start", "on_train_batch_end")
-        _library.require_of(_lightning.Trainer, _FEATURE, "distributed_sampler_kwargs", "ckpt_path")
+        library.check(FEATURE)
+        library.require_of(pl.Callback, FEATURE, "on_train_start", "on_train_batch_end")
+        library.require_of(pl.Trainer, FEATURE, "distributed_sampler_kwargs", "ckpt_path")
         check_choice("on_change", on_change, ON_CHANGE)
-        self._on_change = on_change
         self._training = None
         # Lightning expects data from every hook that exists, so a hook needs a loader.
         if train is not None:
-            self._training = _TrainingBatches(train)
+            self._training = TrainingBatches(train, on_change)
             self.train_dataloader = partial(self._training.prepared_for, self)
         for stage, given in {"val": val, "test": test, "predict": predict}.items():
             if given is not None:
                 loaders = given if isinstance(given, list | tuple) else [given]
                 cores = list(map(check_loader, loaders))
-                setattr(self, f"{stage}_dataloader", partial(_evaluations, self, cores))
+                rows = None if train is None else check_loader(train).micro_batch_size
+                hook = partial(_evaluations, self, stage, cores, rows)
+                setattr(self, f"{stage}_dataloader", hook)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of `train`, after the last batch that was trained on."""
@@ -110,17 +102,22 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc,name-defi
                     "multiple of accumulate_grad_batches.",
                     stacklevel=1,
                 )
-            changes = self._training.core.load(state, self._on_change)
-            self._training.is_abandoned = bool(changes) and self._on_change == "next_epoch"
+            self._training.move_to(state)
 
 
-class _TrainingBatches:
+class TrainingBatches:
     """What Lightning trains on: the loader's batches from its position, read without moving it."""
 
-    def __init__(self, loader: Loader) -> None:
-        self.loader, self.core = loader, check_loader(loader)
+    def __init__(self, loader: Loader, on_change: OnChange) -> None:
+        self.loader, self.core, self.on_change = loader, check_loader(loader), on_change
+        self.data_changes: list[str] = []  # since the checkpoint, which `on_change` has accepted
+        self.steps = deque[Step]()  # for `TakesSteps`: those whose batch Lightning has fetched
         self.is_abandoned = False  # whether on_change="next_epoch" has left the checkpoint's epoch
         self.accumulated = 0  # the batches trained on since the optimizer's last step
+
+    def move_to(self, state: Mapping[str, Any]) -> None:
+        self.data_changes = self.core.load(state, self.on_change)
+        self.is_abandoned = bool(self.data_changes) and self.on_change == "next_epoch"
 
     # Without these two, Lightning warns that the loader cannot resume.
 
@@ -130,10 +127,10 @@ class _TrainingBatches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Do nothing: the data module has restored the position, as `on_change` allows."""
 
-    def prepared_for(self, module: DataModule) -> _TrainingBatches:
+    def prepared_for(self, module: DataModule) -> TrainingBatches:
         self._trainer = trainer = module.trainer
         names = "fit_loop.batch_idx", "num_training_batches", "overfit_batches"
-        _library.require_of(trainer, _FEATURE, *names)
+        library.require_of(trainer, FEATURE, *names)
         _serve(self.core, trainer)
         if not any(isinstance(callback, _MoveLoader) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, _MoveLoader())  # Before any callback that saves.
@@ -157,9 +154,15 @@ class _TrainingBatches:
         if self._is_sized and self._epoch_is_over():
             return
         # Lightning ends an epoch by its own count if it has a length, and else with the batches.
-        steps = core.read_epochs() if self._is_sized else core.read_ahead()
-        for step in steps:
-            yield core.reader.as_tensors(step.batch)
+        read = core.read_epochs if self._is_sized else core.read_ahead
+        takes_steps = isinstance(self._trainer.strategy, TakesSteps)
+        self.steps.clear()
+        for step in read(allow_empty=takes_steps):
+            if takes_steps:
+                self.steps.append(step)
+                yield _batch_for_hooks(core, core.schedule, step)
+            else:
+                yield core.reader.as_tensors(step.batch)
             if core.cursor.jumps != jumps:
                 raise RuntimeError(
                     "The loader was moved after Lightning had begun to read it. If the cause is "
@@ -173,11 +176,11 @@ class _TrainingBatches:
         return bool(taken >= self._trainer.num_training_batches or (taken and is_abandoned))
 
 
-class _MoveLoader(_lightning.Callback):  # type: ignore[misc,name-defined]
+class _MoveLoader(pl.Callback):  # type: ignore[misc,name-defined]
     """Commits a step of the loader whenever Lightning has trained on one."""
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if not isinstance(training := trainer.train_dataloader, _TrainingBatches):
+        if not isinstance(training := trainer.train_dataloader, TrainingBatches):
             return
         self._updates, training.accumulated = trainer.global_step, 0
         if "dataloader_iter" in inspect.signature(module.training_step).parameters:
@@ -194,7 +197,7 @@ class _MoveLoader(_lightning.Callback):  # type: ignore[misc,name-defined]
             )
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
-        if not isinstance(training := trainer.train_dataloader, _TrainingBatches):
+        if not isinstance(training := trainer.train_dataloader, TrainingBatches):
             return
         if not trainer.overfit_batches:
             training.core.cursor.consume()
@@ -221,10 +224,45 @@ class _EvaluationBatches:
             yield core.reader.as_tensors(step.batch)
 
 
-def _evaluations(module: DataModule, cores: list[LoaderCore]) -> object:
+class EvaluationSteps:
+    """For `TakesSteps`: the loader's own steps, whose micro-batches no number of ranks changes."""
+
+    def __init__(self, core: LoaderCore, usual_rows: int | None) -> None:
+        self._pass = EvaluationPass.of_micro_batches(core, usual_rows)
+        self.steps = deque[Step]()
+
+    def __len__(self) -> int:
+        return len(self._pass)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.steps.clear()
+        for step in self._pass:
+            self.steps.append(step)
+            yield _batch_for_hooks(self._pass.core, self._pass.schedule, step)
+
+
+def _batch_for_hooks(core: LoaderCore, schedule: Schedule, step: Step) -> Batch:
+    """Make a step's micro-batches tensors. Return a copy of this rank's rows, or of some."""
+    for micro in step.micro_batches:
+        micro.batch = core.reader.as_tensors(micro.batch)
+    if not step.micro_batches:
+        return core.read_spare(schedule, step.number)
+    if len(step.micro_batches) > 1:
+        with contextlib.suppress(ValueError):  # They are padded to different lengths.
+            return step.batch
+    return copy_sample(step.micro_batches[0].batch)
+
+
+def _evaluations(
+    module: DataModule, stage: str, cores: list[LoaderCore], rows: int | None
+) -> object:
     for core in cores:
         _serve(core, module.trainer)
-    evaluations = list(map(_EvaluationBatches, cores))
+    evaluations: list[object] = []
+    if stage != "predict" and isinstance(module.trainer.strategy, TakesSteps):
+        evaluations += [EvaluationSteps(core, rows) for core in cores]
+    else:
+        evaluations += map(_EvaluationBatches, cores)
     return evaluations[0] if len(evaluations) == 1 else evaluations
 
 

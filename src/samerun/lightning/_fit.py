@@ -1,0 +1,252 @@
+"""The run that a `fit` under our strategy is: its start, its hooks, its journal and its resume.
+
+Lightning saves checkpoints in the middle of its work on a batch, and on a resume it skips the rest:
+the validation, the hooks of an epoch's end, and the step of a scheduler that watches a metric. So a
+checkpoint records that *place*, and a resume does the rest before it takes the next batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun import _pooled, _trial
+from samerun._compat import lightning as compat
+from samerun._compat.lightning import Place
+from samerun._compat.torch.core import is_batch_norm
+from samerun._loader.step import Step
+from samerun.lightning._data import TrainingBatches
+from samerun.lightning._logs import StepLogs, plain_name
+from samerun.lightning._package import pl
+from samerun.torch._trainer_run import Options, Origin, TrainerRun
+
+NAME = "samerun.lightning.Strategy"
+_STOPPED = "stopped.ckpt"
+
+
+def check_settings(trainer: Any) -> None:
+    """Refuse what cannot be exact."""
+    module, callbacks, kinds = trainer.lightning_module, trainer.callbacks, pl.callbacks
+    if not module.automatic_optimization:
+        raise _refusal(
+            "manual optimization",
+            "Return the loss from training_step. For several optimizers, use samerun.torch.Run.",
+        )
+    _check_does_not_accumulate(trainer)
+    if any(isinstance(each, kinds.GradientAccumulationScheduler) for each in callbacks):
+        raise _refusal(
+            "GradientAccumulationScheduler",
+            "Give the loader a size for each step instead: global_batch_size={0: 64, 1000: 256}.",
+        )
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        raise _refusal("a scaled loss, as in 16-mixed", "Pass precision='bf16-mixed'.")
+    if trainer.overfit_batches:
+        raise _refusal("overfit_batches", "Give the loader that few samples instead.")
+    if pl.utilities.model_helpers.is_overridden("backward", module):
+        raise _refusal("the module's own backward()", "Remove it, or use on_after_backward.")
+    averages = any(isinstance(each, kinds.StochasticWeightAveraging) for each in callbacks)
+    if averages and any(map(is_batch_norm, module.modules())):
+        raise _refusal("StochasticWeightAveraging of BatchNorm", "Use WeightAveraging instead.")
+
+
+def _check_does_not_accumulate(trainer: Any) -> None:
+    if (batches := trainer.accumulate_grad_batches) != 1:
+        raise _refusal(
+            f"accumulate_grad_batches={batches}",
+            "Leave it out, and give the loader the rows of a whole optimizer step as its "
+            "global_batch_size. It accumulates micro-batches by itself.",
+        )
+
+
+def _refusal(setting: str, way_out: str) -> ValueError:
+    return ValueError(f"{NAME} cannot give the same weights with {setting}. {way_out}")
+
+
+class Fit(pl.Callback):  # type: ignore[misc,name-defined]
+    """It comes before the user's callbacks, so that those which save find the place up to date."""
+
+    step: Step
+
+    def __init__(self, trainer: Any, logs: StepLogs) -> None:
+        self._trainer, self._logs = trainer, logs
+        self._place = Place(trainer.current_epoch - 1, 0, 0, is_epoch_over=True, rest="")
+        self._in_journal: dict[str, float] = {}
+        self._warned_of = set[str]()
+
+    def start(self, folder: Path, options: Options, saved: Mapping[str, Any] | None) -> None:
+        """Make the run. `saved` is what `facts` has given a checkpoint or an earlier `fit`."""
+        trainer, batches = self._trainer, self._trainer.train_dataloader
+        if not isinstance(batches, TrainingBatches):
+            raise TypeError(
+                f"{NAME} takes its steps from a Loader. Pass fit() datamodule="
+                "samerun.lightning.DataModule(loader), where the loader has a micro_batch_size."
+            )
+        self._batches, checkpoint = batches, trainer.ckpt_path and str(trainer.ckpt_path)
+        self.run = TrainerRun(
+            NAME,
+            folder,
+            model=trainer.lightning_module,
+            optimizer=trainer.optimizers[0],
+            schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
+            loader=batches.loader,
+            options=options,
+            precision=trainer.precision,
+            origin=Origin(checkpoint, saved, batches.on_change, batches.data_changes),
+            steps_left=_steps_left(trainer),
+            save=self._save,
+        )
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Put Lightning where it was when it saved, and have it do the rest of that batch's work."""
+        trainer, self._place = self._trainer, Place(**saved["place"])
+        device = trainer.strategy.root_device
+        trainer.callback_metrics.update({n: v.to(device) for n, v in saved["metrics"].items()})
+        self._in_journal = {name: float(value) for name, value in saved["metrics"].items()}
+        trainer.should_stop |= saved["has_stopped_early"]
+        if self._batches.is_abandoned and not self._place.is_epoch_over:
+            self._place = self._place._replace(is_epoch_over=True)
+        self._batches.is_abandoned = False
+        if trainer.is_global_zero:
+            self._warn_of_what_is_lost(saved["epoch_means"])
+        compat.continue_from(trainer, self._place)
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold. All ranks call it."""
+        trainer = self._trainer
+        stoppers = trainer.early_stopping_callbacks
+        metrics = {n: v.cpu() for n, v in trainer.callback_metrics.items() if _is_number(v)}
+        return self.run.facts() | {
+            "place": self._place._asdict(),
+            "metrics": metrics,
+            "epoch_means": sorted(self._logs.training_epoch_means),
+            "has_stopped_early": any(each.stopping_reason.value for each in stoppers),
+        }
+
+    def end(self) -> None:
+        self._place = self._place._replace(rest="")
+        self._log_metrics(fresh={})
+        self.run.end()
+
+    def on_train_epoch_start(self, trainer: Any, *_: object) -> None:
+        self._place = self._place._replace(rest="")
+        self._log_metrics(fresh={})  # The module's own hook may have logged since ours.
+        self.run.begin_epoch()
+        total = trainer.fit_loop.total_batch_idx + 1
+        self._place = Place(trainer.current_epoch, 0, total, is_epoch_over=False, rest="")
+
+    def on_train_batch_start(self, trainer: Any, *_: object) -> None:
+        _check_does_not_accumulate(trainer)
+        self._place, self.step = self._place._replace(rest=""), self._batches.steps.popleft()
+        self.run.begin_step(self.step)
+        self.run.seed("step")
+
+    def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+        self.run.end_step()
+        loop = trainer.fit_loop
+        is_over = trainer.is_last_batch or loop.batch_idx + 1 == trainer.num_training_batches
+        batches = loop.batch_idx + 1, loop.total_batch_idx + 1
+        self._place = Place(trainer.current_epoch, *batches, is_over, rest="validation")
+        self._log_metrics(compat.metrics_of_loop(trainer))
+
+    def on_validation_start(self, trainer: Any, *_: object) -> None:
+        if trainer.state.fn == "fit":
+            self.run.seed("validation")
+
+    def on_validation_end(self, trainer: Any, *_: object) -> None:
+        if trainer.state.fn == "fit":
+            self._place = self._place._replace(rest="step schedulers")
+        self._log_metrics(compat.metrics_of_loop(trainer))
+
+    def on_test_end(self, trainer: Any, *_: object) -> None:
+        self._log_metrics(compat.metrics_of_loop(trainer))
+
+    def on_train_epoch_end(self, trainer: Any, *_: object) -> None:
+        # Lightning also ends an epoch that it only breaks off, and a resume goes on with that.
+        is_broken_off = trainer.should_stop or trainer.global_step == trainer.max_steps
+        is_over = self._place.is_epoch_over or not is_broken_off
+        self._place = self._place._replace(
+            is_epoch_over=is_over, rest="epoch schedulers" if is_over else ""
+        )
+        self.run.seed("epoch end")
+        self._log_metrics(compat.metrics_of_loop(trainer))
+
+    def _save(self) -> str:
+        path = str(Path(self._trainer.default_root_dir) / _STOPPED)
+        self._trainer.save_checkpoint(path, weights_only=False)
+        return path
+
+    def _log_metrics(self, fresh: Mapping[str, object]) -> None:
+        """Journal the metrics that Lightning has just computed, and any others that have changed."""
+        now = {n: float(v) for n, v in self._trainer.callback_metrics.items() if _is_number(v)}
+        new = {
+            n: v for n, v in now.items() if n in fresh or repr(v) != repr(self._in_journal.get(n))
+        }
+        self._in_journal = now
+        if self._trainer.world_size > 1:
+            self._check_steering([name for name in new if not self._logs.is_exact(name)])
+        self.run.log(new)
+
+    def _check_steering(self, inexact: list[str]) -> None:
+        for name in sorted(set(inexact) - self._warned_of):
+            self._warned_of.add(name)
+            cause = f"{name!r} is not a number that a step of the module has logged itself"
+            if (grant := _trial.grant()) and name == grant.metric:
+                _pooled.note_dependence_on_ranks(self._trainer.world_size, cause)
+            if name in self._watched():
+                warnings.warn(
+                    f"A scheduler or early stopping watches a value that may depend on the number "
+                    f"of ranks, and then so do the weights: {cause}. Call self.log in "
+                    "validation_step, with a tensor or a torchmetrics metric that only counts, and "
+                    "validate on a Loader.",
+                    stacklevel=1,
+                )
+
+    def _watched(self) -> set[str]:
+        trainer = self._trainer
+        plateaus = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+        return {each.monitor for each in (*plateaus, *trainer.early_stopping_callbacks)}
+
+    def _warn_of_what_is_lost(self, epoch_means: list[str]) -> None:
+        trainer, place = self._trainer, self._place
+        if place.is_epoch_over and place.rest in ("epoch schedulers", ""):
+            return
+        lost = [name for name in sorted(self._watched()) if plain_name(name) in epoch_means]
+        if lost and place.batches:
+            warnings.warn(
+                f"Lightning does not save the part of an epoch's {lost[0]!r} that it has added up, "
+                "so a scheduler or early stopping will see another value than in an unbroken run. "
+                "Watch a value from validation, or save only at the ends of epochs.",
+                stacklevel=1,
+            )
+        hooked = [
+            type(each).__name__
+            for each in (trainer.lightning_module, *trainer.callbacks)
+            if not each.on_train_epoch_start.__module__.startswith((pl.__name__, "samerun."))
+        ]
+        if hooked and not place.is_epoch_over:
+            warnings.warn(
+                f"The run resumes inside an epoch, so {hooked[0]}.on_train_epoch_start is not called "
+                "again. Frozen parameters and eval modes are restored. Anything else that it sets "
+                "must be in the checkpoint, or be set in on_train_start too.",
+                stacklevel=1,
+            )
+
+
+def _steps_left(trainer: Any) -> int | None:
+    """Return the most steps that this `fit` will take, if that is known."""
+    left = [trainer.max_steps - trainer.global_step] if trainer.max_steps >= 0 else []
+    if trainer.max_epochs >= 0:
+        with contextlib.suppress(OverflowError):  # The loader has no length.
+            left.append(
+                trainer.max_epochs * int(trainer.num_training_batches) - trainer.global_step
+            )
+    return max(min(left), 0) if left else None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
