@@ -188,15 +188,14 @@ class LoaderCore:
         """Return the committed step's first sample, as `collate` would get it."""
         options = self.reader.options._replace(workers=0, collate=list, convert=None)
         reader = make_reader(self._recipe, self.schedule, options)
-        return reader.first_micro_batch(self.schedule, self.cursor.committed)[0]
+        rows = reader.first_micro_batch(self.schedule, self.cursor.committed)
+        assert isinstance(rows, list)
+        return rows[0]
 
     def read_spare(self, schedule: Schedule, number: int) -> Batch:
         """Return a step's first micro-batch as tensors, for a rank that has none of its own."""
-        batch, convert = (
-            self.reader.first_micro_batch(schedule, number),
-            self.reader.options.convert,
-        )
-        return self.reader.as_tensors(batch) if convert is None else convert(batch)
+        convert = self.reader.options.convert or self.reader.as_tensors
+        return convert(self.reader.first_micro_batch(schedule, number))
 
     def check_reads_each_sample(self, what: str) -> None:
         """Refuse `weights=` for an evaluation or a prediction."""

@@ -46,7 +46,7 @@ class EvaluationPass:
 
     @classmethod
     def of_micro_batches(cls, core: LoaderCore, usual_rows: int | None) -> EvaluationPass:
-        """Cut alike for any number of ranks. `usual_rows` serves if there is no micro-batch size."""
+        """Cut alike for any number of ranks. `usual_rows` is the default micro-batch size."""
         size = core.order.global_batch_size
         return cls(core, size, core.micro_batch_size or min(usual_rows or size, size), "keep")
 

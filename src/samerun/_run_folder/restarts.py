@@ -1,7 +1,7 @@
 """Which checkpoint a trainer's script starts from, when samerun may have started it again.
 
-A framework starts over unless the script passes it a checkpoint. But `samerun launch`, a sweep and a
-pool stop and start a script by themselves, and it must then go on as a `Run` does.
+A framework starts over unless the script passes it a checkpoint. But `samerun launch`, a sweep and
+a pool stop and start a script by themselves, and it must then go on as a `Run` does.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The list of the checkpoints that a framework's trainer has written for a run.
 
 They have the framework's format, and lie where the script wants them. The list lets the launchers
-see a run's progress, and lets a restarted script go on. Only the holder of the folder's lock writes.
+see a run's progress, and lets a restarted script go on. Writing needs the folder's lock.
 """
 
 from __future__ import annotations

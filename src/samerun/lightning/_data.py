@@ -37,7 +37,7 @@ class TakesSteps:
     """Marks a strategy that takes a step's micro-batches one by one, from the batches' `steps`."""
 
 
-class DataModule(pl.LightningDataModule):  # type: ignore[misc,name-defined]
+class DataModule(pl.LightningDataModule):  # type: ignore[misc]
     """Loaders for `trainer.fit(model, datamodule=...)`, `validate`, `test` and `predict`.
 
     The loaders may be made before Lightning starts its processes. Arrays arrive as tensors.
@@ -176,7 +176,7 @@ class TrainingBatches:
         return bool(taken >= self._trainer.num_training_batches or (taken and is_abandoned))
 
 
-class _MoveLoader(pl.Callback):  # type: ignore[misc,name-defined]
+class _MoveLoader(pl.Callback):  # type: ignore[misc]
     """Commits a step of the loader whenever Lightning has trained on one."""
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -241,7 +241,7 @@ class EvaluationSteps:
             yield _batch_for_hooks(self._pass.core, self._pass.schedule, step)
 
 
-def _batch_for_hooks(core: LoaderCore, schedule: Schedule, step: Step) -> Batch:
+def _batch_for_hooks(core: LoaderCore, schedule: Schedule, step: Step) -> Any:
     """Make a step's micro-batches tensors. Return a copy of this rank's rows, or of some."""
     for micro in step.micro_batches:
         micro.batch = core.reader.as_tensors(micro.batch)

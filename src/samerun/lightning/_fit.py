@@ -7,7 +7,7 @@ checkpoint records that *place*, and a resume does the rest before it takes the 
 
 from __future__ import annotations
 
-import contextlib
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,7 +67,7 @@ def _refusal(setting: str, way_out: str) -> ValueError:
     return ValueError(f"{NAME} cannot give the same weights with {setting}. {way_out}")
 
 
-class Fit(pl.Callback):  # type: ignore[misc,name-defined]
+class Fit(pl.Callback):  # type: ignore[misc]
     """It comes before the user's callbacks, so that those which save find the place up to date."""
 
     step: Step
@@ -102,7 +102,7 @@ class Fit(pl.Callback):  # type: ignore[misc,name-defined]
         )
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        """Put Lightning where it was when it saved, and have it do the rest of that batch's work."""
+        """Put Lightning where it was when it saved, and have it finish that batch's work."""
         trainer, self._place = self._trainer, Place(**saved["place"])
         device = trainer.strategy.root_device
         trainer.callback_metrics.update({n: v.to(device) for n, v in saved["metrics"].items()})
@@ -181,12 +181,10 @@ class Fit(pl.Callback):  # type: ignore[misc,name-defined]
         return path
 
     def _log_metrics(self, fresh: Mapping[str, object]) -> None:
-        """Journal the metrics that Lightning has just computed, and any others that have changed."""
+        """Journal the metrics that Lightning has just computed, and others that have changed."""
         now = {n: float(v) for n, v in self._trainer.callback_metrics.items() if _is_number(v)}
-        new = {
-            n: v for n, v in now.items() if n in fresh or repr(v) != repr(self._in_journal.get(n))
-        }
-        self._in_journal = now
+        before, self._in_journal = self._in_journal, now
+        new = {n: v for n, v in now.items() if n in fresh or repr(v) != repr(before.get(n))}
         if self._trainer.world_size > 1:
             self._check_steering([name for name in new if not self._logs.is_exact(name)])
         self.run.log(new)
@@ -230,22 +228,19 @@ class Fit(pl.Callback):  # type: ignore[misc,name-defined]
         ]
         if hooked and not place.is_epoch_over:
             warnings.warn(
-                f"The run resumes inside an epoch, so {hooked[0]}.on_train_epoch_start is not called "
-                "again. Frozen parameters and eval modes are restored. Anything else that it sets "
-                "must be in the checkpoint, or be set in on_train_start too.",
+                f"The run resumes inside an epoch, so {hooked[0]}.on_train_epoch_start is not "
+                "called again. Frozen parameters and eval modes are restored. Anything else that "
+                "it sets must be in the checkpoint, or be set in on_train_start too.",
                 stacklevel=1,
             )
 
 
 def _steps_left(trainer: Any) -> int | None:
     """Return the most steps that this `fit` will take, if that is known."""
-    left = [trainer.max_steps - trainer.global_step] if trainer.max_steps >= 0 else []
-    if trainer.max_epochs >= 0:
-        with contextlib.suppress(OverflowError):  # The loader has no length.
-            left.append(
-                trainer.max_epochs * int(trainer.num_training_batches) - trainer.global_step
-            )
-    return max(min(left), 0) if left else None
+    ends = [trainer.max_steps] if trainer.max_steps >= 0 else []
+    if trainer.max_epochs >= 0 and math.isfinite(trainer.num_training_batches):
+        ends.append(trainer.max_epochs * trainer.num_training_batches)
+    return int(max(min(ends) - trainer.global_step, 0)) if ends else None
 
 
 def _is_number(value: object) -> bool:

@@ -5,6 +5,7 @@ They choose the number of ranks, and may choose another at each start. So it ove
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 from collections.abc import Callable
@@ -19,7 +20,10 @@ from samerun._world import Placement
 from samerun.lightning._package import pl
 
 
-class Environment(pl.plugins.environments.LightningEnvironment):  # type: ignore[misc,name-defined]
+_environments: Any = importlib.import_module(f"{pl.__name__}.plugins.environments")
+
+
+class Environment(_environments.LightningEnvironment):  # type: ignore[misc]
     creates_processes_externally = True
 
     def __init__(self, place: Placement) -> None:

@@ -48,7 +48,7 @@ class StepLogs:
         self._exact = set[str]()
         self.training_epoch_means = set[str]()
         """The names that `training_step` has Lightning reduce over an epoch."""
-        self._log = torch.compiler.disable(self._note)
+        self._log = torch.compiler.disable(self._note)  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
     def noting(self, micro: MicroBatch) -> Iterator[None]:
@@ -61,10 +61,7 @@ class StepLogs:
         own, self._notes = self._notes, []
 
         def read() -> list[_Note]:
-            return [
-                note._replace(value=_number(note.value), weight=_number(note.weight))
-                for note in own
-            ]
+            return [n._replace(value=_number(n.value), weight=_number(n.weight)) for n in own]
 
         notes = [note for theirs in self._comm.on_all(call, read) for note in theirs]
         by_name = defaultdict[str, list[_Note]](list)
@@ -77,7 +74,7 @@ class StepLogs:
         """Say whether a value in `callback_metrics` is known not to depend on the ranks."""
         return name in self._exact or plain_name(name) in self._exact
 
-    def _note(self, name: str, value: Any, *args: object, **options: Any) -> None:
+    def _note(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         options = dict(zip(_OPTIONS, args, strict=False)) | options
         rows, metric = options.pop("batch_size", None), None
         if isinstance(value, Metric):

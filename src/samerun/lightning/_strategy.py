@@ -40,7 +40,7 @@ _KEY = "samerun"  # in a checkpoint
 _PLAIN_IO = pl.plugins.TorchCheckpointIO
 
 
-class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc,name-defined]
+class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
     """Gives the same weights on any number of ranks and through any resume, in place of DDP.
 
     It trains on a `DataModule` whose loader has a `micro_batch_size`. Each step of that loader is
@@ -136,7 +136,9 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc,name
         earlier, self._fit = self._fit, None
         if earlier in trainer.callbacks:
             trainer.callbacks.remove(earlier)
-        saved = loaded or (earlier.facts() if earlier and not trainer.ckpt_path else None)
+        saved = loaded
+        if earlier and not trainer.ckpt_path:  # Another fit() goes on with the run as it stands.
+            saved = earlier.facts() | {"flags": {}}
         named = self._own_launcher and self._own_launcher.named_folder
         fit = Fit(trainer, self._logs)
         fit.start(named or trainer.default_root_dir, self._options, saved)

@@ -1,4 +1,4 @@
-"""A run inside a framework's trainer, which owns the loop, the optimizer's step and the checkpoints.
+"""A run inside a framework's trainer, which owns the loop, the updates and the checkpoints.
 
 It has `Run`'s gradients and journal, and obeys SIGTERM, a sweep and a pool as `Run` does. The
 adapter calls `begin_step`, `backward` and `end_step` for each step, and moves the loader. It keeps
@@ -153,7 +153,7 @@ class TrainerRun(Training):
         super().log({n: v for n, v in values.items() if n not in (*OWN_NAMES, "step", "epoch")})
 
     def facts(self) -> dict[str, Any]:
-        """Return what a checkpoint must hold of the run, as JSON can, and prepare for writing it."""
+        """Prepare for a checkpoint, and return what it must hold of the run, fit for JSON."""
         _heartbeat.enter("saving", if_in="training")
         self._require_no_drift()
         if self._is_open:  # The journal must reach the disk before the checkpoint.
@@ -168,7 +168,7 @@ class TrainerRun(Training):
         }
 
     def note_checkpoint(self, path: Path, last_file: str = "") -> None:
-        """List a checkpoint. It counts once it exists, or if it is a folder, once `last_file` does."""
+        """List a checkpoint. It counts once it exists, or for a folder, once `last_file` does."""
         if self._is_open and self._comm.is_keeper:
             with self._folder.deferring_errors() as journal:
                 self._checkpoints.add(self._folder.path, self._position, path, last_file)

@@ -46,13 +46,13 @@ class TrainerSteps(TrainerBatches):
 
     def __iter__(self) -> Iterator[Batch]:
         core = core_of(self.loader)
-        for self.step in core.read_epochs(self.stop_epoch, allow_empty=True):
-            for micro in self.step.micro_batches:
+        # An idle rank needs the main input too, or else it skips the collective that counts it.
+        empty = {self._main_input: torch.zeros(0)}
+        for step in core.read_epochs(self.stop_epoch, allow_empty=True):
+            self.step = step
+            for micro in step.micro_batches:
                 micro.batch = core.reader.as_tensors(micro.batch)
-            # An idle rank needs the main input too, or else it skips the count's collective.
-            yield {self._main_input: torch.zeros(0)} | self._joined(
-                self._main_input, "attention_mask"
-            )
+            yield empty | self._joined(self._main_input, "attention_mask")
 
     def _joined(self, *names: str) -> dict[str, torch.Tensor]:
         batches = [m.batch for m in self.step.micro_batches if isinstance(m.batch, Mapping)]

@@ -1,7 +1,7 @@
 """`exact=True`: the trainer's loop, with the gradients of a `Run`.
 
 The trainer sees one batch for each step. Its `training_step` is called once for each micro-batch,
-with an accelerator that knows no other process and only takes note of the loss. The run then weights
+with an accelerator that knows no other process and only takes note of the loss. The run weights
 that loss, runs backward, and adds the gradients. Clipping and all the rest stay the trainer's.
 
 Methods are replaced on the trainer itself, and only while it trains or evaluates. So a subclass's
@@ -206,7 +206,7 @@ class Exact(TrainerCallback):  # type: ignore[misc]
 
 
 class _SavesAfterEpochEnd(TrainerCallback):  # type: ignore[misc]
-    """Puts off the checkpoint of an epoch's last step. A resume would skip the epoch's evaluation."""
+    """Puts off the checkpoint of an epoch's last step. A resume would skip the epoch's end."""
 
     _is_put_off = False
 

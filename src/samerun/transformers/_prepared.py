@@ -99,7 +99,7 @@ class TrlData:
 def _plain(row: object) -> dict[str, object]:
     if not isinstance(row, Mapping):
         raise TypeError(
-            f"TRL needs each sample to be a dict, and the loader has a {type(row).__name__}. Map it "
-            "to one, such as {'text': ...} or {'input_ids': ...}."
+            f"TRL needs each sample to be a dict, and the loader has a {type(row).__name__}. Map "
+            "it to one, such as {'text': ...} or {'input_ids': ...}."
         )
     return {name: v.tolist() if hasattr(v, "tolist") else v for name, v in row.items()}

@@ -1,7 +1,7 @@
 """Data with uneven token counts, and the three starts of a script that tests an exact trainer.
 
 `two` trains every case on two ranks, and is then killed in a run. `three` trains them on three, and
-finishes that run. `one` trains them alone, beside a `Run`, and resumes from each checkpoint of `two`.
+finishes that run. `one` trains them alone and by a `Run`, and resumes each checkpoint of `two`.
 """
 
 import hashlib

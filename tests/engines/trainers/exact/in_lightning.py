@@ -70,7 +70,9 @@ class Module(pl.LightningModule):
         logits, targets = self(batch)
         self.val_accuracy.update(logits, targets)
         loss = F.cross_entropy(logits, targets)
-        self.log_dict({"val_loss": loss, "val_accuracy": self.val_accuracy}, batch_size=len(targets))
+        self.log_dict(
+            {"val_loss": loss, "val_accuracy": self.val_accuracy}, batch_size=len(targets)
+        )
         return {"targets": targets, "count": len(targets)}
 
     def on_train_epoch_end(self):
@@ -91,7 +93,7 @@ class Module(pl.LightningModule):
 
 
 class SavesEverywhere(callbacks.Checkpoint):
-    """Saves at each of the places where ModelCheckpoint can, and before a batch, as a pause does."""
+    """Saves at each place where ModelCheckpoint can, and before a batch, as a pause does."""
 
     def save(self, trainer, place):
         if not trainer.sanity_checking:

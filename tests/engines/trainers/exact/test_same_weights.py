@@ -1,0 +1,143 @@
+"""Both exact trainers on real processes. `exact_cases` says what the scripts do."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+from engines.conftest import open_sandbox
+from engines.trainers.exact import exact_cases as cases
+from engines.trainers.trainer_launches import OFFLINE, TORCHRUN, python
+
+pytestmark = pytest.mark.engines
+
+BOTH = ["tokens", "rows", "bf16", "pairwise", "mix", "stream"]
+LIKE_A_RUN = [("lightning", name) for name in BOTH]
+LIKE_A_RUN += [("transformers", name) for name in (*BOTH, "sft, tokenized")]
+ALL = [*LIKE_A_RUN, ("transformers", "steered"), ("transformers", "sft")]
+ALL += [("lightning", "steered by epoch"), ("lightning", "steered by step")]
+FRAMEWORKS = ["lightning", "transformers"]
+
+
+@functools.cache
+def report_of(framework):
+    script = Path(__file__).with_name(f"in_{framework}.py")
+    with open_sandbox() as sandbox:
+        sandbox.require(modules=["lightning"] if framework == "lightning" else ["trl", "peft"])
+        failing = ["sh", "-c", '! "$@"', "sh", *python(sandbox)]
+        launcher = TORCHRUN if framework == "transformers" else []
+        output = sandbox.run(*failing, *launcher, script, "two", env=OFFLINE)
+        assert (sandbox.folder / "killed").exists(), output
+        launch = ["-m", "samerun", "launch", "-n", "3", "--max-restarts", "0"]
+        sandbox.run(*python(sandbox), *launch, script, "three", env=OFFLINE)
+        sandbox.run(*python(sandbox), script, "one", env=OFFLINE)
+        parts = (json.loads(path.read_text()) for path in sandbox.folder.glob("*.json"))
+        return {name: value for part in parts for name, value in part.items()}
+
+
+@pytest.mark.parametrize(("framework", "name"), ALL)
+def test_one_two_and_three_ranks_have_the_same_weights_and_history(framework, name):
+    report = report_of(framework)
+    assert report["one"][name] == report["two"][name] == report["three"][name]
+    assert report["one"][name]["history"]["step"] == list(range(report["one"][name]["steps"]))
+
+
+@pytest.mark.parametrize(("framework", "name"), LIKE_A_RUN)
+def test_they_are_the_weights_of_a_run(framework, name):
+    report = report_of(framework)
+    assert report["one"][name]["weights"] == report["run"][name]
+    assert len(set(report["run"].values())) >= 5
+
+
+@pytest.mark.parametrize(("framework", "name"), ALL)
+def test_every_checkpoint_of_two_ranks_resumes_on_one(framework, name):
+    report = report_of(framework)
+    whole, resumed = report["two"][name], report["resumed"][name]
+    assert len(resumed) >= whole["steps"]
+    for checkpoint, outcome in resumed.items():
+        for each in (whole, outcome):  # TRL counts them from the last resume.
+            each["history"].pop("num_tokens", None)
+            each["history"].pop("eval_num_tokens", None)
+        assert outcome == whole, checkpoint
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_run_killed_on_two_ranks_ends_alike_on_three(framework):
+    report = report_of(framework)
+    for part in ("weights", "history"):
+        assert report["killed"][part] == report["one"]["tokens"][part]
+
+
+@pytest.mark.parametrize(
+    ("framework", "name", "most_steps"),
+    [("transformers", "steered", 27), ("lightning", "steered by epoch", 36)],
+)
+def test_the_steered_runs_lower_their_rate_and_stop_early(framework, name, most_steps):
+    outcome = report_of(framework)["one"][name]
+    assert len(set(outcome["history"]["learning_rate"])) > 1
+    assert outcome["steps"] < most_steps
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_sound_scripts_get_no_warning(framework):
+    assert report_of(framework)["warned"] == []
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_what_cannot_be_exact_is_refused_by_name(framework):
+    refused = report_of(framework)["refused"]
+    assert len(refused) == 7
+    assert {words: text for words, text in refused.items() if words not in text} == {}
+
+
+def targets_of(loader, until):
+    steps = loader.steps(until=until)
+    batches = ([micro.batch["labels"] for micro in step.micro_batches] for step in steps)
+    return [sum(int((labels[:, 1:] != -100).sum()) for labels in step) for step in batches]
+
+
+def test_lightning_logs_a_whole_step_and_a_whole_validation():
+    report = report_of("lightning")
+    history = report["three"]["tokens"]["history"]
+    assert history["targets"] == targets_of(cases.loader(collate=cases.padded), until=7)
+    assert [value is not None for value in history["val_loss"]] == [0, 1, 0, 0, 1, 0, 0]
+    assert report["one"]["validated"] == report["two"]["validated"] == report["three"]["validated"]
+    held_out = sum(targets_of(cases.held_out(collate=cases.padded), until=2))
+    assert report["one"]["outputs"] == report["three"]["outputs"] == [held_out, held_out]
+
+
+def test_lightning_goes_on_inside_the_epoch_that_max_steps_broke_off():
+    report = report_of("lightning")
+    assert report["longer"] == report["one"]["rows"]
+
+
+def test_lightning_warns_of_what_it_cannot_keep():
+    report = report_of("lightning")
+    (inexact,), (hooked,) = report["inexact"], report["hooked"]
+    assert "may depend on the number of ranks" in inexact
+    assert "Module.on_train_epoch_start is not called again" in hooked
+
+
+def test_the_trainer_evaluates_alike_on_any_ranks():
+    report = report_of("transformers")
+    assert report["one"]["predicted"] == report["two"]["predicted"] == report["three"]["predicted"]
+    assert len(report["three"]["predicted"][0]) == 13
+    assert {"eval_loss", "eval_entropy", "num_tokens"} < report["one"]["sft"]["history"].keys()
+
+
+def test_the_trainer_passes_over_a_torn_checkpoint():
+    report = report_of("transformers")
+    torn = report["mishaps"]["torn"]
+    (warning,) = torn.pop("warned")
+    assert "checkpoint-6 was not written to its end" in warning
+    assert torn["weights"] == report["one"]["tokens"]["weights"]
+
+
+def test_the_trainer_resumes_its_own_run_and_not_an_older_one_in_the_folder():
+    assert report_of("transformers")["mishaps"]["over an older run"] == [0, 1, 2]
+
+
+def test_the_trainer_warns_of_another_precision_or_base_model():
+    mishaps = report_of("transformers")["mishaps"]
+    assert "precision was 32-true and is bf16-mixed" in mishaps["precision"]["warned"][0]
+    assert "is not the one that was saved" in mishaps["base"][0]
