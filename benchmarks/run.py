@@ -12,11 +12,11 @@ REPLICATING = "diloco", "buckwild", "rps", "clients", "bfloat16"
 PLANNING = "planner", "largest"
 SUITES = "starting", "loading", "training", "metrics", "global_loss", *PIPELINES
 SUITES += "folders", "checkpoints", "sharding", "links", "chaos", "release", "tuning", "sweeping"
-SUITES += POOLING + REPLICATING + PLANNING
+SUITES += POOLING + REPLICATING + PLANNING + ("trainers",)
 PACKAGES = dict.fromkeys(PIPELINES, "pipelines.") | {"sweeping": "searching."}
 PACKAGES |= dict.fromkeys(POOLING, "pooling.")
 PACKAGES |= dict.fromkeys(REPLICATING, "replicating.")
-PACKAGES |= dict.fromkeys(PLANNING, "planning.")
+PACKAGES |= dict.fromkeys(PLANNING, "planning.") | {"trainers": "frameworks."}
 
 
 def main():

@@ -19,7 +19,6 @@ from samerun._run_folder.restarts import checkpoint_to_resume
 from samerun._world import Placement
 from samerun.lightning._package import pl
 
-
 _environments: Any = importlib.import_module(f"{pl.__name__}.plugins.environments")
 
 

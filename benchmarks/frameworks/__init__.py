@@ -1,0 +1,1 @@
+"""The suite of the trainers of other frameworks."""
