@@ -130,6 +130,7 @@ nav:
           - reference/training/losses.md
           - reference/training/rounding.md
           - reference/training/traffic.md
+          - Exact trainers: reference/training/trainers.md
           - plan_memory: reference/training/planner.md
           - Replicas: reference/training/replicas.md
           - predict: reference/training/predict.md

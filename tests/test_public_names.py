@@ -13,7 +13,7 @@ from harness import TESTS, run_python
 ADAPTERS = ["accelerate", "deepspeed", "jax", "keras", "lightning", "tensorflow", "transformers"]
 MADE_BY_USERS = ("Dataset", "Loader", "Mix", "Replicas", "Run", "Stream", "World")
 # Their methods are the framework's to name and to call.
-FRAMEWORK_SUBCLASSES = ("Backup", "Batches", "DataModule", "Position", "Trainer")
+FRAMEWORK_SUBCLASSES = ("Backup", "Batches", "DataModule", "Position", "Strategy", "Trainer")
 
 
 def call(name, function):

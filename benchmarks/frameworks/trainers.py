@@ -1,9 +1,9 @@
 """A step of the Hugging Face Trainer and of Lightning on 2 ranks: exact, and under DDP.
 
-Each trains a GPT-2 of 1.7M parameters with dropout on micro-batches of 8 x 64 tokens, clips, and steps
-AdamW. DDP has the framework's own DataLoader and gradient accumulation, and does not look for unused
-parameters. The two take turns in the same processes, a short training each, and the time between two
-steps counts. Neither saves or evaluates. The exact one writes its journal.
+Each trains a GPT-2 of 1.7M parameters with dropout on micro-batches of 8 x 64 tokens, clips, and
+steps AdamW. DDP has the framework's own DataLoader and gradient accumulation, and does not look for
+unused parameters. The two take turns in the same processes, a short training each, and the time
+between two steps counts. Neither saves or evaluates. The exact one writes its journal.
 """
 
 import itertools

@@ -2,7 +2,8 @@
 
     python examples/frameworks/train_lightning.py [PROCESSES]
 
-Run it again, on any number of processes: it takes 25 more steps from where it stopped.
+Run it again, on any number of processes: it takes 25 more steps from where it stopped, and has
+the weights of a run that never stopped.
 """
 
 import sys
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import samerun as sr
-from samerun.lightning import DataModule
+from samerun.lightning import DataModule, Strategy
 
 
 def sample(number):
@@ -31,24 +32,27 @@ class Regression(pl.LightningModule):
 
     def validation_step(self, batch):
         loss = self.training_step(batch)
-        self.log("val_loss", loss, batch_size=len(batch["y"]), sync_dist=True)
+        self.log("val_loss", loss)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 parts = sr.Dataset(range(1001)).map(sample).split({"train": 0.9, "val": 0.1})
-loader = sr.Loader(parts["train"], global_batch_size=48, shuffle=True, last_batch="pad")
+loader = sr.Loader(parts["train"], global_batch_size=48, micro_batch_size=8, shuffle=True)
 data = DataModule(loader, val=sr.Loader(parts["val"], global_batch_size=48))
 
 checkpoint = Path("runs/lightning/last.ckpt")
 steps_done = torch.load(checkpoint)["global_step"] if checkpoint.exists() else 0
 trainer = pl.Trainer(
+    strategy=Strategy(),
+    default_root_dir=checkpoint.parent,
     devices=int(sys.argv[1]) if sys.argv[1:] else 1,
     max_steps=steps_done + 25,
     logger=False,
     enable_checkpointing=False,
 )
+sr.seed_all(0)
 trainer.fit(Regression(), datamodule=data, ckpt_path=checkpoint if steps_done else None)
 trainer.save_checkpoint(checkpoint)
 trainer.print(f"Stopped before step {loader.state_dict()['step']}, in epoch {loader.epoch}.")

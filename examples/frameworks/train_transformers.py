@@ -1,7 +1,7 @@
-"""Train a tiny language model with the Hugging Face Trainer, and resume on any number of processes.
+"""Train a tiny language model with the Hugging Face Trainer, to the same weights on any ranks.
 
 python examples/frameworks/train_transformers.py
-torchrun --nproc-per-node=2 examples/frameworks/train_transformers.py
+samerun launch -n 2 examples/frameworks/train_transformers.py
 """
 
 from pathlib import Path
@@ -19,6 +19,7 @@ def sample(number):
 
 
 parts = sr.Dataset(range(501)).map(sample).split({"train": 0.9, "val": 0.1})
+sr.seed_all(0)
 config = GPT2Config(vocab_size=32, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
 folder = Path("runs/transformers")
 trainer = Trainer(
@@ -30,8 +31,9 @@ trainer = Trainer(
         save_steps=10,
         use_cpu=not torch.accelerator.is_available(),
     ),
-    train_dataset=sr.Loader(parts["train"], global_batch_size=24, shuffle=True, last_batch="pad"),
+    train_dataset=sr.Loader(parts["train"], global_batch_size=24, micro_batch_size=8, shuffle=True),
     eval_dataset=sr.Loader(parts["val"], global_batch_size=24),
+    exact=True,
 )
 trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
 loss = trainer.evaluate()["eval_loss"]
