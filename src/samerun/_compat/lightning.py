@@ -94,17 +94,34 @@ def continue_from(trainer: Any, place: Place) -> None:
         epoch.on_advance_end(fit._data_fetcher)
     elif place.rest == "step schedulers":
         epoch.update_lr_schedulers("step", update_plateau_schedulers=True)
-    if not place.is_epoch_over:
+    is_before_hooks = place.rest in ("validation", "step schedulers")
+    if is_before_hooks and (place.is_epoch_over or epoch.done):
+        fit.on_advance_end()
+    elif not place.is_epoch_over:
         # With these, neither loop begins the epoch anew. The inner one adds 1 to its count.
         fit._restart_stage, epoch._restarting = "restarted_mid_epoch", True
         epoch._batches_that_stepped -= 1
-    elif place.rest in ("validation", "step schedulers"):
-        fit.on_advance_end()
     else:
         fit.epoch_progress.increment_processed()
         if place.rest == "epoch schedulers":
             epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         fit.epoch_progress.increment_completed()
+
+
+def end_skipped_fit(trainer: Any) -> None:
+    """Call the hooks of training's start and end, for a `fit` that had no step left to take."""
+    trainer.fit_loop.on_run_start()
+    trainer.fit_loop.on_run_end()
+
+
+def is_finding_rate(trainer: Any) -> bool:
+    """Say whether `lr_find` is at work. It expects its callback to stay the first."""
+    return any(type(each).__name__ == "_LRCallback" for each in trainer.callbacks[:1])
+
+
+def reset_seed(library: Library) -> None:
+    """Set the seed of `seed_everything` again, as DDP does when it starts."""
+    importlib.import_module(f"{library.module}.strategies.ddp").reset_seed()
 
 
 def read_again(trainer: Any) -> None:
@@ -141,7 +158,13 @@ def set_value_on_batch(metric: Any, value: object) -> None:
     metric._forward_cache = value
 
 
+def keeps_rows(metric: Any) -> bool:
+    """Say whether a torchmetrics metric keeps lists, which a rank without rows cannot exchange."""
+    return any(isinstance(state, list) for state in metric.metric_state.values())
+
+
 def has_only_counts(metric: Any) -> bool:
     """Say whether a torchmetrics metric's state is whole numbers, which add up in any order."""
-    states = metric.metric_state.values()
-    return not any(isinstance(state, list) or state.is_floating_point() for state in states)
+    return not (
+        keeps_rows(metric) or any(s.is_floating_point() for s in metric.metric_state.values())
+    )

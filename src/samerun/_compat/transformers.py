@@ -39,10 +39,13 @@ def check_exact(trainer: Any) -> None:
 def save_whole_checkpoint(trainer: Any) -> str:
     """Write a checkpoint that can be resumed, whatever the arguments say. Return its path."""
     args, state = trainer.args, trainer.state
+    path = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+    if state.best_global_step == state.global_step and not os.path.isdir(path):
+        state.best_global_step = None  # An unbroken run would have no checkpoint of its best step.
     with replaced(args, "save_only_model", False):
         trainer._save_checkpoint(trainer.model_wrapped, None)
     trainer.control = trainer.callback_handler.on_save(args, state, trainer.control)
-    return os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+    return path
 
 
 def without_saved_generators(trainer: Any) -> contextlib.AbstractContextManager[None]:

@@ -48,14 +48,12 @@ def checkpoint_to_resume(folder: Path, given: str | None, *, speaks: bool) -> st
         return given
     found = TrainerCheckpoints.read(folder)
     is_retry = is_paused_at_will or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    if found and found.command == command_digest(folder) and (is_retry or not found.is_finished):
-        # From its last step, a trainer would not repeat the validation that a sweep waits for.
-        own = [c for c in found.complete(folder) if not (is_trial and c.step == found.until)]
-        if own:
-            path = os.path.normpath(folder / own[-1].path)
-            if speaks:
-                _announce(path, found, folder)
-            return path
+    is_this_run = found and found.command == command_digest(folder)
+    if found and is_this_run and (is_retry or not found.is_finished) and found.complete(folder):
+        path = os.path.normpath(folder / found.complete(folder)[-1].path)
+        if speaks:
+            _announce(path, found, folder)
+        return path
     if given and is_trial:
         if _trial.redirected(Path(given)) == Path(given):
             raise _trial.TrialError(

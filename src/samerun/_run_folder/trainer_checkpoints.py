@@ -37,7 +37,6 @@ class TrainerCheckpoints:
     """A digest of the command line, and of how many runs it had made in the folder by then."""
     script: str
     """A digest of the script's text."""
-    until: int | None
     is_finished: bool = False
     listed: list[Listed] = field(default_factory=list)
     """In the order in which they were written."""

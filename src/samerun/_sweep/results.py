@@ -76,7 +76,7 @@ def final_result(record: MetricRecord, granted: int | None, metric: str) -> Resu
         cause = "it never made a samerun.torch.Run, or never looped over steps()"
         return Fault(Kind.REFUSAL, cause)
     logged = [name for name in record.curves if name not in OWN_NAMES]
-    cause = f"it never logged {metric!r}, but {show(logged) if logged else 'nothing'}"
+    cause = f"it never logged {metric!r}, " + (f"but {show(logged)}" if logged else "nor any other")
     if loss := record.curves.get("loss"):
         is_cut_short = loss.steps[-1] + 1 < (record.events[0].fields.get("until") or 0)
         if not math.isfinite(loss.values[-1]) or (is_cut_short and not logged):

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from samerun._compat.lightning import is_finding_rate
 from samerun._errors import check_choice
 from samerun._loader.core import LoaderCore
 from samerun._loader.evaluation import EvaluationPass
@@ -64,7 +65,8 @@ class DataModule(pl.LightningDataModule):  # type: ignore[misc]
         predict: Loader | Sequence[Loader] | None = None,
         on_change: OnChange = "raise",
     ) -> None:
-        super().__init__()
+        if not hasattr(self, "trainer"):  # A subclass may pass its loaders later, in `setup`.
+            super().__init__()
         library.check(FEATURE)
         library.require_of(pl.Callback, FEATURE, "on_train_start", "on_train_batch_end")
         library.require_of(pl.Trainer, FEATURE, "distributed_sampler_kwargs", "ckpt_path")
@@ -133,7 +135,7 @@ class TrainingBatches:
         library.require_of(trainer, FEATURE, *names)
         _serve(self.core, trainer)
         if not any(isinstance(callback, _MoveLoader) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, _MoveLoader())  # Before any callback that saves.
+            put_first(trainer, _MoveLoader())
         return self
 
     @property
@@ -230,6 +232,16 @@ class EvaluationSteps:
     def __init__(self, core: LoaderCore, usual_rows: int | None) -> None:
         self._pass = EvaluationPass.of_micro_batches(core, usual_rows)
         self.steps = deque[Step]()
+        rows, micro = core.order.global_batch_size, self._pass.schedule.micro_batch_size or 1
+        rows, ranks = min(rows, core.order.epoch_order.length), core.world.world_size
+        self.idle_ranks = ""
+        """If some rank never gets a micro-batch: a sentence that says so, and the way out."""
+        if rows <= (ranks - 1) * micro:
+            self.idle_ranks = (
+                f"Batches of {rows} rows in micro-batches of {micro} leave some of the {ranks} "
+                "ranks with nothing to evaluate. Give that loader a larger global_batch_size, or a "
+                "smaller micro_batch_size."
+            )
 
     def __len__(self) -> int:
         return len(self._pass)
@@ -264,6 +276,11 @@ def _evaluations(
     else:
         evaluations += map(_EvaluationBatches, cores)
     return evaluations[0] if len(evaluations) == 1 else evaluations
+
+
+def put_first(trainer: Trainer, callback: object) -> None:
+    """Add a callback before any that saves."""
+    trainer.callbacks.insert(int(is_finding_rate(trainer)), callback)
 
 
 def _serve(core: LoaderCore, trainer: Trainer) -> None:

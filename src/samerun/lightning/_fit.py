@@ -7,9 +7,11 @@ checkpoint records that *place*, and a resume does the rest before it takes the 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,54 +19,22 @@ import torch
 
 from samerun import _pooled, _trial
 from samerun._compat import lightning as compat
+from samerun._compat import replaced
 from samerun._compat.lightning import Place
-from samerun._compat.torch.core import is_batch_norm
 from samerun._loader.step import Step
+from samerun._storage.paths import url_in
+from samerun.lightning._checks import (
+    NAME,
+    check_does_not_accumulate,
+    warn_of_what_is_lost,
+    watched_names,
+)
 from samerun.lightning._data import TrainingBatches
-from samerun.lightning._logs import StepLogs, plain_name
-from samerun.lightning._package import pl
+from samerun.lightning._logs import StepLogs
+from samerun.lightning._package import is_overridden, pl
 from samerun.torch._trainer_run import Options, Origin, TrainerRun
 
-NAME = "samerun.lightning.Strategy"
 _STOPPED = "stopped.ckpt"
-
-
-def check_settings(trainer: Any) -> None:
-    """Refuse what cannot be exact."""
-    module, callbacks, kinds = trainer.lightning_module, trainer.callbacks, pl.callbacks
-    if not module.automatic_optimization:
-        raise _refusal(
-            "manual optimization",
-            "Return the loss from training_step. For several optimizers, use samerun.torch.Run.",
-        )
-    _check_does_not_accumulate(trainer)
-    if any(isinstance(each, kinds.GradientAccumulationScheduler) for each in callbacks):
-        raise _refusal(
-            "GradientAccumulationScheduler",
-            "Give the loader a size for each step instead: global_batch_size={0: 64, 1000: 256}.",
-        )
-    if getattr(trainer.precision_plugin, "scaler", None) is not None:
-        raise _refusal("a scaled loss, as in 16-mixed", "Pass precision='bf16-mixed'.")
-    if trainer.overfit_batches:
-        raise _refusal("overfit_batches", "Give the loader that few samples instead.")
-    if pl.utilities.model_helpers.is_overridden("backward", module):
-        raise _refusal("the module's own backward()", "Remove it, or use on_after_backward.")
-    averages = any(isinstance(each, kinds.StochasticWeightAveraging) for each in callbacks)
-    if averages and any(map(is_batch_norm, module.modules())):
-        raise _refusal("StochasticWeightAveraging of BatchNorm", "Use WeightAveraging instead.")
-
-
-def _check_does_not_accumulate(trainer: Any) -> None:
-    if (batches := trainer.accumulate_grad_batches) != 1:
-        raise _refusal(
-            f"accumulate_grad_batches={batches}",
-            "Leave it out, and give the loader the rows of a whole optimizer step as its "
-            "global_batch_size. It accumulates micro-batches by itself.",
-        )
-
-
-def _refusal(setting: str, way_out: str) -> ValueError:
-    return ValueError(f"{NAME} cannot give the same weights with {setting}. {way_out}")
 
 
 class Fit(pl.Callback):  # type: ignore[misc]
@@ -77,6 +47,11 @@ class Fit(pl.Callback):  # type: ignore[misc]
         self._place = Place(trainer.current_epoch - 1, 0, 0, is_epoch_over=True, rest="")
         self._in_journal: dict[str, float] = {}
         self._warned_of = set[str]()
+        self._has_ended = False
+        self._due_hook: Callable[[], object] | None = None
+        self._replaced_hook = contextlib.ExitStack()
+        self.is_updating = False
+        """Whether a step has changed the model, and not yet ended. No checkpoint can say so."""
 
     def start(self, folder: Path, options: Options, saved: Mapping[str, Any] | None) -> None:
         """Make the run. `saved` is what `facts` has given a checkpoint or an earlier `fit`."""
@@ -84,9 +59,12 @@ class Fit(pl.Callback):  # type: ignore[misc]
         if not isinstance(batches, TrainingBatches):
             raise TypeError(
                 f"{NAME} takes its steps from a Loader. Pass fit() datamodule="
-                "samerun.lightning.DataModule(loader), where the loader has a micro_batch_size."
+                "samerun.lightning.DataModule(loader), where the loader has a micro_batch_size. "
+                "In a subclass, pass it to super().__init__(), and define no train_dataloader."
             )
         self._batches, checkpoint = batches, trainer.ckpt_path and str(trainer.ckpt_path)
+        if checkpoint and not url_in(checkpoint) and not Path(checkpoint).exists():
+            checkpoint = None  # It is that of `lr_find`, which has put everything back.
         self.run = TrainerRun(
             NAME,
             folder,
@@ -101,18 +79,18 @@ class Fit(pl.Callback):  # type: ignore[misc]
             save=self._save,
         )
 
-    def resume(self, saved: Mapping[str, Any]) -> None:
+    def resume(self, saved: Mapping[str, Any], *, is_restart: bool) -> None:
         """Put Lightning where it was when it saved, and have it finish that batch's work."""
         trainer, self._place = self._trainer, Place(**saved["place"])
         device = trainer.strategy.root_device
         trainer.callback_metrics.update({n: v.to(device) for n, v in saved["metrics"].items()})
         self._in_journal = {name: float(value) for name, value in saved["metrics"].items()}
-        trainer.should_stop |= saved["has_stopped_early"]
+        trainer.should_stop |= saved["has_stopped_early"] or (is_restart and saved["should_stop"])
         if self._batches.is_abandoned and not self._place.is_epoch_over:
             self._place = self._place._replace(is_epoch_over=True)
         self._batches.is_abandoned = False
         if trainer.is_global_zero:
-            self._warn_of_what_is_lost(saved["epoch_means"])
+            warn_of_what_is_lost(trainer, self._place, saved["epoch_means"])
         compat.continue_from(trainer, self._place)
 
     def facts(self) -> dict[str, Any]:
@@ -124,29 +102,46 @@ class Fit(pl.Callback):  # type: ignore[misc]
             "place": self._place._asdict(),
             "metrics": metrics,
             "epoch_means": sorted(self._logs.training_epoch_means),
+            "should_stop": bool(trainer.should_stop),
+            "has_ended": self._has_ended,
             "has_stopped_early": any(each.stopping_reason.value for each in stoppers),
         }
 
+    def call_due_hook(self) -> None:
+        """Call the module's hook before its turn, so that a checkpoint has its work."""
+        hook, self._due_hook = self._due_hook, None
+        if hook is not None:
+            hook()
+
     def end(self) -> None:
-        self._place = self._place._replace(rest="")
         self._log_metrics(fresh={})
         self.run.end()
+
+    def on_train_end(self, *_: object) -> None:
+        self._place = self._place._replace(rest="")
+        self.run.obey_sigterm()
+        self._has_ended = True
+
+    def on_exception(self, *_: object) -> None:
+        self._replaced_hook.close()
 
     def on_train_epoch_start(self, trainer: Any, *_: object) -> None:
         self._place = self._place._replace(rest="")
         self._log_metrics(fresh={})  # The module's own hook may have logged since ours.
-        self.run.begin_epoch()
+        self.run.begin_epoch(trainer.current_epoch)
         total = trainer.fit_loop.total_batch_idx + 1
         self._place = Place(trainer.current_epoch, 0, total, is_epoch_over=False, rest="")
 
     def on_train_batch_start(self, trainer: Any, *_: object) -> None:
-        _check_does_not_accumulate(trainer)
+        check_does_not_accumulate(trainer)
         self._place, self.step = self._place._replace(rest=""), self._batches.steps.popleft()
         self.run.begin_step(self.step)
         self.run.seed("step")
 
-    def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+    def on_train_batch_end(self, trainer: Any, module: object, *args: object) -> None:
+        self.is_updating = False
         self.run.end_step()
+        self._expect_hook("on_train_batch_end", *args)
         loop = trainer.fit_loop
         is_over = trainer.is_last_batch or loop.batch_idx + 1 == trainer.num_training_batches
         batches = loop.batch_idx + 1, loop.total_batch_idx + 1
@@ -160,6 +155,7 @@ class Fit(pl.Callback):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, *_: object) -> None:
         if trainer.state.fn == "fit":
             self._place = self._place._replace(rest="step schedulers")
+            self._expect_hook("on_validation_end")
         self._log_metrics(compat.metrics_of_loop(trainer))
 
     def on_test_end(self, trainer: Any, *_: object) -> None:
@@ -173,7 +169,20 @@ class Fit(pl.Callback):  # type: ignore[misc]
             is_epoch_over=is_over, rest="epoch schedulers" if is_over else ""
         )
         self.run.seed("epoch end")
+        self._expect_hook("on_train_epoch_end")
         self._log_metrics(compat.metrics_of_loop(trainer))
+
+    def _expect_hook(self, name: str, *args: object) -> None:
+        """Have a hook of the module's run once: before a checkpoint, or else in its usual turn."""
+        module = self._trainer.lightning_module
+
+        def in_its_turn(*_: object) -> None:
+            self._replaced_hook.close()
+            self.call_due_hook()
+
+        if is_overridden(name, module):
+            self._due_hook = partial(getattr(module, name), *args)
+            self._replaced_hook.enter_context(replaced(module, name, in_its_turn))
 
     def _save(self) -> str:
         path = str(Path(self._trainer.default_root_dir) / _STOPPED)
@@ -195,7 +204,7 @@ class Fit(pl.Callback):  # type: ignore[misc]
             cause = f"{name!r} is not a number that a step of the module has logged itself"
             if (grant := _trial.grant()) and name == grant.metric:
                 _pooled.note_dependence_on_ranks(self._trainer.world_size, cause)
-            if name in self._watched():
+            if name in watched_names(self._trainer):
                 warnings.warn(
                     f"A scheduler or early stopping watches a value that may depend on the number "
                     f"of ranks, and then so do the weights: {cause}. Call self.log in "
@@ -203,36 +212,6 @@ class Fit(pl.Callback):  # type: ignore[misc]
                     "validate on a Loader.",
                     stacklevel=1,
                 )
-
-    def _watched(self) -> set[str]:
-        trainer = self._trainer
-        plateaus = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
-        return {each.monitor for each in (*plateaus, *trainer.early_stopping_callbacks)}
-
-    def _warn_of_what_is_lost(self, epoch_means: list[str]) -> None:
-        trainer, place = self._trainer, self._place
-        if place.is_epoch_over and place.rest in ("epoch schedulers", ""):
-            return
-        lost = [name for name in sorted(self._watched()) if plain_name(name) in epoch_means]
-        if lost and place.batches:
-            warnings.warn(
-                f"Lightning does not save the part of an epoch's {lost[0]!r} that it has added up, "
-                "so a scheduler or early stopping will see another value than in an unbroken run. "
-                "Watch a value from validation, or save only at the ends of epochs.",
-                stacklevel=1,
-            )
-        hooked = [
-            type(each).__name__
-            for each in (trainer.lightning_module, *trainer.callbacks)
-            if not each.on_train_epoch_start.__module__.startswith((pl.__name__, "samerun."))
-        ]
-        if hooked and not place.is_epoch_over:
-            warnings.warn(
-                f"The run resumes inside an epoch, so {hooked[0]}.on_train_epoch_start is not "
-                "called again. Frozen parameters and eval modes are restored. Anything else that "
-                "it sets must be in the checkpoint, or be set in on_train_start too.",
-                stacklevel=1,
-            )
 
 
 def _steps_left(trainer: Any) -> int | None:

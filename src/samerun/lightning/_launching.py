@@ -47,6 +47,8 @@ class Launcher:
     def __init__(self) -> None:
         self.named_folder: Path | None = None
         """In a sweep: `default_root_dir`, before the trial's folder took its place."""
+        self.is_restart = False
+        """Whether it has chosen the latest `fit`'s checkpoint."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
         if trainer.state.fn != "fit":
@@ -59,6 +61,7 @@ class Launcher:
         given = None if asked in (None, "last") else os.fspath(asked)
         folder = checked_path(trainer.default_root_dir).resolve()
         chosen = checkpoint_to_resume(folder, given, speaks=trainer.is_global_zero)
+        self.is_restart = chosen is not None and chosen != given
         if chosen != given:
             call.arguments["ckpt_path"] = chosen
         return function(*call.args, **call.kwargs)
@@ -74,3 +77,16 @@ def keep_checkpoints_in_trial(trainer: Any) -> None:
         if isinstance(callback, pl.callbacks.ModelCheckpoint):
             moved = _trial.redirected(Path(callback.dirpath or folder / "checkpoints")).resolve()
             callback.dirpath = str(moved if moved.is_relative_to(folder) else folder / moved.name)
+
+
+def without_folder(trainer: Any) -> list[Any]:
+    """Return the `ModelCheckpoint`s that take the logger's folder, which is new at each start."""
+    kind = pl.callbacks.ModelCheckpoint
+    return [each for each in trainer.callbacks if isinstance(each, kind) and each.dirpath is None]
+
+
+def keep_folders(callbacks: list[Any], checkpoint: dict[str, Any]) -> None:
+    """Give each the folder that it had. In another, it would forget its best checkpoint."""
+    for callback in callbacks:
+        saved = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+        callback.dirpath = saved.get("dirpath", callback.dirpath)

@@ -56,8 +56,8 @@ class StepLogs:
         with replaced(self._module, "log", self._log):
             yield
 
-    def log_combined(self, call: str) -> None:
-        """Log what all ranks have noted since the last call. All ranks call it."""
+    def log_combined(self, call: str, idle_ranks: str = "") -> None:
+        """Log what all ranks have noted. All call it. `idle_ranks` says if some never have rows."""
         own, self._notes = self._notes, []
 
         def read() -> list[_Note]:
@@ -68,7 +68,7 @@ class StepLogs:
         for note in sorted(notes, key=lambda note: note.micro_batch):
             by_name[note.name].append(note)
         for name, same in by_name.items():
-            self._log_one(name, same)
+            self._log_one(name, same, idle_ranks)
 
     def is_exact(self, name: str) -> bool:
         """Say whether a value in `callback_metrics` is known not to depend on the ranks."""
@@ -93,7 +93,7 @@ class StepLogs:
             raise ValueError(f"The metric {logged_as!r} must be an attribute of the module.")
         return self._metric_names[id(metric)]
 
-    def _log_one(self, name: str, notes: list[_Note]) -> None:
+    def _log_one(self, name: str, notes: list[_Note], idle_ranks: str) -> None:
         module, options, path = self._module, notes[0].options, notes[0].metric
         value = _reduced(notes, options.get("reduce_fx", "mean"))
         if path is None:
@@ -101,6 +101,8 @@ class StepLogs:
             module.log(name, value, batch_size=round(sum(n.weight for n in notes)), **options)
         else:
             metric = module.get_submodule(path)
+            if idle_ranks and compat.keeps_rows(metric):
+                raise ValueError(f"The metric {name!r} needs rows on every rank. {idle_ranks}")
             if compat.has_only_counts(metric):
                 self._exact.add(name)
             if value is not None:

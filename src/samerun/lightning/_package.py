@@ -25,3 +25,4 @@ def _import() -> Any:
 pl = _import()
 library = LIGHTNING if pl.__name__ == LIGHTNING.module else PYTORCH_LIGHTNING
 library.check(FEATURE)
+is_overridden = importlib.import_module(f"{pl.__name__}.utilities.model_helpers").is_overridden

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import os
 import signal
+import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +20,6 @@ import torch
 
 from samerun import _heartbeat, _trial
 from samerun._compat import lightning as compat
-from samerun._compat.torch.core import version_of
 from samerun._loader.step import MicroBatch
 from samerun._samples.batches import map_leaves
 from samerun._samples.global_rng import seed_all
@@ -26,10 +27,12 @@ from samerun._storage.atomic import replacing
 from samerun._storage.paths import url_in
 from samerun._world import placement
 from samerun.lightning import _launching
-from samerun.lightning._data import EvaluationSteps, TakesSteps
-from samerun.lightning._fit import NAME, Fit, check_settings
+from samerun.lightning._checks import NAME, check_settings
+from samerun.lightning._data import EvaluationSteps, TakesSteps, put_first
+from samerun.lightning._fit import Fit
 from samerun.lightning._logs import COMBINED, StepLogs, joined
-from samerun.lightning._package import FEATURE, library, pl
+from samerun.lightning._package import FEATURE, is_overridden, library, pl
+from samerun.lightning._shown import ShownBatch
 from samerun.torch._checkpoints import conditions
 from samerun.torch._comm.communicator import Communicator
 from samerun.torch._comm.init import gpu_index, init
@@ -62,51 +65,60 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         library.check(FEATURE)
         super().__init__()
         self._options = Options(threads, summation).checked()
-        self._own_launcher: _launching.Launcher | None = None
+        self._own_launcher, self._was_launched = _launching.Launcher(), False
         self._comm: Communicator | None = None
         self._fit: Fit | None = None
         self._loaded: Mapping[str, Any] | None = None
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        self._shown: object = None  # The batch that the hooks get, and what it held at first.
-        self._shown_leaves: list[tuple[object, int]] = []
+        self._shown: ShownBatch | None = None
+        self._without_folder: list[Any] = []
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     # The processes.
 
     @property
     def launcher(self) -> Any:
-        return self._own_launcher or (super().launcher if self.world_size > 1 else None)
+        return (
+            super().launcher
+            if self.world_size > 1 and not self._was_launched
+            else self._own_launcher
+        )
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def set_world_ranks(self) -> None:
-        if "RANK" in os.environ and self._own_launcher is None:
+        if "RANK" in os.environ and not self._was_launched:
             place, device = placement(), self.parallel_devices[0]
             if device.type == "cuda":
                 device = torch.device("cuda", gpu_index(place, torch.cuda.device_count()))
             self.cluster_environment = _launching.Environment(place)
             self.parallel_devices = [device] * (place.local_size or self.local_rank + 1)
             self.num_nodes = max(1, self.world_size // self.num_processes)
-            self._own_launcher = _launching.Launcher()
+            self._was_launched = True
         super().set_world_ranks()
 
     def setup_distributed(self) -> None:
-        if self._own_launcher is not None:
+        if self._was_launched:
             init()
         if self.world_size > 1:  # A single process needs no group, and opens no port.
             super().setup_distributed()
+        else:
+            compat.reset_seed(library)
+        init()
         self._comm = self._comm or Communicator.of_all_ranks(own_group=False)
         trainer = self.lightning_module.trainer
         if trainer.state.fn == "fit":
             check_settings(trainer)
             if _trial.grant():
                 _launching.keep_checkpoints_in_trial(trainer)
+            self._without_folder = _launching.without_folder(trainer)
 
     def setup(self, trainer: Any) -> None:
         assert self._comm is not None
         self._logs = StepLogs(self.lightning_module, self._comm)
-        self._users_sigterm = signal.getsignal(signal.SIGTERM)
+        self._users_sigterm: Any = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
         if trainer.state.fn == "fit" and self._fit in trainer.callbacks:
             trainer.callbacks.remove(self._fit)
         if trainer.state.fn == "fit" or self.world_size > 1:
@@ -125,31 +137,52 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return tensor if group == COMBINED else super().reduce(tensor, group, reduce_op)
 
+    def on_validation_start(self) -> None:
+        """Remove Lightning's handler, which starts a collective wherever SIGTERM finds a rank."""
+        handler, self._users_sigterm = self._users_sigterm, None
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+    on_test_start = on_predict_start = _restore_sigterm = on_validation_start
+
     # The run.
 
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         compat.check_loops(library, trainer)
-        if threading.current_thread() is threading.main_thread():
-            # Lightning's handler starts a collective, wherever the signal finds this rank.
-            signal.signal(signal.SIGTERM, self._users_sigterm or signal.SIG_DFL)
+        self._restore_sigterm()
         earlier, self._fit = self._fit, None
         if earlier in trainer.callbacks:
             trainer.callbacks.remove(earlier)
         saved = loaded
         if earlier and not trainer.ckpt_path:  # Another fit() goes on with the run as it stands.
             saved = earlier.facts() | {"flags": {}}
-        named = self._own_launcher and self._own_launcher.named_folder
+        folder = self._own_launcher.named_folder or trainer.default_root_dir
+        if (trainer.fast_dev_run or compat.is_finding_rate(trainer)) and not _trial.grant():
+            self._scratch = tempfile.TemporaryDirectory(prefix="samerun-")  # Not the run's journal.
+            folder = self._scratch.name
         fit = Fit(trainer, self._logs)
-        fit.start(named or trainer.default_root_dir, self._options, saved)
+        fit.start(folder, self._options, saved)
         self._fit = fit
-        trainer.callbacks.insert(0, fit)
+        put_first(trainer, fit)
         compat.read_again(trainer)  # The run may deal the micro-batches in another way.
         if loaded:
-            fit.resume(loaded)
+            fit.resume(loaded, is_restart=self._own_launcher.is_restart)
 
     def on_train_end(self) -> None:
         self._open_fit.end()
+        if self._scratch is not None:
+            self.lightning_module.trainer.callbacks.remove(self._fit)
+            self._scratch.cleanup()
+            self._fit = self._scratch = None
+
+    def teardown(self) -> None:
+        trainer, loaded = self.lightning_module.trainer, self._loaded
+        was_skipped = trainer.train_dataloader is not None and not trainer.interrupted
+        if loaded and not loaded["has_ended"] and was_skipped:  # It was saved after its last step.
+            compat.end_skipped_fit(trainer)
+        self._loaded = None
+        super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:
         if self._fit is not None:
@@ -159,12 +192,30 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         checkpoint = super().load_checkpoint(*args, **kwargs)
         if self.lightning_module.trainer.state.fn == "fit":
             self._loaded = checkpoint.get(_KEY)
+            if self._own_launcher.is_restart:
+                _launching.keep_folders(self._without_folder, checkpoint)
         return checkpoint
+
+    def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.precision_plugin.convert_module(self.lightning_module)  # Or float64 would be rounded.
+        super().load_model_state_dict(*args, **kwargs)
+
+    def lightning_module_state_dict(self) -> Any:
+        if self._fit is not None:  # Each checkpoint begins with this call.
+            self._fit.call_due_hook()
+        return super().lightning_module_state_dict()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         fit = self._fit if "optimizer_states" in checkpoint else None
+        if fit is not None and fit.is_updating:
+            warnings.warn(
+                f"{filepath} is not written, since a step is only half done, and a resume would "
+                "repeat it. Resume from an earlier checkpoint.",
+                stacklevel=1,
+            )
+            return
         if fit is not None:
             checkpoint[_KEY] = fit.facts()
         is_local = not url_in(filepath)
@@ -185,13 +236,12 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
         batch = super().batch_to_device(batch, device, dataloader_idx)
-        if self.lightning_module.trainer.training:
-            self._shown, self._shown_leaves = batch, _leaves(batch)
+        self._shown = None if self.lightning_module.trainer.predicting else ShownBatch(batch)
         return batch
 
     def training_step(self, batch: Any, *args: Any) -> dict[str, Any]:
         fit, training_step = self._open_fit, super().training_step
-        self._check_is_unedited(batch)
+        self._check_is_unedited("on_train_batch_start")
         micro_batches, extras = iter(fit.step.micro_batches), []
 
         def loss_fn(batch: object) -> object:
@@ -207,6 +257,7 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         for parameter in parameters:
             parameter.grad = None
         loss = fit.run.backward(fit.step, loss_fn)
+        fit.is_updating = True
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
@@ -237,6 +288,14 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         batches = loaders[number] if isinstance(loaders, list) else loaders
         if not isinstance(batches, EvaluationSteps):
             return method(batch, *args)
+        stage = method.__name__.removesuffix("_step")
+        self._check_is_unedited(f"on_{stage}_batch_start")
+        if batches.idle_ranks and is_overridden(f"on_{stage}_epoch_end", self.lightning_module):
+            warnings.warn(
+                f"on_{stage}_epoch_end will run on ranks that have had no {stage}_step. "
+                + batches.idle_ranks,
+                stacklevel=1,
+            )
         micro_batches, device, outputs = batches.steps.popleft().micro_batches, self.root_device, []
         generators = capture_generators(device)
         with conditions.pinned(device, self._options.threads):
@@ -244,7 +303,7 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
                 seed_all(micro.seed)
                 outputs.append(self._call(method, micro, micro.batch, args, number))
         restore_generators(generators, device)
-        self._logs.log_combined(method.__name__)
+        self._logs.log_combined(method.__name__, batches.idle_ranks)
         return joined(outputs, [len(micro.ids) for micro in micro_batches]) if outputs else None
 
     def _call(
@@ -257,21 +316,13 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         with self._logs.noting(micro):
             return method(batch, *args)
 
-    def _check_is_unedited(self, batch: object) -> None:
-        now = [(id(leaf), version) for leaf, version in _leaves(batch)]
-        if batch is self._shown and now != [(id(leaf), v) for leaf, v in self._shown_leaves]:
+    def _check_is_unedited(self, hook: str) -> None:
+        shown, self._shown = self._shown, None
+        if shown is not None and shown.is_edited():
             raise ValueError(
-                f"on_train_batch_start has edited the batch. Under {NAME} that is only a copy, and "
-                "the module trains on micro-batches. Edit those in on_after_batch_transfer."
+                f"{hook} has edited the batch. Under {NAME} that is only a copy, and the module "
+                "gets micro-batches. Edit those in on_after_batch_transfer."
             )
-        self._shown, self._shown_leaves = None, []
-
-
-def _leaves(batch: object) -> list[tuple[object, int]]:
-    """Return a batch's tensors, each with a number that an edit in place changes."""
-    found: list[Any] = []
-    map_leaves(found.append, batch)
-    return [(leaf, version_of(leaf)) for leaf in found if isinstance(leaf, torch.Tensor)]
 
 
 def _detached(value: object) -> object:

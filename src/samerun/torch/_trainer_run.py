@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ from samerun.torch._loop.trial import Trial
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state.training_state import TrainingState
 from samerun.torch._training import Training
+from samerun.torch._warnings import OnceWarner
 
 FORMAT = 1  # of `facts()`
 _EARLIER_JOURNAL = "earlier-journal.jsonl"
@@ -67,6 +69,18 @@ class Origin(NamedTuple):
     data_changes: Sequence[str]
 
 
+class _Warner(OnceWarner):
+    def warn(self, topic: str, message: str) -> None:
+        if topic == "collectives":  # A trainer has no exact way to use one, and it would hang.
+            raise ValueError(
+                "The training step calls a collective, such as all_gather, or compute() of a "
+                "torchmetrics metric. Ranks run different numbers of micro-batches, so it would "
+                "hang. Call it from a hook that runs once for each step. For a loss over the whole "
+                "batch, use samerun.torch.Run."
+            )
+        super().warn(topic, message)
+
+
 class TrainerRun(Training):
     """All ranks make the same calls. `save` has the framework write a checkpoint, and names it."""
 
@@ -86,7 +100,7 @@ class TrainerRun(Training):
         save: Callable[[], str],
     ) -> None:
         super().__init__(folder, None, 1, options.threads, origin.on_change, tensorboard=False)
-        self._call, self._save = name, save
+        self._call, self._save, self._warner = name, save, _Warner()
         extras = {f"scheduler {number}": each for number, each in enumerate(schedulers)}
         _checks.check_objects(model, optimizer, extras)
         _checks.check_runs_loader(loader, name)
@@ -104,6 +118,7 @@ class TrainerRun(Training):
         self._position = self._loader.cursor.committed
         self._until = None if steps_left is None else self._position + steps_left
         self._folder = make_shared_folder(self._comm, self._path)
+        self._logged: dict[str, int] = {}  # the position at which each name was last logged
         self._loop_contexts, self._is_open = contextlib.ExitStack(), False
         try:
             self._open(origin)
@@ -120,14 +135,24 @@ class TrainerRun(Training):
         self._position = step.number
         self._recorder.begin_step(step.number)
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, number: int) -> None:
         """Exit here if that is due, so that no hook of an epoch's start runs before a pause."""
         self._cross_boundary(None)
-        self.seed("epoch start")
+        self.seed("epoch start", number)
 
-    def seed(self, place: str) -> None:
+    def obey_sigterm(self) -> None:
+        """Save and exit if SIGTERM has come. Call this after the last step's work."""
+        if self.on_any_rank([self._sigterm.received])[0]:
+            self._save_before_exit("SIGTERM")
+            self._sigterm.exit()
+
+    def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        return list(map(any, zip(*self._comm.all_gather(self._call, flags), strict=True)))
+
+    def seed(self, place: str, number: int | None = None) -> None:
         """Seed the generators for the hooks at a place between steps, as a resumed run will."""
-        key = derive(f"trainer:{place}", self._loader.order.seed, self._position, size=4)
+        number = self._position if number is None else number
+        key = derive(f"trainer:{place}", self._loader.order.seed, number, size=4)
         seed_all(int.from_bytes(key, "little"))
 
     def parameters(self) -> list[torch.Tensor]:
@@ -150,7 +175,13 @@ class TrainerRun(Training):
 
     def log(self, values: Mapping[str, float | torch.Tensor]) -> None:
         """Record the framework's metrics, apart from those that the journal has anyway."""
-        super().log({n: v for n, v in values.items() if n not in (*OWN_NAMES, "step", "epoch")})
+        # After training, a script may evaluate other weights or data under the same names.
+        kept = (
+            [] if self._is_open else [n for n, at in self._logged.items() if at == self._position]
+        )
+        values = {n: v for n, v in values.items() if n not in (*OWN_NAMES, "step", "epoch", *kept)}
+        self._logged |= dict.fromkeys(values, self._position)
+        super().log(values)
 
     def facts(self) -> dict[str, Any]:
         """Prepare for a checkpoint, and return what it must hold of the run, fit for JSON."""
@@ -180,7 +211,7 @@ class TrainerRun(Training):
         def record() -> None:
             self._folder.raise_deferred_error()
             self._folder.journal.event("end", at_step=self._position)
-            self._checkpoints.is_finished = True
+            self._checkpoints.is_finished = not self._sigterm.received
             self._checkpoints.write(self._folder.path)
 
         self._require_no_drift()
@@ -230,7 +261,7 @@ class TrainerRun(Training):
         facts: Any = origin.facts
         earlier = TrainerCheckpoints.read(folder.path)
         command, script = restarts.command_digest(folder.path), restarts.script_digest()
-        checkpoints = TrainerCheckpoints(uuid.uuid4().hex, command, script, self._until)
+        checkpoints = TrainerCheckpoints(uuid.uuid4().hex, command, script)
         fields: EventFields = {"world_size": self._comm.size, "conditions": watch.at_start}
         if facts:
             watch.check_resume(Path(origin.checkpoint or ""), facts)
@@ -240,7 +271,9 @@ class TrainerRun(Training):
         else:
             if origin.checkpoint:
                 fields["start_from"] = origin.checkpoint
-            self._set_earlier_run_aside(earlier)
+            self._set_earlier_run_aside(earlier, origin.checkpoint)
+            if origin.checkpoint and os.path.exists(origin.checkpoint):
+                checkpoints.add(folder.path, position, Path(origin.checkpoint), "")
         checkpoints.write(folder.path)
         is_exact = bool(facts) and not (watch.changed or origin.data_changes)
         fields["changed"] = watch.changed
@@ -248,9 +281,17 @@ class TrainerRun(Training):
         folder.begin_loop(position, self._until)
         return checkpoints
 
-    def _set_earlier_run_aside(self, earlier: TrainerCheckpoints | None) -> None:
+    def _set_earlier_run_aside(self, earlier: TrainerCheckpoints | None, start: str | None) -> None:
         folder = self._folder
         folder.set_journal_aside(_EARLIER_JOURNAL)
+        if start is None and self._position:
+            notify(f"the loader has been used, so this run begins at its step {self._position}.")
+        if earlier and start and Path(start).resolve().is_relative_to(folder.path):
+            warnings.warn(
+                f"{start} is not a checkpoint of the latest run in {folder.path}, but of an "
+                "earlier one. Training goes on from it all the same. Give each run its own folder.",
+                stacklevel=1,
+            )
         if earlier and not earlier.is_finished and (complete := earlier.complete(folder.path)):
             notify(
                 f"this run replaces an unfinished one, whose journal is now {_EARLIER_JOURNAL}. To "

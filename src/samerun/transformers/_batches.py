@@ -66,8 +66,9 @@ class TrainerSteps(TrainerBatches):
 class MicroBatchEvaluation(PreparedEvaluation):
     """Gives each rank one of the loader's micro-batches at a time, under its seed."""
 
-    rows = 0
-    """The real rows of the batches that the ranks now have."""
+    gathers_loss_next = False
+    """The trainer gathers a batch's loss before its other outputs."""
+    _own_rows = 0
     place: tuple[int, int] | None = None
     """The step and the index of this rank's micro-batch, or None if it has a spare."""
 
@@ -77,8 +78,18 @@ class MicroBatchEvaluation(PreparedEvaluation):
         return (steps - 1) * len(self._starts(order.global_batch_size)) + len(self._starts(last))
 
     def gather(self, outputs: object) -> object:
-        gathered = self._accelerator.gather(padded(outputs, self._micro_batch_size))
-        return recursively_apply(lambda t: t[: self.rows] if t.ndim else t, gathered)
+        """Join the ranks' outputs, without the spares'. A loss counts once for each row."""
+        if self.gathers_loss_next:
+            self.gathers_loss_next, outputs = False, padded(outputs, self._own_rows or 1)
+        return recursively_apply(self._gather_tensor, outputs)
+
+    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        accelerator, tensor = self._accelerator, tensor if tensor.ndim else tensor[None]
+        own = torch.tensor([len(tensor) if self._own_rows else 0], device=tensor.device)
+        lengths = accelerator.gather(own).tolist()
+        shares = accelerator.gather(accelerator.pad_across_processes(tensor, dim=0))
+        parts = zip(shares.tensor_split(len(lengths)), lengths, strict=True)
+        return torch.cat([share[:length] for share, length in parts])
 
     @property
     def _micro_batch_size(self) -> int:
@@ -92,16 +103,16 @@ class MicroBatchEvaluation(PreparedEvaluation):
         for step in self.steps:
             is_last = step.number + 1 == schedule.known_epoch_stop(step.number)
             for turn, start in enumerate(starts := self._starts(step.size)):
-                self.remainder = self.rows = min(step.size - start, starts.step)
+                self.remainder = min(step.size - start, starts.step)
                 self.end_of_dataloader = is_last and start == starts[-1]
                 _heartbeat.beat()
                 if turn < len(step.micro_batches):
                     micro = step.micro_batches[turn]
-                    self.place = step.number, micro.index
+                    self.place, self._own_rows = (step.number, micro.index), len(micro.ids)
                     seed_all(micro.seed)
                     yield micro.batch
                 else:  # This rank has no rows but must run the model, so it takes another's.
-                    self.place = None
+                    self.place, self._own_rows = None, 0
                     spare = self._core.read_spare(schedule, step.number) if spare is None else spare
                     yield copy_sample(spare)
 

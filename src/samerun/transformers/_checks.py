@@ -29,6 +29,10 @@ def check_arguments(args: Any) -> None:
         raise _refusal("fp16=True, which scales the loss", "Pass bf16=True, or use float32.")
     if args.auto_find_batch_size:
         raise _refusal("auto_find_batch_size", "Turn it off, and lower the micro_batch_size.")
+    if getattr(args, "sync_ref_model", False):
+        raise _refusal("sync_ref_model, whose reference no checkpoint holds", "Turn it off.")
+    if getattr(args, "activation_offloading", False):
+        raise _refusal("activation_offloading", "Use activation checkpointing instead.")
     if any(name in str(args.optim).lower() for name in ("lomo", "layerwise")):
         raise _refusal(
             f"optim={show(args.optim.value)}, which steps before the gradients are added",

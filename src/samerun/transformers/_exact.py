@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -38,8 +37,14 @@ from samerun.transformers._batches import MicroBatchEvaluation, TrainerSteps
 from samerun.transformers._checks import NAME
 
 _KEY = "samerun_run"  # in `TrainerState.stateful_callbacks`
-# The trainer's metrics that are times, or that count from the last resume.
-_NOT_REPEATABLE = re.compile(r".*(_runtime|_per_second|_preparation_time)|total_flos|train_loss")
+_TIMES = "_runtime", "_per_second", "_preparation_time"
+_CONTROLS = (
+    "should_training_stop",
+    "should_epoch_stop",
+    "should_save",
+    "should_evaluate",
+    "should_log",
+)
 
 
 class Exact(TrainerCallback):  # type: ignore[misc]
@@ -54,19 +59,23 @@ class Exact(TrainerCallback):  # type: ignore[misc]
             trainer.args.output_dir = str(_trial.folder_for(self._named_folder))
         self._run: TrainerRun | None = None
         self._checkpoint: str | None = None
+        self._is_restart = False
         self._trl_metrics = compat.TrlMetrics(trainer)
 
     @contextlib.contextmanager
     def training(self, resume_from_checkpoint: object) -> Iterator[str | bool | None]:
         """Wrap `train`, and yield the checkpoint that it is to resume from."""
-        trainer, accelerator, last = self._trainer, self._trainer.accelerator, _SavesAfterEpochEnd()
-        chosen = _resuming.choose_checkpoint(trainer.args, resume_from_checkpoint)
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        last = _LastCallback(lambda flags: self._open_run.on_any_rank(flags))
+        chosen, self._is_restart = _resuming.choose_checkpoint(trainer.args, resume_from_checkpoint)
         self._run, self._checkpoint = None, chosen if isinstance(chosen, str) else None
         without_ddp = partial(accelerator.prepare_model, evaluation_mode=True)
         with (
             replaced(accelerator, "prepare_model", without_ddp),
             replaced(trainer, "training_step", partial(self._take_step, trainer.training_step)),
             replaced(trainer, "save_model", partial(self._save_model, trainer.save_model)),
+            # A second evaluation of one step would count against early stopping.
+            replaced(trainer.args, "eval_on_start", trainer.args.eval_on_start and not chosen),
             compat.without_saved_generators(trainer),
         ):
             trainer.add_callback(last)
@@ -85,14 +94,21 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         trainer, device = self._trainer, self._trainer.args.device
         prediction_step, generators = trainer.prediction_step, capture_generators(device)
 
+        preprocess = trainer.preprocess_logits_for_metrics
+
         def predict_alone(*args: object, **kwargs: object) -> object:
             with self._alone(), self._trl_metrics.set_aside(batches.place):
-                return prediction_step(*args, **kwargs)
+                loss, logits, labels = prediction_step(*args, **kwargs)
+            batches.gathers_loss_next = loss is not None
+            if preprocess and logits is not None:  # Before they are padded to the other ranks'.
+                logits = preprocess(logits, labels)
+            return loss, logits, labels
 
         try:
             with (
                 conditions.pinned(device, self._options.threads),
                 replaced(trainer, "prediction_step", predict_alone),
+                replaced(trainer, "preprocess_logits_for_metrics", None),
             ):
                 yield
             self._trl_metrics.merge(gather_object)
@@ -109,7 +125,8 @@ class Exact(TrainerCallback):  # type: ignore[misc]
                 "lacks the frozen weights: load the same ones, or seed what initializes them.",
                 stacklevel=1,
             )
-        if self._checkpoint and _resuming.restore_callbacks(trainer):
+        has_stopped = self._checkpoint and _resuming.restore_callbacks(trainer)
+        if has_stopped or (self._is_restart and facts and facts["should_stop"]):
             control.should_training_stop, self._steps.stop_epoch = True, 0
         trainer.model.train()
         self._run = TrainerRun(
@@ -126,8 +143,8 @@ class Exact(TrainerCallback):  # type: ignore[misc]
             save=partial(compat.save_whole_checkpoint, trainer),
         )
 
-    def on_epoch_begin(self, *_: object, **given: object) -> None:
-        self._open_run.begin_epoch()
+    def on_epoch_begin(self, args: object, state: Any, *_: object, **given: object) -> None:
+        self._open_run.begin_epoch(int(state.epoch or 0))
 
     def on_step_begin(self, *_: object, **given: object) -> None:
         self._open_run.begin_step(self._steps.step)
@@ -137,9 +154,13 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         self._open_run.end_step()
 
     def on_log(self, *_: object, logs: Mapping[str, object], **given: object) -> None:
-        if self._run is not None:
+        if self._run is None:
+            return
+        if "total_flos" in logs:  # The summary of `train`. The best model has not been loaded yet.
+            self._run.obey_sigterm()
+        else:
             values = {n: float(v) for n, v in logs.items() if isinstance(v, numbers.Real)}
-            self._run.log({n: v for n, v in values.items() if not _NOT_REPEATABLE.fullmatch(n)})
+            self._run.log({n: v for n, v in values.items() if not n.endswith(_TIMES)})
 
     def on_train_end(self, *_: object, **given: object) -> None:
         self._open_run.end()
@@ -194,6 +215,8 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         is_checkpoint = path.name == f"checkpoint-{trainer.state.global_step}"
         if self._run is not None and is_checkpoint and kwargs.get("_internal_call"):
             facts = self._run.facts() | {"model": self._model_digest()}
+            is_early = trainer.state.global_step < trainer.state.max_steps
+            facts["should_stop"] = is_early and trainer.control.should_training_stop
             trainer.state.stateful_callbacks[_KEY] = facts
             if trainer.args.should_save:  # An older checkpoint here must not pass for the new one.
                 (path / TRAINER_STATE_NAME).unlink(missing_ok=True)
@@ -205,18 +228,38 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         return digests.of_value(self._trainer.model.state_dict())
 
 
-class _SavesAfterEpochEnd(TrainerCallback):  # type: ignore[misc]
-    """Puts off the checkpoint of an epoch's last step. A resume would skip the epoch's end."""
+class _LastCallback(TrainerCallback):  # type: ignore[misc]
+    """Has all ranks do what a callback asks for on one, and times the checkpoint of an epoch's end.
 
-    _is_put_off = False
+    That of an epoch's last step is put off, since a resume from it would skip the epoch's end.
+    """
+
+    def __init__(self, on_any_rank: Callable[[list[bool]], list[bool]]) -> None:
+        self._on_any_rank, self._is_put_off = on_any_rank, False
 
     def on_step_end(self, args: object, state: Any, control: Any, **given: object) -> None:
-        if control.should_save and (control.should_training_stop or state.epoch % 1 == 0):
+        self._agree(args, state, control)
+        is_epochs_last = state.epoch % 1 == 0 or control.should_training_stop
+        if control.should_epoch_stop and not is_epochs_last:
+            warnings.warn(
+                "A callback has ended an epoch early. The trainer counts epochs by their full "
+                "length when it resumes, so a resumed run will take other steps. Set max_steps, or "
+                "give the loader fewer samples.",
+                stacklevel=1,
+            )
+        if control.should_save and is_epochs_last:
             control.should_save, self._is_put_off = False, True
 
     def on_epoch_end(self, args: object, state: object, control: Any, **given: object) -> None:
         control.should_save |= self._is_put_off
         self._is_put_off = False
+        self._agree(args, state, control)
+
+    def _agree(self, args: object, state: object, control: Any, **given: object) -> None:
+        flags = self._on_any_rank([bool(getattr(control, name)) for name in _CONTROLS])
+        vars(control).update(zip(_CONTROLS, flags, strict=True))
+
+    on_evaluate = on_save = _agree
 
 
 class _AcceleratorOfOne:

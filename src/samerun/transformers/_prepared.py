@@ -6,12 +6,14 @@ has prepared. If it is told to prepare nothing, it gets one row to look at, and 
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from transformers import TrainingArguments
 
+from samerun._compat import replaced
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.recipe.nodes import Leaf
 from samerun._loader.loader import Loader, core_of
@@ -28,7 +30,9 @@ class TrlData:
     def __init__(self, trainer_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = list(args), dict(kwargs)
         self._given: dict[str, Any] = {}
+        self._prepares = False
         base = next((c for c in trainer_class.__mro__ if c.__module__.startswith("trl.")), None)
+        self._is_trl = base is not None
         if base is None:
             return
         configs = [v for v in (*args, *kwargs.values()) if isinstance(v, TrainingArguments)]
@@ -44,6 +48,18 @@ class TrlData:
         """Put loaders in the place of the data sets that the constructor has left."""
         for name, given in self._given.items():
             setattr(trainer, name, self._taken_back(given, getattr(trainer, name)))
+
+    @contextlib.contextmanager
+    def for_evaluate(self, trainer: Any, given: Any) -> Iterator[object]:
+        """Wrap `evaluate`, and yield what to pass it. TRL prepares that too."""
+        parts = given.values() if type(given) is dict else [given]
+        if not self._is_trl or not any(isinstance(each, Loader) for each in parts):
+            yield given
+        elif self._prepares:
+            yield self._handed(given)
+        else:
+            with replaced(trainer, "eval_dataset", given):
+                yield None
 
     def _handed(self, given: Any) -> object:
         import datasets

@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import EarlyStoppingCallback
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
@@ -20,17 +20,31 @@ from samerun._run_folder.trainer_checkpoints import TrainerCheckpoints
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 
 
-def choose_checkpoint(args: Any, asked: Any) -> str | bool | None:
-    """Return what to pass as `resume_from_checkpoint`, in place of what the script has `asked`."""
+class Choice(NamedTuple):
+    checkpoint: str | bool | None
+    """What to pass as `resume_from_checkpoint`."""
+    is_restart: bool
+    """Whether samerun has chosen it, and not the script."""
+
+
+def choose_checkpoint(args: Any, asked: Any) -> Choice:
     folder = Path(args.output_dir).resolve()
     given = None if isinstance(asked, bool) or not asked else str(asked)
     chosen = checkpoint_to_resume(folder, given, speaks=args.process_index == 0)
     if chosen is None and asked is True and not _trial.grant():
-        if not (candidates := _candidates(folder)):
-            return True  # The trainer has an error for that.
-        chosen = str(candidates[-1])
-    if chosen is None:
-        return None
+        if candidates := _candidates(folder):
+            return Choice(_usable(args, folder, str(candidates[-1])), False)
+        if not any(folder.glob("checkpoint-*")):
+            return Choice(True, False)  # The trainer has an error for that.
+        warnings.warn(
+            f"The latest run in {folder} has no whole checkpoint, so training starts over. To "
+            "resume from one of an earlier run, pass its path.",
+            stacklevel=1,
+        )
+    return Choice(chosen and _usable(args, folder, chosen), chosen not in (None, given))
+
+
+def _usable(args: Any, folder: Path, chosen: str) -> str | None:
     path = Path(chosen).resolve()
     if path.parent == folder and path.is_dir() and not _is_whole(path):
         whole = next(filter(_is_whole, reversed(_candidates(folder))), None)
@@ -70,9 +84,8 @@ def restore_callbacks(trainer: Any) -> bool:
 
 def _candidates(folder: Path) -> list[Path]:
     """Return the checkpoints, oldest first. An earlier run may have left some with later steps."""
-    found = TrainerCheckpoints.read(folder)
-    if found and (own := found.complete(folder)):
-        return [folder / each.path for each in own]
+    if found := TrainerCheckpoints.read(folder):
+        return [folder / each.path for each in found.complete(folder)]
     steps = {path: _NAME.fullmatch(path.name) for path in folder.glob("checkpoint-*")}
     return [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
 

@@ -84,7 +84,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     _checks.check_arguments(value)
         self._samerun_exact: Exact | None = None
         if exact:
-            data = TrlData(type(self), args, kwargs)
+            self._samerun_data = data = TrlData(type(self), args, kwargs)
             super().__init__(*data.args, **data.kwargs)
             data.give_back(self)
             check_exact(self)
@@ -105,6 +105,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         asked = args[0] if args else kwargs.pop("resume_from_checkpoint", None)
         with self._samerun_exact.training(asked) as checkpoint:
             return super().train(checkpoint, *args[1:], **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._samerun_exact is None:
+            return super().evaluate(*args, **kwargs)
+        given = args[0] if args else kwargs.pop("eval_dataset", None)
+        with self._samerun_data.for_evaluate(self, given) as data:
+            return super().evaluate(data, *args[1:], **kwargs)
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Loader):

@@ -223,8 +223,8 @@ class Communicator:
             except RuntimeError as error:
                 lost = RuntimeError(
                     f"Rank {self.rank} lost contact with another rank in {call}; that rank's own "
-                    "output has the cause. Start the job again, on any number of ranks, and it "
-                    "continues from its newest checkpoint."
+                    "output has the cause. The job can resume from its newest checkpoint, on any "
+                    "number of ranks."
                 )
                 raise _caused_by_another_rank(lost) from error
         return True

@@ -7,6 +7,7 @@ finishes that run. `one` trains them alone and by a `Run`, and resumes each chec
 import hashlib
 import json
 import os
+import shutil
 import signal
 import warnings
 from pathlib import Path
@@ -18,6 +19,7 @@ import samerun as sr
 
 ROWS = 25  # In batches of 10: two of four micro-batches, and one of two that leaves a rank idle.
 VOCABULARY = 16
+GOLDEN, LIST = Path(__file__).parents[3] / "golden/trainer-v1", "trainer-checkpoints.json"
 
 
 def sample(number):
@@ -60,6 +62,14 @@ def outcome(model, folder):
     """Return the weights' digest, and the journal's columns."""
     history = sr.history(folder).to_pydict() if sr.World.detect().rank == 0 else None
     return {"weights": digest(model).hexdigest(), "history": history}
+
+
+def resumed_from_golden(framework, resume):
+    """Resume the stored run, which has no journal. Return its steps, and if it is the same run."""
+    folder = shutil.copytree(GOLDEN / framework, Path("golden"))
+    steps = resume(folder)["history"]["step"]
+    listed = (json.loads((f / LIST).read_text()) for f in (folder, GOLDEN / framework))
+    return [steps, len({each["run_id"] for each in listed}) == 1]
 
 
 def refusal(call):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.tuner import Tuner
 
 import samerun as sr
 from samerun.lightning import DataModule, Strategy
@@ -74,6 +75,18 @@ class Module(pl.LightningModule):
             {"val_loss": loss, "val_accuracy": self.val_accuracy}, batch_size=len(targets)
         )
         return {"targets": targets, "count": len(targets)}
+
+    def on_train_batch_end(self, *_):
+        if self.name.startswith("steered"):  # Lightning calls it after the callbacks that save.
+            self.head.weight.data.mul_(0.99)
+
+    def on_validation_end(self):
+        if self.name.startswith("steered") and not self.trainer.sanity_checking:
+            self.head.weight.data.mul_(0.98)
+
+    def on_train_end(self):
+        if self.name.startswith("steered"):
+            self.head.bias.data.add_(1)
 
     def on_train_epoch_end(self):
         if self.name.startswith("steered") and self.trainer.global_step % 3 == 0:
@@ -199,7 +212,21 @@ def two():
 
 def three():
     killed = trained("tokens", "killed run", saving_last(), checkpoint="last")
-    cases.write("three", {"three": whole("three"), "killed": killed, "inexact": inexact_metric()})
+    report = {"three": whole("three"), "killed": killed, "inexact": inexact_metric()}
+    cases.write("three", report | {"collective": collective_in_a_step(), "idle": idle_rank()})
+
+
+def collective_in_a_step():
+    module = Module("tokens")
+    module.loss = lambda logits, targets: logits.mean() * module.all_gather(1.0).sum()
+    return cases.refusal(lambda: trainer_of("tokens", "gathers").fit(module, data_of("tokens")))
+
+
+def idle_rank():
+    module = Module("tokens")
+    module.val_accuracy = torchmetrics.AUROC("multiclass", num_classes=cases.VOCABULARY)
+    data = DataModule(val=cases.held_out(collate=cases.padded, micro_batch_size=6))
+    return cases.refusal(lambda: trainer_of("tokens", "idle").validate(module, data))
 
 
 def inexact_metric():
@@ -227,7 +254,37 @@ def one():
     module.on_train_epoch_start = lambda: None
     inside = "two/rows/04 batch.ckpt"
     report["hooked"] = cases.warned(lambda: trainer.fit(module, data_of("rows"), ckpt_path=inside))
-    cases.write("one", report | {"refused": refusals()})
+    report["golden"] = cases.resumed_from_golden(
+        "lightning", lambda folder: trained("rows", folder, checkpoint=folder / "04 batch.ckpt")
+    )
+    cases.write("one", report | {"refused": refusals(), "habits": habits()})
+
+
+class BuiltInSetup(DataModule):
+    def setup(self, stage):
+        super().__init__(cases.loader(collate=cases.padded))
+
+
+def habits():
+    module, data = Module("rows"), BuiltInSetup()
+    trainer = trainer_of("rows", "habits", limit_val_batches=0)
+    search = Tuner(trainer).lr_find(module, datamodule=data, num_training=4, update_attr=False)
+    trainer.fit(module, data)
+    found = {"rates": len(search.results["lr"]), "after lr_find": cases.digest(module).hexdigest()}
+
+    trainer_of("rows", "habits", fast_dev_run=True).fit(Module("rows"), data_of("rows"))
+    found["after fast_dev_run"] = len(sr.history("habits"))
+
+    module, trainer = Module("rows"), trainer_of("rows", "validated")
+    trainer.fit(module, data_of("rows"))
+    trainer.validate(Module("rows"), data_of("rows"), verbose=False)
+    found["after validate"] = cases.outcome(module, "validated")["history"]
+
+    saves = callbacks.ModelCheckpoint(save_on_exception=True, every_n_epochs=0)
+    module, trainer = Module("rows"), trainer_of("rows", "half done", saves)
+    module.on_before_optimizer_step = lambda _: float("text" if module.global_step else 0)
+    warned = cases.warned(lambda: cases.refusal(lambda: trainer.fit(module, data_of("rows"))))
+    return found | {"half done": [warned, len(list(Path("half done").rglob("*.ckpt")))]}
 
 
 class Edits(pl.Callback):

@@ -1,6 +1,7 @@
 """The exact `Trainer`, in the three starts that `exact_cases` describes."""
 
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import samerun as sr
 import samerun.transformers
 from samerun.torch import Run
 
-BY_EPOCH = {"eval_strategy": "epoch", "num_train_epochs": 9, "max_steps": -1}
+BY_EPOCH = {"eval_strategy": "epoch", "num_train_epochs": 9, "max_steps": -1, "eval_on_start": True}
 WATCHING = {"metric_for_best_model": "loss", "lr_scheduler_type": "reduce_lr_on_plateau"}
 CASES = {
     "tokens": {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "all"},
@@ -172,7 +173,22 @@ def whole(start):
     trainer = trainer_of("tokens", "unused")
     predicted = trainer.predict(cases.held_out(micro_batch_size=2))
     report["predicted"] = [predicted.label_ids.tolist(), predicted.metrics["test_loss"]]
-    return report
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1).flatten()
+    report["flattened"] = trainer.predict(cases.held_out()).predictions.tolist()
+
+    trainer = trainer_of("tokens", f"{start}/stopped")
+    trainer.add_callback(StopsOnOneRank())
+    trainer.train()
+    report["stopped"] = trainer.state.global_step
+    sizes = {"global_batch_size": 4, "micro_batch_size": 2}
+    sft, tokenized = trainer_of("sft", "unused"), trainer_of("sft, tokenized", "unused")
+    losses = sft.evaluate(sr.Loader(texts(7), **sizes)), tokenized.evaluate(cases.held_out())
+    return report | {"sft on loaders": [each["eval_loss"] for each in losses]}
+
+
+class StopsOnOneRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 2 and args.process_index == 0
 
 
 def two():
@@ -199,6 +215,9 @@ def one():
             folder = shutil.copytree(checkpoint.parent, Path("resumed", name, checkpoint.name))
             outcome = trained(name, str(folder), folder / checkpoint.name, save_strategy="no")
             report["resumed"][name][checkpoint.name] = outcome
+    report["golden"] = cases.resumed_from_golden(
+        "transformers", lambda folder: trained("rows", str(folder), folder / "checkpoint-4")
+    )
     cases.write("one", report | {"mishaps": mishaps(), "refused": refusals()})
 
 
@@ -227,6 +246,22 @@ def mishaps():
     trainer = trainer_of("tokens", "one/tokens", max_steps=3, save_strategy="no")
     trainer.train(resume_from_checkpoint=True)
     found["over an older run"] = sr.history("one/tokens")["step"].to_pylist()
+
+    trained("tokens", "one/tokens", max_steps=1, save_strategy="no")
+    trainer = trainer_of("tokens", "one/tokens", max_steps=2, save_strategy="no")
+    found["none of its own"] = cases.warned(lambda: trainer.train(resume_from_checkpoint=True))
+
+    class Terminates(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == STEPS:
+                signal.raise_signal(signal.SIGTERM)
+
+    trainer = trainer_of("tokens", "last step", save_strategy="no")
+    trainer.add_callback(Terminates())
+    try:
+        trainer.train()
+    except SystemExit as stop:
+        found["last step"] = [stop.code, trained("tokens", "last step", "last step/checkpoint-7")]
     return found
 
 

@@ -90,6 +90,13 @@ def test_what_cannot_be_exact_is_refused_by_name(framework):
     assert {words: text for words, text in refused.items() if words not in text} == {}
 
 
+@pytest.mark.parametrize(
+    ("framework", "steps"), [("lightning", [4, 5]), ("transformers", [4, 5, 6])]
+)
+def test_a_stored_run_goes_on(framework, steps):
+    assert report_of(framework)["golden"] == [steps, True]
+
+
 def targets_of(loader, until):
     steps = loader.steps(until=until)
     batches = ([micro.batch["labels"] for micro in step.micro_batches] for step in steps)
@@ -118,9 +125,33 @@ def test_lightning_warns_of_what_it_cannot_keep():
     assert "Module.on_train_epoch_start is not called again" in hooked
 
 
+def test_lightning_refuses_what_an_idle_rank_would_hang_or_abort():
+    report = report_of("lightning")
+    assert "calls a collective" in report["collective"]
+    assert "needs rows on every rank" in report["idle"]
+
+
+def test_lightnings_other_calls_leave_the_run_as_it_is():
+    report = report_of("lightning")
+    habits, rows = report["habits"], report["one"]["rows"]
+    assert (habits["rates"], habits["after lr_find"]) == (4, rows["weights"])
+    assert habits["after fast_dev_run"] == 6
+    assert habits["after validate"] == rows["history"]
+
+
+def test_lightning_saves_no_step_that_is_half_done():
+    (warning,), checkpoints = report_of("lightning")["habits"]["half done"]
+    assert "only half done" in warning
+    assert checkpoints == 0
+
+
 def test_the_trainer_evaluates_alike_on_any_ranks():
     report = report_of("transformers")
-    assert report["one"]["predicted"] == report["two"]["predicted"] == report["three"]["predicted"]
+    for part in ("predicted", "flattened", "sft on loaders"):
+        assert report["one"][part] == report["two"][part] == report["three"][part]
+    steps = cases.held_out(collate=cases.padded, micro_batch_size=2).steps()
+    tokens = sum(micro.batch["labels"].numel() for step in steps for micro in step.micro_batches)
+    assert len(report["three"]["flattened"]) == tokens
     assert len(report["three"]["predicted"][0]) == 13
     assert {"eval_loss", "eval_entropy", "num_tokens"} < report["one"]["sft"]["history"].keys()
 
@@ -134,7 +165,19 @@ def test_the_trainer_passes_over_a_torn_checkpoint():
 
 
 def test_the_trainer_resumes_its_own_run_and_not_an_older_one_in_the_folder():
-    assert report_of("transformers")["mishaps"]["over an older run"] == [0, 1, 2]
+    mishaps = report_of("transformers")["mishaps"]
+    assert mishaps["over an older run"] == [0, 1, 2]
+    assert "has no whole checkpoint, so training starts over" in mishaps["none of its own"][0]
+
+
+def test_the_trainer_saves_after_sigterm_in_its_last_step():
+    report = report_of("transformers")
+    code, resumed = report["mishaps"]["last step"]
+    assert (code, resumed["weights"]) == (143, report["one"]["tokens"]["weights"])
+
+
+def test_a_callback_that_stops_one_rank_of_the_trainer_stops_all():
+    assert report_of("transformers")["three"]["stopped"] == 2
 
 
 def test_the_trainer_warns_of_another_precision_or_base_model():
