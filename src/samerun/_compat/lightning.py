@@ -124,6 +124,11 @@ def reset_seed(library: Library) -> None:
     importlib.import_module(f"{library.module}.strategies.ddp").reset_seed()
 
 
+def stop_asking_for_sigterm(trainer: Any) -> None:
+    """Save the message before each batch by which rank 0 says if Lightning's handler has run."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = tuple  # Any call that does nothing.
+
+
 def read_again(trainer: Any) -> None:
     """Drop the training batch that Lightning has fetched ahead, if any."""
     iter(trainer.fit_loop._data_fetcher)

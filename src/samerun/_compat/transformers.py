@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samerun._compat import TRANSFORMERS, replaced
@@ -79,12 +79,14 @@ class TrlMetrics:
             if place is not None:
                 self._own.append((place, fresh, trainer._total_train_tokens))
 
-    def merge(self, gather: Callable[[list[Any]], list[Any]]) -> None:
-        """`gather` joins all ranks' lists."""
-        if not self._applies:
-            return
-        trainer, own, self._own = self._trainer, self._own, []
-        for _, by_mode, tokens in sorted(gather(own), key=lambda each: each[0]):
+    def take(self) -> list[Any]:
+        """Return what this rank has set aside since the last call, to send to all ranks."""
+        own, self._own = self._own, []
+        return own
+
+    def merge(self, by_rank: Sequence[list[Any]]) -> None:
+        trainer, measured = self._trainer, [each for theirs in by_rank for each in theirs]
+        for _, by_mode, tokens in sorted(measured, key=lambda each: each[0]):
             trainer._total_train_tokens = getattr(trainer, "_total_train_tokens", 0) + tokens
             for mode, metrics in by_mode.items():
                 for name, values in metrics.items():

@@ -21,11 +21,11 @@ from samerun._compat import lightning as compat
 from samerun._compat import replaced
 from samerun._loader.step import MicroBatch
 from samerun.lightning._package import pl
-from samerun.torch._comm.communicator import Communicator
 
 COMBINED = "combined by samerun"
 """As the `sync_dist_group` of a value that all ranks have already."""
 
+_AS_COMBINED = {"sync_dist": True, "sync_dist_group": COMBINED, "rank_zero_only": False}
 _OPTIONS = list(inspect.signature(pl.LightningModule.log).parameters)[3:]
 _SUFFIX = re.compile(r"(_step|_epoch)?(/dataloader_idx_\d+)?$")
 
@@ -40,8 +40,8 @@ class _Note(NamedTuple):
 
 
 class StepLogs:
-    def __init__(self, module: Any, comm: Communicator) -> None:
-        self._module, self._comm = module, comm
+    def __init__(self, module: Any) -> None:
+        self._module = module
         self._notes: list[_Note] = []
         self._micro_batch, self._rows = 0, 0
         self._metric_names: dict[int, str] = {}
@@ -56,14 +56,14 @@ class StepLogs:
         with replaced(self._module, "log", self._log):
             yield
 
-    def log_combined(self, call: str, idle_ranks: str = "") -> None:
-        """Log what all ranks have noted. All call it. `idle_ranks` says if some never have rows."""
+    def take_notes(self) -> list[_Note]:
+        """Return what this rank has noted since the last call, to send to all ranks."""
         own, self._notes = self._notes, []
+        return [n._replace(value=_number(n.value), weight=_number(n.weight)) for n in own]
 
-        def read() -> list[_Note]:
-            return [n._replace(value=_number(n.value), weight=_number(n.weight)) for n in own]
-
-        notes = [note for theirs in self._comm.on_all(call, read) for note in theirs]
+    def log_combined(self, by_rank: Sequence[list[_Note]], idle_ranks: str = "") -> None:
+        """Log all ranks' notes. `idle_ranks` says if some ranks never have rows."""
+        notes = [note for theirs in by_rank for note in theirs]
         by_name = defaultdict[str, list[_Note]](list)
         for note in sorted(notes, key=lambda note: note.micro_batch):
             by_name[note.name].append(note)
@@ -82,7 +82,6 @@ class StepLogs:
             value = compat.value_on_batch(value)
         if isinstance(value, torch.Tensor):
             value = value.detach().clone()
-        options |= {"sync_dist": True, "sync_dist_group": COMBINED, "rank_zero_only": False}
         weight = self._rows if rows is None else rows
         self._notes.append(_Note(self._micro_batch, name, value, weight, metric, options))
 
@@ -94,7 +93,7 @@ class StepLogs:
         return self._metric_names[id(metric)]
 
     def _log_one(self, name: str, notes: list[_Note], idle_ranks: str) -> None:
-        module, options, path = self._module, notes[0].options, notes[0].metric
+        module, options, path = self._module, notes[0].options | _AS_COMBINED, notes[0].metric
         value = _reduced(notes, options.get("reduce_fx", "mean"))
         if path is None:
             self._exact.add(name)

@@ -116,8 +116,7 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
             self._without_folder = _launching.without_folder(trainer)
 
     def setup(self, trainer: Any) -> None:
-        assert self._comm is not None
-        self._logs = StepLogs(self.lightning_module, self._comm)
+        self._logs = StepLogs(self.lightning_module)
         self._users_sigterm: Any = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
         if trainer.state.fn == "fit" and self._fit in trainer.callbacks:
             trainer.callbacks.remove(self._fit)
@@ -151,6 +150,7 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         compat.check_loops(library, trainer)
         self._restore_sigterm()
+        compat.stop_asking_for_sigterm(trainer)
         earlier, self._fit = self._fit, None
         if earlier in trainer.callbacks:
             trainer.callbacks.remove(earlier)
@@ -256,12 +256,12 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         parameters = fit.run.parameters()
         for parameter in parameters:
             parameter.grad = None
-        loss = fit.run.backward(fit.step, loss_fn)
+        loss, notes = fit.run.backward(fit.step, loss_fn, self._logs.take_notes)
         fit.is_updating = True
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
-        self._logs.log_combined("training_step")
+        self._logs.log_combined(notes)
         rows = [len(micro.ids) for micro in fit.step.micro_batches]
         others = joined(extras, rows) if extras else {}
         others = others if isinstance(others, dict) else {}
@@ -303,7 +303,9 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
                 seed_all(micro.seed)
                 outputs.append(self._call(method, micro, micro.batch, args, number))
         restore_generators(generators, device)
-        self._logs.log_combined(method.__name__, batches.idle_ranks)
+        assert self._comm is not None
+        notes = self._comm.on_all(method.__name__, self._logs.take_notes)
+        self._logs.log_combined(notes, batches.idle_ranks)
         return joined(outputs, [len(micro.ids) for micro in micro_batches]) if outputs else None
 
     def _call(

@@ -158,15 +158,18 @@ class TrainerRun(Training):
     def parameters(self) -> list[torch.Tensor]:
         return list(self._layout.state.parameters().values())
 
-    def backward(self, step: Step, loss_fn: LossFunction) -> float:
-        """Do what `Run.backward` does."""
+    def backward(
+        self, step: Step, loss_fn: LossFunction, note: Callable[[], object]
+    ) -> tuple[float, Sequence[Any]]:
+        """Do what `Run.backward` does. Also return each rank's `note()` from after its passes."""
         conditions.pin(self._device, self._threads)
         count = self._loader.schedule.micro_batch_count(step.size, step.number)
         self._watches.flags.note_backward()
-        result = self._backward.run(step, count, Arguments(loss_fn, None, 0, None), lambda _: None)
+        arguments = Arguments(loss_fn, None, 0, None, note)
+        result = self._backward.run(step, count, arguments, lambda _: None)
         self._recorder.backward(step, result, None)
         self._backward.warn_of_faults(step, result)
-        return result.loss
+        return result.loss, result.notes
 
     def end_step(self) -> None:
         self._position += 1

@@ -111,7 +111,7 @@ class Exact(TrainerCallback):  # type: ignore[misc]
                 replaced(trainer, "preprocess_logits_for_metrics", None),
             ):
                 yield
-            self._trl_metrics.merge(gather_object)
+            self._trl_metrics.merge(gather_object([self._trl_metrics.take()]))
         finally:
             restore_generators(generators, device)
 
@@ -193,8 +193,8 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         model.train()  # An idle rank runs no training_step, which would do both.
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
-        loss = self._open_run.backward(step, loss_fn)
-        self._trl_metrics.merge(gather_object)
+        loss, measured = self._open_run.backward(step, loss_fn, self._trl_metrics.take)
+        self._trl_metrics.merge(measured)
         return torch.tensor(loss, device=trainer.args.device)
 
     @contextlib.contextmanager

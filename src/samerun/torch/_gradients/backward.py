@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -57,6 +57,8 @@ class Arguments(NamedTuple):
     optimizer: torch.optim.Optimizer | None
     phase: int
     global_loss: GlobalLossFunction | None
+    note: Callable[[], object] = tuple
+    """For an adapter: called after a rank's passes, for something to tell all ranks."""
 
 
 class _RankReport(NamedTuple):
@@ -67,6 +69,7 @@ class _RankReport(NamedTuple):
     effects: BufferEffects
     faults: set[str]
     waits_ms: list[int]  # `TrafficWatch.waits_ms`.
+    note: object
 
 
 class StepResult(NamedTuple):
@@ -77,6 +80,7 @@ class StepResult(NamedTuple):
     gradients: dict[str, torch.Tensor | None]  # With `optimizer=`, only that optimizer's.
     faults: set[str]  # `LossChecks.faults`, of all ranks.
     is_compiled: bool | None  # Whether this rank's first loss, if any, came from `torch.compile`.
+    notes: Sequence[object] = ()  # `Arguments.note`, of all ranks.
 
 
 class Backward:
@@ -154,6 +158,7 @@ class Backward:
             gradients={name: parameter.grad for name, parameter in phase.parameters.items()},
             faults={fault for report in reports for fault in report.faults},
             is_compiled=self._checks.is_compiled,
+            notes=[report.note for report in reports],
         )
 
     def warn_of_faults(self, step: Step, result: StepResult) -> None:
@@ -248,7 +253,8 @@ class Backward:
                 whole.check_repeated()
             present = [reducer.present for reducer in reducers]
             faults, waits_ms = self._checks.faults, self._traffic.waits_ms()
-            return _RankReport(present, results, call.buffers.effects(), faults, waits_ms)
+            effects, note = call.buffers.effects(), arguments.note()
+            return _RankReport(present, results, effects, faults, waits_ms, note)
 
         try:
             if whole is not None:
