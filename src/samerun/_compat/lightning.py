@@ -6,10 +6,12 @@ release that lacks one of the private names that it uses.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -146,6 +148,14 @@ def move_root(trainer: Any, folder: Path) -> None:
 def before_transfer(module: Any, batch: object, loader: int) -> object:
     """Call `on_before_batch_transfer` on the module or the data module, whichever has it."""
     return module._on_before_batch_transfer(batch, dataloader_idx=loader)
+
+
+@contextlib.contextmanager
+def backward_hooks(strategy: Any, loss: object) -> Iterator[None]:
+    """Call all `on_before_backward` before the block, and all `on_after_backward` after it."""
+    strategy.precision_plugin.pre_backward(loss, strategy.lightning_module)
+    yield
+    strategy.precision_plugin.post_backward(loss, strategy.lightning_module)
 
 
 def broadcast_weights(library: Library, module: object) -> None:

@@ -54,6 +54,7 @@ class LoaderCore:
         self._dealing = Dealing(per_round)
         self.world = world or _detect_world()
         self.world_is_detected = world is None
+        self.accepted_changes: list[str] = []  # by the latest `load`
         self.cursor = Cursor(self._own_schedule(order))
         self.reader = make_reader(recipe, self.schedule, options)
 
@@ -119,6 +120,7 @@ class LoaderCore:
         check_choice("on_change", on_change, ON_CHANGE)
         order, step, changes = resume(state, self._unchanged_order, self._recipe.node, on_change)
         self._follow(order, step)
+        self.accepted_changes = changes
         return changes
 
     # Reading without moving.

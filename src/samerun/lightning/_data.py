@@ -112,14 +112,13 @@ class TrainingBatches:
 
     def __init__(self, loader: Loader, on_change: OnChange) -> None:
         self.loader, self.core, self.on_change = loader, check_loader(loader), on_change
-        self.data_changes: list[str] = []  # since the checkpoint, which `on_change` has accepted
         self.steps = deque[Step]()  # for `TakesSteps`: those whose batch Lightning has fetched
         self.is_abandoned = False  # whether on_change="next_epoch" has left the checkpoint's epoch
         self.accumulated = 0  # the batches trained on since the optimizer's last step
 
     def move_to(self, state: Mapping[str, Any]) -> None:
-        self.data_changes = self.core.load(state, self.on_change)
-        self.is_abandoned = bool(self.data_changes) and self.on_change == "next_epoch"
+        changes = self.core.load(state, self.on_change)
+        self.is_abandoned = bool(changes) and self.on_change == "next_epoch"
 
     # Without these two, Lightning warns that the loader cannot resume.
 

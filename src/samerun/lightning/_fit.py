@@ -74,7 +74,7 @@ class Fit(pl.Callback):  # type: ignore[misc]
             loader=batches.loader,
             options=options,
             precision=trainer.precision,
-            origin=Origin(checkpoint, saved, batches.on_change, batches.data_changes),
+            origin=Origin(checkpoint, saved, batches.on_change),
             steps_left=_steps_left(trainer),
             save=self._save,
         )

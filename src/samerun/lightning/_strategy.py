@@ -78,11 +78,8 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
 
     @property
     def launcher(self) -> Any:
-        return (
-            super().launcher
-            if self.world_size > 1 and not self._was_launched
-            else self._own_launcher
-        )
+        starts_processes = self.world_size > 1 and not self._was_launched
+        return super().launcher if starts_processes else self._own_launcher
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -106,7 +103,7 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
             super().setup_distributed()
         else:
             compat.reset_seed(library)
-        init()
+        init()  # With Lightning's own group too, since it prepares a GPU for the same bits.
         self._comm = self._comm or Communicator.of_all_ranks(own_group=False)
         trainer = self.lightning_module.trainer
         if trainer.state.fn == "fit":
@@ -268,11 +265,11 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
         return others | {"loss": torch.tensor(loss, device=self.root_device)}
 
     def backward(self, closure_loss: torch.Tensor, *_: object, **options: object) -> Any:
-        self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
         gradients, self._gradients = self._gradients, []
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+        with compat.backward_hooks(self, closure_loss):
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+        return closure_loss
 
     def validation_step(self, *args: Any) -> Any:
         loaders = self.lightning_module.trainer.val_dataloaders

@@ -66,7 +66,6 @@ class Origin(NamedTuple):
     checkpoint: str | None
     facts: Mapping[str, Any] | None
     on_change: OnChange
-    data_changes: Sequence[str]
 
 
 class _Warner(OnceWarner):
@@ -278,9 +277,10 @@ class TrainerRun(Training):
             if origin.checkpoint and os.path.exists(origin.checkpoint):
                 checkpoints.add(folder.path, position, Path(origin.checkpoint), "")
         checkpoints.write(folder.path)
-        is_exact = bool(facts) and not (watch.changed or origin.data_changes)
+        changes = self._loader.accepted_changes if origin.checkpoint else []
+        is_exact = bool(facts) and not (watch.changed or changes)
         fields["changed"] = watch.changed
-        folder.start = RunStart(fields, origin.on_change, origin.data_changes, is_exact=is_exact)
+        folder.start = RunStart(fields, origin.on_change, changes, is_exact=is_exact)
         folder.begin_loop(position, self._until)
         return checkpoints
 

@@ -23,8 +23,6 @@ class TrainerBatches:
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self.stop_epoch = ENDLESS
-        self.data_changes: list[str] = []
-        """A phrase for each change since the checkpoint that `on_change` has accepted."""
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -138,7 +138,7 @@ class Exact(TrainerCallback):  # type: ignore[misc]
             loader=self._steps.loader,
             options=self._options,
             precision="bf16-mixed" if trainer.accelerator.mixed_precision == "bf16" else "32-true",
-            origin=Origin(self._checkpoint, facts, self._on_change, self._steps.data_changes),
+            origin=Origin(self._checkpoint, facts, self._on_change),
             steps_left=max(state.max_steps - state.global_step, 0),
             save=partial(compat.save_whole_checkpoint, trainer),
         )

@@ -224,8 +224,7 @@ class _PositionCallback(transformers.TrainerCallback):  # type: ignore[misc]
                     "The checkpoint holds no position of a samerun Loader. To go on from its "
                     "weights with the start of the data, pass ignore_data_skip=True."
                 )
-            saved = state.stateful_callbacks[_KEY]
-            train_dataloader.data_changes = core_of(loader).load(saved, self._on_change)
+            loader.load_state_dict(state.stateful_callbacks[_KEY], on_change=self._on_change)
         state.stateful_callbacks[_KEY] = self._latest = cursor.state_at(cursor.committed)
 
     def on_substep_end(self, *_: object, **given: object) -> None:
