@@ -2,7 +2,7 @@
 
 Lightning sees one batch for each step. The strategy calls the module's step for each of this rank's
 micro-batches, and the run adds their gradients. Lightning zeroes the gradients only after the step,
-so they are kept aside until it asks for the backward pass. Clipping and all the rest stay its own.
+so they are kept aside until it asks for the backward pass. All the rest stays its own.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import torch
 
 from samerun import _heartbeat, _trial
 from samerun._compat import lightning as compat
+from samerun._compat import replaced
 from samerun._loader.step import MicroBatch
 from samerun._samples.batches import map_leaves
 from samerun._samples.global_rng import seed_all
@@ -270,6 +271,13 @@ class Strategy(TakesSteps, pl.strategies.DDPStrategy):  # type: ignore[misc]
             for parameter, gradient in gradients:
                 parameter.grad = gradient
         return closure_loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        plugin, stock = self.precision_plugin, pl.plugins.Precision.clip_grad_by_norm
+        if type(plugin).clip_grad_by_norm is not stock:
+            return super().optimizer_step(*args, **kwargs)
+        with replaced(plugin, "clip_grad_by_norm", self._open_fit.run.clip_grad_norm):
+            return super().optimizer_step(*args, **kwargs)
 
     def validation_step(self, *args: Any) -> Any:
         loaders = self.lightning_module.trainer.val_dataloaders

@@ -41,7 +41,7 @@ from samerun.torch._loop.sigterm import DeferredSigterm
 from samerun.torch._loop.steps import pause_reason
 from samerun.torch._loop.trial import Trial
 from samerun.torch._loop.watches import Watches
-from samerun.torch._state.training_state import TrainingState
+from samerun.torch._state.training_state import TrainingState, parameters_of
 from samerun.torch._training import Training
 from samerun.torch._warnings import OnceWarner
 
@@ -169,6 +169,15 @@ class TrainerRun(Training):
         self._recorder.backward(step, result, None)
         self._backward.warn_of_faults(step, result)
         return result.loss, result.notes
+
+    def clip_grad_norm(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+        """Clip as `Run` does. The norm's bits depend on the order, which is the model's here."""
+        held = set(map(id, parameters_of(optimizer)))
+        parameters = [each for each in self.parameters() if id(each) in held]
+        self.note_gradient_norm(self._layout.clip_grad_norm(parameters, max_norm))
+
+    def note_gradient_norm(self, norm: float) -> None:
+        self._recorder.gradient_norm(norm)
 
     def end_step(self) -> None:
         self._position += 1

@@ -11,6 +11,7 @@ Methods are replaced on the trainer itself, and only while it trains or evaluate
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -72,6 +73,9 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         without_ddp = partial(accelerator.prepare_model, evaluation_mode=True)
         with (
             replaced(accelerator, "prepare_model", without_ddp),
+            replaced(
+                accelerator, "clip_grad_norm_", partial(self._clip, accelerator.clip_grad_norm_)
+            ),
             replaced(trainer, "training_step", partial(self._take_step, trainer.training_step)),
             replaced(trainer, "save_model", partial(self._save_model, trainer.save_model)),
             # A second evaluation of one step would count against early stopping.
@@ -196,6 +200,19 @@ class Exact(TrainerCallback):  # type: ignore[misc]
         loss, measured = self._open_run.backward(step, loss_fn, self._trl_metrics.take)
         self._trl_metrics.merge(measured)
         return torch.tensor(loss, device=trainer.args.device)
+
+    def _clip(
+        self,
+        clip: Callable[..., Any],
+        parameters: object,
+        max_norm: float,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        norm = clip(parameters, max_norm, *args, **kwargs)
+        if max_norm < math.inf:  # Without a limit, the trainer only asks for the norm.
+            self._open_run.note_gradient_norm(float(norm))
+        return norm
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[list[torch.Tensor]]:

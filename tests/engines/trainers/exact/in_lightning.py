@@ -93,8 +93,14 @@ class Module(pl.LightningModule):
             self.head.bias.data.add_(torch.randn(cases.VOCABULARY) / 10)
             self.embedding.requires_grad_(self.current_epoch % 2 == 1)
 
+    def make_optimizer(self):
+        if self.name != "tokens":
+            return torch.optim.AdamW(self.parameters(), RATE)
+        by_ndim = ([p for p in self.parameters() if p.ndim == ndim][::-1] for ndim in (1, 2))
+        return torch.optim.AdamW([{"params": group} for group in by_ndim], RATE)
+
     def configure_optimizers(self):
-        optimizer, schedulers = torch.optim.AdamW(self.parameters(), RATE), torch.optim.lr_scheduler
+        optimizer, schedulers = self.make_optimizer(), torch.optim.lr_scheduler
         if self.name.startswith("steered"):
             plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.7, patience=0)
             config = {"scheduler": plateau, "monitor": "val_loss"}
@@ -154,7 +160,7 @@ def trained(name, folder, *own, checkpoint=None, **changes):
 def by_a_run(name):
     """Train as the docs define it, with none of the adapter's code."""
     module, loader = Module(name), cases.loader(name, collate=cases.padded)
-    optimizer = torch.optim.AdamW(module.parameters(), RATE)
+    optimizer = module.make_optimizer()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     def loss_fn(batch):
@@ -176,7 +182,7 @@ def by_a_run(name):
         optimizer.zero_grad()
         if name != "rows" or step.number % 3 == 2:
             scheduler.step()
-    return cases.digest(module).hexdigest()
+    return cases.outcome(module, f"run/{name}")
 
 
 class Collects(pl.Callback):

@@ -165,7 +165,7 @@ def by_a_run(name):
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-    return cases.digest(model).hexdigest()
+    return cases.outcome(model, f"run/{name}")
 
 
 def whole(start):

@@ -45,8 +45,11 @@ def test_one_two_and_three_ranks_have_the_same_weights_and_history(framework, na
 @pytest.mark.parametrize(("framework", "name"), LIKE_A_RUN)
 def test_they_are_the_weights_of_a_run(framework, name):
     report = report_of(framework)
-    assert report["one"][name]["weights"] == report["run"][name]
-    assert len(set(report["run"].values())) >= 5
+    ours, runs = report["one"][name], report["run"][name]
+    assert ours["weights"] == runs["weights"]
+    for column in ("learning_rate", "gradient_norm"):
+        assert ours["history"][column] == runs["history"][column]
+    assert len({each["weights"] for each in report["run"].values()}) >= 5
 
 
 @pytest.mark.parametrize(("framework", "name"), ALL)
