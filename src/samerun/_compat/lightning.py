@@ -127,7 +127,7 @@ def reset_seed(library: Library) -> None:
 
 
 def stop_asking_for_sigterm(trainer: Any) -> None:
-    """Save the message before each batch by which rank 0 says if Lightning's handler has run."""
+    """Skip the message before each batch by which rank 0 says if Lightning's handler has run."""
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = tuple  # Any call that does nothing.
 
 

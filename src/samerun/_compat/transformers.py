@@ -53,6 +53,11 @@ def without_saved_generators(trainer: Any) -> contextlib.AbstractContextManager[
     return replaced(trainer, "_load_rng_state", lambda checkpoint: None)
 
 
+def trl_base(trainer_class: type) -> type | None:
+    """Return the first of a trainer's bases that is TRL's, if any is."""
+    return next((c for c in trainer_class.__mro__ if c.__module__.startswith("trl.")), None)
+
+
 class TrlMetrics:
     """Collects what a trainer of TRL's measures in each micro-batch, and gives it to all ranks.
 
@@ -62,7 +67,7 @@ class TrlMetrics:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._applies = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+        self._applies = trl_base(type(trainer)) is not None
         self._applies &= isinstance(getattr(trainer, "_metrics", None), dict)
         self._own: list[tuple[Any, dict[str, Any], int]] = []
 

@@ -48,9 +48,9 @@ def checkpoint_to_resume(folder: Path, given: str | None, *, speaks: bool) -> st
         return given
     found = TrainerCheckpoints.read(folder)
     is_retry = is_paused_at_will or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    is_this_run = found and found.command == command_digest(folder)
-    if found and is_this_run and (is_retry or not found.is_finished) and found.complete(folder):
-        path = os.path.normpath(folder / found.complete(folder)[-1].path)
+    own = found.complete(folder) if found and found.command == command_digest(folder) else []
+    if found and own and (is_retry or not found.is_finished):
+        path = os.path.normpath(folder / own[-1].path)
         if speaks:
             _announce(path, found, folder)
         return path

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
 from samerun._compat.lightning import Place
 from samerun._compat.torch.core import is_batch_norm
 from samerun.lightning._logs import plain_name
 from samerun.lightning._package import is_overridden, pl
+from samerun.torch._trainer_run import check_accumulation, refusal
 
 NAME = "samerun.lightning.Strategy"
+_refusal = partial(refusal, NAME)
 
 
 def check_settings(trainer: Any) -> None:
@@ -39,16 +42,7 @@ def check_settings(trainer: Any) -> None:
 
 
 def check_does_not_accumulate(trainer: Any) -> None:
-    if (batches := trainer.accumulate_grad_batches) != 1:
-        raise _refusal(
-            f"accumulate_grad_batches={batches}",
-            "Leave it out, and give the loader the rows of a whole optimizer step as its "
-            "global_batch_size. It accumulates micro-batches by itself.",
-        )
-
-
-def _refusal(setting: str, way_out: str) -> ValueError:
-    return ValueError(f"{NAME} cannot give the same weights with {setting}. {way_out}")
+    check_accumulation(NAME, "accumulate_grad_batches", trainer.accumulate_grad_batches)
 
 
 def watched_names(trainer: Any) -> set[str]:

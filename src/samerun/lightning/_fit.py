@@ -136,7 +136,6 @@ class Fit(pl.Callback):  # type: ignore[misc]
         check_does_not_accumulate(trainer)
         self._place, self.step = self._place._replace(rest=""), self._batches.steps.popleft()
         self.run.begin_step(self.step)
-        self.run.seed("step")
 
     def on_train_batch_end(self, trainer: Any, module: object, *args: object) -> None:
         self.is_updating = False

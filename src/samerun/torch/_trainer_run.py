@@ -38,7 +38,7 @@ from samerun.torch._loop.pooled import PooledRun
 from samerun.torch._loop.recorder import Recorder
 from samerun.torch._loop.resume import make_shared_folder
 from samerun.torch._loop.sigterm import DeferredSigterm
-from samerun.torch._loop.steps import pause_reason
+from samerun.torch._loop.steps import exit_for_pause, pause_reason
 from samerun.torch._loop.trial import Trial
 from samerun.torch._loop.watches import Watches
 from samerun.torch._state.training_state import TrainingState, parameters_of
@@ -58,6 +58,21 @@ class Options(NamedTuple):
     def checked(self) -> Options:
         check_summation(self.summation, per_round=1)
         return self._replace(threads=check_int("threads", self.threads, minimum=1))
+
+
+def refusal(name: str, setting: str, way_out: str) -> ValueError:
+    return ValueError(f"{name} cannot give the same weights with {setting}. {way_out}")
+
+
+def check_accumulation(name: str, option: str, batches: int) -> None:
+    """Refuse the framework's own gradient accumulation."""
+    if batches != 1:
+        raise refusal(
+            name,
+            f"{option}={batches}",
+            "Leave it out, and give the loader the rows of a whole optimizer step as its "
+            "global_batch_size. It accumulates micro-batches by itself.",
+        )
 
 
 class Origin(NamedTuple):
@@ -133,6 +148,7 @@ class TrainerRun(Training):
                 journal.event("skip", at_step=self._position, until=step.number)
         self._position = step.number
         self._recorder.begin_step(step.number)
+        self.seed("step")
 
     def begin_epoch(self, number: int) -> None:
         """Exit here if that is due, so that no hook of an epoch's start runs before a pause."""
@@ -328,9 +344,7 @@ class TrainerRun(Training):
             self._sigterm.exit()
         if pauses[0]:
             self._save_before_exit(pauses[0])
-            if watches.pooled and pauses[0] == _pooled.PAUSE_REASON:
-                watches.pooled.exit()
-            raise SystemExit(0)
+            exit_for_pause(watches, pauses[0])
         _agreement.require_same_items(list(digests), f"step {self._position}")
         agreement.compare(logged)
         if step is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import transformers
@@ -9,18 +10,15 @@ import transformers
 from samerun._errors import show
 from samerun._loader.loader import Loader
 from samerun._world import World
+from samerun.torch._trainer_run import check_accumulation, refusal
 
 NAME = "Trainer(exact=True)"
+_refusal = partial(refusal, NAME)
 _TO_SHARD = "Leave it out. To shard a model, use samerun.torch.Run."
 
 
 def check_arguments(args: Any) -> None:
-    if (steps := args.gradient_accumulation_steps) != 1:
-        raise _refusal(
-            f"gradient_accumulation_steps={steps}",
-            "Leave it out, and give the loader the rows of a whole optimizer step as its "
-            "global_batch_size. It accumulates micro-batches by itself.",
-        )
+    check_accumulation(NAME, "gradient_accumulation_steps", args.gradient_accumulation_steps)
     if args.deepspeed:
         raise _refusal("DeepSpeed, which adds the gradients itself", _TO_SHARD)
     if args.fsdp:
@@ -75,7 +73,3 @@ def check_training_data(data: object) -> Loader:
             "Pass samerun.Loader(data, global_batch_size=..., micro_batch_size=..., shuffle=True)."
         )
     return data
-
-
-def _refusal(setting: str, way_out: str) -> ValueError:
-    return ValueError(f"{NAME} cannot give the same weights with {setting}. {way_out}")

@@ -112,6 +112,7 @@ class Exact(TrainerCallback):  # type: ignore[misc]
             with (
                 conditions.pinned(device, self._options.threads),
                 replaced(trainer, "prediction_step", predict_alone),
+                replaced(trainer, "gather_function", batches.gather),
                 replaced(trainer, "preprocess_logits_for_metrics", None),
             ):
                 yield
@@ -152,7 +153,6 @@ class Exact(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, *_: object, **given: object) -> None:
         self._open_run.begin_step(self._steps.step)
-        self._open_run.seed("step")
 
     def on_step_end(self, *_: object, **given: object) -> None:
         self._open_run.end_step()

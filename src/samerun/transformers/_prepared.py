@@ -14,6 +14,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from samerun._compat import replaced
+from samerun._compat.transformers import trl_base
 from samerun._dataset.dataset import Dataset
 from samerun._dataset.recipe.nodes import Leaf
 from samerun._loader.loader import Loader, core_of
@@ -31,7 +32,7 @@ class TrlData:
         self.args, self.kwargs = list(args), dict(kwargs)
         self._given: dict[str, Any] = {}
         self._prepares = False
-        base = next((c for c in trainer_class.__mro__ if c.__module__.startswith("trl.")), None)
+        base = trl_base(trainer_class)
         self._is_trl = base is not None
         if base is None:
             return

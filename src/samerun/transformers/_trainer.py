@@ -7,7 +7,6 @@ that was trained on, and its state travels in `trainer_state.json`, so nothing i
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ import transformers
 from torch.utils.data import IterableDataset
 from transformers import TrainerState, TrainingArguments
 
-from samerun._compat import TRANSFORMERS
+from samerun._compat import TRANSFORMERS, replaced
 from samerun._compat.transformers import FEATURE, check_exact, check_release, collator_of
 from samerun._errors import ResumeError, check_choice
 from samerun._loader.evaluation import EvaluationPass, check_has_no_holes
@@ -58,8 +57,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     __module__ = "samerun.transformers"
-
-    gather_function: Any
 
     def __init__(
         self,
@@ -145,13 +142,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: object, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, PreparedEvaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        usual, rows = self.gather_function, dataloader.steps.schedule.micro_batch_size or 1
-        self.gather_function = lambda out: self.accelerator.gather_for_metrics(padded(out, rows))
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "gather_function", usual)
-            if self._samerun_exact and isinstance(dataloader, MicroBatchEvaluation):
-                self.gather_function = dataloader.gather
-                stack.enter_context(self._samerun_exact.evaluating(dataloader))
+        if self._samerun_exact and isinstance(dataloader, MicroBatchEvaluation):
+            with self._samerun_exact.evaluating(dataloader):
+                return super().evaluation_loop(dataloader, *args, **kwargs)
+        rows = dataloader.steps.schedule.micro_batch_size or 1
+
+        def gather(outputs: object) -> object:
+            return self.accelerator.gather_for_metrics(padded(outputs, rows))
+
+        with replaced(self, "gather_function", gather):
             return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def num_examples(self, dataloader: object) -> int:

@@ -11,6 +11,7 @@ import contextlib
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from samerun import _heartbeat, _pooled, _trial
 from samerun._loader.core import LoaderCore
@@ -224,7 +225,7 @@ class StepLoop:
 
     def _cross_boundary(self, source: Iterator[Step], sigterm: DeferredSigterm) -> Step | None:
         """Return the next step once every rank has loaded it. After SIGTERM, save and exit."""
-        step, steering, pooled = None, self._steering, self._watches.pooled
+        step, steering = None, self._steering
         is_steered = steering.unsent or steering.agreed or steering.ends_loop
         is_end = self._position == self._saver.loops_end
         call = f"{_CALL} before step {self._position}"
@@ -261,9 +262,7 @@ class StepLoop:
         self._recorder.agreement.compare(logged)
         if pauses[0] and step is not None:
             self._save_before_exit(pauses[0])
-            if pooled and pauses[0] == _pooled.PAUSE_REASON:
-                pooled.exit()
-            raise SystemExit(0)
+            exit_for_pause(self._watches, pauses[0])
         return step
 
     def _skip_to(self, number: int) -> None:
@@ -308,3 +307,10 @@ def pause_reason(watches: Watches, step: Step, loops_end: int) -> str:
     if pooled and pooled.must_pause_before(step, loops_end, trial.end if trial else None):
         return _pooled.PAUSE_REASON
     return ""
+
+
+def exit_for_pause(watches: Watches, reason: str) -> NoReturn:
+    """Call this on all ranks, once they have saved for a `pause_reason`."""
+    if watches.pooled and reason == _pooled.PAUSE_REASON:
+        watches.pooled.exit()
+    raise SystemExit(0)

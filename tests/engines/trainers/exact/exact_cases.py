@@ -72,25 +72,12 @@ def resumed_from_golden(framework, resume):
     return [steps, len({each["run_id"] for each in listed}) == 1]
 
 
-def refusal(call):
-    try:
-        call()
-    except (RuntimeError, TypeError, ValueError) as error:
-        return f"{type(error).__name__}: {error}"
-    return "accepted"
-
-
 def warned(call):
     """Return what samerun warns of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         call()
     return [str(each.message) for each in caught if "site-packages" not in each.filename]
-
-
-def write(name, report):
-    if sr.World.detect().rank == 0:
-        Path(f"{name}.json").write_text(json.dumps(report))
 
 
 def die(number=signal.SIGKILL):

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from engines.trainers.trainer_cases import refusal, write
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
 
@@ -209,8 +210,8 @@ def saving_last():
 
 
 def two():
-    warned = cases.warned(lambda: cases.write("two", {"two": whole("two")}))
-    cases.write("warned", {"warned": warned})
+    warned = cases.warned(lambda: write("two", {"two": whole("two")}))
+    write("warned", {"warned": warned})
     module = Module("tokens")
     module.dies_at = 5
     trainer_of("tokens", "killed run", saving_last()).fit(module, data_of("tokens"))
@@ -219,20 +220,20 @@ def two():
 def three():
     killed = trained("tokens", "killed run", saving_last(), checkpoint="last")
     report = {"three": whole("three"), "killed": killed, "inexact": inexact_metric()}
-    cases.write("three", report | {"collective": collective_in_a_step(), "idle": idle_rank()})
+    write("three", report | {"collective": collective_in_a_step(), "idle": idle_rank()})
 
 
 def collective_in_a_step():
     module = Module("tokens")
     module.loss = lambda logits, targets: logits.mean() * module.all_gather(1.0).sum()
-    return cases.refusal(lambda: trainer_of("tokens", "gathers").fit(module, data_of("tokens")))
+    return refusal(lambda: trainer_of("tokens", "gathers").fit(module, data_of("tokens")))
 
 
 def idle_rank():
     module = Module("tokens")
     module.val_accuracy = torchmetrics.AUROC("multiclass", num_classes=cases.VOCABULARY)
     data = DataModule(val=cases.held_out(collate=cases.padded, micro_batch_size=6))
-    return cases.refusal(lambda: trainer_of("tokens", "idle").validate(module, data))
+    return refusal(lambda: trainer_of("tokens", "idle").validate(module, data))
 
 
 def inexact_metric():
@@ -263,7 +264,7 @@ def one():
     report["golden"] = cases.resumed_from_golden(
         "lightning", lambda folder: trained("rows", folder, checkpoint=folder / "04 batch.ckpt")
     )
-    cases.write("one", report | {"refused": refusals(), "habits": habits()})
+    write("one", report | {"refused": refusals(), "habits": habits()})
 
 
 class BuiltInSetup(DataModule):
@@ -289,7 +290,7 @@ def habits():
     saves = callbacks.ModelCheckpoint(save_on_exception=True, every_n_epochs=0)
     module, trainer = Module("rows"), trainer_of("rows", "half done", saves)
     module.on_before_optimizer_step = lambda _: float("text" if module.global_step else 0)
-    warned = cases.warned(lambda: cases.refusal(lambda: trainer.fit(module, data_of("rows"))))
+    warned = cases.warned(lambda: refusal(lambda: trainer.fit(module, data_of("rows"))))
     return found | {"half done": [warned, len(list(Path("half done").rglob("*.ckpt")))]}
 
 
@@ -304,7 +305,7 @@ def refusals():
         module.automatic_optimization = not is_manual
         changes |= {"gradient_clip_val": None}
         trainer = trainer_of("tokens", "refused", *own, **changes)
-        return cases.refusal(lambda: trainer.fit(module, data or data_of("tokens")))
+        return refusal(lambda: trainer.fit(module, data or data_of("tokens")))
 
     return {
         "accumulate_grad_batches=2": attempt(accumulate_grad_batches=2),

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 import trl
+from engines.trainers.trainer_cases import refusal, write
 
 import samerun as sr
 import samerun.transformers
@@ -192,8 +193,8 @@ class StopsOnOneRank(transformers.TrainerCallback):
 
 
 def two():
-    warned = cases.warned(lambda: cases.write("two", {"two": whole("two")}))
-    cases.write("warned", {"warned": warned})
+    warned = cases.warned(lambda: write("two", {"two": whole("two")}))
+    write("warned", {"warned": warned})
     trainer = trainer_of("tokens", "killed run", save_steps=2)
     trainer.dies_at = 5
     trainer.train()
@@ -203,7 +204,7 @@ def three():
     report = {"three": whole("three")}
     trainer = trainer_of("tokens", "killed run", save_steps=2)
     trainer.train(resume_from_checkpoint=True)
-    cases.write("three", report | {"killed": cases.outcome(trainer.model, "killed run")})
+    write("three", report | {"killed": cases.outcome(trainer.model, "killed run")})
 
 
 def one():
@@ -218,7 +219,7 @@ def one():
     report["golden"] = cases.resumed_from_golden(
         "transformers", lambda folder: trained("rows", str(folder), folder / "checkpoint-4")
     )
-    cases.write("one", report | {"mishaps": mishaps(), "refused": refusals()})
+    write("one", report | {"mishaps": mishaps(), "refused": refusals()})
 
 
 def mishaps():
@@ -278,15 +279,13 @@ def refusals():
 
     trained("tokens", "only model", max_steps=1, save_only_model=True)
     return {
-        "gradient_accumulation_steps=2": cases.refusal(
-            lambda: attempt(gradient_accumulation_steps=2)
-        ),
-        "DeepSpeed": cases.refusal(lambda: with_arguments(deepspeed="config.json")),
-        "fp16": cases.refusal(lambda: with_arguments(fp16=True)),
-        "FSDP": cases.refusal(lambda: with_arguments(fsdp=True)),
-        "micro_batch_size": cases.refusal(lambda: attempt(cases.loader(micro_batch_size=None))),
-        "samerun.Loader(": cases.refusal(lambda: attempt([cases.padded])),
-        "save_only_model": cases.refusal(lambda: trained("tokens", "x", "only model/checkpoint-1")),
+        "gradient_accumulation_steps=2": refusal(lambda: attempt(gradient_accumulation_steps=2)),
+        "DeepSpeed": refusal(lambda: with_arguments(deepspeed="config.json")),
+        "fp16": refusal(lambda: with_arguments(fp16=True)),
+        "FSDP": refusal(lambda: with_arguments(fsdp=True)),
+        "micro_batch_size": refusal(lambda: attempt(cases.loader(micro_batch_size=None))),
+        "samerun.Loader(": refusal(lambda: attempt([cases.padded])),
+        "save_only_model": refusal(lambda: trained("tokens", "x", "only model/checkpoint-1")),
     }
 
 

@@ -9,8 +9,11 @@ from engines.conftest import open_sandbox
 from engines.trainers.exact import exact_cases as cases
 from engines.trainers.trainer_launches import OFFLINE, TORCHRUN, python
 
+from harness import TESTS
+
 pytestmark = pytest.mark.engines
 
+ENV = OFFLINE | {"PYTHONPATH": str(TESTS)}
 BOTH = ["tokens", "rows", "bf16", "pairwise", "mix", "stream"]
 LIKE_A_RUN = [("lightning", name) for name in BOTH]
 LIKE_A_RUN += [("transformers", name) for name in (*BOTH, "sft, tokenized")]
@@ -26,11 +29,11 @@ def report_of(framework):
         sandbox.require(modules=["lightning"] if framework == "lightning" else ["trl", "peft"])
         failing = ["sh", "-c", '! "$@"', "sh", *python(sandbox)]
         launcher = TORCHRUN if framework == "transformers" else []
-        output = sandbox.run(*failing, *launcher, script, "two", env=OFFLINE)
+        output = sandbox.run(*failing, *launcher, script, "two", env=ENV)
         assert (sandbox.folder / "killed").exists(), output
         launch = ["-m", "samerun", "launch", "-n", "3", "--max-restarts", "0"]
-        sandbox.run(*python(sandbox), *launch, script, "three", env=OFFLINE)
-        sandbox.run(*python(sandbox), script, "one", env=OFFLINE)
+        sandbox.run(*python(sandbox), *launch, script, "three", env=ENV)
+        sandbox.run(*python(sandbox), script, "one", env=ENV)
         parts = (json.loads(path.read_text()) for path in sandbox.folder.glob("*.json"))
         return {name: value for part in parts for name, value in part.items()}
 
